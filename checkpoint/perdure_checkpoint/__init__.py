@@ -1,0 +1,1 @@
+"""Storage for Perdure. Nothing here is public: import from `perdure`."""

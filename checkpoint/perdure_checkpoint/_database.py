@@ -1,0 +1,204 @@
+"""The one way that Perdure opens, migrates and shares a SQLite file."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import apsw
+
+from ._errors import NewerFormat, StorageError
+
+_REMEDIES: dict[type[Exception], str] = {
+    apsw.BusyError: "Another process has held its write lock for too long; try again, or stop that process.",
+    apsw.CorruptError: "The file is damaged; restore it from a backup.",
+    apsw.FullError: "Free some disk space and try again.",
+    apsw.NotADBError: "It is not a SQLite database; move it away, or choose another folder.",
+}
+_FAULTS = (*_REMEDIES, apsw.CantOpenError, apsw.IOError, apsw.PermissionsError, apsw.ReadOnlyError)
+_IDLE_READERS = 4
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a file holds. Its format version is the number of migrations applied to it."""
+
+    name: str
+    application_id: int
+    migrations: Sequence[str]
+    synchronous: str = "full"
+
+
+class Database:
+    """A SQLite file in WAL mode that any number of threads and processes may use at once.
+
+    Opening creates or migrates the file. One that belongs to another program, or to a later version, is refused
+    before anything is written. Faults of the disk or the file are raised as `StorageError`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        schema: Schema,
+        *,
+        busy_seconds: float = 5.0,
+        prepare: Callable[[apsw.Connection], None] | None = None,
+    ) -> None:
+        self.path = path.absolute()
+        self.closed = False
+        self._schema = schema
+        self._busy_seconds = busy_seconds
+        self._prepare = prepare
+        self._write_lock = threading.RLock()
+        self._readers_lock = threading.Lock()
+        self._readers: list[apsw.Connection] = []
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot create the folder {self.path.parent}: {error.strerror}. Choose a folder that you can write to."
+            ) from error
+        with self._explained():
+            self._writer = self._connect(apsw.SQLITE_OPEN_CREATE)
+            try:
+                self._migrate()
+            except BaseException:
+                self._writer.close()
+                raise
+
+    @contextmanager
+    def connection(self) -> Iterator[apsw.Connection]:
+        """The writing connection, held by this thread alone. Each statement commits by itself."""
+        with self._write_lock, self._explained():
+            self._require_open()
+            yield self._writer
+
+    @contextmanager
+    def transaction(self) -> Iterator[apsw.Connection]:
+        """Take the write lock first, then commit at the end or roll back on an error. Nests as a savepoint."""
+        with self.connection() as con:
+            if con.in_transaction:
+                with con:
+                    yield con
+                return
+            con.execute("BEGIN IMMEDIATE")
+            try:
+                yield con
+                con.execute("COMMIT")
+            finally:
+                if con.in_transaction:
+                    con.execute("ROLLBACK")
+
+    @contextmanager
+    def snapshot(self) -> Iterator[apsw.Connection]:
+        """A connection whose reads all see one committed moment. It never waits for a writer."""
+        with self._explained():
+            self._require_open()
+            with self._readers_lock:
+                idle = self._readers.pop() if self._readers else None
+            con = idle or self._connect()
+            try:
+                con.execute("BEGIN")
+                yield con
+            finally:
+                self._put_back(con)
+
+    def close(self) -> None:
+        with self._write_lock, self._readers_lock:
+            self.closed = True
+            while self._readers:
+                self._readers.pop().close()
+            self._writer.close()
+
+    def _put_back(self, con: apsw.Connection) -> None:
+        if con.in_transaction:
+            con.execute("ROLLBACK")
+        with self._readers_lock:
+            # A cursor left half read would pin this moment for the next reader.
+            if self.closed or len(self._readers) >= _IDLE_READERS or con.txn_state() != apsw.SQLITE_TXN_NONE:
+                con.close()
+            else:
+                self._readers.append(con)
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise StorageError(f"{self.path} has been closed. Open it again to use it.")
+
+    def _connect(self, flags: int = 0) -> apsw.Connection:
+        con = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE | flags)
+        try:
+            con.set_busy_handler(_patience(self._busy_seconds))
+            # fullfsync matters on macOS alone, where a plain fsync does not reach the disk.
+            con.execute(f"PRAGMA foreign_keys=ON; PRAGMA fullfsync=ON; PRAGMA synchronous={self._schema.synchronous}")
+            if self._prepare:
+                self._prepare(con)
+        except BaseException:
+            con.close()
+            raise
+        return con
+
+    def _migrate(self) -> None:
+        con, latest = self._writer, len(self._schema.migrations)
+        with con:
+            version = self._version()
+        if con.readonly("main"):
+            raise apsw.ReadOnlyError("the file is read-only")
+        self._enter_wal(fresh=version == 0)
+        if version == latest:
+            return
+        with self.transaction():
+            for script in self._schema.migrations[self._version() :]:
+                con.execute(script).fetchall()
+            con.execute(f"PRAGMA application_id={self._schema.application_id}; PRAGMA user_version={latest}")
+
+    def _version(self) -> int:
+        con, schema = self._writer, self._schema
+        mark, version = con.pragma("application_id"), con.pragma("user_version")
+        if mark != schema.application_id and (mark or version or con.execute("SELECT count(*) FROM sqlite_schema").get):
+            raise StorageError(f"{self.path} is not a Perdure {schema.name}. Move it away, or choose another folder.")
+        if version > len(schema.migrations):
+            raise NewerFormat(
+                f"{self.path} has format version {version}, and this Perdure reads up to version "
+                f"{len(schema.migrations)}. Upgrade Perdure to open it."
+            )
+        return int(version)
+
+    def _enter_wal(self, *, fresh: bool) -> None:
+        # SQLite skips the busy handler here when two processes switch at once, so wait by hand.
+        wait, tries = _patience(self._busy_seconds), 0
+        while True:
+            try:
+                if fresh:
+                    self._writer.pragma("auto_vacuum", "incremental")
+                self._writer.pragma("journal_mode", "wal")
+                return
+            except apsw.BusyError:
+                if not wait(tries):
+                    raise
+                tries += 1
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except _FAULTS as error:
+            remedy = _REMEDIES.get(type(error), "Check that the disk works and that you can write to the folder.")
+            raise StorageError(f"Cannot use {self.path}: {error}. {remedy}") from error
+
+
+def _patience(seconds: float) -> Callable[[int], bool]:
+    """A busy handler that polls often. SQLite's own backs off to 100 ms, which lets a busy writer starve the rest."""
+    deadline = 0.0
+    jitter = random.Random()
+
+    def wait(tries: int) -> bool:
+        nonlocal deadline
+        if tries == 0:
+            deadline = time.monotonic() + seconds
+        time.sleep(jitter.uniform(0.0002, 0.003))
+        return time.monotonic() < deadline
+
+    return wait

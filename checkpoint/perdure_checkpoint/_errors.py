@@ -1,0 +1,55 @@
+"""The errors that every layer shares. Each message names the cause, then the remedy."""
+
+from collections.abc import Iterable
+
+
+class PerdureError(Exception):
+    """The base of every error that Perdure raises."""
+
+
+class InvalidInput(PerdureError, ValueError):
+    """The caller gave something unusable. Nothing was changed."""
+
+
+class NotFound(PerdureError, LookupError):
+    """No run, question, graph or other record has that name."""
+
+
+class NotStorable(PerdureError):
+    """A value could not come back from storage as it went in, so it was not written."""
+
+
+class StorageError(PerdureError):
+    """The database or its folder cannot be opened, read or written."""
+
+
+class NewerFormat(StorageError):
+    """The data was written by a later Perdure. It was left untouched."""
+
+
+class CorruptJournal(PerdureError):
+    """Stored records were altered, lost or reordered."""
+
+
+class ThreadBusy(PerdureError):
+    """The thread has an unfinished run, or the run is executing elsewhere."""
+
+
+class AlreadyAnswered(PerdureError):
+    """The question was answered or withdrawn before this answer came."""
+
+
+class Fenced(PerdureError):
+    """This process no longer owns the run, so its commit was refused."""
+
+
+def did_you_mean(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists some."""
+    import difflib
+
+    names = list(known)
+    if close := difflib.get_close_matches(str(name), names, n=1):
+        return f"Did you mean {close[0]!r}?"
+    if not names:
+        return "There are none."
+    return f"Choose from {', '.join(map(repr, names[:12]))}{', ...' if len(names) > 12 else ''}."

@@ -1,0 +1,1 @@
+"""The graph engine of Perdure. Nothing here is public: import from `perdure`."""
