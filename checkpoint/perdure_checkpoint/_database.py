@@ -18,7 +18,13 @@ _REMEDIES: dict[type[Exception], str] = {
     apsw.FullError: "Free some disk space and try again.",
     apsw.NotADBError: "It is not a SQLite database; move it away, or choose another folder.",
 }
-_FAULTS = (*_REMEDIES, apsw.CantOpenError, apsw.IOError, apsw.PermissionsError, apsw.ReadOnlyError)
+_FAULTS: tuple[type[Exception], ...] = (
+    *_REMEDIES,
+    apsw.CantOpenError,
+    apsw.IOError,
+    apsw.PermissionsError,
+    apsw.ReadOnlyError,
+)
 _IDLE_READERS = 4
 
 
