@@ -1,0 +1,129 @@
+"""How history scales: `python -m tests.bench.history [SESSIONS]`.
+
+Imports sessions of 20 messages into one workspace, and a tenth as many into another, then times the same calls on
+both, turn about, and prints medians. Words follow Zipf's law. The rare word is in 20 sessions at either size, so a
+selective search has the same answer to give. The files are in the OS's cache, and every commit is fsynced.
+"""
+
+import random
+import statistics
+import string
+import sys
+import tempfile
+import time
+from datetime import UTC, datetime, timedelta
+from itertools import accumulate, islice
+from pathlib import Path
+
+import perdure_session
+from perdure_session import History, Message, Session, TokenUsage, ToolRequest, db_path
+
+MESSAGES_EACH = 20
+SESSIONS_PER_COMMIT = 100
+TREE_SIZE = 10
+RARE_SESSIONS = 20
+RARE, COMMON = "zanzibar", "the"
+START = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+def corpus(sessions):
+    rng = random.Random(0)
+    words = [COMMON, *("".join(rng.choices(string.ascii_lowercase, k=rng.randint(3, 7))) for _ in range(50_000))]
+    weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
+    rare = set(rng.sample(range(sessions), RARE_SESSIONS))
+    for n in range(sessions):
+        began = START + timedelta(minutes=n)
+        session = Session(
+            id=f"s{n}",
+            agent_definition_id=f"agent{n % 8}",
+            agent_definition_name=f"Agent {n % 8}",
+            session_key=f"s{n}",
+            parent_session_id=f"s{n - n % TREE_SIZE + (n % TREE_SIZE - 1) // 3}" if n % TREE_SIZE else None,
+            thread_id=f"thread{n // TREE_SIZE}",
+            status="failed" if n % 7 == 0 else "completed",
+            model=f"model{n % 3}",
+            started_at=began,
+            ended_at=began + timedelta(seconds=MESSAGES_EACH),
+        )
+        texts = [" ".join(rng.choices(words, cum_weights=weights, k=rng.randint(10, 50))) for _ in range(MESSAGES_EACH)]
+        if n in rare:
+            texts[0] += f" {RARE}"
+        yield session, [message(turn, text, began) for turn, text in enumerate(texts)]
+
+
+def message(turn, text, began):
+    when = began + timedelta(seconds=turn)
+    if turn == 2:
+        return Message(role="tool", content=text, timestamp=when, tool_call_id="call")
+    if turn % 2 == 0:
+        return Message(role="user", content=text, timestamp=when)
+    calls = (ToolRequest(id="call", name="read_file", arguments="{}"),) if turn == 1 else ()
+    usage = TokenUsage(input=500, output=40, cost_usd=0.001)
+    return Message(role="assistant", content=text, timestamp=when, usage=usage, tool_calls=calls)
+
+
+def load(history, sessions):
+    """Messages a second, not counting the time to invent them."""
+    source, spent = corpus(sessions), 0.0
+    while batch := list(islice(source, SESSIONS_PER_COMMIT)):
+        began = time.perf_counter()
+        with history.with_transaction():
+            for session, messages in batch:
+                history.import_session(session, messages)
+        spent += time.perf_counter() - began
+    return sessions * MESSAGES_EACH / spent
+
+
+def record_batch(history):
+    with history.with_transaction():
+        for n in range(1000):
+            history.record_message(f"s{n % 50}", "user", "please read the report and say what changed since last week")
+
+
+# Each is a name, the number of times to run it, and the call.
+CALLS = [
+    ("search: rare word", 41, lambda h: h.search_sessions(RARE)),
+    ("search: rare word, status", 41, lambda h: h.search_sessions(RARE, status="completed")),
+    ("search: rare and common words", 41, lambda h: h.search_sessions(f"{COMMON} {RARE}")),
+    ("search: rare and common, status", 41, lambda h: h.search_sessions(f"{COMMON} {RARE}", status="completed")),
+    ("search: common word, one thread", 41, lambda h: h.search_sessions(COMMON, thread_id="thread7")),
+    ("search: common word (every session)", 5, lambda h: h.search_sessions(COMMON)),
+    ("list: first page and total", 41, lambda h: h.list_sessions()),
+    ("list: the same, by status", 41, lambda h: h.list_sessions(status="failed")),
+    ("list: the same, with no handle", 41, lambda h: perdure_session.list_sessions(h.workspace)),
+    (f"tree of {TREE_SIZE} sessions, with cost", 41, lambda h: h.get_session_tree("s70")),
+    ("cost by day (every session)", 3, lambda h: h.cost_by("day")),
+    ("record 1 message, one commit", 41, lambda h: h.record_message("s1", "user", "what changed since last week?")),
+    ("record 1,000 messages, one commit", 11, record_batch),
+]
+
+
+def milliseconds(call, history):
+    began = time.perf_counter()
+    call(history)
+    return (time.perf_counter() - began) * 1000
+
+
+def report(name, small, large, digits):
+    print(f"{name:<44}{small:>12,.{digits}f}{large:>12,.{digits}f}{large / small:>8.2f}", flush=True)
+
+
+def main(sessions):
+    with tempfile.TemporaryDirectory() as folder, History(Path(folder, "a")) as a, History(Path(folder, "b")) as b:
+        tenth = sessions // 10
+        print(f"{'':<44}{'small':>12}{'large':>12}{'ratio':>8}")
+        report("sessions", tenth, sessions, 0)
+        report("messages", tenth * MESSAGES_EACH, sessions * MESSAGES_EACH, 0)
+        report("import (messages/s)", load(a, tenth), load(b, sessions), 0)
+        report("file (MB)", *(db_path(h.workspace).stat().st_size / 1e6 for h in (a, b)), 0)
+        for history, size in ((a, tenth), (b, sessions)):
+            assert history.search_sessions(f"{COMMON} {RARE}").total == RARE_SESSIONS
+            assert history.list_sessions().total == size
+            assert history.get_session_tree("s70").total.sessions == TREE_SIZE
+        for name, repeats, call in CALLS:
+            pairs = [(milliseconds(call, a), milliseconds(call, b)) for _ in range(repeats)]
+            report(f"{name} (ms)", *map(statistics.median, zip(*pairs, strict=True)), 2)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 50_000)
