@@ -16,7 +16,7 @@ from itertools import accumulate, islice
 from pathlib import Path
 
 import perdure_session
-from perdure_session import History, Message, Session, TokenUsage, ToolRequest, db_path
+from perdure_session import History, Message, Session, TokenUsage, ToolRequest
 
 MESSAGES_EACH = 20
 SESSIONS_PER_COMMIT = 100
@@ -74,6 +74,11 @@ def load(history, sessions):
     return sessions * MESSAGES_EACH / spent
 
 
+def megabytes(history):
+    with history.with_connection() as con:
+        return con.pragma("page_count") * con.pragma("page_size") / 1e6
+
+
 def record_batch(history):
     with history.with_transaction():
         for n in range(1000):
@@ -115,7 +120,7 @@ def main(sessions):
         report("sessions", tenth, sessions, 0)
         report("messages", tenth * MESSAGES_EACH, sessions * MESSAGES_EACH, 0)
         report("import (messages/s)", load(a, tenth), load(b, sessions), 0)
-        report("file (MB)", *(db_path(h.workspace).stat().st_size / 1e6 for h in (a, b)), 0)
+        report("database (MB)", megabytes(a), megabytes(b), 0)
         for history, size in ((a, tenth), (b, sessions)):
             assert history.search_sessions(f"{COMMON} {RARE}").total == RARE_SESSIONS
             assert history.list_sessions().total == size

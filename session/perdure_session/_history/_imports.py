@@ -20,7 +20,7 @@ from ._messages import add_message, add_tool_call, has_message
 from ._records import ImportReport, Session
 from ._sessions import SESSIONS, add_session, number_of
 from ._store import Store
-from ._values import stamp
+from ._values import stamp, to_json
 
 _IN_COLUMNS = {"role", "content", "model", "timestamp"}
 _ANCESTORS = """
@@ -48,8 +48,7 @@ class Imports(Store):
             taken = json.loads(stored or "{}")
             added, calls = _add_new(con, number, messages, taken, session.started_at)
             if added or old is None:
-                encoded = json.dumps(taken, separators=(",", ":"))
-                con.execute("INSERT OR REPLACE INTO imports VALUES (?, ?)", (number, encoded))
+                con.execute("INSERT OR REPLACE INTO imports VALUES (?, ?)", (number, to_json(taken)))
         return ImportReport(sessions=int(old is None), messages=added, tool_calls=calls)
 
 
@@ -89,7 +88,7 @@ def _fingerprint(message: Message) -> str:
     # Not the message's id, which a store may assign only when it rewrites the file.
     when = message.timestamp and stamp(message.timestamp)
     asks = [(request.id, request.name, request.arguments) for request in message.tool_calls]
-    identity = json.dumps([message.role, when, message.content, message.tool_call_id, asks])
+    identity = to_json([message.role, when, message.content, message.tool_call_id, asks])
     return hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
 
 

@@ -13,7 +13,7 @@ from .._message import ToolRequest
 from ._records import SessionMessage, SessionToolCall
 from ._sessions import number_of
 from ._store import Store
-from ._values import stamp, storable, window
+from ._values import stamp, storable, to_json, window
 
 _TOOL_OUTPUT_BYTES = 32_768
 _DEFAULT_ROWS, _MOST_ROWS = 200, 1000
@@ -34,7 +34,7 @@ def add_message(
     created_at: datetime,
     details: dict[str, Any],
 ) -> int:
-    encoded = json.dumps(details, separators=(",", ":")) if details else None
+    encoded = to_json(details) if details else None
     con.execute(_ADD_MESSAGE, (session, role, storable(content, "content"), model, *used, stamp(created_at), encoded))
     return con.last_insert_rowid()
 

@@ -29,11 +29,12 @@ def best_snippets(con: apsw.Connection, session: int, weights: dict[str, float])
         for entry in _index.entries(con, term, session):
             promise[entry] += weight
     finalists = heapq.nlargest(2 * _SHOWN, promise, key=promise.__getitem__)
-    snippets = [_snippet(con, session, entry, weights) for entry in finalists]
+    size = _index.snippet_bytes(con)
+    snippets = [_snippet(con, session, entry, weights, size) for entry in finalists]
     return sorted(snippets, key=lambda snippet: -snippet.score)[:_SHOWN]
 
 
-def _snippet(con: apsw.Connection, session: int, entry: int, weights: dict[str, float]) -> Snippet:
+def _snippet(con: apsw.Connection, session: int, entry: int, weights: dict[str, float], size: int) -> Snippet:
     source: Literal["session", "message", "tool_call"]
     source_id, is_call = divmod(entry, 2)
     if entry == 0:
@@ -44,7 +45,7 @@ def _snippet(con: apsw.Connection, session: int, entry: int, weights: dict[str, 
         # The whole of a message is read only if it was indexed further than messages are now.
         parts = (_index.MESSAGE_TEXT, "content")
         source, queries = "message", [f"SELECT {part} FROM messages WHERE id = :id" for part in parts]
-    values = {"session": session, "id": source_id, "snippet_bytes": _index.snippet_bytes(con)}
+    values = {"session": session, "id": source_id, "snippet_bytes": size}
     for query in queries:
         text = composed(_index.as_text(con.execute(query, values).get))
         if found := find(list(weights), text):

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from perdure_checkpoint._errors import InvalidInput, NotFound
 
-from ._values import stamp, window
+from ._values import stamp, to_json, window
 
 R = TypeVar("R", bound=BaseModel)
 
@@ -92,7 +92,7 @@ class Table(Generic[R]):
         for field in fields:
             value = getattr(record, field)
             if field in self._as_json and value is not None:
-                value = json.dumps(value, separators=(",", ":"))
+                value = to_json(value)
             row[field] = stamp(value) if isinstance(value, datetime) else value
         return row
 

@@ -1,5 +1,6 @@
 """Times, text and page sizes, as they are checked and stored."""
 
+import json
 import re
 from datetime import UTC, datetime
 from typing import Annotated, Any, get_args
@@ -14,6 +15,8 @@ Count = Annotated[int, Field(ge=0)]
 Cost = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 DEFAULT_PAGE, LARGEST_PAGE = 50, 500
+
+to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

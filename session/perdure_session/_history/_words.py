@@ -63,11 +63,12 @@ def find(terms: Sequence[str], text: str) -> dict[str, list[tuple[int, int]]]:
     ends = range(1, len(text) + 1) if text.isascii() else list(accumulate(len(_FOLDS[ord(c)]) for c in text))
     found = {}
     for term in terms:
-        pattern = " +".join(map(re.escape, term.split()))
+        first, *rest = map(re.escape, term.split())
+        # Looking behind only after the first word lets the search skip ahead to that word.
+        pattern = " +".join([f"{first}(?<![^ ]{first})", *rest]) + "(?![^ ])"
         spans = [
             (bisect_right(ends, match.start()), bisect_right(ends, match.end() - 1) + 1)
-            for match in re.finditer(f"{pattern}(?![^ ])", folded)
-            if match.start() == 0 or folded[match.start() - 1] == " "
+            for match in re.finditer(pattern, folded)
         ]
         if spans:
             found[term] = spans

@@ -1,0 +1,94 @@
+from datetime import date
+
+import pytest
+
+from perdure_session import InvalidInput
+
+from .history_support import T0, WithHistory, at, start
+
+DAY = 86_400
+
+
+def spent(history, id, tokens, cost, **more):
+    start(history, id, **more)
+    history.record_session_end(id, input_tokens=tokens, output_tokens=1, cost_usd=cost)
+
+
+def lines(history, group, **period):
+    return [(line.key, line.input_tokens, line.cost_usd) for line in history.cost_by(group, **period)]
+
+
+class TestTree(WithHistory):
+    def test_rolls_up_descendants_only(self, history):
+        spent(history, "root", 1, 1.0)
+        spent(history, "b", 10, 0.5, parent_session_id="root", started_at=at(2))
+        spent(history, "a", 100, 0.25, parent_session_id="root", started_at=at(1))
+        spent(history, "a1", 1000, 0.125, parent_session_id="a")
+        spent(history, "stranger", 5, 5.0)
+        tree = history.get_session_tree("root")
+        shape = [(depth, node.session.id, node.total.input_tokens) for depth, node in tree.walk()]
+        assert shape == [(0, "root", 1111), (1, "a", 1100), (2, "a1", 1000), (1, "b", 10)]
+        assert (tree.own.cost_usd, tree.total.cost_usd, tree.total.sessions, tree.total.output_tokens) == (
+            1,
+            1.875,
+            4,
+            4,
+        )
+        assert history.get_session_tree("a") == tree.children[0]
+
+    def test_unknown_cost_spreads_upwards(self, history):
+        spent(history, "root", 1, 1.0)
+        spent(history, "unpriced", 1, None, parent_session_id="root")
+        spent(history, "priced", 1, 0.5, parent_session_id="root")
+        tree = history.get_session_tree("root")
+        assert [node.total.cost_usd for _, node in tree.walk()] == [None, None, 0.5]
+        assert tree.total.known_cost_usd == 1.5
+
+    def test_running_session_counts_its_messages(self, history):
+        start(history, "s")
+        history.record_message("s", "assistant", "", input_tokens=7, cost_usd=0.5)
+        assert history.get_session_tree("s").total.cost_usd == 0.5
+        history.record_message("s", "assistant", "", input_tokens=3)
+        total = history.get_session_tree("s").total
+        assert (total.input_tokens, total.cost_usd, total.known_cost_usd) == (10, None, 0.5)
+
+    def test_lineage_deeper_than_the_stack(self, history):
+        with history.with_transaction():
+            for n in range(1200):
+                start(history, f"s{n}", parent_session_id=f"s{n - 1}" if n else None)
+        tree = history.get_session_tree("s0")
+        assert (tree.total.sessions, max(depth for depth, _ in tree.walk())) == (1200, 1199)
+
+
+class TestCostBy(WithHistory):
+    def test_agent_model_and_day(self, history):
+        spent(history, "1", 1, 0.25, agent="a", model="small")
+        spent(history, "2", 10, 2.0, agent="b", model="big", started_at=at(DAY))
+        spent(history, "3", 100, 0.5, agent="a", model="big", started_at=at(DAY))
+        spent(history, "4", 1000, None, agent="c", started_at=at(2 * DAY))
+        assert lines(history, "agent") == [("b", 10, 2.0), ("a", 101, 0.75), ("c", 1000, None)]
+        assert lines(history, "model") == [("big", 110, 2.5), ("small", 1, 0.25), (None, 1000, None)]
+        assert lines(history, "day") == [("2026-03-01", 1, 0.25), ("2026-03-02", 110, 2.5), ("2026-03-03", 1000, None)]
+        assert lines(history, "model", since=date(2026, 3, 2), until=date(2026, 3, 2)) == [("big", 110, 2.5)]
+
+    def test_messages_split_a_session_and_are_not_counted_twice(self, history):
+        start(history, "s", model="usual")
+        history.record_message("s", "assistant", "", None, 10, 1, 0.1)
+        history.record_message("s", "assistant", "", "big", 20, 1, 0.7, created_at=at(DAY))
+        history.record_session_end("s", "completed", 2, 30, 2, 0, 0.8)
+        assert lines(history, "model") == [("big", 20, 0.7), ("usual", 10, 0.1)]
+        assert lines(history, "day") == [("2026-03-01", 10, 0.1), ("2026-03-02", 20, 0.7)]
+        history.trim_session_messages("s", 1)
+        assert lines(history, "model") == [("usual", 30, 0.8)]
+
+    def test_total_prices_unpriced_messages(self, history):
+        start(history, "s")
+        history.record_message("s", "assistant", "", input_tokens=10)
+        history.record_session_end("s", input_tokens=10, cost_usd=0.5)
+        assert lines(history, "agent") == [("helper", 10, 0.5)]
+
+    def test_bad_group_or_day(self, history):
+        with pytest.raises(InvalidInput, match="Did you mean 'model'"):
+            history.cost_by("models")
+        with pytest.raises(InvalidInput, match="whole UTC days"):
+            history.cost_by("day", since=T0)

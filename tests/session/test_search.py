@@ -1,0 +1,179 @@
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import perdure_session as session
+from perdure_session import History
+
+from .history_support import WithHistory, at, found, ids, index_size, start
+
+
+def marked(snippet):
+    return [snippet.text[left:right] for left, right in snippet.matches]
+
+
+class TestMatching(WithHistory):
+    def test_terms_may_match_anywhere_in_one_session(self, history):
+        start(history, "ticket-42", "refund my order", "it arrived broken", name="Support Desk")
+        history.record_tool_call("ticket-42", "issue_credit", "hidden input", "hidden output")
+        start(history, "other", "refund policy")
+        assert found(history, "ticket-42 DESK issue_credit Refund\tbroken") == ["ticket-42"]
+        assert found(history, "refund") == ["other", "ticket-42"]
+        assert found(history, "broken policy") == found(history, "hidden") == []
+
+    @pytest.mark.parametrize(
+        ("text", "query", "shown"),
+        [
+            ("I like C++ a lot", "c++", "C"),
+            ("see foo-bar here", "foo-bar", "foo-bar"),
+            ('he said "hello"', 'hello "', "hello"),
+            ("ba a a", "a-a", "a a"),
+            ("cats AND dogs", "AND", "AND"),
+            ("near the words", "NEAR(the", "near the"),
+            ("ПРИВЕТ мир", "привет", "ПРИВЕТ"),
+            ("Große Straße", "STRASSE", "Straße"),
+            ("un cafe\u0301 noir", "CAFÉ", "café"),
+            ("un café noir", "cafe", "café"),
+            ("明日は東京に行きます", "東京", "東京"),
+            ("ﬁne ＡＢＣ", "abc", "ＡＢＣ"),
+            ("यह किताब है", "किताब", "किताब"),
+            ("내일 서울 간다", "서울", "서울"),
+            ("ฉันชอบกินข้าว", "ข้าว", "ข้าว"),
+            ("🦀rust❤️it", "rust", "rust"),
+        ],
+    )
+    def test_finds_and_marks(self, history, text, query, shown):
+        start(history, "s", text)
+        assert marked(history.search_sessions(query).snippets["s"][0]) == [shown]
+
+    @pytest.mark.parametrize(
+        "query",
+        ["repo", "repo*", "sitory", "repository OR absent", "words:repository", "bar-foo", "京東", "क", "*", '"'],
+    )
+    def test_only_whole_words_and_no_syntax(self, history, query):
+        start(history, "s", "repository foo-bar 東京 किताब")
+        assert found(history, query) == []
+
+    @pytest.mark.parametrize("query", [None, "", " \t\n"])
+    def test_blank_is_no_filter(self, history, query):
+        start(history, "s")
+        assert found(history, query) == ["s"]
+
+    def test_huge_queries(self, history):
+        start(history, "s", "a b")
+        assert found(history, "a-b-" * 20_000) == found(history, " ".join(map(str, range(20_000)))) == []
+        assert (found(history, "x" * 100_000), found(history, "a " * 20_000)) == ([], ["s"])
+
+    def test_no_query_can_raise_and_text_finds_itself(self, history):
+        syntax = st.sampled_from([*"\"'*^:(){}-+,. \0\ud800\u0301", "AND", "OR", "NOT", "NEAR", "words", "a", "語"])
+
+        @settings(derandomize=True, max_examples=200, deadline=None, database=None)
+        @given(st.lists(syntax | st.text(max_size=4), max_size=12).map("".join))
+        def check(text):
+            id = f"s{history.list_sessions().total}"
+            start(history, id, f"anchor {text}", thread_id=id)
+            assert set(found(history, text, thread_id=id)) <= {id}
+            page = history.search_sessions(f"anchor {text}", thread_id=id)
+            assert marked(page.snippets[id][0])[0] == "anchor"
+
+        check()
+
+
+class TestFilters(WithHistory):
+    @pytest.mark.parametrize("query", [None, "shared"])
+    def test_each_is_exact_and_they_combine(self, history, query):
+        start(history, "root", "shared")
+        start(history, "s", "shared", agent="a", parent_session_id="root", thread_id="t", source_channel="web")
+        start(history, "near", "shared", agent="ab", thread_id="tt", source_channel="WEB")
+        for id, tool in [("s", "read"), ("s", "read"), ("near", "read_file")]:
+            history.record_tool_call(id, tool)
+        history.record_session_end("s", "failed")
+        filters = {"agent_id": "a", "tool_name": "read", "source_channel": "web", "parent_session_id": "root"}
+        filters |= {"status": "failed", "thread_id": "t"}
+        assert found(history, query, **filters) == ["s"]
+        for name, value in filters.items():
+            page = history.search_sessions(query, **{name: value})
+            assert (ids(page.sessions), page.total) == (["s"], 1)
+            assert found(history, query, **filters | {name: "completed"}) == []
+
+    def test_pages_like_a_listing(self, history):
+        for id, second in [("b", 5), ("z", 1), ("a", 5), ("c", 5)]:
+            start(history, id, "word", "word", started_at=at(second))
+        page = history.search_sessions("word", limit=2, offset=1)
+        assert (ids(page.sessions), list(page.snippets), page.total) == (["a", "b"], ["a", "b"], 4)
+
+    def test_agrees_with_brute_force_on_rare_and_common_terms(self, history):
+        rng = random.Random(1)
+        odds = {"always": 1, "often": 0.6, "seldom": 0.02, "rare": 0.002}
+        words = {f"s{n}": set() for n in range(1200)}
+        with history.with_transaction():
+            for n, id in enumerate(words):
+                start(history, id, thread_id=f"t{n % 300}")
+            for id in rng.choices(list(words), k=3000):
+                text = [word for word, chance in odds.items() if rng.random() < chance]
+                history.record_message(id, "user", " ".join(text))
+                words[id].update(text)
+        for query in [f"{one} {other}" for one in odds for other in odds]:
+            expected = [id for id in reversed(words) if words[id] >= set(query.split())]
+            page = history.search_sessions(query, status="running", limit=5)
+            assert (ids(page.sessions), page.total) == (expected[:5], len(expected))
+            assert found(history, query, thread_id="t7") == [id for id in expected if int(id[1:]) % 300 == 7]
+
+
+class TestRanking(WithHistory):
+    def test_snippets_put_more_and_rarer_terms_first(self, history):
+        start(history, "s", *["an order"] * 10, "a refund", "refund this order")
+        snippets = history.search_sessions("order refund").snippets["s"]
+        assert [snippet.text for snippet in snippets] == ["refund this order", "a refund", "an order"]
+        assert (marked(snippets[0]), snippets[0].source_id) == (["refund", "order"], 12)
+
+    def test_snippets_name_their_source(self, history):
+        start(history, "s", "grep it", name="Grep Bot")
+        history.record_tool_call("s", "ls")
+        history.record_tool_call("s", "grep")
+        sources = {(snippet.source, snippet.source_id) for snippet in history.search_sessions("grep").snippets["s"]}
+        assert sources == {("session", None), ("message", 1), ("tool_call", 2)}
+
+    def test_long_text_is_cut_around_the_match(self, history):
+        start(history, "s", "naïve " * 100 + "<b>needle</b> " + "after " * 100)
+        (snippet,) = history.search_sessions("needle").snippets["s"]
+        assert snippet.text.startswith("…naïve") and snippet.text.endswith("after…") and len(snippet.text) < 210
+        assert marked(snippet) == ["needle"]
+
+    def test_order_by_relevance(self, history):
+        start(history, "about", "refund", "refund again", "the refund")
+        start(history, "mentions", "refund")
+        assert found(history, "refund") == ["mentions", "about"]
+        assert found(history, "refund", order="relevance") == ["about", "mentions"]
+
+
+class TestSnippetSize(WithHistory):
+    def test_text_past_the_limit_is_stored_but_not_indexed(self, history):
+        assert history.fts_snippet_bytes() == session.DEFAULT_FTS_SNIPPET_BYTES == 2000
+        text = "é" * 996 + "  inside outside"
+        start(history, "s", text)
+        assert (found(history, "inside"), found(history, "outside")) == (["s"], [])
+        assert history.list_messages("s")[0].content == text
+
+    def test_limit_never_splits_a_character(self, history):
+        history.set_fts_snippet_bytes(8)
+        start(history, "s", "東京都")
+        assert (found(history, "東京"), found(history, "都")) == (["s"], [])
+
+    def test_size_governs_later_indexing_until_a_reindex(self, history, tmp_path):
+        with history.with_transaction():
+            start(history, "early", "alpha omega")
+            history.set_fts_snippet_bytes(5)
+            start(history, "late", "alpha omega")
+        history.record_tool_call("late", "a_long_tool_name")
+        with History(tmp_path) as other:
+            assert other.fts_snippet_bytes() == 5
+        page = history.search_sessions("omega")
+        assert (ids(page.sessions), marked(page.snippets["early"][0])) == (["early"], ["omega"])
+        assert history.reindex_fts() == history.reindex_fts() == index_size(history) == 5
+        assert (found(history, "omega"), found(history, "a_long_tool_name")) == ([], ["late"])
+        history.set_fts_snippet_bytes(10**12)
+        history.reindex_fts()
+        assert found(history, "omega") == ["late", "early"]
