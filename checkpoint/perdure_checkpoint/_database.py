@@ -4,7 +4,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -111,6 +111,36 @@ class Database:
                 yield con
             finally:
                 self._put_back(con)
+
+    def backup(self, destination: Path) -> None:
+        """Copy one committed moment to a new file, while others keep writing."""
+        with (
+            self.snapshot() as con,
+            closing(apsw.Connection(str(destination))) as copy,
+            copy.backup("main", con, "main") as pages,
+        ):
+            pages.step(-1)
+
+    def shrink(self) -> None:
+        """Give the space of deleted rows back to the file system, a little at a time so that other writers get in."""
+        while True:
+            with self.transaction() as con:
+                free = con.pragma("freelist_count")
+                con.execute("PRAGMA incremental_vacuum(2000)").fetchall()
+                if con.pragma("freelist_count") in (0, free):
+                    break
+        with self.connection() as con:
+            # Truncating the log waits for readers, and holds up writers meanwhile.
+            con.set_busy_handler(_patience(1))
+            try:
+                con.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            finally:
+                con.set_busy_handler(_patience(self._busy_seconds))
+
+    def damage(self) -> list[str]:
+        """What SQLite's own integrity check finds."""
+        with self.snapshot() as con:
+            return [line for (line,) in con.execute("PRAGMA integrity_check") if line != "ok"]
 
     def close(self) -> None:
         with self._write_lock, self._readers_lock:

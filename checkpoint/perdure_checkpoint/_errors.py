@@ -15,7 +15,7 @@ class NotFound(PerdureError, LookupError):
     """No run, question, graph or other record has that name."""
 
 
-class NotStorable(PerdureError):
+class NotStorable(InvalidInput):
     """A value could not come back from storage as it went in, so it was not written."""
 
 

@@ -1,0 +1,230 @@
+"""What the engine needs from a database. Records are opaque bytes here: the graph layer gives them meaning."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+Status: TypeAlias = Literal["pending", "running", "waiting", "completed", "failed", "cancelled"]
+UNFINISHED = ("pending", "running", "waiting")
+
+# Appended by whoever cancels a run, in place of the owner that it fences out.
+CANCELLED = b'{"k":"status","status":"cancelled"}'
+
+
+def checksum(previous: bytes, body: bytes) -> bytes:
+    """Each record's checksum covers the one before it, so a lost or moved record shows as plainly as an altered one."""
+    return hashlib.blake2b(previous + body, digest_size=8).digest()
+
+
+class RunRow(NamedTuple):
+    """A run as the index of runs has it. `head` and `digest` are of its last record; `head` is 0 until it starts."""
+
+    id: str
+    thread: str
+    graph: str
+    signature: str
+    root_id: str
+    created_at: float
+    updated_at: float
+    status: Status
+    parent_id: str | None = None
+    address: str | None = None  # of the parent's call that waits for it
+    owner: str | None = None
+    head: int = 0
+    digest: bytes = b""
+    usage: str = "{}"
+    wake_at: float | None = None
+    error: str | None = None
+
+
+class QuestionRow(NamedTuple):
+    id: str
+    run_id: str
+    address: str
+    body: bytes
+    created_at: float
+    status: Literal["open", "answered", "withdrawn"] = "open"
+    answer: bytes | None = None
+    answered_by: str | None = None
+
+
+class Record(NamedTuple):
+    """`seq` is the position in its thread. `offset` orders the records of all threads by commit."""
+
+    offset: int
+    run_id: str
+    seq: int
+    at: float
+    body: bytes
+    digest: bytes
+
+
+class Snapshot(NamedTuple):
+    """All that the records up to `seq` add up to. A `base` one stands in for records that were pruned."""
+
+    seq: int
+    digest: bytes
+    body: bytes
+    checksum: bytes
+    base: bool = False
+
+
+class Mail(NamedTuple):
+    """Something that an outsider wants in a run's journal. The owner moves it there."""
+
+    id: int
+    address: str
+    kind: str
+    payload: bytes
+    checksum: bytes
+
+
+class Listener(NamedTuple):
+    """A call that waits for a signal sent to any of `threads` before `until`."""
+
+    address: str
+    threads: Sequence[str]
+    name: str
+    until: float | None
+
+
+class Release(NamedTuple):
+    status: Status
+    wake_at: float | None = None
+    error: str | None = None
+
+
+@dataclass
+class Batch:
+    """One run's share of a commit: records, and what must change together with them."""
+
+    run_id: str
+    after: int
+    records: list[tuple[bytes, bytes]] = field(default_factory=list)  # body and digest
+    usage: str = "{}"
+    signature: str | None = None
+    snapshot: Snapshot | None = None
+    asked: list[QuestionRow] = field(default_factory=list)
+    listeners: list[Listener] = field(default_factory=list)
+    abandoned: list[str] = field(default_factory=list)  # addresses whose questions, listeners and children can go
+    delivered: list[int] = field(default_factory=list)
+    wants_mail: bool = False
+    release: Release | None = None
+
+
+class Stored(NamedTuple):
+    """A thread's journal up to the end of one run."""
+
+    run: RunRow
+    snapshot: Snapshot | None
+    records: list[Record]
+
+
+class Tree(NamedTuple):
+    """A run followed by all its descendants, and their open questions, newest first."""
+
+    runs: list[RunRow]
+    questions: list[QuestionRow]
+
+
+class Backend(Protocol):
+    """Every method blocks, and may be called from any thread.
+
+    Each writing method is one transition. It is called inside `transaction`, which many share, so a method that
+    refuses (with a `PerdureError`) does so before it writes.
+    """
+
+    def transaction(self) -> AbstractContextManager[object]:
+        """All or nothing, and on disk when it ends."""
+
+    def close(self) -> None: ...
+
+    def enter(self) -> str:
+        """A new owner token, alive until `leave` or the end of this process."""
+
+    def leave(self, owner: str) -> None: ...
+
+    def is_alive(self, owner: str | None) -> bool: ...
+
+    def create(self, run: RunRow, follows: RunRow | None) -> bool:
+        """Add a running run, unless the thread's last run is no longer `follows`. `ThreadBusy` if one is unfinished."""
+
+    def enqueue(self, run: RunRow, request: bytes) -> None:
+        """Add a pending run. `request` becomes its first mail."""
+
+    def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> tuple[RunRow, list[Mail]] | None:
+        """Own a run if it has one of these statuses and its turn has come. `ThreadBusy` if another owner lives."""
+
+    def append(self, owner: str, batch: Batch, now: float) -> list[Mail]:
+        """Write a batch, or raise `Fenced`. Returns the run's mail if the batch asks for it or releases the run."""
+
+    def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
+        """Leave mail that settles a call, withdrawing its question, and wake the run and its ancestors."""
+
+    def answer(self, question_id: str, payload: bytes, by: str | None, now: float) -> bool:
+        """Close an open question and post its answer. False if it was not open."""
+
+    def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
+        """Post a value to the call that has listened longest and return its run's id, or keep it for the next."""
+
+    def cancel(self, run_id: str, now: float) -> None:
+        """End a run and its unfinished descendants for good, fencing out their owner."""
+
+    def prune(self, thread: str, base: Snapshot) -> None:
+        """Replace a thread's records up to `base.seq` by that snapshot."""
+
+    def delete(self, thread: str) -> int:
+        """Remove a thread's runs and their descendants' threads, and count the runs. `ThreadBusy` if any is needed."""
+
+    def shrink(self) -> None:
+        """Give freed space back. Not inside a transaction."""
+
+    def backup(self, destination: Path) -> None:
+        """Copy one committed moment while others keep writing."""
+
+    def damage(self) -> list[str]:
+        """What the database's own integrity check finds."""
+
+    def run(self, run_id: str) -> RunRow | None: ...
+
+    def last_started(self, thread: str) -> RunRow | None: ...
+
+    def runs(
+        self,
+        *,
+        statuses: Collection[Status] = (),
+        thread: str | None = None,
+        roots_only: bool = False,
+        before: str | None = None,
+        limit: int | None = None,
+    ) -> list[RunRow]:
+        """Newest first, starting after the run `before`."""
+
+    def tree(self, run_id: str) -> Tree: ...
+
+    def threads(self, after: str, limit: int) -> list[str]:
+        """Names in order, starting after this one."""
+
+    def question(self, question_id: str) -> QuestionRow | None: ...
+
+    def questions(self, *, before: str | None = None, limit: int | None = None) -> list[QuestionRow]:
+        """The open ones, newest first, starting after the question `before`."""
+
+    def mail(self, run_id: str) -> list[Mail]: ...
+
+    def read(self, run_id: str, snapshot_at: int | None = None) -> Stored:
+        """The newest snapshot at or before a position (or else the base one) and the records from there on."""
+
+    def snapshots(self, thread: str) -> list[Snapshot]: ...
+
+    def follow(self, after: int, limit: int, run_id: str | None = None) -> list[Record]:
+        """Records past an offset in commit order: of a run and its descendants, or of every run."""
+
+    def due(self, now: float, *, graphs: Collection[str] | None = None, limit: int | None = None) -> list[RunRow]:
+        """Root runs that can go on and have no living owner, longest overdue first."""
+
+    def owned(self, owner: str) -> dict[str, bool]:
+        """The runs that an owner holds, each with whether it has mail."""

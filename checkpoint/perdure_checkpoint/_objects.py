@@ -1,0 +1,154 @@
+"""Takes instances of users' classes apart, and puts them together again without running any of their code.
+
+An instance's parts are a dict. `v` has its fields (or an enum's value), `d` a model's fields that were left at their
+default, `x` attributes beyond the declared ones, and `p` a model's private attributes.
+"""
+
+import copy
+import dataclasses
+import enum
+from functools import cached_property
+from typing import Any
+
+from pydantic import AnyUrl, BaseModel
+from pydantic_core import PydanticUndefined
+
+from ._frozen import FrozenDict, seal
+
+Parts = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Unknown:
+    """A stored instance that this code cannot rebuild. It can still be patched, stored again and shown."""
+
+    name: str
+    parts: Parts
+    why: str = dataclasses.field(compare=False)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def plain(self) -> Any:
+        content = self.parts["v"]
+        if isinstance(content, dict):
+            return {**content, **self.parts.get("d", {}), **self.parts.get("x", {})}
+        return content
+
+
+class Misfit(Exception):
+    """The stored parts do not fit the class as it now is."""
+
+
+def can_take_apart(cls: type) -> bool:
+    return issubclass(cls, BaseModel | enum.Enum | AnyUrl) or dataclasses.is_dataclass(cls) or _is_named_tuple(cls)
+
+
+def take_apart(value: Any) -> Parts:
+    if isinstance(value, BaseModel):
+        given, attributes = value.__pydantic_fields_set__, value.__dict__
+        fields = [name for name in type(value).__pydantic_fields__ if name in attributes]
+        parts = {"v": {name: attributes[name] for name in fields if name in given}}
+        if len(parts["v"]) < len(fields):
+            parts["d"] = {name: attributes[name] for name in fields if name not in given}
+        if value.__pydantic_extra__:
+            parts["x"] = value.__pydantic_extra__
+        if value.__pydantic_private__:
+            parts["p"] = value.__pydantic_private__
+        return parts
+    if isinstance(value, Unknown):
+        return value.parts
+    if isinstance(value, enum.Enum):
+        return {"v": value.value}
+    if isinstance(value, AnyUrl):
+        return {"v": str(value)}
+    if isinstance(value, tuple):
+        return {"v": dict(zip(value._fields, value, strict=True))}  # type: ignore[attr-defined]
+    declared = {
+        field.name: getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)
+    }
+    extra = {
+        name: item
+        for name, item in getattr(value, "__dict__", {}).items()
+        if name not in declared
+        and not name.startswith("__")
+        and not isinstance(getattr(type(value), name, None), cached_property)
+    }
+    return {"v": declared, "x": extra} if extra else {"v": declared}
+
+
+def put_together(cls: Any, parts: Parts, *, frozen: bool) -> Any:
+    if issubclass(cls, BaseModel):
+        instance = _model(cls, parts, frozen)
+    elif issubclass(cls, enum.Enum | AnyUrl):
+        try:
+            return cls(parts["v"])
+        except ValueError:
+            raise Misfit(f"has no value {parts['v']!r}") from None
+    elif _is_named_tuple(cls):
+        return tuple.__new__(cls, _fitted(cls, _stored_fields(parts), cls._fields).values())
+    else:
+        instance = object.__new__(cls)
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name, value in (_fitted(cls, _stored_fields(parts), names) | parts.get("x", {})).items():
+            object.__setattr__(instance, name, value)
+    return seal(instance) if frozen else instance
+
+
+def default_of(cls: Any, name: str, others: dict[str, Any]) -> Any:
+    """A fresh default for a field of a model, dataclass or named tuple, or else `PydanticUndefined`."""
+    if name in getattr(cls, "__pydantic_fields__", ()):
+        return cls.__pydantic_fields__[name].get_default(call_default_factory=True, validated_data=others)
+    if field := getattr(cls, "__dataclass_fields__", {}).get(name):
+        if field.default_factory is not dataclasses.MISSING:
+            return field.default_factory()
+        return PydanticUndefined if field.default is dataclasses.MISSING else field.default
+    return getattr(cls, "_field_defaults", {}).get(name, PydanticUndefined)
+
+
+def _model(cls: type[BaseModel], parts: Parts, frozen: bool) -> BaseModel:
+    mapping = FrozenDict if frozen else dict
+    extra = mapping(parts.get("x", ())) if cls.model_config.get("extra") == "allow" else None
+    if extra is None and parts.get("x"):
+        raise Misfit(f"has no field {next(iter(parts['x']))!r}")
+    private = None
+    if cls.__private_attributes__:
+        defaults = ((name, _private_default(attribute)) for name, attribute in cls.__private_attributes__.items())
+        private = mapping(
+            {name: value for name, value in defaults if value is not PydanticUndefined} | parts.get("p", {})
+        )
+    instance, assign = object.__new__(cls), object.__setattr__
+    assign(instance, "__dict__", _fitted(cls, _stored_fields(parts), cls.__pydantic_fields__))
+    assign(instance, "__pydantic_fields_set__", {*parts["v"], *(extra or ())})
+    assign(instance, "__pydantic_extra__", extra)
+    assign(instance, "__pydantic_private__", private)
+    return instance
+
+
+def _private_default(attribute: Any) -> Any:
+    return attribute.default_factory() if attribute.default_factory else copy.deepcopy(attribute.default)
+
+
+def _stored_fields(parts: Parts) -> dict[str, Any]:
+    if not isinstance(parts["v"], dict):
+        raise Misfit("was stored as a single value, and now has fields")
+    return parts["v"] | parts["d"] if "d" in parts else parts["v"]
+
+
+def _fitted(cls: type, stored: dict[str, Any], names: Any) -> dict[str, Any]:
+    """The stored fields in the class's order. One that was added since takes its default."""
+    fields = {name: stored[name] for name in names if name in stored}
+    if len(fields) < len(stored):
+        raise Misfit(f"has no field {next(name for name in stored if name not in fields)!r}")
+    if len(fields) == len(names):
+        return fields
+    for name in names:
+        if name not in fields:
+            fields[name] = default_of(cls, name, fields)
+            if fields[name] is PydanticUndefined:
+                raise Misfit(f"needs the field {name!r}, which was not stored")
+    return {name: fields[name] for name in names}
+
+
+def _is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")

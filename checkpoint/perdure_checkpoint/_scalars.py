@@ -1,0 +1,73 @@
+"""The standard library's immutable values that JSON lacks, each as a tag and a JSON payload."""
+
+import base64
+import ipaddress
+import pathlib
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from pydantic_core import TzInfo
+
+
+def _write_zone(zone: tzinfo | None) -> Any:
+    if zone is None:
+        return None
+    if isinstance(zone, ZoneInfo) and zone.key:
+        return zone.key
+    if isinstance(zone, timezone | TzInfo) and (offset := zone.utcoffset(None)) is not None:
+        name = zone.tzname(None) if isinstance(zone, timezone) else None
+        return [offset.total_seconds(), *([name] if name not in (None, timezone(offset).tzname(None)) else [])]
+    raise ValueError(f"its time zone is a {type(zone).__name__}. Use zoneinfo.ZoneInfo or datetime.timezone")
+
+
+def _read_zone(stored: Any) -> tzinfo | None:
+    if stored is None:
+        return None
+    return ZoneInfo(stored) if isinstance(stored, str) else timezone(timedelta(seconds=stored[0]), *stored[1:])
+
+
+def _write_moment(value: datetime | time) -> list[Any]:
+    return [value.replace(tzinfo=None).isoformat(), _write_zone(value.tzinfo), value.fold]
+
+
+def _read_moment(cls: type[datetime] | type[time]) -> Callable[[Any], Any]:
+    return lambda stored: cls.fromisoformat(stored[0]).replace(tzinfo=_read_zone(stored[1]), fold=stored[2])
+
+
+def _write_bytes(value: bytes) -> str:
+    return base64.b64encode(value).decode()
+
+
+_ADDRESSES = [getattr(ipaddress, f"IPv{n}{kind}") for n in (4, 6) for kind in ("Address", "Network", "Interface")]
+_TABLE: list[tuple[str, type, Callable[[Any], Any], Callable[[Any], Any]]] = [
+    # These three are tagged only when JSON would not carry them: huge, not finite, or with a lone surrogate.
+    ("int", int, hex, lambda stored: int(stored, 16)),
+    ("float", float, repr, float),
+    (
+        "str",
+        str,
+        lambda value: _write_bytes(value.encode(errors="surrogatepass")),
+        lambda stored: base64.b64decode(stored).decode(errors="surrogatepass"),
+    ),
+    ("bytes", bytes, _write_bytes, base64.b64decode),
+    ("complex", complex, repr, complex),
+    ("decimal", Decimal, str, Decimal),
+    ("fraction", Fraction, str, Fraction),
+    ("uuid", UUID, str, UUID),
+    ("date", date, date.isoformat, date.fromisoformat),
+    ("datetime", datetime, _write_moment, _read_moment(datetime)),
+    ("time", time, _write_moment, _read_moment(time)),
+    ("timedelta", timedelta, lambda d: [d.days, d.seconds, d.microseconds], lambda stored: timedelta(*stored)),
+    ("path", type(pathlib.Path()), str, pathlib.Path),
+    ("posixpath", pathlib.PurePosixPath, str, pathlib.PurePosixPath),
+    ("windowspath", pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
+    *((cls.__name__.lower(), cls, str, cls) for cls in _ADDRESSES),
+]
+
+WRITERS = {cls: (tag, write) for tag, cls, write, _ in _TABLE}
+READERS = {tag: read for tag, _, _, read in _TABLE}

@@ -1,0 +1,109 @@
+"""The tables of `checkpoints.db`.
+
+records     the journal, and the only source for resuming
+snapshots   shortcuts through it
+runs        an index of the journal, which also holds each run's owner: the fence that every commit checks
+questions   an index of what runs have asked, where racing answers meet
+mail        answers, signals and late results on their way into a journal
+listeners   calls that wait for a signal
+signals     signals that no call has taken yet
+"""
+
+from ._database import Schema
+
+_JOURNAL = """
+CREATE TABLE runs (
+    n INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    thread TEXT NOT NULL,
+    graph TEXT NOT NULL,
+    signature TEXT NOT NULL,
+    root_id TEXT NOT NULL,
+    created_at REAL NOT NULL,
+    updated_at REAL NOT NULL,
+    status TEXT NOT NULL,
+    parent_id TEXT,
+    address TEXT,
+    owner TEXT,
+    head INTEGER NOT NULL,
+    digest BLOB NOT NULL,
+    usage TEXT NOT NULL,
+    wake_at REAL,
+    error TEXT,
+    due REAL  -- when a root run can next go on; NULL while only an outsider can move it, so that it costs nothing
+);
+CREATE INDEX runs_by_thread ON runs (thread);
+CREATE INDEX runs_by_status ON runs (status);
+CREATE INDEX runs_unfinished ON runs (thread) WHERE status IN ('pending', 'running', 'waiting');
+CREATE INDEX runs_by_parent ON runs (parent_id, address) WHERE parent_id IS NOT NULL;
+CREATE INDEX runs_by_owner ON runs (owner) WHERE owner IS NOT NULL;
+CREATE INDEX runs_by_due ON runs (due) WHERE due IS NOT NULL;
+
+CREATE TABLE records (
+    id INTEGER PRIMARY KEY,
+    run INTEGER NOT NULL,
+    seq INTEGER NOT NULL,
+    at REAL NOT NULL,
+    digest BLOB NOT NULL,
+    body BLOB NOT NULL
+);
+CREATE INDEX records_by_run ON records (run);
+
+CREATE TABLE snapshots (
+    thread TEXT NOT NULL,
+    seq INTEGER NOT NULL,
+    run INTEGER NOT NULL,
+    record INTEGER NOT NULL,
+    base INTEGER NOT NULL,
+    digest BLOB NOT NULL,
+    checksum BLOB NOT NULL,
+    body BLOB NOT NULL,
+    UNIQUE (thread, seq)
+);
+
+CREATE TABLE questions (
+    n INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    run_id TEXT NOT NULL,
+    address TEXT NOT NULL,
+    body BLOB NOT NULL,
+    created_at REAL NOT NULL,
+    status TEXT NOT NULL,
+    answer BLOB,
+    answered_by TEXT
+);
+CREATE INDEX questions_by_run ON questions (run_id, address);
+CREATE INDEX questions_open ON questions (n) WHERE status = 'open';
+
+CREATE TABLE mail (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    run_id TEXT NOT NULL,
+    address TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    payload BLOB NOT NULL,
+    checksum BLOB NOT NULL
+);
+CREATE INDEX mail_by_run ON mail (run_id);
+
+CREATE TABLE listeners (
+    n INTEGER PRIMARY KEY,
+    run_id TEXT NOT NULL,
+    address TEXT NOT NULL,
+    thread TEXT NOT NULL,
+    name TEXT NOT NULL,
+    until REAL
+);
+CREATE INDEX listeners_by_name ON listeners (thread, name);
+CREATE INDEX listeners_by_run ON listeners (run_id, address);
+
+CREATE TABLE signals (
+    n INTEGER PRIMARY KEY,
+    thread TEXT NOT NULL,
+    name TEXT NOT NULL,
+    payload BLOB NOT NULL,
+    checksum BLOB NOT NULL
+);
+CREATE INDEX signals_by_name ON signals (thread, name);
+"""
+
+SCHEMA = Schema("checkpoint database", application_id=int.from_bytes(b"PRDC"), migrations=[_JOURNAL])

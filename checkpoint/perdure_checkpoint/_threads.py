@@ -1,0 +1,108 @@
+"""Runs blocking code for an event loop."""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 5
+
+
+def settle(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:
+    """Complete a future, unless its waiter has given up."""
+    if future.done():
+        return
+    if error is None:
+        future.set_result(value)
+    elif isinstance(error, StopIteration):  # which a future refuses to carry
+        replacement = RuntimeError("the function raised StopIteration")
+        replacement.__cause__ = error
+        future.set_exception(replacement)
+    else:
+        future.set_exception(error)
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
+    """Call into a loop from any thread. If the loop has closed, nobody is left to care."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *args)
+
+
+class Threads:
+    """A pool that differs from `ThreadPoolExecutor` in two ways that plain nodes need.
+
+    It has no size, since a node that waits for a child run holds its thread, and a full pool would deadlock. And its
+    threads are daemons, so one that is stuck past its timeout does not keep the process from exiting.
+    """
+
+    def __init__(self) -> None:
+        self._work: deque[Callable[[], None]] = deque()
+        self._changed = threading.Condition(threading.Lock())
+        self._idle: set[threading.Thread] = set()
+        self._summoned = False
+        self._closed = False
+
+    def run(self, fn: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        """Call `fn` with the caller's context variables. Cancelling the future does not stop it."""
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[T] = loop.create_future()
+        context = contextvars.copy_context()
+
+        def call() -> None:
+            try:
+                value = context.run(fn, *args)
+            except BaseException as error:
+                call_soon(loop, settle, future, None, error)
+            else:
+                call_soon(loop, settle, future, value, None)
+
+        with self._changed:
+            self._work.append(call)
+            self._summon()
+        return future
+
+    def close(self) -> None:
+        """End the idle threads now, and the others when they finish."""
+        with self._changed:
+            self._closed = True
+            idle = list(self._idle)
+            self._changed.notify_all()
+        for thread in idle:
+            thread.join(1)
+
+    def _summon(self) -> None:
+        # One at a time: each thread summons the next as it takes work, so a burst of quick calls needs only a few.
+        if self._work and not self._summoned:
+            self._summoned = True
+            if self._idle:
+                self._changed.notify()
+            else:
+                threading.Thread(target=self._serve, name="perdure-call", daemon=True).start()
+
+    def _serve(self) -> None:
+        me, summoned = threading.current_thread(), True
+        while True:
+            with self._changed:
+                while True:
+                    if summoned:
+                        self._summoned = summoned = False
+                    if self._work:
+                        break
+                    if self._closed:
+                        return
+                    self._idle.add(me)
+                    woken = self._changed.wait(_IDLE_SECONDS)
+                    self._idle.remove(me)
+                    if not woken and not self._work:
+                        self._summoned = False
+                        return
+                    summoned = True
+                call = self._work.popleft()
+                self._summon()
+            call()
+            del call
