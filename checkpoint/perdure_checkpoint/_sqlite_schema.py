@@ -7,6 +7,10 @@ questions   an index of what runs have asked, where racing answers meet
 mail        answers, signals and late results on their way into a journal
 listeners   calls that wait for a signal
 signals     signals that no call has taken yet
+
+store_items    the key-value store
+store_vectors  its embeddings, in an ordinary table so that the file needs no extension to open, change or copy
+store_state    one row: what outlives the store's items
 """
 
 from ._database import Schema
@@ -106,4 +110,38 @@ CREATE TABLE signals (
 CREATE INDEX signals_by_name ON signals (thread, name);
 """
 
-SCHEMA = Schema("checkpoint database", application_id=int.from_bytes(b"PRDC"), migrations=[_JOURNAL])
+_STORE = """
+CREATE TABLE store_items (
+    n INTEGER PRIMARY KEY,
+    namespace BLOB NOT NULL,
+    key BLOB NOT NULL,
+    version INTEGER NOT NULL,
+    created_at REAL NOT NULL,
+    updated_at REAL NOT NULL,
+    expires_at REAL,
+    checksum BLOB NOT NULL,
+    body BLOB NOT NULL,
+    UNIQUE (namespace, key)
+);
+CREATE INDEX store_items_by_expiry ON store_items (expires_at) WHERE expires_at IS NOT NULL;
+
+CREATE TABLE store_vectors (
+    item INTEGER PRIMARY KEY REFERENCES store_items ON DELETE CASCADE,
+    vector BLOB NOT NULL
+);
+
+CREATE TABLE store_state (
+    retired_version INTEGER NOT NULL,  -- the highest that a removed item had; new items start above it
+    vector_space TEXT
+);
+INSERT INTO store_state VALUES (0, NULL);
+
+CREATE TRIGGER store_retire_version AFTER DELETE ON store_items BEGIN
+    UPDATE store_state SET retired_version = old.version WHERE retired_version < old.version;
+END;
+CREATE TRIGGER store_drop_stale_vector AFTER UPDATE OF version ON store_items BEGIN
+    DELETE FROM store_vectors WHERE item = old.n;
+END;
+"""
+
+SCHEMA = Schema("checkpoint database", application_id=int.from_bytes(b"PRDC"), migrations=[_JOURNAL + _STORE])

@@ -1,0 +1,10 @@
+"""The key-value store: live data that runs, threads and processes share."""
+
+from ._async import AsyncStore
+from ._batch import Batch
+from ._embeddings import Embeddings
+from ._errors import UnknownType, VersionConflict
+from ._items import Item
+from ._store import Store
+
+__all__ = ["AsyncStore", "Batch", "Embeddings", "Item", "Store", "UnknownType", "VersionConflict"]

@@ -1,0 +1,61 @@
+"""The store for async code."""
+
+from collections.abc import Callable, Coroutine
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from perdure_checkpoint._errors import InvalidInput
+from perdure_checkpoint._threads import Threads
+
+from ._arguments import shown
+from ._store import Store
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _awaitable(
+    method: Callable[Concatenate[Store, P], T],
+) -> Callable[Concatenate["AsyncStore", P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def call(self: "AsyncStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._threads.run(partial(method, self._store, *args, **kwargs))
+
+    return call
+
+
+class AsyncStore:
+    """The methods of a `Store`, awaitable. Each runs on a thread, so cancelling one does not stop its write."""
+
+    def __init__(self, store: Store, threads: Threads | None = None) -> None:
+        if not isinstance(store, Store):
+            raise InvalidInput(f"AsyncStore wraps a Store, not {shown(store)}. Write AsyncStore(Store(workspace)).")
+        self._store = store
+        self._threads = threads or Threads()
+        self._owns_threads = threads is None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Close the `Store`."""
+        await self._threads.run(self._store.close)
+        if self._owns_threads:
+            self._threads.close()
+
+    get = _awaitable(Store.get)
+    item = _awaitable(Store.item)
+    items = _awaitable(Store.items)
+    put = _awaitable(Store.put)
+    delete = _awaitable(Store.delete)
+    increment = _awaitable(Store.increment)
+    apply = _awaitable(Store.apply)
+    keys = _awaitable(Store.keys)
+    namespaces = _awaitable(Store.namespaces)
+    search = _awaitable(Store.search)
+    reindex = _awaitable(Store.reindex)
+    sweep = _awaitable(Store.sweep)
+    verify = _awaitable(Store.verify)
