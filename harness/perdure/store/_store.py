@@ -20,7 +20,7 @@ from ._embeddings import Embeddings, Index
 from ._filters import Where, matcher
 from ._items import Item, body_of, damage_report, is_damaged, item_of, value_of
 
-_BUSY_SECONDS = 30
+_BUSY_SECONDS = 60
 _NEAREST = 10
 _SWEPT_PER_WRITE = 16
 _SWEPT_PER_COMMIT = 1000

@@ -28,7 +28,7 @@ def steps_of(path: FieldPath) -> tuple[str, ...]:
         raise InvalidInput(f"A field is named like 'address.city' or ('address', 'city'), not {shown(path)}.")
     if len(steps) > MAX_DEPTH:
         raise InvalidInput(f"The field {shown(path)} has over {MAX_DEPTH} steps, and no value is nested that deep.")
-    return () if path == "" else tuple(step if isinstance(step, str) else str(step) for step in steps)
+    return () if path == "" else tuple(map(_key_text, steps))
 
 
 def field(data: Json, steps: tuple[str, ...]) -> Any:
