@@ -6,7 +6,8 @@ holds the last indexed row of each table, and rolls back along with the rows. Tr
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import apsw
 
@@ -59,6 +60,15 @@ def rebuild(con: apsw.Connection) -> int:
     catch_up(con)
     con.execute("INSERT INTO search (search) VALUES ('optimize')")
     return int(con.execute("SELECT count(*) FROM search").get)
+
+
+@contextmanager
+def deleting(con: apsw.Connection) -> Iterator[None]:
+    """Inside a transaction, rewrite thinned segments once at the end, and not each time that a tenth of one goes."""
+    con.execute("INSERT INTO search (search, rank) VALUES ('deletemerge', 0)")
+    yield
+    con.execute("INSERT INTO search (search, rank) VALUES ('deletemerge', 10)")
+    con.execute("INSERT INTO search (search, rank) VALUES ('merge', 1 << 30)")
 
 
 def frequency(con: apsw.Connection, term: str, most: int) -> int:

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from perdure_checkpoint._errors import InvalidInput
 
+from . import _index
 from ._records import RetentionReport
 from ._sessions import number_of
 from ._store import Store
@@ -49,14 +50,14 @@ class Retention(Store):
 
     def trim_session_messages(self, id: str, keep_last: int) -> int:
         """Delete all but a session's last messages. Their tool calls stay, with no `message_id`."""
-        with self._write() as con:
+        with self._write() as con, _index.deleting(con):
             older = "SELECT id FROM messages WHERE session = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
             values = (number_of(con, id), require_count(keep_last, "keep_last"))
             con.execute(f"DELETE FROM messages WHERE id IN ({older})", values)
             return con.changes()
 
     def _prune(self, rows: str, cutoff: Cutoff) -> int:
-        with self._write() as con:
+        with self._write() as con, _index.deleting(con):
             con.execute(f"DELETE FROM {rows}", (stamp(self._moment(cutoff)),))
             return con.changes()
 
