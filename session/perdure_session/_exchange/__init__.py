@@ -1,0 +1,1 @@
+"""Moving conversations between history and files."""

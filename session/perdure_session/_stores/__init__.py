@@ -1,0 +1,1 @@
+"""Store protocols for agent loops other than Perdure's own, each in SQLite and in memory."""

@@ -1,0 +1,16 @@
+"""Conformance suites, which check that a store of your own keeps to its protocol. They need no test framework.
+
+Under pytest, subclass a suite and give it a fixture named `store`. Elsewhere, call its `run`.
+"""
+
+from ._events import EventStoreSuite
+from ._messages import MessageStoreSuite, SimpleMessageStoreSuite
+from ._state import StateStoreSuite, ToolExecutionStoreSuite
+
+__all__ = [
+    "EventStoreSuite",
+    "MessageStoreSuite",
+    "SimpleMessageStoreSuite",
+    "StateStoreSuite",
+    "ToolExecutionStoreSuite",
+]
