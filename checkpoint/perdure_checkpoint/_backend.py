@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
+from ._errors import NotFound, ThreadBusy
+
 Status: TypeAlias = Literal["pending", "running", "waiting", "completed", "failed", "cancelled"]
-UNFINISHED = ("pending", "running", "waiting")
+UNFINISHED: tuple[Status, ...] = ("pending", "running", "waiting")
 
 # Appended by whoever cancels a run, in place of the owner that it fences out.
 CANCELLED = b'{"k":"status","status":"cancelled"}'
@@ -128,6 +130,17 @@ class Tree(NamedTuple):
 
     runs: list[RunRow]
     questions: list[QuestionRow]
+
+
+def no_such_run(run_id: str) -> NotFound:
+    return NotFound(f"There is no run {run_id!r} in this workspace. `perdure runs` lists them.")
+
+
+def busy(run: RunRow) -> ThreadBusy:
+    return ThreadBusy(
+        f"Thread {run.thread!r} already has the {run.status} run {run.id}. Answer, resume or cancel that run, or pass "
+        'on_busy="queue" or "replace".'
+    )
 
 
 class Backend(Protocol):

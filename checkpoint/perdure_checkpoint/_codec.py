@@ -199,9 +199,12 @@ class _Encoder:
             self._room -= len(value)
             if self._room >= 0 and _is_text(value):
                 return value
-        elif value is None or cls is bool or (cls is int and -(2**63) <= value < 2**63):
-            return value
-        elif cls is float and math.isfinite(value):
+        elif (
+            value is None
+            or cls is bool
+            or (cls is int and -(2**63) <= value < 2**63)
+            or (cls is float and math.isfinite(value))
+        ):
             return value
         cls = kind_of(value)
         if cls in (list, dict, tuple, set, frozenset, bytes):

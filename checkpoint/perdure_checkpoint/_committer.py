@@ -30,6 +30,7 @@ class Committer:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._loop = asyncio.get_running_loop()
+        self.listeners: set[Callable[[], object]] = set()  # called on the loop after each transaction
         self._waiting: list[_Entry] = []
         self._busy = False
         self._closed = False
@@ -92,6 +93,8 @@ class Committer:
         try:
             for entry, outcome in zip(entries, outcomes, strict=True):
                 entry.done(*outcome)
+            for listener in list(self.listeners):
+                listener()
         finally:
             self._busy = bool(self._waiting)
             if self._busy:

@@ -39,6 +39,13 @@ class AlreadyAnswered(PerdureError):
     """The question was answered or withdrawn before this answer came."""
 
 
+class MissingExtra(PerdureError, ImportError):
+    """A feature needs packages that are not installed."""
+
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(f"{feature} needs Perdure's `{extra}` extra. From a checkout: pip install '.[{extra}]'")
+
+
 class Fenced(PerdureError):
     """This process no longer owns the run, so its commit was refused."""
 

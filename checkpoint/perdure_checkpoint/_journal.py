@@ -97,6 +97,10 @@ class Journal:
         self.then(partial(settle, future, None))
         return future
 
+    def flush(self) -> None:
+        """Commit, with nobody waiting for it."""
+        self.then(lambda _: None)
+
     def then(self, waiter: Callable[[BaseException | None], None]) -> None:
         """Commit, then call `waiter` with None or with the failure."""
         self._waiters.append(waiter)

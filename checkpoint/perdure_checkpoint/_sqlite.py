@@ -17,10 +17,12 @@ from ._backend import (
     RunRow,
     Snapshot,
     Status,
+    busy,
     checksum,
+    no_such_run,
 )
 from ._errors import Fenced, NotFound, ThreadBusy
-from ._sqlite_queries import TREE, SqliteQueries, no_such_run
+from ._sqlite_queries import TREE, SqliteQueries
 
 _ADD_RUN = f"INSERT INTO runs ({', '.join(RunRow._fields)}, due) VALUES ({'?, ' * len(RunRow._fields)}?)"
 _ADD_QUESTION = f"REPLACE INTO questions ({', '.join(QuestionRow._fields)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
@@ -33,11 +35,8 @@ _FIRST_UNFINISHED = (
 
 class SqliteBackend(SqliteQueries):
     def create(self, run: RunRow, follows: RunRow | None) -> bool:
-        if busy := self._first_unfinished(run.thread):
-            raise ThreadBusy(
-                f"Thread {run.thread!r} already has the {busy.status} run {busy.id}. Answer, resume or cancel that "
-                'run, or pass on_busy="queue" or "replace".'
-            )
+        if unfinished := self._first_unfinished(run.thread):
+            raise busy(unfinished)
         last = self.last_started(run.thread)
         if (last and last.digest) != (follows and follows.digest):
             return False
@@ -76,7 +75,8 @@ class SqliteBackend(SqliteQueries):
         # The fence. It moves the head too, so that records missing from the end of a journal are noticed.
         if records:
             n = self._execute(
-                "UPDATE runs SET head = ?, digest = ?, usage = ?, updated_at = ? WHERE id = ? AND owner = ? RETURNING n",
+                "UPDATE runs SET head = ?, digest = ?, usage = ?, updated_at = ? WHERE id = ? AND owner = ?"
+                " RETURNING n",
                 *(batch.after + len(records), records[-1][1], batch.usage, now, run_id, owner),
             ).get
         else:

@@ -9,9 +9,8 @@ from typing import Any
 
 import apsw
 
-from ._backend import Mail, QuestionRow, Record, RunRow, Snapshot, Status, Stored, Tree
+from ._backend import Mail, QuestionRow, Record, RunRow, Snapshot, Status, Stored, Tree, no_such_run
 from ._database import Database
-from ._errors import NotFound
 from ._liveness import Owners
 from ._sqlite_schema import SCHEMA
 
@@ -193,7 +192,3 @@ class SqliteQueries:
         if writing and writing[0] == threading.get_ident():
             return nullcontext(writing[1])
         return self.database.snapshot()
-
-
-def no_such_run(run_id: str) -> NotFound:
-    return NotFound(f"There is no run {run_id!r} in this workspace. `perdure runs` lists them.")

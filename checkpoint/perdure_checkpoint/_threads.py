@@ -33,6 +33,30 @@ def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], 
         loop.call_soon_threadsafe(callback, *args)
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def as_job(fn: Callable[..., T], *args: Any) -> tuple[asyncio.Future[T], Callable[[], None]]:
+    """A future of the running loop, and a function that any thread can call to fill it."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+    context = contextvars.copy_context()
+
+    def job() -> None:
+        try:
+            value = context.run(fn, *args)
+        except BaseException as error:
+            call_soon(loop, settle, future, None, error)
+        else:
+            call_soon(loop, settle, future, value, None)
+
+    return future, job
+
+
 class Threads:
     """A pool that differs from `ThreadPoolExecutor` in two ways that plain nodes need.
 
@@ -49,18 +73,7 @@ class Threads:
 
     def run(self, fn: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Call `fn` with the caller's context variables. Cancelling the future does not stop it."""
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[T] = loop.create_future()
-        context = contextvars.copy_context()
-
-        def call() -> None:
-            try:
-                value = context.run(fn, *args)
-            except BaseException as error:
-                call_soon(loop, settle, future, None, error)
-            else:
-                call_soon(loop, settle, future, value, None)
-
+        future, call = as_job(fn, *args)
         with self._changed:
             self._work.append(call)
             self._summon()

@@ -1,1 +1,91 @@
-"""Durable multi-agent workflows."""
+"""Durable multi-agent workflows: no lost work, and no silent repeat."""
+
+from perdure_checkpoint._errors import (
+    AlreadyAnswered,
+    CorruptJournal,
+    InvalidInput,
+    MissingExtra,
+    NewerFormat,
+    NotFound,
+    NotStorable,
+    PerdureError,
+    StorageError,
+    ThreadBusy,
+)
+from perdure_checkpoint._frozen import ReadOnlyState
+from perdure_graph._builder import Graph
+from perdure_graph._context import Context, SyncContext
+from perdure_graph._errors import (
+    ConflictingUpdate,
+    GraphError,
+    IncompatibleGraph,
+    Interrupted,
+    LimitExceeded,
+    ReplayMismatch,
+    RunFailed,
+    StepFailed,
+)
+from perdure_graph._events import CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent
+from perdure_graph._limits import Limits, Usage
+from perdure_graph._questions import Approve, Deny, Outcome, Question
+from perdure_graph._reducers import add, append, merge
+from perdure_graph._retry import Retry
+from perdure_graph._routing import END, START, Command, Send
+from perdure_graph._run import Run
+from perdure_graph._steps import current_step
+
+from ._blocking import Runtime
+from ._runtime import AsyncRuntime
+from ._time_travel import Checkpoint
+from ._upkeep import Problem
+
+__all__ = [
+    "END",
+    "START",
+    "AlreadyAnswered",
+    "Approve",
+    "AsyncRuntime",
+    "Checkpoint",
+    "Command",
+    "ConflictingUpdate",
+    "Context",
+    "CorruptJournal",
+    "CustomEvent",
+    "Deny",
+    "Event",
+    "Graph",
+    "GraphError",
+    "IncompatibleGraph",
+    "Interrupted",
+    "InvalidInput",
+    "LimitExceeded",
+    "Limits",
+    "MissingExtra",
+    "NewerFormat",
+    "NotFound",
+    "NotStorable",
+    "Outcome",
+    "PerdureError",
+    "Problem",
+    "Question",
+    "QuestionEvent",
+    "ReadOnlyState",
+    "ReplayMismatch",
+    "Retry",
+    "Run",
+    "RunEvent",
+    "RunFailed",
+    "Runtime",
+    "Send",
+    "StepEvent",
+    "StepFailed",
+    "StorageError",
+    "SyncContext",
+    "TaskEvent",
+    "ThreadBusy",
+    "Usage",
+    "add",
+    "append",
+    "current_step",
+    "merge",
+]

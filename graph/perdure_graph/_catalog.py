@@ -1,0 +1,119 @@
+"""The graphs that this process has code for, and stored runs seen through them. Its methods block."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from perdure_checkpoint._backend import Backend, RunRow, Tree, no_such_run
+from perdure_checkpoint._codec import Codec
+from perdure_checkpoint._errors import InvalidInput, NotFound, did_you_mean
+
+from ._builder import Graph
+from ._errors import GraphError
+from ._loading import StateAt, load, merged_values, unknown_outcomes
+from ._plan import Plan
+from ._progress import Progress
+from ._run import Run, UnknownOutcome
+from ._upgrade import fit
+
+
+class Catalog:
+    def __init__(self, reading: Callable[[], AbstractContextManager[Backend]], types: Iterable[Any]) -> None:
+        """`reading` gives a backend even after the Runtime has closed, since a `Run` loads its state late."""
+        self.graphs: dict[str, Graph[Any]] = {}
+        self._reading = reading
+        self._types = tuple(types)
+        self._blind = Codec(self._types)
+        self._shared: Codec | None = None
+
+    def add(self, graph: Graph[Any], *, replace: bool = True) -> Plan:
+        """Register a graph, and the graphs that its nodes visibly run as children."""
+        if not isinstance(graph, Graph):
+            raise InvalidInput(f"A Graph or an Agent is needed here, not {graph!r:.60}.")
+        plan, known = graph._planned(), self.graphs.get(graph.name)
+        if known is None or (replace and known is not graph):
+            self.graphs[graph.name], self._shared = graph, None
+            for child in plan.mentions():
+                if isinstance(child, Graph) and child.name not in self.graphs:
+                    try:
+                        self.add(child)
+                    except GraphError:  # unfinished, perhaps; it is checked again if it is ever run
+                        continue
+        return plan
+
+    def add_all(self, graphs: Iterable[Graph[Any]]) -> None:
+        named: dict[str, Graph[Any]] = {}
+        for graph in graphs:
+            self.add(graph)
+            if named.setdefault(graph.name, graph) is not graph:
+                raise GraphError(f"Two graphs are named {graph.name!r}. Runs find their code by name, so rename one.")
+
+    def plan(self, name: str) -> Plan:
+        if name not in self.graphs:
+            raise NotFound(
+                f"The graph {name!r} is not registered. Pass it in Runtime(graphs=[...]), or its module as --app. "
+                + (did_you_mean(name, self.graphs) if self.graphs else "")
+            )
+        return self.graphs[name]._planned()
+
+    def find(self, name: str) -> Plan | None:
+        return self.plan(name) if name in self.graphs else None
+
+    def codec(self, plan: Plan | None) -> Codec:
+        return plan.codec(self._types) if plan else self._blind
+
+    def shared_codec(self) -> Codec:
+        """For the KV store: the registered types, and those of every registered graph's state."""
+        if self._shared is None:
+            self._shared = Codec([*self._types, *(graph.State for graph in list(self.graphs.values()))])
+        return self._shared
+
+    def row(self, run_id: str) -> RunRow:
+        with self._reading() as backend:
+            row = backend.run(run_id)
+        if row is None:
+            raise no_such_run(run_id)
+        return row
+
+    def root_of(self, run_id: str) -> RunRow:
+        row = self.row(run_id)
+        return self.row(row.root_id) if row.parent_id else row
+
+    def get(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
+        with self._reading() as backend:
+            tree = backend.tree(run_id)
+        contents = self._contents(tree.runs[0], plan)
+        return Run(tree, lambda: contents, partial(self._unknown, tree.runs))
+
+    def listed(self, tree: Tree) -> Run[Any]:
+        return Run(tree, partial(self._contents, tree.runs[0]), partial(self._unknown, tree.runs))
+
+    def describe(self, tree: Tree, plan: Plan, progress: Progress) -> Run[Any]:
+        """A run whose state is already in memory."""
+        contents = self._state_of(progress, plan)
+        return Run(tree, lambda: contents, partial(self._unknown, tree.runs))
+
+    def require_fit(self, rows: Iterable[RunRow], *, thorough: bool = False) -> None:
+        """Raise `IncompatibleGraph` for an unfinished run that its registered graph could not continue."""
+        for row in rows:
+            plan = self.find(row.graph)
+            unfinished = row.head and row.status in ("running", "waiting", "failed")
+            if plan and unfinished and (thorough or row.signature != plan.shape.signature):
+                with self._reading() as backend:
+                    loaded = load(backend, row.id, self.codec(plan))
+                if loaded:
+                    fit(loaded, plan, f"Run {row.id}")
+
+    def _contents(self, row: RunRow, plan: Plan | None = None) -> StateAt:
+        plan = plan or self.find(row.graph)
+        with self._reading() as backend:
+            loaded = load(backend, row.id, self.codec(plan)) if row.head else None
+        return self._state_of(loaded.progress, plan) if loaded else StateAt(None, self._blind, None)
+
+    def _state_of(self, progress: Progress, plan: Plan | None) -> StateAt:
+        return StateAt(merged_values(progress, plan), progress.codec, plan, progress.shape.output)
+
+    def _unknown(self, rows: list[RunRow]) -> list[UnknownOutcome]:
+        with self._reading() as backend:
+            return unknown_outcomes(backend, rows)

@@ -1,0 +1,303 @@
+"""What a node can do besides return an update. `SyncContext` only carries each call over to the `Context`."""
+
+import asyncio
+import queue
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
+
+from perdure_checkpoint._codec import encode_any
+from perdure_checkpoint._threads import as_job, running_loop
+
+from . import _asking
+from ._attempt import INSIDE_STEP, Attempt
+from ._builder import Graph
+from ._children import run_child
+from ._errors import GraphError, Suspended
+from ._limits import Usage
+from ._questions import Approve, Deny
+from ._retry import Retry
+from ._run import Run
+from ._steps import Done, Options, Recover, Runner, Step
+
+if TYPE_CHECKING:
+    from perdure.store import AsyncStore, Store
+
+S = TypeVar("S")
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class _Facts:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def run_id(self) -> str:
+        return self._attempt.execution.row.id
+
+    @property
+    def thread(self) -> str:
+        return self._attempt.execution.row.thread
+
+    @property
+    def deps(self) -> Any:
+        """What the Runtime was given as `deps`. It is never stored."""
+        return self._attempt.execution.engine.host.deps
+
+
+class Context(_Facts):
+    """The second argument of an async node. Each call is recorded, and gives the same result when the node reruns."""
+
+    @property
+    def store(self) -> "AsyncStore":
+        """The KV store. It is live: what a node does with it outside a step is done again when the node reruns."""
+        store: AsyncStore = self._attempt.execution.engine.host.store
+        return store
+
+    @overload
+    async def step(
+        self,
+        name: str,
+        fn: Callable[[*Args], Awaitable[T]],
+        *args: *Args,
+        idempotent: bool = False,
+        recover: Recover | None = None,
+        retry: Retry | None = None,
+        returns: Any = None,
+        timeout: float | None = None,
+    ) -> T: ...
+    @overload
+    async def step(
+        self,
+        name: str,
+        fn: Callable[[*Args], T],
+        *args: *Args,
+        idempotent: bool = False,
+        recover: Recover | None = None,
+        retry: Retry | None = None,
+        returns: Any = None,
+        timeout: float | None = None,
+    ) -> T: ...
+    async def step(  # type: ignore[misc]  # mypy cannot match variadic overloads
+        self,
+        name: str,
+        fn: Any,
+        *args: Any,
+        idempotent: bool = False,
+        recover: Recover | None = None,
+        retry: Retry | None = None,
+        returns: Any = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Call `fn(*args)` once and record what it returns or raises.
+
+        If it is cut short, it is called again only if it is `idempotent` or `recover(key, operation_id)` says that it
+        did not happen. Otherwise the run waits on an `unknown_outcome` question.
+        """
+        return await self._step(name, fn, args, Options(idempotent, recover, retry, returns, timeout))
+
+    @overload
+    async def ask(self, prompt: str) -> str: ...
+    @overload
+    async def ask(self, prompt: str, type: type[T]) -> T: ...
+    @overload
+    async def ask(self, prompt: str, type: Any) -> Any: ...
+    async def ask(self, prompt: str, type: Any = str) -> Any:
+        """Wait for an answer of this type."""
+        with self._attempt.calling():
+            return await _asking.ask(self._attempt, prompt, type)
+
+    async def approve(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any],
+        *,
+        schema: Mapping[str, Any] | None = None,
+        prompt: str | None = None,
+    ) -> Approve | Deny:
+        """Wait for a decision on one call. `Approve` has the arguments to use; edited ones must fit `schema`."""
+        with self._attempt.calling():
+            return await _asking.approve(self._attempt, tool, arguments, schema, prompt)
+
+    async def run(self, graph: Graph[S], input: Any, *, thread: str | None = None) -> Run[S]:
+        """Run a graph as a child and return it once completed, or raise `RunFailed`."""
+        with self._attempt.calling():
+            return await run_child(self._attempt, graph, input, thread)
+
+    async def sleep(self, seconds: float) -> None:
+        """Wait, holding nothing in memory."""
+        with self._attempt.calling():
+            await _asking.sleep(self._attempt, seconds)
+
+    async def wait_for(self, name: str, timeout: float | None = None, *, type: Any = Any) -> Any:
+        """The value of a signal to this run's thread or an ancestor's, even one sent earlier; or `TimeoutError`."""
+        with self._attempt.calling():
+            return await _asking.wait_for(self._attempt, name, timeout, type)
+
+    async def now(self) -> datetime:
+        """The time, in UTC."""
+        return await self._recorded(
+            "ctx.now", lambda: datetime.fromtimestamp(self._attempt.execution.engine.clock(), UTC)
+        )
+
+    async def uuid(self) -> uuid.UUID:
+        """A random UUID."""
+        return await self._recorded("ctx.uuid", uuid.uuid4)
+
+    def emit(self, value: Any, *, store: bool = True) -> Awaitable[None]:
+        """Send a custom event to streams. With `store=False` only this process's streams see it, as it happens."""
+        attempt = self._attempt
+        execution, node = attempt.execution, attempt.task.activation.node
+        if not store:
+            execution.engine.host.live(execution, attempt.task, value)
+        elif not attempt.closed:
+            # A step's body is not replayed, so its events are told apart from the node's.
+            step = INSIDE_STEP.get()
+            key = attempt.key_for("ctx.emit", [step and step.key, value])
+            if key not in attempt.task.calls:
+                attempt.record("emit", key, node=node, value=encode_any(value, "the event"))
+                execution.journal.flush()
+        return Done()
+
+    def spend(self, usage: Usage, *, model: str | None = None) -> Awaitable[None]:
+        """Count tokens and cost. Call it where they are spent: unlike the others, it counts each time it is called."""
+        self._attempt.execution.spend(self._attempt.task, usage, model)
+        return Done()
+
+    async def _step(
+        self, name: str, fn: Any, args: tuple[Any, ...], options: Options, runner: Runner | None = None
+    ) -> Any:
+        with self._attempt.calling():
+            return await Step(self._attempt, name, fn, args, options, runner).run()
+
+    async def _recorded(self, name: str, make: Callable[[], T]) -> T:
+        attempt, codec = self._attempt, self._attempt.execution.codec
+        with attempt.calling():
+            key = attempt.key_for(name, None)
+            if not attempt.call(key).result:
+                attempt.record("result", key, value=codec.encode(make()))
+                await attempt.commit()
+            value: T = codec.decode((attempt.call(key).result or [None])[0])
+            return value
+
+
+class SyncContext(_Facts):
+    """The second argument of a plain node, which runs in a thread. Its methods are those of `Context`, blocking."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._context = Context(attempt)
+
+    @property
+    def store(self) -> "Store":
+        store: Store = self._attempt.execution.engine.host.blocking_store
+        return store
+
+    @overload
+    def step(
+        self,
+        name: str,
+        fn: Callable[[*Args], Awaitable[T]],
+        *args: *Args,
+        idempotent: bool = False,
+        recover: Recover | None = None,
+        retry: Retry | None = None,
+        returns: Any = None,
+        timeout: float | None = None,
+    ) -> T: ...
+    @overload
+    def step(
+        self,
+        name: str,
+        fn: Callable[[*Args], T],
+        *args: *Args,
+        idempotent: bool = False,
+        recover: Recover | None = None,
+        retry: Retry | None = None,
+        returns: Any = None,
+        timeout: float | None = None,
+    ) -> T: ...
+    def step(  # type: ignore[misc]
+        self,
+        name: str,
+        fn: Any,
+        *args: Any,
+        idempotent: bool = False,
+        recover: Recover | None = None,
+        retry: Retry | None = None,
+        returns: Any = None,
+        timeout: float | None = None,
+    ) -> Any:
+        options = Options(idempotent, recover, retry, returns, timeout)
+        return self._cross(lambda runner: self._context._step(name, fn, args, options, runner))
+
+    @overload
+    def ask(self, prompt: str) -> str: ...
+    @overload
+    def ask(self, prompt: str, type: type[T]) -> T: ...
+    @overload
+    def ask(self, prompt: str, type: Any) -> Any: ...
+    def ask(self, prompt: str, type: Any = str) -> Any:
+        return self._cross(lambda _: self._context.ask(prompt, type))
+
+    def approve(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any],
+        *,
+        schema: Mapping[str, Any] | None = None,
+        prompt: str | None = None,
+    ) -> Approve | Deny:
+        return self._cross(lambda _: self._context.approve(tool, arguments, schema=schema, prompt=prompt))
+
+    def run(self, graph: Graph[S], input: Any, *, thread: str | None = None) -> Run[S]:
+        return self._cross(lambda _: self._context.run(graph, input, thread=thread))
+
+    def sleep(self, seconds: float) -> None:
+        self._cross(lambda _: self._context.sleep(seconds))
+
+    def wait_for(self, name: str, timeout: float | None = None, *, type: Any = Any) -> Any:
+        return self._cross(lambda _: self._context.wait_for(name, timeout, type=type))
+
+    def now(self) -> datetime:
+        return self._cross(lambda _: self._context.now())
+
+    def uuid(self) -> uuid.UUID:
+        return self._cross(lambda _: self._context.uuid())
+
+    def emit(self, value: Any, *, store: bool = True) -> None:
+        self._cross(lambda _: self._context.emit(value, store=store))
+
+    def spend(self, usage: Usage, *, model: str | None = None) -> None:
+        self._cross(lambda _: self._context.spend(usage, model=model))
+
+    def _cross(self, begin: Callable[[Runner], Awaitable[T]]) -> T:
+        """Make a call on the event loop. While this thread waits, it runs what the call hands back to it."""
+        loop = self._attempt.loop
+        inbox: queue.SimpleQueue[Callable[[], None] | tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+        def runner(fn: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+            future, job = as_job(fn, *args)
+            inbox.put(job)
+            return future
+
+        async def call() -> None:
+            try:
+                inbox.put((await begin(runner), None))
+            except BaseException as error:
+                inbox.put((None, Suspended() if isinstance(error, asyncio.CancelledError) else error))
+
+        if running_loop() is loop:
+            raise GraphError("A plain node's ctx blocks, so async code cannot use it. Make the node `async def`.")
+        try:
+            loop.call_soon_threadsafe(lambda: self._attempt.execution.engine.spawn(call()))
+        except RuntimeError:  # the loop has closed
+            raise Suspended from None
+        while callable(item := inbox.get()):
+            item()
+        if item[1] is not None:
+            raise item[1]
+        value: T = item[0]
+        return value

@@ -1,0 +1,424 @@
+"""Starts and continues runs in this process: it loads a thread, takes ownership, and hands over to an `Execution`."""
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from perdure_checkpoint._backend import Backend, Batch, Mail, Release, RunRow, Status, Tree, busy
+from perdure_checkpoint._codec import Json, dumps
+from perdure_checkpoint._committer import Committer
+from perdure_checkpoint._errors import Fenced, InvalidInput, PerdureError, ThreadBusy
+from perdure_checkpoint._journal import Position
+from perdure_checkpoint._reading import open_mail
+from perdure_checkpoint._threads import Threads
+
+from ._builder import Graph
+from ._catalog import Catalog
+from ._errors import Interrupted, LimitExceeded, check_name, summary
+from ._executor import Execution
+from ._limits import Budget, Limits, Usage, total_usage
+from ._loading import Loaded, load
+from ._openings import edit, input_record, reset_record
+from ._plan import Plan
+from ._progress import Progress, Task
+from ._run import Run
+from ._upgrade import fit
+
+T = TypeVar("T")
+log = logging.getLogger("perdure")
+
+POLL_SECONDS = 0.05
+_REMEMBERED_THREADS, _REMEMBERED_BYTES = 128, 64 * 1024 * 1024
+
+
+class Host(Protocol):
+    """What the Runtime gives to nodes."""
+
+    deps: Any
+    store: Any
+    blocking_store: Any
+
+    live: Callable[[Execution, Task, Any], None]
+
+
+class Result(NamedTuple):
+    run: Run[Any]
+    cause: BaseException | None = None  # of a failure that this process saw
+    stopped: bool = False  # it was left unfinished because the Runtime is closing
+
+
+class Resume(NamedTuple):
+    limits: Limits | None = None
+    update: Any = None
+
+
+class _Moved(PerdureError):
+    """Another run came and went on the thread since it was loaded."""
+
+
+def new_id() -> str:
+    return secrets.token_hex(10)
+
+
+class Engine:
+    def __init__(
+        self,
+        backend: Backend,
+        owner: str,
+        threads: Threads,
+        catalog: Catalog,
+        host: Host,
+        clock: Callable[[], float],
+        grace: float,
+    ) -> None:
+        self.backend, self.owner, self.threads, self.catalog = backend, owner, threads, catalog
+        self.host, self.clock, self.grace = host, clock, grace
+        self.loop = asyncio.get_running_loop()
+        self.committer = Committer(backend)
+        self.active: dict[str, Execution | None] = {}  # None while a run is being claimed or loaded
+        self.closing = False
+        self._background: set[asyncio.Task[Any]] = set()
+        self._lingering: set[str] = set()
+        self._remembered: OrderedDict[str, Loaded] = OrderedDict()
+        self._watcher: asyncio.Task[None] | None = None
+
+    def row_for(self, plan: Plan, run_id: str, thread: str | None, status: Status) -> RunRow:
+        if thread is not None:
+            check_name("A thread's name", thread)
+        now = self.clock()
+        return RunRow(run_id, thread or run_id, plan.name, plan.shape.signature, run_id, now, now, status)
+
+    async def start(
+        self, plan: Plan, row: RunRow, given: Any, limits: Limits, parent: Execution | None = None
+    ) -> Result:
+        """Create a run and execute it. Its row and its input are one commit, made only if the input is good."""
+        with self._reserving(row.id):
+            while True:
+                last, loaded = await self.thread_state(plan, row)
+                record = input_record(plan, loaded, given, limits, row.thread)
+                with suppress(_Moved):
+                    result, more = await self._create(plan, row, last, loaded, record, parent)
+                    break
+        return await self._go_on(result) if more else result
+
+    async def fork(self, plan: Plan, row: RunRow, record: Json) -> Result:
+        """Create a run on a thread that does not exist yet, from a record that holds all of its progress."""
+        with self._reserving(row.id):
+            try:
+                result, more = await self._create(plan, row, None, self._empty(plan, row), record)
+            except (_Moved, ThreadBusy):
+                raise InvalidInput(f"Thread {row.thread!r} exists already. A fork needs a new thread.") from None
+        return await self._go_on(result) if more else result
+
+    async def _create(
+        self,
+        plan: Plan,
+        row: RunRow,
+        last: RunRow | None,
+        loaded: Loaded,
+        record: Json,
+        parent: Execution | None = None,
+    ) -> tuple[Result, bool]:
+        row = row._replace(owner=self.owner)
+        execution = Execution(self, plan, row, loaded, parent.budget if parent else Budget(Usage(), Limits()), parent)
+
+        def opening() -> None:
+            if parent and (self.backend.run(parent.row.id) or row).owner != self.owner:
+                raise Fenced(f"Run {parent.row.id} was cancelled, so it starts no child.")
+            if not self.backend.create(row, last):
+                raise _Moved
+
+        execution.journal.opening = opening
+        execution.record(record)
+        return await self._execute(execution, [])
+
+    async def proceed(
+        self,
+        row: RunRow,
+        statuses: Collection[Status],
+        resume: Resume | None = None,
+        parent: Execution | None = None,
+        graph: Graph[Any] | None = None,
+    ) -> Result | None:
+        """Own a stored run and execute it. None if it does not have one of these statuses, or its turn has not come."""
+        plan = graph._planned() if graph else self.catalog.plan(row.graph)
+        with self._reserving(row.id):
+            claimed = await self.committer.write(self.backend.claim, row.id, self.owner, statuses)
+            if claimed is None:
+                return None
+            row, mail = claimed
+            try:
+                execution = await self._reopen(plan, row, mail, resume, parent)
+            except BaseException as error:
+                # A queued input that no longer fits its thread never will. Anything else leaves the run as it was.
+                hopeless = isinstance(error, InvalidInput) and not row.head and not resume
+                release = (
+                    Release("failed", error=summary(error)) if hopeless else Release(row.status, row.wake_at, row.error)
+                )
+                with suppress(PerdureError):
+                    await self._release(row.id, release)
+                if not hopeless:
+                    raise
+                return Result(await self.fetch(row.id), error)
+            result, more = await self._execute(execution, mail)
+        return await self._go_on(result) if more else result
+
+    async def child(
+        self,
+        parent: Execution,
+        address: str,
+        run_id: str,
+        graph: Graph[Any],
+        given: Any,
+        thread: str | None,
+        again: bool,
+    ) -> Result:
+        """Start a child run, or find it and take it as far as it will go."""
+        plan = self.catalog.add(graph, replace=False)
+        row = await self.threads.run(self.backend.run, run_id)
+        if row is None:
+            row = self.row_for(plan, run_id, thread, "running")
+            row = row._replace(root_id=parent.row.root_id, parent_id=parent.row.id, address=address)
+            return await self.start(plan, row, given, parent.budget.limits, parent)
+        resume = row.status == "failed" and (again or (row.error or "").startswith(LimitExceeded.__name__))
+        result = None
+        if resume or row.status == "running" or await self.threads.run(self.is_due, row):
+            result = await self.proceed(row, [row.status], Resume() if resume else None, parent, graph)
+        return result or Result(await self.fetch(run_id, plan))
+
+    async def fetch(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
+        return await self.threads.run(self.catalog.get, run_id, plan)
+
+    async def thread_state(self, plan: Plan, row: RunRow) -> tuple[RunRow | None, Loaded]:
+        """The last run that started on a new run's thread, and what it left."""
+        last = None if row.thread == row.id else await self.threads.run(self.backend.last_started, row.thread)
+        if last is None:
+            return None, self._empty(plan, row)
+        if last.status in ("running", "waiting") and row.status != "pending":
+            raise busy(last)
+        return last, await self._load(plan, last)
+
+    async def cancel(self, row: RunRow) -> None:
+        await self.committer.write(self.backend.cancel, row.id, self.clock())
+        # A commit tells each execution here whether it was cancelled. Wait for those that were.
+        root_id = row.root_id
+        ours = [execution for execution in self.active.values() if execution and execution.row.root_id == root_id]
+        for execution in ours:
+            execution.tick(look_for_mail=True)
+        for execution in ours:
+            with suppress(Fenced):
+                await execution.journal.commit()
+        await asyncio.gather(*(asyncio.shield(e.ended) for e in ours if e.journal.failure))
+
+    def poke(self, root_id: str) -> None:
+        """Have a tree's executions look for their mail now, and not at the next poll."""
+        for execution in self.active.values():
+            if execution and execution.row.root_id == root_id:
+                execution.tick(look_for_mail=True)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = self.loop.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._background.discard(task)
+        if not task.cancelled():
+            task.exception()  # whoever waited for it may have left, and the run's own record says how it ended
+
+    def is_due(self, row: RunRow) -> bool:
+        """Whether a waiting run has a reason to wake. It blocks."""
+        timer = row.wake_at is not None and row.wake_at <= self.clock()
+        return row.status == "waiting" and (timer or bool(self.backend.mail(row.id)))
+
+    def nap(self, until: float) -> float:
+        """How long to sleep before reading the clock again. One that was passed in may jump."""
+        return max(0.0, min(until - self.clock(), math.inf if self.clock is time.time else 0.01))
+
+    def lives(self, owner: str | None) -> bool:
+        return owner is not None and self.backend.is_alive(owner)
+
+    def linger(self, work: asyncio.Future[Any], late: tuple[str, str, Callable[[Any], Json]] | None = None) -> str:
+        """An owner token that lives as long as a thread that cannot be stopped. Its outcome is posted when it ends."""
+        self._lingering.add(owner := self.backend.enter())
+
+        def leave(_: object = None) -> None:
+            self._lingering.discard(owner)
+            self.backend.leave(owner)
+
+        def ended(_: object) -> None:
+            work.exception()
+            if late and (outcome := late[2](work)):
+                self.post_late(late[0], late[1], outcome).add_done_callback(leave)
+            else:
+                leave()
+
+        work.add_done_callback(ended)
+        return owner
+
+    def post_late(self, run_id: str, address: str, outcome: Json) -> asyncio.Future[None]:
+        def report(posted: asyncio.Future[None]) -> None:
+            if error := posted.exception():
+                log.warning("The late outcome of a step of run %s could not be stored: %s", run_id, error)
+
+        posted = self.committer.write(self.backend.post, run_id, address, "late", dumps(outcome), self.clock())
+        posted.add_done_callback(report)
+        return posted
+
+    async def drain(self) -> None:
+        """Stop every run gracefully."""
+        self.closing = True
+        for execution in self.active.values():
+            if execution:
+                execution.stop()
+        while self.active:
+            await asyncio.sleep(0.002)
+
+    async def close(self) -> None:
+        await self.drain()
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*self._background, return_exceptions=True)
+        await self.committer.close()
+        for owner in self._lingering:
+            self.backend.leave(owner)
+
+    async def sweep(self) -> bool:
+        """Compare what the database says we own with what we are executing. False when both are empty."""
+        owned = await self.threads.run(self.backend.owned, self.owner)
+        for run_id, execution in self.active.items():
+            if execution:
+                execution.tick(look_for_mail=owned.get(run_id, True))
+        # A failed commit leaves a run in our name. Let it go as soon as the disk allows.
+        stranded = [self._release(run_id, Release("running")) for run_id in owned if run_id not in self.active]
+        await asyncio.gather(*stranded, return_exceptions=True)
+        return bool(owned or self.active)
+
+    @contextmanager
+    def _reserving(self, run_id: str) -> Iterator[None]:
+        if self.closing:
+            raise Interrupted("The Runtime is closing, so it starts nothing more. Open a new one.")
+        if run_id in self.active:
+            raise ThreadBusy(f"Run {run_id} is already executing in this process. Wait for it, or cancel it.")
+        self.active[run_id] = None
+        if self._watcher is None or self._watcher.done():
+            self._watcher = self.spawn(self._watch())
+        try:
+            yield
+        finally:
+            del self.active[run_id]
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            with suppress(PerdureError):
+                if not await self.sweep():
+                    return
+
+    def _release(self, run_id: str, release: Release) -> asyncio.Future[list[Mail]]:
+        return self.committer.write(self.backend.append, self.owner, Batch(run_id, 0, release=release), self.clock())
+
+    def _empty(self, plan: Plan, row: RunRow) -> Loaded:
+        return Loaded(Progress(self.catalog.codec(plan)), Position.start(row.thread))
+
+    async def _load(self, plan: Plan, row: RunRow) -> Loaded:
+        codec = self.catalog.codec(plan)
+        loaded = self._remembered.pop(row.thread, None)
+        if loaded is None or loaded.position.digest != row.digest or loaded.progress.codec is not codec:
+            loaded = await self.threads.run(load, self.backend, row.id, codec)
+        assert loaded, "a thread's last run is never pruned"
+        return loaded
+
+    async def _reopen(
+        self, plan: Plan, row: RunRow, mail: list[Mail], resume: Resume | None, parent: Execution | None
+    ) -> Execution:
+        records = []
+        if row.head:
+            loaded = await self._load(plan, row)
+            changed = fit(loaded, plan, f"Run {row.id}")
+            if resume and resume.update is not None:
+                edit(plan, loaded.progress, resume.update)
+            if changed or (resume and resume.update is not None):
+                records.append(reset_record(loaded.progress))
+            if resume:
+                records.append(
+                    {"k": "resume", "limits": vars(resume.limits) if resume.limits else loaded.progress.limits}
+                )
+            records.append({"k": "status", "status": "running", "after": row.status})
+        else:
+            request = open_mail(row, mail[0])
+            _, loaded = await self.thread_state(plan, row._replace(status="pending"))
+            given = loaded.progress.codec.decode_plainly(request["input"])
+            records.append(input_record(plan, loaded, given, Limits(**request["limits"]), row.thread))
+        if parent:
+            budget = parent.budget
+        else:
+            tree = await self.threads.run(self._checked_tree, row) if row.head else Tree([row], [])
+            budget = Budget(total_usage([member.usage for member in tree.runs]), Limits())
+        execution = Execution(self, plan, row, loaded, budget, parent)
+        execution.journal.batch.signature = plan.shape.signature
+        for record in records:
+            execution.record(record)
+        return execution
+
+    def _checked_tree(self, root: RunRow) -> Tree:
+        tree = self.backend.tree(root.id)
+        self.catalog.require_fit(tree.runs[1:])
+        return tree
+
+    async def _execute(self, execution: Execution, mail: list[Mail]) -> tuple[Result, bool]:
+        """The run as the execution left it, and whether mail came for a root run just as it was let go."""
+        row, parent, journal = execution.row, execution.parent, execution.journal
+        self.active[row.id] = execution
+        if parent:
+            parent.children.add(execution)
+        if self.closing or (parent and parent.stopping):
+            execution.stop()
+        try:
+            execution.begin(mail)
+            await asyncio.shield(execution.ended)
+        except asyncio.CancelledError:
+            execution.stop(grace=0 if parent else None)
+            await asyncio.shield(execution.ended)
+            raise
+        finally:
+            if parent:
+                parent.children.discard(execution)
+        if isinstance(journal.failure, Fenced):
+            if parent and not await self.threads.run(self.backend.run, row.id):
+                parent.lose(journal.failure)
+                raise asyncio.CancelledError
+            return Result(await self.fetch(row.id, execution.plan)), False
+        if trouble := journal.failure or execution.trouble:
+            raise trouble
+        assert journal.released
+        tree, has_mail = journal.released
+        run = self.catalog.describe(tree, execution.plan, execution.progress)
+        if run.status == "completed" and row.thread != row.id:
+            self._remember(row.thread, Loaded(execution.progress, journal.position))
+        # A failure from before a crash has only its message left.
+        cause = execution.cause or (PerdureError(run.error) if run.status == "failed" else None)
+        more = has_mail and run.status == "waiting" and not parent and not execution.stopping
+        return Result(run, cause, run.status == "running"), more
+
+    async def _go_on(self, result: Result) -> Result:
+        with suppress(ThreadBusy, Interrupted):  # whoever left the mail got there first
+            row = await self.threads.run(self.catalog.row, result.run.id)
+            return await self.proceed(row, ["waiting"]) or result
+        return Result(await self.fetch(result.run.id))
+
+    def _remember(self, thread: str, loaded: Loaded) -> None:
+        """Keep a finished thread for its next input, so that a turn in a long conversation does not reload it."""
+        self._remembered[thread] = loaded
+        while len(self._remembered) > _REMEMBERED_THREADS or (
+            len(self._remembered) > 1
+            and sum(kept.position.weight for kept in self._remembered.values()) > _REMEMBERED_BYTES
+        ):
+            self._remembered.popitem(last=False)

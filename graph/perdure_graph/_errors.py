@@ -1,0 +1,88 @@
+"""What can go wrong with a graph or a run."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from perdure_checkpoint._errors import InvalidInput, PerdureError
+
+if TYPE_CHECKING:
+    from ._run import Run
+
+MAX_NAME = 500
+
+
+class GraphError(PerdureError):
+    """The graph is malformed, or a node or router did something that it does not declare."""
+
+
+class IncompatibleGraph(PerdureError):
+    """The code lacks something that a stored run still needs. The run was left as it was."""
+
+
+class RunFailed(PerdureError):
+    """A run failed. `run` is that run, and the exception that ended it is chained as the cause."""
+
+    def __init__(self, run: "Run[Any]") -> None:
+        ending = "was cancelled." if run.status == "cancelled" else f"failed. {run.error}"
+        super().__init__(f"Run {run.id} of {run.graph!r} {ending}")
+        self.run = run
+
+
+class Interrupted(PerdureError):
+    """The Runtime closed while the run was executing. `recover` or `resume` continues it."""
+
+
+class ConflictingUpdate(PerdureError):
+    """Parallel branches wrote different values to a field that has no reducer."""
+
+
+class ReplayMismatch(PerdureError):
+    """A node that ran again called a step with other arguments than it recorded."""
+
+
+class LimitExceeded(PerdureError):
+    """A run and its children used up one of its `Limits`."""
+
+
+class StepFailed(PerdureError):
+    """Stands for a step's exception whose class is neither built in nor registered."""
+
+    def __init__(self, type_name: str, message: str, bases: Sequence[str] = ()) -> None:
+        super().__init__(type_name, message)
+        self.type_name = type_name
+        self.message = message
+        self._bases = tuple(bases)
+
+    def __str__(self) -> str:
+        return f"{self.type_name}: {self.message}"
+
+
+class Suspended(BaseException):
+    """Unwinds a task that cannot go on now. It is no `Exception`, so that `except Exception` lets it through."""
+
+
+def summary(error: BaseException) -> str:
+    """An exception in a line that is safe to store."""
+    text = str(error)
+    return storable_text(f"{type(error).__name__}: {text}" if text else type(error).__name__)
+
+
+def storable_text(text: str) -> str:
+    return text[:10_000].encode(errors="backslashreplace").decode()
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's findings in a line."""
+    findings = []
+    for found in error.errors(include_url=False)[:5]:
+        where = ".".join(map(str, found["loc"]))
+        got = f" (got {found['input']!r:.80})" if where and found["type"] != "missing" else ""
+        findings.append(f"{where}{': ' if where else ''}{found['msg']}{got}")
+    return "; ".join(findings)
+
+
+def check_name(what: str, name: object, error: type[PerdureError] = InvalidInput) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME or storable_text(name) != name or "\0" in name:
+        raise error(f"{what} must be text of 1 to {MAX_NAME} characters, not {name!r:.60}.")

@@ -1,0 +1,347 @@
+"""Executes one run while this process owns it: asks the scheduler what is next, records it, commits, and starts it."""
+
+import asyncio
+import contextvars
+import inspect
+from collections import deque
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from perdure_checkpoint._backend import Mail, Release, RunRow
+from perdure_checkpoint._codec import Json, dumps
+from perdure_checkpoint._errors import CorruptJournal
+from perdure_checkpoint._journal import Journal
+
+from ._attempt import Attempt
+from ._errors import LimitExceeded, summary
+from ._limits import Budget, Limits, Meter, Usage, total_usage
+from ._loading import Loaded, as_record
+from ._plan import Plan, choices
+from ._progress import Activation, Task, task_arguments
+from ._routing import END
+from ._scheduler import in_merge_order, next_arrivals
+from ._snapshots import capture, fold
+from ._tasks import run_task
+from ._views import View, merge
+
+if TYPE_CHECKING:
+    from ._engine import Engine
+
+
+class Execution:
+    def __init__(
+        self, engine: "Engine", plan: Plan, row: RunRow, loaded: Loaded, budget: Budget, parent: "Execution | None"
+    ) -> None:
+        self.engine, self.plan, self.row, self.budget, self.parent = engine, plan, row, budget, parent
+        self.loop = engine.loop
+        self.progress, self.codec = loaded.progress, loaded.progress.codec
+        self.journal = Journal(
+            engine.backend, engine.committer, engine.clock, engine.owner, row.id, loaded.position, self
+        )
+        self.threads: list[str] = [row.thread, *(parent.threads if parent else ())]
+        self.attempts: dict[int, Attempt] = {}
+        self.children: set[Execution] = set()
+        self.stopping = False
+        self.cause: BaseException | None = None  # what failed the run
+        self.trouble: BaseException | None = None  # what stopped it without failing it
+        self.ended: asyncio.Future[None] = self.loop.create_future()
+        self._meter = Meter(total_usage([row.usage]))
+        self._context = contextvars.copy_context()
+        self._jobs: set[asyncio.Task[None]] = set()
+        self._under_way: set[int] = set()  # tasks that are admitted and not yet over
+        self._routing: set[int] = set()  # activations with an async router at work
+        self._ready: deque[Task] = deque()
+        self._timers: dict[int, float] = {}
+        self._slots = 0
+        self._concluded = False
+        self._deadline: asyncio.TimerHandle | None = None
+        self._halt, self._stop = asyncio.Event(), asyncio.Event()
+
+    @property
+    def halted(self) -> bool:
+        """Whether new tasks may no longer start."""
+        return self.stopping or self.progress.failure is not None
+
+    def descends_from(self, run_id: str) -> bool:
+        return self.row.id == run_id or (self.parent is not None and self.parent.descends_from(run_id))
+
+    def record(self, record: Json) -> None:
+        # Code that outlived its task, or the run, has no say any more.
+        if not self._concluded:
+            self.journal.append(record)
+            fold(self.progress, record)
+
+    def begin(self, mail: list[Mail]) -> None:
+        self.budget.limits = self.budget.limits if self.parent else Limits(**self.progress.limits)
+        self._deliver(mail)
+        tasks = list(self.progress.tasks.values())
+        self._timers = {task.id: task.until for task in tasks if task.waiting and task.until is not None}
+        self._admit([task for task in tasks if not task.waiting])
+        self._wake_timers()
+        self._advance()
+        self._pump()
+
+    def finish(self, task: Task, record: Json) -> None:
+        loose = [key for key, call in task.calls.items() if not call.result and not call.open]
+        self.record(record)
+        self.journal.batch.abandoned += [f"{task.id}/{key}" for key in loose]
+
+    def fail(self, error: BaseException, details: Json = None) -> None:
+        self.cause = self.cause or error
+        self.record({"k": "fail", **(details or {}), "error": summary(error)})
+        self.journal.flush()
+        self._halt.set()
+
+    def spend(self, task: Task, usage: Usage, model: str | None) -> None:
+        self._meter.spent += usage
+        self.budget.spent += usage
+        self.record({"k": "spend", "task": task.id, "model": model, "usage": vars(usage)})
+
+    def stop(self, trouble: BaseException | None = None, grace: float | None = None) -> None:
+        """Start nothing more, give what is running some time to finish, and leave the run recoverable."""
+        self.trouble = self.trouble or trouble
+        self.stopping = True
+        self._halt.set()
+        self._stop.set()
+        grace = self.engine.grace if grace is None else grace
+        if not self._concluded and (self._deadline is None or not grace):
+            if self._deadline:
+                self._deadline.cancel()
+            self._deadline = self.loop.call_later(grace, self._cut_short)
+        for child in self.children:
+            child.stop(grace=grace)
+        for attempt in self.attempts.values():
+            attempt.pulse()
+        self.loop.call_soon(self._pump)
+
+    def tick(self, *, look_for_mail: bool) -> None:
+        """Called now and then. Looking for mail also finds out whether the run is still ours."""
+        if self._concluded:
+            return
+        if look_for_mail:
+            self.journal.batch.wants_mail = True
+            self.journal.flush()
+        self._wake_timers()
+
+    async def pause(self, until: float, *, for_task: bool = False) -> None:
+        """Wait out the delay before a retry, or until there is no point in it."""
+        event = self._halt if for_task else self._stop
+        while not event.is_set() and self.engine.clock() < until:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(event.wait(), self.engine.nap(until))
+
+    async def outlast(self, owner: str) -> None:
+        """Wait for a thread that an earlier try left behind, in any process, and take in its late result."""
+        while not self.stopping and self.engine.lives(owner):
+            await asyncio.sleep(0.02)
+        self.journal.batch.wants_mail = True
+        with suppress(Exception):
+            await self.journal.commit()
+
+    # What the journal asks of its subject.
+
+    def snapshot(self) -> Json:
+        return capture(self.progress)
+
+    def usage(self) -> str:
+        return dumps(self._meter.now()).decode()
+
+    def receive(self, mail: list[Mail]) -> None:
+        if not self._concluded:
+            self._admit(self._deliver(mail))
+
+    def lose(self, error: BaseException) -> None:
+        self.stop(error, grace=0)
+
+    # Scheduling.
+
+    def _deliver(self, mail: list[Mail]) -> list[Task]:
+        woken = []
+        for item in mail:
+            if item.kind != "request":
+                try:
+                    record = as_record(self.row, item)
+                except CorruptJournal as error:
+                    self.stop(error)
+                    break
+                self.record(record)
+                if attempt := self.attempts.get(record["task"]):
+                    attempt.mail_came()
+                if (task := self.progress.tasks.get(record["task"])) and not task.waiting:
+                    woken.append(task)
+            self.journal.batch.delivered.append(item.id)
+        if mail:
+            self.journal.flush()
+        return woken
+
+    def _wake_timers(self) -> None:
+        if self._timers:
+            now = self.engine.clock()
+            due = [self.progress.tasks[task_id] for task_id, until in self._timers.items() if until <= now]
+            for task in due:
+                self.record({"k": "due", "task": task.id})
+            self._admit(due)
+
+    def _advance(self) -> None:
+        """Route what has finished and activate what is ready, until neither is left."""
+        progress = self.progress
+        try:
+            while not self.halted:
+                finished = [a for a in progress.activations.values() if not a.unfinished and a.id not in self._routing]
+                for activation in finished:
+                    self._route(activation)
+                if not (arrivals := next_arrivals(progress)):
+                    break
+                count, first = len(task_arguments(arrivals)), progress.next_id
+                self.budget.check(count or 1)
+                record = {"k": "start", "id": first, "node": arrivals[0].node, "tasks": count}
+                self.record(
+                    record | {"from": [a.source_id for a in arrivals]} | self._join([a.view for a in arrivals])[1]
+                )
+                self._meter.steps += count or 1
+                self.budget.steps += count or 1
+                self._admit(progress.activations[first].tasks)
+        except Exception as error:
+            self.fail(error)
+
+    def _join(self, views: Sequence[View]) -> tuple[View, dict[str, Json]]:
+        """The merged view, and what a record must hold so that loading it needs none of the user's code."""
+        view, deltas = merge(views, strict=True)
+        patch = self.plan.schema.rejoin(self.codec, view.values, deltas) if len(views) > 1 else None
+        return view.patched(patch), {"patch": patch} if patch else {}
+
+    def _route(self, activation: Activation) -> None:
+        view, joined = self._join(activation.results())
+        chosen = [choice for task in activation.tasks for choice in task.goto or ()]
+        routers = []
+        if not activation.tasks or any(task.goto is None for task in activation.tasks):
+            chosen = [*self.plan.always.get(activation.node, ()), *chosen]
+            routers = self.plan.routers.get(activation.node, [])
+        state = self.plan.schema.view(view.values) if routers else None
+        answers = [self._context.run(router.fn, state) for router in routers]
+
+        def conclude(answers: list[Any]) -> None:
+            for router, answer in zip(routers, answers, strict=True):
+                who = f"The router after {activation.node!r}"
+                chosen.extend(choices(self.codec, answer, router.targets, who, router.aliases))
+            self.record({"k": "route", "id": activation.id, "to": _pooled(chosen), **joined})
+
+        async def conclude_later() -> None:
+            try:
+                conclude([await answer if inspect.isawaitable(answer) else answer for answer in answers])
+            except Exception as error:
+                self.fail(error)
+            self._routing.remove(activation.id)
+            self._advance()
+
+        if any(map(inspect.isawaitable, answers)):
+            self._routing.add(activation.id)
+            self._spawn(conclude_later())
+        else:
+            conclude(answers)
+
+    def _admit(self, tasks: Sequence[Task]) -> None:
+        """Queue tasks to start once everything that led to them is on disk."""
+        if tasks := [task for task in dict.fromkeys(tasks) if task.id not in self._under_way]:
+            for task in tasks:
+                self._under_way.add(task.id)
+                self._timers.pop(task.id, None)
+            self.journal.then(partial(self._committed, tasks, 0))
+
+    def _committed(self, ready: Sequence[Task], freed: int, _error: BaseException | None) -> None:
+        self._ready += ready
+        self._slots -= freed
+        self._pump()
+
+    def _pump(self) -> None:
+        if self._concluded:
+            return
+        while self._ready and self._slots < self.budget.limits.concurrency and not self.halted:
+            try:
+                self.budget.check()
+            except LimitExceeded as error:
+                self.fail(error)
+                break
+            self._slots += 1
+            self._spawn(self._run(self._ready.popleft()))
+        if not self._jobs and (self.halted or not self._under_way):
+            self._wake_timers()
+            if self.halted or not self._under_way:
+                self._conclude()
+
+    def _spawn(self, work: Awaitable[None]) -> None:
+        async def job() -> None:
+            try:
+                await work
+            except Exception as error:  # a fault of the engine or the disk, and not of the node
+                self.stop(error)
+            finally:
+                self._jobs.discard(task)
+                self._pump()
+
+        task = self.loop.create_task(job(), context=self._context.copy())
+        self._jobs.add(task)
+
+    async def _run(self, task: Task) -> None:
+        await run_task(self, task)
+        self._under_way.remove(task.id)
+        if task.waiting and task.until is not None:
+            self._timers[task.id] = task.until
+        # The slot is free only when the result is on disk, so that a crash loses no more than was running.
+        self.journal.then(partial(self._committed, (), 1))
+        if task.result and not task.activation.unfinished:
+            self._advance()
+
+    def _cut_short(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+        # Do not wait for ever on a node that ignores cancellation.
+        self._deadline = self.loop.call_later(1, self._conclude)
+
+    def _conclude(self) -> None:
+        if self._concluded:
+            return
+        progress, record = self.progress, dict[str, Json](k="status")
+        if not progress.failure and not progress.activations and not progress.arrivals:
+            ended = in_merge_order(progress.shape, progress.ended.values())
+            try:
+                record |= {"from": [a.source_id for a in ended]} | self._join([a.view for a in ended])[1]
+            except Exception as error:
+                self.fail(error)
+        if progress.failure:
+            release = Release("failed", error=progress.failure)
+        elif "from" in record:
+            release = Release("completed")
+        elif self.stopping and not self._only_waits():
+            release = Release("running")
+        else:
+            release = Release("waiting", min(self._timers.values(), default=None))
+        if release.status != "running":
+            self.record(record | {"status": release.status})
+        self._concluded = True
+        self.journal.batch.release = release
+        self.journal.then(lambda _: self.ended.set_result(None))
+        if self._deadline:
+            self._deadline.cancel()
+
+    def _only_waits(self) -> bool:
+        progress = self.progress
+        return (
+            all(task.waiting for task in progress.tasks.values())
+            and all(activation.unfinished for activation in progress.activations.values())
+            and not next_arrivals(progress)
+        )
+
+
+def _pooled(chosen: list[Json]) -> list[Json]:
+    """For each node that was chosen: whether an edge leads there, and the arguments of its Sends."""
+    pooled: dict[str, list[Any]] = {}
+    for node, *argument in chosen or [[END]]:
+        entry = pooled.setdefault(node, [node, False, []])
+        if not argument:
+            entry[1] = True
+        elif len(argument) == 1:
+            entry[2] += argument
+    return list(pooled.values())

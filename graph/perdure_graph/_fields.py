@@ -1,0 +1,173 @@
+"""Reads the fields of a state class, whether it is a pydantic model, a dataclass or a TypedDict."""
+
+import dataclasses
+import functools
+import operator
+import re
+import sys
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from decimal import Decimal
+from typing import Annotated, Any
+
+import annotated_types as at
+import pydantic
+import typing_extensions
+from pydantic.fields import FieldInfo
+
+from perdure_checkpoint._types import hints_of
+
+from . import _reducers
+from ._errors import GraphError
+
+_BOUNDS = (at.Gt, at.Ge, at.Lt, at.Le, at.MultipleOf, at.MinLen, at.MaxLen, at.Len, at.Interval, at.Predicate)
+_VALIDATORS: dict[str, Any] = {
+    "before": pydantic.BeforeValidator,
+    "after": pydantic.AfterValidator,
+    "wrap": pydantic.WrapValidator,
+    "plain": pydantic.PlainValidator,
+}
+_UNIONS = (typing.Union, types.UnionType)
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """`kind` is how a write meets the old value: "replace", "custom", or the name of a reducing operation."""
+
+    name: str
+    annotation: Any
+    kind: str
+    reducer: Callable[[Any, Any], Any] | None
+    rules: tuple[Any, ...]  # validate what is written
+    bounds: tuple[Any, ...]  # check the reduced value
+    required: bool
+
+    @property
+    def base(self) -> Any:
+        return _base_of(self.annotation)
+
+    def empty(self) -> Any:
+        """What a reducer starts from when the state gives no default, if the type has an obvious nothing."""
+        starts = {Sequence: list, Mapping: dict} | {cls: cls for cls in _HAVE_NOTHING}
+        return starts[self.base]() if self.reducer and self.base in starts else None
+
+    def describe(self) -> str:
+        """The type in words that stay the same when its classes move between modules."""
+        text = self.annotation.__name__ if isinstance(self.annotation, type) else str(self.annotation)
+        return re.sub(r"[\w.<>]+\.(?=\w)| at 0x[0-9a-fA-F]+", "", text)
+
+
+_HAVE_NOTHING = (list, dict, set, tuple, str, int, float, Decimal, timedelta)
+
+
+def fields_of(state: Any) -> dict[str, Field]:
+    if isinstance(state, type) and issubclass(state, pydantic.BaseModel):
+        state.model_rebuild()
+        infos = dict(state.model_fields)
+    elif isinstance(state, type) and pydantic.dataclasses.is_pydantic_dataclass(state):
+        infos = dict(state.__pydantic_fields__)
+    else:
+        infos = _plain_fields(state)
+    return {name: _field(state, name, info) for name, info in infos.items()}
+
+
+def is_typed_dict(cls: Any) -> bool:
+    return typing_extensions.is_typeddict(cls)
+
+
+def _plain_fields(state: Any) -> dict[str, FieldInfo]:
+    if is_typed_dict(state):
+        required = {name: name in state.__required_keys__ for name in state.__annotations__}
+    elif isinstance(state, type) and dataclasses.is_dataclass(state):
+        required = {
+            field.name: field.init and field.default is field.default_factory is dataclasses.MISSING
+            for field in dataclasses.fields(state)
+        }
+    else:
+        raise GraphError(f"A state is a pydantic model, a dataclass or a TypedDict, and {state!r} is none of them.")
+    hints, infos = hints_of(state), {}
+    for name in required:
+        if name not in hints:
+            raise GraphError(f"The type of {state.__name__}.{name} cannot be resolved. Define it at module level.")
+        infos[name] = info = FieldInfo.from_annotation(hints[name])
+        if "not_required" in info._qualifiers or not (required[name] or "required" in info._qualifiers):
+            info.default = None
+    return infos
+
+
+def _field(state: Any, name: str, info: FieldInfo) -> Field:
+    annotation: Any = info.annotation
+    metadata = [item for item in info.metadata if item is not None]
+    if typing.get_origin(annotation) in _UNIONS:  # `Annotated[list, append] | None`
+        metadata += [m for member in typing.get_args(annotation) for m in _metadata(member) if _is_reducer(m)]
+    reducer = next(filter(_is_reducer, reversed(metadata)), None)
+    kind = _kind(reducer, _base_of(annotation))
+    bounds = [item for item in metadata if isinstance(item, _BOUNDS) and kind not in ("replace", "custom")]
+    rules = [item for item in metadata if not _is_reducer(item) and item not in bounds]
+    if info.discriminator:
+        rules.insert(0, pydantic.Field(discriminator=info.discriminator))
+    decorators = getattr(state, "__pydantic_decorators__", None)
+    for decorator in decorators.field_validators.values() if decorators else ():
+        if name in decorator.info.fields or "*" in decorator.info.fields:
+            rules.append(_VALIDATORS[decorator.info.mode](decorator.func))
+    return Field(name, annotation, kind, reducer, tuple(rules), tuple(bounds), info.is_required())
+
+
+def _is_reducer(item: Any) -> bool:
+    return callable(item) and not isinstance(item, type) and not hasattr(item, "__get_pydantic_core_schema__")
+
+
+def _kind(reducer: Any, base: Any) -> str:
+    if reducer is None:
+        return "replace"
+    adds = reducer in (_reducers.add, operator.add, operator.iadd, operator.concat)
+    if base in (list, Sequence) and (adds or reducer is _reducers.append):
+        return "append"
+    if base in (dict, Mapping) and reducer in (_reducers.merge, operator.or_, operator.ior):
+        return "merge"
+    # Not Decimal: its sums depend on the context of whoever does them, so they are stored and not redone.
+    return "add" if adds and base in (int, float, timedelta) else "custom"
+
+
+def _metadata(annotation: Any) -> tuple[Any, ...]:
+    return typing.get_args(annotation)[1:] if typing.get_origin(annotation) is Annotated else ()
+
+
+def _base_of(annotation: Any) -> Any:
+    """`list` for `list[str] | None`."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    members = [argument for argument in arguments if argument is not type(None)]
+    if origin is Annotated or (origin in _UNIONS and len(members) == 1):
+        return _base_of(members[0])
+    return origin or annotation
+
+
+def for_pydantic(annotation: Any, copies: dict[Any, Any] | None = None) -> Any:
+    """Before Python 3.12 pydantic refuses `typing.TypedDict`, so each is replaced by the kind that it takes."""
+    if sys.version_info >= (3, 12):
+        return annotation
+    copies = {} if copies is None else copies
+    if typing.is_typeddict(annotation):
+        if annotation not in copies:
+            make: Any = typing_extensions.TypedDict
+            copies[annotation] = copy = make(annotation.__name__, {})
+            copy.__annotations__ = {key: for_pydantic(hint, copies) for key, hint in hints_of(annotation).items()}
+            copy.__required_keys__, copy.__optional_keys__ = annotation.__required_keys__, annotation.__optional_keys__
+        return copies[annotation]
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    replaced = tuple(for_pydantic(argument, copies) for argument in arguments)
+    if all(map(operator.is_, arguments, replaced)):
+        return annotation
+    if origin in _UNIONS:
+        return functools.reduce(operator.or_, replaced)
+    return origin[replaced if len(replaced) > 1 else replaced[0]]
+
+
+def adapter_for(annotation: Any) -> pydantic.TypeAdapter[Any]:
+    """A validator for any annotation, taking instances of classes that pydantic does not know as they are."""
+    try:
+        return pydantic.TypeAdapter(for_pydantic(annotation), config={"arbitrary_types_allowed": True})
+    except pydantic.PydanticUserError:  # it has a config of its own
+        return pydantic.TypeAdapter(for_pydantic(annotation))

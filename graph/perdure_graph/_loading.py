@@ -1,0 +1,97 @@
+"""From a stored journal to a `Progress`, and from that to the state that a caller sees."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from perdure_checkpoint._backend import Backend, Mail, Record, RunRow
+from perdure_checkpoint._codec import Codec, Json, find_unknown
+from perdure_checkpoint._journal import Position
+from perdure_checkpoint._objects import Misfit
+from perdure_checkpoint._reading import Reading, open_mail
+
+from ._attempt import call_id, name_in
+from ._plan import Plan
+from ._progress import Progress
+from ._run import UnknownOutcome
+from ._snapshots import fold, restore
+from ._state import Values
+from ._views import merge
+
+
+class Loaded(NamedTuple):
+    progress: Progress
+    position: Position
+    suspect: bool = False  # some stored value may be of a class that this code cannot rebuild
+
+
+def replay(reading: Reading, progress: Progress) -> Iterator[Record]:
+    """Bring `progress` along a journal, pausing after each record."""
+    if (snapshot := reading.snapshot()) is not None:
+        restore(progress, snapshot)
+    for record, data in reading.records():
+        fold(progress, data)
+        yield record
+
+
+def load(backend: Backend, run_id: str, codec: Codec) -> Loaded | None:
+    """A thread as one run left it, or None if that has been pruned."""
+    reading, progress, unknowns = Reading(backend, run_id), Progress(codec), codec.unknowns
+    if reading.pruned:
+        return None
+    for _record in replay(reading, progress):
+        pass
+    for view in progress.views():
+        _ = view.values
+    return Loaded(progress, reading.position, codec.unknowns != unknowns)
+
+
+def as_record(row: RunRow, mail: Mail) -> Json:
+    task, _, key = mail.address.partition("/")
+    payload = open_mail(row, mail)
+    return {"k": mail.kind, "task": int(task), "key": key, **(payload if mail.kind == "late" else {"value": payload})}
+
+
+def merged_values(progress: Progress, plan: Plan | None) -> Values:
+    """Every branch's committed updates together, as well as they go together."""
+    view, deltas = merge(progress.branches())
+    if deltas and plan and plan.shape.fields == progress.shape.fields:
+        with suppress(Exception):  # a reducer that raises has failed the run, whose state must still be shown
+            return view.patched(plan.schema.rejoin(progress.codec, view.values, deltas, check=False)).values
+    return view.values
+
+
+class StateAt:
+    """Values from a journal, thawed on demand into the state's class if the code for it is here and fits."""
+
+    def __init__(self, values: Values | None, codec: Codec, plan: Plan | None, output: str | None = None) -> None:
+        self._values, self._codec, self._plan, self._output = values, codec, plan, output
+
+    def state(self) -> Any:
+        if self._values is None:
+            return None
+        before = self._codec.unknowns
+        values = {name: self._codec.thaw(value) for name, value in self._values.items()}
+        if self._plan and (self._codec.unknowns == before or not find_unknown(self._values)):
+            with suppress(Misfit):
+                return self._plan.schema.instance(values)
+        return values
+
+    def output(self) -> Any:
+        return self._codec.thaw(self._values.get(self._output)) if self._values and self._output else None
+
+
+def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[UnknownOutcome]:
+    found = []
+    for row in rows:
+        if row.status == "completed" or not row.head or not (loaded := load(backend, row.id, Codec())):
+            continue
+        for mail in backend.mail(row.id):
+            loaded.progress.apply(as_record(row, mail))
+        for task in loaded.progress.tasks.values():
+            found += [
+                UnknownOutcome(row.id, name_in(key), call_id(row.id, task.id, key), call.operation)
+                for key, call in task.calls.items()
+                if call.open or (call.error and call.question)
+            ]
+    return found

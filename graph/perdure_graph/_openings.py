@@ -1,0 +1,72 @@
+"""The records that open a stretch of execution: a new input, an edit, a fork. Making them changes nothing stored."""
+
+from typing import Any
+
+from perdure_checkpoint._codec import Json
+from perdure_checkpoint._errors import InvalidInput
+from perdure_checkpoint._patch import diff_fields
+
+from ._limits import Limits
+from ._loading import Loaded, merged_values
+from ._plan import Plan
+from ._progress import Progress
+from ._snapshots import capture
+from ._upgrade import Upgrade
+from ._views import View, merge
+
+
+def input_record(plan: Plan, loaded: Loaded, given: Any, limits: Limits, thread: str) -> Json:
+    """`carry` takes what the last run left to one state under the present code. `patch` is the input."""
+    progress, schema = loaded.progress, plan.schema
+    codec, given = progress.codec, plan.read_input(given)
+    record: dict[str, Json] = {"k": "run", "limits": vars(limits)}
+    upgraded = progress.shape.signature != plan.shape.signature
+    if upgraded:
+        record["shape"] = plan.shape.to_json()
+    if not loaded.position.seq:
+        return record | {"patch": diff_fields(codec, {}, schema.first(given))}
+    if progress.shape.name != plan.name:
+        raise InvalidInput(f"Thread {thread!r} belongs to graph {progress.shape.name!r}. Run {plan.name!r} on another.")
+    stored, values = merge(progress.branches()).view.values, merged_values(progress, plan)
+    if upgraded:
+        values = Upgrade(progress, plan, f"Thread {thread!r}").convert(values, {})
+    elif loaded.suspect:
+        Upgrade(progress, plan, f"Thread {thread!r}").require_known(values)
+    if values is not stored and (carry := diff_fields(codec, stored, values)):
+        record["carry"] = carry
+    if dropped := sorted(stored.keys() - values.keys()):
+        record["drop"] = dropped
+    return record | {"patch": schema.change(codec, values, schema.as_input(given), "The input").patch}
+
+
+def edit(plan: Plan, progress: Progress, update: Any) -> None:
+    """Write an update on every branch, as one write that comes after all of theirs."""
+    write_id, progress.next_id = progress.next_id, progress.next_id + 1
+
+    def change(view: View) -> View:
+        return view.written(
+            write_id,
+            "the update given to resume",
+            *plan.schema.change(progress.codec, view.values, update, "The update"),
+        )
+
+    progress.replace_views(change)
+
+
+def reset_record(progress: Progress) -> Json:
+    progress.checkpoint = None
+    return {"k": "reset", "to": capture(progress)}
+
+
+def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> Json:
+    """Starts a thread from a checkpoint. Unfinished tasks start afresh, since their calls belong to the source run."""
+    task = progress.checkpoint
+    assert task and task.result
+    if update is not None:
+        change = plan.schema.change(progress.codec, task.result.values, update, "The update")
+        task.result = task.result.written(progress.next_id, "the update given to fork", *change)
+        progress.next_id += 1
+    progress.failure = None
+    for other in progress.tasks.values():
+        other.calls, other.failures, other.waiting, other.until, other.lingering = {}, 0, False, None, None
+    return {"k": "reset", "to": capture(progress), "fork": source}

@@ -1,0 +1,272 @@
+"""What a thread's records add up to. Running and loading both go through `Progress.apply`, so they cannot disagree.
+
+It is bookkeeping alone: every decision, and every result of the user's code, is in the records.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from perdure_checkpoint._codec import Codec, Json
+
+from ._routing import END, START
+from ._shape import Shape
+from ._views import View, merge
+
+Rank = tuple[int, int]  # orders activations whatever their timing: the length of the path here, then a hash of it
+
+
+@dataclass
+class Call:
+    """One `ctx` call of an unfinished task. Values are boxed in a list, since None is a value too."""
+
+    open: bool = False  # started, with no outcome
+    operation: str | None = None
+    result: list[Json] | None = None
+    error: Json = None
+    failures: int = 0
+    fatal: bool = False  # the error failed the task
+    until: float | None = None  # a timer, or the next retry
+    question: str | None = None
+    asked: int = 0
+    answer: list[Json] | None = None
+    child: str | None = None
+    wakes: int = 0
+    lingering: str | None = None
+
+    def may_be_dropped(self) -> bool:
+        """Whether it failed its task and could be repeated, so that a call with other arguments may take its place."""
+        return self.fatal and (self.child is not None or bool(self.error and self.error.get("repeatable")))
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    id: int
+    activation: "Activation"
+    arg: list[Json] | None = None  # a Send's argument
+    result: View | None = None
+    goto: Json = None
+    calls: dict[str, Call] = field(default_factory=dict)
+    failures: int = 0
+    waiting: bool = False
+    until: float | None = None  # when it wakes, or is next tried
+    lingering: str | None = None  # the owner token of a thread that outlived its attempt
+
+    def wake(self) -> None:
+        if self.waiting:
+            self.waiting, self.until = False, None
+
+
+@dataclass(slots=True, eq=False)
+class Activation:
+    id: int
+    node: str
+    view: View
+    scope: dict[str, int]  # the latest activation of each node on the way here
+    rank: Rank
+    tasks: list[Task] = field(default_factory=list)
+    unfinished: int = 0
+
+    def results(self) -> list[View]:
+        return [task.result or self.view for task in self.tasks] or [self.view]
+
+
+@dataclass(slots=True, eq=False)
+class Arrival:
+    """What one activation has sent to one node."""
+
+    source_id: int
+    source: str
+    node: str
+    view: View
+    scope: dict[str, int]
+    rank: Rank
+    plain: bool
+    args: list[Json]
+
+
+class Progress:
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        self.shape = Shape("", 0, [], [], {}, {})
+        self.limits: Json = {}
+        self.failure: str | None = None
+        self.next_id = 1
+        self.final = View(codec, {})  # the state, while nothing is under way
+        self.activations: dict[int, Activation] = {}
+        self.arrivals: dict[tuple[int, str], Arrival] = {}
+        self.ended: dict[int, Arrival] = {}
+        self.tasks: dict[int, Task] = {}  # the unfinished ones
+        self.checkpoint: Task | None = None  # the task that the last record finished, if any
+
+    def apply(self, record: Json) -> None:
+        self.checkpoint = None
+        if "key" not in record:
+            getattr(self, "_on_" + record["k"])(record)
+        elif task := self.tasks.get(record["task"]):  # or else it is mail that came too late to matter
+            _apply_to_call(task, task.calls.get(record["key"]) or task.calls.setdefault(record["key"], Call()), record)
+
+    def add(self, arrival: Arrival) -> None:
+        if arrival.node == END:
+            self.ended[arrival.source_id] = arrival
+        else:
+            self.arrivals[arrival.source_id, arrival.node] = arrival
+
+    def is_alone(self, activation: Activation) -> bool:
+        """Whether all that follows will descend from the activation's one task."""
+        return len(self.activations) == len(activation.tasks) == 1 and not self.arrivals and not self.ended
+
+    def places(self) -> list[Activation | Arrival]:
+        return [*self.activations.values(), *self.arrivals.values(), *self.ended.values()]
+
+    def branches(self) -> list[View]:
+        """The end of every branch, in a fixed order."""
+        order = self.shape.node_order
+        places = self.places()
+        places.sort(key=lambda p: (order.get(p.source if isinstance(p, Arrival) else p.node, 0), p.rank))
+        views = [view for p in places for view in ([p.view] if isinstance(p, Arrival) else p.results())]
+        return list({id(view): view for view in views}.values()) or [self.final]
+
+    def views(self) -> Iterator[View]:
+        if not (places := self.places()):
+            yield self.final
+        for place in places:
+            yield place.view
+            yield from place.results() if isinstance(place, Activation) else ()
+
+    def replace_views(self, change: Callable[[View], View]) -> None:
+        """Change every view once, however many places share it."""
+        changed = {view: change(view) for view in dict.fromkeys(self.views())}
+        self.final = changed.get(self.final, self.final)
+        for place in self.places():
+            place.view = changed[place.view]
+            for task in place.tasks if isinstance(place, Activation) else ():
+                task.result = task.result and changed[task.result]
+
+    def _on_run(self, record: Json) -> None:
+        view = merge(self.branches()).view.alone(record.get("carry"))
+        if dropped := record.get("drop"):
+            view = View(self.codec, {name: value for name, value in view.values.items() if name not in dropped})
+        if "shape" in record:
+            self.shape = Shape(**record["shape"])
+        self.limits, self.failure, self.final = record["limits"], None, View(self.codec, {})
+        self.activations, self.arrivals, self.ended, self.tasks = {}, {}, {}, {}
+        start = Activation(self.next_id, START, view.alone(record["patch"]), {START: self.next_id}, (0, 0))
+        start.tasks.append(Task(start.id, start, result=start.view))
+        self.activations[start.id] = start
+        self.next_id += 1
+        self.checkpoint = start.tasks[0]
+
+    def _on_start(self, record: Json) -> None:
+        node, first_id = record["node"], record["id"]
+        arrivals = [self.arrivals.pop((source, node)) for source in record["from"]]
+        view = merge([arrival.view for arrival in arrivals]).view.patched(record.get("patch"))
+        if not (self.activations or self.arrivals or self.ended):
+            view = view.alone()
+        rank = (1 + max(a.rank[0] for a in arrivals), zlib.crc32(node.encode(), arrivals[0].rank[1]))
+        activation = Activation(first_id, node, view, arrivals[0].scope | {node: first_id}, rank)
+        for task_id, arg in enumerate(task_arguments(arrivals), first_id):
+            self.tasks[task_id] = task = Task(task_id, activation, arg)
+            activation.tasks.append(task)
+        activation.unfinished = len(activation.tasks)
+        self.activations[first_id] = activation
+        self.next_id = first_id + (activation.unfinished or 1)
+        if activation.unfinished > 1:
+            _ = view.values  # worked out once here, and not again for each branch
+
+    def _on_done(self, record: Json) -> None:
+        task = self.tasks.pop(record["task"])
+        activation = task.activation
+        if self.is_alone(activation):
+            task.result = activation.view.alone(record["patch"])
+        else:
+            task.result = activation.view.written(task.id, activation.node, record["patch"], record.get("deltas", {}))
+        task.goto, task.calls, task.arg = record.get("goto"), {}, None
+        activation.unfinished -= 1
+        self.checkpoint = task
+
+    def _on_route(self, record: Json) -> None:
+        source = self.activations.pop(record["id"])
+        view = merge(source.results()).view.patched(record.get("patch"))
+        for node, plain, args in record["to"]:
+            self.add(Arrival(source.id, source.node, node, view, source.scope, source.rank, plain, args))
+        if len(record["to"]) > 1:
+            _ = view.values
+
+    def _on_suspend(self, record: Json) -> None:
+        task = self.tasks[record["task"]]
+        task.waiting, task.until = True, record.get("until")
+
+    def _on_due(self, record: Json) -> None:
+        self.tasks[record["task"]].wake()
+
+    def _on_linger(self, record: Json) -> None:
+        self.tasks[record["task"]].lingering = record["owner"]
+
+    def _on_fail(self, record: Json) -> None:
+        if task := self.tasks.get(record.get("task", 0)):
+            task.failures += 1
+            task.waiting, task.until = False, record.get("until")
+            for key in record["fatal"]:
+                task.calls[key].fatal, task.calls[key].failures = True, 0
+        if "until" not in record:
+            self.failure = self.failure or record["error"]
+
+    def _on_resume(self, record: Json) -> None:
+        self.failure, self.limits = None, record["limits"]
+        for task in self.tasks.values():
+            task.failures = 0
+            if not task.waiting:
+                task.until = None
+
+    def _on_status(self, record: Json) -> None:
+        if record["status"] == "completed":
+            views = [self.ended[source].view for source in record["from"]]
+            self.final, self.ended = merge(views).view.alone(record.get("patch")), {}
+
+    def _on_spend(self, record: Json) -> None:
+        """Kept for history. The running totals are in the index of runs."""
+
+
+def task_arguments(arrivals: list[Arrival]) -> list[list[Json] | None]:
+    """One entry for each task that these arrivals make: a Send's argument, or None for the one on the state."""
+    arguments: list[list[Json] | None] = []
+    on_state = False
+    for arrival in arrivals:
+        if arrival.plain and not on_state:
+            on_state = True
+            arguments.append(None)
+        arguments += ([arg] for arg in arrival.args)
+    return arguments
+
+
+def _apply_to_call(task: Task, call: Call, record: Json) -> None:
+    kind = record["k"]
+    if kind == "late":  # the outcome of a step that outlived its attempt; one that was settled meanwhile stands
+        task.wake()
+        if call.result or (call.error and not call.fatal and call.until is None):
+            return
+        kind = "error" if "error" in record else "result"
+    if kind in ("call", "result", "error", "child"):
+        call.open, call.fatal = kind == "call", False
+        call.error = call.until = call.question = call.answer = None
+    match kind:
+        case "result" | "emit":
+            call.result = [record["value"] if kind == "result" else None]
+        case "error":
+            call.error, call.until, call.failures = record["error"], record.get("until"), call.failures + 1
+        case "note":
+            call.operation = record["operation"]
+        case "linger":
+            call.lingering = record["owner"]
+        case "child":
+            call.child = record["run"]
+        case "wait":
+            call.until = record["until"]
+        case "ask":
+            call.question, call.answer, call.asked = record["id"], None, record["number"]
+        case "answer" | "signal":
+            call.question, call.answer = None, [record["value"]]
+    if kind in ("answer", "signal", "wake"):
+        call.wakes += 1
+        task.wake()

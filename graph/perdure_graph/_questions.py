@@ -1,0 +1,139 @@
+"""Questions, their answers, and how an answer is checked without the code that asked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import PydanticUserError
+from pydantic_core import to_jsonable_python
+
+from perdure_checkpoint._backend import QuestionRow
+from perdure_checkpoint._codec import Json, encode_any, loads
+from perdure_checkpoint._errors import InvalidInput
+
+from ._fields import adapter_for
+
+
+@dataclass(frozen=True)
+class Question:
+    """Something that a run waits on.
+
+    `schema` is the JSON Schema of the answer to an `ask`, of an approval's arguments, or of an unknown outcome's value.
+    `tool` and `arguments` say which call an approval or unknown outcome is about, and `key` and `operation_id` help
+    to look an unknown one up. `rejected` says why the last answer did not do.
+    """
+
+    id: str
+    run_id: str
+    kind: Literal["ask", "approval", "unknown_outcome"]
+    prompt: str
+    created_at: datetime
+    schema: dict[str, Any] = field(default_factory=dict, repr=False)
+    tool: str | None = None
+    arguments: dict[str, Any] | None = None
+    key: str | None = None
+    operation_id: str | None = None
+    rejected: str | None = None
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+
+@dataclass(frozen=True)
+class Approve:
+    """Lets a call go ahead, with other arguments if any are given."""
+
+    arguments: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Deny:
+    """Refuses a call. It is falsy."""
+
+    reason: str = ""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of a step that was cut short. Make one with `done`, `failed` or `retry`."""
+
+    kind: Literal["done", "failed", "retry"]
+    value: Any = None
+
+    @staticmethod
+    def done(value: Any = None) -> "Outcome":
+        """It happened, and this is its result."""
+        return Outcome("done", value)
+
+    @staticmethod
+    def failed(message: str) -> "Outcome":
+        """It failed. The step raises `StepFailed` with this message."""
+        return Outcome("failed", str(message))
+
+    @staticmethod
+    def retry() -> "Outcome":
+        """It did not happen. The step is called again, with the same key."""
+        return Outcome("retry")
+
+
+def question_from(row: QuestionRow) -> Question:
+    return Question(row.id, row.run_id, created_at=datetime.fromtimestamp(row.created_at, UTC), **loads(row.body))
+
+
+def schema_of(annotation: Any) -> dict[str, Any] | None:
+    try:
+        return adapter_for(annotation).json_schema()
+    except PydanticUserError:
+        return None
+
+
+def encode_answer(question: Question, value: Any) -> Json:
+    """An answer as it is stored, or `InvalidInput` if it does not fit the question."""
+    if question.kind == "ask":
+        if isinstance(value, Approve | Deny | Outcome):
+            raise _misfit(question, "a plain value", value)
+        return _checked(question, value)
+    if question.kind == "unknown_outcome":
+        if not isinstance(value, Outcome):
+            raise _misfit(question, "Outcome.done(value), Outcome.failed(message) or Outcome.retry()", value)
+        done = value.kind == "done"
+        return {
+            "outcome": value.kind,
+            "value": _checked(question, value.value) if done else encode_any(value.value, ""),
+        }
+    if value is False or isinstance(value, Deny):
+        return {"approved": False, "reason": encode_any(str(getattr(value, "reason", "")), "the reason")}
+    if value is not True and not isinstance(value, Approve):
+        raise _misfit(question, "True, False, Approve(arguments=...) or Deny(reason)", value)
+    edited = getattr(value, "arguments", None)
+    if not isinstance(edited, Mapping | None):
+        raise _misfit(question, "arguments as a dict", edited)
+    return {"approved": True} if edited is None else {"approved": True, "arguments": _checked(question, dict(edited))}
+
+
+def _checked(question: Question, value: Any) -> Json:
+    import jsonschema
+    import referencing
+
+    encoded = encode_any(value, "the answer")
+    # An empty registry, so that a reference in a stored schema is never fetched.
+    validator = jsonschema.Draft202012Validator(
+        question.schema, format_checker=jsonschema.FormatChecker(), registry=referencing.Registry()
+    )
+    plain = to_jsonable_python(value, bytes_mode="base64", fallback=str)
+    if error := jsonschema.exceptions.best_match(validator.iter_errors(plain)):
+        where = ".".join(map(str, error.absolute_path))
+        raise refused(question.id, f"{where}{': ' if where else ''}{error.message:.300}")
+    return encoded
+
+
+def refused(question_id: str, why: str) -> InvalidInput:
+    return InvalidInput(f"That answer does not fit question {question_id}: {why}. It is still open; answer it again.")
+
+
+def _misfit(question: Question, wanted: str, value: Any) -> InvalidInput:
+    return refused(question.id, f"an {question.kind} takes {wanted}, not {value!r:.80}")

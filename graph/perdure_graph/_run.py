@@ -1,0 +1,79 @@
+"""A run as its callers see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any, Generic, Protocol, TypeVar
+
+from perdure_checkpoint._backend import Status, Tree
+
+from ._limits import total_usage
+from ._questions import question_from
+
+S = TypeVar("S", covariant=True)
+
+
+@dataclass(frozen=True)
+class UnknownOutcome:
+    """A step that started and has no recorded outcome. `key` is its idempotency key."""
+
+    run_id: str
+    step: str
+    key: str
+    operation_id: str | None
+
+
+class Contents(Protocol):
+    def state(self) -> Any: ...
+
+    def output(self) -> Any: ...
+
+
+class Run(Generic[S]):
+    """One input to a thread, as it stood when it was fetched. `questions` and `usage` cover its children too.
+
+    `state`, `output` and `unknown_outcomes` are worked out when first read.
+    """
+
+    def __init__(
+        self, tree: Tree, contents: Callable[[], Contents], unknown: Callable[[], list[UnknownOutcome]]
+    ) -> None:
+        row = tree.runs[0]
+        self.id = row.id
+        self.thread = row.thread
+        self.graph = row.graph
+        self.parent_id = row.parent_id
+        self.status: Status = row.status
+        self.questions = [question_from(question) for question in reversed(tree.questions)]
+        self.usage = total_usage([member.usage for member in tree.runs])
+        self.error = row.error
+        self.created_at = datetime.fromtimestamp(row.created_at, UTC)
+        self.updated_at = datetime.fromtimestamp(row.updated_at, UTC)
+        self.wake_at = None if row.wake_at is None else datetime.fromtimestamp(row.wake_at, UTC)
+        self._wake = row.wake_at
+        self._load = contents
+        self._unknown = unknown
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} of {self.graph!r} on thread {self.thread!r}: {self.status}>"
+
+    @cached_property
+    def state(self) -> S:
+        """The state with every committed update. A plain dict if the graph is not registered or no longer fits."""
+        state: S = self._contents.state()
+        return state
+
+    @cached_property
+    def output(self) -> Any:
+        """Once completed, an agent's answer, or the field that a graph names as its `output`."""
+        return self._contents.output() if self.status == "completed" else None
+
+    @cached_property
+    def unknown_outcomes(self) -> list[UnknownOutcome]:
+        """The steps here and in child runs that a crash, a timeout or `cancel` cut short."""
+        return [] if self.status in ("pending", "running", "completed") else self._unknown()
+
+    @cached_property
+    def _contents(self) -> Contents:
+        return self._load()

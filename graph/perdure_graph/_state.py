@@ -1,0 +1,228 @@
+"""Turns what a node returns into a patch, at a cost that follows the update and not the state."""
+
+import copy
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import pydantic
+from pydantic import ValidationError
+from pydantic_core import PydanticUndefined
+
+from perdure_checkpoint._codec import Codec, Json
+from perdure_checkpoint._errors import InvalidInput, did_you_mean
+from perdure_checkpoint._frozen import FrozenDict
+from perdure_checkpoint._objects import default_of, put_together
+from perdure_checkpoint._patch import KEEP, REDUCING, Op, Patch, apply_patches, diff, same, shared_prefix
+
+from ._errors import GraphError, explain
+from ._fields import Field, adapter_for, fields_of, for_pydantic, is_typed_dict
+
+Values: TypeAlias = dict[str, Any]
+
+
+class Change(NamedTuple):
+    """An update as it is stored. `deltas` has what was given to custom reducers, which a join gives them again."""
+
+    patch: Patch
+    deltas: dict[str, Json]
+
+
+class StateSchema:
+    def __init__(self, state: type) -> None:
+        self.type: Any = state
+        self.name = state.__name__ if isinstance(state, type) else repr(state)
+        try:
+            self.fields = fields_of(state)
+            self._is_dict = is_typed_dict(state)
+            self._is_pydantic = hasattr(state, "__pydantic_validator__")
+            self._scratch = self._scratch_class()
+            self._validator: Any = pydantic.TypeAdapter(self._scratch).validator
+        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+            raise GraphError(f"The state {self.name} cannot be validated: {error}") from error
+        self._absent = dict.fromkeys(self.fields)
+        self._aliases: dict[Any, str] = {
+            info.validation_alias: name
+            for name, info in getattr(state, "__pydantic_fields__", {}).items()
+            if isinstance(info.validation_alias, str) and info.validation_alias not in self.fields
+        }
+        self._bounds = {
+            field.name: adapter_for(Annotated[(field.base, *field.bounds)])
+            for field in self.fields.values()
+            if field.bounds
+        }
+        self._model_validators = [
+            adapter_for(Annotated[Any, pydantic.AfterValidator(decorator.func)])
+            for decorator in self._decorated_model_validators()
+            if decorator.info.mode == "after"
+        ]
+
+    def view(self, values: Values) -> Any:
+        """The state as a node gets it: read-only, and sharing its values."""
+        return FrozenDict(values) if self._is_dict else put_together(self.type, {"v": values}, frozen=True)
+
+    def instance(self, values: Values) -> Any:
+        return values if self._is_dict else put_together(self.type, {"v": values}, frozen=False)
+
+    def as_input(self, given: Any) -> Values:
+        """A run's input as a dict by field name. It may come as an instance of the state, or use aliases."""
+        if not self._is_dict and isinstance(given, self.type):
+            chosen = getattr(given, "model_fields_set", self.fields)
+            return {name: value for name, value in self._values_of(given).items() if name in chosen}
+        if not isinstance(given, Mapping | None):
+            raise InvalidInput(f"The input must be a dict of the fields of {self.name}, not {given!r:.80}.")
+        items: Iterable[tuple[str, Any]] = given.items() if given else ()
+        return {self._aliases.get(key, key): value for key, value in items}
+
+    def first(self, given: Any) -> Values:
+        """A thread's first state, with every default filled in."""
+        if not self._is_dict and isinstance(given, self.type):
+            return self._values_of(given)
+        given = self.as_input(given)
+        # A validator that sees the raw input may be there to take other keys.
+        if all(decorator.info.mode == "after" for decorator in self._decorated_model_validators()):
+            self._require_fields(given, "The input")
+        try:
+            if self._is_pydantic:
+                given = self._empties() | given
+                return self._values_of(self.type.__pydantic_validator__.validate_python(given, by_name=True))
+            values = self._empties()
+            for name, value in given.items():
+                values[name] = self.validate(values, name, value)
+            if missing := [name for name, field in self.fields.items() if field.required and name not in values]:
+                way = "mark it NotRequired" if self._is_dict else "give it a default"
+                raise InvalidInput(f"The input lacks {self.name}'s field {missing[0]!r}. Pass it, or {way}.")
+            if not self._is_dict:
+                values = self._values_of(self._construct(values))
+            self._check(values, values)
+        except ValidationError as error:
+            raise InvalidInput(f"The input is not a valid {self.name}: {explain(error)}.") from error
+        return values
+
+    def change(self, codec: Codec, values: Values, update: Any, source: str) -> Change:
+        """Validate an update against the state that its writer saw."""
+        self._require_fields(update, source)
+        change = Change({}, {})
+        seen = dict(values)
+        try:
+            for name, value in update.items():
+                change.patch[name] = self._operation(codec, self.fields[name], seen, value, change.deltas)
+            if self._model_validators or not self._bounds.keys().isdisjoint(update):
+                self._check(apply_patches(codec, values, [change.patch]), update)
+        except ValidationError as error:
+            raise InvalidInput(f"{source} is not valid for {self.name}: {explain(error)}.") from error
+        return change
+
+    def rejoin(self, codec: Codec, values: Values, deltas: Iterable[tuple[str, Json]], *, check: bool = True) -> Patch:
+        """Finish a merge: give custom reducers the other branches' updates, and check the result."""
+        reduced = dict(values)
+        try:
+            for name, delta in deltas:
+                reduced[name] = self._reduce(self.fields[name], reduced, codec.decode(delta))
+            if check:
+                self._check(reduced, reduced)
+        except ValidationError as error:
+            raise InvalidInput(f"Parallel updates together are not valid for {self.name}: {explain(error)}.") from error
+        return {
+            name: diff(codec, values.get(name), new, name)
+            for name, new in reduced.items()
+            if new is not values.get(name)
+        }
+
+    def validate(self, values: Values, name: str, value: Any) -> Any:
+        scratch = self._scratch()
+        scratch.__dict__ = self._absent | values
+        self._validator.validate_assignment(scratch, name, value)
+        return scratch.__dict__[name]
+
+    def default(self, name: str, values: Values) -> Any:
+        """The value of a field that a stored state lacks, or else `PydanticUndefined`."""
+        value = default_of(self.type, name, values)
+        return self._empties().get(name, value) if value is PydanticUndefined else value
+
+    def _operation(self, codec: Codec, field: Field, seen: Values, value: Any, deltas: dict[str, Json]) -> Op:
+        name, old = field.name, seen.get(field.name)
+        if field.kind in REDUCING:
+            value = self.validate(seen, name, value)
+            if value is None:
+                value = field.empty()
+            elif field.kind == "append" and not isinstance(value, list):
+                value = list(value)
+            return [field.kind, codec.encode(value, name)]
+        if field.kind == "custom":
+            deltas[name] = codec.encode(value, name)
+            new = self._reduce(field, seen, codec.decode(deltas[name]))
+        elif field.base is list and not field.rules and isinstance(value, list) and isinstance(old, list):
+            kept = shared_prefix(old, value)  # these were validated when they were written
+            new = value[:kept] + self.validate(seen, name, value[kept:])
+        else:
+            new = self.validate(seen, name, value)
+        known = name in seen
+        seen[name] = new
+        op = diff(codec, old, new, name)
+        return op if known or op is not KEEP else ["set", None]
+
+    def _reduce(self, field: Field, values: Values, delta: Any) -> Any:
+        assert field.reducer
+        if field.name not in values:
+            return self.validate(values, field.name, delta)
+        # A copy, because reducers written for other libraries often change `old` in place.
+        return self.validate(values, field.name, field.reducer(copy.copy(values[field.name]), delta))
+
+    def _check(self, values: Values, changed: Iterable[str]) -> None:
+        for name in changed:
+            if name in self._bounds and values[name] is not None:
+                try:
+                    self._bounds[name].validate_python(values[name])
+                except ValidationError as error:
+                    raise InvalidInput(f"{self.name}.{name} would break its constraint: {explain(error)}.") from error
+        for validator in self._model_validators:
+            instance = self.instance(values)
+            checked = validator.validate_python(instance) or instance
+            for name, value in values.items():
+                if not same(getattr(checked, name), value):
+                    raise GraphError(
+                        f"A model validator of {self.name} changed {name!r}. On updates they may only check: set the "
+                        "field in a node, or make it a property."
+                    )
+
+    def _require_fields(self, update: Any, source: str) -> None:
+        if not isinstance(update, Mapping):
+            raise InvalidInput(f"{source} must be a dict of the fields of {self.name} to change, not {update!r:.80}.")
+        for name in update:
+            if name not in self.fields:
+                raise InvalidInput(
+                    f"{source} has the field {name!r}, which {self.name} lacks. {did_you_mean(name, self.fields)}"
+                )
+
+    def _empties(self) -> Values:
+        bare = (field for field in self.fields.values() if field.required or self._is_dict)
+        return {field.name: empty for field in bare if (empty := field.empty()) is not None}
+
+    def _values_of(self, instance: Any) -> Values:
+        return {name: getattr(instance, name, None) for name in self.fields}
+
+    def _construct(self, values: Values) -> Any:
+        try:
+            return self.type(**values)
+        except (TypeError, ValueError, AssertionError) as error:
+            raise InvalidInput(f"The input is not a valid {self.name}: {error}.") from error
+
+    def _decorated_model_validators(self) -> list[Any]:
+        decorators = getattr(self.type, "__pydantic_decorators__", None)
+        return list(decorators.model_validators.values()) if decorators else []
+
+    def _scratch_class(self) -> Any:
+        """A class with the state's fields and nothing else, on which pydantic validates one field at a time."""
+        config = getattr(self.type, "model_config", None) or getattr(self.type, "__pydantic_config__", {})
+        copies: dict[Any, Any] = {}
+        hints = {name: for_pydantic(field.annotation, copies) for name, field in self.fields.items()}
+        body = {
+            "__annotations__": {
+                name: Annotated[(hints[name], *field.rules)] if field.rules else hints[name]
+                for name, field in self.fields.items()
+            },
+            "__pydantic_config__": {**config, "arbitrary_types_allowed": True, "frozen": False, "defer_build": False},
+            "__module__": self.type.__module__,
+        }
+        return dataclasses.dataclass(type(f"{self.name}Fields", (), body), init=False, repr=False, eq=False)

@@ -1,0 +1,326 @@
+"""`ctx.step`: a call whose outcome is recorded, and which is never repeated on a guess."""
+
+import asyncio
+import functools
+import inspect
+import random
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from perdure_checkpoint._codec import Codec, Json, encode_any, find_unknown, to_plain_json
+from perdure_checkpoint._errors import NotStorable
+from perdure_checkpoint._threads import running_loop
+from perdure_checkpoint._types import hints_of
+
+from ._asking import open_question, typed
+from ._attempt import INSIDE_STEP, Attempt
+from ._errors import GraphError, IncompatibleGraph, Suspended, check_name, storable_text, summary
+from ._exceptions import describe, rebuild, reported
+from ._plan import is_async, unwrapped
+from ._questions import Outcome, schema_of
+from ._retry import Retry, covers, retry_at
+
+Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
+Runner = Callable[..., asyncio.Future[Any]]
+
+
+class Options(NamedTuple):
+    idempotent: bool = False
+    recover: Recover | None = None
+    retry: Retry | None = None
+    returns: Any = None
+    timeout: float | None = None
+
+
+class Done:
+    """What a call returns when its work is already under way, so that awaiting it is up to the caller."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """The step that is executing. `key` is its idempotency key: the same on every try, and no other step's."""
+
+    name: str
+    key: str
+    _attempt: Attempt
+    _call: str
+
+    def __repr__(self) -> str:
+        return f"StepInfo(name={self.name!r}, key={self.key!r})"
+
+    def note_operation(self, operation_id: str) -> Awaitable[None]:
+        """Store the id that a service gave this call, for `recover`. Plain code blocks until it is on disk."""
+        attempt = self._attempt
+
+        async def note() -> None:
+            with suppress(Suspended):
+                await attempt.commit()
+
+        def begin() -> asyncio.Task[None]:
+            attempt.record("note", self._call, operation=storable_text(str(operation_id)))
+            return attempt.execution.engine.spawn(note())
+
+        async def from_thread() -> None:
+            await begin()
+
+        if running_loop() is attempt.loop:
+            return begin()
+        asyncio.run_coroutine_threadsafe(from_thread(), attempt.loop).result()
+        return Done()
+
+
+def current_step() -> StepInfo:
+    """The step that this code is running in."""
+    step: StepInfo | None = INSIDE_STEP.get()
+    if step is None:
+        raise GraphError("current_step() works only inside a tool, or a function given to ctx.step(...).")
+    return step
+
+
+class Step:
+    def __init__(
+        self,
+        attempt: Attempt,
+        name: str,
+        fn: Any,
+        args: tuple[Any, ...],
+        options: Options,
+        runner: Runner | None = None,
+    ) -> None:
+        if not callable(fn):
+            if inspect.iscoroutine(fn):
+                fn.close()
+            attempt.fail(GraphError("A step takes a name, a function and its arguments: ctx.step('pay', pay, order)."))
+        check_name("A step's name", name, GraphError)
+        self._attempt, self._name, self._fn, self._args, self._options = attempt, name, fn, args, options
+        self._engine = attempt.execution.engine
+        # A plain node's steps run on its own thread, where its connections work, unless they have to be left behind.
+        self._runner = runner if runner and options.timeout is None else self._engine.threads.run
+        self._returns = options.returns if options.returns is not None else _return_type(fn)
+        self._codec: Codec = attempt.execution.codec.knowing(self._returns)
+        self._original: Exception | None = None
+        self._timed_out = False
+        bound = (fn.args, fn.keywords) if isinstance(fn, functools.partial) else ()
+        self.key = attempt.key_for(name, [*args, *bound])
+
+    async def run(self) -> Any:
+        attempt, key = self._attempt, self.key
+        await attempt.require_match(key, self._did_not_happen)
+        while True:
+            call = attempt.call(key)
+            if call.result:
+                return self._decode(call.result[0])
+            if call.error and not call.fatal and call.until is None:
+                raise attempt.raising(key, rebuild(self._codec, call.error)) from self._original
+            attempt.require_running()
+            if call.question:
+                await attempt.park(lambda: attempt.call(key).question is None)
+            elif call.answer and call.answer[0]["outcome"] != "retry":
+                self._accept(call.answer[0])
+                await attempt.commit()
+            elif not call.answer and self._in_doubt() and not await self.settle():
+                await attempt.commit()
+            elif await self._may_start():
+                await attempt.shielded(self._perform())
+
+    async def settle(self) -> bool:
+        """Find out what became of a call in doubt. True if it did not happen; else record an outcome or ask."""
+        attempt = self._attempt
+        call = attempt.call(self.key)
+        if self._engine.lives(call.lingering):
+            outcome, trouble = None, " It timed out and is still running."
+        else:
+            outcome, trouble = await self._recover(self.key)
+        if outcome is None:
+            self._ask(trouble)
+        elif outcome.kind == "done":
+            self._record_result(outcome.value)
+        elif outcome.kind == "failed":
+            attempt.record("error", self.key, error=reported(outcome.value))
+        elif self._timed_out:
+            self._record_error(self._timeout(), harmless=True)
+        else:
+            return True
+        return False
+
+    def _in_doubt(self) -> bool:
+        call = self._attempt.call(self.key)
+        if self._options.idempotent:
+            return False
+        return call.open or (call.fatal and not call.may_be_dropped() and not self._names(call.error))
+
+    def _names(self, error: Json) -> bool:
+        return covers(self._options.retry, rebuild(self._codec, error))
+
+    async def _may_start(self) -> bool:
+        """Wait out a retry's delay, and an earlier try that is still running. False if that one settled the call."""
+        attempt, call = self._attempt, self._attempt.call(self.key)
+        if call.until is not None:
+            await attempt.execution.pause(call.until)
+        if call.lingering:
+            failures = call.failures
+            await attempt.execution.outlast(call.lingering)
+            if call.result or call.failures != failures:
+                return False
+        attempt.require_running()
+        return True
+
+    async def _perform(self) -> None:
+        attempt, key, options = self._attempt, self.key, self._options
+        if not options.idempotent:
+            attempt.record("call", key)
+            attempt.performing[key] = self
+            await attempt.commit()
+        self._timed_out = False
+        try:
+            async with asyncio.timeout(options.timeout) as timer:
+                value = await self._invoke()
+        except Exception as error:
+            if not timer.expired():
+                self._record_error(error)
+            elif options.idempotent:
+                self._record_error(self._timeout())
+            else:
+                self._timed_out = True
+        except (SystemExit, KeyboardInterrupt) as error:  # which would stop the event loop, and every run on it
+            attempt.fail(GraphError(f"Step {self._name!r} raised {summary(error)}. Raise an Exception instead."))
+        else:
+            self._record_result(value)
+        attempt.performing.pop(key, None)
+        try:
+            await attempt.commit()
+        except Suspended:
+            call = attempt.call(key)
+            if call.result or call.error:  # it is too late for the journal, but not to say what happened
+                outcome = {"value": call.result[0]} if call.result else {"error": call.error}
+                self._engine.post_late(attempt.execution.row.id, attempt.address(key), outcome)
+            raise
+
+    async def _invoke(self) -> Any:
+        attempt = self._attempt
+        context = INSIDE_STEP.set(StepInfo(self._name, attempt.id_for(self.key), attempt, self.key))
+        try:
+            if is_async(self._fn):
+                return await self._fn(*self._args)
+            work = self._runner(self._fn, *self._args)
+            try:
+                value = await asyncio.shield(work)
+            except asyncio.CancelledError:
+                late = (attempt.execution.row.id, attempt.address(self.key), self._late_outcome)
+                attempt.record("linger", self.key, owner=self._engine.linger(work, late))
+                raise
+            return await value if inspect.isawaitable(value) else value
+        finally:
+            with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
+                INSIDE_STEP.reset(context)
+
+    def _late_outcome(self, work: asyncio.Future[Any]) -> Json:
+        with suppress(NotStorable):
+            if work.exception() is None:
+                return {"value": self._codec.encode(work.result())}
+        error = work.exception()
+        return {"error": self._describe(error)} if isinstance(error, Exception) else None
+
+    def _record_result(self, value: Any) -> None:
+        try:
+            self._attempt.record("result", self.key, value=self._codec.encode(value, f"the result of {self._name!r}"))
+        except NotStorable as error:
+            self._attempt.fail(error)
+
+    def _record_error(self, error: Exception, *, harmless: bool = False) -> None:
+        failures = self._attempt.call(self.key).failures + 1
+        until = retry_at(self._options.retry, error, failures, self._engine.clock(), random.random())
+        self._original, self._timed_out = error, False
+        described = self._describe(error) | ({"repeatable": True} if harmless else {})
+        self._attempt.record("error", self.key, error=described, **({} if until is None else {"until": until}))
+
+    def _describe(self, error: Exception) -> Json:
+        repeatable = self._options.idempotent or covers(self._options.retry, error)
+        return describe(self._codec, error) | {"repeatable": repeatable}
+
+    def _timeout(self) -> TimeoutError:
+        return TimeoutError(f"Step {self._name!r} took longer than its timeout of {self._options.timeout} seconds.")
+
+    def _decode(self, data: Json) -> Any:
+        before = self._codec.unknowns
+        value = self._codec.decode(data)
+        if self._codec.unknowns != before and (unknown := find_unknown(value)):
+            self._attempt.execution.stop(
+                IncompatibleGraph(
+                    f"Run {self._attempt.execution.row.id} needs the recorded result of step {self._name!r}, but "
+                    f"{unknown.why}. Restore that class, or name it in the step's returns=."
+                )
+            )
+            self._attempt.suspend()
+        return value
+
+    def _accept(self, answer: Json) -> None:
+        if answer["outcome"] == "failed":
+            self._attempt.record("error", self.key, error=reported(self._codec.decode(answer["value"])))
+            return
+        try:
+            value = typed(self._codec, answer["value"], Any if self._returns is None else self._returns)
+            self._attempt.record("result", self.key, value=self._codec.encode(value, "the value"))
+        except ValueError as error:
+            self._ask("", rejected=str(error))
+
+    async def _recover(self, key: str) -> tuple[Outcome | None, str]:
+        recover = self._options.recover
+        if recover is None:
+            return None, ""
+        known = [self._attempt.id_for(key), self._attempt.call(key).operation]
+        try:
+            inspect.signature(recover).bind(*known)
+        except TypeError:
+            known.pop()
+        try:
+            outcome: Any = recover(*known) if is_async(recover) else await self._engine.threads.run(recover, *known)
+            outcome = await outcome if inspect.isawaitable(outcome) else outcome
+        except Exception as error:
+            # Not raised in the node, which would take it for the step's own failure.
+            return None, f" Its recover function raised {summary(error)}."
+        if not isinstance(outcome, Outcome | None):
+            return None, f" Its recover function returned {outcome!r:.60}, which is not an Outcome."
+        return outcome, ""
+
+    async def _did_not_happen(self, key: str) -> bool:
+        outcome, _ = await self._recover(key)
+        return outcome is not None and outcome.kind == "retry"
+
+    def _ask(self, trouble: str, rejected: str | None = None) -> None:
+        attempt, call = self._attempt, self._attempt.call(self.key)
+        event = f"failed with {summary(rebuild(self._codec, call.error))}" if call.error else "was cut short"
+        body = {
+            "kind": "unknown_outcome",
+            "prompt": f"Step {self._name!r} {event}, and may have taken effect.{trouble} Did it?",
+            "schema": (self._returns is not None and schema_of(self._returns)) or {},
+            "tool": self._name,
+            "arguments": self._shown_arguments(),
+            "key": attempt.id_for(self.key),
+            "operation_id": call.operation,
+        }
+        open_question(attempt, self.key, body, rejected)
+
+    def _shown_arguments(self) -> dict[str, Any]:
+        try:
+            named = dict(inspect.signature(self._fn).bind(*self._args).arguments)
+        except (TypeError, ValueError):
+            named = {str(index): value for index, value in enumerate(self._args)}
+        shown = {}
+        for name, value in (getattr(self._fn, "keywords", {}) | named).items():
+            with suppress(ValueError):  # which leaves out live objects and secrets
+                shown[name] = to_plain_json(Codec().decode_plainly(encode_any(value, name)))
+        return shown
+
+
+def _return_type(fn: Any) -> Any:
+    target = unwrapped(fn)
+    if isinstance(target, type):
+        return target
+    annotation = getattr(target, "__annotations__", {}).get("return")
+    return annotation if isinstance(annotation, type | None) else hints_of(target).get("return")

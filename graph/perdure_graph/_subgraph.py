@@ -1,0 +1,52 @@
+"""A graph used directly as a node. It runs as a child on the fields that both states have."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from perdure_checkpoint._patch import same
+
+from ._builder import Graph, NodeFunction, Update
+from ._context import Context
+from ._errors import GraphError
+from ._fields import Field, fields_of
+
+
+def sharing_state(parent: Graph[Any], child: Graph[Any]) -> NodeFunction:
+    theirs = fields_of(child.State)
+    shared = [field for name, field in fields_of(parent.State).items() if name in theirs]
+    remedy = f"Use {child.name}.as_node(...) to say what goes in and what comes back."
+    if not shared:
+        raise GraphError(f"Graphs {parent.name!r} and {child.name!r} have no field in common. {remedy}")
+    for field in shared:
+        if field.kind == "custom":
+            raise GraphError(f"What {child.name!r} adds to {field.name!r} cannot be told from its reducer. {remedy}")
+
+    async def node(state: Any, ctx: Context) -> Update:
+        before = _pick(state, shared)
+        after = _pick((await ctx.run(child, before)).state, shared)
+        return {
+            field.name: _addition(field, before.get(field.name), after[field.name], remedy)
+            for field in shared
+            if field.name in after and not (field.name in before and same(before[field.name], after[field.name]))
+        }
+
+    return node
+
+
+def _pick(state: Any, fields: list[Field]) -> dict[str, Any]:
+    if isinstance(state, Mapping):
+        return {field.name: state[field.name] for field in fields if field.name in state}
+    return {field.name: getattr(state, field.name) for field in fields if hasattr(state, field.name)}
+
+
+def _addition(field: Field, old: Any, new: Any, remedy: str) -> Any:
+    """The update that takes the parent's field from `old` to `new`, so that nothing is counted twice."""
+    if old is None or field.kind == "replace":
+        return new
+    if field.kind == "add":
+        return new - old
+    if field.kind == "merge":
+        return {key: value for key, value in new.items() if key not in old or not same(old[key], value)}
+    if not same(list(old), list(new[: len(old)])):
+        raise GraphError(f"The child run changed items of {field.name!r}, which its parent only appends to. {remedy}")
+    return new[len(old) :]

@@ -1,0 +1,147 @@
+"""Runs one task until it finishes, waits or fails, and records which."""
+
+import asyncio
+import inspect
+import random
+from typing import TYPE_CHECKING, Any
+
+from perdure_checkpoint._codec import Json
+from perdure_checkpoint._errors import NotStorable
+from perdure_checkpoint._frozen import ReadOnlyState
+
+from ._attempt import CURRENT, INSIDE_STEP, Attempt
+from ._context import Context, SyncContext
+from ._errors import GraphError, LimitExceeded, ReplayMismatch, summary
+from ._plan import Node, choices
+from ._progress import Task
+from ._retry import retry_at
+from ._routing import Command
+
+if TYPE_CHECKING:
+    from ._executor import Execution
+
+_NOT_WORTH_RETRYING = (GraphError, LimitExceeded, NotStorable, ReadOnlyState, ReplayMismatch)
+
+
+async def run_task(execution: "Execution", task: Task) -> None:
+    node = execution.plan.nodes[task.activation.node]
+    INSIDE_STEP.set(None)
+    while not task.result and not task.waiting:
+        if task.until is not None:
+            await execution.pause(task.until, for_task=True)
+        if task.lingering:
+            await execution.outlast(task.lingering)
+        if execution.halted:
+            return
+        attempt = execution.attempts[task.id] = Attempt(execution, task)
+        CURRENT.set(attempt)
+        try:
+            await _try(attempt, node)
+        except asyncio.CancelledError:
+            await attempt.abort()
+            raise
+        finally:
+            del execution.attempts[task.id]
+
+
+async def _try(attempt: Attempt, node: Node) -> None:
+    execution, task = attempt.execution, attempt.task
+    timer = asyncio.timeout(node.timeout) if node.timeout else None
+    result: Any = None
+    error: BaseException | None = None
+    try:
+        if timer:
+            async with timer:
+                result, error = await _call(attempt, node)
+        else:
+            result, error = await _call(attempt, node)
+    except TimeoutError:
+        pass
+    if timer and timer.expired():
+        if await _settle_after_timeout(attempt):
+            return
+        attempt.suspended = False
+        error = TimeoutError(f"Node {node.name!r} took longer than its timeout of {node.timeout} seconds.")
+    error = attempt.doom or error
+    if attempt.suspended and not attempt.doom:
+        if not attempt.stale and not execution.stopping:
+            execution.record({"k": "suspend", "task": task.id, "node": node.name, "until": attempt.until})
+        return
+    if error is None:
+        try:
+            execution.finish(task, _done(attempt, node, result))
+            return
+        except Exception as invalid:
+            error = invalid
+    _fail(attempt, node, error)
+
+
+async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None]:
+    """What the node returned or raised, once every call that it started has ended."""
+    execution, task = attempt.execution, attempt.task
+    result, error = None, None
+    try:
+        if task.arg:
+            argument = execution.codec.decode(task.arg[0], frozen=True)
+        else:
+            argument = execution.plan.schema.view(task.activation.view.values)
+        if node.is_async:
+            result = node.call(argument, lambda: Context(attempt))
+        else:
+            work = execution.engine.threads.run(node.call, argument, lambda: SyncContext(attempt))
+            try:
+                result = await asyncio.shield(work)
+            except asyncio.CancelledError:
+                execution.record({"k": "linger", "task": task.id, "owner": execution.engine.linger(work)})
+                raise
+        if inspect.isawaitable(result):
+            result = await result
+    except BaseException as raised:
+        current = asyncio.current_task()
+        if isinstance(raised, asyncio.CancelledError) and current and current.cancelling():
+            raise
+        if isinstance(raised, GeneratorExit) or (node.is_async and isinstance(raised, KeyboardInterrupt)):
+            raise
+        error = raised
+    await attempt.drain()
+    return result, error
+
+
+async def _settle_after_timeout(attempt: Attempt) -> bool:
+    """Look into the steps that a timeout cut short. True if the task goes on, with their outcomes or a question."""
+    await attempt.abort()
+    settled = [not await step.settle() for step in attempt.performing.values()]
+    if any(attempt.call(key).question for key in attempt.performing):
+        record = {"k": "suspend", "task": attempt.task.id, "node": attempt.task.activation.node, "until": None}
+        attempt.execution.record(record)
+    return any(settled)
+
+
+def _done(attempt: Attempt, node: Node, result: Any) -> Json:
+    execution, task = attempt.execution, attempt.task
+    update, goto = (result.update, result.goto) if isinstance(result, Command) else (result, None)
+    record: dict[str, Json] = {"k": "done", "task": task.id, "node": node.name, "patch": {}}
+    if update is not None:
+        values = task.activation.view.values
+        record["patch"], deltas = execution.plan.schema.change(
+            execution.codec, values, update, f"The update from node {node.name!r}"
+        )
+        if deltas and not execution.progress.is_alone(task.activation):
+            record["deltas"] = deltas
+    if goto is not None:
+        record["goto"] = choices(execution.codec, goto, node.to, f"Node {node.name!r}")
+    return record
+
+
+def _fail(attempt: Attempt, node: Node, error: BaseException) -> None:
+    execution, task = attempt.execution, attempt.task
+    until = None
+    if not isinstance(error, _NOT_WORTH_RETRYING):
+        until = retry_at(node.retry, error, task.failures + 1, execution.engine.clock(), random.random())
+    record = {"task": task.id, "node": node.name, "fatal": attempt.calls_behind(error)}
+    if until is None:
+        error.add_note(f"in node {node.name!r} of run {execution.row.id}")
+        execution.fail(error, record)
+    else:
+        execution.record({"k": "fail", **record, "error": summary(error), "until": until})
+        execution.journal.flush()

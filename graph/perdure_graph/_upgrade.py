@@ -1,0 +1,216 @@
+"""Fits stored progress to the code that is here now, or says exactly why it does not fit."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import PydanticUndefined
+
+from perdure_checkpoint._codec import Codec, Json, find_unknown
+from perdure_checkpoint._errors import InvalidInput, did_you_mean
+from perdure_checkpoint._patch import REDUCING, same
+
+from ._errors import IncompatibleGraph, explain, summary
+from ._fields import adapter_for
+from ._loading import Loaded
+from ._plan import Plan
+from ._progress import Activation, Progress
+from ._routing import END, START
+from ._state import Values
+from ._views import Link, View, Write
+
+_EMPTY: dict[str, Any] = {"append": [], "merge": {}}
+
+
+def fit(loaded: Loaded, plan: Plan, subject: str) -> bool:
+    """Change `loaded` in memory to suit the plan. False if it suits it as it is."""
+    progress = loaded.progress
+    upgrade = Upgrade(progress, plan, subject)
+    changed = progress.shape.signature != plan.shape.signature
+    if changed:
+        upgrade.rename_nodes()
+        upgrade.convert_views()
+        progress.shape = plan.shape
+    elif loaded.suspect:
+        for view in progress.views():
+            upgrade.require_known(view.values)
+    for argument in _send_arguments(progress):
+        upgrade.require_known({"a Send's argument": progress.codec.decode(argument)})
+    return changed
+
+
+class Upgrade:
+    def __init__(self, progress: Progress, plan: Plan, subject: str) -> None:
+        self._progress, self._plan, self._subject = progress, plan, subject
+        self._codec: Codec = progress.codec
+        self._old, self._new = progress.shape, plan.shape
+        if self._old.version > self._new.version:
+            raise IncompatibleGraph(
+                f"{subject} was written by version {self._old.version} of graph {plan.name!r}, and this is version "
+                f"{self._new.version}. Continue it with the newer code."
+            )
+        versions = range(self._old.version, self._new.version)
+        self._migrations = [plan.migrations[version] for version in versions if version in plan.migrations]
+
+    def rename_nodes(self) -> None:
+        progress = self._progress
+        for place in progress.places():
+            place.node = self._needed(place.node)
+            place.scope = {self._renamed(node): activation for node, activation in place.scope.items()}
+            if isinstance(place, Activation):
+                for choice in (choice for task in place.tasks for choice in task.goto or ()):
+                    choice[0] = self._needed(choice[0])
+            else:
+                place.source = self._renamed(place.source)
+        progress.arrivals = {(arrival.source_id, arrival.node): arrival for arrival in progress.arrivals.values()}
+
+    def convert_views(self) -> None:
+        views = list(dict.fromkeys(self._progress.views()))
+        if self._old.fields == self._new.fields and not any(migration.fn for migration in self._migrations):
+            for view in views:
+                self.require_known(view.values)
+            return
+        defaults: Values = {}  # one default for all branches, even if it is random
+        converted = {view: self.convert(view.values, defaults) for view in views}
+        moves = _Moves(self, views, defaults) if any(view.log for view in views) else None
+
+        def change(view: View) -> View:
+            if moves is None:
+                return View(self._codec, converted[view])
+            writers = {new: ids for old, ids in view.writers.items() for new in moves.targets(old)}
+            return View(self._codec, converted[view], None, moves.log(view.log), writers)
+
+        self._progress.replace_views(change)
+
+    def convert(self, old: Values, defaults: Values) -> Values:
+        """A stored state as the present code would have stored it."""
+        schema = self._plan.schema
+        migrated = self.migrate(old)
+        self.require_known(migrated)
+        for name in migrated.keys() - schema.fields.keys():
+            raise self.refusal(f"its state has the field {name!r}, which {schema.name} lacks", name, schema.fields)
+        values: Values = {}
+        for name, field in schema.fields.items():
+            if name not in migrated:
+                if (default := defaults.setdefault(name, schema.default(name, values))) is not PydanticUndefined:
+                    values[name] = default
+                elif field.required:
+                    raise self.refusal(f"{schema.name} needs the field {name!r}, which its state lacks")
+                continue
+            values[name] = value = migrated[name]
+            try:
+                if name not in old or not same(value, old[name]):
+                    values[name] = schema.validate(migrated, name, value)
+                elif self._old.fields.get(name, [])[1:] != self._new.fields[name][1:]:
+                    values[name] = adapter_for(field.annotation).validate_python(value)
+            except ValidationError as error:
+                raise self.refusal(f"its field {name!r} is not a valid {field.describe()}: {explain(error)}") from error
+        try:
+            return {name: self._codec.decode(self._codec.encode(v, name), frozen=True) for name, v in values.items()}
+        except InvalidInput as error:
+            raise self.refusal(str(error).rstrip(".")) from error
+
+    def migrate(self, values: Values) -> Values:
+        for fn in filter(None, (migration.fn for migration in self._migrations)):
+            try:
+                values = fn({name: self._codec.thaw(value) for name, value in values.items()})
+            except Exception as error:
+                raise self.refusal(f"its migration raised {summary(error)}") from error
+            if not isinstance(values, dict):
+                raise self.refusal(f"its migration returned {values!r:.60}, and not the state as a dict")
+        return values
+
+    def require_known(self, values: Values) -> None:
+        for name, value in values.items():
+            if unknown := find_unknown(value):
+                raise self.refusal(f"in {name!r}, {unknown.why}")
+
+    def refusal(self, why: str, name: str | None = None, known: Any = ()) -> IncompatibleGraph:
+        hint = did_you_mean(name, known) if name else ""
+        return IncompatibleGraph(
+            f"{self._subject} cannot go on under this code for graph {self._plan.name!r}: {why}. "
+            f"{hint + ' ' if hint.startswith('Did') else ''}Restore the earlier code, or raise the graph's version and "
+            f"call add_migration({self._old.version}, ...)."
+        )
+
+    def _renamed(self, node: str) -> str:
+        for migration in self._migrations:
+            node = migration.nodes.get(node, node)
+        return node
+
+    def _needed(self, node: str) -> str:
+        node = self._renamed(node)
+        if node not in (START, END) and node not in self._plan.nodes:
+            raise self.refusal(f"it still needs the node {node!r}", node, self._plan.nodes)
+        return node
+
+
+class _Moves:
+    """Carries over the writes of branches that have not joined yet.
+
+    A migration converts whole states, so it is shown states that differ in one field, and the fields that differ
+    afterwards are where that field went. An appended list goes through it in place of the whole list.
+    """
+
+    def __init__(self, upgrade: Upgrade, views: list[View], defaults: Values) -> None:
+        self._upgrade, self._views, self._defaults = upgrade, views, defaults
+        self._sample = views[0].values
+        self._links: dict[Link | None, Link | None] = {None: None}
+        self._writes: dict[int, Write] = {}
+        self._targets: dict[str, list[str]] = {}
+
+    def log(self, log: Link | None) -> Link | None:
+        pending, link = [], log
+        while link and link not in self._links:
+            pending.append(link)
+            link = link.previous
+        for link in reversed(pending):
+            if link.write.id not in self._writes:
+                self._writes[link.write.id] = self._write(link.write)
+            self._links[link] = Link(self._writes[link.write.id], self._links[link.previous])
+        return self._links[log]
+
+    def targets(self, name: str) -> list[str]:
+        if name not in self._targets:
+            held = [view.values[name] for view in self._views if name in view.values]
+            other = next((value for value in held if not same(value, held[0])), held[0])
+            moved = list(self._differences(name, held[0], other))
+            self._targets[name] = moved or ([name] if name in self._upgrade._new.fields else [])
+        return self._targets[name]
+
+    def _write(self, write: Write) -> Write:
+        codec, kinds = self._upgrade._codec, self._upgrade._new.fields
+        ops = {}
+        for name, (kind, data) in write.ops.items():
+            delta = codec.decode(data, frozen=True)
+            for new, (before, after) in self._differences(name, _EMPTY.get(kind, type(delta)()), delta).items():
+                self._require(name, kinds[new][0] == kind and not before)
+                ops[new] = [kind, codec.encode(after, new)]
+        deltas = {}
+        for name, data in write.deltas.items():
+            for new in self.targets(name):
+                unchanged = same(self._convert(name, self._sample[name])[new], self._sample[name])
+                self._require(name, kinds[new][0] == "custom" and unchanged)
+                deltas[new] = data
+        replaced = [new for name in write.replaced for new in self.targets(name)]
+        for name in replaced:
+            self._require(name, kinds[name][0] not in (*REDUCING, "custom"))
+        return Write(write.id, self._upgrade._renamed(write.node), ops, deltas, replaced)
+
+    def _differences(self, name: str, a: Any, b: Any) -> dict[str, tuple[Any, Any]]:
+        before, after = self._convert(name, a), self._convert(name, b)
+        return {key: (before.get(key), value) for key, value in after.items() if not same(before.get(key), value)}
+
+    def _convert(self, name: str, value: Any) -> Values:
+        return self._upgrade.convert(self._sample | {name: value}, self._defaults)
+
+    def _require(self, name: str, holds: bool) -> None:
+        if not holds:
+            raise self._upgrade.refusal(
+                f"branches that have not joined yet wrote to {name!r}, and how it is reduced has changed"
+            )
+
+
+def _send_arguments(progress: Progress) -> Iterator[Json]:
+    yield from (task.arg[0] for task in progress.tasks.values() if task.arg)
+    yield from (argument for arrival in progress.arrivals.values() for argument in arrival.args)

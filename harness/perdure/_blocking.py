@@ -1,0 +1,236 @@
+"""The Runtime for blocking code. It has no logic of its own: each call crosses to an event loop on another thread."""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from perdure_checkpoint._backend import Status
+from perdure_checkpoint._errors import PerdureError
+from perdure_graph._builder import Graph
+from perdure_graph._errors import Interrupted
+from perdure_graph._events import Event
+from perdure_graph._limits import Limits
+from perdure_graph._questions import Question
+from perdure_graph._run import Run
+
+from ._runtime import AsyncRuntime, OnBusy
+from ._time_travel import Checkpoint
+from ._upkeep import Problem
+from .store import Embeddings, Store
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+
+class Runtime:
+    """`AsyncRuntime`, blocking. Any number of threads may share one, and it works where an event loop already runs."""
+
+    def __init__(
+        self,
+        workspace: str | os.PathLike[str],
+        graphs: Iterable[Graph[Any]] = (),
+        *,
+        database: str | None = None,
+        deps: Any = None,
+        types: Iterable[Any] = (),
+        embeddings: Embeddings | None = None,
+        clock: Callable[[], float] = time.time,
+        grace: float = 5.0,
+    ) -> None:
+        self._async = AsyncRuntime(
+            workspace,
+            graphs,
+            database=database,
+            deps=deps,
+            types=types,
+            embeddings=embeddings,
+            clock=clock,
+            grace=grace,
+        )
+        self._loop = asyncio.new_event_loop()
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._crossing = threading.Lock()  # no call may be sent to a loop that is stopping
+        self._closing = threading.Lock()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="perdure-engine", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._closing:
+            if not self._async._open.closed:
+                self._call(self._async._open.stop())
+                with self._crossing:
+                    self._async._open.close()
+                asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+                self._loop.call_soon_threadsafe(self._loop.stop)
+                self._thread.join()
+                self._loop.close()
+
+    @property
+    def workspace(self) -> Path:
+        return self._async.workspace
+
+    @property
+    def store(self) -> Store:
+        return self._async._open.blocking_store
+
+    def run(
+        self,
+        graph: Graph[S],
+        input: Any,
+        *,
+        thread: str | None = None,
+        limits: Limits | None = None,
+        on_busy: OnBusy = "reject",
+    ) -> Run[S]:
+        return self._call(self._async.run(graph, input, thread=thread, limits=limits, on_busy=on_busy))
+
+    def stream(
+        self,
+        graph: Graph[Any],
+        input: Any,
+        *,
+        thread: str | None = None,
+        limits: Limits | None = None,
+        on_busy: OnBusy = "reject",
+    ) -> Iterator[Event]:
+        return self._iterate(self._async._stream(graph, input, thread, limits, on_busy))
+
+    def events(self, run_id: str, *, after: int = 0, through_waits: bool = False) -> Iterator[Event]:
+        return self._iterate(self._async._events(run_id, after, through_waits))
+
+    def submit(self, graph: Graph[S], input: Any, *, thread: str | None = None, limits: Limits | None = None) -> Run[S]:
+        return self._call(self._async.submit(graph, input, thread=thread, limits=limits))
+
+    def wait(self, run_id: str, timeout: float | None = None) -> Run[Any]:
+        return self._call(self._async.wait(run_id, timeout))
+
+    def work(self, concurrency: int = 32, *, until_idle: bool = False) -> None:
+        self._call(self._async.work(concurrency, until_idle=until_idle))
+
+    def recover(self) -> list[Run[Any]]:
+        return self._call(self._async.recover())
+
+    def answer(self, question_id: str, value: Any, *, by: str | None = None) -> Run[Any]:
+        return self._call(self._async.answer(question_id, value, by=by))
+
+    def signal(self, thread: str, name: str, value: Any = None) -> Run[Any] | None:
+        return self._call(self._async.signal(thread, name, value))
+
+    def resume(self, run_id: str, *, limits: Limits | None = None, update: Any = None) -> Run[Any]:
+        return self._call(self._async.resume(run_id, limits=limits, update=update))
+
+    def cancel(self, run_id: str) -> Run[Any]:
+        return self._call(self._async.cancel(run_id))
+
+    def get(self, run_id: str) -> Run[Any]:
+        return self._call(self._async.get(run_id))
+
+    def runs(
+        self,
+        *,
+        status: Status | None = None,
+        thread: str | None = None,
+        children: bool = True,
+        before: str | None = None,
+        limit: int | None = None,
+    ) -> list[Run[Any]]:
+        return self._call(self._async.runs(status=status, thread=thread, children=children, before=before, limit=limit))
+
+    def questions(self, *, before: str | None = None, limit: int | None = None) -> list[Question]:
+        return self._call(self._async.questions(before=before, limit=limit))
+
+    def checkpoints(self, thread: str) -> list[Checkpoint]:
+        return self._call(self._async.checkpoints(thread))
+
+    def fork(self, checkpoint_id: str, update: Any = None, thread: str | None = None) -> Run[Any]:
+        return self._call(self._async.fork(checkpoint_id, update, thread))
+
+    def prune(self, *, older_than: float | timedelta | datetime | None = None, keep_last: int | None = None) -> int:
+        return self._call(self._async.prune(older_than=older_than, keep_last=keep_last))
+
+    def delete_thread(self, thread: str) -> int:
+        return self._call(self._async.delete_thread(thread))
+
+    def backup(self, destination: str | os.PathLike[str]) -> Path:
+        return self._call(self._async.backup(destination))
+
+    def verify(self) -> list[Problem]:
+        return self._call(self._async.verify())
+
+    def check(self) -> list[Problem]:
+        return self._call(self._async.check())
+
+    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+        started: list[asyncio.Task[T]] = []
+
+        def start() -> None:
+            started.append(task := self._loop.create_task(work))
+            self._calls.add(task)
+            task.add_done_callback(finish)
+
+        def finish(task: asyncio.Task[T]) -> None:
+            self._calls.discard(task)
+            if task.cancelled():
+                outcome.set_exception(Interrupted("The Runtime closed during this call. Open a new one."))
+            elif error := task.exception():
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(task.result())
+
+        try:
+            if threading.current_thread() is self._thread:
+                raise PerdureError("An async node cannot call the blocking Runtime. Use ctx.run, or a plain node.")
+            self._async._open.require_open()
+            with self._crossing:
+                self._async._open.require_open()
+                self._loop.call_soon_threadsafe(start)
+        except PerdureError:
+            work.close()
+            raise
+        try:
+            outcome.exception()
+        except BaseException:  # Ctrl-C: stop gracefully. A second one ends the wait for that.
+            self._loop.call_soon_threadsafe(lambda: started[0].cancel())
+            outcome.exception()
+            raise
+        return outcome.result()
+
+    def _iterate(self, batches: AsyncGenerator[list[Event]]) -> Iterator[Event]:
+        async def next_batch() -> list[Event] | None:
+            return await anext(batches, None)
+
+        try:
+            while batch := self._call(next_batch()):
+                yield from batch
+        finally:
+            with suppress(PerdureError):
+                self._call(batches.aclose())
+
+    async def _wind_down(self) -> None:
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=1)
+        # Also whatever nodes started and never awaited.
+        if strays := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in strays:
+                task.cancel()
+            await asyncio.wait(strays, timeout=1)
+        await self._loop.shutdown_asyncgens()
+
+
+for _name, _method in vars(Runtime).items():
+    if not _name.startswith("_") and callable(_method):
+        _method.__doc__ = getattr(AsyncRuntime, _name).__doc__

@@ -1,0 +1,318 @@
+"""The Runtime's operations. They are written once, here; `Runtime` only carries calls over from blocking code."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import aclosing
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias, TypeVar, get_args
+
+from perdure_checkpoint._backend import UNFINISHED, RunRow, Status, Tree
+from perdure_checkpoint._codec import dumps, encode_any
+from perdure_checkpoint._errors import InvalidInput, ThreadBusy, did_you_mean
+from perdure_graph._builder import Graph
+from perdure_graph._engine import Engine, Result, Resume, new_id
+from perdure_graph._errors import Interrupted, RunFailed, check_name
+from perdure_graph._events import Event
+from perdure_graph._limits import Limits
+from perdure_graph._openings import fork_record, input_record
+from perdure_graph._plan import Plan
+from perdure_graph._questions import Question, question_from
+from perdure_graph._run import Run
+
+from . import _answers, _termination, _time_travel, _upkeep, _workers
+from ._time_travel import Checkpoint
+from ._upkeep import Problem
+from ._workspace import Workspace
+from .store import AsyncStore, Embeddings
+
+S = TypeVar("S")
+OnBusy: TypeAlias = Literal["reject", "queue", "replace"]
+
+
+class AsyncRuntime:
+    """Runs graphs on the caller's event loop, and keeps them in the folder `workspace`.
+
+    `deps` is handed to nodes and never stored. `types` are classes that stored values may have beyond those that
+    annotations mention. `grace` is how many seconds running work gets when the Runtime closes.
+    """
+
+    def __init__(
+        self,
+        workspace: str | os.PathLike[str],
+        graphs: Iterable[Graph[Any]] = (),
+        *,
+        database: str | None = None,
+        deps: Any = None,
+        types: Iterable[Any] = (),
+        embeddings: Embeddings | None = None,
+        clock: Callable[[], float] = time.time,
+        grace: float = 5.0,
+    ) -> None:
+        self._open = Workspace(workspace, graphs, database, deps, types, embeddings, clock, grace)
+        self._backend, self._catalog = self._open.backend, self._open.catalog
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Start nothing more, give running steps the grace period, and leave their runs for `recover`."""
+        await self._open.stop()
+        self._open.close()
+
+    @property
+    def workspace(self) -> Path:
+        return self._open.path
+
+    @property
+    def store(self) -> AsyncStore:
+        return self._open.store
+
+    async def run(
+        self,
+        graph: Graph[S],
+        input: Any,
+        *,
+        thread: str | None = None,
+        limits: Limits | None = None,
+        on_busy: OnBusy = "reject",
+    ) -> Run[S]:
+        """Run until the run completes or waits. A failure raises `RunFailed`."""
+        return await _settled(self._start(new_id(), graph, input, thread, limits, on_busy))
+
+    def stream(
+        self,
+        graph: Graph[Any],
+        input: Any,
+        *,
+        thread: str | None = None,
+        limits: Limits | None = None,
+        on_busy: OnBusy = "reject",
+    ) -> AsyncIterator[Event]:
+        """As `run`, yielding the events of the run and its children. The run goes on if the reader leaves."""
+        return _one_by_one(self._stream(graph, input, thread, limits, on_busy))
+
+    def events(self, run_id: str, *, after: int = 0, through_waits: bool = False) -> AsyncIterator[Event]:
+        """Follow any process's run from an event's offset, until it ends or (unless `through_waits`) waits."""
+        return _one_by_one(self._events(run_id, after, through_waits))
+
+    async def submit(
+        self, graph: Graph[S], input: Any, *, thread: str | None = None, limits: Limits | None = None
+    ) -> Run[S]:
+        """Queue a run for `work`, `wait` or `recover`. Runs on one thread take turns."""
+        engine, plan = self._open.engine, self._catalog.add(graph)
+        row = engine.row_for(plan, new_id(), thread, "pending")
+        await self._enqueue(engine, plan, row, input, limits or Limits())
+        return self._catalog.listed(Tree([row], []))
+
+    async def wait(self, run_id: str, timeout: float | None = None) -> Run[Any]:
+        """Wait until a run ends or asks, or raise `TimeoutError`. A run that nobody is executing is executed here."""
+        try:
+            async with asyncio.timeout(timeout) as timer:
+                return await _settled(_workers.wait(self._open.engine, run_id), raising=False)
+        except TimeoutError:
+            if not timer.expired():
+                raise
+            raise TimeoutError(f"Run {run_id} neither ended nor asked within {timeout} seconds. It goes on.") from None
+
+    async def work(self, concurrency: int = 32, *, until_idle: bool = False) -> None:
+        """Serve queued, due and orphaned runs of the registered graphs, until cancelled or closed."""
+        if not isinstance(concurrency, int) or concurrency < 1:
+            raise InvalidInput(f"concurrency must be a whole number from 1 up, not {concurrency!r}.")
+        await _workers.work(self._open.engine, concurrency, until_idle)
+        await _termination.hold()
+
+    async def recover(self) -> list[Run[Any]]:
+        """Continue every run that can go on and has no living owner. Call it at boot."""
+        runs = await _workers.recover(self._open.engine)
+        await _termination.hold()
+        return runs
+
+    async def answer(self, question_id: str, value: Any, *, by: str | None = None) -> Run[Any]:
+        """Store an answer, continue what it unblocks if the graph is registered, and return the root run."""
+        return await _settled(_answers.answer(self._open.engine, question_id, value, by))
+
+    async def signal(self, thread: str, name: str, value: Any = None) -> Run[Any] | None:
+        """Deliver a value to one `wait_for`. Returns the root run that took it, or None if it is kept for later."""
+        engine = self._open.engine
+        check_name("A thread's name", thread)
+        check_name("A signal's name", name)
+        payload = dumps(encode_any(value, "the signal's value"))
+        run_id = await engine.committer.write(self._backend.signal, thread, name, payload, engine.clock())
+        if run_id is None:
+            return None
+        root = await engine.threads.run(self._catalog.root_of, run_id)
+        return await _settled(_answers.continue_after_mail(engine, root))
+
+    async def resume(self, run_id: str, *, limits: Limits | None = None, update: Any = None) -> Run[Any]:
+        """Continue a failed or orphaned run, with fresh retries. A child's id stands for its root."""
+        return await _settled(self._resume(self._open.engine, run_id, Resume(limits, update)))
+
+    async def cancel(self, run_id: str) -> Run[Any]:
+        """End a run and its children for good, whichever process has them. See the run's `unknown_outcomes`."""
+        engine = self._open.engine
+        await engine.cancel(await engine.threads.run(self._catalog.row, run_id))
+        return await engine.threads.run(lambda: self._catalog.listed(self._backend.tree(run_id)))
+
+    async def get(self, run_id: str) -> Run[Any]:
+        return await self._open.engine.fetch(run_id)
+
+    async def runs(
+        self,
+        *,
+        status: Status | None = None,
+        thread: str | None = None,
+        children: bool = True,
+        before: str | None = None,
+        limit: int | None = None,
+    ) -> list[Run[Any]]:
+        """Runs, newest first. For the next page, pass the last one's id as `before`."""
+        if status is not None and status not in get_args(Status):
+            raise InvalidInput(f"There is no status {status!r}. {did_you_mean(status, get_args(Status))}")
+
+        def read() -> list[Run[Any]]:
+            statuses = [status] if status else []
+            rows = self._backend.runs(
+                statuses=statuses, thread=thread, roots_only=not children, before=before, limit=limit
+            )
+            return [self._catalog.listed(self._backend.tree(row.id)) for row in rows]
+
+        return await self._open.engine.threads.run(read)
+
+    async def questions(self, *, before: str | None = None, limit: int | None = None) -> list[Question]:
+        """Open questions, newest first. For the next page, pass the last one's id as `before`."""
+        rows = await self._open.engine.threads.run(lambda: self._backend.questions(before=before, limit=limit))
+        return [question_from(row) for row in rows]
+
+    async def checkpoints(self, thread: str) -> list[Checkpoint]:
+        """A thread's past, oldest first."""
+        return await self._open.engine.threads.run(_time_travel.checkpoints, self._backend, self._catalog, thread)
+
+    async def fork(self, checkpoint_id: str, update: Any = None, thread: str | None = None) -> Run[Any]:
+        """Run on from a checkpoint on a new thread. Every effect from there on happens anew."""
+        engine = self._open.engine
+        plan, progress = await engine.threads.run(_time_travel.progress_at, self._backend, self._catalog, checkpoint_id)
+        row = engine.row_for(plan, new_id(), thread, "running")
+        return await _settled(engine.fork(plan, row, fork_record(plan, progress, update, checkpoint_id)))
+
+    async def prune(
+        self, *, older_than: float | timedelta | datetime | None = None, keep_last: int | None = None
+    ) -> int:
+        """Drop checkpoints that are older than this and not among a thread's last so many. Returns how many went."""
+        engine = self._open.engine
+        before = _upkeep.cutoff(older_than, keep_last, engine.clock())
+        return await engine.threads.run(_upkeep.prune, self._backend, before, keep_last or 1, math.inf)
+
+    async def delete_thread(self, thread: str) -> int:
+        """Delete a thread that has no unfinished run, with its child runs. Returns how many runs went."""
+        engine = self._open.engine
+        count = await engine.committer.write(self._backend.delete, thread)
+        await engine.threads.run(self._backend.shrink)
+        return count
+
+    async def backup(self, destination: str | os.PathLike[str]) -> Path:
+        """Copy the workspace, while it is in use, to a new folder that opens as a workspace."""
+        return await self._open.engine.threads.run(self._open.backup, Path(destination))
+
+    async def verify(self) -> list[Problem]:
+        """Read everything that is stored, and report what is damaged."""
+        return await self._open.engine.threads.run(self._open.verify)
+
+    async def check(self) -> list[Problem]:
+        """Report each unfinished run that the registered graphs could not continue. Nothing is changed."""
+        return await self._open.engine.threads.run(_upkeep.check, self._backend, self._catalog)
+
+    async def _start(
+        self, run_id: str, graph: Graph[Any], given: Any, thread: str | None, limits: Limits | None, on_busy: OnBusy
+    ) -> Result:
+        if on_busy not in get_args(OnBusy):
+            raise InvalidInput(f"on_busy cannot be {on_busy!r}. {did_you_mean(on_busy, get_args(OnBusy))}")
+        engine, plan, limits = self._open.engine, self._catalog.add(graph), limits or Limits()
+        row = engine.row_for(plan, run_id, thread, "running")
+        try:
+            return await engine.start(plan, row, given, limits)
+        except ThreadBusy:
+            if on_busy == "reject":
+                raise
+        # Joining the queue checks the input, so a bad one cancels nothing.
+        await self._enqueue(engine, plan, row._replace(status="pending"), given, limits)
+        if on_busy == "replace":
+            ahead = await engine.threads.run(
+                lambda: self._backend.runs(thread=thread, statuses=UNFINISHED, before=run_id)
+            )
+            for other in ahead:
+                await engine.cancel(other)
+        return await _workers.wait(engine, run_id, in_queue=True)
+
+    async def _enqueue(self, engine: Engine, plan: Plan, row: RunRow, given: Any, limits: Limits) -> None:
+        last, loaded = await engine.thread_state(plan, row)
+        # Behind a thread's first run, there is no state yet to check the input against.
+        if last or row.thread == row.id or not await self.runs(thread=row.thread, status="pending", limit=1):
+            input_record(plan, loaded, given, limits, row.thread)
+        request = dumps({"input": encode_any(given, "the input"), "limits": vars(limits)})
+        await engine.committer.write(self._backend.enqueue, row, request)
+
+    async def _resume(self, engine: Engine, run_id: str, resume: Resume) -> Result:
+        row = await engine.threads.run(self._catalog.root_of, run_id)
+        if row.status == "waiting" and resume == Resume() and not await engine.threads.run(engine.is_due, row):
+            tree = await engine.threads.run(self._backend.tree, row.id)
+            await engine.threads.run(self._catalog.require_fit, tree.runs)
+            return Result(await engine.fetch(row.id))
+        if row.status != "completed" and (result := await engine.proceed(row, [*UNFINISHED, "failed"], resume)):
+            return result
+        run = await engine.fetch(row.id)
+        if run.status in ("cancelled", "failed"):
+            why = (
+                "was cancelled, which is final"
+                if run.status == "cancelled"
+                else "was followed by another on its thread"
+            )
+            raise InvalidInput(f"Run {run.id} {why}. Start a new run, or fork one of its checkpoints.")
+        return Result(run)
+
+    async def _stream(
+        self, graph: Graph[Any], given: Any, thread: str | None, limits: Limits | None, on_busy: OnBusy
+    ) -> AsyncGenerator[list[Event]]:
+        engine, run_id = self._open.engine, new_id()
+        running = engine.spawn(_settled(self._start(run_id, graph, given, thread, limits, on_busy)))
+        async with aclosing(self._open.streams.follow(engine, run_id, 0, running.done)) as batches:
+            async for batch in batches:
+                yield batch
+        running.result()
+
+    async def _events(self, run_id: str, after: int, through_waits: bool) -> AsyncGenerator[list[Event]]:
+        engine = self._open.engine
+
+        def is_over() -> bool:
+            row = self._catalog.row(run_id)
+            stuck = row.status == "waiting" and not through_waits and not engine.is_due(row)
+            return engine.closing or stuck or row.status not in UNFINISHED
+
+        async with aclosing(self._open.streams.follow(engine, run_id, after, is_over)) as batches:
+            async for batch in batches:
+                yield batch
+
+
+async def _settled(work: Awaitable[Result], *, raising: bool = True) -> Run[Any]:
+    try:
+        run, cause, stopped = await work
+    finally:
+        await _termination.hold()
+    if stopped:
+        raise Interrupted(f"The Runtime closed while run {run.id} was executing. recover() will continue it.")
+    if raising and run.status == "failed" and cause:
+        raise RunFailed(run) from cause
+    return run
+
+
+async def _one_by_one(batches: AsyncGenerator[list[Event]]) -> AsyncIterator[Event]:
+    async with aclosing(batches):
+        async for batch in batches:
+            for event in batch:
+                yield event

@@ -1,0 +1,160 @@
+"""Looking after a workspace: pruning, verifying, and checking stored runs against new code. All of it blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from perdure_checkpoint._backend import UNFINISHED, Backend, Record, RunRow, Snapshot, Status
+from perdure_checkpoint._codec import Codec
+from perdure_checkpoint._errors import CorruptJournal, InvalidInput, NotFound, PerdureError
+from perdure_checkpoint._journal import Position, make_snapshot
+from perdure_checkpoint._reading import Reading, is_intact, log, open_mail
+from perdure_graph._catalog import Catalog
+from perdure_graph._errors import IncompatibleGraph
+from perdure_graph._limits import Limits
+from perdure_graph._loading import Loaded, load, replay
+from perdure_graph._openings import input_record
+from perdure_graph._plan import Plan
+from perdure_graph._progress import Progress
+from perdure_graph._snapshots import capture
+
+_PAGE = 500
+_UNSETTLED: tuple[Status, ...] = (*UNFINISHED, "failed")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that `check` or `verify` found. `thread` and `run_id` are None when it is not about one."""
+
+    message: str
+    thread: str | None = None
+    run_id: str | None = None
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def cutoff(older_than: float | timedelta | datetime | None, keep_last: int | None, now: float) -> float:
+    """The time before which checkpoints may go."""
+    if older_than is None and keep_last is None:
+        raise InvalidInput("prune needs older_than, keep_last or both, to know what may go.")
+    if keep_last is not None and (not isinstance(keep_last, int) or keep_last < 1):
+        raise InvalidInput(
+            f"keep_last must be at least 1, since a thread goes on from its last checkpoint, not {keep_last!r}."
+        )
+    if isinstance(older_than, datetime):
+        return older_than.timestamp()
+    age = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+    if age is not None and not (isinstance(age, int | float) and age >= 0):
+        raise InvalidInput(f"older_than is a timedelta, a datetime or seconds from 0 up, not {older_than!r}.")
+    return float("inf") if age is None else now - age
+
+
+def prune(backend: Backend, before: float, keep_last: int, up_to: float) -> int:
+    """Drop old checkpoints, and count them. Records past the offset `up_to` stay."""
+    dropped = 0
+    for thread in _threads(backend):
+        try:
+            base, count = _new_base(backend, thread, before, keep_last, up_to)
+        except (CorruptJournal, NotFound) as error:
+            log.warning("Thread %r was not pruned. %s", thread, error)
+            continue
+        if base:
+            with backend.transaction():
+                backend.prune(thread, base)
+            dropped += count
+    backend.shrink()
+    return dropped
+
+
+def verify(backend: Backend) -> list[Problem]:
+    problems = [Problem(f"The checkpoint database is damaged: {line}") for line in backend.damage()]
+    for thread in _threads(backend):
+        try:
+            problems += [Problem(message, thread) for message in _verify_thread(backend, thread)]
+        except PerdureError as error:
+            problems.append(Problem(str(error), thread))
+    return problems
+
+
+def check(backend: Backend, catalog: Catalog) -> list[Problem]:
+    problems = []
+    for run in _unfinished(backend):
+        try:
+            plan = catalog.plan(run.graph)
+            if run.head:
+                catalog.require_fit([run], thorough=True)
+            else:
+                _check_request(backend, catalog, plan, run)
+        except NotFound as error:
+            problems.append(Problem(f"Run {run.id} cannot go on. {error}", run.thread, run.id))
+        except (IncompatibleGraph, InvalidInput, CorruptJournal) as error:
+            problems.append(Problem(str(error), run.thread, run.id))
+    return problems
+
+
+def _threads(backend: Backend) -> Iterator[str]:
+    page = backend.threads("", _PAGE)
+    while page:
+        yield from page
+        page = backend.threads(page[-1], _PAGE)
+
+
+def _unfinished(backend: Backend) -> Iterator[RunRow]:
+    """Runs that may yet execute, which a failed one may until it is superseded."""
+    for status in _UNSETTLED:
+        page = backend.runs(statuses=[status], limit=_PAGE)
+        while page:
+            yield from (run for run in page if status != "failed" or _may_go_on(backend, run))
+            page = backend.runs(statuses=[status], before=page[-1].id, limit=_PAGE)
+
+
+def _may_go_on(backend: Backend, run: RunRow) -> bool:
+    root = backend.run(run.root_id) or run
+    return root.status in UNFINISHED or (root.status == "failed" and root == backend.last_started(root.thread))
+
+
+def _new_base(
+    backend: Backend, thread: str, before: float, keep_last: int, up_to: float
+) -> tuple[Snapshot | None, int]:
+    """A snapshot at the oldest checkpoint that stays, and how many checkpoints lie before it."""
+    if (last := backend.last_started(thread)) is None:
+        return None, 0
+    # A parent that reruns reads its children's final states again.
+    needed = [run.head for run in backend.runs(thread=thread) if run.parent_id and _may_go_on(backend, run)]
+    reading, progress = Reading(backend, last.id, snapshot_at=0), Progress(Codec())
+    earlier = 1 if reading.position.seq else 0
+    marks: list[Record] = [record for record in replay(reading, progress) if progress.checkpoint]
+    stays = min(len(marks) - keep_last, sum(mark.at < before for mark in marks))
+    while stays >= 0 and (marks[stays].offset > up_to or any(marks[stays].seq > head for head in needed)):
+        stays -= 1
+    if stays < 0 or not stays + earlier:
+        return None, 0
+    mark = marks[stays]
+    reading, progress = Reading(backend, mark.run_id, snapshot_at=mark.seq - 1), Progress(Codec())
+    if not any(record.seq == mark.seq for record in replay(reading, progress)):
+        return None, 0  # another process has pruned it meanwhile
+    return make_snapshot(mark.seq, mark.digest, capture(progress) | {"at": mark.at}, base=True), stays + earlier
+
+
+def _verify_thread(backend: Backend, thread: str) -> Iterator[str]:
+    for snapshot in backend.snapshots(thread):
+        if not is_intact(snapshot) and not snapshot.base:
+            yield f"Thread {thread!r} has a damaged snapshot at position {snapshot.seq}. Its journal is used instead."
+    for run in backend.runs(thread=thread, statuses=_UNSETTLED):
+        for mail in backend.mail(run.id):
+            open_mail(run, mail)
+    if last := backend.last_started(thread):
+        for _ in Reading(backend, last.id, snapshot_at=0).records():
+            pass
+
+
+def _check_request(backend: Backend, catalog: Catalog, plan: Plan, run: RunRow) -> None:
+    codec, last, mail = catalog.codec(plan), backend.last_started(run.thread), backend.mail(run.id)
+    loaded = (last and load(backend, last.id, codec)) or Loaded(Progress(codec), Position.start(run.thread))
+    queued_behind = not last and backend.runs(thread=run.thread, before=run.id, limit=1)
+    if mail and mail[0].kind == "request" and not queued_behind:
+        try:
+            input_record(plan, loaded, codec.decode_plainly(open_mail(run, mail[0])["input"]), Limits(), run.thread)
+        except InvalidInput as error:
+            raise InvalidInput(f"Run {run.id} is queued with an input that this code refuses. {error}") from error
