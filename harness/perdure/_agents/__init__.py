@@ -1,0 +1,1 @@
+"""Agents and tools, built from the same nodes, steps and questions that users get."""

@@ -1,0 +1,84 @@
+"""The messages of an agent's conversation. Their field names are those of the session history's messages."""
+
+import base64
+import mimetypes
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict
+
+from perdure_checkpoint._errors import InvalidInput
+
+StopReason: TypeAlias = Literal["end", "tool_calls", "truncated", "refusal"]
+
+
+class _Value(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid")
+
+
+class ToolCall(_Value):
+    """A model's request to call a tool. `arguments` is the text that it wrote, which need not be valid JSON."""
+
+    id: str
+    name: str
+    arguments: str = "{}"
+
+
+class Image(_Value):
+    """A picture in a user's message. `url` is a web address, or a `data:` URL that holds the picture in base 64."""
+
+    url: str
+
+    @classmethod
+    def from_bytes(cls, data: bytes, media_type: str) -> "Image":
+        return cls(url=f"data:{media_type};base64,{base64.b64encode(data).decode()}")
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str]) -> "Image":
+        media_type = mimetypes.guess_type(path)[0] or ""
+        if not media_type.startswith("image/"):
+            raise InvalidInput(f"The name {str(path)!r} is not a picture's. Use Image.from_bytes(data, media_type).")
+        return cls.from_bytes(Path(path).read_bytes(), media_type)
+
+
+class TokenUsage(_Value):
+    """What one reply consumed. `input` includes `cached_input`, and `cost_usd` is None when the price is unknown."""
+
+    input: int = 0
+    output: int = 0
+    cached_input: int = 0
+    cost_usd: float | None = None
+
+
+class RawBlocks(_Value):
+    """A reply as its provider gave it, in plain JSON, so that thinking blocks can be sent back unchanged.
+
+    `provider` names the format. A model that speaks another one uses the message's other fields.
+    """
+
+    provider: str
+    blocks: list[dict[str, Any]]
+
+
+class Message(_Value):
+    """One message of a conversation.
+
+    A user's message may have `images`. An assistant's asks for tools in `tool_calls`, and says which `model` wrote it,
+    its `usage` and its `stop_reason`. A message with the role `tool` answers the call named by `tool_call_id`.
+    """
+
+    role: Literal["user", "assistant", "tool"]
+    content: str = ""
+    images: tuple[Image, ...] = ()
+
+    tool_calls: tuple[ToolCall, ...] = ()
+    model: str | None = None
+    usage: TokenUsage | None = None
+    stop_reason: StopReason | None = None
+    raw: RawBlocks | None = None
+
+    tool_call_id: str | None = None
+    tool_name: str | None = None
+    tool_is_error: bool = False
+    duration_ms: int | None = None

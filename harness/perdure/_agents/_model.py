@@ -1,0 +1,76 @@
+"""What an agent needs from a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from perdure_checkpoint._errors import PerdureError
+from perdure_checkpoint._tools import ToolSpec
+
+from ._messages import Message, StopReason, TokenUsage
+
+
+class ModelError(PerdureError):
+    """A model gave no usable reply, after any retries of its own. The run fails, and can be resumed."""
+
+
+class ContextOverflow(ModelError):
+    """The conversation is longer than the model accepts."""
+
+
+class ModelRefused(ModelError):
+    """The model declined to answer. An agent raises this for a reply whose stop reason is `refusal`."""
+
+
+class ReplyTruncated(ModelError):
+    """The reply ran out of output tokens. An agent raises this for a reply whose stop reason is `truncated`."""
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A piece of a reply as it arrives. `restart` says that the pieces so far are void, as when a call is retried."""
+
+    text: str = ""
+    kind: Literal["text", "thinking", "restart"] = "text"
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """One call of a model.
+
+    `messages` starts with a user's message and ends with a user's or a tool's. Each tool call is followed at once by
+    its result, in the order of the calls, and no two calls have one id. A user's message may follow another, or a
+    result. `output_schema` is the JSON Schema, an object's, that the text of a final answer must fit. A model that can
+    stream passes each piece to `on_delta`, on the event loop.
+    """
+
+    instructions: str
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    output_schema: dict[str, Any] | None = None
+    on_delta: Callable[[Delta], None] | None = None
+
+
+@dataclass(frozen=True)
+class ModelReply:
+    """An assistant's message, which should name its `model`. The agent stores `usage` and `stop_reason` on it.
+
+    A refusal and a truncated reply are returned, not raised, so that what they cost is counted.
+    """
+
+    message: Message
+    usage: TokenUsage = field(default_factory=TokenUsage)
+    stop_reason: StopReason = "end"
+
+
+@runtime_checkable
+class Model(Protocol):
+    """Anything with `complete` is a model. Two more methods are used if it has them:
+
+    - `check() -> None` raises if no call could succeed, as without a key. It is called before a run writes anything.
+    - `has_price() -> bool` says whether replies will carry a cost. Without it, a cost limit is refused.
+    """
+
+    async def complete(self, request: ModelRequest) -> ModelReply:
+        """The next reply, or `ModelError`. Retrying belongs here: the agent does not call again."""
+        ...
