@@ -1,0 +1,74 @@
+"""The `perdure` command. Each subcommand calls the public API; this module gathers them and reports their errors."""
+
+import io
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError
+from perdure_graph._errors import GraphError
+
+from . import _reading
+from ._output import BAD_INPUT, FAILED, complain, logging_to_stderr
+from ._settings import Settings, global_options_first
+
+RUN, LOOK, KEEP = "Run", "Look", "Maintain"
+
+cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+cli.command(rich_help_panel=LOOK)(_reading.runs)
+cli.command(rich_help_panel=LOOK)(_reading.show)
+cli.command(rich_help_panel=LOOK)(_reading.questions)
+cli.command(rich_help_panel=LOOK)(_reading.events)
+cli.command(rich_help_panel=LOOK)(_reading.checkpoints)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"perdure {version('perdure')}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    ctx: typer.Context,
+    workspace: Annotated[
+        str | None,
+        typer.Option("--workspace", metavar="DIR", envvar="PERDURE_WORKSPACE", help="Where runs are kept: .perdure."),
+    ] = None,
+    database: Annotated[
+        str | None, typer.Option("--database", metavar="URL", envvar="PERDURE_DATABASE", help="A PostgreSQL URL.")
+    ] = None,
+    app: Annotated[
+        str | None,
+        typer.Option("--app", metavar="FILE_OR_MODULE", envvar="PERDURE_APP", help="Your graphs and agents."),
+    ] = None,
+    traceback: Annotated[bool, typer.Option("--traceback", help="Print the traceback when your code raises.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Durable multi-agent workflows. New here? Try `perdure demo`.
+
+    Exit status: 0 done, 1 failed, 2 bad usage or input, 3 waiting.
+    """
+    ctx.obj = Settings(workspace, database, app, traceback)
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with logging_to_stderr():
+            cli(global_options_first(sys.argv[1:] if args is None else args), prog_name="perdure")
+    except SystemExit as end:
+        return end.code if isinstance(end.code, int) else FAILED
+    except PerdureError as error:
+        complain(str(error))
+        return BAD_INPUT if isinstance(error, InvalidInput | NotFound | GraphError) else FAILED
+    return 0

@@ -1,0 +1,144 @@
+"""Results go to stdout and diagnostics to stderr. Whatever is printed here is text, never markup or escape codes."""
+
+import json
+import logging
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from datetime import datetime
+from typing import Annotated, Any, TextIO, TypeAlias
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from perdure_checkpoint._codec import to_plain_json
+
+DONE, FAILED, BAD_INPUT, WAITING = 0, 1, 2, 3
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Piece: TypeAlias = str | Text
+
+# Control characters, the marks that reorder or break a line, and halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_STATUS_STYLES = {"completed": "green", "failed": "red", "waiting": "yellow", "retrying": "yellow", "running": "cyan"}
+_set_aside: list[TextIO] = []  # the real stdout, while the user's code has stderr in its place
+
+
+def safe(text: str) -> str:
+    """Text that a terminal will show rather than obey. Line breaks and tabs stay."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int | None = None) -> str:
+    line = " ".join(safe(text).split())
+    return line if width is None or len(line) <= width else line[: width - 1] + "…"
+
+
+def styled(text: str, style: str) -> Text:
+    return Text(safe(text), style)
+
+
+def status_text(status: str) -> Text:
+    return styled(status, _STATUS_STYLES.get(status, ""))
+
+
+def when(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def as_text(value: Any, indent: int | None = None) -> str:
+    """A value as JSON for people to read."""
+    return json.dumps(to_plain_json(value), ensure_ascii=False, indent=indent)
+
+
+def console(*, stderr: bool = False) -> Console:
+    file = sys.stderr if stderr else _stdout()
+    return Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(*pieces: Piece) -> None:
+    """Print a line of the result."""
+    _write(console(), _joined(pieces))
+
+
+def note(*pieces: Piece) -> None:
+    """Print a line that is not part of the result."""
+    _write(console(stderr=True), _joined(pieces))
+
+
+def complain(message: str) -> None:
+    note(styled("error: ", "bold red"), one_line(message))
+
+
+def print_traceback(error: BaseException) -> None:
+    note("".join(traceback.format_exception(error)).rstrip())
+
+
+def print_json(value: Any, indent: int | None = 2) -> None:
+    print(json.dumps(to_plain_json(value), indent=indent), file=_stdout(), flush=True)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Piece]]) -> None:
+    """One line for each row, however narrow the terminal, so that no id is ever cut or wrapped."""
+    lines = [[styled(header.upper(), "bold") for header in headers]]
+    lines += [[cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row] for row in rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*lines, strict=True)]
+    for line in lines:
+        for cell, width in zip(line[:-1], widths, strict=False):
+            cell.pad_right(width - cell.cell_len)
+    say(Text("\n").join(Text("  ").join(line) for line in lines))
+
+
+def print_fields(fields: Iterable[tuple[str, Piece | None]]) -> None:
+    """Labels beside their values, leaving out the empty ones. A value's later lines are indented."""
+    for label, value in fields:
+        if value:
+            say(styled(f"{label:<10} ", "dim"), Text("\n" + " " * 11).join(_joined([value]).split("\n")))
+
+
+@contextmanager
+def strays_to_stderr() -> Iterator[None]:
+    """What the user's code prints must not get into a result that a program reads."""
+    _set_aside.append(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _set_aside.pop()
+
+
+@contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("perdure"), _Notes(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(styled(f"{record.levelname.lower()}: ", "yellow"), one_line(record.getMessage()))
+
+
+def _stdout() -> TextIO:
+    return _set_aside[0] if _set_aside else sys.stdout
+
+
+def _joined(pieces: Iterable[Piece]) -> Text:
+    return Text.assemble(*(piece if isinstance(piece, Text) else safe(piece) for piece in pieces))
+
+
+def _write(target: Console, text: Text) -> None:
+    if target.is_terminal:
+        target.print(text)
+    else:  # rich would turn tabs into spaces, and is slow on long results
+        print(text.plain, file=target.file, flush=True)

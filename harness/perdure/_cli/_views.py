@@ -1,0 +1,122 @@
+"""Runs, questions and events, as JSON for programs and as text for people."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich.text import Text
+
+from perdure_graph._events import CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent
+from perdure_graph._limits import Usage
+from perdure_graph._questions import Question
+from perdure_graph._run import Run
+
+from ._output import as_text, counted, one_line, print_fields, print_table, say, status_text, styled, when
+
+_LISTED = ("id", "thread", "graph", "parent_id", "status", "questions", "error", "created_at", "updated_at", "wake_at")
+
+
+def run_json(run: Run[Any], *, contents: bool = True) -> dict[str, Any]:
+    """Without `contents`, nothing is read from the run's journal."""
+    data = {name: getattr(run, name) for name in _LISTED} | {"usage": asdict(run.usage) | {"tokens": run.usage.tokens}}
+    if contents:
+        data |= {"state": run.state, "output": run.output, "unknown_outcomes": run.unknown_outcomes}
+    return data
+
+
+def print_runs(runs: Sequence[Run[Any]]) -> None:
+    print_table(
+        ["run", "graph", "status", "started", "thread", "note"],
+        (
+            [run.id, run.graph, status_text(run.status), when(run.created_at), _thread(run) or "-", _remark(run)]
+            for run in runs
+        ),
+    )
+
+
+def print_run(run: Run[Any], *, state: bool = True) -> None:
+    output = run.output if isinstance(run.output, str | None) else as_text(run.output, indent=2)
+    print_fields(
+        [
+            ("run", run.id),
+            ("graph", run.graph),
+            ("thread", _thread(run)),
+            ("parent", run.parent_id),
+            ("status", status_text(run.status)),
+            ("started", when(run.created_at)),
+            ("wakes", run.wake_at and when(run.wake_at)),
+            ("usage", usage_text(run.usage)),
+            ("error", run.error),
+            *(("unknown", f"step {each.step!r}, key {each.key}") for each in run.unknown_outcomes),
+            ("state", as_text(run.state, indent=2) if state and run.state is not None else None),
+            ("output", output),
+        ]
+    )
+    for question in run.questions:
+        say()
+        print_question(question)
+
+
+def print_question(question: Question, *, with_run: bool = False) -> None:
+    print_fields(
+        [
+            ("question", styled(question.prompt, "bold")),
+            ("run", f"{question.run_id}, asked {when(question.created_at)}" if with_run else None),
+            ("call", question.tool and f"{question.tool} {as_text(question.arguments)}"),
+            ("key", question.key),
+            ("operation", question.operation_id),
+            ("rejected", question.rejected),
+            ("answer", f"perdure answer {question.id} {answer_hint(question)}"),
+        ]
+    )
+
+
+def answer_hint(question: Question) -> str:
+    if question.kind == "approval":
+        return "yes|no"
+    if question.kind == "unknown_outcome":
+        return "done|failed|retry"
+    if choices := question.schema.get("enum"):
+        return "|".join(map(str, choices))
+    hints = {"boolean": "yes|no", "string": "TEXT", "integer": "NUMBER", "number": "NUMBER"}
+    return hints.get(str(question.schema.get("type")), "JSON")
+
+
+def usage_text(usage: Usage) -> str:
+    parts = [counted(usage.steps, "task"), f"{usage.seconds:.1f} s"]
+    if usage.tokens:
+        parts.append(counted(usage.tokens, "token"))
+    if usage.cost_usd != 0:
+        parts.append("cost unknown" if usage.cost_usd is None else f"${usage.cost_usd:.4f}")
+    return ", ".join(parts)
+
+
+def event_text(event: Event) -> Text:
+    match event:
+        case RunEvent():
+            return Text.assemble("run ", status_text(event.status))
+        case TaskEvent():
+            return _progress_text(f"task {event.node}", event.status, event.error)
+        case StepEvent():
+            return _progress_text(f"step {event.name}", event.status, event.error)
+        case QuestionEvent():
+            return Text(one_line(f"question {event.question.id}: {event.question.prompt}", 200))
+        case CustomEvent():
+            return Text(one_line(f"{event.node} emitted {as_text(event.value)}", 200))
+
+
+def _progress_text(subject: str, status: str, error: str | None) -> Text:
+    return Text.assemble(one_line(subject), " ", status_text(status), f": {one_line(error)}" if error else "")
+
+
+def _thread(run: Run[Any]) -> str | None:
+    """A thread that nobody named goes by its first run's id, which is not worth printing twice."""
+    return None if run.thread == run.id else run.thread
+
+
+def _remark(run: Run[Any]) -> str:
+    if run.questions:
+        return one_line(run.questions[0].prompt, 60)
+    if run.status == "waiting" and run.wake_at:
+        return f"wakes {when(run.wake_at)}"
+    return one_line(run.error or "", 60)
