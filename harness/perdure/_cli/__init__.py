@@ -10,7 +10,7 @@ import typer
 from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError
 from perdure_graph._errors import GraphError
 
-from . import _reading
+from . import _answering, _drawing, _reading, _running, _store, _upkeep
 from ._output import BAD_INPUT, FAILED, complain, logging_to_stderr
 from ._settings import Settings, global_options_first
 
@@ -18,11 +18,28 @@ RUN, LOOK, KEEP = "Run", "Look", "Maintain"
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+cli.command(rich_help_panel=RUN)(_running.run)
+cli.command(rich_help_panel=RUN)(_answering.answer)
+cli.command(rich_help_panel=RUN)(_running.resume)
+cli.command(rich_help_panel=RUN)(_running.recover)
+cli.command(rich_help_panel=RUN)(_running.submit)
+cli.command(rich_help_panel=RUN)(_running.wait)
+cli.command(rich_help_panel=RUN)(_running.worker)
+cli.command(rich_help_panel=RUN)(_running.signal)
+cli.command(rich_help_panel=RUN)(_running.cancel)
+cli.command(rich_help_panel=RUN)(_running.fork)
 cli.command(rich_help_panel=LOOK)(_reading.runs)
 cli.command(rich_help_panel=LOOK)(_reading.show)
 cli.command(rich_help_panel=LOOK)(_reading.questions)
 cli.command(rich_help_panel=LOOK)(_reading.events)
 cli.command(rich_help_panel=LOOK)(_reading.checkpoints)
+cli.command(rich_help_panel=LOOK)(_drawing.draw)
+cli.command(rich_help_panel=KEEP)(_upkeep.check)
+cli.command(rich_help_panel=KEEP)(_upkeep.verify)
+cli.command(rich_help_panel=KEEP)(_upkeep.backup)
+cli.command(rich_help_panel=KEEP)(_upkeep.prune)
+cli.command(rich_help_panel=KEEP)(_upkeep.delete)
+cli.add_typer(_store.store, name="store", rich_help_panel=KEEP)
 
 
 def _print_version(wanted: bool) -> None:

@@ -67,7 +67,9 @@ def settings_of(ctx: typer.Context) -> Settings:
 
 
 @contextmanager
-def open_runtime(ctx: typer.Context, *, app: bool = False, create: bool = False) -> Iterator[Runtime]:
+def open_runtime(
+    ctx: typer.Context, *, app: bool = False, create: bool = False, grace: float = 5.0
+) -> Iterator[Runtime]:
     """The user's code is imported only with `app`, and a missing workspace is made only with `create`."""
     settings = settings_of(ctx)
     code = settings.app if app else App()
@@ -84,6 +86,7 @@ def open_runtime(ctx: typer.Context, *, app: bool = False, create: bool = False)
                 deps=code.deps,
                 types=code.types,
                 embeddings=code.embeddings,
+                grace=grace,
             )
         )
 

@@ -1,0 +1,88 @@
+"""Commands that look after a workspace."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perdure_checkpoint._errors import InvalidInput
+
+from .._upkeep import Problem
+from ._output import FAILED, AsJson, counted, note, one_line, print_json, say
+from ._reading import Thread
+from ._settings import open_runtime, settings_of
+from ._values import seconds_in
+
+
+def check(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """Before a deploy: report each unfinished run that the app could not continue."""
+    for graph in settings_of(ctx).app.required().graphs:
+        graph.check()
+    with open_runtime(ctx, app=True) as rt:
+        _report(rt.check(), "The app can continue every unfinished run.", as_json)
+
+
+def verify(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """Read everything that is stored, and report what is damaged."""
+    with open_runtime(ctx) as rt:
+        _report(rt.verify(), "Nothing is damaged.", as_json)
+
+
+def prune(
+    ctx: typer.Context,
+    older_than: Annotated[
+        str | None, typer.Option("--older-than", metavar="TIME", help="Only those older than this: 12h, 30d.")
+    ] = None,
+    keep_last: Annotated[
+        int | None, typer.Option("--keep-last", metavar="N", min=1, help="Keep each thread's last so many.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Drop old checkpoints. Every run can still be resumed."""
+    if older_than is None and keep_last is None:
+        raise InvalidInput("prune needs --older-than, --keep-last or both, to know what may go.")
+    if older_than is not None and older_than.strip().isdecimal() and int(older_than):
+        raise InvalidInput(f"--older-than needs a unit. Write {older_than}d for days, or {older_than}s for seconds.")
+    age = None if older_than is None else seconds_in(older_than, "--older-than")
+    with open_runtime(ctx) as rt:
+        count = rt.prune(older_than=age, keep_last=keep_last)
+    if as_json:
+        print_json({"pruned": count})
+    else:
+        say(f"Pruned {counted(count, 'checkpoint')}.")
+
+
+def delete(ctx: typer.Context, thread: Thread, as_json: AsJson = False) -> None:
+    """Delete a thread that has no unfinished run, with its child runs."""
+    with open_runtime(ctx) as rt:
+        count = rt.delete_thread(thread)
+    if as_json:
+        print_json({"deleted": count})
+    else:
+        say(f"Deleted {counted(count, 'run')}.")
+
+
+def backup(
+    ctx: typer.Context,
+    destination: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    as_json: AsJson = False,
+) -> None:
+    """Copy the workspace, even while it is in use. The copy opens as a workspace."""
+    with open_runtime(ctx) as rt:
+        path = rt.backup(destination)
+    if as_json:
+        print_json({"path": path})
+    else:
+        say(f"Backed up to {path}.")
+
+
+def _report(problems: Sequence[Problem], all_clear: str, as_json: bool) -> None:
+    if as_json:
+        print_json(problems)
+    else:
+        for line in [problem.message for problem in problems] or [all_clear]:
+            say(one_line(line))
+    if problems:
+        note(f"Found {counted(len(problems), 'problem')}.")
+        raise typer.Exit(FAILED)
