@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from perdure_checkpoint._backend import RunRow
 from perdure_checkpoint._codec import Json
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._patch import diff_fields
 
+from ._errors import IncompatibleGraph
 from ._limits import Limits
 from ._loading import Loaded, merged_values
 from ._plan import Plan
@@ -37,6 +39,41 @@ def input_record(plan: Plan, loaded: Loaded, given: Any, limits: Limits, thread:
     if dropped := sorted(stored.keys() - values.keys()):
         record["drop"] = dropped
     return record | {"patch": schema.change(codec, values, schema.as_input(given), "The input").patch}
+
+
+def queued_record(plan: Plan, loaded: Loaded, row: RunRow, request: Json) -> Json:
+    """The record that opens a queued run, which other code may have submitted.
+
+    A request for a new thread has the record as it was made then. That is a whole state, so migrations apply to it.
+    """
+    codec, changed = loaded.progress.codec, row.signature != plan.shape.signature
+    if "opening" in request and not loaded.position.seq:
+        progress = Progress(codec)
+        progress.apply(opening := request["opening"])
+        upgrade, values = Upgrade(progress, plan, f"Run {row.id}"), merged_values(progress, None)
+        if not changed:
+            upgrade.require_known(values)
+            return opening
+        return opening | {"shape": plan.shape.to_json(), "patch": diff_fields(codec, {}, upgrade.convert(values, {}))}
+
+    def refusal(why: str) -> IncompatibleGraph:
+        return IncompatibleGraph(
+            f"Run {row.id} was queued by other code for graph {plan.name!r}. {why} Run it with that code, or cancel it "
+            "and submit it again."
+        )
+
+    given, version = codec.decode_plainly(request["input"]), int(row.signature.partition("-")[0])
+    if version > plan.shape.version:
+        raise refusal(f"That was version {version}, and this is version {plan.shape.version}.")
+    migrates = any(migration.fn for old, migration in plan.migrations.items() if old >= version)
+    if migrates and given and plan.read_input(given) is given:
+        raise refusal("Its input is only part of a state, so the migration cannot convert it.")
+    try:
+        return input_record(plan, loaded, given, Limits(**request["limits"]), row.thread)
+    except InvalidInput as error:
+        if changed:
+            raise refusal(str(error)) from error
+        raise
 
 
 def edit(plan: Plan, progress: Progress, update: Any) -> None:
