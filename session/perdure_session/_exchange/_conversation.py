@@ -9,8 +9,8 @@ from itertools import accumulate
 from typing import TypeVar
 
 from .._atomic import StrPath
-from .._history import Session, SessionMessage, SessionToolCall
-from .._ledger import History
+from .._facade import History
+from .._history._records import Session, SessionMessage, SessionToolCall
 from .._message import Message, ToolRequest
 from ._source import is_partial
 

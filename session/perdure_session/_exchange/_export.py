@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from .._atomic import StrPath, write_new
-from .._history import Session
+from .._facade import History
+from .._history._records import Session
 from .._history._values import require_choice
-from .._ledger import History
 from .._message import Message
 from .._rows import format_time
 from ._conversation import read_session

@@ -12,11 +12,11 @@ from perdure_checkpoint._errors import InvalidInput, NotFound, StorageError
 
 from .._atomic import StrPath, explained
 from .._errors import DamagedFile
+from .._facade import History
 from .._files import _index
 from .._history._sessions import SESSIONS
 from .._history._values import stamp
 from .._jsonl import Damage, files_in, read_lines
-from .._ledger import History
 from .._transcripts import _format
 from ._conversation import opened
 from ._source import Loaded, Source, digest

@@ -12,7 +12,7 @@ from .._atomic import file_name, is_file_name, locked, write_whole
 from .._errors import DamagedFile
 from .._files._index import FOLDER, INDEX, editing_index, read_entry, read_index
 from .._files._messages import encode_messages, read_with_torn
-from .._history import Session
+from .._history._records import Session
 from .._message import Message
 from .._rows import format_time
 from ._source import Loaded, Source, digest, is_partial

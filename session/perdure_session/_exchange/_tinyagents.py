@@ -9,7 +9,7 @@ from pathlib import Path
 from perdure_checkpoint._errors import StorageError
 
 from .._atomic import is_file_name, write_new
-from .._history import Session
+from .._history._records import Session
 from .._jsonl import files_in, read_lines
 from .._message import Message
 from .._rows import Malformed, validated

@@ -10,15 +10,15 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import apsw
 
-from .._history._costs import Costs
-from .._history._imports import Imports
-from .._history._messages import Messages
-from .._history._retention import Retention
-from .._history._search import Search
-from .._history._store import Workspace
-from ._events import Events
-from ._recovery import Recovery
-from ._runs import Runs
+from ._history._costs import Costs
+from ._history._imports import Imports
+from ._history._messages import Messages
+from ._history._retention import Retention
+from ._history._search import Search
+from ._history._store import Workspace
+from ._ledger._events import Events
+from ._ledger._recovery import Recovery
+from ._ledger._runs import Runs
 
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
