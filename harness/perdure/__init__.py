@@ -34,6 +34,23 @@ from perdure_graph._routing import END, START, Command, Send
 from perdure_graph._run import Run
 from perdure_graph._steps import current_step
 
+from ._agents._agent import Agent
+from ._agents._messages import Image, Message, TokenUsage, ToolCall
+from ._agents._middleware import Middleware
+from ._agents._model import (
+    ContextOverflow,
+    Delta,
+    InvalidOutput,
+    Model,
+    ModelError,
+    ModelRefused,
+    ModelReply,
+    ModelRequest,
+    ReplyTruncated,
+)
+from ._agents._state import AgentState
+from ._agents._streaming import incomplete_reply
+from ._agents._tools import OutcomeUnknown, Tool, Toolset, tool
 from ._blocking import Runtime
 from ._runtime import AsyncRuntime
 from ._time_travel import Checkpoint
@@ -42,6 +59,8 @@ from ._upkeep import Problem
 __all__ = [
     "END",
     "START",
+    "Agent",
+    "AgentState",
     "AlreadyAnswered",
     "Approve",
     "AsyncRuntime",
@@ -49,28 +68,41 @@ __all__ = [
     "Command",
     "ConflictingUpdate",
     "Context",
+    "ContextOverflow",
     "CorruptJournal",
     "CustomEvent",
+    "Delta",
     "Deny",
     "Event",
     "Graph",
     "GraphError",
+    "Image",
     "IncompatibleGraph",
     "Interrupted",
     "InvalidInput",
+    "InvalidOutput",
     "LimitExceeded",
     "Limits",
+    "Message",
+    "Middleware",
     "MissingExtra",
+    "Model",
+    "ModelError",
+    "ModelRefused",
+    "ModelReply",
+    "ModelRequest",
     "NewerFormat",
     "NotFound",
     "NotStorable",
     "Outcome",
+    "OutcomeUnknown",
     "PerdureError",
     "Problem",
     "Question",
     "QuestionEvent",
     "ReadOnlyState",
     "ReplayMismatch",
+    "ReplyTruncated",
     "Retry",
     "Run",
     "RunEvent",
@@ -83,9 +115,15 @@ __all__ = [
     "SyncContext",
     "TaskEvent",
     "ThreadBusy",
+    "TokenUsage",
+    "Tool",
+    "ToolCall",
+    "Toolset",
     "Usage",
     "add",
     "append",
     "current_step",
+    "incomplete_reply",
     "merge",
+    "tool",
 ]

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from perdure_checkpoint._errors import InvalidInput
 
-StopReason: TypeAlias = Literal["end", "tool_calls", "truncated", "refusal"]
+StopReason: TypeAlias = Literal["end", "tool_calls", "truncated", "refusal", "incomplete"]
 
 
 class _Value(BaseModel):
@@ -64,8 +64,9 @@ class RawBlocks(_Value):
 class Message(_Value):
     """One message of a conversation.
 
-    A user's message may have `images`. An assistant's asks for tools in `tool_calls`, and says which `model` wrote it,
-    its `usage` and its `stop_reason`. A message with the role `tool` answers the call named by `tool_call_id`.
+    A user's message may have `images`. An assistant's asks for tools in `tool_calls`, and says which `agent` and
+    `model` wrote it, its `usage` and its `stop_reason`. A message with the role `tool` answers the call named by
+    `tool_call_id`, and has `tool_args` if whoever approved the call edited its arguments.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -73,6 +74,7 @@ class Message(_Value):
     images: tuple[Image, ...] = ()
 
     tool_calls: tuple[ToolCall, ...] = ()
+    agent: str | None = None
     model: str | None = None
     usage: TokenUsage | None = None
     stop_reason: StopReason | None = None
@@ -80,5 +82,15 @@ class Message(_Value):
 
     tool_call_id: str | None = None
     tool_name: str | None = None
+    tool_args: str | None = None
     tool_is_error: bool = False
     duration_ms: int | None = None
+
+
+def storable(text: str) -> str:
+    """Text that UTF-8 can carry, which it cannot a lone surrogate."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def result_of(call: ToolCall, content: str, **fields: Any) -> Message:
+    return Message(role="tool", content=storable(content), tool_call_id=call.id, tool_name=call.name, **fields)

@@ -26,6 +26,10 @@ class ReplyTruncated(ModelError):
     """The reply ran out of output tokens. An agent raises this for a reply whose stop reason is `truncated`."""
 
 
+class InvalidOutput(ModelError):
+    """The model's answer still did not fit the agent's `output` after the last repair."""
+
+
 @dataclass(frozen=True)
 class Delta:
     """A piece of a reply as it arrives. `restart` says that the pieces so far are void, as when a call is retried."""
@@ -41,7 +45,8 @@ class ModelRequest:
     `messages` starts with a user's message and ends with a user's or a tool's. Each tool call is followed at once by
     its result, in the order of the calls, and no two calls have one id. A user's message may follow another, or a
     result. `output_schema` is the JSON Schema, an object's, that the text of a final answer must fit. A model that can
-    stream passes each piece to `on_delta`, on the event loop.
+    stream passes each piece to `on_delta`, on the event loop. `turn` is how many replies this agent has given on the
+    thread, trimmed ones included. It is None for a request that is no turn, such as one for a summary.
     """
 
     instructions: str
@@ -49,6 +54,7 @@ class ModelRequest:
     tools: Sequence[ToolSpec] = ()
     output_schema: dict[str, Any] | None = None
     on_delta: Callable[[Delta], None] | None = None
+    turn: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,308 @@
+"""`Agent`: a graph that calls a model, and the tools that it asks for, until it answers."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Literal, TypeAlias, get_args
+
+from perdure_checkpoint._errors import InvalidInput, did_you_mean
+from perdure_checkpoint._tools import frozen_prefix_change
+from perdure_graph._builder import Graph, NodeFunction, Update
+from perdure_graph._context import Context
+from perdure_graph._errors import GraphError
+from perdure_graph._fields import fields_of
+from perdure_graph._limits import Limits
+from perdure_graph._retry import Retry
+from perdure_graph._routing import END, START, Command
+from perdure_graph._run import Run
+
+from ._calls import Delegate, Handoff, Job, answer
+from ._messages import Message, ToolCall
+from ._middleware import Middleware, around
+from ._model import Model
+from ._output import OutputType
+from ._state import AgentState, Output, read_input
+from ._toolbox import Toolbox
+from ._tools import Approval, OutcomeUnknown, Tool, Toolset
+from ._turn import Turn
+from ._window import missing_results
+
+log = logging.getLogger("perdure")
+
+OnNewInstructions: TypeAlias = Literal["keep", "replace", "refuse"]
+
+# Trying the node again does not repeat the tool. It finds the step in doubt, and so asks what became of it.
+_ASK_WHAT_HAPPENED = Retry(attempts=100, delay=0, on=OutcomeUnknown)
+
+
+class Agent(Graph[AgentState[Output]]):
+    """A model with instructions and tools. Its input is text or messages, and `Run.output` is its answer.
+
+    - `tools` are functions, `@tool`s, other agents and toolsets. `handoffs` may take the conversation over.
+    - `output` is the type of the answer. One that does not fit is sent back, up to `output_repairs` times.
+    - Past `context_tokens`, the oldest messages are left out, or summarized if `compact` is True or a model.
+    - `inbox` names a signal whose values join the conversation at the next turn.
+    - A thread keeps its first instructions, unless `on_new_instructions` says otherwise. With
+      `retain_recorded_tools` it also goes on listing the tools that the agent no longer has.
+    """
+
+    _kind = "agent"
+
+    def __init__(
+        self,
+        name: str,
+        model: Model | str,
+        instructions: str = "",
+        tools: "Iterable[Callable[..., Any] | Agent[Any] | Toolset]" = (),
+        *,
+        description: str = "",
+        output: type[Output] | None = None,
+        output_repairs: int = 2,
+        handoffs: "Iterable[Agent[Any]]" = (),
+        middleware: Iterable[Middleware] = (),
+        inbox: str | None = None,
+        context_tokens: int | None = None,
+        compact: bool | Model | str = False,
+        max_result_chars: int | None = 50_000,
+        retain_recorded_tools: bool = False,
+        on_new_instructions: OnNewInstructions = "keep",
+    ) -> None:
+        self._output_type = OutputType(output or str)
+        state: Any = AgentState.__class_getitem__(self._output_type.annotation)
+        super().__init__(name, state, input=self._read_input, output="output")
+        self.instructions, self.description = instructions, description
+        self.output_repairs, self.inbox = output_repairs, inbox
+        self.context_tokens, self.max_result_chars = context_tokens, max_result_chars
+        self.retain_recorded_tools, self.on_new_instructions = retain_recorded_tools, on_new_instructions
+        self._model = _resolved(model)
+        self._summarizer = self._model if compact is True else _resolved(compact) if compact else None
+        self._middleware = list(middleware)
+        if not isinstance(tools, Iterable) or isinstance(tools, str):
+            raise GraphError(f"The tools of agent {name!r} are a list, as in tools=[lookup], not {tools!r:.60}.")
+        self._toolbox = Toolbox(name, (Delegate(tool) if isinstance(tool, Agent) else tool for tool in tools))
+        self._check_options()
+        for other in handoffs:
+            self.add_handoff(other)
+
+        before_model = "inbox" if inbox else "model"
+        self.add_node("begin", self._begin)
+        if inbox:
+            self.add_node("inbox", self._read_inbox)
+            self.add_edge("inbox", "model")
+        self.add_node("model", self._take_turn, to=["tool", "model", END])
+        self.add_node("tool", self._call_tool, retry=_ASK_WHAT_HAPPENED)
+        self.add_edge(START, "begin")
+        self.add_edge("begin", before_model)
+        self.add_edge("tool", before_model)
+
+    def add_handoff(self, agent: "Agent[Any]") -> None:
+        """Let this agent give the conversation to another. For two that hand over to each other, one needs this."""
+        if not isinstance(agent, Agent):
+            raise GraphError(f"Agent {self.name!r} can hand over to an Agent, not to {agent!r:.60}.")
+        self._toolbox.add(Handoff(agent))
+
+    def as_tool(
+        self, *, name: str | None = None, description: str | None = None, approval: Approval = False
+    ) -> Tool[..., Any]:
+        """This agent as a tool, for when `tools=[agent]` is not enough. Its one argument is `task`."""
+        return Delegate(self, name, description, approval=approval)
+
+    def as_node(
+        self,
+        *,
+        prompt: Callable[[Any], Any] | None = None,
+        output: str | Callable[[Run[AgentState[Output]]], Update] | None = None,
+        messages: str | None = None,
+        input: Callable[[Any], Any] | None = None,
+    ) -> NodeFunction:
+        """A node that runs this agent as a child on `prompt(state)`, and puts its answer in the field `output`.
+
+        With `messages`, it continues the conversation in that field, and adds the prompt and its own messages to it.
+        """
+        prompt = prompt or input
+        if messages is None:
+            if prompt is None:
+                raise GraphError(f"Say what {self.name!r} is to answer: as_node(prompt=...) or as_node(messages=...).")
+            return super().as_node(input=prompt, output=output)
+
+        async def node(state: Any, ctx: Context) -> Update:
+            earlier = _conversation_in(state, messages)
+            asked = read_input(prompt(state))["incoming"] if prompt else []
+            run = await ctx.run(self, [*earlier, *asked])
+            added = [*asked, *run.state.messages[run.state.run_from :]]
+            update: dict[str, Any] = {messages: added if _appends(ctx, messages) else [*earlier, *added]}
+            if isinstance(output, str):
+                return update | {output: run.output}
+            return _with_update(output(run), update) if output else update
+
+        return node
+
+    def _as_node_of(self, parent: Graph[Any]) -> NodeFunction:
+        if "messages" not in fields_of(parent.State):
+            raise GraphError(
+                f"The state of {parent.name!r} has no `messages` for agent {self.name!r} to continue. "
+                "Use agent.as_node(prompt=..., output=...)."
+            )
+        return self.as_node(messages="messages")
+
+    # The nodes.
+
+    async def _begin(self, state: AgentState[Any], ctx: Context) -> Update:
+        added = [*missing_results(state.messages), *state.incoming]
+        update = {"messages": added, "incoming": [], "run_from": len(state.messages) + len(added)}
+        agent = self._team().get(state.agent or "")
+        if agent is not None:
+            return update | agent._new_instructions(state, ctx)
+        if state.agent is not None:
+            log.warning("Thread %r was with agent %r, which is gone. %r takes it.", ctx.thread, state.agent, self.name)
+        return update | self._taking_over() | {"instructions": self.instructions or state.incoming_instructions}
+
+    async def _read_inbox(self, state: AgentState[Any], ctx: Context) -> Update:
+        assert self.inbox
+        messages: list[Message] = []
+        while True:
+            try:
+                messages += read_input(await ctx.wait_for(self.inbox, timeout=0))["incoming"]
+            except TimeoutError:
+                return {"messages": messages}
+            except InvalidInput as error:  # it is recorded, so failing on it would stop the run for good
+                log.warning("Run %s ignores a signal %r that is no message. %s", ctx.run_id, self.inbox, error)
+
+    async def _take_turn(self, state: AgentState[Any], ctx: Context) -> Update:
+        return await Turn(self, state, ctx).take()
+
+    async def _call_tool(self, job: Job, ctx: Context) -> Update:
+        agent = self._member(job.agent)
+        tool = None if job.refusal else await agent._toolbox.find(job.call.name)
+        layers = [middleware.tool for middleware in self._middleware_for(agent)]
+        call: Callable[[ToolCall], Any] = around(partial(answer, job, tool, ctx=ctx), layers, ctx)
+        result: Message = await call(job.call)
+        # Whatever a middleware made of it, it answers this call.
+        link = {"role": "tool", "tool_call_id": job.call.id, "tool_name": job.call.name}
+        return {"messages": [result.model_copy(update=link)]}
+
+    # What the nodes ask of an agent.
+
+    def _taking_over(self) -> dict[str, Any]:
+        return {"agent": self.name, "instructions": self.instructions, "tools": None}
+
+    def _new_instructions(self, state: AgentState[Any], ctx: Context) -> dict[str, Any]:
+        stored, wanted = (
+            [Message(role="user", content=text or "")] for text in (state.instructions, self.instructions)
+        )
+        committed_turns = int(any(message.agent for message in reversed(state.messages)))
+        if self.on_new_instructions == "replace" or not frozen_prefix_change(stored, wanted, committed_turns):
+            return {"instructions": self.instructions}
+        what = f"Thread {ctx.thread!r} began with other instructions than agent {self.name!r} now has"
+        remedy = 'Start a new thread, or change them with Agent(on_new_instructions="replace").'
+        if self.on_new_instructions == "refuse":
+            raise InvalidInput(f"{what}. {remedy}")
+        log.warning("%s, and keeps its own. %s", what, remedy)
+        return {}
+
+    def _team(self) -> "dict[str, Agent[Any]]":
+        """This agent, and all that a conversation can reach from it by handoffs."""
+        team: dict[str, Agent[Any]] = {self.name: self}
+        members: list[Agent[Any]] = [self]
+        for member in members:
+            for other in member._agents_behind(Handoff):
+                if other.name not in team:
+                    members.append(other)
+                if team.setdefault(other.name, other) is not other:
+                    raise GraphError(
+                        f"Agent {self.name!r} can hand over to two agents named {other.name!r}. Rename one."
+                    )
+        return team
+
+    def _member(self, name: str | None) -> "Agent[Any]":
+        if name is None or name == self.name:
+            return self
+        if name not in (team := self._team()):
+            raise GraphError(f"The conversation is with agent {name!r}. Restore the handoff to it, and resume the run.")
+        return team[name]
+
+    def _agents_behind(self, kind: type[Handoff] | type[Delegate]) -> "Iterator[Agent[Any]]":
+        return (tool.agent for tool in self._toolbox.fixed.values() if isinstance(tool, kind))
+
+    def _middleware_for(self, speaker: "Agent[Any]") -> list[Middleware]:
+        """A handoff does not take a conversation out from under this agent's middleware."""
+        return self._middleware + [layer for layer in speaker._middleware if layer not in self._middleware]
+
+    def _require_price(self, model: Model, limits: Limits) -> None:
+        if limits.cost_usd is not None and not (hasattr(model, "has_price") and model.has_price()):
+            raise InvalidInput(
+                f"The price of agent {self.name!r}'s model is unknown, so Limits(cost_usd=...) could not be kept. "
+                "Give the model a price, or limit its tokens."
+            )
+
+    # What the Runtime asks of a graph.
+
+    def _read_input(self, given: Any) -> dict[str, Any]:
+        update = read_input(given)
+        for name in update["exact_tools"] or ():
+            if not any(member._toolbox.may_have(name) for member in self._team().values()):
+                raise self._toolbox.lacks(name, self._toolbox.fixed)
+        self._preflight(Limits())
+        return update
+
+    def _preflight(self, limits: Limits) -> None:
+        for member in self._team().values():
+            member._toolbox.check()
+            for model in filter(None, (member._model, member._summarizer)):
+                if hasattr(model, "check"):
+                    model.check()
+                member._require_price(model, limits)
+
+    def _children(self) -> "Iterator[Graph[Any]]":
+        return (child for member in self._team().values() for child in member._agents_behind(Delegate))
+
+    def _check_options(self) -> None:
+        def refuse(what: str) -> GraphError:
+            return GraphError(f"In agent {self.name!r}, {what}")
+
+        if not isinstance(self.instructions, str):
+            raise refuse(f"instructions must be text, not {self.instructions!r:.60}.")
+        sizes = {"context_tokens": self.context_tokens, "max_result_chars": self.max_result_chars}
+        for option, size in sizes.items():
+            if size is not None and not (isinstance(size, int) and size > 0):
+                raise refuse(f"{option} must be a whole number from 1 up, or None, not {size!r}.")
+        if not isinstance(self.output_repairs, int) or self.output_repairs < 0:
+            raise refuse(f"output_repairs must be a whole number from 0 up, not {self.output_repairs!r}.")
+        if self._summarizer and self.context_tokens is None:
+            raise refuse("compact= needs context_tokens=, which says when to summarize.")
+        if self.on_new_instructions not in (choices := get_args(OnNewInstructions)):
+            hint = did_you_mean(self.on_new_instructions, choices)
+            raise refuse(f"on_new_instructions cannot be {self.on_new_instructions!r}. {hint}")
+        if not isinstance(self.inbox, str | None):
+            raise refuse(f'inbox is the name of a signal, as in inbox="message", not {self.inbox!r}.')
+        for layer in self._middleware:
+            if not isinstance(layer, Middleware):
+                raise refuse(f"middleware are instances of subclasses of Middleware, not {layer!r:.60}.")
+
+
+def _resolved(model: Model | str) -> Model:
+    if isinstance(model, str):
+        from .._models import resolve
+
+        return resolve(model)
+    if not isinstance(model, Model):
+        raise GraphError(f'A model is a string such as "openai:gpt-5", or has a `complete` method, not {model!r:.60}.')
+    return model
+
+
+def _conversation_in(state: Any, field: str) -> list[Any]:
+    conversation = state.get(field, []) if isinstance(state, Mapping) else getattr(state, field, None)
+    if not isinstance(conversation, list):
+        raise GraphError(f"as_node(messages={field!r}) needs a field `{field}: Annotated[list[Message], append]`.")
+    return conversation
+
+
+def _appends(ctx: Context, field: str) -> bool:
+    fields = ctx._attempt.execution.plan.schema.fields
+    return field in fields and fields[field].kind != "replace"
+
+
+def _with_update(result: Update, update: dict[str, Any]) -> Update:
+    if isinstance(result, Command):
+        return Command(update | dict(result.update or {}), result.goto)
+    return update | dict(result or {})

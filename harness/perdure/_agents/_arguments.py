@@ -1,0 +1,115 @@
+"""A tool's parameters: the JSON Schema that a model is shown, and the check of what it sends."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Protocol
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from perdure_checkpoint._errors import InvalidInput
+from perdure_checkpoint._types import hints_of
+from perdure_graph._context import Context, SyncContext
+from perdure_graph._errors import GraphError, explain
+from perdure_graph._fields import for_pydantic
+from perdure_graph._plan import unwrapped
+
+
+class Parameters(Protocol):
+    description: str
+    schema: dict[str, Any]
+    returns: Any
+
+    def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
+        """The values to call with, or `InvalidInput`."""
+
+    def call(self, values: Mapping[str, Any], ctx: Context | SyncContext) -> Any: ...
+
+
+class Untitled(GenerateJsonSchema):
+    """Leaves out titles, which repeat the names and cost tokens on every turn."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class FromSignature:
+    """The parameters of a Python function, described by its docstring."""
+
+    def __init__(self, fn: Callable[..., Any], name: str) -> None:
+        import docstring_parser
+
+        self._fn, target = fn, unwrapped(fn)
+        self._signature = inspect.signature(fn)
+        hints, doc = hints_of(target), docstring_parser.parse(inspect.getdoc(target) or "")
+        self.description = "\n\n".join(filter(None, [doc.short_description, doc.long_description]))
+        self.returns = hints.get("return", Any)
+        self._ctx: str | None = None
+        described = {param.arg_name: param.description for param in doc.params}
+        fields: dict[str, Any] = {}
+        for key, param in self._signature.parameters.items():
+            if param.kind in (param.VAR_POSITIONAL, param.VAR_KEYWORD) or key in getattr(fn, "keywords", ()):
+                continue  # what a partial has fixed is not the model's to choose
+            if key not in hints and param.annotation is not param.empty:
+                raise GraphError(f"The type of {key!r} in tool {name!r} cannot be resolved. Define it at module level.")
+            hint = hints.get(key, Any)
+            if hint in (Context, SyncContext) or (key == "ctx" and hint is Any):
+                self._ctx = key
+                continue
+            about: dict[str, Any] = {"description": described[key]} if described.get(key) else {}
+            # Under an alias, since a parameter may have a name that pydantic reserves, such as `schema`.
+            annotation = Annotated[for_pydantic(hint), pydantic.Field(alias=key, **about)]  # type: ignore[valid-type]
+            fields[f"field_{key}"] = (annotation, ... if param.default is param.empty else param.default)
+        try:
+            self._model = pydantic.create_model(name, __config__={"extra": "forbid"}, **fields)
+            self.schema = self._model.model_json_schema(schema_generator=Untitled)
+        except pydantic.PydanticUserError as error:
+            raise GraphError(
+                f"Tool {name!r} has a parameter that JSON cannot carry. Use plain data or a pydantic model, and reach "
+                f"live objects through `ctx.deps`. {error.message.splitlines()[0]}"
+            ) from error
+        self.schema.pop("title", None)
+
+    def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
+        try:
+            if from_json:  # a strict type takes its JSON form only as JSON
+                checked = self._model.model_validate_json(json.dumps(arguments))
+            else:
+                checked = self._model.model_validate(dict(arguments))
+        except pydantic.ValidationError as error:
+            raise InvalidInput(explain(error)) from error
+        return {key.removeprefix("field_"): value for key, value in checked}
+
+    def call(self, values: Mapping[str, Any], ctx: Context | SyncContext) -> Any:
+        named = {**values, self._ctx: ctx} if self._ctx else dict(values)
+        leading = [named.pop(key) for key, p in self._signature.parameters.items() if p.kind is p.POSITIONAL_ONLY]
+        return self._fn(*leading, **named)
+
+
+class FromSchema:
+    """Parameters that a JSON Schema describes. The function takes them as one dict."""
+
+    returns = Any
+
+    def __init__(self, fn: Callable[[dict[str, Any]], Any], description: str, schema: Mapping[str, Any]) -> None:
+        self._fn, self.description, self.schema = fn, description, dict(schema)
+
+    def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
+        import jsonschema
+        import referencing
+
+        # An empty registry, so that a reference in someone else's schema is never fetched.
+        cls = jsonschema.validators.validator_for(self.schema, jsonschema.Draft202012Validator)
+        errors = cls(self.schema, registry=referencing.Registry()).iter_errors(arguments)
+        try:
+            error = jsonschema.exceptions.best_match(errors)
+        except referencing.exceptions.Unresolvable as unresolvable:
+            raise InvalidInput(f"the tool's schema refers to {unresolvable.ref}, which is not in it") from None
+        if error:
+            where = ".".join(map(str, error.absolute_path))
+            raise InvalidInput(f"{where}{': ' if where else ''}{error.message:.300}")
+        return dict(arguments)
+
+    def call(self, values: Mapping[str, Any], ctx: Context | SyncContext) -> Any:
+        return self._fn(dict(values))

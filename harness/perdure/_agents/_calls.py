@@ -1,0 +1,154 @@
+"""One tool call of a model, from its arguments to the message that answers it."""
+
+import json
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from pydantic_core import from_json
+
+from perdure_checkpoint._errors import InvalidInput, NotFound
+from perdure_graph._context import Context
+from perdure_graph._errors import RunFailed, StepFailed
+from perdure_graph._questions import Deny
+
+from ._messages import Message, ToolCall, result_of
+from ._model import InvalidOutput, ModelRefused, ReplyTruncated
+from ._tools import OutcomeUnknown, Tool, plain
+
+if TYPE_CHECKING:
+    from ._agent import Agent
+
+# What a child agent's own model did is news for its caller. Any other failure, such as an outage, fails the caller
+# too: `resume` then continues the child, where a model that was told of it would start the work again.
+_CHILD_ERRORS = tuple(f"{error.__name__}:" for error in (InvalidOutput, ModelRefused, ReplyTruncated))
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call with what was true when the model made it, since the code may have changed by the time that it runs."""
+
+    call: ToolCall
+    agent: str
+    approval: Literal["never", "always", "sometimes"] = "never"
+    refusal: str | None = None
+
+
+class Delegate(Tool[..., Any]):
+    """An agent as a tool. Each call is a child run on a thread of its own."""
+
+    def __init__(self, agent: "Agent[Any]", name: str | None = None, description: str | None = None, **options: Any):
+        def delegate(task: str) -> NoReturn:
+            """
+            Args:
+                task: What to do, with all that is needed to do it. The agent sees nothing else of this conversation.
+            """
+            raise TypeError("An agent cannot be called. Run it: rt.run(agent, task).")
+
+        description = description or agent.description or f"Give a task to the agent {agent.name}."
+        super().__init__(delegate, name=name or _tool_name(agent.name), description=description, **options)
+        self.agent = agent
+
+    async def _perform(
+        self, ctx: Context, shown: Mapping[str, Any], values: Mapping[str, Any], keep: Callable[[Any], Any]
+    ) -> Any:
+        return keep((await ctx.run(self.agent, values["task"])).output)
+
+
+class Handoff(Tool[..., Any]):
+    """Gives the conversation to another agent. The turn that calls it makes the change; this only says so."""
+
+    def __init__(self, agent: "Agent[Any]") -> None:
+        async def transfer() -> str:
+            return f"{agent.name} has the conversation now."
+
+        description = f"Hand the conversation over to the agent {agent.name}. {agent.description}".strip()
+        super().__init__(
+            transfer, name=_tool_name(f"transfer_to_{agent.name}"), description=description, idempotent=True
+        )
+        self.agent = agent
+
+    def _checked(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
+        return {}
+
+
+def job_for(call: ToolCall, agent: str, tool: Tool[..., Any]) -> Job:
+    return Job(call, agent, "sometimes" if callable(tool.approval) else "always" if tool.approval else "never")
+
+
+async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Context) -> Message:
+    """The result of a call. Whatever the model could act on is in it; an unknown outcome never is."""
+    if job.refusal:
+        return result_of(call, job.refusal, tool_is_error=True)
+    tool = tool or _stand_in(job)
+    edited = None
+    try:
+        arguments = _parsed(call)
+        values = tool._checked(arguments, from_json=True)
+    except InvalidInput as error:
+        return result_of(call, str(error), tool_is_error=True)
+    if await tool._needs_approval(ctx, values) or job.approval == "always":
+        decision = await ctx.approve(tool.name, arguments, schema=tool.spec.parameters)
+        if isinstance(decision, Deny):
+            reason = f" The reason given: {decision.reason}" if decision.reason else ""
+            return result_of(call, f"The call was denied, and the tool did not run.{reason}", tool_is_error=True)
+        if (approved := plain(decision.arguments)) != arguments:
+            arguments, edited = approved, json.dumps(approved, ensure_ascii=False)
+    began = time.monotonic()
+    try:
+        values = tool._checked(arguments, from_json=True) if edited else values
+        content, failed = _text(await tool._perform(ctx, arguments, values, plain)), False
+    except Exception as error:
+        if not _is_for_the_model(error, tool):
+            raise
+        content, failed = _described(error), True
+    duration = round((time.monotonic() - began) * 1000)
+    return result_of(call, content, tool_args=edited, tool_is_error=failed, duration_ms=duration)
+
+
+def _stand_in(job: Job) -> Tool[..., Any]:
+    """Takes the place of a tool that was removed after the call was made.
+
+    It goes through the same records, so a result is replayed and a call that was cut short is still asked about.
+    """
+
+    async def gone(arguments: dict[str, Any]) -> NoReturn:
+        raise NotFound(f"The tool {job.call.name!r} is no longer available, and did not run.")
+
+    approval = (lambda: False) if job.approval == "sometimes" else False
+    return Tool.from_schema(gone, name=job.call.name, parameters={"type": "object"}, approval=approval)
+
+
+def _parsed(call: ToolCall) -> dict[str, Any]:
+    try:
+        arguments = from_json(call.arguments.strip() or "{}", allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidInput(f"The arguments are not valid JSON: {error}.") from error
+    if not isinstance(arguments, dict):
+        raise InvalidInput(f"The arguments must be a JSON object, not {call.arguments:.60}.")
+    return arguments
+
+
+def _is_for_the_model(error: Exception, tool: Tool[..., Any]) -> bool:
+    if isinstance(error, OutcomeUnknown):
+        return tool.idempotent
+    if isinstance(tool, Delegate):
+        if isinstance(error, RunFailed):
+            return error.run.status == "cancelled" or (error.run.error or "").startswith(_CHILD_ERRORS)
+        return isinstance(error, InvalidInput)
+    return True
+
+
+def _described(error: Exception) -> str:
+    return str(error) if isinstance(error, StepFailed) else f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _text(result: Any) -> str:
+    result = plain(result)  # a person's `Outcome.done` has the tool's return type
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+
+
+def _tool_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]

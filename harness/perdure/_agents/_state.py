@@ -1,0 +1,127 @@
+"""What an agent's thread holds, and how a run's input gets there."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Generic
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from typing_extensions import TypeVar
+
+from perdure_checkpoint._errors import InvalidInput, did_you_mean
+from perdure_checkpoint._tools import prefix_length
+from perdure_graph._errors import explain
+from perdure_graph._reducers import append
+
+from ._messages import Image, Message
+
+Output = TypeVar("Output", default=str)
+
+_ROLES = {"user": "user", "assistant": "assistant", "tool": "tool", "system": "user", "developer": "user"}
+_INPUT_KEYS = ("messages", "exact_tools")
+
+
+class AgentState(BaseModel, Generic[Output]):
+    """An agent's thread. `messages` only grows: trimming and compaction change what is sent, not what is kept."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    messages: Annotated[list[Message], append] = []
+    output: Output | None = None
+
+    agent: str | None = None  # who has the conversation, which a handoff changes
+    instructions: str | None = None  # the frozen prefix
+    tools: list[dict[str, Any]] | None = None  # those that the last ordinary turn sent
+
+    sent_from: int = 0  # earlier messages are no longer sent
+    summary: str = ""  # what stands for them
+
+    # The input waits here until calls that the last run left open have been given results.
+    incoming: list[Message] = []
+    incoming_instructions: str = ""
+    exact_tools: list[str] | None = None
+    run_from: int = 0  # where the messages that followed this run's input start
+    repairs: int = 0
+
+
+def read_input(given: Any) -> dict[str, Any]:
+    """The update for text, a message, a list of messages, or a dict of `messages` and `exact_tools`."""
+    exact = None
+    if isinstance(given, Mapping) and "role" not in given:
+        for key in given:
+            if key not in _INPUT_KEYS:
+                hint = did_you_mean(key, _INPUT_KEYS)
+                raise InvalidInput(f"An agent's input is text, messages or a dict, which has no {key!r}. {hint}")
+        given, exact = given.get("messages"), given.get("exact_tools")
+    if exact is not None and not isinstance(exact, list | tuple):
+        raise InvalidInput(f"exact_tools is a list of the names of tools, not {exact!r:.60}.")
+    items = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    spoken = [_Foreign(item, number) for number, item in enumerate(items, 1)]
+    prefix = prefix_length(spoken, None)
+    messages = [item.as_message() for item in spoken[prefix:]]
+    if not any(message.content.strip() or message.images or message.tool_calls for message in messages):
+        raise InvalidInput("An agent needs something to answer, and the input is empty. Pass text or messages.")
+    return {
+        "incoming": messages,
+        "incoming_instructions": "\n\n".join(item.content for item in spoken[:prefix]),
+        "exact_tools": None if exact is None else [getattr(tool, "name", tool) for tool in exact],
+        "output": None,
+        "repairs": 0,
+    }
+
+
+class _Foreign:
+    """A message from anywhere: text, a dict, or an object with the attributes of `Message`."""
+
+    def __init__(self, item: Any, number: int) -> None:
+        self._item = {"role": "user", "content": item} if isinstance(item, str) else item
+        self._number = number
+        self.role: str = _get(self._item, "role")
+        if not isinstance(self.role, str) or self.role not in _ROLES:
+            raise self._refused(f"it is {item!r:.80}, and has none of the roles {', '.join(_ROLES)}")
+        self.content, self._images = self._parts(_get(self._item, "content") or "")
+
+    def as_message(self) -> Message:
+        item = self._item
+        # Usage stays behind: it was counted where it was spent.
+        fields = {name: value for name in Message.model_fields if name != "usage" and (value := _get(item, name))}
+        if self._images:
+            fields["images"] = self._images
+        try:
+            if "tool_calls" in fields:
+                fields["tool_calls"] = [_call(call) for call in fields["tool_calls"]]
+            return Message.model_validate(fields | {"role": _ROLES[self.role], "content": self.content})
+        except ValidationError as error:
+            raise self._refused(explain(error)) from error
+        except TypeError as error:
+            raise self._refused(f"its tool_calls are not a list of calls ({error})") from error
+
+    def _parts(self, content: Any) -> tuple[str, list[Image]]:
+        """Content is text, or a list of parts as Chat Completions has them."""
+        if isinstance(content, str):
+            return content, []
+        texts, images = [], []
+        for part in content if isinstance(content, Sequence) else [content]:
+            if isinstance(text := _get(part, "text"), str):
+                texts.append(text)
+            elif isinstance(url := _get(_get(part, "image_url"), "url"), str):
+                images.append(Image(url=url))
+            else:
+                raise self._refused(f"its content has {part!r:.80}, which is neither text nor a picture")
+        return "\n".join(texts), images
+
+    def _refused(self, why: str) -> InvalidInput:
+        return InvalidInput(f"Message {self._number} of the input cannot be used: {why}. Pass text or a Message.")
+
+
+def _call(call: Any) -> dict[str, Any]:
+    function = _get(call, "function") or call
+    arguments = _get(function, "arguments") or "{}"
+    return {
+        "id": _get(call, "id") or "",
+        "name": _get(function, "name"),
+        "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments),
+    }
+
+
+def _get(item: Any, name: str) -> Any:
+    return item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
