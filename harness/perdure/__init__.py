@@ -52,6 +52,7 @@ from ._agents._state import AgentState
 from ._agents._streaming import incomplete_reply
 from ._agents._tools import OutcomeUnknown, Tool, Toolset, tool
 from ._blocking import Runtime
+from ._models import AnthropicModel, FallbackModel, OpenAIChatModel, OpenAIModel, Price, RateLimit
 from ._runtime import AsyncRuntime
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
@@ -62,6 +63,7 @@ __all__ = [
     "Agent",
     "AgentState",
     "AlreadyAnswered",
+    "AnthropicModel",
     "Approve",
     "AsyncRuntime",
     "Checkpoint",
@@ -74,6 +76,7 @@ __all__ = [
     "Delta",
     "Deny",
     "Event",
+    "FallbackModel",
     "Graph",
     "GraphError",
     "Image",
@@ -94,12 +97,16 @@ __all__ = [
     "NewerFormat",
     "NotFound",
     "NotStorable",
+    "OpenAIChatModel",
+    "OpenAIModel",
     "Outcome",
     "OutcomeUnknown",
     "PerdureError",
+    "Price",
     "Problem",
     "Question",
     "QuestionEvent",
+    "RateLimit",
     "ReadOnlyState",
     "ReplayMismatch",
     "ReplyTruncated",
