@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from ._errors import GraphError, check_name
+from ._limits import Limits
 from ._plan import Migration, Node, Plan, Router
 from ._retry import Retry
 from ._routing import END, START, Command, Route
@@ -129,6 +130,13 @@ class Graph(Generic[S]):
             return output(run) if output else None
 
         return node
+
+    def _preflight(self, limits: Limits) -> None:
+        """A subclass raises here if a run could not succeed in this process, before that run writes anything."""
+
+    def _children(self) -> "Iterable[Graph[Any]]":
+        """The graphs that this one may run as children, as far as its nodes show."""
+        return [item for node in self._nodes.values() for item in node.mentions() if isinstance(item, Graph)]
 
     def _as_node_of(self, parent: "Graph[Any]") -> NodeFunction:
         from ._subgraph import sharing_state

@@ -11,6 +11,7 @@ from perdure_checkpoint._errors import InvalidInput, NotFound, did_you_mean
 
 from ._builder import Graph
 from ._errors import GraphError
+from ._limits import Limits
 from ._loading import StateAt, load, merged_values, unknown_outcomes
 from ._plan import Plan
 from ._progress import Progress
@@ -34,8 +35,8 @@ class Catalog:
         plan, known = graph._planned(), self.graphs.get(graph.name)
         if known is None or (replace and known is not graph):
             self.graphs[graph.name], self._shared = graph, None
-            for child in plan.mentions():
-                if isinstance(child, Graph) and child.name not in self.graphs:
+            for child in plan.descendants:
+                if child.name not in self.graphs:
                     try:
                         self.add(child)
                     except GraphError:  # unfinished, perhaps; it is checked again if it is ever run
@@ -112,7 +113,8 @@ class Catalog:
         return self._state_of(loaded.progress, plan) if loaded else StateAt(None, self._blind, None)
 
     def _state_of(self, progress: Progress, plan: Plan | None) -> StateAt:
-        return StateAt(merged_values(progress, plan), progress.codec, plan, progress.shape.output)
+        values = merged_values(progress, plan)
+        return StateAt(values, progress.codec, plan, progress.shape.output, Limits(**progress.limits))
 
     def _unknown(self, rows: list[RunRow]) -> list[UnknownOutcome]:
         with self._reading() as backend:

@@ -15,7 +15,7 @@ from ._attempt import INSIDE_STEP, Attempt
 from ._builder import Graph
 from ._children import run_child
 from ._errors import GraphError, Suspended
-from ._limits import Usage
+from ._limits import Limits, Usage
 from ._questions import Approve, Deny
 from ._retry import Retry
 from ._run import Run
@@ -40,6 +40,11 @@ class _Facts:
     @property
     def thread(self) -> str:
         return self._attempt.execution.row.thread
+
+    @property
+    def limits(self) -> Limits:
+        """The limits that this run shares with its root."""
+        return self._attempt.execution.budget.limits
 
     @property
     def deps(self) -> Any:

@@ -24,7 +24,7 @@ from ._errors import Interrupted, LimitExceeded, check_name, summary
 from ._executor import Execution
 from ._limits import Budget, Limits, Usage, total_usage
 from ._loading import Loaded, load
-from ._openings import edit, input_record, reset_record
+from ._openings import edit, input_record, queued_record, reset_record
 from ._plan import Plan
 from ._progress import Progress, Task
 from ._run import Run
@@ -355,8 +355,7 @@ class Engine:
         else:
             request = open_mail(row, mail[0])
             _, loaded = await self.thread_state(plan, row._replace(status="pending"))
-            given = loaded.progress.codec.decode_plainly(request["input"])
-            records.append(input_record(plan, loaded, given, Limits(**request["limits"]), row.thread))
+            records.append(queued_record(plan, loaded, row, request))
         if parent:
             budget = parent.budget
         else:

@@ -11,6 +11,7 @@ from perdure_checkpoint._objects import Misfit
 from perdure_checkpoint._reading import Reading, open_mail
 
 from ._attempt import call_id, name_in
+from ._limits import Limits
 from ._plan import Plan
 from ._progress import Progress
 from ._run import UnknownOutcome
@@ -64,8 +65,16 @@ def merged_values(progress: Progress, plan: Plan | None) -> Values:
 class StateAt:
     """Values from a journal, thawed on demand into the state's class if the code for it is here and fits."""
 
-    def __init__(self, values: Values | None, codec: Codec, plan: Plan | None, output: str | None = None) -> None:
+    def __init__(
+        self,
+        values: Values | None,
+        codec: Codec,
+        plan: Plan | None,
+        output: str | None = None,
+        limits: Limits | None = None,
+    ) -> None:
         self._values, self._codec, self._plan, self._output = values, codec, plan, output
+        self.limits = limits
 
     def state(self) -> Any:
         if self._values is None:

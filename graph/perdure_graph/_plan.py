@@ -51,6 +51,15 @@ class Node(NamedTuple):
             return self.fn(state, **{self.ctx.name: make_ctx()})
         return self.fn(state, make_ctx())
 
+    def mentions(self) -> Iterator[Any]:
+        """What the function refers to by name or closure. Child graphs are found among it before they first run."""
+        fn = unwrapped(self.fn)
+        if isinstance(fn, types.FunctionType):
+            yield from (fn.__globals__.get(name) for name in _names_used(fn.__code__))
+            for cell in fn.__closure__ or ():
+                with suppress(ValueError):  # not assigned yet
+                    yield cell.cell_contents
+
 
 class Router(NamedTuple):
     source: str
@@ -66,7 +75,7 @@ class Migration(NamedTuple):
 
 class Plan:
     def __init__(self, graph: "Graph[Any]") -> None:
-        self.name = graph.name
+        self.name, self._graph = graph.name, graph
         self.schema = schema = StateSchema(graph.State)
         self.nodes = dict(graph._nodes)
         self.migrations = dict(graph._migrations)
@@ -103,15 +112,12 @@ class Plan:
             self._codecs[registered] = Codec([*self._annotations, *registered])
         return self._codecs[registered]
 
-    def mentions(self) -> Iterator[Any]:
-        """What the nodes refer to by name or closure. Child graphs are found among it before they first run."""
-        for node in self.nodes.values():
-            fn = unwrapped(node.fn)
-            if isinstance(fn, types.FunctionType):
-                yield from (fn.__globals__.get(name) for name in _names_used(fn.__code__))
-                for cell in fn.__closure__ or ():
-                    with suppress(ValueError):  # not assigned yet
-                        yield cell.cell_contents
+    @functools.cached_property
+    def descendants(self) -> "list[Graph[Any]]":
+        found = [self._graph]
+        for graph in found:
+            found += [child for child in dict.fromkeys(graph._children()) if child not in found]
+        return found[1:]
 
 
 def choices(codec: Codec, chosen: Any, targets: Sequence[str], who: str, aliases: dict[Any, str] | None = None) -> Json:

@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from perdure_checkpoint._backend import Status, Tree
 
-from ._limits import total_usage
+from ._limits import Limits, total_usage
 from ._questions import question_from
 
 S = TypeVar("S", covariant=True)
@@ -28,6 +28,8 @@ class Contents(Protocol):
     def state(self) -> Any: ...
 
     def output(self) -> Any: ...
+
+    limits: Limits | None
 
 
 class Run(Generic[S]):
@@ -68,6 +70,11 @@ class Run(Generic[S]):
     def output(self) -> Any:
         """Once completed, an agent's answer, or the field that a graph names as its `output`."""
         return self._contents.output() if self.status == "completed" else None
+
+    @property
+    def limits(self) -> Limits | None:
+        """As given to `run` or the last `resume`. None until the run starts, and once it has been pruned."""
+        return self._contents.limits
 
     @cached_property
     def unknown_outcomes(self) -> list[UnknownOutcome]:

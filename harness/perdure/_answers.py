@@ -17,7 +17,7 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None) -
         check_name("The name of who answers", by)
 
     def prepare() -> tuple[RunRow, bytes]:
-        question = _open_question(backend.question(question_id), question_id)
+        question = open_question(backend.question(question_id), question_id)
         payload = dumps(encode_answer(question_from(question), value))
         # Code that cannot continue the run must not use up its answer.
         asker, root = catalog.row(question.run_id), catalog.root_of(question.run_id)
@@ -27,7 +27,7 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None) -
 
     root, payload = await engine.threads.run(prepare)
     if not await engine.committer.write(backend.answer, question_id, payload, by, engine.clock()):
-        _open_question(await engine.threads.run(backend.question, question_id), question_id)
+        open_question(await engine.threads.run(backend.question, question_id), question_id)
         raise AlreadyAnswered(
             f"Another answer to question {question_id} came first, and was rejected. Answer it again."
         )
@@ -48,7 +48,7 @@ async def continue_after_mail(engine: Engine, root: RunRow) -> Result:
     return Result(await engine.fetch(root.id))
 
 
-def _open_question(row: QuestionRow | None, question_id: str) -> QuestionRow:
+def open_question(row: QuestionRow | None, question_id: str) -> QuestionRow:
     if row is None:
         raise NotFound(f"There is no question {question_id!r} in this workspace. `perdure questions` lists them.")
     if row.status == "withdrawn":

@@ -152,6 +152,9 @@ class Runtime:
     def questions(self, *, before: str | None = None, limit: int | None = None) -> list[Question]:
         return self._call(self._async.questions(before=before, limit=limit))
 
+    def question(self, question_id: str) -> Question:
+        return self._call(self._async.question(question_id))
+
     def checkpoints(self, thread: str) -> list[Checkpoint]:
         return self._call(self._async.checkpoints(thread))
 

@@ -119,7 +119,10 @@ class AsyncRuntime:
         except TimeoutError:
             if not timer.expired():
                 raise
-            raise TimeoutError(f"Run {run_id} neither ended nor asked within {timeout} seconds. It goes on.") from None
+        run = await self.get(run_id)  # the time may have run out before the first look
+        if run.status in UNFINISHED and not (run.status == "waiting" and run.questions):
+            raise TimeoutError(f"Run {run_id} neither ended nor asked within {timeout} seconds. It goes on.")
+        return run
 
     async def work(self, concurrency: int = 32, *, until_idle: bool = False) -> None:
         """Serve queued, due and orphaned runs of the registered graphs, until cancelled or closed."""
@@ -190,6 +193,11 @@ class AsyncRuntime:
         rows = await self._open.engine.threads.run(lambda: self._backend.questions(before=before, limit=limit))
         return [question_from(row) for row in rows]
 
+    async def question(self, question_id: str) -> Question:
+        """An open question. One that is closed raises `AlreadyAnswered`."""
+        row = await self._open.engine.threads.run(self._backend.question, question_id)
+        return question_from(_answers.open_question(row, question_id))
+
     async def checkpoints(self, thread: str) -> list[Checkpoint]:
         """A thread's past, oldest first."""
         return await self._open.engine.threads.run(_time_travel.checkpoints, self._backend, self._catalog, thread)
@@ -234,6 +242,8 @@ class AsyncRuntime:
         if on_busy not in get_args(OnBusy):
             raise InvalidInput(f"on_busy cannot be {on_busy!r}. {did_you_mean(on_busy, get_args(OnBusy))}")
         engine, plan, limits = self._open.engine, self._catalog.add(graph), limits or Limits()
+        for member in (graph, *plan.descendants):
+            member._preflight(limits)
         row = engine.row_for(plan, run_id, thread, "running")
         try:
             return await engine.start(plan, row, given, limits)
@@ -252,11 +262,12 @@ class AsyncRuntime:
 
     async def _enqueue(self, engine: Engine, plan: Plan, row: RunRow, given: Any, limits: Limits) -> None:
         last, loaded = await engine.thread_state(plan, row)
+        request = {"input": encode_any(given, "the input"), "limits": vars(limits)}
         # Behind a thread's first run, there is no state yet to check the input against.
         if last or row.thread == row.id or not await self.runs(thread=row.thread, status="pending", limit=1):
-            input_record(plan, loaded, given, limits, row.thread)
-        request = dumps({"input": encode_any(given, "the input"), "limits": vars(limits)})
-        await engine.committer.write(self._backend.enqueue, row, request)
+            record = input_record(plan, loaded, given, limits, row.thread)
+            request |= {} if last else {"opening": record}
+        await engine.committer.write(self._backend.enqueue, row, dumps(request))
 
     async def _resume(self, engine: Engine, run_id: str, resume: Resume) -> Result:
         row = await engine.threads.run(self._catalog.root_of, run_id)
