@@ -10,7 +10,7 @@ import typer
 from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError
 from perdure_graph._errors import GraphError
 
-from . import _answering, _drawing, _reading, _running, _store, _upkeep
+from . import _answering, _demo, _drawing, _reading, _running, _store, _upkeep
 from ._output import BAD_INPUT, FAILED, complain, logging_to_stderr
 from ._settings import Settings, global_options_first
 
@@ -18,6 +18,7 @@ RUN, LOOK, KEEP = "Run", "Look", "Maintain"
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+cli.command(rich_help_panel=RUN)(_demo.demo)
 cli.command(rich_help_panel=RUN)(_running.run)
 cli.command(rich_help_panel=RUN)(_answering.answer)
 cli.command(rich_help_panel=RUN)(_running.resume)

@@ -1,8 +1,8 @@
 """Commands that start, continue and end runs. Their exit status says where the run stands afterwards."""
 
 import signal as signals
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Annotated, Any, NoReturn, cast
 
@@ -158,13 +158,13 @@ def worker(
     settings, seconds = settings_of(ctx), seconds_in(grace, "--grace")
     names = ", ".join(graph.name for graph in settings.app.required().graphs)
     # SIGTERM is the usual way to stop a service, so it ends a worker as Ctrl-C does, and with success.
-    earlier = signals.signal(signals.SIGTERM, signals.default_int_handler)
-    try:
-        with suppress(KeyboardInterrupt), open_runtime(ctx, app=True, create=True, grace=seconds) as rt:
-            note(f"Serving {names} in {settings.workspace}.")
-            rt.work(concurrency, until_idle=until_idle)
-    finally:
-        signals.signal(signals.SIGTERM, earlier)
+    with (
+        suppress(KeyboardInterrupt),
+        sigterm_as_interrupt(),
+        open_runtime(ctx, app=True, create=True, grace=seconds) as rt,
+    ):
+        note(f"Serving {names} in {settings.workspace}.")
+        rt.work(concurrency, until_idle=until_idle)
     note("Stopped.")
 
 
@@ -231,6 +231,15 @@ def in_view(rt: Runtime, run_id: str | None, work: Callable[[], Run[Any]]) -> Ca
             return work()
 
     return watched
+
+
+@contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    earlier = signals.signal(signals.SIGTERM, signals.default_int_handler)
+    try:
+        yield
+    finally:
+        signals.signal(signals.SIGTERM, earlier)
 
 
 def root_of(rt: Runtime, run_id: str) -> Run[Any]:
