@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: bench demo test lint
 
 demo: .venv/.base
 	$(BIN)/perdure demo
@@ -14,6 +14,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench:
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --editable '.[bench]'
+	.venv-bench/bin/python -m tests.bench
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
