@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Itera
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from perdure_checkpoint._backend import Status
 from perdure_checkpoint._errors import PerdureError
@@ -24,6 +24,9 @@ from ._runtime import AsyncRuntime, OnBusy
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
 from .store import Embeddings, Store
+
+if TYPE_CHECKING:
+    from perdure_session import History
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -85,6 +88,11 @@ class Runtime:
     @property
     def store(self) -> Store:
         return self._async._open.blocking_store
+
+    @property
+    def history(self) -> "History":
+        """Session history and the run ledger, with all that has been committed. A run's session id is its run id."""
+        return self._async._open.history()
 
     def run(
         self,
@@ -172,6 +180,9 @@ class Runtime:
 
     def verify(self) -> list[Problem]:
         return self._call(self._async.verify())
+
+    def rebuild_history(self) -> int:
+        return self._call(self._async.rebuild_history())
 
     def check(self) -> list[Problem]:
         return self._call(self._async.check())

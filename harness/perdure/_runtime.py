@@ -1,14 +1,13 @@
 """The Runtime's operations. They are written once, here; `Runtime` only carries calls over from blocking code."""
 
 import asyncio
-import math
 import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_args
 
 from perdure_checkpoint._backend import UNFINISHED, RunRow, Status, Tree
 from perdure_checkpoint._codec import dumps, encode_any
@@ -28,6 +27,9 @@ from ._time_travel import Checkpoint
 from ._upkeep import Problem
 from ._workspace import Workspace
 from .store import AsyncStore, Embeddings
+
+if TYPE_CHECKING:
+    from ._recorder._handles import AsyncHistory
 
 S = TypeVar("S")
 OnBusy: TypeAlias = Literal["reject", "queue", "replace"]
@@ -73,6 +75,11 @@ class AsyncRuntime:
     @property
     def store(self) -> AsyncStore:
         return self._open.store
+
+    @property
+    def history(self) -> "AsyncHistory":
+        """Session history and the run ledger, with all that has been committed. A run's session id is its run id."""
+        return self._open.async_history()
 
     async def run(
         self,
@@ -133,7 +140,10 @@ class AsyncRuntime:
 
     async def recover(self) -> list[Run[Any]]:
         """Continue every run that can go on and has no living owner. Call it at boot."""
-        runs = await _workers.recover(self._open.engine)
+        engine, recorder = self._open.engine, self._open.recorder
+        await engine.threads.run(recorder.release_claims)
+        runs = await _workers.recover(engine)
+        await engine.threads.run(recorder.recover)
         await _termination.hold()
         return runs
 
@@ -215,12 +225,12 @@ class AsyncRuntime:
         """Drop checkpoints that are older than this and not among a thread's last so many. Returns how many went."""
         engine = self._open.engine
         before = _upkeep.cutoff(older_than, keep_last, engine.clock())
-        return await engine.threads.run(_upkeep.prune, self._backend, before, keep_last or 1, math.inf)
+        return await engine.threads.run(self._open.prune, before, keep_last or 1)
 
     async def delete_thread(self, thread: str) -> int:
         """Delete a thread that has no unfinished run, with its child runs. Returns how many runs went."""
         engine = self._open.engine
-        count = await engine.committer.write(self._backend.delete, thread)
+        count = await self._open.delete_thread(thread)
         await engine.threads.run(self._backend.shrink)
         return count
 
@@ -231,6 +241,10 @@ class AsyncRuntime:
     async def verify(self) -> list[Problem]:
         """Read everything that is stored, and report what is damaged."""
         return await self._open.engine.threads.run(self._open.verify)
+
+    async def rebuild_history(self) -> int:
+        """Repair history from the journals that remain, keeping all that can be read. Returns the number of runs."""
+        return await self._open.engine.threads.run(self._open.recorder.rebuild)
 
     async def check(self) -> list[Problem]:
         """Report each unfinished run that the registered graphs could not continue. Nothing is changed."""

@@ -2,12 +2,13 @@
 
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from perdure_checkpoint._backend import Backend
+from perdure_checkpoint._backend import UNFINISHED, Backend
 from perdure_checkpoint._errors import InvalidInput, PerdureError, StorageError
 from perdure_checkpoint._sqlite import SqliteBackend
 from perdure_checkpoint._threads import Threads, running_loop
@@ -16,9 +17,15 @@ from perdure_graph._catalog import Catalog
 from perdure_graph._engine import Engine
 
 from . import _termination, _upkeep
+from ._recorder import Recorder
 from ._streams import Streams
 from ._upkeep import Problem
 from .store import AsyncStore, Embeddings, Store
+
+if TYPE_CHECKING:
+    from perdure_session import History
+
+    from ._recorder._handles import AsyncHistory
 
 
 class Workspace:
@@ -49,6 +56,9 @@ class Workspace:
         self.store = AsyncStore(self.blocking_store, self.threads)
         self.streams = Streams()
         self.live: Callable[..., None] = self.streams.live
+        self.recorder = Recorder(self.path, self.backend, clock)
+        self._history: History | None = None
+        self._history_lock = threading.Lock()
         self.closed = False
         self._engine: Engine | None = None
         self._pid = os.getpid()
@@ -66,10 +76,52 @@ class Workspace:
         self.require_open()
         if self._engine is None:
             self._engine = Engine(self.backend, self._owner, self.threads, self.catalog, self, self.clock, self._grace)
+            self._engine.committer.listeners.add(self.recorder.wake)
             _termination.watch(self._engine)
         elif self._engine.loop is not running_loop():
             raise PerdureError("An AsyncRuntime belongs to one event loop. Open one for each, or share a Runtime.")
         return self._engine
+
+    def history(self) -> "History":
+        from ._recorder._handles import CurrentHistory
+
+        def catch_up() -> None:
+            self.require_open()
+            self.recorder.catch_up()
+
+        self.require_open()
+        with self._history_lock:
+            try:
+                self._history = self._history or CurrentHistory(self.path, catch_up, self.clock)
+            except StorageError as error:
+                raise self.recorder.explained(error) from error.__cause__
+            return self._history
+
+    def async_history(self) -> "AsyncHistory":
+        from ._recorder._handles import AsyncHistory
+
+        return AsyncHistory(self.history, self.threads)
+
+    def prune(self, before: float, keep_last: int) -> int:
+        return _upkeep.prune(self.backend, before, keep_last, self.recorder.secure())
+
+    async def delete_thread(self, thread: str) -> int:
+        def delete(up_to: int) -> int | None:
+            runs = self.backend.runs(thread=thread)
+            over = not any(run.status in UNFINISHED for run in runs)  # or else the backend refuses, and says why
+            if over and any(self.backend.follow(up_to, 1, run.id) for run in runs):
+                return None
+            return self.backend.delete(thread)
+
+        engine = self.engine
+        for _ in range(2):  # since a run may end on the thread just after history has caught up
+            count = await engine.committer.write(delete, await self.threads.run(self.recorder.secure))
+            if count is not None:
+                return count
+        raise StorageError(
+            f"Thread {thread!r} was not deleted, because history does not have all of it yet. Try again when nothing "
+            "has history locked, or after `perdure rebuild-history` if it is damaged."
+        )
 
     def backup(self, destination: Path) -> Path:
         """Made under another name and then renamed, so that a folder by this name is always a whole backup."""
@@ -80,6 +132,8 @@ class Workspace:
             destination.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=f".{destination.name}-", dir=destination.parent) as scratch:
                 (copy := Path(scratch, "workspace")).mkdir()
+                # History goes first: a copy that is behind its journal catches up, as it would after a crash.
+                self.recorder.backup(copy)
                 self.backend.backup(copy / "checkpoints.db")
                 copy.replace(destination)
         except OSError as error:
@@ -87,12 +141,15 @@ class Workspace:
         return destination
 
     def verify(self) -> list[Problem]:
-        return _upkeep.verify(self.backend) + [Problem(line) for line in self.blocking_store.verify()]
+        lines = [*self.blocking_store.verify(), *self.recorder.verify()]
+        return _upkeep.verify(self.backend) + [Problem(line) for line in lines]
 
     async def stop(self) -> None:
         if self._engine and not self.closed:
             await self._engine.close()
             _termination.forget(self._engine)
+        if not self.closed and self._pid == os.getpid():
+            await self.threads.run(self._close_history)
 
     def close(self) -> None:
         if not self.closed:
@@ -101,6 +158,12 @@ class Workspace:
             self.backend.leave(self._owner)
             self.backend.close()
             _termination.release()
+
+    def _close_history(self) -> None:
+        with self._history_lock:
+            self.recorder.close()
+            if self._history:
+                self._history.close()
 
     @contextmanager
     def _reading(self) -> Iterator[Backend]:

@@ -10,6 +10,7 @@ import pytest
 
 import perdure_session as session
 from perdure_session import History, InvalidInput, NewerFormat, SessionNotFound, StorageError, ToolRequest
+from perdure_session._mirror import Mirror
 
 from .history_support import T0, WithHistory, at, found, holding, ids, index_size, start
 
@@ -84,21 +85,21 @@ class TestDatabase(WithHistory):
         with holding(
             tmp_path,
             """
-            history = session.History(workspace)
+            from perdure_session._mirror import Mirror
+            history = Mirror(workspace)
             with history.with_transaction():
                 history.record_message("s", "user", "first")
-                history._set_cursor("journal", 1)
+                history.set_cursor("journal", 1)
             unfinished = history.with_transaction()
             unfinished.__enter__()
             history.record_message("s", "user", "second")
-            history._set_cursor("journal", 2)
+            history.set_cursor("journal", 2)
             """,
         ):
             pass
         assert [message.content for message in history.list_messages("s")] == ["first"]
-        assert (history._cursor("journal"), index_size(history)) == (1, 2)
-        history._set_cursor("journal", None)
-        assert history._cursor("journal") == 0
+        with Mirror(tmp_path) as mirror:
+            assert (mirror.cursor("journal"), index_size(history)) == (1, 2)
 
     def test_closed_handle_says_so(self, history):
         history.close()

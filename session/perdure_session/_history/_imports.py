@@ -16,13 +16,12 @@ from perdure_checkpoint._errors import InvalidInput
 
 from .._message import Message, ToolRequest
 from . import _index
-from ._messages import add_message, add_tool_call, has_message
+from ._messages import add_tool_call, add_whole_message, has_message
 from ._records import ImportReport, Session
 from ._sessions import SESSIONS, add_session, number_of
 from ._store import Store
 from ._values import stamp, to_json
 
-_IN_COLUMNS = {"role", "content", "model", "timestamp"}
 _ANCESTORS = """
 WITH RECURSIVE line (id) AS (VALUES (?1) UNION SELECT parent_session_id FROM sessions JOIN line USING (id))
 SELECT 1 FROM line WHERE id = ?2
@@ -76,7 +75,7 @@ def _add_new(
         seen[fingerprint] += 1
         key = f"{fingerprint}{seen[fingerprint]}"
         if key not in taken:
-            taken[key] = _add(con, session, message, when)
+            taken[key] = add_whole_message(con, session, message, when)
             if message.role == "tool":
                 calls += _add_result(con, session, message, requests.get(message.tool_call_id), when)
         for request in message.tool_calls:
@@ -90,14 +89,6 @@ def _fingerprint(message: Message) -> str:
     asks = [(request.id, request.name, request.arguments) for request in message.tool_calls]
     identity = to_json([message.role, when, message.content, message.tool_call_id, asks])
     return hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
-
-
-def _add(con: apsw.Connection, session: int, message: Message, when: datetime) -> int:
-    used: tuple[int | None, int | None, float | None] = (None, None, None)
-    if usage := message.usage:
-        used = (usage.input, usage.output, usage.cost_usd if "cost_usd" in usage.model_fields_set else None)
-    details = message.model_dump(mode="json", exclude=_IN_COLUMNS, exclude_defaults=True)
-    return add_message(con, session, message.role, message.content, message.model, used, when, details)
 
 
 def _add_result(

@@ -9,7 +9,7 @@ import apsw
 
 from perdure_checkpoint._errors import InvalidInput
 
-from .._message import ToolRequest
+from .._message import Message, ToolRequest
 from ._records import SessionMessage, SessionToolCall
 from ._sessions import number_of
 from ._store import Store
@@ -20,8 +20,9 @@ _DEFAULT_ROWS, _MOST_ROWS = 200, 1000
 
 _MESSAGE_COLUMNS = ("role", "content", "model", "input_tokens", "output_tokens", "cost_usd", "created_at", "details")
 _CALL_COLUMNS = ("message_id", "tool_name", "tool_input", "tool_output", "status", "duration_ms", "created_at")
-_ADD_MESSAGE = f"INSERT INTO messages (session, {', '.join(_MESSAGE_COLUMNS)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-_ADD_CALL = f"INSERT INTO tool_calls (session, {', '.join(_CALL_COLUMNS)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_ADD_MESSAGE = f"INSERT INTO messages (session, {', '.join(_MESSAGE_COLUMNS)}, origin) VALUES ({'?, ' * 9}?)"
+_ADD_CALL = f"INSERT INTO tool_calls (session, {', '.join(_CALL_COLUMNS)}, origin) VALUES ({'?, ' * 8}?)"
+_IN_COLUMNS = {"role", "content", "model", "timestamp"}
 
 
 def add_message(
@@ -33,10 +34,22 @@ def add_message(
     used: tuple[int | None, int | None, float | None],
     created_at: datetime,
     details: dict[str, Any],
+    origin: bytes | None = None,
 ) -> int:
     encoded = to_json(details) if details else None
-    con.execute(_ADD_MESSAGE, (session, role, storable(content, "content"), model, *used, stamp(created_at), encoded))
+    text = storable(content, "content")
+    con.execute(_ADD_MESSAGE, (session, role, text, model, *used, stamp(created_at), encoded, origin))
     return con.last_insert_rowid()
+
+
+def add_whole_message(
+    con: apsw.Connection, session: int, message: Message, when: datetime, origin: bytes | None = None
+) -> int:
+    used: tuple[int | None, int | None, float | None] = (None, None, None)
+    if usage := message.usage:
+        used = (usage.input, usage.output, usage.cost_usd if "cost_usd" in usage.model_fields_set else None)
+    details = message.model_dump(mode="json", exclude=_IN_COLUMNS, exclude_defaults=True)
+    return add_message(con, session, message.role, message.content, message.model, used, when, details, origin)
 
 
 def add_tool_call(
@@ -49,10 +62,12 @@ def add_tool_call(
     status: str,
     duration_ms: int | None,
     created_at: datetime,
+    origin: bytes | None = None,
 ) -> int:
     given = None if tool_input is None else storable(tool_input, "tool_input")
     output = None if tool_output is None else _capped(storable(tool_output, "tool_output"))
-    con.execute(_ADD_CALL, (session, message_id, tool_name, given, output, status, duration_ms, stamp(created_at)))
+    when = stamp(created_at)
+    con.execute(_ADD_CALL, (session, message_id, tool_name, given, output, status, duration_ms, when, origin))
     return con.last_insert_rowid()
 
 

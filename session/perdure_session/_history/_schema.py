@@ -5,10 +5,11 @@ search                           the word index, with no copy of the text
 imports                          the messages that each imported session has already taken
 agent_runs, workflow_runs, run_events, run_sequences, run_telemetry
 teams, team_members, team_tasks
-settings, cursors                named integers: this library's own, and those of whoever writes in batches
+settings                         named integers
+cursors                          how far each journal has been copied here, as JSON
 
 Times are RFC 3339 text of one width, so they sort as text. An `owner` is the token of the process doing the work;
-work with none is left alone by recovery.
+work with none is left alone by recovery. An `origin` is the checksum of the journal record that a row was copied from.
 """
 
 from perdure_checkpoint._database import Schema
@@ -23,7 +24,7 @@ _FIRST = f"""
 CREATE TABLE settings (name TEXT PRIMARY KEY, value INTEGER NOT NULL) STRICT, WITHOUT ROWID;
 INSERT INTO settings VALUES
     ('snippet_bytes', {DEFAULT_FTS_SNIPPET_BYTES}), ('sessions', 0), ('messages', 0), ('tool_calls', 0);
-CREATE TABLE cursors (source TEXT PRIMARY KEY, position INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+CREATE TABLE cursors (source TEXT PRIMARY KEY, position TEXT NOT NULL) STRICT, WITHOUT ROWID;
 
 CREATE TABLE sessions (
     number INTEGER PRIMARY KEY AUTOINCREMENT CHECK (number < 1 << {63 - SESSION_SHIFT}),
@@ -64,6 +65,7 @@ CREATE TABLE messages (
     output_tokens INTEGER CHECK (output_tokens >= 0),
     cost_usd REAL CHECK (cost_usd BETWEEN 0 AND 1e308),
     created_at TEXT NOT NULL,
+    origin BLOB,
     details TEXT,
     content TEXT NOT NULL
 ) STRICT;
@@ -77,6 +79,7 @@ CREATE TABLE tool_calls (
     status TEXT NOT NULL,
     duration_ms INTEGER CHECK (duration_ms >= 0),
     created_at TEXT NOT NULL,
+    origin BLOB,
     tool_input TEXT,
     tool_output TEXT
 ) STRICT;
@@ -161,6 +164,7 @@ CREATE TABLE run_events (
     sequence INTEGER NOT NULL,
     event_type TEXT NOT NULL,
     timestamp TEXT NOT NULL,
+    origin BLOB,
     payload TEXT,
     PRIMARY KEY (run_id, sequence)
 ) STRICT;

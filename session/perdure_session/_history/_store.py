@@ -33,6 +33,8 @@ def _now() -> datetime:
 
 
 class Store:
+    _busy_seconds = 5.0
+
     def __init__(self, workspace: Workspace, *, clock: Callable[[], datetime] = _now, fsync: bool = True) -> None:
         """Open the workspace's history, creating it if need be.
 
@@ -41,7 +43,8 @@ class Store:
         self.workspace = Path(workspace).absolute()
         self._owners_folder = self.workspace / "owners"
         self._clock = clock
-        self._db = Database(db_path(self.workspace), SCHEMA if fsync else replace(SCHEMA, synchronous="normal"))
+        self._schema = SCHEMA if fsync else replace(SCHEMA, synchronous="normal")
+        self._db = self._connect()
         self._transactions: dict[int, apsw.Connection] = {}
 
     def __enter__(self) -> Self:
@@ -73,6 +76,9 @@ class Store:
             finally:
                 del self._transactions[thread]
 
+    def _connect(self) -> Database:
+        return Database(db_path(self.workspace), self._schema, busy_seconds=self._busy_seconds)
+
     @contextmanager
     def _write(self, *, one_statement: bool = False) -> Iterator[apsw.Connection]:
         """A transaction for one operation. Inside a larger one, a lone statement is atomic without a savepoint."""
@@ -99,19 +105,6 @@ class Store:
 
     def _owner(self, owned: bool = True) -> str | None:
         return own_token(self._owners_folder) if owned else None
-
-    def _cursor(self, source: str) -> int:
-        """How far a source has been copied into history, or 0."""
-        with self._read() as con:
-            return con.execute("SELECT position FROM cursors WHERE source = ?", (source,)).get or 0
-
-    def _set_cursor(self, source: str, position: int | None) -> None:
-        """Move a cursor, or forget it with None. Do so in the transaction that copies, and nothing is copied twice."""
-        with self._write(one_statement=True) as con:
-            if position is None:
-                con.execute("DELETE FROM cursors WHERE source = ?", (source,))
-            else:
-                con.execute("INSERT OR REPLACE INTO cursors VALUES (?, ?)", (source, position))
 
 
 def _refusal(error: Exception) -> InvalidInput:

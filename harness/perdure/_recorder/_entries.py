@@ -1,0 +1,148 @@
+"""What history takes from a run's records. Each record is checked against its chain, but few are parsed."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure_checkpoint._backend import Record, checksum
+from perdure_checkpoint._codec import Codec, Json, loads, to_plain_json
+from perdure_graph._loading import merged_values
+from perdure_graph._progress import Progress
+from perdure_graph._snapshots import restore
+from perdure_session import Message
+from perdure_session._mirror import Call, Entry
+
+# A record's kind is its first key.
+_EMITTED = b'{"k":"emit"'
+_OF_ANY_RUN = tuple(b'{"k":"%b"' % kind for kind in (b"run", b"reset", b"status", b"spend", b"ask"))
+_OF_AN_AGENT = (*_OF_ANY_RUN, b'{"k":"done"', _EMITTED)
+_SAME_FIELDS = ("role", "content", "model", "tool_calls", "tool_call_id", "tool_name", "tool_args", "tool_is_error")
+_OF_A_CALL = ("id", "name", "arguments")
+_CODEC = Codec()
+
+
+@dataclass
+class Cursor:
+    """The last record of a run that history has, and what it must remember of those before."""
+
+    seq: int = 0
+    digest: str = ""
+    agent: bool = False
+    status: str = "pending"
+    models: list[str] = field(default_factory=list)
+    draft: list[str] | None = None  # the id and text of a reply that has begun
+
+    def is_at(self, record: Record) -> bool:
+        return record.seq == self.seq and (record.digest or b"").hex() == self.digest
+
+    def advance(self, records: Sequence[Record]) -> list[Entry]:
+        """Move along the records for as long as their chain holds, and return the rows that they give."""
+        entries = []
+        seq, digest = self.seq, bytes.fromhex(self.digest)
+        for _, _, position, at, body, stored in records:
+            if position != seq + 1 or stored != checksum(digest, body or b""):
+                break
+            seq, digest = position, stored
+            if body.startswith(_OF_AN_AGENT if self.agent else _OF_ANY_RUN) or (
+                body.startswith(_EMITTED) and b'"tool_call"' in body
+            ):
+                self._read(loads(body), entry := Entry(digest, moment(at), [], [], []))
+                if entry.rows():
+                    entries.append(entry)
+        self.seq, self.digest = seq, digest.hex()
+        return entries
+
+    def _read(self, record: Json, entry: Entry) -> None:
+        match record:
+            case {"k": "run"}:
+                self.agent = is_agent(record["shape"]) if "shape" in record else self.agent
+                self._become("running", entry)
+            case {"k": "reset", "fork": _, "to": snapshot}:
+                self.agent = is_agent(snapshot["shape"])
+                entry.messages.extend(_message(fields) for fields in (_inherited(snapshot) if self.agent else ()))
+                self._become("running", entry)
+            case {"k": "done", "node": node, "patch": {"messages": ["append", added]}}:
+                self.draft = None
+                # Messages that came from outside were paid for, and their tools called, where they were made.
+                for fields in _CODEC.decode_plainly(added):
+                    entry.messages.append(message := _message(fields, paid_here=node == "model"))
+                    if node == "tool":
+                        entry.calls.append(_call(message, fields.get("duration_ms")))
+            case {"k": "emit", "node": node, "value": value}:
+                self._read_emitted(node, _CODEC.decode_plainly(value), entry)
+            case {"k": "status", "status": status}:
+                if self.draft and status in ("failed", "cancelled"):
+                    entry.messages.append(_partial({"role": "assistant", "content": self.draft[1]}))
+                    self.draft = None
+                self._become(status, entry)
+            case {"k": "ask", "id": question_id, "question": {"kind": kind, "prompt": prompt}}:
+                entry.events.append(("question", {"id": question_id, "kind": kind, "prompt": prompt}))
+            case {"k": "spend", "model": str(model)} if model not in self.models:
+                self.models.append(model)
+
+    def _read_emitted(self, node: str, value: Any, entry: Entry) -> None:
+        of_model = self.agent and node == "model"
+        match value:
+            case {"draft": str(draft), "text": str(text)} if of_model:
+                self.draft = [draft, self.draft[1] + text if self.draft and self.draft[0] == draft else text]
+            case {"rejected": {"role": "assistant"} as fields} if of_model:
+                entry.messages.append(_partial(fields))
+                self.draft = None
+            case {"tool_call": {"name": str(name), "arguments": arguments, "result": result}}:
+                entry.calls.append(Call(name, _text(result), _text(arguments)))
+
+    def _become(self, status: str, entry: Entry) -> None:
+        self.status = status
+        entry.events.append((status, None))
+
+
+def is_agent(shape: Json) -> bool:
+    return bool(shape.get("kind") == "agent")
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def amount(number: float) -> int:
+    """A count that history will take. Users report their own spending, and an odd figure must not lose the run."""
+    return int(number) if 0 <= number < 2**63 else 0
+
+
+def cost(usd: float | None) -> float | None:
+    return usd if usd is not None and 0 <= usd < math.inf else None
+
+
+def _inherited(snapshot: Json) -> Any:
+    restore(progress := Progress(_CODEC), snapshot)
+    return _CODEC.thaw(merged_values(progress, None).get("messages", []))
+
+
+def _message(fields: dict[str, Any], *, paid_here: bool = False) -> Message:
+    """An agent's message in history's form, which has no place for pictures or a provider's raw blocks."""
+    kept = {name: fields[name] for name in _SAME_FIELDS if name in fields}
+    kept["tool_calls"] = [
+        {name: call[name] for name in _OF_A_CALL if name in call} for call in kept.get("tool_calls", ())
+    ]
+    if paid_here and (used := fields.get("usage")):
+        kept["usage"] = {name: amount(used.get(name, 0)) for name in ("input", "output", "cached_input")}
+        if (usd := cost(used.get("cost_usd"))) is not None:
+            kept["usage"]["cost_usd"] = usd
+    return Message.model_validate(kept)
+
+
+def _partial(fields: dict[str, Any]) -> Message:
+    """A reply that never joined the conversation."""
+    return _message(fields, paid_here=True).model_copy(update={"extra": {"interrupted": True}})
+
+
+def _call(result: Message, duration_ms: int | None) -> Call:
+    name, duration = result.tool_name or "unknown", duration_ms and amount(duration_ms)
+    return Call(name, result.content, result.tool_args, result.tool_call_id, result.tool_is_error, duration)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(to_plain_json(value), ensure_ascii=False)

@@ -1,0 +1,92 @@
+"""A run as history and the ledger show it: one session, one workflow run, its telemetry, and an agent's run."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from perdure_checkpoint._backend import UNFINISHED, RunRow
+from perdure_session._mirror import Entry, Mirror
+
+from ._entries import Cursor, amount, cost, moment
+
+_SESSION_STATUS = {"waiting": "running", "cancelled": "interrupted"}
+_TOKENS = ("input_tokens", "output_tokens", "cached_input_tokens")
+
+
+class Standing(NamedTuple):
+    """What is known of a run beyond its row."""
+
+    cursor: Cursor
+    at: float  # of the last change
+    under_agent: bool
+    asks: bool
+
+
+def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequence[Entry]) -> None:
+    cursor, status = standing.cursor, standing.cursor.status
+    started, updated = moment(row.created_at), moment(standing.at)
+    ended = None if status in UNFINISHED else updated
+    in_ledger = {"id": row.id, "parent_thread_id": row.thread, "started_at": started, "updated_at": updated}
+    in_ledger["completed_at"] = ended
+    history.put_workflow_run(
+        in_ledger | {"definition_id": row.graph, "status": "running" if status == "waiting" else status}
+    )
+    if status == "pending":
+        return
+    usage = json.loads(row.usage)
+    spent: dict[str, Any] = {name: amount(usage.get(name, 0)) for name in _TOKENS}
+    spent["cost_usd"] = cost(usage.get("cost_usd", 0.0))
+    # An agent's messages each name their model. A graph that used several has only totals, which belong to none.
+    spent["model"] = cursor.models[0] if len(cursor.models) == 1 or (cursor.agent and cursor.models) else None
+    history.put_session(
+        spent
+        | {
+            "id": row.id,
+            "agent_definition_id": row.graph,
+            "agent_definition_name": row.graph,
+            "session_key": row.thread,
+            "thread_id": row.thread,
+            "parent_session_id": row.parent_id if row.parent_id and history.has_session(row.parent_id) else None,
+            "source_channel": "perdure",
+            "status": _SESSION_STATUS.get(status, status),
+            "turn_count": int(cursor.agent),
+            "started_at": started,
+            "ended_at": ended,
+        }
+    )
+    history.add(row.id, entries)
+    error = row.error if ended else None
+    history.put_telemetry(
+        spent
+        | {
+            "run_id": row.id,
+            "tool_count": history.count_tool_calls(row.id) if cursor.agent else 0,
+            "elapsed_ms": amount(usage.get("seconds", 0) * 1000),
+            "error": error,
+            "updated_at": updated,
+        }
+    )
+    if cursor.agent:
+        below = "subagent" if standing.under_agent else "workflow_child"
+        waits = "awaiting_user" if standing.asks else "paused"
+        history.put_agent_run(
+            in_ledger
+            | {
+                "kind": below if row.parent_id else "background_agent",
+                "status": waits if status == "waiting" else status,
+                "agent_id": row.graph,
+                "parent_run_id": row.parent_id,
+                "error": error,
+            }
+        )
+
+
+def write_lost(history: Mirror, run_id: str, now: float) -> None:
+    """End an unfinished run that the journal no longer has."""
+    when = moment(now)
+    if history.has_session(run_id):
+        history.record_session_end(run_id, "interrupted", ended_at=when)
+    if history.get_workflow_run(run_id):
+        history.upsert_workflow_run(run_id, status="interrupted", updated_at=when, completed_at=when)
+    if history.get_agent_run(run_id):
+        history.upsert_agent_run(run_id, status="interrupted", updated_at=when, completed_at=when)

@@ -1,0 +1,156 @@
+"""Writing rows that are copied from a journal elsewhere, so that each is written once.
+
+A cursor that moves in the transaction that copies says how far a source has come. Each row also keeps its `origin`,
+the checksum of its record, which tells what has been copied when the cursors cannot.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from threading import get_ident
+from typing import Any, NamedTuple
+
+import apsw
+
+from ._history._messages import add_tool_call, add_whole_message
+from ._history._sessions import SESSIONS, number_of
+from ._history._values import to_json
+from ._ledger._events import add_event
+from ._ledger._runs import AGENT_RUNS, TELEMETRY, WORKFLOW_RUNS
+from ._message import Message
+from ._repair import Reopening
+
+_SESSION = "session = (SELECT number FROM sessions WHERE id = ?1)"
+_ROWS_OF_RUN = (f"tool_calls WHERE {_SESSION}", f"messages WHERE {_SESSION}", "run_events WHERE run_id = ?1")
+_ORIGINS = " UNION ALL ".join(f"SELECT origin FROM {rows} AND origin IS NOT NULL" for rows in _ROWS_OF_RUN)
+_REQUEST = """
+SELECT messages.id, value ->> 'arguments' FROM messages, json_each(details, '$.tool_calls')
+WHERE session = ? AND role = 'assistant' AND value ->> 'id' = ? ORDER BY messages.id DESC LIMIT 1
+"""
+
+
+class Call(NamedTuple):
+    """A tool's call. Without `arguments`, it has those of the request in the session's messages that has its `id`."""
+
+    name: str
+    output: str
+    arguments: str | None = None
+    id: str | None = None
+    failed: bool = False
+    duration_ms: int | None = None
+
+
+class Entry(NamedTuple):
+    """The rows that one record gives. An event is its type and payload."""
+
+    origin: bytes
+    at: datetime
+    messages: list[Message]
+    calls: list[Call]
+    events: list[tuple[str, Any]]
+
+    def rows(self) -> int:
+        return len(self.messages) + len(self.calls) + len(self.events)
+
+
+class Mirror(Reopening):
+    """Its writing methods are called inside `with_transaction`. What they write belongs to no process."""
+
+    _busy_seconds = 0.2  # its user decides how often to try again
+
+    @property
+    def path(self) -> Path:
+        return self._db.path
+
+    def backup(self, destination: Path) -> None:
+        self._db.backup(destination)
+
+    def cursor(self, source: str) -> Any:
+        with self._read() as con:
+            return json.loads(con.execute("SELECT position FROM cursors WHERE source = ?", (source,)).get or "null")
+
+    def without_cursor(self, prefix: str, names: Sequence[str]) -> list[str]:
+        """The names that have no cursor under this prefix, in order."""
+        query = "SELECT value FROM json_each(?2) WHERE ?1 || value NOT IN (SELECT source FROM cursors) ORDER BY key"
+        with self._read() as con:
+            return [name for (name,) in con.execute(query, (prefix, to_json(names)))]
+
+    def cursors_under(self, prefix: str) -> dict[str, Any]:
+        """The cursors whose names start so, by the rest of their name."""
+        query = """
+            SELECT json_group_object(substr(source, length(?1) + 1), json(position)) FROM cursors
+            WHERE source >= ?1 AND source < ?1 || char(0x10ffff)
+        """
+        with self._read() as con:
+            return dict(json.loads(con.execute(query, (prefix,)).get))
+
+    def set_cursor(self, source: str, position: Any) -> None:
+        """Store any JSON value under a name, or forget it with None."""
+        if position is None:
+            self._con.execute("DELETE FROM cursors WHERE source = ?", (source,))
+        else:
+            self._con.execute("REPLACE INTO cursors VALUES (?, ?)", (source, to_json(position)))
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        with self._con:
+            yield
+
+    def has_session(self, id: str) -> bool:
+        return bool(self._con.execute("SELECT 1 FROM sessions WHERE id = ?", (id,)).get)
+
+    def put_session(self, fields: Mapping[str, Any]) -> None:
+        SESSIONS.put(self._con, fields)
+
+    def put_workflow_run(self, fields: Mapping[str, Any]) -> None:
+        WORKFLOW_RUNS.put(self._con, fields)
+
+    def put_agent_run(self, fields: Mapping[str, Any]) -> None:
+        AGENT_RUNS.put(self._con, fields)
+
+    def put_telemetry(self, fields: Mapping[str, Any]) -> None:
+        TELEMETRY.put(self._con, fields)
+
+    def add_children(self, run_id: str, children: Iterable[str]) -> None:
+        if run := WORKFLOW_RUNS.get(self._con, run_id):
+            WORKFLOW_RUNS.update(self._con, run, {"child_run_ids": [*dict.fromkeys([*run.child_run_ids, *children])]})
+
+    def count_tool_calls(self, run_id: str) -> int:
+        return int(self._con.execute(f"SELECT count(*) FROM tool_calls WHERE {_SESSION}", (run_id,)).get)
+
+    def origins(self, run_id: str) -> Counter[bytes]:
+        """How many of the run's rows came from each record."""
+        return Counter(origin for (origin,) in self._con.execute(_ORIGINS, (run_id,)))
+
+    def make_room(self, run_id: str, entries: Sequence[Entry]) -> Sequence[Entry]:
+        """The entries from the first that is not all here. Their rows are removed, to be added again in order."""
+        have = self.origins(run_id)
+        first = next((i for i, entry in enumerate(entries) if have[entry.origin] < entry.rows()), len(entries))
+        if again := [entry.origin.hex() for entry in entries[first:] if entry.origin in have]:
+            for rows in _ROWS_OF_RUN:
+                among = "origin IN (SELECT unhex(value) FROM json_each(?2))"
+                self._con.execute(f"DELETE FROM {rows} AND {among}", (run_id, to_json(again)))
+        return entries[first:]
+
+    def add(self, run_id: str, entries: Iterable[Entry]) -> None:
+        con, session = self._con, 0
+        for origin, at, messages, calls, events in entries:
+            if not session and (messages or calls):
+                session = number_of(con, run_id)
+            for message in messages:
+                add_whole_message(con, session, message, at, origin)
+            for call in calls:
+                asked_in, asked = con.execute(_REQUEST, (session, call.id)).get or (None, None)
+                given, status = call.arguments or asked, "error" if call.failed else "ok"
+                add_tool_call(
+                    con, session, asked_in, call.name, given, call.output, status, call.duration_ms, at, origin
+                )
+            for event_type, payload in events:
+                add_event(con, run_id, event_type, payload, at, origin)
+
+    @property
+    def _con(self) -> apsw.Connection:
+        return self._transactions[get_ident()]
