@@ -80,6 +80,7 @@ class Recorder:
             self._attempt(settle, _TRIES_WHEN_HURRIED)
 
     def rebuild(self) -> int:
+        import_session_package()
         from perdure_session._repair import damage, replace_damaged
 
         with self._lock:
@@ -158,6 +159,7 @@ class Recorder:
             time.sleep(0.001)  # so that another thread can have the lock
 
     def _open(self) -> "Copier":
+        import_session_package()
         from perdure_session._mirror import Mirror
 
         from ._copier import Copier
@@ -197,6 +199,11 @@ class Recorder:
         if not self._warned and not self._closed:
             self._warned = True
             log.warning("Runs go on, but history is behind until it can be written again. %s", error)
+
+
+def import_session_package() -> None:
+    """Call before importing a part of it. Two threads that enter a package by different modules can deadlock."""
+    import perdure_session  # noqa: F401
 
 
 def _is_busy(error: Exception) -> bool:
