@@ -10,7 +10,7 @@ import typer
 from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError
 from perdure_graph._errors import GraphError
 
-from . import _answering, _demo, _drawing, _reading, _running, _store, _upkeep
+from . import _answering, _demo, _drawing, _history, _reading, _running, _store, _upkeep
 from ._output import BAD_INPUT, FAILED, complain, logging_to_stderr
 from ._settings import Settings, global_options_first
 
@@ -35,6 +35,10 @@ cli.command(rich_help_panel=LOOK)(_reading.questions)
 cli.command(rich_help_panel=LOOK)(_reading.events)
 cli.command(rich_help_panel=LOOK)(_reading.checkpoints)
 cli.command(rich_help_panel=LOOK)(_drawing.draw)
+cli.command(rich_help_panel=LOOK)(_history.search)
+cli.command(rich_help_panel=LOOK)(_history.export)
+cli.command("import", rich_help_panel=KEEP)(_history.import_)
+cli.command("rebuild-history", rich_help_panel=KEEP)(_history.rebuild_history)
 cli.command(rich_help_panel=KEEP)(_upkeep.check)
 cli.command(rich_help_panel=KEEP)(_upkeep.verify)
 cli.command(rich_help_panel=KEEP)(_upkeep.backup)

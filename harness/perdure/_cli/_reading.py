@@ -11,6 +11,7 @@ from perdure_graph._questions import Question
 from perdure_graph._run import Run
 
 from .._blocking import Runtime
+from . import _history
 from ._output import AsJson, as_text, note, one_line, print_json, print_table, say, styled, when
 from ._settings import open_runtime
 from ._views import event_text, print_question, print_run, print_runs, run_json
@@ -55,13 +56,20 @@ def show(
     run_id: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a thread's name for its latest run.")],
     as_json: AsJson = False,
 ) -> None:
-    """Show a run: its status, state and open questions."""
-    with open_runtime(ctx) as rt:
-        run = _run_or_latest(rt, run_id)
+    """Show a run's status, state, open questions and lineage with its cost, or an imported session."""
+    with _history.open_history(ctx) as rt:
+        try:
+            run = _run_or_latest(rt, run_id)
+        except NotFound:
+            if _history.show_session(rt, run_id, as_json):
+                return
+            raise
+        lineage = _history.lineage(rt, run.id)
         if as_json:
-            print_json(run_json(run))
+            print_json(run_json(run) | {"lineage": _history.lineage_json(lineage)})
         else:
             print_run(run)
+            _history.print_lineage(lineage)
 
 
 def questions(ctx: typer.Context, limit: Limit = 50, before: Before = None, as_json: AsJson = False) -> None:
