@@ -1,7 +1,7 @@
 """`Agent`: a graph that calls a model, and the tools that it asks for, until it answers."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -13,7 +13,7 @@ from perdure_graph._errors import GraphError
 from perdure_graph._fields import fields_of
 from perdure_graph._limits import Limits
 from perdure_graph._retry import Retry
-from perdure_graph._routing import END, START, Command
+from perdure_graph._routing import END, START
 from perdure_graph._run import Run
 
 from ._calls import Delegate, Handoff, Job, answer
@@ -21,9 +21,10 @@ from ._messages import Message, ToolCall
 from ._middleware import Middleware, around
 from ._model import Model
 from ._output import OutputType
+from ._shared import continuing
 from ._state import AgentState, Output, read_input
 from ._toolbox import Toolbox
-from ._tools import Approval, OutcomeUnknown, Tool, Toolset
+from ._tools import Approval, OutcomeUnknown, Tool, Toolset, storing
 from ._turn import Turn
 from ._window import missing_results
 
@@ -120,22 +121,13 @@ class Agent(Graph[AgentState[Output]]):
         With `messages`, it continues the conversation in that field, and adds the prompt and its own messages to it.
         """
         prompt = prompt or input
-        if messages is None:
-            if prompt is None:
-                raise GraphError(f"Say what {self.name!r} is to answer: as_node(prompt=...) or as_node(messages=...).")
-            return super().as_node(input=prompt, output=output)
-
-        async def node(state: Any, ctx: Context) -> Update:
-            earlier = _conversation_in(state, messages)
-            asked = read_input(prompt(state))["incoming"] if prompt else []
-            run = await ctx.run(self, [*earlier, *asked])
-            added = [*asked, *run.state.messages[run.state.run_from :]]
-            update: dict[str, Any] = {messages: added if _appends(ctx, messages) else [*earlier, *added]}
-            if isinstance(output, str):
-                return update | {output: run.output}
-            return _with_update(output(run), update) if output else update
-
-        return node
+        if messages is not None:
+            node = continuing(self, messages, prompt, output)
+        elif prompt is not None:
+            node = super().as_node(input=prompt, output=output)
+        else:
+            raise GraphError(f"Say what {self.name!r} is to answer: as_node(prompt=...) or as_node(messages=...).")
+        return storing(node, Message, self._output_type.annotation)
 
     def _as_node_of(self, parent: Graph[Any]) -> NodeFunction:
         if "messages" not in fields_of(parent.State):
@@ -288,21 +280,3 @@ def _resolved(model: Model | str) -> Model:
     if not isinstance(model, Model):
         raise GraphError(f'A model is a string such as "openai:gpt-5", or has a `complete` method, not {model!r:.60}.')
     return model
-
-
-def _conversation_in(state: Any, field: str) -> list[Any]:
-    conversation = state.get(field, []) if isinstance(state, Mapping) else getattr(state, field, None)
-    if not isinstance(conversation, list):
-        raise GraphError(f"as_node(messages={field!r}) needs a field `{field}: Annotated[list[Message], append]`.")
-    return conversation
-
-
-def _appends(ctx: Context, field: str) -> bool:
-    fields = ctx._attempt.execution.plan.schema.fields
-    return field in fields and fields[field].kind != "replace"
-
-
-def _with_update(result: Update, update: dict[str, Any]) -> Update:
-    if isinstance(result, Command):
-        return Command(update | dict(result.update or {}), result.goto)
-    return update | dict(result or {})

@@ -89,7 +89,7 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
         values = tool._checked(arguments, from_json=True)
     except InvalidInput as error:
         return result_of(call, str(error), tool_is_error=True)
-    if await tool._needs_approval(ctx, values) or job.approval == "always":
+    if await tool._needs_approval(ctx, arguments, values) or job.approval == "always":
         decision = await ctx.approve(tool.name, arguments, schema=tool.spec.parameters)
         if isinstance(decision, Deny):
             reason = f" The reason given: {decision.reason}" if decision.reason else ""

@@ -61,6 +61,14 @@ class RawBlocks(_Value):
     blocks: list[dict[str, Any]]
 
 
+class Compaction(_Value):
+    """Where an agent starts sending a graph's conversation, which is `kept` messages before the one that has this."""
+
+    sent_from: int
+    kept: int
+    summary: str
+
+
 class Message(_Value):
     """One message of a conversation.
 
@@ -79,6 +87,7 @@ class Message(_Value):
     usage: TokenUsage | None = None
     stop_reason: StopReason | None = None
     raw: RawBlocks | None = None
+    compaction: Compaction | None = None
 
     tool_call_id: str | None = None
     tool_name: str | None = None

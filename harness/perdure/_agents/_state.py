@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Generic
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -41,10 +42,24 @@ class AgentState(BaseModel, Generic[Output]):
     exact_tools: list[str] | None = None
     run_from: int = 0  # where the messages that followed this run's input start
     repairs: int = 0
+    continues: bool = False  # `messages` follow on from a conversation in the parent's state
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """The input of an agent whose parent keeps the conversation."""
+
+    messages: list[Message]
+
+
+def as_messages(items: Sequence[Any]) -> list[Message]:
+    return [item if type(item) is Message else _Foreign(item, n).as_message() for n, item in enumerate(items, 1)]
 
 
 def read_input(given: Any) -> dict[str, Any]:
     """The update for text, a message, a list of messages, or a dict of `messages` and `exact_tools`."""
+    if isinstance(given, Continuation):
+        return {"incoming": given.messages, "continues": True}
     exact = None
     if isinstance(given, Mapping) and "role" not in given:
         for key in given:
@@ -66,6 +81,7 @@ def read_input(given: Any) -> dict[str, Any]:
         "exact_tools": None if exact is None else [getattr(tool, "name", tool) for tool in exact],
         "output": None,
         "repairs": 0,
+        "continues": False,
     }
 
 

@@ -70,7 +70,7 @@ class Toolbox:
 
     def _put(self, tools: dict[str, Tool[..., Any]], tool: Tool[..., Any]) -> None:
         known = tools.setdefault(tool.name, tool)
-        if known.spec != tool.spec or known.fn != tool.fn or known.approval != tool.approval:
+        if known is not tool and _identity(known) != _identity(tool):
             raise GraphError(f"Agent {self._owner!r} has two different tools named {tool.name!r}. Rename one.")
 
     def _snapshot_of(self, stored: list[dict[str, Any]] | None) -> ToolSnapshot | None:
@@ -81,3 +81,7 @@ class Toolbox:
         if stored != recorded[1]:
             recorded = self._recorded = ToolSnapshot(stored), stored
         return recorded[0]
+
+
+def _identity(tool: Tool[..., Any]) -> tuple[Any, ...]:
+    return tool.spec, getattr(tool, "agent", tool.fn), tool.approval

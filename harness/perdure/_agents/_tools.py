@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import hashlib
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from types import GenericAlias
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
-from perdure_checkpoint._codec import Codec, to_plain_json
+from perdure_checkpoint._codec import Codec, sketch, to_plain_json
 from perdure_checkpoint._errors import InvalidInput, NotStorable, PerdureError, did_you_mean
 from perdure_checkpoint._tools import ToolSpec
 from perdure_graph._builder import NodeFunction, Update
@@ -147,7 +149,7 @@ class Tool(Generic[P, R]):
         async def node(state: Any, ctx: Context) -> Update:
             given = arguments(state) if arguments else _fields(state, names)
             values = self._checked(given, from_json=False)
-            if await self._needs_approval(ctx, values):
+            if await self._needs_approval(ctx, given, values):
                 decision = await ctx.approve(self.name, given, schema=self.spec.parameters)
                 if isinstance(decision, Deny):
                     return denied(decision) if denied else Command(goto=END)
@@ -158,7 +160,7 @@ class Tool(Generic[P, R]):
                 return {output: result}
             return output(result) if output else None
 
-        return node
+        return storing(node, self._parameters.returns)
 
     @functools.cached_property
     def _parameters(self) -> Parameters:
@@ -184,16 +186,17 @@ class Tool(Generic[P, R]):
         except InvalidInput as error:
             raise InvalidInput(f"The arguments do not fit tool {self.name!r}: {error}.") from error
 
-    async def _needs_approval(self, ctx: Context, values: Mapping[str, Any]) -> bool:
+    async def _needs_approval(self, ctx: Context, shown: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
         decide = self.approval
         if not callable(decide):
             return decide
         wanted = _keywords(decide)
         offered = {**values, "ctx": _context_for(decide, ctx)}
         named = values if wanted is None else {name: offered.get(name) for name in wanted}
-        # Recorded, so that a rule that has changed by the time of the answer cannot overturn a denial.
-        ask = _then(lambda: decide(**named), bool, is_async(decide))
-        return bool(await ctx.step(f"{self.name} needs approval?", ask, idempotent=True))
+        # Recorded, so that a rule that has changed by the time of the answer cannot overturn a denial. The arguments
+        # are in the name, so that a run resumed with others is decided anew.
+        name = f"{self.name} needs approval? {hashlib.blake2b(sketch(shown), digest_size=8).hexdigest()}"
+        return bool(await ctx.step(name, _then(lambda: decide(**named), bool, is_async(decide)), idempotent=True))
 
     async def _perform(
         self, ctx: Context, shown: Mapping[str, Any], values: Mapping[str, Any], keep: Callable[[Any], Any]
@@ -226,6 +229,12 @@ def tool(fn: Any = None, /, **options: Any) -> Any:
     `idempotent`, `recover`, `retry` and `timeout` are those of `ctx.step`.
     """
     return functools.partial(Tool, **options) if fn is None else Tool(fn, **options)
+
+
+def storing(node: NodeFunction, *types: Any) -> NodeFunction:
+    """Let a node put these types in a field that does not name them. A graph knows the types that its nodes take."""
+    node.__annotations__["state"] = GenericAlias(tuple, types)
+    return node
 
 
 def plain(result: Any) -> Any:

@@ -1,6 +1,7 @@
 """One call of an agent's model, and what follows from its reply."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from ._model import (
     ModelRequest,
     ReplyTruncated,
 )
+from ._shared import whole_conversation
 from ._state import AgentState
 from ._streaming import Draft
 from ._toolbox import Offer
@@ -48,11 +50,11 @@ class Turn:
         agent, state = self._agent, self._state
         offer = await agent._toolbox.offer(state, retain=agent.retain_recorded_tools)
         budget = self._budget(offer)
-        window = Window(state.messages, state.sent_from, state.summary, state.run_from, budget, agent.max_result_chars)
+        window = replace(whole_conversation(state), budget=budget, max_result_chars=agent.max_result_chars)
         messages = window.sent()
         if budget is not None and tokens_in(messages) > budget and (shorter := await self._shorten(window, budget)):
             return shorter
-        turn = sum(message.agent == agent.name for message in state.messages)
+        turn = sum(message.agent == agent.name for message in window.messages)
         schema = self._owner._output_type.schema
         try:
             with Draft(self._ctx) as draft:
@@ -143,7 +145,7 @@ class Turn:
         if not dropped:
             return None
         if summarizer is None:
-            return Command({"sent_from": start}, "model")
+            return Command({"sent_from": start, "summary": window.summary}, "model")
         length = budget  # in characters, so about a quarter of the budget
         text = cut(_transcript(window.summary, dropped), 3 * length)
         request = ModelRequest(_SUMMARIZE.format(words=max(length // 8, 1)), [Message(role="user", content=text)])
