@@ -52,6 +52,7 @@ from ._agents._state import AgentState
 from ._agents._streaming import incomplete_reply
 from ._agents._tools import OutcomeUnknown, Tool, Toolset, tool
 from ._blocking import Runtime
+from ._mcp import MCPTools
 from ._models import AnthropicModel, FallbackModel, OpenAIChatModel, OpenAIModel, Price, RateLimit
 from ._runtime import AsyncRuntime
 from ._time_travel import Checkpoint
@@ -86,6 +87,7 @@ __all__ = [
     "InvalidOutput",
     "LimitExceeded",
     "Limits",
+    "MCPTools",
     "Message",
     "Middleware",
     "MissingExtra",
