@@ -157,19 +157,20 @@ class SqliteBackend(SqliteQueries):
             self._delete_records(f"{ours} AND seq <= ?", thread, base.seq)
 
     def delete(self, thread: str) -> int:
-        threads, runs = [thread], list[RunRow]()
+        threads, doomed, runs = [thread], {thread}, list[RunRow]()
         for name in threads:
             members = self.runs(thread=name)
             runs += members
             for child in (child for run in members for child in self.tree(run.id).runs[1:]):
                 # A thread that the user named may hold other runs too, and is theirs to delete.
-                if child.thread == child.id and child.thread not in threads:
+                if child.thread == child.id and child.thread not in doomed:
+                    doomed.add(child.thread)
                     threads.append(child.thread)
-        if not runs:
+        if not runs and not self._rows("SELECT 1 FROM signals WHERE thread = ? LIMIT 1", thread):
             raise NotFound(f"There is no thread {thread!r} in this workspace. `perdure runs` lists them.")
         for run in runs:
             root = self.run(run.root_id) or run
-            if root.status in UNFINISHED or (root.status == "failed" and root.thread not in threads):
+            if root.status in UNFINISHED or (root.status == "failed" and root.thread not in doomed):
                 raise ThreadBusy(f"The {root.status} run {root.id} needs thread {run.thread!r}. Cancel that run first.")
         for run in runs:
             self._delete_records("run = (SELECT n FROM runs WHERE id = ?)", run.id)

@@ -1,8 +1,9 @@
 """The graphs that this process has code for, and stored runs seen through them. Its methods block."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 from perdure_checkpoint._backend import Backend, RunRow, Tree, no_such_run
@@ -13,34 +14,41 @@ from ._builder import Graph
 from ._errors import GraphError
 from ._limits import Limits
 from ._loading import StateAt, load, merged_values, unknown_outcomes
-from ._plan import Plan
+from ._plan import Node, Plan, unwrapped
 from ._progress import Progress
 from ._run import Run, UnknownOutcome
 from ._upgrade import fit
+
+_LARGEST_TABLE, _MOST_SEARCHED = 500, 5000
 
 
 class Catalog:
     def __init__(self, reading: Callable[[], AbstractContextManager[Backend]], types: Iterable[Any]) -> None:
         """`reading` gives a backend even after the Runtime has closed, since a `Run` loads its state late."""
         self.graphs: dict[str, Graph[Any]] = {}
+        self._chosen: set[str] = set()
         self._reading = reading
         self._types = tuple(types)
         self._blind = Codec(self._types)
         self._shared: Codec | None = None
 
     def add(self, graph: Graph[Any], *, replace: bool = True) -> Plan:
-        """Register a graph, and the graphs that its nodes visibly run as children."""
+        """Register a graph, and the graphs that its nodes visibly run as children.
+
+        Without `replace` it counts as a child itself. A child never takes the name of a graph that the user registered.
+        """
         if not isinstance(graph, Graph):
             raise InvalidInput(f"A Graph or an Agent is needed here, not {graph!r:.60}.")
-        plan, known = graph._planned(), self.graphs.get(graph.name)
-        if known is None or (replace and known is not graph):
+        plan = graph._planned()
+        if self.graphs.get(graph.name) is not graph and (replace or graph.name not in self._chosen):
+            for child in reversed(_graphs_within(graph)):
+                if child.name not in self._chosen:
+                    with suppress(GraphError):  # unfinished, perhaps; it is checked again if it is ever run
+                        child.check()
+                        self.graphs[child.name] = child
             self.graphs[graph.name], self._shared = graph, None
-            for child in plan.descendants:
-                if child.name not in self.graphs:
-                    try:
-                        self.add(child)
-                    except GraphError:  # unfinished, perhaps; it is checked again if it is ever run
-                        continue
+        if replace:
+            self._chosen.add(graph.name)
         return plan
 
     def add_all(self, graphs: Iterable[Graph[Any]]) -> None:
@@ -119,3 +127,28 @@ class Catalog:
     def _unknown(self, rows: list[RunRow]) -> list[UnknownOutcome]:
         with self._reading() as backend:
             return unknown_outcomes(backend, rows)
+
+
+def _graphs_within(graph: Graph[Any]) -> list[Graph[Any]]:
+    """The graphs that it may run at any depth, nearest first. One that is missed is checked only when it is run."""
+    found = [graph]
+    for parent in found:
+        children = [*parent._children(), *(child for node in parent._nodes.values() for child in _mentioned(node))]
+        found += [child for child in dict.fromkeys(children) if child not in found]
+    return found[1:]
+
+
+def _mentioned(node: Node) -> list[Graph[Any]]:
+    """Graphs that a node reaches through a module, a dict or list, or a helper function in its own module."""
+    home, items, seen = getattr(unwrapped(node.fn), "__module__", None), list(node.mentions()), set[int]()
+    for item in items:
+        if id(item) in seen or len(items) > _MOST_SEARCHED:
+            continue
+        seen.add(id(item))
+        if isinstance(item, ModuleType):
+            items += [value for value in list(vars(item).values()) if issubclass(type(value), Graph)]
+        elif type(item) in (dict, list, tuple) and len(item) <= _LARGEST_TABLE:
+            items += list(item.values()) if isinstance(item, dict) else item
+        elif isinstance(item, FunctionType) and item.__module__ == home:
+            items += node._replace(fn=item).mentions()
+    return [item for item in items if isinstance(item, Graph)]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from perdure_checkpoint._backend import RunRow
-from perdure_checkpoint._codec import Json
+from perdure_checkpoint._codec import Codec, Json
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._patch import diff_fields
 
@@ -55,25 +55,34 @@ def queued_record(plan: Plan, loaded: Loaded, row: RunRow, request: Json) -> Jso
             upgrade.require_known(values)
             return opening
         return opening | {"shape": plan.shape.to_json(), "patch": diff_fields(codec, {}, upgrade.convert(values, {}))}
-
-    def refusal(why: str) -> IncompatibleGraph:
-        return IncompatibleGraph(
-            f"Run {row.id} was queued by other code for graph {plan.name!r}. {why} Run it with that code, or cancel it "
-            "and submit it again."
-        )
-
-    given, version = codec.decode_plainly(request["input"]), int(row.signature.partition("-")[0])
-    if version > plan.shape.version:
-        raise refusal(f"That was version {version}, and this is version {plan.shape.version}.")
-    migrates = any(migration.fn for old, migration in plan.migrations.items() if old >= version)
-    if migrates and given and plan.read_input(given) is given:
-        raise refusal("Its input is only part of a state, so the migration cannot convert it.")
     try:
+        given = queued_input(plan, codec, row, request)
         return input_record(plan, loaded, given, Limits(**request["limits"]), row.thread)
     except InvalidInput as error:
         if changed:
-            raise refusal(str(error)) from error
+            raise _not_for_this_code(row, str(error)) from error
         raise
+
+
+def queued_input(plan: Plan, codec: Codec, row: RunRow, request: Json) -> Any:
+    """A queued run's input, unless it could mean something else to this code than to the code that queued it."""
+    given, version = codec.decode_plainly(request["input"]), int(row.signature.partition("-")[0])
+    if version > plan.shape.version:
+        raise _not_for_this_code(row, f"That was version {version}, and this is version {plan.shape.version}.")
+    if given and plan.read_input(given) is given:  # it is written in the state's own terms
+        if any(migration.fn for old, migration in plan.migrations.items() if old >= version):
+            raise _not_for_this_code(row, "Its input is only part of a state, so the migration cannot convert it.")
+        if row.signature != plan.shape.signature and isinstance(given, dict):
+            for name in plan.schema.as_input(given).keys() - plan.schema.fields.keys():
+                raise _not_for_this_code(row, f"Its input has the field {name!r}, which {plan.schema.name} lacks.")
+    return given
+
+
+def _not_for_this_code(row: RunRow, why: str) -> IncompatibleGraph:
+    return IncompatibleGraph(
+        f"Run {row.id} was queued by other code for graph {row.graph!r}. {why} Run it with that code, or cancel it and "
+        "submit it again."
+    )
 
 
 def edit(plan: Plan, progress: Progress, update: Any) -> None:

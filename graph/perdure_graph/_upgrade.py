@@ -1,5 +1,6 @@
 """Fits stored progress to the code that is here now, or says exactly why it does not fit."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +18,10 @@ from ._plan import Plan
 from ._progress import Activation, Progress
 from ._routing import END, START
 from ._state import Values
-from ._views import Link, View, Write
+from ._views import Link, View, Write, merge
 
 _EMPTY: dict[str, Any] = {"append": [], "merge": {}}
+_ABSENT = object()
 
 
 def fit(loaded: Loaded, plan: Plan, subject: str) -> bool:
@@ -77,10 +79,18 @@ class Upgrade:
         def change(view: View) -> View:
             if moves is None:
                 return View(self._codec, converted[view])
-            writers = {new: ids for old, ids in view.writers.items() for new in moves.targets(old)}
+            writers: dict[str, frozenset[int]] = {}
+            for old, ids in view.writers.items():
+                writers |= {new: ids | writers.get(new, ids) for new in moves.targets(old)}
             return View(self._codec, converted[view], None, moves.log(view.log), writers)
 
+        joined = merge(self._progress.branches()).view.values
         self._progress.replace_views(change)
+        if moves:  # which are inferred, so test them: migrating and joining must give one state in either order
+            expected, found = self.convert(joined, defaults), merge(self._progress.branches()).view.values
+            for name in sorted(expected.keys() | found.keys()):
+                a, b = expected.get(name), found.get(name)
+                moves.require(name, same(a, b) or _close(a, b))
 
     def convert(self, old: Values, defaults: Values) -> Values:
         """A stored state as the present code would have stored it."""
@@ -173,8 +183,9 @@ class _Moves:
     def targets(self, name: str) -> list[str]:
         if name not in self._targets:
             held = [view.values[name] for view in self._views if name in view.values]
-            other = next((value for value in held if not same(value, held[0])), held[0])
-            moved = list(self._differences(name, held[0], other))
+            others = [value for value in held if not same(value, held[0])]
+            others += [_ABSENT] if len(held) < len(self._views) else []
+            moved = sorted({new for other in others for new in self._differences(name, held[0], other)})
             self._targets[name] = moved or ([name] if name in self._upgrade._new.fields else [])
         return self._targets[name]
 
@@ -184,31 +195,39 @@ class _Moves:
         for name, (kind, data) in write.ops.items():
             delta = codec.decode(data, frozen=True)
             for new, (before, after) in self._differences(name, _EMPTY.get(kind, type(delta)()), delta).items():
-                self._require(name, kinds[new][0] == kind and not before)
+                self.require(name, kinds[new][0] == kind and not before)
                 ops[new] = [kind, codec.encode(after, new)]
         deltas = {}
         for name, data in write.deltas.items():
             for new in self.targets(name):
-                unchanged = same(self._convert(name, self._sample[name])[new], self._sample[name])
-                self._require(name, kinds[new][0] == "custom" and unchanged)
+                value = next(view.values[name] for view in self._views if name in view.values)
+                unchanged = same(self._convert(name, value).get(new), value)
+                self.require(name, kinds[new][0] == "custom" and unchanged)
                 deltas[new] = data
         replaced = [new for name in write.replaced for new in self.targets(name)]
         for name in replaced:
-            self._require(name, kinds[name][0] not in (*REDUCING, "custom"))
+            self.require(name, kinds[name][0] not in (*REDUCING, "custom"))
         return Write(write.id, self._upgrade._renamed(write.node), ops, deltas, replaced)
 
     def _differences(self, name: str, a: Any, b: Any) -> dict[str, tuple[Any, Any]]:
         before, after = self._convert(name, a), self._convert(name, b)
-        return {key: (before.get(key), value) for key, value in after.items() if not same(before.get(key), value)}
+        pairs = {key: (before.get(key), after.get(key)) for key in before | after}
+        return {key: pair for key, pair in pairs.items() if (key in before) != (key in after) or not same(*pair)}
 
     def _convert(self, name: str, value: Any) -> Values:
-        return self._upgrade.convert(self._sample | {name: value}, self._defaults)
+        values = {key: held for key, held in (self._sample | {name: value}).items() if held is not _ABSENT}
+        return self._upgrade.convert(values, self._defaults)
 
-    def _require(self, name: str, holds: bool) -> None:
+    def require(self, name: str, holds: bool) -> None:
         if not holds:
             raise self._upgrade.refusal(
-                f"branches that have not joined yet wrote to {name!r}, and how it is reduced has changed"
+                f"branches that have not joined yet wrote to {name!r}, and their writes would not join as before"
             )
+
+
+def _close(a: Any, b: Any) -> bool:
+    """Sums of floats depend on their order."""
+    return isinstance(a, float) and isinstance(b, float) and math.isclose(a, b)
 
 
 def _send_arguments(progress: Progress) -> Iterator[Json]:

@@ -1,13 +1,12 @@
 """Takes an answer from outside to the run that waits for it."""
 
-from contextlib import suppress
 from typing import Any
 
 from perdure_checkpoint._backend import QuestionRow, RunRow
 from perdure_checkpoint._codec import Codec, dumps, loads
 from perdure_checkpoint._errors import AlreadyAnswered, NotFound, ThreadBusy
 from perdure_graph._engine import Engine, Result
-from perdure_graph._errors import check_name
+from perdure_graph._errors import IncompatibleGraph, check_name
 from perdure_graph._questions import encode_answer, question_from, refused
 
 
@@ -42,9 +41,13 @@ async def continue_after_mail(engine: Engine, root: RunRow) -> Result:
     """Continue a run here if that is possible. If it has an owner, that one finds the mail."""
     engine.poke(root.id)
     if root.graph in engine.catalog.graphs:
-        with suppress(ThreadBusy):
+        try:
             if result := await engine.proceed(root, ["waiting", "running"]):
                 return result
+        except ThreadBusy:
+            pass
+        except IncompatibleGraph as error:
+            raise IncompatibleGraph(f"{error} What you sent is stored for the run, so do not send it again.") from error
     return Result(await engine.fetch(root.id))
 
 

@@ -1,6 +1,7 @@
 """Follows runs by reading their journals, so a reader can never hold a run up or miss what was stored."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 
 from perdure_checkpoint._backend import Record
 from perdure_checkpoint._codec import Codec
+from perdure_checkpoint._errors import InvalidInput
 from perdure_graph._engine import POLL_SECONDS, Engine
 from perdure_graph._events import OFFSET_BITS, CustomEvent, Event, events_of
 from perdure_graph._executor import Execution
@@ -17,6 +19,7 @@ from perdure_graph._progress import Task
 
 _PAGE = 500
 _LIVE_BACKLOG = 10_000  # events that were never stored, kept for a slow reader before the oldest are dropped
+_SHORTEST_POLL = 0.002
 
 
 class _Reader:
@@ -24,32 +27,32 @@ class _Reader:
         self.run_id = run_id
         self.after = after
         self.last_record = max(after >> OFFSET_BITS, 1) - 1
-        self.live: deque[tuple[int, CustomEvent]] = deque(maxlen=_LIVE_BACKLOG)  # each with its run's head at the time
+        self.live: deque[tuple[int, CustomEvent]] = deque(maxlen=_LIVE_BACKLOG)  # each after that record of its run
         self.stirred = asyncio.Event()
 
-    def weave(self, records: list[Record], earlier: list[tuple[int, CustomEvent]], codec: Codec) -> list[Event]:
-        """Stored events with the live ones among them. `earlier` are live ones from before the records were read."""
-        waiting: dict[str, deque[tuple[int, CustomEvent]]] = {}
-        for item in (*earlier, *self.live):
-            waiting.setdefault(item[1].run_id, deque()).append(item)
+    def weave(self, records: list[Record], heads: dict[str, float], codec: Codec) -> list[Event]:
+        """Stored events with the live ones among them. `heads` says how far some runs have now been read."""
+        queues: dict[str, deque[tuple[int, CustomEvent]]] = {}
+        for item in self.live:
+            queues.setdefault(item[1].run_id, deque()).append(item)
         events: list[Event] = []
-        for record in records:
-            queue = waiting.get(record.run_id)
-            while queue and queue[0][0] < record.seq:
+
+        def release(run_id: str, head: float) -> None:
+            queue = queues.get(run_id)
+            while queue and queue[0][0] <= head:
                 events.append(replace(queue.popleft()[1], offset=self.after))
+
+        for record in records:
+            release(record.run_id, record.seq - 1)
             for event in events_of(record, codec):
                 if event.offset > self.after:
                     events.append(event)
                     self.after = event.offset
             self.last_record = record.offset
-        # What is left of the earlier ones follows these records, unless there are more records to read first.
-        due = {id(item) for item in earlier} if len(records) < _PAGE else set()
+        for run_id, head in heads.items():
+            release(run_id, head)
         self.live.clear()
-        for item in (item for queue in waiting.values() for item in queue):
-            if id(item) in due:
-                events.append(replace(item[1], offset=self.after))
-            else:
-                self.live.append(item)
+        self.live.extend(item for queue in queues.values() for item in queue)
         return events
 
 
@@ -58,35 +61,46 @@ class Streams:
         self._readers: set[_Reader] = set()
 
     def live(self, execution: Execution, task: Task, value: Any) -> None:
+        journal = execution.journal
         for reader in self._readers:
             if execution.descends_from(reader.run_id):
                 at = datetime.fromtimestamp(execution.engine.clock(), UTC)
                 event = CustomEvent(execution.row.id, 0, at, task.activation.node, task.id, value)
-                reader.live.append((execution.journal.batch.after, event))
+                reader.live.append((journal.position.seq, event))
                 reader.stirred.set()
+                if journal.batch.records:  # which come first, so the event would wait for them
+                    journal.flush()
 
     async def follow(
         self, engine: Engine, run_id: str, after: int, is_over: Callable[[], bool]
     ) -> AsyncGenerator[list[Event]]:
         """Batches of events past an offset. `is_over` is asked on a thread before each read, so nothing slips by."""
-        reader = _Reader(run_id, after)
+        if not isinstance(after, int) or not 0 <= after < 2**63:
+            raise InvalidInput(f"after must be an event's offset, or 0 for the beginning, not {after!r:.60}.")
+        reader, backend, patience = _Reader(run_id, after), engine.backend, _SHORTEST_POLL
+
+        def read(talking: set[str]) -> tuple[bool, dict[str, float], list[Record]]:
+            over = is_over()
+            # A run that is over commits nothing more, so its live events have nothing left to wait for.
+            heads = {run: math.inf if over or not (row := backend.run(run)) else row.head for run in talking}
+            records = backend.follow(reader.last_record, _PAGE, run_id)
+            return (over, heads, records) if len(records) < _PAGE else (False, {}, records)
+
         self._readers.add(reader)
         engine.committer.listeners.add(reader.stirred.set)
         try:
             while True:
                 reader.stirred.clear()
-                earlier = list(reader.live)
-                reader.live.clear()
-                over, records = await engine.threads.run(
-                    lambda: (is_over(), engine.backend.follow(reader.last_record, _PAGE, run_id))
-                )
-                if events := reader.weave(records, earlier, engine.catalog.shared_codec()):
+                over, heads, records = await engine.threads.run(read, {event.run_id for _, event in reader.live})
+                if events := reader.weave(records, heads, engine.catalog.shared_codec()):
+                    patience = _SHORTEST_POLL  # the end of a run, and other processes' commits, stir no reader
                     yield events
-                if len(records) < _PAGE and not reader.live:
-                    if over:
-                        return
+                if over and not reader.live:
+                    return
+                if not over and len(records) < _PAGE:
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(reader.stirred.wait(), POLL_SECONDS)
+                        await asyncio.wait_for(reader.stirred.wait(), patience)
+                    patience = min(2 * patience, POLL_SECONDS)
         finally:
             self._readers.remove(reader)
             engine.committer.listeners.discard(reader.stirred.set)

@@ -69,7 +69,7 @@ def progress_at(backend: Backend, catalog: Catalog, checkpoint_id: str) -> tuple
             if seq >= int(position):
                 break
     raise NotFound(
-        f"There is no checkpoint {checkpoint_id!r}, or it has been pruned. `perdure checkpoints THREAD` lists them."
+        f"There is no checkpoint {checkpoint_id!r:.80}, or it has been pruned. `perdure checkpoints THREAD` lists them."
     )
 
 

@@ -6,14 +6,13 @@ from datetime import datetime, timedelta
 
 from perdure_checkpoint._backend import UNFINISHED, Backend, Record, RunRow, Snapshot, Status
 from perdure_checkpoint._codec import Codec
-from perdure_checkpoint._errors import CorruptJournal, InvalidInput, NotFound, PerdureError
+from perdure_checkpoint._errors import CorruptJournal, InvalidInput, NotFound, PerdureError, StorageError
 from perdure_checkpoint._journal import Position, make_snapshot
 from perdure_checkpoint._reading import Reading, is_intact, log, open_mail
 from perdure_graph._catalog import Catalog
-from perdure_graph._errors import IncompatibleGraph
-from perdure_graph._limits import Limits
+from perdure_graph._errors import summary
 from perdure_graph._loading import Loaded, load, replay
-from perdure_graph._openings import input_record
+from perdure_graph._openings import queued_input, queued_record
 from perdure_graph._plan import Plan
 from perdure_graph._progress import Progress
 from perdure_graph._snapshots import capture
@@ -68,13 +67,22 @@ def prune(backend: Backend, before: float, keep_last: int, up_to: float) -> int:
 
 
 def verify(backend: Backend) -> list[Problem]:
-    problems = [Problem(f"The checkpoint database is damaged: {line}") for line in backend.damage()]
-    for thread in _threads(backend):
-        try:
-            problems += [Problem(message, thread) for message in _verify_thread(backend, thread)]
-        except PerdureError as error:
-            problems.append(Problem(str(error), thread))
-    return problems
+    problems = []
+    try:
+        problems += [Problem(f"The checkpoint database is damaged: {line}") for line in backend.damage()]
+    except StorageError as error:
+        problems.append(Problem(str(error)))
+    try:
+        for thread in _threads(backend):
+            try:
+                problems += [Problem(message, thread) for message in _verify_thread(backend, thread)]
+            except NotFound:  # deleted meanwhile
+                continue
+            except PerdureError as error:
+                problems.append(Problem(str(error), thread))
+    except StorageError as error:
+        problems.append(Problem(str(error)))
+    return list(dict.fromkeys(problems))
 
 
 def check(backend: Backend, catalog: Catalog) -> list[Problem]:
@@ -88,7 +96,9 @@ def check(backend: Backend, catalog: Catalog) -> list[Problem]:
                 _check_request(backend, catalog, plan, run)
         except NotFound as error:
             problems.append(Problem(f"Run {run.id} cannot go on. {error}", run.thread, run.id))
-        except (IncompatibleGraph, InvalidInput, CorruptJournal) as error:
+        except StorageError:
+            raise
+        except PerdureError as error:
             problems.append(Problem(str(error), run.thread, run.id))
     return problems
 
@@ -120,10 +130,13 @@ def _new_base(
     """A snapshot at the oldest checkpoint that stays, and how many checkpoints lie before it."""
     if (last := backend.last_started(thread)) is None:
         return None, 0
-    # A parent that reruns reads its children's final states again.
-    needed = [run.head for run in backend.runs(thread=thread) if run.parent_id and _may_go_on(backend, run)]
+    # A parent that reruns reads its children's final states again, and after an upgrade their inputs too.
+    children = [run for run in backend.runs(thread=thread) if run.parent_id and _may_go_on(backend, run)]
+    needed = [0 if run.id == thread else run.head for run in children]
     reading, progress = Reading(backend, last.id, snapshot_at=0), Progress(Codec())
-    earlier = 1 if reading.position.seq else 0
+    earlier = 1 if reading.position.seq else 0  # the checkpoint that an earlier prune left as the base
+    if earlier and reading.snapshot()["at"] >= before:
+        return None, 0
     marks: list[Record] = [record for record in replay(reading, progress) if progress.checkpoint]
     stays = min(len(marks) - keep_last, sum(mark.at < before for mark in marks))
     while stays >= 0 and (marks[stays].offset > up_to or any(marks[stays].seq > head for head in needed)):
@@ -151,10 +164,16 @@ def _verify_thread(backend: Backend, thread: str) -> Iterator[str]:
 
 def _check_request(backend: Backend, catalog: Catalog, plan: Plan, run: RunRow) -> None:
     codec, last, mail = catalog.codec(plan), backend.last_started(run.thread), backend.mail(run.id)
+    if not mail or mail[0].kind != "request":  # it has started meanwhile
+        return
+    request = open_mail(run, mail[0])
     loaded = (last and load(backend, last.id, codec)) or Loaded(Progress(codec), Position.start(run.thread))
-    queued_behind = not last and backend.runs(thread=run.thread, before=run.id, limit=1)
-    if mail and mail[0].kind == "request" and not queued_behind:
-        try:
-            input_record(plan, loaded, codec.decode_plainly(open_mail(run, mail[0])["input"]), Limits(), run.thread)
-        except InvalidInput as error:
-            raise InvalidInput(f"Run {run.id} is queued with an input that this code refuses. {error}") from error
+    try:
+        if last or "opening" in request or not backend.runs(thread=run.thread, before=run.id, limit=1):
+            queued_record(plan, loaded, run, request)
+        elif run.signature != plan.shape.signature:  # behind a thread's first run, there is no state yet to update
+            queued_input(plan, codec, run, request)
+    except Exception as error:
+        if isinstance(error, PerdureError) and not isinstance(error, InvalidInput):
+            raise
+        raise InvalidInput(f"Run {run.id} is queued with an input that this code refuses. {summary(error)}") from error

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from perdure_checkpoint._backend import UNFINISHED, RunRow
-from perdure_checkpoint._errors import CorruptJournal, StorageError, ThreadBusy
+from perdure_checkpoint._errors import PerdureError, StorageError, ThreadBusy
 from perdure_graph._engine import POLL_SECONDS, Engine, Result
-from perdure_graph._errors import IncompatibleGraph, Interrupted
+from perdure_graph._errors import Interrupted, summary
 from perdure_graph._run import Run
 
 log = logging.getLogger("perdure")
@@ -25,6 +25,11 @@ async def take(engine: Engine, row: RunRow) -> Result | None:
         return None
 
 
+def _report_left(row: RunRow, error: Exception) -> None:
+    ours = isinstance(error, PerdureError)
+    log.error("Run %s was left as it is. %s", row.id, error if ours else summary(error), exc_info=not ours)
+
+
 async def recover(engine: Engine) -> list[Run[Any]]:
     await engine.sweep()
     seen: set[str] = set()
@@ -38,8 +43,10 @@ async def recover(engine: Engine) -> list[Run[Any]]:
         try:
             async with room:
                 result = await take(engine, row)
-        except (IncompatibleGraph, CorruptJournal) as error:
-            log.error("Run %s was left as it is. %s", row.id, error)
+        except StorageError:
+            raise
+        except Exception as error:
+            _report_left(row, error)
         else:
             runs.extend([result.run] if result else [])
 
@@ -62,12 +69,12 @@ async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
             result = await take(engine, row)
             if result and result.run.status == "failed":
                 log.warning("Run %s of %r failed. %s", row.id, row.graph, result.run.error)
-        except (IncompatibleGraph, CorruptJournal) as error:
-            refused.add(row.id)
-            log.error("Run %s was left as it is. %s", row.id, error)
         except StorageError as error:
             log.error("Run %s will be tried again. %s", row.id, error)
             await asyncio.sleep(1)
+        except Exception as error:
+            refused.add(row.id)
+            _report_left(row, error)
         finally:
             del serving[row.id]
             stirred.set()
