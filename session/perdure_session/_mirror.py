@@ -6,20 +6,20 @@ the checksum of its record, which tells what has been copied when the cursors ca
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from threading import get_ident
 from typing import Any, NamedTuple
 
 import apsw
 
+from perdure_checkpoint._database import Database
+
 from ._history._messages import add_tool_call, add_whole_message
-from ._history._sessions import SESSIONS, number_of
-from ._history._values import to_json
-from ._ledger._events import add_event
-from ._ledger._runs import AGENT_RUNS, TELEMETRY, WORKFLOW_RUNS
+from ._history._sessions import number_of
+from ._history._values import stamp, to_json
 from ._message import Message
 from ._repair import Reopening
 
@@ -30,6 +30,17 @@ _REQUEST = """
 SELECT messages.id, value ->> 'arguments' FROM messages, json_each(details, '$.tool_calls')
 WHERE session = ? AND role = 'assistant' AND value ->> 'id' = ? ORDER BY messages.id DESC LIMIT 1
 """
+_TAKE_SEQUENCES = """
+INSERT INTO run_sequences VALUES (?1, ?2) ON CONFLICT DO UPDATE SET last = last + ?2 RETURNING last - ?2 + 1
+"""
+_ADD_EVENT = (
+    "INSERT INTO run_events (run_id, sequence, event_type, payload, timestamp, origin) VALUES (?, ?, ?, ?, ?, ?)"
+)
+# What a new row needs beyond what a journal says. A host may change these, and they are then left alone.
+_AT_FIRST = {
+    "workflow_runs": {"child_run_ids": "[]", "phase_states": "{}", "input": "{}"},
+    "agent_runs": {"metadata": "{}"},
+}
 
 
 class Call(NamedTuple):
@@ -61,6 +72,12 @@ class Mirror(Reopening):
 
     _busy_seconds = 0.2  # its user decides how often to try again
 
+    def _connect(self) -> Database:
+        database = super()._connect()
+        with database.connection() as con:
+            con.pragma("temp_store", "memory")  # or each statement of a large transaction writes a file to undo it by
+        return database
+
     @property
     def path(self) -> Path:
         return self._db.path
@@ -70,7 +87,8 @@ class Mirror(Reopening):
 
     def cursor(self, source: str) -> Any:
         with self._read() as con:
-            return json.loads(con.execute("SELECT position FROM cursors WHERE source = ?", (source,)).get or "null")
+            stored = con.execute("SELECT position FROM cursors WHERE source = ?", (source,)).get
+        return stored and json.loads(stored)
 
     def without_cursor(self, prefix: str, names: Sequence[str]) -> list[str]:
         """The names that have no cursor under this prefix, in order."""
@@ -94,29 +112,23 @@ class Mirror(Reopening):
         else:
             self._con.execute("REPLACE INTO cursors VALUES (?, ?)", (source, to_json(position)))
 
-    @contextmanager
-    def savepoint(self) -> Iterator[None]:
-        with self._con:
-            yield
-
     def has_session(self, id: str) -> bool:
         return bool(self._con.execute("SELECT 1 FROM sessions WHERE id = ?", (id,)).get)
 
-    def put_session(self, fields: Mapping[str, Any]) -> None:
-        SESSIONS.put(self._con, fields)
+    def put(self, table: str, row: Mapping[str, Any]) -> None:
+        """Write these columns of the row that the first one names, and add it if there is none.
 
-    def put_workflow_run(self, fields: Mapping[str, Any]) -> None:
-        WORKFLOW_RUNS.put(self._con, fields)
-
-    def put_agent_run(self, fields: Mapping[str, Any]) -> None:
-        AGENT_RUNS.put(self._con, fields)
-
-    def put_telemetry(self, fields: Mapping[str, Any]) -> None:
-        TELEMETRY.put(self._con, fields)
+        It builds no model, which would cost as much as a short run does. Give values as the table holds them.
+        """
+        update, insert = _statements(table, *row)
+        self._con.execute(update, values := tuple(row.values()))
+        if not self._con.changes():
+            self._con.execute(insert, values)
 
     def add_children(self, run_id: str, children: Iterable[str]) -> None:
-        if run := WORKFLOW_RUNS.get(self._con, run_id):
-            WORKFLOW_RUNS.update(self._con, run, {"child_run_ids": [*dict.fromkeys([*run.child_run_ids, *children])]})
+        if known := self._con.execute("SELECT child_run_ids FROM workflow_runs WHERE id = ?", (run_id,)).get:
+            together = dict.fromkeys([*json.loads(known), *children])
+            self.put("workflow_runs", {"id": run_id, "child_run_ids": to_json(list(together))})
 
     def count_tool_calls(self, run_id: str) -> int:
         return int(self._con.execute(f"SELECT count(*) FROM tool_calls WHERE {_SESSION}", (run_id,)).get)
@@ -136,7 +148,7 @@ class Mirror(Reopening):
         return entries[first:]
 
     def add(self, run_id: str, entries: Iterable[Entry]) -> None:
-        con, session = self._con, 0
+        con, session, happened = self._con, 0, list[tuple[Any, ...]]()
         for origin, at, messages, calls, events in entries:
             if not session and (messages or calls):
                 session = number_of(con, run_id)
@@ -148,9 +160,19 @@ class Mirror(Reopening):
                 add_tool_call(
                     con, session, asked_in, call.name, given, call.output, status, call.duration_ms, at, origin
                 )
-            for event_type, payload in events:
-                add_event(con, run_id, event_type, payload, at, origin)
+            happened += ((kind, payload and to_json(payload), stamp(at), origin) for kind, payload in events)
+        if happened:
+            first = con.execute(_TAKE_SEQUENCES, (run_id, len(happened))).get
+            con.executemany(_ADD_EVENT, [(run_id, number, *event) for number, event in enumerate(happened, first)])
 
     @property
     def _con(self) -> apsw.Connection:
         return self._transactions[get_ident()]
+
+
+@cache
+def _statements(table: str, key: str, *columns: str) -> tuple[str, str]:
+    marks = {column: f"?{number}" for number, column in enumerate((key, *columns), 1)}
+    update = f"UPDATE {table} SET {', '.join(f'{column} = {marks[column]}' for column in columns)} WHERE {key} = ?1"
+    marks |= {column: f"'{value}'" for column, value in _AT_FIRST.get(table, {}).items()}
+    return update, f"INSERT INTO {table} ({', '.join(marks)}) VALUES ({', '.join(marks.values())})"

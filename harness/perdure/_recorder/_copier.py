@@ -101,14 +101,12 @@ class Copier:
             if self.offset() < records[-1].offset:
                 self.history.set_cursor(HINT, hint_for(records[-1]))
 
-        self._in_turns(by_run, lambda run_id, cursor: self._copy(run_id, cursor, by_run[run_id]), move_hint)
+        self._in_turns(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), move_hint)
 
     def _recopy_all(self, runs: Iterable[str], then: Callable[[], None] = lambda: None) -> None:
         self._in_turns(runs, self._recopy, then)
 
-    def _in_turns(
-        self, runs: Iterable[str], copy: Callable[[str, Cursor | None], None], then: Callable[[], None]
-    ) -> None:
+    def _in_turns(self, runs: Iterable[str], copy: Callable[[str], None], then: Callable[[], None]) -> None:
         """Copy runs in order, in as few transactions as other writers can bear. `then` is part of the last."""
         left = deque(runs)
         while True:
@@ -116,8 +114,8 @@ class Copier:
             with self.history.with_transaction():
                 deadline = time.monotonic() + _LONGEST_TRANSACTION
                 while left:
-                    run_id = left.popleft()
-                    self._guarded(run_id, copy)
+                    if (run_id := left.popleft()) not in self._stuck:
+                        copy(run_id)
                     if time.monotonic() > deadline:
                         break
                 for parent_id, children in self._children.items():
@@ -126,19 +124,9 @@ class Copier:
                     return then()
             time.sleep(0.005)
 
-    def _guarded(self, run_id: str, copy: Callable[[str, Cursor | None], None]) -> None:
-        if run_id in self._stuck:
-            return
-        cursor = self._run_cursor(run_id)
-        try:
-            with self.history.savepoint():
-                copy(run_id, cursor)
-        except (ValueError, LookupError, TypeError, OverflowError) as error:  # not what this version writes
-            if row := self._backend.run(run_id):
-                self._give_up(row, f"it holds something that history cannot read ({error!r:.200})")
-
-    def _copy(self, run_id: str, cursor: Cursor | None, records: Sequence[Record]) -> None:
+    def _copy(self, run_id: str, records: Sequence[Record]) -> None:
         """The usual way, for some records of a run that follow or overlap what history has."""
+        cursor = self._run_cursor(run_id)
         if cursor and cursor.is_at(records[-1]):
             return
         if (row := self._backend.run(run_id)) is None:  # deleted meanwhile
@@ -155,10 +143,11 @@ class Copier:
             entries = start.advance(records)
             if start.is_at(records[-1]):
                 return self._write(row, start, records[-1].at, entries, first=start is not cursor)
-        self._recopy(run_id, self._run_cursor(run_id))
+        self._recopy(run_id)
 
-    def _recopy(self, run_id: str, old: Cursor | None) -> None:
+    def _recopy(self, run_id: str) -> None:
         """The way that trusts no cursor: read all that is left of a run, and add the rows that history lacks."""
+        old = self._run_cursor(run_id)
         self.history.set_cursor(f"stuck:{run_id}", None)
         if (row := self._backend.run(run_id)) is None:
             if old and old.status in UNFINISHED:
@@ -170,7 +159,7 @@ class Copier:
         records = self._records(run_id)
         cursor = self._start_of(row, records[0].seq - 1) if records else self._pruned(row)
         if cursor is None:
-            return self._give_up(row, "its journal is damaged")
+            return self._give_up(row)
         entries = cursor.advance(records)
         whole = cursor.seq >= row.head
         if cursor.status != "pending" and (whole or not old or old.seq < cursor.seq):
@@ -178,7 +167,7 @@ class Copier:
             at = next((record.at for record in reversed(records) if cursor.is_at(record)), row.updated_at)
             self._write(row, cursor, at, self.history.make_room(run_id, entries), first=True)
         if not whole:
-            self._give_up(row, f"its journal is damaged at position {cursor.seq + 1}")
+            self._give_up(row)
 
     def _records(self, run_id: str) -> list[Record]:
         records, after = list[Record](), 0
@@ -218,8 +207,8 @@ class Copier:
         parent = None
         if row.parent_id and (first or cursor.agent):
             # Once a parent's first records have been pruned, its children's come before all that is left of it.
-            if not (parent := self._run_cursor(row.parent_id)):
-                self._guarded(row.parent_id, self._recopy)
+            if not (parent := self._run_cursor(row.parent_id)) and row.parent_id not in self._stuck:
+                self._recopy(row.parent_id)
                 parent = self._run_cursor(row.parent_id)
             if first:
                 self._children[row.parent_id].append(row.id)
@@ -229,16 +218,17 @@ class Copier:
         if first:
             self.history.set_cursor(f"pending:{row.id}", True if cursor.status == "pending" else None)
 
-    def _give_up(self, row: RunRow, why: str) -> None:
+    def _give_up(self, row: RunRow) -> None:
         """Leave a run until the workspace is next opened, or history is rebuilt."""
         self.history.set_cursor(f"stuck:{row.id}", row.head)
         self._stuck.add(row.id)
         if row.thread not in self._warned:
             self._warned.add(row.thread)
             log.warning(
-                "History lacks the rest of thread %r, from run %s on, because %s. Restore the workspace from a backup, "
-                "or delete the thread.",
-                *(row.thread, row.id, why),
+                "History lacks the rest of thread %r, from run %s on, because its journal cannot be read. "
+                "`perdure verify` says where it is damaged.",
+                row.thread,
+                row.id,
             )
 
     def _run_cursor(self, run_id: str) -> Cursor | None:

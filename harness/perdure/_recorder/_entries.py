@@ -13,6 +13,7 @@ from perdure_graph._loading import merged_values
 from perdure_graph._progress import Progress
 from perdure_graph._snapshots import restore
 from perdure_session import Message
+from perdure_session._history._values import storable
 from perdure_session._mirror import Call, Entry
 
 # A record's kind is its first key.
@@ -39,19 +40,22 @@ class Cursor:
         return record.seq == self.seq and (record.digest or b"").hex() == self.digest
 
     def advance(self, records: Sequence[Record]) -> list[Entry]:
-        """Move along the records for as long as their chain holds, and return the rows that they give."""
+        """Move along the records while their chain holds and they can be read, and return the rows that they give."""
         entries = []
         seq, digest = self.seq, bytes.fromhex(self.digest)
         for _, _, position, at, body, stored in records:
             if position != seq + 1 or stored != checksum(digest, body or b""):
                 break
-            seq, digest = position, stored
             if body.startswith(_OF_AN_AGENT if self.agent else _OF_ANY_RUN) or (
                 body.startswith(_EMITTED) and b'"tool_call"' in body
             ):
-                self._read(loads(body), entry := Entry(digest, moment(at), [], [], []))
+                try:
+                    self._read(loads(body), entry := Entry(stored, moment(at), [], [], []))
+                except (ValueError, LookupError, TypeError, OverflowError):  # not what this version writes
+                    break
                 if entry.rows():
                     entries.append(entry)
+            seq, digest = position, stored
         self.seq, self.digest = seq, digest.hex()
         return entries
 
@@ -92,7 +96,7 @@ class Cursor:
                 entry.messages.append(_partial(fields))
                 self.draft = None
             case {"tool_call": {"name": str(name), "arguments": arguments, "result": result}}:
-                entry.calls.append(Call(name, _text(result), _text(arguments)))
+                entry.calls.append(Call(_storable(name), _text(result), _text(arguments)))
 
     def _become(self, status: str, entry: Entry) -> None:
         self.status = status
@@ -107,13 +111,13 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def amount(number: float) -> int:
+def amount(number: object) -> int:
     """A count that history will take. Users report their own spending, and an odd figure must not lose the run."""
-    return int(number) if 0 <= number < 2**63 else 0
+    return int(number) if isinstance(number, int | float) and 0 <= number < 2**63 else 0
 
 
-def cost(usd: float | None) -> float | None:
-    return usd if usd is not None and 0 <= usd < math.inf else None
+def cost(usd: object) -> float | None:
+    return usd if isinstance(usd, int | float) and 0 <= usd < math.inf else None
 
 
 def _inherited(snapshot: Json) -> Any:
@@ -131,7 +135,15 @@ def _message(fields: dict[str, Any], *, paid_here: bool = False) -> Message:
         kept["usage"] = {name: amount(used.get(name, 0)) for name in ("input", "output", "cached_input")}
         if (usd := cost(used.get("cost_usd"))) is not None:
             kept["usage"]["cost_usd"] = usd
-    return Message.model_validate(kept)
+    return Message.model_validate(_storable(kept))
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _storable(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_storable(item) for item in value]
+    return storable(value, "text") if isinstance(value, str) else value
 
 
 def _partial(fields: dict[str, Any]) -> Message:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from perdure_checkpoint._backend import UNFINISHED, RunRow
+from perdure_session._history._values import stamp
 from perdure_session._mirror import Entry, Mirror
 
 from ._entries import Cursor, amount, cost, moment
@@ -24,24 +25,26 @@ class Standing(NamedTuple):
 
 def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequence[Entry]) -> None:
     cursor, status = standing.cursor, standing.cursor.status
-    started, updated = moment(row.created_at), moment(standing.at)
+    started, updated = stamp(moment(row.created_at)), stamp(moment(standing.at))
     ended = None if status in UNFINISHED else updated
     in_ledger = {"id": row.id, "parent_thread_id": row.thread, "started_at": started, "updated_at": updated}
     in_ledger["completed_at"] = ended
-    history.put_workflow_run(
-        in_ledger | {"definition_id": row.graph, "status": "running" if status == "waiting" else status}
+    history.put(
+        "workflow_runs",
+        in_ledger | {"definition_id": row.graph, "status": "running" if status == "waiting" else status},
     )
     if status == "pending":
         return
-    usage = json.loads(row.usage)
+    usage = _usage(row)
     spent: dict[str, Any] = {name: amount(usage.get(name, 0)) for name in _TOKENS}
     spent["cost_usd"] = cost(usage.get("cost_usd", 0.0))
     # An agent's messages each name their model. A graph that used several has only totals, which belong to none.
     spent["model"] = cursor.models[0] if len(cursor.models) == 1 or (cursor.agent and cursor.models) else None
-    history.put_session(
-        spent
-        | {
+    history.put(
+        "sessions",
+        {
             "id": row.id,
+            **spent,
             "agent_definition_id": row.graph,
             "agent_definition_name": row.graph,
             "session_key": row.thread,
@@ -52,24 +55,26 @@ def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequenc
             "turn_count": int(cursor.agent),
             "started_at": started,
             "ended_at": ended,
-        }
+        },
     )
     history.add(row.id, entries)
     error = row.error if ended else None
-    history.put_telemetry(
-        spent
-        | {
+    history.put(
+        "run_telemetry",
+        {
             "run_id": row.id,
+            **spent,
             "tool_count": history.count_tool_calls(row.id) if cursor.agent else 0,
             "elapsed_ms": amount(usage.get("seconds", 0) * 1000),
             "error": error,
             "updated_at": updated,
-        }
+        },
     )
     if cursor.agent:
         below = "subagent" if standing.under_agent else "workflow_child"
         waits = "awaiting_user" if standing.asks else "paused"
-        history.put_agent_run(
+        history.put(
+            "agent_runs",
             in_ledger
             | {
                 "kind": below if row.parent_id else "background_agent",
@@ -77,8 +82,15 @@ def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequenc
                 "agent_id": row.graph,
                 "parent_run_id": row.parent_id,
                 "error": error,
-            }
+            },
         )
+
+
+def _usage(row: RunRow) -> dict[str, Any]:
+    try:
+        return dict(json.loads(row.usage))
+    except (ValueError, TypeError):  # no checksum covers the index of runs, and one bad row must not stop the rest
+        return {"cost_usd": None}
 
 
 def write_lost(history: Mirror, run_id: str, now: float) -> None:

@@ -81,19 +81,11 @@ class Table(Generic[R]):
         """Validate and write the changes, and return the record as it now stands."""
         new = self.build({**vars(old), **changes})
         if row := self._row(new, changes) | hidden:
-            self._assign(con, getattr(old, self.key), row)
+            assignments = ", ".join(f"{column} = ?" for column in row)
+            con.execute(
+                f"UPDATE {self.name} SET {assignments} WHERE {self.key} = ?", [*row.values(), getattr(old, self.key)]
+            )
         return new
-
-    def put(self, con: apsw.Connection, fields: Mapping[str, Any]) -> None:
-        """Write these fields without reading the row, and add it if there is none."""
-        record = self.build(fields)
-        self._assign(con, fields[self.key], self._row(record, [name for name in fields if name != self.key]))
-        if not con.changes():
-            self.insert(con, record)
-
-    def _assign(self, con: apsw.Connection, key: str, row: Mapping[str, Any]) -> None:
-        assignments = ", ".join(f"{column} = ?" for column in row)
-        con.execute(f"UPDATE {self.name} SET {assignments} WHERE {self.key} = ?", [*row.values(), key])
 
     def _row(self, record: R, fields: Collection[str]) -> dict[str, Any]:
         row = {}

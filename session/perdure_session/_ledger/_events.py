@@ -3,8 +3,6 @@
 from datetime import datetime
 from typing import Any
 
-import apsw
-
 from .._history._store import Store
 from .._history._table import Table
 from .._history._values import require_count, window
@@ -19,22 +17,17 @@ _DEFAULT_EVENTS, _MOST_EVENTS = 100, 1000
 _NEXT_SEQUENCE = "INSERT INTO run_sequences VALUES (?, 1) ON CONFLICT DO UPDATE SET last = last + 1 RETURNING last"
 
 
-def add_event(
-    con: apsw.Connection, run_id: str, event_type: str, payload: Any, when: datetime, origin: bytes | None = None
-) -> RunEvent:
-    sequence = con.execute(_NEXT_SEQUENCE, (run_id,)).get
-    fields = {"run_id": run_id, "sequence": sequence, "event_type": event_type, "payload": payload, "timestamp": when}
-    EVENTS.insert(con, event := EVENTS.build(fields), origin=origin)
-    return event
-
-
 class Events(Store):
     def append_run_event(
         self, run_id: str, event_type: str, payload: Any = None, *, timestamp: datetime | None = None
     ) -> RunEvent:
         """Add an event with the run's next sequence number. The payload is any JSON value."""
         with self._write() as con:
-            return add_event(con, run_id, event_type, payload, timestamp or self._clock())
+            sequence = con.execute(_NEXT_SEQUENCE, (run_id,)).get
+            fields = {"run_id": run_id, "sequence": sequence, "event_type": event_type, "payload": payload}
+            event = EVENTS.build(fields | {"timestamp": timestamp or self._clock()})
+            EVENTS.insert(con, event)
+            return event
 
     def list_recent_run_events(
         self, run_id: str, after_sequence: int = 0, limit: int = _DEFAULT_EVENTS
