@@ -1,6 +1,7 @@
 """`Agent`: a graph that calls a model, and the tools that it asks for, until it answers."""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
@@ -26,7 +27,7 @@ from ._state import AgentState, Output, read_input
 from ._toolbox import Toolbox
 from ._tools import Approval, OutcomeUnknown, Tool, Toolset, storing
 from ._turn import Turn
-from ._window import missing_results
+from ._window import Settled, missing_results
 
 log = logging.getLogger("perdure")
 
@@ -78,6 +79,7 @@ class Agent(Graph[AgentState[Output]]):
         self._model = _resolved(model)
         self._summarizer = self._model if compact is True else _resolved(compact) if compact else None
         self._middleware = list(middleware)
+        self._settled: OrderedDict[str, Settled] = OrderedDict()
         if not isinstance(tools, Iterable) or isinstance(tools, str):
             raise GraphError(f"The tools of agent {name!r} are a list, as in tools=[lookup], not {tools!r:.60}.")
         self._toolbox = Toolbox(name, (Delegate(tool) if isinstance(tool, Agent) else tool for tool in tools))
@@ -231,10 +233,9 @@ class Agent(Graph[AgentState[Output]]):
 
     def _read_input(self, given: Any) -> dict[str, Any]:
         update = read_input(given)
-        for name in update["exact_tools"] or ():
+        for name in update.get("exact_tools") or ():
             if not any(member._toolbox.may_have(name) for member in self._team().values()):
                 raise self._toolbox.lacks(name, self._toolbox.fixed)
-        self._preflight(Limits())
         return update
 
     def _preflight(self, limits: Limits) -> None:

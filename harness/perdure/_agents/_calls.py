@@ -1,7 +1,6 @@
 """One tool call of a model, from its arguments to the message that answers it."""
 
 import json
-import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from perdure_graph._questions import Deny
 
 from ._messages import Message, ToolCall, result_of
 from ._model import InvalidOutput, ModelRefused, ReplyTruncated
-from ._tools import OutcomeUnknown, Tool, plain
+from ._tools import OutcomeUnknown, Tool, name_of_tool, plain
 
 if TYPE_CHECKING:
     from ._agent import Agent
@@ -48,7 +47,7 @@ class Delegate(Tool[..., Any]):
             raise TypeError("An agent cannot be called. Run it: rt.run(agent, task).")
 
         description = description or agent.description or f"Give a task to the agent {agent.name}."
-        super().__init__(delegate, name=name or _tool_name(agent.name), description=description, **options)
+        super().__init__(delegate, name=name or name_of_tool(agent), description=description, **options)
         self.agent = agent
 
     async def _perform(
@@ -66,7 +65,7 @@ class Handoff(Tool[..., Any]):
 
         description = f"Hand the conversation over to the agent {agent.name}. {agent.description}".strip()
         super().__init__(
-            transfer, name=_tool_name(f"transfer_to_{agent.name}"), description=description, idempotent=True
+            transfer, name=f"transfer_to_{name_of_tool(agent)}"[:64], description=description, idempotent=True
         )
         self.agent = agent
 
@@ -89,7 +88,7 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
         values = tool._checked(arguments, from_json=True)
     except InvalidInput as error:
         return result_of(call, str(error), tool_is_error=True)
-    if await tool._needs_approval(ctx, arguments, values) or job.approval == "always":
+    if job.approval == "always" or await tool._needs_approval(ctx, arguments, values, job.approval == "sometimes"):
         decision = await ctx.approve(tool.name, arguments, schema=tool.spec.parameters)
         if isinstance(decision, Deny):
             reason = f" The reason given: {decision.reason}" if decision.reason else ""
@@ -117,8 +116,7 @@ def _stand_in(job: Job) -> Tool[..., Any]:
     async def gone(arguments: dict[str, Any]) -> NoReturn:
         raise NotFound(f"The tool {job.call.name!r} is no longer available, and did not run.")
 
-    approval = (lambda: False) if job.approval == "sometimes" else False
-    return Tool.from_schema(gone, name=job.call.name, parameters={"type": "object"}, approval=approval)
+    return Tool.from_schema(gone, name=job.call.name, parameters={"type": "object"})
 
 
 def _parsed(call: ToolCall) -> dict[str, Any]:
@@ -148,7 +146,3 @@ def _described(error: Exception) -> str:
 def _text(result: Any) -> str:
     result = plain(result)  # a person's `Outcome.done` has the tool's return type
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
-
-
-def _tool_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]

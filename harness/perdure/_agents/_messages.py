@@ -4,9 +4,9 @@ import base64
 import mimetypes
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from perdure_checkpoint._errors import InvalidInput
 
@@ -94,6 +94,12 @@ class Message(_Value):
     tool_args: str | None = None
     tool_is_error: bool = False
     duration_ms: int | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "assistant" and (self.tool_calls or self.stop_reason):
+            raise ValueError("only an assistant's message has tool_calls or a stop_reason")
+        return self
 
 
 def storable(text: str) -> str:

@@ -14,6 +14,7 @@ from perdure_graph._errors import explain
 from perdure_graph._reducers import append
 
 from ._messages import Image, Message
+from ._tools import name_of_tool
 
 Output = TypeVar("Output", default=str)
 
@@ -78,7 +79,7 @@ def read_input(given: Any) -> dict[str, Any]:
     return {
         "incoming": messages,
         "incoming_instructions": "\n\n".join(item.content for item in spoken[:prefix]),
-        "exact_tools": None if exact is None else [getattr(tool, "name", tool) for tool in exact],
+        "exact_tools": None if exact is None else [name_of_tool(tool) for tool in exact],
         "output": None,
         "repairs": 0,
         "continues": False,

@@ -69,7 +69,7 @@ class Toolbox:
         return tools
 
     def _put(self, tools: dict[str, Tool[..., Any]], tool: Tool[..., Any]) -> None:
-        known = tools.setdefault(tool.name, tool)
+        known = tools.setdefault(tool.spec.name, tool)  # making the spec checks the tool's signature
         if known is not tool and _identity(known) != _identity(tool):
             raise GraphError(f"Agent {self._owner!r} has two different tools named {tool.name!r}. Rename one.")
 

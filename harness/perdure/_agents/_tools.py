@@ -156,6 +156,8 @@ class Tool(Generic[P, R]):
                 given = decision.arguments or {}
                 values = self._checked(given, from_json=False)
             result = await self._perform(ctx, given, values, keep)
+            # For history and streams: the journal holds only a fingerprint of a step's arguments.
+            ctx.emit({"tool_call": {"name": self.name, "arguments": plain(given), "result": plain(result)}})
             if isinstance(output, str):
                 return {output: result}
             return output(result) if output else None
@@ -186,10 +188,12 @@ class Tool(Generic[P, R]):
         except InvalidInput as error:
             raise InvalidInput(f"The arguments do not fit tool {self.name!r}: {error}.") from error
 
-    async def _needs_approval(self, ctx: Context, shown: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
-        decide = self.approval
-        if not callable(decide):
-            return decide
+    async def _needs_approval(
+        self, ctx: Context, shown: Mapping[str, Any], values: Mapping[str, Any], had_rule: bool = False
+    ) -> bool:
+        if self.approval is True or not (self.approval or had_rule):
+            return self.approval
+        decide: Callable[..., Any] = self.approval or (lambda: False)
         wanted = _keywords(decide)
         offered = {**values, "ctx": _context_for(decide, ctx)}
         named = values if wanted is None else {name: offered.get(name) for name in wanted}
@@ -229,6 +233,12 @@ def tool(fn: Any = None, /, **options: Any) -> Any:
     `idempotent`, `recover`, `retry` and `timeout` are those of `ctx.step`.
     """
     return functools.partial(Tool, **options) if fn is None else Tool(fn, **options)
+
+
+def name_of_tool(given: Any) -> str:
+    """For a name, a tool, an agent or a function: the name that a model calls it by."""
+    name = given if isinstance(given, str) else getattr(given, "name", None) or getattr(given, "__name__", repr(given))
+    return name if isinstance(given, str) else re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
 
 
 def storing(node: NodeFunction, *types: Any) -> NodeFunction:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter, countOf
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint._errors import InvalidInput, did_you_mean
@@ -32,6 +33,7 @@ from ._window import Window, cut, text_tokens, tokens_in, with_unique_ids
 if TYPE_CHECKING:
     from ._agent import Agent
 
+_REMEMBERED_THREADS = 32
 _SUMMARIZE = (
     "Summarize this conversation for the assistant who will continue it and will see nothing else of it. Keep every "
     "request, decision, name, number and identifier, and say which actions were taken and how they ended. "
@@ -51,10 +53,10 @@ class Turn:
         offer = await agent._toolbox.offer(state, retain=agent.retain_recorded_tools)
         budget = self._budget(offer)
         window = replace(whole_conversation(state), budget=budget, max_result_chars=agent.max_result_chars)
-        messages = window.sent()
+        messages = self._messages_to_send(window)
         if budget is not None and tokens_in(messages) > budget and (shorter := await self._shorten(window, budget)):
             return shorter
-        turn = sum(message.agent == agent.name for message in window.messages)
+        turn = countOf(map(attrgetter("agent"), window.messages), agent.name)
         schema = self._owner._output_type.schema
         try:
             with Draft(self._ctx) as draft:
@@ -74,6 +76,15 @@ class Turn:
         update = offer.update | {"messages": [message]}
         return self._call_tools(message, offer, update) if message.tool_calls else self._conclude(message, update)
 
+    def _messages_to_send(self, window: Window) -> list[Message]:
+        recent, thread = self._owner._settled, self._ctx.thread
+        settled = window.settle(recent.pop(thread, None))
+        messages = window.sent(settled)
+        recent[thread] = settled
+        if len(recent) > _REMEMBERED_THREADS:
+            recent.popitem(last=False)
+        return messages
+
     def _budget(self, offer: Offer) -> int | None:
         """The tokens that are left for messages."""
         if self._agent.context_tokens is None:
@@ -92,7 +103,7 @@ class Turn:
         return await around(partial(self._call, model), layers, self._ctx)(request)
 
     async def _call(self, model: Model, request: ModelRequest) -> ModelReply:
-        self._agent._require_price(model, self._ctx._attempt.execution.budget.limits)
+        self._agent._require_price(model, self._ctx.limits)
         reply = await model.complete(request)
         if not isinstance(reply, ModelReply) or reply.message.role != "assistant":
             raise ModelError(f"A model returns a ModelReply with an assistant's message, not {reply!r:.80}.")

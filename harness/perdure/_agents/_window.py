@@ -1,8 +1,10 @@
 """Which part of a conversation is sent, and in what form. Pure, and its result is valid whatever it is given."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
+
+from perdure_checkpoint._patch import shared_prefix
 
 from ._messages import Message, ToolCall, result_of
 
@@ -63,6 +65,17 @@ def with_unique_ids(message: Message, used: set[str]) -> Message:
     return message.model_copy(update={"tool_calls": tuple(calls), "raw": None}) if changed else message
 
 
+@dataclass
+class Settled:
+    """What one turn worked out about the messages before `stop`, so that the next has only the new ones to do."""
+
+    options: tuple[int | None, ...] = ()
+    source: Sequence[Message] = ()
+    stop: int = 0
+    sent: list[Message] = field(default_factory=list)
+    ids: set[str] = field(default_factory=set)
+
+
 @dataclass(frozen=True)
 class Window:
     """The messages from `start` on, after a `summary` of the others.
@@ -78,9 +91,21 @@ class Window:
     budget: int | None = None
     max_result_chars: int | None = None
 
-    def sent(self) -> list[Message]:
-        sent = self._opening(self.start)
-        for _, exchange in self._exchanges():
+    def settle(self, earlier: Settled | None = None) -> Settled:
+        """Work out all before the last reply, which nothing later can change. `earlier` is used up."""
+        messages, options = self.messages, (self.start, self.budget, self.max_result_chars)
+        fits = earlier and earlier.options == options and shared_prefix(earlier.source, messages) > earlier.stop
+        settled = earlier if earlier and fits else Settled(options, messages, self.start)
+        later = reversed(range(settled.stop, len(messages)))
+        stop = next((index for index in later if messages[index].role == "assistant"), settled.stop)
+        for _, exchange in self._exchanges(settled.stop, stop, settled.ids):
+            settled.sent += exchange
+        settled.source, settled.stop = messages, stop
+        return settled
+
+    def sent(self, settled: Settled) -> list[Message]:
+        sent = self._opening(self.start) + settled.sent
+        for _, exchange in self._exchanges(settled.stop, len(self.messages), set(settled.ids)):
             sent += exchange
         if not sent or sent[0].role != "user":
             sent.insert(0, _OMITTED)
@@ -93,7 +118,7 @@ class Window:
 
         They come to no more than `most` tokens, unless the first exchange does. The last exchange always stays.
         """
-        exchanges = list(self._exchanges())
+        exchanges = list(self._exchanges(self.start, len(self.messages), set()))
         sizes = [tokens_in(exchange) for _, exchange in exchanges]
         start, kept, gone = self.start, sum(sizes), 0
         dropped: list[Message] = []
@@ -115,15 +140,16 @@ class Window:
             opening += self.messages[task : task + 1] if task < start else ()
         return opening
 
-    def _exchanges(self) -> Iterator[tuple[int, list[Message]]]:
+    def _exchanges(self, start: int, stop: int, used: set[str]) -> Iterator[tuple[int, list[Message]]]:
         """Each message that is not a result, by its index, followed by exactly one result for each of its calls."""
-        messages, used = self.messages, set[str]()
-        for index in range(self.start, len(messages)):
-            message = messages[index]
-            if message.role == "assistant" and message.tool_calls:
+        for index in range(start, stop):
+            message = self.messages[index]
+            if message.stop_reason == "incomplete":
+                continue
+            if message.tool_calls:
                 renamed = with_unique_ids(message, used)
                 yield index, [renamed, *self._results(index, renamed.tool_calls)]
-            elif _is_question(message) or _is_answer(message):
+            elif _is_question(message) or (message.role == "assistant" and _says_something(message)):
                 yield index, [message]
 
     def _results(self, index: int, sent_as: Sequence[ToolCall]) -> Iterator[Message]:
@@ -157,7 +183,3 @@ def _says_something(message: Message) -> bool:
 
 def _is_question(message: Message) -> bool:
     return message.role == "user" and (_says_something(message) or bool(message.images))
-
-
-def _is_answer(message: Message) -> bool:
-    return message.role == "assistant" and _says_something(message) and message.stop_reason != "incomplete"

@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from perdure_checkpoint._codec import to_plain_json
@@ -11,15 +12,15 @@ from perdure_checkpoint._errors import InvalidInput
 
 from .._agents._messages import Message, TokenUsage, ToolCall
 from .._agents._model import Delta, ModelError, ModelReply, ModelRequest
-from .._agents._window import text_tokens, tokens_in
+from .._agents._tools import name_of_tool
+from .._agents._window import tokens_in
 
 _WORD = re.compile(r"\S+\s*|\s+")
 
 
 def call(tool: Any, /, **arguments: Any) -> ToolCall:
     """A reply, or part of one, that calls a tool. `tool` is the tool or its name."""
-    name = tool if isinstance(tool, str) else getattr(tool, "name", None) or tool.__name__
-    return ToolCall(id="", name=name, arguments=json.dumps(to_plain_json(arguments), ensure_ascii=False))
+    return ToolCall(id="", name=name_of_tool(tool), arguments=json.dumps(to_plain_json(arguments), ensure_ascii=False))
 
 
 class ScriptedModel:
@@ -60,7 +61,9 @@ class ScriptedModel:
         message = reply if isinstance(reply, Message) else self._message(reply, turn)
         for word in _WORD.findall(message.content) if request.on_delta else ():
             request.on_delta(Delta(word))  # type: ignore[misc]
-        read, written = text_tokens(request.instructions) + tokens_in(request.messages), tokens_in([message])
+        # Rough and quick, so that a long script does not spend its time counting.
+        characters = len(request.instructions) + sum(map(len, map(attrgetter("content"), request.messages)))
+        read, written = characters // 4 + 4 * len(request.messages), tokens_in([message])
         cost = None if self._price is None else (read + written) * self._price / 1e6
         usage = TokenUsage(input=read, output=written, cost_usd=cost)
         return ModelReply(message, usage, "tool_calls" if message.tool_calls else "end")

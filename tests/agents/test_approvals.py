@@ -1,0 +1,122 @@
+from typing import Annotated
+
+import pytest
+from pydantic import AfterValidator
+
+from perdure import Approve, Deny, InvalidInput, Runtime, tool
+from perdure.testing import call
+from tests.agents.support import AGENT_PRELUDE, results, scripted
+from tests.support import failure
+
+
+def not_round(cents):
+    if cents == 1000:
+        raise ValueError("that is too round")
+    return cents
+
+
+@pytest.fixture
+def paid():
+    return []
+
+
+@pytest.fixture
+def refund(paid):
+    def refund(order: str, cents: Annotated[int, AfterValidator(not_round)] = 100) -> str:
+        paid.append((order, cents))
+        return f"refunded {order}"
+
+    return refund
+
+
+def test_only_the_reviewed_arguments_run_though_the_model_would_choose_others(app):
+    """Scenario 3."""
+    run = app(
+        AGENT_PRELUDE
+        + """
+@tool(approval=True)
+def refund(cents: int) -> str:
+    return effect(cents)
+
+def reply(request):
+    return "done" if request.messages[-1].role == "tool" else call(refund, cents=os.getpid())
+
+graph = Agent("support", model=ScriptedModel(reply), tools=[refund])
+"""
+    )
+    reviewed = run("rt.run(graph, 'refund').questions[0].arguments")
+    assert run.effects == []
+    assert run("rt.answer(rt.questions()[0].id, True).output") == "done"
+    assert run.effects == [str(reviewed["cents"])]
+
+
+def test_an_approval_is_used_once(rt, refund, paid):
+    """Scenario 4."""
+    asking = call(refund, order="A1").model_copy(update={"id": "same"})
+    agent, _ = scripted([asking, "done", "sunny", asking], tool(refund, approval=True))
+    (first,) = rt.run(agent, "refund A1", thread="t").questions
+    rt.answer(first.id, True)
+    assert rt.run(agent, "how is the weather?", thread="t").output == "sunny"
+    (second,) = rt.run(agent, "refund it again", thread="t").questions
+    assert second.id != first.id and paid == [("A1", 100)]
+
+
+def test_three_gated_calls_are_answered_out_of_order(workspace, refund, paid):
+    """Scenario 5."""
+    agent, _ = scripted([[call(refund, order=order) for order in "ABC"], "done"], tool(refund, approval=True))
+    with Runtime(workspace) as rt:
+        ids = {question.arguments["order"]: question.id for question in rt.run(agent, "go").questions}
+    assert len(set(ids.values())) == 3
+    for order, answer in [("C", True), ("A", Deny("fraud")), ("B", True)]:
+        with Runtime(workspace, [agent]) as rt:
+            assert {question.arguments["order"]: question.id for question in rt.questions()} == ids
+            run = rt.answer(ids.pop(order), answer)
+    assert paid == [("C", 100), ("B", 100)]
+    denied, *others = results(run)
+    assert denied.tool_is_error and "fraud" in denied.content
+    assert [result.content for result in others] == ["refunded B", "refunded C"]
+
+
+def test_the_arguments_decide_whether_to_ask(rt, refund, paid):
+    calls = [call(refund, order="A"), call(refund, order="B", cents="9000")]
+    run = rt.run(scripted([calls, "done"], tool(refund, approval=lambda cents: cents > 5000))[0], "go")
+    assert [question.arguments["order"] for question in run.questions] == ["B"]
+    assert paid == [("A", 100)]
+
+
+@pytest.mark.parametrize("before", [True, lambda cents: True])
+def test_a_denial_holds_though_the_rule_has_been_relaxed(workspace, refund, paid, before):
+    script = [call(refund, order="A"), "done"]
+    with Runtime(workspace) as rt:
+        (question,) = rt.run(scripted(script, tool(refund, approval=before))[0], "go").questions
+    with Runtime(workspace, [scripted(script, refund)[0]]) as rt:
+        assert "denied" in results(rt.answer(question.id, False))[0].content
+    assert paid == []
+
+
+def test_a_rule_that_raises_runs_nothing(rt, refund, paid):
+    agent, _ = scripted([call(refund, order="A")], tool(refund, approval=lambda cents: cents / 0))
+    assert isinstance(failure(rt.run, agent, "go").__cause__, ZeroDivisionError)
+    assert paid == []
+
+
+def test_bad_arguments_go_back_to_the_model_and_not_to_a_person(rt, refund):
+    run = rt.run(scripted([call(refund), "done"], tool(refund, approval=True))[0], "go")
+    assert run.output == "done" and results(run)[0].tool_is_error
+
+
+def test_edited_arguments_run_and_the_model_is_told(rt, refund, paid):
+    agent, model = scripted([call(refund, order="A", cents=900), "done"], tool(refund, approval=True))
+    (question,) = rt.run(agent, "go").questions
+    with pytest.raises(InvalidInput, match="cents"):
+        rt.answer(question.id, Approve(arguments={"order": "A", "cents": "all"}))
+    (result,) = results(rt.answer(question.id, Approve(arguments={"order": "A", "cents": 300})))
+    assert paid == [("A", 300)]
+    assert (result.content, result.tool_args) == ("refunded A", '{"order": "A", "cents": 300}')
+    assert '"cents": 300' in model.requests[-1].messages[-1].content
+
+
+def test_edited_arguments_meet_the_tools_own_validators(rt, refund, paid):
+    agent, _ = scripted([call(refund, order="A"), "done"], tool(refund, approval=True))
+    run = rt.answer(rt.run(agent, "go").questions[0].id, Approve(arguments={"order": "A", "cents": 1000}))
+    assert paid == [] and "too round" in results(run)[0].content
