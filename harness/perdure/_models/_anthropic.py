@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._agents._messages import Image, Message, StopReason, ToolCall
@@ -12,7 +12,7 @@ from ._failures import Failure, cut_short
 from ._prices import Counts
 from ._provider import ProviderModel
 from ._schemas import closed, described, is_recursive
-from ._wire import Draft, Emit, Json, Reader, as_object, portable_id, tier_of
+from ._wire import Draft, Json, Reader, as_object, portable_id, tier_of
 
 _MAX_TOKENS = 16_384  # the API requires a figure
 _STOPS: dict[str, StopReason] = {"max_tokens": "truncated", "pause_turn": "truncated", "refusal": "refusal"}
@@ -88,8 +88,8 @@ class AnthropicModel(ProviderModel):
         required = {"messages": body.pop("messages"), "max_tokens": body.pop("max_tokens", _MAX_TOKENS)}
         return await client.messages.create(model=self.name, **required, stream=True, extra_body=body)
 
-    def _reader(self, emit: Emit) -> Reader:
-        return _Reader(emit)
+    def _reader(self) -> Reader:
+        return _Reader()
 
 
 def _text_blocks(text: str) -> list[Json]:
@@ -120,15 +120,14 @@ def _gist(blocks: list[Json]) -> object:
 
 
 class _Reader:
-    def __init__(self, emit: Emit) -> None:
-        self._emit = emit
+    def __init__(self) -> None:
         self._blocks: dict[int, Json] = {}
         self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._message: Json = {}
         self._usage: Json = {}
         self._ended = False
 
-    def feed(self, event: Json) -> None:
+    def feed(self, event: Json) -> Iterator[Delta]:
         match event.get("type"):
             case "message_start":
                 self._note(event["message"], event["message"].get("usage"))
@@ -137,7 +136,7 @@ class _Reader:
             case "content_block_delta" if field := _DELTA_FIELDS.get(event["delta"]["type"]):
                 self._pieces[event["index"], field].append(piece := event["delta"][field])
                 if field in ("text", "thinking"):
-                    self._emit(Delta(piece, "text" if field == "text" else "thinking"))
+                    yield Delta(piece, "text" if field == "text" else "thinking")
             case "message_delta":
                 self._note(event["delta"], event.get("usage"))
             case "message_stop":

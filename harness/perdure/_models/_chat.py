@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions API, which llama.cpp, Ollama, vLLM and OpenRouter also speak."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +11,7 @@ from ._endpoint import OPENAI
 from ._failures import Failure, cut_short
 from ._provider import ProviderModel
 from ._schemas import closed, described
-from ._wire import Draft, Emit, Json, Reader, openai_counts, portable_id, sendable, tier_of
+from ._wire import Draft, Json, Reader, openai_counts, portable_id, sendable, tier_of
 
 _STOPS: dict[str, StopReason] = {"length": "truncated", "content_filter": "refusal"}
 
@@ -65,8 +65,8 @@ class OpenAIChatModel(ProviderModel):
         messages = body.pop("messages")
         return await client.chat.completions.create(model=self.name, messages=messages, stream=True, extra_body=body)
 
-    def _reader(self, emit: Emit) -> Reader:
-        return _Reader(emit)
+    def _reader(self) -> Reader:
+        return _Reader()
 
 
 def _user(messages: list[Message]) -> Json:
@@ -80,8 +80,7 @@ def _call(call_id: str, call: ToolCall) -> Json:
 
 
 class _Reader:
-    def __init__(self, emit: Emit) -> None:
-        self._emit = emit
+    def __init__(self) -> None:
         self._text: list[str] = []
         self._reasoning: Json = {}
         self._calls: list[dict[str, str]] = []
@@ -89,26 +88,26 @@ class _Reader:
         self._latest: Json = {}
         self._refused = False
 
-    def feed(self, event: Json) -> None:
+    def feed(self, event: Json) -> Iterator[Delta]:
         self._latest |= {key: event[key] for key in ("model", "usage", "service_tier") if event.get(key)}
         for choice in event.get("choices") or ():
             if choice.get("finish_reason"):
                 self._latest["finish_reason"] = choice["finish_reason"]
             delta = choice.get("delta") or {}
-            self._think(delta)
+            yield self._think(delta)
             self._refused |= bool(delta.get("refusal"))
             if text := delta.get("content") or delta.get("refusal"):
                 self._text.append(text)
-                self._emit(Delta(text))
+                yield Delta(text)
             for piece in delta.get("tool_calls") or ():
                 self._call(piece)
 
-    def _think(self, delta: Json) -> None:
+    def _think(self, delta: Json) -> Delta:
         """Reasoning is outside OpenAI's format. Each server gets it back under the name that it used."""
         for key in ("reasoning_content", "reasoning", "reasoning_details"):
             if piece := delta.get(key):
                 self._reasoning[key] = self._reasoning[key] + piece if key in self._reasoning else piece
-        self._emit(Delta(delta.get("reasoning_content") or delta.get("reasoning") or "", "thinking"))
+        return Delta(delta.get("reasoning_content") or delta.get("reasoning") or "", "thinking")
 
     def _call(self, piece: Json) -> None:
         call, function = self._open_calls.get(piece.get("index")), piece.get("function") or {}

@@ -3,8 +3,8 @@
 import math
 import re
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -39,6 +39,16 @@ class Failure(Exception):
 
 def cut_short() -> Failure:
     return Failure("the stream ended before the reply did", transient=True)
+
+
+@contextmanager
+def blaming_the_server() -> Iterator[None]:
+    """For reading events, which the SDKs pass on without checking their shape."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        reason = f"the stream was not in this API's format ({type(error).__name__}: {error})"
+        raise Failure(reason, transient=True) from None
 
 
 def from_sdk(error: Any) -> Failure:

@@ -12,13 +12,13 @@ from typing import Any, ClassVar
 from perdure_checkpoint._errors import InvalidInput
 from perdure_graph._retry import Retry, retry_at
 
-from .._agents._messages import Message, RawBlocks, TokenUsage
+from .._agents._messages import Message, RawBlocks, TokenUsage, ToolCall
 from .._agents._model import ContextOverflow, Delta, ModelError, ModelReply, ModelRequest
 from ._endpoint import Endpoint, Vendor
-from ._failures import Failure, from_sdk
+from ._failures import Failure, blaming_the_server, from_sdk
 from ._prices import Counts, Price, listed_cost, own_cost
 from ._rate_limit import RateLimit
-from ._wire import Draft, Emit, Json, Reader
+from ._wire import Draft, Emit, Json, Reader, well_formed
 
 log = logging.getLogger("perdure")
 
@@ -83,7 +83,7 @@ class ProviderModel(ABC):
     async def complete(self, request: ModelRequest) -> ModelReply:
         self.check()
         client = await self._endpoint.client(self._timeout)
-        body = _merged(self._body(request), self._settings)
+        body = well_formed(_merged(self._body(request), self._settings))
         attempts = 0
         while True:
             attempts += 1
@@ -106,48 +106,52 @@ class ProviderModel(ABC):
         """The SDK's stream of events."""
 
     @abstractmethod
-    def _reader(self, emit: Emit) -> Reader: ...
+    def _reader(self) -> Reader: ...
 
     def _own_blocks(self, message: Message) -> list[Json]:
         """Signed and encrypted blocks go back only to the model that wrote them."""
         return list(message.raw.blocks) if message.raw and message.raw.provider == self._spec else []
 
     async def _attempt(self, client: Any, body: Json, request: ModelRequest) -> Draft | Failure:
-        shown = False
+        limit, show, shown = self._rate_limit, request.on_delta, False
 
         def emit(delta: Delta) -> None:
             nonlocal shown
-            if delta.text and request.on_delta:
+            if show and delta.text:
                 shown = True
-                request.on_delta(delta)
+                show(Delta(well_formed(delta.text), delta.kind))
 
-        limit = self._rate_limit
         ticket = await limit._admit(_estimate(request)) if limit else None
         try:
-            draft = await self._read(client, body, self._reader(emit))
+            draft = await self._read(client, body, emit)
         except Failure as failure:
             if limit and failure.status == 429 and failure.wait:
                 limit._pause(min(failure.wait, LONGEST_WAIT))
-            if shown and request.on_delta:
-                request.on_delta(Delta(kind="restart"))
+            if show and shown:
+                show(Delta(kind="restart"))
             return failure
         if ticket and draft.counts:
             ticket.tokens = draft.counts.input + draft.counts.output
         return draft
 
-    async def _read(self, client: Any, body: Json, reader: Reader) -> Draft:
+    async def _read(self, client: Any, body: Json, emit: Emit) -> Draft:
+        reader = self._reader()
         try:
             async with await self._open(client, dict(body)) as stream:
                 kind = stream.response.headers.get("content-type", "")
                 if kind.startswith(("text/html", "application/json")):
                     raise Failure(f"it sent {kind} instead of a stream", status=404)
                 async for event in stream:
-                    reader.feed(event.to_dict(warnings=False))
-            return reader.finish()
+                    with blaming_the_server():
+                        deltas = list(reader.feed(event.to_dict(warnings=False)))
+                    for delta in deltas:
+                        emit(delta)
         except self._endpoint.sdk.APIError as error:
             raise from_sdk(error) from None
         except json.JSONDecodeError:
             raise Failure("the stream held an event that is not JSON", transient=True) from None
+        with blaming_the_server():
+            return reader.finish()
 
     def _delay(self, failure: Failure, error: ModelError, attempts: int) -> float | None:
         if not failure.transient or (failure.wait or 0) > LONGEST_WAIT:
@@ -167,18 +171,19 @@ class ProviderModel(ABC):
             remedy = f"The server asks for a wait of {math.ceil(failure.wait):,} s. Resume the run after that."
         else:
             remedy = "Resume the run when the server is back." if failure.transient else ""
-        reason = endpoint.without_secrets(str(failure), client)[:1000]
+        reason = well_formed(endpoint.without_secrets(str(failure), client)[:1000])
         times = f" {attempts} times" if attempts > 1 else ""
         return failure.kind(f"The model {self._spec!r} at {endpoint.address} failed{times}: {reason}. {remedy}".strip())
 
     def _reply(self, draft: Draft) -> ModelReply:
         whole = draft.stop_reason == "end"  # the calls of a reply that was cut off or refused must not run
+        calls = [ToolCall(**well_formed(call.model_dump())) for call in draft.calls]
         message = Message(
             role="assistant",
-            content=draft.text,
-            tool_calls=tuple(draft.calls) if whole else (),
+            content=well_formed(draft.text),
+            tool_calls=tuple(calls) if whole else (),
             model=draft.model or self.name,
-            raw=RawBlocks(provider=self._spec, blocks=draft.blocks) if whole and draft.blocks else None,
+            raw=RawBlocks(provider=self._spec, blocks=well_formed(draft.blocks)) if whole and draft.blocks else None,
         )
         usage = TokenUsage()
         if counts := draft.counts:

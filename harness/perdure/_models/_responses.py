@@ -1,5 +1,6 @@
 """OpenAI's Responses API, used statelessly: the journal holds the conversation, and OpenAI is asked not to."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from .._agents._messages import Message, StopReason, ToolCall
@@ -8,7 +9,7 @@ from ._endpoint import OPENAI
 from ._failures import cut_short, from_body
 from ._provider import ProviderModel
 from ._schemas import closed
-from ._wire import Draft, Emit, Json, Reader, openai_counts, portable_id, sendable, tier_of
+from ._wire import Draft, Json, Reader, openai_counts, portable_id, sendable, tier_of
 
 
 class OpenAIModel(ProviderModel):
@@ -60,8 +61,8 @@ class OpenAIModel(ProviderModel):
     async def _open(self, client: Any, body: Json) -> Any:
         return await client.responses.create(model=self.name, input=body.pop("input"), stream=True, extra_body=body)
 
-    def _reader(self, emit: Emit) -> Reader:
-        return _Reader(emit)
+    def _reader(self) -> Reader:
+        return _Reader()
 
 
 def _parts(items: list[Json]) -> list[Json]:
@@ -86,17 +87,16 @@ def _worth_keeping(items: list[Json]) -> bool:
 
 
 class _Reader:
-    def __init__(self, emit: Emit) -> None:
-        self._emit = emit
+    def __init__(self) -> None:
         self._items: list[Json] = []
         self._response: Json | None = None
 
-    def feed(self, event: Json) -> None:
+    def feed(self, event: Json) -> Iterator[Delta]:
         match event.get("type"):
             case "response.output_text.delta" | "response.refusal.delta":
-                self._emit(Delta(event["delta"]))
+                yield Delta(event["delta"])
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
-                self._emit(Delta(event["delta"], "thinking"))
+                yield Delta(event["delta"], "thinking")
             case "response.output_item.done":
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete":

@@ -3,15 +3,16 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from .._agents._messages import StopReason, ToolCall
 from .._agents._model import Delta
 from ._prices import Counts
 
+T = TypeVar("T")
 Json = dict[str, Any]
 Emit = Callable[[Delta], None]
 
@@ -31,9 +32,19 @@ class Draft:
 class Reader(Protocol):
     """Builds a reply from a stream's events. Either method may raise `Failure`."""
 
-    def feed(self, event: Json) -> None: ...
+    def feed(self, event: Json) -> Iterator[Delta]: ...
 
     def finish(self) -> Draft: ...
+
+
+def well_formed(value: T) -> T:
+    """Text or JSON that UTF-8 can carry. A file's name may hold a lone surrogate, and a stream may split a pair."""
+    text = json.dumps(value, ensure_ascii=False)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        value = json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    return value
 
 
 def as_object(arguments: str) -> Json | None:

@@ -1,0 +1,260 @@
+"""MCP servers as real processes, behind an agent whose model is a real SDK against the local server."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from perdure import Agent, AsyncRuntime, InvalidInput, MCPTools, MissingExtra, Outcome, Runtime
+from tests.provider_server import Reply
+from tests.support import eventually, failure
+
+COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
+
+
+@pytest.fixture
+def bank(tmp_path):
+    return lambda *arguments, **options: MCPTools([*COMMAND, *arguments], cwd=tmp_path, **options)
+
+
+@pytest.fixture
+def url(tmp_path):
+    with subprocess.Popen([*COMMAND, "http"], cwd=tmp_path) as process:
+        try:
+            yield f"http://127.0.0.1:{eventually(lambda: lines(tmp_path / 'port'))[0]}/mcp"
+        finally:
+            process.kill()
+
+
+def lines(path):
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+def teller(server, tools):
+    return Agent("teller", server.model("openai-chat"), tools=[tools])
+
+
+def calls(rt, server, agent, *made):
+    server.script = [Reply(calls=made), "Done."]
+    return rt.run(agent, "Go.")
+
+
+def results(run):
+    return [(message.content, message.tool_is_error) for message in run.state.messages if message.role == "tool"]
+
+
+def test_tools_over_stdio(rt, server, bank, tmp_path):
+    agent = teller(server, bank(env={"GIVEN": "given"}))
+    made = [("pay", {"cents": 5}), ("surroundings", {}), ("decline", {"how": "result"})]
+    run = calls(rt, server, agent, *made, ("decline", {"how": "protocol"}), ("pay", {"cents": "five"}))
+    *answers, (complaint, failed) = results(run)
+    assert answers == [
+        ("Paid 5.", False),
+        ("given None None", False),  # the server is not given this process's keys
+        ("ToolError: No funds", True),
+        ("ToolError: No such account", True),
+    ]
+    assert failed and "cents" in complaint
+    offered = {tool["function"]["name"]: tool["function"] for tool in server.bodies[0]["tools"]}
+    assert (offered["pay"]["description"], offered["pay"]["parameters"]["required"]) == ("Pay the customer.", ["cents"])
+
+    dotted = next(name for name in offered if name.startswith("files_show_"))
+    assert results(calls(rt, server, agent, (dotted, {}), ("files_show", {}))) == [
+        ("Grüße\n[image/png data, not shown]\ninside\n[b](file:///b)", False),
+        ('{"files": 2}', False),
+    ]
+    assert (len(lines(tmp_path / "pids")), lines(tmp_path / "effects")) == (1, ["paid 5"])
+
+
+def test_a_death_during_a_call_is_a_question_and_one_between_calls_is_not(rt, server, bank, tmp_path):
+    agent = teller(server, bank())
+    (tmp_path / "die").touch()
+    run = calls(rt, server, agent, ("pay", {"cents": 5}))
+    (question,) = run.questions
+    assert (question.kind, question.tool, question.arguments) == ("unknown_outcome", "pay", {"cents": 5})
+    assert len(server.requests) == 1
+    assert results(rt.answer(question.id, Outcome.done("Paid, I checked."))) == [("Paid, I checked.", False)]
+
+    assert results(calls(rt, server, agent, ("pay", {"cents": 6}))) == [("Paid 6.", False)]
+    idle = int(lines(tmp_path / "pids")[-1])
+    os.kill(idle, signal.SIGKILL)
+    eventually(lambda: not alive(idle))
+    assert results(calls(rt, server, agent, ("pay", {"cents": 7}), ("freeze", {})))[0] == ("Paid 7.", False)
+    assert (lines(tmp_path / "effects"), len(lines(tmp_path / "pids"))) == (["paid 5", "paid 6", "paid 7"], 3)
+
+
+def test_a_trusted_hint_lets_a_call_be_repeated(rt, server, bank, tmp_path):
+    (tmp_path / "die").touch()
+    run = calls(rt, server, teller(server, bank(trust_hints=True)), ("balance", {}))
+    assert (results(run), lines(tmp_path / "effects")) == ([("12 cents", False)], ["read", "read"])
+
+
+def test_options_hints_and_names(url):
+    def listed(**options):
+        tools = asyncio.run(MCPTools(url, only=["pay", "balance", "freeze"], **options).list_tools())
+        return {tool.name: (tool.idempotent, tool.approval) for tool in tools}
+
+    assert listed(approval=True) == dict.fromkeys(["pay", "balance", "freeze"], (False, True))
+    trusting = listed(approval=True, trust_hints=True, prefix="b_")
+    assert trusting == {"b_pay": (False, True), "b_balance": (True, False), "b_freeze": (True, True)}
+    overruled = listed(trust_hints=True, per_tool={"balance": {"approval": True}, "freeze": {"idempotent": False}})
+    assert overruled == {"pay": (False, False), "balance": (True, True), "freeze": (False, False)}
+    with pytest.raises(InvalidInput, match="no tool 'pya'"):
+        listed(per_tool={"pya": {"approval": True}})
+
+
+def test_tools_over_http(rt, server, url, tmp_path):
+    agent = teller(server, MCPTools(url, headers={"Authorization": "Bearer hush"}, per_tool={"slow": {"timeout": 0.3}}))
+    assert results(calls(rt, server, agent, ("surroundings", {})))[0][0].endswith("Bearer hush")
+    assert calls(rt, server, agent, ("slow", {})).questions[0].kind == "unknown_outcome"
+
+    (tmp_path / "bad-gateway").touch()
+    assert calls(rt, server, agent, ("pay", {"cents": 1})).questions[0].kind == "unknown_outcome"
+    (tmp_path / "bad-gateway").rename(tmp_path / "die")
+    assert calls(rt, server, agent, ("pay", {"cents": 2})).questions[0].kind == "unknown_outcome"
+
+    ((told, failed),) = results(calls(rt, server, agent, ("pay", {"cents": 3})))
+    assert failed and "no tool was called" in told
+    assert [line for line in lines(tmp_path / "effects") if line != "began"] == ["paid 1", "paid 2"]
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_server_ends_with_the_loop_even_if_it_would_rather_not(workspace, server, bank, tmp_path, blocking):
+    agent, server.default = teller(server, bank("stubborn")), "Done."
+
+    async def main():
+        async with AsyncRuntime(workspace) as rt:
+            await rt.run(agent, "Go.")
+            assert alive(lines(tmp_path / "pids")[0])
+
+    if blocking:
+        with Runtime(workspace) as rt:
+            rt.run(agent, "Go.")
+            assert alive(lines(tmp_path / "pids")[0])
+    else:
+        asyncio.run(main())
+    assert not alive(lines(tmp_path / "pids")[0])
+
+
+def test_a_server_that_never_answers_fails_the_run_and_is_ended(rt, server, tmp_path):
+    tools = MCPTools(["sh", "-c", "echo $$ > pids; exec cat > /dev/null"], cwd=tmp_path, connect_timeout=0.5)
+    error = failure(rt.run, teller(server, tools), "Go.")
+    assert "could not be reached" in str(error)
+    assert not alive(lines(tmp_path / "pids")[0])
+
+
+def test_a_server_that_cannot_start_fails_the_run_until_it_can(rt, server, tmp_path):
+    server.default = "Done."
+    tools = MCPTools(["sh", "-c", 'test -e fixed && exec "$0" "$1"', *COMMAND], cwd=tmp_path)
+    error = failure(rt.run, teller(server, tools), "Go.")
+    assert "'sh' could not be reached (Connection closed)" in str(error)
+    (tmp_path / "fixed").touch()
+    assert rt.resume(error.run.id).output == "Done."
+
+
+def test_an_unreachable_url_is_named_without_its_secrets(rt, server):
+    with socket.socket() as ours:  # bound, so that nothing else can be there, but not listening
+        ours.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{ours.getsockname()[1]}"
+        tools = MCPTools(f"http://me:hush@{address}/hush?key=hush", headers={"x-key": "hush"})
+        error = failure(rt.run, teller(server, tools), "Go.")
+    assert f"'{address}' could not be reached (HTTP request failed: ConnectError)" in str(error)
+    assert "hush" not in f"{error} {error.__cause__} {tools!r}"
+
+
+def test_what_is_missing_is_said_before_a_run_begins(rt, server, bank, monkeypatch):
+    with pytest.raises(InvalidInput, match="no program 'no-such-server'"):
+        rt.run(teller(server, MCPTools(["no-such-server"])), "Go.")
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(MissingExtra, match=r"\[mcp\]"):
+        rt.run(teller(server, bank()), "Go.")
+    assert rt.runs() == []
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "says"),
+    [
+        ("mcp-server-git --repository .", {}, "as a list"),
+        ([], {}, "as a list"),
+        (["x"], {"headers": {"a": "b"}}, "takes env="),
+        (["x"], {"env": {"TOKEN": None}}, "'TOKEN' must be text"),
+        (["x"], {"only": "pay"}, "a list of names"),
+        (["x"], {"aproval": True}, "Did you mean 'approval'"),
+        (["x"], {"per_tool": {"pay": {"approve": True}}}, "Did you mean 'approval'"),
+    ],
+)
+def test_bad_arguments(target, options, says):
+    with pytest.raises(InvalidInput, match=says):
+        MCPTools(target, **options)
+
+
+GIT_APP = """
+import subprocess
+
+def committed(key):
+    log = subprocess.run(["git", "-C", "repo", "log", "--format=%s"], capture_output=True, text=True).stdout
+    return Outcome.done("Committed before the crash.") if "Add notes" in log else Outcome.retry()
+
+command = ["sh", "-c", 'echo $$ >> pids; exec "$0" -m mcp_server_git --repository repo', sys.executable]
+git = MCPTools(command, trust_hints=True, per_tool={{"git_commit": {{"recover": {recover}}}}})
+graph = Agent("clerk", AnthropicModel("claude-sonnet-4-5", base_url={url!r}), tools=[git])
+"""
+
+
+@pytest.mark.parametrize("recover", [None, "committed"])
+def test_mcp_server_git_commits_once_across_a_kill(app, server, tmp_path, recover):
+    repo = tmp_path / "repo"
+
+    def git(*arguments):
+        return subprocess.run(["git", "-C", repo, *arguments], check=True, capture_output=True, text=True).stdout
+
+    repo.mkdir()
+    git("init")
+    for name, value in {"user.name": "Test", "user.email": "test@example.com", "core.hooksPath": ".git/hooks"}.items():
+        git("config", name, value)
+    git("-c", "commit.gpgsign=false", "commit", "--allow-empty", "-m", "Begin")
+    (repo / "notes.txt").write_text("notes")
+    # The hook holds back the server's answer, so the kill falls after the commit and before its result.
+    hook = repo / ".git/hooks/post-commit"
+    hook.parent.mkdir(exist_ok=True)
+    hook.write_text("#!/bin/sh\ntouch ../committed\nwhile [ ! -e ../killed ]; do sleep 0.05; done\n")
+    hook.chmod(0o755)
+    where = {"repo_path": str(repo)}
+    server.script = [
+        Reply(calls=[("git_add", where | {"files": ["notes.txt"]})], thinking="Stage it."),
+        Reply(calls=[("git_commit", where | {"message": "Add notes"})], thinking="Commit it."),
+        Reply(calls=[("git_log", where)]),
+        "Committed.",
+    ]
+    clerk = app(GIT_APP.format(url=server.url, recover=recover))
+    process = clerk.start("rt.run(graph, 'Commit the notes.').status")
+    try:
+        eventually(lambda: (tmp_path / "committed").exists() or process.poll() is not None)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    finally:
+        (tmp_path / "killed").touch()
+    eventually(lambda: not alive(lines(tmp_path / "pids")[0]))
+
+    if recover:
+        assert clerk("rt.recover()[0].output") == "Committed."
+    else:
+        answer = "rt.answer(q.id, Outcome.done('Committed before the crash.')).output"
+        outcome = clerk(f"[(q.kind, q.tool, {answer}) for q in rt.recover()[0].questions]")
+        assert outcome == [["unknown_outcome", "git_commit", "Committed."]]
+    assert git("log", "--format=%s").splitlines() == ["Add notes", "Begin"]
+    assert len(server.requests) == 4
+    told = [turn["content"][0]["content"] for turn in server.bodies[-1]["messages"][2::2]]
+    assert told[1] == "Committed before the crash."
+    assert git("rev-parse", "HEAD").strip() in told[2]
+    assert not any(map(alive, lines(tmp_path / "pids")))
