@@ -150,8 +150,8 @@ class Backend(Protocol):
     refuses (with a `PerdureError`) does so before it writes.
     """
 
-    def transaction(self) -> AbstractContextManager[object]:
-        """All or nothing, and on disk when it ends."""
+    def transaction(self, *, wait: bool = True) -> AbstractContextManager[object]:
+        """All or nothing, and on disk when it ends. Without `wait`, raises `WouldWait` if it could be held up."""
 
     def close(self) -> None: ...
 

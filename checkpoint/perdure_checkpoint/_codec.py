@@ -7,6 +7,7 @@ instance of a known class.
 import json
 import math
 from collections.abc import Iterable, Sequence
+from types import CoroutineType
 from typing import Any, TypeAlias
 
 from pydantic import Secret, SecretBytes, SecretStr
@@ -258,6 +259,8 @@ class _Encoder:
     def _instance(self, value: Any, cls: type, depth: int) -> Json:
         if isinstance(value, Secret | SecretStr | SecretBytes):
             return self._unstorable("it is a secret. Pass secrets through the Runtime's deps, which are never stored")
+        if cls is CoroutineType:
+            return self._unstorable("it is a coroutine. Put `await` before the call that made it")
         if not can_take_apart(cls):
             return self._unstorable(
                 f"a {cls.__name__} would not come back as it is. Use plain data, a pydantic model or a dataclass, "

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ._backend import Backend
-from ._errors import PerdureError, StorageError
+from ._errors import PerdureError, StorageError, WouldWait
 from ._threads import call_soon, settle
 
 T = TypeVar("T")
@@ -25,10 +25,14 @@ class Committer:
     """Writes on a thread of its own, so that a slow disk or a held lock never stalls the event loop.
 
     One transaction is under way at a time. What arrives meanwhile makes up the next.
+
+    On a loop that is Perdure's own (`own_loop`), a lone write that finds the lock free is made right there. Crossing to
+    the thread and back costs about as much as the fsync, and no host is kept waiting.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, *, own_loop: bool = False) -> None:
         self._backend = backend
+        self._own_loop = own_loop
         self._loop = asyncio.get_running_loop()
         self.listeners: set[Callable[[], object]] = set()  # called on the loop after each transaction
         self._waiting: list[_Entry] = []
@@ -65,19 +69,24 @@ class Committer:
     def _send(self) -> None:
         entries, self._waiting = self._waiting, []
         try:
-            self._groups.put((entries, [entry.prepare() for entry in entries]))
+            writes = [entry.prepare() for entry in entries]
         except Exception as error:
             self._finish(entries, [(None, error)] * len(entries))
+            return
+        if self._own_loop and len(writes) == 1 and (outcomes := self._commit(writes, wait=False)):
+            self._finish(entries, outcomes)
+        else:
+            self._groups.put((entries, writes))
 
     def _serve(self) -> None:
         while group := self._groups.get():
             call_soon(self._loop, self._finish, group[0], self._commit(group[1]))
             del group
 
-    def _commit(self, writes: list[Write]) -> list[Outcome]:
+    def _commit(self, writes: list[Write], *, wait: bool = True) -> list[Outcome]:
         outcomes: list[Outcome] = []
         try:
-            with self._backend.transaction():
+            with self._backend.transaction(wait=wait):
                 for write in writes:
                     try:
                         outcomes.append((write(), None))
@@ -85,6 +94,8 @@ class Committer:
                         raise
                     except PerdureError as refusal:
                         outcomes.append((None, refusal))
+        except WouldWait:
+            return []
         except BaseException as error:
             return [(None, error)] * len(writes)
         return outcomes

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import apsw
 
-from ._errors import NewerFormat, StorageError
+from ._errors import NewerFormat, StorageError, WouldWait
 
 _REMEDIES: dict[type[Exception], str] = {
     apsw.BusyError: "Another process has held its write lock for too long; try again, or stop that process.",
@@ -26,6 +26,7 @@ _FAULTS: tuple[type[Exception], ...] = (
     apsw.ReadOnlyError,
 )
 _IDLE_READERS = 4
+_jitter = random.SystemRandom()  # which leaves the seeded sequences of the program alone
 
 
 @dataclass(frozen=True)
@@ -83,20 +84,31 @@ class Database:
             yield self._writer
 
     @contextmanager
-    def transaction(self) -> Iterator[apsw.Connection]:
-        """Take the write lock first, then commit at the end or roll back on an error. Nests as a savepoint."""
-        with self.connection() as con:
+    def transaction(self, *, wait: bool = True) -> Iterator[apsw.Connection]:
+        """Take the write lock first, then commit at the end or roll back on an error. Nests as a savepoint.
+
+        Without `wait`, a lock that another holds raises `WouldWait`.
+        """
+        if not self._write_lock.acquire(blocking=wait):
+            raise WouldWait
+        try:
+            self._require_open()
+            con = self._writer
             if con.in_transaction:
                 with con:
                     yield con
                 return
-            con.execute("BEGIN IMMEDIATE")
+            self._begin(wait)
             try:
                 yield con
                 con.execute("COMMIT")
             finally:
                 if con.in_transaction:
                     con.execute("ROLLBACK")
+        except _FAULTS as error:
+            raise self._explain(error) from error
+        finally:
+            self._write_lock.release()
 
     @contextmanager
     def snapshot(self) -> Iterator[apsw.Connection]:
@@ -148,6 +160,18 @@ class Database:
             while self._readers:
                 self._readers.pop().close()
             self._writer.close()
+
+    def _begin(self, wait: bool) -> None:
+        if wait:
+            self._writer.execute("BEGIN IMMEDIATE")
+            return
+        self._writer.set_busy_handler(None)
+        try:
+            self._writer.execute("BEGIN IMMEDIATE")
+        except apsw.BusyError:
+            raise WouldWait from None
+        finally:
+            self._writer.set_busy_handler(_patience(self._busy_seconds))
 
     def _put_back(self, con: apsw.Connection) -> None:
         if con.in_transaction:
@@ -221,20 +245,22 @@ class Database:
         try:
             yield
         except _FAULTS as error:
-            remedy = _REMEDIES.get(type(error), "Check that the disk works and that you can write to the folder.")
-            raise StorageError(f"Cannot use {self.path}: {error}. {remedy}") from error
+            raise self._explain(error) from error
+
+    def _explain(self, error: Exception) -> StorageError:
+        remedy = _REMEDIES.get(type(error), "Check that the disk works and that you can write to the folder.")
+        return StorageError(f"Cannot use {self.path}: {error}. {remedy}")
 
 
 def _patience(seconds: float) -> Callable[[int], bool]:
     """A busy handler that polls often. SQLite's own backs off to 100 ms, which lets a busy writer starve the rest."""
     deadline = 0.0
-    jitter = random.Random()
 
     def wait(tries: int) -> bool:
         nonlocal deadline
         if tries == 0:
             deadline = time.monotonic() + seconds
-        time.sleep(jitter.uniform(0.0002, 0.003))
+        time.sleep(_jitter.uniform(0.0002, 0.003))
         return time.monotonic() < deadline
 
     return wait

@@ -50,6 +50,10 @@ class Fenced(PerdureError):
     """This process no longer owns the run, so its commit was refused."""
 
 
+class WouldWait(Exception):
+    """Another writer holds the lock, and the caller asked not to wait. Nothing was written."""
+
+
 def did_you_mean(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists some."""
     import difflib

@@ -76,8 +76,8 @@ class SqliteBackend(SqliteQueries):
         if records:
             n = self._execute(
                 "UPDATE runs SET head = ?, digest = ?, usage = ?, updated_at = ? WHERE id = ? AND owner = ?"
-                " RETURNING n",
-                *(batch.after + len(records), records[-1][1], batch.usage, now, run_id, owner),
+                " AND head IN (0, ?) RETURNING n",
+                *(batch.after + len(records), records[-1][1], batch.usage, now, run_id, owner, batch.after),
             ).get
         else:
             n = self._execute("SELECT n FROM runs WHERE id = ? AND owner = ?", run_id, owner).get

@@ -35,8 +35,8 @@ class SqliteQueries:
         self._writing: tuple[int, apsw.Connection] | None = None
 
     @contextmanager
-    def transaction(self) -> Iterator[apsw.Connection]:
-        with self.database.transaction() as con:
+    def transaction(self, *, wait: bool = True) -> Iterator[apsw.Connection]:
+        with self.database.transaction(wait=wait) as con:
             self._writing = (threading.get_ident(), con)
             try:
                 yield con

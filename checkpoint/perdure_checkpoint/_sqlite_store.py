@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import apsw
 
 from ._database import Database
-from ._errors import PerdureError, StorageError
+from ._errors import MissingExtra, StorageError
 from ._store_backend import (
     PAST_CHILDREN,
     Address,
@@ -174,9 +174,7 @@ class SqliteStore:
         try:
             import sqlite_vec  # type: ignore[import-untyped]
         except ImportError as error:
-            raise PerdureError(
-                "Search by meaning needs sqlite-vec. Install it with: pip install 'perdure[vectors]'"
-            ) from error
+            raise MissingExtra("Search by meaning", "vectors") from error
         # This switch, unlike enable_load_extension, does not let SQL load extensions too.
         con.config(apsw.SQLITE_DBCONFIG_ENABLE_LOAD_EXTENSION, 1)
         con.load_extension(sqlite_vec.loadable_path())

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -40,21 +41,31 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-def as_job(fn: Callable[..., T], *args: Any) -> tuple[asyncio.Future[T], Callable[[], None]]:
-    """A future of the running loop, and a function that any thread can call to fill it."""
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[T] = loop.create_future()
-    context = contextvars.copy_context()
+class Job(asyncio.Future[T]):
+    """A future of the running loop, for a function that some other thread will `call`."""
 
-    def job() -> None:
+    def __init__(self, fn: Callable[..., T], *args: Any) -> None:
+        super().__init__()
+        self._work: Callable[[], T] | None = partial(contextvars.copy_context().run, fn, *args)
+        self._afterwards: Callable[[], None] | None = None
+
+    def call(self) -> None:
+        assert self._work
         try:
-            value = context.run(fn, *args)
+            value = self._work()
         except BaseException as error:
-            call_soon(loop, settle, future, None, error)
+            call_soon(self.get_loop(), settle, self, None, error)
         else:
-            call_soon(loop, settle, future, value, None)
+            call_soon(self.get_loop(), settle, self, value, None)
+        self._work = None
+        if self._afterwards:
+            self._afterwards()
 
-    return future, job
+    def when_over(self, callback: Callable[[], None]) -> None:
+        """Call back, perhaps twice, once the function has returned. This works after the loop has closed."""
+        self._afterwards = callback
+        if self._work is None:
+            callback()
 
 
 class Threads:
@@ -71,13 +82,13 @@ class Threads:
         self._summoned = False
         self._closed = False
 
-    def run(self, fn: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    def run(self, fn: Callable[..., T], *args: Any) -> Job[T]:
         """Call `fn` with the caller's context variables. Cancelling the future does not stop it."""
-        future, call = as_job(fn, *args)
+        job = Job(fn, *args)
         with self._changed:
-            self._work.append(call)
+            self._work.append(job.call)
             self._summon()
-        return future
+        return job
 
     def close(self) -> None:
         """End the idle threads now, and the others when they finish."""

@@ -5,7 +5,6 @@ import contextvars
 import gc
 import hashlib
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -44,7 +43,7 @@ class Attempt:
         self.doom: BaseException | None = None  # fails the task even if the node swallows it
         self.performing: dict[str, Step] = {}
         self._main = asyncio.current_task()
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
         self._unconsumed = set(task.calls)
         self._raised: list[tuple[BaseException, str]] = []
         self._operations: set[asyncio.Task[Any]] = set()
@@ -75,7 +74,7 @@ class Attempt:
     def key_for(self, name: str, arguments: Any) -> str:
         """A call is known by its name, its arguments and its place among equal calls, not by the order of calls."""
         stem = f"{name}#{hashlib.blake2b(sketch(arguments), digest_size=8).hexdigest()}"
-        self._counts[stem] += 1
+        self._counts[stem] = self._counts.get(stem, 0) + 1
         key = f"{stem}#{self._counts[stem]}"
         self._unconsumed.discard(key)
         return key
@@ -118,7 +117,7 @@ class Attempt:
         return error
 
     def calls_behind(self, error: BaseException) -> list[str]:
-        chain = causes(error)
+        chain = causes(error, [raised for raised, _ in self._raised])
         return [key for raised, key in self._raised if any(raised is link for link in chain)]
 
     async def require_match(self, key: str, excuse: Callable[[str], Awaitable[bool]] | None = None) -> None:

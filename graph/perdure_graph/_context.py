@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
 
 from perdure_checkpoint._codec import encode_any
-from perdure_checkpoint._threads import as_job, running_loop
+from perdure_checkpoint._threads import Job, running_loop
 
 from . import _asking
 from ._attempt import INSIDE_STEP, Attempt
@@ -283,10 +283,10 @@ class SyncContext(_Facts):
         loop = self._attempt.loop
         inbox: queue.SimpleQueue[Callable[[], None] | tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
-        def runner(fn: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
-            future, job = as_job(fn, *args)
-            inbox.put(job)
-            return future
+        def runner(fn: Callable[..., Any], *args: Any) -> Job[Any]:
+            job = Job(fn, *args)
+            inbox.put(job.call)
+            return job
 
         async def call() -> None:
             try:

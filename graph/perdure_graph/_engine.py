@@ -1,17 +1,16 @@
 """Starts and continues runs in this process: it loads a thread, takes ownership, and hands over to an `Execution`."""
 
 import asyncio
-import logging
 import math
 import secrets
+import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from perdure_checkpoint._backend import Backend, Batch, Mail, Release, RunRow, Status, Tree, busy
-from perdure_checkpoint._codec import Json, dumps
+from perdure_checkpoint._codec import Json
 from perdure_checkpoint._committer import Committer
 from perdure_checkpoint._errors import Fenced, InvalidInput, PerdureError, ThreadBusy
 from perdure_checkpoint._journal import Position
@@ -23,7 +22,8 @@ from ._catalog import Catalog
 from ._errors import Interrupted, LimitExceeded, check_name, summary
 from ._executor import Execution
 from ._limits import Budget, Limits, Usage, total_usage
-from ._loading import Loaded, load
+from ._lingering import Lingering
+from ._loading import Loaded, RecentThreads, load
 from ._openings import edit, input_record, queued_record, reset_record
 from ._plan import Plan
 from ._progress import Progress, Task
@@ -31,10 +31,9 @@ from ._run import Run
 from ._upgrade import fit
 
 T = TypeVar("T")
-log = logging.getLogger("perdure")
 
+OWN_THREAD = "perdure-engine"  # where the blocking Runtime keeps its event loop
 POLL_SECONDS = 0.05
-_REMEMBERED_THREADS, _REMEMBERED_BYTES = 128, 64 * 1024 * 1024
 
 
 class Host(Protocol):
@@ -80,12 +79,12 @@ class Engine:
         self.backend, self.owner, self.threads, self.catalog = backend, owner, threads, catalog
         self.host, self.clock, self.grace = host, clock, grace
         self.loop = asyncio.get_running_loop()
-        self.committer = Committer(backend)
+        self.committer = Committer(backend, own_loop=threading.current_thread().name == OWN_THREAD)
+        self.lingering = Lingering(backend, self.committer, clock)
         self.active: dict[str, Execution | None] = {}  # None while a run is being claimed or loaded
         self.closing = False
         self._background: set[asyncio.Task[Any]] = set()
-        self._lingering: set[str] = set()
-        self._remembered: OrderedDict[str, Loaded] = OrderedDict()
+        self._recent = RecentThreads()
         self._watcher: asyncio.Task[None] | None = None
 
     def row_for(self, plan: Plan, run_id: str, thread: str | None, status: Status) -> RunRow:
@@ -242,36 +241,6 @@ class Engine:
         """How long to sleep before reading the clock again. One that was passed in may jump."""
         return max(0.0, min(until - self.clock(), math.inf if self.clock is time.time else 0.01))
 
-    def lives(self, owner: str | None) -> bool:
-        return owner is not None and self.backend.is_alive(owner)
-
-    def linger(self, work: asyncio.Future[Any], late: tuple[str, str, Callable[[Any], Json]] | None = None) -> str:
-        """An owner token that lives as long as a thread that cannot be stopped. Its outcome is posted when it ends."""
-        self._lingering.add(owner := self.backend.enter())
-
-        def leave(_: object = None) -> None:
-            self._lingering.discard(owner)
-            self.backend.leave(owner)
-
-        def ended(_: object) -> None:
-            work.exception()
-            if late and (outcome := late[2](work)):
-                self.post_late(late[0], late[1], outcome).add_done_callback(leave)
-            else:
-                leave()
-
-        work.add_done_callback(ended)
-        return owner
-
-    def post_late(self, run_id: str, address: str, outcome: Json) -> asyncio.Future[None]:
-        def report(posted: asyncio.Future[None]) -> None:
-            if error := posted.exception():
-                log.warning("The late outcome of a step of run %s could not be stored: %s", run_id, error)
-
-        posted = self.committer.write(self.backend.post, run_id, address, "late", dumps(outcome), self.clock())
-        posted.add_done_callback(report)
-        return posted
-
     async def drain(self) -> None:
         """Stop every run gracefully."""
         self.closing = True
@@ -287,8 +256,7 @@ class Engine:
             task.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
         await self.committer.close()
-        for owner in self._lingering:
-            self.backend.leave(owner)
+        self.lingering.close()
 
     async def sweep(self) -> bool:
         """Compare what the database says we own with what we are executing. False when both are empty."""
@@ -330,9 +298,7 @@ class Engine:
 
     async def _load(self, plan: Plan, row: RunRow) -> Loaded:
         codec = self.catalog.codec(plan)
-        loaded = self._remembered.pop(row.thread, None)
-        if loaded is None or loaded.position.digest != row.digest or loaded.progress.codec is not codec:
-            loaded = await self.threads.run(load, self.backend, row.id, codec)
+        loaded = self._recent.take(row, codec) or await self.threads.run(load, self.backend, row.id, codec)
         assert loaded, "a thread's last run is never pruned"
         return loaded
 
@@ -385,7 +351,11 @@ class Engine:
             await asyncio.shield(execution.ended)
         except asyncio.CancelledError:
             execution.stop(grace=0 if parent else None)
-            await asyncio.shield(execution.ended)
+            while not execution.ended.done():
+                try:
+                    await asyncio.shield(execution.ended)
+                except asyncio.CancelledError:  # asked twice, so there is no more grace
+                    execution.stop(grace=0)
             raise
         finally:
             if parent:
@@ -401,7 +371,7 @@ class Engine:
         tree, has_mail = journal.released
         run = self.catalog.describe(tree, execution.plan, execution.progress)
         if run.status == "completed" and row.thread != row.id:
-            self._remember(row.thread, Loaded(execution.progress, journal.position))
+            self._recent.keep(row.thread, Loaded(execution.progress, journal.position))
         # A failure from before a crash has only its message left.
         cause = execution.cause or (PerdureError(run.error) if run.status == "failed" else None)
         more = has_mail and run.status == "waiting" and not parent and not execution.stopping
@@ -412,12 +382,3 @@ class Engine:
             row = await self.threads.run(self.catalog.row, result.run.id)
             return await self.proceed(row, ["waiting"]) or result
         return Result(await self.fetch(result.run.id))
-
-    def _remember(self, thread: str, loaded: Loaded) -> None:
-        """Keep a finished thread for its next input, so that a turn in a long conversation does not reload it."""
-        self._remembered[thread] = loaded
-        while len(self._remembered) > _REMEMBERED_THREADS or (
-            len(self._remembered) > 1
-            and sum(kept.position.weight for kept in self._remembered.values()) > _REMEMBERED_BYTES
-        ):
-            self._remembered.popitem(last=False)

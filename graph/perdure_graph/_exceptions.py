@@ -1,6 +1,7 @@
 """A step's exception as JSON, and the exception that stands for it from then on."""
 
 import builtins
+from collections.abc import Sequence
 from contextlib import suppress
 
 from perdure_checkpoint._codec import Codec, Json
@@ -51,13 +52,14 @@ def rebuild(codec: Codec, data: Json) -> Exception:
     return error
 
 
-def causes(error: BaseException) -> list[BaseException]:
-    """An exception and all that it came from or groups."""
+def causes(error: BaseException, origins: Sequence[BaseException]) -> list[BaseException]:
+    """An exception and all that it came from or groups, looking no further back than any of `origins`."""
     found = [error]
     for current in found:
-        for cause in (current.__cause__, current.__context__, *getattr(current, "exceptions", ())):
-            if isinstance(cause, BaseException) and not any(cause is known for known in found):
-                found.append(cause)
+        if not any(current is origin for origin in origins):
+            for cause in (current.__cause__, current.__context__, *getattr(current, "exceptions", ())):
+                if isinstance(cause, BaseException) and not any(cause is known for known in found):
+                    found.append(cause)
     return found
 
 

@@ -55,7 +55,7 @@ class Execution:
         self._ready: deque[Task] = deque()
         self._timers: dict[int, float] = {}
         self._slots = 0
-        self._concluded = False
+        self._concluded = self._cut = False
         self._deadline: asyncio.TimerHandle | None = None
         self._halt, self._stop = asyncio.Event(), asyncio.Event()
 
@@ -106,7 +106,7 @@ class Execution:
         self._halt.set()
         self._stop.set()
         grace = self.engine.grace if grace is None else grace
-        if not self._concluded and (self._deadline is None or not grace):
+        if not self._concluded and not self._cut and (self._deadline is None or not grace):
             if self._deadline:
                 self._deadline.cancel()
             self._deadline = self.loop.call_later(grace, self._cut_short)
@@ -134,7 +134,7 @@ class Execution:
 
     async def outlast(self, owner: str) -> None:
         """Wait for a thread that an earlier try left behind, in any process, and take in its late result."""
-        while not self.stopping and self.engine.lives(owner):
+        while not self.stopping and self.engine.backend.is_alive(owner):
             await asyncio.sleep(0.02)
         self.journal.batch.wants_mail = True
         with suppress(Exception):
@@ -208,8 +208,10 @@ class Execution:
 
     def _join(self, views: Sequence[View]) -> tuple[View, dict[str, Json]]:
         """The merged view, and what a record must hold so that loading it needs none of the user's code."""
+        if len(views) == 1:
+            return views[0], {}
         view, deltas = merge(views, strict=True)
-        patch = self.plan.schema.rejoin(self.codec, view.values, deltas) if len(views) > 1 else None
+        patch = self.plan.schema.rejoin(self.codec, view.values, deltas)
         return view.patched(patch), {"patch": patch} if patch else {}
 
     def _route(self, activation: Activation) -> None:
@@ -295,6 +297,7 @@ class Execution:
             self._advance()
 
     def _cut_short(self) -> None:
+        self._cut = True
         for job in self._jobs:
             job.cancel()
         # Do not wait for ever on a node that ignores cancellation.

@@ -44,7 +44,7 @@ class Field:
     bounds: tuple[Any, ...]  # check the reduced value
     required: bool
 
-    @property
+    @functools.cached_property
     def base(self) -> Any:
         return _base_of(self.annotation)
 

@@ -26,6 +26,26 @@ class Loaded(NamedTuple):
     suspect: bool = False  # some stored value may be of a class that this code cannot rebuild
 
 
+class RecentThreads:
+    """Threads whose last run completed here, so that a turn in a long conversation does not load all of it again."""
+
+    _MOST, _MOST_BYTES = 128, 64 * 1024 * 1024
+
+    def __init__(self) -> None:
+        self._kept: dict[str, Loaded] = {}
+
+    def keep(self, thread: str, loaded: Loaded) -> None:
+        self._kept[thread] = loaded
+        weight = sum(kept.position.weight for kept in self._kept.values())
+        while len(self._kept) > self._MOST or (weight > self._MOST_BYTES and len(self._kept) > 1):
+            weight -= self._kept.pop(next(iter(self._kept))).position.weight
+
+    def take(self, last: RunRow, codec: Codec) -> Loaded | None:
+        """The thread, unless another process has added to it or its graph has changed."""
+        loaded = self._kept.pop(last.thread, None)
+        return loaded if loaded and loaded.position.digest == last.digest and loaded.progress.codec is codec else None
+
+
 def replay(reading: Reading, progress: Progress) -> Iterator[Record]:
     """Bring `progress` along a journal, pausing after each record."""
     if (snapshot := reading.snapshot()) is not None:

@@ -57,6 +57,16 @@ class Run(Generic[S]):
         self._load = contents
         self._unknown = unknown
 
+    def __eq__(self, other: object) -> bool:
+        """The same run at the same point."""
+        return isinstance(other, Run) and self._point() == other._point()
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def _point(self) -> tuple[object, ...]:
+        return self.id, self.status, self.updated_at, self.questions
+
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.graph!r} on thread {self.thread!r}: {self.status}>"
 

@@ -4,7 +4,7 @@ import graphlib
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Shape:
     kind: str = "graph"
 
     def to_json(self) -> Json:
-        return asdict(self)
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def signature(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from perdure_checkpoint._codec import Codec, Json, encode_any, find_unknown, to_plain_json
 from perdure_checkpoint._errors import NotStorable
-from perdure_checkpoint._threads import running_loop
+from perdure_checkpoint._threads import Job, running_loop
 from perdure_checkpoint._types import hints_of
 
 from ._asking import open_question, typed
@@ -23,7 +23,7 @@ from ._questions import Outcome, schema_of
 from ._retry import Retry, covers, retry_at
 
 Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
-Runner = Callable[..., asyncio.Future[Any]]
+Runner = Callable[..., Job[Any]]
 
 
 class Options(NamedTuple):
@@ -132,7 +132,7 @@ class Step:
         """Find out what became of a call in doubt. True if it did not happen; else record an outcome or ask."""
         attempt = self._attempt
         call = attempt.call(self.key)
-        if self._engine.lives(call.lingering):
+        if self._engine.backend.is_alive(call.lingering):
             outcome, trouble = None, " It timed out and is still running."
         else:
             outcome, trouble = await self._recover(self.key)
@@ -198,7 +198,7 @@ class Step:
             call = attempt.call(key)
             if call.result or call.error:  # it is too late for the journal, but not to say what happened
                 outcome = {"value": call.result[0]} if call.result else {"error": call.error}
-                self._engine.post_late(attempt.execution.row.id, attempt.address(key), outcome)
+                self._post_late(outcome)
             raise
 
     async def _invoke(self) -> Any:
@@ -211,20 +211,22 @@ class Step:
             try:
                 value = await asyncio.shield(work)
             except asyncio.CancelledError:
-                late = (attempt.execution.row.id, attempt.address(self.key), self._late_outcome)
-                attempt.record("linger", self.key, owner=self._engine.linger(work, late))
+                attempt.record("linger", self.key, owner=self._engine.lingering.add(work, self._report_late))
                 raise
             return await value if inspect.isawaitable(value) else value
         finally:
             with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
                 INSIDE_STEP.reset(context)
 
-    def _late_outcome(self, work: asyncio.Future[Any]) -> Json:
-        with suppress(NotStorable):
-            if work.exception() is None:
-                return {"value": self._codec.encode(work.result())}
+    def _report_late(self, work: Job[Any]) -> asyncio.Future[None] | None:
         error = work.exception()
-        return {"error": self._describe(error)} if isinstance(error, Exception) else None
+        with suppress(NotStorable):
+            if error is None:
+                return self._post_late({"value": self._codec.encode(work.result())})
+        return self._post_late({"error": self._describe(error)}) if isinstance(error, Exception) else None
+
+    def _post_late(self, outcome: Json) -> asyncio.Future[None]:
+        return self._engine.lingering.post(self._attempt.execution.row.id, self._attempt.address(self.key), outcome)
 
     def _record_result(self, value: Any) -> None:
         try:

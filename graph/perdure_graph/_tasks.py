@@ -92,7 +92,7 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
             try:
                 result = await asyncio.shield(work)
             except asyncio.CancelledError:
-                execution.record({"k": "linger", "task": task.id, "owner": execution.engine.linger(work)})
+                execution.record({"k": "linger", "task": task.id, "owner": execution.engine.lingering.add(work)})
                 raise
         if inspect.isawaitable(result):
             result = await result

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from perdure_checkpoint._backend import Status
 from perdure_checkpoint._errors import PerdureError
 from perdure_graph._builder import Graph
+from perdure_graph._engine import OWN_THREAD
 from perdure_graph._errors import Interrupted
 from perdure_graph._events import Event
 from perdure_graph._limits import Limits
@@ -61,7 +62,7 @@ class Runtime:
         self._calls: set[asyncio.Task[Any]] = set()
         self._crossing = threading.Lock()  # no call may be sent to a loop that is stopping
         self._closing = threading.Lock()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="perdure-engine", daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, name=OWN_THREAD, daemon=True)
         self._thread.start()
 
     def __enter__(self) -> Self:

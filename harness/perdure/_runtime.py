@@ -293,12 +293,9 @@ class AsyncRuntime:
             return result
         run = await engine.fetch(row.id)
         if run.status in ("cancelled", "failed"):
-            why = (
-                "was cancelled, which is final"
-                if run.status == "cancelled"
-                else "was followed by another on its thread"
-            )
-            raise InvalidInput(f"Run {run.id} {why}. Start a new run, or fork one of its checkpoints.")
+            failed = "was followed by another on its thread" if row.head else "never started: its input was refused"
+            why = failed if run.status == "failed" else "was cancelled, which is final"
+            raise InvalidInput(f"Run {run.id} {why}. Start a new run, or fork one of the thread's checkpoints.")
         return Result(run)
 
     async def _stream(

@@ -141,7 +141,11 @@ class Workspace:
         return destination
 
     def verify(self) -> list[Problem]:
-        lines = [*self.blocking_store.verify(), *self.recorder.verify()]
+        try:
+            lines = self.blocking_store.verify()
+        except StorageError as error:
+            lines = [str(error)]
+        lines += self.recorder.verify()
         return _upkeep.verify(self.backend) + [Problem(line) for line in lines]
 
     async def stop(self) -> None:

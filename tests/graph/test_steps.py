@@ -111,6 +111,19 @@ def test_wrapping_a_steps_exception_still_counts_as_failing_by_it(rt):
     assert bank.calls == [5]
 
 
+def test_a_caught_exception_stays_caught_when_its_handlers_step_fails(rt):
+    bank, mail = Bank(Declined(51)), Bank(OSError())
+
+    def node(state, ctx):
+        try:
+            ctx.step("pay", bank.pay, 5)
+        except StepFailed:
+            return {"log": [ctx.step("apologise", mail.pay, 0, idempotent=True)]}
+
+    assert rt.run(chain(node, retry=AGAIN), {}).state.log == ["paid 0"]
+    assert bank.calls == [5]
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -147,6 +147,21 @@ def test_closing_cuts_a_stuck_step_short_after_the_grace_period(workspace):
         assert [question.kind for run in rt.recover() for question in run.questions] == ["unknown_outcome"]
 
 
+def test_a_step_that_outlives_its_runtime_is_not_looked_up_while_it_runs(workspace):
+    started, release, lookups = threading.Event(), threading.Event(), []
+    graph = chain(lambda state, ctx: ctx.step("pay", lambda: started.set() or release.wait(60), recover=lookups.append))
+    with ThreadPoolExecutor(1) as pool, Runtime(workspace, grace=0) as rt:
+        pool.submit(rt.run, graph, {})
+        assert started.wait(60)
+    with ThreadPoolExecutor(1) as pool, Runtime(workspace, [graph]) as rt:
+        recovering = pool.submit(rt.recover)
+        time.sleep(0.3)
+        assert lookups == []
+        release.set()
+        assert [run.status for run in recovering.result()] == ["waiting"]
+    assert len(lookups) == 1
+
+
 def test_an_owner_that_was_replaced_writes_nothing_more_and_starts_no_step(rt, workspace):
     calls, taken = [], threading.Event()
 

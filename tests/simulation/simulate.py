@@ -111,9 +111,9 @@ def faults(rt, luck):
     transaction = backend.transaction
 
     @contextmanager
-    def unreliable():
+    def unreliable(**options):
         roll = luck.random()
-        with transaction():
+        with transaction(**options):
             yield
             if roll < 0.02:
                 raise StorageError("lost before the commit")

@@ -1,0 +1,55 @@
+"""Threads that outlive their attempt. They cannot be killed, so others must be able to tell that they still run."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from perdure_checkpoint._backend import Backend
+from perdure_checkpoint._codec import Json, dumps
+from perdure_checkpoint._committer import Committer
+from perdure_checkpoint._threads import Job
+
+log = logging.getLogger("perdure")
+
+
+class Lingering:
+    def __init__(self, backend: Backend, committer: Committer, clock: Callable[[], float]) -> None:
+        self._backend, self._committer, self._clock = backend, committer, clock
+        self._jobs: dict[str, Job[Any]] = {}
+
+    def add(self, job: Job[Any], report: Callable[[Job[Any]], asyncio.Future[None] | None] | None = None) -> str:
+        """An owner token that lives until the thread has ended and `report` has stored what came of it."""
+        owner = self._backend.enter()
+        self._jobs[owner] = job
+
+        def leave(_: object = None) -> None:
+            self._jobs.pop(owner, None)
+            self._backend.leave(owner)
+
+        def ended(_: object) -> None:
+            job.exception()
+            if posted := report and report(job):
+                posted.add_done_callback(leave)
+            else:
+                leave()
+
+        job.add_done_callback(ended)
+        return owner
+
+    def post(self, run_id: str, address: str, outcome: Json) -> asyncio.Future[None]:
+        """Mail a step's outcome to a run that this process may no longer own."""
+
+        def warn(posted: asyncio.Future[None]) -> None:
+            if error := posted.exception():
+                log.warning("The late outcome of a step of run %s could not be stored: %s", run_id, error)
+
+        posted = self._committer.write(self._backend.post, run_id, address, "late", dumps(outcome), self._clock())
+        posted.add_done_callback(warn)
+        return posted
+
+    def close(self) -> None:
+        """The loop is going, so each thread gives up its token itself."""
+        for owner, job in self._jobs.items():
+            job.when_over(partial(self._backend.leave, owner))

@@ -1,0 +1,96 @@
+"""The workloads on Perdure, through its public API with its defaults. History is flushed inside the clock."""
+
+import asyncio
+import operator
+import time
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+from perdure import END, START, Agent, AsyncRuntime, Graph, Limits, Runtime, Send
+from perdure.testing import ScriptedModel, call
+
+from .workloads import STEPS_PER_RUN, message, timed
+
+UNLIMITED = Limits(steps=None)
+
+
+class State(TypedDict):
+    n: int
+    items: Annotated[list, operator.add]
+
+
+def as_async(fn):
+    async def node(state):
+        return fn(state)
+
+    return node
+
+
+def sequence(steps, chat, style):
+    def step(state):
+        return {"n": state["n"] + 1} | ({"items": [message(state["n"])]} if chat else {})
+
+    graph = Graph("sequence", State)
+    graph.add_node("step", style(step))
+    graph.add_edge(START, "step")
+    graph.add_conditional_edges("step", lambda state: "step" if state["n"] < steps else END, ["step", END])
+    return graph
+
+
+def fanout(n, style):
+    graph = Graph("fanout", State)
+    graph.add_node("work", style(lambda i: {"items": [i]}))
+    graph.add_node("join", style(lambda state: {"n": len(state["items"])}))
+    graph.add_conditional_edges(START, lambda state: [Send("work", i) for i in range(n)], ["work"])
+    graph.add_edge("work", "join")
+    return graph
+
+
+def agent(n, use_async):
+    def lookup(i: int) -> str:
+        """Look up record i."""
+        return message(i)["content"]
+
+    async def alookup(i: int) -> str:
+        """Look up record i."""
+        return message(i)["content"]
+
+    tool = alookup if use_async else lookup
+
+    def reply(request):
+        i = len(request.messages) // 2
+        return call(tool.__name__, i=i) if i < n else "done"
+
+    return Agent("agent", model=ScriptedModel(reply), tools=[tool])
+
+
+async def many(workspace, n, style):
+    graph = sequence(STEPS_PER_RUN, False, style)
+    async with AsyncRuntime(workspace, [graph]) as rt:
+        await rt.history.list_sessions()
+        start = time.perf_counter()
+        runs = await asyncio.gather(*(rt.run(graph, {"n": 0}, thread=str(thread)) for thread in range(n)))
+        assert all(run.state["n"] == STEPS_PER_RUN for run in runs)
+        assert (await rt.history.list_sessions(status="completed")).total == n
+        return time.perf_counter() - start
+
+
+def perdure(workload, n, db, use_async=False):
+    workspace, style = Path(db).parent, as_async if use_async else lambda fn: fn
+    if workload == "many":
+        return asyncio.run(many(workspace, n, style))
+    if workload == "agent":
+        graph, given = agent(n, use_async), "go"
+    else:
+        graph, given = fanout(n, style) if workload == "fanout" else sequence(n, workload == "chat", style), {"n": 0}
+    with Runtime(workspace, [graph]) as rt:
+        rt.history.list_sessions()
+
+        def work():
+            run = rt.run(graph, given, thread="0", limits=UNLIMITED)
+            return run.state, rt.history.get_session(run.id)
+
+        seconds, (state, session) = timed(work)
+    assert session.status == "completed"
+    assert len(state.messages) == 2 * n + 2 if workload == "agent" else state["n"] == n
+    return seconds
