@@ -98,17 +98,25 @@ def _salvage(old: apsw.Connection, fresh: History) -> None:
 
 
 def _readable_rows(old: apsw.Connection, table: str) -> Iterator[tuple[Any, ...]]:
-    """A table's rows, stepping over the pages that cannot be read."""
-    last, leap = 0, 1
-    while last + leap < 1 << 62:
+    """A table's rows, stepping over the pages that cannot be read. The steps grow, since all the rest may be gone."""
+    select, last, leap = f"SELECT rowid, * FROM {table} WHERE rowid", 0, 1
+    while (start := last + leap) < 1 << 62:
         try:
-            for rowid, *row in old.execute(f"SELECT rowid, * FROM {table} WHERE rowid >= ?", (last + leap,)):
+            for rowid, *row in old.execute(f"{select} >= ?", (start,)):
+                if leap > 1:
+                    yield from _stepped_over(old, select, last, start)
                 last, leap = max(rowid, last + leap), 1
                 yield tuple(row)
+            yield from _stepped_over(old, select, last, last + leap)
             return
         except _UNREADABLE:
-            # Row by row at first, since a page holds few. Then faster, since the rest of the table may be gone.
-            leap += 1 + leap // 256
+            leap += 1 + leap // 8
+
+
+def _stepped_over(old: apsw.Connection, select: str, after: int, before: int) -> Iterator[tuple[Any, ...]]:
+    with suppress(*_UNREADABLE):
+        for _, *row in old.execute(f"{select} > ? AND rowid < ? ORDER BY rowid DESC", (after, before)):
+            yield tuple(row)
 
 
 def _drop_dangling(con: apsw.Connection) -> None:

@@ -109,7 +109,7 @@ def import_(
 def export(
     ctx: typer.Context,
     session: Annotated[
-        str, typer.Argument(metavar="SESSION", help="A session's or run's id, or a thread's name for its latest run.")
+        str, typer.Argument(metavar="SESSION", help="A session's or run's id, or a thread's name for all its runs.")
     ],
     destination: Annotated[
         Path | None, typer.Argument(metavar="[PATH]", help="A Markdown file, or the store or workspace to add to.")
@@ -123,12 +123,12 @@ def export(
     if destination is None and format != Format.markdown:
         raise InvalidInput(f"--format {format} writes into a folder. Name one after the session.")
     with open_history(ctx) as rt:
-        session = _session_id(rt, session)
+        session, earlier = _conversation(rt, session)
         if destination is None:
-            text = render_markdown(rt.history, session)
+            text = render_markdown(rt.history, session, earlier=earlier)
             result, line = {"markdown": text}, text.removesuffix("\n")
         else:
-            path = export_session(rt.history, session, destination.expanduser(), format.value)
+            path = export_session(rt.history, session, destination.expanduser(), format.value, earlier=earlier)
             result, line = {"path": str(path)}, f"Wrote {path}."
     if as_json:
         print_json({"session_id": session} | result)
@@ -215,12 +215,13 @@ def open_history(ctx: typer.Context) -> AbstractContextManager[Runtime]:
     return open_runtime(ctx, create=db_path(settings_of(ctx).workspace).exists())
 
 
-def _session_id(rt: Runtime, name: str) -> str:
+def _conversation(rt: Runtime, name: str) -> tuple[str, bool]:
+    """The session that a name stands for, and whether the earlier ones of its thread are wanted too."""
     try:
-        return rt.history.get_session(name).id
+        return rt.history.get_session(name).id, False
     except NotFound:
         if latest := rt.history.search_sessions(thread_id=name, limit=1).sessions:
-            return latest[0].id
+            return latest[0].id, True
         raise NotFound(f"There is no session {name!r} in this workspace. `perdure search TEXT` finds them.") from None
 
 

@@ -64,7 +64,7 @@ def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequenc
         {
             "run_id": row.id,
             **spent,
-            "tool_count": history.count_tool_calls(row.id) if cursor.agent else 0,
+            "tool_count": history.count_tool_calls(row.id),
             "elapsed_ms": amount(usage.get("seconds", 0) * 1000),
             "error": error,
             "updated_at": updated,

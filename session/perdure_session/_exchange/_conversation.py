@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .._atomic import StrPath
 from .._facade import History
 from .._history._records import Session, SessionMessage, SessionToolCall
+from .._history._sessions import SESSIONS
 from .._message import Message, ToolRequest
 from ._source import is_partial
 
@@ -19,29 +20,53 @@ T = TypeVar("T")
 NO_RESULT = "No result was recorded. The tool may or may not have run."
 _FAILURES = {"error", "failed", "failure", "denied", "timeout", "cancelled"}
 _PAGE = 1000
+_EARLIER = """
+WHERE (thread_id, session_key) = (SELECT thread_id, session_key FROM sessions WHERE id = ?1)
+    AND (started_at, number) < (SELECT started_at, number FROM sessions WHERE id = ?1)
+ORDER BY started_at, number
+"""
 
 
 def opened(workspace: StrPath | History) -> AbstractContextManager[History]:
     return nullcontext(workspace) if isinstance(workspace, History) else History(workspace)
 
 
-def load_conversation(workspace: StrPath | History, session_id: str) -> list[Message]:
+def load_conversation(workspace: StrPath | History, session_id: str, *, earlier: bool = False) -> list[Message]:
     """A session's messages, ready to be continued.
 
     Each request for a tool has an id of its own and is followed directly by its result. A request or result that
-    the record lacks is supplied, and replies that were cut off are left out.
+    the record lacks is supplied, and replies that were cut off are left out. With `earlier`, the messages of the
+    sessions before it with the same thread and key come first, as a thread's earlier runs do.
     """
-    return [message for message in read_session(workspace, session_id)[1] if not is_partial(message)]
+    return [message for message in read_session(workspace, session_id, earlier)[1] if not is_partial(message)]
 
 
-def read_session(workspace: StrPath | History, session_id: str) -> tuple[Session, list[Message]]:
+def read_session(workspace: StrPath | History, session_id: str, earlier: bool) -> tuple[Session, list[Message]]:
     """The session and its conversation, with the replies that were cut off."""
-    with opened(workspace) as history:
+    rows, calls = list[SessionMessage](), list[SessionToolCall]()
+    with opened(workspace) as history, history._read() as con:
         session = history.get_session(session_id)
-        rows, calls = _all(history.list_messages, session_id), _all(history.list_tool_calls, session_id)
+        before = SESSIONS.select(con, _EARLIER, (session_id,)) if earlier else []
+        for part in (*before, session):
+            # Numbered anew, since the ids of different sessions need not be in the order of the conversation.
+            places: dict[int | None, int] = {}
+            for row in _all(history.list_messages, part.id):
+                places[row.id] = len(rows) + 1
+                rows.append(row.model_copy(update={"id": places[row.id]}))
+            for call in _all(history.list_tool_calls, part.id):
+                calls.append(call.model_copy(update={"message_id": places.get(call.message_id)}))
     blocks = _blocks(rows)
     _add_calls(blocks, rows, calls)
-    return session, list(_flatten(blocks))
+    return _together([*before, session]) if before else session, list(_flatten(blocks))
+
+
+def _together(sessions: Sequence[Session]) -> Session:
+    """The last session, with the start and the totals of them all."""
+    totals: dict[str, Any] = {"started_at": sessions[0].started_at}
+    for name in ("turn_count", "input_tokens", "output_tokens", "cached_input_tokens", "cost_usd"):
+        parts = [getattr(session, name) for session in sessions]
+        totals[name] = None if None in parts else sum(parts)
+    return sessions[-1].model_copy(update=totals)
 
 
 def _all(page: Callable[[str, int, int], list[T]], session_id: str) -> list[T]:

@@ -23,13 +23,16 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MARKUP = re.compile(r"[\\`*_\[\]<>&#|~!$]")
 
 
-def export_session(workspace: StrPath | History, session_id: str, destination: StrPath, format: ExportFormat) -> Path:
+def export_session(
+    workspace: StrPath | History, session_id: str, destination: StrPath, format: ExportFormat, *, earlier: bool = False
+) -> Path:
     """Write a session's conversation, and return the file. Nothing that exists is replaced.
 
     `destination` is the file itself for Markdown. For the other formats it is a store or workspace, new or not.
+    `earlier` is as for `load_conversation`.
     """
     require_choice(format or "", ExportFormat, "format")
-    session, conversation = read_session(workspace, session_id)
+    session, conversation = read_session(workspace, session_id, earlier)
     destination = Path(destination)
     if format == "tars":
         return export_tars(session, conversation, destination)
@@ -39,9 +42,9 @@ def export_session(workspace: StrPath | History, session_id: str, destination: S
     return destination
 
 
-def render_markdown(workspace: StrPath | History, session_id: str) -> str:
+def render_markdown(workspace: StrPath | History, session_id: str, *, earlier: bool = False) -> str:
     """A session's conversation for people to read. What was said stays text: it is never taken for markup."""
-    return _markdown(*read_session(workspace, session_id))
+    return _markdown(*read_session(workspace, session_id, earlier))
 
 
 def _markdown(session: Session, conversation: Sequence[Message]) -> str:
