@@ -1,6 +1,6 @@
 """Search a store by meaning, with a small model that runs on your own machine.
 
-    pip install 'perdure[vectors]' onnxruntime 'tokenizers>=1' huggingface_hub
+    pip install '.[vectors]' onnxruntime 'tokenizers>=1' huggingface_hub
     python examples/search_by_meaning.py ["your own question" ...]
 
 The first run downloads the ONNX build of sentence-transformers/all-MiniLM-L6-v2 from Hugging Face.
