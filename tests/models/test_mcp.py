@@ -120,12 +120,15 @@ def test_tools_over_http(rt, server, url, tmp_path):
 
     (tmp_path / "bad-gateway").touch()
     assert calls(rt, server, agent, ("pay", {"cents": 1})).questions[0].kind == "unknown_outcome"
+    checked = MCPTools(url, per_tool={"pay": {"recover": lambda key: Outcome.done("It is in the ledger.")}})
+    run = calls(rt, server, Agent("checker", server.model("openai-chat"), tools=[checked]), ("pay", {"cents": 9}))
+    assert results(run) == [("It is in the ledger.", False)]
     (tmp_path / "bad-gateway").rename(tmp_path / "die")
     assert calls(rt, server, agent, ("pay", {"cents": 2})).questions[0].kind == "unknown_outcome"
 
     ((told, failed),) = results(calls(rt, server, agent, ("pay", {"cents": 3})))
     assert failed and "no tool was called" in told
-    assert [line for line in lines(tmp_path / "effects") if line != "began"] == ["paid 1", "paid 2"]
+    assert [line for line in lines(tmp_path / "effects") if line != "began"] == ["paid 1", "paid 9", "paid 2"]
 
 
 @pytest.mark.parametrize("blocking", [True, False])
@@ -199,20 +202,13 @@ def test_bad_arguments(target, options, says):
 
 
 GIT_APP = """
-import subprocess
-
-def committed(key):
-    log = subprocess.run(["git", "-C", "repo", "log", "--format=%s"], capture_output=True, text=True).stdout
-    return Outcome.done("Committed before the crash.") if "Add notes" in log else Outcome.retry()
-
 command = ["sh", "-c", 'echo $$ >> pids; exec "$0" -m mcp_server_git --repository repo', sys.executable]
-git = MCPTools(command, trust_hints=True, per_tool={{"git_commit": {{"recover": {recover}}}}})
+git = MCPTools(command, trust_hints=True)
 graph = Agent("clerk", AnthropicModel("claude-sonnet-4-5", base_url={url!r}), tools=[git])
 """
 
 
-@pytest.mark.parametrize("recover", [None, "committed"])
-def test_mcp_server_git_commits_once_across_a_kill(app, server, tmp_path, recover):
+def test_mcp_server_git_commits_once_across_a_kill(app, server, tmp_path):
     repo = tmp_path / "repo"
 
     def git(*arguments):
@@ -236,7 +232,7 @@ def test_mcp_server_git_commits_once_across_a_kill(app, server, tmp_path, recove
         Reply(calls=[("git_log", where)]),
         "Committed.",
     ]
-    clerk = app(GIT_APP.format(url=server.url, recover=recover))
+    clerk = app(GIT_APP.format(url=server.url))
     process = clerk.start("rt.run(graph, 'Commit the notes.').status")
     try:
         eventually(lambda: (tmp_path / "committed").exists() or process.poll() is not None)
@@ -246,12 +242,9 @@ def test_mcp_server_git_commits_once_across_a_kill(app, server, tmp_path, recove
         (tmp_path / "killed").touch()
     eventually(lambda: not alive(lines(tmp_path / "pids")[0]))
 
-    if recover:
-        assert clerk("rt.recover()[0].output") == "Committed."
-    else:
-        answer = "rt.answer(q.id, Outcome.done('Committed before the crash.')).output"
-        outcome = clerk(f"[(q.kind, q.tool, {answer}) for q in rt.recover()[0].questions]")
-        assert outcome == [["unknown_outcome", "git_commit", "Committed."]]
+    answer = "rt.answer(q.id, Outcome.done('Committed before the crash.')).output"
+    outcome = clerk(f"[(q.kind, q.tool, {answer}) for q in rt.recover()[0].questions]")
+    assert outcome == [["unknown_outcome", "git_commit", "Committed."]]
     assert git("log", "--format=%s").splitlines() == ["Add notes", "Begin"]
     assert len(server.requests) == 4
     told = [turn["content"][0]["content"] for turn in server.bodies[-1]["messages"][2::2]]

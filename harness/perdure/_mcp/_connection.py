@@ -11,7 +11,6 @@ from mcp import Client, MCPError, types
 from mcp.shared.exceptions import SessionNotFoundError
 
 from perdure_checkpoint._errors import PerdureError
-from perdure_graph._exceptions import causes
 
 from .._agents._tools import OutcomeUnknown
 from ._target import Address, Program
@@ -178,5 +177,6 @@ def _block_text(block: types.ContentBlock) -> str:
 
 def _reason(error: BaseException) -> str:
     """The first error inside the SDK's nested groups. An HTTP client's is only named, as it may quote a header."""
-    first = next(cause for cause in causes(error) if not isinstance(cause, BaseExceptionGroup))
-    return f"{first!s:.300}" if isinstance(first, MCPError | OSError) else type(first).__name__
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{error!s:.300}" if isinstance(error, MCPError | OSError) else type(error).__name__

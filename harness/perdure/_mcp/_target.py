@@ -16,7 +16,7 @@ StrPath = str | os.PathLike[str]
 
 class Program:
     def __init__(self, command: Sequence[StrPath], env: Mapping[str, str] | None, cwd: StrPath | None) -> None:
-        self._program, *self._arguments = map(os.fspath, command)
+        self._program, *self._arguments = (os.fspath(part) for part in command)
         self._env, self._cwd = _texts("env", env), None if cwd is None else Path(cwd)
         self.name = Path(self._program).name
 
