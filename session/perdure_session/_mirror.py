@@ -86,15 +86,15 @@ class Mirror(Reopening):
         self._db.backup(destination)
 
     def cursor(self, source: str) -> Any:
-        with self._read() as con:
-            stored = con.execute("SELECT position FROM cursors WHERE source = ?", (source,)).get
-        return stored and json.loads(stored)
+        return self.cursors([source])[source]
 
-    def without_cursor(self, prefix: str, names: Sequence[str]) -> list[str]:
-        """The names that have no cursor under this prefix, in order."""
-        query = "SELECT value FROM json_each(?2) WHERE ?1 || value NOT IN (SELECT source FROM cursors) ORDER BY key"
+    def cursors(self, sources: Sequence[str]) -> dict[str, Any]:
+        """The JSON value under each name, or None."""
+        query = """
+            SELECT json_group_object(value, json(position)) FROM json_each(?) LEFT JOIN cursors ON source = value
+        """
         with self._read() as con:
-            return [name for (name,) in con.execute(query, (prefix, to_json(names)))]
+            return dict(json.loads(con.execute(query, (to_json(sources),)).get))
 
     def cursors_under(self, prefix: str) -> dict[str, Any]:
         """The cursors whose names start so, by the rest of their name."""
@@ -105,12 +105,13 @@ class Mirror(Reopening):
         with self._read() as con:
             return dict(json.loads(con.execute(query, (prefix,)).get))
 
-    def set_cursor(self, source: str, position: Any) -> None:
-        """Store any JSON value under a name, or forget it with None."""
-        if position is None:
-            self._con.execute("DELETE FROM cursors WHERE source = ?", (source,))
-        else:
-            self._con.execute("REPLACE INTO cursors VALUES (?, ?)", (source, to_json(position)))
+    def set_cursors(self, positions: Mapping[str, Any]) -> None:
+        """Store JSON values under their names. None forgets a name."""
+        self._con.execute(
+            "DELETE FROM cursors WHERE source IN (SELECT key FROM json_each(?) WHERE type = 'null');"
+            "REPLACE INTO cursors SELECT key, json_quote(value) FROM json_each(?) WHERE type != 'null'",
+            (to_json(positions),) * 2,
+        )
 
     def has_session(self, id: str) -> bool:
         return bool(self._con.execute("SELECT 1 FROM sessions WHERE id = ?", (id,)).get)

@@ -152,8 +152,10 @@ def test_closing_the_handle_does_not_close_the_runtimes_history(rt):
     assert history.get_session(rt.run(chain(says("hi")), {}).id).status == "completed"
 
 
-def test_a_run_longer_than_a_batch_adds_no_row_for_its_tasks(rt, workspace):
-    async def count(state):
+def test_a_run_copied_in_several_batches_adds_no_row_for_its_tasks(rt, workspace):
+    def count(state, ctx):
+        if state.total % 100 == 0:
+            assert rt.history.get_session(ctx.run_id).status == "running"
         return {"total": 1}
 
     graph = chain(count)

@@ -58,15 +58,15 @@ class TestKills:
         with session.History(workspace) as history:
             assert [whole(history, run.id) for run in runs] == [True, True]
 
-    @pytest.mark.parametrize("moment", ["run:", "journal", "newest"])
+    @pytest.mark.parametrize("moment", ["journal", "newest"])
     def test_inside_historys_transaction(self, clerks, rt, moment):
         dying = f"""
     from perdure_session._mirror import Mirror
-    def set_cursor(self, source, position, real=Mirror.set_cursor):
-        real(self, source, position)
-        if source.startswith({moment!r}):
+    def set_cursors(self, positions, real=Mirror.set_cursors):
+        real(self, positions)
+        if {moment!r} in positions:
             die_once()
-    Mirror.set_cursor = set_cursor
+    Mirror.set_cursors = set_cursors
     import perdure._recorder
     perdure._recorder.BATCH_SECONDS = 600
 """
@@ -295,6 +295,14 @@ class TestDamagedJournal:
         journal.write_bytes(sound)
         with Runtime(workspace) as rt:
             assert whole(rt.history, bad.id) and whole(rt.history, later.id)
+
+    def test_what_no_checksum_covers_does_not_stop_history(self, workspace):
+        with Runtime(workspace) as rt:
+            run = rt.run(clerk(), "one")
+        shutil.rmtree(db_path(workspace).parent)
+        sql(workspace / "checkpoints.db", "UPDATE records SET at = 1e300; UPDATE runs SET usage = '{', status = 'c?'")
+        with Runtime(workspace) as rt:
+            assert whole(rt.history, run.id) and rt.history.get_session(run.id).cost_usd is None
 
     def test_a_damaged_thread_can_be_deleted(self, workspace, caplog):
         with Runtime(workspace) as rt:

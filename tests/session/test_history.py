@@ -89,11 +89,11 @@ class TestDatabase(WithHistory):
             history = Mirror(workspace)
             with history.with_transaction():
                 history.record_message("s", "user", "first")
-                history.set_cursor("journal", 1)
+                history.set_cursors({"journal": 1})
             unfinished = history.with_transaction()
             unfinished.__enter__()
             history.record_message("s", "user", "second")
-            history.set_cursor("journal", 2)
+            history.set_cursors({"journal": 2})
             """,
         ):
             pass

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger("perdure")
 
-BATCH_SECONDS = 0.25
+BATCH_SECONDS, _LONGEST_REST = 0.25, 2.0
 _RETRY_SECONDS = 1.0
 # Each try waits a fifth of a second for the write lock.
 _TRIES, _TRIES_WHEN_HURRIED, _TRIES_BEFORE_WARNING = 25, 10, 4
@@ -127,14 +127,16 @@ class Recorder:
             self._put_down()
 
     def _serve(self) -> None:
-        failures = 0
-        while self._woken.wait() and not self._closing.wait(_RETRY_SECONDS if failures else BATCH_SECONDS):
+        failures, rest = 0, BATCH_SECONDS
+        while self._woken.wait() and not self._closing.wait(rest):
             self._woken.clear()
+            began = time.monotonic()
             try:
                 self._attempt(lambda copier: copier.catch_up(thorough=False), 1)
-                failures = 0
+                # Under load, fewer and larger batches leave more of the GIL to the engine.
+                failures, rest = 0, max(BATCH_SECONDS, min(4 * (time.monotonic() - began), _LONGEST_REST))
             except StorageError as error:
-                failures += 1
+                failures, rest = failures + 1, _RETRY_SECONDS
                 if failures >= _TRIES_BEFORE_WARNING or not _is_busy(error):
                     self._warn(error)
                 self._woken.set()

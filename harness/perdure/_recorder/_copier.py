@@ -10,7 +10,9 @@ stuck:ID     a run whose records could not all be read
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
 
 from perdure_checkpoint._backend import UNFINISHED, Backend, Record, RunRow
 from perdure_checkpoint._codec import loads
@@ -24,7 +26,8 @@ from ._summaries import Standing, write_lost, write_run
 
 log = logging.getLogger("perdure")
 
-_PAGE = 1000
+_PAGE, _LONGEST_PAGE, _PAGE_BYTES = 1000, 16_000, 8 * 1024 * 1024
+_AT_REST = ("pending", "waiting", "completed", "failed", "cancelled")
 _LONGEST_TRANSACTION = 0.25  # seconds, after which other writers get a turn
 
 
@@ -34,6 +37,10 @@ class Copier:
         self._backend, self._clock, self._warned = backend, clock, warned
         self._checked = False
         self._stuck: set[str] = set()
+        self._page = _PAGE
+        # Of the transaction that is under way. Cursors are read and written many to a statement.
+        self._cursors: dict[str, Any] = {}
+        self._moved: dict[str, Any] = {}
         self._children: dict[str, list[str]] = defaultdict(list)
 
     def offset(self) -> int:
@@ -46,13 +53,15 @@ class Copier:
         if not self._checked:
             self._check_journal()
         arrived = self._runs_after(self.history.cursor("newest"))
-        while records := self._backend.follow(self.offset(), _PAGE):
+        while records := self._backend.follow(self.offset(), limit := self._page):
+            # Runs that execute side by side are each written once a page, so pages are as long as memory allows.
+            weight = sum(len(record.body or b"") for record in records) + 1
+            self._page = max(10, min(len(records) * _PAGE_BYTES // weight, 4 * limit, _LONGEST_PAGE))
             self._copy_page(records)
-            if len(records) < _PAGE:
+            if len(records) < limit:
                 break
         if arrived:
-            unknown = self.history.without_cursor("run:", arrived)
-            self._recopy_all(unknown, lambda: self.history.set_cursor("newest", arrived[-1]))
+            self._recopy_all(self._unknown(arrived), {"newest": arrived[-1]})
         if thorough and (queued := self.history.cursors_under("pending:")):
             still = {row.id for row in self._backend.runs(statuses=["pending"])}
             if moved := [run_id for run_id in queued if run_id not in still]:
@@ -70,14 +79,11 @@ class Copier:
     def _check_journal(self) -> None:
         """Find out whether this is the journal that history was copied from, or an older copy of it, or another."""
         if (hint := self.history.cursor(HINT)) and not is_in(self._backend, hint):
-
-            def forget_hints() -> None:
-                self.history.set_cursor(HINT, None)
-                self.history.set_cursor("newest", None)
-
             known = self.history.cursors_under("run:")
             unfinished = [run_id for run_id, cursor in known.items() if cursor["status"] in UNFINISHED]
-            self._recopy_all([run_id for run_id in unfinished if not self._backend.run(run_id)], forget_hints)
+            self._recopy_all(
+                [run_id for run_id in unfinished if not self._backend.run(run_id)], {HINT: None, "newest": None}
+            )
         if stuck := self.history.cursors_under("stuck:"):
             self._recopy_all(sorted(stuck, key=lambda run_id: stuck[run_id]))
         self._checked = True
@@ -92,36 +98,40 @@ class Copier:
                 found.append(row.id)
         return found[::-1]
 
+    def _unknown(self, runs: Sequence[str]) -> Iterator[str]:
+        for start in range(0, len(runs), _PAGE):
+            cursors = self.history.cursors([f"run:{run_id}" for run_id in runs[start : start + _PAGE]])
+            yield from (name.removeprefix("run:") for name, cursor in cursors.items() if cursor is None)
+
     def _copy_page(self, records: Sequence[Record]) -> None:
         by_run: dict[str, list[Record]] = defaultdict(list)
         for record in records:
             by_run[record.run_id].append(record)
+        self._in_turns(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), {HINT: hint_for(records[-1])})
 
-        def move_hint() -> None:
-            if self.offset() < records[-1].offset:
-                self.history.set_cursor(HINT, hint_for(records[-1]))
+    def _recopy_all(self, runs: Iterable[str], hints: Mapping[str, Any] | None = None) -> None:
+        self._in_turns(runs, self._recopy, hints or {})
 
-        self._in_turns(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), move_hint)
-
-    def _recopy_all(self, runs: Iterable[str], then: Callable[[], None] = lambda: None) -> None:
-        self._in_turns(runs, self._recopy, then)
-
-    def _in_turns(self, runs: Iterable[str], copy: Callable[[str], None], then: Callable[[], None]) -> None:
-        """Copy runs in order, in as few transactions as other writers can bear. `then` is part of the last."""
+    def _in_turns(self, runs: Iterable[str], copy: Callable[[str], None], hints: Mapping[str, Any]) -> None:
+        """Copy runs in order, in as few transactions as other writers can bear. The last one also sets `hints`."""
         left = deque(runs)
         while True:
-            self._children.clear()
             with self.history.with_transaction():
+                self._moved, self._children = {}, defaultdict(list)
+                self._cursors = self.history.cursors([f"run:{run_id}" for run_id in islice(left, _PAGE)])
                 deadline = time.monotonic() + _LONGEST_TRANSACTION
-                while left:
+                while left and time.monotonic() < deadline:
                     if (run_id := left.popleft()) not in self._stuck:
                         copy(run_id)
-                    if time.monotonic() > deadline:
-                        break
                 for parent_id, children in self._children.items():
                     self.history.add_children(parent_id, children)
                 if not left:
-                    return then()
+                    self._moved |= hints
+                    if hints.get(HINT) and hints[HINT][0] < self.offset():  # another process has come further
+                        del self._moved[HINT]
+                self.history.set_cursors(self._moved)
+            if not left:
+                return
             time.sleep(0.005)
 
     def _copy(self, run_id: str, records: Sequence[Record]) -> None:
@@ -129,6 +139,8 @@ class Copier:
         cursor = self._run_cursor(run_id)
         if cursor and cursor.is_at(records[-1]):
             return
+        if cursor and cursor.seq and cursor.pass_over(records):
+            return self._set_run_cursor(run_id, cursor)
         if (row := self._backend.run(run_id)) is None:  # deleted meanwhile
             return
         start = cursor
@@ -148,12 +160,12 @@ class Copier:
     def _recopy(self, run_id: str) -> None:
         """The way that trusts no cursor: read all that is left of a run, and add the rows that history lacks."""
         old = self._run_cursor(run_id)
-        self.history.set_cursor(f"stuck:{run_id}", None)
+        self._moved[f"stuck:{run_id}"] = None
         if (row := self._backend.run(run_id)) is None:
             if old and old.status in UNFINISHED:
                 write_lost(self.history, run_id, self._clock())
-            self.history.set_cursor(f"run:{run_id}", None)
-            return self.history.set_cursor(f"pending:{run_id}", None)
+            self._moved[f"pending:{run_id}"] = None
+            return self._set_run_cursor(run_id, None)
         if not row.head:
             return self._write(row, Cursor(), row.updated_at, [], first=True)
         records = self._records(run_id)
@@ -202,7 +214,7 @@ class Copier:
 
     def _write(self, row: RunRow, cursor: Cursor, at: float, entries: Sequence[Entry], *, first: bool) -> None:
         # A row turns "running" before the record that says so, and may turn back with none.
-        if cursor.seq == row.head and row.status != "running":
+        if cursor.seq == row.head and row.status in _AT_REST:
             cursor.status = row.status
         parent = None
         if row.parent_id and (first or cursor.agent):
@@ -214,13 +226,13 @@ class Copier:
                 self._children[row.parent_id].append(row.id)
         asks = cursor.agent and cursor.status == "waiting" and bool(self._backend.tree(row.id).questions)
         write_run(self.history, row, Standing(cursor, at, bool(parent and parent.agent), asks), entries)
-        self.history.set_cursor(f"run:{row.id}", vars(cursor))
+        self._set_run_cursor(row.id, cursor)
         if first:
-            self.history.set_cursor(f"pending:{row.id}", True if cursor.status == "pending" else None)
+            self._moved[f"pending:{row.id}"] = 1 if cursor.status == "pending" else None
 
     def _give_up(self, row: RunRow) -> None:
         """Leave a run until the workspace is next opened, or history is rebuilt."""
-        self.history.set_cursor(f"stuck:{row.id}", row.head)
+        self._moved[f"stuck:{row.id}"] = row.head
         self._stuck.add(row.id)
         if row.thread not in self._warned:
             self._warned.add(row.thread)
@@ -232,5 +244,9 @@ class Copier:
             )
 
     def _run_cursor(self, run_id: str) -> Cursor | None:
-        stored = self.history.cursor(f"run:{run_id}")
-        return Cursor(**stored) if stored else None
+        if (name := f"run:{run_id}") not in self._cursors:
+            self._cursors[name] = self.history.cursor(name)
+        return Cursor(**stored) if (stored := self._cursors[name]) else None
+
+    def _set_run_cursor(self, run_id: str, cursor: Cursor | None) -> None:
+        self._cursors[f"run:{run_id}"] = self._moved[f"run:{run_id}"] = cursor and vars(cursor)

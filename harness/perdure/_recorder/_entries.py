@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -39,6 +39,16 @@ class Cursor:
     def is_at(self, record: Record) -> bool:
         return record.seq == self.seq and (record.digest or b"").hex() == self.digest
 
+    def pass_over(self, records: Sequence[Record]) -> bool:
+        """Move to the last of the records, if they follow on and none of them changes a row."""
+        if records[0].seq != self.seq + 1 or any(self._wants(record.body or b"") for record in records):
+            return False
+        ahead = replace(self)
+        ahead.advance(records)
+        if passed := ahead.is_at(records[-1]):
+            self.seq, self.digest = ahead.seq, ahead.digest
+        return passed
+
     def advance(self, records: Sequence[Record]) -> list[Entry]:
         """Move along the records while their chain holds and they can be read, and return the rows that they give."""
         entries = []
@@ -46,9 +56,7 @@ class Cursor:
         for _, _, position, at, body, stored in records:
             if position != seq + 1 or stored != checksum(digest, body or b""):
                 break
-            if body.startswith(_OF_AN_AGENT if self.agent else _OF_ANY_RUN) or (
-                body.startswith(_EMITTED) and b'"tool_call"' in body
-            ):
+            if self._wants(body):
                 try:
                     self._read(loads(body), entry := Entry(stored, moment(at), [], [], []))
                 except (ValueError, LookupError, TypeError, OverflowError):  # not what this version writes
@@ -58,6 +66,11 @@ class Cursor:
             seq, digest = position, stored
         self.seq, self.digest = seq, digest.hex()
         return entries
+
+    def _wants(self, body: bytes) -> bool:
+        if self.agent:
+            return body.startswith(_OF_AN_AGENT)
+        return body.startswith(_OF_ANY_RUN) or (body.startswith(_EMITTED) and b'"tool_call"' in body)
 
     def _read(self, record: Json, entry: Entry) -> None:
         match record:
@@ -85,7 +98,7 @@ class Cursor:
             case {"k": "ask", "id": question_id, "question": {"kind": kind, "prompt": prompt}}:
                 entry.events.append(("question", {"id": question_id, "kind": kind, "prompt": prompt}))
             case {"k": "spend", "model": str(model)} if model not in self.models:
-                self.models.append(model)
+                self.models = [*self.models, model]
 
     def _read_emitted(self, node: str, value: Any, entry: Entry) -> None:
         of_model = self.agent and node == "model"
@@ -108,7 +121,10 @@ def is_agent(shape: Json) -> bool:
 
 
 def moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
+    try:
+        return datetime.fromtimestamp(seconds, UTC)
+    except (ValueError, TypeError, OverflowError, OSError):  # no checksum covers a record's time
+        return datetime.fromtimestamp(0, UTC)
 
 
 def amount(number: object) -> int:

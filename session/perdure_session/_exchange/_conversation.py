@@ -103,9 +103,17 @@ def _blocks(rows: Sequence[SessionMessage]) -> list[_Block]:
             latest |= dict.fromkeys([None, *(request.id for request in asks)], block)
         elif call := _open_call(latest.get(message.tool_call_id), message.tool_call_id, message.tool_name):
             call.result = message
+        elif blocks and _is_bare(last := blocks[-1]):
+            last.calls += _asking(row.id, message).calls
         else:
             blocks.append(_asking(row.id, message))
     return blocks
+
+
+def _is_bare(block: _Block) -> bool:
+    """Whether it is a reply with no text or calls, which is what a format without requests leaves of one."""
+    message = block.message
+    return message.role == "assistant" and not (message.content or block.calls or is_partial(message))
 
 
 def _open_call(block: _Block | None, call_id: str | None, name: str | None) -> _Call | None:
