@@ -112,7 +112,7 @@ summariser = Agent(
         os.environ.get("RELEASE_NOTES_MODEL", "gpt-5-mini"),
         max_tokens=int(os.environ.get("RELEASE_NOTES_MAX_TOKENS", 2000)),
     ),
-    instructions="You write release notes. Say in one short sentence what the commit changes for users.",
+    instructions="You write release notes. Reply with one short sentence about what changed for users.",
     middleware=[AcceptCutReplies()],
 )
 
@@ -122,7 +122,9 @@ def list_commits(state: Release):
 
 
 async def summarise(commit: Commit, ctx: Context):
-    run = await ctx.run(summariser, f"Commit message: {commit.subject[:MESSAGE_CHARS]}\n{commit.body}".strip())
+    # A small model does far better when the request comes last and says how to begin.
+    request = 'Summarise that change in one sentence that starts with "This release".'
+    run = await ctx.run(summariser, f"{commit.subject[:MESSAGE_CHARS]}\n{commit.body}\n\n{request}")
     first_sentence = re.split(r"(?<=[.!?]) (?=[A-Z])", " ".join(run.output.split()))[0]
     return {"summaries": {commit.id: first_sentence or commit.subject}}
 

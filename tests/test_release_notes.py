@@ -29,7 +29,7 @@ class Server(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        subject = request["messages"][-1]["content"].removeprefix("Commit message: ")
+        subject = request["messages"][-1]["content"].partition("\n")[0]
         with self.server.lock:
             self.server.asked.append(subject)
             held = len(self.server.asked) > self.server.quota

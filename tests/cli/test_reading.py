@@ -35,6 +35,7 @@ def test_reading_works_while_the_app_is_broken(shop):
     assert '"text": "kept"' in shop("show", run_id).out
     assert shop("show", "t", "--json").json["id"] == run_id
     assert shop("show", "nope").is_refusal("nope")
+    assert shop("show", "caf\udce9").is_refusal("not UTF-8")
 
 
 def test_events_are_lines_of_json_that_continue_from_an_offset(shop, cli):
@@ -53,6 +54,7 @@ def test_text_from_users_stays_text_on_a_terminal(shop, monkeypatch):
     shop("store", "put", "n" + HOSTILE, HOSTILE, json.dumps(HOSTILE))
     assert waiting["state"]["text"] == HOSTILE
     monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "400")
     for args in (
         ["runs"],
         ["show", waiting["id"]],

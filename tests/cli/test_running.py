@@ -1,6 +1,7 @@
 import os
 import pty
 import signal
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -149,9 +150,8 @@ def test_a_signal_lets_the_running_step_finish_and_starts_no_other(shop, spawn, 
     process = spawn(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     eventually(effects)
     process.send_signal(number)
-    with suppress(Exception):
-        process.wait(0.7)
-    assert process.poll() is None
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(1)
     Path("go").touch()
     _, err = process.communicate(timeout=60)
     assert (process.returncode, effects()) == (status, ["began", "ended"])

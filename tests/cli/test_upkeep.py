@@ -76,6 +76,7 @@ def test_store_lists_and_searches_without_the_classes(cli):
 def test_store_searches_by_meaning_with_the_embeddings_of_the_app(shop):
     shop("store", "put", "notes", "1", "soup")
     shop("store", "put", "notes", "2", "dog")
+    assert shop("store", "search", "--query", "a dog").is_refusal("--app", "embeddings")
     with open("shop.py", "a") as app:
         app.write("from perdure.store import Embeddings\n")
         app.write("embeddings = Embeddings(lambda texts: [[1.0, float('dog' in text)] for text in texts])\n")

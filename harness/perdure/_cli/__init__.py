@@ -85,9 +85,15 @@ def main(args: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    args = sys.argv[1:] if args is None else args
     try:
         with logging_to_stderr():
-            cli(global_options_first(sys.argv[1:] if args is None else args), prog_name="perdure")
+            cli(global_options_first(args), prog_name="perdure")
+    except UnicodeEncodeError as error:
+        if error.object not in args:
+            raise
+        complain(f"The argument {error.object!r:.60} is not UTF-8 text. Check the terminal's encoding.")
+        return BAD_INPUT
     except SystemExit as end:
         return end.code if isinstance(end.code, int) else FAILED
     except PerdureError as error:

@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -38,7 +39,7 @@ class App:
 
 
 def load(name: str, folder: Path, with_traceback: bool) -> App:
-    path = folder / Path(name).expanduser()
+    path = folder / os.path.expanduser(name)
     is_module = all(part.isidentifier() for part in name.split(".")) and path.suffix != ".py"
     if not is_module and not path.is_file():
         raise NotFound(f"There is no file {path}. --app takes a Python file, or the name of a module.")

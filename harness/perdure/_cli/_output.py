@@ -86,13 +86,17 @@ def print_json(value: Any, indent: int | None = 2) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Piece]]) -> None:
-    """One line for each row, however narrow the terminal, so that no id is ever cut or wrapped."""
+    """One line for each row, with no id ever cut, however narrow the terminal."""
     lines = [[styled(header.upper(), "bold") for header in headers]]
     lines += [[cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row] for row in rows]
     widths = [max(cell.cell_len for cell in column) for column in zip(*lines, strict=True)]
     for line in lines:
         for cell, width in zip(line[:-1], widths, strict=False):
             cell.pad_right(width - cell.cell_len)
+    screen = console()
+    if screen.is_terminal:  # the last column is free text, and gives way
+        for line in lines:
+            line[-1].truncate(max(screen.width - sum(widths[:-1]) - 2 * len(widths), 20), overflow="ellipsis")
     say(Text("\n").join(Text("  ").join(line) for line in lines))
 
 

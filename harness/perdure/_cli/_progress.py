@@ -67,7 +67,8 @@ def on_terminal() -> bool:
 
 @contextmanager
 def showing(board: Board) -> Iterator[None]:
-    with Live(board, console=console(stderr=True)):
+    with Live(board, console=console(stderr=True)) as live:
+        live.console.show_cursor()  # or a kill would leave the terminal without one
         try:
             yield
         finally:

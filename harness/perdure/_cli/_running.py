@@ -121,7 +121,9 @@ def resume(
     raised = _limits(steps, tokens, cost, seconds, concurrency)
     with open_runtime(ctx, app=True) as rt:
         root = root_of(rt, run_id)
-        limits = replace(root.limits, **raised) if raised else None
+        if raised and root.status == "pending":
+            raise InvalidInput(f"Run {root.id} is still queued, with its own limits. Resume it without any.")
+        limits = replace(root.limits or Limits(), **raised) if raised else None
         finish(ctx, in_view(rt, root.id, lambda: rt.resume(run_id, limits=limits, update=changes)), as_json)
 
 

@@ -1,5 +1,6 @@
 """Which workspace, database and app a command works on: from options, variables or `[tool.perdure]`."""
 
+import os
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,7 +28,7 @@ class Settings:
     @cached_property
     def workspace(self) -> Path:
         folder, name = self._find("workspace")
-        return folder / Path(name or ".perdure").expanduser()
+        return folder / os.path.expanduser(name or ".perdure")
 
     @cached_property
     def database(self) -> str | None:

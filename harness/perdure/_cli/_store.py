@@ -9,7 +9,7 @@ from perdure_checkpoint._errors import InvalidInput, NotFound
 
 from ._output import AsJson, as_text, note, one_line, print_json, print_table, say
 from ._reading import Limit
-from ._settings import open_runtime
+from ._settings import open_runtime, settings_of
 from ._values import json_in, json_or_text, object_in, seconds_in, text_of
 
 Namespace = Annotated[str, typer.Argument(metavar="NAMESPACE", help='Like users/ada, or ["users", "ada"].')]
@@ -96,6 +96,8 @@ def search(
 ) -> None:
     """Find items by their fields, or by meaning."""
     conditions: Any = None if where is None else object_in(where, "--where")
+    if query is not None and settings_of(ctx).app.embeddings is None:
+        raise InvalidInput("--query needs an --app that defines `embeddings = Embeddings(your_function)`.")
     start = after and (_parts(after[0]), after[1])
     with open_runtime(ctx, app=query is not None) as rt:
         found = rt.store.search(_parts(prefix), where=conditions, query=query, after=start, limit=limit + 1, plain=True)

@@ -44,7 +44,7 @@ def print_run(run: Run[Any], *, state: bool = True) -> None:
             ("parent", run.parent_id),
             ("status", status_text(run.status)),
             ("started", when(run.created_at)),
-            ("wakes", run.wake_at and when(run.wake_at)),
+            ("wakes", when(run.wake_at) if run.wake_at else None),
             ("usage", usage_text(run.usage)),
             ("error", run.error),
             *(("unknown", f"step {each.step!r}, key {each.key}") for each in run.unknown_outcomes),
