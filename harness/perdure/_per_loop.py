@@ -31,3 +31,10 @@ async def per_loop(key: Hashable, make: Callable[[], T], close: Callable[[T], Aw
         await anext(keeper)
     found: T = _held[slot][0]
     return found
+
+
+async def release() -> None:
+    """Close this loop's values now, for a loop's owner who will not wait for a cancelled task to clean up."""
+    loop = asyncio.get_running_loop()
+    keepers = [keeper for (owner, _), (_, keeper) in _held.copy().items() if owner is loop]
+    await asyncio.gather(*(keeper.aclose() for keeper in keepers), return_exceptions=True)
