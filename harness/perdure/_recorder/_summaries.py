@@ -27,8 +27,8 @@ def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequenc
     cursor, status = standing.cursor, standing.cursor.status
     started, updated = stamp(moment(row.created_at)), stamp(moment(standing.at))
     ended = None if status in UNFINISHED else updated
-    in_ledger = {"id": row.id, "parent_thread_id": row.thread, "started_at": started, "updated_at": updated}
-    in_ledger["completed_at"] = ended
+    times = {"started_at": started, "updated_at": updated, "completed_at": ended}
+    in_ledger = {"id": row.id, "parent_thread_id": row.thread, **times}
     history.put(
         "workflow_runs",
         in_ledger | {"definition_id": row.graph, "status": "running" if status == "waiting" else status},
