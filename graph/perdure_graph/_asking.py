@@ -1,5 +1,6 @@
 """The calls that wait: questions, timers and signals."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,16 +20,19 @@ log = logging.getLogger("perdure")
 
 _LONGEST_WAIT = 1000 * 365 * 86400
 
+# Making a schema costs more than the rest of asking, and every replay asks again.
+_schema_of_class = functools.lru_cache(256)(schema_of)
+
 
 async def ask(attempt: Attempt, prompt: str, annotation: Any) -> Any:
-    schema = schema_of(annotation)
+    schema = _schema_of_class(annotation) if isinstance(annotation, type) else schema_of(annotation)
     if schema is None or not isinstance(prompt, str):
         attempt.fail(
             GraphError(f"ctx.ask takes text and a type that JSON can carry, not {prompt!r:.60}, {annotation!r}.")
         )
     codec = attempt.execution.codec.knowing(annotation)
     body = {"kind": "ask", "prompt": _text(prompt), "schema": schema}
-    key = _question_key(attempt, "ctx.ask", [prompt, schema.get("type")])
+    key = await _question_key(attempt, "ctx.ask", [prompt, schema.get("type")])
     return codec.decode(await _answered(attempt, key, body, lambda data: codec.encode(typed(codec, data, annotation))))
 
 
@@ -45,7 +49,8 @@ async def approve(
         "tool": tool,
         "arguments": shown,
     }
-    answer = await _answered(attempt, _question_key(attempt, "ctx.approve", [tool, shown]), body, lambda data: data)
+    key = await _question_key(attempt, "ctx.approve", [tool, shown])
+    answer = await _answered(attempt, key, body, lambda data: data)
     decode = attempt.execution.codec.decode_plainly
     if not answer["approved"]:
         return Deny(decode(answer["reason"]))
@@ -54,7 +59,7 @@ async def approve(
 
 async def sleep(attempt: Attempt, seconds: float) -> None:
     # Not matched by length, which is often worked out from the present time.
-    key = attempt.key_for("ctx.sleep", None)
+    key = await attempt.records.key_for("ctx.sleep")
     if not attempt.call(key).result:
         if key not in attempt.task.calls:
             attempt.record("wait", key, until=_deadline(attempt, seconds))
@@ -65,7 +70,7 @@ async def sleep(attempt: Attempt, seconds: float) -> None:
 
 async def wait_for(attempt: Attempt, name: str, timeout: float | None, annotation: Any) -> Any:
     check_name("A signal's name", name, GraphError)
-    execution, key = attempt.execution, attempt.key_for("ctx.wait_for", name)
+    execution, key = attempt.execution, await attempt.records.key_for("ctx.wait_for", name)
     codec = execution.codec.knowing(annotation)
     if key not in attempt.task.calls:
         until = None if timeout is None else _deadline(attempt, timeout)
@@ -142,10 +147,10 @@ async def _answered(attempt: Attempt, key: str, body: dict[str, Json], accept: C
     return call.result[0]
 
 
-def _question_key(attempt: Attempt, name: str, subject: Any) -> str:
+async def _question_key(attempt: Attempt, name: str, subject: Any) -> str:
     """A question whose subject changed is a new question. Asking has no effect, so that is no mismatch."""
-    key = attempt.key_for(name, subject)
-    if key not in attempt.task.calls and any(attempt.call(other).answer for other in attempt.unconsumed(name)):
+    key = await attempt.records.key_for(name, subject)
+    if key not in attempt.task.calls and any(attempt.call(other).answer for other in attempt.records.unused(name)):
         log.warning(
             "Node %r of run %s asks a new question while an answer to an earlier one is unused. If the wording "
             "changes on every try, take what changes from ctx.now(), ctx.uuid() or a step.",

@@ -1,8 +1,8 @@
 """Workers killed at random while they drain a queue: `python -m tests.bench.drain [--workers N] [--runs N]`.
 
 Each run reserves in an idempotent step, pays in a step that must not repeat, and has a child run notify in another.
-Effects are lines in a file, which `recover=` consults as it would a bank. Until the queue is empty, a random worker
-that has begun to work gets SIGKILL and is replaced. Then the journal and the effects must both say that each run
+Effects are lines in a file, which `recover=` consults as it would a bank. At random moments, a random worker that
+is at work gets SIGKILL and is replaced. Then the journal and the effects must both say that each run
 finished exactly once.
 """
 
@@ -43,6 +43,9 @@ class Effects:
     def read(self):
         return [line.split() for line in self.path.read_text().splitlines()]
 
+    def count(self):
+        return self.path.read_bytes().count(b"\n")
+
     def look_up(self, key):
         line = next((line for line in self.path.read_text().splitlines() if key in line), None)
         return Outcome.done(line.split()[0]) if line else Outcome.retry()
@@ -69,7 +72,7 @@ order.add_edge("reserve", "pay")
 order.add_edge("pay", "notify")
 
 
-def drain(folder, workers, runs, seconds_between_kills=1.0, concurrency=16):
+def drain(folder, workers, runs, kills=50, concurrency=16):
     """Returns figures about the drain, or raises AssertionError."""
     effects, rng = Effects(folder), random.Random(0)
 
@@ -82,19 +85,23 @@ def drain(folder, workers, runs, seconds_between_kills=1.0, concurrency=16):
             return await asyncio.gather(*(rt.submit(order, {"number": number}) for number in range(runs)))
 
     submitted = asyncio.run(submit())
-    began, kills, crew = time.monotonic(), 0, [start() for _ in range(workers)]
+    # Counted in effects and not in seconds, so that a slow machine gets as many kills as a fast one.
+    moments = sorted(rng.sample(range(1, 3 * runs * 9 // 10), kills), reverse=True)
+    began, crew = time.monotonic(), [start() for _ in range(workers)]
     with Runtime(folder, [order]) as rt:
         try:
             while rt.runs(status="pending", limit=1) or rt.runs(status="running", limit=1):
-                time.sleep(rng.uniform(0, 2 * seconds_between_kills))
+                time.sleep(0.01)
                 assert all(worker.poll() is None for worker in crew), "a worker ended by itself"
-                began_work = {int(pid) for *_, pid in effects.read()}
-                if working := [worker for worker in crew if worker.pid in began_work]:
+                if not moments or effects.count() < moments[-1]:
+                    continue
+                busy = {int(pid) for *_, pid in effects.read()[-workers * concurrency :]}
+                if working := [worker for worker in crew if worker.pid in busy]:
                     crew.remove(victim := rng.choice(working))
                     victim.kill()
                     victim.wait()
                     crew.append(start())
-                    kills += 1
+                    moments.pop()
         finally:
             for worker in crew:
                 worker.kill()
@@ -104,7 +111,12 @@ def drain(folder, workers, runs, seconds_between_kills=1.0, concurrency=16):
         assert len(rt.runs()) == 2 * runs, "a run has two children, or none"
         assert rt.verify() == []
     repeats = check_effects(effects.read(), runs)
-    return {"seconds": round(seconds, 1), "kills": kills, "takeovers": takeovers, "idempotent repeats": repeats}
+    return {
+        "seconds": round(seconds, 1),
+        "kills": kills - len(moments),
+        "takeovers": takeovers,
+        "idempotent repeats": repeats,
+    }
 
 
 def check_journal(rt, submitted):
@@ -132,6 +144,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--runs", type=int, default=2000)
+    parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--concurrency", type=int, default=16, help="runs that each worker executes at once")
     parser.add_argument("--serve", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -140,7 +153,7 @@ def main():
             rt.work(options.concurrency)
         return
     with tempfile.TemporaryDirectory() as folder:
-        figures = drain(Path(folder), options.workers, options.runs, concurrency=options.concurrency)
+        figures = drain(Path(folder), options.workers, options.runs, options.kills, options.concurrency)
     print(f"{options.workers} workers finished each of {options.runs:,} runs exactly once.")
     for name, value in figures.items():
         print(f"{name:>20}  {value}")

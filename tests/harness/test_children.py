@@ -247,6 +247,18 @@ def test_a_child_that_its_parent_stopped_waiting_for_is_cancelled(rt):
     assert (rt.runs()[0].status, rt.questions()) == ("cancelled", [])
 
 
+def test_a_nodes_timeout_stops_its_child_which_a_resume_continues(rt):
+    async def hang(state, ctx):
+        await ctx.step("hang", asyncio.sleep, 3600)
+
+    run = failure(rt.run, caller(chain(hang), timeout=2), {}).run
+    assert run.error.startswith("TimeoutError")
+    [outcome] = run.unknown_outcomes
+    assert [(question.run_id, question.key) for question in rt.resume(run.id).questions] == [
+        (outcome.run_id, outcome.key)
+    ]
+
+
 def test_children_on_a_named_thread_share_its_state_and_take_turns(rt):
     memory = chain(says("seen"), name="memory")
     graph = chain(lambda state, ctx: {"log": ctx.run(memory, {}, thread="shared").state.log})

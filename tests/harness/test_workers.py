@@ -21,7 +21,8 @@ def slow():
 def work(state, ctx):
     return {"log": [ctx.step("slow", slow), ctx.step("next", effect, "next")]}
 
-graph = one_node(work)
+child = one_node(work, "child")
+graph = one_node(lambda state, ctx: {"log": ctx.run(child, {}).state.log})
 """
 
 
@@ -230,7 +231,7 @@ def test_sigterm_lets_a_workers_step_finish_and_starts_no_other(app, rt, tmp_pat
     (tmp_path / "release").touch()
     assert process.wait(60) == -15
     assert worker.effects == ["started", "finished"]
-    assert [run.status for run in rt.runs()] == ["pending", "running"]
+    assert [run.status for run in rt.runs(children=False)] == ["pending", "running"]
     assert worker("[run.state.log for run in rt.recover()]") == [["finished", "next"]] * 2
     assert worker.effects.count("started") == 2
 
@@ -259,5 +260,5 @@ def test_a_step_that_outlasts_the_grace_period_becomes_a_question(workspace):
 
 
 def test_workers_killed_at_random_finish_each_run_once(tmp_path):
-    figures = drain(tmp_path, workers=2, runs=30, seconds_between_kills=0.1, concurrency=4)
+    figures = drain(tmp_path, workers=2, runs=30, kills=3, concurrency=4)
     assert figures["takeovers"] > 0
