@@ -54,6 +54,8 @@ class Codec:
             return self
         try:
             if annotation not in self._wider:
+                if len(self._wider) > 500:  # a node that defines a class makes a new one each time
+                    self._wider.clear()
                 self._wider[annotation] = Codec((*self._annotations, annotation))
         except TypeError:  # not hashable
             return Codec((*self._annotations, annotation))
@@ -270,7 +272,7 @@ class _Encoder:
         if name is None:
             return self._unstorable(
                 f"the class {name_of(cls)} is not known here (or another class has its name). Name it in an "
-                "annotation, in a step's returns=, or in Runtime(types=[...])"
+                "annotation that module level can resolve, in a step's returns=, or in Runtime(types=[...])"
             )
         encoded = {"@": name}
         for key, part in take_apart(value).items():

@@ -71,15 +71,21 @@ def kind_of(value: object) -> type:
     return _THAWED.get(cls, cls)
 
 
+def _unchanged(old: Any, new: Any) -> bool:
+    """Pydantic runs a model's validators again whenever an instance is passed on, and they may set what they set."""
+    return kind_of(old) is kind_of(new) and bool(old == new)
+
+
 class _Attributes(dict[str, Any]):
     """The `__dict__` of a sealed instance. New keys pass, so that `cached_property` works."""
 
     __slots__ = ()
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name in self:
+        if name not in self:
+            super().__setitem__(name, value)
+        elif not _unchanged(self[name], value):
             _refuse_attribute(name)
-        super().__setitem__(name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -126,9 +132,10 @@ def _prepare(instance: Any) -> type:
     assign = cls.__setattr__
 
     def guard(self: Any, name: str, value: Any) -> None:
-        if type(self.__dict__) is _Attributes:
+        if type(self.__dict__) is not _Attributes:
+            assign(self, name, value)
+        elif name not in self.__dict__ or not _unchanged(self.__dict__[name], value):
             _refuse_attribute(name)
-        assign(self, name, value)
 
     cls.__setattr__ = guard
     return type(instance)

@@ -63,6 +63,8 @@ class KnownTypes:
             matches = {cls for cls in list(self._classes.values()) if _same_class_name(name_of(cls), name)}
             if len(matches) == 1:
                 self._classes[name] = matches.pop()
+        if name not in self._classes and "[" in name:  # a generic model that was given its parameters in a node
+            return self.find(name.partition("[")[0])
         return self._classes.get(name)
 
     def _find_subclasses(self) -> None:

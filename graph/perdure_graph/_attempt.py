@@ -1,18 +1,18 @@
-"""One try at a task: it matches the node's `ctx` calls to their records, and decides when the task suspends."""
+"""One try at a task: it keeps track of the node's `ctx` calls, and decides when the task suspends."""
 
 import asyncio
 import contextvars
-import gc
 import hashlib
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from perdure_checkpoint._codec import Json, sketch
+from perdure_checkpoint._codec import Json
 
-from ._errors import GraphError, ReplayMismatch, Suspended
+from ._errors import GraphError, Suspended
 from ._exceptions import causes
+from ._matching import Matcher
 from ._progress import Call, Task
 
 if TYPE_CHECKING:
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-CURRENT: contextvars.ContextVar["Attempt"] = contextvars.ContextVar("perdure_attempt")
 INSIDE_STEP: contextvars.ContextVar[Any] = contextvars.ContextVar("perdure_step", default=None)
 
 # Turns of the event loop that a task's other coroutines get to make a call of their own, before it suspends.
 _QUIET_TURNS = 20
-# Seconds that a call with no record waits for others to replay theirs: while other coroutines of the task are at
-# work, and when they may only be waiting for this one.
-_PATIENCE_BUSY, _PATIENCE_IDLE = 30.0, 0.5
+# Seconds that it gives those which are busy with something else.
+_QUIET_SECONDS = 2.0
+# Seconds that an async node gets to unwind once it has suspended or is doomed, before it is cancelled.
+_UNWIND_SECONDS = 2.0
 
 
 class Attempt:
@@ -42,12 +42,12 @@ class Attempt:
         self.closed = False
         self.doom: BaseException | None = None  # fails the task even if the node swallows it
         self.performing: dict[str, Step] = {}
-        self._main = asyncio.current_task()
-        self._counts: dict[str, int] = {}
-        self._unconsumed = set(task.calls)
-        self._raised: list[tuple[BaseException, str]] = []
-        self._operations: set[asyncio.Task[Any]] = set()
-        self._unmatched: set[Any] = set()
+        self.main = asyncio.current_task()
+        self.records = Matcher(self)
+        self.evicted = False
+        self._eviction: asyncio.TimerHandle | None = None
+        self._raised: list[tuple[BaseException, str, Any]] = []
+        self.operations: set[asyncio.Task[Any]] = set()
         self._timers: list[float] = []
         self._busy = 0
         self._changes = 0
@@ -63,6 +63,8 @@ class Attempt:
         return call_id(self.execution.row.id, self.task.id, *parts)
 
     def record(self, kind: str, key: str, **fields: Json) -> None:
+        if key not in self.task.calls and (lane := self.records.lanes.get(key)):
+            fields["lane"] = lane
         self.execution.record({"k": kind, "task": self.task.id, "key": key, **fields})
 
     async def commit(self) -> None:
@@ -70,17 +72,6 @@ class Attempt:
             await self.execution.journal.commit()
         except Exception:
             self.suspend()  # the run is lost to this process, which is no error for the node to handle
-
-    def key_for(self, name: str, arguments: Any) -> str:
-        """A call is known by its name, its arguments and its place among equal calls, not by the order of calls."""
-        stem = f"{name}#{hashlib.blake2b(sketch(arguments), digest_size=8).hexdigest()}"
-        self._counts[stem] = self._counts.get(stem, 0) + 1
-        key = f"{stem}#{self._counts[stem]}"
-        self._unconsumed.discard(key)
-        return key
-
-    def unconsumed(self, name: str) -> list[str]:
-        return sorted(key for key in self._unconsumed if name_in(key) == name)
 
     @contextmanager
     def calling(self) -> Iterator[None]:
@@ -96,14 +87,13 @@ class Attempt:
             self.pulse()
 
     def require_running(self) -> None:
-        if self.doom:
-            raise self.doom
-        if self.closed or self.suspended or self.execution.stopping:
+        if self.doom or self.closed or self.suspended or self.execution.stopping:
             self.suspend()
 
     def suspend(self) -> NoReturn:
         if not self.suspended and not self.closed:
             self.suspended, self.until = True, min(self._timers, default=None)
+            self._evict_later()
             self.pulse()
         raise Suspended
 
@@ -113,65 +103,49 @@ class Attempt:
 
     def raising(self, key: str, error: Exception) -> Exception:
         """Note which call an exception comes from, to tell later whether it failed the task."""
-        self._raised.append((error, key))
+        self._raised.append((error, key, asyncio.current_task()))
         return error
 
     def calls_behind(self, error: BaseException) -> list[str]:
-        chain = causes(error, [raised for raised, _ in self._raised])
-        return [key for raised, key in self._raised if any(raised is link for link in chain)]
-
-    async def require_match(self, key: str, excuse: Callable[[str], Awaitable[bool]] | None = None) -> None:
-        """A call with no record may be new work, but not while it could be a recorded call with other arguments."""
-        name = name_in(key)
-        if key in self.task.calls or not self._contested(name):
-            return
-        self._unmatched.add(me := asyncio.current_task())
-        try:
-            left, since = 0, 0.0
-            while contested := self._contested(name):
-                self.require_running()
-                if len(self._unconsumed) != left:
-                    left, since = len(self._unconsumed), time.monotonic()
-                if time.monotonic() - since >= self._patience():
-                    break
-                await self._change(0.01)
-        finally:
-            self._unmatched.discard(me)
-        for other in contested:
-            if not (excuse and self.task.calls[other].fatal and await excuse(other)):
-                self.fail(
-                    ReplayMismatch(
-                        f"Node {self.task.activation.node!r} of run {self.execution.row.id} called {name!r} with other "
-                        "arguments than it recorded, so this could repeat an effect. Make the arguments the same on "
-                        "every try (ctx.now() and ctx.uuid() are), then resume; or start a new run."
-                    )
-                )
-        self.require_running()
+        """The calls that failed the task. With one that did go those whose exceptions the node never got to catch."""
+        chain = causes(error, [raised for raised, _, _ in self._raised])
+        keys = [key for raised, key, _ in self._raised if any(raised is link for link in chain)]
+        if not keys:
+            return []
+        caught = {key for raised, key, task in self._raised if not _ended_with(task, raised)}
+        failed = {key for _, key, _ in self._raised} | {key for key in self.records.lanes if self.call(key).error}
+        return sorted({*keys, *(key for key in failed - caught if self.call(key).until is None)})
 
     async def shielded(self, operation: Coroutine[Any, Any, T]) -> T:
         """Run to the end, and be recorded, even if the node stops waiting."""
         task = self.loop.create_task(operation)
-        self._operations.add(task)
+        self.operations.add(task)
         task.add_done_callback(self._operation_ended)
         return await asyncio.shield(task)
 
     async def park(self, ready: Callable[[], object], until: float | None = None) -> None:
         """Wait for mail or a time: in place while the task has other work under way, and else by suspending it."""
         clock, quiet, seen = self.execution.engine.clock, 0, self._changes
+        self.records.stalled.add(me := asyncio.current_task())
+        give_up = time.monotonic() + _QUIET_SECONDS
         self._busy -= 1
         self._timers += [] if until is None else [until]
         self.pulse()
         try:
             while not ready() and (until is None or clock() < until):
                 self.require_running()
-                if self._busy or self._operations:
-                    await self._change(None if until is None else self.execution.engine.nap(until))
+                if self._busy or self.operations:
+                    await self.change(None if until is None else self.execution.engine.nap(until))
                     continue
                 quiet, seen = quiet + 1 if seen == self._changes else 0, self._changes
-                if quiet > _QUIET_TURNS:
+                if quiet <= _QUIET_TURNS:
+                    await asyncio.sleep(0)
+                elif self._is_branch(me) and time.monotonic() < give_up and self.records.at_work() - {self.main}:
+                    await self.change(0.01)
+                else:
                     self.suspend()
-                await asyncio.sleep(0)
         finally:
+            self.records.stalled.discard(me)
             self._busy += 1
             if until is not None:
                 self._timers.remove(until)
@@ -189,38 +163,51 @@ class Attempt:
 
     async def drain(self) -> None:
         """Refuse new calls, and wait for the started ones."""
-        self.closed = True
-        self.pulse()
-        while self._operations:
-            await asyncio.wait(self._operations)
+        self._close()
+        while self.operations:
+            await asyncio.wait(self.operations)
 
     async def abort(self) -> None:
-        self.closed = True
-        self.pulse()
-        for operation in self._operations:
+        self._close()
+        for operation in self.operations:
             operation.cancel()
-        if self._operations:
-            await asyncio.wait(self._operations)
+        if self.operations:
+            await asyncio.wait(self.operations)
 
     def _operation_ended(self, task: asyncio.Task[Any]) -> None:
-        self._operations.discard(task)
+        self.operations.discard(task)
         if not task.cancelled():
             task.exception()  # its caller may have gone, and asyncio would log that
         self.pulse()
 
-    async def _change(self, timeout: float | None) -> None:
+    async def change(self, timeout: float | None) -> None:
         self._watchers.append(watcher := self.loop.create_future())
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await watcher
 
-    def _contested(self, name: str) -> list[str]:
-        return [key for key in self.unconsumed(name) if not self.task.calls[key].may_be_dropped()]
+    def _is_branch(self, task: Any) -> bool:
+        return task is not self.main and self.execution.plan.nodes[self.task.activation.node].is_async
 
-    def _patience(self) -> float:
-        ours = {task for task in asyncio.all_tasks() if _context_of(task).get(CURRENT) is self}
-        others = ours - self._unmatched - self._operations
-        return _PATIENCE_BUSY if others - {self._main} else _PATIENCE_IDLE if others else 0.0
+    def _close(self) -> None:
+        self.closed = True
+        if self._eviction:
+            self._eviction.cancel()
+        self.pulse()
+
+    def _evict_later(self) -> None:
+        # In an empty context: a cancelled timer stays in the loop for a while, and would keep the run in memory.
+        self._eviction = self.loop.call_later(_UNWIND_SECONDS, self._evict, context=contextvars.Context())
+
+    def _evict(self) -> None:
+        """A node may be waiting on something else, such as a queue that its suspended coroutines were serving."""
+        if self.operations:
+            self._evict_later()
+        elif (
+            self.main and self.execution.plan.nodes[self.task.activation.node].is_async and not self.execution.stopping
+        ):
+            self.evicted = True
+            self.main.cancel()
 
 
 def call_id(run_id: str, task_id: int, *parts: object) -> str:
@@ -228,12 +215,5 @@ def call_id(run_id: str, task_id: int, *parts: object) -> str:
     return hashlib.blake2b("\0".join(map(str, (run_id, task_id, *parts))).encode(), digest_size=16).hexdigest()
 
 
-def name_in(key: str) -> str:
-    return key.rsplit("#", 2)[0]
-
-
-def _context_of(task: Any) -> contextvars.Context:
-    if hasattr(task, "get_context"):  # Python 3.12 and later
-        context: contextvars.Context = task.get_context()
-        return context
-    return next((r for r in gc.get_referents(task) if isinstance(r, contextvars.Context)), contextvars.Context())
+def _ended_with(task: Any, error: BaseException) -> bool:
+    return bool(task.done() and not task.cancelled() and task.exception() is error)

@@ -5,15 +5,16 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from perdure_checkpoint._backend import Backend
-from perdure_checkpoint._codec import Codec
+from perdure_checkpoint._codec import Codec, loads
 from perdure_checkpoint._errors import CorruptJournal, InvalidInput, StorageError
 from perdure_checkpoint._patch import same
 from perdure_checkpoint._reading import Reading
 
-from ._attempt import Attempt, name_in
+from ._attempt import Attempt
 from ._builder import Graph
 from ._errors import GraphError, IncompatibleGraph, LimitExceeded, RunFailed
 from ._loading import merged_values, replay
+from ._matching import name_in
 from ._plan import Plan
 from ._progress import Progress
 from ._run import Run
@@ -34,10 +35,12 @@ async def run_child(attempt: Attempt, graph: Graph[Any], given: Any, thread: str
         attempt.fail(
             GraphError(f"Child runs may nest {MAX_DEPTH} deep, and {graph.name!r} would go deeper. Use a loop.")
         )
-    key = attempt.key_for(f"ctx.run {graph.name}", [given, thread])
+    key = await attempt.records.key_for(f"ctx.run {graph.name}", given, thread)
     if key not in attempt.task.calls and thread is None:
         key = await _recorded_before_upgrade(attempt, name_in(key), graph, given) or key
-    await attempt.require_match(key)
+    await attempt.records.require_match(
+        key, lambda failed: parent.engine.threads.run(_had_no_effect, parent.engine.backend, attempt.call(failed).child)
+    )
     child_id, again = attempt.id_for(key)[:20], attempt.call(key).fatal
     if again or key not in attempt.task.calls:
         attempt.record("child", key, run=child_id)
@@ -64,9 +67,21 @@ async def run_child(attempt: Attempt, graph: Graph[Any], given: Any, thread: str
         attempt.require_running()
 
 
+def _had_no_effect(backend: Backend, run_id: str | None) -> bool:
+    """Whether a child and its descendants began no step that must not be repeated. Pruned records could hide one."""
+    after = 0
+    if run_id is None or any(s.base for run in backend.tree(run_id).runs for s in backend.snapshots(run.thread)):
+        return False
+    while records := backend.follow(after, 1000, run_id):
+        if any(loads(record.body)["k"] == "call" for record in records):
+            return False
+        after = records[-1].offset
+    return True
+
+
 async def _recorded_before_upgrade(attempt: Attempt, name: str, graph: Graph[Any], given: Any) -> str | None:
     """The key of the call that started this child under earlier code, whose input, once migrated, is this one."""
-    if not (keys := attempt.unconsumed(name)):
+    if not (keys := attempt.records.unused(name)):
         return None
     engine, plan, cached = attempt.execution.engine, graph._planned(), _inputs.setdefault(attempt, {})
     try:
@@ -84,8 +99,7 @@ async def _recorded_before_upgrade(attempt: Attempt, name: str, graph: Graph[Any
         attempt.suspend()
     for key, old in inputs.items():
         # A field that is new since then tells no children apart.
-        if key in attempt._unconsumed and all(same(old[field], state.get(field)) for field in fields.keys() & old):
-            attempt._unconsumed.remove(key)
+        if all(same(old[field], state.get(field)) for field in fields.keys() & old) and attempt.records.use(key):
             return key
     return None
 

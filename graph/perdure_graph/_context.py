@@ -2,19 +2,20 @@
 
 import asyncio
 import queue
+import threading
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast, overload
 
 from perdure_checkpoint._codec import encode_any
-from perdure_checkpoint._threads import Job, running_loop
+from perdure_checkpoint._threads import Job, call_soon, running_loop
 
 from . import _asking
 from ._attempt import INSIDE_STEP, Attempt
 from ._builder import Graph
 from ._children import run_child
-from ._errors import GraphError, Suspended
+from ._errors import Suspended
 from ._limits import Limits, Usage
 from ._questions import Approve, Deny
 from ._retry import Retry
@@ -153,22 +154,31 @@ class Context(_Facts):
 
     def emit(self, value: Any, *, store: bool = True) -> Awaitable[None]:
         """Send a custom event to streams. With `store=False` only this process's streams see it, as it happens."""
-        attempt = self._attempt
-        execution, node = attempt.execution, attempt.task.activation.node
-        if not store:
-            execution.engine.host.live(execution, attempt.task, value)
-        elif not attempt.closed:
-            # A step's body is not replayed, so its events are told apart from the node's.
-            step = INSIDE_STEP.get()
-            key = attempt.key_for("ctx.emit", [step and step.key, value])
-            if key not in attempt.task.calls:
-                attempt.record("emit", key, node=node, value=encode_any(value, "the event"))
-                execution.journal.flush()
-        return Done()
+        attempt, encoded = self._attempt, encode_any(value, "the event") if store else None
+        execution, step = attempt.execution, INSIDE_STEP.get()
+
+        def emit() -> None:
+            if not store:
+                execution.engine.host.live(execution, attempt.task, value)
+            elif not attempt.closed:
+                # A step's body is not replayed, so its events are told apart from the node's.
+                key = attempt.records.key_now("ctx.emit", step and step.key, encoded)
+                if key not in attempt.task.calls:
+                    attempt.record("emit", key, node=attempt.task.activation.node, value=encoded)
+                    execution.journal.flush()
+
+        return self._on_loop(emit)
 
     def spend(self, usage: Usage, *, model: str | None = None) -> Awaitable[None]:
         """Count tokens and cost. Call it where they are spent: unlike the others, it counts each time it is called."""
-        self._attempt.execution.spend(self._attempt.task, usage, model)
+        return self._on_loop(lambda: self._attempt.execution.spend(self._attempt.task, usage, model))
+
+    def _on_loop(self, work: Callable[[], None]) -> Done:
+        """`emit` and `spend` may be called from a plain step's thread, and only the loop may touch the journal."""
+        if running_loop() is self._attempt.loop:
+            work()
+        else:
+            call_soon(self._attempt.loop, work)
         return Done()
 
     async def _step(
@@ -180,7 +190,7 @@ class Context(_Facts):
     async def _recorded(self, name: str, make: Callable[[], T]) -> T:
         attempt, codec = self._attempt, self._attempt.execution.codec
         with attempt.calling():
-            key = attempt.key_for(name, None)
+            key = await attempt.records.key_for(name)
             if not attempt.call(key).result:
                 attempt.record("result", key, value=codec.encode(make()))
                 await attempt.commit()
@@ -194,10 +204,12 @@ class SyncContext(_Facts):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._context = Context(attempt)
+        self._thread = threading.get_ident()
 
     @property
     def store(self) -> "Store":
-        store: Store = self._attempt.execution.engine.host.blocking_store
+        host = self._attempt.execution.engine.host
+        store: Store = host.store if running_loop() is self._attempt.loop else host.blocking_store
         return store
 
     @overload
@@ -260,8 +272,8 @@ class SyncContext(_Facts):
     def run(self, graph: Graph[S], input: Any, *, thread: str | None = None) -> Run[S]:
         return self._cross(lambda _: self._context.run(graph, input, thread=thread))
 
-    def sleep(self, seconds: float) -> None:
-        self._cross(lambda _: self._context.sleep(seconds))
+    def sleep(self, seconds: float) -> Any:
+        return self._cross(lambda _: self._context.sleep(seconds))
 
     def wait_for(self, name: str, timeout: float | None = None, *, type: Any = Any) -> Any:
         return self._cross(lambda _: self._context.wait_for(name, timeout, type=type))
@@ -272,15 +284,17 @@ class SyncContext(_Facts):
     def uuid(self) -> uuid.UUID:
         return self._cross(lambda _: self._context.uuid())
 
-    def emit(self, value: Any, *, store: bool = True) -> None:
-        self._cross(lambda _: self._context.emit(value, store=store))
+    def emit(self, value: Any, *, store: bool = True) -> Any:
+        return self._cross(lambda _: self._context.emit(value, store=store))
 
-    def spend(self, usage: Usage, *, model: str | None = None) -> None:
-        self._cross(lambda _: self._context.spend(usage, model=model))
+    def spend(self, usage: Usage, *, model: str | None = None) -> Any:
+        return self._cross(lambda _: self._context.spend(usage, model=model))
 
-    def _cross(self, begin: Callable[[Runner], Awaitable[T]]) -> T:
+    def _cross(self, begin: Callable[[Runner | None], Awaitable[T]]) -> T:
         """Make a call on the event loop. While this thread waits, it runs what the call hands back to it."""
         loop = self._attempt.loop
+        if running_loop() is loop:  # an async function behind a lambda or a decorator, which will await this
+            return cast(T, begin(None))
         inbox: queue.SimpleQueue[Callable[[], None] | tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
         def runner(fn: Callable[..., Any], *args: Any) -> Job[Any]:
@@ -294,8 +308,8 @@ class SyncContext(_Facts):
             except BaseException as error:
                 inbox.put((None, Suspended() if isinstance(error, asyncio.CancelledError) else error))
 
-        if running_loop() is loop:
-            raise GraphError("A plain node's ctx blocks, so async code cannot use it. Make the node `async def`.")
+        if threading.get_ident() != self._thread and INSIDE_STEP.get() is None:
+            self._attempt.records.threaded = True
         try:
             loop.call_soon_threadsafe(lambda: self._attempt.execution.engine.spawn(call()))
         except RuntimeError:  # the loop has closed

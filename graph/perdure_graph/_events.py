@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from perdure_checkpoint._backend import Record, Status
 from perdure_checkpoint._codec import Codec, loads
 
-from ._attempt import name_in
+from ._matching import name_in
 from ._questions import Question
 
 # One record can start many tasks. The low bits of an event's offset tell those events apart.

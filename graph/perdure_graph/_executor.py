@@ -203,7 +203,7 @@ class Execution:
                 self._meter.steps += count or 1
                 self.budget.steps += count or 1
                 self._admit(progress.activations[first].tasks)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.fail(error)
 
     def _join(self, views: Sequence[View]) -> tuple[View, dict[str, Json]]:
@@ -233,7 +233,9 @@ class Execution:
         async def conclude_later() -> None:
             try:
                 conclude([await answer if inspect.isawaitable(answer) else answer for answer in answers])
-            except Exception as error:
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                if self._cut:
+                    raise
                 self.fail(error)
             self._routing.remove(activation.id)
             self._advance()

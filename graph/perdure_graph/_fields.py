@@ -29,6 +29,7 @@ _VALIDATORS: dict[str, Any] = {
     "wrap": pydantic.WrapValidator,
     "plain": pydantic.PlainValidator,
 }
+_ADDS = (_reducers.add, operator.add, operator.iadd, operator.concat)
 _UNIONS = (typing.Union, types.UnionType)
 
 
@@ -48,9 +49,16 @@ class Field:
     def base(self) -> Any:
         return _base_of(self.annotation)
 
+    @functools.cached_property
+    def is_bare_list(self) -> bool:
+        """Whether its items can be validated apart from one another."""
+        return not self.rules and (typing.get_origin(self.annotation) or self.annotation) is list
+
     def empty(self) -> Any:
         """What a reducer starts from when the state gives no default, if the type has an obvious nothing."""
         starts = {Sequence: list, Mapping: dict} | {cls: cls for cls in _HAVE_NOTHING}
+        if self.base in (int, float, Decimal, timedelta) and self.reducer not in _ADDS:
+            return None  # zero is no neutral start for `min`
         return starts[self.base]() if self.reducer and self.base in starts else None
 
     def describe(self) -> str:
@@ -100,6 +108,9 @@ def _plain_fields(state: Any) -> dict[str, FieldInfo]:
 def _field(state: Any, name: str, info: FieldInfo) -> Field:
     annotation: Any = info.annotation
     metadata = [item for item in info.metadata if item is not None]
+    if any(map(_is_reducer, _metadata(_unaliased(annotation)))):  # `type Log = Annotated[list, append]`
+        inner = FieldInfo.from_annotation(_unaliased(annotation))
+        annotation, metadata = inner.annotation, [*inner.metadata, *metadata]
     if typing.get_origin(annotation) in _UNIONS:  # `Annotated[list, append] | None`
         metadata += [m for member in typing.get_args(annotation) for m in _metadata(member) if _is_reducer(m)]
     reducer = next(filter(_is_reducer, reversed(metadata)), None)
@@ -109,6 +120,8 @@ def _field(state: Any, name: str, info: FieldInfo) -> Field:
     if info.discriminator:
         rules.insert(0, pydantic.Field(discriminator=info.discriminator))
     decorators = getattr(state, "__pydantic_decorators__", None)
+    if decorators and (decorators.validators or decorators.root_validators):
+        raise GraphError(f"{state.__name__} has a pydantic 1 validator. Use @field_validator or @model_validator.")
     for decorator in decorators.field_validators.values() if decorators else ():
         if name in decorator.info.fields or "*" in decorator.info.fields:
             rules.append(_VALIDATORS[decorator.info.mode](decorator.func))
@@ -122,7 +135,7 @@ def _is_reducer(item: Any) -> bool:
 def _kind(reducer: Any, base: Any) -> str:
     if reducer is None:
         return "replace"
-    adds = reducer in (_reducers.add, operator.add, operator.iadd, operator.concat)
+    adds = reducer in _ADDS
     if base in (list, Sequence) and (adds or reducer is _reducers.append):
         return "append"
     if base in (dict, Mapping) and reducer in (_reducers.merge, operator.or_, operator.ior):
@@ -135,8 +148,15 @@ def _metadata(annotation: Any) -> tuple[Any, ...]:
     return typing.get_args(annotation)[1:] if typing.get_origin(annotation) is Annotated else ()
 
 
+def _unaliased(annotation: Any) -> Any:
+    while type(annotation).__name__ == "TypeAliasType":
+        annotation = annotation.__value__
+    return annotation
+
+
 def _base_of(annotation: Any) -> Any:
     """`list` for `list[str] | None`."""
+    annotation = _unaliased(annotation)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     members = [argument for argument in arguments if argument is not type(None)]
     if origin is Annotated or (origin in _UNIONS and len(members) == 1):

@@ -10,8 +10,9 @@ from perdure_checkpoint._journal import Position
 from perdure_checkpoint._objects import Misfit
 from perdure_checkpoint._reading import Reading, open_mail
 
-from ._attempt import call_id, name_in
+from ._attempt import call_id
 from ._limits import Limits
+from ._matching import name_in
 from ._plan import Plan
 from ._progress import Progress
 from ._run import UnknownOutcome

@@ -164,7 +164,7 @@ def _ctx_parameter(name: str, fn: Any) -> inspect.Parameter | None:
         return None
     rest = [p for p in list(signature.parameters.values())[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     ctx = next((p for p in rest if p.name == "ctx" or p.default is p.empty), None)
-    if ctx and ctx.kind is ctx.POSITIONAL_OR_KEYWORD:
+    if ctx and ctx is not rest[0] and ctx.kind is ctx.POSITIONAL_OR_KEYWORD:
         ctx = ctx.replace(kind=ctx.KEYWORD_ONLY)
     try:
         if ctx is None or ctx.kind is ctx.KEYWORD_ONLY:

@@ -33,10 +33,11 @@ class Call:
     child: str | None = None
     wakes: int = 0
     lingering: str | None = None
+    lane: str = ""
 
     def may_be_dropped(self) -> bool:
         """Whether it failed its task and could be repeated, so that a call with other arguments may take its place."""
-        return self.fatal and (self.child is not None or bool(self.error and self.error.get("repeatable")))
+        return self.fatal and bool(self.error and self.error.get("repeatable"))
 
 
 @dataclass(slots=True, eq=False)
@@ -241,7 +242,7 @@ def task_arguments(arrivals: list[Arrival]) -> list[list[Json] | None]:
 
 
 def _apply_to_call(task: Task, call: Call, record: Json) -> None:
-    kind = record["k"]
+    kind, call.lane = record["k"], record.get("lane", call.lane)
     if kind == "late":  # the outcome of a step that outlived its attempt; one that was settled meanwhile stands
         task.wake()
         if call.result or (call.error and not call.fatal and call.until is None):

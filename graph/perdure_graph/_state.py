@@ -11,7 +11,7 @@ from pydantic_core import PydanticUndefined
 
 from perdure_checkpoint._codec import Codec, Json
 from perdure_checkpoint._errors import InvalidInput, did_you_mean
-from perdure_checkpoint._frozen import FrozenDict
+from perdure_checkpoint._frozen import FrozenDict, ReadOnlyState
 from perdure_checkpoint._objects import default_of, put_together
 from perdure_checkpoint._patch import KEEP, REDUCING, Op, Patch, apply_patches, diff, same, shared_prefix
 
@@ -42,9 +42,10 @@ class StateSchema:
             raise GraphError(f"The state {self.name} cannot be validated: {error}") from error
         self._absent = dict.fromkeys(self.fields)
         self._aliases: dict[Any, str] = {
-            info.validation_alias: name
+            alias: name
             for name, info in getattr(state, "__pydantic_fields__", {}).items()
-            if isinstance(info.validation_alias, str) and info.validation_alias not in self.fields
+            for alias in getattr(info.validation_alias, "choices", [info.validation_alias])
+            if isinstance(alias, str) and alias not in self.fields
         }
         self._bounds = {
             field.name: adapter_for(Annotated[(field.base, *field.bounds)])
@@ -77,6 +78,9 @@ class StateSchema:
     def first(self, given: Any) -> Values:
         """A thread's first state, with every default filled in."""
         if not self._is_dict and isinstance(given, self.type):
+            self._require_fields(
+                dict.fromkeys([*fields_of(type(given)), *(getattr(given, "model_extra", None) or ())]), "The input"
+            )
             return self._values_of(given)
         given = self.as_input(given)
         # A validator that sees the raw input may be there to take other keys.
@@ -89,7 +93,8 @@ class StateSchema:
             values = self._empties()
             for name, value in given.items():
                 values[name] = self.validate(values, name, value)
-            if missing := [name for name, field in self.fields.items() if field.required and name not in values]:
+            needed = (f for f in self.fields.values() if f.required and not (self._is_dict and f.reducer))
+            if missing := [field.name for field in needed if field.name not in values]:
                 way = "mark it NotRequired" if self._is_dict else "give it a default"
                 raise InvalidInput(f"The input lacks {self.name}'s field {missing[0]!r}. Pass it, or {way}.")
             if not self._is_dict:
@@ -105,8 +110,9 @@ class StateSchema:
         change = Change({}, {})
         seen = dict(values)
         try:
-            for name, value in update.items():
-                change.patch[name] = self._operation(codec, self.fields[name], seen, value, change.deltas)
+            # In the order of the fields, which is what validators that read `info.data` expect.
+            for name in update if len(update) < 2 else filter(update.__contains__, self.fields):
+                change.patch[name] = self._operation(codec, self.fields[name], seen, update[name], change.deltas)
             if self._model_validators or not self._bounds.keys().isdisjoint(update):
                 self._check(apply_patches(codec, values, [change.patch]), update)
         except ValidationError as error:
@@ -152,7 +158,7 @@ class StateSchema:
         if field.kind == "custom":
             deltas[name] = codec.encode(value, name)
             new = self._reduce(field, seen, codec.decode(deltas[name]))
-        elif field.base is list and not field.rules and isinstance(value, list) and isinstance(old, list):
+        elif field.is_bare_list and isinstance(value, list) and isinstance(old, list):
             kept = shared_prefix(old, value)  # these were validated when they were written
             new = value[:kept] + self.validate(seen, name, value[kept:])
         else:
@@ -167,7 +173,11 @@ class StateSchema:
         if field.name not in values:
             return self.validate(values, field.name, delta)
         # A copy, because reducers written for other libraries often change `old` in place.
-        return self.validate(values, field.name, field.reducer(copy.copy(values[field.name]), delta))
+        try:
+            reduced = field.reducer(copy.copy(values[field.name]), delta)
+        except ReadOnlyState:
+            reduced = field.reducer(copy.deepcopy(values[field.name]), delta)
+        return self.validate(values, field.name, reduced)
 
     def _check(self, values: Values, changed: Iterable[str]) -> None:
         for name in changed:

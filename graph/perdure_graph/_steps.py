@@ -7,6 +7,7 @@ import random
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from perdure_checkpoint._codec import Codec, Json, encode_any, find_unknown, to_plain_json
@@ -105,12 +106,13 @@ class Step:
         self._codec: Codec = attempt.execution.codec.knowing(self._returns)
         self._original: Exception | None = None
         self._timed_out = False
-        bound = (fn.args, fn.keywords) if isinstance(fn, functools.partial) else ()
-        self.key = attempt.key_for(name, [*args, *bound])
+        self.key = ""
 
     async def run(self) -> Any:
-        attempt, key = self._attempt, self.key
-        await attempt.require_match(key, self._did_not_happen)
+        attempt, fn = self._attempt, self._fn
+        bound = [*fn.args, *chain(*sorted(fn.keywords.items()))] if isinstance(fn, functools.partial) else []
+        self.key = key = await attempt.records.key_for(self._name, *self._args, *bound)
+        await attempt.records.require_match(key, self._did_not_happen)
         while True:
             call = attempt.call(key)
             if call.result:
@@ -136,6 +138,8 @@ class Step:
             outcome, trouble = None, " It timed out and is still running."
         else:
             outcome, trouble = await self._recover(self.key)
+        if not call.open and not call.fatal:  # its late outcome came in the meantime
+            return False
         if outcome is None:
             self._ask(trouble)
         elif outcome.kind == "done":
@@ -316,7 +320,8 @@ class Step:
         shown = {}
         for name, value in (getattr(self._fn, "keywords", {}) | named).items():
             with suppress(ValueError):  # which leaves out live objects and secrets
-                shown[name] = to_plain_json(Codec().decode_plainly(encode_any(value, name)))
+                if not self._attempt.records.live(value):
+                    shown[name] = to_plain_json(Codec().decode_plainly(encode_any(value, name)))
         return shown
 
 

@@ -9,9 +9,10 @@ from perdure_checkpoint._codec import Json
 from perdure_checkpoint._errors import NotStorable
 from perdure_checkpoint._frozen import ReadOnlyState
 
-from ._attempt import CURRENT, INSIDE_STEP, Attempt
+from ._attempt import INSIDE_STEP, Attempt
 from ._context import Context, SyncContext
 from ._errors import GraphError, LimitExceeded, ReplayMismatch, summary
+from ._matching import CURRENT
 from ._plan import Node, choices
 from ._progress import Task
 from ._retry import retry_at
@@ -98,6 +99,8 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
             result = await result
     except BaseException as raised:
         current = asyncio.current_task()
+        if attempt.evicted and current:
+            current.uncancel()
         if isinstance(raised, asyncio.CancelledError) and current and current.cancelling():
             raise
         if isinstance(raised, GeneratorExit) or (node.is_async and isinstance(raised, KeyboardInterrupt)):

@@ -104,7 +104,7 @@ class Upgrade:
             if name not in migrated:
                 if (default := defaults.setdefault(name, schema.default(name, values))) is not PydanticUndefined:
                     values[name] = default
-                elif field.required:
+                elif field.required and not (schema._is_dict and field.reducer):
                     raise self.refusal(f"{schema.name} needs the field {name!r}, which its state lacks")
                 continue
             values[name] = value = migrated[name]

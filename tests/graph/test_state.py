@@ -4,6 +4,7 @@ from typing import Annotated, Any, NotRequired, TypedDict
 
 import pytest
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from typing_extensions import TypeAliasType
 
 from perdure import GraphError, InvalidInput, NotStorable, ReadOnlyState, Runtime, add, append
 from tests.support import State, chain, failure, says, wired
@@ -193,3 +194,49 @@ def test_a_thread_belongs_to_one_graph(rt):
     rt.run(chain(says("a")), {}, thread="t")
     with pytest.raises(InvalidInput, match="belongs to graph 'chain'"):
         rt.run(wired("START>a"), {}, thread="t")
+
+
+class Priced(BaseModel):
+    cents: int
+    label: str = ""
+
+    @model_validator(mode="after")
+    def describe(self):
+        self.label = f"{self.cents} cents"
+        return self
+
+
+Log = TypeAliasType("Log", Annotated[list[str], append])
+
+
+def group(old, new):
+    old.setdefault("all", []).extend(new)
+    return old
+
+
+class Assorted(TypedDict):
+    log: Log
+    least: Annotated[float, min]
+    groups: Annotated[dict[str, list[int]], group]
+    lines: list[Priced]
+    best: NotRequired[Priced]
+    few: NotRequired[Annotated[list[int], Field(max_length=1)] | None]
+
+
+def test_reducers_and_validators_as_people_write_them(rt):
+    def node(state):
+        return {"log": ["a"], "least": 3 + len(state["log"]), "groups": [1], "best": state["lines"][0]}
+
+    state = rt.run(wired("START>a>b", state=Assorted, a=node, b=node), {"lines": [{"cents": 5}]}).state
+    assert (state["log"], state["least"], state["groups"]) == (["a", "a"], 3, {"all": [1, 1]})
+    assert state["best"].label == "5 cents"
+    grows = chain(lambda state: {"few": [*state["few"], 2]}, state=Assorted)
+    assert "at most 1 item" in str(failure(rt.run, grows, {"lines": [], "few": [1]}))
+
+
+def test_an_input_of_a_subclass_with_more_fields_is_refused(rt):
+    class More(State):
+        extra: int = 1
+
+    with pytest.raises(InvalidInput, match="'extra', which State lacks"):
+        rt.run(chain(says("a")), More())
