@@ -1,3 +1,4 @@
+import functools
 from typing import Annotated
 
 import pytest
@@ -120,3 +121,18 @@ def test_edited_arguments_meet_the_tools_own_validators(rt, refund, paid):
     agent, _ = scripted([call(refund, order="A"), "done"], tool(refund, approval=True))
     run = rt.answer(rt.run(agent, "go").questions[0].id, Approve(arguments={"order": "A", "cents": 1000}))
     assert paid == [] and "too round" in results(run)[0].content
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: tool(inner, timeout=30),
+        lambda inner: functools.partial(inner, cents=100),
+        lambda inner: functools.wraps(inner)(lambda **arguments: inner(**arguments)),
+    ],
+    ids=["tool", "partial", "decorator"],
+)
+def test_wrapping_a_tool_does_not_lose_its_approval(rt, refund, paid, wrap):
+    run = rt.run(scripted([call("pay", order="A"), "done"], wrap(tool(refund, name="pay", approval=True)))[0], "go")
+    assert paid == []
+    assert rt.answer(run.questions[0].id, True).output == "done" and paid == [("A", 100)]

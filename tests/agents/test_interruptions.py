@@ -1,10 +1,12 @@
 import asyncio
 import threading
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
-from perdure import Agent, CustomEvent, Delta, ModelError, Outcome, Runtime, incomplete_reply
-from perdure.testing import ScriptedModel
+from perdure import Agent, CustomEvent, Delta, ModelError, Outcome, Runtime, incomplete_reply, tool
+from perdure.testing import ScriptedModel, call
 from tests.agents.support import AGENT_PRELUDE, assert_valid, results, said, scripted
 from tests.provider_server import APIS, ProviderServer, Reply
 from tests.support import failure
@@ -52,6 +54,23 @@ def test_a_call_in_doubt_is_asked_about_even_when_its_tool_is_gone(app, workspac
         (question,) = rt.recover()[0].questions
         assert (question.kind, question.tool) == ("unknown_outcome", "pay")
         assert "no longer available" in results(rt.answer(question.id, Outcome.retry()))[0].content
+
+
+def test_a_call_in_doubt_is_asked_about_even_when_its_arguments_no_longer_fit(workspace):
+    paid = []
+
+    def unpaid(order):
+        assert order not in paid, "it is paid already"
+        return order
+
+    @tool(timeout=0.01)
+    async def pay(order: Annotated[str, AfterValidator(unpaid)]) -> str:
+        paid.append(order)
+        await asyncio.sleep(60)
+
+    with Runtime(workspace) as rt:
+        (question,) = rt.run(scripted([call(pay, order="A1"), "done"], pay)[0], "go").questions
+        assert said(results(rt.answer(question.id, Outcome.done("receipt")))) == ["receipt"]
 
 
 @pytest.mark.parametrize("api", APIS)

@@ -1,8 +1,9 @@
 """Scenario 30: the tools and instructions that a thread has recorded, across restarts with changed code."""
 
 import pytest
+from pydantic import BaseModel
 
-from perdure import InvalidInput, Runtime, tool
+from perdure import IncompatibleGraph, InvalidInput, Runtime, tool
 from perdure.testing import call
 from tests.agents.support import results, scripted, sent_tools
 from tests.support import failure
@@ -111,3 +112,26 @@ def test_new_instructions_are_never_a_silent_change(turn, caplog):
 def test_instructions_are_not_frozen_until_a_turn_is_committed(turn):
     failure(turn, instructions="Old.", reply=RuntimeError("down"))
     assert turn(instructions="New.", on_new_instructions="refuse")[1].instructions == "New."
+
+
+def test_another_type_of_answer_needs_a_migration(turn, workspace):
+    class Rating(BaseModel):
+        stars: int
+
+    turn()
+    with pytest.raises(IncompatibleGraph, match="'output'"):
+        turn(output=Rating)
+    agent, _ = scripted(["ok", {"stars": 1}], output=Rating, version=2)
+    agent.add_migration(1, lambda state: state | {"output": None})
+    with Runtime(workspace) as rt:
+        assert rt.run(agent, "rate it", thread="t").output == Rating(stars=1)
+
+
+def test_a_waiting_run_goes_on_when_its_agent_gains_or_loses_an_inbox(workspace):
+    script, gated = [call(pay), call(pay), "done"], tool(pay, approval=True)
+    with Runtime(workspace) as rt:
+        run = rt.run(scripted(script, gated)[0], "go")
+    for inbox in ("note", None):
+        with Runtime(workspace, [scripted(script, gated, inbox=inbox)[0]]) as rt:
+            run = rt.answer(run.questions[0].id, True)
+    assert run.output == "done"

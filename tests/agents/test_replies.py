@@ -202,3 +202,10 @@ def test_middleware_nests_in_order_and_may_answer_a_call_itself(rt):
     agent, model = scripted(script, read, middleware=[Notes("a"), Guard(), Notes("b")])
     assert said(results(rt.run(agent, "go"))) == said(model.requests[1].messages[2:]) == ["not allowed", "b.txt"]
     assert order == ["<a", "<b", "b>", "a>"] * 2
+
+
+def test_a_queued_input_keeps_its_pictures(rt):
+    picture = Image(url="https://example.com/cat.png")
+    agent, model = scripted(["A cat."])
+    assert rt.wait(rt.submit(agent, Message(role="user", images=[picture])).id).output == "A cat."
+    assert model.requests[0].messages[0].images == (picture,)

@@ -48,6 +48,18 @@ def test_an_agent_is_a_tool_and_its_questions_surface_on_the_root(workspace):
     assert said(its_model.requests[0].messages) == ["refund 5"]
 
 
+def test_a_child_at_work_is_not_abandoned_when_its_tool_is_removed(workspace):
+    child, _ = scripted([call(refund, cents=5), "refunded"], refund, name="billing")
+    script = [call(child, task="refund 5"), "done"]
+    with Runtime(workspace) as rt:
+        (question,) = rt.run(scripted(script, child)[0], "go").questions
+    with Runtime(workspace, [scripted(script)[0]]) as rt:
+        failed = failure(rt.answer, question.id, True)
+        assert "Restore that tool" in str(failed)
+    with Runtime(workspace, [scripted(script, child)[0]]) as rt:
+        assert said(results(rt.resume(failed.run.id))) == ["refunded"]
+
+
 def test_an_agent_as_a_tool_can_be_renamed_and_gated(rt):
     child, _ = scripted(["hi"], name="child")
     parent, _ = scripted([call("greet", task="wave"), "done"], child.as_tool(name="greet", approval=True))

@@ -68,10 +68,11 @@ class Agent(Graph[AgentState[Output]]):
         max_result_chars: int | None = 50_000,
         retain_recorded_tools: bool = False,
         on_new_instructions: OnNewInstructions = "keep",
+        version: int = 1,
     ) -> None:
         self._output_type = OutputType(output or str)
         state: Any = AgentState.__class_getitem__(self._output_type.annotation)
-        super().__init__(name, state, input=self._read_input, output="output")
+        super().__init__(name, state, version, input=self._read_input, output="output")
         self.instructions, self.description = instructions, description
         self.output_repairs, self.inbox = output_repairs, inbox
         self.context_tokens, self.max_result_chars = context_tokens, max_result_chars

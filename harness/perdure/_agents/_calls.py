@@ -4,21 +4,23 @@ import json
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Unpack
 
 from pydantic_core import from_json
 
-from perdure_checkpoint._errors import InvalidInput, NotFound
+from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError
 from perdure_graph._context import Context
-from perdure_graph._errors import RunFailed, StepFailed
+from perdure_graph._errors import GraphError, RunFailed
 from perdure_graph._questions import Deny
 
 from ._messages import Message, ToolCall, result_of
 from ._model import InvalidOutput, ModelRefused, ReplyTruncated
-from ._tools import OutcomeUnknown, Tool, name_of_tool, plain
+from ._tools import OutcomeUnknown, Tool, ToolOptions, name_of_tool, plain
 
 if TYPE_CHECKING:
     from ._agent import Agent
+
+Gate = Literal["never", "always", "sometimes"]
 
 # What a child agent's own model did is news for its caller. Any other failure, such as an outage, fails the caller
 # too: `resume` then continues the child, where a model that was told of it would start the work again.
@@ -31,7 +33,8 @@ class Job:
 
     call: ToolCall
     agent: str
-    approval: Literal["never", "always", "sometimes"] = "never"
+    approval: Gate = "never"
+    delegated: bool = False
     refusal: str | None = None
 
 
@@ -74,49 +77,61 @@ class Handoff(Tool[..., Any]):
 
 
 def job_for(call: ToolCall, agent: str, tool: Tool[..., Any]) -> Job:
-    return Job(call, agent, "sometimes" if callable(tool.approval) else "always" if tool.approval else "never")
+    approval: Gate = "sometimes" if callable(tool.approval) else "always" if tool.approval else "never"
+    return Job(call, agent, approval, isinstance(tool, Delegate))
 
 
 async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Context) -> Message:
     """The result of a call. Whatever the model could act on is in it; an unknown outcome never is."""
     if job.refusal:
         return result_of(call, job.refusal, tool_is_error=True)
-    tool = tool or _stand_in(job)
+    if tool is None and job.delegated:  # its run may be half done, and only it can say how far it got
+        raise GraphError(f"Agent {job.agent!r} is waiting for the agent {call.name!r}. Restore that tool, and resume.")
+    tool = tool or _failing(call.name, NotFound(f"The tool {call.name!r} is no longer available."))
     edited = None
     try:
         arguments = _parsed(call)
-        values = tool._checked(arguments, from_json=True)
     except InvalidInput as error:
         return result_of(call, str(error), tool_is_error=True)
-    if job.approval == "always" or await tool._needs_approval(ctx, arguments, values, job.approval == "sometimes"):
+    runs, values = _prepared(tool, arguments)
+    had_rule = job.approval == "sometimes"
+    if runs is tool and (job.approval == "always" or await tool._needs_approval(ctx, arguments, values, had_rule)):
         decision = await ctx.approve(tool.name, arguments, schema=tool.spec.parameters)
         if isinstance(decision, Deny):
             reason = f" The reason given: {decision.reason}" if decision.reason else ""
             return result_of(call, f"The call was denied, and the tool did not run.{reason}", tool_is_error=True)
         if (approved := plain(decision.arguments)) != arguments:
             arguments, edited = approved, json.dumps(approved, ensure_ascii=False)
+            runs, values = _prepared(tool, arguments)
     began = time.monotonic()
     try:
-        values = tool._checked(arguments, from_json=True) if edited else values
-        content, failed = _text(await tool._perform(ctx, arguments, values, plain)), False
+        content, failed = _text(await runs._perform(ctx, arguments, values, plain)), False
     except Exception as error:
-        if not _is_for_the_model(error, tool):
+        if not _is_for_the_model(error, runs):
             raise
         content, failed = _described(error), True
     duration = round((time.monotonic() - began) * 1000)
     return result_of(call, content, tool_args=edited, tool_is_error=failed, duration_ms=duration)
 
 
-def _stand_in(job: Job) -> Tool[..., Any]:
-    """Takes the place of a tool that was removed after the call was made.
+def _prepared(tool: Tool[..., Any], arguments: Mapping[str, Any]) -> tuple[Tool[..., Any], dict[str, Any]]:
+    try:
+        return tool, tool._checked(arguments, from_json=True)
+    except InvalidInput as error:
+        return _failing(tool.name, error, idempotent=tool.idempotent, recover=tool.recover), {}
 
-    It goes through the same records, so a result is replayed and a call that was cut short is still asked about.
+
+def _failing(name: str, error: Exception, **options: Unpack[ToolOptions]) -> Tool[..., Any]:
+    """Takes the place of a tool that cannot be called now, though an earlier try may have called it.
+
+    The tool may have been removed since, or a validator may have changed its mind. This goes through the same
+    records, so a result is replayed, and a call that was cut short is still asked about.
     """
 
-    async def gone(arguments: dict[str, Any]) -> NoReturn:
-        raise NotFound(f"The tool {job.call.name!r} is no longer available, and did not run.")
+    async def fail(arguments: dict[str, Any]) -> NoReturn:
+        raise error
 
-    return Tool.from_schema(gone, name=job.call.name, parameters={"type": "object"})
+    return Tool.from_schema(fail, name=name, parameters={"type": "object"}, **options)
 
 
 def _parsed(call: ToolCall) -> dict[str, Any]:
@@ -140,7 +155,7 @@ def _is_for_the_model(error: Exception, tool: Tool[..., Any]) -> bool:
 
 
 def _described(error: Exception) -> str:
-    return str(error) if isinstance(error, StepFailed) else f"{type(error).__name__}: {error}".removesuffix(": ")
+    return str(error) if isinstance(error, PerdureError) else f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 def _text(result: Any) -> str:

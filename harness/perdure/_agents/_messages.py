@@ -2,6 +2,7 @@
 
 import base64
 import mimetypes
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
@@ -15,6 +16,11 @@ StopReason: TypeAlias = Literal["end", "tool_calls", "truncated", "refusal", "in
 
 class _Value(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid")
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """Most of a message's fields belong to other roles, so those left at their defaults are not shown."""
+        fields = type(self).model_fields
+        return ((name, value) for name, value in self if value != fields[name].default)
 
 
 class ToolCall(_Value):

@@ -9,6 +9,7 @@ from perdure_graph._errors import GraphError
 
 from ._state import AgentState
 from ._tools import Tool, Toolset
+from ._tools import tool as make_tool
 
 
 class Offer(NamedTuple):
@@ -29,7 +30,7 @@ class Toolbox:
             if hasattr(source, "list_tools"):
                 self._toolsets.append(source)
             else:
-                self.add(source if isinstance(source, Tool) else Tool(source))
+                self.add(source if isinstance(source, Tool) else make_tool(source))
 
     def add(self, tool: Tool[..., Any]) -> None:
         self._put(self.fixed, tool)

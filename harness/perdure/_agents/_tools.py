@@ -112,7 +112,7 @@ class Tool(Generic[P, R]):
         if instance is None or not inspect.isfunction(self.fn):
             return self
         bound = copy.copy(self)
-        bound.fn = self.fn.__get__(instance)
+        bound.fn = vars(bound)["__wrapped__"] = self.fn.__get__(instance)
         for cached in ("_parameters", "spec"):
             vars(bound).pop(cached, None)
         return bound
@@ -123,6 +123,13 @@ class Tool(Generic[P, R]):
     @functools.cached_property
     def spec(self) -> ToolSpec:
         """The name, description and parameters that a model is shown."""
+        known = [*self._parameters.schema.get("properties", ()), "ctx"]
+        for wanted in _keywords(self.approval) or ():
+            if wanted not in known:
+                raise GraphError(
+                    f"The approval function of tool {self.name!r} takes {wanted!r}, but it is given the tool's "
+                    f"arguments by name. {did_you_mean(wanted, known)}"
+                )
         return ToolSpec(self.name, self._description or self._parameters.description, self._parameters.schema)
 
     def as_node(
@@ -167,15 +174,7 @@ class Tool(Generic[P, R]):
     @functools.cached_property
     def _parameters(self) -> Parameters:
         # Worked out on first use, when the classes that the annotations name have been defined.
-        parameters = FromSignature(self.fn, self.name)
-        known = [*parameters.schema.get("properties", ()), "ctx"]
-        for wanted in _keywords(self.approval) or ():
-            if wanted not in known:
-                raise GraphError(
-                    f"The approval function of tool {self.name!r} takes {wanted!r}, but it is given the tool's "
-                    f"arguments by name. {did_you_mean(wanted, known)}"
-                )
-        return parameters
+        return FromSignature(self.fn, self.name)
 
     @functools.cached_property
     def _returns(self) -> Any:
@@ -232,7 +231,22 @@ def tool(fn: Any = None, /, **options: Any) -> Any:
     `approval` is True, or a function of any of the arguments that says whether a person must approve the call.
     `idempotent`, `recover`, `retry` and `timeout` are those of `ctx.step`.
     """
-    return functools.partial(Tool, **options) if fn is None else Tool(fn, **options)
+    if fn is None:
+        return functools.partial(tool, **options)
+    inner = fn
+    while inner is not None and not isinstance(inner, Tool):
+        inner = inner.func if isinstance(inner, functools.partial) else getattr(inner, "__wrapped__", None)
+    if inner is None:
+        return Tool(fn, **options)
+    # A tool inside a partial or another decorator keeps its options. Above all, it keeps its need for approval.
+    kept = {name: getattr(inner, name) for name in ("name", *ToolOptions.__annotations__)}
+    options = kept | {"description": inner._description} | options
+    if inner is not fn:
+        return Tool(fn, **options)
+    changed = copy.copy(inner)
+    Tool.__init__(changed, inner.fn, **options)
+    vars(changed).pop("spec", None)
+    return changed
 
 
 def name_of_tool(given: Any) -> str:
@@ -283,7 +297,7 @@ def _keeping(recover: Recover, keep: Callable[[Any], Any]) -> Recover:
 
 
 def _context_for(fn: Any, ctx: Context) -> Context | SyncContext:
-    return ctx if is_async(fn) else SyncContext(ctx._attempt)
+    return ctx if is_async(fn) or is_async(unwrapped(fn)) else SyncContext(ctx._attempt)
 
 
 def _keywords(fn: Approval) -> list[str] | None:
