@@ -174,7 +174,9 @@ def print_lineage(tree: "SessionTree | None") -> None:
         if node.children and (own := _spent(node.own)) != spent:
             spent += f" (itself {own or 'nothing'})"
         label = f"{branch}{one_line(session.id)}  {one_line(session.agent_definition_name, 40)}  "
-        lines.append(Text.assemble(label, status_text(session.status), spent and f"  {spent}"))
+        # A session stays `running` while its run waits.
+        status = "unfinished" if session.status == "running" else status_text(session.status)
+        lines.append(Text.assemble(label, status, spent and f"  {spent}"))
         for place, child in enumerate(reversed(node.children)):
             stack.append((child, indent + ("├─ " if place else "└─ "), indent + ("│  " if place else "   ")))
     if stack:
