@@ -196,9 +196,7 @@ try:
 except PerdureError as error:
     print(error)
 """
-    assert "pip install '.[vectors]'" in subprocess.check_output(
-        [sys.executable, "-c", code], cwd=tmp_path, text=True
-    )
+    assert "pip install '.[vectors]'" in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     with Store(tmp_path / "copy", embeddings=Embeddings(embed)) as copy:
         assert found(copy, "pet") == ["soup", "both"]
     assert embed.calls == [["pet"], ["a dog"]]

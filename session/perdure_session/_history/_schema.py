@@ -49,6 +49,7 @@ CREATE TABLE sessions (
 ) STRICT;
 CREATE INDEX sessions_by_start ON sessions (started_at);
 CREATE INDEX sessions_by_status ON sessions (status, started_at);
+CREATE INDEX sessions_owned ON sessions (status, owner) WHERE owner IS NOT NULL;
 CREATE INDEX sessions_by_agent ON sessions (agent_definition_id, started_at);
 CREATE INDEX sessions_by_parent ON sessions (parent_session_id, started_at) WHERE parent_session_id IS NOT NULL;
 CREATE INDEX sessions_by_thread ON sessions (thread_id, started_at) WHERE thread_id IS NOT NULL;
@@ -136,6 +137,7 @@ CREATE TABLE agent_runs (
 ) STRICT;
 CREATE INDEX agent_runs_by_update ON agent_runs (updated_at);
 CREATE INDEX agent_runs_by_status ON agent_runs (status, updated_at);
+CREATE INDEX agent_runs_owned ON agent_runs (status, owner) WHERE owner IS NOT NULL;
 CREATE INDEX agent_runs_by_parent ON agent_runs (parent_run_id, updated_at) WHERE parent_run_id IS NOT NULL;
 CREATE INDEX agent_runs_by_thread ON agent_runs (parent_thread_id, updated_at) WHERE parent_thread_id IS NOT NULL;
 
@@ -156,6 +158,7 @@ CREATE TABLE workflow_runs (
 ) STRICT;
 CREATE INDEX workflow_runs_by_update ON workflow_runs (updated_at);
 CREATE INDEX workflow_runs_by_status ON workflow_runs (status, updated_at);
+CREATE INDEX workflow_runs_owned ON workflow_runs (status, owner) WHERE owner IS NOT NULL;
 CREATE INDEX workflow_runs_by_thread ON workflow_runs (parent_thread_id, updated_at)
     WHERE parent_thread_id IS NOT NULL;
 
