@@ -17,7 +17,7 @@ def script(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
-@pytest.mark.parametrize("page", filter(script, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(script, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     (tmp_path / "page.py").write_text(script(page))
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)

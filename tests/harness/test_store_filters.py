@@ -122,7 +122,6 @@ def keys(store, where, **options):
         ({(): ORDERS["b"]}, "b"),
         *[({path: {"$exists": True}}, "") for path in ("v", "@", "total.v", "at.0", "note.0", "status.v", "lines.2")],
     ],
-    ids=lambda value: str(value)[:50],
 )
 def test_filters_mean_the_same_with_and_without_the_classes(orders, where, expected):
     typed, untyped = orders
