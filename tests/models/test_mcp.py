@@ -61,8 +61,8 @@ def test_tools_over_stdio(rt, server, bank, tmp_path):
     assert answers == [
         ("Paid 5.", False),
         ("given None None", False),  # the server is not given this process's keys
-        ("ToolError: No funds", True),
-        ("ToolError: No such account", True),
+        ("No funds", True),
+        ("No such account", True),
     ]
     assert failed and "cents" in complaint
     offered = {tool["function"]["name"]: tool["function"] for tool in server.bodies[0]["tools"]}
@@ -132,7 +132,7 @@ def test_tools_over_http(rt, server, url, tmp_path):
 
 
 @pytest.mark.parametrize("blocking", [True, False])
-def test_a_server_ends_with_the_loop_even_if_it_would_rather_not(workspace, server, bank, tmp_path, blocking):
+def test_a_server_ends_with_the_loop_against_its_will(workspace, server, bank, tmp_path, caplog, blocking):
     agent, server.default = teller(server, bank("stubborn")), "Done."
 
     async def main():
@@ -147,6 +147,7 @@ def test_a_server_ends_with_the_loop_even_if_it_would_rather_not(workspace, serv
     else:
         asyncio.run(main())
     assert not alive(lines(tmp_path / "pids")[0])
+    assert [record.message for record in caplog.records if record.name == "asyncio"] == []
 
 
 def test_a_server_that_never_answers_fails_the_run_and_is_ended(rt, server, tmp_path):
