@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -158,9 +159,11 @@ def test_a_cancelled_call_gives_up_its_connection(server, api):
         await asyncio.wait([call])
         (connection,) = server.connections
         connection.settimeout(10)
-        return call.cancelled(), await asyncio.to_thread(connection.recv, 1)
+        assert call.cancelled()
+        with suppress(ConnectionResetError):  # which is how a socket closes when it has unread data
+            assert await asyncio.to_thread(connection.recv, 1) == b""
 
-    assert asyncio.run(main()) == (True, b"")
+    asyncio.run(main())
 
 
 def test_a_function_makes_a_client_for_each_loop_without_retries_of_its_own(server, api):
