@@ -21,6 +21,7 @@ from perdure_graph._limits import Limits
 from perdure_graph._questions import Question
 from perdure_graph._run import Run
 
+from ._per_loop import release
 from ._runtime import AsyncRuntime, OnBusy
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
@@ -238,6 +239,7 @@ class Runtime:
     async def _wind_down(self) -> None:
         if self._calls:
             await asyncio.wait(self._calls, timeout=1)
+        await release()
         # Also whatever nodes started and never awaited.
         if strays := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in strays:
