@@ -335,7 +335,7 @@ def test_a_bad_tool_is_refused_when_the_agent_is_made(tools, told):
         Agent("agent", ScriptedModel([]), tools=tools())
 
 
-def test_two_hundred_calls_of_a_kilobyte_take_under_two_megabytes(workspace):
+def test_storage_holds_no_copies_of_the_conversation(workspace):
     def read(page: int) -> str:
         return json.dumps(page).ljust(1024, "x")
 
