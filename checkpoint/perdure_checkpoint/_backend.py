@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from ._errors import NotFound, ThreadBusy
+from ._errors import NotFound, PerdureError, ThreadBusy
 
 Status: TypeAlias = Literal["pending", "running", "waiting", "completed", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("pending", "running", "waiting")
@@ -99,7 +99,14 @@ class Release(NamedTuple):
     error: str | None = None
 
 
-@dataclass
+class Opening(NamedTuple):
+    """A run to add, as long as `follows` is still the last to have started on its thread."""
+
+    run: RunRow
+    follows: RunRow | None
+
+
+@dataclass(slots=True)
 class Batch:
     """One run's share of a commit: records, and what must change together with them."""
 
@@ -107,6 +114,7 @@ class Batch:
     after: int
     records: list[tuple[bytes, bytes]] = field(default_factory=list)  # body and digest
     usage: str = "{}"
+    opens: Opening | None = None
     signature: str | None = None
     snapshot: Snapshot | None = None
     asked: list[QuestionRow] = field(default_factory=list)
@@ -130,6 +138,13 @@ class Tree(NamedTuple):
 
     runs: list[RunRow]
     questions: list[QuestionRow]
+
+
+class Appended(NamedTuple):
+    """`mail` is the run's, if the batch asked for it or released the run. `tree` is as a release left it."""
+
+    mail: Sequence[Mail] = ()
+    tree: Tree | None = None
 
 
 def no_such_run(run_id: str) -> NotFound:
@@ -162,17 +177,18 @@ class Backend(Protocol):
 
     def is_alive(self, owner: str | None) -> bool: ...
 
-    def create(self, run: RunRow, follows: RunRow | None) -> bool:
-        """Add a running run, unless the thread's last run is no longer `follows`. `ThreadBusy` if one is unfinished."""
-
     def enqueue(self, run: RunRow, request: bytes) -> None:
         """Add a pending run. `request` becomes its first mail."""
 
     def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> tuple[RunRow, list[Mail]] | None:
         """Own a run if it has one of these statuses and its turn has come. `ThreadBusy` if another owner lives."""
 
-    def append(self, owner: str, batch: Batch, now: float) -> list[Mail]:
-        """Write a batch, or raise `Fenced`. Returns the run's mail if the batch asks for it or releases the run."""
+    def append(self, owner: str, batches: Sequence[Batch], now: float) -> list[Appended | PerdureError]:
+        """Write batches of different runs, and return for each its outcome or its refusal.
+
+        A batch is `Fenced` unless `owner` has its run, or the parent of the run that it opens. An opening meets
+        `ThreadBusy` if the thread has an unfinished run, and `ThreadMoved` if another has come and gone.
+        """
 
     def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
         """Leave mail that settles a call, withdrawing its question, and wake the run and its ancestors."""

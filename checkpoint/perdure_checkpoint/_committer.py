@@ -7,18 +7,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from ._backend import Backend
+from ._backend import Appended, Backend, Batch
 from ._errors import PerdureError, StorageError, WouldWait
 from ._threads import call_soon, settle
 
 T = TypeVar("T")
-Write = Callable[[], Any]
-Outcome = tuple[Any, BaseException | None]
+Done = Callable[[Any, BaseException | None], None]
+Outcome = tuple[Done, Any, BaseException | None]
 
 
-class _Entry(NamedTuple):
-    prepare: Callable[[], Write]
-    done: Callable[[Any, BaseException | None], None]
+class _Group(NamedTuple):
+    """What one transaction writes, each with whom to tell."""
+
+    batches: list[tuple[Batch, Done]]
+    transitions: list[tuple[Callable[[], Any], Done]]
 
 
 class Committer:
@@ -30,33 +32,30 @@ class Committer:
     the thread and back costs about as much as the fsync, and no host is kept waiting.
     """
 
-    def __init__(self, backend: Backend, *, own_loop: bool = False) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, owner: str, clock: Callable[[], float], *, own_loop: bool = False) -> None:
+        self._backend, self._owner, self._clock = backend, owner, clock
         self._own_loop = own_loop
         self._loop = asyncio.get_running_loop()
         self.listeners: set[Callable[[], object]] = set()  # called on the loop after each transaction
-        self._waiting: list[_Entry] = []
+        self._journals: list[tuple[Callable[[], Batch | None], Done]] = []
+        self._transitions: list[tuple[Callable[[], Any], Done]] = []
         self._busy = False
         self._closed = False
-        self._groups: queue.SimpleQueue[tuple[list[_Entry], list[Write]] | None] = queue.SimpleQueue()
+        self._groups: queue.SimpleQueue[_Group | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="perdure-commit", daemon=True)
         self._thread.start()
 
     def write(self, transition: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Call one of the backend's transitions. The future has its result once that is on disk."""
         future: asyncio.Future[T] = self._loop.create_future()
-        self.join(lambda: partial(transition, *args), partial(settle, future))
+        if self._admits(done := partial(settle, future)):
+            self._transitions.append((partial(transition, *args), done))
         return future
 
-    def join(self, prepare: Callable[[], Write], done: Callable[[Any, BaseException | None], None]) -> None:
-        """Take part in the next transaction. `prepare` is called at the last moment, so it can gather the most."""
-        if self._closed:
-            self._loop.call_soon(done, None, StorageError("The Runtime has been closed. Open a new one."))
-            return
-        self._waiting.append(_Entry(prepare, done))
-        if not self._busy:
-            self._busy = True
-            self._loop.call_soon(self._send)
+    def join(self, take_batch: Callable[[], Batch | None], done: Done) -> None:
+        """Append a batch in the next transaction. It is taken at the last moment, so that it can gather the most."""
+        if self._admits(done):
+            self._journals.append((take_batch, done))
 
     async def close(self) -> None:
         """Finish what was asked for, then stop."""
@@ -66,47 +65,68 @@ class Committer:
         self._groups.put(None)
         self._thread.join()
 
+    def _admits(self, done: Done) -> bool:
+        if self._closed:
+            self._loop.call_soon(done, None, StorageError("The Runtime has been closed. Open a new one."))
+        elif not self._busy:
+            self._busy = True
+            self._loop.call_soon(self._send)
+        return not self._closed
+
     def _send(self) -> None:
-        entries, self._waiting = self._waiting, []
-        try:
-            writes = [entry.prepare() for entry in entries]
-        except Exception as error:
-            self._finish(entries, [(None, error)] * len(entries))
-            return
-        if self._own_loop and len(writes) == 1 and (outcomes := self._commit(writes, wait=False)):
-            self._finish(entries, outcomes)
+        journals, group = self._journals, _Group([], self._transitions)
+        self._journals, self._transitions = [], []
+        for take_batch, done in journals:
+            try:
+                if batch := take_batch():
+                    group.batches.append((batch, done))
+                else:
+                    self._loop.call_soon(done, None, None)
+            except Exception as error:
+                self._loop.call_soon(done, None, error)
+        size = len(group.batches) + len(group.transitions)
+        if not size:
+            self._finish([])
+        elif self._own_loop and size == 1 and (outcomes := self._commit(group, wait=False)):
+            self._finish(outcomes)
         else:
-            self._groups.put((entries, writes))
+            self._groups.put(group)
 
     def _serve(self) -> None:
         while group := self._groups.get():
-            call_soon(self._loop, self._finish, group[0], self._commit(group[1]))
+            call_soon(self._loop, self._finish, self._commit(group))
             del group
 
-    def _commit(self, writes: list[Write], *, wait: bool = True) -> list[Outcome]:
+    def _commit(self, group: _Group, *, wait: bool = True) -> list[Outcome]:
         outcomes: list[Outcome] = []
         try:
             with self._backend.transaction(wait=wait):
-                for write in writes:
+                if group.batches:
+                    batches, dones = zip(*group.batches, strict=True)
+                    for done, result in zip(
+                        dones, self._backend.append(self._owner, batches, self._clock()), strict=True
+                    ):
+                        outcomes.append((done, result, None) if isinstance(result, Appended) else (done, None, result))
+                for transition, done in group.transitions:
                     try:
-                        outcomes.append((write(), None))
+                        outcomes.append((done, transition(), None))
                     except StorageError:
                         raise
                     except PerdureError as refusal:
-                        outcomes.append((None, refusal))
+                        outcomes.append((done, None, refusal))
         except WouldWait:
             return []
         except BaseException as error:
-            return [(None, error)] * len(writes)
+            return [(done, None, error) for _, done in (*group.batches, *group.transitions)]
         return outcomes
 
-    def _finish(self, entries: list[_Entry], outcomes: list[Outcome]) -> None:
+    def _finish(self, outcomes: list[Outcome]) -> None:
         try:
-            for entry, outcome in zip(entries, outcomes, strict=True):
-                entry.done(*outcome)
+            for done, value, error in outcomes:
+                done(value, error)
             for listener in list(self.listeners):
                 listener()
         finally:
-            self._busy = bool(self._waiting)
+            self._busy = bool(self._journals or self._transitions)
             if self._busy:
                 self._loop.call_soon(self._send)

@@ -50,6 +50,10 @@ class Fenced(PerdureError):
     """This process no longer owns the run, so its commit was refused."""
 
 
+class ThreadMoved(PerdureError):
+    """Another run came and went on the thread since it was loaded."""
+
+
 class WouldWait(Exception):
     """Another writer holds the lock, and the caller asked not to wait. Nothing was written."""
 

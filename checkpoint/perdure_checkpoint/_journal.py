@@ -1,11 +1,11 @@
 """An owner's end of a run's journal: it chains records, batches them, and decides when to take a snapshot."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from ._backend import Backend, Batch, Mail, Snapshot, Tree, checksum
+from ._backend import Appended, Batch, Mail, Snapshot, checksum
 from ._codec import Json, dumps
 from ._committer import Committer
 from ._errors import NotStorable
@@ -13,6 +13,8 @@ from ._threads import settle
 
 MAX_RECORD_BYTES = 256 * 1024 * 1024
 _LEAST_BETWEEN_SNAPSHOTS = 32 * 1024
+
+Waiter = Callable[[BaseException | None], None]
 
 
 class Position(NamedTuple):
@@ -49,7 +51,7 @@ class Subject(Protocol):
 
     def usage(self) -> str: ...
 
-    def receive(self, mail: list[Mail]) -> None:
+    def receive(self, mail: Sequence[Mail]) -> None:
         """Take the mail that a commit brought back."""
 
     def lose(self, error: BaseException) -> None:
@@ -57,25 +59,14 @@ class Subject(Protocol):
 
 
 class Journal:
-    def __init__(
-        self,
-        backend: Backend,
-        committer: Committer,
-        clock: Callable[[], float],
-        owner: str,
-        run_id: str,
-        position: Position,
-        subject: Subject,
-    ) -> None:
-        self._backend, self._committer, self._clock, self._owner = backend, committer, clock, owner
-        self._subject = subject
+    def __init__(self, committer: Committer, run_id: str, position: Position, subject: Subject) -> None:
+        self._committer, self._subject = committer, subject
         self._seq, self._digest, self._weight, self._weigh_at = position
-        self._waiters: list[Callable[[BaseException | None], None]] = []
+        self._waiters: list[Waiter] = []
         self._joined = False
         self.batch = Batch(run_id, position.seq)
         self.failure: BaseException | None = None
-        self.opening: Callable[[], None] | None = None  # creates the run, in the same transaction as its first batch
-        self.released: tuple[Tree, bool] | None = None  # the run as its release left it, and whether mail waits
+        self.released: Appended | None = None
 
     @property
     def position(self) -> Position:
@@ -101,7 +92,7 @@ class Journal:
         """Commit, with nobody waiting for it."""
         self.then(lambda _: None)
 
-    def then(self, waiter: Callable[[BaseException | None], None]) -> None:
+    def then(self, waiter: Waiter) -> None:
         """Commit, then call `waiter` with None or with the failure."""
         self._waiters.append(waiter)
         if not self._joined:
@@ -109,25 +100,15 @@ class Journal:
             waiters = self._waiters
             self._committer.join(self._take_batch, partial(self._committed, waiters))
 
-    def _take_batch(self) -> Callable[[], Any]:
-        batch, opening = self.batch, self.opening
-        self.batch, self.opening, self._waiters, self._joined = Batch(batch.run_id, self._seq), None, [], False
+    def _take_batch(self) -> Batch | None:
+        batch = self.batch
+        self.batch, self._waiters, self._joined = Batch(batch.run_id, self._seq), [], False
         if self.failure:
-            return list
+            return None
         batch.usage = self._subject.usage()
         if batch.records and self._weight >= self._weigh_at:
             batch.snapshot = self._weigh_snapshot()
-
-        def write() -> list[Mail]:
-            if opening:
-                opening()
-            mail = self._backend.append(self._owner, batch, self._clock())
-            if batch.release:
-                self.released = (self._backend.tree(batch.run_id), bool(mail))
-                return []
-            return mail
-
-        return write
+        return batch
 
     def _weigh_snapshot(self) -> Snapshot | None:
         """A snapshot, if it at least halves the cost of loading.
@@ -145,15 +126,15 @@ class Journal:
         _, _, self._weight, self._weigh_at = Position.of(snapshot)
         return snapshot
 
-    def _committed(
-        self, waiters: list[Callable[[BaseException | None], None]], mail: list[Mail], error: BaseException | None
-    ) -> None:
+    def _committed(self, waiters: list[Waiter], appended: Appended | None, error: BaseException | None) -> None:
         if waiters is self._waiters:  # it failed before its batch was taken
             self._waiters, self._joined = [], False
         if error and not self.failure:
-            self.failure, self.released = error, None
+            self.failure = error
             self._subject.lose(error)
-        if mail and not self.failure:
-            self._subject.receive(mail)
+        elif appended and appended.tree:
+            self.released = appended
+        elif appended and appended.mail:
+            self._subject.receive(appended.mail)
         for waiter in waiters:
             waiter(self.failure)

@@ -1,7 +1,7 @@
 """The SQLite backend. `Backend` says what each transition means; here each is plain SQL."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import apsw
@@ -9,6 +9,7 @@ import apsw
 from ._backend import (
     CANCELLED,
     UNFINISHED,
+    Appended,
     Batch,
     Listener,
     Mail,
@@ -21,7 +22,7 @@ from ._backend import (
     checksum,
     no_such_run,
 )
-from ._errors import Fenced, NotFound, ThreadBusy
+from ._errors import Fenced, NotFound, PerdureError, ThreadBusy, ThreadMoved
 from ._sqlite_queries import TREE, SqliteQueries
 
 _ADD_RUN = f"INSERT INTO runs ({', '.join(RunRow._fields)}, due) VALUES ({'?, ' * len(RunRow._fields)}?)"
@@ -34,16 +35,6 @@ _FIRST_UNFINISHED = (
 
 
 class SqliteBackend(SqliteQueries):
-    def create(self, run: RunRow, follows: RunRow | None) -> bool:
-        if unfinished := self._first_unfinished(run.thread):
-            raise busy(unfinished)
-        last = self.last_started(run.thread)
-        if (last and last.digest) != (follows and follows.digest):
-            return False
-        self._supersede(last, run.created_at)
-        self._execute(_ADD_RUN, *run, None if run.parent_id else 0)
-        return True
-
     def enqueue(self, run: RunRow, request: bytes) -> None:
         self._execute(_ADD_RUN, *run, None if self._first_unfinished(run.thread) else run.created_at)
         self._execute(_ADD_MAIL, run.id, "", "request", request, checksum(b"", request))
@@ -70,37 +61,14 @@ class SqliteBackend(SqliteQueries):
         )
         return run, self.mail(run_id)
 
-    def append(self, owner: str, batch: Batch, now: float) -> list[Mail]:
-        run_id, records = batch.run_id, batch.records
-        # The fence. It moves the head too, so that records missing from the end of a journal are noticed.
-        if records:
-            n = self._execute(
-                "UPDATE runs SET head = ?, digest = ?, usage = ?, updated_at = ? WHERE id = ? AND owner = ?"
-                " AND head IN (0, ?) RETURNING n",
-                *(batch.after + len(records), records[-1][1], batch.usage, now, run_id, owner, batch.after),
-            ).get
-        else:
-            n = self._execute("SELECT n FROM runs WHERE id = ? AND owner = ?", run_id, owner).get
-        if n is None:
-            raise Fenced(f"Run {run_id} was cancelled or taken over, so this process has stopped executing it.")
-        rows = [(n, seq, now, digest, body) for seq, (body, digest) in enumerate(records, batch.after + 1)]
-        self._con.executemany(_ADD_RECORD, rows)
-        if batch.snapshot:
-            self._add_snapshot(n, self._con.last_insert_rowid(), batch.snapshot)
-        if batch.signature:
-            self._execute("UPDATE runs SET signature = ? WHERE n = ?", batch.signature, n)
-        for mail_id in batch.delivered:
-            self._execute("DELETE FROM mail WHERE id = ?", mail_id)
-        for question in batch.asked:
-            self._execute(_ADD_QUESTION, *question)
-        for listener in batch.listeners:
-            self._listen(run_id, listener)
-        for address in batch.abandoned:
-            self._abandon(run_id, address, now)
-        mail = self.mail(run_id) if batch.wants_mail or batch.release else []
-        if batch.release:
-            self._release(run_id, batch.release, now, has_mail=bool(mail))
-        return mail
+    def append(self, owner: str, batches: Sequence[Batch], now: float) -> list[Appended | PerdureError]:
+        outcomes: list[Appended | PerdureError] = []
+        for batch in batches:
+            try:
+                outcomes.append(self._append(owner, batch, now))
+            except (Fenced, ThreadBusy, ThreadMoved) as refusal:
+                outcomes.append(refusal)
+        return outcomes
 
     def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
         self._stop_waiting(run_id, address)
@@ -183,6 +151,51 @@ class SqliteBackend(SqliteQueries):
     def shrink(self) -> None:
         self.database.shrink()
 
+    def _open(self, run: RunRow, follows: RunRow | None) -> None:
+        if run.parent_id and (self.run(run.parent_id) or run).owner != run.owner:
+            raise Fenced(f"Run {run.parent_id} was cancelled, so it starts no child.")
+        if unfinished := self._first_unfinished(run.thread):
+            raise busy(unfinished)
+        last = self.last_started(run.thread)
+        if (last and last.digest) != (follows and follows.digest):
+            raise ThreadMoved
+        self._supersede(last, run.created_at)
+        self._execute(_ADD_RUN, *run, None if run.parent_id else 0)
+
+    def _append(self, owner: str, batch: Batch, now: float) -> Appended:
+        if batch.opens:
+            self._open(*batch.opens)
+        run_id, records = batch.run_id, batch.records
+        # The fence. It moves the head too, so that records missing from the end of a journal are noticed.
+        if records:
+            n = self._execute(
+                "UPDATE runs SET head = ?, digest = ?, usage = ?, updated_at = ? WHERE id = ? AND owner = ?"
+                " AND head IN (0, ?) RETURNING n",
+                *(batch.after + len(records), records[-1][1], batch.usage, now, run_id, owner, batch.after),
+            ).get
+        else:
+            n = self._execute("SELECT n FROM runs WHERE id = ? AND owner = ?", run_id, owner).get
+        if n is None:
+            raise Fenced(f"Run {run_id} was cancelled or taken over, so this process has stopped executing it.")
+        rows = [(n, seq, now, digest, body) for seq, (body, digest) in enumerate(records, batch.after + 1)]
+        self._con.executemany(_ADD_RECORD, rows)
+        if batch.snapshot:
+            self._add_snapshot(n, self._con.last_insert_rowid(), batch.snapshot)
+        if batch.signature:
+            self._execute("UPDATE runs SET signature = ? WHERE n = ?", batch.signature, n)
+        for mail_id in batch.delivered:
+            self._execute("DELETE FROM mail WHERE id = ?", mail_id)
+        for question in batch.asked:
+            self._execute(_ADD_QUESTION, *question)
+        for listener in batch.listeners:
+            self._listen(run_id, listener)
+        for address in batch.abandoned:
+            self._abandon(run_id, address, now)
+        mail = self.mail(run_id) if batch.wants_mail or batch.release else []
+        if batch.release:
+            self._release(run_id, batch.release, now, has_mail=bool(mail))
+        return Appended(mail, self.tree(run_id) if batch.release else None)
+
     def _release(self, run_id: str, release: Release, now: float, *, has_mail: bool) -> None:
         due = {"pending": now, "running": 0, "waiting": now if has_mail else release.wake_at}.get(release.status)
         thread = self._execute(
@@ -244,7 +257,7 @@ class SqliteBackend(SqliteQueries):
             if run == self.last_started(run.thread):
                 self._execute("UPDATE runs SET owner = '' WHERE id = ?", member)
                 record = (CANCELLED, checksum(run.digest, CANCELLED))
-                self.append("", Batch(member, run.head, [record], run.usage), now)
+                self._append("", Batch(member, run.head, [record], run.usage), now)
             self._release(member, Release("cancelled", error=run.error), now, has_mail=False)
 
     def _add_snapshot(self, run: int, record: int, snapshot: Snapshot) -> None:

@@ -5,14 +5,14 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from perdure_checkpoint._backend import Backend, Batch, Mail, Release, RunRow, Status, Tree, busy
+from perdure_checkpoint._backend import Backend, Batch, Mail, Opening, Release, RunRow, Status, Tree, busy
 from perdure_checkpoint._codec import Json
 from perdure_checkpoint._committer import Committer
-from perdure_checkpoint._errors import Fenced, InvalidInput, PerdureError, ThreadBusy
+from perdure_checkpoint._errors import Fenced, InvalidInput, PerdureError, ThreadBusy, ThreadMoved
 from perdure_checkpoint._journal import Position
 from perdure_checkpoint._reading import open_mail
 from perdure_checkpoint._threads import Threads
@@ -57,10 +57,6 @@ class Resume(NamedTuple):
     update: Any = None
 
 
-class _Moved(PerdureError):
-    """Another run came and went on the thread since it was loaded."""
-
-
 def new_id() -> str:
     return secrets.token_hex(10)
 
@@ -79,7 +75,7 @@ class Engine:
         self.backend, self.owner, self.threads, self.catalog = backend, owner, threads, catalog
         self.host, self.clock, self.grace = host, clock, grace
         self.loop = asyncio.get_running_loop()
-        self.committer = Committer(backend, own_loop=threading.current_thread().name == OWN_THREAD)
+        self.committer = Committer(backend, owner, clock, own_loop=threading.current_thread().name == OWN_THREAD)
         self.lingering = Lingering(backend, self.committer, clock)
         self.active: dict[str, Execution | None] = {}  # None while a run is being claimed or loaded
         self.closing = False
@@ -101,7 +97,7 @@ class Engine:
             while True:
                 last, loaded = await self.thread_state(plan, row)
                 record = input_record(plan, loaded, given, limits, row.thread)
-                with suppress(_Moved):
+                with suppress(ThreadMoved):
                     result, more = await self._create(plan, row, last, loaded, record, parent)
                     break
         return await self._go_on(result) if more else result
@@ -111,7 +107,7 @@ class Engine:
         with self._reserving(row.id):
             try:
                 result, more = await self._create(plan, row, None, self._empty(plan, row), record)
-            except (_Moved, ThreadBusy):
+            except (ThreadMoved, ThreadBusy):
                 raise InvalidInput(f"Thread {row.thread!r} exists already. A fork needs a new thread.") from None
         return await self._go_on(result) if more else result
 
@@ -126,14 +122,7 @@ class Engine:
     ) -> tuple[Result, bool]:
         row = row._replace(owner=self.owner)
         execution = Execution(self, plan, row, loaded, parent.budget if parent else Budget(Usage(), Limits()), parent)
-
-        def opening() -> None:
-            if parent and (self.backend.run(parent.row.id) or row).owner != self.owner:
-                raise Fenced(f"Run {parent.row.id} was cancelled, so it starts no child.")
-            if not self.backend.create(row, last):
-                raise _Moved
-
-        execution.journal.opening = opening
+        execution.journal.batch.opens = Opening(row, last)
         execution.record(record)
         return await self._execute(execution, [])
 
@@ -290,8 +279,8 @@ class Engine:
                 if not await self.sweep():
                     return
 
-    def _release(self, run_id: str, release: Release) -> asyncio.Future[list[Mail]]:
-        return self.committer.write(self.backend.append, self.owner, Batch(run_id, 0, release=release), self.clock())
+    def _release(self, run_id: str, release: Release) -> Awaitable[object]:
+        return self.committer.write(self.backend.append, self.owner, [Batch(run_id, 0, release=release)], self.clock())
 
     def _empty(self, plan: Plan, row: RunRow) -> Loaded:
         return Loaded(Progress(self.catalog.codec(plan)), Position.start(row.thread))
@@ -367,8 +356,8 @@ class Engine:
             return Result(await self.fetch(row.id, execution.plan)), False
         if trouble := journal.failure or execution.trouble:
             raise trouble
-        assert journal.released
-        tree, has_mail = journal.released
+        assert journal.released and journal.released.tree
+        tree, has_mail = journal.released.tree, bool(journal.released.mail)
         run = self.catalog.describe(tree, execution.plan, execution.progress)
         if run.status == "completed" and row.thread != row.id:
             self._recent.keep(row.thread, Loaded(execution.progress, journal.position))

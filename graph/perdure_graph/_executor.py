@@ -37,9 +37,7 @@ class Execution:
         self.engine, self.plan, self.row, self.budget, self.parent = engine, plan, row, budget, parent
         self.loop = engine.loop
         self.progress, self.codec = loaded.progress, loaded.progress.codec
-        self.journal = Journal(
-            engine.backend, engine.committer, engine.clock, engine.owner, row.id, loaded.position, self
-        )
+        self.journal = Journal(engine.committer, row.id, loaded.position, self)
         self.threads: list[str] = [row.thread, *(parent.threads if parent else ())]
         self.attempts: dict[int, Attempt] = {}
         self.children: set[Execution] = set()
@@ -148,7 +146,7 @@ class Execution:
     def usage(self) -> str:
         return dumps(self._meter.now()).decode()
 
-    def receive(self, mail: list[Mail]) -> None:
+    def receive(self, mail: Sequence[Mail]) -> None:
         if not self._concluded:
             self._admit(self._deliver(mail))
 
@@ -157,7 +155,7 @@ class Execution:
 
     # Scheduling.
 
-    def _deliver(self, mail: list[Mail]) -> list[Task]:
+    def _deliver(self, mail: Sequence[Mail]) -> list[Task]:
         woken = []
         for item in mail:
             if item.kind != "request":
