@@ -36,8 +36,9 @@ _FIRST_UNFINISHED = (
 
 class SqliteBackend(SqliteQueries):
     def enqueue(self, run: RunRow, request: bytes) -> None:
-        self._execute(_ADD_RUN, *run, None if self._first_unfinished(run.thread) else run.created_at)
-        self._execute(_ADD_MAIL, run.id, "", "request", request, checksum(b"", request))
+        due = None if self._first_unfinished(run.thread) else run.created_at
+        if self._execute(f"{_ADD_RUN} ON CONFLICT (id) DO NOTHING RETURNING n", *run, due).get:
+            self._execute(_ADD_MAIL, run.id, "", "request", request, checksum(b"", request))
 
     def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> tuple[RunRow, list[Mail]] | None:
         run = self._existing(run_id)

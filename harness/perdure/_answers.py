@@ -3,11 +3,11 @@
 from typing import Any
 
 from perdure_checkpoint._backend import QuestionRow, RunRow
-from perdure_checkpoint._codec import Codec, dumps, loads
+from perdure_checkpoint._codec import Codec, Json, dumps, loads
 from perdure_checkpoint._errors import AlreadyAnswered, NotFound, ThreadBusy
 from perdure_graph._engine import Engine, Result
 from perdure_graph._errors import IncompatibleGraph, check_name
-from perdure_graph._questions import encode_answer, question_from, refused
+from perdure_graph._questions import Approve, Deny, Outcome, Question, encode_answer, question_from, refused
 
 
 async def answer(engine: Engine, question_id: str, value: Any, by: str | None) -> Result:
@@ -59,9 +59,30 @@ def open_question(row: QuestionRow | None, question_id: str) -> QuestionRow:
             f"Question {question_id} was withdrawn: run {row.run_id} no longer needs an answer to it."
         )
     if row.answer is not None:
-        who = f" by {row.answered_by}" if row.answered_by else ""
-        given = Codec().decode_plainly(loads(row.answer))
+        given = decode_answer(question_from(row), loads(row.answer))
+        who = row.answered_by or "someone who gave no name"
         raise AlreadyAnswered(
-            f"Question {question_id} was already answered{who} with {given!r:.200}. That answer stands."
+            f"Question {question_id} was already answered by {who}, who {_said(given)}. That answer stands."
         )
     return row
+
+
+def _said(answer: Any) -> str:
+    match answer:
+        case Approve(arguments):
+            return "approved it" + ("" if arguments is None else f" with the arguments {arguments!r:.200}")
+        case Deny(reason):
+            return "denied it" + (f" with the reason {reason!r:.200}" if reason else "")
+        case Outcome("retry"):
+            return "said to call it again"
+        case Outcome(kind, value):
+            return f"said that it {'was done' if kind == 'done' else 'failed'}, with {value!r:.200}"
+    return f"said {answer!r:.200}"
+
+
+def decode_answer(question: Question, stored: Json) -> Any:
+    """An answer as it was given."""
+    value = Codec().decode_plainly(stored)
+    if question.kind == "approval":
+        return Approve(value.get("arguments")) if value["approved"] else Deny(value["reason"])
+    return Outcome(value["outcome"], value["value"]) if question.kind == "unknown_outcome" else value

@@ -121,8 +121,16 @@ class Runtime:
     def events(self, run_id: str, *, after: int = 0, through_waits: bool = False) -> Iterator[Event]:
         return self._iterate(self._async._events(run_id, after, through_waits))
 
-    def submit(self, graph: Graph[S], input: Any, *, thread: str | None = None, limits: Limits | None = None) -> Run[S]:
-        return self._call(self._async.submit(graph, input, thread=thread, limits=limits))
+    def submit(
+        self,
+        graph: Graph[S],
+        input: Any,
+        *,
+        thread: str | None = None,
+        limits: Limits | None = None,
+        key: str | None = None,
+    ) -> Run[S]:
+        return self._call(self._async.submit(graph, input, thread=thread, limits=limits, key=key))
 
     def wait(self, run_id: str, timeout: float | None = None) -> Run[Any]:
         return self._call(self._async.wait(run_id, timeout))

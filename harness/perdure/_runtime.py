@@ -22,7 +22,7 @@ from perdure_graph._plan import Plan
 from perdure_graph._questions import Question, question_from
 from perdure_graph._run import Run
 
-from . import _answers, _termination, _time_travel, _upkeep, _workers
+from . import _answers, _keys, _termination, _time_travel, _upkeep, _workers
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
 from ._workspace import Workspace
@@ -110,13 +110,27 @@ class AsyncRuntime:
         return _one_by_one(self._events(run_id, after, through_waits))
 
     async def submit(
-        self, graph: Graph[S], input: Any, *, thread: str | None = None, limits: Limits | None = None
+        self,
+        graph: Graph[S],
+        input: Any,
+        *,
+        thread: str | None = None,
+        limits: Limits | None = None,
+        key: str | None = None,
     ) -> Run[S]:
-        """Queue a run for `work`, `wait` or `recover`. Runs on one thread take turns."""
+        """Queue a run for `work`, `wait` or `recover`. Runs on one thread take turns. One `key` gives one run."""
         engine, plan = self._open.engine, self._catalog.add(graph)
-        row = engine.row_for(plan, new_id(), thread, "pending")
-        await self._enqueue(engine, plan, row, input, limits or Limits())
-        return self._catalog.listed(Tree([row], []))
+        row = engine.row_for(plan, new_id() if key is None else _keys.run_id_for(key), thread, "pending")
+        if key is None:
+            await self._enqueue(engine, plan, row, input, limits or Limits())
+            return self._catalog.listed(Tree([row], []))
+        row = _keys.with_request(row, input)
+        # The input is not checked again, since its own run may have changed the state that it has to fit.
+        if not await engine.threads.run(self._backend.run, row.id):
+            await self._enqueue(engine, plan, row, input, limits or Limits())
+        tree = await engine.threads.run(self._backend.tree, row.id)
+        _keys.require_same(key, tree.runs[0], row)
+        return self._catalog.listed(tree)
 
     async def wait(self, run_id: str, timeout: float | None = None) -> Run[Any]:
         """Wait until a run ends or asks, or raise `TimeoutError`. A run that nobody is executing is executed here."""

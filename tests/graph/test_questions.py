@@ -99,7 +99,7 @@ def test_of_racing_answers_one_wins_and_the_others_hear_who(workspace):
         outcomes = list(pool.map(answer, range(4)))
     [winner] = paid
     assert outcomes.pop(winner) == "completed"
-    assert all(f"by desk {winner} with {winner}" in outcome for outcome in outcomes)
+    assert all(f"by desk {winner}, who said {winner}." in outcome for outcome in outcomes)
 
 
 def test_parallel_tasks_have_their_own_questions(rt):

@@ -67,6 +67,7 @@ def submit(
     name: GraphName,
     given: Input = None,
     thread: OnThread = None,
+    key: Annotated[str | None, typer.Option("--key", metavar="KEY", help="The same key gives the same run.")] = None,
     steps: MaxSteps = None,
     tokens: MaxTokens = None,
     cost: MaxCost = None,
@@ -78,7 +79,7 @@ def submit(
     graph = settings_of(ctx).app.graph(name)
     value, limits = _input_for(graph, given), Limits(**_limits(steps, tokens, cost, seconds, concurrency))
     with open_runtime(ctx, app=True, create=True) as rt:
-        queued = rt.submit(graph, value, thread=thread, limits=limits)
+        queued = rt.submit(graph, value, thread=thread, limits=limits, key=key)
         if as_json:
             print_json(run_json(queued))
         else:
