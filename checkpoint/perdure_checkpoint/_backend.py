@@ -33,7 +33,7 @@ class RunRow(NamedTuple):
     updated_at: float
     status: Status
     parent_id: str | None = None
-    address: str | None = None  # of the parent's call that waits for it
+    address: str | None = None  # of the parent's call that waits for it; for a run with a key, a digest of its input
     owner: str | None = None
     head: int = 0
     digest: bytes = b""
@@ -178,7 +178,7 @@ class Backend(Protocol):
     def is_alive(self, owner: str | None) -> bool: ...
 
     def enqueue(self, run: RunRow, request: bytes) -> None:
-        """Add a pending run. `request` becomes its first mail."""
+        """Add a pending run, unless one has its id already. `request` becomes its first mail."""
 
     def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> tuple[RunRow, list[Mail]] | None:
         """Own a run if it has one of these statuses and its turn has come. `ThreadBusy` if another owner lives."""
@@ -226,6 +226,7 @@ class Backend(Protocol):
         *,
         statuses: Collection[Status] = (),
         thread: str | None = None,
+        graph: str | None = None,
         roots_only: bool = False,
         before: str | None = None,
         limit: int | None = None,

@@ -36,7 +36,10 @@ class ThreadBusy(PerdureError):
 
 
 class AlreadyAnswered(PerdureError):
-    """The question was answered or withdrawn before this answer came."""
+    """The question was answered or withdrawn before this answer came. If answered: `by` whom, and the `answer`."""
+
+    by: str | None = None
+    answer: object = None
 
 
 class MissingExtra(PerdureError, ImportError):

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import apsw
 
@@ -72,11 +72,16 @@ class SqliteQueries:
         *,
         statuses: Collection[Status] = (),
         thread: str | None = None,
+        graph: str | None = None,
         roots_only: bool = False,
         before: str | None = None,
         limit: int | None = None,
     ) -> list[RunRow]:
         where, values = ["parent_id IS NULL" if roots_only else "1"], list[Any]()
+        if graph is not None:
+            where.append(f"{'' if thread is None else '+'}graph = ?")
+            values.append(graph)
+            statuses = statuses or get_args(Status)  # so that SQLite reads only the newest few of each from the index
         if statuses:
             # The plus keeps SQLite from choosing this index over the thread's.
             where.append(f"{'' if thread is None else '+'}status IN ({', '.join('?' * len(statuses))})")

@@ -38,6 +38,7 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_thread ON runs (thread);
 CREATE INDEX runs_by_status ON runs (status);
+CREATE INDEX runs_by_graph ON runs (graph, status);
 CREATE INDEX runs_unfinished ON runs (thread) WHERE status IN ('pending', 'running', 'waiting');
 CREATE INDEX runs_by_parent ON runs (parent_id, address) WHERE parent_id IS NOT NULL;
 CREATE INDEX runs_by_owner ON runs (owner) WHERE owner IS NOT NULL;

@@ -58,6 +58,10 @@ class Catalog:
             if named.setdefault(graph.name, graph) is not graph:
                 raise GraphError(f"Two graphs are named {graph.name!r}. Runs find their code by name, so rename one.")
 
+    def chosen(self) -> dict[str, Graph[Any]]:
+        """The graphs that the user registered, without those that were only found inside them."""
+        return {name: self.graphs[name] for name in sorted(self._chosen)}
+
     def plan(self, name: str) -> Plan:
         if name not in self.graphs:
             raise NotFound(

@@ -42,6 +42,14 @@ class Shape:
     def node_order(self) -> dict[str, int]:
         return {node: index for index, node in enumerate([START, *self.nodes, END])}
 
+    def outline(self) -> tuple[list[str], list[tuple[str, str, bool]]]:
+        """The nodes and edges to draw, each edge with whether it is chosen at run time. Loose ends lead to END."""
+        sources = {source for source, _, _ in self.edges}
+        edges = [(source, target, kind != "always") for source, target, kind in self.edges]
+        edges += [(node, END, False) for node in self.nodes if node not in sources]
+        ends = [END] if any(target == END for _, target, _ in edges) else []
+        return [START, *self.nodes, *ends], list(dict.fromkeys(edges))
+
     def edge_order(self, source: str, target: str) -> int:
         """Where arrivals over an edge come in a merge. Branches that just end follow, by the edge that led there."""
         if (source, target) in self._edge_order:

@@ -9,8 +9,10 @@ from perdure_graph._engine import Engine, Result
 from perdure_graph._errors import IncompatibleGraph, check_name
 from perdure_graph._questions import Approve, Deny, Outcome, Question, encode_answer, question_from, refused
 
+from ._detaching import within
 
-async def answer(engine: Engine, question_id: str, value: Any, by: str | None) -> Result:
+
+async def answer(engine: Engine, question_id: str, value: Any, by: str | None, wait: float | None) -> Result:
     backend, catalog = engine.backend, engine.catalog
     if by is not None:
         check_name("The name of who answers", by)
@@ -30,19 +32,19 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None) -
         raise AlreadyAnswered(
             f"Another answer to question {question_id} came first, and was rejected. Answer it again."
         )
-    result = await continue_after_mail(engine, root)
+    result = await continue_after_mail(engine, root, wait)
     for question in result.run.questions:
         if question.id == question_id and question.rejected:
             raise refused(question_id, question.rejected)
     return result
 
 
-async def continue_after_mail(engine: Engine, root: RunRow) -> Result:
+async def continue_after_mail(engine: Engine, root: RunRow, wait: float | None) -> Result:
     """Continue a run here if that is possible. If it has an owner, that one finds the mail."""
     engine.poke(root.id)
     if root.graph in engine.catalog.graphs:
         try:
-            if result := await engine.proceed(root, ["waiting", "running"]):
+            if result := await within(engine, wait, root, engine.proceed(root, ["waiting", "running"])):
                 return result
         except ThreadBusy:
             pass
@@ -59,11 +61,13 @@ def open_question(row: QuestionRow | None, question_id: str) -> QuestionRow:
             f"Question {question_id} was withdrawn: run {row.run_id} no longer needs an answer to it."
         )
     if row.answer is not None:
-        given = decode_answer(question_from(row), loads(row.answer))
+        given = _decode(question_from(row), loads(row.answer))
         who = row.answered_by or "someone who gave no name"
-        raise AlreadyAnswered(
+        error = AlreadyAnswered(
             f"Question {question_id} was already answered by {who}, who {_said(given)}. That answer stands."
         )
+        error.by, error.answer = row.answered_by, given
+        raise error
     return row
 
 
@@ -80,7 +84,7 @@ def _said(answer: Any) -> str:
     return f"said {answer!r:.200}"
 
 
-def decode_answer(question: Question, stored: Json) -> Any:
+def _decode(question: Question, stored: Json) -> Any:
     """An answer as it was given."""
     value = Codec().decode_plainly(stored)
     if question.kind == "approval":

@@ -141,14 +141,16 @@ class Runtime:
     def recover(self) -> list[Run[Any]]:
         return self._call(self._async.recover())
 
-    def answer(self, question_id: str, value: Any, *, by: str | None = None) -> Run[Any]:
-        return self._call(self._async.answer(question_id, value, by=by))
+    def answer(self, question_id: str, value: Any, *, by: str | None = None, wait: float | None = None) -> Run[Any]:
+        return self._call(self._async.answer(question_id, value, by=by, wait=wait))
 
-    def signal(self, thread: str, name: str, value: Any = None) -> Run[Any] | None:
-        return self._call(self._async.signal(thread, name, value))
+    def signal(self, thread: str, name: str, value: Any = None, *, wait: float | None = None) -> Run[Any] | None:
+        return self._call(self._async.signal(thread, name, value, wait=wait))
 
-    def resume(self, run_id: str, *, limits: Limits | None = None, update: Any = None) -> Run[Any]:
-        return self._call(self._async.resume(run_id, limits=limits, update=update))
+    def resume(
+        self, run_id: str, *, limits: Limits | None = None, update: Any = None, wait: float | None = None
+    ) -> Run[Any]:
+        return self._call(self._async.resume(run_id, limits=limits, update=update, wait=wait))
 
     def cancel(self, run_id: str) -> Run[Any]:
         return self._call(self._async.cancel(run_id))
@@ -161,11 +163,14 @@ class Runtime:
         *,
         status: Status | None = None,
         thread: str | None = None,
+        graph: str | None = None,
         children: bool = True,
         before: str | None = None,
         limit: int | None = None,
     ) -> list[Run[Any]]:
-        return self._call(self._async.runs(status=status, thread=thread, children=children, before=before, limit=limit))
+        return self._call(
+            self._async.runs(status=status, thread=thread, graph=graph, children=children, before=before, limit=limit)
+        )
 
     def questions(self, *, before: str | None = None, limit: int | None = None) -> list[Question]:
         return self._call(self._async.questions(before=before, limit=limit))
@@ -176,8 +181,10 @@ class Runtime:
     def checkpoints(self, thread: str) -> list[Checkpoint]:
         return self._call(self._async.checkpoints(thread))
 
-    def fork(self, checkpoint_id: str, update: Any = None, thread: str | None = None) -> Run[Any]:
-        return self._call(self._async.fork(checkpoint_id, update, thread))
+    def fork(
+        self, checkpoint_id: str, update: Any = None, thread: str | None = None, *, wait: float | None = None
+    ) -> Run[Any]:
+        return self._call(self._async.fork(checkpoint_id, update, thread, wait=wait))
 
     def prune(self, *, older_than: float | timedelta | datetime | None = None, keep_last: int | None = None) -> int:
         return self._call(self._async.prune(older_than=older_than, keep_last=keep_last))

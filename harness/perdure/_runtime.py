@@ -23,6 +23,7 @@ from perdure_graph._questions import Question, question_from
 from perdure_graph._run import Run
 
 from . import _answers, _keys, _termination, _time_travel, _upkeep, _workers
+from ._detaching import check_wait, within
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
 from ._workspace import Workspace
@@ -161,25 +162,32 @@ class AsyncRuntime:
         await _termination.hold()
         return runs
 
-    async def answer(self, question_id: str, value: Any, *, by: str | None = None) -> Run[Any]:
+    async def answer(
+        self, question_id: str, value: Any, *, by: str | None = None, wait: float | None = None
+    ) -> Run[Any]:
         """Store an answer, continue what it unblocks if the graph is registered, and return the root run."""
-        return await _settled(_answers.answer(self._open.engine, question_id, value, by))
+        check_wait(wait)
+        return await _settled(_answers.answer(self._open.engine, question_id, value, by, wait))
 
-    async def signal(self, thread: str, name: str, value: Any = None) -> Run[Any] | None:
+    async def signal(self, thread: str, name: str, value: Any = None, *, wait: float | None = None) -> Run[Any] | None:
         """Deliver a value to one `wait_for`. Returns the root run that took it, or None if it is kept for later."""
         engine = self._open.engine
         check_name("A thread's name", thread)
         check_name("A signal's name", name)
+        check_wait(wait)
         payload = dumps(encode_any(value, "the signal's value"))
         run_id = await engine.committer.write(self._backend.signal, thread, name, payload, engine.clock())
         if run_id is None:
             return None
         root = await engine.threads.run(self._catalog.root_of, run_id)
-        return await _settled(_answers.continue_after_mail(engine, root))
+        return await _settled(_answers.continue_after_mail(engine, root, wait))
 
-    async def resume(self, run_id: str, *, limits: Limits | None = None, update: Any = None) -> Run[Any]:
+    async def resume(
+        self, run_id: str, *, limits: Limits | None = None, update: Any = None, wait: float | None = None
+    ) -> Run[Any]:
         """Continue a failed or orphaned run, with fresh retries. A child's id stands for its root."""
-        return await _settled(self._resume(self._open.engine, run_id, Resume(limits, update)))
+        check_wait(wait)
+        return await _settled(self._resume(self._open.engine, run_id, Resume(limits, update), wait))
 
     async def cancel(self, run_id: str) -> Run[Any]:
         """End a run and its children for good, whichever process has them. See the run's `unknown_outcomes`."""
@@ -195,6 +203,7 @@ class AsyncRuntime:
         *,
         status: Status | None = None,
         thread: str | None = None,
+        graph: str | None = None,
         children: bool = True,
         before: str | None = None,
         limit: int | None = None,
@@ -206,7 +215,7 @@ class AsyncRuntime:
         def read() -> list[Run[Any]]:
             statuses = [status] if status else []
             rows = self._backend.runs(
-                statuses=statuses, thread=thread, roots_only=not children, before=before, limit=limit
+                statuses=statuses, thread=thread, graph=graph, roots_only=not children, before=before, limit=limit
             )
             return [self._catalog.listed(self._backend.tree(row.id)) for row in rows]
 
@@ -226,12 +235,16 @@ class AsyncRuntime:
         """A thread's past, oldest first."""
         return await self._open.engine.threads.run(_time_travel.checkpoints, self._backend, self._catalog, thread)
 
-    async def fork(self, checkpoint_id: str, update: Any = None, thread: str | None = None) -> Run[Any]:
+    async def fork(
+        self, checkpoint_id: str, update: Any = None, thread: str | None = None, *, wait: float | None = None
+    ) -> Run[Any]:
         """Run on from a checkpoint on a new thread. Every effect from there on happens anew."""
+        check_wait(wait)
         engine = self._open.engine
         plan, progress = await engine.threads.run(_time_travel.progress_at, self._backend, self._catalog, checkpoint_id)
         row = engine.row_for(plan, new_id(), thread, "running")
-        return await _settled(engine.fork(plan, row, fork_record(plan, progress, update, checkpoint_id)))
+        record = fork_record(plan, progress, update, checkpoint_id)
+        return await _settled(within(engine, wait, row, engine.fork(plan, row, record)))
 
     async def prune(
         self, *, older_than: float | timedelta | datetime | None = None, keep_last: int | None = None
@@ -297,13 +310,15 @@ class AsyncRuntime:
             request |= {} if last else {"opening": record}
         await engine.committer.write(self._backend.enqueue, row, dumps(request))
 
-    async def _resume(self, engine: Engine, run_id: str, resume: Resume) -> Result:
+    async def _resume(self, engine: Engine, run_id: str, resume: Resume, wait: float | None) -> Result:
         row = await engine.threads.run(self._catalog.root_of, run_id)
         if row.status == "waiting" and resume == Resume() and not await engine.threads.run(engine.is_due, row):
             tree = await engine.threads.run(self._backend.tree, row.id)
             await engine.threads.run(self._catalog.require_fit, tree.runs)
             return Result(await engine.fetch(row.id))
-        if row.status != "completed" and (result := await engine.proceed(row, [*UNFINISHED, "failed"], resume)):
+        if row.status != "completed" and (
+            result := await within(engine, wait, row, engine.proceed(row, [*UNFINISHED, "failed"], resume))
+        ):
             return result
         run = await engine.fetch(row.id)
         if run.status in ("cancelled", "failed"):

@@ -55,14 +55,10 @@ def dot(shape: Shape) -> str:
 
 
 def _layout(shape: Shape) -> tuple[dict[str, str], list[tuple[str, str, bool]]]:
-    """Each node's id, and the edges between ids. A node with no edge out is drawn as leading to END."""
-    ids = {node: f"n{index}" for node, index in shape.node_order.items()}
-    sources = {source for source, _, _ in shape.edges}
-    edges = [(ids[source], ids[target], kind != "always") for source, target, kind in shape.edges]
-    edges += [(ids[node], ids[END], False) for node in shape.nodes if node not in sources]
-    if all(target != ids[END] for _, target, _ in edges):
-        del ids[END]
-    return ids, list(dict.fromkeys(edges))
+    """Each node's id, and the edges between ids."""
+    nodes, edges = shape.outline()
+    ids = {node: f"n{index}" for index, node in enumerate(nodes)}
+    return ids, [(ids[source], ids[target], chosen) for source, target, chosen in edges]
 
 
 def _mermaid_text(name: str) -> str:

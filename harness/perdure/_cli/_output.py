@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,25 +15,18 @@ from rich.text import Text
 
 from perdure_checkpoint._codec import to_plain_json
 
+from .._text import as_text as as_text
+from .._text import counted as counted
+from .._text import one_line as one_line
+from .._text import safe as safe
+
 DONE, FAILED, BAD_INPUT, WAITING = 0, 1, 2, 3
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Piece: TypeAlias = str | Text
 
-# Control characters, the marks that reorder or break a line, and halves of surrogate pairs.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _STATUS_STYLES = {"completed": "green", "failed": "red", "waiting": "yellow", "retrying": "yellow", "running": "cyan"}
 _set_aside: list[TextIO] = []  # the real stdout, while the user's code has stderr in its place
-
-
-def safe(text: str) -> str:
-    """Text that a terminal will show rather than obey. Line breaks and tabs stay."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
-
-
-def one_line(text: str, width: int | None = None) -> str:
-    line = " ".join(safe(text).split())
-    return line if width is None or len(line) <= width else line[: width - 1] + "…"
 
 
 def styled(text: str, style: str) -> Text:
@@ -47,15 +39,6 @@ def status_text(status: str) -> Text:
 
 def when(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def as_text(value: Any, indent: int | None = None) -> str:
-    """A value as JSON for people to read."""
-    return json.dumps(to_plain_json(value), ensure_ascii=False, indent=indent)
 
 
 def console(*, stderr: bool = False) -> Console:

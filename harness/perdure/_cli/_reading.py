@@ -30,6 +30,7 @@ def runs(
         typer.Option("--status", metavar="STATUS", help="pending, running, waiting, completed, failed or cancelled."),
     ] = None,
     thread: Annotated[str | None, typer.Option("--thread", metavar="ID", help="Only this thread's runs.")] = None,
+    graph: Annotated[str | None, typer.Option("--graph", metavar="NAME", help="Only this graph's runs.")] = None,
     children: Annotated[bool, typer.Option("--children", help="Child runs too.")] = False,
     limit: Limit = 50,
     before: Before = None,
@@ -40,7 +41,12 @@ def runs(
         if before:
             rt.get(before)  # a mistyped id must not look like the last page
         found = rt.runs(
-            status=cast(Status | None, status), thread=thread, children=children, before=before, limit=limit + 1
+            status=cast(Status | None, status),
+            thread=thread,
+            graph=graph,
+            children=children,
+            before=before,
+            limit=limit + 1,
         )
     if as_json:
         print_json([run_json(run, contents=False) for run in found[:limit]])

@@ -1,0 +1,42 @@
+"""Lets a caller, such as a web request, leave while the run that it set going goes on."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from perdure_checkpoint._backend import RunRow
+from perdure_checkpoint._errors import InvalidInput
+from perdure_graph._engine import Engine, Result
+from perdure_graph._errors import summary
+
+T = TypeVar("T", Result, Result | None)
+log = logging.getLogger("perdure")
+
+
+def check_wait(wait: float | None) -> None:
+    if wait is not None and not (isinstance(wait, int | float) and 0 <= wait < float("inf")):
+        raise InvalidInput(f"wait is a number of seconds from 0 up, or None for no limit, not {wait!r:.60}.")
+
+
+async def within(engine: Engine, wait: float | None, row: RunRow, work: Coroutine[Any, Any, T]) -> T:
+    """The result of `work`, which executes a run, or else the run as it stands after `wait` seconds.
+
+    It never returns before the run's first commit, so that what the caller asked for is on disk.
+    """
+    if wait is None:
+        return await work
+
+    def report(done: asyncio.Task[T]) -> None:
+        if not done.cancelled() and (error := done.exception()):
+            log.error("Run %s was left as it is. %s", row.id, summary(error))
+
+    task = engine.spawn(work)
+    await asyncio.wait([task], timeout=wait)
+    while not task.done():
+        stored = engine.active.get(row.id) and await engine.threads.run(engine.backend.run, row.id)
+        if stored and stored.head > row.head and not task.done():
+            task.add_done_callback(report)
+            return Result(await engine.fetch(row.id))
+        await asyncio.wait([task], timeout=0.005)
+    return task.result()
