@@ -40,6 +40,8 @@ class RunRow(NamedTuple):
     usage: str = "{}"
     wake_at: float | None = None
     error: str | None = None
+    checksum: bytes = b""  # these two are the backend's to fill in, from `_seals`
+    usage_checksum: bytes = b""
 
 
 class QuestionRow(NamedTuple):
@@ -51,6 +53,7 @@ class QuestionRow(NamedTuple):
     status: Literal["open", "answered", "withdrawn"] = "open"
     answer: bytes | None = None
     answered_by: str | None = None
+    checksum: bytes = b""
 
 
 class Record(NamedTuple):
@@ -91,6 +94,26 @@ class Listener(NamedTuple):
     threads: Sequence[str]
     name: str
     until: float | None
+
+
+class ListenerRow(NamedTuple):
+    """A listener as it is stored: once for each of its threads."""
+
+    run_id: str
+    address: str
+    thread: str
+    name: str
+    checksum: bytes
+
+
+class Signal(NamedTuple):
+    """One that no call has taken yet."""
+
+    n: int
+    thread: str
+    name: str
+    payload: bytes
+    checksum: bytes
 
 
 class Release(NamedTuple):
@@ -244,6 +267,11 @@ class Backend(Protocol):
         """The open ones, newest first, starting after the question `before`."""
 
     def mail(self, run_id: str) -> list[Mail]: ...
+
+    def listeners(self, run_id: str) -> list[ListenerRow]: ...
+
+    def signals(self, after: int, limit: int) -> list[Signal]:
+        """The kept signals of every thread, oldest first, starting after this `n`."""
 
     def read(self, run_id: str, snapshot_at: int | None = None) -> Stored:
         """The newest snapshot at or before a position (or else the base one) and the records from there on."""

@@ -7,6 +7,7 @@ from ._backend import Backend, Mail, Record, RunRow, Snapshot, Stored, checksum
 from ._codec import Json, loads
 from ._errors import CorruptJournal
 from ._journal import Position, snapshot_checksum
+from ._seals import mail_is_intact
 
 log = logging.getLogger("perdure")
 
@@ -60,7 +61,7 @@ def is_intact(snapshot: Snapshot) -> bool:
 
 
 def open_mail(run: RunRow, mail: Mail) -> Json:
-    if mail.checksum != checksum(mail.address.encode(), mail.payload):
+    if not mail_is_intact(run.id, mail):
         raise damaged(run, run.head + 1, f"the {mail.kind} on its way to run {run.id} was altered")
     return loads(mail.payload)
 

@@ -12,10 +12,12 @@ from ._backend import (
     Appended,
     Batch,
     Listener,
+    ListenerRow,
     Mail,
     QuestionRow,
     Release,
     RunRow,
+    Signal,
     Snapshot,
     Status,
     busy,
@@ -23,10 +25,19 @@ from ._backend import (
     no_such_run,
 )
 from ._errors import Fenced, NotFound, PerdureError, ThreadBusy, ThreadMoved
-from ._sqlite_queries import TREE, SqliteQueries
+from ._seals import (
+    forwarded,
+    listener_checksum,
+    mail_checksum,
+    require_listener,
+    sealed_run,
+    signal_checksum,
+    usage_checksum,
+)
+from ._sqlite_queries import LISTENER, SIGNAL, TREE, SqliteQueries
 
 _ADD_RUN = f"INSERT INTO runs ({', '.join(RunRow._fields)}, due) VALUES ({'?, ' * len(RunRow._fields)}?)"
-_ADD_QUESTION = f"REPLACE INTO questions ({', '.join(QuestionRow._fields)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_ADD_QUESTION = f"REPLACE INTO questions ({', '.join(QuestionRow._fields)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _ADD_RECORD = "INSERT INTO records (run, seq, at, digest, body) VALUES (?, ?, ?, ?, ?)"
 _ADD_MAIL = "INSERT INTO mail (run_id, address, kind, payload, checksum) VALUES (?, ?, ?, ?, ?)"
 _FIRST_UNFINISHED = (
@@ -37,8 +48,8 @@ _FIRST_UNFINISHED = (
 class SqliteBackend(SqliteQueries):
     def enqueue(self, run: RunRow, request: bytes) -> None:
         due = None if self._first_unfinished(run.thread) else run.created_at
-        if self._execute(f"{_ADD_RUN} ON CONFLICT (id) DO NOTHING RETURNING n", *run, due).get:
-            self._execute(_ADD_MAIL, run.id, "", "request", request, checksum(b"", request))
+        if self._execute(f"{_ADD_RUN} ON CONFLICT (id) DO NOTHING RETURNING n", *sealed_run(run), due).get:
+            self._mail(run.id, "", "request", request)
 
     def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> tuple[RunRow, list[Mail]] | None:
         run = self._existing(run_id)
@@ -75,7 +86,7 @@ class SqliteBackend(SqliteQueries):
         self._stop_waiting(run_id, address)
         run = self.run(run_id)
         while run and run.status != "completed":
-            self._execute(_ADD_MAIL, run.id, address, kind, payload, checksum(address.encode(), payload))
+            self._mail(run.id, address, kind, payload)
             if run.parent_id is None or run.address is None:
                 self._execute(
                     "UPDATE runs SET due = min(coalesce(due, ?1), ?1) WHERE id = ?2 AND status = 'waiting'", now, run.id
@@ -95,17 +106,18 @@ class SqliteBackend(SqliteQueries):
         return bool(closed)
 
     def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
-        listener = self._execute(
-            "SELECT run_id, address FROM listeners WHERE thread = ? AND name = ? AND (until IS NULL OR until > ?)"
+        found = self._execute(
+            f"SELECT {LISTENER} FROM listeners WHERE thread = ? AND name = ? AND (until IS NULL OR until > ?)"
             " ORDER BY n LIMIT 1",
             *(thread, name, now),
         ).get
-        if listener:
-            self.post(listener[0], listener[1], "signal", payload, now)
-            return str(listener[0])
+        if found:
+            listener = require_listener(ListenerRow._make(found))
+            self.post(listener.run_id, listener.address, "signal", payload, now)
+            return listener.run_id
         self._execute(
             "INSERT INTO signals (thread, name, payload, checksum) VALUES (?, ?, ?, ?)",
-            *(thread, name, payload, checksum(name.encode(), payload)),
+            *(thread, name, payload, signal_checksum(thread, name, payload)),
         )
         return None
 
@@ -161,7 +173,7 @@ class SqliteBackend(SqliteQueries):
         if (last and last.digest) != (follows and follows.digest):
             raise ThreadMoved
         self._supersede(last, run.created_at)
-        self._execute(_ADD_RUN, *run, None if run.parent_id else 0)
+        self._execute(_ADD_RUN, *sealed_run(run), None if run.parent_id else 0)
 
     def _append(self, owner: str, batch: Batch, now: float) -> Appended:
         if batch.opens:
@@ -170,9 +182,10 @@ class SqliteBackend(SqliteQueries):
         # The fence. It moves the head too, so that records missing from the end of a journal are noticed.
         if records:
             n = self._execute(
-                "UPDATE runs SET head = ?, digest = ?, usage = ?, updated_at = ? WHERE id = ? AND owner = ?"
-                " AND head IN (0, ?) RETURNING n",
-                *(batch.after + len(records), records[-1][1], batch.usage, now, run_id, owner, batch.after),
+                "UPDATE runs SET head = ?, digest = ?, usage = ?, usage_checksum = ?, updated_at = ?"
+                " WHERE id = ? AND owner = ? AND head IN (0, ?) RETURNING n",
+                *(batch.after + len(records), records[-1][1], batch.usage, usage_checksum(run_id, batch.usage), now),
+                *(run_id, owner, batch.after),
             ).get
         else:
             n = self._execute("SELECT n FROM runs WHERE id = ? AND owner = ?", run_id, owner).get
@@ -217,21 +230,21 @@ class SqliteBackend(SqliteQueries):
         address, threads, name, until = listener
         early = self._execute(
             "DELETE FROM signals WHERE n = (SELECT min(n) FROM signals"
-            " WHERE thread IN (SELECT value FROM json_each(?)) AND name = ?)"
-            " RETURNING CAST(payload AS BLOB), CAST(checksum AS BLOB)",
+            f" WHERE thread IN (SELECT value FROM json_each(?)) AND name = ?) RETURNING {SIGNAL}",
             json.dumps(list(threads)),
             name,
         ).get
         if early:
-            # A damaged signal stays damaged as mail, where its reader reports it.
-            intact = checksum(name.encode(), early[0]) == early[1]
-            mark = checksum(address.encode(), early[0]) if intact else early[1]
-            self._execute(_ADD_MAIL, run_id, address, "signal", early[0], mark)
+            signal = Signal._make(early)
+            self._execute(_ADD_MAIL, run_id, address, "signal", signal.payload, forwarded(signal, run_id, address))
         else:
             self._con.executemany(
-                "INSERT INTO listeners (run_id, address, thread, name, until) VALUES (?, ?, ?, ?, ?)",
-                [(run_id, address, thread, name, until) for thread in threads],
+                "INSERT INTO listeners (run_id, address, thread, name, until, checksum) VALUES (?, ?, ?, ?, ?, ?)",
+                [(run_id, address, t, name, until, listener_checksum(run_id, address, t, name)) for t in threads],
             )
+
+    def _mail(self, run_id: str, address: str, kind: str, payload: bytes) -> None:
+        self._execute(_ADD_MAIL, run_id, address, kind, payload, mail_checksum(run_id, address, kind, payload))
 
     def _stop_waiting(self, run_id: str, address: str | None = None) -> None:
         where = "run_id = ?" if address is None else "run_id = ? AND address = ?"

@@ -9,14 +9,28 @@ from typing import Any, get_args
 
 import apsw
 
-from ._backend import Mail, QuestionRow, Record, RunRow, Snapshot, Status, Stored, Tree, no_such_run
+from ._backend import (
+    ListenerRow,
+    Mail,
+    QuestionRow,
+    Record,
+    RunRow,
+    Signal,
+    Snapshot,
+    Status,
+    Stored,
+    Tree,
+    no_such_run,
+)
 from ._database import Database
 from ._liveness import Owners
 from ._sqlite_schema import SCHEMA
 
 RUN = ", ".join(f"runs.{name}" for name in RunRow._fields)
-QUESTION = ", ".join(f"questions.{name}" for name in QuestionRow._fields)
 # Damage can turn a blob into text. Reading it as bytes again leaves the verdict to the checksum.
+QUESTION = ", ".join("CAST(body AS BLOB)" if name == "body" else f"questions.{name}" for name in QuestionRow._fields)
+SIGNAL = "n, thread, name, CAST(payload AS BLOB), CAST(checksum AS BLOB)"
+LISTENER = ", ".join(ListenerRow._fields)
 RECORD = "records.id, runs.id, seq, at, CAST(body AS BLOB), CAST(records.digest AS BLOB)"
 SNAPSHOT = "seq, CAST(digest AS BLOB), CAST(body AS BLOB), CAST(checksum AS BLOB), base"
 TREE = """WITH RECURSIVE tree (id, n) AS (
@@ -127,6 +141,14 @@ class SqliteQueries:
         return [
             Mail._make(row) for row in self._rows(f"SELECT {columns} FROM mail WHERE run_id = ? ORDER BY id", run_id)
         ]
+
+    def listeners(self, run_id: str) -> list[ListenerRow]:
+        rows = self._rows(f"SELECT {LISTENER} FROM listeners WHERE run_id = ?", run_id)
+        return [ListenerRow._make(row) for row in rows]
+
+    def signals(self, after: int, limit: int) -> list[Signal]:
+        rows = self._rows(f"SELECT {SIGNAL} FROM signals WHERE n > ? ORDER BY n LIMIT ?", after, limit)
+        return [Signal._make(row) for row in rows]
 
     def read(self, run_id: str, snapshot_at: int | None = None) -> Stored:
         with self._reading() as con:

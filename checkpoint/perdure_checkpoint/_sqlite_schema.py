@@ -34,6 +34,8 @@ CREATE TABLE runs (
     usage TEXT NOT NULL,
     wake_at REAL,
     error TEXT,
+    checksum BLOB NOT NULL,
+    usage_checksum BLOB NOT NULL,
     due REAL  -- when a root run can next go on; NULL while only an outsider can move it, so that it costs nothing
 );
 CREATE INDEX runs_by_thread ON runs (thread);
@@ -75,7 +77,8 @@ CREATE TABLE questions (
     created_at REAL NOT NULL,
     status TEXT NOT NULL,
     answer BLOB,
-    answered_by TEXT
+    answered_by TEXT,
+    checksum BLOB NOT NULL
 );
 CREATE INDEX questions_by_run ON questions (run_id, address);
 CREATE INDEX questions_open ON questions (n) WHERE status = 'open';
@@ -96,7 +99,8 @@ CREATE TABLE listeners (
     address TEXT NOT NULL,
     thread TEXT NOT NULL,
     name TEXT NOT NULL,
-    until REAL
+    until REAL,
+    checksum BLOB NOT NULL
 );
 CREATE INDEX listeners_by_name ON listeners (thread, name);
 CREATE INDEX listeners_by_run ON listeners (run_id, address);

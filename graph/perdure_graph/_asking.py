@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from perdure_checkpoint._backend import Listener, QuestionRow
 from perdure_checkpoint._codec import Codec, Json, dumps, to_plain_json
 from perdure_checkpoint._errors import InvalidInput
+from perdure_checkpoint._seals import question_checksum
 
 from ._attempt import Attempt
 from ._errors import GraphError, check_name, explain
@@ -111,7 +112,7 @@ def open_question(attempt: Attempt, key: str, body: dict[str, Json], rejected: s
         body = body | {"rejected": rejected}
     attempt.record("ask", key, id=question_id, number=number, question=body)
     row = QuestionRow(question_id, execution.row.id, attempt.address(key), dumps(body), execution.engine.clock())
-    execution.journal.batch.asked.append(row)
+    execution.journal.batch.asked.append(row._replace(checksum=question_checksum(row)))
 
 
 def typed(codec: Codec, data: Json, annotation: Any) -> Any:
