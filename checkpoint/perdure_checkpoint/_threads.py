@@ -48,24 +48,37 @@ class Job(asyncio.Future[T]):
         super().__init__()
         self._work: Callable[[], T] | None = partial(contextvars.copy_context().run, fn, *args)
         self._afterwards: Callable[[], None] | None = None
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._heir: asyncio.Future[T] | None = None
 
     def call(self) -> None:
         assert self._work
         try:
             value = self._work()
         except BaseException as error:
-            call_soon(self.get_loop(), settle, self, None, error)
+            call_soon(self.get_loop(), self._settle, None, error)
         else:
-            call_soon(self.get_loop(), settle, self, value, None)
+            call_soon(self.get_loop(), self._settle, value, None)
         self._work = None
         if self._afterwards:
             self._afterwards()
+
+    def late(self) -> asyncio.Future[T]:
+        """A future of the same outcome, for when this one was cancelled and the function went on."""
+        self._heir = self.get_loop().create_future()
+        if self._outcome:
+            settle(self._heir, *self._outcome)
+        return self._heir
 
     def when_over(self, callback: Callable[[], None]) -> None:
         """Call back, perhaps twice, once the function has returned. This works after the loop has closed."""
         self._afterwards = callback
         if self._work is None:
             callback()
+
+    def _settle(self, value: Any, error: BaseException | None) -> None:
+        self._outcome = value, error
+        settle(self._heir or self, value, error)
 
 
 class Threads:
@@ -77,56 +90,54 @@ class Threads:
 
     def __init__(self) -> None:
         self._work: deque[Callable[[], None]] = deque()
-        self._changed = threading.Condition(threading.Lock())
-        self._idle: set[threading.Thread] = set()
+        self._lock = threading.Lock()
+        self._idle: dict[threading.Lock, threading.Thread] = {}  # each sleeps on a lock of its own
         self._summoned = False
         self._closed = False
 
     def run(self, fn: Callable[..., T], *args: Any) -> Job[T]:
         """Call `fn` with the caller's context variables. Cancelling the future does not stop it."""
         job = Job(fn, *args)
-        with self._changed:
+        with self._lock:
             self._work.append(job.call)
             self._summon()
         return job
 
     def close(self) -> None:
         """End the idle threads now, and the others when they finish."""
-        with self._changed:
-            self._closed = True
-            idle = list(self._idle)
-            self._changed.notify_all()
-        for thread in idle:
+        with self._lock:
+            self._closed, idle, self._idle = True, self._idle, {}
+        for bell, thread in idle.items():
+            bell.release()
             thread.join(1)
 
     def _summon(self) -> None:
         # One at a time: each thread summons the next as it takes work, so a burst of quick calls needs only a few.
         if self._work and not self._summoned:
-            self._summoned = True
             if self._idle:
-                self._changed.notify()
+                self._idle.popitem()[0].release()
             else:
                 threading.Thread(target=self._serve, name="perdure-call", daemon=True).start()
+            self._summoned = True
 
     def _serve(self) -> None:
-        me, summoned = threading.current_thread(), True
+        me, bell, summoned = threading.current_thread(), threading.Lock(), True
+        bell.acquire()
         while True:
-            with self._changed:
-                while True:
-                    if summoned:
-                        self._summoned = summoned = False
-                    if self._work:
-                        break
-                    if self._closed:
+            with self._lock:
+                self._summoned = self._summoned and not summoned
+                if call := self._work.popleft() if self._work else None:
+                    self._summon()
+                elif self._closed:
+                    return
+                else:
+                    self._idle[bell] = me
+            summoned = call is None
+            if call:
+                call()
+                del call
+            elif not bell.acquire(timeout=_IDLE_SECONDS):
+                with self._lock:
+                    if self._idle.pop(bell, None):
                         return
-                    self._idle.add(me)
-                    woken = self._changed.wait(_IDLE_SECONDS)
-                    self._idle.remove(me)
-                    if not woken and not self._work:
-                        self._summoned = False
-                        return
-                    summoned = True
-                call = self._work.popleft()
-                self._summon()
-            call()
-            del call
+                bell.acquire()  # it was summoned just as it gave up

@@ -161,14 +161,15 @@ class Attempt:
             if not (watcher := self._watchers.pop()).done():
                 watcher.set_result(None)
 
-    async def drain(self) -> None:
-        """Refuse new calls, and wait for the started ones."""
-        self._close()
-        while self.operations:
-            await asyncio.wait(self.operations)
+    def close(self) -> None:
+        """Refuse new calls. The started ones go on."""
+        self.closed = True
+        if self._eviction:
+            self._eviction.cancel()
+        self.pulse()
 
     async def abort(self) -> None:
-        self._close()
+        self.close()
         for operation in self.operations:
             operation.cancel()
         if self.operations:
@@ -188,12 +189,6 @@ class Attempt:
 
     def _is_branch(self, task: Any) -> bool:
         return task is not self.main and self.execution.plan.nodes[self.task.activation.node].is_async
-
-    def _close(self) -> None:
-        self.closed = True
-        if self._eviction:
-            self._eviction.cancel()
-        self.pulse()
 
     def _evict_later(self) -> None:
         # In an empty context: a cancelled timer stays in the loop for a while, and would keep the run in memory.

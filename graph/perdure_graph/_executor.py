@@ -47,7 +47,7 @@ class Execution:
         self.ended: asyncio.Future[None] = self.loop.create_future()
         self._meter = Meter(total_usage([row.usage]))
         self._context = contextvars.copy_context()
-        self._jobs: set[asyncio.Task[None]] = set()
+        self._jobs: dict[Awaitable[None], asyncio.Task[None]] = {}
         self._under_way: set[int] = set()  # tasks that are admitted and not yet over
         self._routing: set[int] = set()  # activations with an async router at work
         self._ready: deque[Task] = deque()
@@ -82,9 +82,11 @@ class Execution:
         self._pump()
 
     def finish(self, task: Task, record: Json) -> None:
-        loose = [key for key, call in task.calls.items() if not call.result and not call.open]
+        calls = task.calls
         self.record(record)
-        self.journal.batch.abandoned += [f"{task.id}/{key}" for key in loose]
+        for key, call in calls.items():
+            if not call.result and not call.open:
+                self.journal.batch.abandoned.append(f"{task.id}/{key}")
 
     def fail(self, error: BaseException, details: Json = None) -> None:
         self.cause = self.cause or error
@@ -192,17 +194,19 @@ class Execution:
                     self._route(activation)
                 if not (arrivals := next_arrivals(progress)):
                     break
-                count, first = len(task_arguments(arrivals)), progress.next_id
-                self.budget.check(count or 1)
-                record = {"k": "start", "id": first, "node": arrivals[0].node, "tasks": count}
-                self.record(
-                    record | {"from": [a.source_id for a in arrivals]} | self._join([a.view for a in arrivals])[1]
-                )
-                self._meter.steps += count or 1
-                self.budget.steps += count or 1
-                self._admit(progress.activations[first].tasks)
+                joined = self._join([arrival.view for arrival in arrivals])[1]
+                sources = [arrival.source_id for arrival in arrivals]
+                self._start(arrivals[0].node, len(task_arguments(arrivals)), {"from": sources, **joined})
         except (Exception, SystemExit) as error:
             self.fail(error)
+
+    def _start(self, node: str, count: int, origin: dict[str, Json]) -> None:
+        first, steps = self.progress.next_id, count or 1
+        self.budget.check(steps)
+        self.record({"k": "start", "id": first, "node": node, "tasks": count, **origin})
+        self._meter.steps += steps
+        self.budget.steps += steps
+        self._admit(self.progress.activations[first].tasks)
 
     def _join(self, views: Sequence[View]) -> tuple[View, dict[str, Json]]:
         """The merged view, and what a record must hold so that loading it needs none of the user's code."""
@@ -219,30 +223,37 @@ class Execution:
         if not activation.tasks or any(task.goto is None for task in activation.tasks):
             chosen = [*self.plan.always.get(activation.node, ()), *chosen]
             routers = self.plan.routers.get(activation.node, [])
-        state = self.plan.schema.view(view.values) if routers else None
-        answers = [self._context.run(router.fn, state) for router in routers]
-
-        def conclude(answers: list[Any]) -> None:
-            for router, answer in zip(routers, answers, strict=True):
-                who = f"The router after {activation.node!r}"
-                chosen.extend(choices(self.codec, answer, router.targets, who, router.aliases))
+        if routers:
+            state = self.plan.schema.view(view.values)
+            answers = [self._context.run(router.fn, state) for router in routers]
+            if any(type(answer) is not str and inspect.isawaitable(answer) for answer in answers):
+                self._routing.add(activation.id)
+                self._spawn(self._route_later(activation, chosen, answers, joined))
+                return
+            chosen += self._choices(activation, answers)
+        if len(chosen) == 1 and len(way := chosen[0]) < 3 and way[0] != END and self.progress.is_alone(activation):
+            # With one way on and nothing beside it, the scheduler has no choice, and one record says both.
+            self._start(way[0], 1, {"after": activation.id, "arg": way[1]} if way[1:] else {"after": activation.id})
+        else:
             self.record({"k": "route", "id": activation.id, "to": _pooled(chosen), **joined})
 
-        async def conclude_later() -> None:
-            try:
-                conclude([await answer if inspect.isawaitable(answer) else answer for answer in answers])
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if self._cut:
-                    raise
-                self.fail(error)
-            self._routing.remove(activation.id)
-            self._advance()
+    async def _route_later(self, activation: Activation, chosen: Json, answers: list[Any], joined: Json) -> None:
+        try:
+            answers = [await answer if inspect.isawaitable(answer) else answer for answer in answers]
+            chosen += self._choices(activation, answers)
+            self.record({"k": "route", "id": activation.id, "to": _pooled(chosen), **joined})
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if self._cut:
+                raise
+            self.fail(error)
+        self._routing.remove(activation.id)
+        self._advance()
 
-        if any(map(inspect.isawaitable, answers)):
-            self._routing.add(activation.id)
-            self._spawn(conclude_later())
-        else:
-            conclude(answers)
+    def _choices(self, activation: Activation, answers: list[Any]) -> list[Json]:
+        chosen, who = [], f"The router after {activation.node!r}"
+        for router, answer in zip(self.plan.routers[activation.node], answers, strict=True):
+            chosen += choices(self.codec, answer, router.targets, who, router.aliases)
+        return chosen
 
     def _admit(self, tasks: Sequence[Task]) -> None:
         """Queue tasks to start once everything that led to them is on disk."""
@@ -250,11 +261,14 @@ class Execution:
             for task in tasks:
                 self._under_way.add(task.id)
                 self._timers.pop(task.id, None)
-            self.journal.then(partial(self._committed, tasks, 0))
+            self.journal.then(partial(self._committed, tasks))
 
-    def _committed(self, ready: Sequence[Task], freed: int, _error: BaseException | None) -> None:
+    def _committed(self, ready: Sequence[Task], _error: BaseException | None) -> None:
         self._ready += ready
-        self._slots -= freed
+        self._pump()
+
+    def _free_slot(self, _error: BaseException | None) -> None:
+        self._slots -= 1
         self._pump()
 
     def _pump(self) -> None:
@@ -274,17 +288,16 @@ class Execution:
                 self._conclude()
 
     def _spawn(self, work: Awaitable[None]) -> None:
-        async def job() -> None:
-            try:
-                await work
-            except Exception as error:  # a fault of the engine or the disk, and not of the node
-                self.stop(error)
-            finally:
-                self._jobs.discard(task)
-                self._pump()
+        self._jobs[work] = self.loop.create_task(self._job(work), context=self._context.copy())
 
-        task = self.loop.create_task(job(), context=self._context.copy())
-        self._jobs.add(task)
+    async def _job(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except Exception as error:  # a fault of the engine or the disk, and not of the node
+            self.stop(error)
+        finally:
+            del self._jobs[work]
+            self._pump()
 
     async def _run(self, task: Task) -> None:
         await run_task(self, task)
@@ -292,13 +305,13 @@ class Execution:
         if task.waiting and task.until is not None:
             self._timers[task.id] = task.until
         # The slot is free only when the result is on disk, so that a crash loses no more than was running.
-        self.journal.then(partial(self._committed, (), 1))
+        self.journal.then(self._free_slot)
         if task.result and not task.activation.unfinished:
             self._advance()
 
     def _cut_short(self) -> None:
         self._cut = True
-        for job in self._jobs:
+        for job in self._jobs.values():
             job.cancel()
         # Do not wait for ever on a node that ignores cancellation.
         self._deadline = self.loop.call_later(1, self._conclude)

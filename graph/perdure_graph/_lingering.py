@@ -13,13 +13,15 @@ from perdure_checkpoint._threads import Job
 
 log = logging.getLogger("perdure")
 
+Report = Callable[[asyncio.Future[Any]], asyncio.Future[None] | None]
+
 
 class Lingering:
     def __init__(self, backend: Backend, committer: Committer, clock: Callable[[], float]) -> None:
         self._backend, self._committer, self._clock = backend, committer, clock
         self._jobs: dict[str, Job[Any]] = {}
 
-    def add(self, job: Job[Any], report: Callable[[Job[Any]], asyncio.Future[None] | None] | None = None) -> str:
+    def add(self, job: Job[Any], report: Report | None = None) -> str:
         """An owner token that lives until the thread has ended and `report` has stored what came of it."""
         owner = self._backend.enter()
         self._jobs[owner] = job
@@ -28,14 +30,14 @@ class Lingering:
             self._jobs.pop(owner, None)
             self._backend.leave(owner)
 
-        def ended(_: object) -> None:
-            job.exception()
-            if posted := report and report(job):
+        def ended(late: asyncio.Future[Any]) -> None:
+            late.exception()
+            if posted := report and report(late):
                 posted.add_done_callback(leave)
             else:
                 leave()
 
-        job.add_done_callback(ended)
+        job.late().add_done_callback(ended)
         return owner
 
     def post(self, run_id: str, address: str, outcome: Json) -> asyncio.Future[None]:

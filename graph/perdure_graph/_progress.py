@@ -160,16 +160,22 @@ class Progress:
 
     def _on_start(self, record: Json) -> None:
         node, first_id = record["node"], record["id"]
-        arrivals = [self.arrivals.pop((source, node)) for source in record["from"]]
-        view = merge([arrival.view for arrival in arrivals]).view.patched(record.get("patch"))
+        source: Activation | Arrival
+        if "after" in record:  # straight on from a lone task, with no route or arrival in between
+            source = self.activations.pop(record["after"])
+            view, depth = source.tasks[0].result or source.view, source.rank[0]
+            arguments = [[record["arg"]] if "arg" in record else None]
+        else:
+            arrivals = [self.arrivals.pop((source_id, node)) for source_id in record["from"]]
+            view = merge([arrival.view for arrival in arrivals]).view.patched(record.get("patch"))
+            source, depth, arguments = arrivals[0], max(a.rank[0] for a in arrivals), task_arguments(arrivals)
         if not (self.activations or self.arrivals or self.ended):
             view = view.alone()
-        rank = (1 + max(a.rank[0] for a in arrivals), zlib.crc32(node.encode(), arrivals[0].rank[1]))
-        activation = Activation(first_id, node, view, arrivals[0].scope | {node: first_id}, rank)
-        for task_id, arg in enumerate(task_arguments(arrivals), first_id):
+        rank = (depth + 1, zlib.crc32(node.encode(), source.rank[1]))
+        activation = Activation(first_id, node, view, source.scope | {node: first_id}, rank, [], len(arguments))
+        for task_id, arg in enumerate(arguments, first_id):
             self.tasks[task_id] = task = Task(task_id, activation, arg)
             activation.tasks.append(task)
-        activation.unfinished = len(activation.tasks)
         self.activations[first_id] = activation
         self.next_id = first_id + (activation.unfinished or 1)
         if activation.unfinished > 1:

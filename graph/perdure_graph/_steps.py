@@ -213,7 +213,7 @@ class Step:
                 return await self._fn(*self._args)
             work = self._runner(self._fn, *self._args)
             try:
-                value = await asyncio.shield(work)
+                value = await work
             except asyncio.CancelledError:
                 attempt.record("linger", self.key, owner=self._engine.lingering.add(work, self._report_late))
                 raise
@@ -222,7 +222,7 @@ class Step:
             with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
                 INSIDE_STEP.reset(context)
 
-    def _report_late(self, work: Job[Any]) -> asyncio.Future[None] | None:
+    def _report_late(self, work: asyncio.Future[Any]) -> asyncio.Future[None] | None:
         error = work.exception()
         with suppress(NotStorable):
             if error is None:

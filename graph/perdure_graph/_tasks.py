@@ -91,11 +91,11 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
         else:
             work = execution.engine.threads.run(node.call, argument, lambda: SyncContext(attempt))
             try:
-                result = await asyncio.shield(work)
+                result = await work
             except asyncio.CancelledError:
                 execution.record({"k": "linger", "task": task.id, "owner": execution.engine.lingering.add(work)})
                 raise
-        if inspect.isawaitable(result):
+        if node.is_async or (type(result) is not dict and inspect.isawaitable(result)):
             result = await result
     except BaseException as raised:
         current = asyncio.current_task()
@@ -106,7 +106,9 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
         if isinstance(raised, GeneratorExit) or (node.is_async and isinstance(raised, KeyboardInterrupt)):
             raise
         error = raised
-    await attempt.drain()
+    attempt.close()
+    while attempt.operations:
+        await asyncio.wait(attempt.operations)
     return result, error
 
 
