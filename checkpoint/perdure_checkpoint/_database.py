@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 import apsw
 
 from ._errors import NewerFormat, StorageError, WouldWait
+from ._os import in_forked_child, no_fork
 
 _REMEDIES: dict[type[Exception], str] = {
     apsw.BusyError: "Another process has held its write lock for too long; try again, or stop that process.",
@@ -27,6 +29,8 @@ _FAULTS: tuple[type[Exception], ...] = (
 )
 _IDLE_READERS = 4
 _jitter = random.SystemRandom()  # which leaves the seeded sequences of the program alone
+_open: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_abandoned: set[Path] = set()  # files that this process can no longer use safely
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ class Database:
 
     Opening creates or migrates the file. One that belongs to another program, or to a later version, is refused
     before anything is written. Faults of the disk or the file are raised as `StorageError`.
+
+    A forked child inherits SQLite's record of the locks that it holds on a file, but not the locks. So a fork waits
+    until no connection is in use, and the child closes them all, after which it can open the file afresh.
     """
 
     def __init__(
@@ -55,7 +62,7 @@ class Database:
         prepare: Callable[[apsw.Connection], None] | None = None,
     ) -> None:
         self.path = path.absolute()
-        self.closed = False
+        self.closed = self._inherited = False
         self._schema = schema
         self._busy_seconds = busy_seconds
         self._prepare = prepare
@@ -68,19 +75,25 @@ class Database:
             raise StorageError(
                 f"Cannot create the folder {self.path.parent}: {error.strerror}. Choose a folder that you can write to."
             ) from error
-        with self._explained():
+        if _abandoned and self.path.resolve() in _abandoned:
+            raise StorageError(
+                f"{self.path} was in use when this process was forked, so it cannot be opened here. Fork outside any "
+                "transaction, or use multiprocessing's spawn method."
+            )
+        with self._in_use():
             self._writer = self._connect(apsw.SQLITE_OPEN_CREATE)
+            _open.add(self)
             try:
                 self._migrate()
             except BaseException:
-                self._writer.close()
+                self.close()
                 raise
 
     @contextmanager
     def connection(self) -> Iterator[apsw.Connection]:
         """The writing connection, held by this thread alone. Each statement commits by itself."""
-        with self._write_lock, self._explained():
-            self._require_open()
+        with self._in_use(), self._write_lock:
+            self.require_open()
             yield self._writer
 
     @contextmanager
@@ -89,10 +102,11 @@ class Database:
 
         Without `wait`, a lock that another holds raises `WouldWait`.
         """
-        if not self._write_lock.acquire(blocking=wait):
-            raise WouldWait
+        thread, locked = no_fork.enter(), False
         try:
-            self._require_open()
+            if not (locked := self._write_lock.acquire(blocking=wait)):
+                raise WouldWait
+            self.require_open()
             con = self._writer
             if con.in_transaction:
                 with con:
@@ -108,13 +122,15 @@ class Database:
         except _FAULTS as error:
             raise self._explain(error) from error
         finally:
-            self._write_lock.release()
+            if locked:
+                self._write_lock.release()
+            no_fork.leave(thread)
 
     @contextmanager
     def snapshot(self) -> Iterator[apsw.Connection]:
         """A connection whose reads all see one committed moment. It never waits for a writer."""
-        with self._explained():
-            self._require_open()
+        with self._in_use():
+            self.require_open()
             with self._readers_lock:
                 idle = self._readers.pop() if self._readers else None
             con = idle or self._connect()
@@ -155,11 +171,32 @@ class Database:
             return [line for (line,) in con.execute("PRAGMA integrity_check") if line != "ok"]
 
     def close(self) -> None:
-        with self._write_lock, self._readers_lock:
-            self.closed = True
-            while self._readers:
-                self._readers.pop().close()
-            self._writer.close()
+        with no_fork, self._write_lock, self._readers_lock:
+            if not self.closed:
+                self.closed = True
+                while self._readers:
+                    self._readers.pop().close()
+                self._writer.close()
+
+    def require_open(self) -> None:
+        if self._inherited:
+            raise StorageError(f"{self.path} was opened before the process forked. Open it again in each process.")
+        if self.closed:
+            raise StorageError(f"{self.path} has been closed. Open it again to use it.")
+
+    def _disown(self) -> None:
+        self._write_lock, self._readers_lock = threading.RLock(), threading.Lock()
+        self.closed = self._inherited = True
+        for con in (self._writer, *self._readers):
+            if no_fork.interrupted:
+                import ctypes
+
+                # Never closed, even at exit: that would roll back the parent's transaction in their shared memory.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(con))
+                _abandoned.add(self.path.resolve())
+            else:
+                con.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+                con.close()
 
     def _begin(self, wait: bool) -> None:
         if wait:
@@ -182,10 +219,6 @@ class Database:
                 con.close()
             else:
                 self._readers.append(con)
-
-    def _require_open(self) -> None:
-        if self.closed:
-            raise StorageError(f"{self.path} has been closed. Open it again to use it.")
 
     def _connect(self, flags: int = 0) -> apsw.Connection:
         con = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE | flags)
@@ -241,15 +274,27 @@ class Database:
                 tries += 1
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _in_use(self) -> Iterator[None]:
+        thread = no_fork.enter()
         try:
             yield
         except _FAULTS as error:
             raise self._explain(error) from error
+        finally:
+            no_fork.leave(thread)
 
     def _explain(self, error: Exception) -> StorageError:
         remedy = _REMEDIES.get(type(error), "Check that the disk works and that you can write to the folder.")
         return StorageError(f"Cannot use {self.path}: {error}. {remedy}")
+
+
+def _disown_in_child() -> None:
+    for database in list(_open):
+        if not database.closed:
+            database._disown()
+
+
+in_forked_child(_disown_in_child)
 
 
 def _patience(seconds: float) -> Callable[[int], bool]:

@@ -59,6 +59,7 @@ class SqliteStore:
         self._extended: weakref.WeakSet[apsw.Connection] = weakref.WeakSet()
 
     def write(self, addresses: Collection[Address], change: Callable[[StoreWriter], T]) -> T:
+        self._database.require_open()  # in a forked child, the turn may be that of a thread that is gone
         # Whichever thread has the turn commits for all that wait, so that they share one fsync.
         outcome: Future[T] = Future()
         request = _Request(change, outcome)

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
 from perdure_checkpoint._backend import Status, Tree
 
+from ._cached import cached_property
 from ._limits import Limits, total_usage
 from ._questions import question_from
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from perdure_checkpoint._backend import Status
 from perdure_checkpoint._errors import PerdureError
+from perdure_checkpoint._threads import call_soon
 from perdure_graph._builder import Graph
 from perdure_graph._engine import OWN_THREAD
 from perdure_graph._errors import Interrupted
@@ -234,9 +235,13 @@ class Runtime:
             raise
         try:
             outcome.exception()
-        except BaseException:  # Ctrl-C: stop gracefully. A second one ends the wait for that.
-            self._loop.call_soon_threadsafe(lambda: started[0].cancel())
-            outcome.exception()
+        except BaseException:  # Ctrl-C: stop gracefully. A second one ends the grace period.
+            try:
+                self._loop.call_soon_threadsafe(lambda: started[0].cancel())
+                outcome.exception()
+            except BaseException:
+                call_soon(self._loop, lambda: started[0].cancel())
+                raise
             raise
         return outcome.result()
 

@@ -9,6 +9,7 @@ import signal
 import threading
 from types import FrameType
 
+from perdure_checkpoint._os import in_forked_child
 from perdure_checkpoint._threads import call_soon
 from perdure_graph._engine import Engine
 
@@ -66,5 +67,12 @@ def _drain_and_die(engines: list[Engine]) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_engines.clear)
+def _start_afresh_in_child() -> None:
+    global _users, under_way
+    _users, under_way = 0, False
+    _engines.clear()
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+in_forked_child(_start_afresh_in_child)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Any
 
 from perdure_checkpoint._backend import Backend, RunRow
 from perdure_checkpoint._errors import NotFound
 from perdure_checkpoint._reading import Reading
+from perdure_graph._cached import cached_property
 from perdure_graph._catalog import Catalog
 from perdure_graph._loading import Loaded, StateAt, replay
 from perdure_graph._plan import Plan

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint._backend import UNFINISHED, Backend
 from perdure_checkpoint._errors import InvalidInput, PerdureError, StorageError
+from perdure_checkpoint._os import in_forked_child, no_fork, replace, sync_folder
 from perdure_checkpoint._sqlite import SqliteBackend
 from perdure_checkpoint._threads import Threads, running_loop
 from perdure_graph._builder import Graph
@@ -61,14 +63,15 @@ class Workspace:
         self._history_lock = threading.Lock()
         self.closed = False
         self._engine: Engine | None = None
-        self._pid = os.getpid()
+        self._inherited = False
+        _open.add(self)
         _termination.acquire()
 
     def require_open(self) -> None:
+        if self._inherited:
+            raise StorageError("This Runtime was opened before the process forked. Open a new one in each process.")
         if self.closed:
             raise StorageError("The Runtime has been closed. Open a new one.")
-        if self._pid != os.getpid():
-            raise PerdureError("This Runtime was opened before the process forked. Open a new one in each process.")
 
     @property
     def engine(self) -> Engine:
@@ -83,14 +86,15 @@ class Workspace:
         return self._engine
 
     def history(self) -> "History":
-        from ._recorder._handles import CurrentHistory
+        with no_fork:
+            from ._recorder._handles import CurrentHistory
 
         def catch_up() -> None:
             self.require_open()
             self.recorder.catch_up()
 
         self.require_open()
-        with self._history_lock:
+        with no_fork, self._history_lock:
             try:
                 self._history = self._history or CurrentHistory(self.path, catch_up, self.clock)
             except StorageError as error:
@@ -98,7 +102,8 @@ class Workspace:
             return self._history
 
     def async_history(self) -> "AsyncHistory":
-        from ._recorder._handles import AsyncHistory
+        with no_fork:
+            from ._recorder._handles import AsyncHistory
 
         return AsyncHistory(self.history, self.threads)
 
@@ -135,7 +140,8 @@ class Workspace:
                 # History goes first: a copy that is behind its journal catches up, as it would after a crash.
                 self.recorder.backup(copy)
                 self.backend.backup(copy / "checkpoints.db")
-                copy.replace(destination)
+                replace(copy, destination)
+            sync_folder(destination.parent)
         except OSError as error:
             raise StorageError(f"Cannot write to {destination}: {error.strerror}. Choose another folder.") from error
         return destination
@@ -152,7 +158,7 @@ class Workspace:
         if self._engine and not self.closed:
             await self._engine.close()
             _termination.forget(self._engine)
-        if not self.closed and self._pid == os.getpid():
+        if not self.closed:
             await self.threads.run(self._close_history)
 
     def close(self) -> None:
@@ -176,3 +182,13 @@ class Workspace:
                 yield backend
         else:
             yield self.backend
+
+
+def _disown_in_child() -> None:
+    # All that it has open is the parent's, so closing it must do nothing.
+    for workspace in _open:
+        workspace._inherited = workspace.closed = True
+
+
+_open: weakref.WeakSet[Workspace] = weakref.WeakSet()
+in_forked_child(_disown_in_child)

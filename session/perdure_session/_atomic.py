@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from perdure_checkpoint._errors import InvalidInput, StorageError
-from perdure_checkpoint._liveness import try_lock
+from perdure_checkpoint._os import close_lock_file, open_lock_file, replace, sync_file, sync_folder, try_lock
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -20,7 +20,6 @@ MAX_NAME_BYTES = 200
 
 # A colon names a drive on Windows, and a leading dot covers ".." as well as this module's own files.
 _UNSAFE = re.compile(r"\A\.|[/\\:\x00-\x1f\ud800-\udfff]")
-_held: set[int] = set()
 _jitter = random.SystemRandom()
 
 
@@ -57,47 +56,31 @@ def locked(path: Path) -> Iterator[None]:
         real = Path(os.path.realpath(path))
         lock = real.with_name(f".{real.name}.lock")
         lock.parent.mkdir(parents=True, exist_ok=True)
-        fd = _acquire(lock, path)
+        fd, holder = _acquire(lock, path), os.getpid()
         try:
             yield
         finally:
-            if fd in _held:
+            if os.getpid() == holder:
                 with suppress(OSError):
                     lock.unlink()
-                _release(fd)
+                close_lock_file(fd)
 
 
 def _acquire(lock: Path, path: Path) -> int:
     deadline = time.monotonic() + LOCK_SECONDS
     while time.monotonic() < deadline:
-        fd = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
-        _held.add(fd)
+        fd = open_lock_file(lock, os.O_RDWR | os.O_CREAT)
         try:
             # The last holder removes the file, so a lock counts only while its file still has the name.
             with suppress(FileNotFoundError):
                 if try_lock(fd) and os.path.samestat(os.fstat(fd), lock.stat()):
                     return fd
         except BaseException:
-            _release(fd)
+            close_lock_file(fd)
             raise
-        _release(fd)
+        close_lock_file(fd)
         time.sleep(_jitter.uniform(0.0002, 0.003))
     raise StorageError(f"Another writer has held {path} for {LOCK_SECONDS:g} seconds. Try again, or stop that process.")
-
-
-def _release(fd: int) -> None:
-    _held.discard(fd)
-    os.close(fd)
-
-
-def _forget_in_child() -> None:
-    # A forked child shares its parent's locks, and would hold them for as long as it lived.
-    while _held:
-        os.close(_held.pop())
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -111,14 +94,13 @@ def write_whole(path: Path, data: bytes) -> None:
             with suppress(FileNotFoundError):
                 shutil.copymode(path, draft)
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+            sync_file(file)
+        replace(draft, path)
     except BaseException:
         with suppress(OSError):
             draft.unlink()
         raise
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
 def write_new(path: Path, data: bytes) -> None:
@@ -139,18 +121,8 @@ def write_at(path: Path, offset: int, data: bytes) -> None:
             rest = memoryview(data)
             while rest:
                 rest = rest[file.write(rest) :]
-            os.fsync(file.fileno())
+            sync_file(file)
         except BaseException:
             with suppress(OSError):
                 file.truncate(offset)
             raise
-
-
-def _sync_folder(folder: Path) -> None:
-    # Windows and some network file systems cannot sync a folder.
-    with suppress(OSError):
-        fd = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)

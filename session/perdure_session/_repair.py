@@ -13,6 +13,7 @@ import apsw
 
 from perdure_checkpoint._database import Database
 from perdure_checkpoint._errors import StorageError
+from perdure_checkpoint._os import replace, sync_folder
 
 from ._atomic import explained, locked
 from ._facade import History
@@ -71,9 +72,10 @@ def replace_damaged(workspace: Path) -> Path:
         aside = next(name for n in count(1) if not (name := path.with_name(f"damaged-{n}.db")).exists())
         for suffix in ("", "-wal"):
             with suppress(FileNotFoundError):
-                os.replace(f"{path}{suffix}", f"{aside}{suffix}")
+                replace(Path(f"{path}{suffix}"), Path(f"{aside}{suffix}"))
         Path(f"{path}-shm").unlink(missing_ok=True)
-        db_path(scratch).replace(path)
+        replace(db_path(scratch), path)
+        sync_folder(path.parent)
     return aside
 
 

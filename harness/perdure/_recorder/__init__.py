@@ -15,6 +15,7 @@ import apsw
 
 from perdure_checkpoint._backend import Backend
 from perdure_checkpoint._errors import StorageError
+from perdure_checkpoint._os import no_fork
 
 from ._hint import is_at_end
 
@@ -146,7 +147,7 @@ class Recorder:
     def _attempt(self, work: Callable[["Copier"], T], tries: int, *, settles: bool = True) -> T:
         """Do some work on the open file. If it `settles`, its success ends an outage, and the next gets a warning."""
         while True:
-            with self._lock:
+            with no_fork, self._lock:  # a child would wait for ever for an import that this thread had begun
                 try:
                     result = work(self._open())
                 except Exception as error:

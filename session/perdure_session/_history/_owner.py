@@ -1,12 +1,12 @@
 """This process as an owner of work, and the search for owners that have died."""
 
-import os
 import threading
 from pathlib import Path
 
 import apsw
 
 from perdure_checkpoint._liveness import Owners
+from perdure_checkpoint._os import in_forked_child
 
 # Work belongs to the process and not to a handle, so a token outlives every `History` that used it.
 _tokens: dict[Path, str] = {}
@@ -43,5 +43,4 @@ def _start_afresh_in_child() -> None:
     _tokens.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh_in_child)
+in_forked_child(_start_afresh_in_child)

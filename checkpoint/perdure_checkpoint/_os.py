@@ -1,0 +1,148 @@
+"""All that differs between operating systems: file locks, syncing, renaming, and `fork()`."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def try_lock(fd: int, *, shared: bool = False) -> bool:
+        """Lock an open file without waiting, until it is closed. Windows has no shared form."""
+        try:
+            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            return False
+        return True
+
+    def replace(source: Path, target: Path) -> None:
+        """Rename over a file or an empty folder. Windows refuses while a reader has the file open, so wait a little."""
+        if target.is_dir():
+            target.rmdir()
+        for _ in range(200):
+            with suppress(PermissionError):
+                os.replace(source, target)
+                return
+            time.sleep(0.01)
+        os.replace(source, target)
+
+else:
+    import fcntl
+
+    def try_lock(fd: int, *, shared: bool = False) -> bool:
+        """Lock an open file without waiting, until it is closed."""
+        try:
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def replace(source: Path, target: Path) -> None:
+        """Rename over a file or an empty folder."""
+        os.replace(source, target)
+
+
+def sync_file(file: IO[bytes]) -> None:
+    file.flush()
+    if sys.platform == "darwin":  # where fsync stops at the drive's cache
+        with suppress(OSError):  # which not every file system can flush
+            fcntl.fcntl(file.fileno(), fcntl.F_FULLFSYNC)
+            return
+    os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    # Windows and some network file systems cannot sync a folder.
+    with suppress(OSError):
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+_FORK_WAITS_SECONDS = 10
+
+
+class _ForkGate:
+    """Makes `fork()` wait for work that a child could neither finish nor undo, such as a transaction or an import.
+
+    `with no_fork:` nests, and never waits for anything but a fork.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._depths: dict[int, int] = {}
+        self.interrupted = False  # in a child: whether the fork came in the middle of such work after all
+
+    def __enter__(self) -> None:
+        self.enter()
+
+    def __exit__(self, *exception: object) -> None:
+        self.leave(threading.get_ident())
+
+    def enter(self) -> int:
+        """For a generator, which another thread may be the one to finish."""
+        thread = threading.get_ident()
+        if depth := self._depths.get(thread):
+            self._depths[thread] = depth + 1
+        else:
+            with self._lock:
+                self._depths[thread] = 1
+        return thread
+
+    def leave(self, thread: int) -> None:
+        if (depth := self._depths.get(thread, 0)) > 1:
+            self._depths[thread] = depth - 1
+        else:
+            self._depths.pop(thread, None)
+
+    def shut(self) -> None:
+        self._lock.acquire()
+        deadline = time.monotonic() + _FORK_WAITS_SECONDS
+        while self._depths and threading.get_ident() not in self._depths and time.monotonic() < deadline:
+            time.sleep(0.0005)
+
+    def open(self) -> None:
+        self._lock.release()
+
+    def open_in_child(self) -> None:
+        self.interrupted = bool(self._depths)
+        self._lock, self._depths = threading.RLock(), {}
+
+
+no_fork = _ForkGate()
+_lock_files: set[int] = set()
+
+
+def in_forked_child(callback: Callable[[], object]) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=callback)
+
+
+def open_lock_file(path: Path, flags: int) -> int:
+    """A descriptor to lock. A forked child closes its copy, which would keep the lock for as long as it lived."""
+    with no_fork:
+        _lock_files.add(fd := os.open(path, flags, 0o666))
+    return fd
+
+
+def close_lock_file(fd: int) -> None:
+    with no_fork:
+        _lock_files.remove(fd)
+        os.close(fd)
+
+
+def _close_lock_files() -> None:
+    while _lock_files:
+        os.close(_lock_files.pop())
+
+
+if sys.platform != "win32":
+    os.register_at_fork(before=no_fork.shut, after_in_parent=no_fork.open, after_in_child=no_fork.open_in_child)
+in_forked_child(_close_lock_files)
