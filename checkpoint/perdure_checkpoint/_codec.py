@@ -6,7 +6,7 @@ instance of a known class.
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from types import CoroutineType
 from typing import Any, TypeAlias
 
@@ -24,6 +24,7 @@ Json: TypeAlias = Any
 MAX_DEPTH = 100
 MAX_BYTES = 64 * 1024 * 1024
 _ITEM_BYTES = 16
+_NESTED = (dict, list)
 
 
 def dumps(data: Json) -> bytes:
@@ -78,7 +79,7 @@ class Codec:
         """The value for some JSON. An instance that cannot be rebuilt comes back as an `Unknown`."""
         cls = type(data)
         if cls is list:
-            items = [self.decode(item, frozen=frozen) for item in data]
+            items = [self.decode(item, frozen=frozen) if type(item) in _NESTED else item for item in data]
             return FrozenList(items) if frozen else items
         if cls is not dict:
             return data
@@ -87,7 +88,7 @@ class Codec:
         if "@" in data:
             parts = {key: self.decode(part, frozen=frozen) for key, part in data.items() if key != "@"}
             return self.rebuild(data["@"], parts, frozen=frozen)
-        entries = {key: self.decode(item, frozen=frozen) for key, item in data.items()}
+        entries = {key: self.decode(v, frozen=frozen) if type(v) in _NESTED else v for key, v in data.items()}
         return FrozenDict(entries) if frozen else entries
 
     def rebuild(self, name: str, parts: Parts, *, frozen: bool) -> Any:
@@ -200,7 +201,7 @@ class _Encoder:
         cls = type(value)
         if cls is str:
             self._room -= len(value)
-            if self._room >= 0 and _is_text(value):
+            if self._room >= 0 and (value.isascii() or _is_text(value)):
                 return value
         elif (
             value is None
@@ -248,7 +249,7 @@ class _Encoder:
             entries = {}
             for key, item in value.items():
                 entries[key] = self.encode(item, depth + 1)
-            if "$" not in entries and "@" not in entries and all(type(key) is str and _is_text(key) for key in entries):
+            if "$" not in entries and "@" not in entries and _are_text(entries):
                 return entries
             pairs: list[Json] = []
             for key, item in entries.items():
@@ -259,15 +260,8 @@ class _Encoder:
             raise
 
     def _instance(self, value: Any, cls: type, depth: int) -> Json:
-        if isinstance(value, Secret | SecretStr | SecretBytes):
-            return self._unstorable("it is a secret. Pass secrets through the Runtime's deps, which are never stored")
-        if cls is CoroutineType:
-            return self._unstorable("it is a coroutine. Put `await` before the call that made it")
         if not can_take_apart(cls):
-            return self._unstorable(
-                f"a {cls.__name__} would not come back as it is. Use plain data, a pydantic model or a dataclass, "
-                "and pass live objects through the Runtime's deps"
-            )
+            return self._unstorable(_why_not(cls))
         name = value.name if cls is Unknown else self._name(cls)
         if name is None:
             return self._unstorable(
@@ -305,10 +299,23 @@ class _Sketcher(_Encoder):
         return "?"
 
 
+def _why_not(cls: type) -> str:
+    if issubclass(cls, Secret | SecretStr | SecretBytes):
+        return "it is a secret. Pass secrets through the Runtime's deps, which are never stored"
+    if cls is CoroutineType:
+        return "it is a coroutine. Put `await` before the call that made it"
+    return (
+        f"a {cls.__name__} would not come back as it is. Use plain data, a pydantic model or a dataclass, and pass "
+        "live objects through the Runtime's deps"
+    )
+
+
+def _are_text(keys: Collection[Any]) -> bool:
+    return {str}.issuperset(map(type, keys)) and _is_text("".join(keys))
+
+
 def _is_text(value: str) -> bool:
     """Whether UTF-8 can carry it, which it cannot a lone surrogate."""
-    if value.isascii():
-        return True
     try:
         value.encode()
     except UnicodeEncodeError:

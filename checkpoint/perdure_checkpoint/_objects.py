@@ -1,21 +1,26 @@
 """Takes instances of users' classes apart, and puts them together again without running any of their code.
 
 An instance's parts are a dict. `v` has its fields (or an enum's value), `d` a model's fields that were left at their
-default, `x` attributes beyond the declared ones, and `p` a model's private attributes.
+default, `x` attributes beyond the declared ones, and `p` a model's private attributes. Perdure's own models
+have no `d`, so their defaults are part of the stored format and must never change.
 """
 
 import copy
 import dataclasses
 import enum
-from functools import cached_property
-from typing import Any
+import sys
+from functools import cached_property, lru_cache
+from typing import Any, Literal
 
-from pydantic import AnyUrl, BaseModel
+import pydantic
+from pydantic import BaseModel
 from pydantic_core import PydanticUndefined
 
 from ._frozen import FrozenDict, seal
 
 Parts = dict[str, Any]
+
+_CLASSES = 4096  # whose make-up is remembered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,33 +45,39 @@ class Misfit(Exception):
     """The stored parts do not fit the class as it now is."""
 
 
+def is_ours(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("perdure", "perdure_graph", "perdure_checkpoint")
+
+
 def can_take_apart(cls: type) -> bool:
-    return issubclass(cls, BaseModel | enum.Enum | AnyUrl) or dataclasses.is_dataclass(cls) or _is_named_tuple(cls)
+    return _family(cls) is not None
 
 
 def take_apart(value: Any) -> Parts:
-    if isinstance(value, BaseModel):
+    cls: Any = type(value)
+    family = _family(cls)
+    if family == "model":
         given, attributes = value.__pydantic_fields_set__, value.__dict__
-        fields = [name for name in type(value).__pydantic_fields__ if name in attributes]
-        parts = {"v": {name: attributes[name] for name in fields if name in given}}
-        if len(parts["v"]) < len(fields):
-            parts["d"] = {name: attributes[name] for name in fields if name not in given}
+        fields, defaults = _fields_of(cls), _own_defaults(cls)
+        parts = {"v": {name: attributes[name] for name in fields if name in given and name in attributes}}
+        if len(parts["v"]) < len(fields) and not defaults:
+            unset = {name: attributes[name] for name in fields if name not in given and name in attributes}
+            parts |= {"d": unset} if unset else {}
         if value.__pydantic_extra__:
             parts["x"] = value.__pydantic_extra__
         if value.__pydantic_private__:
             parts["p"] = value.__pydantic_private__
         return parts
-    if isinstance(value, Unknown):
-        return value.parts
-    if isinstance(value, enum.Enum):
+    if cls is Unknown:
+        unknown: Unknown = value
+        return unknown.parts
+    if family == "enum":
         return {"v": value.value}
-    if isinstance(value, AnyUrl):
+    if family == "url":
         return {"v": str(value)}
-    if isinstance(value, tuple):
-        return {"v": dict(zip(value._fields, value, strict=True))}  # type: ignore[attr-defined]
-    declared = {
-        field.name: getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)
-    }
+    if family == "tuple":
+        return {"v": dict(zip(value._fields, value, strict=True))}
+    declared = {name: getattr(value, name) for name in _fields_of(cls) if hasattr(value, name)}
     extra = {
         name: item
         for name, item in getattr(value, "__dict__", {}).items()
@@ -78,19 +89,19 @@ def take_apart(value: Any) -> Parts:
 
 
 def put_together(cls: Any, parts: Parts, *, frozen: bool) -> Any:
-    if issubclass(cls, BaseModel):
+    family = _family(cls)
+    if family == "model":
         instance = _model(cls, parts, frozen)
-    elif issubclass(cls, enum.Enum | AnyUrl):
+    elif family in ("enum", "url"):
         try:
             return cls(parts["v"])
         except ValueError:
             raise Misfit(f"has no value {parts['v']!r}") from None
-    elif _is_named_tuple(cls):
-        return tuple.__new__(cls, _fitted(cls, _stored_fields(parts), cls._fields).values())
+    elif family == "tuple":
+        return tuple.__new__(cls, _fitted(cls, _stored_fields(parts)).values())
     else:
         instance = object.__new__(cls)
-        names = [field.name for field in dataclasses.fields(cls)]
-        for name, value in (_fitted(cls, _stored_fields(parts), names) | parts.get("x", {})).items():
+        for name, value in (_fitted(cls, _stored_fields(parts)) | parts.get("x", {})).items():
             object.__setattr__(instance, name, value)
     return seal(instance) if frozen else instance
 
@@ -118,7 +129,7 @@ def _model(cls: type[BaseModel], parts: Parts, frozen: bool) -> BaseModel:
             {name: value for name, value in defaults if value is not PydanticUndefined} | parts.get("p", {})
         )
     instance, assign = object.__new__(cls), object.__setattr__
-    assign(instance, "__dict__", _fitted(cls, _stored_fields(parts), cls.__pydantic_fields__))
+    assign(instance, "__dict__", _fitted(cls, _own_defaults(cls) | _stored_fields(parts)))
     assign(instance, "__pydantic_fields_set__", {*parts["v"], *(extra or ())})
     assign(instance, "__pydantic_extra__", extra)
     assign(instance, "__pydantic_private__", private)
@@ -135,8 +146,9 @@ def _stored_fields(parts: Parts) -> dict[str, Any]:
     return parts["v"] | parts["d"] if "d" in parts else parts["v"]
 
 
-def _fitted(cls: type, stored: dict[str, Any], names: Any) -> dict[str, Any]:
+def _fitted(cls: type, stored: dict[str, Any]) -> dict[str, Any]:
     """The stored fields in the class's order. One that was added since takes its default."""
+    names = _fields_of(cls)
     fields = {name: stored[name] for name in names if name in stored}
     if len(fields) < len(stored):
         raise Misfit(f"has no field {next(name for name in stored if name not in fields)!r}")
@@ -150,5 +162,29 @@ def _fitted(cls: type, stored: dict[str, Any], names: Any) -> dict[str, Any]:
     return {name: fields[name] for name in names}
 
 
-def _is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+@lru_cache(_CLASSES)
+def _family(cls: type) -> Literal["model", "enum", "url", "tuple", "dataclass"] | None:
+    if issubclass(cls, BaseModel):
+        return "model"
+    if issubclass(cls, enum.Enum):
+        return "enum"
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return "tuple"
+    if dataclasses.is_dataclass(cls):
+        return "dataclass"
+    # No URL exists before pydantic's module for them has been imported, which takes a while.
+    return "url" if "pydantic.networks" in sys.modules and issubclass(cls, pydantic.AnyUrl) else None
+
+
+@lru_cache(_CLASSES)
+def _fields_of(cls: Any) -> tuple[str, ...]:
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    return tuple(cls.__pydantic_fields__ if issubclass(cls, BaseModel) else cls._fields)
+
+
+@lru_cache(_CLASSES)
+def _own_defaults(cls: Any) -> dict[str, Any]:
+    """The defaults that need not be stored. Only a frozen class's are safe to share between instances."""
+    fields = cls.__pydantic_fields__ if is_ours(cls) and cls.model_config.get("frozen") else {}
+    return {name: field.default for name, field in fields.items() if not field.is_required()}

@@ -57,8 +57,10 @@ def diff(codec: Codec, old: Any, new: Any, path: str, depth: int = 0) -> Op:
     """An operation that turns `old` into `new`. Only the parts that differ are encoded."""
     if old is new:
         return KEEP
+    if type(new) is int and type(old) is int:
+        return KEEP if old == new else ["set", codec.encode(new, path)]
     cls = kind_of(new)
-    if cls is kind_of(old) and cls not in (int, float, bool) and depth < _DEEPEST_DIFF:
+    if cls is kind_of(old) and cls not in (float, bool) and depth < _DEEPEST_DIFF:
         if cls is str and len(old) > _SHORT_TEXT and new.startswith(old):
             return KEEP if len(new) == len(old) else ["grow", codec.encode(new[len(old) :], path)]
         if (cls is list or cls is tuple) and old and new:

@@ -5,11 +5,12 @@ import typing
 from collections.abc import Iterable
 from typing import Any
 
-from ._objects import can_take_apart
+from ._objects import can_take_apart, is_ours
 
 
 def name_of(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+    """Perdure's own classes are stored without their private module, so that they are free to move."""
+    return f"{'perdure' if is_ours(cls) else cls.__module__}.{cls.__qualname__}"
 
 
 def short_name(name: str) -> str:

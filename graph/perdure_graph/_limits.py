@@ -58,8 +58,8 @@ class Usage:
 
 def total_usage(stored: list[str]) -> Usage:
     """The sum for a run and its descendants. Their working time lies within its own, so it is not added."""
-    parts = [Usage(**json.loads(text)) for text in stored]
-    return replace(sum(parts[1:], parts[0]), seconds=parts[0].seconds)
+    own, *others = (Usage(**json.loads(text)) for text in stored)
+    return replace(sum(others, own), seconds=own.seconds) if others else own
 
 
 class Meter:

@@ -34,16 +34,23 @@ class RecentThreads:
 
     def __init__(self) -> None:
         self._kept: dict[str, Loaded] = {}
+        self._weight = 0
 
     def keep(self, thread: str, loaded: Loaded) -> None:
+        self._pop(thread)
         self._kept[thread] = loaded
-        weight = sum(kept.position.weight for kept in self._kept.values())
-        while len(self._kept) > self._MOST or (weight > self._MOST_BYTES and len(self._kept) > 1):
-            weight -= self._kept.pop(next(iter(self._kept))).position.weight
+        self._weight += loaded.position.weight
+        while len(self._kept) > self._MOST or (self._weight > self._MOST_BYTES and len(self._kept) > 1):
+            self._pop(next(iter(self._kept)))
+
+    def _pop(self, thread: str) -> Loaded | None:
+        if loaded := self._kept.pop(thread, None):
+            self._weight -= loaded.position.weight
+        return loaded
 
     def take(self, last: RunRow, codec: Codec) -> Loaded | None:
         """The thread, unless another process has added to it or its graph has changed."""
-        loaded = self._kept.pop(last.thread, None)
+        loaded = self._pop(last.thread)
         return loaded if loaded and loaded.position.digest == last.digest and loaded.progress.codec is codec else None
 
 

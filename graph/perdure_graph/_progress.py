@@ -15,6 +15,8 @@ from ._views import View, merge
 
 Rank = tuple[int, int]  # orders activations whatever their timing: the length of the path here, then a hash of it
 
+_NO_SHAPE = Shape("", 0, [], [], {}, {})
+
 
 @dataclass
 class Call:
@@ -89,7 +91,7 @@ class Arrival:
 class Progress:
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
-        self.shape = Shape("", 0, [], [], {}, {})
+        self.shape = _NO_SHAPE
         self.limits: Json = {}
         self.failure: str | None = None
         self.next_id = 1

@@ -4,7 +4,7 @@ import graphlib
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Shape:
     kind: str = "graph"
 
     def to_json(self) -> Json:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     @cached_property
     def signature(self) -> str:

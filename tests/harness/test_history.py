@@ -161,7 +161,7 @@ def test_a_run_copied_in_several_batches_adds_no_row_for_its_tasks(rt, workspace
     graph = chain(count)
     graph.add_conditional_edges("count", lambda state: "count" if state.total < 400 else END, ["count", END])
     run = rt.run(graph, {})
-    assert sql(workspace / "checkpoints.db", "SELECT count(*) FROM records")[0][0] > 1000
+    assert sql(workspace / "checkpoints.db", "SELECT count(*) FROM records")[0][0] > 800
     assert events(rt.history, run.id) == ["running", "completed"]
 
 

@@ -41,7 +41,7 @@ class Cursor:
 
     def pass_over(self, records: Sequence[Record]) -> bool:
         """Move to the last of the records, if they follow on and none of them changes a row."""
-        if records[0].seq != self.seq + 1 or any(self._wants(record.body or b"") for record in records):
+        if records[0].seq != self.seq + 1 or any(self._wants(record.body or b"") for record in reversed(records)):
             return False
         ahead = replace(self)
         ahead.advance(records)
