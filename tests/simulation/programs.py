@@ -1,11 +1,33 @@
 """Random workflows. What a node or router does is a pure function of the seed and of what it sees."""
 
+import functools
 import random
+import zlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from perdure import END, START
 
 BUDGET = 9  # once a branch has seen this many writes, it only goes forward
+
+# What a task does on its way, and how often. The first five are steps.
+STEPS = {"once": 24, "idempotent": 8, "recover": 10, "retry": 8, "refused": 4}
+WAITS = {"ask": 5, "sleep": 2, "signal": 2, "now": 1}
+NESTS = {"gather": 7, "child": 4}
+DEPTH = 2
+
+
+class Act(NamedTuple):
+    kind: str
+    label: str
+    plain: bool  # a step's function is not async
+    timed: bool  # it has a timeout, which it sometimes passes
+    anonymous: bool  # it has no arguments, so only its coroutine and its place tell it from others
+    parts: list  # the labels of scripts that run side by side, as coroutines or as tasks of a child run
+
+
+def label_of(node, seen):
+    return f"{node}{zlib.crc32(repr(seen).encode()):x}"
 
 
 def fold(old, new):
@@ -19,8 +41,27 @@ class Program:
     nodes: list
     edges: list  # source, target and kind, in the order added
 
+    def __post_init__(self):
+        self.script = functools.cache(self.script)
+
     def targets(self, node, kind):
         return [b for a, b, k in self.edges if a == node and k == kind]
+
+    def script(self, label):
+        """What a task or a coroutine does, in order."""
+        rng = random.Random(f"{self.seed} script {label}")
+        depth, acts = label.count("/"), []
+        kinds = STEPS | WAITS | (NESTS if depth < DEPTH else {})
+        for index, kind in enumerate(rng.choices(list(kinds), kinds.values(), k=rng.choice([depth > 0, 1, 1, 2]))):
+            width = rng.randint(1, 2) + (kind == "gather") if kind in NESTS else 0
+            parts = [f"{label}.{index}/{part}" for part in range(width)]
+            acts.append(Act(kind, f"{label}.{index}", *(rng.random() < odds for odds in (0.4, 0.2, 0.15)), parts))
+        return acts
+
+    def effects(self, label):
+        """The labels of all the steps that a script makes."""
+        for act in self.script(label):
+            yield from [act.label] if act.kind in STEPS else (e for part in act.parts for e in self.effects(part))
 
     def update(self, node, seen):
         """`seen` is the visible log, or a Send's argument as a list of one."""

@@ -1,12 +1,15 @@
 """The rules for views and joins, interpreted as plainly as possible: one task at a time, and no storage."""
 
+import functools
 import itertools
 import zlib
 from dataclasses import dataclass
 
 from perdure import END, START
 
-from .programs import fold
+from .programs import fold, label_of
+
+MOST_TASKS = 30
 
 
 class Conflict(Exception):
@@ -53,16 +56,19 @@ def merged(histories):
 
 class Interpreter:
     def __init__(self, program):
-        self.program, self.arrivals, self.tasks = program, [], 0
+        self.program, self.arrivals, self.tasks = program, [], []
         self.ids = itertools.count()
+        self.reach, self.fork = functools.cache(self.reach), functools.cache(self.fork)
 
     def run(self):
-        """The final state."""
+        """The final state. Afterwards `tasks` has a label for each task that ran."""
         self.route(START, [], [None], {START: next(self.ids)}, (0, 0))
-        for _ in range(60):
+        for _ in range(MOST_TASKS):
             if all(arrival.node == END for arrival in self.arrivals):
                 return state_of(merged(arrival.history for arrival in self.in_order(self.arrivals)))
             self.activate(self.next_gathering())
+            if len(self.tasks) > MOST_TASKS:
+                break
         raise TooLong
 
     def reach(self, start, avoiding=None):
@@ -116,7 +122,7 @@ class Interpreter:
         for arrival in arrivals:
             inputs += [log] * (arrival.plain and not any(seen is log for seen in inputs))
             inputs += [[arg] for arg in arrival.args]
-        self.tasks += len(inputs)
+        self.tasks += [label_of(node, seen) for seen in inputs]
         writes = [Write(self.program.update(node, seen), history) for seen in inputs]
         gotos = [self.program.choose(node, "goto", seen) for seen in inputs] or [None]
         rank = (1 + max(arrival.rank[0] for arrival in arrivals), zlib.crc32(node.encode(), arrivals[0].rank[1]))

@@ -1,185 +1,105 @@
-"""Runs a random program on the real engine under random timing and faults, and compares it with the reference.
+"""Runs random programs on the real engine under simulated time and faults, and compares each with the reference.
 
-python -m tests.simulation.simulate FIRST_SEED COUNT
+python -m tests.simulation.simulate COUNT [--first SEED] [--jobs N] [--trace]
 """
 
-import asyncio
-import random
+import argparse
+import gc
+import hashlib
 import sys
-import tempfile
+import time
+import traceback
+import warnings
 from collections import Counter
-from contextlib import contextmanager, suppress
-from typing import Annotated
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from pydantic import BaseModel
+from .history import History
+from .process import sqlite_in_memory
+from .timeline import EPOCH
 
-from perdure import (
-    START,
-    AlreadyAnswered,
-    AsyncRuntime,
-    Command,
-    Graph,
-    Limits,
-    Outcome,
-    Retry,
-    RunFailed,
-    Send,
-    StorageError,
-    append,
-    current_step,
-)
-from perdure_checkpoint._journal import Journal
-
-from .programs import fold, generate
-from .reference import Conflict, Interpreter, TooLong
+SEEDS_IN_A_SHARE = 100
 
 
-class State(BaseModel):
-    log: Annotated[list[str], append] = []
-    digest: Annotated[int, fold] = 0
-    flag: bool | None = None
+@dataclass
+class Report:
+    counts: Counter = field(default_factory=Counter)
+    failures: list = field(default_factory=list)
+    digest: int = 0  # of every journal's bytes, and of every effect, answer and fault with its time
+    seconds: float = 0
+
+    def add(self, other):
+        self.counts.update(other.counts)
+        self.failures += other.failures
+        self.digest ^= other.digest
+        self.seconds += other.seconds
 
 
-class Flaky(Exception):
-    pass
+def simulate(seeds, backend=None, *, show_trace=False, until_failure=False):
+    """A history for each seed. `backend` is any empty `Backend`; by default, SQLite in memory."""
+    if backend is None:
+        with sqlite_in_memory() as backend:
+            return simulate(seeds, backend, show_trace=show_trace, until_failure=until_failure)
+    report = Report()
+    with _collecting_by_hand():
+        for seed in seeds:
+            report.add(_one(seed, backend, show_trace))
+            gc.collect(0)
+            if until_failure and report.failures:
+                break
+    return report
 
 
-class World:
-    """The engine's surroundings: effects to count, and a source of bad luck."""
-
-    def __init__(self, program):
-        self.program, self.luck, self.effects = program, random.Random(program.seed), Counter()
-        self.child = Graph("child", State)
-        self.child.add_node("pay", self.pay_when_asked)
-        self.child.add_edge(START, "pay")
-
-    async def dawdle(self):
-        for _ in range(self.luck.randrange(4)):
-            await asyncio.sleep(self.luck.choice([0, 0, 0.001]))
-
-    async def effect(self):
-        await self.dawdle()
-        self.effects[current_step().key] += 1
-        await self.dawdle()
-
-    async def pay_when_asked(self, state, ctx):
-        await ctx.ask("go on?", bool)
-        await ctx.step("effect", self.effect)
-
-    def node(self, name):
-        async def run(given, ctx):
-            seen = list(given.log) if isinstance(given, State) else [given]
-            manner = random.Random(f"{self.program.seed} {name} {seen}").random()
-            if manner < 0.1:
-                await ctx.run(self.child, {})
-            elif manner < 0.2:
-                await self.pay_when_asked(given, ctx)
-            else:
-                await ctx.step("effect", self.effect)
-            await self.dawdle()
-            if self.luck.random() < 0.08:
-                raise Flaky
-            return Command(self.program.update(name, seen), as_route(self.program.choose(name, "goto", seen)))
-
-        return run
-
-    def graph(self):
-        program, graph = self.program, Graph("simulated", State)
-        for name in program.nodes:
-            retry = Retry(attempts=2, delay=0) if self.luck.random() < 0.7 else None
-            graph.add_node(name, self.node(name), to=program.targets(name, "goto"), retry=retry)
-        for a, b, kind in program.edges:
-            if kind == "always":
-                graph.add_edge(a, b)
-            elif kind == "router" and b == program.targets(a, kind)[0]:
-                graph.add_conditional_edges(
-                    a,
-                    lambda state, a=a: as_route(program.choose(a, "router", list(state.log))),
-                    program.targets(a, kind),
-                )
-        return graph
-
-
-def as_route(chosen):
-    return chosen and [Send(*item) if isinstance(item, tuple) else item for item in chosen]
+def _one(seed, backend, show_trace):
+    began, history, failures = time.process_time(), History(seed, backend), []
+    try:
+        history.run()
+    except Exception as error:
+        what = str(error) if isinstance(error, AssertionError) else traceback.format_exc()
+        failures.append(f"{what}\n  Replay it: python -m tests.simulation.simulate 1 --first {seed} --trace")
+    trace = history.world.trace
+    for at, *what in sorted(trace, key=lambda event: event[0]) if show_trace else ():
+        print(f"{(at - EPOCH) * 1000:10.3f} ms ", *(part.decode() if type(part) is bytes else part for part in what))
+    digest = int.from_bytes(hashlib.blake2b(repr(trace).encode(), digest_size=8).digest())
+    return Report(Counter(history.counts, histories=1), failures, digest, time.process_time() - began)
 
 
 @contextmanager
-def faults(rt, luck):
-    """Some commits fail, before or after they reach the disk, and snapshots come at random."""
-    backend, take_batch = rt._backend, Journal._take_batch
-    transaction = backend.transaction
-
-    @contextmanager
-    def unreliable(**options):
-        roll = luck.random()
-        with transaction(**options):
+def _collecting_by_hand():
+    """Left to itself, the collector would finalize what a dead process left at a moment that no seed decides."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+        gc.disable()
+        try:
             yield
-            if roll < 0.02:
-                raise StorageError("lost before the commit")
-        if roll > 0.98:
-            raise StorageError("lost after the commit")
-
-    def snapshot_often(journal):
-        if luck.random() < 0.2:
-            journal._weight = journal._weigh_at = 10**9
-        return take_batch(journal)
-
-    backend.transaction, Journal._take_batch = unreliable, snapshot_often
-    try:
-        yield
-    finally:
-        backend.transaction, Journal._take_batch = transaction, take_batch
+        finally:
+            gc.enable()
 
 
-async def drive(rt, world, graph, thread):
-    """Do what an operator would, until the run completes or meets a conflict."""
-    limits = Limits(concurrency=world.luck.choice([1, 2, 256]))
-    for _ in range(10_000):
-        with suppress(StorageError, RunFailed):
-            runs = await rt.runs(thread=thread)
-            if not runs:
-                await rt.run(graph, {}, thread=thread, limits=limits)
-            elif runs[0].status == "completed" or "ConflictingUpdate" in (runs[0].error or ""):
-                return runs[0]
-            elif runs[0].status == "waiting" and runs[0].questions:
-                question = world.luck.choice(runs[0].questions)
-                truth = Outcome.done() if question.key in world.effects else Outcome.retry()
-                with suppress(AlreadyAnswered):
-                    await rt.answer(question.id, True if question.kind == "ask" else truth)
-            elif runs[0].status == "failed":
-                assert "Flaky" in runs[0].error, runs[0].error
-                await rt.resume(runs[0].id)
-            else:
-                await rt.recover()
-    raise AssertionError("the run never finished")
-
-
-async def simulate(rt, seed):
-    program = generate(seed)
-    reference, world = Interpreter(program), World(program)
-    try:
-        expected = State(**reference.run())
-    except Conflict:
-        expected = None
-    except TooLong:
-        return False
-    with faults(rt, random.Random(seed)):
-        run = await drive(rt, world, world.graph(), f"seed {seed}")
-    assert set(world.effects.values()) <= {1}, f"seed {seed}: an effect was repeated"
-    assert (run.state if run.status == "completed" else None) == expected, f"seed {seed}: {run.error}"
-    assert expected is None or len(world.effects) == reference.tasks, f"seed {seed}: a task ran too often or never"
-    return True
-
-
-async def simulate_all(workspace, seeds):
-    """How many of the seeds gave a program to compare."""
-    async with AsyncRuntime(workspace) as rt:
-        return sum([await simulate(rt, seed) for seed in seeds])
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("count", type=int, help="how many histories to compare, one for each seed")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes share them")
+    parser.add_argument("--trace", action="store_true", help="print every record, effect, answer and fault")
+    options = parser.parse_args()
+    seeds, report = range(options.first, options.first + options.count), Report()
+    if options.jobs == 1 and (options.trace or len(seeds) <= SEEDS_IN_A_SHARE):
+        report = simulate(seeds, show_trace=options.trace)
+        print(*report.failures, sep="\n", end="\n" * bool(report.failures))
+    else:
+        shares = [seeds[start : start + SEEDS_IN_A_SHARE] for start in range(0, len(seeds), SEEDS_IN_A_SHARE)]
+        with ProcessPoolExecutor(options.jobs) as pool:
+            for share in pool.map(simulate, shares):
+                print(*share.failures, sep="\n", end="\n" * bool(share.failures), flush=True)
+                report.add(share)
+    for what, count in report.counts.most_common():
+        print(f"{count:12,} {what}")
+    print(f"{len(report.failures):,} of {len(seeds):,} histories failed. Their traces' digest is {report.digest:016x}.")
+    print(f"CPU: {report.seconds:.1f} s", file=sys.stderr)
+    return bool(report.failures)
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    with tempfile.TemporaryDirectory() as folder:
-        compared = asyncio.run(simulate_all(folder, range(first, first + count)))
-    print(f"{compared} histories gave the reference's state, and no effect was repeated.")
+    sys.exit(main())

@@ -1,0 +1,174 @@
+"""A simulated process: the real Runtime and engine, with their threads and their disk in the hands of the seed."""
+
+import itertools
+import tempfile
+from collections import deque
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from perdure import AsyncRuntime, StorageError
+from perdure_checkpoint import _committer
+from perdure_checkpoint._errors import Fenced
+from perdure_checkpoint._journal import Journal
+from perdure_checkpoint._sqlite import SqliteBackend
+from perdure_checkpoint._threads import Job
+from perdure_graph._attempt import INSIDE_STEP
+from perdure_graph._engine import Engine
+
+from .timeline import Loop
+
+NO_THREADS = SimpleNamespace(Thread=lambda **_: SimpleNamespace(start=lambda: None))
+NO_HISTORY = SimpleNamespace(release_claims=lambda: None, recover=lambda: None)
+
+
+class Process:
+    deps = store = blocking_store = None
+
+    def __init__(self, world):
+        self.world, self.loop = world, Loop(world.timeline)
+        self.loop.process = self
+        self.tokens = []  # its own, and those of its lingering threads
+        self.calls = []  # the keys of the steps that it is in the middle of
+        self.disowned = False  # others believe that it is dead
+        backend, catalog = Disk(self), world.catalog
+        with self.loop.running(), patch.object(_committer, "threading", NO_THREADS):
+            engine = Engine(backend, backend.enter(), self, catalog, self, world.timeline.clock, 1.0)
+        engine.committer._groups = CommitThread(self.loop, engine.committer._serve)
+        engine.committer._own_loop = world.luck.random() < 0.3
+        self.rt = AsyncRuntime.__new__(AsyncRuntime)
+        self.rt._open = SimpleNamespace(engine=engine, recorder=NO_HISTORY)
+        self.rt._backend, self.rt._catalog = backend, catalog
+
+    def run(self, fn, *args):
+        """The thread pool."""
+        job, step = Job(fn, *args), INSIDE_STEP.get()
+
+        def call():
+            job.call()
+            self.calls.remove(step and step.key)
+
+        self.calls.append(step and step.key)
+        self.loop.in_thread(call)
+        return job
+
+    def disown(self):
+        """Have every other process take this one for dead."""
+        self.disowned = True
+        while self.tokens:
+            self.world.backend.leave(self.tokens.pop())
+
+    def kill(self):
+        """Nothing of it runs again: no `finally`, no thread, no commit that was on its way."""
+        self.loop.dead = True
+        self.disown()
+
+
+class CommitThread:
+    """Stands in for the queue that feeds the commit thread, and runs that thread's loop for one group at a time."""
+
+    def __init__(self, loop, serve):
+        self._loop, self._serve, self._groups = loop, serve, deque()
+
+    def put(self, group):
+        self._groups.append(group)
+        self._loop.in_thread(self._serve)
+
+    def get(self):
+        return self._groups.popleft() if self._groups else None
+
+
+class Disk:
+    """One process's use of the shared backend. Some of its commits fail, before or after they reach the disk."""
+
+    def __init__(self, process):
+        self._process, self._world, self._backend = process, process.world, process.world.backend
+
+    def __getattr__(self, name):
+        setattr(self, name, method := getattr(self._backend, name))
+        return method
+
+    @contextmanager
+    def transaction(self, **options):
+        world = self._world
+        with self._backend.transaction(**options):
+            yield
+            if world.strikes("commits lost before the disk", world.odds.lost_commit):
+                raise StorageError("lost before the disk")
+        world.counts["commits"] += 1
+        if world.strikes("commits lost after the disk", world.odds.lost_commit):
+            raise StorageError("lost after the disk")
+
+    def enter(self):
+        token = self._backend.enter()
+        self._process.tokens.append(token)
+        if self._process.disowned:
+            self._process.disown()
+        return token
+
+    def leave(self, token):
+        if token in self._process.tokens:
+            self._process.tokens.remove(token)
+            self._backend.leave(token)
+
+    def claim(self, run_id, owner, *args):
+        claimed = self._backend.claim(run_id, owner, *args)
+        self._world.counts["takeovers"] += bool(claimed and claimed[0].owner not in (None, owner))
+        return claimed
+
+    def append(self, owner, batches, now):
+        results = self._backend.append(owner, batches, now)
+        for batch, result in zip(batches, results, strict=True):
+            if isinstance(result, Fenced):
+                self._world.counts["fenced commits"] += 1
+            elif batch.snapshot:
+                self._world.counts["snapshots"] += 1
+        return results
+
+
+@contextmanager
+def snapshots_at_random(luck, odds):
+    take_batch = Journal._take_batch
+
+    def sometimes_heavy(journal):
+        if luck.random() < odds:
+            journal._weight = journal._weigh_at = 10**9
+        return take_batch(journal)
+
+    with patch.object(Journal, "_take_batch", sometimes_heavy):
+        yield
+
+
+class Owners:
+    """Liveness without lock files, and with tokens that are the same each time."""
+
+    def __init__(self):
+        self.alive, self.tokens = set(), itertools.count()
+
+    def enter(self):
+        self.alive.add(token := f"owner {next(self.tokens)}")
+        return token
+
+    def leave(self, token):
+        self.alive.discard(token)
+
+    def is_alive(self, token):
+        return token in self.alive
+
+
+@contextmanager
+def sqlite_in_memory():
+    """The real backend and its SQL, on tmpfs where there is one.
+
+    One thread does everything, so one connection does, with no file locks. No real process dies, so it need not sync.
+    """
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as folder,
+        closing(SqliteBackend(Path(folder))) as backend,
+    ):
+        with backend.database.connection() as con:
+            con.execute("PRAGMA synchronous=off; PRAGMA locking_mode=exclusive; PRAGMA journal_mode=memory").fetchall()
+        backend.database.snapshot = partial(nullcontext, con)
+        yield backend
