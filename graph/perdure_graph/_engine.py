@@ -79,6 +79,8 @@ class Engine:
         self.lingering = Lingering(backend, self.committer, clock)
         self.active: dict[str, Execution | None] = {}  # None while a run is being claimed or loaded
         self.closing = False
+        # Set by the crash matrix: it wraps the function of each step that is about to start, and no retry waits.
+        self.rehearsal: Callable[[Any, Any, bool], Any] | None = None
         self._background: set[asyncio.Task[Any]] = set()
         self._recent = RecentThreads()
         self._watcher: asyncio.Task[None] | None = None

@@ -128,7 +128,7 @@ class Execution:
     async def pause(self, until: float, *, for_task: bool = False) -> None:
         """Wait out the delay before a retry, or until there is no point in it."""
         event = self._halt if for_task else self._stop
-        while not event.is_set() and self.engine.clock() < until:
+        while not event.is_set() and self.engine.clock() < until and not self.engine.rehearsal:
             with suppress(TimeoutError):
                 await asyncio.wait_for(event.wait(), self.engine.nap(until))
 

@@ -175,7 +175,9 @@ class Step:
         return True
 
     async def _perform(self) -> None:
-        attempt, key, options = self._attempt, self.key, self._options
+        attempt, key, options, fn = self._attempt, self.key, self._options, self._fn
+        if rehearsal := self._engine.rehearsal:
+            fn = rehearsal(StepInfo(self._name, attempt.id_for(key), attempt, key), fn, options.idempotent)
         if not options.idempotent:
             attempt.record("call", key)
             attempt.performing[key] = self
@@ -183,7 +185,7 @@ class Step:
         self._timed_out = False
         try:
             async with asyncio.timeout(options.timeout) as timer:
-                value = await self._invoke()
+                value = await self._invoke(fn)
         except Exception as error:
             if not timer.expired():
                 self._record_error(error)
@@ -205,13 +207,13 @@ class Step:
                 self._post_late(outcome)
             raise
 
-    async def _invoke(self) -> Any:
+    async def _invoke(self, fn: Any) -> Any:
         attempt = self._attempt
         context = INSIDE_STEP.set(StepInfo(self._name, attempt.id_for(self.key), attempt, self.key))
         try:
-            if is_async(self._fn):
-                return await self._fn(*self._args)
-            work = self._runner(self._fn, *self._args)
+            if is_async(fn):
+                return await fn(*self._args)
+            work = self._runner(fn, *self._args)
             try:
                 value = await work
             except asyncio.CancelledError:
