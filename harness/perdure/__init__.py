@@ -1,5 +1,8 @@
 """Durable multi-agent workflows: no lost work, and no silent repeat."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
 from perdure_checkpoint._errors import (
     AlreadyAnswered,
     CorruptJournal,
@@ -34,29 +37,25 @@ from perdure_graph._routing import END, START, Command, Send
 from perdure_graph._run import Run
 from perdure_graph._steps import current_step
 
-from ._agents._agent import Agent
-from ._agents._messages import Image, Message, TokenUsage, ToolCall
-from ._agents._middleware import Middleware
-from ._agents._model import (
-    ContextOverflow,
-    Delta,
-    InvalidOutput,
-    Model,
-    ModelError,
-    ModelRefused,
-    ModelReply,
-    ModelRequest,
-    ReplyTruncated,
-)
-from ._agents._state import AgentState
-from ._agents._streaming import incomplete_reply
-from ._agents._tools import OutcomeUnknown, Tool, Toolset, tool
 from ._blocking import Runtime
-from ._mcp import MCPTools
-from ._models import AnthropicModel, FallbackModel, OpenAIChatModel, OpenAIModel, Price, RateLimit
 from ._runtime import AsyncRuntime
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
+
+if _TYPE_CHECKING:
+    from ._deferred import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> _Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _deferred
+
+        return globals().setdefault(name, getattr(_deferred, name))
+
+    def __dir__() -> list[str]:
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
 
 __all__ = [
     "END",

@@ -17,8 +17,7 @@ import apsw
 
 from perdure_checkpoint._database import Database
 
-from ._history._messages import add_tool_call, add_whole_message
-from ._history._sessions import number_of
+from ._history._adding import add_tool_call, add_whole_message
 from ._history._values import stamp, to_json
 from ._message import Message
 from ._repair import Reopening
@@ -126,6 +125,24 @@ class Mirror(Reopening):
         if not self._con.changes():
             self._con.execute(insert, values)
 
+    def end_lost(self, run_id: str, when: datetime) -> None:
+        """End an unfinished run that its journal no longer has."""
+        ended = (run_id, stamp(when))
+        self._con.execute("UPDATE sessions SET status = 'interrupted', ended_at = ?2 WHERE id = ?1", ended)
+        for table in ("workflow_runs", "agent_runs"):
+            self._con.execute(
+                f"UPDATE {table} SET status = 'interrupted', updated_at = ?2, completed_at = ?2 WHERE id = ?1", ended
+            )
+
+    def recover_orphans(self) -> None:
+        from ._ledger._recovery import Recovery
+
+        class Ledger(Reopening, Recovery):
+            _busy_seconds = self._busy_seconds
+
+        with Ledger(self.workspace) as ledger:
+            ledger.recover_orphans()
+
     def add_children(self, run_id: str, children: Iterable[str]) -> None:
         if known := self._con.execute("SELECT child_run_ids FROM workflow_runs WHERE id = ?", (run_id,)).get:
             together = dict.fromkeys([*json.loads(known), *children])
@@ -152,7 +169,7 @@ class Mirror(Reopening):
         con, session, happened = self._con, 0, list[tuple[Any, ...]]()
         for origin, at, messages, calls, events in entries:
             if not session and (messages or calls):
-                session = number_of(con, run_id)
+                session = con.execute("SELECT number FROM sessions WHERE id = ?", (run_id,)).get
             for message in messages:
                 add_whole_message(con, session, message, at, origin)
             for call in calls:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import apsw
 
@@ -16,8 +16,10 @@ from perdure_checkpoint._errors import StorageError
 from perdure_checkpoint._os import replace, sync_folder
 
 from ._atomic import explained, locked
-from ._facade import History
-from ._history._store import db_path
+from ._history._store import Store, db_path
+
+if TYPE_CHECKING:
+    from ._facade import History
 
 # The rest are worked out from these, but for the cursors, which would claim rows that may have been lost.
 _WORTH_SAVING = (
@@ -27,8 +29,8 @@ _WORTH_SAVING = (
 _UNREADABLE = (apsw.Error, UnicodeDecodeError)
 
 
-class Reopening(History):
-    """A `History` that can move on to the file that now has its name."""
+class Reopening(Store):
+    """A handle that can move on to the file that now has its name."""
 
     def _connect(self) -> Database:
         with locked(path := db_path(self.workspace)):
@@ -60,6 +62,8 @@ def damage(workspace: Path) -> list[str]:
 
 def replace_damaged(workspace: Path) -> Path:
     """Put a new file in place, with every row that can still be read. Returns where the old one was moved."""
+    from ._facade import History
+
     path = db_path(workspace)
     with locked(path), explained(path), tempfile.TemporaryDirectory(prefix=".rebuild-", dir=path.parent) as scratch:
         # SQLite discards the log of a file that it finds empty, so it gets a copy to look at.
@@ -79,7 +83,7 @@ def replace_damaged(workspace: Path) -> Path:
     return aside
 
 
-def _salvage(old: apsw.Connection, fresh: History) -> None:
+def _salvage(old: apsw.Connection, fresh: "History") -> None:
     with fresh.with_connection() as con:
         con.pragma("foreign_keys", False)
     with suppress(*_UNREADABLE):

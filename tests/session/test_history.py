@@ -86,7 +86,8 @@ class TestDatabase(WithHistory):
             tmp_path,
             """
             from perdure_session._mirror import Mirror
-            history = Mirror(workspace)
+            from perdure_session import History
+            history = type("Both", (Mirror, History), {})(workspace)
             with history.with_transaction():
                 history.record_message("s", "user", "first")
                 history.set_cursors({"journal": 1})

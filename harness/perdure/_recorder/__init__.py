@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger("perdure")
 
-BATCH_SECONDS, _LONGEST_REST = 0.25, 2.0
+BATCH_SECONDS, _LONGEST_REST = 1.0, 2.0
 _RETRY_SECONDS = 1.0
 # Each try waits a fifth of a second for the write lock.
 _TRIES, _TRIES_WHEN_HURRIED, _TRIES_BEFORE_WARNING = 25, 10, 4
@@ -81,7 +81,6 @@ class Recorder:
             self._attempt(settle, _TRIES_WHEN_HURRIED)
 
     def rebuild(self) -> int:
-        import_session_package()
         from perdure_session._repair import damage, replace_damaged
 
         with self._lock:
@@ -162,7 +161,6 @@ class Recorder:
             time.sleep(0.001)  # so that another thread can have the lock
 
     def _open(self) -> "Copier":
-        import_session_package()
         from perdure_session._mirror import Mirror
 
         from ._copier import Copier
@@ -202,11 +200,6 @@ class Recorder:
         if not self._warned and not self._closed:
             self._warned = True
             log.warning("Runs go on, but history is behind until it can be written again. %s", error)
-
-
-def import_session_package() -> None:
-    """Call before importing a part of it. Two threads that enter a package by different modules can deadlock."""
-    import perdure_session  # noqa: F401
 
 
 def _is_busy(error: Exception) -> bool:

@@ -20,9 +20,9 @@ from perdure_checkpoint._journal import Position
 from perdure_checkpoint._reading import is_intact
 from perdure_session._mirror import Entry, Mirror
 
-from ._entries import Cursor, is_agent
+from ._entries import Cursor, is_agent, moment
 from ._hint import HINT, hint_for, is_in
-from ._summaries import Standing, write_lost, write_run
+from ._summaries import Standing, write_run
 
 log = logging.getLogger("perdure")
 
@@ -163,7 +163,7 @@ class Copier:
         self._moved[f"stuck:{run_id}"] = None
         if (row := self._backend.run(run_id)) is None:
             if old and old.status in UNFINISHED:
-                write_lost(self.history, run_id, self._clock())
+                self.history.end_lost(run_id, moment(self._clock()))
             self._moved[f"pending:{run_id}"] = None
             return self._set_run_cursor(run_id, None)
         if not row.head:

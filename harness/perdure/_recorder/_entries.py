@@ -12,8 +12,8 @@ from perdure_checkpoint._codec import Codec, Json, loads, to_plain_json
 from perdure_graph._loading import merged_values
 from perdure_graph._progress import Progress
 from perdure_graph._snapshots import restore
-from perdure_session import Message
 from perdure_session._history._values import storable
+from perdure_session._message import Message
 from perdure_session._mirror import Call, Entry
 
 # A record's kind is its first key.

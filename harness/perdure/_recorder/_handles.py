@@ -19,7 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class CurrentHistory(Reopening):
+class CurrentHistory(Reopening, History):
     """A `History` that has all that the workspace's runs had committed when each operation began."""
 
     def __init__(self, workspace: Path, catch_up: Callable[[], None], clock: Callable[[], float]) -> None:

@@ -91,14 +91,3 @@ def _usage(row: RunRow) -> dict[str, Any]:
         return dict(json.loads(row.usage))
     except (ValueError, TypeError):  # no checksum covers the index of runs, and one bad row must not stop the rest
         return {"cost_usd": None}
-
-
-def write_lost(history: Mirror, run_id: str, now: float) -> None:
-    """End an unfinished run that the journal no longer has."""
-    when = moment(now)
-    if history.has_session(run_id):
-        history.record_session_end(run_id, "interrupted", ended_at=when)
-    if history.get_workflow_run(run_id):
-        history.upsert_workflow_run(run_id, status="interrupted", updated_at=when, completed_at=when)
-    if history.get_agent_run(run_id):
-        history.upsert_agent_run(run_id, status="interrupted", updated_at=when, completed_at=when)

@@ -16,7 +16,8 @@ from perdure_checkpoint._errors import InvalidInput
 
 from .._message import Message, ToolRequest
 from . import _index
-from ._messages import add_tool_call, add_whole_message, has_message
+from ._adding import add_tool_call, add_whole_message
+from ._messages import has_message
 from ._records import ImportReport, Session
 from ._sessions import SESSIONS, add_session, number_of
 from ._store import Store

@@ -9,66 +9,14 @@ import apsw
 
 from perdure_checkpoint._errors import InvalidInput
 
-from .._message import Message, ToolRequest
+from .._message import ToolRequest
+from ._adding import CALL_COLUMNS, MESSAGE_COLUMNS, add_message, add_tool_call
 from ._records import SessionMessage, SessionToolCall
 from ._sessions import number_of
 from ._store import Store
-from ._values import stamp, storable, to_json, window
+from ._values import storable, window
 
-_TOOL_OUTPUT_BYTES = 32_768
 _DEFAULT_ROWS, _MOST_ROWS = 200, 1000
-
-_MESSAGE_COLUMNS = ("role", "content", "model", "input_tokens", "output_tokens", "cost_usd", "created_at", "details")
-_CALL_COLUMNS = ("message_id", "tool_name", "tool_input", "tool_output", "status", "duration_ms", "created_at")
-_ADD_MESSAGE = f"INSERT INTO messages (session, {', '.join(_MESSAGE_COLUMNS)}, origin) VALUES ({'?, ' * 9}?)"
-_ADD_CALL = f"INSERT INTO tool_calls (session, {', '.join(_CALL_COLUMNS)}, origin) VALUES ({'?, ' * 8}?)"
-_IN_COLUMNS = {"role", "content", "model", "timestamp"}
-
-
-def add_message(
-    con: apsw.Connection,
-    session: int,
-    role: str,
-    content: str,
-    model: str | None,
-    used: tuple[int | None, int | None, float | None],
-    created_at: datetime,
-    details: dict[str, Any],
-    origin: bytes | None = None,
-) -> int:
-    encoded = to_json(details) if details else None
-    text = storable(content, "content")
-    con.execute(_ADD_MESSAGE, (session, role, text, model, *used, stamp(created_at), encoded, origin))
-    return con.last_insert_rowid()
-
-
-def add_whole_message(
-    con: apsw.Connection, session: int, message: Message, when: datetime, origin: bytes | None = None
-) -> int:
-    used: tuple[int | None, int | None, float | None] = (None, None, None)
-    if usage := message.usage:
-        used = (usage.input, usage.output, usage.cost_usd if "cost_usd" in usage.model_fields_set else None)
-    details = message.model_dump(mode="json", exclude=_IN_COLUMNS, exclude_defaults=True)
-    return add_message(con, session, message.role, message.content, message.model, used, when, details, origin)
-
-
-def add_tool_call(
-    con: apsw.Connection,
-    session: int,
-    message_id: int | None,
-    tool_name: str,
-    tool_input: str | None,
-    tool_output: str | None,
-    status: str,
-    duration_ms: int | None,
-    created_at: datetime,
-    origin: bytes | None = None,
-) -> int:
-    given = None if tool_input is None else storable(tool_input, "tool_input")
-    output = None if tool_output is None else _capped(storable(tool_output, "tool_output"))
-    when = stamp(created_at)
-    con.execute(_ADD_CALL, (session, message_id, tool_name, given, output, status, duration_ms, when, origin))
-    return con.last_insert_rowid()
 
 
 def has_message(con: apsw.Connection, session: int, message_id: int) -> bool:
@@ -126,12 +74,12 @@ class Messages(Store):
 
     def list_messages(self, session_id: str, limit: int = _DEFAULT_ROWS, offset: int = 0) -> list[SessionMessage]:
         """A session's messages, oldest first, and 1,000 at most."""
-        rows = self._rows("messages", _MESSAGE_COLUMNS, session_id, limit, offset)
+        rows = self._rows("messages", MESSAGE_COLUMNS, session_id, limit, offset)
         return [SessionMessage.model_validate(row | {"details": json.loads(row["details"] or "{}")}) for row in rows]
 
     def list_tool_calls(self, session_id: str, limit: int = _DEFAULT_ROWS, offset: int = 0) -> list[SessionToolCall]:
         """A session's tool calls, oldest first, and 1,000 at most."""
-        rows = self._rows("tool_calls", _CALL_COLUMNS, session_id, limit, offset)
+        rows = self._rows("tool_calls", CALL_COLUMNS, session_id, limit, offset)
         return [SessionToolCall.model_validate(row) for row in rows]
 
     def _rows(
@@ -145,10 +93,3 @@ class Messages(Store):
         with self._read() as con:
             rows = con.execute(query, (session_id, *window(limit, offset, _MOST_ROWS)))
             return [dict(zip(names, row, strict=True), session_id=session_id) for row in rows]
-
-
-def _capped(output: str) -> str:
-    encoded = output.encode()
-    if len(encoded) <= _TOOL_OUTPUT_BYTES:
-        return output
-    return encoded[:_TOOL_OUTPUT_BYTES].decode(errors="ignore") + "\n...[truncated]"

@@ -1,0 +1,52 @@
+"""The public names that load on first use, so that a graph with no agent does not pay for them."""
+
+from ._agents._agent import Agent
+from ._agents._messages import Image, Message, TokenUsage, ToolCall
+from ._agents._middleware import Middleware
+from ._agents._model import (
+    ContextOverflow,
+    Delta,
+    InvalidOutput,
+    Model,
+    ModelError,
+    ModelRefused,
+    ModelReply,
+    ModelRequest,
+    ReplyTruncated,
+)
+from ._agents._state import AgentState
+from ._agents._streaming import incomplete_reply
+from ._agents._tools import OutcomeUnknown, Tool, Toolset, tool
+from ._mcp import MCPTools
+from ._models import AnthropicModel, FallbackModel, OpenAIChatModel, OpenAIModel, Price, RateLimit
+
+__all__ = [
+    "Agent",
+    "AgentState",
+    "AnthropicModel",
+    "ContextOverflow",
+    "Delta",
+    "FallbackModel",
+    "Image",
+    "InvalidOutput",
+    "MCPTools",
+    "Message",
+    "Middleware",
+    "Model",
+    "ModelError",
+    "ModelRefused",
+    "ModelReply",
+    "ModelRequest",
+    "OpenAIChatModel",
+    "OpenAIModel",
+    "OutcomeUnknown",
+    "Price",
+    "RateLimit",
+    "ReplyTruncated",
+    "TokenUsage",
+    "Tool",
+    "ToolCall",
+    "Toolset",
+    "incomplete_reply",
+    "tool",
+]
