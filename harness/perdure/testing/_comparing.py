@@ -1,0 +1,74 @@
+"""Compares what two trials came to, leaving out what differs between any two runs."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from perdure_checkpoint._codec import Json, to_plain_json
+
+from .._agents._messages import Message
+
+# A random UUID with or without its dashes, or what may be a step's key or a run's id.
+_ID = re.compile(r"([0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12})|[0-9a-f]{32}|[0-9a-f]{20}")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_MEASURED = ("duration_ms", "usage")  # of a message
+_NOTHING = "<nothing>"
+
+
+class Difference(NamedTuple):
+    path: str
+    expected: Json
+    found: Json
+
+
+class Ids:
+    """Numbers ids in the order that they appear, so that it still shows when two that should be equal are not."""
+
+    def __init__(self, known: Collection[str]) -> None:
+        self._known = known
+        self._numbers: dict[str, int] = {}
+
+    def plain(self, value: Any, *, numbering: bool = True) -> Json:
+        """Without `numbering`, as for things in no fixed order, an id that is new gets no number."""
+
+        def replace(match: re.Match[str]) -> str:
+            name = match[0].replace("-", "")
+            if not match[1] and name not in self._known:
+                return match[0]
+            if numbering:
+                self._numbers.setdefault(name, len(self._numbers) + 1)
+            return f"<id {self._numbers[name]}>" if name in self._numbers else "<id>"
+
+        def walk(value: Any) -> Json:
+            if isinstance(value, str):
+                return _ID.sub(replace, _ADDRESS.sub("", value))
+            if isinstance(value, Message):
+                return {name: walk(item) for name, item in value if name not in _MEASURED}
+            if isinstance(value, BaseModel):
+                return walk(dict(value))
+            if dataclasses.is_dataclass(value) and not isinstance(value, type):
+                return {field.name: walk(getattr(value, field.name)) for field in dataclasses.fields(value)}
+            if isinstance(value, Mapping):
+                return {str(walk(key)): walk(item) for key, item in value.items()}
+            if isinstance(value, set | frozenset):
+                return sorted((self.plain(item, numbering=False) for item in value), key=repr)
+            if isinstance(value, list | tuple):
+                return [walk(item) for item in value]
+            plain = value.isoformat() if isinstance(value, datetime) else to_plain_json(value)
+            return walk(plain) if isinstance(plain, str | list | dict) else plain
+
+        return walk(value)
+
+
+def first_difference(expected: Json, found: Json, path: str = "") -> Difference | None:
+    if isinstance(expected, dict) and isinstance(found, dict):
+        pairs = [(f"{path}.{key}", expected.get(key, _NOTHING), found.get(key, _NOTHING)) for key in expected | found]
+    elif isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
+        pairs = [(f"{path}[{index}]", *pair) for index, pair in enumerate(zip(expected, found, strict=True))]
+    else:
+        return None if expected == found else Difference(path.removeprefix("."), expected, found)
+    return next(filter(None, (first_difference(one, other, where) for where, one, other in pairs)), None)

@@ -1,0 +1,90 @@
+"""The crash matrix for each example, and for the demo."""
+
+import runpy
+import threading
+from pathlib import Path
+
+import pytest
+
+from perdure._demo._workflow import COMPLAINT, Services, refund
+from perdure.testing import crash_matrix
+from perdure_session import History
+from tests.test_release_notes import make_repo, server  # noqa: F401
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+NO_WORKFLOW = {"search_by_meaning"}  # it uses the store alone
+
+
+def agent_as_tool(example, request):
+    return crash_matrix(example["support"], "My teapot came broken.", answers={"issue_refund": True})
+
+
+def handoff(example, request):
+    return crash_matrix(example["triage"], "I was charged twice.", "Invoice 88.", "When do you open?")
+
+
+def message_to_agent(example, request):
+    assert isinstance(example["interrupted"], threading.Event)
+    example["interrupted"].set()
+    return crash_matrix(example["planner"], "A train to Lyon.", signals={"message": "In the afternoon, please."})
+
+
+def middleware(example, request):
+    return crash_matrix(example["agent"], "Unsubscribe one@example.com", result=lambda run: run.output)
+
+
+def parallel_agents(example, request):
+    return crash_matrix(example["graph"], {"reviews": ["the lid was broken", "lovely tea"]})
+
+
+def release_notes(example, request):
+    make_repo("repo", ["one"])
+
+    def written(deps):
+        text = Path("notes.md").read_text()
+        Path("notes.md").unlink()
+        return text
+
+    given = {"repo": "repo", "path": "notes.md"}
+    return crash_matrix(example["graph"], given, answers={"Create": True}, effects=written, repeatable=["list commits"])
+
+
+def team(example, request):
+    folders = request.getfixturevalue("tmp_path_factory")
+
+    def board():
+        with History(folders.mktemp("board")) as board:
+            example["plan"](board)
+            yield board
+
+    def tasks(board):
+        return [(task.id, task.status, task.evidence) for task in board.list_agent_team_tasks("launch")]
+
+    return crash_matrix(example["graph"], {"team": "launch"}, deps=board, effects=tasks)
+
+
+MATRICES = {
+    matrix.__name__: matrix
+    for matrix in (agent_as_tool, handoff, message_to_agent, middleware, parallel_agents, release_notes, team)
+}
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - NO_WORKFLOW))
+def test_an_example_survives_a_crash_at_every_commit(name, request):
+    assert name in MATRICES, f"Add a matrix for examples/{name}.py to this file."
+    if name == "release_notes":
+        request.getfixturevalue("server").quota = 10_000
+    report = MATRICES[name](runpy.run_path(str(EXAMPLES / f"{name}.py")), request)
+    assert report.findings == [] and len(report.crashes) >= 6
+
+
+def test_the_demo_pays_once_wherever_it_crashes(tmp_path_factory):
+    report = crash_matrix(
+        refund,
+        {"complaint": COMPLAINT},
+        answers={"issue_refund": True},
+        deps=lambda: Services.beside(tmp_path_factory.mktemp("demo")),
+        effects=lambda services: services.bank.payments(),
+        repeatable=["model"],  # which logs each call of a model, and a call that was cut short is made again
+    )
+    assert any("step 'issue_refund' completed" in crash for crash in report.crashes)
