@@ -241,7 +241,7 @@ class History:
 
 
 def _interpreted(seed):
-    """The seed's first program that ends in good time, as the reference ran it, and its state or None for a conflict."""
+    """The reference, having run the seed's first program that ends in good time; and its state, unless in conflict."""
     for draw in itertools.count():
         reference = Interpreter(generate(f"{seed}.{draw}"))
         try:

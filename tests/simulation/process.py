@@ -54,6 +54,14 @@ class Process:
         self.loop.in_thread(call)
         return job
 
+    def may_yet_call(self, key):
+        """Whether it is in the middle of a step, or has written the intent of one and may go on to start it."""
+        executions = filter(None, self.rt._open.engine.active.values())
+        attempts = (attempt for execution in executions for attempt in execution.attempts.values())
+        return key in self.calls or any(
+            a.id_for(call) == key for a in attempts for call in a.performing if self.disowned
+        )
+
     def disown(self):
         """Have every other process take this one for dead."""
         self.disowned = True

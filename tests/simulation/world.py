@@ -93,7 +93,7 @@ class World:
         if key in self.ledger:
             receipt = self.ledger[key][1]
             return Outcome.done(receipt) if receipt else Outcome.failed("Refused")
-        in_flight = any(not p.loop.dead and (p.disowned or key in p.calls) for p in self.processes)
+        in_flight = any(not p.loop.dead and p.may_yet_call(key) for p in self.processes)
         return None if in_flight else Outcome.retry()
 
     def _retry(self):
