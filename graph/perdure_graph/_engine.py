@@ -57,6 +57,10 @@ class Resume(NamedTuple):
     update: Any = None
 
 
+class _ChildTaken(Exception):
+    """A child run was cancelled or claimed by another process while this one executed it."""
+
+
 def new_id() -> str:
     return secrets.token_hex(10)
 
@@ -169,18 +173,35 @@ class Engine:
         thread: str | None,
         again: bool,
     ) -> Result:
-        """Start a child run, or find it and take it as far as it will go."""
+        """Start a child run, or find it and take it as far as it will go.
+
+        The parent's last owner may still have the child in hand, not knowing that it was replaced. Nothing would wake a
+        parent that waited for that one, so this looks again until the child is ours or stands still.
+        """
         plan = self.catalog.add(graph, replace=False)
-        row = await self.threads.run(self.backend.run, run_id)
-        if row is None:
-            row = self.row_for(plan, run_id, thread, "running")
-            row = row._replace(root_id=parent.row.root_id, parent_id=parent.row.id, address=address)
-            return await self.start(plan, row, given, parent.budget.limits, parent)
+        while True:
+            row = await self.threads.run(self.backend.run, run_id)
+            with suppress(_ChildTaken):
+                if row is None:
+                    row = self.row_for(plan, run_id, thread, "running")
+                    row = row._replace(root_id=parent.row.root_id, parent_id=parent.row.id, address=address)
+                    return await self.start(plan, row, given, parent.budget.limits, parent)
+                if result := await self._continue_child(parent, row, graph, again):
+                    return result
+
+    async def _continue_child(self, parent: Execution, row: RunRow, graph: Graph[Any], again: bool) -> Result | None:
+        """None if another process has the child, or has changed it since `row` was read."""
         resume = row.status == "failed" and (again or (row.error or "").startswith(LimitExceeded.__name__))
-        result = None
         if resume or row.status == "running" or await self.threads.run(self.is_due, row):
-            result = await self.proceed(row, [row.status], Resume() if resume else None, parent, graph)
-        return result or Result(await self.fetch(run_id, plan))
+            try:
+                if result := await self.proceed(row, [row.status], Resume() if resume else None, parent, graph):
+                    return result
+            except ThreadBusy:
+                await asyncio.sleep(POLL_SECONDS)
+                return None
+        run = await self.fetch(row.id, graph._planned())
+        unchanged = run.status == row.status != "running" and await self.threads.run(self.backend.run, row.id) == row
+        return Result(run) if unchanged else None
 
     async def fetch(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
         return await self.threads.run(self.catalog.get, run_id, plan)
@@ -352,10 +373,12 @@ class Engine:
             if parent:
                 parent.children.discard(execution)
         if isinstance(journal.failure, Fenced):
-            if parent and not await self.threads.run(self.backend.run, row.id):
-                parent.lose(journal.failure)
-                raise asyncio.CancelledError
-            return Result(await self.fetch(row.id, execution.plan)), False
+            if not parent:
+                return Result(await self.fetch(row.id, execution.plan)), False
+            if await self.threads.run(self.backend.run, row.id):
+                raise _ChildTaken
+            parent.lose(journal.failure)
+            raise asyncio.CancelledError
         if trouble := journal.failure or execution.trouble:
             raise trouble
         assert journal.released and journal.released.tree
