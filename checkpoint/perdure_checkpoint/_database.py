@@ -65,6 +65,7 @@ class Database:
         self.closed = self._inherited = False
         self._schema = schema
         self._busy_seconds = busy_seconds
+        self._patience = _Patience(busy_seconds)  # of the writing connection
         self._prepare = prepare
         self._write_lock = threading.RLock()
         self._readers_lock = threading.Lock()
@@ -82,6 +83,7 @@ class Database:
             )
         with self._in_use():
             self._writer = self._connect(apsw.SQLITE_OPEN_CREATE)
+            self._writer.set_busy_handler(self._patience)
             _open.add(self)
             try:
                 self._migrate()
@@ -159,11 +161,11 @@ class Database:
                     break
         with self.connection() as con:
             # Truncating the log waits for readers, and holds up writers meanwhile.
-            con.set_busy_handler(_patience(1))
+            con.set_busy_handler(_Patience(1))
             try:
                 con.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
             finally:
-                con.set_busy_handler(_patience(self._busy_seconds))
+                con.set_busy_handler(self._patience)
 
     def damage(self) -> list[str]:
         """What SQLite's own integrity check finds."""
@@ -199,16 +201,15 @@ class Database:
                 con.close()
 
     def _begin(self, wait: bool) -> None:
-        if wait:
-            self._writer.execute("BEGIN IMMEDIATE")
-            return
-        self._writer.set_busy_handler(None)
+        self._patience.waits = wait
         try:
             self._writer.execute("BEGIN IMMEDIATE")
         except apsw.BusyError:
+            if wait:
+                raise
             raise WouldWait from None
         finally:
-            self._writer.set_busy_handler(_patience(self._busy_seconds))
+            self._patience.waits = True
 
     def _put_back(self, con: apsw.Connection) -> None:
         if con.in_transaction:
@@ -223,7 +224,7 @@ class Database:
     def _connect(self, flags: int = 0) -> apsw.Connection:
         con = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE | flags)
         try:
-            con.set_busy_handler(_patience(self._busy_seconds))
+            con.set_busy_handler(_Patience(self._busy_seconds))
             # fullfsync matters on macOS alone, where a plain fsync does not reach the disk.
             con.execute(f"PRAGMA foreign_keys=ON; PRAGMA fullfsync=ON; PRAGMA synchronous={self._schema.synchronous}")
             if self._prepare:
@@ -240,6 +241,8 @@ class Database:
         if con.readonly("main"):
             raise apsw.ReadOnlyError("the file is read-only")
         self._enter_wal(fresh=version == 0)
+        # An fsync that overwrites the log is cheaper than one that lengthens it, and each process starts with none.
+        con.pragma("wal_autocheckpoint", 250)
         if version == latest:
             return
         with self.transaction():
@@ -261,7 +264,7 @@ class Database:
 
     def _enter_wal(self, *, fresh: bool) -> None:
         # SQLite skips the busy handler here when two processes switch at once, so wait by hand.
-        wait, tries = _patience(self._busy_seconds), 0
+        wait, tries = _Patience(self._busy_seconds), 0
         while True:
             try:
                 if fresh:
@@ -297,15 +300,17 @@ def _disown_in_child() -> None:
 in_forked_child(_disown_in_child)
 
 
-def _patience(seconds: float) -> Callable[[int], bool]:
+class _Patience:
     """A busy handler that polls often. SQLite's own backs off to 100 ms, which lets a busy writer starve the rest."""
-    deadline = 0.0
 
-    def wait(tries: int) -> bool:
-        nonlocal deadline
+    def __init__(self, seconds: float) -> None:
+        self.waits = True
+        self._seconds, self._deadline = seconds, 0.0
+
+    def __call__(self, tries: int) -> bool:
+        if not self.waits:
+            return False
         if tries == 0:
-            deadline = time.monotonic() + seconds
+            self._deadline = time.monotonic() + self._seconds
         time.sleep(_jitter.uniform(0.0002, 0.003))
-        return time.monotonic() < deadline
-
-    return wait
+        return time.monotonic() < self._deadline
