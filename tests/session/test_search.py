@@ -30,6 +30,7 @@ class TestMatching(WithHistory):
             ("see foo-bar here", "foo-bar", "foo-bar"),
             ('he said "hello"', 'hello "', "hello"),
             ("ba a a", "a-a", "a a"),
+            (f"sum {'a1' * 64} ok", f"{'a1' * 64}-ok", f"{'a1' * 64} ok"),
             ("cats AND dogs", "AND", "AND"),
             ("near the words", "NEAR(the", "near the"),
             ("ПРИВЕТ мир", "привет", "ПРИВЕТ"),

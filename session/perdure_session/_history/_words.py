@@ -12,6 +12,8 @@ from itertools import accumulate
 
 _UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 _LONGEST_PHRASE = 64
+_LONGEST_WORD = 64  # so that base 64 and the like are not stored again in the index
+_TOO_LONG = re.compile(f" ([^ ]{{{_LONGEST_WORD}}})[^ ]+")
 
 
 class _Folds(dict[int, str]):
@@ -44,7 +46,7 @@ def composed(text: str) -> str:
 
 def fold(text: str) -> str:
     """The words of a text between spaces, without case or Latin accents."""
-    return composed(text).translate(_FOLDS)
+    return _TOO_LONG.sub(r" \1", " " + composed(text).translate(_FOLDS))[1:]
 
 
 def terms_of(query: str) -> list[str]:
@@ -63,9 +65,12 @@ def find(terms: Sequence[str], text: str) -> dict[str, list[tuple[int, int]]]:
     ends = range(1, len(text) + 1) if text.isascii() else list(accumulate(len(_FOLDS[ord(c)]) for c in text))
     found = {}
     for term in terms:
-        first, *rest = map(re.escape, term.split())
+        words = term.split()
+        first = re.escape(words[0])
         # Looking behind only after the first word lets the search skip ahead to that word.
-        pattern = " +".join([f"{first}(?<![^ ]{first})", *rest]) + "(?![^ ])"
+        starts = [f"{first}(?<![^ ]{first})", *map(re.escape, words[1:])]
+        tails = ["[^ ]*" if len(word) == _LONGEST_WORD else "" for word in words]
+        pattern = " +".join(map(str.__add__, starts, tails)) + "(?![^ ])"
         spans = [
             (bisect_right(ends, match.start()), bisect_right(ends, match.end() - 1) + 1)
             for match in re.finditer(pattern, folded)
