@@ -14,7 +14,7 @@ from ._threads import settle
 MAX_RECORD_BYTES = 256 * 1024 * 1024
 _LEAST_BETWEEN_SNAPSHOTS = 32 * 1024
 
-Waiter = Callable[[BaseException | None], None]
+Waiter = Callable[[BaseException | None], object]
 
 
 class Position(NamedTuple):
@@ -91,6 +91,10 @@ class Journal:
     def flush(self) -> None:
         """Commit, with nobody waiting for it."""
         self.then(lambda _: None)
+
+    def after_next(self, waiter: Waiter) -> None:
+        """As `then`, but leaving it to someone else to ask for the commit."""
+        self._waiters.append(waiter)
 
     def then(self, waiter: Waiter) -> None:
         """Commit, then call `waiter` with None or with the failure."""

@@ -33,6 +33,7 @@ class Options(NamedTuple):
     retry: Retry | None = None
     returns: Any = None
     timeout: float | None = None
+    last: bool = False  # the task ends right after it, with none of the user's code in between
 
 
 class Done:
@@ -198,14 +199,13 @@ class Step:
         else:
             self._record_result(value)
         attempt.performing.pop(key, None)
-        try:
+        journal, call = attempt.execution.journal, attempt.call(key)
+        if call.result or call.error:
+            outcome = {"value": call.result[0]} if call.result else {"error": call.error}
+            # If it is too late for the journal, it is not too late to say what happened.
+            journal.after_next(lambda failure: self._post_late(outcome) if failure else None)
+        if not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
-        except Suspended:
-            call = attempt.call(key)
-            if call.result or call.error:  # it is too late for the journal, but not to say what happened
-                outcome = {"value": call.result[0]} if call.result else {"error": call.error}
-                self._post_late(outcome)
-            raise
 
     async def _invoke(self, fn: Any) -> Any:
         attempt = self._attempt

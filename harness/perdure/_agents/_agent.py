@@ -170,7 +170,7 @@ class Agent(Graph[AgentState[Output]]):
         agent = self._member(job.agent)
         tool = None if job.refusal else await agent._toolbox.find(job.call.name)
         layers = [middleware.tool for middleware in self._middleware_for(agent)]
-        call: Callable[[ToolCall], Any] = around(partial(answer, job, tool, ctx=ctx), layers, ctx)
+        call: Callable[[ToolCall], Any] = around(partial(answer, job, tool, ctx=ctx, last=not layers), layers, ctx)
         result: Message = await call(job.call)
         # Whatever a middleware made of it, it answers this call.
         link = {"role": "tool", "tool_call_id": job.call.id, "tool_name": job.call.name}

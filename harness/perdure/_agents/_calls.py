@@ -54,7 +54,12 @@ class Delegate(Tool[..., Any]):
         self.agent = agent
 
     async def _perform(
-        self, ctx: Context, shown: Mapping[str, Any], values: Mapping[str, Any], keep: Callable[[Any], Any]
+        self,
+        ctx: Context,
+        shown: Mapping[str, Any],
+        values: Mapping[str, Any],
+        keep: Callable[[Any], Any],
+        last: bool = False,
     ) -> Any:
         return keep((await ctx.run(self.agent, values["task"])).output)
 
@@ -81,7 +86,7 @@ def job_for(call: ToolCall, agent: str, tool: Tool[..., Any]) -> Job:
     return Job(call, agent, approval, isinstance(tool, Delegate))
 
 
-async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Context) -> Message:
+async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Context, last: bool) -> Message:
     """The result of a call. Whatever the model could act on is in it; an unknown outcome never is."""
     if job.refusal:
         return result_of(call, job.refusal, tool_is_error=True)
@@ -105,7 +110,7 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
             runs, values = _prepared(tool, arguments)
     began = time.monotonic()
     try:
-        content, failed = _text(await runs._perform(ctx, arguments, values, plain)), False
+        content, failed = _text(await runs._perform(ctx, arguments, values, plain, last)), False
     except Exception as error:
         if not _is_for_the_model(error, runs):
             raise

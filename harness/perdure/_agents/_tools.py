@@ -19,7 +19,7 @@ from perdure_graph._plan import is_async, unwrapped
 from perdure_graph._questions import Deny, Outcome, schema_of
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, Command
-from perdure_graph._steps import Recover
+from perdure_graph._steps import Options, Recover
 
 from ._arguments import FromSchema, FromSignature, Parameters
 from ._messages import storable
@@ -202,19 +202,18 @@ class Tool(Generic[P, R]):
         return bool(await ctx.step(name, _then(lambda: decide(**named), bool, is_async(decide)), idempotent=True))
 
     async def _perform(
-        self, ctx: Context, shown: Mapping[str, Any], values: Mapping[str, Any], keep: Callable[[Any], Any]
+        self,
+        ctx: Context,
+        shown: Mapping[str, Any],
+        values: Mapping[str, Any],
+        keep: Callable[[Any], Any],
+        last: bool = False,
     ) -> Any:
         """Make the call as a step. `shown` identifies it and appears in questions; `keep` makes its result storable."""
         call = _then(lambda: self._parameters.call(values, _context_for(self.fn, ctx)), keep, is_async(self.fn))
-        return await ctx.step(
-            self.name,
-            functools.partial(call, **shown),
-            idempotent=self.idempotent,
-            recover=self.recover and _keeping(self.recover, keep),
-            retry=self.retry,
-            returns=self._returns,
-            timeout=self.timeout,
-        )
+        recover = self.recover and _keeping(self.recover, keep)
+        options = Options(self.idempotent, recover, self.retry, self._returns, self.timeout, last)
+        return await ctx._step(self.name, functools.partial(call, **shown), (), options)
 
 
 @overload
