@@ -38,6 +38,7 @@ class ThreadBusy(PerdureError):
 class AlreadyAnswered(PerdureError):
     """The question was answered or withdrawn before this answer came. If answered: `by` whom, and the `answer`."""
 
+    _answered = False
     by: str | None = None
     answer: object = None
 

@@ -66,7 +66,7 @@ def open_question(row: QuestionRow | None, question_id: str) -> QuestionRow:
         error = AlreadyAnswered(
             f"Question {question_id} was already answered by {who}, who {_said(given)}. That answer stands."
         )
-        error.by, error.answer = row.answered_by, given
+        error._answered, error.by, error.answer = True, row.answered_by, given
         raise error
     return row
 

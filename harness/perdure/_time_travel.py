@@ -11,10 +11,10 @@ from perdure_graph._cached import cached_property
 from perdure_graph._catalog import Catalog
 from perdure_graph._loading import Loaded, StateAt, replay
 from perdure_graph._plan import Plan
-from perdure_graph._progress import Progress
+from perdure_graph._progress import Progress, Task
+from perdure_graph._routing import START
 from perdure_graph._snapshots import restore
 from perdure_graph._upgrade import fit
-from perdure_graph._views import View
 
 
 class Checkpoint:
@@ -23,13 +23,14 @@ class Checkpoint:
     Its `state` is what that task saw, with its update. Nothing of branches beside it is in there.
     """
 
-    def __init__(self, run: RunRow, seq: int, at: float, node: str, view: View, plan: Plan | None) -> None:
+    def __init__(self, run: RunRow, seq: int, at: float, task: Task, plan: Plan | None) -> None:
+        assert task.result
         self.id = f"{run.id}:{seq}"
         self.run_id = run.id
         self.thread = run.thread
-        self.node = node
+        self.node = task.activation.node
         self.created_at = datetime.fromtimestamp(at, UTC)
-        self._view, self._plan = view, plan
+        self._seen, self._view, self._plan = task.activation.view, task.result, plan
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.id} after {self.node!r}>"
@@ -37,6 +38,10 @@ class Checkpoint:
     @cached_property
     def state(self) -> Any:
         return StateAt(self._view.values, self._view.codec, self._plan).state()
+
+    def _state_before(self) -> Any:
+        """What the task saw. None for an input."""
+        return None if self.node == START else StateAt(self._seen.values, self._seen.codec, self._plan).state()
 
 
 def checkpoints(backend: Backend, catalog: Catalog, thread: str) -> list[Checkpoint]:
@@ -52,7 +57,7 @@ def checkpoints(backend: Backend, catalog: Catalog, thread: str) -> list[Checkpo
         if (task := progress.checkpoint) and task.result:
             # A pruned thread starts at a snapshot, which is in the first run that reaches that far.
             run = runs.get(run_id or "") or next((run for run in runs.values() if run.head >= seq), last)
-            found.append(Checkpoint(run, seq, at or run.updated_at, task.activation.node, task.result, plan))
+            found.append(Checkpoint(run, seq, at or run.updated_at, task, plan))
     return found
 
 
