@@ -6,8 +6,21 @@ import time
 from pathlib import Path
 from typing import Annotated, TypedDict
 
-from perdure import END, START, Agent, AsyncRuntime, Graph, Limits, Runtime, Send
-from perdure.testing import ScriptedModel, call
+from perdure import (
+    END,
+    START,
+    Agent,
+    AsyncRuntime,
+    Graph,
+    Limits,
+    Message,
+    ModelReply,
+    Runtime,
+    Send,
+    TokenUsage,
+    ToolCall,
+    tool,
+)
 
 from .workloads import STEPS_PER_RUN, message, timed
 
@@ -46,6 +59,19 @@ def fanout(n, style):
     return graph
 
 
+class Caller:
+    """A model that asks for `lookup` so many times, and then answers."""
+
+    def __init__(self, calls):
+        self.calls = calls
+
+    async def complete(self, request):
+        i = len(request.messages) // 2
+        calls = [ToolCall(id=f"call-{i}", name="lookup", arguments=f'{{"i": {i}}}')] if i < self.calls else []
+        reply = Message(role="assistant", content="" if calls else "done", tool_calls=calls, model="scripted")
+        return ModelReply(reply, TokenUsage(input=250 * i, output=8, cost_usd=0.001))
+
+
 def agent(n, use_async):
     def lookup(i: int) -> str:
         """Look up record i."""
@@ -55,13 +81,7 @@ def agent(n, use_async):
         """Look up record i."""
         return message(i)["content"]
 
-    tool = alookup if use_async else lookup
-
-    def reply(request):
-        i = len(request.messages) // 2
-        return call(tool.__name__, i=i) if i < n else "done"
-
-    return Agent("agent", model=ScriptedModel(reply), tools=[tool])
+    return Agent("agent", model=Caller(n), tools=[tool(alookup if use_async else lookup, name="lookup")])
 
 
 async def many(workspace, n, style):

@@ -1,5 +1,9 @@
+import asyncio
+from xml.etree import ElementTree
+
 import pytest
 
+from . import chart, crowd, growth
 from .one import measure
 from .workloads import SIZES
 
@@ -12,3 +16,15 @@ def test_each_workload_runs_and_stores_something(system, workload):
 
 def test_a_thousand_messages_of_a_kilobyte_take_under_four_megabytes():
     assert measure("perdure-async", "chat", 1000)["bytes"] < 4e6
+
+
+def test_two_hundred_tool_calls_of_a_kilobyte_take_under_two_megabytes():
+    assert measure("perdure-async", "agent", 200)["bytes"] < 2e6
+
+
+def test_the_other_measurements_run(workspace, monkeypatch):
+    monkeypatch.setattr(crowd, "MODEL_SECONDS", 0)
+    assert min(asyncio.run(crowd.crowd(workspace, 2))) > 0
+    assert list(growth.resuming([2, 3], rounds=2)) == [2, 3]
+    drawn = ElementTree.fromstring(chart.draw({"loop": {"floor": 1, "perdure": 2}}))
+    assert [float(bar.get("width")) for bar in drawn if bar.get("rx")] == [chart.LONGEST / 2, chart.LONGEST]

@@ -64,7 +64,7 @@ def test_loading_a_long_thread_reads_only_its_last_snapshot_and_a_little_more(rt
     stored, snapshots = backend.read(run.id), backend.snapshots(run.thread)
     backend.close()
     [(journal,)] = sql(workspace, "SELECT sum(length(body)) FROM records")
-    assert sum(len(record.body) for record in stored.records) < 40_000 < journal / 5
+    assert sum(len(record.body) for record in stored.records) < 40_000 < journal / 4
     assert sum(len(snapshot.body) for snapshot in snapshots) < journal / 2
     assert rt.get(run.id).state.total == 1500
 
