@@ -5,14 +5,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import apsw
 
 from ._errors import NewerFormat, StorageError, WouldWait
-from ._os import in_forked_child, no_fork
+from ._os import in_forked_child, no_fork, sync_folder
 
 _REMEDIES: dict[type[Exception], str] = {
     apsw.BusyError: "Another process has held its write lock for too long; try again, or stop that process.",
@@ -176,9 +176,10 @@ class Database:
         with no_fork, self._write_lock, self._readers_lock:
             if not self.closed:
                 self.closed = True
+                self._readers.insert(0, self._writer)
                 while self._readers:
-                    self._readers.pop().close()
-                self._writer.close()
+                    with suppress(*_FAULTS):  # in folding the log into the file, which the next to open it will do
+                        self._readers.pop().close()
 
     def require_open(self) -> None:
         if self._inherited:
@@ -245,6 +246,9 @@ class Database:
         con.pragma("wal_autocheckpoint", 250)
         if version == latest:
             return
+        # SQLite syncs the file's folder, but a power cut could still take a new folder out of the one above.
+        for folder in self.path.parents:
+            sync_folder(folder)
         with self.transaction():
             for script in self._schema.migrations[self._version() :]:
                 con.execute(script).fetchall()

@@ -91,7 +91,14 @@ async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
         while not engine.closing:
             stirred.clear()
             idle, room = not serving, concurrency - len(serving)
-            rows = await engine.threads.run(look, room) if room else []
+            try:
+                rows = await engine.threads.run(look, room) if room else []
+            except StorageError as error:
+                if until_idle:
+                    raise
+                log.error("The worker will look for runs again. %s", error)
+                await asyncio.sleep(1)
+                continue
             if until_idle and idle and not rows:
                 return
             serving.update({row.id: engine.spawn(serve(row)) for row in rows if row.id not in serving})

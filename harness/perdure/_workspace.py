@@ -140,8 +140,12 @@ class Workspace:
                 # History goes first: a copy that is behind its journal catches up, as it would after a crash.
                 self.recorder.backup(copy)
                 self.backend.backup(copy / "checkpoints.db")
+                # Or a power cut could bring back the copies' deleted journals, which would roll them back.
+                for folder in (*copy.glob("*/"), copy):
+                    sync_folder(folder)
                 replace(copy, destination)
-            sync_folder(destination.parent)
+            for folder in destination.parents:
+                sync_folder(folder)
         except OSError as error:
             raise StorageError(f"Cannot write to {destination}: {error.strerror}. Choose another folder.") from error
         return destination
