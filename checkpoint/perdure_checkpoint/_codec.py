@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from pydantic import Secret, SecretBytes, SecretStr
 from pydantic_core import to_json, to_jsonable_python
 
+from ._bounds import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, TOO_LARGE, weigh
 from ._errors import CorruptJournal, NotStorable
 from ._frozen import FrozenDict, FrozenList, FrozenSet, kind_of
 from ._objects import Misfit, Parts, Unknown, can_take_apart, put_together, take_apart
@@ -21,9 +22,8 @@ from ._types import KnownTypes, name_of
 
 Json: TypeAlias = Any
 
-MAX_DEPTH = 100
-MAX_BYTES = 64 * 1024 * 1024
-_ITEM_BYTES = 16
+_SMALL_BYTES = 128 * 1024
+_PRINTABLE_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits
 _NESTED = (dict, list)
 
 
@@ -37,7 +37,16 @@ def loads(text: bytes | str) -> Json:
 
 def to_plain_json(value: Any) -> Json:
     """A value as ordinary JSON, for people and other programs. Types are lost."""
-    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", by_alias=False, fallback=str)
+    plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", by_alias=False, fallback=str)
+    return _printable(plain)
+
+
+def _printable(data: Json) -> Json:
+    if type(data) is list:
+        return list(map(_printable, data))
+    if type(data) is dict:
+        return dict(zip(data, map(_printable, data.values()), strict=True))
+    return hex(data) if type(data) is int and data.bit_length() > _PRINTABLE_BITS else data
 
 
 class Codec:
@@ -64,7 +73,7 @@ class Codec:
 
     def encode(self, value: Any, path: str = "value", *, depth: int = 0, limit: float = MAX_BYTES) -> Json:
         """The JSON for a value. `NotStorable` names the offending part, starting from `path`."""
-        return _encode(_Encoder(self.types, limit), value, path, depth)
+        return _encode(_Encoder(self.types), value, path, depth, limit)
 
     def encode_items(self, items: Sequence[Any], path: str, *, first: int, depth: int = 0) -> Json:
         """The JSON for the part of a list that starts at index `first`."""
@@ -127,19 +136,23 @@ class Codec:
 def sketch(value: Any) -> bytes:
     """Canonical bytes for as much of a value as could be stored, to tell one call's arguments from another's."""
     try:
-        return dumps(_Sketcher(_NO_TYPES, MAX_BYTES).encode(value, 0))
+        data = _Sketcher(_NO_TYPES).whole(value, 0, MAX_BYTES)
     except _Refusal:
         return b"?"
+    try:
+        return dumps(data)
+    except ValueError:  # a sketch nests deeper than its value, and can be too deep for pydantic
+        return repr(data).encode()
 
 
 def encode_any(value: Any, path: str) -> Json:
     """As `Codec.encode`, for a value whose reader will know which classes to expect, though its writer does not."""
-    return _encode(_Trusting(_NO_TYPES, MAX_BYTES), value, path, 0)
+    return _encode(_Trusting(_NO_TYPES), value, path, 0, MAX_BYTES)
 
 
-def _encode(encoder: "_Encoder", value: Any, path: str, depth: int) -> Json:
+def _encode(encoder: "_Encoder", value: Any, path: str, depth: int, limit: float) -> Json:
     try:
-        return encoder.encode(value, depth)
+        return encoder.whole(value, depth, limit)
     except _Refusal as refusal:
         inner = "".join(reversed(refusal.path[-12:]))
         raise NotStorable(f"Cannot store {path}{inner}: {refusal}.") from None
@@ -193,9 +206,22 @@ class _Refusal(Exception):
 
 
 class _Encoder:
-    def __init__(self, types: KnownTypes, limit: float) -> None:
+    def __init__(self, types: KnownTypes) -> None:
         self._types = types
+        self._room: float = _SMALL_BYTES
+
+    def whole(self, value: Any, depth: int, limit: float) -> Json:
+        """A value that turns out not to be small is weighed first, so that one far too large is refused at once."""
+        if limit < math.inf:
+            try:
+                return self.encode(value, depth)
+            except _Refusal:
+                if self._room >= 0:
+                    raise
+            if weigh(value) > limit:
+                raise _Refusal(TOO_LARGE)
         self._room = limit
+        return self.encode(value, depth)
 
     def encode(self, value: Any, depth: int) -> Json:
         cls = type(value)
@@ -212,9 +238,11 @@ class _Encoder:
             return value
         cls = kind_of(value)
         if cls in (list, dict, tuple, set, frozenset, bytes):
-            self._room -= len(value) * (1 if cls is bytes else _ITEM_BYTES)
+            self._room -= len(value) * (1 if cls is bytes else ITEM_BYTES)
+        elif cls is int:
+            self._room -= value.bit_length() >> 3
         if self._room < 0:
-            raise _Refusal(f"it is larger than {MAX_BYTES >> 20} MiB. Keep it in a file, and store the file's name")
+            raise _Refusal(TOO_LARGE)
         if depth >= MAX_DEPTH:
             raise _Refusal(f"it is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it")
         if cls is list:
@@ -249,7 +277,7 @@ class _Encoder:
             entries = {}
             for key, item in value.items():
                 entries[key] = self.encode(item, depth + 1)
-            if "$" not in entries and "@" not in entries and _are_text(entries):
+            if "$" not in entries and "@" not in entries and self._are_text(entries):
                 return entries
             pairs: list[Json] = []
             for key, item in entries.items():
@@ -258,6 +286,12 @@ class _Encoder:
         except _Refusal as refusal:
             refusal.path.append(step.format(key))
             raise
+
+    def _are_text(self, keys: Collection[Any]) -> bool:
+        if not {str}.issuperset(map(type, keys)) or not _is_text(joined := "".join(keys)):
+            return False
+        self._room -= len(joined)
+        return True
 
     def _instance(self, value: Any, cls: type, depth: int) -> Json:
         if not can_take_apart(cls):
@@ -269,6 +303,7 @@ class _Encoder:
                 "annotation that module level can resolve, in a step's returns=, or in Runtime(types=[...])"
             )
         encoded = {"@": name}
+        self._room -= len(name)
         for key, part in take_apart(value).items():
             encoded[key] = self._dict(part, depth, ".{}") if isinstance(part, dict) else self.encode(part, depth + 1)
         return encoded
@@ -308,10 +343,6 @@ def _why_not(cls: type) -> str:
         f"a {cls.__name__} would not come back as it is. Use plain data, a pydantic model or a dataclass, and pass "
         "live objects through the Runtime's deps"
     )
-
-
-def _are_text(keys: Collection[Any]) -> bool:
-    return {str}.issuperset(map(type, keys)) and _is_text("".join(keys))
 
 
 def _is_text(value: str) -> bool:

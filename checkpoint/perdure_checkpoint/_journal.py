@@ -6,12 +6,12 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from ._backend import Appended, Batch, Mail, Snapshot, checksum
+from ._bounds import MAX_RECORD_BYTES
 from ._codec import Json, dumps
 from ._committer import Committer
 from ._errors import NotStorable
 from ._threads import settle
 
-MAX_RECORD_BYTES = 256 * 1024 * 1024
 _LEAST_BETWEEN_SNAPSHOTS = 32 * 1024
 
 Waiter = Callable[[BaseException | None], object]

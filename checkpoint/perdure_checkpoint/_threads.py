@@ -9,9 +9,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from ._errors import PerdureError
+
 T = TypeVar("T")
 
 _IDLE_SECONDS = 5
+_NO_THREAD = (
+    "The system will start no more threads, and each plain node holds one. Make the nodes that wait for children "
+    "async, or lower Limits(concurrency=...)."
+)
 
 
 def settle(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:
@@ -63,6 +69,15 @@ class Job(asyncio.Future[T]):
         if self._afterwards:
             self._afterwards()
 
+    def refuse(self, error: Exception) -> None:
+        """Fail in place of the call."""
+
+        def fail() -> T:
+            raise error
+
+        self._work = fail
+        self.call()
+
     def late(self) -> asyncio.Future[T]:
         """A future of the same outcome, for when this one was cancelled and the function went on."""
         self._heir = self.get_loop().create_future()
@@ -89,7 +104,7 @@ class Threads:
     """
 
     def __init__(self) -> None:
-        self._work: deque[Callable[[], None]] = deque()
+        self._work: deque[Job[Any]] = deque()
         self._lock = threading.Lock()
         self._idle: dict[threading.Lock, threading.Thread] = {}  # each sleeps on a lock of its own
         self._summoned = False
@@ -99,7 +114,7 @@ class Threads:
         """Call `fn` with the caller's context variables. Cancelling the future does not stop it."""
         job = Job(fn, *args)
         with self._lock:
-            self._work.append(job.call)
+            self._work.append(job)
             self._summon()
         return job
 
@@ -117,7 +132,12 @@ class Threads:
             if self._idle:
                 self._idle.popitem()[0].release()
             else:
-                threading.Thread(target=self._serve, name="perdure-call", daemon=True).start()
+                try:
+                    threading.Thread(target=self._serve, name="perdure-call", daemon=True).start()
+                except RuntimeError:
+                    while self._work:  # to leave it waiting could be to deadlock
+                        self._work.popleft().refuse(PerdureError(_NO_THREAD))
+                    return
             self._summoned = True
 
     def _serve(self) -> None:
@@ -126,16 +146,16 @@ class Threads:
         while True:
             with self._lock:
                 self._summoned = self._summoned and not summoned
-                if call := self._work.popleft() if self._work else None:
+                if job := self._work.popleft() if self._work else None:
                     self._summon()
                 elif self._closed:
                     return
                 else:
                     self._idle[bell] = me
-            summoned = call is None
-            if call:
-                call()
-                del call
+            summoned = job is None
+            if job:
+                job.call()
+                del job
             elif not bell.acquire(timeout=_IDLE_SECONDS):
                 with self._lock:
                     if self._idle.pop(bell, None):

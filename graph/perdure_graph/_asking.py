@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from perdure_checkpoint._backend import Listener, QuestionRow
+from perdure_checkpoint._bounds import showable
 from perdure_checkpoint._codec import Codec, Json, dumps, to_plain_json
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._seals import question_checksum
@@ -41,7 +42,7 @@ async def approve(
     attempt: Attempt, tool: str, arguments: Mapping[str, Any], schema: Mapping[str, Any] | None, prompt: str | None
 ) -> Approve | Deny:
     check_name("A tool's name", tool, GraphError)
-    shown = to_plain_json(dict(arguments))
+    shown = to_plain_json(showable(dict(arguments), f"the arguments of {tool!r}"))
     listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
     body = {
         "kind": "approval",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from perdure_checkpoint._codec import Json
 
 from ._errors import GraphError, Suspended
-from ._exceptions import causes
+from ._exceptions import causes, with_members
 from ._matching import Matcher
 from ._progress import Call, Task
 
@@ -109,7 +109,8 @@ class Attempt:
     def calls_behind(self, error: BaseException) -> list[str]:
         """The calls that failed the task. With one that did go those whose exceptions the node never got to catch."""
         chain = causes(error, [raised for raised, _, _ in self._raised])
-        keys = [key for raised, key, _ in self._raised if any(raised is link for link in chain)]
+        links = set(map(id, chain))
+        keys = [key for raised, key, _ in self._raised if not links.isdisjoint(map(id, with_members(raised)))]
         if not keys:
             return []
         caught = {key for raised, key, task in self._raised if not _ended_with(task, raised)}

@@ -1,10 +1,12 @@
 """What can go wrong with a graph or a run."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from perdure_checkpoint._bounds import MAX_BYTES, brief, weigh
 from perdure_checkpoint._errors import InvalidInput, PerdureError
 
 if TYPE_CHECKING:
@@ -63,9 +65,16 @@ class Suspended(BaseException):
     """Unwinds a task that cannot go on now. It is no `Exception`, so that `except Exception` lets it through."""
 
 
+def message_of(error: BaseException) -> str:
+    with suppress(Exception):  # its `__str__` may be at fault, or its arguments too deep
+        if weigh(error.args) <= MAX_BYTES:
+            return str(error)
+    return "<a message that cannot be shown>"
+
+
 def summary(error: BaseException) -> str:
     """An exception in a line that is safe to store."""
-    text = str(error)
+    text = message_of(error)
     return storable_text(f"{type(error).__name__}: {text}" if text else type(error).__name__)
 
 
@@ -78,11 +87,11 @@ def explain(error: ValidationError) -> str:
     findings = []
     for found in error.errors(include_url=False)[:5]:
         where = ".".join(map(str, found["loc"]))
-        got = f" (got {found['input']!r:.80})" if where and found["type"] != "missing" else ""
+        got = f" (got {brief(found['input'], 80)})" if where and found["type"] != "missing" else ""
         findings.append(f"{where}{': ' if where else ''}{found['msg']}{got}")
     return "; ".join(findings)
 
 
 def check_name(what: str, name: object, error: type[PerdureError] = InvalidInput) -> None:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME or storable_text(name) != name or "\0" in name:
-        raise error(f"{what} must be text of 1 to {MAX_NAME} characters, not {name!r:.60}.")
+        raise error(f"{what} must be text of 1 to {MAX_NAME} characters, not {brief(name)}.")

@@ -71,13 +71,16 @@ _HAVE_NOTHING = (list, dict, set, tuple, str, int, float, Decimal, timedelta)
 
 
 def fields_of(state: Any) -> dict[str, Field]:
+    state, arguments = typing.get_origin(state) or state, typing.get_args(state)
     if isinstance(state, type) and issubclass(state, pydantic.BaseModel):
         state.model_rebuild()
         infos = dict(state.model_fields)
     elif isinstance(state, type) and pydantic.dataclasses.is_pydantic_dataclass(state):
+        if arguments:
+            raise GraphError(f"A generic pydantic dataclass cannot be a state. Make {state.__name__} a model.")
         infos = dict(state.__pydantic_fields__)
     else:
-        infos = _plain_fields(state)
+        infos = _plain_fields(state, arguments)
     return {name: _field(state, name, info) for name, info in infos.items()}
 
 
@@ -85,7 +88,7 @@ def is_typed_dict(cls: Any) -> bool:
     return typing_extensions.is_typeddict(cls)
 
 
-def _plain_fields(state: Any) -> dict[str, FieldInfo]:
+def _plain_fields(state: Any, arguments: tuple[Any, ...]) -> dict[str, FieldInfo]:
     if is_typed_dict(state):
         required = {name: name in state.__required_keys__ for name in state.__annotations__}
     elif isinstance(state, type) and dataclasses.is_dataclass(state):
@@ -95,7 +98,7 @@ def _plain_fields(state: Any) -> dict[str, FieldInfo]:
         }
     else:
         raise GraphError(f"A state is a pydantic model, a dataclass or a TypedDict, and {state!r} is none of them.")
-    hints, infos = hints_of(state), {}
+    hints, infos = _filled_hints(state, arguments), {}
     for name in required:
         if name not in hints:
             raise GraphError(f"The type of {state.__name__}.{name} cannot be resolved. Define it at module level.")
@@ -103,6 +106,26 @@ def _plain_fields(state: Any) -> dict[str, FieldInfo]:
         if "not_required" in info._qualifiers or not (required[name] or "required" in info._qualifiers):
             info.default = None
     return infos
+
+
+def _filled_hints(cls: Any, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    """A class's annotations, with the type arguments that it and its bases were given in place of their variables."""
+    given = dict(zip(getattr(cls, "__parameters__", ()), arguments, strict=False))
+
+    def filled(hint: Any) -> Any:
+        if isinstance(hint, typing.TypeVar):
+            return given.get(hint, hint)
+        generic = typing.get_origin(hint) or getattr(hint, "__pydantic_generic_metadata__", None)
+        variables = getattr(hint, "__parameters__", ()) if generic and given else ()
+        return hint[tuple(map(filled, variables))] if variables else hint
+
+    hints = hints_of(cls)
+    for base in reversed(vars(cls).get("__orig_bases__", cls.__bases__)):
+        origin = typing.get_origin(base) or base
+        if dataclasses.is_dataclass(origin) or is_typed_dict(origin):
+            declared, inherited = hints_of(origin), _filled_hints(origin, typing.get_args(base))
+            hints |= {name: hint for name, hint in inherited.items() if hints.get(name) == declared[name]}
+    return {name: filled(hint) for name, hint in hints.items()}
 
 
 def _field(state: Any, name: str, info: FieldInfo) -> Field:
@@ -171,18 +194,40 @@ def for_pydantic(annotation: Any, copies: dict[Any, Any] | None = None) -> Any:
     copies = {} if copies is None else copies
     if typing.is_typeddict(annotation):
         if annotation not in copies:
-            make: Any = typing_extensions.TypedDict
-            copies[annotation] = copy = make(annotation.__name__, {})
-            copy.__annotations__ = {key: for_pydantic(hint, copies) for key, hint in hints_of(annotation).items()}
+            generic: Any = typing.Generic
+            variables = getattr(annotation, "__parameters__", ())
+            bases = (typing_extensions.TypedDict, *([generic[variables]] if variables else ()))
+            copy: Any = types.new_class(annotation.__name__, bases)
+            copies[annotation], hints = copy, _filled_hints(annotation, ())
+            copy.__annotations__ = {key: for_pydantic(hint, copies) for key, hint in hints.items()}
             copy.__required_keys__, copy.__optional_keys__ = annotation.__required_keys__, annotation.__optional_keys__
         return copies[annotation]
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    _adapt_members(origin or annotation, copies)
     replaced = tuple(for_pydantic(argument, copies) for argument in arguments)
-    if all(map(operator.is_, arguments, replaced)):
+    if typing.is_typeddict(origin):
+        origin = for_pydantic(origin, copies)
+    elif all(map(operator.is_, arguments, replaced)):
         return annotation
     if origin in _UNIONS:
         return functools.reduce(operator.or_, replaced)
     return origin[replaced if len(replaced) > 1 else replaced[0]]
+
+
+def _adapt_members(cls: Any, copies: dict[Any, Any]) -> None:
+    """Pydantic reads a dataclass's annotations for itself, so each TypedDict in them is told to point to its copy."""
+    if not isinstance(cls, type) or cls in copies or not (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")):
+        return
+    copies[cls] = cls
+    for hint in hints_of(cls).values():
+        for_pydantic(hint, copies)
+
+    def schema(source: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
+        return handler.generate_schema(for_pydantic(source, copies))
+
+    for known in filter(typing.is_typeddict, list(copies)):
+        if not hasattr(known, "__get_pydantic_core_schema__"):
+            known.__get_pydantic_core_schema__ = schema
 
 
 def adapter_for(annotation: Any) -> pydantic.TypeAdapter[Any]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from perdure_checkpoint._bounds import brief, require_one_record
 from perdure_checkpoint._codec import Codec, Json
 from perdure_checkpoint._errors import PerdureError, did_you_mean
 from perdure_checkpoint._types import hints_of
@@ -130,17 +131,26 @@ def choices(codec: Codec, chosen: Any, targets: Sequence[str], who: str, aliases
         raise GraphError(f"{who} chose {len(items):,} tasks, and the limit is {MAX_FAN_OUT:,}. Send them in batches.")
     if not items:
         return [[targets[0], None, None]] if len(targets) == 1 else []
+    if len(items) > 4:  # fewer cannot fill a record
+        require_one_record([item.arg for item in items if isinstance(item, Send)], f"{who} chose Sends that together")
     stored = []
     for item in items:
         node = item.node if isinstance(item, Send) else item
         if aliases and not isinstance(item, Send):
             node = next((name for alias, name in aliases.items() if alias == node), node)
         if node not in targets and item != END:
-            advice = did_you_mean(node, targets) if targets else "List where it may go in add_node(..., to=[...])."
-            raise GraphError(f"{who} chose {node!r:.60}, which is not among its targets. {advice}")
+            raise GraphError(f"{who} chose {brief(node)}, which is not among its targets. {_advice(node, targets)}")
         node = END if node == END else targets[targets.index(node)]
         stored.append([node, codec.encode(item.arg, f"Send({node!r}).arg")] if isinstance(item, Send) else [node])
     return stored
+
+
+def _advice(node: Any, targets: Sequence[str]) -> str:
+    if isinstance(node, Iterator):
+        return "To choose several, return a list."
+    if not targets:
+        return "List where it may go in add_node(..., to=[...])."
+    return did_you_mean(node if isinstance(node, str) else brief(node), targets)
 
 
 def is_async(fn: Any) -> bool:

@@ -9,6 +9,7 @@ from pydantic import PydanticUserError
 from pydantic_core import to_jsonable_python
 
 from perdure_checkpoint._backend import QuestionRow
+from perdure_checkpoint._bounds import brief
 from perdure_checkpoint._codec import Json, encode_any, loads
 from perdure_checkpoint._errors import InvalidInput
 
@@ -136,4 +137,4 @@ def refused(question_id: str, why: str) -> InvalidInput:
 
 
 def _misfit(question: Question, wanted: str, value: Any) -> InvalidInput:
-    return refused(question.id, f"an {question.kind} takes {wanted}, not {value!r:.80}")
+    return refused(question.id, f"an {question.kind} takes {wanted}, not {brief(value, 80)}")

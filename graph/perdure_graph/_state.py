@@ -3,12 +3,13 @@
 import copy
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias, get_origin
 
 import pydantic
 from pydantic import ValidationError
 from pydantic_core import PydanticUndefined
 
+from perdure_checkpoint._bounds import bounded, brief, require_one_record
 from perdure_checkpoint._codec import Codec, Json
 from perdure_checkpoint._errors import InvalidInput, did_you_mean
 from perdure_checkpoint._frozen import FrozenDict, ReadOnlyState
@@ -30,12 +31,12 @@ class Change(NamedTuple):
 
 class StateSchema:
     def __init__(self, state: type) -> None:
-        self.type: Any = state
-        self.name = state.__name__ if isinstance(state, type) else repr(state)
+        self.type: Any = get_origin(state) or state
+        self.name = self.type.__name__ if isinstance(self.type, type) else repr(state)
         try:
             self.fields = fields_of(state)
-            self._is_dict = is_typed_dict(state)
-            self._is_pydantic = hasattr(state, "__pydantic_validator__")
+            self._is_dict = is_typed_dict(self.type)
+            self._is_pydantic = hasattr(self.type, "__pydantic_validator__")
             self._scratch = self._scratch_class()
             self._validator: Any = pydantic.TypeAdapter(self._scratch).validator
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
@@ -43,7 +44,7 @@ class StateSchema:
         self._absent = dict.fromkeys(self.fields)
         self._aliases: dict[Any, str] = {
             alias: name
-            for name, info in getattr(state, "__pydantic_fields__", {}).items()
+            for name, info in getattr(self.type, "__pydantic_fields__", {}).items()
             for alias in getattr(info.validation_alias, "choices", [info.validation_alias])
             if isinstance(alias, str) and alias not in self.fields
         }
@@ -71,7 +72,7 @@ class StateSchema:
             chosen = getattr(given, "model_fields_set", self.fields)
             return {name: value for name, value in self._values_of(given).items() if name in chosen}
         if not isinstance(given, Mapping | None):
-            raise InvalidInput(f"The input must be a dict of the fields of {self.name}, not {given!r:.80}.")
+            raise InvalidInput(f"The input must be a dict of the fields of {self.name}, not {brief(given)}.")
         items: Iterable[tuple[str, Any]] = given.items() if given else ()
         return {self._aliases.get(key, key): value for key, value in items}
 
@@ -82,7 +83,7 @@ class StateSchema:
                 dict.fromkeys([*fields_of(type(given)), *(getattr(given, "model_extra", None) or ())]), "The input"
             )
             return self._values_of(given)
-        given = self.as_input(given)
+        given = {name: bounded(value, name) for name, value in self.as_input(given).items()}
         # A validator that sees the raw input may be there to take other keys.
         if all(decorator.info.mode == "after" for decorator in self._decorated_model_validators()):
             self._require_fields(given, "The input")
@@ -149,7 +150,7 @@ class StateSchema:
     def _operation(self, codec: Codec, field: Field, seen: Values, value: Any, deltas: dict[str, Json]) -> Op:
         name, old = field.name, seen.get(field.name)
         if field.kind in REDUCING:
-            value = self.validate(seen, name, value)
+            value = self.validate(seen, name, bounded(value, name))
             if value is None:
                 value = field.empty()
             elif field.kind == "append" and not isinstance(value, list):
@@ -160,12 +161,14 @@ class StateSchema:
             new = self._reduce(field, seen, codec.decode(deltas[name]))
         elif field.is_bare_list and isinstance(value, list) and isinstance(old, list):
             kept = shared_prefix(old, value)  # these were validated when they were written
-            new = value[:kept] + self.validate(seen, name, value[kept:])
+            new = value[:kept] + self.validate(seen, name, bounded(value[kept:], name))
         else:
-            new = self.validate(seen, name, value)
+            new = self.validate(seen, name, bounded(value, name))
         known = name in seen
         seen[name] = new
         op = diff(codec, old, new, name)
+        if op[0] in ("dict", "object") or (op[0] == "list" and len(op[1]) > 3):
+            require_one_record(op, f"The change to {name!r}")
         return op if known or op is not KEEP else ["set", None]
 
     def _reduce(self, field: Field, values: Values, delta: Any) -> Any:
@@ -198,7 +201,7 @@ class StateSchema:
 
     def _require_fields(self, update: Any, source: str) -> None:
         if not isinstance(update, Mapping):
-            raise InvalidInput(f"{source} must be a dict of the fields of {self.name} to change, not {update!r:.80}.")
+            raise InvalidInput(f"{source} must be a dict of the fields of {self.name} to change, not {brief(update)}.")
         for name in update:
             if name not in self.fields:
                 raise InvalidInput(

@@ -17,6 +17,7 @@ from ._atomic import explained, write_at, write_whole
 from ._errors import DamagedFile
 
 MAX_LINE_BYTES = 32 * 1024 * 1024
+MAX_DOCUMENT_BYTES = 256 * 1024 * 1024
 MAX_DEPTH = 100
 
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
@@ -72,8 +73,11 @@ def read_lines(path: Path) -> Generator[Line, None, None]:
 
 def read_document(path: Path) -> Any:
     """The one JSON value that a file holds, or None if it is blank."""
-    with explained(path):
-        raw = path.read_bytes()
+    with explained(path), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > MAX_DOCUMENT_BYTES:
+            raise DamagedFile(path, None, f"it is larger than {MAX_DOCUMENT_BYTES >> 20} MiB")
+        raw = file.read(size)
     _require_utf8(path, raw)
     raw = raw.removeprefix(codecs.BOM_UTF8)
     try:
@@ -103,6 +107,8 @@ def encode(value: Any, *, indent: int | None = None) -> bytes:
     separators = None if indent else (",", ":")
     try:
         raw = json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent, separators=separators).encode()
+        if len(raw) > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"it is larger than {MAX_DOCUMENT_BYTES >> 20} MiB")
         if _parse(raw) != value:
             raise ValueError("it holds a tuple, or a key that is not text")
     except (_TooDeep, RecursionError):

@@ -16,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, HttpUrl, PrivateAttr, SecretStr, field_validator
 
-from perdure_checkpoint._codec import MAX_DEPTH, Codec, dumps, find_unknown, loads, sketch
+from perdure_checkpoint._bounds import MAX_DEPTH
+from perdure_checkpoint._codec import Codec, dumps, find_unknown, loads, sketch
 from perdure_checkpoint._errors import NotStorable
 from perdure_checkpoint._frozen import ReadOnlyState
 from perdure_checkpoint._patch import apply, diff, same

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import GenericAlias
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
+from perdure_checkpoint._bounds import MAX_BYTES, brief, showable
 from perdure_checkpoint._codec import Codec, sketch, to_plain_json
 from perdure_checkpoint._errors import InvalidInput, NotStorable, PerdureError, did_you_mean
 from perdure_checkpoint._tools import ToolSpec
@@ -265,10 +266,10 @@ def plain(result: Any) -> Any:
     if isinstance(result, str):
         return storable(str.__str__(result))
     try:
-        converted = to_plain_json(result)
+        converted = to_plain_json(showable(result, "the result"))
         Codec().encode(converted)
     except ValueError:
-        return storable(repr(result))
+        return storable(brief(result, MAX_BYTES))
     return converted
 
 

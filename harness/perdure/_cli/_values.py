@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from perdure_checkpoint._codec import MAX_BYTES
+from perdure_checkpoint._bounds import MAX_BYTES
 from perdure_checkpoint._errors import InvalidInput
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from perdure_checkpoint._backend import checksum
-from perdure_checkpoint._codec import MAX_BYTES, Codec, Json, dumps, find_unknown, loads
+from perdure_checkpoint._bounds import MAX_BYTES
+from perdure_checkpoint._codec import Codec, Json, dumps, find_unknown, loads
 from perdure_checkpoint._errors import CorruptJournal, NotStorable
 from perdure_checkpoint._store_backend import Address, ItemRow, unpack_namespace, unpack_text
 

@@ -4,7 +4,8 @@ import json
 import math
 from typing import Any, TypeAlias
 
-from perdure_checkpoint._codec import MAX_DEPTH, Codec, Json, to_plain_json
+from perdure_checkpoint._bounds import MAX_DEPTH
+from perdure_checkpoint._codec import Codec, Json, to_plain_json
 from perdure_checkpoint._errors import InvalidInput
 
 from ._arguments import shown
@@ -14,7 +15,6 @@ FieldPath: TypeAlias = str | tuple[str | int, ...]
 MISSING = object()
 
 _NO_CLASSES = Codec()
-_MAX_PRINTABLE_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits
 
 
 def untyped(data: Json) -> Any:
@@ -47,8 +47,6 @@ def as_json(value: Any) -> Json:
     """An untyped value as JSON that any program can write and read."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
-    if isinstance(value, int):
-        return value if value.bit_length() <= _MAX_PRINTABLE_BITS else hex(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)
     if isinstance(value, list | tuple):

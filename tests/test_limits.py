@@ -1,0 +1,300 @@
+"""Each limit of docs/limits.md works at its edge, and refuses what is past it quickly and with nothing lost.
+
+The cases run in processes whose memory and CPU time are capped, so one that runs away fails and harms nothing else.
+"""
+
+import itertools
+import multiprocessing
+import os
+import sys
+import threading
+from typing import Any
+
+import pytest
+from pydantic import BaseModel, JsonValue
+
+import perdure_session as session
+from perdure import START, Agent, Graph, GraphError, InvalidInput, Limits, NotStorable, PerdureError, Runtime, Send
+from perdure._cli import main as perdure
+from perdure.testing import ScriptedModel, call
+from tests.support import State, chain, eventually, failure
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+
+MIB = 1024 * 1024
+
+
+def capped(case=None, *, mib=600):
+    """Runs `case(rt, ...)` in a process of its own, with this much more address space and 30 seconds of CPU."""
+    if case is None:
+        return lambda case: capped(case, mib=mib)
+
+    def test(tmp_path):
+        processes = multiprocessing.get_context("forkserver")
+        processes.set_forkserver_preload([__name__])
+        (process := processes.Process(target=_run, args=(case.__name__, tmp_path, mib))).start()
+        try:
+            process.join(60)
+            assert process.exitcode == 0
+        finally:
+            process.kill()
+
+    test.case = case
+    return test
+
+
+def _run(name, folder, mib):
+    import ctypes
+    import resource
+
+    getattr(ctypes.CDLL(None), "mallopt", max)(-8, 1)  # one arena: each further one would reserve 64 MiB
+    threading.stack_size(MIB)
+    with open("/proc/self/statm") as sizes:
+        used = int(sizes.read().split()[0]) * resource.getpagesize()
+    for limit, size in [(resource.RLIMIT_AS, used + mib * MIB), (resource.RLIMIT_CPU, 30), (resource.RLIMIT_CORE, 0)]:
+        resource.setrlimit(limit, (size, size))
+    os.chdir(folder)
+    with Runtime(".perdure") as rt:
+        globals()[name].case(rt)
+        assert rt.verify() == []
+
+
+class Box(BaseModel):
+    inner: Any = None
+
+
+class Typed(State):
+    tree: JsonValue = None
+    numbers: list[int] = []
+    table: dict[int, str] = {-1: ""}
+    box: Box | None = None
+
+
+def graph(node):
+    return chain(lambda state: {"log": ["kept"]}, node, state=Typed)
+
+
+def fanning(choose, work=lambda item: None):
+    fan = Graph("fan", State)
+    fan.add_node("work", work)
+    fan.add_conditional_edges(START, lambda state: choose(), ["work"])
+    return fan
+
+
+def nested(depth, wrap=lambda inner: [inner], core=0):
+    for _ in range(depth):
+        core = wrap(core)
+    return core
+
+
+def throw(error):
+    raise error
+
+
+def refused_in_node(rt, node):
+    """What the node failed with. The work before it is kept."""
+    failed = failure(rt.run, graph(node), {})
+    assert failed.run.state.log == ["kept"]
+    return failed.__cause__
+
+
+def refused_everywhere(rt, value, words):
+    question = rt.run(graph(lambda state, ctx: {"value": ctx.ask("What?", Any)}), {}).questions[0]
+    count = len(rt.runs())
+    for attempt in (
+        lambda: rt.run(graph(lambda state: None), {"value": value}),
+        lambda: rt.submit(graph(lambda state: None), {"value": value}),
+        lambda: rt.answer(question.id, value),
+        lambda: rt.signal("thread", "name", value),
+        lambda: rt.store.put(("a",), "b", value),
+    ):
+        with pytest.raises(NotStorable, match=words):
+            attempt()
+    assert (len(rt.runs()), rt.question(question.id), rt.store.get(("a",), "b")) == (count, question, None)
+    for error in (
+        refused_in_node(rt, lambda state: {"value": value}),
+        refused_in_node(rt, lambda state: {"log": [value]}),
+        refused_in_node(rt, lambda state: {"box": Box(inner=value)}),
+        refused_in_node(rt, lambda state, ctx: ctx.step("make", lambda: value)),
+        refused_in_node(rt, lambda state, ctx: ctx.emit(value)),
+        failure(rt.run, fanning(lambda: [Send("work", value)]), {}).__cause__,
+    ):
+        assert isinstance(error, NotStorable) and words in str(error)
+
+
+def harmless_where_it_is_not_stored(rt, value):
+    with pytest.raises(InvalidInput, match=r"must be a dict|lacks"):
+        rt.run(graph(lambda state: None), value)
+    assert isinstance(refused_in_node(rt, lambda state: value), InvalidInput)
+    assert isinstance(refused_in_node(rt, lambda state: {"numbers": [[value]]}), InvalidInput)
+    assert isinstance(failure(rt.run, fanning(lambda: [value]), {}).__cause__, GraphError)
+    assert isinstance(refused_in_node(rt, lambda state: throw(KeyError(value))), KeyError)
+    assert "KeyError" in failure(rt.run, graph(lambda s, ctx: ctx.step("s", throw, KeyError(value))), {}).run.error
+    assert rt.run(graph(lambda state, ctx: {"value": ctx.step("s", lambda _: 1, value)}), {}).state.value == 1
+
+    def fetch():
+        return value
+
+    assert rt.run(Agent("agent", model=ScriptedModel([call(fetch), "done"]), tools=[fetch]), "Go").output == "done"
+
+
+def readable(rt, run, value):
+    with Runtime(".perdure") as blind:
+        assert blind.get(run.id).state.keys() == Typed.model_fields.keys()
+    assert rt.get(run.id).state.value == rt.checkpoints(run.thread)[-1].state.value == value
+    assert rt.history.get_session(run.id).status == "completed"
+    for command in (["show", run.id], ["show", run.id, "--json"], ["events", run.id, "--json"]):
+        assert perdure(command) == 0
+
+
+def works_everywhere(rt, value):
+    def node(state, ctx):
+        ctx.emit(value)
+        return {"value": ctx.step("copy", lambda given: given, ctx.ask("What?", Any), returns=Box | Any)}
+
+    readable(rt, rt.answer(rt.run(graph(node), {}).questions[0].id, value), value)
+
+
+@capped
+def test_values_that_repeat_their_parts_without_end(rt):
+    doubled = nested(60, lambda inner: [inner, inner])
+    for value in (doubled, nested(45, lambda inner: Box(inner={"a": inner, "b": inner}))):
+        refused_everywhere(rt, value, "larger than 64 MiB")
+        harmless_where_it_is_not_stored(rt, value)
+    for part in ("x" * MIB, {"k" * MIB: 1}, 1 << 8 * MIB):
+        assert "larger than 64 MiB" in str(refused_in_node(rt, lambda state, part=part: {"value": [part] * 10_000}))
+    assert isinstance(refused_in_node(rt, lambda state: {"tree": doubled}), NotStorable)
+    assert isinstance(refused_in_node(rt, lambda state, ctx: ctx.approve("tool", {"a": doubled})), NotStorable)
+    with pytest.raises(NotStorable):
+        rt.run(graph(lambda state: None), {"tree": doubled})
+
+
+@capped
+def test_values_too_deep_or_cyclic(rt):
+    cycle = []
+    cycle += [cycle, cycle]
+    for value in (nested(101), nested(100_000), cycle):
+        refused_everywhere(rt, value, "nested more than 100 deep")
+        harmless_where_it_is_not_stored(rt, value)
+
+
+@capped
+def test_values_at_the_depth_limit(rt):
+    for wrap in (lambda inner: (inner,), lambda inner: {1: inner}, lambda inner: Box(inner=inner)):
+        value, edited = nested(100, wrap), nested(100, wrap, 1)
+        readable(rt, rt.run(graph(lambda state, new=edited: {"value": new}), {"value": value}), edited)
+        assert rt.run(graph(lambda s, ctx, v=value: {"value": ctx.step("s", lambda _: 1, v)}), {}).state.value == 1
+    works_everywhere(rt, nested(100, lambda inner: {1: inner}))
+
+
+@capped
+def test_integers_too_long_to_print(rt):
+    works_everywhere(rt, 10**5000)
+    harmless_where_it_is_not_stored(rt, 10**5000)
+
+
+@capped(mib=1200)
+def test_a_value_at_the_size_limit_and_past_it(rt):
+    largest = "x" * 64 * MIB
+    assert rt.get(rt.run(graph(lambda state: {"value": largest}), {}).id).state.value == largest
+    refused_everywhere(rt, largest + "x", "larger than 64 MiB")
+
+
+@capped
+def test_values_that_fit_alone_and_not_together(rt):
+    document = "x" * MIB
+    sends = fanning(lambda: [Send("work", {"part": n, "of": document}) for n in range(5000)])
+    assert "larger than 256 MiB" in failure(rt.run, sends, {}).run.error
+    rows = dict.fromkeys(range(5000), document)
+    assert "larger than 256 MiB" in str(refused_in_node(rt, lambda state: {"table": state.table | rows}))
+
+
+@capped
+def test_iterators_without_end(rt):
+    assert "may have no end" in str(refused_in_node(rt, lambda state: {"numbers": itertools.repeat(0)}))
+    assert "larger than" in str(refused_in_node(rt, lambda state: {"numbers": range(10**30)}))
+    assert rt.run(graph(lambda state: {"numbers": map(abs, [-1])}), {}).state.numbers == [1]
+    sends = fanning(lambda: (Send("work", n) for n in itertools.count()))
+    assert "return a list" in failure(rt.run, sends, {}).run.error
+
+
+@capped
+def test_fan_out(rt):
+    def sending(count):
+        return fanning(lambda: [Send("work", 0)] * count, lambda item: throw(KeyError("reached")))
+
+    limits = Limits(steps=None, concurrency=1)
+    assert "the limit is 100,000" in failure(rt.run, sending(100_001), {}, limits=limits).run.error
+    # To run them all is for the benchmarks. Here they are stored, and the first is started.
+    failed = failure(rt.run, sending(100_000), {}, limits=limits).run
+    assert ("reached" in failed.error, failed.usage.steps) == (True, 100_000)
+
+
+@capped
+def test_child_runs_without_end(rt):
+    def deeper(state, ctx):
+        ctx.run(recursive, {"total": state.total + 1})
+
+    recursive = chain(deeper)
+    assert "may nest 50 deep" in failure(rt.run, recursive, {}).run.error
+    assert max(run.state.total for run in rt.runs()) == 50
+
+    doubling = fanning(lambda: [Send("work", 1), Send("work", 2)], lambda item, ctx: ctx.run(doubling, {}))
+    assert "LimitExceeded" in failure(rt.run, doubling, {}, limits=Limits(steps=60)).run.error
+
+
+@capped(mib=200)
+def test_running_out_of_threads_fails_the_run_and_it_resumes(rt):
+    def work(item, ctx):
+        # Holds its thread until some task has been refused one.
+        eventually(lambda: enough.is_set() or ctx._attempt.execution.halted)
+        return {"total": 1}
+
+    enough, wide = threading.Event(), fanning(lambda: [Send("work", n) for n in range(20)], work)
+    rt.history.get_session(rt.run(graph(lambda state: None), {}).id)
+    threading.stack_size(32 * MIB)
+    failed = failure(rt.run, wide, {}).run
+    assert "no more threads" in failed.error
+    enough.set()
+    assert rt.resume(failed.id, limits=Limits(concurrency=1)).state.total == 20
+
+
+@capped
+def test_names(rt):
+    def named(graph="g", node="n", step="s", thread="t", signal="s"):
+        built = Graph(graph, State)
+        built.add_node(node, lambda state, ctx: {"value": ctx.step(step, str, ctx.wait_for(signal))})
+        built.add_edge(START, node)
+        rt.signal(thread, signal, "sent")
+        return rt.run(built, {}, thread=thread)
+
+    kinds = ("graph", "node", "step", "thread", "signal")
+    run = named(**dict.fromkeys(kinds, "語" * 500))
+    assert (run.state.value, rt.history.get_session(run.id).thread_id) == ("sent", "語" * 500)
+    for kind in kinds:
+        with pytest.raises(PerdureError, match="1 to 500 characters"):
+            named(**{"thread": kind, kind: "x" * 501})
+
+
+@capped
+def test_deep_json_and_endless_lines_from_outside(rt):
+    for depth, status in ((100, 0), (101, 2), (1_000_000, 2)):
+        with open("value.json", "w") as file:
+            file.write("[" * depth + "0" + "]" * depth)
+        assert perdure(["signal", "thread", "name", "@value.json"]) == status
+    assert perdure(["signal", "thread", "name", "@/dev/zero"]) == 2
+    assert perdure(["signal", "thread", "name", "[" + "9" * 5000 + "]"]) == 2
+
+    with open("deep.jsonl", "w") as file:
+        file.write('{"a":' * 1_000_000)
+    with pytest.raises(session.DamagedFile, match="nested more than 100"):
+        session.import_path(".perdure", "deep.jsonl")
+    with pytest.raises(session.DamagedFile, match="longer than"):
+        session.read_transcript("/dev/zero")
+
+    os.makedirs("tars/sessions")
+    with open("tars/sessions/sessions.json", "w") as file:
+        file.truncate(100_000 * MIB)
+    with pytest.raises(session.DamagedFile, match="larger than"):
+        session.import_path(".perdure", "tars")
+    assert rt.history.list_sessions().total == 0
