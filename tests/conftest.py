@@ -1,7 +1,79 @@
+import os
+from contextlib import contextmanager
+
 import pytest
 
 from perdure import Runtime
+from tests.postgres import servers, switch
+from tests.postgres.scenarios import is_scenario
 from tests.support import App
+
+
+def pytest_addoption(parser):
+    parser.addoption("--postgres", action="store_true", help="Run every test on PostgreSQL in place of SQLite.")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sqlite_only: about SQLite's files or locks, and so left out by --postgres")
+
+
+def pytest_generate_tests(metafunc):
+    if is_scenario(metafunc.definition.nodeid) and not metafunc.config.option.postgres:
+        metafunc.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.postgres:
+        items[:] = [item for item in items if not item.get_closest_marker("sqlite_only")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("PERDURE_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"PERDURE_NO_SKIPS is set. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.skipped and os.environ.get("PERDURE_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"PERDURE_NO_SKIPS is set. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def installed():
+    """Starts a server, or skips the test and says what is missing."""
+
+    @contextmanager
+    def start(kind, *args):
+        try:
+            server = kind(*args)
+        except servers.Missing as missing:
+            pytest.skip(str(missing))
+        with server:
+            yield server
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def postgres(installed):
+    with installed(servers.Postgres) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def database_kind(request):
+    """Where a Runtime that is given no `database` keeps its runs, in this process and in those of `app`."""
+    kind = getattr(request, "param", "postgres" if request.config.option.postgres else "sqlite")
+    with pytest.MonkeyPatch.context() as patch:
+        if kind == "postgres":
+            patch.setenv(switch.VARIABLE, request.getfixturevalue("postgres").url(lease=2))
+            switch.switch(patch.setattr)
+        yield kind
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import pytest
 from pydantic import BaseModel
 
 from perdure import START, Graph, RunFailed, add, append
+from tests.postgres import switch
 
 
 class State(BaseModel):
@@ -91,6 +92,10 @@ def one_node(fn, name="graph", state=State, **options):
     graph.add_edge(START, fn.__name__)
     return graph
 """
+PRELUDE += f"""
+if {switch.VARIABLE!r} in os.environ:
+    __import__("runpy").run_path({switch.__file__!r})["switch"]()
+"""
 
 
 class App:
@@ -120,6 +125,7 @@ class App:
         process = self.start(expression)
         _, err = process.communicate(timeout=100)
         assert process.returncode == -9, err
+        switch.bury(process.pid, self.folder / "workspace")
 
     @property
     def effects(self):

@@ -1,13 +1,16 @@
 """What the engine needs from a database. Records are opaque bytes here: the graph layer gives them meaning."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from ._errors import NotFound, PerdureError, ThreadBusy
+from ._errors import Fenced, NotFound, PerdureError, ThreadBusy
+from ._store_backend import StoreBackend
+
+T = TypeVar("T")
 
 Status: TypeAlias = Literal["pending", "running", "waiting", "completed", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("pending", "running", "waiting")
@@ -27,7 +30,7 @@ class RunRow(NamedTuple):
     id: str
     thread: str
     graph: str
-    signature: str
+    signature: str  # the graph's version, a hyphen, and a digest of its shape
     root_id: str
     created_at: float
     updated_at: float
@@ -57,7 +60,7 @@ class QuestionRow(NamedTuple):
 
 
 class Record(NamedTuple):
-    """`seq` is the position in its thread. `offset` orders the records of all threads by commit."""
+    """`seq` is the position in its thread. `offset` orders the records of all threads, and is never reused."""
 
     offset: int
     run_id: str
@@ -170,6 +173,17 @@ class Appended(NamedTuple):
     tree: Tree | None = None
 
 
+class Claimed(NamedTuple):
+    """A run as it was just before it got its new owner, and its mail."""
+
+    run: RunRow
+    mail: list[Mail]
+
+
+def fenced(run_id: str) -> Fenced:
+    return Fenced(f"Run {run_id} was cancelled or taken over, so this process has stopped executing it.")
+
+
 def no_such_run(run_id: str) -> NotFound:
     return NotFound(f"There is no run {run_id!r} in this workspace. `perdure runs` lists them.")
 
@@ -182,29 +196,52 @@ def busy(run: RunRow) -> ThreadBusy:
 
 
 class Backend(Protocol):
-    """Every method blocks, and may be called from any thread.
+    """Methods may be called from any thread, and block unless they say otherwise. A fault is a `StorageError`.
 
-    Each writing method is one transition. It is called inside `transaction`, which many share, so a method that
-    refuses (with a `PerdureError`) does so before it writes.
+    The methods from `enqueue` to `delete` are transitions. Each is called inside `transact`, which many share, so one
+    that refuses (with any other `PerdureError`) does so before it writes. Reads in there see its writes.
     """
 
-    def transaction(self, *, wait: bool = True) -> AbstractContextManager[object]:
-        """All or nothing, and on disk when it ends. Without `wait`, raises `WouldWait` if it could be held up."""
+    store: StoreBackend
+    shared: bool  # whether workspaces on several machines may use it
+    poll_seconds: float  # how often an idle worker looks for runs
+
+    def transact(self, work: Callable[[], T], *, wait: bool = True) -> T:
+        """Call `work`, on this thread and as often as it takes, and commit one call: wholly, once, and to disk.
+
+        Without `wait`, raise `WouldWait` at once if this could be held up by another writer or by a network.
+        """
 
     def close(self) -> None: ...
 
     def enter(self) -> str:
-        """A new owner token, alive until `leave` or the end of this process."""
+        """A new owner token, which lives until `leave` or until this process is taken for dead. It does not block."""
 
-    def leave(self, owner: str) -> None: ...
+    def leave(self, owner: str) -> None:
+        """It does not block, and works after `close` too."""
 
-    def is_alive(self, owner: str | None) -> bool: ...
+    def is_alive(self, owner: str | None) -> bool:
+        """A token that has died stays dead."""
+
+    def holds(self, owner: str) -> bool:
+        """Whether a token of this process is sure to be alive at this instant. It does not block."""
+
+    def await_verdicts(self) -> None:
+        """Wait until each other owner of a run has either shown a sign of life or been taken for dead."""
+
+    def listening(self, wake: Callable[[], None]) -> AbstractContextManager[object]:
+        """While open, may call `wake` from any thread when a run has become due. It does not block."""
 
     def enqueue(self, run: RunRow, request: bytes) -> None:
         """Add a pending run, unless one has its id already. `request` becomes its first mail."""
 
-    def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> tuple[RunRow, list[Mail]] | None:
+    def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> Claimed | None:
         """Own a run if it has one of these statuses and its turn has come. `ThreadBusy` if another owner lives."""
+
+    def claim_due(
+        self, owner: str, now: float, graphs: Mapping[str, int], skip: Collection[str], limit: int
+    ) -> list[Claimed]:
+        """Own some of the runs that `due` would return. Those that another worker is claiming are passed over."""
 
     def append(self, owner: str, batches: Sequence[Batch], now: float) -> list[Appended | PerdureError]:
         """Write batches of different runs, and return for each its outcome or its refusal.
@@ -228,14 +265,23 @@ class Backend(Protocol):
     def prune(self, thread: str, base: Snapshot) -> None:
         """Replace a thread's records up to `base.seq` by that snapshot."""
 
-    def delete(self, thread: str) -> int:
-        """Remove a thread's runs and their descendants' threads, and count the runs. `ThreadBusy` if any is needed."""
+    def delete(self, thread: str, up_to: int) -> int | None:
+        """Remove a thread's runs and their descendants' threads, and count the runs. `ThreadBusy` if any is needed.
+
+        If they have a record past the offset `up_to`, remove nothing and return None.
+        """
+
+    def note_reader(self, name: str, offset: int) -> None:
+        """Say how far one machine's history has copied a `shared` journal."""
+
+    def slowest_reader(self) -> tuple[str, int] | None:
+        """Of the histories that are still waited for, the one that is furthest behind."""
 
     def shrink(self) -> None:
         """Give freed space back. Not inside a transaction."""
 
     def backup(self, destination: Path) -> None:
-        """Copy one committed moment while others keep writing."""
+        """Copy one committed moment to a new SQLite file, while others keep writing."""
 
     def damage(self) -> list[str]:
         """What the database's own integrity check finds."""
@@ -279,10 +325,23 @@ class Backend(Protocol):
     def snapshots(self, thread: str) -> list[Snapshot]: ...
 
     def follow(self, after: int, limit: int, run_id: str | None = None) -> list[Record]:
-        """Records past an offset in commit order: of a run and its descendants, or of every run."""
+        """Records past an offset, in order: of a run and its descendants, or of every run.
 
-    def due(self, now: float, *, graphs: Collection[str] | None = None, limit: int | None = None) -> list[RunRow]:
-        """Root runs that can go on and have no living owner, longest overdue first."""
+        All that was committed before the call is there, and none with a lower offset than the last can still turn up.
+        """
+
+    def due(
+        self,
+        now: float,
+        *,
+        graphs: Mapping[str, int] | None = None,
+        skip: Collection[str] = (),
+        limit: int | None = None,
+    ) -> list[RunRow]:
+        """Root runs that can go on and have no living owner, longest overdue first.
+
+        `graphs` has the names to look for, each with the highest version to accept. `skip` has ids to leave out.
+        """
 
     def owned(self, owner: str) -> dict[str, bool]:
         """The runs that an owner holds, each with whether it has mail."""

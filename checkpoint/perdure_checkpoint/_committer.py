@@ -33,7 +33,7 @@ class Committer:
     """
 
     def __init__(self, backend: Backend, owner: str, clock: Callable[[], float], *, own_loop: bool = False) -> None:
-        self._backend, self._owner, self._clock = backend, owner, clock
+        self._backend, self.owner, self._clock = backend, owner, clock
         self._own_loop = own_loop
         self._loop = asyncio.get_running_loop()
         self.listeners: set[Callable[[], object]] = set()  # called on the loop after each transaction
@@ -98,26 +98,26 @@ class Committer:
             del group
 
     def _commit(self, group: _Group, *, wait: bool = True) -> list[Outcome]:
-        outcomes: list[Outcome] = []
         try:
-            with self._backend.transaction(wait=wait):
-                if group.batches:
-                    batches, dones = zip(*group.batches, strict=True)
-                    for done, result in zip(
-                        dones, self._backend.append(self._owner, batches, self._clock()), strict=True
-                    ):
-                        outcomes.append((done, result, None) if isinstance(result, Appended) else (done, None, result))
-                for transition, done in group.transitions:
-                    try:
-                        outcomes.append((done, transition(), None))
-                    except StorageError:
-                        raise
-                    except PerdureError as refusal:
-                        outcomes.append((done, None, refusal))
+            return self._backend.transact(partial(self._write, group), wait=wait)
         except WouldWait:
             return []
         except BaseException as error:
             return [(done, None, error) for _, done in (*group.batches, *group.transitions)]
+
+    def _write(self, group: _Group) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        if group.batches:
+            batches, dones = zip(*group.batches, strict=True)
+            for done, result in zip(dones, self._backend.append(self.owner, batches, self._clock()), strict=True):
+                outcomes.append((done, result, None) if isinstance(result, Appended) else (done, None, result))
+        for transition, done in group.transitions:
+            try:
+                outcomes.append((done, transition(), None))
+            except StorageError:
+                raise
+            except PerdureError as refusal:
+                outcomes.append((done, None, refusal))
         return outcomes
 
     def _finish(self, outcomes: list[Outcome]) -> None:

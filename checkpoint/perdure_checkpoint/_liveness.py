@@ -62,8 +62,9 @@ class Owners:
         finally:
             close_lock_file(fd)
 
-    def sweep(self) -> None:
-        """Remove the files that dead owners left."""
-        with suppress(FileNotFoundError):
-            for path in self._folder.iterdir():
-                self.is_alive(path.name)
+    def sweep(self) -> int:
+        """Remove the files that dead owners left, and count the living."""
+        try:
+            return sum(self.is_alive(path.name) for path in self._folder.iterdir())
+        except FileNotFoundError:
+            return 0

@@ -20,9 +20,9 @@ from ._store_backend import (
     ItemRow,
     StoreWriter,
     Vector,
-    pack_namespace,
+    just_after,
     require_space,
-    unpack_namespace,
+    walk_namespaces,
 )
 
 T = TypeVar("T")
@@ -80,33 +80,23 @@ class SqliteStore:
         with self._database.snapshot() as con:
             rows = con.execute(
                 f"SELECT key FROM store_items WHERE namespace = ? AND key >= ? AND {_LIVE} ORDER BY key LIMIT ?",
-                (namespace, b"" if after is None else _next(after), now, -1 if limit is None else limit),
+                (namespace, b"" if after is None else just_after(after), now, -1 if limit is None else limit),
             )
             return [key for (key,) in rows]
 
     def namespaces(
         self, prefix: bytes, now: float, *, depth: int | None, after: bytes | None, limit: int | None
     ) -> list[bytes]:
-        # One seek for each namespace, however many items it holds.
-        def past(namespace: bytes) -> bytes:
-            parts = unpack_namespace(namespace)
-            cut = depth is not None and len(parts) >= depth
-            return pack_namespace(parts[:depth]) + PAST_CHILDREN if cut else _next(namespace)
+        def seek(start: bytes) -> list[bytes]:
+            rows = con.execute(
+                f"SELECT namespace FROM store_items WHERE namespace >= ? AND namespace < ? AND {_LIVE}"
+                " ORDER BY namespace LIMIT 1",
+                (start, prefix + PAST_CHILDREN, now),
+            )
+            return [namespace for (namespace,) in rows]
 
-        found: list[bytes] = []
-        start = prefix if after is None else max(prefix, past(after))
         with self._database.snapshot() as con:
-            while len(found) != limit:
-                namespace = con.execute(
-                    f"SELECT namespace FROM store_items WHERE namespace >= ? AND namespace < ? AND {_LIVE}"
-                    " ORDER BY namespace LIMIT 1",
-                    (start, prefix + PAST_CHILDREN, now),
-                ).get
-                if namespace is None:
-                    break
-                found.append(pack_namespace(unpack_namespace(namespace)[:depth]))
-                start = past(namespace)
-        return found
+            return list(islice(walk_namespaces(seek, prefix, depth, after), limit))
 
     def scan(
         self,
@@ -118,7 +108,7 @@ class SqliteStore:
         limit: int | None = None,
         without_vector: bool = False,
     ) -> list[ItemRow]:
-        start = (prefix, b"") if after is None else max((prefix, b""), (after.namespace, _next(after.key)))
+        start = (prefix, b"") if after is None else max((prefix, b""), (after.namespace, just_after(after.key)))
         query = f"{_ITEMS} WHERE (namespace, key) >= (?, ?) AND namespace < ? AND {_LIVE}"
         if without_vector:
             query += " AND NOT EXISTS (SELECT 1 FROM store_vectors WHERE item = n)"
@@ -241,8 +231,3 @@ def _space(con: apsw.Connection) -> str | None:
 
 def _floats(vector: Vector) -> bytes:
     return struct.pack(f"<{len(vector.values)}f", *vector.values)
-
-
-def _next(packed: bytes) -> bytes:
-    """The first bytes that sort after these."""
-    return packed + b"\x00"

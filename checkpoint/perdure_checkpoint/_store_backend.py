@@ -1,7 +1,7 @@
 """What the key-value store needs from a database. Values are opaque bytes here: the store gives them meaning."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from ._errors import InvalidInput
@@ -28,6 +28,29 @@ def pack_namespace(parts: Sequence[str]) -> bytes:
 
 def unpack_namespace(packed: bytes) -> tuple[str, ...]:
     return tuple(unpack_text(part.replace(b"\x00\xff", b"\x00")) for part in _END_OF_PART.split(packed)[:-1])
+
+
+def just_after(packed: bytes) -> bytes:
+    """The first bytes that sort after these."""
+    return packed + b"\x00"
+
+
+def walk_namespaces(
+    seek: Callable[[bytes], Sequence[bytes]], prefix: bytes, depth: int | None, after: bytes | None
+) -> Iterator[bytes]:
+    """`StoreBackend.namespaces`, given a way to find those of the next few items. It skips the rest of each one's."""
+
+    def past(namespace: bytes) -> bytes:
+        parts = unpack_namespace(namespace)
+        cut = depth is not None and len(parts) >= depth
+        return pack_namespace(parts[:depth]) + PAST_CHILDREN if cut else just_after(namespace)
+
+    start = prefix if after is None else max(prefix, past(after))
+    while found := seek(start):
+        for namespace in found:
+            if namespace >= start:
+                yield pack_namespace(unpack_namespace(namespace)[:depth])
+                start = past(namespace)
 
 
 class Address(NamedTuple):
@@ -95,9 +118,10 @@ class StoreBackend(Protocol):
     """
 
     def write(self, addresses: Collection[Address], change: Callable[[StoreWriter], T]) -> T:
-        """Call `change`, perhaps on another thread, while nobody else can write these addresses, present or not.
+        """Call `change`, while nobody else can write these addresses, present or not. It touches no others.
 
-        What it did is on disk when this returns, or undone if it raised.
+        It may be called on another thread, and more than once. What one call did is on disk when this returns, and
+        nothing is if it raised.
         """
 
     def get(self, addresses: Sequence[Address], now: float) -> list[ItemRow]:

@@ -5,14 +5,22 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from perdure_checkpoint._backend import Backend, Batch, Mail, Opening, Release, RunRow, Status, Tree, busy
+from perdure_checkpoint._backend import Backend, Batch, Claimed, Mail, Opening, Release, RunRow, Status, Tree, busy
 from perdure_checkpoint._codec import Json
 from perdure_checkpoint._committer import Committer
-from perdure_checkpoint._errors import Fenced, InvalidInput, PerdureError, ThreadBusy, ThreadMoved
+from perdure_checkpoint._errors import (
+    Fenced,
+    InvalidInput,
+    NotFound,
+    PerdureError,
+    StorageError,
+    ThreadBusy,
+    ThreadMoved,
+)
 from perdure_checkpoint._journal import Position
 from perdure_checkpoint._reading import open_mail
 from perdure_checkpoint._threads import Threads
@@ -28,6 +36,7 @@ from ._openings import edit, input_record, queued_record, reset_record
 from ._plan import Plan
 from ._progress import Progress, Task
 from ._run import Run
+from ._tenure import renew
 from ._upgrade import fit
 
 T = TypeVar("T")
@@ -86,6 +95,7 @@ class Engine:
         # Set by the crash matrix: it wraps the function of each step that is about to start, and no retry waits.
         self.rehearsal: Callable[[Any, Any, bool], Any] | None = None
         self._background: set[asyncio.Task[Any]] = set()
+        self._claiming = asyncio.Lock()  # held while runs may be in our name and not yet active
         self._recent = RecentThreads()
         self._watcher: asyncio.Task[None] | None = None
 
@@ -126,11 +136,17 @@ class Engine:
         record: Json,
         parent: Execution | None = None,
     ) -> tuple[Result, bool]:
+        await renew(self)
         row = row._replace(owner=self.owner)
         execution = Execution(self, plan, row, loaded, parent.budget if parent else Budget(Usage(), Limits()), parent)
         execution.journal.batch.opens = Opening(row, last)
         execution.record(record)
-        return await self._execute(execution, [])
+        try:
+            return await self._execute(execution, [])
+        except NotFound:
+            if await self.threads.run(self.backend.is_alive, row.owner):
+                raise
+            raise StorageError("This process lost its lease, so the run did not begin. Run it again.") from None
 
     async def proceed(
         self,
@@ -143,25 +159,47 @@ class Engine:
         """Own a stored run and execute it. None if it does not have one of these statuses, or its turn has not come."""
         plan = graph._planned() if graph else self.catalog.plan(row.graph)
         with self._reserving(row.id):
+            await renew(self)
             claimed = await self.committer.write(self.backend.claim, row.id, self.owner, statuses)
             if claimed is None:
                 return None
-            row, mail = claimed
-            try:
-                execution = await self._reopen(plan, row, mail, resume, parent)
-            except BaseException as error:
-                # A queued input that no longer fits its thread never will. Anything else leaves the run as it was.
-                hopeless = isinstance(error, InvalidInput) and not row.head and not resume
-                release = (
-                    Release("failed", error=summary(error)) if hopeless else Release(row.status, row.wake_at, row.error)
-                )
-                with suppress(PerdureError):
-                    await self._release(row.id, release)
-                if not hopeless:
-                    raise
-                return Result(await self.fetch(row.id), error)
-            result, more = await self._execute(execution, mail)
+            result, more = await self._continue(plan, *claimed, resume, parent)
         return await self._go_on(result) if more else result
+
+    @asynccontextmanager
+    async def claiming(
+        self, graphs: Mapping[str, int], skip: Collection[str], limit: int
+    ) -> AsyncIterator[list[Claimed]]:
+        """Own some runs that are due. The body starts a task for each, which calls `take_up` at once."""
+        async with self._claiming:
+            await renew(self)
+            skip = [*{*skip, *self.active}]
+            try:
+                yield await self.committer.write(self.backend.claim_due, self.owner, self.clock(), graphs, skip, limit)
+                await asyncio.sleep(0)
+            finally:
+                self._keep_watch()
+
+    async def take_up(self, claimed: Claimed) -> Result:
+        with self._reserving(claimed.run.id):
+            result, more = await self._continue(self.catalog.plan(claimed.run.graph), *claimed, None, None)
+        return await self._go_on(result) if more else result
+
+    async def _continue(
+        self, plan: Plan, row: RunRow, mail: list[Mail], resume: Resume | None, parent: Execution | None
+    ) -> tuple[Result, bool]:
+        try:
+            execution = await self._reopen(plan, row, mail, resume, parent)
+        except BaseException as error:
+            # A queued input that no longer fits its thread never will. Anything else leaves the run as it was.
+            hopeless = isinstance(error, InvalidInput) and not row.head and not resume
+            as_it_was = Release(row.status, row.wake_at, row.error)
+            with suppress(PerdureError):
+                await self._release(row.id, Release("failed", error=summary(error)) if hopeless else as_it_was)
+            if not hopeless:
+                raise
+            return Result(await self.fetch(row.id), error), False
+        return await self._execute(execution, mail)
 
     async def child(
         self,
@@ -272,13 +310,16 @@ class Engine:
 
     async def sweep(self) -> bool:
         """Compare what the database says we own with what we are executing. False when both are empty."""
+        await renew(self)
         owned = await self.threads.run(self.backend.owned, self.owner)
         for run_id, execution in self.active.items():
             if execution:
                 execution.tick(look_for_mail=owned.get(run_id, True))
         # A failed commit leaves a run in our name. Let it go as soon as the disk allows.
-        stranded = [self._release(run_id, Release("running")) for run_id in owned if run_id not in self.active]
-        await asyncio.gather(*stranded, return_exceptions=True)
+        if owned.keys() - self.active.keys():
+            async with self._claiming:
+                stranded = [self._release(run_id, Release("running")) for run_id in owned if run_id not in self.active]
+            await asyncio.gather(*stranded, return_exceptions=True)
         return bool(owned or self.active)
 
     @contextmanager
@@ -288,12 +329,15 @@ class Engine:
         if run_id in self.active:
             raise ThreadBusy(f"Run {run_id} is already executing in this process. Wait for it, or cancel it.")
         self.active[run_id] = None
-        if self._watcher is None or self._watcher.done():
-            self._watcher = self.spawn(self._watch())
+        self._keep_watch()
         try:
             yield
         finally:
             del self.active[run_id]
+
+    def _keep_watch(self) -> None:
+        if not self.closing and (self._watcher is None or self._watcher.done()):
+            self._watcher = self.spawn(self._watch())
 
     async def _watch(self) -> None:
         while True:

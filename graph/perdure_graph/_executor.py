@@ -134,7 +134,7 @@ class Execution:
 
     async def outlast(self, owner: str) -> None:
         """Wait for a thread that an earlier try left behind, in any process, and take in its late result."""
-        while not self.stopping and self.engine.backend.is_alive(owner):
+        while not self.stopping and await self.engine.threads.run(self.engine.backend.is_alive, owner):
             await asyncio.sleep(0.02)
         self.journal.batch.wants_mail = True
         with suppress(Exception):

@@ -17,6 +17,7 @@ from ._plan import Node, choices
 from ._progress import Task
 from ._retry import retry_at
 from ._routing import Command
+from ._tenure import assured
 
 if TYPE_CHECKING:
     from ._executor import Execution
@@ -32,6 +33,8 @@ async def run_task(execution: "Execution", task: Task) -> None:
             await execution.pause(task.until, for_task=True)
         if task.lingering:
             await execution.outlast(task.lingering)
+        if not execution.engine.backend.holds(execution.engine.owner):
+            await assured(execution)
         if execution.halted:
             return
         attempt = execution.attempts[task.id] = Attempt(execution, task)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from perdure_checkpoint._backend import Status
 from perdure_checkpoint._errors import PerdureError
+from perdure_checkpoint._opening import DatabaseChoice
 from perdure_checkpoint._threads import call_soon
 from perdure_graph._builder import Graph
 from perdure_graph._engine import OWN_THREAD
@@ -43,7 +44,7 @@ class Runtime:
         workspace: str | os.PathLike[str],
         graphs: Iterable[Graph[Any]] = (),
         *,
-        database: str | None = None,
+        database: DatabaseChoice = None,
         deps: Any = None,
         types: Iterable[Any] = (),
         embeddings: Embeddings | None = None,

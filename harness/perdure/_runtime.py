@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_ar
 from perdure_checkpoint._backend import UNFINISHED, RunRow, Status, Tree
 from perdure_checkpoint._codec import dumps, encode_any
 from perdure_checkpoint._errors import InvalidInput, ThreadBusy, did_you_mean
+from perdure_checkpoint._opening import DatabaseChoice
 from perdure_graph._builder import Graph
 from perdure_graph._engine import Engine, Result, Resume, new_id
 from perdure_graph._errors import Interrupted, RunFailed, check_name
@@ -39,6 +40,7 @@ OnBusy: TypeAlias = Literal["reject", "queue", "replace"]
 class AsyncRuntime:
     """Runs graphs on the caller's event loop, and keeps them in the folder `workspace`.
 
+    With `database`, a PostgreSQL URL, runs and the store are kept there, and any number of machines may share them.
     `deps` is handed to nodes and never stored. `types` are classes that stored values may have beyond those that
     annotations mention. `grace` is how many seconds running work gets when the Runtime closes.
     """
@@ -48,7 +50,7 @@ class AsyncRuntime:
         workspace: str | os.PathLike[str],
         graphs: Iterable[Graph[Any]] = (),
         *,
-        database: str | None = None,
+        database: DatabaseChoice = None,
         deps: Any = None,
         types: Iterable[Any] = (),
         embeddings: Embeddings | None = None,
@@ -287,7 +289,7 @@ class AsyncRuntime:
             member._preflight(limits)
         row = engine.row_for(plan, run_id, thread, "running")
         try:
-            return await engine.start(plan, row, given, limits)
+            return await _workers.to_the_end(engine, await engine.start(plan, row, given, limits))
         except ThreadBusy:
             if on_busy == "reject":
                 raise
@@ -319,7 +321,7 @@ class AsyncRuntime:
         if row.status != "completed" and (
             result := await within(engine, wait, row, engine.proceed(row, [*UNFINISHED, "failed"], resume))
         ):
-            return result
+            return await _workers.to_the_end(engine, result) if wait is None else result
         run = await engine.fetch(row.id)
         if run.status in ("cancelled", "failed"):
             failed = "was followed by another on its thread" if row.head else "never started: its input was refused"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 
 from perdure_checkpoint._backend import UNFINISHED, Backend, Record, RunRow, Snapshot, Status
 from perdure_checkpoint._codec import Codec
@@ -59,8 +60,7 @@ def prune(backend: Backend, before: float, keep_last: int, up_to: float) -> int:
             log.warning("Thread %r was not pruned. %s", thread, error)
             continue
         if base:
-            with backend.transaction():
-                backend.prune(thread, base)
+            backend.transact(partial(backend.prune, thread, base))
             dropped += count
     backend.shrink()
     return dropped

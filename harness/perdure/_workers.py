@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-import random
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from perdure_checkpoint._backend import UNFINISHED, RunRow
+from perdure_checkpoint._backend import UNFINISHED, Claimed, RunRow
 from perdure_checkpoint._errors import PerdureError, StorageError, ThreadBusy
+from perdure_checkpoint._threads import call_soon
 from perdure_graph._engine import POLL_SECONDS, Engine, Result
 from perdure_graph._errors import Interrupted, summary
 from perdure_graph._run import Run
@@ -23,6 +24,12 @@ async def take(engine: Engine, row: RunRow) -> Result | None:
         return await engine.proceed(row, UNFINISHED)
     except (ThreadBusy, Interrupted):
         return None
+
+
+async def to_the_end(engine: Engine, result: Result) -> Result:
+    """Stay with a run that was taken from this process, for a caller that was promised its outcome."""
+    taken = result.run.status == "running" and not result.stopped
+    return await wait(engine, result.run.id, in_queue=True) if taken else result
 
 
 def _report_left(row: RunRow, error: Exception) -> None:
@@ -50,25 +57,37 @@ async def recover(engine: Engine) -> list[Run[Any]]:
         else:
             runs.extend([result.run] if result else [])
 
-    # A run that finishes lets the next on its thread go, so look again until nothing is new.
-    while rows := [row for row in await engine.threads.run(engine.backend.due, engine.clock()) if row.id not in seen]:
-        seen.update(row.id for row in rows)
-        for outcome in await asyncio.gather(*map(one, rows), return_exceptions=True):
-            if outcome:
-                raise outcome
+    async def look() -> list[RunRow]:
+        return [row for row in await engine.threads.run(engine.backend.due, engine.clock()) if row.id not in seen]
+
+    async def all_due() -> None:
+        # A run that finishes lets the next on its thread go, so look again until nothing is new.
+        while rows := await look():
+            seen.update(row.id for row in rows)
+            for outcome in await asyncio.gather(*map(one, rows), return_exceptions=True):
+                if outcome:
+                    raise outcome
+
+    await all_due()
+    if engine.backend.shared:  # where the process that this one replaces looks alive until its lease runs out
+        await engine.threads.run(engine.backend.await_verdicts)
+        await all_due()
     return sorted(runs, key=lambda run: run.created_at, reverse=True)
 
 
 async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
+    backend = engine.backend
     serving: dict[str, asyncio.Task[None]] = {}
     refused: set[str] = set()  # runs that this code cannot continue
     stirred = asyncio.Event()
 
-    async def serve(row: RunRow) -> None:
+    async def serve(claimed: Claimed) -> None:
+        row = claimed.run
         try:
-            result = await take(engine, row)
-            if result and result.run.status == "failed":
-                log.warning("Run %s of %r failed. %s", row.id, row.graph, result.run.error)
+            if (run := (await engine.take_up(claimed)).run).status == "failed":
+                log.warning("Run %s of %r failed. %s", row.id, row.graph, run.error)
+        except (ThreadBusy, Interrupted):
+            pass
         except StorageError as error:
             log.error("Run %s will be tried again. %s", row.id, error)
             await asyncio.sleep(1)
@@ -79,31 +98,40 @@ async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
             del serving[row.id]
             stirred.set()
 
-    def look(room: int) -> list[RunRow]:
-        # Workers all see the same head of the queue. Choosing at random within it keeps them from colliding.
-        rows = engine.backend.due(
-            engine.clock(), graphs=list(engine.catalog.graphs), limit=4 * concurrency + len(refused)
-        )
-        rows = [row for row in rows if row.id not in refused and row.id not in serving]
-        return rows if len(rows) <= room else [rows[0], *random.sample(rows[1:], room - 1)]
+    async def take_some(room: int, *, plenty: bool) -> int:
+        graphs = {name: graph.version for name, graph in engine.catalog.graphs.items()}
+        look = partial(backend.due, engine.clock(), graphs=graphs, skip=[*refused, *serving], limit=1)
+        if not plenty and not await engine.threads.run(look):  # which is cheaper than a claim that finds nothing
+            return 0
+        async with engine.claiming(graphs, [*refused, *serving], room) as taken:
+            serving.update({claimed.run.id: engine.spawn(serve(claimed)) for claimed in taken})
+        return len(taken)
 
+    plenty = judged = False
     try:
-        while not engine.closing:
-            stirred.clear()
-            idle, room = not serving, concurrency - len(serving)
-            try:
-                rows = await engine.threads.run(look, room) if room else []
-            except StorageError as error:
-                if until_idle:
-                    raise
-                log.error("The worker will look for runs again. %s", error)
-                await asyncio.sleep(1)
-                continue
-            if until_idle and idle and not rows:
-                return
-            serving.update({row.id: engine.spawn(serve(row)) for row in rows if row.id not in serving})
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stirred.wait(), POLL_SECONDS)
+        with backend.listening(partial(call_soon, engine.loop, stirred.set)):
+            while not engine.closing:
+                stirred.clear()
+                idle, room = not serving, concurrency - len(serving)
+                try:
+                    count = await take_some(room, plenty=plenty) if room else 0
+                except StorageError as error:
+                    if until_idle:
+                        raise
+                    log.error("The worker will look for runs again. %s", error)
+                    await asyncio.sleep(1)
+                    continue
+                plenty = count == room
+                if until_idle and idle and not count:
+                    if judged:
+                        return
+                    await engine.threads.run(backend.await_verdicts)
+                    judged = True
+                    continue
+                judged = False
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(backend.poll_seconds):
+                        await stirred.wait()
     finally:
         for task in (tasks := list(serving.values())):
             task.cancel()
@@ -115,7 +143,7 @@ async def wait(engine: Engine, run_id: str, *, in_queue: bool = False) -> Result
 
     With `in_queue`, as for `run`: any wait will do, and so will a place in the queue behind a run that waits.
     """
-    backend, cause = engine.backend, None
+    backend, cause, pause = engine.backend, None, POLL_SECONDS / 10
 
     def look() -> tuple[bool, RunRow | None]:
         tree = backend.tree(run_id)
@@ -139,7 +167,7 @@ async def wait(engine: Engine, run_id: str, *, in_queue: bool = False) -> Result
         # Shielded, so that the run goes on if the waiter gives up.
         result = await asyncio.shield(engine.spawn(take(engine, movable))) if movable else None
         if result is None:
-            await asyncio.sleep(POLL_SECONDS / 2)
+            await asyncio.sleep(pause := min(1.5 * pause, backend.poll_seconds / 2))
         elif result.run.id == run_id:
             cause = result.cause
     raise Interrupted(f"The Runtime closed while waiting for run {run_id}. Open a new one, and wait again.")

@@ -6,13 +6,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from perdure_checkpoint._backend import UNFINISHED, Backend
+from perdure_checkpoint._backend import Backend
 from perdure_checkpoint._errors import InvalidInput, PerdureError, StorageError
+from perdure_checkpoint._opening import DatabaseChoice, open_backend
 from perdure_checkpoint._os import in_forked_child, no_fork, replace, sync_folder
-from perdure_checkpoint._sqlite import SqliteBackend
 from perdure_checkpoint._threads import Threads, running_loop
 from perdure_graph._builder import Graph
 from perdure_graph._catalog import Catalog
@@ -35,21 +36,20 @@ class Workspace:
         self,
         path: str | os.PathLike[str],
         graphs: Iterable[Graph[Any]],
-        database: str | None,
+        database: DatabaseChoice,
         deps: Any,
         types: Iterable[Any],
         embeddings: Embeddings | None,
         clock: Callable[[], float],
         grace: float,
     ) -> None:
-        if database is not None:
-            raise InvalidInput("This version keeps its journal in the workspace, on SQLite. Leave `database` out.")
         self.path, self.deps, self.clock, self._grace = Path(path).expanduser().absolute(), deps, clock, grace
         self.catalog = Catalog(self._reading, types)
         self.catalog.add_all(graphs)
-        self.backend = SqliteBackend(self.path)
+        self._open_backend = partial(open_backend, self.path, database)
+        self.backend = self._open_backend()
         try:
-            self.blocking_store = Store._attach(self.backend.database, self.catalog.shared_codec, clock, embeddings)
+            self.blocking_store = Store._attach(self.backend.store, self.catalog.shared_codec, clock, embeddings)
             self._owner = self.backend.enter()
         except BaseException:
             self.backend.close()
@@ -61,7 +61,7 @@ class Workspace:
         self.recorder = Recorder(self.path, self.backend, clock)
         self._history: History | None = None
         self._history_lock = threading.Lock()
-        self.closed = False
+        self.closed = self._hung_up = False
         self._engine: Engine | None = None
         self._inherited = False
         _open.add(self)
@@ -108,21 +108,19 @@ class Workspace:
         return AsyncHistory(self.history, self.threads)
 
     def prune(self, before: float, keep_last: int) -> int:
-        return _upkeep.prune(self.backend, before, keep_last, self.recorder.secure())
+        return _upkeep.prune(self.backend, before, keep_last, self._safe_to_remove()[1])
 
     async def delete_thread(self, thread: str) -> int:
-        def delete(up_to: int) -> int | None:
-            runs = self.backend.runs(thread=thread)
-            over = not any(run.status in UNFINISHED for run in runs)  # or else the backend refuses, and says why
-            if over and any(self.backend.follow(up_to, 1, run.id) for run in runs):
-                return None
-            return self.backend.delete(thread)
-
         engine = self.engine
         for _ in range(2):  # since a run may end on the thread just after history has caught up
-            count = await engine.committer.write(delete, await self.threads.run(self.recorder.secure))
-            if count is not None:
+            laggard, up_to = await self.threads.run(self._safe_to_remove)
+            if (count := await engine.committer.write(self.backend.delete, thread, up_to)) is not None:
                 return count
+        if laggard:
+            raise StorageError(
+                f"Thread {thread!r} was not deleted, because the history in {laggard} does not have all of it yet. "
+                "Read history there and try again, or add history_wait=0 to the database URL to go ahead without it."
+            )
         raise StorageError(
             f"Thread {thread!r} was not deleted, because history does not have all of it yet. Try again when nothing "
             "has history locked, or after `perdure rebuild-history` if it is damaged."
@@ -164,14 +162,25 @@ class Workspace:
             _termination.forget(self._engine)
         if not self.closed:
             await self.threads.run(self._close_history)
+            await self.threads.run(self._hang_up)
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
             self.threads.close()
-            self.backend.leave(self._owner)
-            self.backend.close()
+            self._hang_up()
             _termination.release()
+
+    def _safe_to_remove(self) -> tuple[str | None, int]:
+        """The offset up to which every history has the journal, after the name of another that holds it there."""
+        ours, slowest = self.recorder.secure(), self.backend.slowest_reader()
+        return slowest if slowest and slowest[1] < ours else (None, ours)
+
+    def _hang_up(self) -> None:
+        if not self._hung_up:
+            self._hung_up = True
+            self.backend.leave(self._engine.owner if self._engine else self._owner)
+            self.backend.close()
 
     def _close_history(self) -> None:
         with self._history_lock:
@@ -181,8 +190,8 @@ class Workspace:
 
     @contextmanager
     def _reading(self) -> Iterator[Backend]:
-        if self.closed:
-            with closing(SqliteBackend(self.path)) as backend:
+        if self.closed or self._hung_up:
+            with closing(self._open_backend()) as backend:
                 yield backend
         else:
             yield self.backend

@@ -23,6 +23,7 @@ from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._database import Database
 from perdure_checkpoint._errors import CorruptJournal, InvalidInput, NewerFormat, NotStorable, StorageError
 from perdure_checkpoint._sqlite_schema import SCHEMA
+from perdure_checkpoint._sqlite_store import SqliteStore
 from perdure_checkpoint._threads import Threads
 
 NS = ("users", "ada")
@@ -121,7 +122,7 @@ class TestBasics:
     def test_an_attached_store_follows_the_codec_and_leaves_the_database_open(self, tmp_path, clock):
         codecs = [Codec()]
         with closing(Database(tmp_path / "checkpoints.db", SCHEMA)) as database:
-            with Store._attach(database, lambda: codecs[-1], clock, None) as store:
+            with Store._attach(SqliteStore(database), lambda: codecs[-1], clock, None) as store:
                 codecs.append(Codec([Place]))
                 store.put(NS, "k", Place("Oslo"))
             assert store.get(NS, "k") == Place("Oslo")

@@ -13,6 +13,7 @@ from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._database import Database
 from perdure_checkpoint._errors import StorageError
 from perdure_checkpoint._sqlite_schema import SCHEMA
+from perdure_checkpoint._sqlite_store import SqliteStore
 
 NS = ("shared",)
 PRELUDE = """
@@ -117,7 +118,7 @@ def test_racing_threads_have_one_winner_and_losers_leave_no_trace(tmp_path):
 @pytest.fixture
 def attached(tmp_path):
     with closing(Database(tmp_path / "checkpoints.db", SCHEMA)) as database:
-        yield database, Store._attach(database, Codec, time.time, None)
+        yield database, Store._attach(SqliteStore(database), Codec, time.time, None)
 
 
 def put_together(database, store, values):

@@ -8,6 +8,7 @@ from perdure.store import Batch, Embeddings, Store
 from perdure_checkpoint._database import Database
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._sqlite_schema import SCHEMA
+from perdure_checkpoint._sqlite_store import SqliteStore
 
 from .test_store import Clock, Customer, Place, sql
 
@@ -182,6 +183,7 @@ from perdure.store import Embeddings, Store
 from perdure_checkpoint._database import Database
 from perdure_checkpoint._errors import PerdureError
 from perdure_checkpoint._sqlite_schema import SCHEMA
+from perdure_checkpoint._sqlite_store import SqliteStore
 
 with Store(".") as store:
     assert store.get(("notes", "ada"), "cat") == "a cat"
@@ -204,6 +206,6 @@ except PerdureError as error:
 
 def test_each_connection_of_a_shared_database_gets_the_extension(store, embed, tmp_path, clock):
     with closing(Database(tmp_path / "checkpoints.db", SCHEMA)) as database:
-        attached = Store._attach(database, store._codec, clock, Embeddings(embed))
+        attached = Store._attach(SqliteStore(database), store._codec, clock, Embeddings(embed))
         with database.snapshot():
             assert found(attached, "pet", limit=1) == ["cat"]

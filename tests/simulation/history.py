@@ -234,10 +234,13 @@ class History:
             process.loop.dispose()
         if rows := self.backend.runs(thread=self.thread):
             self.world.trace += [(r.at, "record", r.run_id, r.body) for r in self.backend.follow(0, 10**6, rows[0].id)]
-            with self.backend.transaction():
+
+            def remove():
                 for row in rows:
                     self.backend.cancel(row.id, self.world.timeline.now)
-                self.backend.delete(self.thread)
+                self.backend.delete(self.thread, 2**62)
+
+            self.backend.transact(remove)
 
 
 def _interpreted(seed):

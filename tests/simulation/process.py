@@ -98,16 +98,27 @@ class Disk:
         setattr(self, name, method := getattr(self._backend, name))
         return method
 
-    @contextmanager
-    def transaction(self, **options):
+    def transact(self, work, **options):
         world = self._world
-        with self._backend.transaction(**options):
-            yield
+
+        def unreliable():
+            result = work()
             if world.strikes("commits lost before the disk", world.odds.lost_commit):
                 raise StorageError("lost before the disk")
+            return result
+
+        result = self._backend.transact(unreliable, **options)
         world.counts["commits"] += 1
         if world.strikes("commits lost after the disk", world.odds.lost_commit):
             raise StorageError("lost after the disk")
+        return result
+
+    def holds(self, token):
+        """The worst that a lease allows: a process that was taken for dead goes on as if it were not."""
+        return True
+
+    def await_verdicts(self):
+        """Every death here is known at once."""
 
     def enter(self):
         token = self._backend.enter()
@@ -125,6 +136,11 @@ class Disk:
         claimed = self._backend.claim(run_id, owner, *args)
         self._world.counts["takeovers"] += bool(claimed and claimed[0].owner not in (None, owner))
         return claimed
+
+    def claim_due(self, owner, *args):
+        taken = self._backend.claim_due(owner, *args)
+        self._world.counts["takeovers"] += sum(run.owner not in (None, owner) for run, _ in taken)
+        return taken
 
     def append(self, owner, batches, now):
         results = self._backend.append(owner, batches, now)

@@ -1,13 +1,19 @@
 """Writes history and the ledger behind the journal, in batches, on a thread of its own. No run ever waits for it.
 
 The session package is imported when it is first needed, which keeps `import perdure` and opening a Runtime cheap.
+
+A journal that machines share is copied only by those that use history. Otherwise each worker would index the work of
+all the others, and a new one would start by reading everything.
 """
 
 import logging
+import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -17,7 +23,7 @@ from perdure_checkpoint._backend import Backend
 from perdure_checkpoint._errors import StorageError
 from perdure_checkpoint._os import no_fork
 
-from ._hint import is_at_end
+from ._hint import history_path, is_at_end
 
 if TYPE_CHECKING:
     from ._copier import Copier
@@ -44,10 +50,11 @@ class Recorder:
         self._closed = False
         self._warned = False
         self._damaged_threads: set[str] = set()
+        self._dormant = backend.shared and not os.path.exists(history_path(workspace))
 
     def wake(self) -> None:
         """Say that something was committed. The engine calls this after each commit, so it does next to nothing."""
-        if not self._woken.is_set():
+        if not self._woken.is_set() and not self._dormant:
             self._woken.set()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="perdure-history", daemon=True)
@@ -55,18 +62,20 @@ class Recorder:
 
     def catch_up(self) -> None:
         """Copy all that has been committed, or raise `StorageError`."""
-        self._attempt(lambda copier: copier.catch_up(), _TRIES)
+        self._attempt(self._catch_up, _TRIES)
 
     def secure(self) -> int:
         """Catch up if that can be done, and return the offset up to which the journal's records are safe to remove."""
         with self._tolerating():
-            self._attempt(lambda copier: copier.catch_up(), _TRIES_WHEN_HURRIED)
+            self._attempt(self._catch_up, _TRIES_WHEN_HURRIED)
         with self._tolerating():
             return self._attempt(lambda copier: copier.offset(), 1, settles=False)
         return 0
 
     def release_claims(self) -> None:
         """The ledger's own recovery, if it can be had at once. Runs that are about to go on may want those claims."""
+        if self._dormant:
+            return
         try:
             self._attempt(lambda copier: copier.history.recover_orphans(), 1, settles=False)
         except StorageError as error:
@@ -74,11 +83,12 @@ class Recorder:
 
     def recover(self) -> None:
         def settle(copier: "Copier") -> None:
-            copier.catch_up()
+            self._catch_up(copier)
             copier.history.recover_orphans()
 
         with self._tolerating():
-            self._attempt(settle, _TRIES_WHEN_HURRIED)
+            if not self._dormant:
+                self._attempt(settle, _TRIES_WHEN_HURRIED)
 
     def rebuild(self) -> int:
         from perdure_session._repair import damage, replace_damaged
@@ -120,11 +130,16 @@ class Recorder:
             self._woken.set()
             self._thread.join()
         with self._tolerating():
-            if self._thread or not is_at_end(self._backend, self.workspace):
-                self._attempt(lambda copier: copier.catch_up(), _TRIES_WHEN_HURRIED)
+            if self._thread or not (self._dormant or is_at_end(self._backend, self.workspace)):
+                self._attempt(self._catch_up, _TRIES_WHEN_HURRIED)
         with self._lock:
             self._closed = True
             self._put_down()
+
+    def _catch_up(self, copier: "Copier", *, thorough: bool = True) -> None:
+        copier.catch_up(thorough=thorough)
+        if self._backend.shared:
+            self._backend.note_reader(f"{socket.gethostname()}:{self.workspace}"[-500:], copier.offset())
 
     def _serve(self) -> None:
         failures, rest = 0, BATCH_SECONDS
@@ -132,7 +147,7 @@ class Recorder:
             self._woken.clear()
             began = time.monotonic()
             try:
-                self._attempt(lambda copier: copier.catch_up(thorough=False), 1)
+                self._attempt(partial(self._catch_up, thorough=False), 1)
                 # Under load, fewer and larger batches leave more of the GIL to the engine.
                 failures, rest = 0, max(BATCH_SECONDS, min(4 * (time.monotonic() - began), _LONGEST_REST))
             except StorageError as error:
@@ -173,6 +188,7 @@ class Recorder:
             self._put_down()
         if self._copier is None:
             self._copier = Copier(self._backend, Mirror(self.workspace), self._clock, self._damaged_threads)
+            self._dormant = False
         return self._copier
 
     def _put_down(self) -> None:

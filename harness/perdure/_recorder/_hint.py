@@ -20,14 +20,17 @@ def is_in(backend: Backend, hint: list[Any]) -> bool:
     return [hint_for(record) for record in backend.follow(hint[0] - 1, 1)] == [hint]
 
 
+def history_path(workspace: Path) -> Path:
+    return workspace / "session_db" / "sessions.db"
+
+
 def is_at_end(backend: Backend, workspace: Path) -> bool:
     """Whether history is known to have every record.
 
     It reads the file by itself, so that a process which wrote nothing can close without importing the session package.
     """
     try:
-        path = workspace / "session_db" / "sessions.db"
-        with closing(apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READWRITE)) as con:
+        with closing(apsw.Connection(str(history_path(workspace)), flags=apsw.SQLITE_OPEN_READWRITE)) as con:
             hint = json.loads(con.execute("SELECT position FROM cursors WHERE source = ?", (HINT,)).get)
         return is_in(backend, hint) and not backend.follow(hint[0], 1)
     except (apsw.Error, TypeError, ValueError):

@@ -7,11 +7,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
+from perdure_checkpoint._backend import Backend
 from perdure_checkpoint._codec import Codec, loads
-from perdure_checkpoint._database import Database
 from perdure_checkpoint._errors import InvalidInput, NotStorable
-from perdure_checkpoint._sqlite_schema import SCHEMA
-from perdure_checkpoint._sqlite_store import SqliteStore
+from perdure_checkpoint._opening import DatabaseChoice, open_backend
 from perdure_checkpoint._store_backend import Address, StoreBackend, StoreWriter, unpack_namespace, unpack_text
 
 from ._arguments import Namespace, address_of, label, packed_key, packed_namespace, shown, whole_number
@@ -20,7 +19,6 @@ from ._embeddings import Embeddings, Index
 from ._filters import Where, matcher
 from ._items import Item, body_of, damage_report, is_damaged, item_of, value_of
 
-_BUSY_SECONDS = 60
 _NEAREST = 10
 _SWEPT_PER_WRITE = 16
 _SWEPT_PER_COMMIT = 1000
@@ -37,25 +35,30 @@ class Store:
         self,
         workspace: str | os.PathLike[str],
         *,
+        database: DatabaseChoice = None,
         types: Iterable[Any] = (),
         embeddings: Embeddings | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
         codec = Codec(types)
-        database = Database(Path(workspace) / "checkpoints.db", SCHEMA, busy_seconds=_BUSY_SECONDS)
+        backend = open_backend(Path(workspace), database)
         try:
-            self._start(SqliteStore(database), lambda: codec, clock, embeddings, owned=database)
+            self._start(backend.store, lambda: codec, clock, embeddings, owned=backend)
         except BaseException:
-            database.close()
+            backend.close()
             raise
 
     @classmethod
     def _attach(
-        cls, database: Database, codec: Callable[[], Codec], clock: Callable[[], float], embeddings: Embeddings | None
+        cls,
+        backend: StoreBackend,
+        codec: Callable[[], Codec],
+        clock: Callable[[], float],
+        embeddings: Embeddings | None,
     ) -> Self:
         """The store in a database that its caller has opened, and will close."""
         store = cls.__new__(cls)
-        store._start(SqliteStore(database), codec, clock, embeddings, owned=None)
+        store._start(backend, codec, clock, embeddings, owned=None)
         return store
 
     def _start(
@@ -64,7 +67,7 @@ class Store:
         codec: Callable[[], Codec],
         clock: Callable[[], float],
         embeddings: Embeddings | None,
-        owned: Database | None,
+        owned: Backend | None,
     ) -> None:
         self._backend = backend
         self._codec = codec

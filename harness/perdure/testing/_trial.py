@@ -15,6 +15,7 @@ from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._committer import Outcome as Committed
 from perdure_checkpoint._committer import _Group
 from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError, StorageError
+from perdure_checkpoint._sqlite import SqliteBackend
 from perdure_graph._builder import Graph
 from perdure_graph._engine import Engine, Result
 from perdure_graph._errors import RunFailed
@@ -96,14 +97,24 @@ class Trial:
     def _runtime(self, deps: Any) -> AsyncRuntime:
         workflow = self._workflow
         rt = AsyncRuntime(
-            self._workspace, [workflow.graph], deps=deps, types=workflow.types, clock=self._clock, grace=0
+            self._workspace,
+            [workflow.graph],
+            database=self._database,
+            deps=deps,
+            types=workflow.types,
+            clock=self._clock,
+            grace=0,
         )
-        # Nothing resumes from history and no power is cut, so a trial need not pay for either.
+        # Nothing resumes from history, so a trial need not pay for it.
         rt._open.recorder = _NoHistory(rt.workspace, rt._backend, self._clock)
-        with rt._open.backend.database.connection() as con:
-            con.pragma("synchronous", "off")
         rt._open.engine.rehearsal = self.steps.wrap
         return rt
+
+    def _database(self) -> SqliteBackend:
+        backend = SqliteBackend(self._workspace)
+        with backend.database.connection() as con:
+            con.pragma("synchronous", "off")  # no power is cut
+        return backend
 
     def _arm(self, engine: Engine) -> None:
         real = engine.committer._commit

@@ -1,0 +1,27 @@
+"""Chooses the backend that `database=` asks for."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias
+
+from ._backend import Backend
+from ._errors import InvalidInput
+from ._os import no_fork
+from ._sqlite import SqliteBackend
+
+# A URL, or a function that opens a backend: a `Run` that outlives its Runtime needs to open one again.
+DatabaseChoice: TypeAlias = str | Callable[[], Backend] | None
+
+
+def open_backend(workspace: Path, database: DatabaseChoice) -> Backend:
+    if database is None:
+        return SqliteBackend(workspace)
+    if callable(database):
+        return database()
+    if not isinstance(database, str):
+        raise InvalidInput(
+            f"database is a PostgreSQL URL or a function that opens a Backend, not a {type(database).__name__}."
+        )
+    with no_fork:
+        from ._postgres import PostgresBackend
+    return PostgresBackend(database)

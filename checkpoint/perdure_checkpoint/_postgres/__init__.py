@@ -1,0 +1,12 @@
+"""The PostgreSQL backend. Importing this package needs the `postgres` extra."""
+
+from .._errors import MissingExtra
+
+try:
+    import psycopg  # noqa: F401
+except ImportError as error:
+    raise MissingExtra("PostgreSQL", "postgres") from error
+
+from ._backend import PostgresBackend
+
+__all__ = ["PostgresBackend"]

@@ -1,0 +1,180 @@
+"""One connection, which sends any number of statements and reads their results in one round trip.
+
+It uses libpq's pipeline mode through `psycopg.pq`. psycopg's own pipeline cannot time out, and logs a warning of its
+own whenever the server goes away. Nothing is prepared, since a pooler may hand each transaction to another server.
+"""
+
+import re
+import selectors
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any, TypeAlias
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import PyFormat, Transformer
+
+from .._errors import StorageError
+from ._settings import Settings
+
+Statement: TypeAlias = tuple[Any, ...]  # SQL, then its values
+Rows: TypeAlias = list[Any]
+
+# By SQLSTATE: the connection failed, the server is stopping or starting, it ended an idle transaction, it has become
+# a standby, or it has no connection to spare.
+_LOST = ("08", "57P", "25P03", "25P04", "25006", "53300")
+_CONTENDED = ("55P03", "40P01", "40001")
+_REMEDIES = {
+    "42501": "Grant the role that privilege, or let it own the schema.",
+    "53100": "Free some of the server's disk space and try again.",
+    "42P01": "Its tables were dropped while in use. Restore them from a backup.",
+}
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class Lost(StorageError):
+    """The connection is gone. Another may work."""
+
+
+class Contended(StorageError):
+    """The transaction gave way to another, and should be tried again."""
+
+
+class Connection:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        try:
+            self._driver = psycopg.connect(autocommit=True, **settings.connection)
+        except psycopg.Error as error:
+            trouble = str(error)
+        else:
+            self._pg, self._values = self._driver.pgconn, Transformer(self._driver)
+            self._pg.enter_pipeline_mode()
+            self._selector = _Selector()
+            self._key = self._selector.register(self._pg.socket, selectors.EVENT_READ)
+            return
+        raise self._lost(trouble)  # out here, because the driver's error holds the password
+
+    @property
+    def pid(self) -> int:
+        return self._pg.backend_pid
+
+    @property
+    def socket(self) -> int:
+        return self._key.fd
+
+    @property
+    def is_open(self) -> bool:
+        return self._pg.status == pq.ConnStatus.OK
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._pg.transaction_status in (pq.TransactionStatus.INTRANS, pq.TransactionStatus.INERROR)
+
+    def close(self) -> None:
+        self._driver.close()
+
+    def exchange(self, statements: Sequence[Statement], timeout: float) -> list[Rows]:
+        """The rows of each statement. Outside BEGIN they make up one transaction. `timeout` is for silence."""
+        try:
+            results = self._converse(statements, timeout)
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, psycopg.OperationalError | TimeoutError):
+                raise
+            trouble = str(error)
+        else:
+            return [self._rows(result) for result in results]
+        raise self._lost(trouble)
+
+    def was_notified(self) -> bool:
+        """Take the notifications that have come, without waiting."""
+        try:
+            self._pg.consume_input()
+        except psycopg.OperationalError:
+            self.close()
+            return True
+        return bool(list(iter(self._pg.notifies, None)))
+
+    def _converse(self, statements: Sequence[Statement], timeout: float) -> list[pq.abc.PGresult]:
+        pg, adapter = self._pg, self._values
+        for sql, *values in statements:
+            dumped = adapter.dump_sequence([_storable(value) for value in values], [_format(v) for v in values])
+            pg.send_query_params(_translated(sql), dumped, adapter.types, adapter.formats, pq.Format.BINARY)
+        pg.pipeline_sync()
+        while pg.flush():
+            self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
+        results: list[pq.abc.PGresult] = []
+        while self.is_open:
+            if pg.is_busy():
+                self._wait(selectors.EVENT_READ, timeout)
+            elif (result := pg.get_result()) is not None:
+                if result.status == pq.ExecStatus.PIPELINE_SYNC:
+                    return results
+                results.append(result)
+        raise psycopg.OperationalError("the server closed the connection")
+
+    def _wait(self, events: int, timeout: float) -> None:
+        if events != self._key.events:
+            self._key = self._selector.modify(self._key.fd, events)
+        if not self._selector.select(timeout):
+            raise TimeoutError(f"it has not answered for {timeout:g} seconds")
+        self._pg.consume_input()
+
+    def _rows(self, result: pq.abc.PGresult) -> Rows:
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            raise self._refusal(result)
+        if not result.ntuples:
+            return []
+        self._values.set_pgresult(result)
+        rows: Rows = self._values.load_rows(0, result.ntuples, tuple)
+        self._values.set_pgresult(None)
+        return rows
+
+    def _refusal(self, result: pq.abc.PGresult) -> StorageError:
+        state = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"08").decode()
+        text = (result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message).decode(errors="replace")
+        if state.startswith(_LOST):
+            self.close()
+            return self._lost(text)
+        kind = Contended if state in _CONTENDED else StorageError
+        remedy = _REMEDIES.get(state, "The server's log says more.")
+        return kind(f"Cannot use {self._settings}: {self._settings.scrub(text)}. {remedy}")
+
+    def _lost(self, trouble: str) -> Lost:
+        return Lost(
+            f"Cannot reach {self._settings}: {self._settings.scrub(trouble)}. Check the URL, and that the server is up."
+        )
+
+
+def columns(rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    """Rows as one array for each column, which `unnest` makes rows again."""
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+@lru_cache(maxsize=512)
+def _translated(sql: str) -> bytes:
+    """SQL is written as for SQLite, so that the backends can share it: with ? or ?1 for a value, and perhaps hints."""
+    numbers = count(1)
+    sql = re.sub(r"INDEXED BY \w+|\+(?=[a-z])", "", sql).replace("AS BLOB", "AS bytea")
+    return re.sub(r"\?(\d*)", lambda mark: f"${mark[1] or next(numbers)}", sql).encode()
+
+
+def _format(value: Any) -> PyFormat:
+    # An array with no element to take a type from goes as text, and takes the one that the SQL gives it.
+    return PyFormat.BINARY if type(value) is list and any(item is not None for item in value) else PyFormat.AUTO
+
+
+def _storable(value: Any) -> Any:
+    """PostgreSQL's text has no NUL or lone surrogate. Names never do, but an error's text or a look-up may."""
+    if isinstance(value, str):
+        value = value if type(value) is str else "".join(value)  # the driver would write an Enum's name
+        return value if value.isascii() and "\0" not in value else re.sub("[\0\ud800-\udfff]", "\ufffd", value)
+    if type(value) is list:
+        kinds = set(map(type, value))
+        if any(issubclass(kind, str) for kind in kinds):
+            return [_storable(item) for item in value]
+        if kinds >= {int, float}:
+            return [item if item is None else float(item) for item in value]
+    return value

@@ -1,0 +1,142 @@
+"""Liveness by lease. An owner lives for as long as it has a row in `owners`, and only another process removes that.
+
+So a death is final, and a lease that runs out while nobody looks costs nothing. Leases are renewed from a thread and a
+connection of their own, which a busy event loop or a full pool cannot hold up.
+"""
+
+import logging
+import threading
+import time
+import uuid
+from functools import partial
+
+from .._errors import StorageError
+from ._connection import Connection, Statement
+from ._server import Server
+
+log = logging.getLogger("perdure")
+
+# Unlike the monotonic clock, this one goes on while the machine is suspended.
+_now = partial(time.clock_gettime, time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic
+_RENEWALS_PER_LEASE = 4
+_TRUSTED_SHARE = 0.9  # of a lease, since the two clocks need not run at one rate
+_RETRY_SECONDS = 0.1
+
+_ENTER = """INSERT INTO owners SELECT unnest(?::text[]), ?, clock_timestamp() + make_interval(secs => ?)
+ON CONFLICT DO NOTHING"""
+_RENEW = """UPDATE owners SET expires = clock_timestamp() + make_interval(secs => ?) WHERE token = ANY(?::text[])
+RETURNING token"""
+_LEAVE = "DELETE FROM owners WHERE token = ANY(?::text[])"
+# The server ends a transaction that idles for a lease, but not one whose process froze in the middle of a message.
+_REAP = """WITH dead AS (
+    DELETE FROM owners WHERE token IN (
+        SELECT token FROM owners WHERE expires < now() AND pg_postmaster_start_time() < now() - make_interval(secs => ?)
+        FOR UPDATE SKIP LOCKED
+    ) RETURNING process
+)
+SELECT (SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+        WHERE application_name = process AND usename = current_user) FROM dead"""
+
+
+class Leases:
+    def __init__(self, server: Server) -> None:
+        self._server, self._lease = server, server.settings.lease
+        self._lock = threading.Lock()
+        self._new: set[str] = set()  # not known to have a row yet
+        self._sure_until: dict[str, float] = {}
+        self._left: set[str] = set()
+        self._changed = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._last_renewal: float | None = None
+        self._judge_from = 0.0
+
+    def enter(self) -> str:
+        token = uuid.uuid4().hex
+        with self._lock:
+            self._new.add(token)
+            self._sure_until[token] = 0
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="perdure-lease", daemon=True)
+                self._thread.start()
+        self._changed.set()
+        return token
+
+    def leave(self, token: str) -> None:
+        with self._lock:
+            self._new.discard(token)
+            if self._sure_until.pop(token, None) is not None:
+                self._left.add(token)
+        self._changed.set()
+
+    def holds(self, token: str) -> bool:
+        return _now() < self._sure_until.get(token, 0)
+
+    def has_left(self, token: str) -> bool:
+        return token in self._left
+
+    def publish(self) -> None:
+        """Give new tokens their rows now, so that nobody can hear of one and take it for dead."""
+        if self._new:
+            with self._lock:
+                new = list(self._new)
+            began = _now()
+            _, renewed = self._server.ask(*self._renewal(new, new), urgent=True)
+            self._confirm(new, [token for (token,) in renewed], began)
+
+    def close(self) -> None:
+        """Wait a little for tokens that have left to be removed. Others are renewed until they leave."""
+        if (thread := self._thread) and not self._sure_until:
+            thread.join(2)
+
+    def reaping(self) -> list[Statement]:
+        """What removes owners whose leases have run out, unless the fault may have been the database's."""
+        in_touch = self._last_renewal is None or _now() - self._last_renewal < self._lease / 2
+        return [(_REAP, self._lease)] if in_touch and _now() >= self._judge_from else []
+
+    def _renewal(self, new: list[str], tokens: list[str]) -> list[Statement]:
+        return [(_ENTER, new, self._server.process, self._lease), (_RENEW, self._lease, tokens)]
+
+    def _confirm(self, new: list[str], renewed: list[str], began: float) -> None:
+        with self._lock:
+            self._new.difference_update(new)
+            for token in self._sure_until.keys() & renewed:
+                self._sure_until[token] = max(self._sure_until[token], began + _TRUSTED_SHARE * self._lease)
+
+    def _serve(self) -> None:
+        link: Connection | None = None
+        try:
+            while True:
+                self._changed.clear()
+                try:
+                    link = link or Connection(self._server.settings)
+                    self._renew(link)
+                    pause, failed = self._lease / _RENEWALS_PER_LEASE, False
+                except StorageError as error:
+                    log.debug("A lease was not renewed. %s", error)
+                    if link:
+                        link.close()
+                    link, pause, failed = None, _RETRY_SECONDS, True
+                with self._lock:
+                    if not self._sure_until and (failed or not self._left):
+                        self._thread = None
+                        return
+                self._changed.wait(pause)
+        finally:
+            if link:
+                link.close()
+
+    def _renew(self, link: Connection) -> None:
+        with self._lock:
+            new, tokens, left = list(self._new), list(self._sure_until), list(self._left)
+        began = _now()
+        results = self._server.ask_on(link, [(_LEAVE, left), *self._renewal(new, tokens)], self._lease)
+        self._confirm(new, [token for (token,) in results[-1]], began)
+        self._server.reached()
+        with self._lock:
+            self._left.difference_update(left)
+        # After a gap, the others get a whole lease to come back in, since it may have kept them out too.
+        if self._last_renewal is not None and _now() - self._last_renewal >= self._lease / 2:
+            self._judge_from = _now() + self._lease
+        self._last_renewal = _now()
+        if tokens and (reaping := self.reaping()):
+            self._server.ask_on(link, reaping, self._lease)

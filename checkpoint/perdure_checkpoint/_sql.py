@@ -1,0 +1,280 @@
+"""The transitions that SQLite and PostgreSQL share. `Backend` says what each means; here each is plain SQL.
+
+Where writers run side by side, one rule orders them: whoever changes a run, or what hangs on it, holds the lock of its
+thread and that of its root's thread, and reads what it decides on only after taking them. So mail is either seen by the
+commit that lets a run go or finds the run let go, and a signal either finds its listener or is found by it.
+"""
+
+from abc import abstractmethod
+from collections.abc import Collection
+from typing import Any
+
+from ._backend import (
+    CANCELLED,
+    UNFINISHED,
+    Claimed,
+    Listener,
+    ListenerRow,
+    Release,
+    RunRow,
+    Signal,
+    Snapshot,
+    Status,
+    busy,
+    checksum,
+    no_such_run,
+)
+from ._errors import NotFound, ThreadBusy, ThreadMoved
+from ._seals import forwarded, listener_checksum, mail_checksum, require_listener, sealed_run, signal_checksum
+from ._sql_queries import LISTENER, SIGNAL, SqlQueries
+
+ADD_RUN = f"INSERT INTO runs ({', '.join(RunRow._fields)}, due) VALUES ({'?, ' * len(RunRow._fields)}"
+_ADD_MAIL = "INSERT INTO mail (run_id, address, kind, payload, checksum) SELECT ?1, ?2, ?3, ?4, ?5"
+_UNFINISHED = "INDEXED BY runs_unfinished WHERE thread = ? AND status IN ('pending', 'running', 'waiting')"
+_OF_RUN = "run = (SELECT n FROM runs WHERE id = ?)"
+
+
+def require_opening(unfinished: RunRow | None, last: RunRow | None, follows: RunRow | None) -> None:
+    if unfinished:
+        raise busy(unfinished)
+    if (last and last.digest) != (follows and follows.digest):
+        raise ThreadMoved
+
+
+def due_after(release: Release, now: float, *, has_mail: bool) -> float | None:
+    """When a root run that is let go can next go on."""
+    return {"pending": now, "running": 0, "waiting": now if has_mail else release.wake_at}.get(release.status)
+
+
+class SqlTransitions(SqlQueries):
+    @abstractmethod
+    def _execute(self, sql: str, *values: Any) -> None: ...
+
+    def _lock(self, threads: Collection[str] = (), runs: Collection[str] = ()) -> None:
+        """Hold these threads, and these runs' threads and their roots', until the transaction ends."""
+
+    def _stir(self) -> None:
+        """A run may have become due."""
+
+    def enqueue(self, run: RunRow, request: bytes) -> None:
+        self._lock([run.thread, run.id])  # the id too, since two submits of one key may name different threads
+        self._execute(
+            f"{_ADD_MAIL} WHERE NOT EXISTS (SELECT 1 FROM runs WHERE id = ?1)",
+            *(run.id, "", "request", request, mail_checksum(run.id, "", "request", request)),
+        )
+        self._execute(
+            f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED}) THEN ? END) ON CONFLICT (id) DO NOTHING",
+            *(*sealed_run(run), run.thread, run.created_at),
+        )
+        self._stir()
+
+    def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> Claimed | None:
+        run = self._locked(run_id)
+        if run.owner != owner and self.is_alive(run.owner):
+            raise ThreadBusy(f"Run {run_id} is executing in another process. Wait for it, or cancel it.")
+        return self._claim(run, owner) if run.status in statuses else None
+
+    def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
+        self._lock(runs=[run_id])
+        self._stop_waiting(run_id, address)
+        run = self.run(run_id)
+        while run and run.status != "completed":
+            self._execute(_ADD_MAIL, run.id, address, kind, payload, mail_checksum(run.id, address, kind, payload))
+            if run.parent_id is None or run.address is None:
+                if run.status == "waiting":
+                    self._execute("UPDATE runs SET due = ?1 WHERE id = ?2 AND (due IS NULL OR due > ?1)", now, run.id)
+                    self._stir()
+                return
+            address, kind, payload = run.address, "wake", b"null"
+            run = self.run(run.parent_id)
+
+    def answer(self, question_id: str, payload: bytes, by: str | None, now: float) -> bool:
+        self._lock(runs=[run_id for (run_id,) in self._rows("SELECT run_id FROM questions WHERE id = ?", question_id)])
+        closed = self._rows(
+            "UPDATE questions SET status = 'answered', answer = ?, answered_by = ? WHERE id = ? AND status = 'open'"
+            " RETURNING run_id, address",
+            *(payload, by, question_id),
+        )
+        for run_id, address in closed:
+            self.post(run_id, address, "answer", payload, now)
+        return bool(closed)
+
+    def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
+        self._lock([thread])
+        locked = None
+        while found := self._rows(
+            f"SELECT {LISTENER} FROM listeners WHERE thread = ? AND name = ? AND (until IS NULL OR until > ?)"
+            " ORDER BY n LIMIT 1",
+            *(thread, name, now),
+        ):
+            listener = require_listener(ListenerRow._make(found[0]))
+            if listener.run_id == locked:
+                self.post(listener.run_id, listener.address, "signal", payload, now)
+                return listener.run_id
+            # It may listen to other threads too, so it is ours only if it is still there once its run is locked.
+            self._lock(runs=[locked := listener.run_id])
+        self._execute(
+            "INSERT INTO signals (thread, name, payload, checksum) VALUES (?, ?, ?, ?)",
+            *(thread, name, payload, signal_checksum(thread, name, payload)),
+        )
+        return None
+
+    def cancel(self, run_id: str, now: float) -> None:
+        run = self._locked(run_id)
+        if run.status in ("completed", "cancelled"):
+            return
+        self._cancel_tree(run_id, now, itself=True)
+        if run.parent_id and run.address:
+            self.post(run.parent_id, run.address, "wake", b"null", now)
+
+    def prune(self, thread: str, base: Snapshot) -> None:
+        self._lock([thread])
+        ours = "run IN (SELECT n FROM runs WHERE thread = ?)"
+        # There is none if another process has pruned as far already.
+        for (run_id,) in self._rows(
+            "SELECT runs.id FROM runs JOIN records ON run = n WHERE thread = ? AND seq = ?", thread, base.seq
+        ):
+            self._execute("DELETE FROM snapshots WHERE thread = ? AND seq <= ?", thread, base.seq)
+            self._add_snapshot(run_id, base)
+            self._delete_records(f"{ours} AND seq <= ?", thread, base.seq)
+
+    def delete(self, thread: str, up_to: int) -> int | None:
+        threads, doomed, runs = [thread], {thread}, list[RunRow]()
+        for name in threads:
+            self._lock([name])
+            members = self.runs(thread=name)
+            self._lock(runs=[run.id for run in members])
+            runs += members
+            for child in (child for run in members for child in self.tree(run.id).runs[1:]):
+                # A thread that the user named may hold other runs too, and is theirs to delete.
+                if child.thread == child.id and child.thread not in doomed:
+                    doomed.add(child.thread)
+                    threads.append(child.thread)
+        if not runs and not self._rows("SELECT 1 FROM signals WHERE thread = ? LIMIT 1", thread):
+            raise NotFound(f"There is no thread {thread!r} in this workspace. `perdure runs` lists them.")
+        for run in runs:
+            root = self.run(run.root_id) or run
+            if root.status in UNFINISHED or (root.status == "failed" and root.thread not in doomed):
+                raise ThreadBusy(f"The {root.status} run {root.id} needs thread {run.thread!r}. Cancel that run first.")
+        if any(self._rows(f"SELECT 1 FROM records WHERE {_OF_RUN} AND id > ? LIMIT 1", run.id, up_to) for run in runs):
+            return None
+        for run in runs:
+            self._delete_records(_OF_RUN, run.id)
+            for table in ("questions", "mail", "listeners"):
+                self._execute(f"DELETE FROM {table} WHERE run_id = ?", run.id)
+        for name in threads:
+            self._delete_thread(name)
+        return len(runs)
+
+    def _claim(self, run: RunRow, owner: str) -> Claimed | None:
+        if run.status in ("pending", "failed"):
+            first, last = self._first_unfinished(run.thread), self.last_started(run.thread)
+            if run.status == "failed" and (first or last != run):
+                return None
+            if run.status == "pending":
+                if first != run:
+                    return None
+                self._supersede(last, run.created_at)
+        self._execute(
+            "UPDATE runs SET owner = ?, status = 'running', wake_at = NULL, error = NULL,"
+            " due = CASE WHEN parent_id IS NULL THEN 0 END WHERE id = ?",
+            *(owner, run.id),
+        )
+        return Claimed(run, self.mail(run.id))
+
+    def _release(self, run_id: str, release: Release, now: float, *, has_mail: bool) -> None:
+        [(thread,)] = self._rows(
+            "UPDATE runs SET owner = NULL, status = ?, wake_at = ?, error = ?,"
+            " due = CASE WHEN parent_id IS NULL THEN CAST(? AS DOUBLE PRECISION) END WHERE id = ? RETURNING thread",
+            *(*release, due_after(release, now, has_mail=has_mail), run_id),
+        )
+        if release.status == "completed" and has_mail:
+            self._execute("DELETE FROM mail WHERE run_id = ?", run_id)
+        if release.status not in UNFINISHED:
+            self._execute(
+                f"UPDATE runs SET due = created_at WHERE n = (SELECT n FROM runs {_UNFINISHED} ORDER BY n LIMIT 1)"
+                " AND +status = 'pending'",
+                thread,
+            )
+        self._stir()
+
+    def _listen(self, run_id: str, listener: Listener) -> bool:
+        """True if a signal was there already."""
+        address, threads, name, until = listener
+        self._lock(threads)
+        early = self._rows(
+            "DELETE FROM signals WHERE n = (SELECT min(+n) FROM signals"
+            f" WHERE thread IN ({', '.join('?' * len(threads))}) AND name = ?) RETURNING {SIGNAL}",
+            *(*threads, name),
+        )
+        if early:
+            signal = Signal._make(early[0])
+            self._execute(_ADD_MAIL, run_id, address, "signal", signal.payload, forwarded(signal, run_id, address))
+            return True
+        for thread in threads:
+            self._execute(
+                "INSERT INTO listeners (run_id, address, thread, name, until, checksum) VALUES (?, ?, ?, ?, ?, ?)",
+                *(run_id, address, thread, name, until, listener_checksum(run_id, address, thread, name)),
+            )
+        return False
+
+    def _stop_waiting(self, run_id: str, address: str | None = None) -> None:
+        where = "run_id = ?" if address is None else "run_id = ? AND address = ?"
+        values = (run_id,) if address is None else (run_id, address)
+        self._execute(f"UPDATE questions SET status = 'withdrawn' WHERE {where} AND +status = 'open'", *values)
+        self._execute(f"DELETE FROM listeners WHERE {where}", *values)
+
+    def _abandon(self, run_id: str, address: str, now: float) -> None:
+        self._stop_waiting(run_id, address)
+        for child in self._runs("WHERE parent_id = ? AND address = ?", run_id, address):
+            self._cancel_tree(child.id, now, itself=child.status in UNFINISHED)
+
+    def _supersede(self, previous: RunRow | None, now: float) -> None:
+        """A failed run can be resumed until the next one starts. From then on nothing in it waits."""
+        if previous and previous.status == "failed":
+            self._lock(runs=[previous.id])
+            self._cancel_tree(previous.id, now, itself=False)
+
+    def _cancel_tree(self, run_id: str, now: float, *, itself: bool) -> None:
+        members = self.tree(run_id).runs
+        self._lock([run.thread for run in members])
+        for run in reversed(members):
+            self._stop_waiting(run.id)
+            if not (itself if run.id == run_id else run.status in UNFINISHED):
+                continue
+            if run == self.last_started(run.thread):
+                end = (run.head + 1, now, checksum(run.digest, CANCELLED))
+                self._execute("UPDATE runs SET head = ?, updated_at = ?, digest = ? WHERE id = ?", *end, run.id)
+                self._execute(
+                    "INSERT INTO records (seq, at, digest, body, run) SELECT ?, ?, ?, ?, n FROM runs WHERE id = ?",
+                    *(*end, CANCELLED, run.id),
+                )
+            self._release(run.id, Release("cancelled", error=run.error), now, has_mail=False)
+
+    def _add_snapshot(self, run_id: str, snapshot: Snapshot) -> None:
+        self._execute(
+            "DELETE FROM snapshots WHERE thread = (SELECT thread FROM runs WHERE id = ?) AND seq = ?",
+            *(run_id, snapshot.seq),
+        )
+        self._execute(
+            "INSERT INTO snapshots (thread, run, record, seq, digest, body, checksum, base) SELECT thread, n,"
+            " (SELECT id FROM records WHERE run = n AND seq = ?2 ORDER BY id DESC LIMIT 1), ?2, ?3, ?4, ?5, ?6"
+            " FROM runs WHERE id = ?1",
+            *(run_id, *snapshot),
+        )
+
+    def _delete_records(self, where: str, *values: Any) -> None:
+        self._execute(f"DELETE FROM records WHERE {where}", *values)
+
+    def _delete_thread(self, thread: str) -> None:
+        for table in ("runs", "snapshots", "signals"):
+            self._execute(f"DELETE FROM {table} WHERE thread = ?", thread)
+
+    def _first_unfinished(self, thread: str) -> RunRow | None:
+        return next(iter(self._runs(f"{_UNFINISHED} ORDER BY n LIMIT 1", thread)), None)
+
+    def _locked(self, run_id: str) -> RunRow:
+        self._lock(runs=[run_id])
+        if run := self.run(run_id):
+            return run
+        raise no_such_run(run_id)

@@ -1,0 +1,2 @@
+def is_scenario(test):
+    return False

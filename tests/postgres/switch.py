@@ -1,0 +1,38 @@
+"""Puts every workspace that would have been on SQLite into a schema of its own, so that any test runs on PostgreSQL.
+
+Child processes load this file by its path, so it imports nothing from the tests.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+
+VARIABLE = "PERDURE_TESTS_SWITCHED_TO"
+
+
+def schema_of(workspace):
+    return "w" + hashlib.sha256(os.fsencode(Path(workspace).resolve())).hexdigest()[:16]
+
+
+def switch(set_attribute=setattr):
+    from perdure_checkpoint import _opening
+    from perdure_checkpoint._postgres import PostgresBackend
+
+    sqlite, url = _opening.SqliteBackend, os.environ[VARIABLE]
+
+    def open_instead(workspace):
+        if (workspace / "checkpoints.db").exists():  # a backup
+            return sqlite(workspace)
+        return PostgresBackend(f"{url}&schema={schema_of(workspace)}")
+
+    set_attribute(_opening, "SqliteBackend", open_instead)
+
+
+def bury(pid, workspace):
+    """End the lease of a process that was killed, to spare the test the wait."""
+    if url := os.environ.get(VARIABLE):
+        import psycopg
+
+        with psycopg.connect(url.partition("&lease")[0]) as connection:
+            if connection.execute("SELECT to_regclass(%s)", [owners := f"{schema_of(workspace)}.owners"]).fetchone()[0]:
+                connection.execute(f"DELETE FROM {owners} WHERE process LIKE %s", [f"% {pid}@%"])
