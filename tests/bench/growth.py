@@ -14,7 +14,7 @@ ROUNDS = 5
 
 def tenfold():
     print(
-        "| Workload | Time for each step at ten times the size | Peak MiB | At ten times the size |\n|---|--:|--:|--:|"
+        "| Workload | Time a step, at tenfold | Peak MiB | At tenfold |\n|---|--:|--:|--:|"
     )
     for workload, n in SIZES.items():
         rounds = [[in_new_process("perdure-async", workload, size) for size in (n, 10 * n)] for _ in range(ROUNDS)]
