@@ -5,18 +5,20 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from perdure_checkpoint._backend import Backend
-from perdure_checkpoint._codec import Codec, loads
+from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._errors import CorruptJournal, InvalidInput, StorageError
 from perdure_checkpoint._patch import same
 from perdure_checkpoint._reading import Reading
 
+from ._asking import ask
 from ._attempt import Attempt
 from ._builder import Graph
-from ._errors import GraphError, IncompatibleGraph, LimitExceeded, RunFailed
+from ._errors import GraphError, IncompatibleGraph, LimitExceeded, ReplayMismatch, RunFailed
 from ._loading import merged_values, replay
 from ._matching import name_in
 from ._plan import Plan
 from ._progress import Progress
+from ._renames import former_names, had_no_effect
 from ._run import Run
 from ._state import Values
 from ._upgrade import Upgrade
@@ -39,8 +41,12 @@ async def run_child(attempt: Attempt, graph: Graph[Any], given: Any, thread: str
     if key not in attempt.task.calls and thread is None:
         key = await _recorded_before_upgrade(attempt, name_in(key), graph, given) or key
     await attempt.records.require_match(
-        key, lambda failed: parent.engine.threads.run(_had_no_effect, parent.engine.backend, attempt.call(failed).child)
+        key, lambda failed: parent.engine.threads.run(had_no_effect, parent.engine.backend, attempt.call(failed).child)
     )
+    if names := await former_names(attempt, key):
+        prompt = f"The child run {graph.name!r} has no record, but may be {names} under a new name. Start it anyway?"
+        if not await ask(attempt, prompt, bool):
+            attempt.fail(ReplayMismatch(f"Starting {graph.name!r} was refused. Restore {names}, then resume."))
     child_id, again = attempt.id_for(key)[:20], attempt.call(key).fatal
     if again or key not in attempt.task.calls:
         attempt.record("child", key, run=child_id)
@@ -65,18 +71,6 @@ async def run_child(attempt: Attempt, graph: Graph[Any], given: Any, thread: str
             attempt.suspend()
         await attempt.park(lambda wakes=wakes: attempt.call(key).wakes != wakes, run._wake)  # type: ignore[misc]
         attempt.require_running()
-
-
-def _had_no_effect(backend: Backend, run_id: str | None) -> bool:
-    """Whether a child and its descendants began no step that must not be repeated. Pruned records could hide one."""
-    after = 0
-    if run_id is None or any(s.base for run in backend.tree(run_id).runs for s in backend.snapshots(run.thread)):
-        return False
-    while records := backend.follow(after, 1000, run_id):
-        if any(loads(record.body)["k"] == "call" for record in records):
-            return False
-        after = records[-1].offset
-    return True
 
 
 async def _recorded_before_upgrade(attempt: Attempt, name: str, graph: Graph[Any], given: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import sys
 import threading
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
@@ -102,7 +103,8 @@ class Context(_Facts):
         If it is cut short, it is called again only if it is `idempotent` or `recover(key, operation_id)` says that it
         did not happen. Otherwise the run waits on an `unknown_outcome` question.
         """
-        return await self._step(name, fn, args, Options(idempotent, recover, retry, returns, timeout))
+        options = Options(idempotent, recover, retry, returns, timeout, handling=sys.exception())
+        return await self._step(name, fn, args, options)
 
     @overload
     async def ask(self, prompt: str) -> str: ...
@@ -247,7 +249,7 @@ class SyncContext(_Facts):
         returns: Any = None,
         timeout: float | None = None,
     ) -> Any:
-        options = Options(idempotent, recover, retry, returns, timeout)
+        options = Options(idempotent, recover, retry, returns, timeout, handling=sys.exception())
         return self._cross(lambda runner: self._context._step(name, fn, args, options, runner))
 
     @overload

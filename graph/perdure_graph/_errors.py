@@ -41,7 +41,7 @@ class ConflictingUpdate(PerdureError):
 
 
 class ReplayMismatch(PerdureError):
-    """A node that ran again called a step with other arguments than it recorded."""
+    """A node that ran again called a step with other arguments, or by another name, than it recorded."""
 
 
 class LimitExceeded(PerdureError):

@@ -33,6 +33,9 @@ class Matcher:
         self.lanes: dict[str, str] = {}  # of the keys given out so far
         self.stalled: set[Any] = set()  # coroutines that wait inside a ctx call, and so replay nothing meanwhile
         self.threaded = False  # a plain node has called from a thread of its own
+        self.cleanups: list[tuple[str, BaseException]] = []  # steps made while an exception was being handled
+        self._choosing: set[Any] = set()  # stalled coroutines that will take a record in the end
+        self._excused: set[str] = set()
         self._next: dict[str, int] = {}
         self._unused: dict[str, list[str]] = {}
         for key in sorted(self._calls, key=lambda key: int(key.rpartition("#")[2])):
@@ -48,7 +51,11 @@ class Matcher:
         if stem in self._unused:
             # Live calls yield. If replayed ones did not, one coroutine could run ahead holding a lock that others need.
             await asyncio.sleep(0)
-            await self._let_others_replay(of_other_lanes)
+            self._choosing.add(me := asyncio.current_task())
+            try:
+                await self._let_others_replay(of_other_lanes)
+            finally:
+                self._choosing.discard(me)
         return self._take(stem, lane)
 
     def key_now(self, name: str, *arguments: Any) -> str:
@@ -90,7 +97,27 @@ class Matcher:
                         "on every try (ctx.now() and ctx.uuid() are), then resume; or start a new run."
                     )
                 )
+            attempt.record("aside", other)
         attempt.require_running()
+
+    async def passed_over(self, key: str) -> list[str]:
+        """For a call with no record, the records of effects that the task's coroutines have not come to either."""
+        if key in self._calls or not self._unused:
+            return []
+
+        def effects() -> list[str]:
+            unused = (other for keys in self._unused.values() for other in keys if other not in self._excused)
+            return [other for other in unused if self._calls[other].must_be_replayed()]
+
+        if not (keys := await self._let_others_replay(effects)):
+            return []
+        # A coroutine that is still at work may come to its own records yet, as when it waits for a lock held here.
+        others = self.at_work() - {asyncio.current_task()}
+        for other in keys:
+            lane = self._calls[other].lane
+            if lane != self.lanes[key] and (others - {self._attempt.main} if lane else others):
+                self._excused.add(other)
+        return effects()
 
     def at_work(self) -> set[Any]:
         """The task's coroutines that may yet make a call."""
@@ -149,7 +176,7 @@ class Matcher:
                 if len(self.lanes) != taken:
                     taken, since = len(self.lanes), time.monotonic()
                 others = self.at_work()
-                busy = self.threaded or others - {self._attempt.main}
+                busy = self.threaded or others - {self._attempt.main} or (self._choosing and me not in self._choosing)
                 if time.monotonic() - since >= (_PATIENCE_BUSY if busy else _PATIENCE_IDLE if others else 0):
                     break
                 await self._attempt.change(0.01)

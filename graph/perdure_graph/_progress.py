@@ -36,10 +36,17 @@ class Call:
     wakes: int = 0
     lingering: str | None = None
     lane: str = ""
+    tries: int = 0  # intents written, which an idempotent step has none of
+    aside: bool = False  # a later try of the task has good reason not to make this call
+    missed: bool = False  # a run has failed because the code no longer made it
 
     def may_be_dropped(self) -> bool:
         """Whether it failed its task and could be repeated, so that a call with other arguments may take its place."""
         return self.fatal and bool(self.error and self.error.get("repeatable"))
+
+    def must_be_replayed(self) -> bool:
+        """Whether it may have had an effect that a call of another name could repeat."""
+        return bool(self.tries or self.child) and not self.aside and not (self.error and self.error.get("repeatable"))
 
 
 @dataclass(slots=True, eq=False)
@@ -107,7 +114,10 @@ class Progress:
         if "key" not in record:
             getattr(self, "_on_" + record["k"])(record)
         elif task := self.tasks.get(record["task"]):  # or else it is mail that came too late to matter
-            _apply_to_call(task, task.calls.get(record["key"]) or task.calls.setdefault(record["key"], Call()), record)
+            if call := task.calls.get(record["key"]):
+                _apply_to_call(task, call, record)
+            elif record["k"] != "late":  # which, with no record before it, could be taken for an equal call's
+                _apply_to_call(task, task.calls.setdefault(record["key"], Call()), record)
 
     def add(self, arrival: Arrival) -> None:
         if arrival.node == END:
@@ -255,11 +265,20 @@ def _apply_to_call(task: Task, call: Call, record: Json) -> None:
         task.wake()
         if call.result or (call.error and not call.fatal and call.until is None):
             return
+        if "error" in record and record["try"] != call.tries:  # which says nothing of the try that followed it
+            call.question = None  # mail withdraws it, so it must be asked again
+            return
         kind = "error" if "error" in record else "result"
     if kind in ("call", "result", "error", "child"):
         call.open, call.fatal = kind == "call", False
         call.error = call.until = call.question = call.answer = None
     match kind:
+        case "call":
+            call.tries += 1
+        case "aside":
+            call.aside = True
+        case "missed":
+            call.missed = True
         case "result" | "emit":
             call.result = [record["value"] if kind == "result" else None]
         case "error":

@@ -21,6 +21,7 @@ from ._errors import GraphError, IncompatibleGraph, Suspended, check_name, stora
 from ._exceptions import describe, rebuild, reported
 from ._plan import is_async, unwrapped
 from ._questions import Outcome, schema_of
+from ._renames import former_names
 from ._retry import Retry, covers, retry_at
 
 Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
@@ -34,6 +35,7 @@ class Options(NamedTuple):
     returns: Any = None
     timeout: float | None = None
     last: bool = False  # the task ends right after it, with none of the user's code in between
+    handling: BaseException | None = None  # what the node was handling when it made the call
 
 
 class Done:
@@ -107,6 +109,7 @@ class Step:
         self._codec: Codec = attempt.execution.codec.knowing(self._returns)
         self._original: Exception | None = None
         self._timed_out = False
+        self._try = 0
         self.key = ""
 
     async def run(self) -> Any:
@@ -114,6 +117,11 @@ class Step:
         bound = [*fn.args, *chain(*sorted(fn.keywords.items()))] if isinstance(fn, functools.partial) else []
         self.key = key = await attempt.records.key_for(self._name, *self._args, *bound)
         await attempt.records.require_match(key, self._did_not_happen)
+        if self._options.handling is not None:
+            attempt.records.cleanups.append((key, self._options.handling))
+        if attempt.task.calls and not self._options.idempotent and (names := await former_names(attempt, key)):
+            self._ask(f" It may be {names} under a new name.")
+            await attempt.commit()
         while True:
             call = attempt.call(key)
             if call.result:
@@ -183,7 +191,7 @@ class Step:
             attempt.record("call", key)
             attempt.performing[key] = self
             await attempt.commit()
-        self._timed_out = False
+        self._timed_out, self._try = False, attempt.call(key).tries
         try:
             async with asyncio.timeout(options.timeout) as timer:
                 value = await self._invoke(fn)
@@ -194,7 +202,10 @@ class Step:
                 self._record_error(self._timeout())
             else:
                 self._timed_out = True
-        except (SystemExit, KeyboardInterrupt) as error:  # which would stop the event loop, and every run on it
+        except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
+            # The first two would stop the event loop and every run on it, and the last would pass for a cancellation.
+            if isinstance(error, asyncio.CancelledError) and (me := asyncio.current_task()) and me.cancelling():
+                raise
             attempt.fail(GraphError(f"Step {self._name!r} raised {summary(error)}. Raise an Exception instead."))
         else:
             self._record_result(value)
@@ -232,7 +243,8 @@ class Step:
         return self._post_late({"error": self._describe(error)}) if isinstance(error, Exception) else None
 
     def _post_late(self, outcome: Json) -> asyncio.Future[None]:
-        return self._engine.lingering.post(self._attempt.execution.row.id, self._attempt.address(self.key), outcome)
+        run_id, address = self._attempt.execution.row.id, self._attempt.address(self.key)
+        return self._engine.lingering.post(run_id, address, outcome | {"try": self._try})
 
     def _record_result(self, value: Any) -> None:
         try:
@@ -302,14 +314,17 @@ class Step:
 
     def _ask(self, trouble: str, rejected: str | None = None) -> None:
         attempt, call = self._attempt, self._attempt.call(self.key)
-        event = f"failed with {summary(rebuild(self._codec, call.error))}" if call.error else "was cut short"
+        began = call.tries or call.error
+        event = "was cut short" if began else "has no record"
+        if call.error:
+            event = f"failed with {summary(rebuild(self._codec, call.error))}"
         body = {
             "kind": "unknown_outcome",
             "prompt": f"Step {self._name!r} {event}, and may have taken effect.{trouble} Did it?",
             "schema": (self._returns is not None and schema_of(self._returns)) or {},
             "tool": self._name,
             "arguments": self._shown_arguments(),
-            "key": attempt.id_for(self.key),
+            "key": attempt.id_for(self.key) if began else None,  # a service has not seen this one, whatever it did
             "operation_id": call.operation,
         }
         open_question(attempt, self.key, body, rejected)

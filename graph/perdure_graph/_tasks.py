@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import random
+import sys
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint._codec import Json
@@ -12,6 +13,7 @@ from perdure_checkpoint._frozen import ReadOnlyState
 from ._attempt import INSIDE_STEP, Attempt
 from ._context import Context, SyncContext
 from ._errors import GraphError, LimitExceeded, ReplayMismatch, summary
+from ._exceptions import causes
 from ._matching import CURRENT
 from ._plan import Node, choices
 from ._progress import Task
@@ -146,6 +148,10 @@ def _fail(attempt: Attempt, node: Node, error: BaseException) -> None:
     until = None
     if not isinstance(error, _NOT_WORTH_RETRYING):
         until = retry_at(node.retry, error, task.failures + 1, execution.engine.clock(), random.random())
+    # A step that cleaned up after this failure is not missed by a try that does not fail.
+    for key, handled in attempt.records.cleanups:
+        if key in task.calls and handled is not sys.exception() and any(handled is e for e in causes(error, ())):
+            attempt.record("aside", key)
     record = {"task": task.id, "node": node.name, "fatal": attempt.calls_behind(error)}
     if until is None:
         error.add_note(f"in node {node.name!r} of run {execution.row.id}")

@@ -277,6 +277,18 @@ def test_a_node_that_exits_fails_only_its_own_run(rt):
     assert rt.run(wired("START>a"), {}).status == "completed"
 
 
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_step_that_raises_cancelled_error_is_named(rt, plain):
+    def pay():
+        raise asyncio.CancelledError
+
+    async def async_pay():
+        pay()
+
+    graph = chain(lambda state, ctx: ctx.step("pay", pay if plain else async_pay))
+    assert "Step 'pay' raised CancelledError. Raise an Exception instead." in str(failure(rt.run, graph, {}))
+
+
 def test_a_node_that_times_out_is_retried_and_then_fails(rt):
     tries = []
 

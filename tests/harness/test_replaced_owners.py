@@ -1,6 +1,8 @@
 """A process that has lost a run may go on for a while with its child runs and its steps."""
 
-from perdure import ThreadBusy
+import asyncio
+
+from perdure import Outcome, Retry, ThreadBusy, current_step
 from tests.support import chain
 
 
@@ -63,3 +65,42 @@ def test_a_child_that_a_dead_owner_took_is_taken_back(rt):
         return {"log": tries}
 
     assert rt.run(parent_of(chain(work, name="child")), {}).state.log == [0, 1]
+
+
+def post_late(step, outcome):
+    """As a process does that made the call, and then could not commit its outcome."""
+    execution = step._attempt.execution
+    return execution.engine.lingering.post(execution.row.id, step._attempt.address(step._call), outcome)
+
+
+def test_the_late_error_of_one_try_does_not_settle_the_next(rt):
+    tries, declined = [], {"type": "Declined", "message": "", "bases": [], "repeatable": True}
+
+    async def pay():
+        tries.append(current_step())
+        if len(tries) == 2:
+            await post_late(tries[0], {"error": declined, "try": 1})
+        await asyncio.Event().wait()
+
+    run = rt.run(chain(lambda state, ctx: ctx.step("pay", pay, timeout=0.2), retry=Retry(delay=0)), {})
+    [question] = rt.answer(run.questions[0].id, Outcome.retry()).questions
+    assert question.kind == "unknown_outcome"
+    assert len(tries) == 2
+
+
+def test_the_late_result_of_an_idempotent_step_does_not_change_its_key(rt):
+    steps = []
+
+    async def fetch():
+        steps.append(current_step())
+        await asyncio.sleep(60 if len(steps) == 1 else 0)
+
+    async def node(state, ctx):
+        if steps:
+            await post_late(steps[0], {"value": None, "try": 0})
+            ctx._attempt.execution.tick(look_for_mail=True)
+            await ctx.now()
+        await ctx.step("fetch", fetch, idempotent=True)
+
+    rt.run(chain(node, retry=Retry(delay=0), timeout=1), {})
+    assert steps[0].key == steps[1].key
