@@ -25,6 +25,7 @@ Json: TypeAlias = Any
 _SMALL_BYTES = 128 * 1024
 _PRINTABLE_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits
 _NESTED = (dict, list)
+MALFORMED = (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError)
 
 
 def dumps(data: Json) -> bytes:
@@ -33,6 +34,13 @@ def dumps(data: Json) -> bytes:
 
 def loads(text: bytes | str) -> Json:
     return json.loads(text)
+
+
+def unreadable(what: str, error: Exception) -> CorruptJournal:
+    return CorruptJournal(
+        f"A stored {what} cannot be read ({type(error).__name__}: {error}). If it needs a class or time zone that has "
+        "changed or is missing here, restore that. Otherwise restore the workspace from a backup."
+    )
 
 
 def to_plain_json(value: Any) -> Json:
@@ -92,11 +100,14 @@ class Codec:
             return FrozenList(items) if frozen else items
         if cls is not dict:
             return data
-        if "$" in data:
-            return self._decode_tagged(data["$"], data["v"], frozen)
-        if "@" in data:
-            parts = {key: self.decode(part, frozen=frozen) for key, part in data.items() if key != "@"}
-            return self.rebuild(data["@"], parts, frozen=frozen)
+        try:
+            if "$" in data:
+                return self._decode_tagged(data["$"], data["v"], frozen)
+            if "@" in data:
+                parts = {key: self.decode(part, frozen=frozen) for key, part in data.items() if key != "@"}
+                return self.rebuild(data["@"], parts, frozen=frozen)
+        except MALFORMED as error:
+            raise unreadable("value", error) from error
         entries = {key: self.decode(v, frozen=frozen) if type(v) in _NESTED else v for key, v in data.items()}
         return FrozenDict(entries) if frozen else entries
 
@@ -107,6 +118,8 @@ class Codec:
                 raise Misfit("is not known")
             return put_together(cls, parts, frozen=frozen)
         except Misfit as misfit:
+            if "v" not in parts or not all(isinstance(parts[key], dict) for key in parts.keys() - {"v"}):
+                raise ValueError(f"the parts of a {name} are malformed") from None
             self.unknowns += 1
             return Unknown(name, parts, f"the class {name} {misfit}")
 
@@ -124,7 +137,7 @@ class Codec:
         if tag in READERS:
             return READERS[tag](payload)
         if tag not in ("tuple", "set", "frozenset", "dict"):
-            raise CorruptJournal(f"A stored value has the unknown tag {tag!r}. Restore the workspace from a backup.")
+            raise ValueError(f"unknown tag {tag!r:.60}")
         items = [self.decode(item, frozen=frozen) for item in payload]
         if tag == "dict":
             return (FrozenDict if frozen else dict)(zip(items[::2], items[1::2], strict=True))

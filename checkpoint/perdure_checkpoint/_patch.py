@@ -13,7 +13,7 @@ from itertools import compress, count, islice
 from operator import is_not
 from typing import Any, TypeAlias
 
-from ._codec import Codec
+from ._codec import MALFORMED, Codec, unreadable
 from ._frozen import FrozenDict, FrozenList, FrozenSet, kind_of
 from ._objects import Unknown, can_take_apart, take_apart
 from ._types import name_of
@@ -99,6 +99,13 @@ def apply_patches(codec: Codec, values: dict[str, Any], patches: Iterable[Patch]
 
 def apply(codec: Codec, value: Any, ops: Iterable[Op]) -> Any:
     """A frozen value after some operations. A run of them on one list or dict copies it once."""
+    try:
+        return _apply(codec, value, ops)
+    except MALFORMED as error:
+        raise unreadable("change", error) from error
+
+
+def _apply(codec: Codec, value: Any, ops: Iterable[Op]) -> Any:
     ours: Any = None  # the container made here, which nothing else has seen and so may be changed in place
     for op in ops:
         match op:
@@ -125,10 +132,10 @@ def apply(codec: Codec, value: Any, ops: Iterable[Op]) -> Any:
                     dict.pop(value, key, None)
                 for data, inner in changes:
                     key = codec.decode(data, frozen=True)
-                    dict.__setitem__(value, key, apply(codec, value.get(key), [inner]))
+                    dict.__setitem__(value, key, _apply(codec, value.get(key), [inner]))
             case ["object", inner]:
                 name = value.name if isinstance(value, Unknown) else name_of(value.__class__)
-                value = codec.rebuild(name, apply(codec, take_apart(value), [inner]), frozen=True)
+                value = codec.rebuild(name, _apply(codec, take_apart(value), [inner]), frozen=True)
             case ["keep"]:
                 pass
             case _:
@@ -144,7 +151,7 @@ def _apply_list(codec: Codec, old: Sequence[Any], pieces: list[Op]) -> FrozenLis
         elif kind == "new":
             list.extend(items, codec.decode(arguments[0], frozen=True))
         else:
-            list.append(items, apply(codec, old[arguments[0]], [arguments[1]]))
+            list.append(items, _apply(codec, old[arguments[0]], [arguments[1]]))
     return items
 
 

@@ -57,7 +57,7 @@ _TABLE: list[tuple[str, type, Callable[[Any], Any], Callable[[Any], Any]]] = [
     ("bytes", bytes, _write_bytes, base64.b64decode),
     ("complex", complex, repr, complex),
     ("decimal", Decimal, str, Decimal),
-    ("fraction", Fraction, str, Fraction),
+    ("fraction", Fraction, str, lambda stored: Fraction(*map(int, stored.split("/")))),
     ("uuid", UUID, str, UUID),
     ("date", date, date.isoformat, date.fromisoformat),
     ("datetime", datetime, _write_moment, _read_moment(datetime)),

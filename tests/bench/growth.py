@@ -13,9 +13,7 @@ ROUNDS = 5
 
 
 def tenfold():
-    print(
-        "| Workload | Time a step, at tenfold | Peak MiB | At tenfold |\n|---|--:|--:|--:|"
-    )
+    print("| Workload | Time a step, at tenfold | Peak MiB | At tenfold |\n|---|--:|--:|--:|")
     for workload, n in SIZES.items():
         rounds = [[in_new_process("perdure-async", workload, size) for size in (n, 10 * n)] for _ in range(ROUNDS)]
         growth = median(large["seconds"] / small["seconds"] / 10 for small, large in rounds)
