@@ -10,7 +10,7 @@ demo: .venv/.base
 	$(BIN)/perdure demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -rs
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -20,14 +20,14 @@ lint: .venv/.dev
 
 bench:
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --editable '.[bench]'
+	.venv-bench/bin/pip install --quiet --no-compile --editable '.[bench]'
 	.venv-bench/bin/python -m tests.bench
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
