@@ -65,6 +65,12 @@ def postgres(installed):
         yield server
 
 
+@pytest.fixture(scope="session")
+def pgvector(postgres):
+    if not postgres.sql("SELECT 1 FROM pg_available_extensions WHERE name = 'vector'"):
+        pytest.skip(f"the PostgreSQL in {postgres.programs} has no pgvector")
+
+
 @pytest.fixture(autouse=True)
 def database_kind(request):
     """Where a Runtime that is given no `database` keeps its runs, in this process and in those of `app`."""

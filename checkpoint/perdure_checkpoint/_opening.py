@@ -1,5 +1,6 @@
 """Chooses the backend that `database=` asks for."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
@@ -13,9 +14,10 @@ from ._sqlite import SqliteBackend
 DatabaseChoice: TypeAlias = str | Callable[[], Backend] | None
 
 
-def open_backend(workspace: Path, database: DatabaseChoice) -> Backend:
+def open_backend(workspace: str | os.PathLike[str], database: DatabaseChoice = None) -> Backend:
+    """The backend that a Runtime would open with these arguments."""
     if database is None:
-        return SqliteBackend(workspace)
+        return SqliteBackend(Path(workspace))
     if callable(database):
         return database()
     if not isinstance(database, str):

@@ -23,6 +23,7 @@ from ._plan import is_async, unwrapped
 from ._questions import Outcome, schema_of
 from ._renames import former_names
 from ._retry import Retry, covers, retry_at
+from ._tenure import assured
 
 Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
 Runner = Callable[..., Job[Any]]
@@ -143,7 +144,7 @@ class Step:
         """Find out what became of a call in doubt. True if it did not happen; else record an outcome or ask."""
         attempt = self._attempt
         call = attempt.call(self.key)
-        if self._engine.backend.is_alive(call.lingering):
+        if call.lingering and await self._engine.threads.run(self._engine.backend.is_alive, call.lingering):
             outcome, trouble = None, " It timed out and is still running."
         else:
             outcome, trouble = await self._recover(self.key)
@@ -191,6 +192,8 @@ class Step:
             attempt.record("call", key)
             attempt.performing[key] = self
             await attempt.commit()
+        if not self._engine.backend.holds(self._engine.owner) and not await assured(attempt.execution):
+            attempt.suspend()
         self._timed_out, self._try = False, attempt.call(key).tries
         try:
             async with asyncio.timeout(options.timeout) as timer:

@@ -8,5 +8,6 @@ except ImportError as error:
     raise MissingExtra("PostgreSQL", "postgres") from error
 
 from ._backend import PostgresBackend
+from ._copy import copy_workspace
 
-__all__ = ["PostgresBackend"]
+__all__ = ["PostgresBackend", "copy_workspace"]

@@ -18,7 +18,9 @@ from .._os import sync_folder
 from .._sqlite_queries import MOVED
 from .._sqlite_schema import SCHEMA
 from ._connection import columns
+from ._schema import prepare
 from ._server import Server, Transaction, streamed
+from ._settings import parse
 
 _NUMBERED = {"runs": "n", "records": "id", "questions": "n", "mail": "id", "listeners": "n", "signals": "n"}
 _NUMBERED |= {"store_items": "n"}
@@ -27,7 +29,7 @@ _TYPES = "SELECT attname::text, atttypid::regtype::text FROM pg_attribute WHERE 
 _PAGE_ROWS, _PAGE_BYTES = 5000, 16 * 1024 * 1024
 
 
-def from_sqlite(workspace: Path, server: Server) -> dict[str, int]:
+def copy_workspace(workspace: Path, url: str) -> dict[str, int]:
     """Move a workspace into an empty schema, and count the rows of each table.
 
     The workspace is marked as moved before anything is read. A run that went on in both would repeat its steps.
@@ -44,7 +46,11 @@ def from_sqlite(workspace: Path, server: Server) -> dict[str, int]:
         return counts
 
     try:
-        with closing(Database(workspace / "checkpoints.db", SCHEMA, busy_seconds=60)) as database:
+        with (
+            closing(Database(workspace / "checkpoints.db", SCHEMA, busy_seconds=60)) as database,
+            closing(Server(parse(url))) as server,
+        ):
+            prepare(server)
             mark.touch()
             sync_folder(workspace)
             if Owners(workspace / "owners").sweep():

@@ -42,6 +42,7 @@ class Leases:
     def __init__(self, server: Server) -> None:
         self._server, self._lease = server, server.settings.lease
         self._lock = threading.Lock()
+        self._turn = threading.Lock()  # or a token's arrival could overtake its departure
         self._new: set[str] = set()  # not known to have a row yet
         self._sure_until: dict[str, float] = {}
         self._left: set[str] = set()
@@ -75,13 +76,9 @@ class Leases:
         return token in self._left
 
     def publish(self) -> None:
-        """Give new tokens their rows now, so that nobody can hear of one and take it for dead."""
-        if self._new:
-            with self._lock:
-                new = list(self._new)
-            began = _now()
-            _, renewed = self._server.ask(*self._renewal(new, new), urgent=True)
-            self._confirm(new, [token for (token,) in renewed], began)
+        """Store who has entered and left here now, so that nobody can hear of a new token and take it for dead."""
+        if self._new or self._left:
+            self._server.persist(self._renew, urgent=True)
 
     def close(self) -> None:
         """Wait a little for tokens that have left to be removed. Others are renewed until they leave."""
@@ -93,15 +90,6 @@ class Leases:
         in_touch = self._last_renewal is None or _now() - self._last_renewal < self._lease / 2
         return [(_REAP, self._lease)] if in_touch and _now() >= self._judge_from else []
 
-    def _renewal(self, new: list[str], tokens: list[str]) -> list[Statement]:
-        return [(_ENTER, new, self._server.process, self._lease), (_RENEW, self._lease, tokens)]
-
-    def _confirm(self, new: list[str], renewed: list[str], began: float) -> None:
-        with self._lock:
-            self._new.difference_update(new)
-            for token in self._sure_until.keys() & renewed:
-                self._sure_until[token] = max(self._sure_until[token], began + _TRUSTED_SHARE * self._lease)
-
     def _serve(self) -> None:
         link: Connection | None = None
         try:
@@ -109,7 +97,7 @@ class Leases:
                 self._changed.clear()
                 try:
                     link = link or Connection(self._server.settings)
-                    self._renew(link)
+                    self._beat(link)
                     pause, failed = self._lease / _RENEWALS_PER_LEASE, False
                 except StorageError as error:
                     log.debug("A lease was not renewed. %s", error)
@@ -126,17 +114,23 @@ class Leases:
                 link.close()
 
     def _renew(self, link: Connection) -> None:
-        with self._lock:
-            new, tokens, left = list(self._new), list(self._sure_until), list(self._left)
-        began = _now()
-        results = self._server.ask_on(link, [(_LEAVE, left), *self._renewal(new, tokens)], self._lease)
-        self._confirm(new, [token for (token,) in results[-1]], began)
+        with self._turn:
+            with self._lock:
+                new, tokens, left = list(self._new), list(self._sure_until), list(self._left)
+            lease, sure_until = self._lease, _now() + _TRUSTED_SHARE * self._lease
+            changes = [(_LEAVE, left), (_ENTER, new, self._server.process, lease), (_RENEW, lease, tokens)]
+            *_, renewed = self._server.ask_on(link, changes, lease)
+            with self._lock:
+                self._new.difference_update(new)
+                self._left.difference_update(left)
+                self._sure_until |= {token: sure_until for (token,) in renewed if token in self._sure_until}
+
+    def _beat(self, link: Connection) -> None:
+        self._renew(link)
         self._server.reached()
-        with self._lock:
-            self._left.difference_update(left)
         # After a gap, the others get a whole lease to come back in, since it may have kept them out too.
         if self._last_renewal is not None and _now() - self._last_renewal >= self._lease / 2:
             self._judge_from = _now() + self._lease
         self._last_renewal = _now()
-        if tokens and (reaping := self.reaping()):
+        if self._sure_until and (reaping := self.reaping()):
             self._server.ask_on(link, reaping, self._lease)

@@ -212,6 +212,7 @@ class PostgresQueries(SqlQueries):
         skip: Collection[str] = (),
         limit: int | None = None,
     ) -> list[RunRow]:
+        self._leases.publish()
         return self._runs(f"WHERE {DUE} ORDER BY due, n LIMIT ?5", *due_values(now, graphs, skip), at_most(limit))
 
     def _outwait(self, table: str) -> None:

@@ -137,13 +137,10 @@ class Server:
         """Note that the server answers, so that the next outage gets all of the patience."""
         self._down_since = None
 
-    def ask(self, *statements: Statement, moment: bool = False, urgent: bool = False) -> list[Rows]:
-        """The rows of statements that are safe to send twice, in one round trip.
-
-        With `moment`, they all see one committed moment. An `urgent` call does not queue for a connection.
-        """
+    def ask(self, *statements: Statement, moment: bool = False) -> list[Rows]:
+        """The rows of statements that are safe to send twice. With `moment`, they all see one committed moment."""
         begin = _BEGIN_MOMENT if moment else _BEGIN
-        return self._persist(lambda link: self.ask_on(link, statements, self.timeout, begin), urgent)
+        return self.persist(lambda link: self.ask_on(link, statements, self.timeout, begin))
 
     def ask_on(
         self, link: Connection, statements: Sequence[Statement], timeout: float, begin: Statement = _BEGIN
@@ -159,7 +156,7 @@ class Server:
         def attempt(link: Connection) -> T:
             return work(Transaction(link, self.timeout, [_BEGIN_MOMENT, self.set_up], _Locks()))
 
-        return self._persist(attempt, False)
+        return self.persist(attempt)
 
     def repeatable(self, work: Callable[[Transaction], None]) -> None:
         """Commit work that is safe to do twice."""
@@ -168,7 +165,7 @@ class Server:
             work(transaction := Transaction(link, self.timeout, [_BEGIN, self.set_up], _Locks()))
             transaction.ask(("COMMIT",))
 
-        self._persist(attempt, False)
+        self.persist(attempt)
 
     def transact(self, work: Callable[[Transaction], T], *, urgent: bool = False) -> T:
         """Call `work` until one call of it has been committed, and return what that call returned.
@@ -201,7 +198,7 @@ class Server:
             return in_doubt[0]
 
         try:
-            return self._persist(attempt, urgent)
+            return self.persist(attempt, urgent=urgent)
         except Lost as error:
             if in_doubt:
                 raise StorageError(f"{error} The last write may have been made, so look before repeating it.") from None
@@ -209,8 +206,11 @@ class Server:
         finally:
             self._writers.append(writer)
 
-    def _persist(self, attempt: Callable[[Connection], T], urgent: bool) -> T:
-        """Try until the server has been out of reach for all of the patience. From then on each call tries once."""
+    def persist(self, attempt: Callable[[Connection], T], *, urgent: bool = False) -> T:
+        """Try until the server has been out of reach for all of the patience. From then on calls fail at once.
+
+        An `urgent` call does not queue for a connection.
+        """
         pause, began = 0.0, time.monotonic()
         room: AbstractContextManager[object] = nullcontext() if urgent else self._room
         while True:

@@ -77,6 +77,22 @@ def backup(
         say(f"Backed up to {path}.")
 
 
+def copy(
+    ctx: typer.Context,
+    url: Annotated[str, typer.Argument(metavar="URL", help="A PostgreSQL URL, with a new or empty schema.")],
+    as_json: AsJson = False,
+) -> None:
+    """Move the workspace's runs and store from SQLite to PostgreSQL. Stop all that use it first."""
+    from perdure_checkpoint._postgres import copy_workspace
+
+    counts = copy_workspace(settings_of(ctx).workspace, url)
+    if as_json:
+        print_json({"runs": counts["runs"], "items": counts["store_items"]})
+    else:
+        say(f"Copied {counted(counts['runs'], 'run')} and {counted(counts['store_items'], 'store item')}.")
+        note("From now on, give that URL as --database or database=.")
+
+
 def _report(problems: Sequence[Problem], all_clear: str, as_json: bool) -> None:
     if as_json:
         print_json(problems)
