@@ -1,5 +1,6 @@
 """The one way that Perdure opens, migrates and shares a SQLite file."""
 
+import os
 import random
 import threading
 import time
@@ -18,6 +19,7 @@ _REMEDIES: dict[type[Exception], str] = {
     apsw.BusyError: "Another process has held its write lock for too long; try again, or stop that process.",
     apsw.CorruptError: "The file is damaged; restore it from a backup.",
     apsw.FullError: "Free some disk space and try again.",
+    UnicodeDecodeError: "The file is damaged; restore it from a backup.",
     apsw.NotADBError: "It is not a SQLite database; move it away, or choose another folder.",
 }
 _FAULTS: tuple[type[Exception], ...] = (
@@ -81,12 +83,18 @@ class Database:
                 f"{self.path} was in use when this process was forked, so it cannot be opened here. Fork outside any "
                 "transaction, or use multiprocessing's spawn method."
             )
+        inherits_log = os.path.exists(f"{self.path}-wal")
         with self._in_use():
             self._writer = self._connect(apsw.SQLITE_OPEN_CREATE)
             self._writer.set_busy_handler(self._patience)
             _open.add(self)
             try:
                 self._migrate()
+                if inherits_log and schema.synchronous == "full":
+                    # After a failed fsync, the OS may hold pages of the log that it will never write. They read back
+                    # well, but a power cut would take them, and with them every commit that was added behind.
+                    with suppress(apsw.FullError):  # since making room may be why it is being opened
+                        self._empty_log(0.1)
             except BaseException:
                 self.close()
                 raise
@@ -159,13 +167,8 @@ class Database:
                 con.execute("PRAGMA incremental_vacuum(2000)").fetchall()
                 if con.pragma("freelist_count") in (0, free):
                     break
-        with self.connection() as con:
-            # Truncating the log waits for readers, and holds up writers meanwhile.
-            con.set_busy_handler(_Patience(1))
-            try:
-                con.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-            finally:
-                con.set_busy_handler(self._patience)
+        with self.connection():
+            self._empty_log(1)
 
     def damage(self) -> list[str]:
         """What SQLite's own integrity check finds."""
@@ -200,6 +203,14 @@ class Database:
             else:
                 con.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
                 con.close()
+
+    def _empty_log(self, seconds: float) -> None:
+        """Fold the log into the file. It waits so long for others, and holds up writers meanwhile."""
+        self._writer.set_busy_handler(_Patience(seconds))
+        try:
+            self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        finally:
+            self._writer.set_busy_handler(self._patience)
 
     def _begin(self, wait: bool) -> None:
         self._patience.waits = wait

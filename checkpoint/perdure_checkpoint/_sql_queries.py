@@ -38,7 +38,9 @@ class SqlQueries(ABC):
         return next(iter(self._runs("WHERE id = ?", run_id)), None)
 
     def last_started(self, thread: str) -> RunRow | None:
-        return next(iter(self._runs("WHERE thread = ? AND head > 0 ORDER BY n DESC LIMIT 1", thread)), None)
+        # Either is enough, so that damage to one does not take the thread back to the run before.
+        started = "(head != 0 OR length(digest) > 0)"
+        return next(iter(self._runs(f"WHERE thread = ? AND {started} ORDER BY n DESC LIMIT 1", thread)), None)
 
     def runs(
         self,

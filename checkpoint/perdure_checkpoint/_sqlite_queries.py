@@ -93,7 +93,9 @@ class SqliteQueries(SqlQueries):
         self.database.backup(destination)
 
     def damage(self) -> list[str]:
-        return self.database.damage()
+        found = self.database.damage()
+        [(strays,)] = self._rows("SELECT count(*) FROM records WHERE run != 0 AND run NOT IN (SELECT n FROM runs)")
+        return [*found, f"the run that {strays} records belong to is missing"] if strays else found
 
     def tree(self, run_id: str) -> Tree:
         with self._reading() as con:

@@ -9,6 +9,7 @@ from typing import Any
 from perdure_checkpoint._backend import Backend, RunRow, Tree, no_such_run
 from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._errors import InvalidInput, NotFound, did_you_mean
+from perdure_checkpoint._reading import is_time, require_question, require_row
 
 from ._builder import Graph
 from ._errors import GraphError
@@ -90,17 +91,26 @@ class Catalog:
         return row
 
     def root_of(self, run_id: str) -> RunRow:
-        row = self.row(run_id)
+        row = require_row(self.row(run_id))
         return self.row(row.root_id) if row.parent_id else row
 
     def get(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
         with self._reading() as backend:
             tree = backend.tree(run_id)
+        for row in tree.runs:
+            require_row(row)
+        for question in tree.questions:
+            require_question(question)
         contents = self._contents(tree.runs[0], plan)
         return Run(tree, lambda: contents, partial(self._unknown, tree.runs))
 
     def listed(self, tree: Tree) -> Run[Any]:
-        return Run(tree, partial(self._contents, tree.runs[0]), partial(self._unknown, tree.runs))
+        """A damaged run is listed too, and can be cancelled. Reading its state says what is wrong."""
+        later = partial(self._contents, tree.runs[0]), partial(self._unknown, tree.runs)
+        try:
+            return Run(tree, *later)
+        except (ValueError, TypeError, OverflowError, OSError):
+            return Run(tree._replace(runs=[_legible(row) for row in tree.runs]), *later)
 
     def describe(self, tree: Tree, plan: Plan, progress: Progress) -> Run[Any]:
         """A run whose state is already in memory."""
@@ -109,7 +119,7 @@ class Catalog:
 
     def require_fit(self, rows: Iterable[RunRow], *, thorough: bool = False) -> None:
         """Raise `IncompatibleGraph` for an unfinished run that its registered graph could not continue."""
-        for row in rows:
+        for row in map(require_row, rows):
             plan = self.find(row.graph)
             unfinished = row.head and row.status in ("running", "waiting", "failed")
             if plan and unfinished and (thorough or row.signature != plan.shape.signature):
@@ -131,6 +141,11 @@ class Catalog:
     def _unknown(self, rows: list[RunRow]) -> list[UnknownOutcome]:
         with self._reading() as backend:
             return unknown_outcomes(backend, rows)
+
+
+def _legible(row: RunRow) -> RunRow:
+    created_at = row.created_at if is_time(row.created_at) else 0
+    return row._replace(usage="{}", created_at=created_at, updated_at=created_at, wake_at=None)
 
 
 def _graphs_within(graph: Graph[Any]) -> list[Graph[Any]]:

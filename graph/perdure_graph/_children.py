@@ -8,7 +8,7 @@ from perdure_checkpoint._backend import Backend
 from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._errors import CorruptJournal, InvalidInput, StorageError
 from perdure_checkpoint._patch import same
-from perdure_checkpoint._reading import Reading
+from perdure_checkpoint._reading import Reading, missing_child
 
 from ._asking import ask
 from ._attempt import Attempt
@@ -52,8 +52,11 @@ async def run_child(attempt: Attempt, graph: Graph[Any], given: Any, thread: str
         attempt.record("child", key, run=child_id)
         parent.journal.flush()  # so that it shares the transaction that creates the child
     while True:
-        wakes = attempt.call(key).wakes
+        wakes, exists = attempt.call(key).wakes, attempt.call(key).operation
         try:
+            # A child whose row is lost looks like one that never began, and must not begin again.
+            if exists and not await parent.engine.threads.run(parent.engine.backend.run, child_id):
+                raise missing_child(parent.row, child_id)
             run, cause, _ = await attempt.shielded(
                 parent.engine.child(parent, attempt.address(key), child_id, graph, given, thread, again)
             )
@@ -61,6 +64,8 @@ async def run_child(attempt: Attempt, graph: Graph[Any], given: Any, thread: str
             parent.stop(error)  # nothing that the node did, so the run does not fail
             attempt.suspend()
         again = False
+        if not exists:
+            attempt.record("note", key, operation=child_id)
         if run.status == "completed":
             return run
         if isinstance(cause, LimitExceeded):

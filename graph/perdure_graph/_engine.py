@@ -22,7 +22,7 @@ from perdure_checkpoint._errors import (
     ThreadMoved,
 )
 from perdure_checkpoint._journal import Position
-from perdure_checkpoint._reading import open_mail
+from perdure_checkpoint._reading import open_request
 from perdure_checkpoint._threads import Threads
 
 from ._builder import Graph
@@ -319,7 +319,9 @@ class Engine:
         if owned.keys() - self.active.keys():
             async with self._claiming:
                 stranded = [self._release(run_id, Release("running")) for run_id in owned if run_id not in self.active]
-            await asyncio.gather(*stranded, return_exceptions=True)
+            for outcome in await asyncio.gather(*stranded, return_exceptions=True):
+                if isinstance(outcome, StorageError):  # or `recover` would pass the run over without a word
+                    raise outcome
         return bool(owned or self.active)
 
     @contextmanager
@@ -375,7 +377,7 @@ class Engine:
                 )
             records.append({"k": "status", "status": "running", "after": row.status})
         else:
-            request = open_mail(row, mail[0])
+            request = open_request(row, mail)
             _, loaded = await self.thread_state(plan, row._replace(status="pending"))
             records.append(queued_record(plan, loaded, row, request))
         if parent:

@@ -160,7 +160,7 @@ class Execution:
     def _deliver(self, mail: Sequence[Mail]) -> list[Task]:
         woken = []
         for item in mail:
-            if item.kind != "request":
+            if item.address:  # which all mail has but the request that a run was queued with
                 try:
                     record = as_record(self.row, item)
                 except CorruptJournal as error:

@@ -7,6 +7,7 @@ is, a person is asked about each such call.
 
 from perdure_checkpoint._backend import Backend
 from perdure_checkpoint._codec import loads
+from perdure_checkpoint._reading import Following
 
 from ._attempt import Attempt
 from ._errors import ReplayMismatch
@@ -43,7 +44,9 @@ def had_no_effect(backend: Backend, run_id: str | None) -> bool:
         return False
     if backend.run(run_id) and any(s.base for run in backend.tree(run_id).runs for s in backend.snapshots(run.thread)):
         return False
+    following = Following(backend, midway=False)
     while records := backend.follow(after, 1000, run_id):
+        following.check(records)
         if any(loads(record.body)["k"] == "call" for record in records):
             return False
         after = records[-1].offset

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, Generic, Protocol, TypeVar
 
 from perdure_checkpoint._backend import Status, Tree
+from perdure_checkpoint._reading import intact_questions
 
 from ._cached import cached_property
 from ._limits import Limits, total_usage
@@ -47,7 +48,7 @@ class Run(Generic[S]):
         self.graph = row.graph
         self.parent_id = row.parent_id
         self.status: Status = row.status
-        self.questions = [question_from(question) for question in reversed(tree.questions)]
+        self.questions = [question_from(question) for question in intact_questions(reversed(tree.questions))]
         self.usage = total_usage([member.usage for member in tree.runs])
         self.error = row.error
         self.created_at = datetime.fromtimestamp(row.created_at, UTC)

@@ -5,6 +5,7 @@ from typing import Any
 from perdure_checkpoint._backend import QuestionRow, RunRow
 from perdure_checkpoint._codec import Codec, Json, dumps, loads
 from perdure_checkpoint._errors import AlreadyAnswered, NotFound, ThreadBusy
+from perdure_checkpoint._reading import require_question
 from perdure_graph._engine import Engine, Result
 from perdure_graph._errors import IncompatibleGraph, check_name
 from perdure_graph._questions import Approve, Deny, Outcome, Question, encode_answer, question_from, refused
@@ -56,7 +57,7 @@ async def continue_after_mail(engine: Engine, root: RunRow, wait: float | None) 
 def open_question(row: QuestionRow | None, question_id: str) -> QuestionRow:
     if row is None:
         raise NotFound(f"There is no question {question_id!r} in this workspace. `perdure questions` lists them.")
-    if row.status == "withdrawn":
+    if require_question(row).status == "withdrawn":
         raise AlreadyAnswered(
             f"Question {question_id} was withdrawn: run {row.run_id} no longer needs an answer to it."
         )

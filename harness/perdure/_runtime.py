@@ -13,6 +13,7 @@ from perdure_checkpoint._backend import UNFINISHED, RunRow, Status, Tree
 from perdure_checkpoint._codec import dumps, encode_any
 from perdure_checkpoint._errors import InvalidInput, ThreadBusy, did_you_mean
 from perdure_checkpoint._opening import DatabaseChoice
+from perdure_checkpoint._reading import intact_questions
 from perdure_graph._builder import Graph
 from perdure_graph._engine import Engine, Result, Resume, new_id
 from perdure_graph._errors import Interrupted, RunFailed, check_name
@@ -226,7 +227,7 @@ class AsyncRuntime:
     async def questions(self, *, before: str | None = None, limit: int | None = None) -> list[Question]:
         """Open questions, newest first. For the next page, pass the last one's id as `before`."""
         rows = await self._open.engine.threads.run(lambda: self._backend.questions(before=before, limit=limit))
-        return [question_from(row) for row in rows]
+        return [question_from(row) for row in intact_questions(rows)]
 
     async def question(self, question_id: str) -> Question:
         """An open question. One that is closed raises `AlreadyAnswered`."""

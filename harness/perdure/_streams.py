@@ -12,6 +12,7 @@ from typing import Any
 from perdure_checkpoint._backend import Record
 from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._errors import InvalidInput
+from perdure_checkpoint._reading import Following
 from perdure_graph._engine import POLL_SECONDS, Engine
 from perdure_graph._events import OFFSET_BITS, CustomEvent, Event, events_of
 from perdure_graph._executor import Execution
@@ -78,12 +79,14 @@ class Streams:
         if not isinstance(after, int) or not 0 <= after < 2**63:
             raise InvalidInput(f"after must be an event's offset, or 0 for the beginning, not {after!r:.60}.")
         reader, backend, patience = _Reader(run_id, after), engine.backend, _SHORTEST_POLL
+        following = Following(backend, midway=after > 0)
 
         def read(talking: set[str]) -> tuple[bool, dict[str, float], list[Record]]:
             over = is_over()
             # A run that is over commits nothing more, so its live events have nothing left to wait for.
             heads = {run: math.inf if over or not (row := backend.run(run)) else row.head for run in talking}
             records = backend.follow(reader.last_record, _PAGE, run_id)
+            following.check(records)
             return (over, heads, records) if len(records) < _PAGE else (False, {}, records)
 
         self._readers.add(reader)

@@ -1,4 +1,4 @@
-"""Looking after a workspace: pruning, verifying, and checking stored runs against new code. All of it blocks."""
+"""Looking after a workspace: pruning, and checking stored runs against new code. All of it blocks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from perdure_checkpoint._backend import UNFINISHED, Backend, Record, RunRow, Sna
 from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._errors import CorruptJournal, InvalidInput, NotFound, PerdureError, StorageError
 from perdure_checkpoint._journal import Position, make_snapshot
-from perdure_checkpoint._reading import Reading, is_intact, log, open_mail
+from perdure_checkpoint._reading import Reading, log, open_request
 from perdure_graph._catalog import Catalog
 from perdure_graph._errors import summary
 from perdure_graph._loading import Loaded, load, replay
@@ -18,7 +18,7 @@ from perdure_graph._plan import Plan
 from perdure_graph._progress import Progress
 from perdure_graph._snapshots import capture
 
-_PAGE = 500
+PAGE = 500
 _UNSETTLED: tuple[Status, ...] = (*UNFINISHED, "failed")
 
 
@@ -53,7 +53,7 @@ def cutoff(older_than: float | timedelta | datetime | None, keep_last: int | Non
 def prune(backend: Backend, before: float, keep_last: int, up_to: float) -> int:
     """Drop old checkpoints, and count them. Records past the offset `up_to` stay."""
     dropped = 0
-    for thread in _threads(backend):
+    for thread in threads_of(backend):
         try:
             base, count = _new_base(backend, thread, before, keep_last, up_to)
         except (CorruptJournal, NotFound) as error:
@@ -64,25 +64,6 @@ def prune(backend: Backend, before: float, keep_last: int, up_to: float) -> int:
             dropped += count
     backend.shrink()
     return dropped
-
-
-def verify(backend: Backend) -> list[Problem]:
-    problems = []
-    try:
-        problems += [Problem(f"The checkpoint database is damaged: {line}") for line in backend.damage()]
-    except StorageError as error:
-        problems.append(Problem(str(error)))
-    try:
-        for thread in _threads(backend):
-            try:
-                problems += [Problem(message, thread) for message in _verify_thread(backend, thread)]
-            except NotFound:  # deleted meanwhile
-                continue
-            except PerdureError as error:
-                problems.append(Problem(str(error), thread))
-    except StorageError as error:
-        problems.append(Problem(str(error)))
-    return list(dict.fromkeys(problems))
 
 
 def check(backend: Backend, catalog: Catalog) -> list[Problem]:
@@ -103,23 +84,23 @@ def check(backend: Backend, catalog: Catalog) -> list[Problem]:
     return problems
 
 
-def _threads(backend: Backend) -> Iterator[str]:
-    page = backend.threads("", _PAGE)
+def threads_of(backend: Backend) -> Iterator[str]:
+    page = backend.threads("", PAGE)
     while page:
         yield from page
-        page = backend.threads(page[-1], _PAGE)
+        page = backend.threads(page[-1], PAGE) if len(page) == PAGE else []
 
 
 def _unfinished(backend: Backend) -> Iterator[RunRow]:
     """Runs that may yet execute, which a failed one may until it is superseded."""
     for status in _UNSETTLED:
-        page = backend.runs(statuses=[status], limit=_PAGE)
+        page = backend.runs(statuses=[status], limit=PAGE)
         while page:
-            yield from (run for run in page if status != "failed" or _may_go_on(backend, run))
-            page = backend.runs(statuses=[status], before=page[-1].id, limit=_PAGE)
+            yield from (run for run in page if status != "failed" or may_go_on(backend, run))
+            page = backend.runs(statuses=[status], before=page[-1].id, limit=PAGE)
 
 
-def _may_go_on(backend: Backend, run: RunRow) -> bool:
+def may_go_on(backend: Backend, run: RunRow) -> bool:
     root = backend.run(run.root_id) or run
     return root.status in UNFINISHED or (root.status == "failed" and root == backend.last_started(root.thread))
 
@@ -131,7 +112,7 @@ def _new_base(
     if (last := backend.last_started(thread)) is None:
         return None, 0
     # A parent that reruns reads its children's final states again, and after an upgrade their inputs too.
-    children = [run for run in backend.runs(thread=thread) if run.parent_id and _may_go_on(backend, run)]
+    children = [run for run in backend.runs(thread=thread) if run.parent_id and may_go_on(backend, run)]
     needed = [0 if run.id == thread else run.head for run in children]
     reading, progress = Reading(backend, last.id, snapshot_at=0), Progress(Codec())
     earlier = 1 if reading.position.seq else 0  # the checkpoint that an earlier prune left as the base
@@ -150,23 +131,11 @@ def _new_base(
     return make_snapshot(mark.seq, mark.digest, capture(progress) | {"at": mark.at}, base=True), stays + earlier
 
 
-def _verify_thread(backend: Backend, thread: str) -> Iterator[str]:
-    for snapshot in backend.snapshots(thread):
-        if not is_intact(snapshot) and not snapshot.base:
-            yield f"Thread {thread!r} has a damaged snapshot at position {snapshot.seq}. Its journal is used instead."
-    for run in backend.runs(thread=thread, statuses=_UNSETTLED):
-        for mail in backend.mail(run.id):
-            open_mail(run, mail)
-    if last := backend.last_started(thread):
-        for _ in Reading(backend, last.id, snapshot_at=0).records():
-            pass
-
-
 def _check_request(backend: Backend, catalog: Catalog, plan: Plan, run: RunRow) -> None:
     codec, last, mail = catalog.codec(plan), backend.last_started(run.thread), backend.mail(run.id)
     if not mail or mail[0].kind != "request":  # it has started meanwhile
         return
-    request = open_mail(run, mail[0])
+    request = open_request(run, mail)
     loaded = (last and load(backend, last.id, codec)) or Loaded(Progress(codec), Position.start(run.thread))
     try:
         if last or "opening" in request or not backend.runs(thread=run.thread, before=run.id, limit=1):

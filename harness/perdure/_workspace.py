@@ -19,7 +19,7 @@ from perdure_graph._builder import Graph
 from perdure_graph._catalog import Catalog
 from perdure_graph._engine import Engine
 
-from . import _termination, _upkeep
+from . import _termination, _upkeep, _verifying
 from ._recorder import Recorder
 from ._streams import Streams
 from ._upkeep import Problem
@@ -154,7 +154,7 @@ class Workspace:
         except StorageError as error:
             lines = [str(error)]
         lines += self.recorder.verify()
-        return _upkeep.verify(self.backend) + [Problem(line) for line in lines]
+        return _verifying.verify(self.backend) + [Problem(line) for line in lines]
 
     async def stop(self) -> None:
         if self._engine and not self.closed:

@@ -138,6 +138,14 @@ class File(apsw.VFSFile):
                 self.disk.sync_folder(self.path.parent)
 
 
+def write_out(files, root):
+    """Put what a power cut left in a folder, on a sound disk."""
+    for path, data in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(data)
+    return root
+
+
 @contextmanager
 def faulty_disk(root, before):
     """Every database that is opened under `root`, an empty folder, is on a `Disk`."""

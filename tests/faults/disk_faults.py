@@ -19,7 +19,7 @@ import apsw
 
 from perdure import Runtime, StorageError
 from perdure_checkpoint._database import Database
-from tests.faults.disk import faulty_disk
+from tests.faults.disk import faulty_disk, write_out
 from tests.faults.orders import Log, flaws, graph, judge, serve
 
 ORDERS = ["order-0", "order-1"]
@@ -120,10 +120,7 @@ def one_round(folder, fault, seed, *, restart=False, cuts=2, counts=None):
 
 
 def _recover(root, files, log):
-    for path, data in files.items():
-        (root / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / path).write_bytes(data)
-    with Runtime(root / "data" / "workspace", [graph], deps=log) as rt:
+    with Runtime(write_out(files, root) / "data" / "workspace", [graph], deps=log) as rt:
         serve(rt, log, ORDERS)
         return _verdict(rt, log)
 

@@ -6,7 +6,7 @@ import pytest
 
 from perdure import Runtime, StorageError
 from perdure_checkpoint._sqlite_schema import SCHEMA
-from tests.faults.disk import faulty_disk
+from tests.faults.disk import faulty_disk, write_out
 from tests.faults.disk_faults import FAULTS, one_round
 from tests.support import chain, eventually, says
 
@@ -58,3 +58,31 @@ def test_a_worker_outlasts_a_disk_that_cannot_be_read(tmp_path, caplog):
         eventually(lambda: worker.get(run.id).status == "completed" or not thread.is_alive())
         assert thread.is_alive()
     thread.join()
+
+
+def test_commits_behind_pages_that_a_failed_fsync_dropped_survive_a_power_cut(tmp_path):
+    broken = threading.Event()
+    (root := tmp_path / "disk").mkdir()
+    with faulty_disk(root, lambda *_: broken.is_set() and "sync error, pages dropped") as disk:
+        with Runtime(root) as rt:
+            rt.store.put(("notes",), "first", 1)
+            broken.set()
+            with pytest.raises(StorageError):
+                rt.store.put(("notes",), "refused", 2)
+        broken.clear()
+        with Runtime(root) as rt:
+            rt.store.put(("notes",), "acknowledged", 3)
+            files = disk.power_cut("lose", None)
+    with Runtime(write_out(files, tmp_path / "after")) as rt:
+        assert (rt.store.get(("notes",), "first"), rt.store.get(("notes",), "acknowledged")) == (1, 3)
+
+
+def test_recover_says_so_while_the_disk_still_fails(tmp_path):
+    broken, once = threading.Event(), [True]
+    graph = chain(lambda state: broken.set() if once and once.pop() else {"total": 1})
+    with faulty_disk(tmp_path, lambda *_: broken.is_set() and "write error"), Runtime(tmp_path) as rt:
+        for call in (lambda: rt.run(graph, {}), rt.recover):
+            with pytest.raises(StorageError, match="Check that the disk works"):
+                call()
+        broken.clear()
+        assert [run.state.total for run in rt.recover()] == [1]
