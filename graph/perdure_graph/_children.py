@@ -13,7 +13,7 @@ from perdure_checkpoint._reading import Reading, missing_child
 from ._asking import ask
 from ._attempt import Attempt
 from ._builder import Graph
-from ._errors import GraphError, IncompatibleGraph, LimitExceeded, ReplayMismatch, RunFailed
+from ._errors import GraphError, IncompatibleGraph, Interrupted, LimitExceeded, ReplayMismatch, RunFailed
 from ._loading import merged_values, replay
 from ._matching import name_in
 from ._plan import Plan
@@ -62,6 +62,8 @@ async def run_child(attempt: Attempt, graph: Graph[Any], given: Any, thread: str
             )
         except (IncompatibleGraph, CorruptJournal, StorageError) as error:
             parent.stop(error)  # nothing that the node did, so the run does not fail
+            attempt.suspend()
+        except Interrupted:  # the Runtime began to close just before the child would start
             attempt.suspend()
         again = False
         if not exists:

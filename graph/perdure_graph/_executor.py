@@ -171,6 +171,8 @@ class Execution:
                     attempt.mail_came()
                 if (task := self.progress.tasks.get(record["task"])) and not task.waiting:
                     woken.append(task)
+                if task and item.kind == "late" and (call := task.calls.get(record["key"])) and call.result:
+                    self.journal.batch.abandoned.append(item.address)  # a question asked while this was on its way
             self.journal.batch.delivered.append(item.id)
         if mail:
             self.journal.flush()

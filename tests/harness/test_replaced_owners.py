@@ -1,8 +1,10 @@
-"""A process that has lost a run may go on for a while with its child runs and its steps."""
+"""A process that is losing a run may go on for a while with its child runs and its steps."""
 
 import asyncio
 
-from perdure import Outcome, Retry, ThreadBusy, current_step
+import pytest
+
+from perdure import AsyncRuntime, Interrupted, Outcome, Retry, Runtime, ThreadBusy, current_step
 from tests.support import chain
 
 
@@ -104,3 +106,37 @@ def test_the_late_result_of_an_idempotent_step_does_not_change_its_key(rt):
 
     rt.run(chain(node, retry=Retry(delay=0), timeout=1), {})
     assert steps[0].key == steps[1].key
+
+
+def test_a_late_result_withdraws_a_question_that_was_asked_while_it_was_on_its_way(rt):
+    steps = []
+
+    async def pay():
+        steps.append(current_step())
+        await asyncio.Event().wait()
+
+    async def recover(key):
+        await post_late(steps[0], {"value": "paid", "try": 1})
+
+    run = rt.run(chain(lambda state, ctx: {"value": ctx.step("pay", pay, timeout=0.01, recover=recover)}), {})
+    assert (run.state.value, rt.questions()) == ("paid", [])
+
+
+def test_closing_just_before_a_child_starts_leaves_the_run_recoverable(workspace):
+    closing, child = [], chain(lambda state: {"log": ["child"]}, name="child")
+
+    async def node(state, ctx):
+        if not closing:
+            closing.append(asyncio.create_task(ctx.deps["rt"].close()))
+        return {"log": (await ctx.run(child, {})).state.log}
+
+    async def main(deps):
+        deps["rt"] = AsyncRuntime(workspace, deps=deps)
+        with pytest.raises(Interrupted):
+            await deps["rt"].run(graph, {})
+        await closing[0]
+
+    graph = chain(node)
+    asyncio.run(main({}))
+    with Runtime(workspace, [graph]) as rt:
+        assert [run.state.log for run in rt.recover()] == [["child"]]
