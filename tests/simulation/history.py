@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from contextlib import suppress
 
-from perdure import AlreadyAnswered, Limits, RunFailed, StorageError, ThreadBusy
+from perdure import AlreadyAnswered, Interrupted, Limits, RunFailed, StorageError, ThreadBusy
 from perdure_checkpoint._reading import Reading
 from perdure_graph._loading import StateAt, load, merged_values, replay
 from perdure_graph._progress import Progress
@@ -79,8 +79,11 @@ class History:
         if world.strikes("owners wrongly believed dead", world.odds.freeze):
             process.disown()
             process.loop.frozen_until = world.timeline.now + self.luck.choice([0, 0.003, 0.03]) * self.luck.random()
+        elif world.strikes("shutdowns", 0.15):
+            process.engine.grace = self.luck.choice([0, 0.001, 1])
+            process.loop.create_task(process.engine.drain()).add_done_callback(lambda _: self._kill(process))
         elif world.strikes("crashes", 1):
-            self.counts["crashes inside a step"] += any(process.calls)
+            self.counts["crashes inside a step"] += bool(process.calls)
             self._kill(process)
         else:
             return
@@ -90,6 +93,7 @@ class History:
 
     def _kill(self, process):
         process.kill()
+        self._stir()
         self._operators = [operator for operator in self._operators if operator.get_loop() is not process.loop]
         self.world.unsent += self._sending.pop(process, [])
 
@@ -105,7 +109,7 @@ class History:
 
     async def _operate(self, process):
         patience = 0.01
-        while not process.disowned:
+        while not process.disowned and not process.engine.closing:
             tree = self._look()
             if tree and self._is_over(tree.runs[0]):
                 break
@@ -114,7 +118,7 @@ class History:
                 run = work and await work
             except (AlreadyAnswered, ThreadBusy):
                 self.counts["races lost"] += 1
-            except (RunFailed, StorageError):
+            except (Interrupted, RunFailed, StorageError):
                 pass
             self._results += run if isinstance(run, list) else [run] if run else []
             if work and (after := self._look()) != tree and not (after and self.backend.is_alive(after.runs[0].owner)):
@@ -145,7 +149,8 @@ class History:
                 return rt.answer(question.id, answer)
         if self.backend.is_alive(root.owner) and luck.random() < 0.7:
             return None
-        return rt.recover() if luck.random() < 0.8 else rt.resume(root.id)
+        roll = luck.random()
+        return rt.recover() if roll < 0.7 else rt.work(until_idle=True) if roll < 0.85 else rt.resume(root.id)
 
     async def _start(self, process):
         self._starter = process  # one at a time, since a second input would rightly make a second run
@@ -163,7 +168,7 @@ class History:
         self._sending.setdefault(process, []).append(name)
         try:
             return await process.rt.signal(self.thread, name, self.luck.random())
-        except StorageError:
+        except (Interrupted, StorageError):
             self.world.unsent.append(name)
             raise
         finally:
@@ -192,7 +197,7 @@ class History:
     # The verdict.
 
     def _judge(self):
-        world, (rows, _) = self.world, self._look()
+        world, (rows, questions) = self.world, self._look()
         states = [self._reload(row) for row in rows]
         state = states[0] if rows[0].status == "completed" else None
         assert state == self.expected, f"the run ended with {state or rows[0].error}, and not {self.expected}"
@@ -202,6 +207,8 @@ class History:
         for run_id, task, label, *_ in world.entries:
             assert tasks.setdefault((run_id, task), label) == label, f"the task {label} ran again with another input"
         if state:
+            assert not questions, "a question is still open"
+            assert all(row.status == "completed" for row in rows), "a child run was left unfinished"
             ran = [label for (run_id, _), label in tasks.items() if run_id == self._root]
             _require_same("tasks", ran, self.reference.tasks)
             effects = [effect for task in self.reference.tasks for effect in world.program.effects(task)]

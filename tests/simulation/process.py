@@ -35,7 +35,7 @@ class Process:
         self.disowned = False  # others believe that it is dead
         backend, catalog = Disk(self), world.catalog
         with self.loop.running(), patch.object(_committer, "threading", NO_THREADS):
-            engine = Engine(backend, backend.enter(), self, catalog, self, world.timeline.clock, 1.0)
+            self.engine = engine = Engine(backend, backend.enter(), self, catalog, self, world.timeline.clock, 1.0)
         engine.committer._groups = CommitThread(self.loop, engine.committer._serve)
         engine.committer._own_loop = world.luck.random() < 0.3
         self.rt = AsyncRuntime.__new__(AsyncRuntime)
@@ -44,23 +44,27 @@ class Process:
 
     def run(self, fn, *args):
         """The thread pool."""
-        job, step = Job(fn, *args), INSIDE_STEP.get()
-
-        def call():
-            job.call()
-            self.calls.remove(step and step.key)
-
-        self.calls.append(step and step.key)
-        self.loop.in_thread(call)
+        job = Job(fn, *args)
+        self.loop.start_thread(self.tracked(job.call))
         return job
+
+    def tracked(self, call):
+        """If a thread is to call a step's function, that step is under way from now on."""
+        if not (step := INSIDE_STEP.get()):
+            return call
+        self.calls.append(step.key)
+
+        def tracking():
+            call()
+            self.calls.remove(step.key)
+
+        return tracking
 
     def may_yet_call(self, key):
         """Whether it is in the middle of a step, or has written the intent of one and may go on to start it."""
-        executions = filter(None, self.rt._open.engine.active.values())
+        executions = filter(None, self.engine.active.values()) if self.disowned else ()
         attempts = (attempt for execution in executions for attempt in execution.attempts.values())
-        return key in self.calls or any(
-            a.id_for(call) == key for a in attempts for call in a.performing if self.disowned
-        )
+        return key in self.calls or any(attempt.id_for(k) == key for attempt in attempts for k in attempt.performing)
 
     def disown(self):
         """Have every other process take this one for dead."""
@@ -119,6 +123,10 @@ class Disk:
 
     def await_verdicts(self):
         """Every death here is known at once."""
+
+    def listening(self, _callback):
+        """Notifications would come from a real thread. Workers poll too."""
+        return nullcontext()
 
     def enter(self):
         token = self._backend.enter()

@@ -36,18 +36,16 @@ class Report:
         self.seconds += other.seconds
 
 
-def simulate(seeds, backend=None, *, show_trace=False, until_failure=False):
+def simulate(seeds, backend=None, *, show_trace=False):
     """A history for each seed. `backend` is any empty `Backend`; by default, SQLite in memory."""
     if backend is None:
         with sqlite_in_memory() as backend:
-            return simulate(seeds, backend, show_trace=show_trace, until_failure=until_failure)
+            return simulate(seeds, backend, show_trace=show_trace)
     report = Report()
     with _collecting_by_hand():
         for seed in seeds:
             report.add(_one(seed, backend, show_trace))
             gc.collect(0)
-            if until_failure and report.failures:
-                break
     return report
 
 

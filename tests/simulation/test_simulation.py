@@ -23,11 +23,13 @@ FAULTS = [
     "resumes",
     "child runs",
     "answers",
+    "shutdowns",
+    "tries of plain nodes",
     "signals",
 ]
 
 
-@pytest.mark.parametrize("first", [0, 240])
+@pytest.mark.parametrize("first", [0, 120])
 def test_the_engine_gives_the_references_state_whatever_the_timing_and_faults(first):
     report = simulate(range(first, first + 120))
     assert not report.failures, "\n".join(report.failures)

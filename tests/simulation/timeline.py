@@ -5,19 +5,25 @@ import contextvars
 import heapq
 import itertools
 import logging
+import queue
 import random
 import secrets
 import sys
 import time
 from collections import deque
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
+
+from greenlet import getcurrent, greenlet
 
 from perdure_graph._executor import Execution
 
 EPOCH = 1_000_000.0
 TICK = 1e-6  # what a callback costs, so that no two happen at one time
+
+_ENGINE = ("perdure_graph.", "perdure._workers")
 
 
 class Timeline:
@@ -25,6 +31,7 @@ class Timeline:
         self.luck, self.now = luck, EPOCH
         self.clock = lambda: self.now
         self.errors = []  # whatever went wrong where nothing could be raised
+        self.current = None  # the loop of the process that is running
         self._events, self._order = [], itertools.count()
 
     def at(self, when, loop, action, *args):
@@ -44,17 +51,19 @@ class Timeline:
             self.at(loop.frozen_until, loop, action, *args)
             return
         self.now = max(self.now, when) + TICK
+        self.current = loop
         action(*args)
 
     @contextmanager
     def in_force(self):
-        """The engine's clocks, ids and jitter come from here."""
+        """The engine's clocks, ids, jitter and blocking queues come from here."""
         stand_ins = {
             "time": (time, SimpleNamespace(time=self.clock, monotonic=self.clock)),
             "random": (random, self.luck),
             "secrets": (secrets, SimpleNamespace(token_hex=lambda size: self.luck.randbytes(size).hex())),
+            "queue": (queue, SimpleNamespace(SimpleQueue=Inbox)),
         }
-        modules = [module for name, module in sys.modules.items() if name.startswith("perdure_graph.")]
+        modules = [module for name, module in sys.modules.items() if name.startswith(_ENGINE)]
         found = [(vars(m), name) for m in modules for name, (real, _) in stand_ins.items() if vars(m).get(name) is real]
         with ExitStack() as stack:
             # Sets of executions would otherwise be in the order of their addresses.
@@ -66,7 +75,7 @@ class Timeline:
             yield
 
     def _logged(self, record):
-        if record.levelno >= logging.ERROR:
+        if record.levelno >= logging.ERROR and "the disk" not in record.getMessage():  # which it was made to fail
             self.errors.append(AssertionError(f"the engine logged: {record.getMessage()}"))
 
 
@@ -88,7 +97,7 @@ class Loop(asyncio.AbstractEventLoop):
         self.timeline, self.time = timeline, timeline.clock
         self.dead, self.frozen_until = False, 0.0
         self.fuse, self.blow = -1, None  # `blow` is called after so many callbacks
-        self._ready, self._scheduled, self._tasks = deque(), False, []
+        self._ready, self._scheduled, self._tasks, self._threads = deque(), False, [], []
 
     def call_soon(self, callback, *args, context=None):
         return self._enqueue(Handle(callback, args, context))
@@ -106,6 +115,12 @@ class Loop(asyncio.AbstractEventLoop):
     def in_thread(self, work):
         """Do blocking work a little later, all at once, and outside the loop."""
         self.timeline.at(self.timeline.now + self.timeline.lag(), self, work)
+
+    def start_thread(self, work):
+        """The same for work that may wait on an `Inbox`."""
+        self._threads.append(thread := greenlet(work))
+        thread.loop = self
+        self.in_thread(thread.switch)
 
     def create_future(self):
         return asyncio.Future(loop=self)
@@ -128,7 +143,10 @@ class Loop(asyncio.AbstractEventLoop):
             for task in self._tasks:
                 with suppress(BaseException):
                     task.get_coro().close()
+        for thread in filter(None, self._threads):
+            thread.throw()
         self._tasks.clear()
+        self._threads.clear()
 
     @contextmanager
     def running(self):
@@ -163,6 +181,20 @@ class Loop(asyncio.AbstractEventLoop):
         self._scheduled = bool(ready)
         if ready:
             timeline.at(timeline.now + timeline.luck.random() * 5e-5, self, self._turn)
+
+
+class Inbox:
+    """What a plain node's thread waits on. It is given one thing at a time: an answer, or a step to call."""
+
+    def __init__(self):
+        self._thread = getcurrent()
+
+    def put(self, item):
+        loop = self._thread.loop
+        loop.in_thread(partial(self._thread.switch, loop.process.tracked(item) if callable(item) else item))
+
+    def get(self):
+        return self._thread.parent.switch()
 
 
 class Handle:

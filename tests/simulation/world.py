@@ -11,6 +11,7 @@ from unittest.mock import patch
 from pydantic import BaseModel
 
 from perdure import START, Command, Graph, Outcome, Retry, Send, StepFailed, append, current_step
+from perdure_checkpoint._threads import running_loop
 from perdure_graph import _plan
 from perdure_graph._catalog import Catalog
 
@@ -66,7 +67,7 @@ class World:
         self.unsent = []  # signals that a task has begun to wait for
         self._results = {}
         self.child = Graph("child", State)
-        self.child.add_node("part", self._part, retry=self._retry())
+        self._add_node(self.child, "part", self._part)
         self.child.add_conditional_edges(START, lambda state: [Send("part", label) for label in state.log], ["part"])
         self.graph = self._graph()
         self.catalog = Catalog(partial(nullcontext, backend), ())  # code alone, so processes may share it
@@ -96,13 +97,16 @@ class World:
         in_flight = any(not p.loop.dead and p.may_yet_call(key) for p in self.processes)
         return None if in_flight else Outcome.retry()
 
-    def _retry(self):
-        return Retry(attempts=2, delay=self.luck.choice([0, 0.002])) if self.luck.random() < 0.7 else None
+    def _add_node(self, graph, name, fn, to=()):
+        luck = self.luck
+        retry = Retry(attempts=2, delay=luck.choice([0, 0.002])) if luck.random() < 0.7 else None
+        timeout = 0.008 if luck.random() < 0.1 else None
+        graph.add_node(name, _plain(fn) if luck.random() < 0.25 else fn, to=to, retry=retry, timeout=timeout)
 
     def _graph(self):
         program, graph = self.program, Graph("simulated", State)
         for name in program.nodes:
-            graph.add_node(name, partial(self._node, name), to=program.targets(name, "goto"), retry=self._retry())
+            self._add_node(graph, name, partial(self._node, name), program.targets(name, "goto"))
         for a, b, kind in program.edges:
             if kind == "always":
                 graph.add_edge(a, b)
@@ -124,8 +128,9 @@ class World:
         return {"log": [label]}
 
     async def _task(self, ctx, label):
-        process = asyncio.get_running_loop().process
+        process = self.timeline.current.process
         self.entries.append((ctx.run_id, ctx._attempt.task.id, label, self.timeline.now, process.disowned))
+        self.counts["tries of plain nodes"] += isinstance(ctx, Blocking)
         self.note("task", ctx.run_id, label, "in process", self.processes.index(process))
         await self._perform(ctx, label)
         await self._dawdle()
@@ -154,6 +159,9 @@ class World:
                 await ctx.sleep(0.01)
             case "now":
                 await ctx.now()
+            case "gather" if isinstance(ctx, Blocking):
+                for part in act.parts:
+                    await self._perform(ctx, part)
             case "gather":
                 await asyncio.gather(*(self._perform(ctx, part) for part in act.parts))
             case "child":
@@ -188,7 +196,7 @@ class World:
         return outcome
 
     async def _call(self, act):
-        calls, step = asyncio.get_running_loop().process.calls, current_step()
+        calls, step = self.timeline.current.process.calls, current_step()
         calls.append(step.key)
         try:
             await self._dawdle()
@@ -216,8 +224,33 @@ class World:
         return receipt
 
     async def _dawdle(self):
-        if (roll := self.luck.random()) < 0.4:
+        if (roll := self.luck.random()) < 0.4 and running_loop():
             await asyncio.sleep(self.timeline.lag() if roll < 0.25 else 0)
+
+
+class Blocking:
+    """A plain node's `ctx`, for code that was written to await it."""
+
+    def __init__(self, ctx):
+        self._ctx, self._attempt, self.run_id = ctx, ctx._attempt, ctx.run_id
+
+    def __getattr__(self, name):
+        async def call(*args, **options):
+            return getattr(self._ctx, name)(*args, **options)
+
+        return call
+
+
+def _plain(node):
+    """An async node as a plain one. In a thread it awaits nothing that would suspend it, so one `send` finishes it."""
+
+    def run(given, ctx):
+        try:
+            node(given, Blocking(ctx)).send(None)
+        except StopIteration as end:
+            return end.value
+
+    return run
 
 
 def _ignoring_arguments(call):

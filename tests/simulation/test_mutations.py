@@ -1,0 +1,51 @@
+"""The simulation can fail: each test takes one mechanism out of the engine, and the seeds that pass with it do not."""
+
+import re
+
+import pytest
+
+from perdure_checkpoint._sqlite import SqliteBackend
+from perdure_graph import _scheduler
+from perdure_graph._attempt import Attempt
+
+from .simulate import simulate
+
+
+def first_failure(complaint):
+    """The first failure of this kind. Others may come before it, since a broken engine goes wrong in many ways."""
+    for seed in range(120):
+        for failure in simulate([seed]).failures:
+            if re.search(complaint, failure):
+                return seed, failure
+    pytest.fail(f"no history failed with {complaint!r}")
+
+
+def test_without_the_fence_an_effect_is_repeated(monkeypatch):
+    append = SqliteBackend.append
+
+    def unfenced(backend, owner, batches, now):
+        for batch in batches:
+            if batch.records and (run := backend.run(batch.run_id)) and run.owner != owner:
+                backend._execute("UPDATE runs SET owner = ?, head = ? WHERE id = ?", owner, batch.after, run.id)
+        return append(backend, owner, batches, now)
+
+    monkeypatch.setattr(SqliteBackend, "append", unfenced)
+    first_failure("happened twice")
+
+
+def test_without_the_intent_record_an_effect_is_repeated(monkeypatch):
+    record = Attempt.record
+    monkeypatch.setattr(Attempt, "record", lambda self, kind, *a, **k: kind == "call" or record(self, kind, *a, **k))
+    first_failure("happened twice")
+
+
+def test_a_join_that_does_not_wait_gives_another_state(monkeypatch):
+    monkeypatch.setattr(_scheduler, "_can_reach", lambda *_: False)
+    first_failure("the run ended with")
+
+
+def test_merging_in_order_of_arrival_gives_another_state_and_the_failure_replays(monkeypatch):
+    monkeypatch.setattr(_scheduler, "in_merge_order", lambda shape, arrivals: list(arrivals))
+    seed, failure = first_failure("the run ended with")
+    assert failure.endswith(f"python -m tests.simulation.simulate 1 --first {seed} --trace")
+    assert simulate([seed]).failures == [failure]
