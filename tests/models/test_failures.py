@@ -91,6 +91,8 @@ def test_a_garbled_stream_is_retried(server, api, data):
     ("api", "event"),
     [
         ("openai-chat", {"choices": [{"delta": {"content": [1]}, "finish_reason": "stop"}]}),
+        ("openai-chat", {"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": {"prompt_tokens": "x"}}),
+        ("openai-chat", {"choices": [{"delta": {}, "finish_reason": "stop"}], "model": [1]}),
         ("openai", {"type": "response.completed"}),
         ("anthropic", {"type": "message_start"}),
     ],

@@ -18,6 +18,11 @@ class Counts:
     cache_write_1h: int = 0
     tier: dict[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for count in (self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h):
+            if not (isinstance(count, int | float) and 0 <= count < 2**53 and count == int(count)):
+                raise ValueError(f"{count!r:.60} is not a number of tokens")
+
 
 @dataclass(frozen=True)
 class Price:

@@ -28,6 +28,10 @@ class Draft:
     counts: Counts | None
     blocks: list[Json] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str | None):
+            raise TypeError(f"{self.model!r:.60} is not the name of a model")
+
 
 class Reader(Protocol):
     """Builds a reply from a stream's events. Either method may raise `Failure`."""
