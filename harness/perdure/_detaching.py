@@ -34,7 +34,7 @@ async def within(engine: Engine, wait: float | None, row: RunRow, work: Coroutin
     task = engine.spawn(work)
     await asyncio.wait([task], timeout=wait)
     while not task.done():
-        stored = engine.active.get(row.id) and await engine.threads.run(engine.backend.run, row.id)
+        stored = await engine.threads.run(engine.backend.run, row.id) if engine.active.get(row.id) else None
         if stored and stored.head > row.head and not task.done():
             task.add_done_callback(report)
             return Result(await engine.fetch(row.id))

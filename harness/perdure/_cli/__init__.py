@@ -10,7 +10,7 @@ import typer
 from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError
 from perdure_graph._errors import GraphError
 
-from . import _answering, _demo, _drawing, _history, _reading, _running, _store, _upkeep
+from . import _answering, _demo, _drawing, _history, _reading, _running, _serving, _store, _upkeep
 from ._output import BAD_INPUT, FAILED, complain, logging_to_stderr
 from ._settings import Settings, global_options_first
 
@@ -29,6 +29,7 @@ cli.command(rich_help_panel=RUN)(_running.worker)
 cli.command(rich_help_panel=RUN)(_running.signal)
 cli.command(rich_help_panel=RUN)(_running.cancel)
 cli.command(rich_help_panel=RUN)(_running.fork)
+cli.command(rich_help_panel=LOOK)(_serving.serve)
 cli.command(rich_help_panel=LOOK)(_reading.runs)
 cli.command(rich_help_panel=LOOK)(_reading.show)
 cli.command(rich_help_panel=LOOK)(_reading.questions)

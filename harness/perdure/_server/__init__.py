@@ -1,0 +1,1 @@
+"""The HTTP API and the inspector. `perdure.server` is their public face."""

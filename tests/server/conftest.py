@@ -1,0 +1,17 @@
+import pytest
+
+from tests.server import shop
+from tests.server.support import serving
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """One server of the shop for the tests that do not mind each other's runs. It is mounted inside another app."""
+    with serving(tmp_path_factory.mktemp("shared"), shop.graphs, prefix="/ops/perdure") as client:
+        yield client
+
+
+@pytest.fixture
+def gate(tmp_path):
+    yield (path := tmp_path / "gate")
+    path.touch()

@@ -1,0 +1,83 @@
+import signal
+import socket
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from perdure import Runtime
+from perdure._cli import main
+from tests.server import shop
+from tests.server.support import ROOT, TOKEN, Served, client_of, once, refusal, start
+
+
+def test_serve_works_the_queue_and_stops_gracefully_with_a_stream_open(tmp_path, gate):
+    with Runtime(tmp_path / ".perdure") as rt:
+        queued = rt.submit(shop.approval, {})
+    with Served(tmp_path, "--app", shop.__name__, "--grace", "0.1s") as server, client_of(server.url) as http:
+        assert "at http://127.0.0.1:" in server.log.read_text()
+        once(http, {"id": queued.id}, "waiting")
+        busy = once(http, start(http, "division", wait=0, cents=1, gate=str(gate)), "running")
+        with http.stream("GET", f"/api/runs/{queued.id}/events?through_waits=true") as stream:
+            server.process.send_signal(signal.SIGTERM)
+            assert b"waiting" in stream.read()
+        assert server.process.wait() == 0 and server.log.read_text().splitlines()[2:] == ["Stopped."]
+    gate.touch()
+    with Runtime(tmp_path / ".perdure", shop.graphs) as rt:
+        assert [(run.id, run.status) for run in rt.recover()] == [(busy["id"], "completed")]
+
+
+def test_read_only_works_no_queue_and_takes_its_token_from_a_file(tmp_path):
+    with Runtime(tmp_path / ".perdure") as rt:
+        queued = rt.submit(shop.approval, {})
+    (tmp_path / "token").write_bytes(f"\ufeff{TOKEN}\r\n".encode())
+    options = ["--app", shop.__name__, "--read-only", "--token", "@token", "--allow-host", "runs.example"]
+    with Served(tmp_path, *options) as server, client_of(server.url) as http:
+        refusal(http.get("/api/runs"), 401, "unauthorized")
+        http.headers.update({"authorization": f"Bearer {TOKEN}", "host": "runs.example"})
+        refusal(http.post(f"/api/runs/{queued.id}/cancel"), 403, "read_only")
+        assert "Queued" in http.get(f"/runs/{queued.id}").text
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait() == 0
+    with Runtime(tmp_path / ".perdure") as rt:
+        assert rt.get(queued.id).status == "pending"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--host", "0.0.0.0"], "needs a token"),
+        (["--host", "::"], "needs a token"),
+        (["--host", ""], "needs a token"),
+        (["--token", "short"], "16 or more"),
+        (["--allow-host", "runs.example"], "needs a token"),
+        (["--workspace", "missing"], "no workspace"),
+        ([], "Address already in use"),
+    ],
+)
+def test_serve_refuses_to_start(rt, tmp_path, monkeypatch, capsys, arguments, complaint):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PERDURE_TOKEN", raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        assert main(["--workspace", str(rt.workspace), "serve", "--port", port, *arguments]) == 2
+    assert complaint in capsys.readouterr().err
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys; sys.modules['fastapi'] = None; from perdure._cli import main; sys.exit(main(['serve']))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 1 and "`server` extra" in done.stderr
+
+
+def test_the_wheel_has_the_templates_and_static_files(tmp_path):
+    from hatchling.builders.wheel import WheelBuilder
+
+    [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    files = [
+        path for folder in ("templates", "static") for path in (ROOT / "harness/perdure/_server" / folder).iterdir()
+    ]
+    assert files and {path.relative_to(ROOT / "harness").as_posix() for path in files} <= set(
+        zipfile.ZipFile(wheel).namelist()
+    )

@@ -1,0 +1,161 @@
+"""The inspector's pages as a browser without scripts gets them."""
+
+import html
+import re
+from html.parser import HTMLParser
+from urllib.parse import urldefrag
+
+from perdure import START, Graph, Runtime, Send
+from perdure_session import Message, Session
+from tests.server import shop
+from tests.server.shop import MARKUP
+from tests.server.support import once, serving, start
+from tests.support import State, failure
+
+NASTY = f"'\"></title></textarea>{MARKUP}/../?&#%\u202e"
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.elements = []
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def values(self, tag, attribute):
+        return [found[attribute] for name, found in self.elements if name == tag and attribute in found]
+
+
+def words(response):
+    return " ".join(html.unescape(re.sub("<[^>]*>", "", response.text)).split())
+
+
+def test_every_link_leads_to_a_page_on_which_text_stays_text(workspace):
+    def node(state, ctx):
+        ctx.store.put((NASTY, ""), NASTY, {NASTY: NASTY})
+        ctx.step(NASTY, str)
+        ctx.run(shop.clerk, NASTY)
+        if state.total:
+            raise ValueError(NASTY)
+        ctx.approve(NASTY, {NASTY: f"{NASTY}\n"}, prompt=NASTY)
+
+    graph = Graph(NASTY, State)
+    graph.add_node(NASTY, node)
+    graph.add_edge(START, NASTY)
+    with Runtime(workspace) as rt:
+        run = rt.run(graph, {"value": {NASTY: NASTY}}, thread=NASTY)
+        failure(rt.run, graph, {"total": 1})
+        rt.submit(graph, {})
+        imported = dict.fromkeys(["id", "agent_definition_id", "agent_definition_name", "session_key"], NASTY)
+        session = Session(**imported, status="completed", started_at=run.created_at)
+        rt.history.import_session(session, [Message(role=NASTY, content=f"zeppelin {NASTY}")])
+    with serving(workspace, [graph], work=False, prefix="/a b") as http:
+        queue = ["/a%20b/", "/a%20b/search?query=zeppelin+script"]
+        for address in queue:
+            response = http.get(http.base_url.join(address))
+            assert response.status_code == 200, address
+            if "html" not in response.headers["content-type"]:
+                continue
+            page = Page(response.text)
+            assert page.values("img", "src") == ["/a%20b/static/icon.svg"] and "\u202e" not in response.text
+            assert [tag for tag, _ in page.elements if tag in ("script", "style")] == ["script"]
+            assert not [
+                name for _, found in page.elements for name in found if name == "style" or name.startswith("on")
+            ]
+            links = [urldefrag(link)[0] for tag in ("a", "link") for link in page.values(tag, "href")]
+            assert all(link.startswith("/a%20b/") for link in [*filter(None, links), *page.values("form", "action")])
+            # The run list links to every mix of its filters.
+            queue += [
+                link
+                for link in dict.fromkeys(links)
+                if link and link not in queue and "&status" not in link and not re.search("status=.*&", link)
+            ]
+    for kind in ("session?", "/questions/", "/children", "?at=", "?node=", "store?namespace", "/costs", "/start"):
+        assert any(kind in address for address in queue), kind
+
+
+def test_forms_work_without_scripts_and_keep_what_was_typed(shared):
+    run = start(shared, "delivery")
+    path = f"/questions/{run['questions'][0]['id']}"
+    refused = shared.post(path, data={"v.0": "Nowhere", "by": "désk 1"})
+    assert refused.status_code == 422 and "we do not deliver there" in words(refused)
+    assert {"Nowhere", "désk 1"} <= set(Page(refused.text).values("input", "value"))
+    assert "désk 1 answered" in words(shared.post(path, data={"v.0": "Elm", "by": "désk 1"}, follow_redirects=True))
+    late = shared.post(path, data={"v.0": "Oak"})
+    assert late.status_code == 409 and 'désk 1 was first, and answered: {"street": "Elm"}' in words(late)
+    following = shared.get(f"/runs/{start(shared, 'billing')['id']}")
+    assert "désk 1" in Page(following.text).values("input", "value")
+
+
+def test_an_unknown_outcome_is_settled_and_an_approval_denied(shared):
+    for graph, form, note in [
+        ("billing", {"action": "done", "v": "ch_1", "reason": "unused"}, "ch_1"),
+        ("billing", {"action": "retry", "v": "unused"}, "second try"),
+        ("approval", {"action": "deny", "reason": "too dear", "v.1": "not a number"}, "denied: too dear"),
+    ]:
+        run = start(shared, graph)
+        assert shared.post(f"/questions/{run['questions'][0]['id']}", data=form).status_code == 303
+        assert once(shared, run, "completed")["state"]["notes"] == [note]
+
+
+def test_runs_are_started_once_resumed_signalled_and_cancelled(shared):
+    form = {"key": "one click", "v.1": "0"}
+    [location] = {shared.post("/start?graph=division", data=form).headers["location"] for _ in range(2)}
+    failed = once(shared, {"id": location.rpartition("/")[2]}, "failed")
+    assert "not valid JSON" in words(shared.post(f"/runs/{failed['id']}/resume", data={"v": "{"}))
+    shared.post(f"/runs/{failed['id']}/resume", data={"v": '{"cents": 5}', "v.0": "50"})
+    assert once(shared, failed, "completed")["state"]["notes"] == [20]
+
+    listening = once(shared, start(shared, "listener", wait=0), "waiting")
+    path = f"/runs/{listening['id']}"
+    assert "kept for later" in words(shared.post(f"{path}/signal", data={"name": "other"}, follow_redirects=True))
+    shared.post(f"{path}/signal", data={"name": "paid", "v": "in full"})
+    assert once(shared, listening, "completed")["state"]["notes"] == ["in full"]
+
+    page = shared.post(f"/runs/{start(shared, 'billing')['id']}/cancel", follow_redirects=True)
+    assert "Cancelled" in words(page) and "card was cut short and may have taken effect" in words(page)
+
+
+def test_an_unchanged_run_is_not_read_again(workspace):
+    with serving(workspace, shop.graphs, clock=lambda: 1e9) as http:
+        path = f"/runs/{start(http, 'approval')['id']}"
+        seen = {"if-none-match": http.get(path).headers["etag"]}
+        assert http.get(path, headers=seen).status_code == 304
+        http.post(f"{path}/cancel")
+        assert "Cancelled" in words(http.get(path, headers=seen))
+
+
+def test_a_wide_fan_out_makes_a_small_page_and_a_pruned_one_still_opens(workspace):
+    async def item(n):
+        if n == 777:
+            raise ValueError("the odd one")
+
+    graph = Graph("fan", State)
+    graph.add_node("item", item)
+    graph.add_conditional_edges(START, lambda state: [Send("item", n) for n in range(state.total)], ["item"])
+    with Runtime(workspace) as rt, serving(workspace) as http:
+        run = failure(rt.run, graph, {"total": 1000}).run
+        page = http.get(f"/runs/{run.id}")
+        assert len(page.content) < 60_000 and "the odd one" in words(page).partition("Steps and errors")[2][:100]
+        assert "later" in words(http.get(f"/runs/{run.id}/checkpoints"))
+        first, last = (rt.run(graph, {"total": 3}, thread="t") for _ in range(2))
+        assert rt.prune(keep_last=2)
+        for tab in ("", "/checkpoints", "/conversation", "/children"):
+            assert {http.get(f"/runs/{each.id}{tab}").status_code for each in (run, first, last)} == {200}
+        assert "pruned" in words(http.get(f"/runs/{first.id}"))
+
+
+def test_costs_are_totalled_and_rolled_up_the_tree(workspace):
+    with Runtime(workspace) as rt:
+        runs = [rt.run(shop.order, {}) for _ in range(2)]
+    with serving(workspace) as http:
+        each, total = runs[0].usage.cost_usd, sum(run.usage.cost_usd for run in runs)
+        costs = words(http.get("/costs"))
+        for key in ("clerk", "scripted", r"\d-\d\d"):
+            assert re.search(rf"{key} 2 \d+ \${total:.4f}", costs), costs
+        tree = words(http.get(f"/runs/{runs[0].id}/children"))
+        assert re.search(
+            rf"order \w+ Waiting \d+ \d+ – \${each:.4f} clerk \w+ Completed \d+ \d+ \${each:.4f} \${each:.4f}", tree
+        )

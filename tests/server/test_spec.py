@@ -1,0 +1,73 @@
+"""schemathesis against a real server. The long run is `PERDURE_FUZZ=300 pytest tests/server/test_spec.py`."""
+
+import os
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.server import shop
+from tests.server.support import TOKEN, every_page, serving, start
+
+EXAMPLES = int(os.environ.get("PERDURE_FUZZ", 4))
+HEADERS = {"Authorization": f"Bearer {TOKEN}"}
+
+
+def real_values(http):
+    """Without these, nearly every request would end at 404."""
+    runs = [start(http, graph)["id"] for graph in ("order", "approval", "delivery", "division")]
+    return {
+        "run_id": runs,
+        "question_id": [each["id"] for each in every_page(http, "/api/questions")],
+        "checkpoint_id": [each["id"] for each in every_page(http, f"/api/runs/{runs[0]}/checkpoints")],
+        "graph": ["order", "delivery", "division"],
+    }
+
+
+def fuzz(http, operation, mode, known, statuses):
+    from schemathesis.specs.openapi.checks import positive_data_acceptance
+
+    @given(operation.as_strategy(generation_mode=mode), st.integers(0, 12))
+    @settings(
+        max_examples=EXAMPLES,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    def check(case, choice):
+        for values in (case.path_parameters, case.body) if mode.is_positive and choice < 9 else ():
+            for name in known.keys() & values.keys() if isinstance(values, dict) else ():
+                values[name] = known[name][choice % len(known[name])]
+        if mode.is_positive and case.query and "through_waits" in case.query:
+            case.query["through_waits"] = "false"  # or else the stream would rightly never end
+        # Whether a well-formed input is taken depends on the graph's own types, which the spec cannot say.
+        response = case.call_and_validate(
+            str(http.base_url), headers=HEADERS, excluded_checks=[positive_data_acceptance]
+        )
+        statuses[response.status_code] += 1
+
+    check()
+
+
+@pytest.mark.timeout(120 + 10 * EXAMPLES)
+def test_no_request_gets_a_500_or_a_response_outside_the_spec(workspace):
+    import schemathesis
+
+    statuses, database = Counter(), os.environ.get("PERDURE_FUZZ_DATABASE")
+    with serving(workspace, shop.graphs, token=TOKEN, database=database) as http:
+        http.headers.update(HEADERS)
+        schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
+        schema.validate()
+        schema.config.update(base_url=str(http.base_url))
+        operations = [result.ok() for result in schema.get_all_operations()]
+        for operation in sorted(operations, key=lambda each: each.method.lower() != "get"):
+            if operation.label.endswith(("/resume", "/answer")) or not statuses:  # cancelling has used them up
+                known = real_values(http)
+            for mode in schemathesis.GenerationMode:
+                if mode.is_positive or operation.label != "GET /api/graphs":  # which takes nothing to get wrong
+                    fuzz(http, operation, mode, known, statuses)
+    print(f"{len(operations)} operations, {statuses.total():,} requests: {sorted(statuses.items())}")
+    assert {200, 202, 404, 422} <= statuses.keys()
