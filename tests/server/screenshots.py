@@ -58,7 +58,7 @@ def main(folder=None):
         with Served(scratch, "--app", showcase.__name__, "--token", TOKEN) as server, chromium() as browser:
             ids["refund"] = refund_through_a_crash(server, "ticket-312")
             if not folder:
-                page = browser.new_page(viewport={"width": 1180, "height": 850})
+                page = browser.new_page(viewport={"width": 1180, "height": 806})
                 page.goto(f"{server.url}/runs/{ids['refund']}")
                 sign_in(page)
                 page.get_by_role("button", name="Approve").click()

@@ -44,6 +44,28 @@ def test_read_only_works_no_queue_and_takes_its_token_from_a_file(tmp_path):
         assert rt.get(queued.id).status == "pending"
 
 
+def test_serve_on_postgresql_sees_and_steers_another_workspaces_run(postgres, tmp_path):
+    url = postgres.url(schema="served")
+    with Runtime(tmp_path / "elsewhere", database=url) as rt:
+        run = rt.run(shop.order, {"item": "tea"})
+    with Served(tmp_path, "--database", url, "--app", shop.__name__) as server, client_of(server.url) as http:
+        assert [each["id"] for each in http.get("/api/runs?graph=order&status=waiting").json()["items"]] == [run.id]
+        for path in (
+            "/",
+            "/inbox",
+            "/store",
+            "/costs",
+            *(f"/runs/{run.id}{tab}" for tab in ("", "/checkpoints", "/children")),
+        ):
+            assert http.get(path).status_code == 200
+        assert "zeppelin" in http.get(f"/runs/{run.id}/conversation").text
+        assert len(http.get("/api/search?query=zeppelin").json()["items"]) == 1
+        http.post(f"/api/questions/{run.questions[0].id}/answer", json={"action": "approve"})
+        once(http, {"id": run.id}, "completed")
+        assert once(http, start(http, "division", wait=0, cents=4), "completed")["state"]["notes"] == [25]
+        assert url not in server.log.read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

@@ -153,8 +153,8 @@ def test_costs_are_totalled_and_rolled_up_the_tree(workspace):
     with serving(workspace) as http:
         each, total = runs[0].usage.cost_usd, sum(run.usage.cost_usd for run in runs)
         costs = words(http.get("/costs"))
-        for key in ("clerk", "scripted", r"\d-\d\d"):
-            assert re.search(rf"{key} 2 \d+ \${total:.4f}", costs), costs
+        for key in ("clerk 2", "scripted 2", r"\d-\d\d 4"):
+            assert re.search(rf"{key} \d+ \${total:.4f}", costs), costs
         tree = words(http.get(f"/runs/{runs[0].id}/children"))
         assert re.search(
             rf"order \w+ Waiting \d+ \d+ – \${each:.4f} clerk \w+ Completed \d+ \d+ \${each:.4f} \${each:.4f}", tree

@@ -8,10 +8,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.server import shop
-from tests.server.support import TOKEN, every_page, serving, start
+from tests.server.support import every_page, serving, start
 
 EXAMPLES = int(os.environ.get("PERDURE_FUZZ", 4))
-HEADERS = {"Authorization": f"Bearer {TOKEN}"}
 
 
 def real_values(http):
@@ -44,9 +43,7 @@ def fuzz(http, operation, mode, known, statuses):
         if mode.is_positive and case.query and "through_waits" in case.query:
             case.query["through_waits"] = "false"  # or else the stream would rightly never end
         # Whether a well-formed input is taken depends on the graph's own types, which the spec cannot say.
-        response = case.call_and_validate(
-            str(http.base_url), headers=HEADERS, excluded_checks=[positive_data_acceptance]
-        )
+        response = case.call_and_validate(str(http.base_url), excluded_checks=[positive_data_acceptance])
         statuses[response.status_code] += 1
 
     check()
@@ -56,9 +53,8 @@ def fuzz(http, operation, mode, known, statuses):
 def test_no_request_gets_a_500_or_a_response_outside_the_spec(workspace):
     import schemathesis
 
-    statuses, database = Counter(), os.environ.get("PERDURE_FUZZ_DATABASE")
-    with serving(workspace, shop.graphs, token=TOKEN, database=database) as http:
-        http.headers.update(HEADERS)
+    statuses = Counter()
+    with serving(workspace, shop.graphs) as http:
         schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
         schema.validate()
         schema.config.update(base_url=str(http.base_url))

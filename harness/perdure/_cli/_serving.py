@@ -60,7 +60,9 @@ def serve(
 
     def ready() -> None:
         shown = f"[{host}]" if ":" in host else host
-        note(f"Serving {settings.workspace} at http://{shown}:{listener.getsockname()[1]}")
+        note(
+            f"Serving {'the database' if settings.database else settings.workspace} at http://{shown}:{listener.getsockname()[1]}"
+        )
         if workers:
             note(f"Working the queue for {', '.join(graph.name for graph in code.graphs)}.")
         elif not code.graphs and not read_only:
