@@ -25,6 +25,7 @@ from perdure_checkpoint._journal import Position
 from perdure_checkpoint._reading import open_request
 from perdure_checkpoint._threads import Threads
 
+from . import _observing
 from ._builder import Graph
 from ._catalog import Catalog
 from ._errors import Interrupted, LimitExceeded, check_name, summary
@@ -299,6 +300,8 @@ class Engine:
                 execution.stop()
         while self.active:
             await asyncio.sleep(0.002)
+        if _observing.observer:
+            await self.threads.run(_observing.observer.flush)
 
     async def close(self) -> None:
         await self.drain()
@@ -380,6 +383,8 @@ class Engine:
             request = open_request(row, mail)
             _, loaded = await self.thread_state(plan, row._replace(status="pending"))
             records.append(queued_record(plan, loaded, row, request))
+            if "notes" in request:
+                records.append({"k": "notes", "notes": request["notes"]})
         if parent:
             budget = parent.budget
         else:

@@ -14,10 +14,12 @@ from perdure_checkpoint._codec import Json, dumps
 from perdure_checkpoint._errors import CorruptJournal
 from perdure_checkpoint._journal import Journal
 
+from . import _observing
 from ._attempt import Attempt
 from ._errors import LimitExceeded, summary
 from ._limits import Budget, Limits, Meter, Usage, total_usage
 from ._loading import Loaded, as_record
+from ._observing import UNOBSERVED, Observation, Watch
 from ._plan import Plan, choices
 from ._progress import Activation, Task, task_arguments
 from ._routing import END
@@ -47,6 +49,7 @@ class Execution:
         self.ended: asyncio.Future[None] = self.loop.create_future()
         self._meter = Meter(total_usage([row.usage]))
         self._context = contextvars.copy_context()
+        self._watch: Watch | None = None
         self._jobs: dict[Awaitable[None], asyncio.Task[None]] = {}
         self._under_way: set[int] = set()  # tasks that are admitted and not yet over
         self._routing: set[int] = set()  # activations with an async router at work
@@ -71,7 +74,12 @@ class Execution:
             self.journal.append(record)
             fold(self.progress, record)
 
+    def observing(self, subject: Any, detail: Any = None) -> Observation:
+        return self._watch.observing(subject, detail) if self._watch else UNOBSERVED
+
     def begin(self, mail: list[Mail]) -> None:
+        if _observing.observer:
+            self._watch = _observing.observer.watch(self, self._context)
         self.budget.limits = self.budget.limits if self.parent else Limits(**self.progress.limits)
         self._deliver(mail)
         tasks = list(self.progress.tasks.values())
@@ -321,6 +329,8 @@ class Execution:
     def _conclude(self) -> None:
         if self._concluded:
             return
+        if self._watch:
+            self._watch.conclude()
         progress, record = self.progress, dict[str, Json](k="status")
         if not progress.failure and not progress.activations and not progress.arrivals:
             ended = in_merge_order(progress.shape, progress.ended.values())

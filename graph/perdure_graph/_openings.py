@@ -112,7 +112,7 @@ def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> Jso
         change = plan.schema.change(progress.codec, task.result.values, update, "The update")
         task.result = task.result.written(progress.next_id, "the update given to fork", *change)
         progress.next_id += 1
-    progress.failure = None
+    progress.failure, progress.notes = None, {}
     for other in progress.tasks.values():
         other.calls, other.failures, other.waiting, other.until, other.lingering = {}, 0, False, None, None
     return {"k": "reset", "to": capture(progress), "fork": source}

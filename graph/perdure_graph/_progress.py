@@ -101,6 +101,7 @@ class Progress:
         self.shape = _NO_SHAPE
         self.limits: Json = {}
         self.failure: str | None = None
+        self.notes: dict[str, Json] = {}  # an observer's
         self.next_id = 1
         self.final = View(codec, {})  # the state, while nothing is under way
         self.activations: dict[int, Activation] = {}
@@ -163,7 +164,7 @@ class Progress:
         if "shape" in record:
             self.shape = Shape(**record["shape"])
         self.limits, self.failure, self.final = record["limits"], None, View(self.codec, {})
-        self.activations, self.arrivals, self.ended, self.tasks = {}, {}, {}, {}
+        self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
         start = Activation(self.next_id, START, view.alone(record["patch"]), {START: self.next_id}, (0, 0))
         start.tasks.append(Task(start.id, start, result=start.view))
         self.activations[start.id] = start
@@ -211,6 +212,13 @@ class Progress:
             self.add(Arrival(source.id, source.node, node, view, source.scope, source.rank, plain, args))
         if len(record["to"]) > 1:
             _ = view.values
+
+    def _on_notes(self, record: Json) -> None:
+        for name, note in record["notes"].items():
+            if note is None:
+                self.notes.pop(name, None)
+            else:
+                self.notes[name] = note
 
     def _on_suspend(self, record: Json) -> None:
         task = self.tasks[record["task"]]

@@ -25,6 +25,7 @@ def capture(progress: Progress) -> Json:
         "limits": progress.limits,
         "failure": progress.failure,
         "next": progress.next_id,
+        "notes": dict(progress.notes),
         "checkpoint": progress.checkpoint and progress.checkpoint.id,
         "activations": [
             [a.id, a.node, views.add(a.view), a.scope, a.rank, [_task(task, views) for task in a.tasks]]
@@ -45,7 +46,7 @@ def restore(progress: Progress, data: Json) -> None:
     views = _restore_views(progress, data)
     progress.shape = Shape(**data["shape"])
     progress.limits, progress.failure, progress.next_id = data["limits"], data["failure"], data["next"]
-    progress.final, progress.checkpoint = views[data["final"]], None
+    progress.final, progress.checkpoint, progress.notes = views[data["final"]], None, dict(data["notes"])
     progress.activations, progress.arrivals, progress.ended, progress.tasks = {}, {}, {}, {}
     for activation_id, node, view, scope, rank, tasks in data["activations"]:
         activation = Activation(activation_id, node, views[view], scope, (rank[0], rank[1]))

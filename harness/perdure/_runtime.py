@@ -14,6 +14,7 @@ from perdure_checkpoint._codec import dumps, encode_any
 from perdure_checkpoint._errors import InvalidInput, ThreadBusy, did_you_mean
 from perdure_checkpoint._opening import DatabaseChoice
 from perdure_checkpoint._reading import intact_questions
+from perdure_graph import _observing
 from perdure_graph._builder import Graph
 from perdure_graph._engine import Engine, Result, Resume, new_id
 from perdure_graph._errors import Interrupted, RunFailed, check_name
@@ -307,6 +308,8 @@ class AsyncRuntime:
     async def _enqueue(self, engine: Engine, plan: Plan, row: RunRow, given: Any, limits: Limits) -> None:
         last, loaded = await engine.thread_state(plan, row)
         request = {"input": encode_any(given, "the input"), "limits": vars(limits)}
+        if _observing.observer and (notes := _observing.observer.notes_for_queue()):
+            request["notes"] = notes
         # Behind a thread's first run, there is no state yet to check the input against.
         if last or row.thread == row.id or not await self.runs(thread=row.thread, status="pending", limit=1):
             record = input_record(plan, loaded, given, limits, row.thread)

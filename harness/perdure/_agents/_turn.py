@@ -104,7 +104,8 @@ class Turn:
 
     async def _call(self, model: Model, request: ModelRequest) -> ModelReply:
         self._agent._require_price(model, self._ctx.limits)
-        reply = await model.complete(request)
+        with self._ctx._attempt.execution.observing(model, request) as report:
+            report(reply := await model.complete(request))
         if not isinstance(reply, ModelReply) or reply.message.role != "assistant":
             raise ModelError(f"A model returns a ModelReply with an assistant's message, not {reply!r:.80}.")
         used = reply.usage
