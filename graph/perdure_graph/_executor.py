@@ -168,7 +168,7 @@ class Execution:
     def _deliver(self, mail: Sequence[Mail]) -> list[Task]:
         woken = []
         for item in mail:
-            if item.address:  # which all mail has but the request that a run was queued with
+            if item.kind != "request" or self.row.head:  # a request was read before its run began
                 try:
                     record = as_record(self.row, item)
                 except CorruptJournal as error:
