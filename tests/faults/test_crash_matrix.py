@@ -102,7 +102,7 @@ def test_a_recover_function_that_is_wrong_is_caught_and_one_that_is_right_is_not
     ("node", "kind", "message"),
     [
         (lambda ctx, n: ctx.step("pay", str, n) and None, "failure", "ReplayMismatch"),
-        (lambda ctx, n: ctx.step(f"pay {n}", str, 1) and None, "step", "is called again"),
+        (lambda ctx, n: ctx.step(f"pay {n}", str, 1) and None, "failure", "ReplayMismatch"),
         (lambda ctx, n: {"value": n}, "result", "state.value is 1, and not 0"),
         (lambda ctx, n: ctx.store.increment(("counts",), "visits") and None, "result", "store.counts/visits is 2"),
         (lambda ctx, n: ctx.ask(f"Go on, {min(n, 2) // 2}?") and None, "question", "asked again"),

@@ -108,14 +108,9 @@ def _failure(trial: Trial, error: Exception) -> Sign:
 
 
 def _repeated_steps(clean: Trial, trial: Trial) -> Iterator[Sign]:
-    def count(trial: Trial, place: Place) -> int:
-        return sum(times for (where, _), times in trial.steps.returned.items() if where == place)
-
-    # Counted by node, since a step whose name changes is the likeliest to be made twice.
-    for place, name in dict((trial.steps.returned - clean.steps.returned).keys()).items():
-        if count(trial, place) > count(clean, place):
-            remedy = "Keep its name the same on every try, and have recover= say retry only if it did not happen."
-            yield Sign("step", place, f"Step {name!r} is not idempotent, and is called again.", remedy, [place])
+    for place, name in sorted(trial.steps.repeated - clean.steps.repeated):
+        remedy = "Have its recover function return Outcome.retry() only if the first call did not happen."
+        yield Sign("step", (place, name), f"Step {name!r} is not idempotent, and is called again.", remedy, [place])
 
 
 def _effects(clean: Trial, trial: Trial) -> Iterator[Sign]:

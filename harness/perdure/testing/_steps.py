@@ -2,7 +2,6 @@
 
 import inspect
 import threading
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -32,8 +31,8 @@ class Steps:
 
     def __init__(self) -> None:
         self.keys: set[str] = set()
-        self.returned: Counter[tuple[Place, str]] = Counter()  # calls that are not idempotent, by place and name
-        self.redone: set[str] = set()  # the names of idempotent steps that returned more than once
+        self.repeated: set[tuple[Place, str]] = set()  # steps that returned more than once, by place and name
+        self.redone: set[str] = set()  # the names of idempotent ones that did, as they may
         self._seen: set[str] = set()
         self._outcomes: dict[str, Callable[[], Any] | None] = {}  # of each last call; None if it has not ended
         self._settled: set[str] = set()
@@ -54,10 +53,10 @@ class Steps:
         def note(value: Any) -> Any:
             with self._changed:
                 self._outcomes[key] = lambda: value
-                if not idempotent:
-                    self.returned[place, step.name] += 1
-                elif key in self._seen:
+                if key in self._seen and idempotent:
                     self.redone.add(step.name)
+                elif key in self._seen:
+                    self.repeated.add((place, step.name))
                 self._seen.add(key)
             return value
 
