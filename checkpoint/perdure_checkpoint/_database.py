@@ -131,6 +131,9 @@ class Database:
                     con.execute("ROLLBACK")
         except _FAULTS as error:
             raise self._explain(error) from error
+        except apsw.SQLError:
+            self._require_tables()
+            raise
         finally:
             if locked:
                 self._write_lock.release()
@@ -174,6 +177,15 @@ class Database:
         """What SQLite's own integrity check finds."""
         with self.snapshot() as con:
             return [line for (line,) in con.execute("PRAGMA integrity_check") if line != "ok"]
+
+    def altered_tables(self) -> list[str]:
+        """What is not as the migrations make it, which the integrity check has no way to know."""
+        listing = "SELECT name, sql FROM sqlite_schema"
+        with no_fork, closing(apsw.Connection(":memory:")) as model, closing(self._connect()) as con:
+            for script in self._schema.migrations[: con.pragma("user_version")]:
+                model.execute(script).fetchall()
+            altered = set(model.execute(listing)) - set(con.execute(listing))
+        return [f"the definition of {name} was altered" for name, _ in sorted(altered)]
 
     def close(self) -> None:
         with no_fork, self._write_lock, self._readers_lock:
@@ -298,8 +310,17 @@ class Database:
             yield
         except _FAULTS as error:
             raise self._explain(error) from error
+        except apsw.SQLError:
+            self._require_tables()
+            raise
         finally:
             no_fork.leave(thread)
+
+    def _require_tables(self) -> None:
+        """A statement that SQLite refuses is the statement's fault, unless the file's tables have been altered."""
+        with suppress(apsw.Error, UnicodeDecodeError):
+            if altered := self.altered_tables():
+                raise self._explain(apsw.CorruptError(altered[0]))
 
     def _explain(self, error: Exception) -> StorageError:
         remedy = _REMEDIES.get(type(error), "Check that the disk works and that you can write to the folder.")

@@ -93,7 +93,7 @@ class SqliteQueries(SqlQueries):
         self.database.backup(destination)
 
     def damage(self) -> list[str]:
-        found = self.database.damage()
+        found = self.database.damage() + self.database.altered_tables()
         [(strays,)] = self._rows("SELECT count(*) FROM records WHERE run != 0 AND run NOT IN (SELECT n FROM runs)")
         return [*found, f"the run that {strays} records belong to is missing"] if strays else found
 

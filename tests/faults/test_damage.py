@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from perdure import CorruptJournal, QuestionEvent, Runtime
+from perdure import CorruptJournal, QuestionEvent, Runtime, StorageError
 from perdure_checkpoint import _backend
 from tests.faults.damage import CENTS, carry_on, flips, graph, prepare, unpaid, wrong_payments
 from tests.harness.test_storage import sql
@@ -171,6 +171,14 @@ def test_a_thread_does_not_go_back_to_an_earlier_run(workspace):
     sql(workspace, "UPDATE runs SET head = 0 WHERE id = ?", last.id)
     with Runtime(workspace, deps=[]) as rt, pytest.raises(CorruptJournal):
         rt.run(graph, {}, thread="t")
+
+
+def test_an_altered_table_is_called_damage(workspace, runs):
+    sql(workspace, "ALTER TABLE listeners RENAME until TO untim")
+    with Runtime(workspace) as rt:
+        assert "the definition of listeners was altered" in rt.verify()[0].message
+        with pytest.raises(StorageError, match="restore it from a backup"):
+            rt.signal("listener", "amount", CENTS)
 
 
 def test_flipped_bits_in_the_file_cause_no_wrong_payment(tmp_path):
