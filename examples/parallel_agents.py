@@ -42,7 +42,7 @@ reader = Agent("reader", ScriptedModel(read), "Say whether this customer is happ
 editor = Agent("editor", ScriptedModel(report), "Sum up these complaints in a line.")
 
 graph = Graph("survey", Survey)
-graph.add_node("read", reader.as_node(prompt=lambda review: review, output=lambda run: {"readings": [run.output]}))
+graph.add_node("read", reader.as_node(prompt=lambda review: review, output="readings"))
 graph.add_node("report", editor.as_node(prompt=complaints, output="report"))
 graph.add_conditional_edges(START, lambda state: [Send("read", review) for review in state.reviews], ["read"])
 graph.add_edge("read", "report")

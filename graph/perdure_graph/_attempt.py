@@ -41,6 +41,7 @@ class Attempt:
         self.stale = False  # mail came after it suspended
         self.closed = False
         self.doom: BaseException | None = None  # fails the task even if the node swallows it
+        self.forgotten: GraphError | None = None  # about a call that the node dropped without awaiting it
         self.performing: dict[str, Step] = {}
         self.main = asyncio.current_task()
         self.records = Matcher(self)
@@ -50,7 +51,7 @@ class Attempt:
         self.operations: set[asyncio.Task[Any]] = set()
         self._timers: list[float] = []
         self._busy = 0
-        self._changes = 0
+        self.changes = 0
         self._watchers: list[asyncio.Future[None]] = []
 
     def call(self, key: str) -> Call:
@@ -78,6 +79,8 @@ class Attempt:
         """Wraps every recorded `ctx` call."""
         if (step := INSIDE_STEP.get()) and step._attempt is self:
             self.fail(GraphError(f"Step {step.name!r} used ctx, but a replay skips its body. Do that in the node."))
+        if self.forgotten:
+            self.fail(self.forgotten)
         self.require_running()
         self._busy += 1
         try:
@@ -126,7 +129,7 @@ class Attempt:
 
     async def park(self, ready: Callable[[], object], until: float | None = None) -> None:
         """Wait for mail or a time: in place while the task has other work under way, and else by suspending it."""
-        clock, quiet, seen = self.execution.engine.clock, 0, self._changes
+        clock, quiet, seen = self.execution.engine.clock, 0, self.changes
         self.records.stalled.add(me := asyncio.current_task())
         give_up = time.monotonic() + _QUIET_SECONDS
         self._busy -= 1
@@ -138,7 +141,7 @@ class Attempt:
                 if self._busy or self.operations:
                     await self.change(None if until is None else self.execution.engine.nap(until))
                     continue
-                quiet, seen = quiet + 1 if seen == self._changes else 0, self._changes
+                quiet, seen = quiet + 1 if seen == self.changes else 0, self.changes
                 if quiet <= _QUIET_TURNS:
                     await asyncio.sleep(0)
                 elif self._is_branch(me) and time.monotonic() < give_up and self.records.at_work() - {self.main}:
@@ -157,7 +160,7 @@ class Attempt:
 
     def pulse(self) -> None:
         """Have everything that waits look again."""
-        self._changes += 1
+        self.changes += 1
         while self._watchers:
             if not (watcher := self._watchers.pop()).done():
                 watcher.set_result(None)

@@ -4,8 +4,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from ._errors import GraphError, check_name
+from ._habits import OF_A_GRAPH, no_attribute
 from ._limits import Limits
-from ._plan import Migration, Node, Plan, Router
+from ._outputs import into, writing
+from ._plan import Migration, Node, Plan, Router, takes
 from ._retry import Retry
 from ._routing import END, START, Command, Route
 
@@ -52,6 +54,11 @@ class Graph(Generic[S]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise no_attribute(self, name, OF_A_GRAPH)
+
     def add_node(
         self,
         name: str,
@@ -67,6 +74,8 @@ class Graph(Generic[S]):
             raise GraphError(f"Graph {self.name!r} already has a node {name!r}. Give this one another name.")
         if isinstance(fn, Graph):
             fn = fn._as_node_of(self)
+        elif hasattr(type(fn), "as_node"):  # a tool, which called directly would skip its approval and its step
+            raise GraphError(f"Node {name!r} is {fn!r:.60}. To call it in a graph, add its as_node(output=...).")
         targets = _names(to)
         self._nodes[name] = Node.of(name, fn, retry, timeout, targets)
         self._add_edges(name, targets, "goto")
@@ -84,6 +93,8 @@ class Graph(Generic[S]):
         """
         if not callable(fn):
             raise GraphError(f"The router after {a!r} must be a function of the state, not {fn!r}.")
+        if not takes(fn, None):
+            raise GraphError(f"The router after {a!r} must take only the state. What needs ctx belongs in a node.")
         aliases = dict(targets) if isinstance(targets, Mapping) else {}
         names = _names(aliases.values() if aliases else targets)
         if not names:
@@ -126,10 +137,10 @@ class Graph(Generic[S]):
         async def node(state: Any, ctx: "Context") -> Update:
             run = await ctx.run(self, input(state))
             if isinstance(output, str):
-                return {output: run.output if self._output else run.state}
+                return into(ctx, output, run.output if self._output else run.state)
             return output(run) if output else None
 
-        return node
+        return writing(node, output, input=input)
 
     def _preflight(self, limits: Limits) -> None:
         """A subclass raises here if a run could not succeed in this process, before that run writes anything."""

@@ -15,6 +15,8 @@ from perdure_checkpoint._errors import PerdureError, did_you_mean
 from perdure_checkpoint._types import hints_of
 
 from ._errors import GraphError
+from ._habits import OF_A_NODES_PARAMETER
+from ._outputs import field_written_by
 from ._retry import Retry
 from ._routing import END, Send
 from ._shape import Shape
@@ -93,6 +95,12 @@ class Plan:
                 f"The output of graph {self.name!r} is the unknown field {graph._output!r}. "
                 + did_you_mean(graph._output, schema.fields)
             )
+        for node in self.nodes.values():
+            if (field := field_written_by(node.fn)) is not None and field not in schema.fields:
+                raise GraphError(
+                    f"The output of node {node.name!r} is the unknown field {field!r}. "
+                    + did_you_mean(field, schema.fields)
+                )
         of_state = [field.annotation for field in schema.fields.values()]
         self._annotations = [PerdureError, *of_state, graph.State, *map(_argument_type, self.nodes.values())]
         self._codecs: dict[tuple[Any, ...], Codec] = {}
@@ -157,6 +165,16 @@ def is_async(fn: Any) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
+def takes(fn: Any, *arguments: Any) -> bool:
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in
+        pass
+    return True
+
+
 def unwrapped(fn: Any) -> Any:
     """The function behind partials, bound methods, decorators and callable objects."""
     while isinstance(fn, functools.partial):
@@ -174,6 +192,11 @@ def _ctx_parameter(name: str, fn: Any) -> inspect.Parameter | None:
         return None
     rest = [p for p in list(signature.parameters.values())[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     ctx = next((p for p in rest if p.name == "ctx" or p.default is p.empty), None)
+    if ctx and ctx.name in OF_A_NODES_PARAMETER:
+        raise GraphError(
+            f"Node {name!r} takes `{ctx.name}`, and a node takes (state) or (state, ctx). "
+            f"Use {OF_A_NODES_PARAMETER[ctx.name]}."
+        )
     if ctx and ctx is not rest[0] and ctx.kind is ctx.POSITIONAL_OR_KEYWORD:
         ctx = ctx.replace(kind=ctx.KEYWORD_ONLY)
     try:

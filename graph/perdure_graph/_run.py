@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from perdure_checkpoint._backend import Status, Tree
 from perdure_checkpoint._reading import intact_questions
@@ -70,6 +70,12 @@ class Run(Generic[S]):
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.graph!r} on thread {self.thread!r}: {self.status}>"
+
+    if not TYPE_CHECKING:
+        __iter__ = None
+
+        def __getitem__(self, key: object) -> Any:
+            raise TypeError("A Run is not its state. Read run.state, run.output or run.questions.")
 
     @cached_property
     def state(self) -> S:

@@ -67,9 +67,11 @@ class Shape:
         for source, target, _ in self.edges:
             for node, special in ((source, START), (target, END)):
                 if node != special and node not in self.nodes:
-                    advice = (
-                        "Edges lead from START and to END." if node in (START, END) else did_you_mean(node, self.nodes)
-                    )
+                    advice = did_you_mean(node, self.nodes)
+                    if node in (START, END):
+                        advice = "Edges lead from START and to END."
+                    elif node in ("START", "END"):
+                        advice = f"Import {node} from perdure, and pass it without quotes."
                     raise GraphError(f"Graph {self.name!r} has an edge with the unknown node {node!r}. {advice}")
         if not any(source == START for source, _, _ in self.edges):
             raise GraphError(f"Graph {self.name!r} has nowhere to begin. Add an edge from START.")

@@ -96,7 +96,8 @@ class StateSchema:
                 values[name] = self.validate(values, name, value)
             needed = (f for f in self.fields.values() if f.required and not (self._is_dict and f.reducer))
             if missing := [field.name for field in needed if field.name not in values]:
-                way = "mark it NotRequired" if self._is_dict else "give it a default"
+                optional = f"mark it NotRequired, or declare {self.name} with total=False"
+                way = optional if self._is_dict else "give it a default"
                 raise InvalidInput(f"The input lacks {self.name}'s field {missing[0]!r}. Pass it, or {way}.")
             if not self._is_dict:
                 values = self._values_of(self._construct(values))
@@ -150,6 +151,11 @@ class StateSchema:
     def _operation(self, codec: Codec, field: Field, seen: Values, value: Any, deltas: dict[str, Json]) -> Op:
         name, old = field.name, seen.get(field.name)
         if field.kind in REDUCING:
+            if value is old and field.kind == "append" and old:
+                raise InvalidInput(
+                    f"The update gives back the state's own {name!r}, whose items would be appended to it again. "
+                    "Return only the fields that change, and for this one only the new items."
+                )
             value = self.validate(seen, name, bounded(value, name))
             if value is None:
                 value = field.empty()
@@ -201,6 +207,8 @@ class StateSchema:
 
     def _require_fields(self, update: Any, source: str) -> None:
         if not isinstance(update, Mapping):
+            if isinstance(update, self.type if not self._is_dict else ()):
+                raise InvalidInput(f"{source} is a whole {self.name}. Give a dict of only the fields to change.")
             raise InvalidInput(f"{source} must be a dict of the fields of {self.name} to change, not {brief(update)}.")
         for name in update:
             if name not in self.fields:

@@ -6,8 +6,9 @@ import random
 import sys
 from typing import TYPE_CHECKING, Any
 
+from perdure_checkpoint._bounds import brief
 from perdure_checkpoint._codec import Json
-from perdure_checkpoint._errors import NotStorable
+from perdure_checkpoint._errors import InvalidInput, NotStorable
 from perdure_checkpoint._frozen import ReadOnlyState
 
 from ._attempt import INSIDE_STEP, Attempt
@@ -18,7 +19,7 @@ from ._matching import CURRENT
 from ._plan import Node, choices
 from ._progress import Task
 from ._retry import retry_at
-from ._routing import Command
+from ._routing import END, Command, Send
 from ._tenure import assured
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ async def _try(attempt: Attempt, node: Node) -> None:
             return
         attempt.suspended = False
         error = TimeoutError(f"Node {node.name!r} took longer than its timeout of {node.timeout} seconds.")
-    error = attempt.doom or error
+    error = attempt.doom or error or attempt.forgotten
     if attempt.suspended and not attempt.doom:
         if not attempt.stale and not execution.stopping:
             execution.record({"k": "suspend", "task": task.id, "node": node.name, "until": attempt.until})
@@ -132,6 +133,8 @@ def _done(attempt: Attempt, node: Node, result: Any) -> Json:
     update, goto = (result.update, result.goto) if isinstance(result, Command) else (result, None)
     record: dict[str, Json] = {"k": "done", "task": task.id, "node": node.name, "patch": {}}
     if update is not None:
+        if type(update) is not dict:
+            _refuse_a_route(node, update)
         values = task.activation.view.values
         record["patch"], deltas = execution.plan.schema.change(
             execution.codec, values, update, f"The update from node {node.name!r}"
@@ -141,6 +144,15 @@ def _done(attempt: Attempt, node: Node, result: Any) -> Json:
     if goto is not None:
         record["goto"] = choices(execution.codec, goto, node.to, f"Node {node.name!r}")
     return record
+
+
+def _refuse_a_route(node: Node, result: Any) -> None:
+    first = result[0] if isinstance(result, list | tuple) and result else result
+    if isinstance(first, Send) or (isinstance(first, str) and first in (END, *node.to)):
+        raise InvalidInput(
+            f"Node {node.name!r} returned {brief(result)}, and a node returns a dict of updates. To say where to go, "
+            "return Command(goto=...), or give the function to add_conditional_edges."
+        )
 
 
 def _fail(attempt: Attempt, node: Node, error: BaseException) -> None:

@@ -13,6 +13,7 @@ from perdure_graph._context import Context
 from perdure_graph._errors import GraphError
 from perdure_graph._fields import fields_of
 from perdure_graph._limits import Limits
+from perdure_graph._outputs import writing
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, START
 from perdure_graph._run import Run
@@ -124,8 +125,10 @@ class Agent(Graph[AgentState[Output]]):
         With `messages`, it continues the conversation in that field, and adds the prompt and its own messages to it.
         """
         prompt = prompt or input
+        if prompt is not None and not callable(prompt):
+            raise GraphError(f"as_node takes a function as prompt, as in prompt=lambda state: {prompt!r:.60}.")
         if messages is not None:
-            node = continuing(self, messages, prompt, output)
+            node = writing(continuing(self, messages, prompt, output), output)
         elif prompt is not None:
             node = super().as_node(input=prompt, output=output)
         else:
@@ -255,7 +258,8 @@ class Agent(Graph[AgentState[Output]]):
             return GraphError(f"In agent {self.name!r}, {what}")
 
         if not isinstance(self.instructions, str):
-            raise refuse(f"instructions must be text, not {self.instructions!r:.60}.")
+            hint = " To vary them, change the request in a Middleware." if callable(self.instructions) else ""
+            raise refuse(f"instructions must be text, not {self.instructions!r:.60}.{hint}")
         sizes = {"context_tokens": self.context_tokens, "max_result_chars": self.max_result_chars}
         for option, size in sizes.items():
             if size is not None and not (isinstance(size, int) and size > 0):

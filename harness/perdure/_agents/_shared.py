@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from perdure_graph._builder import NodeFunction, Update
 from perdure_graph._context import Context
 from perdure_graph._errors import GraphError
+from perdure_graph._outputs import into
 from perdure_graph._routing import Command
 
 from ._messages import Compaction, Message
@@ -41,7 +42,7 @@ def continuing(agent: "Agent[Any]", field: str, prompt: Callable[[Any], Any] | N
             _LENT.reset(lent)
         added = _marked(run.state, len(earlier))
         update = {field: added if reducers[field] else [*stored, *added]}
-        more = {output: run.output} if isinstance(output, str) else output(run) if output else None
+        more = into(ctx, output, run.output) if isinstance(output, str) else output(run) if output else None
         if isinstance(more, Command):
             return replace(more, update=update | dict(more.update or {}))
         return update | dict(more or {})

@@ -19,6 +19,7 @@ from ._tools import name_of_tool
 Output = TypeVar("Output", default=str)
 
 _ROLES = {"user": "user", "assistant": "assistant", "tool": "tool", "system": "user", "developer": "user"}
+_NICKNAMES = {"human": "user", "ai": "assistant"}
 _INPUT_KEYS = ("messages", "exact_tools")
 
 
@@ -70,7 +71,7 @@ def read_input(given: Any) -> dict[str, Any]:
         given, exact = given.get("messages"), given.get("exact_tools")
     if exact is not None and not isinstance(exact, list | tuple):
         raise InvalidInput(f"exact_tools is a list of the names of tools, not {exact!r:.60}.")
-    items = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    items = given if isinstance(given, list | tuple) and not _is_pair(given) else [] if given is None else [given]
     spoken = [_Foreign(item, number) for number, item in enumerate(items, 1)]
     prefix = prefix_length(spoken, None)
     messages = [item.as_message() for item in spoken[prefix:]]
@@ -87,10 +88,11 @@ def read_input(given: Any) -> dict[str, Any]:
 
 
 class _Foreign:
-    """A message from anywhere: text, a dict, or an object with the attributes of `Message`."""
+    """A message from anywhere: text, a (role, text) pair, a dict, or an object with the attributes of `Message`."""
 
     def __init__(self, item: Any, number: int) -> None:
-        self._item = {"role": "user", "content": item} if isinstance(item, str) else item
+        role, content = item if _is_pair(item) else ("user", item)
+        self._item = {"role": _NICKNAMES.get(role, role), "content": content} if isinstance(content, str) else item
         self._number = number
         self.role: str = _get(self._item, "role")
         if not isinstance(self.role, str) or self.role not in _ROLES:
@@ -128,6 +130,11 @@ class _Foreign:
 
     def _refused(self, why: str) -> InvalidInput:
         return InvalidInput(f"Message {self._number} of the input cannot be used: {why}. Pass text or a Message.")
+
+
+def _is_pair(item: Any) -> bool:
+    texts = isinstance(item, tuple) and len(item) == 2 and all(isinstance(part, str) for part in item)
+    return texts and (item[0] in _ROLES or item[0] in _NICKNAMES)
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from perdure_checkpoint._tools import ToolSpec
 from perdure_graph._builder import NodeFunction, Update
 from perdure_graph._context import Context, SyncContext
 from perdure_graph._errors import GraphError
+from perdure_graph._outputs import into, writing
 from perdure_graph._plan import is_async, unwrapped
 from perdure_graph._questions import Deny, Outcome, schema_of
 from perdure_graph._retry import Retry
@@ -72,7 +73,8 @@ class Tool(Generic[P, R]):
         timeout: float | None = None,
     ) -> None:
         if not callable(fn):
-            raise GraphError(f"A tool is a function, an Agent or a toolset, not {fn!r:.60}.")
+            hint = f" To name one, write @tool(name={fn!r:.60})." if isinstance(fn, str) else ""
+            raise GraphError(f"A tool is a function, an Agent or a toolset, not {fn!r:.60}.{hint}")
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
         self.name: str = name or unwrapped(fn).__name__
@@ -167,10 +169,10 @@ class Tool(Generic[P, R]):
             # For history and streams: the journal holds only a fingerprint of a step's arguments.
             ctx.emit({"tool_call": {"name": self.name, "arguments": plain(given), "result": plain(result)}})
             if isinstance(output, str):
-                return {output: result}
+                return into(ctx, output, result)
             return output(result) if output else None
 
-        return storing(node, self._parameters.returns)
+        return storing(writing(node, output, arguments=arguments, denied=denied), self._parameters.returns)
 
     @functools.cached_property
     def _parameters(self) -> Parameters:

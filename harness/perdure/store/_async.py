@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._threads import Threads
+from perdure_graph._awaiting import must_await
 
 from ._arguments import shown
 from ._store import Store
@@ -17,6 +18,7 @@ T = TypeVar("T")
 def _awaitable(
     method: Callable[Concatenate[Store, P], T],
 ) -> Callable[Concatenate["AsyncStore", P], Coroutine[Any, Any, T]]:
+    @must_await("ctx.store")
     @wraps(method)
     async def call(self: "AsyncStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._threads.run(partial(method, self._store, *args, **kwargs))

@@ -51,7 +51,7 @@ class ScriptedModel:
         turn = (
             sum(message.role == "assistant" for message in request.messages) if request.turn is None else request.turn
         )
-        reply = self._replies if callable(self._replies) else self._listed(self._replies, turn)
+        reply = self._replies if callable(self._replies) else self._listed(self._replies, turn, request)
         reply = reply(request) if callable(reply) else reply
         reply = await reply if inspect.isawaitable(reply) else reply
         if isinstance(reply, BaseException):
@@ -68,9 +68,10 @@ class ScriptedModel:
         usage = TokenUsage(input=read, output=written, cost_usd=cost)
         return ModelReply(message, usage, "tool_calls" if message.tool_calls else "end")
 
-    def _listed(self, replies: Sequence[Any], turn: int) -> Any:
+    def _listed(self, replies: Sequence[Any], turn: int, request: ModelRequest) -> Any:
         if turn >= len(replies):
-            raise ModelError(f"The script has {len(replies)} replies, and the conversation needs one more. Add it.")
+            last = request.messages[-1].content if request.messages else ""
+            raise ModelError(f"The script has no reply {turn + 1}, which would follow {last!r:.300}. Add it.")
         return replies[turn]
 
     def _message(self, reply: Any, turn: int) -> Message:

@@ -1,0 +1,113 @@
+"""The mistakes that a newcomer makes. Each is refused, as early as it can be, with what to write instead."""
+
+from typing import Annotated, TypedDict
+
+import pytest
+
+from perdure import END, START, Agent, Graph, GraphError, InvalidInput, Message, Send, append, tool
+from perdure.testing import ScriptedModel
+from tests.support import State, chain, failure
+
+
+class Notes(TypedDict):
+    log: Annotated[list[str], append]
+    title: str
+
+
+@tool(approval=True)
+def pay(value) -> str:
+    return "paid"
+
+
+def agent(*replies, **options):
+    return Agent("agent", ScriptedModel(replies), **options)
+
+
+def added(node):
+    graph = Graph("graph", State)
+    graph.add_node("node", node)
+    graph.add_edge(START, "node")
+    graph.check()
+    return graph
+
+
+def quoted_end():
+    graph = added(lambda state: None)
+    graph.add_edge("node", "END")
+    graph.check()
+
+
+BEFORE_A_RUN = {
+    "a tool as a node": (lambda: added(pay), "as_node"),
+    "a node with config": (lambda: added(lambda state, config: None), "ctx.thread"),
+    "a node with a store": (lambda: added(lambda state, *, store: None), "ctx.store"),
+    "a router with ctx": (
+        lambda: Graph("graph", State).add_conditional_edges(START, lambda state, ctx: END, [END]),
+        "only the state",
+    ),
+    "END in quotes": (quoted_end, "without quotes"),
+    "text as a prompt": (lambda: agent().as_node(prompt="Hello"), "prompt=lambda state: 'Hello'"),
+    "a dict as a tool's arguments": (lambda: pay.as_node({"value": 1}), "arguments=lambda"),
+    "a type as a node's output": (lambda: agent().as_node(prompt=str, output=["log"]), "a field's name"),
+    "an agent's unknown field": (lambda: added(agent().as_node(prompt=str, output="valu")), "mean 'value'"),
+    "a conversation's unknown field": (lambda: added(agent().as_node(messages="log", output="valu")), "mean 'value'"),
+    "a tool's unknown field": (lambda: added(pay.as_node(output="valu")), "mean 'value'"),
+    "a function as instructions": (lambda: agent(instructions=str), "Middleware"),
+    "a tool's name in place of it": (lambda: tool("search"), r"@tool\(name='search'\)"),
+}
+
+
+@pytest.mark.parametrize("mistake", BEFORE_A_RUN)
+def test_a_mistake_in_building_is_refused_before_any_run(mistake):
+    build, advice = BEFORE_A_RUN[mistake]
+    with pytest.raises(GraphError, match=advice):
+        build()
+
+
+@pytest.mark.parametrize(
+    ("state", "node", "advice"),
+    [
+        (State, lambda state: state, "only the fields to change"),
+        (Notes, lambda state: {**state, "title": "new"}, "only the new items"),
+        (State, lambda state: [Send("node0", 1)], "Command(goto=...)"),
+        (State, lambda state: END, "Command(goto=...)"),
+    ],
+    ids=["the model", "the dict", "sends", "a target"],
+)
+def test_a_node_that_returns_no_update_changes_nothing(rt, state, node, advice):
+    given = {"log": ["once"]} | ({"title": ""} if state is Notes else {})
+    failed = failure(rt.run, chain(node, state=state), given)
+    assert isinstance(failed.__cause__, InvalidInput) and advice in str(failed)
+    assert dict(failed.run.state)["log"] == ["once"]
+
+
+def test_the_names_of_langgraph_say_what_to_use(rt):
+    graph = chain(lambda state: None)
+    for owner, name, advice in [(graph, "compile", "nothing to compile"), (agent(), "invoke", r"rt\.run")]:
+        with pytest.raises(AttributeError, match=advice):
+            getattr(owner, name)
+    with pytest.raises(AttributeError, match=r"no attribute 'add_nod'$"):
+        graph.add_nod  # noqa: B018
+    with pytest.raises(TypeError, match=r"run\.state"):
+        rt.run(graph, {})["log"]
+
+
+def test_one_result_is_an_item_of_a_field_that_appends(rt):
+    graph = chain(agent("one").as_node(prompt=lambda state: "Go", output="log"))
+    assert rt.run(graph, {"log": ["none"]}).state.log == ["none", "one"]
+
+    several = agent({"value": ["two", "three"]}, output=list[str])
+    assert rt.run(chain(several.as_node(prompt=lambda state: "Go", output="log")), {}).state.log == ["two", "three"]
+    assert rt.run(chain(tool(pay, approval=False).as_node(output="log")), {}).state.log == ["paid"]
+
+    graph = chain(agent("four").as_node(messages="value", prompt=lambda state: "Go", output="log"))
+    assert rt.run(graph, {"value": []}).state.log == ["four"]
+
+
+@pytest.mark.parametrize("given", [("user", "Hi"), [("human", "Hi")], {"messages": [("user", "Hi")]}], ids=str)
+def test_a_role_and_its_text_are_one_message(rt, given):
+    assert rt.run(agent("Hello"), given).state.messages[:-1] == [Message(role="user", content="Hi")]
+
+
+def test_a_script_that_runs_out_shows_what_it_had_no_reply_to(rt):
+    assert "does not fit the schema" in str(failure(rt.run, agent(["a", "b"], output=list[str]), "Go"))
