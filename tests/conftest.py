@@ -1,11 +1,11 @@
 import os
+import re
 from contextlib import contextmanager
 
 import pytest
 
 from perdure import Runtime
 from tests.postgres import servers, switch
-from tests.postgres.scenarios import is_scenario
 from tests.support import App
 
 
@@ -18,7 +18,10 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if is_scenario(metafunc.definition.nodeid) and not metafunc.config.option.postgres:
+    """A scenario runs on both databases. Its name, its docstring or its module's says that it is one."""
+    test = metafunc.function
+    labels = (test.__name__.removeprefix("test_"), test.__doc__ or "", metafunc.module.__doc__ or "")
+    if any(re.match(r"[Ss]cenario[ _]\d", label) for label in labels) and not metafunc.config.option.postgres:
         metafunc.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
 
 

@@ -5,9 +5,11 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import closing
 from itertools import pairwise
 from typing import Annotated, Any
 
+import apsw
 import pytest
 from pydantic import BaseModel
 
@@ -51,6 +53,14 @@ def failure(call, *args, **kwargs):
     with pytest.raises(RunFailed) as caught:
         call(*args, **kwargs)
     return caught.value
+
+
+def stored(workspace, statement, *values):
+    """The rows of some SQL on a workspace's journal, in whichever database the test runs on."""
+    if switch.is_on():
+        return switch.sql(workspace, statement, *values)
+    with closing(apsw.Connection(str(workspace / "checkpoints.db"))) as con:
+        return con.execute(statement, values).fetchall()
 
 
 def eventually(condition, seconds=60):

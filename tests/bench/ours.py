@@ -84,9 +84,9 @@ def agent(n, use_async):
     return Agent("agent", model=Caller(n), tools=[tool(alookup if use_async else lookup, name="lookup")])
 
 
-async def many(workspace, n, style):
+async def many(workspace, n, style, database):
     graph = sequence(STEPS_PER_RUN, False, style)
-    async with AsyncRuntime(workspace, [graph]) as rt:
+    async with AsyncRuntime(workspace, [graph], database=database) as rt:
         await rt.history.list_sessions()
         start = time.perf_counter()
         runs = await asyncio.gather(*(rt.run(graph, {"n": 0}, thread=str(thread)) for thread in range(n)))
@@ -95,15 +95,15 @@ async def many(workspace, n, style):
         return time.perf_counter() - start
 
 
-def perdure(workload, n, db, use_async=False):
+def perdure(workload, n, db, use_async=False, database=None):
     workspace, style = Path(db).parent, as_async if use_async else lambda fn: fn
     if workload == "many":
-        return asyncio.run(many(workspace, n, style))
+        return asyncio.run(many(workspace, n, style, database))
     if workload == "agent":
         graph, given = agent(n, use_async), "go"
     else:
         graph, given = fanout(n, style) if workload == "fanout" else sequence(n, workload == "chat", style), {"n": 0}
-    with Runtime(workspace, [graph]) as rt:
+    with Runtime(workspace, [graph], database=database) as rt:
         rt.history.list_sessions()
 
         def work():

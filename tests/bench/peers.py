@@ -1,10 +1,11 @@
-"""The benchmark's workloads on other libraries, and on bare SQLite (the floor)."""
+"""The benchmark's workloads on other libraries, and on bare SQLite (the floor). `db` is a file or a URL."""
 
 import asyncio
 import json
 import operator
 import sys
 import time
+from contextlib import AsyncExitStack
 from typing import Annotated, TypedDict
 
 from .workloads import STEPS_PER_RUN, message, timed
@@ -36,12 +37,21 @@ def floor(workload, n, db):
     return seconds
 
 
+def saver_for(db, use_async=False):
+    if db.startswith("postgresql:"):
+        from langgraph.checkpoint.postgres import PostgresSaver as Saver
+        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver as AsyncSaver
+    else:
+        from langgraph.checkpoint.sqlite import SqliteSaver as Saver
+        from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver as AsyncSaver
+    return (AsyncSaver if use_async else Saver).from_conn_string(db)
+
+
 def langgraph_agent(n, db):
     from langchain.agents import create_agent
     from langchain_core.language_models import BaseChatModel
     from langchain_core.messages import AIMessage
     from langchain_core.outputs import ChatGeneration, ChatResult
-    from langgraph.checkpoint.sqlite import SqliteSaver
 
     def lookup(i: int) -> str:
         """Look up record i."""
@@ -59,7 +69,7 @@ def langgraph_agent(n, db):
             return ChatResult(generations=[ChatGeneration(message=AIMessage("", tool_calls=calls))])
 
     config = {"configurable": {"thread_id": "0"}, "recursion_limit": 2 * n + 10}
-    with SqliteSaver.from_conn_string(db) as saver:
+    with saver_for(db) as saver:
         saver.setup()
         agent = create_agent(Scripted(), [lookup], checkpointer=saver)
         seconds, out = timed(lambda: agent.invoke({"messages": [("user", "go")]}, config, durability="sync"))
@@ -67,13 +77,11 @@ def langgraph_agent(n, db):
     return seconds
 
 
-def langgraph(workload, n, db, delta=False):
+def langgraph(workload, n, db, delta=False, pooled=False):
     if workload == "agent":
         return sys.exit("no agent workload is written for delta channels") if delta else langgraph_agent(n, db)
 
     from langgraph.channels.delta import DeltaChannel
-    from langgraph.checkpoint.sqlite import SqliteSaver
-    from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
     from langgraph.graph import END, START, StateGraph
     from langgraph.types import Send
 
@@ -112,17 +120,24 @@ def langgraph(workload, n, db, delta=False):
         return {"configurable": {"thread_id": str(thread)}, "recursion_limit": steps + 10}
 
     async def many():
-        async with AsyncSqliteSaver.from_conn_string(db) as saver:
+        async with AsyncExitStack() as stack:
+            saver = await stack.enter_async_context(saver_for(db, use_async=True))
             await saver.setup()
-            graph = builder.compile(checkpointer=saver)
+            graphs = [builder.compile(checkpointer=saver)] * n
+            if pooled:
+                from psycopg_pool import AsyncConnectionPool
+
+                pool = AsyncConnectionPool(db, min_size=20, kwargs={"autocommit": True, "prepare_threshold": 0})
+                await (await stack.enter_async_context(pool)).wait()
+                graphs = [builder.compile(checkpointer=type(saver)(pool)) for _ in range(n)]
             start = time.perf_counter()
-            outs = await asyncio.gather(*(graph.ainvoke({"n": 0}, config(t), durability="sync") for t in range(n)))
+            outs = await asyncio.gather(*(graphs[t].ainvoke({"n": 0}, config(t), durability="sync") for t in range(n)))
             assert all(out["n"] == steps for out in outs)
             return time.perf_counter() - start
 
     if workload == "many":
         return asyncio.run(many())
-    with SqliteSaver.from_conn_string(db) as saver:
+    with saver_for(db) as saver:
         saver.setup()
         graph = builder.compile(checkpointer=saver)
         seconds, out = timed(lambda: graph.invoke({"n": 0}, config(0), durability="sync"))
@@ -133,18 +148,28 @@ def langgraph(workload, n, db, delta=False):
 def dbos(workload, n, db):
     from dbos import DBOS
 
-    if workload == "agent":
-        sys.exit("no agent workload is written for dbos")
-
-    DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{db}", "log_level": "ERROR"})
+    url = db if db.startswith("postgresql:") else f"sqlite:///{db}"
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
 
     @DBOS.step()
     def step(i):
-        return message(i) if workload == "chat" else i
+        return message(i) if workload in ("chat", "agent") else i
 
     @DBOS.workflow()
     def sequence(count):
         return len([step(i) for i in range(count)])
+
+    @DBOS.step()
+    def model(i):
+        return {"role": "assistant", "tool_calls": [{"name": "lookup", "args": {"i": i}}] if i < n else []}
+
+    @DBOS.workflow()
+    def agent():
+        """DBOS has no agent of its own, so this is the least that one would do."""
+        messages = [model(0)]
+        while calls := messages[-1]["tool_calls"]:
+            messages += [step(calls[0]["args"]["i"]), model(len(messages) // 2 + 1)]
+        return len(messages) // 2
 
     @DBOS.step()
     async def astep(i):
@@ -162,7 +187,7 @@ def dbos(workload, n, db):
         return len(await asyncio.gather(*(asequence(STEPS_PER_RUN) for _ in range(n))))
 
     DBOS.launch()
-    calls = {"fanout": lambda: asyncio.run(fanout(n)), "many": lambda: asyncio.run(many())}
+    calls = {"fanout": lambda: asyncio.run(fanout(n)), "many": lambda: asyncio.run(many()), "agent": agent}
     seconds, count = timed(calls.get(workload, lambda: sequence(n)))
     DBOS.destroy()
     assert count == n
@@ -208,6 +233,7 @@ SYSTEMS = {
     "floor": floor,
     "langgraph": langgraph,
     "langgraph-delta": lambda *args: langgraph(*args, delta=True),
+    "langgraph-pool": lambda *args: langgraph(*args, pooled=True),
     "dbos": dbos,
     "burr": burr,
 }

@@ -135,6 +135,7 @@ def test_it_is_current_inside_a_node_and_takes_writes(rt):
     assert [found.id for found in rt.history.search_sessions("hand").sessions] == [run.id]
 
 
+@pytest.mark.sqlite_only
 def test_it_is_written_with_nobody_reading_and_closing_flushes(workspace):
     with Runtime(workspace) as rt:
         rt.run(chain(says("hi")), {})
@@ -152,6 +153,7 @@ def test_closing_the_handle_does_not_close_the_runtimes_history(rt):
     assert history.get_session(rt.run(chain(says("hi")), {}).id).status == "completed"
 
 
+@pytest.mark.sqlite_only
 def test_a_run_copied_in_several_batches_adds_no_row_for_its_tasks(rt, workspace):
     def count(state, ctx):
         if state.total % 100 == 0:
@@ -195,6 +197,7 @@ def test_recover_also_settles_the_ledger(app, workspace):
     assert session.get_agent_run(workspace, "alive").status == "running"
 
 
+@pytest.mark.sqlite_only
 def test_a_process_that_only_reads_runs_never_imports_the_session_package(workspace):
     with Runtime(workspace) as rt:
         rt.run(chain(says("hi")), {})

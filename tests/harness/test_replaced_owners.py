@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from perdure import AsyncRuntime, Interrupted, Outcome, Retry, Runtime, ThreadBusy, current_step
-from tests.support import chain
+from tests.support import chain, stored
 
 
 def parent_of(child):
@@ -13,8 +13,8 @@ def parent_of(child):
 
 
 def hand_children_to(rt, owner):
-    with rt._async._open.backend.database.transaction() as con:
-        con.execute("UPDATE runs SET owner = ? WHERE parent_id IS NOT NULL", (owner,))
+    rt._async._backend.is_alive(owner)  # by when a new token has been stored
+    stored(rt.workspace, "UPDATE runs SET owner = ? WHERE parent_id IS NOT NULL", owner)
 
 
 ASKING = chain(lambda state, ctx: {"log": [ctx.ask("go on?")]}, name="child")

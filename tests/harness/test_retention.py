@@ -140,6 +140,7 @@ def test_a_failed_run_resumes_after_a_prune(rt):
     assert rt.resume(run.id, update={"value": 2}).state.total == 3
 
 
+@pytest.mark.sqlite_only
 def test_prune_and_delete_give_the_disk_space_back(rt, workspace):
     for _ in range(30):
         rt.run(bulky(), {}, thread="pruned")
@@ -211,6 +212,7 @@ def test_backups_prunes_and_verifies_under_load_see_whole_moments(rt, tmp_path):
                 assert len(runs) - (copy.store.get(("turns",), thread) or 0) in (0, 1)
 
 
+@pytest.mark.sqlite_only
 def test_a_backup_overwrites_nothing(rt, workspace, tmp_path):
     (tmp_path / "file").write_text("mine")
     for taken in (workspace, tmp_path / "file"):
@@ -232,6 +234,7 @@ def test_a_backup_overwrites_nothing(rt, workspace, tmp_path):
         "UPDATE mail SET payload = '\"forged\"'",
     ],
 )
+@pytest.mark.sqlite_only
 def test_verify_names_the_damaged_thread_which_can_then_be_deleted(workspace, sql):
     with Runtime(workspace) as rt:
         damaged, sound = (rt.run(asks(), {}, thread=thread) for thread in ("damaged", "sound"))
@@ -254,6 +257,7 @@ def test_verify_names_the_damaged_thread_which_can_then_be_deleted(workspace, sq
 
 
 @pytest.mark.parametrize("table", ["runs", "runs_by_thread", "records", "store_items"])
+@pytest.mark.sqlite_only
 def test_verify_reports_a_wrecked_page_and_does_not_raise(workspace, table):
     with Runtime(workspace) as rt:
         rt.run(asks(), {})

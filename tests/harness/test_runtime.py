@@ -162,6 +162,7 @@ def test_a_step_that_outlives_its_runtime_is_not_looked_up_while_it_runs(workspa
     assert len(lookups) == 1
 
 
+@pytest.mark.sqlite_only
 def test_an_owner_that_was_replaced_writes_nothing_more_and_starts_no_step(rt, workspace):
     calls, taken = [], threading.Event()
 
@@ -184,6 +185,7 @@ def test_an_owner_that_was_replaced_writes_nothing_more_and_starts_no_step(rt, w
     assert (calls, rt.get(run.id).state.total) == (["node", "node", "pay"], 1)
 
 
+@pytest.mark.sqlite_only
 def test_a_held_write_lock_does_not_freeze_the_event_loop(workspace):
     async def main():
         async with AsyncRuntime(workspace) as rt:

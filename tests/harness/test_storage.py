@@ -16,24 +16,17 @@ from perdure import (
     Runtime,
     StorageError,
 )
+from perdure.backends import open_backend
 from perdure_checkpoint._backend import checksum
 from perdure_checkpoint._journal import Position
 from perdure_checkpoint._sqlite import SqliteBackend
-from tests.support import State, chain, says, wired
+from tests.support import State, chain, says, stored, wired
 
 
 def looping(node, turns, state=State):
     graph = chain(node, state=state)
     graph.add_conditional_edges("node0", lambda state: "node0" if state.total < turns else END, ["node0"])
     return graph
-
-
-def sql(workspace, statement, *values):
-    con = apsw.Connection(str(workspace / "checkpoints.db"))
-    try:
-        return con.execute(statement, values).fetchall()
-    finally:
-        con.close()
 
 
 def message(state):
@@ -48,23 +41,27 @@ def message(state):
     ],
     ids=["reducer", "whole list"],
 )
-def test_scenario_18_storage_grows_with_the_turns_and_no_faster(tmp_path, turn):
+def test_scenario_18_storage_grows_with_the_turns_and_no_faster(tmp_path, turn, database_kind):
     sizes = []
-    for turns in (500, 5000):
-        with Runtime(tmp_path / str(turns)) as rt:
+    for turns in (500, 5000) if database_kind == "sqlite" else (200, 2000):
+        with Runtime(workspace := tmp_path / str(turns)) as rt:
             rt.run(looping(turn, turns), {})
-        sizes.append(sum(path.stat().st_size for path in (tmp_path / str(turns)).rglob("*") if path.is_file()))
+        if database_kind == "sqlite":
+            sizes.append(sum(path.stat().st_size for path in workspace.rglob("*") if path.is_file()))
+        else:
+            tables = "pg_class WHERE relnamespace = current_schema()::regnamespace AND relkind = 'r'"
+            sizes.append(stored(workspace, f"SELECT sum(pg_total_relation_size(oid)) FROM {tables}")[0][0])
     assert sizes[1] < 11 * sizes[0]
-    assert sizes[1] < 5000 * 2000
+    assert sizes[1] < turns * 2000
 
 
 def test_loading_a_long_thread_reads_only_its_last_snapshot_and_a_little_more(rt, workspace):
     run = rt.run(looping(lambda state: {"total": 1}, 1500), {})
-    backend = SqliteBackend(workspace)
-    stored, snapshots = backend.read(run.id), backend.snapshots(run.thread)
+    backend = open_backend(workspace)
+    read, snapshots = backend.read(run.id), backend.snapshots(run.thread)
     backend.close()
-    [(journal,)] = sql(workspace, "SELECT sum(length(body)) FROM records")
-    assert sum(len(record.body) for record in stored.records) < 40_000 < journal / 4
+    [(journal,)] = stored(workspace, "SELECT sum(length(body)) FROM records")
+    assert sum(len(record.body) for record in read.records) < 40_000 < journal / 4
     assert sum(len(snapshot.body) for snapshot in snapshots) < journal / 2
     assert rt.get(run.id).state.total == 1500
 
@@ -124,11 +121,11 @@ def test_scenario_22_a_class_that_the_graph_does_not_know_is_refused_and_not_imp
     with Runtime(workspace) as rt:
         run = rt.run(graph, {})
     digest = Position.start(run.thread).digest
-    for record_id, body in sql(workspace, "SELECT id, body FROM records ORDER BY id"):
+    for record_id, body in stored(workspace, "SELECT id, body FROM records ORDER BY id"):
         body = body.replace(f"{__name__}.Colour".encode(), b"planted.Trap")
         digest = checksum(digest, body)
-        sql(workspace, "UPDATE records SET body = ?, digest = ? WHERE id = ?", body, digest, record_id)
-    sql(workspace, "UPDATE runs SET digest = ?", digest)
+        stored(workspace, "UPDATE records SET body = ?, digest = ? WHERE id = ?", body, digest, record_id)
+    stored(workspace, "UPDATE runs SET digest = ?", digest)
     with Runtime(workspace, [graph]) as rt:
         with pytest.raises(IncompatibleGraph, match=r"planted\.Trap is not known"):
             rt.answer(run.questions[0].id, "yes")
@@ -146,12 +143,13 @@ def test_scenario_22_a_class_that_the_graph_does_not_know_is_refused_and_not_imp
     ],
     ids=["altered", "missing", "moved", "truncated"],
 )
+@pytest.mark.sqlite_only
 def test_damage_is_reported_before_any_effect_and_spares_other_threads(workspace, damage, message):
     paid = []
     graph = chain(lambda state, ctx: ctx.ask("pay?", bool) and ctx.step("pay", paid.append, state.total))
     with Runtime(workspace) as rt:
         damaged, healthy = (rt.run(graph, {"total": 1000}, thread=name) for name in ("damaged", "healthy"))
-    sql(workspace, damage)
+    stored(workspace, damage)
     with Runtime(workspace, [graph]) as rt:
         with pytest.raises(CorruptJournal, match=f"thread 'damaged' is damaged at {message}"):
             rt.answer(damaged.questions[0].id, True)
@@ -159,20 +157,22 @@ def test_damage_is_reported_before_any_effect_and_spares_other_threads(workspace
     assert paid == [1000]
 
 
+@pytest.mark.sqlite_only
 def test_an_answer_altered_on_its_way_is_caught(workspace):
     graph = chain(lambda state, ctx: {"total": ctx.ask("how much?", int)})
     with Runtime(workspace) as rt:
         run = rt.run(graph, {})
     with Runtime(workspace) as rt:
         rt.answer(run.questions[0].id, 1000)
-    sql(workspace, "UPDATE mail SET payload = '9900'")
+    stored(workspace, "UPDATE mail SET payload = '9900'")
     with Runtime(workspace, [graph]) as rt, pytest.raises(CorruptJournal, match="answer on its way"):
         rt.resume(run.id)
 
 
+@pytest.mark.sqlite_only
 def test_a_damaged_snapshot_falls_back_to_the_journal(rt, workspace, caplog):
     run = rt.run(looping(lambda state: {"total": 1}, 400), {}, limits=Limits(steps=None))
-    assert sql(workspace, "UPDATE snapshots SET body = replace(body, 'total', 'value') RETURNING seq")
+    assert stored(workspace, "UPDATE snapshots SET body = replace(body, 'total', 'value') RETURNING seq")
     assert rt.get(run.id).state == State(total=400)
     assert "damaged snapshot" in caplog.text
 
@@ -210,7 +210,7 @@ def foreign(path):
 
 def newer(path):
     Runtime(path.parent).close()
-    sql(path.parent, "PRAGMA user_version = 99")
+    stored(path.parent, "PRAGMA user_version = 99")
 
 
 @pytest.mark.parametrize(
@@ -222,6 +222,7 @@ def newer(path):
     ],
     ids=["text", "foreign", "newer"],
 )
+@pytest.mark.sqlite_only
 def test_a_file_that_is_not_ours_is_refused_untouched(workspace, make, error, message):
     workspace.mkdir()
     make(workspace / "checkpoints.db")
@@ -231,12 +232,14 @@ def test_a_file_that_is_not_ours_is_refused_untouched(workspace, make, error, me
     assert {path: path.is_file() and path.read_bytes() for path in workspace.rglob("*")} == before
 
 
+@pytest.mark.sqlite_only
 def test_a_workspace_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StorageError, match=r"Cannot create the folder .*file"):
         Runtime(tmp_path / "file" / "workspace")
 
 
+@pytest.mark.sqlite_only
 def test_a_full_disk_loses_nothing_and_the_run_goes_on_once_there_is_room(app):
     run = app("""
         import resource

@@ -25,6 +25,7 @@ from perdure_checkpoint._errors import CorruptJournal, InvalidInput, NewerFormat
 from perdure_checkpoint._sqlite_schema import SCHEMA
 from perdure_checkpoint._sqlite_store import SqliteStore
 from perdure_checkpoint._threads import Threads
+from tests.support import stored
 
 NS = ("users", "ada")
 ODD_TEXT = ["", "'; DROP TABLE store_items; --", '"', "%", "_", "*", "a.b", "a/b", "\\", "\0", "a\0b", "\n", "?1", "$"]
@@ -66,8 +67,7 @@ def store(tmp_path, clock):
 
 
 def sql(workspace, statement):
-    with closing(apsw.Connection(str(workspace / "checkpoints.db"))) as con:
-        return con.execute(statement).get
+    return next((value for value, *_ in stored(workspace, statement)), None)
 
 
 def put_all(store, addresses, **options):
@@ -114,6 +114,7 @@ class TestBasics:
             with pytest.raises(StorageError, match="closed"):
                 call()
 
+    @pytest.mark.sqlite_only
     def test_a_newer_format_is_refused(self, store, tmp_path):
         sql(tmp_path, "PRAGMA user_version=99")
         with pytest.raises(NewerFormat):
@@ -220,6 +221,7 @@ class TestTypes:
         "damage",
         ["body = '101'", "body = x'7b'", "(body, checksum) = (SELECT body, checksum FROM store_items WHERE n = 2)"],
     )
+    @pytest.mark.sqlite_only
     def test_damage_is_reported_and_can_be_repaired(self, store, tmp_path, damage):
         store.put(NS, "a", 100)
         store.put(NS, "b", 200)
@@ -435,6 +437,7 @@ class TestAsync:
         with pytest.raises(StorageError, match="closed"):
             store.get(NS, "n")
 
+    @pytest.mark.sqlite_only
     def test_the_loop_goes_on_while_a_write_waits_for_the_lock(self, store, tmp_path):
         async def main():
             shared = AsyncStore(store, threads)

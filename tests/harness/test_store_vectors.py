@@ -173,6 +173,7 @@ def test_mistakes_are_explained(store, embed, tmp_path):
                 call()
 
 
+@pytest.mark.sqlite_only
 def test_without_the_extension_a_workspace_opens_works_and_backs_up(store, embed, tmp_path):
     (tmp_path / "copy").mkdir()
     code = """
@@ -204,6 +205,7 @@ except PerdureError as error:
     assert embed.calls == [["pet"], ["a dog"]]
 
 
+@pytest.mark.sqlite_only
 def test_each_connection_of_a_shared_database_gets_the_extension(store, embed, tmp_path, clock):
     with closing(Database(tmp_path / "checkpoints.db", SCHEMA)) as database:
         attached = Store._attach(SqliteStore(database), store._codec, clock, Embeddings(embed))

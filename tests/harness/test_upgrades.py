@@ -1,13 +1,11 @@
 import asyncio
-import sqlite3
-from contextlib import closing
 from typing import Annotated, Any, TypedDict
 
 import pytest
 from pydantic import BaseModel, create_model
 
 from perdure import START, Graph, IncompatibleGraph, ReplayMismatch, Runtime, add, append
-from tests.support import State, chain, failure, says, wired
+from tests.support import State, chain, failure, says, stored, wired
 
 ORDER = """
 class Order(BaseModel):
@@ -48,8 +46,9 @@ def refusal(call, *args):
 
 
 def contents(workspace):
-    with closing(sqlite3.connect(workspace / "checkpoints.db")) as con:
-        return [con.execute(f"SELECT * FROM {table}").fetchall() for table in ("runs", "records", "questions", "mail")]
+    return [
+        stored(workspace, f"SELECT * FROM {table} ORDER BY 1") for table in ("runs", "records", "questions", "mail")
+    ]
 
 
 def rename(old, new):

@@ -259,6 +259,7 @@ def test_a_step_that_outlasts_the_grace_period_becomes_a_question(workspace):
     assert [question.kind for question in run.questions] == ["unknown_outcome"]
 
 
+@pytest.mark.sqlite_only
 def test_workers_killed_at_random_finish_each_run_once(tmp_path):
     figures = drain(tmp_path, workers=2, runs=30, kills=3, concurrency=4)
     assert figures["takeovers"] > 0

@@ -28,11 +28,20 @@ def switch(set_attribute=setattr):
     set_attribute(_opening, "SqliteBackend", open_instead)
 
 
+def is_on():
+    return VARIABLE in os.environ
+
+
+def sql(workspace, statement, *values):
+    import psycopg
+
+    with psycopg.connect(os.environ[VARIABLE].partition("&lease")[0]) as connection:
+        connection.execute(f"SET search_path = {schema_of(workspace)}")
+        cursor = connection.execute(statement.replace("?", "%s"), values or None)
+        return cursor.fetchall() if cursor.description else []
+
+
 def bury(pid, workspace):
     """End the lease of a process that was killed, to spare the test the wait."""
-    if url := os.environ.get(VARIABLE):
-        import psycopg
-
-        with psycopg.connect(url.partition("&lease")[0]) as connection:
-            if connection.execute("SELECT to_regclass(%s)", [owners := f"{schema_of(workspace)}.owners"]).fetchone()[0]:
-                connection.execute(f"DELETE FROM {owners} WHERE process LIKE %s", [f"% {pid}@%"])
+    if is_on() and sql(workspace, "SELECT to_regclass('owners')") != [(None,)]:
+        sql(workspace, "DELETE FROM owners WHERE process LIKE ?", f"% {pid}@%")

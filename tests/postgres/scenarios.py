@@ -1,2 +1,0 @@
-def is_scenario(test):
-    return False

@@ -1,0 +1,124 @@
+"""Lost requests, lost replies and restarts."""
+
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from perdure import Runtime, StorageError
+from perdure.backends import open_backend
+from perdure_checkpoint._postgres import _server
+from tests.support import chain, eventually
+
+from .network import Network
+
+
+@pytest.fixture
+def network(postgres):
+    with Network(postgres) as between:
+        yield between
+
+
+def everything_once(network, schema, workspace, faults):
+    effects = []
+
+    def pay(state, ctx):
+        ctx.step("pay", effects.append, "paid")
+        return {"log": [ctx.ask("sure?"), ctx.wait_for("go")]}
+
+    with Runtime(workspace, database=network.url(schema=schema)) as rt:
+        network.fault = itertools.cycle(faults).__next__
+        assert rt.signal("t", "go", "early") is None
+        assert [rt.store.increment(("n",), "n") for _ in range(3)] == [1, 2, 3]
+        assert rt.store.put(("n",), "new", 1, if_version=0) == 1
+        submitted = rt.submit(chain(pay), {}, thread="t")
+        rt.work(until_idle=True)
+        run = rt.answer(rt.get(submitted.id).questions[0].id, "yes")
+        assert (run.status, run.state.log, effects) == ("completed", ["yes", "early"], ["paid"])
+        assert rt.run(chain(pay), {}, thread="t").status == "waiting"
+        assert rt.answer(rt.questions()[0].id, "again").status == "waiting", "the signal was kept twice"
+        assert (len(rt.runs()), rt.verify()) == (2, [])
+
+
+@pytest.mark.parametrize("faults", [["reply"], ["request", None], ["request", "reply"]], ids=str)
+def test_nothing_is_lost_or_doubled_when_every_commit_loses_its_connection(network, schema, workspace, faults):
+    everything_once(network, schema, workspace, faults)
+    assert network.faults > 15
+
+
+def test_without_receipts_a_lost_reply_doubles_a_write(network, schema, workspace, monkeypatch):
+    monkeypatch.setattr(_server, "_RECEIPT_AGAIN", "SELECT ?::text, ?::int8")
+    with pytest.raises(AssertionError):
+        everything_once(network, schema, workspace, ["reply", None])
+
+
+def test_a_commit_that_arrives_after_its_repeat_is_refused(network, schema, workspace):
+    with closing(open_backend(workspace, network.url(schema=schema))) as backend:
+        network.fault = itertools.chain(["late"], itertools.repeat(None)).__next__
+        backend.server.transact(lambda sql: sql.execute("UPDATE store_state SET retired_version = retired_version + 1"))
+        network.let_through.set()
+        assert network.arrived.wait(60)
+        assert backend.server.rows("SELECT retired_version FROM store_state") == [(1,)]
+
+
+def test_a_write_that_stays_in_doubt_says_so(network, schema, workspace):
+    with Runtime(workspace, database=network.url(schema=schema, patience=0)) as rt:
+        network.fault = lambda: "request"
+        with pytest.raises(StorageError, match="may have been made"):
+            rt.store.put(("a",), "b", 1)
+
+
+class Held:
+    """A graph of two steps, the first of which waits to be let go."""
+
+    def __init__(self):
+        self.effects, self.go = [], threading.Event()
+        self.graph = chain(lambda state, ctx: {"log": [ctx.step("a", self.first), ctx.step("b", self.second)]})
+
+    def first(self):
+        self.effects.append("first")
+        return self.go.wait(60)
+
+    def second(self):
+        self.effects.append("second")
+
+
+def test_a_crash_of_the_server_for_longer_than_the_lease_only_pauses_a_run(own_postgres, workspace):
+    held, url = Held(), own_postgres.url(lease=1)
+    with (
+        ThreadPoolExecutor() as pool,
+        Runtime(workspace, database=url) as rt,
+        Runtime(workspace, [held.graph], database=url) as rival,
+    ):
+        pool.submit(rival.work)
+        running = pool.submit(rt.run, held.graph, {})
+        eventually(lambda: held.effects)
+        own_postgres.stop()
+        held.go.set()
+        time.sleep(1.2)
+        assert held.effects == ["first"]
+        own_postgres.start()
+        run = running.result()
+        assert (run.status, held.effects) == ("completed", ["first", "second"])
+        assert [event.status for event in rt.events(run.id) if event.kind == "run"] == ["running", "completed"]
+
+
+def test_an_outage_past_all_patience_fails_no_run_and_the_same_runtime_goes_on(own_postgres, workspace, caplog):
+    held = Held()
+    with ThreadPoolExecutor() as pool, Runtime(workspace, database=own_postgres.url(lease=1, patience=0.2)) as rt:
+        running = pool.submit(rt.run, held.graph, {})
+        eventually(lambda: held.effects)
+        pool.submit(rt.work)
+        own_postgres.stop()
+        held.go.set()
+        with pytest.raises(StorageError, match="Cannot reach PostgreSQL"):
+            running.result()
+        eventually(lambda: "could not be stored" in caplog.text and "will look for runs again" in caplog.text)
+        own_postgres.start()
+        # The step's outcome never reached the database, so the worker asks.
+        [question] = eventually(rt.questions)
+        assert (question.kind, held.effects) == ("unknown_outcome", ["first"])
+        assert rt.run(chain(lambda state: {"total": 1}, name="other"), {}).state.total == 1
