@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import threading
@@ -17,6 +16,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from perdure import AsyncRuntime
+from perdure._server._serving import listen
 from perdure.server import create_app
 from tests.support import eventually
 
@@ -42,8 +42,7 @@ def serving(workspace, graphs=(), *, prefix="", work=True, clock=time.time, **op
         if worker:
             await worker
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with listen("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}"
         thread = threading.Thread(target=asyncio.run, args=(main(),))
         thread.start()

@@ -67,7 +67,7 @@ def test_a_run_is_started_watched_approved_after_a_restart_forked_and_found(brow
         page.get_by_role("button", name="Approve").click()
         expect(page.locator(".verdict")).to_contain_text("day desk approved it")
         expect(page.locator("#status")).to_have_text("Completed")
-        expect(page.get_by_text("Reconnecting")).to_be_hidden()
+        expect(page.locator("#offline")).to_be_hidden()
         assert page.evaluate("window.sameDocument")
 
         page.get_by_role("link", name="Checkpoints").click()

@@ -1,13 +1,16 @@
+import asyncio
 import signal
 import socket
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 
 import pytest
 
 from perdure import Runtime
 from perdure._cli import main
+from tests.bench import run_list
 from tests.server import shop
 from tests.server.support import ROOT, TOKEN, Served, client_of, once, refusal, start
 
@@ -103,3 +106,11 @@ def test_the_wheel_has_the_templates_and_static_files(tmp_path):
     assert files and {path.relative_to(ROOT / "harness").as_posix() for path in files} <= set(
         zipfile.ZipFile(wheel).namelist()
     )
+
+
+def test_the_run_list_benchmark_works(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_list, "RARE", 2)
+    asyncio.run(run_list.fill(tmp_path, 30))
+    assert len(asyncio.run(run_list.compare(tmp_path, tmp_path, rounds=1))) == 28
+    with Runtime(tmp_path) as rt:
+        assert Counter(run.status for run in rt.runs(children=False)) == {"completed": 26, "failed": 2, "waiting": 2}

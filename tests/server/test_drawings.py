@@ -40,7 +40,7 @@ def test_nodes_never_overlap_and_edges_go_round_them(seed):
     for a, b in combinations(drawing.boxes, 2):
         assert a.y != b.y or a.x + a.width < b.x
     for line in (line for line in drawing.lines if line.source != line.target):
-        points = [(int(x), int(y)) for x, y in re.findall(r"(\d+) (\d+)(?=[Cv])", line.path)]
+        points = [(int(x), int(y)) for x, y in re.findall(r"(\d+) (\d+)(?=[Cl])", line.path)]
         assert within(boxes[line.source], *points[0], 1) and within(boxes[line.target], *points[-1], 8)
         for (x0, y0), (x1, y1) in pairwise(points):
             assert 0 < x1 < drawing.width and not any(

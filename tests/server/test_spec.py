@@ -20,7 +20,7 @@ def real_values(http):
         "run_id": runs,
         "question_id": [each["id"] for each in every_page(http, "/api/questions")],
         "checkpoint_id": [each["id"] for each in every_page(http, f"/api/runs/{runs[0]}/checkpoints")],
-        "graph": ["order", "delivery", "division"],
+        "graph": ["order", "delivery", "division", "clerk"],
     }
 
 
@@ -54,7 +54,7 @@ def test_no_request_gets_a_500_or_a_response_outside_the_spec(workspace):
     import schemathesis
 
     statuses = Counter()
-    with serving(workspace, shop.graphs) as http:
+    with serving(workspace, [*shop.graphs, shop.clerk]) as http:
         schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
         schema.validate()
         schema.config.update(base_url=str(http.base_url))

@@ -52,7 +52,8 @@ def serve(
     secret = None if token is None else text_of(token).strip()
     if secret is None and not is_loopback(host):
         raise InvalidInput(f"Other machines could reach {host!r}, so it needs a token. Set PERDURE_TOKEN or --token.")
-    Access(secret, None, hosts or ())  # so that a bad setting is refused before anything is opened
+    names = [*(hosts or ()), *([host] if secret and host and ":" not in host else ())]
+    Access(secret, None, names)  # so that a bad setting is refused before anything is opened
     code = settings.app
     if not (settings.has_workspace or db_path(settings.workspace).exists() or (code.graphs and not read_only)):
         raise NotFound(f"There is no workspace at {settings.workspace}. Name yours with --workspace, or start a run.")
@@ -78,7 +79,7 @@ def serve(
             embeddings=code.embeddings,
             grace=seconds,
         ) as rt:
-            app = create_app(rt, token=secret, hosts=hosts or (), read_only=read_only, max_body=max_body)
+            app = create_app(rt, token=secret, hosts=names, read_only=read_only, max_body=max_body)
             await _serving.serve(app, rt, listener, workers, seconds, ready)
 
     with _serving.listen(host, port) as listener, suppress(KeyboardInterrupt):

@@ -120,14 +120,15 @@ def is_loopback(host: str) -> bool:
 
 def set_cookie(request: Request, response: Response, name: str, value: str, seconds: int) -> None:
     # Lax, so that a link to a question opens signed in. The Origin check is what stops forged posts.
-    secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
+    secure = request.scope["scheme"] == "https" or request.headers.get("origin", "").startswith("https:")
     path = request.scope.get("root_path") or "/"
     response.set_cookie(name, value, seconds, path=path, secure=secure, httponly=True, samesite="lax")
 
 
 def _session_cookie(request: Request) -> str:
     """Cookies ignore ports, so two servers on one machine need two names."""
-    return f"perdure_session{request.url.port or ''}"
+    port = request.headers["host"].rpartition(":")[2]
+    return f"perdure_session{port if port.isdigit() else ''}"
 
 
 def _is_ip(host: str) -> bool:

@@ -1,20 +1,14 @@
 """Stands before every route: checks who is calling and what they sent, and marks what goes back."""
 
-import logging
-
 from fastapi import Request
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from perdure_checkpoint._errors import InvalidInput
-
 from ._bodies import parse_json, read_body
 from ._problems import Problem
 from ._rendering import is_api, respond_to, route_path
 from ._site import Site
-
-log = logging.getLogger("perdure")
 
 HEADERS = {
     "content-security-policy": (
@@ -58,8 +52,6 @@ class Guard:
         except Exception as error:
             if started:
                 raise
-            if not isinstance(error, Problem | InvalidInput):
-                log.error("%s %s failed. %r", request.method, scope["path"], error, exc_info=True)
             await (await respond_to(request, error))(scope, receive, send_marked)
 
     async def _admit(self, request: Request, static: bool) -> bytes:

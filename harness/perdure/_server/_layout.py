@@ -20,6 +20,7 @@ _NODE_GAP, _EDGE_GAP, _LOOP, _ARROW = 20, 14, 26, 5
 _LONGEST_LABEL, _CHARACTER = 26, 7.4
 _SWEEP_WORK = 40_000  # vertices times sweeps, so that a huge graph is drawn less well rather than slowly
 
+Pair = tuple[str, str]
 Edge = tuple[str, str, bool]
 
 
@@ -46,6 +47,15 @@ class Drawing(NamedTuple):
     lines: list[Line]
 
 
+class _Port(NamedTuple):
+    """A point on a node's border, and the way out from there."""
+
+    x: float
+    y: float
+    dx: int
+    dy: int
+
+
 @dataclass(eq=False)
 class _Vertex:
     """A node, or the place where a long edge passes through a layer."""
@@ -65,7 +75,7 @@ class _Vertex:
 
 @lru_cache(64)
 def lay_out(nodes: tuple[str, ...], edges: tuple[Edge, ...]) -> Drawing:
-    chosen: dict[tuple[str, str], bool] = {}
+    chosen: dict[Pair, bool] = {}
     for source, target, by_choice in edges:
         chosen[source, target] = chosen.get((source, target), True) and by_choice
     loops = {source for source, target in chosen if source == target}
@@ -88,7 +98,7 @@ def lay_out(nodes: tuple[str, ...], edges: tuple[Edge, ...]) -> Drawing:
     sweeps = max(2, min(24, _SWEEP_WORK // sum(map(len, layers))))
     _order(layers, sweeps)
     width = _place(layers, list(chains.values()), sweeps)
-    ports = _ports(chains)
+    ports = _ports(chains, backward, layers)
     lines = [Line(*edge, chosen[edge], _path(chain, ports[edge], edge in backward)) for edge, chain in chains.items()]
     lines += [Line(node, node, chosen[node, node], _loop(vertices[node])) for node in nodes if node in loops]
     boxes = [
@@ -109,7 +119,7 @@ def _vertex(node: str, rank: int, loops: bool) -> _Vertex:
     return _Vertex(rank, max(124, 2 * round(cells * _CHARACTER / 2) + 42), margin=_LOOP if loops else _NODE_GAP / 2)
 
 
-def _search(nodes: tuple[str, ...], edges: list[tuple[str, str]]) -> tuple[set[tuple[str, str]], list[str]]:
+def _search(nodes: tuple[str, ...], edges: list[Pair]) -> tuple[set[Pair], list[str]]:
     """Depth first from the start: the edges that close a cycle, and the nodes in the order of meeting them."""
     following = defaultdict(list)
     for source, target in edges:
@@ -129,7 +139,7 @@ def _search(nodes: tuple[str, ...], edges: list[tuple[str, str]]) -> tuple[set[t
     return backward, list(on_path)
 
 
-def _ranks(nodes: tuple[str, ...], edges: list[tuple[str, str]]) -> dict[str, int]:
+def _ranks(nodes: tuple[str, ...], edges: list[Pair]) -> dict[str, int]:
     """The longest path to each node. The end goes below everything."""
     before: dict[str, list[str]] = {node: [] for node in nodes}
     for upper, lower in edges:
@@ -178,7 +188,7 @@ def _place(layers: list[list[_Vertex]], chains: list[list[_Vertex]], sweeps: int
         _settle(layer, [0.0] * len(layer))
     for sweep in range(sweeps):
         for layer in layers if sweep % 2 else layers[::-1]:
-            pulls = [ends.get(vertex) or _neighbours(vertex, downward=bool(sweep % 2)) for vertex in layer]
+            pulls = [ends.get(vertex) or _neighbours(vertex, ends, downward=bool(sweep % 2)) for vertex in layer]
             _settle(layer, [statistics.median(other.x for other in pull) for pull in pulls])
     for chain in sorted(chains, key=len, reverse=True) * 3:  # each that moves may make room for another
         _straighten(chain[1:-1], layers)
@@ -189,10 +199,12 @@ def _place(layers: list[list[_Vertex]], chains: list[list[_Vertex]], sweeps: int
     return max(vertex.x + vertex.width / 2 + vertex.margin for vertex in everything) + _MARGIN
 
 
-def _neighbours(vertex: _Vertex, *, downward: bool) -> list[_Vertex]:
+def _neighbours(vertex: _Vertex, ends: dict[_Vertex, list[_Vertex]], *, downward: bool) -> list[_Vertex]:
     """Nodes line up with nodes where they can, and leave it to long edges to go round."""
     near = (vertex.above if downward else vertex.below) or vertex.above + vertex.below or [vertex]
-    return [other for other in near if other.width] or near
+    return [other for other in near if other.width] or [
+        end for other in near for end in ends[other] if end is not vertex
+    ]
 
 
 def _straighten(passing: list[_Vertex], layers: list[list[_Vertex]]) -> None:
@@ -237,34 +249,59 @@ def _settle(layer: list[_Vertex], wanted: list[float]) -> None:
         vertex.x = mean + offset
 
 
-def _ports(chains: dict[tuple[str, str], list[_Vertex]]) -> dict[tuple[str, str], list[float]]:
-    """Where each edge leaves its upper node and meets its lower one, spread along the side so that none overlap."""
-    ports = {edge: [0.0, 0.0] for edge in chains}
-    for side, (own, next_to) in enumerate([(0, 1), (-1, -2)]):
+def _ports(
+    chains: dict[Pair, list[_Vertex]], backward: set[Pair], layers: list[list[_Vertex]]
+) -> dict[Pair, list[_Port]]:
+    """Where each edge meets its upper node and its lower one. An edge that goes back takes a side if one is free."""
+    ports = defaultdict[Pair, list[_Port]](list)
+    sides_taken = set()
+    for own, next_to, way in [(0, 1, 1), (-1, -2, -1)]:
         sharing = defaultdict(list)
         for edge, chain in chains.items():
-            sharing[chain[own]].append((chain[next_to].x, edge))
+            vertex, x = chain[own], chain[next_to].x
+            side = 1 if x > vertex.x else -1
+            if (
+                edge in backward
+                and len(chain) > 2
+                and (vertex, side) not in sides_taken
+                and _is_clear(vertex, x, layers)
+            ):
+                sides_taken.add((vertex, side))
+                ports[edge].append(_Port(vertex.x + side * vertex.width / 2, vertex.y, side, 0))
+            else:
+                sharing[vertex].append((x, edge))
         for vertex, edges in sharing.items():
             step = min(16, (vertex.width - 28) / len(edges))
             for index, (_, edge) in enumerate(sorted(edges)):
-                ports[edge][side] = vertex.x + step * (index - (len(edges) - 1) / 2)
+                x = vertex.x + step * (index - (len(edges) - 1) / 2)
+                ports[edge].append(_Port(x, vertex.y + way * vertex.height / 2, 0, way))
     return ports
 
 
-def _path(chain: list[_Vertex], ports: list[float], backward: bool) -> str:
-    upper, *passing, lower = chain
-    points = [(ports[0], upper.y + upper.height / 2)]
-    points += [(vertex.x, vertex.y + way * _HEIGHT / 2) for vertex in passing for way in (-1, 1)]
-    points.append((ports[1], lower.y - lower.height / 2))
-    if backward:
-        points.reverse()
-    x, y = points.pop()
-    points.append((x, y + (_ARROW + 1 if backward else -_ARROW - 1)))  # room for the arrow's head
-    curves = [
-        f"C{x0:.0f} {(y0 + y1) / 2:.0f} {x1:.0f} {(y0 + y1) / 2:.0f} {x1:.0f} {y1:.0f}"
-        for (x0, y0), (x1, y1) in pairwise(points)
-    ]
-    return f"M{points[0][0]:.0f} {points[0][1]:.0f}{''.join(curves)}v{-0.5 if backward else 0.5}"
+def _is_clear(vertex: _Vertex, x: float, layers: list[list[_Vertex]]) -> bool:
+    """Whether a line can go from a node's side to `x`, past nothing else in its layer."""
+    low, high = sorted([vertex.x, x])
+    others = (other for other in layers[vertex.rank] if other is not vertex)
+    in_the_way = any(
+        low - other.width / 2 - _EDGE_GAP < other.x < high + other.width / 2 + _EDGE_GAP for other in others
+    )
+    return high - low >= vertex.width / 2 + _NODE_GAP and vertex.margin != _LOOP and not in_the_way
+
+
+def _path(chain: list[_Vertex], ports: list[_Port], backward: bool) -> str:
+    passing = [(vertex.x, vertex.y + way * _HEIGHT / 2) for vertex in chain[1:-1] for way in (-1, 1)]
+    (start, end), passing = (ports[::-1], passing[::-1]) if backward else (ports, passing)
+    points = [start[:2], *passing, (end.x + end.dx * (_ARROW + 1), end.y + end.dy * (_ARROW + 1))]
+    path = f"M{start.x:.0f} {start.y:.0f}"
+    for index, ((x0, y0), (x1, y1)) in enumerate(pairwise(points)):
+        if start.dx and index == 0:
+            bends = [x1, y0, x1, y0]
+        elif end.dx and index == len(passing):
+            bends = [x0, y1, x0, y1]
+        else:
+            bends = [x0, (y0 + y1) / 2, x1, (y0 + y1) / 2]
+        path += "C" + " ".join(f"{number:.0f}" for number in (*bends, x1, y1))
+    return f"{path}l{-end.dx / 2} {-end.dy / 2}"  # which turns the arrow's head to the node
 
 
 def _loop(vertex: _Vertex) -> str:

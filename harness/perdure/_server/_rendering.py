@@ -1,6 +1,7 @@
 """Turns pages and errors into responses. Every value in a template is escaped, and shown rather than obeyed."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from markupsafe import Markup
 from starlette.routing import compile_path
 
 from perdure_checkpoint._errors import AlreadyAnswered, StorageError
+from perdure_graph._errors import summary
 from perdure_graph._routing import START
 
 from .._text import counted, one_line, safe
@@ -23,6 +25,8 @@ from ._models import Error, Failure
 from ._problems import problem_of
 from ._replies import first_answer
 from ._site import Site
+
+log = logging.getLogger("perdure")
 
 _MOST_COUNTED = 99
 
@@ -84,6 +88,7 @@ async def page(request: Request, template: str, status: int = 200, /, **values: 
         "link": partial(link, request),
         "site": site,
         "now": site.now(),
+        "repeatable": request.method == "GET" and status == 200,
         "admitted": admitted,
         "user": request.scope.get("perdure.user"),
         "inbox": await _inbox_count(site) if admitted else "",
@@ -101,6 +106,8 @@ async def _inbox_count(site: Site) -> str:
 
 async def respond_to(request: Request, error: Exception) -> Response:
     problem = problem_of(error)
+    if problem.code == "internal":
+        log.error("%s %r failed. %s", request.method, request.scope["path"], summary(error), exc_info=error)
     headers: Mapping[str, str] = getattr(error, "headers", None) or {}
     if is_api(request):
         if problem.status == 405:  # the router names only the methods of the first route with this path

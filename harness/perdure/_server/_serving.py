@@ -15,10 +15,13 @@ from .._runtime import AsyncRuntime
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, UnicodeError, TypeError) as error:
         why = str(getattr(error, "strerror", None) or error).partition(" (")[0]
         raise InvalidInput(f"Cannot listen on {host}, port {port}: {why}. Choose another --host or --port.") from error
+    # asyncio does this only for sockets that it made. Without it, each response waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 class _Server(uvicorn.Server):

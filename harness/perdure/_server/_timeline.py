@@ -46,7 +46,7 @@ class Stretch(NamedTuple):
 class Timeline(NamedTuple):
     rows: list[Row]
     stretches: list[Stretch]
-    labels: list[tuple[float, str, str]]  # a place, its text, and which of the text's ends lies there
+    labels: list[tuple[float, str, str]]  # a place, its text, and a kind: a stretch's, "start", "tick" or "end"
 
 
 class _Axis:
@@ -76,15 +76,15 @@ class _Axis:
     def labels(self) -> list[tuple[float, str, str]]:
         if len(self.stretches) > 1:
             wide = [each for each in self.stretches if each.width >= _LEAST_LABELLED]
-            return [(round(each.x + each.width / 2, 2), duration(each.seconds), "middle") for each in wide]
+            return [(round(each.x + each.width / 2, 2), duration(each.seconds), each.kind) for each in wide]
         total = self.stretches[0].seconds
         if total < 0.002:
-            return []
+            return [(0, "0", "start"), (100, duration(total), "end")]
         power = 10 ** math.floor(math.log10(total / 4))
         steps = [power * factor for factor in (1, 2, 5, 10)] if total < 120 else [30, 60, 120, 300, 600, 1800, 3600]
         step = max(0.001, next((step for step in steps if total / step <= 5), 3600 * math.ceil(total / 18_000)))
         ticks = [n * step for n in range(1, 6) if n * step < 0.95 * total]
-        return [(0, "0", "start"), *((round(100 * tick / total, 2), duration(tick), "middle") for tick in ticks)]
+        return [(0, "0", "start"), *((round(100 * tick / total, 2), duration(tick), "tick") for tick in ticks)]
 
 
 def timeline_of(story: Story, end: float) -> Timeline:

@@ -109,7 +109,7 @@ async function keepCurrent() {
     const began = performance.now();
     try {
       const response = await fetch(address, { headers: version ? { "If-None-Match": version } : {} });
-      offline.textContent = response.redirected ? "Signed out" : "Reconnecting…";
+      offline.textContent = response.redirected ? "Signed out" : "This page may be out of date";
       offline.hidden = response.status === 304 || (response.ok && !response.redirected);
       if (response.ok && !response.redirected) {
         const page = parse(await response.text());
@@ -119,6 +119,7 @@ async function keepCurrent() {
       }
       took = Math.min((performance.now() - began) / 1000, 10);
     } catch {
+      offline.textContent = "Reconnecting…";
       offline.hidden = false;
     }
   }
@@ -160,6 +161,6 @@ for (const chosen of document.querySelectorAll("[data-reveal]")) {
   list.scrollTop = chosen.offsetTop - list.clientHeight / 2;
 }
 for (const canvas of document.querySelectorAll(".canvas")) {
-  canvas.scrollLeft = canvas.querySelector(".end").getBoundingClientRect().left - innerWidth / 2;
+  canvas.scrollLeft = canvas.querySelector("g.end").getBoundingClientRect().left - innerWidth / 2;
 }
 keepCurrent();
