@@ -277,6 +277,7 @@ def test_mistakes_get_the_same_kind_of_error(shared):
     wrong = shared.delete("/api/runs")
     assert refusal(wrong, 405, "method_not_allowed") and wrong.headers["allow"] == "GET, POST"
     assert "query.status" in refusal(shared.get("/api/runs?status=done"), 422, "invalid_input")
+    assert "like 2030-12-31" in refusal(shared.get("/api/costs?until=0"), 422, "invalid_input")
     assert "stauts" in refusal(shared.get("/api/runs?stauts=failed"), 422, "invalid_input")
     assert "body.inptu" in refusal(shared.post("/api/runs", json={"graph": "order", "inptu": {}}), 422, "invalid_input")
     assert "cents" in refusal(

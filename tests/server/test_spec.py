@@ -63,7 +63,7 @@ def test_no_request_gets_a_500_or_a_response_outside_the_spec(workspace):
             if operation.label.endswith(("/resume", "/answer")) or not statuses:  # cancelling has used them up
                 known = real_values(http)
             for mode in schemathesis.GenerationMode:
-                if mode.is_positive or operation.label != "GET /api/graphs":  # which takes nothing to get wrong
+                if mode.is_positive or operation.query or operation.body:  # an id alone cannot be malformed
                     fuzz(http, operation, mode, known, statuses)
     print(f"{len(operations)} operations, {statuses.total():,} requests: {sorted(statuses.items())}")
     assert {200, 202, 404, 422} <= statuses.keys()

@@ -1,7 +1,6 @@
 """The API's routes for history and the key-value store."""
 
 import json
-from datetime import date
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Query
@@ -64,7 +63,7 @@ async def search(
 
 @router.get("/costs", tags=["history"])
 async def list_costs(
-    site: TheSite, by: Literal["agent", "model", "day"] = "agent", since: date | None = None, until: date | None = None
+    site: TheSite, by: Literal["agent", "model", "day"] = "agent", since: m.Day = None, until: m.Day = None
 ) -> m.Page[m.Cost]:
     """Spending from one UTC day through another."""
     lines = await site.rt.history.cost_by(by, since=since, until=until)

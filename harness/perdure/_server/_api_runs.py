@@ -51,7 +51,7 @@ async def list_runs(
     status: Status | None = None,
     graph: m.Filter = None,
     thread: m.Filter = None,
-    children: Annotated[bool, Query(description="Child runs too.")] = False,
+    children: Annotated[m.Flag, Query(description="Child runs too.")] = False,
     cursor: m.Cursor = None,
     limit: m.Limit = 50,
 ) -> m.Page[m.ListedRun]:
@@ -92,7 +92,7 @@ async def follow_run(
     site: TheSite,
     run_id: Id,
     after: Annotated[int, Query(ge=0, le=_MOST_OFFSET, description="Start after the event with this id.")] = 0,
-    through_waits: Annotated[bool, Query(description="Stay open while the run waits.")] = False,
+    through_waits: Annotated[m.Flag, Query(description="Stay open while the run waits.")] = False,
     last_event_id: Annotated[int | None, Header(ge=0, le=_MOST_OFFSET, description="Overrides `after`.")] = None,
 ) -> Response:
     """The events of a run and its children, until it ends or waits."""

@@ -1,10 +1,11 @@
 """What the API takes and returns. The field names are those of the library's own classes."""
 
-from datetime import datetime
+import re
+from datetime import date, datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import Query
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from perdure_checkpoint._backend import Status
 from perdure_graph._errors import MAX_NAME
@@ -15,6 +16,20 @@ from ._story import NodeStatus
 
 T = TypeVar("T")
 
+
+def _written_as(pattern: str, complaint: str) -> BeforeValidator:
+    """pydantic alone would take a number for a date, and `on` for true."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, str) and not re.fullmatch(pattern, value):
+            raise ValueError(complaint)
+        return value
+
+    return BeforeValidator(check)
+
+
+Day = Annotated[date | None, _written_as(r"\d{4}-\d\d-\d\d", "a day is written like 2030-12-31")]
+Flag = Annotated[bool, _written_as("(?i)true|false", "it is true or false")]
 NO_NUL = r"^[^\x00]*$"
 Json = Annotated[Any, AfterValidator(plain)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME, pattern=NO_NUL)]
