@@ -17,7 +17,7 @@ from ._limits import Limits
 from ._loading import StateAt, load, merged_values, unknown_outcomes
 from ._plan import Node, Plan, unwrapped
 from ._progress import Progress
-from ._run import Run, UnknownOutcome
+from ._run import Run, StepInDoubt
 from ._upgrade import fit
 
 _LARGEST_TABLE, _MOST_SEARCHED = 500, 5000
@@ -138,7 +138,7 @@ class Catalog:
         values = merged_values(progress, plan)
         return StateAt(values, progress.codec, plan, progress.shape.output, Limits(**progress.limits))
 
-    def _unknown(self, rows: list[RunRow]) -> list[UnknownOutcome]:
+    def _unknown(self, rows: list[RunRow]) -> list[StepInDoubt]:
         with self._reading() as backend:
             return unknown_outcomes(backend, rows)
 

@@ -17,7 +17,9 @@ from ._attempt import INSIDE_STEP, Attempt
 from ._builder import Graph
 from ._children import run_child
 from ._errors import Suspended
+from ._fields import Field
 from ._limits import Limits, Usage
+from ._observing import Observation
 from ._questions import Approve, Deny
 from ._retry import Retry
 from ._run import Run
@@ -174,6 +176,18 @@ class Context(_Facts):
     def spend(self, usage: Usage, *, model: str | None = None) -> Awaitable[None]:
         """Count tokens and cost. Call it where they are spent: unlike the others, it counts each time it is called."""
         return self._on_loop(lambda: self._attempt.execution.spend(self._attempt.task, usage, model))
+
+    def _blocking(self) -> "SyncContext":
+        """This context, for plain code on a thread."""
+        return SyncContext(self._attempt)
+
+    def _fields(self) -> Mapping[str, Field]:
+        """The fields of the state of this node's graph."""
+        return self._attempt.execution.plan.schema.fields
+
+    def _observing(self, subject: Any, detail: Any) -> Observation:
+        """Wraps work that is not a step, such as a model's call, for telemetry."""
+        return self._attempt.execution.observing(subject, detail)
 
     def _on_loop(self, work: Callable[[], None]) -> Done:
         """`emit` and `spend` may be called from a plain step's thread, and only the loop may touch the journal."""

@@ -48,6 +48,13 @@ class LimitExceeded(PerdureError):
     """A run and its children used up one of its `Limits`."""
 
 
+class OutcomeUnknown(PerdureError):
+    """Raise this in a step or tool that cannot tell whether it took effect, as when a reply is lost.
+
+    Unless the step is idempotent, it is then in doubt, as after a crash: `recover` is asked, and then a person.
+    """
+
+
 class StepFailed(PerdureError):
     """Stands for a step's exception whose class is neither built in nor registered."""
 

@@ -15,7 +15,7 @@ from ._limits import Limits
 from ._matching import name_in
 from ._plan import Plan
 from ._progress import Progress
-from ._run import UnknownOutcome
+from ._run import StepInDoubt
 from ._snapshots import fold, restore
 from ._state import Values
 from ._views import merge
@@ -118,7 +118,7 @@ class StateAt:
         return self._codec.thaw(self._values.get(self._output)) if self._values and self._output else None
 
 
-def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[UnknownOutcome]:
+def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
     found = []
     for row in rows:
         if row.status == "completed" or not row.head or not (loaded := load(backend, row.id, Codec())):
@@ -127,7 +127,7 @@ def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[UnknownOutcom
             loaded.progress.apply(as_record(row, mail))
         for task in loaded.progress.tasks.values():
             found += [
-                UnknownOutcome(row.id, name_in(key), call_id(row.id, task.id, key), call.operation)
+                StepInDoubt(row.id, name_in(key), call_id(row.id, task.id, key), call.operation)
                 for key, call in task.calls.items()
                 if call.open or (call.error and call.question)
             ]

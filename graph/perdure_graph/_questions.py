@@ -14,6 +14,7 @@ from perdure_checkpoint._codec import Json, encode_any, loads
 from perdure_checkpoint._errors import InvalidInput
 
 from ._fields import adapter_for
+from ._json_schema import misfit
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,11 @@ def encode_answer(question: Question, value: Any) -> Json:
     """An answer as it is stored, or `InvalidInput` if it does not fit the question."""
     if question.kind == "ask":
         if isinstance(value, Approve | Deny | Outcome):
-            raise _misfit(question, "a plain value", value)
+            raise _wrong_kind(question, "a plain value", value)
         return _checked(question, value)
     if question.kind == "unknown_outcome":
         if not isinstance(value, Outcome):
-            raise _misfit(question, "Outcome.done(value), Outcome.failed(message) or Outcome.retry()", value)
+            raise _wrong_kind(question, "Outcome.done(value), Outcome.failed(message) or Outcome.retry()", value)
         done = value.kind == "done"
         return {
             "outcome": value.kind,
@@ -109,26 +110,17 @@ def encode_answer(question: Question, value: Any) -> Json:
     if value is False or isinstance(value, Deny):
         return {"approved": False, "reason": encode_any(str(getattr(value, "reason", "")), "the reason")}
     if value is not True and not isinstance(value, Approve):
-        raise _misfit(question, "True, False, Approve(arguments=...) or Deny(reason)", value)
+        raise _wrong_kind(question, "True, False, Approve(arguments=...) or Deny(reason)", value)
     edited = getattr(value, "arguments", None)
     if not isinstance(edited, Mapping | None):
-        raise _misfit(question, "arguments as a dict", edited)
+        raise _wrong_kind(question, "arguments as a dict", edited)
     return {"approved": True} if edited is None else {"approved": True, "arguments": _checked(question, dict(edited))}
 
 
 def _checked(question: Question, value: Any) -> Json:
-    import jsonschema
-    import referencing
-
     encoded = encode_any(value, "the answer")
-    # An empty registry, so that a reference in a stored schema is never fetched.
-    validator = jsonschema.Draft202012Validator(
-        question.schema, format_checker=jsonschema.FormatChecker(), registry=referencing.Registry()
-    )
-    plain = to_jsonable_python(value, bytes_mode="base64", fallback=str)
-    if error := jsonschema.exceptions.best_match(validator.iter_errors(plain)):
-        where = ".".join(map(str, error.absolute_path))
-        raise refused(question.id, f"{where}{': ' if where else ''}{error.message:.300}")
+    if why := misfit(question.schema, to_jsonable_python(value, bytes_mode="base64", fallback=str), formats=True):
+        raise refused(question.id, why)
     return encoded
 
 
@@ -136,5 +128,5 @@ def refused(question_id: str, why: str) -> InvalidInput:
     return InvalidInput(f"That answer does not fit question {question_id}: {why}. It is still open; answer it again.")
 
 
-def _misfit(question: Question, wanted: str, value: Any) -> InvalidInput:
+def _wrong_kind(question: Question, wanted: str, value: Any) -> InvalidInput:
     return refused(question.id, f"an {question.kind} takes {wanted}, not {brief(value, 80)}")

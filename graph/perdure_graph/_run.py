@@ -16,8 +16,8 @@ S = TypeVar("S", covariant=True)
 
 
 @dataclass(frozen=True)
-class UnknownOutcome:
-    """A step that started and has no recorded outcome. `key` is its idempotency key."""
+class StepInDoubt:
+    """An item of `Run.unknown_outcomes`: a step that started and has no outcome. `key` is its idempotency key."""
 
     run_id: str
     step: str
@@ -39,9 +39,7 @@ class Run(Generic[S]):
     `state`, `output` and `unknown_outcomes` are worked out when first read.
     """
 
-    def __init__(
-        self, tree: Tree, contents: Callable[[], Contents], unknown: Callable[[], list[UnknownOutcome]]
-    ) -> None:
+    def __init__(self, tree: Tree, contents: Callable[[], Contents], unknown: Callable[[], list[StepInDoubt]]) -> None:
         row = tree.runs[0]
         self.id = row.id
         self.thread = row.thread
@@ -94,7 +92,7 @@ class Run(Generic[S]):
         return self._contents.limits
 
     @cached_property
-    def unknown_outcomes(self) -> list[UnknownOutcome]:
+    def unknown_outcomes(self) -> list[StepInDoubt]:
         """The steps here and in child runs that a crash, a timeout or `cancel` cut short."""
         return [] if self.status in ("pending", "running", "completed") else self._unknown()
 

@@ -17,8 +17,8 @@ from perdure_checkpoint._types import hints_of
 
 from ._asking import open_question, typed
 from ._attempt import INSIDE_STEP, Attempt
-from ._errors import GraphError, IncompatibleGraph, Suspended, check_name, storable_text, summary
-from ._exceptions import describe, rebuild, reported
+from ._errors import GraphError, IncompatibleGraph, OutcomeUnknown, Suspended, check_name, storable_text, summary
+from ._exceptions import describe, rebuild, reported, with_members
 from ._plan import is_async, unwrapped
 from ._questions import Outcome, schema_of
 from ._renames import former_names
@@ -109,7 +109,7 @@ class Step:
         self._returns = options.returns if options.returns is not None else _return_type(fn)
         self._codec: Codec = attempt.execution.codec.knowing(self._returns)
         self._original: Exception | None = None
-        self._timed_out = False
+        self._unsure: Exception | None = None  # why the try that has just ended left no outcome
         self._try = 0
         self.key = ""
 
@@ -156,8 +156,8 @@ class Step:
             self._record_result(outcome.value)
         elif outcome.kind == "failed":
             attempt.record("error", self.key, error=reported(outcome.value))
-        elif self._timed_out:
-            self._record_error(self._timeout(), harmless=True)
+        elif self._unsure:
+            self._record_error(self._unsure, harmless=True)
         else:
             return True
         return False
@@ -194,17 +194,16 @@ class Step:
             await attempt.commit()
         if not self._engine.backend.holds(self._engine.owner) and not await assured(attempt.execution):
             attempt.suspend()
-        self._timed_out, self._try = False, attempt.call(key).tries
+        self._unsure, self._try = None, attempt.call(key).tries
         try:
             async with asyncio.timeout(options.timeout) as timer:
                 value = await self._invoke(fn)
         except Exception as error:
-            if not timer.expired():
-                self._record_error(error)
-            elif options.idempotent:
-                self._record_error(self._timeout())
+            cause = self._timeout() if timer.expired() else error
+            if not options.idempotent and (timer.expired() or _says_unknown(error)):
+                self._unsure = cause
             else:
-                self._timed_out = True
+                self._record_error(cause)
         except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
             # The first two would stop the event loop and every run on it, and the last would pass for a cancellation.
             if isinstance(error, asyncio.CancelledError) and (me := asyncio.current_task()) and me.cancelling():
@@ -243,7 +242,9 @@ class Step:
         with suppress(NotStorable):
             if error is None:
                 return self._post_late({"value": self._codec.encode(work.result())})
-        return self._post_late({"error": self._describe(error)}) if isinstance(error, Exception) else None
+        if not isinstance(error, Exception) or (not self._options.idempotent and _says_unknown(error)):
+            return None
+        return self._post_late({"error": self._describe(error)})
 
     def _post_late(self, outcome: Json) -> asyncio.Future[None]:
         run_id, address = self._attempt.execution.row.id, self._attempt.address(self.key)
@@ -258,7 +259,7 @@ class Step:
     def _record_error(self, error: Exception, *, harmless: bool = False) -> None:
         failures = self._attempt.call(self.key).failures + 1
         until = retry_at(self._options.retry, error, failures, self._engine.clock(), random.random())
-        self._original, self._timed_out = error, False
+        self._original, self._unsure = error, None
         described = self._describe(error) | ({"repeatable": True} if harmless else {})
         self._attempt.record("error", self.key, error=described, **({} if until is None else {"until": until}))
 
@@ -321,6 +322,8 @@ class Step:
         event = "was cut short" if began else "has no record"
         if call.error:
             event = f"failed with {summary(rebuild(self._codec, call.error))}"
+        if self._unsure and _says_unknown(self._unsure):
+            event = f"raised {summary(self._unsure)}"
         body = {
             "kind": "unknown_outcome",
             "prompt": f"Step {self._name!r} {event}, and may have taken effect.{trouble} Did it?",
@@ -343,6 +346,10 @@ class Step:
                 if not self._attempt.records.live(value):
                     shown[name] = to_plain_json(Codec().decode_plainly(encode_any(value, name)))
         return shown
+
+
+def _says_unknown(error: Exception) -> bool:
+    return any(isinstance(member, OutcomeUnknown) for member in with_members(error))
 
 
 def _return_type(fn: Any) -> Any:

@@ -24,6 +24,7 @@ from perdure_graph._errors import (
     IncompatibleGraph,
     Interrupted,
     LimitExceeded,
+    OutcomeUnknown,
     ReplayMismatch,
     RunFailed,
     StepFailed,
@@ -34,7 +35,7 @@ from perdure_graph._questions import Approve, Deny, Outcome, Question
 from perdure_graph._reducers import add, append, merge
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, START, Command, Send
-from perdure_graph._run import Run
+from perdure_graph._run import Run, StepInDoubt
 from perdure_graph._steps import current_step
 
 from ._blocking import Runtime
@@ -108,6 +109,7 @@ __all__ = [
     "Question",
     "QuestionEvent",
     "RateLimit",
+    "RawBlocks",
     "ReadOnlyState",
     "ReplayMismatch",
     "ReplyTruncated",
@@ -119,6 +121,8 @@ __all__ = [
     "Send",
     "StepEvent",
     "StepFailed",
+    "StepInDoubt",
+    "StopReason",
     "StorageError",
     "SyncContext",
     "TaskEvent",
@@ -126,6 +130,8 @@ __all__ = [
     "TokenUsage",
     "Tool",
     "ToolCall",
+    "ToolOptions",
+    "ToolSpec",
     "Toolset",
     "Usage",
     "add",

@@ -1,7 +1,9 @@
 """The public names that load on first use, so that a graph with no agent does not pay for them."""
 
+from perdure_checkpoint._tools import ToolSpec
+
 from ._agents._agent import Agent
-from ._agents._messages import Image, Message, TokenUsage, ToolCall
+from ._agents._messages import Image, Message, RawBlocks, StopReason, TokenUsage, ToolCall
 from ._agents._middleware import Middleware
 from ._agents._model import (
     ContextOverflow,
@@ -16,7 +18,7 @@ from ._agents._model import (
 )
 from ._agents._state import AgentState
 from ._agents._streaming import incomplete_reply
-from ._agents._tools import OutcomeUnknown, Tool, Toolset, tool
+from ._agents._tools import Tool, ToolOptions, Toolset, tool
 from ._mcp import MCPTools
 from ._models import AnthropicModel, FallbackModel, OpenAIChatModel, OpenAIModel, Price, RateLimit
 
@@ -39,13 +41,16 @@ __all__ = [
     "ModelRequest",
     "OpenAIChatModel",
     "OpenAIModel",
-    "OutcomeUnknown",
     "Price",
     "RateLimit",
+    "RawBlocks",
     "ReplyTruncated",
+    "StopReason",
     "TokenUsage",
     "Tool",
     "ToolCall",
+    "ToolOptions",
+    "ToolSpec",
     "Toolset",
     "incomplete_reply",
     "tool",

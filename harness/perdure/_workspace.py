@@ -55,7 +55,7 @@ class Workspace:
             self.backend.close()
             raise
         self.threads = Threads()
-        self.store = AsyncStore(self.blocking_store, self.threads)
+        self.store = AsyncStore._attach(self.blocking_store, self.threads)
         self.streams = Streams()
         self.live: Callable[..., None] = self.streams.live
         self.recorder = Recorder(self.path, self.backend, clock)

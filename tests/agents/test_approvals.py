@@ -2,9 +2,9 @@ import functools
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
-from perdure import Approve, Deny, InvalidInput, Runtime, tool
+from perdure import Approve, Deny, InvalidInput, Runtime, Tool, tool
 from perdure.testing import call
 from tests.agents.support import AGENT_PRELUDE, results, scripted
 from tests.support import failure
@@ -127,12 +127,45 @@ def test_edited_arguments_meet_the_tools_own_validators(rt, refund, paid):
     "wrap",
     [
         lambda inner: tool(inner, timeout=30),
+        lambda inner: Tool(inner, timeout=30),
         lambda inner: functools.partial(inner, cents=100),
         lambda inner: functools.wraps(inner)(lambda **arguments: inner(**arguments)),
     ],
-    ids=["tool", "partial", "decorator"],
+    ids=["tool", "class", "partial", "decorator"],
 )
 def test_wrapping_a_tool_does_not_lose_its_approval(rt, refund, paid, wrap):
     run = rt.run(scripted([call("pay", order="A"), "done"], wrap(tool(refund, name="pay", approval=True)))[0], "go")
     assert paid == []
     assert rt.answer(run.questions[0].id, True).output == "done" and paid == [("A", 100)]
+
+
+FORCE = {"type": "object", "properties": {"force": {"type": "boolean", "default": True}, "depth": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda force: force,
+        lambda **arguments: arguments["force"],
+        lambda depth=9: depth > 5,
+        lambda depth: depth is None,
+        lambda ctx, **arguments: ctx.thread == "guarded",
+        functools.partial(lambda force, always: force and always, always=True),
+    ],
+    ids=["schema default", "keywords", "own default", "no default", "ctx and keywords", "partial"],
+)
+def test_a_rule_sees_what_the_model_left_out(rt, paid, rule):
+    wipe = Tool.from_schema(paid.append, name="wipe", parameters=FORCE, approval=rule)
+    run = rt.run(scripted([call(wipe), "done"], wipe)[0], "go", thread="guarded")
+    assert (run.status, paid) == ("waiting", [])
+    rt.answer(run.questions[0].id, True)
+    assert paid == [{}]
+
+
+def test_edited_arguments_may_have_a_pattern_that_only_pydantic_reads(rt):
+    @tool(approval=True)
+    def greet(name: Annotated[str, Field(pattern=r"^\p{L}+$")]) -> str:
+        return name
+
+    run = rt.run(scripted([call(greet, name="Ada"), "done"], greet)[0], "go")
+    assert results(rt.answer(run.questions[0].id, Approve({"name": "Zoë"})))[0].content == "Zoë"

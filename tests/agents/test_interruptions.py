@@ -116,7 +116,7 @@ def test_a_new_message_after_a_cancel_during_a_tool_is_accepted(rt, api, monkeyp
 async def stalling(request):
     if request.messages[-1].content != "tell a story":
         return "hello"
-    for delta in [Delta("Twice"), Delta(kind="restart"), Delta("hm", "thinking"), Delta("Once "), Delta("upon")]:
+    for delta in [Delta("Twice"), Delta(kind="restart"), Delta("hm", kind="thinking"), Delta("Once "), Delta("upon")]:
         request.on_delta(delta)
     await asyncio.sleep(60)
 

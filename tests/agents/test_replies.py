@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 import perdure_session as session
 from perdure import (
@@ -58,7 +58,7 @@ def test_an_answer_that_is_no_object_is_asked_for_inside_one(rt):
 def test_a_refusal_and_a_truncated_reply_fail_the_run_and_are_counted(rt, stop, error):
     ran = []
     half = Message(role="assistant", content="I will", tool_calls=[call("act")])
-    replies = ["fine", ModelReply(half, TokenUsage(input=700, output=3), stop)]
+    replies = ["fine", ModelReply(half, TokenUsage(input=700, output=3), stop_reason=stop)]
     agent, _ = scripted(lambda request: replies.pop(), tool(lambda: ran.append(1), name="act"))
     failed = failure(rt.run, agent, "go")
     assert isinstance(failed.__cause__, error) and failed.run.usage.tokens == 703 and not ran
@@ -209,3 +209,26 @@ def test_a_queued_input_keeps_its_pictures(rt):
     agent, model = scripted(["A cat."])
     assert rt.wait(rt.submit(agent, Message(role="user", images=[picture])).id).output == "A cat."
     assert model.requests[0].messages[0].images == (picture,)
+
+
+@pytest.mark.parametrize("policy", ["keep", "replace", "refuse"])
+def test_instructions_that_came_with_an_input_last_for_the_thread(rt, caplog, policy):
+    agent, _ = scripted(lambda request: request.instructions, on_new_instructions=policy)
+    rt.run(agent, [{"role": "system", "content": "Be brief."}, "Hello"], thread="t")
+    assert (rt.run(agent, "Again", thread="t").output, caplog.records) == ("Be brief.", [])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda message: ModelReply(message, stop_reason="length"),
+        lambda message: ModelReply(message, {"input": 3}),
+        lambda message: ModelReply(message.content),
+        lambda message: TokenUsage(input=-1),
+        lambda message: TokenUsage(cost_usd=float("nan")),
+        lambda message: Image(url="cat.png"),
+    ],
+)
+def test_a_value_that_would_be_misread_later_is_refused_when_made(make):
+    with pytest.raises((InvalidInput, ValidationError)):
+        make(Message(role="assistant", content="Half a"))

@@ -343,3 +343,75 @@ def test_storage_holds_no_copies_of_the_conversation(workspace):
     with Runtime(workspace) as rt:
         assert len(results(rt.run(agent, "go"))) == 200
     assert size_of(workspace) < 2_000_000
+
+
+@pytest.mark.parametrize("error", [OutcomeUnknown("lost"), ExceptionGroup("all", [OutcomeUnknown("lost")])], ids=repr)
+def test_a_retry_policy_does_not_repeat_an_unknown_outcome(rt, error):
+    tries = []
+
+    @tool(retry=Retry(3, delay=0))
+    def pay() -> str:
+        tries.append(1)
+        raise error
+
+    run = rt.run(scripted([call(pay), "done"], pay)[0], "go")
+    assert ([question.kind for question in run.questions], tries) == (["unknown_outcome"], [1])
+
+
+def test_an_unknown_outcome_that_recover_rules_out_is_an_ordinary_error(rt):
+    tries = []
+
+    @tool(recover=lambda key: Outcome.retry(), retry=Retry(2, delay=0))
+    def pay() -> str:
+        tries.append(1)
+        raise OutcomeUnknown("The line is dead")
+
+    (result,) = results(rt.run(scripted([call(pay), "done"], pay)[0], "go"))
+    assert result.tool_is_error and "dead" in result.content and "did not take effect" in result.content
+    assert len(tries) == 2
+
+
+def test_a_toolset_may_list_functions(rt):
+    def clock() -> str:
+        return "noon"
+
+    class Functions:
+        async def list_tools(self):
+            return [clock]
+
+    assert results(rt.run(scripted([call(clock), "done"], Functions())[0], "go"))[0].content == "noon"
+
+
+@pytest.mark.parametrize(
+    ("field", "told"),
+    [
+        ({"type": "string", "pattern": r"^\p{L}+$"}, "ran"),
+        ({"type": "string", "pattern": "^[0-9]+$"}, "does not match"),
+        ({"type": "str"}, "names the type 'str'"),
+        ({"$ref": "#/$defs/gone"}, "which is not in it"),
+    ],
+)
+def test_no_schema_of_someone_elses_fails_the_run(rt, field, told):
+    foreign = Tool.from_schema(lambda arguments: "ran", name="foreign", parameters={"properties": {"word": field}})
+    assert told in results(rt.run(scripted([call(foreign, word="é"), "done"], foreign)[0], "go"))[0].content
+
+
+async def pages():
+    yield "one"
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (lambda agent: tool(pages), "Return a list"),
+        (lambda agent: tool(len, idempotent="no"), "True or False"),
+        (lambda agent: tool(len, recover="ask"), "a function"),
+        (lambda agent: tool(aproval=True)(len), "Did you mean 'approval'"),
+        (lambda agent: tool(agent, approval=True), "as_tool"),
+        (lambda agent: tool(agent.as_tool(), timeout=5), "takes no timeout"),
+        (lambda agent: scripted([], handoffs=agent), r"handoffs=\[\.\.\.\]"),
+    ],
+)
+def test_an_option_that_would_do_nothing_or_harm_is_refused(make, says):
+    with pytest.raises(GraphError, match=says):
+        make(scripted([])[0])

@@ -10,6 +10,7 @@ from perdure import (
     InvalidInput,
     NotStorable,
     Outcome,
+    OutcomeUnknown,
     ReplayMismatch,
     Retry,
     Runtime,
@@ -363,3 +364,18 @@ def test_no_retry_starts_while_the_timed_out_thread_lives(rt):
 
     rt.run(chain(node, timeout=0.5, retry=AGAIN), {})
     assert events == ["start", "end", "start", "end"]
+
+
+def test_a_step_that_says_its_outcome_is_unknown_is_asked_about_and_the_node_cannot_catch_that(rt):
+    def pay() -> str:
+        raise OutcomeUnknown("the reply was lost")
+
+    async def node(state, ctx):
+        try:
+            return {"value": await ctx.step("pay", pay)}
+        except Exception:
+            return {"value": "unpaid"}
+
+    (question,) = rt.run(chain(node), {}).questions
+    assert question.kind == "unknown_outcome" and "the reply was lost" in question.prompt
+    assert rt.answer(question.id, Outcome.done("paid")).state.value == "paid"

@@ -133,7 +133,9 @@ def test_a_reply_that_was_cut_off_is_kept_but_not_continued(rt):
 
 
 def test_a_rejected_reply_is_kept_with_its_cost(rt):
-    reply = ModelReply(Message(role="assistant", content="I would"), TokenUsage(input=5, cost_usd=2), "truncated")
+    reply = ModelReply(
+        Message(role="assistant", content="I would"), TokenUsage(input=5, cost_usd=2), stop_reason="truncated"
+    )
     run = failure(rt.run, Agent("terse", ScriptedModel([reply])), "Explain").run
     last = rt.history.list_messages(run.id)[-1]
     assert (last.content, last.cost_usd, last.details["extra"]) == ("I would", 2, {"interrupted": True})

@@ -440,7 +440,7 @@ class TestAsync:
     @pytest.mark.sqlite_only
     def test_the_loop_goes_on_while_a_write_waits_for_the_lock(self, store, tmp_path):
         async def main():
-            shared = AsyncStore(store, threads)
+            shared = AsyncStore._attach(store, threads)
             other.execute("BEGIN IMMEDIATE")
             write = asyncio.create_task(shared.put(NS, "k", 1))
             await asyncio.sleep(0.02)

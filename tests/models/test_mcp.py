@@ -190,6 +190,9 @@ def test_what_is_missing_is_said_before_a_run_begins(rt, server, bank, monkeypat
     [
         ("mcp-server-git --repository .", {}, "as a list"),
         ([], {}, "as a list"),
+        ("http://[", {}, "needs a host"),
+        (["x"], {"per_tool": {"pay": True}}, "per_tool takes options"),
+        (["x"], {"idempotent": "no"}, "True or False"),
         (["x"], {"headers": {"a": "b"}}, "takes env="),
         (["x"], {"env": {"TOKEN": None}}, "'TOKEN' must be text"),
         (["x"], {"only": "pay"}, "a list of names"),

@@ -228,3 +228,9 @@ def test_a_price_of_ones_own(server, api):
     assert ask(server.model(api, price=Price(2, 10, cached_input=1))).usage.cost_usd == pytest.approx(0.0024)
     assert ask(server.model(api, price=Price(2, 10))).usage.cost_usd == pytest.approx(0.003)
     assert ask(server.model(api, price=Price(0, 0))).usage.cost_usd == 0
+
+
+def test_counts_that_make_no_sense_lose_no_reply_and_earn_no_money(server):
+    model = server.model("openai-chat", price=Price(10, 0, cached_input=0))
+    server.script = [Reply("Fine.", usage=(-5, 1, 0)), Reply("Fine.", usage=(5, 1, 50))]
+    assert [ask(model).usage.cost_usd for _ in range(2)] == [None, 0]

@@ -3,7 +3,6 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
 from perdure_checkpoint._errors import InvalidInput, did_you_mean
@@ -14,28 +13,25 @@ from perdure_graph._errors import GraphError
 from perdure_graph._fields import fields_of
 from perdure_graph._limits import Limits
 from perdure_graph._outputs import writing
-from perdure_graph._retry import Retry
 from perdure_graph._routing import END, START
 from perdure_graph._run import Run
 
+from ._approval import Approval
 from ._calls import Delegate, Handoff, Job, answer
 from ._messages import Message, ToolCall
 from ._middleware import Middleware, around
 from ._model import Model
 from ._output import OutputType
 from ._shared import continuing
-from ._state import AgentState, Output, read_input
+from ._state import AgentState, Internal, Output, messages_in, read_input
 from ._toolbox import Toolbox
-from ._tools import Approval, OutcomeUnknown, Tool, Toolset, storing
+from ._tools import Tool, Toolset, storing
 from ._turn import Turn
 from ._window import Settled, missing_results
 
 log = logging.getLogger("perdure")
 
 OnNewInstructions: TypeAlias = Literal["keep", "replace", "refuse"]
-
-# Trying the node again does not repeat the tool. It finds the step in doubt, and so asks what became of it.
-_ASK_WHAT_HAPPENED = Retry(attempts=100, delay=0, on=OutcomeUnknown)
 
 
 class Agent(Graph[AgentState[Output]]):
@@ -71,19 +67,20 @@ class Agent(Graph[AgentState[Output]]):
         on_new_instructions: OnNewInstructions = "keep",
         version: int = 1,
     ) -> None:
+        for option, given in {"tools": tools, "handoffs": handoffs, "middleware": middleware}.items():
+            if not isinstance(given, Iterable) or isinstance(given, str):
+                raise GraphError(f"The {option} of agent {name!r} are a list, as in {option}=[...], not {given!r:.60}.")
         self._output_type = OutputType(output or str)
         state: Any = AgentState.__class_getitem__(self._output_type.annotation)
         super().__init__(name, state, version, input=self._read_input, output="output")
         self.instructions, self.description = instructions, description
-        self.output_repairs, self.inbox = output_repairs, inbox
-        self.context_tokens, self.max_result_chars = context_tokens, max_result_chars
-        self.retain_recorded_tools, self.on_new_instructions = retain_recorded_tools, on_new_instructions
+        self._output_repairs, self._inbox = output_repairs, inbox
+        self._context_tokens, self._max_result_chars = context_tokens, max_result_chars
+        self._retain_recorded_tools, self._on_new_instructions = retain_recorded_tools, on_new_instructions
         self._model = _resolved(model)
         self._summarizer = self._model if compact is True else _resolved(compact) if compact else None
         self._middleware = list(middleware)
         self._settled: OrderedDict[str, Settled] = OrderedDict()
-        if not isinstance(tools, Iterable) or isinstance(tools, str):
-            raise GraphError(f"The tools of agent {name!r} are a list, as in tools=[lookup], not {tools!r:.60}.")
         self._toolbox = Toolbox(name, (Delegate(tool) if isinstance(tool, Agent) else tool for tool in tools))
         self._check_options()
         for other in handoffs:
@@ -95,7 +92,7 @@ class Agent(Graph[AgentState[Output]]):
             self.add_node("inbox", self._read_inbox)
             self.add_edge("inbox", "model")
         self.add_node("model", self._take_turn, to=["tool", "model", END])
-        self.add_node("tool", self._call_tool, retry=_ASK_WHAT_HAPPENED)
+        self.add_node("tool", self._call_tool)
         self.add_edge(START, "begin")
         self.add_edge("begin", before_model)
         self.add_edge("tool", before_model)
@@ -123,6 +120,7 @@ class Agent(Graph[AgentState[Output]]):
         """A node that runs this agent as a child on `prompt(state)`, and puts its answer in the field `output`.
 
         With `messages`, it continues the conversation in that field, and adds the prompt and its own messages to it.
+        `input` is another name for `prompt`, as a graph calls it.
         """
         prompt = prompt or input
         if prompt is not None and not callable(prompt):
@@ -146,25 +144,29 @@ class Agent(Graph[AgentState[Output]]):
     # The nodes.
 
     async def _begin(self, state: AgentState[Any], ctx: Context) -> Update:
-        added = [*missing_results(state.messages), *state.incoming]
-        update = {"messages": added, "incoming": [], "run_from": len(state.messages) + len(added)}
+        added = [*missing_results(state.messages), *state.internal.get("incoming", ())]
+        internal = Internal(incoming=[], run_from=len(state.messages) + len(added))
+        update = {"messages": added, "internal": internal}
+        given = state.internal.get("given_instructions", "")
         agent = self._team().get(state.agent or "")
         if agent is not None:
-            return update | agent._new_instructions(state, ctx)
+            # Where the thread has instructions that the agent lacks, they may have come with an input.
+            wanted = agent.instructions or (given if agent is self and state.instructions else "")
+            return update | agent._new_instructions(state, wanted, ctx)
         if state.agent is not None:
             log.warning("Thread %r was with agent %r, which is gone. %r takes it.", ctx.thread, state.agent, self.name)
-        return update | self._taking_over() | {"instructions": self.instructions or state.incoming_instructions}
+        return update | self._taking_over() | {"instructions": self.instructions or given}
 
     async def _read_inbox(self, state: AgentState[Any], ctx: Context) -> Update:
-        assert self.inbox
+        assert self._inbox
         messages: list[Message] = []
         while True:
             try:
-                messages += read_input(await ctx.wait_for(self.inbox, timeout=0))["incoming"]
+                messages += messages_in(await ctx.wait_for(self._inbox, timeout=0))
             except TimeoutError:
                 return {"messages": messages}
             except InvalidInput as error:  # it is recorded, so failing on it would stop the run for good
-                log.warning("Run %s ignores a signal %r that is no message. %s", ctx.run_id, self.inbox, error)
+                log.warning("Run %s ignores a signal %r that is no message. %s", ctx.run_id, self._inbox, error)
 
     async def _take_turn(self, state: AgentState[Any], ctx: Context) -> Update:
         return await Turn(self, state, ctx).take()
@@ -173,27 +175,35 @@ class Agent(Graph[AgentState[Output]]):
         agent = self._member(job.agent)
         tool = None if job.refusal else await agent._toolbox.find(job.call.name)
         layers = [middleware.tool for middleware in self._middleware_for(agent)]
-        call: Callable[[ToolCall], Any] = around(partial(answer, job, tool, ctx=ctx, last=not layers), layers, ctx)
-        result: Message = await call(job.call)
+        update: dict[str, Any] = {}
+
+        async def perform(call: ToolCall) -> Message:
+            result = await answer(job, tool, call, ctx, last=not layers)
+            # Not in the turn that asked for it, so that a middleware which answers the call prevents it.
+            if isinstance(tool, Handoff) and not result.tool_is_error:
+                update.update(tool.agent._taking_over(), internal=Internal(exact_tools=None))
+            return result
+
+        result = await around(perform, layers, ctx)(job.call)
+        if not isinstance(result, Message):
+            raise GraphError(f"A middleware's `tool` returns a Message, not {result!r:.80}. Fix it, and resume.")
         # Whatever a middleware made of it, it answers this call.
         link = {"role": "tool", "tool_call_id": job.call.id, "tool_name": job.call.name}
-        return {"messages": [result.model_copy(update=link)]}
+        return update | {"messages": [result.model_copy(update=link)]}
 
     # What the nodes ask of an agent.
 
     def _taking_over(self) -> dict[str, Any]:
         return {"agent": self.name, "instructions": self.instructions, "tools": None}
 
-    def _new_instructions(self, state: AgentState[Any], ctx: Context) -> dict[str, Any]:
-        stored, wanted = (
-            [Message(role="user", content=text or "")] for text in (state.instructions, self.instructions)
-        )
+    def _new_instructions(self, state: AgentState[Any], wanted: str, ctx: Context) -> dict[str, Any]:
+        old, new = ([Message(role="user", content=text or "")] for text in (state.instructions, wanted))
         committed_turns = int(any(message.agent for message in reversed(state.messages)))
-        if self.on_new_instructions == "replace" or not frozen_prefix_change(stored, wanted, committed_turns):
-            return {"instructions": self.instructions}
+        if self._on_new_instructions == "replace" or not frozen_prefix_change(old, new, committed_turns):
+            return {"instructions": wanted}
         what = f"Thread {ctx.thread!r} began with other instructions than agent {self.name!r} now has"
         remedy = 'Start a new thread, or change them with Agent(on_new_instructions="replace").'
-        if self.on_new_instructions == "refuse":
+        if self._on_new_instructions == "refuse":
             raise InvalidInput(f"{what}. {remedy}")
         log.warning("%s, and keeps its own. %s", what, remedy)
         return {}
@@ -237,7 +247,7 @@ class Agent(Graph[AgentState[Output]]):
 
     def _read_input(self, given: Any) -> dict[str, Any]:
         update = read_input(given)
-        for name in update.get("exact_tools") or ():
+        for name in update["internal"].get("exact_tools") or ():
             if not any(member._toolbox.may_have(name) for member in self._team().values()):
                 raise self._toolbox.lacks(name, self._toolbox.fixed)
         return update
@@ -260,19 +270,19 @@ class Agent(Graph[AgentState[Output]]):
         if not isinstance(self.instructions, str):
             hint = " To vary them, change the request in a Middleware." if callable(self.instructions) else ""
             raise refuse(f"instructions must be text, not {self.instructions!r:.60}.{hint}")
-        sizes = {"context_tokens": self.context_tokens, "max_result_chars": self.max_result_chars}
+        sizes = {"context_tokens": self._context_tokens, "max_result_chars": self._max_result_chars}
         for option, size in sizes.items():
             if size is not None and not (isinstance(size, int) and size > 0):
                 raise refuse(f"{option} must be a whole number from 1 up, or None, not {size!r}.")
-        if not isinstance(self.output_repairs, int) or self.output_repairs < 0:
-            raise refuse(f"output_repairs must be a whole number from 0 up, not {self.output_repairs!r}.")
-        if self._summarizer and self.context_tokens is None:
+        if not isinstance(self._output_repairs, int) or self._output_repairs < 0:
+            raise refuse(f"output_repairs must be a whole number from 0 up, not {self._output_repairs!r}.")
+        if self._summarizer and self._context_tokens is None:
             raise refuse("compact= needs context_tokens=, which says when to summarize.")
-        if self.on_new_instructions not in (choices := get_args(OnNewInstructions)):
-            hint = did_you_mean(self.on_new_instructions, choices)
-            raise refuse(f"on_new_instructions cannot be {self.on_new_instructions!r}. {hint}")
-        if not isinstance(self.inbox, str | None):
-            raise refuse(f'inbox is the name of a signal, as in inbox="message", not {self.inbox!r}.')
+        if self._on_new_instructions not in (choices := get_args(OnNewInstructions)):
+            hint = did_you_mean(self._on_new_instructions, choices)
+            raise refuse(f"on_new_instructions cannot be {self._on_new_instructions!r}. {hint}")
+        if not isinstance(self._inbox, str | None):
+            raise refuse(f'inbox is the name of a signal, as in inbox="message", not {self._inbox!r}.')
         for layer in self._middleware:
             if not isinstance(layer, Middleware):
                 raise refuse(f"middleware are instances of subclasses of Middleware, not {layer!r:.60}.")
@@ -283,6 +293,8 @@ def _resolved(model: Model | str) -> Model:
         from .._models import resolve
 
         return resolve(model)
+    if isinstance(model, type):
+        raise GraphError(f"A model is an instance, and {model.__name__} is a class. Write {model.__name__}(...).")
     if not isinstance(model, Model):
         raise GraphError(f'A model is a string such as "openai:gpt-5", or has a `complete` method, not {model!r:.60}.')
     return model

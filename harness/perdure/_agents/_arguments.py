@@ -13,6 +13,7 @@ from perdure_checkpoint._types import hints_of
 from perdure_graph._context import Context, SyncContext
 from perdure_graph._errors import GraphError, explain
 from perdure_graph._fields import for_pydantic
+from perdure_graph._json_schema import misfit
 from perdure_graph._plan import unwrapped
 
 
@@ -96,19 +97,8 @@ class FromSchema:
         self._fn, self.description, self.schema = fn, description, dict(schema)
 
     def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
-        import jsonschema
-        import referencing
-
-        # An empty registry, so that a reference in someone else's schema is never fetched.
-        cls = jsonschema.validators.validator_for(self.schema, jsonschema.Draft202012Validator)
-        errors = cls(self.schema, registry=referencing.Registry()).iter_errors(arguments)
-        try:
-            error = jsonschema.exceptions.best_match(errors)
-        except referencing.exceptions.Unresolvable as unresolvable:
-            raise InvalidInput(f"the tool's schema refers to {unresolvable.ref}, which is not in it") from None
-        if error:
-            where = ".".join(map(str, error.absolute_path))
-            raise InvalidInput(f"{where}{': ' if where else ''}{error.message:.300}")
+        if why := misfit(self.schema, arguments):
+            raise InvalidInput(why)
         return dict(arguments)
 
     def call(self, values: Mapping[str, Any], ctx: Context | SyncContext) -> Any:

@@ -10,12 +10,13 @@ from pydantic_core import from_json
 
 from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError
 from perdure_graph._context import Context
-from perdure_graph._errors import GraphError, RunFailed
+from perdure_graph._errors import GraphError, OutcomeUnknown, RunFailed
 from perdure_graph._questions import Deny
 
 from ._messages import Message, ToolCall, result_of
 from ._model import InvalidOutput, ModelRefused, ReplyTruncated
-from ._tools import OutcomeUnknown, Tool, ToolOptions, name_of_tool, plain
+from ._results import plain
+from ._tools import Tool, ToolOptions, name_of_tool
 
 if TYPE_CHECKING:
     from ._agent import Agent
@@ -53,6 +54,11 @@ class Delegate(Tool[..., Any]):
         super().__init__(delegate, name=name or name_of_tool(agent), description=description, **options)
         self.agent = agent
 
+    def _change(self, name: str | None, description: str | None, options: Mapping[str, Any]) -> None:
+        if unusable := options.keys() - {"approval"}:
+            raise GraphError(f"An agent's call is a child run, which takes no {min(unusable)}. Set that on its tools.")
+        super()._change(name, description, options)
+
     async def _perform(
         self,
         ctx: Context,
@@ -65,7 +71,7 @@ class Delegate(Tool[..., Any]):
 
 
 class Handoff(Tool[..., Any]):
-    """Gives the conversation to another agent. The turn that calls it makes the change; this only says so."""
+    """Gives the conversation to another agent. The node that calls it makes the change; this only says so."""
 
     def __init__(self, agent: "Agent[Any]") -> None:
         async def transfer() -> str:
@@ -88,6 +94,11 @@ def job_for(call: ToolCall, agent: str, tool: Tool[..., Any]) -> Job:
 
 async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Context, last: bool) -> Message:
     """The result of a call. Whatever the model could act on is in it; an unknown outcome never is."""
+    if not isinstance(call, ToolCall) or call.name != job.call.name:
+        raise GraphError(
+            f"A middleware passed on {call!r:.80} for a call of {job.call.name!r}. It may change the arguments, or "
+            "answer the call itself, but not call another tool."
+        )
     if job.refusal:
         return result_of(call, job.refusal, tool_is_error=True)
     if tool is None and job.delegated:  # its run may be half done, and only it can say how far it got
@@ -114,7 +125,7 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
     except Exception as error:
         if not _is_for_the_model(error, runs):
             raise
-        content, failed = _described(error), True
+        content, failed = _described(error, runs), True
     duration = round((time.monotonic() - began) * 1000)
     return result_of(call, content, tool_args=edited, tool_is_error=failed, duration_ms=duration)
 
@@ -150,8 +161,6 @@ def _parsed(call: ToolCall) -> dict[str, Any]:
 
 
 def _is_for_the_model(error: Exception, tool: Tool[..., Any]) -> bool:
-    if isinstance(error, OutcomeUnknown):
-        return tool.idempotent
     if isinstance(tool, Delegate):
         if isinstance(error, RunFailed):
             return error.run.status == "cancelled" or (error.run.error or "").startswith(_CHILD_ERRORS)
@@ -159,7 +168,9 @@ def _is_for_the_model(error: Exception, tool: Tool[..., Any]) -> bool:
     return True
 
 
-def _described(error: Exception) -> str:
+def _described(error: Exception, tool: Tool[..., Any]) -> str:
+    if isinstance(error, OutcomeUnknown) and not tool.idempotent:  # it gets here only once `recover` has said so
+        return f"{str(error).rstrip('.')}. A check has since shown that the call did not take effect."
     return str(error) if isinstance(error, PerdureError) else f"{type(error).__name__}: {error}".removesuffix(": ")
 
 

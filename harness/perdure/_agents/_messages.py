@@ -2,12 +2,13 @@
 
 import base64
 import mimetypes
+import re
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from perdure_checkpoint._errors import InvalidInput
 
@@ -36,12 +37,21 @@ class Image(_Value):
 
     url: str
 
+    @field_validator("url")
+    @classmethod
+    def _is_a_url(cls, url: str) -> str:
+        if not re.match(r"data:|[A-Za-z][\w+.-]*://", url):
+            raise ValueError("a picture's url is a web address or a data: URL; for a file, use Image.from_file(path)")
+        return url
+
     @classmethod
     def from_bytes(cls, data: bytes, media_type: str) -> "Image":
+        """A picture from its bytes and a type such as `image/png`."""
         return cls(url=f"data:{media_type};base64,{base64.b64encode(data).decode()}")
 
     @classmethod
     def from_file(cls, path: str | PathLike[str]) -> "Image":
+        """A picture from a file, which is read now. Its name tells its type."""
         media_type = mimetypes.guess_type(path)[0] or ""
         if not media_type.startswith("image/"):
             raise InvalidInput(f"The name {str(path)!r} is not a picture's. Use Image.from_bytes(data, media_type).")
@@ -51,10 +61,10 @@ class Image(_Value):
 class TokenUsage(_Value):
     """What one reply consumed. `input` includes `cached_input`, and `cost_usd` is None when the price is unknown."""
 
-    input: int = 0
-    output: int = 0
-    cached_input: int = 0
-    cost_usd: float | None = None
+    input: int = Field(default=0, ge=0)
+    output: int = Field(default=0, ge=0)
+    cached_input: int = Field(default=0, ge=0)
+    cost_usd: float | None = Field(default=None, ge=0, allow_inf_nan=False)  # NaN would pass every limit
 
 
 class RawBlocks(_Value):
@@ -67,20 +77,12 @@ class RawBlocks(_Value):
     blocks: list[dict[str, Any]]
 
 
-class Compaction(_Value):
-    """Where an agent starts sending a graph's conversation, which is `kept` messages before the one that has this."""
-
-    sent_from: int
-    kept: int
-    summary: str
-
-
 class Message(_Value):
     """One message of a conversation.
 
     A user's message may have `images`. An assistant's asks for tools in `tool_calls`, and says which `agent` and
     `model` wrote it, its `usage` and its `stop_reason`. A message with the role `tool` answers the call named by
-    `tool_call_id`, and has `tool_args` if whoever approved the call edited its arguments.
+    `tool_call_id`, and has `tool_args` if whoever approved the call edited its arguments. `internal` is Perdure's own.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -93,13 +95,14 @@ class Message(_Value):
     usage: TokenUsage | None = None
     stop_reason: StopReason | None = None
     raw: RawBlocks | None = None
-    compaction: Compaction | None = None
 
     tool_call_id: str | None = None
     tool_name: str | None = None
     tool_args: str | None = None
     tool_is_error: bool = False
     duration_ms: int | None = None
+
+    internal: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:

@@ -14,17 +14,20 @@ Result = TypeVar("Result")
 
 
 class Middleware:
-    """Override either method. Each may change what goes to `proceed` or what comes back, or answer without it.
+    """Code around an agent's model calls and tool calls. Subclass it, and override either method.
 
-    They are part of a node, so they run again when it does: put an effect in `ctx.step`.
+    Each may change what goes to `proceed` or what comes back, or answer without it. They are part of a node, so they
+    run again when it does: put an effect in `ctx.step`.
     """
 
     async def model(
         self, request: ModelRequest, proceed: Callable[[ModelRequest], Awaitable[ModelReply]], ctx: Context
     ) -> ModelReply:
+        """Runs around each call of the model, those for summaries included."""
         return await proceed(request)
 
     async def tool(self, call: ToolCall, proceed: Callable[[ToolCall], Awaitable[Message]], ctx: Context) -> Message:
+        """Runs around each tool call, outside its approval. It may change the call's arguments, but not its name."""
         return await proceed(call)
 
 

@@ -1,13 +1,15 @@
 """What an agent needs from a model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, runtime_checkable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
-from perdure_checkpoint._errors import PerdureError
+from perdure_checkpoint._errors import InvalidInput, PerdureError, did_you_mean
 from perdure_checkpoint._tools import ToolSpec
 
 from ._messages import Message, StopReason, TokenUsage
+
+_STOP_REASONS = [reason for reason in get_args(StopReason) if reason != "incomplete"]  # which no whole reply is
 
 
 class ModelError(PerdureError):
@@ -35,6 +37,7 @@ class Delta:
     """A piece of a reply as it arrives. `restart` says that the pieces so far are void, as when a call is retried."""
 
     text: str = ""
+    _: KW_ONLY
     kind: Literal["text", "thinking", "restart"] = "text"
 
 
@@ -51,6 +54,7 @@ class ModelRequest:
 
     instructions: str
     messages: Sequence[Message]
+    _: KW_ONLY
     tools: Sequence[ToolSpec] = ()
     output_schema: dict[str, Any] | None = None
     on_delta: Callable[[Delta], None] | None = None
@@ -59,14 +63,25 @@ class ModelRequest:
 
 @dataclass(frozen=True)
 class ModelReply:
-    """An assistant's message, which should name its `model`. The agent stores `usage` and `stop_reason` on it.
+    """What a model returns: an assistant's message, what it consumed, and why it ended.
 
-    A refusal and a truncated reply are returned, not raised, so that what they cost is counted.
+    The message should name its `model`. The agent stores `usage` and `stop_reason` on it. A refusal and a truncated
+    reply are returned, not raised, so that what they cost is counted.
     """
 
     message: Message
     usage: TokenUsage = field(default_factory=TokenUsage)
+    _: KW_ONLY
     stop_reason: StopReason = "end"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.message, Message) or self.message.role != "assistant":
+            raise InvalidInput(f'A ModelReply takes a Message(role="assistant", ...), not {self.message!r:.80}.')
+        if not isinstance(self.usage, TokenUsage):
+            raise InvalidInput(f"The usage of a ModelReply is a TokenUsage, not {self.usage!r:.80}.")
+        if self.stop_reason not in _STOP_REASONS:
+            hint = did_you_mean(self.stop_reason, _STOP_REASONS)
+            raise InvalidInput(f"A ModelReply cannot have the stop_reason {self.stop_reason!r}. {hint}")
 
 
 @runtime_checkable

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-from typing_extensions import TypeVar
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from typing_extensions import TypedDict, TypeVar
 
 from perdure_checkpoint._errors import InvalidInput, did_you_mean
 from perdure_checkpoint._tools import prefix_length
 from perdure_graph._errors import explain
-from perdure_graph._reducers import append
+from perdure_graph._reducers import append, merge
 
-from ._messages import Image, Message
+from ._messages import Message
 from ._tools import name_of_tool
 
 Output = TypeVar("Output", default=str)
@@ -23,28 +23,36 @@ _NICKNAMES = {"human": "user", "ai": "assistant"}
 _INPUT_KEYS = ("messages", "exact_tools")
 
 
+class Internal(TypedDict, total=False):
+    """What the agent's nodes tell each other. Keys may be added, so each is read with a default."""
+
+    # The input waits here until calls that the last run left open have been given results.
+    incoming: list[Message]
+    given_instructions: str  # the leading system messages of the latest input that had any
+    exact_tools: list[str] | None
+    run_from: int  # where the messages that followed this run's input start
+    repairs: int
+    continues: bool  # `messages` follow on from a conversation in the parent's state
+    sent_from: int  # earlier messages are no longer sent
+
+
 class AgentState(BaseModel, Generic[Output]):
-    """An agent's thread. `messages` only grows: trimming and compaction change what is sent, not what is kept."""
+    """The state of an agent's thread.
+
+    `messages` only grows: trimming and compaction change what is sent, not what is kept, and `summary` stands for
+    what is no longer sent. `output` is the last run's answer. `agent` has the conversation, which a handoff changes.
+    `instructions` and `tools` are those that the thread has recorded. `internal` is Perdure's own, and may change.
+    """
 
     model_config = ConfigDict(defer_build=True)
 
     messages: Annotated[list[Message], append] = []
     output: Output | None = None
-
-    agent: str | None = None  # who has the conversation, which a handoff changes
-    instructions: str | None = None  # the frozen prefix
-    tools: list[dict[str, Any]] | None = None  # those that the last ordinary turn sent
-
-    sent_from: int = 0  # earlier messages are no longer sent
-    summary: str = ""  # what stands for them
-
-    # The input waits here until calls that the last run left open have been given results.
-    incoming: list[Message] = []
-    incoming_instructions: str = ""
-    exact_tools: list[str] | None = None
-    run_from: int = 0  # where the messages that followed this run's input start
-    repairs: int = 0
-    continues: bool = False  # `messages` follow on from a conversation in the parent's state
+    agent: str | None = None
+    instructions: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    summary: str = ""
+    internal: Annotated[Internal, merge] = Field(default={}, repr=False)
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,7 @@ def as_messages(items: Sequence[Any]) -> list[Message]:
 def read_input(given: Any) -> dict[str, Any]:
     """The update for text, a message, a list of messages, or a dict of `messages` and `exact_tools`."""
     if isinstance(given, Continuation):
-        return {"incoming": given.messages, "continues": True}
+        return {"internal": Internal(incoming=given.messages, continues=True)}
     exact = None
     if isinstance(given, Mapping) and "role" not in given:
         for key in given:
@@ -77,14 +85,16 @@ def read_input(given: Any) -> dict[str, Any]:
     messages = [item.as_message() for item in spoken[prefix:]]
     if not any(message.content.strip() or message.images or message.tool_calls for message in messages):
         raise InvalidInput("An agent needs something to answer, and the input is empty. Pass text or messages.")
-    return {
-        "incoming": messages,
-        "incoming_instructions": "\n\n".join(item.content for item in spoken[:prefix]),
-        "exact_tools": None if exact is None else [name_of_tool(tool) for tool in exact],
-        "output": None,
-        "repairs": 0,
-        "continues": False,
-    }
+    names = None if exact is None else [name_of_tool(tool) for tool in exact]
+    internal = Internal(incoming=messages, exact_tools=names, repairs=0, continues=False)
+    if prefix:
+        internal["given_instructions"] = "\n\n".join(item.content for item in spoken[:prefix])
+    return {"output": None, "internal": internal}
+
+
+def messages_in(given: Any) -> list[Message]:
+    messages: list[Message] = read_input(given)["internal"]["incoming"]
+    return messages
 
 
 class _Foreign:
@@ -114,7 +124,7 @@ class _Foreign:
         except TypeError as error:
             raise self._refused(f"its tool_calls are not a list of calls ({error})") from error
 
-    def _parts(self, content: Any) -> tuple[str, list[Image]]:
+    def _parts(self, content: Any) -> tuple[str, list[dict[str, str]]]:
         """Content is text, or a list of parts as Chat Completions has them."""
         if isinstance(content, str):
             return content, []
@@ -123,7 +133,7 @@ class _Foreign:
             if isinstance(text := _get(part, "text"), str):
                 texts.append(text)
             elif isinstance(url := _get(_get(part, "image_url"), "url"), str):
-                images.append(Image(url=url))
+                images.append({"url": url})
             else:
                 raise self._refused(f"its content has {part!r:.80}, which is neither text nor a picture")
         return "\n".join(texts), images

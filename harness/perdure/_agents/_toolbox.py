@@ -9,7 +9,6 @@ from perdure_graph._errors import GraphError
 
 from ._state import AgentState
 from ._tools import Tool, Toolset
-from ._tools import tool as make_tool
 
 
 class Offer(NamedTuple):
@@ -30,7 +29,7 @@ class Toolbox:
             if hasattr(source, "list_tools"):
                 self._toolsets.append(source)
             else:
-                self.add(source if isinstance(source, Tool) else make_tool(source))
+                self.add(_as_tool(source))
 
     def add(self, tool: Tool[..., Any]) -> None:
         self._put(self.fixed, tool)
@@ -48,12 +47,12 @@ class Toolbox:
 
     async def offer(self, state: AgentState[Any], *, retain: bool) -> Offer:
         tools = await self._all()
-        if state.exact_tools is not None:
-            for name in state.exact_tools:
+        if (exact := state.internal.get("exact_tools")) is not None:
+            for name in exact:
                 if name not in tools:
                     raise self.lacks(name, tools)
-            tools = {name: tools[name] for name in state.exact_tools}
-        offered = ToolSnapshot((tool.spec for tool in tools.values()), exact=state.exact_tools is not None)
+            tools = {name: tools[name] for name in exact}
+        offered = ToolSnapshot((tool.spec for tool in tools.values()), exact=exact is not None)
         recorded = self._snapshot_of(state.tools)
         sent = tools_to_send(offered, recorded, retain=retain)
         after = tools_after_turn(sent, recorded)
@@ -65,8 +64,8 @@ class Toolbox:
     async def _all(self) -> dict[str, Tool[..., Any]]:
         tools = dict(self.fixed)
         for toolset in self._toolsets:
-            for tool in await toolset.list_tools():
-                self._put(tools, tool)
+            for listed in await toolset.list_tools():
+                self._put(tools, _as_tool(listed))
         return tools
 
     def _put(self, tools: dict[str, Tool[..., Any]], tool: Tool[..., Any]) -> None:
@@ -82,6 +81,10 @@ class Toolbox:
         if stored != recorded[1]:
             recorded = self._recorded = ToolSnapshot(stored), stored
         return recorded[0]
+
+
+def _as_tool(given: Any) -> Tool[..., Any]:
+    return given if isinstance(given, Tool) else Tool(given)
 
 
 def _identity(tool: Tool[..., Any]) -> tuple[Any, ...]:

@@ -5,43 +5,36 @@ import functools
 import hashlib
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import GenericAlias
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
-from perdure_checkpoint._bounds import MAX_BYTES, brief, showable
-from perdure_checkpoint._codec import Codec, sketch, to_plain_json
-from perdure_checkpoint._errors import InvalidInput, NotStorable, PerdureError, did_you_mean
+from perdure_checkpoint._codec import Codec, sketch
+from perdure_checkpoint._errors import InvalidInput, NotStorable, did_you_mean
 from perdure_checkpoint._tools import ToolSpec
 from perdure_graph._builder import NodeFunction, Update
 from perdure_graph._context import Context, SyncContext
 from perdure_graph._errors import GraphError
 from perdure_graph._outputs import into, writing
 from perdure_graph._plan import is_async, unwrapped
-from perdure_graph._questions import Deny, Outcome, schema_of
+from perdure_graph._questions import Deny, schema_of
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, Command
 from perdure_graph._steps import Options, Recover
 
+from ._approval import Approval, arguments_for, check_rule
 from ._arguments import FromSchema, FromSignature, Parameters
-from ._messages import storable
+from ._results import converting, keeping, plain
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-Approval: TypeAlias = bool | Callable[..., bool | Awaitable[bool]]
-
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
-class OutcomeUnknown(PerdureError):
-    """A tool raises this when it cannot tell whether it took effect, as when a connection drops after the request.
-
-    Unless the tool is idempotent, the model is told nothing: the tool's `recover` is asked, and then a person.
-    """
-
-
 class ToolOptions(TypedDict, total=False):
+    """The options of `@tool` that say how a call is made, as a dict."""
+
     approval: Approval
     idempotent: bool
     recover: Recover | None
@@ -49,16 +42,46 @@ class ToolOptions(TypedDict, total=False):
     timeout: float | None
 
 
+# Each option's default, a test of a value, and what that test wants.
+_OPTIONS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
+    "approval": (False, lambda value: isinstance(value, bool) or callable(value), "True, False or a function"),
+    "idempotent": (False, lambda value: isinstance(value, bool), "True or False"),
+    "recover": (None, callable, "a function"),
+    "retry": (None, lambda value: isinstance(value, Retry), "a Retry, as in Retry(3)"),
+    "timeout": (None, lambda value: isinstance(value, int | float) and value > 0, "a number of seconds above 0"),
+}
+
+
+def wrong_option(options: Mapping[str, Any]) -> str | None:
+    """What is wrong with a tool's options, if anything."""
+    for name, value in options.items():
+        if name not in _OPTIONS:
+            return f"there is no option {name!r}. {did_you_mean(name, _OPTIONS)}"
+        default, fits, wanted = _OPTIONS[name]
+        if value is not default and not fits(value):
+            return f"{name} must be {wanted}, not {value!r:.60}."
+    return None
+
+
 class Toolset(Protocol):
     """A source of tools that are known only once something is running, such as an MCP server."""
 
-    async def list_tools(self) -> "Sequence[Tool[..., Any]]":
+    async def list_tools(self) -> Sequence[Callable[..., Any]]:
         """The tools on offer. It is asked before each model call and each tool call, so it should keep its list."""
         ...
 
 
 class Tool(Generic[P, R]):
-    """A function with what a model needs to call it. Calling the tool itself just calls the function."""
+    """A function with what a model needs to call it, usually made by `@tool`. Calling it just calls the function.
+
+    `fn`, `name` and the options can be read as attributes. To change one, make another tool: `tool(old, timeout=5)`.
+    """
+
+    approval: Approval
+    idempotent: bool
+    recover: Recover | None
+    retry: Retry | None
+    timeout: float | None
 
     def __init__(
         self,
@@ -66,32 +89,23 @@ class Tool(Generic[P, R]):
         *,
         name: str | None = None,
         description: str | None = None,
-        approval: Approval = False,
-        idempotent: bool = False,
-        recover: Recover | None = None,
-        retry: Retry | None = None,
-        timeout: float | None = None,
+        **options: Unpack[ToolOptions],
     ) -> None:
+        if hasattr(fn, "as_tool"):
+            raise GraphError(f"To give {fn!r} the options of a tool, call its as_tool(...).")
         if not callable(fn):
             hint = f" To name one, write @tool(name={fn!r:.60})." if isinstance(fn, str) else ""
             raise GraphError(f"A tool is a function, an Agent or a toolset, not {fn!r:.60}.{hint}")
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
-        self.name: str = name or unwrapped(fn).__name__
-        self.approval, self.idempotent, self.recover = approval, idempotent, recover
-        self.retry, self.timeout = retry, timeout
-        self._description = description
-        if not _NAME.fullmatch(self.name):
-            raise GraphError(
-                f"Providers take a tool's name of 1 to 64 letters, digits, '_' and '-', not {self.name!r:.80}. "
-                "Give it one: tool(fn, name=...)."
-            )
-        if not isinstance(approval, bool) and not callable(approval):
-            raise GraphError(f"The approval of tool {self.name!r} is True, False or a function, not {approval!r}.")
-        if not isinstance(retry, Retry | None):
-            raise GraphError(f"The retry of tool {self.name!r} must be a Retry, as in Retry(3), not {retry!r}.")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise GraphError(f"The timeout of tool {self.name!r} must be a number of seconds above 0, not {timeout!r}.")
+        # A tool inside a partial or another decorator keeps its options. Above all, it keeps its need for approval.
+        inner, target = _tool_inside(fn), unwrapped(fn)
+        self.name: str = inner.name if inner else target.__name__
+        self._description: str | None = inner._description if inner else None
+        vars(self).update({key: getattr(inner, key, default) for key, (default, _, _) in _OPTIONS.items()})
+        self._change(name, description, options)
+        if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
+            raise GraphError(f"Tool {self.name!r} yields, but a call has one result. Return a list.")
 
     @staticmethod
     def from_schema(
@@ -126,13 +140,7 @@ class Tool(Generic[P, R]):
     @functools.cached_property
     def spec(self) -> ToolSpec:
         """The name, description and parameters that a model is shown."""
-        known = [*self._parameters.schema.get("properties", ()), "ctx"]
-        for wanted in _keywords(self.approval) or ():
-            if wanted not in known:
-                raise GraphError(
-                    f"The approval function of tool {self.name!r} takes {wanted!r}, but it is given the tool's "
-                    f"arguments by name. {did_you_mean(wanted, known)}"
-                )
+        check_rule(self.approval, self.name, self._parameters.schema)
         return ToolSpec(self.name, self._description or self._parameters.description, self._parameters.schema)
 
     def as_node(
@@ -174,6 +182,18 @@ class Tool(Generic[P, R]):
 
         return storing(writing(node, output, arguments=arguments, denied=denied), self._parameters.returns)
 
+    def _change(self, name: str | None, description: str | None, options: Mapping[str, Any]) -> None:
+        self.name, self._description = name or self.name, description or self._description
+        if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
+            raise GraphError(
+                f"Providers take a tool's name of 1 to 64 letters, digits, '_' and '-', not {self.name!r:.80}. "
+                "Give it one: tool(fn, name=...)."
+            )
+        if wrong := wrong_option(options):
+            raise GraphError(f"In tool {self.name!r}, {wrong}")
+        vars(self).update(options)
+        vars(self).pop("spec", None)
+
     @functools.cached_property
     def _parameters(self) -> Parameters:
         # Worked out on first use, when the classes that the annotations name have been defined.
@@ -196,13 +216,11 @@ class Tool(Generic[P, R]):
         if self.approval is True or not (self.approval or had_rule):
             return self.approval
         decide: Callable[..., Any] = self.approval or (lambda: False)
-        wanted = _keywords(decide)
-        offered = {**values, "ctx": _context_for(decide, ctx)}
-        named = values if wanted is None else {name: offered.get(name) for name in wanted}
+        named = arguments_for(decide, values, self._parameters.schema, _context_for(decide, ctx))
         # Recorded, so that a rule that has changed by the time of the answer cannot overturn a denial. The arguments
         # are in the name, so that a run resumed with others is decided anew.
         name = f"{self.name} needs approval? {hashlib.blake2b(sketch(shown), digest_size=8).hexdigest()}"
-        return bool(await ctx.step(name, _then(lambda: decide(**named), bool, is_async(decide)), idempotent=True))
+        return bool(await ctx.step(name, converting(lambda: decide(**named), bool, is_async(decide)), idempotent=True))
 
     async def _perform(
         self,
@@ -213,8 +231,8 @@ class Tool(Generic[P, R]):
         last: bool = False,
     ) -> Any:
         """Make the call as a step. `shown` identifies it and appears in questions; `keep` makes its result storable."""
-        call = _then(lambda: self._parameters.call(values, _context_for(self.fn, ctx)), keep, is_async(self.fn))
-        recover = self.recover and _keeping(self.recover, keep)
+        call = converting(lambda: self._parameters.call(values, _context_for(self.fn, ctx)), keep, is_async(self.fn))
+        recover = self.recover and keeping(self.recover, keep)
         options = Options(self.idempotent, recover, self.retry, self._returns, self.timeout, last)
         return await ctx._step(self.name, functools.partial(call, **shown), (), options)
 
@@ -227,27 +245,18 @@ def tool(
 def tool(
     *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(fn: Any = None, /, **options: Any) -> Any:
+def tool(fn: Any = None, /, *, name: str | None = None, description: str | None = None, **options: Any) -> Any:
     """Make a tool of a function, plain or async. Its signature and docstring tell the model how to call it.
 
     `approval` is True, or a function of any of the arguments that says whether a person must approve the call.
     `idempotent`, `recover`, `retry` and `timeout` are those of `ctx.step`.
     """
     if fn is None:
-        return functools.partial(tool, **options)
-    inner = fn
-    while inner is not None and not isinstance(inner, Tool):
-        inner = inner.func if isinstance(inner, functools.partial) else getattr(inner, "__wrapped__", None)
-    if inner is None:
-        return Tool(fn, **options)
-    # A tool inside a partial or another decorator keeps its options. Above all, it keeps its need for approval.
-    kept = {name: getattr(inner, name) for name in ("name", *ToolOptions.__annotations__)}
-    options = kept | {"description": inner._description} | options
-    if inner is not fn:
-        return Tool(fn, **options)
-    changed = copy.copy(inner)
-    Tool.__init__(changed, inner.fn, **options)
-    vars(changed).pop("spec", None)
+        return functools.partial(tool, name=name, description=description, **options)
+    if not isinstance(fn, Tool):
+        return Tool(fn, name=name, description=description, **options)
+    changed = copy.copy(fn)
+    changed._change(name, description, options)
     return changed
 
 
@@ -263,49 +272,15 @@ def storing(node: NodeFunction, *types: Any) -> NodeFunction:
     return node
 
 
-def plain(result: Any) -> Any:
-    """A result as JSON's own values. It cannot fail: the tool has had its effect, and must not seem to have failed."""
-    if isinstance(result, str):
-        return storable(str.__str__(result))
-    try:
-        converted = to_plain_json(showable(result, "the result"))
-        Codec().encode(converted)
-    except ValueError:
-        return storable(brief(result, MAX_BYTES))
-    return converted
-
-
-def _then(call: Callable[..., Any], convert: Callable[[Any], Any], on_loop: bool) -> Callable[..., Any]:
-    """`convert(call(...))`, as async as `call` is, so that plain code still gets a thread. Keywords are dropped."""
-
-    async def later(result: Awaitable[Any]) -> Any:
-        return convert(await result)
-
-    def blocking(*args: Any, **_: Any) -> Any:
-        result = call(*args)
-        return later(result) if inspect.isawaitable(result) else convert(result)
-
-    async def awaiting(*args: Any, **_: Any) -> Any:
-        return await later(call(*args))
-
-    return awaiting if on_loop else blocking
-
-
-def _keeping(recover: Recover, keep: Callable[[Any], Any]) -> Recover:
-    def convert(outcome: Any) -> Any:
-        return Outcome.done(keep(outcome.value)) if isinstance(outcome, Outcome) and outcome.kind == "done" else outcome
-
-    return functools.wraps(recover)(_then(recover, convert, is_async(recover)))
+def _tool_inside(fn: Any) -> Tool[..., Any] | None:
+    while fn is not None and not isinstance(fn, Tool):
+        fn = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__wrapped__", None)
+    found: Tool[..., Any] | None = fn
+    return found
 
 
 def _context_for(fn: Any, ctx: Context) -> Context | SyncContext:
-    return ctx if is_async(fn) or is_async(unwrapped(fn)) else SyncContext(ctx._attempt)
-
-
-def _keywords(fn: Approval) -> list[str] | None:
-    """The names that a function takes, or None if it takes any."""
-    parameters = inspect.signature(fn).parameters.values() if callable(fn) else ()
-    return None if any(p.kind is p.VAR_KEYWORD for p in parameters) else [p.name for p in parameters]
+    return ctx if is_async(fn) or is_async(unwrapped(fn)) else ctx._blocking()
 
 
 def _fields(state: Any, names: Sequence[str]) -> dict[str, Any]:

@@ -50,9 +50,9 @@ class Turn:
 
     async def take(self) -> Command:
         agent, state = self._agent, self._state
-        offer = await agent._toolbox.offer(state, retain=agent.retain_recorded_tools)
+        offer = await agent._toolbox.offer(state, retain=agent._retain_recorded_tools)
         budget = self._budget(offer)
-        window = replace(whole_conversation(state), budget=budget, max_result_chars=agent.max_result_chars)
+        window = replace(whole_conversation(state), budget=budget, max_result_chars=agent._max_result_chars)
         messages = self._messages_to_send(window)
         if budget is not None and tokens_in(messages) > budget and (shorter := await self._shorten(window, budget)):
             return shorter
@@ -60,7 +60,14 @@ class Turn:
         schema = self._owner._output_type.schema
         try:
             with Draft(self._ctx) as draft:
-                request = ModelRequest(state.instructions or "", messages, offer.sent.tools, schema, draft.add, turn)
+                request = ModelRequest(
+                    state.instructions or "",
+                    messages,
+                    tools=offer.sent.tools,
+                    output_schema=schema,
+                    on_delta=draft.add,
+                    turn=turn,
+                )
                 reply = await self._complete(agent._model, request)
         except ContextOverflow as overflow:
             if budget is None:
@@ -87,29 +94,38 @@ class Turn:
 
     def _budget(self, offer: Offer) -> int | None:
         """The tokens that are left for messages."""
-        if self._agent.context_tokens is None:
+        if self._agent._context_tokens is None:
             return None
         fixed = [self._state.instructions, self._owner._output_type.schema, *offer.sent]
         taken = sum(text_tokens(str(part)) for part in fixed if part)
-        if taken >= self._agent.context_tokens:
+        if taken >= self._agent._context_tokens:
             raise InvalidInput(
                 f"The instructions and tools of agent {self._agent.name!r} take about {taken:,} tokens, which leaves "
-                f"none of its context_tokens={self._agent.context_tokens:,} for messages. Raise it, and resume the run."
+                f"none of its context_tokens={self._agent._context_tokens:,} for messages. Raise it, and resume."
             )
-        return self._agent.context_tokens - taken
+        return self._agent._context_tokens - taken
 
     async def _complete(self, model: Model, request: ModelRequest) -> ModelReply:
         layers = [middleware.model for middleware in self._owner._middleware_for(self._agent)]
-        return await around(partial(self._call, model), layers, self._ctx)(request)
+        reply = await around(partial(self._call, model), layers, self._ctx)(request)
+        if not isinstance(reply, ModelReply):
+            raise ModelError(f"A middleware's `model` returns a ModelReply, not {reply!r:.80}.")
+        return reply
 
     async def _call(self, model: Model, request: ModelRequest) -> ModelReply:
         self._agent._require_price(model, self._ctx.limits)
-        with self._ctx._attempt.execution.observing(model, request) as report:
+        with self._ctx._observing(model, request) as report:
             report(reply := await model.complete(request))
-        if not isinstance(reply, ModelReply) or reply.message.role != "assistant":
-            raise ModelError(f"A model returns a ModelReply with an assistant's message, not {reply!r:.80}.")
+        if not isinstance(reply, ModelReply):
+            raise ModelError(f"A model returns a ModelReply, not {reply!r:.80}.")
         used = reply.usage
-        self._ctx.spend(Usage(0, used.input, used.output, used.cached_input, used.cost_usd), model=reply.message.model)
+        spent = Usage(
+            input_tokens=used.input,
+            output_tokens=used.output,
+            cached_input_tokens=used.cached_input,
+            cost_usd=used.cost_usd,
+        )
+        self._ctx.spend(spent, model=reply.message.model)
         return reply
 
     def _recorded(self, reply: ModelReply) -> Message:
@@ -124,17 +140,17 @@ class Turn:
         return error(f"The model of agent {self._agent.name!r} {what}.")
 
     def _call_tools(self, message: Message, offer: Offer, update: dict[str, Any]) -> Command:
-        sends, name = [], self._agent.name
+        sends, name, successor = [], self._agent.name, None
         for call in message.tool_calls:
             tool = offer.runnable.get(call.name)
             if tool is None:
                 job = Job(call, name, refusal=_unknown_tool(call, offer))
-            elif isinstance(tool, Handoff) and "agent" in update:
-                job = Job(call, name, refusal=f"The conversation has already gone to {update['agent']}.")
+            elif isinstance(tool, Handoff) and successor:
+                job = Job(call, name, refusal=f"The conversation has already gone to {successor}.")
             else:
                 job = job_for(call, name, tool)
                 if isinstance(tool, Handoff):
-                    update |= tool.agent._taking_over() | {"exact_tools": None}
+                    successor = tool.agent.name
             sends.append(Send("tool", job))
         return Command(update, sends)
 
@@ -142,12 +158,12 @@ class Turn:
         try:
             return Command(update | {"output": self._owner._output_type.read(message.content)}, END)
         except InvalidInput as error:
-            if (repairs := self._state.repairs) >= self._owner.output_repairs:
+            if (repairs := self._state.internal.get("repairs", 0)) >= self._owner._output_repairs:
                 what = f"gave no answer that fits its output in {repairs + 1} tries. The last: {error}"
                 raise self._rejected(message, InvalidOutput, what) from error
             repair = f"That answer does not fit the schema: {error}. Reply with the corrected JSON and nothing else."
             messages = [message, Message(role="user", content=repair)]
-            return Command(update | {"messages": messages, "repairs": repairs + 1}, "model")
+            return Command(update | {"messages": messages, "internal": {"repairs": repairs + 1}}, "model")
 
     async def _shorten(self, window: Window, budget: int) -> Command | None:
         """Leave out the oldest messages, as a task of its own. None if there are none to leave out."""
@@ -157,7 +173,7 @@ class Turn:
         if not dropped:
             return None
         if summarizer is None:
-            return Command({"sent_from": start, "summary": window.summary}, "model")
+            return Command({"internal": {"sent_from": start}, "summary": window.summary}, "model")
         length = budget  # in characters, so about a quarter of the budget
         text = cut(_transcript(window.summary, dropped), 3 * length)
         request = ModelRequest(_SUMMARIZE.format(words=max(length // 8, 1)), [Message(role="user", content=text)])
@@ -165,7 +181,7 @@ class Turn:
         summary = self._recorded(reply)
         if reply.stop_reason == "refusal" or not summary.content.strip():
             raise self._rejected(summary, ModelRefused, "gave no summary of the conversation. Resume to ask again")
-        return Command({"sent_from": start, "summary": cut(summary.content, length)}, "model")
+        return Command({"internal": {"sent_from": start}, "summary": cut(summary.content, length)}, "model")
 
 
 def _unknown_tool(call: ToolCall, offer: Offer) -> str:

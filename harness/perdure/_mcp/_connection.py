@@ -11,8 +11,8 @@ from mcp import Client, MCPError, types
 from mcp.shared.exceptions import SessionNotFoundError
 
 from perdure_checkpoint._errors import PerdureError
+from perdure_graph._errors import OutcomeUnknown
 
-from .._agents._tools import OutcomeUnknown
 from ._target import Address, Program
 
 # The SDK makes these up when no answer could be read. Over HTTP it makes up two more, as for a proxy's 502.

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO, cast
 from urllib.parse import urlsplit
@@ -38,7 +38,11 @@ class Address:
     def __init__(self, url: str, headers: Mapping[str, str] | None) -> None:
         self._url = url
         self._headers = {name: value.strip() for name, value in _texts("headers", headers).items()}
-        self.name = urlsplit(url).netloc.rpartition("@")[2]
+        self.name = ""
+        with suppress(ValueError):
+            self.name = urlsplit(url).netloc.rpartition("@")[2]
+        if not self.name:
+            raise InvalidInput("The URL of an MCP server needs a host, as in https://example.com/mcp.")
 
     def check(self) -> None:
         for name, value in self._headers.items():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from perdure_checkpoint._errors import InvalidInput, MissingExtra, did_you_mean
 
-from .._agents._tools import Tool, ToolOptions
+from .._agents._tools import Tool, ToolOptions, wrong_option
 from .._per_loop import per_loop
 from ._target import StrPath, target_of
 
@@ -50,9 +50,10 @@ class MCPTools:
         self._prefix, self._trust_hints, self._connect_timeout = prefix, trust_hints, connect_timeout
         self._options, self._per_tool = options, dict(per_tool or {})
         for given in (options, *self._per_tool.values()):
-            if unknown := given.keys() - ToolOptions.__annotations__.keys():
-                hint = did_you_mean(min(unknown), ToolOptions.__annotations__)
-                raise InvalidInput(f"MCPTools has no option {min(unknown)!r}. {hint}")
+            if not isinstance(given, Mapping):
+                raise InvalidInput(f'per_tool takes options, as in {{"pay": {{"approval": True}}}}, not {given!r}.')
+            if wrong := wrong_option(given):
+                raise InvalidInput(f"In MCPTools, {wrong}")
         self._made: tuple[object, list[Tool[..., Any]]] = None, []
 
     def __repr__(self) -> str:
@@ -67,6 +68,7 @@ class MCPTools:
         self._target.check()
 
     async def list_tools(self) -> Sequence[Tool[..., Any]]:
+        """The server's tools, as it listed them when this event loop connected."""
         listed, made = await (await self._connection()).tools(), self._made
         if listed is not made[0]:
             names = [tool.name for tool in listed]

@@ -136,7 +136,7 @@ class _Reader:
             case "content_block_delta" if field := _DELTA_FIELDS.get(event["delta"]["type"]):
                 self._pieces[event["index"], field].append(piece := event["delta"][field])
                 if field in ("text", "thinking"):
-                    yield Delta(piece, "text" if field == "text" else "thinking")
+                    yield Delta(piece, kind="text" if field == "text" else "thinking")
             case "message_delta":
                 self._note(event["delta"], event.get("usage"))
             case "message_stop":

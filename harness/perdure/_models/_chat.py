@@ -107,7 +107,7 @@ class _Reader:
         for key in ("reasoning_content", "reasoning", "reasoning_details"):
             if piece := delta.get(key):
                 self._reasoning[key] = self._reasoning[key] + piece if key in self._reasoning else piece
-        return Delta(delta.get("reasoning_content") or delta.get("reasoning") or "", "thinking")
+        return Delta(delta.get("reasoning_content") or delta.get("reasoning") or "", kind="thinking")
 
     def _call(self, piece: Json) -> None:
         call, function = self._open_calls.get(piece.get("index")), piece.get("function") or {}

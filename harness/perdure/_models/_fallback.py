@@ -11,9 +11,9 @@ log = logging.getLogger("perdure")
 
 
 class FallbackModel:
-    """Asks each model in turn, moving on when one fails after its own retries. A refusal is not a failure."""
+    """A model that asks others in turn, moving on when one fails after its retries. A refusal is not a failure."""
 
-    def __init__(self, first: Model | str, *others: Model | str) -> None:
+    def __init__(self, first: Model | str, /, *others: Model | str) -> None:
         self._models = [resolve(model) if isinstance(model, str) else model for model in (first, *others)]
         for model in self._models:
             if not isinstance(model, Model):
@@ -29,9 +29,11 @@ class FallbackModel:
                 model.check()
 
     def has_price(self) -> bool:
+        """Whether every one of the models has a price."""
         return all(hasattr(model, "has_price") and model.has_price() for model in self._models)
 
     async def complete(self, request: ModelRequest) -> ModelReply:
+        """The reply of the first model that gives one."""
         errors: list[ModelError] = []
         for model in self._models:
             if errors:

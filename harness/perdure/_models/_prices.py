@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from perdure_checkpoint._errors import InvalidInput
 
@@ -18,6 +18,10 @@ class Counts:
     cache_write_1h: int = 0
     tier: dict[str, str] = field(default_factory=dict)
 
+    def are_numbers(self) -> bool:
+        figures = self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h
+        return all(type(figure) is int and 0 <= figure < 2**40 for figure in figures)
+
     def __post_init__(self) -> None:
         for count in (self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h):
             if not (isinstance(count, int | float) and 0 <= count < 2**53 and count == int(count)):
@@ -26,10 +30,11 @@ class Counts:
 
 @dataclass(frozen=True)
 class Price:
-    """US dollars for a million tokens. Reading and writing the prompt cache cost as `input` does, unless given."""
+    """A model's price, in US dollars for a million tokens. The prompt cache costs as `input` does, unless given."""
 
     input: float
     output: float
+    _: KW_ONLY
     cached_input: float | None = None
     cache_write: float | None = None
 
@@ -43,7 +48,7 @@ class Price:
 
 def own_cost(price: Price, counts: Counts) -> float:
     parts = [
-        (counts.input - counts.cache_read - counts.cache_write, price.input),
+        (max(counts.input - counts.cache_read - counts.cache_write, 0), price.input),
         (counts.cache_read, price.cached_input),
         (counts.cache_write, price.cache_write),
         (counts.output, price.output),

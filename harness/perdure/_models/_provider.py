@@ -77,10 +77,12 @@ class ProviderModel(ABC):
         self._endpoint.check()
 
     def has_price(self) -> bool:
+        """Whether replies will carry a cost, from `price` or from a list."""
         self.check()
         return self._cost(self.name, Counts(1, 1)) is not None
 
     async def complete(self, request: ModelRequest) -> ModelReply:
+        """The next reply, or `ModelError` once the retries are used up."""
         self.check()
         client = await self._endpoint.client(self._timeout)
         body = well_formed(_merged(self._body(request), self._settings))
@@ -119,7 +121,7 @@ class ProviderModel(ABC):
             nonlocal shown
             if show and delta.text:
                 shown = True
-                show(Delta(well_formed(delta.text), delta.kind))
+                show(Delta(well_formed(delta.text), kind=delta.kind))
 
         ticket = await limit._admit(_estimate(request)) if limit else None
         try:
@@ -151,7 +153,10 @@ class ProviderModel(ABC):
         except json.JSONDecodeError:
             raise Failure("the stream held an event that is not JSON", transient=True) from None
         with blaming_the_server():
-            return reader.finish()
+            draft = reader.finish()
+        if draft.counts and not draft.counts.are_numbers():  # the reply is still good, and its cost is unknown
+            draft.counts = None
+        return draft
 
     def _delay(self, failure: Failure, error: ModelError, attempts: int) -> float | None:
         if not failure.transient or (failure.wait or 0) > LONGEST_WAIT:
@@ -190,7 +195,7 @@ class ProviderModel(ABC):
             cost = self._cost(draft.model or self.name, counts)
             cost = self._cost(self.name, counts) if cost is None else cost
             usage = TokenUsage(input=counts.input, output=counts.output, cached_input=counts.cache_read, cost_usd=cost)
-        return ModelReply(message, usage, "tool_calls" if message.tool_calls else draft.stop_reason)
+        return ModelReply(message, usage, stop_reason="tool_calls" if message.tool_calls else draft.stop_reason)
 
     def _cost(self, model: str, counts: Counts) -> float | None:
         if self._price:

@@ -24,7 +24,7 @@ class Ticket:
 
 
 class RateLimit:
-    """At most `requests` calls and about `tokens` tokens start in any `per` seconds. Calls wait their turn."""
+    """A limit that models share: at most `requests` calls and about `tokens` tokens start in any `per` seconds."""
 
     def __init__(self, requests: int | None = None, *, tokens: int | None = None, per: float = 60.0) -> None:
         for name, value in {"requests": requests, "tokens": tokens}.items():

@@ -96,7 +96,7 @@ class _Reader:
             case "response.output_text.delta" | "response.refusal.delta":
                 yield Delta(event["delta"])
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
-                yield Delta(event["delta"], "thinking")
+                yield Delta(event["delta"], kind="thinking")
             case "response.output_item.done":
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete":

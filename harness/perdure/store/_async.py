@@ -29,12 +29,17 @@ def _awaitable(
 class AsyncStore:
     """The methods of a `Store`, awaitable. Each runs on a thread, so cancelling one does not stop its write."""
 
-    def __init__(self, store: Store, threads: Threads | None = None) -> None:
+    def __init__(self, store: Store) -> None:
         if not isinstance(store, Store):
             raise InvalidInput(f"AsyncStore wraps a Store, not {shown(store)}. Write AsyncStore(Store(workspace)).")
-        self._store = store
-        self._threads = threads or Threads()
-        self._owns_threads = threads is None
+        self._store, self._threads, self._owns_threads = store, Threads(), True
+
+    @classmethod
+    def _attach(cls, store: Store, threads: Threads) -> Self:
+        """The store on threads that its caller has started, and will end."""
+        attached = cls.__new__(cls)
+        attached._store, attached._threads, attached._owns_threads = store, threads, False
+        return attached
 
     async def __aenter__(self) -> Self:
         return self

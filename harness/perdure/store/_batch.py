@@ -52,17 +52,17 @@ class Batch:
         ttl: float | timedelta | None = None,
         if_version: int | None = None,
     ) -> Self:
-        """As `Store.put`. The value is read when the batch is applied."""
+        """Add a write like `Store.put`. The value is read when the batch is applied."""
         return self._add(Write("put", address_of(namespace, key), value, seconds(ttl), if_version))
 
     def delete(self, namespace: Namespace, key: str, *, if_version: int | None = None) -> Self:
-        """As `Store.delete`."""
+        """Add a write like `Store.delete`."""
         return self._add(Write("delete", address_of(namespace, key), if_version=if_version))
 
     def increment(
         self, namespace: Namespace, key: str, by: Number = 1, *, ttl: float | timedelta | None = None
     ) -> Self:
-        """As `Store.increment`."""
+        """Add a write like `Store.increment`."""
         if not _is_number(by):
             raise InvalidInput(f"increment adds a finite int, float or Decimal, not {shown(by)}.")
         return self._add(Write("increment", address_of(namespace, key), by, seconds(ttl)))

@@ -15,7 +15,7 @@ from ._errors import UnknownType
 from ._untyped import as_json, untyped
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Item:
     """A stored value as it was when read. Times are UTC. `score` is set by a search by meaning: higher is closer."""
 

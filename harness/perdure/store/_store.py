@@ -40,6 +40,8 @@ class Store:
         embeddings: Embeddings | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
+        if not isinstance(types, Iterable):
+            raise InvalidInput(f"types is a list of classes, as in types=[Order], not {shown(types)}.")
         codec = Codec(types)
         backend = open_backend(Path(workspace), database)
         try:
@@ -97,7 +99,7 @@ class Store:
 
     def items(self, namespace: Namespace, keys: Iterable[str], *, plain: bool = False) -> dict[str, Item]:
         """Those of the keys that exist, with their items, all as of one moment."""
-        if isinstance(keys, str):
+        if isinstance(keys, str) or not isinstance(keys, Iterable):
             raise InvalidInput(f"items takes a list of keys. Write [{shown(keys)}], or call item().")
         packed = packed_namespace(namespace)
         rows = self._backend.get([Address(packed, packed_key(key)) for key in keys], self._clock())
@@ -239,7 +241,7 @@ def _position(after: Item | tuple[Namespace, str] | None) -> Address | None:
     match after:
         case None:
             return None
-        case Item(namespace, key):
+        case Item(namespace=namespace, key=key):
             return address_of(namespace, key)
         case (namespace, key):
             return address_of(namespace, key)

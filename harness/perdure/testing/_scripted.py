@@ -66,7 +66,7 @@ class ScriptedModel:
         read, written = characters // 4 + 4 * len(request.messages), tokens_in([message])
         cost = None if self._price is None else (read + written) * self._price / 1e6
         usage = TokenUsage(input=read, output=written, cost_usd=cost)
-        return ModelReply(message, usage, "tool_calls" if message.tool_calls else "end")
+        return ModelReply(message, usage, stop_reason="tool_calls" if message.tool_calls else "end")
 
     def _listed(self, replies: Sequence[Any], turn: int, request: ModelRequest) -> Any:
         if turn >= len(replies):
