@@ -37,6 +37,7 @@ class Options(NamedTuple):
     timeout: float | None = None
     last: bool = False  # the task ends right after it, with none of the user's code in between
     handling: BaseException | None = None  # what the node was handling when it made the call
+    about: Any = None  # for an observer
 
 
 class Done:
@@ -186,8 +187,9 @@ class Step:
 
     async def _perform(self) -> None:
         attempt, key, options, fn = self._attempt, self.key, self._options, self._fn
+        info = StepInfo(self._name, attempt.id_for(key), attempt, key)
         if rehearsal := self._engine.rehearsal:
-            fn = rehearsal(StepInfo(self._name, attempt.id_for(key), attempt, key), fn, options.idempotent)
+            fn = rehearsal(info, fn, options.idempotent)
         if not options.idempotent:
             attempt.record("call", key)
             attempt.performing[key] = self
@@ -196,8 +198,9 @@ class Step:
             attempt.suspend()
         self._unsure, self._try = None, attempt.call(key).tries
         try:
-            async with asyncio.timeout(options.timeout) as timer:
-                value = await self._invoke(fn)
+            with attempt.execution.observing(info, options.about) as report:
+                async with asyncio.timeout(options.timeout) as timer:
+                    report(value := await self._invoke(fn, info))
         except Exception as error:
             cause = self._timeout() if timer.expired() else error
             if not options.idempotent and (timer.expired() or _says_unknown(error)):
@@ -220,9 +223,9 @@ class Step:
         if not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
 
-    async def _invoke(self, fn: Any) -> Any:
+    async def _invoke(self, fn: Any, info: StepInfo) -> Any:
         attempt = self._attempt
-        context = INSIDE_STEP.set(StepInfo(self._name, attempt.id_for(self.key), attempt, self.key))
+        context = INSIDE_STEP.set(info)
         try:
             if is_async(fn):
                 return await fn(*self._args)
