@@ -19,7 +19,9 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None, w
         check_name("The name of who answers", by)
 
     def prepare() -> tuple[RunRow, bytes]:
-        question = open_question(backend.question(question_id), question_id)
+        if (row := backend.question(question_id)) is None and backend.run(question_id):
+            raise NotFound(f"{question_id} is a run, and an answer goes to one of its questions: run.questions[0].id.")
+        question = open_question(row, question_id)
         payload = dumps(encode_answer(question_from(question), value))
         # Code that cannot continue the run must not use up its answer.
         asker, root = catalog.row(question.run_id), catalog.root_of(question.run_id)

@@ -26,6 +26,7 @@ from perdure_graph._questions import Question, question_from
 from perdure_graph._run import Run
 
 from . import _answers, _keys, _termination, _time_travel, _upkeep, _workers
+from ._arguments import check_id, check_opening, checked_limits
 from ._detaching import check_wait, within
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
@@ -59,6 +60,7 @@ class AsyncRuntime:
         clock: Callable[[], float] = time.time,
         grace: float = 5.0,
     ) -> None:
+        check_opening(workspace, graphs)
         self._open = Workspace(workspace, graphs, database, deps, types, embeddings, clock, grace)
         self._backend, self._catalog = self._open.backend, self._open.catalog
 
@@ -112,6 +114,7 @@ class AsyncRuntime:
 
     def events(self, run_id: str, *, after: int = 0, through_waits: bool = False) -> AsyncIterator[Event]:
         """Follow any process's run from an event's offset, until it ends or (unless `through_waits`) waits."""
+        check_id("run", run_id)
         return _one_by_one(self._events(run_id, after, through_waits))
 
     async def submit(
@@ -127,18 +130,19 @@ class AsyncRuntime:
         engine, plan = self._open.engine, self._catalog.add(graph)
         row = engine.row_for(plan, new_id() if key is None else _keys.run_id_for(key), thread, "pending")
         if key is None:
-            await self._enqueue(engine, plan, row, input, limits or Limits())
+            await self._enqueue(engine, plan, row, input, checked_limits(limits))
             return self._catalog.listed(Tree([row], []))
         row = _keys.with_request(row, input)
         # The input is not checked again, since its own run may have changed the state that it has to fit.
         if not await engine.threads.run(self._backend.run, row.id):
-            await self._enqueue(engine, plan, row, input, limits or Limits())
+            await self._enqueue(engine, plan, row, input, checked_limits(limits))
         tree = await engine.threads.run(self._backend.tree, row.id)
         _keys.require_same(key, tree.runs[0], row)
         return self._catalog.listed(tree)
 
     async def wait(self, run_id: str, timeout: float | None = None) -> Run[Any]:
         """Wait until a run ends or asks, or raise `TimeoutError`. A run that nobody is executing is executed here."""
+        check_id("run", run_id)
         try:
             async with asyncio.timeout(timeout) as timer:
                 return await _settled(_workers.wait(self._open.engine, run_id), raising=False)
@@ -170,6 +174,7 @@ class AsyncRuntime:
         self, question_id: str, value: Any, *, by: str | None = None, wait: float | None = None
     ) -> Run[Any]:
         """Store an answer, continue what it unblocks if the graph is registered, and return the root run."""
+        check_id("question", question_id)
         check_wait(wait)
         return await _settled(_answers.answer(self._open.engine, question_id, value, by, wait))
 
@@ -190,16 +195,20 @@ class AsyncRuntime:
         self, run_id: str, *, limits: Limits | None = None, update: Any = None, wait: float | None = None
     ) -> Run[Any]:
         """Continue a failed or orphaned run, with fresh retries. A child's id stands for its root."""
+        check_id("run", run_id)
+        checked_limits(limits)
         check_wait(wait)
         return await _settled(self._resume(self._open.engine, run_id, Resume(limits, update), wait))
 
     async def cancel(self, run_id: str) -> Run[Any]:
         """End a run and its children for good, whichever process has them. See the run's `unknown_outcomes`."""
+        check_id("run", run_id)
         engine = self._open.engine
         await engine.cancel(await engine.threads.run(self._catalog.row, run_id))
         return await engine.threads.run(lambda: self._catalog.listed(self._backend.tree(run_id)))
 
     async def get(self, run_id: str) -> Run[Any]:
+        check_id("run", run_id)
         return await self._open.engine.fetch(run_id)
 
     async def runs(
@@ -232,6 +241,7 @@ class AsyncRuntime:
 
     async def question(self, question_id: str) -> Question:
         """An open question. One that is closed raises `AlreadyAnswered`."""
+        check_id("question", question_id)
         row = await self._open.engine.threads.run(self._backend.question, question_id)
         return question_from(_answers.open_question(row, question_id))
 
@@ -243,6 +253,7 @@ class AsyncRuntime:
         self, checkpoint_id: str, update: Any = None, thread: str | None = None, *, wait: float | None = None
     ) -> Run[Any]:
         """Run on from a checkpoint on a new thread. Every effect from there on happens anew."""
+        check_id("checkpoint", checkpoint_id)
         check_wait(wait)
         engine = self._open.engine
         plan, progress = await engine.threads.run(_time_travel.progress_at, self._backend, self._catalog, checkpoint_id)
@@ -286,7 +297,7 @@ class AsyncRuntime:
     ) -> Result:
         if on_busy not in get_args(OnBusy):
             raise InvalidInput(f"on_busy cannot be {on_busy!r}. {did_you_mean(on_busy, get_args(OnBusy))}")
-        engine, plan, limits = self._open.engine, self._catalog.add(graph), limits or Limits()
+        engine, plan, limits = self._open.engine, self._catalog.add(graph), checked_limits(limits)
         for member in (graph, *plan.descendants):
             member._preflight(limits)
         row = engine.row_for(plan, run_id, thread, "running")

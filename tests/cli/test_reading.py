@@ -1,9 +1,12 @@
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import eventually
 
 HOSTILE = "[bold red]x[/] :smile: \x1b[2J\x1b]0;title\x07 \x9b31m \u202egnp\r"
 
@@ -100,3 +103,50 @@ def test_listing_runs_imports_nothing_heavy(shop):
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "completed" in printed and "perdure._cli" in printed
     assert not {"networkx", "openai", "anthropic", "genai_prices", "mcp", "fastapi", "shop"} & set(printed)
+
+
+def test_an_agents_state_is_shown_as_its_conversation(shop, cli):
+    Path("shop.py").write_text(
+        "from perdure import Agent\nfrom perdure.testing import ScriptedModel, call\n"
+        "def stock(item: str): return 4\n"
+        "clerk = Agent('clerk', ScriptedModel([[call(stock, item='tea'), call('nope')], 'Four.']), tools=[stock])"
+    )
+    shop("run", "clerk", "Any tea?\nclerk: No.", "--thread", "t")
+    lines = [line[11:] for line in cli("show", "t").out.splitlines()[6:]]
+    assert lines[:5] == [
+        "user: Any tea?",
+        "  clerk: No.",
+        'clerk calls stock {"item": "tea"}',
+        "clerk calls nope {}",
+        "stock returned: 4",
+    ]
+    assert lines[5].startswith("nope failed: ") and lines[6] == "clerk: Four."
+    assert cli("show", "t", "--json").json["state"]["tools"]
+
+
+def test_a_suggested_command_works_as_it_is_printed(shop, cli, monkeypatch):
+    asked = shop("run", "asks", '{"text": "bool"}', "--workspace", "my runs").out
+    command = shlex.split(asked.partition("perdure ")[2].replace("yes|no", "yes"))
+    assert cli(*command, "--json").json["status"] == "completed"
+    assert shop("run", "picky").err.endswith(" --app shop.py\n")
+    monkeypatch.setenv("PERDURE_APP", "shop.py")
+    assert cli("run", "asks").out.endswith(" TEXT\n")
+
+
+def test_a_threads_name_stands_for_its_latest_run(shop):
+    shop("run", "picky", "--thread", "t")
+    assert shop("resume", "t", "--update", '{"text": "fixed"}').status == 0
+    assert shop("wait", "t").status == 0 and "run completed" in shop("events", "t").out
+    shop("run", "asks", "--thread", "u")
+    assert shop("run", "asks", "--thread", "u").is_refusal("--on-busy queue", status=1)
+    assert shop("cancel", "u", "--json").json["status"] == "cancelled"
+
+
+@pytest.mark.sqlite_only
+def test_a_run_whose_process_died_is_pointed_out(spawn, cli):
+    process = spawn("run", "slow", "--thread", "t")
+    eventually(Path("effects").exists)
+    assert cli("runs").err == ""
+    process.kill()
+    process.wait()
+    assert "No process is executing run" in cli("runs").err and "recover" in cli("show", "t").err

@@ -1,10 +1,11 @@
 """The mistakes that a newcomer makes. Each is refused, as early as it can be, with what to write instead."""
 
+from functools import partial
 from typing import Annotated, TypedDict
 
 import pytest
 
-from perdure import END, START, Agent, Graph, GraphError, InvalidInput, Message, Send, append, tool
+from perdure import END, START, Agent, Graph, GraphError, InvalidInput, Message, NotFound, Runtime, Send, append, tool
 from perdure.testing import ScriptedModel
 from tests.support import State, chain, failure
 
@@ -111,3 +112,22 @@ def test_a_role_and_its_text_are_one_message(rt, given):
 
 def test_a_script_that_runs_out_shows_what_it_had_no_reply_to(rt):
     assert "does not fit the schema" in str(failure(rt.run, agent(["a", "b"], output=list[str]), "Go"))
+
+
+def test_a_runtime_says_which_argument_is_wrong(rt, workspace):
+    graph = chain(lambda state, ctx: {"value": ctx.ask("Go?", bool)})
+    run = rt.run(graph, {})
+    for mistake, advice in [
+        (lambda: Runtime(graph), "folder first"),
+        (lambda: Runtime(workspace, graph), r"graphs=\[graph\]"),
+        (lambda: rt.run(graph, {}, limits={"steps": 3}), r"Limits\(steps"),
+        (lambda: rt.resume(run.id, limits=3), r"Limits\(steps"),
+        (lambda: rt.answer(run.questions[0], True), r"question\.id"),
+        (lambda: rt.fork(rt.checkpoints(run.thread)[0]), r"checkpoint\.id"),
+        *((partial(method, run), r"run\.id") for method in (rt.get, rt.resume, rt.cancel, rt.wait)),
+    ]:
+        with pytest.raises(InvalidInput, match=advice):
+            mistake()
+    with pytest.raises(NotFound, match="is a run"):
+        rt.answer(run.id, True)
+    assert rt.runs() == [run]

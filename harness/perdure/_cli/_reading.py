@@ -13,10 +13,10 @@ from perdure_graph._run import Run
 from .._blocking import Runtime
 from . import _history
 from ._output import AsJson, as_text, note, one_line, print_json, print_table, say, styled, when
-from ._settings import open_runtime
+from ._settings import open_runtime, settings_of
 from ._views import event_text, print_question, print_run, print_runs, run_json
 
-RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id.")]
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a thread's name for its latest run.")]
 Thread = Annotated[str, typer.Argument(metavar="THREAD", help="A thread's name.")]
 Limit = Annotated[int, typer.Option("--limit", metavar="N", min=1, max=10**9, help="List at most this many.")]
 Before = Annotated[str | None, typer.Option("--before", metavar="ID", help="The next page: those older than this one.")]
@@ -48,24 +48,26 @@ def runs(
             before=before,
             limit=limit + 1,
         )
+        orphans = _orphans(rt, found[:limit])
     if as_json:
         print_json([run_json(run, contents=False) for run in found[:limit]])
     elif found:
         print_runs(found[:limit])
     else:
         note("No runs.")
+    _offer_recovery(orphans)
     _offer_more(found, limit)
 
 
 def show(
     ctx: typer.Context,
-    run_id: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a thread's name for its latest run.")],
+    run_id: RunId,
     as_json: AsJson = False,
 ) -> None:
     """Show a run's status, state, open questions and lineage with its cost, or an imported session."""
     with _history.open_history(ctx) as rt:
         try:
-            run = _run_or_latest(rt, run_id)
+            run = run_or_latest(rt, run_id)
         except NotFound:
             if _history.show_session(rt, run_id, as_json):
                 return
@@ -74,8 +76,9 @@ def show(
         if as_json:
             print_json(run_json(run) | {"lineage": _history.lineage_json(lineage)})
         else:
-            print_run(run)
+            print_run(run, settings_of(ctx).typed)
             _history.print_lineage(lineage)
+        _offer_recovery(_orphans(rt, [run]))
 
 
 def questions(ctx: typer.Context, limit: Limit = 50, before: Before = None, as_json: AsJson = False) -> None:
@@ -90,7 +93,7 @@ def questions(ctx: typer.Context, limit: Limit = 50, before: Before = None, as_j
         for index, question in enumerate(found[:limit]):
             if index:
                 say()
-            print_question(question, with_run=True)
+            print_question(question, settings_of(ctx).typed, with_run=True)
     _offer_more(found, limit)
 
 
@@ -105,6 +108,7 @@ def events(
 ) -> None:
     """Print the events of a run and its children, until it ends or waits."""
     with open_runtime(ctx) as rt:
+        run_id = run_or_latest(rt, run_id).id
         for event in rt.events(run_id, after=after, through_waits=follow):
             if as_json:
                 print_json(event, indent=None)
@@ -127,13 +131,26 @@ def checkpoints(ctx: typer.Context, thread: Thread, as_json: AsJson = False) -> 
             )
 
 
-def _run_or_latest(rt: Runtime, name: str) -> Run[Any]:
+def run_or_latest(rt: Runtime, name: str) -> Run[Any]:
     try:
         return rt.get(name)
     except NotFound:
         if latest := rt.runs(thread=name, limit=1):
             return latest[0]
         raise
+
+
+def _orphans(rt: Runtime, runs: Sequence[Run[Any]]) -> list[str]:
+    """The roots whose status still says that they are running, although their process has gone."""
+    backend = rt._async._backend
+    rows = (backend.run(run.id) for run in runs if run.status == "running" and not run.parent_id)
+    return [row.id for row in rows if row and row.status == "running" and not backend.is_alive(row.owner)]
+
+
+def _offer_recovery(orphans: Sequence[str]) -> None:
+    if orphans:
+        which = f"run {orphans[0]}" if len(orphans) == 1 else f"{len(orphans)} of these runs"
+        note(f"No process is executing {which}. A worker, or `perdure --app ... recover`, goes on from there.")
 
 
 def _offer_more(found: Sequence[T], limit: int) -> None:

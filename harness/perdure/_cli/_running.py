@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn, cast
 
 import typer
 
-from perdure_checkpoint._errors import InvalidInput
+from perdure_checkpoint._errors import InvalidInput, ThreadBusy
 from perdure_graph._builder import Graph
 from perdure_graph._errors import RunFailed
 from perdure_graph._limits import Limits
@@ -19,7 +19,7 @@ from .._runtime import OnBusy
 from ._loader import place_of
 from ._output import DONE, FAILED, WAITING, AsJson, complain, note, print_json, print_traceback, say
 from ._progress import Board, on_terminal, showing, watching
-from ._reading import RunId, Thread
+from ._reading import RunId, Thread, run_or_latest
 from ._settings import open_runtime, settings_of
 from ._values import json_in, json_or_text, object_in, seconds_in, text_of
 from ._views import print_run, print_runs, run_json
@@ -95,6 +95,7 @@ def wait(
     """Wait until a run ends or asks. With an app, execute it here if nobody else does."""
     seconds = None if timeout is None else seconds_in(timeout, "--timeout")
     with open_runtime(ctx, app=True) as rt:
+        run_id = run_or_latest(rt, run_id).id
 
         def waited() -> Run[Any]:
             try:
@@ -121,11 +122,11 @@ def resume(
     changes = None if update is None else object_in(update, "--update")
     raised = _limits(steps, tokens, cost, seconds, concurrency)
     with open_runtime(ctx, app=True) as rt:
-        root = root_of(rt, run_id)
+        root = root_of(rt, run_or_latest(rt, run_id).id)
         if raised and root.status == "pending":
             raise InvalidInput(f"Run {root.id} is still queued, with its own limits. Resume it without any.")
         limits = replace(root.limits or Limits(), **raised) if raised else None
-        finish(ctx, in_view(rt, root.id, lambda: rt.resume(run_id, limits=limits, update=changes)), as_json)
+        finish(ctx, in_view(rt, root.id, lambda: rt.resume(root.id, limits=limits, update=changes)), as_json)
 
 
 def recover(ctx: typer.Context, as_json: AsJson = False) -> None:
@@ -140,7 +141,7 @@ def recover(ctx: typer.Context, as_json: AsJson = False) -> None:
     if as_json:
         print_json([run_json(each) for each in runs])
     elif len(runs) == 1:
-        print_run(runs[0], state=False)
+        print_run(runs[0], settings.typed, state=False)
     elif runs:
         print_runs(runs)
     else:
@@ -203,11 +204,11 @@ def fork(
 def cancel(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
     """End a run and its children for good."""
     with open_runtime(ctx) as rt:
-        cancelled = rt.cancel(run_id)
+        cancelled = rt.cancel(run_or_latest(rt, run_id).id)
         if as_json:
             print_json(run_json(cancelled))
         else:
-            print_run(cancelled, state=False)
+            print_run(cancelled, settings_of(ctx).typed, state=False)
 
 
 def finish(ctx: typer.Context, work: Callable[[], Run[Any] | None], as_json: bool) -> None:
@@ -216,6 +217,8 @@ def finish(ctx: typer.Context, work: Callable[[], Run[Any] | None], as_json: boo
         run = work()
     except RunFailed as failure:
         _report_failure(ctx, failure, as_json)
+    except ThreadBusy as busy:
+        raise ThreadBusy(str(busy).replace('on_busy="queue" or "replace"', "--on-busy queue or replace")) from busy
     except KeyboardInterrupt:
         note("Interrupted. `perdure recover` continues from here.")
         raise
@@ -224,7 +227,7 @@ def finish(ctx: typer.Context, work: Callable[[], Run[Any] | None], as_json: boo
     if as_json:
         print_json(run_json(run))
     else:
-        print_run(run, state=run.status == "completed" and run.output is None)
+        print_run(run, settings_of(ctx).typed, state=run.status == "completed" and run.output is None)
     raise typer.Exit(_exit_status(run))
 
 
@@ -256,7 +259,7 @@ def _report_failure(ctx: typer.Context, failure: RunFailed, as_json: bool) -> No
         print_json(run_json(run))
     if settings_of(ctx).traceback:
         print_traceback(cause)
-    remedy = f" To continue it: perdure resume {run.id}" if run.status == "failed" else ""
+    remedy = f" To continue it: perdure resume {run.id}{settings_of(ctx).typed}" if run.status == "failed" else ""
     complain(f"{str(failure).rstrip('.')}{place_of(cause)}.{remedy}")
     raise typer.Exit(FAILED)
 

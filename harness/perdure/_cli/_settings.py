@@ -1,6 +1,7 @@
 """Which workspace, database and app a command works on: from options, variables or `[tool.perdure]`."""
 
 import os
+import shlex
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -46,6 +47,16 @@ class Settings:
     @property
     def has_workspace(self) -> bool:
         return self.database is not None or (self.workspace / "checkpoints.db").exists()
+
+    @property
+    def typed(self) -> str:
+        """The options that a suggested command needs too. The database is left out, as its URL may hold a password."""
+        given = {key: self._given[key] for key in ("app", "workspace")}
+        return "".join(
+            f" --{key} {shlex.quote(value)}"
+            for key, value in given.items()
+            if value and value != os.environ.get(f"PERDURE_{key.upper()}")
+        )
 
     def _find(self, key: str) -> tuple[Path, str | None]:
         """A setting, and the folder that it is relative to. An empty option sets the project's value aside."""

@@ -1,11 +1,13 @@
 """Runs, questions and events, as JSON for programs and as text for people."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from rich.text import Text
 
+from perdure_checkpoint._codec import to_plain_json
 from perdure_graph._events import CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent
 from perdure_graph._limits import Usage
 from perdure_graph._questions import Question
@@ -14,6 +16,7 @@ from perdure_graph._run import Run
 from ._output import as_text, counted, one_line, print_fields, print_table, say, status_text, styled, when
 
 _LISTED = ("id", "thread", "graph", "parent_id", "status", "questions", "error", "created_at", "updated_at", "wake_at")
+_OF_AN_AGENT = {"messages", "output", "agent", "instructions", "tools"}
 
 
 def run_json(run: Run[Any], *, contents: bool = True) -> dict[str, Any]:
@@ -34,7 +37,8 @@ def print_runs(runs: Sequence[Run[Any]]) -> None:
     )
 
 
-def print_run(run: Run[Any], *, state: bool = True) -> None:
+def print_run(run: Run[Any], options: str, *, state: bool = True) -> None:
+    """`options` are added to the commands that it suggests."""
     output = run.output if isinstance(run.output, str | None) else as_text(run.output, indent=2)
     print_fields(
         [
@@ -48,16 +52,16 @@ def print_run(run: Run[Any], *, state: bool = True) -> None:
             ("usage", usage_text(run.usage)),
             ("error", run.error),
             *(("unknown", f"step {each.step!r}, key {each.key}") for each in run.unknown_outcomes),
-            ("state", as_text(run.state, indent=2) if state and run.state is not None else None),
+            _state_field(run.state if state else None),
             ("output", output),
         ]
     )
     for question in run.questions:
         say()
-        print_question(question)
+        print_question(question, options)
 
 
-def print_question(question: Question, *, with_run: bool = False) -> None:
+def print_question(question: Question, options: str, *, with_run: bool = False) -> None:
     print_fields(
         [
             ("question", styled(question.prompt, "bold")),
@@ -66,7 +70,7 @@ def print_question(question: Question, *, with_run: bool = False) -> None:
             ("key", question.key),
             ("operation", question.operation_id),
             ("rejected", question.rejected),
-            ("answer", f"perdure answer {question.id} {answer_hint(question)}"),
+            ("answer", f"perdure answer {question.id} {answer_hint(question)}{options}"),
         ]
     )
 
@@ -103,6 +107,25 @@ def event_text(event: Event) -> Text:
             return Text(one_line(f"question {event.question.id}: {event.question.prompt}", 200))
         case CustomEvent():
             return Text(one_line(f"{event.node} emitted {as_text(event.value)}", 200))
+
+
+def _state_field(state: Any) -> tuple[str, str | None]:
+    """An agent's state is mostly its own bookkeeping, so only its conversation is shown."""
+    plain = to_plain_json(state)
+    if isinstance(plain, dict) and plain.keys() >= _OF_AN_AGENT:
+        with suppress(AttributeError, KeyError, TypeError):  # a graph's own fields of the same names
+            return "messages", "\n".join(line for message in plain["messages"] for line in _message_lines(message))
+    return "state", None if state is None else as_text(plain, indent=2)
+
+
+def _message_lines(message: dict[str, Any]) -> Iterator[str]:
+    who = message.get("agent") or message.get("tool_name") or message["role"]
+    if message.get("content") or not message.get("tool_calls"):
+        said = " failed" if message.get("tool_is_error") else " returned" if message["role"] == "tool" else ""
+        content = message.get("content", "") + " (a picture)" * len(message.get("images", ()))
+        yield f"{who}{said}: {content}".replace("\n", "\n  ")
+    for call in message.get("tool_calls", ()):
+        yield one_line(f"{who} calls {call['name']} {call.get('arguments', '{}')}")
 
 
 def _progress_text(subject: str, status: str, error: str | None) -> Text:
