@@ -25,7 +25,7 @@ def test_the_examples_run(page, tmp_path):
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "examples" / "README.md"]:
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -1,18 +1,25 @@
 """The crash matrix for each example, and for the demo."""
 
+import os
 import runpy
 import threading
 from pathlib import Path
 
 import pytest
 
-from perdure._demo._workflow import COMPLAINT, Services, refund
+from perdure._demo._workflow import COMPLAINT, Services
+from perdure._demo._workflow import refund as demo
 from perdure.testing import crash_matrix
 from perdure_session import History
 from tests.test_release_notes import make_repo, server  # noqa: F401
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NO_WORKFLOW = {"search_by_meaning"}  # it uses the store alone
+
+
+def sample(stride):
+    """The longer workflows crash at some of their commits, and at all of them with PERDURE_EVERY_COMMIT=1."""
+    return None if os.environ.get("PERDURE_EVERY_COMMIT") else range(2, 200, stride)
 
 
 def agent_as_tool(example, request):
@@ -35,6 +42,24 @@ def middleware(example, request):
 
 def parallel_agents(example, request):
     return crash_matrix(example["graph"], {"reviews": ["the lid was broken", "lovely tea"]})
+
+
+def plan_execute(example, request):
+    return crash_matrix(example["graph"], "Get me to Lyon today.", commits=sample(12))
+
+
+def refund(example, request):
+    given = {"complaint": "My teapot came broken."}
+    return crash_matrix(example["graph"], given, answers={"Refund": True}, commits=sample(5))
+
+
+def supervisor(example, request):
+    return crash_matrix(example["graph"], "Where should we open a tea shop?", commits=sample(12))
+
+
+def support_bot(example, request):
+    inputs = "Call me Ada.", "A refund, please."
+    return crash_matrix(example["support"], *inputs, answers={"issue_refund": True}, commits=sample(5))
 
 
 def release_notes(example, request):
@@ -66,11 +91,12 @@ def team(example, request):
 MATRICES = {
     matrix.__name__: matrix
     for matrix in (agent_as_tool, handoff, message_to_agent, middleware, parallel_agents, release_notes, team)
-}
+} | {matrix.__name__: matrix for matrix in (plan_execute, refund, supervisor, support_bot)}
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - NO_WORKFLOW))
-def test_an_example_survives_a_crash_at_every_commit(name, request):
+def test_an_example_survives_a_crash_at_every_commit(name, request, monkeypatch):
+    monkeypatch.delenv("MODEL", raising=False)
     assert name in MATRICES, f"Add a matrix for examples/{name}.py to this file."
     if name == "release_notes":
         request.getfixturevalue("server").quota = 10_000
@@ -80,7 +106,7 @@ def test_an_example_survives_a_crash_at_every_commit(name, request):
 
 def test_the_demo_pays_once_wherever_it_crashes(tmp_path_factory):
     report = crash_matrix(
-        refund,
+        demo,
         {"complaint": COMPLAINT},
         answers={"issue_refund": True},
         deps=lambda: Services.beside(tmp_path_factory.mktemp("demo")),
