@@ -40,6 +40,7 @@ from perdure_graph._steps import current_step
 
 from ._blocking import Runtime
 from ._runtime import AsyncRuntime
+from ._telemetry import instrument
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
 
@@ -138,6 +139,7 @@ __all__ = [
     "append",
     "current_step",
     "incomplete_reply",
+    "instrument",
     "merge",
     "tool",
 ]

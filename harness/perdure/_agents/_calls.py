@@ -66,6 +66,7 @@ class Delegate(Tool[..., Any]):
         values: Mapping[str, Any],
         keep: Callable[[Any], Any],
         last: bool = False,
+        call_id: str | None = None,
     ) -> Any:
         return keep((await ctx.run(self.agent, values["task"])).output)
 
@@ -121,7 +122,7 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
             runs, values = _prepared(tool, arguments)
     began = time.monotonic()
     try:
-        content, failed = _text(await runs._perform(ctx, arguments, values, plain, last)), False
+        content, failed = _text(await runs._perform(ctx, arguments, values, plain, last, call.id)), False
     except Exception as error:
         if not _is_for_the_model(error, runs):
             raise

@@ -7,7 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from types import GenericAlias
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
 from perdure_checkpoint._codec import Codec, sketch
 from perdure_checkpoint._errors import InvalidInput, NotStorable, did_you_mean
@@ -30,6 +30,13 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class ToolUse(NamedTuple):
+    """What an observer is told of a step that is a tool's call."""
+
+    call_id: str | None
+    arguments: Mapping[str, Any]
 
 
 class ToolOptions(TypedDict, total=False):
@@ -229,11 +236,13 @@ class Tool(Generic[P, R]):
         values: Mapping[str, Any],
         keep: Callable[[Any], Any],
         last: bool = False,
+        call_id: str | None = None,
     ) -> Any:
         """Make the call as a step. `shown` identifies it and appears in questions; `keep` makes its result storable."""
         call = converting(lambda: self._parameters.call(values, _context_for(self.fn, ctx)), keep, is_async(self.fn))
         recover = self.recover and keeping(self.recover, keep)
-        options = Options(self.idempotent, recover, self.retry, self._returns, self.timeout, last)
+        use = ToolUse(call_id, shown)
+        options = Options(self.idempotent, recover, self.retry, self._returns, self.timeout, last, about=use)
         return await ctx._step(self.name, functools.partial(call, **shown), (), options)
 
 

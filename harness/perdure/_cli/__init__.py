@@ -72,6 +72,9 @@ def _options(
         typer.Option("--app", metavar="FILE_OR_MODULE", envvar="PERDURE_APP", help="Your graphs and agents."),
     ] = None,
     traceback: Annotated[bool, typer.Option("--traceback", help="Print the traceback when your code raises.")] = False,
+    telemetry: Annotated[
+        bool, typer.Option("--telemetry", envvar="PERDURE_TELEMETRY", help="Send traces of runs by OpenTelemetry.")
+    ] = False,
     version: Annotated[
         bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Print the version.")
     ] = False,
@@ -80,7 +83,7 @@ def _options(
 
     Exit status: 0 done, 1 failed, 2 bad usage or input, 3 waiting.
     """
-    ctx.obj = Settings(workspace, database, app, traceback)
+    ctx.obj = Settings(workspace, database, app, traceback, telemetry)
 
 
 def main(args: Sequence[str] | None = None) -> int:

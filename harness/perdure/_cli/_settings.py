@@ -11,20 +11,25 @@ from pathlib import Path
 import typer
 
 from perdure_checkpoint._errors import InvalidInput, NotFound, did_you_mean
+from perdure_graph import _observing
 
 from .._blocking import Runtime
+from .._telemetry import instrument
 from ._loader import App, load
 from ._output import strays_to_stderr
 
 _KEYS = ("workspace", "database", "app")
+_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 
 class Settings:
     """Nothing is read until a command asks, so that a broken project file does not stand in the way of `--help`."""
 
-    def __init__(self, workspace: str | None, database: str | None, app: str | None, traceback: bool) -> None:
+    def __init__(
+        self, workspace: str | None, database: str | None, app: str | None, traceback: bool, telemetry: bool
+    ) -> None:
         self._given = {"workspace": workspace or None, "database": database, "app": app}
-        self.traceback = traceback
+        self.traceback, self._telemetry = traceback, telemetry
 
     @cached_property
     def workspace(self) -> Path:
@@ -42,7 +47,10 @@ class Settings:
         if not name:
             return App()
         with strays_to_stderr():
-            return load(name, folder, self.traceback)
+            app = load(name, folder, self.traceback)
+        if self._telemetry and not _observing.observer:  # only now, since the app may bring its own provider
+            instrument(content=os.environ.get(_CONTENT, "").lower() in ("true", "span_only", "span_and_event"))
+        return app
 
     @property
     def has_workspace(self) -> bool:
@@ -114,7 +122,7 @@ def global_options_first(args: Sequence[str]) -> list[str]:
             if (value := next(pending, None)) is None:
                 raise InvalidInput(f"{arg} needs a value.")
             first += [arg, value]
-        elif arg == "--traceback" or arg.partition("=")[0] in with_value:
+        elif arg in ("--traceback", "--telemetry") or arg.partition("=")[0] in with_value:
             first.append(arg)
         else:
             rest.append(arg)
