@@ -94,7 +94,7 @@ def test_a_run_is_started_watched_approved_after_a_restart_forked_and_found(brow
         assert TOKEN not in server.log.read_text() and page.evaluate("document.cookie") == ""
 
 
-def test_on_a_phone_the_inbox_keeps_what_is_typed_while_it_changes(browser, shared):
+def test_on_a_phone_live_updates_keep_the_focus_and_what_is_typed(browser, shared):
     mine, taken, asked = (
         start(shared, graph, item="a\r\nb", cents=900) for graph in ("approval", "approval", "delivery")
     )
@@ -141,3 +141,20 @@ def test_on_a_phone_the_inbox_keeps_what_is_typed_while_it_changes(browser, shar
     expect(card(newer)).to_contain_text("withdrawn")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert [line for line in page.troubles if not re.search("status of (409|422)", line)] == []
+
+    run = start(shared, "approval")
+    page.goto(f"{shared.base_url}runs/{run['id']}/checkpoints")
+    (update := page.get_by_label("Change the state")).fill('{"cents": ')
+    shared.post(f"/api/questions/{run['questions'][0]['id']}/answer", json={"action": "approve"})
+    expect(page.get_by_role("link", name="gated")).to_be_visible()
+    expect(update).to_be_focused()
+    expect(update).to_have_value('{"cents": ')
+
+    page.goto(str(shared.base_url))
+    (link := page.locator(f"#run-{run['id']} a")).focus()
+    expect(page.locator(f"#run-{start(shared, 'approval')['id']} + #run-{run['id']}")).to_be_visible()
+    expect(link).to_be_focused()
+
+    # A violation would have been seen.
+    with page.expect_console_message(lambda line: "Content Security Policy" in line.text):
+        page.evaluate("html => document.body.insertAdjacentHTML('beforeend', html)", '<p style="color: red">')

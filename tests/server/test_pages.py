@@ -5,11 +5,13 @@ import re
 from html.parser import HTMLParser
 from urllib.parse import urldefrag
 
+import pytest
+
 from perdure import START, Graph, Runtime, Send
 from perdure_session import Message, Session
 from tests.server import shop
 from tests.server.shop import MARKUP
-from tests.server.support import once, serving, start
+from tests.server.support import once, refusal, serving, start
 from tests.support import State, failure
 
 NASTY = f"'\"></title></textarea>{MARKUP}/../?&#%\u202e"
@@ -159,3 +161,35 @@ def test_costs_are_totalled_and_rolled_up_the_tree(workspace):
         assert re.search(
             rf"order \w+ Waiting \d+ \d+ – \${each:.4f} clerk \w+ Completed \d+ \d+ \${each:.4f} \${each:.4f}", tree
         )
+
+
+def test_odd_addresses_and_forms_get_an_answer_and_not_a_crash(shared):
+    run = start(shared, "approval")
+    here, question = f"/runs/{run['id']}", f"/questions/{run['questions'][0]['id']}"
+    reads = ["/?graph=", "/?cursor=", "/search?query=", "/session?id=", "/store?namespace=", "/store?where="]
+    reads += ["/store?cursor=", "/start?graph=", "/costs?days=", "/inbox?cursor=", "/runs/", "/questions/", "/static/"]
+    reads += [f"{here}?node=", f"{here}?cursor=", f"{here}/checkpoints?at=", f"{here}/children?cursor="]
+    writes = [
+        (question, "action"),
+        (f"{here}/signal", "name"),
+        (f"{here}/resume", "v.0"),
+        ("/start?graph=order", "thread"),
+    ]
+    for odd in ("%00", "%ff", "-1", "9" * 5000, "%5B" * 3000):
+        responses = [shared.get(address + odd) for address in reads]
+        responses += [shared.post(address, content=f"{name}={odd}") for address, name in writes]
+        responses.append(shared.post(f"{here}/fork?at={odd}"))
+        assert [each.url.path[:80] for each in responses if each.status_code >= 500] == []
+
+
+@pytest.mark.sqlite_only
+def test_a_damaged_journal_is_reported_and_other_runs_still_open(workspace):
+    with Runtime(workspace) as rt:
+        damaged = rt.run(shop.division, {"cents": 1, "item": "marked"})
+        sound = rt.run(shop.division, {"cents": 1})
+    path = workspace / "checkpoints.db"
+    path.write_bytes(path.read_bytes().replace(b"marked", b"MARKED"))
+    with serving(workspace) as http:
+        assert "is damaged at position" in words(http.get(f"/runs/{damaged.id}"))
+        refusal(http.get(f"/api/runs/{damaged.id}"), 500, "corrupt")
+        assert [http.get(address).status_code for address in ("/", f"/runs/{sound.id}")] == [200, 200]
