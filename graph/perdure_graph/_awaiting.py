@@ -1,5 +1,6 @@
 """Catches a forgotten `await`. A bare coroutine is true, so `if ctx.ask(...)` would go ahead with nobody asked."""
 
+import inspect
 from collections.abc import Callable, Coroutine, Generator
 from functools import wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -24,7 +25,8 @@ def must_await(prefix: str) -> Callable[[F], F]:
             attempt, coroutine = CURRENT.get(None), method(*args, **kwargs)
             return coroutine if attempt is None else _Call(coroutine, name, attempt)
 
-        return cast(F, call)
+        mark = getattr(inspect, "markcoroutinefunction", None)  # Python 3.12 and later
+        return cast(F, mark(call) if mark else call)
 
     return decorate
 
@@ -35,7 +37,8 @@ class _Call(Coroutine[Any, Any, Any]):
     __slots__ = ("_attempt", "_coroutine", "_made_at", "_name")
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], name: str, attempt: "Attempt") -> None:
-        self._coroutine, self._name, self._made_at = coroutine, name, attempt.changes
+        self._coroutine, self._name = coroutine, name
+        self._made_at = attempt.changes
         self._attempt: Attempt | None = attempt  # until it begins
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -74,8 +77,10 @@ class _Call(Coroutine[Any, Any, Any]):
 
     def __del__(self) -> None:
         attempt = self._attempt
+        if attempt and (attempt.closed or attempt.suspended):  # the node failed or waits, and never came to it
+            self.close()
         # Once another call has ended, this may be one of a batch that was given up on. Python still warns of it.
-        if attempt and not attempt.closed and attempt.changes == self._made_at:
+        elif attempt and attempt.changes == self._made_at:
             attempt.forgotten = attempt.forgotten or self._error()
             self.close()
 

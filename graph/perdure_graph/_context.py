@@ -14,6 +14,7 @@ from perdure_checkpoint._threads import Job, call_soon, running_loop
 
 from . import _asking
 from ._attempt import INSIDE_STEP, Attempt
+from ._awaiting import must_await
 from ._builder import Graph
 from ._children import run_child
 from ._errors import Suspended
@@ -89,7 +90,8 @@ class Context(_Facts):
         returns: Any = None,
         timeout: float | None = None,
     ) -> T: ...
-    async def step(  # type: ignore[misc]  # mypy cannot match variadic overloads
+    @must_await("ctx")  # type: ignore[misc]  # mypy cannot match variadic overloads
+    async def step(
         self,
         name: str,
         fn: Any,
@@ -114,11 +116,13 @@ class Context(_Facts):
     async def ask(self, prompt: str, type: type[T]) -> T: ...
     @overload
     async def ask(self, prompt: str, type: Any) -> Any: ...
+    @must_await("ctx")
     async def ask(self, prompt: str, type: Any = str) -> Any:
         """Wait for an answer of this type."""
         with self._attempt.calling():
             return await _asking.ask(self._attempt, prompt, type)
 
+    @must_await("ctx")
     async def approve(
         self,
         tool: str,
@@ -131,27 +135,32 @@ class Context(_Facts):
         with self._attempt.calling():
             return await _asking.approve(self._attempt, tool, arguments, schema, prompt)
 
+    @must_await("ctx")
     async def run(self, graph: Graph[S], input: Any, *, thread: str | None = None) -> Run[S]:
         """Run a graph as a child and return it once completed, or raise `RunFailed`."""
         with self._attempt.calling():
             return await run_child(self._attempt, graph, input, thread)
 
+    @must_await("ctx")
     async def sleep(self, seconds: float) -> None:
         """Wait, holding nothing in memory."""
         with self._attempt.calling():
             await _asking.sleep(self._attempt, seconds)
 
+    @must_await("ctx")
     async def wait_for(self, name: str, timeout: float | None = None, *, type: Any = Any) -> Any:
         """The value of a signal to this run's thread or an ancestor's, even one sent earlier; or `TimeoutError`."""
         with self._attempt.calling():
             return await _asking.wait_for(self._attempt, name, timeout, type)
 
+    @must_await("ctx")
     async def now(self) -> datetime:
         """The time, in UTC."""
         return await self._recorded(
             "ctx.now", lambda: datetime.fromtimestamp(self._attempt.execution.engine.clock(), UTC)
         )
 
+    @must_await("ctx")
     async def uuid(self) -> uuid.UUID:
         """A random UUID."""
         return await self._recorded("ctx.uuid", uuid.uuid4)

@@ -50,6 +50,10 @@ else:
 
     def __getattr__(name: str) -> _Any:
         if name not in __all__:
+            from perdure_graph._habits import OF_THE_PACKAGE
+
+            if name in OF_THE_PACKAGE:  # `from perdure import name` would hide an AttributeError's message
+                raise ImportError(f"Perdure has no {name}. {OF_THE_PACKAGE[name]}", name=__name__)
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from . import _deferred
 

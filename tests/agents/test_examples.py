@@ -27,7 +27,8 @@ def test_the_example_runs(name, capsys):
 
 
 def test_types_flow_through_agents_and_tools():
-    files = [Path(__file__).with_name("typed_usage.py"), *(EXAMPLES / f"{name}.py" for name in PRINTED)]
+    names = [*PRINTED, "plan_execute", "refund", "supervisor", "support_bot"]
+    files = [Path(__file__).with_name("typed_usage.py"), *(EXAMPLES / f"{name}.py" for name in names)]
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", *files]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -1,5 +1,7 @@
 """The mistakes that a newcomer makes. Each is refused, as early as it can be, with what to write instead."""
 
+import asyncio
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, TypedDict
 
@@ -83,6 +85,8 @@ def test_a_node_that_returns_no_update_changes_nothing(rt, state, node, advice):
 
 
 def test_the_names_of_langgraph_say_what_to_use(rt):
+    with pytest.raises(ImportError, match=r"ctx\.ask"):
+        from perdure import interrupt  # noqa: F401
     graph = chain(lambda state: None)
     for owner, name, advice in [(graph, "compile", "nothing to compile"), (agent(), "invoke", r"rt\.run")]:
         with pytest.raises(AttributeError, match=advice):
@@ -131,3 +135,65 @@ def test_a_runtime_says_which_argument_is_wrong(rt, workspace):
     with pytest.raises(NotFound, match="is a run"):
         rt.answer(run.id, True)
     assert rt.runs() == [run]
+
+
+FORGETFUL = {
+    "ask": lambda ctx: ctx.ask("Pay?", bool) and None,
+    "approve": lambda ctx: not ctx.approve("pay", {}),
+    "ask, compared": lambda ctx: ctx.ask("Pay?") != "no",
+    "now": lambda ctx: f"{ctx.now()}",
+    "uuid": lambda ctx: str(ctx.uuid()),
+    "store.get": lambda ctx: bool(ctx.store.get(("users",), "ada")),
+    "store.put": lambda ctx: ctx.store.put(("users",), "ada", 1),
+    "step": lambda ctx: ctx.step("check", print),
+    "sleep": lambda ctx: ctx.sleep(60),
+    "wait_for": lambda ctx: ctx.wait_for("go"),
+    "run": lambda ctx: ctx.run(agent("Yes"), "Pay?"),
+}
+
+
+@pytest.mark.parametrize(("call", "pays"), [*((call, True) for call in FORGETFUL), ("ask", False), ("step", False)])
+def test_a_forgotten_await_fails_the_node_before_its_next_effect(rt, call, pays):
+    payments = []
+
+    async def node(state, ctx):
+        with suppress(GraphError):
+            FORGETFUL[call](ctx)
+        if pays:
+            await ctx.step("pay", payments.append, 1)
+
+    cause = failure(rt.run, chain(node), {}).__cause__
+    assert isinstance(cause, GraphError) and f"`await ctx.{call.partition(',')[0]}(...)`" in str(cause)
+    assert payments == []
+
+
+def test_a_result_that_was_not_awaited_says_so(rt):
+    async def node(state, ctx):
+        return {"total": ctx.step("count", int)}
+
+    assert "<ctx.step(...) without await>" in str(failure(rt.run, chain(node), {}))
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_calls_may_be_awaited_later_or_given_up(rt):
+    async def node(state, ctx):
+        later, closed, cancelled = ctx.step("a", str, 1), ctx.ask("Never"), asyncio.create_task(ctx.sleep(60))
+        closed.close()
+        cancelled.cancel()
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(ctx.step("b", str, 2))
+        batch = [ctx.step("c", int, "x"), ctx.step("d", str, 0)]
+        with suppress(ValueError):
+            await batch[0]
+        batch.clear()
+        assert await ctx.step("count", ctx.store.increment, ("counts",), "calls") == 1
+        return {"log": [await later, task.result(), *await asyncio.gather(ctx.step("e", str, 3))]}
+
+    assert rt.run(chain(node), {}).state.log == ["1", "2", "3"]
+
+
+def test_a_nodes_own_error_is_not_hidden_by_the_calls_that_it_cut_off(rt):
+    async def node(state, ctx):
+        await asyncio.gather(*[ctx.step("share", str, 1 / parts) for parts in (1, 0)])
+
+    assert isinstance(failure(rt.run, chain(node), {}).__cause__, ZeroDivisionError)
