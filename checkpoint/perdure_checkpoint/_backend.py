@@ -288,6 +288,9 @@ class Backend(Protocol):
 
     def run(self, run_id: str) -> RunRow | None: ...
 
+    def runs_by_id(self, ids: Sequence[str]) -> dict[str, RunRow]:
+        """Those that exist."""
+
     def last_started(self, thread: str) -> RunRow | None: ...
 
     def runs(

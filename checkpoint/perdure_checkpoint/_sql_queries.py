@@ -17,6 +17,8 @@ LISTENER = ", ".join(ListenerRow._fields)
 RECORD = "records.id, runs.id, seq, at, CAST(body AS BLOB), CAST(records.digest AS BLOB)"
 SNAPSHOT = "seq, CAST(digest AS BLOB), CAST(body AS BLOB), CAST(checksum AS BLOB), base"
 MAIL = "id, address, kind, CAST(payload AS BLOB), CAST(checksum AS BLOB)"
+# Either is enough, so that damage to one does not take the thread back to the run before.
+STARTED = "(head != 0 OR length(digest) > 0)"
 
 
 def at_most(limit: int | None) -> int:
@@ -38,9 +40,7 @@ class SqlQueries(ABC):
         return next(iter(self._runs("WHERE id = ?", run_id)), None)
 
     def last_started(self, thread: str) -> RunRow | None:
-        # Either is enough, so that damage to one does not take the thread back to the run before.
-        started = "(head != 0 OR length(digest) > 0)"
-        return next(iter(self._runs(f"WHERE thread = ? AND {started} ORDER BY n DESC LIMIT 1", thread)), None)
+        return next(iter(self._runs(f"WHERE thread = ? AND {STARTED} ORDER BY n DESC LIMIT 1", thread)), None)
 
     def runs(
         self,

@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
@@ -96,6 +96,9 @@ class SqliteQueries(SqlQueries):
         found = self.database.damage() + self.database.altered_tables()
         [(strays,)] = self._rows("SELECT count(*) FROM records WHERE run != 0 AND run NOT IN (SELECT n FROM runs)")
         return [*found, f"the run that {strays} records belong to is missing"] if strays else found
+
+    def runs_by_id(self, ids: Sequence[str]) -> dict[str, RunRow]:
+        return {run.id: run for run in self._runs("WHERE id IN (SELECT value FROM json_each(?))", json.dumps(ids))}
 
     def tree(self, run_id: str) -> Tree:
         with self._reading() as con:

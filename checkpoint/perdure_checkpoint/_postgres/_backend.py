@@ -9,7 +9,7 @@ from .._backend import UNFINISHED, Appended, Batch, Claimed, Mail, QuestionRow, 
 from .._errors import PerdureError, ThreadBusy, ThreadMoved
 from .._seals import sealed_run, usage_checksum
 from .._sql import SqlTransitions, due_after, require_opening
-from .._sql_queries import MAIL, RUN
+from .._sql_queries import MAIL, RUN, STARTED
 from . import _copy
 from ._connection import Rows, columns
 from ._queries import DUE, TREES, PostgresQueries, due_values, trees_from
@@ -30,12 +30,13 @@ _ALIVE = "SELECT 1 FROM owners WHERE token = ?"
 _FIRST_UNFINISHED = "FROM runs WHERE thread = name AND status IN ('pending', 'running', 'waiting') ORDER BY n LIMIT 1"
 _FIRST = f"SELECT first.* FROM unnest(?::text[]) name, LATERAL (SELECT {RUN} {_FIRST_UNFINISHED}) first"
 _LAST = f"""SELECT last.* FROM unnest(?::text[]) name,
-LATERAL (SELECT {RUN} FROM runs WHERE thread = name AND head > 0 ORDER BY n DESC LIMIT 1) last"""
+LATERAL (SELECT {RUN} FROM runs WHERE thread = name AND {STARTED} ORDER BY n DESC LIMIT 1) last"""
 _MAIL = f"SELECT run_id, {MAIL} FROM mail WHERE run_id = ANY(?::text[]) ORDER BY run_id, id"
 _ADD_RUNS = f"""INSERT INTO runs ({", ".join(RunRow._fields)}, due)
 SELECT * FROM unnest({_arrays(RunRow, RunRow._fields)}, ?::float8[])"""
 _CHANGE_RUNS = f"""UPDATE runs SET {", ".join(f"{name} = new.{name}" for name in (*_CHANGED[1:], "due"))}
-FROM unnest({_arrays(RunRow, _CHANGED)}, ?::float8[]) new ({", ".join(_CHANGED)}, due) WHERE runs.id = new.id"""
+FROM unnest({_arrays(RunRow, _CHANGED)}, ?::float8[]) new ({", ".join(_CHANGED)}, due)
+WHERE runs.n = (SELECT n FROM runs WHERE id = new.id)"""
 _ADD_RECORDS = """INSERT INTO records (run, seq, at, digest, body)
 SELECT (SELECT n FROM runs WHERE id = run_id), seq, ?, digest, body
 FROM unnest(?::text[], ?::int8[], ?::bytea[], ?::bytea[]) new (run_id, seq, body, digest)"""

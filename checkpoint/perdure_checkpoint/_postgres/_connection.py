@@ -1,7 +1,10 @@
 """One connection, which sends any number of statements and reads their results in one round trip.
 
 It uses libpq's pipeline mode through `psycopg.pq`. psycopg's own pipeline cannot time out, and logs a warning of its
-own whenever the server goes away. Nothing is prepared, since a pooler may hand each transaction to another server.
+own whenever the server goes away.
+
+Statements are prepared only on a connection that is known to be direct. A pooler may hand each transaction to another
+session, so nothing is left in one.
 """
 
 import re
@@ -30,6 +33,8 @@ _REMEDIES = {
     "53100": "Free some of the server's disk space and try again.",
     "42P01": "Its tables were dropped while in use. Restore them from a backup.",
 }
+_MOST_PREPARED = 200
+_names = count()
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -53,12 +58,13 @@ class Connection:
             self._pg.enter_pipeline_mode()
             self._selector = _Selector()
             self._key = self._selector.register(self._pg.socket, selectors.EVENT_READ)
+            self._prepared: dict[tuple[str, Any], bytes] = {}
+            self.is_direct = False
+            # A pooler has to make up the process id that it announces.
+            found = self.exchange([("SELECT pg_backend_pid()",)], max(settings.patience, 10))
+            self.is_direct = found == [[(self._pg.backend_pid,)]]
             return
         raise self._lost(trouble)  # out here, because the driver's error holds the password
-
-    @property
-    def pid(self) -> int:
-        return self._pg.backend_pid
 
     @property
     def socket(self) -> int:
@@ -99,9 +105,29 @@ class Connection:
 
     def _converse(self, statements: Sequence[Statement], timeout: float) -> list[pq.abc.PGresult]:
         pg, adapter = self._pg, self._values
+        preparing: list[tuple[str, Any] | None] = []  # for each result to come
         for sql, *values in statements:
             dumped = adapter.dump_sequence([_storable(value) for value in values], [_format(v) for v in values])
-            pg.send_query_params(_translated(sql), dumped, adapter.types, adapter.formats, pq.Format.BINARY)
+            name = self._prepared.get(key := (sql, adapter.types))
+            if not name and values and self.is_direct and len(self._prepared) < _MOST_PREPARED:
+                name = self._prepared[key] = b"s%d" % next(_names)
+                pg.send_prepare(name, _translated(sql), adapter.types)
+                preparing.append(key)
+            if name:
+                pg.send_query_prepared(name, dumped, adapter.formats, pq.Format.BINARY)
+            else:
+                pg.send_query_params(_translated(sql), dumped, adapter.types, adapter.formats, pq.Format.BINARY)
+            preparing.append(None)
+        results = []
+        for prepared, result in zip(preparing, self._results(timeout), strict=True):
+            if prepared and result.status != pq.ExecStatus.COMMAND_OK:
+                del self._prepared[prepared]
+            if not prepared or result.status == pq.ExecStatus.FATAL_ERROR:
+                results.append(result)
+        return results
+
+    def _results(self, timeout: float) -> list[pq.abc.PGresult]:
+        pg = self._pg
         pg.pipeline_sync()
         while pg.flush():
             self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)

@@ -29,8 +29,7 @@ def _serve(server: Server, wake: Callable[[], None], stop: socket.socket) -> Non
         while True:
             try:
                 with closing(Connection(server.settings)) as link:
-                    # A pooler makes up the process id that it announces. LISTEN would stay behind on its server.
-                    if link.exchange([("SELECT pg_backend_pid()",)], server.timeout) != [[(link.pid,)]]:
+                    if not link.is_direct:  # where LISTEN would stay behind in the pooler's session
                         return
                     link.exchange([(f'LISTEN "{server.channel}"',)], server.timeout)
                     while link.is_open:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -135,7 +135,8 @@ class PostgresQueries(SqlQueries):
 
     def damage(self) -> list[str]:
         """PostgreSQL has no check of its own built in. A damaged page is an error for whoever reads it."""
-        return []
+        [(strays,)] = self._rows("SELECT count(*) FROM records WHERE NOT EXISTS (SELECT FROM runs WHERE n = run)")
+        return [f"the run that {strays} records belong to is missing"] if strays else []
 
     def runs(
         self,
@@ -152,6 +153,9 @@ class PostgresQueries(SqlQueries):
         return super().runs(
             statuses=statuses, thread=thread, graph=graph, roots_only=roots_only, before=before, limit=limit
         )
+
+    def runs_by_id(self, ids: Sequence[str]) -> dict[str, RunRow]:
+        return {run.id: run for run in self._runs("WHERE id = ANY(?::text[])", list(ids))}
 
     def tree(self, run_id: str) -> Tree:
         for tree in trees_from(self._rows(TREES, [run_id])).values():

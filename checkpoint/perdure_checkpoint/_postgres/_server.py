@@ -25,7 +25,7 @@ log = logging.getLogger("perdure")
 _SET_UP = """SELECT set_config('search_path', ?, true), set_config('idle_in_transaction_session_timeout', ?, true),
     set_config('application_name', ?, true), set_config('jit', 'off', true), set_config('enable_seqscan', 'off', true),
     set_config('enable_bitmapscan', 'off', true), set_config('enable_hashjoin', 'off', true),
-    set_config('enable_mergejoin', 'off', true),
+    set_config('enable_mergejoin', 'off', true), set_config('plan_cache_mode', ?, true),
     CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 # Both wait for another try that is still under way. If that one committed, the first breaks NOT NULL, which stops a try
 # that the network has held up, and the second returns nothing.
@@ -112,7 +112,9 @@ class Server:
         self.settings = settings
         self.process = f"perdure {secrets.token_hex(4)} {os.getpid()}@{_host()}"[:63]
         self.channel = settings.schema
-        self.set_up = (_SET_UP, f'"{settings.schema}"', str(int(settings.lease * 1000)), self.process)
+        set_up = (_SET_UP, f'"{settings.schema}"', str(int(settings.lease * 1000)), self.process)
+        # Writes go by keys, so one plan serves for all values, and planning would cost more than the rest.
+        self._set_up, self._set_up_writing = (*set_up, "auto"), (*set_up, "force_generic_plan")
         # Long enough to outwait a frozen process that holds a lock.
         self.timeout = max(settings.patience, 3 * settings.lease)
         self._idle = [Connection(settings)]
@@ -145,7 +147,7 @@ class Server:
     def ask_on(
         self, link: Connection, statements: Sequence[Statement], timeout: float, begin: Statement = _BEGIN
     ) -> list[Rows]:
-        return link.exchange([begin, self.set_up, *statements, ("COMMIT",)], timeout)[2:-1]
+        return link.exchange([begin, self._set_up, *statements, ("COMMIT",)], timeout)[2:-1]
 
     def rows(self, *statement: object) -> Rows:
         return self.ask(statement)[0]
@@ -154,7 +156,7 @@ class Server:
         """Call `work` with a transaction that sees one committed moment."""
 
         def attempt(link: Connection) -> T:
-            return work(Transaction(link, self.timeout, [_BEGIN_MOMENT, self.set_up], _Locks()))
+            return work(Transaction(link, self.timeout, [_BEGIN_MOMENT, self._set_up], _Locks()))
 
         return self.persist(attempt)
 
@@ -162,7 +164,7 @@ class Server:
         """Commit work that is safe to do twice."""
 
         def attempt(link: Connection) -> None:
-            work(transaction := Transaction(link, self.timeout, [_BEGIN, self.set_up], _Locks()))
+            work(transaction := Transaction(link, self.timeout, [_BEGIN, self._set_up], _Locks()))
             transaction.ask(("COMMIT",))
 
         self.persist(attempt)
@@ -182,7 +184,7 @@ class Server:
         in_doubt: list[T] = []
 
         def attempt(link: Connection) -> T:
-            opening: list[Statement] = [_BEGIN, self.set_up]
+            opening: list[Statement] = [_BEGIN, self._set_up_writing]
             if not in_doubt:
                 opening.append((_RECEIPT, *receipt))
             elif link.exchange([*opening, (_RECEIPT_AGAIN, *receipt)], self.timeout)[-1]:

@@ -107,7 +107,8 @@ class Copier:
         by_run: dict[str, list[Record]] = defaultdict(list)
         for record in records:
             by_run[record.run_id].append(record)
-        self._in_turns(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), {HINT: hint_for(records[-1])})
+        rows, hints = self._backend.runs_by_id(list(by_run)), {HINT: hint_for(records[-1])}
+        self._in_turns(by_run, lambda run_id: self._copy(run_id, rows.get(run_id), by_run[run_id]), hints)
 
     def _recopy_all(self, runs: Iterable[str], hints: Mapping[str, Any] | None = None) -> None:
         self._in_turns(runs, self._recopy, hints or {})
@@ -134,14 +135,14 @@ class Copier:
                 return
             time.sleep(0.005)
 
-    def _copy(self, run_id: str, records: Sequence[Record]) -> None:
+    def _copy(self, run_id: str, row: RunRow | None, records: Sequence[Record]) -> None:
         """The usual way, for some records of a run that follow or overlap what history has."""
         cursor = self._run_cursor(run_id)
         if cursor and cursor.is_at(records[-1]):
             return
         if cursor and cursor.seq and cursor.pass_over(records):
             return self._set_run_cursor(run_id, cursor)
-        if (row := self._backend.run(run_id)) is None:  # deleted meanwhile
+        if row is None:  # deleted meanwhile
             return
         start = cursor
         if not cursor or not cursor.seq:

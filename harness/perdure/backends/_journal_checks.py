@@ -124,6 +124,7 @@ class JournalChecks(Suite[Backend]):
             expect(ids(backend.runs()), everything, "all runs")
             expect(ids(backend.runs(before="root", limit=3)), everything[2:5], "a page")
             expect(ids(backend.runs(statuses=["running"], roots_only=True)), ["root"], "the running roots")
+            expect(backend.runs_by_id(["A", "nothing"]), {"A": engine.row("A")}, "some runs by their ids")
             expect(ids(backend.runs(graph="other")), ["A"], "the runs of a graph")
             expect([ids(backend.runs(thread=name)) for name in IDS], [[name] for name in IDS], "each thread's runs")
             expect(backend.threads("A", 4), [name for name in sorted(everything) if name > "A"][:4], "some threads")

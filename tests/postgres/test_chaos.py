@@ -1,0 +1,16 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.bench.chaos import Chaos
+
+
+def test_workers_finish_each_run_once_through_a_kill_a_freeze_and_a_crash_of_the_server(own_postgres, tmp_path):
+    figures = Chaos(own_postgres, tmp_path, lease=1, concurrency=3).run(workers=2, runs=60, kills=1)
+    assert (figures["freezes"], figures["restarts"]) == (1, 1)
+    assert figures["resumptions"]
+
+
+def test_the_benchmark_runs(url):
+    command = [sys.executable, "-m", "tests.bench.postgres", "--one", "perdure", "many", "3", url()]
+    assert float(subprocess.check_output(command, cwd=Path(__file__).parents[2])) > 0
