@@ -57,14 +57,16 @@ class SqlTransitions(SqlQueries):
         """A run may have become due."""
 
     def enqueue(self, run: RunRow, request: bytes) -> None:
-        self._lock([run.thread, run.id])  # the id too, since two submits of one key may name different threads
-        self._execute(
-            f"{_ADD_MAIL} WHERE NOT EXISTS (SELECT 1 FROM runs WHERE id = ?1)",
-            *(run.id, "", "request", request, mail_checksum(run.id, "", "request", request)),
-        )
+        self._lock([run.thread])
         self._execute(
             f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED}) THEN ? END) ON CONFLICT (id) DO NOTHING",
             *(*sealed_run(run), run.thread, run.created_at),
+        )
+        # A run that had this id already has its request, or has started, or is on a thread that is not ours to touch.
+        self._execute(
+            f"{_ADD_MAIL} FROM runs WHERE id = ?1 AND +thread = ?6 AND +status = 'pending'"
+            " AND NOT EXISTS (SELECT 1 FROM mail WHERE run_id = ?1)",
+            *(run.id, "", "request", request, mail_checksum(run.id, "", "request", request), run.thread),
         )
         self._stir()
 

@@ -59,6 +59,9 @@ class Chaos:
             command = [sys.executable, "-m", "tests.bench.chaos", *options]
             self.crew.append(subprocess.Popen(command, cwd=Path(__file__).parents[2], stderr=log))
 
+    def has_lease(self, worker):
+        return self.server.sql("SELECT 1 FROM perdure.owners WHERE process LIKE %s", f"% {worker.pid}@%")
+
     def holds_runs(self, worker):
         query = "SELECT 1 FROM perdure.owners JOIN perdure.runs ON owner = token WHERE process LIKE %s LIMIT 1"
         return self.server.sql(query, f"% {worker.pid}@%")
@@ -75,9 +78,10 @@ class Chaos:
         time.sleep(self.lease / 2)  # for the others to go on with its runs
         worker.send_signal(signal.SIGCONT)
         # With a new token, it has stopped all that it did under the old one.
-        eventually(lambda: self.server.sql("SELECT 1 FROM perdure.owners WHERE process LIKE %s", f"% {worker.pid}@%"))
+        eventually(lambda: self.has_lease(worker))
 
     def restart(self, worker):
+        eventually(lambda: all(map(self.has_lease, self.crew)))  # since one that is starting would give up at once
         self.server.stop()
         time.sleep(1.2 * self.lease)
         self.server.start()

@@ -215,7 +215,7 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
 
     def _delete_thread(self, thread: str) -> None:
         super()._delete_thread(thread)
-        self._execute("DELETE FROM threads WHERE name = ?", thread)
+        self._transaction.drop_lock(thread)
 
     def _lock(self, threads: Collection[str] = (), runs: Collection[str] = ()) -> None:
         self._transaction.lock(threads, runs)

@@ -4,6 +4,7 @@ Nothing outlives a transaction, settings included, so a pooler may stand in betw
 """
 
 import logging
+import math
 import os
 import secrets
 import socket
@@ -81,6 +82,12 @@ class Transaction:
         self._has_locks = True
         self._wanted.threads.update(threads)
         self._held.threads.update(threads)
+
+    def drop_lock(self, thread: str) -> None:
+        """Remove a deleted thread's row. A later request in this transaction makes it anew."""
+        self.rows("DELETE FROM threads WHERE name = ?", thread)
+        self._wanted.threads.discard(thread)
+        self._held.threads.discard(thread)
 
     def execute(self, *statement: object) -> None:
         self._held_back.append(statement)
@@ -213,7 +220,7 @@ class Server:
 
         An `urgent` call does not queue for a connection.
         """
-        pause, began = 0.0, time.monotonic()
+        pause, began, first_lost = 0.0, time.monotonic(), math.inf
         room: AbstractContextManager[object] = nullcontext() if urgent else self._room
         while True:
             try:
@@ -224,11 +231,12 @@ class Server:
                     raise
             except Lost as error:
                 self._hang_up()  # the idle ones will have gone the same way
+                first_lost = min(first_lost, time.monotonic())
                 if pause:
                     if self._down_since is None:
                         log.warning("Waiting up to %g seconds for the database. %s", self.settings.patience, error)
                     self._down_since = since = self._down_since or time.monotonic()
-                    if time.monotonic() - min(since, began) >= self.settings.patience:
+                    if time.monotonic() - min(since, first_lost) >= self.settings.patience:
                         raise
                 time.sleep(pause)
                 pause = min(max(2 * pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)

@@ -31,6 +31,12 @@ class RaceChecks(Suite[Backend]):
                 [run] = backend.runs(thread=thread)
                 expect((sum(taken), len(engine.mail(run.id))), (1, 1), "the number of answers")
 
+    def test_of_racing_submits_of_one_id_one_is_queued(self, backend: Backend) -> None:
+        with Driver(backend) as engine:
+            for run_id in map(str, range(_ROUNDS)):
+                race(*(partial(engine.enqueue, run_id, thread) for thread in "aabc"))
+                expect(len(engine.mail(run_id)), 1, "the number of requests")
+
     def test_racing_workers_claim_each_run_once(self, backend: Backend) -> None:
         with ExitStack() as stack:
             workers = [stack.enter_context(Driver(backend)) for _ in range(WRITERS)]

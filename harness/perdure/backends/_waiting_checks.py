@@ -4,7 +4,7 @@ from perdure_checkpoint._backend import Backend, Listener, Release
 from perdure_checkpoint._seals import listener_is_intact, mail_is_intact, signal_is_intact
 from perdure_session.testing._suite import TEXT, Suite, expect
 
-from ._driver import EVERY_BYTE, NOW, Driver, ids, question
+from ._driver import EVERY_BYTE, NOW, Driver, ids, new_run, question
 
 
 class WaitingChecks(Suite[Backend]):
@@ -26,9 +26,15 @@ class WaitingChecks(Suite[Backend]):
 
     def test_an_id_is_queued_once(self, backend: Backend) -> None:
         with Driver(backend) as engine:
-            engine.enqueue("a", "first")
-            engine.enqueue("a", "second")
+            for thread in ("first", "first", "second"):
+                engine.enqueue("a", thread)
             expect(([run.thread for run in backend.runs()], len(engine.mail("a"))), (["first"], 1), "what is queued")
+
+    def test_a_thread_can_be_deleted_and_used_again_in_one_group(self, backend: Backend) -> None:
+        with Driver(backend) as engine:
+            engine.open("old", "t", release=Release("completed"))
+            backend.transact(lambda: (backend.delete("t", 2**62), backend.enqueue(new_run("new", "t", "pending"), b"")))
+            expect([claimed.run.id for claimed in engine.claim_due()], ["new"], "what a worker finds")
 
     def test_due_runs_are_chosen_by_time_graph_and_version(self, backend: Backend) -> None:
         with Driver(backend) as engine:
