@@ -26,6 +26,15 @@ def agent_as_tool(example, request):
     return crash_matrix(example["support"], "My teapot came broken.", answers={"issue_refund": True})
 
 
+def celery_orders(example, request):
+    def logged(deps):
+        lines = Path("orders.log").read_text().splitlines()
+        Path("orders.log").unlink()
+        return lines
+
+    return crash_matrix(example["graph"], {"number": "A1"}, answers={"Ship": True}, effects=logged)
+
+
 def handoff(example, request):
     return crash_matrix(example["triage"], "I was charged twice.", "Invoice 88.", "When do you open?")
 
@@ -91,7 +100,7 @@ def team(example, request):
 MATRICES = {
     matrix.__name__: matrix
     for matrix in (agent_as_tool, handoff, message_to_agent, middleware, parallel_agents, release_notes, team)
-} | {matrix.__name__: matrix for matrix in (plan_execute, refund, supervisor, support_bot)}
+} | {matrix.__name__: matrix for matrix in (celery_orders, plan_execute, refund, supervisor, support_bot)}
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - NO_WORKFLOW))
