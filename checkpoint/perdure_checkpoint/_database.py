@@ -180,7 +180,7 @@ class Database:
 
     def altered_tables(self) -> list[str]:
         """What is not as the migrations make it, which the integrity check has no way to know."""
-        listing = "SELECT name, sql FROM sqlite_schema"
+        listing = "SELECT name, CAST(sql AS BLOB) FROM sqlite_schema"
         with no_fork, closing(apsw.Connection(":memory:")) as model, closing(self._connect()) as con:
             for script in self._schema.migrations[: con.pragma("user_version")]:
                 model.execute(script).fetchall()

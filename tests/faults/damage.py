@@ -6,6 +6,7 @@ The workspace has a payment of 1000 at each point where one can wait, each on a 
 """
 
 import argparse
+import faulthandler
 import logging
 import random
 import shutil
@@ -149,6 +150,7 @@ def main():
     logging.getLogger("perdure").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder:
         for seed, outcome in flips(Path(folder), range(options.seed, options.seed + options.flips)):
+            faulthandler.dump_traceback_later(120, exit=True)  # a flip that makes anything hang is a failure too
             counts[outcome.partition(":")[0]] += 1
             if outcome.startswith("WRONG"):
                 print(f"seed {seed}: {outcome}", file=sys.stderr)

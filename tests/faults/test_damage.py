@@ -173,8 +173,10 @@ def test_a_thread_does_not_go_back_to_an_earlier_run(workspace):
         rt.run(graph, {}, thread="t")
 
 
-def test_an_altered_table_is_called_damage(workspace, runs):
-    sql(workspace, "ALTER TABLE listeners RENAME until TO untim")
+@pytest.mark.parametrize("name", [b"untim", b"unti\xec"], ids=["a letter", "not UTF-8"])
+def test_an_altered_table_is_called_damage(workspace, runs, name):
+    path = workspace / "checkpoints.db"
+    path.write_bytes(path.read_bytes().replace(b"until REAL", name + b" REAL"))
     with Runtime(workspace) as rt:
         assert "the definition of listeners was altered" in rt.verify()[0].message
         with pytest.raises(StorageError, match="restore it from a backup"):
