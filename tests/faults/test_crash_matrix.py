@@ -15,6 +15,8 @@ from perdure import Agent, InvalidInput, Outcome, Retry, RunFailed, current_step
 from perdure.testing import ScriptedModel, call, crash_matrix
 from tests.support import chain, wired
 
+pytestmark = pytest.mark.sqlite_only
+
 
 def found(graph, **options):
     return crash_matrix(graph, {}, **{"deps": list, "effects": list, "check": False} | options).findings

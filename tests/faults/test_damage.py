@@ -1,13 +1,19 @@
 import shutil
+from contextlib import closing
 
+import apsw
 import pytest
 
 from perdure import CorruptJournal, QuestionEvent, Runtime, StorageError
 from perdure_checkpoint import _backend
 from tests.faults.damage import CENTS, carry_on, flips, graph, prepare, unpaid, wrong_payments
-from tests.harness.test_storage import sql
 
 pytestmark = pytest.mark.sqlite_only
+
+
+def sql(workspace, statement, *values):
+    with closing(apsw.Connection(str(workspace / "checkpoints.db"))) as con:
+        con.execute(statement, values).fetchall()
 
 
 def records_of(thread):

@@ -10,6 +10,8 @@ from tests.faults.disk import faulty_disk, write_out
 from tests.faults.disk_faults import FAULTS, one_round
 from tests.support import chain, eventually, says
 
+pytestmark = pytest.mark.sqlite_only
+
 
 def test_a_power_cut_loses_nothing_that_was_acknowledged(tmp_path):
     assert one_round(tmp_path, "none", seed=0, cuts=6) == []

@@ -13,6 +13,8 @@ from perdure.testing import crash_matrix
 from perdure_session import History
 from tests.test_release_notes import make_repo, server  # noqa: F401
 
+pytestmark = pytest.mark.sqlite_only
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NO_WORKFLOW = {"search_by_meaning"}  # it uses the store alone
 
