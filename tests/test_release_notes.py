@@ -1,17 +1,22 @@
 """examples/release_notes.py, with a real repository, the real SDK and a real kill. Only the replies are scripted."""
 
+import io
 import json
 import os
+import runpy
 import subprocess
 import sys
 import threading
 from collections import Counter
+from contextlib import chdir
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from perdure import Runtime
+from perdure._cli import main
 from tests.support import eventually
 
 EXAMPLE = str(Path(__file__).parents[1] / "examples" / "release_notes.py")
@@ -54,6 +59,8 @@ def server(tmp_path, monkeypatch):
         for name in [name for name in os.environ if name.startswith(("PERDURE_", "OPENAI_", "GIT_"))]:
             monkeypatch.delenv(name)
         monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}/v1")
+        monkeypatch.delenv("SSL_CERT_FILE", raising=False)  # nothing here uses TLS, and certificates are slow to load
+        monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
         monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
         monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
         yield server
@@ -68,15 +75,42 @@ def make_repo(name, subjects):
         subprocess.run(["git", "-C", name, *identity, "commit", "-q", "--allow-empty", "-m", subject], check=True)
 
 
-def python(*args, **options):
-    return subprocess.run([sys.executable, *args], stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
+class Done(NamedTuple):
+    returncode: int
+    stdout: str
+    stderr: str
 
 
-def perdure(*args, **options):
-    return python("-m", "perdure", "--workspace", Path(".perdure").absolute(), "--app", EXAMPLE, *args, **options)
+@pytest.fixture
+def example(server, monkeypatch, capsys):
+    """Runs the example as a script, in this process, which has imported the SDK already."""
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", [EXAMPLE, *args])
+        monkeypatch.setattr(sys, "stdin", io.StringIO())
+        with pytest.raises(SystemExit) as end:
+            runpy.run_path(EXAMPLE, run_name="__main__")
+        return Done(end.value.code, *capsys.readouterr())
+
+    return run
 
 
-def test_killed_midway_it_finishes_without_asking_again_for_a_finished_summary(server):
+@pytest.fixture
+def perdure(server, monkeypatch, capsys):
+    """Runs a command in the repository's folder, which is not where the example began."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*args):
+        options = ["--workspace", str(Path(".perdure").absolute()), "--app", EXAMPLE]
+        with chdir("repo"):
+            status = main([*options, *args])
+        del sys.modules["release_notes"]
+        return Done(status, *capsys.readouterr())
+
+    return run
+
+
+def test_killed_midway_it_finishes_without_asking_again_for_a_finished_summary(server, perdure):
     make_repo("repo", SUBJECTS)
     server.quota = 3
     with subprocess.Popen([sys.executable, EXAMPLE, "repo"]) as process:
@@ -89,13 +123,13 @@ def test_killed_midway_it_finishes_without_asking_again_for_a_finished_summary(s
     finished, unfinished = server.asked[:3], server.asked[3:]
     server.quota = 100
 
-    recovered = perdure("recover", "--json", cwd="repo")
+    recovered = perdure("recover", "--json")
     assert recovered.returncode == 3, recovered.stderr
     assert Counter(server.asked) == dict.fromkeys(finished, 1) | dict.fromkeys(unfinished, 2)
     assert not Path("RELEASE_NOTES.md").exists()
 
     [question] = json.loads(recovered.stdout)[0]["questions"]
-    assert perdure("answer", question["id"], "yes", cwd="repo").returncode == 0
+    assert perdure("answer", question["id"], "yes").returncode == 0
     title, _, *lines = Path("RELEASE_NOTES.md").read_text(encoding="utf-8").splitlines()
     assert title == "# Release notes for repo"
     expected = [f"- Adds {subject}.".replace("<", "\\<") for subject in reversed(SUBJECTS)]
@@ -103,10 +137,10 @@ def test_killed_midway_it_finishes_without_asking_again_for_a_finished_summary(s
     assert len(server.asked) == 9
 
 
-def test_notes_that_are_declined_replace_nothing(server):
+def test_notes_that_are_declined_replace_nothing(server, example, perdure):
     make_repo("repo", SUBJECTS[:3])
     Path("NOTES.md").write_text("mine")
-    asked = python(EXAMPLE, "repo", "--revisions", "HEAD~1..HEAD", "--path", "NOTES.md")
+    asked = example("repo", "--revisions", "HEAD~1..HEAD", "--path", "NOTES.md")
     assert asked.returncode == 3, asked.stderr
     assert asked.stdout.startswith("Replace ") and server.asked == ["three <b>"]
     assert "Nothing was written" in perdure("answer", asked.stdout.split()[-2], "no").stdout
@@ -124,11 +158,11 @@ def test_notes_that_are_declined_replace_nothing(server):
         (["repo", "--path", "missing/notes.md"], "cannot be written"),
     ],
 )
-def test_a_bad_request_gets_one_line_and_changes_nothing(server, monkeypatch, args, words):
+def test_a_bad_request_gets_one_line_and_changes_nothing(example, monkeypatch, args, words):
     monkeypatch.setenv("LC_ALL", "C")
     make_repo("repo", ["one"])
     make_repo("empty", [])
-    result = python(EXAMPLE, *args)
+    result = example(*args)
     assert result.returncode == 2
     assert words in result.stderr and result.stderr.count("\n") == 1
     assert sorted(os.listdir()) == ["empty", "repo"] and os.listdir("repo") == [".git"]

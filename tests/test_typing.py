@@ -2,6 +2,11 @@
 
 import subprocess
 import sys
+from pathlib import Path
+
+from tests.agents.test_examples import EXAMPLES, PRINTED
+
+ROOT = Path(__file__).parents[1]
 
 PROGRAM = """
 from typing import assert_type
@@ -11,8 +16,8 @@ from perdure import AsyncRuntime, Context, Graph, Run, Runtime, SyncContext
 class Order(BaseModel):
     cents: int
 
-def pay(cents: int) -> str: ...
-async def look_up(name: str) -> Order: ...
+def pay(cents: int) -> str: return "paid"
+async def look_up(name: str) -> Order: return Order(cents=1)
 
 graph = Graph("orders", Order)
 
@@ -31,10 +36,10 @@ def plain(state: Order, ctx: SyncContext, rt: Runtime) -> None:
 """
 
 
-def test_mypy_infers_states_and_step_results(tmp_path):
+def test_mypy_infers_states_step_results_tools_and_answers(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    options = ["--strict", "--disable-error-code=empty-body", "--follow-imports=silent"]
-    done = subprocess.run(
-        [sys.executable, "-m", "mypy", *options, tmp_path / "program.py"], capture_output=True, text=True
-    )
+    names = [*PRINTED, "plan_execute", "refund", "supervisor", "support_bot"]
+    files = [tmp_path / "program.py", "tests/agents/typed_usage.py", *(EXAMPLES / f"{name}.py" for name in names)]
+    # With exactly the project's options, which are strict, so that the cache from `make lint` serves.
+    done = subprocess.run([sys.executable, "-m", "mypy", *files], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

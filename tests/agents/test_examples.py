@@ -1,6 +1,4 @@
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -24,14 +22,6 @@ def test_the_example_runs(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert [text for text in PRINTED[name] if text not in printed] == [], printed
-
-
-def test_types_flow_through_agents_and_tools():
-    names = [*PRINTED, "plan_execute", "refund", "supervisor", "support_bot"]
-    files = [Path(__file__).with_name("typed_usage.py"), *(EXAMPLES / f"{name}.py" for name in names)]
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", *files]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize("release", ["0", "board.recover_orphans().total"])

@@ -36,7 +36,8 @@ def test_a_week_passes(perdure_runtime, perdure_clock):
 """
 
 
-def test_the_fixtures_work_in_a_users_project(tmp_path):
+def test_the_fixtures_work_in_a_users_project(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (tmp_path / "test_mine.py").write_text(USERS_TEST)
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in done.stdout, done.stdout

@@ -1,3 +1,4 @@
+import functools
 import io
 import json
 import os
@@ -7,10 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import typer.main
 
 from perdure._cli import main
 
 SHOP = Path(__file__).with_name("shop.py")
+# Typer builds every command anew for each call, which would be most of the cost of these tests.
+get_command = functools.cache(typer.main.get_command)
 
 
 class Result(NamedTuple):
@@ -33,6 +37,7 @@ class Result(NamedTuple):
 def cli(tmp_path, monkeypatch, capsys):
     """Runs a command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(typer.main, "get_command", get_command)
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name in [name for name in os.environ if name.startswith(("PERDURE_", "FORCE_COLOR", "TTY_"))]:
         monkeypatch.delenv(name)

@@ -422,7 +422,8 @@ class TestAsync:
         names = [name for name in vars(Store) if not name.startswith("_")]
         assert "search" in names
         for name in names:
-            assert inspect.iscoroutinefunction(getattr(AsyncStore, name))
+            method = inspect.unwrap(getattr(AsyncStore, name), stop=inspect.iscoroutinefunction)
+            assert inspect.iscoroutinefunction(method)
             assert inspect.signature(getattr(AsyncStore, name)) == inspect.signature(getattr(Store, name))
 
     def test_alone(self, store):

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 import pytest
 
@@ -17,79 +17,71 @@ from perdure_checkpoint._sqlite_store import SqliteStore
 
 NS = ("shared",)
 PRELUDE = """
-import json, sys
+import json, os, sys
 from perdure.store import Batch, Store, VersionConflict
-NS, me = ("shared",), int(sys.argv[2])
-print("ready", flush=True)
-input()
-store = Store(sys.argv[1])
+NS = ("shared",)
+"""
+# One process imports, and its children all open the store and call `work` when it closes the gate's pipe.
+RACE = """
+gate, opener = os.pipe()
+for me in range(int(sys.argv[2])):
+    if os.fork() == 0:
+        os.close(opener)
+        os.read(gate, 1)
+        with Store(sys.argv[1]) as store, open(f"{sys.argv[1]}/result-{me}", "w") as file:
+            json.dump(work(store, me), file)
+        os._exit(0)
+os.close(opener)
+sys.exit(any([os.wait()[1] for _ in range(int(sys.argv[2]))]))
 """
 
 
-@pytest.fixture
-def start(tmp_path):
-    """Starts processes that all open the store, and run some code, at the same moment."""
-    with ExitStack() as stack:
-
-        def start(count, code):
-            processes = []
-            for n in range(count):
-                command = [sys.executable, "-c", PRELUDE + code, str(tmp_path), str(n)]
-                process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-                processes.append(stack.enter_context(process))
-                stack.callback(process.kill)
-            for process in processes:
-                assert process.stdout.readline() == "ready\n"
-            for process in processes:
-                print(file=process.stdin, flush=True)
-            return processes
-
-        yield start
+def in_processes(folder, count, work):
+    subprocess.run([sys.executable, "-c", PRELUDE + work + RACE, folder, str(count)], check=True)
+    return [json.loads((folder / f"result-{me}").read_text()) for me in range(count)]
 
 
-def outputs(processes):
-    printed = [process.stdout.read() for process in processes]
-    assert [process.wait() for process in processes] == [0] * len(processes)
-    return [json.loads(text) for text in printed]
-
-
-def test_eight_processes_incrementing_one_key_lose_no_update(start, tmp_path):
-    totals = outputs(start(8, "print([store.increment(NS, 'n') for _ in range(100)])"))
+def test_eight_processes_incrementing_one_key_lose_no_update(tmp_path):
+    totals = in_processes(tmp_path, 8, "def work(store, me): return [store.increment(NS, 'n') for _ in range(100)]")
     assert sorted(total for some in totals for total in some) == list(range(1, 801))
     with Store(tmp_path) as store:
         assert store.get(NS, "n") == 800
 
 
-def test_racing_processes_have_one_winner_for_each_swap(start, tmp_path):
-    code = """
-won = []
-for n in range(40):
-    for version in (0, 1):
-        try:
-            store.put(NS, str(n), me, if_version=version)
-            won.append((n, version))
-        except VersionConflict:
-            pass
-print(json.dumps(won))
+def test_racing_processes_have_one_winner_for_each_swap(tmp_path):
+    work = """
+def work(store, me):
+    won = []
+    for n in range(40):
+        for version in (0, 1):
+            try:
+                store.put(NS, str(n), me, if_version=version)
+                won.append((n, version))
+            except VersionConflict:
+                pass
+    return won
 """
-    wins = [(n, version, who) for who, won in enumerate(outputs(start(4, code))) for n, version in won]
+    wins = [(n, version, who) for who, won in enumerate(in_processes(tmp_path, 4, work)) for n, version in won]
     assert sorted(win[:2] for win in wins) == [(n, version) for n in range(40) for version in (0, 1)]
     with Store(tmp_path) as store:
         assert {item.key: item.value for item in store.search()} == {str(n): who for n, v, who in wins if v == 1}
 
 
-def test_batches_are_whole_to_readers_and_after_a_kill(start, tmp_path):
+def test_batches_are_whole_to_readers_and_after_a_kill(tmp_path):
     code = """
+store = Store(sys.argv[1])
 while True:
     print(store.apply(Batch().increment(NS, "a", -1).put((), "pad", "x" * 50_000).increment(NS, "b"))[2], flush=True)
 """
-    (process,) = start(1, code)
-    with Store(tmp_path) as store:
-        for _ in range(50):
-            told = int(process.stdout.readline())
-            assert sum(item.value for item in store.items(NS, ["a", "b"]).values()) == 0
-    process.kill()
-    told = max([told, *map(int, process.stdout.read().split())])
+    with subprocess.Popen([sys.executable, "-c", PRELUDE + code, tmp_path], stdout=subprocess.PIPE) as process:
+        try:
+            with Store(tmp_path) as store:
+                for _ in range(50):
+                    told = int(process.stdout.readline())
+                    assert sum(item.value for item in store.items(NS, ["a", "b"]).values()) == 0
+        finally:
+            process.kill()
+        told = max([told, *map(int, process.stdout.read().split())])
     with Store(tmp_path) as store:
         assert -store.get(NS, "a") == store.get(NS, "b") >= told
         assert store.verify() == []

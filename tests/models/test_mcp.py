@@ -1,4 +1,4 @@
-"""MCP servers as real processes, behind an agent whose model is a real SDK against the local server."""
+"""MCP servers as real processes, behind an agent whose model is mostly a real SDK against the local server."""
 
 import asyncio
 import os
@@ -53,11 +53,14 @@ def results(run):
     return [(message.content, message.tool_is_error) for message in run.state.messages if message.role == "tool"]
 
 
-def test_tools_over_stdio(rt, server, bank, tmp_path):
-    agent = teller(server, bank(env={"GIVEN": "given"}))
+def test_tools_over_stdio_from_a_server_that_cannot_start_at_first(rt, server, tmp_path):
+    command = ["sh", "-c", 'test -e fixed && exec "$0" "$1"', *COMMAND]
+    agent = teller(server, MCPTools(command, cwd=tmp_path, env={"GIVEN": "given"}))
     made = [("pay", {"cents": 5}), ("surroundings", {}), ("decline", {"how": "result"})]
-    run = calls(rt, server, agent, *made, ("decline", {"how": "protocol"}), ("pay", {"cents": "five"}))
-    *answers, (complaint, failed) = results(run)
+    error = failure(calls, rt, server, agent, *made, ("decline", {"how": "protocol"}), ("pay", {"cents": "five"}))
+    assert "'sh' could not be reached (Connection closed)" in str(error)
+    (tmp_path / "fixed").touch()
+    *answers, (complaint, failed) = results(rt.resume(error.run.id))
     assert answers == [
         ("Paid 5.", False),
         ("given None None", False),  # the server is not given this process's keys
@@ -76,8 +79,8 @@ def test_tools_over_stdio(rt, server, bank, tmp_path):
     assert (len(lines(tmp_path / "pids")), lines(tmp_path / "effects")) == (1, ["paid 5"])
 
 
-def test_a_death_during_a_call_is_a_question_and_one_between_calls_is_not(rt, server, bank, tmp_path):
-    agent = teller(server, bank())
+def test_a_death_during_a_call_is_a_question_unless_hinted_and_one_between_calls_is_not(rt, server, bank, tmp_path):
+    agent = teller(server, bank(trust_hints=True))
     (tmp_path / "die").touch()
     run = calls(rt, server, agent, ("pay", {"cents": 5}))
     (question,) = run.questions
@@ -92,14 +95,12 @@ def test_a_death_during_a_call_is_a_question_and_one_between_calls_is_not(rt, se
     assert results(calls(rt, server, agent, ("pay", {"cents": 7}), ("freeze", {})))[0] == ("Paid 7.", False)
     assert (lines(tmp_path / "effects"), len(lines(tmp_path / "pids"))) == (["paid 5", "paid 6", "paid 7"], 3)
 
-
-def test_a_trusted_hint_lets_a_call_be_repeated(rt, server, bank, tmp_path):
-    (tmp_path / "die").touch()
-    run = calls(rt, server, teller(server, bank(trust_hints=True)), ("balance", {}))
-    assert (results(run), lines(tmp_path / "effects")) == ([("12 cents", False)], ["read", "read"])
+    (tmp_path / "die").touch()  # a trusted hint lets this call be repeated
+    run = calls(rt, server, agent, ("balance", {}))
+    assert (results(run), lines(tmp_path / "effects")[3:]) == ([("12 cents", False)], ["read", "read"])
 
 
-def test_options_hints_and_names(url):
+def check_options_hints_and_names(url):
     def listed(**options):
         tools = asyncio.run(MCPTools(url, only=["pay", "balance", "freeze"], **options).list_tools())
         return {tool.name: (tool.idempotent, tool.approval) for tool in tools}
@@ -114,6 +115,7 @@ def test_options_hints_and_names(url):
 
 
 def test_tools_over_http(rt, server, url, tmp_path):
+    check_options_hints_and_names(url)  # here, because this test ends the server, and another is slow to start
     agent = teller(server, MCPTools(url, headers={"Authorization": "Bearer hush"}, per_tool={"slow": {"timeout": 0.3}}))
     assert results(calls(rt, server, agent, ("surroundings", {})))[0][0].endswith("Bearer hush")
     assert calls(rt, server, agent, ("slow", {})).questions[0].kind == "unknown_outcome"
@@ -157,15 +159,6 @@ def test_a_server_that_never_answers_fails_the_run_and_is_ended(rt, server, tmp_
     assert not alive(lines(tmp_path / "pids")[0])
 
 
-def test_a_server_that_cannot_start_fails_the_run_until_it_can(rt, server, tmp_path):
-    server.default = "Done."
-    tools = MCPTools(["sh", "-c", 'test -e fixed && exec "$0" "$1"', *COMMAND], cwd=tmp_path)
-    error = failure(rt.run, teller(server, tools), "Go.")
-    assert "'sh' could not be reached (Connection closed)" in str(error)
-    (tmp_path / "fixed").touch()
-    assert rt.resume(error.run.id).output == "Done."
-
-
 def test_an_unreachable_url_is_named_without_its_secrets(rt, server):
     with socket.socket() as ours:  # bound, so that nothing else can be there, but not listening
         ours.bind(("127.0.0.1", 0))
@@ -206,13 +199,17 @@ def test_bad_arguments(target, options, says):
 
 
 GIT_APP = """
+from perdure.testing import ScriptedModel, call
 command = ["sh", "-c", 'echo $$ >> pids; exec "$0" -m mcp_server_git --repository repo', sys.executable]
 git = MCPTools(command, trust_hints=True)
-graph = Agent("clerk", AnthropicModel("claude-sonnet-4-5", base_url={url!r}), tools=[git])
+where = {"repo_path": os.path.abspath("repo")}
+script = [call("git_add", files=["notes.txt"], **where), call("git_commit", message="Add notes", **where)]
+script += [call("git_log", **where), "Committed."]
+graph = Agent("clerk", ScriptedModel(lambda request: script[effect(request.turn)]), tools=[git])
 """
 
 
-def test_mcp_server_git_commits_once_across_a_kill(app, server, tmp_path):
+def test_mcp_server_git_commits_once_across_a_kill(app, rt, tmp_path):
     repo = tmp_path / "repo"
 
     def git(*arguments):
@@ -229,14 +226,7 @@ def test_mcp_server_git_commits_once_across_a_kill(app, server, tmp_path):
     hook.parent.mkdir(exist_ok=True)
     hook.write_text("#!/bin/sh\ntouch ../committed\nwhile [ ! -e ../killed ]; do sleep 0.05; done\n")
     hook.chmod(0o755)
-    where = {"repo_path": str(repo)}
-    server.script = [
-        Reply(calls=[("git_add", where | {"files": ["notes.txt"]})], thinking="Stage it."),
-        Reply(calls=[("git_commit", where | {"message": "Add notes"})], thinking="Commit it."),
-        Reply(calls=[("git_log", where)]),
-        "Committed.",
-    ]
-    clerk = app(GIT_APP.format(url=server.url))
+    clerk = app(GIT_APP)
     process = clerk.start("rt.run(graph, 'Commit the notes.').status")
     try:
         eventually(lambda: (tmp_path / "committed").exists() or process.poll() is not None)
@@ -250,8 +240,8 @@ def test_mcp_server_git_commits_once_across_a_kill(app, server, tmp_path):
     outcome = clerk(f"[(q.kind, q.tool, {answer}) for q in rt.recover()[0].questions]")
     assert outcome == [["unknown_outcome", "git_commit", "Committed."]]
     assert git("log", "--format=%s").splitlines() == ["Add notes", "Begin"]
-    assert len(server.requests) == 4
-    told = [turn["content"][0]["content"] for turn in server.bodies[-1]["messages"][2::2]]
+    assert clerk.effects == ["0", "1", "2", "3"]
+    told = [message["content"] for message in rt.runs()[0].state["messages"][2::2]]
     assert told[1] == "Committed before the crash."
     assert git("rev-parse", "HEAD").strip() in told[2]
     assert not any(map(alive, lines(tmp_path / "pids")))
