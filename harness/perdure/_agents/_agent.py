@@ -18,12 +18,13 @@ from perdure_graph._run import Run
 
 from ._approval import Approval
 from ._calls import Delegate, Handoff, Job, answer
+from ._input import messages_in, read_input
 from ._messages import Message, ToolCall
 from ._middleware import Middleware, around
 from ._model import Model
 from ._output import OutputType
 from ._shared import continuing
-from ._state import AgentState, Internal, Output, messages_in, read_input
+from ._state import AgentState, Internal, Output
 from ._toolbox import Toolbox
 from ._tools import Tool, Toolset, storing
 from ._turn import Turn

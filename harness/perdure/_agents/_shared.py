@@ -15,8 +15,9 @@ from perdure_graph._errors import GraphError
 from perdure_graph._outputs import into
 from perdure_graph._routing import Command
 
+from ._input import Continuation, as_messages, messages_in
 from ._messages import Message
-from ._state import AgentState, Continuation, as_messages, messages_in
+from ._state import AgentState
 from ._window import Window
 
 if TYPE_CHECKING:
