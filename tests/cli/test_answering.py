@@ -106,3 +106,10 @@ def test_settling_an_unknown_outcome(shop, args, status, ending, payments):
     assert result.status == status
     assert ending in (result.json["error"] or result.json["state"]["log"])
     assert Path("effects").read_text().count("paid") == payments
+
+
+def test_the_inbox_pages_from_an_answered_question_but_not_from_a_mistyped_one(shop):
+    older, newer = ask(shop, "bool"), ask(shop, "bool")
+    assert shop("answer", newer, "yes", "--json").json["limits"]["steps"] == 10_000
+    assert [question["id"] for question in shop("questions", "--before", newer, "--json").json] == [older]
+    assert shop("questions", "--before", "nope").is_refusal("nope")

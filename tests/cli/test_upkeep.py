@@ -42,6 +42,7 @@ def test_prune_and_delete(shop, cli):
     shop("run", "asks", "--thread", "open")
     assert cli("prune").is_refusal("--older-than", "--keep-last")
     assert cli("prune", "--older-than", "30").is_refusal("30d")
+    assert cli("prune", "--older-than", "1.5").is_refusal("1.5d")
     assert cli("prune", "--older-than", "30d", "--json").json == {"pruned": 0}
     assert cli("prune", "--keep-last", 2).out == "Pruned 4 checkpoints.\n"
     assert cli("delete", "open").is_refusal("open", status=1)

@@ -1,12 +1,13 @@
 """Commands that only read. They never import the user's code, so they work when it is missing or broken."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar, cast
 
 import typer
 
 from perdure_checkpoint._backend import Status
-from perdure_checkpoint._errors import NotFound
+from perdure_checkpoint._errors import AlreadyAnswered, NotFound
 from perdure_graph._questions import Question
 from perdure_graph._run import Run
 
@@ -84,6 +85,9 @@ def show(
 def questions(ctx: typer.Context, limit: Limit = 50, before: Before = None, as_json: AsJson = False) -> None:
     """List open questions, newest first."""
     with open_runtime(ctx) as rt:
+        if before:
+            with suppress(AlreadyAnswered):
+                rt.question(before)  # a mistyped id must not look like an empty inbox
         found = rt.questions(before=before, limit=limit + 1)
     if as_json:
         print_json(found[:limit])

@@ -42,7 +42,7 @@ def prune(
     """Drop old checkpoints. Every run can still be resumed."""
     if older_than is None and keep_last is None:
         raise InvalidInput("prune needs --older-than, --keep-last or both, to know what may go.")
-    if older_than is not None and older_than.strip().isdecimal() and int(older_than):
+    if older_than is not None and older_than.strip().replace(".", "", 1).isdecimal() and float(older_than):
         raise InvalidInput(f"--older-than needs a unit. Write {older_than}d for days, or {older_than}s for seconds.")
     age = None if older_than is None else seconds_in(older_than, "--older-than")
     with open_runtime(ctx) as rt:

@@ -23,7 +23,7 @@ def run_json(run: Run[Any], *, contents: bool = True) -> dict[str, Any]:
     """Without `contents`, nothing is read from the run's journal."""
     data = {name: getattr(run, name) for name in _LISTED} | {"usage": asdict(run.usage) | {"tokens": run.usage.tokens}}
     if contents:
-        data |= {"state": run.state, "output": run.output, "unknown_outcomes": run.unknown_outcomes}
+        data |= {name: getattr(run, name) for name in ("state", "output", "limits", "unknown_outcomes")}
     return data
 
 
