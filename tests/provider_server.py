@@ -58,7 +58,7 @@ class Fault:
 class Verbatim:
     """A 200 with exactly this body."""
 
-    body: str
+    body: str | bytes
     content_type: str = "text/event-stream"
 
 
@@ -166,8 +166,9 @@ class _Handler(BaseHTTPRequestHandler):
         self._stream(api, entry, provider_streams.STREAMS[api](entry, body, number, provider._issued))
 
     def _whole(self, status, content_type, text, headers=None):
-        self._head(status, {"content-type": content_type, "content-length": len(text.encode()), **(headers or {})})
-        self.wfile.write(text.encode())
+        data = text.encode() if isinstance(text, str) else text
+        self._head(status, {"content-type": content_type, "content-length": len(data), **(headers or {})})
+        self.wfile.write(data)
 
     def _head(self, status, headers):
         self.send_response(status)

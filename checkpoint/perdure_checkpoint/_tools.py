@@ -46,6 +46,7 @@ class ToolSpec:
         return cls(fields.get("name", ""), fields.get("description") or "", fields.get("parameters"), extra=fields)
 
     def to_json(self) -> dict[str, Any]:
+        """A fresh dict of `name`, `description`, `parameters` and any other fields."""
         fields: dict[str, Any] = json.loads(self._text)
         return fields
 

@@ -51,7 +51,7 @@ class Attempt:
         self.operations: set[asyncio.Task[Any]] = set()
         self._timers: list[float] = []
         self._busy = 0
-        self.changes = 0
+        self.changes: int = 0
         self._watchers: list[asyncio.Future[None]] = []
 
     def call(self, key: str) -> Call:

@@ -145,7 +145,7 @@ class Step:
         """Find out what became of a call in doubt. True if it did not happen; else record an outcome or ask."""
         attempt = self._attempt
         call = attempt.call(self.key)
-        if call.lingering and await self._engine.threads.run(self._engine.backend.is_alive, call.lingering):
+        if call.lingering is not None and await self._engine.threads.run(self._engine.backend.is_alive, call.lingering):
             outcome, trouble = None, " It timed out and is still running."
         else:
             outcome, trouble = await self._recover(self.key)

@@ -87,6 +87,11 @@ def test_a_garbled_stream_is_retried(server, api, data):
     assert ask(server.model(api)).message.content == "Fine."
 
 
+def test_a_stream_that_is_not_utf_8_is_retried(server, api):
+    server.script = [Verbatim(b'event: message_start\ndata: {"a": "\xff"}\n\n'), "Fine."]
+    assert ask(server.model(api)).message.content == "Fine."
+
+
 @pytest.mark.parametrize(
     ("api", "event"),
     [

@@ -79,10 +79,16 @@ def test_a_key_is_trimmed_and_a_mangled_one_is_not_shown(server, api):
     assert "secret" not in str(caught.value)
 
 
-def test_the_environments_key_is_not_sent_to_a_models_own_url(server, api):
-    server.script = ["Fine."]
+def test_the_environments_secrets_are_not_sent_to_a_models_own_url(server, api, monkeypatch):
+    server.default = "Fine."
     ask(server.model(api))
-    assert "test-key" not in str(server.requests[0].headers)
+    headers = "x-gateway: test-key\nAuthorization: Bearer test-key\nX-API-KEY: test-key"
+    for name in ("OPENAI_CUSTOM_HEADERS", "ANTHROPIC_CUSTOM_HEADERS"):
+        monkeypatch.setenv(name, headers)
+    ask(server.model(api, api_key="its-own"))
+    ask(resolve(f"{api}:x"))
+    bare, keyed, usual = (str(request.headers) for request in server.requests)
+    assert "test-key" not in bare + keyed and "its-own" in keyed and "x-gateway" in usual
 
 
 def test_anthropics_auth_token(server, monkeypatch):
@@ -230,7 +236,6 @@ def test_a_price_of_ones_own(server, api):
     assert ask(server.model(api, price=Price(0, 0))).usage.cost_usd == 0
 
 
-def test_counts_that_make_no_sense_lose_no_reply_and_earn_no_money(server):
-    model = server.model("openai-chat", price=Price(10, 0, cached_input=0))
-    server.script = [Reply("Fine.", usage=(-5, 1, 0)), Reply("Fine.", usage=(5, 1, 50))]
-    assert [ask(model).usage.cost_usd for _ in range(2)] == [None, 0]
+def test_more_cached_tokens_than_tokens_earn_no_money(server):
+    server.script = [Reply("Fine.", usage=(5, 1, 50))]
+    assert ask(server.model("openai-chat", price=Price(10, 0, cached_input=0))).usage.cost_usd == 0

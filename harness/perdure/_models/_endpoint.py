@@ -30,15 +30,27 @@ class Vendor:
     url: str
     url_variable: str
     keys: dict[str, str]
+    headers_variable: str  # which the SDK reads by itself
+    key_header: tuple[str, str]  # its name, and what stands before the key
 
 
-OPENAI = Vendor("openai", "AsyncOpenAI", "https://api.openai.com/v1", "OPENAI_BASE_URL", {"OPENAI_API_KEY": "api_key"})
+OPENAI = Vendor(
+    "openai",
+    "AsyncOpenAI",
+    "https://api.openai.com/v1",
+    "OPENAI_BASE_URL",
+    {"OPENAI_API_KEY": "api_key"},
+    "OPENAI_CUSTOM_HEADERS",
+    ("authorization", "Bearer "),
+)
 ANTHROPIC = Vendor(
     "anthropic",
     "AsyncAnthropic",
     "https://api.anthropic.com",
     "ANTHROPIC_BASE_URL",
     {"ANTHROPIC_API_KEY": "api_key", "ANTHROPIC_AUTH_TOKEN": "auth_token"},
+    "ANTHROPIC_CUSTOM_HEADERS",
+    ("x-api-key", ""),
 )
 
 
@@ -107,6 +119,8 @@ class Endpoint:
         pool = await per_loop(sdk, sdk.DefaultAsyncHttpxClient, lambda pool: pool.aclose())
         argument, key = self._key()
         options |= {argument: key or _NO_KEY, "base_url": self.url, "http_client": pool}
+        if self._is_elsewhere:
+            options["default_headers"] = self._without_environments_headers(key or _NO_KEY)
         return getattr(sdk, self._vendor.client_class)(**options)
 
     def without_secrets(self, text: str, client: Any) -> str:
@@ -117,9 +131,19 @@ class Endpoint:
         return re.sub(r"\bsk-[\w*.-]{8,}", "[key]", text)
 
     @property
+    def _is_elsewhere(self) -> bool:
+        """The environment's secrets are not for a host that one model names, such as a spare at another provider."""
+        return bool(self._base_url) and not self.is_vendors
+
+    @property
     def _reads_environment(self) -> bool:
-        # The key in the environment is not for a host that one model names, such as a spare at another provider.
-        return not self._api_key and (not self._base_url or self.is_vendors)
+        return not self._api_key and not self._is_elsewhere
+
+    def _without_environments_headers(self, key: str) -> dict[str, Any]:
+        lines = os.environ.get(self._vendor.headers_variable, "").split("\n")
+        names = [line.partition(":")[0].strip() for line in lines if ":" in line]
+        key_header, scheme = self._vendor.key_header
+        return {name: scheme + key if name.lower() == key_header else self.sdk.Omit() for name in names}
 
     def _key(self) -> tuple[str, str]:
         if self._reads_environment:

@@ -18,10 +18,6 @@ class Counts:
     cache_write_1h: int = 0
     tier: dict[str, str] = field(default_factory=dict)
 
-    def are_numbers(self) -> bool:
-        figures = self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h
-        return all(type(figure) is int and 0 <= figure < 2**40 for figure in figures)
-
     def __post_init__(self) -> None:
         for count in (self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h):
             if not (isinstance(count, int | float) and 0 <= count < 2**53 and count == int(count)):

@@ -50,6 +50,12 @@ class ProviderModel(ABC):
         rate_limit: RateLimit | None = None,
         price: Price | None = None,
     ) -> None:
+        """Nothing is imported or sent until the model is checked or called.
+
+        `settings` are more fields for the request's body, in the API's own names. `cache` marks the prompt for
+        Anthropic's cache. `base_url` and `api_key` default to the environment's; `client` is your own SDK client, or a
+        function that makes one. `timeout` is the seconds of silence after which an attempt fails.
+        """
         self._require(isinstance(name, str) and name.strip(), "name", "the provider's name for the model")
         self._require(max_tokens is None or (type(max_tokens) is int and max_tokens > 0), "max_tokens", "1 or more")
         self._require(temperature is None or _is_amount(temperature), "temperature", "a number from 0 up")
@@ -150,13 +156,10 @@ class ProviderModel(ABC):
                         emit(delta)
         except self._endpoint.sdk.APIError as error:
             raise from_sdk(error) from None
-        except json.JSONDecodeError:
+        except (json.JSONDecodeError, UnicodeDecodeError):
             raise Failure("the stream held an event that is not JSON", transient=True) from None
         with blaming_the_server():
-            draft = reader.finish()
-        if draft.counts and not draft.counts.are_numbers():  # the reply is still good, and its cost is unknown
-            draft.counts = None
-        return draft
+            return reader.finish()
 
     def _delay(self, failure: Failure, error: ModelError, attempts: int) -> float | None:
         if not failure.transient or (failure.wait or 0) > LONGEST_WAIT:
