@@ -144,7 +144,7 @@ class Attempt:
                 quiet, seen = quiet + 1 if seen == self.changes else 0, self.changes
                 if quiet <= _QUIET_TURNS:
                     await asyncio.sleep(0)
-                elif self._is_branch(me) and time.monotonic() < give_up and self.records.at_work() - {self.main}:
+                elif self._is_branch(me) and time.monotonic() < give_up and self.records.busy():
                     await self.change(0.01)
                 else:
                     self.suspend()

@@ -112,10 +112,13 @@ class Matcher:
         if not (keys := await self._let_others_replay(effects)):
             return []
         # A coroutine that is still at work may come to its own records yet, as when it waits for a lock held here.
-        others = self.at_work() - {asyncio.current_task()}
+        me = asyncio.current_task()
+        self.stalled.add(me)
+        busy, at_work = self.busy(), self.at_work()
+        self.stalled.discard(me)
         for other in keys:
             lane = self._calls[other].lane
-            if lane != self.lanes[key] and (others - {self._attempt.main} if lane else others):
+            if lane != self.lanes[key] and (busy if lane else at_work):
                 self._excused.add(other)
         return effects()
 
@@ -123,6 +126,12 @@ class Matcher:
         """The task's coroutines that may yet make a call."""
         ours = {task for task in asyncio.all_tasks() if _context_of(task).get(CURRENT) is self._attempt}
         return ours - self.stalled - self._attempt.operations
+
+    def busy(self) -> set[Any]:
+        """Those of them, besides the node itself, that are not just waiting for others of the task's coroutines."""
+        others = self.at_work() - {self._attempt.main}
+        ours = others | self.stalled
+        return {task for task in others if not (awaited := _awaited_by(task)) or not awaited <= ours}
 
     def live(self, argument: Any) -> bool:
         """Whether an argument is the Runtime's `deps` or a part of it, which is neither stored nor compared."""
@@ -176,7 +185,7 @@ class Matcher:
                 if len(self.lanes) != taken:
                     taken, since = len(self.lanes), time.monotonic()
                 others = self.at_work()
-                busy = self.threaded or others - {self._attempt.main} or (self._choosing and me not in self._choosing)
+                busy = self.threaded or (others and self.busy()) or (self._choosing and me not in self._choosing)
                 if time.monotonic() - since >= (_PATIENCE_BUSY if busy else _PATIENCE_IDLE if others else 0):
                     break
                 await self._attempt.change(0.01)
@@ -187,6 +196,12 @@ class Matcher:
 
 def name_in(key: str) -> str:
     return key.rsplit("#", 2)[0]
+
+
+def _awaited_by(task: Any) -> set[Any]:
+    """The unfinished futures that a task waits for, itself or through `gather`. asyncio has no public way to ask."""
+    waiter: Any = getattr(task, "_fut_waiter", None)
+    return {future for future in getattr(waiter, "_children", [waiter]) if future and not future.done()}
 
 
 def _context_of(task: Any) -> contextvars.Context:

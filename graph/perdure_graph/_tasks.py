@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import random
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint._bounds import brief
@@ -49,6 +50,9 @@ async def run_task(execution: "Execution", task: Task) -> None:
             raise
         finally:
             del execution.attempts[task.id]
+        if not task.result and not task.waiting:  # the next try may replay only what is on disk
+            with suppress(Exception):
+                await execution.journal.commit()
 
 
 async def _try(attempt: Attempt, node: Node) -> None:

@@ -160,6 +160,18 @@ def test_a_sibling_gets_time_to_set_its_timer_before_the_task_suspends(rt):
     assert rt.run(chain(node), {}).wake_at
 
 
+def test_a_coroutine_that_only_waits_for_waiting_ones_does_not_hold_up_the_task(rt, monkeypatch):
+    monkeypatch.setattr("perdure_graph._attempt._QUIET_SECONDS", 60)
+
+    async def node(state, ctx):
+        async def both():
+            await asyncio.gather(ctx.ask("this?"), ctx.ask("that?"))
+
+        await asyncio.gather(both())
+
+    assert len(rt.run(chain(node, timeout=10), {}).questions) == 2
+
+
 def test_an_async_node_may_be_behind_a_lambda(rt):
     async def work(state, ctx, word):
         await ctx.store.put(("words",), word, 1)

@@ -140,3 +140,14 @@ def test_closing_just_before_a_child_starts_leaves_the_run_recoverable(workspace
     asyncio.run(main({}))
     with Runtime(workspace, [graph]) as rt:
         assert [run.state.log for run in rt.recover()] == [["child"]]
+
+
+def test_a_task_is_retried_only_once_its_last_try_is_on_disk(rt):
+    heads = []
+
+    async def node(state, ctx):
+        heads.append(rt._async._open.backend.run(ctx.run_id).head)
+        return None if heads[1:] else 1 / 0
+
+    rt.run(chain(node, retry=Retry(delay=0)), {})
+    assert heads[0] < heads[1]
