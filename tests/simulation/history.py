@@ -18,7 +18,8 @@ from .reference import Conflict, Interpreter, TooLong
 from .timeline import EPOCH
 from .world import State, World
 
-MOST_SECONDS, MOST_EVENTS = 300, 300_000
+MOST_SECONDS, MOST_EVENTS = 300, 100_000
+BUSY_TASKS = 3  # on average, so that a large program tests the scheduler without costing much more
 BAD_LUCK = ("Flaky", "Declined", "longer than its timeout")
 
 
@@ -31,6 +32,7 @@ class History:
         self._root = self._starter = None
         self._operators, self._idle, self._sending, self._results = [], [], {}, []
         self._booting = 0
+        self._seen = 0, None  # the run and its children, as they stood after so many commits
 
     def run(self):
         """Raises at the first thing that is wrong. Either way, the backend is left empty."""
@@ -83,7 +85,7 @@ class History:
             process.engine.grace = self.luck.choice([0, 0.001, 1])
             process.loop.create_task(process.engine.drain()).add_done_callback(lambda _: self._kill(process))
         elif world.strikes("crashes", 1):
-            self.counts["crashes inside a step"] += bool(process.calls)
+            self.counts["crashes inside a step"] += bool(process.calls or process.intents())
             self._kill(process)
         else:
             return
@@ -176,8 +178,10 @@ class History:
                 self._sending[process].remove(name)
 
     def _look(self):
-        self._root = self._root or next((row.id for row in self.backend.runs(thread=self.thread)), None)
-        return self._root and self.backend.tree(self._root)
+        if self._seen[0] != self.counts["commits"]:
+            self._root = self._root or next((row.id for row in self.backend.runs(thread=self.thread)), None)
+            self._seen = self.counts["commits"], self._root and self.backend.tree(self._root)
+        return self._seen[1]
 
     def _is_over(self, root):
         return root.status == "completed" or (root.status == "failed" and "ConflictingUpdate" in root.error)
@@ -251,15 +255,18 @@ class History:
 
 
 def _interpreted(seed):
-    """The reference, having run the seed's first program that ends in good time; and its state, unless in conflict."""
+    """The reference, having run the seed's first program of a useful size; and its state, unless in conflict."""
     for draw in itertools.count():
         reference = Interpreter(generate(f"{seed}.{draw}"))
         try:
-            return reference, State(**reference.run())
+            state = State(**reference.run())
         except Conflict:
-            return reference, None
+            state = None
         except TooLong:
             continue
+        if len(reference.tasks) > 1:
+            reference.program.busy = BUSY_TASKS / len(reference.tasks)
+            return reference, state
 
 
 def _state(progress, plan):

@@ -17,6 +17,7 @@ from perdure_checkpoint._sqlite import SqliteBackend
 from perdure_checkpoint._threads import Job
 from perdure_graph._attempt import INSIDE_STEP
 from perdure_graph._engine import Engine
+from perdure_graph._plan import Node
 
 from .timeline import Loop
 
@@ -45,7 +46,8 @@ class Process:
     def run(self, fn, *args):
         """The thread pool."""
         job = Job(fn, *args)
-        self.loop.start_thread(self.tracked(job.call))
+        start = self.loop.start_thread if isinstance(getattr(fn, "__self__", None), Node) else self.loop.in_thread
+        start(self.tracked(job.call))
         return job
 
     def tracked(self, call):
@@ -60,11 +62,13 @@ class Process:
 
         return tracking
 
+    def intents(self):
+        """The keys of the steps that it means to start or has started, and has no outcome for."""
+        attempts = (a for execution in self.engine.active.values() if execution for a in execution.attempts.values())
+        return [attempt.id_for(call) for attempt in attempts for call in attempt.performing]
+
     def may_yet_call(self, key):
-        """Whether it is in the middle of a step, or has written the intent of one and may go on to start it."""
-        executions = filter(None, self.engine.active.values()) if self.disowned else ()
-        attempts = (attempt for execution in executions for attempt in execution.attempts.values())
-        return key in self.calls or any(attempt.id_for(k) == key for attempt in attempts for k in attempt.performing)
+        return not self.loop.dead and (key in self.calls or (self.disowned and key in self.intents()))
 
     def disown(self):
         """Have every other process take this one for dead."""

@@ -40,6 +40,7 @@ class Program:
     seed: int
     nodes: list
     edges: list  # source, target and kind, in the order added
+    busy: float = 1  # the share of tasks that do more than return an update
 
     def __post_init__(self):
         self.script = functools.cache(self.script)
@@ -51,8 +52,9 @@ class Program:
         """What a task or a coroutine does, in order."""
         rng = random.Random(f"{self.seed} script {label}")
         depth, acts = label.count("/"), []
+        length = rng.choice([1, 1, 2]) if depth or rng.random() < self.busy else 0
         kinds = STEPS | WAITS | (NESTS if depth < DEPTH else {})
-        for index, kind in enumerate(rng.choices(list(kinds), kinds.values(), k=rng.choice([depth > 0, 1, 1, 2]))):
+        for index, kind in enumerate(rng.choices(list(kinds), kinds.values(), k=length)):
             width = rng.randint(1, 2) + (kind == "gather") if kind in NESTS else 0
             parts = [f"{label}.{index}/{part}" for part in range(width)]
             acts.append(Act(kind, f"{label}.{index}", *(rng.random() < odds for odds in (0.4, 0.2, 0.15)), parts))

@@ -18,7 +18,7 @@ from perdure_graph._catalog import Catalog
 from .programs import STEPS, fold, label_of
 from .timeline import Timeline
 
-MOST_OF_A_FAULT = 4  # of each kind in one history, so that it ends
+MOST_OF_A_FAULT = 3  # of each kind in one history, so that it ends
 
 _schema = cache(_plan.StateSchema)  # every program has the same state, whose validators are slow to build
 
@@ -94,8 +94,7 @@ class World:
         if key in self.ledger:
             receipt = self.ledger[key][1]
             return Outcome.done(receipt) if receipt else Outcome.failed("Refused")
-        in_flight = any(not p.loop.dead and p.may_yet_call(key) for p in self.processes)
-        return None if in_flight else Outcome.retry()
+        return None if any(process.may_yet_call(key) for process in self.processes) else Outcome.retry()
 
     def _add_node(self, graph, name, fn, to=()):
         luck = self.luck
@@ -198,6 +197,7 @@ class World:
     async def _call(self, act):
         calls, step = self.timeline.current.process.calls, current_step()
         calls.append(step.key)
+        self._tempt_fate()
         try:
             await self._dawdle()
             if act.kind == "recover":
@@ -210,6 +210,7 @@ class World:
 
     def _call_plain(self, act):
         key = current_step().key
+        self._tempt_fate()
         if self.strikes("steps that failed before their effect", self.odds.failure):
             raise Declined
         self.note("effect", act.kind, act.label, key)
@@ -222,6 +223,12 @@ class World:
         if not receipt:
             raise Refused
         return receipt
+
+    def _tempt_fate(self):
+        """A step is over in a few callbacks, so an end that comes at random would seldom come there."""
+        loop = self.timeline.current
+        if loop.fuse > 0 and self.luck.random() < 0.12:
+            loop.fuse = self.luck.randint(1, 3)
 
     async def _dawdle(self):
         if (roll := self.luck.random()) < 0.4 and running_loop():
