@@ -20,6 +20,7 @@ def hand_children_to(rt, owner):
 ASKING = chain(lambda state, ctx: {"log": [ctx.ask("go on?")]}, name="child")
 
 
+@pytest.mark.sqlite_only
 def test_a_parent_waits_until_its_last_owner_lets_go_of_the_child(rt, monkeypatch):
     [question] = rt.run(parent_of(ASKING), {}).questions
     backend, refusals = rt._async._open.backend, []
@@ -57,6 +58,7 @@ def test_a_child_that_was_let_go_just_after_it_was_read_still_gets_its_answer(rt
     assert stale
 
 
+@pytest.mark.sqlite_only
 def test_a_child_that_a_dead_owner_took_is_taken_back(rt):
     tries = []
 
