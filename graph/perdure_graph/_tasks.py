@@ -44,7 +44,8 @@ async def run_task(execution: "Execution", task: Task) -> None:
         attempt = execution.attempts[task.id] = Attempt(execution, task)
         CURRENT.set(attempt)
         try:
-            await _try(attempt, node)
+            with execution.observing(attempt) as report:
+                report(await _try(attempt, node))
         except asyncio.CancelledError:
             await attempt.abort()
             raise
@@ -55,7 +56,8 @@ async def run_task(execution: "Execution", task: Task) -> None:
                 await execution.journal.commit()
 
 
-async def _try(attempt: Attempt, node: Node) -> None:
+async def _try(attempt: Attempt, node: Node) -> BaseException | None:
+    """What the attempt failed with, if anything."""
     execution, task = attempt.execution, attempt.task
     timer = asyncio.timeout(node.timeout) if node.timeout else None
     result: Any = None
@@ -70,21 +72,22 @@ async def _try(attempt: Attempt, node: Node) -> None:
         pass
     if timer and timer.expired():
         if await _settle_after_timeout(attempt):
-            return
+            return None
         attempt.suspended = False
         error = TimeoutError(f"Node {node.name!r} took longer than its timeout of {node.timeout} seconds.")
     error = attempt.doom or error or attempt.forgotten
     if attempt.suspended and not attempt.doom:
         if not attempt.stale and not execution.stopping:
             execution.record({"k": "suspend", "task": task.id, "node": node.name, "until": attempt.until})
-        return
+        return None
     if error is None:
         try:
             execution.finish(task, _done(attempt, node, result))
-            return
+            return None
         except Exception as invalid:
             error = invalid
     _fail(attempt, node, error)
+    return error
 
 
 async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None]:
