@@ -16,7 +16,7 @@ from pydantic_core import to_json, to_jsonable_python
 from ._bounds import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, TOO_LARGE, weigh
 from ._errors import CorruptJournal, NotStorable
 from ._frozen import FrozenDict, FrozenList, FrozenSet, kind_of
-from ._objects import Misfit, Parts, Unknown, can_take_apart, put_together, take_apart
+from ._objects import Misfit, Parts, Unknown, can_take_apart, opened, put_together, take_apart
 from ._scalars import READERS, WRITERS
 from ._types import KnownTypes, name_of
 
@@ -45,8 +45,14 @@ def unreadable(what: str, error: Exception) -> CorruptJournal:
 
 def to_plain_json(value: Any) -> Json:
     """A value as ordinary JSON, for people and other programs. Types are lost."""
-    plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", by_alias=False, fallback=str)
-    return _printable(plain)
+    try:
+        return _printable(_jsonable(value))
+    except UnicodeDecodeError:  # a model writes its bytes as UTF-8, whatever is asked
+        return _printable(_jsonable(opened(value)))
+
+
+def _jsonable(value: Any) -> Json:
+    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", by_alias=False, fallback=str)
 
 
 def _printable(data: Json) -> Json:

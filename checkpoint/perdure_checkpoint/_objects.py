@@ -188,3 +188,18 @@ def _own_defaults(cls: Any) -> dict[str, Any]:
     """The defaults that need not be stored. Only a frozen class's are safe to share between instances."""
     fields = cls.__pydantic_fields__ if is_ours(cls) and cls.model_config.get("frozen") else {}
     return {name: field.default for name, field in fields.items() if not field.is_required()}
+
+
+def opened(value: Any) -> Any:
+    """A value with each model and dataclass as a dict of its fields. No serializer of theirs is run."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, BaseModel):
+        if value.__pydantic_root_model__:
+            return opened(vars(value)["root"])
+        value = {name: getattr(value, name, None) for name in type(value).model_fields} | (value.model_extra or {})
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: opened(item) for key, item in value.items()}
+    return [opened(item) for item in value] if isinstance(value, list | tuple) else value

@@ -25,7 +25,12 @@ def real_values(http):
 
 
 def fuzz(http, operation, mode, known, statuses):
-    from schemathesis.specs.openapi.checks import positive_data_acceptance
+    from schemathesis.specs.openapi.checks import negative_data_rejection, positive_data_acceptance
+
+    # Whether a well-formed input is taken depends on the graph's own types, which the spec cannot say.
+    excluded = [positive_data_acceptance]
+    if "/store/" in operation.path:  # in a query, the wrong type for a namespace is just another namespace
+        excluded.append(negative_data_rejection)
 
     @given(operation.as_strategy(generation_mode=mode), st.integers(0, 12))
     @settings(
@@ -42,8 +47,7 @@ def fuzz(http, operation, mode, known, statuses):
                 values[name] = known[name][choice % len(known[name])]
         if mode.is_positive and case.query and "through_waits" in case.query:
             case.query["through_waits"] = "false"  # or else the stream would rightly never end
-        # Whether a well-formed input is taken depends on the graph's own types, which the spec cannot say.
-        response = case.call_and_validate(str(http.base_url), excluded_checks=[positive_data_acceptance])
+        response = case.call_and_validate(str(http.base_url), excluded_checks=excluded)
         statuses[response.status_code] += 1
 
     check()

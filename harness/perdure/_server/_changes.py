@@ -1,9 +1,8 @@
 """Values as plain JSON, and the differences between two of them."""
 
-from dataclasses import fields, is_dataclass
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, RootModel
+from perdure_checkpoint._objects import opened
 
 from ..store._untyped import as_json
 
@@ -19,21 +18,7 @@ class Change(NamedTuple):
 
 def plain(value: Any) -> Any:
     """An instance shows its fields and not what its own serializers make of them, as it would without its class."""
-    return as_json(_opened(value))
-
-
-def _opened(value: Any) -> Any:
-    if isinstance(value, str | int | float | None):
-        return value
-    if isinstance(value, RootModel):
-        return _opened(value.root)
-    if isinstance(value, BaseModel):
-        value = {name: getattr(value, name) for name in type(value).model_fields} | (value.model_extra or {})
-    elif is_dataclass(value):
-        value = {field.name: getattr(value, field.name, None) for field in fields(value)}
-    if isinstance(value, dict):
-        return {key: _opened(item) for key, item in value.items()}
-    return [_opened(item) for item in value] if isinstance(value, list | tuple) else value
+    return as_json(opened(value))
 
 
 def changes(before: Any, after: Any, path: tuple[str, ...] = ()) -> list[Change]:

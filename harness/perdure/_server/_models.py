@@ -130,7 +130,7 @@ class Question(_Shown):
     rejected: str | None
 
 
-class UnknownOutcome(_Shown):
+class StepInDoubt(_Shown):
     run_id: str
     step: str
     key: str
@@ -156,7 +156,7 @@ class ListedRun(_Shown):
 class Run(ListedRun):
     state: Json
     output: Json
-    unknown_outcomes: list[UnknownOutcome]
+    unknown_outcomes: list[StepInDoubt]
 
 
 class Delivery(_Shown):
