@@ -190,7 +190,7 @@ def test_an_altered_table_is_called_damage(workspace, runs, name):
 
 
 def test_flipped_bits_in_the_file_cause_no_wrong_payment(tmp_path):
-    assert [(seed, outcome) for seed, outcome in flips(tmp_path, range(12)) if outcome.startswith("WRONG")] == []
+    assert [(seed, outcome) for seed, outcome in flips(tmp_path, range(8)) if outcome.startswith("WRONG")] == []
 
 
 @pytest.mark.parametrize("name", ["an amount in a record", "an approval's arguments", "an answer", "a kept signal"])

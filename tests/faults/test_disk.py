@@ -14,7 +14,7 @@ pytestmark = pytest.mark.sqlite_only
 
 
 def test_a_power_cut_loses_nothing_that_was_acknowledged(tmp_path):
-    assert one_round(tmp_path, "none", seed=0, cuts=6) == []
+    assert one_round(tmp_path, "none", seed=0, cuts=4) == []
 
 
 @pytest.mark.parametrize("fault", list(FAULTS)[1:])

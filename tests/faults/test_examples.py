@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import threading
 from pathlib import Path
 
@@ -88,9 +89,11 @@ def release_notes(example, request):
 def team(example, request):
     folders = request.getfixturevalue("tmp_path_factory")
 
+    with History(planned := folders.mktemp("planned")) as first:
+        example["plan"](first)
+
     def board():
-        with History(folders.mktemp("board")) as board:
-            example["plan"](board)
+        with History(shutil.copytree(planned, folders.mktemp("board"), dirs_exist_ok=True), fsync=False) as board:
             yield board
 
     def tasks(board):
