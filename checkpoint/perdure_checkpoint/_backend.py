@@ -150,6 +150,12 @@ class Batch:
     wants_mail: bool = False
     release: Release | None = None
 
+    @property
+    def only_extends(self) -> bool:
+        """Whether it adds records to a run, with their usage, and does nothing else."""
+        calls = self.asked or self.listeners or self.abandoned or self.delivered or self.wants_mail
+        return bool(self.records) and not (calls or self.opens or self.signature or self.snapshot or self.release)
+
 
 class Stored(NamedTuple):
     """A thread's journal up to the end of one run."""
@@ -210,6 +216,12 @@ class Backend(Protocol):
         """Call `work`, on this thread and as often as it takes, and commit one call: wholly, once, and to disk.
 
         Without `wait`, raise `WouldWait` at once if this could be held up by another writer or by a network.
+        """
+
+    def extend(self, owner: str, batch: Batch, now: float) -> bool:
+        """A shortcut, outside `transact`, for a commit of one batch that `only_extends`. A backend need have none.
+
+        True if it is on disk. Otherwise the batch is given to `append`, which must not write it a second time.
         """
 
     def close(self) -> None: ...

@@ -99,6 +99,10 @@ class Committer:
 
     def _commit(self, group: _Group, *, wait: bool = True) -> list[Outcome]:
         try:
+            if wait and len(group.batches) == 1 and not group.transitions:
+                [(batch, done)] = group.batches
+                if batch.only_extends and self._backend.extend(self.owner, batch, self._clock()):
+                    return [(done, Appended(), None)]
             return self._backend.transact(partial(self._write, group), wait=wait)
         except WouldWait:
             return []

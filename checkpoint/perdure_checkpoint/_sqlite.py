@@ -25,6 +25,9 @@ class SqliteBackend(SqliteQueries, SqlTransitions):
                 outcomes.append(refusal)
         return outcomes
 
+    def extend(self, owner: str, batch: Batch, now: float) -> bool:
+        return False
+
     def claim_due(
         self, owner: str, now: float, graphs: Mapping[str, int], skip: Collection[str], limit: int
     ) -> list[Claimed]:

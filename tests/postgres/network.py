@@ -37,12 +37,16 @@ class Network(Server):
             server.connect(str(self.postgres.socket))
             ends.register(client, selectors.EVENT_READ, server)
             ends.register(server, selectors.EVENT_READ, client)
-            writing = False
+            writing = idle = False
             while data := (end := ends.select()[0][0]).fileobj.recv(1 << 20):
                 if end.fileobj is client:
                     writing = b"INTO receipts" in data or (writing and b"BEGIN" not in data)
-                    if writing and b"COMMIT\0" in data and (fault := self.fault()):
+                    # `extend` is a whole commit, which has records and no transaction around it.
+                    extending = idle and b"BEGIN" not in data and b'{"k":' in data
+                    if (extending or (writing and b"COMMIT\0" in data)) and (fault := self.fault()):
                         return self._strike(fault, data, client, server)
+                else:
+                    idle = data.endswith(b"Z\0\0\0\5I")
                 end.data.sendall(data)
 
     def _strike(self, fault, data, client, server):

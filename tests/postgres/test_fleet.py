@@ -102,6 +102,8 @@ def test_a_group_takes_as_many_round_trips_for_fifty_runs_as_for_one(backend, mo
             assert cost(engine.send, *(engine.batch(name, b"more") for name in names)) == 2
             assert cost(engine.send, *(engine.batch(name, release=Release("waiting", NOW)) for name in names)) == 3
             assert cost(engine.claim_due) == 3
+        assert cost(backend.extend, engine.owner, engine.batch("1-0", b"alone"), NOW) == 1
+        assert engine.bodies("1-0")[-1] == b"alone"
 
 
 def test_the_event_loop_never_waits_for_the_database(url, workspace, monkeypatch):

@@ -121,6 +121,12 @@ class Disk:
             raise StorageError("lost after the disk")
         return result
 
+    def extend(self, *args):
+        world = self._world
+        extended = self._backend.extend(*args)
+        world.counts["commits"] += extended
+        return extended and not world.strikes("commits lost after the disk", world.odds.lost_commit)
+
     def holds(self, token):
         """The worst that a lease allows: a process that was taken for dead goes on as if it were not."""
         return True

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from .._seals import sealed_run, usage_checksum
 from .._sql import SqlTransitions, due_after, require_opening
 from .._sql_queries import MAIL, RUN, STARTED
 from . import _copy
-from ._connection import Rows, columns
+from ._connection import Rows
 from ._queries import DUE, TREES, PostgresQueries, due_values, trees_from
 from ._server import Transaction
+from ._values import columns
 
 _TYPES: dict[object, str] = {str: "text", str | None: "text", bytes: "bytea", bytes | None: "bytea", int: "int8"}
 _TYPES |= {float: "float8", float | None: "float8"}
@@ -51,6 +53,10 @@ Outcome = Appended | PerdureError
 
 
 class PostgresBackend(PostgresQueries, SqlTransitions):
+    @cached_property
+    def _extend(self) -> str:
+        return f'SELECT "{self.server.settings.schema}".extend(?, ?, ?, ?, ?, ?, ?, ?)'
+
     def append(self, owner: str, batches: Sequence[Batch], now: float) -> list[Outcome]:
         opened = [batch.opens.run for batch in batches if batch.opens]
         self._lock(
@@ -63,6 +69,13 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
             if batch.abandoned:
                 outcomes |= self._append(owner, [batch], now)
         return [outcomes[id(batch)] for batch in batches]
+
+    def extend(self, owner: str, batch: Batch, now: float) -> bool:
+        """One statement and no receipt: it moves the head from exactly `after`, so it can take effect only once."""
+        bodies, digests = columns(batch.records)
+        usage = batch.usage, usage_checksum(batch.run_id, batch.usage)
+        values = batch.run_id, owner, batch.after, float(now), *usage, bodies, digests
+        return self.server.once(self._extend, *values) == [(True,)]
 
     def claim_due(
         self, owner: str, now: float, graphs: Mapping[str, int], skip: Collection[str], limit: int
@@ -114,9 +127,12 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
         return outcomes
 
     def _admit(
-        self, owner: str, batches: Sequence[Batch], refusals: dict[int, Outcome]
+        self, owner: str, batches: Sequence[Batch], settled: dict[int, Outcome]
     ) -> tuple[list[tuple[Batch, RunRow]], dict[str, list[Mail]]]:
-        """The fence. It gives the batches that pass, each with its run, and the mail that they will still have."""
+        """The fence. It gives the batches that pass, each with its run, and the mail that they will still have.
+
+        The outcomes of the others go into `settled`.
+        """
         opened = [batch.opens.run for batch in batches if batch.opens]
         ids = [*(batch.run_id for batch in batches if not batch.opens), *(r.parent_id for r in opened if r.parent_id)]
         threads = [run.thread for run in opened]
@@ -138,17 +154,19 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
                     admitted.append((batch, run))
                     if batch.delivered and run.id in mail:
                         mail[run.id] = [item for item in mail[run.id] if item.id not in batch.delivered]
+                elif run and (run.head, run.digest) == (batch.after + len(batch.records), batch.records[-1][1]):
+                    settled[id(batch)] = Appended()  # by `extend`, whose reply was lost
                 else:
-                    refusals[id(batch)] = fenced(batch.run_id)
+                    settled[id(batch)] = fenced(batch.run_id)
                 continue
             run, follows = batch.opens
             if not alive or run.owner != owner or (run.parent_id and run.parent_id not in owned):
-                refusals[id(batch)] = fenced(run.parent_id or run.id)
+                settled[id(batch)] = fenced(run.parent_id or run.id)
                 continue
             try:
                 require_opening(first.get(run.thread), last.get(run.thread), follows)
             except (ThreadBusy, ThreadMoved) as refusal:
-                refusals[id(batch)] = refusal
+                settled[id(batch)] = refusal
             else:
                 self._supersede(last.get(run.thread), run.created_at)
                 first[run.thread] = run

@@ -16,10 +16,11 @@ from typing import Any, TypeAlias
 
 import psycopg
 from psycopg import pq
-from psycopg.adapt import PyFormat, Transformer
+from psycopg.adapt import Transformer
 
 from .._errors import StorageError
 from ._settings import Settings
+from ._values import dump
 
 Statement: TypeAlias = tuple[Any, ...]  # SQL, then its values
 Rows: TypeAlias = list[Any]
@@ -54,7 +55,7 @@ class Connection:
         except psycopg.Error as error:
             trouble = str(error)
         else:
-            self._pg, self._values = self._driver.pgconn, Transformer(self._driver)
+            self._pg, self._loader = self._driver.pgconn, Transformer(self._driver)
             self._pg.enter_pipeline_mode()
             self._selector = _Selector()
             self._key = self._selector.register(self._pg.socket, selectors.EVENT_READ)
@@ -104,19 +105,19 @@ class Connection:
         return bool(list(iter(self._pg.notifies, None)))
 
     def _converse(self, statements: Sequence[Statement], timeout: float) -> list[pq.abc.PGresult]:
-        pg, adapter = self._pg, self._values
+        pg = self._pg
         preparing: list[tuple[str, Any] | None] = []  # for each result to come
         for sql, *values in statements:
-            dumped = adapter.dump_sequence([_storable(value) for value in values], [_format(v) for v in values])
-            name = self._prepared.get(key := (sql, adapter.types))
+            dumped, types, formats = zip(*map(dump, values), strict=True) if values else ((), (), ())
+            name = self._prepared.get(key := (sql, types))
             if not name and values and self.is_direct and len(self._prepared) < _MOST_PREPARED:
                 name = self._prepared[key] = b"s%d" % next(_names)
-                pg.send_prepare(name, _translated(sql), adapter.types)
+                pg.send_prepare(name, _translated(sql), types)
                 preparing.append(key)
             if name:
-                pg.send_query_prepared(name, dumped, adapter.formats, pq.Format.BINARY)
+                pg.send_query_prepared(name, dumped, formats, pq.Format.BINARY)
             else:
-                pg.send_query_params(_translated(sql), dumped, adapter.types, adapter.formats, pq.Format.BINARY)
+                pg.send_query_params(_translated(sql), dumped, types, formats, pq.Format.BINARY)
             preparing.append(None)
         results = []
         for prepared, result in zip(preparing, self._results(timeout), strict=True):
@@ -153,9 +154,9 @@ class Connection:
             raise self._refusal(result)
         if not result.ntuples:
             return []
-        self._values.set_pgresult(result)
-        rows: Rows = self._values.load_rows(0, result.ntuples, tuple)
-        self._values.set_pgresult(None)
+        self._loader.set_pgresult(result)
+        rows: Rows = self._loader.load_rows(0, result.ntuples, tuple)
+        self._loader.set_pgresult(None)
         return rows
 
     def _refusal(self, result: pq.abc.PGresult) -> StorageError:
@@ -174,33 +175,9 @@ class Connection:
         )
 
 
-def columns(rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
-    """Rows as one array for each column, which `unnest` makes rows again."""
-    return [list(column) for column in zip(*rows, strict=True)]
-
-
 @lru_cache(maxsize=512)
 def _translated(sql: str) -> bytes:
     """SQL is written as for SQLite, so that the backends can share it: with ? or ?1 for a value, and perhaps hints."""
     numbers = count(1)
     sql = re.sub(r"INDEXED BY \w+|\+(?=[a-z])", "", sql).replace("AS BLOB", "AS bytea")
     return re.sub(r"\?(\d*)", lambda mark: f"${mark[1] or next(numbers)}", sql).encode()
-
-
-def _format(value: Any) -> PyFormat:
-    # An array with no element to take a type from goes as text, and takes the one that the SQL gives it.
-    return PyFormat.BINARY if type(value) is list and any(item is not None for item in value) else PyFormat.AUTO
-
-
-def _storable(value: Any) -> Any:
-    """PostgreSQL's text has no NUL or lone surrogate. Names never do, but an error's text or a look-up may."""
-    if isinstance(value, str):
-        value = value if type(value) is str else "".join(value)  # the driver would write an Enum's name
-        return value if value.isascii() and "\0" not in value else re.sub("[\0\ud800-\udfff]", "\ufffd", value)
-    if type(value) is list:
-        kinds = set(map(type, value))
-        if any(issubclass(kind, str) for kind in kinds):
-            return [_storable(item) for item in value]
-        if kinds >= {int, float}:
-            return [item if item is None else float(item) for item in value]
-    return value

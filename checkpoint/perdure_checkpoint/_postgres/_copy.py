@@ -17,10 +17,10 @@ from .._liveness import Owners
 from .._os import sync_folder
 from .._sqlite_queries import MOVED
 from .._sqlite_schema import SCHEMA
-from ._connection import columns
 from ._schema import prepare
 from ._server import Server, Transaction, streamed
 from ._settings import parse
+from ._values import columns
 
 _NUMBERED = {"runs": "n", "records": "id", "questions": "n", "mail": "id", "listeners": "n", "signals": "n"}
 _NUMBERED |= {"store_items": "n"}
@@ -110,7 +110,7 @@ def _load_table(con: apsw.Connection, transaction: Transaction, table: str) -> i
     names, types, count = _columns(con, table), dict(transaction.rows(_TYPES, table)), 0
     # Damage can turn a blob into text. It is carried over as it is, for its checksum to report.
     select = ", ".join(f"CAST({name} AS BLOB)" if types[name] == "bytea" else name for name in names)
-    arrays = ", ".join(f"?::{'int[]::' * (types[name] == 'boolean')}{types[name]}[]" for name in names)
+    arrays = ", ".join(f"?::{'int8[]::int[]::' * (types[name] == 'boolean')}{types[name]}[]" for name in names)
     for page in _pages(con.execute(f"SELECT {select} FROM {table}")):
         transaction.rows(f"INSERT INTO {table} ({', '.join(names)}) SELECT * FROM unnest({arrays})", *columns(page))
         count += len(page)

@@ -141,7 +141,34 @@ CREATE TABLE store_vectors (item bigint PRIMARY KEY REFERENCES store_items ON DE
 CREATE TABLE store_state (one boolean PRIMARY KEY DEFAULT true, retired_version bigint NOT NULL, vector_space text);
 INSERT INTO store_state (retired_version) VALUES (0)
 """
-_MIGRATIONS = [_FIRST]
+
+# The commonest commit, as a function so that it is one statement whose plans are kept, behind a pooler too. It takes
+# the one lock that all writers of the run's tree take.
+_EXTEND = """
+CREATE FUNCTION extend(
+    run_id text, holder text, after bigint, moment float8, spent text, spent_checksum bytea,
+    bodies bytea[], digests bytea[]
+) RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    extended bigint;
+BEGIN
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+    PERFORM FROM threads
+    WHERE name = (SELECT thread FROM runs WHERE id = (SELECT root_id FROM runs WHERE id = run_id)) FOR UPDATE;
+    UPDATE runs SET head = after + cardinality(bodies), digest = digests[cardinality(digests)], usage = spent,
+        usage_checksum = spent_checksum, updated_at = moment
+    WHERE id = run_id AND owner || '' = holder AND head = after AND EXISTS (SELECT FROM owners WHERE token = holder)
+    RETURNING n INTO extended;
+    IF FOUND THEN
+        INSERT INTO records (run, seq, at, digest, body)
+        SELECT extended, after + place, moment, digests[place], bodies[place] FROM generate_subscripts(bodies, 1) place;
+    END IF;
+    RETURN FOUND;
+END $$
+"""
+_MIGRATIONS = [[*_FIRST.split(";"), _EXTEND]]
 _OLDEST_SERVER = 14
 
 _LOOK = """SELECT current_setting('server_version_num')::int / 10000, current_setting('server_encoding'),
@@ -160,8 +187,8 @@ def _migrate(server: Server, transaction: Transaction) -> None:
     transaction.execute("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", f"perdure {schema}")
     if (version := _version(server, transaction)) is None:
         transaction.execute(f'CREATE SCHEMA "{schema}"')
-    for script in _MIGRATIONS[version:]:
-        for statement in script.split(";"):
+    for migration in _MIGRATIONS[version:]:
+        for statement in migration:
             transaction.execute(statement)
         transaction.execute("UPDATE perdure_format SET version = version + 1")
 

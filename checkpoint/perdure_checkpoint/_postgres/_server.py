@@ -159,6 +159,12 @@ class Server:
     def rows(self, *statement: object) -> Rows:
         return self.ask(statement)[0]
 
+    def once(self, *statement: object) -> Rows | None:
+        """One try at a statement that needs no set-up. None if it failed, or may have."""
+        with suppress(StorageError):
+            return self._on_connection(lambda link: link.exchange([statement], self.timeout)[0])
+        return None
+
     def view(self, work: Callable[[Transaction], T]) -> T:
         """Call `work` with a transaction that sees one committed moment."""
 

@@ -61,6 +61,20 @@ class JournalChecks(Suite[Backend]):
             with refused(Fenced, "an empty batch for another's run"):
                 engine.release("theirs", "completed")
 
+    def test_the_shortcut_writes_what_append_would_and_only_for_the_owner(self, backend: Backend) -> None:
+        with Driver(backend) as engine, Driver(backend) as other:
+            engine.open("a")
+            batch = engine.batch("a", EVERY_BYTE, b"2", usage='{"steps": 1}')
+            expect(backend.extend(other.owner, batch, NOW + 1), False, "the shortcut for another's run")
+            if not backend.extend(engine.owner, batch, NOW):
+                engine.commit(batch)
+            expect(backend.extend(engine.owner, batch, NOW + 1), False, "the shortcut a second time")
+            run, _, records = backend.read("a")
+            expect([(record.seq, record.at) for record in records[1:]], [(2, NOW), (3, NOW)], "the places")
+            expect([(record.body, record.digest) for record in records[1:]], batch.records, "the records")
+            end = (run.head, run.digest, run.usage, run.usage_checksum)
+            expect(end, (3, records[-1].digest, batch.usage, usage_checksum("a", batch.usage)), "the end of the run")
+
     def test_a_thread_has_one_unfinished_run(self, backend: Backend) -> None:
         with Driver(backend) as engine:
             late = engine.opening("late", "t")

@@ -85,8 +85,12 @@ class RaceChecks(Suite[Backend]):
             for root in map(str, range(_ROUNDS)):
                 engine.open(root)
                 engine.open(child := f"child {root}", parent=root)
-                batches = engine.batch(child, b"more"), engine.opening(f"leaf {root}", parent=child)
-                race(partial(engine.do, backend.cancel, root, NOW), *(partial(engine.send, b) for b in batches))
+                race(
+                    partial(engine.do, backend.cancel, root, NOW),
+                    partial(engine.send, engine.batch(child, b"more")),
+                    partial(backend.extend, engine.owner, engine.batch(child, b"other"), NOW),
+                    partial(engine.send, engine.opening(f"leaf {root}", parent=child)),
+                )
                 records = backend.read(child).records
                 expect([record.seq for record in records], [*range(1, len(records) + 1)], "the child's positions")
                 expect(records[-1].body, CANCELLED, "the child's last record")
