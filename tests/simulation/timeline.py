@@ -12,7 +12,6 @@ import sys
 import time
 from collections import deque
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -184,17 +183,19 @@ class Loop(asyncio.AbstractEventLoop):
 
 
 class Inbox:
-    """What a plain node's thread waits on. It is given one thing at a time: an answer, or a step to call."""
+    """What a plain node's thread waits on, for an answer or for a step to call. It keeps their order."""
 
     def __init__(self):
-        self._thread = getcurrent()
+        self._thread, self._items = getcurrent(), deque()
 
     def put(self, item):
         loop = self._thread.loop
-        loop.in_thread(partial(self._thread.switch, loop.process.tracked(item) if callable(item) else item))
+        self._items.append(loop.process.tracked(item) if callable(item) else item)
+        loop.in_thread(self._thread.switch)
 
     def get(self):
-        return self._thread.parent.switch()
+        self._thread.parent.switch()
+        return self._items.popleft()
 
 
 class Handle:
