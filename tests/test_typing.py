@@ -1,8 +1,12 @@
 """Users' types flow through the API."""
 
+import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 from tests.agents.test_examples import EXAMPLES, PRINTED
 
@@ -11,7 +15,8 @@ ROOT = Path(__file__).parents[1]
 PROGRAM = """
 from typing import assert_type
 from pydantic import BaseModel
-from perdure import AsyncRuntime, Context, Graph, Run, Runtime, SyncContext
+from perdure import Agent, AsyncRuntime, Context, Graph, Run, Runtime, StepInfo, SyncContext, current_step
+from perdure_session import Session, get_session
 
 class Order(BaseModel):
     cents: int
@@ -33,6 +38,9 @@ async def node(state: Order, ctx: Context, rt: AsyncRuntime) -> None:
 def plain(state: Order, ctx: SyncContext, rt: Runtime) -> None:
     assert_type(ctx.step("look up", look_up, "A1"), Order)
     assert_type(rt.run(graph, {}).state, Order)
+    assert_type(rt.run(Agent("clerk", "openai:gpt-5", output=Order), "Hello").state.output, Order | None)
+    assert_type(current_step(), StepInfo)
+    assert_type(get_session(rt.workspace, ctx.run_id), Session)
 """
 
 
@@ -42,4 +50,14 @@ def test_mypy_infers_states_step_results_tools_and_answers(tmp_path):
     files = [tmp_path / "program.py", "tests/agents/typed_usage.py", *(EXAMPLES / f"{name}.py" for name in names)]
     # With exactly the project's options, which are strict, so that the cache from `make lint` serves.
     done = subprocess.run([sys.executable, "-m", "mypy", *files], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="pyright needs Node.js, which is not on PATH")
+def test_pyright_infers_the_same(tmp_path):
+    (tmp_path / "program.py").write_text("# pyright: reportUnnecessaryTypeIgnoreComment=error" + PROGRAM)
+    # Its launcher would look for a newer version on the network.
+    pyright = Path(find_spec("pyright").origin).with_name("dist") / "index.js"
+    command = ["node", pyright, "--pythonpath", sys.executable, "program.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -55,6 +55,8 @@ class StepEvent(_Event):
 
 @dataclass(frozen=True)
 class QuestionEvent(_Event):
+    """A run asked, and now waits for the answer."""
+
     question: Question
     kind: Literal["question"] = field(default="question", init=False)
 

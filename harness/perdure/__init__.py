@@ -36,7 +36,7 @@ from perdure_graph._reducers import add, append, merge
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, START, Command, Send
 from perdure_graph._run import Run, StepInDoubt
-from perdure_graph._steps import current_step
+from perdure_graph._steps import StepInfo, current_step
 
 from ._blocking import Runtime
 from ._runtime import AsyncRuntime
@@ -127,6 +127,7 @@ __all__ = [
     "StepEvent",
     "StepFailed",
     "StepInDoubt",
+    "StepInfo",
     "StopReason",
     "StorageError",
     "SyncContext",

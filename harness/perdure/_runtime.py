@@ -208,6 +208,7 @@ class AsyncRuntime:
         return await engine.threads.run(lambda: self._catalog.listed(self._backend.tree(run_id)))
 
     async def get(self, run_id: str) -> Run[Any]:
+        """A run as it now stands, or `NotFound`."""
         check_id("run", run_id)
         return await self._open.engine.fetch(run_id)
 
