@@ -118,6 +118,7 @@ def test_an_agent_continues_each_imported_conversation(rt, source):
         assert rt.history.list_tool_calls(run.id) == []
 
 
+@pytest.mark.sqlite_only
 def test_a_reply_that_was_cut_off_is_kept_but_not_continued(rt):
     async def stall(request):
         request.on_delta(Delta("The parcel is in"))

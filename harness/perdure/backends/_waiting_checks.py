@@ -31,9 +31,13 @@ class WaitingChecks(Suite[Backend]):
             expect(([run.thread for run in backend.runs()], len(engine.mail("a"))), (["first"], 1), "what is queued")
 
     def test_a_thread_can_be_deleted_and_used_again_in_one_group(self, backend: Backend) -> None:
+        def both() -> None:
+            backend.delete("t", 2**62)
+            backend.enqueue(new_run("new", "t", "pending"), b"")
+
         with Driver(backend) as engine:
             engine.open("old", "t", release=Release("completed"))
-            backend.transact(lambda: (backend.delete("t", 2**62), backend.enqueue(new_run("new", "t", "pending"), b"")))
+            backend.transact(both)
             expect([claimed.run.id for claimed in engine.claim_due()], ["new"], "what a worker finds")
 
     def test_due_runs_are_chosen_by_time_graph_and_version(self, backend: Backend) -> None:
