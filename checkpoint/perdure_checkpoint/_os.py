@@ -1,4 +1,4 @@
-"""All that differs between operating systems: file locks, syncing, renaming, and `fork()`."""
+"""All that differs between operating systems: file locks, syncing, renaming, clocks, and `fork()`."""
 
 import os
 import sys
@@ -64,6 +64,13 @@ def sync_folder(folder: Path) -> None:
             os.fsync(fd)
         finally:
             os.close(fd)
+
+
+def uptime() -> float:
+    """A monotonic clock that, on Linux, goes on while the machine is suspended."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.monotonic()
 
 
 _FORK_WAITS_SECONDS = 10

@@ -4,7 +4,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PARTICULAR = re.compile(
     r"sys\.platform|(?<!\")os\.(name|fork|register_at_fork|fsync|replace|rename|getuid)\b|\b(fcntl|msvcrt)\b"
-    r"|\bSIG(KILL|HUP|ALRM|USR\d|QUIT|PIPE|CHLD)\b|add_signal_handler"
+    r"|\bSIG(KILL|HUP|ALRM|USR\d|QUIT|PIPE|CHLD)\b|add_signal_handler|clock_gettime"
 )
 
 

@@ -6,18 +6,15 @@ connection of their own, which a busy event loop or a full pool cannot hold up.
 
 import logging
 import threading
-import time
 import uuid
-from functools import partial
 
 from .._errors import StorageError
+from .._os import uptime
 from ._connection import Connection, Statement
 from ._server import Server
 
 log = logging.getLogger("perdure")
 
-# Unlike the monotonic clock, this one goes on while the machine is suspended.
-_now = partial(time.clock_gettime, time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic
 _RENEWALS_PER_LEASE = 4
 _TRUSTED_SHARE = 0.9  # of a lease, since the two clocks need not run at one rate
 _RETRY_SECONDS = 0.1
@@ -70,7 +67,7 @@ class Leases:
         self._changed.set()
 
     def holds(self, token: str) -> bool:
-        return _now() < self._sure_until.get(token, 0)
+        return uptime() < self._sure_until.get(token, 0)
 
     def has_left(self, token: str) -> bool:
         return token in self._left
@@ -87,8 +84,8 @@ class Leases:
 
     def reaping(self) -> list[Statement]:
         """What removes owners whose leases have run out, unless the fault may have been the database's."""
-        in_touch = self._last_renewal is None or _now() - self._last_renewal < self._lease / 2
-        return [(_REAP, self._lease)] if in_touch and _now() >= self._judge_from else []
+        in_touch = self._last_renewal is None or uptime() - self._last_renewal < self._lease / 2
+        return [(_REAP, self._lease)] if in_touch and uptime() >= self._judge_from else []
 
     def _serve(self) -> None:
         link: Connection | None = None
@@ -117,7 +114,7 @@ class Leases:
         with self._turn:
             with self._lock:
                 new, tokens, left = list(self._new), list(self._sure_until), list(self._left)
-            lease, sure_until = self._lease, _now() + _TRUSTED_SHARE * self._lease
+            lease, sure_until = self._lease, uptime() + _TRUSTED_SHARE * self._lease
             changes = [(_LEAVE, left), (_ENTER, new, self._server.process, lease), (_RENEW, lease, tokens)]
             *_, renewed = self._server.ask_on(link, changes, lease)
             with self._lock:
@@ -129,8 +126,8 @@ class Leases:
         self._renew(link)
         self._server.reached()
         # After a gap, the others get a whole lease to come back in, since it may have kept them out too.
-        if self._last_renewal is not None and _now() - self._last_renewal >= self._lease / 2:
-            self._judge_from = _now() + self._lease
-        self._last_renewal = _now()
+        if self._last_renewal is not None and uptime() - self._last_renewal >= self._lease / 2:
+            self._judge_from = uptime() + self._lease
+        self._last_renewal = uptime()
         if self._sure_until and (reaping := self.reaping()):
             self._server.ask_on(link, reaping, self._lease)
