@@ -141,7 +141,7 @@ def test_cancelling_withdraws_the_question_and_is_final(shared):
 def test_resuming_keeps_the_limits_that_are_not_given(shared):
     body = {"graph": "order", "limits": {"steps": 1, "tokens": 1}}
     run = shared.post("/api/runs?wait=30", json=body).json()
-    assert "steps" in run["error"]
+    assert "steps" in run["error"] and run["limits"]["tokens"] == 1
     assert (
         "tokens"
         in shared.post(f"/api/runs/{run['id']}/resume?wait=30", json={"limits": {"steps": None}}).json()["error"]

@@ -137,6 +137,14 @@ class StepInDoubt(_Shown):
     operation_id: str | None
 
 
+class RunLimits(_Shown):
+    steps: int | float | None
+    tokens: int | float | None
+    cost_usd: float | None
+    seconds: float | None
+    concurrency: int | float
+
+
 class ListedRun(_Shown):
     """`questions` and `usage` cover the run's children too."""
 
@@ -156,6 +164,7 @@ class ListedRun(_Shown):
 class Run(ListedRun):
     state: Json
     output: Json
+    limits: RunLimits | None = Field(description="Null until the run starts, and once it has been pruned.")
     unknown_outcomes: list[StepInDoubt]
 
 
