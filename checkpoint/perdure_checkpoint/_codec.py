@@ -161,7 +161,7 @@ def sketch(value: Any) -> bytes:
     try:
         return dumps(data)
     except ValueError:  # a sketch nests deeper than its value, and can be too deep for pydantic
-        return repr(data).encode()
+        return json.dumps(data, ensure_ascii=False, separators=(",", ":"), default=bytes.decode).encode()
 
 
 def encode_any(value: Any, path: str) -> Json:
@@ -340,14 +340,22 @@ class _Trusting(_Encoder):
 
 
 class _Sketcher(_Encoder):
-    """Ignores what does not make two values differ: the order of keys, a class's module, and live objects."""
+    """Ignores what does not make two values differ: the order of keys, a class's module, and live objects.
+
+    Hashes of its bytes are stored, so they must never change, with Perdure or with Python or pydantic.
+    """
+
+    def encode(self, value: Any, depth: int) -> Json:
+        if type(value) is float:  # which pydantic writes as 1e16 or as 1e+16, by version
+            return {"$": "float", "v": repr(value)}
+        return _Encoder.encode(self, value, depth)
 
     def _dict(self, value: dict[Any, Any], depth: int, step: str = "") -> Json:
         pairs = [(dumps(self.encode(key, depth + 1)), self.encode(item, depth + 1)) for key, item in value.items()]
         return {"v": [part for pair in sorted(pairs, key=lambda pair: pair[0]) for part in pair]}
 
     def _name(self, cls: type) -> str:
-        return cls.__name__
+        return cls.__name__.partition("[")[0]  # pydantic words a generic model's parameters as it likes
 
     def _unstorable(self, reason: str) -> Json:
         return "?"

@@ -3,6 +3,7 @@
 import base64
 import ipaddress
 import pathlib
+import re
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
@@ -43,6 +44,12 @@ def _write_bytes(value: bytes) -> str:
     return base64.b64encode(value).decode()
 
 
+def _write_address(value: object) -> str:
+    """All in hex for IPv6. Later Pythons end a mapped address with its IPv4 form, which would change a fingerprint."""
+    dotted = r"(?<=:)(\d+)\.(\d+)\.(\d+)\.(\d+)"
+    return re.sub(dotted, lambda m: f"{int(m[1]) << 8 | int(m[2]):x}:{int(m[3]) << 8 | int(m[4]):x}", str(value))
+
+
 _ADDRESSES = [getattr(ipaddress, f"IPv{n}{kind}") for n in (4, 6) for kind in ("Address", "Network", "Interface")]
 _TABLE: list[tuple[str, type, Callable[[Any], Any], Callable[[Any], Any]]] = [
     # These three are tagged only when JSON would not carry them: huge, not finite, or with a lone surrogate.
@@ -66,7 +73,7 @@ _TABLE: list[tuple[str, type, Callable[[Any], Any], Callable[[Any], Any]]] = [
     ("path", type(pathlib.Path()), str, pathlib.Path),
     ("posixpath", pathlib.PurePosixPath, str, pathlib.PurePosixPath),
     ("windowspath", pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
-    *((cls.__name__.lower(), cls, str, cls) for cls in _ADDRESSES),
+    *((cls.__name__.lower(), cls, _write_address, cls) for cls in _ADDRESSES),
 ]
 
 WRITERS = {cls: (tag, write) for tag, cls, write, _ in _TABLE}

@@ -1,6 +1,8 @@
 """The classes that stored data may name. They are found in annotations; nothing is ever imported to find one."""
 
+import enum
 import threading
+import types
 import typing
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +12,34 @@ from ._objects import can_take_apart, is_ours
 
 def name_of(cls: type) -> str:
     """Perdure's own classes are stored without their private module, so that they are free to move."""
+    if cls.__module__.startswith("perdure_session."):
+        return f"perdure_session.{cls.__qualname__}"
     return f"{'perdure' if is_ours(cls) else cls.__module__}.{cls.__qualname__}"
+
+
+def describe_type(annotation: Any) -> str:
+    """A type in words that are stored, and so depend on no spelling, module, or repr of Python or pydantic."""
+    generic = getattr(annotation, "__pydantic_generic_metadata__", {})
+    origin = typing.get_origin(annotation) or generic.get("origin")
+    arguments = typing.get_args(annotation) or generic.get("args", ())
+    if origin is typing.Annotated:
+        return describe_type(arguments[0])
+    # Sorted, since typing's caches hand out whichever order of an equal type was written first.
+    if origin in (typing.Union, types.UnionType):
+        return " | ".join(sorted(set(map(describe_type, arguments)), key=lambda text: (text == "None", text)))
+    if origin is typing.Literal:
+        values = (f"{type(a).__name__}.{a.name}" if isinstance(a, enum.Enum) else ascii(a) for a in arguments)
+        return f"Literal[{', '.join(sorted(values))}]"
+    if origin is not None:
+        return describe_type(origin) + (describe_type(list(arguments)) if arguments else "")
+    if isinstance(annotation, list):
+        return f"[{', '.join(map(describe_type, annotation))}]"
+    if annotation is None or annotation is type(None):
+        return "None"
+    if annotation is ...:
+        return "..."
+    name = getattr(annotation, "__forward_arg__", None) or getattr(annotation, "__name__", annotation)
+    return name if isinstance(name, str) else type(annotation).__name__
 
 
 def short_name(name: str) -> str:

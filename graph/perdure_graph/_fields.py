@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import operator
-import re
 import sys
 import types
 import typing
@@ -17,7 +16,7 @@ import pydantic
 import typing_extensions
 from pydantic.fields import FieldInfo
 
-from perdure_checkpoint._types import hints_of
+from perdure_checkpoint._types import describe_type, hints_of
 
 from . import _reducers
 from ._errors import GraphError
@@ -62,9 +61,7 @@ class Field:
         return starts[self.base]() if self.reducer and self.base in starts else None
 
     def describe(self) -> str:
-        """The type in words that stay the same when its classes move between modules."""
-        text = self.annotation.__name__ if isinstance(self.annotation, type) else str(self.annotation)
-        return re.sub(r"[\w.<>]+\.(?=\w)| at 0x[0-9a-fA-F]+", "", text)
+        return describe_type(self.annotation)
 
 
 _HAVE_NOTHING = (list, dict, set, tuple, str, int, float, Decimal, timedelta)

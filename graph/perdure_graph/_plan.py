@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from perdure_checkpoint._bounds import brief, require_one_record
 from perdure_checkpoint._codec import Codec, Json
 from perdure_checkpoint._errors import PerdureError, did_you_mean
-from perdure_checkpoint._types import hints_of
+from perdure_checkpoint._types import describe_type, hints_of
 
 from ._errors import GraphError
 from ._habits import OF_A_NODES_PARAMETER
@@ -110,7 +110,7 @@ class Plan:
             list(self.nodes),
             [list(edge) for edge in graph._edges],
             {name: [field.kind, field.describe()] for name, field in schema.fields.items()},
-            {cls.__name__: _members(cls) for cls in Codec(of_state).types.annotated()},
+            {describe_type(cls): _members(cls) for cls in Codec(of_state).types.annotated()},
             graph._output,
             graph._kind,
         )

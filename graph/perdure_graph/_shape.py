@@ -1,4 +1,4 @@
-"""A graph as data: what a run records of it, and all that the scheduler knows of it."""
+"""A graph as data: what a run records of it, and all that the scheduler knows of it. Its fields are a stored format."""
 
 import graphlib
 import hashlib

@@ -1,4 +1,7 @@
-"""A `Progress` as JSON and back. Branches share most of their state and history, and do so here too."""
+"""A `Progress` as JSON and back. Branches share most of their state and history, and do so here too.
+
+The names of the fields of `Shape`, `Task` and `Call`, and the order of those of `Write`, are stored: docs/formats.md.
+"""
 
 import math
 from dataclasses import asdict
