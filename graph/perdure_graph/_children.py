@@ -1,27 +1,32 @@
 """`ctx.run`: a child run, which has its own thread and journal and is driven by its parent's task."""
 
 import asyncio
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from perdure_checkpoint._backend import Backend
+from perdure_checkpoint._backend import Backend, RunRow
 from perdure_checkpoint._codec import Codec
-from perdure_checkpoint._errors import CorruptJournal, InvalidInput, StorageError
+from perdure_checkpoint._errors import CorruptJournal, InvalidInput, StorageError, ThreadBusy
 from perdure_checkpoint._patch import same
 from perdure_checkpoint._reading import Reading, missing_child
 
 from ._asking import ask
 from ._attempt import Attempt
 from ._builder import Graph
-from ._errors import GraphError, IncompatibleGraph, Interrupted, LimitExceeded, ReplayMismatch, RunFailed
+from ._errors import ChildTaken, GraphError, IncompatibleGraph, Interrupted, LimitExceeded, ReplayMismatch, RunFailed
 from ._loading import merged_values, replay
 from ._matching import name_in
 from ._plan import Plan
 from ._progress import Progress
 from ._renames import former_names, had_no_effect
-from ._run import Run
+from ._run import Result, Resume, Run
 from ._state import Values
+from ._tenure import POLL_SECONDS
 from ._upgrade import Upgrade
+
+if TYPE_CHECKING:
+    from ._executor import Execution
 
 MAX_DEPTH = 50
 
@@ -58,7 +63,7 @@ async def run_child(attempt: Attempt, graph: Graph[Any], given: Any, thread: str
             if exists and not await parent.engine.threads.run(parent.engine.backend.run, child_id):
                 raise missing_child(parent.row, child_id)
             run, cause, _ = await attempt.shielded(
-                parent.engine.child(parent, attempt.address(key), child_id, graph, given, thread, again)
+                _drive(parent, attempt.address(key), child_id, graph, given, thread, again)
             )
         except (IncompatibleGraph, CorruptJournal, StorageError) as error:
             parent.stop(error)  # nothing that the node did, so the run does not fail
@@ -78,6 +83,43 @@ async def run_child(attempt: Attempt, graph: Graph[Any], given: Any, thread: str
             attempt.suspend()
         await attempt.park(lambda wakes=wakes: attempt.call(key).wakes != wakes, run._wake)  # type: ignore[misc]
         attempt.require_running()
+
+
+async def _drive(
+    parent: "Execution", address: str, run_id: str, graph: Graph[Any], given: Any, thread: str | None, again: bool
+) -> Result:
+    """Start a child run, or find it and take it as far as it will go.
+
+    The parent's last owner may still have the child in hand, not knowing that it was replaced. Nothing would wake a
+    parent that waited for that one, so this looks again until the child is ours or stands still.
+    """
+    engine = parent.engine
+    plan = engine.catalog.add(graph, replace=False)
+    while True:
+        row = await engine.threads.run(engine.backend.run, run_id)
+        with suppress(ChildTaken):
+            if row is None:
+                row = engine.row_for(plan, run_id, thread, "running")
+                row = row._replace(root_id=parent.row.root_id, parent_id=parent.row.id, address=address)
+                return await engine.start(plan, row, given, parent.budget.limits, parent)
+            if result := await _continue(parent, row, graph, again):
+                return result
+
+
+async def _continue(parent: "Execution", row: RunRow, graph: Graph[Any], again: bool) -> Result | None:
+    """None if another process has the child, or has changed it since `row` was read."""
+    engine = parent.engine
+    resume = row.status == "failed" and (again or (row.error or "").startswith(LimitExceeded.__name__))
+    if resume or row.status == "running" or await engine.threads.run(engine.is_due, row):
+        try:
+            if result := await engine.proceed(row, [row.status], Resume() if resume else None, parent, graph):
+                return result
+        except ThreadBusy:
+            await asyncio.sleep(POLL_SECONDS)
+            return None
+    run = await engine.fetch(row.id, graph._planned())
+    unchanged = run.status == row.status != "running" and await engine.threads.run(engine.backend.run, row.id) == row
+    return Result(run) if unchanged else None
 
 
 async def _recorded_before_upgrade(attempt: Attempt, name: str, graph: Graph[Any], given: Any) -> str | None:

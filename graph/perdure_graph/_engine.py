@@ -5,11 +5,11 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Collection, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol, TypeVar
 
-from perdure_checkpoint._backend import Backend, Batch, Claimed, Mail, Opening, Release, RunRow, Status, Tree, busy
+from perdure_checkpoint._backend import Backend, Claimed, Mail, Opening, Release, RunRow, Status, busy
 from perdure_checkpoint._codec import Json
 from perdure_checkpoint._committer import Committer
 from perdure_checkpoint._errors import (
@@ -22,28 +22,26 @@ from perdure_checkpoint._errors import (
     ThreadMoved,
 )
 from perdure_checkpoint._journal import Position
-from perdure_checkpoint._reading import open_request
 from perdure_checkpoint._threads import Threads
 
 from . import _observing
 from ._builder import Graph
 from ._catalog import Catalog
-from ._errors import Interrupted, LimitExceeded, check_name, summary
+from ._errors import ChildTaken, Interrupted, check_name, summary
 from ._executor import Execution
-from ._limits import Budget, Limits, Usage, total_usage
+from ._limits import Budget, Limits, Usage
 from ._lingering import Lingering
 from ._loading import Loaded, RecentThreads, load
-from ._openings import edit, input_record, queued_record, reset_record
+from ._openings import input_record
 from ._plan import Plan
 from ._progress import Progress, Task
-from ._run import Run
-from ._tenure import renew
-from ._upgrade import fit
+from ._reopening import reopen
+from ._run import Result, Resume, Run
+from ._tenure import Tenure
 
 T = TypeVar("T")
 
 OWN_THREAD = "perdure-engine"  # where the blocking Runtime keeps its event loop
-POLL_SECONDS = 0.05
 
 
 class Host(Protocol):
@@ -54,21 +52,6 @@ class Host(Protocol):
     blocking_store: Any
 
     live: Callable[[Execution, Task, Any], None]
-
-
-class Result(NamedTuple):
-    run: Run[Any]
-    cause: BaseException | None = None  # of a failure that this process saw
-    stopped: bool = False  # it was left unfinished because the Runtime is closing
-
-
-class Resume(NamedTuple):
-    limits: Limits | None = None
-    update: Any = None
-
-
-class _ChildTaken(Exception):
-    """A child run was cancelled or claimed by another process while this one executed it."""
 
 
 def new_id() -> str:
@@ -92,13 +75,12 @@ class Engine:
         self.committer = Committer(backend, owner, clock, own_loop=threading.current_thread().name == OWN_THREAD)
         self.lingering = Lingering(backend, self.committer, clock)
         self.active: dict[str, Execution | None] = {}  # None while a run is being claimed or loaded
+        self.tenure = Tenure(self)
         self.closing = False
         # Set by the crash matrix: it wraps the function of each step that is about to start, and no retry waits.
         self.rehearsal: Callable[[Any, Any, bool], Any] | None = None
         self._background: set[asyncio.Task[Any]] = set()
-        self._claiming = asyncio.Lock()  # held while runs may be in our name and not yet active
         self._recent = RecentThreads()
-        self._watcher: asyncio.Task[None] | None = None
 
     def row_for(self, plan: Plan, run_id: str, thread: str | None, status: Status) -> RunRow:
         if thread is not None:
@@ -137,7 +119,7 @@ class Engine:
         record: Json,
         parent: Execution | None = None,
     ) -> tuple[Result, bool]:
-        await renew(self)
+        await self.tenure.renew()
         row = row._replace(owner=self.owner)
         execution = Execution(self, plan, row, loaded, parent.budget if parent else Budget(Usage(), Limits()), parent)
         execution.journal.batch.opens = Opening(row, last)
@@ -160,26 +142,12 @@ class Engine:
         """Own a stored run and execute it. None if it does not have one of these statuses, or its turn has not come."""
         plan = graph._planned() if graph else self.catalog.plan(row.graph)
         with self._reserving(row.id):
-            await renew(self)
+            await self.tenure.renew()
             claimed = await self.committer.write(self.backend.claim, row.id, self.owner, statuses)
             if claimed is None:
                 return None
             result, more = await self._continue(plan, *claimed, resume, parent)
         return await self._go_on(result) if more else result
-
-    @asynccontextmanager
-    async def claiming(
-        self, graphs: Mapping[str, int], skip: Collection[str], limit: int
-    ) -> AsyncIterator[list[Claimed]]:
-        """Own some runs that are due. The body starts a task for each, which calls `take_up` at once."""
-        async with self._claiming:
-            await renew(self)
-            skip = [*{*skip, *self.active}]
-            try:
-                yield await self.committer.write(self.backend.claim_due, self.owner, self.clock(), graphs, skip, limit)
-                await asyncio.sleep(0)
-            finally:
-                self._keep_watch()
 
     async def take_up(self, claimed: Claimed) -> Result:
         with self._reserving(claimed.run.id):
@@ -190,57 +158,17 @@ class Engine:
         self, plan: Plan, row: RunRow, mail: list[Mail], resume: Resume | None, parent: Execution | None
     ) -> tuple[Result, bool]:
         try:
-            execution = await self._reopen(plan, row, mail, resume, parent)
+            execution = await reopen(self, plan, row, mail, resume, parent)
         except BaseException as error:
             # A queued input that no longer fits its thread never will. Anything else leaves the run as it was.
             hopeless = isinstance(error, InvalidInput) and not row.head and not resume
             as_it_was = Release(row.status, row.wake_at, row.error)
             with suppress(PerdureError):
-                await self._release(row.id, Release("failed", error=summary(error)) if hopeless else as_it_was)
+                await self.tenure.release(row.id, Release("failed", error=summary(error)) if hopeless else as_it_was)
             if not hopeless:
                 raise
             return Result(await self.fetch(row.id), error), False
         return await self._execute(execution, mail)
-
-    async def child(
-        self,
-        parent: Execution,
-        address: str,
-        run_id: str,
-        graph: Graph[Any],
-        given: Any,
-        thread: str | None,
-        again: bool,
-    ) -> Result:
-        """Start a child run, or find it and take it as far as it will go.
-
-        The parent's last owner may still have the child in hand, not knowing that it was replaced. Nothing would wake a
-        parent that waited for that one, so this looks again until the child is ours or stands still.
-        """
-        plan = self.catalog.add(graph, replace=False)
-        while True:
-            row = await self.threads.run(self.backend.run, run_id)
-            with suppress(_ChildTaken):
-                if row is None:
-                    row = self.row_for(plan, run_id, thread, "running")
-                    row = row._replace(root_id=parent.row.root_id, parent_id=parent.row.id, address=address)
-                    return await self.start(plan, row, given, parent.budget.limits, parent)
-                if result := await self._continue_child(parent, row, graph, again):
-                    return result
-
-    async def _continue_child(self, parent: Execution, row: RunRow, graph: Graph[Any], again: bool) -> Result | None:
-        """None if another process has the child, or has changed it since `row` was read."""
-        resume = row.status == "failed" and (again or (row.error or "").startswith(LimitExceeded.__name__))
-        if resume or row.status == "running" or await self.threads.run(self.is_due, row):
-            try:
-                if result := await self.proceed(row, [row.status], Resume() if resume else None, parent, graph):
-                    return result
-            except ThreadBusy:
-                await asyncio.sleep(POLL_SECONDS)
-                return None
-        run = await self.fetch(row.id, graph._planned())
-        unchanged = run.status == row.status != "running" and await self.threads.run(self.backend.run, row.id) == row
-        return Result(run) if unchanged else None
 
     async def fetch(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
         return await self.threads.run(self.catalog.get, run_id, plan)
@@ -252,7 +180,7 @@ class Engine:
             return None, self._empty(plan, row)
         if last.status in ("running", "waiting") and row.status != "pending":
             raise busy(last)
-        return last, await self._load(plan, last)
+        return last, await self.load(plan, last)
 
     async def cancel(self, row: RunRow) -> None:
         await self.committer.write(self.backend.cancel, row.id, self.clock())
@@ -311,22 +239,6 @@ class Engine:
         await self.committer.close()
         self.lingering.close()
 
-    async def sweep(self) -> bool:
-        """Compare what the database says we own with what we are executing. False when both are empty."""
-        await renew(self)
-        owned = await self.threads.run(self.backend.owned, self.owner)
-        for run_id, execution in self.active.items():
-            if execution:
-                execution.tick(look_for_mail=owned.get(run_id, True))
-        # A failed commit leaves a run in our name. Let it go as soon as the disk allows.
-        if owned.keys() - self.active.keys():
-            async with self._claiming:
-                stranded = [self._release(run_id, Release("running")) for run_id in owned if run_id not in self.active]
-            for outcome in await asyncio.gather(*stranded, return_exceptions=True):
-                if isinstance(outcome, StorageError):  # or `recover` would pass the run over without a word
-                    raise outcome
-        return bool(owned or self.active)
-
     @contextmanager
     def _reserving(self, run_id: str) -> Iterator[None]:
         if self.closing:
@@ -334,72 +246,20 @@ class Engine:
         if run_id in self.active:
             raise ThreadBusy(f"Run {run_id} is already executing in this process. Wait for it, or cancel it.")
         self.active[run_id] = None
-        self._keep_watch()
+        self.tenure.keep_watch()
         try:
             yield
         finally:
             del self.active[run_id]
 
-    def _keep_watch(self) -> None:
-        if not self.closing and (self._watcher is None or self._watcher.done()):
-            self._watcher = self.spawn(self._watch())
-
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            with suppress(PerdureError):
-                if not await self.sweep():
-                    return
-
-    def _release(self, run_id: str, release: Release) -> Awaitable[object]:
-        return self.committer.write(self.backend.append, self.owner, [Batch(run_id, 0, release=release)], self.clock())
-
     def _empty(self, plan: Plan, row: RunRow) -> Loaded:
         return Loaded(Progress(self.catalog.codec(plan)), Position.start(row.thread))
 
-    async def _load(self, plan: Plan, row: RunRow) -> Loaded:
+    async def load(self, plan: Plan, row: RunRow) -> Loaded:
         codec = self.catalog.codec(plan)
         loaded = self._recent.take(row, codec) or await self.threads.run(load, self.backend, row.id, codec)
         assert loaded, "a thread's last run is never pruned"
         return loaded
-
-    async def _reopen(
-        self, plan: Plan, row: RunRow, mail: list[Mail], resume: Resume | None, parent: Execution | None
-    ) -> Execution:
-        records = []
-        if row.head:
-            loaded = await self._load(plan, row)
-            changed = fit(loaded, plan, f"Run {row.id}")
-            if resume and resume.update is not None:
-                edit(plan, loaded.progress, resume.update)
-            if changed or (resume and resume.update is not None):
-                records.append(reset_record(loaded.progress))
-            if resume:
-                records.append(
-                    {"k": "resume", "limits": vars(resume.limits) if resume.limits else loaded.progress.limits}
-                )
-            records.append({"k": "status", "status": "running", "after": row.status})
-        else:
-            request = open_request(row, mail)
-            _, loaded = await self.thread_state(plan, row._replace(status="pending"))
-            records.append(queued_record(plan, loaded, row, request))
-            if "notes" in request:
-                records.append({"k": "notes", "notes": request["notes"]})
-        if parent:
-            budget = parent.budget
-        else:
-            tree = await self.threads.run(self._checked_tree, row) if row.head else Tree([row], [])
-            budget = Budget(total_usage([member.usage for member in tree.runs]), Limits())
-        execution = Execution(self, plan, row, loaded, budget, parent)
-        execution.journal.batch.signature = plan.shape.signature
-        for record in records:
-            execution.record(record)
-        return execution
-
-    def _checked_tree(self, root: RunRow) -> Tree:
-        tree = self.backend.tree(root.id)
-        self.catalog.require_fit(tree.runs[1:])
-        return tree
 
     async def _execute(self, execution: Execution, mail: list[Mail]) -> tuple[Result, bool]:
         """The run as the execution left it, and whether mail came for a root run just as it was let go."""
@@ -427,7 +287,7 @@ class Engine:
             if not parent:
                 return Result(await self.fetch(row.id, execution.plan)), False
             if await self.threads.run(self.backend.run, row.id):
-                raise _ChildTaken
+                raise ChildTaken
             parent.lose(journal.failure)
             raise asyncio.CancelledError
         if trouble := journal.failure or execution.trouble:

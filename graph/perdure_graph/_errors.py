@@ -68,6 +68,10 @@ class StepFailed(PerdureError):
         return f"{self.type_name}: {self.message}"
 
 
+class ChildTaken(Exception):
+    """A child run was cancelled or claimed by another process while this one executed it."""
+
+
 class Suspended(BaseException):
     """Unwinds a task that cannot go on now. It is no `Exception`, so that `except Exception` lets it through."""
 

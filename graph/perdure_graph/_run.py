@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from perdure_checkpoint._backend import Status, Tree
 from perdure_checkpoint._reading import intact_questions
@@ -99,3 +99,18 @@ class Run(Generic[S]):
     @cached_property
     def _contents(self) -> Contents:
         return self._load()
+
+
+class Result(NamedTuple):
+    """How a stretch of execution left a run."""
+
+    run: Run[Any]
+    cause: BaseException | None = None  # of a failure that this process saw
+    stopped: bool = False  # it was left unfinished because the Runtime is closing
+
+
+class Resume(NamedTuple):
+    """What a caller of `resume` asks for."""
+
+    limits: Limits | None = None
+    update: Any = None

@@ -6,9 +6,10 @@ from perdure_checkpoint._backend import QuestionRow, RunRow
 from perdure_checkpoint._codec import Codec, Json, dumps, loads
 from perdure_checkpoint._errors import AlreadyAnswered, NotFound, ThreadBusy
 from perdure_checkpoint._reading import require_question
-from perdure_graph._engine import Engine, Result
+from perdure_graph._engine import Engine
 from perdure_graph._errors import IncompatibleGraph, check_name
 from perdure_graph._questions import Approve, Deny, Outcome, Question, encode_answer, question_from, refused
+from perdure_graph._run import Result
 
 from ._detaching import within
 

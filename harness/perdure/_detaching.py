@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from perdure_checkpoint._backend import RunRow
 from perdure_checkpoint._errors import InvalidInput
-from perdure_graph._engine import Engine, Result
+from perdure_graph._engine import Engine
 from perdure_graph._errors import summary
+from perdure_graph._run import Result
 
 T = TypeVar("T", Result, Result | None)
 log = logging.getLogger("perdure")

@@ -16,14 +16,14 @@ from perdure_checkpoint._opening import DatabaseChoice
 from perdure_checkpoint._reading import intact_questions
 from perdure_graph import _observing
 from perdure_graph._builder import Graph
-from perdure_graph._engine import Engine, Result, Resume, new_id
+from perdure_graph._engine import Engine, new_id
 from perdure_graph._errors import Interrupted, RunFailed, check_name
 from perdure_graph._events import Event
 from perdure_graph._limits import Limits
 from perdure_graph._openings import fork_record, input_record
 from perdure_graph._plan import Plan
 from perdure_graph._questions import Question, question_from
-from perdure_graph._run import Run
+from perdure_graph._run import Result, Resume, Run
 
 from . import _answers, _keys, _termination, _time_travel, _upkeep, _workers
 from ._arguments import check_id, check_opening, checked_limits

@@ -13,10 +13,11 @@ from perdure_checkpoint._backend import Record
 from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._reading import Following
-from perdure_graph._engine import POLL_SECONDS, Engine
+from perdure_graph._engine import Engine
 from perdure_graph._events import OFFSET_BITS, CustomEvent, Event, events_of
 from perdure_graph._executor import Execution
 from perdure_graph._progress import Task
+from perdure_graph._tenure import POLL_SECONDS
 
 _PAGE = 500
 _LIVE_BACKLOG = 10_000  # events that were never stored, kept for a slow reader before the oldest are dropped

@@ -9,9 +9,10 @@ from typing import Any
 from perdure_checkpoint._backend import UNFINISHED, Claimed, RunRow
 from perdure_checkpoint._errors import PerdureError, StorageError, ThreadBusy
 from perdure_checkpoint._threads import call_soon
-from perdure_graph._engine import POLL_SECONDS, Engine, Result
+from perdure_graph._engine import Engine
 from perdure_graph._errors import Interrupted, summary
-from perdure_graph._run import Run
+from perdure_graph._run import Result, Run
+from perdure_graph._tenure import POLL_SECONDS
 
 log = logging.getLogger("perdure")
 
@@ -38,7 +39,7 @@ def _report_left(row: RunRow, error: Exception) -> None:
 
 
 async def recover(engine: Engine) -> list[Run[Any]]:
-    await engine.sweep()
+    await engine.tenure.sweep()
     seen: set[str] = set()
     runs: list[Run[Any]] = []
     room = asyncio.Semaphore(_RECOVERED_AT_ONCE)
@@ -103,7 +104,7 @@ async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
         look = partial(backend.due, engine.clock(), graphs=graphs, skip=[*refused, *serving], limit=1)
         if not plenty and not await engine.threads.run(look):  # which is cheaper than a claim that finds nothing
             return 0
-        async with engine.claiming(graphs, [*refused, *serving], room) as taken:
+        async with engine.tenure.claiming(graphs, [*refused, *serving], room) as taken:
             serving.update({claimed.run.id: engine.spawn(serve(claimed)) for claimed in taken})
         return len(taken)
 

@@ -94,10 +94,12 @@ def test_a_failed_run_is_forked_from_before_its_failure(rt):
 def test_a_bad_fork_is_refused_and_leaves_nothing(rt):
     run = rt.run(wired("START>a>b"), {}, thread="t")
     good = after(rt, "t", "a").id
-    for bad in ("", "t", run.id, f"{run.id}:0", f"{run.id}:2", f"{run.id}:999", f"{run.id}:{'9' * 5000}", None):
+    for bad in ("", "t", run.id, f"{run.id}:0", f"{run.id}:2", f"{run.id}:999", f"{run.id}:{'9' * 5000}"):
         with pytest.raises(NotFound, match="no checkpoint") as caught:
             rt.fork(bad)
         assert len(str(caught.value)) < 300
+    with pytest.raises(InvalidInput):
+        rt.fork(None)
     with pytest.raises(InvalidInput, match="total"):
         rt.fork(good, {"total": "many"})
     with pytest.raises(InvalidInput, match="exists already"):

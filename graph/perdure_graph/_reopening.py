@@ -1,0 +1,54 @@
+"""Makes a stored run that this process has just claimed ready to go on: loaded, fitted to the code, and marked."""
+
+from typing import TYPE_CHECKING
+
+from perdure_checkpoint._backend import Mail, RunRow, Tree
+from perdure_checkpoint._reading import open_request
+
+from ._executor import Execution
+from ._limits import Budget, Limits, total_usage
+from ._openings import edit, queued_record, reset_record
+from ._plan import Plan
+from ._run import Resume
+from ._upgrade import fit
+
+if TYPE_CHECKING:
+    from ._engine import Engine
+
+
+async def reopen(
+    engine: "Engine", plan: Plan, row: RunRow, mail: list[Mail], resume: Resume | None, parent: Execution | None
+) -> Execution:
+    records = []
+    if row.head:
+        loaded = await engine.load(plan, row)
+        changed = fit(loaded, plan, f"Run {row.id}")
+        if resume and resume.update is not None:
+            edit(plan, loaded.progress, resume.update)
+        if changed or (resume and resume.update is not None):
+            records.append(reset_record(loaded.progress))
+        if resume:
+            records.append({"k": "resume", "limits": vars(resume.limits) if resume.limits else loaded.progress.limits})
+        records.append({"k": "status", "status": "running", "after": row.status})
+    else:
+        request = open_request(row, mail)
+        _, loaded = await engine.thread_state(plan, row._replace(status="pending"))
+        records.append(queued_record(plan, loaded, row, request))
+        if "notes" in request:
+            records.append({"k": "notes", "notes": request["notes"]})
+    if parent:
+        budget = parent.budget
+    else:
+        tree = await engine.threads.run(_checked_tree, engine, row) if row.head else Tree([row], [])
+        budget = Budget(total_usage([member.usage for member in tree.runs]), Limits())
+    execution = Execution(engine, plan, row, loaded, budget, parent)
+    execution.journal.batch.signature = plan.shape.signature
+    for record in records:
+        execution.record(record)
+    return execution
+
+
+def _checked_tree(engine: "Engine", root: RunRow) -> Tree:
+    tree = engine.backend.tree(root.id)
+    engine.catalog.require_fit(tree.runs[1:])
+    return tree
