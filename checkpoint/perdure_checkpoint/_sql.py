@@ -93,7 +93,7 @@ class SqlTransitions(SqlQueries):
     def answer(self, question_id: str, payload: bytes, by: str | None, now: float) -> bool:
         self._lock(runs=[run_id for (run_id,) in self._rows("SELECT run_id FROM questions WHERE id = ?", question_id)])
         closed = self._rows(
-            "UPDATE questions SET status = 'answered', answer = ?, answered_by = ? WHERE id = ? AND status = 'open'"
+            "UPDATE questions SET status = 'answered', answer = ?, answered_by = ? WHERE id = ? AND +status = 'open'"
             " RETURNING run_id, address",
             *(payload, by, question_id),
         )

@@ -1,6 +1,6 @@
 """The reads that SQLite and PostgreSQL share.
 
-The SQL is SQLite's. PostgreSQL's connection drops its hints to the planner: INDEXED BY, and a plus before a column.
+The SQL is SQLite's. PostgreSQL's connection translates its placeholders and its hints to the planner.
 """
 
 from abc import ABC, abstractmethod

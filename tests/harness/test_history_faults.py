@@ -12,6 +12,7 @@ from tests.support import chain, eventually
 
 from .history_support import TALK, clerk, contents, events, refund, roles, sql, warnings, write_locked
 
+pytestmark = pytest.mark.sqlite_only  # where history is written with nobody reading it
 CLERK = """
     from tests.harness.history_support import clerk
     graph = clerk()

@@ -27,7 +27,7 @@ def _arrays(row: type[RunRow | QuestionRow], names: Sequence[str]) -> str:
     return ", ".join(f"?::{_TYPES.get(row.__annotations__[name], 'text')}[]" for name in names)
 
 
-_OWNED = f"""SELECT {RUN} FROM runs WHERE id = ANY(?1::text[]) AND owner || '' = ?2"""
+_OWNED = f"""SELECT {RUN} FROM runs WHERE id = ANY(?1::text[]) AND +owner = ?2"""
 _ALIVE = "SELECT 1 FROM owners WHERE token = ?"
 _FIRST_UNFINISHED = "FROM runs WHERE thread = name AND status IN ('pending', 'running', 'waiting') ORDER BY n LIMIT 1"
 _FIRST = f"SELECT first.* FROM unnest(?::text[]) name, LATERAL (SELECT {RUN} {_FIRST_UNFINISHED}) first"
@@ -45,7 +45,7 @@ FROM unnest(?::text[], ?::int8[], ?::bytea[], ?::bytea[]) new (run_id, seq, body
 _ADD_QUESTIONS = f"""INSERT INTO questions ({", ".join(QuestionRow._fields)})
 SELECT * FROM unnest({_arrays(QuestionRow, QuestionRow._fields)})"""
 _PROMOTE = f"""UPDATE runs SET due = created_at
-WHERE n = ANY(ARRAY(SELECT (SELECT n {_FIRST_UNFINISHED}) FROM unnest(?::text[]) name)) AND status || '' = 'pending'
+WHERE n = ANY(ARRAY(SELECT (SELECT n {_FIRST_UNFINISHED}) FROM unnest(?::text[]) name)) AND +status = 'pending'
 RETURNING 1"""
 _BYTES_AT_ONCE = 64 * 1024 * 1024  # an array may hold 1 GiB, and one record a quarter of that
 
@@ -82,9 +82,9 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
     ) -> list[Claimed]:
         transaction, values = self._transaction, due_values(now, graphs, skip)
         found = transaction.rows(
-            f"""SELECT runs.id, name FROM runs JOIN threads ON name = thread
-            WHERE {DUE} AND EXISTS (SELECT FROM owners WHERE token = ?5)
-            ORDER BY due, n LIMIT ?6 FOR UPDATE OF threads SKIP LOCKED""",
+            f"""SELECT id, name FROM (SELECT id, thread FROM runs WHERE {DUE} ORDER BY due, n OFFSET 0) due,
+            LATERAL (SELECT name FROM threads WHERE name = thread FOR UPDATE SKIP LOCKED) free
+            WHERE EXISTS (SELECT FROM owners WHERE token = ?5) LIMIT ?6""",
             *(*values, owner, limit),
         )
         if not found:

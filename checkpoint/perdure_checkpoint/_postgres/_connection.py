@@ -179,5 +179,7 @@ class Connection:
 def _translated(sql: str) -> bytes:
     """SQL is written as for SQLite, so that the backends can share it: with ? or ?1 for a value, and perhaps hints."""
     numbers = count(1)
-    sql = re.sub(r"INDEXED BY \w+|\+(?=[a-z])", "", sql).replace("AS BLOB", "AS bytea")
+    sql = re.sub(r"INDEXED BY \w+", "", sql).replace("AS BLOB", "AS bytea")
+    # A plus keeps the planner off a column's indexes. One that was empty when last analysed looks free to scan.
+    sql = re.sub(r"\+(status|thread|graph|owner)\b", r"(\1 || '')", sql).replace("min(+n)", "min(n + 0)")
     return re.sub(r"\?(\d*)", lambda mark: f"${mark[1] or next(numbers)}", sql).encode()

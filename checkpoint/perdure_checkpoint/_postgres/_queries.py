@@ -20,12 +20,16 @@ from ._store import PostgresStore
 
 T = TypeVar("T")
 
+# OFFSET 0 keeps each subquery a look-up. As a join, one planned while its table was small would scan all of it.
 _TREES = """WITH RECURSIVE tree (top, depth, member, n) AS (
     SELECT id, 0, id, n FROM runs WHERE id = ANY(?1::text[])
-    UNION ALL SELECT top, depth + 1, runs.id, runs.n FROM tree JOIN runs ON runs.parent_id = member
+    UNION ALL SELECT top, depth + 1, child.id, child.n
+    FROM tree, LATERAL (SELECT id, n FROM runs WHERE parent_id = member OFFSET 0) child
 )"""
-TREES = f"""{_TREES} SELECT top, questions.n, {RUN}, {QUESTION} FROM tree JOIN runs ON runs.n = tree.n
-LEFT JOIN questions ON run_id = member AND questions.status = 'open' ORDER BY depth, runs.n"""
+TREES = f"""{_TREES} SELECT top, questions.n, {RUN}, {QUESTION}
+FROM tree CROSS JOIN LATERAL (SELECT * FROM runs WHERE n = tree.n OFFSET 0) runs
+LEFT JOIN LATERAL (SELECT * FROM questions WHERE run_id = member AND +status = 'open' OFFSET 0) questions ON true
+ORDER BY depth, runs.n"""
 # The version is a signature's first part. A graph that is not named has none to compare it with, and so is left out.
 DUE = """due <= ?1 AND NOT EXISTS (SELECT FROM owners WHERE token = owner) AND runs.id <> ALL(?2::text[])
 AND (?3::text[] IS NULL OR split_part(signature, '-', 1)::numeric <= (?4::int8[])[array_position(?3::text[], graph)])"""

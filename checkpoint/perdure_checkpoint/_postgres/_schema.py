@@ -99,7 +99,7 @@ CREATE TABLE mail (
     payload bytea NOT NULL,
     checksum bytea NOT NULL
 );
-CREATE INDEX mail_by_run ON mail (run_id, id);
+CREATE INDEX mail_by_run ON mail (run_id);
 
 CREATE TABLE listeners (
     n {_SERIAL},

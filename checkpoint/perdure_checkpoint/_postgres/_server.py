@@ -121,7 +121,8 @@ class Server:
         self.channel = settings.schema
         set_up = (_SET_UP, f'"{settings.schema}"', str(int(settings.lease * 1000)), self.process)
         # Writes go by keys, so one plan serves for all values, and planning would cost more than the rest.
-        self._set_up, self._set_up_writing = (*set_up, "auto"), (*set_up, "force_generic_plan")
+        # Reads are planned each time, and so for the size that their tables have now.
+        self._set_up, self._set_up_writing = (*set_up, "force_custom_plan"), (*set_up, "force_generic_plan")
         # Long enough to outwait a frozen process that holds a lock.
         self.timeout = max(settings.patience, 3 * settings.lease)
         self._idle = [Connection(settings)]

@@ -29,8 +29,10 @@ T = TypeVar("T")
 _ITEM = ", ".join(ItemRow._fields)
 _LIVE = "(expires_at IS NULL OR expires_at > ?)"
 _AT = "namespace = ? AND key = ?"
-_GET = f"""SELECT {_ITEM} FROM unnest(?::bytea[], ?::bytea[]) WITH ORDINALITY wanted (namespace, key, place)
-JOIN store_items USING (namespace, key) ORDER BY place"""
+_GET = f"""SELECT {_ITEM}
+FROM unnest(?::bytea[], ?::bytea[]) WITH ORDINALITY wanted (its_namespace, its_key, place)
+CROSS JOIN LATERAL (SELECT * FROM store_items WHERE (namespace, key) = (its_namespace, its_key) OFFSET 0) found
+ORDER BY place"""
 _TABLE = "'store_items'::regclass::oid::int"
 _LOCK = f"SELECT pg_advisory_xact_lock({_TABLE}, stripe) FROM unnest(?::int[]) stripe"
 _PUT = f"""INSERT INTO store_items ({_ITEM}) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) ON CONFLICT (namespace, key)
