@@ -26,13 +26,17 @@ class ToolRequest(OpenRecord):
 
 
 class TokenUsage(OpenRecord):
-    """What one reply, or many, consumed."""
+    """What one reply, or many, consumed. History takes a `cost_usd` that was not given to be unknown."""
 
     input: int = 0
     output: int = 0
     cached_input: int = 0
     context_window: int | None = None
     cost_usd: float = 0.0
+
+
+def known_cost(usage: TokenUsage) -> float | None:
+    return usage.cost_usd if "cost_usd" in usage.model_fields_set else None
 
 
 class Message(Record):

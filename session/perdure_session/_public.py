@@ -112,7 +112,7 @@ from ._ledger._records import (
 from ._message import Message, TokenUsage, ToolRequest
 from ._stores._memory import MemoryStores
 from ._stores._protocols import EventStore, MessageStore, SimpleMessageStore, StateStore, ToolExecutionStore
-from ._stores._records import AgentState, EventEnvelope, StoredTurn, ToolExecution, ToolLogEntry
+from ._stores._records import EventEnvelope, StoredState, StoredTurn, ToolExecution, ToolLogEntry
 from ._stores._sqlite import SqliteStores
 from ._transcripts._adoption import adopt_legacy_transcripts
 from ._transcripts._format import Compaction, Partial, TranscriptMeta
@@ -123,7 +123,6 @@ __all__ = [
     "DEFAULT_FTS_SNIPPET_BYTES",
     "AgentRun",
     "AgentRunPage",
-    "AgentState",
     "AgentTeam",
     "AgentTeamMember",
     "AgentTeamPage",
@@ -179,6 +178,7 @@ __all__ = [
     "StaleTranscript",
     "StateStore",
     "StorageError",
+    "StoredState",
     "StoredTurn",
     "TokenUsage",
     "ToolExecution",

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, PlainSerializer, ValidationErro
 
 from perdure_checkpoint._errors import InvalidInput
 
-from ._message import Message
+from ._message import Message, known_cost
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -100,6 +100,8 @@ class RowFormat:
                 row[key] = [call.model_dump() for call in value]
             elif name == "usage" and value:
                 row[key] = value.model_dump(exclude={"context_window"} if value.context_window is None else None)
+                if name in self.borrowed and known_cost(value) is None:  # a format that defines it requires a number
+                    del row[key]["cost_usd"]
             elif isinstance(value, str) or value is True:
                 row[key] = value
         return row | {key: value for key, value in message.extra.items() if key not in row}

@@ -279,7 +279,7 @@ def test_a_path_with_nothing_to_import_creates_no_history(tmp_path):
 def test_calls_that_a_host_recorded_beside_its_messages_are_paired(history):
     history.record_session_start("s", "a", "A", "s")
     history.record_message("s", "user", "Go")
-    history.record_tool_call("s", "look", '{"at":1}', "Nothing there", "failed")
+    history.record_tool_call("s", "look", '{"at":1}', "Nothing there", status="failed")
     asked = history.record_message("s", "assistant", "", tool_calls=[ToolRequest(id="c", name="pay", arguments="{}")])
     history.record_message("s", "assistant", "Done")
     history.record_tool_call("s", "pay", "{}", "Paid", message_id=asked)
@@ -365,7 +365,7 @@ def test_markdown_keeps_what_was_said_as_text(history, tmp_path):
     said = "```\n# Heading <script>alert(1)</script> [link](x)\n````\n\x1b[2J"
     history.record_session_start("s", "a", "<b>*A*</b>\n# B", "s")
     history.record_message("s", "user", said)
-    history.record_tool_call("s", "![x](y)", "{}", said, "error")
+    history.record_tool_call("s", "![x](y)", "{}", said, status="error")
     markdown = render_markdown(history, "s")
     html = MarkdownIt().render(markdown)
     assert not any(tag in html for tag in ("<script", "<b>", "<em>", "<a ", "<img", "\x1b"))
@@ -380,3 +380,16 @@ def test_markdown_shows_a_reply_that_was_cut_off(history):
     import_path(history, SAMPLES / "tinyagents")
     ending = "## Assistant (incomplete)\n\n```text\nFor tomatoes you would first\n```\n"
     assert render_markdown(history, FIRST).endswith(ending)
+
+
+@pytest.mark.parametrize("cost", [None, 0.0, 0.5])
+def test_a_cost_that_is_unknown_or_zero_stays_so_through_a_tars_store(tmp_path, cost):
+    used = {"input": 5} if cost is None else {"input": 5, "cost_usd": cost}
+    with History(tmp_path / "a", fsync=False) as first, History(tmp_path / "b", fsync=False) as second:
+        started = first.record_session_start("s", "agent", "Agent", "s")
+        said = [Message(role="assistant", content="Hello", usage=TokenUsage(**used))]
+        first.import_session(started.model_copy(update={"id": "copy"}), said)
+        export_session(first, "copy", tmp_path / "store", "tars")
+        [arrived] = import_path(second, tmp_path / "store").session_ids
+        assert second.get_session(arrived).cost_usd == cost
+        assert second.list_messages(arrived)[0].cost_usd == cost

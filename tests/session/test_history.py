@@ -154,9 +154,13 @@ class TestSessions(WithHistory):
 
     def test_end_overwrites_status_and_totals(self, history, clock):
         start(history, "s")
-        history.record_session_end("s", "failed", 9, 900, 90, 9, 9.0)
+        history.record_session_end(
+            "s", "failed", turn_count=9, input_tokens=900, output_tokens=90, cached_input_tokens=9, cost_usd=9.0
+        )
         clock.now = at(5)
-        ended = history.record_session_end("s", "completed", 2, 100, 20, 5, 0.25)
+        ended = history.record_session_end(
+            "s", "completed", turn_count=2, input_tokens=100, output_tokens=20, cached_input_tokens=5, cost_usd=0.25
+        )
         assert ended == history.get_session("s")
         assert (ended.status, ended.ended_at, ended.cost_usd) == ("completed", at(5), 0.25)
         assert (ended.turn_count, ended.input_tokens, ended.output_tokens, ended.cached_input_tokens) == (2, 100, 20, 5)
@@ -168,7 +172,10 @@ class TestSessions(WithHistory):
 
     def test_running_totals_survive_ending_and_reopening(self, history):
         start(history, "s")
-        assert history.record_session_totals("s", 1, 10, cost_usd=0.5, model="m").status == "running"
+        assert (
+            history.record_session_totals("s", turn_count=1, input_tokens=10, cost_usd=0.5, model="m").status
+            == "running"
+        )
         history.record_session_end("s", ended_at=at(9))
         again = history.reopen_session("s")
         assert (again.status, again.ended_at, again.model, again.cost_usd) == ("running", None, "m", 0.5)
@@ -249,9 +256,11 @@ class TestMessages(WithHistory):
     def test_fields_come_back(self, history):
         start(history, "s")
         request = ToolRequest(id="c1", name="grep", arguments="{")
-        asked = history.record_message("s", "assistant", "Looking", "m", 10, 2, 0.5, tool_calls=[request])
+        asked = history.record_message(
+            "s", "assistant", "Looking", model="m", input_tokens=10, output_tokens=2, cost_usd=0.5, tool_calls=[request]
+        )
         history.record_message("s", "tool", "none", tool_call_id="c1", created_at=at(3))
-        history.record_tool_call("s", "grep", "{", "none", "timed out", 12, message_id=asked)
+        history.record_tool_call("s", "grep", "{", "none", status="timed out", duration_ms=12, message_id=asked)
         ask, answer = history.list_messages("s")
         assert (ask.id, ask.session_id, ask.role, ask.content, ask.model) == (asked, "s", "assistant", "Looking", "m")
         assert (ask.input_tokens, ask.output_tokens, ask.cost_usd, ask.created_at) == (10, 2, 0.5, T0)
@@ -331,3 +340,14 @@ class TestLiveness(WithHistory):
             """,
         ):
             assert history.recover_orphans().sessions == ["child"]
+
+
+def test_arguments_of_a_likely_wrong_shape_are_explained(tmp_path):
+    with History(tmp_path, fsync=False) as history:
+        history.record_session_start("s", "agent", "Agent", "s")
+        with pytest.raises(InvalidInput, match="must be a ToolRequest"):
+            history.record_message("s", "assistant", "", tool_calls=[{"id": "1", "name": "find"}])
+        with pytest.raises(InvalidInput, match="not a valid group"):
+            history.cost_by(None)
+    with pytest.raises(InvalidInput, match="Give a list of folders"):
+        session.FileSessionStore(tmp_path).set_work_dirs("s", tmp_path)

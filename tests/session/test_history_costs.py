@@ -73,9 +73,13 @@ class TestCostBy(WithHistory):
 
     def test_messages_split_a_session_and_are_not_counted_twice(self, history):
         start(history, "s", model="usual")
-        history.record_message("s", "assistant", "", None, 10, 1, 0.1)
-        history.record_message("s", "assistant", "", "big", 20, 1, 0.7, created_at=at(DAY))
-        history.record_session_end("s", "completed", 2, 30, 2, 0, 0.8)
+        history.record_message("s", "assistant", "", model=None, input_tokens=10, output_tokens=1, cost_usd=0.1)
+        history.record_message(
+            "s", "assistant", "", model="big", input_tokens=20, output_tokens=1, cost_usd=0.7, created_at=at(DAY)
+        )
+        history.record_session_end(
+            "s", "completed", turn_count=2, input_tokens=30, output_tokens=2, cached_input_tokens=0, cost_usd=0.8
+        )
         assert lines(history, "model") == [("big", 20, 0.7), ("usual", 10, 0.1)]
         assert lines(history, "day") == [("2026-03-01", 10, 0.1), ("2026-03-02", 20, 0.7)]
         history.trim_session_messages("s", 1)

@@ -42,7 +42,7 @@ class TestRuns(WithHistory):
 
     def test_transition_clears_error_and_completion_unless_given(self, history):
         history.upsert_agent_run("r", kind="subagent", summary="kept")
-        failed = history.transition_agent_run_status("r", "failed", "boom", at(1))
+        failed = history.transition_agent_run_status("r", "failed", error="boom", completed_at=at(1))
         assert (failed.status, failed.error, failed.completed_at) == ("failed", "boom", at(1))
         again = history.transition_agent_run_status("r", "running")
         assert (again.status, again.error, again.completed_at, again.summary) == ("running", None, None, "kept")
@@ -81,8 +81,8 @@ class TestRuns(WithHistory):
             for n in range(501):
                 history.upsert_workflow_run(f"w{n}", definition_id="d", updated_at=at(-n))
         history.upsert_workflow_run("w9", definition_id="e", parent_thread_id="t", status="failed", updated_at=at(1))
-        assert ids(history.list_workflow_runs(3).runs) == ["w9", "w0", "w1"]
-        assert [len(history.list_workflow_runs(*limit).runs) for limit in ([], [9999])] == [50, 500]
+        assert ids(history.list_workflow_runs(limit=3).runs) == ["w9", "w0", "w1"]
+        assert [len(history.list_workflow_runs(**limit).runs) for limit in ({}, {"limit": 9999})] == [50, 500]
         for how in ({"definition_id": "e"}, {"parent_thread_id": "t"}, {"status": "failed"}):
             assert ids(history.list_workflow_runs(**how).runs) == ["w9"]
 

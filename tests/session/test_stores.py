@@ -5,7 +5,6 @@ import apsw
 import pytest
 
 from perdure_session import (
-    AgentState,
     CannotOpenStore,
     EventEnvelope,
     InvalidInput,
@@ -14,6 +13,7 @@ from perdure_session import (
     NotStorable,
     SqliteStores,
     StorageError,
+    StoredState,
     ToolExecution,
     TurnFinished,
 )
@@ -117,7 +117,7 @@ def test_a_value_that_would_change_is_refused(stores, value):
     for write in (
         lambda: stores.simple.log_tool("s", "look", value, None, 1),
         lambda: stores.events.append("t", 1, EventEnvelope(event_id="e", sequence=1, event=value)),
-        lambda: stores.states.save(AgentState(thread_id="t", metadata={"x": value})),
+        lambda: stores.states.save(StoredState(thread_id="t", metadata={"x": value})),
         lambda: stores.tool_executions.record_execution(
             ToolExecution(tool_call_id="c", thread_id="t", tool_name="look", input=value)
         ),

@@ -9,6 +9,7 @@ from perdure_session import (
     Claimed,
     Completed,
     GateFailed,
+    History,
     InvalidInput,
     NotClaimed,
     NotFound,
@@ -233,3 +234,12 @@ class TestProcesses(WithTeam):
         history.mark_agent_team_member_running("team", "m1", "b")
         report = history.recover_orphans()
         assert (report.tasks, report.members, history.get_agent_team_member("m1").current_task_id) == (["a"], [], "b")
+
+
+def test_evidence_from_a_generator_is_kept(tmp_path):
+    with History(tmp_path, fsync=False) as history:
+        history.upsert_agent_team("team", lead_agent_id="lead")
+        history.upsert_agent_team_task("task", team_id="team", title="Test")
+        history.claim_agent_team_task("team", "task", "ada", "token")
+        outcome = history.complete_agent_team_task("team", "task", "ada", "token", iter(["tests pass"]), True)
+        assert outcome.task.evidence == ["tests pass"]

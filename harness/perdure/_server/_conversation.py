@@ -51,7 +51,7 @@ async def conversation_of(site: Site, session_id: str, offset: int) -> Conversat
     if messages:
         return Conversation(turns, str(offset + size) if size < len(messages) or size == _PAGE + _LOOK_AHEAD else None)
     try:
-        made = await site.rt.history.list_tool_calls(session_id, _PAGE + 1, offset)
+        made = await site.rt.history.list_tool_calls(session_id, limit=_PAGE + 1, offset=offset)
     except NotFound:
         made = []
     for each in made[:_PAGE]:

@@ -132,7 +132,7 @@ class Site:
     async def messages(self, session_id: str, limit: int, offset: int) -> list[SessionMessage]:
         """A run has no session while it is queued, or after history's retention."""
         try:
-            return await self.rt.history.list_messages(session_id, limit, offset)
+            return await self.rt.history.list_messages(session_id, limit=limit, offset=offset)
         except NotFound:
             return []
 

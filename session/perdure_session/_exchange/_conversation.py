@@ -69,9 +69,9 @@ def _together(sessions: Sequence[Session]) -> Session:
     return sessions[-1].model_copy(update=totals)
 
 
-def _all(page: Callable[[str, int, int], list[T]], session_id: str) -> list[T]:
+def _all(page: Callable[..., list[T]], session_id: str) -> list[T]:
     rows: list[T] = []
-    while more := page(session_id, _PAGE, len(rows)):
+    while more := page(session_id, limit=_PAGE, offset=len(rows)):
         rows += more
     return rows
 

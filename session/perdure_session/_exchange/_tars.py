@@ -13,7 +13,7 @@ from .._errors import DamagedFile
 from .._files._index import FOLDER, INDEX, editing_index, read_entry, read_index
 from .._files._messages import encode_messages, read_with_torn
 from .._history._records import Session
-from .._message import Message
+from .._message import Message, known_cost
 from .._rows import format_time
 from ._source import Loaded, Source, digest, is_partial
 
@@ -57,7 +57,7 @@ def _load(path: Path, name: str, entry: dict[str, Any] | None) -> Loaded:
         "input_tokens": sum(usage.input for usage in used),
         "output_tokens": sum(usage.output for usage in used),
         "cached_input_tokens": sum(usage.cached_input for usage in used),
-        "cost_usd": sum(usage.cost_usd for usage in used) if used else None,
+        "cost_usd": sum(usage.cost_usd for usage in used) if used and None not in map(known_cost, used) else None,
         "started_at": listed.created_at if listed else times[0],
         "ended_at": max(times),
     }

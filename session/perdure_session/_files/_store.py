@@ -45,6 +45,7 @@ class FileSessionStore:
     def create(
         self, title: str, *, kind: str = "", hidden: bool = False, parent_session_id: str | None = None
     ) -> FileSession:
+        """Add a session with a new id, and make its folder for artifacts."""
         if kind == "main":
             raise InvalidInput("A store has one main session. Get it with ensure_main().")
         with editing_index(self._index) as entries:
@@ -64,6 +65,7 @@ class FileSessionStore:
         )
 
     def get(self, session_id: str) -> FileSession:
+        """The session, or `SessionNotFound`."""
         return self._find(read_index(self._index), session_id)
 
     def list(self, *, include_hidden: bool = False) -> builtins.list[FileSession]:
@@ -72,6 +74,7 @@ class FileSessionStore:
         return sorted(sessions, key=lambda session: (session.updated_at, session.created_at), reverse=True)
 
     def latest(self, *, include_hidden: bool = False) -> FileSession:
+        """The session that was updated last, or `SessionNotFound`."""
         if sessions := self.list(include_hidden=include_hidden):
             return sessions[0]
         raise SessionNotFound(f"{self.folder} has no sessions to choose the latest from. Create one first.")
@@ -81,9 +84,11 @@ class FileSessionStore:
         return self._index.with_name(f"{file_name(session_id)}.jsonl")
 
     def touch(self, session_id: str) -> FileSession:
+        """Mark the session as updated now."""
         return self._change(session_id, lambda session, entry: {})
 
     def rename(self, session_id: str, title: str) -> FileSession:
+        """Change the session's title."""
         if not title.strip():
             raise InvalidInput("A session's title cannot be blank. Give it some text.")
         return self._change(session_id, lambda session, entry: {"title": title})
@@ -107,8 +112,8 @@ class FileSessionStore:
 
     def set_work_dirs(self, session_id: str, folders: Iterable[StrPath]) -> FileSession:
         """Set the folders that follow the session's own. A current folder that is now outside them is reset."""
-        if isinstance(folders, str):
-            raise InvalidInput(f"Give a list of folders, such as [{folders!r}].")
+        if isinstance(folders, str | os.PathLike):
+            raise InvalidInput(f"Give a list of folders, such as [{os.fspath(folders)!r}].")
         given = [_canonical(folder) for folder in folders if os.fspath(folder).strip()]
 
         def change(session: FileSession, entry: dict[str, Any]) -> dict[str, Any]:
@@ -153,6 +158,7 @@ class FileSessionStore:
     def update_goal(
         self, session_id: str, *, status: GoalStatus | None = None, auto_continue_count: int | None = None
     ) -> FileSession:
+        """Change the given fields of the session's goal."""
         if status not in (None, *get_args(GoalStatus)):
             raise InvalidInput(f"{status!r} is not a goal's status. Choose from {', '.join(get_args(GoalStatus))}.")
         given = {"status": status, "auto_continue_count": auto_continue_count}
@@ -165,6 +171,7 @@ class FileSessionStore:
         return self._change(session_id, change)
 
     def clear_goal(self, session_id: str) -> FileSession:
+        """Remove the session's goal, if it has one."""
         return self._change(session_id, lambda session, entry: {"goal": None})
 
     def _ensure(self, title: str, kind: str, *, hidden: bool, matches: Callable[[FileSession], bool]) -> FileSession:

@@ -5,7 +5,7 @@ from typing import Any
 
 import apsw
 
-from .._message import Message
+from .._message import Message, known_cost
 from ._values import stamp, storable, to_json
 
 _TOOL_OUTPUT_BYTES = 32_768
@@ -39,7 +39,7 @@ def add_whole_message(
 ) -> int:
     used: tuple[int | None, int | None, float | None] = (None, None, None)
     if usage := message.usage:
-        used = (usage.input, usage.output, usage.cost_usd if "cost_usd" in usage.model_fields_set else None)
+        used = (usage.input, usage.output, known_cost(usage))
     details = message.model_dump(mode="json", exclude=_IN_COLUMNS, exclude_defaults=True)
     return add_message(con, session, message.role, message.content, message.model, used, when, details, origin)
 

@@ -73,7 +73,7 @@ class Costs(Store):
 
     def cost_by(self, group: CostGroup, *, since: date | None = None, until: date | None = None) -> list[CostLine]:
         """Spending by agent, model or UTC day, from `since` through `until`. Days ascend; the rest go dearest first."""
-        require_choice(group, CostGroup, "group")
+        require_choice(group or "", CostGroup, "group")
         first, last = _day(since or date.min), _day(until or date.max)
         groups = defaultdict(list)
         with self._read() as con:

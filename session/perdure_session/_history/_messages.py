@@ -29,18 +29,20 @@ class Messages(Store):
         session_id: str,
         role: str,
         content: str,
+        *,
         model: str | None = None,
         input_tokens: int | None = None,
         output_tokens: int | None = None,
         cost_usd: float | None = None,
-        *,
         created_at: datetime | None = None,
         tool_calls: Sequence[ToolRequest] = (),
         tool_call_id: str | None = None,
     ) -> int:
         """Add a message and return its id. `tool_calls` are the tools it asks for; `tool_call_id`, what it answers."""
         details: dict[str, Any] = {}
-        if tool_calls:
+        if tool_calls := tuple(tool_calls):
+            if not all(isinstance(request, ToolRequest) for request in tool_calls):
+                raise InvalidInput("Each of tool_calls must be a ToolRequest(id=..., name=..., arguments=...).")
             details["tool_calls"] = [request.model_dump(mode="json") for request in tool_calls]
         if tool_call_id is not None:
             details["tool_call_id"] = storable(tool_call_id, "tool_call_id")
@@ -55,9 +57,9 @@ class Messages(Store):
         tool_name: str,
         tool_input: str | None = None,
         tool_output: str | None = None,
+        *,
         status: str = "ok",
         duration_ms: float | None = None,
-        *,
         message_id: int | None = None,
         created_at: datetime | None = None,
     ) -> int:
@@ -72,12 +74,12 @@ class Messages(Store):
             when = created_at or self._clock()
             return add_tool_call(con, session, message_id, tool_name, tool_input, tool_output, status, duration, when)
 
-    def list_messages(self, session_id: str, limit: int = _DEFAULT_ROWS, offset: int = 0) -> list[SessionMessage]:
+    def list_messages(self, session_id: str, *, limit: int = _DEFAULT_ROWS, offset: int = 0) -> list[SessionMessage]:
         """A session's messages, oldest first, and 1,000 at most."""
         rows = self._rows("messages", MESSAGE_COLUMNS, session_id, limit, offset)
         return [SessionMessage.model_validate(row | {"details": json.loads(row["details"] or "{}")}) for row in rows]
 
-    def list_tool_calls(self, session_id: str, limit: int = _DEFAULT_ROWS, offset: int = 0) -> list[SessionToolCall]:
+    def list_tool_calls(self, session_id: str, *, limit: int = _DEFAULT_ROWS, offset: int = 0) -> list[SessionToolCall]:
         """A session's tool calls, oldest first, and 1,000 at most."""
         rows = self._rows("tool_calls", CALL_COLUMNS, session_id, limit, offset)
         return [SessionToolCall.model_validate(row) for row in rows]

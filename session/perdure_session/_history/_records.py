@@ -49,9 +49,10 @@ class SessionMessage(Record):
         """The message in the form that transcripts, file-backed sessions and stores take."""
         used = {"input": self.input_tokens, "output": self.output_tokens, "cost_usd": self.cost_usd}
         known = {name: value for name, value in used.items() if value is not None}
-        usage = TokenUsage.model_validate(known) if known else None
+        # `details` leaves out zeros, and only the column tells a reply that was free from one of unknown cost.
+        usage = TokenUsage.model_validate(known | self.details.get("usage", {})) if known else None
         columns = {"role": self.role, "content": self.content, "model": self.model, "timestamp": self.created_at}
-        return Message.model_validate({**columns, "usage": usage, **self.details})
+        return Message.model_validate({**columns, **self.details, "usage": usage})
 
 
 class SessionToolCall(Record):
@@ -143,4 +144,5 @@ class RetentionReport(Record):
 
     @property
     def total(self) -> int:
+        """The sum of the counts."""
         return self.sessions + self.messages + self.tool_calls + self.run_events + self.run_telemetry

@@ -47,9 +47,9 @@ def _test(column: str, indexed: bool) -> str:
 class Search(Store):
     def list_sessions(
         self,
+        *,
         limit: int = DEFAULT_PAGE,
         offset: int = 0,
-        *,
         status: SessionStatus | None = None,
         parent_session_id: str | None = None,
     ) -> SessionPage:

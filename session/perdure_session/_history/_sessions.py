@@ -50,12 +50,12 @@ class Sessions(Store):
         agent_definition_id: str,
         agent_definition_name: str,
         session_key: str,
+        *,
         parent_session_id: str | None = None,
         thread_id: str | None = None,
         source_channel: str | None = None,
         model: str | None = None,
         transcript_path: str | None = None,
-        *,
         started_at: datetime | None = None,
         owned: bool = True,
     ) -> Session:
@@ -83,12 +83,12 @@ class Sessions(Store):
     def record_session_totals(
         self,
         id: str,
+        *,
         turn_count: int | None = None,
         input_tokens: int | None = None,
         output_tokens: int | None = None,
         cached_input_tokens: int | None = None,
         cost_usd: float | None = None,
-        *,
         model: str | None = None,
     ) -> Session:
         """Overwrite the totals that are given. Tokens given without a cost make the cost unknown."""
@@ -99,12 +99,12 @@ class Sessions(Store):
         self,
         id: str,
         status: EndStatus = "completed",
+        *,
         turn_count: int | None = None,
         input_tokens: int | None = None,
         output_tokens: int | None = None,
         cached_input_tokens: int | None = None,
         cost_usd: float | None = None,
-        *,
         ended_at: datetime | None = None,
     ) -> Session:
         """End a session, and overwrite the totals that are given. Tokens without a cost make the cost unknown."""

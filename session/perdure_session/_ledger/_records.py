@@ -163,4 +163,5 @@ class RecoveryReport(Record):
 
     @property
     def total(self) -> int:
+        """How many rows were changed."""
         return sum(map(len, (self.sessions, self.agent_runs, self.workflow_runs, self.tasks, self.members)))

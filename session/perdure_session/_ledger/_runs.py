@@ -84,7 +84,7 @@ class Runs(Store):
             return _with_telemetry(con, self._upsert_run(con, AGENT_RUNS, id, fields, owned))
 
     def transition_agent_run_status(
-        self, id: str, status: AgentRunStatus, error: str | None = None, completed_at: datetime | None = None
+        self, id: str, status: AgentRunStatus, *, error: str | None = None, completed_at: datetime | None = None
     ) -> AgentRun:
         """Set an existing run's status, and clear `error` and `completed_at` unless they are given."""
         with self._write() as con:
@@ -99,9 +99,9 @@ class Runs(Store):
 
     def list_agent_runs(
         self,
+        *,
         limit: int = DEFAULT_PAGE,
         offset: int = 0,
-        *,
         status: AgentRunStatus | None = None,
         kind: AgentRunKind | None = None,
         parent_run_id: str | None = None,
@@ -130,9 +130,9 @@ class Runs(Store):
 
     def list_workflow_runs(
         self,
+        *,
         limit: int = DEFAULT_PAGE,
         offset: int = 0,
-        *,
         status: WorkflowRunStatus | None = None,
         definition_id: str | None = None,
         parent_thread_id: str | None = None,

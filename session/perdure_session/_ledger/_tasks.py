@@ -1,6 +1,6 @@
 """A team's tasks. Each change of state holds the write lock from its first read, so a race has one winner."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
@@ -105,10 +105,11 @@ class Tasks(Teams):
         task_id: str,
         member_id: str,
         token: str,
-        evidence: Sequence[str] = (),
+        evidence: Iterable[str] = (),
         require_evidence: bool = False,
     ) -> CompletionOutcome:
         """Finish a claimed task, if it passes its gates. The evidence is kept whether it does or not."""
+        evidence = evidence if isinstance(evidence, str) else list(evidence)
         if isinstance(evidence, str) or not all(isinstance(item, str) for item in evidence):
             raise InvalidInput(f"evidence must be a list of strings, such as ['tests pass'], not {evidence!r}.")
         with self._write() as con:

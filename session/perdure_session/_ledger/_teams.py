@@ -71,9 +71,9 @@ class Teams(Store):
 
     def list_agent_teams(
         self,
+        *,
         limit: int = DEFAULT_PAGE,
         offset: int = 0,
-        *,
         status: TeamStatus | None = None,
         parent_thread_id: str | None = None,
     ) -> AgentTeamPage:
@@ -105,7 +105,13 @@ class Teams(Store):
             return MEMBERS.select(con, "WHERE team_id = ? ORDER BY created_at, number", (team_id,))
 
     def mark_agent_team_member_running(
-        self, team_id: str, member_id: str, task_id: str, worker_thread_id: str | None = None, run_id: str | None = None
+        self,
+        team_id: str,
+        member_id: str,
+        task_id: str,
+        *,
+        worker_thread_id: str | None = None,
+        run_id: str | None = None,
     ) -> AgentTeamMember:
         """Make a member `active` on a task, and note where it runs."""
         given = {"worker_thread_id": worker_thread_id, "run_id": run_id}

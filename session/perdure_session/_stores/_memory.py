@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .._message import Message
 from ._checks import dump, dump_tool_log, key, load, turn_finished, whole
 from ._protocols import EventStore, MessageStore, SimpleMessageStore, StateStore, ToolExecutionStore
-from ._records import AgentState, EventEnvelope, StoredTurn, ToolExecution, ToolLogEntry
+from ._records import EventEnvelope, StoredState, StoredTurn, ToolExecution, ToolLogEntry
 
 
 class MemoryStores:
@@ -144,13 +144,13 @@ class _States:
     def __init__(self) -> None:
         self._states: dict[str, str] = {}
 
-    def save(self, state: AgentState) -> None:
-        text = dump(AgentState, state)
+    def save(self, state: StoredState) -> None:
+        text = dump(StoredState, state)
         self._states[state.thread_id] = text
 
-    def load(self, thread_id: str) -> AgentState | None:
+    def load(self, thread_id: str) -> StoredState | None:
         text = self._states.get(key(thread_id))
-        return None if text is None else load(AgentState, text)
+        return None if text is None else load(StoredState, text)
 
     def delete(self, thread_id: str) -> None:
         self._states.pop(key(thread_id), None)

@@ -13,6 +13,8 @@ def _now() -> datetime:
 
 
 class ToolLogEntry(Record):
+    """One call in a `SimpleMessageStore`'s log of tools."""
+
     name: str
     args: Any
     result: Any
@@ -29,12 +31,16 @@ class EventEnvelope(Record):
 
 
 class StoredTurn(Record):
+    """A turn's events, in the order they were added."""
+
     turn: int
     events: tuple[EventEnvelope, ...]
     finished: bool
 
 
-class AgentState(Record):
+class StoredState(Record):
+    """What a `StateStore` keeps for a thread: its totals, and any JSON of the loop's own."""
+
     thread_id: str
     turn_count: int = 0
     total_usage: TokenUsage = Field(default_factory=TokenUsage)

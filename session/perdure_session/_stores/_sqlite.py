@@ -14,7 +14,7 @@ from .._errors import CannotOpenStore
 from .._message import Message
 from ._checks import M, dump, dump_tool_log, key, load, turn_finished, whole
 from ._protocols import EventStore, MessageStore, SimpleMessageStore, StateStore, ToolExecutionStore
-from ._records import AgentState, EventEnvelope, StoredTurn, ToolExecution, ToolLogEntry
+from ._records import EventEnvelope, StoredState, StoredTurn, ToolExecution, ToolLogEntry
 
 # Each `record` is a record's JSON. The other columns exist to find it and to order it.
 _VERSION_1 = """
@@ -75,6 +75,7 @@ class SqliteStores:
         self.tool_executions: ToolExecutionStore = _ToolExecutions(database)
 
     def close(self) -> None:
+        """Close the file, for all five stores."""
         self._database.close()
 
     def __enter__(self) -> Self:
@@ -203,12 +204,12 @@ class _Messages(_Tables):
 
 
 class _States(_Tables):
-    def save(self, state: AgentState) -> None:
-        text = dump(AgentState, state)
+    def save(self, state: StoredState) -> None:
+        text = dump(StoredState, state)
         self._write("INSERT OR REPLACE INTO states VALUES (?, ?)", state.thread_id, text)
 
-    def load(self, thread_id: str) -> AgentState | None:
-        return self._one(AgentState, "SELECT record FROM states WHERE thread_id = ?", key(thread_id))
+    def load(self, thread_id: str) -> StoredState | None:
+        return self._one(StoredState, "SELECT record FROM states WHERE thread_id = ?", key(thread_id))
 
     def delete(self, thread_id: str) -> None:
         self._write("DELETE FROM states WHERE thread_id = ?", key(thread_id))

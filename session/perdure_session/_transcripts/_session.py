@@ -59,6 +59,7 @@ class TranscriptSession:
 
     @property
     def prefix(self) -> tuple[Message, ...]:
+        """The messages that start every request. The first committed turn freezes them."""
         return self._prefix
 
     @property
@@ -73,6 +74,7 @@ class TranscriptSession:
 
     @property
     def committed_turns(self) -> int:
+        """How many turns are stored, over every generation."""
         return self._committed_turns
 
     @property

@@ -4,13 +4,13 @@ from typing import Any
 
 from .._message import TokenUsage
 from .._stores._protocols import StateStore, ToolExecutionStore
-from .._stores._records import AgentState, ToolExecution
+from .._stores._records import StoredState, ToolExecution
 from ._suite import IDS, MOMENT, TEXT, WRITERS, Suite, at_once, expect, json_value
 
 
-def _state(thread_id: str, turn_count: int = 1) -> AgentState:
+def _state(thread_id: str, turn_count: int = 1) -> StoredState:
     usage = TokenUsage(input=turn_count, output=2, cached_input=1, cost_usd=0.1)
-    return AgentState(
+    return StoredState(
         thread_id=thread_id, turn_count=turn_count, total_usage=usage, metadata=json_value(), created_at=MOMENT
     )
 
@@ -33,7 +33,7 @@ class StateStoreSuite(Suite[StateStore]):
     def test_the_latest_save_wins_whole(self, store: StateStore) -> None:
         store.save(_state("t", 5))
         expect(store.load("t"), _state("t", 5), "The state")
-        store.save(plain := AgentState(thread_id="t"))
+        store.save(plain := StoredState(thread_id="t"))
         expect(store.load("t"), plain, "The state after a second save")
 
     def test_delete_removes_that_thread_alone_and_may_be_repeated(self, store: StateStore) -> None:

@@ -343,7 +343,7 @@ CONVERSATION = [
 ]
 TOOLS = [{"name": "find", "description": "Find a thing.", "parameters": {"type": "object"}}]
 EVENT = session.EventEnvelope(event_id="e1", sequence=1, timestamp=WRITTEN, event={"said": "hi"})
-LOOP_STATE = session.AgentState(thread_id="t", turn_count=2, metadata={"a": [1]}, created_at=WRITTEN)
+LOOP_STATE = session.StoredState(thread_id="t", turn_count=2, metadata={"a": [1]}, created_at=WRITTEN)
 EXECUTION = session.ToolExecution(
     tool_call_id="c1", thread_id="t", tool_name="find", input={"n": 1}, operation_id="op", started_at=WRITTEN
 )
