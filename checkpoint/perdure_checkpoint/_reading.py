@@ -7,11 +7,13 @@ from typing import get_args
 
 from ._backend import Backend, Mail, QuestionRow, Record, RunRow, Snapshot, Status, Stored, checksum
 from ._codec import Json, loads
-from ._errors import CorruptJournal
+from ._errors import CorruptJournal, NewerFormat
 from ._journal import Position, snapshot_checksum
 from ._seals import identity_checksum, mail_is_intact, question_checksum, usage_checksum
 
 log = logging.getLogger("perdure")
+
+FORMAT = 1  # of records, snapshots and queued requests, each of which has a "format" only if it is of a later one
 
 _STATUSES = get_args(Status)
 _TIMES = (-62135500000, 253402200000)  # the years 1 to 9999
@@ -45,7 +47,7 @@ class Reading:
         return snapshot is not None and snapshot.seq > self.run.head
 
     def snapshot(self) -> Json:
-        return loads(self._stored.snapshot.body) if self._stored.snapshot else None
+        return _readable(self.run, loads(self._stored.snapshot.body)) if self._stored.snapshot else None
 
     def records(self) -> Iterator[tuple[Record, Json]]:
         seq, digest, weight, weigh_at = self.position
@@ -57,7 +59,7 @@ class Reading:
             if record.digest != digest:
                 raise damaged(self.run, seq, "a record was altered")
             self.position = Position(seq, digest, weight, weigh_at)
-            yield record, (data := loads(record.body))
+            yield record, (data := _readable(self.run, loads(record.body)))
         if (seq, digest) != (self.run.head, self.run.digest):
             raise damaged(self.run, seq + 1, f"it should end at {self.run.head}, and its last records are missing")
         if last := data or self._under_the_snapshot():
@@ -134,7 +136,7 @@ def open_request(run: RunRow, mail: Sequence[Mail]) -> Json:
     require_row(run)
     if not mail:
         raise damaged(run, 1, f"the input that run {run.id} was queued with is missing")
-    return open_mail(run, mail[0])
+    return _readable(run, open_mail(run, mail[0]))
 
 
 def require_question(question: QuestionRow) -> QuestionRow:
@@ -170,6 +172,16 @@ def _damaged(run: RunRow, where: str, what: str) -> CorruptJournal:
         f"The journal of thread {run.thread!r} is damaged {where}: {what}. Restore the workspace from a "
         "backup, or delete the thread. Other threads are not affected."
     )
+
+
+def _readable(run: RunRow, data: Json) -> Json:
+    """The schema's version is checked only on opening, and a user's own backend has none of ours."""
+    if (version := data.get("format", 1)) > FORMAT:
+        raise NewerFormat(
+            f"Thread {run.thread!r} has format version {version}, and this Perdure reads up to version "
+            f"{FORMAT}. Upgrade Perdure to go on with it."
+        )
+    return data
 
 
 def _leads_on(stored: Stored) -> bool:

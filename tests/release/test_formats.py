@@ -11,7 +11,10 @@ from pydantic import BaseModel, Field, StringConstraints
 
 import perdure
 import perdure_session
+from perdure import START, Graph, NewerFormat, Runtime
+from perdure_checkpoint import _reading
 from perdure_checkpoint._codec import encode_any, sketch
+from perdure_checkpoint._journal import Journal
 from perdure_checkpoint._types import describe_type, name_of
 
 T = TypeVar("T")
@@ -60,3 +63,42 @@ def test_no_public_class_is_stored_under_a_private_module():
     exported = [getattr(package, name) for package in (perdure, perdure_session) for name in package.__all__]
     assert [name_of(cls) for cls in exported if isinstance(cls, type) and "._" in name_of(cls)] == []
     assert encode_any(perdure_session.Message(role="user"), "")["@"] == "perdure_session.Message"
+
+
+def asking_graph():
+    graph = Graph("asking", Box[str])
+    graph.add_node("ask", lambda state, ctx: {"item": ctx.ask("What?")})
+    graph.add_edge(START, "ask")
+    return graph
+
+
+def test_a_thread_with_a_record_of_a_later_format_is_refused_untouched(workspace, monkeypatch):
+    graph, append = asking_graph(), Journal.append
+    with monkeypatch.context() as later:
+        later.setattr(_reading, "FORMAT", 2)
+        later.setattr(Journal, "append", lambda journal, record: append(journal, record | {"format": 2}))
+        with Runtime(workspace) as rt:
+            run = rt.run(graph, {"item": ""})
+            [question], events = run.questions, list(rt.events(run.id))
+
+    with Runtime(workspace, [graph]) as rt:
+        for attempt in (lambda: rt.answer(question.id, "lost"), lambda: rt.resume(run.id, update={"item": "x"})):
+            with pytest.raises(NewerFormat, match="format version 2, and this Perdure reads up to version 1"):
+                attempt()
+        assert rt.run(graph, {"item": ""}).status == "waiting"
+
+    monkeypatch.setattr(_reading, "FORMAT", 2)
+    with Runtime(workspace, [graph]) as rt:
+        assert list(rt.events(run.id)) == events
+        assert rt.answer(question.id, "kept").state.item == "kept"
+
+
+def test_a_queued_request_of_a_later_format_stays_queued(workspace, monkeypatch):
+    with Runtime(workspace) as rt:
+        queued = rt.submit(asking_graph(), {"item": ""})
+        with monkeypatch.context() as earlier:
+            earlier.setattr(_reading, "FORMAT", 0)
+            with pytest.raises(NewerFormat):
+                rt.wait(queued.id, timeout=30)
+        assert rt.get(queued.id).status == "pending"
+        assert rt.wait(queued.id, timeout=30).status == "waiting"
