@@ -20,7 +20,7 @@ from psycopg.adapt import Transformer
 
 from .._errors import StorageError
 from ._settings import Settings
-from ._values import dump
+from ._values import columns, dump
 
 Statement: TypeAlias = tuple[Any, ...]  # SQL, then its values
 Rows: TypeAlias = list[Any]
@@ -59,7 +59,7 @@ class Connection:
             self._pg.enter_pipeline_mode()
             self._selector = _Selector()
             self._key = self._selector.register(self._pg.socket, selectors.EVENT_READ)
-            self._prepared: dict[tuple[str, Any], bytes] = {}
+            self._prepared: dict[Statement, bytes] = {}
             self.is_direct = False
             # A pooler has to make up the process id that it announces.
             found = self.exchange([("SELECT pg_backend_pid()",)], max(settings.patience, 10))
@@ -106,10 +106,10 @@ class Connection:
 
     def _converse(self, statements: Sequence[Statement], timeout: float) -> list[pq.abc.PGresult]:
         pg = self._pg
-        preparing: list[tuple[str, Any] | None] = []  # for each result to come
+        preparing: list[Statement | None] = []  # for each result to come
         for sql, *values in statements:
-            dumped, types, formats = zip(*map(dump, values), strict=True) if values else ((), (), ())
-            name = self._prepared.get(key := (sql, types))
+            dumped, types, formats = columns([*map(dump, values)]) or ([], [], [])
+            name = self._prepared.get(key := (sql, *types))
             if not name and values and self.is_direct and len(self._prepared) < _MOST_PREPARED:
                 name = self._prepared[key] = b"s%d" % next(_names)
                 pg.send_prepare(name, _translated(sql), types)
