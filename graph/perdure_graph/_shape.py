@@ -2,7 +2,7 @@
 
 import graphlib
 import hashlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -110,16 +110,29 @@ class Shape:
 
     @cached_property
     def _joins(self) -> dict[str, Join]:
-        # Slow to import, and needed only when branches really meet.
-        import networkx
-
-        graph: networkx.DiGraph[str] = networkx.DiGraph((source, target) for source, target, _ in self.edges)
         joins = {}
-        for node, fork in networkx.immediate_dominators(graph, START).items():
+        for node, fork in self._forks().items():
             if len(self._sources[node]) > 1:
                 back = ((target, source) for source, target, _ in self.edges if source != fork)
                 joins[node] = Join(fork, frozenset(_reachable(node, back)))
         return joins
+
+    def _forks(self) -> dict[str, str]:
+        """Each node's immediate dominator. networkx has this, but importing it would stall the event loop."""
+        following = defaultdict(list)
+        for source, target, _ in self.edges:
+            following[source].append(target)
+        # The nodes on every path to each, in order, narrowed until no edge narrows them further.
+        on_the_way, pending = {START: [START]}, deque([START])
+        while pending:
+            source = pending.popleft()
+            for target in following[source]:
+                allowed, known = {*on_the_way[source], target}, on_the_way.get(target)
+                narrowed = [node for node in known or [*on_the_way[source], target] if node in allowed]
+                if narrowed != known:
+                    on_the_way[target] = narrowed
+                    pending.append(target)
+        return {node: path[-2] for node, path in on_the_way.items() if node != START}
 
 
 def _reachable(start: str, edges: Iterable[tuple[str, str]]) -> set[str]:

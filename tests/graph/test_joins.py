@@ -3,10 +3,12 @@ import random
 import threading
 from typing import Annotated
 
+import networkx
 import pytest
 from pydantic import BaseModel
 
 from perdure import END, START, Command, ConflictingUpdate, Graph, LimitExceeded, Limits, Send, merge
+from perdure_graph._shape import Shape
 from tests.support import State, failure, says, wired
 
 
@@ -168,3 +170,15 @@ def test_the_step_limit_stops_a_loop_and_can_be_raised(rt):
     assert failed.run.state.total == failed.run.usage.steps == 5
     assert failure(rt.resume, failed.run.id).run.state.total == 5
     assert rt.resume(failed.run.id, limits=Limits(steps=8)).state.total == 8
+
+
+def test_forks_are_the_immediate_dominators():
+    for seed in range(500):
+        rng = random.Random(seed)
+        nodes = list("abcdefghijkl"[: rng.randint(1, 12)])
+        edges = [(rng.choice([START, *nodes[:index]]), node) for index, node in enumerate(nodes)]
+        edges += [(rng.choice(nodes), rng.choice(nodes)) for _ in range(rng.randint(0, 12))]
+        rng.shuffle(edges)
+        expected = networkx.immediate_dominators(networkx.DiGraph(edges), START)
+        shape = Shape("random", 1, nodes, [[*edge, "router"] for edge in edges], {}, {})
+        assert shape._forks() == {node: expected[node] for node in nodes}, seed
