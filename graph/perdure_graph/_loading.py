@@ -78,7 +78,8 @@ def load(backend: Backend, run_id: str, codec: Codec) -> Loaded | None:
 def as_record(row: RunRow, mail: Mail) -> Json:
     task, _, key = mail.address.partition("/")
     payload = open_mail(row, mail)
-    return {"k": mail.kind, "task": int(task), "key": key, **(payload if mail.kind == "late" else {"value": payload})}
+    fields = payload if mail.kind in ("answer", "late") else {"value": payload}
+    return {"k": mail.kind, "task": int(task), "key": key, **fields}
 
 
 def merged_values(progress: Progress, plan: Plan | None) -> Values:

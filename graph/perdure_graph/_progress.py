@@ -277,6 +277,10 @@ def _apply_to_call(task: Task, call: Call, record: Json) -> None:
             call.question = None  # mail withdraws it, so it must be asked again
             return
         kind = "error" if "error" in record else "result"
+    if kind == "answer" and record["id"] != call.question:  # to an earlier question, which a late outcome outran
+        call.question = None  # mail withdraws the present one, so it must be asked again
+        task.wake()
+        return
     if kind in ("call", "result", "error", "child"):
         call.open, call.fatal = kind == "call", False
         call.error = call.until = call.question = call.answer = None

@@ -23,7 +23,7 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None, w
         if (row := backend.question(question_id)) is None and backend.run(question_id):
             raise NotFound(f"{question_id} is a run, and an answer goes to one of its questions: run.questions[0].id.")
         question = open_question(row, question_id)
-        payload = dumps(encode_answer(question_from(question), value))
+        payload = dumps({"id": question_id, "value": encode_answer(question_from(question), value)})
         # Code that cannot continue the run must not use up its answer.
         asker, root = catalog.row(question.run_id), catalog.root_of(question.run_id)
         catalog.require_fit({asker, root}, thorough=True)
@@ -65,7 +65,7 @@ def open_question(row: QuestionRow | None, question_id: str) -> QuestionRow:
             f"Question {question_id} was withdrawn: run {row.run_id} no longer needs an answer to it."
         )
     if row.answer is not None:
-        given = _decode(question_from(row), loads(row.answer))
+        given = _decode(question_from(row), loads(row.answer)["value"])
         who = row.answered_by or "someone who gave no name"
         error = AlreadyAnswered(
             f"Question {question_id} was already answered by {who}, who {_said(given)}. That answer stands."
