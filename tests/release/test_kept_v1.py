@@ -62,7 +62,7 @@ def test_everything_reads_back(kept):
         waiting = ["question", "edited", "answered", "parent", "parallel", "snapshot", "sleeping", "listening"]
         assert statuses == {
             **dict.fromkeys(["pruned", "values", "fork"], "completed"),
-            **dict.fromkeys([*waiting, "agent", "desk"], "waiting"),
+            **dict.fromkeys([*waiting, "veteran", "agent", "desk"], "waiting"),
             "queued": "pending",
             "failed": "failed",
             "killed": "running",
@@ -138,6 +138,8 @@ def test_every_run_goes_on_and_no_effect_is_repeated(kept):
         assert rt.signal("listening", "first", "sent now").state.log == ["sent now", "kept for later"]
         assert rt.run(program.counting, {}, thread="pruned").state.count == 4
         assert answer("snapshot", "me").state == State(log=["me"], count=40, text="0039" * 300)
+        lived = ["flaky done", "went", "charge done", "refund done", "sea", "3", "no"]
+        assert answer("veteran", "no").state == State(log=lived, count=2)
         assert answer("parallel", "!").state == State(
             log=["check 1 done", "check 2 done!", "check 3 done", "beside", "joined 6"],
             count=6,

@@ -104,7 +104,8 @@ def test_the_suites_need_no_pytest_and_importing_builds_no_schema():
     code = """
 import sys
 import perdure_session, perdure_session.testing
-models = [each for each in vars(perdure_session).values() if hasattr(each, "__pydantic_complete__")]
+exported = [getattr(perdure_session, name) for name in perdure_session.__all__]
+models = [each for each in exported if hasattr(each, "__pydantic_complete__")]
 print(len(models) > 10, [each.__name__ for each in models if each.__pydantic_complete__])
 perdure_session.testing.EventStoreSuite.run(lambda: perdure_session.MemoryStores().events)
 print(sorted({"pytest", "perdure", "perdure_graph"} & sys.modules.keys()))

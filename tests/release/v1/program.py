@@ -22,10 +22,12 @@ from perdure import (
     END,
     START,
     Agent,
+    Approve,
     Command,
     Graph,
     Limits,
     Message,
+    Retry,
     RunFailed,
     Runtime,
     Send,
@@ -126,7 +128,7 @@ def chain(name, *nodes):
 
 
 async def charge_then_ask(state, ctx):
-    assert await ctx.now() == WRITTEN
+    assert await ctx.now() - WRITTEN < timedelta(minutes=1)
     receipt = await ctx.step("charge", effect, "charge", VALUES, await ctx.uuid())
     ctx.emit({"charged": Decimal("9.99")})
     cents = await ctx.ask("How many cents back?", int)
@@ -203,9 +205,24 @@ async def sign_off(state, ctx):
     return {"log": [await ctx.ask("Who signs?")]}
 
 
+def flaky() -> str:
+    if effect("flaky") and effects.count("flaky") == 1:
+        raise ConnectionError("try again")
+    return "flaky done"
+
+
+async def weather(state, ctx):
+    """Has been through every kind of wait, and a failure, by the time of its last question."""
+    log = [await ctx.step("flaky", flaky, retry=Retry(on=ConnectionError, delay=0))]
+    await ctx.sleep(1)
+    log += [await ctx.wait_for("go"), *(await ctx.run(asking, {})).state.log]
+    log.append((await ctx.approve("ship", {"by": "air"})).arguments["by"])
+    return {"log": [*log, str(6 // state.count), await ctx.ask("Anything else?")]}
+
+
 asking, counting, parent = chain("asking", charge_then_ask), chain("counting", tally), chain("parent", delegate)
 sleeping, listening, paying = chain("sleeping", nap), chain("listening", listen), chain("paying", transfer)
-failing, holding = chain("failing", divide), chain("holding", fill, amend)
+failing, holding, veteran = chain("failing", divide), chain("holding", fill, amend), chain("veteran", weather)
 
 parallel = Graph("parallel", State)
 parallel.add_node("branch", branch)
@@ -268,7 +285,8 @@ desk = Graph("desk", Chat)
 desk.add_node("support", support.as_node(messages="messages"))
 desk.add_edge(START, "support")
 
-GRAPHS = [asking, counting, parent, sleeping, listening, paying, failing, holding, parallel, looping, support, desk]
+GRAPHS = [asking, counting, parent, sleeping, listening, paying, failing, holding, veteran, parallel, looping]
+GRAPHS += [support, desk]
 TEA = "On the subject of tea, " * 40
 COMPLAINT = "My marmalade never came"
 
@@ -295,6 +313,14 @@ def write_runs(workspace, database=None):
         for _ in range(3):
             rt.run(counting, {}, thread="pruned")
         rt.prune(keep_last=1)
+        rt.run(veteran, {}, thread="veteran")
+    with runtime(workspace, database, later=2) as rt:
+        rt.recover()
+        run = rt.answer(rt.signal("veteran", "go", "went").questions[0].id, 1)
+        with contextlib.suppress(RunFailed):
+            rt.answer(run.questions[0].id, Approve({"by": "sea"}))
+        rt.resume(run.id, update={"count": 2})
+    with runtime(workspace, database) as rt:
         rt.run(holding, {}, thread="values")
         rt.fork(rt.checkpoints("values")[1].id, {"text": "coffee " * 10}, thread="fork")
         rt.run(asking, {}, thread="question", limits=Limits(steps=50, cost_usd=2.5))
