@@ -1,16 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := anthropic,mcp,openai,otel,postgres,server,vectors
 
 # The tests start hundreds of processes, which would each compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test lint
+.PHONY: bench demo lint oldest test
 
 demo: .venv/.base
 	$(BIN)/perdure demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto -rs
+	$(BIN)/pytest -n auto
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -18,10 +19,19 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The tools that only the tests use are installed afterwards, and may not move anything that is there.
+oldest:
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install --quiet uv
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --editable '.[$(EXTRAS)]'
+	.venv-oldest/bin/uv pip freeze --quiet --python .venv-oldest --exclude-editable > .venv-oldest/kept.txt
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --overrides .venv-oldest/kept.txt --editable '.[dev]'
+	.venv-oldest/bin/pytest -n auto
+
 bench:
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet --no-compile --editable '.[bench]'
-	.venv-bench/bin/python -m tests.bench
+	.venv-bench/bin/python -m tests.bench --chart docs/speed.svg
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
