@@ -26,8 +26,8 @@ def find(program):
 
 
 class Server:
-    def __init__(self):
-        self.folder, self.process, self.user = Path(tempfile.mkdtemp(prefix="perdure-")), None, {}
+    def __init__(self, within=None):
+        self.folder, self.process, self.user = Path(tempfile.mkdtemp(prefix="perdure-", dir=within)), None, {}
         if os.geteuid() == 0:  # as whom these servers refuse to run
             shutil.chown(self.folder, "nobody")
             self.user = {"user": "nobody", "extra_groups": []}
@@ -83,7 +83,9 @@ class Postgres(Server):
         except ImportError:
             raise Missing("psycopg is not installed") from None
         self.programs, self.fsync = find("initdb").parent, fsync
-        super().__init__()
+        # A schema for each test comes to thousands of files, which a disk is slow to make and remove.
+        in_memory = not fsync and os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2**32
+        super().__init__("/dev/shm" if in_memory else None)
 
     def command(self):
         data = self.folder / "data"
