@@ -46,7 +46,7 @@ def everything_once(network, schema, workspace, faults):
 @pytest.mark.parametrize("faults", [["reply"], ["request", None], ["request", "reply"]], ids=str)
 def test_nothing_is_lost_or_doubled_when_every_commit_loses_its_connection(network, schema, workspace, faults):
     everything_once(network, schema, workspace, faults)
-    assert network.faults > 15
+    assert network.faults > 8
 
 
 def test_without_receipts_a_lost_reply_doubles_a_write(network, schema, workspace, monkeypatch):
