@@ -56,7 +56,12 @@ async def approve(
     decode = attempt.execution.codec.decode_plainly
     if not answer["approved"]:
         return Deny(decode(answer["reason"]))
-    return Approve(decode(answer["arguments"]) if "arguments" in answer else dict(arguments))
+    if "arguments" not in answer:
+        return Approve(dict(arguments))
+    # Whoever edits one argument sends the others back as they were shown, which for bytes or a date is as text.
+    edited = decode(answer["arguments"])
+    untouched = (name for name in shown if name in edited and repr(edited[name]) == repr(shown[name]))
+    return Approve(edited | {name: arguments[name] for name in untouched if name in arguments})
 
 
 async def sleep(attempt: Attempt, seconds: float) -> None:

@@ -138,6 +138,17 @@ def test_a_question_that_its_task_gave_up_on_is_withdrawn(rt):
     assert rt.questions() == []
 
 
+def test_editing_one_argument_leaves_the_others_as_the_node_gave_them(rt):
+    given = {"to": "a", "file": b"%PDF", "when": {"on": date(2030, 1, 2), "at": 9}, "copies": 1}
+
+    def node(state, ctx):
+        return {"value": repr(ctx.approve("send", given).arguments)}
+
+    [question] = rt.run(chain(node), {}).questions
+    edits = {"to": "b", "copies": True}
+    assert rt.answer(question.id, Approve(question.arguments | edits)).state.value == repr(given | edits)
+
+
 def test_an_approval_covers_exactly_the_arguments_shown(rt):
     amounts = iter([5, 500, 500, 7, 7])
     schema = {"properties": {"cents": {"type": "integer"}}}
