@@ -83,6 +83,24 @@ def test_a_model_gets_a_field_for_each_part_and_blanks_leave_the_defaults():
     assert form.read(typed) == {"part": {"name": "bolt", "size": 2}, "count": None}
 
 
+def test_an_argument_that_is_cleared_does_not_show_a_default_that_it_will_not_get():
+    class Purge(BaseModel):
+        most: int | None = 10
+        folder: str = "trash"
+        days: int = 30
+
+    form = form_for(Purge.model_json_schema(), "Arguments", {"most": 50, "folder": "old", "days": 7})
+    assert form.read({leaf.name: "" for leaf in leaves(form)}) == {"most": None, "folder": ""}
+    assert [leaf.placeholder for leaf in leaves(form)] == ["", "", "30"]
+
+
+@pytest.mark.parametrize("text", ["old\r\nline", "old \x1b[0m", "old \u202bשלום\u202c"], ids=ascii)
+def test_an_edit_keeps_the_characters_that_a_field_cannot_hold(text):
+    form = form_for({"type": "object"}, "Arguments", {"text": text})
+    [leaf] = leaves(form)
+    assert form.read({leaf.name: leaf.shown.replace("old", "new")}) == {"text": text.replace("old", "new")}
+
+
 scalars = (
     st.none()
     | st.booleans()

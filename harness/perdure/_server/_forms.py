@@ -105,6 +105,7 @@ def _field(
     made = Field(name, key, label, "any", required, nullable, str(schema.get("description", "")), original=original)
     kind, actual = schema.get("type"), _JSON_TYPES.get(type(original))
     kind = actual if kind is None and "anyOf" not in schema else kind
+    has_escapes = actual == "string" and safe(original) != original  # which an edit as text would pass on as they look
     if "default" in schema and schema["default"] is not None:
         made.placeholder = str(schema["default"]) if kind == "string" else as_json(schema["default"])
     if isinstance(choices := schema.get("enum", [schema["const"]] if "const" in schema else None), list):
@@ -112,7 +113,7 @@ def _field(
         made.options = [
             (str(n), each if isinstance(each, str) else as_json(each), each) for n, each in enumerate(choices)
         ]
-    elif actual and actual != kind and not (actual == "integer" and kind == "number"):
+    elif has_escapes or (actual and actual != kind and not (actual == "integer" and kind == "number")):
         made.kind = "json"
     elif kind == "boolean":
         made.kind, made.options = "choice", [("yes", "Yes", True), ("no", "No", False)]
@@ -137,6 +138,8 @@ def _field(
                 made.fields.append(
                     _field(part, root, f"{name}.{place}", inner, _label(inner, part), value, needed, depth + 1)
                 )
+    if original is not MISSING and (nullable or made.kind in ("text", "lines")):
+        made.placeholder = ""  # clearing it gives null or empty text, and not the default
     return made
 
 
