@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from perdure_checkpoint._bounds import brief
 from perdure_checkpoint._errors import InvalidInput
@@ -13,6 +14,8 @@ def check_opening(workspace: object, graphs: object) -> None:
         raise InvalidInput(
             f'A Runtime takes its folder first, as in Runtime("workspace", [graph]), not {brief(workspace)}.'
         )
+    if {"postgres:", "postgresql:"} & {*Path(workspace).parts}:  # or it would be a folder, named after the password
+        raise InvalidInput("A workspace is a folder. Give the PostgreSQL URL as database=, or as --database.")
     if not isinstance(graphs, Iterable):
         raise InvalidInput(f"A Runtime's graphs are a list, as in graphs=[graph], not {brief(graphs)}.")
 

@@ -123,6 +123,7 @@ def test_a_runtime_says_which_argument_is_wrong(rt, workspace):
     run = rt.run(graph, {})
     for mistake, advice in [
         (lambda: Runtime(graph), "folder first"),
+        (lambda: Runtime("postgresql://shop:secret@db/shop"), r"^(?!.*secret).*database="),
         (lambda: Runtime(workspace, graph), r"graphs=\[graph\]"),
         (lambda: rt.run(graph, {}, limits={"steps": 3}), r"Limits\(steps"),
         (lambda: rt.resume(run.id, limits=3), r"Limits\(steps"),
