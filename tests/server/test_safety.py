@@ -4,10 +4,12 @@ import socket
 
 import httpx2
 import pytest
+from fastapi import HTTPException
 
 from perdure import AsyncRuntime, InvalidInput, Runtime
 from perdure._server import _access, _site
 from perdure.server import create_app
+from perdure_checkpoint._threads import running_loop
 from tests.server import shop
 from tests.server.support import TOKEN, refusal, serving, start
 
@@ -125,6 +127,19 @@ def test_the_hosts_own_sign_in_names_who_answers(workspace):
         path = f"/api/questions/{start(http, 'approval')['questions'][0]['id']}"
         http.post(f"{path}/answer", json={"action": "approve", "by": "someone else"})
         assert http.get(path).json()["error"]["first_answer"]["by"] == "day desk"
+
+
+def test_a_plain_authenticate_may_block_and_may_refuse_as_fastapi_does(workspace):
+    loops = []
+
+    def authenticate(request):
+        loops.append(running_loop())
+        raise HTTPException(int(request.headers["x-status"]), "Ask the day desk")
+
+    with serving(workspace, authenticate=authenticate) as http:
+        for status, code in ((401, "unauthorized"), (403, "forbidden")):
+            assert "day desk" in refusal(http.get("/api/runs", headers={"x-status": str(status)}), status, code)
+    assert loops == [None, None]
 
 
 @pytest.mark.parametrize(

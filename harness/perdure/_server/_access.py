@@ -1,5 +1,6 @@
 """Who may use the server, and under which names."""
 
+import asyncio
 import hashlib
 import hmac
 import inspect
@@ -74,7 +75,9 @@ class Access:
     async def identify(self, request: Request) -> str | None:
         """Let the caller in, with a name if `authenticate` knows one."""
         if self._authenticate:
-            name = self._authenticate(request)
+            name = await asyncio.to_thread(
+                self._authenticate, request
+            )  # a plain one may block, and runs share the loop
             name = await name if inspect.isawaitable(name) else name
             if not name or not isinstance(name, str):
                 raise Problem("unauthorized", "You are not signed in.", "Sign in to the app that this is part of.")

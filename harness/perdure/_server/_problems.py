@@ -74,6 +74,9 @@ def problem_of(error: BaseException) -> Problem:
         found = [f"{'.'.join(map(str, each['loc'])):.100}: {each['msg']}" for each in error.errors()[:5]]
         return Problem("invalid_input", f"The request does not fit this route. {'; '.join(found)}.")
     if isinstance(error, HTTPException):
+        if error.status_code in (401, 403):  # from the user's `authenticate`
+            refusal: Code = "unauthorized" if error.status_code == 401 else "forbidden"
+            return Problem(refusal, str(error.detail), "Sign in to the app that this is part of.")
         if error.status_code == 405:
             return Problem("method_not_allowed", "This address does not take that method.")
         if error.status_code == 404:
