@@ -7,7 +7,7 @@ from perdure_checkpoint._codec import Codec, Json, dumps, loads
 from perdure_checkpoint._errors import AlreadyAnswered, NotFound, ThreadBusy
 from perdure_checkpoint._reading import require_question
 from perdure_graph._engine import Engine
-from perdure_graph._errors import IncompatibleGraph, check_name
+from perdure_graph._errors import IncompatibleGraph, Interrupted, check_name
 from perdure_graph._questions import Approve, Deny, Outcome, Question, encode_answer, question_from, refused
 from perdure_graph._run import Result
 
@@ -44,13 +44,13 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None, w
 
 
 async def continue_after_mail(engine: Engine, root: RunRow, wait: float | None) -> Result:
-    """Continue a run here if that is possible. If it has an owner, that one finds the mail."""
+    """Continue a run here if that is possible. If not, its present or next owner finds the mail."""
     engine.poke(root.id)
     if root.graph in engine.catalog.graphs:
         try:
             if result := await within(engine, wait, root, engine.proceed(root, ["waiting", "running"])):
                 return result
-        except ThreadBusy:
+        except (ThreadBusy, Interrupted):
             pass
         except IncompatibleGraph as error:
             raise IncompatibleGraph(f"{error} What you sent is stored for the run, so do not send it again.") from error

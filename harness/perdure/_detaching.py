@@ -23,7 +23,8 @@ def check_wait(wait: float | None) -> None:
 async def within(engine: Engine, wait: float | None, row: RunRow, work: Coroutine[Any, Any, T]) -> T:
     """The result of `work`, which executes a run, or else the run as it stands after `wait` seconds.
 
-    It never returns before the run's first commit, so that what the caller asked for is on disk.
+    It never returns before the run's first commit, so that what the caller asked for is on disk. Nor is it an error
+    if the Runtime closes after that, or the caller would ask again.
     """
     if wait is None:
         return await work
@@ -40,4 +41,5 @@ async def within(engine: Engine, wait: float | None, row: RunRow, work: Coroutin
             task.add_done_callback(report)
             return Result(await engine.fetch(row.id))
         await asyncio.wait([task], timeout=0.005)
-    return task.result()
+    result = task.result()
+    return result._replace(stopped=False) if result else result

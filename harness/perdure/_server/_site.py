@@ -12,7 +12,7 @@ from fastapi import Depends, Request
 from perdure_checkpoint._backend import UNFINISHED, RunRow, Status
 from perdure_checkpoint._errors import AlreadyAnswered, InvalidInput, NotFound, did_you_mean
 from perdure_graph._builder import Graph
-from perdure_graph._errors import RunFailed
+from perdure_graph._errors import Interrupted, RunFailed
 from perdure_graph._events import OFFSET_BITS
 from perdure_graph._limits import Limits
 from perdure_graph._questions import Question, question_from
@@ -165,7 +165,7 @@ class Site:
         run = await self.rt.submit(self.graph(name), given, thread=thread, limits=limits, key=key)
         if not wait:
             return run
-        with suppress(TimeoutError):
+        with suppress(TimeoutError, Interrupted):  # it is queued, so an error would have the client queue another
             return await self.rt.wait(run.id, wait)
         return await self.rt.get(run.id)
 
