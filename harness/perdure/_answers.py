@@ -1,5 +1,6 @@
 """Takes an answer from outside to the run that waits for it."""
 
+import asyncio
 from typing import Any
 
 from perdure_checkpoint._backend import QuestionRow, RunRow
@@ -45,6 +46,9 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None, w
 
 async def continue_after_mail(engine: Engine, root: RunRow, wait: float | None) -> Result:
     """Continue a run here if that is possible. If not, its present or next owner finds the mail."""
+    # An execution that let the run go in the mail's own commit never saw the mail, and is about to make way.
+    while (execution := engine.active.get(root.id)) and execution.ended.done():
+        await asyncio.sleep(0.001)
     engine.poke(root.id)
     if root.graph in engine.catalog.graphs:
         try:

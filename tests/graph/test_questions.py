@@ -6,7 +6,7 @@ from datetime import date
 import pytest
 from pydantic import BaseModel, field_validator
 
-from perdure import START, AlreadyAnswered, Approve, Deny, Graph, InvalidInput, NotFound, Runtime, Send
+from perdure import START, AlreadyAnswered, Approve, AsyncRuntime, Deny, Graph, InvalidInput, NotFound, Runtime, Send
 from tests.support import State, chain, eventually, wired
 
 
@@ -136,6 +136,31 @@ def test_a_question_that_its_task_gave_up_on_is_withdrawn(rt):
 
     assert rt.run(chain(node), {}).status == "completed"
     assert rt.questions() == []
+
+
+def test_an_answer_in_the_commit_that_lets_its_run_go_still_continues_it(workspace):
+    async def main():
+        async with AsyncRuntime(workspace) as rt:
+            engine = rt._open.engine
+            committer, send = engine.committer, engine.committer._send
+
+            def send_release_with_answer():
+                if not any(execution and execution.journal.batch.release for execution in engine.active.values()):
+                    return send()
+                releasing.set()
+                if not committer._transitions:
+                    return engine.loop.call_later(0.001, send_release_with_answer)
+                committer._send = send
+                return send()
+
+            committer._send, releasing = send_release_with_answer, asyncio.Event()
+            running = asyncio.create_task(rt.run(chain(lambda state, ctx: {"value": ctx.ask("Word?")}), {}))
+            await releasing.wait()
+            answered = await rt.answer((await rt.questions())[0].id, "now")
+            await running
+            return answered.status
+
+    assert asyncio.run(main()) == "completed"
 
 
 def test_editing_one_argument_leaves_the_others_as_the_node_gave_them(rt):
