@@ -41,7 +41,7 @@ class TestPostgresBehindPgBouncer(BackendSuite):
     ],
 )
 def test_the_suite_catches_a_backend_that_takes_no_locks(url, schema, workspace, check):
-    with pytest.raises((AssertionError, StorageError), match="should be|duplicate key"):
+    with pytest.raises((AssertionError, StorageError), match=r"should be|duplicate key"):
         for attempt in range(20):
             with closing(open_backend(workspace, url(schema=f"{schema}_{attempt}"))) as careless:
                 careless._lock = lambda threads=(), runs=(): None
