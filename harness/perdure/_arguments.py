@@ -14,8 +14,7 @@ def check_opening(workspace: object, graphs: object) -> None:
         raise InvalidInput(
             f'A Runtime takes its folder first, as in Runtime("workspace", [graph]), not {brief(workspace)}.'
         )
-    if {"postgres:", "postgresql:"} & {*Path(workspace).parts}:  # or it would be a folder, named after the password
-        raise InvalidInput("A workspace is a folder. Give the PostgreSQL URL as database=, or as --database.")
+    refuse_url(workspace)
     if not isinstance(graphs, Iterable):
         raise InvalidInput(f"A Runtime's graphs are a list, as in graphs=[graph], not {brief(graphs)}.")
 
@@ -29,3 +28,9 @@ def checked_limits(given: Limits | None) -> Limits:
     if not isinstance(given, Limits | None):
         raise InvalidInput(f"limits must be a Limits, as in Limits(steps=100), not {brief(given)}.")
     return given or Limits()
+
+
+def refuse_url(workspace: str | os.PathLike[str]) -> None:
+    """Or it would be a folder, named after the password."""
+    if {"postgres:", "postgresql:"} & {*Path(workspace).parts}:
+        raise InvalidInput("A workspace is a folder. Give the PostgreSQL URL as database=, or as --database.")

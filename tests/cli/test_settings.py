@@ -90,6 +90,8 @@ def test_a_workspace_that_is_not_ours(shop):
     write("w/checkpoints.db", "not a database, but long enough to be taken for one" * 20)
     assert shop("--workspace", "w", "runs").is_refusal("checkpoints.db", status=1)
     assert shop("--workspace", "shop.py", "run", "echo").is_refusal("shop.py", status=1)
+    mistaken = shop("--workspace", "postgresql://shop:hunter2@/shop", "runs")
+    assert mistaken.is_refusal("--database") and "hunter2" not in mistaken.err
 
 
 def test_bad_usage_exits_with_2(cli):

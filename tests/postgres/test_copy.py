@@ -60,6 +60,7 @@ def test_everything_goes_on_after_a_copy(pgvector, workspace, url, copy, capsys)
     with Runtime(workspace, GRAPHS, **options) as rt:
         before = fill(rt)
     assert (copy(), json.loads(capsys.readouterr().out)) == (0, {"runs": 6, "items": 2})
+    assert (copy(), "was copied already" in capsys.readouterr().err) == (2, True)
     for stale in (Runtime, Store):
         with pytest.raises(StorageError, match="were copied to PostgreSQL"):
             stale(workspace)

@@ -37,7 +37,11 @@ def copy_workspace(workspace: Path, url: str) -> dict[str, int]:
     if not (workspace / "checkpoints.db").is_file():
         raise NotFound(f"There is no SQLite workspace at {workspace}. Name it with --workspace.")
     mark, sent = workspace / MOVED, False
-    marked_before = mark.exists()
+    if (marked_before := mark.exists()) and mark.stat().st_size:
+        raise InvalidInput(
+            f"{workspace} was copied already, and its runs must not go on in two databases. To copy it again, stop "
+            f"all that use the first copy and delete {mark}."
+        )
 
     def copy(transaction: Transaction) -> dict[str, int]:
         nonlocal sent
@@ -56,12 +60,14 @@ def copy_workspace(workspace: Path, url: str) -> dict[str, int]:
             if Owners(workspace / "owners").sweep():
                 raise ThreadBusy(f"A process has {workspace} open. Stop all that use it, then copy it.")
             with database.transaction() as con:
-                return server.transact(copy)
+                counts = server.transact(copy)
+            mark.write_text("The copy was completed.\n")
+            return counts
     except BaseException as error:
         if not sent and not marked_before:
             with suppress(OSError):
                 mark.unlink()
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and not sent:
             raise StorageError(f"Cannot write to {workspace}: {error.strerror}. Nothing was copied.") from error
         raise
 

@@ -13,6 +13,7 @@ import typer
 from perdure_checkpoint._errors import InvalidInput, NotFound, did_you_mean
 from perdure_graph import _observing
 
+from .._arguments import refuse_url
 from .._blocking import Runtime
 from .._telemetry import instrument
 from ._loader import App, load
@@ -34,6 +35,7 @@ class Settings:
     @cached_property
     def workspace(self) -> Path:
         folder, name = self._find("workspace")
+        refuse_url(name or "")
         return folder / os.path.expanduser(name or ".perdure")
 
     @cached_property
