@@ -14,6 +14,7 @@ import pytest
 from pydantic import BaseModel
 
 from perdure import START, Graph, RunFailed, add, append
+from tests.forked import Forked
 from tests.postgres import switch
 
 
@@ -109,16 +110,24 @@ if {switch.VARIABLE!r} in os.environ:
 
 
 class App:
-    """Source that defines `graph`. Each call runs it in a new process, and evaluates an expression with `rt` open."""
+    """Source that defines `graph`. Each call runs it in a new process, and evaluates an expression with `rt` open.
 
-    def __init__(self, folder, source, runtime="Runtime('workspace', [graph])"):
-        self.folder, self.source, self.runtime = folder, textwrap.dedent(source), runtime
+    With `fresh` that is a new interpreter too, which has its own imports, hash seed and way of exiting.
+    """
+
+    def __init__(self, folder, source, runtime="Runtime('workspace', [graph])", fresh=False):
+        self.folder, self.source, self.runtime, self.fresh = folder, textwrap.dedent(source), runtime, fresh
         self.processes = []
 
     def start(self, expression):
         main = f"with {self.runtime} as rt:\n    print(json.dumps({expression}, default=str))\n"
-        command = [sys.executable, "-c", "\n".join([PRELUDE, self.source, main])]
-        process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        source, pipe = "\n".join([PRELUDE, self.source, main]), subprocess.PIPE
+        if self.fresh:
+            process = subprocess.Popen(
+                [sys.executable, "-c", source], cwd=self.folder, stdout=pipe, stderr=pipe, text=True
+            )
+        else:
+            process = Forked(source, self.folder)
         self.processes.append(process)
         return process
 

@@ -172,7 +172,8 @@ def test_a_forked_child_does_not_keep_a_dead_owner_alive(app):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
 @pytest.mark.parametrize("call", ["rt.run(graph, {})", "asyncio.run(main())"], ids=["blocking", "async"])
 def test_a_signal_lets_the_running_step_finish_and_starts_no_other(app, number, call):
-    run = app("""
+    run = app(
+        """
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         def first():
@@ -188,7 +189,9 @@ def test_a_signal_lets_the_running_step_finish_and_starts_no_other(app, number, 
                 await rt.run(graph, {})
 
         graph = one_node(node)
-    """)
+    """,
+        fresh=True,
+    )
     process = run.start(call)
     eventually(lambda: run.effects)
     process.send_signal(number)

@@ -67,7 +67,8 @@ def test_loading_a_long_thread_reads_only_its_last_snapshot_and_a_little_more(rt
 
 
 def test_scenario_20_values_keep_their_types_across_a_restart(app):
-    run = app("""
+    run = app(
+        """
         import enum
         from datetime import datetime
         from decimal import Decimal
@@ -100,7 +101,9 @@ def test_scenario_20_values_keep_their_types_across_a_restart(app):
             pet=Dog(name="Rex", tricks=("sit",)), anything=[Colour.RED, {(1, 2): frozenset([Decimal(3)])}],
         )
         graph = one_node(lambda state, ctx: {"seen": ctx.ask("go?") and repr(state)}, state=Rich)
-    """)
+    """,
+        fresh=True,
+    )
     original = run("rt.run(graph, values) and repr(Rich(**values))")
     assert run("rt.answer(rt.questions()[0].id, 'yes').state.seen") == original
     assert run("repr(rt.runs()[0].state.model_copy(update={'seen': ''}))") == original
