@@ -11,7 +11,7 @@ from types import CoroutineType
 from typing import Any, TypeAlias
 
 from pydantic import Secret, SecretBytes, SecretStr
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from ._bounds import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, TOO_LARGE, weigh
 from ._errors import CorruptJournal, NotStorable
@@ -33,7 +33,10 @@ def dumps(data: Json) -> bytes:
 
 
 def loads(text: bytes | str) -> Json:
-    return json.loads(text)
+    try:
+        return from_json(text)
+    except ValueError:  # nested deeper than the quick parser goes, or damaged
+        return json.loads(text)
 
 
 def unreadable(what: str, error: Exception) -> CorruptJournal:

@@ -4,10 +4,10 @@ import asyncio
 import queue
 import sys
 import threading
-import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast, overload
+from uuid import UUID, uuid4
 
 from perdure_checkpoint._codec import encode_any
 from perdure_checkpoint._threads import Job, call_soon, running_loop
@@ -161,9 +161,9 @@ class Context(_Facts):
         )
 
     @must_await("ctx")
-    async def uuid(self) -> uuid.UUID:
+    async def uuid(self) -> UUID:
         """A random UUID."""
-        return await self._recorded("ctx.uuid", uuid.uuid4)
+        return await self._recorded("ctx.uuid", uuid4)
 
     def emit(self, value: Any, *, store: bool = True) -> Awaitable[None]:
         """Send a custom event to streams. With `store=False` only this process's streams see it, as it happens."""
@@ -306,7 +306,7 @@ class SyncContext(_Facts):
     def now(self) -> datetime:
         return self._cross(lambda _: self._context.now())
 
-    def uuid(self) -> uuid.UUID:
+    def uuid(self) -> UUID:
         return self._cross(lambda _: self._context.uuid())
 
     def emit(self, value: Any, *, store: bool = True) -> Any:

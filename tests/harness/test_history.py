@@ -1,6 +1,7 @@
 """What runs leave in history and the ledger."""
 
 import asyncio
+import inspect
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
@@ -175,7 +176,7 @@ def test_the_async_runtime_has_every_operation_awaitable(workspace):
             assert (await history.get_session(run.id)).status == "completed"
             assert await rt.rebuild_history() == history.blocking.list_sessions().total == 1
             operations = [name for name in vars(_functions) if name in session.__all__ and name != "History"]
-            assert all(asyncio.iscoroutinefunction(getattr(history, name)) for name in operations)
+            assert all(inspect.iscoroutinefunction(getattr(history, name)) for name in operations)
             await rt.run(chain(says("hi")), {})
 
     asyncio.run(main())

@@ -99,7 +99,7 @@ def attributes(cls):
         return [field.name for field in dataclasses.fields(cls)]
     names = []
     for base in filter(is_ours, reversed(cls.__mro__)):
-        names += vars(base).get("__annotations__", ())
+        names += inspect.get_annotations(base)
         if inspect.isfunction(init := vars(base).get("__init__")) and is_ours(init) and not hasattr(base, "_fields"):
             for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(init)))):
                 if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import inspect
 import os
 import re
 import weakref
@@ -155,7 +156,7 @@ class Endpoint:
     @cached_property
     def _own_url(self) -> str:
         client = self._own() if callable(self._own) else self._own
-        if not asyncio.iscoroutinefunction(getattr(client, "close", None)) or not hasattr(client, "with_options"):
+        if not inspect.iscoroutinefunction(getattr(client, "close", None)) or not hasattr(client, "with_options"):
             wanted = f"{self._vendor.package}.{self._vendor.client_class}"
             raise InvalidInput(f"client= takes an {wanted} or a function that makes one, not {type(client).__name__}.")
         return str(client.base_url)
