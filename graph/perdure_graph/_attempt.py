@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from perdure_checkpoint._codec import Json
 
+from ._cached import cached_property
 from ._errors import GraphError, Suspended
 from ._exceptions import causes, with_members
 from ._matching import Matcher
@@ -44,7 +45,6 @@ class Attempt:
         self.forgotten: GraphError | None = None  # about a call that the node dropped without awaiting it
         self.performing: dict[str, Step] = {}
         self.main = asyncio.current_task()
-        self.records = Matcher(self)
         self.evicted = False
         self._eviction: asyncio.TimerHandle | None = None
         self._raised: list[tuple[BaseException, str, Any]] = []
@@ -53,6 +53,10 @@ class Attempt:
         self._busy = 0
         self.changes: int = 0
         self._watchers: list[asyncio.Future[None]] = []
+
+    @cached_property
+    def records(self) -> Matcher:
+        return Matcher(self)
 
     def call(self, key: str) -> Call:
         return self.task.calls.get(key) or Call()
@@ -167,7 +171,7 @@ class Attempt:
 
     def close(self) -> None:
         """Refuse new calls. The started ones go on."""
-        self.closed = True
+        self.closed, self.main = True, None  # whose context refers back to this, in a cycle
         if self._eviction:
             self._eviction.cancel()
         self.pulse()

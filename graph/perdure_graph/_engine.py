@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from perdure_checkpoint._backend import Backend, Claimed, Mail, Opening, Release, RunRow, Status, busy
@@ -32,6 +33,7 @@ from ._executor import Execution
 from ._limits import Budget, Limits, Usage
 from ._lingering import Lingering
 from ._loading import Loaded, RecentThreads, load
+from ._lookups import Lookups
 from ._openings import input_record
 from ._plan import Plan
 from ._progress import Progress, Task
@@ -80,7 +82,7 @@ class Engine:
         # Set by the crash matrix: it wraps the function of each step that is about to start, and no retry waits.
         self.rehearsal: Callable[[Any, Any, bool], Any] | None = None
         self._background: set[asyncio.Task[Any]] = set()
-        self._recent = RecentThreads()
+        self._recent, self._lookups = RecentThreads(), Lookups(threads)
 
     def row_for(self, plan: Plan, run_id: str, thread: str | None, status: Status) -> RunRow:
         if thread is not None:
@@ -175,7 +177,9 @@ class Engine:
 
     async def thread_state(self, plan: Plan, row: RunRow) -> tuple[RunRow | None, Loaded]:
         """The last run that started on a new run's thread, and what it left."""
-        last = None if row.thread == row.id else await self.threads.run(self.backend.last_started, row.thread)
+        last = (
+            None if row.thread == row.id else await self._lookups.read(partial(self.backend.last_started, row.thread))
+        )
         if last is None:
             return None, self._empty(plan, row)
         if last.status in ("running", "waiting") and row.status != "pending":

@@ -80,6 +80,11 @@ class Activation:
     def results(self) -> list[View]:
         return [task.result or self.view for task in self.tasks] or [self.view]
 
+    def take_results(self) -> list[View]:
+        """Let go of the tasks too, which refer back to this and would keep its state until a garbage collection."""
+        results, self.tasks = self.results(), []
+        return results
+
 
 @dataclass(slots=True, eq=False)
 class Arrival:
@@ -176,7 +181,7 @@ class Progress:
         source: Activation | Arrival
         if "after" in record:  # straight on from a lone task, with no route or arrival in between
             source = self.activations.pop(record["after"])
-            view, depth = source.tasks[0].result or source.view, source.rank[0]
+            view, depth = source.take_results()[0], source.rank[0]
             arguments = [[record["arg"]] if "arg" in record else None]
         else:
             arrivals = [self.arrivals.pop((source_id, node)) for source_id in record["from"]]
@@ -207,7 +212,7 @@ class Progress:
 
     def _on_route(self, record: Json) -> None:
         source = self.activations.pop(record["id"])
-        view = merge(source.results()).view.patched(record.get("patch"))
+        view = merge(source.take_results()).view.patched(record.get("patch"))
         for node, plain, args in record["to"]:
             self.add(Arrival(source.id, source.node, node, view, source.scope, source.rank, plain, args))
         if len(record["to"]) > 1:
