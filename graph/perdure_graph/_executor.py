@@ -93,7 +93,8 @@ class Execution:
         calls = task.calls
         self.record(record)
         for key, call in calls.items():
-            if not call.result and not call.open:
+            # A step's question is still open if a late outcome outran it.
+            if (not call.result and not call.open) or (call.asked and call.tries):
                 self.journal.batch.abandoned.append(f"{task.id}/{key}")
 
     def fail(self, error: BaseException, details: Json = None) -> None:

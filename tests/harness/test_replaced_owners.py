@@ -1,11 +1,12 @@
 """A process that is losing a run may go on for a while with its child runs and its steps."""
 
 import asyncio
+import threading
 
 import pytest
 
 from perdure import AsyncRuntime, Interrupted, Outcome, Retry, Runtime, ThreadBusy, current_step
-from tests.support import chain, stored
+from tests.support import chain, eventually, stored
 
 
 def parent_of(child):
@@ -153,3 +154,33 @@ def test_a_task_is_retried_only_once_its_last_try_is_on_disk(rt):
 
     rt.run(chain(node, retry=Retry(delay=0)), {})
     assert heads[0] < heads[1]
+
+
+def outrun(rt, **options):
+    """A run whose step timed out and then failed, and the question that was still being written when it did."""
+    calls, go = [], threading.Event()
+
+    def pay():
+        calls.append(1)
+        if len(calls) == 1:
+            go.wait()
+            raise ConnectionError
+
+    graph = chain(lambda state, ctx: ctx.step("pay", pay, timeout=0.5, **options), retry=Retry(2, delay=0))
+    [question] = rt.run(graph, {}).questions
+    go.set()
+    eventually(lambda: not rt.questions())
+    stored(rt.workspace, "UPDATE questions SET status = 'open'")
+    return calls, question
+
+
+def test_an_answer_to_an_outrun_question_is_not_taken_for_the_next_ones(rt):
+    calls, old = outrun(rt)
+    assert len(rt.resume(old.run_id).questions) == 2
+    [asked] = rt.answer(old.id, Outcome.retry()).questions
+    assert (rt.answer(asked.id, Outcome.done()).status, calls) == ("completed", [1])
+
+
+def test_an_outrun_question_closes_with_its_task(rt):
+    calls, old = outrun(rt, retry=Retry(1, on=ConnectionError))
+    assert (rt.resume(old.run_id).status, calls, rt.questions()) == ("completed", [1, 1], [])

@@ -101,7 +101,7 @@ class History:
 
     def _operator_left(self, operator):
         operator.result()
-        self._operators.remove(operator)
+        self._operators = [other for other in self._operators if other is not operator]
         process = operator.get_loop().process
         if process.disowned and not any(other.get_loop() is process.loop for other in self._operators):
             # Its late results and its threads get a moment more.
@@ -184,6 +184,8 @@ class History:
         return self._seen[1]
 
     def _is_over(self, root):
+        if self.expected is None and "LimitExceeded" in (root.error or ""):
+            return True  # the reference stopped at its conflict, and never came to a loop with no end
         return root.status == "completed" or (root.status == "failed" and "ConflictingUpdate" in root.error)
 
     async def _rest(self, seconds):

@@ -36,10 +36,6 @@ def test_the_engine_gives_the_references_state_whatever_the_timing_and_faults(fi
     assert [fault for fault in FAULTS if not report.counts[fault]] == []
 
 
-def test_an_answer_to_an_outrun_question_is_not_taken_for_the_next_ones():
-    assert not simulate([484]).failures
-
-
 def test_a_seed_replays_exactly_whatever_ran_before_it_and_in_any_process():
     digest = simulate(range(20)).digest
     assert simulate(reversed(range(20))).digest == digest != simulate(range(19)).digest
