@@ -48,6 +48,8 @@ class RunRow(NamedTuple):
 
 
 class QuestionRow(NamedTuple):
+    """A question, with its answer once it has one. `address` is of the call that asked."""
+
     id: str
     run_id: str
     address: str
@@ -120,6 +122,8 @@ class Signal(NamedTuple):
 
 
 class Release(NamedTuple):
+    """How an owner leaves a run. With the status `running`, anyone may go on with it at once."""
+
     status: Status
     wake_at: float | None = None
     error: str | None = None

@@ -21,18 +21,22 @@ def identity_checksum(run: RunRow) -> bytes:
 
 
 def usage_checksum(run_id: str, usage: str) -> bytes:
+    """Stored with a run's usage, each time that changes."""
     return checksum(b"", f"{run_id}\0{usage}".encode())
 
 
 def mail_checksum(run_id: str, address: str, kind: str, payload: bytes) -> bytes:
+    """Stored with each piece of mail."""
     return seal(payload, run_id, address, kind)
 
 
 def signal_checksum(thread: str, name: str, payload: bytes) -> bytes:
+    """Stored with a signal that is kept for later."""
     return seal(payload, thread, name)
 
 
 def listener_checksum(run_id: str, address: str, thread: str, name: str) -> bytes:
+    """Stored with a listener, once for each thread that it listens on."""
     return seal(b"", run_id, address, thread, name)
 
 

@@ -61,6 +61,8 @@ class Address(NamedTuple):
 
 
 class ItemRow(NamedTuple):
+    """An item of the KV store, as it is stored."""
+
     namespace: bytes
     key: bytes
     version: int

@@ -1,10 +1,12 @@
 """Lost requests, lost replies and restarts."""
 
 import itertools
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -51,8 +53,9 @@ def test_nothing_is_lost_or_doubled_when_every_commit_loses_its_connection(netwo
 
 def test_without_receipts_a_lost_reply_doubles_a_write(network, schema, workspace, monkeypatch):
     monkeypatch.setattr(_server, "_RECEIPT_AGAIN", "SELECT ?::text, ?::int8")
-    with pytest.raises(AssertionError):
-        everything_once(network, schema, workspace, ["reply", None])
+    with Runtime(workspace, database=network.url(schema=schema)) as rt:
+        network.fault = partial(random.Random(0).choice, ["reply", None, None])
+        assert any(rt.store.increment(("n",), "n") > count for count in range(1, 100))
 
 
 def test_a_commit_that_arrives_after_its_repeat_is_refused(network, schema, workspace):
