@@ -1,5 +1,6 @@
 """A bad network between a client and the test's own PostgreSQL."""
 
+import re
 import selectors
 import socket
 import threading
@@ -38,9 +39,11 @@ class Network(Server):
             ends.register(client, selectors.EVENT_READ, server)
             ends.register(server, selectors.EVENT_READ, client)
             writing = idle = False
+            marks = {b"INTO receipts"}  # and the names under which that statement has been prepared
             while data := (end := ends.select()[0][0]).fileobj.recv(1 << 20):
                 if end.fileobj is client:
-                    writing = b"INTO receipts" in data or (writing and b"BEGIN" not in data)
+                    marks.update(re.findall(rb"(s\d+\0)INSERT INTO receipts", data))
+                    writing = any(mark in data for mark in marks) or (writing and b"BEGIN" not in data)
                     # `extend` is a whole commit, which has records and no transaction around it.
                     extending = idle and b"BEGIN" not in data and b'{"k":' in data
                     if (extending or (writing and b"COMMIT\0" in data)) and (fault := self.fault()):

@@ -1,12 +1,10 @@
 """Lost requests, lost replies and restarts."""
 
 import itertools
-import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 
 import pytest
 
@@ -54,8 +52,8 @@ def test_nothing_is_lost_or_doubled_when_every_commit_loses_its_connection(netwo
 def test_without_receipts_a_lost_reply_doubles_a_write(network, schema, workspace, monkeypatch):
     monkeypatch.setattr(_server, "_RECEIPT_AGAIN", "SELECT ?::text, ?::int8")
     with Runtime(workspace, database=network.url(schema=schema)) as rt:
-        network.fault = partial(random.Random(0).choice, ["reply", None, None])
-        assert any(rt.store.increment(("n",), "n") > count for count in range(1, 100))
+        network.fault = lambda: "reply"  # but not of the repeat, which now has no receipt to be known by
+        assert rt.store.increment(("n",), "n") == 2
 
 
 def test_a_commit_that_arrives_after_its_repeat_is_refused(network, schema, workspace):
