@@ -119,7 +119,7 @@ def members(cls):
                 found[name] = Entry(name, "", summary(member.__doc__))
             elif inspect.isfunction(function) and is_ours(function):
                 form = signature(function, bound=not isinstance(member, staticmethod))
-                form += " async" * inspect.iscoroutinefunction(function)
+                form += " async" * inspect.iscoroutinefunction(inspect.unwrap(function))
                 found[name] = Entry(name, form, summary(function.__doc__))
     return tuple(
         entry for name, entry in found.items() if not name.startswith(("_", "test_")) or name in _PROTOCOL_METHODS
