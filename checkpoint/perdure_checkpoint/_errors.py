@@ -1,10 +1,15 @@
 """The errors that every layer shares. Each message names the cause, then the remedy."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class PerdureError(Exception):
     """The base of every error that Perdure raises."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling skips `__init__`, which in many subclasses takes other arguments than `args`."""
+        return type(self).__new__, (type(self), *self.args), vars(self)
 
 
 class InvalidInput(PerdureError, ValueError):

@@ -297,7 +297,7 @@ class SyncContext(_Facts):
     def run(self, graph: Graph[S], input: Any, *, thread: str | None = None) -> Run[S]:
         return self._cross(lambda _: self._context.run(graph, input, thread=thread))
 
-    def sleep(self, seconds: float) -> Any:
+    def sleep(self, seconds: float) -> None:
         return self._cross(lambda _: self._context.sleep(seconds))
 
     def wait_for(self, name: str, timeout: float | None = None, *, type: Any = Any) -> Any:
@@ -309,10 +309,10 @@ class SyncContext(_Facts):
     def uuid(self) -> UUID:
         return self._cross(lambda _: self._context.uuid())
 
-    def emit(self, value: Any, *, store: bool = True) -> Any:
+    def emit(self, value: Any, *, store: bool = True) -> None:
         return self._cross(lambda _: self._context.emit(value, store=store))
 
-    def spend(self, usage: Usage, *, model: str | None = None) -> Any:
+    def spend(self, usage: Usage, *, model: str | None = None) -> None:
         return self._cross(lambda _: self._context.spend(usage, model=model))
 
     def _cross(self, begin: Callable[[Runner | None], Awaitable[T]]) -> T:

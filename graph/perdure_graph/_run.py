@@ -69,6 +69,11 @@ class Run(Generic[S]):
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.graph!r} on thread {self.thread!r}: {self.status}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves the database behind, so it has everything worked out."""
+        _ = self.state, self.output, self.limits, self.unknown_outcomes
+        return {name: value for name, value in vars(self).items() if name not in ("_load", "_unknown", "_contents")}
+
     if not TYPE_CHECKING:
         __iter__ = None
 
@@ -86,7 +91,7 @@ class Run(Generic[S]):
         """Once completed, an agent's answer, or the field that a graph names as its `output`."""
         return self._contents.output() if self.status == "completed" else None
 
-    @property
+    @cached_property
     def limits(self) -> Limits | None:
         """As given to `run` or the last `resume`. None until the run starts, and once it has been pruned."""
         return self._contents.limits

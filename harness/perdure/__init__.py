@@ -39,10 +39,13 @@ from perdure_graph._run import Run, StepInDoubt
 from perdure_graph._steps import StepInfo, current_step
 
 from ._blocking import Runtime
+from ._naming import name_errors as _name_errors
 from ._runtime import AsyncRuntime
 from ._telemetry import instrument
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
+
+_name_errors(__name__, globals().values())
 
 if _TYPE_CHECKING:
     from ._deferred import *  # noqa: F403

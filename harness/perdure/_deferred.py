@@ -21,6 +21,9 @@ from ._agents._streaming import incomplete_reply
 from ._agents._tools import Tool, ToolOptions, Toolset, tool
 from ._mcp import MCPTools
 from ._models import AnthropicModel, FallbackModel, OpenAIChatModel, OpenAIModel, Price, RateLimit
+from ._naming import name_errors
+
+name_errors("perdure", globals().values())
 
 __all__ = [
     "Agent",
