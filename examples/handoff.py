@@ -2,7 +2,7 @@
 
     python examples/handoff.py
 
-The models are scripted, so it needs no key. For a real one, pass model="anthropic:claude-sonnet-4-5" or the like.
+The models are scripted, so it needs no key. For a real one, pass model="anthropic:claude-sonnet-5-5" or the like.
 """
 
 import tempfile

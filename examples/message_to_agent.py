@@ -2,7 +2,7 @@
 
     python examples/message_to_agent.py
 
-The model is scripted, so it needs no key. For a real one, pass model="anthropic:claude-sonnet-4-5" or the like.
+The model is scripted, so it needs no key. For a real one, pass model="anthropic:claude-sonnet-5-5" or the like.
 """
 
 import tempfile

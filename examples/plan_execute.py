@@ -4,7 +4,7 @@
     perdure --app examples/plan_execute.py run trip "Get me to Lyon today."
 
 Here the train is full, so the plan changes. A booking that a kill cuts short is not made again: the run asks what
-became of it. The models are scripted, unless MODEL names a real one, such as anthropic:claude-sonnet-4-5.
+became of it. The models are scripted, unless MODEL names a real one, such as anthropic:claude-sonnet-5-5.
 """
 
 import tempfile

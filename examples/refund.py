@@ -3,7 +3,7 @@
     python examples/refund.py
 
 Kill it at the question and start it again: the earlier ticket is still in the inbox, beside a new one. The models are
-scripted, unless MODEL names a real one, such as anthropic:claude-sonnet-4-5.
+scripted, unless MODEL names a real one, such as anthropic:claude-sonnet-5-5.
 """
 
 from os import getenv

@@ -109,7 +109,7 @@ class AcceptCutReplies(Middleware):
 summariser = Agent(
     "summariser",
     model=OpenAIChatModel(
-        os.environ.get("RELEASE_NOTES_MODEL", "gpt-5-mini"),
+        os.environ.get("RELEASE_NOTES_MODEL", "gpt-5.4-mini"),
         max_tokens=int(os.environ.get("RELEASE_NOTES_MAX_TOKENS", 2000)),
     ),
     instructions="You write release notes. Reply with one short sentence about what changed for users.",

@@ -4,7 +4,7 @@
     perdure --app examples/supervisor.py run research "Where should we open a tea shop?"
 
 After a kill, `perdure recover` asks only the researchers who had not finished. The models are scripted, unless MODEL
-names a real one, such as anthropic:claude-sonnet-4-5.
+names a real one, such as anthropic:claude-sonnet-5-5.
 """
 
 import tempfile

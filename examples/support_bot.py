@@ -7,7 +7,7 @@ their other threads see it too. It is also an app for the command line:
 
     perdure --app examples/support_bot.py run support "Call me Ada." --thread ada/1
 
-The model is scripted, unless MODEL names a real one, such as anthropic:claude-sonnet-4-5.
+The model is scripted, unless MODEL names a real one, such as anthropic:claude-sonnet-5-5.
 """
 
 import tempfile

@@ -5,7 +5,7 @@
 In each round, every member claims one task whose dependencies are done, and all work at once. An answer becomes its
 task's evidence, which the tasks that depend on it are given.
 
-The models are scripted, so it needs no key. For a real one, pass model="anthropic:claude-sonnet-4-5" or the like.
+The models are scripted, so it needs no key. For a real one, pass model="anthropic:claude-sonnet-5-5" or the like.
 """
 
 import tempfile

@@ -1,4 +1,4 @@
-"""From a string such as `openai:gpt-5` to a model."""
+"""From a string such as `openai:gpt-5.5` to a model."""
 
 from dataclasses import dataclass
 from typing import NoReturn
@@ -28,7 +28,7 @@ class _Unknown:
     def check(self) -> NoReturn:
         prefix = self.spec.strip().partition(":")[0]
         hint = "" if prefix in _BY_PREFIX else f" No provider is called {prefix!r}. {did_you_mean(prefix, _BY_PREFIX)}"
-        raise InvalidInput(f"The model {self.spec!r} should read PROVIDER:NAME, as in 'openai:gpt-5'.{hint}")
+        raise InvalidInput(f"The model {self.spec!r} should read PROVIDER:NAME, as in 'openai:gpt-5.5'.{hint}")
 
     async def complete(self, request: ModelRequest) -> NoReturn:
         self.check()
