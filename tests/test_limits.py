@@ -253,7 +253,7 @@ def test_running_out_of_threads_fails_the_run_and_it_resumes(rt):
 
     enough, wide = threading.Event(), fanning(lambda: [Send("work", n) for n in range(20)], work)
     rt.history.get_session(rt.run(graph(lambda state: None), {}).id)
-    threading.stack_size(32 * MIB)
+    threading.stack_size(220 * MIB)  # two fit, and leave room for all else
     failed = failure(rt.run, wide, {}).run
     assert "no more threads" in failed.error
     enough.set()
