@@ -256,6 +256,7 @@ def test_running_out_of_threads_fails_the_run_and_it_resumes(rt):
     threading.stack_size(220 * MIB)  # two fit, and leave room for all else
     failed = failure(rt.run, wide, {}).run
     assert "no more threads" in failed.error
+    threading.stack_size(MIB)
     enough.set()
     assert rt.resume(failed.id, limits=Limits(concurrency=1)).state.total == 20
 

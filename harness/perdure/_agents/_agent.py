@@ -297,5 +297,5 @@ def _resolved(model: Model | str) -> Model:
     if isinstance(model, type):
         raise GraphError(f"A model is an instance, and {model.__name__} is a class. Write {model.__name__}(...).")
     if not isinstance(model, Model):
-        raise GraphError(f'A model is a string such as "openai:gpt-5.5", or has a `complete` method, not {model!r:.60}.')
+        raise GraphError(f'A model is a string like "openai:gpt-5.5", or has a `complete` method, not {model!r:.60}.')
     return model
