@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from perdure import START, Graph, Runtime
+from tests.support import State
+
 
 def question_of(result):
     assert result.status == 3, result
@@ -113,3 +116,25 @@ def test_the_inbox_pages_from_an_answered_question_but_not_from_a_mistyped_one(s
     assert shop("answer", newer, "yes", "--json").json["limits"]["steps"] == 10_000
     assert [question["id"] for question in shop("questions", "--before", newer, "--json").json] == [older]
     assert shop("questions", "--before", "nope").is_refusal("nope")
+
+
+@pytest.mark.parametrize(
+    ("text", "in_prompt"),
+    [
+        ("ada\u200b\u200e\U000e0041", r"ada\u200b\u200e\U000e0041"),
+        ("a\u200db\ufe0f", r"a\u200db\ufe0f"),
+        ("\u26a0\ufe0f\ufe0f", "\u26a0\ufe0f" + r"\ufe0f"),
+        ("\U0001f469\u200d\U0001f4bb", "\U0001f469\u200d\U0001f4bb"),
+        ("\u0645\u06cc\u200c\u0631\u0648\u0645", "\u0645\u06cc\u200c\u0631\u0648\u0645"),
+    ],
+    ids=ascii,
+)
+def test_a_question_shows_invisible_characters_but_for_those_that_spell_its_prompt(cli, text, in_prompt):
+    graph = Graph("mail", State)
+    graph.add_node("mail", lambda state, ctx: ctx.approve("send", {"to": text}, prompt=text))
+    graph.add_edge(START, "mail")
+    with Runtime(".perdure") as rt:
+        rt.run(graph, {})
+    lines = dict(line.split(maxsplit=1) for line in cli("questions").out.splitlines())
+    assert lines["question"] == in_prompt
+    assert lines["call"].isprintable() and "\ufe0f" not in lines["call"] and "\\u" in lines["call"]

@@ -49,6 +49,11 @@ def leaves(field):
         (Literal["a", 2], "1", 2),
         (int | None, "", None),
         (Decimal, "0.10", "0.10"),
+        (Decimal, "0.12345678901234567891", "0.12345678901234567891"),
+        (float | str, "12.5", 12.5),
+        (float | str | None, "-3\n", -3),
+        (float | str, "true", "true"),
+        (float | str, "{a dozen", "{a dozen"),
         (date, "2030-01-02", "2030-01-02"),
         (dict[str, int], '{"a": 1}', {"a": 1}),
         (int | str, "seven", "seven"),
@@ -94,7 +99,7 @@ def test_an_argument_that_is_cleared_does_not_show_a_default_that_it_will_not_ge
     assert [leaf.placeholder for leaf in leaves(form)] == ["", "", "30"]
 
 
-@pytest.mark.parametrize("text", ["old\r\nline", "old \x1b[0m", "old \u202bשלום\u202c"], ids=ascii)
+@pytest.mark.parametrize("text", ["old\r\nline", "old \x1b[0m", "old \x7f\x85", "old \u202bשלום\u202c"], ids=ascii)
 def test_an_edit_keeps_the_characters_that_a_field_cannot_hold(text):
     form = form_for({"type": "object"}, "Arguments", {"text": text})
     [leaf] = leaves(form)

@@ -193,3 +193,20 @@ def test_a_damaged_journal_is_reported_and_other_runs_still_open(workspace):
         assert "is damaged at position" in words(http.get(f"/runs/{damaged.id}"))
         refusal(http.get(f"/api/runs/{damaged.id}"), 500, "corrupt")
         assert [http.get(address).status_code for address in ("/", f"/runs/{sound.id}")] == [200, 200]
+
+
+def test_an_approval_shows_invisible_characters_and_passes_them_on(workspace):
+    arguments = {"t\u2060o": "ada\u200b@example.com", "copies": ["bo\U000e0041"]}
+    graph = Graph("mail", State)
+    graph.add_node(
+        "mail", lambda state, ctx: {"log": [ascii(ctx.approve("se\xadnd", arguments, prompt="Go\u200f?").arguments)]}
+    )
+    graph.add_edge(START, "mail")
+    with Runtime(workspace) as rt:
+        waiting = rt.run(graph, {})
+    with serving(workspace, [graph]) as http:
+        shown = words(http.get("/inbox"))
+        for escaped in (r"Go\u200f?", r"se\xadnd", r"t\u2060o", r"ada\u200b@example.com", r"bo\U000e0041"):
+            assert escaped in shown
+        http.post(f"/questions/{waiting.questions[0].id}", data={"action": "approve"})
+        assert once(http, {"id": waiting.id}, "completed")["state"]["log"] == [ascii(arguments)]

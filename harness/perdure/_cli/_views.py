@@ -13,6 +13,7 @@ from perdure_graph._limits import Usage
 from perdure_graph._questions import Question
 from perdure_graph._run import Run
 
+from .._server._invisible import revealed, revealed_prose
 from ._output import as_text, counted, one_line, print_fields, print_table, say, status_text, styled, when
 
 _LISTED = ("id", "thread", "graph", "parent_id", "status", "questions", "error", "created_at", "updated_at", "wake_at")
@@ -64,9 +65,9 @@ def print_run(run: Run[Any], options: str, *, state: bool = True) -> None:
 def print_question(question: Question, options: str, *, with_run: bool = False) -> None:
     print_fields(
         [
-            ("question", styled(question.prompt, "bold")),
+            ("question", styled(revealed_prose(question.prompt), "bold")),
             ("run", f"{question.run_id}, asked {when(question.created_at)}" if with_run else None),
-            ("call", question.tool and f"{question.tool} {as_text(question.arguments)}"),
+            ("call", question.tool and revealed(f"{question.tool} {as_text(question.arguments)}")),
             ("key", question.key),
             ("operation", question.operation_id),
             ("rejected", question.rejected),

@@ -4,7 +4,9 @@ A field that is left as it was shown gives back the original value. So an approv
 a browser does to line breaks or digits on the way.
 """
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ from ._formats import as_json
 MISSING: Any = type("Missing", (), {})()
 
 _DEEPEST, _MOST_FIELDS, _LONGEST_LINE = 3, 60, 60
+_OR_NUMBER = "x-or-number"
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _EXAMPLES = {"date": "2030-12-31", "date-time": "2030-12-31T09:00:00Z", "time": "09:00:00", "duration": "PT90S"}
 
@@ -36,6 +39,7 @@ class Field:
     original: Any = MISSING
     options: list[tuple[str, str, Any]] = field(default_factory=list)  # what the form sends, its label, the value
     fields: list["Field"] = field(default_factory=list)
+    or_number: bool = False  # text that may be a number too
 
     @property
     def shown(self) -> str:
@@ -43,7 +47,10 @@ class Field:
             return ""
         if self.kind == "choice":
             return next((sent for sent, _, value in self.options if _same(value, self.original)), "")
-        return safe(self.original if self.kind in ("text", "lines") else as_json(self.original))
+        if self.kind in ("text", "lines"):
+            return safe(self.original)
+        # `safe` would write these as \x7f, which JSON cannot read back.
+        return safe(re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", as_json(self.original)))
 
     @property
     def is_yes_or_no(self) -> bool:
@@ -61,7 +68,7 @@ class Field:
         # Empty text is a value for a part, but as the whole of an answer it is more likely a slip.
         may_be_empty = self.key and not self.nullable and (self.required or self.shown)
         if self.kind in ("text", "lines") and (text or may_be_empty):
-            return text
+            return _number_or_text(text) if self.or_number else text
         if text.strip():
             return self._parse(text.strip())
         if self.nullable and (self.required or self.shown):
@@ -121,6 +128,7 @@ def _field(
     elif kind in ("integer", "number"):
         made.kind = "number"
     elif kind == "string":
+        made.or_number = _OR_NUMBER in schema
         made.kind = "lines" if actual and (len(original) > _LONGEST_LINE or "\n" in original) else "text"
         made.placeholder = made.placeholder or _EXAMPLES.get(str(schema.get("format")), "")
     elif kind in ("object", "array"):
@@ -158,12 +166,21 @@ def _resolved(schema: Any, root: Mapping[str, Any]) -> tuple[dict[str, Any], boo
         elif len(others) == 1 or (
             {"type": "number"} in others[:1] and [each.get("type") for each in others] == ["number", "string"]
         ):
-            target = others[-1]  # the second case is a Decimal, whose digits a float would lose
+            # The second case is `float | str` or a Decimal, which have the same schema.
+            target = others[0] if len(others) == 1 else others[1] | {_OR_NUMBER: True}
             schema = {name: part for name, part in schema.items() if name not in ("anyOf", "allOf")}
         else:
             break
         schema = (target if isinstance(target, dict) else {}) | schema
     return schema, nullable
+
+
+def _number_or_text(text: str) -> Any:
+    """A number only if it keeps every digit that was typed, as a Decimal needs."""
+    with suppress(InvalidInput):
+        if type(value := parse_json(text, "")) in (int, float) and repr(value) == text.strip():
+            return value
+    return text
 
 
 def _label(key: str, schema: Any) -> str:

@@ -21,6 +21,7 @@ from perdure_graph._routing import START
 from .._text import counted, one_line, safe
 from . import _formats
 from ._changes import plain
+from ._invisible import revealed, revealed_prose
 from ._models import Error, Failure
 from ._problems import problem_of
 from ._replies import first_answer
@@ -55,6 +56,8 @@ _templates.filters |= {
     "number": "{:,}".format,
     "parsed": _formats.parsed,
     "plain": plain,
+    "revealed": revealed,
+    "revealed_prose": revealed_prose,
 }
 _templates.globals["START"] = START
 
