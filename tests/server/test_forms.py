@@ -128,3 +128,10 @@ def test_an_untouched_form_gives_back_the_exact_arguments(arguments, typed):
         for leaf in leaves(form)
     }
     assert repr(form.read(sent)) == repr(arguments)
+
+
+def test_a_null_where_the_schema_has_text_is_shown_and_kept():
+    form = form_for(Part.model_json_schema(), "Arguments", {"name": None})
+    name = leaves(form)[0]
+    assert (name.kind, name.shown) == ("json", "null")
+    assert form.read({}) == {"name": None} and form.read({name.name: '"bolt"'}) == {"name": "bolt"}

@@ -113,6 +113,7 @@ def _field(
     kind, actual = schema.get("type"), _JSON_TYPES.get(type(original))
     kind = actual if kind is None and "anyOf" not in schema else kind
     has_escapes = actual == "string" and safe(original) != original  # which an edit as text would pass on as they look
+    is_stray_null = original is None and kind == "string" and not nullable
     if "default" in schema and schema["default"] is not None:
         made.placeholder = str(schema["default"]) if kind == "string" else as_json(schema["default"])
     if isinstance(choices := schema.get("enum", [schema["const"]] if "const" in schema else None), list):
@@ -120,7 +121,7 @@ def _field(
         made.options = [
             (str(n), each if isinstance(each, str) else as_json(each), each) for n, each in enumerate(choices)
         ]
-    elif has_escapes or (actual and actual != kind and not (actual == "integer" and kind == "number")):
+    elif has_escapes or is_stray_null or (actual and actual != kind and not (actual == "integer" and kind == "number")):
         made.kind = "json"
     elif kind == "boolean":
         made.kind, made.options = "choice", [("yes", "Yes", True), ("no", "No", False)]
