@@ -138,3 +138,8 @@ def test_a_question_shows_invisible_characters_but_for_those_that_spell_its_prom
     lines = dict(line.split(maxsplit=1) for line in cli("questions").out.splitlines())
     assert lines["question"] == in_prompt
     assert lines["call"].isprintable() and "\ufe0f" not in lines["call"] and "\\u" in lines["call"]
+
+
+def test_done_names_the_option_for_a_result_that_is_needed(shop):
+    question = question_of(shop("resume", shop("run", "times_out", "--json").json["id"], "--json"))
+    assert shop("answer", question, "done").is_refusal("--result")

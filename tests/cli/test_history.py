@@ -97,6 +97,7 @@ def test_an_exported_thread_imports_elsewhere(cli, format):
 def test_export_as_markdown(cli, ran, tmp_path):
     printed = cli("export", ran.id).out
     assert printed.startswith("# boss") and "Audit the pantry" in printed
+    assert cli("export", ran.id, "-") == (0, printed, "") and not (tmp_path / "-").exists()
     assert cli("export", ran.id, "boss.md").out == "Wrote boss.md.\n"
     assert (tmp_path / "boss.md").read_text() == printed == cli("export", ran.id, "--json").json["markdown"]
     assert cli("export", ran.id, "boss.md").status != 0
@@ -111,3 +112,13 @@ def test_damaged_history_is_reported_and_rebuilt(cli, ran):
     assert "rebuild-history" in cli("verify").out and "rebuild-history" in cli("search", "pantry").err
     assert cli("rebuild-history", "--json").json == {"runs": 3}
     assert cli("verify").status == 0 and ran.id in cli("search", "pantry").out
+
+
+def test_export_of_a_graph_says_that_its_children_have_the_messages(shop):
+    run_id = shop("run", "parent", "--json").json["id"]
+    assert f"`perdure show {run_id}` lists its children" in shop("export", run_id).err
+
+
+def test_import_of_another_format_names_those_that_it_takes(cli):
+    Path("chat.json").write_text('[{"role": "user", "content": "Hi"}]')
+    assert cli("import", "chat.json").is_refusal("line 1", "TARS and tinyagents", status=1)

@@ -96,7 +96,9 @@ def test_a_failure_names_its_line_and_resume_takes_an_update(shop):
 def test_resume_raises_one_limit_and_keeps_the_others(shop):
     run = shop("run", "fan", "--max-steps", 1, "--json").json
     assert "limit is 1" in run["error"]
-    assert shop("resume", run["id"], "--max-tokens", 100).is_refusal("limit is 1", status=1)
+    assert shop("resume", run["id"], "--max-tokens", 100).is_refusal(
+        f"limit is 1. To continue it: perdure resume {run['id']} --max-steps N --app shop.py", status=1
+    )
     assert shop("resume", run["id"], "--max-steps", 9).status == 0
 
 
@@ -200,3 +202,22 @@ def test_progress_shows_on_a_terminal_and_stays_out_of_the_result(shop, spawn, c
     assert process.wait() == 0
     assert "✓ sum up" in screen.decode() and "3/3" in screen.decode()
     assert process.stdout.read().startswith('{\n  "id"')
+
+
+def test_an_update_to_a_completed_run_is_refused_and_not_dropped(shop):
+    run_id = shop("run", "fan", "--json").json["id"]
+    assert shop("resume", run_id, "--update", '{"text": "late"}').is_refusal("has completed", "fork")
+
+
+def test_a_file_given_without_its_at_sign_is_pointed_out(shop):
+    Path("input.json").write_text("{}")
+    assert shop("run", "fan", "input.json").is_refusal("write @input.json")
+    assert shop("run", "fan", "a\0" * 5000).is_refusal("not valid JSON")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_output_to_a_full_disk_is_one_line_of_error(spawn):
+    with Path("/dev/full").open("w") as full:
+        process = spawn("run", "fan", "--json", stdout=full)
+    *_, complaint = process.stderr.read().splitlines()
+    assert process.wait() == 1 and complaint.startswith("error: Cannot write the output: No space left")

@@ -82,6 +82,7 @@ def test_a_broken_app_gets_one_line(cli, name, source, words):
 
 def test_a_missing_app(cli):
     assert cli("--app", "gone.py", "run", "x").is_refusal("no file", "gone.py")
+    assert cli("--app", "./shop.py:graph", "run", "x").is_refusal("colon", "Use --app ./shop.py\n")
     assert cli("--app", "gone.away", "run", "x").is_refusal("no module 'gone.away'")
     assert cli("run", "x", "--app").is_refusal("--app needs a value")
 

@@ -72,7 +72,7 @@ def test_an_answer_that_does_not_fit_leaves_the_question_open(shared):
         (run, {"value": {"street": 1}}, "not of type 'string'"),
         (run, {"value": {"street": "Nowhere"}}, "we do not deliver there"),
         (run, {}, "needs a `value`"),
-        (run, {"action": "approve"}, "its action is 'answer'"),
+        (run, {"action": "approve"}, 'send {"value": ...}'),
         (approval, {"value": False}, "'approve' or 'deny'"),
         (approval, {"action": "approve", "value": False}, "`value` does not go with"),
     ]:
@@ -136,6 +136,12 @@ def test_cancelling_withdraws_the_question_and_is_final(shared):
     late = answer(shared, run, action="approve")
     assert "withdrawn" in refusal(late, 409, "already_answered") and "first_answer" not in late.json()["error"]
     assert "final" in refusal(shared.post(f"/api/runs/{run['id']}/resume"), 422, "invalid_input")
+
+
+def test_an_update_to_a_completed_run_is_refused_and_not_dropped(shared):
+    run = shared.post("/api/runs?wait=30", json={"graph": "division", "input": {"cents": 1}}).json()
+    late = shared.post(f"/api/runs/{run['id']}/resume", json={"update": {"cents": 4}})
+    assert "has completed" in refusal(late, 422, "invalid_input")
 
 
 def test_resuming_keeps_the_limits_that_are_not_given(shared):

@@ -69,6 +69,15 @@ def _reply(question: Question, text: str, details: dict[str, str | None]) -> Any
         return Approve((question.arguments or {}) | object_in(edits, "--arguments"))
     if word == "done":
         result = details.pop("--result")
+        if result is None and question.schema.get("type") in (
+            "string",
+            "integer",
+            "number",
+            "boolean",
+            "array",
+            "object",
+        ):
+            raise InvalidInput(f"Step {question.tool!r} returns a value. Give it with --result. Nothing was stored.")
         return Outcome.done(None if result is None else fitted(text_of(result), question.schema, "--result"))
     if word == "failed":
         return Outcome.failed(details.pop("--reason") or "It was reported as failed.")

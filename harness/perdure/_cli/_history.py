@@ -86,12 +86,17 @@ def import_(
     as_json: AsJson = False,
 ) -> None:
     """Add conversations from other programs to history. Importing again adds only what is new."""
-    from perdure_session import import_path
+    from perdure_session import DamagedFile, import_path
 
     if not (path := path.expanduser()).exists():  # before a workspace is made for it
         raise NotFound(f"There is nothing at {path}. Check the path.")
     with open_runtime(ctx, create=True) as rt, _progress() as progress:
-        summary = import_path(rt.history, path, progress=progress)
+        try:
+            summary = import_path(rt.history, path, progress=progress)
+        except DamagedFile as error:
+            if error.line != 1 or not path.is_file():
+                raise
+            raise StorageError(f"{error} Only transcripts of TARS and tinyagents can be imported.") from error
     for label, problems in (("skipped", summary.skipped), ("refused", summary.refused)):
         for damage in problems:
             place = f"{damage.path}, line {damage.line}" if damage.line else str(damage.path)
@@ -120,6 +125,8 @@ def export(
     """Write a conversation as Markdown, or for TARS or tinyagents. With no PATH, print Markdown."""
     from perdure_session import export_session, render_markdown
 
+    if destination == Path("-"):
+        destination = None
     if destination is None and format != Format.markdown:
         raise InvalidInput(f"--format {format} writes into a folder. Name one after the session.")
     with open_history(ctx) as rt:
@@ -130,6 +137,8 @@ def export(
         else:
             path = export_session(rt.history, session, destination.expanduser(), format.value, earlier=earlier)
             result, line = {"path": str(path)}, f"Wrote {path}."
+        if not rt.history.list_messages(session, limit=1) and rt.history.list_children(session):
+            note(f"Run {session} has no messages of its own. `perdure show {session}` lists its children, to export.")
     if as_json:
         print_json({"session_id": session} | result)
     else:

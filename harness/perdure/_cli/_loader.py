@@ -3,6 +3,7 @@
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -42,6 +43,8 @@ def load(name: str, folder: Path, with_traceback: bool) -> App:
     path = folder / os.path.expanduser(name)
     is_module = all(part.isidentifier() for part in name.split(".")) and path.suffix != ".py"
     if not is_module and not path.is_file():
+        if found := re.fullmatch(r"(.{2,}):\w+", name):  # as uvicorn and langgraph.json name an object
+            raise InvalidInput(f"--app takes no name after a colon, since it finds every graph. Use --app {found[1]}")
         raise NotFound(f"There is no file {path}. --app takes a Python file, or the name of a module.")
     try:
         module = _import_module(name, folder) if is_module else _import_file(path.resolve())

@@ -5,15 +5,16 @@ import logging
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from datetime import datetime
-from typing import Annotated, Any, TextIO, TypeAlias
+from typing import IO, Annotated, Any, TextIO, TypeAlias
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from perdure_checkpoint._codec import to_plain_json
+from perdure_checkpoint._errors import StorageError
 
 from .._text import as_text as as_text
 from .._text import counted as counted
@@ -65,7 +66,7 @@ def print_traceback(error: BaseException) -> None:
 
 
 def print_json(value: Any, indent: int | None = 2) -> None:
-    print(json.dumps(to_plain_json(value), indent=indent), file=_stdout(), flush=True)
+    _print(json.dumps(to_plain_json(value), indent=indent), _stdout())
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Piece]]) -> None:
@@ -128,4 +129,17 @@ def _write(target: Console, text: Text) -> None:
     if target.is_terminal:
         target.print(text)
     else:  # rich would turn tabs into spaces, and is slow on long results
-        print(text.plain, file=target.file, flush=True)
+        _print(text.plain, target.file)
+
+
+def _print(text: str, file: IO[str]) -> None:
+    try:
+        print(text, file=file, flush=True)
+    except BrokenPipeError:  # the reader has seen enough, and Typer ends quietly
+        raise
+    except OSError as error:
+        if file is sys.stderr:  # there is nowhere left to say so
+            raise
+        with suppress(OSError):  # or else Python would try again as it exits
+            file.close()
+        raise StorageError(f"Cannot write the output: {error.strerror}. Send it somewhere else.") from error

@@ -1,5 +1,6 @@
 """Commands that start, continue and end runs. Their exit status says where the run stands afterwards."""
 
+import re
 import signal as signals
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ import typer
 
 from perdure_checkpoint._errors import InvalidInput, ThreadBusy
 from perdure_graph._builder import Graph
-from perdure_graph._errors import RunFailed
+from perdure_graph._errors import LimitExceeded, RunFailed
 from perdure_graph._limits import Limits
 from perdure_graph._run import Run
 
@@ -35,6 +36,13 @@ MaxSeconds = Annotated[float | None, typer.Option("--max-seconds", metavar="N", 
 MaxTasks = Annotated[int | None, typer.Option("--concurrency", metavar="N", min=1, help="Limit the tasks at once.")]
 
 _WATCHED = 8  # runs whose progress `recover` shows
+_LIMIT_FLAGS = {
+    "steps": "--max-steps N",
+    "tokens": "--max-tokens N",
+    "cost_usd": "--max-cost USD",
+    "seconds": "--max-seconds N",
+}
+_RAISE_A_LIMIT = re.compile(rf" To go on, resume it with Limits\(({'|'.join(_LIMIT_FLAGS)})=\.\.\.\)\.$")
 
 
 def run(
@@ -123,6 +131,11 @@ def resume(
     raised = _limits(steps, tokens, cost, seconds, concurrency)
     with open_runtime(ctx, app=True) as rt:
         root = root_of(rt, run_or_latest(rt, run_id).id)
+        if changes and root.status == "completed":
+            raise InvalidInput(
+                f"Run {root.id} has completed, so --update cannot change it. "
+                "Start another run on its thread, or fork one of its checkpoints."
+            )
         if raised and root.status == "pending":
             raise InvalidInput(f"Run {root.id} is still queued, with its own limits. Resume it without any.")
         limits = replace(root.limits or Limits(), **raised) if raised else None
@@ -259,8 +272,11 @@ def _report_failure(ctx: typer.Context, failure: RunFailed, as_json: bool) -> No
         print_json(run_json(run))
     if settings_of(ctx).traceback:
         print_traceback(cause)
-    remedy = f" To continue it: perdure resume {run.id}{settings_of(ctx).typed}" if run.status == "failed" else ""
-    complain(f"{str(failure).rstrip('.')}{place_of(cause)}.{remedy}")
+    message, options = str(failure), settings_of(ctx).typed
+    if isinstance(cause, LimitExceeded) and (advice := _RAISE_A_LIMIT.search(message)):
+        message, options = message[: advice.start()], f" {_LIMIT_FLAGS[advice[1]]}{options}"
+    remedy = f" To continue it: perdure resume {run.id}{options}" if run.status == "failed" else ""
+    complain(f"{message.rstrip('.')}{place_of(cause)}.{remedy}")
     raise typer.Exit(FAILED)
 
 

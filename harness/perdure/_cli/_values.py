@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -38,6 +39,8 @@ def json_in(text: str, what: str) -> Any:
     except RecursionError:
         raise InvalidInput(f"{what} is nested too deeply to be stored.") from None
     except ValueError as error:
+        if os.path.isfile(text):
+            raise InvalidInput(f"{what} is not valid JSON. To read it from that file, write @{text}") from None
         raise InvalidInput(f"{what} is not valid JSON: {error}. Got {text!r:.60}") from None
 
 

@@ -19,6 +19,8 @@ _ACTIONS: dict[str, dict[str, str | None]] = {
 def reply_to(question: Question, answer: Answer) -> Any:
     actions = _ACTIONS[question.kind]
     if answer.action not in actions:
+        if question.kind == "ask":
+            raise InvalidInput(f'Question {question.id} asks for a value, so send {{"value": ...}} and no action.')
         choices = " or ".join(map(repr, actions))
         raise InvalidInput(f"Question {question.id} is an {question.kind}, so its action is {choices}.")
     # Dropping a field in silence could approve a call other than the one that was meant.
