@@ -5,7 +5,7 @@ from typing import Any
 
 from perdure_checkpoint._backend import QuestionRow, RunRow
 from perdure_checkpoint._codec import Codec, Json, dumps, loads
-from perdure_checkpoint._errors import AlreadyAnswered, NotFound, ThreadBusy
+from perdure_checkpoint._errors import AlreadyAnswered, NewerFormat, NotFound, ThreadBusy
 from perdure_checkpoint._reading import require_question
 from perdure_graph._engine import Engine
 from perdure_graph._errors import IncompatibleGraph, Interrupted, check_name
@@ -56,8 +56,8 @@ async def continue_after_mail(engine: Engine, root: RunRow, wait: float | None) 
                 return result
         except (ThreadBusy, Interrupted):
             pass
-        except IncompatibleGraph as error:
-            raise IncompatibleGraph(f"{error} What you sent is stored for the run, so do not send it again.") from error
+        except (IncompatibleGraph, NewerFormat) as error:
+            raise type(error)(f"{error} What you sent is stored for the run, so do not send it again.") from error
     return Result(await engine.fetch(root.id))
 
 

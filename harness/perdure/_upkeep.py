@@ -7,7 +7,7 @@ from functools import partial
 
 from perdure_checkpoint._backend import UNFINISHED, Backend, Record, RunRow, Snapshot, Status
 from perdure_checkpoint._codec import Codec
-from perdure_checkpoint._errors import CorruptJournal, InvalidInput, NotFound, PerdureError, StorageError
+from perdure_checkpoint._errors import CorruptJournal, InvalidInput, NewerFormat, NotFound, PerdureError, StorageError
 from perdure_checkpoint._journal import Position, make_snapshot
 from perdure_checkpoint._reading import Reading, log, open_request
 from perdure_graph._catalog import Catalog
@@ -56,7 +56,7 @@ def prune(backend: Backend, before: float, keep_last: int, up_to: float) -> int:
     for thread in threads_of(backend):
         try:
             base, count = _new_base(backend, thread, before, keep_last, up_to)
-        except (CorruptJournal, NotFound) as error:
+        except (CorruptJournal, NewerFormat, NotFound) as error:
             log.warning("Thread %r was not pruned. %s", thread, error)
             continue
         if base:
@@ -77,9 +77,9 @@ def check(backend: Backend, catalog: Catalog) -> list[Problem]:
                 _check_request(backend, catalog, plan, run)
         except NotFound as error:
             problems.append(Problem(f"Run {run.id} cannot go on. {error}", run.thread, run.id))
-        except StorageError:
-            raise
         except PerdureError as error:
+            if isinstance(error, StorageError) and not isinstance(error, NewerFormat):
+                raise
             problems.append(Problem(str(error), run.thread, run.id))
     return problems
 

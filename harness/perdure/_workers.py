@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from perdure_checkpoint._backend import UNFINISHED, Claimed, RunRow
-from perdure_checkpoint._errors import PerdureError, StorageError, ThreadBusy
+from perdure_checkpoint._errors import NewerFormat, PerdureError, StorageError, ThreadBusy
 from perdure_checkpoint._threads import call_soon
 from perdure_graph._engine import Engine
 from perdure_graph._errors import Interrupted, summary
@@ -51,6 +51,8 @@ async def recover(engine: Engine) -> list[Run[Any]]:
         try:
             async with room:
                 result = await take(engine, row)
+        except NewerFormat as error:
+            _report_left(row, error)
         except StorageError:
             raise
         except Exception as error:
@@ -89,12 +91,13 @@ async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
                 log.warning("Run %s of %r failed. %s", row.id, row.graph, run.error)
         except (ThreadBusy, Interrupted):
             pass
-        except StorageError as error:
-            log.error("Run %s will be tried again. %s", row.id, error)
-            await asyncio.sleep(1)
         except Exception as error:
-            refused.add(row.id)
-            _report_left(row, error)
+            if isinstance(error, StorageError) and not isinstance(error, NewerFormat):
+                log.error("Run %s will be tried again. %s", row.id, error)
+                await asyncio.sleep(1)
+            else:
+                refused.add(row.id)
+                _report_left(row, error)
         finally:
             del serving[row.id]
             stirred.set()

@@ -1,5 +1,6 @@
 """What is stored must not vary with Python, with pydantic, or with where Perdure keeps its classes."""
 
+import asyncio
 import enum
 import typing
 from collections.abc import Callable
@@ -11,11 +12,12 @@ from pydantic import BaseModel, Field, StringConstraints
 
 import perdure
 import perdure_session
-from perdure import START, Graph, NewerFormat, Runtime
+from perdure import START, AsyncRuntime, Graph, NewerFormat, Runtime, _runtime
 from perdure_checkpoint import _reading
-from perdure_checkpoint._codec import encode_any, sketch
+from perdure_checkpoint._codec import dumps, encode_any, sketch
 from perdure_checkpoint._journal import Journal
 from perdure_checkpoint._types import describe_type, name_of
+from tests.support import chain, says, stored
 
 T = TypeVar("T")
 
@@ -102,3 +104,73 @@ def test_a_queued_request_of_a_later_format_stays_queued(workspace, monkeypatch)
                 rt.wait(queued.id, timeout=30)
         assert rt.get(queued.id).status == "pending"
         assert rt.wait(queued.id, timeout=30).status == "waiting"
+
+
+def listening_graph():
+    return chain(says("before"), lambda state, ctx: {"value": ctx.wait_for("go")})
+
+
+@pytest.fixture(params=["record", "request"])
+def later_run(request, workspace, monkeypatch):
+    """A run that can go on, which a later Perdure stored."""
+    append = Journal.append
+    with monkeypatch.context() as later:
+        later.setattr(_reading, "FORMAT", 2)
+        later.setattr(Journal, "append", lambda journal, record: append(journal, record | {"format": 2}))
+        later.setattr(_runtime, "dumps", lambda data: dumps(data | {"format": 2} if isinstance(data, dict) else data))
+        with Runtime(workspace) as rt:
+            run = (rt.run if request.param == "record" else rt.submit)(listening_graph(), {}, thread="later")
+        with Runtime(workspace) as rt:
+            rt.signal("later", "go", "kept")
+    return run
+
+
+def rows_of(workspace, run):
+    return [
+        stored(workspace, "SELECT status, owner, head, digest, updated_at FROM runs WHERE id = ?", run.id),
+        stored(workspace, "SELECT * FROM records WHERE run = (SELECT n FROM runs WHERE id = ?) ORDER BY id", run.id),
+        stored(workspace, "SELECT * FROM mail WHERE run_id = ?", run.id),
+    ]
+
+
+@pytest.mark.parametrize(
+    "serve", [lambda rt: rt.work(1, until_idle=True), AsyncRuntime.recover], ids=["work", "recover"]
+)
+def test_a_worker_leaves_a_run_of_a_later_format_and_serves_the_others(
+    workspace, later_run, serve, monkeypatch, caplog
+):
+    before = rows_of(workspace, later_run)
+
+    async def main():
+        async with AsyncRuntime(workspace, [listening_graph()]) as rt:
+            others = [await rt.submit(chain(says("ours"), name="ours"), {}) for _ in range(3)]
+            await asyncio.wait_for(serve(rt), 20)
+            return [(await rt.get(run.id)).status for run in others]
+
+    assert asyncio.run(main()) == ["completed"] * 3
+    [logged] = [message for message in caplog.messages if later_run.id in message]
+    assert "left as it is" in logged and "format version 2" in logged
+    assert rows_of(workspace, later_run) == before
+
+    monkeypatch.setattr(_reading, "FORMAT", 2)
+    with Runtime(workspace, [listening_graph()]) as rt:
+        assert [run.state.value for run in rt.recover()] == ["kept"]
+
+
+def test_check_names_a_run_of_a_later_format_and_prune_passes_over_it(workspace, later_run):
+    before = rows_of(workspace, later_run)
+    with Runtime(workspace, [listening_graph()]) as rt:
+        rt.run(chain(says("ours"), name="ours"), {}, thread="ours")
+        [problem] = rt.check()
+        assert problem.run_id == later_run.id and "format version 2" in problem.message
+        assert rt.prune(keep_last=1) == 1
+    assert rows_of(workspace, later_run) == before
+
+
+def test_a_signal_to_a_run_of_a_later_format_says_that_it_is_stored(rt, monkeypatch):
+    run = rt.run(listening_graph(), {}, thread="later")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(_reading, "FORMAT", 0)
+        with pytest.raises(NewerFormat, match="do not send it again"):
+            rt.signal("later", "go", "kept")
+    assert rt.wait(run.id, timeout=30).state.value == "kept"
