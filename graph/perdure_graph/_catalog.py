@@ -127,6 +127,25 @@ class Catalog:
                     loaded = load(backend, row.id, self.codec(plan))
                 if loaded:
                     fit(loaded, plan, f"Run {row.id}")
+                    self._require_results_fit(loaded.progress)
+
+    def result(self, run_id: str, plan: Plan) -> Run[Any]:
+        """A completed child as its parent reads it: with the state that the present code would have left."""
+        with self._reading() as backend:
+            tree, loaded = backend.tree(run_id), load(backend, run_id, self.codec(plan))
+        if loaded is None:
+            return self.get(run_id, plan)
+        fit(loaded, plan, f"Run {run_id}")
+        return self.describe(tree, plan, loaded.progress)
+
+    def _require_results_fit(self, parent: Progress) -> None:
+        """A task that is part way through reads its completed children again."""
+        children = [call.child for task in parent.tasks.values() for call in task.calls.values() if call.child]
+        with self._reading() as backend:
+            rows = [row for row in map(backend.run, children) if row and row.status == "completed"]
+        for row in rows:
+            if (plan := self.find(row.graph)) and row.signature != plan.shape.signature:
+                self.result(row.id, plan)
 
     def _contents(self, row: RunRow, plan: Plan | None = None) -> StateAt:
         plan = plan or self.find(row.graph)

@@ -108,7 +108,9 @@ async def _drive(
 
 async def _continue(parent: "Execution", row: RunRow, graph: Graph[Any], again: bool) -> Result | None:
     """None if another process has the child, or has changed it since `row` was read."""
-    engine = parent.engine
+    engine, plan = parent.engine, graph._planned()
+    if row.status == "completed" and row.signature != plan.shape.signature:
+        return Result(await engine.threads.run(engine.catalog.result, row.id, plan))
     resume = row.status == "failed" and (again or (row.error or "").startswith(LimitExceeded.__name__))
     if resume or row.status == "running" or await engine.threads.run(engine.is_due, row):
         try:
@@ -117,7 +119,7 @@ async def _continue(parent: "Execution", row: RunRow, graph: Graph[Any], again: 
         except ThreadBusy:
             await asyncio.sleep(POLL_SECONDS)
             return None
-    run = await engine.fetch(row.id, graph._planned())
+    run = await engine.fetch(row.id, plan)
     unchanged = run.status == row.status != "running" and await engine.threads.run(engine.backend.run, row.id) == row
     return Result(run) if unchanged else None
 

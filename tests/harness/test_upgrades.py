@@ -371,3 +371,28 @@ def test_a_queued_run_that_other_code_would_misread_stays_queued(start, workspac
         assert rt.get(run.id).status == "pending"
     with Runtime(workspace, [priced(queued)]) as rt:
         assert rt.wait(run.id).state.price == 2
+
+
+def quoting(field, amount, version=1, *migration):
+    """A parent that waits with the result of a child that has completed."""
+    child = chain(lambda state: {field: amount}, name="quote", state=create_model("Quote", **{field: (int, 0)}))
+    at_version(version, child, *migration)
+
+    def review(state, ctx):
+        quote = ctx.run(child, {})
+        ctx.ask("Sure?")
+        return {"value": getattr(quote.state, field)}
+
+    return chain(review)
+
+
+@pytest.mark.parametrize("field", ["amount", "cents"])
+def test_a_completed_child_is_migrated_for_the_parent_that_reads_it_again(start, finish, field):
+    start(quoting("amount", 5))
+    assert finish(quoting(field, 0, 2, lambda state: {field: 100 * state["amount"]})).value == 500
+
+
+def test_a_completed_child_that_no_longer_fits_is_refused_while_its_parent_needs_it(start, refused, finish):
+    start(quoting("amount", 5))
+    refused(quoting("cents", 500), "the field 'amount'")
+    assert finish(quoting("amount", 5)).value == 5
