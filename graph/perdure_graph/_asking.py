@@ -35,7 +35,8 @@ async def ask(attempt: Attempt, prompt: str, annotation: Any) -> Any:
     codec = attempt.execution.codec.knowing(annotation)
     body = {"kind": "ask", "prompt": _text(prompt), "schema": schema}
     key = await _question_key(attempt, "ctx.ask", [prompt, schema.get("type")])
-    return codec.decode(await _answered(attempt, key, body, lambda data: codec.encode(typed(codec, data, annotation))))
+    answer = await _answered(attempt, key, body, lambda data: codec.encode(typed(codec, data, annotation)))
+    return attempt.replayed(codec, answer, f"answer to {prompt!r:.60}")
 
 
 async def approve(
@@ -103,7 +104,7 @@ async def wait_for(attempt: Attempt, name: str, timeout: float | None, annotatio
         await attempt.commit()
     assert call.result
     if "value" in call.result[0]:
-        return codec.decode(call.result[0]["value"])
+        return attempt.replayed(codec, call.result[0]["value"], f"value of the signal {name!r}")
     if "invalid" in call.result[0]:
         raise InvalidInput(call.result[0]["invalid"])
     raise TimeoutError(f"No signal {name!r} came within {timeout} seconds.")

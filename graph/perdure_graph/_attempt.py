@@ -8,10 +8,10 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from perdure_checkpoint._codec import Json
+from perdure_checkpoint._codec import Codec, Json, find_unknown
 
 from ._cached import cached_property
-from ._errors import GraphError, Suspended
+from ._errors import GraphError, IncompatibleGraph, Suspended
 from ._exceptions import causes, with_members
 from ._matching import Matcher
 from ._progress import Call, Task
@@ -71,6 +71,20 @@ class Attempt:
         if key not in self.task.calls and (lane := self.records.lanes.get(key)):
             fields["lane"] = lane
         self.execution.record({"k": kind, "task": self.task.id, "key": key, **fields})
+
+    def replayed(self, codec: Codec, data: Json, what: str, otherwise: str = "") -> Any:
+        """A recorded value. One whose class no longer fits stops the run, which the earlier code can still continue."""
+        before = codec.unknowns
+        value = codec.decode(data)
+        if codec.unknowns != before and (unknown := find_unknown(value)):
+            self.execution.stop(
+                IncompatibleGraph(
+                    f"Run {self.execution.row.id} needs the recorded {what}, but {unknown.why}. "
+                    f"Restore that class{otherwise}."
+                )
+            )
+            self.suspend()
+        return value
 
     async def commit(self) -> None:
         try:

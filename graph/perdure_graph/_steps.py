@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
-from perdure_checkpoint._codec import Codec, Json, encode_any, find_unknown, to_plain_json
+from perdure_checkpoint._codec import Codec, Json, encode_any, to_plain_json
 from perdure_checkpoint._errors import NotStorable
 from perdure_checkpoint._threads import Job, running_loop
 from perdure_checkpoint._types import hints_of
 
 from ._asking import open_question, typed
 from ._attempt import INSIDE_STEP, Attempt
-from ._errors import GraphError, IncompatibleGraph, OutcomeUnknown, Suspended, check_name, storable_text, summary
+from ._errors import GraphError, OutcomeUnknown, Suspended, check_name, storable_text, summary
 from ._exceptions import describe, rebuild, reported, with_members
 from ._plan import is_async, unwrapped
 from ._questions import Outcome, schema_of
@@ -127,7 +127,8 @@ class Step:
         while True:
             call = attempt.call(key)
             if call.result:
-                return self._decode(call.result[0])
+                what = f"result of step {self._name!r}"
+                return attempt.replayed(self._codec, call.result[0], what, ", or name it in the step's returns=")
             if call.error and not call.fatal and call.until is None:
                 raise attempt.raising(key, rebuild(self._codec, call.error)) from self._original
             attempt.require_running()
@@ -272,19 +273,6 @@ class Step:
 
     def _timeout(self) -> TimeoutError:
         return TimeoutError(f"Step {self._name!r} took longer than its timeout of {self._options.timeout} seconds.")
-
-    def _decode(self, data: Json) -> Any:
-        before = self._codec.unknowns
-        value = self._codec.decode(data)
-        if self._codec.unknowns != before and (unknown := find_unknown(value)):
-            self._attempt.execution.stop(
-                IncompatibleGraph(
-                    f"Run {self._attempt.execution.row.id} needs the recorded result of step {self._name!r}, but "
-                    f"{unknown.why}. Restore that class, or name it in the step's returns=."
-                )
-            )
-            self._attempt.suspend()
-        return value
 
     def _accept(self, answer: Json) -> None:
         if answer["outcome"] == "failed":

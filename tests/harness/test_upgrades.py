@@ -396,3 +396,24 @@ def test_a_completed_child_that_no_longer_fits_is_refused_while_its_parent_needs
     start(quoting("amount", 5))
     refused(quoting("cents", 500), "the field 'amount'")
     assert finish(quoting("amount", 5)).value == 5
+
+
+@pytest.mark.parametrize("source", ["answer", "signal"])
+def test_a_recorded_answer_or_signal_whose_class_no_longer_fits_never_reaches_the_node(workspace, source):
+    def build(field):
+        Address = create_model("Address", **{field: (str, ...)})
+
+        def ship(state, ctx):
+            address = ctx.ask("Where?", Address) if source == "answer" else ctx.wait_for("where", type=Address)
+            ctx.ask("Sure?")
+            return {"value": getattr(address, field, None)}
+
+        return chain(ship)
+
+    with Runtime(workspace) as rt:
+        run, given = rt.run(build("town"), {}), {"town": "Lyon"}
+        run = rt.answer(run.questions[0].id, given) if run.questions else rt.signal(run.thread, "where", given)
+    with Runtime(workspace, [build("city")]) as rt, pytest.raises(IncompatibleGraph, match=f"{source}.*'town'"):
+        rt.answer(run.questions[0].id, "yes")
+    with Runtime(workspace, [build("town")]) as rt:
+        assert rt.resume(run.id).state.value == "Lyon"
