@@ -64,7 +64,11 @@ class Upgrade:
                     choice[0] = self._needed(choice[0])
             else:
                 place.source = self._renamed(place.source)
-        progress.arrivals = {(arrival.source_id, arrival.node): arrival for arrival in progress.arrivals.values()}
+        arrivals, progress.arrivals = progress.arrivals.values(), {}
+        for arrival in arrivals:
+            # Where two nodes have become one, it gets what was on its way to either.
+            if (kept := progress.arrivals.setdefault((arrival.source_id, arrival.node), arrival)) is not arrival:
+                kept.plain, kept.args = kept.plain or arrival.plain, [*kept.args, *arrival.args]
 
     def convert_views(self) -> None:
         views = list(dict.fromkeys(self._progress.views()))

@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypedDict
 import pytest
 from pydantic import BaseModel, create_model
 
-from perdure import START, Graph, IncompatibleGraph, ReplayMismatch, Runtime, add, append
+from perdure import START, Command, Graph, IncompatibleGraph, ReplayMismatch, Runtime, Send, add, append
 from tests.support import State, chain, failure, says, stored, wired
 
 ORDER = """
@@ -417,3 +417,17 @@ def test_a_recorded_answer_or_signal_whose_class_no_longer_fits_never_reaches_th
         rt.answer(run.questions[0].id, "yes")
     with Runtime(workspace, [build("town")]) as rt:
         assert rt.resume(run.id).state.value == "Lyon"
+
+
+def test_two_nodes_that_become_one_keep_the_sends_to_both(start, finish):
+    def build(*workers):
+        graph = wired("START>confirm", confirm=confirm)
+        graph.add_node("fan", lambda state: Command(goto=[Send("mail", 1), Send("post", 2)]), to=workers)
+        graph.add_edge(START, "fan")
+        for worker in workers:
+            graph.add_node(worker, lambda given: {"log": [given] if isinstance(given, int) else []})
+            graph.add_edge("confirm", worker)
+        return graph
+
+    assert start(build("mail", "post")).state.log == []
+    assert finish(at_version(2, build("send"), nodes={"mail": "send", "post": "send"})).log == [1, 2]
