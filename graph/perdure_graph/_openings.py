@@ -12,7 +12,8 @@ from ._limits import Limits
 from ._loading import Loaded, merged_values
 from ._plan import Plan
 from ._progress import Progress
-from ._snapshots import capture
+from ._snapshots import capture, restore
+from ._state import Values
 from ._upgrade import Upgrade
 from ._views import View, merge
 
@@ -29,8 +30,11 @@ def input_record(plan: Plan, loaded: Loaded, given: Any, limits: Limits, thread:
         return record | {"patch": diff_fields(codec, {}, schema.first(given))}
     if progress.shape.name != plan.name:
         raise InvalidInput(f"Thread {thread!r} belongs to graph {progress.shape.name!r}. Run {plan.name!r} on another.")
-    stored, values = merge(progress.branches()).view.values, merged_values(progress, plan)
-    if upgraded:
+    joined, values = merge(progress.branches()), merged_values(progress, plan)
+    stored = joined.view.values
+    if joined.deltas and progress.shape.fields != plan.shape.fields:
+        values = _joined_after_upgrade(plan, progress, thread)
+    elif upgraded:
         values = Upgrade(progress, plan, f"Thread {thread!r}").convert(values, {})
     elif loaded.suspect:
         Upgrade(progress, plan, f"Thread {thread!r}").require_known(values)
@@ -39,6 +43,15 @@ def input_record(plan: Plan, loaded: Loaded, given: Any, limits: Limits, thread:
     if dropped := sorted(stored.keys() - values.keys()):
         record["drop"] = dropped
     return record | {"patch": schema.change(codec, values, schema.as_input(given), "The input").patch}
+
+
+def _joined_after_upgrade(plan: Plan, progress: Progress, thread: str) -> Values:
+    """The custom reducers that are here take only the present fields, so the branches are migrated first."""
+    branches = Progress(progress.codec)
+    restore(branches, capture(progress))
+    Upgrade(branches, plan, f"Thread {thread!r}").convert_views()
+    branches.shape = plan.shape
+    return merged_values(branches, plan)
 
 
 def queued_record(plan: Plan, loaded: Loaded, row: RunRow, request: Json) -> Json:

@@ -431,3 +431,18 @@ def test_two_nodes_that_become_one_keep_the_sends_to_both(start, finish):
 
     assert start(build("mail", "post")).state.log == []
     assert finish(at_version(2, build("send"), nodes={"mail": "send", "post": "send"})).log == [1, 2]
+
+
+@pytest.mark.parametrize("field", ["tags", "labels"])
+def test_what_a_cancelled_runs_branches_gave_a_custom_reducer_outlasts_an_upgrade(workspace, field):
+    def build(name, **more):
+        Tagged = create_model("Tagged", **{name: (Annotated[set[str], lambda a, b: a | b], set())}, **more)
+        nodes = {"a": lambda state: {name: {"a"}}, "b": lambda state: {name: {"b"}}, "confirm": confirm}
+        return wired("START>a START>b START>confirm", state=Tagged, **nodes)
+
+    with Runtime(workspace) as rt:
+        assert rt.cancel(rt.run(build("tags"), {}, thread="t").id).state.tags == {"a", "b"}
+    with Runtime(workspace) as rt:
+        run = rt.run(at_version(2, build(field, note=(str, "")), rename("tags", field)), {}, thread="t")
+        given = next(checkpoint for checkpoint in rt.checkpoints("t") if checkpoint.run_id == run.id)
+        assert getattr(given.state, field) == {"a", "b"}
