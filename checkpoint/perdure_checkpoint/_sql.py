@@ -141,7 +141,7 @@ class SqlTransitions(SqlQueries):
             self._delete_records(f"{ours} AND seq <= ?", thread, base.seq)
 
     def delete(self, thread: str, up_to: int) -> int | None:
-        threads, doomed, runs = [thread], {thread}, list[RunRow]()
+        threads, doomed, runs, spared = [thread], {thread}, list[RunRow](), list[RunRow]()
         for name in threads:
             self._lock([name])
             members = self.runs(thread=name)
@@ -152,12 +152,20 @@ class SqlTransitions(SqlQueries):
                 if child.thread == child.id and child.thread not in doomed:
                     doomed.add(child.thread)
                     threads.append(child.thread)
+                elif child.thread not in doomed:
+                    spared.append(child)
         if not runs and not self._rows("SELECT 1 FROM signals WHERE thread = ? LIMIT 1", thread):
             raise NotFound(f"There is no thread {thread!r} in this workspace. `perdure runs` lists them.")
         for run in runs:
             root = self.run(run.root_id) or run
             if root.status in UNFINISHED or (root.status == "failed" and root.thread not in doomed):
                 raise ThreadBusy(f"The {root.status} run {root.id} needs thread {run.thread!r}. Cancel that run first.")
+        for child in spared:
+            if child.status in UNFINISHED:  # under a failed parent, and nothing else could ever continue it
+                raise ThreadBusy(
+                    f"The {child.status} run {child.id} on thread {child.thread!r} needs its parent, which would be "
+                    f"deleted with thread {thread!r}. Cancel run {child.root_id} first."
+                )
         if any(self._rows(f"SELECT 1 FROM records WHERE {_OF_RUN} AND id > ? LIMIT 1", run.id, up_to) for run in runs):
             return None
         for run in runs:

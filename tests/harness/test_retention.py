@@ -269,3 +269,21 @@ def test_verify_reports_a_wrecked_page_and_does_not_raise(workspace, table):
         file.write(b"\xff" * 4096)
     with Runtime(workspace) as rt:
         assert any("damaged" in problem.message for problem in rt.verify())
+
+
+def test_a_failed_parent_is_not_deleted_from_under_a_child_that_waits_on_a_named_thread(rt):
+    child = chain(lambda state, ctx: {"value": ctx.ask("Sure?")}, name="child")
+
+    def broken(state):
+        eventually(rt.questions)
+        raise ValueError
+
+    def call(state, ctx):
+        ctx.run(child, {}, thread="named")
+
+    root = failure(rt.run, wired("START>call START>broken", call=call, broken=broken), {}, thread="parent").run
+    with pytest.raises(ThreadBusy, match=f"Cancel run {root.id} first"):
+        rt.delete_thread("parent")
+    rt.cancel(root.id)
+    assert (rt.delete_thread("parent"), rt.questions()) == (1, [])
+    assert rt.answer(rt.run(child, {}, thread="named").questions[0].id, "yes").state.value == "yes"
