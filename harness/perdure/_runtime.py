@@ -330,6 +330,11 @@ class AsyncRuntime:
 
     async def _resume(self, engine: Engine, run_id: str, resume: Resume, wait: float | None) -> Result:
         row = await engine.threads.run(self._catalog.root_of, run_id)
+        if not row.head and row.status in UNFINISHED and resume != Resume():
+            raise InvalidInput(
+                f"Run {row.id} is queued and has not started, so it takes no update or new limits. Cancel it, and "
+                "submit it again."
+            )
         if row.status == "waiting" and resume == Resume() and not await engine.threads.run(engine.is_due, row):
             tree = await engine.threads.run(self._backend.tree, row.id)
             await engine.threads.run(self._catalog.require_fit, tree.runs)

@@ -263,3 +263,12 @@ def test_a_step_that_outlasts_the_grace_period_becomes_a_question(workspace):
 def test_workers_killed_at_random_finish_each_run_once(tmp_path):
     figures = drain(tmp_path, workers=2, runs=30, kills=3, concurrency=4)
     assert figures["takeovers"] > 0
+
+
+@pytest.mark.parametrize("change", [{"update": {"value": 2}}, {"limits": Limits(steps=1)}])
+def test_resume_does_not_run_a_queued_run_without_the_change_that_it_was_given(rt, change):
+    run = rt.submit(chain(says("a"), says("b")), {"value": 1})
+    with pytest.raises(InvalidInput, match="has not started"):
+        rt.resume(run.id, **change)
+    assert rt.get(run.id).status == "pending"
+    assert rt.resume(run.id).state.log == ["a", "b"]
