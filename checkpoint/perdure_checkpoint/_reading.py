@@ -86,6 +86,8 @@ class Following:
             # A run's first record has nothing in it to act on, which the first one of a reader that is midway may.
             if not follows and (seq or self._midway or not _is_json(record.body)):
                 self._confirm(record)
+            if is_later(record.body or b"") and (run := self._backend.run(record.run_id)):
+                _readable(run, loads(record.body))
             self._last[record.run_id] = record.seq, record.digest
 
     def _confirm(self, record: Record) -> None:
@@ -97,6 +99,11 @@ class Following:
 
 def is_intact(snapshot: Snapshot) -> bool:
     return snapshot.checksum == snapshot_checksum(snapshot.seq, snapshot.digest or b"", snapshot.body or b"")
+
+
+def is_later(body: bytes) -> bool:
+    """Whether a record is of a later format. Few have to be parsed to tell."""
+    return b'"format":' in body and _is_json(body) and loads(body).get("format", 1) > FORMAT
 
 
 def is_time(value: object) -> bool:

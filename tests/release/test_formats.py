@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import shutil
 import typing
 from collections.abc import Callable
 from ipaddress import ip_address, ip_interface
@@ -174,3 +175,17 @@ def test_a_signal_to_a_run_of_a_later_format_says_that_it_is_stored(rt, monkeypa
         with pytest.raises(NewerFormat, match="do not send it again"):
             rt.signal("later", "go", "kept")
     assert rt.wait(run.id, timeout=30).state.value == "kept"
+
+
+@pytest.mark.parametrize("later_run", ["record"], indirect=True)
+def test_history_and_streams_do_not_read_records_of_a_later_format(workspace, later_run, monkeypatch):
+    shutil.rmtree(workspace / "session_db")
+    with Runtime(workspace) as rt:
+        with pytest.raises(NewerFormat):
+            next(iter(rt.events(later_run.id)))
+        ours = rt.run(chain(says("ours")), {})
+        assert [session.id for session in rt.history.list_sessions().sessions] == [ours.id]
+
+    monkeypatch.setattr(_reading, "FORMAT", 2)
+    with Runtime(workspace) as rt:
+        assert {session.id for session in rt.history.list_sessions().sessions} == {ours.id, later_run.id}

@@ -9,6 +9,7 @@ from typing import Any
 
 from perdure_checkpoint._backend import Record, checksum
 from perdure_checkpoint._codec import Codec, Json, loads, to_plain_json
+from perdure_checkpoint._reading import is_later
 from perdure_graph._loading import merged_values
 from perdure_graph._progress import Progress
 from perdure_graph._snapshots import restore
@@ -54,7 +55,7 @@ class Cursor:
         entries = []
         seq, digest = self.seq, bytes.fromhex(self.digest)
         for _, _, position, at, body, stored in records:
-            if position != seq + 1 or stored != checksum(digest, body or b""):
+            if position != seq + 1 or stored != checksum(digest, body or b"") or is_later(body):
                 break
             if self._wants(body):
                 try:
