@@ -123,6 +123,8 @@ class Catalog:
             plan = self.find(row.graph)
             unfinished = row.head and row.status in ("running", "waiting", "failed")
             if plan and unfinished and (thorough or row.signature != plan.shape.signature):
+                if row.status == "failed" and self._is_left_behind(row):
+                    continue
                 with self._reading() as backend:
                     loaded = load(backend, row.id, self.codec(plan))
                 if loaded:
@@ -137,6 +139,16 @@ class Catalog:
             return self.get(run_id, plan)
         fit(loaded, plan, f"Run {run_id}")
         return self.describe(tree, plan, loaded.progress)
+
+    def _is_left_behind(self, row: RunRow) -> bool:
+        """Whether a task that it ran under has finished, so that nothing will ever resume it."""
+        with self._reading() as backend:
+            while row.parent_id and row.address and (parent := backend.run(row.parent_id)):
+                loaded = load(backend, parent.id, self._blind)
+                if not loaded or int(row.address.partition("/")[0]) not in loaded.progress.tasks:
+                    return True
+                row = parent
+        return False
 
     def _require_results_fit(self, parent: Progress) -> None:
         """A task that is part way through reads its completed children again."""

@@ -1,10 +1,11 @@
 import asyncio
+from contextlib import suppress
 from typing import Annotated, Any, TypedDict
 
 import pytest
 from pydantic import BaseModel, create_model
 
-from perdure import START, Command, Graph, IncompatibleGraph, ReplayMismatch, Runtime, Send, add, append
+from perdure import START, Command, Graph, IncompatibleGraph, ReplayMismatch, RunFailed, Runtime, Send, add, append
 from tests.support import State, chain, failure, says, stored, wired
 
 ORDER = """
@@ -446,3 +447,27 @@ def test_what_a_cancelled_runs_branches_gave_a_custom_reducer_outlasts_an_upgrad
         run = rt.run(at_version(2, build(field, note=(str, "")), rename("tags", field)), {}, thread="t")
         given = next(checkpoint for checkpoint in rt.checkpoints("t") if checkpoint.run_id == run.id)
         assert getattr(given.state, field) == {"a", "b"}
+
+
+def catching(node, caught):
+    child = wired(f"START>{node}", name="child", **{node: lambda state: 1 / 0})
+
+    def attempt(state, ctx):
+        with suppress(caught):
+            ctx.run(child, {})
+
+    return chain(attempt, confirm)
+
+
+def test_a_failed_child_that_its_parent_is_past_holds_up_no_upgrade(start, finish):
+    start(catching("review", RunFailed))
+    assert finish(catching("approve", RunFailed)) == State()
+
+
+def test_a_failed_child_that_resume_would_continue_must_still_fit(start, workspace):
+    run = failure(start, catching("review", ())).run
+    with Runtime(workspace, [catching("approve", ())]) as rt:
+        [problem] = rt.check()
+        with pytest.raises(IncompatibleGraph, match="the node 'review'"):
+            rt.resume(run.id)
+        assert (rt.get(problem.run_id).parent_id, rt.get(run.id)) == (run.id, run)
