@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from perdure import (
     START,
+    Agent,
     Command,
     Delta,
     Deny,
@@ -16,6 +17,7 @@ from perdure import (
     Middleware,
     ModelError,
     ModelReply,
+    OutcomeUnknown,
     Runtime,
     tool,
 )
@@ -255,3 +257,15 @@ def test_an_agent_node_must_have_something_to_answer(rt):
         Graph("flow", State).add_node("agent", agent)
     assert "is empty" in str(failure(rt.run, chain(agent.as_node(messages="messages"), state=Chat), {}))
     assert "needs a field" in str(failure(rt.run, chain(agent.as_node(messages="mesages"), state=Chat), {}))
+
+
+def test_the_caller_of_a_cancelled_child_is_told_that_its_tools_may_have_run(rt):
+    def pay() -> str:
+        raise OutcomeUnknown("The bank did not reply.")
+
+    clerk = Agent("clerk", ScriptedModel([call(pay)]), tools=[pay])
+    run = rt.run(Agent("boss", ScriptedModel([call(clerk, task="Pay"), "Stopped."]), tools=[clerk]), "Go")
+    child = rt.cancel(run.questions[0].run_id)
+    [result] = results(rt.resume(run.id))
+    assert result.tool_is_error
+    assert result.content == f"Run {child.id} of 'clerk' was cancelled. Its tools may or may not have run."

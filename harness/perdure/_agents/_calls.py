@@ -172,6 +172,8 @@ def _is_for_the_model(error: Exception, tool: Tool[..., Any]) -> bool:
 def _described(error: Exception, tool: Tool[..., Any]) -> str:
     if isinstance(error, OutcomeUnknown) and not tool.idempotent:  # it gets here only once `recover` has said so
         return f"{str(error).rstrip('.')}. A check has since shown that the call did not take effect."
+    if isinstance(tool, Delegate) and isinstance(error, RunFailed) and error.run.status == "cancelled":
+        return f"{error} Its tools may or may not have run."
     return str(error) if isinstance(error, PerdureError) else f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
