@@ -179,7 +179,7 @@ def test_a_signal_to_a_run_of_a_later_format_says_that_it_is_stored(rt, monkeypa
 
 @pytest.mark.parametrize("later_run", ["record"], indirect=True)
 def test_history_and_streams_do_not_read_records_of_a_later_format(workspace, later_run, monkeypatch):
-    shutil.rmtree(workspace / "session_db")
+    shutil.rmtree(workspace / "session_db", ignore_errors=True)  # on PostgreSQL there is none until it is read
     with Runtime(workspace) as rt:
         with pytest.raises(NewerFormat):
             next(iter(rt.events(later_run.id)))
