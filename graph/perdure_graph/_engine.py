@@ -97,6 +97,11 @@ class Engine:
         with self._reserving(row.id):
             while True:
                 last, loaded = await self.thread_state(plan, row)
+                if given is None and last and not parent:  # which is how LangGraph is asked to go on
+                    raise InvalidInput(
+                        f"None does not continue thread {row.thread!r}. Use resume({last.id!r}) for its last run, or "
+                        "give {} to start another, whose steps happen anew."
+                    )
                 record = input_record(plan, loaded, given, limits, row.thread)
                 with suppress(ThreadMoved):
                     result, more = await self._create(plan, row, last, loaded, record, parent)

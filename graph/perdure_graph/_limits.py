@@ -88,7 +88,7 @@ class Budget(Meter):
     def check(self, more_steps: int = 0) -> None:
         limits, cost = self.limits, self.spent.cost_usd
         if limits.steps is not None and more_steps and self.steps + more_steps > limits.steps:
-            raise _exceeded("steps", f"has taken {self.steps:,} steps and needs {more_steps:,} more", limits.steps)
+            raise _exceeded("steps", f"needs {self.steps + more_steps:,} steps or more", limits.steps)
         if limits.tokens is not None and self.spent.tokens >= limits.tokens:
             raise _exceeded("tokens", f"has used {self.spent.tokens:,} tokens", limits.tokens)
         if limits.cost_usd is not None and (cost is None or cost >= limits.cost_usd):

@@ -348,6 +348,11 @@ class AsyncRuntime:
             failed = "was followed by another on its thread" if row.head else "never started: its input was refused"
             why = failed if run.status == "failed" else "was cancelled, which is final"
             raise InvalidInput(f"Run {run.id} {why}. Start a new run, or fork one of the thread's checkpoints.")
+        if run.status == "completed" and resume.update:
+            raise InvalidInput(
+                f"Run {run.id} has completed, so an update cannot change it. Start another run on its thread, or fork "
+                "one of its checkpoints."
+            )
         return Result(run)
 
     async def _stream(

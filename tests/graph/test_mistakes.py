@@ -198,3 +198,21 @@ def test_a_nodes_own_error_is_not_hidden_by_the_calls_that_it_cut_off(rt):
         await asyncio.gather(*[ctx.step("share", str, 1 / parts) for parts in (1, 0)])
 
     assert isinstance(failure(rt.run, chain(node), {}).__cause__, ZeroDivisionError)
+
+
+def test_none_does_not_start_a_used_thread_over(rt):
+    paid = []
+    graph = added(lambda state, ctx: ctx.step("pay", paid.append, 1))
+    first = rt.run(graph, None, thread="t")
+    with pytest.raises(InvalidInput, match=f"resume.'{first.id}'"):
+        rt.run(graph, None, thread="t")
+    assert (paid, rt.runs()) == ([1], [first])
+    rt.run(graph, {}, thread="t")
+    assert paid == [1, 1]
+
+
+def test_an_update_to_a_completed_run_is_refused(rt):
+    run = rt.run(added(lambda state: None), {})
+    with pytest.raises(InvalidInput, match="has completed"):
+        rt.resume(run.id, update={"total": 1})
+    assert rt.resume(run.id) == run

@@ -131,13 +131,6 @@ def resume(
     raised = _limits(steps, tokens, cost, seconds, concurrency)
     with open_runtime(ctx, app=True) as rt:
         root = root_of(rt, run_or_latest(rt, run_id).id)
-        if changes and root.status == "completed":
-            raise InvalidInput(
-                f"Run {root.id} has completed, so --update cannot change it. "
-                "Start another run on its thread, or fork one of its checkpoints."
-            )
-        if raised and root.status == "pending":
-            raise InvalidInput(f"Run {root.id} is still queued, with its own limits. Resume it without any.")
         limits = replace(root.limits or Limits(), **raised) if raised else None
         finish(ctx, in_view(rt, root.id, lambda: rt.resume(root.id, limits=limits, update=changes)), as_json)
 

@@ -13,7 +13,7 @@ from perdure_graph._limits import Usage
 from perdure_graph._questions import Question
 from perdure_graph._run import Run
 
-from .._server._invisible import revealed, revealed_prose
+from .._invisible import revealed, revealed_prose
 from ._output import as_text, counted, one_line, print_fields, print_table, say, status_text, styled, when
 
 _LISTED = ("id", "thread", "graph", "parent_id", "status", "questions", "error", "created_at", "updated_at", "wake_at")

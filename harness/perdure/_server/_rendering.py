@@ -18,10 +18,10 @@ from perdure_checkpoint._errors import AlreadyAnswered, StorageError
 from perdure_graph._errors import summary
 from perdure_graph._routing import START
 
+from .._invisible import revealed, revealed_prose
 from .._text import counted, one_line, safe
 from . import _formats
 from ._changes import plain
-from ._invisible import revealed, revealed_prose
 from ._models import Error, Failure
 from ._problems import problem_of
 from ._replies import first_answer

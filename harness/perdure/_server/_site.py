@@ -173,11 +173,6 @@ class Site:
         """Limits that are not given stay as they were."""
         root = await self.rt.get((await self.row(run_id)).root_id)
         self._require_code(root.graph, "resume its runs")
-        if update and root.status == "completed":
-            raise InvalidInput(
-                f"Run {root.id} has completed, so an update cannot change it. "
-                "Start another run on its thread, or fork one of its checkpoints."
-            )
         if limits and root.status == "pending":
             raise InvalidInput(f"Run {root.id} is still queued, with its own limits. Resume it without any.")
         raised = replace(root.limits or Limits(), **limits) if limits else None

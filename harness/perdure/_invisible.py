@@ -1,7 +1,4 @@
-"""Writes out the characters that take no room, so that whoever answers a question sees all that it says.
-
-The command line uses this too, so it imports nothing that needs the `server` extra.
-"""
+"""Writes out the characters that take no room, so that whoever answers a question sees all that it says."""
 
 import re
 
