@@ -393,3 +393,63 @@ def test_a_cost_that_is_unknown_or_zero_stays_so_through_a_tars_store(tmp_path, 
         [arrived] = import_path(second, tmp_path / "store").session_ids
         assert second.get_session(arrived).cost_usd == cost
         assert second.list_messages(arrived)[0].cost_usd == cost
+
+
+def pay_for_turn(session, question):
+    history = [*session.history, user(question), assistant("Noted.")]
+    session.commit_turn(history, tools=[], usage=TokenUsage(input=10, cost_usd=1))
+
+
+def test_an_older_copy_leaves_the_totals_alone(history, tmp_path):
+    session = TranscriptSession(tmp_path / "live", "plot", agent="gardener")
+    pay_for_turn(session, "Beans?")
+    shutil.copytree(tmp_path / "live", tmp_path / "backup")
+    pay_for_turn(session, "Peas?")
+    import_path(history, tmp_path / "live")
+    before = everything(history)
+    assert added(import_path(history, tmp_path / "backup")) == (0, 0, 0)
+    assert everything(history) == before
+    assert history.get_session_tree("plot").total.cost_usd == 2
+
+
+def test_conversations_with_one_name_and_start_stay_apart(history, tmp_path):
+    meta = {"created": "2026-04-01T10:00:00Z"}
+    for host in ("north", "south"):
+        session = TranscriptSession(tmp_path / host, "1775037600_bot", agent="bot", identified=False, meta=meta)
+        pay_for_turn(session, f"Frost in the {host}?")
+        [session_id] = import_path(history, tmp_path / host).session_ids
+        assert [each.content for each in history.list_messages(session_id)] == [f"Frost in the {host}?", "Noted."]
+    assert added(import_path(history, tmp_path / "north")) == added(import_path(history, tmp_path / "south"))
+    assert [(line.sessions, line.cost_usd) for line in history.cost_by("agent")] == [(2, 2)]
+
+
+def test_a_transcript_imported_before_its_first_question_is_still_one_session(history, tmp_path):
+    session = TranscriptSession(tmp_path / "live", "plot", agent="gardener", identified=False)
+    session.commit_turn([assistant("Good morning.")], tools=[])
+    import_path(history, tmp_path / "live")
+    pay_for_turn(session, "Beans?")
+    assert added(import_path(history, tmp_path / "live")) == (0, 2, 0)
+
+
+@pytest.mark.parametrize("sample", ["tars", "tinyagents"])
+@pytest.mark.parametrize("format", ["tars", "tinyagents"])
+def test_importing_an_export_leaves_its_original_alone(history, tmp_path, sample, format):
+    def originals():
+        return [(history.get_session_tree(each).own, history.list_messages(each)) for each in ids]
+
+    ids = import_path(history, SAMPLES / sample).session_ids
+    before = originals()
+    for session_id in ids:
+        export_session(history, session_id, tmp_path / "out", format)
+    assert not import_path(history, tmp_path / "out").refused
+    assert originals() == before
+
+
+def test_an_export_that_was_continued_adds_only_its_new_turns(history, tmp_path):
+    pay_for_turn(TranscriptSession(tmp_path / "live", "plot", agent="gardener"), "Beans?")
+    import_path(history, tmp_path / "live")
+    export_session(history, "plot", tmp_path / "out", "tinyagents")
+    assert added(import_path(history, tmp_path / "out")) == (0, 0, 0)
+    pay_for_turn(TranscriptSession(tmp_path / "out", "plot", agent="gardener"), "Beans?")
+    assert added(import_path(history, tmp_path / "out")) == (0, 2, 0)
+    assert [each.content for each in history.list_messages("plot")] == ["Beans?", "Noted."] * 2

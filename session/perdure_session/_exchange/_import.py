@@ -14,7 +14,7 @@ from .._atomic import StrPath, explained
 from .._errors import DamagedFile
 from .._facade import History
 from .._files import _index
-from .._history._sessions import SESSIONS
+from .._history._sessions import SESSIONS, number_of
 from .._history._values import stamp
 from .._jsonl import Damage, files_in, read_lines
 from .._transcripts import _format
@@ -97,9 +97,13 @@ class _Importer:
                     self._refuse(source, InvalidInput(f"The name {source.path.name!r} is not valid UTF-8. Rename it."))
 
     def _write_one(self, con: apsw.Connection, source: Source, loaded: Loaded) -> None:
-        session_id = _choose_id(con, source.name, loaded.session)
+        session_id = _choose_id(con, source, loaded.session)
         placed = {"id": session_id, "parent_session_id": self._parent(con, source, session_id)}
         session = SESSIONS.build(loaded.session | placed | {"transcript_path": str(source.path)})
+        old = SESSIONS.get(con, session_id)
+        # An older copy, such as a backup, may hold messages that history lacks, but its totals are out of date.
+        if old and old.ended_at and session.ended_at and session.ended_at < old.ended_at:
+            session = old.model_copy(update=placed)
         added = self._history.import_session(session, loaded.messages)
         self._ids[source.name] = session_id
         self.summary.session_ids.append(session_id)
@@ -137,15 +141,19 @@ def _line_of_descent(con: apsw.Connection, session_id: str) -> set[object]:
     return {found for (found,) in con.execute(sql, (session_id,))}
 
 
-def _choose_id(con: apsw.Connection, name: str, session: dict[str, Any]) -> str:
+def _choose_id(con: apsw.Connection, source: Source, session: dict[str, Any]) -> str:
     """The id that this conversation was imported under before; else its own, unless another conversation has that."""
-    key, started = session["session_key"], session["started_at"]
+    name, key, started = source.name, session["session_key"], session["started_at"]
     spare = f"{name}-{digest(key)[:8]}"
     where = "WHERE session_key = ? AND (started_at = ? OR id IN (?, ?)) LIMIT 1"
     if before := SESSIONS.select(con, where, (key, stamp(started), name, spare)):
         return before[0].id
-    other = SESSIONS.get(con, name)
-    return name if other is None or other.started_at == started else spare
+    if (other := SESSIONS.get(con, name)) is None:
+        return name
+    # A file's key can change as it grows. The export of a session that was recorded here keeps its id, to be refused.
+    same_file = other.transcript_path == str(source.path)
+    imported = con.execute("SELECT 1 FROM imports WHERE session = ?", (number_of(con, name),)).get
+    return name if other.started_at == started and (same_file or not imported) else spare
 
 
 def _sources(path: Path) -> list[Source]:

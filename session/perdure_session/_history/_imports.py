@@ -71,8 +71,13 @@ def _add_new(
     seen: Counter[str] = Counter()
     requests: dict[str | None, tuple[int, ToolRequest]] = {}
     for message in messages:
-        when = message.timestamp or when
         fingerprint = _fingerprint(message)
+        # A message with no time is stored with that of the one before it, and an export writes that time out.
+        if message.timestamp == when and f"{fingerprint}{seen[fingerprint] + 1}" not in taken:
+            untimed = _fingerprint(message.model_copy(update={"timestamp": None}))
+            if f"{untimed}{seen[untimed] + 1}" in taken:
+                fingerprint = untimed
+        when = message.timestamp or when
         seen[fingerprint] += 1
         key = f"{fingerprint}{seen[fingerprint]}"
         if key not in taken:
