@@ -55,6 +55,7 @@ def test_a_schema_is_enforced_and_still_means_the_same(server, api):
     assert not validator.is_valid(visit | {"pet": {"kind": "fish"}})
     assert not validator.is_valid(visit | {"more": 1})
     assert "maxLength" in schema["properties"]["note"]["description"]
+    assert schema["properties"]["friend"]["description"] == "Who came along."
 
 
 @pytest.mark.parametrize("kind", [dict[str, int], Any, list[Any], tuple[int, str]])

@@ -33,7 +33,8 @@ def _close(schema: Any) -> Schema:
     if not isinstance(schema, dict) or schema.keys() & {"allOf", "prefixItems", "patternProperties"}:
         raise _Open
     if "$ref" in schema:
-        return {"$ref": schema["$ref"]}
+        reference = {"$ref": schema["$ref"]}  # which may have nothing beside it
+        return {"anyOf": [reference], "description": schema["description"]} if "description" in schema else reference
     result = {key: value for key, value in schema.items() if key in _KEPT or (key == "format" and value in _FORMATS)}
     # The answer is validated against the whole schema afterwards, so the model should hear of the rest.
     if rest := {key: schema[key] for key in schema if key not in {*result, *_STRUCTURE, *_UNINFORMATIVE}}:
