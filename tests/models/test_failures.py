@@ -14,7 +14,7 @@ from perdure import FallbackModel, InvalidInput, OpenAIChatModel, Price, RateLim
 from perdure._agents._model import ContextOverflow, ModelError, ModelRefused
 from perdure._models._failures import from_body
 from perdure._models._rate_limit import Ticket
-from tests.models.support import ask, error_of, events, request, shown
+from tests.models.support import ask, error_of, events, request, shown, user
 from tests.provider_server import Fault, Reply, Verbatim, overflow
 
 
@@ -247,3 +247,40 @@ def test_a_429_pauses_all_who_share_the_limit(server):
     error_of(server.model("openai", rate_limit=limit, retry=None))
     assert held_back(server.model("openai-chat", rate_limit=limit))
     assert len(server.requests) == 1
+
+
+def failed_response(code):
+    return events({"type": "response.failed", "response": {"error": {"code": code, "message": "Stopped."}}})
+
+
+@pytest.mark.parametrize("code", ["misalignment_policy_violation", "cyber_policy", "bio_policy"])
+def test_fallback_does_not_get_around_a_policy(server, code):
+    server.script, server.default = [failed_response(code)], "Gladly."
+    assert type(error_of(FallbackModel(server.model("openai"), server.model("anthropic")))) is ModelRefused
+
+
+@pytest.mark.parametrize("code", ["image_too_large", "unsupported_image_media_type", "image_parse_error"])
+def test_an_unusable_image_is_not_sent_again(server, code):
+    server.default = failed_response(code)
+    assert "server is back" not in str(error_of(server.model("openai")))
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("api", "rejection"),
+    [
+        ("anthropic", Fault(400, "messages.1.content.0: Invalid `signature` in `thinking` block")),
+        ("openai", Fault(400, "The encrypted content could not be verified.", "invalid_encrypted_content")),
+    ],
+)
+def test_thinking_that_is_no_longer_valid_is_left_out(server, api, rejection):
+    model = server.model(api, retry=None)
+    server.script = [Reply("Three.", thinking="One and two"), rejection, "Four.", rejection, rejection]
+    conversation = user("A summary"), ask(model).message, user("And one more?")
+    assert ask(model, *conversation).message.content == "Four."
+    with_thinking, without = map(str, server.bodies[1:])
+    assert "One and two" in with_thinking
+    assert "One and two" not in without
+    assert "Three." in without
+    assert rejection.message.rstrip(".") in str(error_of(model, *conversation))
+    assert len(server.requests) == 5

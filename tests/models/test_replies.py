@@ -180,3 +180,21 @@ def test_an_emoji_split_between_chunks_is_whole_in_the_reply(server):
     server.script, deltas = [events(chunk(content="\ud83c"), chunk("stop", content="\udf0f"))], []
     assert ask(server.model("openai-chat"), on_delta=deltas.append).message.content == "🌏"
     assert shown(deltas).encode()
+
+
+def test_commentary_is_not_part_of_the_final_answer(server):
+    stream, items = [], []
+    for phase, text in [("commentary", "I will add them."), ("final_answer", '{"sum": 3}')]:
+        begun = {"type": "message", "id": f"msg_{phase}", "role": "assistant", "phase": phase, "content": []}
+        items.append(begun | {"content": [{"type": "output_text", "text": text}]})
+        stream += [
+            {"type": "response.output_item.added", "item": begun},
+            {"type": "response.output_text.delta", "delta": text},
+            {"type": "response.output_item.done", "item": items[-1]},
+        ]
+    server.script = [events(*stream, {"type": "response.completed", "response": {"status": "completed"}}), "Yes."]
+    model, deltas = server.model("openai"), []
+    message = ask(model, on_delta=deltas.append).message
+    assert message.content == shown(deltas) == '{"sum": 3}'
+    ask(model, user(), message, user("Sure?"))
+    assert server.bodies[1]["input"][1:3] == items

@@ -16,9 +16,10 @@ _OVERFLOW = re.compile(
     r"|exceeds? (the )?(\w+ )?context (limit|window|size|length)|maximum model length",
     re.IGNORECASE,
 )
-_REFUSALS = {"content_filter", "content_policy_violation", "image_content_policy_violation", "bio_policy"}
+_REFUSAL = re.compile(r"content_filter|\w+_policy_violation|(bio|cyber)_policy")
+_STALE_THINKING = re.compile(r"thinking\W+block|signature|encrypted.content", re.IGNORECASE)
 # An error inside a stream has no status of its own, so these stand for one that no retry would cure.
-_PERMANENT = re.compile(r"invalid|authentication|permission|not_found|billing|insufficient_quota|policy|mismatch")
+_PERMANENT = re.compile(r"invalid|authentication|permission|not_found|billing|insufficient_quota|policy|mismatch|image")
 
 
 class Failure(Exception):
@@ -35,6 +36,11 @@ class Failure(Exception):
     ) -> None:
         super().__init__(reason)
         self.transient, self.kind, self.status, self.wait = transient, kind, status, wait
+
+
+def rejects_thinking(failure: Failure) -> bool:
+    """Whether the server would not take back a signed or encrypted block. It says so only in words."""
+    return failure.status == 400 and failure.kind is ModelError and bool(_STALE_THINKING.search(str(failure)))
 
 
 def cut_short() -> Failure:
@@ -75,7 +81,7 @@ def from_body(body: object, status: int | None = None, headers: Mapping[str, str
     # A 429 may also speak of too many tokens, but means too many in a minute.
     if status == 413 or (status != 429 and _OVERFLOW.search(" ".join([*codes, message]))):
         return Failure(reason, kind=ContextOverflow, status=status)
-    if _REFUSALS.intersection(codes):
+    if any(map(_REFUSAL.fullmatch, codes)):
         return Failure(reason, kind=ModelRefused, status=status)
     if status is None:
         return Failure(reason, transient=not _PERMANENT.search(" ".join(codes)))

@@ -7,6 +7,7 @@ import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from perdure_checkpoint._errors import InvalidInput
@@ -15,7 +16,7 @@ from perdure_graph._retry import Retry, retry_at
 from .._agents._messages import Message, RawBlocks, TokenUsage, ToolCall
 from .._agents._model import ContextOverflow, Delta, ModelError, ModelReply, ModelRequest
 from ._endpoint import Endpoint, Vendor
-from ._failures import Failure, blaming_the_server, from_sdk
+from ._failures import Failure, blaming_the_server, from_sdk, rejects_thinking
 from ._prices import Counts, Price, listed_cost, own_cost
 from ._rate_limit import RateLimit
 from ._wire import Draft, Emit, Json, Reader, well_formed
@@ -91,7 +92,7 @@ class ProviderModel(ABC):
         """The next reply, or `ModelError` once the retries are used up."""
         self.check()
         client = await self._endpoint.client(self._timeout)
-        body = well_formed(_merged(self._body(request), self._settings))
+        body = self._whole_body(request)
         attempts = 0
         while True:
             attempts += 1
@@ -99,6 +100,12 @@ class ProviderModel(ABC):
             if isinstance(outcome, Draft):
                 return self._reply(outcome)
             error = self._error(outcome, attempts, client)
+            # Thinking is bound to the account and to all that came before it, which a summary or an edit changes.
+            if rejects_thinking(outcome) and any(map(self._own_blocks, request.messages)):
+                log.info("Trying again without the model's earlier thinking. %s", error)
+                request = replace(request, messages=[m.model_copy(update={"raw": None}) for m in request.messages])
+                body = self._whole_body(request)
+                continue
             delay = self._delay(outcome, error, attempts)
             if delay is None:
                 raise error  # with no cause, as the SDK's exceptions hold the request and may quote the key
@@ -116,6 +123,9 @@ class ProviderModel(ABC):
     @abstractmethod
     def _reader(self) -> Reader: ...
 
+    def _whole_body(self, request: ModelRequest) -> Json:
+        return well_formed(_merged(self._body(request), self._settings))
+
     def _own_blocks(self, message: Message) -> list[Json]:
         """Signed and encrypted blocks go back only to the model that wrote them."""
         return list(message.raw.blocks) if message.raw and message.raw.provider == self._spec else []
@@ -125,7 +135,7 @@ class ProviderModel(ABC):
 
         def emit(delta: Delta) -> None:
             nonlocal shown
-            if show and delta.text:
+            if show and (delta.text or delta.kind == "restart"):
                 shown = True
                 show(Delta(well_formed(delta.text), kind=delta.kind))
 

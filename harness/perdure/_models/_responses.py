@@ -70,6 +70,9 @@ def _parts(items: list[Json]) -> list[Json]:
 
 
 def _text(items: list[Json]) -> str:
+    """Commentary is the text of a reply only when no final answer follows it."""
+    if any(item.get("phase") == "final_answer" for item in items):
+        items = [item for item in items if item.get("phase") in (None, "final_answer")]
     return "".join(part.get("text") or part.get("refusal") or "" for part in _parts(items))
 
 
@@ -97,6 +100,9 @@ class _Reader:
                 yield Delta(event["delta"])
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
                 yield Delta(event["delta"], kind="thinking")
+            case "response.output_item.added" if event["item"].get("phase") == "final_answer":
+                if _text(self._items) and not _text([*self._items, event["item"]]):
+                    yield Delta(kind="restart")
             case "response.output_item.done":
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete":
