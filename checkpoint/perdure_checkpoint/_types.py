@@ -130,7 +130,10 @@ class KnownTypes:
             self._names[annotation] = name_of(annotation)
         if fields := getattr(annotation, "__pydantic_fields__", None):
             generic = getattr(annotation, "__pydantic_generic_metadata__", {})
-            return [generic.get("origin"), *(field.annotation for field in fields.values())]
+            # Pydantic leaves a class that is defined further down as text, until the model is first used on its own.
+            late = {} if all(field._complete for field in fields.values()) else hints_of(annotation)
+            hints = (f.annotation if f._complete else late.get(name, f.annotation) for name, f in fields.items())
+            return [generic.get("origin"), *hints]
         if annotation in self._names or hasattr(annotation, "__required_keys__"):
             return list(hints_of(annotation).values())
         # A plain base class or ABC stands for the dataclasses and models that derive from it.

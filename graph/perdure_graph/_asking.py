@@ -134,7 +134,8 @@ def typed(codec: Codec, data: Json, annotation: Any) -> Any:
         except ValidationError:
             if value != data:
                 raise
-            return adapter.validate_json(dumps(data))  # a strict type takes its JSON form only as JSON
+            # A strict type takes its JSON form only as JSON.
+            return adapter.validate_json(dumps(data), by_name=True)
     except ValidationError as error:
         raise InvalidInput(explain(error)) from error
 

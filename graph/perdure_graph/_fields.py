@@ -53,6 +53,13 @@ class Field:
         """Whether its items can be validated apart from one another."""
         return not self.rules and (typing.get_origin(self.annotation) or self.annotation) is list
 
+    @property
+    def adds_its_own_type(self) -> bool:
+        """Whether a built-in reducer is called on it, which would fail on JSON's forms or take text for its letters."""
+        if self.base in (set, frozenset):
+            return self.reducer in (operator.or_, operator.ior)
+        return self.base in (tuple, Decimal) and self.reducer in (*_ADDS, _reducers.append)
+
     def empty(self) -> Any:
         """What a reducer starts from when the state gives no default, if the type has an obvious nothing."""
         starts = {Sequence: list, Mapping: dict} | {cls: cls for cls in _HAVE_NOTHING}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import PydanticUserError
+from pydantic import BaseModel, PydanticUserError, RootModel
 from pydantic_core import to_jsonable_python
 
 from perdure_checkpoint._backend import QuestionRow
@@ -119,9 +119,29 @@ def encode_answer(question: Question, value: Any) -> Json:
 
 def _checked(question: Question, value: Any) -> Json:
     encoded = encode_any(value, "the answer")
-    if why := misfit(question.schema, to_jsonable_python(value, bytes_mode="base64", fallback=str), formats=True):
+
+    def wrong(form: Any) -> str | None:
+        return misfit(question.schema, to_jsonable_python(form, bytes_mode="base64", fallback=str), formats=True)
+
+    if (why := wrong(value)) and wrong(_as_input(value)):
         raise refused(question.id, why)
     return encoded
+
+
+def _as_input(value: Any) -> Any:
+    """Each model in the form that it is read from. Serializers, aliases and computed fields make it write another."""
+    if isinstance(value, RootModel):
+        return _as_input(value.root)
+    if isinstance(value, BaseModel):
+        aliases = {name: info.validation_alias for name, info in type(value).model_fields.items()}
+        return {_key_of(name, aliases.get(name)): _as_input(item) for name, item in value}
+    if isinstance(value, dict):
+        return {key: _as_input(item) for key, item in value.items()}
+    return [_as_input(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _key_of(name: str, alias: Any) -> str:
+    return next((choice for choice in getattr(alias, "choices", [alias]) if isinstance(choice, str)), name)
 
 
 def refused(question_id: str, why: str) -> InvalidInput:

@@ -21,12 +21,20 @@ from ._fields import Field, adapter_for, fields_of, for_pydantic, is_typed_dict
 
 Values: TypeAlias = dict[str, Any]
 
+_EITHER_NAME = {"by_alias": True, "by_name": True}
+
 
 class Change(NamedTuple):
     """An update as it is stored. `deltas` has what was given to custom reducers, which a join gives them again."""
 
     patch: Patch
     deltas: dict[str, Json]
+
+
+class Validated(NamedTuple):
+    """An update's value for a field with no reducer, whose validators have run and must not run again."""
+
+    value: Any
 
 
 class StateSchema:
@@ -53,6 +61,7 @@ class StateSchema:
             for field in self.fields.values()
             if field.bounds
         }
+        self._additions = {name: adapter_for(f.base) for name, f in self.fields.items() if f.adds_its_own_type}
         self._model_validators = [
             adapter_for(Annotated[Any, pydantic.AfterValidator(decorator.func)])
             for decorator in self._decorated_model_validators()
@@ -83,14 +92,16 @@ class StateSchema:
                 dict.fromkeys([*fields_of(type(given)), *(getattr(given, "model_extra", None) or ())]), "The input"
             )
             return self._values_of(given)
-        given = {name: bounded(value, name) for name, value in self.as_input(given).items()}
+        raw, given = given or {}, {name: bounded(value, name) for name, value in self.as_input(given).items()}
         # A validator that sees the raw input may be there to take other keys.
         if all(decorator.info.mode == "after" for decorator in self._decorated_model_validators()):
             self._require_fields(given, "The input")
         try:
             if self._is_pydantic:
-                given = self._empties() | given
-                return self._values_of(self.type.__pydantic_validator__.validate_python(given, by_name=True))
+                # Under the caller's own keys, which are what a `before` validator looks for.
+                spelled = {self._aliases.get(key, key): key for key in raw}
+                given = {spelled.get(name, name): value for name, value in (self._empties() | given).items()}
+                return self._values_of(self.type.__pydantic_validator__.validate_python(given, **_EITHER_NAME))
             values = self._empties()
             for name, value in given.items():
                 values[name] = self.validate(values, name, value)
@@ -140,7 +151,7 @@ class StateSchema:
     def validate(self, values: Values, name: str, value: Any) -> Any:
         scratch = self._scratch()
         scratch.__dict__ = self._absent | values
-        self._validator.validate_assignment(scratch, name, value)
+        self._validator.validate_assignment(scratch, name, value, **_EITHER_NAME)
         return scratch.__dict__[name]
 
     def default(self, name: str, values: Values) -> Any:
@@ -163,8 +174,10 @@ class StateSchema:
                 value = list(value)
             return [field.kind, codec.encode(value, name)]
         if field.kind == "custom":
-            deltas[name] = codec.encode(value, name)
+            deltas[name] = codec.encode(self._addition(field, value), name)
             new = self._reduce(field, seen, codec.decode(deltas[name]))
+        elif isinstance(value, Validated):
+            new = value.value
         elif field.is_bare_list and isinstance(value, list) and isinstance(old, list):
             kept = shared_prefix(old, value)  # these were validated when they were written
             new = value[:kept] + self.validate(seen, name, bounded(value[kept:], name))
@@ -176,6 +189,14 @@ class StateSchema:
         if op[0] in ("dict", "object") or (op[0] == "list" and len(op[1]) > 3):
             require_one_record(op, f"The change to {name!r}")
         return op if known or op is not KEEP else ["set", None]
+
+    def _addition(self, field: Field, value: Any) -> Any:
+        if field.name not in self._additions:
+            return value
+        try:
+            return self._additions[field.name].validate_python(value)
+        except ValidationError as error:
+            raise InvalidInput(f"What is added to {self.name}.{field.name} is not valid: {explain(error)}.") from error
 
     def _reduce(self, field: Field, values: Values, delta: Any) -> Any:
         assert field.reducer

@@ -46,6 +46,8 @@ def _addition(field: Field, old: Any, new: Any, remedy: str) -> Any:
     if field.kind == "add":
         return new - old
     if field.kind == "merge":
+        if old.keys() - new.keys():
+            raise GraphError(f"The child run removed keys of {field.name!r}, which its parent only adds to. {remedy}")
         return {key: value for key, value in new.items() if key not in old or not same(old[key], value)}
     if not same(list(old), list(new[: len(old)])):
         raise GraphError(f"The child run changed items of {field.name!r}, which its parent only appends to. {remedy}")

@@ -116,7 +116,7 @@ class Upgrade:
                 if name not in old or not same(value, old[name]):
                     values[name] = schema.validate(migrated, name, value)
                 elif self._old.fields.get(name, [])[1:] != self._new.fields[name][1:]:
-                    values[name] = adapter_for(field.annotation).validate_python(value)
+                    values[name] = adapter_for(field.annotation).validate_python(value, by_name=True)
             except ValidationError as error:
                 raise self.refusal(f"its field {name!r} is not a valid {field.describe()}: {explain(error)}") from error
         try:

@@ -61,7 +61,7 @@ class FromSignature:
             about: dict[str, Any] = {"description": described[key]} if described.get(key) else {}
             # Under an alias, since a parameter may have a name that pydantic reserves, such as `schema`.
             annotation = Annotated[for_pydantic(hint), pydantic.Field(alias=key, **about)]  # type: ignore[valid-type]
-            fields[f"field_{key}"] = (annotation, ... if param.default is param.empty else param.default)
+            fields[f"field:{key}"] = (annotation, ... if param.default is param.empty else param.default)
         try:
             self._model = pydantic.create_model(name, __config__={"extra": "forbid"}, **fields)
             self.schema = self._model.model_json_schema(schema_generator=Untitled)
@@ -76,11 +76,11 @@ class FromSignature:
         try:
             if from_json:  # a strict type takes its JSON form only as JSON
                 checked = self._model.model_validate_json(json.dumps(arguments))
-            else:
-                checked = self._model.model_validate(dict(arguments))
+            else:  # an approval shows a model's fields by name, and an edit sends them back so
+                checked = self._model.model_validate(dict(arguments), by_name=True)
         except pydantic.ValidationError as error:
             raise InvalidInput(explain(error)) from error
-        return {key.removeprefix("field_"): value for key, value in checked}
+        return {key.removeprefix("field:"): value for key, value in checked}
 
     def call(self, values: Mapping[str, Any], ctx: Context | SyncContext) -> Any:
         named = {**values, self._ctx: ctx} if self._ctx else dict(values)

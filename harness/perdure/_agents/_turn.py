@@ -10,6 +10,7 @@ from perdure_checkpoint._errors import InvalidInput, did_you_mean
 from perdure_graph._context import Context
 from perdure_graph._limits import Usage
 from perdure_graph._routing import END, Command, Send
+from perdure_graph._state import Validated
 
 from ._calls import Handoff, Job, job_for
 from ._messages import Message, ToolCall, storable
@@ -156,7 +157,7 @@ class Turn:
 
     def _conclude(self, message: Message, update: dict[str, Any]) -> Command:
         try:
-            return Command(update | {"output": self._owner._output_type.read(message.content)}, END)
+            return Command(update | {"output": Validated(self._owner._output_type.read(message.content))}, END)
         except InvalidInput as error:
             if (repairs := self._state.internal.get("repairs", 0)) >= self._owner._output_repairs:
                 what = f"gave no answer that fits its output in {repairs + 1} tries. The last: {error}"
