@@ -16,7 +16,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 from ._bounds import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, TOO_LARGE, weigh
 from ._errors import CorruptJournal, NotStorable
 from ._frozen import FrozenDict, FrozenList, FrozenSet, kind_of
-from ._objects import Misfit, Parts, Unknown, can_take_apart, opened, put_together, take_apart
+from ._objects import Misfit, Parts, Unknown, can_take_apart, has_hidden_content, opened, put_together, take_apart
 from ._scalars import READERS, WRITERS
 from ._types import KnownTypes, name_of
 
@@ -316,7 +316,7 @@ class _Encoder:
         return True
 
     def _instance(self, value: Any, cls: type, depth: int) -> Json:
-        if not can_take_apart(cls):
+        if not self._takes(cls):
             return self._unstorable(_why_not(cls))
         name = value.name if cls is Unknown else self._name(cls)
         if name is None:
@@ -329,6 +329,9 @@ class _Encoder:
         for key, part in take_apart(value).items():
             encoded[key] = self._dict(part, depth, ".{}") if isinstance(part, dict) else self.encode(part, depth + 1)
         return encoded
+
+    def _takes(self, cls: type) -> bool:
+        return can_take_apart(cls) and not has_hidden_content(cls)
 
     def _name(self, cls: type) -> str | None:
         return self._types.name(cls)
@@ -357,6 +360,9 @@ class _Sketcher(_Encoder):
         pairs = [(dumps(self.encode(key, depth + 1)), self.encode(item, depth + 1)) for key, item in value.items()]
         return {"v": [part for pair in sorted(pairs, key=lambda pair: pair[0]) for part in pair]}
 
+    def _takes(self, cls: type) -> bool:
+        return can_take_apart(cls)
+
     def _name(self, cls: type) -> str:
         return cls.__name__.partition("[")[0]  # pydantic words a generic model's parameters as it likes
 
@@ -365,6 +371,8 @@ class _Sketcher(_Encoder):
 
 
 def _why_not(cls: type) -> str:
+    if has_hidden_content(cls):
+        return f"a {cls.__name__} derives from a built-in type, whose content would be lost. Use a plain dataclass"
     if issubclass(cls, Secret | SecretStr | SecretBytes):
         return "it is a secret. Pass secrets through the Runtime's deps, which are never stored"
     if cls is CoroutineType:

@@ -21,6 +21,7 @@ from ._frozen import FrozenDict, seal
 Parts = dict[str, Any]
 
 _CLASSES = 4096  # whose make-up is remembered
+_BUILT_IN = (BaseException, list, dict, set, frozenset, tuple, str, bytes, int, float)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,12 @@ def is_ours(cls: type) -> bool:
 
 def can_take_apart(cls: type) -> bool:
     return _family(cls) is not None
+
+
+@lru_cache(_CLASSES)
+def has_hidden_content(cls: type) -> bool:
+    """Whether a dataclass is also a list, a dict, an exception or the like, and so is more than its fields."""
+    return _family(cls) == "dataclass" and issubclass(cls, _BUILT_IN)
 
 
 def take_apart(value: Any) -> Parts:

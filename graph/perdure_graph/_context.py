@@ -169,6 +169,7 @@ class Context(_Facts):
         """Send a custom event to streams. With `store=False` only this process's streams see it, as it happens."""
         attempt, encoded = self._attempt, encode_any(value, "the event") if store else None
         execution, step = attempt.execution, INSIDE_STEP.get()
+        value = value if store else _as_it_is_now(value)
 
         def emit() -> None:
             if not store:
@@ -345,3 +346,12 @@ class SyncContext(_Facts):
             raise item[1]
         value: T = item[0]
         return value
+
+
+def _as_it_is_now(value: Any, depth: int = 4) -> Any:
+    """A copy of the plain containers in an event, which the node may go on filling before a reader sees it."""
+    if depth and type(value) is dict:
+        return {key: _as_it_is_now(item, depth - 1) for key, item in value.items()}
+    if depth and type(value) in (list, tuple, set):
+        return type(value)(_as_it_is_now(item, depth - 1) for item in value)
+    return value

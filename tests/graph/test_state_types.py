@@ -1,5 +1,6 @@
 """Aliases, serializers and forward references, in states, answers and the arguments of tools."""
 
+import dataclasses
 import operator
 from datetime import date
 from decimal import Decimal
@@ -158,3 +159,13 @@ def test_the_validators_of_an_agents_answer_run_once(workspace, output, reply, e
         run = rt.run(agent, "How much?")
     with Runtime(workspace, [agent]) as rt:
         assert run.output == rt.get(run.id).output == expected
+
+
+@pytest.mark.parametrize("base", [list, dict, Exception])
+def test_a_dataclass_that_is_also_a_built_in_is_refused_when_written(workspace, base):
+    mixed = dataclasses.make_dataclass("Mixed", ["code"], bases=(base,))
+    graph = chain(lambda state, ctx: {"log": [ctx.step("make", lambda: mixed(1), idempotent=True).code]})
+    with Runtime(workspace, types=[mixed]) as rt:
+        assert "a Mixed derives from a built-in type" in str(failure(rt.run, graph, {}))
+        with pytest.raises(InvalidInput, match="a Mixed derives from a built-in type"):
+            rt.store.put(("a",), "key", mixed(1))

@@ -194,3 +194,14 @@ def test_a_follower_sees_a_cancel_and_may_outlive_its_runtime(workspace, rt):
         if brief(event) == "run waiting":
             rt.cancel(run.id)
     assert brief(event) == "run cancelled"
+
+
+def test_an_unstored_event_shows_its_value_as_it_was_when_emitted(rt):
+    async def count(state, ctx):
+        progress = {"done": []}
+        for number in range(2):
+            progress["done"].append(number)
+            ctx.emit(progress, store=False)
+
+    values = [event.value for event in rt.stream(chain(count), {}) if event.kind == "custom"]
+    assert values == [{"done": [0]}, {"done": [0, 1]}]
