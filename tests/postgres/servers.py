@@ -92,7 +92,8 @@ class Postgres(Server):
         if not data.exists():
             create = [self.programs / "initdb", "-U", "perdure", "-A", "trust", "-E", "UTF8", "--locale=C", "-N", data]
             subprocess.run(create, check=True, capture_output=True, cwd=self.folder, **self.user)
-            (data / "pg_hba.conf").write_text("local all guarded scram-sha-256\nlocal all all trust\n")
+            rules = "local all guarded scram-sha-256\nlocal all all trust\nlocal replication all trust\n"
+            (data / "pg_hba.conf").write_text(rules)
         options = ["-k", self.folder, "-p", "5432", "-h", "", "-c", "max_connections=200"]
         return [self.programs / "postgres", "-D", data, *options, *([] if self.fsync else ["-F"])]
 
@@ -117,6 +118,24 @@ class Postgres(Server):
         with self.connect(autocommit=True) as connection:
             cursor = connection.execute(statement, values or None)
             return cursor.fetchall() if cursor.description else None
+
+
+class Standby(Postgres):
+    """A replica that every commit of `primary` waits for."""
+
+    def __init__(self, primary):
+        super().__init__()
+        self.primary = primary
+
+    def __enter__(self):
+        clone = [self.programs / "pg_basebackup", "-d", self.primary.url(), "-D", "data", "-RN", "-c", "fast"]
+        subprocess.run(clone, check=True, capture_output=True, cwd=self.folder, **self.user)
+        self.primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        self.primary.sql("SELECT pg_reload_conf()")
+        return super().__enter__()
+
+    def promote(self):
+        self.sql("SELECT pg_promote()")
 
 
 class Pooler(Server):

@@ -170,9 +170,12 @@ class Connection:
         return kind(f"Cannot use {self._settings}: {self._settings.scrub(text)}. {remedy}")
 
     def _lost(self, trouble: str) -> Lost:
-        return Lost(
-            f"Cannot reach {self._settings}: {self._settings.scrub(trouble)}. Check the URL, and that the server is up."
-        )
+        remedy = "Check the URL, and that the server is up."
+        if "read-only" in trouble:  # by its words, since libpq gives no SQLSTATE for a failure to connect
+            remedy = "Name the primary in the URL, alone or among its standbys."
+        elif re.search("too many (clients|connections)|connection slots", trouble):
+            remedy = "Lower pool in the URL, allow more connections, or use a pooler."
+        return Lost(f"Cannot reach {self._settings}: {self._settings.scrub(trouble)}. {remedy}")
 
 
 @lru_cache(maxsize=512)

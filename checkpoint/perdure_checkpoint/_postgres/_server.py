@@ -204,6 +204,7 @@ class Server:
             elif link.exchange([*opening, (_RECEIPT_AGAIN, *receipt)], self.timeout)[-1]:
                 opening.clear()
             else:
+                _await_standbys(link, self.timeout)
                 return in_doubt[0]
             transaction = Transaction(link, self.timeout, opening, wanted)
             in_doubt.clear()
@@ -287,6 +288,15 @@ def streamed(transaction: Transaction, query: Statement, expected: int | None = 
         if len(rows) < size:
             return transaction.execute("CLOSE page")
         size = min(4 * size, _PAGE)
+
+
+def _await_standbys(link: Connection, timeout: float) -> None:
+    """A commit that was cut off while it waited for a standby shows on the primary, and a failover would lose it.
+
+    The transaction that found its receipt has locked that row, so committing it waits for all that came before.
+    """
+    if link.exchange([("SELECT current_setting('synchronous_standby_names')",)], timeout) != [[("",)]]:
+        link.exchange([("COMMIT",)], timeout)
 
 
 def _host() -> str:

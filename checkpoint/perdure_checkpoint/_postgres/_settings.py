@@ -1,6 +1,7 @@
 """What a database URL says. It may hold a password, so no message here repeats any part of one that is malformed."""
 
 import math
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -66,8 +67,14 @@ def parse(url: str) -> Settings:
     with suppress(psycopg.Error, UnicodeError):
         given = conninfo_to_dict(f"{base}?{'&'.join(theirs)}" if theirs else base)
         if re.fullmatch(r"[0-9,]*", str(given.get("port", ""))):  # or else it is a password that lacks its host
-            return Settings(_DEFAULTS | given | {"client_encoding": "UTF8"}, **ours)
+            return Settings(_DEFAULTS | _which_host(given) | given | {"client_encoding": "UTF8"}, **ours)
     raise _malformed()
+
+
+def _which_host(given: dict[str, Any]) -> dict[str, Any]:
+    """Of several hosts libpq takes the first that answers, which may be a standby."""
+    hosts = given.get("hostaddr") or given.get("host") or os.environ.get("PGHOST", "")
+    return {"target_session_attrs": os.environ.get("PGTARGETSESSIONATTRS", "read-write")} if "," in hosts else {}
 
 
 def _malformed() -> InvalidInput:

@@ -1,0 +1,58 @@
+"""A primary and its synchronous standby."""
+
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
+
+import pytest
+
+from perdure import Runtime, StorageError
+from perdure.store import Store
+from tests.support import eventually
+
+from . import servers
+from .test_outages import Held
+
+WAITING = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+
+
+@pytest.fixture
+def primary(own_postgres):
+    return own_postgres
+
+
+@pytest.fixture
+def standby(installed, primary):
+    with installed(servers.Standby, primary) as server:
+        eventually(lambda: primary.sql("SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"))
+        yield server
+
+
+def url_of(*hosts):
+    return f"postgresql://perdure@/postgres?port=5432&host={','.join(quote(str(h.folder), safe='') for h in hosts)}"
+
+
+def test_a_promotion_only_pauses_a_worker(primary, standby, workspace):
+    held, url = Held(), url_of(standby, primary)
+    with ThreadPoolExecutor() as pool, Runtime(workspace, [held.graph], database=url) as rt:
+        with pytest.raises(StorageError, match=r"read-only.*Name the primary"):
+            Runtime(workspace, database=standby.url(schema="another", patience=0))
+        pool.submit(rt.work)
+        run = rt.submit(held.graph, {})
+        eventually(lambda: held.effects)
+        primary.stop()
+        held.go.set()
+        standby.promote()
+        assert (rt.wait(run.id).status, held.effects, rt.verify()) == ("completed", ["first", "second"], [])
+
+
+def test_a_commit_that_only_the_primary_has_is_not_acknowledged(primary, standby, workspace):
+    with ThreadPoolExecutor() as pool, Store(workspace, database=url_of(primary, standby)) as store:
+        standby.stop()
+        adding = pool.submit(store.increment, ("a",), "n")
+        [(first,)] = eventually(lambda: primary.sql(WAITING))
+        primary.sql("SELECT pg_terminate_backend(%s)", first)  # which leaves its commit made, on the primary alone
+        eventually(lambda: adding.done() or primary.sql(f"{WAITING} AND pid <> {first}"))
+        primary.stop()
+        standby.start()
+        standby.promote()
+        assert (adding.result(), store.get(("a",), "n")) == (1, 1)
