@@ -78,6 +78,19 @@ def test_a_backup_of_postgresql_opens_as_a_workspace(pgvector, workspace, url, t
         finish(rt, clock, before)
 
 
+@pytest.mark.parametrize("restored", [False, True])
+def test_a_backup_gives_out_no_offset_again(workspace, url, copy, tmp_path, restored):
+    talks = chain(says("a"), says("b"))
+    with Runtime(workspace, database=url(schema=f"{url.keywords['schema']}_source")) as rt:
+        last = list(rt.events(rt.run(talks, {}, thread="t").id))[-1].offset
+        rt.delete_thread("t")
+        rt.backup(tmp_path / "backup")
+    assert not restored or copy(tmp_path / "backup") == 0
+    with Runtime(tmp_path / "backup", database=url() if restored else None) as rt:
+        run = rt.run(talks, {}, thread="t")
+        assert (next(iter(rt.events(run.id))).offset > last, rt.verify()) == (True, [])
+
+
 class TestRefusals:
     @pytest.fixture(autouse=True)
     def source(self, workspace):

@@ -81,6 +81,9 @@ def to_sqlite(server: Server, destination: Path) -> None:
                     f"INSERT INTO {table} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})",
                     streamed(transaction, (f"SELECT {', '.join(names)} FROM {table}",)),
                 )
+            # As SQLite does when it deletes, an empty row keeps the highest offset taken.
+            for highest in transaction.rows("SELECT last_value FROM records_id_seq WHERE is_called"):
+                con.execute("INSERT OR IGNORE INTO records VALUES (?, 0, 0, 0, x'', x'')", highest)
             for item, vector in streamed(transaction, ("SELECT item, vector FROM store_vectors",)):
                 con.execute("INSERT INTO store_vectors VALUES (?, ?)", (item, struct.pack(f"<{len(vector)}f", *vector)))
             [state] = transaction.rows("SELECT retired_version, vector_space FROM store_state")
