@@ -119,6 +119,21 @@ def test_text_that_postgresql_cannot_hold_fails_nothing(url, workspace):
             rt.get("\0")
 
 
+def test_a_name_that_postgresql_cannot_hold_finds_no_other(url, workspace):
+    with Runtime(workspace, database=url()) as rt:
+        run = rt.run(chain(says("kept")), {}, thread="a\ufffd")
+        with pytest.raises(NotFound):
+            rt.delete_thread("a\0")
+        assert (rt.runs(thread="a\ud800"), [kept.id for kept in rt.runs()]) == ([], [run.id])
+
+
+def test_a_version_may_be_past_64_bits(url, workspace):
+    with Runtime(workspace, database=url()) as rt:
+        run = rt.submit(chain(says("hello"), version=10**30), {})
+        rt.work(until_idle=True)
+        assert rt.get(run.id).status == "completed"
+
+
 def test_a_store_opens_on_its_own_and_a_run_reads_its_state_after_closing(url, workspace):
     with Runtime(workspace, database=url()) as rt:
         rt.store.put(("a",), "b", 1)

@@ -17,6 +17,7 @@ from ._listening import listening
 from ._server import Server, Transaction
 from ._settings import parse
 from ._store import PostgresStore
+from ._values import sought
 
 T = TypeVar("T")
 
@@ -32,7 +33,8 @@ LEFT JOIN LATERAL (SELECT * FROM questions WHERE run_id = member AND +status = '
 ORDER BY depth, runs.n"""
 # The version is a signature's first part. A graph that is not named has none to compare it with, and so is left out.
 DUE = """due <= ?1 AND NOT EXISTS (SELECT FROM owners WHERE token = owner) AND runs.id <> ALL(?2::text[])
-AND (?3::text[] IS NULL OR split_part(signature, '-', 1)::numeric <= (?4::int8[])[array_position(?3::text[], graph)])"""
+AND (?3::text[] IS NULL
+    OR split_part(signature, '-', 1)::numeric <= (?4::text[])[array_position(?3::text[], graph)]::numeric)"""
 _WRITERS = """SELECT virtualtransaction FROM pg_locks WHERE relation = ?::regclass AND mode = 'RowExclusiveLock'
 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
 _HOLDERS = (
@@ -42,7 +44,7 @@ _RUN_WIDTH = len(RunRow._fields)
 
 
 def due_values(now: float, graphs: Mapping[str, int] | None, skip: Collection[str]) -> tuple[Any, ...]:
-    return now, list(skip), None if graphs is None else list(graphs), list((graphs or {}).values())
+    return now, list(skip), None if graphs is None else list(graphs), [f"{n:d}" for n in (graphs or {}).values()]
 
 
 def trees_from(rows: Rows) -> dict[str, Tree]:
@@ -233,4 +235,6 @@ class PostgresQueries(SqlQueries):
             writers &= set(self._rows(_WRITERS, table))
 
     def _rows(self, sql: str, *values: Any) -> list[Any]:
-        return (self._local.transaction or self.server).rows(sql, *values)
+        return (self._local.transaction or self.server).rows(
+            sql, *(map(sought, values) if sql.startswith("SELECT") else values)
+        )
