@@ -123,3 +123,38 @@ def test_an_outage_past_all_patience_fails_no_run_and_the_same_runtime_goes_on(o
         [question] = eventually(rt.questions)
         assert (question.kind, held.effects) == ("unknown_outcome", ["first"])
         assert rt.run(chain(lambda state: {"total": 1}, name="other"), {}).state.total == 1
+
+
+def test_a_commit_outwaits_the_servers_statement_timeout(postgres, url, schema, workspace):
+    outwaited = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND xact_start < now() - interval '0.4s'"
+    with (
+        ThreadPoolExecutor() as pool,
+        Runtime(workspace, database=url(options="-cstatement_timeout%3D300")) as rt,
+        postgres.connect() as other,
+    ):
+        other.execute(f"INSERT INTO {schema}.threads VALUES ('t')")
+        running = pool.submit(rt.run, chain(lambda state: {"total": 1}), {}, thread="t")
+        eventually(lambda: running.done() or postgres.sql(outwaited))
+        other.rollback()
+        assert running.result().state.total == 1
+
+
+@pytest.fixture
+def rationed(postgres, schema):
+    """The URL of a role that may have two connections."""
+    postgres.sql(f"CREATE ROLE {schema} LOGIN CONNECTION LIMIT 2; CREATE SCHEMA AUTHORIZATION {schema}")
+    return postgres.url(schema, schema=schema)
+
+
+def test_a_lease_is_renewed_when_the_pool_has_every_connection(rationed, workspace):
+    with closing(open_backend(workspace, rationed)) as backend:
+        backend.server.view(lambda _: backend.server.rows("SELECT 1"))
+        owner = backend.enter()
+        assert eventually(lambda: backend.holds(owner), 10)
+        backend.leave(owner)
+
+
+def test_a_shortage_of_connections_is_logged_once_with_its_remedy(rationed, postgres, workspace, caplog):
+    with ThreadPoolExecutor(6) as pool, closing(open_backend(workspace, rationed)) as backend:
+        assert all(pool.map(lambda _: backend.server.rows("SELECT 1 FROM pg_sleep(0.04)"), range(24)))
+    assert caplog.text.count("Lower pool in the URL") == 1

@@ -93,7 +93,7 @@ class Leases:
             while True:
                 self._changed.clear()
                 try:
-                    link = link or Connection(self._server.settings)
+                    link = link or self._server.dedicate()
                     self._beat(link)
                     pause, failed = self._lease / _RENEWALS_PER_LEASE, False
                 except StorageError as error:

@@ -22,11 +22,13 @@ from ._settings import Settings
 T = TypeVar("T")
 log = logging.getLogger("perdure")
 
-# Every query here has an index that is right for it, however stale the statistics of a queue may be.
+# Every query here has an index that is right for it, however stale the statistics of a queue may be. A statement that
+# the server timed out would cost a finished step its result, so only the connection's own timeout applies.
 _SET_UP = """SELECT set_config('search_path', ?, true), set_config('idle_in_transaction_session_timeout', ?, true),
     set_config('application_name', ?, true), set_config('jit', 'off', true), set_config('enable_seqscan', 'off', true),
     set_config('enable_bitmapscan', 'off', true), set_config('enable_hashjoin', 'off', true),
     set_config('enable_mergejoin', 'off', true), set_config('plan_cache_mode', ?, true),
+    set_config('statement_timeout', '0', true),
     CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 # Both wait for another try that is still under way. If that one committed, the first breaks NOT NULL, which stops a try
 # that the network has held up, and the second returns nothing.
@@ -42,6 +44,7 @@ _BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED",)
 _BEGIN_MOMENT = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",)
 _PAGE = 500
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_SECONDS_BETWEEN_WARNINGS = 10
 
 
 @dataclass
@@ -129,6 +132,7 @@ class Server:
         self._room = threading.Semaphore(int(settings.pool))
         self._writers: list[_Writer] = []
         self._down_since: float | None = None
+        self._quiet_until = -math.inf
         self._closed = False
         self._pid = os.getpid()
 
@@ -146,6 +150,15 @@ class Server:
     def reached(self) -> None:
         """Note that the server answers, so that the next outage gets all of the patience."""
         self._down_since = None
+
+    def dedicate(self) -> Connection:
+        """A connection for the caller to keep: one of the pool's if the server will give no more."""
+        try:
+            return Connection(self.settings)
+        except Lost:
+            with suppress(IndexError):
+                return self._idle.pop()
+            raise
 
     def ask(self, *statements: Statement, moment: bool = False) -> list[Rows]:
         """The rows of statements that are safe to send twice. With `moment`, they all see one committed moment."""
@@ -241,7 +254,9 @@ class Server:
                 self._hang_up()  # the idle ones will have gone the same way
                 first_lost = min(first_lost, time.monotonic())
                 if pause:
-                    if self._down_since is None:
+                    # A server that is short of connections answers some calls, and each of those ends an outage.
+                    if self._down_since is None and time.monotonic() >= self._quiet_until:
+                        self._quiet_until = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
                         log.warning("Waiting up to %g seconds for the database. %s", self.settings.patience, error)
                     self._down_since = since = self._down_since or time.monotonic()
                     if time.monotonic() - min(since, first_lost) >= self.settings.patience:
