@@ -90,7 +90,7 @@ class Codec:
 
     def encode(self, value: Any, path: str = "value", *, depth: int = 0, limit: float = MAX_BYTES) -> Json:
         """The JSON for a value. `NotStorable` names the offending part, starting from `path`."""
-        return _encode(_Encoder(self.types), value, path, depth, limit)
+        return _encode(Encoder(self.types), value, path, depth, limit)
 
     def encode_items(self, items: Sequence[Any], path: str, *, first: int, depth: int = 0) -> Json:
         """The JSON for the part of a list that starts at index `first`."""
@@ -155,27 +155,15 @@ class Codec:
         return tuple(items) if tag == "tuple" else frozenset(items)
 
 
-def sketch(value: Any) -> bytes:
-    """Canonical bytes for as much of a value as could be stored, to tell one call's arguments from another's."""
-    try:
-        data = _Sketcher(_NO_TYPES).whole(value, 0, MAX_BYTES)
-    except _Refusal:
-        return b"?"
-    try:
-        return dumps(data)
-    except ValueError:  # a sketch nests deeper than its value, and can be too deep for pydantic
-        return json.dumps(data, ensure_ascii=False, separators=(",", ":"), default=bytes.decode).encode()
-
-
 def encode_any(value: Any, path: str) -> Json:
     """As `Codec.encode`, for a value whose reader will know which classes to expect, though its writer does not."""
-    return _encode(_Trusting(_NO_TYPES), value, path, 0, MAX_BYTES)
+    return _encode(_Trusting(NO_TYPES), value, path, 0, MAX_BYTES)
 
 
-def _encode(encoder: "_Encoder", value: Any, path: str, depth: int, limit: float) -> Json:
+def _encode(encoder: "Encoder", value: Any, path: str, depth: int, limit: float) -> Json:
     try:
         return encoder.whole(value, depth, limit)
-    except _Refusal as refusal:
+    except Refusal as refusal:
         inner = "".join(reversed(refusal.path[-12:]))
         raise NotStorable(f"Cannot store {path}{inner}: {refusal}.") from None
 
@@ -221,13 +209,13 @@ def _hashable(value: Any) -> Any:
     return plain
 
 
-class _Refusal(Exception):
+class Refusal(Exception):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.path: list[str] = []
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, types: KnownTypes) -> None:
         self._types = types
         self._room: float = _SMALL_BYTES
@@ -237,11 +225,11 @@ class _Encoder:
         if limit < math.inf:
             try:
                 return self.encode(value, depth)
-            except _Refusal:
+            except Refusal:
                 if self._room >= 0:
                     raise
             if weigh(value) > limit:
-                raise _Refusal(TOO_LARGE)
+                raise Refusal(TOO_LARGE)
         self._room = limit
         return self.encode(value, depth)
 
@@ -264,9 +252,9 @@ class _Encoder:
         elif cls is int:
             self._room -= value.bit_length() >> 3
         if self._room < 0:
-            raise _Refusal(TOO_LARGE)
+            raise Refusal(TOO_LARGE)
         if depth >= MAX_DEPTH:
-            raise _Refusal(f"it is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it")
+            raise Refusal(f"it is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it")
         if cls is list:
             return self._items(value, depth)
         if cls is dict:
@@ -288,7 +276,7 @@ class _Encoder:
         try:
             for value in values:
                 items.append(self.encode(value, depth + 1))
-        except _Refusal as refusal:
+        except Refusal as refusal:
             refusal.path.append(f"[{len(items)}]")
             raise
         return items
@@ -305,7 +293,7 @@ class _Encoder:
             for key, item in entries.items():
                 pairs += (self.encode(key, depth + 1), item)
             return {"$": "dict", "v": pairs}
-        except _Refusal as refusal:
+        except Refusal as refusal:
             refusal.path.append(step.format(key))
             raise
 
@@ -337,37 +325,12 @@ class _Encoder:
         return self._types.name(cls)
 
     def _unstorable(self, reason: str) -> Json:
-        raise _Refusal(reason)
+        raise Refusal(reason)
 
 
-class _Trusting(_Encoder):
+class _Trusting(Encoder):
     def _name(self, cls: type) -> str:
         return name_of(cls)
-
-
-class _Sketcher(_Encoder):
-    """Ignores what does not make two values differ: the order of keys, a class's module, and live objects.
-
-    Hashes of its bytes are stored, so they must never change, with Perdure or with Python or pydantic.
-    """
-
-    def encode(self, value: Any, depth: int) -> Json:
-        if type(value) is float:  # which pydantic writes as 1e16 or as 1e+16, by version
-            return {"$": "float", "v": repr(value)}
-        return _Encoder.encode(self, value, depth)
-
-    def _dict(self, value: dict[Any, Any], depth: int, step: str = "") -> Json:
-        pairs = [(dumps(self.encode(key, depth + 1)), self.encode(item, depth + 1)) for key, item in value.items()]
-        return {"v": [part for pair in sorted(pairs, key=lambda pair: pair[0]) for part in pair]}
-
-    def _takes(self, cls: type) -> bool:
-        return can_take_apart(cls)
-
-    def _name(self, cls: type) -> str:
-        return cls.__name__.partition("[")[0]  # pydantic words a generic model's parameters as it likes
-
-    def _unstorable(self, reason: str) -> Json:
-        return "?"
 
 
 def _why_not(cls: type) -> str:
@@ -392,4 +355,4 @@ def _is_text(value: str) -> bool:
     return True
 
 
-_NO_TYPES = KnownTypes(())
+NO_TYPES = KnownTypes(())

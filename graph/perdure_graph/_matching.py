@@ -10,9 +10,10 @@ import gc
 import hashlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from perdure_checkpoint._codec import sketch
+from perdure_checkpoint._sketch import sketch
 
 from ._errors import ReplayMismatch
 
@@ -136,7 +137,7 @@ class Matcher:
     def live(self, argument: Any) -> bool:
         """Whether an argument is the Runtime's `deps` or a part of it, which is neither stored nor compared."""
         deps = self._attempt.execution.engine.host.deps
-        if deps is None or isinstance(argument, str | bytes | int | float | None):
+        if deps is None or isinstance(argument, str | bytes | int | float | Enum | None):
             return False
         parts = deps.values() if isinstance(deps, dict) else getattr(deps, "__dict__", {}).values()
         return argument is deps or any(argument is part for part in parts)

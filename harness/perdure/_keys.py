@@ -4,8 +4,8 @@ import hashlib
 from typing import Any
 
 from perdure_checkpoint._backend import RunRow
-from perdure_checkpoint._codec import sketch
 from perdure_checkpoint._errors import InvalidInput
+from perdure_checkpoint._sketch import sketch
 from perdure_graph._errors import check_name
 
 

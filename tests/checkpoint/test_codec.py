@@ -1,3 +1,4 @@
+import collections
 import copy
 import dataclasses
 import enum
@@ -17,10 +18,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, HttpUrl, PrivateAttr, SecretStr, field_validator
 
 from perdure_checkpoint._bounds import MAX_DEPTH
-from perdure_checkpoint._codec import Codec, dumps, find_unknown, loads, sketch
+from perdure_checkpoint._codec import Codec, dumps, find_unknown, loads
 from perdure_checkpoint._errors import NotStorable
 from perdure_checkpoint._frozen import ReadOnlyState
 from perdure_checkpoint._patch import apply, diff, same
+from perdure_checkpoint._sketch import sketch
 
 T = TypeVar("T")
 
@@ -291,6 +293,22 @@ def test_frozen_containers_refuse_changes_and_their_copies_allow_them():
     assert [type(copy.deepcopy(value)) for value in (items, entries, members)] == [list, dict, set]
     assert [type(value.copy()) for value in (items, entries, members)] == [list, dict, set]
     assert round_trip(Checked(), frozen=True).shout == "A"
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        (collections.Counter("aab"), {"a": 2, "b": 1}),
+        (collections.defaultdict(list, a=[1]), {"a": [1]}),
+        (collections.OrderedDict(b=1, a=2), {"a": 2, "b": 1}),
+        (collections.deque([1, 2]), [1, 2]),
+        (bytearray(b"ab"), b"ab"),
+        (range(10**30), (0, 10**30, 1)),
+        *((type("Own", (type(plain),), {})(plain), plain) for plain in ("A1", b"A1", 7, 7.5, [1], (1,), {1})),
+    ],
+)
+def test_a_sketch_has_the_content_of_containers_and_subclasses_that_cannot_be_stored(value, plain):
+    assert sketch(value) == sketch(plain)
 
 
 def test_a_sketch_ignores_key_order_and_live_objects_only():

@@ -1,4 +1,5 @@
 import asyncio
+import enum
 import sqlite3
 import threading
 
@@ -379,3 +380,16 @@ def test_a_step_that_says_its_outcome_is_unknown_is_asked_about_and_the_node_can
     (question,) = rt.run(chain(node), {}).questions
     assert question.kind == "unknown_outcome" and "the reply was lost" in question.prompt
     assert rt.answer(question.id, Outcome.done("paid")).state.value == "paid"
+
+
+class Currency(enum.Enum):
+    EUR = "eur"
+
+
+def test_an_enum_member_counts_as_an_argument_even_if_deps_holds_it(tmp_path):
+    def pay(currency):
+        raise OutcomeUnknown("no reply")
+
+    with Runtime(tmp_path, deps={"default": Currency.EUR}) as rt:
+        run = rt.run(chain(lambda state, ctx: ctx.step("pay", pay, Currency.EUR)), {})
+    assert run.questions[0].arguments == {"currency": "eur"}

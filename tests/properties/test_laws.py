@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure import CorruptJournal
-from perdure_checkpoint._codec import dumps, sketch
+from perdure_checkpoint._codec import dumps
 from perdure_checkpoint._patch import apply, diff, same
+from perdure_checkpoint._sketch import sketch
 from perdure_session import History, read_messages, rewrite_messages
 from tests.checkpoint.test_codec import codec, round_trip, through_disk, values
 from tests.session.test_jsonl import messages

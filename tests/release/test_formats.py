@@ -15,8 +15,9 @@ import perdure
 import perdure_session
 from perdure import START, AsyncRuntime, Graph, NewerFormat, Runtime, _runtime
 from perdure_checkpoint import _reading
-from perdure_checkpoint._codec import dumps, encode_any, sketch
+from perdure_checkpoint._codec import dumps, encode_any
 from perdure_checkpoint._journal import Journal
+from perdure_checkpoint._sketch import sketch
 from perdure_checkpoint._types import describe_type, name_of
 from tests.support import chain, says, stored
 

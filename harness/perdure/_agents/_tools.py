@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from types import GenericAlias
 from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
-from perdure_checkpoint._codec import Codec, sketch
+from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._errors import InvalidInput, NotStorable, did_you_mean
+from perdure_checkpoint._sketch import sketch
 from perdure_checkpoint._tools import ToolSpec
 from perdure_graph._builder import NodeFunction, Update
 from perdure_graph._context import Context, SyncContext
