@@ -1,11 +1,13 @@
 """A primary and its synchronous standby."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from urllib.parse import quote
 
 import pytest
 
 from perdure import Runtime, StorageError
+from perdure.backends import open_backend
 from perdure.store import Store
 from tests.support import eventually
 
@@ -56,3 +58,23 @@ def test_a_commit_that_only_the_primary_has_is_not_acknowledged(primary, standby
         standby.start()
         standby.promote()
         assert (adding.result(), store.get(("a",), "n")) == (1, 1)
+
+
+def test_tries_that_were_given_up_do_not_pile_up_behind_a_lock(postgres, url, schema, workspace):
+    """As they would behind a renewal that waits for a standby, until the server had no connection left."""
+    seen = set()
+
+    def waiting():
+        now = set(postgres.sql("SELECT pid FROM pg_stat_activity WHERE wait_event_type = 'Lock'"))
+        seen.update(now)
+        return now
+
+    with closing(open_backend(workspace, url(lease=0.3))) as backend, postgres.connect() as other:
+        owner = backend.enter()
+        eventually(lambda: backend.holds(owner))
+        other.execute(f"LOCK TABLE {schema}.owners")
+        try:
+            assert eventually(lambda: (now := waiting()) and seen - now, 10)
+        finally:
+            other.rollback()
+            backend.leave(owner)

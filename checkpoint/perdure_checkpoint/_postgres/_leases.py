@@ -23,6 +23,7 @@ _ENTER = """INSERT INTO owners SELECT unnest(?::text[]), ?, clock_timestamp() + 
 ON CONFLICT DO NOTHING"""
 _RENEW = """UPDATE owners SET expires = clock_timestamp() + make_interval(secs => ?) WHERE token = ANY(?::text[])
 RETURNING token"""
+_WAIT_AT_MOST = "SELECT set_config('lock_timeout', ?, true)"  # or each try that was given up would keep a connection
 _LEAVE = "DELETE FROM owners WHERE token = ANY(?::text[])"
 # The server ends a transaction that idles for a lease, but not one whose process froze in the middle of a message.
 _REAP = """WITH dead AS (
@@ -116,7 +117,7 @@ class Leases:
                 new, tokens, left = list(self._new), list(self._sure_until), list(self._left)
             lease, sure_until = self._lease, uptime() + _TRUSTED_SHARE * self._lease
             changes = [(_LEAVE, left), (_ENTER, new, self._server.process, lease), (_RENEW, lease, tokens)]
-            *_, renewed = self._server.ask_on(link, changes, lease)
+            *_, renewed = self._server.ask_on(link, [(_WAIT_AT_MOST, str(int(lease * 1500))), *changes], lease)
             with self._lock:
                 self._new.difference_update(new)
                 self._left.difference_update(left)

@@ -28,7 +28,7 @@ _SET_UP = """SELECT set_config('search_path', ?, true), set_config('idle_in_tran
     set_config('application_name', ?, true), set_config('jit', 'off', true), set_config('enable_seqscan', 'off', true),
     set_config('enable_bitmapscan', 'off', true), set_config('enable_hashjoin', 'off', true),
     set_config('enable_mergejoin', 'off', true), set_config('plan_cache_mode', ?, true),
-    set_config('statement_timeout', '0', true),
+    set_config('statement_timeout', '0', true), set_config('lock_timeout', ?, true),
     CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 # Both wait for another try that is still under way. If that one committed, the first breaks NOT NULL, which stops a try
 # that the network has held up, and the second returns nothing.
@@ -122,12 +122,15 @@ class Server:
         self.settings = settings
         self.process = f"perdure {secrets.token_hex(4)} {os.getpid()}@{_host()}"[:63]
         self.channel = settings.schema
+        # Long enough to outwait a frozen process that holds a lock.
+        self.timeout = max(settings.patience, 3 * settings.lease)
+        # The server does not notice that a client which waits for a lock has hung up, so such waits must end.
+        abandoned = str(int(self.timeout * 1500))
         set_up = (_SET_UP, f'"{settings.schema}"', str(int(settings.lease * 1000)), self.process)
         # Writes go by keys, so one plan serves for all values, and planning would cost more than the rest.
         # Reads are planned each time, and so for the size that their tables have now.
-        self._set_up, self._set_up_writing = (*set_up, "force_custom_plan"), (*set_up, "force_generic_plan")
-        # Long enough to outwait a frozen process that holds a lock.
-        self.timeout = max(settings.patience, 3 * settings.lease)
+        self._set_up = (*set_up, "force_custom_plan", abandoned)
+        self._set_up_writing = (*set_up, "force_generic_plan", abandoned)
         self._idle = [Connection(settings)]
         self._room = threading.Semaphore(int(settings.pool))
         self._writers: list[_Writer] = []
