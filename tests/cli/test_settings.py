@@ -98,3 +98,12 @@ def test_a_workspace_that_is_not_ours(shop):
 def test_bad_usage_exits_with_2(cli):
     assert [cli(*args).status for args in (["nonsense"], ["show"], ["runs", "--limit", "0"])] == [2, 2, 2]
     assert cli("--version").out.startswith("perdure 0.")
+
+
+@pytest.mark.parametrize("url", ["postgresql://me:hunter2@db/shop", "postgres://db/shop?password=hunter2"])
+@pytest.mark.parametrize("before", [[], ["runs"], ["copy", "x"], ["show"], ["store", "list", "x"]])
+def test_a_url_in_the_wrong_place_is_quoted_without_its_password(cli, url, before):
+    assert cli("store", "put", "x", "key", "1").status == 0
+    result = cli(*before, url)
+    assert result.status == 2
+    assert "***" in result.err and "hunter" not in result.err

@@ -12,11 +12,12 @@ from perdure_graph._errors import GraphError
 
 from . import _answering, _demo, _drawing, _history, _reading, _running, _serving, _store, _upkeep
 from ._output import BAD_INPUT, FAILED, complain, logging_to_stderr
+from ._passwords import MaskingGroup
 from ._settings import Settings, global_options_first
 
 RUN, LOOK, KEEP = "Run", "Look", "Maintain"
 
-cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+cli = typer.Typer(cls=MaskingGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 cli.command(rich_help_panel=RUN)(_demo.demo)
 cli.command(rich_help_panel=RUN)(_running.run)

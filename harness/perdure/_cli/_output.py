@@ -20,6 +20,7 @@ from .._text import as_text as as_text
 from .._text import counted as counted
 from .._text import one_line as one_line
 from .._text import safe as safe
+from ._passwords import masked
 
 DONE, FAILED, BAD_INPUT, WAITING = 0, 1, 2, 3
 
@@ -58,7 +59,7 @@ def note(*pieces: Piece) -> None:
 
 
 def complain(message: str) -> None:
-    note(styled("error: ", "bold red"), one_line(message))
+    note(styled("error: ", "bold red"), one_line(masked(message)))
 
 
 def print_traceback(error: BaseException) -> None:
