@@ -71,7 +71,7 @@ def at_version(version, graph, *migration, **options):
 def start(workspace):
     def start(graph, given=None, method="run", **options):
         with Runtime(workspace) as rt:
-            return getattr(rt, method)(graph, given, **options)
+            return getattr(rt, method)(graph, {} if given is None else given, **options)
 
     return start
 

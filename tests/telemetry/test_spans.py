@@ -140,8 +140,8 @@ def test_an_agent_follows_the_conventions_and_sends_no_content(rt, traces):
     if hasattr(gen_ai_attributes, "GEN_AI_USAGE_CACHE_READ_INPUT_TOKENS"):  # the oldest SDKs predate the conventions
         defined = {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
         assert {key for span in spans for key in span.attributes if not key.startswith("perdure.")} <= defined
-    operations = {span.attributes.get("gen_ai.operation.name") for span in spans} - {None}
-    assert operations <= {member.value for member in gen_ai_attributes.GenAiOperationNameValues}
+        operations = {span.attributes.get("gen_ai.operation.name") for span in spans} - {None}
+        assert operations <= {member.value for member in gen_ai_attributes.GenAiOperationNameValues}
     assert "secret" not in traces.text()
 
 
