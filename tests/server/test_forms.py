@@ -1,12 +1,12 @@
 from datetime import date
 from decimal import Decimal
 from enum import Enum
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter
 
 from perdure import InvalidInput
 from perdure._server._forms import form_for
@@ -50,6 +50,10 @@ def leaves(field):
         (int | None, "", None),
         (Decimal, "0.10", "0.10"),
         (Decimal, "0.12345678901234567891", "0.12345678901234567891"),
+        (Annotated[Decimal, Field(gt=0)], "0.10", "0.10"),
+        (Annotated[Decimal | None, Field(gt=0)], "12345678901234567.89", "12345678901234567.89"),
+        (int | Decimal, "12345678901234567.89", "12345678901234567.89"),
+        (list[float], "[0.10, -0.0, 1E3, 1e22, 0.00001]", [0.1, -0.0, 1000.0, 1e22, 0.00001]),
         (float | str, "12.5", 12.5),
         (float | str | None, "-3\n", -3),
         (float | str, "true", "true"),
@@ -72,6 +76,7 @@ def test_what_is_typed_is_read_by_its_type(annotation, typed, value):
         (int, "1,5", "takes a number"),
         (bool, "maybe", "no such choice"),
         (list, "[", "JSON"),
+        (list[Decimal], "[12345678901234567.89]", "would be rounded"),
     ],
     ids=str,
 )

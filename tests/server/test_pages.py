@@ -6,13 +6,14 @@ from html.parser import HTMLParser
 from urllib.parse import urldefrag
 
 import pytest
+from pydantic import BaseModel
 
 from perdure import START, Graph, Runtime, Send
 from perdure_session import Message, Session
 from tests.server import shop
 from tests.server.shop import MARKUP
 from tests.server.support import once, refusal, serving, start
-from tests.support import State, failure
+from tests.support import State, chain, failure
 
 NASTY = f"'\"></title></textarea>{MARKUP}/../?&#%\u202e"
 
@@ -210,3 +211,20 @@ def test_an_approval_shows_invisible_characters_and_passes_them_on(workspace):
             assert escaped in shown
         http.post(f"/questions/{waiting.questions[0].id}", data={"action": "approve"})
         assert once(http, {"id": waiting.id}, "completed")["state"]["log"] == [ascii(arguments)]
+
+
+def test_a_nested_model_left_blank_keeps_what_the_thread_has(workspace):
+    class Customer(BaseModel):
+        name: str
+        tier: int = 1
+
+    class Account(BaseModel):
+        customer: Customer
+        note: str = ""
+
+    with serving(workspace, [chain(lambda state: None, state=Account)]) as http:
+        for name, tier, note in [("Ada", "7", "first"), ("", "", "second")]:
+            form = {"v.0.0": name, "v.0.1": tier, "v.1": note, "thread": "ada"}
+            run_id = http.post("/start?graph=chain", data=form).headers["location"].rpartition("/")[2]
+            state = once(http, {"id": run_id}, "completed")["state"]
+            assert state == {"customer": {"name": "Ada", "tier": 7}, "note": note}

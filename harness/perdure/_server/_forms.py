@@ -4,6 +4,7 @@ A field that is left as it was shown gives back the original value. So an approv
 a browser does to line breaks or digits on the way.
 """
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -58,7 +59,7 @@ class Field:
 
     def read(self, form: Mapping[str, str]) -> Any:
         """The value that was entered, or `MISSING`."""
-        if self.original is not MISSING and self._is_untouched(form):
+        if self.original is not MISSING and self.is_untouched(form):
             return self.original
         if self.kind == "group":
             values = dict(self.original) if isinstance(self.original, dict) else {}
@@ -77,9 +78,9 @@ class Field:
             raise InvalidInput(f"{self.label} needs a value.")
         return MISSING
 
-    def _is_untouched(self, form: Mapping[str, str]) -> bool:
+    def is_untouched(self, form: Mapping[str, str]) -> bool:
         if self.kind == "group":
-            return all(inner._is_untouched(form) for inner in self.fields)
+            return all(inner.is_untouched(form) for inner in self.fields)
         return form.get(self.name, self.shown) == self.shown
 
     def _parse(self, text: str) -> Any:
@@ -89,13 +90,23 @@ class Field:
                     return value
             raise InvalidInput(f"{self.label} has no such choice. Pick one from the list.")
         try:
-            return parse_json(text, self.label)
+            value = parse_json(text, self.label)
+            if self.kind != "number":  # where a Decimal may be meant
+                json.loads(text, parse_int=str, parse_float=self._refuse_rounding)
+            return value
         except InvalidInput:
             if self.kind == "number":
                 raise InvalidInput(f"{self.label} takes a number, like 1200 or 12.5, not {text!r:.40}.") from None
             if self.kind == "json" or text.startswith(("{", "[")):
                 raise
             return text
+
+    def _refuse_rounding(self, number: str) -> None:
+        if _digits(number) != _digits(rounded := repr(float(number))):
+            raise InvalidInput(
+                f"{self.label} has the number {number:.60}, which would be rounded to {rounded}. "
+                "Put it in quotes to keep its digits, or round it yourself."
+            )
 
 
 def form_for(schema: Mapping[str, Any], label: str, original: Any = MISSING, *, required: bool = True) -> Field:
@@ -164,9 +175,10 @@ def _resolved(schema: Any, root: Mapping[str, Any]) -> tuple[dict[str, Any], boo
             schema["type"] = types[0] if len(types) == 1 else None
         if "$ref" in schema:
             target = root.get("$defs", {}).get(str(schema.pop("$ref")).rpartition("/")[2], {})
-        elif len(others) == 1 or (
-            {"type": "number"} in others[:1] and [each.get("type") for each in others] == ["number", "string"]
-        ):
+        elif len(others) == 1 or [isinstance(each, dict) and each.get("type") for each in others] == [
+            "number",
+            "string",
+        ]:
             # The second case is `float | str` or a Decimal, which have the same schema.
             target = others[0] if len(others) == 1 else others[1] | {_OR_NUMBER: True}
             schema = {name: part for name, part in schema.items() if name not in ("anyOf", "allOf")}
@@ -182,6 +194,11 @@ def _number_or_text(text: str) -> Any:
         if type(value := parse_json(text, "")) in (int, float) and repr(value) == text.strip():
             return value
     return text
+
+
+def _digits(number: str) -> str:
+    """Those that are significant."""
+    return number.lower().partition("e")[0].replace(".", "").strip("-0")
 
 
 def _label(key: str, schema: Any) -> str:

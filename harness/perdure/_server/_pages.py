@@ -1,6 +1,7 @@
 """The inspector's pages about the whole workspace."""
 
 import re
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal, get_args
 from urllib.parse import quote
@@ -55,11 +56,13 @@ async def start_form(site: TheSite, request: Request, graph: str | None = None) 
 
 @router.post("/start")
 async def start(site: TheSite, request: Request, graph: str, form: Form) -> Response:
-    field = _input_form(site.graph(graph))
+    field, thread = _input_form(site.graph(graph)), form.get("thread") or None
+    # A nested model that is left blank must not replace the one that the thread has.
+    filled = [inner for inner in field.fields if not (thread and inner.is_untouched(form))]
     try:
-        given = {} if (value := field.read(form)) is MISSING else value
+        given = {} if (value := replace(field, fields=filled).read(form)) is MISSING else value
         # The form's key makes a double click start one run.
-        run = await site.submit(graph, given, form.get("thread") or None, None, form.get("key") or None, BRIEF_WAIT)
+        run = await site.submit(graph, given, thread, None, form.get("key") or None, BRIEF_WAIT)
     except InvalidInput as error:
         typed = form | {"key": new_id()}
         return await page(request, "start.html", 422, name=graph, field=field, typed=typed, error=str(error))
