@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import logging
+import shutil
 import socket
 import subprocess
 import tempfile
 import threading
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -63,6 +65,17 @@ def test_reading_logging_and_scratch_files_are_no_effects(tmp_path):
             handler.close()
 
     assert found(chain(node)) == []
+
+
+def test_a_folder_that_is_removed_is_known_by_its_path(tmp_path):
+    def scratch(state):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        (folder / "draft").touch()
+        shutil.rmtree(folder)
+
+    assert found(chain(scratch)) == []
+    [finding] = found(chain(lambda state: shutil.rmtree(tmp_path / "out", ignore_errors=True)))
+    assert f"removes {tmp_path / 'out'} again" in finding.message
 
 
 def test_an_effect_before_a_question_repeats_with_no_crash(tmp_path):
@@ -164,6 +177,31 @@ def test_an_id_that_is_not_recorded_shows_as_two():
         return {"value": token}
 
     assert {finding.kind for finding in found(chain(node))} == {"effect"}
+
+
+def test_a_repeat_shows_in_a_fake_that_files_its_rows_under_new_ids():
+    graph = chain(lambda state, ctx: ctx.deps.update({uuid.uuid4(): "row"}))
+    [finding] = found(graph, deps=dict, effects=dict)
+    assert "effects.<id> (2) is 'row'" in finding.message
+
+
+def test_items_under_random_ids_are_compared_in_any_order():
+    def remember(state, ctx):
+        for fact in "abcde":
+            ctx.store.put(("facts",), str(ctx.uuid()), fact)
+
+    assert found(chain(remember), commits=[3]) == []
+
+
+def test_a_plain_object_is_compared_by_its_attributes():
+    class Bank:
+        def __init__(self):
+            self.paid, self.lock, self.owner = [], threading.Lock(), self
+
+    options = {"deps": Bank, "effects": lambda bank: bank}
+    assert found(chain(lambda state, ctx: ctx.step("pay", ctx.deps.paid.append, 5)), **options) == []
+    [finding] = found(chain(lambda state, ctx: ctx.deps.paid.append(5)), **options)
+    assert "effects.Bank.paid is [5, 5], and not [5]" in finding.message
 
 
 def test_it_works_where_a_loop_runs_with_async_fakes_and_leaves_nothing_open():

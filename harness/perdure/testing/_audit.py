@@ -17,7 +17,12 @@ from .._agents._agent import Agent
 from ._steps import Place
 
 # For each event: what it does, and which of its arguments says to what.
-_FILES = {"open": ("writes to", 0), "os.remove": ("removes", 0), "os.rename": ("renames a file to", 1)}
+_FILES = {
+    "open": ("writes to", 0),
+    "os.remove": ("removes", 0),
+    "shutil.rmtree": ("removes", 0),
+    "os.rename": ("renames a file to", 1),
+}
 _CALLS = {
     "socket.connect": ("connects to", 1),
     "socket.sendto": ("sends to", 1),
@@ -57,6 +62,8 @@ class Audit:
         target, execution = args[index], attempt.execution
         if isinstance(target, int) or (event == "open" and not args[2] & _WRITING):
             return
+        if event == "os.remove" and sys._getframe(2).f_globals.get("__name__") == "shutil" and args[1] != -1:
+            return  # `rmtree` names each file without its folder, and has an event of its own
         if event in _CALLS and isinstance(execution.engine.catalog.graphs.get(execution.row.graph), Agent):
             return  # which is how an agent reaches its model and its MCP servers
         name = ":".join(map(str, target[:2])) if isinstance(target, tuple) else os.fsdecode(target)

@@ -1,8 +1,10 @@
 """Compares what two trials came to, leaving out what differs between any two runs."""
 
 import dataclasses
+import json
 import re
-from collections.abc import Collection, Mapping
+from collections import Counter, deque
+from collections.abc import Collection, ItemsView, KeysView, Mapping, ValuesView
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -31,6 +33,7 @@ class Ids:
     def __init__(self, known: Collection[str]) -> None:
         self._known = known
         self._numbers: dict[str, int] = {}
+        self._inside: set[int] = set()  # the objects being read, since fakes may refer to each other
 
     def plain(self, value: Any, *, numbering: bool = True) -> Json:
         """Without `numbering`, as for things in no fixed order, an id that is new gets no number."""
@@ -43,6 +46,16 @@ class Ids:
                 self._numbers.setdefault(name, len(self._numbers) + 1)
             return f"<id {self._numbers[name]}>" if name in self._numbers else "<id>"
 
+        def entries(mapping: Mapping[Any, Any]) -> Json:
+            items = list(mapping.items())
+            if any(_ID.search(str(key)) for key in mapping):  # they may be in the order of their ids, which is random
+                items.sort(key=lambda item: json.dumps(self.plain(item, numbering=False), sort_keys=True))
+            found, seen = {}, Counter[str]()
+            for key, item in items:
+                seen[name := str(walk(key))] += 1  # keys that differ only in an id with no number are still two
+                found[name if seen[name] == 1 else f"{name} ({seen[name]})"] = walk(item)
+            return found
+
         def walk(value: Any) -> Json:
             if isinstance(value, str):
                 return _ID.sub(replace, _ADDRESS.sub("", value))
@@ -53,15 +66,27 @@ class Ids:
             if dataclasses.is_dataclass(value) and not isinstance(value, type):
                 return {field.name: walk(getattr(value, field.name)) for field in dataclasses.fields(value)}
             if isinstance(value, Mapping):
-                return {str(walk(key)): walk(item) for key, item in value.items()}
+                return entries(value)
             if isinstance(value, set | frozenset):
                 return sorted((self.plain(item, numbering=False) for item in value), key=repr)
-            if isinstance(value, list | tuple):
+            if isinstance(value, list | tuple | deque | KeysView | ValuesView | ItemsView):
                 return [walk(item) for item in value]
+            if id(value) not in self._inside and (attributes := _attributes(value)):
+                self._inside.add(id(value))
+                found = {type(value).__name__: walk(attributes)}
+                self._inside.remove(id(value))
+                return found
             plain = value.isoformat() if isinstance(value, datetime) else to_plain_json(value)
             return walk(plain) if isinstance(plain, str | list | dict) else plain
 
         return walk(value)
+
+
+def _attributes(value: Any) -> Any:
+    """Those of an object whose text gives only its class, and so would equal that of any other."""
+    kind: Any = type(value)
+    is_mute = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__
+    return object.__getstate__(value) if is_mute else None
 
 
 def first_difference(expected: Json, found: Json, path: str = "") -> Difference | None:
