@@ -8,6 +8,8 @@ from perdure_checkpoint._bounds import brief
 from perdure_checkpoint._errors import InvalidInput
 from perdure_graph._limits import Limits
 
+from .store._arguments import whole_number
+
 
 def check_opening(workspace: object, graphs: object) -> None:
     if not isinstance(workspace, str | os.PathLike):
@@ -22,6 +24,23 @@ def check_opening(workspace: object, graphs: object) -> None:
 def check_id(kind: str, given: object) -> None:
     if not isinstance(given, str):
         raise InvalidInput(f"A {kind}'s id is needed here, as in {kind}.id, not {brief(given)}.")
+    check_text(f"A {kind}'s id", given)
+
+
+def check_text(what: str, given: object) -> None:
+    """For what is looked up. A backend takes None to mean any, and no database takes a lone surrogate."""
+    if not isinstance(given, str):
+        raise InvalidInput(f"{what} must be text, not {brief(given)}.")
+    try:
+        given.encode()
+    except UnicodeEncodeError:
+        raise InvalidInput(f"{what} has a lone surrogate, so it is not UTF-8: {given!a:.80}. Check it.") from None
+
+
+def check_page(kind: str, before: str | None, limit: int | None) -> None:
+    if before is not None:
+        check_id(kind, before)
+    whole_number("limit", limit)
 
 
 def checked_limits(given: Limits | None) -> Limits:

@@ -26,7 +26,7 @@ from perdure_graph._questions import Question, question_from
 from perdure_graph._run import Result, Resume, Run
 
 from . import _answers, _keys, _termination, _time_travel, _upkeep, _workers
-from ._arguments import check_id, check_opening, checked_limits
+from ._arguments import check_id, check_opening, check_page, check_text, checked_limits
 from ._detaching import check_wait, within
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
@@ -143,6 +143,8 @@ class AsyncRuntime:
     async def wait(self, run_id: str, timeout: float | None = None) -> Run[Any]:
         """Wait until a run ends or asks, or raise `TimeoutError`. A run that nobody is executing is executed here."""
         check_id("run", run_id)
+        if not isinstance(timeout, int | float | None):
+            raise InvalidInput(f"timeout is a number of seconds, or None for no limit, not {timeout!r:.60}.")
         try:
             async with asyncio.timeout(timeout) as timer:
                 return await _settled(_workers.wait(self._open.engine, run_id), raising=False)
@@ -156,7 +158,7 @@ class AsyncRuntime:
 
     async def work(self, concurrency: int = 32, *, until_idle: bool = False) -> None:
         """Serve queued, due and orphaned runs of the registered graphs, until cancelled or closed."""
-        if not isinstance(concurrency, int) or concurrency < 1:
+        if type(concurrency) is not int or not 1 <= concurrency < 2**63:
             raise InvalidInput(f"concurrency must be a whole number from 1 up, not {concurrency!r}.")
         await _workers.work(self._open.engine, concurrency, until_idle)
         await _termination.hold()
@@ -225,6 +227,10 @@ class AsyncRuntime:
         """Runs, newest first. For the next page, pass the last one's id as `before`."""
         if status is not None and status not in get_args(Status):
             raise InvalidInput(f"There is no status {status!r}. {did_you_mean(status, get_args(Status))}")
+        for what, name in (("A thread's name", thread), ("A graph's name", graph)):
+            if name is not None:
+                check_text(what, name)
+        check_page("run", before, limit)
 
         def read() -> list[Run[Any]]:
             statuses = [status] if status else []
@@ -237,6 +243,7 @@ class AsyncRuntime:
 
     async def questions(self, *, before: str | None = None, limit: int | None = None) -> list[Question]:
         """Open questions, newest first. For the next page, pass the last one's id as `before`."""
+        check_page("question", before, limit)
         rows = await self._open.engine.threads.run(lambda: self._backend.questions(before=before, limit=limit))
         return [question_from(row) for row in intact_questions(rows)]
 
@@ -248,6 +255,7 @@ class AsyncRuntime:
 
     async def checkpoints(self, thread: str) -> list[Checkpoint]:
         """A thread's past, oldest first."""
+        check_text("A thread's name", thread)
         return await self._open.engine.threads.run(_time_travel.checkpoints, self._backend, self._catalog, thread)
 
     async def fork(
@@ -272,6 +280,7 @@ class AsyncRuntime:
 
     async def delete_thread(self, thread: str) -> int:
         """Delete a thread that has no unfinished run, with its child runs. Returns how many runs went."""
+        check_text("A thread's name", thread)
         engine = self._open.engine
         count = await self._open.delete_thread(thread)
         await engine.threads.run(self._backend.shrink)

@@ -173,12 +173,13 @@ def test_an_owner_that_was_replaced_writes_nothing_more_and_starts_no_step(rt, w
         ctx.step("pay", calls.append, "pay")
         return {"total": 1}
 
-    with ThreadPoolExecutor(1) as pool, Runtime(workspace, [chain(node)]) as other:
+    with ThreadPoolExecutor(1) as pool:
         first = pool.submit(rt.run, chain(node), {})
         eventually(lambda: calls)
         for lock in (workspace / "owners").iterdir():  # the first owner now looks dead
             lock.unlink()
-        [run] = other.recover()
+        with Runtime(workspace, [chain(node)]) as other:  # only now, or it would look dead too
+            [run] = other.recover()
         taken.set()
         first.result()
     time.sleep(0.1)
@@ -219,3 +220,29 @@ def test_an_async_runtime_stays_on_one_loop(workspace):
         asyncio.run(rt.runs())
     loop.run_until_complete(rt.close())
     loop.close()
+
+
+def test_deleting_the_thread_none_deletes_nothing(rt):
+    run = rt.run(chain(says("a")), {}, thread="kept")
+    with pytest.raises(InvalidInput, match="thread's name must be text, not None"):
+        rt.delete_thread(None)
+    assert rt.get(run.id).state == run.state and rt.verify() == []
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "named"),
+    [
+        *((method, {"limit": bad}, "limit") for method in ("runs", "questions") for bad in (1.5, True, -1, 2**63)),
+        *((method, {"thread": "\ud800"}, "surrogate") for method in ("runs", "checkpoints", "delete_thread")),
+        ("checkpoints", {"thread": None}, "thread's name"),
+        ("runs", {"graph": chain(says("a"))}, "graph's name"),
+        ("runs", {"before": 5}, "run's id"),
+        ("questions", {"before": "\ud800"}, "question's id"),
+        ("get", {"run_id": "\ud800"}, "surrogate"),
+        ("wait", {"run_id": "any", "timeout": "1"}, "timeout"),
+        ("work", {"concurrency": 2**63, "until_idle": True}, "concurrency"),
+    ],
+)
+def test_an_argument_that_no_database_takes_is_refused_by_name(rt, method, arguments, named):
+    with pytest.raises(InvalidInput, match=named):
+        getattr(rt, method)(**arguments)

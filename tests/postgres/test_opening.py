@@ -124,7 +124,9 @@ def test_a_name_that_postgresql_cannot_hold_finds_no_other(url, workspace):
         run = rt.run(chain(says("kept")), {}, thread="a\ufffd")
         with pytest.raises(NotFound):
             rt.delete_thread("a\0")
-        assert (rt.runs(thread="a\ud800"), [kept.id for kept in rt.runs()]) == ([], [run.id])
+        with pytest.raises(InvalidInput, match="surrogate"):
+            rt.runs(thread="a\ud800")
+        assert (rt.runs(thread="a\0"), [kept.id for kept in rt.runs()]) == ([], [run.id])
 
 
 def test_a_version_may_be_past_64_bits(url, workspace):
