@@ -4,7 +4,7 @@ from typing import Annotated
 import pytest
 from pydantic import AfterValidator, Field
 
-from perdure import Approve, Deny, InvalidInput, Runtime, Tool, tool
+from perdure import Approve, Deny, GraphError, InvalidInput, Runtime, Tool, tool
 from perdure.testing import call
 from tests.agents.support import AGENT_PRELUDE, results, scripted
 from tests.support import failure
@@ -169,3 +169,22 @@ def test_edited_arguments_may_have_a_pattern_that_only_pydantic_reads(rt):
 
     run = rt.run(scripted([call(greet, name="Ada"), "done"], greet)[0], "go")
     assert results(rt.answer(run.questions[0].id, Approve({"name": "Zoë"})))[0].content == "Zoë"
+
+
+@pytest.mark.parametrize("rule", [lambda cents: cents > 50, lambda **arguments: arguments.get("cents", 0) > 50])
+def test_a_rule_sees_what_a_partial_fixed(rt, rule):
+    @tool(approval=rule)
+    def pay(order: str, cents: int) -> None: ...
+
+    for cents, status in ((900, "waiting"), (1, "completed")):
+        agent, _ = scripted([call(pay, order="A"), "done"], functools.partial(pay, cents=cents))
+        assert rt.run(agent, "go").status == status
+
+
+def test_a_rule_takes_an_aliased_argument_by_the_name_of_its_parameter(rt):
+    def pay(cents: int = Field(1, alias="amount")) -> None: ...
+
+    agent, _ = scripted([call(pay, amount=900), "done"], tool(pay, approval=lambda cents: cents > 50))
+    assert rt.run(agent, "go").status == "waiting"
+    with pytest.raises(GraphError, match=r"takes 'amount'.*'cents'"):
+        scripted([], tool(pay, approval=lambda amount: amount > 50))

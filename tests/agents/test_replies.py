@@ -62,6 +62,7 @@ def test_a_refusal_and_a_truncated_reply_fail_the_run_and_are_counted(rt, stop, 
     agent, _ = scripted(lambda request: replies.pop(), tool(lambda: ran.append(1), name="act"))
     failed = failure(rt.run, agent, "go")
     assert isinstance(failed.__cause__, error) and failed.run.usage.tokens == 703 and not ran
+    assert {"refusal": "refused", "truncated": "after 3 output tokens. If that is its limit"}[stop] in str(failed)
     assert [e.value["rejected"]["content"] for e in rt.events(failed.run.id) if e.kind == "custom"] == ["I will"]
     assert said(rt.resume(failed.run.id).state.messages) == ["go", "fine"]
 

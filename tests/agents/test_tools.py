@@ -415,3 +415,54 @@ async def pages():
 def test_an_option_that_would_do_nothing_or_harm_is_refused(make, says):
     with pytest.raises(GraphError, match=says):
         make(scripted([])[0])
+
+
+@pytest.mark.parametrize("hint", [SyncContext | None, Annotated[SyncContext, "the run"], Context | SyncContext])
+def test_a_context_that_is_optional_or_annotated_is_hidden_and_given(rt, hint):
+    def where(run: hint = None) -> str:
+        return run.thread
+
+    assert tool(where).spec.parameters["properties"] == {}
+    assert results(rt.run(scripted([call(where), "done"], where)[0], "go", thread="here"))[0].content == "here"
+
+
+def test_a_default_may_be_in_the_annotation(rt):
+    def page(number: int, size: Annotated[int, Field(default=20)]) -> int:
+        return number * size
+
+    assert tool(page).spec.parameters["required"] == ["number"]
+    assert result_of(rt, call(page, number=2), page).content == "40"
+
+
+@pytest.mark.parametrize("named", [lambda fixed: fixed, lambda fixed: functools.update_wrapper(fixed, add)])
+def test_what_a_partial_fixed_stays_fixed_under_a_decorator(rt, named):
+    fixed = named(functools.partial(add, b=10))
+    logged = functools.wraps(fixed)(lambda **arguments: fixed(**arguments))
+    assert list(tool(logged).spec.parameters["properties"]) == ["a"]
+    assert result_of(rt, call("add", a=1), logged).content == "11"
+    assert result_of(rt, call("add", a=1, b=2), logged).tool_is_error
+
+
+def rows(fails):
+    yield 1
+    if fails:
+        raise ValueError("the cursor broke")
+
+
+async def async_rows(fails):
+    for row in rows(fails):
+        yield row
+
+
+@pytest.mark.parametrize("source", [rows, async_rows])
+def test_a_generator_that_a_tool_returns_is_read_as_part_of_the_call(rt, source):
+    def plain(fails: bool):
+        return source(fails)
+
+    async def awaited(fails: bool):
+        return source(fails)
+
+    for query in (plain, awaited):
+        assert result_of(rt, call(query, fails=False), query).content == "[1]"
+        failed = result_of(rt, call(query, fails=True), query)
+        assert (failed.content, failed.tool_is_error) == ("ValueError: the cursor broke", True)

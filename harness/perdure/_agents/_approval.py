@@ -1,17 +1,19 @@
 """A tool's approval rule: a function that takes, by name, any of the call's arguments and `ctx`."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from perdure_checkpoint._errors import did_you_mean
 from perdure_graph._errors import GraphError
 
+from ._arguments import fixed_in
+
 Approval: TypeAlias = bool | Callable[..., bool | Awaitable[bool]]
 
 
-def check_rule(rule: Approval, tool: str, schema: Mapping[str, Any]) -> None:
-    known = [*schema.get("properties", ()), "ctx"]
+def check_rule(rule: Approval, tool: str, names: Iterable[str]) -> None:
+    known = [*names, "ctx"]
     for wanted in _parameters(rule) if callable(rule) else ():
         if wanted.kind is not wanted.VAR_KEYWORD and wanted.name not in known:
             raise GraphError(
@@ -20,17 +22,12 @@ def check_rule(rule: Approval, tool: str, schema: Mapping[str, Any]) -> None:
             )
 
 
-def arguments_for(
-    rule: Callable[..., Any], values: Mapping[str, Any], schema: Mapping[str, Any], ctx: object
-) -> dict[str, Any]:
-    """An argument that the model left out is the schema's default, or else the rule's own, or else None."""
-    fields = schema.get("properties", {}).items()
-    given = {name: field["default"] for name, field in fields if isinstance(field, dict) and "default" in field}
-    given |= values
+def arguments_for(rule: Callable[..., Any], given: Mapping[str, Any], ctx: object) -> dict[str, Any]:
+    """An argument that is not given is the rule's own default, or else None."""
     named: dict[str, Any] = {}
     for wanted in _parameters(rule):
         if wanted.kind is wanted.VAR_KEYWORD:
-            named = {name: value for name, value in given.items() if name not in _fixed(rule)} | named
+            named = {name: value for name, value in given.items() if name not in fixed_in(rule)} | named
         elif wanted.name == "ctx":
             named["ctx"] = ctx
         elif wanted.name in given or wanted.default is wanted.empty:
@@ -39,9 +36,4 @@ def arguments_for(
 
 
 def _parameters(rule: Callable[..., Any]) -> list[inspect.Parameter]:
-    return [each for each in inspect.signature(rule).parameters.values() if each.name not in _fixed(rule)]
-
-
-def _fixed(rule: Callable[..., Any]) -> Mapping[str, Any]:
-    """What a partial has fixed is not the model's to choose."""
-    return getattr(rule, "keywords", {})
+    return [each for each in inspect.signature(rule).parameters.values() if each.name not in fixed_in(rule)]

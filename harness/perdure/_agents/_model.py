@@ -25,7 +25,7 @@ class ModelRefused(ModelError):
 
 
 class ReplyTruncated(ModelError):
-    """The reply ran out of output tokens. An agent raises this for a reply whose stop reason is `truncated`."""
+    """The reply stopped before its end. An agent raises this for a reply whose stop reason is `truncated`."""
 
 
 class InvalidOutput(ModelError):

@@ -26,6 +26,19 @@ def plain(result: Any) -> Any:
     return converted
 
 
+def drained(result: Any) -> Any:
+    """A generator that a tool returns does its work as it is read, so reading it is part of the call, and may fail."""
+
+    async def later() -> Any:
+        value = await result if inspect.isawaitable(result) else result
+        return [item async for item in value] if inspect.isasyncgen(value) else listed(value)
+
+    def listed(value: Any) -> Any:
+        return list(value) if inspect.isgenerator(value) else value
+
+    return later() if inspect.isawaitable(result) or inspect.isasyncgen(result) else listed(result)
+
+
 def converting(call: Callable[..., Any], convert: Callable[[Any], Any], on_loop: bool) -> Callable[..., Any]:
     """`convert(call(...))`, as async as `call` is, so that plain code still gets a thread. Keywords are dropped."""
 

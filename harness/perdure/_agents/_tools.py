@@ -17,15 +17,15 @@ from perdure_graph._builder import NodeFunction, Update
 from perdure_graph._context import Context, SyncContext
 from perdure_graph._errors import GraphError
 from perdure_graph._outputs import into, writing
-from perdure_graph._plan import is_async, unwrapped
+from perdure_graph._plan import is_async
 from perdure_graph._questions import Deny, schema_of
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, Command
 from perdure_graph._steps import Options, Recover
 
 from ._approval import Approval, arguments_for, check_rule
-from ._arguments import FromSchema, FromSignature, Parameters
-from ._results import converting, keeping, plain
+from ._arguments import FromSchema, FromSignature, Parameters, innermost, layers
+from ._results import converting, drained, keeping, plain
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -107,7 +107,7 @@ class Tool(Generic[P, R]):
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
         # A tool inside a partial or another decorator keeps its options. Above all, it keeps its need for approval.
-        inner, target = _tool_inside(fn), unwrapped(fn)
+        inner, target = _tool_inside(fn), innermost(fn)
         self.name: str = inner.name if inner else target.__name__
         self._description: str | None = inner._description if inner else None
         vars(self).update({key: getattr(inner, key, default) for key, (default, _, _) in _OPTIONS.items()})
@@ -148,7 +148,7 @@ class Tool(Generic[P, R]):
     @functools.cached_property
     def spec(self) -> ToolSpec:
         """The name, description and parameters that a model is shown."""
-        check_rule(self.approval, self.name, self._parameters.schema)
+        check_rule(self.approval, self.name, self._parameters.names)
         return ToolSpec(self.name, self._description or self._parameters.description, self._parameters.schema)
 
     def as_node(
@@ -224,7 +224,7 @@ class Tool(Generic[P, R]):
         if self.approval is True or not (self.approval or had_rule):
             return self.approval
         decide: Callable[..., Any] = self.approval or (lambda: False)
-        named = arguments_for(decide, values, self._parameters.schema, _context_for(decide, ctx))
+        named = arguments_for(decide, {**self._parameters.presets, **values}, _context_for(decide, ctx))
         # Recorded, so that a rule that has changed by the time of the answer cannot overturn a denial. The arguments
         # are in the name, so that a run resumed with others is decided anew.
         name = f"{self.name} needs approval? {hashlib.blake2b(sketch(shown), digest_size=8).hexdigest()}"
@@ -240,7 +240,9 @@ class Tool(Generic[P, R]):
         call_id: str | None = None,
     ) -> Any:
         """Make the call as a step. `shown` identifies it and appears in questions; `keep` makes its result storable."""
-        call = converting(lambda: self._parameters.call(values, _context_for(self.fn, ctx)), keep, is_async(self.fn))
+        call = converting(
+            lambda: drained(self._parameters.call(values, _context_for(self.fn, ctx))), keep, is_async(self.fn)
+        )
         recover = self.recover and keeping(self.recover, keep)
         use = ToolUse(call_id, shown)
         options = Options(self.idempotent, recover, self.retry, self._returns, self.timeout, last, about=use)
@@ -283,14 +285,11 @@ def storing(node: NodeFunction, *types: Any) -> NodeFunction:
 
 
 def _tool_inside(fn: Any) -> Tool[..., Any] | None:
-    while fn is not None and not isinstance(fn, Tool):
-        fn = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__wrapped__", None)
-    found: Tool[..., Any] | None = fn
-    return found
+    return next((layer for layer in layers(fn) if isinstance(layer, Tool)), None)
 
 
 def _context_for(fn: Any, ctx: Context) -> Context | SyncContext:
-    return ctx if is_async(fn) or is_async(unwrapped(fn)) else ctx._blocking()
+    return ctx if is_async(fn) or is_async(innermost(fn)) else ctx._blocking()
 
 
 def _fields(state: Any, names: Sequence[str]) -> dict[str, Any]:

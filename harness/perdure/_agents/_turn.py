@@ -80,7 +80,11 @@ class Turn:
         if reply.stop_reason == "refusal":
             raise self._rejected(message, ModelRefused, f"refused to answer: {message.content!r:.300}")
         if reply.stop_reason == "truncated":
-            raise self._rejected(message, ReplyTruncated, "ran out of output tokens. Allow it more, and resume the run")
+            what = (
+                f"stopped before the end of its reply, after {reply.usage.output:,} output tokens. If that is its "
+                "limit, allow it more; if not, its provider ended the reply early. Resume the run to ask again"
+            )
+            raise self._rejected(message, ReplyTruncated, what)
         update = offer.update | {"messages": [message]}
         return self._call_tools(message, offer, update) if message.tool_calls else self._conclude(message, update)
 
