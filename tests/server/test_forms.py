@@ -93,6 +93,19 @@ def test_a_model_gets_a_field_for_each_part_and_blanks_leave_the_defaults():
     assert form.read(typed) == {"part": {"name": "bolt", "size": 2}, "count": None}
 
 
+def test_a_choice_gives_null_when_it_says_none_and_only_then():
+    class Box(BaseModel):
+        made: Size | None = Field(default_factory=lambda: Size.small)
+        fixed: bool | None = True
+        needed: Size | None
+
+    form = form_of(Box)
+    assert [leaf.choices[0][1] for leaf in leaves(form)] == ["Default", "Yes (default)", "None"]
+    typed = {leaf.name: sent for leaf in leaves(form) for sent, label, _ in leaf.choices if label == "None"}
+    assert form.read(typed) == {"made": None, "fixed": None, "needed": None}
+    assert form.read({}) == {"needed": None}
+
+
 def test_an_argument_that_is_cleared_does_not_show_a_default_that_it_will_not_get():
     class Purge(BaseModel):
         most: int | None = 10

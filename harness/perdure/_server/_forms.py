@@ -57,6 +57,14 @@ class Field:
     def is_yes_or_no(self) -> bool:
         return not self.nullable and [sent for sent, _, _ in self.options] == ["yes", "no"]
 
+    @property
+    def choices(self) -> list[tuple[str, str, Any]]:
+        """The options, after the blank one. Where a blank keeps the default, null needs an option of its own."""
+        keeps_default = not self.required and self.original is MISSING
+        blank = "Default" if keeps_default else "None" if self.nullable else "Choose…"
+        null = [("null", "None", None)] if self.nullable and keeps_default else []
+        return [("", f"{self.placeholder} (default)" if self.placeholder else blank, MISSING), *self.options, *null]
+
     def read(self, form: Mapping[str, str]) -> Any:
         """The value that was entered, or `MISSING`."""
         if self.original is not MISSING and self.is_untouched(form):
@@ -85,7 +93,7 @@ class Field:
 
     def _parse(self, text: str) -> Any:
         if self.kind == "choice":
-            for sent, _, value in self.options:
+            for sent, _, value in self.choices:
                 if sent == text:
                     return value
             raise InvalidInput(f"{self.label} has no such choice. Pick one from the list.")
