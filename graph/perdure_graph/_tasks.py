@@ -14,7 +14,7 @@ from perdure_checkpoint._frozen import ReadOnlyState
 
 from ._attempt import INSIDE_STEP, Attempt
 from ._context import Context, SyncContext
-from ._errors import GraphError, LimitExceeded, ReplayMismatch, summary
+from ._errors import GraphError, LimitExceeded, ReplayMismatch, Suspended, summary
 from ._exceptions import causes
 from ._matching import CURRENT
 from ._plan import Node, choices
@@ -102,7 +102,7 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
         if node.is_async:
             result = node.call(argument, lambda: Context(attempt))
         else:
-            work = execution.engine.threads.run(node.call, argument, lambda: SyncContext(attempt))
+            work = execution.engine.threads.run(_on_its_thread, attempt, node, argument)
             try:
                 result = await work
             except asyncio.CancelledError:
@@ -123,6 +123,12 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
     while attempt.operations:
         await asyncio.wait(attempt.operations)
     return result, error
+
+
+def _on_its_thread(attempt: Attempt, node: Node, argument: Any) -> Any:
+    if attempt.closed:  # while it waited for the thread, so the task may have finished elsewhere by now
+        raise Suspended
+    return node.call(argument, lambda: SyncContext(attempt))
 
 
 async def _settle_after_timeout(attempt: Attempt) -> bool:

@@ -47,3 +47,7 @@ def test_a_seed_replays_exactly_whatever_ran_before_it_and_in_any_process():
             text=True,
         )
         assert f"{digest:016x}" in printed
+
+
+def test_a_plain_node_that_was_given_up_before_it_had_a_thread_does_not_begin():
+    assert simulate([19597]).failures == []
