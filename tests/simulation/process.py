@@ -17,7 +17,7 @@ from perdure_checkpoint._sqlite import SqliteBackend
 from perdure_checkpoint._threads import Job
 from perdure_graph._attempt import INSIDE_STEP
 from perdure_graph._engine import Engine
-from perdure_graph._plan import Node
+from perdure_graph._tasks import _on_its_thread
 
 from .timeline import Loop
 
@@ -46,7 +46,7 @@ class Process:
     def run(self, fn, *args):
         """The thread pool."""
         job = Job(fn, *args)
-        start = self.loop.start_thread if isinstance(getattr(fn, "__self__", None), Node) else self.loop.in_thread
+        start = self.loop.start_thread if fn is _on_its_thread else self.loop.in_thread
         start(self.tracked(job.call))
         return job
 
