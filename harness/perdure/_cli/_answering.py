@@ -13,6 +13,8 @@ from ._running import finish, in_view, root_of
 from ._settings import open_runtime, settings_of
 from ._values import fitted, object_in, text_of, truth_in
 
+_NOT_NULL = ("string", "integer", "number", "boolean", "array", "object")
+
 
 def answer(
     ctx: typer.Context,
@@ -69,14 +71,7 @@ def _reply(question: Question, text: str, details: dict[str, str | None]) -> Any
         return Approve((question.arguments or {}) | object_in(edits, "--arguments"))
     if word == "done":
         result = details.pop("--result")
-        if result is None and question.schema.get("type") in (
-            "string",
-            "integer",
-            "number",
-            "boolean",
-            "array",
-            "object",
-        ):
+        if result is None and question.schema.get("type") in _NOT_NULL:
             raise InvalidInput(f"Step {question.tool!r} returns a value. Give it with --result. Nothing was stored.")
         return Outcome.done(None if result is None else fitted(text_of(result), question.schema, "--result"))
     if word == "failed":

@@ -183,10 +183,7 @@ def _resolved(schema: Any, root: Mapping[str, Any]) -> tuple[dict[str, Any], boo
             schema["type"] = types[0] if len(types) == 1 else None
         if "$ref" in schema:
             target = root.get("$defs", {}).get(str(schema.pop("$ref")).rpartition("/")[2], {})
-        elif len(others) == 1 or [isinstance(each, dict) and each.get("type") for each in others] == [
-            "number",
-            "string",
-        ]:
+        elif len(others) == 1 or _types_of(others) == ["number", "string"]:
             # The second case is `float | str` or a Decimal, which have the same schema.
             target = others[0] if len(others) == 1 else others[1] | {_OR_NUMBER: True}
             schema = {name: part for name, part in schema.items() if name not in ("anyOf", "allOf")}
@@ -194,6 +191,10 @@ def _resolved(schema: Any, root: Mapping[str, Any]) -> tuple[dict[str, Any], boo
             break
         schema = (target if isinstance(target, dict) else {}) | schema
     return schema, nullable
+
+
+def _types_of(schemas: list[Any]) -> list[Any]:
+    return [isinstance(each, dict) and each.get("type") for each in schemas]
 
 
 def _number_or_text(text: str) -> Any:
