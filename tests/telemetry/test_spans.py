@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+from importlib.metadata import version
 
 import pytest
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
@@ -137,7 +138,7 @@ def test_an_agent_follows_the_conventions_and_sends_no_content(rt, traces):
     assert totals == pytest.approx([run.usage.input_tokens, run.usage.output_tokens, run.usage.cost_usd])
     assert traces.raw("chat scripted")[0].kind is SpanKind.CLIENT
 
-    if hasattr(gen_ai_attributes, "GEN_AI_USAGE_CACHE_READ_INPUT_TOKENS"):  # the oldest SDKs predate the conventions
+    if not version("opentelemetry-sdk").startswith("1.30."):  # the lower bound, which predates the conventions
         defined = {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
         assert {key for span in spans for key in span.attributes if not key.startswith("perdure.")} <= defined
         operations = {span.attributes.get("gen_ai.operation.name") for span in spans} - {None}
