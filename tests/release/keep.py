@@ -32,16 +32,22 @@ def call(version, function, *arguments, ending=0):
         sys.exit(f"{function} ended with {done.returncode}, and nothing was kept.")
 
 
-def on_sqlite(version, folder):
-    call(version, "write_runs", folder)
+def add_sessions(version, folder):
     call(version, "write_sessions", folder)
     index = folder / "sessions" / "sessions.json"
     index.write_text(index.read_text().replace(str(folder), "/workspace"))
     with closing(apsw.Connection(str(folder / "session_db" / "sessions.db"))) as con:
         con.execute("UPDATE sessions SET transcript_path = replace(transcript_path, ?, '/workspace')", (str(folder),))
         con.execute("VACUUM")
+
+
+def on_sqlite(version, folder):
+    whole = "_" not in version  # a folder such as v1_concurrent only adds runs to those of its version
+    call(version, "write_runs", folder)
+    if whole:
+        add_sessions(version, folder)
     with closing(apsw.Connection(str(folder / "checkpoints.db"))) as con:
-        if con.execute("SELECT count(DISTINCT base) FROM snapshots").get != 2:
+        if con.execute("SELECT count(DISTINCT base) FROM snapshots").get < (2 if whole else 1):
             sys.exit("The program must leave a snapshot of each kind. Give its loop more turns.")
     call(version, "die_in_a_step", folder, ending=-signal.SIGKILL)
 
