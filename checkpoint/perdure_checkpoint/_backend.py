@@ -59,6 +59,10 @@ class QuestionRow(NamedTuple):
     answer: bytes | None = None
     answered_by: str | None = None
     checksum: bytes = b""
+    expires_at: float | None = None  # from then on it is in no list of open questions, and takes no answer
+
+    def has_expired(self, now: float) -> bool:
+        return isinstance(self.expires_at, int | float) and self.expires_at <= now
 
 
 class Record(NamedTuple):
@@ -121,6 +125,14 @@ class Signal(NamedTuple):
     checksum: bytes
 
 
+class Returned(NamedTuple):
+    """A signal that was given to a call which no longer wants it. It goes to the next, ahead of those that are kept."""
+
+    thread: str
+    name: str
+    payload: bytes
+
+
 class Release(NamedTuple):
     """How an owner leaves a run. With the status `running`, anyone may go on with it at once."""
 
@@ -153,11 +165,12 @@ class Batch:
     delivered: list[int] = field(default_factory=list)
     wants_mail: bool = False
     release: Release | None = None
+    returned: list[Returned] = field(default_factory=list)  # before the listeners are added
 
     @property
     def only_extends(self) -> bool:
         """Whether it adds records to a run, with their usage, and does nothing else."""
-        calls = self.asked or self.listeners or self.abandoned or self.delivered or self.wants_mail
+        calls = self.asked or self.listeners or self.abandoned or self.returned or self.delivered or self.wants_mail
         return bool(self.records) and not (calls or self.opens or self.signature or self.snapshot or self.release)
 
 
@@ -174,6 +187,10 @@ class Tree(NamedTuple):
 
     runs: list[RunRow]
     questions: list[QuestionRow]
+
+    def at(self, now: float) -> "Tree":
+        """Without the questions that have expired by then."""
+        return self._replace(questions=[question for question in self.questions if not question.has_expired(now)])
 
 
 class Appended(NamedTuple):
@@ -270,7 +287,7 @@ class Backend(Protocol):
         """Leave mail that settles a call, withdrawing its question, and wake the run and its ancestors."""
 
     def answer(self, question_id: str, payload: bytes, by: str | None, now: float) -> bool:
-        """Close an open question and post its answer. False if it was not open."""
+        """Close an open question and post its answer. False if it was not open, or has expired."""
 
     def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
         """Post a value to the call that has listened longest and return its run's id, or keep it for the next."""
@@ -328,8 +345,8 @@ class Backend(Protocol):
 
     def question(self, question_id: str) -> QuestionRow | None: ...
 
-    def questions(self, *, before: str | None = None, limit: int | None = None) -> list[QuestionRow]:
-        """The open ones, newest first, starting after the question `before`."""
+    def questions(self, *, now: float = 0, before: str | None = None, limit: int | None = None) -> list[QuestionRow]:
+        """The open ones that have not expired by `now`, newest first, starting after the question `before`."""
 
     def mail(self, run_id: str) -> list[Mail]: ...
 

@@ -41,9 +41,10 @@ class ThreadBusy(PerdureError):
 
 
 class AlreadyAnswered(PerdureError):
-    """The question was answered or withdrawn before this answer came. If answered: `by` whom, and the `answer`."""
+    """The question was answered, withdrawn or `expired` before this came. If answered: `by` whom, and the `answer`."""
 
     _answered = False
+    expired: bool = False
     by: str | None = None
     answer: object = None
 

@@ -13,7 +13,7 @@ from ._seals import identity_checksum, mail_is_intact, question_checksum, usage_
 
 log = logging.getLogger("perdure")
 
-FORMAT = 1  # of records, snapshots and queued requests, each of which has a "format" only if it is of a later one
+FORMAT = 2  # of records, snapshots and queued requests. Each has a "format" unless version 1 would read it rightly.
 
 _STATUSES = get_args(Status)
 _TIMES = (-62135500000, 253402200000)  # the years 1 to 9999

@@ -41,7 +41,8 @@ def listener_checksum(run_id: str, address: str, thread: str, name: str) -> byte
 
 
 def question_checksum(question: QuestionRow) -> bytes:
-    return seal(question.body or b"", question.id, question.run_id, question.address)
+    deadline = () if question.expires_at is None else (question.expires_at,)
+    return seal(question.body or b"", question.id, question.run_id, question.address, *deadline)
 
 
 def mail_is_intact(run_id: str, mail: Mail) -> bool:

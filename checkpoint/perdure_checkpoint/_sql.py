@@ -94,14 +94,14 @@ class SqlTransitions(SqlQueries):
         self._lock(runs=[run_id for (run_id,) in self._rows("SELECT run_id FROM questions WHERE id = ?", question_id)])
         closed = self._rows(
             "UPDATE questions SET status = 'answered', answer = ?, answered_by = ? WHERE id = ? AND +status = 'open'"
-            " RETURNING run_id, address",
-            *(payload, by, question_id),
+            " AND (expires_at IS NULL OR expires_at > ?) RETURNING run_id, address",
+            *(payload, by, question_id, float(now)),
         )
         for run_id, address in closed:
             self.post(run_id, address, "answer", payload, now)
         return bool(closed)
 
-    def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
+    def signal(self, thread: str, name: str, payload: bytes, now: float, *, returned: bool = False) -> str | None:
         self._lock([thread])
         locked = None
         while found := self._rows(
@@ -116,8 +116,8 @@ class SqlTransitions(SqlQueries):
             # It may listen to other threads too, so it is ours only if it is still there once its run is locked.
             self._lock(runs=[locked := listener.run_id])
         self._execute(
-            "INSERT INTO signals (thread, name, payload, checksum) VALUES (?, ?, ?, ?)",
-            *(thread, name, payload, signal_checksum(thread, name, payload)),
+            "INSERT INTO signals (thread, name, payload, checksum, returned) VALUES (?, ?, ?, ?, ?)",
+            *(thread, name, payload, signal_checksum(thread, name, payload), int(returned)),
         )
         return None
 
@@ -213,8 +213,8 @@ class SqlTransitions(SqlQueries):
         address, threads, name, until = listener
         self._lock(threads)
         early = self._rows(
-            "DELETE FROM signals WHERE n = (SELECT min(+n) FROM signals"
-            f" WHERE thread IN ({', '.join('?' * len(threads))}) AND name = ?) RETURNING {SIGNAL}",
+            f"DELETE FROM signals WHERE n = (SELECT n FROM signals WHERE thread IN ({', '.join('?' * len(threads))})"
+            f" AND name = ? ORDER BY returned DESC, n LIMIT 1) RETURNING {SIGNAL}",
             *(*threads, name),
         )
         if early:

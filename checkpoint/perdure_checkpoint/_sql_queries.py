@@ -75,12 +75,12 @@ class SqlQueries(ABC):
         rows = self._rows(f"SELECT {QUESTION} FROM questions WHERE id = ?", question_id)
         return QuestionRow._make(rows[0]) if rows else None
 
-    def questions(self, *, before: str | None = None, limit: int | None = None) -> list[QuestionRow]:
+    def questions(self, *, now: float = 0, before: str | None = None, limit: int | None = None) -> list[QuestionRow]:
         older, values = ("", []) if before is None else ("AND n < (SELECT n FROM questions WHERE id = ?)", [before])
         rows = self._rows(
             f"SELECT {QUESTION} FROM questions INDEXED BY questions_open WHERE status = 'open' {older}"
-            " ORDER BY n DESC LIMIT ?",
-            *(*values, at_most(limit)),
+            " AND (expires_at IS NULL OR expires_at > ?) ORDER BY n DESC LIMIT ?",
+            *(*values, float(now), at_most(limit)),
         )
         return [QuestionRow._make(row) for row in rows]
 

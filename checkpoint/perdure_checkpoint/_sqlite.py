@@ -11,7 +11,7 @@ from ._seals import sealed_run, usage_checksum
 from ._sql import ADD_RUN, SqlTransitions, require_opening
 from ._sqlite_queries import SqliteQueries
 
-_ADD_QUESTION = f"REPLACE INTO questions ({', '.join(QuestionRow._fields)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_ADD_QUESTION = f"REPLACE INTO questions ({', '.join(QuestionRow._fields)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _ADD_RECORD = "INSERT INTO records (run, seq, at, digest, body) VALUES (?, ?, ?, ?, ?)"
 
 
@@ -71,6 +71,8 @@ class SqliteBackend(SqliteQueries, SqlTransitions):
             self._execute("DELETE FROM mail WHERE id = ?", mail_id)
         for question in batch.asked:
             self._execute(_ADD_QUESTION, *question)
+        for signal in batch.returned:
+            self.signal(*signal, now, returned=True)
         for listener in batch.listeners:
             self._listen(run_id, listener)
         for address in batch.abandoned:

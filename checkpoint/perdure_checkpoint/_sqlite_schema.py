@@ -149,4 +149,11 @@ CREATE TRIGGER store_drop_stale_vector AFTER UPDATE OF version ON store_items BE
 END;
 """
 
-SCHEMA = Schema("checkpoint database", application_id=int.from_bytes(b"PRDC"), migrations=[_JOURNAL + _STORE])
+_VERSION_2 = """
+ALTER TABLE questions ADD COLUMN expires_at REAL;
+ALTER TABLE signals ADD COLUMN returned INTEGER NOT NULL DEFAULT 0;
+"""
+
+SCHEMA = Schema(
+    "checkpoint database", application_id=int.from_bytes(b"PRDC"), migrations=[_JOURNAL + _STORE, _VERSION_2]
+)

@@ -16,6 +16,7 @@ from ._database import Database
 from ._errors import MissingExtra, StorageError
 from ._store_backend import (
     PAST_CHILDREN,
+    POST_RECORD,
     Address,
     ItemRow,
     StoreWriter,
@@ -203,6 +204,12 @@ class _Writer:
             "DELETE FROM store_items WHERE n IN (SELECT n FROM store_items WHERE expires_at <= ? LIMIT ?)", (now, limit)
         )
         return self._con.changes()
+
+    def post(self, run_id: str, owner: str, address: str, payload: bytes, checksum: bytes) -> int | None:
+        mail_id: int | None = self._con.execute(
+            f"{POST_RECORD} RETURNING id", (run_id, owner, address, payload, checksum)
+        ).get
+        return mail_id
 
 
 def _attempt(con: apsw.Connection, change: Callable[[StoreWriter], Any]) -> tuple[Any, Exception | None]:

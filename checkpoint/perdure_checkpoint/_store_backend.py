@@ -53,6 +53,10 @@ def walk_namespaces(
                 start = past(namespace)
 
 
+POST_RECORD = """INSERT INTO mail (run_id, address, kind, payload, checksum)
+SELECT id, ?3, 'record', ?4, ?5 FROM runs WHERE id = ?1 AND +owner = ?2"""
+
+
 class Address(NamedTuple):
     """A packed namespace and key. Addresses are ordered by their bytes."""
 
@@ -110,6 +114,12 @@ class StoreWriter(Protocol):
 
     def sweep(self, now: float, limit: int) -> int:
         """Remove up to `limit` expired items, at a cost that follows their number, and count them."""
+
+    def post(self, run_id: str, owner: str, address: str, payload: bytes, checksum: bytes) -> int | None:
+        """Leave a run's own record as mail of the kind `record`, and return the mail's id.
+
+        None, and no mail, unless `owner` has the run.
+        """
 
 
 class StoreBackend(Protocol):

@@ -57,6 +57,11 @@ class Job(asyncio.Future[T]):
         self._outcome: tuple[Any, BaseException | None] | None = None
         self._heir: asyncio.Future[T] | None = None
 
+    @property
+    def is_over(self) -> bool:
+        """Whether the function has returned. Cancelling the future does not end it."""
+        return self._work is None or self._outcome is not None
+
     def call(self) -> None:
         assert self._work
         try:
@@ -88,7 +93,7 @@ class Job(asyncio.Future[T]):
     def when_over(self, callback: Callable[[], None]) -> None:
         """Call back, perhaps twice, once the function has returned. This works after the loop has closed."""
         self._afterwards = callback
-        if self._work is None:
+        if self.is_over:
             callback()
 
     def _settle(self, value: Any, error: BaseException | None) -> None:

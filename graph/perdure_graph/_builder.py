@@ -12,8 +12,8 @@ from ._retry import Retry
 from ._routing import END, START, Command, Route
 
 if TYPE_CHECKING:
-    from ._context import Context
     from ._run import Run
+    from .calls import Context
 
 S = TypeVar("S")
 Update: TypeAlias = Mapping[str, Any] | Command | None

@@ -1,5 +1,6 @@
 """The graphs that this process has code for, and stored runs seen through them. Its methods block."""
 
+import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -24,11 +25,16 @@ _LARGEST_TABLE, _MOST_SEARCHED = 500, 5000
 
 
 class Catalog:
-    def __init__(self, reading: Callable[[], AbstractContextManager[Backend]], types: Iterable[Any]) -> None:
+    def __init__(
+        self,
+        reading: Callable[[], AbstractContextManager[Backend]],
+        types: Iterable[Any],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
         """`reading` gives a backend even after the Runtime has closed, since a `Run` loads its state late."""
         self.graphs: dict[str, Graph[Any]] = {}
         self._chosen: set[str] = set()
-        self._reading = reading
+        self._reading, self._clock = reading, clock
         self._types = tuple(types)
         self._blind = Codec(self._types)
         self._shared: Codec | None = None
@@ -102,10 +108,11 @@ class Catalog:
         for question in tree.questions:
             require_question(question)
         contents = self._contents(tree.runs[0], plan)
-        return Run(tree, lambda: contents, partial(self._unknown, tree.runs))
+        return Run(tree.at(self._clock()), lambda: contents, partial(self._unknown, tree.runs))
 
     def listed(self, tree: Tree) -> Run[Any]:
         """A damaged run is listed too, and can be cancelled. Reading its state says what is wrong."""
+        tree = tree.at(self._clock())
         later = partial(self._contents, tree.runs[0]), partial(self._unknown, tree.runs)
         try:
             return Run(tree, *later)
@@ -115,7 +122,7 @@ class Catalog:
     def describe(self, tree: Tree, plan: Plan, progress: Progress) -> Run[Any]:
         """A run whose state is already in memory."""
         contents = self._state_of(progress, plan)
-        return Run(tree, lambda: contents, partial(self._unknown, tree.runs))
+        return Run(tree.at(self._clock()), lambda: contents, partial(self._unknown, tree.runs))
 
     def require_fit(self, rows: Iterable[RunRow], *, thorough: bool = False) -> None:
         """Raise `IncompatibleGraph` for an unfinished run that its registered graph could not continue."""
@@ -166,8 +173,8 @@ class Catalog:
         return self._state_of(loaded.progress, plan) if loaded else StateAt(None, self._blind, None)
 
     def _state_of(self, progress: Progress, plan: Plan | None) -> StateAt:
-        values = merged_values(progress, plan)
-        return StateAt(values, progress.codec, plan, progress.shape.output, Limits(**progress.limits))
+        values, limits = merged_values(progress, plan), Limits(**progress.limits)
+        return StateAt(values, progress.codec, plan, progress.shape.output, limits, progress.failure_types)
 
     def _unknown(self, rows: list[RunRow]) -> list[StepInDoubt]:
         with self._reading() as backend:

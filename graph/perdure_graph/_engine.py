@@ -40,6 +40,7 @@ from ._progress import Progress, Task
 from ._reopening import reopen
 from ._run import Result, Resume, Run
 from ._tenure import Tenure
+from .calls import Attempt, LoopHooks
 
 T = TypeVar("T")
 
@@ -50,10 +51,10 @@ class Host(Protocol):
     """What the Runtime gives to nodes."""
 
     deps: Any
-    store: Any
-    blocking_store: Any
-
     live: Callable[[Execution, Task, Any], None]
+
+    def node_store(self, attempt: Attempt, blocking: bool) -> Any:
+        """The KV store as `ctx.store`."""
 
 
 def new_id() -> str:
@@ -74,6 +75,7 @@ class Engine:
         self.backend, self.owner, self.threads, self.catalog = backend, owner, threads, catalog
         self.host, self.clock, self.grace = host, clock, grace
         self.loop = asyncio.get_running_loop()
+        self.hooks = LoopHooks.attach(self.loop)
         self.committer = Committer(backend, owner, clock, own_loop=threading.current_thread().name == OWN_THREAD)
         self.lingering = Lingering(backend, self.committer, clock)
         self.active: dict[str, Execution | None] = {}  # None while a run is being claimed or loaded
@@ -81,6 +83,7 @@ class Engine:
         self.closing = False
         # Set by the crash matrix: it wraps the function of each step that is about to start, and no retry waits.
         self.rehearsal: Callable[[Any, Any, bool], Any] | None = None
+        self.key_readers: set[str] = set()  # the names of idempotent steps that have read their keys on the loop
         self._background: set[asyncio.Task[Any]] = set()
         self._recent, self._lookups = RecentThreads(), Lookups(threads)
 
@@ -247,6 +250,7 @@ class Engine:
         await asyncio.gather(*self._background, return_exceptions=True)
         await self.committer.close()
         self.lingering.close()
+        self.hooks.detach()
 
     @contextmanager
     def _reserving(self, run_id: str) -> Iterator[None]:

@@ -41,7 +41,7 @@ class ConflictingUpdate(PerdureError):
 
 
 class ReplayMismatch(PerdureError):
-    """A node that ran again called a step with other arguments, or by another name, than it recorded."""
+    """A node that ran again made a call that could be one of its recorded calls, and is not the same."""
 
 
 class LimitExceeded(PerdureError):
@@ -56,7 +56,7 @@ class OutcomeUnknown(PerdureError):
 
 
 class StepFailed(PerdureError):
-    """Stands for a step's exception whose class is neither built in nor registered."""
+    """Stands for a step's exception whose class cannot be rebuilt here, or for a failure that someone reported."""
 
     def __init__(self, type_name: str, message: str, bases: Sequence[str] = ()) -> None:
         super().__init__(type_name, message)

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 from perdure_checkpoint._backend import Record, Status
 from perdure_checkpoint._codec import Codec, loads
 
-from ._matching import name_in
-from ._questions import Question
+from ._call_record import name_in
+from ._questions import Question, question_of
 
 # One record can start many tasks. The low bits of an event's offset tell those events apart.
 OFFSET_BITS = 20
@@ -44,7 +44,7 @@ class TaskEvent(_Event):
 
 @dataclass(frozen=True)
 class StepEvent(_Event):
-    """An idempotent step has no `started` event, since nothing is stored before it."""
+    """An idempotent step has no `started` event."""
 
     name: str
     task_id: int
@@ -91,11 +91,11 @@ def events_of(record: Record, codec: Codec) -> Iterator[Event]:
         case {"k": "fail", "task": task, "node": node, "error": error}:
             yield TaskEvent(run_id, offset, at, node, task, "retrying" if "until" in data else "failed", error=error)
         case {"k": "ask", "id": question_id, "question": body}:
-            yield QuestionEvent(run_id, offset, at, Question(question_id, run_id, created_at=at, **body))
+            yield QuestionEvent(run_id, offset, at, question_of(question_id, run_id, record.at, body))
         case {"k": "emit", "task": task, "node": node, "value": value}:
             yield CustomEvent(run_id, offset, at, node, task, codec.decode_plainly(value))
         case {"k": "call" | "result" | "error" | "late", "task": task, "key": key} if not key.startswith("ctx."):
             if error := data.get("error"):
                 yield StepEvent(run_id, offset, at, name_in(key), task, "failed", error["message"])
-            else:
+            elif "value" in data or data["k"] == "call":
                 yield StepEvent(run_id, offset, at, name_in(key), task, "completed" if "value" in data else "started")

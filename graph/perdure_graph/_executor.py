@@ -13,9 +13,9 @@ from perdure_checkpoint._backend import Mail, Release, RunRow
 from perdure_checkpoint._codec import Json, dumps
 from perdure_checkpoint._errors import CorruptJournal
 from perdure_checkpoint._journal import Journal
+from perdure_checkpoint._types import name_of
 
 from . import _observing
-from ._attempt import Attempt
 from ._errors import LimitExceeded, summary
 from ._limits import Budget, Limits, Meter, Usage, total_usage
 from ._loading import Loaded, as_record
@@ -27,6 +27,7 @@ from ._scheduler import in_merge_order, next_arrivals
 from ._snapshots import capture, fold
 from ._tasks import run_task
 from ._views import View, merge
+from .calls import Attempt, in_order_sent, receive_mail
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -55,6 +56,7 @@ class Execution:
         self._routing: set[int] = set()  # activations with an async router at work
         self._ready: deque[Task] = deque()
         self._timers: dict[int, float] = {}
+        self._taken: set[int] = set()  # mail that the run posted to itself, which reaches it in two ways
         self._slots = 0
         self._concluded = self._cut = False
         self._deadline: asyncio.TimerHandle | None = None
@@ -99,14 +101,15 @@ class Execution:
 
     def fail(self, error: BaseException, details: Json = None) -> None:
         self.cause = self.cause or error
-        self.record({"k": "fail", **(details or {}), "error": summary(error)})
+        types = [name_of(cls) for cls in type(error).__mro__[:-2]]
+        self.record({"k": "fail", **(details or {}), "error": summary(error), "types": types})
         self.journal.flush()
         self._halt.set()
 
-    def spend(self, task: Task, usage: Usage, model: str | None) -> None:
+    def spend(self, task: Task, usage: Usage, model: str | None, call: Json = None) -> None:
         self._meter.spent += usage
         self.budget.spent += usage
-        self.record({"k": "spend", "task": task.id, "model": model, "usage": vars(usage)})
+        self.record({"k": "spend", "task": task.id, "model": model, "usage": vars(usage), **(call or {})})
 
     def stop(self, trouble: BaseException | None = None, grace: float | None = None) -> None:
         """Start nothing more, give what is running some time to finish, and leave the run recoverable."""
@@ -161,31 +164,36 @@ class Execution:
         if not self._concluded:
             self._admit(self._deliver(mail))
 
+    def take_own(self, mail: Mail) -> None:
+        """Take mail that one of this run's calls has just posted, unless a commit has brought it back already."""
+        if mail.id not in self._taken:
+            self._taken.add(mail.id)
+            self.record(as_record(self.row, mail))
+            self.journal.batch.delivered.append(mail.id)
+
     def lose(self, error: BaseException) -> None:
         self.stop(error, grace=0)
 
     # Scheduling.
 
     def _deliver(self, mail: Sequence[Mail]) -> list[Task]:
-        woken = []
+        records = []
         for item in mail:
-            if item.kind != "request" or self.row.head:  # a request was read before its run began
+            # A request was read before its run began.
+            if item.id not in self._taken and (item.kind != "request" or self.row.head):
                 try:
-                    record = as_record(self.row, item)
+                    records.append(as_record(self.row, item))
                 except CorruptJournal as error:
                     self.stop(error)
                     break
-                self.record(record)
-                if attempt := self.attempts.get(record["task"]):
-                    attempt.mail_came()
-                if (task := self.progress.tasks.get(record["task"])) and not task.waiting:
-                    woken.append(task)
-                if task and item.kind == "late" and (call := task.calls.get(record["key"])) and call.result:
-                    self.journal.batch.abandoned.append(item.address)  # a question asked while this was on its way
+            self._taken.update([item.id] if item.kind == "record" else ())
             self.journal.batch.delivered.append(item.id)
+        for record in in_order_sent(records):
+            receive_mail(self, record)
         if mail:
             self.journal.flush()
-        return woken
+        tasks = (self.progress.tasks.get(record["task"]) for record in records)
+        return [task for task in tasks if task and not task.waiting]
 
     def _wake_timers(self) -> None:
         if self._timers:

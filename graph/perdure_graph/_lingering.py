@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,25 +19,29 @@ Report = Callable[[asyncio.Future[Any]], asyncio.Future[None] | None]
 class Lingering:
     def __init__(self, backend: Backend, committer: Committer, clock: Callable[[], float]) -> None:
         self._backend, self._committer, self._clock = backend, committer, clock
-        self._jobs: dict[str, Job[Any]] = {}
+        self._jobs: dict[str, list[Job[Any]]] = {}
 
-    def add(self, job: Job[Any], report: Report | None = None) -> str:
-        """An owner token that lives until the thread has ended and `report` has stored what came of it."""
+    def add(self, jobs: Sequence[Job[Any]], report: Report | None = None) -> str:
+        """An owner token that lives until the threads have ended, and `report` has stored what came of the last."""
         owner = self._backend.enter()
-        self._jobs[owner] = job
+        self._jobs[owner] = running = list(jobs)
 
         def leave(_: object = None) -> None:
             self._jobs.pop(owner, None)
             self._backend.leave(owner)
 
-        def ended(late: asyncio.Future[Any]) -> None:
+        def ended(job: Job[Any], late: asyncio.Future[Any]) -> None:
             late.exception()
+            running.remove(job)
+            if running:
+                return
             if posted := report and report(late):
                 posted.add_done_callback(leave)
             else:
                 leave()
 
-        job.late().add_done_callback(ended)
+        for job in jobs:
+            job.late().add_done_callback(partial(ended, job))
         return owner
 
     def post(self, run_id: str, address: str, outcome: Json) -> asyncio.Future[None]:
@@ -52,6 +56,12 @@ class Lingering:
         return posted
 
     def close(self) -> None:
-        """The loop is going, so each thread gives up its token itself."""
-        for owner, job in self._jobs.items():
-            job.when_over(partial(self._backend.leave, owner))
+        """The loop is going, so the last thread of each token gives it up itself."""
+
+        def leave(owner: str, jobs: list[Job[Any]]) -> None:
+            if all(job.is_over for job in jobs):
+                self._backend.leave(owner)
+
+        for owner, jobs in self._jobs.items():
+            for job in jobs:
+                job.when_over(partial(leave, owner, jobs))

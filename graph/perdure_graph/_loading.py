@@ -1,6 +1,6 @@
 """From a stored journal to a `Progress`, and from that to the state that a caller sees."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,9 +10,8 @@ from perdure_checkpoint._journal import Position
 from perdure_checkpoint._objects import Misfit
 from perdure_checkpoint._reading import Reading, open_mail
 
-from ._attempt import call_id
+from ._call_record import call_id, name_in
 from ._limits import Limits
-from ._matching import name_in
 from ._plan import Plan
 from ._progress import Progress
 from ._run import StepInDoubt
@@ -78,7 +77,7 @@ def load(backend: Backend, run_id: str, codec: Codec) -> Loaded | None:
 def as_record(row: RunRow, mail: Mail) -> Json:
     task, _, key = mail.address.partition("/")
     payload = open_mail(row, mail)
-    fields = payload if mail.kind in ("answer", "late") else {"value": payload}
+    fields = payload if mail.kind in ("answer", "late", "record") else {"value": payload}
     return {"k": mail.kind, "task": int(task), "key": key, **fields}
 
 
@@ -101,9 +100,10 @@ class StateAt:
         plan: Plan | None,
         output: str | None = None,
         limits: Limits | None = None,
+        failure_types: Sequence[str] = (),
     ) -> None:
         self._values, self._codec, self._plan, self._output = values, codec, plan, output
-        self.limits = limits
+        self.limits, self.failure_types = limits, failure_types
 
     def state(self) -> Any:
         if self._values is None:
@@ -128,7 +128,7 @@ def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
             loaded.progress.apply(as_record(row, mail))
         for task in loaded.progress.tasks.values():
             found += [
-                StepInDoubt(row.id, name_in(key), call_id(row.id, task.id, key), call.operation)
+                StepInDoubt(row.id, name_in(key), call.identity or call_id(row.id, task.id, key), call.operation)
                 for key, call in task.calls.items()
                 if call.open or (call.error and call.question)
             ]

@@ -1,17 +1,21 @@
 """The records that open a stretch of execution: a new input, an edit, a fork. Making them changes nothing stored."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from perdure_checkpoint._backend import RunRow
 from perdure_checkpoint._codec import Codec, Json
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._patch import diff_fields
+from perdure_checkpoint._reading import FORMAT
 
+from ._call_record import Call, call_id
 from ._errors import IncompatibleGraph
 from ._limits import Limits
 from ._loading import Loaded, merged_values
 from ._plan import Plan
-from ._progress import Progress
+from ._progress import Progress, Task
 from ._snapshots import capture, restore
 from ._state import Values
 from ._upgrade import Upgrade
@@ -114,11 +118,11 @@ def edit(plan: Plan, progress: Progress, update: Any) -> None:
 
 def reset_record(progress: Progress) -> Json:
     progress.checkpoint = None
-    return {"k": "reset", "to": capture(progress)}
+    return {"k": "reset", "to": capture(progress), "format": FORMAT}
 
 
 def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> Json:
-    """Starts a thread from a checkpoint. Unfinished tasks start afresh, since their calls belong to the source run."""
+    """Starts a thread from a checkpoint. Unfinished tasks keep what their calls had done by then, and wait anew."""
     task = progress.checkpoint
     assert task and task.result
     if update is not None:
@@ -127,5 +131,17 @@ def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> Jso
         progress.next_id += 1
     progress.failure, progress.notes = None, {}
     for other in progress.tasks.values():
-        other.calls, other.failures, other.waiting, other.until, other.lingering = {}, 0, False, None, None
-    return {"k": "reset", "to": capture(progress), "fork": source}
+        other.failures, other.waiting, other.until, other.lingering = 0, False, None, None
+        other.calls = dict(_calls_for_fork(other, source.partition(":")[0]))
+    return {"k": "reset", "to": capture(progress), "fork": source, "format": FORMAT}
+
+
+def _calls_for_fork(task: Task, source_id: str) -> Iterator[tuple[str, Call]]:
+    for key, call in task.calls.items():
+        kept = replace(call, question=None, lingering=None)
+        if call.child:
+            yield key, replace(kept, inherited=True, operation=None)
+        elif call.tries or call.keyed:  # a service may know the step by the key that the source gave it
+            yield key, replace(kept, identity=call.identity or call_id(source_id, task.id, key))
+        elif call.has_outcome or call.withdrawn or call.answer:
+            yield key, kept

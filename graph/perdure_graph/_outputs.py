@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ._errors import GraphError
 
 if TYPE_CHECKING:
-    from ._context import Context
+    from .calls import Context
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from perdure_checkpoint._codec import Codec, Json
 
+from ._call_record import Call, apply_to_call, first_record
 from ._routing import END, START
 from ._shape import Shape
 from ._views import View, merge
@@ -16,37 +17,6 @@ from ._views import View, merge
 Rank = tuple[int, int]  # orders activations whatever their timing: the length of the path here, then a hash of it
 
 _NO_SHAPE = Shape("", 0, [], [], {}, {})
-
-
-@dataclass
-class Call:
-    """One `ctx` call of an unfinished task. Values are boxed in a list, since None is a value too."""
-
-    open: bool = False  # started, with no outcome
-    operation: str | None = None
-    result: list[Json] | None = None
-    error: Json = None
-    failures: int = 0
-    fatal: bool = False  # the error failed the task
-    until: float | None = None  # a timer, or the next retry
-    question: str | None = None
-    asked: int = 0
-    answer: list[Json] | None = None
-    child: str | None = None
-    wakes: int = 0
-    lingering: str | None = None
-    lane: str = ""
-    tries: int = 0  # intents written, which an idempotent step has none of
-    aside: bool = False  # a later try of the task has good reason not to make this call
-    missed: bool = False  # a run has failed because the code no longer made it
-
-    def may_be_dropped(self) -> bool:
-        """Whether it failed its task and could be repeated, so that a call with other arguments may take its place."""
-        return self.fatal and bool(self.error and self.error.get("repeatable"))
-
-    def must_be_replayed(self) -> bool:
-        """Whether it may have had an effect that a call of another name could repeat."""
-        return bool(self.tries or self.child) and not self.aside and not (self.error and self.error.get("repeatable"))
 
 
 @dataclass(slots=True, eq=False)
@@ -61,6 +31,9 @@ class Task:
     waiting: bool = False
     until: float | None = None  # when it wakes, or is next tried
     lingering: str | None = None  # the owner token of a thread that outlived its attempt
+    position: int = 0  # of the last record of its calls
+    failed_at: int = 0  # the position when it last failed
+    edited: bool = False  # it was resumed with an update since then
 
     def wake(self) -> None:
         if self.waiting:
@@ -106,6 +79,7 @@ class Progress:
         self.shape = _NO_SHAPE
         self.limits: Json = {}
         self.failure: str | None = None
+        self.failure_types: list[str] = []  # the class of the exception, and its bases
         self.notes: dict[str, Json] = {}  # an observer's
         self.next_id = 1
         self.final = View(codec, {})  # the state, while nothing is under way
@@ -120,10 +94,7 @@ class Progress:
         if "key" not in record:
             getattr(self, "_on_" + record["k"])(record)
         elif task := self.tasks.get(record["task"]):  # or else it is mail that came too late to matter
-            if call := task.calls.get(record["key"]):
-                _apply_to_call(task, call, record)
-            elif record["k"] != "late":  # which, with no record before it, could be taken for an equal call's
-                _apply_to_call(task, task.calls.setdefault(record["key"], Call()), record)
+            _on_call(task, record)
 
     def add(self, arrival: Arrival) -> None:
         if arrival.node == END:
@@ -238,16 +209,16 @@ class Progress:
     def _on_fail(self, record: Json) -> None:
         if task := self.tasks.get(record.get("task", 0)):
             task.failures += 1
-            task.waiting, task.until = False, record.get("until")
-            for key in record["fatal"]:
-                task.calls[key].fatal, task.calls[key].failures = True, 0
-        if "until" not in record:
-            self.failure = self.failure or record["error"]
+            task.waiting, task.until, task.failed_at, task.edited = False, record.get("until"), task.position, False
+            for call in (task.calls[key] for key in record["fatal"]):
+                call.fatal, call.failures, call.ended = True, 0, 0
+        if "until" not in record and not self.failure:
+            self.failure, self.failure_types = record["error"], record.get("types") or types_in(record["error"])
 
     def _on_resume(self, record: Json) -> None:
         self.failure, self.limits = None, record["limits"]
         for task in self.tasks.values():
-            task.failures = 0
+            task.failures, task.edited = 0, task.edited or record.get("edited", False)
             if not task.waiting:
                 task.until = None
 
@@ -260,6 +231,26 @@ class Progress:
         """Kept for history. The running totals are in the index of runs."""
 
 
+def types_in(failure: str | None) -> list[str]:
+    """Format 1 kept only the words of a failure, which begin with the name of its class."""
+    return [f"perdure.{failure.partition(':')[0]}"] if failure else []
+
+
+def _on_call(task: Task, record: Json) -> None:
+    kind, key = record["k"], record["key"]
+    task.position += 1
+    if kind == "forget":
+        del task.calls[key]
+        return
+    if key not in task.calls:
+        if kind == "late":  # which, with no record before it, could be taken for an equal call's
+            return
+        task.calls[key] = first_record(record, task.position)
+    apply_to_call(task.calls[key], record, task.position)
+    if kind in ("answer", "signal", "wake", "late"):
+        task.wake()
+
+
 def task_arguments(arrivals: list[Arrival]) -> list[list[Json] | None]:
     """One entry for each task that these arrivals make: a Send's argument, or None for the one on the state."""
     arguments: list[list[Json] | None] = []
@@ -270,48 +261,3 @@ def task_arguments(arrivals: list[Arrival]) -> list[list[Json] | None]:
             arguments.append(None)
         arguments += ([arg] for arg in arrival.args)
     return arguments
-
-
-def _apply_to_call(task: Task, call: Call, record: Json) -> None:
-    kind, call.lane = record["k"], record.get("lane", call.lane)
-    if kind == "late":  # the outcome of a step that outlived its attempt; one that was settled meanwhile stands
-        task.wake()
-        if call.result or (call.error and not call.fatal and call.until is None):
-            return
-        if "error" in record and record["try"] != call.tries:  # which says nothing of the try that followed it
-            call.question = None  # mail withdraws it, so it must be asked again
-            return
-        kind = "error" if "error" in record else "result"
-    if kind == "answer" and record["id"] != call.question:  # to an earlier question, which a late outcome outran
-        call.question = None  # mail withdraws the present one, so it must be asked again
-        task.wake()
-        return
-    if kind in ("call", "result", "error", "child"):
-        call.open, call.fatal = kind == "call", False
-        call.error = call.until = call.question = call.answer = None
-    match kind:
-        case "call":
-            call.tries += 1
-        case "aside":
-            call.aside = True
-        case "missed":
-            call.missed = True
-        case "result" | "emit":
-            call.result = [record["value"] if kind == "result" else None]
-        case "error":
-            call.error, call.until, call.failures = record["error"], record.get("until"), call.failures + 1
-        case "note":
-            call.operation = record["operation"]
-        case "linger":
-            call.lingering = record["owner"]
-        case "child":
-            call.child = record["run"]
-        case "wait":
-            call.until = record["until"]
-        case "ask":
-            call.question, call.answer, call.asked = record["id"], None, record["number"]
-        case "answer" | "signal":
-            call.question, call.answer = None, [record["value"]]
-    if kind in ("answer", "signal", "wake"):
-        call.wakes += 1
-        task.wake()

@@ -23,7 +23,7 @@ class Question:
 
     `schema` is the JSON Schema of the answer to an `ask`, of an approval's arguments, or of an unknown outcome's value.
     `tool` and `arguments` say which call an approval or unknown outcome is about, and `key` and `operation_id` help
-    to look an unknown one up. `rejected` says why the last answer did not do.
+    to look an unknown one up. `rejected` says why the last answer did not do. From `expires_at` on, it takes no answer.
     """
 
     id: str
@@ -37,6 +37,7 @@ class Question:
     key: str | None = None
     operation_id: str | None = None
     rejected: str | None = None
+    expires_at: datetime | None = None
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -83,7 +84,12 @@ class Outcome:
 
 
 def question_from(row: QuestionRow) -> Question:
-    return Question(row.id, row.run_id, created_at=datetime.fromtimestamp(row.created_at, UTC), **loads(row.body))
+    return question_of(row.id, row.run_id, row.created_at, loads(row.body))
+
+
+def question_of(question_id: str, run_id: str, created_at: float, body: Json) -> Question:
+    deadline = {"expires_at": datetime.fromtimestamp(body["expires_at"], UTC)} if "expires_at" in body else {}
+    return Question(question_id, run_id, created_at=datetime.fromtimestamp(created_at, UTC), **(body | deadline))
 
 
 def schema_of(annotation: Any) -> dict[str, Any] | None:

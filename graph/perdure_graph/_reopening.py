@@ -28,7 +28,8 @@ async def reopen(
         if changed or (resume and resume.update is not None):
             records.append(reset_record(loaded.progress))
         if resume:
-            records.append({"k": "resume", "limits": vars(resume.limits) if resume.limits else loaded.progress.limits})
+            limits = vars(resume.limits) if resume.limits else loaded.progress.limits
+            records.append({"k": "resume", "limits": limits} | ({} if resume.update is None else {"edited": True}))
         records.append({"k": "status", "status": "running", "after": row.status})
     else:
         request = open_request(row, mail)

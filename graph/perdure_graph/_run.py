@@ -1,12 +1,13 @@
 """A run as its callers see it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from perdure_checkpoint._backend import Status, Tree
 from perdure_checkpoint._reading import intact_questions
+from perdure_checkpoint._types import name_of
 
 from ._cached import cached_property
 from ._limits import Limits, total_usage
@@ -31,6 +32,7 @@ class Contents(Protocol):
     def output(self) -> Any: ...
 
     limits: Limits | None
+    failure_types: Sequence[str]
 
 
 class Run(Generic[S]):
@@ -100,6 +102,10 @@ class Run(Generic[S]):
     def unknown_outcomes(self) -> list[StepInDoubt]:
         """The steps here and in child runs that a crash, a timeout or `cancel` cut short."""
         return [] if self.status in ("pending", "running", "completed") else self._unknown()
+
+    def _failed_with(self, *classes: type[Exception]) -> bool:
+        """Whether it failed with an exception of one of these classes, in whichever process."""
+        return self.status == "failed" and any(name_of(cls) in self._contents.failure_types for cls in classes)
 
     @cached_property
     def _contents(self) -> Contents:

@@ -4,11 +4,12 @@ The names of the fields of `Shape`, `Task` and `Call`, and the order of those of
 """
 
 import math
-from dataclasses import asdict
 
 from perdure_checkpoint._codec import Json
+from perdure_checkpoint._reading import FORMAT
 
-from ._progress import Activation, Arrival, Call, Progress, Task
+from ._call_record import Call
+from ._progress import Activation, Arrival, Progress, Task, types_in
 from ._shape import Shape
 from ._views import Link, View, Write
 
@@ -24,9 +25,11 @@ def fold(progress: Progress, record: Json) -> None:
 def capture(progress: Progress) -> Json:
     views = _ViewTable()
     return {
+        "format": FORMAT,
         "shape": progress.shape.to_json(),
         "limits": progress.limits,
         "failure": progress.failure,
+        "failure_types": progress.failure_types,
         "next": progress.next_id,
         "notes": dict(progress.notes),
         "checkpoint": progress.checkpoint and progress.checkpoint.id,
@@ -49,6 +52,7 @@ def restore(progress: Progress, data: Json) -> None:
     views = _restore_views(progress, data)
     progress.shape = Shape(**data["shape"])
     progress.limits, progress.failure, progress.next_id = data["limits"], data["failure"], data["next"]
+    progress.failure_types = data.get("failure_types") or types_in(progress.failure)
     progress.final, progress.checkpoint, progress.notes = views[data["final"]], None, dict(data["notes"])
     progress.activations, progress.arrivals, progress.ended, progress.tasks = {}, {}, {}, {}
     for activation_id, node, view, scope, rank, tasks in data["activations"]:
@@ -72,9 +76,13 @@ def restore(progress: Progress, data: Json) -> None:
 def _task(task: Task, views: "_ViewTable") -> Json:
     if task.result:
         return {"id": task.id, "result": views.add(task.result, task.activation.view), "goto": task.goto}
-    names = ("id", "arg", "failures", "waiting", "until", "lingering")
+    names = ("id", "arg", "failures", "waiting", "until", "lingering", "position", "failed_at", "edited")
     stored = {name: value for name in names if (value := getattr(task, name)) not in (None, False)}
-    return stored | {"calls": {key: asdict(call) for key, call in task.calls.items()}} if task.calls else stored
+    return stored | {"calls": {key: _call(call) for key, call in task.calls.items()}} if task.calls else stored
+
+
+def _call(call: Call) -> Json:
+    return {name: value for name, value in vars(call).items() if value != getattr(Call, name)}
 
 
 class _ViewTable:

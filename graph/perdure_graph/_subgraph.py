@@ -6,9 +6,9 @@ from typing import Any
 from perdure_checkpoint._patch import same
 
 from ._builder import Graph, NodeFunction, Update
-from ._context import Context
 from ._errors import GraphError
 from ._fields import Field, fields_of
+from .calls import Context
 
 
 def sharing_state(parent: Graph[Any], child: Graph[Any]) -> NodeFunction:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import random
-import sys
+import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -12,16 +12,13 @@ from perdure_checkpoint._codec import Json
 from perdure_checkpoint._errors import InvalidInput, NotStorable
 from perdure_checkpoint._frozen import ReadOnlyState
 
-from ._attempt import INSIDE_STEP, Attempt
-from ._context import Context, SyncContext
 from ._errors import GraphError, LimitExceeded, ReplayMismatch, Suspended, summary
-from ._exceptions import causes
-from ._matching import CURRENT
 from ._plan import Node, choices
 from ._progress import Task
 from ._retry import retry_at
 from ._routing import END, Command, Send
 from ._tenure import assured
+from .calls import CURRENT, INSIDE_STEP, Attempt, context_of, prepare_next_try, stop_listening
 
 if TYPE_CHECKING:
     from ._executor import Execution
@@ -59,7 +56,7 @@ async def run_task(execution: "Execution", task: Task) -> None:
 async def _try(attempt: Attempt, node: Node) -> BaseException | None:
     """What the attempt failed with, if anything."""
     execution, task = attempt.execution, attempt.task
-    timer = asyncio.timeout(node.timeout) if node.timeout else None
+    timer = attempt.timer = asyncio.timeout(node.timeout) if node.timeout else None
     result: Any = None
     error: BaseException | None = None
     try:
@@ -75,14 +72,19 @@ async def _try(attempt: Attempt, node: Node) -> BaseException | None:
             return None
         attempt.suspended = False
         error = TimeoutError(f"Node {node.name!r} took longer than its timeout of {node.timeout} seconds.")
-    error = attempt.doom or error or attempt.forgotten
+    error = attempt.doom or error
     if attempt.suspended and not attempt.doom:
         if not attempt.stale and not execution.stopping:
-            execution.record({"k": "suspend", "task": task.id, "node": node.name, "until": attempt.until})
+            attempt.record_suspension(attempt.until)
         return None
     if error is None:
         try:
-            execution.finish(task, _done(attempt, node, result))
+            done = _done(attempt, node, result)
+            if attempt.unawaited.error:
+                raise attempt.unawaited.error
+            if task.calls:
+                await stop_listening(attempt)
+            execution.finish(task, done)
             return None
         except Exception as invalid:
             error = invalid
@@ -99,14 +101,15 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
             argument = execution.codec.decode(task.arg[0], frozen=True)
         else:
             argument = execution.plan.schema.view(task.activation.view.values)
+        attempt.enter(argument)
         if node.is_async:
-            result = node.call(argument, lambda: Context(attempt))
+            result = node.call(argument, lambda: context_of(attempt))
         else:
             work = execution.engine.threads.run(_on_its_thread, attempt, node, argument)
             try:
                 result = await work
             except asyncio.CancelledError:
-                execution.record({"k": "linger", "task": task.id, "owner": execution.engine.lingering.add(work)})
+                execution.record({"k": "linger", "task": task.id, "owner": execution.engine.lingering.add([work])})
                 raise
         if node.is_async or (type(result) is not dict and inspect.isawaitable(result)):
             result = await result
@@ -119,6 +122,8 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
         if isinstance(raised, GeneratorExit) or (node.is_async and isinstance(raised, KeyboardInterrupt)):
             raise
         error = raised
+    if error is None:
+        attempt.leave()
     attempt.close()
     while attempt.operations:
         await asyncio.wait(attempt.operations)
@@ -128,7 +133,8 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
 def _on_its_thread(attempt: Attempt, node: Node, argument: Any) -> Any:
     if attempt.closed:  # while it waited for the thread, so the task may have finished elsewhere by now
         raise Suspended
-    return node.call(argument, lambda: SyncContext(attempt))
+    attempt.thread = threading.get_ident()
+    return node.call(argument, lambda: context_of(attempt))
 
 
 async def _settle_after_timeout(attempt: Attempt) -> bool:
@@ -136,8 +142,7 @@ async def _settle_after_timeout(attempt: Attempt) -> bool:
     await attempt.abort()
     settled = [not await step.settle() for step in attempt.performing.values()]
     if any(attempt.call(key).question for key in attempt.performing):
-        record = {"k": "suspend", "task": attempt.task.id, "node": attempt.task.activation.node, "until": None}
-        attempt.execution.record(record)
+        attempt.record_suspension(None)
     return any(settled)
 
 
@@ -173,11 +178,7 @@ def _fail(attempt: Attempt, node: Node, error: BaseException) -> None:
     until = None
     if not isinstance(error, _NOT_WORTH_RETRYING):
         until = retry_at(node.retry, error, task.failures + 1, execution.engine.clock(), random.random())
-    # A step that cleaned up after this failure is not missed by a try that does not fail.
-    for key, handled in attempt.records.cleanups:
-        if key in task.calls and handled is not sys.exception() and any(handled is e for e in causes(error, ())):
-            attempt.record("aside", key)
-    record = {"task": task.id, "node": node.name, "fatal": attempt.calls_behind(error)}
+    record = {"task": task.id, "node": node.name, "fatal": prepare_next_try(attempt, error)}
     if until is None:
         error.add_note(f"in node {node.name!r} of run {execution.row.id}")
         execution.fail(error, record)

@@ -17,7 +17,6 @@ from perdure_checkpoint._errors import (
 )
 from perdure_checkpoint._frozen import ReadOnlyState
 from perdure_graph._builder import Graph
-from perdure_graph._context import Context, SyncContext
 from perdure_graph._errors import (
     ConflictingUpdate,
     GraphError,
@@ -36,7 +35,7 @@ from perdure_graph._reducers import add, append, merge
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, START, Command, Send
 from perdure_graph._run import Run, StepInDoubt
-from perdure_graph._steps import StepInfo, current_step
+from perdure_graph.calls import Context, StepInfo, SyncContext, current_context, current_step
 
 from ._blocking import Runtime
 from ._naming import name_errors as _name_errors
@@ -145,6 +144,7 @@ __all__ = [
     "Usage",
     "add",
     "append",
+    "current_context",
     "current_step",
     "incomplete_reply",
     "instrument",

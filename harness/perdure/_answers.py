@@ -20,20 +20,24 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None, w
     if by is not None:
         check_name("The name of who answers", by)
 
-    def prepare() -> tuple[RunRow, bytes]:
+    def prepare() -> tuple[RunRow, Json]:
         if (row := backend.question(question_id)) is None and backend.run(question_id):
             raise NotFound(f"{question_id} is a run, and an answer goes to one of its questions: run.questions[0].id.")
-        question = open_question(row, question_id)
-        payload = dumps({"id": question_id, "value": encode_answer(question_from(question), value)})
+        question = open_question(row, question_id, engine.clock())
+        encoded = encode_answer(question_from(question), value)
         # Code that cannot continue the run must not use up its answer.
         asker, root = catalog.row(question.run_id), catalog.root_of(question.run_id)
         catalog.require_fit({asker, root}, thorough=True)
         catalog.require_fit(backend.tree(root.id).runs[1:])
-        return root, payload
+        return root, encoded
 
-    root, payload = await engine.threads.run(prepare)
-    if not await engine.committer.write(backend.answer, question_id, payload, by, engine.clock()):
-        open_question(await engine.threads.run(backend.question, question_id), question_id)
+    def store() -> bool:
+        now = engine.clock()  # in the transaction, which decides whether the answer is in time
+        return backend.answer(question_id, dumps({"id": question_id, "value": encoded, "at": now}), by, now)
+
+    root, encoded = await engine.threads.run(prepare)
+    if not await engine.committer.write(store):
+        open_question(await engine.threads.run(backend.question, question_id), question_id, engine.clock())
         raise AlreadyAnswered(
             f"Another answer to question {question_id} came first, and was rejected. Answer it again."
         )
@@ -61,10 +65,17 @@ async def continue_after_mail(engine: Engine, root: RunRow, wait: float | None) 
     return Result(await engine.fetch(root.id))
 
 
-def open_question(row: QuestionRow | None, question_id: str) -> QuestionRow:
+def open_question(row: QuestionRow | None, question_id: str, now: float) -> QuestionRow:
     if row is None:
         raise NotFound(f"There is no question {question_id!r} in this workspace. `perdure questions` lists them.")
-    if require_question(row).status == "withdrawn":
+    if require_question(row).answer is None and row.has_expired(now):
+        error = AlreadyAnswered(
+            f"Question {question_id} expired at {question_from(row).expires_at:%Y-%m-%d %H:%M:%S} UTC, so run "
+            f"{row.run_id} goes on without an answer to it."
+        )
+        error.expired = True
+        raise error
+    if row.status == "withdrawn":
         raise AlreadyAnswered(
             f"Question {question_id} was withdrawn: run {row.run_id} no longer needs an answer to it."
         )

@@ -24,6 +24,7 @@ from perdure_graph._openings import fork_record, input_record
 from perdure_graph._plan import Plan
 from perdure_graph._questions import Question, question_from
 from perdure_graph._run import Result, Resume, Run
+from perdure_graph.calls import sent_signal
 
 from . import _answers, _keys, _termination, _time_travel, _upkeep, _workers
 from ._arguments import check_id, check_opening, check_page, check_text, checked_limits
@@ -186,7 +187,7 @@ class AsyncRuntime:
         check_name("A thread's name", thread)
         check_name("A signal's name", name)
         check_wait(wait)
-        payload = dumps(encode_any(value, "the signal's value"))
+        payload = sent_signal(thread, name, value, engine.clock())
         run_id = await engine.committer.write(self._backend.signal, thread, name, payload, engine.clock())
         if run_id is None:
             return None
@@ -244,14 +245,15 @@ class AsyncRuntime:
     async def questions(self, *, before: str | None = None, limit: int | None = None) -> list[Question]:
         """Open questions, newest first. For the next page, pass the last one's id as `before`."""
         check_page("question", before, limit)
-        rows = await self._open.engine.threads.run(lambda: self._backend.questions(before=before, limit=limit))
+        engine = self._open.engine
+        rows = await engine.threads.run(lambda: self._backend.questions(now=engine.clock(), before=before, limit=limit))
         return [question_from(row) for row in intact_questions(rows)]
 
     async def question(self, question_id: str) -> Question:
         """An open question. One that is closed raises `AlreadyAnswered`."""
         check_id("question", question_id)
         row = await self._open.engine.threads.run(self._backend.question, question_id)
-        return question_from(_answers.open_question(row, question_id))
+        return question_from(_answers.open_question(row, question_id, self._open.clock()))
 
     async def checkpoints(self, thread: str) -> list[Checkpoint]:
         """A thread's past, oldest first."""
@@ -261,7 +263,7 @@ class AsyncRuntime:
     async def fork(
         self, checkpoint_id: str, update: Any = None, thread: str | None = None, *, wait: float | None = None
     ) -> Run[Any]:
-        """Run on from a checkpoint on a new thread. Every effect from there on happens anew."""
+        """Run on from a checkpoint on a new thread. Every effect after it happens anew."""
         check_id("checkpoint", checkpoint_id)
         check_wait(wait)
         engine = self._open.engine

@@ -18,9 +18,9 @@ from perdure_checkpoint._reading import (
     require_status,
 )
 from perdure_checkpoint._seals import require_listener, signal_is_intact
+from perdure_graph._call_record import name_in
 from perdure_graph._errors import summary
 from perdure_graph._loading import load
-from perdure_graph._matching import name_in
 
 from ._upkeep import PAGE, Problem, may_go_on, threads_of
 
@@ -112,7 +112,12 @@ def _waits(backend: Backend, run: RunRow, reachable: set[str]) -> None:
         stranded = f"{task.id}/{key}" not in reachable
         if call.question and stranded:
             found = damaged(run, run.head, f"question {call.question}, or its answer, is missing")
-        elif name_in(key) == "ctx.wait_for" and task.waiting and stranded and not (call.result or call.answer):
+        elif (
+            name_in(key) == "ctx.wait_for"
+            and task.waiting
+            and stranded
+            and not (call.result or call.answer or call.deaf)
+        ):
             found = damaged(run, run.head, f"run {run.id} waits for a signal that can no longer reach it")
         elif call.child and call.operation and not backend.run(call.child):
             found = missing_child(run, call.child)

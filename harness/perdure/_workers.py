@@ -150,7 +150,7 @@ async def wait(engine: Engine, run_id: str, *, in_queue: bool = False) -> Result
     backend, cause, pause = engine.backend, None, POLL_SECONDS / 10
 
     def look() -> tuple[bool, RunRow | None]:
-        tree = backend.tree(run_id)
+        tree = backend.tree(run_id).at(engine.clock())
         row = tree.runs[0]
         if row.status not in UNFINISHED:
             return True, None

@@ -18,12 +18,14 @@ from perdure_checkpoint._threads import Threads, running_loop
 from perdure_graph._builder import Graph
 from perdure_graph._catalog import Catalog
 from perdure_graph._engine import Engine
+from perdure_graph.calls import Attempt
 
 from . import _termination, _upkeep, _verifying
 from ._recorder import Recorder
 from ._streams import Streams
 from ._upkeep import Problem
 from .store import AsyncStore, Embeddings, Store
+from .store._recorded import node_store
 
 if TYPE_CHECKING:
     from perdure_session import History
@@ -44,7 +46,7 @@ class Workspace:
         grace: float,
     ) -> None:
         self.path, self.deps, self.clock, self._grace = Path(path).expanduser().absolute(), deps, clock, grace
-        self.catalog = Catalog(self._reading, types)
+        self.catalog = Catalog(self._reading, types, clock)
         self.catalog.add_all(graphs)
         self._open_backend = partial(open_backend, self.path, database)
         self.backend = self._open_backend()
@@ -84,6 +86,9 @@ class Workspace:
         elif self._engine.loop is not running_loop():
             raise PerdureError("An AsyncRuntime belongs to one event loop. Open one for each, or share a Runtime.")
         return self._engine
+
+    def node_store(self, attempt: Attempt, blocking: bool) -> Store | AsyncStore:
+        return node_store(self.blocking_store, self.threads, attempt, blocking)
 
     def history(self) -> "History":
         with no_fork:

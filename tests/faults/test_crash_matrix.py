@@ -119,7 +119,7 @@ def test_a_recover_function_that_is_wrong_is_caught_and_one_that_is_right_is_not
         (lambda ctx, n: ctx.step("pay", str, n) and None, "failure", "ReplayMismatch"),
         (lambda ctx, n: ctx.step(f"pay {n}", str, 1) and None, "failure", "ReplayMismatch"),
         (lambda ctx, n: {"value": n}, "result", "state.value is 1, and not 0"),
-        (lambda ctx, n: ctx.store.increment(("counts",), "visits") and None, "result", "store.counts/visits is 2"),
+        (lambda ctx, n: ctx.store.put(("counts",), f"visit {n}", 1) and None, "result", "store.counts/visit 1"),
         (lambda ctx, n: ctx.ask(f"Go on, {min(n, 2) // 2}?") and None, "question", "asked again"),
     ],
     ids=["arguments", "step name", "result", "store", "wording"],
@@ -173,7 +173,7 @@ def test_times_ids_timers_and_signals_come_out_the_same():
 def test_an_id_that_is_not_recorded_shows_as_two():
     def node(state, ctx):
         token = str(uuid.uuid4())
-        ctx.step("send", lambda: ctx.deps.append(token))
+        ctx.step("send", lambda: ctx.deps.append(token), call_id="once")
         return {"value": token}
 
     assert {finding.kind for finding in found(chain(node))} == {"effect"}

@@ -161,7 +161,7 @@ def test_a_sibling_gets_time_to_set_its_timer_before_the_task_suspends(rt):
 
 
 def test_a_coroutine_that_only_waits_for_waiting_ones_does_not_hold_up_the_task(rt, monkeypatch):
-    monkeypatch.setattr("perdure_graph._attempt._QUIET_SECONDS", 60)
+    monkeypatch.setattr("perdure_graph.calls.pacing.PATIENCE_SECONDS", 60)
 
     async def node(state, ctx):
         async def both():

@@ -1,4 +1,3 @@
-from perdure import StepFailed
 from tests.support import chain, failure
 
 
@@ -19,12 +18,12 @@ def test_a_steps_group_keeps_its_members_on_replay(rt):
             ctx.step("both", both)
         except* KeyError as group:
             seen += [group.message, *group.exceptions[0].args]
-        except* StepFailed as group:
+        except* Declined as group:
             seen.append(str(group.exceptions[0].exceptions[0]))
         return {"log": [*seen, ctx.ask(f"Saw {seen}?")]}
 
     run = rt.answer(rt.run(chain(node), {}).questions[0].id, "yes")
-    assert (run.state.log, calls) == (["two", "a", "Declined: no", "yes"], [1])
+    assert (run.state.log, calls) == (["two", "a", "no", "yes"], [1])
 
 
 def test_a_step_is_tried_again_when_part_of_its_group_failed_the_task(rt):
@@ -55,4 +54,5 @@ def test_an_exception_that_cannot_print_itself_still_fails_its_run(rt):
         raise Mute
 
     assert failure(rt.run, chain(node), {}).run.error == "Mute: <a message that cannot be shown>"
-    assert "StepFailed: Mute" in failure(rt.run, chain(lambda state, ctx: ctx.step("s", node, 1)), {}).run.error
+    in_a_step = failure(rt.run, chain(lambda state, ctx: ctx.step("s", node, 1)), {})
+    assert in_a_step.run.error == "Mute: <a message that cannot be shown>"

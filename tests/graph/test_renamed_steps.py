@@ -6,15 +6,9 @@ from contextlib import suppress
 import pytest
 
 from perdure import Outcome, ReplayMismatch, Retry
-from perdure_graph import _matching
 from tests.support import chain, failure
 
 AGAIN = Retry(delay=0)
-
-
-@pytest.fixture(autouse=True)
-def little_patience(monkeypatch):
-    monkeypatch.setattr(_matching, "_PATIENCE_IDLE", 0.05)
 
 
 class Shop:
@@ -153,8 +147,7 @@ def test_a_step_that_cleaned_up_after_a_failure_is_not_missed_by_the_retry(rt, p
     assert calls == ["warn", "pay 1"]
 
 
-def test_coroutines_may_take_a_lock_in_another_order(rt, monkeypatch):
-    monkeypatch.setattr(_matching, "_PATIENCE_BUSY", 0.05)
+def test_coroutines_may_take_a_lock_in_another_order(rt):
     calls = []
 
     async def node(state, ctx):

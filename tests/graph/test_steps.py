@@ -15,7 +15,6 @@ from perdure import (
     ReplayMismatch,
     Retry,
     Runtime,
-    StepFailed,
     current_step,
 )
 from tests.support import chain, eventually, failure, wired
@@ -83,7 +82,7 @@ def test_a_caught_exception_is_raised_again_in_the_same_form(workspace, register
 
     with Runtime(workspace, types=[Declined] if registered else []) as rt:
         rt.answer(rt.run(chain(node), {}).questions[0].id, "yes")
-    declined = (Declined, "code 51", 51) if registered else (StepFailed, "Declined: code 51", None)
+    declined = (Declined, "code 51", 51)
     assert seen == [declined, (FileNotFoundError, "[Errno 2] No such file: 'a.txt'", None)] * 2
     assert bank.calls == [1, 2]
 
@@ -119,7 +118,7 @@ def test_a_caught_exception_stays_caught_when_its_handlers_step_fails(rt):
     def node(state, ctx):
         try:
             ctx.step("pay", bank.pay, 5)
-        except StepFailed:
+        except Declined:
             return {"log": [ctx.step("apologise", mail.pay, 0, idempotent=True)]}
 
     assert rt.run(chain(node, retry=AGAIN), {}).state.log == ["paid 0"]
@@ -138,7 +137,7 @@ def test_a_caught_exception_stays_caught_when_its_handlers_step_fails(rt):
 def test_a_failed_step_that_may_be_repeated_is_and_can_be_corrected(rt, options):
     bank = Bank(Declined(1), Declined(2))
     run = failure(rt.run, paying(bank, **options), {"value": -5}).run
-    assert failure(rt.resume, run.id).run.error == "StepFailed: Declined: code 2"
+    assert failure(rt.resume, run.id).run.error == "Declined: code 2"
     assert rt.resume(run.id, update={"value": 5}).state.log == ["paid 5"]
     assert bank.calls == [-5, -5, 5]
 

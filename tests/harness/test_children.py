@@ -373,4 +373,4 @@ def test_both_kinds_of_node_in_a_child_reach_the_store_and_the_deps(workspace):
             assert (await rt.answer(question.id, "no")).state.value == 2
             return {item.key: item.value for item in await rt.store.search(("seen",))}
 
-    assert asyncio.run(finish()) == {"given": 7, "plain": ["hello", State(total=1)], "async": ["later", 7], "count": 2}
+    assert asyncio.run(finish()) == {"given": 7, "plain": ["hello", State(total=1)], "async": ["hello", 7], "count": 2}

@@ -221,7 +221,7 @@ def newer(path):
     [
         (lambda path: path.write_text("notes\n" * 100), StorageError, "not a SQLite database"),
         (foreign, StorageError, "not a Perdure checkpoint database"),
-        (newer, NewerFormat, "format version 99, and this Perdure reads up to version 1"),
+        (newer, NewerFormat, "format version 99, and this Perdure reads up to version 2"),
     ],
     ids=["text", "foreign", "newer"],
 )

@@ -22,7 +22,7 @@ from .servers import PASSWORD
 def test_many_processes_may_set_one_schema_up_at_once(url, workspace, postgres, schema):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: open_backend(workspace, url()).close(), range(8)))
-    assert postgres.sql(f"SELECT version FROM {schema}.perdure_format") == [(1,)]
+    assert postgres.sql(f"SELECT version FROM {schema}.perdure_format") == [(2,)]
 
 
 def test_a_newer_format_is_refused_untouched(backend, url, workspace, postgres, schema):

@@ -79,19 +79,19 @@ def asking_graph():
 def test_a_thread_with_a_record_of_a_later_format_is_refused_untouched(workspace, monkeypatch):
     graph, append = asking_graph(), Journal.append
     with monkeypatch.context() as later:
-        later.setattr(_reading, "FORMAT", 2)
-        later.setattr(Journal, "append", lambda journal, record: append(journal, record | {"format": 2}))
+        later.setattr(_reading, "FORMAT", 3)
+        later.setattr(Journal, "append", lambda journal, record: append(journal, record | {"format": 3}))
         with Runtime(workspace) as rt:
             run = rt.run(graph, {"item": ""})
             [question], events = run.questions, list(rt.events(run.id))
 
     with Runtime(workspace, [graph]) as rt:
         for attempt in (lambda: rt.answer(question.id, "lost"), lambda: rt.resume(run.id, update={"item": "x"})):
-            with pytest.raises(NewerFormat, match="format version 2, and this Perdure reads up to version 1"):
+            with pytest.raises(NewerFormat, match="format version 3, and this Perdure reads up to version 2"):
                 attempt()
         assert rt.run(graph, {"item": ""}).status == "waiting"
 
-    monkeypatch.setattr(_reading, "FORMAT", 2)
+    monkeypatch.setattr(_reading, "FORMAT", 3)
     with Runtime(workspace, [graph]) as rt:
         assert list(rt.events(run.id)) == events
         assert rt.answer(question.id, "kept").state.item == "kept"
@@ -117,9 +117,9 @@ def later_run(request, workspace, monkeypatch):
     """A run that can go on, which a later Perdure stored."""
     append = Journal.append
     with monkeypatch.context() as later:
-        later.setattr(_reading, "FORMAT", 2)
-        later.setattr(Journal, "append", lambda journal, record: append(journal, record | {"format": 2}))
-        later.setattr(_runtime, "dumps", lambda data: dumps(data | {"format": 2} if isinstance(data, dict) else data))
+        later.setattr(_reading, "FORMAT", 3)
+        later.setattr(Journal, "append", lambda journal, record: append(journal, record | {"format": 3}))
+        later.setattr(_runtime, "dumps", lambda data: dumps(data | {"format": 3} if isinstance(data, dict) else data))
         with Runtime(workspace) as rt:
             run = (rt.run if request.param == "record" else rt.submit)(listening_graph(), {}, thread="later")
         with Runtime(workspace) as rt:
@@ -151,10 +151,10 @@ def test_a_worker_leaves_a_run_of_a_later_format_and_serves_the_others(
 
     assert asyncio.run(main()) == ["completed"] * 3
     [logged] = [message for message in caplog.messages if later_run.id in message]
-    assert "left as it is" in logged and "format version 2" in logged
+    assert "left as it is" in logged and "format version 3" in logged
     assert rows_of(workspace, later_run) == before
 
-    monkeypatch.setattr(_reading, "FORMAT", 2)
+    monkeypatch.setattr(_reading, "FORMAT", 3)
     with Runtime(workspace, [listening_graph()]) as rt:
         assert [run.state.value for run in rt.recover()] == ["kept"]
 
@@ -164,7 +164,7 @@ def test_check_names_a_run_of_a_later_format_and_prune_passes_over_it(workspace,
     with Runtime(workspace, [listening_graph()]) as rt:
         rt.run(chain(says("ours"), name="ours"), {}, thread="ours")
         [problem] = rt.check()
-        assert problem.run_id == later_run.id and "format version 2" in problem.message
+        assert problem.run_id == later_run.id and "format version 3" in problem.message
         assert rt.prune(keep_last=1) == 1
     assert rows_of(workspace, later_run) == before
 
@@ -187,6 +187,6 @@ def test_history_and_streams_do_not_read_records_of_a_later_format(workspace, la
         ours = rt.run(chain(says("ours")), {})
         assert [session.id for session in rt.history.list_sessions().sessions] == [ours.id]
 
-    monkeypatch.setattr(_reading, "FORMAT", 2)
+    monkeypatch.setattr(_reading, "FORMAT", 3)
     with Runtime(workspace) as rt:
         assert {session.id for session in rt.history.list_sessions().sessions} == {ours.id, later_run.id}

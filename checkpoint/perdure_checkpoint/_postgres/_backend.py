@@ -63,10 +63,11 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
             [*(run.thread for run in opened), *(t for b in batches for call in b.listeners for t in call.threads)],
             [*(batch.run_id for batch in batches if not batch.opens), *(r.parent_id for r in opened if r.parent_id)],
         )
-        # Abandoning a call may cancel a child that has a batch here too, so each batch that does so goes by itself.
-        outcomes = self._append(owner, [batch for batch in batches if not batch.abandoned], now)
+        # Abandoning a call may cancel a child that has a batch here too, and a returned signal may wake one. So each
+        # batch that does either goes by itself.
+        outcomes = self._append(owner, [batch for batch in batches if not (batch.abandoned or batch.returned)], now)
         for batch in batches:
-            if batch.abandoned:
+            if batch.abandoned or batch.returned:
                 outcomes |= self._append(owner, [batch], now)
         return [outcomes[id(batch)] for batch in batches]
 
@@ -181,7 +182,8 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
             self._execute("DELETE FROM questions WHERE id = ANY(?::text[])", [question.id for question in asked])
             self._execute(_ADD_QUESTIONS, *columns(asked))
         for batch, run in admitted:
-            found = [self._listen(run.id, listener) for listener in batch.listeners]
+            found = [bool(self.signal(*signal, now, returned=True)) for signal in batch.returned]
+            found += [self._listen(run.id, listener) for listener in batch.listeners]
             for address in batch.abandoned:
                 self._abandon(run.id, address, now)
             if any(found) and (batch.wants_mail or batch.release):

@@ -168,7 +168,11 @@ BEGIN
     RETURN FOUND;
 END $$
 """
-_MIGRATIONS = [[*_FIRST.split(";"), _EXTEND]]
+_VERSION_2 = [
+    "ALTER TABLE questions ADD COLUMN expires_at float8",
+    "ALTER TABLE signals ADD COLUMN returned bigint NOT NULL DEFAULT 0",
+]
+_MIGRATIONS = [[*_FIRST.split(";"), _EXTEND], _VERSION_2]
 _OLDEST_SERVER = 14
 
 _LOOK = """SELECT current_setting('server_version_num')::int / 10000, current_setting('server_encoding'),

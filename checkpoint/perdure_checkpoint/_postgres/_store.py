@@ -13,6 +13,7 @@ from .._errors import StorageError
 from .._sql_queries import at_most
 from .._store_backend import (
     PAST_CHILDREN,
+    POST_RECORD,
     Address,
     ItemRow,
     StoreWriter,
@@ -197,6 +198,15 @@ class _Writer:
         swept = self._transaction.rows(_SWEEP, float(now), limit)
         self._retire(max((version for (version,) in swept), default=0))
         return len(swept)
+
+    def post(self, run_id: str, owner: str, address: str, payload: bytes, checksum: bytes) -> int | None:
+        # Whoever holds a run's lock takes no stripe, so this cannot deadlock.
+        self._transaction.lock(runs=[run_id])
+        rows = self._transaction.rows(
+            f"{POST_RECORD} AND EXISTS (SELECT FROM owners WHERE token = ?2) RETURNING id",
+            *(run_id, owner, address, payload, checksum),
+        )
+        return int(rows[0][0]) if rows else None
 
     def _retire(self, version: int) -> None:
         if version > self._retired:

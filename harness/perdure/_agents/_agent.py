@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeAlias, get_args
 from perdure_checkpoint._errors import InvalidInput, did_you_mean
 from perdure_checkpoint._tools import frozen_prefix_change
 from perdure_graph._builder import Graph, NodeFunction, Update
-from perdure_graph._context import Context
 from perdure_graph._errors import GraphError
 from perdure_graph._fields import fields_of
 from perdure_graph._limits import Limits
 from perdure_graph._outputs import writing
 from perdure_graph._routing import END, START
 from perdure_graph._run import Run
+from perdure_graph.calls import Context
 
 from ._approval import Approval
 from ._calls import Delegate, Handoff, Job, answer

@@ -12,11 +12,11 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._types import hints_of
-from perdure_graph._context import Context, SyncContext
 from perdure_graph._errors import GraphError, explain
 from perdure_graph._fields import for_pydantic
 from perdure_graph._json_schema import misfit
 from perdure_graph._plan import unwrapped
+from perdure_graph.calls import Context, SyncContext
 
 
 class Parameters(Protocol):

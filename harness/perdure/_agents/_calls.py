@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Unpack
 from pydantic_core import from_json
 
 from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError
-from perdure_graph._context import Context
 from perdure_graph._errors import GraphError, OutcomeUnknown, RunFailed
 from perdure_graph._questions import Deny
+from perdure_graph.calls import Context
 
 from ._messages import Message, ToolCall, result_of
 from ._model import InvalidOutput, ModelRefused, ReplyTruncated
@@ -25,7 +25,7 @@ Gate = Literal["never", "always", "sometimes"]
 
 # What a child agent's own model did is news for its caller. Any other failure, such as an outage, fails the caller
 # too: `resume` then continues the child, where a model that was told of it would start the work again.
-_CHILD_ERRORS = tuple(f"{error.__name__}:" for error in (InvalidOutput, ModelRefused, ReplyTruncated))
+_CHILD_ERRORS = (InvalidOutput, ModelRefused, ReplyTruncated)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Delegate(Tool[..., Any]):
         self.agent = agent
 
     def _change(self, name: str | None, description: str | None, options: Mapping[str, Any]) -> None:
-        if unusable := options.keys() - {"approval"}:
+        if unusable := options.keys() - {"approval", "approval_timeout"}:
             raise GraphError(f"An agent's call is a child run, which takes no {min(unusable)}. Set that on its tools.")
         super()._change(name, description, options)
 
@@ -113,7 +113,7 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
     runs, values = _prepared(tool, arguments)
     had_rule = job.approval == "sometimes"
     if runs is tool and (job.approval == "always" or await tool._needs_approval(ctx, arguments, values, had_rule)):
-        decision = await ctx.approve(tool.name, arguments, schema=tool.spec.parameters)
+        decision = await tool._decision(ctx, arguments)
         if isinstance(decision, Deny):
             reason = f" The reason given: {decision.reason}" if decision.reason else ""
             return result_of(call, f"The call was denied, and the tool did not run.{reason}", tool_is_error=True)
@@ -164,7 +164,7 @@ def _parsed(call: ToolCall) -> dict[str, Any]:
 def _is_for_the_model(error: Exception, tool: Tool[..., Any]) -> bool:
     if isinstance(tool, Delegate):
         if isinstance(error, RunFailed):
-            return error.run.status == "cancelled" or (error.run.error or "").startswith(_CHILD_ERRORS)
+            return error.run.status == "cancelled" or error.run._failed_with(*_CHILD_ERRORS)
         return isinstance(error, InvalidInput)
     return True
 

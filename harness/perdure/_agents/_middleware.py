@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from perdure_graph._context import Context
+from perdure_graph.calls import Context
 
 from ._messages import Message, ToolCall
 from ._model import ModelReply, ModelRequest

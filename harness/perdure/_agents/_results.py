@@ -9,7 +9,7 @@ from perdure_checkpoint._bounds import MAX_BYTES, brief, showable
 from perdure_checkpoint._codec import Codec, to_plain_json
 from perdure_graph._plan import is_async
 from perdure_graph._questions import Outcome
-from perdure_graph._steps import Recover
+from perdure_graph.calls import Recover
 
 from ._messages import storable
 

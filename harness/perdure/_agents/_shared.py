@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from perdure_graph._builder import NodeFunction, Update
-from perdure_graph._context import Context
 from perdure_graph._errors import GraphError
 from perdure_graph._outputs import into
 from perdure_graph._routing import Command
+from perdure_graph.calls import Context
 
 from ._input import Continuation, as_messages, messages_in
 from ._messages import Message

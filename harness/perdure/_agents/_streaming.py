@@ -4,8 +4,8 @@ import asyncio
 import secrets
 from collections.abc import Iterable
 
-from perdure_graph._context import Context
 from perdure_graph._events import CustomEvent, Event, TaskEvent
+from perdure_graph.calls import Context
 
 from ._messages import Message, storable
 from ._model import Delta

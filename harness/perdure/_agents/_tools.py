@@ -14,14 +14,13 @@ from perdure_checkpoint._errors import InvalidInput, NotStorable, did_you_mean
 from perdure_checkpoint._sketch import sketch
 from perdure_checkpoint._tools import ToolSpec
 from perdure_graph._builder import NodeFunction, Update
-from perdure_graph._context import Context, SyncContext
 from perdure_graph._errors import GraphError
 from perdure_graph._outputs import into, writing
 from perdure_graph._plan import is_async
-from perdure_graph._questions import Deny, schema_of
+from perdure_graph._questions import Approve, Deny, schema_of
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, Command
-from perdure_graph._steps import Options, Recover
+from perdure_graph.calls import Context, Options, Recover, SyncContext
 
 from ._approval import Approval, arguments_for, check_rule
 from ._arguments import FromSchema, FromSignature, Parameters, innermost, layers
@@ -44,6 +43,7 @@ class ToolOptions(TypedDict, total=False):
     """The options of `@tool` that say how a call is made, as a dict."""
 
     approval: Approval
+    approval_timeout: float | None
     idempotent: bool
     recover: Recover | None
     retry: Retry | None
@@ -56,7 +56,10 @@ _OPTIONS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "idempotent": (False, lambda value: isinstance(value, bool), "True or False"),
     "recover": (None, callable, "a function"),
     "retry": (None, lambda value: isinstance(value, Retry), "a Retry, as in Retry(3)"),
-    "timeout": (None, lambda value: isinstance(value, int | float) and value > 0, "a number of seconds above 0"),
+    **dict.fromkeys(
+        ("timeout", "approval_timeout"),
+        (None, lambda value: isinstance(value, int | float) and value > 0, "a number of seconds above 0"),
+    ),
 }
 
 
@@ -86,6 +89,7 @@ class Tool(Generic[P, R]):
     """
 
     approval: Approval
+    approval_timeout: float | None
     idempotent: bool
     recover: Recover | None
     retry: Retry | None
@@ -175,8 +179,9 @@ class Tool(Generic[P, R]):
         async def node(state: Any, ctx: Context) -> Update:
             given = arguments(state) if arguments else _fields(state, names)
             values = self._checked(given, from_json=False)
-            if await self._needs_approval(ctx, given, values):
-                decision = await ctx.approve(self.name, given, schema=self.spec.parameters)
+            # What was asked under earlier code is still waited for, and a denial stands.
+            if ctx._has_asked_approval(self.name, given) or await self._needs_approval(ctx, given, values):
+                decision = await self._decision(ctx, given)
                 if isinstance(decision, Deny):
                     return denied(decision) if denied else Command(goto=END)
                 given = decision.arguments or {}
@@ -228,7 +233,14 @@ class Tool(Generic[P, R]):
         # Recorded, so that a rule that has changed by the time of the answer cannot overturn a denial. The arguments
         # are in the name, so that a run resumed with others is decided anew.
         name = f"{self.name} needs approval? {hashlib.blake2b(sketch(shown), digest_size=8).hexdigest()}"
-        return bool(await ctx.step(name, converting(lambda: decide(**named), bool, is_async(decide)), idempotent=True))
+        rule = converting(lambda: decide(**named), bool, is_async(decide))
+        return bool(await ctx._step(name, rule, (), Options(idempotent=True, stable=True, harmless=True)))
+
+    async def _decision(self, ctx: Context, shown: Mapping[str, Any]) -> Approve | Deny:
+        try:
+            return await ctx.approve(self.name, shown, schema=self.spec.parameters, timeout=self.approval_timeout)
+        except TimeoutError:
+            return Deny("Nobody approved it in time.")
 
     async def _perform(
         self,
@@ -245,7 +257,9 @@ class Tool(Generic[P, R]):
         )
         recover = self.recover and keeping(self.recover, keep)
         use = ToolUse(call_id, shown)
-        options = Options(self.idempotent, recover, self.retry, self._returns, self.timeout, last, about=use)
+        # A model's call has arguments that are on record, where a tool node works its own out on each try.
+        options = Options(self.idempotent, recover, self.retry, self._returns, self.timeout)
+        options = options._replace(last=last, stable=call_id is not None, untyped=call_id is not None, about=use)
         return await ctx._step(self.name, functools.partial(call, **shown), (), options)
 
 
@@ -260,7 +274,8 @@ def tool(
 def tool(fn: Any = None, /, *, name: str | None = None, description: str | None = None, **options: Any) -> Any:
     """Make a tool of a function, plain or async. Its signature and docstring tell the model how to call it.
 
-    `approval` is True, or a function of any of the arguments that says whether a person must approve the call.
+    `approval` is True, or a function of any of the arguments that says whether a person must approve the call. One that
+    nobody has approved after `approval_timeout` seconds is denied.
     `idempotent`, `recover`, `retry` and `timeout` are those of `ctx.step`.
     """
     if fn is None:

@@ -7,10 +7,10 @@ from operator import attrgetter, countOf
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint._errors import InvalidInput, did_you_mean
-from perdure_graph._context import Context
 from perdure_graph._limits import Usage
 from perdure_graph._routing import END, Command, Send
 from perdure_graph._state import Validated
+from perdure_graph.calls import Context
 
 from ._calls import Handoff, Job, job_for
 from ._messages import Message, ToolCall, storable
@@ -130,7 +130,7 @@ class Turn:
             cached_input_tokens=used.cached_input,
             cost_usd=used.cost_usd,
         )
-        self._ctx.spend(spent, model=reply.message.model)
+        self._ctx._spend_now(spent, reply.message.model)
         return reply
 
     def _recorded(self, reply: ModelReply) -> Message:

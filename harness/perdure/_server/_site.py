@@ -95,13 +95,13 @@ class Site:
         return await asyncio.to_thread(self._catalog.listed, tree), tree.runs
 
     async def open_questions(self, most: int) -> int:
-        return len(await asyncio.to_thread(lambda: self._backend.questions(limit=most)))
+        return len(await asyncio.to_thread(lambda: self._backend.questions(now=self.now(), limit=most)))
 
     async def question(self, question_id: str) -> tuple[Question, AlreadyAnswered | None]:
         """A question that need not be open, and what closed it."""
         row = await asyncio.to_thread(self._backend.question, question_id)
         try:
-            return question_from(open_question(row, question_id)), None
+            return question_from(open_question(row, question_id, self.now())), None
         except AlreadyAnswered as closed:
             assert row
             return question_from(row), closed
@@ -115,7 +115,7 @@ class Site:
 
     async def version(self, run_id: str) -> str:
         """Differs whenever a run's pages may, and costs no reading of its journal."""
-        tree = await asyncio.to_thread(self._backend.tree, run_id)
+        tree = (await asyncio.to_thread(self._backend.tree, run_id)).at(self.now())
         pace = 2 if tree.runs[0].status == "running" else 30  # since ages and open bars move with the clock
         facts = [(row.head, row.status) for row in tree.runs], [each.id for each in tree.questions], self.now() // pace
         return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()

@@ -11,10 +11,9 @@ from opentelemetry.trace import SpanKind
 from perdure_checkpoint._codec import Json
 from perdure_checkpoint._objects import is_ours
 from perdure_checkpoint._types import name_of
-from perdure_graph._attempt import Attempt
 from perdure_graph._errors import storable_text
 from perdure_graph._executor import Execution
-from perdure_graph._steps import StepInfo
+from perdure_graph.calls import Attempt, StepInfo
 
 from .._agents._agent import Agent
 from .._agents._messages import Message
@@ -58,7 +57,7 @@ def describe(execution: Execution, subject: Any, detail: Any) -> Description:
     if isinstance(subject, Attempt):
         return _task(subject, common)
     if isinstance(subject, StepInfo):
-        common["perdure.step.key"] = subject.key
+        common["perdure.step.key"] = subject._key
         return _tool(subject.name, detail, common) if detail else _step(subject.name, common)
     return _chat(subject, detail, common | {"gen_ai.conversation.id": execution.row.thread})
 

@@ -1,12 +1,12 @@
 """The store for async code."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._threads import Threads
-from perdure_graph._awaiting import must_await
+from perdure_graph.calls import must_await
 
 from ._arguments import shown
 from ._store import Store
@@ -21,7 +21,8 @@ def _awaitable(
     @must_await("ctx.store")
     @wraps(method)
     async def call(self: "AsyncStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._threads.run(partial(method, self._store, *args, **kwargs))
+        result: T = await self._call(method.__name__, args, kwargs)
+        return result
 
     return call
 
@@ -52,6 +53,9 @@ class AsyncStore:
         await self._threads.run(self._store.close)
         if self._owns_threads:
             self._threads.close()
+
+    def _call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
+        return self._threads.run(partial(getattr(self._store, method), *args, **kwargs))
 
     get = _awaitable(Store.get)
     item = _awaitable(Store.item)

@@ -81,6 +81,12 @@ class Batch:
         return self
 
 
+def writes_of(batch: Batch) -> list[Write]:
+    if not isinstance(batch, Batch):
+        raise InvalidInput(f"apply takes a batch, like Batch().put(...).delete(...), not {shown(batch)}.")
+    return list(batch._writes)
+
+
 def perform(writer: StoreWriter, now: float, write: Write, body: bytes, vector: Vector | None) -> Any:
     """Make one write, and return what its method of `Store` does. `body` and `vector` are those of a put."""
     address = write.address

@@ -14,7 +14,7 @@ from perdure_checkpoint._opening import DatabaseChoice, open_backend
 from perdure_checkpoint._store_backend import Address, StoreBackend, StoreWriter, unpack_namespace, unpack_text
 
 from ._arguments import Namespace, address_of, label, packed_key, packed_namespace, shown, whole_number
-from ._batch import Batch, Number, Write, perform
+from ._batch import Batch, Number, Write, perform, writes_of
 from ._embeddings import Embeddings, Index
 from ._filters import Where, matcher
 from ._items import Item, body_of, damage_report, is_damaged, item_of, value_of
@@ -132,9 +132,9 @@ class Store:
 
     def apply(self, batch: Batch) -> list[Any]:
         """Make all of a batch's writes or none, and return what each would have returned alone."""
-        if not isinstance(batch, Batch):
-            raise InvalidInput(f"apply takes a batch, like Batch().put(...).delete(...), not {shown(batch)}.")
-        writes = list(batch._writes)
+        return self._apply(writes_of(batch))
+
+    def _apply(self, writes: list[Write], witness: Callable[[StoreWriter, list[Any]], None] | None = None) -> list[Any]:
         bodies = [self._body(write) if write.kind == "put" else b"null" for write in writes]
         vectors = self._index.vectors(map(loads, bodies)) if self._index else [None] * len(writes)
 
@@ -142,6 +142,8 @@ class Store:
             now = self._clock()  # read under the lock, or an item could expire during the wait and still be written on
             results = [perform(writer, now, *each) for each in zip(writes, bodies, vectors, strict=True)]
             writer.sweep(now, len(writes) + _SWEPT_PER_WRITE)  # more than was added, so that no backlog can grow
+            if witness:
+                witness(writer, results)
             return results
 
         return self._backend.write({write.address for write in writes}, change)

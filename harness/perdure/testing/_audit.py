@@ -10,8 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from perdure_graph._attempt import INSIDE_STEP, Attempt
-from perdure_graph._matching import CURRENT
+from perdure_graph.calls import CURRENT, INSIDE_STEP, Attempt
 
 from .._agents._agent import Agent
 from ._steps import Place
@@ -80,7 +79,7 @@ def _install() -> None:
     """An audit hook cannot be removed, so there is one, which does next to nothing between trials."""
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
-        if _watching and event in _EVENTS and (attempt := CURRENT.get(None)):
+        if _watching and event in _EVENTS and (attempt := CURRENT.get()):
             step, host = INSIDE_STEP.get(), attempt.execution.engine.host
             if step is None and (audit := _watching.get(getattr(host, "path", Path()))):
                 with suppress(TypeError):  # a target of an odd kind must not fail the call that is being watched

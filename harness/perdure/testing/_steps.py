@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from perdure_graph._attempt import Attempt
 from perdure_graph._errors import Suspended
 from perdure_graph._plan import is_async
-from perdure_graph._steps import StepInfo
+from perdure_graph.calls import Attempt, StepInfo
 
 _PATIENCE_SECONDS = 5.0
 
@@ -42,7 +41,7 @@ class Steps:
 
     def wrap(self, step: StepInfo, fn: Any, idempotent: bool) -> Any:
         """What the engine calls in place of `fn`."""
-        key, place = step.key, Place.of(step._attempt)
+        key, place = step._key, Place.of(step._attempt)
         self.keys.add(key)
         if key in self._settled and (outcome := self._outcomes.get(key)):
             self._settled.remove(key)

@@ -6,27 +6,31 @@ import inspect
 import random
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
 from perdure_checkpoint._codec import Codec, Json, encode_any, to_plain_json
-from perdure_checkpoint._errors import NotStorable
-from perdure_checkpoint._threads import Job, running_loop
+from perdure_checkpoint._errors import InvalidInput, NotStorable, PerdureError
+from perdure_checkpoint._threads import Job, call_soon, running_loop
 from perdure_checkpoint._types import hints_of
 
-from ._asking import open_question, typed
-from ._attempt import INSIDE_STEP, Attempt
-from ._errors import GraphError, OutcomeUnknown, Suspended, check_name, storable_text, summary
-from ._exceptions import describe, rebuild, reported, with_members
-from ._plan import is_async, unwrapped
-from ._questions import Outcome, schema_of
-from ._renames import former_names
-from ._retry import Retry, covers, retry_at
-from ._tenure import assured
+from .._errors import GraphError, OutcomeUnknown, Suspended, check_name, storable_text, summary
+from .._plan import is_async, unwrapped
+from .._questions import Outcome, schema_of
+from .._retry import Retry, covers, retry_at
+from .._tenure import assured
+from .attempt import Attempt, Calling
+from .crossing import Runner, on_loop
+from .current import INSIDE_STEP
+from .exceptions import describe, rebuild, reported, with_members
+from .failures import call_anew, still_stands
+from .identity import digest
+from .mismatches import require_new
+from .questions import open_question, typed
 
 Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
-Runner = Callable[..., Job[Any]]
+
+_OPAQUE = (b"?", b'"?"')  # the sketches of a part of `deps`, and of an object that cannot be stored
 
 
 class Options(NamedTuple):
@@ -35,8 +39,12 @@ class Options(NamedTuple):
     retry: Retry | None = None
     returns: Any = None
     timeout: float | None = None
+    call_id: str | None = None
+    undoes_nothing: bool = False
     last: bool = False  # the task ends right after it, with none of the user's code in between
-    handling: BaseException | None = None  # what the node was handling when it made the call
+    stable: bool = False  # its name and arguments are the same on every try
+    harmless: bool = False  # it only works something out, so it can repeat nothing
+    untyped: bool = False  # its result goes to a model as text, so what `recover` finds need not be of its type
     about: Any = None  # for an observer
 
 
@@ -47,17 +55,26 @@ class Done:
         yield from ()
 
 
-@dataclass(frozen=True)
 class StepInfo:
-    """The step that is executing. `key` is its idempotency key: the same on every try, and no other step's."""
+    """The step that is executing."""
 
-    name: str
-    key: str
-    _attempt: Attempt
-    _call: str
+    def __init__(self, name: str, attempt: Attempt, call: str) -> None:
+        self.name = name
+        self._attempt, self._call, self._key = attempt, call, attempt.id_for(call)
+        self._threads: list[Job[Any]] = []  # that it has started
+        self._key_was_read = False
+        self._before_key_is_read: Callable[[], None] | None = None
 
     def __repr__(self) -> str:
-        return f"StepInfo(name={self.name!r}, key={self.key!r})"
+        return f"StepInfo(name={self.name!r}, key={self._key!r})"
+
+    @property
+    def key(self) -> str:
+        """Its idempotency key: the same on every try, and no other step's."""
+        if self._before_key_is_read and not self._key_was_read:
+            self._before_key_is_read()
+        self._key_was_read = True
+        return self._key
 
     def note_operation(self, operation_id: str) -> Awaitable[None]:
         """Store the id that a service gave this call, for `recover`. Plain code blocks until it is on disk."""
@@ -67,16 +84,13 @@ class StepInfo:
             with suppress(Suspended):
                 await attempt.commit()
 
-        def begin() -> asyncio.Task[None]:
+        def begin(_: object = None) -> asyncio.Task[None]:
             attempt.record("note", self._call, operation=storable_text(str(operation_id)))
             return attempt.execution.engine.spawn(note())
 
-        async def from_thread() -> None:
-            await begin()
-
         if running_loop() is attempt.loop:
             return begin()
-        asyncio.run_coroutine_threadsafe(from_thread(), attempt.loop).result()
+        on_loop(attempt, begin)
         return Done()
 
 
@@ -91,56 +105,87 @@ def current_step() -> StepInfo:
 class Step:
     def __init__(
         self,
-        attempt: Attempt,
+        calling: Calling,
         name: str,
         fn: Any,
         args: tuple[Any, ...],
         options: Options,
         runner: Runner | None = None,
     ) -> None:
+        self._calling = calling
+        self._attempt = attempt = calling.attempt
         if not callable(fn):
             if inspect.iscoroutine(fn):
                 fn.close()
             attempt.fail(GraphError("A step takes a name, a function and its arguments: ctx.step('pay', pay, order)."))
         check_name("A step's name", name, GraphError)
-        self._attempt, self._name, self._fn, self._args, self._options = attempt, name, fn, args, options
+        self._name, self._fn, self._args, self._options = name, fn, args, options
         self._engine = attempt.execution.engine
         # A plain node's steps run on its own thread, where its connections work, unless they have to be left behind.
         self._runner = runner if runner and options.timeout is None else self._engine.threads.run
         self._returns = options.returns if options.returns is not None else _return_type(fn)
         self._codec: Codec = attempt.execution.codec.knowing(self._returns)
+        self._objects: dict[str, Any] = {}  # the arguments that its key does not cover whole
         self._original: Exception | None = None
         self._unsure: Exception | None = None  # why the try that has just ended left no outcome
         self._try = 0
+        self._facts: Json = {}  # for the record of its outcome
+        self._has_begun = False
         self.key = ""
 
     async def run(self) -> Any:
-        attempt, fn = self._attempt, self._fn
+        attempt, calling, options = self._attempt, self._calling, self._options
+        self.key = key = await self._find()
+        if not options.harmless:
+            is_effect = not options.idempotent
+            if other := await require_new(calling, key, is_effect=is_effect, did_not_happen=self._did_not_happen):
+                self._ask(f" It may be {other}.")
+        call = await calling.outcome(key, self._obtain, self._withdraw)
+        if call.result:
+            what = f"result of step {self._name!r}"
+            return attempt.replayed(self._codec, call.result[0], what, ", or name it in the step's returns=")
+        raise attempt.raising(key, self._rebuilt(call.error)) from self._original
+
+    async def _find(self) -> str:
+        attempt, fn, options = self._attempt, self._fn, self._options
         bound = [*fn.args, *chain(*sorted(fn.keywords.items()))] if isinstance(fn, functools.partial) else []
-        self.key = key = await attempt.records.key_for(self._name, *self._args, *bound)
-        await attempt.records.require_match(key, self._did_not_happen)
-        if self._options.handling is not None:
-            attempt.records.cleanups.append((key, self._options.handling))
-        if attempt.task.calls and not self._options.idempotent and (names := await former_names(attempt, key)):
-            self._ask(f" It may be {names} under a new name.")
-            await attempt.commit()
-        while True:
-            call = attempt.call(key)
-            if call.result:
-                what = f"result of step {self._name!r}"
-                return attempt.replayed(self._codec, call.result[0], what, ", or name it in the step's returns=")
-            if call.error and not call.fatal and call.until is None:
-                raise attempt.raising(key, rebuild(self._codec, call.error)) from self._original
+        arguments = [*self._args, *bound]
+        sketches = list(map(attempt.fingerprints.sketch, arguments))
+        self._objects = {str(index): arguments[index] for index, each in enumerate(sketches) if b'"?"' in each}
+        captured = None if options.stable else attempt.surroundings.capture(fn, self._objects)
+        return await self._calling.find(
+            self._name,
+            digest(sketches),
+            captured=captured,
+            has_subject=bool(captured) or any(each not in _OPAQUE for each in sketches),
+            call_id=options.call_id,
+            undoes_nothing=options.undoes_nothing,
+            is_harmless=options.harmless,
+        )
+
+    async def _obtain(self) -> None:
+        attempt, key = self._attempt, self.key
+        while not (call := attempt.call(key)).has_outcome or call.undone_by:
             attempt.require_running()
             if call.question:
-                await attempt.park(lambda: attempt.call(key).question is None)
+                await attempt.commit_decisions()
+                await self._calling.park(key, lambda: attempt.call(key).question is None)
+            elif call.undone_by and not call.answer:
+                self._ask("")
             elif call.answer and call.answer[0]["outcome"] != "retry":
                 self._accept(call.answer[0])
                 await attempt.commit()
+            elif call.undone_by:
+                call_anew(attempt, key)
             elif not call.answer and self._in_doubt() and not await self.settle():
                 await attempt.commit()
             elif await self._may_start():
+                self._has_begun = True
                 await attempt.shielded(self._perform())
+
+    def _withdraw(self, fields: Json) -> None:
+        if self._has_begun or self.key in self._attempt.task.calls:
+            self._calling.withdraw(self.key, fields)
 
     async def settle(self) -> bool:
         """Find out what became of a call in doubt. True if it did not happen; else record an outcome or ask."""
@@ -168,10 +213,13 @@ class Step:
         call = self._attempt.call(self.key)
         if self._options.idempotent:
             return False
-        return call.open or (call.fatal and not call.may_be_dropped() and not self._names(call.error))
+        return call.open or (
+            call.fatal and not call.repeatable and not covers(self._options.retry, self._rebuilt(call.error))
+        )
 
-    def _names(self, error: Json) -> bool:
-        return covers(self._options.retry, rebuild(self._codec, error))
+    def _rebuilt(self, error: Json) -> Exception:
+        seen = [type(each) for each in with_members(self._original)] if self._original else []
+        return rebuild(self._codec, error, [*seen, *self._attempt.surroundings.classes_near(self._fn)])
 
     async def _may_start(self) -> bool:
         """Wait out a retry's delay, and an earlier try that is still running. False if that one settled the call."""
@@ -188,20 +236,31 @@ class Step:
 
     async def _perform(self) -> None:
         attempt, key, options, fn = self._attempt, self.key, self._options, self._fn
-        info = StepInfo(self._name, attempt.id_for(key), attempt, key)
+        info, was_keyed = StepInfo(self._name, attempt, key), attempt.call(key).keyed
         if rehearsal := self._engine.rehearsal:
             fn = rehearsal(info, fn, options.idempotent)
         if not options.idempotent:
             attempt.record("call", key)
             attempt.performing[key] = self
             await attempt.commit()
+        else:
+            if not (options.stable or options.call_id or was_keyed):
+                if self._name in self._engine.key_readers:
+                    attempt.decide("begin", key)
+                else:
+                    info._before_key_is_read = functools.partial(self._post_begin, attempt.origin(key))
+            await attempt.commit_decisions()
         if not self._engine.backend.holds(self._engine.owner) and not await assured(attempt.execution):
             attempt.suspend()
         self._unsure, self._try = None, attempt.call(key).tries
         try:
             with attempt.execution.observing(info, options.about) as report:
                 async with asyncio.timeout(options.timeout) as timer:
-                    report(value := await self._invoke(fn, info))
+                    try:
+                        report(value := await self._invoke(fn, info))
+                    finally:
+                        info._before_key_is_read = None
+                        self._note_facts(was_keyed or info._key_was_read)
         except Exception as error:
             cause = self._timeout() if timer.expired() else error
             if not options.idempotent and (timer.expired() or _says_unknown(error)):
@@ -224,6 +283,34 @@ class Step:
         if not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
 
+    def _post_begin(self, origin: Json) -> None:
+        """An idempotent step is safe to repeat only under the same key, so a replay must know that it had one.
+
+        This blocks until that is on disk. If it blocks the loop, steps of this name write it beforehand from now on.
+        """
+        attempt, key = self._attempt, self.key
+        try:
+            mail = self._engine.backend.store.write(
+                (), lambda writer: attempt.post(writer, key, {"k": "begin"} | origin)
+            )
+        except PerdureError as error:
+            call_soon(attempt.loop, attempt.lose, error)
+            raise Suspended from error
+        if running_loop() is attempt.loop:
+            self._engine.key_readers.add(self._name)
+            attempt.take_posted(key, mail)
+        else:
+            call_soon(attempt.loop, attempt.take_posted, key, mail)
+
+    def _note_facts(self, keyed: bool) -> None:
+        call, captured = self._attempt.call(self.key), self._calling.wanted.captured
+        self._facts = {} if keyed == call.keyed else {"keyed": keyed}
+        if (
+            captured
+            and (same := self._attempt.surroundings.capture(self._fn, self._objects, again=captured)) != captured
+        ):
+            self._facts["captured"] = same
+
     async def _invoke(self, fn: Any, info: StepInfo) -> Any:
         attempt = self._attempt
         context = INSIDE_STEP.set(info)
@@ -234,12 +321,20 @@ class Step:
             try:
                 value = await work
             except asyncio.CancelledError:
-                attempt.record("linger", self.key, owner=self._engine.lingering.add(work, self._report_late))
+                attempt.record("linger", self.key, owner=self._engine.lingering.add([work], self._report_late))
                 raise
             return await value if inspect.isawaitable(value) else value
+        except BaseException:
+            if running := [job for job in info._threads if not job.is_over]:
+                attempt.record("linger", self.key, owner=self._engine.lingering.add(running, self._report_ended))
+            raise
         finally:
             with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
                 INSIDE_STEP.reset(context)
+
+    def _report_ended(self, _: asyncio.Future[Any]) -> asyncio.Future[None] | None:
+        """What the step's thread returned is not the step's result. But `recover` can now tell what happened."""
+        return self._post_late({}) if self._options.recover else None
 
     def _report_late(self, work: asyncio.Future[Any]) -> asyncio.Future[None] | None:
         error = work.exception()
@@ -256,7 +351,9 @@ class Step:
 
     def _record_result(self, value: Any) -> None:
         try:
-            self._attempt.record("result", self.key, value=self._codec.encode(value, f"the result of {self._name!r}"))
+            self._attempt.record(
+                "result", self.key, value=self._codec.encode(value, f"the result of {self._name!r}"), **self._facts
+            )
         except NotStorable as error:
             self._attempt.fail(error)
 
@@ -265,7 +362,9 @@ class Step:
         until = retry_at(self._options.retry, error, failures, self._engine.clock(), random.random())
         self._original, self._unsure = error, None
         described = self._describe(error) | ({"repeatable": True} if harmless else {})
-        self._attempt.record("error", self.key, error=described, **({} if until is None else {"until": until}))
+        self._attempt.record(
+            "error", self.key, error=described, **self._facts, **({} if until is None else {"until": until})
+        )
 
     def _describe(self, error: Exception) -> Json:
         repeatable = self._options.idempotent or covers(self._options.retry, error)
@@ -277,6 +376,9 @@ class Step:
     def _accept(self, answer: Json) -> None:
         if answer["outcome"] == "failed":
             self._attempt.record("error", self.key, error=reported(self._codec.decode(answer["value"])))
+            return
+        if answer["value"] is None and (recorded := self._attempt.call(self.key).result):  # it still stands
+            self._attempt.record("result", self.key, value=recorded[0])
             return
         try:
             value = typed(self._codec, answer["value"], Any if self._returns is None else self._returns)
@@ -293,14 +395,24 @@ class Step:
             inspect.signature(recover).bind(*known)
         except TypeError:
             known.pop()
+        context = INSIDE_STEP.set(StepInfo(self._name, self._attempt, key))  # so that it sees the store as it is now
         try:
             outcome: Any = recover(*known) if is_async(recover) else await self._engine.threads.run(recover, *known)
             outcome = await outcome if inspect.isawaitable(outcome) else outcome
         except Exception as error:
             # Not raised in the node, which would take it for the step's own failure.
             return None, f" Its recover function raised {summary(error)}."
+        finally:
+            with suppress(ValueError):
+                INSIDE_STEP.reset(context)
         if not isinstance(outcome, Outcome | None):
             return None, f" Its recover function returned {outcome!r:.60}, which is not an Outcome."
+        has_type = self._returns is not None and not self._options.untyped and schema_of(self._returns) is not None
+        if outcome and outcome.kind == "done" and has_type:
+            try:
+                return Outcome.done(typed(self._codec, encode_any(outcome.value, "the value"), self._returns)), ""
+            except InvalidInput as error:
+                return None, f" Its recover function found {outcome.value!r:.60}, which is not of its type: {error}."
         return outcome, ""
 
     async def _did_not_happen(self, key: str) -> bool:
@@ -309,16 +421,20 @@ class Step:
 
     def _ask(self, trouble: str, rejected: str | None = None) -> None:
         attempt, call = self._attempt, self._attempt.call(self.key)
-        began = call.tries or call.error
+        began = call.tries or call.error or call.result
         event = "was cut short" if began else "has no record"
         if call.error:
-            event = f"failed with {summary(rebuild(self._codec, call.error))}"
+            event = f"failed with {summary(self._rebuilt(call.error))}"
         if self._unsure and _says_unknown(self._unsure):
             event = f"raised {summary(self._unsure)}"
+        prompt = f"Step {self._name!r} {event}, and may have taken effect.{trouble} Did it?"
+        schema = (self._returns is not None and schema_of(self._returns)) or {}
+        if call.undone_by:
+            prompt, schema = still_stands(f"Step {self._name!r}", call.undone_by), {}
         body = {
             "kind": "unknown_outcome",
-            "prompt": f"Step {self._name!r} {event}, and may have taken effect.{trouble} Did it?",
-            "schema": (self._returns is not None and schema_of(self._returns)) or {},
+            "prompt": prompt,
+            "schema": schema,
             "tool": self._name,
             "arguments": self._shown_arguments(),
             "key": attempt.id_for(self.key) if began else None,  # a service has not seen this one, whatever it did
@@ -334,7 +450,7 @@ class Step:
         shown = {}
         for name, value in (getattr(self._fn, "keywords", {}) | named).items():
             with suppress(ValueError):  # which leaves out live objects and secrets
-                if not self._attempt.records.live(value):
+                if not self._attempt.fingerprints.is_from_deps(value):
                     shown[name] = to_plain_json(Codec().decode_plainly(encode_any(value, name)))
         return shown
 

@@ -1,30 +1,27 @@
 """What a node can do besides return an update. `SyncContext` only carries each call over to the `Context`."""
 
-import asyncio
-import queue
-import sys
-import threading
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast, overload
 from uuid import UUID, uuid4
 
 from perdure_checkpoint._codec import encode_any
-from perdure_checkpoint._threads import Job, call_soon, running_loop
+from perdure_checkpoint._threads import call_soon, running_loop
 
-from . import _asking
-from ._attempt import INSIDE_STEP, Attempt
-from ._awaiting import must_await
-from ._builder import Graph
-from ._children import run_child
-from ._errors import Suspended
-from ._fields import Field
-from ._limits import Limits, Usage
-from ._observing import Observation
-from ._questions import Approve, Deny
-from ._retry import Retry
-from ._run import Run
-from ._steps import Done, Options, Recover, Runner, Step
+from .._builder import Graph
+from .._fields import Field
+from .._limits import Limits, Usage
+from .._observing import Observation
+from .._questions import Approve, Deny
+from .._retry import Retry
+from .._run import Run
+from . import questions, waits
+from .attempt import Attempt
+from .awaiting import must_await
+from .children import Child
+from .crossing import Runner, on_loop
+from .current import CURRENT, INSIDE_STEP
+from .steps import Done, Options, Recover, Step
 
 if TYPE_CHECKING:
     from perdure.store import AsyncStore, Store
@@ -62,8 +59,8 @@ class Context(_Facts):
 
     @property
     def store(self) -> "AsyncStore":
-        """The KV store. It is live: what a node does with it outside a step is done again when the node reruns."""
-        store: AsyncStore = self._attempt.execution.engine.host.store
+        """The KV store. A node's reads and writes are recorded and replayed. Inside a step they are live."""
+        store: AsyncStore = self._attempt.execution.engine.host.node_store(self._attempt, False)
         return store
 
     @overload
@@ -77,6 +74,8 @@ class Context(_Facts):
         retry: Retry | None = None,
         returns: Any = None,
         timeout: float | None = None,
+        call_id: str | None = None,
+        undoes_nothing: bool = False,
     ) -> T: ...
     @overload
     async def step(
@@ -89,6 +88,8 @@ class Context(_Facts):
         retry: Retry | None = None,
         returns: Any = None,
         timeout: float | None = None,
+        call_id: str | None = None,
+        undoes_nothing: bool = False,
     ) -> T: ...
     @must_await("ctx")  # type: ignore[misc]  # mypy cannot match variadic overloads
     async def step(
@@ -101,26 +102,31 @@ class Context(_Facts):
         retry: Retry | None = None,
         returns: Any = None,
         timeout: float | None = None,
+        call_id: str | None = None,
+        undoes_nothing: bool = False,
     ) -> Any:
         """Call `fn(*args)` once and record what it returns or raises.
 
         If it is cut short, it is called again only if it is `idempotent` or `recover(key, operation_id)` says that it
         did not happen. Otherwise the run waits on an `unknown_outcome` question.
+
+        `call_id` says which of the task's calls of this name it is. `undoes_nothing` is for a step in an `except` or
+        `finally` block that leaves the node's earlier steps standing.
         """
-        options = Options(idempotent, recover, retry, returns, timeout, handling=sys.exception())
+        options = Options(idempotent, recover, retry, returns, timeout, call_id, undoes_nothing)
         return await self._step(name, fn, args, options)
 
     @overload
-    async def ask(self, prompt: str) -> str: ...
+    async def ask(self, prompt: str, *, timeout: float | None = None) -> str: ...
     @overload
-    async def ask(self, prompt: str, type: type[T]) -> T: ...
+    async def ask(self, prompt: str, type: type[T], *, timeout: float | None = None) -> T: ...
     @overload
-    async def ask(self, prompt: str, type: Any) -> Any: ...
+    async def ask(self, prompt: str, type: Any, *, timeout: float | None = None) -> Any: ...
     @must_await("ctx")
-    async def ask(self, prompt: str, type: Any = str) -> Any:
-        """Wait for an answer of this type."""
-        with self._attempt.calling():
-            return await _asking.ask(self._attempt, prompt, type)
+    async def ask(self, prompt: str, type: Any = str, *, timeout: float | None = None) -> Any:
+        """Wait for an answer of this type. After `timeout` seconds, raise `TimeoutError`."""
+        with self._attempt.calling() as calling:
+            return await questions.ask(calling, prompt, type, timeout)
 
     @must_await("ctx")
     async def approve(
@@ -130,28 +136,40 @@ class Context(_Facts):
         *,
         schema: Mapping[str, Any] | None = None,
         prompt: str | None = None,
+        timeout: float | None = None,
     ) -> Approve | Deny:
-        """Wait for a decision on one call. `Approve` has the arguments to use; edited ones must fit `schema`."""
-        with self._attempt.calling():
-            return await _asking.approve(self._attempt, tool, arguments, schema, prompt)
+        """Wait for a decision on one call. `Approve` has the arguments to use; edited ones must fit `schema`.
+
+        After `timeout` seconds, raise `TimeoutError`.
+        """
+        with self._attempt.calling() as calling:
+            return await questions.approve(calling, tool, arguments, schema, prompt, timeout)
 
     @must_await("ctx")
-    async def run(self, graph: Graph[S], input: Any, *, thread: str | None = None) -> Run[S]:
+    async def run(
+        self,
+        graph: Graph[S],
+        input: Any,
+        *,
+        thread: str | None = None,
+        call_id: str | None = None,
+        undoes_nothing: bool = False,
+    ) -> Run[S]:
         """Run a graph as a child and return it once completed, or raise `RunFailed`."""
-        with self._attempt.calling():
-            return await run_child(self._attempt, graph, input, thread)
+        with self._attempt.calling() as calling:
+            return await Child(calling, graph, input, thread).run(call_id, undoes_nothing)
 
     @must_await("ctx")
     async def sleep(self, seconds: float) -> None:
         """Wait, holding nothing in memory."""
-        with self._attempt.calling():
-            await _asking.sleep(self._attempt, seconds)
+        with self._attempt.calling() as calling:
+            await waits.sleep(calling, seconds)
 
     @must_await("ctx")
     async def wait_for(self, name: str, timeout: float | None = None, *, type: Any = Any) -> Any:
         """The value of a signal to this run's thread or an ancestor's, even one sent earlier; or `TimeoutError`."""
-        with self._attempt.calling():
-            return await _asking.wait_for(self._attempt, name, timeout, type)
+        with self._attempt.calling() as calling:
+            return await waits.wait_for(calling, name, timeout, type)
 
     @must_await("ctx")
     async def now(self) -> datetime:
@@ -176,7 +194,7 @@ class Context(_Facts):
                 execution.engine.host.live(execution, attempt.task, value)
             elif not attempt.closed:
                 # A step's body is not replayed, so its events are told apart from the node's.
-                key = attempt.records.key_now("ctx.emit", step and step.key, encoded)
+                key = attempt.matcher.next_of(f"ctx.emit#{attempt.fingerprints.of([step and step._key, encoded])}")
                 if key not in attempt.task.calls:
                     attempt.record("emit", key, node=attempt.task.activation.node, value=encoded)
                     execution.journal.flush()
@@ -184,8 +202,30 @@ class Context(_Facts):
         return self._on_loop(emit)
 
     def spend(self, usage: Usage, *, model: str | None = None) -> Awaitable[None]:
-        """Count tokens and cost. Call it where they are spent: unlike the others, it counts each time it is called."""
+        """Count tokens and cost. A replay does not count them again. Inside a step, each call counts."""
+        attempt = self._attempt
+        if attempt.is_inside_step:
+            return self._spend_now(usage, model)
+
+        def spend() -> None:
+            key = attempt.matcher.next_of(f"ctx.spend#{attempt.fingerprints.of([vars(usage), model])}")
+            if key not in attempt.task.calls:
+                # Format 1 did not tell a replay's spending from the first.
+                was_counted = attempt.in_node and attempt.matcher.is_replaying_format_1(
+                    attempt.lanes.running() or attempt.lanes.main
+                )
+                attempt.execution.spend(
+                    attempt.task, Usage() if was_counted else usage, model, {"key": key, **attempt.origin(key)}
+                )
+
+        return self._on_loop(spend)
+
+    def _spend_now(self, usage: Usage, model: str | None) -> Awaitable[None]:
+        """For what is spent anew each time that the node runs, such as an agent's call of its model."""
         return self._on_loop(lambda: self._attempt.execution.spend(self._attempt.task, usage, model))
+
+    def _has_asked_approval(self, tool: str, arguments: Mapping[str, Any]) -> bool:
+        return questions.has_asked_approval(self._attempt, tool, arguments)
 
     def _blocking(self) -> "SyncContext":
         """This context, for plain code on a thread."""
@@ -210,17 +250,20 @@ class Context(_Facts):
     async def _step(
         self, name: str, fn: Any, args: tuple[Any, ...], options: Options, runner: Runner | None = None
     ) -> Any:
-        with self._attempt.calling():
-            return await Step(self._attempt, name, fn, args, options, runner).run()
+        with self._attempt.calling() as calling:
+            return await Step(calling, name, fn, args, options, runner).run()
 
     async def _recorded(self, name: str, make: Callable[[], T]) -> T:
         attempt, codec = self._attempt, self._attempt.execution.codec
-        with attempt.calling():
-            key = await attempt.records.key_for(name)
-            if not attempt.call(key).result:
-                attempt.record("result", key, value=codec.encode(make()))
-                await attempt.commit()
-            value: T = codec.decode((attempt.call(key).result or [None])[0])
+        with attempt.calling() as calling:
+            key = await calling.find(name, attempt.fingerprints.of([]), has_subject=False)
+
+            async def obtain() -> None:
+                if not attempt.call(key).result:
+                    attempt.record("result", key, value=codec.encode(make()))
+                    await attempt.commit()
+
+            value: T = codec.decode(((await calling.outcome(key, obtain)).result or [None])[0])
             return value
 
 
@@ -230,12 +273,11 @@ class SyncContext(_Facts):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._context = Context(attempt)
-        self._thread = threading.get_ident()
 
     @property
     def store(self) -> "Store":
-        host = self._attempt.execution.engine.host
-        store: Store = host.store if running_loop() is self._attempt.loop else host.blocking_store
+        attempt = self._attempt
+        store: Store = attempt.execution.engine.host.node_store(attempt, running_loop() is not attempt.loop)
         return store
 
     @overload
@@ -249,6 +291,8 @@ class SyncContext(_Facts):
         retry: Retry | None = None,
         returns: Any = None,
         timeout: float | None = None,
+        call_id: str | None = None,
+        undoes_nothing: bool = False,
     ) -> T: ...
     @overload
     def step(
@@ -261,6 +305,8 @@ class SyncContext(_Facts):
         retry: Retry | None = None,
         returns: Any = None,
         timeout: float | None = None,
+        call_id: str | None = None,
+        undoes_nothing: bool = False,
     ) -> T: ...
     def step(  # type: ignore[misc]
         self,
@@ -272,18 +318,20 @@ class SyncContext(_Facts):
         retry: Retry | None = None,
         returns: Any = None,
         timeout: float | None = None,
+        call_id: str | None = None,
+        undoes_nothing: bool = False,
     ) -> Any:
-        options = Options(idempotent, recover, retry, returns, timeout, handling=sys.exception())
+        options = Options(idempotent, recover, retry, returns, timeout, call_id, undoes_nothing)
         return self._cross(lambda runner: self._context._step(name, fn, args, options, runner))
 
     @overload
-    def ask(self, prompt: str) -> str: ...
+    def ask(self, prompt: str, *, timeout: float | None = None) -> str: ...
     @overload
-    def ask(self, prompt: str, type: type[T]) -> T: ...
+    def ask(self, prompt: str, type: type[T], *, timeout: float | None = None) -> T: ...
     @overload
-    def ask(self, prompt: str, type: Any) -> Any: ...
-    def ask(self, prompt: str, type: Any = str) -> Any:
-        return self._cross(lambda _: self._context.ask(prompt, type))
+    def ask(self, prompt: str, type: Any, *, timeout: float | None = None) -> Any: ...
+    def ask(self, prompt: str, type: Any = str, *, timeout: float | None = None) -> Any:
+        return self._cross(lambda _: self._context.ask(prompt, type, timeout=timeout))
 
     def approve(
         self,
@@ -292,11 +340,24 @@ class SyncContext(_Facts):
         *,
         schema: Mapping[str, Any] | None = None,
         prompt: str | None = None,
+        timeout: float | None = None,
     ) -> Approve | Deny:
-        return self._cross(lambda _: self._context.approve(tool, arguments, schema=schema, prompt=prompt))
+        return self._cross(
+            lambda _: self._context.approve(tool, arguments, schema=schema, prompt=prompt, timeout=timeout)
+        )
 
-    def run(self, graph: Graph[S], input: Any, *, thread: str | None = None) -> Run[S]:
-        return self._cross(lambda _: self._context.run(graph, input, thread=thread))
+    def run(
+        self,
+        graph: Graph[S],
+        input: Any,
+        *,
+        thread: str | None = None,
+        call_id: str | None = None,
+        undoes_nothing: bool = False,
+    ) -> Run[S]:
+        return self._cross(
+            lambda _: self._context.run(graph, input, thread=thread, call_id=call_id, undoes_nothing=undoes_nothing)
+        )
 
     def sleep(self, seconds: float) -> None:
         return self._cross(lambda _: self._context.sleep(seconds))
@@ -317,35 +378,21 @@ class SyncContext(_Facts):
         return self._cross(lambda _: self._context.spend(usage, model=model))
 
     def _cross(self, begin: Callable[[Runner | None], Awaitable[T]]) -> T:
-        """Make a call on the event loop. While this thread waits, it runs what the call hands back to it."""
-        loop = self._attempt.loop
-        if running_loop() is loop:  # an async function behind a lambda or a decorator, which will await this
+        if running_loop() is self._attempt.loop:  # an async function behind a lambda or a decorator, which will await
             return cast(T, begin(None))
-        inbox: queue.SimpleQueue[Callable[[], None] | tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        return on_loop(self._attempt, begin)
 
-        def runner(fn: Callable[..., Any], *args: Any) -> Job[Any]:
-            job = Job(fn, *args)
-            inbox.put(job.call)
-            return job
 
-        async def call() -> None:
-            try:
-                inbox.put((await begin(runner), None))
-            except BaseException as error:
-                inbox.put((None, Suspended() if isinstance(error, asyncio.CancelledError) else error))
+def context_of(attempt: Attempt) -> Context | SyncContext:
+    context: Context | SyncContext = attempt.context or (Context if attempt.node.is_async else SyncContext)(attempt)
+    attempt.context = None if attempt.closed else context
+    return context
 
-        if threading.get_ident() != self._thread and INSIDE_STEP.get() is None:
-            self._attempt.records.threaded = True
-        try:
-            loop.call_soon_threadsafe(lambda: self._attempt.execution.engine.spawn(call()))
-        except RuntimeError:  # the loop has closed
-            raise Suspended from None
-        while callable(item := inbox.get()):
-            item()
-        if item[1] is not None:
-            raise item[1]
-        value: T = item[0]
-        return value
+
+def current_context() -> Context | SyncContext | None:
+    """The `ctx` of the node that is running, or None outside a node."""
+    attempt: Attempt | None = CURRENT.get()
+    return context_of(attempt) if attempt and attempt.in_node else None
 
 
 def _as_it_is_now(value: Any, depth: int = 4) -> Any:

@@ -1,0 +1,43 @@
+"""A node's `ctx` calls: how each is recorded, and how a node that runs again does what it did before.
+
+context      what a node is given
+attempt      one try at a task, and each call within it
+lanes        the node's coroutines; `loop_hooks` tells it of their births, timers and threads
+identity     fingerprints of a call's arguments; `captures` has those of what a step closes over
+matching     which record is a call's own; `mismatches` handles a call that could repeat another's
+pacing       when a call may return, so that outcomes keep their order; and when the task suspends
+steps, children, questions, waits, store     the kinds of call
+failures     what a failure means for the next try
+"""
+
+from .attempt import Attempt
+from .awaiting import must_await
+from .context import Context, SyncContext, context_of, current_context
+from .current import CURRENT, INSIDE_STEP
+from .failures import prepare_next_try
+from .loop_hooks import LoopHooks
+from .steps import Options, Recover, StepInfo, current_step
+from .store import NodeStoreCalls
+from .waits import in_order_sent, receive_mail, sent_signal, stop_listening
+
+__all__ = [
+    "CURRENT",
+    "INSIDE_STEP",
+    "Attempt",
+    "Context",
+    "LoopHooks",
+    "NodeStoreCalls",
+    "Options",
+    "Recover",
+    "StepInfo",
+    "SyncContext",
+    "context_of",
+    "current_context",
+    "current_step",
+    "in_order_sent",
+    "must_await",
+    "prepare_next_try",
+    "receive_mail",
+    "sent_signal",
+    "stop_listening",
+]

@@ -1,0 +1,162 @@
+"""A step's exception as JSON, and the exception that stands for it from then on.
+
+The node gets a rebuilt exception the first time too, so that it sees the same as a replay will. Its class is looked
+for among those that are loaded. Nothing is imported.
+"""
+
+import builtins
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import PydanticCustomError, ValidationError
+
+from perdure_checkpoint._codec import Codec, Json
+from perdure_checkpoint._errors import NotStorable
+from perdure_checkpoint._types import name_of, short_name
+
+from .._errors import StepFailed, message_of, storable_text
+from .captures import is_credential
+
+_DEEPEST_GROUP = 10
+
+
+class Remnant:
+    """Stands for an object that an exception held, such as a response. Only its numbers were recorded."""
+
+    def __init__(self, name: str, numbers: dict[str, Any]) -> None:
+        vars(self).update(numbers, _name=name)
+
+    def __getattr__(self, attribute: str) -> Any:
+        raise AttributeError(
+            f"The {vars(self).get('_name')} of a step's exception cannot be stored, so its {attribute!r} was not "
+            "recorded. Catch the exception inside the step, and return or raise what the node needs."
+        )
+
+
+def describe(codec: Codec, error: Exception, depth: int = 0) -> Json:
+    cls, message = type(error), message_of(error)
+    plain: Json = {
+        "type": name_of(cls),
+        "message": storable_text(message),
+        "bases": [name_of(base) for base in cls.__mro__[:-3]],
+    }
+    if isinstance(error, ExceptionGroup) and depth < _DEEPEST_GROUP:
+        members = [describe(codec, member, depth + 1) for member in error.exceptions]
+        return plain | {"title": storable_text(error.message), "members": members}
+    if isinstance(error, ValidationError):
+        lines = [[line["type"], line["msg"], list(line["loc"])] for line in error.errors()]
+        with suppress(NotStorable):
+            return plain | {"title": error.title, "lines": codec.encode(lines)}
+    described: Json = plain | {"args": [plain["message"]], "attributes": {}}
+    for name, value in vars(error).items():
+        try:
+            described["attributes"] |= {} if is_credential(name) else {name: codec.encode(value)}
+        except NotStorable:
+            parts = getattr(value, "__dict__", {}).items()
+            numbers = {key: part for key, part in parts if type(part) in (int, bool) and not key.startswith("_")}
+            described.setdefault("remnants", {})[name] = codec.encode(numbers)
+    # OSError keeps its file name outside `args`, and only `__reduce__` tells.
+    with suppress(Exception):
+        whole = described | {"args": codec.encode(list(error.__reduce__()[1] if _is_builtin(cls) else error.args))}
+        if message_of(_instance(codec, cls, whole)) == message:
+            return whole
+    return described
+
+
+def reported(message: str) -> Json:
+    """The failure that a person or a `recover` function reports."""
+    return {"type": "Failed", "message": storable_text(message), "bases": []}
+
+
+def rebuild(codec: Codec, data: Json, near: Iterable[type] = ()) -> Exception:
+    """`near` has classes to prefer, since a function that defines a class makes another each time that it runs."""
+    near, name = list(near), data["type"]
+    if "members" in data:
+        return ExceptionGroup(data["title"], [rebuild(codec, member, near) for member in data["members"]])
+    if "lines" in data:
+        lines: Any = [
+            {"type": PydanticCustomError(kind, "{text}", {"text": text}), "loc": tuple(place), "input": None}
+            for kind, text, place in codec.decode(data["lines"])
+        ]
+        return ValidationError.from_exception_data(data["title"], lines, hide_input=True)
+    failure = StepFailed(short_name(name), data["message"], [name, *data["bases"]])
+    if "args" not in data:  # a failure that someone reported, or one from format 1, which the node saw as this
+        return failure
+    if cls := _loaded_class(codec, name, near):
+        with suppress(Exception):
+            if storable_text(message_of(error := _instance(codec, cls, data))) == data["message"]:
+                return error
+        with suppress(Exception):  # its `__str__` needs something that could not be stored
+            wording = {"__str__": lambda _: data["message"], "__module__": cls.__module__}
+            return _instance(codec, type(cls.__name__, (cls,), wording | {"__qualname__": cls.__qualname__}), data)
+    for base in filter(None, (_loaded_class(codec, base, near) for base in data["bases"])):
+        with suppress(Exception):
+            mixed: Any = type("StepFailed", (StepFailed, base), {"__module__": StepFailed.__module__})
+            stand_in: Exception = mixed.__new__(mixed)
+            vars(stand_in).update(vars(failure))
+            return stand_in
+    return failure
+
+
+def _instance(codec: Codec, cls: Any, data: Json) -> Exception:
+    """Made without the class's own `__init__`, which takes other arguments than `args` as often as not."""
+    args = codec.decode_plainly(data["args"])
+    error: Exception = cls(*args) if _is_builtin(cls) else cls.__new__(cls)
+    if not _is_builtin(cls):
+        next(base for base in cls.__mro__ if _is_builtin(base)).__init__(error, *args)
+    vars(error).update({name: codec.decode_plainly(value) for name, value in data["attributes"].items()})
+    vars(error).update({name: Remnant(name, codec.decode(kept)) for name, kept in data.get("remnants", {}).items()})
+    return error
+
+
+def _loaded_class(codec: Codec, name: str, near: list[type]) -> type | None:
+    def is_it(cls: type) -> bool:
+        return isinstance(cls, type) and issubclass(cls, Exception) and name_of(cls) == name
+
+    def is_it_in_a_script(cls: type) -> bool:
+        """A program is `__main__` in one process, and an imported module in another."""
+        is_main = cls.__module__ == "__main__" and name.endswith(f".{cls.__qualname__}")
+        return is_main or name == f"__main__.{cls.__qualname__}"
+
+    if name.startswith("builtins."):
+        near = [vars(builtins).get(short_name(name), object)]
+    if found := next(filter(is_it, near), None):
+        return found
+    if (registered := codec.types.find(name)) and issubclass(registered, Exception) and "<locals>" not in name:
+        return registered
+    loaded = list(_subclasses(Exception))
+    if same := list(filter(is_it, loaded)):
+        return same[-1]
+    moved = set(filter(is_it_in_a_script, loaded))
+    return moved.pop() if len(moved) == 1 else None
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def causes(error: BaseException, origins: Sequence[BaseException]) -> list[BaseException]:
+    """An exception and all that it came from or groups, looking no further back than any of `origins`."""
+    found = [error]
+    for current in found:
+        if not any(current is origin for origin in origins):
+            for cause in (current.__cause__, current.__context__, *getattr(current, "exceptions", ())):
+                if isinstance(cause, BaseException) and not any(cause is known for known in found):
+                    found.append(cause)
+    return found
+
+
+def with_members(error: BaseException) -> list[BaseException]:
+    """An exception and all that it groups. `except*` passes on a new group, and only these tell where it came from."""
+    found = [error]
+    for current in found:
+        found += current.exceptions if isinstance(current, BaseExceptionGroup) else ()
+    return found
+
+
+def _is_builtin(cls: type) -> bool:
+    return vars(builtins).get(cls.__name__) is cls

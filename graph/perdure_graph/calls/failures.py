@@ -1,0 +1,118 @@
+"""What a task's failure means for its next try.
+
+A replay repeats what the node saw, and that would repeat the failure too. So the calls that caused it are made again,
+what the node read or gave up on the way there is forgotten, and what its clean-up may have undone is put in doubt.
+"""
+
+import asyncio
+from typing import Any
+
+from .._call_record import Call, is_step_or_child, name_in
+from .attempt import Attempt, Made
+from .exceptions import causes, with_members
+from .store import READ, WRITE
+
+
+def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
+    """Record all that, and return the keys of the calls that failed the task."""
+    calls = attempt.task.calls
+    if not calls:
+        return []
+    fatal, chain = _calls_behind(attempt, error), causes(error, ())
+    made = [each for each in attempt.made if each.key in calls]
+    cleanups = [each for each in made if _cleans_up(each, chain)]
+    skipped = {each.key for each in cleanups}
+    ordinary = [each for each in made if each.key not in skipped]
+    _doubt_what_was_undone(attempt, ordinary, cleanups)
+    # What a clean-up wrote to the store is written again by the next failure, and what it reverted by the next try.
+    reverted = {calls[each.key].subject for each in cleanups if each.key.startswith(WRITE)}
+    forgotten = {each.key for each in made if each.key.startswith(WRITE) and calls[each.key].subject in reverted}
+    forgotten |= {key for key in (*fatal, *skipped) if key.startswith((READ, WRITE))}
+    kept = {key: call for key, call in calls.items() if key not in skipped and key not in forgotten}
+    last_call = max((call.began for key, call in kept.items() if not call.aside and not _is_passive(key)), default=0)
+    last_effect = max((call.began for key, call in kept.items() if _depends_on_reads(key, call, fatal)), default=0)
+    forgotten |= {key for key, call in kept.items() if key.startswith(READ) and call.began > last_effect}
+    for key in sorted(forgotten):
+        attempt.record("forget", key)
+    for key, call in calls.items():
+        if key in skipped and not call.aside:
+            attempt.record("aside", key)
+        if call.withdrawn > last_call:
+            attempt.record("revive", key)
+    return [key for key in fatal if key in calls]
+
+
+def _calls_behind(attempt: Attempt, error: BaseException) -> list[str]:
+    """The calls that failed the task. With one that did go those whose exceptions the node never got to catch."""
+    raised = attempt.raised
+    links = set(map(id, causes(error, [each for each, _, _ in raised])))
+    keys = [key for each, key, _ in raised if not links.isdisjoint(map(id, with_members(each)))]
+    if not keys:
+        return []
+    caught = {key for each, key, task in raised if not _ended_with(task, each)}
+    failed = {key for _, key, _ in raised}
+    failed |= {
+        key
+        for key in attempt.matcher.given
+        if (call := attempt.call(key)).error or (call.child and call.ended and not call.result)
+    }
+    return sorted({*keys, *(key for key in failed - caught if attempt.call(key).until is None)})
+
+
+def _cleans_up(made: Made, chain: list[BaseException]) -> bool:
+    """Whether a call was made in an `except` or `finally` block on the way to this failure."""
+    return isinstance(made.handling, asyncio.CancelledError) or any(made.handling is link for link in chain)
+
+
+def _doubt_what_was_undone(attempt: Attempt, ordinary: list[Made], cleanups: list[Made]) -> None:
+    calls = attempt.task.calls
+    effects = [each for each in ordinary if _may_take_effect(each) and calls[each.key].result]
+    for cleanup in cleanups:
+        undoing = calls[cleanup.key]
+        if cleanup.undoes_nothing or not _may_take_effect(cleanup):
+            continue
+        # A coroutine that is cancelled cleans up after itself alone.
+        is_local = isinstance(cleanup.handling, asyncio.CancelledError) and cleanup.lane.parent
+        undone = [
+            each.key
+            for each in effects
+            if (calls[each.key].undone_by or calls[each.key].ended < max(undoing.began, undoing.ended))
+            and (not is_local or each.lane is cleanup.lane or cleanup.lane.is_above(each.lane))
+        ]
+        for key in undone:
+            if not calls[key].undone_by:
+                attempt.record("doubt", key, by=name_in(cleanup.key))
+        if undone and undoing.result:  # once those effects stand again, another failure needs another clean-up
+            call_anew(attempt, cleanup.key)
+
+
+def call_anew(attempt: Attempt, key: str) -> None:
+    """Have a call made again as a new effect, with another idempotency key."""
+    asked = attempt.call(key).asked
+    attempt.record("redo", key, identity=attempt.id_for(key, "redo", attempt.task.position), asked=asked)
+
+
+def still_stands(what: str, cleanup: str) -> str:
+    """The question about an effect in doubt."""
+    return (
+        f"{what} succeeded, but then its node failed and called {cleanup!r}, which may have undone it. (A call that "
+        "undoes nothing can say so, with undoes_nothing=True.) Does it still stand? If not, it is done again."
+    )
+
+
+def _may_take_effect(made: Made) -> bool:
+    return is_step_or_child(made.key) and not made.is_harmless
+
+
+def _is_passive(key: str) -> bool:
+    return key.startswith((READ, "ctx.emit#", "ctx.spend#"))
+
+
+def _depends_on_reads(key: str, call: Call, fatal: list[str]) -> bool:
+    """Whether a call is one that the next try has to come to again, and so must see what this try read before it."""
+    is_dropped = (call.fatal or key in fatal) and call.repeatable and not call.keyed
+    return not (call.aside or is_dropped or _is_passive(key) or key.startswith(("ctx.now#", "ctx.uuid#")))
+
+
+def _ended_with(task: Any, error: BaseException) -> bool:
+    return bool(task.done() and not task.cancelled() and task.exception() is error)

@@ -1,0 +1,38 @@
+"""Fingerprints of the arguments of a call or a coroutine. They are stored, so they must never change."""
+
+import hashlib
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+from perdure_checkpoint._sketch import sketch
+
+
+class Fingerprints:
+    def __init__(self, deps: Any, state: Any) -> None:
+        """`state` is the node's argument, which cannot change, and which many of its coroutines may be given."""
+        self._deps, self._state = deps, state
+        self._sketch_of_state: bytes | None = None
+
+    def of(self, values: Sequence[Any]) -> str:
+        return digest([self.sketch(value) for value in values])
+
+    def sketch(self, value: Any) -> bytes:
+        if self.is_from_deps(value):
+            return b"?"
+        if value is not self._state:
+            return sketch(value)
+        self._sketch_of_state = self._sketch_of_state or sketch(value)
+        return self._sketch_of_state
+
+    def is_from_deps(self, value: Any) -> bool:
+        """Whether a value is the Runtime's `deps` or a part of it, which is neither stored nor compared."""
+        deps = self._deps
+        if deps is None or isinstance(value, str | bytes | int | float | Enum | None):
+            return False
+        parts = deps.values() if isinstance(deps, dict) else getattr(deps, "__dict__", {}).values()
+        return value is deps or any(value is part for part in parts)
+
+
+def digest(sketches: Sequence[bytes]) -> str:
+    return hashlib.blake2b(b"\0".join(sketches), digest_size=8).hexdigest()

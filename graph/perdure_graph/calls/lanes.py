@@ -1,0 +1,224 @@
+"""A node's coroutines. Each is a *lane*, and a record says which lane made its call.
+
+A lane is known by a fingerprint of its function's name and arguments, and by its *place*: "2.0" is the first coroutine
+started by the third that the node started. The node itself is the main lane, with an empty fingerprint and place.
+"""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum, auto
+from itertools import islice
+from types import CodeType, CoroutineType, ModuleType
+from typing import Any, Protocol
+
+from .._cached import cached_property
+from .current import is_our_module
+
+THREADS = "t"  # the place of all the threads that a plain node starts, which cannot be told apart
+
+_MOST_LOOKED_AT = 1000
+
+
+class State(Enum):
+    RUNNING = auto()  # the node's own code
+    WORKING = auto()  # in a ctx call that is under way
+    MATCHING = auto()  # in a call that cannot tell yet whether it has a record
+    HELD = auto()  # in a call whose outcome waits for its turn
+    PARKED = auto()  # in a call that waits for mail or a time
+    WITHDRAWN = auto()  # in a call that the node gave up before, and is expected to again
+    FINISHED = auto()
+    CANCELLED = auto()
+
+
+class Timeout(Protocol):
+    """The timer of an `asyncio.timeout`, `wait_for`, `wait` or `as_completed`."""
+
+    def when(self) -> float: ...
+
+    def expire(self) -> None: ...
+
+
+class Lane:
+    def __init__(self, parent: "Lane | None", place: str, fingerprint: str, coroutine: Any = None) -> None:
+        self.parent, self.place, self.fingerprint = parent, place, fingerprint
+        self.former_fingerprint: str | None = None  # as format 1 took it: at the first call, and not at birth
+        self.state = State.RUNNING
+        self.task: asyncio.Task[Any] | None = None
+        self.started = 0  # coroutines
+        self.children = 0  # those of them that are alive
+        self.handling: BaseException | None = None  # the exception that its parent was handling when it started it
+        self.sleeps_until = 0.0  # in `asyncio.sleep`, by the loop's clock
+        self.timeouts: list[Timeout] = []
+        self.timed_out = 0  # which of the timeouts around it has just expired, counting from the outermost
+        self.passed = 0  # it has gone past its records up to this position
+        self.follows: tuple[str, str | None] | None = None  # the lane whose record it took last, if not its own
+        self.strayed = False  # it is doing other work than it recorded
+        # A task that is nothing but a ctx call, as `gather` makes, has the fingerprint of the lane that started it.
+        self.is_bare = coroutine is not None and not isinstance(coroutine, CoroutineType)
+        self.code: CodeType | None = None
+        self.variables: dict[str, Any] = {}
+        self._globals: dict[str, Any] = {}
+        if isinstance(coroutine, CoroutineType) and coroutine.cr_frame:
+            self.code, self._globals = coroutine.cr_code, coroutine.cr_frame.f_globals
+            self.variables = dict(inspect.getcoroutinelocals(coroutine))
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state not in (State.FINISHED, State.CANCELLED)
+
+    @property
+    def depth(self) -> int:
+        return self.place.count(".") + bool(self.place)
+
+    def lineage(self) -> list["Lane"]:
+        """From the main lane down to this one."""
+        return [*self.parent.lineage(), self] if self.parent else [self]
+
+    def is_above(self, other: "Lane") -> bool:
+        return other is not self and (not self.place or other.place.startswith(f"{self.place}."))
+
+    def timeouts_around(self) -> list[Timeout]:
+        return [timeout for lane in self.lineage() for timeout in lane.timeouts]
+
+    def shares_work_with(self, other: "Lane") -> bool:
+        """Whether both take jobs from a queue in the same way, so that either may get any job."""
+        return self.code is other.code and self.is_worker and other.is_worker
+
+    def may_be_locked_out_by(self, holder: "Lane") -> bool:
+        """Whether both have a lock or semaphore that is taken. asyncio does not say who holds one, or waits for it."""
+        ours = [lock for lane in self.lineage() for lock in lane.locks if lock.locked()]
+        theirs = [lock for lane in holder.lineage() for lock in lane.locks]
+        return any(holder.parent is None or lock in theirs for lock in ours)
+
+    @cached_property
+    def is_worker(self) -> bool:
+        names = set(self.code.co_names if self.code else ())
+        # A coroutine that puts back what it got only borrows from the queue.
+        takes = bool(names & {"get", "get_nowait"}) and not names & {"put", "put_nowait"}
+        return "task_done" in names or (takes and bool(self._within_reach(asyncio.Queue)))
+
+    @cached_property
+    def locks(self) -> list[Any]:
+        return self._within_reach(asyncio.Lock | asyncio.Semaphore | asyncio.Condition)
+
+    def _within_reach(self, kind: Any) -> list[Any]:
+        named = [self._globals[name] for name in (self.code.co_names if self.code else ()) if name in self._globals]
+        near = _with_parts([*self.variables.values(), *named])
+        return [value for value in (*near, *list(self._globals.values())) if issubclass(type(value), kind)]
+
+
+class Lanes:
+    """The lanes of one try at a task."""
+
+    def __init__(
+        self, main: asyncio.Task[Any] | None, fingerprint: Callable[[Sequence[Any]], str], changed: Callable[[], None]
+    ) -> None:
+        self._fingerprint, self._changed = fingerprint, changed
+        self.main = Lane(None, "", "")
+        self.living: dict[Lane, None] = {self.main: None}
+        self.by_place = {"": self.main}
+        self.by_fingerprint = {"": [self.main]}
+        self._by_task: dict[Any, Lane] = {main: self.main} if main else {}
+        self._being_born: list[Lane] = []
+
+    @property
+    def alone(self) -> bool:
+        return len(self.living) == 1
+
+    def running(self) -> Lane | None:
+        """The lane whose own code is running, if any."""
+        lane = self._known()
+        return lane if lane and lane.state is State.RUNNING else None
+
+    def current(self) -> Lane:
+        """The lane that is making a call. A task that no lane was seen to start counts as the main lane's."""
+        if lane := self._known():
+            return lane
+        task = asyncio.current_task()
+        assert task
+        return self._adopt(self._add(self.main, task.get_coro()), task)
+
+    def start(self, coroutine: Any, create_task: Callable[[], asyncio.Task[Any]]) -> asyncio.Task[Any]:
+        """Create a task, as a new lane if the node's own code asked for it."""
+        parent, frame = self.running(), getattr(coroutine, "cr_frame", None)
+        is_engines = frame and is_our_module(frame.f_globals.get("__name__"))
+        if not parent or is_engines or (self._being_born and self._being_born[-1].parent is parent):
+            return create_task()
+        lane = self._add(parent, coroutine)
+        lane.handling = sys.exception() or parent.handling
+        self._being_born.append(lane)  # an eager task begins to run before it is returned
+        try:
+            task = create_task()
+        except BaseException:
+            self._end(lane, State.CANCELLED)
+            raise
+        finally:
+            self._being_born.pop()
+        self._adopt(lane, task)
+        return task
+
+    def lend(self, task: Any, *, own_thread: bool) -> None:
+        """Count a task that makes one call for a plain node as that node, or as its other threads."""
+        if not own_thread and THREADS not in self.by_place:
+            self._register(Lane(self.main, THREADS, ""))
+        self._by_task[task] = self.by_place["" if own_thread else THREADS]
+        task.add_done_callback(self._by_task.pop)
+
+    def note_former_fingerprint(self, lane: Lane) -> None:
+        """Once, for a task that has records in format 1."""
+        if lane.former_fingerprint is None:
+            coroutine = lane.task.get_coro() if lane.task and lane.code else None
+            inherited = lane.parent.former_fingerprint or "" if lane.parent else ""
+            is_own = lane.code and isinstance(coroutine, CoroutineType) and coroutine.cr_code is lane.code
+            variables = inspect.getcoroutinelocals(coroutine) if is_own else lane.variables  # type: ignore[arg-type]
+            lane.former_fingerprint = self._fingerprint_of(lane.code, variables) if lane.code else inherited
+            if lane.former_fingerprint != lane.fingerprint:
+                self.by_fingerprint.setdefault(lane.former_fingerprint, []).append(lane)
+
+    def _known(self) -> Lane | None:
+        return self._by_task.get(asyncio.current_task()) or (self._being_born[-1] if self._being_born else None)
+
+    def _add(self, parent: Lane, coroutine: Any) -> Lane:
+        lane = Lane(parent, f"{parent.place}.{parent.started}".lstrip("."), parent.fingerprint, coroutine)
+        if lane.code:
+            lane.fingerprint = self._fingerprint_of(lane.code, lane.variables)
+        self._register(lane)
+        return lane
+
+    def _register(self, lane: Lane) -> None:
+        assert lane.parent
+        lane.parent.started += 1
+        lane.parent.children += 1
+        self.living[lane], self.by_place[lane.place] = None, lane
+        self.by_fingerprint.setdefault(lane.fingerprint, []).append(lane)
+        self._changed()
+
+    def _fingerprint_of(self, code: CodeType, variables: dict[str, Any]) -> str:
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        # Not lists, which are mostly where results are gathered, and so differ from one try to the next.
+        return self._fingerprint([code.co_name, *(v for v in map(variables.get, names) if not isinstance(v, list))])
+
+    def _adopt(self, lane: Lane, task: asyncio.Task[Any]) -> Lane:
+        lane.task, self._by_task[task] = task, lane
+        task.add_done_callback(self._task_ended)
+        return lane
+
+    def _task_ended(self, task: asyncio.Task[Any]) -> None:
+        self._end(self._by_task.pop(task), State.CANCELLED if task.cancelled() else State.FINISHED)
+
+    def _end(self, lane: Lane, state: State) -> None:
+        assert lane.parent
+        lane.state, lane.task, lane.handling = state, None, None
+        lane.parent.children -= 1
+        del self.living[lane]
+        self._changed()
+
+
+def _with_parts(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        yield value
+        parts = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+        if isinstance(parts, dict) and not isinstance(value, ModuleType | type):
+            yield from list(islice(parts.values(), _MOST_LOOKED_AT))

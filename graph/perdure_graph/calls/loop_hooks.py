@@ -1,0 +1,148 @@
+"""Tells a node's lanes what they ask of the event loop: new tasks, timers, and threads.
+
+asyncio cannot be asked afterwards who started a task, or whether a timeout surrounds a call. So a task factory is
+chained to the host's, and three public methods of the loop are wrapped, for as long as a Runtime uses the loop. Code
+that runs outside a node passes straight through.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from perdure_checkpoint._threads import Job
+
+from .attempt import Attempt
+from .current import CURRENT, INSIDE_STEP
+from .lanes import Lane
+
+_WRAPPED = ("call_at", "call_later", "run_in_executor")
+_SETS_TIMEOUTS = ("asyncio.timeouts", "asyncio.tasks")
+_SLEEPS = "asyncio.futures"  # whose function ends an `asyncio.sleep`
+_SECONDS_BETWEEN_LOOKS = 0.01
+
+
+class LoopHooks:
+    """One for each loop, shared by the Runtimes on it."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._users = loop, 0
+        self._original: dict[str, Any] = {name: getattr(loop, name) for name in _WRAPPED}
+        self._shadowed = {name: value for name, value in vars(loop).items() if name in _WRAPPED}
+        for name in _WRAPPED:
+            setattr(loop, name, getattr(self, name))
+
+    @staticmethod
+    def attach(loop: asyncio.AbstractEventLoop) -> "LoopHooks":
+        found = getattr(loop.call_at, "__self__", None)
+        hooks = found if isinstance(found, LoopHooks) else LoopHooks(loop)
+        hooks._users += 1
+        hooks.watch_tasks()
+        return hooks
+
+    def watch_tasks(self) -> None:
+        """Called before each node too, since the host may set its own factory at any time."""
+        if not isinstance(factory := self._loop.get_task_factory(), _TaskFactory):
+            self._loop.set_task_factory(_TaskFactory(factory))
+
+    def detach(self) -> None:
+        self._users -= 1
+        if self._users:
+            return
+        if isinstance(factory := self._loop.get_task_factory(), _TaskFactory):
+            self._loop.set_task_factory(factory.previous)
+        for name in _WRAPPED:
+            if vars(self._loop).get(name) == getattr(self, name):  # or someone else has wrapped it since
+                delattr(self._loop, name)
+                vars(self._loop).update({name: self._shadowed[name]} if name in self._shadowed else {})
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        timeout = CURRENT.get() and self._noted(when, callback, args, context)
+        return timeout or self._original["call_at"](when, callback, *args, context=context)
+
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        timeout = CURRENT.get() and self._noted(self._loop.time() + delay, callback, args, context)
+        return timeout or self._original["call_later"](delay, callback, *args, context=context)
+
+    def run_in_executor(self, executor: Executor | None, fn: Callable[..., Any], *args: Any) -> Any:
+        """A thread that a step starts goes on when the step is cancelled, so the step keeps track of it."""
+        if (step := INSIDE_STEP.get()) is None or not isinstance(executor, ThreadPoolExecutor | None):
+            return self._original["run_in_executor"](executor, fn, *args)
+        job = Job(fn, *args)
+
+        def call() -> None:
+            if job.cancelled():  # while it was queued
+                job.refuse(RuntimeError("cancelled"))
+            else:
+                job.call()
+
+        def dropped(queued: asyncio.Future[None]) -> None:
+            if queued.cancelled():  # the executor was shut down
+                job.cancel()
+                call()
+
+        self._original["run_in_executor"](executor, call).add_done_callback(dropped)
+        step._threads[:] = [*(other for other in step._threads if not other.is_over), job]
+        return job
+
+    def _noted(self, when: float, callback: Any, args: tuple[Any, ...], context: Any) -> "_Timeout | None":
+        attempt, module = CURRENT.get(), getattr(callback, "__module__", None)
+        if (module == _SLEEPS or module in _SETS_TIMEOUTS) and (lane := _running_lane(attempt, self._loop)):
+            if module != _SLEEPS:
+                return _Timeout(attempt, lane, when, partial(callback, *args), context)
+            lane.sleeps_until = when
+        return None
+
+
+class _TaskFactory:
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
+        def create() -> Any:
+            if self.previous:
+                return self.previous(loop, coroutine, **options)
+            return asyncio.Task(coroutine, loop=loop, **options)
+
+        attempt = CURRENT.get()
+        return attempt.lanes.start(coroutine, create) if _running_lane(attempt, loop) else create()
+
+
+class _Timeout:
+    """Stands in for the timer of a timeout, so that it expires on a replay if and only if it did before."""
+
+    def __init__(self, attempt: Attempt, lane: Lane, when: float, callback: Callable[[], None], context: Any) -> None:
+        self._attempt, self._lane, self._when, self._callback = attempt, lane, when, callback
+        self._context = context or contextvars.copy_context()
+        self._timer = attempt.loop.call_at(when, self._due)
+        lane.timeouts.append(self)
+
+    def when(self) -> float:
+        return self._when
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+        if self in self._lane.timeouts:
+            self._lane.timeouts.remove(self)
+
+    def cancelled(self) -> bool:
+        return self._timer.cancelled()
+
+    def expire(self) -> None:
+        self._lane.timed_out = self._lane.timeouts_around().index(self) + 1
+        self.cancel()
+        self._context.run(self._callback)
+
+    def _due(self) -> None:
+        if self._attempt.pacer.has_outcome_for(self._lane):  # which came in time, and only waits for its turn
+            self._timer = self._attempt.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._due)
+        else:
+            self.expire()
+
+
+def _running_lane(attempt: Attempt | None, loop: asyncio.AbstractEventLoop) -> Lane | None:
+    if attempt is None or not attempt.in_node or attempt.loop is not loop or INSIDE_STEP.get():
+        return None
+    return attempt.lanes.running()

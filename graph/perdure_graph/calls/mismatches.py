@@ -1,0 +1,110 @@
+"""Keeps an effect from being repeated under other arguments or another name.
+
+A step or child with no record is new work, unless its task has records that the node no longer comes to: it may be one
+of those, changed. The first time, that fails the run, so that the code can be put right. If the run is resumed as it
+is, a person is asked about each such call.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from perdure_checkpoint._backend import Backend, Record
+from perdure_checkpoint._codec import Json, loads
+from perdure_checkpoint._reading import Following
+
+from .._call_record import APPROVE, name_in
+from .._errors import ReplayMismatch
+from .attempt import Attempt, Calling
+
+
+async def require_new(
+    calling: Calling, key: str, *, is_effect: bool, did_not_happen: Callable[[str], Awaitable[bool]] | None = None
+) -> str:
+    """What a call with no record may be a repeat of, in words, for a person to settle. Empty if it is surely new.
+
+    `did_not_happen` is asked about a step of the same name that failed its task: if so, this one may take its place.
+    """
+    attempt, matcher, wanted = calling.attempt, calling.attempt.matcher, calling.wanted
+    if key in attempt.task.calls or not matcher.unused:
+        return ""
+    conflicts = partial(matcher.conflicts, wanted, is_effect=is_effect)
+    matcher.passed_over(wanted)
+    if next(conflicts(), None) is None:
+        return ""
+    await attempt.pacer.let_others_match(calling.lane, lambda: matcher.claimants(conflicts(), calling.lane))
+    keys = [other for other in list(conflicts()) if not await _is_replaced(attempt, key, other, did_not_happen)]
+    keys = [other for other in keys if other in matcher.unused]
+    attempt.require_running()
+    if unreported := [other for other in keys if not attempt.call(other).missed]:
+        for other in unreported:
+            attempt.record("missed", other)
+        attempt.fail(_mismatch(attempt, key, keys))
+    if not keys:
+        return ""
+    changed = any(name_in(other) == name_in(key) for other in keys)
+    return "an earlier call of that name, with other arguments" if changed else f"{_names(keys)} under a new name"
+
+
+async def _is_replaced(
+    attempt: Attempt, key: str, other: str, did_not_happen: Callable[[str], Awaitable[bool]] | None
+) -> bool:
+    """Whether an unused record cannot be repeated by this call after all."""
+    call, engine, has_same_name = attempt.call(other), attempt.execution.engine, name_in(other) == name_in(key)
+    if call.aside:  # another call has taken its place meanwhile
+        return True
+    if call.child:
+        is_harmless = (call.fatal or not has_same_name) and await engine.threads.run(
+            had_no_effect, engine.backend, call.child
+        )
+    elif has_same_name and attempt.task.edited and not (call.has_outcome or call.is_effect):
+        # Someone has corrected its arguments. A service that has seen the call must still know it by its key.
+        is_harmless = "identity" not in attempt.matcher.given[key]
+        attempt.matcher.given[key].setdefault("identity", attempt.id_for(other))
+    else:
+        is_harmless = bool(has_same_name and call.fatal and did_not_happen and await did_not_happen(other))
+    if is_harmless and has_same_name:
+        attempt.record("aside", other)
+    return is_harmless
+
+
+def _mismatch(attempt: Attempt, key: str, others: list[str]) -> ReplayMismatch:
+    name = name_in(key)
+    call = f"Node {attempt.node.name!r} of run {attempt.execution.row.id} called {name!r}"
+    otherwise = "Then resume; or resume with this code, and the run will ask whether to make the call."
+    if any(name_in(other) == name for other in others):
+        return ReplayMismatch(
+            f"{call} with other arguments than it recorded, or with a function that closes over or belongs to "
+            "something else, or from a coroutine that cannot be told from another. So this could repeat an effect. "
+            "Make the call the same on every try (ctx.now() and ctx.uuid() are), or say which call it is with "
+            f"call_id=. {otherwise}"
+        )
+    if any(name_in(other) == APPROVE for other in others):
+        return ReplayMismatch(
+            f"{call}, and no longer asks for an approval that was denied. Restore the call of ctx.approve. {otherwise}"
+        )
+    return ReplayMismatch(
+        f"{call}, which has no record, and did not replay its record of {_names(others)}, so this could repeat an "
+        f"effect under a new name. Restore the earlier name and order. {otherwise}"
+    )
+
+
+def _names(keys: list[str]) -> str:
+    return " or ".join(sorted({"a call that was denied" if name_in(k) == APPROVE else repr(name_in(k)) for k in keys}))
+
+
+def had_no_effect(backend: Backend, run_id: str) -> bool:
+    """Whether a child and its descendants began no step that must not be repeated. Pruned records could hide one."""
+    after = 0
+    if backend.run(run_id) and any(s.base for run in backend.tree(run_id).runs for s in backend.snapshots(run.thread)):
+        return False
+    following = Following(backend, midway=False)
+    while records := backend.follow(after, 1000, run_id):
+        following.check(records)
+        if any(data["k"] == "call" or data.get("keyed") or data.get("write") for data in map(_body, records)):
+            return False
+        after = records[-1].offset
+    return True
+
+
+def _body(record: Record) -> Json:
+    return loads(record.body)

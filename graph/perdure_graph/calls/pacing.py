@@ -1,0 +1,401 @@
+"""Decides when each `ctx` call of a node may return, and when the task suspends.
+
+Outcomes reach the node one at a time, in the order of their positions, both the first time and on every replay. After
+each, the event loop turns a few times, so that whoever waited for it reacts before the next. A race between calls
+therefore has the same winner every time.
+
+Everything else is decided when the node is *quiet*: when the loop has turned a while with no lane doing anything that
+Perdure can see.
+"""
+
+import asyncio
+import contextvars
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .._call_record import Call
+from .._errors import GraphError
+from .lanes import THREADS, Lane, State
+
+if TYPE_CHECKING:
+    from .attempt import Attempt
+
+# Seconds that a call waits for a lane to come to its records, counted from the last time that any lane came to one.
+DEADLINE_SECONDS = 10.0
+# Seconds given to a lane that may be at work, or may only be waiting for other lanes.
+PATIENCE_SECONDS = 2.0
+_QUIET_TURNS = 20
+_THREAD_SECONDS = 0.002  # what a thread gets to react to an outcome, where a coroutine gets turns of the loop
+
+_MADE, _ENDED = 0, 1
+
+
+@dataclass(eq=False)
+class _Waiter:
+    lane: Lane
+    future: asyncio.Future[bool]
+    since: float
+    key: str = ""
+    until: float | None = None
+    awaited: Callable[[], Iterable[Lane]] = tuple
+
+
+class Pacer:
+    def __init__(self, attempt: "Attempt") -> None:
+        self._attempt, self._loop, self._calls = attempt, attempt.loop, attempt.task.calls
+        self._lanes, self._matcher = attempt.lanes, attempt.matcher
+        self.active: dict[str, Lane] = {}  # the calls that have their keys, and have not returned
+        self.working = 0  # calls that are under way, and not waiting here
+        self._over: set[str] = set()
+        self._order: list[tuple[int, int, str]] = []  # what must happen before a later outcome is handed over
+        self._held: list[tuple[int, int, _Waiter]] = []
+        self._timers: list[tuple[float, int, _Waiter]] = []
+        self._waiters: dict[State, dict[_Waiter, None]] = {
+            state: {} for state in (State.MATCHING, State.HELD, State.PARKED, State.WITHDRAWN)
+        }
+        self._parked: dict[str, _Waiter] = {}
+        self._numbers = itertools.count()
+        self._given_up_on: set[Lane] = set()
+        self._progress_at = self._loop.time()
+        self._overdue = self._ticking = False
+        self._gap = self._quiet = 0
+        self._gap_until = 0.0
+        self._alarm: asyncio.TimerHandle | None = None
+        for key, call in self._calls.items():
+            if not (call.aside or call.missed or call.fatal or key.startswith(("ctx.emit#", "ctx.spend#"))):
+                self._order += [(call.began, _MADE, key)] if call.began else []
+                self._order += [(position, _ENDED, key)] if (position := _turn_of(call)) else []
+        heapq.heapify(self._order)
+
+    # What happens to calls.
+
+    def noticed(self, key: str) -> None:
+        """A call has a new record."""
+        call = self._calls.get(key)
+        if call and call.ended == self._attempt.task.position:
+            self._first_in_order()  # which drops those that are over, so that a long loop leaves none behind
+            heapq.heappush(self._order, (call.ended, _ENDED, key))
+
+    def mail_came(self, key: str) -> None:
+        if waiter := self._parked.get(key):
+            self._release(waiter, State.PARKED)
+
+    def left(self, key: str) -> None:
+        self.active.pop(key, None)
+        self._over.add(key)
+
+    def progressed(self) -> None:
+        self._progress_at, self._overdue = self._loop.time(), False
+
+    def stir(self) -> None:
+        """Something has happened, so the node is not quiet."""
+        self._quiet = 0
+        if not self._ticking and (self._gap or any(self._waiters.values())):
+            self._ticking = True
+            self._loop.call_soon(self._tick)
+
+    def close(self) -> None:
+        """Wake every call that waits. Each then finds that the attempt is over."""
+        for state, waiters in self._waiters.items():
+            for waiter in list(waiters):
+                self._release(waiter, state)
+        self._set_alarm(None)
+
+    def has_outcome_for(self, lane: Lane) -> bool:
+        """Whether a call of this lane, or of one that it started, has its outcome and is about to return."""
+        first = self._first_in_order()
+        if first and first[2] in self._matcher.unused and self._matcher.keeper(self._calls[first[2]]) is lane:
+            return False  # the lane did something else first, so it did not wait for that outcome
+        return any(
+            (caller is lane or lane.is_above(caller))
+            and (call := self._calls.get(key))
+            and call.ended
+            and not call.withdrawn
+            for key, caller in self.active.items()
+        )
+
+    # How calls wait.
+
+    async def take_turn(self, lane: Lane, key: str) -> None:
+        """Wait until all that came before this call's outcome, or its withdrawal, has reached the node."""
+        if self._lanes.alone:
+            return
+        position = _turn_of(self._calls[key])
+        if self._gap or self._waiters[State.HELD] or not self._is_next(position):
+            waiter = self._waiter(lane, key)
+            heapq.heappush(self._held, (position, next(self._numbers), waiter))
+            await self._wait(waiter, State.HELD)
+        else:
+            self._hand_over(lane, key)
+
+    async def let_others_match(self, lane: Lane, awaited: Callable[[], Iterable[Lane]]) -> None:
+        """Wait until the node is quiet and `awaited()` is empty, or those lanes are stuck too, or the deadline."""
+        while not self._lanes.alone and not self._overdue:
+            waiter = self._waiter(lane)
+            waiter.awaited = awaited
+            if not await self._wait(waiter, State.MATCHING) or not any(awaited()):
+                return
+
+    async def park(self, lane: Lane, key: str, ready: Callable[[], object], until: float | None = None) -> None:
+        """Wait for mail or a time: in place while the task has other work under way, and else by suspending it."""
+        clock = self._attempt.execution.engine.clock
+        while not ready() and (until is None or clock() < until):
+            waiter = self._parked[key] = self._waiter(lane, key)
+            waiter.until = until
+            if until is not None:
+                heapq.heappush(self._timers, (until, next(self._numbers), waiter))
+            try:
+                await self._wait(waiter, State.PARKED)
+            finally:
+                del self._parked[key]
+
+    async def await_withdrawal(self, lane: Lane, key: str) -> None:
+        """For a call that the node gave up before. This returns only if the node is not going to do so again."""
+        await self.take_turn(lane, key)
+        if 0 < (number := self._calls[key].timeout) <= len(timeouts := lane.timeouts_around()):
+            timeouts[number - 1].expire()
+        await self._wait(self._waiter(lane, key), State.WITHDRAWN)
+        self._over.discard(key)
+
+    def _waiter(self, lane: Lane, key: str = "") -> _Waiter:
+        return _Waiter(lane, self._loop.create_future(), self._loop.time(), key)
+
+    async def _wait(self, waiter: _Waiter, state: State) -> bool:
+        self._attempt.require_running()
+        self._waiters[state][waiter], waiter.lane.state = None, state
+        self.working -= 1
+        self.stir()
+        try:
+            outcome = await waiter.future
+        finally:
+            self._waiters[state].pop(waiter, None)
+            waiter.lane.state = State.WORKING
+            self.working += 1
+            self.stir()
+        self._attempt.require_running()
+        return outcome
+
+    def _release(self, waiter: _Waiter, state: State, outcome: bool = True) -> None:
+        self._waiters[state].pop(waiter, None)
+        self._quiet = 0
+        if not waiter.future.done():
+            waiter.future.set_result(outcome)
+
+    # The order of outcomes.
+
+    def _first_in_order(self) -> tuple[int, int, str] | None:
+        while self._order:
+            position, event, key = first = self._order[0]
+            call = self._calls.get(key)
+            if event == _MADE and key in self._matcher.unused:
+                return first
+            is_to_come = key not in self._over and (key in self.active or key in self._matcher.unused)
+            if event == _ENDED and is_to_come and call and _turn_of(call) == position:
+                return first
+            heapq.heappop(self._order)
+        return None
+
+    def _is_next(self, position: int) -> bool:
+        return (first := self._first_in_order()) is None or position <= first[0]
+
+    def _first_held(self) -> tuple[int, _Waiter] | None:
+        while self._held and self._held[0][2].future.done():
+            heapq.heappop(self._held)
+        return (self._held[0][0], self._held[0][2]) if self._held else None
+
+    def _hand_over(self, lane: Lane, key: str) -> None:
+        self._over.add(key)
+        self._gap = 4 * lane.depth + 2  # an outcome takes three turns to pass each task on its way to the node
+        if lane.place == THREADS:
+            self._gap_until = self._loop.time() + _THREAD_SECONDS
+        self.stir()
+
+    def _tick(self) -> None:
+        self._ticking = False
+        if self._attempt.is_over:
+            self.close()
+            return
+        self._ring_timers()
+        if self._gap:
+            self._gap -= 1
+        elif (held := self._first_held()) and self._is_next(held[0]):
+            if self._loop.time() < self._gap_until:
+                self._set_alarm(self._gap_until - self._loop.time())
+                return
+            self._release(held[1], State.HELD)
+            self._hand_over(held[1].lane, held[1].key)
+        elif not (held or self._waiters[State.MATCHING]) and (self._is_busy() or not any(self._waiters.values())):
+            self._set_alarm(None)
+            return
+        elif self._quiet < _QUIET_TURNS and not self._lanes.alone:
+            self._quiet += 1
+        elif (seconds := self._when_quiet()) != 0:
+            self._set_alarm(seconds)
+            return
+        if not self._ticking:
+            self._ticking = True
+            self._loop.call_soon(self._tick)
+
+    def _is_busy(self) -> bool:
+        return bool(self.working or self._attempt.operations)
+
+    def _ring_timers(self) -> None:
+        timers, clock = self._timers, self._attempt.execution.engine.clock
+        while timers and (timers[0][2].future.done() or timers[0][0] <= clock()):
+            self._release(heapq.heappop(timers)[2], State.PARKED)
+
+    def _set_alarm(self, seconds: float | None) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        waits = [] if seconds is None else [seconds]
+        if self._timers and not self._attempt.is_over:
+            waits.append(self._attempt.execution.engine.nap(self._timers[0][0]))
+        # In an empty context: a cancelled timer stays in the loop for a while, and would keep the run in memory.
+        self._alarm = self._loop.call_later(min(waits), self.stir, context=contextvars.Context()) if waits else None
+
+    # When the node is quiet. Each of these gives 0 if it has woken a call, or else how soon to look again.
+
+    def _when_quiet(self) -> float | None:
+        matching = self._waiters[State.MATCHING]
+        awaited = {waiter: _likeliest(waiter.awaited()) for waiter in matching}
+        if settled := [waiter for waiter, lane in awaited.items() if lane is None]:
+            for waiter in settled:
+                self._release(waiter, State.MATCHING)
+            return 0
+        if held := self._first_held():
+            return self._pass_over_absent(*held)
+        states = {State.RUNNING if lane.place == THREADS else lane.state for lane in awaited.values() if lane}
+        if states == {State.MATCHING}:  # they wait for one another
+            self._release(next(iter(matching)), State.MATCHING, False)
+            return 0
+        if states - {State.MATCHING, State.PARKED, State.WITHDRAWN} or (matching and self._is_busy()):
+            if (left := self._time_left(next(iter(matching)), DEADLINE_SECONDS)) == 0:
+                self._overdue = True
+                for waiter in list(matching):
+                    self._release(waiter, State.MATCHING, False)
+            return left
+        if self._is_busy():
+            return None
+        if withdrawn := self._waiters[State.WITHDRAWN]:
+            return self._revive(min(withdrawn, key=lambda waiter: self._calls[waiter.key].withdrawn))
+        return self._suspend() if self._waiters[State.PARKED] else None
+
+    def _time_left(self, waiter: _Waiter, seconds: float) -> float | None:
+        if self._attempt.operations:  # a lane may be waiting for that step, however long it takes
+            return None
+        return max(0.0, max(waiter.since, self._progress_at) + seconds - self._loop.time())
+
+    def _pass_over_absent(self, position: int, waiter: _Waiter) -> float | None:
+        """Stop holding an outcome back for earlier records that no lane is coming to."""
+        while (first := self._first_in_order()) and first[0] < position:
+            if (left := self._time_for(first[2], waiter)) != 0:
+                return left
+            heapq.heappop(self._order)
+        return 0
+
+    def _time_for(self, key: str, waiter: _Waiter) -> float | None:
+        """How much longer a call that waits gives the lane which is to come to an earlier record."""
+        if caller := self.active.get(key):
+            return None if caller.state is State.WORKING else 0
+        call, asker = self._calls[key], waiter.lane
+        keeper = self._matcher.keeper(call)
+        if keeper.place == THREADS:
+            seconds = PATIENCE_SECONDS
+        elif keeper.state is State.WORKING and call.began > keeper.passed:
+            return None
+        elif keeper.state is not State.RUNNING or call.began <= keeper.passed:
+            return 0
+        elif self._matcher.sleeps(keeper):
+            seconds = DEADLINE_SECONDS
+        elif keeper.may_be_locked_out_by(asker) or (keeper.is_above(asker) and not call.beside):
+            return 0
+        else:
+            seconds = PATIENCE_SECONDS if keeper.children and not keeper.timeouts else DEADLINE_SECONDS
+        if keeper in self._given_up_on or (left := self._time_left(waiter, seconds)) == 0:
+            self._given_up_on.add(keeper)
+            return 0
+        return _sooner(left, keeper.sleeps_until - self._loop.time())
+
+    def _revive(self, waiter: _Waiter) -> float | None:
+        running = any(lane.state is State.RUNNING for lane in self._lanes.living) or waiter.lane.timeouts_around()
+        if running and (left := self._time_left(waiter, PATIENCE_SECONDS)) != 0:
+            return left
+        if (left := self._time_for_others(waiter, lambda call: not call.aside)) != 0:
+            return left
+        self._release(waiter, State.WITHDRAWN)
+        return 0
+
+    def _time_for_others(self, waiter: _Waiter, matters: Callable[[Call], object]) -> float | None:
+        times = (self._time_for(key, waiter) for key in self._matcher.unused if matters(self._calls[key]))
+        return next((left for left in times if left != 0), 0)
+
+    def _suspend(self) -> float | None:
+        parked = self._waiters[State.PARKED]
+        first = next(iter(parked))
+        # A wait whose answer has come, or whose time will, must be reached, or nothing would wake the task for it.
+        left = self._time_for_others(first, lambda call: not call.has_outcome and (call.ended or call.is_timer))
+        if left != 0:
+            return left
+        left = self._time_left(first, PATIENCE_SECONDS)
+        if left and (soon := next(self._signs_of_work(self._loop.time() + left), None)):
+            return _sooner(left, soon - self._loop.time())
+        for waiter in parked:
+            if waiter.lane.timeouts_around() or any(map(_is_a_sleep, self._lanes.living)):
+                self._attempt.doom_with(_endless_timeout(waiter.key))
+                return None
+        self._attempt.mark_suspended(min((waiter.until for waiter in parked if waiter.until is not None), default=None))
+        return None
+
+    def _signs_of_work(self, limit: float) -> Iterator[float]:
+        """For each lane that may make another call before `limit`, when to look at it again."""
+        main, engine = self._lanes.main, self._attempt.execution.engine
+        for waiter in self._waiters[State.PARKED]:
+            for timeout in waiter.lane.timeouts_around():
+                ends_soon = waiter.until is not None and waiter.until - engine.clock() < PATIENCE_SECONDS
+                # One that is further up may surround other work than this call.
+                if timeout.when() <= limit or ends_soon or timeout not in waiter.lane.timeouts:
+                    yield limit
+        for lane in self._lanes.living:
+            if lane.state is not State.RUNNING or lane.place == THREADS:
+                continue
+            if self._matcher.sleeps(lane):
+                is_wanted = main.state is not State.PARKED or _is_a_sleep(lane)
+                yield from [lane.sleeps_until] if lane.sleeps_until <= limit and is_wanted else ()
+            elif not lane.children and main.state is not State.PARKED:  # one with children is taken to wait for them
+                yield limit
+
+
+def _turn_of(call: Call) -> int:
+    return call.withdrawn or call.ended
+
+
+def _likeliest(lanes: Iterable[Lane]) -> Lane | None:
+    """Of some lanes that a call waits for, one that can go on if any can."""
+    stuck = None
+    for lane in lanes:
+        if lane.place == THREADS or lane.state in (State.RUNNING, State.WORKING, State.HELD):
+            return lane
+        stuck = lane if stuck is None or lane.state is not State.MATCHING else stuck
+    return stuck
+
+
+def _sooner(left: float | None, seconds: float) -> float | None:
+    """Look again just after a lane's `asyncio.sleep` ends, since what it does next may be nothing that shows."""
+    return left if seconds <= 0 else min(left or seconds, seconds) + 1e-4
+
+
+def _is_a_sleep(lane: Lane) -> bool:
+    return lane.code is asyncio.sleep.__code__
+
+
+def _endless_timeout(key: str) -> GraphError:
+    what = key.partition("#")[0]
+    what = what.split()[0] if what.startswith("ctx.") else f"step {what!r}"
+    return GraphError(
+        f"The run has to wait in {what}, under an asyncio timeout or beside an asyncio.sleep. A run that waits is not "
+        "in memory, so that timer would never fire. Give ctx.ask, ctx.approve or ctx.wait_for a timeout= instead, or "
+        "race the call against ctx.sleep."
+    )

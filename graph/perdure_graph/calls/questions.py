@@ -1,0 +1,215 @@
+"""The calls that wait for a person: `ctx.ask` and `ctx.approve`."""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from perdure_checkpoint._backend import QuestionRow
+from perdure_checkpoint._bounds import showable
+from perdure_checkpoint._codec import Codec, Json, dumps, to_plain_json
+from perdure_checkpoint._errors import InvalidInput
+from perdure_checkpoint._seals import question_checksum
+
+from .._call_record import APPROVE, ASK, is_denial, prompt_checksum
+from .._errors import GraphError, check_name, explain
+from .._fields import adapter_for
+from .._questions import Approve, Deny, schema_of
+from .attempt import Attempt, Calling
+
+log = logging.getLogger("perdure")
+
+_LONGEST_WAIT = 1000 * 365 * 86400
+
+# Making a schema costs more than the rest of asking, and every replay asks again.
+_schema_of_class = functools.lru_cache(256)(schema_of)
+
+
+async def ask(calling: Calling, prompt: str, annotation: Any, timeout: float | None = None) -> Any:
+    attempt = calling.attempt
+    schema = _schema_of_class(annotation) if isinstance(annotation, type) else schema_of(annotation)
+    if schema is None or not isinstance(prompt, str):
+        attempt.fail(
+            GraphError(f"ctx.ask takes text and a type that JSON can carry, not {prompt!r:.60}, {annotation!r}.")
+        )
+    codec = attempt.execution.codec.knowing(annotation)
+    question = _Question(calling, {"kind": "ask", "prompt": _text(prompt), "schema": schema}, timeout)
+    subject = [prompt, schema.get("type")]
+    answer = await question.answer(ASK, subject, lambda data: codec.encode(typed(codec, data, annotation)))
+    return attempt.replayed(codec, answer, f"answer to {prompt!r:.60}")
+
+
+async def approve(
+    calling: Calling,
+    tool: str,
+    arguments: Mapping[str, Any],
+    schema: Mapping[str, Any] | None,
+    prompt: str | None,
+    timeout: float | None,
+) -> Approve | Deny:
+    shown = _shown(tool, arguments)
+    listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
+    body = {
+        "kind": "approval",
+        "prompt": _text(prompt or f"Allow {tool}({listed})?"),
+        "schema": dict(schema or {"type": "object"}),
+        "tool": tool,
+        "arguments": shown,
+    }
+    question = _Question(calling, body, timeout, is_worded=bool(prompt))
+    answer = await question.answer(APPROVE, [tool, shown], lambda data: data)
+    decode = calling.attempt.execution.codec.decode_plainly
+    if not answer["approved"]:
+        return Deny(decode(answer["reason"]))
+    if "arguments" not in answer:
+        return Approve(dict(arguments))
+    # Whoever edits one argument sends the others back as they were shown, which for bytes or a date is as text.
+    edited = decode(answer["arguments"])
+    untouched = (name for name in shown if name in edited and repr(edited[name]) == repr(shown[name]))
+    return Approve(edited | {name: arguments[name] for name in untouched if name in arguments})
+
+
+def has_asked_approval(attempt: Attempt, tool: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether an earlier try asked for approval of this call, and this one has yet to."""
+    if not attempt.task.calls or not attempt.matcher.unused_of(APPROVE):
+        return False
+    return attempt.matcher.has_unused(f"{APPROVE}#{attempt.fingerprints.of([[tool, _shown(tool, arguments)]])}")
+
+
+class _Question:
+    def __init__(self, calling: Calling, body: dict[str, Json], timeout: float | None, is_worded: bool = False) -> None:
+        self._calling, self._attempt, self._body, self._timeout = calling, calling.attempt, body, timeout
+        self._is_worded = is_worded  # its prompt may say more than its key covers
+        self._deadline = None if timeout is None else deadline(self._attempt, timeout)
+        self._key = ""
+
+    async def answer(self, name: str, subject: Any, accept: Callable[[Json], Json]) -> Json:
+        attempt = self._attempt
+        self._key = key = await self._calling.find(name, attempt.fingerprints.of([subject]))
+        if key not in attempt.task.calls:
+            self._replace_earlier(name)
+        call = await self._calling.outcome(key, lambda: self._obtain(accept))
+        if not call.result:
+            raise TimeoutError(f"Nobody answered {self._body['prompt']!r:.80} in time.")
+        return call.result[0]
+
+    def _replace_earlier(self, name: str) -> None:
+        """A question whose subject changed is a new question. Asking has no effect, so that is no mismatch."""
+        attempt, matcher = self._attempt, self._attempt.matcher
+        if any(attempt.call(other).answer for other in matcher.unused_of(name)):
+            self._warn()
+        if not (key := matcher.passed_over(self._calling.wanted)):
+            return
+        earlier = attempt.call(key)
+        if earlier.subject != self._body.get("tool"):
+            return
+        if is_denial(key, earlier):  # whoever answers now decides
+            attempt.record("aside", key)
+        # Or a prompt that changes on every try would never expire.
+        if earlier.question and earlier.until is not None and self._deadline is not None:
+            self._deadline = earlier.until
+
+    async def _obtain(self, accept: Callable[[Json], Json]) -> None:
+        attempt, key = self._attempt, self._key
+        while True:
+            call = attempt.call(key)
+            is_stale = self._is_worded and call.prompt not in (None, prompt_checksum(self._body["prompt"]))
+            if call.expired or (call.result and (not is_stale or is_denial(key, call))):
+                return
+            if call.question and (is_stale or (call.until is None and self._deadline is not None)):
+                await close_and_read_mail(attempt, key)
+                if call.question:
+                    self._open()
+            elif call.question:
+                await self._await_answer()
+                continue
+            elif not call.answer or (is_stale and not is_denial(key, call)):
+                if call.answer or call.result:
+                    self._warn()
+                self._open()
+            else:
+                try:
+                    attempt.record("result", key, value=accept(call.answer[0]))
+                except InvalidInput as error:
+                    self._open(str(error))
+            await attempt.commit()
+
+    async def _await_answer(self) -> None:
+        attempt, key = self._attempt, self._key
+        call = attempt.call(key)
+        await self._calling.park(key, lambda: call.question is None, call.until)
+        if call.question:
+            if not call.ended:
+                attempt.record("ended", key)
+            # Close it first: an answer that came at the last moment is then either here, or was refused.
+            await close_and_read_mail(attempt, key)
+            if call.question:
+                attempt.decide("expired", key)
+
+    def _open(self, rejected: str | None = None) -> None:
+        recorded = self._attempt.call(self._key).until
+        until = self._deadline if recorded is None else recorded
+        open_question(self._attempt, self._key, self._body | ({} if until is None else {"expires_at": until}), rejected)
+
+    def _warn(self) -> None:
+        log.warning(
+            "Node %r of run %s asks a new question while an answer to an earlier one is unused. If the wording "
+            "changes on every try, take what changes from ctx.now(), ctx.uuid() or a step.",
+            *(self._attempt.node.name, self._attempt.execution.row.id),
+        )
+
+
+def open_question(attempt: Attempt, key: str, body: dict[str, Json], rejected: str | None = None) -> None:
+    """Ask. After an answer that the real type rejected, the same question is opened again."""
+    execution, call = attempt.execution, attempt.call(key)
+    number = call.asked if rejected else call.asked + 1
+    question_id = attempt.id_for(key, number)[:20]
+    if rejected:
+        body = body | {"rejected": rejected}
+    attempt.decide("ask", key, id=question_id, number=number, question=body)
+    row = QuestionRow(question_id, execution.row.id, attempt.address(key), dumps(body), execution.engine.clock())
+    row = row._replace(expires_at=body.get("expires_at"))
+    execution.journal.batch.asked.append(row._replace(checksum=question_checksum(row)))
+
+
+async def close_and_read_mail(attempt: Attempt, key: str) -> None:
+    """Close a call's question or listener, and take in whatever came for it before that."""
+    batch = attempt.execution.journal.batch
+    batch.abandoned.append(attempt.address(key))
+    batch.wants_mail = True
+    await attempt.commit()
+
+
+def deadline(attempt: Attempt, seconds: float) -> float:
+    if not isinstance(seconds, int | float) or not seconds <= _LONGEST_WAIT:
+        attempt.fail(GraphError(f"A wait is a number of seconds, up to a thousand years, not {seconds!r}."))
+    return float(attempt.execution.engine.clock() + max(seconds, 0))
+
+
+def typed(codec: Codec, data: Json, annotation: Any) -> Any:
+    """A value from outside, as the type that the node asked for."""
+    value = codec.decode_plainly(data)
+    if annotation is Any:
+        return value
+    adapter = adapter_for(annotation)
+    try:
+        try:
+            return adapter.validate_python(value, by_name=True)
+        except ValidationError:
+            if value != data:
+                raise
+            # A strict type takes its JSON form only as JSON.
+            return adapter.validate_json(dumps(data), by_name=True)
+    except ValidationError as error:
+        raise InvalidInput(explain(error)) from error
+
+
+def _shown(tool: str, arguments: Mapping[str, Any]) -> Json:
+    check_name("A tool's name", tool, GraphError)
+    return to_plain_json(showable(dict(arguments), f"the arguments of {tool!r}"))
+
+
+def _text(prompt: str) -> str:
+    return prompt.encode(errors="backslashreplace").decode()

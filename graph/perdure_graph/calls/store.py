@@ -1,0 +1,120 @@
+"""A node's calls of the KV store. They are recorded, so a replay reads what it read, and writes nothing twice."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from perdure_checkpoint._backend import Mail
+from perdure_checkpoint._codec import Codec, Json, encode_any
+from perdure_checkpoint._errors import CorruptJournal, Fenced, StorageError
+from perdure_checkpoint._store_backend import StoreWriter
+
+from .attempt import Attempt, Calling
+from .crossing import on_loop
+from .exceptions import describe, rebuild
+
+T = TypeVar("T")
+
+READ, WRITE = "ctx.store.read", "ctx.store.write"
+
+Witness = Callable[[StoreWriter, list[Any]], None]  # called in a write's transaction, with its results
+
+
+class NodeStoreCalls:
+    """What the store needs from the engine in order to be a node's `ctx.store`."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def is_live(self) -> bool:
+        """Inside a step, whose body is not replayed. So is code that the node left running when it finished."""
+        return self._attempt.is_inside_step or self._attempt.task.result is not None
+
+    def blocking(self, begin: Callable[[], Awaitable[T]]) -> T:
+        return on_loop(self._attempt, lambda _: begin())
+
+    async def read(self, method: str, arguments: Sequence[Any], fetch: Callable[[], Any], codec: Codec) -> Any:
+        attempt = self._attempt
+        with attempt.calling() as calling:
+            key = await calling.find(f"{READ} {method}", attempt.fingerprints.of(arguments), has_subject=False)
+
+            async def obtain() -> None:
+                if not attempt.call(key).has_outcome:
+                    try:
+                        value = await attempt.execution.engine.threads.run(fetch)
+                        attempt.decide("result", key, value=encode_any(value, "what the store gave"))
+                    except (StorageError, CorruptJournal):
+                        raise
+                    except Exception as error:
+                        attempt.decide("error", key, error=describe(attempt.execution.codec, error))
+
+            return await self._outcome(calling, key, obtain, codec)
+
+    async def write(
+        self,
+        items: Sequence[Any],
+        values: Sequence[Any],
+        apply: Callable[[Witness], object],
+        as_they_stand: Callable[[], list[Any]] | None,
+    ) -> list[Any]:
+        """`items` says what is done to which, and `values` what is put there.
+
+        `as_they_stand` gives the results of increments without making them. Format 1 did not record them.
+        """
+        attempt, of = self._attempt, self._attempt.fingerprints.of
+        with attempt.calling() as calling:
+            # Not known by its values, which may hold the time.
+            key, written = await calling.find(WRITE, of(items), has_subject=False), of(values)
+            call = attempt.call(key)
+            # But after a failure, another value is a correction.
+            is_corrected = call.result and call.began <= attempt.task.failed_at and call.arguments != written
+            if is_corrected and not as_they_stand:
+                attempt.record("redo", key)
+            facts = attempt.origin(key) | {"arguments": written, "subject": of([item[1:] for item in items])}
+
+            async def obtain() -> None:
+                if attempt.call(key).has_outcome:
+                    return
+                if as_they_stand and attempt.matcher.is_replaying_format_1(calling.lane):
+                    results = await attempt.execution.engine.threads.run(as_they_stand)
+                    attempt.decide("result", key, value=encode_any(results, "the results"))
+                else:
+                    await attempt.shielded(self._write(key, facts, apply))
+
+            results: list[Any] = await self._outcome(calling, key, obtain, attempt.execution.codec)
+            return results
+
+    async def _write(self, key: str, facts: Json, apply: Callable[[Witness], object]) -> None:
+        """The result is posted as mail in the write's own transaction, so the write is made if and only if recorded."""
+        attempt, execution = self._attempt, self._attempt.execution
+        posted: list[Mail] = []
+
+        def witness(writer: StoreWriter, results: list[Any]) -> None:
+            record = {"k": "result", **facts, "value": encode_any(results, "the results"), "write": True}
+            posted[:] = [attempt.post(writer, key, record)]
+
+        await attempt.commit_decisions()
+        work = execution.engine.threads.run(apply, witness)
+        while not work.done():  # even past the node's timeout, or its next try could write again
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([work])
+        error = work.exception()
+        if isinstance(error, Fenced | StorageError | CorruptJournal):
+            attempt.lose(error)
+        elif isinstance(error, Exception):
+            attempt.decide("error", key, error=describe(execution.codec, error), subject=facts["subject"])
+        elif error:
+            raise error
+        else:
+            attempt.take_posted(key, posted[0])
+        if not attempt.call(key).has_outcome:
+            attempt.suspend()
+
+    async def _outcome(self, calling: Calling, key: str, obtain: Callable[[], Awaitable[None]], codec: Codec) -> Any:
+        attempt = self._attempt
+        call = await calling.outcome(key, obtain)
+        if call.result:
+            return attempt.replayed(codec, call.result[0], "value from the store", ", or name it in types=")
+        raise attempt.raising(key, rebuild(attempt.execution.codec, call.error))
