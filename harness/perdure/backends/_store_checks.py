@@ -7,7 +7,7 @@ from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._store_backend import Address, ItemRow, StoreWriter, Vector, pack_namespace
 from perdure_session.testing._suite import WRITERS, Suite, at_once, expect, refused
 
-from ._driver import EVERY_BYTE, NOW
+from ._driver import EVERY_BYTE, NOW, Driver
 
 
 def at(path: str) -> Address:
@@ -43,6 +43,16 @@ class StoreChecks(Suite[Backend]):
         expect(backend.store.write((), lambda writer: writer.sweep(NOW + 1, 10)), 1, "the number swept")
         versions.append(put(backend, "a/x"))
         expect(versions, sorted(set(versions)), "the versions")
+
+    def test_only_a_runs_owner_can_post_to_it_with_a_write(self, backend: Backend) -> None:
+        def post(owner: str, writer: StoreWriter) -> int | None:
+            return writer.post("a", owner, "1/write", EVERY_BYTE, b"sealed")
+
+        with Driver(backend) as engine:
+            engine.open("a")
+            refused_id, mail_id = (backend.store.write((), partial(post, owner)) for owner in ("other", engine.owner))
+            posted = [(mail_id, "1/write", "record", EVERY_BYTE, b"sealed")]
+            expect((refused_id, list(map(tuple, backend.mail("a")))), (None, posted), "what was posted")
 
     def test_a_write_sees_itself_and_is_undone_if_it_raises(self, backend: Backend) -> None:
         def change(writer: StoreWriter) -> None:

@@ -1,6 +1,6 @@
 """Checks of the queue, timers, questions and signals."""
 
-from perdure_checkpoint._backend import Backend, Listener, Release
+from perdure_checkpoint._backend import Backend, Listener, Release, Returned
 from perdure_checkpoint._seals import listener_is_intact, mail_is_intact, signal_is_intact
 from perdure_session.testing._suite import TEXT, Suite, expect
 
@@ -98,6 +98,22 @@ class WaitingChecks(Suite[Backend]):
             expect((mail.address, mail.payload, mail_is_intact("a", mail)), ("1/3", b"3", True), "an early signal")
             kept = [(signal.payload, signal_is_intact(signal)) for signal in backend.signals(0, 10)]
             expect(kept, [(b"1", True), (b"4", True)], "the kept signals")
+
+    def test_a_returned_signal_goes_to_a_listener_or_ahead_of_the_kept_ones(self, backend: Backend) -> None:
+        with Driver(backend) as engine:
+            engine.open("a", "t", listeners=[Listener("1/0", ["t"], "go", None)])
+            engine.write("a", returned=[Returned("t", "go", b"heard")])
+            engine.do(backend.signal, "t", "go", b"kept", NOW)
+            later = [Listener(f"1/{n}", ["t"], "go", None) for n in (1, 2)]
+            engine.write("a", returned=[Returned("t", "go", b"returned")], listeners=later)
+            expect([payload for *_, payload in engine.mail("a")], [b"heard", b"returned", b"kept"], "the mail")
+
+    def test_an_expired_question_is_not_listed_and_takes_no_answer(self, backend: Backend) -> None:
+        with Driver(backend) as engine:
+            engine.open("a", asked=[asked := question("q", "a")._replace(expires_at=NOW + 5)])
+            expect([backend.questions(now=NOW + late) for late in (4, 5)], [[asked], []], "the open questions")
+            taken = [engine.do(backend.answer, "q", b"1", None, NOW + late) for late in (5, 4)]
+            expect(taken, [False, True], "which answers were taken")
 
     def test_a_failed_run_can_be_claimed_until_the_next_starts(self, backend: Backend) -> None:
         with Driver(backend) as engine:
