@@ -4,13 +4,14 @@ EVERY LATER VERSION MUST PASS THESE TESTS AS THEY ARE. A failure here means that
 give one coroutine another's result: change neither this file nor anything in `v1_concurrent`.
 """
 
+import contextlib
 import lzma
 import tarfile
 from pathlib import Path
 
 import pytest
 
-from perdure import Limits, Outcome, ReplayMismatch, RunFailed
+from perdure import AlreadyAnswered, Limits, Outcome, ReplayMismatch, RunFailed
 from tests.support import eventually
 
 from .v1_concurrent import program
@@ -191,3 +192,46 @@ def test_a_question_that_was_cancelled_does_not_hold_its_run_up(kept):
         run = rt.answer(manager.id, "no")
         assert (run.status, run.state.got, run.questions) == ("completed", {"did": "manager no"}, [])
     assert effects == ["manager no"]
+
+
+# The first release itself got the rest wrong when it resumed them.
+
+
+def test_steps_come_back_in_the_order_in_which_they_finished(kept):
+    with kept() as rt:
+        assert finish(rt, "finishing").state.got == {"order": ["quote cy", "quote ann", "quote bob"], "word": "ok"}
+    assert effects == []
+
+
+@pytest.mark.parametrize("thread", ["race", "race, mailed", "race, failed"])
+def test_the_signal_that_lost_a_race_does_not_win_its_replay_and_is_kept(kept, thread):
+    with kept() as rt:
+        if thread == "race":
+            rt.signal(thread, "paid", 500)
+        else:
+            rt.resume(last(rt, thread).id)
+        assert finish(rt, thread).state.got == {"did": "release", "word": "ok", "left": 500}
+    assert effects == []
+
+
+def test_a_late_answer_to_a_cancelled_question_changes_nothing(kept):
+    with kept() as rt:
+        lead, manager = sorted(last(rt, "escalated").questions, key=lambda question: question.prompt)
+        with contextlib.suppress(AlreadyAnswered):  # nothing on record says that it was cancelled
+            rt.answer(lead.id, "yes")
+        assert [question.id for question in last(rt, "escalated").questions] == [manager.id]
+        assert rt.answer(manager.id, "no").state.got == {"did": "manager no"}
+    assert effects == ["manager no"]
+
+
+def test_an_increment_before_the_question_counts_once_and_so_does_one_after_it(kept):
+    with kept() as rt:
+        assert rt.store.get(("credit",), "ann") == 500
+        assert finish(rt, "counted").state.got == {"word": "ok", "credit": 507}
+        assert rt.store.get(("credit",), "ann") == 507
+
+
+def test_spending_before_the_question_counts_once_and_so_does_that_after_it(kept):
+    with kept() as rt:
+        usage = finish(rt, "counted").usage
+    assert (usage.input_tokens, usage.cost_usd) == (11, 0.75)
