@@ -13,7 +13,8 @@ from pathlib import Path
 import apsw
 
 from ._errors import NewerFormat, StorageError, WouldWait
-from ._os import in_forked_child, no_fork, sync_folder
+from ._log_guard import LogGuard
+from ._os import create_private_file, create_private_folder, in_forked_child, no_fork, sync_folder
 
 _REMEDIES: dict[type[Exception], str] = {
     apsw.BusyError: "Another process has held its write lock for too long; try again, or stop that process.",
@@ -22,6 +23,7 @@ _REMEDIES: dict[type[Exception], str] = {
     UnicodeDecodeError: "The file is damaged; restore it from a backup.",
     apsw.NotADBError: "It is not a SQLite database; move it away, or choose another folder.",
 }
+_USUAL_REMEDY = "Check that the disk works and that you can write to the folder."
 _FAULTS: tuple[type[Exception], ...] = (
     *_REMEDIES,
     apsw.CantOpenError,
@@ -49,7 +51,8 @@ class Database:
     """A SQLite file in WAL mode that any number of threads and processes may use at once.
 
     Opening creates or migrates the file. One that belongs to another program, or to a later version, is refused
-    before anything is written. Faults of the disk or the file are raised as `StorageError`.
+    before anything is written. Faults of the disk or the file are raised as `StorageError`. A new file, and
+    any new folder above it, is private to its owner. SQLite gives the log the permissions of the file.
 
     A forked child inherits SQLite's record of the locks that it holds on a file, but not the locks. So a fork waits
     until no connection is in use, and the child closes them all, after which it can open the file afresh.
@@ -73,7 +76,7 @@ class Database:
         self._readers_lock = threading.Lock()
         self._readers: list[apsw.Connection] = []
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            create_private_folder(self.path.parent)
         except OSError as error:
             raise StorageError(
                 f"Cannot create the folder {self.path.parent}: {error.strerror}. Choose a folder that you can write to."
@@ -85,7 +88,15 @@ class Database:
             )
         inherits_log = os.path.exists(f"{self.path}-wal")
         with self._in_use():
-            self._writer = self._connect(apsw.SQLITE_OPEN_CREATE)
+            with self._opening():
+                self._guard = LogGuard.join(self.path)
+            self._leave_guard = weakref.finalize(self, self._guard.leave)
+            self._leave_guard.atexit = False  # since other threads may still be writing
+            try:
+                self._writer = self._connect()
+            except BaseException:
+                self._leave_guard()
+                raise
             self._writer.set_busy_handler(self._patience)
             _open.add(self)
             try:
@@ -154,7 +165,9 @@ class Database:
                 self._put_back(con)
 
     def backup(self, destination: Path) -> None:
-        """Copy one committed moment to a new file, while others keep writing."""
+        """Copy one committed moment to a new, private file, while others keep writing."""
+        with self._opening(destination):
+            create_private_file(destination)
         with (
             self.snapshot() as con,
             closing(apsw.Connection(str(destination))) as copy,
@@ -191,10 +204,12 @@ class Database:
         with no_fork, self._write_lock, self._readers_lock:
             if not self.closed:
                 self.closed = True
-                self._readers.insert(0, self._writer)
+                self._leave_guard.detach()
                 while self._readers:
-                    with suppress(*_FAULTS):  # in folding the log into the file, which the next to open it will do
+                    with suppress(*_FAULTS):
                         self._readers.pop().close()
+                with suppress(*_FAULTS):  # in folding the log into the file, which the next to open it will do
+                    self._guard.leave(self._writer)
 
     def require_open(self) -> None:
         if self._inherited:
@@ -245,8 +260,8 @@ class Database:
             else:
                 self._readers.append(con)
 
-    def _connect(self, flags: int = 0) -> apsw.Connection:
-        con = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE | flags)
+    def _connect(self) -> apsw.Connection:
+        con = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE)
         try:
             con.set_busy_handler(_Patience(self._busy_seconds))
             # fullfsync matters on macOS alone, where a plain fsync does not reach the disk.
@@ -265,6 +280,9 @@ class Database:
         if con.readonly("main"):
             raise apsw.ReadOnlyError("the file is read-only")
         self._enter_wal(fresh=version == 0)
+        con.pragma("user_version")  # a read, which opens the log
+        with self._opening():
+            self._guard.hold()
         # An fsync that overwrites the log is cheaper than one that lengthens it, and each process starts with none.
         con.pragma("wal_autocheckpoint", 250)
         if version == latest:
@@ -316,6 +334,13 @@ class Database:
         finally:
             no_fork.leave(thread)
 
+    @contextmanager
+    def _opening(self, path: Path | None = None) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(f"Cannot use {path or self.path}: {error.strerror}. {_USUAL_REMEDY}") from error
+
     def _require_tables(self) -> None:
         """A statement that SQLite refuses is the statement's fault, unless the file's tables have been altered."""
         with suppress(apsw.Error, UnicodeDecodeError):
@@ -323,7 +348,7 @@ class Database:
                 raise self._explain(apsw.CorruptError(altered[0]))
 
     def _explain(self, error: Exception) -> StorageError:
-        remedy = _REMEDIES.get(type(error), "Check that the disk works and that you can write to the folder.")
+        remedy = _REMEDIES.get(type(error), _USUAL_REMEDY)
         return StorageError(f"Cannot use {self.path}: {error}. {remedy}")
 
 

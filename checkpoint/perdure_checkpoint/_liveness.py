@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ._errors import StorageError
-from ._os import close_lock_file, in_forked_child, open_lock_file, try_lock
+from ._os import close_lock_file, create_private_folder, in_forked_child, match_folder, open_lock_file, try_lock
 
 _TOKEN = re.compile(r"[0-9a-f]{32}")
 _held: dict[str, int] = {}
@@ -26,12 +26,13 @@ class Owners:
             token = uuid.uuid4().hex
             path = self._folder / token
             try:
-                self._folder.mkdir(parents=True, exist_ok=True)
+                create_private_folder(self._folder)
                 fd = open_lock_file(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
             except OSError as error:
                 raise StorageError(
                     f"Cannot write to {self._folder}: {error.strerror}. Choose a workspace that you can write to."
                 ) from error
+            match_folder(fd, self._folder)
             # A sweep may take the file for a dead owner's in the instant before it is locked.
             if try_lock(fd) and path.exists():
                 _held[token] = fd
@@ -53,6 +54,8 @@ class Owners:
             fd = open_lock_file(path, os.O_RDONLY)
         except FileNotFoundError:
             return False
+        except PermissionError:  # another user has only just made it
+            return True
         try:
             if not try_lock(fd, shared=True):
                 return True

@@ -1,6 +1,7 @@
-"""All that differs between operating systems: file locks, syncing, renaming, clocks, and `fork()`."""
+"""All that differs between operating systems: file locks, permissions, syncing, renaming, clocks, and `fork()`."""
 
 import os
+import struct
 import sys
 import threading
 import time
@@ -45,6 +46,52 @@ else:
     def replace(source: Path, target: Path) -> None:
         """Rename over a file or an empty folder."""
         os.replace(source, target)
+
+
+LOCKS_BELONG_TO_PROCESS = sys.platform != "win32"  # those that SQLite takes
+
+
+def share_bytes(fd: int, start: int, length: int) -> None:
+    """Take a read lock that belongs to this descriptor, if the system has such locks and nobody is in the way."""
+    if sys.platform != "win32":
+        _lock_bytes(fd, fcntl.F_RDLCK, start, length)
+
+
+def unshare_bytes(fd: int) -> None:
+    if sys.platform != "win32":
+        _lock_bytes(fd, fcntl.F_UNLCK, 0, 0)
+
+
+def _lock_bytes(fd: int, kind: int, start: int, length: int) -> None:
+    if sys.platform != "win32" and (command := getattr(fcntl, "F_OFD_SETLK", None)):
+        if sys.platform == "linux":
+            request = struct.pack("hhqqi0q", kind, os.SEEK_SET, start, length, 0)
+        else:
+            request = struct.pack("qqihh", start, length, 0, kind, os.SEEK_SET)
+        with suppress(OSError):
+            fcntl.fcntl(fd, command, request)
+
+
+def create_private_folder(folder: Path) -> None:
+    """Create a folder, and those above it, for their owner alone. Any that exists keeps its permissions."""
+    if not folder.parent.exists() and folder.parent != folder:
+        create_private_folder(folder.parent)
+    folder.mkdir(0o700, exist_ok=True)
+
+
+def create_private_file(path: Path) -> None:
+    """Create an empty file for its owner alone. One that exists is not even opened."""
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def match_folder(fd: int, folder: Path) -> None:
+    """Let those who may use a folder use a new file in it, even if `sudo` or another user of the folder made it."""
+    if sys.platform != "win32":
+        with suppress(OSError):  # not every file system has owners
+            status = folder.stat()
+            os.fchmod(fd, status.st_mode & 0o666)
+            os.fchown(fd, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
 
 
 def sync_file(file: IO[bytes]) -> None:
@@ -135,7 +182,7 @@ def in_forked_child(callback: Callable[[], object]) -> None:
 def open_lock_file(path: Path, flags: int) -> int:
     """A descriptor to lock. A forked child closes its copy, which would keep the lock for as long as it lived."""
     with no_fork:
-        _lock_files.add(fd := os.open(path, flags, 0o666))
+        _lock_files.add(fd := os.open(path, flags, 0o600))
     return fd
 
 
