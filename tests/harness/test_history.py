@@ -4,17 +4,18 @@ import asyncio
 import inspect
 import subprocess
 import sys
+import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import perdure_session as session
-from perdure import END, AsyncRuntime, Runtime, StorageError, Usage
-from perdure.testing import Clock
+from perdure import END, Agent, AsyncRuntime, Runtime, StorageError, Usage, _recorder
+from perdure.testing import Clock, ScriptedModel, call
 from perdure_session import _functions
 from tests.support import chain, eventually, failure, says
 
-from .history_support import events, sql
+from .history_support import TALK, clerk, events, refund, roles, sql, warnings
 
 
 def asks(state, ctx):
@@ -209,3 +210,56 @@ with perdure.Runtime({str(workspace)!r}) as rt:
 assert "perdure_session" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class TestReadDuringTheWork:
+    """History reads the journal in several queries, and runs go on between any two of them."""
+
+    @staticmethod
+    def once_after(monkeypatch, rt, method, work):
+        backend = rt._async._open.backend
+        real, left = getattr(backend, method), [work]
+
+        def read(*args, **kwargs):
+            found = real(*args, **kwargs)
+            if left and threading.current_thread() is threading.main_thread():
+                left.pop()()
+            return found
+
+        monkeypatch.setattr(_recorder, "BATCH_SECONDS", 600)
+        monkeypatch.setattr(backend, method, read)
+
+    def test_queued_turns_that_execute_meanwhile_keep_their_messages_and_children(self, rt, monkeypatch, caplog):
+        def reply(request):
+            return call("clerk", task="Look") if request.messages[-1].role == "user" else "Here it is."
+
+        monkeypatch.setattr(_recorder, "BATCH_SECONDS", 600)
+        agent = Agent("desk", ScriptedModel(reply), tools=[clerk()])
+        runs = [rt.submit(agent, "Hi", thread="t") for _ in range(8)]
+        rt.cancel(runs.pop(3).id)
+        rt.history.list_sessions()
+        self.once_after(monkeypatch, rt, "follow", lambda: rt.wait(runs[-1].id))
+        assert rt.history.list_sessions(status="completed").total >= 7
+        for run in runs:
+            [child] = rt.history.list_children(run.id)
+            assert roles(rt.history, run.id) == roles(rt.history, child.id) == TALK
+            assert rt.history.get_workflow_run(run.id).child_run_ids == [child.id]
+        assert warnings(caplog) == []
+
+    def test_a_child_that_is_met_before_its_queued_parent_has_that_parent(self, rt, monkeypatch):
+        monkeypatch.setattr(_recorder, "BATCH_SECONDS", 600)
+        run = rt.submit(chain(clerk().as_node(prompt=lambda state: "Go", output="value")), {})
+        rt.history.list_sessions()
+        copier = rt._async._open.recorder._copier
+        rt.wait(run.id)
+        child = rt.runs()[0]
+        copier._recopy_all([child.id])
+        assert [found.id for found in rt.history.list_children(run.id)] == [child.id]
+
+    def test_a_run_that_ends_between_its_row_and_its_records_has_all_its_cost(self, rt, monkeypatch):
+        run = rt.run(clerk(refund), "Hi")
+        rt.history.list_sessions()
+        self.once_after(monkeypatch, rt, "run", lambda: rt.answer(run.questions[0].id, True))
+        rt._async._open.recorder.rebuild()
+        assert rt.get(run.id).status == "completed"
+        assert rt.history.get_session(run.id).cost_usd == rt.get(run.id).usage.cost_usd > run.usage.cost_usd

@@ -11,7 +11,7 @@ import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from perdure_checkpoint._backend import UNFINISHED, Backend, Record, RunRow
@@ -40,6 +40,7 @@ class Copier:
         self._page = _PAGE
         # Of the transaction that is under way. Cursors are read and written many to a statement.
         self._cursors: dict[str, Any] = {}
+        self._rows: dict[str, RunRow] = {}
         self._moved: dict[str, Any] = {}
         self._children: dict[str, list[str]] = defaultdict(list)
 
@@ -91,12 +92,16 @@ class Copier:
     def _runs_after(self, known: str | None) -> list[str]:
         """The ids of the runs that were added since one, oldest first."""
         found: list[str] = []
-        while page := self._backend.runs(before=found[-1] if found else None, limit=min(1 + len(found), _PAGE)):
+        while True:
+            page = self._backend.runs(before=found[-1] if found else None, limit=min(1 + len(found), _PAGE))
+            if not page:
+                if not found or self._backend.run(found[-1]):
+                    return found[::-1]
+                found.pop()  # it was deleted meanwhile, and so marks no place to go on from
             for row in page:
                 if row.id == known:
                     return found[::-1]
                 found.append(row.id)
-        return found[::-1]
 
     def _unknown(self, runs: Sequence[str]) -> Iterator[str]:
         for start in range(0, len(runs), _PAGE):
@@ -107,8 +112,7 @@ class Copier:
         by_run: dict[str, list[Record]] = defaultdict(list)
         for record in records:
             by_run[record.run_id].append(record)
-        rows, hints = self._backend.runs_by_id(list(by_run)), {HINT: hint_for(records[-1])}
-        self._in_turns(by_run, lambda run_id: self._copy(run_id, rows.get(run_id), by_run[run_id]), hints)
+        self._in_turns(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), {HINT: hint_for(records[-1])})
 
     def _recopy_all(self, runs: Iterable[str], hints: Mapping[str, Any] | None = None) -> None:
         self._in_turns(runs, self._recopy, hints or {})
@@ -119,11 +123,16 @@ class Copier:
         while True:
             with self.history.with_transaction():
                 self._moved, self._children = {}, defaultdict(list)
-                self._cursors = self.history.cursors([f"run:{run_id}" for run_id in islice(left, _PAGE)])
+                turn = list(islice(left, _PAGE))
+                self._cursors = self.history.cursors([f"run:{run_id}" for run_id in turn])
+                # Read under history's lock, so that a run which another process has just deleted is not written again.
+                self._rows = self._backend.runs_by_id(turn)
                 deadline = time.monotonic() + _LONGEST_TRANSACTION
-                while left and time.monotonic() < deadline:
-                    if (run_id := left.popleft()) not in self._stuck:
+                for run_id in turn:
+                    if left.popleft() not in self._stuck:
                         copy(run_id)
+                    if time.monotonic() > deadline:
+                        break
                 for parent_id, children in self._children.items():
                     self.history.add_children(parent_id, children)
                 if not left:
@@ -135,14 +144,14 @@ class Copier:
                 return
             time.sleep(0.005)
 
-    def _copy(self, run_id: str, row: RunRow | None, records: Sequence[Record]) -> None:
+    def _copy(self, run_id: str, records: Sequence[Record]) -> None:
         """The usual way, for some records of a run that follow or overlap what history has."""
         cursor = self._run_cursor(run_id)
         if cursor and cursor.is_at(records[-1]):
             return
         if cursor and cursor.seq and cursor.pass_over(records):
             return self._set_run_cursor(run_id, cursor)
-        if row is None:  # deleted meanwhile
+        if (row := self._rows.get(run_id)) is None:  # deleted meanwhile
             return
         start = cursor
         if not cursor or not cursor.seq:
@@ -160,16 +169,23 @@ class Copier:
 
     def _recopy(self, run_id: str) -> None:
         """The way that trusts no cursor: read all that is left of a run, and add the rows that history lacks."""
-        old = self._run_cursor(run_id)
+        if row := self._backend.run(run_id):
+            # A run's chain starts where the one before it ended, and runs may be met in any order.
+            behind = list(takewhile(self._is_behind, self._started_before(row))) if row.head else []
+            for run in (*reversed(behind), row):
+                self._copy_whole(run)
+            return
+        if (old := self._run_cursor(run_id)) and old.status in UNFINISHED:
+            self.history.end_lost(run_id, moment(self._clock()))
+        self._moved[f"stuck:{run_id}"] = self._moved[f"pending:{run_id}"] = None
+        self._set_run_cursor(run_id, None)
+
+    def _copy_whole(self, row: RunRow) -> None:
+        run_id, old = row.id, self._run_cursor(row.id)
         self._moved[f"stuck:{run_id}"] = None
-        if (row := self._backend.run(run_id)) is None:
-            if old and old.status in UNFINISHED:
-                self.history.end_lost(run_id, moment(self._clock()))
-            self._moved[f"pending:{run_id}"] = None
-            return self._set_run_cursor(run_id, None)
         if not row.head:
             return self._write(row, Cursor(), row.updated_at, [], first=True)
-        records = self._records(run_id)
+        records = self._records(row)
         cursor = self._start_of(row, records[0].seq - 1) if records else self._pruned(row)
         if cursor is None:
             return self._give_up(row)
@@ -182,23 +198,32 @@ class Copier:
         if not whole:
             self._give_up(row)
 
-    def _records(self, run_id: str) -> list[Record]:
+    def _records(self, row: RunRow) -> list[Record]:
+        """The records that the row accounts for. Later ones wait for a row that has their usage."""
         records, after = list[Record](), 0
-        while page := self._backend.follow(after, _PAGE, run_id):
-            records += (record for record in page if record.run_id == run_id)
+        while page := self._backend.follow(after, _PAGE, row.id):
+            records += (record for record in page if record.run_id == row.id and record.seq <= row.head)
             after = page[-1].offset
         return records
+
+    def _started_before(self, row: RunRow) -> Iterator[RunRow]:
+        """The earlier runs of its thread that have records, newest first."""
+        while found := self._backend.runs(thread=row.thread, before=row.id, limit=1):
+            if (row := found[0]).head:
+                yield row
+
+    def _is_behind(self, row: RunRow) -> bool:
+        """Whether history lacks some of a run, and has not given up on it."""
+        cursor = self._run_cursor(row.id)
+        return row.id not in self._stuck and not (cursor and cursor.digest == row.digest.hex())
 
     def _start_of(self, row: RunRow, seq: int) -> Cursor | None:
         """A cursor for a run whose records come after position `seq`, if what leads up to there can be trusted."""
         if not seq:
             return Cursor(0, Position.start(row.thread).digest.hex())
-        before = row
-        while found := self._backend.runs(thread=row.thread, before=before.id, limit=1):
-            if (before := found[0]).head:
-                if (last := self._run_cursor(before.id)) and (last.seq, last.digest) == (seq, before.digest.hex()):
-                    return Cursor(seq, last.digest, last.agent)
-                break
+        before = next(self._started_before(row), None)
+        if before and (last := self._run_cursor(before.id)) and (last.seq, last.digest) == (seq, before.digest.hex()):
+            return Cursor(seq, last.digest, last.agent)
         base = self._base(row.thread)
         return base if base and base.seq == seq else None
 
@@ -220,7 +245,9 @@ class Copier:
         parent = None
         if row.parent_id and (first or cursor.agent):
             # Once a parent's first records have been pruned, its children's come before all that is left of it.
-            if not (parent := self._run_cursor(row.parent_id)) and row.parent_id not in self._stuck:
+            # And history may know the parent only as a queued run, which has no session to belong to.
+            parent = self._run_cursor(row.parent_id)
+            if not (parent and parent.seq) and row.parent_id not in self._stuck:
                 self._recopy(row.parent_id)
                 parent = self._run_cursor(row.parent_id)
             if first:
@@ -233,6 +260,8 @@ class Copier:
 
     def _give_up(self, row: RunRow) -> None:
         """Leave a run until the workspace is next opened, or history is rebuilt."""
+        if not self._backend.run(row.id):  # its records are missing because it was deleted meanwhile
+            return
         self._moved[f"stuck:{row.id}"] = row.head
         self._stuck.add(row.id)
         if row.thread not in self._warned:
