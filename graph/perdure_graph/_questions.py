@@ -1,11 +1,12 @@
 """Questions, their answers, and how an answer is checked without the code that asked."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, PydanticUserError, RootModel
+from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
 from perdure_checkpoint._backend import QuestionRow
@@ -14,7 +15,7 @@ from perdure_checkpoint._codec import Json, encode_any, loads
 from perdure_checkpoint._errors import InvalidInput
 
 from ._fields import adapter_for
-from ._json_schema import misfit
+from ._json_schema import misfit_of_answer, objects_in
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,20 @@ def question_of(question_id: str, run_id: str, created_at: float, body: Json) ->
     return Question(question_id, run_id, created_at=datetime.fromtimestamp(created_at, UTC), **(body | deadline))
 
 
+class _WithDecimals(GenerateJsonSchema):
+    """Pydantic describes a Decimal as a number or any text, which "$45.10" would pass for."""
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        described = super().decimal_schema(schema)
+        for form in described.get("anyOf", ()):
+            if form.get("type") == "string" and not schema.get("allow_inf_nan"):
+                form["format"] = "decimal"
+        return described
+
+
 def schema_of(annotation: Any) -> dict[str, Any] | None:
     try:
-        return adapter_for(annotation).json_schema()
+        return adapter_for(annotation).json_schema(schema_generator=_WithDecimals)
     except PydanticUserError:
         return None
 
@@ -125,13 +137,31 @@ def encode_answer(question: Question, value: Any) -> Json:
 
 def _checked(question: Question, value: Any) -> Json:
     encoded = encode_any(value, "the answer")
-
-    def wrong(form: Any) -> str | None:
-        return misfit(question.schema, to_jsonable_python(form, bytes_mode="base64", fallback=str), formats=True)
-
-    if (why := wrong(value)) and wrong(_as_input(value)):
+    if why := misfit_of(question.schema, value, question.arguments if question.kind == "approval" else None):
         raise refused(question.id, why)
     return encoded
+
+
+def misfit_of(schema: Mapping[str, Any], value: Any, shown: Json) -> str | None:
+    """What is wrong with an answer. A key that was shown, or that an instance has, is no slip of the pen."""
+    trusted = {key for part in objects_in([shown, *map(_plain, _instances_in(value))]) for key in part}
+    why = misfit_of_answer(schema, _plain(value), trusted)
+    if why and (instances := [_plain(_as_input(each)) for each in _instances_in(value)]):
+        trusted |= {key for part in objects_in(instances) for key in part}
+        return misfit_of_answer(schema, _plain(_as_input(value)), trusted) and why
+    return why
+
+
+def _plain(value: Any) -> Json:
+    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
+
+
+def _instances_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, BaseModel) or is_dataclass(value):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _instances_in(item)
 
 
 def _as_input(value: Any) -> Any:
@@ -151,7 +181,9 @@ def _key_of(name: str, alias: Any) -> str:
 
 
 def refused(question_id: str, why: str) -> InvalidInput:
-    return InvalidInput(f"That answer does not fit question {question_id}: {why}. It is still open; answer it again.")
+    return InvalidInput(
+        f"That answer does not fit question {question_id}: {why.rstrip('.')}. It is still open; answer it again."
+    )
 
 
 def _wrong_kind(question: Question, wanted: str, value: Any) -> InvalidInput:

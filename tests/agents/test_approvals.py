@@ -119,8 +119,12 @@ def test_edited_arguments_run_and_the_model_is_told(rt, refund, paid):
 
 def test_edited_arguments_meet_the_tools_own_validators(rt, refund, paid):
     agent, _ = scripted([call(refund, order="A"), "done"], tool(refund, approval=True))
-    run = rt.answer(rt.run(agent, "go").questions[0].id, Approve(arguments={"order": "A", "cents": 1000}))
-    assert paid == [] and "too round" in results(run)[0].content
+    [question] = rt.run(agent, "go").questions
+    with pytest.raises(InvalidInput, match="too round"):
+        rt.answer(question.id, Approve(arguments={"order": "A", "cents": 1000}))
+    assert (paid, [still.id for still in rt.questions()]) == ([], [question.id])
+    assert rt.answer(question.id, Approve(arguments={"order": "A", "cents": 999})).output == "done"
+    assert paid == [("A", 999)]
 
 
 @pytest.mark.parametrize(

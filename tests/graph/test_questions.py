@@ -170,7 +170,7 @@ def test_editing_one_argument_leaves_the_others_as_the_node_gave_them(rt):
         return {"value": repr(ctx.approve("send", given).arguments)}
 
     [question] = rt.run(chain(node), {}).questions
-    edits = {"to": "b", "copies": True}
+    edits = {"to": "b", "copies": 2}
     assert rt.answer(question.id, Approve(question.arguments | edits)).state.value == repr(given | edits)
 
 

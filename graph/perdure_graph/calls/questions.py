@@ -14,9 +14,10 @@ from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._seals import question_checksum
 
 from .._call_record import APPROVE, ASK, is_denial, prompt_checksum
-from .._errors import GraphError, check_name, explain
+from .._edited_arguments import schema_for, with_types, with_untouched
+from .._errors import GraphError, check_name, explain, summary
 from .._fields import adapter_for
-from .._questions import Approve, Deny, schema_of
+from .._questions import Approve, Deny, misfit_of, schema_of
 from .attempt import Attempt, Calling
 
 log = logging.getLogger("perdure")
@@ -48,27 +49,42 @@ async def approve(
     schema: Mapping[str, Any] | None,
     prompt: str | None,
     timeout: float | None,
+    check: Callable[[dict[str, Any]], object] | None = None,
 ) -> Approve | Deny:
+    """`check` is for a caller that converts edited arguments itself. It refuses them by raising."""
     shown = _shown(tool, arguments)
+    form = dict(schema or {"type": "object"}) if check else schema_for(arguments, shown, schema)
     listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
     body = {
         "kind": "approval",
         "prompt": _text(prompt or f"Allow {tool}({listed})?"),
-        "schema": dict(schema or {"type": "object"}),
+        "schema": form,
         "tool": tool,
         "arguments": shown,
     }
-    question = _Question(calling, body, timeout, is_worded=bool(prompt))
-    answer = await question.answer(APPROVE, [tool, shown], lambda data: data)
     decode = calling.attempt.execution.codec.decode_plainly
+
+    def edited(answer: Json) -> dict[str, Any]:
+        if answer.get("typed"):
+            return with_types(arguments, shown, decode(answer["arguments"]), schema)
+        return with_untouched(arguments, shown, decode(answer["arguments"]))
+
+    def accept(answer: Json) -> Json:
+        if "arguments" not in answer:
+            return answer
+        if check:
+            check(edited(answer))
+            return answer
+        if why := misfit_of(form, decode(answer["arguments"]), shown):  # it may have been asked with a looser schema
+            raise InvalidInput(why)
+        # Marked, since a node that took an edit under format 1 has made its later calls with the edit as it came.
+        edited(answer := answer | {"typed": True})
+        return answer
+
+    answer = await _Question(calling, body, timeout, is_worded=bool(prompt)).answer(APPROVE, [tool, shown], accept)
     if not answer["approved"]:
         return Deny(decode(answer["reason"]))
-    if "arguments" not in answer:
-        return Approve(dict(arguments))
-    # Whoever edits one argument sends the others back as they were shown, which for bytes or a date is as text.
-    edited = decode(answer["arguments"])
-    untouched = (name for name in shown if name in edited and repr(edited[name]) == repr(shown[name]))
-    return Approve(edited | {name: arguments[name] for name in untouched if name in arguments})
+    return Approve(edited(answer) if "arguments" in answer else dict(arguments))
 
 
 def has_asked_approval(attempt: Attempt, tool: str, arguments: Mapping[str, Any]) -> bool:
@@ -131,9 +147,11 @@ class _Question:
                 self._open()
             else:
                 try:
-                    attempt.record("result", key, value=accept(call.answer[0]))
-                except InvalidInput as error:
-                    self._open(str(error))
+                    accepted = accept(call.answer[0])
+                except Exception as error:  # a validator may trip over an answer in any way
+                    self._open(str(error) if isinstance(error, InvalidInput) else summary(error))
+                else:
+                    attempt.record("result", key, value=accepted)
             await attempt.commit()
 
     async def _await_answer(self) -> None:

@@ -21,6 +21,7 @@ from perdure_graph._questions import Approve, Deny, schema_of
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, Command
 from perdure_graph.calls import Context, Options, Recover, SyncContext
+from perdure_graph.calls.questions import approve
 
 from ._approval import Approval, arguments_for, check_rule
 from ._arguments import FromSchema, FromSignature, Parameters, innermost, layers
@@ -237,8 +238,15 @@ class Tool(Generic[P, R]):
         return bool(await ctx._step(name, rule, (), Options(idempotent=True, stable=True, harmless=True)))
 
     async def _decision(self, ctx: Context, shown: Mapping[str, Any]) -> Approve | Deny:
+        def check(edited: Mapping[str, Any]) -> None:
+            is_from_model = ctx._attempt.execution.plan.shape.kind == "agent"
+            self._checked(plain(edited) if is_from_model else edited, from_json=is_from_model)
+
         try:
-            return await ctx.approve(self.name, shown, schema=self.spec.parameters, timeout=self.approval_timeout)
+            with ctx._attempt.calling() as calling:
+                return await approve(
+                    calling, self.name, shown, self.spec.parameters, None, self.approval_timeout, check
+                )
         except TimeoutError:
             return Deny("Nobody approved it in time.")
 
