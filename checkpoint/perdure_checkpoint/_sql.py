@@ -6,7 +6,7 @@ commit that lets a run go or finds the run let go, and a signal either finds its
 """
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ._backend import (
@@ -24,6 +24,7 @@ from ._backend import (
     checksum,
     no_such_run,
 )
+from ._deletions import Deletion
 from ._errors import NotFound, ThreadBusy, ThreadMoved
 from ._seals import forwarded, listener_checksum, mail_checksum, require_listener, sealed_run, signal_checksum
 from ._sql_queries import LISTENER, SIGNAL, SqlQueries
@@ -31,6 +32,8 @@ from ._sql_queries import LISTENER, SIGNAL, SqlQueries
 ADD_RUN = f"INSERT INTO runs ({', '.join(RunRow._fields)}, due) VALUES ({'?, ' * len(RunRow._fields)}"
 _ADD_MAIL = "INSERT INTO mail (run_id, address, kind, payload, checksum) SELECT ?1, ?2, ?3, ?4, ?5"
 _UNFINISHED = "INDEXED BY runs_unfinished WHERE thread = ? AND status IN ('pending', 'running', 'waiting')"
+_ADD_DELETION = "INSERT INTO deletions SELECT (SELECT coalesce(max(n), 0) + 1 FROM deletions),"
+_DELETERS = ""  # no thread has this name. Deleters take turns at its lock, so `deletions` is in order of commit.
 _OF_RUN = "run = (SELECT n FROM runs WHERE id = ?)"
 
 
@@ -62,6 +65,10 @@ class SqlTransitions(SqlQueries):
             f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED}) THEN ? END) ON CONFLICT (id) DO NOTHING",
             *(*sealed_run(run), run.thread, run.created_at),
         )
+        if run.address:  # it has a key, whose last run may have been deleted since this id was chosen
+            self._execute(
+                "DELETE FROM runs WHERE id = ?1 AND EXISTS (SELECT 1 FROM deletions WHERE run_id = ?1)", run.id
+            )
         # A run that had this id already has its request, or has started, or is on a thread that is not ours to touch.
         self._execute(
             f"{_ADD_MAIL} FROM runs WHERE id = ?1 AND +thread = ?6 AND +status = 'pending'"
@@ -142,6 +149,7 @@ class SqlTransitions(SqlQueries):
 
     def delete(self, thread: str, up_to: int) -> int | None:
         threads, doomed, runs, spared = [thread], {thread}, list[RunRow](), list[RunRow]()
+        self._lock([_DELETERS])
         for name in threads:
             self._lock([name])
             members = self.runs(thread=name)
@@ -172,9 +180,27 @@ class SqlTransitions(SqlQueries):
             self._delete_records(_OF_RUN, run.id)
             for table in ("questions", "mail", "listeners"):
                 self._execute(f"DELETE FROM {table} WHERE run_id = ?", run.id)
+            self._execute(
+                f"{_ADD_DELETION} id, parent_id, graph, created_at, head, usage FROM runs WHERE id = ?", run.id
+            )
+        if not runs:
+            self._execute(f"{_ADD_DELETION} '', NULL, '', 0, 0, ''")
         for name in threads:
             self._delete_thread(name)
         return len(runs)
+
+    def deletions(self, after: int) -> list[Deletion]:
+        rows = self._rows(f"SELECT {', '.join(Deletion._fields)} FROM deletions WHERE n > ? ORDER BY n", after)
+        return [Deletion._make(row) for row in rows]
+
+    def used_ids(self, ids: Sequence[str]) -> dict[str, bool]:
+        marks = ", ".join(f"?{number}" for number in range(1, len(ids) + 1))
+        rows = self._rows(
+            f"SELECT run_id, 0 FROM deletions WHERE run_id IN ({marks})"
+            f" UNION ALL SELECT id, 1 FROM runs WHERE id IN ({marks}) ORDER BY 2",
+            *ids,
+        )
+        return {run_id: bool(exists) for run_id, exists in rows}
 
     def _claim(self, run: RunRow, owner: str) -> Claimed | None:
         if run.status in ("pending", "failed"):

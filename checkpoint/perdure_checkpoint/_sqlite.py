@@ -6,6 +6,7 @@ from typing import Any
 import apsw
 
 from ._backend import Appended, Batch, Claimed, QuestionRow, RunRow, fenced
+from ._deletions import rewrite
 from ._errors import Fenced, PerdureError, ThreadBusy, ThreadMoved
 from ._seals import sealed_run, usage_checksum
 from ._sql import ADD_RUN, SqlTransitions, require_opening
@@ -36,6 +37,9 @@ class SqliteBackend(SqliteQueries, SqlTransitions):
 
     def shrink(self) -> None:
         self.database.shrink()
+
+    def overwrite_deleted(self) -> bool:
+        return rewrite(self.database)
 
     def _open(self, run: RunRow, follows: RunRow | None) -> None:
         if run.parent_id and (self.run(run.parent_id) or run).owner != run.owner:

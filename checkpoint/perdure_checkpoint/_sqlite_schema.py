@@ -152,6 +152,17 @@ END;
 _VERSION_2 = """
 ALTER TABLE questions ADD COLUMN expires_at REAL;
 ALTER TABLE signals ADD COLUMN returned INTEGER NOT NULL DEFAULT 0;
+
+CREATE TABLE deletions (  -- the runs that were deleted, for history to follow and for keys to avoid
+    n INTEGER PRIMARY KEY,
+    run_id TEXT NOT NULL,
+    parent_id TEXT,
+    graph TEXT NOT NULL,
+    created_at REAL NOT NULL,
+    head INTEGER NOT NULL,
+    usage TEXT NOT NULL
+);
+CREATE INDEX deletions_by_run ON deletions (run_id);
 """
 
 SCHEMA = Schema(

@@ -1,17 +1,33 @@
-"""Idempotent submits. A key decides its run's id, so racing submits meet on one row."""
+"""Idempotent submits. A key decides its run's id, so racing submits meet on one row.
+
+A key stands for a series of ids, and has the first that no deleted run had. So a run never inherits the idempotency
+keys, the children or the history of an earlier run with its key.
+"""
 
 import hashlib
-from typing import Any
+from typing import Any, cast
 
-from perdure_checkpoint._backend import RunRow
+from perdure_checkpoint._backend import Backend, RunRow
+from perdure_checkpoint._deletions import DeletionLog
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._sketch import sketch
 from perdure_graph._errors import check_name
 
+_MOST_AT_ONCE = 500
 
-def run_id_for(key: str) -> str:
+
+def find(backend: Backend, key: str) -> tuple[str, bool]:
+    """The id of a key's run, and whether that run exists."""
     check_name("A run's key", key)
-    return _digest(key.encode())
+    uses = range(4)
+    while True:
+        ids = [_digest(key.encode(), use) for use in uses]
+        used = cast(DeletionLog, backend).used_ids(ids)
+        for use, run_id in zip(uses, ids, strict=True):
+            # Format 1 gave every use the id of use 0 and noted no deletions, so that id is found but never given out.
+            if used.get(run_id) or (use and run_id not in used):
+                return run_id, run_id in used
+        uses = range(uses.stop, uses.stop + min(4 * len(uses), _MOST_AT_ONCE))
 
 
 def with_request(row: RunRow, given: Any) -> RunRow:
@@ -28,5 +44,5 @@ def require_same(key: str, stored: RunRow, wanted: RunRow) -> None:
             )
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=10).hexdigest()
+def _digest(data: bytes, use: int = 0) -> str:
+    return hashlib.blake2b(data, digest_size=10, salt=use.to_bytes(16, "little")).hexdigest()

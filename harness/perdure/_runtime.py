@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_ar
 
 from perdure_checkpoint._backend import UNFINISHED, RunRow, Status, Tree
 from perdure_checkpoint._codec import dumps, encode_any
-from perdure_checkpoint._errors import InvalidInput, ThreadBusy, did_you_mean
+from perdure_checkpoint._errors import InvalidInput, NotFound, ThreadBusy, did_you_mean
 from perdure_checkpoint._opening import DatabaseChoice
 from perdure_checkpoint._reading import intact_questions
 from perdure_graph import _observing
@@ -129,17 +129,22 @@ class AsyncRuntime:
     ) -> Run[S]:
         """Queue a run for `work`, `wait` or `recover`. Runs on one thread take turns. One `key` gives one run."""
         engine, plan = self._open.engine, self._catalog.add(graph)
-        row = engine.row_for(plan, new_id() if key is None else _keys.run_id_for(key), thread, "pending")
         if key is None:
+            row = engine.row_for(plan, new_id(), thread, "pending")
             await self._enqueue(engine, plan, row, input, checked_limits(limits))
             return self._catalog.listed(Tree([row], []))
-        row = _keys.with_request(row, input)
-        # The input is not checked again, since its own run may have changed the state that it has to fit.
-        if not await engine.threads.run(self._backend.run, row.id):
-            await self._enqueue(engine, plan, row, input, checked_limits(limits))
-        tree = await engine.threads.run(self._backend.tree, row.id)
-        _keys.require_same(key, tree.runs[0], row)
-        return self._catalog.listed(tree)
+        while True:
+            run_id, exists = await engine.threads.run(_keys.find, self._backend, key)
+            row = _keys.with_request(engine.row_for(plan, run_id, thread, "pending"), input)
+            # The input is not checked again, since its own run may have changed the state that it has to fit.
+            if not exists:
+                await self._enqueue(engine, plan, row, input, checked_limits(limits))
+            try:
+                tree = await engine.threads.run(self._backend.tree, run_id)
+            except NotFound:  # it was deleted meanwhile, which has freed the key
+                continue
+            _keys.require_same(key, tree.runs[0], row)
+            return self._catalog.listed(tree)
 
     async def wait(self, run_id: str, timeout: float | None = None) -> Run[Any]:
         """Wait until a run ends or asks, or raise `TimeoutError`. A run that nobody is executing is executed here."""
@@ -281,12 +286,9 @@ class AsyncRuntime:
         return await engine.threads.run(self._open.prune, before, keep_last or 1)
 
     async def delete_thread(self, thread: str) -> int:
-        """Delete a thread that has no unfinished run, with its child runs. Returns how many runs went."""
+        """Delete a thread that has no unfinished run, with its children and history. Returns how many runs went."""
         check_text("A thread's name", thread)
-        engine = self._open.engine
-        count = await self._open.delete_thread(thread)
-        await engine.threads.run(self._backend.shrink)
-        return count
+        return await self._open.delete_thread(thread)
 
     async def backup(self, destination: str | os.PathLike[str]) -> Path:
         """Copy the workspace, while it is in use, to a new folder that opens as a workspace."""

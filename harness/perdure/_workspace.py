@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint._backend import Backend
-from perdure_checkpoint._errors import InvalidInput, PerdureError, StorageError
+from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError, StorageError
 from perdure_checkpoint._opening import DatabaseChoice, open_backend
 from perdure_checkpoint._os import in_forked_child, no_fork, replace, sync_folder
 from perdure_checkpoint._threads import Threads, running_loop
@@ -113,19 +113,32 @@ class Workspace:
         return AsyncHistory(self.history, self.threads)
 
     def prune(self, before: float, keep_last: int) -> int:
-        return _upkeep.prune(self.backend, before, keep_last, self._safe_to_remove()[1])
+        return _upkeep.prune(self.backend, before, keep_last, self._safe_to_remove())
 
     async def delete_thread(self, thread: str) -> int:
+        try:
+            count = await self._delete_from_journal(thread)
+        except NotFound:
+            # History outlasts a journal that was replaced, and has the rows that a host wrote under this name.
+            if await self.threads.run(self.recorder.erase, thread):
+                return 0
+            raise
+        try:
+            await self.threads.run(self.recorder.erase, thread)
+        except StorageError as error:
+            raise StorageError(
+                f"Thread {thread!r} was deleted, but its history stays until that can next be written. {error}"
+            ) from error
+        await self.threads.run(self.backend.shrink)
+        return count
+
+    async def _delete_from_journal(self, thread: str) -> int:
         engine = self.engine
         for _ in range(2):  # since a run may end on the thread just after history has caught up
-            laggard, up_to = await self.threads.run(self._safe_to_remove)
+            # History keeps the thread's spending by model and day, which only its records say.
+            up_to = await self.threads.run(self.recorder.secure)
             if (count := await engine.committer.write(self.backend.delete, thread, up_to)) is not None:
                 return count
-        if laggard:
-            raise StorageError(
-                f"Thread {thread!r} was not deleted, because the history in {laggard} does not have all of it yet. "
-                "Read history there and try again, or add history_wait=0 to the database URL to go ahead without it."
-            )
         raise StorageError(
             f"Thread {thread!r} was not deleted, because history does not have all of it yet. Try again when nothing "
             "has history locked, or after `perdure rebuild-history` if it is damaged."
@@ -176,10 +189,10 @@ class Workspace:
             self._hang_up()
             _termination.release()
 
-    def _safe_to_remove(self) -> tuple[str | None, int]:
-        """The offset up to which every history has the journal, after the name of another that holds it there."""
+    def _safe_to_remove(self) -> int:
+        """Return the offset up to which the history of every machine has copied the journal."""
         ours, slowest = self.recorder.secure(), self.backend.slowest_reader()
-        return slowest if slowest and slowest[1] < ours else (None, ours)
+        return min(ours, slowest[1]) if slowest else ours
 
     def _hang_up(self) -> None:
         if not self._hung_up:

@@ -6,7 +6,7 @@ the checksum of its record, which tells what has been copied when the cursors ca
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -16,8 +16,11 @@ from typing import Any, NamedTuple
 import apsw
 
 from perdure_checkpoint._database import Database
+from perdure_checkpoint._deletions import rewrite
 
+from ._history import _erasing, _index
 from ._history._adding import add_tool_call, add_whole_message
+from ._history._costs import Charge
 from ._history._values import stamp, to_json
 from ._message import Message
 from ._repair import Reopening
@@ -133,6 +136,24 @@ class Mirror(Reopening):
             self._con.execute(
                 f"UPDATE {table} SET status = 'interrupted', updated_at = ?2, completed_at = ?2 WHERE id = ?1", ended
             )
+
+    def threads_of(self, runs: Collection[str]) -> set[str]:
+        return _erasing.threads_of(self._con, runs)
+
+    def erase(
+        self,
+        runs: Mapping[str, str | None],
+        threads: Collection[str],
+        spared: Collection[str],
+        totals: Iterable[Charge],
+    ) -> set[str]:
+        return _erasing.erase(self._con, runs, threads, spared, totals)
+
+    def overwrite_deleted(self) -> bool:
+        """Leave no byte of a deleted row in the file. False if a reader is in the way. Not inside a transaction."""
+        with self.with_transaction() as con:
+            _index.compact(con)
+        return rewrite(self._db)
 
     def recover_orphans(self) -> None:
         from ._ledger._recovery import Recovery

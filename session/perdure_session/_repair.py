@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # The rest are worked out from these, but for the cursors, which would claim rows that may have been lost.
 _WORTH_SAVING = (
     *("sessions", "messages", "tool_calls", "imports", "agent_runs", "workflow_runs", "run_events", "run_telemetry"),
-    *("teams", "team_members", "team_tasks"),
+    *("teams", "team_members", "team_tasks", "deleted_spending"),
 )
 _UNREADABLE = (apsw.Error, UnicodeDecodeError)
 

@@ -140,9 +140,10 @@ class TestLocked:
             assert (len(rt.checkpoints("copied")), len(rt.checkpoints("behind"))) == (1, before)
             with pytest.raises(StorageError, match="was not deleted"):
                 rt.delete_thread("behind")
-            assert rt.delete_thread("other") == 1
-        assert rt.delete_thread("behind") == 1
-        assert all(whole(rt.history, run.id) for run in (copied, other, behind))
+            with pytest.raises(StorageError, match="was deleted, but its history stays"):
+                rt.delete_thread(other.thread)
+        assert whole(rt.history, copied.id) and whole(rt.history, behind.id)
+        assert rt.history.list_sessions().total == 2
 
 
 def test_pruning_and_deleting_catch_up_first(rt, monkeypatch):
@@ -153,7 +154,8 @@ def test_pruning_and_deleting_catch_up_first(rt, monkeypatch):
     assert rt.delete_thread(deleted.thread) == 2
     with pytest.raises(ThreadBusy):
         rt.delete_thread(waiting.thread)
-    assert whole(rt.history, pruned.id) and whole(rt.history, rt.history.list_children(deleted.id)[0].id)
+    assert whole(rt.history, pruned.id) and rt.history.list_sessions().total == 2
+    assert [line.sessions for line in rt.history.cost_by("agent")] == [3, 1]
 
 
 class TestDeleted:
@@ -267,7 +269,7 @@ def test_what_retention_removed_stays_removed(workspace):
     with Runtime(workspace) as rt:
         rt.run(clerk(), "old")
         rt.delete_thread(rt.run(clerk(), "last").thread)  # so that the next Runtime reads the journal from its start
-        assert rt.history.apply_retention(timedelta(0)).sessions == 2
+        assert rt.history.apply_retention(timedelta(0)).sessions == 1
     with Runtime(workspace) as rt:
         assert rt.history.list_sessions().total == 0
 
@@ -313,7 +315,8 @@ class TestDamagedJournal:
         with Runtime(workspace) as rt:
             assert rt.delete_thread("bad") == 1
         with Runtime(workspace) as rt:
-            assert rt.history.get_session(run.id).status == "interrupted"
+            assert rt.history.list_sessions().total == 0
+            assert rt.history.cost_by("agent")[0].cost_usd == run.usage.cost_usd
         assert len(warnings(caplog)) == 1
 
 

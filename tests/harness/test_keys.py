@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from perdure import AsyncRuntime, InvalidInput
+from perdure import AsyncRuntime, InvalidInput, Runtime, _keys, current_step
 from tests.support import chain, eventually, says
 
 RACER = """
@@ -73,6 +73,8 @@ def test_racing_tasks_get_one_run_or_hear_that_their_input_differs(workspace):
 
 
 def test_racing_processes_get_the_same_runs(app, rt):
+    for n in range(0, 20, 4):  # some of the keys have been used before
+        rt.delete_thread(rt.cancel(rt.submit(chain(says("a")), {}, key=f"order {n}").id).thread)
     racers = app(RACER)
     processes = [racers.start("race(rt, 'ready')") for _ in range(2)]
     eventually(lambda: len(racers.effects) == 2)
@@ -81,3 +83,34 @@ def test_racing_processes_get_the_same_runs(app, rt):
     assert first == second and len(set(first)) == len(rt.runs()) == 20
     racers("rt.work(until_idle=True)")
     assert sorted(map(int, racers.effects[2:])) == list(range(20))
+
+
+def test_each_use_of_a_key_is_a_new_run_with_new_effects_and_children(rt):
+    child = chain(says("below"), name="child")
+
+    def work(state, ctx):
+        paid = ctx.step("pay", lambda: current_step().key)
+        return {"value": paid, "log": ctx.run(child, {}, thread="named").state.log}
+
+    graph, runs = chain(work), []
+    for use in range(1, 7):
+        runs.append(run := rt.wait(rt.submit(graph, {}, key="k").id))
+        assert (rt.submit(graph, {}, key="k").id, run.error, run.state.log) == (run.id, None, ["below"] * use)
+        rt.delete_thread(run.thread)
+    assert len({run.id for run in runs}) == len({run.state.value for run in runs}) == 6
+
+
+def test_a_key_whose_run_comes_and_goes_during_a_submit_gives_a_new_run(rt, workspace, monkeypatch):
+    graph, gone = chain(says("a")), []
+
+    def find(backend, key, real=_keys.find):
+        found = real(backend, key)
+        monkeypatch.setattr(_keys, "find", real)
+        with Runtime(workspace) as other:
+            gone.append(other.wait(other.submit(graph, {}, thread="ann", key=key).id).id)
+            other.delete_thread("ann")
+        return found
+
+    monkeypatch.setattr(_keys, "find", find)
+    run = rt.submit(graph, {}, thread="bob", key="k")
+    assert rt.runs() == [run] and run.id != gone[0] and rt.verify() == []

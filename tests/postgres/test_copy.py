@@ -52,7 +52,7 @@ def finish(rt, clock, before):
     assert ({run.status for run in rt.runs()}, rt.runs(thread="queued")[0].state.value) == ({"completed"}, "kept")
     assert [item.key for item in rt.store.search(query="b")] == ["bbb", "aaa"]
     assert rt.store.put(("notes",), "gone", "again") == 3
-    assert (rt.history.list_sessions(status="completed").total, rt.verify()) == (7, [])  # with the deleted one
+    assert (rt.history.list_sessions(status="completed").total, rt.verify()) == (6, [])
 
 
 def test_everything_goes_on_after_a_copy(pgvector, workspace, url, copy, capsys):

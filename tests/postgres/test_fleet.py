@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from perdure import Agent, AsyncRuntime, Retry, Runtime, StorageError
+from perdure import Agent, AsyncRuntime, Retry, Runtime
 from perdure.backends import Release
 from perdure.backends._driver import NOW, Driver
 from perdure.testing import ScriptedModel, call
@@ -183,26 +183,38 @@ class TestHistory:
         [child] = [run for run in reader.runs() if run.parent_id == runs[0].id]
         assert reader.history.get_session(child.id).parent_session_id == runs[0].id
 
-    def test_pruning_and_deleting_wait_for_another_machines_index(self, machine, tmp_path):
+    def test_pruning_waits_for_another_machines_index(self, machine, tmp_path):
         worker = machine("worker")
         with machine("laptop") as laptop:
             assert self.found(laptop, "aardvark") == []
-        first, second = self.talk(worker, "aardvark", "one"), self.talk(worker, "bison", "two")
+        run = self.talk(worker, "aardvark", "one")
         assert worker.prune(keep_last=1) == 0
-        with pytest.raises(StorageError, match=f"{tmp_path / 'laptop'} does not have all of it"):
-            worker.delete_thread("two")
-        laptop = machine("laptop")
-        assert self.found(laptop, "aardvark") == [first.id]
-        assert (worker.delete_thread("two"), worker.prune(keep_last=1) > 0) == (2, True)
-        assert self.found(laptop, "bison") == self.found(worker, "bison") == [second.id]
+        assert self.found(machine("laptop"), "aardvark") == [run.id]
+        assert worker.prune(keep_last=1) > 0
         # One that joins now has each run that remains, and a backup gives it the rest.
-        assert machine("late").history.get_session(first.id).status == "completed"
+        assert machine("late").history.get_session(run.id).status == "completed"
         worker.backup(tmp_path / "seeded")
-        assert self.found(machine("seeded"), "bison") == [second.id]
+        assert self.found(machine("seeded"), "aardvark") == [run.id]
+
+    def test_a_deletion_waits_for_no_index_and_reaches_each(self, machine, tmp_path):
+        def tokens(rt):
+            return [(line.key, line.sessions, line.input_tokens) for line in rt.history.cost_by("agent")]
+
+        worker = machine("worker")
+        first = self.talk(worker, "aardvark", "one")
+        with machine("laptop") as laptop:
+            assert self.found(laptop, "aardvark") == [first.id]
+        self.talk(worker, "aardvark", "two")
+        spent = tokens(worker)
+        assert (worker.delete_thread("one"), worker.delete_thread("two")) == (2, 2)
+        for name in ("laptop", "late"):
+            with machine(name) as other:
+                assert (other.history.list_sessions().total, tokens(other)) == (0, spent)
+        assert [path for path in tmp_path.rglob("sessions.db*") if b"aardvark" in path.read_bytes()] == []
 
     def test_an_index_that_has_been_silent_too_long_is_not_waited_for(self, machine):
         with machine("gone") as gone:
             gone.history.list_sessions()
         worker = machine("worker", history_wait=0)
         self.talk(worker, "aardvark", "one")
-        assert worker.delete_thread("one") == 2
+        assert worker.prune(keep_last=1) > 0

@@ -29,7 +29,7 @@ class TestDatabase(WithHistory):
         with session.with_connection(tmp_path) as con:
             con.pragma("user_version", 99)
         before = session.db_path(tmp_path).read_bytes()
-        with pytest.raises(NewerFormat, match=r"version 99.*version 1"):
+        with pytest.raises(NewerFormat, match=r"version 99.*version 2"):
             session.record_message(tmp_path, "s", "user", "hello")
         assert session.db_path(tmp_path).read_bytes() == before
 

@@ -113,6 +113,10 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
         """Autovacuum frees the space of deleted rows. What is left is the receipts of processes that were killed."""
         self._rows("DELETE FROM receipts WHERE at < now() - interval '30 days'")
 
+    def overwrite_deleted(self) -> bool:
+        """The files are the server's."""
+        return True
+
     def backup(self, destination: Path) -> None:
         _copy.to_sqlite(self.server, destination)
 

@@ -171,6 +171,16 @@ END $$
 _VERSION_2 = [
     "ALTER TABLE questions ADD COLUMN expires_at float8",
     "ALTER TABLE signals ADD COLUMN returned bigint NOT NULL DEFAULT 0",
+    f"""CREATE TABLE deletions (
+        n bigint PRIMARY KEY,
+        run_id {_NAME} NOT NULL,
+        parent_id {_NAME},
+        graph {_NAME} NOT NULL,
+        created_at float8 NOT NULL,
+        head bigint NOT NULL,
+        usage text NOT NULL
+    )""",
+    "CREATE INDEX deletions_by_run ON deletions (run_id)",
 ]
 _MIGRATIONS = [[*_FIRST.split(";"), _EXTEND], _VERSION_2]
 _OLDEST_SERVER = 14

@@ -27,6 +27,7 @@ from ._hint import history_path, is_at_end
 
 if TYPE_CHECKING:
     from ._copier import Copier
+    from ._eraser import Eraser
 
 T = TypeVar("T")
 log = logging.getLogger("perdure")
@@ -43,12 +44,12 @@ class Recorder:
     def __init__(self, workspace: Path, backend: Backend, clock: Callable[[], float]) -> None:
         self.workspace = workspace
         self._backend, self._clock = backend, clock
-        self._lock = threading.Lock()
+        self._lock, self._starting = threading.Lock(), threading.Lock()
         self._copier: Copier | None = None
         self._thread: threading.Thread | None = None
         self._woken, self._closing = threading.Event(), threading.Event()
         self._closed = False
-        self._warned = False
+        self._warned = self._warned_of_bytes = False
         self._damaged_threads: set[str] = set()
         self._dormant = backend.shared and not os.path.exists(history_path(workspace))
 
@@ -56,13 +57,25 @@ class Recorder:
         """Say that something was committed. The engine calls this after each commit, so it does next to nothing."""
         if not self._woken.is_set() and not self._dormant:
             self._woken.set()
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="perdure-history", daemon=True)
-                self._thread.start()
+            with self._starting:
+                if self._thread is None and not self._closing.is_set():
+                    self._thread = threading.Thread(target=self._serve, name="perdure-history", daemon=True)
+                    self._thread.start()
 
     def catch_up(self) -> None:
         """Copy all that has been committed, or raise `StorageError`."""
         self._attempt(self._catch_up, _TRIES)
+
+    def erase(self, thread: str) -> bool:
+        """Finish a deletion. Return whether history had rows under this name that the journal knew nothing of."""
+
+        def erase(copier: "Copier") -> bool:
+            copier.eraser.follow_journal()
+            return copier.eraser.erase_thread(thread)
+
+        found = self._attempt(erase, _TRIES)
+        self._overwrite(lambda eraser: eraser.is_small() or eraser.has_rested(), _TRIES)
+        return found
 
     def secure(self) -> int:
         """Catch up if that can be done, and return the offset up to which the journal's records are safe to remove."""
@@ -89,6 +102,7 @@ class Recorder:
         with self._tolerating():
             if not self._dormant:
                 self._attempt(settle, _TRIES_WHEN_HURRIED)
+                self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
 
     def rebuild(self) -> int:
         from perdure_session._repair import damage, replace_damaged
@@ -125,13 +139,15 @@ class Recorder:
         """Copy what is left, and stop."""
         if self._closing.is_set():
             return
-        self._closing.set()
+        with self._starting:
+            self._closing.set()
         if self._thread:
             self._woken.set()
             self._thread.join()
         with self._tolerating():
             if self._thread or not (self._dormant or is_at_end(self._backend, self.workspace)):
                 self._attempt(self._catch_up, _TRIES_WHEN_HURRIED)
+                self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
         with self._lock:
             self._closed = True
             self._put_down()
@@ -140,6 +156,31 @@ class Recorder:
         copier.catch_up(thorough=thorough)
         if self._backend.shared:
             self._backend.note_reader(f"{socket.gethostname()}:{self.workspace}"[-500:], copier.offset())
+        if copier.eraser.must_overwrite():
+            self.wake()
+
+    def _overwrite(self, is_time: Callable[["Eraser"], bool], tries: int) -> None:
+        """Rewrite the files if they hold bytes of a deleted thread. What cannot be done now is left to the thread."""
+
+        def overwrite(copier: "Copier") -> None:
+            if copier.eraser.must_overwrite() and is_time(copier.eraser):
+                if copier.eraser.overwrite():
+                    self._warned_of_bytes = False
+                else:
+                    self._warn_of_bytes("A reader holds a transaction open.")
+            if copier.eraser.must_overwrite():
+                self.wake()
+
+        try:
+            self._attempt(overwrite, tries, settles=False)
+        except StorageError as error:
+            self._warn_of_bytes(str(error))
+            self.wake()
+
+    def _warn_of_bytes(self, reason: str) -> None:
+        if not self._warned_of_bytes:
+            self._warned_of_bytes = True
+            log.warning("The bytes of a deleted thread stay in %s until a later try. %s", self.workspace, reason)
 
     def _serve(self) -> None:
         failures, rest = 0, BATCH_SECONDS
@@ -150,6 +191,7 @@ class Recorder:
                 self._attempt(partial(self._catch_up, thorough=False), 1)
                 # Under load, fewer and larger batches leave more of the GIL to the engine.
                 failures, rest = 0, max(BATCH_SECONDS, min(4 * (time.monotonic() - began), _LONGEST_REST))
+                self._overwrite(lambda eraser: eraser.has_rested(), 1)
             except StorageError as error:
                 failures, rest = failures + 1, _RETRY_SECONDS
                 if failures >= _TRIES_BEFORE_WARNING or not _is_busy(error):

@@ -21,6 +21,7 @@ from perdure_checkpoint._reading import is_intact
 from perdure_session._mirror import Entry, Mirror
 
 from ._entries import Cursor, is_agent, moment
+from ._eraser import Eraser
 from ._hint import HINT, hint_for, is_in
 from ._summaries import Standing, write_run
 
@@ -33,7 +34,7 @@ _LONGEST_TRANSACTION = 0.25  # seconds, after which other writers get a turn
 
 class Copier:
     def __init__(self, backend: Backend, history: Mirror, clock: Callable[[], float], warned: set[str]) -> None:
-        self.history = history
+        self.history, self.eraser = history, Eraser(backend, history)
         self._backend, self._clock, self._warned = backend, clock, warned
         self._checked = False
         self._stuck: set[str] = set()
@@ -51,6 +52,7 @@ class Copier:
 
     def catch_up(self, *, thorough: bool = True) -> None:
         """Copy all that has been committed. Only a `thorough` pass looks again at every queued run."""
+        self.eraser.follow_journal()
         if not self._checked:
             self._check_journal()
         arrived = self._runs_after(self.history.cursor("newest"))

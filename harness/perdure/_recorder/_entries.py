@@ -128,6 +128,13 @@ def moment(seconds: float) -> datetime:
         return datetime.fromtimestamp(0, UTC)
 
 
+def usage_from(stored: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(stored))
+    except (ValueError, TypeError):  # one damaged row must not stop the rest
+        return {"cost_usd": None}
+
+
 def amount(number: object) -> int:
     """A count that history will take. Users report their own spending, and an odd figure must not lose the run."""
     return int(number) if isinstance(number, int | float) and 0 <= number < 2**63 else 0

@@ -3,13 +3,14 @@
 import json
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import apsw
 
 from perdure_checkpoint._backend import Backend, Record
+from perdure_checkpoint._deletions import Deletion, DeletionLog
 
-HINT = "journal"
+HINT, DELETED, ERASURES, OVERWRITTEN = "journal", "deleted", "erasures", "overwritten"
 
 
 def hint_for(record: Record) -> list[Any]:
@@ -20,18 +21,33 @@ def is_in(backend: Backend, hint: list[Any]) -> bool:
     return [hint_for(record) for record in backend.follow(hint[0] - 1, 1)] == [hint]
 
 
+def deletions_after(log: DeletionLog, last: list[Any] | None) -> list[Deletion]:
+    """The deletions after the one with this number and run id, or all of them if this journal never had that one."""
+    if last and (found := log.deletions(last[0] - 1)) and [found[0].n, found[0].run_id] == last:
+        return found[1:]
+    return log.deletions(0)
+
+
 def history_path(workspace: Path) -> Path:
     return workspace / "session_db" / "sessions.db"
 
 
 def is_at_end(backend: Backend, workspace: Path) -> bool:
-    """Whether history is known to have every record.
+    """Whether history is known to have every record, and no deletion is left to finish.
 
     It reads the file by itself, so that a process which wrote nothing can close without importing the session package.
     """
+    query = "SELECT source, position FROM cursors WHERE source IN (?, ?, ?, ?)"
     try:
         with closing(apsw.Connection(str(history_path(workspace)), flags=apsw.SQLITE_OPEN_READWRITE)) as con:
-            hint = json.loads(con.execute("SELECT position FROM cursors WHERE source = ?", (HINT,)).get)
+            rows = con.execute(query, (HINT, DELETED, ERASURES, OVERWRITTEN))
+            cursors = {name: json.loads(position) for name, position in rows}
+    except (apsw.Error, ValueError):
+        cursors = {}
+    if cursors.get(ERASURES) != cursors.get(OVERWRITTEN):
+        return False
+    if deletions_after(cast(DeletionLog, backend), cursors.get(DELETED)):
+        return False
+    if hint := cursors.get(HINT):
         return is_in(backend, hint) and not backend.follow(hint[0], 1)
-    except (apsw.Error, TypeError, ValueError):
-        return not backend.follow(0, 1)
+    return not backend.follow(0, 1)

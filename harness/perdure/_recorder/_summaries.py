@@ -1,6 +1,5 @@
 """A run as history and the ledger show it: one session, one workflow run, its telemetry, and an agent's run."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ from perdure_checkpoint._backend import UNFINISHED, RunRow
 from perdure_session._history._values import stamp
 from perdure_session._mirror import Entry, Mirror
 
-from ._entries import Cursor, amount, cost, moment
+from ._entries import Cursor, amount, cost, moment, usage_from
 
 _SESSION_STATUS = {"waiting": "running", "cancelled": "interrupted"}
 _TOKENS = ("input_tokens", "output_tokens", "cached_input_tokens")
@@ -35,7 +34,7 @@ def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequenc
     )
     if status == "pending":
         return
-    usage = _usage(row)
+    usage = usage_from(row.usage)
     spent: dict[str, Any] = {name: amount(usage.get(name, 0)) for name in _TOKENS}
     spent["cost_usd"] = cost(usage.get("cost_usd", 0.0))
     # An agent's messages each name their model. A graph that used several has only totals, which belong to none.
@@ -84,10 +83,3 @@ def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequenc
                 "error": error,
             },
         )
-
-
-def _usage(row: RunRow) -> dict[str, Any]:
-    try:
-        return dict(json.loads(row.usage))
-    except (ValueError, TypeError):  # no checksum covers the index of runs, and one bad row must not stop the rest
-        return {"cost_usd": None}

@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import date
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import apsw
@@ -42,9 +43,16 @@ SELECT coalesce(model, ?), substr(created_at, 1, 10), sum(coalesce(input_tokens,
 FROM messages WHERE session = ? AND (input_tokens > 0 OR output_tokens > 0 OR cost_usd IS NOT NULL)
 GROUP BY 1, 2, cost_usd IS NULL
 """
+# A journal that is restored from a backup can bring a deleted run back, which then counts for itself again.
+_OF_DELETED = """
+SELECT ancestor, session, agent, model, day, input_tokens, output_tokens, cost_usd FROM deleted_spending
+WHERE session NOT IN (SELECT id FROM sessions)
+"""
 
 
-class _Charge(NamedTuple):
+class Charge(NamedTuple):
+    """What one session spent on one model on one day."""
+
     session: str
     agent: str
     model: str | None
@@ -57,16 +65,20 @@ class _Charge(NamedTuple):
 class Costs(Store):
     def get_session_tree(self, id: str) -> SessionTree:
         """A session and all below it, children oldest first, with tokens and cost rolled up."""
-        charges = defaultdict(list)
+        charges, deleted = defaultdict(list), defaultdict(list)
         with self._read() as con:
             numbers = [number for (number,) in con.execute(_DESCENDANTS, (number_of(con, id),))]
             deepest_first = by_number(con, numbers)
-            for charge in _charges(con, "WHERE number IN (SELECT value FROM json_each(?))", (json.dumps(numbers),)):
+            ids = [session.id for session in deepest_first]
+            for charge in charges_of(con, ids):
                 charges[charge.session].append(charge)
+            query = f"{_OF_DELETED} AND ancestor IN (SELECT value FROM json_each(?))"
+            for ancestor, *row in con.execute(query, (json.dumps(ids),)):
+                deleted[ancestor].append(Charge(*row))
         below: dict[str | None, list[SessionTree]] = defaultdict(list)
         for session in deepest_first:
             own, children = Spending(**_sum(charges[session.id])), below[session.id]
-            total = _combined([own, *(child.total for child in children)])
+            total = _combined([own, Spending(**_sum(deleted[session.id])), *(child.total for child in children)])
             tree = SessionTree(session=session, own=own, total=total, children=children)
             below[session.parent_session_id].append(tree)
         return tree
@@ -77,21 +89,25 @@ class Costs(Store):
         first, last = _day(since or date.min), _day(until or date.max)
         groups = defaultdict(list)
         with self._read() as con:
-            for charge in _charges(con):
+            for charge in chain(_charges(con), (Charge(*row) for _, *row in con.execute(_OF_DELETED))):
                 if first <= charge.day <= last:
                     groups[getattr(charge, group)].append(charge)
         lines = [CostLine(key=key, **_sum(charges)) for key, charges in groups.items()]
         return sorted(lines, key=lambda line: (0 if group == "day" else -line.known_cost_usd, line.key or ""))
 
 
-def _charges(con: apsw.Connection, where: str = "", values: Sequence[str] = ()) -> Iterator[_Charge]:
+def charges_of(con: apsw.Connection, sessions: Sequence[str]) -> Iterator[Charge]:
+    return _charges(con, "WHERE id IN (SELECT value FROM json_each(?))", (json.dumps(sessions),))
+
+
+def _charges(con: apsw.Connection, where: str = "", values: Sequence[str] = ()) -> Iterator[Charge]:
     for number, id, agent, *totals in con.execute(f"{_TOTALS} {where}", values):
-        whole = _Charge(id, agent, *totals)
-        parts = [_Charge(id, agent, *row) for row in con.execute(_BY_MESSAGES, (whole.model, number))]
+        whole = Charge(id, agent, *totals)
+        parts = [Charge(id, agent, *row) for row in con.execute(_BY_MESSAGES, (whole.model, number))]
         yield from parts if parts and _account_for(parts, whole) else [whole]
 
 
-def _account_for(parts: list[_Charge], whole: _Charge) -> bool:
+def _account_for(parts: list[Charge], whole: Charge) -> bool:
     summed = _sum(parts)
     return bool(
         summed["input_tokens"] >= whole.input_tokens
@@ -100,7 +116,7 @@ def _account_for(parts: list[_Charge], whole: _Charge) -> bool:
     )
 
 
-def _sum(charges: list[_Charge]) -> dict[str, Any]:
+def _sum(charges: list[Charge]) -> dict[str, Any]:
     known = math.fsum(charge.cost_usd or 0 for charge in charges)
     return {
         "sessions": len({charge.session for charge in charges}),

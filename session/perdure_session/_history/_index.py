@@ -58,8 +58,13 @@ def rebuild(con: apsw.Connection) -> int:
     con.execute("INSERT INTO search (search) VALUES ('delete-all')")
     con.execute("UPDATE settings SET value = 0 WHERE name IN ('sessions', 'messages', 'tool_calls')")
     catch_up(con)
-    con.execute("INSERT INTO search (search) VALUES ('optimize')")
+    compact(con)
     return int(con.execute("SELECT count(*) FROM search").get)
+
+
+def compact(con: apsw.Connection) -> None:
+    """Merge the index into one segment. Until then a deleted entry is only marked, and its words are still stored."""
+    con.execute("INSERT INTO search (search) VALUES ('optimize')")
 
 
 @contextmanager

@@ -5,6 +5,7 @@ search                           the word index, with no copy of the text
 imports                          the messages that each imported session has already taken
 agent_runs, workflow_runs, run_events, run_sequences, run_telemetry
 teams, team_members, team_tasks
+deleted_spending                 what the sessions of deleted threads spent
 settings                         named integers
 cursors                          how far each journal has been copied here, as JSON
 
@@ -239,4 +240,19 @@ CREATE INDEX team_tasks_in_order ON team_tasks (team_id, order_index, created_at
 CREATE INDEX team_tasks_claimed ON team_tasks (claimed_by_member_id) WHERE status = 'in_progress';
 """
 
-SCHEMA = Schema("session history", application_id=int.from_bytes(b"PdSH"), migrations=[_FIRST])
+_VERSION_2 = """
+CREATE TABLE deleted_spending (
+    session TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    model TEXT,
+    day TEXT NOT NULL,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    cost_usd REAL,
+    ancestor TEXT  -- the nearest session above it that was not deleted
+) STRICT;
+CREATE INDEX deleted_spending_by_session ON deleted_spending (session);
+CREATE INDEX deleted_spending_by_ancestor ON deleted_spending (ancestor) WHERE ancestor IS NOT NULL;
+"""
+
+SCHEMA = Schema("session history", application_id=int.from_bytes(b"PdSH"), migrations=[_FIRST, _VERSION_2])

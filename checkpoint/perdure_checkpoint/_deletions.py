@@ -1,0 +1,72 @@
+"""What remains of deleted runs, and how their bytes are made to leave a SQLite file."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import NamedTuple, Protocol
+
+import apsw
+
+from ._database import Database
+
+_CHECKPOINT_TRIES, _CHECKPOINT_WAIT_MS = 8, 200
+
+
+class Deletion(NamedTuple):
+    """A deleted run, without its thread's name or anything that it held. `n` counts from 1, in order of commit.
+
+    A thread that had only signals leaves one with an empty `run_id`, since it too has bytes to overwrite.
+    """
+
+    n: int
+    run_id: str
+    parent_id: str | None
+    graph: str
+    created_at: float
+    head: int
+    usage: str
+
+
+class DeletionLog(Protocol):
+    """A backend's `delete` notes each run that it removes. History follows these notes, and keys avoid their ids."""
+
+    def deletions(self, after: int) -> list[Deletion]:
+        """Those past this `n`, in order."""
+
+    def used_ids(self, ids: Sequence[str]) -> dict[str, bool]:
+        """Those that a run has (True) or that a deleted run had (False), as of one moment."""
+
+    def overwrite_deleted(self) -> bool:
+        """Leave no byte of a deleted row in the backend's own files. False if a reader is in the way for now."""
+
+
+def rewrite(database: Database) -> bool:
+    """Write a file anew from its rows, and empty its log. False if a reader still holds an older moment.
+
+    SQLite's `secure_delete` would not do. It misses the copies that a row left behind as it moved between pages, and
+    all that was freed while it was off. Keeping it on would make ordinary commits write more.
+    """
+    with database.connection() as con:
+        # Behind a reader, each try would add a whole copy of the file to the log.
+        if not _truncate_log(database):
+            return False
+        temp_store = con.pragma("temp_store")
+        con.pragma("temp_store", "file")
+        try:
+            con.execute("VACUUM")
+        finally:
+            con.pragma("temp_store", temp_store)
+        return _truncate_log(database)
+
+
+def _truncate_log(database: Database) -> bool:
+    # A connection of its own, since other writers are held up for as long as it waits.
+    with closing(apsw.Connection(str(database.path), flags=apsw.SQLITE_OPEN_READWRITE)) as con:
+        con.set_busy_timeout(_CHECKPOINT_WAIT_MS)
+        con.pragma("checkpoint_fullfsync", True)
+        for _ in range(_CHECKPOINT_TRIES):
+            busy, _, _ = con.execute("PRAGMA wal_checkpoint(TRUNCATE)").get
+            if not busy:
+                return True
+            time.sleep(0.05)
+    return False
