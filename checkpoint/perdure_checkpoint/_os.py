@@ -1,6 +1,7 @@
-"""All that differs between operating systems: file locks, permissions, syncing, renaming, clocks, and `fork()`."""
+"""All that differs between operating systems: locks, permissions, syncing, renaming, clocks, sockets and `fork()`."""
 
 import os
+import signal
 import struct
 import sys
 import threading
@@ -120,6 +121,30 @@ def uptime() -> float:
     return time.monotonic()
 
 
+def is_another_user(client_port: int, server_port: int) -> bool:
+    """Whether a local connection to this process comes from someone other than its own user or root.
+
+    Only Linux can tell. It is false elsewhere, and where the port is not a real one, as with a test's client.
+    """
+    if sys.platform != "linux":
+        return False
+    established, listening, client, server = "01", "0A", f":{client_port:04X}", f":{server_port:04X}"
+    for _ in range(3):  # since a listing can skip a socket while others come and go
+        sockets = [(row[1][-5:], row[2][-5:], row[3], int(row[7])) for row in _tcp_sockets()]
+        if users := {user for *ends, user in sockets if ends == [client, server, established]}:
+            return not users <= {os.geteuid(), 0}
+    # A client that has already hung up is nobody that we know.
+    return any((port, state) == (server, listening) for port, _, state, _ in sockets)
+
+
+def _tcp_sockets() -> list[list[str]]:
+    lines: list[str] = []
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with suppress(FileNotFoundError, PermissionError):
+            lines += Path(table).read_text().splitlines()[1:]
+    return [line.split() for line in lines]
+
+
 _FORK_WAITS_SECONDS = 10
 
 
@@ -177,6 +202,22 @@ _lock_files: set[int] = set()
 def in_forked_child(callback: Callable[[], object]) -> None:
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=callback)
+
+
+def reset_signals_in_forked_child(numbers: set[signal.Signals], reset: Callable[[], object]) -> None:
+    """These signals wait until `reset` has run. Python would drop one that came for the parent's handler before."""
+    if sys.platform == "win32":
+        return
+    forking = threading.local()
+
+    def block() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers - vars(forking).pop("mask", numbers))
+
+    os.register_at_fork(after_in_child=reset)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=unblock)
 
 
 def open_lock_file(path: Path, flags: int) -> int:

@@ -58,12 +58,17 @@ def client_of(url):
     return httpx2.Client(base_url=url, timeout=60, trust_env=False, verify=False)  # no TLS here, so no certificates
 
 
+def environment():
+    """For a process that imports the tests' own modules."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
+
+
 class Served:
     """`perdure serve` in a process of its own. It comes back on the same port."""
 
     def __init__(self, folder, *arguments, env=None):
         self.folder, self.arguments, self.port = Path(folder), arguments, 0
-        self.env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        self.env = environment() | (env or {})
         self.log = self.folder / "serve.log"
 
     def __enter__(self):
@@ -84,6 +89,16 @@ class Served:
         self.port = int(eventually(address)[1])
         self.url = f"http://127.0.0.1:{self.port}"
         return self
+
+    @property
+    def link(self):
+        """What it prints when it was given no token."""
+        return eventually(lambda: re.search(r"To sign in, open (\S+)\n", self.log.read_text()))[1]
+
+    def client(self):
+        http = client_of(self.url)
+        http.headers["authorization"] = f"Bearer {self.link.partition('token=')[2]}"
+        return http
 
     def kill(self):
         self.process.kill()

@@ -18,17 +18,30 @@ from tests.server.support import ROOT, TOKEN, Served, client_of, once, refusal, 
 def test_serve_works_the_queue_and_stops_gracefully_with_a_stream_open(tmp_path, gate):
     with Runtime(tmp_path / ".perdure") as rt:
         queued = rt.submit(shop.approval, {})
-    with Served(tmp_path, "--app", shop.__name__, "--grace", "0.1s") as server, client_of(server.url) as http:
+    with Served(tmp_path, "--app", shop.__name__, "--grace", "0.1s") as server, server.client() as http:
         assert "at http://127.0.0.1:" in server.log.read_text()
         once(http, {"id": queued.id}, "waiting")
         busy = once(http, start(http, "division", wait=0, cents=1, gate=str(gate)), "running")
         with http.stream("GET", f"/api/runs/{queued.id}/events?through_waits=true") as stream:
             server.process.send_signal(signal.SIGTERM)
             assert b"waiting" in stream.read()
-        assert server.process.wait() == 0 and server.log.read_text().splitlines()[2:] == ["Stopped."]
+        assert server.process.wait() == 0 and server.log.read_text().splitlines()[3:] == ["Stopped."]
     gate.touch()
     with Runtime(tmp_path / ".perdure", shop.graphs) as rt:
         assert [(run.id, run.status) for run in rt.recover()] == [(busy["id"], "completed")]
+
+
+def test_with_no_token_serve_makes_a_new_one_and_prints_a_link_that_signs_in(tmp_path):
+    with Runtime(tmp_path / ".perdure") as rt:
+        path = f"/api/questions/{rt.run(shop.approval, {}).questions[0].id}"
+    with Served(tmp_path) as server, client_of(server.url) as http:
+        refusal(http.post(f"{path}/answer", json={"action": "approve"}), 401, "unauthorized")
+        assert http.get(server.link[:-1]).status_code == 401 and not http.cookies
+        assert http.get(first := server.link).headers["location"] == "/"
+        assert http.get(path).json()["kind"] == "approval"
+        server.kill()
+        server.start()
+        assert (server.link != first, http.get(first).status_code, http.get(path).status_code) == (True, 401, 401)
 
 
 def test_read_only_works_no_queue_and_takes_its_token_from_a_file(tmp_path):
@@ -42,7 +55,7 @@ def test_read_only_works_no_queue_and_takes_its_token_from_a_file(tmp_path):
         refusal(http.post(f"/api/runs/{queued.id}/cancel"), 403, "read_only")
         assert "Queued" in http.get(f"/runs/{queued.id}").text
         server.process.send_signal(signal.SIGINT)
-        assert server.process.wait() == 0
+        assert server.process.wait() == 0 and TOKEN not in server.log.read_text()
     with Runtime(tmp_path / ".perdure") as rt:
         assert rt.get(queued.id).status == "pending"
 
@@ -51,7 +64,7 @@ def test_serve_on_postgresql_sees_and_steers_another_workspaces_run(postgres, tm
     url = postgres.url(schema="served")
     with Runtime(tmp_path / "elsewhere", database=url) as rt:
         run = rt.run(shop.order, {"item": "tea"})
-    with Served(tmp_path, "--database", url, "--app", shop.__name__) as server, client_of(server.url) as http:
+    with Served(tmp_path, "--database", url, "--app", shop.__name__) as server, server.client() as http:
         assert [each["id"] for each in http.get("/api/runs?graph=order&status=waiting").json()["items"]] == [run.id]
         for path in (
             "/",
@@ -72,11 +85,9 @@ def test_serve_on_postgresql_sees_and_steers_another_workspaces_run(postgres, tm
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        (["--host", "0.0.0.0"], "needs a token"),
-        (["--host", "::"], "needs a token"),
-        (["--host", ""], "needs a token"),
+        (["--token", ""], "16 or more"),
         (["--token", "short"], "16 or more"),
-        (["--allow-host", "runs.example"], "needs a token"),
+        (["--allow-host", "https://runs.example"], "no scheme or path"),
         (["--workspace", "missing"], "no workspace"),
         ([], "Address already in use"),
     ],

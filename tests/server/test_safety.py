@@ -1,6 +1,9 @@
 import asyncio
+import os
 import re
 import socket
+import subprocess
+import sys
 
 import httpx2
 import pytest
@@ -114,6 +117,27 @@ def test_without_a_token_only_this_machine_is_served(workspace, shared):
                 return (await http.get("http://localhost/static/icon.svg")).status_code
 
     assert [asyncio.run(status("192.0.2.1")), asyncio.run(status("192.0.2.1", token=TOKEN))] == [403, 200]
+
+
+def test_without_a_token_a_proxy_that_adds_no_header_is_refused(shared):
+    with socket.create_connection((shared.base_url.host, shared.base_url.port)) as proxy:
+        proxy.sendall(b"GET /ops/perdure/api/runs HTTP/1.0\r\nHost: localhost\r\n\r\n")
+        assert proxy.recv(12).endswith(b"403")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says whose a connection is")
+def test_without_a_token_only_the_servers_own_user_is_served(shared, locked, monkeypatch):
+    def status(http):
+        code = (
+            "import http.client, os, sys; ''.encode('idna'); os.getuid() or os.setuid(65534)\n"
+            f"con = http.client.HTTPConnection('127.0.0.1', {http.base_url.port})\n"
+            f"con.request('GET', '{http.base_url.path}api/runs', headers={BEARER}); print(con.getresponse().status)"
+        )
+        return int(subprocess.check_output([sys.executable, "-c", code]))
+
+    if os.getuid():  # then the client cannot become another user, so the server passes for one
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert [status(shared), status(locked)] == [403, 200]
 
 
 def test_the_hosts_own_sign_in_names_who_answers(workspace):

@@ -11,7 +11,7 @@ from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError
 from perdure_graph._errors import GraphError
 
 from . import _answering, _demo, _drawing, _history, _reading, _running, _serving, _store, _upkeep
-from ._output import BAD_INPUT, FAILED, complain, logging_to_stderr
+from ._output import BAD_INPUT, FAILED, complain, logging_to_stderr, printing_results
 from ._passwords import MaskingGroup
 from ._settings import Settings, global_options_first
 
@@ -91,9 +91,9 @@ def main(args: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    args = sys.argv[1:] if args is None else args
+    owns_process, args = args is None, sys.argv[1:] if args is None else args
     try:
-        with logging_to_stderr():
+        with logging_to_stderr(), printing_results(owns_process=owns_process):
             cli(global_options_first(args), prog_name="perdure")
     except UnicodeEncodeError as error:
         if error.object not in args:

@@ -2,10 +2,11 @@
 
 import json
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import IO, Annotated, Any, TextIO, TypeAlias
 
@@ -13,10 +14,9 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from perdure_checkpoint._codec import to_plain_json
 from perdure_checkpoint._errors import StorageError
 
-from .._text import as_text as as_text
+from .._plain_json import plain
 from .._text import counted as counted
 from .._text import one_line as one_line
 from .._text import safe as safe
@@ -29,6 +29,7 @@ Piece: TypeAlias = str | Text
 
 _STATUS_STYLES = {"completed": "green", "failed": "red", "waiting": "yellow", "retrying": "yellow", "running": "cyan"}
 _set_aside: list[TextIO] = []  # the real stdout, while the user's code has stderr in its place
+_owns_process = False
 
 
 def styled(text: str, style: str) -> Text:
@@ -67,7 +68,12 @@ def print_traceback(error: BaseException) -> None:
 
 
 def print_json(value: Any, indent: int | None = 2) -> None:
-    _print(json.dumps(to_plain_json(value), indent=indent), _stdout())
+    _print(json.dumps(plain(value), indent=indent), _stdout())
+
+
+def as_text(value: Any, indent: int | None = None) -> str:
+    """A value as JSON for people to read."""
+    return json.dumps(plain(value), ensure_ascii=False, indent=indent)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Piece]]) -> None:
@@ -92,15 +98,36 @@ def print_fields(fields: Iterable[tuple[str, Piece | None]]) -> None:
             say(styled(f"{label:<10} ", "dim"), Text("\n" + " " * 11).join(_joined([value]).split("\n")))
 
 
+def send_strays_to_stderr() -> None:
+    """What the user's code prints must not get into a result that a program reads.
+
+    That includes the programs that it starts, its C libraries and its exit handlers, so the descriptor is moved too.
+    """
+    if _set_aside:
+        return
+    results = sys.stdout
+    with suppress(OSError, AttributeError):  # a stream with no descriptor
+        if _owns_process and results.fileno() == 1:
+            results.flush()
+            results = open(os.dup(1), "w", encoding=results.encoding, errors=results.errors)  # noqa: SIM115
+            os.dup2(2, 1)
+    _set_aside.append(results)
+    sys.stdout = sys.stderr
+
+
 @contextmanager
-def strays_to_stderr() -> Iterator[None]:
-    """What the user's code prints must not get into a result that a program reads."""
-    _set_aside.append(sys.stdout)
+def printing_results(*, owns_process: bool) -> Iterator[None]:
+    """The length of a command. Unless the process ends with it, its caller gets stdout back."""
+    global _owns_process
+    _owns_process, before = owns_process, sys.stdout
     try:
-        with redirect_stdout(sys.stderr):
-            yield
+        yield
     finally:
-        _set_aside.pop()
+        if _set_aside and _set_aside[0] is not before:
+            with suppress(OSError):  # a failed write has been reported
+                _set_aside.pop().close()
+        elif _set_aside:
+            sys.stdout = _set_aside.pop()
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from perdure_graph._run import Run
 
 from .._blocking import Runtime
 from .._runtime import OnBusy
+from .._termination import own_handlers
 from ._loader import place_of
 from ._output import DONE, FAILED, WAITING, AsJson, complain, note, print_json, print_traceback, say
 from ._progress import Board, on_terminal, showing, watching
@@ -247,11 +248,12 @@ def in_view(rt: Runtime, run_id: str | None, work: Callable[[], Run[Any]]) -> Ca
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
-    earlier = signals.signal(signals.SIGTERM, signals.default_int_handler)
-    try:
-        yield
-    finally:
-        signals.signal(signals.SIGTERM, earlier)
+    with own_handlers():
+        earlier = signals.signal(signals.SIGTERM, signals.default_int_handler)
+        try:
+            yield
+        finally:
+            signals.signal(signals.SIGTERM, earlier)
 
 
 def root_of(rt: Runtime, run_id: str) -> Run[Any]:

@@ -1,28 +1,30 @@
 """`perdure serve`."""
 
 import asyncio
+import secrets
 from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from perdure_checkpoint._errors import InvalidInput, MissingExtra, NotFound
+from perdure_checkpoint._errors import MissingExtra, NotFound
 
 from .._runtime import AsyncRuntime
+from .._termination import own_handlers
 from ._output import note
 from ._settings import settings_of
 from ._values import seconds_in, text_of
 
+_OWN_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # where a browser finds a server on all addresses
+
 
 def serve(
     ctx: typer.Context,
-    host: Annotated[
-        str, typer.Option("--host", metavar="ADDRESS", help="Where to listen. Any but loopback needs a token.")
-    ] = "127.0.0.1",
+    host: Annotated[str, typer.Option("--host", metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8000,
     token: Annotated[
         str | None,
-        typer.Option("--token", metavar="TOKEN", envvar="PERDURE_TOKEN", help="Require this token, or that in @FILE."),
+        typer.Option("--token", metavar="TOKEN", envvar="PERDURE_TOKEN", help="The token, or @FILE. Else one is made."),
     ] = None,
     hosts: Annotated[
         list[str] | None, typer.Option("--allow-host", metavar="NAME", help="A name that the server goes by.")
@@ -46,13 +48,11 @@ def serve(
     from perdure_session import db_path
 
     from .._server import _serving
-    from .._server._access import Access, is_loopback
+    from .._server._access import Access
 
     settings, seconds = settings_of(ctx), seconds_in(grace, "--grace")
-    secret = None if token is None else text_of(token).strip()
-    if secret is None and not is_loopback(host):
-        raise InvalidInput(f"Other machines could reach {host!r}, so it needs a token. Set PERDURE_TOKEN or --token.")
-    names = [*(hosts or ()), *([host] if secret and host and ":" not in host else ())]
+    secret = secrets.token_hex(24) if token is None else text_of(token).strip()
+    names = [*(hosts or ()), *([host] if host and ":" not in host else ())]
     Access(secret, None, names)  # so that a bad setting is refused before anything is opened
     code = settings.app
     if not (settings.has_workspace or db_path(settings.workspace).exists() or (code.graphs and not read_only)):
@@ -60,10 +60,10 @@ def serve(
     workers = concurrency if code.graphs and not read_only else 0
 
     def ready() -> None:
-        shown = f"[{host}]" if ":" in host else host
-        note(
-            f"Serving {'the database' if settings.database else settings.workspace} at http://{shown}:{listener.getsockname()[1]}"
-        )
+        bound = listener.getsockname()[1]
+        note(f"Serving {'the database' if settings.database else settings.workspace} at {_url(host, bound)}")
+        if token is None:
+            note(f"To sign in, open {_url(_OWN_ADDRESS.get(host, host), bound)}/sign-in?token={secret}")
         if workers:
             note(f"Working the queue for {', '.join(graph.name for graph in code.graphs)}.")
         elif not code.graphs and not read_only:
@@ -82,6 +82,10 @@ def serve(
             app = create_app(rt, token=secret, hosts=names, read_only=read_only, max_body=max_body)
             await _serving.serve(app, rt, listener, workers, seconds, ready)
 
-    with _serving.listen(host, port) as listener, suppress(KeyboardInterrupt):
+    with _serving.listen(host, port) as listener, own_handlers(), suppress(KeyboardInterrupt):
         asyncio.run(main())
     note("Stopped.")
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

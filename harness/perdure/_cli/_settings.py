@@ -4,7 +4,7 @@ import os
 import shlex
 import tomllib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from .._arguments import refuse_url
 from .._blocking import Runtime
 from .._telemetry import instrument
 from ._loader import App, load
-from ._output import strays_to_stderr
+from ._output import send_strays_to_stderr
 
 _KEYS = ("workspace", "database", "app")
 _CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -48,8 +48,8 @@ class Settings:
         folder, name = self._find("app")
         if not name:
             return App()
-        with strays_to_stderr():
-            app = load(name, folder, self.traceback)
+        send_strays_to_stderr()
+        app = load(name, folder, self.traceback)
         if self._telemetry and not _observing.observer:  # only now, since the app may bring its own provider
             instrument(content=os.environ.get(_CONTENT, "").lower() in ("true", "span_only", "span_and_event"))
         return app
@@ -97,20 +97,16 @@ def open_runtime(
     code = settings.app if app else App()
     if not create and not settings.has_workspace:
         raise NotFound(f"There is no workspace at {settings.workspace}. Name yours with --workspace, or start a run.")
-    with ExitStack() as stack:
-        if app:
-            stack.enter_context(strays_to_stderr())
-        yield stack.enter_context(
-            Runtime(
-                settings.workspace,
-                code.graphs,
-                database=settings.database,
-                deps=code.deps,
-                types=code.types,
-                embeddings=code.embeddings,
-                grace=grace,
-            )
-        )
+    with Runtime(
+        settings.workspace,
+        code.graphs,
+        database=settings.database,
+        deps=code.deps,
+        types=code.types,
+        embeddings=code.embeddings,
+        grace=grace,
+    ) as rt:
+        yield rt
 
 
 def global_options_first(args: Sequence[str]) -> list[str]:

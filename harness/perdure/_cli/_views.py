@@ -7,13 +7,13 @@ from typing import Any
 
 from rich.text import Text
 
-from perdure_checkpoint._codec import to_plain_json
 from perdure_graph._events import CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent
 from perdure_graph._limits import Usage
 from perdure_graph._questions import Question
 from perdure_graph._run import Run
 
 from .._invisible import revealed, revealed_prose
+from .._plain_json import plain
 from ._output import as_text, counted, one_line, print_fields, print_table, say, status_text, styled, when
 
 _LISTED = ("id", "thread", "graph", "parent_id", "status", "questions", "error", "created_at", "updated_at", "wake_at")
@@ -71,6 +71,7 @@ def print_question(question: Question, options: str, *, with_run: bool = False) 
             ("key", question.key),
             ("operation", question.operation_id),
             ("rejected", question.rejected),
+            ("expires", when(question.expires_at) if question.expires_at else None),
             ("answer", f"perdure answer {question.id} {answer_hint(question)}{options}"),
         ]
     )
@@ -112,11 +113,11 @@ def event_text(event: Event) -> Text:
 
 def _state_field(state: Any) -> tuple[str, str | None]:
     """An agent's state is mostly its own bookkeeping, so only its conversation is shown."""
-    plain = to_plain_json(state)
-    if isinstance(plain, dict) and plain.keys() >= _OF_AN_AGENT:
+    data = plain(state)
+    if isinstance(data, dict) and data.keys() >= _OF_AN_AGENT:
         with suppress(AttributeError, KeyError, TypeError):  # a graph's own fields of the same names
-            return "messages", "\n".join(line for message in plain["messages"] for line in _message_lines(message))
-    return "state", None if state is None else as_text(plain, indent=2)
+            return "messages", "\n".join(line for message in data["messages"] for line in _message_lines(message))
+    return "state", None if state is None else as_text(data, indent=2)
 
 
 def _message_lines(message: dict[str, Any]) -> Iterator[str]:
@@ -140,7 +141,8 @@ def _thread(run: Run[Any]) -> str | None:
 
 def _remark(run: Run[Any]) -> str:
     if run.questions:
-        return one_line(run.questions[0].prompt, 60)
+        first = run.questions[0]
+        return one_line(first.prompt, 60) + (f" (expires {when(first.expires_at)})" if first.expires_at else "")
     if run.status == "waiting" and run.wake_at:
         return f"wakes {when(run.wake_at)}"
     return one_line(run.error or "", 60)

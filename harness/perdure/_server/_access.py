@@ -14,6 +14,7 @@ from fastapi import Request, Response, Security
 from fastapi.security import HTTPBearer
 
 from perdure_checkpoint._errors import InvalidInput
+from perdure_checkpoint._os import is_another_user
 
 from ._problems import Problem
 
@@ -21,7 +22,7 @@ Authenticate: TypeAlias = Callable[[Request], str | Awaitable[str | None] | None
 
 SESSION_SECONDS = 14 * 86400
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::(?P<port>[0-9]{1,5}))?")
-_OF_A_PROXY = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+_OF_A_PROXY = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
 class Access:
@@ -56,8 +57,7 @@ class Access:
                 f"This server does not go by the name {host!r:.80}.",
                 "Use its own address, or give it a token and name the host with --allow-host.",
             )
-        remote = request.client is not None and not is_loopback(request.client.host)
-        if not self._protected and (remote or any(name in headers for name in _OF_A_PROXY)):
+        if not self._protected and _may_be_remote(request):
             raise Problem(
                 "forbidden", "This server has no token, so it serves only its own machine.", "Start it with a token."
             )
@@ -86,6 +86,12 @@ class Access:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if not (self.is_token(given.strip()) if scheme.lower() == "bearer" else self._has_session(request)):
                 raise Problem("unauthorized", "The token is missing or wrong.")
+        elif await asyncio.to_thread(_is_another_user, request):
+            raise Problem(
+                "forbidden",
+                "This server has no token, so it serves only the user who runs it.",
+                "Start it with a token.",
+            )
         return None
 
     def is_token(self, given: str) -> bool:
@@ -119,6 +125,18 @@ class Access:
 def is_loopback(host: str) -> bool:
     host = host.removeprefix("::ffff:")
     return host == "localhost" or (_is_ip(host) and ipaddress.ip_address(host).is_loopback)
+
+
+def _may_be_remote(request: Request) -> bool:
+    """A proxy may add no header, but still give itself away by a Unix socket, or by HTTP/1.0 as nginx does."""
+    if request.client is None or not is_loopback(request.client.host):
+        return True
+    return request.scope.get("http_version") == "1.0" or any(name in request.headers for name in _OF_A_PROXY)
+
+
+def _is_another_user(request: Request) -> bool:
+    _, port = request.scope.get("server") or (None, None)
+    return bool(port and request.client and is_another_user(request.client.port, port))
 
 
 def set_cookie(request: Request, response: Response, name: str, value: str, seconds: int) -> None:

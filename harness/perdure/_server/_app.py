@@ -32,8 +32,8 @@ def create_app(
 ) -> FastAPI:
     """The API and the inspector for a Runtime, to serve or to mount under any prefix. The Runtime stays the caller's.
 
-    Only this machine is served, unless there is a `token`, or an `authenticate(request)` that returns the caller's
-    name or None. `hosts` are the names that the server goes by beyond `localhost` and IP addresses.
+    Only this user on this machine is served, unless there is a `token`, or an `authenticate(request)` that returns the
+    caller's name or None. `hosts` are the names that the server goes by beyond `localhost` and IP addresses.
     """
     if not isinstance(runtime, AsyncRuntime):
         raise InvalidInput(f"create_app takes an AsyncRuntime, not {runtime!r:.60}.")

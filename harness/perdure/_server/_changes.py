@@ -1,10 +1,6 @@
-"""Values as plain JSON, and the differences between two of them."""
+"""The differences between two values that are plain JSON."""
 
 from typing import Any, Literal, NamedTuple
-
-from perdure_checkpoint._objects import opened
-
-from ..store._untyped import as_json
 
 
 class Change(NamedTuple):
@@ -14,11 +10,6 @@ class Change(NamedTuple):
     kind: Literal["added", "removed", "replaced", "appended"]
     before: Any
     after: Any
-
-
-def plain(value: Any) -> Any:
-    """An instance shows its fields and not what its own serializers make of them, as it would without its class."""
-    return as_json(opened(value))
 
 
 def changes(before: Any, after: Any, path: tuple[str, ...] = ()) -> list[Change]:

@@ -9,7 +9,8 @@ from fastapi.responses import StreamingResponse
 
 from perdure_graph._events import Event
 
-from ._changes import plain
+from .._plain_json import plain
+from ._host import host_stopping
 from ._site import Site
 
 HEARTBEAT_SECONDS = 15.0
@@ -33,8 +34,9 @@ async def _chunks(events: AsyncIterator[Event]) -> AsyncIterator[str]:
             await room.acquire()
             ready.put_nowait(f"id: {event.offset}\nevent: {event.kind}\ndata: {json.dumps(plain(event))}\n\n")
 
-    reader = asyncio.create_task(read())
-    reader.add_done_callback(lambda _: ready.put_nowait(None))
+    reader, stopping = asyncio.create_task(read()), asyncio.create_task(host_stopping())
+    for task in (reader, stopping):
+        task.add_done_callback(lambda _: ready.put_nowait(None))
     try:
         yield "retry: 1000\n\n"
         while True:
@@ -45,9 +47,10 @@ async def _chunks(events: AsyncIterator[Event]) -> AsyncIterator[str]:
                 yield ": still here\n\n"  # keeps proxies from hanging up, and finds out if the reader has left
                 continue
             if chunk is None:
-                reader.result()
+                (reader if reader.done() else stopping).result()
                 return
             room.release()
             yield chunk
     finally:
         reader.cancel()
+        stopping.cancel()

@@ -7,8 +7,8 @@ from typing import Any
 
 from perdure_checkpoint._errors import InvalidInput
 
+from .._plain_json import plain
 from ._bodies import parse_json
-from ._changes import plain
 
 _LONGEST = 20_000
 _UNITS = [(86400, "d"), (3600, "h"), (60, "min"), (1, "s")]

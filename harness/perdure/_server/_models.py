@@ -5,12 +5,12 @@ from datetime import date, datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import Query
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from perdure_checkpoint._backend import Status
 from perdure_graph._errors import MAX_NAME
 
-from ._changes import plain
+from .._plain_json import plain
 from ._problems import KINDS, Code
 from ._story import NodeStatus
 
@@ -47,6 +47,12 @@ class _Given(BaseModel):
 
 class _Shown(BaseModel):
     model_config = ConfigDict(from_attributes=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _encodable(cls, value: Any) -> Any:
+        """Half of a surrogate pair, as in a file name that was not UTF-8, cannot be written as UTF-8."""
+        return plain(value) if type(value) is str and not value.isascii() else value
 
 
 class Limits(_Given):
@@ -122,7 +128,8 @@ class Question(_Shown):
     kind: Literal["ask", "approval", "unknown_outcome"]
     prompt: str
     created_at: datetime
-    json_schema: dict[str, Any] = Field(alias="schema")
+    expires_at: datetime | None = Field(description="From then on it takes no answer. Null if it has no deadline.")
+    json_schema: Annotated[dict[str, Any], AfterValidator(plain)] = Field(alias="schema")
     tool: str | None
     arguments: Annotated[dict[str, Any] | None, AfterValidator(plain)]
     key: str | None
@@ -278,8 +285,9 @@ class Error(_Shown):
     message: str = Field(description="The cause.")
     remedy: str
     first_answer: Answer | None = Field(
-        default=None, description="With `already_answered`, unless the question was withdrawn."
+        default=None, description="With `already_answered`, unless the question was withdrawn or expired."
     )
+    expired: bool | None = Field(default=None, description="With `already_answered`: whether its time ran out.")
 
 
 class Failure(_Shown):

@@ -149,9 +149,12 @@ def _is_spent(line: CostLine) -> bool:
 
 
 @router.get("/sign-in")
-async def sign_in_form(site: TheSite, request: Request, next: str = "/") -> Response:
+async def sign_in_form(site: TheSite, request: Request, next: str = "/", token: str | None = None) -> Response:
+    """With a `token`, this is the link that `perdure serve` prints."""
     if not site.access.token:
         raise NotFound("This server has no token to sign in with.")
+    if token is not None:
+        return await sign_in(site, request, {"token": token, "next": next})
     return await page(request, "sign_in.html", next=next, wrong=False)
 
 

@@ -105,7 +105,7 @@ async def _question_page(
     card = card._replace(typed=typed or card.typed, error=str(error) if error else None)
     status = 200 if error is None else 422 if isinstance(error, InvalidInput) else 409
     values = {
-        "closed": bool(closed),
+        "closed": closed,
         "first": closed and first_answer(closed),
         "late": isinstance(error, AlreadyAnswered),
     }

@@ -19,9 +19,9 @@ from perdure_graph._errors import summary
 from perdure_graph._routing import START
 
 from .._invisible import revealed, revealed_prose
+from .._plain_json import plain
 from .._text import counted, one_line, safe
 from . import _formats
-from ._changes import plain
 from ._models import Error, Failure
 from ._problems import problem_of
 from ._replies import first_answer
@@ -115,8 +115,9 @@ async def respond_to(request: Request, error: Exception) -> Response:
     if is_api(request):
         if problem.status == 405:  # the router names only the methods of the first route with this path
             headers = {"allow": ", ".join(_methods(request))}
-        first = first_answer(error) if isinstance(error, AlreadyAnswered) else None
-        details = Error(code=problem.code, message=plain(problem.message), remedy=problem.remedy, first_answer=first)
+        details = Error(code=problem.code, message=problem.message, remedy=problem.remedy)
+        if isinstance(error, AlreadyAnswered):
+            details.first_answer, details.expired = first_answer(error), error.expired
         headers = {"www-authenticate": "Bearer"} if problem.status == 401 else headers
         return JSONResponse(Failure(error=details).model_dump(exclude_none=True), problem.status, headers)
     if problem.status == 401 and request.app.state.site.access.token:

@@ -5,7 +5,7 @@ from typing import Any
 from perdure_checkpoint._errors import AlreadyAnswered, InvalidInput
 from perdure_graph._questions import Approve, Deny, Outcome, Question
 
-from ._changes import plain
+from .._plain_json import plain
 from ._models import Answer
 
 # Each kind's actions, with the field that goes with each.

@@ -20,10 +20,12 @@ from perdure_graph._run import Run
 from perdure_session import SessionMessage
 
 from .._answers import open_question
+from .._plain_json import plain
 from .._runtime import AsyncRuntime
 from .._time_travel import Checkpoint
 from ._access import Access
-from ._changes import Change, changes, plain
+from ._changes import Change, changes
+from ._host import host_stopping
 from ._problems import Problem
 from ._story import Story, read_story
 
@@ -165,8 +167,15 @@ class Site:
         run = await self.rt.submit(self.graph(name), given, thread=thread, limits=limits, key=key)
         if not wait:
             return run
-        with suppress(TimeoutError, Interrupted):  # it is queued, so an error would have the client queue another
-            return await self.rt.wait(run.id, wait)
+        waiting, stopping = asyncio.create_task(self.rt.wait(run.id, wait)), asyncio.create_task(host_stopping())
+        try:
+            await asyncio.wait([waiting, stopping], return_when=asyncio.FIRST_COMPLETED)
+            with suppress(TimeoutError, Interrupted):  # it is queued, so an error would have the client queue another
+                if waiting.done():
+                    return waiting.result()
+        finally:
+            waiting.cancel()
+            stopping.cancel()
         return await self.rt.get(run.id)
 
     async def resume(self, run_id: str, limits: dict[str, Any], update: Any, wait: float) -> Run[Any]:
