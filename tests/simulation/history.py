@@ -8,11 +8,12 @@ from contextlib import suppress
 
 from perdure import AlreadyAnswered, Interrupted, Limits, RunFailed, StorageError, ThreadBusy
 from perdure_checkpoint._reading import Reading
+from perdure_graph._limits import total_usage
 from perdure_graph._loading import StateAt, load, merged_values, replay
 from perdure_graph._progress import Progress
-from perdure_graph._questions import question_from
 
-from .process import Owners, Process, snapshots_at_random
+from .acts import SHELF
+from .process import Process, snapshots_at_random, start_afresh
 from .programs import generate
 from .reference import Conflict, Interpreter, TooLong
 from .timeline import EPOCH
@@ -20,7 +21,7 @@ from .world import State, World
 
 MOST_SECONDS, MOST_EVENTS = 300, 100_000
 BUSY_TASKS = 3  # on average, so that a large program tests the scheduler without costing much more
-BAD_LUCK = ("Flaky", "Declined", "longer than its timeout")
+BAD_LUCK = ("Flaky", "Declined", "NoCourier", "longer than its timeout", "the store lost it")
 
 
 class History:
@@ -37,8 +38,7 @@ class History:
     def run(self):
         """Raises at the first thing that is wrong. Either way, the backend is left empty."""
         world, timeline = self.world, self.world.timeline
-        if hasattr(self.backend, "_owners"):
-            self.backend._owners = Owners()
+        start_afresh(self.backend)
         with timeline.in_force(), snapshots_at_random(self.luck, world.odds.snapshot):
             try:
                 self._play()
@@ -137,18 +137,19 @@ class History:
             return None if self._starter and not self._starter.loop.dead else self._start(process)
         root = tree.runs[0]
         if root.status == "failed":
-            assert any(sign in root.error for sign in BAD_LUCK), root.error
+            if "ReplayMismatch" in root.error:
+                assert world.person.expects_mismatch(root.error), root.error
+                self.counts["mismatches over a list that shrank"] += 1
+            else:
+                assert any(sign in root.error for sign in BAD_LUCK), root.error
+            if "longer than its timeout" in root.error and not world.strikes("resumes after a timeout", 1):
+                world.lift_timeouts()
             self.counts["resumes"] += 1
             return rt.resume(root.id)
         if world.unsent and luck.random() < 0.7:
             return self._signal(process, world.unsent.pop())
-        if tree.questions and luck.random() < 0.8:
-            question = question_from(luck.choice(tree.questions))
-            answer = f"{question.prompt} {luck.random()}" if question.kind == "ask" else world.outcome(question.key)
-            if answer:
-                self.counts["answers" if question.kind == "ask" else "unknown outcomes"] += 1
-                world.note("answer", question.prompt, question.key, answer)
-                return rt.answer(question.id, answer)
+        if tree.questions and luck.random() < 0.8 and (reply := world.person.reply(rt, luck.choice(tree.questions))):
+            return reply
         if self.backend.is_alive(root.owner) and luck.random() < 0.7:
             return None
         roll = luck.random()
@@ -181,6 +182,8 @@ class History:
         if self._seen[0] != self.counts["commits"]:
             self._root = self._root or next((row.id for row in self.backend.runs(thread=self.thread)), None)
             self._seen = self.counts["commits"], self._root and self.backend.tree(self._root)
+            if self._seen[1]:
+                self.world.person.check_inbox(self._seen[1])
         return self._seen[1]
 
     def _is_over(self, root):
@@ -214,17 +217,25 @@ class History:
             assert tasks.setdefault((run_id, task), label) == label, f"the task {label} ran again with another input"
         if state:
             assert not questions, "a question is still open"
-            assert all(row.status == "completed" for row in rows), "a child run was left unfinished"
+            for row in rows:
+                ends = ("completed", "failed", "cancelled") if row.graph == world.rival.name else ("completed",)
+                assert row.status in ends, f"a child run was left {row.status}"
             ran = [label for (run_id, _), label in tasks.items() if run_id == self._root]
             _require_same("tasks", ran, self.reference.tasks)
             effects = [effect for task in self.reference.tasks for effect in world.program.effects(task)]
-            _require_same("effects", [label for label, _ in world.ledger.values()], effects)
+            _require_same("effects", world.service.certain_effects(), effects)
+            spent = total_usage([row.usage for row in rows]).input_tokens
+            spends = sum(act.kind == "spend" for act in world.begun.values())
+            assert spent == spends, f"{spends} tokens were spent, and {spent} counted"
+            for verdict in world.verdicts.values():
+                verdict()
         self.counts.update({"tasks": len(tasks), "child runs": len(rows) - 1, "conflicts": int(not state)})
         self.counts["reruns of unfinished tasks"] += len(world.entries) - len(tasks)
 
     def _reload(self, row):
         """A run's state from its records alone, after checking that each task ran between its start and its result."""
-        plan = (self.world.child if row.parent_id else self.world.graph)._planned()
+        graphs = self.world.graph, self.world.child, self.world.rival
+        plan = next(graph for graph in graphs if graph.name == row.graph)._planned()
         progress, started, finished = Progress(plan.codec(())), {}, {}
         for record in replay(Reading(self.backend, row.id, snapshot_at=0), progress):
             if progress.checkpoint:
@@ -254,6 +265,8 @@ class History:
                 self.backend.delete(self.thread, 2**62)
 
             self.backend.transact(remove)
+        for key in self.world.store.keys(SHELF):
+            self.world.store.delete(SHELF, key)
 
 
 def _interpreted(seed):

@@ -10,15 +10,20 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from perdure import AsyncRuntime, StorageError
+from perdure.store import Store
+from perdure.store._recorded import node_store
 from perdure_checkpoint import _committer
 from perdure_checkpoint._errors import Fenced
 from perdure_checkpoint._journal import Journal
+from perdure_checkpoint._log_guard import LogGuard
 from perdure_checkpoint._sqlite import SqliteBackend
 from perdure_checkpoint._threads import Job
-from perdure_graph._attempt import INSIDE_STEP
 from perdure_graph._engine import Engine
 from perdure_graph._tasks import _on_its_thread
+from perdure_graph.calls import INSIDE_STEP
 
+from .forms import Client
+from .service import key_of
 from .timeline import Loop
 
 NO_THREADS = SimpleNamespace(Thread=lambda **_: SimpleNamespace(start=lambda: None))
@@ -26,7 +31,7 @@ NO_HISTORY = SimpleNamespace(release_claims=lambda: None, recover=lambda: None)
 
 
 class Process:
-    deps = store = blocking_store = None
+    deps = None
 
     def __init__(self, world):
         self.world, self.loop = world, Loop(world.timeline)
@@ -34,7 +39,9 @@ class Process:
         self.tokens = []  # its own, and those of its lingering threads
         self.calls = []  # the keys of the steps that it is in the middle of
         self.disowned = False  # others believe that it is dead
+        self.client, self.sent = Client(f"token {len(world.processes)}"), []  # what its tasks share, and change
         backend, catalog = Disk(self), world.catalog
+        self.blocking_store = Store._attach(backend.store, catalog.shared_codec, world.timeline.clock, None)
         with self.loop.running(), patch.object(_committer, "threading", NO_THREADS):
             self.engine = engine = Engine(backend, backend.enter(), self, catalog, self, world.timeline.clock, 1.0)
         engine.committer._groups = CommitThread(self.loop, engine.committer._serve)
@@ -50,15 +57,18 @@ class Process:
         start(self.tracked(job.call))
         return job
 
+    def node_store(self, attempt, blocking):
+        return node_store(self.blocking_store, self, attempt, blocking)
+
     def tracked(self, call):
         """If a thread is to call a step's function, that step is under way from now on."""
         if not (step := INSIDE_STEP.get()):
             return call
-        self.calls.append(step.key)
+        self.calls.append(key := key_of(step))
 
         def tracking():
             call()
-            self.calls.remove(step.key)
+            self.calls.remove(key)
 
         return tracking
 
@@ -101,6 +111,7 @@ class Disk:
 
     def __init__(self, process):
         self._process, self._world, self._backend = process, process.world, process.world.backend
+        self.store = StoreDisk(process.world)
 
     def __getattr__(self, name):
         setattr(self, name, method := getattr(self._backend, name))
@@ -170,6 +181,31 @@ class Disk:
         return results
 
 
+class StoreDisk:
+    """The same for the key-value store."""
+
+    def __init__(self, world):
+        self._world, self._store = world, world.backend.store
+
+    def __getattr__(self, name):
+        return getattr(self._store, name)
+
+    def write(self, addresses, change, *args, **options):
+        world, odds = self._world, self._world.odds.lost_write
+
+        def unreliable(writer):
+            result = change(writer)
+            if world.strikes("store writes lost before the disk", odds):
+                raise StorageError("the store lost it before the disk")
+            return result
+
+        result = self._store.write(addresses, unreliable, *args, **options)
+        world.counts["commits"] += 1
+        if world.strikes("store writes lost after the disk", odds):
+            raise StorageError("the store lost it after the disk")
+        return result
+
+
 @contextmanager
 def snapshots_at_random(luck, odds):
     take_batch = Journal._take_batch
@@ -200,6 +236,14 @@ class Owners:
         return token in self.alive
 
 
+def start_afresh(backend):
+    """Have SQLite give out the same tokens and versions whatever ran before."""
+    if isinstance(backend, SqliteBackend):
+        backend._owners = Owners()
+        with backend.database.transaction() as con:
+            con.execute("UPDATE store_state SET retired_version = 0")
+
+
 @contextmanager
 def sqlite_in_memory():
     """The real backend and its SQL, on tmpfs where there is one.
@@ -208,6 +252,7 @@ def sqlite_in_memory():
     """
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as folder,
+        patch.object(LogGuard, "hold", lambda _: None),  # there will be no log, and its locks would prevent that
         closing(SqliteBackend(Path(folder))) as backend,
     ):
         with backend.database.connection() as con:

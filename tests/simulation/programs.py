@@ -10,20 +10,43 @@ from perdure import END, START
 
 BUDGET = 9  # once a branch has seen this many writes, it only goes forward
 
-# What a task does on its way, and how often. The first five are steps.
-STEPS = {"once": 24, "idempotent": 8, "recover": 10, "retry": 8, "refused": 4}
-WAITS = {"ask": 5, "sleep": 2, "signal": 2, "now": 1}
-NESTS = {"gather": 7, "child": 4}
+# What a task does on its way, and how often.
+STEPS = {"once": 16, "idempotent": 8, "recover": 7, "retry": 6, "refused": 3}
+WAITS = {"ask": 4, "sleep": 2, "signal": 2, "now": 1}
+ROUTINES = {"timed ask": 3, "increment": 3, "put": 2, "read": 3, "spend": 3, "payees": 3, "checkout": 5}
+CONTESTS = {"queue": 4, "race": 9, "deadline": 4}
+NESTS = {"gather": 5, "lock": 4, "child": 4}
 DEPTH = 2
+
+# How a step's function learns whom to pay. `forms.py` has each. The payee of a closed form is in no plain argument.
+CLOSED_FORMS = ["closure", "default", "dataclass method", "method", "object"]
+NAMED_FORMS = ["argument", "argument", "client", "growing list", "call_id", *CLOSED_FORMS]
+FORMS = ["anonymous", "anonymous", *NAMED_FORMS]
+
+STYLES = {
+    "checkout": ["refund", "refund", "alert"],
+    "child": ["plain", "plain", "call_id"],
+    "deadline": ["wait_for", "timeout"],
+    "lock": ["lock as argument", "lock in closure", "semaphore as argument", "semaphore in closure"],
+    "queue": ["equal workers", "numbered workers"],
+    "race": ["wait", "as_completed", "task group"],
+}
+RIVALS = ["step", "step", "rival", "ask", "signal", "sleep"]  # in a race. A "rival" is a child run
+
+MAYBE = "~"  # in the label of whatever happens or not as timing and luck decide
 
 
 class Act(NamedTuple):
     kind: str
     label: str
-    plain: bool  # a step's function is not async
-    timed: bool  # it has a timeout, which it sometimes passes
-    anonymous: bool  # it has no arguments, so only its coroutine and its place tell it from others
-    parts: list  # the labels of scripts that run side by side, as coroutines or as tasks of a child run
+    style: str = ""  # a step's form, or one of the kind's `STYLES`
+    plain: bool = False  # a step's function is not async
+    timed: bool = False  # it has a timeout, which it sometimes passes
+    keyed: bool = True  # it reads its idempotency key, which an idempotent step need not
+    twist: bool = False  # each kind that has two ways to go says what this means
+    seconds: float = 0.01  # of a timer; or the most that a slow step takes
+    parts: tuple = ()  # the labels of scripts that run side by side, as coroutines or as tasks of a child run
+    acts: tuple = ()  # what it is made of
 
 
 def label_of(node, seen):
@@ -53,17 +76,20 @@ class Program:
         rng = random.Random(f"{self.seed} script {label}")
         depth, acts = label.count("/"), []
         length = rng.choice([1, 1, 2]) if depth or rng.random() < self.busy else 0
-        kinds = STEPS | WAITS | (NESTS if depth < DEPTH else {})
-        for index, kind in enumerate(rng.choices(list(kinds), kinds.values(), k=length)):
-            width = rng.randint(1, 2) + (kind == "gather") if kind in NESTS else 0
-            parts = [f"{label}.{index}/{part}" for part in range(width)]
-            acts.append(Act(kind, f"{label}.{index}", *(rng.random() < odds for odds in (0.4, 0.2, 0.15)), parts))
+        kinds = STEPS | WAITS
+        if MAYBE not in label:  # a child that may be cancelled halfway does nothing that is counted at the end
+            kinds |= ROUTINES | (CONTESTS | NESTS if depth < DEPTH else {})
+        for kind in rng.choices(list(kinds), kinds.values(), k=length):
+            acts.append(_act(rng, kind, f"{label}.{len(acts)}"))
+            if not depth and kind not in WAITS and rng.random() < 0.3:  # so that it is replayed even with no fault
+                acts.append(Act(rng.choice(["ask", "sleep"]), f"{label}.{len(acts)}"))
         return acts
 
     def effects(self, label):
-        """The labels of all the steps that a script makes."""
+        """The labels of all the steps that a script is sure to make."""
         for act in self.script(label):
-            yield from [act.label] if act.kind in STEPS else (e for part in act.parts for e in self.effects(part))
+            yield from (step.label for step in (act, *act.acts) if step.kind in STEPS and MAYBE not in step.label)
+            yield from (effect for part in act.parts for effect in self.effects(part))
 
     def update(self, node, seen):
         """`seen` is the visible log, or a Send's argument as a list of one."""
@@ -90,6 +116,53 @@ class Program:
             sends = target != END and rng.random() < 0.3
             chosen += [(target, rng.randrange(100)) for _ in range(rng.randint(1, 3))] if sends else [target]
         return chosen
+
+
+def _act(rng, kind, label):
+    if kind in STEPS:
+        return _step(rng, label, [kind], FORMS)
+    act = Act(kind, label, rng.choice(STYLES.get(kind, [""])), twist=rng.random() < 0.5)
+    sequel = _step(rng, f"{label}{MAYBE}", ["once", "idempotent"], FORMS)
+    match kind:
+        case "gather" | "lock" | "child":
+            width = rng.randint(1, 2) + (kind != "child")
+            return act._replace(parts=tuple(f"{label}/{part}" for part in range(width)))
+        case "timed ask":
+            return act._replace(seconds=rng.choice([0.002, 0.01, 0.05]))
+        case "read":
+            return act._replace(acts=(sequel,))
+        case "payees":
+            step = _step(rng, label, ["once", "once", "recover"], CLOSED_FORMS)
+            return act._replace(acts=tuple(step._replace(label=f"{label}-{who}") for who in "abc"[: rng.randint(2, 3)]))
+        case "checkout":
+            kinds = {"-charge": ["once", "recover"], "-ship": ["once", "idempotent"], f"{MAYBE}{act.style}": ["once"]}
+            steps = (_step(rng, label + role, among, NAMED_FORMS) for role, among in kinds.items())
+            return act._replace(acts=tuple(step._replace(timed=False) for step in steps))
+        case "queue":
+            jobs = range(rng.randint(2, 4))
+            return act._replace(acts=tuple(_step(rng, f"{label}-{job}", STEPS, NAMED_FORMS) for job in jobs))
+        case "race":
+            kinds = enumerate(rng.sample(RIVALS, rng.choice([2, 2, 3])))
+            return act._replace(acts=(*(_rival(rng, kind, f"{label}{MAYBE}{n}") for n, kind in kinds), sequel))
+        case "deadline":
+            return act._replace(
+                seconds=rng.choice([0.001, 0.003]), acts=(_rival(rng, "step", f"{label}{MAYBE}0"), sequel)
+            )
+    return act
+
+
+def _step(rng, label, kinds, forms):
+    kind = rng.choice(list(kinds))
+    keyed = kind != "idempotent" or rng.random() < 0.5
+    return Act(kind, label, rng.choice(forms), rng.random() < 0.4, rng.random() < 0.2, keyed, seconds=0)
+
+
+def _rival(rng, kind, label):
+    if kind == "step":
+        step = _step(rng, label, ["once", "once", "idempotent", "recover"], NAMED_FORMS)
+        return step._replace(timed=False, seconds=rng.choice([0, 0.004, 0.02]))
+    parts = (f"{label}/0",) if kind == "rival" else ()
+    return Act(kind, label, twist=rng.random() < 0.7, seconds=rng.choice([0.001, 0.004, 0.02]), parts=parts)
 
 
 def generate(seed):

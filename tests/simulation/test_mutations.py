@@ -6,7 +6,7 @@ import pytest
 
 from perdure_checkpoint._sqlite import SqliteBackend
 from perdure_graph import _scheduler
-from perdure_graph._attempt import Attempt
+from perdure_graph.calls import Attempt
 
 from .simulate import simulate
 

@@ -3,9 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
+from .programs import CONTESTS, FORMS, NESTS, RIVALS, ROUTINES, STYLES
 from .simulate import simulate
+from .timeline import Loop
 
 FAULTS = [
     "crashes",
@@ -26,14 +26,35 @@ FAULTS = [
     "shutdowns",
     "tries of plain nodes",
     "signals",
+    "store writes lost before the disk",
+    "store writes lost after the disk",
+]
+TURNS_OF_EVENTS = [
+    "locks taken in another order",
+    "jobs that went to another worker",
+    "lists of payees that shrank",
+    "mismatches over a list that shrank",
+    "questions about calls with no record",
+    "questions that were cancelled",
+    "signals that outlived a cancelled wait",
+    "questions that expired",
+    "answers that came too late",
+    "steps given up at a deadline",
+    "questions after a clean-up",
+    "effects that were undone",
+    *(f"races won by: {rival}" for rival in RIVALS),
+]
+REPLAYS = [
+    *(f"replays of step: {form}" for form in FORMS),
+    *(f"replays of {kind}: {style}" for kind, styles in STYLES.items() for style in styles),
+    *(f"replays of {kind}" for kind in ROUTINES | CONTESTS | NESTS if kind not in STYLES),
 ]
 
 
-@pytest.mark.parametrize("first", [0, 120])
-def test_the_engine_gives_the_references_state_whatever_the_timing_and_faults(first):
-    report = simulate(range(first, first + 120))
+def test_the_engine_gives_the_references_state_whatever_the_timing_and_faults():
+    report = simulate(range(240))
     assert not report.failures, "\n".join(report.failures)
-    assert [fault for fault in FAULTS if not report.counts[fault]] == []
+    assert [what for what in (*FAULTS, *TURNS_OF_EVENTS, *REPLAYS) if not report.counts[what]] == []
 
 
 def test_a_seed_replays_exactly_whatever_ran_before_it_and_in_any_process():
@@ -49,5 +70,11 @@ def test_a_seed_replays_exactly_whatever_ran_before_it_and_in_any_process():
         assert f"{digest:016x}" in printed
 
 
-def test_a_plain_node_that_was_given_up_before_it_had_a_thread_does_not_begin():
-    assert simulate([19597]).failures == []
+def test_a_plain_node_that_was_given_up_before_it_had_a_thread_does_not_begin(monkeypatch):
+    start = Loop.start_thread
+
+    def sometimes_late(loop, work):
+        loop.timeline.at(loop.timeline.now + loop.timeline.luck.choice([0, 0.05]), loop, start, loop, work)
+
+    monkeypatch.setattr(Loop, "start_thread", sometimes_late)
+    assert [failure for failure in simulate(range(40)).failures if "given up" in failure] == []

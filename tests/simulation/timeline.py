@@ -22,7 +22,7 @@ from perdure_graph._executor import Execution
 EPOCH = 1_000_000.0
 TICK = 1e-6  # what a callback costs, so that no two happen at one time
 
-_ENGINE = ("perdure_graph.", "perdure._workers")
+_ENGINE = ("perdure_graph.", "perdure._workers", "perdure.store._recorded")
 
 
 class Timeline:
@@ -97,12 +97,14 @@ class Loop(asyncio.AbstractEventLoop):
         self.dead, self.frozen_until = False, 0.0
         self.fuse, self.blow = -1, None  # `blow` is called after so many callbacks
         self._ready, self._scheduled, self._tasks, self._threads = deque(), False, [], []
+        self._factory = Loop._seeded_task
 
     def call_soon(self, callback, *args, context=None):
         return self._enqueue(Handle(callback, args, context))
 
     def call_soon_threadsafe(self, callback, *args, context=None):
-        return self.call_later(self.timeline.lag(), callback, *args, context=context)
+        # Not through `self.call_at`, which the engine shadows to see a node's timers.
+        return Loop.call_at(self, self.timeline.now + self.timeline.lag(), callback, *args, context=context)
 
     def call_later(self, delay, callback, *args, context=None):
         return self.call_at(self.timeline.now + delay, callback, *args, context=context)
@@ -125,6 +127,15 @@ class Loop(asyncio.AbstractEventLoop):
         return asyncio.Future(loop=self)
 
     def create_task(self, coroutine, **options):
+        return self._factory(self, coroutine, **options)
+
+    def get_task_factory(self):
+        return self._factory
+
+    def set_task_factory(self, factory):
+        self._factory = factory
+
+    def _seeded_task(self, coroutine, **options):
         self._tasks.append(task := Task(coroutine, self, **options))
         return task
 

@@ -1,4 +1,4 @@
-"""What surrounds the engine: a program's nodes, the service that their steps call, and bad luck."""
+"""What surrounds the engine: a program's graph, what its nodes have been seen to do, and bad luck."""
 
 import asyncio
 import random
@@ -10,12 +10,16 @@ from unittest.mock import patch
 
 from pydantic import BaseModel
 
-from perdure import START, Command, Graph, Outcome, Retry, Send, StepFailed, append, current_step
+from perdure import START, Command, Graph, Retry, Send, append
+from perdure.store import Store
 from perdure_checkpoint._threads import running_loop
 from perdure_graph import _plan
 from perdure_graph._catalog import Catalog
 
-from .programs import STEPS, fold, label_of
+from .acts import Blocking, Try
+from .person import Person
+from .programs import fold, label_of
+from .service import Flaky, Service
 from .timeline import Timeline
 
 MOST_OF_A_FAULT = 3  # of each kind in one history, so that it ends
@@ -29,18 +33,6 @@ class State(BaseModel):
     flag: bool | None = None
 
 
-class Flaky(Exception):
-    """Bad luck in a node, or a reply that was lost after the effect."""
-
-
-class Declined(Exception):
-    """Bad luck before the effect."""
-
-
-class Refused(Exception):
-    """The outcome of a step that its node catches."""
-
-
 class Odds(NamedTuple):
     """Each history draws its own, so that some have much of one fault and none of another."""
 
@@ -49,11 +41,12 @@ class Odds(NamedTuple):
     lost_commit: float
     snapshot: float
     failure: float
+    lost_write: float  # to the store
 
     @staticmethod
     def draw(luck):
         choices = [0, 0.003, 0.01, 0.03], [0, 0.4, 0.8], [0, 0.005, 0.03], [0, 0.03, 0.2], [0, 0.04, 0.15]
-        return Odds(*map(luck.choice, choices))
+        return Odds(*map(luck.choice, choices), lost_write=luck.choice([0, 0.1, 0.3]))
 
 
 class World:
@@ -62,17 +55,21 @@ class World:
         self.luck = random.Random(f"{program.seed} luck")
         self.timeline, self.odds = Timeline(self.luck), Odds.draw(self.luck)
         self.processes, self.counts, self.trace = [], Counter(), []
-        self.ledger = {}  # the label and outcome of each effect, by its idempotency key
+        self.service, self.person = Service(self), Person(self)
         self.entries = []  # of tasks into their nodes: run, task, label, time, and whether the process was disowned
         self.unsent = []  # signals that a task has begun to wait for
-        self._results = {}
-        self.child = Graph("child", State)
-        self._add_node(self.child, "part", self._part)
-        self.child.add_conditional_edges(START, lambda state: [Send("part", label) for label in state.log], ["part"])
+        # These are by an act's name, which is its label in one task.
+        self.begun = {}  # the act
+        self.results = {}  # what it gave, and must give again
+        self.branches = {}  # the way that it went, once an effect has followed from that
+        self.turns = {}  # which coroutine took each of its turns or jobs, on the last try
+        self.verdicts = {}  # what must hold of it once the run has completed
+        self.child, self.rival = self._child("child"), self._child("rival")
         self.graph = self._graph()
         self.catalog = Catalog(partial(nullcontext, backend), ())  # code alone, so processes may share it
         with patch.object(_plan, "StateSchema", _schema):
-            self.catalog.add_all([self.graph, self.child])
+            self.catalog.add_all([self.graph, self.child, self.rival])
+        self.store = Store._attach(backend.store, self.catalog.shared_codec, self.timeline.clock, None)
 
     def note(self, *what):
         self.trace.append((self.timeline.now, *what))
@@ -89,18 +86,27 @@ class World:
         self.note(fault)
         return True
 
-    def outcome(self, key):
-        """What an honest person says of a step in doubt: nothing, as long as its call may yet take effect."""
-        if key in self.ledger:
-            receipt = self.ledger[key][1]
-            return Outcome.done(receipt) if receipt else Outcome.failed("Refused")
-        return None if any(process.may_yet_call(key) for process in self.processes) else Outcome.retry()
+    async def dawdle(self):
+        if (roll := self.luck.random()) < 0.4 and running_loop():
+            await asyncio.sleep(self.timeline.lag() if roll < 0.25 else 0)
+
+    def lift_timeouts(self):
+        """A node's few milliseconds may never be enough, since the engine gives idle coroutines seconds."""
+        for graph in (self.graph, self.child, self.rival):
+            nodes = graph._planned().nodes
+            nodes |= {name: node._replace(timeout=None) for name, node in nodes.items()}
 
     def _add_node(self, graph, name, fn, to=()):
         luck = self.luck
         retry = Retry(attempts=2, delay=luck.choice([0, 0.002])) if luck.random() < 0.7 else None
         timeout = 0.008 if luck.random() < 0.1 else None
         graph.add_node(name, _plain(fn) if luck.random() < 0.25 else fn, to=to, retry=retry, timeout=timeout)
+
+    def _child(self, name):
+        graph = Graph(name, State)
+        self._add_node(graph, "part", self._part)
+        graph.add_conditional_edges(START, lambda state: [Send("part", label) for label in state.log], ["part"])
+        return graph
 
     def _graph(self):
         program, graph = self.program, Graph("simulated", State)
@@ -131,121 +137,11 @@ class World:
         self.entries.append((ctx.run_id, ctx._attempt.task.id, label, self.timeline.now, process.disowned))
         self.counts["tries of plain nodes"] += isinstance(ctx, Blocking)
         self.note("task", ctx.run_id, label, "in process", self.processes.index(process))
-        await self._perform(ctx, label)
-        await self._dawdle()
+        self.require(not ctx._attempt.closed, f"the task {label} began after it was given up")
+        await Try(self, ctx).perform(label)
+        await self.dawdle()
         if self.strikes("failed nodes", self.odds.failure):
             raise Flaky
-
-    async def _perform(self, ctx, label):
-        for act in self.program.script(label):
-            await self._dawdle()
-            place = (ctx.run_id, ctx._attempt.task.id, act.label)
-            result = await (self._step(ctx, act) if act.kind in STEPS else self._other(ctx, act, place))
-            self.require(self._results.setdefault(place, result) == result, f"{act.label} changed its result on replay")
-
-    async def _other(self, ctx, act, place):
-        match act.kind:
-            case "ask":
-                answer = await ctx.ask(act.label)
-                self.require(answer.startswith(f"{act.label} "), f"{act.label} got the answer {answer}")
-                return answer
-            case "signal":
-                if (place, "asked") not in self._results:
-                    self._results[place, "asked"] = True
-                    self.unsent.append(act.label)
-                return await ctx.wait_for(act.label)
-            case "sleep":
-                await ctx.sleep(0.01)
-            case "now":
-                await ctx.now()
-            case "gather" if isinstance(ctx, Blocking):
-                for part in act.parts:
-                    await self._perform(ctx, part)
-            case "gather":
-                await asyncio.gather(*(self._perform(ctx, part) for part in act.parts))
-            case "child":
-                run = await ctx.run(self.child, {"log": act.parts})
-                self.require(run.state.log == act.parts * 2, f"{act.label} got the state {run.state}")
-                return run.id
-
-    async def _step(self, ctx, act):
-        call = partial(self._call_plain if act.plain else self._call, act)
-        try:
-            receipt = await ctx.step(
-                act.kind,
-                (lambda *_: call()) if act.plain else _ignoring_arguments(call),
-                *([] if act.anonymous else [act.label]),
-                idempotent=act.kind == "idempotent",
-                recover=self._recover if act.kind == "recover" else None,
-                retry=Retry(delay=0.001, on=Declined) if act.kind == "retry" else None,
-                timeout=0.002 if act.timed else None,
-            )
-        except StepFailed as error:
-            if "Refused" not in str(error):
-                raise
-            self.require(act.kind == "refused", f"{act.label} got another step's error")
-        else:
-            self.require(receipt.startswith(f"{act.label} "), f"{act.label} got the result {receipt}")
-            return receipt
-
-    async def _recover(self, key):
-        self.counts["calls of recover="] += 1
-        outcome = self.outcome(key)
-        await self._dawdle()
-        return outcome
-
-    async def _call(self, act):
-        calls, step = self.timeline.current.process.calls, current_step()
-        calls.append(step.key)
-        self._tempt_fate()
-        try:
-            await self._dawdle()
-            if act.kind == "recover":
-                await step.note_operation(act.label)
-            receipt = self._call_plain(act)
-            await self._dawdle()
-            return receipt
-        finally:
-            calls.remove(step.key)
-
-    def _call_plain(self, act):
-        key = current_step().key
-        self._tempt_fate()
-        if self.strikes("steps that failed before their effect", self.odds.failure):
-            raise Declined
-        self.note("effect", act.kind, act.label, key)
-        self.require(act.kind == "idempotent" or key not in self.ledger, f"the effect {act.label} happened twice")
-        self.counts["idempotent repeats" if key in self.ledger else "effects"] += 1
-        receipt = None if act.kind == "refused" else f"{act.label} at {self.timeline.now}"
-        self.ledger[key] = (act.label, receipt)
-        if self.strikes("steps that failed after their effect", self.odds.failure):
-            raise Flaky
-        if not receipt:
-            raise Refused
-        return receipt
-
-    def _tempt_fate(self):
-        """A step is over in a few callbacks, so an end that comes at random would seldom come there."""
-        loop = self.timeline.current
-        if loop.fuse > 0 and self.luck.random() < 0.12:
-            loop.fuse = self.luck.randint(1, 3)
-
-    async def _dawdle(self):
-        if (roll := self.luck.random()) < 0.4 and running_loop():
-            await asyncio.sleep(self.timeline.lag() if roll < 0.25 else 0)
-
-
-class Blocking:
-    """A plain node's `ctx`, for code that was written to await it."""
-
-    def __init__(self, ctx):
-        self._ctx, self._attempt, self.run_id = ctx, ctx._attempt, ctx.run_id
-
-    def __getattr__(self, name):
-        async def call(*args, **options):
-            return getattr(self._ctx, name)(*args, **options)
-
-        return call
 
 
 def _plain(node):
@@ -258,13 +154,6 @@ def _plain(node):
             return end.value
 
     return run
-
-
-def _ignoring_arguments(call):
-    async def step(*_):
-        return await call()
-
-    return step
 
 
 def as_route(chosen):
