@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import apsw
 
 from perdure_checkpoint._database import Database
-from perdure_checkpoint._deletions import rewrite
 
 from ._history import _erasing, _index
 from ._history._adding import add_tool_call, add_whole_message
@@ -84,6 +83,10 @@ class Mirror(Reopening):
     def path(self) -> Path:
         return self._db.path
 
+    @property
+    def database(self) -> Database:
+        return self._db
+
     def backup(self, destination: Path) -> None:
         self._db.backup(destination)
 
@@ -149,11 +152,8 @@ class Mirror(Reopening):
     ) -> set[str]:
         return _erasing.erase(self._con, runs, threads, spared, totals)
 
-    def overwrite_deleted(self) -> bool:
-        """Leave no byte of a deleted row in the file. False if a reader is in the way. Not inside a transaction."""
-        with self.with_transaction() as con:
-            _index.compact(con)
-        return rewrite(self._db)
+    def compact_index(self) -> None:
+        _index.compact(self._con)
 
     def recover_orphans(self) -> None:
         from ._ledger._recovery import Recovery

@@ -167,7 +167,7 @@ def test_a_process_that_was_copying_the_thread_does_not_bring_it_back(rt, worksp
     assert (rt.history.list_sessions().total, left, holding(workspace, SECRET)) == (0, [], [])
 
 
-@pytest.mark.parametrize("stage", ["erase", "overwrite_deleted"])
+@pytest.mark.parametrize("stage", ["erase", "compact_index"])
 @pytest.mark.parametrize("then", ["close", "recover"])
 def test_the_next_runtime_finishes_after_a_kill(app, workspace, stage, then):
     with Runtime(workspace) as rt:

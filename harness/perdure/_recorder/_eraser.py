@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from perdure_checkpoint._backend import Backend
-from perdure_checkpoint._deletions import Deletion, DeletionLog
+from perdure_checkpoint._deletions import Deletion, DeletionLog, rewrite
 from perdure_session._history._costs import Charge
 from perdure_session._mirror import Mirror
 
@@ -65,7 +65,8 @@ class Eraser:
         with self._history.with_transaction():
             erasures = self._history.cursor(ERASURES)
             self._history.set_cursors({_REWRITTEN_AT: time.time()})
-        if done := all([self._log.overwrite_deleted(), self._history.overwrite_deleted()]):
+            self._history.compact_index()
+        if done := all([self._log.overwrite_deleted(), rewrite(self._history.database)]):
             with self._history.with_transaction():
                 self._history.set_cursors({OVERWRITTEN: erasures})
         return done
