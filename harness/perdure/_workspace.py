@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from perdure_checkpoint._backend import Backend
 from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError, StorageError
 from perdure_checkpoint._opening import DatabaseChoice, open_backend
-from perdure_checkpoint._os import in_forked_child, no_fork, replace, sync_folder
+from perdure_checkpoint._os import create_private_folder, in_forked_child, no_fork, replace, sync_folder
 from perdure_checkpoint._threads import Threads, running_loop
 from perdure_graph._builder import Graph
 from perdure_graph._catalog import Catalog
@@ -150,9 +150,9 @@ class Workspace:
         if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
             raise InvalidInput(f"{destination} exists already. A backup needs a new or empty folder.")
         try:
-            destination.parent.mkdir(parents=True, exist_ok=True)
+            create_private_folder(destination.parent)
             with tempfile.TemporaryDirectory(prefix=f".{destination.name}-", dir=destination.parent) as scratch:
-                (copy := Path(scratch, "workspace")).mkdir()
+                create_private_folder(copy := Path(scratch, "workspace"))
                 # History goes first: a copy that is behind its journal catches up, as it would after a crash.
                 self.recorder.backup(copy)
                 self.backend.backup(copy / "checkpoints.db")

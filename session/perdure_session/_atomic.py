@@ -7,11 +7,20 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from perdure_checkpoint._errors import InvalidInput, StorageError
-from perdure_checkpoint._os import close_lock_file, open_lock_file, replace, sync_file, sync_folder, try_lock
+from perdure_checkpoint._os import (
+    close_lock_file,
+    create_private_folder,
+    open_lock_file,
+    replace,
+    sync_file,
+    sync_folder,
+    try_lock,
+)
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -55,7 +64,7 @@ def locked(path: Path) -> Iterator[None]:
         # The lock is on a file beside it, since replacing `path` would leave a lock on `path` behind.
         real = Path(os.path.realpath(path))
         lock = real.with_name(f".{real.name}.lock")
-        lock.parent.mkdir(parents=True, exist_ok=True)
+        create_private_folder(lock.parent)
         fd, holder = _acquire(lock, path), os.getpid()
         try:
             yield
@@ -84,13 +93,16 @@ def _acquire(lock: Path, path: Path) -> int:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Create or replace a file, so that a reader or a crash sees all of the old one or all of the new. Lock first."""
+    """Create or replace a file, so that a reader or a crash sees all of the old one or all of the new. Lock first.
+
+    A new file is private to its owner, and one that is replaced keeps its permissions.
+    """
     path = Path(os.path.realpath(path))
     # The lock makes one name enough, and the next write clears away what a killed writer left.
     draft = path.with_name(f".{path.name}.tmp")
     try:
         draft.unlink(missing_ok=True)
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
             with suppress(FileNotFoundError):
                 shutil.copymode(path, draft)
             file.write(data)

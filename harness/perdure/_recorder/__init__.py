@@ -21,7 +21,7 @@ import apsw
 
 from perdure_checkpoint._backend import Backend
 from perdure_checkpoint._errors import StorageError
-from perdure_checkpoint._os import no_fork
+from perdure_checkpoint._os import create_private_folder, no_fork
 
 from ._hint import history_path, is_at_end
 
@@ -118,7 +118,7 @@ class Recorder:
         from perdure_session import db_path
 
         self.secure()
-        (copy := db_path(workspace)).parent.mkdir()
+        create_private_folder((copy := db_path(workspace)).parent)
         try:
             self._attempt(lambda copier: copier.history.backup(copy), 1, settles=False)
         except StorageError as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack, get_args
 
 from perdure_checkpoint._errors import InvalidInput
+from perdure_checkpoint._os import create_private_folder
 
 from .._atomic import StrPath, file_name, is_file_name, locked
 from .._errors import CwdNotEligible, InvalidSessionState, SessionKindUnsupported, SessionNotFound
@@ -196,7 +197,7 @@ class FileSessionStore:
             "updated_at": now,
         }
         session = self._put(entries, session_id, entry)
-        os.makedirs(own, exist_ok=True)
+        create_private_folder(Path(own))
         return session
 
     def _change(self, session_id: str, change: Callable[[FileSession, dict[str, Any]], dict[str, Any]]) -> FileSession:
