@@ -8,13 +8,26 @@ import multiprocessing
 import os
 import sys
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import pytest
 from pydantic import BaseModel, JsonValue
 
 import perdure_session as session
-from perdure import START, Agent, Graph, GraphError, InvalidInput, Limits, NotStorable, PerdureError, Runtime, Send
+from perdure import (
+    START,
+    Agent,
+    Graph,
+    GraphError,
+    InvalidInput,
+    Limits,
+    NotStorable,
+    PerdureError,
+    Runtime,
+    Send,
+    tool,
+)
 from perdure._cli import main as perdure
 from perdure.testing import ScriptedModel, call
 from tests.support import State, chain, eventually, failure
@@ -208,6 +221,67 @@ def test_values_that_fit_alone_and_not_together(rt):
     assert "larger than 256 MiB" in failure(rt.run, sends, {}).run.error
     rows = dict.fromkeys(range(5000), document)
     assert "larger than 256 MiB" in str(refused_in_node(rt, lambda state: {"table": state.table | rows}))
+
+
+def told_of(rt, fetch):
+    """What the model is told of a call, which was made once, and neither failed nor is in doubt."""
+    run = rt.run(Agent("agent", ScriptedModel([call("fetch"), "done"]), tools=[tool(fetch, name="fetch")]), "Go")
+    assert (run.output, run.state.messages[2].tool_is_error) == ("done", False)
+    return run.state.messages[2].content
+
+
+NOT_KEPT = "The tool ran, but its result was not kept: it passes the limit of 64 MiB."
+
+
+@capped
+def test_a_tools_result_past_the_size_limit(rt):
+    assert told_of(rt, lambda: "x" * 64 * MIB) == f"{NOT_KEPT} Its 67,108,864 characters begin:\n{'x' * 2000}"
+    assert told_of(rt, lambda: ["x" * MIB] * 5000) == told_of(rt, lambda: range(10**30)) == NOT_KEPT
+    assert told_of(rt, lambda: ['"' * 33 * MIB]).startswith(NOT_KEPT)  # which only its JSON passes
+
+
+class Rows(BaseModel):
+    rows: Iterable[str]
+
+
+@capped
+def test_a_tools_iterators_without_end(rt):
+    closed = []
+
+    def pages():
+        try:
+            while True:
+                yield "x" * MIB
+        finally:
+            closed.append(True)
+
+    async def stream():
+        for page in pages():
+            yield page
+
+    stopped = f"{NOT_KEPT} It was stopped after 64 items, and may have no end."
+    assert told_of(rt, lambda: pages()) == told_of(rt, lambda: stream()) == stopped and closed == [True] * 2
+    for wrap in (lambda rows: map(str.upper, rows), lambda rows: {"a": [{"b": rows}]}, lambda rows: Rows(rows=rows)):
+        assert told_of(rt, lambda: wrap(pages())) == stopped  # noqa: B023
+    assert told_of(rt, lambda: (bytearray(MIB) for _ in itertools.count())).startswith(NOT_KEPT)
+    assert told_of(rt, lambda: ({"n": n} for n in itertools.count())).startswith(NOT_KEPT)
+    assert told_of(rt, lambda: [Rows(rows=iter("ab")), (iter([1]),)]) == '[{"rows": ["a", "b"]}, [[1]]]'
+
+
+@capped
+def test_a_tool_nodes_result_past_the_size_limit(rt):
+    made = []
+
+    def export():
+        made.append(1)
+        return "x" * 65 * MIB if len(made) < 4 else "small"
+
+    assert rt.run(graph(tool(export).as_node()), {}).status == "completed"
+    run = failure(rt.run, graph(tool(export).as_node(output="value")), {}).run
+    assert "ran, but its result is larger than 64 MiB" in failure(rt.resume, run.id).run.error
+    assert (run.unknown_outcomes, run.state.value, len(made)) == ([], None, 2)
+    run = failure(rt.run, graph(tool(export, idempotent=True).as_node(output="value")), {}).run
+    assert rt.resume(run.id).state.value == "small"
 
 
 @capped

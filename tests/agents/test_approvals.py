@@ -5,7 +5,7 @@ import pytest
 from pydantic import AfterValidator, Field
 
 from perdure import Approve, Deny, GraphError, InvalidInput, Runtime, Tool, tool
-from perdure.testing import call
+from perdure.testing import Clock, call
 from tests.agents.support import AGENT_PRELUDE, results, scripted
 from tests.support import failure
 
@@ -192,3 +192,16 @@ def test_a_rule_takes_an_aliased_argument_by_the_name_of_its_parameter(rt):
     assert rt.run(agent, "go").status == "waiting"
     with pytest.raises(GraphError, match=r"takes 'amount'.*'cents'"):
         scripted([], tool(pay, approval=lambda amount: amount > 50))
+
+
+def test_an_agents_call_that_nobody_approves_in_time_is_denied(workspace):
+    scout, model = scripted(["found"], name="scout")
+    boss, _ = scripted([call(scout, task="look"), "done"], scout.as_tool(approval=True, approval_timeout=60))
+    with Runtime(workspace, clock=(clock := Clock())) as rt:
+        run = rt.run(boss, "go")
+        clock.advance(61)
+        (result,) = results(rt.wait(run.id))
+    assert (result.tool_is_error, model.requests) == (True, [])
+    assert (
+        result.content == "The call was denied, and the tool did not run. The reason given: Nobody approved it in time."
+    )

@@ -84,7 +84,12 @@ def test_a_turn_that_fails_records_nothing(turn):
 def test_recorded_tools_and_instructions_carry_over_compaction(turn):
     turn(search, pay, given="long " * 400, instructions="Old.")
     run, request, recorded = turn(
-        search, instructions="New.", retain_recorded_tools=True, context_tokens=300, compact=True
+        search,
+        instructions="New.",
+        on_new_instructions="keep",
+        retain_recorded_tools=True,
+        context_tokens=300,
+        compact=True,
     )
     assert run.state.summary == "ok"
     assert (sent_tools(request), recorded, request.instructions) == (["pay", "search"], ["pay", "search"], "Old.")
@@ -98,14 +103,14 @@ def test_an_approved_call_whose_tool_is_gone_gets_an_error(workspace):
     assert run.output == "sorry" and "no longer available" in results(run)[0].content
 
 
-def test_new_instructions_are_never_a_silent_change(turn, caplog):
+def test_new_instructions_reach_an_old_thread_unless_the_agent_says_otherwise(turn, caplog):
     turn(instructions="Old.")
     assert not caplog.records
-    assert turn(instructions="New.")[1].instructions == "Old."
+    assert turn(instructions="New.", on_new_instructions="keep")[1].instructions == "Old."
     assert "on_new_instructions" in caplog.text
     refused = failure(turn, instructions="New.", on_new_instructions="refuse")
     assert isinstance(refused.__cause__, InvalidInput) and len(refused.run.state.messages) == 4
-    assert turn(instructions="New.", on_new_instructions="replace")[1].instructions == "New."
+    assert turn(instructions="New.")[1].instructions == "New."
     assert turn(instructions="New.", on_new_instructions="refuse")[1].instructions == "New."
 
 

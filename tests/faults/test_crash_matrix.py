@@ -237,3 +237,17 @@ def test_a_test_that_cannot_judge_says_why():
         found(chain(lambda state: None), commits=[99])
     with pytest.raises(RunFailed, match="ZeroDivisionError"):
         found(chain(lambda state: 1 / 0))
+
+
+@pytest.mark.parametrize(
+    "effects",
+    [lambda world: world.sort(), lambda world: world.copy, lambda world: object(), lambda world: list, ["paid"]],
+    ids=["no return", "a method", "a bare object", "a class", "no function"],
+)
+def test_effects_that_say_nothing_are_refused(effects):
+    with pytest.raises(InvalidInput, match=r"^effects "):
+        found(chain(lambda state, ctx: ctx.deps.append("email")), effects=effects)
+
+
+def test_that_nothing_was_done_is_an_effect_to_compare():
+    assert found(chain(lambda state: None)) == []

@@ -169,6 +169,11 @@ def test_a_password_in_the_url_is_in_no_error(server, api):
     assert "swordfish" not in str(error_of(server.model(api, base_url=url)))
 
 
+def test_a_url_that_a_server_quotes_loses_its_credentials(server, api):
+    server.script = [Fault(400, "Cannot fetch https://me:pw@files.test/a.png?signature=abc now")]
+    assert "Cannot fetch https://***@files.test/a.png?*** now" in str(error_of(server.model(api)))
+
+
 def test_fallback_moves_on_after_the_retries(server, caplog):
     server.script, deltas = [Fault(500), Fault(500), Reply("Half", cut="drop"), overflow("openai"), "Spare."], []
     model = FallbackModel(server.model("anthropic"), server.model("openai"), "openai-chat:spare")

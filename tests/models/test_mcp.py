@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from perdure import Agent, AsyncRuntime, InvalidInput, MCPTools, MissingExtra, Outcome, Runtime
+from perdure.testing import Clock
 from tests.provider_server import Reply
 from tests.support import eventually, failure
 
@@ -98,6 +99,25 @@ def test_a_death_during_a_call_is_a_question_unless_hinted_and_one_between_calls
     (tmp_path / "die").touch()  # a trusted hint lets this call be repeated
     run = calls(rt, server, agent, ("balance", {}))
     assert (results(run), lines(tmp_path / "effects")[3:]) == ([("12 cents", False)], ["read", "read"])
+
+
+def test_a_credential_that_a_server_quotes_is_hidden(rt, server, bank, url):
+    for tools in (bank(env={"BANK_TOKEN": "made-up"}), MCPTools(url, headers={"Authorization": "Bearer made-up"})):
+        agent = Agent(f"teller of {tools!r}", server.model("openai-chat"), tools=[tools])
+        assert results(calls(rt, server, agent, ("reject", {}))) == [
+            ("Bad token *** for https://bank.test/a?***", True)
+        ]
+
+
+def test_a_call_that_nobody_approves_in_time_is_denied(workspace, server, bank, tmp_path):
+    agent = teller(server, bank(approval=True, approval_timeout=60, per_tool={"freeze": {"approval_timeout": 600}}))
+    with Runtime(workspace, clock=(clock := Clock())) as rt:
+        run = calls(rt, server, agent, ("pay", {"cents": 5}), ("freeze", {}))
+        clock.advance(61)
+        (question,) = rt.resume(run.id).questions
+        denied, frozen = results(rt.answer(question.id, True))
+    assert ("Nobody approved it in time" in denied[0], frozen) == (True, ("Frozen.", False))
+    assert lines(tmp_path / "effects") == []
 
 
 def check_options_hints_and_names(url):

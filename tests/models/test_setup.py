@@ -11,7 +11,7 @@ import pytest
 
 from perdure import AnthropicModel, InvalidInput, MissingExtra, OpenAIChatModel, OpenAIModel, Price, RateLimit
 from perdure._models import resolve
-from tests.models.support import ask, error_of, events, request
+from tests.models.support import ask, error_of, events, request, user
 from tests.provider_server import Fault, Reply
 from tests.support import eventually
 
@@ -218,10 +218,16 @@ def test_writes_to_anthropics_cache_cost_more(server):
 
 
 def test_an_unknown_cost_is_none(server, api):
-    server.script = ["Fine.", Reply("Fine.", usage=None)]
+    server.script = ["Fine."]
     assert not server.model(api, "home-made").has_price()
     assert ask(server.model(api, "home-made")).usage.cost_usd is None
-    assert ask(server.model(api, price=Price(1, 1))).usage.cost_usd is None
+
+
+@pytest.mark.parametrize("usage", [None, (0, 0, 0), (16, 0, 0), (0, 100, 0)])
+def test_tokens_that_the_server_does_not_count_are_estimated_and_priced(server, api, usage):
+    server.script = [Reply("word " * 80, usage=usage)]
+    spent = ask(server.model(api, price=Price(1, 2)), user("x" * 40), instructions="Be brief").usage
+    assert (spent.input, spent.output, spent.cost_usd) == (16, 100, pytest.approx(216 / 1e6))
 
 
 def test_a_local_model_is_not_priced_by_its_name(server):

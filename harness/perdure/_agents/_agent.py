@@ -42,8 +42,8 @@ class Agent(Graph[AgentState[Output]]):
     - `output` is the type of the answer. One that does not fit is sent back, up to `output_repairs` times.
     - Past `context_tokens`, the oldest messages are left out, or summarized if `compact` is True or a model.
     - `inbox` names a signal whose values join the conversation at the next turn.
-    - A thread keeps its first instructions, unless `on_new_instructions` says otherwise. With
-      `retain_recorded_tools` it also goes on listing the tools that the agent no longer has.
+    - A thread takes new instructions at its next run, unless `on_new_instructions` says otherwise. With
+      `retain_recorded_tools` it goes on listing the tools that the agent no longer has.
     """
 
     _kind = "agent"
@@ -65,7 +65,7 @@ class Agent(Graph[AgentState[Output]]):
         compact: bool | Model | str = False,
         max_result_chars: int | None = 50_000,
         retain_recorded_tools: bool = False,
-        on_new_instructions: OnNewInstructions = "keep",
+        on_new_instructions: OnNewInstructions = "replace",
         version: int = 1,
     ) -> None:
         for option, given in {"tools": tools, "handoffs": handoffs, "middleware": middleware}.items():
@@ -105,10 +105,15 @@ class Agent(Graph[AgentState[Output]]):
         self._toolbox.add(Handoff(agent))
 
     def as_tool(
-        self, *, name: str | None = None, description: str | None = None, approval: Approval = False
+        self,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        approval: Approval = False,
+        approval_timeout: float | None = None,
     ) -> Tool[..., Any]:
         """This agent as a tool, for when `tools=[agent]` is not enough. Its one argument is `task`."""
-        return Delegate(self, name, description, approval=approval)
+        return Delegate(self, name, description, approval=approval, approval_timeout=approval_timeout)
 
     def as_node(
         self,
@@ -145,9 +150,9 @@ class Agent(Graph[AgentState[Output]]):
     # The nodes.
 
     async def _begin(self, state: AgentState[Any], ctx: Context) -> Update:
-        added = [*missing_results(state.messages), *state.internal.get("incoming", ())]
+        added = [*missing_results(state.messages), *state.internal.get("incoming", ()), *state.incoming]
         internal = Internal(incoming=[], run_from=len(state.messages) + len(added))
-        update = {"messages": added, "internal": internal}
+        update = {"messages": added, "incoming": [], "internal": internal}
         given = state.internal.get("given_instructions", "")
         agent = self._team().get(state.agent or "")
         if agent is not None:

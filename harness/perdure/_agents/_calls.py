@@ -15,7 +15,7 @@ from perdure_graph.calls import Context
 
 from ._messages import Message, ToolCall, result_of
 from ._model import InvalidOutput, ModelRefused, ReplyTruncated
-from ._results import plain
+from ._results import as_text, for_model, plain
 from ._tools import Tool, ToolOptions, name_of_tool
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
             runs, values = _prepared(tool, arguments)
     began = time.monotonic()
     try:
-        content, failed = _text(await runs._perform(ctx, arguments, values, plain, last, call.id)), False
+        content, failed = as_text(await runs._perform(ctx, arguments, values, for_model, last, call.id)), False
     except Exception as error:
         if not _is_for_the_model(error, runs):
             raise
@@ -175,8 +175,3 @@ def _described(error: Exception, tool: Tool[..., Any]) -> str:
     if isinstance(tool, Delegate) and isinstance(error, RunFailed) and error.run.status == "cancelled":
         return f"{error} Its tools may or may not have run."
     return str(error) if isinstance(error, PerdureError) else f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-def _text(result: Any) -> str:
-    result = plain(result)  # a person's `Outcome.done` has the tool's return type
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)

@@ -11,11 +11,11 @@ from perdure_checkpoint._errors import InvalidInput, did_you_mean
 from perdure_checkpoint._tools import prefix_length
 from perdure_graph._errors import explain
 
-from ._messages import Message
+from ._messages import Message, instructions_with
 from ._state import Internal
 from ._tools import name_of_tool
 
-_ROLES = {"user": "user", "assistant": "assistant", "tool": "tool", "system": "user", "developer": "user"}
+_ROLES = {"user": "user", "assistant": "assistant", "tool": "tool", "system": "system", "developer": "system"}
 _NICKNAMES = {"human": "user", "ai": "assistant"}
 _INPUT_KEYS = ("messages", "exact_tools")
 
@@ -34,7 +34,25 @@ def as_messages(items: Sequence[Any]) -> list[Message]:
 def read_input(given: Any) -> dict[str, Any]:
     """The update for text, a message, a list of messages, or a dict of `messages` and `exact_tools`."""
     if isinstance(given, Continuation):
-        return {"internal": Internal(incoming=given.messages, continues=True)}
+        return _update(given.messages, Internal(continues=True))
+    messages, exact = _read(given)
+    if all(message.role == "system" for message in messages if _says_something(message)):
+        raise InvalidInput("An agent needs something to answer, and the input has only instructions. Add a message.")
+    return {"output": None} | _update(messages, Internal(exact_tools=exact, repairs=0, continues=False))
+
+
+def messages_in(given: Any) -> list[Message]:
+    return _read(given)[0]
+
+
+def _update(messages: list[Message], internal: Internal) -> dict[str, Any]:
+    """Leading system messages are instructions, which a later input may replace. Any others are part of the talk."""
+    if prefix := prefix_length(messages, None):
+        internal["given_instructions"] = instructions_with("", messages[:prefix])
+    return {"internal": internal} | ({"incoming": messages[prefix:]} if messages[prefix:] else {})
+
+
+def _read(given: Any) -> tuple[list[Message], list[str] | None]:
     exact = None
     if isinstance(given, Mapping) and "role" not in given:
         for key in given:
@@ -45,21 +63,14 @@ def read_input(given: Any) -> dict[str, Any]:
     if exact is not None and not isinstance(exact, list | tuple):
         raise InvalidInput(f"exact_tools is a list of the names of tools, not {exact!r:.60}.")
     items = given if isinstance(given, list | tuple) and not _is_pair(given) else [] if given is None else [given]
-    spoken = [_Foreign(item, number) for number, item in enumerate(items, 1)]
-    prefix = prefix_length(spoken, None)
-    messages = [item.as_message() for item in spoken[prefix:]]
-    if not any(message.content.strip() or message.images or message.tool_calls for message in messages):
+    messages = [_Foreign(item, number).as_message() for number, item in enumerate(items, 1)]
+    if not any(map(_says_something, messages)):
         raise InvalidInput("An agent needs something to answer, and the input is empty. Pass text or messages.")
-    names = None if exact is None else [name_of_tool(tool) for tool in exact]
-    internal = Internal(incoming=messages, exact_tools=names, repairs=0, continues=False)
-    if prefix:
-        internal["given_instructions"] = "\n\n".join(item.content for item in spoken[:prefix])
-    return {"output": None, "internal": internal}
+    return messages, None if exact is None else [name_of_tool(tool) for tool in exact]
 
 
-def messages_in(given: Any) -> list[Message]:
-    messages: list[Message] = read_input(given)["internal"]["incoming"]
-    return messages
+def _says_something(message: Message) -> bool:
+    return bool(message.content.strip() or message.images or message.tool_calls)
 
 
 class _Foreign:

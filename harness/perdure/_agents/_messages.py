@@ -3,7 +3,8 @@
 import base64
 import mimetypes
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
@@ -82,10 +83,11 @@ class Message(_Value):
 
     A user's message may have `images`. An assistant's asks for tools in `tool_calls`, and says which `agent` and
     `model` wrote it, its `usage` and its `stop_reason`. A message with the role `tool` answers the call named by
-    `tool_call_id`, and has `tool_args` if whoever approved the call edited its arguments. `internal` is Perdure's own.
+    `tool_call_id`, and has `tool_args` if whoever approved the call edited its arguments. A `system` message is sent
+    as part of the instructions. `internal` is Perdure's own.
     """
 
-    role: Literal["user", "assistant", "tool"]
+    role: Literal["user", "assistant", "tool", "system"]
     content: str = ""
     images: tuple[Image, ...] = ()
 
@@ -108,7 +110,21 @@ class Message(_Value):
     def _fits_its_role(self) -> Self:
         if self.role != "assistant" and (self.tool_calls or self.stop_reason):
             raise ValueError("only an assistant's message has tool_calls or a stop_reason")
+        if self.role == "system" and self.images:
+            raise ValueError("a system message has only text; put its pictures in a user's message")
         return self
+
+
+def has_system(messages: Sequence[Message]) -> bool:
+    return "system" in map(attrgetter("role"), messages)
+
+
+def instructions_with(instructions: str, messages: Sequence[Message], given: str = "") -> str:
+    """Instructions, then those `given` with an input, then the system messages. Many models take only one such text."""
+    later = [message.content for message in messages if message.role == "system"] if has_system(messages) else []
+    # A text that is repeated counts where it came last, since it may overrule what was said in between.
+    texts = dict.fromkeys(reversed([instructions, given, *later]))
+    return "\n\n".join(filter(None, reversed(texts)))
 
 
 def storable(text: str) -> str:

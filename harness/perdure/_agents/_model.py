@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, get_args, runtime_checkable
 from perdure_checkpoint._errors import InvalidInput, PerdureError, did_you_mean
 from perdure_checkpoint._tools import ToolSpec
 
-from ._messages import Message, StopReason, TokenUsage
+from ._messages import Message, StopReason, TokenUsage, has_system, instructions_with
 
 _STOP_REASONS = [reason for reason in get_args(StopReason) if reason != "incomplete"]  # which no whole reply is
 
@@ -50,6 +50,8 @@ class ModelRequest:
     result. `output_schema` is the JSON Schema, an object's, that the text of a final answer must fit. A model that can
     stream passes each piece to `on_delta`, on the event loop. `turn` is how many replies this agent has given on the
     thread, trimmed ones included. It is None for a request that is no turn, such as one for a summary.
+
+    A system message that is given among `messages` is moved to the end of `instructions`.
     """
 
     instructions: str
@@ -60,13 +62,19 @@ class ModelRequest:
     on_delta: Callable[[Delta], None] | None = None
     turn: int | None = None
 
+    def __post_init__(self) -> None:
+        if has_system(self.messages):
+            object.__setattr__(self, "instructions", instructions_with(self.instructions, self.messages))
+            object.__setattr__(self, "messages", [message for message in self.messages if message.role != "system"])
+
 
 @dataclass(frozen=True)
 class ModelReply:
     """What a model returns: an assistant's message, what it consumed, and why it ended.
 
     The message should name its `model`. The agent stores `usage` and `stop_reason` on it. A refusal and a truncated
-    reply are returned, not raised, so that what they cost is counted.
+    reply are returned, not raised, so that what they cost is counted. If `usage` has no tokens,
+    the agent estimates them.
     """
 
     message: Message

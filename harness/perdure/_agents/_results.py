@@ -2,16 +2,22 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from perdure_checkpoint._bounds import MAX_BYTES, brief, showable
+from perdure_checkpoint._bounds import MAX_BYTES, brief, showable, weigh
 from perdure_checkpoint._codec import Codec, to_plain_json
 from perdure_graph._plan import is_async
 from perdure_graph._questions import Outcome
 from perdure_graph.calls import Recover
 
 from ._messages import storable
+
+# It is stored in a result's place, and is how a tool node knows such a result on replay. So it must not be reworded.
+_NOT_KEPT = "The tool ran, but its result was not kept: it passes the limit of 64 MiB."
+_LONGEST_TEXT = MAX_BYTES - 64 * 1024  # its message has other fields
+_SHOWN_CHARS = 2000
 
 
 def plain(result: Any) -> Any:
@@ -26,17 +32,32 @@ def plain(result: Any) -> Any:
     return converted
 
 
-def drained(result: Any) -> Any:
-    """A generator that a tool returns does its work as it is read, so reading it is part of the call, and may fail."""
+def for_model(result: Any) -> Any:
+    """As `plain`, with a note in place of a result that is too large."""
+    converted = plain(result)
+    if isinstance(converted, str) and not isinstance(result, str) and weigh(result) > MAX_BYTES:
+        return not_kept("")
+    return _fitted(converted)
 
-    async def later() -> Any:
-        value = await result if inspect.isawaitable(result) else result
-        return [item async for item in value] if inspect.isasyncgen(value) else listed(value)
 
-    def listed(value: Any) -> Any:
-        return list(value) if inspect.isgenerator(value) else value
+def as_text(result: Any) -> str:
+    result = for_model(result)  # a person's `Outcome.done` has the tool's return type
+    text: str = _fitted(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False))
+    return text
 
-    return later() if inspect.isawaitable(result) or inspect.isasyncgen(result) else listed(result)
+
+def not_kept(detail: str) -> str:
+    return f"{_NOT_KEPT} {detail}".strip()
+
+
+def was_not_kept(result: Any) -> bool:
+    return isinstance(result, str) and result.startswith(_NOT_KEPT)
+
+
+def _fitted(result: Any) -> Any:
+    if isinstance(result, str) and len(result) > _LONGEST_TEXT:
+        return not_kept(f"Its {len(result):,} characters begin:\n{result[:_SHOWN_CHARS]}")
+    return result
 
 
 def converting(call: Callable[..., Any], convert: Callable[[Any], Any], on_loop: bool) -> Callable[..., Any]:

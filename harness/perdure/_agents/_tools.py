@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import GenericAlias
 from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
+from perdure_checkpoint._bounds import MAX_BYTES
 from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._errors import InvalidInput, NotStorable, did_you_mean
 from perdure_checkpoint._sketch import sketch
@@ -25,7 +26,9 @@ from perdure_graph.calls.questions import approve
 
 from ._approval import Approval, arguments_for, check_rule
 from ._arguments import FromSchema, FromSignature, Parameters, innermost, layers
-from ._results import converting, drained, keeping, plain
+from ._draining import drained
+from ._lost_replies import doubting
+from ._results import converting, for_model, keeping, plain, was_not_kept
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -174,8 +177,16 @@ class Tool(Generic[P, R]):
             try:
                 codec.encode(result)
             except NotStorable:  # of a class that no annotation names; the field that takes it rebuilds it
-                return plain(result)
+                result = for_model(result)
+            if output and self.idempotent and was_not_kept(result):
+                raise too_large()  # inside the step, so that `resume` calls the mended tool
             return result
+
+        def too_large() -> NotStorable:
+            return NotStorable(
+                f"Tool {self.name!r} ran, but its result is larger than {MAX_BYTES >> 20} MiB or has no end, and was "
+                "not kept. Have the tool keep it in a file, and return the file's name."
+            )
 
         async def node(state: Any, ctx: Context) -> Update:
             given = arguments(state) if arguments else _fields(state, names)
@@ -189,7 +200,9 @@ class Tool(Generic[P, R]):
                 values = self._checked(given, from_json=False)
             result = await self._perform(ctx, given, values, keep)
             # For history and streams: the journal holds only a fingerprint of a step's arguments.
-            ctx.emit({"tool_call": {"name": self.name, "arguments": plain(given), "result": plain(result)}})
+            ctx.emit({"tool_call": {"name": self.name, "arguments": plain(given), "result": for_model(result)}})
+            if output and was_not_kept(result):
+                raise too_large()
             if isinstance(output, str):
                 return into(ctx, output, result)
             return output(result) if output else None
@@ -201,7 +214,7 @@ class Tool(Generic[P, R]):
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
             raise GraphError(
                 f"Providers take a tool's name of 1 to 64 letters, digits, '_' and '-', not {self.name!r:.80}. "
-                "Give it one: tool(fn, name=...)."
+                "Give it another with name=, as in tool(fn, name=...)."
             )
         if wrong := wrong_option(options):
             raise GraphError(f"In tool {self.name!r}, {wrong}")
@@ -260,9 +273,11 @@ class Tool(Generic[P, R]):
         call_id: str | None = None,
     ) -> Any:
         """Make the call as a step. `shown` identifies it and appears in questions; `keep` makes its result storable."""
-        call = converting(
-            lambda: drained(self._parameters.call(values, _context_for(self.fn, ctx))), keep, is_async(self.fn)
-        )
+
+        def run() -> Any:
+            return drained(self._parameters.call(values, _context_for(self.fn, ctx)))
+
+        call = converting(run if self.idempotent else lambda: doubting(run, self.retry), keep, is_async(self.fn))
         recover = self.recover and keeping(self.recover, keep)
         use = ToolUse(call_id, shown)
         # A model's call has arguments that are on record, where a tool node works its own out on each try.
@@ -284,7 +299,8 @@ def tool(fn: Any = None, /, *, name: str | None = None, description: str | None 
 
     `approval` is True, or a function of any of the arguments that says whether a person must approve the call. One that
     nobody has approved after `approval_timeout` seconds is denied.
-    `idempotent`, `recover`, `retry` and `timeout` are those of `ctx.step`.
+    `idempotent`, `recover`, `retry` and `timeout` are those of `ctx.step`. Unless the tool is idempotent, a timeout or
+    a lost connection that it raises leaves the call's outcome unknown.
     """
     if fn is None:
         return functools.partial(tool, name=name, description=description, **options)

@@ -13,7 +13,7 @@ from perdure_graph._state import Validated
 from perdure_graph.calls import Context
 
 from ._calls import Handoff, Job, job_for
-from ._messages import Message, ToolCall, storable
+from ._messages import Message, ToolCall, instructions_with, storable
 from ._middleware import around
 from ._model import (
     ContextOverflow,
@@ -29,7 +29,7 @@ from ._shared import whole_conversation
 from ._state import AgentState
 from ._streaming import Draft
 from ._toolbox import Offer
-from ._window import Window, cut, text_tokens, tokens_in, with_unique_ids
+from ._window import Window, cut, fixed_tokens, request_tokens, tokens_in, with_unique_ids
 
 if TYPE_CHECKING:
     from ._agent import Agent
@@ -52,8 +52,10 @@ class Turn:
     async def take(self) -> Command:
         agent, state = self._agent, self._state
         offer = await agent._toolbox.offer(state, retain=agent._retain_recorded_tools)
-        budget = self._budget(offer)
-        window = replace(whole_conversation(state), budget=budget, max_result_chars=agent._max_result_chars)
+        window, given = whole_conversation(state), state.internal.get("given_instructions", "")
+        instructions = instructions_with(state.instructions or "", window.messages, given)
+        budget = self._budget(instructions, offer)
+        window = replace(window, budget=budget, max_result_chars=agent._max_result_chars)
         messages = self._messages_to_send(window)
         if budget is not None and tokens_in(messages) > budget and (shorter := await self._shorten(window, budget)):
             return shorter
@@ -62,7 +64,7 @@ class Turn:
         try:
             with Draft(self._ctx) as draft:
                 request = ModelRequest(
-                    state.instructions or "",
+                    instructions,
                     messages,
                     tools=offer.sent.tools,
                     output_schema=schema,
@@ -97,12 +99,11 @@ class Turn:
             recent.popitem(last=False)
         return messages
 
-    def _budget(self, offer: Offer) -> int | None:
+    def _budget(self, instructions: str, offer: Offer) -> int | None:
         """The tokens that are left for messages."""
         if self._agent._context_tokens is None:
             return None
-        fixed = [self._state.instructions, self._owner._output_type.schema, *offer.sent]
-        taken = sum(text_tokens(str(part)) for part in fixed if part)
+        taken = fixed_tokens(instructions, self._owner._output_type.schema, *offer.sent)
         if taken >= self._agent._context_tokens:
             raise InvalidInput(
                 f"The instructions and tools of agent {self._agent.name!r} take about {taken:,} tokens, which leaves "
@@ -120,7 +121,7 @@ class Turn:
     async def _call(self, model: Model, request: ModelRequest) -> ModelReply:
         self._agent._require_price(model, self._ctx.limits)
         with self._ctx._observing(model, request) as report:
-            report(reply := await model.complete(request))
+            report(reply := _counted(await model.complete(request), request))
         if not isinstance(reply, ModelReply):
             raise ModelError(f"A model returns a ModelReply, not {reply!r:.80}.")
         used = reply.usage
@@ -187,6 +188,14 @@ class Turn:
         if reply.stop_reason == "refusal" or not summary.content.strip():
             raise self._rejected(summary, ModelRefused, "gave no summary of the conversation. Resume to ask again")
         return Command({"internal": {"sent_from": start}, "summary": cut(summary.content, length)}, "model")
+
+
+def _counted(reply: Any, request: ModelRequest) -> Any:
+    """With an estimate if the model counted no tokens, since no limit on them could hold otherwise."""
+    if not isinstance(reply, ModelReply) or reply.usage.input or reply.usage.output:
+        return reply
+    estimate = {"input": request_tokens(request), "output": tokens_in([reply.message])}
+    return replace(reply, usage=reply.usage.model_copy(update=estimate))
 
 
 def _unknown_tool(call: ToolCall, offer: Offer) -> str:

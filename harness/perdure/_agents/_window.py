@@ -7,6 +7,7 @@ from itertools import count
 from perdure_checkpoint._patch import shared_prefix
 
 from ._messages import Message, ToolCall, result_of
+from ._model import ModelRequest
 
 NO_RESULT = "No result was recorded for this call. The tool may or may not have run."
 _OMITTED = Message(role="user", content="(The conversation starts, or its earlier part is left out.)")
@@ -31,6 +32,15 @@ def tokens_in(messages: Sequence[Message]) -> int:
         for call in message.tool_calls:
             total += text_tokens(call.name) + text_tokens(call.arguments)
     return total
+
+
+def fixed_tokens(*parts: object) -> int:
+    """Those of what a request has beside its messages: instructions, tools and a schema."""
+    return sum(text_tokens(str(part)) for part in parts if part)
+
+
+def request_tokens(request: ModelRequest) -> int:
+    return fixed_tokens(request.instructions, request.output_schema, *request.tools) + tokens_in(request.messages)
 
 
 def cut(text: str, limit: int | None) -> str:

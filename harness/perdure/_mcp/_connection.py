@@ -12,6 +12,7 @@ from mcp.shared.exceptions import SessionNotFoundError
 
 from perdure_checkpoint._errors import PerdureError
 from perdure_graph._errors import OutcomeUnknown
+from perdure_graph._secrets import scrubbed
 
 from ._target import Address, Program
 
@@ -95,13 +96,14 @@ class Connection:
                 if isinstance(error, MCPError) and (
                     isinstance(error, SessionNotFoundError) or error.code not in no_answer
                 ):
-                    raise ToolError(error.message) from None
+                    raise ToolError(self._clean(error.message)) from None
+                reason = self._clean(_reason(error))[:300]
                 raise OutcomeUnknown(
-                    f"The MCP server {self._target.name!r} gave no answer to {name!r} ({_reason(error)}), "
+                    f"The MCP server {self._target.name!r} gave no answer to {name!r} ({reason}), "
                     "so the call may or may not have taken effect"
                 ) from None
         if result.is_error:
-            raise ToolError(_text(result))
+            raise ToolError(self._clean(_text(result)))
         return _text(result)
 
     @asynccontextmanager
@@ -144,9 +146,14 @@ class Connection:
 
     def _unavailable(self, trouble: str) -> ServerUnavailable:
         remedy = "Check its URL and headers" if isinstance(self._target, Address) else "Its stderr may say why"
+        trouble = self._clean(trouble)[:300]
         return ServerUnavailable(
             f"The MCP server {self._target.name!r} could not be reached ({trouble}), so no tool was called. {remedy}."
         )
+
+    def _clean(self, text: str) -> str:
+        """Servers quote the credential that they reject, and the text of an error is stored."""
+        return str(scrubbed(self._target.secrets.scrubbed(text, only_credentials=True)))
 
 
 async def _all_tools(client: Client) -> list[types.Tool]:
@@ -179,4 +186,4 @@ def _reason(error: BaseException) -> str:
     """The first error inside the SDK's nested groups. An HTTP client's is only named, as it may quote a header."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return f"{error!s:.300}" if isinstance(error, MCPError | OSError) else type(error).__name__
+    return str(error) if isinstance(error, MCPError | OSError) else type(error).__name__

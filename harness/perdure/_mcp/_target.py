@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO, cast
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from perdure_checkpoint._errors import InvalidInput
+from perdure_graph._secrets import Secrets
 
 StrPath = str | os.PathLike[str]
 
@@ -19,6 +20,7 @@ class Program:
         self._program, *self._arguments = (os.fspath(part) for part in command)
         self._env, self._cwd = _texts("env", env), None if cwd is None else Path(cwd)
         self.name = Path(self._program).name
+        self.secrets = Secrets(self._env)
 
     def check(self) -> None:
         if self._cwd and not self._cwd.is_dir():
@@ -43,6 +45,10 @@ class Address:
             self.name = urlsplit(url).netloc.rpartition("@")[2]
         if not self.name:
             raise InvalidInput("The URL of an MCP server needs a host, as in https://example.com/mcp.")
+        parts = urlsplit(url)
+        # A server may quote a token without the "Bearer" before it.
+        tokens = {name: [value, value.rpartition(" ")[2]] for name, value in self._headers.items()}
+        self.secrets = Secrets([tokens, dict(parse_qsl(parts.query)), {"password": parts.password}])
 
     def check(self) -> None:
         for name, value in self._headers.items():

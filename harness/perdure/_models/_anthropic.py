@@ -166,9 +166,8 @@ class _Reader:
         kept = blocks if any(block["type"] not in ("text", "tool_use") for block in blocks) else []
         return Draft(_text(blocks), calls, _STOPS.get(reason, "end"), self._message.get("model"), self._counts(), kept)
 
-    def _counts(self) -> Counts | None:
-        if not (usage := self._usage):
-            return None
+    def _counts(self) -> Counts:
+        usage = self._usage
         read, written = usage.get("cache_read_input_tokens", 0), usage.get("cache_creation_input_tokens", 0)
         for_an_hour = usage.get("cache_creation", {}).get("ephemeral_1h_input_tokens") or 0
         total = usage.get("input_tokens", 0) + read + written  # this API's own figure leaves the cache out

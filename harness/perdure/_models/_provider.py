@@ -12,9 +12,11 @@ from typing import Any, ClassVar
 
 from perdure_checkpoint._errors import InvalidInput
 from perdure_graph._retry import Retry, retry_at
+from perdure_graph._secrets import scrubbed
 
 from .._agents._messages import Message, RawBlocks, TokenUsage, ToolCall
 from .._agents._model import ContextOverflow, Delta, ModelError, ModelReply, ModelRequest
+from .._agents._window import request_tokens, text_tokens
 from ._endpoint import Endpoint, Vendor
 from ._failures import Failure, blaming_the_server, from_sdk, rejects_thinking
 from ._prices import Counts, Price, listed_cost, own_cost
@@ -132,14 +134,17 @@ class ProviderModel(ABC):
 
     async def _attempt(self, client: Any, body: Json, request: ModelRequest) -> Draft | Failure:
         limit, show, shown = self._rate_limit, request.on_delta, False
+        thinking: list[str] = []
 
         def emit(delta: Delta) -> None:
             nonlocal shown
+            if delta.kind == "thinking":
+                thinking.append(delta.text)
             if show and (delta.text or delta.kind == "restart"):
                 shown = True
                 show(Delta(well_formed(delta.text), kind=delta.kind))
 
-        ticket = await limit._admit(_estimate(request)) if limit else None
+        ticket = await limit._admit(request_tokens(request)) if limit else None
         try:
             draft = await self._read(client, body, emit)
         except Failure as failure:
@@ -148,7 +153,8 @@ class ProviderModel(ABC):
             if show and shown:
                 show(Delta(kind="restart"))
             return failure
-        if ticket and draft.counts:
+        draft.counts = _completed(draft, request, thinking)
+        if ticket:
             ticket.tokens = draft.counts.input + draft.counts.output
         return draft
 
@@ -189,7 +195,7 @@ class ProviderModel(ABC):
             remedy = f"The server asks for a wait of {math.ceil(failure.wait):,} s. Resume the run after that."
         else:
             remedy = "Resume the run when the server is back." if failure.transient else ""
-        reason = well_formed(endpoint.without_secrets(str(failure), client)[:1000])
+        reason = well_formed(scrubbed(endpoint.without_secrets(str(failure), client))[:1000])
         times = f" {attempts} times" if attempts > 1 else ""
         return failure.kind(f"The model {self._spec!r} at {endpoint.address} failed{times}: {reason}. {remedy}".strip())
 
@@ -203,11 +209,10 @@ class ProviderModel(ABC):
             model=draft.model or self.name,
             raw=RawBlocks(provider=self._spec, blocks=well_formed(draft.blocks)) if whole and draft.blocks else None,
         )
-        usage = TokenUsage()
-        if counts := draft.counts:
-            cost = self._cost(draft.model or self.name, counts)
-            cost = self._cost(self.name, counts) if cost is None else cost
-            usage = TokenUsage(input=counts.input, output=counts.output, cached_input=counts.cache_read, cost_usd=cost)
+        counts = draft.counts
+        cost = self._cost(draft.model or self.name, counts)
+        cost = self._cost(self.name, counts) if cost is None else cost
+        usage = TokenUsage(input=counts.input, output=counts.output, cached_input=counts.cache_read, cost_usd=cost)
         return ModelReply(message, usage, stop_reason="tool_calls" if message.tool_calls else draft.stop_reason)
 
     def _cost(self, model: str, counts: Counts) -> float | None:
@@ -229,12 +234,13 @@ def _merged(body: Mapping[str, Any], settings: Mapping[str, Any]) -> Json:
     return {key: value for key, value in merged.items() if value is not None}
 
 
-def _estimate(request: ModelRequest) -> int:
-    """Tokens, roughly, until the reply gives the true count."""
-    texts = [request.instructions, *map(repr, request.tools)]
-    for message in request.messages:
-        texts += [message.content, *(call.arguments for call in message.tool_calls)]
-    return sum(map(len, texts)) // 4 + 1000 * sum(len(message.images) for message in request.messages)
+def _completed(draft: Draft, request: ModelRequest, thinking: list[str]) -> Counts:
+    """The server's counts, with an estimate for each that it left out or gave as zero, so that limits hold."""
+    counts = draft.counts
+    if counts.input and counts.output:
+        return counts
+    written = "".join([*thinking, draft.text, *(call.name + call.arguments for call in draft.calls)])
+    return replace(counts, input=counts.input or request_tokens(request), output=counts.output or text_tokens(written))
 
 
 def _is_amount(value: object) -> bool:

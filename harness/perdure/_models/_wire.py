@@ -25,7 +25,7 @@ class Draft:
     calls: list[ToolCall]
     stop_reason: StopReason
     model: str | None
-    counts: Counts | None
+    counts: Counts  # zero where the server gave none
     blocks: list[Json] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -79,10 +79,9 @@ def tier_of(source: Json) -> dict[str, str]:
     return {key: source[key] for key in ("service_tier", "speed") if isinstance(source.get(key), str)}
 
 
-def openai_counts(usage: Json | None, input: str, output: str, tier: dict[str, str]) -> Counts | None:
+def openai_counts(usage: Json | None, input: str, output: str, tier: dict[str, str]) -> Counts:
     """OpenAI's two APIs report usage alike, under different names."""
-    if not usage:
-        return None
+    usage = usage or {}
     details = usage.get(f"{input}_details") or {}
     cached, written = details.get("cached_tokens") or 0, details.get("cache_write_tokens") or 0
     return Counts(usage.get(input) or 0, usage.get(output) or 0, cached, written, tier=tier)

@@ -25,6 +25,7 @@ from perdure_checkpoint._errors import Fenced
 from perdure_graph._errors import message_of, storable_text
 from perdure_graph._executor import Execution
 from perdure_graph._observing import UNOBSERVED, Observation
+from perdure_graph._secrets import scrubbed
 
 from ._conventions import Attributes, Description, describe, error_type, of_run
 
@@ -237,7 +238,7 @@ class _Span:
         content, error = self._stretch.tracing.content, outcome if isinstance(outcome, Exception) else None
         self.span.set_attributes(_known(self._what.ending(outcome)))
         if error:
-            self.fail(error_type(error), storable_text(message_of(error)) if content else None)
+            self.fail(error_type(error), storable_text(scrubbed(message_of(error))) if content else None)
         if content:
             self.span.set_attributes(self._what.content(outcome))
 

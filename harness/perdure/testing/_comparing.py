@@ -1,10 +1,12 @@
 """Compares what two trials came to, leaving out what differs between any two runs."""
 
 import dataclasses
+import functools
+import inspect
 import json
 import re
 from collections import Counter, deque
-from collections.abc import Collection, ItemsView, KeysView, Mapping, ValuesView
+from collections.abc import Collection, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -82,11 +84,24 @@ class Ids:
         return walk(value)
 
 
-def _attributes(value: Any) -> Any:
-    """Those of an object whose text gives only its class, and so would equal that of any other."""
+def says_nothing(value: Any) -> bool:
+    """Whether it would compare the same whatever had happened: None, a function that was not called, or a handle."""
+    if value is None or inspect.isroutine(value) or isinstance(value, type | functools.partial):
+        return True
+    return _is_mute(value) and not isinstance(value, Collection | Iterator) and not _attributes(value)
+
+
+def _is_mute(value: Any) -> bool:
+    """Whether an object's text gives only its class, and so would equal that of any other."""
     kind: Any = type(value)
-    is_mute = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__
-    return object.__getstate__(value) if is_mute else None
+    return bool(kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__)
+
+
+def _attributes(value: Any) -> Any:
+    try:
+        return object.__getstate__(value) if _is_mute(value) else None
+    except TypeError:  # its content is in C, like a connection's
+        return None
 
 
 def first_difference(expected: Json, found: Json, path: str = "") -> Difference | None:

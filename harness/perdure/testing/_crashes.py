@@ -50,6 +50,8 @@ def crash_matrix(
     __tracebackhide__ = True
     if deps is not None and not callable(deps):
         raise InvalidInput("Each trial needs deps of its own, so pass a function that makes them: deps=FakeBank.")
+    if effects is not None and not callable(effects):
+        raise InvalidInput("effects is a function of a trial's deps, as in effects=lambda bank: bank.payments.")
     if not (answers is None or callable(answers) or isinstance(answers, Mapping)):
         raise InvalidInput(
             f"answers is a dict by words of the prompt, or a function of the question, not {answers!r:.60}."

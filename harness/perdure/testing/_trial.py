@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from perdure_checkpoint._backend import Record
+from perdure_checkpoint._bounds import bounded, brief
 from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._committer import Outcome as Committed
 from perdure_checkpoint._committer import _Group
@@ -29,7 +30,7 @@ from .._recorder import Recorder
 from .._runtime import AsyncRuntime
 from ._audit import Audit
 from ._clock import Clock
-from ._comparing import Ids
+from ._comparing import Ids, says_nothing
 from ._steps import Place, Steps
 
 _MOST_WAITS = 1000
@@ -168,7 +169,13 @@ class Trial:
             self.result = ids.plain({"state": run.state, "store": stored})
         if workflow.effects:
             observed = workflow.effects(deps)
-            self.effects = ids.plain(await observed if inspect.isawaitable(observed) else observed, numbering=False)
+            observed = await observed if inspect.isawaitable(observed) else observed
+            if not self._point and says_nothing(observed):
+                raise InvalidInput(
+                    f"effects returned {brief(observed)}, which says nothing of what was done, so every trial would "
+                    "pass. Have it return data, such as a list of the payments that were made."
+                )
+            self.effects = ids.plain(bounded(observed, "effects"), numbering=False)
 
     async def _complete(self, rt: AsyncRuntime, run_id: str, given: Any) -> Run[Any]:
         workflow = self._workflow

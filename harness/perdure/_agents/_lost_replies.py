@@ -1,0 +1,134 @@
+"""Tells a request whose reply was lost, and which may have taken effect, from one that failed.
+
+No client library is imported. One that has raised is loaded already, so its classes are taken from `sys.modules`.
+"""
+
+import functools
+import inspect
+import sys
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from perdure_graph._errors import OutcomeUnknown, message_of
+from perdure_graph._retry import Retry, covers
+from perdure_graph._secrets import scrubbed
+
+_Names = Mapping[str, tuple[str, ...]]  # by module
+
+_LOST: _Names = {
+    "builtins": ("TimeoutError", "ConnectionError"),
+    "asyncio": ("IncompleteReadError",),
+    "http.client": ("BadStatusLine", "IncompleteRead"),
+    "smtplib": ("SMTPServerDisconnected",),
+    "ssl": ("SSLEOFError", "SSLSyscallError", "SSLZeroReturnError"),
+    "subprocess": ("TimeoutExpired",),
+    "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
+    "requests.exceptions": ("ChunkedEncodingError", "ConnectionError", "Timeout"),
+    "urllib3.exceptions": ("ProtocolError", "TimeoutError"),
+    **dict.fromkeys(("httpx", "httpx2"), ("NetworkError", "RemoteProtocolError", "TimeoutException")),
+}
+_UNSENT: _Names = {
+    "builtins": ("ConnectionRefusedError",),
+    "socket": ("gaierror",),
+    "ssl": ("SSLCertVerificationError",),
+    "aiohttp": ("ClientConnectorError", "ConnectionTimeoutError", "ServerFingerprintMismatch"),
+    "requests.exceptions": ("ConnectTimeout",),
+    "urllib3.exceptions": ("ConnectTimeoutError", "NewConnectionError"),
+    **dict.fromkeys(("httpx", "httpx2"), ("ConnectError", "ConnectTimeout", "PoolTimeout")),
+}
+# The standard library raises the same classes while it connects as later on. Only the traceback tells them apart.
+_CONNECTING: _Names = {"socket": ("create_connection",), "ssl": ("SSLSocket.do_handshake",)}
+_WITH_STATUS: _Names = {
+    "urllib.error": ("HTTPError",),
+    "aiohttp": ("ClientResponseError",),
+    "requests.exceptions": ("HTTPError",),
+    **dict.fromkeys(("httpx", "httpx2"), ("HTTPStatusError",)),
+}
+_GATEWAY_HAD_NO_REPLY = (502, 504)
+
+
+def doubting(call: Callable[[], Any], retry: Retry | None) -> Any:
+    """`call()`, raising `OutcomeUnknown` in place of a lost reply, unless `retry` names that error."""
+
+    async def later(result: Awaitable[Any]) -> Any:
+        with _doubting(retry):
+            return await result
+
+    with _doubting(retry):
+        result = call()
+    return later(result) if inspect.isawaitable(result) else result
+
+
+@contextmanager
+def _doubting(retry: Retry | None) -> Iterator[None]:
+    unrelated = sys.exception()  # what the caller is handling becomes the context of whatever is raised here
+    try:
+        yield
+    except Exception as error:
+        if not _is_named(retry, error) and (lost := _lost_reply(error, unrelated)):
+            told = [error] if lost is error else [error, lost]
+            raise OutcomeUnknown(scrubbed(", after ".join(map(_in_words, told)))) from error
+        raise
+
+
+def _is_named(retry: Retry | None, error: Exception) -> bool:
+    """A policy for every exception, as the default is, does not say that a lost reply is safe to repeat."""
+    classes = () if retry is None else (retry.on,) if isinstance(retry.on, type) else retry.on
+    return covers(Retry(on=tuple(cls for cls in classes if not issubclass(Exception, cls))), error)
+
+
+def _lost_reply(error: BaseException, unrelated: BaseException | None) -> BaseException | None:
+    """The lost reply behind an error, if any.
+
+    An error and those that it wraps describe one event, so any of them can prove that nothing was sent. One that was
+    only being handled is an event of its own: a refused second try does not make up for a first that timed out.
+    """
+    events: list[BaseException | None] = [error]
+    seen = {id(None), id(unrelated)}
+    for event in events:
+        layers = []
+        while event is not None and id(event) not in seen:
+            seen.add(id(event))
+            layers.append(event)
+            event = _wrapped(event)
+        if not any(map(_was_not_sent, layers)):
+            if lost := [layer for layer in layers if _was_lost(layer)]:
+                return lost[0]
+            events += [member for each in layers if isinstance(each, BaseExceptionGroup) for member in each.exceptions]
+        events += [layer.__context__ for layer in layers]
+    return None
+
+
+def _wrapped(error: BaseException) -> BaseException | None:
+    replaced = error.__context__ if error.__suppress_context__ else None  # by `raise ... from None`
+    return next((each for each in (error.__cause__, *error.args, replaced) if isinstance(each, BaseException)), None)
+
+
+def _was_not_sent(error: BaseException) -> bool:
+    connecting = {getattr(function, "__code__", None) for function in _loaded(_CONNECTING)}
+    frames = traceback.walk_tb(error.__traceback__)
+    return _is_one_of(error, _UNSENT) or any(frame.f_code in connecting for frame, _ in frames)
+
+
+def _was_lost(error: BaseException) -> bool:
+    if _is_one_of(error, _WITH_STATUS):
+        status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+        return status in _GATEWAY_HAD_NO_REPLY
+    return _is_one_of(error, _LOST)
+
+
+def _is_one_of(error: BaseException, names: _Names) -> bool:
+    return any(isinstance(cls, type) and isinstance(error, cls) for cls in _loaded(names))
+
+
+def _loaded(names: _Names) -> Iterator[Any]:
+    """What each name stands for, or None where its module is not loaded or is of a version that lacks it."""
+    for module, paths in names.items():
+        for path in paths:
+            yield functools.reduce(lambda at, name: getattr(at, name, None), path.split("."), sys.modules.get(module))
+
+
+def _in_words(error: BaseException) -> str:
+    return f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
