@@ -169,7 +169,7 @@ class Database:
         with self._opening(destination):
             create_private_file(destination)
         with (
-            self.snapshot() as con,
+            self._long_snapshot() as con,
             closing(apsw.Connection(str(destination))) as copy,
             copy.backup("main", con, "main") as pages,
         ):
@@ -188,7 +188,7 @@ class Database:
 
     def damage(self) -> list[str]:
         """What SQLite's own integrity check finds."""
-        with self.snapshot() as con:
+        with self._long_snapshot() as con:
             return [line for (line,) in con.execute("PRAGMA integrity_check") if line != "ok"]
 
     def altered_tables(self) -> list[str]:
@@ -216,6 +216,11 @@ class Database:
             raise StorageError(f"{self.path} was opened before the process forked. Open it again in each process.")
         if self.closed:
             raise StorageError(f"{self.path} has been closed. Open it again to use it.")
+
+    @contextmanager
+    def _long_snapshot(self) -> Iterator[apsw.Connection]:
+        with self._guard.long_read(_Patience(self._busy_seconds)), self.snapshot() as con:
+            yield con
 
     def _disown(self) -> None:
         self._write_lock, self._readers_lock = threading.RLock(), threading.Lock()

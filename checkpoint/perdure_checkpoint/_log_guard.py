@@ -14,7 +14,8 @@ There are two defences, and each covers a gap in the other:
 
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 _SHARED_RANGE = (0x40000002, 510)  # of the database. Whoever can lock it alone may delete the log.
 _IN_USE_BYTE = (128, 1)  # of the -shm file. Whoever can lock it alone may empty that file.
+_FOLDING_BYTE = (123, 1)  # of the -shm file. Whoever can lock it alone may fold the log into the database.
 _WAL_MARK = (18, b"\2")  # in the database's header
 
 _lock = threading.RLock()
@@ -48,7 +50,7 @@ class LogGuard:
 
     def __init__(self, path: Path, identity: tuple[int, int]) -> None:
         self._path, self._identity = path, identity
-        self._users = 0
+        self._users = self._long_reads = 0
         self._descriptors: dict[str, int] = {}
         self._idle: sqlite3.Connection | None = None
 
@@ -75,6 +77,25 @@ class LogGuard:
                 share_bytes(self._descriptor("-shm"), *_IN_USE_BYTE)
                 self._idle = self._idle or _idle_connection(self._path)
 
+    @contextmanager
+    def long_read(self, try_again: Callable[[int], bool]) -> Iterator[None]:
+        """Keep the log from being folded into the file under a reader.
+
+        SQLite has a lock for that, but a `sqlite3` connection that reads at the same time lets go of it for both.
+        """
+        with _lock:
+            self._long_reads += 1
+        try:
+            tries = 0
+            while not self._stop_folding() and try_again(tries):
+                tries += 1
+            yield
+        finally:
+            with _lock:
+                self._long_reads -= 1
+                if not self._long_reads and (fd := self._shared_memory()) is not None:
+                    unshare_bytes(fd, *_FOLDING_BYTE)
+
     def leave(self, last: apsw.Connection | None = None) -> None:
         """Close the caller's `last` connection, which may fold the log into the file if nobody else has that open."""
         with no_fork, _lock:
@@ -94,6 +115,13 @@ class LogGuard:
                         self._idle.close()
                     for fd in self._descriptors.values():
                         close_lock_file(fd)
+
+    def _stop_folding(self) -> bool:
+        with _lock:
+            return (fd := self._shared_memory()) is None or share_bytes(fd, *_FOLDING_BYTE)
+
+    def _shared_memory(self) -> int | None:
+        return self._descriptors.get("-shm") if _guards.get(self._identity) is self else None
 
     def _lock_if_in_wal_mode(self) -> None:
         """The log is then safe from the first moment. On any other file, the lock would keep it out of WAL mode."""

@@ -52,25 +52,27 @@ else:
 LOCKS_BELONG_TO_PROCESS = sys.platform != "win32"  # those that SQLite takes
 
 
-def share_bytes(fd: int, start: int, length: int) -> None:
-    """Take a read lock that belongs to this descriptor, if the system has such locks and nobody is in the way."""
-    if sys.platform != "win32":
-        _lock_bytes(fd, fcntl.F_RDLCK, start, length)
+def share_bytes(fd: int, start: int, length: int) -> bool:
+    """Take a read lock that belongs to this descriptor, if the system has those. False if another is in the way."""
+    return _lock_bytes(fd, "F_RDLCK", start, length)
 
 
-def unshare_bytes(fd: int) -> None:
-    if sys.platform != "win32":
-        _lock_bytes(fd, fcntl.F_UNLCK, 0, 0)
+def unshare_bytes(fd: int, start: int = 0, length: int = 0) -> None:
+    """A length of 0 goes to the end of the file."""
+    _lock_bytes(fd, "F_UNLCK", start, length)
 
 
-def _lock_bytes(fd: int, kind: int, start: int, length: int) -> None:
+def _lock_bytes(fd: int, kind: str, start: int, length: int) -> bool:
     if sys.platform != "win32" and (command := getattr(fcntl, "F_OFD_SETLK", None)):
         if sys.platform == "linux":
-            request = struct.pack("hhqqi0q", kind, os.SEEK_SET, start, length, 0)
+            request = struct.pack("hhqqi0q", getattr(fcntl, kind), os.SEEK_SET, start, length, 0)
         else:
-            request = struct.pack("qqihh", start, length, 0, kind, os.SEEK_SET)
-        with suppress(OSError):
+            request = struct.pack("qqihh", start, length, 0, getattr(fcntl, kind), os.SEEK_SET)
+        try:
             fcntl.fcntl(fd, command, request)
+        except OSError as error:  # any other means that the kernel or the file system has no such locks
+            return not isinstance(error, BlockingIOError | PermissionError)
+    return True
 
 
 def create_private_folder(folder: Path) -> None:

@@ -93,6 +93,25 @@ def test_a_read_with_sqlite3_does_not_let_another_process_into_a_transaction(app
     assert run("main()") == ["sqlite3.OperationalError: database is locked"]
 
 
+def test_a_read_with_sqlite3_does_not_let_another_process_change_what_a_backup_reads(app):
+    run = app(
+        PEEKING
+        + """
+    def main():
+        database = Database(Path("notes.db"), Schema("notebook", 7, ["CREATE TABLE notes (text)"]))
+        with database._long_snapshot() as con:
+            con.execute("SELECT * FROM sqlite_schema").fetchall()
+            peek("notes.db")
+            for statement in ("CREATE TABLE other (text)", "PRAGMA wal_checkpoint"):
+                elsewhere("notes.db", statement)
+            folded = b"other" in Path("notes.db").read_bytes()
+        elsewhere("notes.db", "PRAGMA wal_checkpoint")
+        return folded, b"other" in Path("notes.db").read_bytes()
+    """
+    )
+    assert run("main()") == [False, True]
+
+
 def test_a_connection_that_was_opened_first_may_be_closed_later(tmp_path):
     Database(path := tmp_path / "notes.db", NOTES).close()
     with closing(sqlite3.connect(path)) as early, closing(Database(path, NOTES)) as database:
