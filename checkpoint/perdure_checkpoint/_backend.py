@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 Status: TypeAlias = Literal["pending", "running", "waiting", "completed", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("pending", "running", "waiting")
+# Why a failed run keeps its thread: a step in doubt keeps out every run, and effects keep queued runs waiting.
+Holds: TypeAlias = Literal["unknown_outcome", "effects"]
 
 # Appended by whoever cancels a run, in place of the owner that it fences out.
 CANCELLED = b'{"k":"status","status":"cancelled"}'
@@ -45,6 +47,9 @@ class RunRow(NamedTuple):
     error: str | None = None
     checksum: bytes = b""  # these two are the backend's to fill in, from `_seals`
     usage_checksum: bytes = b""
+    holds: Holds | None = None
+    restored: int = 0  # 1 in a backup's copy of a root run that could still go on in the original
+    stamp: str | None = None  # of the object that it was started with, unless that was one of the Runtime's graphs
 
 
 class QuestionRow(NamedTuple):
@@ -139,6 +144,7 @@ class Release(NamedTuple):
     status: Status
     wake_at: float | None = None
     error: str | None = None
+    holds: Holds | None = None
 
 
 class Opening(NamedTuple):
@@ -166,11 +172,13 @@ class Batch:
     wants_mail: bool = False
     release: Release | None = None
     returned: list[Returned] = field(default_factory=list)  # before the listeners are added
+    spent: list[str] = field(default_factory=list)  # addresses whose signals the run has acted on, or has returned
 
     @property
     def only_extends(self) -> bool:
         """Whether it adds records to a run, with their usage, and does nothing else."""
-        calls = self.asked or self.listeners or self.abandoned or self.returned or self.delivered or self.wants_mail
+        signals = self.listeners or self.returned or self.spent
+        calls = signals or self.asked or self.abandoned or self.delivered or self.wants_mail
         return bool(self.records) and not (calls or self.opens or self.signature or self.snapshot or self.release)
 
 
@@ -215,11 +223,12 @@ def no_such_run(run_id: str) -> NotFound:
     return NotFound(f"There is no run {run_id!r} in this workspace. `perdure runs` lists them.")
 
 
-def busy(run: RunRow) -> ThreadBusy:
-    return ThreadBusy(
-        f"Thread {run.thread!r} already has the {run.status} run {run.id}. Answer, resume or cancel that run, or pass "
-        'on_busy="queue" or "replace".'
-    )
+def busy(run: RunRow, *, for_child: bool = False) -> ThreadBusy:
+    what = f"already has the {run.status} run {run.id}. Answer, resume or cancel that run"
+    if run.status == "failed":
+        what = f"is held by the failed run {run.id}, which has a step that may have taken effect. Resume or cancel it"
+    otherwise = "give the child another thread" if for_child else 'pass on_busy="queue" or "replace"'
+    return ThreadBusy(f"Thread {run.thread!r} {what}, or {otherwise}.")
 
 
 class Backend(Protocol):
@@ -269,7 +278,10 @@ class Backend(Protocol):
         """Add a pending run, unless one has its id already. `request` becomes its first mail."""
 
     def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> Claimed | None:
-        """Own a run if it has one of these statuses and its turn has come. `ThreadBusy` if another owner lives."""
+        """Own a run if it has one of these statuses and its turn has come. `ThreadBusy` if another owner lives.
+
+        A failed run's turn lasts until another run follows it. While it `holds`, no queued run's turn comes.
+        """
 
     def claim_due(
         self, owner: str, now: float, graphs: Mapping[str, int], skip: Collection[str], limit: int
@@ -280,7 +292,8 @@ class Backend(Protocol):
         """Write batches of different runs, and return for each its outcome or its refusal.
 
         A batch is `Fenced` unless `owner` has its run, or the parent of the run that it opens. An opening meets
-        `ThreadBusy` if the thread has an unfinished run, and `ThreadMoved` if another has come and gone.
+        `ThreadBusy` if the thread has an unfinished run or one with an unknown outcome, and `ThreadMoved` if another
+        has come and gone.
         """
 
     def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
@@ -290,10 +303,17 @@ class Backend(Protocol):
         """Close an open question and post its answer. False if it was not open, or has expired."""
 
     def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
-        """Post a value to the call that has listened longest and return its run's id, or keep it for the next."""
+        """Post a value to the call that has listened longest and return its run's id, or keep it for the next.
+
+        A call only borrows its signal until a batch says that it is `spent`. If the run is cancelled or followed by
+        another before that, the signal is returned, unless this is the second failed run to have read it.
+        """
 
     def cancel(self, run_id: str, now: float) -> None:
         """End a run and its unfinished descendants for good, fencing out their owner."""
+
+    def confirm_restore(self, run_id: str | None) -> int:
+        """Clear `restored` on a run, or on all, and count them."""
 
     def prune(self, thread: str, base: Snapshot) -> None:
         """Replace a thread's records up to `base.seq` by that snapshot."""
@@ -314,7 +334,7 @@ class Backend(Protocol):
         """Give freed space back. Not inside a transaction."""
 
     def backup(self, destination: Path) -> None:
-        """Copy one committed moment to a new SQLite file, while others keep writing."""
+        """Copy one committed moment to a new SQLite file, while others keep writing. See `RunRow.restored`."""
 
     def damage(self) -> list[str]:
         """What the database's own integrity check finds."""

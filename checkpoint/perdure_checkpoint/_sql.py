@@ -26,7 +26,15 @@ from ._backend import (
 )
 from ._deletions import Deletion
 from ._errors import NotFound, ThreadBusy, ThreadMoved
-from ._seals import forwarded, listener_checksum, mail_checksum, require_listener, sealed_run, signal_checksum
+from ._seals import (
+    forwarded,
+    listener_checksum,
+    mail_checksum,
+    require_listener,
+    sealed_run,
+    signal_checksum,
+    signal_is_intact,
+)
 from ._sql_queries import LISTENER, SIGNAL, SqlQueries
 
 ADD_RUN = f"INSERT INTO runs ({', '.join(RunRow._fields)}, due) VALUES ({'?, ' * len(RunRow._fields)}"
@@ -34,12 +42,14 @@ _ADD_MAIL = "INSERT INTO mail (run_id, address, kind, payload, checksum) SELECT 
 _UNFINISHED = "INDEXED BY runs_unfinished WHERE thread = ? AND status IN ('pending', 'running', 'waiting')"
 _ADD_DELETION = "INSERT INTO deletions SELECT (SELECT coalesce(max(n), 0) + 1 FROM deletions),"
 _DELETERS = ""  # no thread has this name. Deleters take turns at its lock, so `deletions` is in order of commit.
+_AFTER_FAILURE = 2  # as a signal's `returned`, where 1 is for any other return
+_IS_HELD = "EXISTS (SELECT 1 FROM runs INDEXED BY runs_holding WHERE thread = ? AND holds IS NOT NULL)"
 _OF_RUN = "run = (SELECT n FROM runs WHERE id = ?)"
 
 
-def require_opening(unfinished: RunRow | None, last: RunRow | None, follows: RunRow | None) -> None:
-    if unfinished:
-        raise busy(unfinished)
+def require_opening(run: RunRow, unfinished: RunRow | None, last: RunRow | None, follows: RunRow | None) -> None:
+    if in_the_way := last if last and last.holds == "unknown_outcome" else unfinished:
+        raise busy(in_the_way, for_child=run.parent_id is not None)
     if (last and last.digest) != (follows and follows.digest):
         raise ThreadMoved
 
@@ -62,8 +72,9 @@ class SqlTransitions(SqlQueries):
     def enqueue(self, run: RunRow, request: bytes) -> None:
         self._lock([run.thread])
         self._execute(
-            f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED}) THEN ? END) ON CONFLICT (id) DO NOTHING",
-            *(*sealed_run(run), run.thread, run.created_at),
+            f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED})"
+            f" AND NOT {_IS_HELD} THEN ? END) ON CONFLICT (id) DO NOTHING",
+            *(*sealed_run(run), run.thread, run.thread, run.created_at),
         )
         if run.address:  # it has a key, whose last run may have been deleted since this id was chosen
             self._execute(
@@ -108,9 +119,10 @@ class SqlTransitions(SqlQueries):
             self.post(run_id, address, "answer", payload, now)
         return bool(closed)
 
-    def signal(self, thread: str, name: str, payload: bytes, now: float, *, returned: bool = False) -> str | None:
+    def signal(self, thread: str, name: str, payload: bytes, now: float, *, returned: int = 0) -> str | None:
         self._lock([thread])
-        locked = None
+        locked: str | None = None
+        taker: tuple[str | None, str | None] = None, None
         while found := self._rows(
             f"SELECT {LISTENER} FROM listeners WHERE thread = ? AND name = ? AND (until IS NULL OR until > ?)"
             " ORDER BY n LIMIT 1",
@@ -119,14 +131,16 @@ class SqlTransitions(SqlQueries):
             listener = require_listener(ListenerRow._make(found[0]))
             if listener.run_id == locked:
                 self.post(listener.run_id, listener.address, "signal", payload, now)
-                return listener.run_id
+                taker = listener.run_id, listener.address
+                break
             # It may listen to other threads too, so it is ours only if it is still there once its run is locked.
             self._lock(runs=[locked := listener.run_id])
         self._execute(
-            "INSERT INTO signals (thread, name, payload, checksum, returned) VALUES (?, ?, ?, ?, ?)",
-            *(thread, name, payload, signal_checksum(thread, name, payload), int(returned)),
+            "INSERT INTO signals (thread, name, payload, checksum, returned, run_id, address)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?)",
+            *(thread, name, payload, signal_checksum(thread, name, payload), returned, *taker),
         )
-        return None
+        return taker[0]
 
     def cancel(self, run_id: str, now: float) -> None:
         run = self._locked(run_id)
@@ -135,6 +149,10 @@ class SqlTransitions(SqlQueries):
         self._cancel_tree(run_id, now, itself=True)
         if run.parent_id and run.address:
             self.post(run.parent_id, run.address, "wake", b"null", now)
+
+    def confirm_restore(self, run_id: str | None) -> int:
+        where, values = ("", ()) if run_id is None else (" AND id = ?", (run_id,))
+        return len(self._rows(f"UPDATE runs SET restored = 0 WHERE restored = 1{where} RETURNING 1", *values))
 
     def prune(self, thread: str, base: Snapshot) -> None:
         self._lock([thread])
@@ -205,14 +223,14 @@ class SqlTransitions(SqlQueries):
     def _claim(self, run: RunRow, owner: str) -> Claimed | None:
         if run.status in ("pending", "failed"):
             first, last = self._first_unfinished(run.thread), self.last_started(run.thread)
-            if run.status == "failed" and (first or last != run):
+            if run.status == "failed" and ((first and not run.holds) or last != run):
                 return None
             if run.status == "pending":
-                if first != run:
+                if first != run or (last and last.holds):
                     return None
                 self._supersede(last, run.created_at)
         self._execute(
-            "UPDATE runs SET owner = ?, status = 'running', wake_at = NULL, error = NULL,"
+            "UPDATE runs SET owner = ?, status = 'running', wake_at = NULL, error = NULL, holds = NULL,"
             " due = CASE WHEN parent_id IS NULL THEN 0 END WHERE id = ?",
             *(owner, run.id),
         )
@@ -220,7 +238,7 @@ class SqlTransitions(SqlQueries):
 
     def _release(self, run_id: str, release: Release, now: float, *, has_mail: bool) -> None:
         [(thread,)] = self._rows(
-            "UPDATE runs SET owner = NULL, status = ?, wake_at = ?, error = ?,"
+            "UPDATE runs SET owner = NULL, status = ?, wake_at = ?, error = ?, holds = ?,"
             " due = CASE WHEN parent_id IS NULL THEN CAST(? AS DOUBLE PRECISION) END WHERE id = ? RETURNING thread",
             *(*release, due_after(release, now, has_mail=has_mail), run_id),
         )
@@ -229,8 +247,8 @@ class SqlTransitions(SqlQueries):
         if release.status not in UNFINISHED:
             self._execute(
                 f"UPDATE runs SET due = created_at WHERE n = (SELECT n FROM runs {_UNFINISHED} ORDER BY n LIMIT 1)"
-                " AND +status = 'pending'",
-                thread,
+                f" AND +status = 'pending' AND NOT {_IS_HELD}",
+                *(thread, thread),
             )
         self._stir()
 
@@ -239,9 +257,10 @@ class SqlTransitions(SqlQueries):
         address, threads, name, until = listener
         self._lock(threads)
         early = self._rows(
-            f"DELETE FROM signals WHERE n = (SELECT n FROM signals WHERE thread IN ({', '.join('?' * len(threads))})"
-            f" AND name = ? ORDER BY returned DESC, n LIMIT 1) RETURNING {SIGNAL}",
-            *(*threads, name),
+            "UPDATE signals SET run_id = ?, address = ? WHERE n = (SELECT n FROM signals"
+            f" WHERE thread IN ({', '.join('?' * len(threads))}) AND name = ? AND run_id IS NULL"
+            f" ORDER BY returned DESC, n LIMIT 1) RETURNING {SIGNAL}",
+            *(run_id, address, *threads, name),
         )
         if early:
             signal = Signal._make(early[0])
@@ -269,6 +288,7 @@ class SqlTransitions(SqlQueries):
         """A failed run can be resumed until the next one starts. From then on nothing in it waits."""
         if previous and previous.status == "failed":
             self._lock(runs=[previous.id])
+            self._execute("UPDATE runs SET holds = NULL WHERE id = ? AND holds IS NOT NULL", previous.id)
             self._cancel_tree(previous.id, now, itself=False)
 
     def _cancel_tree(self, run_id: str, now: float, *, itself: bool) -> None:
@@ -286,6 +306,21 @@ class SqlTransitions(SqlQueries):
                     *(*end, CANCELLED, run.id),
                 )
             self._release(run.id, Release("cancelled", error=run.error), now, has_mail=False)
+        for run in reversed(members):
+            if run.status != "completed":
+                self._take_signals_back(run, now)
+
+    def _take_signals_back(self, run: RunRow, now: float) -> None:
+        lent = self._rows(f"DELETE FROM signals WHERE run_id = ? RETURNING returned, address, {SIGNAL}", run.id)
+        unread = {mail.address for mail in self.mail(run.id)} if lent else ()
+        for returned, address, *row in sorted(lent, key=lambda row: (-row[0], row[2])):
+            # A signal that makes every run fail must not keep its thread from ever going on.
+            has_failed_a_run = run.status == "failed" and address not in unread
+            if signal_is_intact(signal := Signal._make(row)) and not (has_failed_a_run and returned == _AFTER_FAILURE):
+                self.signal(*signal[1:4], now, returned=_AFTER_FAILURE if has_failed_a_run else max(returned, 1))
+
+    def _spend_signal(self, run_id: str, address: str) -> None:
+        self._execute("DELETE FROM signals WHERE run_id = ? AND address = ?", run_id, address)
 
     def _add_snapshot(self, run_id: str, snapshot: Snapshot) -> None:
         self._execute(

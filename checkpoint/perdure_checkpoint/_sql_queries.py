@@ -92,7 +92,9 @@ class SqlQueries(ABC):
         return [ListenerRow._make(row) for row in rows]
 
     def signals(self, after: int, limit: int) -> list[Signal]:
-        rows = self._rows(f"SELECT {SIGNAL} FROM signals WHERE n > ? ORDER BY n LIMIT ?", after, limit)
+        rows = self._rows(
+            f"SELECT {SIGNAL} FROM signals WHERE n > ? AND run_id IS NULL ORDER BY n LIMIT ?", after, limit
+        )
         return [Signal._make(row) for row in rows]
 
     def snapshots(self, thread: str) -> list[Snapshot]:

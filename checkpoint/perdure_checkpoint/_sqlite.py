@@ -45,7 +45,7 @@ class SqliteBackend(SqliteQueries, SqlTransitions):
         if run.parent_id and (self.run(run.parent_id) or run).owner != run.owner:
             raise fenced(run.parent_id)
         last = self.last_started(run.thread)
-        require_opening(self._first_unfinished(run.thread), last, follows)
+        require_opening(run, self._first_unfinished(run.thread), last, follows)
         self._supersede(last, run.created_at)
         self._execute(f"{ADD_RUN}?)", *sealed_run(run), None if run.parent_id else 0)
 
@@ -75,8 +75,10 @@ class SqliteBackend(SqliteQueries, SqlTransitions):
             self._execute("DELETE FROM mail WHERE id = ?", mail_id)
         for question in batch.asked:
             self._execute(_ADD_QUESTION, *question)
+        for address in batch.spent:
+            self._spend_signal(run_id, address)
         for signal in batch.returned:
-            self.signal(*signal, now, returned=True)
+            self.signal(*signal, now, returned=1)
         for listener in batch.listeners:
             self._listen(run_id, listener)
         for address in batch.abandoned:

@@ -4,7 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from ._database import Database
 from ._errors import StorageError
 from ._liveness import Owners
 from ._sql_queries import QUESTION, RECORD, RUN, SNAPSHOT, SqlQueries
-from ._sqlite_schema import SCHEMA
+from ._sqlite_schema import MARK_RESTORED, SCHEMA
 from ._sqlite_store import SqliteStore
 from ._store_backend import StoreBackend
 
@@ -91,6 +91,8 @@ class SqliteQueries(SqlQueries):
 
     def backup(self, destination: Path) -> None:
         self.database.backup(destination)
+        with closing(Database(destination, SCHEMA)) as copy, copy.transaction() as con:
+            con.execute(MARK_RESTORED)
 
     def damage(self) -> list[str]:
         found = self.database.damage() + self.database.altered_tables()

@@ -6,7 +6,7 @@ runs        an index of the journal, which also holds each run's owner: the fenc
 questions   an index of what runs have asked, where racing answers meet
 mail        answers, signals and late results on their way into a journal
 listeners   calls that wait for a signal
-signals     signals that no call has taken yet
+signals     signals that no call has taken yet, or that a run has yet to act on
 
 store_items    the key-value store
 store_vectors  its embeddings, in an ordinary table so that the file needs no extension to open, change or copy
@@ -163,7 +163,17 @@ CREATE TABLE deletions (  -- the runs that were deleted, for history to follow a
     usage TEXT NOT NULL
 );
 CREATE INDEX deletions_by_run ON deletions (run_id);
+ALTER TABLE signals ADD COLUMN run_id TEXT;
+ALTER TABLE signals ADD COLUMN address TEXT;
+CREATE INDEX signals_lent ON signals (run_id, address) WHERE run_id IS NOT NULL;
+ALTER TABLE runs ADD COLUMN holds TEXT;
+ALTER TABLE runs ADD COLUMN restored INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN stamp TEXT;
+CREATE INDEX runs_holding ON runs (thread) WHERE holds IS NOT NULL;
 """
+
+# For the copy that a backup makes.
+MARK_RESTORED = "UPDATE runs SET restored = 1 WHERE parent_id IS NULL AND status NOT IN ('completed', 'cancelled')"
 
 SCHEMA = Schema(
     "checkpoint database", application_id=int.from_bytes(b"PRDC"), migrations=[_JOURNAL + _STORE, _VERSION_2]

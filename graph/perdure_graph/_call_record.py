@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from perdure_checkpoint._codec import Json
 
 ASK, APPROVE = "ctx.ask", "ctx.approve"
+READ, WRITE = "ctx.store.read", "ctx.store.write"
+REPORTED = "Failed"  # the type of a failure that a person or a `recover` function reports
 
 # What any record of a call may say about it.
 _FACTS = ("lane", "place", "beside", "captured", "arguments", "identity", "keyed", "cleanup", "subject", "asked")
@@ -75,6 +77,12 @@ class Call:
     def is_effect(self) -> bool:
         """Whether it may have done something that must not be done twice."""
         return bool(self.tries or self.child) and not self.repeatable
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether it is a step that may have taken effect, and that nobody has settled."""
+        is_unsettled = self.error and not self.repeatable and self.error["type"] != REPORTED and self.tries
+        return self.open or bool(self.error and self.question) or bool(self.fatal and is_unsettled)
 
     @property
     def has_outcome(self) -> bool:
@@ -164,6 +172,8 @@ def apply_to_call(call: Call, record: Json, position: int) -> None:
             call.withdrawn, call.timeout, call.question = position, record.get("timeout", 0), None
             if "signal" in record:
                 call.deaf, call.answer, call.result, call.ended = True, None, None, 0
+        case "rejected":
+            call.deaf, call.answer, call.ended = True, None, 0
         case "revive":
             call.withdrawn = call.timeout = 0
         case "aside":

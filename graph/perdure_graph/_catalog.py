@@ -1,6 +1,7 @@
 """The graphs that this process has code for, and stored runs seen through them. Its methods block."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -12,16 +13,19 @@ from perdure_checkpoint._codec import Codec
 from perdure_checkpoint._errors import InvalidInput, NotFound, did_you_mean
 from perdure_checkpoint._reading import is_time, require_question, require_row
 
+from ._aftermath import late_outcomes, unknown_outcomes
+from ._bindings import are_equal, stamp_of
 from ._builder import Graph
-from ._errors import GraphError
+from ._errors import GraphError, IncompatibleGraph
 from ._limits import Limits
-from ._loading import StateAt, load, merged_values, unknown_outcomes
+from ._loading import StateAt, load, merged_values
 from ._plan import Node, Plan, unwrapped
 from ._progress import Progress
-from ._run import Run, StepInDoubt
+from ._run import LateOutcome, Run, StepInDoubt
 from ._upgrade import fit
 
 _LARGEST_TABLE, _MOST_SEARCHED = 500, 5000
+_MOST_KEPT = 1000  # graphs that were built for a request, and whose runs may still need them
 
 
 class Catalog:
@@ -34,6 +38,8 @@ class Catalog:
         """`reading` gives a backend even after the Runtime has closed, since a `Run` loads its state late."""
         self.graphs: dict[str, Graph[Any]] = {}
         self._chosen: set[str] = set()
+        self._deployed: dict[str, Graph[Any]] = {}  # those given to the Runtime, and those within them
+        self._kept: OrderedDict[str, tuple[Graph[Any], int]] = OrderedDict()  # by stamp, with how many runs need each
         self._reading, self._clock = reading, clock
         self._types = tuple(types)
         self._blind = Codec(self._types)
@@ -64,6 +70,38 @@ class Catalog:
             self.add(graph)
             if named.setdefault(graph.name, graph) is not graph:
                 raise GraphError(f"Two graphs are named {graph.name!r}. Runs find their code by name, so rename one.")
+        self._deployed = dict(self.graphs)
+
+    def keep_for_run(self, graph: Graph[Any]) -> str:
+        """The stamp for a new root run. Its graph is kept for it, since a later one may take the name."""
+        stamp = stamp_of(graph)
+        if self._deployed.get(graph.name) is not graph:
+            self._kept[stamp] = graph, self._kept.pop(stamp, (graph, 0))[1] + 1
+            if len(self._kept) > _MOST_KEPT:
+                self._kept.popitem(last=False)
+        return stamp
+
+    def run_ended(self, stamp: str | None) -> None:
+        if stamp and (kept := self._kept.pop(stamp, None)) and kept[1] > 1:
+            self._kept[stamp] = kept[0], kept[1] - 1
+
+    def plan_for(self, row: RunRow) -> Plan:
+        """The code that a stored run goes on with: the object that started it, the deploy's, or an equal one."""
+        latest = self.plan(row.graph)
+        if row.stamp is None:  # a child, or a run of format 1
+            return self._deployed[row.graph]._planned() if row.graph in self._deployed else latest
+        if own := self._kept.get(row.stamp):
+            return own[0]._planned()
+        if row.graph in self._deployed:
+            return self._deployed[row.graph]._planned()
+        for graph in (self.graphs[row.graph], *(graph for graph, _ in list(self._kept.values()))):
+            if graph.name == row.graph and are_equal(row.stamp, stamp_of(graph)):
+                return graph._planned()
+        raise IncompatibleGraph(
+            f"Run {row.id} was started with another {row.graph!r} than this process has built: their functions close "
+            "over different values, or over some that cannot be compared. If one graph serves every run of that name, "
+            "pass it in Runtime(graphs=[...]), and keep what differs between users in the state or in deps."
+        )
 
     def chosen(self) -> dict[str, Graph[Any]]:
         """The graphs that the user registered, without those that were only found inside them."""
@@ -79,6 +117,13 @@ class Catalog:
 
     def find(self, name: str) -> Plan | None:
         return self.plan(name) if name in self.graphs else None
+
+    def find_for(self, row: RunRow) -> Plan | None:
+        """For reading a run, which any graph of its name can do."""
+        if row.parent_id is None and row.graph in self.graphs:
+            with suppress(IncompatibleGraph):
+                return self.plan_for(row)
+        return self.find(row.graph)
 
     def codec(self, plan: Plan | None) -> Codec:
         return plan.codec(self._types) if plan else self._blind
@@ -108,12 +153,12 @@ class Catalog:
         for question in tree.questions:
             require_question(question)
         contents = self._contents(tree.runs[0], plan)
-        return Run(tree.at(self._clock()), lambda: contents, partial(self._unknown, tree.runs))
+        return Run(tree.at(self._clock()), lambda: contents, _Aftermath(self, tree.runs))
 
     def listed(self, tree: Tree) -> Run[Any]:
         """A damaged run is listed too, and can be cancelled. Reading its state says what is wrong."""
         tree = tree.at(self._clock())
-        later = partial(self._contents, tree.runs[0]), partial(self._unknown, tree.runs)
+        later = partial(self._contents, tree.runs[0]), _Aftermath(self, tree.runs)
         try:
             return Run(tree, *later)
         except (ValueError, TypeError, OverflowError, OSError):
@@ -122,15 +167,15 @@ class Catalog:
     def describe(self, tree: Tree, plan: Plan, progress: Progress) -> Run[Any]:
         """A run whose state is already in memory."""
         contents = self._state_of(progress, plan)
-        return Run(tree.at(self._clock()), lambda: contents, partial(self._unknown, tree.runs))
+        return Run(tree.at(self._clock()), lambda: contents, _Aftermath(self, tree.runs))
 
     def require_fit(self, rows: Iterable[RunRow], *, thorough: bool = False) -> None:
         """Raise `IncompatibleGraph` for an unfinished run that its registered graph could not continue."""
         for row in map(require_row, rows):
-            plan = self.find(row.graph)
+            plan = self.find_for(row)
             unfinished = row.head and row.status in ("running", "waiting", "failed")
             if plan and unfinished and (thorough or row.signature != plan.shape.signature):
-                if row.status == "failed" and self._is_left_behind(row):
+                if row.status == "failed" and self.is_left_behind(row):
                     continue
                 with self._reading() as backend:
                     loaded = load(backend, row.id, self.codec(plan))
@@ -147,7 +192,7 @@ class Catalog:
         fit(loaded, plan, f"Run {run_id}")
         return self.describe(tree, plan, loaded.progress)
 
-    def _is_left_behind(self, row: RunRow) -> bool:
+    def is_left_behind(self, row: RunRow) -> bool:
         """Whether a task that it ran under has finished, so that nothing will ever resume it."""
         with self._reading() as backend:
             while row.parent_id and row.address and (parent := backend.run(row.parent_id)):
@@ -167,18 +212,36 @@ class Catalog:
                 self.result(row.id, plan)
 
     def _contents(self, row: RunRow, plan: Plan | None = None) -> StateAt:
-        plan = plan or self.find(row.graph)
+        plan = plan or self.find_for(row)
         with self._reading() as backend:
             loaded = load(backend, row.id, self.codec(plan)) if row.head else None
         return self._state_of(loaded.progress, plan) if loaded else StateAt(None, self._blind, None)
 
     def _state_of(self, progress: Progress, plan: Plan | None) -> StateAt:
         values, limits = merged_values(progress, plan), Limits(**progress.limits)
-        return StateAt(values, progress.codec, plan, progress.shape.output, limits, progress.failure_types)
+        return StateAt(
+            values, progress.codec, plan, progress.shape.output, limits, progress.failure_types, progress.traceback
+        )
 
-    def _unknown(self, rows: list[RunRow]) -> list[StepInDoubt]:
-        with self._reading() as backend:
-            return unknown_outcomes(backend, rows)
+
+class _Aftermath:
+    def __init__(self, catalog: Catalog, rows: list[RunRow]) -> None:
+        self._catalog, self._rows = catalog, rows
+
+    def unknown_outcomes(self) -> list[StepInDoubt]:
+        with self._catalog._reading() as backend:
+            return unknown_outcomes(backend, self._rows)
+
+    def late_outcomes(self) -> list[LateOutcome]:
+        if not (cancelled := [row for row in self._rows if row.status == "cancelled"]):
+            return []
+        with self._catalog._reading() as backend:
+            return list(late_outcomes(backend, cancelled, self._catalog.shared_codec()))
+
+    def held_by(self) -> str | None:
+        with self._catalog._reading() as backend:
+            last = backend.last_started(self._rows[0].thread)
+        return last.id if last and last.holds else None
 
 
 def _legible(row: RunRow) -> RunRow:

@@ -1,6 +1,7 @@
 """Starts and continues runs in this process: it loads a thread, takes ownership, and hands over to an `Execution`."""
 
 import asyncio
+import contextvars
 import math
 import secrets
 import threading
@@ -26,8 +27,10 @@ from perdure_checkpoint._journal import Position
 from perdure_checkpoint._threads import Threads
 
 from . import _observing
+from ._aftermath import steps_in_doubt
 from ._builder import Graph
 from ._catalog import Catalog
+from ._crashes import Isolation
 from ._errors import ChildTaken, Interrupted, check_name, summary
 from ._executor import Execution
 from ._limits import Budget, Limits, Usage
@@ -39,6 +42,8 @@ from ._plan import Plan
 from ._progress import Progress, Task
 from ._reopening import reopen
 from ._run import Result, Resume, Run
+from ._seats import Seat
+from ._secrets import Secrets
 from ._tenure import Tenure
 from .calls import Attempt, LoopHooks
 
@@ -61,6 +66,14 @@ def new_id() -> str:
     return secrets.token_hex(10)
 
 
+def none_as_input(last: RunRow) -> InvalidInput:
+    """None is how LangGraph is asked to go on. Here it would start the work again."""
+    return InvalidInput(
+        f"None does not continue thread {last.thread!r}. Use resume({last.id!r}) for its last run, or give {{}} to "
+        "start another, whose steps happen anew."
+    )
+
+
 class Engine:
     def __init__(
         self,
@@ -71,6 +84,7 @@ class Engine:
         host: Host,
         clock: Callable[[], float],
         grace: float,
+        max_crashes: int | None = None,
     ) -> None:
         self.backend, self.owner, self.threads, self.catalog = backend, owner, threads, catalog
         self.host, self.clock, self.grace = host, clock, grace
@@ -80,6 +94,11 @@ class Engine:
         self.lingering = Lingering(backend, self.committer, clock)
         self.active: dict[str, Execution | None] = {}  # None while a run is being claimed or loaded
         self.tenure = Tenure(self)
+        self.isolation = Isolation(max_crashes, self.active)
+        self.secrets = Secrets(host.deps)
+        self.contexts: dict[str, contextvars.Context] = {}  # of the callers that wait for their queued runs
+        self.seats: dict[str, Seat] = {}  # of the root runs that a worker is serving
+        self.refused_signals: dict[str, str | None] = {}  # why, by their ids, for the senders that wait here
         self.closing = False
         # Set by the crash matrix: it wraps the function of each step that is about to start, and no retry waits.
         self.rehearsal: Callable[[Any, Any, bool], Any] | None = None
@@ -100,11 +119,11 @@ class Engine:
         with self._reserving(row.id):
             while True:
                 last, loaded = await self.thread_state(plan, row)
-                if given is None and last and not parent:  # which is how LangGraph is asked to go on
-                    raise InvalidInput(
-                        f"None does not continue thread {row.thread!r}. Use resume({last.id!r}) for its last run, or "
-                        "give {} to start another, whose steps happen anew."
-                    )
+                if given is None and last and not parent:
+                    raise none_as_input(last)
+                # Format 1 did not mark a failed run that holds its thread.
+                if last and last.status == "failed" and not last.parent_id and steps_in_doubt(last.id, loaded.progress):
+                    raise busy(last, for_child=parent is not None)
                 record = input_record(plan, loaded, given, limits, row.thread)
                 with suppress(ThreadMoved):
                     result, more = await self._create(plan, row, last, loaded, record, parent)
@@ -150,7 +169,7 @@ class Engine:
         graph: Graph[Any] | None = None,
     ) -> Result | None:
         """Own a stored run and execute it. None if it does not have one of these statuses, or its turn has not come."""
-        plan = graph._planned() if graph else self.catalog.plan(row.graph)
+        plan = graph._planned() if graph else self.catalog.plan_for(row)
         with self._reserving(row.id):
             await self.tenure.renew()
             claimed = await self.committer.write(self.backend.claim, row.id, self.owner, statuses)
@@ -161,18 +180,18 @@ class Engine:
 
     async def take_up(self, claimed: Claimed) -> Result:
         with self._reserving(claimed.run.id):
-            result, more = await self._continue(self.catalog.plan(claimed.run.graph), *claimed, None, None)
+            result, more = await self._continue(None, *claimed, None, None)
         return await self._go_on(result) if more else result
 
     async def _continue(
-        self, plan: Plan, row: RunRow, mail: list[Mail], resume: Resume | None, parent: Execution | None
+        self, plan: Plan | None, row: RunRow, mail: list[Mail], resume: Resume | None, parent: Execution | None
     ) -> tuple[Result, bool]:
         try:
-            execution = await reopen(self, plan, row, mail, resume, parent)
+            execution = await reopen(self, plan or self.catalog.plan_for(row), row, mail, resume, parent)
         except BaseException as error:
             # A queued input that no longer fits its thread never will. Anything else leaves the run as it was.
             hopeless = isinstance(error, InvalidInput) and not row.head and not resume
-            as_it_was = Release(row.status, row.wake_at, row.error)
+            as_it_was = Release(row.status, row.wake_at, row.error, row.holds)
             with suppress(PerdureError):
                 await self.tenure.release(row.id, Release("failed", error=summary(error)) if hopeless else as_it_was)
             if not hopeless:
@@ -191,7 +210,7 @@ class Engine:
         if last is None:
             return None, self._empty(plan, row)
         if last.status in ("running", "waiting") and row.status != "pending":
-            raise busy(last)
+            raise busy(last, for_child=row.parent_id is not None)
         return last, await self.load(plan, last)
 
     async def cancel(self, row: RunRow) -> None:
@@ -280,7 +299,7 @@ class Engine:
         self.active[row.id] = execution
         if parent:
             parent.children.add(execution)
-        if self.closing or (parent and parent.stopping):
+        if self.closing or (parent and parent.stopping) or execution.only_edits:
             execution.stop()
         try:
             execution.begin(mail)
@@ -294,6 +313,7 @@ class Engine:
                     execution.stop(grace=0)
             raise
         finally:
+            self.isolation.leave(execution)
             if parent:
                 parent.children.discard(execution)
         if isinstance(journal.failure, Fenced):
@@ -308,6 +328,8 @@ class Engine:
         assert journal.released and journal.released.tree
         tree, has_mail = journal.released.tree, bool(journal.released.mail)
         run = self.catalog.describe(tree, execution.plan, execution.progress)
+        if run.status == "completed":
+            self.catalog.run_ended(row.stamp)
         if run.status == "completed" and row.thread != row.id:
             self._recent.keep(row.thread, Loaded(execution.progress, journal.position))
         # A failure from before a crash has only its message left.

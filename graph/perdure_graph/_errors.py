@@ -48,6 +48,10 @@ class LimitExceeded(PerdureError):
     """A run and its children used up one of its `Limits`."""
 
 
+class CrashLimit(PerdureError):
+    """A node killed its process as often as `Runtime(max_crashes=...)` allows."""
+
+
 class OutcomeUnknown(PerdureError):
     """Raise this in a step or tool that cannot tell whether it took effect, as when a reply is lost.
 

@@ -9,13 +9,16 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from perdure_checkpoint._backend import Mail, Release, RunRow
+from perdure_checkpoint._backend import Holds, Mail, Release, RunRow
 from perdure_checkpoint._codec import Json, dumps
 from perdure_checkpoint._errors import CorruptJournal
 from perdure_checkpoint._journal import Journal
+from perdure_checkpoint._reading import FORMAT
 from perdure_checkpoint._types import name_of
 
 from . import _observing
+from ._aftermath import steps_in_doubt, what_holds
+from ._crashes import crash_limit
 from ._errors import LimitExceeded, summary
 from ._limits import Budget, Limits, Meter, Usage, total_usage
 from ._loading import Loaded, as_record
@@ -24,8 +27,10 @@ from ._plan import Plan, choices
 from ._progress import Activation, Task, task_arguments
 from ._routing import END
 from ._scheduler import in_merge_order, next_arrivals
+from ._secrets import SECRETS
 from ._snapshots import capture, fold
 from ._tasks import run_task
+from ._tracebacks import traceback_of
 from ._views import View, merge
 from .calls import Attempt, in_order_sent, receive_mail
 
@@ -49,7 +54,15 @@ class Execution:
         self.trouble: BaseException | None = None  # what stopped it without failing it
         self.ended: asyncio.Future[None] = self.loop.create_future()
         self._meter = Meter(total_usage([row.usage]))
-        self._context = contextvars.copy_context()
+        self.root: Execution = parent.root if parent else self
+        self.restored = bool(row.restored)  # from a backup, whose original may have gone on
+        self.only_edits = False
+        self.context = engine.contexts[row.id].copy() if row.id in engine.contexts else contextvars.copy_context()
+        self.context.run(SECRETS.set, engine.secrets)
+        self._suspects: list[Task] = []
+        self._awaits_isolation = False
+        self._pausing = 0  # tasks and steps that wait to retry
+        self._holds: list[Holds | None] = []  # boxed, once it has been worked out
         self._watch: Watch | None = None
         self._jobs: dict[Awaitable[None], asyncio.Task[None]] = {}
         self._under_way: set[int] = set()  # tasks that are admitted and not yet over
@@ -75,34 +88,44 @@ class Execution:
         if not self._concluded:
             self.journal.append(record)
             fold(self.progress, record)
+            if self._suspects and not self._awaits_isolation:
+                self._clear_suspects()
 
     def observing(self, subject: Any, detail: Any = None) -> Observation:
         return self._watch.observing(subject, detail) if self._watch else UNOBSERVED
 
     def begin(self, mail: list[Mail]) -> None:
         if _observing.observer:
-            self._watch = _observing.observer.watch(self, self._context)
+            self._watch = _observing.observer.watch(self, self.context)
         self.budget.limits = self.budget.limits if self.parent else Limits(**self.progress.limits)
         self._deliver(mail)
         tasks = list(self.progress.tasks.values())
         self._timers = {task.id: task.until for task in tasks if task.waiting and task.until is not None}
+        if not self.progress.failure and (error := crash_limit(self.progress, self.engine.isolation.max_crashes)):
+            self.fail(error)
+        elif suspects := self.engine.isolation.suspects(tasks):
+            self._suspects, self._awaits_isolation = suspects, True
+            self._spawn(self._isolate())
         self._admit([task for task in tasks if not task.waiting])
         self._wake_timers()
         self._advance()
-        self._pump()
+        self.pump()
 
     def finish(self, task: Task, record: Json) -> None:
         calls = task.calls
         self.record(record)
         for key, call in calls.items():
             # A step's question is still open if a late outcome outran it.
+            if call.wakes and key.startswith("ctx.wait_for#"):
+                self.journal.batch.spent.append(f"{task.id}/{key}")
             if (not call.result and not call.open) or (call.asked and call.tries):
                 self.journal.batch.abandoned.append(f"{task.id}/{key}")
 
     def fail(self, error: BaseException, details: Json = None) -> None:
         self.cause = self.cause or error
         types = [name_of(cls) for cls in type(error).__mro__[:-2]]
-        self.record({"k": "fail", **(details or {}), "error": summary(error), "types": types})
+        words = self.engine.secrets.scrubbed({"error": summary(error), "traceback": traceback_of(error)})
+        self.record({"k": "fail", **(details or {}), **words, "types": types})
         self.journal.flush()
         self._halt.set()
 
@@ -126,7 +149,7 @@ class Execution:
             child.stop(grace=grace)
         for attempt in self.attempts.values():
             attempt.pulse()
-        self.loop.call_soon(self._pump)
+        self.loop.call_soon(self.pump)
 
     def tick(self, *, look_for_mail: bool) -> None:
         """Called now and then. Looking for mail also finds out whether the run is still ours."""
@@ -140,9 +163,25 @@ class Execution:
     async def pause(self, until: float, *, for_task: bool = False) -> None:
         """Wait out the delay before a retry, or until there is no point in it."""
         event = self._halt if for_task else self._stop
-        while not event.is_set() and self.engine.clock() < until and not self.engine.rehearsal:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(event.wait(), self.engine.nap(until))
+        self._pausing += 1
+        try:
+            while not event.is_set() and self.engine.clock() < until and not self.engine.rehearsal:
+                self.root._leave_seat_if_idle()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(event.wait(), self.engine.nap(until))
+        finally:
+            self._pausing -= 1
+        seat = self.engine.seats.get(self.row.root_id)
+        while seat and not event.is_set() and (granted := seat.retake()):
+            await asyncio.wait([granted], timeout=0.05)
+
+    def _leave_seat_if_idle(self) -> None:
+        if (seat := self.engine.seats.get(self.row.id)) and self._only_pauses():
+            seat.leave()
+
+    def _only_pauses(self) -> bool:
+        is_idle = bool(self._jobs) and len(self._under_way) <= self._pausing + len(self.children)
+        return is_idle and all(child._only_pauses() for child in self.children)
 
     async def outlast(self, owner: str) -> None:
         """Wait for a thread that an earlier try left behind, in any process, and take in its late result."""
@@ -244,7 +283,7 @@ class Execution:
             routers = self.plan.routers.get(activation.node, [])
         if routers:
             state = self.plan.schema.view(view.values)
-            answers = [self._context.run(router.fn, state) for router in routers]
+            answers = [self.context.run(router.fn, state) for router in routers]
             if any(type(answer) is not str and inspect.isawaitable(answer) for answer in answers):
                 self._routing.add(activation.id)
                 self._spawn(self._route_later(activation, chosen, answers, joined))
@@ -284,16 +323,17 @@ class Execution:
 
     def _committed(self, ready: Sequence[Task], _error: BaseException | None) -> None:
         self._ready += ready
-        self._pump()
+        self.pump()
 
     def _free_slot(self, _error: BaseException | None) -> None:
         self._slots -= 1
-        self._pump()
+        self.pump()
 
-    def _pump(self) -> None:
+    def pump(self) -> None:
         if self._concluded:
             return
-        while self._ready and self._slots < self.budget.limits.concurrency and not self.halted:
+        may_start = not self._awaits_isolation and not self.engine.isolation.holds_back(self)
+        while may_start and self._ready and self._slots < self.budget.limits.concurrency and not self.halted:
             try:
                 self.budget.check()
             except LimitExceeded as error:
@@ -303,11 +343,36 @@ class Execution:
             self._spawn(self._run(self._ready.popleft()))
         if not self._jobs and (self.halted or not self._under_way):
             self._wake_timers()
-            if self.halted or not self._under_way:
+            if self.progress.failure and not (self.parent or self._holds or self._cut or self.journal.failure):
+                self._spawn(self._work_out_hold())
+            elif self.halted or not self._under_way:
                 self._conclude()
+        elif self._pausing:
+            self.root._leave_seat_if_idle()
+
+    async def _isolate(self) -> None:
+        """Keep the other runs of this process still, so that another death can be put down to this one."""
+        if await self.engine.isolation.enter(self, self.engine.grace):
+            self.record({"k": "alone", "alone": True, "format": FORMAT})
+        with suppress(Exception):
+            await self.journal.commit()
+        self._awaits_isolation = False
+
+    def _clear_suspects(self) -> None:
+        tasks = self.progress.tasks
+        self._suspects = [task for task in self._suspects if task.crashes and task.id in tasks]
+        if not self._suspects:
+            if self.progress.alone:
+                self.record({"k": "alone", "alone": False, "format": FORMAT})
+            self.journal.then(lambda _: self.engine.isolation.leave(self))
+
+    async def _work_out_hold(self) -> None:
+        self._holds = ["unknown_outcome" if steps_in_doubt(self.row.id, self.progress) else None]
+        await self.journal.commit()
+        self._holds = [await self.engine.threads.run(what_holds, self.engine.backend, self.row.id, self.progress)]
 
     def _spawn(self, work: Awaitable[None]) -> None:
-        self._jobs[work] = self.loop.create_task(self._job(work), context=self._context.copy())
+        self._jobs[work] = self.loop.create_task(self._job(work), context=self.context.copy())
 
     async def _job(self, work: Awaitable[None]) -> None:
         try:
@@ -316,7 +381,7 @@ class Execution:
             self.stop(error)
         finally:
             del self._jobs[work]
-            self._pump()
+            self.pump()
 
     async def _run(self, task: Task) -> None:
         await run_task(self, task)
@@ -348,7 +413,7 @@ class Execution:
             except Exception as error:
                 self.fail(error)
         if progress.failure:
-            release = Release("failed", error=progress.failure)
+            release = Release("failed", error=progress.failure, holds=next(iter(self._holds), None))
         elif "from" in record:
             release = Release("completed")
         elif self.stopping and not self._only_waits():

@@ -3,6 +3,8 @@
 import json
 import time
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint._errors import InvalidInput
 
@@ -13,14 +15,31 @@ from ._errors import LimitExceeded
 class Limits:
     """Bounds on a run together with its children. `steps` counts tasks, and `seconds` leaves out time spent waiting.
 
-    `concurrency` is how many tasks of each run may execute at once.
+    `concurrency` is how many tasks of each run may execute at once. Given to `resume`, it changes only the limits that
+    it names.
     """
+
+    __slots__ = ("__dict__", "_named")
 
     steps: int | None = 10_000
     tokens: int | None = None
     cost_usd: float | None = None
     seconds: float | None = None
     concurrency: int = 256
+
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args: Any, **named: Any) -> "Limits":
+            limits = super().__new__(cls)
+            object.__setattr__(limits, "_named", {*list(cls.__dataclass_fields__)[: len(args)], *named})
+            return limits
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Limits, **self._given()), ()
+
+    def _given(self) -> dict[str, Any]:
+        """The limits that were named. One that came out of storage names them all."""
+        return {name: value for name, value in vars(self).items() if name in getattr(self, "_named", vars(self))}
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

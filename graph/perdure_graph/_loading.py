@@ -10,11 +10,9 @@ from perdure_checkpoint._journal import Position
 from perdure_checkpoint._objects import Misfit
 from perdure_checkpoint._reading import Reading, open_mail
 
-from ._call_record import call_id, name_in
 from ._limits import Limits
 from ._plan import Plan
 from ._progress import Progress
-from ._run import StepInDoubt
 from ._snapshots import fold, restore
 from ._state import Values
 from ._views import merge
@@ -101,9 +99,10 @@ class StateAt:
         output: str | None = None,
         limits: Limits | None = None,
         failure_types: Sequence[str] = (),
+        traceback: str | None = None,
     ) -> None:
         self._values, self._codec, self._plan, self._output = values, codec, plan, output
-        self.limits, self.failure_types = limits, failure_types
+        self.limits, self.failure_types, self.traceback = limits, failure_types, traceback
 
     def state(self) -> Any:
         if self._values is None:
@@ -117,19 +116,3 @@ class StateAt:
 
     def output(self) -> Any:
         return self._codec.thaw(self._values.get(self._output)) if self._values and self._output else None
-
-
-def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
-    found = []
-    for row in rows:
-        if row.status == "completed" or not row.head or not (loaded := load(backend, row.id, Codec())):
-            continue
-        for mail in backend.mail(row.id):
-            loaded.progress.apply(as_record(row, mail))
-        for task in loaded.progress.tasks.values():
-            found += [
-                StepInDoubt(row.id, name_in(key), call.identity or call_id(row.id, task.id, key), call.operation)
-                for key, call in task.calls.items()
-                if call.open or (call.error and call.question)
-            ]
-    return found

@@ -33,6 +33,8 @@ class Task:
     lingering: str | None = None  # the owner token of a thread that outlived its attempt
     position: int = 0  # of the last record of its calls
     failed_at: int = 0  # the position when it last failed
+    crashes: int = 0  # deaths of its process since it last made progress
+    below: int = 0  # how far its child runs had come at the last of those
     edited: bool = False  # it was resumed with an update since then
 
     def wake(self) -> None:
@@ -80,6 +82,9 @@ class Progress:
         self.limits: Json = {}
         self.failure: str | None = None
         self.failure_types: list[str] = []  # the class of the exception, and its bases
+        self.traceback: str | None = None
+        self.alone = False  # no other run of its process is at work
+        self.died_alone = False
         self.notes: dict[str, Json] = {}  # an observer's
         self.next_id = 1
         self.final = View(codec, {})  # the state, while nothing is under way
@@ -198,7 +203,7 @@ class Progress:
 
     def _on_suspend(self, record: Json) -> None:
         task = self.tasks[record["task"]]
-        task.waiting, task.until = True, record.get("until")
+        task.waiting, task.until, task.crashes = True, record.get("until"), 0
 
     def _on_due(self, record: Json) -> None:
         self.tasks[record["task"]].wake()
@@ -214,15 +219,27 @@ class Progress:
                 call.fatal, call.failures, call.ended = True, 0, 0
         if "until" not in record and not self.failure:
             self.failure, self.failure_types = record["error"], record.get("types") or types_in(record["error"])
+            self.traceback = record.get("traceback")
+
+    def _on_crashed(self, record: Json) -> None:
+        self.died_alone, self.alone = self.alone, False
+        for task in self.tasks.values():
+            if not task.waiting:
+                below = record["below"].get(str(task.id), 0)
+                task.crashes, task.below = task.crashes + 1 if below == task.below else 1, below
+
+    def _on_alone(self, record: Json) -> None:
+        self.alone = record["alone"]
 
     def _on_resume(self, record: Json) -> None:
-        self.failure, self.limits = None, record["limits"]
+        self.failure, self.limits, self.died_alone = None, record["limits"], False
         for task in self.tasks.values():
-            task.failures, task.edited = 0, task.edited or record.get("edited", False)
+            task.failures, task.crashes, task.edited = 0, 0, task.edited or record.get("edited", False)
             if not task.waiting:
                 task.until = None
 
     def _on_status(self, record: Json) -> None:
+        self.alone = False
         if record["status"] == "completed":
             views = [self.ended[source].view for source in record["from"]]
             self.final, self.ended = merge(views).view.alone(record.get("patch")), {}
@@ -247,6 +264,8 @@ def _on_call(task: Task, record: Json) -> None:
             return
         task.calls[key] = first_record(record, task.position)
     apply_to_call(task.calls[key], record, task.position)
+    if kind == "result":
+        task.crashes = 0
     if kind in ("answer", "signal", "wake", "late"):
         task.wake()
 

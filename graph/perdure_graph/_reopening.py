@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from perdure_checkpoint._backend import Mail, RunRow, Tree
 from perdure_checkpoint._reading import open_request
 
+from ._crashes import crash_record
 from ._executor import Execution
 from ._limits import Budget, Limits, total_usage
 from ._openings import edit, queued_record, reset_record
@@ -27,8 +28,11 @@ async def reopen(
             edit(plan, loaded.progress, resume.update)
         if changed or (resume and resume.update is not None):
             records.append(reset_record(loaded.progress))
+        if row.status == "running" and row.owner and not resume:  # an owner that shuts down lets go of its runs
+            tree = await engine.threads.run(engine.backend.tree, row.id)
+            records.append(crash_record(loaded.progress, tree.runs))
         if resume:
-            limits = vars(resume.limits) if resume.limits else loaded.progress.limits
+            limits = loaded.progress.limits | (resume.limits._given() if resume.limits else {})
             records.append({"k": "resume", "limits": limits} | ({} if resume.update is None else {"edited": True}))
         records.append({"k": "status", "status": "running", "after": row.status})
     else:
@@ -43,6 +47,7 @@ async def reopen(
         tree = await engine.threads.run(_checked_tree, engine, row) if row.head else Tree([row], [])
         budget = Budget(total_usage([member.usage for member in tree.runs]), Limits())
     execution = Execution(engine, plan, row, loaded, budget, parent)
+    execution.only_edits = bool(resume and resume.only_edit)
     execution.journal.batch.signature = plan.shape.signature
     for record in records:
         execution.record(record)

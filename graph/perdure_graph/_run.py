@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
-from perdure_checkpoint._backend import Status, Tree
+from perdure_checkpoint._backend import Holds, Status, Tree
 from perdure_checkpoint._reading import intact_questions
 from perdure_checkpoint._types import name_of
 
@@ -26,6 +26,27 @@ class StepInDoubt:
     operation_id: str | None
 
 
+@dataclass(frozen=True)
+class LateOutcome:
+    """An item of `Run.late_outcomes`: a step that ended after its run was cancelled, with its `value` or `error`."""
+
+    run_id: str
+    step: str
+    key: str
+    value: Any = None
+    error: str | None = None
+
+
+class Aftermath(Protocol):
+    """What has to be looked up about a run that stopped short, or has not begun."""
+
+    def unknown_outcomes(self) -> list[StepInDoubt]: ...
+
+    def late_outcomes(self) -> list[LateOutcome]: ...
+
+    def held_by(self) -> str | None: ...
+
+
 class Contents(Protocol):
     def state(self) -> Any: ...
 
@@ -33,15 +54,17 @@ class Contents(Protocol):
 
     limits: Limits | None
     failure_types: Sequence[str]
+    traceback: str | None
 
 
 class Run(Generic[S]):
     """One input to a thread, as it stood when it was fetched. `questions` and `usage` cover its children too.
 
-    `state`, `output` and `unknown_outcomes` are worked out when first read.
+    `holds` says why a failed run keeps its thread: for an `unknown_outcome`, or because of the `effects` that it has
+    taken. `state` and the other properties are worked out when first read.
     """
 
-    def __init__(self, tree: Tree, contents: Callable[[], Contents], unknown: Callable[[], list[StepInDoubt]]) -> None:
+    def __init__(self, tree: Tree, contents: Callable[[], Contents], aftermath: Aftermath) -> None:
         row = tree.runs[0]
         self.id = row.id
         self.thread = row.thread
@@ -51,12 +74,13 @@ class Run(Generic[S]):
         self.questions = [question_from(question) for question in intact_questions(reversed(tree.questions))]
         self.usage = total_usage([member.usage for member in tree.runs])
         self.error = row.error
+        self.holds: Holds | None = row.holds
         self.created_at = datetime.fromtimestamp(row.created_at, UTC)
         self.updated_at = datetime.fromtimestamp(row.updated_at, UTC)
         self.wake_at = None if row.wake_at is None else datetime.fromtimestamp(row.wake_at, UTC)
         self._wake = row.wake_at
         self._load = contents
-        self._unknown = unknown
+        self._aftermath = aftermath
 
     def __eq__(self, other: object) -> bool:
         """The same run at the same point."""
@@ -73,8 +97,16 @@ class Run(Generic[S]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle leaves the database behind, so it has everything worked out."""
-        _ = self.state, self.output, self.limits, self.unknown_outcomes
-        return {name: value for name, value in vars(self).items() if name not in ("_load", "_unknown", "_contents")}
+        _ = (
+            self.state,
+            self.output,
+            self.limits,
+            self.unknown_outcomes,
+            self.late_outcomes,
+            self.held_by,
+            self.traceback,
+        )
+        return {name: value for name, value in vars(self).items() if name not in ("_load", "_aftermath", "_contents")}
 
     if not TYPE_CHECKING:
         __iter__ = None
@@ -100,8 +132,23 @@ class Run(Generic[S]):
 
     @cached_property
     def unknown_outcomes(self) -> list[StepInDoubt]:
-        """The steps here and in child runs that a crash, a timeout or `cancel` cut short."""
-        return [] if self.status in ("pending", "running", "completed") else self._unknown()
+        """The steps here and in child runs that may have taken effect: they were cut short, or failed the run."""
+        return [] if self.status in ("pending", "running", "completed") else self._aftermath.unknown_outcomes()
+
+    @cached_property
+    def late_outcomes(self) -> list[LateOutcome]:
+        """The steps here and in child runs that ended after `cancel`."""
+        return self._aftermath.late_outcomes()
+
+    @cached_property
+    def held_by(self) -> str | None:
+        """For a queued run, the id of the failed run that it waits behind until that is resumed or cancelled."""
+        return self._aftermath.held_by() if self.status == "pending" else None
+
+    @cached_property
+    def traceback(self) -> str | None:
+        """Of its failure, without Perdure's own frames and without local values."""
+        return self._contents.traceback if self.error else None
 
     def _failed_with(self, *classes: type[Exception]) -> bool:
         """Whether it failed with an exception of one of these classes, in whichever process."""
@@ -125,3 +172,4 @@ class Resume(NamedTuple):
 
     limits: Limits | None = None
     update: Any = None
+    only_edit: bool = False  # of a child, which goes on when its parent comes to it

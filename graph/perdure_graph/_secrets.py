@@ -18,9 +18,11 @@ _URL = re.compile(
     r"""(?<![\w+.-])([a-z][a-z0-9+.-]{0,30}://)(?:[^\s/?#'"<>]*(@))?([^\s?#'"<>]*)(\?[^\s'"<>]+)?""", re.I
 )
 _PATH_WITH_QUERY = re.compile(r"""(?<![^\s'"])(/[^\s?'"<>]*\?)[^\s='"<>]+=[^\s'"<>]*""")  # as urllib3 quotes a request
-_NAMES_A_CREDENTIAL = re.compile(r"key|token|secret|passw|pwd|credential|auth(?!or\b)|cookie|dsn", re.I)
+_NAMES_A_CREDENTIAL = re.compile(
+    r"(^|api|access|private|signing)_?keys?$|token$|secret|passw|pwd|credential|auth$|authorization|cookie|dsn", re.I
+)
 # Shorter text, such as "EUR", turns up by chance, and hiding it would only garble an error.
-_SHORTEST_CREDENTIAL, _SHORTEST_OTHER = 4, 8
+_SHORTEST_CREDENTIAL, _SHORTEST_OTHER = 6, 8
 _MOST_VALUES, _LONGEST_TEXT = 5000, 10_000
 
 

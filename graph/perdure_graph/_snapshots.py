@@ -30,6 +30,8 @@ def capture(progress: Progress) -> Json:
         "limits": progress.limits,
         "failure": progress.failure,
         "failure_types": progress.failure_types,
+        "traceback": progress.traceback,
+        "alone": progress.alone,
         "next": progress.next_id,
         "notes": dict(progress.notes),
         "checkpoint": progress.checkpoint and progress.checkpoint.id,
@@ -53,6 +55,7 @@ def restore(progress: Progress, data: Json) -> None:
     progress.shape = Shape(**data["shape"])
     progress.limits, progress.failure, progress.next_id = data["limits"], data["failure"], data["next"]
     progress.failure_types = data.get("failure_types") or types_in(progress.failure)
+    progress.traceback, progress.alone = data.get("traceback"), data.get("alone", False)
     progress.final, progress.checkpoint, progress.notes = views[data["final"]], None, dict(data["notes"])
     progress.activations, progress.arrivals, progress.ended, progress.tasks = {}, {}, {}, {}
     for activation_id, node, view, scope, rank, tasks in data["activations"]:
@@ -76,7 +79,18 @@ def restore(progress: Progress, data: Json) -> None:
 def _task(task: Task, views: "_ViewTable") -> Json:
     if task.result:
         return {"id": task.id, "result": views.add(task.result, task.activation.view), "goto": task.goto}
-    names = ("id", "arg", "failures", "waiting", "until", "lingering", "position", "failed_at", "edited")
+    names: tuple[str, ...] = (
+        "id",
+        "arg",
+        "failures",
+        "waiting",
+        "until",
+        "lingering",
+        "position",
+        "failed_at",
+        "edited",
+    )
+    names += ("crashes", "below")
     stored = {name: value for name in names if (value := getattr(task, name)) not in (None, False)}
     return stored | {"calls": {key: _call(call) for key, call in task.calls.items()}} if task.calls else stored
 

@@ -17,6 +17,7 @@ from ._plan import Node, choices
 from ._progress import Task
 from ._retry import retry_at
 from ._routing import END, Command, Send
+from ._secrets import scrubbed
 from ._tenure import assured
 from .calls import CURRENT, INSIDE_STEP, Attempt, context_of, prepare_next_try, stop_listening
 
@@ -183,5 +184,5 @@ def _fail(attempt: Attempt, node: Node, error: BaseException) -> None:
         error.add_note(f"in node {node.name!r} of run {execution.row.id}")
         execution.fail(error, record)
     else:
-        execution.record({"k": "fail", **record, "error": summary(error), "until": until})
+        execution.record({"k": "fail", **record, "error": scrubbed(summary(error)), "until": until})
         execution.journal.flush()

@@ -19,6 +19,7 @@ from perdure_checkpoint._frozen import ReadOnlyState
 from perdure_graph._builder import Graph
 from perdure_graph._errors import (
     ConflictingUpdate,
+    CrashLimit,
     GraphError,
     IncompatibleGraph,
     Interrupted,
@@ -34,7 +35,7 @@ from perdure_graph._questions import Approve, Deny, Outcome, Question
 from perdure_graph._reducers import add, append, merge
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, START, Command, Send
-from perdure_graph._run import Run, StepInDoubt
+from perdure_graph._run import LateOutcome, Run, StepInDoubt
 from perdure_graph.calls import Context, StepInfo, SyncContext, current_context, current_step
 
 from ._blocking import Runtime
@@ -80,6 +81,7 @@ __all__ = [
     "Context",
     "ContextOverflow",
     "CorruptJournal",
+    "CrashLimit",
     "CustomEvent",
     "Delta",
     "Deny",
@@ -92,6 +94,7 @@ __all__ = [
     "Interrupted",
     "InvalidInput",
     "InvalidOutput",
+    "LateOutcome",
     "LimitExceeded",
     "Limits",
     "MCPTools",

@@ -5,12 +5,13 @@ from typing import Any
 
 from perdure_checkpoint._backend import QuestionRow, RunRow
 from perdure_checkpoint._codec import Codec, Json, dumps, loads
-from perdure_checkpoint._errors import AlreadyAnswered, NewerFormat, NotFound, ThreadBusy
+from perdure_checkpoint._errors import AlreadyAnswered, InvalidInput, NewerFormat, NotFound, ThreadBusy
 from perdure_checkpoint._reading import require_question
-from perdure_graph._engine import Engine
+from perdure_graph._engine import Engine, new_id
 from perdure_graph._errors import IncompatibleGraph, Interrupted, check_name
 from perdure_graph._questions import Approve, Deny, Outcome, Question, encode_answer, question_from, refused
 from perdure_graph._run import Result
+from perdure_graph.calls import sent_signal
 
 from ._detaching import within
 
@@ -45,6 +46,21 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None, w
     for question in result.run.questions:
         if question.id == question_id and question.rejected:
             raise refused(question_id, question.rejected)
+    return result
+
+
+async def signal(engine: Engine, thread: str, name: str, value: Any, wait: float | None) -> Result | None:
+    signal_id, backend = new_id(), engine.backend
+    payload = sent_signal(signal_id, thread, name, value, engine.clock())
+    engine.refused_signals[signal_id] = None
+    try:
+        if (run_id := await engine.committer.write(backend.signal, thread, name, payload, engine.clock())) is None:
+            return None
+        result = await continue_after_mail(engine, await engine.threads.run(engine.catalog.root_of, run_id), wait)
+    finally:
+        complaint = engine.refused_signals.pop(signal_id)
+    if complaint:
+        raise InvalidInput(f"{complaint} Send another.")
     return result
 
 

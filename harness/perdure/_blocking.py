@@ -50,6 +50,7 @@ class Runtime:
         embeddings: Embeddings | None = None,
         clock: Callable[[], float] = time.time,
         grace: float = 5.0,
+        max_crashes: int | None = 5,
     ) -> None:
         self._async = AsyncRuntime(
             workspace,
@@ -60,6 +61,7 @@ class Runtime:
             embeddings=embeddings,
             clock=clock,
             grace=grace,
+            max_crashes=max_crashes,
         )
         self._loop = asyncio.new_event_loop()
         self._calls: set[asyncio.Task[Any]] = set()
@@ -140,8 +142,11 @@ class Runtime:
     def work(self, concurrency: int = 32, *, until_idle: bool = False) -> None:
         self._call(self._async.work(concurrency, until_idle=until_idle))
 
-    def recover(self) -> list[Run[Any]]:
-        return self._call(self._async.recover())
+    def recover(self, *, wait: float | None = None) -> list[Run[Any]]:
+        return self._call(self._async.recover(wait=wait))
+
+    def confirm_restore(self) -> int:
+        return self._call(self._async.confirm_restore())
 
     def answer(self, question_id: str, value: Any, *, by: str | None = None, wait: float | None = None) -> Run[Any]:
         return self._call(self._async.answer(question_id, value, by=by, wait=wait))

@@ -43,3 +43,18 @@ async def within(engine: Engine, wait: float | None, row: RunRow, work: Coroutin
         await asyncio.wait([task], timeout=0.005)
     result = task.result()
     return result._replace(stopped=False) if result else result
+
+
+async def in_background(engine: Engine, wait: float, work: Coroutine[Any, Any, None], what: str) -> None:
+    """Wait so long for some work, which then goes on by itself."""
+
+    def report(done: asyncio.Task[None]) -> None:
+        if not done.cancelled() and (error := done.exception()) and not engine.closing:
+            log.error("%s did not finish. %s", what, summary(error))
+
+    task = engine.spawn(work)
+    await asyncio.wait([task], timeout=wait)
+    if task.done():
+        task.result()
+    else:
+        task.add_done_callback(report)

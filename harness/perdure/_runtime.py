@@ -1,10 +1,11 @@
 """The Runtime's operations. They are written once, here; `Runtime` only carries calls over from blocking code."""
 
 import asyncio
+import contextvars
 import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_args
@@ -16,7 +17,7 @@ from perdure_checkpoint._opening import DatabaseChoice
 from perdure_checkpoint._reading import intact_questions
 from perdure_graph import _observing
 from perdure_graph._builder import Graph
-from perdure_graph._engine import Engine, new_id
+from perdure_graph._engine import Engine, new_id, none_as_input
 from perdure_graph._errors import Interrupted, RunFailed, check_name
 from perdure_graph._events import Event
 from perdure_graph._limits import Limits
@@ -24,15 +25,15 @@ from perdure_graph._openings import fork_record, input_record
 from perdure_graph._plan import Plan
 from perdure_graph._questions import Question, question_from
 from perdure_graph._run import Result, Resume, Run
-from perdure_graph.calls import sent_signal
 
 from . import _answers, _keys, _termination, _time_travel, _upkeep, _workers
 from ._arguments import check_id, check_opening, check_page, check_text, checked_limits
-from ._detaching import check_wait, within
+from ._detaching import check_wait, in_background, within
 from ._time_travel import Checkpoint
 from ._upkeep import Problem
 from ._workspace import Workspace
 from .store import AsyncStore, Embeddings
+from .store._arguments import whole_number
 
 if TYPE_CHECKING:
     from ._recorder._handles import AsyncHistory
@@ -46,7 +47,8 @@ class AsyncRuntime:
 
     With `database`, a PostgreSQL URL, runs and the store are kept there, and any number of machines may share them.
     `deps` is handed to nodes and never stored. `types` are classes that stored values may have beyond those that
-    annotations mention. `grace` is how many seconds running work gets when the Runtime closes.
+    annotations mention. `grace` is how many seconds running work gets when the Runtime closes. A node that kills its
+    process `max_crashes` times without making progress fails its run.
     """
 
     def __init__(
@@ -60,9 +62,11 @@ class AsyncRuntime:
         embeddings: Embeddings | None = None,
         clock: Callable[[], float] = time.time,
         grace: float = 5.0,
+        max_crashes: int | None = 5,
     ) -> None:
         check_opening(workspace, graphs)
-        self._open = Workspace(workspace, graphs, database, deps, types, embeddings, clock, grace)
+        whole_number("max_crashes", max_crashes, least=1)
+        self._open = Workspace(workspace, graphs, database, deps, types, embeddings, clock, grace, max_crashes)
         self._backend, self._catalog = self._open.backend, self._open.catalog
 
     async def __aenter__(self) -> Self:
@@ -169,14 +173,30 @@ class AsyncRuntime:
         await _workers.work(self._open.engine, concurrency, until_idle)
         await _termination.hold()
 
-    async def recover(self) -> list[Run[Any]]:
-        """Continue every run that can go on and has no living owner. Call it at boot."""
-        engine, recorder = self._open.engine, self._open.recorder
-        await engine.threads.run(recorder.release_claims)
-        runs = await _workers.recover(engine)
-        await engine.threads.run(recorder.recover)
+    async def recover(self, *, wait: float | None = None) -> list[Run[Any]]:
+        """Continue every run that can go on and has no living owner, and return them. Call it at boot.
+
+        With `wait` seconds, it returns those that have stopped by then, and the others go on in the Runtime.
+        """
+        check_wait(wait)
+        engine, recorder, runs = self._open.engine, self._open.recorder, list[Run[Any]]()
+
+        async def recover() -> None:
+            await engine.threads.run(recorder.release_claims)
+            await _workers.recover(engine, runs)
+            await engine.threads.run(recorder.recover)
+
+        await (recover() if wait is None else in_background(engine, wait, recover(), "Recovery"))
         await _termination.hold()
-        return runs
+        return sorted(runs, key=lambda run: run.created_at, reverse=True)
+
+    async def confirm_restore(self) -> int:
+        """In a restored backup, say that the original never went on, so its runs need not ask. Returns their number."""
+        engine = self._open.engine
+        count = await engine.committer.write(self._backend.confirm_restore, None)
+        for execution in filter(None, engine.active.values()):
+            execution.restored = False
+        return count
 
     async def answer(
         self, question_id: str, value: Any, *, by: str | None = None, wait: float | None = None
@@ -192,17 +212,19 @@ class AsyncRuntime:
         check_name("A thread's name", thread)
         check_name("A signal's name", name)
         check_wait(wait)
-        payload = sent_signal(thread, name, value, engine.clock())
-        run_id = await engine.committer.write(self._backend.signal, thread, name, payload, engine.clock())
-        if run_id is None:
-            return None
-        root = await engine.threads.run(self._catalog.root_of, run_id)
-        return await _settled(_answers.continue_after_mail(engine, root, wait))
+        try:
+            result = await _answers.signal(engine, thread, name, value, wait)
+        finally:
+            await _termination.hold()
+        return result and _run_of(result)
 
     async def resume(
         self, run_id: str, *, limits: Limits | None = None, update: Any = None, wait: float | None = None
     ) -> Run[Any]:
-        """Continue a failed or orphaned run, with fresh retries. A child's id stands for its root."""
+        """Continue a failed or orphaned run, with fresh retries. A child's id continues its root.
+
+        `limits` changes those that it names. `update` is written to the state of the run whose id is given.
+        """
         check_id("run", run_id)
         checked_limits(limits)
         check_wait(wait)
@@ -240,10 +262,16 @@ class AsyncRuntime:
 
         def read() -> list[Run[Any]]:
             statuses = [status] if status else []
-            rows = self._backend.runs(
-                statuses=statuses, thread=thread, graph=graph, roots_only=not children, before=before, limit=limit
-            )
-            return [self._catalog.listed(self._backend.tree(row.id)) for row in rows]
+            while True:
+                rows = self._backend.runs(
+                    statuses=statuses, thread=thread, graph=graph, roots_only=not children, before=before, limit=limit
+                )
+                found = []
+                for row in rows:
+                    with suppress(NotFound):  # deleted meanwhile
+                        found.append(self._catalog.listed(self._backend.tree(row.id)))
+                if len(found) == len(rows) or len(rows) != limit:  # a short page would pass for the last
+                    return found
 
         return await self._open.engine.threads.run(read)
 
@@ -273,7 +301,7 @@ class AsyncRuntime:
         check_wait(wait)
         engine = self._open.engine
         plan, progress = await engine.threads.run(_time_travel.progress_at, self._backend, self._catalog, checkpoint_id)
-        row = engine.row_for(plan, new_id(), thread, "running")
+        row = engine.row_for(plan, new_id(), thread, "running")._replace(stamp=self._catalog.keep_for_run(plan._graph))
         record = fork_record(plan, progress, update, checkpoint_id)
         return await _settled(within(engine, wait, row, engine.fork(plan, row, record)))
 
@@ -314,35 +342,53 @@ class AsyncRuntime:
         engine, plan, limits = self._open.engine, self._catalog.add(graph), checked_limits(limits)
         for member in (graph, *plan.descendants):
             member._preflight(limits)
-        row = engine.row_for(plan, run_id, thread, "running")
+        row = engine.row_for(plan, run_id, thread, "running")._replace(stamp=self._catalog.keep_for_run(graph))
         try:
             return await _workers.to_the_end(engine, await engine.start(plan, row, given, limits))
         except ThreadBusy:
             if on_busy == "reject":
                 raise
         # Joining the queue checks the input, so a bad one cancels nothing.
-        await self._enqueue(engine, plan, row._replace(status="pending"), given, limits)
-        if on_busy == "replace":
-            ahead = await engine.threads.run(
-                lambda: self._backend.runs(thread=thread, statuses=UNFINISHED, before=run_id)
-            )
-            for other in ahead:
+        engine.contexts[run_id] = contextvars.copy_context()  # for whichever caller comes to execute it
+        try:
+            await self._enqueue(engine, plan, row._replace(status="pending"), given, limits)
+            for other in await engine.threads.run(self._ahead_of, row) if on_busy == "replace" else ():
                 await engine.cancel(other)
-        return await _workers.wait(engine, run_id, in_queue=True)
+            return await _workers.wait(engine, run_id, in_queue=True)
+        finally:
+            del engine.contexts[run_id]
+
+    def _ahead_of(self, row: RunRow) -> list[RunRow]:
+        """The runs that keep a queued one from starting, newest first."""
+        ahead = self._backend.runs(thread=row.thread, statuses=UNFINISHED, before=row.id)
+        last = self._backend.last_started(row.thread)
+        return [*ahead, last] if last and last.holds else ahead
 
     async def _enqueue(self, engine: Engine, plan: Plan, row: RunRow, given: Any, limits: Limits) -> None:
         last, loaded = await engine.thread_state(plan, row)
         request = {"input": encode_any(given, "the input"), "limits": vars(limits)}
+        row = row._replace(stamp=row.stamp or self._catalog.keep_for_run(plan._graph))
+        first_in_line = None
+        if not last and row.thread != row.id:
+            queued = await engine.threads.run(
+                lambda: self._backend.runs(thread=row.thread, statuses=["pending"], limit=1)
+            )
+            first_in_line = next((other for other in queued if other.id != row.id), None)
+        if given is None and (earlier := last or first_in_line) and earlier.id != row.id:
+            raise none_as_input(earlier)
         if _observing.observer and (notes := _observing.observer.notes_for_queue()):
             request["notes"] = notes
-        # Behind a thread's first run, there is no state yet to check the input against.
-        if last or row.thread == row.id or not await self.runs(thread=row.thread, status="pending", limit=1):
+        # Behind a thread's first run there is no state yet to check the input against, and later code checks its own.
+        if not first_in_line and loaded.progress.shape.version <= plan.shape.version:
             record = input_record(plan, loaded, given, limits, row.thread)
             request |= {} if last else {"opening": record}
         await engine.committer.write(self._backend.enqueue, row, dumps(request))
 
     async def _resume(self, engine: Engine, run_id: str, resume: Resume, wait: float | None) -> Result:
         row = await engine.threads.run(self._catalog.root_of, run_id)
+        if resume.update is not None and row.id != run_id:
+            await self._edit_child(engine, row, run_id, resume.update)
+            resume = Resume(resume.limits)
         if not row.head and row.status in UNFINISHED and resume != Resume():
             raise InvalidInput(
                 f"Run {row.id} is queued and has not started, so it takes no update or new limits. Cancel it, and "
@@ -367,6 +413,19 @@ class AsyncRuntime:
                 "one of its checkpoints."
             )
         return Result(run)
+
+    async def _edit_child(self, engine: Engine, root: RunRow, child_id: str, update: Any) -> None:
+        child = await engine.threads.run(self._catalog.row, child_id)
+        is_needed = root.status in ("failed", "waiting") and not await engine.threads.run(
+            self._catalog.is_left_behind, child
+        )
+        if not (
+            is_needed and await engine.proceed(child, ["failed", "waiting", "running"], Resume(None, update, True))
+        ):
+            raise InvalidInput(
+                f"The child run {child_id} is {child.status} under the {root.status} run {root.id}, and will not go on "
+                "from its state, so an update cannot change it. Give the update to the root, or fork a checkpoint."
+            )
 
     async def _stream(
         self, graph: Graph[Any], given: Any, thread: str | None, limits: Limits | None, on_busy: OnBusy
@@ -393,9 +452,14 @@ class AsyncRuntime:
 
 async def _settled(work: Awaitable[Result], *, raising: bool = True) -> Run[Any]:
     try:
-        run, cause, stopped = await work
+        result = await work
     finally:
         await _termination.hold()
+    return _run_of(result, raising=raising)
+
+
+def _run_of(result: Result, *, raising: bool = True) -> Run[Any]:
+    run, cause, stopped = result
     if stopped:
         raise Interrupted(f"The Runtime closed while run {run.id} was executing. recover() will continue it.")
     if raising and run.status == "failed" and cause:

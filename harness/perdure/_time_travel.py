@@ -15,6 +15,7 @@ from perdure_graph._progress import Progress, Task
 from perdure_graph._routing import START
 from perdure_graph._snapshots import restore
 from perdure_graph._upgrade import fit
+from perdure_graph.calls import copy_of_child
 
 
 class Checkpoint:
@@ -50,7 +51,7 @@ def checkpoints(backend: Backend, catalog: Catalog, thread: str) -> list[Checkpo
         raise NotFound(f"There is no thread {thread!r} in this workspace. `perdure runs` lists them.")
     if (last := backend.last_started(thread)) is None:
         return []
-    plan = catalog.find(last.graph)
+    plan = catalog.find_for(last)
     reading, progress = Reading(backend, last.id, snapshot_at=0), Progress(catalog.codec(plan))
     found = []
     for run_id, seq, at in _positions(reading, progress):
@@ -65,17 +66,25 @@ def progress_at(backend: Backend, catalog: Catalog, checkpoint_id: str) -> tuple
     """A thread as it was at a checkpoint, fitted to the present code."""
     run_id, _, position = str(checkpoint_id).partition(":")
     if position.isascii() and position.isdigit() and len(position) < 18 and (run := backend.run(run_id)):
-        plan = catalog.plan(run.graph)
+        plan = catalog.plan_for(run)
         reading, progress = Reading(backend, run_id, snapshot_at=int(position)), Progress(catalog.codec(plan))
         for _, seq, _ in () if reading.pruned else _positions(reading, progress):
             if seq == int(position) and progress.checkpoint:
                 fit(Loaded(progress, reading.position, suspect=True), plan, f"Checkpoint {checkpoint_id}")
+                _copy_completed_children(backend, progress)
                 return plan, progress
             if seq >= int(position):
                 break
     raise NotFound(
         f"There is no checkpoint {checkpoint_id!r:.80}, or it has been pruned. `perdure checkpoints THREAD` lists them."
     )
+
+
+def _copy_completed_children(backend: Backend, progress: Progress) -> None:
+    """So that a fork does not depend on its source's child runs."""
+    for call in (call for task in progress.tasks.values() for call in task.calls.values()):
+        if call.child and call.result == [None] and (row := backend.run(call.child)):
+            call.result = [copy_of_child(backend, row)]
 
 
 def _positions(reading: Reading, progress: Progress) -> Iterator[tuple[str | None, int, float | None]]:

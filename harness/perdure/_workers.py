@@ -1,6 +1,7 @@
 """Finds stored runs that can go on, and continues them: at boot, for one waiter, or as a worker."""
 
 import asyncio
+import contextvars
 import logging
 from contextlib import suppress
 from functools import partial
@@ -12,11 +13,13 @@ from perdure_checkpoint._threads import call_soon
 from perdure_graph._engine import Engine
 from perdure_graph._errors import Interrupted, summary
 from perdure_graph._run import Result, Run
+from perdure_graph._seats import Seats
 from perdure_graph._tenure import POLL_SECONDS
 
 log = logging.getLogger("perdure")
 
 _RECOVERED_AT_ONCE = 256
+_MOST_PAUSED = 1000  # runs that a worker keeps in memory, beyond its concurrency, while they wait to retry
 
 
 async def take(engine: Engine, row: RunRow) -> Result | None:
@@ -33,15 +36,20 @@ async def to_the_end(engine: Engine, result: Result) -> Result:
     return await wait(engine, result.run.id, in_queue=True) if taken else result
 
 
+def _report_failure(result: Result | None) -> None:
+    if result and (run := result.run).status == "failed":
+        log.warning("Run %s of %r failed. %s%s", run.id, run.graph, run.error, f"\n{run.traceback or ''}".rstrip())
+
+
 def _report_left(row: RunRow, error: Exception) -> None:
     ours = isinstance(error, PerdureError)
     log.error("Run %s was left as it is. %s", row.id, error if ours else summary(error), exc_info=not ours)
 
 
-async def recover(engine: Engine) -> list[Run[Any]]:
+async def recover(engine: Engine, runs: list[Run[Any]]) -> None:
+    """Each run is added to `runs` when it stops."""
     await engine.tenure.sweep()
     seen: set[str] = set()
-    runs: list[Run[Any]] = []
     room = asyncio.Semaphore(_RECOVERED_AT_ONCE)
 
     async def one(row: RunRow) -> None:
@@ -59,6 +67,7 @@ async def recover(engine: Engine) -> list[Run[Any]]:
             _report_left(row, error)
         else:
             runs.extend([result.run] if result else [])
+            _report_failure(result)
 
     async def look() -> list[RunRow]:
         return [row for row in await engine.threads.run(engine.backend.due, engine.clock()) if row.id not in seen]
@@ -75,7 +84,6 @@ async def recover(engine: Engine) -> list[Run[Any]]:
     if engine.backend.shared:  # where the process that this one replaces looks alive until its lease runs out
         await engine.threads.run(engine.backend.await_verdicts)
         await all_due()
-    return sorted(runs, key=lambda run: run.created_at, reverse=True)
 
 
 async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
@@ -83,12 +91,12 @@ async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
     serving: dict[str, asyncio.Task[None]] = {}
     refused: set[str] = set()  # runs that this code cannot continue
     stirred = asyncio.Event()
+    seats = Seats(concurrency, stirred.set)
 
     async def serve(claimed: Claimed) -> None:
         row = claimed.run
         try:
-            if (run := (await engine.take_up(claimed)).run).status == "failed":
-                log.warning("Run %s of %r failed. %s", row.id, row.graph, run.error)
+            _report_failure(await engine.take_up(claimed))
         except (ThreadBusy, Interrupted):
             pass
         except Exception as error:
@@ -100,6 +108,7 @@ async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
                 _report_left(row, error)
         finally:
             del serving[row.id]
+            engine.seats.pop(row.id).leave()
             stirred.set()
 
     async def take_some(room: int, *, plenty: bool) -> int:
@@ -108,6 +117,7 @@ async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
         if not plenty and not await engine.threads.run(look):  # which is cheaper than a claim that finds nothing
             return 0
         async with engine.tenure.claiming(graphs, [*refused, *serving], room) as taken:
+            engine.seats.update({claimed.run.id: seats.take() for claimed in taken})
             serving.update({claimed.run.id: engine.spawn(serve(claimed)) for claimed in taken})
         return len(taken)
 
@@ -116,7 +126,9 @@ async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
         with backend.listening(partial(call_soon, engine.loop, stirred.set)):
             while not engine.closing:
                 stirred.clear()
-                idle, room = not serving, concurrency - len(serving)
+                idle, room = not serving, min(seats.free, concurrency + _MOST_PAUSED - len(serving))
+                room = 0 if engine.isolation.root_id else max(room, 0)
+                idle = idle and room > 0
                 try:
                     count = await take_some(room, plenty=plenty) if room else 0
                 except StorageError as error:
@@ -156,6 +168,8 @@ async def wait(engine: Engine, run_id: str, *, in_queue: bool = False) -> Result
             return True, None
         root = engine.catalog.row(row.root_id)
         if root.status == "pending":
+            if (last := backend.last_started(root.thread)) and last.holds:  # until a person resumes or cancels that
+                return True, None
             root = next(reversed(backend.runs(thread=root.thread, statuses=UNFINISHED)), root)
         movable = root.status in ("pending", "running") or engine.is_due(root)
         if movable and not root.parent_id and root.graph in engine.catalog.graphs and not backend.is_alive(root.owner):
@@ -169,7 +183,9 @@ async def wait(engine: Engine, run_id: str, *, in_queue: bool = False) -> Result
         if over:
             return Result(await engine.fetch(run_id), cause)
         # Shielded, so that the run goes on if the waiter gives up.
-        result = await asyncio.shield(engine.spawn(take(engine, movable))) if movable else None
+        # A run that is ahead in the queue is someone else's, and must not see this caller's context variables.
+        context = contextvars.copy_context() if movable and movable.id == run_id else contextvars.Context()
+        result = await asyncio.shield(context.run(engine.spawn, take(engine, movable))) if movable else None
         if result is None:
             await asyncio.sleep(pause := min(1.5 * pause, backend.poll_seconds / 2))
         elif result.run.id == run_id:

@@ -44,7 +44,9 @@ class Workspace:
         embeddings: Embeddings | None,
         clock: Callable[[], float],
         grace: float,
+        max_crashes: int | None,
     ) -> None:
+        self._max_crashes = max_crashes
         self.path, self.deps, self.clock, self._grace = Path(path).expanduser().absolute(), deps, clock, grace
         self.catalog = Catalog(self._reading, types, clock)
         self.catalog.add_all(graphs)
@@ -80,7 +82,9 @@ class Workspace:
         """The engine, which belongs to the event loop that first asks for it."""
         self.require_open()
         if self._engine is None:
-            self._engine = Engine(self.backend, self._owner, self.threads, self.catalog, self, self.clock, self._grace)
+            self._engine = Engine(
+                self.backend, self._owner, self.threads, self.catalog, self, self.clock, self._grace, self._max_crashes
+            )
             self._engine.committer.listeners.add(self.recorder.wake)
             _termination.watch(self._engine)
         elif self._engine.loop is not running_loop():

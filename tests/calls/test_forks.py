@@ -116,3 +116,11 @@ def test_a_fork_from_before_a_task_began_makes_all_its_steps_anew(rt, world):
 
     rt.run(chain(node), {}, thread="t")
     assert finish(rt, rt.fork(rt.checkpoints("t")[0].id)).state.log == ["payment 2", "ok"]
+
+
+def test_a_completed_child_is_kept_when_the_source_is_deleted(rt, world):
+    source, fork = forked_after_a_child(rt, world)
+    rt.cancel(source.id)
+    rt.delete_thread("t")
+    fork = reply(rt, fork)
+    assert (prompts(fork), fork.state.log, world.done) == ([], ["booking 1", "ok"], ["booking 1"])

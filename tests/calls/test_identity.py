@@ -5,7 +5,9 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import gc
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -641,3 +643,17 @@ def test_a_call_may_be_awaited_after_another_and_after_a_wait(rt, world):
         return {"log": [await ctx.step("mail", world.do, "mail"), await ctx.ask("Go on?"), await later]}
 
     assert (finish(rt, rt.run(chain(node), {})).state.log, world.done) == (["mail", "ok", "pay"], ["mail", "pay"])
+
+
+def test_a_call_that_is_held_while_its_node_waits_causes_no_warning(boot, world):
+    async def node(state, ctx):
+        later = ctx.step("pay", world.do, "pay")
+        return {"log": [await ctx.ask("Go on?"), await later]}
+
+    gc.collect()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        with boot() as rt:
+            assert finish(rt, rt.run(chain(node), {})).state.log == ["ok", "pay"]
+        gc.collect()
+    assert [str(warning.message) for warning in caught] == []

@@ -40,6 +40,20 @@ def test_an_unchanged_step_has_one_key_for_all_its_tries(boot, world):
     assert (world.keys, world.done) == ([world.keys[0]] * 3, ["pay"])
 
 
+def test_a_call_that_an_update_corrects_goes_ahead_with_the_same_key(boot, world):
+    def node(state, ctx):
+        receipt = ctx.step("pay", world.keyed, "pay", state.value, idempotent=True)
+        return {"log": [receipt, ctx.ask("Go on?")]}
+
+    world.outages = 2
+    with boot() as rt:
+        run = failure(rt.run, chain(node), {"value": "wrong"}).run
+    with boot(chain(node)) as rt:
+        failure(rt.resume, run.id, update={"value": "still wrong"})
+        assert finish(rt, rt.resume(run.id, update={"value": "right"})).state.log == ["pay right", "ok"]
+    assert (world.keys, world.done) == ([world.keys[0]] * 3, ["pay right"])
+
+
 def test_a_step_that_follows_a_failure_which_was_handled_has_its_own_key(rt, world):
     def node(state, ctx):
         try:

@@ -19,7 +19,7 @@ from ._values import columns
 
 _TYPES: dict[object, str] = {str: "text", str | None: "text", bytes: "bytea", bytes | None: "bytea", int: "int8"}
 _TYPES |= {float: "float8", float | None: "float8"}
-_CHANGING = ("signature", "updated_at", "status", "owner", "head", "digest", "usage", "wake_at", "error")
+_CHANGING = ("signature", "updated_at", "status", "owner", "head", "digest", "usage", "wake_at", "error", "holds")
 _CHANGED = ("id", *_CHANGING, "usage_checksum")
 
 
@@ -169,7 +169,7 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
                 settled[id(batch)] = fenced(run.parent_id or run.id)
                 continue
             try:
-                require_opening(first.get(run.thread), last.get(run.thread), follows)
+                require_opening(run, first.get(run.thread), last.get(run.thread), follows)
             except (ThreadBusy, ThreadMoved) as refusal:
                 settled[id(batch)] = refusal
             else:
@@ -186,7 +186,9 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
             self._execute("DELETE FROM questions WHERE id = ANY(?::text[])", [question.id for question in asked])
             self._execute(_ADD_QUESTIONS, *columns(asked))
         for batch, run in admitted:
-            found = [bool(self.signal(*signal, now, returned=True)) for signal in batch.returned]
+            for address in batch.spent:
+                self._spend_signal(run.id, address)
+            found = [bool(self.signal(*signal, now, returned=1)) for signal in batch.returned]
             found += [self._listen(run.id, listener) for listener in batch.listeners]
             for address in batch.abandoned:
                 self._abandon(run.id, address, now)
@@ -230,7 +232,8 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
         statuses = [(run, batch.release.status) for batch, run in released if batch.release]
         if unread := [run.id for run, status in statuses if status == "completed" and mail.get(run.id)]:
             self._execute("DELETE FROM mail WHERE run_id = ANY(?::text[])", unread)
-        free = [run.thread for run, status in statuses if status not in UNFINISHED]
+        held = {batch.run_id for batch, _ in released if batch.release and batch.release.holds}
+        free = [run.thread for run, status in statuses if status not in UNFINISHED and run.id not in held]
         promoted, trees = self._transaction.ask(
             (_PROMOTE, free) if free else None, (TREES, [run.id for run, _ in statuses])
         )
@@ -268,7 +271,9 @@ def _after(batch: Batch, run: RunRow, now: float) -> RunRow:
     if batch.signature:
         run = run._replace(signature=batch.signature)
     if release := batch.release:
-        run = run._replace(owner=None, status=release.status, wake_at=release.wake_at, error=release.error)
+        run = run._replace(
+            owner=None, status=release.status, wake_at=release.wake_at, error=release.error, holds=release.holds
+        )
     return run
 
 

@@ -16,7 +16,7 @@ from .._errors import InvalidInput, NotFound, StorageError, ThreadBusy
 from .._liveness import Owners
 from .._os import sync_folder
 from .._sqlite_queries import MOVED
-from .._sqlite_schema import SCHEMA
+from .._sqlite_schema import MARK_RESTORED, SCHEMA
 from ._schema import prepare
 from ._server import Server, Transaction, streamed
 from ._settings import parse
@@ -88,6 +88,7 @@ def to_sqlite(server: Server, destination: Path) -> None:
                 con.execute("INSERT INTO store_vectors VALUES (?, ?)", (item, struct.pack(f"<{len(vector)}f", *vector)))
             [state] = transaction.rows("SELECT retired_version, vector_space FROM store_state")
             con.execute("UPDATE store_state SET retired_version = ?, vector_space = ?", state)
+            con.execute(MARK_RESTORED)
 
     with closing(Database(destination, SCHEMA)) as database:
         server.view(copy)

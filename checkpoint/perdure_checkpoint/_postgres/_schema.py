@@ -181,6 +181,10 @@ _VERSION_2 = [
         usage text NOT NULL
     )""",
     "CREATE INDEX deletions_by_run ON deletions (run_id)",
+    f"ALTER TABLE signals ADD COLUMN run_id {_NAME}, ADD COLUMN address {_NAME}",
+    "CREATE INDEX signals_lent ON signals (run_id, address) WHERE run_id IS NOT NULL",
+    "ALTER TABLE runs ADD COLUMN holds text, ADD COLUMN restored bigint NOT NULL DEFAULT 0, ADD COLUMN stamp text",
+    "CREATE INDEX runs_holding ON runs (thread) WHERE holds IS NOT NULL",
 ]
 _MIGRATIONS = [[*_FIRST.split(";"), _EXTEND], _VERSION_2]
 _OLDEST_SERVER = 14

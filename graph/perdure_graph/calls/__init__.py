@@ -12,8 +12,9 @@ failures     what a failure means for the next try
 
 from .attempt import Attempt
 from .awaiting import must_await
+from .children import copy_of_child
 from .context import Context, SyncContext, context_of, current_context
-from .current import CURRENT, INSIDE_STEP
+from .current import CURRENT, INSIDE_STEP, is_our_module
 from .failures import prepare_next_try
 from .loop_hooks import LoopHooks
 from .steps import Options, Recover, StepInfo, current_step
@@ -32,9 +33,11 @@ __all__ = [
     "StepInfo",
     "SyncContext",
     "context_of",
+    "copy_of_child",
     "current_context",
     "current_step",
     "in_order_sent",
+    "is_our_module",
     "must_await",
     "prepare_next_try",
     "receive_mail",

@@ -14,7 +14,7 @@ from perdure_checkpoint._seals import mail_checksum
 from perdure_checkpoint._store_backend import StoreWriter
 
 from .._cached import cached_property
-from .._call_record import Call, call_id, is_step_or_child
+from .._call_record import WRITE, Call, call_id, is_step_or_child
 from .._errors import GraphError, IncompatibleGraph, ReplayMismatch, Suspended, check_name
 from .._progress import Task
 from .awaiting import Unawaited
@@ -66,6 +66,7 @@ class Attempt:
         self.operations: set[asyncio.Task[Any]] = set()
         self.made: list[Made] = []
         self.raised: list[tuple[BaseException, str, Any]] = []  # with the call's key, and the task that it went to
+        self.borrowed: list[str] = []  # the waits whose signals the node has read, and has yet to act on
         self.unawaited = Unawaited()
         self._owner = execution.engine.owner
         self._argument: Any = None
@@ -101,6 +102,12 @@ class Attempt:
         self._paced = True
         return Pacer(self)
 
+    @cached_property
+    def last_effect(self) -> int:
+        """The position of the last step, child or write to the store that an earlier try began."""
+        calls = self.task.calls.items()
+        return max((call.began for key, call in calls if is_step_or_child(key) or key.startswith(WRITE)), default=0)
+
     @property
     def is_over(self) -> bool:
         """Whether the node may make no more calls."""
@@ -134,7 +141,7 @@ class Attempt:
 
     def id_for(self, key: str, *parts: object) -> str:
         """A step's idempotency key, or with `parts` another id that is the same on every try."""
-        identity = None if parts else self.call(key).identity
+        identity = None if parts else self.call(key).identity or self.origin(key).get("identity")
         return identity or call_id(self.execution.row.id, self.task.id, key, *parts)
 
     def origin(self, key: str) -> Json:
@@ -179,6 +186,12 @@ class Attempt:
         except Exception:
             self.suspend()  # the run is lost to this process, which is no error for the node to handle
         self._stored = max(self._stored, decided)
+
+    def act(self) -> None:
+        """The node is about to take an effect, so the signals that it has read are its own for good."""
+        if self.borrowed:
+            self.execution.journal.batch.spent += map(self.address, self.borrowed)
+            self.borrowed, self._decided = [], self._decided + 1
 
     async def commit_decisions(self) -> None:
         if self._stored < self._decided:

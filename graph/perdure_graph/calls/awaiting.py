@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Coroutine, Generator, Iterable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from .._errors import GraphError
@@ -19,8 +19,10 @@ def must_await(prefix: str) -> Callable[[F], F]:
 
         @wraps(method)
         def call(*args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-            attempt, coroutine = CURRENT.get(), method(*args, **kwargs)
-            return coroutine if attempt is None else _Call(coroutine, name, attempt)
+            attempt = CURRENT.get()
+            return (
+                method(*args, **kwargs) if attempt is None else _Call(partial(method, *args, **kwargs), name, attempt)
+            )
 
         mark = getattr(inspect, "markcoroutinefunction", None)  # Python 3.12 and later
         return cast(F, mark(call) if mark else call)
@@ -65,10 +67,10 @@ class Unawaited:
 class _Call(Coroutine[Any, Any, Any]):
     """A coroutine that fails its task if it is taken for its result, or dropped, before it has begun."""
 
-    __slots__ = ("_attempt", "_coroutine", "_name")
+    __slots__ = ("_attempt", "_coroutine", "_make", "_name")
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any], name: str, attempt: Any) -> None:
-        self._coroutine, self._name = coroutine, name
+    def __init__(self, make: Callable[[], Coroutine[Any, Any, Any]], name: str, attempt: Any) -> None:
+        self._make, self._name = make, name  # not made yet, or Python would warn of one that a waiting node held
         self._attempt = attempt  # until it begins
         attempt.unawaited.made(id(self), name)
 
@@ -85,8 +87,11 @@ class _Call(Coroutine[Any, Any, Any]):
         return self._coroutine.throw(*exception)
 
     def close(self) -> None:
-        self._begin()
-        self._coroutine.close()
+        if attempt := self._attempt:
+            self._attempt = None
+            attempt.unawaited.began(id(self))
+        elif hasattr(self, "_coroutine"):
+            self._coroutine.close()
 
     def __repr__(self) -> str:
         return f"<{self._name}{' without await' if self._attempt else ''}>"
@@ -116,6 +121,7 @@ class _Call(Coroutine[Any, Any, Any]):
         if attempt := self._attempt:
             self._attempt = None
             attempt.unawaited.began(id(self))
+            self._coroutine = self._make()
 
     def _used(self) -> None:
         if attempt := self._attempt:

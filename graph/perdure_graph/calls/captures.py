@@ -20,13 +20,14 @@ from contextlib import suppress
 from datetime import datetime
 from enum import Enum
 from itertools import islice
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 from perdure_checkpoint._scalars import WRITERS
 from perdure_checkpoint._sketch import sketch
 
 from .._cached import cached_property
+from .._secrets import attributes_of
 from .current import is_our_module
 
 Leaves: TypeAlias = dict[str, str]
@@ -200,7 +201,7 @@ class _Reader:
 
     def _read_object(self, path: str, value: Any, leaves: Leaves, level: int) -> None:
         cls: type = type(value)
-        fields = _attributes(value)
+        fields = attributes_of(value)
         if self._surroundings.is_users(cls):
             changing, met_live_before, self._met_live = _changing(cls), self._met_live, False
             leaves[path] = _hash(cls.__name__.encode())
@@ -281,22 +282,6 @@ def _shortened(leaves: Leaves) -> Leaves:
     if rest := items[_MOST_KEPT:]:
         items[_MOST_KEPT:] = [(" ".join(path for path, _ in rest), _hash(" ".join(v for _, v in rest).encode()))]
     return {_hash(path.encode(errors="surrogatepass")): value for path, value in items}
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """What an object stores. No property is run."""
-    found = dict(getattr(value, "__dict__", {}))
-    cls: type = type(value)
-    for name in _slots(cls):
-        with suppress(AttributeError):
-            found[name] = getattr(value, name)
-    return {name: part for name, part in found.items() if not name.startswith("__")}
-
-
-@functools.lru_cache(1024)
-def _slots(cls: type) -> list[str]:
-    declaring = (base for base in cls.__mro__ if "__slots__" in vars(base))
-    return [name for base in declaring for name, part in vars(base).items() if isinstance(part, MemberDescriptorType)]
 
 
 @functools.lru_cache(1024)

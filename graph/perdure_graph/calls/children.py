@@ -5,23 +5,26 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from perdure_checkpoint._backend import Backend, RunRow
-from perdure_checkpoint._codec import Codec
+from perdure_checkpoint._backend import Backend, RunRow, Tree
+from perdure_checkpoint._codec import Codec, Json
 from perdure_checkpoint._errors import CorruptJournal, InvalidInput, StorageError, ThreadBusy
+from perdure_checkpoint._journal import Position
 from perdure_checkpoint._patch import same
 from perdure_checkpoint._reading import Reading, missing_child
 
 from .._builder import Graph
 from .._call_record import name_in
 from .._errors import ChildTaken, GraphError, IncompatibleGraph, Interrupted, LimitExceeded, ReplayMismatch, RunFailed
-from .._loading import merged_values, replay
+from .._loading import Loaded, load, merged_values, replay
 from .._plan import Plan
 from .._progress import Progress
 from .._run import Result, Resume, Run
+from .._snapshots import capture, restore
 from .._state import Values
 from .._tenure import POLL_SECONDS
-from .._upgrade import Upgrade
+from .._upgrade import Upgrade, fit
 from .attempt import Attempt, Calling
+from .exceptions import describe, rebuild
 from .failures import call_anew, still_stands
 from .mismatches import had_no_effect, require_new
 from .questions import ask
@@ -63,7 +66,8 @@ class Child:
                     ReplayMismatch(f"Starting {graph.name!r} was refused. Restore the earlier call, then resume.")
                 )
         await self._settle_doubts()
-        await calling.outcome(key, self._obtain)
+        if (call := await calling.outcome(key, self._obtain)).error:
+            raise attempt.raising(key, rebuild(self._parent.codec, call.error))
         assert self._result
         run, cause, _ = self._result
         if run.status == "completed":
@@ -78,17 +82,17 @@ class Child:
             if await ask(
                 self._calling, still_stands(f"{what} ({call.child}, at {attempt.task.failed_at})", call.undone_by), bool
             ):
-                attempt.record("result", key, value=None)
+                attempt.record("result", key, value=(call.result or [None])[0])
             else:
                 call_anew(attempt, key)
         elif call.inherited and call.child:
             row = await threads.run(backend.run, call.child)
-            if row and call.result:
+            if call.result and (row or call.result[0]):
                 return
             is_harmless = row is not None and await threads.run(had_no_effect, backend, call.child)
             prompt = (
                 f"{what} ({call.child}) began before this run was forked, and may have taken effect. Start it anew? "
-                "If not, its result is used."
+                "If not, its result is used, as long as that run has completed and has not been deleted."
             )
             if is_harmless or await ask(self._calling, prompt, bool):
                 call_anew(attempt, key)
@@ -101,8 +105,14 @@ class Child:
 
     async def _obtain(self) -> None:
         attempt, key, parent = self._attempt, self._key, self._parent
+        if attempt.call(key).error and not attempt.call(key).fatal:
+            return
+        if (recorded := attempt.call(key).result) and recorded[0]:
+            self._result = Result(_from_copy(self._parent, self._graph, recorded[0]))
+            return
         child_id, again = attempt.call(key).child or attempt.id_for(key)[:20], attempt.call(key).fatal
         if again or not attempt.call(key).child:
+            attempt.act()
             attempt.record("child", key, run=child_id)
             parent.journal.flush()  # so that it shares the transaction that creates the child
         call = attempt.call(key)
@@ -118,6 +128,9 @@ class Child:
             except (IncompatibleGraph, CorruptJournal, StorageError) as error:
                 parent.stop(error)  # nothing that the node did, so the run does not fail
                 attempt.suspend()
+            except ThreadBusy as error:  # which may not be so on a replay
+                attempt.decide("error", key, error=describe(parent.codec, error) | {"repeatable": True})
+                return
             except Interrupted:  # the Runtime began to close just before the child would start
                 attempt.suspend()
             again, (run, cause, _) = False, self._result
@@ -135,6 +148,20 @@ class Child:
                 attempt.suspend()
             await self._calling.park(key, lambda wakes=wakes: call.wakes != wakes, run._wake)  # type: ignore[misc]
             attempt.require_running()
+
+
+def copy_of_child(backend: Backend, row: RunRow) -> Json:
+    """All that a parent reads of a completed child. It blocks."""
+    loaded = load(backend, row.id, Codec())
+    facts = {name: value for name, value in row._asdict().items() if not isinstance(value, bytes)}
+    return loaded and {"row": facts, "progress": capture(loaded.progress)}
+
+
+def _from_copy(parent: "Execution", graph: Graph[Any], copy: Json) -> Run[Any]:
+    catalog, plan, row = parent.engine.catalog, graph._planned(), RunRow(**copy["row"])
+    restore(progress := Progress(catalog.codec(plan)), copy["progress"])
+    fit(Loaded(progress, Position.start(row.thread), suspect=True), plan, f"Run {row.id}")
+    return catalog.describe(Tree([row], []), plan, progress)
 
 
 async def _drive(

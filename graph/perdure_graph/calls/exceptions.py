@@ -15,7 +15,9 @@ from perdure_checkpoint._codec import Codec, Json
 from perdure_checkpoint._errors import NotStorable
 from perdure_checkpoint._types import name_of, short_name
 
+from .._call_record import REPORTED
 from .._errors import StepFailed, message_of, storable_text
+from .._secrets import scrubbed
 from .captures import is_credential
 
 _DEEPEST_GROUP = 10
@@ -34,7 +36,17 @@ class Remnant:
         )
 
 
-def describe(codec: Codec, error: Exception, depth: int = 0) -> Json:
+def describe(codec: Codec, error: Exception) -> Json:
+    return _scrubbed(_describe(codec, error, 0))
+
+
+def _scrubbed(described: Json) -> Json:
+    members = {"members": list(map(_scrubbed, described["members"]))} if "members" in described else {}
+    words = {name: part for name, part in described.items() if name not in ("type", "bases", "members")}
+    return described | scrubbed(words) | members
+
+
+def _describe(codec: Codec, error: Exception, depth: int) -> Json:
     cls, message = type(error), message_of(error)
     plain: Json = {
         "type": name_of(cls),
@@ -42,7 +54,7 @@ def describe(codec: Codec, error: Exception, depth: int = 0) -> Json:
         "bases": [name_of(base) for base in cls.__mro__[:-3]],
     }
     if isinstance(error, ExceptionGroup) and depth < _DEEPEST_GROUP:
-        members = [describe(codec, member, depth + 1) for member in error.exceptions]
+        members = [_describe(codec, member, depth + 1) for member in error.exceptions]
         return plain | {"title": storable_text(error.message), "members": members}
     if isinstance(error, ValidationError):
         lines = [[line["type"], line["msg"], list(line["loc"])] for line in error.errors()]
@@ -66,7 +78,7 @@ def describe(codec: Codec, error: Exception, depth: int = 0) -> Json:
 
 def reported(message: str) -> Json:
     """The failure that a person or a `recover` function reports."""
-    return {"type": "Failed", "message": storable_text(message), "bases": []}
+    return {"type": REPORTED, "message": storable_text(message), "bases": []}
 
 
 def rebuild(codec: Codec, data: Json, near: Iterable[type] = ()) -> Exception:

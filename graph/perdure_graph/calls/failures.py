@@ -7,10 +7,9 @@ what the node read or gave up on the way there is forgotten, and what its clean-
 import asyncio
 from typing import Any
 
-from .._call_record import Call, is_step_or_child, name_in
+from .._call_record import READ, WRITE, Call, is_step_or_child, name_in
 from .attempt import Attempt, Made
 from .exceptions import causes, with_members
-from .store import READ, WRITE
 
 
 def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:

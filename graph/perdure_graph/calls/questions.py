@@ -52,7 +52,8 @@ async def approve(
     check: Callable[[dict[str, Any]], object] | None = None,
 ) -> Approve | Deny:
     """`check` is for a caller that converts edited arguments itself. It refuses them by raising."""
-    shown = _shown(tool, arguments)
+    subject = [tool, _shown(tool, arguments)]
+    shown = calling.attempt.execution.engine.secrets.scrubbed(subject[1], only_credentials=True)
     form = dict(schema or {"type": "object"}) if check else schema_for(arguments, shown, schema)
     listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
     body = {
@@ -81,7 +82,7 @@ async def approve(
         edited(answer := answer | {"typed": True})
         return answer
 
-    answer = await _Question(calling, body, timeout, is_worded=bool(prompt)).answer(APPROVE, [tool, shown], accept)
+    answer = await _Question(calling, body, timeout, is_worded=bool(prompt)).answer(APPROVE, subject, accept)
     if not answer["approved"]:
         return Deny(decode(answer["reason"]))
     return Approve(edited(answer) if "arguments" in answer else dict(arguments))
@@ -131,7 +132,7 @@ class _Question:
         attempt, key = self._attempt, self._key
         while True:
             call = attempt.call(key)
-            is_stale = self._is_worded and call.prompt not in (None, prompt_checksum(self._body["prompt"]))
+            is_stale = self._is_worded and call.prompt not in (None, self._checksum())
             if call.expired or (call.result and (not is_stale or is_denial(key, call))):
                 return
             if call.question and (is_stale or (call.until is None and self._deadline is not None)):
@@ -171,6 +172,10 @@ class _Question:
         until = self._deadline if recorded is None else recorded
         open_question(self._attempt, self._key, self._body | ({} if until is None else {"expires_at": until}), rejected)
 
+    def _checksum(self) -> int:
+        secrets = self._attempt.execution.engine.secrets
+        return prompt_checksum(secrets.scrubbed(self._body["prompt"], only_credentials=True))
+
     def _warn(self) -> None:
         log.warning(
             "Node %r of run %s asks a new question while an answer to an earlier one is unused. If the wording "
@@ -186,6 +191,9 @@ def open_question(attempt: Attempt, key: str, body: dict[str, Json], rejected: s
     question_id = attempt.id_for(key, number)[:20]
     if rejected:
         body = body | {"rejected": rejected}
+    # Whoever approves must see what it is about, even if that came from `deps`.
+    secrets, words = execution.engine.secrets, {name: body[name] for name in ("prompt", "arguments") if name in body}
+    body = body | secrets.scrubbed(words, only_credentials=body["kind"] != "unknown_outcome")
     attempt.decide("ask", key, id=question_id, number=number, question=body)
     row = QuestionRow(question_id, execution.row.id, attempt.address(key), dumps(body), execution.engine.clock())
     row = row._replace(expires_at=body.get("expires_at"))

@@ -14,7 +14,7 @@ from perdure_checkpoint._errors import InvalidInput, NotStorable, PerdureError
 from perdure_checkpoint._threads import Job, call_soon, running_loop
 from perdure_checkpoint._types import hints_of
 
-from .._errors import GraphError, OutcomeUnknown, Suspended, check_name, storable_text, summary
+from .._errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, storable_text, summary
 from .._plan import is_async, unwrapped
 from .._questions import Outcome, schema_of
 from .._retry import Retry, covers, retry_at
@@ -130,7 +130,7 @@ class Step:
         self._unsure: Exception | None = None  # why the try that has just ended left no outcome
         self._try = 0
         self._facts: Json = {}  # for the record of its outcome
-        self._has_begun = False
+        self._has_begun = self._is_cleared = False
         self.key = ""
 
     async def run(self) -> Any:
@@ -180,8 +180,19 @@ class Step:
             elif not call.answer and self._in_doubt() and not await self.settle():
                 await attempt.commit()
             elif await self._may_start():
+                self._check_limits()
+                if not self._options.idempotent and self._is_restored():
+                    await self._clear()
                 self._has_begun = True
                 await attempt.shielded(self._perform())
+
+    def _check_limits(self) -> None:
+        """So that a loop inside one node stops too. A step that cleans up is let through."""
+        if not self._options.harmless and not self._calling.handling:
+            try:
+                self._attempt.execution.budget.check()
+            except LimitExceeded as error:
+                self._attempt.fail(error)
 
     def _withdraw(self, fields: Json) -> None:
         if self._has_begun or self.key in self._attempt.task.calls:
@@ -195,7 +206,7 @@ class Step:
             outcome, trouble = None, " It timed out and is still running."
         else:
             outcome, trouble = await self._recover(self.key)
-        if not call.open and not call.fatal:  # its late outcome came in the meantime
+        if not (call.open or call.fatal or (self._is_restored() and not call.has_outcome)):  # its late outcome came
             return False
         if outcome is None:
             self._ask(trouble)
@@ -213,9 +224,28 @@ class Step:
         call = self._attempt.call(self.key)
         if self._options.idempotent:
             return False
+        if self._is_restored():
+            return True
         return call.open or (
             call.fatal and not call.repeatable and not covers(self._options.retry, self._rebuilt(call.error))
         )
+
+    def _is_restored(self) -> bool:
+        """Whether the original of this run, which is a backup's copy, may have made this call."""
+        return self._attempt.execution.root.restored and not self._is_cleared
+
+    async def _clear(self) -> None:
+        """The original did not make this call. If the run has only one way on, it made no later one either."""
+        self._is_cleared, execution = True, self._attempt.execution
+        lineage = [execution]
+        while parent := lineage[-1].parent:
+            lineage.append(parent)
+        attempts = [attempt for each in lineage for attempt in each.attempts.values()]
+        has_one_way = all(len(each.progress.tasks) == 1 and not each.progress.arrivals for each in lineage)
+        if execution.root.restored and has_one_way and all(attempt.lanes.alone for attempt in attempts):
+            execution.root.restored = False
+            with suppress(PerdureError):  # it is then asked once more
+                await self._engine.committer.write(self._engine.backend.confirm_restore, execution.row.root_id)
 
     def _rebuilt(self, error: Json) -> Exception:
         seen = [type(each) for each in with_members(self._original)] if self._original else []
@@ -239,6 +269,8 @@ class Step:
         info, was_keyed = StepInfo(self._name, attempt, key), attempt.call(key).keyed
         if rehearsal := self._engine.rehearsal:
             fn = rehearsal(info, fn, options.idempotent)
+        if not options.harmless:
+            attempt.act()
         if not options.idempotent:
             attempt.record("call", key)
             attempt.performing[key] = self
@@ -421,8 +453,10 @@ class Step:
 
     def _ask(self, trouble: str, rejected: str | None = None) -> None:
         attempt, call = self._attempt, self._attempt.call(self.key)
-        began = call.tries or call.error or call.result
-        event = "was cut short" if began else "has no record"
+        began = call.tries or call.error or call.result or self._is_restored()
+        event = "was cut short" if call.tries else "has no record"
+        if self._is_restored() and not call.tries:
+            event = "had not begun when the backup was made, but may have since"
         if call.error:
             event = f"failed with {summary(self._rebuilt(call.error))}"
         if self._unsure and _says_unknown(self._unsure):
@@ -450,7 +484,7 @@ class Step:
         shown = {}
         for name, value in (getattr(self._fn, "keywords", {}) | named).items():
             with suppress(ValueError):  # which leaves out live objects and secrets
-                if not self._attempt.fingerprints.is_from_deps(value):
+                if not self._engine.secrets.holds(value):
                     shown[name] = to_plain_json(Codec().decode_plainly(encode_any(value, name)))
         return shown
 

@@ -10,13 +10,12 @@ from perdure_checkpoint._codec import Codec, Json, encode_any
 from perdure_checkpoint._errors import CorruptJournal, Fenced, StorageError
 from perdure_checkpoint._store_backend import StoreWriter
 
+from .._call_record import READ, WRITE
 from .attempt import Attempt, Calling
 from .crossing import on_loop
 from .exceptions import describe, rebuild
 
 T = TypeVar("T")
-
-READ, WRITE = "ctx.store.read", "ctx.store.write"
 
 Witness = Callable[[StoreWriter, list[Any]], None]  # called in a write's transaction, with its results
 
@@ -95,6 +94,7 @@ class NodeStoreCalls:
             record = {"k": "result", **facts, "value": encode_any(results, "the results"), "write": True}
             posted[:] = [attempt.post(writer, key, record)]
 
+        attempt.act()
         await attempt.commit_decisions()
         work = execution.engine.threads.run(apply, witness)
         while not work.done():  # even past the node's timeout, or its next try could write again

@@ -1,5 +1,6 @@
 """The calls that wait for a time or a signal, and how mail reaches the calls of a run."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,14 @@ from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._reading import FORMAT
 
 from .._errors import GraphError, check_name
+from .._secrets import scrubbed
 from .attempt import Attempt, Calling, note_due_timers
 from .questions import close_and_read_mail, deadline, typed
 
 if TYPE_CHECKING:
     from .._executor import Execution
+
+log = logging.getLogger("perdure")
 
 
 async def sleep(calling: Calling, seconds: float) -> None:
@@ -39,35 +43,44 @@ async def wait_for(calling: Calling, name: str, timeout: float | None, annotatio
     key = await calling.find("ctx.wait_for", attempt.fingerprints.of([name]))
     codec = execution.codec.knowing(annotation)
 
+    outcome: dict[str, Json] = {}
+
+    async def listen() -> None:
+        is_new = key not in attempt.task.calls
+        until = deadline(attempt, timeout) if is_new and timeout is not None else attempt.call(key).until
+        attempt.record("wait", key, until=until, signal=name)
+        execution.journal.batch.listeners.append(Listener(attempt.address(key), execution.threads, name, until))
+        execution.journal.batch.wants_mail = True
+        await attempt.commit()
+
     async def obtain() -> None:
-        if key not in attempt.task.calls or attempt.call(key).deaf:
-            is_new = key not in attempt.task.calls and timeout is not None
-            until = deadline(attempt, timeout) if is_new and timeout is not None else attempt.call(key).until
-            attempt.record("wait", key, until=until, signal=name)
-            execution.journal.batch.listeners.append(Listener(attempt.address(key), execution.threads, name, until))
-            execution.journal.batch.wants_mail = True
-            await attempt.commit()
-        if not (call := attempt.call(key)).result:
-            await calling.park(key, lambda: call.answer, call.until)
+        while not attempt.call(key).result:
+            if key not in attempt.task.calls or attempt.call(key).deaf:
+                await listen()
+            call = attempt.call(key)
+            await calling.park(key, lambda: attempt.call(key).answer, call.until)
             if not call.answer:
                 if not call.ended:
                     attempt.record("ended", key)
                 # Stop listening first: a signal that came at the last moment is then either here or kept for later.
                 await close_and_read_mail(attempt, key)
+            if not call.answer:
+                return
+            try:
+                outcome["value"] = codec.encode(typed(codec, _envelope(call.answer[0])["v"], annotation))
+                return
+            except InvalidInput as error:
+                _set_aside(attempt, key, name, str(error))
 
     call = await calling.outcome(key, obtain, lambda fields: _withdraw(attempt, key, name, fields))
     if not call.result:  # only now, so that a signal with no result is one that the node has never seen
-        outcome: dict[str, Json] = {}
-        if call.answer:
-            try:
-                outcome["value"] = codec.encode(typed(codec, _envelope(call.answer[0])["v"], annotation))
-            except InvalidInput as error:
-                outcome["invalid"] = f"The signal {name!r} had a value of the wrong type: {error}."
         attempt.decide("result", key, value=outcome)
+    if call.wakes and call.ended > attempt.last_effect:
+        attempt.borrowed.append(key)
     assert call.result
     if "value" in call.result[0]:
         return attempt.replayed(codec, call.result[0]["value"], f"value of the signal {name!r}")
-    if "invalid" in call.result[0]:
+    if "invalid" in call.result[0]:  # as format 1 had it
         raise InvalidInput(call.result[0]["invalid"])
     raise TimeoutError(f"No signal {name!r} came within {timeout} seconds.")
 
@@ -84,11 +97,10 @@ async def stop_listening(attempt: Attempt) -> None:
             await attempt.execution.journal.commit()
 
 
-def sent_signal(thread: str, name: str, value: Any, now: float) -> bytes:
+def sent_signal(signal_id: str, thread: str, name: str, value: Any, now: float) -> bytes:
     """A signal as it is stored. It says when it was sent, and where it goes if it is returned."""
-    return dumps(
-        {"$": "signal", "v": encode_any(value, "the signal's value"), "thread": thread, "name": name, "at": now}
-    )
+    encoded = encode_any(value, "the signal's value")
+    return dumps({"$": "signal", "v": encoded, "id": signal_id, "thread": thread, "name": name, "at": now})
 
 
 def in_order_sent(records: list[Json]) -> Iterator[Json]:
@@ -102,6 +114,7 @@ def receive_mail(execution: "Execution", record: Json) -> None:
     call = task and task.calls.get(key)
     if record["k"] == "signal" and (not call or call.deaf):
         _return(execution, record["value"], call.subject if call else None)
+        execution.journal.batch.spent.append(f"{record['task']}/{key}")
         return
     if task and (sent_at := _sent_at(record)) is not None:
         note_due_timers(execution, task, sent_at)
@@ -112,12 +125,24 @@ def receive_mail(execution: "Execution", record: Json) -> None:
         execution.journal.batch.abandoned.append(f"{record['task']}/{key}")
 
 
+def _set_aside(attempt: Attempt, key: str, name: str, why: str) -> None:
+    """A signal of the wrong type stays in the journal, and the wait goes on."""
+    execution, sent = attempt.execution, _envelope((attempt.call(key).answer or [None])[0])
+    complaint = scrubbed(f"The signal {name!r} was set aside, and run {execution.row.id} goes on waiting: {why}.")
+    if (signal_id := sent.get("id")) in execution.engine.refused_signals:
+        execution.engine.refused_signals[signal_id] = complaint
+    log.warning("%s", complaint)
+    attempt.record("rejected", key, why=complaint)
+    execution.journal.batch.spent.append(attempt.address(key))
+
+
 def _withdraw(attempt: Attempt, key: str, name: str, fields: Json) -> None:
     execution, call = attempt.execution, attempt.call(key)
     if call.answer:
         _return(execution, call.answer[0], name)
     elif call.result and "value" in call.result[0]:
         _return(execution, call.result[0]["value"], name)
+    execution.journal.batch.spent.append(attempt.address(key))
     attempt.decide("withdraw", key, signal=name, **fields)
     execution.journal.batch.abandoned.append(attempt.address(key))
     execution.journal.batch.wants_mail = True

@@ -17,12 +17,13 @@ from perdure_checkpoint._committer import Outcome as Committed
 from perdure_checkpoint._committer import _Group
 from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError, StorageError
 from perdure_checkpoint._sqlite import SqliteBackend
+from perdure_graph._aftermath import unknown_outcomes
 from perdure_graph._builder import Graph
 from perdure_graph._engine import Engine
 from perdure_graph._errors import RunFailed
 from perdure_graph._events import Event, QuestionEvent, RunEvent, StepEvent, TaskEvent, events_of
 from perdure_graph._limits import Limits
-from perdure_graph._loading import load, unknown_outcomes
+from perdure_graph._loading import load
 from perdure_graph._questions import Outcome, Question
 from perdure_graph._run import Result, Run
 

@@ -1,0 +1,77 @@
+"""What a run that stopped short has left unsettled. These read stored runs, and block."""
+
+from collections.abc import Iterator
+
+from perdure_checkpoint._backend import Backend, Holds, RunRow
+from perdure_checkpoint._codec import Codec, loads
+from perdure_checkpoint._reading import Following
+
+from ._call_record import call_id, is_step_or_child, name_in
+from ._loading import as_record, load
+from ._progress import Progress
+from ._run import LateOutcome, StepInDoubt
+
+
+def steps_in_doubt(run_id: str, progress: Progress) -> list[StepInDoubt]:
+    return [
+        StepInDoubt(run_id, name_in(key), call.identity or call_id(run_id, task.id, key), call.operation)
+        for task in progress.tasks.values()
+        for key, call in task.calls.items()
+        if call.is_in_doubt
+    ]
+
+
+def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
+    found = []
+    for row in rows:
+        if row.status != "completed" and row.head and (loaded := load(backend, row.id, Codec())):
+            for mail in backend.mail(row.id):
+                loaded.progress.apply(as_record(row, mail))
+            found += steps_in_doubt(row.id, loaded.progress)
+    return found
+
+
+def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterator[LateOutcome]:
+    """Nothing more is written to a cancelled run's journal, so these stay in its mail."""
+    for row in rows:
+        records = (
+            [as_record(row, mail) for mail in backend.mail(row.id) if mail.kind == "late"]
+            if row.status == "cancelled"
+            else []
+        )
+        loaded = load(backend, row.id, Codec()) if records else None
+        for record in records:
+            task, key = loaded and loaded.progress.tasks.get(record["task"]), record["key"]
+            identity = task and key in task.calls and task.calls[key].identity
+            step = row.id, name_in(key), identity or call_id(row.id, record["task"], key)
+            if "value" in record:
+                yield LateOutcome(*step, value=codec.decode_plainly(record["value"]))
+            elif error := record.get("error"):
+                yield LateOutcome(*step, error=f"{error['type'].rpartition('.')[2]}: {error['message']}")
+
+
+def what_holds(backend: Backend, run_id: str, progress: Progress) -> Holds | None:
+    """Why a root run that has just failed should keep its thread. Its records are on disk."""
+    if steps_in_doubt(run_id, progress) or unknown_outcomes(backend, _needed_children(backend, progress)):
+        return "unknown_outcome"
+    # The next turn of a conversation sees what its tools did, where a graph's next input knows nothing of it.
+    return "effects" if progress.shape.kind != "agent" and _took_effects(backend, run_id) else None
+
+
+def _needed_children(backend: Backend, progress: Progress) -> list[RunRow]:
+    """The children of unfinished tasks, with theirs. Another that failed was caught by its parent."""
+    calls = (call for task in progress.tasks.values() for call in task.calls.values())
+    children = [call.child for call in calls if call.child and not call.inherited and not call.result]
+    return [row for child in backend.runs_by_id(children) for row in backend.tree(child).runs]
+
+
+def _took_effects(backend: Backend, run_id: str) -> bool:
+    following, after = Following(backend, midway=False), 0
+    while records := backend.follow(after, 1000, run_id):
+        following.check(records)
+        for data in (loads(record.body) for record in records):
+            is_result = data["k"] == "result" and is_step_or_child(data["key"]) and not data["key"].startswith("ctx.")
+            if is_result or data.get("write"):
+                return True
+        after = records[-1].offset
+    return False
