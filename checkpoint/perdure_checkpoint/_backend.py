@@ -130,6 +130,21 @@ class Signal(NamedTuple):
     checksum: bytes
 
 
+class Deletion(NamedTuple):
+    """A deleted run, without its thread's name or anything that it held. `n` counts from 1, in order of commit.
+
+    A thread that had only signals leaves one with an empty `run_id`, since it too has bytes to overwrite.
+    """
+
+    n: int
+    run_id: str
+    parent_id: str | None
+    graph: str
+    created_at: float
+    head: int
+    usage: str
+
+
 class Returned(NamedTuple):
     """A signal that was given to a call which no longer wants it. It goes to the next, ahead of those that are kept."""
 
@@ -323,6 +338,15 @@ class Backend(Protocol):
 
         If they have a record past the offset `up_to`, remove nothing and return None.
         """
+
+    def deletions(self, after: int) -> list[Deletion]:
+        """The notes that `delete` left, one for each run, past this `n` and in order."""
+
+    def used_ids(self, ids: Sequence[str]) -> dict[str, bool]:
+        """Those that a run has (True) or that a deleted run had (False), as of one moment."""
+
+    def overwrite_deleted(self) -> bool:
+        """Leave no byte of a deleted row in the backend's own files. False if a reader is in the way for now."""
 
     def note_reader(self, name: str, offset: int) -> None:
         """Say how far one machine's history has copied a `shared` journal."""

@@ -1,43 +1,13 @@
-"""What remains of deleted runs, and how their bytes are made to leave a SQLite file."""
+"""Makes the bytes of deleted rows leave a SQLite file."""
 
 import time
-from collections.abc import Sequence
 from contextlib import closing
-from typing import NamedTuple, Protocol
 
 import apsw
 
 from ._database import Database
 
 _CHECKPOINT_TRIES, _CHECKPOINT_WAIT_MS = 8, 200
-
-
-class Deletion(NamedTuple):
-    """A deleted run, without its thread's name or anything that it held. `n` counts from 1, in order of commit.
-
-    A thread that had only signals leaves one with an empty `run_id`, since it too has bytes to overwrite.
-    """
-
-    n: int
-    run_id: str
-    parent_id: str | None
-    graph: str
-    created_at: float
-    head: int
-    usage: str
-
-
-class DeletionLog(Protocol):
-    """A backend's `delete` notes each run that it removes. History follows these notes, and keys avoid their ids."""
-
-    def deletions(self, after: int) -> list[Deletion]:
-        """Those past this `n`, in order."""
-
-    def used_ids(self, ids: Sequence[str]) -> dict[str, bool]:
-        """Those that a run has (True) or that a deleted run had (False), as of one moment."""
-
-    def overwrite_deleted(self) -> bool:
-        """Leave no byte of a deleted row in the backend's own files. False if a reader is in the way for now."""
 
 
 def rewrite(database: Database) -> bool:

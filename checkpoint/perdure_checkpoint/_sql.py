@@ -13,6 +13,7 @@ from ._backend import (
     CANCELLED,
     UNFINISHED,
     Claimed,
+    Deletion,
     Listener,
     ListenerRow,
     Release,
@@ -24,7 +25,6 @@ from ._backend import (
     checksum,
     no_such_run,
 )
-from ._deletions import Deletion
 from ._errors import NotFound, ThreadBusy, ThreadMoved
 from ._seals import (
     forwarded,

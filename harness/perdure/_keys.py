@@ -5,10 +5,9 @@ keys, the children or the history of an earlier run with its key.
 """
 
 import hashlib
-from typing import Any, cast
+from typing import Any
 
 from perdure_checkpoint._backend import Backend, RunRow
-from perdure_checkpoint._deletions import DeletionLog
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._sketch import sketch
 from perdure_graph._errors import check_name
@@ -22,7 +21,7 @@ def find(backend: Backend, key: str) -> tuple[str, bool]:
     uses = range(4)
     while True:
         ids = [_digest(key.encode(), use) for use in uses]
-        used = cast(DeletionLog, backend).used_ids(ids)
+        used = backend.used_ids(ids)
         for use, run_id in zip(uses, ids, strict=True):
             # Format 1 gave every use the id of use 0 and noted no deletions, so that id is found but never given out.
             if used.get(run_id) or (use and run_id not in used):

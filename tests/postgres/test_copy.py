@@ -120,3 +120,14 @@ class TestRefusals:
         assert copy() == 1
         with Runtime(tmp_path / "other", database=url()) as rt:
             assert rt.runs() == []
+
+
+def test_a_backup_of_postgresql_knows_what_was_deleted(workspace, url, tmp_path):
+    graph = chain(says("a"))
+    with Runtime(workspace, database=url()) as rt:
+        old = rt.wait(rt.submit(graph, {}, key="k").id)
+        rt.delete_thread(old.thread)
+        new = rt.submit(graph, {}, key="k")
+        rt.backup(tmp_path / "copy")
+    with Runtime(tmp_path / "copy") as rt:
+        assert rt.submit(graph, {}, key="k").id == new.id != old.id

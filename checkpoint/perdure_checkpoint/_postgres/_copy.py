@@ -24,7 +24,7 @@ from ._values import columns
 
 _NUMBERED = {"runs": "n", "records": "id", "questions": "n", "mail": "id", "listeners": "n", "signals": "n"}
 _NUMBERED |= {"store_items": "n"}
-_TABLES = (*_NUMBERED, "snapshots")
+_TABLES = (*_NUMBERED, "snapshots", "deletions")
 _TYPES = "SELECT attname::text, atttypid::regtype::text FROM pg_attribute WHERE attrelid = ?::regclass AND attnum > 0"
 _PAGE_ROWS, _PAGE_BYTES = 5000, 16 * 1024 * 1024
 

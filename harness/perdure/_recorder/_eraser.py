@@ -11,10 +11,9 @@ rewritten_at  when a process last began to rewrite them
 
 import time
 from collections.abc import Sequence
-from typing import cast
 
-from perdure_checkpoint._backend import Backend
-from perdure_checkpoint._deletions import Deletion, DeletionLog, rewrite
+from perdure_checkpoint._backend import Backend, Deletion
+from perdure_checkpoint._deletions import rewrite
 from perdure_session._history._costs import Charge
 from perdure_session._mirror import Mirror
 
@@ -29,14 +28,13 @@ SMALL_BYTES, _BYTES_PER_SECOND_OF_REST, _SHORTEST_REST = 32 * 1024 * 1024, 2 * 1
 class Eraser:
     def __init__(self, backend: Backend, history: Mirror) -> None:
         self._backend, self._history = backend, history
-        self._log = cast(DeletionLog, backend)
 
     def follow_journal(self) -> None:
         """Erase the runs that the journal has deleted since the last call."""
-        if not deletions_after(self._log, self._history.cursor(DELETED)):
+        if not deletions_after(self._backend, self._history.cursor(DELETED)):
             return
         with self._history.with_transaction():
-            if deleted := deletions_after(self._log, self._history.cursor(DELETED)):
+            if deleted := deletions_after(self._backend, self._history.cursor(DELETED)):
                 runs = [run for run in deleted if run.run_id]
                 self._erase(runs, self._history.threads_of([run.run_id for run in runs]))
                 self._count_erasure()
@@ -66,7 +64,7 @@ class Eraser:
             erasures = self._history.cursor(ERASURES)
             self._history.set_cursors({_REWRITTEN_AT: time.time()})
             self._history.compact_index()
-        if done := all([self._log.overwrite_deleted(), rewrite(self._history.database)]):
+        if done := all([self._backend.overwrite_deleted(), rewrite(self._history.database)]):
             with self._history.with_transaction():
                 self._history.set_cursors({OVERWRITTEN: erasures})
         return done

@@ -3,12 +3,11 @@
 import json
 from contextlib import closing
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import apsw
 
-from perdure_checkpoint._backend import Backend, Record
-from perdure_checkpoint._deletions import Deletion, DeletionLog
+from perdure_checkpoint._backend import Backend, Deletion, Record
 
 HINT, DELETED, ERASURES, OVERWRITTEN = "journal", "deleted", "erasures", "overwritten"
 
@@ -21,11 +20,11 @@ def is_in(backend: Backend, hint: list[Any]) -> bool:
     return [hint_for(record) for record in backend.follow(hint[0] - 1, 1)] == [hint]
 
 
-def deletions_after(log: DeletionLog, last: list[Any] | None) -> list[Deletion]:
+def deletions_after(backend: Backend, last: list[Any] | None) -> list[Deletion]:
     """The deletions after the one with this number and run id, or all of them if this journal never had that one."""
-    if last and (found := log.deletions(last[0] - 1)) and [found[0].n, found[0].run_id] == last:
+    if last and (found := backend.deletions(last[0] - 1)) and [found[0].n, found[0].run_id] == last:
         return found[1:]
-    return log.deletions(0)
+    return backend.deletions(0)
 
 
 def history_path(workspace: Path) -> Path:
@@ -46,7 +45,7 @@ def is_at_end(backend: Backend, workspace: Path) -> bool:
         cursors = {}
     if cursors.get(ERASURES) != cursors.get(OVERWRITTEN):
         return False
-    if deletions_after(cast(DeletionLog, backend), cursors.get(DELETED)):
+    if deletions_after(backend, cursors.get(DELETED)):
         return False
     if hint := cursors.get(HINT):
         return is_in(backend, hint) and not backend.follow(hint[0], 1)
