@@ -33,6 +33,7 @@ class Call:
     # Positions. 0 is none.
     began: int = 0
     ended: int = 0
+    turn: int = 0  # where its first outcome came, if that was later put in doubt
     withdrawn: int = 0
     timeout: int = 0  # which of the asyncio timeouts around it withdrew it, counting from the outermost
 
@@ -64,7 +65,7 @@ class Call:
 
     # What later tries of the task make of it.
     cleanup: bool = False  # it was made while the node handled an exception, and may undo something
-    undone_by: str | None = None  # the clean-up that may have undone it
+    doubt: Json = None  # the question of whether it still stands, since a clean-up may have undone it
     aside: bool = False  # a later try has good reason not to make this call
     missed: bool = False  # a run has failed because the code no longer made it
 
@@ -130,16 +131,17 @@ def apply_to_call(call: Call, record: Json, position: int) -> None:
         call.question = None  # mail withdraws the present one, so it must be asked again
         return
     if kind == "redo":
-        vars(call).update(vars(Call(call.lane, call.place, call.beside, call.captured, call.arguments)))
+        whose = call.lane, call.place, call.beside, call.captured, call.arguments
+        vars(call).update(vars(Call(*whose, began=call.began if call.turn else position, turn=call.turn)))
     for name in _FACTS:
         if name in record:
             setattr(call, name, record[name])
     if kind in ("call", "result", "error", "child"):
         call.open, call.fatal = kind == "call", False
-        call.error = call.until = call.question = call.answer = call.undone_by = call.result = None
+        call.error = call.until = call.question = call.answer = call.doubt = call.result = None
     match kind:
         case "call":
-            call.began = call.began if call.tries else position
+            call.began = call.began if call.tries or call.turn else position
             call.tries, call.ended, call.aside = call.tries + 1, 0, False
         case "result":
             call.result, call.ended = [record["value"]], call.ended or position
@@ -181,9 +183,7 @@ def apply_to_call(call: Call, record: Json, position: int) -> None:
         case "missed":
             call.missed = True
         case "doubt":
-            call.undone_by, call.ended = record["by"], 0
-        case "redo":
-            call.began = position
+            call.doubt, call.turn = record["question"], call.turn or call.ended
     if kind in ("answer", "signal", "wake"):
         call.wakes += 1
 
@@ -191,16 +191,15 @@ def apply_to_call(call: Call, record: Json, position: int) -> None:
 def _ask(call: Call, record: Json) -> None:
     question = record["question"]
     call.question, call.answer, call.asked, call.ended = record["id"], None, record["number"], 0
-    if question["kind"] != "unknown_outcome":
+    if question["kind"] != "unknown_outcome" and not call.doubt:
         call.result, call.until = None, question.get("expires_at")
         call.subject, call.prompt = question.get("tool"), prompt_checksum(question["prompt"])
 
 
 def _late_outcome_counts(call: Call, record: Json) -> bool:
     """For a step that outlived its attempt. An outcome that was settled meanwhile stands."""
-    if call.has_outcome:
-        return False
-    if "value" in record or ("error" in record and record["try"] == call.tries):
+    is_of_this_call = not call.has_outcome and record.get("of") == call.identity
+    if is_of_this_call and ("value" in record or ("error" in record and record["try"] == call.tries)):
         return True
     # It says nothing of the try that followed, or only that a thread has ended. Mail withdraws the step's question.
     call.question = None

@@ -216,7 +216,7 @@ class Progress:
             task.failures += 1
             task.waiting, task.until, task.failed_at, task.edited = False, record.get("until"), task.position, False
             for call in (task.calls[key] for key in record["fatal"]):
-                call.fatal, call.failures, call.ended = True, 0, 0
+                call.fatal, call.failures, call.ended, call.turn = True, 0, 0, 0
         if "until" not in record and not self.failure:
             self.failure, self.failure_types = record["error"], record.get("types") or types_in(record["error"])
             self.traceback = record.get("traceback")

@@ -19,7 +19,7 @@ from ._retry import retry_at
 from ._routing import END, Command, Send
 from ._secrets import scrubbed
 from ._tenure import assured
-from .calls import CURRENT, INSIDE_STEP, Attempt, context_of, prepare_next_try, stop_listening
+from .calls import CURRENT, INSIDE_STEP, Attempt, ask_about_doubts, context_of, prepare_next_try, stop_listening
 
 if TYPE_CHECKING:
     from ._executor import Execution
@@ -57,6 +57,8 @@ async def run_task(execution: "Execution", task: Task) -> None:
 async def _try(attempt: Attempt, node: Node) -> BaseException | None:
     """What the attempt failed with, if anything."""
     execution, task = attempt.execution, attempt.task
+    if task.calls and ask_about_doubts(attempt):
+        return None
     timer = attempt.timer = asyncio.timeout(node.timeout) if node.timeout else None
     result: Any = None
     error: BaseException | None = None

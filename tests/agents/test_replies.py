@@ -110,9 +110,9 @@ def test_a_cost_limit_on_an_unknown_price_is_refused_before_any_call(rt):
     assert not model.requests and rt.runs() == []
 
     stopped = failure(rt.run, agent, "go", limits=Limits(steps=1)).run
-    assert "price" in str(failure(rt.resume, stopped.id, limits=Limits(cost_usd=1)))
+    assert "price" in str(failure(rt.resume, stopped.id, limits=Limits(steps=100, cost_usd=1)))
     assert not model.requests
-    assert rt.resume(stopped.id, limits=Limits()).usage.cost_usd is None
+    assert rt.resume(stopped.id, limits=Limits(cost_usd=None)).usage.cost_usd is None
 
 
 @pytest.mark.parametrize("limits", [Limits(tokens=200), Limits(cost_usd=0.2)])
@@ -120,7 +120,7 @@ def test_a_limit_stops_a_loop_and_resume_goes_on(rt, limits):
     model = ScriptedModel([*[call("nothing")] * 10, "done"], price=1000)
     stopped = failure(rt.run, Agent("agent", model), "go", limits=limits).run
     assert 1 < len(model.requests) < 10 and "LimitExceeded" in stopped.error
-    run = rt.resume(stopped.id, limits=Limits())
+    run = rt.resume(stopped.id, limits=Limits(tokens=None, cost_usd=None))
     assert len(model.requests) == 11 and run.usage.cost_usd == pytest.approx(run.usage.tokens / 1000)
 
 

@@ -88,7 +88,12 @@ def test_each_earlier_step_is_asked_about(rt, world):
 
     world.outages = 1
     run = rt.run(chain(node, retry=AT_ONCE), {})
-    run = rt.answer(doubt(run, "flight").id, Outcome.done())
+    asked = {each.tool: each for each in run.questions}
+    assert [(step, "may have undone" in each.prompt) for step, each in sorted(asked.items())] == [
+        ("flight", True),
+        ("hotel", True),
+    ]
+    run = rt.answer(asked["flight"].id, Outcome.done())
     run = rt.answer(doubt(run, "hotel").id, Outcome.retry())
     assert run.state.log == ["flight 1", "hotel 2"]
     assert world.done == ["flight 1", "hotel 1", "cancel hotel", "hotel 2", "car"]

@@ -193,7 +193,8 @@ def test_a_signal_is_given_the_type_that_the_node_asked_for(rt):
     graph = chain(lambda state, ctx: {"value": ctx.wait_for("go", type=Payment).amount})
     assert rt.run(graph, {}, thread="t").state.value == Decimal("1.50")
     rt.signal("t", "go", {"amount": "lots"})
-    assert "The signal 'go' had a value of the wrong type" in str(failure(rt.run, graph, {}, thread="t"))
+    assert rt.run(graph, {}, thread="t").status == "waiting"
+    assert rt.signal("t", "go", {"amount": "2"}).state.value == Decimal(2)
 
 
 def test_a_bad_signal_is_refused(rt):

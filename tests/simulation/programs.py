@@ -129,8 +129,8 @@ def _act(rng, kind, label):
             return act._replace(parts=tuple(f"{label}/{part}" for part in range(width)))
         case "timed ask":
             return act._replace(seconds=rng.choice([0.002, 0.01, 0.05]))
-        case "read":
-            return act._replace(acts=(sequel,))
+        case "read":  # a failed step that is safe to repeat, and has no key, lets the next try read afresh
+            return act._replace(acts=(sequel._replace(keyed=True),))
         case "payees":
             step = _step(rng, label, ["once", "once", "recover"], CLOSED_FORMS)
             return act._replace(acts=tuple(step._replace(label=f"{label}-{who}") for who in "abc"[: rng.randint(2, 3)]))

@@ -15,7 +15,7 @@ from .awaiting import must_await
 from .children import copy_of_child
 from .context import Context, SyncContext, context_of, current_context
 from .current import CURRENT, INSIDE_STEP, is_our_module
-from .failures import prepare_next_try
+from .failures import ask_about_doubts, prepare_next_try
 from .loop_hooks import LoopHooks
 from .steps import Options, Recover, StepInfo, current_step
 from .store import NodeStoreCalls
@@ -32,6 +32,7 @@ __all__ = [
     "Recover",
     "StepInfo",
     "SyncContext",
+    "ask_about_doubts",
     "context_of",
     "copy_of_child",
     "current_context",

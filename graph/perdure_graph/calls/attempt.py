@@ -42,7 +42,7 @@ class Made(NamedTuple):
     lane: Lane
     handling: BaseException | None
     undoes_nothing: bool
-    is_harmless: bool  # a step of Perdure's own, which only works something out
+    doubt: Callable[[str], Json] | None  # for a step or child, the question of whether a clean-up has undone it
 
 
 class Attempt:
@@ -65,6 +65,7 @@ class Attempt:
         self.performing: dict[str, Step] = {}
         self.operations: set[asyncio.Task[Any]] = set()
         self.made: list[Made] = []
+        self.given_up: dict[str, int] = {}  # the calls that were cancelled, with how many had been made by then
         self.raised: list[tuple[BaseException, str, Any]] = []  # with the call's key, and the task that it went to
         self.borrowed: list[str] = []  # the waits whose signals the node has read, and has yet to act on
         self.unawaited = Unawaited()
@@ -368,20 +369,20 @@ class Calling:
         fingerprint: str,
         *,
         captured: Captured | None = None,
-        has_subject: bool = True,
+        has_arguments: bool = True,
         call_id: str | None = None,
         undoes_nothing: bool = False,
-        is_harmless: bool = False,
+        doubt: Callable[[str], Json] | None = None,
     ) -> str:
         """The key of this call, which has a record if the call was made before."""
         attempt, matcher = self.attempt, self.attempt.matcher
-        self.wanted = wanted = Wanted(self.lane, f"{name}#{fingerprint}", captured, has_subject)
+        self.wanted = wanted = Wanted(self.lane, f"{name}#{fingerprint}", captured, has_arguments)
         if call_id is not None:
             key = await self._named(name, fingerprint, call_id)
         else:
             found = matcher.own(wanted)
             if not found and matcher.has_unused(wanted.stem):
-                if has_subject:
+                if wanted.has_subject:
                     matcher.passed_over(wanted)
                 await attempt.pacer.let_others_match(self.lane, lambda: matcher.rivals(wanted))
                 found = matcher.free(wanted)
@@ -389,7 +390,7 @@ class Calling:
         self.adopt(key)
         if self.handling and not undoes_nothing and is_step_or_child(key):
             attempt.origin(key).update(cleanup=True)
-        attempt.made.append(Made(key, self.lane, self.handling, undoes_nothing, is_harmless))
+        attempt.made.append(Made(key, self.lane, self.handling, undoes_nothing, doubt))
         return key
 
     def adopt(self, key: str) -> None:
@@ -406,7 +407,7 @@ class Calling:
         self.wanted, key = Wanted(self.lane, stem, arguments=fingerprint), f"{stem}#1"
         if key not in attempt.task.calls and key not in matcher.given:
             # The call may have been recorded before the code gave it an id.
-            if earlier := matcher.own(unnamed):
+            if not self.lane.is_worker and (earlier := matcher.own(unnamed)):
                 return earlier
             matcher.new(self.wanted)
         lock = attempt._named.setdefault(key, asyncio.Lock())
@@ -454,6 +455,7 @@ class Calling:
             await obtain()
             await pacer.take_turn(self.lane, key)
         except asyncio.CancelledError:
+            attempt.given_up[key] = len(attempt.made)
             is_nodes_doing = not attempt.is_over and not (attempt.timer and attempt.timer.expired())
             if is_nodes_doing and not was_known and not attempt.call(key).withdrawn:
                 (withdraw or (lambda fields: self.withdraw(key, fields)))(self._cause())

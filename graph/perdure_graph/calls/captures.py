@@ -19,7 +19,7 @@ from collections.abc import Set as AbstractSet
 from contextlib import suppress
 from datetime import datetime
 from enum import Enum
-from itertools import islice
+from itertools import islice, pairwise
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
@@ -48,14 +48,20 @@ _MACHINERY = ("asyncio", "threading", "queue", "concurrent", "multiprocessing", 
 _LIBRARIES = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
 
 
-def agree(recorded: Captured | None, present: Captured | None) -> bool:
-    for variable, ours in (present or {}).items():
-        theirs = (recorded or {}).get(variable, {})
-        if _NAME in ours and ours[_NAME] == theirs.get(_NAME):
-            continue
-        if any(theirs.get(path, value) != value for path, value in ours.items() if path != _NAME):
+def agree(recorded: Captured, present: Captured) -> bool:
+    for variable in recorded.keys() & present.keys():
+        theirs, ours = recorded[variable], present[variable]
+        is_same_object = _NAME in ours and ours[_NAME] == theirs.get(_NAME)
+        if not is_same_object and any(theirs.get(path, leaf) != leaf for path, leaf in ours.items() if path != _NAME):
             return False
-    return True
+    # Other variables may have been renamed, or gathered in an object. Then one side has all of the other's values.
+    before, now = _other_values(recorded, present), _other_values(present, recorded)
+    return before <= now or now <= before
+
+
+def _other_values(captured: Captured, other: Captured) -> set[str]:
+    unshared = (leaves for variable, leaves in captured.items() if variable not in other and _NAME not in leaves)
+    return {leaf for leaves in unshared for leaf in leaves.values()}
 
 
 def is_credential(name: object) -> bool:
@@ -81,8 +87,7 @@ class Surroundings:
                 before = again.get(variable, {})
                 is_collecting = isinstance(value, list | set | deque) and leaves != before
                 leaves = {path: v for path, v in before.items() if leaves.get(path) == v and not is_collecting}
-            if leaves:
-                captured[variable] = leaves
+            captured[variable] = leaves
         return captured
 
     def classes_near(self, fn: Any) -> Iterator[type]:
@@ -113,7 +118,7 @@ class Surroundings:
         code = fn.__code__
         found = dict(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(fn.__defaults__ or ()), strict=False))
         for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
-            if id(cell) not in self._outer_cells and name not in _assigned(code, "STORE_DEREF"):
+            if id(cell) not in self._outer_cells and name not in _changed_by(code):
                 with suppress(ValueError):  # not assigned yet
                     found[name] = cell.cell_contents
         return found | (fn.__kwdefaults__ or {})
@@ -302,6 +307,18 @@ def _changing(cls: type) -> frozenset[str]:
 @functools.lru_cache(4096)
 def _assigned(code: CodeType, operation: str) -> frozenset[str]:
     return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == operation)
+
+
+@functools.lru_cache(4096)
+def _changed_by(code: CodeType) -> frozenset[str]:
+    """The variables of a closure that its function assigns, or collects things in."""
+    pairs = pairwise(dis.get_instructions(code))
+    filled = {first.argval for first, then in pairs if first.opname == "LOAD_DEREF" and _is_filling(then)}
+    return _assigned(code, "STORE_DEREF") | filled
+
+
+def _is_filling(instruction: dis.Instruction) -> bool:
+    return instruction.opname in ("LOAD_METHOD", "LOAD_ATTR") and instruction.argval in ("append", "extend")
 
 
 def _functions_of(callables: Iterable[Any]) -> Iterator[FunctionType]:

@@ -55,7 +55,9 @@ class Child:
     async def run(self, call_id: str | None, undoes_nothing: bool) -> Run[Any]:
         attempt, calling, graph = self._attempt, self._calling, self._graph
         fingerprint = attempt.fingerprints.of([self._given, self._thread])
-        key = await calling.find(f"ctx.run {graph.name}", fingerprint, call_id=call_id, undoes_nothing=undoes_nothing)
+        key = await calling.find(
+            f"ctx.run {graph.name}", fingerprint, call_id=call_id, undoes_nothing=undoes_nothing, doubt=self._doubt
+        )
         if key not in attempt.task.calls and self._thread is None and call_id is None:
             key = await _recorded_before_upgrade(calling, name_in(key), graph, self._given) or key
         self._key = key
@@ -74,14 +76,15 @@ class Child:
             return run
         raise attempt.raising(key, RunFailed(run)) from cause
 
+    def _doubt(self, cleanup: str) -> Json:
+        prompt = still_stands(f"The child run {self._graph.name!r} ({self._attempt.call(self._key).child})", cleanup)
+        return {"kind": "ask", "prompt": prompt, "schema": {"type": "boolean"}}
+
     async def _settle_doubts(self) -> None:
         attempt, key, what = self._attempt, self._key, f"The child run {self._graph.name!r}"
         call, threads, backend = attempt.call(key), self._engine.threads, self._engine.backend
-        if call.undone_by:
-            # With its id and position, so that the answer to an earlier doubt is not taken for this one's.
-            if await ask(
-                self._calling, still_stands(f"{what} ({call.child}, at {attempt.task.failed_at})", call.undone_by), bool
-            ):
+        if call.doubt and call.answer:
+            if call.answer[0]:
                 attempt.record("result", key, value=(call.result or [None])[0])
             else:
                 call_anew(attempt, key)

@@ -256,7 +256,7 @@ class Context(_Facts):
     async def _recorded(self, name: str, make: Callable[[], T]) -> T:
         attempt, codec = self._attempt, self._attempt.execution.codec
         with attempt.calling() as calling:
-            key = await calling.find(name, attempt.fingerprints.of([]), has_subject=False)
+            key = await calling.find(name, attempt.fingerprints.of([]), has_arguments=False)
 
             async def obtain() -> None:
                 if not attempt.call(key).result:

@@ -7,9 +7,10 @@ what the node read or gave up on the way there is forgotten, and what its clean-
 import asyncio
 from typing import Any
 
-from .._call_record import READ, WRITE, Call, is_step_or_child, name_in
+from .._call_record import READ, WRITE, Call, name_in
 from .attempt import Attempt, Made
 from .exceptions import causes, with_members
+from .questions import open_question
 
 
 def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
@@ -17,7 +18,8 @@ def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
     calls = attempt.task.calls
     if not calls:
         return []
-    fatal, chain = _calls_behind(attempt, error), causes(error, ())
+    # A call that fails in a handler is a fallback that failed. A replay comes to it again, through the same handler.
+    fatal, chain = _calls_behind(attempt, error), causes(error, [each for each, _, _ in attempt.raised])
     made = [each for each in attempt.made if each.key in calls]
     cleanups = [each for each in made if _cleans_up(each, chain)]
     skipped = {each.key for each in cleanups}
@@ -31,12 +33,13 @@ def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
     last_call = max((call.began for key, call in kept.items() if not call.aside and not _is_passive(key)), default=0)
     last_effect = max((call.began for key, call in kept.items() if _depends_on_reads(key, call, fatal)), default=0)
     forgotten |= {key for key, call in kept.items() if key.startswith(READ) and call.began > last_effect}
+    acted = max((number for number, each in enumerate(attempt.made, 1) if _acts(each, skipped, error)), default=0)
     for key in sorted(forgotten):
         attempt.record("forget", key)
     for key, call in calls.items():
         if key in skipped and not call.aside:
             attempt.record("aside", key)
-        if call.withdrawn > last_call:
+        if call.withdrawn > last_call and attempt.given_up.get(key, len(attempt.made)) >= acted:
             attempt.record("revive", key)
     return [key for key in fatal if key in calls]
 
@@ -63,26 +66,47 @@ def _cleans_up(made: Made, chain: list[BaseException]) -> bool:
     return isinstance(made.handling, asyncio.CancelledError) or any(made.handling is link for link in chain)
 
 
+def _acts(made: Made, cleanups: set[str], error: BaseException) -> bool:
+    """Whether a call follows from what the node had given up, and not just from the failure that it is passing on."""
+    if made.key not in cleanups:
+        return not _is_passive(made.key)
+    is_passed_on = isinstance(made.handling, asyncio.CancelledError) or any(
+        made.handling in (each, each.__cause__) for each in with_members(error)
+    )
+    return bool(made.doubt) and not (made.undoes_nothing or is_passed_on)
+
+
 def _doubt_what_was_undone(attempt: Attempt, ordinary: list[Made], cleanups: list[Made]) -> None:
     calls = attempt.task.calls
-    effects = [each for each in ordinary if _may_take_effect(each) and calls[each.key].result]
+    effects = [each for each in ordinary if each.doubt and calls[each.key].result]
     for cleanup in cleanups:
         undoing = calls[cleanup.key]
-        if cleanup.undoes_nothing or not _may_take_effect(cleanup):
+        if cleanup.undoes_nothing or not cleanup.doubt:
             continue
         # A coroutine that is cancelled cleans up after itself alone.
         is_local = isinstance(cleanup.handling, asyncio.CancelledError) and cleanup.lane.parent
         undone = [
-            each.key
+            each
             for each in effects
-            if (calls[each.key].undone_by or calls[each.key].ended < max(undoing.began, undoing.ended))
+            if (calls[each.key].doubt or calls[each.key].ended < max(undoing.began, undoing.ended))
             and (not is_local or each.lane is cleanup.lane or cleanup.lane.is_above(each.lane))
         ]
-        for key in undone:
-            if not calls[key].undone_by:
-                attempt.record("doubt", key, by=name_in(cleanup.key))
+        for each in undone:
+            if each.doubt and not calls[each.key].doubt:
+                attempt.record("doubt", each.key, question=each.doubt(name_in(cleanup.key)))
         if undone and undoing.result:  # once those effects stand again, another failure needs another clean-up
             call_anew(attempt, cleanup.key)
+
+
+def ask_about_doubts(attempt: Attempt) -> bool:
+    """True if the task must wait. The node is not run meanwhile, or a race could go another way without its winner."""
+    unsettled = {key: call for key, call in attempt.task.calls.items() if call.doubt and not call.answer}
+    for key, call in unsettled.items():
+        if not call.question:
+            open_question(attempt, key, call.doubt)
+    if unsettled:
+        attempt.record_suspension(None)
+    return bool(unsettled)
 
 
 def call_anew(attempt: Attempt, key: str) -> None:
@@ -97,10 +121,6 @@ def still_stands(what: str, cleanup: str) -> str:
         f"{what} succeeded, but then its node failed and called {cleanup!r}, which may have undone it. (A call that "
         "undoes nothing can say so, with undoes_nothing=True.) Does it still stand? If not, it is done again."
     )
-
-
-def _may_take_effect(made: Made) -> bool:
-    return is_step_or_child(made.key) and not made.is_harmless
 
 
 def _is_passive(key: str) -> bool:

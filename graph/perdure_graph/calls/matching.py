@@ -34,12 +34,23 @@ class Wanted(NamedTuple):
     lane: Lane
     stem: str
     captured: Captured | None = None
-    has_subject: bool = True  # its arguments say what it is about, so an equal call is likely to be the same call
+    has_arguments: bool = True  # plain ones, which say what it is about
     arguments: str | None = None  # with a call_id, their fingerprint
 
     @property
     def name(self) -> str:
         return self.stem.rpartition("#")[0]
+
+    @property
+    def has_subject(self) -> bool:
+        """Whether anything says what it is about, so that an equal call is likely to be the same call."""
+        return self.has_arguments or any((self.captured or {}).values())
+
+    def fits(self, call: Call) -> bool:
+        """Whether a record with its stem captured the same. Format 1 noted nothing of that."""
+        if call.place is not None and not self.has_arguments and bool(call.captured) != bool(self.captured):
+            return not any((call.captured or self.captured or {}).values())
+        return agree(call.captured or {}, self.captured or {})
 
 
 class Matcher:
@@ -177,12 +188,13 @@ class Matcher:
 
     def keeper(self, call: Call) -> Lane:
         """The lane that made a record, or else the nearest that could still start that lane."""
-        if owner := self._owner(call):
-            return owner
-        place = call.place or ""
-        while not ((lane := self._lanes.by_place.get(place := place.rpartition(".")[0])) and lane.is_alive):
-            pass
-        return lane
+        return self._owner(call) or self._nearest_above(call.place or "")
+
+    def _nearest_above(self, place: str) -> Lane:
+        while True:
+            place = place.rpartition(".")[0]
+            if (lane := self._lanes.by_place.get(place)) and lane.is_alive:
+                return lane
 
     def sleeps(self, lane: Lane) -> bool:
         return lane.sleeps_until > self._now()
@@ -193,7 +205,11 @@ class Matcher:
         placed = None if call.place is None else lanes.by_place.get(call.place)
         if placed and placed.fingerprint == call.lane:
             return placed
-        if alike := lanes.by_fingerprint.get(call.lane):
+        alike = lanes.by_fingerprint.get(call.lane, [])
+        if alike and call.place and not placed:  # it may be still to come, in another part of the node
+            above = self._nearest_above(call.place)
+            alike = [lane for lane in alike if lane is above or above.is_above(lane)]
+        if alike:
             return next((lane for lane in alike if lane.is_alive), alike[0])
         return placed if placed and placed.fingerprint not in self._recorded_lanes else None
 
@@ -249,8 +265,8 @@ class Matcher:
     def _belongs_elsewhere(self, key: str, wanted: Wanted) -> bool:
         """Whether a record is surely not this call's, under other arguments or another name."""
         call, lane = self._calls[key], wanted.lane
-        owner = self._owner(call)
-        if owner is None or owner is lane:
+        owner = self._owner(call) or self.keeper(call)
+        if owner is lane or (owner.is_above(lane) and not self._owner(call)):
             return bool(call.withdrawn) and name_in(key) != wanted.name
         if owner.state is State.CANCELLED and not owner.is_worker:
             return True
@@ -259,17 +275,17 @@ class Matcher:
         if name_in(key) != wanted.name and not owner.is_worker:
             return True
         # Each lane may make this very call, or a job may have moved to this lane. Records of several lanes would tell.
-        is_equal = _stem(key) == wanted.stem and agree(call.captured, wanted.captured)
+        is_equal = _stem(key) == wanted.stem and wanted.fits(call)
         if is_equal and call.is_effect and wanted.has_subject and len(self._lanes_of_stem[wanted.stem]) < 2:
             return False
         return self._is_locked_out(owner, lane)
 
     def _equal(self, wanted: Wanted) -> Iterator[str]:
-        return (key for key in self._by_stem.get(wanted.stem, ()) if agree(self._calls[key].captured, wanted.captured))
+        return (key for key in self._by_stem.get(wanted.stem, ()) if wanted.fits(self._calls[key]))
 
     def _fitting(self, wanted: Wanted, fingerprint: str | None, place: str | None) -> Iterator[str]:
         keys = self._by_lane.get((wanted.stem, fingerprint or "", place), ()) if fingerprint is not None else ()
-        return (key for key in keys if agree(self._calls[key].captured, wanted.captured))
+        return (key for key in keys if wanted.fits(self._calls[key]))
 
     def _indexes(self, key: str) -> list[Keys]:
         call, stem = self._calls[key], _stem(key)

@@ -75,7 +75,7 @@ class Pacer:
     def noticed(self, key: str) -> None:
         """A call has a new record."""
         call = self._calls.get(key)
-        if call and call.ended == self._attempt.task.position:
+        if call and call.ended == self._attempt.task.position and not call.turn:
             self._first_in_order()  # which drops those that are over, so that a long loop leaves none behind
             heapq.heappush(self._order, (call.ended, _ENDED, key))
 
@@ -112,7 +112,7 @@ class Pacer:
         return any(
             (caller is lane or lane.is_above(caller))
             and (call := self._calls.get(key))
-            and call.ended
+            and (call.turn or call.ended)
             and not call.withdrawn
             for key, caller in self.active.items()
         )
@@ -369,7 +369,7 @@ class Pacer:
 
 
 def _turn_of(call: Call) -> int:
-    return call.withdrawn or call.ended
+    return call.withdrawn or call.turn or call.ended
 
 
 def _likeliest(lanes: Iterable[Lane]) -> Lane | None:

@@ -128,7 +128,9 @@ class Step:
         self._objects: dict[str, Any] = {}  # the arguments that its key does not cover whole
         self._original: Exception | None = None
         self._unsure: Exception | None = None  # why the try that has just ended left no outcome
+        self._lost: Exception | None = None  # why its key could not be given out
         self._try = 0
+        self._identity: str | None = None  # its idempotency key, if it is being made anew
         self._facts: Json = {}  # for the record of its outcome
         self._has_begun = self._is_cleared = False
         self.key = ""
@@ -157,25 +159,23 @@ class Step:
             self._name,
             digest(sketches),
             captured=captured,
-            has_subject=bool(captured) or any(each not in _OPAQUE for each in sketches),
+            has_arguments=any(each not in _OPAQUE for each in sketches),
             call_id=options.call_id,
             undoes_nothing=options.undoes_nothing,
-            is_harmless=options.harmless,
+            doubt=None if options.harmless else self._doubt,
         )
 
     async def _obtain(self) -> None:
         attempt, key = self._attempt, self.key
-        while not (call := attempt.call(key)).has_outcome or call.undone_by:
+        while not (call := attempt.call(key)).has_outcome or call.doubt:
             attempt.require_running()
             if call.question:
                 await attempt.commit_decisions()
                 await self._calling.park(key, lambda: attempt.call(key).question is None)
-            elif call.undone_by and not call.answer:
-                self._ask("")
             elif call.answer and call.answer[0]["outcome"] != "retry":
                 self._accept(call.answer[0])
                 await attempt.commit()
-            elif call.undone_by:
+            elif call.doubt:
                 call_anew(attempt, key)
             elif not call.answer and self._in_doubt() and not await self.settle():
                 await attempt.commit()
@@ -285,6 +285,8 @@ class Step:
         if not self._engine.backend.holds(self._engine.owner) and not await assured(attempt.execution):
             attempt.suspend()
         self._unsure, self._try = None, attempt.call(key).tries
+        self._identity = attempt.call(key).identity or attempt.origin(key).get("identity")
+        lingering = attempt.call(key).lingering  # a thread that this try leaves behind may yet read the key
         try:
             with attempt.execution.observing(info, options.about) as report:
                 async with asyncio.timeout(options.timeout) as timer:
@@ -292,13 +294,18 @@ class Step:
                         report(value := await self._invoke(fn, info))
                     finally:
                         info._before_key_is_read = None
-                        self._note_facts(was_keyed or info._key_was_read)
+                        self._note_facts(was_keyed or info._key_was_read or attempt.call(key).lingering != lingering)
         except Exception as error:
             cause = self._timeout() if timer.expired() else error
             if not options.idempotent and (timer.expired() or _says_unknown(error)):
                 self._unsure = cause
             else:
                 self._record_error(cause)
+        except Suspended:
+            if self._lost:
+                attempt.lose(self._lost)
+                attempt.suspend()
+            raise
         except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
             # The first two would stop the event loop and every run on it, and the last would pass for a cancellation.
             if isinstance(error, asyncio.CancelledError) and (me := asyncio.current_task()) and me.cancelling():
@@ -326,7 +333,7 @@ class Step:
                 (), lambda writer: attempt.post(writer, key, {"k": "begin"} | origin)
             )
         except PerdureError as error:
-            call_soon(attempt.loop, attempt.lose, error)
+            self._lost = error
             raise Suspended from error
         if running_loop() is attempt.loop:
             self._engine.key_readers.add(self._name)
@@ -379,7 +386,9 @@ class Step:
 
     def _post_late(self, outcome: Json) -> asyncio.Future[None]:
         run_id, address = self._attempt.execution.row.id, self._attempt.address(self.key)
-        return self._engine.lingering.post(run_id, address, outcome | {"try": self._try})
+        return self._engine.lingering.post(
+            run_id, address, outcome | {"try": self._try} | ({"of": self._identity} if self._identity else {})
+        )
 
     def _record_result(self, value: Any) -> None:
         try:
@@ -463,18 +472,23 @@ class Step:
             event = f"raised {summary(self._unsure)}"
         prompt = f"Step {self._name!r} {event}, and may have taken effect.{trouble} Did it?"
         schema = (self._returns is not None and schema_of(self._returns)) or {}
-        if call.undone_by:
-            prompt, schema = still_stands(f"Step {self._name!r}", call.undone_by), {}
-        body = {
+        # A service has not seen the key of a step that never began, whatever that did under another name.
+        body = self._question(prompt, schema) | ({} if began else {"key": None})
+        open_question(attempt, self.key, call.doubt or body, rejected)
+
+    def _doubt(self, cleanup: str) -> Json:
+        return self._question(still_stands(f"Step {self._name!r}", cleanup), {})
+
+    def _question(self, prompt: str, schema: Json) -> Json:
+        return {
             "kind": "unknown_outcome",
             "prompt": prompt,
             "schema": schema,
             "tool": self._name,
-            "arguments": self._shown_arguments(),
-            "key": attempt.id_for(self.key) if began else None,  # a service has not seen this one, whatever it did
-            "operation_id": call.operation,
+            "arguments": self._engine.secrets.scrubbed(self._shown_arguments()),
+            "key": self._attempt.id_for(self.key),
+            "operation_id": self._attempt.call(self.key).operation,
         }
-        open_question(attempt, self.key, body, rejected)
 
     def _shown_arguments(self) -> dict[str, Any]:
         try:

@@ -37,7 +37,7 @@ class NodeStoreCalls:
     async def read(self, method: str, arguments: Sequence[Any], fetch: Callable[[], Any], codec: Codec) -> Any:
         attempt = self._attempt
         with attempt.calling() as calling:
-            key = await calling.find(f"{READ} {method}", attempt.fingerprints.of(arguments), has_subject=False)
+            key = await calling.find(f"{READ} {method}", attempt.fingerprints.of(arguments), has_arguments=False)
 
             async def obtain() -> None:
                 if not attempt.call(key).has_outcome:
@@ -65,7 +65,7 @@ class NodeStoreCalls:
         attempt, of = self._attempt, self._attempt.fingerprints.of
         with attempt.calling() as calling:
             # Not known by its values, which may hold the time.
-            key, written = await calling.find(WRITE, of(items), has_subject=False), of(values)
+            key, written = await calling.find(WRITE, of(items), has_arguments=False), of(values)
             call = attempt.call(key)
             # But after a failure, another value is a correction.
             is_corrected = call.result and call.began <= attempt.task.failed_at and call.arguments != written

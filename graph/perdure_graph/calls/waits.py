@@ -24,7 +24,7 @@ log = logging.getLogger("perdure")
 async def sleep(calling: Calling, seconds: float) -> None:
     attempt = calling.attempt
     # Not matched by length, which is often worked out from the present time.
-    key = await calling.find("ctx.sleep", attempt.fingerprints.of([]), has_subject=False)
+    key = await calling.find("ctx.sleep", attempt.fingerprints.of([]), has_arguments=False)
 
     async def obtain() -> None:
         if key not in attempt.task.calls:
@@ -121,7 +121,9 @@ def receive_mail(execution: "Execution", record: Json) -> None:
     execution.record(record | ({"format": FORMAT} if record["k"] == "signal" else {}))
     if attempt := execution.attempts.get(record["task"]):
         attempt.mail_came(key)
-    if call and call.result and record["k"] == "late":  # a question may have been asked while this was on its way
+    if (
+        call and call.result and not call.doubt and record["k"] == "late"
+    ):  # a question may have been asked while this was on its way
         execution.journal.batch.abandoned.append(f"{record['task']}/{key}")
 
 

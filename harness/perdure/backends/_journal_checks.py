@@ -43,7 +43,7 @@ class JournalChecks(Suite[Backend]):
             expect([(record.body, record.digest) for record in records[1:]], batch.records, "the records")
             expect((run.head, run.digest, run.usage), (3, records[-1].digest, batch.usage), "the end of the run")
             expect((run.thread, run.signature, run.owner), (TEXT, "2-other", None), "its thread, signature and owner")
-            expect((run.status, run.wake_at, run.error), batch.release, "its release")
+            expect((run.status, run.wake_at, run.error, run.holds), batch.release, "its release")
             seals = identity_checksum(run), usage_checksum("a", batch.usage)
             expect((run.checksum, run.usage_checksum), seals, "its checksums")
 
