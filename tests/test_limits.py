@@ -5,11 +5,12 @@ The cases run in processes whose memory and CPU time are capped, so one that run
 
 import itertools
 import multiprocessing
+import operator
 import os
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
 
 import pytest
 from pydantic import BaseModel, JsonValue
@@ -291,6 +292,67 @@ def test_iterators_without_end(rt):
     assert rt.run(graph(lambda state: {"numbers": map(abs, [-1])}), {}).state.numbers == [1]
     sends = fanning(lambda: (Send("work", n) for n in itertools.count()))
     assert "return a list" in failure(rt.run, sends, {}).run.error
+
+
+class Endless:
+    def __iter__(self):
+        return itertools.count()
+
+
+class Crate(BaseModel):
+    numbers: list[int] = []
+
+
+class Nested(BaseModel):
+    box: Crate = Crate()
+    rows: list[list[int]] = []
+    texts: list[str] = []
+    boxes: list[Crate] = []
+    tags: Annotated[set[int], operator.or_] = set()
+
+
+@capped
+def test_iterators_without_end_inside_an_input_or_update(rt):
+    for given in [
+        {"box": {"numbers": itertools.repeat("wrong")}},
+        {"rows": [itertools.repeat(0) for _ in range(100)]},
+        {"texts": (f"{n:>10000}" for n in itertools.count())},
+        {"boxes": (Crate() for _ in itertools.count())},
+    ]:
+        with pytest.raises(InvalidInput, match="may have no end"):
+            rt.run(chain(lambda state: None, state=Nested), given)
+    assert "may have no end" in failure(rt.run, chain(lambda state: {"tags": Endless()}, state=Nested), {}).run.error
+    finite = {"box": {"numbers": iter([1])}, "rows": (iter([n]) for n in (2, 3))}
+    state = rt.run(chain(lambda state: None, state=Nested), finite).state
+    assert (state.box.numbers, state.rows) == ([1], [[2], [3]])
+
+
+@capped
+def test_iterators_without_end_everywhere_else(rt):
+    value = {"inner": [itertools.repeat("a")]}
+    waiting = rt.run(chain(lambda state, ctx: ctx.ask("Which?", Any), name="asking"), {})
+    for call_with in [
+        lambda: rt.answer(waiting.questions[0].id, value),
+        lambda: rt.signal(waiting.thread, "name", value),
+        lambda: rt.submit(chain(lambda state: None), {"value": value}),
+        lambda: rt.run(chain(lambda state: None), {"value": value}),
+        lambda: rt.resume(waiting.id, update={"value": value}),
+        lambda: rt.store.put(("a",), "key", value),
+        lambda: rt.store.search(("a",), where={"field": {"$in": [value]}}),
+    ]:
+        with pytest.raises(NotStorable, match="a repeat would not come back"):
+            call_with()
+    with pytest.raises(NotStorable, match="may have no end"):
+        rt.store.items(("a",), itertools.repeat("key"))
+    with pytest.raises(InvalidInput):
+        rt.run(Agent("agent", ScriptedModel(["Hello."])), itertools.repeat("Hi"))
+    for node in [
+        lambda state, ctx: ctx.emit(value),
+        lambda state, ctx: ctx.approve("send", value),
+        lambda state, ctx: ctx.store.put(("a",), "key", value),
+    ]:
+        assert isinstance(failure(rt.run, chain(node), {}).__cause__, NotStorable)
+    assert "a repeat would not" in failure(rt.run, fanning(lambda: [Send("work", value)]), {}).run.error
 
 
 @capped

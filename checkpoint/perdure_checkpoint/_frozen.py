@@ -21,7 +21,8 @@ def _refuse_attribute(name: str) -> NoReturn:
 
 
 class FrozenList(list[Any]):
-    __slots__ = ()
+    __slots__ = ("source",)
+    source: "FrozenList"  # only on a task's own copy of a field
 
     def _no(self, *args: Any, **kwargs: Any) -> NoReturn:
         _refuse("this list", 'return {"field": [item]} if the field has a reducer, or else {"field": [*old, item]}')

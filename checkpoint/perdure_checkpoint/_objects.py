@@ -129,21 +129,24 @@ def _model(cls: type[BaseModel], parts: Parts, frozen: bool) -> BaseModel:
     extra = mapping(parts.get("x", ())) if cls.model_config.get("extra") == "allow" else None
     if extra is None and parts.get("x"):
         raise Misfit(f"has no field {next(iter(parts['x']))!r}")
-    private = None
+    fields, private = _fitted(cls, _own_defaults(cls) | _stored_fields(parts)), None
     if cls.__private_attributes__:
-        defaults = ((name, _private_default(attribute)) for name, attribute in cls.__private_attributes__.items())
-        private = mapping(
-            {name: value for name, value in defaults if value is not PydanticUndefined} | parts.get("p", {})
-        )
+        defaults: dict[str, Any] = {}
+        for name, attribute in cls.__private_attributes__.items():
+            if (value := _private_default(attribute, fields | defaults)) is not PydanticUndefined:
+                defaults[name] = value
+        private = mapping(defaults | parts.get("p", {}))
     instance, assign = object.__new__(cls), object.__setattr__
-    assign(instance, "__dict__", _fitted(cls, _own_defaults(cls) | _stored_fields(parts)))
+    assign(instance, "__dict__", fields)
     assign(instance, "__pydantic_fields_set__", {*parts["v"], *(extra or ())})
     assign(instance, "__pydantic_extra__", extra)
     assign(instance, "__pydantic_private__", private)
     return instance
 
 
-def _private_default(attribute: Any) -> Any:
+def _private_default(attribute: Any, others: dict[str, Any]) -> Any:
+    if getattr(attribute, "default_factory_takes_validated_data", False):
+        return attribute.default_factory(others)
     return attribute.default_factory() if attribute.default_factory else copy.deepcopy(attribute.default)
 
 

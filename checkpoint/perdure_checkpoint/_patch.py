@@ -155,7 +155,8 @@ def _apply_list(codec: Codec, old: Sequence[Any], pieces: list[Op]) -> FrozenLis
     return items
 
 
-def _matching(old: Sequence[Any], new: Sequence[Any]) -> int:
+def matching_prefix(old: Sequence[Any], new: Sequence[Any]) -> int:
+    """How many leading items are the same in value."""
     length = shared_prefix(old, new)
     for a, b in zip(islice(old, length, None), islice(new, length, None), strict=False):
         if not same(a, b):
@@ -166,15 +167,15 @@ def _matching(old: Sequence[Any], new: Sequence[Any]) -> int:
 
 def _diff_list(codec: Codec, old: Sequence[Any], new: Sequence[Any], path: str, depth: int) -> Op:
     """Covers a list that grew or shrank at either end or in one place, slid along, or had items edited."""
-    head = _matching(old, new)
+    head = matching_prefix(old, new)
     if head == len(old) == len(new):
         return KEEP
     start = 0
     if not head:
         start = next((i for i, item in enumerate(old) if same(item, new[0])), 0)
-        head = _matching(old[start:], new) if start else 0
+        head = matching_prefix(old[start:], new) if start else 0
     stop = start + head
-    tail = _matching(old[stop:][::-1], new[head:][::-1])
+    tail = matching_prefix(old[stop:][::-1], new[head:][::-1])
     pieces: list[Op] = [["keep", start, stop]] if head else []
     middle = range(head, len(new) - tail)
     if not start and len(old) == len(new):

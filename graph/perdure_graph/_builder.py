@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
+from perdure_checkpoint._bounds import bounded
+
 from ._errors import GraphError, check_name
 from ._habits import OF_A_GRAPH, no_attribute
 from ._limits import Limits
@@ -168,4 +170,4 @@ class Graph(Generic[S]):
 
 
 def _names(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    return [names] if isinstance(names, str) else list(dict.fromkeys(bounded(names, "the targets")))

@@ -22,7 +22,7 @@ from . import _reducers
 from ._errors import GraphError
 
 _BOUNDS = (at.Gt, at.Ge, at.Lt, at.Le, at.MultipleOf, at.MinLen, at.MaxLen, at.Len, at.Interval, at.Predicate)
-_VALIDATORS: dict[str, Any] = {
+VALIDATORS: dict[str, Any] = {
     "before": pydantic.BeforeValidator,
     "after": pydantic.AfterValidator,
     "wrap": pydantic.WrapValidator,
@@ -43,6 +43,7 @@ class Field:
     rules: tuple[Any, ...]  # validate what is written
     bounds: tuple[Any, ...]  # check the reduced value
     required: bool
+    frozen: bool
 
     @functools.cached_property
     def base(self) -> Any:
@@ -151,8 +152,8 @@ def _field(state: Any, name: str, info: FieldInfo) -> Field:
         raise GraphError(f"{state.__name__} has a pydantic 1 validator. Use @field_validator or @model_validator.")
     for decorator in decorators.field_validators.values() if decorators else ():
         if name in decorator.info.fields or "*" in decorator.info.fields:
-            rules.append(_VALIDATORS[decorator.info.mode](decorator.func))
-    return Field(name, annotation, kind, reducer, tuple(rules), tuple(bounds), info.is_required())
+            rules.append(VALIDATORS[decorator.info.mode](decorator.func))
+    return Field(name, annotation, kind, reducer, tuple(rules), tuple(bounds), info.is_required(), bool(info.frozen))
 
 
 def _is_reducer(item: Any) -> bool:

@@ -11,6 +11,8 @@ from typing import Any
 
 from perdure_checkpoint._errors import did_you_mean
 
+OTHER_KEYS = "x-other-keys"  # those that an object takes beside its `properties`
+
 # With one of these, an object's keys may be listed in several places, so no one list is complete.
 _COMPOSING = {"allOf", "if", "dependentSchemas", "dependencies", "patternProperties", "unevaluatedProperties"}
 _ALTERNATIVES = {"anyOf", "oneOf", "$ref"}
@@ -87,7 +89,7 @@ def _only_listed_keys(
 
     if isinstance(value, dict) and not schema.get("additionalProperties") and schema.get("additionalProperties") != {}:
         for key in value:
-            if key not in listed and key not in other_keys:
+            if key not in listed and key not in other_keys and key not in schema.get(OTHER_KEYS, ()):
                 yield jsonschema.ValidationError(f"the key {key!r:.60} is unknown ({did_you_mean(key, listed)})")
     yield from check(validator, listed, value, schema)
 

@@ -16,11 +16,13 @@ from perdure_checkpoint._types import describe_type, hints_of
 
 from ._errors import GraphError
 from ._habits import OF_A_NODES_PARAMETER
+from ._heaps import names_used, uses_heaps
+from ._member_types import describe_members
 from ._outputs import field_written_by
 from ._retry import Retry
 from ._routing import END, Send
+from ._rules import schema_for
 from ._shape import Shape
-from ._state import StateSchema
 
 if TYPE_CHECKING:
     from ._builder import Graph
@@ -58,7 +60,7 @@ class Node(NamedTuple):
         """What the function refers to by name or closure. Child graphs are found among it before they first run."""
         fn = unwrapped(self.fn)
         if isinstance(fn, types.FunctionType):
-            yield from (fn.__globals__.get(name) for name in _names_used(fn.__code__))
+            yield from (fn.__globals__.get(name) for name in names_used(fn.__code__))
             for cell in fn.__closure__ or ():
                 with suppress(ValueError):  # not assigned yet
                     yield cell.cell_contents
@@ -79,7 +81,7 @@ class Migration(NamedTuple):
 class Plan:
     def __init__(self, graph: "Graph[Any]") -> None:
         self.name, self._graph = graph.name, graph
-        self.schema = schema = StateSchema(graph.State)
+        self.schema = schema = schema_for(graph.State)
         self.nodes = dict(graph._nodes)
         self.migrations = dict(graph._migrations)
         self.read_input: Callable[[Any], Any] = graph._input or (lambda given: given)
@@ -104,15 +106,26 @@ class Plan:
         of_state = [field.annotation for field in schema.fields.values()]
         self._annotations = [PerdureError, *of_state, graph.State, *map(_argument_type, self.nodes.values())]
         self._codecs: dict[tuple[Any, ...], Codec] = {}
+        classes = Codec(of_state).types.annotated()
+        of_sends = Codec(map(_argument_type, self.nodes.values())).types.annotated()
+        schema.uses_heaps = uses_heaps(
+            [
+                *(node.fn for node in self.nodes.values()),
+                *(router.fn for router in graph._routers),
+                *(field.reducer for field in schema.fields.values()),
+                *(schema.type, *classes),
+            ]
+        )
         self.shape = Shape(
             graph.name,
             graph.version,
             list(self.nodes),
             [list(edge) for edge in graph._edges],
             {name: [field.kind, field.describe()] for name, field in schema.fields.items()},
-            {describe_type(cls): _members(cls) for cls in Codec(of_state).types.annotated()},
+            {describe_type(cls): _members(cls) for cls in classes},
             graph._output,
             graph._kind,
+            describe_members(schema.fields, [*classes, *(cls for cls in of_sends if cls is not schema.type)]),
         )
         self.shape.check()
 
@@ -223,10 +236,3 @@ def _members(cls: Any) -> list[str]:
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
     return list(getattr(cls, "__pydantic_fields__", None) or getattr(cls, "_fields", ()))
-
-
-def _names_used(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_used(constant)

@@ -15,7 +15,7 @@ from perdure_checkpoint._codec import Json, encode_any, loads
 from perdure_checkpoint._errors import InvalidInput
 
 from ._fields import adapter_for
-from ._json_schema import misfit_of_answer, objects_in
+from ._json_schema import OTHER_KEYS, misfit_of_answer, objects_in
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,20 @@ def question_of(question_id: str, run_id: str, created_at: float, body: Json) ->
     return Question(question_id, run_id, created_at=datetime.fromtimestamp(created_at, UTC), **(body | deadline))
 
 
-class _WithDecimals(GenerateJsonSchema):
-    """Pydantic describes a Decimal as a number or any text, which "$45.10" would pass for."""
+class _ForAnswers(GenerateJsonSchema):
+    """Says what pydantic's own schema leaves out, and a check without the type needs."""
+
+    def model_fields_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_other_keys(super().model_fields_schema(schema), schema["fields"])
+
+    def typed_dict_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_other_keys(super().typed_dict_schema(schema), schema["fields"])
+
+    def dataclass_args_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_other_keys(super().dataclass_args_schema(schema), {f["name"]: f for f in schema["fields"]})
 
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        """Any text would do otherwise, such as "$45.10"."""
         described = super().decimal_schema(schema)
         for form in described.get("anyOf", ()):
             if form.get("type") == "string" and not schema.get("allow_inf_nan"):
@@ -104,9 +114,19 @@ class _WithDecimals(GenerateJsonSchema):
         return described
 
 
+def _with_other_keys(described: dict[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A field is listed under one key, and is also taken by its name and by its other aliases."""
+    keys = set(fields)
+    for alias in filter(None, (each.get("validation_alias") for each in fields.values())):
+        paths = [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
+        keys.update(path[0] for path in paths)
+    others = sorted(keys - described.get("properties", {}).keys())
+    return described | {OTHER_KEYS: others} if others else described
+
+
 def schema_of(annotation: Any) -> dict[str, Any] | None:
     try:
-        return adapter_for(annotation).json_schema(schema_generator=_WithDecimals)
+        return adapter_for(annotation).json_schema(schema_generator=_ForAnswers)
     except PydanticUserError:
         return None
 

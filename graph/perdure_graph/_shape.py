@@ -4,7 +4,7 @@ import graphlib
 import hashlib
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,9 +30,12 @@ class Shape:
     classes: dict[str, list[str]]  # the members of each class that the state mentions
     output: str | None = None
     kind: str = "graph"
+    # The type of each member of the user's classes. Under "" are the state's fields with a TypedDict or alias.
+    types: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def to_json(self) -> Json:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+        """Without empty `types`, so that such a graph has the signature that it had in format 1."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "types" or self.types}
 
     @cached_property
     def signature(self) -> str:

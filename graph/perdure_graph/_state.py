@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, NamedTuple, TypeAlias, get_origin
 
 import pydantic
@@ -14,12 +14,28 @@ from perdure_checkpoint._codec import Codec, Json
 from perdure_checkpoint._errors import InvalidInput, did_you_mean
 from perdure_checkpoint._frozen import FrozenDict, ReadOnlyState
 from perdure_checkpoint._objects import default_of, put_together
-from perdure_checkpoint._patch import KEEP, REDUCING, Op, Patch, apply_patches, diff, same, shared_prefix
+from perdure_checkpoint._patch import (
+    KEEP,
+    REDUCING,
+    Op,
+    Patch,
+    apply_patches,
+    diff,
+    matching_prefix,
+    same,
+    shared_prefix,
+)
 
 from ._errors import GraphError, explain
 from ._fields import Field, adapter_for, fields_of, for_pydantic, is_typed_dict
+from ._heaps import lend
 
 Values: TypeAlias = dict[str, Any]
+
+PRIVATE = "__private__"  # among a state's values: the private attributes that do not follow from its fields
+# Among a change's deltas: the fields that the state's rules set, which a join works out anew. Each has null, or if the
+# field has a reducer, the operation that was written to it.
+DERIVED = "__derived__"
 
 _EITHER_NAME = {"by_alias": True, "by_name": True}
 
@@ -37,7 +53,16 @@ class Validated(NamedTuple):
     value: Any
 
 
+class Input(dict[str, Any]):
+    """A run's input by field name. `raw` has the caller's own keys."""
+
+    raw: Mapping[str, Any] = {}
+    is_instance = False
+
+
 class StateSchema:
+    """For a state whose class has no rules beyond those of its fields. `_rules` has the other kind."""
+
     def __init__(self, state: type) -> None:
         self.type: Any = get_origin(state) or state
         self.name = self.type.__name__ if isinstance(self.type, type) else repr(state)
@@ -49,6 +74,8 @@ class StateSchema:
             self._validator: Any = pydantic.TypeAdapter(self._scratch).validator
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
             raise GraphError(f"The state {self.name} cannot be validated: {error}") from error
+        self.uses_heaps = False
+        self._frozen = {name for name, field in self.fields.items() if field.frozen}
         self._absent = dict.fromkeys(self.fields)
         self._aliases: dict[Any, str] = {
             alias: name
@@ -62,28 +89,35 @@ class StateSchema:
             if field.bounds
         }
         self._additions = {name: adapter_for(f.base) for name, f in self.fields.items() if f.adds_its_own_type}
-        self._model_validators = [
-            adapter_for(Annotated[Any, pydantic.AfterValidator(decorator.func)])
-            for decorator in self._decorated_model_validators()
-            if decorator.info.mode == "after"
-        ]
 
     def view(self, values: Values) -> Any:
         """The state as a node gets it: read-only, and sharing its values."""
-        return FrozenDict(values) if self._is_dict else put_together(self.type, {"v": values}, frozen=True)
+        lent = self.lend(values)
+        if self._is_dict:
+            return FrozenDict(lent)
+        lent.pop(PRIVATE, None)
+        return put_together(self.type, {"v": lent}, frozen=True)
+
+    def lend(self, values: Values) -> Values:
+        return lend(values, every_list=self.uses_heaps)
 
     def instance(self, values: Values) -> Any:
-        return values if self._is_dict else put_together(self.type, {"v": values}, frozen=False)
+        fields = {name: value for name, value in values.items() if name != PRIVATE}
+        return fields if self._is_dict else put_together(self.type, {"v": fields}, frozen=False)
 
-    def as_input(self, given: Any) -> Values:
+    def as_input(self, given: Any) -> Input:
         """A run's input as a dict by field name. It may come as an instance of the state, or use aliases."""
         if not self._is_dict and isinstance(given, self.type):
             chosen = getattr(given, "model_fields_set", self.fields)
-            return {name: value for name, value in self._values_of(given).items() if name in chosen}
+            named = Input({name: value for name, value in self._values_of(given).items() if name in chosen})
+            named.is_instance = True
+            return named
         if not isinstance(given, Mapping | None):
             raise InvalidInput(f"The input must be a dict of the fields of {self.name}, not {brief(given)}.")
-        items: Iterable[tuple[str, Any]] = given.items() if given else ()
-        return {self._aliases.get(key, key): value for key, value in items}
+        raw: Mapping[str, Any] = given or {}
+        named = Input({self._aliases.get(key, key): value for key, value in raw.items()})
+        named.raw = raw
+        return named
 
     def first(self, given: Any) -> Values:
         """A thread's first state, with every default filled in."""
@@ -91,17 +125,16 @@ class StateSchema:
             self._require_fields(
                 dict.fromkeys([*fields_of(type(given)), *(getattr(given, "model_extra", None) or ())]), "The input"
             )
-            return self._values_of(given)
+            return self._first_values(given, is_callers=True)
         raw, given = given or {}, {name: bounded(value, name) for name, value in self.as_input(given).items()}
-        # A validator that sees the raw input may be there to take other keys.
-        if all(decorator.info.mode == "after" for decorator in self._decorated_model_validators()):
-            self._require_fields(given, "The input")
+        self._require_first_fields(given, raw)
         try:
             if self._is_pydantic:
                 # Under the caller's own keys, which are what a `before` validator looks for.
                 spelled = {self._aliases.get(key, key): key for key in raw}
                 given = {spelled.get(name, name): value for name, value in (self._empties() | given).items()}
-                return self._values_of(self.type.__pydantic_validator__.validate_python(given, **_EITHER_NAME))
+                instance = self.type.__pydantic_validator__.validate_python(given, **_EITHER_NAME)
+                return self._first_values(instance, is_callers=False)
             values = self._empties()
             for name, value in given.items():
                 values[name] = self.validate(values, name, value)
@@ -111,7 +144,7 @@ class StateSchema:
                 way = optional if self._is_dict else "give it a default"
                 raise InvalidInput(f"The input lacks {self.name}'s field {missing[0]!r}. Pass it, or {way}.")
             if not self._is_dict:
-                values = self._values_of(self._construct(values))
+                values = self._first_values(self._construct(values), is_callers=False)
             self._check(values, values)
         except ValidationError as error:
             raise InvalidInput(f"The input is not a valid {self.name}: {explain(error)}.") from error
@@ -126,18 +159,23 @@ class StateSchema:
             # In the order of the fields, which is what validators that read `info.data` expect.
             for name in update if len(update) < 2 else filter(update.__contains__, self.fields):
                 change.patch[name] = self._operation(codec, self.fields[name], seen, update[name], change.deltas)
-            if self._model_validators or not self._bounds.keys().isdisjoint(update):
+            if self._frozen:
+                self._require_unchanged(codec, values, change.patch, source)
+            if not self._bounds.keys().isdisjoint(update):
                 self._check(apply_patches(codec, values, [change.patch]), update)
         except ValidationError as error:
             raise InvalidInput(f"{source} is not valid for {self.name}: {explain(error)}.") from error
         return change
 
     def rejoin(self, codec: Codec, values: Values, deltas: Iterable[tuple[str, Json]], *, check: bool = True) -> Patch:
-        """Finish a merge: give custom reducers the other branches' updates, and check the result."""
+        """Finish a merge: give custom reducers the other branches' updates, apply the rules, and check the result."""
         reduced = dict(values)
         try:
             for name, delta in deltas:
-                reduced[name] = self._reduce(self.fields[name], reduced, codec.decode(delta))
+                if name == DERIVED:  # which comes last
+                    reduced = self._settled(reduced, *delta)
+                else:
+                    reduced[name] = self._reduce(self.fields[name], reduced, codec.decode(delta))
             if check:
                 self._check(reduced, reduced)
         except ValidationError as error:
@@ -162,7 +200,7 @@ class StateSchema:
     def _operation(self, codec: Codec, field: Field, seen: Values, value: Any, deltas: dict[str, Json]) -> Op:
         name, old = field.name, seen.get(field.name)
         if field.kind in REDUCING:
-            if value is old and field.kind == "append" and old:
+            if getattr(value, "source", value) is old and field.kind == "append" and old:
                 raise InvalidInput(
                     f"The update gives back the state's own {name!r}, whose items would be appended to it again. "
                     "Return only the fields that change, and for this one only the new items."
@@ -179,7 +217,8 @@ class StateSchema:
         elif isinstance(value, Validated):
             new = value.value
         elif field.is_bare_list and isinstance(value, list) and isinstance(old, list):
-            kept = shared_prefix(old, value)  # these were validated when they were written
+            # These were validated when they were written.
+            kept = matching_prefix(old, value) if self.uses_heaps else shared_prefix(old, value)
             new = value[:kept] + self.validate(seen, name, bounded(value[kept:], name))
         else:
             new = self.validate(seen, name, bounded(value, name))
@@ -194,7 +233,7 @@ class StateSchema:
         if field.name not in self._additions:
             return value
         try:
-            return self._additions[field.name].validate_python(value)
+            return self._additions[field.name].validate_python(bounded(value, field.name))
         except ValidationError as error:
             raise InvalidInput(f"What is added to {self.name}.{field.name} is not valid: {explain(error)}.") from error
 
@@ -204,10 +243,10 @@ class StateSchema:
             return self.validate(values, field.name, delta)
         # A copy, because reducers written for other libraries often change `old` in place.
         try:
-            reduced = field.reducer(copy.copy(values[field.name]), delta)
+            reduced = field.reducer((copy.deepcopy if self.uses_heaps else copy.copy)(values[field.name]), delta)
         except ReadOnlyState:
             reduced = field.reducer(copy.deepcopy(values[field.name]), delta)
-        return self.validate(values, field.name, reduced)
+        return self.validate(values, field.name, bounded(reduced, field.name))
 
     def _check(self, values: Values, changed: Iterable[str]) -> None:
         for name in changed:
@@ -216,15 +255,22 @@ class StateSchema:
                     self._bounds[name].validate_python(values[name])
                 except ValidationError as error:
                     raise InvalidInput(f"{self.name}.{name} would break its constraint: {explain(error)}.") from error
-        for validator in self._model_validators:
-            instance = self.instance(values)
-            checked = validator.validate_python(instance) or instance
-            for name, value in values.items():
-                if not same(getattr(checked, name), value):
-                    raise GraphError(
-                        f"A model validator of {self.name} changed {name!r}. On updates they may only check: set the "
-                        "field in a node, or make it a property."
-                    )
+
+    def _require_unchanged(self, codec: Codec, values: Values, patch: Patch, source: str) -> None:
+        for name in self._frozen & patch.keys() & values.keys():
+            if not same(apply_patches(codec, values, [{name: patch[name]}])[name], values[name]):
+                raise InvalidInput(
+                    f"{source} changes {self.name}.{name}, which is frozen. Leave it out, or start a new thread."
+                )
+
+    def _settled(self, merged: Values, first: Values, written: Collection[str]) -> Values:
+        return merged
+
+    def _first_values(self, instance: Any, *, is_callers: bool) -> Values:
+        return self._values_of(instance)
+
+    def _require_first_fields(self, given: Values, raw: Mapping[str, Any]) -> None:
+        self._require_fields(given, "The input")
 
     def _require_fields(self, update: Any, source: str) -> None:
         if not isinstance(update, Mapping):
@@ -249,10 +295,6 @@ class StateSchema:
             return self.type(**values)
         except (TypeError, ValueError, AssertionError) as error:
             raise InvalidInput(f"The input is not a valid {self.name}: {error}.") from error
-
-    def _decorated_model_validators(self) -> list[Any]:
-        decorators = getattr(self.type, "__pydantic_decorators__", None)
-        return list(decorators.model_validators.values()) if decorators else []
 
     def _scratch_class(self) -> Any:
         """A class with the state's fields and nothing else, on which pydantic validates one field at a time."""

@@ -1,8 +1,11 @@
 """A graph used directly as a node. It runs as a child on the fields that both states have."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
+from perdure_checkpoint._frozen import kind_of
+from perdure_checkpoint._objects import can_take_apart
 from perdure_checkpoint._patch import same
 
 from ._builder import Graph, NodeFunction, Update
@@ -12,8 +15,8 @@ from .calls import Context
 
 
 def sharing_state(parent: Graph[Any], child: Graph[Any]) -> NodeFunction:
-    theirs = fields_of(child.State)
-    shared = [field for name, field in fields_of(parent.State).items() if name in theirs]
+    ours, theirs = fields_of(parent.State), fields_of(child.State)
+    shared = [field for name, field in ours.items() if name in theirs]
     remedy = f"Use {child.name}.as_node(...) to say what goes in and what comes back."
     if not shared:
         raise GraphError(f"Graphs {parent.name!r} and {child.name!r} have no field in common. {remedy}")
@@ -21,16 +24,35 @@ def sharing_state(parent: Graph[Any], child: Graph[Any]) -> NodeFunction:
         if field.kind == "custom":
             raise GraphError(f"What {child.name!r} adds to {field.name!r} cannot be told from its reducer. {remedy}")
 
+    def sent(argument: Any) -> Any:
+        """A `Send`'s argument is the child's input, without the fields that only the parent has."""
+        cls = kind_of(argument)
+        if cls is child._planned().schema.type or (child._input and cls is not parent._planned().schema.type):
+            return argument
+        if isinstance(argument, Mapping):
+            return {name: value for name, value in argument.items() if name in theirs or name not in ours}
+        return _pick(argument, list(theirs.values())) if can_take_apart(cls) else argument
+
     async def node(state: Any, ctx: Context) -> Update:
-        before = _pick(state, shared)
-        after = _pick((await ctx.run(child, before)).state, shared)
+        given = before = _pick(state, shared)
+        if ctx._attempt.task.arg:
+            given = sent(state)
+            before = _starting_values(child, given)
+        after = _pick((await ctx.run(child, given)).state, shared)
         return {
             field.name: _addition(field, before.get(field.name), after[field.name], remedy)
             for field in shared
             if field.name in after and not (field.name in before and same(before[field.name], after[field.name]))
         }
 
+    node.__annotations__["state"] = child.State  # so that an instance of it can be sent
     return node
+
+
+def _starting_values(child: Graph[Any], given: Any) -> dict[str, Any]:
+    """With its defaults, which are no change to the fields that a `Send` left out."""
+    plan = child._planned()
+    return plan.schema.first(plan.read_input(copy.deepcopy(given)))
 
 
 def _pick(state: Any, fields: list[Field]) -> dict[str, Any]:

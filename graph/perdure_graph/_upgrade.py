@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -14,10 +15,11 @@ from perdure_checkpoint._patch import REDUCING, same
 from ._errors import IncompatibleGraph, explain, summary
 from ._fields import adapter_for
 from ._loading import Loaded
+from ._member_types import Retyping, WrongType
 from ._plan import Plan
 from ._progress import Activation, Progress
 from ._routing import END, START
-from ._state import Values
+from ._state import DERIVED, PRIVATE, Values
 from ._views import Link, View, Write, merge
 
 _EMPTY: dict[str, Any] = {"append": [], "merge": {}}
@@ -31,13 +33,16 @@ def fit(loaded: Loaded, plan: Plan, subject: str) -> bool:
     changed = progress.shape.signature != plan.shape.signature
     if changed:
         upgrade.rename_nodes()
-        upgrade.convert_views()
-        progress.shape = plan.shape
+        converted = upgrade.convert_views() | upgrade.convert_sends()
+        # Format 1 recorded no types of members, and their absence alone is no change.
+        changed = converted or bool(progress.shape.types) or progress.shape != replace(plan.shape, types={})
+        if changed:
+            progress.shape = plan.shape
     elif loaded.suspect:
         for view in progress.views():
             upgrade.require_known(view.values)
-    for argument in _send_arguments(progress):
-        upgrade.require_known({"a Send's argument": progress.codec.decode(argument)})
+    for holder, index in _send_places(progress):
+        upgrade.require_known({"a Send's argument": progress.codec.decode(holder[index])})
     return changed
 
 
@@ -51,6 +56,7 @@ class Upgrade:
                 f"{subject} was written by version {self._old.version} of graph {plan.name!r}, and this is version "
                 f"{self._new.version}. Continue it with the newer code."
             )
+        self._retyping = Retyping(self._old.types, self._new.types)
         versions = range(self._old.version, self._new.version)
         self._migrations = [plan.migrations[version] for version in versions if version in plan.migrations]
 
@@ -70,12 +76,23 @@ class Upgrade:
             if (kept := progress.arrivals.setdefault((arrival.source_id, arrival.node), arrival)) is not arrival:
                 kept.plain, kept.args = kept.plain or arrival.plain, [*kept.args, *arrival.args]
 
-    def convert_views(self) -> None:
+    def convert_sends(self) -> bool:
+        """Whether any argument of a `Send` had to be converted."""
+        changed = False
+        for holder, index in _send_places(self._progress):
+            argument = self._codec.decode(holder[index])
+            if (converted := self._retyped("a Send's argument", argument)) is not argument:
+                holder[index], changed = self._codec.encode(converted), True
+        return changed
+
+    def convert_views(self) -> bool:
+        """False if they needed nothing."""
         views = list(dict.fromkeys(self._progress.views()))
         if self._old.fields == self._new.fields and not any(migration.fn for migration in self._migrations):
             for view in views:
                 self.require_known(view.values)
-            return
+            if all(self._retyped(name, value) is value for view in views for name, value in view.values.items()):
+                return False
         defaults: Values = {}  # one default for all branches, even if it is random
         converted = {view: self.convert(view.values, defaults) for view in views}
         moves = _Moves(self, views, defaults) if any(view.log for view in views) else None
@@ -95,11 +112,12 @@ class Upgrade:
             for name in sorted(expected.keys() | found.keys()):
                 a, b = expected.get(name), found.get(name)
                 moves.require(name, same(a, b) or _close(a, b))
+        return True
 
     def convert(self, old: Values, defaults: Values) -> Values:
         """A stored state as the present code would have stored it."""
         schema = self._plan.schema
-        migrated = self.migrate(old)
+        migrated = self.migrate({name: value for name, value in old.items() if name != PRIVATE})
         self.require_known(migrated)
         for name in migrated.keys() - schema.fields.keys():
             raise self.refusal(f"its state has the field {name!r}, which {schema.name} lacks", name, schema.fields)
@@ -111,18 +129,31 @@ class Upgrade:
                 elif field.required and not (schema._is_dict and field.reducer):
                     raise self.refusal(f"{schema.name} needs the field {name!r}, which its state lacks")
                 continue
-            values[name] = value = migrated[name]
+            is_migrated = name not in old or not same(migrated[name], old[name])
+            is_retyped = self._old.fields.get(name, [])[1:] != self._new.fields[name][1:]
+            values[name] = value = self._retyped(name, migrated[name], only_parts=is_migrated or is_retyped)
             try:
-                if name not in old or not same(value, old[name]):
+                if is_migrated:
                     values[name] = schema.validate(migrated, name, value)
-                elif self._old.fields.get(name, [])[1:] != self._new.fields[name][1:]:
+                elif is_retyped:
                     values[name] = adapter_for(field.annotation).validate_python(value, by_name=True)
             except ValidationError as error:
                 raise self.refusal(f"its field {name!r} is not a valid {field.describe()}: {explain(error)}") from error
         try:
-            return {name: self._codec.decode(self._codec.encode(v, name), frozen=True) for name, v in values.items()}
+            for name, value in values.items():
+                if name not in old or value is not old[name]:
+                    values[name] = self._codec.decode(self._codec.encode(value, name), frozen=True)
         except InvalidInput as error:
             raise self.refusal(str(error).rstrip(".")) from error
+        return values | {PRIVATE: old[PRIVATE]} if PRIVATE in old else values
+
+    def _retyped(self, name: str, value: Any, *, only_parts: bool = False) -> Any:
+        try:
+            if (field := self._plan.schema.fields.get(name)) and not only_parts:
+                return self._retyping.field(field, value)
+            return self._retyping.parts(value)
+        except WrongType as error:
+            raise self.refusal(f"in {name!r}, {error}") from error
 
     def migrate(self, values: Values) -> Values:
         for fn in filter(None, (migration.fn for migration in self._migrations)):
@@ -203,6 +234,9 @@ class _Moves:
                 ops[new] = [kind, codec.encode(after, new)]
         deltas = {}
         for name, data in write.deltas.items():
+            if name == DERIVED:
+                deltas[name] = {new: None for old, op in data.items() if op is None for new in self.targets(old)}
+                continue
             for new in self.targets(name):
                 value = next(view.values[name] for view in self._views if name in view.values)
                 unchanged = same(self._convert(name, value).get(new), value)
@@ -234,6 +268,9 @@ def _close(a: Any, b: Any) -> bool:
     return isinstance(a, float) and isinstance(b, float) and math.isclose(a, b)
 
 
-def _send_arguments(progress: Progress) -> Iterator[Json]:
-    yield from (task.arg[0] for task in progress.tasks.values() if task.arg)
-    yield from (argument for arrival in progress.arrivals.values() for argument in arrival.args)
+def _send_places(progress: Progress) -> Iterator[tuple[list[Json], int]]:
+    """Where the argument of each `Send` is kept, as a list and a place in it."""
+    yield from ((task.arg, 0) for task in progress.tasks.values() if task.arg)
+    yield from ((arrival.args, index) for arrival in progress.arrivals.values() for index in range(len(arrival.args)))
+    finished = (task for activation in progress.activations.values() for task in activation.tasks)
+    yield from ((choice, 1) for task in finished for choice in task.goto or () if len(choice) == 2)

@@ -11,7 +11,7 @@ from perdure_checkpoint._codec import Codec, Json
 from perdure_checkpoint._patch import REDUCING, Patch, apply_patches, diff_fields, same
 
 from ._errors import ConflictingUpdate
-from ._state import Values
+from ._state import DERIVED, Values
 
 
 class Write(NamedTuple):
@@ -20,7 +20,7 @@ class Write(NamedTuple):
     id: int
     node: str
     ops: Patch  # for built-in reducers
-    deltas: dict[str, Json]  # for custom reducers
+    deltas: dict[str, Json]  # for custom reducers, and under DERIVED what the state's rules set
     replaced: Sequence[str]  # fields with no reducer
 
 
@@ -79,7 +79,10 @@ class View:
         if not patch:
             return self
         ops = {name: op for name, op in patch.items() if op[0] in REDUCING}
-        replaced = [name for name in patch if name not in ops and name not in deltas]
+        derived = deltas.get(DERIVED, ())
+        if derived:
+            ops |= {name: op for name, op in derived.items() if op and op[0] in REDUCING}
+        replaced = [name for name in patch if name not in ops and name not in deltas and name not in derived]
         writers = self.writers | dict.fromkeys(replaced, frozenset([write_id])) if replaced else self.writers
         return View(self.codec, self, patch, Link(Write(write_id, node, ops, deltas, replaced), self.log), writers)
 
@@ -92,7 +95,9 @@ class View:
 
 class Merged(NamedTuple):
     view: View
-    deltas: list[tuple[str, Json]]  # what custom reducers have yet to be given
+    # What custom reducers have yet to be given. Last, under DERIVED, may come what the state's rules need: the first
+    # branch's values, and the fields that were written since the branches parted.
+    deltas: list[tuple[str, Json]]
 
 
 def merge(views: Sequence[View], *, strict: bool = False) -> Merged:
@@ -106,11 +111,11 @@ def merge(views: Sequence[View], *, strict: bool = False) -> Merged:
     segments = _since_parting(views)
     values, log = dict(first.values), first.log
     seen = {write.id for write in segments[0]}
-    reduced = {name for write in segments[0] for name in write.deltas}
+    reduced = _worked_out(segments[0])
     patches, deltas = [], []
     for view, segment in zip(views[1:], segments[1:], strict=True):
-        # The first branch to touch a custom reducer's field has its value already.
-        for name in (adopted := {name for write in segment for name in write.deltas} - reduced):
+        # The first branch to touch a custom reducer's field, or a derived one, has its value already.
+        for name in (adopted := _worked_out(segment) - reduced):
             values[name] = view.values[name]
         reduced |= adopted
         for write in segment:
@@ -118,7 +123,7 @@ def merge(views: Sequence[View], *, strict: bool = False) -> Merged:
                 seen.add(write.id)
                 log = Link(write, log)
                 patches.append(write.ops)
-                deltas += [item for item in write.deltas.items() if item[0] not in adopted]
+                deltas += [item for item in write.deltas.items() if item[0] not in adopted and item[0] != DERIVED]
     writers = dict(first.writers)
     for name, latest in _latest_writes(views, segments).items():
         values[name] = latest[0][1].values[name]
@@ -126,7 +131,20 @@ def merge(views: Sequence[View], *, strict: bool = False) -> Merged:
             _require_agreement(name, latest)
         inherited = frozenset.intersection(*(view.writers.get(name, frozenset()) for view in views))
         writers[name] = inherited.union(write.id for write, _ in latest)
+    writes = [write for segment in segments for write in segment]
+    if strict or any(DERIVED in write.deltas for write in writes):
+        written = {name for write in writes for names in (write.ops, write.deltas, write.replaced) for name in names}
+        deltas.append((DERIVED, (first.values, written)))
     return Merged(View(first.codec, apply_patches(first.codec, values, patches), None, log, writers), deltas)
+
+
+def _worked_out(writes: list[Write]) -> set[str]:
+    """The fields whose value the user's code made: by a custom reducer, or by a rule where there is no reducer."""
+    names = set[str]()
+    for write in writes:
+        if write.deltas:
+            names.update(write.deltas, (name for name, op in write.deltas.get(DERIVED, {}).items() if op is None))
+    return names - {DERIVED}
 
 
 def _since_parting(views: Sequence[View]) -> list[list[Write]]:

@@ -1,4 +1,5 @@
 import dataclasses
+import ipaddress
 import operator
 from typing import Annotated, Any, NotRequired, TypedDict
 
@@ -6,7 +7,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 from typing_extensions import TypeAliasType
 
-from perdure import GraphError, InvalidInput, NotStorable, ReadOnlyState, Runtime, add, append
+from perdure import InvalidInput, NotStorable, ReadOnlyState, Runtime, add, append
 from tests.support import State, chain, failure, says, wired
 
 
@@ -174,12 +175,10 @@ def test_constraints_check_the_reduced_state(rt):
         assert "Account.balance would break its constraint" in str(failed)
 
 
-def test_model_validators_check_a_whole_update_and_may_not_change_it(rt):
+def test_model_validators_check_a_whole_update_and_may_change_it(rt):
     assert rt.run(chain(lambda state: {"low": 5, "high": 6}, state=Account), {}).state.low == 5
     assert "low is above high" in str(failure(rt.run, chain(lambda state: {"low": 5}, state=Account), {}))
-    cause = failure(rt.run, chain(lambda state: {"high": 99}, state=Account), {}).__cause__
-    assert isinstance(cause, GraphError)
-    assert "changed 'derived'" in str(cause)
+    assert rt.run(chain(lambda state: {"high": 99}, state=Account), {}).state.derived == "changed"
 
 
 def test_a_class_that_no_annotation_mentions_needs_registering(workspace):
@@ -188,6 +187,11 @@ def test_a_class_that_no_annotation_mentions_needs_registering(workspace):
         assert "Runtime(types=[...])" in str(failure(rt.run, graph, {}))
     with Runtime(workspace, types=[Plain]) as rt:
         assert rt.get(rt.run(graph, {}).id).state.value == Plain("a")
+
+
+def test_a_value_that_can_be_iterated_is_not_taken_for_an_iterator(rt):
+    value = {"networks": [ipaddress.ip_network("10.0.0.0/8")]}
+    assert rt.run(chain(lambda state: {"value": value}), {}).state.value == value
 
 
 def test_a_thread_belongs_to_one_graph(rt):

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from perdure_checkpoint._backend import QuestionRow
-from perdure_checkpoint._bounds import showable
+from perdure_checkpoint._bounds import bounded, showable, with_lists
 from perdure_checkpoint._codec import Codec, Json, dumps, to_plain_json
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._seals import question_checksum
@@ -52,6 +52,8 @@ async def approve(
     check: Callable[[dict[str, Any]], object] | None = None,
 ) -> Approve | Deny:
     """`check` is for a caller that converts edited arguments itself. It refuses them by raising."""
+    # To show an iterator would use it up.
+    arguments = with_lists(bounded(dict(arguments), f"the arguments of {tool!r}", only_iterators=True))
     subject = [tool, _shown(tool, arguments)]
     shown = calling.attempt.execution.engine.secrets.scrubbed(subject[1], only_credentials=True)
     form = dict(schema or {"type": "object"}) if check else schema_for(arguments, shown, schema)

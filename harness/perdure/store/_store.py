@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from perdure_checkpoint._backend import Backend
+from perdure_checkpoint._bounds import bounded, with_lists
 from perdure_checkpoint._codec import Codec, loads
 from perdure_checkpoint._errors import InvalidInput, NotStorable
 from perdure_checkpoint._opening import DatabaseChoice, open_backend
@@ -102,7 +103,9 @@ class Store:
         if isinstance(keys, str) or not isinstance(keys, Iterable):
             raise InvalidInput(f"items takes a list of keys. Write [{shown(keys)}], or call item().")
         packed = packed_namespace(namespace)
-        rows = self._backend.get([Address(packed, packed_key(key)) for key in keys], self._clock())
+        rows = self._backend.get(
+            [Address(packed, packed_key(key)) for key in with_lists(bounded(keys, "the keys"))], self._clock()
+        )
         return {unpack_text(row.key): item_of(row, self._reader(plain)) for row in rows}
 
     def put(
