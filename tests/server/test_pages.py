@@ -118,7 +118,7 @@ def test_runs_are_started_once_resumed_signalled_and_cancelled(shared):
     assert once(shared, listening, "completed")["state"]["notes"] == ["in full"]
 
     page = shared.post(f"/runs/{start(shared, 'billing')['id']}/cancel", follow_redirects=True)
-    assert "Cancelled" in words(page) and "card was cut short and may have taken effect" in words(page)
+    assert "Cancelled" in words(page) and "card may have taken effect" in words(page)
 
 
 def test_an_unchanged_run_is_not_read_again(workspace):

@@ -44,6 +44,7 @@ cli.command("rebuild-history", rich_help_panel=KEEP)(_history.rebuild_history)
 cli.command(rich_help_panel=KEEP)(_upkeep.check)
 cli.command(rich_help_panel=KEEP)(_upkeep.verify)
 cli.command(rich_help_panel=KEEP)(_upkeep.backup)
+cli.command("confirm-restore", rich_help_panel=KEEP)(_upkeep.confirm_restore)
 cli.command(rich_help_panel=KEEP)(_upkeep.copy)
 cli.command(rich_help_panel=KEEP)(_upkeep.prune)
 cli.command(rich_help_panel=KEEP)(_upkeep.delete)
@@ -72,6 +73,16 @@ def _options(
         str | None,
         typer.Option("--app", metavar="FILE_OR_MODULE", envvar="PERDURE_APP", help="Your graphs and agents."),
     ] = None,
+    max_crashes: Annotated[
+        int,
+        typer.Option(
+            "--max-crashes",
+            metavar="N",
+            min=0,
+            envvar="PERDURE_MAX_CRASHES",
+            help="Fail a run that kills its process this often; 0 never does.",
+        ),
+    ] = 5,
     traceback: Annotated[bool, typer.Option("--traceback", help="Print the traceback when your code raises.")] = False,
     telemetry: Annotated[
         bool, typer.Option("--telemetry", envvar="PERDURE_TELEMETRY", help="Send traces of runs by OpenTelemetry.")
@@ -84,7 +95,7 @@ def _options(
 
     Exit status: 0 done, 1 failed, 2 bad usage or input, 3 waiting.
     """
-    ctx.obj = Settings(workspace, database, app, traceback, telemetry)
+    ctx.obj = Settings(workspace, database, app, max_crashes or None, traceback, telemetry)
 
 
 def main(args: Sequence[str] | None = None) -> int:

@@ -142,7 +142,9 @@ def logging_to_stderr() -> Iterator[None]:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(styled(f"{record.levelname.lower()}: ", "yellow"), one_line(record.getMessage()))
+        """Later lines, such as a traceback's, are indented, so that none can pass for a message of its own."""
+        first, *rest = masked(self.format(record)).split("\n")
+        note(styled(f"{record.levelname.lower()}: ", "yellow"), "\n  ".join([one_line(first), *rest]))
 
 
 def _stdout() -> TextIO:

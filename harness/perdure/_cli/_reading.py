@@ -49,14 +49,13 @@ def runs(
             before=before,
             limit=limit + 1,
         )
-        orphans = _orphans(rt, found[:limit])
-    if as_json:
-        print_json([run_json(run, contents=False) for run in found[:limit]])
-    elif found:
-        print_runs(found[:limit])
-    else:
-        note("No runs.")
-    _offer_recovery(orphans)
+        if as_json:
+            print_json([run_json(run, contents=False) for run in found[:limit]])
+        elif found:
+            print_runs(found[:limit])
+        else:
+            note("No runs.")
+        _offer_recovery(_orphans(rt, found[:limit]))
     _offer_more(found, limit)
 
 
@@ -77,7 +76,7 @@ def show(
         if as_json:
             print_json(run_json(run) | {"lineage": _history.lineage_json(lineage)})
         else:
-            print_run(run, settings_of(ctx).typed)
+            print_run(run, settings_of(ctx).typed, traceback=True)
             _history.print_lineage(lineage)
         _offer_recovery(_orphans(rt, [run]))
 

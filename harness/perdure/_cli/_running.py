@@ -2,9 +2,9 @@
 
 import re
 import signal as signals
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Annotated, Any, NoReturn, cast
 
 import typer
@@ -24,7 +24,7 @@ from ._progress import Board, on_terminal, showing, watching
 from ._reading import RunId, Thread, run_or_latest
 from ._settings import open_runtime, settings_of
 from ._values import json_in, json_or_text, object_in, seconds_in, text_of
-from ._views import print_run, print_runs, run_json
+from ._views import in_flags, print_run, print_runs, run_json, unsettled
 
 GraphName = Annotated[str, typer.Argument(metavar="GRAPH", help="The name of a graph or agent in the app.")]
 Input = Annotated[str | None, typer.Argument(metavar="INPUT", help="JSON, or text for an agent; @FILE; - for stdin.")]
@@ -131,30 +131,42 @@ def resume(
     changes = None if update is None else object_in(update, "--update")
     raised = _limits(steps, tokens, cost, seconds, concurrency)
     with open_runtime(ctx, app=True) as rt:
-        root = root_of(rt, run_or_latest(rt, run_id).id)
-        limits = replace(root.limits or Limits(), **raised) if raised else None
-        finish(ctx, in_view(rt, root.id, lambda: rt.resume(root.id, limits=limits, update=changes)), as_json)
+        run_id, limits = run_or_latest(rt, run_id).id, Limits(**raised) if raised else None
+        finish(
+            ctx, in_view(rt, root_of(rt, run_id).id, lambda: rt.resume(run_id, limits=limits, update=changes)), as_json
+        )
 
 
-def recover(ctx: typer.Context, as_json: AsJson = False) -> None:
+def recover(
+    ctx: typer.Context,
+    limit: Annotated[
+        str | None, typer.Option("--wait", metavar="TIME", help="Stop after this, leaving the rest.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Continue every run that can go on and has no living owner."""
-    settings, runs = settings_of(ctx), []
+    settings, runs, timed_out = settings_of(ctx), [], False
+    seconds = None if limit is None else seconds_in(limit, "--wait")
     settings.app.required()
     if settings.has_workspace:  # at a service's first boot there is none, and that is no error
         with open_runtime(ctx, app=True) as rt:
             orphans = rt.runs(status="running", children=False, limit=_WATCHED)
             with watching(rt, [each.id for each in orphans]):
-                runs = rt.recover()
+                began = time.monotonic()
+                runs = rt.recover(wait=seconds)
+                timed_out = seconds is not None and time.monotonic() - began >= seconds
     if as_json:
         print_json([run_json(each) for each in runs])
     elif len(runs) == 1:
-        print_run(runs[0], settings.typed, state=False)
+        print_run(runs[0], settings.typed, state=False, traceback=settings.traceback)
     elif runs:
         print_runs(runs)
-    else:
+    elif not timed_out:
         note(f"Nothing to recover in {settings.workspace}.")
-    statuses = {_exit_status(each) for each in runs}
-    raise typer.Exit(FAILED if FAILED in statuses else max(statuses, default=DONE))
+    if timed_out:
+        note(f"Stopped after {limit}. A worker, or `perdure recover`, goes on with what is left.")
+    statuses = {WAITING if timed_out else DONE, *map(_exit_status, runs)}
+    raise typer.Exit(FAILED if FAILED in statuses else max(statuses))
 
 
 def worker(
@@ -209,13 +221,15 @@ def fork(
 
 
 def cancel(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
-    """End a run and its children for good."""
+    """End a run and its children for good, and list the steps that may have taken effect."""
     with open_runtime(ctx) as rt:
         cancelled = rt.cancel(run_or_latest(rt, run_id).id)
         if as_json:
             print_json(run_json(cancelled))
         else:
             print_run(cancelled, settings_of(ctx).typed, state=False)
+        if cancelled.unknown_outcomes:
+            note("A step that is still running may yet end. `perdure show` then lists its outcome as late.")
 
 
 def finish(ctx: typer.Context, work: Callable[[], Run[Any] | None], as_json: bool) -> None:
@@ -225,7 +239,7 @@ def finish(ctx: typer.Context, work: Callable[[], Run[Any] | None], as_json: boo
     except RunFailed as failure:
         _report_failure(ctx, failure, as_json)
     except ThreadBusy as busy:
-        raise ThreadBusy(str(busy).replace('on_busy="queue" or "replace"', "--on-busy queue or replace")) from busy
+        raise ThreadBusy(in_flags(str(busy))) from busy
     except KeyboardInterrupt:
         note("Interrupted. `perdure recover` continues from here.")
         raise
@@ -234,7 +248,8 @@ def finish(ctx: typer.Context, work: Callable[[], Run[Any] | None], as_json: boo
     if as_json:
         print_json(run_json(run))
     else:
-        print_run(run, settings_of(ctx).typed, state=run.status == "completed" and run.output is None)
+        settings, with_state = settings_of(ctx), run.status == "completed" and run.output is None
+        print_run(run, settings.typed, state=with_state, traceback=settings.traceback)
     raise typer.Exit(_exit_status(run))
 
 
@@ -267,11 +282,13 @@ def _report_failure(ctx: typer.Context, failure: RunFailed, as_json: bool) -> No
         print_json(run_json(run))
     if settings_of(ctx).traceback:
         print_traceback(cause)
-    message, options = str(failure), settings_of(ctx).typed
+    message, options = in_flags(str(failure)), settings_of(ctx).typed
     if isinstance(cause, LimitExceeded) and (advice := _RAISE_A_LIMIT.search(message)):
         message, options = message[: advice.start()], f" {_LIMIT_FLAGS[advice[1]]}{options}"
     remedy = f" To continue it: perdure resume {run.id}{options}" if run.status == "failed" else ""
     complain(f"{message.rstrip('.')}{place_of(cause)}.{remedy}")
+    for label, line in unsettled(run, settings_of(ctx).typed):
+        note(f"{label}: {line}")
     raise typer.Exit(FAILED)
 
 

@@ -78,6 +78,7 @@ def serve(
             types=code.types,
             embeddings=code.embeddings,
             grace=seconds,
+            max_crashes=settings.max_crashes,
         ) as rt:
             app = create_app(rt, token=secret, hosts=names, read_only=read_only, max_body=max_body)
             await _serving.serve(app, rt, listener, workers, seconds, ready)

@@ -27,10 +27,16 @@ class Settings:
     """Nothing is read until a command asks, so that a broken project file does not stand in the way of `--help`."""
 
     def __init__(
-        self, workspace: str | None, database: str | None, app: str | None, traceback: bool, telemetry: bool
+        self,
+        workspace: str | None,
+        database: str | None,
+        app: str | None,
+        max_crashes: int | None,
+        traceback: bool,
+        telemetry: bool,
     ) -> None:
         self._given = {"workspace": workspace or None, "database": database, "app": app}
-        self.traceback, self._telemetry = traceback, telemetry
+        self.max_crashes, self.traceback, self._telemetry = max_crashes, traceback, telemetry
 
     @cached_property
     def workspace(self) -> Path:
@@ -105,13 +111,14 @@ def open_runtime(
         types=code.types,
         embeddings=code.embeddings,
         grace=grace,
+        max_crashes=settings.max_crashes,
     ) as rt:
         yield rt
 
 
 def global_options_first(args: Sequence[str]) -> list[str]:
     """Lets the global options stand after the command too, which is where people often type them."""
-    with_value = [f"--{key}" for key in _KEYS]
+    with_value = [f"--{key}" for key in (*_KEYS, "max-crashes")]
     first, rest, pending = list[str](), list[str](), iter(args)
     for arg in pending:
         if arg == "--":

@@ -54,7 +54,7 @@ def prune(
 
 
 def delete(ctx: typer.Context, thread: Thread, as_json: AsJson = False) -> None:
-    """Delete a thread that has no unfinished run, with its child runs."""
+    """Delete a thread that has no unfinished run, with its child runs and its history."""
     with open_runtime(ctx) as rt:
         count = rt.delete_thread(thread)
     if as_json:
@@ -75,6 +75,16 @@ def backup(
         print_json({"path": path})
     else:
         say(f"Backed up to {path}.")
+
+
+def confirm_restore(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """In a restored backup, say that the original never went on, so that its runs need not ask."""
+    with open_runtime(ctx) as rt:
+        count = rt.confirm_restore()
+    if as_json:
+        print_json({"runs": count})
+    else:
+        say(f"{counted(count, 'restored run')} may now go on without asking.")
 
 
 def copy(

@@ -16,7 +16,22 @@ from .._invisible import revealed, revealed_prose
 from .._plain_json import plain
 from ._output import as_text, counted, one_line, print_fields, print_table, say, status_text, styled, when
 
-_LISTED = ("id", "thread", "graph", "parent_id", "status", "questions", "error", "created_at", "updated_at", "wake_at")
+_LISTED = (
+    "id",
+    "thread",
+    "graph",
+    "parent_id",
+    "status",
+    "questions",
+    "error",
+    "created_at",
+    "updated_at",
+    "wake_at",
+    "holds",
+    "held_by",
+)
+_CONTENTS = ("state", "output", "limits", "traceback", "unknown_outcomes", "late_outcomes")
+_WHY_HOLDING = {"unknown_outcome": "a step is in doubt", "effects": "it has taken effects"}
 _OF_AN_AGENT = {"messages", "output", "agent", "instructions", "tools"}
 
 
@@ -24,7 +39,7 @@ def run_json(run: Run[Any], *, contents: bool = True) -> dict[str, Any]:
     """Without `contents`, nothing is read from the run's journal."""
     data = {name: getattr(run, name) for name in _LISTED} | {"usage": asdict(run.usage) | {"tokens": run.usage.tokens}}
     if contents:
-        data |= {name: getattr(run, name) for name in ("state", "output", "limits", "unknown_outcomes")}
+        data |= {name: getattr(run, name) for name in _CONTENTS}
     return data
 
 
@@ -38,7 +53,7 @@ def print_runs(runs: Sequence[Run[Any]]) -> None:
     )
 
 
-def print_run(run: Run[Any], options: str, *, state: bool = True) -> None:
+def print_run(run: Run[Any], options: str, *, state: bool = True, traceback: bool = False) -> None:
     """`options` are added to the commands that it suggests."""
     output = run.output if isinstance(run.output, str | None) else as_text(run.output, indent=2)
     print_fields(
@@ -51,8 +66,9 @@ def print_run(run: Run[Any], options: str, *, state: bool = True) -> None:
             ("started", when(run.created_at)),
             ("wakes", when(run.wake_at) if run.wake_at else None),
             ("usage", usage_text(run.usage)),
-            ("error", run.error),
-            *(("unknown", f"step {each.step!r}, key {each.key}") for each in run.unknown_outcomes),
+            ("error", run.error and in_flags(run.error)),
+            ("traceback", (run.traceback or "").rstrip() if traceback else None),
+            *unsettled(run, options),
             _state_field(run.state if state else None),
             ("output", output),
         ]
@@ -60,6 +76,27 @@ def print_run(run: Run[Any], options: str, *, state: bool = True) -> None:
     for question in run.questions:
         say()
         print_question(question, options)
+
+
+def unsettled(run: Run[Any], options: str) -> Iterator[tuple[str, str]]:
+    """What a person has to know about a run that stopped short or cannot start, as labels and lines."""
+    for step in run.unknown_outcomes:
+        yield "unknown", f"step {step.step!r}, key {step.key}"
+    for late in run.late_outcomes:
+        outcome = f"raised {late.error}" if late.error else f"returned {as_text(late.value)}"
+        yield "late", one_line(f"step {late.step!r}, key {late.key}, {outcome}")
+    if run.holds:
+        yield "holds", f"its thread, since {_WHY_HOLDING[run.holds]}"
+    if run.held_by:
+        yield "held by", f"the failed run {run.held_by}"
+    if holder := run.id if run.holds else run.held_by:
+        yield "release", f"perdure resume|cancel {holder}{options}"
+
+
+def in_flags(message: str) -> str:
+    """The library's remedies, as the command line spells them."""
+    message = message.replace('on_busy="queue" or "replace"', "--on-busy queue or replace")
+    return message.replace("Runtime(max_crashes=...)", "--max-crashes")
 
 
 def print_question(question: Question, options: str, *, with_run: bool = False) -> None:
@@ -145,4 +182,7 @@ def _remark(run: Run[Any]) -> str:
         return one_line(first.prompt, 60) + (f" (expires {when(first.expires_at)})" if first.expires_at else "")
     if run.status == "waiting" and run.wake_at:
         return f"wakes {when(run.wake_at)}"
-    return one_line(run.error or "", 60)
+    if run.held_by:
+        return f"held by the failed run {run.held_by}"
+    holding = f"holds its thread, since {_WHY_HOLDING[run.holds]}: " if run.holds else ""
+    return holding + one_line(run.error or "", 60)

@@ -57,7 +57,7 @@ async def list_runs(
 ) -> m.Page[m.ListedRun]:
     """Runs, newest first."""
     runs, following = await site.runs(status, graph, thread, children, cursor, limit)
-    return m.Page(items=[m.ListedRun.model_validate(run) for run in runs], next=following)
+    return m.Page(items=await _listed(runs), next=following)
 
 
 @router.get("/runs/{run_id}", tags=["runs"])
@@ -68,15 +68,27 @@ async def get_run(site: TheSite, run_id: Id) -> m.Run:
 
 @router.post("/runs/{run_id}/cancel", tags=["runs"])
 async def cancel_run(site: TheSite, run_id: Id) -> m.Run:
-    """End a run and its children for good."""
+    """End a run and its children for good. `unknown_outcomes` has the steps that may have taken effect."""
     return await _shown(await site.rt.cancel(run_id))
 
 
 @router.post("/runs/{run_id}/resume", tags=["runs"], responses=_CONFLICT)
 async def resume_run(site: TheSite, run_id: Id, body: m.Resume | None = None, wait: m.Wait = 1) -> m.Run:
-    """Continue a failed or orphaned run. A child's id stands for its root."""
+    """Continue a failed or orphaned run. A child's id continues its root, and `update` then changes the child."""
     limits = body.limits.model_dump(exclude_unset=True) if body and body.limits else {}
     return await _shown(await site.resume(run_id, limits, body and body.update, wait))
+
+
+@router.post("/recover", tags=["runs"])
+async def recover_runs(site: TheSite, wait: m.Wait = 1) -> m.Page[m.ListedRun]:
+    """Continue every run that can go on and has no living owner, and list those that stop within `wait`."""
+    return m.Page(items=await _listed(await site.rt.recover(wait=wait)), next=None)
+
+
+@router.post("/confirm-restore", tags=["runs"])
+async def confirm_restore(site: TheSite) -> m.Confirmed:
+    """In a restored backup, say that the original never went on, so that its runs need not ask."""
+    return m.Confirmed(runs=await site.rt.confirm_restore())
 
 
 @router.get(
@@ -165,6 +177,10 @@ async def send_signal(site: TheSite, body: m.Signal, wait: m.Wait = 1) -> m.Deli
 
 async def _shown(run: Run[Any]) -> m.Run:
     return await asyncio.to_thread(m.Run.model_validate, run)  # its state may have yet to be read
+
+
+async def _listed(runs: list[Run[Any]]) -> list[m.ListedRun]:
+    return await asyncio.to_thread(lambda: [m.ListedRun.model_validate(run) for run in runs])  # `held_by` is looked up
 
 
 def _shape(shape: Shape) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from fastapi import Query
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from perdure_checkpoint._backend import Status
+from perdure_checkpoint._backend import Holds, Status
 from perdure_graph._errors import MAX_NAME
 
 from .._plain_json import plain
@@ -144,6 +144,16 @@ class StepInDoubt(_Shown):
     operation_id: str | None
 
 
+class LateOutcome(_Shown):
+    """A step that ended after its run was cancelled."""
+
+    run_id: str
+    step: str
+    key: str
+    value: Json
+    error: str | None
+
+
 class RunLimits(_Shown):
     steps: int | float | None
     tokens: int | float | None
@@ -166,13 +176,21 @@ class ListedRun(_Shown):
     created_at: datetime
     updated_at: datetime
     wake_at: datetime | None
+    holds: Holds | None = Field(description="Why a failed run keeps its thread until it is resumed or cancelled.")
+    held_by: str | None = Field(description="For a queued run, the failed run that it waits behind.")
 
 
 class Run(ListedRun):
     state: Json
     output: Json
     limits: RunLimits | None = Field(description="Null until the run starts, and once it has been pruned.")
+    traceback: str | None
     unknown_outcomes: list[StepInDoubt]
+    late_outcomes: list[LateOutcome]
+
+
+class Confirmed(_Shown):
+    runs: int = Field(description="How many restored runs may now go on without asking.")
 
 
 class Delivery(_Shown):

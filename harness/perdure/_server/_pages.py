@@ -79,6 +79,12 @@ def _input_form(graph: Graph[Any]) -> Field:
     return field
 
 
+@router.post("/confirm-restore")
+async def confirm_restore(site: TheSite, request: Request) -> Response:
+    await site.rt.confirm_restore()
+    return redirect(request)
+
+
 @router.get("/search")
 async def search(
     site: TheSite, request: Request, query: Annotated[str, Query(max_length=1000)] = "", cursor: Cursor = None
@@ -114,7 +120,7 @@ def _pieces(snippet: Snippet) -> list[tuple[str, bool]]:
 
 @router.get("/session")
 async def session(site: TheSite, request: Request, id: str, cursor: Cursor = None) -> Response:
-    """A conversation that has no run here: it was imported, or its thread was deleted."""
+    """A conversation that has no run here: it was imported, or recorded by hand."""
     found = await site.rt.history.get_session(id)
     talk = await conversation_of(site, id, offset_in(cursor))
     return await page(request, "session.html", session=found, talk=talk, cursor=cursor)

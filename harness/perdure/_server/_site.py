@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from fastapi import Depends, Request
@@ -117,10 +116,21 @@ class Site:
 
     async def version(self, run_id: str) -> str:
         """Differs whenever a run's pages may, and costs no reading of its journal."""
-        tree = (await asyncio.to_thread(self._backend.tree, run_id)).at(self.now())
-        pace = 2 if tree.runs[0].status == "running" else 30  # since ages and open bars move with the clock
-        facts = [(row.head, row.status) for row in tree.runs], [each.id for each in tree.questions], self.now() // pace
+        facts = await asyncio.to_thread(self._changing_facts, run_id)
         return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
+
+    def _changing_facts(self, run_id: str) -> list[Any]:
+        tree = self._backend.tree(run_id).at(self.now())
+        run = tree.runs[0]
+        pace = 2 if run.status == "running" else 30  # since ages and open bars move with the clock
+        ahead = self._backend.last_started(run.thread) if run.status == "pending" else None
+        return [
+            [(row.head, row.status, row.holds, row.restored) for row in tree.runs],
+            [each.id for each in tree.questions],
+            [len(self._backend.mail(row.id)) for row in tree.runs if row.status == "cancelled"],  # late outcomes
+            ahead and ahead.holds,
+            self.now() // pace,
+        ]
 
     async def has_stopped(self, run_id: str, after: int, through_waits: bool) -> bool:
         """Whether `events` would end at once with nothing."""
@@ -180,11 +190,11 @@ class Site:
 
     async def resume(self, run_id: str, limits: dict[str, Any], update: Any, wait: float) -> Run[Any]:
         """Limits that are not given stay as they were."""
-        root = await self.rt.get((await self.row(run_id)).root_id)
+        root = await self.root(run_id)
         self._require_code(root.graph, "resume its runs")
         if limits and root.status == "pending":
             raise InvalidInput(f"Run {root.id} is still queued, with its own limits. Resume it without any.")
-        raised = replace(root.limits or Limits(), **limits) if limits else None
+        raised = Limits(**limits) if limits else None
         return await even_if_failed(self.rt.resume(run_id, limits=raised, update=update, wait=wait))
 
     async def fork(self, checkpoint_id: str, update: Any, thread: str | None, wait: float) -> Run[Any]:
