@@ -24,7 +24,7 @@ from .timeline import Timeline
 
 MOST_OF_A_FAULT = 3  # of each kind in one history, so that it ends
 
-_schema = cache(_plan.StateSchema)  # every program has the same state, whose validators are slow to build
+_schema = cache(_plan.schema_for)  # every program has the same state, whose validators are slow to build
 
 
 class State(BaseModel):
@@ -67,7 +67,7 @@ class World:
         self.child, self.rival = self._child("child"), self._child("rival")
         self.graph = self._graph()
         self.catalog = Catalog(partial(nullcontext, backend), ())  # code alone, so processes may share it
-        with patch.object(_plan, "StateSchema", _schema):
+        with patch.object(_plan, "schema_for", _schema):
             self.catalog.add_all([self.graph, self.child, self.rival])
         self.store = Store._attach(backend.store, self.catalog.shared_codec, self.timeline.clock, None)
 

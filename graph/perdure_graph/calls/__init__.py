@@ -1,7 +1,7 @@
 """A node's `ctx` calls: how each is recorded, and how a node that runs again does what it did before.
 
 context      what a node is given
-attempt      one try at a task, and each call within it
+attempt      one try at a task; `calling` is one call within it
 lanes        the node's coroutines; `loop_hooks` tells it of their births, timers and threads
 identity     fingerprints of a call's arguments; `captures` has those of what a step closes over
 matching     which record is a call's own; `mismatches` handles a call that could repeat another's
@@ -17,7 +17,8 @@ from .context import Context, SyncContext, context_of, current_context
 from .current import CURRENT, INSIDE_STEP, is_our_module
 from .failures import ask_about_doubts, prepare_next_try
 from .loop_hooks import LoopHooks
-from .steps import Options, Recover, StepInfo, current_step
+from .step_info import StepInfo, current_step
+from .steps import Options, Recover
 from .store import NodeStoreCalls
 from .waits import in_order_sent, receive_mail, sent_signal, stop_listening
 

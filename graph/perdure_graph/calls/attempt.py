@@ -1,10 +1,10 @@
-"""One try at a task, and each `ctx` call within it."""
+"""One try at a task: its records, its calls under way, and how it ends."""
 
 import asyncio
 import contextvars
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from perdure_checkpoint._backend import Mail, fenced
 from perdure_checkpoint._codec import Codec, Json, dumps, find_unknown
@@ -15,14 +15,14 @@ from perdure_checkpoint._store_backend import StoreWriter
 
 from .._cached import cached_property
 from .._call_record import WRITE, Call, call_id, is_step_or_child
-from .._errors import GraphError, IncompatibleGraph, ReplayMismatch, Suspended, check_name
+from .._errors import IncompatibleGraph, Suspended
 from .._progress import Task
 from .awaiting import Unawaited
-from .captures import Captured, Surroundings
+from .captures import Surroundings
 from .current import INSIDE_STEP
 from .identity import Fingerprints
-from .lanes import Lane, Lanes, State
-from .matching import Matcher, Wanted, named_stem
+from .lanes import Lane, Lanes
+from .matching import Matcher
 from .pacing import Pacer
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ class Attempt:
         self.given_up: dict[str, int] = {}  # the calls that were cancelled, with how many had been made by then
         self.raised: list[tuple[BaseException, str, Any]] = []  # with the call's key, and the task that it went to
         self.borrowed: list[str] = []  # the waits whose signals the node has read, and has yet to act on
+        self.named_calls: dict[str, asyncio.Lock] = {}  # so that two calls with one call_id take turns
         self.unawaited = Unawaited()
         self._owner = execution.engine.owner
         self._argument: Any = None
@@ -77,7 +78,6 @@ class Attempt:
         self._position_at_start = task.position
         self._ambient = sys.exception()  # what the caller of the Runtime is handling, if anything
         self._handling: dict[Any, BaseException | None] = {}  # by the task that makes a call for a plain node
-        self._named: dict[str, asyncio.Lock] = {}
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
@@ -220,17 +220,10 @@ class Attempt:
 
     # Calls.
 
-    def calling(self) -> "Calling":
-        """Wraps every recorded `ctx` call."""
-        if self.is_inside_step:
-            name = INSIDE_STEP.get().name
-            self.fail(GraphError(f"Step {name!r} used ctx, but a replay skips its body. Do that in the node."))
-        if self.unawaited.error:
-            self.fail(self.unawaited.error)
-        self.require_running()
-        lane = self.lanes.current()
+    def handling(self, lane: Lane) -> BaseException | None:
+        """The exception that the code which is making a call is handling, if any."""
         handling = self._handling.get(asyncio.current_task()) or sys.exception() or lane.handling
-        return Calling(self, lane, None if handling is self._ambient else handling)
+        return None if handling is self._ambient else handling
 
     def call_for_thread(self, thread: int, handling: BaseException | None) -> None:
         """The running task makes one call for a plain node, from this thread."""
@@ -335,147 +328,6 @@ class Attempt:
         elif self.main and self.node.is_async and not self.execution.stopping and not self.evicted:
             self.evicted = True
             self.main.cancel()
-
-
-class Calling:
-    """One `ctx` call in progress: it finds the call's record, and hands over its outcome when its turn has come."""
-
-    def __init__(self, attempt: Attempt, lane: Lane, handling: BaseException | None) -> None:
-        self.attempt, self.lane, self.handling = attempt, lane, handling
-        self.wanted = Wanted(lane, "")
-        self._keys: list[str] = []
-        self._lock: asyncio.Lock | None = None
-
-    def __enter__(self) -> Self:
-        pacer, lane = self.attempt.pacer, self.lane
-        lane.state, lane.sleeps_until, lane.timed_out = State.WORKING, 0.0, 0
-        pacer.working += 1
-        pacer.stir()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pacer = self.attempt.pacer
-        self.lane.state = State.RUNNING
-        pacer.working -= 1
-        for key in self._keys:
-            pacer.left(key)
-        if self._lock:
-            self._lock.release()
-        pacer.stir()
-
-    async def find(
-        self,
-        name: str,
-        fingerprint: str,
-        *,
-        captured: Captured | None = None,
-        has_arguments: bool = True,
-        call_id: str | None = None,
-        undoes_nothing: bool = False,
-        doubt: Callable[[str], Json] | None = None,
-    ) -> str:
-        """The key of this call, which has a record if the call was made before."""
-        attempt, matcher = self.attempt, self.attempt.matcher
-        self.wanted = wanted = Wanted(self.lane, f"{name}#{fingerprint}", captured, has_arguments)
-        if call_id is not None:
-            key = await self._named(name, fingerprint, call_id)
-        else:
-            found = matcher.own(wanted)
-            if not found and matcher.has_unused(wanted.stem):
-                if wanted.has_subject:
-                    matcher.passed_over(wanted)
-                await attempt.pacer.let_others_match(self.lane, lambda: matcher.rivals(wanted))
-                found = matcher.free(wanted)
-            key = found or matcher.new(wanted)
-        self.adopt(key)
-        if self.handling and not undoes_nothing and is_step_or_child(key):
-            attempt.origin(key).update(cleanup=True)
-        attempt.made.append(Made(key, self.lane, self.handling, undoes_nothing, doubt))
-        return key
-
-    def adopt(self, key: str) -> None:
-        """Make a key this call's."""
-        if self.attempt.matcher.take(key, self.lane):
-            self.attempt.pacer.progressed()
-        self.attempt.pacer.active[key] = self.lane
-        self._keys.append(key)
-
-    async def _named(self, name: str, fingerprint: str, given_id: str) -> str:
-        attempt, matcher, unnamed = self.attempt, self.attempt.matcher, self.wanted
-        check_name("A call_id", given_id, GraphError)
-        stem = named_stem(name, attempt.fingerprints.of([given_id]))
-        self.wanted, key = Wanted(self.lane, stem, arguments=fingerprint), f"{stem}#1"
-        if key not in attempt.task.calls and key not in matcher.given:
-            # The call may have been recorded before the code gave it an id.
-            if not self.lane.is_worker and (earlier := matcher.own(unnamed)):
-                return earlier
-            matcher.new(self.wanted)
-        lock = attempt._named.setdefault(key, asyncio.Lock())
-        if lock.locked():  # by the same call, from another coroutine
-            attempt.pacer.working -= 1
-            try:
-                await lock.acquire()
-            finally:
-                attempt.pacer.working += 1
-        else:
-            await lock.acquire()
-        self._lock, call = lock, attempt.call(key)
-        recorded = call.arguments or attempt.origin(key).get("arguments")
-        if recorded != fingerprint and call.fatal and call.repeatable and attempt.task.edited:
-            attempt.record("revive", key, arguments=fingerprint)
-        elif recorded != fingerprint:
-            attempt.fail(
-                ReplayMismatch(
-                    f"Node {attempt.node.name!r} of run {attempt.execution.row.id} called {name!r} with the call_id "
-                    f"{given_id!r:.80} and other arguments than before. Make the arguments the same on every try "
-                    "(ctx.now() and ctx.uuid() are), or give each call its own call_id. Then resume."
-                )
-            )
-        return key
-
-    async def park(self, key: str, ready: Callable[[], object], until: float | None = None) -> None:
-        await self.attempt.pacer.park(self.lane, key, ready, until)
-
-    async def outcome(
-        self, key: str, obtain: Callable[[], Awaitable[None]], withdraw: Callable[[Json], None] | None = None
-    ) -> Call:
-        """Have `obtain` bring about the call's outcome, then wait for its turn. If the node gives up, record that."""
-        attempt, pacer = self.attempt, self.attempt.pacer
-        before = attempt.call(key)
-        # An outcome from an earlier try has its place in the order. But format 1 gave signals to a race's losers too.
-        was_known = (
-            before.has_outcome
-            and not before.withdrawn
-            and not (before.place is None and key.startswith("ctx.wait_for#"))
-        )
-        try:
-            if attempt.call(key).withdrawn:
-                await pacer.await_withdrawal(self.lane, key)
-                attempt.decide("revive", key)
-            await obtain()
-            await pacer.take_turn(self.lane, key)
-        except asyncio.CancelledError:
-            attempt.given_up[key] = len(attempt.made)
-            is_nodes_doing = not attempt.is_over and not (attempt.timer and attempt.timer.expired())
-            if is_nodes_doing and not was_known and not attempt.call(key).withdrawn:
-                (withdraw or (lambda fields: self.withdraw(key, fields)))(self._cause())
-            raise
-        return attempt.call(key)
-
-    def withdraw(self, key: str, fields: Json) -> None:
-        attempt = self.attempt
-        if attempt.call(key).question:
-            attempt.execution.journal.batch.abandoned.append(attempt.address(key))
-        attempt.decide("withdraw", key, **fields)
-        attempt.execution.journal.flush()
-
-    def _cause(self) -> Json:
-        """The timeout that cancelled this call, if one did. Of the calls that it cancels, the first notes it."""
-        for lane in self.lane.lineage():
-            if number := lane.timed_out:
-                lane.timed_out = 0
-                return {"timeout": number}
-        return {}
 
 
 def note_due_timers(execution: "Execution", task: Task, now: float) -> None:

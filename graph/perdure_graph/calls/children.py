@@ -23,7 +23,8 @@ from .._snapshots import capture, restore
 from .._state import Values
 from .._tenure import POLL_SECONDS
 from .._upgrade import Upgrade, fit
-from .attempt import Attempt, Calling
+from .attempt import Attempt
+from .calling import Calling
 from .exceptions import describe, rebuild
 from .failures import call_anew, still_stands
 from .mismatches import had_no_effect, require_new

@@ -18,10 +18,12 @@ from .._run import Run
 from . import questions, waits
 from .attempt import Attempt
 from .awaiting import must_await
+from .calling import Calling
 from .children import Child
 from .crossing import Runner, on_loop
 from .current import CURRENT, INSIDE_STEP
-from .steps import Done, Options, Recover, Step
+from .step_info import Done
+from .steps import Options, Recover, Step
 
 if TYPE_CHECKING:
     from perdure.store import AsyncStore, Store
@@ -125,7 +127,7 @@ class Context(_Facts):
     @must_await("ctx")
     async def ask(self, prompt: str, type: Any = str, *, timeout: float | None = None) -> Any:
         """Wait for an answer of this type. After `timeout` seconds, raise `TimeoutError`."""
-        with self._attempt.calling() as calling:
+        with Calling(self._attempt) as calling:
             return await questions.ask(calling, prompt, type, timeout)
 
     @must_await("ctx")
@@ -142,7 +144,7 @@ class Context(_Facts):
 
         After `timeout` seconds, raise `TimeoutError`.
         """
-        with self._attempt.calling() as calling:
+        with Calling(self._attempt) as calling:
             return await questions.approve(calling, tool, arguments, schema, prompt, timeout)
 
     @must_await("ctx")
@@ -156,19 +158,19 @@ class Context(_Facts):
         undoes_nothing: bool = False,
     ) -> Run[S]:
         """Run a graph as a child and return it once completed, or raise `RunFailed`."""
-        with self._attempt.calling() as calling:
+        with Calling(self._attempt) as calling:
             return await Child(calling, graph, input, thread).run(call_id, undoes_nothing)
 
     @must_await("ctx")
     async def sleep(self, seconds: float) -> None:
         """Wait, holding nothing in memory."""
-        with self._attempt.calling() as calling:
+        with Calling(self._attempt) as calling:
             await waits.sleep(calling, seconds)
 
     @must_await("ctx")
     async def wait_for(self, name: str, timeout: float | None = None, *, type: Any = Any) -> Any:
         """The value of a signal to this run's thread or an ancestor's, even one sent earlier; or `TimeoutError`."""
-        with self._attempt.calling() as calling:
+        with Calling(self._attempt) as calling:
             return await waits.wait_for(calling, name, timeout, type)
 
     @must_await("ctx")
@@ -224,6 +226,18 @@ class Context(_Facts):
         """For what is spent anew each time that the node runs, such as an agent's call of its model."""
         return self._on_loop(lambda: self._attempt.execution.spend(self._attempt.task, usage, model))
 
+    async def _approve(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any],
+        schema: Mapping[str, Any],
+        timeout: float | None,
+        check: Callable[[dict[str, Any]], object],
+    ) -> Approve | Deny:
+        """As `approve`, for a caller that converts edited arguments itself. `check` refuses them by raising."""
+        with Calling(self._attempt) as calling:
+            return await questions.approve(calling, tool, arguments, schema, None, timeout, check)
+
     def _has_asked_approval(self, tool: str, arguments: Mapping[str, Any]) -> bool:
         return questions.has_asked_approval(self._attempt, tool, arguments)
 
@@ -250,12 +264,12 @@ class Context(_Facts):
     async def _step(
         self, name: str, fn: Any, args: tuple[Any, ...], options: Options, runner: Runner | None = None
     ) -> Any:
-        with self._attempt.calling() as calling:
+        with Calling(self._attempt) as calling:
             return await Step(calling, name, fn, args, options, runner).run()
 
     async def _recorded(self, name: str, make: Callable[[], T]) -> T:
         attempt, codec = self._attempt, self._attempt.execution.codec
-        with attempt.calling() as calling:
+        with Calling(attempt) as calling:
             key = await calling.find(name, attempt.fingerprints.of([]), has_arguments=False)
 
             async def obtain() -> None:

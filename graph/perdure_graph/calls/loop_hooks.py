@@ -100,6 +100,10 @@ class _TaskFactory:
     def __init__(self, previous: Any) -> None:
         self.previous = previous
 
+    def __getattr__(self, name: str) -> Any:
+        """Libraries look at the host's factory, as anyio does to tell whether it is eager."""
+        return getattr(self.previous, name)
+
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         def create() -> Any:
             if self.previous:

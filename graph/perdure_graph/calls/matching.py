@@ -19,7 +19,7 @@ from typing import NamedTuple
 from perdure_checkpoint._codec import Json
 from perdure_checkpoint._reading import FORMAT
 
-from .._call_record import Call, is_denial, is_step_or_child, name_in
+from .._call_record import WRITE, Call, is_denial, is_step_or_child, name_in
 from .captures import Captured, agree
 from .lanes import THREADS, Lane, Lanes, State
 
@@ -161,7 +161,8 @@ class Matcher:
         if not self.free(wanted):
             for key in self._equal(wanted):
                 call = self._calls[key]
-                if (wanted.has_subject or call.is_effect) and (keeper := self.keeper(call)) is not wanted.lane:
+                is_effect = call.is_effect or key.startswith(WRITE)
+                if (wanted.has_subject or is_effect) and (keeper := self.keeper(call)) is not wanted.lane:
                     yield from [keeper] if self._is_coming(keeper, call, wanted.lane) else ()
 
     def conflicts(self, wanted: Wanted, *, is_effect: bool) -> Iterator[str]:

@@ -14,7 +14,8 @@ from perdure_checkpoint._reading import Following
 
 from .._call_record import APPROVE, name_in
 from .._errors import ReplayMismatch
-from .attempt import Attempt, Calling
+from .attempt import Attempt
+from .calling import Calling
 
 
 async def require_new(
@@ -27,6 +28,8 @@ async def require_new(
     attempt, matcher, wanted = calling.attempt, calling.attempt.matcher, calling.wanted
     if key in attempt.task.calls or not matcher.unused:
         return ""
+    if late := attempt.pacer.overtaken_below(calling.lane):  # so it was the clock that decided a race
+        attempt.fail(too_slow(attempt, late[0]))
     conflicts = partial(matcher.conflicts, wanted, is_effect=is_effect)
     matcher.passed_over(wanted)
     if next(conflicts(), None) is None:
@@ -85,6 +88,14 @@ def _mismatch(attempt: Attempt, key: str, others: list[str]) -> ReplayMismatch:
     return ReplayMismatch(
         f"{call}, which has no record, and did not replay its record of {_names(others)}, so this could repeat an "
         f"effect under a new name. Restore the earlier name and order. {otherwise}"
+    )
+
+
+def too_slow(attempt: Attempt, key: str) -> ReplayMismatch:
+    return ReplayMismatch(
+        f"A coroutine of node {attempt.node.name!r} of run {attempt.execution.row.id} did not come to its record of "
+        f"{name_in(key)!r} in time, and going on without it could repeat an effect or take another branch. Put the "
+        "slow work that it does first in a step, then resume."
     )
 
 

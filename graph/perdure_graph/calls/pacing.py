@@ -12,6 +12,7 @@ import asyncio
 import contextvars
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -58,6 +59,7 @@ class Pacer:
         }
         self._parked: dict[str, _Waiter] = {}
         self._numbers = itertools.count()
+        self._overtaken: set[str] = set()  # outcomes that a later one went ahead of, when time ran out
         self._given_up_on: set[Lane] = set()
         self._progress_at = self._loop.time()
         self._overdue = self._ticking = False
@@ -106,16 +108,22 @@ class Pacer:
 
     def has_outcome_for(self, lane: Lane) -> bool:
         """Whether a call of this lane, or of one that it started, has its outcome and is about to return."""
-        first = self._first_in_order()
+        first, limit = self._first_in_order(), math.inf
         if first and first[2] in self._matcher.unused and self._matcher.keeper(self._calls[first[2]]) is lane:
-            return False  # the lane did something else first, so it did not wait for that outcome
-        return any(
-            (caller is lane or lane.is_above(caller))
-            and (call := self._calls.get(key))
-            and (call.turn or call.ended)
-            and not call.withdrawn
-            for key, caller in self.active.items()
+            limit = first[0]  # the lane did something else before any later outcome, so it did not wait for those
+        calls = (
+            self._attempt.call(key) for key, caller in self.active.items() if caller is lane or lane.is_above(caller)
         )
+        return any(0 < _turn_of(call) < limit and not call.withdrawn for call in calls)
+
+    def overtaken_below(self, lane: Lane) -> list[str]:
+        """The outcomes that this lane should have seen first, and that the coroutines it started have not come to."""
+        missing = (key for key in self._overtaken if key in self._matcher.unused)
+        return sorted(key for key in missing if lane.is_above(self._matcher.keeper(self._calls[key])))
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._overdue
 
     # How calls wait.
 
@@ -316,6 +324,7 @@ class Pacer:
             seconds = PATIENCE_SECONDS if keeper.children and not keeper.timeouts else DEADLINE_SECONDS
         if keeper in self._given_up_on or (left := self._time_left(waiter, seconds)) == 0:
             self._given_up_on.add(keeper)
+            self._overtaken.update([key] if call.ended and not call.withdrawn else [])
             return 0
         return _sooner(left, keeper.sleeps_until - self._loop.time())
 

@@ -18,7 +18,8 @@ from .._edited_arguments import schema_for, with_types, with_untouched
 from .._errors import GraphError, check_name, explain, summary
 from .._fields import adapter_for
 from .._questions import Approve, Deny, misfit_of, schema_of
-from .attempt import Attempt, Calling
+from .attempt import Attempt
+from .calling import Calling
 
 log = logging.getLogger("perdure")
 

@@ -4,29 +4,30 @@ import asyncio
 import functools
 import inspect
 import random
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
 from perdure_checkpoint._codec import Codec, Json, encode_any, to_plain_json
 from perdure_checkpoint._errors import InvalidInput, NotStorable, PerdureError
-from perdure_checkpoint._threads import Job, call_soon, running_loop
+from perdure_checkpoint._threads import call_soon, running_loop
 from perdure_checkpoint._types import hints_of
 
-from .._errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, storable_text, summary
+from .._errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, summary
 from .._plan import is_async, unwrapped
 from .._questions import Outcome, schema_of
 from .._retry import Retry, covers, retry_at
 from .._tenure import assured
-from .attempt import Attempt, Calling
-from .crossing import Runner, on_loop
+from .calling import Calling
+from .crossing import Runner
 from .current import INSIDE_STEP
 from .exceptions import describe, rebuild, reported, with_members
 from .failures import call_anew, still_stands
 from .identity import digest
 from .mismatches import require_new
 from .questions import open_question, typed
+from .step_info import StepInfo
 
 Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
 
@@ -46,60 +47,6 @@ class Options(NamedTuple):
     harmless: bool = False  # it only works something out, so it can repeat nothing
     untyped: bool = False  # its result goes to a model as text, so what `recover` finds need not be of its type
     about: Any = None  # for an observer
-
-
-class Done:
-    """What a call returns when its work is already under way, so that awaiting it is up to the caller."""
-
-    def __await__(self) -> Generator[None, None, None]:
-        yield from ()
-
-
-class StepInfo:
-    """The step that is executing."""
-
-    def __init__(self, name: str, attempt: Attempt, call: str) -> None:
-        self.name = name
-        self._attempt, self._call, self._key = attempt, call, attempt.id_for(call)
-        self._threads: list[Job[Any]] = []  # that it has started
-        self._key_was_read = False
-        self._before_key_is_read: Callable[[], None] | None = None
-
-    def __repr__(self) -> str:
-        return f"StepInfo(name={self.name!r}, key={self._key!r})"
-
-    @property
-    def key(self) -> str:
-        """Its idempotency key: the same on every try, and no other step's."""
-        if self._before_key_is_read and not self._key_was_read:
-            self._before_key_is_read()
-        self._key_was_read = True
-        return self._key
-
-    def note_operation(self, operation_id: str) -> Awaitable[None]:
-        """Store the id that a service gave this call, for `recover`. Plain code blocks until it is on disk."""
-        attempt = self._attempt
-
-        async def note() -> None:
-            with suppress(Suspended):
-                await attempt.commit()
-
-        def begin(_: object = None) -> asyncio.Task[None]:
-            attempt.record("note", self._call, operation=storable_text(str(operation_id)))
-            return attempt.execution.engine.spawn(note())
-
-        if running_loop() is attempt.loop:
-            return begin()
-        on_loop(attempt, begin)
-        return Done()
-
-
-def current_step() -> StepInfo:
-    """The step that this code is running in."""
-    step: StepInfo | None = INSIDE_STEP.get()
-    if step is None:
-        raise GraphError("current_step() works only inside a tool, or a function given to ctx.step(...).")
-    return step
 
 
 class Step:

@@ -11,9 +11,11 @@ from perdure_checkpoint._errors import CorruptJournal, Fenced, StorageError
 from perdure_checkpoint._store_backend import StoreWriter
 
 from .._call_record import READ, WRITE
-from .attempt import Attempt, Calling
+from .attempt import Attempt
+from .calling import Calling
 from .crossing import on_loop
 from .exceptions import describe, rebuild
+from .mismatches import too_slow
 
 T = TypeVar("T")
 
@@ -36,7 +38,7 @@ class NodeStoreCalls:
 
     async def read(self, method: str, arguments: Sequence[Any], fetch: Callable[[], Any], codec: Codec) -> Any:
         attempt = self._attempt
-        with attempt.calling() as calling:
+        with Calling(attempt) as calling:
             key = await calling.find(f"{READ} {method}", attempt.fingerprints.of(arguments), has_arguments=False)
 
             async def obtain() -> None:
@@ -63,10 +65,16 @@ class NodeStoreCalls:
         `as_they_stand` gives the results of increments without making them. Format 1 did not record them.
         """
         attempt, of = self._attempt, self._attempt.fingerprints.of
-        with attempt.calling() as calling:
+        with Calling(attempt) as calling:
             # Not known by its values, which may hold the time.
             key, written = await calling.find(WRITE, of(items), has_arguments=False), of(values)
             call = attempt.call(key)
+            if (
+                key not in attempt.task.calls
+                and attempt.pacer.is_overdue
+                and any(attempt.matcher.rivals(calling.wanted))
+            ):
+                attempt.fail(too_slow(attempt, key))
             # But after a failure, another value is a correction.
             is_corrected = call.result and call.began <= attempt.task.failed_at and call.arguments != written
             if is_corrected and not as_they_stand:

@@ -12,7 +12,8 @@ from perdure_checkpoint._reading import FORMAT
 
 from .._errors import GraphError, check_name
 from .._secrets import scrubbed
-from .attempt import Attempt, Calling, note_due_timers
+from .attempt import Attempt, note_due_timers
+from .calling import Calling
 from .questions import close_and_read_mail, deadline, typed
 
 if TYPE_CHECKING:

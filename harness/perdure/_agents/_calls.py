@@ -113,7 +113,7 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
     runs, values = _prepared(tool, arguments)
     had_rule = job.approval == "sometimes"
     if runs is tool and (job.approval == "always" or await tool._needs_approval(ctx, arguments, values, had_rule)):
-        decision = await tool._decision(ctx, arguments)
+        decision = await tool._decision(ctx, arguments, from_json=True)
         if isinstance(decision, Deny):
             reason = f" The reason given: {decision.reason}" if decision.reason else ""
             return result_of(call, f"The call was denied, and the tool did not run.{reason}", tool_is_error=True)

@@ -22,7 +22,6 @@ from perdure_graph._questions import Approve, Deny, schema_of
 from perdure_graph._retry import Retry
 from perdure_graph._routing import END, Command
 from perdure_graph.calls import Context, Options, Recover, SyncContext
-from perdure_graph.calls.questions import approve
 
 from ._approval import Approval, arguments_for, check_rule
 from ._arguments import FromSchema, FromSignature, Parameters, innermost, layers
@@ -193,7 +192,7 @@ class Tool(Generic[P, R]):
             values = self._checked(given, from_json=False)
             # What was asked under earlier code is still waited for, and a denial stands.
             if ctx._has_asked_approval(self.name, given) or await self._needs_approval(ctx, given, values):
-                decision = await self._decision(ctx, given)
+                decision = await self._decision(ctx, given, from_json=False)
                 if isinstance(decision, Deny):
                     return denied(decision) if denied else Command(goto=END)
                 given = decision.arguments or {}
@@ -250,16 +249,12 @@ class Tool(Generic[P, R]):
         rule = converting(lambda: decide(**named), bool, is_async(decide))
         return bool(await ctx._step(name, rule, (), Options(idempotent=True, stable=True, harmless=True)))
 
-    async def _decision(self, ctx: Context, shown: Mapping[str, Any]) -> Approve | Deny:
+    async def _decision(self, ctx: Context, shown: Mapping[str, Any], *, from_json: bool) -> Approve | Deny:
         def check(edited: Mapping[str, Any]) -> None:
-            is_from_model = ctx._attempt.execution.plan.shape.kind == "agent"
-            self._checked(plain(edited) if is_from_model else edited, from_json=is_from_model)
+            self._checked(plain(edited) if from_json else edited, from_json=from_json)
 
         try:
-            with ctx._attempt.calling() as calling:
-                return await approve(
-                    calling, self.name, shown, self.spec.parameters, None, self.approval_timeout, check
-                )
+            return await ctx._approve(self.name, shown, self.spec.parameters, self.approval_timeout, check)
         except TimeoutError:
             return Deny("Nobody approved it in time.")
 

@@ -1,0 +1,67 @@
+"""What a step's function can know and do about its own call."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import suppress
+from typing import Any
+
+from perdure_checkpoint._threads import Job, running_loop
+
+from .._errors import GraphError, Suspended, storable_text
+from .attempt import Attempt
+from .crossing import on_loop
+from .current import INSIDE_STEP
+
+
+class Done:
+    """What a call returns when its work is already under way, so that awaiting it is up to the caller."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+
+class StepInfo:
+    """The step that is executing."""
+
+    def __init__(self, name: str, attempt: Attempt, call: str) -> None:
+        self.name = name
+        self._attempt, self._call, self._key = attempt, call, attempt.id_for(call)
+        self._threads: list[Job[Any]] = []  # that it has started
+        self._key_was_read = False
+        self._before_key_is_read: Callable[[], None] | None = None
+
+    def __repr__(self) -> str:
+        return f"StepInfo(name={self.name!r}, key={self._key!r})"
+
+    @property
+    def key(self) -> str:
+        """Its idempotency key: the same on every try, and no other step's."""
+        if self._before_key_is_read and not self._key_was_read:
+            self._before_key_is_read()
+        self._key_was_read = True
+        return self._key
+
+    def note_operation(self, operation_id: str) -> Awaitable[None]:
+        """Store the id that a service gave this call, for `recover`. Plain code blocks until it is on disk."""
+        attempt = self._attempt
+
+        async def note() -> None:
+            with suppress(Suspended):
+                await attempt.commit()
+
+        def begin(_: object = None) -> asyncio.Task[None]:
+            attempt.record("note", self._call, operation=storable_text(str(operation_id)))
+            return attempt.execution.engine.spawn(note())
+
+        if running_loop() is attempt.loop:
+            return begin()
+        on_loop(attempt, begin)
+        return Done()
+
+
+def current_step() -> StepInfo:
+    """The step that this code is running in."""
+    step: StepInfo | None = INSIDE_STEP.get()
+    if step is None:
+        raise GraphError("current_step() works only inside a tool, or a function given to ctx.step(...).")
+    return step
