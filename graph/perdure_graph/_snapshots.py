@@ -13,6 +13,8 @@ from ._progress import Activation, Arrival, Progress, Task, types_in
 from ._shape import Shape
 from ._views import Link, View, Write
 
+_DEFAULTS = vars(Call())
+
 
 def fold(progress: Progress, record: Json) -> None:
     """Apply any record. A `reset` holds a whole snapshot: forks, upgrades and edits are written so."""
@@ -96,7 +98,7 @@ def _task(task: Task, views: "_ViewTable") -> Json:
 
 
 def _call(call: Call) -> Json:
-    return {name: value for name, value in vars(call).items() if value != getattr(Call, name)}
+    return {name: value for name, value in vars(call).items() if value != _DEFAULTS[name]}
 
 
 class _ViewTable:

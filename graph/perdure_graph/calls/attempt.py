@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 # Seconds that an async node gets to unwind once it has suspended or is doomed, before it is cancelled.
 _UNWIND_SECONDS = 2.0
+_NO_RECORD = Call()
 
 
 class Made(NamedTuple):
@@ -135,7 +136,7 @@ class Attempt:
     # Records.
 
     def call(self, key: str) -> Call:
-        return self.task.calls.get(key) or Call()
+        return self.task.calls.get(key, _NO_RECORD)
 
     def address(self, key: str) -> str:
         return f"{self.task.id}/{key}"

@@ -105,11 +105,7 @@ class _TaskFactory:
         return getattr(self.previous, name)
 
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
-        def create() -> Any:
-            if self.previous:
-                return self.previous(loop, coroutine, **options)
-            return asyncio.Task(coroutine, loop=loop, **options)
-
+        create = partial(self.previous or _plain_task, loop, coroutine, **options)
         attempt = CURRENT.get()
         return attempt.lanes.start(coroutine, create) if _running_lane(attempt, loop) else create()
 
@@ -144,6 +140,10 @@ class _Timeout:
             self._timer = self._attempt.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._due)
         else:
             self.expire()
+
+
+def _plain_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    return asyncio.Task(coroutine, loop=loop, **options)
 
 
 def _running_lane(attempt: Attempt | None, loop: asyncio.AbstractEventLoop) -> Lane | None:

@@ -351,8 +351,9 @@ class Pacer:
         left = self._time_left(first, PATIENCE_SECONDS)
         if left and (soon := next(self._signs_of_work(self._loop.time() + left), None)):
             return _sooner(left, soon - self._loop.time())
+        is_raced = any(map(_is_a_sleep, self._lanes.living))
         for waiter in parked:
-            if waiter.lane.timeouts_around() or any(map(_is_a_sleep, self._lanes.living)):
+            if is_raced or waiter.lane.timeouts_around():
                 self._attempt.doom_with(_endless_timeout(waiter.key))
                 return None
         self._attempt.mark_suspended(min((waiter.until for waiter in parked if waiter.until is not None), default=None))
