@@ -165,7 +165,12 @@ async def child(me, act):
     options = {"call_id": act.label} if act.style == "call_id" else {}
     run = await me.ctx.run(me.world.child, {"log": list(act.parts)}, **options)
     me.world.require(run.state.log == list(act.parts * 2), f"{act.label} got the state {run.state}")
-    return run.id
+    results, name, undone = me.world.results, me.name(act.label), me.world.person.undone_runs
+    if run.id in undone:
+        me.world.require(me.process.disowned, f"{act.label} got a child run that was undone")
+    elif results.get(name) in undone:
+        del results[name]
+    return results[name] if run.id in undone else run.id
 
 
 async def increment(me, act):

@@ -1,6 +1,7 @@
 """Whoever answers the inbox. They tell the truth, and object to a question that the program gave no cause for."""
 
 import asyncio
+import re
 
 from perdure import AlreadyAnswered, Outcome
 from perdure_graph._questions import question_from
@@ -16,6 +17,9 @@ class Person:
         self.timeouts = {}  # its seconds, and the earliest that they can be over
         self.withdrawn = set()  # it lost a race, and an effect has followed from that
         self.accepted = {}  # the answer
+        # By the id of a child run that a clean-up put in doubt:
+        self.standing = {}  # whether it still stands
+        self.undone_runs = set()  # it does not, or is under one that does not
 
     def expects_mismatch(self, error):
         return any(run_id in error and repr(node) in error for (run_id, _), node in self.strayed.items())
@@ -31,7 +35,10 @@ class Person:
         task = row.run_id, int(row.address.partition("/")[0])
         if "may have undone" in question.prompt:
             world.require(task in self.cleaned_up, f"nothing was undone, yet the run asks: {question.prompt}")
-            kind, answer = "questions after a clean-up", question.kind == "ask" or self._still_stands(question.key)
+            kind = "questions after a clean-up"
+            answer = self._child_stands(question.prompt) if question.kind == "ask" else self._still_stands(question.key)
+        elif question.kind == "approval":
+            kind, answer = "approvals that were answered", world.agents.decide(question)
         elif question.key:
             kind, answer = "unknown outcomes", world.service.outcome(question.key)
         elif question.kind == "unknown_outcome" or question.schema.get("type") == "boolean":
@@ -39,11 +46,21 @@ class Person:
             kind, answer = "questions about calls with no record", question.kind == "ask" or Outcome.retry()
         else:
             return self._answer(rt, question, row.created_at)
-        if not answer:
+        if answer is None:
             return None
         world.counts[kind] += 1
         world.note("answer", question.prompt, question.key, answer)
         return rt.answer(question.id, answer)
+
+    def _child_stands(self, prompt):
+        """A rival always does, since its race would otherwise be open again."""
+        world, (graph, run_id) = self._world, re.search(r"'(\w+)' \((\w+)\)", prompt).groups()
+        if run_id not in self.standing:
+            self.standing[run_id] = graph != world.child.name or world.luck.random() < 0.4
+            if not self.standing[run_id]:
+                world.counts["child runs that were undone"] += 1
+                self.undone_runs.update(row.id for row in world.backend.tree(run_id).runs)
+        return self.standing[run_id]
 
     def _still_stands(self, key):
         world = self._world

@@ -43,7 +43,8 @@ class Process:
         backend, catalog = Disk(self), world.catalog
         self.blocking_store = Store._attach(backend.store, catalog.shared_codec, world.timeline.clock, None)
         with self.loop.running(), patch.object(_committer, "threading", NO_THREADS):
-            self.engine = engine = Engine(backend, backend.enter(), self, catalog, self, world.timeline.clock, 1.0)
+            engine = Engine(backend, backend.enter(), self, catalog, self, world.timeline.clock, 1.0, world.deaths.most)
+        self.engine = engine
         engine.committer._groups = CommitThread(self.loop, engine.committer._serve)
         engine.committer._own_loop = world.luck.random() < 0.3
         self.rt = AsyncRuntime.__new__(AsyncRuntime)
@@ -59,6 +60,9 @@ class Process:
 
     def node_store(self, attempt, blocking):
         return node_store(self.blocking_store, self, attempt, blocking)
+
+    def live(self, execution, task, value):
+        """Nobody reads a stream."""
 
     def tracked(self, call):
         """If a thread is to call a step's function, that step is under way from now on."""
@@ -128,6 +132,7 @@ class Disk:
 
         result = self._backend.transact(unreliable, **options)
         world.counts["commits"] += 1
+        world.on_commit()
         if world.strikes("commits lost after the disk", world.odds.lost_commit):
             raise StorageError("lost after the disk")
         return result
@@ -135,7 +140,9 @@ class Disk:
     def extend(self, *args):
         world = self._world
         extended = self._backend.extend(*args)
-        world.counts["commits"] += extended
+        if extended:
+            world.counts["commits"] += 1
+            world.on_commit()
         return extended and not world.strikes("commits lost after the disk", world.odds.lost_commit)
 
     def holds(self, token):
@@ -152,6 +159,7 @@ class Disk:
     def enter(self):
         token = self._backend.enter()
         self._process.tokens.append(token)
+        self._world.deaths.owners[token] = self._process
         if self._process.disowned:
             self._process.disown()
         return token
@@ -163,12 +171,14 @@ class Disk:
 
     def claim(self, run_id, owner, *args):
         claimed = self._backend.claim(run_id, owner, *args)
-        self._world.counts["takeovers"] += bool(claimed and claimed[0].owner not in (None, owner))
+        if claimed:
+            self._world.deaths.note_claim(claimed.run, owner)
         return claimed
 
     def claim_due(self, owner, *args):
         taken = self._backend.claim_due(owner, *args)
-        self._world.counts["takeovers"] += sum(run.owner not in (None, owner) for run, _ in taken)
+        for claimed in taken:
+            self._world.deaths.note_claim(claimed.run, owner)
         return taken
 
     def append(self, owner, batches, now):

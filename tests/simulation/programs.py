@@ -80,6 +80,8 @@ class Program:
         if MAYBE not in label:  # a child that may be cancelled halfway does nothing that is counted at the end
             kinds |= ROUTINES | (CONTESTS | NESTS if depth < DEPTH else {})
         for kind in rng.choices(list(kinds), kinds.values(), k=length):
+            if kind == "checkout" and depth < DEPTH and rng.random() < 0.3:  # which its clean-up puts in doubt
+                acts.append(_act(rng, "child", f"{label}.{len(acts)}"))
             acts.append(_act(rng, kind, f"{label}.{len(acts)}"))
             if not depth and kind not in WAITS and rng.random() < 0.3:  # so that it is replayed even with no fault
                 acts.append(Act(rng.choice(["ask", "sleep"]), f"{label}.{len(acts)}"))

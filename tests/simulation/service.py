@@ -34,6 +34,9 @@ class Effect:
     label: str
     key: str
     receipt: str | None
+    is_idempotent: bool
+    call: tuple  # its run, its task, and its key in the journal
+    at: float
     undone: bool = False  # so it may happen again, under a new key
 
 
@@ -58,9 +61,11 @@ class Service:
         self.ledger = {}  # each effect, by its idempotency key
         self.unread = {}  # the same for steps that never read their key, which may then be given to another
         self.effects = {}  # the latest of each name
+        self.log = []  # all of them, in order
 
     def certain_effects(self):
-        return [effect.label for effect in self.effects.values() if MAYBE not in effect.label]
+        undone = self._world.person.undone_runs
+        return [each.label for each in self.effects.values() if MAYBE not in each.label and each.call[0] not in undone]
 
     def stands(self, name):
         return name in self.effects and not self.effects[name].undone
@@ -97,15 +102,18 @@ class Service:
             calls.remove(key)
 
     def call(self, caller, label):
-        world, (act, on_effect) = self._world, caller.steps[label]
-        key = current_step().key if act.keyed else key_of(current_step())
+        world, step, (act, on_effect) = self._world, current_step(), caller.steps[label]
+        key = step.key if act.keyed else key_of(step)
         self._tempt_fate()
         if world.strikes("steps that failed before their effect", world.odds.failure):
             raise Declined
         if on_effect:
             on_effect()
         receipt = None if act.kind == "refused" else f"{label} at {world.timeline.now}"
-        self._enter(act, Effect(caller.name(label), label, key, receipt))
+        call = step._attempt.execution.row.id, step._attempt.task.id, step._call
+        self._enter(
+            act, Effect(caller.name(label), label, key, receipt, act.kind == "idempotent", call, world.timeline.now)
+        )
         if world.strikes("steps that failed after their effect", world.odds.failure):
             raise Flaky
         if not receipt:
@@ -124,6 +132,7 @@ class Service:
         world.require(allowed, f"the effect {act.label} happened twice")
         world.counts["idempotent repeats" if earlier and not earlier.undone else "effects"] += 1
         self.effects[effect.name] = effect
+        self.log.append(effect)
         if act.keyed:
             world.require(not namesake or namesake.name == effect.name, f"{act.label} got another step's key")
             self.ledger[effect.key] = effect

@@ -1,4 +1,4 @@
-"""Runs random programs on the real engine under simulated time and faults, and compares each with the reference.
+"""Runs random programs on the real engine under simulated time and faults, and judges what comes of each.
 
 python -m tests.simulation.simulate COUNT [--first SEED] [--jobs N] [--trace]
 """
@@ -15,8 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from .history import History
+from .busy_threads import BusyThreads
 from .process import sqlite_in_memory
+from .single_run import SingleRun
 from .timeline import EPOCH
 
 SEEDS_IN_A_SHARE = 100
@@ -49,8 +50,12 @@ def simulate(seeds, backend=None, *, show_trace=False):
     return report
 
 
+def kind_of(seed):
+    return BusyThreads if seed % 3 == 2 else SingleRun
+
+
 def _one(seed, backend, show_trace):
-    began, history, failures = time.process_time(), History(seed, backend), []
+    began, history, failures = time.process_time(), kind_of(seed)(seed, backend), []
     try:
         history.run()
     except Exception as error:

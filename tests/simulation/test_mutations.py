@@ -5,15 +5,17 @@ import re
 import pytest
 
 from perdure_checkpoint._sqlite import SqliteBackend
-from perdure_graph import _scheduler
+from perdure_graph import _executor, _scheduler
 from perdure_graph.calls import Attempt
 
-from .simulate import simulate
+from .busy_threads import BusyThreads
+from .simulate import kind_of, simulate
+from .single_run import SingleRun
 
 
-def first_failure(complaint):
+def first_failure(complaint, kind=SingleRun):
     """The first failure of this kind. Others may come before it, since a broken engine goes wrong in many ways."""
-    for seed in range(120):
+    for seed in (seed for seed in range(360) if kind_of(seed) is kind):
         for failure in simulate([seed]).failures:
             if re.search(complaint, failure):
                 return seed, failure
@@ -49,3 +51,14 @@ def test_merging_in_order_of_arrival_gives_another_state_and_the_failure_replays
     seed, failure = first_failure("the run ended with")
     assert failure.endswith(f"python -m tests.simulation.simulate 1 --first {seed} --trace")
     assert simulate([seed]).failures == [failure]
+
+
+def test_without_the_hold_on_a_failed_run_a_queued_one_buries_its_work(monkeypatch):
+    monkeypatch.setattr(_executor, "what_holds", lambda *_: None)
+    first_failure("started behind the failed run .* despite its unknown_outcome", BusyThreads)
+    first_failure("started behind the failed run .* despite its effects", BusyThreads)
+
+
+def test_without_the_return_of_signals_a_cancel_loses_one(monkeypatch):
+    monkeypatch.setattr(SqliteBackend, "_take_signals_back", lambda *_: None)
+    first_failure("is lost, though no node acted on it", BusyThreads)

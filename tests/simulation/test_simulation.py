@@ -3,8 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .agents import TOOLS
 from .programs import CONTESTS, FORMS, NESTS, RIVALS, ROUTINES, STYLES
-from .simulate import simulate
+from .simulate import kind_of, simulate
+from .single_run import SingleRun
 from .timeline import Loop
 
 FAULTS = [
@@ -42,6 +44,7 @@ TURNS_OF_EVENTS = [
     "steps given up at a deadline",
     "questions after a clean-up",
     "effects that were undone",
+    "child runs that were undone",
     *(f"races won by: {rival}" for rival in RIVALS),
 ]
 REPLAYS = [
@@ -49,12 +52,52 @@ REPLAYS = [
     *(f"replays of {kind}: {style}" for kind, styles in STYLES.items() for style in styles),
     *(f"replays of {kind}" for kind in ROUTINES | CONTESTS | NESTS if kind not in STYLES),
 ]
+CANCELS = [
+    *(f"cancels of a {what} run" for what in ("pending", "running", "waiting", "failed", "child")),
+    "runs that were replaced",
+    "steps that took effect after a cancel",
+    "effects in unknown_outcomes",
+    "effects in late_outcomes",
+    "signals that were kept again",
+    "signals that went to the next run",
+]
+QUEUES = [
+    *(f"queues served by {how}" for how in ("work", "wait", "recover")),
+    *(f"queued runs that followed a {status} one" for status in ("completed", "cancelled", "failed")),
+    "keys that were submitted again",
+]
+FAILED_RUNS = [
+    *(f"failed runs that held for: {why}" for why in ("unknown_outcome", "effects", None)),
+    "queued runs that were held",
+    "runs refused by a held thread",
+    "runs started over a failed run's effects",
+    "processes killed by a node",
+    "runs failed by the crash limit",
+    "resumes after the crash limit",
+    "deaths beside another run",
+]
+AGENTS = [
+    *(f"tool calls: {tool.name}" for tool in TOOLS),
+    *(f"agents as {what}" for what in ("root runs", "children", "tools")),
+    "replies with parallel calls",
+    "tool calls that were approved",
+    "tool calls that were denied",
+    "approvals that expired",
+    "outages of the model",
+    "results that the next run supplied",
+]
 
 
 def test_the_engine_gives_the_references_state_whatever_the_timing_and_faults():
-    report = simulate(range(240))
+    report = simulate(seed for seed in range(360) if kind_of(seed) is SingleRun)
     assert not report.failures, "\n".join(report.failures)
     assert [what for what in (*FAULTS, *TURNS_OF_EVENTS, *REPLAYS) if not report.counts[what]] == []
+
+
+def test_runs_that_share_a_thread_lose_and_repeat_nothing_through_cancels_and_failures():
+    report = simulate(seed for seed in range(720) if kind_of(seed) is not SingleRun)
+    assert not report.failures, "\n".join(report.failures)
+    assert [what for what in (*CANCELS, *QUEUES, *FAILED_RUNS, *AGENTS) if not report.counts[what]] == []
 
 
 def test_a_seed_replays_exactly_whatever_ran_before_it_and_in_any_process():

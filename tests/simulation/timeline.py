@@ -22,7 +22,7 @@ from perdure_graph._executor import Execution
 EPOCH = 1_000_000.0
 TICK = 1e-6  # what a callback costs, so that no two happen at one time
 
-_ENGINE = ("perdure_graph.", "perdure._workers", "perdure.store._recorded")
+_ENGINE = ("perdure_graph.", "perdure._agents.", "perdure._workers", "perdure.store._recorded")
 
 
 class Timeline:

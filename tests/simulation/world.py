@@ -17,6 +17,7 @@ from perdure_graph import _plan
 from perdure_graph._catalog import Catalog
 
 from .acts import Blocking, Try
+from .deaths import Deaths
 from .person import Person
 from .programs import fold, label_of
 from .service import Flaky, Service
@@ -55,7 +56,8 @@ class World:
         self.luck = random.Random(f"{program.seed} luck")
         self.timeline, self.odds = Timeline(self.luck), Odds.draw(self.luck)
         self.processes, self.counts, self.trace = [], Counter(), []
-        self.service, self.person = Service(self), Person(self)
+        self.service, self.person, self.deaths = Service(self), Person(self), Deaths(self)
+        self.on_commit = lambda: None
         self.entries = []  # of tasks into their nodes: run, task, label, time, and whether the process was disowned
         self.unsent = []  # signals that a task has begun to wait for
         # These are by an act's name, which is its label in one task.
@@ -66,9 +68,10 @@ class World:
         self.verdicts = {}  # what must hold of it once the run has completed
         self.child, self.rival = self._child("child"), self._child("rival")
         self.graph = self._graph()
-        self.catalog = Catalog(partial(nullcontext, backend), ())  # code alone, so processes may share it
+        self.graphs = [self.graph, self.child, self.rival, *self._other_graphs()]
+        self.catalog = Catalog(partial(nullcontext, backend), (), self.timeline.clock)  # code alone, so it is shared
         with patch.object(_plan, "schema_for", _schema):
-            self.catalog.add_all([self.graph, self.child, self.rival])
+            self.catalog.add_all(self.graphs)
         self.store = Store._attach(backend.store, self.catalog.shared_codec, self.timeline.clock, None)
 
     def note(self, *what):
@@ -92,7 +95,7 @@ class World:
 
     def lift_timeouts(self):
         """A node's few milliseconds may never be enough, since the engine gives idle coroutines seconds."""
-        for graph in (self.graph, self.child, self.rival):
+        for graph in self.graphs:
             nodes = graph._planned().nodes
             nodes |= {name: node._replace(timeout=None) for name, node in nodes.items()}
 
@@ -119,6 +122,9 @@ class World:
                 graph.add_conditional_edges(a, partial(self._router, a), program.targets(a, kind))
         return graph
 
+    def _other_graphs(self):
+        return []
+
     def _router(self, name, state):
         route = as_route(self.program.choose(name, "router", list(state.log)))
         return asyncio.sleep(self.timeline.lag(), route) if self.luck.random() < 0.1 else route
@@ -133,12 +139,18 @@ class World:
         return {"log": [label]}
 
     async def _task(self, ctx, label):
+        self._enter(ctx, label)
+        await Try(self, ctx).perform(label)
+        await self._leave()
+
+    def _enter(self, ctx, label):
         process = self.timeline.current.process
         self.entries.append((ctx.run_id, ctx._attempt.task.id, label, self.timeline.now, process.disowned))
         self.counts["tries of plain nodes"] += isinstance(ctx, Blocking)
         self.note("task", ctx.run_id, label, "in process", self.processes.index(process))
         self.require(not ctx._attempt.closed, f"the task {label} began after it was given up")
-        await Try(self, ctx).perform(label)
+
+    async def _leave(self):
         await self.dawdle()
         if self.strikes("failed nodes", self.odds.failure):
             raise Flaky

@@ -1,0 +1,91 @@
+"""What the stored records say, read without the engine's own fold, so that a judge does not share its mistakes."""
+
+import json
+from collections import defaultdict
+
+
+def records_of(backend, roots):
+    """Of these runs and their descendants, in the order of their commits."""
+    return sorted(record for root in roots for record in backend.follow(0, 10**6, root.id))
+
+
+def read(stored):
+    """A record's JSON, with `when` for the time of its commit."""
+    return json.loads(stored.body) | {"when": stored.at}
+
+
+class Journals:
+    """A call here is a run, a task and a key."""
+
+    def __init__(self, backend, roots):
+        self.rows = {row.id: row for root in roots for row in backend.tree(root.id).runs}
+        self.of_run, self.of_call = defaultdict(list), defaultdict(list)
+        self.finished = {}  # when, by run and task
+        self.late_mail = set()  # the calls whose outcome was posted, and is not in a journal
+        for stored in records_of(backend, roots):
+            self.of_run[stored.run_id].append(record := read(stored))
+            for key in [record["key"]] if "key" in record else record.get("fatal", ()):
+                self.of_call[stored.run_id, record["task"], key].append(record)
+            if record["k"] == "done":
+                self.finished[stored.run_id, record["task"]] = stored.at
+        for row in self.rows.values():
+            for mail in backend.mail(row.id) if row.status != "completed" else ():
+                if mail.kind == "late" and json.loads(mail.payload).keys() & {"value", "error"}:
+                    task, _, key = mail.address.partition("/")
+                    self.late_mail.add((row.id, int(task), key))
+
+    def intents(self, call):
+        """When each was committed."""
+        return [record["when"] for record in self.of_call.get(call, ()) if record["k"] == "call"]
+
+    def is_in_doubt(self, call, when):
+        """Whether a step had an intent and no outcome, or an exception that failed its task and allows no repeat."""
+        in_doubt = is_risky = False
+        for record in (record for record in self.of_call.get(call, ()) if record["when"] <= when):
+            if record["k"] in ("call", "redo"):
+                in_doubt = is_risky = record["k"] == "call"
+            elif record["k"] == "fail":
+                in_doubt = is_risky
+            elif _is_outcome(record):
+                error, in_doubt = record.get("error"), False
+                is_risky = bool(
+                    self.intents(call) and error and not error.get("repeatable") and error["type"] != "Failed"
+                )
+        return in_doubt
+
+    def has_outcome_since(self, call, when):
+        return any(_is_outcome(record) and record["when"] >= when for record in self.of_call.get(call, ()))
+
+    def ended_late(self, call):
+        return call in self.late_mail or any(record["k"] == "late" for record in self.of_call.get(call, ()))
+
+    def doubts(self, root_id, when):
+        """The steps in doubt that a tree's unfinished tasks had then."""
+        calls = (call for call in self._calls(root_id) if self.is_in_doubt(call, when))
+        return [call for call in calls if self._is_needed(*call[:2], when)]
+
+    def took_effects(self, root_id, when):
+        """Whether a tree had finished a step or written to the store."""
+        return any(
+            record["when"] <= when
+            and (record.get("write") or (_is_step(call) and _is_outcome(record) and "value" in record))
+            for call in self._calls(root_id)
+            for record in self.of_call[call]
+        )
+
+    def _calls(self, root_id):
+        return [call for call in self.of_call if self.rows[call[0]].root_id == root_id]
+
+    def _is_needed(self, run_id, task, when):
+        if (run_id, task) in self.finished and self.finished[run_id, task] <= when:
+            return False
+        row = self.rows[run_id]
+        return not row.parent_id or self._is_needed(row.parent_id, int(row.address.partition("/")[0]), when)
+
+
+def _is_step(call):
+    return not call[2].startswith("ctx.")
+
+
+def _is_outcome(record):
+    return record["k"] in ("result", "error", "late") and ("value" in record or "error" in record)
