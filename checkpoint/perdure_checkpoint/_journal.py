@@ -59,8 +59,10 @@ class Subject(Protocol):
 
 
 class Journal:
-    def __init__(self, committer: Committer, run_id: str, position: Position, subject: Subject) -> None:
-        self._committer, self._subject = committer, subject
+    def __init__(
+        self, committer: Committer, run_id: str, position: Position, subject: Subject, parent: "Journal | None" = None
+    ) -> None:
+        self._committer, self._subject, self._parent = committer, subject, parent
         self._seq, self._digest, self._weight, self._weigh_at = position
         self._waiters: list[Waiter] = []
         self._joined = False
@@ -109,6 +111,8 @@ class Journal:
         self.batch, self._waiters, self._joined = Batch(batch.run_id, self._seq), [], False
         if self.failure:
             return None
+        if batch.opens and self._parent and self._parent.failure:
+            raise self._parent.failure  # which may have lost the only record of this child
         batch.usage = self._subject.usage()
         if batch.records and self._weight >= self._weigh_at:
             batch.snapshot = self._weigh_snapshot()

@@ -45,7 +45,9 @@ class Execution:
         self.engine, self.plan, self.row, self.budget, self.parent = engine, plan, row, budget, parent
         self.loop = engine.loop
         self.progress, self.codec = loaded.progress, loaded.progress.codec
-        self.journal = Journal(engine.committer, row.id, loaded.position, self)
+        self.journal: Journal = Journal(
+            engine.committer, row.id, loaded.position, self, parent.journal if parent else None
+        )
         self.threads: list[str] = [row.thread, *(parent.threads if parent else ())]
         self.attempts: dict[int, Attempt] = {}
         self.children: set[Execution] = set()
