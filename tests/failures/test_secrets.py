@@ -1,0 +1,258 @@
+"""What comes from `deps`, and the credentials and query strings of URLs, reach no file, question, log or model."""
+
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import aiohttp
+import httpx
+import pytest
+import requests
+from pydantic import BaseModel, SecretStr
+
+from perdure import Agent, OutcomeUnknown, current_context, tool
+from perdure.testing import ScriptedModel, call
+from tests.support import chain, eventually, failure
+
+from .kit import Gate, meanwhile, parent_of
+
+SECRET = "zq7-hunter2-x91k"
+
+
+@pytest.fixture
+def leaks(tmp_path, caplog):
+    """The places that have some text. A backup is read too, since that is how PostgreSQL's rows come to a file."""
+
+    def find(rt, text="hunter2", **more):
+        rt.backup(tmp_path / "copy")
+        runs = [(run.error, run.traceback, run.questions, run.state, run.late_outcomes) for run in rt.runs()]
+        events = [list(rt.events(run.id)) for run in rt.runs(children=False)]
+        log = [caplog.handler.format(record) for record in caplog.records if record.name.startswith("perdure")]
+        places = {"runs": runs, "events": events, "log": log} | more
+        rt.close()
+        files = [path for path in tmp_path.rglob("*") if path.is_file()]
+        assert len(files) >= 3
+        found = [str(path.relative_to(tmp_path)) for path in files if text.encode() in path.read_bytes()]
+        return found + [name for name, place in places.items() if text in repr(place)]
+
+    return find
+
+
+@dataclass(slots=True)
+class Slotted:
+    value: str
+
+
+class Pair(NamedTuple):
+    host: str
+    value: str
+
+
+class Settings(BaseModel):
+    value: SecretStr
+
+
+DEPS = {
+    "nested": SimpleNamespace(tenants={"eu": [SimpleNamespace(slotted=Slotted(SECRET))]}),
+    "named tuple": {"bank": Pair("bank", SECRET)},
+    "SecretStr": Settings(value=SECRET),
+    "itself": SECRET,
+}
+
+
+def refuse(value):
+    raise PermissionError(f"{value} was refused")
+
+
+def test_the_search_finds_what_is_not_hidden(rt, leaks):
+    rt.submit(chain(lambda state: refuse(SECRET)), {})
+    rt.recover()
+    assert {"copy/checkpoints.db", "runs", "events", "log"} <= set(leaks(rt))
+
+
+@pytest.mark.parametrize("shape", DEPS)
+def test_text_at_any_depth_of_deps_stays_out_of_a_failure_and_its_question(boot, leaks, shape):
+    def pay(state, ctx):
+        ctx.step("pay", lambda headers, cents: refuse(headers["x"]), {"x": SECRET}, 500)
+
+    with boot(deps=DEPS[shape]) as rt:
+        run = rt.submit(parent_of(chain(pay)), {})
+        rt.work(until_idle=True)
+        assert rt.runs(graph="chain")[0].error == "PermissionError: *** was refused"
+        [question] = rt.resume(run.id).questions
+        assert question.arguments == {"headers": {"x": "***"}, "cents": 500}
+        assert leaks(rt) == []
+
+
+class ApiError(Exception):
+    def __init__(self, sent):
+        super().__init__("refused")
+        self.sent = sent
+
+
+def chained():
+    try:
+        refuse(SECRET)
+    except PermissionError as error:
+        raise RuntimeError("could not pay") from error
+
+
+def noted():
+    error = ValueError("refused")
+    error.add_note(f"while using {SECRET}")
+    raise error
+
+
+def throw(error):
+    raise error
+
+
+class Account(BaseModel):
+    number: int
+
+
+RAISES = {
+    "cause": chained,
+    "note": noted,
+    "group": lambda: throw(ExceptionGroup("several", [KeyError(SECRET)])),
+    "attribute": lambda: throw(ApiError({"headers": [SECRET]})),
+    "validation": lambda: Account(number=SECRET),
+    "unknown outcome": lambda: throw(OutcomeUnknown(f"no reply for {SECRET}")),
+}
+
+
+@pytest.mark.parametrize("way", RAISES)
+def test_deps_stay_out_however_an_exception_holds_them(boot, leaks, way):
+    with boot(deps={"bank": SECRET}) as rt:
+        rt.submit(chain(lambda state, ctx: ctx.step("pay", RAISES[way])), {})
+        rt.submit(chain(lambda state: RAISES[way]()), {})
+        rt.work(until_idle=True)
+        assert {run.status for run in rt.runs()} <= {"failed", "waiting"}
+        assert leaks(rt) == []
+
+
+def test_a_credential_that_is_renewed_is_hidden_too(boot, leaks):
+    def renew(state, ctx):
+        ctx.deps.access_token = SECRET
+        refuse(ctx.deps.access_token)
+
+    with boot(deps=SimpleNamespace(access_token=None)) as rt:
+        assert failure(rt.run, chain(renew), {}).run.error == "PermissionError: *** was refused"
+        assert leaks(rt) == []
+
+
+def test_a_recover_functions_error_is_hidden(boot, leaks):
+    def pay(state, ctx):
+        ctx.step("pay", lambda: throw(OutcomeUnknown("no reply")), recover=lambda key: refuse(ctx.deps["bank"]))
+
+    with boot(deps={"bank": SECRET}) as rt:
+        [question] = rt.run(chain(pay), {}).questions
+        assert "Its recover function raised PermissionError: *** was refused." in question.prompt
+        assert leaks(rt) == []
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_late_error_is_hidden(boot, leaks, plain):
+    gate = Gate()
+
+    def pay():
+        refuse(gate.pass_through(SECRET))
+
+    async def settle(state, ctx):
+        await ctx.step("pay", pay)
+
+    with boot(deps={"bank": SECRET}) as rt:
+        with meanwhile(gate, rt.run, chain((lambda state, ctx: ctx.step("pay", pay)) if plain else settle), {}):
+            run = rt.cancel(rt.runs()[0].id)
+        [late] = eventually(lambda: rt.get(run.id).late_outcomes, 10)
+        assert (late.error, leaks(rt)) == ("PermissionError: *** was refused", [])
+
+
+def test_an_approval_hides_credentials_and_shows_the_rest(boot, leaks):
+    async def ask(state, ctx):
+        await ctx.ask(f"Pay into {ctx.deps['account']} with {ctx.deps['api_key']}?")
+
+    with boot(deps={"account": "DE89370400440532", "api_key": SECRET}) as rt:
+        assert rt.run(chain(ask), {}).questions[0].prompt == "Pay into DE89370400440532 with ***?"
+        assert leaks(rt) == []
+
+
+def test_a_tools_error_reaches_the_model_without_deps(boot, leaks):
+    @tool
+    def balance() -> str:
+        """Look the balance up."""
+        return refuse(current_context().deps["bank"][0])
+
+    model = ScriptedModel([call(balance), "Sorry."])
+    with boot(deps={"bank": [SECRET]}) as rt:
+        assert rt.run(Agent("bank", model, tools=[balance]), "Balance?").output == "Sorry."
+        assert "*** was refused" in model.requests[-1].messages[-1].content
+        assert leaks(rt, model=model.requests) == []
+
+
+class Refusing(BaseHTTPRequestHandler):
+    """Answers 403, or on /loop redirects to itself, or on /drop hangs up."""
+
+    def do_GET(self):
+        if not self.path.startswith("/drop"):
+            self.send_response(302 if self.path.startswith("/loop") else 403)
+            self.send_header("Location", self.path)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    def log_message(self, *words):
+        pass
+
+
+@pytest.fixture(scope="module")
+def port():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+async def with_httpx(url):
+    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+        (await client.get(url)).raise_for_status()
+
+
+async def with_requests(url):
+    with requests.Session() as session:
+        session.trust_env, session.max_redirects = False, 1
+        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=1))
+        session.get(url).raise_for_status()
+
+
+async def with_aiohttp(url):
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        await session.get(url, max_redirects=1)
+
+
+@pytest.mark.parametrize("get", [with_httpx, with_requests, with_aiohttp])
+def test_the_secrets_of_a_url_stay_out_of_a_clients_errors(rt, leaks, port, get):
+    urls = {
+        path: f"http://ann:pw-hunter2@127.0.0.1:{port}/{path}?page=2&key=q-hunter2" for path in ("deny", "loop", "drop")
+    }
+
+    @tool(idempotent=True)
+    async def fetch(path: str) -> str:
+        """Fetch a page."""
+        return await get(urls[path])
+
+    async def in_a_node(state):
+        await get(urls[state.value])
+
+    async def in_a_step(state, ctx):
+        await ctx.step("fetch", get, urls[state.value])
+
+    model = ScriptedModel([[call(fetch, path=path) for path in urls], "Sorry."])
+    assert rt.run(Agent("reader", model, tools=[fetch]), "Read").output == "Sorry."
+    assert f"127.0.0.1:{port}/deny?***" in model.requests[-1].messages[2].content
+    runs = [rt.submit(chain(node), {"value": path}) for node in (in_a_node, in_a_step) for path in urls]
+    rt.work(until_idle=True)
+    assert [rt.get(run.id).status for run in runs] == ["failed"] * 6
+    assert [rt.resume(run.id).questions[0].kind for run in runs[3:]] == ["unknown_outcome"] * 3
+    assert leaks(rt, model=model.requests) == []
