@@ -15,7 +15,7 @@ class Deaths:
         self._world = world
         self.most = world.luck.choice([2, 3, 5])  # every process's `max_crashes`
         self.owners = {}  # the process of each token
-        self._deaths = {}  # by run, and then by token
+        self._deaths = {}  # by run, and then by token and position, since one that is taken for dead may claim again
 
     def note_claim(self, run, claimant):
         """`run` is as it was before the claim. A process that is only taken for dead has no last moment to judge."""
@@ -25,7 +25,7 @@ class Deaths:
             others = [each for each in process.engine.active.values() if each and each.row.root_id != run.root_id]
             was_alone = not process.loop.dead or not any(each.attempts and not each.children for each in others)
             self._world.counts["deaths beside another run"] += not was_alone
-            self._deaths.setdefault(run.id, {})[run.owner] = Death(self._world.timeline.now, was_alone)
+            self._deaths.setdefault(run.id, {})[run.owner, run.head] = Death(self._world.timeline.now, was_alone)
 
     def judge(self, stored):
         """`stored` are the records of every run, in order."""
