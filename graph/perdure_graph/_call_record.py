@@ -12,10 +12,12 @@ from perdure_checkpoint._codec import Json
 
 ASK, APPROVE = "ctx.ask", "ctx.approve"
 READ, WRITE = "ctx.store.read", "ctx.store.write"
+TIMER = "ctx.timer"  # an asyncio timer that expired
 REPORTED = "Failed"  # the type of a failure that a person or a `recover` function reports
 
 # What any record of a call may say about it.
-_FACTS = ("lane", "place", "beside", "captured", "arguments", "identity", "keyed", "cleanup", "subject", "asked")
+_WHOSE = ("lane", "place", "job", "beside", "function", "captured", "arguments")
+_FACTS = (*_WHOSE, "identity", "keyed", "cleanup", "subject", "asked")
 
 
 @dataclass
@@ -25,7 +27,9 @@ class Call:
     # Whose call it is.
     lane: str = ""  # the fingerprint of the coroutine that made it
     place: str | None = None  # that coroutine's place among the node's; None in format 1
+    job: str | None = None  # what that coroutine had last taken from a queue
     beside: bool = False  # that coroutine had started others, which were still running
+    function: str | None = None  # the label of a step's function, unless that is the step's name
     captured: Json = None  # fingerprints of what a step closes over, is bound to or is given as an object
     arguments: str | None = None  # their fingerprint, when the key does not have it
     identity: str | None = None  # its idempotency key, when that is not the one made from its key
@@ -131,8 +135,8 @@ def apply_to_call(call: Call, record: Json, position: int) -> None:
         call.question = None  # mail withdraws the present one, so it must be asked again
         return
     if kind == "redo":
-        whose = call.lane, call.place, call.beside, call.captured, call.arguments
-        vars(call).update(vars(Call(*whose, began=call.began if call.turn else position, turn=call.turn)))
+        whose = {name: getattr(call, name) for name in _WHOSE}
+        vars(call).update(vars(Call(**whose, began=call.began if call.turn else position, turn=call.turn)))
     for name in _FACTS:
         if name in record:
             setattr(call, name, record[name])

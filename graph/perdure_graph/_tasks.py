@@ -19,7 +19,16 @@ from ._retry import retry_at
 from ._routing import END, Command, Send
 from ._secrets import scrubbed
 from ._tenure import assured
-from .calls import CURRENT, INSIDE_STEP, Attempt, ask_about_doubts, context_of, prepare_next_try, stop_listening
+from .calls import (
+    CURRENT,
+    INSIDE_STEP,
+    Attempt,
+    ask_about_doubts,
+    context_of,
+    prepare_next_try,
+    require_no_skipped_cleanup,
+    stop_listening,
+)
 
 if TYPE_CHECKING:
     from ._executor import Execution
@@ -86,6 +95,7 @@ async def _try(attempt: Attempt, node: Node) -> BaseException | None:
             if attempt.unawaited.error:
                 raise attempt.unawaited.error
             if task.calls:
+                require_no_skipped_cleanup(attempt)
                 await stop_listening(attempt)
             execution.finish(task, done)
             return None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -222,3 +223,88 @@ def test_a_kill_between_the_refund_and_the_failure_ships_nothing_for_free(app):
     shop.killed("rt.run(graph, {})")
     assert shop("rt.answer(rt.recover()[0].questions[0].id, Outcome.retry()).status") == "completed"
     assert shop.effects == ["charge", "refund", "charge", "ship"]
+
+
+def test_a_clean_up_in_except_star_counts(rt, world):
+    async def node(state, ctx):
+        await ctx.step("charge", world.take, "charge")
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(ctx.step("ship", world.flaky, "ship", idempotent=True))
+        except* ConnectionError:
+            await ctx.step("refund", world.do, "refund")
+            raise
+
+    world.outages = 1
+    rt.answer(doubt(rt.run(chain(node, retry=AT_ONCE), {})).id, Outcome.retry())
+    assert world.done == ["charge 1", "refund", "charge 2", "ship"]
+
+
+def test_a_clean_up_on_a_pools_thread_counts(rt, world):
+    def node(state, ctx):
+        ctx.step("charge", world.take, "charge")
+        try:
+            ctx.step("ship", world.flaky, "ship", idempotent=True)
+        except ConnectionError:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(ctx.step, "refund", world.do, "refund").result()
+            raise
+
+    world.outages = 1
+    rt.answer(doubt(rt.run(chain(node, retry=AT_ONCE), {})).id, Outcome.retry())
+    assert world.done == ["charge 1", "refund", "charge 2", "ship"]
+
+
+def test_a_step_between_hearing_of_a_failure_and_raising_it_may_be_a_clean_up(rt, world):
+    async def node(state, ctx):
+        charging = ctx.step("charge", world.take, "charge")
+        shipping = ctx.step("ship", world.flaky, "ship", idempotent=True)
+        receipt, shipped = await asyncio.gather(charging, shipping, return_exceptions=True)
+        if isinstance(shipped, Exception):
+            await ctx.step("refund", world.do, "refund")
+            raise shipped
+        return {"log": [receipt]}
+
+    world.outages = 1
+    run = rt.run(chain(node, retry=AT_ONCE), {})
+    asked = {each.tool: each.id for each in run.questions}
+    assert (sorted(asked), world.done) == (["charge", "refund"], ["charge 1", "refund"])
+    rt.answer(asked["refund"], Outcome.done())
+    assert rt.answer(asked["charge"], Outcome.retry()).state.log == ["charge 2"]
+    assert sorted(world.done) == ["charge 1", "charge 2", "refund", "ship"]
+
+
+def test_a_loop_that_goes_on_after_a_failure_and_raises_it_at_the_end_is_no_clean_up(rt, world):
+    def node(state, ctx):
+        errors = []
+        ctx.step("open", world.do, "open")
+        for who in ("ann", "bob"):
+            try:
+                ctx.step("pay", world.flaky, "pay", who, idempotent=True)
+            except ConnectionError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    world.outages = 1
+    assert (rt.run(chain(node, retry=AT_ONCE), {}).status, world.done) == ("completed", ["open", "pay bob", "pay ann"])
+
+
+def test_a_node_that_died_in_its_clean_up_does_not_complete_as_if_it_had_made_none(app):
+    shop = app("""
+        def checkout(state, ctx):
+            ctx.step("charge", effect, "charge")
+            try:
+                if "refund" not in Path("effects").read_text():
+                    raise ConnectionError
+            except ConnectionError:
+                ctx.step("refund", effect, "refund")
+                die_once()
+                raise
+
+        graph = one_node(checkout)
+    """)
+    shop.killed("rt.run(graph, {})")
+    [error] = shop("[run.error for run in rt.recover()]")
+    assert error.startswith("ReplayMismatch") and "'refund'" in error
+    assert (shop("rt.resume(rt.runs()[0].id).status"), shop.effects) == ("completed", ["charge", "refund"])

@@ -6,11 +6,19 @@ import contextlib
 import contextvars
 import functools
 import gc
+import io
+import re
+import sqlite3
+import tempfile
 import threading
+import uuid
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from xml.etree import ElementTree
 
+import httpx
+import pandas
 import pytest
 
 import perdure
@@ -39,6 +47,9 @@ class Invoice:
     def pay(self, do):
         return do("pay", self.payee)
 
+    def redirect(self, payee):
+        self.payee = payee
+
 
 class Payment:
     def __init__(self, payee):
@@ -59,6 +70,14 @@ def over(value, read):
     return lambda do: do("pay", read(value))
 
 
+def selected(**columns):
+    with contextlib.closing(sqlite3.connect(":memory:")) as con:
+        con.row_factory = sqlite3.Row
+        return con.execute(f"SELECT {', '.join(f':{name} AS {name}' for name in columns)}", columns).fetchone()
+
+
+LINES = [{"item": number, "cents": number} for number in range(200)]
+
 # The function and arguments of a step that pays `who`, where no plain argument says so.
 HIDDEN = {
     "closure": lambda do, who: (lambda: do("pay", who),),
@@ -74,6 +93,19 @@ HIDDEN = {
     "object with slots": lambda do, who: (lambda row: do("pay", row.payee), Slotted(who)),
     "object in a list": lambda do, who: (lambda rows: do("pay", rows[0].payee), [Row(payee=who)]),
     "array": lambda do, who: (lambda data: do("pay", data.tobytes().decode()), array.array("B", who.encode())),
+    "field behind a long list": lambda do, who: (over({"lines": list(LINES), "to": who}, lambda row: row["to"]), do),
+    "object behind a long list": lambda do, who: (over([list(LINES), Row(to=who)], lambda row: row[1].to), do),
+    "end of a long list": lambda do, who: (over([*range(500), who], lambda items: items[-1]), do),
+    "rows of a join": lambda do, who: (lambda row: do("pay", row["payee"]), selected(id=7, payee=who)),
+    "data frame": lambda do, who: (lambda rows: do("pay", rows.payee[0]), pandas.DataFrame({"payee": [who], "n": 1})),
+    "label of a series": lambda do, who: (lambda owed: do("pay", owed.index[0]), pandas.Series({who: 5})),
+    "XML": lambda do, who: (lambda node: do("pay", node.get("to")), ElementTree.fromstring(f'<pay to="{who}"/>')),
+    "text stream": lambda do, who: (lambda stream: do("pay", stream.read()), io.StringIO(who)),
+    "match": lambda do, who: (lambda found: do("pay", found[0]), re.match(".*", who)),
+    "account of a client": lambda do, who: (
+        lambda client: do("pay", client.headers["Stripe-Account"]),
+        httpx.Client(verify=False, headers={"Stripe-Account": who, "X-Request-Id": uuid.uuid4().hex}),
+    ),
 }
 
 
@@ -168,6 +200,85 @@ def test_what_a_step_closes_over_is_known_to_a_new_interpreter(app):
     assert payroll.effects == ["ann", "bob"]
 
 
+def pay_platform(do):
+    return do("pay platform")
+
+
+def pay_seller(do):
+    return do("pay seller")
+
+
+PAYERS = {"platform": pay_platform, "seller": pay_seller}
+
+
+@pytest.mark.parametrize("how", ["names", "lambdas", "a table"])
+def test_a_step_does_not_take_the_record_of_another_function_of_its_node(rt, world, how):
+    due = ["seller"]
+
+    def by_name(who):
+        return pay_platform if who == "platform" else pay_seller
+
+    def by_lambda(who):
+        return (lambda do: do("pay platform")) if who == "platform" else (lambda do: do("pay seller"))
+
+    def by_table(who):
+        return PAYERS[who]
+
+    choose = {"names": by_name, "lambdas": by_lambda, "a table": by_table}[how]
+
+    def node(state, ctx):
+        return {"log": [*(ctx.step("pay", choose(who), world.do) for who in due), ctx.ask("Go on?")]}
+
+    run = rt.run(chain(node), {})
+    due.insert(0, "platform")
+    mismatch(reply, rt, run)
+    due.reverse()
+    assert rt.resume(run.id).state.log == [*world.done, "ok"] == ["pay seller", "pay platform", "ok"]
+
+
+def pay_and_log(do):
+    return pay_seller(do).upper()
+
+
+def test_a_deploy_may_wrap_or_replace_a_steps_function(boot, world):
+    def before(state, ctx):
+        log = [ctx.step("pay", pay_seller, world.do), ctx.step("mail", lambda: world.do("mail"))]
+        return {"log": [*log, ctx.ask("Go on?")]}
+
+    def after(state, ctx):
+        log = [ctx.step("pay", pay_and_log, world.do), ctx.step("mail", lambda: world.do("mail", "kindly"))]
+        return {"log": [*log, ctx.ask("Go on?")]}
+
+    after.__name__ = before.__name__
+    with boot() as rt:
+        run = rt.run(chain(before), {})
+    with boot(chain(after)) as rt:
+        assert reply(rt, run).state.log == [*world.done, "ok"] == ["pay seller", "mail", "ok"]
+
+
+def test_what_an_earlier_step_changed_in_a_table_is_no_mismatch(rt, world):
+    def node(state, ctx):
+        table = pandas.DataFrame({"payee": ["ann", "bob"], "paid": False})
+
+        def pay(index):
+            table.loc[index, "paid"] = True
+            return world.do("pay", table.payee[index])
+
+        return {"log": [ctx.step("pay", pay, 0), ctx.step("pay", pay, 1), ctx.ask("Go on?")]}
+
+    assert finish(rt, rt.run(chain(node), {})).state.log == [*world.done, "ok"] == ["pay ann", "pay bob", "ok"]
+
+
+def test_a_temporary_folder_and_a_correlation_id_are_no_mismatch(rt, world):
+    def node(state, ctx):
+        client = Row(correlation_id=uuid.uuid4().hex)
+        with tempfile.TemporaryDirectory() as folder:
+            receipt = ctx.step("pay", lambda: world.do("pay", bool(folder and client)))
+        return {"log": [receipt, ctx.ask("Go on?")]}
+
+    assert finish(rt, rt.run(chain(node), {})).state.log == [*world.done, "ok"] == ["pay True", "ok"]
+
+
 def test_a_list_that_grows_is_no_mismatch(rt, world):
     def node(state, ctx):
         sent = []  # on a replay the steps do not run, so it is shorter
@@ -259,14 +370,15 @@ def test_a_credential_in_a_closure_may_be_rotated(rt, world):
     assert (reply(rt, run).state.log, world.done) == (["send with first", "ok"], ["send with first"])
 
 
-def test_a_row_is_known_by_its_id(rt, world):
-    table = {"id": 7, "status": "due"}
+@pytest.mark.parametrize("make_row", [Row, selected])
+def test_a_row_with_an_id_may_show_what_steps_have_changed(rt, world, make_row):
+    table = {"id": 7, "payee": "ann", "status": "due", "balance": 5, "receipt": ""}
 
     def node(state, ctx):
-        return {"log": [ctx.step("pay", lambda row: world.do("pay", row.id), Row(**table)), ctx.ask("Go on?")]}
+        return {"log": [ctx.step("pay", lambda row: world.do("pay 7"), make_row(**table)), ctx.ask("Go on?")]}
 
     same, other = rt.run(chain(node), {}), rt.run(chain(node), {})
-    table["status"] = "paid"
+    table.update(status="paid", balance=0, receipt="r1")
     assert reply(rt, same).state.log == ["pay 7", "ok"]
     table.update(id=8, status="due")
     mismatch(reply, rt, other)
@@ -427,6 +539,31 @@ def test_workers_may_share_out_their_jobs_differently(rt, world):
     order.reverse()
     assert finish(rt, run).state.value == {job: f"pack {job}" for job in "abcdef"}
     assert sorted(world.done) == [f"pack {job}" for job in "abcdef"]
+
+
+def test_a_workers_calls_without_arguments_stay_with_their_job(rt, world):
+    order, tries = [0, 1, 2], []
+
+    async def node(state, ctx):
+        jobs, labels = asyncio.Queue(), {}
+        for job in "abcdefg":
+            jobs.put_nowait(job)
+
+        async def work(number):
+            while not jobs.empty():
+                job = jobs.get_nowait()
+                reference, invoice = await ctx.uuid(), await ctx.store.increment(("invoices",), "last")
+                labels[job] = await ctx.step("pack", world.do, job, reference, invoice)
+                await asyncio.sleep(0.03 * order.index(number))
+
+        await asyncio.gather(*map(work, range(3)))
+        tries.append(labels)
+        await ctx.ask("Go on?")
+
+    run = rt.run(chain(node), {})
+    order.reverse()
+    finish(rt, run)
+    assert tries == [tries[0]] * 2 and (len(world.done), rt.store.get(("invoices",), "last")) == (7, 7)
 
 
 def test_coroutines_may_take_a_lock_in_another_order(rt, world):

@@ -4,8 +4,9 @@ context      what a node is given
 attempt      one try at a task; `calling` is one call within it
 lanes        the node's coroutines; `loop_hooks` tells it of their births, timers and threads
 identity     fingerprints of a call's arguments; `captures` has those of what a step closes over
+             (`functions` reads its code, and `leaves` its values)
 matching     which record is a call's own; `mismatches` handles a call that could repeat another's
-pacing       when a call may return, so that outcomes keep their order; and when the task suspends
+pacing       when a call may return, so that outcomes and `timers` keep their order; and when the task suspends
 steps, children, questions, waits, store     the kinds of call
 failures     what a failure means for the next try
 """
@@ -17,6 +18,7 @@ from .context import Context, SyncContext, context_of, current_context
 from .current import CURRENT, INSIDE_STEP, is_our_module
 from .failures import ask_about_doubts, prepare_next_try
 from .loop_hooks import LoopHooks
+from .mismatches import require_no_skipped_cleanup
 from .step_info import StepInfo, current_step
 from .steps import Options, Recover
 from .store import NodeStoreCalls
@@ -43,6 +45,7 @@ __all__ = [
     "must_await",
     "prepare_next_try",
     "receive_mail",
+    "require_no_skipped_cleanup",
     "sent_signal",
     "stop_listening",
 ]

@@ -36,6 +36,16 @@ _UNWIND_SECONDS = 2.0
 _NO_RECORD = Call()
 
 
+class Raised(NamedTuple):
+    """The exception of a call, as it went to the node."""
+
+    error: BaseException
+    key: str
+    task: Any
+    calls_before: int
+    lanes_before: int
+
+
 class Made(NamedTuple):
     """A call that the node made, as a failure of the task needs to know it."""
 
@@ -66,8 +76,8 @@ class Attempt:
         self.performing: dict[str, Step] = {}
         self.operations: set[asyncio.Task[Any]] = set()
         self.made: list[Made] = []
-        self.given_up: dict[str, int] = {}  # the calls that were cancelled, with how many had been made by then
-        self.raised: list[tuple[BaseException, str, Any]] = []  # with the call's key, and the task that it went to
+        self.given_up: dict[str, int] = {}  # cancelled calls and expired timers, with how many had been made by then
+        self.raised: list[Raised] = []
         self.borrowed: list[str] = []  # the waits whose signals the node has read, and has yet to act on
         self.named_calls: dict[str, asyncio.Lock] = {}  # so that two calls with one call_id take turns
         self.unawaited = Unawaited()
@@ -230,13 +240,16 @@ class Attempt:
         """The running task makes one call for a plain node, from this thread."""
         task: Any = asyncio.current_task()
         self.lanes.lend(task, own_thread=thread == self.thread)
+        if handling is None and thread != self.thread:  # a pool's thread works for whatever the node is doing
+            found = sys._current_exceptions().get(self.thread or 0)
+            handling = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
         if handling:
             self._handling[task] = handling
             task.add_done_callback(self._handling.pop)
 
     def raising(self, key: str, error: Exception) -> Exception:
         """Note which call an exception comes from, to tell later whether it failed the task."""
-        self.raised.append((error, key, asyncio.current_task()))
+        self.raised.append(Raised(error, key, asyncio.current_task(), len(self.made), len(self.lanes.by_place)))
         self.unawaited.call_raised()
         return error
 
@@ -256,7 +269,7 @@ class Attempt:
 
     def pulse(self) -> None:
         """Have everything that waits look again."""
-        if self._paced:
+        if self._paced or (self.task.calls and not self.closed):
             self.pacer.stir()
 
     def _operation_ended(self, task: asyncio.Task[Any]) -> None:

@@ -12,7 +12,7 @@ from .attempt import Attempt, Made
 from .captures import Captured
 from .current import INSIDE_STEP
 from .lanes import State
-from .matching import Wanted, named_stem
+from .matching import Function, Wanted, named_stem
 
 
 class Calling:
@@ -53,6 +53,7 @@ class Calling:
         fingerprint: str,
         *,
         captured: Captured | None = None,
+        function: Function | None = None,
         has_arguments: bool = True,
         call_id: str | None = None,
         undoes_nothing: bool = False,
@@ -60,7 +61,7 @@ class Calling:
     ) -> str:
         """The key of this call, which has a record if the call was made before."""
         attempt, matcher = self.attempt, self.attempt.matcher
-        self.wanted = wanted = Wanted(self.lane, f"{name}#{fingerprint}", captured, has_arguments)
+        self.wanted = wanted = Wanted(self.lane, f"{name}#{fingerprint}", captured, has_arguments, None, function)
         if call_id is not None:
             key = await self._named(name, fingerprint, call_id)
         else:
@@ -70,6 +71,8 @@ class Calling:
                     matcher.passed_over(wanted)
                 await attempt.pacer.let_others_match(self.lane, lambda: matcher.rivals(wanted))
                 found = matcher.free(wanted)
+            if not found and attempt.pacer.expire_recorded_timer():  # the node never came this far before
+                await asyncio.sleep(0)
             key = found or matcher.new(wanted)
         self.adopt(key)
         if self.handling and not undoes_nothing and is_step_or_child(key):

@@ -18,7 +18,7 @@ from perdure_checkpoint._types import name_of, short_name
 from .._call_record import REPORTED
 from .._errors import StepFailed, message_of, storable_text
 from .._secrets import scrubbed
-from .captures import is_credential
+from .leaves import is_credential
 
 _DEEPEST_GROUP = 10
 

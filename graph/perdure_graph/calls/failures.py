@@ -5,11 +5,13 @@ what the node read or gave up on the way there is forgotten, and what its clean-
 """
 
 import asyncio
+from itertools import takewhile
 from typing import Any
 
-from .._call_record import READ, WRITE, Call, name_in
+from .._call_record import READ, TIMER, WRITE, Call, name_in
 from .attempt import Attempt, Made
 from .exceptions import causes, with_members
+from .lanes import THREADS
 from .questions import open_question
 
 
@@ -19,12 +21,13 @@ def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
     if not calls:
         return []
     # A call that fails in a handler is a fallback that failed. A replay comes to it again, through the same handler.
-    fatal, chain = _calls_behind(attempt, error), causes(error, [each for each, _, _ in attempt.raised])
+    fatal, chain = _calls_behind(attempt, error), causes(error, [each.error for each in attempt.raised])
     made = [each for each in attempt.made if each.key in calls]
     cleanups = [each for each in made if _cleans_up(each, chain)]
     skipped = {each.key for each in cleanups}
     ordinary = [each for each in made if each.key not in skipped]
     _doubt_what_was_undone(attempt, ordinary, cleanups)
+    skipped |= _doubt_what_followed(attempt, ordinary, fatal)
     # What a clean-up wrote to the store is written again by the next failure, and what it reverted by the next try.
     reverted = {calls[each.key].subject for each in cleanups if each.key.startswith(WRITE)}
     forgotten = {each.key for each in made if each.key.startswith(WRITE) and calls[each.key].subject in reverted}
@@ -34,6 +37,8 @@ def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
     last_effect = max((call.began for key, call in kept.items() if _depends_on_reads(key, call, fatal)), default=0)
     forgotten |= {key for key, call in kept.items() if key.startswith(READ) and call.began > last_effect}
     acted = max((number for number, each in enumerate(attempt.made, 1) if _acts(each, skipped, error)), default=0)
+    timers = (key for key, call in kept.items() if key.startswith(TIMER) and call.began > last_call)
+    forgotten |= {key for key in timers if attempt.given_up.get(key, len(attempt.made)) >= acted}
     for key in sorted(forgotten):
         attempt.record("forget", key)
     for key, call in calls.items():
@@ -47,12 +52,12 @@ def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
 def _calls_behind(attempt: Attempt, error: BaseException) -> list[str]:
     """The calls that failed the task. With one that did go those whose exceptions the node never got to catch."""
     raised = attempt.raised
-    links = set(map(id, causes(error, [each for each, _, _ in raised])))
-    keys = [key for each, key, _ in raised if not links.isdisjoint(map(id, with_members(each)))]
+    links = set(map(id, causes(error, [each.error for each in raised])))
+    keys = [each.key for each in raised if not links.isdisjoint(map(id, with_members(each.error)))]
     if not keys:
         return []
-    caught = {key for each, key, task in raised if not _ended_with(task, each)}
-    failed = {key for _, key, _ in raised}
+    caught = {each.key for each in raised if not _ended_with(each.task, each.error)}
+    failed = {each.key for each in raised}
     failed |= {
         key
         for key in attempt.matcher.given
@@ -63,7 +68,8 @@ def _calls_behind(attempt: Attempt, error: BaseException) -> list[str]:
 
 def _cleans_up(made: Made, chain: list[BaseException]) -> bool:
     """Whether a call was made in an `except` or `finally` block on the way to this failure."""
-    return isinstance(made.handling, asyncio.CancelledError) or any(made.handling is link for link in chain)
+    handled = with_members(made.handling) if made.handling else []
+    return isinstance(made.handling, asyncio.CancelledError) or any(each is link for each in handled for link in chain)
 
 
 def _acts(made: Made, cleanups: set[str], error: BaseException) -> bool:
@@ -91,11 +97,39 @@ def _doubt_what_was_undone(attempt: Attempt, ordinary: list[Made], cleanups: lis
             if (calls[each.key].doubt or calls[each.key].ended < max(undoing.began, undoing.ended))
             and (not is_local or each.lane is cleanup.lane or cleanup.lane.is_above(each.lane))
         ]
-        for each in undone:
-            if each.doubt and not calls[each.key].doubt:
-                attempt.record("doubt", each.key, question=each.doubt(name_in(cleanup.key)))
+        _doubt(attempt, undone, cleanup)
         if undone and undoing.result:  # once those effects stand again, another failure needs another clean-up
             call_anew(attempt, cleanup.key)
+
+
+def _doubt_what_followed(attempt: Attempt, ordinary: list[Made], fatal: list[str]) -> set[str]:
+    """The effects that the node took between hearing of its failure and raising it, outside any handler.
+
+    Each may be a clean-up, as after `gather(return_exceptions=True)`, or just the next piece of work. So it is neither
+    made anew nor taken to stand. One with the name of an earlier call is a further round of a loop.
+    """
+    calls, suspects = attempt.task.calls, set[str]()
+    if not (raised := next((each for each in attempt.raised if each.key in fatal), None)):
+        return suspects
+    before = attempt.made[: raised.calls_before]
+    names = {name_in(each.key) for each in before}
+    origin = next(each.lane for each in reversed(before) if each.key == raised.key)
+    effects = [each for each in ordinary if each.doubt and calls[each.key].result]
+    for later in takewhile(lambda each: name_in(each.key) not in names, reversed(effects)):
+        lane = later.lane
+        was_told = lane is origin or lane.is_above(origin) or lane.number >= raised.lanes_before
+        if was_told and lane.place != THREADS and not (later.undoes_nothing or later.handling):
+            earlier = [each for each in effects if calls[each.key].ended < calls[later.key].began]
+            if any(name_in(each.key) in names for each in earlier):
+                _doubt(attempt, [*earlier, later], later)
+                suspects.add(later.key)
+    return suspects
+
+
+def _doubt(attempt: Attempt, undone: list[Made], cleanup: Made) -> None:
+    for each in undone:
+        if each.doubt and not attempt.call(each.key).doubt:
+            attempt.record("doubt", each.key, question=each.doubt(name_in(cleanup.key)))
 
 
 def ask_about_doubts(attempt: Attempt) -> bool:
@@ -124,7 +158,7 @@ def still_stands(what: str, cleanup: str) -> str:
 
 
 def _is_passive(key: str) -> bool:
-    return key.startswith((READ, "ctx.emit#", "ctx.spend#"))
+    return key.startswith((READ, TIMER, "ctx.emit#", "ctx.spend#"))
 
 
 def _depends_on_reads(key: str, call: Call, fatal: list[str]) -> bool:

@@ -7,14 +7,19 @@ started by the third that the node started. The node itself is the main lane, wi
 import asyncio
 import inspect
 import sys
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
+from functools import partial
 from itertools import islice
 from types import CodeType, CoroutineType, ModuleType
 from typing import Any, Protocol
 
+from perdure_checkpoint._threads import running_loop
+
 from .._cached import cached_property
-from .current import is_our_module
+from .current import CURRENT, INSIDE_STEP, is_our_module
 
 THREADS = "t"  # the place of all the threads that a plain node starts, which cannot be told apart
 
@@ -35,6 +40,8 @@ class State(Enum):
 class Timeout(Protocol):
     """The timer of an `asyncio.timeout`, `wait_for`, `wait` or `as_completed`."""
 
+    stem: str
+
     def when(self) -> float: ...
 
     def expire(self) -> None: ...
@@ -46,11 +53,15 @@ class Lane:
         self.former_fingerprint: str | None = None  # as format 1 took it: at the first call, and not at birth
         self.state = State.RUNNING
         self.task: asyncio.Task[Any] | None = None
+        self.number = 0  # in order of birth
         self.started = 0  # coroutines
         self.children = 0  # those of them that are alive
         self.handling: BaseException | None = None  # the exception that its parent was handling when it started it
         self.sleeps_until = 0.0  # in `asyncio.sleep`, by the loop's clock
         self.timeouts: list[Timeout] = []
+        self.sleeps: list[Timeout] = []  # the timer of a lane that `is_a_sleep`
+        self.timers_set = 0
+        self.job: str | None = None  # the fingerprint of what it last took from a queue, and its number among equals
         self.timed_out = 0  # which of the timeouts around it has just expired, counting from the outermost
         self.passed = 0  # it has gone past its records up to this position
         self.follows: tuple[str, str | None] | None = None  # the lane whose record it took last, if not its own
@@ -67,6 +78,10 @@ class Lane:
     @property
     def is_alive(self) -> bool:
         return self.state not in (State.FINISHED, State.CANCELLED)
+
+    @property
+    def is_a_sleep(self) -> bool:
+        return self.code is asyncio.sleep.__code__
 
     @property
     def depth(self) -> int:
@@ -103,10 +118,19 @@ class Lane:
     def locks(self) -> list[Any]:
         return self._within_reach(asyncio.Lock | asyncio.Semaphore | asyncio.Condition)
 
+    def queues(self) -> list[Any]:
+        """Those that its own code may take jobs from."""
+        if not self.code or {"get", "get_nowait"}.isdisjoint(self.code.co_names):
+            return []
+        return [value for value in _with_parts(self._named(), entries=False) if issubclass(type(value), asyncio.Queue)]
+
     def _within_reach(self, kind: Any) -> list[Any]:
-        named = [self._globals[name] for name in (self.code.co_names if self.code else ()) if name in self._globals]
-        near = _with_parts([*self.variables.values(), *named])
+        near = _with_parts(self._named())
         return [value for value in (*near, *list(self._globals.values())) if issubclass(type(value), kind)]
+
+    def _named(self) -> list[Any]:
+        named = [self._globals[name] for name in (self.code.co_names if self.code else ()) if name in self._globals]
+        return [*self.variables.values(), *named]
 
 
 class Lanes:
@@ -122,6 +146,8 @@ class Lanes:
         self.by_fingerprint = {"": [self.main]}
         self._by_task: dict[Any, Lane] = {main: self.main} if main else {}
         self._being_born: list[Lane] = []
+        self.by_job: dict[str, Lane] = {}
+        self._jobs_taken: Counter[str] = Counter()
 
     @property
     def alone(self) -> bool:
@@ -166,6 +192,12 @@ class Lanes:
         self._by_task[task] = self.by_place["" if own_thread else THREADS]
         task.add_done_callback(self._by_task.pop)
 
+    def note_job(self, item: Any) -> None:
+        if (lane := self.running()) and lane.is_worker:
+            self._jobs_taken[fingerprint := self._fingerprint([item])] += 1
+            lane.job = f"{fingerprint}#{self._jobs_taken[fingerprint]}"
+            self.by_job[lane.job] = lane
+
     def note_former_fingerprint(self, lane: Lane) -> None:
         """Once, for a task that has records in format 1."""
         if lane.former_fingerprint is None:
@@ -184,11 +216,14 @@ class Lanes:
         lane = Lane(parent, f"{parent.place}.{parent.started}".lstrip("."), parent.fingerprint, coroutine)
         if lane.code:
             lane.fingerprint = self._fingerprint_of(lane.code, lane.variables)
+        for queue in lane.queues():
+            vars(queue).setdefault("get_nowait", partial(_take_job, weakref.ref(queue)))
         self._register(lane)
         return lane
 
     def _register(self, lane: Lane) -> None:
         assert lane.parent
+        lane.number = len(self.by_place)
         lane.parent.started += 1
         lane.parent.children += 1
         self.living[lane], self.by_place[lane.place] = None, lane
@@ -216,9 +251,18 @@ class Lanes:
         self._changed()
 
 
-def _with_parts(values: Iterable[Any]) -> Iterator[Any]:
+def _take_job(reference: Callable[[], Any]) -> Any:
+    """Stands in for a queue's `get_nowait`, which its `get` calls too. A worker's calls belong to the job it took."""
+    queue, attempt = reference(), CURRENT.get()
+    item = type(queue).get_nowait(queue)
+    if attempt and attempt.in_node and not INSIDE_STEP.get() and running_loop() is attempt.loop:
+        attempt.lanes.note_job(item)
+    return item
+
+
+def _with_parts(values: Iterable[Any], *, entries: bool = True) -> Iterator[Any]:
     for value in values:
         yield value
-        parts = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+        parts = value if entries and isinstance(value, dict) else getattr(value, "__dict__", None)
         if isinstance(parts, dict) and not isinstance(value, ModuleType | type):
             yield from list(islice(parts.values(), _MOST_LOOKED_AT))

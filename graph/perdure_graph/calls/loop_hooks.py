@@ -6,7 +6,6 @@ that runs outside a node passes straight through.
 """
 
 import asyncio
-import contextvars
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
@@ -17,11 +16,11 @@ from perdure_checkpoint._threads import Job
 from .attempt import Attempt
 from .current import CURRENT, INSIDE_STEP
 from .lanes import Lane
+from .timers import Timer
 
 _WRAPPED = ("call_at", "call_later", "run_in_executor")
 _SETS_TIMEOUTS = ("asyncio.timeouts", "asyncio.tasks")
 _SLEEPS = "asyncio.futures"  # whose function ends an `asyncio.sleep`
-_SECONDS_BETWEEN_LOOKS = 0.01
 
 
 class LoopHooks:
@@ -87,12 +86,13 @@ class LoopHooks:
         step._threads[:] = [*(other for other in step._threads if not other.is_over), job]
         return job
 
-    def _noted(self, when: float, callback: Any, args: tuple[Any, ...], context: Any) -> "_Timeout | None":
+    def _noted(self, when: float, callback: Any, args: tuple[Any, ...], context: Any) -> Timer | None:
         attempt, module = CURRENT.get(), getattr(callback, "__module__", None)
         if (module == _SLEEPS or module in _SETS_TIMEOUTS) and (lane := _running_lane(attempt, self._loop)):
-            if module != _SLEEPS:
-                return _Timeout(attempt, lane, when, partial(callback, *args), context)
-            lane.sleeps_until = when
+            if module == _SLEEPS:
+                lane.sleeps_until = when
+            if module != _SLEEPS or lane.is_a_sleep:
+                return Timer(attempt, lane, when, partial(callback, *args), context)
         return None
 
 
@@ -108,38 +108,6 @@ class _TaskFactory:
         create = partial(self.previous or _plain_task, loop, coroutine, **options)
         attempt = CURRENT.get()
         return attempt.lanes.start(coroutine, create) if _running_lane(attempt, loop) else create()
-
-
-class _Timeout:
-    """Stands in for the timer of a timeout, so that it expires on a replay if and only if it did before."""
-
-    def __init__(self, attempt: Attempt, lane: Lane, when: float, callback: Callable[[], None], context: Any) -> None:
-        self._attempt, self._lane, self._when, self._callback = attempt, lane, when, callback
-        self._context = context or contextvars.copy_context()
-        self._timer = attempt.loop.call_at(when, self._due)
-        lane.timeouts.append(self)
-
-    def when(self) -> float:
-        return self._when
-
-    def cancel(self) -> None:
-        self._timer.cancel()
-        if self in self._lane.timeouts:
-            self._lane.timeouts.remove(self)
-
-    def cancelled(self) -> bool:
-        return self._timer.cancelled()
-
-    def expire(self) -> None:
-        self._lane.timed_out = self._lane.timeouts_around().index(self) + 1
-        self.cancel()
-        self._context.run(self._callback)
-
-    def _due(self) -> None:
-        if self._attempt.pacer.has_outcome_for(self._lane):  # which came in time, and only waits for its turn
-            self._timer = self._attempt.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._due)
-        else:
-            self.expire()
 
 
 def _plain_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:

@@ -4,7 +4,7 @@ A call's key is `NAME#FINGERPRINT#N`: its name, a fingerprint of its arguments, 
 first two are its *stem*. Equal calls are told apart by what they capture, and by the lane that makes them. A call
 takes, in this order:
 
-1. a record of its own lane;
+1. a record of the job that its lane has taken from a queue, or else of its own lane;
 2. a record that no other lane will come for: that lane has ended, has gone on to other work, or shares a queue with it.
 
 While another lane may yet come for a record, the call waits to see. It is never time that decides: when the deadline
@@ -28,6 +28,13 @@ _NAMED = "#="  # begins the fingerprint of a call_id
 Keys = OrderedDict[str, None]  # a set that keeps its order, and whose first member is quick to find
 
 
+class Function(NamedTuple):
+    """What a step calls."""
+
+    label: str
+    has_rival: Callable[[str], bool]  # whether the node has another function too, with that label
+
+
 class Wanted(NamedTuple):
     """A call that is looking for its record."""
 
@@ -36,6 +43,7 @@ class Wanted(NamedTuple):
     captured: Captured | None = None
     has_arguments: bool = True  # plain ones, which say what it is about
     arguments: str | None = None  # with a call_id, their fingerprint
+    function: Function | None = None
 
     @property
     def name(self) -> str:
@@ -48,6 +56,10 @@ class Wanted(NamedTuple):
 
     def fits(self, call: Call) -> bool:
         """Whether a record with its stem captured the same. Format 1 noted nothing of that."""
+        if self.function and call.place is not None:
+            recorded = call.function or self.name
+            if recorded != self.function.label and self.function.has_rival(recorded):
+                return False
         if call.place is not None and not self.has_arguments and bool(call.captured) != bool(self.captured):
             return not any((call.captured or self.captured or {}).values())
         return agree(call.captured or {}, self.captured or {})
@@ -61,6 +73,7 @@ class Matcher:
         self._by_name: dict[str, Keys] = {}
         self._by_stem: dict[str, Keys] = {}
         self._by_lane: dict[tuple[str, str, str | None], Keys] = {}
+        self._by_job: dict[tuple[str, str], Keys] = {}
         self._steps: Keys = OrderedDict()  # with children and denials: all that a new effect may be at odds with
         self._next: dict[str, int] = {}
         self._lanes_of_stem: dict[str, set[str]] = {}
@@ -83,6 +96,9 @@ class Matcher:
             self._lanes.note_former_fingerprint(lane)
         if not self._by_stem.get(stem):
             return None
+        of_job = self._by_job.get((stem, lane.job), ()) if lane.job else ()
+        if key := next((key for key in of_job if wanted.fits(self._calls[key])), None):
+            return key
         if lane.follows:  # a worker stays with the records of the job that it has taken over
             later = (key for key in self._fitting(wanted, *lane.follows) if self._calls[key].began > lane.passed)
             if key := next(later, None):
@@ -113,7 +129,8 @@ class Matcher:
             self._next[stem] = self._next.get(stem, 0) + 1
             if (key := f"{stem}#{self._next[stem]}") not in self._calls:
                 break
-        origin = {"lane": lane.fingerprint, "place": lane.place, "beside": lane.children > 0}
+        origin: Json = {"lane": lane.fingerprint, "place": lane.place, "job": lane.job, "beside": lane.children > 0}
+        origin |= {"function": wanted.function and wanted.function.label != wanted.name and wanted.function.label}
         origin |= {"captured": wanted.captured, "arguments": wanted.arguments}
         self.given[key] = {"format": FORMAT} | {name: value for name, value in origin.items() if value}
         return key
@@ -282,11 +299,16 @@ class Matcher:
         return self._is_locked_out(owner, lane)
 
     def _equal(self, wanted: Wanted) -> Iterator[str]:
-        return (key for key in self._by_stem.get(wanted.stem, ()) if wanted.fits(self._calls[key]))
+        return (key for key in self._by_stem.get(wanted.stem, ()) if self._suits(self._calls[key], wanted))
 
     def _fitting(self, wanted: Wanted, fingerprint: str | None, place: str | None) -> Iterator[str]:
         keys = self._by_lane.get((wanted.stem, fingerprint or "", place), ()) if fingerprint is not None else ()
-        return (key for key in keys if wanted.fits(self._calls[key]))
+        return (key for key in keys if self._suits(self._calls[key], wanted))
+
+    def _suits(self, call: Call, wanted: Wanted) -> bool:
+        holder = self._lanes.by_job.get(call.job) if call.job else None
+        is_anothers = holder and holder is not wanted.lane and holder.is_alive and holder.job == call.job
+        return not is_anothers and wanted.fits(call)
 
     def _indexes(self, key: str) -> list[Keys]:
         call, stem = self._calls[key], _stem(key)
@@ -295,6 +317,7 @@ class Matcher:
             self._by_name.setdefault(name_in(key), OrderedDict()),
             self._by_stem.setdefault(stem, OrderedDict()),
             self._by_lane.setdefault((stem, call.lane, call.place), OrderedDict()),
+            *([self._by_job.setdefault((stem, call.job), OrderedDict())] if call.job else ()),
         ]
 
 

@@ -12,7 +12,7 @@ from perdure_checkpoint._backend import Backend, Record
 from perdure_checkpoint._codec import Json, loads
 from perdure_checkpoint._reading import Following
 
-from .._call_record import APPROVE, name_in
+from .._call_record import APPROVE, is_step_or_child, name_in
 from .._errors import ReplayMismatch
 from .attempt import Attempt
 from .calling import Calling
@@ -46,6 +46,20 @@ async def require_new(
         return ""
     changed = any(name_in(other) == name_in(key) for other in keys)
     return "an earlier call of that name, with other arguments" if changed else f"{_names(keys)} under a new name"
+
+
+def require_no_skipped_cleanup(attempt: Attempt) -> None:
+    """For a node that has returned. A try that died in a handler may have undone what this one took to stand."""
+    calls = attempt.task.calls
+    last = calls[key := next(reversed(calls))]
+    is_skipped = last.cleanup and not (last.aside or last.missed) and key in attempt.matcher.unused
+    if is_skipped and any(is_step_or_child(other) and call.result for other, call in calls.items() if other != key):
+        attempt.record("missed", key)
+        raise ReplayMismatch(
+            f"Node {attempt.node.name!r} of run {attempt.execution.row.id} was cut short after it called "
+            f"{name_in(key)!r} to handle an exception, and has now returned without that call. Check whether the call "
+            "undid an earlier step, and then resume. Work that can fail belongs in a step, so that it is replayed."
+        )
 
 
 async def _is_replaced(

@@ -17,9 +17,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .._call_record import Call
+from .._call_record import TIMER, Call
 from .._errors import GraphError
-from .lanes import THREADS, Lane, State
+from .lanes import THREADS, Lane, State, Timeout
+from .matching import Wanted
 
 if TYPE_CHECKING:
     from .attempt import Attempt
@@ -71,6 +72,7 @@ class Pacer:
                 self._order += [(call.began, _MADE, key)] if call.began else []
                 self._order += [(position, _ENDED, key)] if (position := _turn_of(call)) else []
         heapq.heapify(self._order)
+        self._has_timers = any(key.startswith(TIMER) for key in self._calls)
 
     # What happens to calls.
 
@@ -89,13 +91,31 @@ class Pacer:
         self.active.pop(key, None)
         self._over.add(key)
 
+    def timer_expired(self, lane: Lane, key: str) -> None:
+        self.progressed()
+        self._hand_over(lane, key)
+
+    def expire_recorded_timer(self) -> bool:
+        """If the next thing that happened was that a timer expired, and it has been set again, it expires now."""
+        if timer := self._next_timer():
+            timer.expire()
+        return timer is not None
+
+    def _next_timer(self) -> Timeout | None:
+        first = self._first_in_order() if self._has_timers else None
+        if first is None or not first[2].startswith(TIMER):
+            return None
+        lane = self._matcher.keeper(self._calls[first[2]])
+        timers = (timer for timer in (*lane.timeouts, *lane.sleeps) if first[2].startswith(f"{timer.stem}#"))
+        return next(timers, None) if self._matcher.own(Wanted(lane, first[2].rpartition("#")[0])) == first[2] else None
+
     def progressed(self) -> None:
         self._progress_at, self._overdue = self._loop.time(), False
 
     def stir(self) -> None:
         """Something has happened, so the node is not quiet."""
         self._quiet = 0
-        if not self._ticking and (self._gap or any(self._waiters.values())):
+        if not self._ticking and (self._gap or any(self._waiters.values()) or self._next_timer()):
             self._ticking = True
             self._loop.call_soon(self._tick)
 
@@ -235,6 +255,10 @@ class Pacer:
                 return
             self._release(held[1], State.HELD)
             self._hand_over(held[1].lane, held[1].key)
+        elif timer := self._next_timer():
+            self._quiet += 1
+            if self._quiet > _QUIET_TURNS:
+                timer.expire()
         elif not (held or self._waiters[State.MATCHING]) and (self._is_busy() or not any(self._waiters.values())):
             self._set_alarm(None)
             return
@@ -351,7 +375,7 @@ class Pacer:
         left = self._time_left(first, PATIENCE_SECONDS)
         if left and (soon := next(self._signs_of_work(self._loop.time() + left), None)):
             return _sooner(left, soon - self._loop.time())
-        is_raced = any(map(_is_a_sleep, self._lanes.living))
+        is_raced = any(lane.is_a_sleep for lane in self._lanes.living)
         for waiter in parked:
             if is_raced or waiter.lane.timeouts_around():
                 self._attempt.doom_with(_endless_timeout(waiter.key))
@@ -372,7 +396,7 @@ class Pacer:
             if lane.state is not State.RUNNING or lane.place == THREADS:
                 continue
             if self._matcher.sleeps(lane):
-                is_wanted = main.state is not State.PARKED or _is_a_sleep(lane)
+                is_wanted = main.state is not State.PARKED or lane.is_a_sleep
                 yield from [lane.sleeps_until] if lane.sleeps_until <= limit and is_wanted else ()
             elif not lane.children and main.state is not State.PARKED:  # one with children is taken to wait for them
                 yield limit
@@ -395,10 +419,6 @@ def _likeliest(lanes: Iterable[Lane]) -> Lane | None:
 def _sooner(left: float | None, seconds: float) -> float | None:
     """Look again just after a lane's `asyncio.sleep` ends, since what it does next may be nothing that shows."""
     return left if seconds <= 0 else min(left or seconds, seconds) + 1e-4
-
-
-def _is_a_sleep(lane: Lane) -> bool:
-    return lane.code is asyncio.sleep.__code__
 
 
 def _endless_timeout(key: str) -> GraphError:

@@ -24,7 +24,9 @@ from .crossing import Runner
 from .current import INSIDE_STEP
 from .exceptions import describe, rebuild, reported, with_members
 from .failures import call_anew, still_stands
+from .functions import label_of
 from .identity import digest
+from .matching import Function
 from .mismatches import require_new
 from .questions import open_question, typed
 from .step_info import StepInfo
@@ -101,11 +103,15 @@ class Step:
         arguments = [*self._args, *bound]
         sketches = list(map(attempt.fingerprints.sketch, arguments))
         self._objects = {str(index): arguments[index] for index, each in enumerate(sketches) if b'"?"' in each}
-        captured = None if options.stable else attempt.surroundings.capture(fn, self._objects)
+        captured = function = None
+        if not options.stable:
+            captured = attempt.surroundings.capture(fn, self._objects)
+            function = Function(label_of(fn), functools.partial(attempt.surroundings.also_calls, fn))
         return await self._calling.find(
             self._name,
             digest(sketches),
             captured=captured,
+            function=function,
             has_arguments=any(each not in _OPAQUE for each in sketches),
             call_id=options.call_id,
             undoes_nothing=options.undoes_nothing,
