@@ -49,26 +49,21 @@ def test_a_step_that_was_late_is_late_on_every_replay(boot, world, is_late):
 
 
 def test_a_loop_that_ran_out_of_time_between_two_calls_goes_no_further(rt, world):
-    pauses = {"ann": 0, "bob": 3600, "cy": 0}
+    tries = []
 
     async def node(state, ctx):
-        log = []
+        tries.append(log := [])
         try:
-            async with asyncio.timeout(None) as limit:
-                for who, pause in pauses.items():
+            async with asyncio.timeout(0.2):
+                for who in ("ann", "bob"):
                     log.append(await ctx.step("pay", world.do, "pay", who))
-                    if who == "bob":
-                        limit.reschedule(asyncio.get_running_loop().time() + (0.01 if pause else 3600))
-                    await asyncio.sleep(pause)
+                    await asyncio.sleep(3600 if len(tries) == 1 else 0)
         except TimeoutError:
             log.append("out of time")
-        return {"log": [*log, await ctx.ask("Go on?")]}
+        await ctx.ask("Go on?")
 
-    run = rt.run(chain(node), {})
-    pauses["bob"] = 0
-    assert (
-        finish(rt, run).state.log == [*world.done, "out of time", "ok"] == ["pay ann", "pay bob", "out of time", "ok"]
-    )
+    finish(rt, rt.run(chain(node), {}))
+    assert (tries[0][-1], tries[1], world.done) == ("out of time", tries[0], ["pay ann"])
 
 
 @pytest.mark.parametrize("again", ["retry", "resume"])
