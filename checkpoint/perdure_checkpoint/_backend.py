@@ -295,7 +295,8 @@ class Backend(Protocol):
     def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> Claimed | None:
         """Own a run if it has one of these statuses and its turn has come. `ThreadBusy` if another owner lives.
 
-        A failed run's turn lasts until another run follows it. While it `holds`, no queued run's turn comes.
+        A failed run's turn lasts until another run follows it. While it `holds`, no queued run's turn comes. A
+        child has no turn once its parent has completed or was cancelled.
         """
 
     def claim_due(
@@ -325,7 +326,10 @@ class Backend(Protocol):
         """
 
     def cancel(self, run_id: str, now: float) -> None:
-        """End a run and its unfinished descendants for good, fencing out their owner."""
+        """End a run and its unfinished descendants for good, fencing out their owner.
+
+        Each gets the record `CANCELLED`, unless it has not started, or a later run on its thread has been claimed.
+        """
 
     def confirm_restore(self, run_id: str | None) -> int:
         """Clear `restored` on a run, or on all, and count them."""

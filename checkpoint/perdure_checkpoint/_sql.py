@@ -92,7 +92,10 @@ class SqlTransitions(SqlQueries):
         run = self._locked(run_id)
         if run.owner != owner and self.is_alive(run.owner):
             raise ThreadBusy(f"Run {run_id} is executing in another process. Wait for it, or cancel it.")
-        return self._claim(run, owner) if run.status in statuses else None
+        parent = self.run(run.parent_id) if run.parent_id else None
+        if run.status not in statuses or (parent and parent.status in ("completed", "cancelled")):
+            return None
+        return self._claim(run, owner)
 
     def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
         self._lock(runs=[run_id])
@@ -298,7 +301,7 @@ class SqlTransitions(SqlQueries):
             self._stop_waiting(run.id)
             if not (itself if run.id == run_id else run.status in UNFINISHED):
                 continue
-            if run == self.last_started(run.thread):
+            if self._ends_its_thread(run):
                 end = (run.head + 1, now, checksum(run.digest, CANCELLED))
                 self._execute("UPDATE runs SET head = ?, updated_at = ?, digest = ? WHERE id = ?", *end, run.id)
                 self._execute(
@@ -309,6 +312,11 @@ class SqlTransitions(SqlQueries):
         for run in reversed(members):
             if run.status != "completed":
                 self._take_signals_back(run, now)
+
+    def _ends_its_thread(self, run: RunRow) -> bool:
+        """Whether a record may be added to a run. A queued run builds on the last record from when it is claimed."""
+        following = self._first_unfinished(run.thread) if run.status == "failed" else None
+        return run == self.last_started(run.thread) and not (following and following.status == "running")
 
     def _take_signals_back(self, run: RunRow, now: float) -> None:
         lent = self._rows(f"DELETE FROM signals WHERE run_id = ? RETURNING returned, address, {SIGNAL}", run.id)

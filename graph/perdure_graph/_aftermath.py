@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from perdure_checkpoint._backend import Backend, Holds, RunRow
-from perdure_checkpoint._codec import Codec, loads
+from perdure_checkpoint._codec import Codec, Json, loads
 from perdure_checkpoint._reading import Following
 
-from ._call_record import call_id, is_step_or_child, name_in
+from ._call_record import call_id, name_in
 from ._loading import as_record, load
 from ._progress import Progress
 from ._run import LateOutcome, StepInDoubt
@@ -32,13 +32,13 @@ def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
 
 
 def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterator[LateOutcome]:
-    """Nothing more is written to a cancelled run's journal, so these stay in its mail."""
+    """Nothing more is written to the journal of a cancelled run or of a failed one below it, so these stay as mail."""
+    members: dict[str, RunRow] = {}
     for row in rows:
-        records = (
-            [as_record(row, mail) for mail in backend.mail(row.id) if mail.kind == "late"]
-            if row.status == "cancelled"
-            else []
-        )
+        if row.status == "cancelled" and row.id not in members:
+            members |= {member.id: member for member in backend.tree(row.id).runs if member.status != "completed"}
+    for row in members.values():
+        records = [as_record(row, mail) for mail in backend.mail(row.id) if mail.kind == "late"]
         loaded = load(backend, row.id, Codec()) if records else None
         for record in records:
             task, key = loaded and loaded.progress.tasks.get(record["task"]), record["key"]
@@ -66,12 +66,21 @@ def _needed_children(backend: Backend, progress: Progress) -> list[RunRow]:
 
 
 def _took_effects(backend: Backend, run_id: str) -> bool:
+    return any(map(_is_effect, _records_and_mail(backend, run_id)))
+
+
+def _is_effect(record: Json) -> bool:
+    has_result = record["k"] in ("result", "late") and "value" in record
+    return bool(record.get("write")) or (has_result and not record["key"].startswith("ctx."))
+
+
+def _records_and_mail(backend: Backend, run_id: str) -> Iterator[Json]:
+    """Of a whole tree. A late result or a write to the store may not have reached its journal yet."""
     following, after = Following(backend, midway=False), 0
     while records := backend.follow(after, 1000, run_id):
         following.check(records)
-        for data in (loads(record.body) for record in records):
-            is_result = data["k"] == "result" and is_step_or_child(data["key"]) and not data["key"].startswith("ctx.")
-            if is_result or data.get("write"):
-                return True
+        yield from (loads(record.body) for record in records)
         after = records[-1].offset
-    return False
+    for row in backend.tree(run_id).runs:
+        if row.status != "completed":
+            yield from (as_record(row, mail) for mail in backend.mail(row.id) if mail.kind in ("late", "record"))

@@ -17,7 +17,7 @@ from perdure_checkpoint._reading import FORMAT
 from perdure_checkpoint._types import name_of
 
 from . import _observing
-from ._aftermath import steps_in_doubt, what_holds
+from ._aftermath import what_holds
 from ._crashes import crash_limit
 from ._errors import LimitExceeded, summary
 from ._limits import Budget, Limits, Meter, Usage, total_usage
@@ -64,7 +64,8 @@ class Execution:
         self._suspects: list[Task] = []
         self._awaits_isolation = False
         self._pausing = 0  # tasks and steps that wait to retry
-        self._holds: list[Holds | None] = []  # boxed, once it has been worked out
+        self._holds: list[Holds | None] = [None] if parent else []  # boxed, once it has been worked out
+        self._has_sought_hold = False
         self._watch: Watch | None = None
         self._jobs: dict[Awaitable[None], asyncio.Task[None]] = {}
         self._under_way: set[int] = set()  # tasks that are admitted and not yet over
@@ -345,7 +346,10 @@ class Execution:
             self._spawn(self._run(self._ready.popleft()))
         if not self._jobs and (self.halted or not self._under_way):
             self._wake_timers()
-            if self.progress.failure and not (self.parent or self._holds or self._cut or self.journal.failure):
+            if self.progress.failure and not (
+                self._holds or self._has_sought_hold or self._cut or self.journal.failure
+            ):
+                self._has_sought_hold = True
                 self._spawn(self._work_out_hold())
             elif self.halted or not self._under_way:
                 self._conclude()
@@ -369,7 +373,6 @@ class Execution:
             self.journal.then(lambda _: self.engine.isolation.leave(self))
 
     async def _work_out_hold(self) -> None:
-        self._holds = ["unknown_outcome" if steps_in_doubt(self.row.id, self.progress) else None]
         await self.journal.commit()
         self._holds = [await self.engine.threads.run(what_holds, self.engine.backend, self.row.id, self.progress)]
 
@@ -405,8 +408,6 @@ class Execution:
     def _conclude(self) -> None:
         if self._concluded:
             return
-        if self._watch:
-            self._watch.conclude()
         progress, record = self.progress, dict[str, Json](k="status")
         if not progress.failure and not progress.activations and not progress.arrivals:
             ended = in_merge_order(progress.shape, progress.ended.values())
@@ -414,8 +415,15 @@ class Execution:
                 record |= {"from": [a.source_id for a in ended]} | self._join([a.view for a in ended])[1]
             except Exception as error:
                 self.fail(error)
-        if progress.failure:
-            release = Release("failed", error=progress.failure, holds=next(iter(self._holds), None))
+                if not self._cut:
+                    self.pump()
+                    return
+        if self._watch:
+            self._watch.conclude()
+        if progress.failure and self._holds:
+            release = Release("failed", error=progress.failure, holds=self._holds[0])
+        elif progress.failure:  # its next owner finds the failure in the journal, and works out the hold
+            release = Release("running")
         elif "from" in record:
             release = Release("completed")
         elif self.stopping and not self._only_waits():

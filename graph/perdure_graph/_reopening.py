@@ -21,6 +21,8 @@ async def reopen(
     engine: "Engine", plan: Plan, row: RunRow, mail: list[Mail], resume: Resume | None, parent: Execution | None
 ) -> Execution:
     records = []
+    # An owner that shuts down lets go of its runs. One that has lost a commit may find a run still in its own name.
+    has_died = row.status == "running" and row.owner not in (None, engine.owner)
     if row.head:
         loaded = await engine.load(plan, row)
         changed = fit(loaded, plan, f"Run {row.id}")
@@ -28,7 +30,7 @@ async def reopen(
             edit(plan, loaded.progress, resume.update)
         if changed or (resume and resume.update is not None):
             records.append(reset_record(loaded.progress))
-        if row.status == "running" and row.owner and not resume:  # an owner that shuts down lets go of its runs
+        if has_died and not resume:
             tree = await engine.threads.run(engine.backend.tree, row.id)
             records.append(crash_record(loaded.progress, tree.runs))
         if resume:

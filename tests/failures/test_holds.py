@@ -19,9 +19,9 @@ from perdure import (
 )
 from perdure.testing import ScriptedModel, call
 from tests.calls.kit import reply
-from tests.support import chain, failure, stored, wired
+from tests.support import chain, eventually, failure, stored, wired
 
-from .kit import doubts, parent_of, paying
+from .kit import Gate, doubts, parent_of, paying
 
 LOST, ANN, BOB = ({"value": who} for who in ("lost", "ann", "bob"))
 
@@ -176,6 +176,48 @@ def test_queued_runs_wait_behind_a_failed_run_that_took_effects(rt, world, effec
     with pytest.raises(ThreadBusy):
         rt.run(graph, BOB, thread="t")
     assert rt.resume(first.id, update={"value": "cy"}).status == rt.wait(second.id).status == "completed"
+
+
+def test_a_shutdown_that_cuts_a_failing_run_short_does_not_lose_its_hold(boot, world):
+    gate = Gate()
+
+    async def linger(state):
+        gate.arrived.append("linger")
+        await asyncio.Event().wait()
+
+    def pay(state, ctx):
+        gate.await_arrivals()
+        ctx.step("pay", world.do, "paid")
+        fails_for_ann(state)
+
+    graph = wired("START>pay START>linger", pay=pay, linger=linger)
+    with boot(graph) as rt:
+        first, second = (rt.submit(graph, given, thread="t") for given in (ANN, BOB))
+        rt.recover(wait=0)
+        eventually(lambda: world.done, 10)
+    with boot(graph) as rt:
+        assert [(run.id, run.status, run.holds) for run in rt.recover()] == [(first.id, "failed", "effects")]
+        assert (rt.get(second.id).held_by, world.done) == (first.id, ["paid"])
+
+
+def test_a_run_whose_branches_clash_at_the_end_holds_for_its_effects(rt, world):
+    def pay(state, ctx):
+        return {"value": ctx.step("pay", world.do, "paid")}
+
+    graph = wired("START>pay START>other", pay=pay, other=lambda state: {"value": "other"})
+    assert failure(rt.run, graph, {}).run.holds == "effects"
+
+
+def test_a_result_that_came_late_is_an_effect(rt):
+    gate = Gate()
+
+    async def pay(state, ctx):
+        await ctx.step("pay", gate.pass_through, timeout=0.05)
+
+    run = rt.run(chain(pay, fails_for_ann), ANN)
+    gate.open()
+    eventually(lambda: not rt.questions(), 10)
+    assert rt.wait(run.id).holds == "effects"
 
 
 def test_a_direct_run_follows_one_that_only_took_effects(rt, world):

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from perdure import LateOutcome, current_step
-from tests.support import chain, eventually
+from tests.support import chain, eventually, failure, wired
 
 from .kit import Gate, doubts, meanwhile, parent_of
 
@@ -53,6 +53,24 @@ def test_a_late_error_in_a_child_shows_on_the_replaced_root(rt):
     late = eventually(lambda: rt.get(root.id).late_outcomes, 10)
     assert late == [LateOutcome(child.id, "pay", gate.arrived[0], error="ValueError: declined")]
     assert (rt.get(root.id).unknown_outcomes, rt.verify()) == ([], [])
+
+
+def test_a_late_outcome_of_a_failed_child_shows_on_the_cancelled_root(rt):
+    gate = Gate()
+
+    async def pay(state, ctx):
+        await ctx.step("pay", lambda: gate.pass_through(current_step().key), timeout=0.05)
+
+    def fail(state):
+        gate.await_arrivals()
+        raise ValueError("no such customer")
+
+    root = failure(rt.run, parent_of(wired("START>pay START>fail", pay=pay, fail=fail)), {}).run
+    rt.cancel(root.id)
+    gate.open()
+    child, [key] = rt.runs()[0], gate.arrived
+    assert eventually(lambda: rt.get(root.id).late_outcomes, 10) == [LateOutcome(child.id, "pay", key, key)]
+    assert (child.status, rt.get(root.id).unknown_outcomes) == ("failed", [])
 
 
 def test_a_late_outcome_outlives_later_runs_pruning_and_a_restart(boot):

@@ -69,6 +69,28 @@ class FailureChecks(Suite[Backend]):
             engine.enqueue("queued", "effects")
             expect((engine.row("effects").holds, engine.due()), (None, ["queued"]), "a hold that was followed")
 
+    def test_a_cancel_adds_no_record_once_the_next_run_has_been_claimed(self, backend: Backend) -> None:
+        with Driver(backend) as engine:
+            engine.open("failed", "t", release=Release("failed"))
+            engine.enqueue("next", "t")
+            engine.claim("next")
+            first = engine.batch("next", b"first")
+            engine.do(backend.cancel, "failed", NOW)
+            engine.commit(first)
+            records = [(record.seq, record.body) for record in backend.read("next").records]
+            expect(records, [(1, b"failed"), (2, b"first")], "the thread's journal")
+            expect(engine.row("failed").status, "cancelled", "the earlier run's status")
+
+    def test_a_failed_child_is_not_claimed_once_its_parent_has_ended(self, backend: Backend) -> None:
+        with Driver(backend) as engine:
+            for parent in ("cancelled", "completed", "running"):
+                engine.open(parent)
+                engine.open(f"of {parent}", parent=parent, release=Release("failed"))
+            engine.do(backend.cancel, "cancelled", NOW)
+            engine.release("completed", "completed")
+            claims = [bool(engine.claim(f"of {each}", ["failed"])) for each in ("cancelled", "completed", "running")]
+            expect(claims, [False, False, True], "which are claimed")
+
     def test_a_cancelled_tree_returns_the_signals_that_it_has_not_spent(self, backend: Backend) -> None:
         with Driver(backend) as engine:
             _send(engine, b"spent", b"first", b"second", b"kept")
