@@ -1,6 +1,7 @@
 """Real clients against a local server that takes a request and then fails to answer it."""
 
 import asyncio
+import json
 import socket
 import struct
 import subprocess
@@ -16,10 +17,10 @@ import openai
 import pytest
 import requests
 
-from perdure import Outcome, Retry, Runtime, tool
+from perdure import Outcome, Retry, Runtime, current_step, tool
 from perdure.testing import call, crash_matrix
-from tests.agents.support import results, scripted
-from tests.support import chain, failure
+from tests.agents.support import AGENT_PRELUDE, results, scripted
+from tests.support import chain, eventually, failure
 
 PATIENCE = 30
 
@@ -36,6 +37,12 @@ class Bank(BaseHTTPRequestHandler):
                 self.connection.close()
             case "half":
                 self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\nhalf")
+            case "page":
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\nContent-Length: 6\r\n\r\n<html>")
+            case "gzip":
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: 6\r\n\r\n<html>")
+            case "noise":
+                self.wfile.write(b"noise\r\n\r\n")
             case status if status.isdigit():
                 self.send_error(int(status))
 
@@ -129,7 +136,9 @@ def throw(error):
 
 @clients
 def test_a_request_that_was_sent_and_not_answered_is_asked_about(rt, bank, post):
-    waits = {"silence": 0.3} | dict.fromkeys(("hang-up", "reset", "half", "502", "504"), PATIENCE)
+    waits = {"silence": 0.3} | dict.fromkeys(
+        ("hang-up", "reset", "half", "noise", "500", "502", "503", "524"), PATIENCE
+    )
     assert {how: ending(rt, post, f"{bank}/{how}", wait) for how, wait in waits.items()} == dict.fromkeys(
         waits, "asked"
     )
@@ -153,6 +162,37 @@ def test_a_handshake_that_fails_is_an_ordinary_failure(rt, post):
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=lambda: server.accept()[0].close(), daemon=True).start()
         assert ending(rt, post, f"https://127.0.0.1:{server.getsockname()[1]}", PATIENCE) == "told"
+
+
+def json_by_httpx(url):
+    httpx.post(url, trust_env=False, verify=False).json()
+
+
+def json_by_requests(url):
+    with requests.Session() as session:
+        session.trust_env = False
+        session.post(url).json()
+
+
+async def json_by_aiohttp(url):
+    async with aiohttp.ClientSession() as session, session.post(url) as reply:
+        await reply.json()
+
+
+def json_by_urllib(url):
+    json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, b""))
+
+
+def json_by_hand(url):
+    reply = httpx.post(url, trust_env=False, verify=False)
+    json.loads(reply.text)
+
+
+@pytest.mark.parametrize("post", [json_by_httpx, json_by_requests, json_by_aiohttp, json_by_urllib, json_by_hand])
+def test_a_reply_that_cannot_be_decoded_is_asked_about_unless_it_is_a_refusal(rt, bank, post):
+    expected = {"page": "asked", "gzip": "asked", "503": "asked", "404": "told"}
+    assert {how: ending(rt, post, f"{bank}/{how}") for how in expected} == expected
+    assert ending(rt, post, f"{bank}/page", idempotent=True) == "told"
 
 
 def handling(first, then, hidden=False):
@@ -180,6 +220,7 @@ def handling(first, then, hidden=False):
         (lambda: throw(type("ReadTimeout", (Exception,), {"__module__": "httpx"})()), "told"),
         (lambda: throw(ValueError("TimeoutError: timed out")), "told"),
         (lambda: throw(FileNotFoundError()), "told"),
+        (lambda: json.loads("<html>"), "told"),
     ],
 )
 def test_an_error_is_known_by_its_class_and_by_what_led_to_it(rt, raises, expected):
@@ -206,6 +247,88 @@ def test_a_lost_reply_is_retried_only_where_the_tool_allows_it(rt, options, trie
     made = []
     assert ending(rt, lambda: made.append(1) or throw(httpx.ReadTimeout("")), **options) == expected
     assert len(made) == tries
+
+
+def keyed(errors, **options):
+    """An agent whose tool reads its key and raises each of `errors` in turn, and the keys that it has read."""
+    keys = []
+
+    @tool(idempotent=True, **{"retry": Retry(3, delay=0, on=KeyError)} | options)
+    async def pay() -> str:
+        keys.append(current_step().key)
+        if errors and (error := errors.pop(0)):
+            await asyncio.sleep(60) if error == "hang" else throw(error)
+        return "paid"
+
+    return scripted([call(pay), lambda request: request.messages[-1].content], pay)[0], keys
+
+
+@pytest.mark.parametrize(
+    ("errors", "options", "tries", "output"),
+    [
+        ([ConnectionResetError()], {"retry": None}, 2, "paid"),
+        ([TimeoutError(), ConnectionRefusedError()], {}, 3, "paid"),
+        (["hang"], {"timeout": 0.2}, 2, "paid"),
+        ([ValueError("declined")], {}, 1, "ValueError: declined"),
+        ([TimeoutError()] * 3, {"recover": lambda key: Outcome.done("found")}, 3, "found"),
+    ],
+)
+def test_a_reply_that_was_lost_under_a_key_is_asked_for_again_under_that_key(rt, errors, options, tries, output):
+    agent, keys = keyed(list(errors), **options)
+    assert (rt.run(agent, "go").output, keys) == (output, keys[:1] * tries)
+
+
+@pytest.mark.parametrize("later", [TimeoutError(), ConnectionRefusedError(), ValueError("409")], ids=repr)
+@pytest.mark.parametrize(
+    ("answer", "tries", "output"), [(Outcome.done("seen"), 3, "seen"), (Outcome.retry(), 4, "paid")]
+)
+def test_a_reply_that_stays_lost_under_a_key_is_asked_about(workspace, later, answer, tries, output):
+    agent, keys = keyed([TimeoutError(), later, later], retry=Retry(3, delay=0, on=TimeoutError))
+    with Runtime(workspace) as rt:
+        (question,) = rt.run(agent, "go").questions
+    assert (question.kind, keys) == ("unknown_outcome", [question.key] * 3)
+    with Runtime(workspace, [agent]) as rt:
+        assert (rt.answer(question.id, answer).output, keys) == (output, [question.key] * tries)
+
+
+def test_an_error_after_a_kill_under_a_key_is_not_the_calls_outcome(app):
+    run = app(
+        AGENT_PRELUDE
+        + """
+@tool(idempotent=True, retry=Retry(2, delay=0))
+def pay() -> str:
+    effect(current_step().key)
+    die_once()
+    raise ConnectionRefusedError
+
+graph = Agent("agent", ScriptedModel([call(pay), "done"]), tools=[pay])
+"""
+    )
+    run.killed("rt.run(graph, 'pay')")
+    assert run("[(q.kind, q.key) for q in rt.recover()[0].questions]") == [["unknown_outcome", run.effects[0]]]
+    assert run.effects == run.effects[:1] * 3
+
+
+def test_a_look_up_that_times_out_is_reported_to_the_model(rt):
+    def look():
+        threading.Event().wait(0.1)
+        raise TimeoutError
+
+    assert ending(rt, look, idempotent=True, timeout=0.01, retry=Retry(2, delay=0)) == "told"
+
+
+def test_a_plain_tool_that_outlasts_its_timeout_under_a_key_settles_its_own_question(rt):
+    release = threading.Event()
+
+    @tool(idempotent=True, timeout=0.2)
+    def pay() -> str:
+        return current_step().key and release.wait(PATIENCE) and "paid"
+
+    run = rt.run(scripted([call(pay), lambda request: request.messages[-1].content], pay)[0], "go")
+    assert [question.kind for question in run.questions] == ["unknown_outcome"]
+    release.set()
+    eventually(lambda: not rt.get(run.id).questions)
+    assert rt.resume(run.id).output == "paid"
 
 
 def test_the_doubt_of_a_child_outlasts_a_restart_and_the_model_hears_only_the_answer(workspace):

@@ -268,4 +268,5 @@ def test_the_caller_of_a_cancelled_child_is_told_that_its_tools_may_have_run(rt)
     child = rt.cancel(run.questions[0].run_id)
     [result] = results(rt.resume(run.id))
     assert result.tool_is_error
-    assert result.content == f"Run {child.id} of 'clerk' was cancelled. Its tools may or may not have run."
+    assert result.content.startswith(f"Run {child.id} of 'clerk' was cancelled.\n")
+    assert "- clerk called pay({}), which may or may not have taken effect." in result.content

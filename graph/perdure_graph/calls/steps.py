@@ -48,6 +48,7 @@ class Options(NamedTuple):
     stable: bool = False  # its name and arguments are the same on every try
     harmless: bool = False  # it only works something out, so it can repeat nothing
     untyped: bool = False  # its result goes to a model as text, so what `recover` finds need not be of its type
+    resend: Retry | None = None  # it is idempotent, and past these tries a reply lost under its key leaves it in doubt
     about: Any = None  # for an observer
 
 
@@ -176,7 +177,8 @@ class Step:
     def _in_doubt(self) -> bool:
         call = self._attempt.call(self.key)
         if self._options.idempotent:
-            return False
+            resend = self._options.resend
+            return bool(resend and call.open and call.keyed and (call.tries >= resend.attempts or call.lingering))
         if self._is_restored():
             return True
         return call.open or (
@@ -207,8 +209,11 @@ class Step:
     async def _may_start(self) -> bool:
         """Wait out a retry's delay, and an earlier try that is still running. False if that one settled the call."""
         attempt, call = self._attempt, self._attempt.call(self.key)
-        if call.until is not None:
-            await attempt.execution.pause(call.until)
+        until = call.until
+        if self._unsure:
+            until = retry_at(self._options.resend, self._unsure, call.tries, self._engine.clock(), random.random())
+        if until is not None:
+            await attempt.execution.pause(until)
         if call.lingering:
             failures = call.failures
             await attempt.execution.outlast(call.lingering)
@@ -220,6 +225,8 @@ class Step:
     async def _perform(self) -> None:
         attempt, key, options, fn = self._attempt, self.key, self._options, self._fn
         info, was_keyed = StepInfo(self._name, attempt, key), attempt.call(key).keyed
+        # An earlier try gave out its key and has no outcome. An error now, such as a refused connection, is not one.
+        is_unsettled = was_keyed and not (attempt.call(key).error or attempt.call(key).answer)
         if rehearsal := self._engine.rehearsal:
             fn = rehearsal(info, fn, options.idempotent)
         if not options.harmless:
@@ -229,7 +236,7 @@ class Step:
             attempt.performing[key] = self
             await attempt.commit()
         else:
-            if not (options.stable or options.call_id or was_keyed):
+            if not was_keyed and (options.resend or not (options.stable or options.call_id)):
                 if self._name in self._engine.key_readers:
                     attempt.decide("begin", key)
                 else:
@@ -250,8 +257,12 @@ class Step:
                         self._note_facts(was_keyed or info._key_was_read or attempt.call(key).lingering != lingering)
         except Exception as error:
             cause = self._timeout() if timer.expired() else error
-            if not options.idempotent and (timer.expired() or _says_unknown(error)):
+            is_lost = timer.expired() or _says_unknown(error)
+            if not options.idempotent and is_lost:
                 self._unsure = cause
+            elif options.resend and (is_unsettled or (is_lost and info._key_was_read)):
+                self._unsure = cause
+                attempt.record("call", key, keyed=True)
             else:
                 self._record_error(cause)
         except Suspended:

@@ -25,10 +25,11 @@ from ._model import Model
 from ._output import OutputType
 from ._shared import continuing
 from ._state import AgentState, Internal, Output
+from ._stopped import missing_results
 from ._toolbox import Toolbox
 from ._tools import Tool, Toolset, storing
 from ._turn import Turn
-from ._window import Settled, missing_results
+from ._window import Settled
 
 log = logging.getLogger("perdure")
 
@@ -150,7 +151,11 @@ class Agent(Graph[AgentState[Output]]):
     # The nodes.
 
     async def _begin(self, state: AgentState[Any], ctx: Context) -> Update:
-        added = [*missing_results(state.messages), *state.internal.get("incoming", ()), *state.incoming]
+        added = [
+            *await missing_results(self, state.messages, ctx),
+            *state.internal.get("incoming", ()),
+            *state.incoming,
+        ]
         internal = Internal(incoming=[], run_from=len(state.messages) + len(added))
         update = {"messages": added, "incoming": [], "internal": internal}
         given = state.internal.get("given_instructions", "")
@@ -241,6 +246,14 @@ class Agent(Graph[AgentState[Output]]):
     def _middleware_for(self, speaker: "Agent[Any]") -> list[Middleware]:
         """A handoff does not take a conversation out from under this agent's middleware."""
         return self._middleware + [layer for layer in speaker._middleware if layer not in self._middleware]
+
+    def _filters_results(self) -> bool:
+        """Whether this agent, or one that it can reach by handoffs or as a tool, has middleware around its tools."""
+        agents: list[Agent[Any]] = [self]
+        for agent in agents:
+            reached = dict.fromkeys([*agent._agents_behind(Handoff), *agent._agents_behind(Delegate)])
+            agents += [other for other in reached if other not in agents]
+        return any(type(layer).tool is not Middleware.tool for agent in agents for layer in agent._middleware)
 
     def _require_price(self, model: Model, limits: Limits) -> None:
         if limits.cost_usd is not None and not (hasattr(model, "has_price") and model.has_price()):

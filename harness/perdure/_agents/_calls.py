@@ -16,6 +16,7 @@ from perdure_graph.calls import Context
 from ._messages import Message, ToolCall, result_of
 from ._model import InvalidOutput, ModelRefused, ReplyTruncated
 from ._results import as_text, for_model, plain
+from ._stopped import work_of_child
 from ._tools import Tool, ToolOptions, name_of_tool
 
 if TYPE_CHECKING:
@@ -124,9 +125,10 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
     try:
         content, failed = as_text(await runs._perform(ctx, arguments, values, for_model, last, call.id)), False
     except Exception as error:
-        if not _is_for_the_model(error, runs):
+        report = await _of_child(error, runs, ctx) if isinstance(runs, Delegate) else _described(error, runs)
+        if report is None:
             raise
-        content, failed = _described(error, runs), True
+        content, failed = report, True
     duration = round((time.monotonic() - began) * 1000)
     return result_of(call, content, tool_args=edited, tool_is_error=failed, duration_ms=duration)
 
@@ -161,17 +163,18 @@ def _parsed(call: ToolCall) -> dict[str, Any]:
     return arguments
 
 
-def _is_for_the_model(error: Exception, tool: Tool[..., Any]) -> bool:
-    if isinstance(tool, Delegate):
-        if isinstance(error, RunFailed):
-            return error.run.status == "cancelled" or error.run._failed_with(*_CHILD_ERRORS)
-        return isinstance(error, InvalidInput)
-    return True
+async def _of_child(error: Exception, tool: Delegate, ctx: Context) -> str | None:
+    """What the model is told of an agent that gave no answer. None if that fails the caller too."""
+    if not isinstance(error, RunFailed):
+        return str(error) if isinstance(error, InvalidInput) else None
+    is_cancelled = error.run.status == "cancelled"
+    if not (is_cancelled or error.run._failed_with(*_CHILD_ERRORS)):
+        return None
+    work = await work_of_child(tool.agent, error.run.id, ctx)
+    return None if work.is_in_doubt and not is_cancelled else f"{error}\n{work.text}"
 
 
 def _described(error: Exception, tool: Tool[..., Any]) -> str:
     if isinstance(error, OutcomeUnknown) and not tool.idempotent:  # it gets here only once `recover` has said so
         return f"{str(error).rstrip('.')}. A check has since shown that the call did not take effect."
-    if isinstance(tool, Delegate) and isinstance(error, RunFailed) and error.run.status == "cancelled":
-        return f"{error} Its tools may or may not have run."
     return str(error) if isinstance(error, PerdureError) else f"{type(error).__name__}: {error}".removesuffix(": ")

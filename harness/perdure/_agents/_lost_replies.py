@@ -5,15 +5,19 @@ No client library is imported. One that has raised is loaded already, so its cla
 
 import functools
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from pydantic import ValidationError
+
 from perdure_graph._errors import OutcomeUnknown, message_of
 from perdure_graph._retry import Retry, covers
 from perdure_graph._secrets import scrubbed
+from perdure_graph.calls.step_info import current_step
 
 _Names = Mapping[str, tuple[str, ...]]  # by module
 
@@ -25,9 +29,10 @@ _LOST: _Names = {
     "ssl": ("SSLEOFError", "SSLSyscallError", "SSLZeroReturnError"),
     "subprocess": ("TimeoutExpired",),
     "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
-    "requests.exceptions": ("ChunkedEncodingError", "ConnectionError", "Timeout"),
-    "urllib3.exceptions": ("ProtocolError", "TimeoutError"),
-    **dict.fromkeys(("httpx", "httpx2"), ("NetworkError", "RemoteProtocolError", "TimeoutException")),
+    "aiohttp.http_exceptions": ("HttpProcessingError",),
+    "requests.exceptions": ("ChunkedEncodingError", "ConnectionError", "ContentDecodingError", "Timeout"),
+    "urllib3.exceptions": ("DecodeError", "ProtocolError", "TimeoutError"),
+    **dict.fromkeys(("httpx", "httpx2"), ("DecodingError", "NetworkError", "RemoteProtocolError", "TimeoutException")),
 }
 _UNSENT: _Names = {
     "builtins": ("ConnectionRefusedError",),
@@ -46,28 +51,44 @@ _WITH_STATUS: _Names = {
     "requests.exceptions": ("HTTPError",),
     **dict.fromkeys(("httpx", "httpx2"), ("HTTPStatusError",)),
 }
-_GATEWAY_HAD_NO_REPLY = (502, 504)
+_OUT_OF_RETRIES: _Names = {"urllib3.exceptions": ("ResponseError",)}  # only its words have the status
+_UNREADABLE: _Names = {
+    "builtins": ("UnicodeDecodeError",),
+    "json": ("JSONDecodeError",),
+    "aiohttp": ("ContentTypeError",),
+    "requests.exceptions": ("JSONDecodeError",),
+}
+_RESPONSES: _Names = {
+    "http.client": ("HTTPResponse",),
+    "aiohttp": ("ClientResponse",),
+    "urllib3.response": ("HTTPResponse",),
+    **dict.fromkeys(("httpx", "httpx2", "requests"), ("Response",)),
+}
 
 
-def doubting(call: Callable[[], Any], retry: Retry | None) -> Any:
-    """`call()`, raising `OutcomeUnknown` in place of a lost reply, unless `retry` names that error."""
+def doubting(call: Callable[[], Any], retry: Retry | None, idempotent: bool = False) -> Any:
+    """`call()`, raising `OutcomeUnknown` in place of a lost reply, unless a new call would be safe.
+
+    It is if `retry` names that error, or for an idempotent tool, if that does not depend on its key.
+    """
 
     async def later(result: Awaitable[Any]) -> Any:
-        with _doubting(retry):
+        with _doubting(retry, idempotent):
             return await result
 
-    with _doubting(retry):
+    with _doubting(retry, idempotent):
         result = call()
     return later(result) if inspect.isawaitable(result) else result
 
 
 @contextmanager
-def _doubting(retry: Retry | None) -> Iterator[None]:
+def _doubting(retry: Retry | None, idempotent: bool) -> Iterator[None]:
     unrelated = sys.exception()  # what the caller is handling becomes the context of whatever is raised here
     try:
         yield
     except Exception as error:
-        if not _is_named(retry, error) and (lost := _lost_reply(error, unrelated)):
+        is_safe = not current_step()._key_was_read if idempotent else _is_named(retry, error)
+        if not is_safe and (lost := _lost_reply(error, unrelated)):
             told = [error] if lost is error else [error, lost]
             raise OutcomeUnknown(scrubbed(", after ".join(map(_in_words, told)))) from error
         raise
@@ -113,14 +134,36 @@ def _was_not_sent(error: BaseException) -> bool:
 
 
 def _was_lost(error: BaseException) -> bool:
+    if _is_unreadable(error):
+        return any(not 400 <= _status(response) < 500 for response in _responses_at(error))
     if _is_one_of(error, _WITH_STATUS):
-        status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
-        return status in _GATEWAY_HAD_NO_REPLY
+        return (_status(error) or _status(getattr(error, "response", None))) >= 500
+    if _is_one_of(error, _OUT_OF_RETRIES):
+        return bool(re.search(r"\b5\d\d\b", message_of(error)))
     return _is_one_of(error, _LOST)
 
 
-def _is_one_of(error: BaseException, names: _Names) -> bool:
-    return any(isinstance(cls, type) and isinstance(error, cls) for cls in _loaded(names))
+def _is_unreadable(error: BaseException) -> bool:
+    if isinstance(error, ValidationError):
+        return any(line["type"] == "json_invalid" for line in error.errors())
+    return _is_one_of(error, _UNREADABLE)
+
+
+def _responses_at(error: BaseException) -> list[object]:
+    """The responses of the innermost frame that holds any: `self` in `response.json()`, or a variable of the tool's."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if responses := [value for value in list(frame.f_locals.values()) if _is_one_of(value, _RESPONSES)]:
+            return responses
+    return []
+
+
+def _status(holder: object) -> int:
+    status = getattr(holder, "status", None) or getattr(holder, "status_code", None)
+    return status if isinstance(status, int) else 0
+
+
+def _is_one_of(value: object, names: _Names) -> bool:
+    return any(isinstance(cls, type) and issubclass(type(value), cls) for cls in _loaded(names))
 
 
 def _loaded(names: _Names) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Tools: functions that a model may call, each call a recorded step."""
 
 import copy
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -230,6 +231,10 @@ class Tool(Generic[P, R]):
         """What an `Outcome.done` must be: of the return type, if a person could give one."""
         return self._parameters.returns if schema_of(self._parameters.returns) is not None else Any
 
+    def _resend(self) -> Retry | None:
+        """The tries for a reply that was lost under the call's key. A model that tried again would get a new key."""
+        return dataclasses.replace(self.retry or Retry(), on=Exception) if self.idempotent else None
+
     def _checked(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
         try:
             return self._parameters.check(arguments, from_json=from_json)
@@ -272,11 +277,11 @@ class Tool(Generic[P, R]):
         def run() -> Any:
             return drained(self._parameters.call(values, _context_for(self.fn, ctx)))
 
-        call = converting(run if self.idempotent else lambda: doubting(run, self.retry), keep, is_async(self.fn))
+        call = converting(lambda: doubting(run, self.retry, self.idempotent), keep, is_async(self.fn))
         recover = self.recover and keeping(self.recover, keep)
         use = ToolUse(call_id, shown)
         # A model's call has arguments that are on record, where a tool node works its own out on each try.
-        options = Options(self.idempotent, recover, self.retry, self._returns, self.timeout)
+        options = Options(self.idempotent, recover, self.retry, self._returns, self.timeout, resend=self._resend())
         options = options._replace(last=last, stable=call_id is not None, untyped=call_id is not None, about=use)
         return await ctx._step(self.name, functools.partial(call, **shown), (), options)
 
@@ -294,8 +299,9 @@ def tool(fn: Any = None, /, *, name: str | None = None, description: str | None 
 
     `approval` is True, or a function of any of the arguments that says whether a person must approve the call. One that
     nobody has approved after `approval_timeout` seconds is denied.
-    `idempotent`, `recover`, `retry` and `timeout` are those of `ctx.step`. Unless the tool is idempotent, a timeout or
-    a lost connection that it raises leaves the call's outcome unknown.
+    `idempotent`, `recover`, `retry` and `timeout` are those of `ctx.step`. A timeout, a lost connection or a server's
+    error leaves the call's outcome unknown. An idempotent tool that has read its key is first tried again under that
+    key, and one that has not reports the error to the model.
     """
     if fn is None:
         return functools.partial(tool, name=name, description=description, **options)

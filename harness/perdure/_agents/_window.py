@@ -52,12 +52,12 @@ def cut(text: str, limit: int | None) -> str:
     return text[: limit - tail] + note + text[len(text) - tail :]
 
 
-def missing_results(messages: Sequence[Message]) -> list[Message]:
-    """A result for each call at the end of a conversation that has none, as after a run that was cancelled."""
+def unanswered(messages: Sequence[Message]) -> list[ToolCall]:
+    """The calls at the end of a conversation that have no result, as after a run that was cancelled."""
     answered = set()
     for message in reversed(messages):
         if message.role != "tool":
-            return [_no_result(call) for call in message.tool_calls if call.id not in answered]
+            return [call for call in message.tool_calls if call.id not in answered]
         answered.add(message.tool_call_id)
     return []
 
