@@ -127,7 +127,9 @@ class Execution:
     def fail(self, error: BaseException, details: Json = None) -> None:
         self.cause = self.cause or error
         types = [name_of(cls) for cls in type(error).__mro__[:-2]]
-        words = self.engine.secrets.scrubbed({"error": summary(error), "traceback": traceback_of(error)})
+        self.engine.secrets.notice(error)
+        task = self.progress.tasks.get((details or {}).get("task", 0))
+        words = self.engine.secrets.scrubbed({"error": summary(error), "traceback": traceback_of(error)}, task)
         self.record({"k": "fail", **(details or {}), **words, "types": types})
         self.journal.flush()
         self._halt.set()

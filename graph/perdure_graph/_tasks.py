@@ -196,5 +196,6 @@ def _fail(attempt: Attempt, node: Node, error: BaseException) -> None:
         error.add_note(f"in node {node.name!r} of run {execution.row.id}")
         execution.fail(error, record)
     else:
-        execution.record({"k": "fail", **record, "error": scrubbed(summary(error)), "until": until})
+        execution.engine.secrets.notice(error)
+        execution.record({"k": "fail", **record, "error": scrubbed(summary(error), task), "until": until})
         execution.journal.flush()

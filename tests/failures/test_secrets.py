@@ -1,9 +1,15 @@
 """What comes from `deps`, and the credentials and query strings of URLs, reach no file, question, log or model."""
 
+import base64
+import functools
+import os
 import threading
+import traceback
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 
 import aiohttp
@@ -12,7 +18,7 @@ import pytest
 import requests
 from pydantic import BaseModel, SecretStr
 
-from perdure import Agent, OutcomeUnknown, current_context, tool
+from perdure import Agent, OutcomeUnknown, RunFailed, current_context, tool
 from perdure.testing import ScriptedModel, call
 from tests.support import chain, eventually, failure
 
@@ -131,6 +137,183 @@ def test_deps_stay_out_however_an_exception_holds_them(boot, leaks, way):
         rt.work(until_idle=True)
         assert {run.status for run in rt.runs()} <= {"failed", "waiting"}
         assert leaks(rt) == []
+
+
+@pytest.mark.parametrize(
+    ("deps", "message"),
+    [
+        ({"password": "hunter2\\pass'\"word"}, lambda deps: f"{deps['password']!r} was refused"),
+        ({"api_key": SECRET.encode()}, lambda deps: f"{deps['api_key']} was refused"),
+        ({"headers": {"Authorization": f"Bearer {SECRET}"}}, lambda deps: f"the token {SECRET} has expired"),
+        ({"rates": {n: [n] for n in range(6000)}, "bank": Slotted(SECRET)}, lambda deps: f"{SECRET} was refused"),
+    ],
+    ids=["escaped", "bytes", "part of a header", "beside a large table"],
+)
+def test_deps_stay_out_of_an_error_in_other_forms(boot, leaks, deps, message):
+    with boot(deps=deps) as rt:
+        failure(rt.run, chain(lambda state, ctx: throw(ValueError(message(ctx.deps)))), {})
+        assert leaks(rt) == []
+
+
+class Config:
+    BANK = SECRET
+
+
+def settings():
+    module = ModuleType("settings")
+    module.BANK, module.os = SECRET, os
+    return module
+
+
+ORDERS = {f"order-{n:08}": {"for": [f"customer {n}"]} for n in range(12_000)}
+PLACES = {
+    "class": Config,
+    "class attribute": Config(),
+    "module": settings(),
+    "partial": {"post": functools.partial(print, headers={"X-Bank": SECRET})},
+    "password of a DSN": {"database": f"postgresql://ann:{SECRET}@db/shop"},
+    "connection string": {"database": f"host=db password={SECRET}"},
+    "with a newline": {"bank": f"{SECRET}\n"},
+    "deep beside a table": {"orders": ORDERS, "a": {"b": {"c": {"d": {"e": [SECRET]}}}}},
+    "at the end of a table": ORDERS | {"api_key": SECRET},
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_secret_is_found_wherever_deps_has_it(boot, leaks, place):
+    with boot(deps=PLACES[place]) as rt:
+        run = failure(rt.run, chain(lambda state, ctx: ctx.step("pay", refuse, SECRET)), {}).run
+        assert (run.error, leaks(rt)) == ("PermissionError: *** was refused", [])
+
+
+@pytest.mark.parametrize("login", [{"auth": ("ann", SECRET)}, {"login": requests.auth.HTTPBasicAuth("ann", SECRET)}])
+def test_a_login_is_hidden_as_basic_auth_sends_it(boot, login):
+    sent = base64.b64encode(f"ann:{SECRET}".encode()).decode()
+    with boot(deps=login) as rt:
+        assert failure(rt.run, chain(lambda state: refuse(sent)), {}).run.error == "PermissionError: *** was refused"
+
+
+def test_the_ends_of_a_key_that_pydantic_shortens_are_hidden(boot):
+    with boot(deps={"bank": f"hunter2-{'x9' * 30}-hunter2"}) as rt:
+        run = failure(rt.run, chain(lambda state, ctx: Account(number=ctx.deps["bank"])), {}).run
+        assert "input_value='***...***'" in run.error and "hunter2" not in run.traceback
+
+
+def test_a_token_that_came_and_went_during_the_step_is_hidden(boot, leaks):
+    def pay(bank):
+        token = bank.token = SECRET
+        try:
+            refuse(token)
+        finally:
+            bank.token = "the next one"
+
+    with boot(deps=SimpleNamespace(token=None)) as rt:
+        run = failure(rt.run, chain(lambda state, ctx: ctx.step("pay", pay, ctx.deps)), {}).run
+        assert (run.error, leaks(rt)) == ("PermissionError: *** was refused", [])
+
+
+def catching(error, look, seen):
+    """A graph whose node looks at a step's exception, and again after a question."""
+
+    def pay(state, ctx):
+        try:
+            ctx.step("pay", lambda: throw(error))
+        except type(error) as caught:
+            seen.append(look(caught))
+        ctx.ask("Go on?")
+
+    return chain(pay)
+
+
+@contextmanager
+def replayed(boot, graph, deps, later_deps):
+    with boot(deps=deps) as rt:
+        [question] = rt.run(graph, {}).questions
+    with boot(graph, deps=later_deps) as rt:
+        with suppress(RunFailed):
+            rt.answer(question.id, "yes")
+        yield rt, rt.get(question.run_id)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [SECRET, {SECRET: "expired"}, SECRET.encode(), {SECRET}, Path(SECRET), f"https://bank.test/pay?page=2&k={SECRET}"],
+    ids=["text", "key", "bytes", "set", "path", "URL"],
+)
+@pytest.mark.parametrize("name", ["bank", "api_key"])
+def test_a_node_gets_the_true_attributes_of_an_exception_and_the_disk_does_not(boot, leaks, held, name):
+    seen, deps = [], {name: SECRET}
+    with replayed(boot, catching(ApiError(held), lambda error: error.sent, seen), deps, deps) as (rt, run):
+        assert (run.status, seen, leaks(rt)) == ("completed", [held, held], [])
+
+
+@pytest.mark.parametrize(("name", "text"), [("codes", f"no {SECRET}"), ("password", "no ***")])
+def test_the_text_of_an_exception_hides_only_credentials_from_the_node(boot, leaks, name, text):
+    seen, deps = [], {name: [SECRET]}
+    with replayed(boot, catching(ValueError(f"no {SECRET}"), lambda e: (e.args, str(e)), seen), deps, deps) as (rt, _):
+        assert (seen, leaks(rt)) == ([((f"no {SECRET}",), text)] * 2, [])
+
+
+@pytest.mark.parametrize(
+    "decide",
+    [
+        lambda error: error.args[0] == "already_refunded",
+        lambda error: error.args[0] in {"already_refunded"},
+        lambda error: "refunded" in str(error),
+        lambda error: str(error).startswith("already"),
+    ],
+)
+def test_a_node_cannot_decide_by_text_that_deps_no_longer_has(boot, decide):
+    seen, deps = [], {"codes": ["already_refunded"]}
+    graph = catching(ValueError("already_refunded"), decide, seen)
+    with replayed(boot, graph, deps, {"codes": ["card_expired"]}) as (rt, run):
+        assert (seen, run.status) == ([True], "failed")
+        assert run.error.startswith("ReplayMismatch: A step's exception held '***'.")
+        assert [question.kind for question in rt.resume(run.id).questions] == ["unknown_outcome"]
+
+
+def test_a_node_that_keeps_an_exceptions_text_does_not_store_an_unnamed_key(boot, leaks):
+    def pay(state, ctx):
+        try:
+            ctx.step("pay", refuse, ctx.deps["bank"])
+        except PermissionError as error:
+            return {"value": str(error)}
+
+    with boot(deps={"bank": "Zq7hunter2X91kLm40PvT8wa"}) as rt:
+        assert (rt.run(chain(pay), {}).state.value, leaks(rt)) == ("*** was refused", [])
+
+
+def test_a_node_that_only_prints_an_exception_goes_on_after_a_key_has_changed(boot):
+    seen = []
+    graph = catching(ValueError(f"no {SECRET}"), lambda error: traceback.format_exception_only(error)[0], seen)
+    with replayed(boot, graph, {"bank": SECRET}, {"bank": "another key"}) as (_, run):
+        assert (run.status, seen) == ("completed", [f"ValueError: no {SECRET}\n", "ValueError: no ***\n"])
+
+
+def test_a_question_shows_what_the_run_has_stored_and_marks_what_it_hides(boot, leaks):
+    def refund(order, key, headers, signature):
+        raise OutcomeUnknown(f"no reply about {order}")
+
+    def pay(state, ctx):
+        ctx.step("refund", refund, state.value, ctx.deps["bank"], ctx.deps["headers"], SECRET.encode())
+
+    with boot(deps={"open": ["ORD-10001"], "bank": SECRET, "headers": {"x": "y"}}) as rt:
+        [question] = rt.run(chain(pay), {"value": "ORD-10001"}).questions
+        assert question.arguments == {"order": "ORD-10001", "key": "***", "headers": "***", "signature": "***"}
+        assert "no reply about ORD-10001" in question.prompt
+        assert leaks(rt) == []
+
+
+def test_a_model_is_told_of_the_order_that_it_named(boot):
+    @tool
+    def refund(order: str) -> str:
+        """Refund an order."""
+        raise ValueError(f"{order} is closed")
+
+    model = ScriptedModel([call(refund, order="ORD-10001"), "Sorry."])
+    with boot(deps={"orders": ["ORD-10001"]}) as rt:
+        rt.run(Agent("desk", model, tools=[refund]), "Refund it")
+    assert model.requests[-1].messages[-1].content == "ValueError: ORD-10001 is closed"
 
 
 def test_a_credential_that_is_renewed_is_hidden_too(boot, leaks):

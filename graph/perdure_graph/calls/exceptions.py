@@ -1,11 +1,11 @@
 """A step's exception as JSON, and the exception that stands for it from then on.
 
 The node gets a rebuilt exception the first time too, so that it sees the same as a replay will. Its class is looked
-for among those that are loaded. Nothing is imported.
+for among those that are loaded. Nothing is imported. Secrets are stored as references, and put back for the node.
 """
 
 import builtins
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,8 +17,10 @@ from perdure_checkpoint._types import name_of, short_name
 
 from .._call_record import REPORTED
 from .._errors import StepFailed, message_of, storable_text
-from .._secrets import scrubbed
+from .._progress import Task
+from .._secrets import Search, Secrets, current_secrets
 from .leaves import is_credential
+from .withheld import put_back, searchable, take_out
 
 _DEEPEST_GROUP = 10
 
@@ -36,14 +38,31 @@ class Remnant:
         )
 
 
-def describe(codec: Codec, error: Exception) -> Json:
-    return _scrubbed(_describe(codec, error, 0))
+def describe(codec: Codec, error: Exception, task: Task | None = None, secrets: Secrets | None = None) -> Json:
+    secrets = secrets or current_secrets()
+    secrets.notice(error)
+    described = _describe(codec, error, 0)
+    return _without_secrets(described, secrets, secrets.search(searchable(described), task))
 
 
-def _scrubbed(described: Json) -> Json:
-    members = {"members": list(map(_scrubbed, described["members"]))} if "members" in described else {}
-    words = {name: part for name, part in described.items() if name not in ("type", "bases", "members")}
-    return described | scrubbed(words) | members
+def _without_secrets(described: Json, secrets: Secrets, search: Search) -> Json:
+    """`message` is for people. `wording`, where that differs, is what `str()` gives the node.
+
+    Credentials stay hidden in both, since a node often puts that text in its state.
+    """
+
+    def stored(data: Json) -> Json:
+        return take_out(data, secrets, search)
+
+    safe = described | {name: stored(described[name]) for name in ("args", "title", "lines") if name in described}
+    safe["message"] = search.hidden(described["message"])
+    if (wording := search.without_credentials(described["message"])) != safe["message"]:
+        safe["wording"] = stored(wording)
+    if "attributes" in described:
+        safe["attributes"] = {name: stored(value) for name, value in described["attributes"].items()}
+    if "members" in described:
+        safe["members"] = [_without_secrets(member, secrets, search) for member in described["members"]]
+    return safe
 
 
 def _describe(codec: Codec, error: Exception, depth: int) -> Json:
@@ -71,7 +90,7 @@ def _describe(codec: Codec, error: Exception, depth: int) -> Json:
     # OSError keeps its file name outside `args`, and only `__reduce__` tells.
     with suppress(Exception):
         whole = described | {"args": codec.encode(list(error.__reduce__()[1] if _is_builtin(cls) else error.args))}
-        if message_of(_instance(codec, cls, whole)) == message:
+        if message_of(_instance(codec, cls, whole, lambda _: None)) == message:
             return whole
     return described
 
@@ -84,24 +103,33 @@ def reported(message: str) -> Json:
 def rebuild(codec: Codec, data: Json, near: Iterable[type] = ()) -> Exception:
     """`near` has classes to prefer, since a function that defines a class makes another each time that it runs."""
     near, name = list(near), data["type"]
+    resolve = current_secrets().resolver()
+    title = storable_text(str(put_back(codec, data.get("title", ""), resolve)))
     if "members" in data:
-        return ExceptionGroup(data["title"], [rebuild(codec, member, near) for member in data["members"]])
+        return ExceptionGroup(title, [rebuild(codec, member, near) for member in data["members"]])
     if "lines" in data:
         lines: Any = [
-            {"type": PydanticCustomError(kind, "{text}", {"text": text}), "loc": tuple(place), "input": None}
-            for kind, text, place in codec.decode(data["lines"])
+            {
+                "type": PydanticCustomError(str(kind), "{text}", {"text": f"{text}"}),
+                "loc": tuple(part if isinstance(part, int) else f"{part}" for part in place),
+                "input": None,
+            }
+            for kind, text, place in put_back(codec, data["lines"], resolve)
         ]
-        return ValidationError.from_exception_data(data["title"], lines, hide_input=True)
-    failure = StepFailed(short_name(name), data["message"], [name, *data["bases"]])
+        return ValidationError.from_exception_data(title, lines, hide_input=True)
+    message = str(put_back(codec, data.get("wording", data["message"]), resolve))
+    failure = StepFailed(short_name(name), message, [name, *data["bases"]])
     if "args" not in data:  # a failure that someone reported, or one from format 1, which the node saw as this
         return failure
     if cls := _loaded_class(codec, name, near):
         with suppress(Exception):
-            if storable_text(message_of(error := _instance(codec, cls, data))) == data["message"]:
+            if storable_text(message_of(error := _instance(codec, cls, data, resolve))) == message:
                 return error
-        with suppress(Exception):  # its `__str__` needs something that could not be stored
-            wording = {"__str__": lambda _: data["message"], "__module__": cls.__module__}
-            return _instance(codec, type(cls.__name__, (cls,), wording | {"__qualname__": cls.__qualname__}), data)
+        with suppress(Exception):  # its `__str__` needs something that could not be stored, or shows a credential
+            wording = {"__str__": lambda _: message, "__module__": cls.__module__}
+            return _instance(
+                codec, type(cls.__name__, (cls,), wording | {"__qualname__": cls.__qualname__}), data, resolve
+            )
     for base in filter(None, (_loaded_class(codec, base, near) for base in data["bases"])):
         with suppress(Exception):
             mixed: Any = type("StepFailed", (StepFailed, base), {"__module__": StepFailed.__module__})
@@ -111,13 +139,13 @@ def rebuild(codec: Codec, data: Json, near: Iterable[type] = ()) -> Exception:
     return failure
 
 
-def _instance(codec: Codec, cls: Any, data: Json) -> Exception:
+def _instance(codec: Codec, cls: Any, data: Json, resolve: Callable[[str], str | None]) -> Exception:
     """Made without the class's own `__init__`, which takes other arguments than `args` as often as not."""
-    args = codec.decode_plainly(data["args"])
+    args = [put_back(codec, each, resolve) for each in data["args"]]
     error: Exception = cls(*args) if _is_builtin(cls) else cls.__new__(cls)
     if not _is_builtin(cls):
         next(base for base in cls.__mro__ if _is_builtin(base)).__init__(error, *args)
-    vars(error).update({name: codec.decode_plainly(value) for name, value in data["attributes"].items()})
+    vars(error).update({name: put_back(codec, value, resolve) for name, value in data["attributes"].items()})
     vars(error).update({name: Remnant(name, codec.decode(kept)) for name, kept in data.get("remnants", {}).items()})
     return error
 

@@ -196,7 +196,7 @@ def open_question(attempt: Attempt, key: str, body: dict[str, Json], rejected: s
         body = body | {"rejected": rejected}
     # Whoever approves must see what it is about, even if that came from `deps`.
     secrets, words = execution.engine.secrets, {name: body[name] for name in ("prompt", "arguments") if name in body}
-    body = body | secrets.scrubbed(words, only_credentials=body["kind"] != "unknown_outcome")
+    body = body | secrets.scrubbed(words, attempt.task, only_credentials=body["kind"] != "unknown_outcome")
     attempt.decide("ask", key, id=question_id, number=number, question=body)
     row = QuestionRow(question_id, execution.row.id, attempt.address(key), dumps(body), execution.engine.clock())
     row = row._replace(expires_at=body.get("expires_at"))

@@ -18,6 +18,7 @@ from .._errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, chec
 from .._plan import is_async, unwrapped
 from .._questions import Outcome, schema_of
 from .._retry import Retry, covers, retry_at
+from .._secrets import HIDDEN
 from .._tenure import assured
 from .calling import Calling
 from .crossing import Runner
@@ -373,7 +374,7 @@ class Step:
 
     def _describe(self, error: Exception) -> Json:
         repeatable = self._options.idempotent or covers(self._options.retry, error)
-        return describe(self._codec, error) | {"repeatable": repeatable}
+        return describe(self._codec, error, self._attempt.task, self._engine.secrets) | {"repeatable": repeatable}
 
     def _timeout(self) -> TimeoutError:
         return TimeoutError(f"Step {self._name!r} took longer than its timeout of {self._options.timeout} seconds.")
@@ -444,12 +445,13 @@ class Step:
         return self._question(still_stands(f"Step {self._name!r}", cleanup), {})
 
     def _question(self, prompt: str, schema: Json) -> Json:
+        shown = self._engine.secrets.scrubbed({"arguments": self._shown_arguments()}, self._attempt.task)
         return {
             "kind": "unknown_outcome",
             "prompt": prompt,
             "schema": schema,
             "tool": self._name,
-            "arguments": self._engine.secrets.scrubbed(self._shown_arguments()),
+            "arguments": shown["arguments"],
             "key": self._attempt.id_for(self.key),
             "operation_id": self._attempt.call(self.key).operation,
         }
@@ -459,11 +461,16 @@ class Step:
             named = dict(inspect.signature(self._fn).bind(*self._args).arguments)
         except (TypeError, ValueError):
             named = {str(index): value for index, value in enumerate(self._args)}
-        shown = {}
+        shown: dict[str, Any] = {}
+        secrets = self._engine.secrets
         for name, value in (getattr(self._fn, "keywords", {}) | named).items():
-            with suppress(ValueError):  # which leaves out live objects and secrets
-                if not self._engine.secrets.holds(value):
+            with suppress(ValueError):  # which leaves out live objects
+                if isinstance(value, bytes) and secrets.scrubbed(text := value.decode("latin-1")) != text:
+                    shown[name] = HIDDEN
+                elif not secrets.holds(value):
                     shown[name] = to_plain_json(Codec().decode_plainly(encode_any(value, name)))
+                elif isinstance(value, bytes | dict | list | tuple | set | frozenset):  # data, which a client is not
+                    shown[name] = HIDDEN
         return shown
 
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Unpack
 from pydantic_core import from_json
 
 from perdure_checkpoint._errors import InvalidInput, NotFound, PerdureError
-from perdure_graph._errors import GraphError, OutcomeUnknown, RunFailed
+from perdure_graph._errors import GraphError, OutcomeUnknown, RunFailed, storable_text
 from perdure_graph._questions import Deny
+from perdure_graph._secrets import scrubbed
 from perdure_graph.calls import Context
 
 from ._messages import Message, ToolCall, result_of
@@ -128,7 +129,7 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
         report = await _of_child(error, runs, ctx) if isinstance(runs, Delegate) else _described(error, runs)
         if report is None:
             raise
-        content, failed = report, True
+        content, failed = scrubbed(report, ctx._attempt.task), True
     duration = round((time.monotonic() - began) * 1000)
     return result_of(call, content, tool_args=edited, tool_is_error=failed, duration_ms=duration)
 
@@ -176,5 +177,5 @@ async def _of_child(error: Exception, tool: Delegate, ctx: Context) -> str | Non
 
 def _described(error: Exception, tool: Tool[..., Any]) -> str:
     if isinstance(error, OutcomeUnknown) and not tool.idempotent:  # it gets here only once `recover` has said so
-        return f"{str(error).rstrip('.')}. A check has since shown that the call did not take effect."
+        return f"{storable_text(str(error)).rstrip('.')}. A check has since shown that the call did not take effect."
     return str(error) if isinstance(error, PerdureError) else f"{type(error).__name__}: {error}".removesuffix(": ")
