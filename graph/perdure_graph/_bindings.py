@@ -5,8 +5,11 @@ functions close over, so that an equal object in another process is recognised. 
 something that cannot be compared, such as a connection. Its second part stands for the very object.
 """
 
+import dis
 import functools
 import hashlib
+import inspect
+import itertools
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,6 +26,10 @@ from .calls import is_our_module
 
 _MOST_VALUES = 20_000
 _WORKED_OUT = ("_plan", "_settled", "_parameters", "spec")  # attributes of ours that only remember things
+_CHANGES_A_COLLECTION = ("append", "appendleft", "extend", "add", "insert", "pop", "popleft", "setdefault", "update")
+_SAME_FOR_EVERYONE = ("_thread", "threading", "asyncio", "_asyncio")  # the modules of a model's locks and loops
+# The attributes in which the SDKs' clients and httpx's say whose account they use.
+_ACCOUNT = ("api_key", "auth_token", "organization", "project", "_custom_headers", "_custom_query", "_headers", "_auth")
 
 
 class _Incomparable(Exception):
@@ -32,10 +39,9 @@ class _Incomparable(Exception):
 def stamp_of(graph: Graph[Any]) -> str:
     """Worked out when the graph is first used, since what it closes over may go on changing."""
     if "_stamp" not in vars(graph):
-        reader, digest = _Reader(), ""
+        digest = ""
         with suppress(_Incomparable, RuntimeError):  # too deep, or changed by another thread meanwhile
-            reader.read(graph, is_ours=True)
-            digest = reader.hash.hexdigest()
+            digest = _digest(_Reader(graph.name).read(graph, is_ours=True))[:8].hex()
         vars(graph)["_stamp"] = f"{digest}:{secrets.token_hex(6)}"
     stamp: str = vars(graph)["_stamp"]
     return stamp
@@ -47,74 +53,160 @@ def are_equal(stamp: str, other: str) -> bool:
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self.hash = hashlib.blake2b(digest_size=8)
-        self._seen: dict[int, Any] = {}
+    """Gives each value a digest of its label and its parts' digests, so that it matters where a part stands."""
 
-    def read(self, value: Any, *, is_ours: bool) -> None:
-        """Inside Perdure's own objects, only the user's functions and objects count."""
+    def __init__(self, name: str) -> None:
+        self._salt = sketch(name)
+        self._seen: dict[tuple[int, bool], tuple[bytes, Any]] = {}  # with the value, so that its id is not used again
+        self._depth, self._in_model = 0, False
+
+    def read(self, value: Any, *, is_ours: bool) -> bytes:
+        """Inside Perdure's own objects, only the user's functions and objects count. The rest gives no bytes."""
         if value is None or type(value) in WRITERS or isinstance(value, str | int | float | Enum):
-            self._note(None if is_ours else sketch(value))
-            return
-        if id(value) in self._seen:
-            return
-        if len(self._seen) > _MOST_VALUES:
-            raise _Incomparable
-        self._seen[id(value)] = value
-        parts, is_ours = self._parts(value, is_ours)
-        for part in parts:
-            self.read(part, is_ours=is_ours)
+            return b"" if is_ours else _digest(sketch(value))
+        if (key := (id(value), is_ours)) not in self._seen:
+            if len(self._seen) > _MOST_VALUES:
+                raise _Incomparable
+            self._seen[key] = b"" if is_ours else _digest(b"cycle %d" % self._depth), value
+            self._depth += 1
+            is_model = _is_model(value, is_ours)
+            digest = self._read_model(value) if is_model else self._joined(*self._parts(value, is_ours))
+            self._depth -= 1
+            self._seen[key] = digest, value
+        return self._seen[key][0]
 
-    def _parts(self, value: Any, is_ours: bool) -> tuple[list[Any], bool]:
+    def _joined(self, label: str, parts: list[Any], is_ours: bool) -> bytes:
+        data = b"".join([self.read(part, is_ours=is_ours) for part in parts])
+        return _digest(ascii(label).encode() + data) if label or data else b""
+
+    def _read_model(self, model: Any) -> bytes:
+        """A model counts by whose account it uses. It may be shared, so what its calls change does not count."""
+        attributes, outer, self._in_model = attributes_of(model), self._in_model, True
+        if not is_our_module(type(model).__module__):
+            parts = _settings_of(model, attributes)
+        elif "_endpoint" in attributes:
+            parts = _account_of(attributes["_endpoint"])
+        else:
+            parts = attributes.get("_models", [])
+        digest = self._joined("", parts, False)
+        self._in_model = outer
+        return digest and _slow_digest(digest, self._salt)
+
+    def _parts(self, value: Any, is_ours: bool) -> tuple[str, list[Any], bool]:
+        """A value's label, its parts, and whether those are Perdure's own."""
         if isinstance(value, type | ModuleType):
-            self._note(None if is_ours else value.__name__.encode())
-            return [], is_ours
+            return "" if is_ours else value.__name__, [], is_ours
         if isinstance(value, FunctionType):
-            return self._parts_of_function(value)
+            is_ours = is_our_module(value.__globals__.get("__name__"))
+            # A module's own function is the same for everyone, whatever its decorators hold.
+            parts = _bound_in(value) if is_ours or "<" in value.__qualname__ else []
+            return "" if is_ours else value.__qualname__, parts, is_ours
         if isinstance(value, MethodType | BuiltinFunctionType):
             owner = value.__self__
-            return [getattr(value, "__func__", value.__name__), owner], is_our_module(type(owner).__module__)
+            return "", [getattr(value, "__func__", value.__name__), owner], is_our_module(type(owner).__module__)
         if isinstance(value, functools.partial):
-            return [value.func, value.args, value.keywords], is_our_module(getattr(value.func, "__module__", ""))
+            return "", [value.func, value.args, value.keywords], is_our_module(getattr(value.func, "__module__", ""))
+        label = "" if is_ours else type(value).__name__
         if isinstance(value, Mapping):
-            return [part for entry in value.items() for part in entry], is_ours
+            return label, [part for entry in value.items() for part in entry], is_ours
         if isinstance(value, set | frozenset):
-            return sorted(value, key=sketch), is_ours
+            return label, sorted(value, key=sketch), is_ours
         if isinstance(value, list | tuple):
-            return list(value), is_ours
+            return label, list(value), is_ours
         return self._parts_of_object(value, is_ours)
 
-    def _parts_of_function(self, fn: FunctionType) -> tuple[list[Any], bool]:
-        is_ours = is_our_module(fn.__globals__.get("__name__"))
-        self._note(None if is_ours else fn.__qualname__.encode())
-        parts = [fn.__defaults__, fn.__kwdefaults__]
-        for cell in fn.__closure__ or ():
-            with suppress(ValueError):  # not assigned yet
-                parts.append(cell.cell_contents)
-        # A module's own function is the same for everyone, whatever its decorators hold.
-        return parts if is_ours or "<" in fn.__qualname__ else [], is_ours
-
-    def _parts_of_object(self, value: Any, is_ours: bool) -> tuple[list[Any], bool]:
+    def _parts_of_object(self, value: Any, is_ours: bool) -> tuple[str, list[Any], bool]:
         cls, attributes = type(value), attributes_of(value)
-        if cls.__module__.partition(".")[0] == "logging" or hasattr(
-            cls, "complete"
-        ):  # a model keeps clients and counts
-            return [], is_ours
-        if is_our_module(cls.__module__) and hasattr(cls, "list_tools"):  # an MCP server, perhaps with a user's token
+        package = cls.__module__.partition(".")[0]
+        if package == "logging" or (self._in_model and (package in _SAME_FOR_EVERYONE or cls is itertools.count)):
+            return "", [], is_ours
+        if self._in_model and "_base_url" in attributes and hasattr(cls, "base_url"):  # a client, with its connections
+            return cls.__name__, [str(value.base_url), *map(attributes.get, _ACCOUNT)], False
+        if is_our_module(package) and hasattr(cls, "list_tools"):  # an MCP server, perhaps with a user's token
             raise _Incomparable
-        if isinstance(value, Graph) or (is_our_module(cls.__module__) and not hasattr(cls, "__pydantic_fields__")):
-            self._note(sketch(attributes["instructions"]) if "instructions" in attributes else None)
-            return [part for name, part in attributes.items() if name not in _WORKED_OUT], True
-        if is_ours and not (callable(value) or hasattr(cls, "list_tools") or _is_middleware(cls)):
-            return [], True
+        if isinstance(value, Graph) or (is_our_module(package) and not hasattr(cls, "__pydantic_fields__")):
+            parts = [part for name, part in attributes.items() if name not in _WORKED_OUT]
+            return str(attributes.get("instructions", "")), parts, True
+        if is_ours and not _is_code(value):
+            return "", [], True
         if not attributes and not hasattr(value, "__dict__"):
             raise _Incomparable
-        self._note(cls.__name__.encode())
-        return list(attributes.values()), False
+        return cls.__name__, [part for entry in attributes.items() for part in entry], False
 
-    def _note(self, data: bytes | None) -> None:
-        if data is not None:
-            self.hash.update(data + b"\0")
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()
+
+
+@functools.lru_cache(maxsize=10_000)
+def _slow_digest(digest: bytes, salt: bytes) -> bytes:
+    """As for a password, so that a stored stamp is no quick way to try out keys. A process pays once for each key."""
+    return hashlib.scrypt(digest, salt=salt, n=2**12, r=8, p=1, dklen=16)
+
+
+def _bound_in(fn: FunctionType) -> list[Any]:
+    parts: list[Any] = [fn.__defaults__, fn.__kwdefaults__]
+    for cell in fn.__closure__ or ():
+        try:
+            parts.append(cell.cell_contents)
+        except ValueError:  # not assigned yet
+            parts.append(None)
+    return parts
+
+
+def _is_model(value: Any, is_ours: bool) -> bool:
+    """A method named `complete` is not enough. An agent must hold the object, or the method must take a request."""
+    if (complete := getattr(type(value), "complete", None)) is None:
+        return False
+    if is_ours and not _is_code(value):
+        return True
+    return inspect.iscoroutinefunction(complete) and list(inspect.signature(complete).parameters)[1:] == ["request"]
+
+
+def _account_of(endpoint: Any) -> list[Any]:
+    """What a provider's model was given. The environment's key and address are the same for every user."""
+    given = [endpoint._base_url, endpoint._api_key, endpoint._own]
+    return [] if all(part is None for part in given) else given
+
+
+def _settings_of(model: Any, attributes: dict[str, Any]) -> list[Any]:
+    """All that a model of the user's own class holds, but for its counts and its records of calls."""
+    cls: type = type(model)
+    changing = _changed_by_calls(cls)
+    parts: list[Any] = [cls.__name__]
+    for name, part in attributes.items():
+        is_tally = isinstance(part, dict) and all(isinstance(count, int | float) for count in part.values())
+        if name == "_endpoint" and is_our_module(type(part).__module__):
+            parts += _account_of(part)
+        elif name not in changing and not is_tally:
+            parts += [name, part]
+    if isinstance(complete := type(model).complete, FunctionType):  # its class may be made for each user
+        parts += [part for part in _bound_in(complete) if isinstance(part, str)]
+    return parts
+
+
+@functools.lru_cache(maxsize=256)
+def _changed_by_calls(cls: type) -> frozenset[str]:
+    """The attributes that `complete`, or a method that it uses, assigns or adds to."""
+    names, changed = ["complete"], set[str]()
+    for name in names:
+        for member in (vars(base)[name] for base in cls.__mro__ if name in vars(base)):
+            if isinstance(member, functools.cached_property):
+                changed.add(name)
+            if not isinstance(fn := inspect.unwrap(getattr(member, "fget", member)), FunctionType):
+                continue
+            names += [used for used in fn.__code__.co_names if used not in names and used != "__init__"]
+            for one, following in itertools.pairwise(dis.get_instructions(fn)):
+                if one.opname == "STORE_ATTR" or (
+                    one.opname == "LOAD_ATTR" and following.argval in _CHANGES_A_COLLECTION
+                ):
+                    changed.add(one.argval)
+    return frozenset(changed)
+
+
+def _is_code(value: Any) -> bool:
+    """A tool, a toolset or a middleware."""
+    return callable(value) or hasattr(type(value), "list_tools") or _is_middleware(type(value))
 
 
 def _is_middleware(cls: type) -> bool:

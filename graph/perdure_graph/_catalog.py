@@ -38,6 +38,7 @@ class Catalog:
         """`reading` gives a backend even after the Runtime has closed, since a `Run` loads its state late."""
         self.graphs: dict[str, Graph[Any]] = {}
         self._chosen: set[str] = set()
+        self._given: dict[str, Graph[Any]] = {}
         self._deployed: dict[str, Graph[Any]] = {}  # those given to the Runtime, and those within them
         self._kept: OrderedDict[str, tuple[Graph[Any], int]] = OrderedDict()  # by stamp, with how many runs need each
         self._reading, self._clock = reading, clock
@@ -70,7 +71,7 @@ class Catalog:
             self.add(graph)
             if named.setdefault(graph.name, graph) is not graph:
                 raise GraphError(f"Two graphs are named {graph.name!r}. Runs find their code by name, so rename one.")
-        self._deployed = dict(self.graphs)
+        self._given, self._deployed = named, dict(self.graphs)
 
     def keep_for_run(self, graph: Graph[Any]) -> str:
         """The stamp for a new root run. Its graph is kept for it, since a later one may take the name."""
@@ -88,7 +89,9 @@ class Catalog:
     def plan_for(self, row: RunRow) -> Plan:
         """The code that a stored run goes on with: the object that started it, the deploy's, or an equal one."""
         latest = self.plan(row.graph)
-        if row.stamp is None:  # a child, or a run of format 1
+        if row.parent_id:
+            return self._graph_of_child(row)._planned()
+        if row.stamp is None:  # a run of format 1
             return self._deployed[row.graph]._planned() if row.graph in self._deployed else latest
         if own := self._kept.get(row.stamp):
             return own[0]._planned()
@@ -102,6 +105,28 @@ class Catalog:
             "over different values, or over some that cannot be compared. If one graph serves every run of that name, "
             "pass it in Runtime(graphs=[...]), and keep what differs between users in the state or in deps."
         )
+
+    def _graph_of_child(self, row: RunRow) -> Graph[Any]:
+        """A child has no stamp, so its graph is looked for within its root's. A parent hands over the graph itself."""
+        found: list[Graph[Any]] = []
+        with suppress(NotFound, IncompatibleGraph):
+            root = self.plan_for(self.row(row.root_id))._graph
+            found = [graph for graph in (root, *_graphs_within(root)) if graph.name == row.graph]
+        if found and all(are_equal(stamp_of(found[0]), stamp_of(other)) for other in found[1:]):
+            return found[0]
+        if row.graph in self._given:
+            return self._given[row.graph]
+        raise IncompatibleGraph(
+            f"Run {row.id} is a child, and this process cannot tell which {row.graph!r} its parent gave it. Fork its "
+            f"root, run {row.root_id}. If one graph serves every run of that name, pass it in Runtime(graphs=[...])."
+        )
+
+    def plan_for_edit(self, child: RunRow) -> Plan:
+        """An edit runs no node, so any graph of the child's name will do if its own is not found."""
+        try:
+            return self.plan_for(child)
+        except IncompatibleGraph:
+            return self.plan(child.graph)
 
     def chosen(self) -> dict[str, Graph[Any]]:
         """The graphs that the user registered, without those that were only found inside them."""

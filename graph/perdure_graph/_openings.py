@@ -72,27 +72,42 @@ def queued_record(plan: Plan, loaded: Loaded, row: RunRow, request: Json) -> Jso
             upgrade.require_known(values)
             return opening
         return opening | {"shape": plan.shape.to_json(), "patch": diff_fields(codec, {}, upgrade.convert(values, {}))}
+    # Code that is older than the thread can never run it, so to leave it for that code would block the queue.
+    is_last_chance = loaded.position.seq and _version_of(row) < loaded.progress.shape.version <= plan.shape.version
     try:
-        given = queued_input(plan, codec, row, request)
+        given = _input_as_meant(plan, codec, row, request)
         return input_record(plan, loaded, given, Limits(**request["limits"]), row.thread)
     except InvalidInput as error:
-        if changed:
+        if changed and not is_last_chance:
             raise _not_for_this_code(row, str(error)) from error
         raise
 
 
 def queued_input(plan: Plan, codec: Codec, row: RunRow, request: Json) -> Any:
     """A queued run's input, unless it could mean something else to this code than to the code that queued it."""
-    given, version = codec.decode_plainly(request["input"]), int(row.signature.partition("-")[0])
+    try:
+        return _input_as_meant(plan, codec, row, request)
+    except InvalidInput as error:
+        if row.signature != plan.shape.signature:
+            raise _not_for_this_code(row, str(error)) from error
+        raise
+
+
+def _input_as_meant(plan: Plan, codec: Codec, row: RunRow, request: Json) -> Any:
+    given, version = codec.decode_plainly(request["input"]), _version_of(row)
     if version > plan.shape.version:
-        raise _not_for_this_code(row, f"That was version {version}, and this is version {plan.shape.version}.")
+        raise InvalidInput(f"That was version {version}, and this is version {plan.shape.version}.")
     if given and plan.read_input(given) is given:  # it is written in the state's own terms
         if any(migration.fn for old, migration in plan.migrations.items() if old >= version):
-            raise _not_for_this_code(row, "Its input is only part of a state, so the migration cannot convert it.")
+            raise InvalidInput("Its input is only part of a state, so the migration cannot convert it.")
         if row.signature != plan.shape.signature and isinstance(given, dict):
             for name in plan.schema.as_input(given).keys() - plan.schema.fields.keys():
-                raise _not_for_this_code(row, f"Its input has the field {name!r}, which {plan.schema.name} lacks.")
+                raise InvalidInput(f"Its input has the field {name!r}, which {plan.schema.name} lacks.")
     return given
+
+
+def _version_of(row: RunRow) -> int:
+    return int(row.signature.partition("-")[0])
 
 
 def _not_for_this_code(row: RunRow, why: str) -> IncompatibleGraph:

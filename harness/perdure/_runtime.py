@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 S = TypeVar("S")
 OnBusy: TypeAlias = Literal["reject", "queue", "replace"]
+_FOLLOWED = "was followed by another on its thread"
 
 
 class AsyncRuntime:
@@ -404,9 +405,9 @@ class AsyncRuntime:
             return await _workers.to_the_end(engine, result) if wait is None else result
         run = await engine.fetch(row.id)
         if run.status in ("cancelled", "failed"):
-            failed = "was followed by another on its thread" if row.head else "never started: its input was refused"
+            failed = _FOLLOWED if row.head else "never started: its input was refused"
             why = failed if run.status == "failed" else "was cancelled, which is final"
-            raise InvalidInput(f"Run {run.id} {why}. Start a new run, or fork one of the thread's checkpoints.")
+            raise _cannot_resume(run.id, why)
         if run.status == "completed" and resume.update:
             raise InvalidInput(
                 f"Run {run.id} has completed, so an update cannot change it. Start another run on its thread, or fork "
@@ -416,16 +417,23 @@ class AsyncRuntime:
 
     async def _edit_child(self, engine: Engine, root: RunRow, child_id: str, update: Any) -> None:
         child = await engine.threads.run(self._catalog.row, child_id)
-        is_needed = root.status in ("failed", "waiting") and not await engine.threads.run(
-            self._catalog.is_left_behind, child
-        )
-        if not (
-            is_needed and await engine.proceed(child, ["failed", "waiting", "running"], Resume(None, update, True))
-        ):
+        plan = await engine.threads.run(self._plan_if_needed, root, child)
+        edit = Resume(None, update, True)
+        if not (plan and await engine.proceed(child, ["failed", "waiting", "running"], edit, graph=plan._graph)):
             raise InvalidInput(
                 f"The child run {child_id} is {child.status} under the {root.status} run {root.id}, and will not go on "
                 "from its state, so an update cannot change it. Give the update to the root, or fork a checkpoint."
             )
+
+    def _plan_if_needed(self, root: RunRow, child: RunRow) -> Plan | None:
+        """The code to edit a child with, if its root will go on from it. Raises what resuming the root would."""
+        if root.status not in ("failed", "waiting") or self._catalog.is_left_behind(child):
+            return None
+        if (last := self._backend.last_started(root.thread)) and last.id != root.id:
+            raise _cannot_resume(root.id, _FOLLOWED)
+        self._catalog.plan_for(root)
+        self._catalog.require_fit(self._backend.tree(root.id).runs)
+        return self._catalog.plan_for_edit(child)
 
     async def _stream(
         self, graph: Graph[Any], given: Any, thread: str | None, limits: Limits | None, on_busy: OnBusy
@@ -448,6 +456,10 @@ class AsyncRuntime:
         async with aclosing(self._open.streams.follow(engine, run_id, after, is_over)) as batches:
             async for batch in batches:
                 yield batch
+
+
+def _cannot_resume(run_id: str, why: str) -> InvalidInput:
+    return InvalidInput(f"Run {run_id} {why}. Start a new run, or fork one of the thread's checkpoints.")
 
 
 async def _settled(work: Awaitable[Result], *, raising: bool = True) -> Run[Any]:

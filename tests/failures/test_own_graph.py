@@ -3,24 +3,27 @@
 import asyncio
 import threading
 from contextvars import ContextVar
+from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 
-from perdure import Agent, AsyncRuntime, IncompatibleGraph, tool
+from perdure import Agent, AsyncRuntime, FallbackModel, IncompatibleGraph, OpenAIModel, tool
 from perdure.testing import ScriptedModel, call
+from perdure_graph._bindings import are_equal, stamp_of
 from tests.calls.kit import reply
 from tests.support import chain, failure
 
 from .kit import parent_of
 
 
-def bank_for(user):
+def bank_for(user, model=None):
     @tool(approval=True)
     def statement() -> str:
         """Fetch the statement."""
         return f"{getattr(user, 'name', user)}'s statement"
 
-    model = ScriptedModel([call(statement), lambda request: request.messages[-1].content])
+    model = model or ScriptedModel([call(statement), lambda request: request.messages[-1].content])
     return Agent("bank", model, tools=[statement])
 
 
@@ -124,6 +127,126 @@ def test_a_fork_of_a_completed_run_never_has_another_users_graph(rt):
     for user in ("ann", "bob"):
         rt.run(greeter_for(user), {}, thread=user)
     assert (forked_log(rt, "ann"), forked_log(rt, "bob")) in [(["ann"], ["bob"]), (None, ["bob"])]
+
+
+def test_a_fork_of_a_child_never_has_another_users_graph(rt):
+    for user in ("ann", "bob"):
+        rt.run(parent_of(greeter_for(user), thread=user), {"value": "ask"})
+    assert [forked_log(rt, user) for user in ("ann", "bob")] == [["ann"], ["bob"]]
+
+
+def test_a_fork_of_a_child_is_refused_if_its_root_has_several_of_that_name(boot):
+    greeters = {user: greeter_for(user) for user in ("ann", "bob")}
+
+    async def greet_all(state, ctx):
+        for user, greeter in greeters.items():
+            await ctx.run(greeter, {}, thread=user)
+
+    graph = chain(greet_all, name="all")
+    with boot(graph) as rt:
+        rt.run(graph, {})
+        assert [forked_log(rt, user) for user in greeters] == [None, None]
+    with boot(greeter_for("deploy")) as rt:
+        assert forked_log(rt, "ann") == ["deploy"]
+
+
+class Counting:
+    def __init__(self, key):
+        self.key, self.calls, self.asked, self.lock = key, 0, [], threading.Lock()
+
+    async def complete(self, request):
+        self._count(request)
+        script = ScriptedModel([call("statement"), f"paid by {self.key}"])
+        return await script.complete(request)
+
+    def _count(self, request):
+        self.calls += 1
+        self.asked.append(request)
+
+
+def test_after_a_restart_a_run_goes_on_only_under_its_own_models_key(boot):
+    anns = Counting("ann's key")
+    with boot() as rt:
+        run = rt.run(bank_for("all", anns), "Statement")
+    with boot() as rt:
+        rt.run(bank_for("all", Counting("bob's key")), "Statement")
+        with pytest.raises(IncompatibleGraph):
+            reply(rt, run, True)
+        rt.run(bank_for("all", anns), "Statement")
+        assert rt.wait(run.id).output == "paid by ann's key"
+
+
+def test_a_scripted_model_that_has_been_used_is_still_equal(boot):
+    model = ScriptedModel([call("statement"), "done"])
+    with boot() as rt:
+        run = rt.run(bank_for("ann", model), "Statement")
+    with boot() as rt:
+        rt.run(bank_for("ann", model), "Statement")
+        assert reply(rt, run, True).output == "done"
+
+
+LOCAL = "http://127.0.0.1:9/v1"  # nothing is sent
+
+
+def client_for(user):
+    return pytest.importorskip("openai").AsyncOpenAI(base_url=LOCAL, api_key=user)
+
+
+@pytest.mark.parametrize(
+    "model_for",
+    [
+        lambda user: OpenAIModel("m", base_url=LOCAL, api_key=user),
+        lambda user: OpenAIModel("m", base_url=f"{LOCAL}/{user}"),
+        lambda user: OpenAIModel("m", client=client_for(user)),
+        lambda user: OpenAIModel("m", client=lambda: client_for(user)),
+        lambda user: FallbackModel(ScriptedModel([]), OpenAIModel("m", base_url=LOCAL, api_key=user)),
+        lambda user: Counting(client_for(user)),
+    ],
+)
+def test_agents_are_equal_only_if_their_models_use_one_account(model_for):
+    ann, again, bob = (stamp_of(bank_for("all", model_for(user))) for user in ("ann", "ann", "bob"))
+    assert (are_equal(ann, again), are_equal(ann, bob)) == (True, False)
+
+
+ANN, BOB = ["ann"], ["bob"]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ([ANN, BOB, ANN], [ANN, BOB, BOB]),
+        ({"ann": "bob"}, ["ann", "bob"]),
+        ([[], ["ann"]], [["ann"], []]),
+        (SimpleNamespace(reader="ann"), SimpleNamespace(writer="ann")),
+    ],
+)
+def test_the_shape_of_a_value_counts(one, other):
+    first, copied, second = (stamp_of(greeter_for(value)) for value in (one, deepcopy(one), other))
+    assert (are_equal(first, copied), are_equal(first, second)) == (True, False)
+
+
+def test_a_users_object_counts_though_it_has_a_method_named_complete(boot):
+    class Checklist(Session):
+        def complete(self, item):
+            return f"{self.name} did {item}"
+
+    with boot() as rt:
+        run = rt.run(bank_for(Checklist("ann")), "Statement")
+    with boot() as rt:
+        rt.run(bank_for(Checklist("bob")), "Statement")
+        with pytest.raises(IncompatibleGraph):
+            assert reply(rt, run, True).output == "ann's statement"
+
+
+def test_closures_with_the_same_values_in_other_places_are_not_equal(boot):
+    def built_for(readers, writers):
+        return chain(lambda state: {"log": [readers, writers]})
+
+    with boot() as rt:
+        run = rt.submit(built_for(["ann", "bob"], []), {})
+    with boot() as rt:
+        rt.run(built_for(["ann"], ["bob"]), {})
+        assert (rt.recover(), rt.get(run.id).status) == ([], "pending")
 
 
 caller = ContextVar("caller", default="nobody")

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from perdure import InvalidInput, LimitExceeded, Limits, Usage
+from perdure import IncompatibleGraph, InvalidInput, LimitExceeded, Limits, Usage
 from tests.calls.kit import reply
 from tests.support import chain, failure, says
 
@@ -118,3 +118,38 @@ def test_an_update_for_a_child_that_has_completed_is_refused(rt):
         rt.resume(child.id, update={"value": "good"})
     assert [run.state.value for run in rt.runs()] == ["fine", "bad"]
     assert rt.get(root.id).status == "failed"
+
+
+def test_an_update_for_a_child_whose_root_was_followed_changes_nothing(rt):
+    graph = parent_of(chain(picky))
+    failure(rt.run, graph, {"value": "bad"}, thread="t")
+    child = rt.runs()[0]
+    rt.run(graph, {"value": "fine"}, thread="t")
+    with pytest.raises(InvalidInput):
+        rt.resume(child.id, update={"value": "good"})
+    assert (rt.get(child.id).status, rt.get(child.id).state.value) == ("failed", "bad")
+
+
+def test_an_update_for_a_child_whose_root_has_no_code_here_changes_nothing(boot):
+    leaf = chain(picky)
+    with boot() as rt:
+        failure(rt.run, parent_of(leaf, thread="ann"), {"value": "bad"})
+        child = rt.runs()[0]
+    with boot(leaf) as rt:
+        rt.run(parent_of(leaf, thread="bob"), {"value": "fine"})
+        with pytest.raises(IncompatibleGraph):
+            rt.resume(child.id, update={"value": "good"})
+        assert (rt.get(child.id).status, rt.get(child.id).state.value) == ("failed", "bad")
+
+
+@pytest.mark.parametrize("given", [{"total": "many"}, {"unheard_of": 1}])
+def test_a_bad_input_from_old_code_does_not_block_its_thread(boot, given):
+    old, new = chain(says("old")), chain(says("new"), version=2)
+    with boot(old) as web, boot(new) as worker:
+        worker.run(new, {}, thread="t")
+        bad, good = web.submit(old, given, thread="t"), web.submit(old, {}, thread="t")
+        web.work(until_idle=True)
+        worker.work(until_idle=True)
+        bad, good = worker.get(bad.id), worker.get(good.id)
+        assert (bad.status, good.status, good.state.log) == ("failed", "completed", ["new", "new"])
+        assert next(iter(given)) in bad.error
