@@ -151,6 +151,7 @@ class Returned(NamedTuple):
     thread: str
     name: str
     payload: bytes
+    address: str | None = None  # of that call. A signal that is still lent to it keeps its place in the order sent
 
 
 class Release(NamedTuple):
@@ -309,7 +310,7 @@ class Backend(Protocol):
 
         A batch is `Fenced` unless `owner` has its run, or the parent of the run that it opens. An opening meets
         `ThreadBusy` if the thread has an unfinished run or one with an unknown outcome, and `ThreadMoved` if another
-        has come and gone.
+        has come and gone. A child with an unknown outcome does not keep out another child of the same task.
         """
 
     def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
@@ -329,6 +330,13 @@ class Backend(Protocol):
         """End a run and its unfinished descendants for good, fencing out their owner.
 
         Each gets the record `CANCELLED`, unless it has not started, or a later run on its thread has been claimed.
+        A failed descendant stays failed and loses its hold, as it does when its call is abandoned or its root followed.
+        """
+
+    def hold(self, run_id: str) -> None:
+        """Make a failed run hold its thread for an unknown outcome, unless another has started since.
+
+        A queued run that has been claimed, and has no record yet, goes back to the queue.
         """
 
     def confirm_restore(self, run_id: str | None) -> int:

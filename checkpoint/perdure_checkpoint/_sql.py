@@ -12,6 +12,7 @@ from typing import Any
 from ._backend import (
     CANCELLED,
     UNFINISHED,
+    Batch,
     Claimed,
     Deletion,
     Listener,
@@ -48,10 +49,17 @@ _OF_RUN = "run = (SELECT n FROM runs WHERE id = ?)"
 
 
 def require_opening(run: RunRow, unfinished: RunRow | None, last: RunRow | None, follows: RunRow | None) -> None:
-    if in_the_way := last if last and last.holds == "unknown_outcome" else unfinished:
+    is_held = last and last.holds == "unknown_outcome" and not _are_of_one_task(run, last)
+    if in_the_way := last if is_held else unfinished:
         raise busy(in_the_way, for_child=run.parent_id is not None)
     if (last and last.digest) != (follows and follows.digest):
         raise ThreadMoved
+
+
+def _are_of_one_task(run: RunRow, other: RunRow) -> bool:
+    """A node that catches the failure of its child decides for itself what runs next."""
+    task, other_task = ((each.parent_id, (each.address or "").partition("/")[0]) for each in (run, other))
+    return run.parent_id is not None and task == other_task
 
 
 def due_after(release: Release, now: float, *, has_mail: bool) -> float | None:
@@ -122,28 +130,18 @@ class SqlTransitions(SqlQueries):
             self.post(run_id, address, "answer", payload, now)
         return bool(closed)
 
-    def signal(self, thread: str, name: str, payload: bytes, now: float, *, returned: int = 0) -> str | None:
-        self._lock([thread])
-        locked: str | None = None
-        taker: tuple[str | None, str | None] = None, None
-        while found := self._rows(
-            f"SELECT {LISTENER} FROM listeners WHERE thread = ? AND name = ? AND (until IS NULL OR until > ?)"
-            " ORDER BY n LIMIT 1",
-            *(thread, name, now),
-        ):
-            listener = require_listener(ListenerRow._make(found[0]))
-            if listener.run_id == locked:
-                self.post(listener.run_id, listener.address, "signal", payload, now)
-                taker = listener.run_id, listener.address
-                break
-            # It may listen to other threads too, so it is ours only if it is still there once its run is locked.
-            self._lock(runs=[locked := listener.run_id])
-        self._execute(
-            "INSERT INTO signals (thread, name, payload, checksum, returned, run_id, address)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?)",
-            *(thread, name, payload, signal_checksum(thread, name, payload), returned, *taker),
-        )
-        return taker[0]
+    def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
+        return self._add_signal(thread, name, payload, now, returned=0)
+
+    def hold(self, run_id: str) -> None:
+        run = self._locked(run_id)
+        if run.status == "failed" and run == self.last_started(run.thread):
+            self._execute("UPDATE runs SET holds = 'unknown_outcome' WHERE id = ?", run_id)
+            self._execute(
+                "UPDATE runs SET status = 'pending', owner = NULL, due = NULL"
+                f" WHERE n IN (SELECT n FROM runs {_UNFINISHED})",
+                run.thread,
+            )
 
     def cancel(self, run_id: str, now: float) -> None:
         run = self._locked(run_id)
@@ -262,7 +260,7 @@ class SqlTransitions(SqlQueries):
         early = self._rows(
             "UPDATE signals SET run_id = ?, address = ? WHERE n = (SELECT n FROM signals"
             f" WHERE thread IN ({', '.join('?' * len(threads))}) AND name = ? AND run_id IS NULL"
-            f" ORDER BY returned DESC, n LIMIT 1) RETURNING {SIGNAL}",
+            f" ORDER BY returned = 0, n LIMIT 1) RETURNING {SIGNAL}",
             *(run_id, address, *threads, name),
         )
         if early:
@@ -291,7 +289,6 @@ class SqlTransitions(SqlQueries):
         """A failed run can be resumed until the next one starts. From then on nothing in it waits."""
         if previous and previous.status == "failed":
             self._lock(runs=[previous.id])
-            self._execute("UPDATE runs SET holds = NULL WHERE id = ? AND holds IS NOT NULL", previous.id)
             self._cancel_tree(previous.id, now, itself=False)
 
     def _cancel_tree(self, run_id: str, now: float, *, itself: bool) -> None:
@@ -300,6 +297,8 @@ class SqlTransitions(SqlQueries):
         for run in reversed(members):
             self._stop_waiting(run.id)
             if not (itself if run.id == run_id else run.status in UNFINISHED):
+                if run.holds:
+                    self._release(run.id, Release("failed", error=run.error), now, has_mail=False)
                 continue
             if self._ends_its_thread(run):
                 end = (run.head + 1, now, checksum(run.digest, CANCELLED))
@@ -309,26 +308,77 @@ class SqlTransitions(SqlQueries):
                     *(*end, CANCELLED, run.id),
                 )
             self._release(run.id, Release("cancelled", error=run.error), now, has_mail=False)
-        for run in reversed(members):
-            if run.status != "completed":
-                self._take_signals_back(run, now)
+        self._take_signals_back([run for run in members if run.status != "completed"], now)
 
     def _ends_its_thread(self, run: RunRow) -> bool:
         """Whether a record may be added to a run. A queued run builds on the last record from when it is claimed."""
         following = self._first_unfinished(run.thread) if run.status == "failed" else None
         return run == self.last_started(run.thread) and not (following and following.status == "running")
 
-    def _take_signals_back(self, run: RunRow, now: float) -> None:
-        lent = self._rows(f"DELETE FROM signals WHERE run_id = ? RETURNING returned, address, {SIGNAL}", run.id)
-        unread = {mail.address for mail in self.mail(run.id)} if lent else ()
-        for returned, address, *row in sorted(lent, key=lambda row: (-row[0], row[2])):
-            # A signal that makes every run fail must not keep its thread from ever going on.
-            has_failed_a_run = run.status == "failed" and address not in unread
-            if signal_is_intact(signal := Signal._make(row)) and not (has_failed_a_run and returned == _AFTER_FAILURE):
-                self.signal(*signal[1:4], now, returned=_AFTER_FAILURE if has_failed_a_run else max(returned, 1))
+    def _offer(self, thread: str, name: str, payload: bytes, now: float) -> tuple[str | None, str | None]:
+        """Post a signal to the call that has listened longest, if there is one, and give its run and address."""
+        self._lock([thread])
+        locked: str | None = None
+        while found := self._rows(
+            f"SELECT {LISTENER} FROM listeners WHERE thread = ? AND name = ? AND (until IS NULL OR until > ?)"
+            " ORDER BY n LIMIT 1",
+            *(thread, name, now),
+        ):
+            listener = require_listener(ListenerRow._make(found[0]))
+            if listener.run_id == locked:
+                self.post(listener.run_id, listener.address, "signal", payload, now)
+                return listener.run_id, listener.address
+            # It may listen to other threads too, so it is ours only if it is still there once its run is locked.
+            self._lock(runs=[locked := listener.run_id])
+        return None, None
 
-    def _spend_signal(self, run_id: str, address: str) -> None:
-        self._execute("DELETE FROM signals WHERE run_id = ? AND address = ?", run_id, address)
+    def _add_signal(self, thread: str, name: str, payload: bytes, now: float, *, returned: int) -> str | None:
+        taker = self._offer(thread, name, payload, now)
+        self._execute(
+            "INSERT INTO signals (thread, name, payload, checksum, returned, run_id, address)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?)",
+            *(thread, name, payload, signal_checksum(thread, name, payload), returned, *taker),
+        )
+        return taker[0]
+
+    def _return_signal(self, signal: Signal, now: float, *, returned: int) -> str | None:
+        """It keeps its row, and so its place in the order sent."""
+        taker = self._offer(signal.thread, signal.name, signal.payload, now)
+        self._execute(
+            "UPDATE signals SET returned = ?, run_id = ?, address = ? WHERE n = ?", returned, *taker, signal.n
+        )
+        return taker[0]
+
+    def _take_signals_back(self, runs: Sequence[RunRow], now: float) -> None:
+        back = []
+        for run in runs:
+            lent = self._lent(run.id)
+            unread = {mail.address for mail in self.mail(run.id)} if lent else ()
+            for signal, address, returned in lent:
+                # A signal that makes every run fail must not keep its thread from ever going on.
+                has_failed_a_run = run.status == "failed" and address not in unread
+                if signal_is_intact(signal) and not (has_failed_a_run and returned == _AFTER_FAILURE):
+                    back.append((signal, _AFTER_FAILURE if has_failed_a_run else max(returned, 1)))
+                else:
+                    self._execute("DELETE FROM signals WHERE n = ?", signal.n)
+        for signal, returned in sorted(back):
+            self._return_signal(signal, now, returned=returned)
+
+    def _settle_signals(self, batch: Batch, now: float) -> bool:
+        """Drop the signals that a batch has spent, and pass on those that it returns. True if a call took one."""
+        lent = {loan[1]: loan for loan in self._lent(batch.run_id)} if batch.returned else {}
+        back = {each.address: lent[each.address] for each in batch.returned if each.address in lent}
+        for address in batch.spent:
+            if address not in back:
+                self._execute("DELETE FROM signals WHERE run_id = ? AND address = ?", batch.run_id, address)
+        takers = [self._return_signal(signal, now, returned=max(was, 1)) for signal, _, was in sorted(back.values())]
+        takers += [self._add_signal(*each[:3], now, returned=1) for each in batch.returned if each.address not in back]
+        return any(takers)
+
+    def _lent(self, run_id: str) -> list[tuple[Signal, str, int]]:
+        """The signals that a run has borrowed, each with the address of its call and its `returned`."""
+        rows = self._rows(f"SELECT address, returned, {SIGNAL} FROM signals WHERE run_id = ?", run_id)
+        return [(Signal._make(signal), address, returned) for address, returned, *signal in rows]
 
     def _add_snapshot(self, run_id: str, snapshot: Snapshot) -> None:
         self._execute(

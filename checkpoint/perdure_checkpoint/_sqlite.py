@@ -75,10 +75,8 @@ class SqliteBackend(SqliteQueries, SqlTransitions):
             self._execute("DELETE FROM mail WHERE id = ?", mail_id)
         for question in batch.asked:
             self._execute(_ADD_QUESTION, *question)
-        for address in batch.spent:
-            self._spend_signal(run_id, address)
-        for signal in batch.returned:
-            self.signal(*signal, now, returned=1)
+        if batch.spent or batch.returned:
+            self._settle_signals(batch, now)
         for listener in batch.listeners:
             self._listen(run_id, listener)
         for address in batch.abandoned:

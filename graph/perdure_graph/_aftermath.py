@@ -6,7 +6,7 @@ from perdure_checkpoint._backend import Backend, Holds, RunRow
 from perdure_checkpoint._codec import Codec, Json, loads
 from perdure_checkpoint._reading import Following
 
-from ._call_record import call_id, name_in
+from ._call_record import Call, call_id, name_in
 from ._loading import as_record, load
 from ._progress import Progress
 from ._run import LateOutcome, StepInDoubt
@@ -22,13 +22,10 @@ def steps_in_doubt(run_id: str, progress: Progress) -> list[StepInDoubt]:
 
 
 def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
-    found = []
-    for row in rows:
-        if row.status != "completed" and row.head and (loaded := load(backend, row.id, Codec())):
-            for mail in backend.mail(row.id):
-                loaded.progress.apply(as_record(row, mail))
-            found += steps_in_doubt(row.id, loaded.progress)
-    return found
+    """Of these runs and the children that they still need. A run whose parent is among them counts only as that."""
+    ids = {row.id for row in rows}
+    tops = _unsettled(backend, [row for row in rows if row.parent_id not in ids])
+    return [step for top in tops for each in _with_children(backend, *top) for step in steps_in_doubt(*each)]
 
 
 def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterator[LateOutcome]:
@@ -50,19 +47,37 @@ def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterato
                 yield LateOutcome(*step, error=f"{error['type'].rpartition('.')[2]}: {error['message']}")
 
 
-def what_holds(backend: Backend, run_id: str, progress: Progress) -> Holds | None:
-    """Why a root run that has just failed should keep its thread. Its records are on disk."""
-    if steps_in_doubt(run_id, progress) or unknown_outcomes(backend, _needed_children(backend, progress)):
+def what_holds(backend: Backend, row: RunRow, progress: Progress) -> Holds | None:
+    """Why a run that has just failed should keep its thread. Its records are on disk."""
+    unsettled = _with_children(backend, row.id, progress)
+    if any(steps_in_doubt(*each) for each in unsettled):
         return "unknown_outcome"
     # The next turn of a conversation sees what its tools did, where a graph's next input knows nothing of it.
-    return "effects" if progress.shape.kind != "agent" and _took_effects(backend, run_id) else None
+    if row.parent_id or progress.shape.kind == "agent":
+        return None
+    needs_its_key = any(call.needs_its_key for _, each in unsettled for call in _calls(each))
+    return "effects" if needs_its_key or _took_effects(backend, row.id) else None
 
 
-def _needed_children(backend: Backend, progress: Progress) -> list[RunRow]:
-    """The children of unfinished tasks, with theirs. Another that failed was caught by its parent."""
-    calls = (call for task in progress.tasks.values() for call in task.calls.values())
-    children = [call.child for call in calls if call.child and not call.inherited and not call.result]
-    return [row for child in backend.runs_by_id(children) for row in backend.tree(child).runs]
+def _unsettled(backend: Backend, rows: list[RunRow]) -> Iterator[tuple[str, Progress]]:
+    """Those that have not completed, each with its mail applied."""
+    for row in rows:
+        if row.status != "completed" and row.head and (loaded := load(backend, row.id, Codec())):
+            for mail in backend.mail(row.id):
+                loaded.progress.apply(as_record(row, mail))
+            yield row.id, loaded.progress
+
+
+def _with_children(backend: Backend, run_id: str, progress: Progress) -> list[tuple[str, Progress]]:
+    """A run, and the children of its unfinished tasks, with theirs. Another that failed was caught by its parent."""
+    ids = [call.child for call in _calls(progress) if call.child and not call.inherited and not call.result]
+    found = backend.runs_by_id(ids) if ids else {}
+    below = [row for child in ids if child in found for row in backend.tree(child).runs]
+    return [(run_id, progress), *_unsettled(backend, below)]
+
+
+def _calls(progress: Progress) -> Iterator[Call]:
+    return (call for task in progress.tasks.values() for call in task.calls.values())
 
 
 def _took_effects(backend: Backend, run_id: str) -> bool:

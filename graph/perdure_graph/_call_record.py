@@ -90,6 +90,11 @@ class Call:
         return self.open or bool(self.error and self.question) or bool(self.fatal and is_unsettled)
 
     @property
+    def needs_its_key(self) -> bool:
+        """Whether it may have reached a service, so that it is safe to make again only under the same key."""
+        return self.keyed and not self.has_outcome and not (self.error and self.error["type"] == REPORTED)
+
+    @property
     def has_outcome(self) -> bool:
         return bool(self.result or self.expired or (self.error and not self.fatal and self.until is None))
 

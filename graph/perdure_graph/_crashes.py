@@ -1,7 +1,7 @@
 """Finds the run that keeps killing its process, without blaming those that die beside it.
 
-Each death is counted for the tasks that were unfinished. A task with two is a *suspect*: its tree then executes alone,
-until the task makes progress. Only a death while alone can fail it.
+Each death is counted for the tasks that were at work, or whose routers were. A task with two is a *suspect*: its tree
+then executes alone, until the task makes progress or only waits to retry. Only a death while alone can fail it.
 """
 
 import asyncio
@@ -23,27 +23,33 @@ if TYPE_CHECKING:
 _SUSPECT_AFTER = 2
 
 
-def crash_record(progress: Progress, tree: list[RunRow]) -> Json:
-    """`below` has how far each task's child runs have come, since their progress is the task's too."""
+def crash_record(progress: Progress, tree: list[RunRow], now: float) -> Json:
+    """`below` has how far each task's child runs have come, since their progress is the task's too.
+
+    `paused` has the tasks whose next try is yet to come, and which therefore cannot have been executing.
+    """
     below: dict[str, int] = {}
     task_of: dict[str | None, str] = {}
     for run in tree[1:]:  # parents come first
         task = task_of[run.id] = task_of.get(run.parent_id) or (run.address or "").partition("/")[0]
         below[task] = below.get(task, 0) + run.head
+    paused = [task.id for task in progress.tasks.values() if not task.waiting and (task.until or 0) > now]
     return {
         "k": "crashed",
         "below": {task: n for task, n in below.items() if int(task) in progress.tasks},
+        **({"paused": paused} if paused else {}),
         "format": FORMAT,
     }
 
 
 def crash_limit(progress: Progress, most: int | None) -> CrashLimit | None:
-    guilty = [task for task in progress.tasks.values() if most is not None and task.crashes >= most]
+    guilty = [task for task in progress.at_work() if most is not None and task.crashes >= most]
     if not guilty or not progress.died_alone:
         return None
-    nodes = " or ".join(sorted({repr(task.activation.node) for task in guilty}))
+    places = {f"{'the router after' if task.result else 'node'} {task.activation.node!r}" for task in guilty}
+    where = " or ".join(sorted(places))
     return CrashLimit(
-        f"The process died {guilty[0].crashes} times in node {nodes}, the last time with no other run at work. It may "
+        f"The process died {guilty[0].crashes} times in {where}, the last time with no other run at work. It may "
         "run out of memory, or crash in a library. Mend that and resume the run, or raise Runtime(max_crashes=...)."
     )
 
@@ -59,7 +65,7 @@ class Isolation:
     def suspects(self, tasks: Iterable[Task]) -> list[Task]:
         if self.max_crashes is None:
             return []
-        return [task for task in tasks if not task.waiting and task.crashes >= min(_SUSPECT_AFTER, self.max_crashes)]
+        return [task for task in tasks if task.crashes >= min(_SUSPECT_AFTER, self.max_crashes)]
 
     def holds_back(self, execution: "Execution") -> bool:
         if self.root_id in (None, execution.row.root_id):

@@ -27,7 +27,7 @@ from perdure_checkpoint._journal import Position
 from perdure_checkpoint._threads import Threads
 
 from . import _observing
-from ._aftermath import steps_in_doubt
+from ._aftermath import unknown_outcomes
 from ._builder import Graph
 from ._catalog import Catalog
 from ._crashes import Isolation
@@ -121,9 +121,8 @@ class Engine:
                 last, loaded = await self.thread_state(plan, row)
                 if given is None and last and not parent:
                     raise none_as_input(last)
-                # Format 1 did not mark a failed run that holds its thread.
-                if last and last.status == "failed" and not last.parent_id and steps_in_doubt(last.id, loaded.progress):
-                    raise busy(last, for_child=parent is not None)
+                if last and last.holds == "unknown_outcome" and not parent:
+                    raise busy(last)
                 record = input_record(plan, loaded, given, limits, row.thread)
                 with suppress(ThreadMoved):
                     result, more = await self._create(plan, row, last, loaded, record, parent)
@@ -209,9 +208,17 @@ class Engine:
         )
         if last is None:
             return None, self._empty(plan, row)
+        if await self._lacks_its_hold(last):
+            await self.committer.write(self.backend.hold, last.id)
+            return await self.thread_state(plan, row)
         if last.status in ("running", "waiting") and row.status != "pending":
             raise busy(last, for_child=row.parent_id is not None)
         return last, await self.load(plan, last)
+
+    async def _lacks_its_hold(self, last: RunRow) -> bool:
+        """Format 1, whose root runs have no stamp, did not mark a failed one that holds its thread."""
+        is_unmarked = last.status == "failed" and not (last.holds or last.stamp or last.parent_id)
+        return is_unmarked and bool(await self.threads.run(unknown_outcomes, self.backend, [last]))
 
     async def cancel(self, row: RunRow) -> None:
         await self.committer.write(self.backend.cancel, row.id, self.clock())

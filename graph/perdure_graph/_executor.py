@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import inspect
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -64,7 +64,8 @@ class Execution:
         self._suspects: list[Task] = []
         self._awaits_isolation = False
         self._pausing = 0  # tasks and steps that wait to retry
-        self._holds: list[Holds | None] = [None] if parent else []  # boxed, once it has been worked out
+        # Boxed, once it has been worked out. No run is ever queued on the thread that is made for a child.
+        self._holds: list[Holds | None] = [None] if parent and row.thread == row.id else []
         self._has_sought_hold = False
         self._watch: Watch | None = None
         self._jobs: dict[Awaitable[None], asyncio.Task[None]] = {}
@@ -104,14 +105,18 @@ class Execution:
         self._deliver(mail)
         tasks = list(self.progress.tasks.values())
         self._timers = {task.id: task.until for task in tasks if task.waiting and task.until is not None}
+        at_work = self.progress.at_work()
+        is_wary = any(task.result and task.crashes for task in at_work)
         if not self.progress.failure and (error := crash_limit(self.progress, self.engine.isolation.max_crashes)):
             self.fail(error)
-        elif suspects := self.engine.isolation.suspects(tasks):
-            self._suspects, self._awaits_isolation = suspects, True
-            self._spawn(self._isolate())
+        elif suspects := self.engine.isolation.suspects(at_work):
+            self._suspects, self._awaits_isolation, is_wary = suspects, True, True
+        if is_wary:
+            self._spawn(self._begin_warily())
         self._admit([task for task in tasks if not task.waiting])
         self._wake_timers()
-        self._advance()
+        if not is_wary:
+            self._advance()
         self.pump()
 
     def finish(self, task: Task, record: Json) -> None:
@@ -164,6 +169,8 @@ class Execution:
             self.journal.batch.wants_mail = True
             self.journal.flush()
         self._wake_timers()
+        if self._pausing:
+            self.root._rest_if_idle()
 
     async def pause(self, until: float, *, for_task: bool = False) -> None:
         """Wait out the delay before a retry, or until there is no point in it."""
@@ -171,7 +178,7 @@ class Execution:
         self._pausing += 1
         try:
             while not event.is_set() and self.engine.clock() < until and not self.engine.rehearsal:
-                self.root._leave_seat_if_idle()
+                self.root._rest_if_idle()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(event.wait(), self.engine.nap(until))
         finally:
@@ -180,13 +187,35 @@ class Execution:
         while seat and not event.is_set() and (granted := seat.retake()):
             await asyncio.wait([granted], timeout=0.05)
 
-    def _leave_seat_if_idle(self) -> None:
-        if (seat := self.engine.seats.get(self.row.id)) and self._only_pauses():
-            seat.leave()
+    def _rest_if_idle(self) -> None:
+        """A tree that only waits to retry needs no seat, and must not keep the other runs of its process still."""
+        seat = self.engine.seats.get(self.row.id)
+        if (seat or self.engine.isolation.root_id == self.row.id) and self._only_pauses():
+            self._end_isolation()
+            if seat:
+                seat.leave()
+
+    def _end_isolation(self) -> None:
+        if self._suspects:
+            self._clear_suspects(all_of_them=True)
+        for child in self.children:
+            child._end_isolation()
 
     def _only_pauses(self) -> bool:
-        is_idle = bool(self._jobs) and len(self._under_way) <= self._pausing + len(self.children)
+        if self._routing or not 0 < len(self._under_way) <= self._pausing + len(self.children):
+            return False
+        driving = Counter(int((child.row.address or "").partition("/")[0]) for child in self.children)
+        is_idle = all(self._task_pauses(task_id, driving[task_id]) for task_id in self._under_way)
         return is_idle and all(child._only_pauses() for child in self.children)
+
+    def _task_pauses(self, task_id: int, children: int) -> bool:
+        task, attempt, now = self.progress.tasks.get(task_id), self.attempts.get(task_id), self.engine.clock()
+        if not task or not attempt:
+            return bool(task and (task.until or 0) > now)
+        if len(attempt.operations) > children:  # each of the others is a step at work
+            return False
+        retries = (call.until or 0 for call in task.calls.values() if call.error and not call.withdrawn)
+        return bool(children) or any(until > now for until in retries)
 
     async def outlast(self, owner: str) -> None:
         """Wait for a thread that an earlier try left behind, in any process, and take in its late result."""
@@ -356,19 +385,23 @@ class Execution:
             elif self.halted or not self._under_way:
                 self._conclude()
         elif self._pausing:
-            self.root._leave_seat_if_idle()
+            self.root._rest_if_idle()
 
-    async def _isolate(self) -> None:
-        """Keep the other runs of this process still, so that another death can be put down to this one."""
-        if await self.engine.isolation.enter(self, self.engine.grace):
+    async def _begin_warily(self) -> None:
+        """Have the last death on disk before a router can cause the next.
+
+        For a suspect, also keep the other runs of this process still, so that another death can be put down to this.
+        """
+        if self._awaits_isolation and await self.engine.isolation.enter(self, self.engine.grace):
             self.record({"k": "alone", "alone": True, "format": FORMAT})
         with suppress(Exception):
             await self.journal.commit()
         self._awaits_isolation = False
+        self._advance()
 
-    def _clear_suspects(self) -> None:
-        tasks = self.progress.tasks
-        self._suspects = [task for task in self._suspects if task.crashes and task.id in tasks]
+    def _clear_suspects(self, *, all_of_them: bool = False) -> None:
+        unrouted = self.progress.activations
+        self._suspects = [t for t in self._suspects if t.crashes and t.activation.id in unrouted and not all_of_them]
         if not self._suspects:
             if self.progress.alone:
                 self.record({"k": "alone", "alone": False, "format": FORMAT})
@@ -376,7 +409,7 @@ class Execution:
 
     async def _work_out_hold(self) -> None:
         await self.journal.commit()
-        self._holds = [await self.engine.threads.run(what_holds, self.engine.backend, self.row.id, self.progress)]
+        self._holds = [await self.engine.threads.run(what_holds, self.engine.backend, self.row, self.progress)]
 
     def _spawn(self, work: Awaitable[None]) -> None:
         self._jobs[work] = self.loop.create_task(self._job(work), context=self.context.copy())

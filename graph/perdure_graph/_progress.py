@@ -111,6 +111,11 @@ class Progress:
         """Whether all that follows will descend from the activation's one task."""
         return len(self.activations) == len(activation.tasks) == 1 and not self.arrivals and not self.ended
 
+    def at_work(self) -> list[Task]:
+        """The tasks that do not wait, and one of each finished activation, which stands for its routers."""
+        unrouted = [each.tasks[0] for each in self.activations.values() if each.tasks and not each.unfinished]
+        return [*(task for task in self.tasks.values() if not task.waiting), *unrouted]
+
     def places(self) -> list[Activation | Arrival]:
         return [*self.activations.values(), *self.arrivals.values(), *self.ended.values()]
 
@@ -182,7 +187,7 @@ class Progress:
             task.result = activation.view.alone(record["patch"])
         else:
             task.result = activation.view.written(task.id, activation.node, record["patch"], record.get("deltas", {}))
-        task.goto, task.calls, task.arg = record.get("goto"), {}, None
+        task.goto, task.calls, task.arg, task.crashes = record.get("goto"), {}, None, 0
         activation.unfinished -= 1
         self.checkpoint = task
 
@@ -223,8 +228,9 @@ class Progress:
 
     def _on_crashed(self, record: Json) -> None:
         self.died_alone, self.alone = self.alone, False
-        for task in self.tasks.values():
-            if not task.waiting:
+        paused = set(record.get("paused", ()))
+        for task in self.at_work():
+            if task.id not in paused:
                 below = record["below"].get(str(task.id), 0)
                 task.crashes, task.below = task.crashes + 1 if below == task.below else 1, below
 
@@ -233,6 +239,8 @@ class Progress:
 
     def _on_resume(self, record: Json) -> None:
         self.failure, self.limits, self.died_alone = None, record["limits"], False
+        for task in self.at_work():
+            task.crashes = 0
         for task in self.tasks.values():
             task.failures, task.crashes, task.edited = 0, 0, task.edited or record.get("edited", False)
             if not task.waiting:

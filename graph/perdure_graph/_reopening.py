@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from perdure_checkpoint._backend import Mail, RunRow, Tree
+from perdure_checkpoint._backend import Mail, RunRow, Tree, busy
 from perdure_checkpoint._reading import open_request
 
 from ._crashes import crash_record
@@ -10,6 +10,7 @@ from ._executor import Execution
 from ._limits import Budget, Limits, total_usage
 from ._openings import edit, queued_record, reset_record
 from ._plan import Plan
+from ._progress import Progress
 from ._run import Resume
 from ._upgrade import fit
 
@@ -32,17 +33,21 @@ async def reopen(
             records.append(reset_record(loaded.progress))
         if has_died and not resume:
             tree = await engine.threads.run(engine.backend.tree, row.id)
-            records.append(crash_record(loaded.progress, tree.runs))
+            records.append(crash_record(loaded.progress, tree.runs, engine.clock()))
         if resume:
             limits = loaded.progress.limits | (resume.limits._given() if resume.limits else {})
             records.append({"k": "resume", "limits": limits} | ({} if resume.update is None else {"edited": True}))
         records.append({"k": "status", "status": "running", "after": row.status})
     else:
         request = open_request(row, mail)
-        _, loaded = await engine.thread_state(plan, row._replace(status="pending"))
+        last, loaded = await engine.thread_state(plan, row._replace(status="pending"))
+        if last and last.holds:  # which was found only now, and has put this run back in the queue
+            raise busy(last)
         records.append(queued_record(plan, loaded, row, request))
         if "notes" in request:
             records.append({"k": "notes", "notes": request["notes"]})
+        if has_died:  # before its first record was on disk, perhaps in its first router
+            records.append(crash_record(Progress(loaded.progress.codec), [row], engine.clock()))
     if parent:
         budget = parent.budget
     else:

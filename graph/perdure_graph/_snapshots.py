@@ -80,7 +80,8 @@ def restore(progress: Progress, data: Json) -> None:
 
 def _task(task: Task, views: "_ViewTable") -> Json:
     if task.result:
-        return {"id": task.id, "result": views.add(task.result, task.activation.view), "goto": task.goto}
+        done = {"id": task.id, "result": views.add(task.result, task.activation.view), "goto": task.goto}
+        return done | {"crashes": task.crashes} if task.crashes else done
     names: tuple[str, ...] = (
         "id",
         "arg",

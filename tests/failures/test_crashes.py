@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from perdure import START
 from tests.postgres import switch
 from tests.support import eventually
 
@@ -46,7 +47,17 @@ routed = Graph("routed", State)
 routed.add_node("never", lambda state: {})
 routed.add_conditional_edges(START, lambda state: die("router") or "never", ["never"])
 
-graphs = [guilty, innocent, parent, crawler, crawling_parent, slow, routed]
+async def route_later(state):
+    await asyncio.sleep(0.1)
+    return die("router") or "never"
+
+routed_later = Graph("routed later", State)
+routed_later.add_node("first", lambda state: {})
+routed_later.add_node("never", lambda state: {})
+routed_later.add_edge(START, "first")
+routed_later.add_conditional_edges("first", route_later, ["never"])
+
+graphs = [guilty, innocent, parent, crawler, crawling_parent, slow, routed, routed_later]
 """
 
 
@@ -123,3 +134,46 @@ def test_none_is_no_limit(deploy, rt):
     assert deaths_until_idle(program, most=6) is None
     (program.folder / "mended").touch()
     assert program(f"rt.wait({run_id!r}).status") == "completed"
+
+
+@pytest.mark.parametrize(("graph", "node"), [("routed", START), ("routed_later", "first")])
+def test_a_queued_run_whose_router_kills_fails_too(deploy, rt, graph, node):
+    program = deploy(2)
+    run_id = program(f"rt.submit({graph}, {{}}).id")
+    assert deaths_until_idle(program) == 3
+    assert rt.get(run_id).error.startswith(f"CrashLimit: The process died 3 times in the router after {node!r}")
+    (program.folder / "mended").touch()
+    assert (program(f"rt.resume({run_id!r}).status"), rt.verify()) == ("completed", [])
+
+
+@pytest.mark.parametrize("graph", ["graph", "stepping", "parent"])
+def test_a_run_that_only_waited_to_retry_through_two_deaths_does_not_stop_the_worker(app, rt, graph):
+    program = app(
+        """
+        def flaky(state):
+            raise ConnectionError(effect("tried"))
+
+        def idle(state):
+            pass
+
+        async def step(state, ctx):
+            await ctx.step("try", flaky, None, retry=later)
+
+        async def delegate(state, ctx):
+            await ctx.run(graph, {})
+
+        later = Retry(delay=3600, max_delay=3600)
+        graph, quick = one_node(flaky, retry=later), one_node(idle, "quick")
+        stepping, parent = one_node(step, "stepping"), one_node(delegate, "parent")
+    """,
+        runtime="Runtime('workspace', [graph, quick, stepping, parent])",
+    )
+    run_id = program(f"rt.submit({graph}, {{}}).id")
+    for _ in range(3):
+        before, worker = rt.get(run_id).updated_at, program.start("rt.work()")
+        eventually(lambda before=before: program.effects and rt.get(run_id).updated_at > before, 30)
+        quick = program("rt.submit(quick, {}).id")
+        eventually(lambda quick=quick: rt.get(quick).status == "completed", 30)
+        worker.kill()
+        worker.wait()
+        switch.bury(worker.pid, program.folder / "workspace")

@@ -131,6 +131,38 @@ def test_a_doubt_two_children_down_holds_the_roots_thread(rt, world):
     assert rt.wait(queued.id).state.log == ["found", "paid ann"]
 
 
+def test_a_doubt_in_a_child_holds_the_childs_own_thread(rt, world):
+    child = paying(world)
+    failed = failure(rt.run, parent_of(child, thread="account"), LOST).run
+    with pytest.raises(ThreadBusy):
+        rt.run(child, ANN, thread="account")
+    assert reply(rt, rt.resume(failed.id), Outcome.done("found")).state.log == ["found"]
+
+
+@pytest.mark.parametrize("cancelled", ["parent", "paying"])
+def test_a_cancel_frees_the_thread_that_a_child_holds(rt, world, cancelled):
+    child = paying(world)
+    failure(rt.run, parent_of(child, thread="account"), LOST)
+    [holder], queued = rt.runs(graph="paying"), rt.submit(child, ANN, thread="account")
+    assert (holder.holds, rt.recover(), rt.get(queued.id).held_by) == ("unknown_outcome", [], holder.id)
+    rt.cancel(rt.runs(graph=cancelled, status="failed")[0].id)
+    assert [(run.id, run.status) for run in rt.recover()] == [(queued.id, "completed")]
+
+
+@pytest.mark.parametrize("tries_again", [False, True])
+def test_a_child_whose_failure_was_caught_does_not_hold_its_thread(rt, world, tries_again):
+    child = paying(world)
+
+    async def shrug(state, ctx):
+        with pytest.raises(RunFailed):
+            await ctx.run(child, LOST, thread="account")
+        if tries_again:
+            await ctx.run(child, BOB, thread="account")
+
+    rt.run(chain(shrug), {})
+    assert rt.run(child, ANN, thread="account").state.log == ["paid bob"] * tries_again + ["paid ann"]
+
+
 def test_a_doubt_in_a_child_that_waits_beside_the_failure_holds_the_thread(rt, world):
     async def unsure(state, ctx):
         await ctx.step("pay", asyncio.sleep, 30, timeout=0.01)
@@ -154,6 +186,18 @@ def test_a_failure_that_the_node_caught_is_no_doubt(rt, world):
     world.outages = 1
     run = failure(rt.run, chain(settle, fails_for_ann), ANN).run
     assert (run.holds, run.unknown_outcomes) == (None, [])
+
+
+def test_a_run_holds_a_thread_only_for_a_doubt_that_it_lists(rt, world):
+    child = paying(world)
+
+    async def shrug(state, ctx):
+        with pytest.raises(RunFailed):
+            await ctx.run(child, LOST)
+
+    run = failure(rt.run, chain(shrug, fails_for_ann), ANN).run
+    assert (run.holds, run.unknown_outcomes) == (None, [])
+    assert doubts(rt.runs(graph="paying")[0]) == [("pay", world.keys[0])]
 
 
 @pytest.mark.parametrize("effect", ["step", "store", "child"])
@@ -206,6 +250,26 @@ def test_a_run_whose_branches_clash_at_the_end_holds_for_its_effects(rt, world):
 
     graph = wired("START>pay START>other", pay=pay, other=lambda state: {"value": "other"})
     assert failure(rt.run, graph, {}).run.holds == "effects"
+
+
+@pytest.mark.parametrize("in_child", [False, True])
+@pytest.mark.parametrize("reads_key", [False, True])
+def test_a_failed_idempotent_step_holds_the_queue_if_it_gave_out_its_key(rt, world, reads_key, in_child):
+    def pay(who):
+        world.keys.append(current_step().key if reads_key else None)
+        if len(world.keys) == 1:
+            raise ConnectionError("no reply")
+        return who
+
+    graph = chain(lambda state, ctx: {"log": [ctx.step("pay", pay, state.value, idempotent=True)]})
+    graph = parent_of(graph) if in_child else graph
+    first, second = (rt.submit(graph, given, thread="t") for given in (ANN, BOB))
+    rt.work(until_idle=True)
+    seen = rt.get(first.id).holds, rt.get(second.id).status
+    assert seen == (("effects", "pending") if reads_key else (None, "completed"))
+    if reads_key:
+        assert (rt.resume(first.id).state.log, world.keys) == (["ann"], world.keys[:1] * 2)
+        assert rt.wait(second.id).state.log == ["ann", "bob"]
 
 
 def test_a_result_that_came_late_is_an_effect(rt):
@@ -291,10 +355,10 @@ def test_the_async_runtime_holds_and_replaces_alike(workspace, world):
     assert doubts(pickle.loads(pickle.dumps(asyncio.run(main()))).run) == [("pay", world.keys[0])]
 
 
-@pytest.fixture
-def unmarked(rt, workspace, world):
+@pytest.fixture(params=["in the root", "in a child"])
+def unmarked(request, rt, workspace, world):
     """A graph, and its failed run as format 1 left it, which had no column for a hold."""
-    graph = paying(world)
+    graph = paying(world) if request.param == "in the root" else parent_of(paying(world))
     failed = failure(rt.run, graph, LOST, thread="t").run
     stored(workspace, "UPDATE runs SET holds = NULL, stamp = NULL")
     return graph, failed
@@ -306,6 +370,23 @@ def test_a_doubt_from_format_1_refuses_a_new_run(rt, world, unmarked):
         rt.run(graph, ANN, thread="t")
     assert doubts(rt.cancel(failed.id)) == [("pay", world.keys[0])]
     assert rt.run(graph, ANN, thread="t").state.log == ["paid ann"]
+
+
+def test_a_doubt_from_format_1_holds_up_a_queued_run(rt, unmarked):
+    graph, failed = unmarked
+    queued = rt.wait(rt.submit(graph, ANN, thread="t").id)
+    assert (queued.status, queued.held_by) == ("pending", failed.id)
+
+
+@pytest.mark.parametrize("serve", ["work", "recover", "wait"])
+def test_a_doubt_from_format_1_holds_up_a_run_that_was_queued_then(rt, workspace, world, unmarked, serve):
+    graph, failed = unmarked
+    queued = rt.submit(graph, ANN, thread="t")
+    stored(workspace, "UPDATE runs SET holds = NULL, due = CASE WHEN status = 'pending' THEN created_at END")
+    {"work": lambda: rt.work(until_idle=True), "recover": rt.recover, "wait": lambda: rt.wait(queued.id)}[serve]()
+    assert (rt.get(queued.id).status, rt.get(queued.id).held_by) == ("pending", failed.id)
+    reply(rt, rt.resume(failed.id), Outcome.done("found"))
+    assert (rt.wait(queued.id).state.log, rt.verify()) == (["found", "paid ann"], [])
 
 
 @pytest.mark.parametrize("earlier", ["completed", "failed", "queued"])

@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -95,6 +95,26 @@ def test_runs_that_wait_to_retry_free_their_seats_and_take_turns_for_them_again(
     assert crowds == [1] * 4
 
 
+def test_a_run_keeps_its_seat_while_one_step_waits_to_retry_and_another_works(rt, world):
+    inside, crowds, world.outages = set(), [], 1
+
+    async def work(number):
+        inside.add(number)
+        await asyncio.sleep(0.2 if number == 0 else 0)
+        crowds.append(len(inside))
+        inside.remove(number)
+
+    async def node(state, ctx):
+        await asyncio.gather(ctx.step("call", world.flaky, retry=IN_AN_HOUR), ctx.step("work", work, state.value))
+
+    graph = chain(node)
+    for number in range(2):
+        rt.submit(graph, {"value": number})
+    with working(rt, 1):
+        eventually(lambda: len(crowds) == 2, 10)
+    assert crowds == [1, 1]
+
+
 def test_cancelling_a_run_that_waits_to_retry_neither_loses_nor_adds_a_seat(rt):
     gate, tried = Gate(), []
 
@@ -122,6 +142,18 @@ def test_old_code_submits_to_a_thread_that_new_code_has_used(boot):
         worker.work(until_idle=True)
         state = worker.get(run.id).state
         assert (state.log, state.value) == (["new", "new"], 7)
+
+
+def test_a_bad_input_from_old_code_does_not_block_its_thread(boot):
+    old, new = chain(says("old")), chain(says("new"), version=2)
+    with boot(old) as web, boot(new) as worker:
+        worker.run(new, {}, thread="t")
+        with suppress(InvalidInput):
+            web.submit(old, {"total": "many"}, thread="t")
+        good = web.submit(old, {}, thread="t")
+        web.work(until_idle=True)
+        worker.work(until_idle=True)
+        assert worker.get(good.id).status == "completed"
 
 
 def test_an_old_worker_leaves_what_old_code_queued_on_a_new_thread_for_a_new_worker(boot):

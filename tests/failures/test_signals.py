@@ -68,6 +68,30 @@ def test_signals_outlive_a_cancelled_run_in_order_and_once(rt, boot, graph, earl
     assert (kept(rt), kept(rt), rt.verify()) == ([1, 2, 3], [], [])
 
 
+def test_signals_keep_their_order_through_several_cancelled_runs(rt):
+    send(rt, 1, 2, 3)
+    for how_many in (2, 1):
+        rt.cancel(rt.run(reader, reads(how_many), thread="t").id)
+    assert kept(rt) == [1, 2, 3]
+
+
+def test_signals_keep_their_order_when_a_parent_and_its_child_had_one_each(rt):
+    async def both(state, ctx):
+        await ctx.wait_for("paid")
+        await ctx.ask("Go on?")
+
+    async def delegate(state, ctx):
+        await ctx.wait_for("begin")
+        await ctx.run(reader, reads(1))
+
+    run = rt.run(wired("START>both START>delegate", both=both, delegate=delegate), {}, thread="t")
+    send(rt, 1)
+    rt.signal("t", "begin")
+    send(rt, 2)
+    rt.cancel(run.id)
+    assert kept(rt) == [1, 2]
+
+
 def test_a_signal_that_its_run_never_woke_for_goes_to_the_run_that_replaces_it(rt, boot):
     rt.run(chain(count), {}, thread="t")
     with boot() as blind:
@@ -199,3 +223,18 @@ def test_a_good_signal_behind_a_wrong_one_counts_however_late_the_run_wakes(rt, 
         send(blind, "a lot", 7)
     clock.advance(200)
     assert [run.state.value for run in rt.recover()] == [7]
+
+
+def test_a_signal_after_the_timeout_does_not_count_for_coming_behind_a_wrong_one(rt, boot, clock):
+    async def patient(state, ctx):
+        try:
+            return {"value": await ctx.wait_for("paid", timeout=100, type=int)}
+        except TimeoutError:
+            return {"value": "gave up"}
+
+    rt.run(chain(patient), {}, thread="t")
+    with boot() as blind:
+        send(blind, "a lot")
+        clock.advance(200)
+        send(blind, 7)
+    assert ([run.state.value for run in rt.recover()], kept(rt)) == (["gave up"], [7])

@@ -115,6 +115,8 @@ class Audit:
             if row.status == "failed":
                 least = self._least_hold(root, when)
                 allowed = {least, "unknown_outcome" if self._journals.doubts(root.id, when) else least}
+                if root.graph == self._world.graph.name and self._journals.gave_out_a_key(root.id, when):
+                    allowed.add(least or "effects")
                 assert row.holds in allowed, f"the failed run {row.id} holds for {row.holds}, and not for {least}"
                 self._counts[f"failed runs that held for: {row.holds}"] += 1
                 if "CrashLimit" in row.error and following and following[1].status == "running":
@@ -196,9 +198,10 @@ class Audit:
                 continue
             root = runs[journals.rows[run.id].root_id]
             run = run if root.status == "completed" else root
+            reporter = run if journals.is_needed(*call[:2], math.inf) else runs[call[0]]
             late = [each for each in run.late_outcomes if each.key == effect.key]
             assert all(each.error or each.value == effect.receipt for each in late), f"{effect.label} ended as {late}"
-            is_unknown = any(each.key == effect.key for each in run.unknown_outcomes)
+            is_unknown = any(each.key == effect.key for each in reporter.unknown_outcomes)
             is_in_mail = run.status != "cancelled" and call in journals.late_mail
             assert late or is_unknown or is_in_mail, f"the {run.status} run {run.id} does not report {effect.label}"
             self._counts["effects in late_outcomes"] += bool(late)

@@ -62,7 +62,7 @@ class Journals:
     def doubts(self, root_id, when):
         """The steps in doubt that a tree's unfinished tasks had then."""
         calls = (call for call in self._calls(root_id) if self.is_in_doubt(call, when))
-        return [call for call in calls if self._is_needed(*call[:2], when)]
+        return [call for call in calls if self.is_needed(*call[:2], when)]
 
     def took_effects(self, root_id, when):
         """Whether a tree had finished a step or written to the store."""
@@ -73,14 +73,19 @@ class Journals:
             for record in self.of_call[call]
         )
 
+    def gave_out_a_key(self, root_id, when):
+        """Whether a step of a tree may have read its idempotency key."""
+        records = (record for call in self._calls(root_id) for record in self.of_call[call])
+        return any(record["when"] <= when and (record["k"] == "begin" or record.get("keyed")) for record in records)
+
     def _calls(self, root_id):
         return [call for call in self.of_call if self.rows[call[0]].root_id == root_id]
 
-    def _is_needed(self, run_id, task, when):
+    def is_needed(self, run_id, task, when):
         if (run_id, task) in self.finished and self.finished[run_id, task] <= when:
             return False
         row = self.rows[run_id]
-        return not row.parent_id or self._is_needed(row.parent_id, int(row.address.partition("/")[0]), when)
+        return not row.parent_id or self.is_needed(row.parent_id, int(row.address.partition("/")[0]), when)
 
 
 def _is_step(call):

@@ -186,9 +186,7 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
             self._execute("DELETE FROM questions WHERE id = ANY(?::text[])", [question.id for question in asked])
             self._execute(_ADD_QUESTIONS, *columns(asked))
         for batch, run in admitted:
-            for address in batch.spent:
-                self._spend_signal(run.id, address)
-            found = [bool(self.signal(*signal, now, returned=1)) for signal in batch.returned]
+            found = [self._settle_signals(batch, now)] if batch.spent or batch.returned else []
             found += [self._listen(run.id, listener) for listener in batch.listeners]
             for address in batch.abandoned:
                 self._abandon(run.id, address, now)

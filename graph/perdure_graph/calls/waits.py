@@ -10,6 +10,7 @@ from perdure_checkpoint._codec import Json, dumps, encode_any
 from perdure_checkpoint._errors import InvalidInput
 from perdure_checkpoint._reading import FORMAT
 
+from .._call_record import Call
 from .._errors import GraphError, check_name
 from .._secrets import scrubbed
 from .attempt import Attempt, note_due_timers
@@ -113,9 +114,10 @@ def in_order_sent(records: list[Json]) -> Iterator[Json]:
 def receive_mail(execution: "Execution", record: Json) -> None:
     task, key = execution.progress.tasks.get(record["task"]), record["key"]
     call = task and task.calls.get(key)
-    if record["k"] == "signal" and (not call or call.deaf):
-        _return(execution, record["value"], call.subject if call else None)
-        execution.journal.batch.spent.append(f"{record['task']}/{key}")
+    if record["k"] == "signal" and (not call or call.deaf or _is_too_late(call, record)):
+        address = f"{record['task']}/{key}"
+        _return(execution, address, record["value"], call.subject if call else None)
+        execution.journal.batch.spent.append(address)
         return
     if task and (sent_at := _sent_at(record)) is not None:
         note_due_timers(execution, task, sent_at)
@@ -126,6 +128,12 @@ def receive_mail(execution: "Execution", record: Json) -> None:
         call and call.result and not call.doubt and record["k"] == "late"
     ):  # a question may have been asked while this was on its way
         execution.journal.batch.abandoned.append(f"{record['task']}/{key}")
+
+
+def _is_too_late(call: Call, record: Json) -> bool:
+    """A call that listens a second time, perhaps long after its deadline, is given whichever signal is kept."""
+    sent_at = _sent_at(record)
+    return bool(call.wakes) and call.until is not None and sent_at is not None and sent_at > call.until
 
 
 def _set_aside(attempt: Attempt, key: str, name: str, why: str) -> None:
@@ -142,9 +150,9 @@ def _set_aside(attempt: Attempt, key: str, name: str, why: str) -> None:
 def _withdraw(attempt: Attempt, key: str, name: str, fields: Json) -> None:
     execution, call = attempt.execution, attempt.call(key)
     if call.answer:
-        _return(execution, call.answer[0], name)
+        _return(execution, attempt.address(key), call.answer[0], name)
     elif call.result and "value" in call.result[0]:
-        _return(execution, call.result[0]["value"], name)
+        _return(execution, attempt.address(key), call.result[0]["value"], name)
     execution.journal.batch.spent.append(attempt.address(key))
     attempt.decide("withdraw", key, signal=name, **fields)
     execution.journal.batch.abandoned.append(attempt.address(key))
@@ -152,10 +160,10 @@ def _withdraw(attempt: Attempt, key: str, name: str, fields: Json) -> None:
     execution.journal.flush()
 
 
-def _return(execution: "Execution", payload: Json, name: str | None) -> None:
+def _return(execution: "Execution", address: str, payload: Json, name: str | None) -> None:
     sent = {"thread": execution.threads[-1], "name": name} | _envelope(payload)
     if sent["name"]:
-        execution.journal.batch.returned.append(Returned(sent["thread"], sent["name"], dumps(payload)))
+        execution.journal.batch.returned.append(Returned(sent["thread"], sent["name"], dumps(payload), address))
 
 
 def _envelope(payload: Json) -> Json:

@@ -1,6 +1,6 @@
 """Checks of what a failed, cancelled or restored run leaves behind."""
 
-from perdure_checkpoint._backend import Backend, Holds, Listener, Opening, Release
+from perdure_checkpoint._backend import Backend, Holds, Listener, Opening, Release, Returned
 from perdure_checkpoint._errors import ThreadBusy
 from perdure_checkpoint._seals import signal_is_intact
 from perdure_session.testing._suite import TEXT, Suite, expect, refused
@@ -68,6 +68,43 @@ class FailureChecks(Suite[Backend]):
             engine.open("next", "effects", release=Release("completed"))
             engine.enqueue("queued", "effects")
             expect((engine.row("effects").holds, engine.due()), (None, ["queued"]), "a hold that was followed")
+
+    def test_a_hold_that_is_found_late_puts_a_claimed_run_back_in_the_queue(self, backend: Backend) -> None:
+        with Driver(backend) as engine:
+            for thread in ("claimed", "followed"):
+                engine.open(thread, release=Release("failed"))
+                engine.enqueue(f"after {thread}", thread)
+                engine.claim(f"after {thread}")
+            engine.write("after followed", b"1")
+            for thread in ("claimed", "followed"):
+                engine.do(backend.hold, thread)
+            rows = [engine.row(run_id) for run_id in ("claimed", "after claimed", "followed", "after followed")]
+            expect([row.holds for row in rows[::2]], ["unknown_outcome", None], "the holds")
+            owners = [(row.status, row.owner) for row in rows[1::2]]
+            expect((owners, engine.due()), ([("pending", None), ("running", engine.owner)], []), "the later runs")
+
+    def test_a_child_holds_its_thread_for_as_long_as_its_parent_needs_it(self, backend: Backend) -> None:
+        with Driver(backend) as engine:
+            for thread in ("abandoned", "cancelled"):
+                engine.open(parent := f"{thread} parent")
+                engine.open(thread, parent=parent, release=Release("failed", holds="unknown_outcome"))
+                engine.enqueue(f"after {thread}", thread)
+            expect(engine.due(), [], "what is due meanwhile")
+            engine.write("abandoned parent", abandoned=["1/abandoned"])
+            engine.do(backend.cancel, "cancelled parent", NOW)
+            ends = [(row.status, row.holds) for row in map(engine.row, ("abandoned", "cancelled"))]
+            expect(ends, [("failed", None)] * 2, "the children")
+            expect(sorted(engine.due()), ["after abandoned", "after cancelled"], "what is due")
+
+    def test_returned_signals_keep_the_order_in_which_they_were_sent(self, backend: Backend) -> None:
+        with Driver(backend) as engine:
+            _send(engine, b"1", b"2", b"3", b"4")
+            engine.open("first", "t")
+            _listen(engine, "first", 3)
+            engine.write("first", spent=["1/1"], returned=[Returned("t", "go", b"2", "1/1")])
+            engine.do(backend.cancel, "first", NOW)
+            engine.open("next", "t")
+            expect(_listen(engine, "next", 5), [b"1", b"2", b"3", b"4"], "what the next run hears")
 
     def test_a_cancel_adds_no_record_once_the_next_run_has_been_claimed(self, backend: Backend) -> None:
         with Driver(backend) as engine:
