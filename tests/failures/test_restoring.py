@@ -50,12 +50,15 @@ def test_the_copy_asks_about_each_step_that_the_original_made(rt, world, restore
     assert (run.state.log, world.done) == (["found"] * 3, ["paid ann", "paid bob", "paid cy"])
 
 
-def test_once_a_step_did_not_happen_the_run_asks_no_more(rt, world, restore):
+def test_a_step_that_did_not_happen_says_nothing_of_the_next_until_the_run_is_confirmed(rt, world, restore):
     graph = approved_payments(world)
-    run = rt.run(graph, {})
+    run, other = rt.run(graph, {}), rt.run(graph, {})
     with restore()(graph) as copy:
-        run = reply(copy, reply(copy, run), Outcome.done("found"))
-        assert reply(copy, run, Outcome.retry()).state.log == ["found", "paid bob", "paid cy"]
+        run = reply(copy, reply(copy, run), Outcome.retry())
+        assert ([question.tool for question in run.questions], world.done) == (["pay"], ["paid ann"])
+        assert copy.confirm_restore(run.id) == 1
+        assert reply(copy, run, Outcome.retry()).state.log == ["paid ann", "paid bob", "paid cy"]
+        assert [question.kind for question in reply(copy, other).questions] == ["unknown_outcome"]
 
 
 @pytest.mark.parametrize("shape", ["branches", "coroutines"])
@@ -88,13 +91,22 @@ def test_a_recover_function_is_asked_in_place_of_a_person(rt, world, restore):
         assert (reply(copy, run).state.log, len(world.done)) == ([0, 1, 2], 3)
 
 
-def test_idempotent_steps_are_repeated_under_the_originals_keys(rt, world, restore):
-    graph = approved_payments(world, idempotent=True)
-    run, opened = rt.run(graph, {}), restore()
-    reply(rt, run)
+@pytest.mark.parametrize("options", [{"idempotent": True}, {"recover": lambda key: Outcome.retry()}], ids=["idempotent", "recover"])
+def test_a_key_that_the_original_may_not_have_used_is_not_trusted(rt, world, restore, options):
+    async def pay(state, ctx):
+        await ctx.step("pay", lambda reference: world.keyed("paid"), await ctx.uuid(), **options)
+
+    run, opened = rt.submit(graph := chain(pay), {}), restore()
+    rt.wait(run.id)
     with opened(graph) as copy:
-        assert reply(copy, run).status == "completed"
-    assert world.keys == world.keys[:3] * 2
+        assert ([question.kind for question in copy.wait(run.id).questions], world.done) == (["unknown_outcome"], ["paid"])
+
+
+def test_an_idempotent_step_that_had_begun_is_repeated_under_its_key(rt, world, restore):
+    world.outages, graph = 1, chain(lambda state, ctx: {"value": ctx.step("pay", world.keyed, "paid", idempotent=True)})
+    failed = failure(rt.run, graph, {}).run
+    with restore()(graph) as copy:
+        assert (copy.resume(failed.id).state.value, world.keys) == ("paid", world.keys[:1] * 2)
 
 
 def test_queued_and_failed_runs_ask_but_new_runs_and_the_original_do_not(rt, world, restore):

@@ -84,7 +84,7 @@ class Calling:
         """Make a key this call's."""
         if self.attempt.matcher.take(key, self.lane):
             self.attempt.pacer.progressed()
-        self.attempt.pacer.active[key] = self.lane
+        self.attempt.pacer.entered(self.lane, key)
         self._keys.append(key)
 
     async def _named(self, name: str, fingerprint: str, given_id: str) -> str:

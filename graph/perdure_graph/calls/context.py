@@ -210,6 +210,8 @@ class Context(_Facts):
             return self._spend_now(usage, model)
 
         def spend() -> None:
+            if attempt.closed and not attempt.task.result:  # a coroutine that outlived its try, and the next counts it
+                return
             key = attempt.matcher.next_of(f"ctx.spend#{attempt.fingerprints.of([vars(usage), model])}")
             if key not in attempt.task.calls:
                 # Format 1 did not tell a replay's spending from the first.

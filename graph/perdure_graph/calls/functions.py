@@ -118,7 +118,7 @@ def _label_of_code(code: CodeType) -> str:
     # Only what every version of Python compiles alike: from 3.12, a comprehension is part of its function.
     codes = list(_codes_in(code, set()))
     constants = {repr(value) for each in codes for value in each.co_consts if type(value) in (str, int, float)}
-    words = sorted({*constants, *(name for each in codes for name in each.co_names)})
+    words = sorted({*constants, *code.co_freevars, *(name for each in codes for name in each.co_names)})
     return f"{zlib.crc32(' '.join(words).encode(errors='surrogatepass')):x}"
 
 

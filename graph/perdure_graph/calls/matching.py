@@ -198,7 +198,8 @@ class Matcher:
             if keeper is not asker and self._is_coming(keeper, call, asker):
                 yield keeper
             is_anyones |= keeper is asker or keeper.strayed or keeper.is_worker or not keeper.is_alive
-            is_anyones |= self._owner(call) is None
+            # A lane above may come to it once another of its coroutines has won a race.
+            is_anyones |= self._owner(call) is None or keeper.is_above(asker)
         for lane in self._lanes.living if is_anyones else ():
             is_at_work = lane.state not in (State.PARKED, State.WITHDRAWN) and not self._is_locked_out(lane, asker)
             if lane.place == THREADS or (lane is not asker and is_at_work and not self._waits_for(lane, asker)):

@@ -61,6 +61,7 @@ class Pacer:
         self._parked: dict[str, _Waiter] = {}
         self._numbers = itertools.count()
         self._overtaken: set[str] = set()  # outcomes that a later one went ahead of, when time ran out
+        self._passed_over: dict[Lane, list[tuple[int, int, str]]] = {}  # of the order, by the lane that was absent
         self._given_up_on: set[Lane] = set()
         self._progress_at = self._loop.time()
         self._overdue = self._ticking = False
@@ -86,6 +87,13 @@ class Pacer:
     def mail_came(self, key: str) -> None:
         if waiter := self._parked.get(key):
             self._release(waiter, State.PARKED)
+
+    def entered(self, lane: Lane, key: str) -> None:
+        """A lane that was passed over, perhaps behind a lock, still gets its own outcomes in their order."""
+        self.active[key] = lane
+        for each in lane.lineage() if self._passed_over else ():
+            for entry in self._passed_over.pop(each, ()):
+                heapq.heappush(self._order, entry)
 
     def left(self, key: str) -> None:
         self.active.pop(key, None)
@@ -326,6 +334,9 @@ class Pacer:
             if (left := self._time_for(first[2], waiter)) != 0:
                 return left
             heapq.heappop(self._order)
+            keeper = self._matcher.keeper(call := self._calls[first[2]])
+            if first[2] not in self.active and call.began > keeper.passed and not keeper.is_above(waiter.lane):
+                self._passed_over.setdefault(keeper, []).append(first)
         return 0
 
     def _time_for(self, key: str, waiter: _Waiter) -> float | None:
@@ -342,7 +353,7 @@ class Pacer:
             return 0
         elif self._matcher.sleeps(keeper):
             seconds = DEADLINE_SECONDS
-        elif keeper.may_be_locked_out_by(asker) or (keeper.is_above(asker) and not call.beside):
+        elif keeper.may_be_locked_out_by(asker) or (not call.beside and self._is_past(keeper, call, asker)):
             return 0
         else:
             seconds = PATIENCE_SECONDS if keeper.children and not keeper.timeouts else DEADLINE_SECONDS
@@ -351,6 +362,11 @@ class Pacer:
             self._overtaken.update([key] if call.ended and not call.withdrawn else [])
             return 0
         return _sooner(left, keeper.sleeps_until - self._loop.time())
+
+    def _is_past(self, keeper: Lane, call: Call, asker: Lane) -> bool:
+        """Whether a lane waits for coroutines of its own that have gone further than this record."""
+        below = (key for key, lane in self.active.items() if keeper.is_above(lane)) if keeper.children else ()
+        return keeper.is_above(asker) or any(self._attempt.call(key).began > call.began for key in below)
 
     def _revive(self, waiter: _Waiter) -> float | None:
         running = any(lane.state is State.RUNNING for lane in self._lanes.living) or waiter.lane.timeouts_around()

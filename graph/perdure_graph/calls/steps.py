@@ -136,9 +136,7 @@ class Step:
                 await attempt.commit()
             elif await self._may_start():
                 self._check_limits()
-                if not self._options.idempotent and self._is_restored():
-                    await self._clear()
-                self._has_begun = True
+                self._has_begun = self._is_cleared = True
                 await attempt.shielded(self._perform())
 
     def _check_limits(self) -> None:
@@ -165,6 +163,8 @@ class Step:
             return False
         if outcome is None:
             self._ask(trouble)
+        elif outcome.kind == "retry" and self._is_new_to_the_copy():
+            self._ask(" Its recover function knows nothing of this key, but the original may have used another.")
         elif outcome.kind == "done":
             self._record_result(outcome.value)
         elif outcome.kind == "failed":
@@ -179,7 +179,8 @@ class Step:
         call = self._attempt.call(self.key)
         if self._options.idempotent:
             resend = self._options.resend
-            return bool(resend and call.open and call.keyed and (call.tries >= resend.attempts or call.lingering))
+            is_lost = resend and call.open and call.keyed and (call.tries >= resend.attempts or call.lingering)
+            return bool(is_lost) or self._is_new_to_the_copy()
         if self._is_restored():
             return True
         return call.open or (
@@ -190,18 +191,10 @@ class Step:
         """Whether the original of this run, which is a backup's copy, may have made this call."""
         return self._attempt.execution.root.restored and not self._is_cleared
 
-    async def _clear(self) -> None:
-        """The original did not make this call. If the run has only one way on, it made no later one either."""
-        self._is_cleared, execution = True, self._attempt.execution
-        lineage = [execution]
-        while parent := lineage[-1].parent:
-            lineage.append(parent)
-        attempts = [attempt for each in lineage for attempt in each.attempts.values()]
-        has_one_way = all(len(each.progress.tasks) == 1 and not each.progress.arrivals for each in lineage)
-        if execution.root.restored and has_one_way and all(attempt.lanes.alone for attempt in attempts):
-            execution.root.restored = False
-            with suppress(PerdureError):  # it is then asked once more
-                await self._engine.committer.write(self._engine.backend.confirm_restore, execution.row.root_id)
+    def _is_new_to_the_copy(self) -> bool:
+        """The original may have come here another way, as a model does, and made the call under another key."""
+        call = self._attempt.call(self.key)
+        return self._is_restored() and not (call.tries or call.keyed or call.error or self._options.harmless)
 
     def _rebuilt(self, error: Json) -> Exception:
         seen = [type(each) for each in with_members(self._original)] if self._original else []

@@ -45,10 +45,12 @@ class NodeStoreCalls:
                 if not attempt.call(key).has_outcome:
                     try:
                         value = await attempt.execution.engine.threads.run(fetch)
+                        attempt.require_running()  # or the next try may have made this read, and acted on it
                         attempt.decide("result", key, value=encode_any(value, "what the store gave"))
                     except (StorageError, CorruptJournal):
                         raise
                     except Exception as error:
+                        attempt.require_running()
                         attempt.decide("error", key, error=describe(attempt.execution.codec, error))
 
             return await self._outcome(calling, key, obtain, codec)
@@ -86,6 +88,7 @@ class NodeStoreCalls:
                     return
                 if as_they_stand and attempt.matcher.is_replaying_format_1(calling.lane):
                     results = await attempt.execution.engine.threads.run(as_they_stand)
+                    attempt.require_running()
                     attempt.decide("result", key, value=encode_any(results, "the results"))
                 else:
                     await attempt.shielded(self._write(key, facts, apply))
