@@ -145,8 +145,8 @@ class Runtime:
     def recover(self, *, wait: float | None = None) -> list[Run[Any]]:
         return self._call(self._async.recover(wait=wait))
 
-    def confirm_restore(self) -> int:
-        return self._call(self._async.confirm_restore())
+    def confirm_restore(self, run_id: str | None = None) -> int:
+        return self._call(self._async.confirm_restore(run_id))
 
     def answer(self, question_id: str, value: Any, *, by: str | None = None, wait: float | None = None) -> Run[Any]:
         return self._call(self._async.answer(question_id, value, by=by, wait=wait))

@@ -191,12 +191,13 @@ class AsyncRuntime:
         await _termination.hold()
         return sorted(runs, key=lambda run: run.created_at, reverse=True)
 
-    async def confirm_restore(self) -> int:
-        """In a restored backup, say that the original never went on, so its runs need not ask. Returns their number."""
+    async def confirm_restore(self, run_id: str | None = None) -> int:
+        """In a restored backup, say that the original never went on, with any run or with this one. Counts the runs."""
         engine = self._open.engine
-        count = await engine.committer.write(self._backend.confirm_restore, None)
+        root_id = None if run_id is None else (await engine.threads.run(self._catalog.root_of, run_id)).id
+        count = await engine.committer.write(self._backend.confirm_restore, root_id)
         for execution in filter(None, engine.active.values()):
-            execution.restored = False
+            execution.restored &= root_id not in (None, execution.row.id)
         return count
 
     async def answer(

@@ -91,7 +91,9 @@ def test_a_recover_function_is_asked_in_place_of_a_person(rt, world, restore):
         assert (reply(copy, run).state.log, len(world.done)) == ([0, 1, 2], 3)
 
 
-@pytest.mark.parametrize("options", [{"idempotent": True}, {"recover": lambda key: Outcome.retry()}], ids=["idempotent", "recover"])
+@pytest.mark.parametrize(
+    "options", [{"idempotent": True}, {"recover": lambda key: Outcome.retry()}], ids=["idempotent", "recover"]
+)
 def test_a_key_that_the_original_may_not_have_used_is_not_trusted(rt, world, restore, options):
     async def pay(state, ctx):
         await ctx.step("pay", lambda reference: world.keyed("paid"), await ctx.uuid(), **options)
@@ -99,7 +101,10 @@ def test_a_key_that_the_original_may_not_have_used_is_not_trusted(rt, world, res
     run, opened = rt.submit(graph := chain(pay), {}), restore()
     rt.wait(run.id)
     with opened(graph) as copy:
-        assert ([question.kind for question in copy.wait(run.id).questions], world.done) == (["unknown_outcome"], ["paid"])
+        assert ([question.kind for question in copy.wait(run.id).questions], world.done) == (
+            ["unknown_outcome"],
+            ["paid"],
+        )
 
 
 def test_an_idempotent_step_that_had_begun_is_repeated_under_its_key(rt, world, restore):

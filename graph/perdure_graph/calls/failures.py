@@ -117,7 +117,11 @@ def _doubt_what_followed(attempt: Attempt, ordinary: list[Made], fatal: list[str
     effects = [each for each in ordinary if each.doubt and calls[each.key].result]
     for later in takewhile(lambda each: name_in(each.key) not in names, reversed(effects)):
         lane = next(each for each in reversed(later.lane.lineage()) if each.number < raised.lanes_before)
-        if (lane is origin or lane.is_above(origin)) and later.lane.place != THREADS and not (later.undoes_nothing or later.handling):
+        if (
+            (lane is origin or lane.is_above(origin))
+            and later.lane.place != THREADS
+            and not (later.undoes_nothing or later.handling)
+        ):
             earlier = [each for each in effects if calls[each.key].ended < calls[later.key].began]
             if any(name_in(each.key) in names for each in earlier):
                 _doubt(attempt, [*earlier, later], later)
