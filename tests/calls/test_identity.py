@@ -794,3 +794,18 @@ def test_a_call_that_is_held_while_its_node_waits_causes_no_warning(boot, world)
             assert finish(rt, rt.run(chain(node), {})).state.log == ["ok", "pay"]
         gc.collect()
     assert [str(warning.message) for warning in caught] == []
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="eager tasks came with Python 3.12")
+def test_a_host_may_start_its_tasks_eagerly(workspace, world):
+    graph, tries = booking(world, order := list("bca"), in_lists)
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        async with AsyncRuntime(workspace) as rt:
+            run = await rt.run(graph, {}, thread="t")
+            order.reverse()
+            assert (await rt.answer(question(run).id, "ok")).status == "completed"
+
+    asyncio.run(main())
+    assert tries == [tries[0]] * 2 and len(world.done) == 3

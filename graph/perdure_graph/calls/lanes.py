@@ -168,9 +168,8 @@ class Lanes:
 
     def start(self, coroutine: Any, create_task: Callable[[], asyncio.Task[Any]]) -> asyncio.Task[Any]:
         """Create a task, as a new lane if the node's own code asked for it."""
-        parent, frame = self.running(), getattr(coroutine, "cr_frame", None)
-        is_engines = frame and is_our_module(frame.f_globals.get("__name__"))
-        if not parent or is_engines or (self._being_born and self._being_born[-1].parent is parent):
+        parent = self.running()
+        if not parent or is_the_engines(coroutine) or (self._being_born and self._being_born[-1].parent is parent):
             return create_task()
         lane = self._add(parent, coroutine)
         lane.handling = sys.exception() or parent.handling
@@ -249,6 +248,11 @@ class Lanes:
         lane.parent.children -= 1
         del self.living[lane]
         self._changed()
+
+
+def is_the_engines(coroutine: Any) -> bool:
+    frame = getattr(coroutine, "cr_frame", None)
+    return frame is not None and is_our_module(frame.f_globals.get("__name__"))
 
 
 def _take_job(reference: Callable[[], Any]) -> Any:

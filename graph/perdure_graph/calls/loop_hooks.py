@@ -15,7 +15,7 @@ from perdure_checkpoint._threads import Job
 
 from .attempt import Attempt
 from .current import CURRENT, INSIDE_STEP
-from .lanes import Lane
+from .lanes import Lane, is_the_engines
 from .timers import Timer
 
 _WRAPPED = ("call_at", "call_later", "run_in_executor")
@@ -105,6 +105,8 @@ class _TaskFactory:
         return getattr(self.previous, name)
 
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
+        if self.previous and is_the_engines(coroutine):  # the host's tasks may be eager, and ours must begin later
+            return _plain_task(loop, coroutine, **options)
         create = partial(self.previous or _plain_task, loop, coroutine, **options)
         attempt = CURRENT.get()
         return attempt.lanes.start(coroutine, create) if _running_lane(attempt, loop) else create()
