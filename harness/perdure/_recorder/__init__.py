@@ -162,8 +162,11 @@ class Recorder:
     def _overwrite(self, is_time: Callable[["Eraser"], bool], tries: int) -> None:
         """Rewrite the files if they hold bytes of a deleted thread. What cannot be done now is left to the thread."""
 
+        has_bytes = False
+
         def overwrite(copier: "Copier") -> None:
-            if copier.eraser.must_overwrite() and is_time(copier.eraser):
+            nonlocal has_bytes
+            if (has_bytes := copier.eraser.must_overwrite()) and is_time(copier.eraser):
                 if copier.eraser.overwrite():
                     self._warned_of_bytes = False
                 else:
@@ -174,7 +177,8 @@ class Recorder:
         try:
             self._attempt(overwrite, tries, settles=False)
         except StorageError as error:
-            self._warn_of_bytes(str(error))
+            if has_bytes:
+                self._warn_of_bytes(str(error))
             self.wake()
 
     def _warn_of_bytes(self, reason: str) -> None:
