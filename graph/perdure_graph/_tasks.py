@@ -126,13 +126,15 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
                 raise
         if node.is_async or (type(result) is not dict and inspect.isawaitable(result)):
             result = await result
+    except GeneratorExit:
+        raise
     except BaseException as raised:
         current = asyncio.current_task()
         if attempt.evicted and current:
             current.uncancel()
         if isinstance(raised, asyncio.CancelledError) and current and current.cancelling():
             raise
-        if isinstance(raised, GeneratorExit) or (node.is_async and isinstance(raised, KeyboardInterrupt)):
+        if node.is_async and isinstance(raised, KeyboardInterrupt):
             raise
         error = raised
     if error is None:

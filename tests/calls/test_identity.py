@@ -796,12 +796,11 @@ def test_a_call_that_is_held_while_its_node_waits_causes_no_warning(boot, world)
     assert [str(warning.message) for warning in caught] == []
 
 
-@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="eager tasks came with Python 3.12")
 def test_a_host_may_start_its_tasks_eagerly(workspace, world):
     graph, tries = booking(world, order := list("bca"), in_lists)
 
     async def main():
-        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        asyncio.get_running_loop().set_task_factory(getattr(asyncio, "eager_task_factory", None))  # from 3.12
         async with AsyncRuntime(workspace) as rt:
             run = await rt.run(graph, {}, thread="t")
             order.reverse()
