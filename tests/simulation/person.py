@@ -70,7 +70,7 @@ class Person:
             world.counts["effects that were undone"] += 1
             return Outcome.retry()
         # An idempotent step may have had several receipts, and its node knows one of them.
-        return Outcome.done(world.results.get(effect.name, effect.receipt))
+        return Outcome.done() if effect.is_idempotent else Outcome.done(effect.receipt)
 
     async def _answer(self, rt, question, asked_at):
         world, prompt = self._world, question.prompt

@@ -63,6 +63,12 @@ def _calls_behind(attempt: Attempt, error: BaseException) -> list[str]:
         for key in attempt.matcher.given
         if (call := attempt.call(key)).error or (call.child and call.ended and not call.result)
     }
+    # An earlier try may have caught one that this try did not come to, and left its handler half done.
+    latest: dict[str | None, int] = {}
+    for key in attempt.matcher.unused:
+        if (call := attempt.call(key)).is_effect and not (call.aside or call.missed):
+            latest[call.place] = max(latest.get(call.place, 0), call.began)
+    caught |= {key for key in failed if latest.get(attempt.call(key).place, 0) > attempt.call(key).ended > 0}
     return sorted({*keys, *(key for key in failed - caught if attempt.call(key).until is None)})
 
 
