@@ -187,7 +187,7 @@ class Engine:
     ) -> tuple[Result, bool]:
         try:
             execution = await reopen(self, plan or self.catalog.plan_for(row), row, mail, resume, parent)
-        except BaseException as error:
+        except (Exception, asyncio.CancelledError) as error:
             # A queued input that no longer fits its thread never will. Anything else leaves the run as it was.
             hopeless = isinstance(error, InvalidInput) and not row.head and not resume
             as_it_was = Release(row.status, row.wake_at, row.error, row.holds)

@@ -73,11 +73,14 @@ def _collecting_by_hand():
     """Left to itself, the collector would finalize what a dead process left at a moment that no seed decides."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+        hook, sys.unraisablehook = sys.unraisablehook, lambda _: None  # its coroutines are closed with no loop
         gc.disable()
         try:
             yield
         finally:
+            gc.collect()
             gc.enable()
+            sys.unraisablehook = hook
 
 
 def main():

@@ -71,8 +71,8 @@ class Calling:
                     matcher.passed_over(wanted)
                 await attempt.pacer.let_others_match(self.lane, lambda: matcher.rivals(wanted))
                 found = matcher.free(wanted)
-            if not found and attempt.pacer.expire_recorded_timer():  # the node never came this far before
-                await asyncio.sleep(0)
+            if not found:
+                await attempt.pacer.await_recorded_timers(self.lane)
             key = found or matcher.new(wanted)
         self.adopt(key)
         if self.handling and not undoes_nothing and is_step_or_child(key):

@@ -192,15 +192,17 @@ class Matcher:
 
     def claimants(self, keys: Iterable[str], asker: Lane) -> Iterator[Lane]:
         """The lanes that may yet come for any of these records."""
-        is_anyones = False
+        is_anyones = is_above = False
         for key in keys:
             keeper = self.keeper(call := self._calls[key])
             if keeper is not asker and self._is_coming(keeper, call, asker):
                 yield keeper
             is_anyones |= keeper is asker or keeper.strayed or keeper.is_worker or not keeper.is_alive
-            # A lane above may come to it once another of its coroutines has won a race.
-            is_anyones |= self._owner(call) is None or keeper.is_above(asker)
-        for lane in self._lanes.living if is_anyones else ():
+            is_anyones |= self._owner(call) is None
+            is_above |= keeper.is_above(asker)  # which may come to it once another of its coroutines has won a race
+        for lane in self._lanes.living if is_anyones or is_above else ():
+            if not is_anyones and (lane.children or lane.place == THREADS):
+                continue
             is_at_work = lane.state not in (State.PARKED, State.WITHDRAWN) and not self._is_locked_out(lane, asker)
             if lane.place == THREADS or (lane is not asker and is_at_work and not self._waits_for(lane, asker)):
                 yield lane

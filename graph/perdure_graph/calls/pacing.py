@@ -103,12 +103,6 @@ class Pacer:
         self.progressed()
         self._hand_over(lane, key)
 
-    def expire_recorded_timer(self) -> bool:
-        """If the next thing that happened was that a timer expired, and it has been set again, it expires now."""
-        if timer := self._next_timer():
-            timer.expire()
-        return timer is not None
-
     def _next_timer(self) -> Timeout | None:
         first = self._first_in_order() if self._has_timers else None
         if first is None or not first[2].startswith(TIMER):
@@ -166,6 +160,17 @@ class Pacer:
             await self._wait(waiter, State.HELD)
         else:
             self._hand_over(lane, key)
+
+    async def await_recorded_timers(self, lane: Lane) -> None:
+        """For a call with no record. If a timeout around it is known to have expired, that came first."""
+        for above in reversed(lane.lineage()) if self._has_timers else ():
+            for timer in list(above.timeouts):
+                if key := self._matcher.own(Wanted(above, timer.stem)):
+                    await self.take_turn(lane, key)
+                    if timer in above.timeouts:
+                        timer.expire()
+                    for _ in range(4 * lane.depth + 2):  # so that its cancellation can reach this call
+                        await asyncio.sleep(0)
 
     async def let_others_match(self, lane: Lane, awaited: Callable[[], Iterable[Lane]]) -> None:
         """Wait until the node is quiet and `awaited()` is empty, or those lanes are stuck too, or the deadline."""
