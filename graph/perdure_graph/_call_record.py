@@ -208,7 +208,9 @@ def _ask(call: Call, record: Json) -> None:
 def _late_outcome_counts(call: Call, record: Json) -> bool:
     """For a step that outlived its attempt. An outcome that was settled meanwhile stands."""
     is_of_this_call = not call.has_outcome and record.get("of") == call.identity
-    if is_of_this_call and ("value" in record or ("error" in record and record["try"] == call.tries)):
+    # An error that has failed the task is not to be replayed, though in format 1 it was.
+    is_news = "error" in record and record["try"] == call.tries and not (call.fatal and call.place is not None)
+    if is_of_this_call and ("value" in record or is_news):
         return True
     # It says nothing of the try that followed, or only that a thread has ended. Mail withdraws the step's question.
     call.question = None
