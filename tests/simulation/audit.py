@@ -114,9 +114,9 @@ class Audit:
         for (when, row), following in pairwise([*self._changes[root.id], None]):
             if row.status == "failed":
                 least = self._least_hold(root, when)
-                doubts = self._journals.doubts(root.id, when)  # whose late results may have been in the mail by then
-                allowed = {least, "unknown_outcome" if doubts else least}
-                if root.graph == self._world.graph.name and (doubts or self._journals.gave_out_a_key(root.id, when)):
+                allowed = {least, "unknown_outcome" if self._journals.doubts(root.id, when) else least}
+                may_have_acted = self._journals.has_late_result(root.id) or self._journals.gave_out_a_key(root.id, when)
+                if root.graph == self._world.graph.name and may_have_acted:
                     allowed.add(least or "effects")
                 assert row.holds in allowed, f"the failed run {row.id} holds for {row.holds}, and not for {least}"
                 self._counts[f"failed runs that held for: {row.holds}"] += 1

@@ -73,6 +73,11 @@ class Journals:
             for record in self.of_call[call]
         )
 
+    def has_late_result(self, root_id):
+        """Mail does not say when it was posted, so such a step may have finished before any of the tree's failures."""
+        mailed = any(self.rows[run_id].root_id == root_id for run_id, _, _ in self.late_mail)
+        return mailed or any(map(self.ended_late, self._calls(root_id)))
+
     def gave_out_a_key(self, root_id, when):
         """Whether a step of a tree may have read its idempotency key."""
         records = (record for call in self._calls(root_id) for record in self.of_call[call])
