@@ -22,6 +22,7 @@ class Journals:
         self.of_run, self.of_call = defaultdict(list), defaultdict(list)
         self.finished = {}  # when, by run and task
         self.late_mail = set()  # the calls whose outcome was posted, and is not in a journal
+        self._roots_with_mail = set()
         for stored in records_of(backend, roots):
             self.of_run[stored.run_id].append(record := read(stored))
             for key in [record["key"]] if "key" in record else record.get("fatal", ()):
@@ -30,6 +31,8 @@ class Journals:
                 self.finished[stored.run_id, record["task"]] = stored.at
         for row in self.rows.values():
             for mail in backend.mail(row.id) if row.status != "completed" else ():
+                if mail.kind in ("late", "record"):
+                    self._roots_with_mail.add(row.root_id)
                 if mail.kind == "late" and json.loads(mail.payload).keys() & {"value", "error"}:
                     task, _, key = mail.address.partition("/")
                     self.late_mail.add((row.id, int(task), key))
@@ -73,10 +76,10 @@ class Journals:
             for record in self.of_call[call]
         )
 
-    def has_late_result(self, root_id):
-        """Mail does not say when it was posted, so such a step may have finished before any of the tree's failures."""
-        mailed = any(self.rows[run_id].root_id == root_id for run_id, _, _ in self.late_mail)
-        return mailed or any(map(self.ended_late, self._calls(root_id)))
+    def posted_an_effect(self, root_id):
+        """A late result, a key's use and a write come as mail, which does not say when it was posted."""
+        records = (record for call in self._calls(root_id) for record in self.of_call[call])
+        return root_id in self._roots_with_mail or any(r["k"] in ("late", "begin") or r.get("write") for r in records)
 
     def gave_out_a_key(self, root_id, when):
         """Whether a step of a tree may have read its idempotency key."""
