@@ -115,7 +115,8 @@ class Audit:
             if row.status == "failed":
                 least = self._least_hold(root, when)
                 allowed = {least, "unknown_outcome" if self._journals.doubts(root.id, when) else least}
-                may_have_acted = self._journals.posted_an_effect(root.id) or self._journals.gave_out_a_key(root.id, when)
+                journals = self._journals
+                may_have_acted = journals.posted_an_effect(root.id) or journals.gave_out_a_key(root.id, when)
                 if root.graph == self._world.graph.name and may_have_acted:
                     allowed.add(least or "effects")
                 assert row.holds in allowed, f"the failed run {row.id} holds for {row.holds}, and not for {least}"
