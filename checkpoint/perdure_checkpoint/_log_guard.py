@@ -127,7 +127,8 @@ class LogGuard:
         """The log is then safe from the first moment. On any other file, the lock would keep it out of WAL mode."""
         fd, (offset, mark) = self._descriptor(""), _WAL_MARK
         os.lseek(fd, offset, os.SEEK_SET)
-        if os.read(fd, len(mark)) == mark:
+        # A kill during the change to WAL mode leaves the mark with a journal, and to roll that back needs the lock.
+        if os.read(fd, len(mark)) == mark and not os.path.exists(f"{self._path}-journal"):
             share_bytes(fd, *_SHARED_RANGE)
 
     def _descriptor(self, suffix: str) -> int:

@@ -170,7 +170,8 @@ def _finish(rt, log, order):
         log("told", order, run.id, run.status)
         if run.status == "completed":
             return log("result", order, run.state.done)
-        if run.status == "failed" and "StorageError" in run.error:  # a node met the fault in the store
+        # A node met the fault in the store, or happened to be at work at five kills in a row.
+        if run.status == "failed" and ("StorageError" in run.error or "CrashLimit" in run.error):
             _unless_it_fails(rt.resume, run.id)
         elif run.status != "waiting":
             return log("lost", f"{order} was left {run.status}: {run.error}")

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import sqlite3
 import stat
 import sys
@@ -167,3 +168,14 @@ def test_permissions_that_the_owner_chose_are_kept_and_passed_on(tmp_path):
     with closing(Database(path, NOTES)):
         assert modes(tmp_path) == {(True, 0o770), (False, 0o660)}
     owners.leave(token)
+
+
+def test_a_workspace_opens_after_a_kill_just_as_its_file_was_put_in_wal_mode(tmp_path):
+    (workspace := tmp_path / "workspace").mkdir()
+    with closing(sqlite3.connect(tmp_path / "first.db", isolation_level=None)) as con:
+        con.executescript("PRAGMA cache_size = 1; BEGIN; CREATE TABLE t (x); INSERT INTO t VALUES (zeroblob(100000));")
+        shutil.copy(tmp_path / "first.db-journal", workspace / "checkpoints.db-journal")
+    # The header is written, and the rollback journal that would undo it has not been removed.
+    (workspace / "checkpoints.db").write_bytes(b"SQLite format 3\0\x10\0\2\2".ljust(4096, b"\0"))
+    with Runtime(workspace) as rt:
+        assert (rt.runs(), rt.verify()) == ([], [])
