@@ -3,7 +3,7 @@
 import json
 import time
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint._errors import InvalidInput
@@ -47,6 +47,9 @@ class Limits:
                 raise InvalidInput(f"Limits({name}={value!r}) must be a number from 0 up, or None for no limit.")
         if not self.concurrency or self.concurrency < 1:
             raise InvalidInput("Limits(concurrency=...) must be at least 1.")
+
+
+update_wrapper(Limits.__new__, Limits.__init__)  # so that `help` and the reference show the fields
 
 
 @dataclass(frozen=True)
