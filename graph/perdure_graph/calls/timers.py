@@ -6,6 +6,7 @@ a timeout may expire between two calls. So an expiry near any call has a record 
 
 from collections.abc import Callable
 from contextvars import Context, copy_context
+from itertools import chain
 
 from .._call_record import TIMER
 from .attempt import Attempt
@@ -76,5 +77,6 @@ class Timer:
 
     def _is_near_a_call(self) -> bool:
         lane = self._lane.parent if self._lane.is_a_sleep and self._lane.parent else self._lane
-        callers = [*self._attempt.pacer.active.values(), *(m.lane for m in self._attempt.made[self._calls_before :])]
+        since = (made.lane for made in self._attempt.made[self._calls_before :])
+        callers = chain(self._attempt.pacer.active.values(), since)
         return any(caller is lane or lane.is_above(caller) for caller in callers)
