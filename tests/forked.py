@@ -12,8 +12,8 @@ from pathlib import Path
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
-        *("jsonschema", "pydantic.plugin._loader", "perdure_checkpoint._postgres", "perdure_session._public"),
-        *("perdure._deferred", "perdure._recorder._copier", "perdure._recorder._handles", "perdure.testing"),
+        *("jsonschema", "pydantic.plugin._loader", "perdure_checkpoint.postgres", "perdure_session.public"),
+        *("perdure.deferred", "perdure.runtime.recorder.copier", "perdure.runtime.recorder.handles", "perdure.testing"),
     ]
 )
 

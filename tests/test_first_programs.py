@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from perdure import Runtime
-from tests.cli.conftest import cli  # noqa: F401
+from tests.harness.cli.conftest import cli  # noqa: F401
 from tests.provider_server import ProviderServer, Reply
 
 ROOT = Path(__file__).parents[1]

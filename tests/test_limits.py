@@ -29,7 +29,7 @@ from perdure import (
     Send,
     tool,
 )
-from perdure._cli import main as perdure
+from perdure.cli.app import main as perdure
 from perdure.testing import ScriptedModel, call
 from tests.support import State, chain, eventually, failure
 

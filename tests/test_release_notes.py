@@ -16,7 +16,7 @@ from typing import NamedTuple
 import pytest
 
 from perdure import Runtime
-from perdure._cli import main
+from perdure.cli.app import main
 from tests.support import eventually
 
 EXAMPLE = str(Path(__file__).parents[1] / "examples" / "release_notes.py")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.agents.test_examples import EXAMPLES, PRINTED
+from tests.harness.agents.test_examples import EXAMPLES, PRINTED
 
 ROOT = Path(__file__).parents[1]
 
@@ -47,7 +47,11 @@ def plain(state: Order, ctx: SyncContext, rt: Runtime) -> None:
 def test_mypy_infers_states_step_results_tools_and_answers(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     names = [*PRINTED, "plan_execute", "refund", "supervisor", "support_bot"]
-    files = [tmp_path / "program.py", "tests/agents/typed_usage.py", *(EXAMPLES / f"{name}.py" for name in names)]
+    files = [
+        tmp_path / "program.py",
+        "tests/harness/agents/typed_usage.py",
+        *(EXAMPLES / f"{name}.py" for name in names),
+    ]
     # With exactly the project's options, which are strict, so that the cache from `make lint` serves.
     done = subprocess.run([sys.executable, "-m", "mypy", *files], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

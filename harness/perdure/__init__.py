@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from perdure_checkpoint._errors import (
+from perdure_checkpoint.codec import ReadOnlyState
+from perdure_checkpoint.errors import (
     AlreadyAnswered,
     CorruptJournal,
     InvalidInput,
@@ -15,50 +16,66 @@ from perdure_checkpoint._errors import (
     StorageError,
     ThreadBusy,
 )
-from perdure_checkpoint._frozen import ReadOnlyState
-from perdure_graph._builder import Graph
-from perdure_graph._errors import (
+from perdure_graph import (
+    END,
+    START,
+    Approve,
+    Command,
     ConflictingUpdate,
+    Context,
     CrashLimit,
+    CustomEvent,
+    Deny,
+    Event,
+    Graph,
     GraphError,
     IncompatibleGraph,
     Interrupted,
+    LateOutcome,
     LimitExceeded,
+    Limits,
+    Outcome,
     OutcomeUnknown,
+    Question,
+    QuestionEvent,
     ReplayMismatch,
+    Retry,
+    Run,
+    RunEvent,
     RunFailed,
+    Send,
+    StepEvent,
     StepFailed,
+    StepInDoubt,
+    StepInfo,
+    SyncContext,
+    TaskEvent,
+    Usage,
+    add,
+    append,
+    current_context,
+    current_step,
+    merge,
 )
-from perdure_graph._events import CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent
-from perdure_graph._limits import Limits, Usage
-from perdure_graph._questions import Approve, Deny, Outcome, Question
-from perdure_graph._reducers import add, append, merge
-from perdure_graph._retry import Retry
-from perdure_graph._routing import END, START, Command, Send
-from perdure_graph._run import LateOutcome, Run, StepInDoubt
-from perdure_graph.calls import Context, StepInfo, SyncContext, current_context, current_step
 
-from ._blocking import Runtime
-from ._naming import name_errors as _name_errors
-from ._runtime import AsyncRuntime
-from ._telemetry import instrument
-from ._time_travel import Checkpoint
-from ._upkeep import Problem
+from .naming import name_errors as _name_errors
+from .runtime import AsyncRuntime, Checkpoint, Problem, Runtime
+from .telemetry import instrument
 
 _name_errors(__name__, globals().values())
 
 if _TYPE_CHECKING:
-    from ._deferred import *  # noqa: F403
+    from .deferred import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> _Any:
         if name not in __all__:
-            from perdure_graph._habits import OF_THE_PACKAGE
+            from perdure_graph import OF_THE_PACKAGE
 
             if name in OF_THE_PACKAGE:  # `from perdure import name` would hide an AttributeError's message
                 raise ImportError(f"Perdure has no {name}. {OF_THE_PACKAGE[name]}", name=__name__)
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import _deferred
+        from . import deferred as _deferred
 
         return globals().setdefault(name, getattr(_deferred, name))
 

@@ -1,5 +1,5 @@
 import sys
 
-from ._cli import main
+from .cli.app import main
 
 sys.exit(main())

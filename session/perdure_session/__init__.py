@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 if _TYPE_CHECKING:
-    from ._public import *  # noqa: F403
+    from .public import *  # noqa: F403
 else:
     # Every Runtime writes history, which takes a small part of this package. The rest loads when a name is asked for.
 
     def __getattr__(name: str) -> _Any:
         if name == "__all__" or not name.startswith("_"):
-            public = _import_module("._public", __name__)
+            public = _import_module(".public", __name__)
             if name == "__all__" or name in public.__all__:
                 return globals().setdefault(name, getattr(public, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

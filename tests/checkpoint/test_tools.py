@@ -5,8 +5,8 @@ from dataclasses import FrozenInstanceError
 
 import pytest
 
-from perdure_checkpoint._errors import InvalidInput
-from perdure_checkpoint._tools import (
+from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.tools import (
     ToolSnapshot,
     ToolSpec,
     frozen_prefix_change,

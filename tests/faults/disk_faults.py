@@ -18,7 +18,7 @@ from unittest import mock
 import apsw
 
 from perdure import Runtime, StorageError
-from perdure_checkpoint._database import Database
+from perdure_checkpoint.sqlite.database import Database
 from tests.faults.disk import faulty_disk, write_out
 from tests.faults.orders import Log, flaws, graph, judge, serve
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from perdure import Runtime, StorageError
-from perdure_checkpoint._sqlite_schema import SCHEMA
+from perdure_checkpoint.sqlite.schema import SCHEMA
 from tests.faults.disk import faulty_disk, write_out
 from tests.faults.disk_faults import FAULTS, one_round
 from tests.support import chain, eventually, says
@@ -31,7 +31,7 @@ def test_without_the_fsync_a_power_cut_is_caught_losing_work(tmp_path, monkeypat
 
 
 def test_without_the_fsync_of_its_folder_a_new_workspace_is_caught_vanishing(tmp_path, monkeypatch):
-    monkeypatch.setattr("perdure_checkpoint._database.sync_folder", lambda folder: None)
+    monkeypatch.setattr("perdure_checkpoint.sqlite.database.sync_folder", lambda folder: None)
     assert any(": repeated: " in line for line in one_round(tmp_path, "none", seed=0, cuts=0))
 
 

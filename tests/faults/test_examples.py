@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from perdure._demo._workflow import COMPLAINT, Services
-from perdure._demo._workflow import refund as demo
+from perdure.demo.workflow import COMPLAINT, Services
+from perdure.demo.workflow import refund as demo
 from perdure.testing import crash_matrix
 from perdure_session import History
 from tests.test_release_notes import make_repo, server  # noqa: F401

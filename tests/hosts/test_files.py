@@ -11,8 +11,8 @@ from contextlib import closing
 import pytest
 
 from perdure import Runtime
-from perdure_checkpoint._database import Database, Schema
-from perdure_checkpoint._liveness import Owners
+from perdure_checkpoint.sqlite.database import Database, Schema
+from perdure_checkpoint.system.liveness import Owners
 from perdure_session import History
 from tests.support import chain, says
 
@@ -22,7 +22,7 @@ NOTES = Schema("notebook", 7, ["CREATE TABLE notes (text)"])
 PEEKING = """
     import fcntl, shutil, sqlite3, subprocess
     from contextlib import closing
-    from perdure_checkpoint._database import Database, Schema
+    from perdure_checkpoint.sqlite.database import Database, Schema
 
     graph = one_node(lambda state: None)
     FILES = ["workspace/checkpoints.db", "workspace/session_db/sessions.db"]

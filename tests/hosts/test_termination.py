@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from perdure import Runtime
-from tests.server.support import Served, client_of, environment, once, start
+from tests.harness.server.support import Served, client_of, environment, once, start
 from tests.support import PRELUDE, eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and PID namespaces")
@@ -112,7 +112,7 @@ import uvicorn
 from fastapi import FastAPI
 from perdure import AsyncRuntime
 from perdure.server import create_app
-from tests.server import shop
+from tests.harness.server import shop
 
 rt = AsyncRuntime("workspace", shop.graphs, grace=0)
 

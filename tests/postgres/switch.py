@@ -15,17 +15,17 @@ def schema_of(workspace):
 
 
 def switch(set_attribute=setattr):
-    from perdure_checkpoint import _opening
-    from perdure_checkpoint._postgres import PostgresBackend
+    from perdure_checkpoint import opening
+    from perdure_checkpoint.postgres.backend import PostgresBackend
 
-    sqlite, url = _opening.SqliteBackend, os.environ[VARIABLE]
+    sqlite, url = opening.SqliteBackend, os.environ[VARIABLE]
 
     def open_instead(workspace):
         if (workspace / "checkpoints.db").exists():  # a backup
             return sqlite(workspace)
         return PostgresBackend(f"{url}&schema={schema_of(workspace)}")
 
-    set_attribute(_opening, "SqliteBackend", open_instead)
+    set_attribute(opening, "SqliteBackend", open_instead)
 
 
 def is_on():

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from perdure import Runtime, StorageError
-from perdure._cli import main
+from perdure.cli.app import main
 from perdure.store import Embeddings, Store
 from perdure.testing import Clock
-from perdure_checkpoint._postgres import _copy
+from perdure_checkpoint.postgres import copy as _copy
 from tests.support import chain, says
 
 pytestmark = pytest.mark.sqlite_only

@@ -11,10 +11,10 @@ import pytest
 
 from perdure import Agent, AsyncRuntime, Retry, Runtime
 from perdure.backends import Release
-from perdure.backends._driver import NOW, Driver
+from perdure.backends.driver import NOW, Driver
 from perdure.testing import ScriptedModel, call
-from perdure_checkpoint._postgres._connection import Connection
-from perdure_checkpoint._threads import running_loop
+from perdure_checkpoint.postgres.connection import Connection
+from perdure_checkpoint.system.threads import running_loop
 from tests.support import chain, eventually, says
 
 

@@ -77,7 +77,7 @@ def test_a_thawed_worker_commits_nothing_and_starts_no_step(fleet, tmp_path, rt,
 
 
 def test_without_its_own_deadline_a_thawed_worker_starts_an_idempotent_step(fleet, tmp_path):
-    careless = "from perdure_checkpoint._postgres._leases import Leases\nLeases.holds = lambda *_: True\n"
+    careless = "from perdure_checkpoint.postgres.leases import Leases\nLeases.holds = lambda *_: True\n"
     program = fleet(careless + FREEZES.format(idempotent=True))
     freeze_and_thaw(program, tmp_path)
     assert len(program.effects) == 2

@@ -10,10 +10,10 @@ from contextlib import closing
 import pytest
 
 from perdure import InvalidInput, NotFound, Runtime, StorageError
-from perdure._cli import main
 from perdure.backends import open_backend
+from perdure.cli.app import main
 from perdure.store import Store
-from perdure_checkpoint._errors import NewerFormat
+from perdure_checkpoint.errors import NewerFormat
 from tests.support import chain, failure, says
 
 from .servers import PASSWORD

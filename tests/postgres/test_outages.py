@@ -10,7 +10,7 @@ import pytest
 
 from perdure import Runtime, StorageError
 from perdure.backends import open_backend
-from perdure_checkpoint._postgres import _server
+from perdure_checkpoint.postgres import server
 from tests.support import chain, eventually
 
 from .network import Network
@@ -50,7 +50,7 @@ def test_nothing_is_lost_or_doubled_when_every_commit_loses_its_connection(netwo
 
 
 def test_without_receipts_a_lost_reply_doubles_a_write(network, schema, workspace, monkeypatch):
-    monkeypatch.setattr(_server, "_RECEIPT_AGAIN", "SELECT ?::text, ?::int8")
+    monkeypatch.setattr(server, "_RECEIPT_AGAIN", "SELECT ?::text, ?::int8")
     with Runtime(workspace, database=network.url(schema=schema)) as rt:
         network.fault = lambda: "reply"  # but not of the repeat, which now has no receipt to be known by
         assert rt.store.increment(("n",), "n") == 2

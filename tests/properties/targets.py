@@ -17,16 +17,19 @@ from pydantic_core import from_json
 
 import perdure_session as session
 from perdure import PerdureError
-from perdure._cli import _values
-from perdure._models import AnthropicModel, OpenAIChatModel, OpenAIModel, Price
-from perdure._models._failures import Failure, blaming_the_server
+from perdure.agents.models.anthropic import AnthropicModel
+from perdure.agents.models.chat import OpenAIChatModel
+from perdure.agents.models.failures import Failure, blaming_the_server
+from perdure.agents.models.prices import Price
+from perdure.agents.models.responses import OpenAIModel
+from perdure.cli import values as _values
 from perdure.store import Store
-from perdure_checkpoint._codec import Codec, dumps, find_unknown, loads
-from perdure_checkpoint._patch import apply, diff, same
-from tests.checkpoint.test_codec import Animal, Colour, Dog, Parcel, Point, Slotted, codec
-from tests.models import provider_streams
+from perdure_checkpoint.codec.patches import apply, diff, same
+from perdure_checkpoint.codec.values import Codec, dumps, find_unknown, loads
+from tests.checkpoint.codec.test_codec import Animal, Colour, Dog, Parcel, Point, Slotted, codec
+from tests.harness.agents.models import provider_streams
 from tests.provider_server import Reply
-from tests.session.files_support import SAMPLES
+from tests.session.interop.files_support import SAMPLES
 
 TARGETS = {}
 

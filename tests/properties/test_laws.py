@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure import CorruptJournal
-from perdure_checkpoint._codec import dumps
-from perdure_checkpoint._patch import apply, diff, same
-from perdure_checkpoint._sketch import sketch
+from perdure_checkpoint.codec.fingerprints import sketch
+from perdure_checkpoint.codec.patches import apply, diff, same
+from perdure_checkpoint.codec.values import dumps
 from perdure_session import History, read_messages, rewrite_messages
-from tests.checkpoint.test_codec import codec, round_trip, through_disk, values
-from tests.session.test_jsonl import messages
+from tests.checkpoint.codec.test_codec import codec, round_trip, through_disk, values
+from tests.session.interop.test_jsonl import messages
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 

@@ -16,7 +16,7 @@ import typer
 from pydantic import BaseModel
 
 from perdure import AsyncRuntime
-from perdure._cli import cli
+from perdure.cli.app import cli
 from perdure.server import create_app
 
 MODULES = [

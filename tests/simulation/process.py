@@ -11,16 +11,16 @@ from unittest.mock import patch
 
 from perdure import AsyncRuntime, StorageError
 from perdure.store import Store
-from perdure.store._recorded import node_store
-from perdure_checkpoint import _committer
-from perdure_checkpoint._errors import Fenced
-from perdure_checkpoint._journal import Journal
-from perdure_checkpoint._log_guard import LogGuard
-from perdure_checkpoint._sqlite import SqliteBackend
-from perdure_checkpoint._threads import Job
-from perdure_graph._engine import Engine
-from perdure_graph._tasks import _on_its_thread
+from perdure.store.recorded import node_store
+from perdure_checkpoint.errors import Fenced
+from perdure_checkpoint.journal import committer
+from perdure_checkpoint.journal.writer import Journal
+from perdure_checkpoint.sqlite.backend import SqliteBackend
+from perdure_checkpoint.sqlite.log_guard import LogGuard
+from perdure_checkpoint.system.threads import Job
 from perdure_graph.calls import INSIDE_STEP
+from perdure_graph.engine.engine import Engine
+from perdure_graph.engine.tasks import _on_its_thread
 
 from .forms import Client
 from .service import key_of
@@ -42,7 +42,7 @@ class Process:
         self.client, self.sent = Client(f"token {len(world.processes)}"), []  # what its tasks share, and change
         backend, catalog = Disk(self), world.catalog
         self.blocking_store = Store._attach(backend.store, catalog.shared_codec, world.timeline.clock, None)
-        with self.loop.running(), patch.object(_committer, "threading", NO_THREADS):
+        with self.loop.running(), patch.object(committer, "threading", NO_THREADS):
             engine = Engine(backend, backend.enter(), self, catalog, self, world.timeline.clock, 1.0, world.deaths.most)
         self.engine = engine
         engine.committer._groups = CommitThread(self.loop, engine.committer._serve)

@@ -4,10 +4,10 @@ import itertools
 import math
 
 from perdure import Limits
-from perdure_checkpoint._reading import Reading
-from perdure_graph._limits import total_usage
-from perdure_graph._loading import StateAt, load, merged_values, replay
-from perdure_graph._progress import Progress
+from perdure_checkpoint.journal.reading import Reading
+from perdure_graph.definition.limits import total_usage
+from perdure_graph.engine.loading import StateAt, load, merged_values, replay
+from perdure_graph.progress.fold import Progress
 
 from .history import History, require_same
 from .programs import generate

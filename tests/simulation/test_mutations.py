@@ -4,9 +4,10 @@ import re
 
 import pytest
 
-from perdure_checkpoint._sqlite import SqliteBackend
-from perdure_graph import _executor, _scheduler
+from perdure_checkpoint.sqlite.backend import SqliteBackend
 from perdure_graph.calls import Attempt
+from perdure_graph.engine import execution
+from perdure_graph.progress import scheduler
 
 from .busy_threads import BusyThreads
 from .simulate import kind_of, simulate
@@ -42,19 +43,19 @@ def test_without_the_intent_record_an_effect_is_repeated(monkeypatch):
 
 
 def test_a_join_that_does_not_wait_gives_another_state(monkeypatch):
-    monkeypatch.setattr(_scheduler, "_can_reach", lambda *_: False)
+    monkeypatch.setattr(scheduler, "_can_reach", lambda *_: False)
     first_failure("the run ended with")
 
 
 def test_merging_in_order_of_arrival_gives_another_state_and_the_failure_replays(monkeypatch):
-    monkeypatch.setattr(_scheduler, "in_merge_order", lambda shape, arrivals: list(arrivals))
+    monkeypatch.setattr(scheduler, "in_merge_order", lambda shape, arrivals: list(arrivals))
     seed, failure = first_failure("the run ended with")
     assert failure.endswith(f"python -m tests.simulation.simulate 1 --first {seed} --trace")
     assert simulate([seed]).failures == [failure]
 
 
 def test_without_the_hold_on_a_failed_run_a_queued_one_buries_its_work(monkeypatch):
-    monkeypatch.setattr(_executor, "what_holds", lambda *_: None)
+    monkeypatch.setattr(execution, "what_holds", lambda *_: None)
     first_failure("started behind the failed run .* despite its unknown_outcome", BusyThreads)
     first_failure("started behind the failed run .* despite its effects", BusyThreads)
 

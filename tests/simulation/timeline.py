@@ -17,12 +17,12 @@ from unittest.mock import patch
 
 from greenlet import getcurrent, greenlet
 
-from perdure_graph._executor import Execution
+from perdure_graph.engine.execution import Execution
 
 EPOCH = 1_000_000.0
 TICK = 1e-6  # what a callback costs, so that no two happen at one time
 
-_ENGINE = ("perdure_graph.", "perdure._agents.", "perdure._workers", "perdure.store._recorded")
+_ENGINE = ("perdure_graph.", "perdure.agents.", "perdure.workers.queue", "perdure.store.recorded")
 
 
 class Timeline:

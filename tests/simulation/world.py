@@ -12,9 +12,9 @@ from pydantic import BaseModel
 
 from perdure import START, Command, Graph, Retry, Send, append
 from perdure.store import Store
-from perdure_checkpoint._threads import running_loop
-from perdure_graph import _plan
-from perdure_graph._catalog import Catalog
+from perdure_checkpoint.system.threads import running_loop
+from perdure_graph.definition import plan
+from perdure_graph.engine.catalog import Catalog
 
 from .acts import Blocking, Try
 from .deaths import Deaths
@@ -25,7 +25,7 @@ from .timeline import Timeline
 
 MOST_OF_A_FAULT = 3  # of each kind in one history, so that it ends
 
-_schema = cache(_plan.schema_for)  # every program has the same state, whose validators are slow to build
+_schema = cache(plan.schema_for)  # every program has the same state, whose validators are slow to build
 
 
 class State(BaseModel):
@@ -70,7 +70,7 @@ class World:
         self.graph = self._graph()
         self.graphs = [self.graph, self.child, self.rival, *self._other_graphs()]
         self.catalog = Catalog(partial(nullcontext, backend), (), self.timeline.clock)  # code alone, so it is shared
-        with patch.object(_plan, "schema_for", _schema):
+        with patch.object(plan, "schema_for", _schema):
             self.catalog.add_all(self.graphs)
         self.store = Store._attach(backend.store, self.catalog.shared_codec, self.timeline.clock, None)
 

@@ -6,17 +6,15 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
-from perdure_checkpoint._backend import Mail, fenced
-from perdure_checkpoint._codec import Codec, Json, dumps, find_unknown
-from perdure_checkpoint._errors import Fenced
-from perdure_checkpoint._reading import FORMAT
-from perdure_checkpoint._seals import mail_checksum
-from perdure_checkpoint._store_backend import StoreWriter
+from perdure_checkpoint.codec import Codec, Json, dumps, find_unknown
+from perdure_checkpoint.errors import Fenced
+from perdure_checkpoint.journal import FORMAT
+from perdure_checkpoint.storage import Mail, StoreWriter, fenced, mail_checksum
 
-from .._cached import cached_property
-from .._call_record import WRITE, Call, call_id, is_step_or_child
-from .._errors import IncompatibleGraph, Suspended
-from .._progress import Task
+from ..cached import cached_property
+from ..errors import IncompatibleGraph, Suspended
+from ..progress.call_fold import WRITE, Call, call_id, is_step_or_child
+from ..progress.fold import Task
 from .awaiting import Unawaited
 from .captures import Surroundings
 from .current import INSIDE_STEP
@@ -26,7 +24,7 @@ from .matching import Matcher
 from .pacing import Pacer
 
 if TYPE_CHECKING:
-    from .._executor import Execution
+    from ..engine.execution import Execution
     from .steps import Step
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from .._errors import GraphError
+from ..errors import GraphError
 from .current import CURRENT
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])

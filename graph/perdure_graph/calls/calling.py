@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Self
 
-from perdure_checkpoint._codec import Json
+from perdure_checkpoint.codec import Json
 
-from .._call_record import Call, is_step_or_child
-from .._errors import GraphError, ReplayMismatch, check_name
+from ..errors import GraphError, ReplayMismatch, check_name
+from ..progress.call_fold import Call, is_step_or_child
 from .attempt import Attempt, Made
 from .captures import Captured
 from .current import INSIDE_STEP

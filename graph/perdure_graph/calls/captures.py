@@ -12,7 +12,7 @@ from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, TypeAlias
 
-from .._cached import cached_property
+from ..cached import cached_property
 from .current import is_our_module
 from .functions import (
     MOST_FUNCTIONS,

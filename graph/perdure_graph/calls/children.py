@@ -5,24 +5,22 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from perdure_checkpoint._backend import Backend, RunRow, Tree
-from perdure_checkpoint._codec import Codec, Json
-from perdure_checkpoint._errors import CorruptJournal, InvalidInput, StorageError, ThreadBusy
-from perdure_checkpoint._journal import Position
-from perdure_checkpoint._patch import same
-from perdure_checkpoint._reading import Reading, missing_child
+from perdure_checkpoint.codec import Codec, Json, same
+from perdure_checkpoint.errors import CorruptJournal, InvalidInput, StorageError, ThreadBusy
+from perdure_checkpoint.journal import Position, Reading, missing_child
+from perdure_checkpoint.storage import Backend, RunRow, Tree
 
-from .._builder import Graph
-from .._call_record import name_in
-from .._errors import ChildTaken, GraphError, IncompatibleGraph, Interrupted, LimitExceeded, ReplayMismatch, RunFailed
-from .._loading import Loaded, load, merged_values, replay
-from .._plan import Plan
-from .._progress import Progress
-from .._run import Result, Resume, Run
-from .._snapshots import capture, restore
-from .._state import Values
-from .._tenure import POLL_SECONDS
-from .._upgrade import Upgrade, fit
+from ..definition.builder import Graph
+from ..definition.plan import Plan
+from ..engine.loading import Loaded, load, merged_values, replay
+from ..engine.ownership import POLL_SECONDS
+from ..engine.upgrades import Upgrade, fit
+from ..errors import ChildTaken, GraphError, IncompatibleGraph, Interrupted, LimitExceeded, ReplayMismatch, RunFailed
+from ..progress.call_fold import name_in
+from ..progress.fold import Progress
+from ..progress.snapshots import capture, restore
+from ..run import Result, Resume, Run
+from ..state.schema import Values
 from .attempt import Attempt
 from .calling import Calling
 from .exceptions import describe, rebuild
@@ -31,7 +29,7 @@ from .mismatches import had_no_effect, require_new
 from .questions import ask
 
 if TYPE_CHECKING:
-    from .._executor import Execution
+    from ..engine.execution import Execution
 
 MAX_DEPTH = 50
 

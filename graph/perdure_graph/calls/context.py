@@ -5,16 +5,16 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast, overload
 from uuid import UUID, uuid4
 
-from perdure_checkpoint._codec import encode_any
-from perdure_checkpoint._threads import call_soon, running_loop
+from perdure_checkpoint.codec import encode_any
+from perdure_checkpoint.system import call_soon, running_loop
 
-from .._builder import Graph
-from .._fields import Field
-from .._limits import Limits, Usage
-from .._observing import Observation
-from .._questions import Approve, Deny
-from .._retry import Retry
-from .._run import Run
+from ..definition.builder import Graph
+from ..definition.limits import Limits, Usage
+from ..definition.retry import Retry
+from ..engine.observing import Observation
+from ..questions import Approve, Deny
+from ..run import Run
+from ..state.fields import Field
 from . import questions, waits
 from .attempt import Attempt
 from .awaiting import must_await

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from perdure_checkpoint._threads import Job
+from perdure_checkpoint.system import Job
 
-from .._errors import Suspended
+from ..errors import Suspended
 from .attempt import Attempt
 
 T = TypeVar("T")

@@ -11,15 +11,14 @@ from typing import Any
 
 from pydantic_core import PydanticCustomError, ValidationError
 
-from perdure_checkpoint._codec import Codec, Json
-from perdure_checkpoint._errors import NotStorable
-from perdure_checkpoint._types import name_of, short_name
+from perdure_checkpoint.codec import Codec, Json, name_of, short_name
+from perdure_checkpoint.errors import NotStorable
 
-from .._call_record import REPORTED
-from .._errors import StepFailed, message_of, storable_text
-from .._progress import Task
-from .._secrets import Search, Secrets, current_secrets
+from ..errors import StepFailed, message_of, storable_text
+from ..progress.call_fold import REPORTED
+from ..progress.fold import Task
 from .leaves import is_credential
+from .secrets import Search, Secrets, current_secrets
 from .withheld import put_back, searchable, take_out
 
 _DEEPEST_GROUP = 10

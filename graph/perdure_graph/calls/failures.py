@@ -8,7 +8,7 @@ import asyncio
 from itertools import takewhile
 from typing import Any
 
-from .._call_record import READ, TIMER, WRITE, Call, name_in
+from ..progress.call_fold import READ, TIMER, WRITE, Call, name_in
 from .attempt import Attempt, Made
 from .exceptions import causes, with_members
 from .lanes import THREADS

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
-from perdure_checkpoint._sketch import sketch
+from perdure_checkpoint.codec import sketch
 
 
 class Fingerprints:

@@ -16,9 +16,9 @@ from itertools import islice
 from types import CodeType, CoroutineType, ModuleType
 from typing import Any, Protocol
 
-from perdure_checkpoint._threads import running_loop
+from perdure_checkpoint.system import running_loop
 
-from .._cached import cached_property
+from ..cached import cached_property
 from .current import CURRENT, INSIDE_STEP, is_our_module
 
 THREADS = "t"  # the place of all the threads that a plain node starts, which cannot be told apart

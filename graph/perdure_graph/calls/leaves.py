@@ -15,11 +15,10 @@ from types import FunctionType, ModuleType
 from typing import Any, Protocol, TypeAlias
 from uuid import UUID
 
-from perdure_checkpoint._scalars import WRITERS
-from perdure_checkpoint._sketch import sketch
+from perdure_checkpoint.codec import WRITERS, sketch
 
-from .._secrets import attributes_of
 from .current import is_our_module
+from .deps_contents import attributes_of
 from .functions import changing_attributes, package_of
 
 Leaves: TypeAlias = dict[str, str]

@@ -11,7 +11,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from perdure_checkpoint._threads import Job
+from perdure_checkpoint.system import Job
 
 from .attempt import Attempt
 from .current import CURRENT, INSIDE_STEP

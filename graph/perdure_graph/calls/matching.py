@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from perdure_checkpoint._codec import Json
-from perdure_checkpoint._reading import FORMAT
+from perdure_checkpoint.codec import Json
+from perdure_checkpoint.journal import FORMAT
 
-from .._call_record import WRITE, Call, is_denial, is_step_or_child, name_in
+from ..progress.call_fold import WRITE, Call, is_denial, is_step_or_child, name_in
 from .captures import Captured, agree
 from .lanes import THREADS, Lane, Lanes, State
 

@@ -8,12 +8,12 @@ is, a person is asked about each such call.
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from perdure_checkpoint._backend import Backend, Record
-from perdure_checkpoint._codec import Json, loads
-from perdure_checkpoint._reading import Following
+from perdure_checkpoint.codec import Json, loads
+from perdure_checkpoint.journal import Following
+from perdure_checkpoint.storage import Backend, Record
 
-from .._call_record import APPROVE, is_step_or_child, name_in
-from .._errors import ReplayMismatch
+from ..errors import ReplayMismatch
+from ..progress.call_fold import APPROVE, is_step_or_child, name_in
 from .attempt import Attempt
 from .calling import Calling
 

@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .._call_record import TIMER, Call
-from .._errors import GraphError
+from ..errors import GraphError
+from ..progress.call_fold import TIMER, Call
 from .lanes import THREADS, Lane, State, Timeout
 from .matching import Wanted
 

@@ -7,19 +7,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from perdure_checkpoint._backend import QuestionRow
-from perdure_checkpoint._bounds import bounded, showable, with_lists
-from perdure_checkpoint._codec import Codec, Json, dumps, to_plain_json
-from perdure_checkpoint._errors import InvalidInput
-from perdure_checkpoint._seals import question_checksum
+from perdure_checkpoint.codec import Codec, Json, bounded, dumps, showable, to_plain_json, with_lists
+from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.storage import QuestionRow, question_checksum
 
-from .._call_record import APPROVE, ASK, is_denial, prompt_checksum
-from .._edited_arguments import schema_for, with_types, with_untouched
-from .._errors import GraphError, check_name, explain, summary
-from .._fields import adapter_for
-from .._questions import Approve, Deny, misfit_of, schema_of
+from ..errors import GraphError, check_name, explain, summary
+from ..progress.call_fold import APPROVE, ASK, is_denial, prompt_checksum
+from ..questions import Approve, Deny, misfit_of, schema_of
+from ..state.fields import adapter_for
 from .attempt import Attempt
 from .calling import Calling
+from .edited_arguments import schema_for, with_types, with_untouched
 
 log = logging.getLogger("perdure")
 

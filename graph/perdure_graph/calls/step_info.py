@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from typing import Any
 
-from perdure_checkpoint._threads import Job, running_loop
+from perdure_checkpoint.system import Job, running_loop
 
-from .._errors import GraphError, Suspended, storable_text
+from ..errors import GraphError, Suspended, storable_text
 from .attempt import Attempt
 from .crossing import on_loop
 from .current import INSIDE_STEP

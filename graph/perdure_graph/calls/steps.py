@@ -9,17 +9,15 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
-from perdure_checkpoint._codec import Codec, Json, encode_any, to_plain_json
-from perdure_checkpoint._errors import InvalidInput, NotStorable, PerdureError
-from perdure_checkpoint._threads import call_soon, running_loop
-from perdure_checkpoint._types import hints_of
+from perdure_checkpoint.codec import Codec, Json, encode_any, hints_of, to_plain_json
+from perdure_checkpoint.errors import InvalidInput, NotStorable, PerdureError
+from perdure_checkpoint.system import call_soon, running_loop
 
-from .._errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, summary
-from .._plan import is_async, unwrapped
-from .._questions import Outcome, schema_of
-from .._retry import Retry, covers, retry_at
-from .._secrets import HIDDEN
-from .._tenure import assured
+from ..definition.plan import is_async, unwrapped
+from ..definition.retry import Retry, covers, retry_at
+from ..engine.ownership import assured
+from ..errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, summary
+from ..questions import Outcome, schema_of
 from .calling import Calling
 from .crossing import Runner
 from .current import INSIDE_STEP
@@ -30,6 +28,7 @@ from .identity import digest
 from .matching import Function
 from .mismatches import require_new
 from .questions import open_question, typed
+from .secrets import HIDDEN
 from .step_info import StepInfo
 
 Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]

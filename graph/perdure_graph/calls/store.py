@@ -5,12 +5,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from perdure_checkpoint._backend import Mail
-from perdure_checkpoint._codec import Codec, Json, encode_any
-from perdure_checkpoint._errors import CorruptJournal, Fenced, StorageError
-from perdure_checkpoint._store_backend import StoreWriter
+from perdure_checkpoint.codec import Codec, Json, encode_any
+from perdure_checkpoint.errors import CorruptJournal, Fenced, StorageError
+from perdure_checkpoint.storage import Mail, StoreWriter
 
-from .._call_record import READ, WRITE
+from ..progress.call_fold import READ, WRITE
 from .attempt import Attempt
 from .calling import Calling
 from .crossing import on_loop

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import Context, copy_context
 from itertools import chain
 
-from .._call_record import TIMER
+from ..progress.call_fold import TIMER
 from .attempt import Attempt
 from .lanes import Lane
 from .matching import Wanted

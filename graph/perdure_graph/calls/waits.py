@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from perdure_checkpoint._backend import Listener, Returned
-from perdure_checkpoint._codec import Json, dumps, encode_any
-from perdure_checkpoint._errors import InvalidInput
-from perdure_checkpoint._reading import FORMAT
+from perdure_checkpoint.codec import Json, dumps, encode_any
+from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.journal import FORMAT
+from perdure_checkpoint.storage import Listener, Returned
 
-from .._call_record import Call
-from .._errors import GraphError, check_name
-from .._secrets import scrubbed
+from ..errors import GraphError, check_name
+from ..progress.call_fold import Call
 from .attempt import Attempt, note_due_timers
 from .calling import Calling
 from .questions import close_and_read_mail, deadline, typed
+from .secrets import scrubbed
 
 if TYPE_CHECKING:
-    from .._executor import Execution
+    from ..engine.execution import Execution
 
 log = logging.getLogger("perdure")
 

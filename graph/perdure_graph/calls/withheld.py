@@ -8,11 +8,11 @@ import base64
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from perdure_checkpoint._codec import Codec, Json
-from perdure_checkpoint._errors import CorruptJournal
+from perdure_checkpoint.codec import Codec, Json
+from perdure_checkpoint.errors import CorruptJournal
 
-from .._errors import ReplayMismatch
-from .._secrets import HIDDEN, Search, Secrets, texts_in
+from ..errors import ReplayMismatch
+from .secrets import HIDDEN, Search, Secrets, texts_in
 
 
 class Withheld:

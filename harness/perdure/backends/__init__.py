@@ -1,11 +1,15 @@
 """What it takes to keep runs and the store in another database: the protocols, their rows, and a suite to check by."""
 
-from perdure_checkpoint._backend import (
+from perdure_checkpoint.errors import Fenced, ThreadMoved, WouldWait
+from perdure_checkpoint.opening import open_backend
+from perdure_checkpoint.storage import (
     CANCELLED,
+    Address,
     Appended,
     Backend,
     Batch,
     Claimed,
+    ItemRow,
     Listener,
     ListenerRow,
     Mail,
@@ -17,23 +21,22 @@ from perdure_checkpoint._backend import (
     RunRow,
     Signal,
     Snapshot,
+    StoreBackend,
     Stored,
+    StoreWriter,
     Tree,
+    Vector,
     checksum,
-)
-from perdure_checkpoint._errors import Fenced, ThreadMoved, WouldWait
-from perdure_checkpoint._opening import open_backend
-from perdure_checkpoint._seals import (
     forwarded,
     listener_checksum,
     mail_checksum,
     sealed_run,
     signal_checksum,
     usage_checksum,
+    walk_namespaces,
 )
-from perdure_checkpoint._store_backend import Address, ItemRow, StoreBackend, StoreWriter, Vector, walk_namespaces
 
-from ._suite import BackendSuite
+from .suite import BackendSuite
 
 __all__ = [
     "CANCELLED",

@@ -1,12 +1,15 @@
 """The key-value store: live data that runs, threads and processes share."""
 
-from .._naming import name_errors as _name_errors
-from ._async import AsyncStore
-from ._batch import Batch
-from ._embeddings import Embeddings
-from ._errors import UnknownType, VersionConflict
-from ._items import Item
-from ._store import Store
+from ..naming import name_errors as _name_errors
+from .arguments import whole_number as whole_number
+from .asynchronous import AsyncStore
+from .batch import Batch
+from .embeddings import Embeddings
+from .errors import UnknownType, VersionConflict
+from .items import Item
+from .recorded import node_store as node_store
+from .store import Store
+from .untyped import as_json as as_json
 
 __all__ = ["AsyncStore", "Batch", "Embeddings", "Item", "Store", "UnknownType", "VersionConflict"]
 

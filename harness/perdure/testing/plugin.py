@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from .._blocking import Runtime
-from ._clock import Clock
+from ..runtime import Runtime
+from .clock import Clock
 
 
 @pytest.fixture

@@ -1,0 +1,67 @@
+from .bounds import (
+    ITEM_BYTES,
+    MAX_BYTES,
+    MAX_DEPTH,
+    MAX_RECORD_BYTES,
+    bounded,
+    brief,
+    require_one_record,
+    showable,
+    weigh,
+    with_lists,
+)
+from .classes import describe_type, hints_of, name_of, short_name
+from .fingerprints import sketch
+from .frozen import FrozenDict, FrozenList, ReadOnlyState, kind_of
+from .objects import Misfit, Unknown, can_take_apart, default_of, is_ours, opened, put_together, take_apart
+from .patches import KEEP, REDUCING, Op, Patch, apply_patches, diff, diff_fields, matching_prefix, same, shared_prefix
+from .scalars import WRITERS
+from .values import Codec, Json, dumps, encode_any, find_unknown, loads, to_plain_json
+
+__all__ = [
+    "ITEM_BYTES",
+    "KEEP",
+    "MAX_BYTES",
+    "MAX_DEPTH",
+    "MAX_RECORD_BYTES",
+    "REDUCING",
+    "WRITERS",
+    "Codec",
+    "FrozenDict",
+    "FrozenList",
+    "Json",
+    "Misfit",
+    "Op",
+    "Patch",
+    "ReadOnlyState",
+    "Unknown",
+    "apply_patches",
+    "bounded",
+    "brief",
+    "can_take_apart",
+    "default_of",
+    "describe_type",
+    "diff",
+    "diff_fields",
+    "dumps",
+    "encode_any",
+    "find_unknown",
+    "hints_of",
+    "is_ours",
+    "kind_of",
+    "loads",
+    "matching_prefix",
+    "name_of",
+    "opened",
+    "put_together",
+    "require_one_record",
+    "same",
+    "shared_prefix",
+    "short_name",
+    "showable",
+    "sketch",
+    "take_apart",
+    "to_plain_json",
+    "weigh",
+    "with_lists",
+]

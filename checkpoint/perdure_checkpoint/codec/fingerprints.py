@@ -1,0 +1,65 @@
+"""What a call's arguments are known by, so that it finds its own record again and never another's."""
+
+import json
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from .bounds import MAX_BYTES
+from .objects import can_take_apart
+from .values import NO_TYPES, Encoder, Json, Refusal, dumps
+
+# These and their subclasses cannot be stored, but as arguments they count by their content.
+_AS_PLAIN: dict[type, Callable[[Any], Any]] = {
+    **{cls: cls for cls in (list, tuple, set, frozenset)},
+    dict: lambda value: dict(dict.items(value)),
+    deque: list,
+    range: lambda value: (value.start, value.stop, value.step),
+    bytes: bytes.__bytes__,
+    bytearray: bytes,
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+}
+
+
+def sketch(value: Any) -> bytes:
+    """Canonical bytes for as much of a value as could be stored, to tell one call's arguments from another's."""
+    try:
+        data = _Sketcher(NO_TYPES).whole(value, 0, MAX_BYTES)
+    except Refusal:
+        return b"?"
+    try:
+        return dumps(data)
+    except ValueError:  # a sketch nests deeper than its value, and can be too deep for pydantic
+        return json.dumps(data, ensure_ascii=False, separators=(",", ":"), default=bytes.decode).encode()
+
+
+class _Sketcher(Encoder):
+    """Ignores what does not make two values differ: the order of keys, a class's module, and live objects.
+
+    Hashes of its bytes are stored, so they must never change, with Perdure or with Python or pydantic.
+    """
+
+    def encode(self, value: Any, depth: int) -> Json:
+        if type(value) is float:  # which pydantic writes as 1e16 or as 1e+16, by version
+            return {"$": "float", "v": repr(value)}
+        return Encoder.encode(self, value, depth)
+
+    def _dict(self, value: dict[Any, Any], depth: int, step: str = "") -> Json:
+        pairs = [(dumps(self.encode(key, depth + 1)), self.encode(item, depth + 1)) for key, item in value.items()]
+        return {"v": [part for pair in sorted(pairs, key=lambda pair: pair[0]) for part in pair]}
+
+    def _instance(self, value: Any, cls: type, depth: int) -> Json:
+        if not can_take_apart(cls) and (plain := next(filter(None, map(_AS_PLAIN.get, cls.__mro__)), None)):
+            return self.encode(plain(value), depth)
+        return super()._instance(value, cls, depth)
+
+    def _takes(self, cls: type) -> bool:
+        return can_take_apart(cls)
+
+    def _name(self, cls: type) -> str:
+        return cls.__name__.partition("[")[0]  # pydantic words a generic model's parameters as it likes
+
+    def _unstorable(self, reason: str) -> Json:
+        return "?"

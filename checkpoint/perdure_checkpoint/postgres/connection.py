@@ -1,0 +1,188 @@
+"""One connection, which sends any number of statements and reads their results in one round trip.
+
+It uses libpq's pipeline mode through `psycopg.pq`. psycopg's own pipeline cannot time out, and logs a warning of its
+own whenever the server goes away.
+
+Statements are prepared only on a connection that is known to be direct. A pooler may hand each transaction to another
+session, so nothing is left in one.
+"""
+
+import re
+import selectors
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any, TypeAlias
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+
+from ..errors import StorageError
+from .settings import Settings
+from .values import columns, dump
+
+Statement: TypeAlias = tuple[Any, ...]  # SQL, then its values
+Rows: TypeAlias = list[Any]
+
+# By SQLSTATE: the connection failed, the server is stopping or starting, it ended an idle transaction, it has become
+# a standby, or it has no connection to spare.
+_LOST = ("08", "57P", "25P03", "25P04", "25006", "53300")
+_CONTENDED = ("55P03", "40P01", "40001")
+_REMEDIES = {
+    "42501": "Grant the role that privilege, or let it own the schema.",
+    "53100": "Free some of the server's disk space and try again.",
+    "42P01": "Its tables were dropped while in use. Restore them from a backup.",
+}
+_MOST_PREPARED = 200
+_names = count()
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class Lost(StorageError):
+    """The connection is gone. Another may work."""
+
+
+class Contended(StorageError):
+    """The transaction gave way to another, and should be tried again."""
+
+
+class Connection:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        try:
+            self._driver = psycopg.connect(autocommit=True, **settings.connection)
+        except psycopg.Error as error:
+            trouble = str(error)
+        else:
+            self._pg, self._loader = self._driver.pgconn, Transformer(self._driver)
+            self._pg.enter_pipeline_mode()
+            self._selector = _Selector()
+            self._key = self._selector.register(self._pg.socket, selectors.EVENT_READ)
+            self._prepared: dict[Statement, bytes] = {}
+            self.is_direct = False
+            # A pooler has to make up the process id that it announces.
+            found = self.exchange([("SELECT pg_backend_pid()",)], max(settings.patience, 10))
+            self.is_direct = found == [[(self._pg.backend_pid,)]]
+            return
+        raise self._lost(trouble)  # out here, because the driver's error holds the password
+
+    @property
+    def socket(self) -> int:
+        return self._key.fd
+
+    @property
+    def is_open(self) -> bool:
+        return self._pg.status == pq.ConnStatus.OK
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._pg.transaction_status in (pq.TransactionStatus.INTRANS, pq.TransactionStatus.INERROR)
+
+    def close(self) -> None:
+        self._driver.close()
+
+    def exchange(self, statements: Sequence[Statement], timeout: float) -> list[Rows]:
+        """The rows of each statement. Outside BEGIN they make up one transaction. `timeout` is for silence."""
+        try:
+            results = self._converse(statements, timeout)
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, psycopg.OperationalError | TimeoutError):
+                raise
+            trouble = str(error)
+        else:
+            return [self._rows(result) for result in results]
+        raise self._lost(trouble)
+
+    def was_notified(self) -> bool:
+        """Take the notifications that have come, without waiting."""
+        try:
+            self._pg.consume_input()
+        except psycopg.OperationalError:
+            self.close()
+            return True
+        return bool(list(iter(self._pg.notifies, None)))
+
+    def _converse(self, statements: Sequence[Statement], timeout: float) -> list[pq.abc.PGresult]:
+        pg = self._pg
+        preparing: list[Statement | None] = []  # for each result to come
+        for sql, *values in statements:
+            dumped, types, formats = columns([*map(dump, values)]) or ([], [], [])
+            name = self._prepared.get(key := (sql, *types))
+            if not name and values and self.is_direct and len(self._prepared) < _MOST_PREPARED:
+                name = self._prepared[key] = b"s%d" % next(_names)
+                pg.send_prepare(name, _translated(sql), types)
+                preparing.append(key)
+            if name:
+                pg.send_query_prepared(name, dumped, formats, pq.Format.BINARY)
+            else:
+                pg.send_query_params(_translated(sql), dumped, types, formats, pq.Format.BINARY)
+            preparing.append(None)
+        results = []
+        for prepared, result in zip(preparing, self._results(timeout), strict=True):
+            if prepared and result.status != pq.ExecStatus.COMMAND_OK:
+                del self._prepared[prepared]
+            if not prepared or result.status == pq.ExecStatus.FATAL_ERROR:
+                results.append(result)
+        return results
+
+    def _results(self, timeout: float) -> list[pq.abc.PGresult]:
+        pg = self._pg
+        pg.pipeline_sync()
+        while pg.flush():
+            self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
+        results: list[pq.abc.PGresult] = []
+        while self.is_open:
+            if pg.is_busy():
+                self._wait(selectors.EVENT_READ, timeout)
+            elif (result := pg.get_result()) is not None:
+                if result.status == pq.ExecStatus.PIPELINE_SYNC:
+                    return results
+                results.append(result)
+        raise psycopg.OperationalError("the server closed the connection")
+
+    def _wait(self, events: int, timeout: float) -> None:
+        if events != self._key.events:
+            self._key = self._selector.modify(self._key.fd, events)
+        if not self._selector.select(timeout):
+            raise TimeoutError(f"it has not answered for {timeout:g} seconds")
+        self._pg.consume_input()
+
+    def _rows(self, result: pq.abc.PGresult) -> Rows:
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            raise self._refusal(result)
+        if not result.ntuples:
+            return []
+        self._loader.set_pgresult(result)
+        rows: Rows = self._loader.load_rows(0, result.ntuples, tuple)
+        self._loader.set_pgresult(None)
+        return rows
+
+    def _refusal(self, result: pq.abc.PGresult) -> StorageError:
+        state = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"08").decode()
+        text = (result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message).decode(errors="replace")
+        if state.startswith(_LOST):
+            self.close()
+            return self._lost(text)
+        kind = Contended if state in _CONTENDED else StorageError
+        remedy = _REMEDIES.get(state, "The server's log says more.")
+        return kind(f"Cannot use {self._settings}: {self._settings.scrub(text)}. {remedy}")
+
+    def _lost(self, trouble: str) -> Lost:
+        remedy = "Check the URL, and that the server is up."
+        if "read-only" in trouble:  # by its words, since libpq gives no SQLSTATE for a failure to connect
+            remedy = "Name the primary in the URL, alone or among its standbys."
+        elif re.search("too many (clients|connections)|connection slots", trouble):
+            remedy = "Lower pool in the URL, allow more connections, or use a pooler."
+        return Lost(f"Cannot reach {self._settings}: {self._settings.scrub(trouble)}. {remedy}")
+
+
+@lru_cache(maxsize=512)
+def _translated(sql: str) -> bytes:
+    """SQL is written as for SQLite, so that the backends can share it: with ? or ?1 for a value, and perhaps hints."""
+    numbers = count(1)
+    sql = re.sub(r"INDEXED BY \w+", "", sql).replace("AS BLOB", "AS bytea")
+    # A plus keeps the planner off a column's indexes. One that was empty when last analysed looks free to scan.
+    sql = re.sub(r"\+(status|thread|graph|owner)\b", r"(\1 || '')", sql).replace("min(+n)", "min(n + 0)")
+    return re.sub(r"\?(\d*)", lambda mark: f"${mark[1] or next(numbers)}", sql).encode()

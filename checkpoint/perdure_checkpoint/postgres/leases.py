@@ -1,0 +1,134 @@
+"""Liveness by lease. An owner lives for as long as it has a row in `owners`, and only another process removes that.
+
+So a death is final, and a lease that runs out while nobody looks costs nothing. Leases are renewed from a thread and a
+connection of their own, which a busy event loop or a full pool cannot hold up.
+"""
+
+import logging
+import threading
+import uuid
+
+from ..errors import StorageError
+from ..system import uptime
+from .connection import Connection, Statement
+from .server import Server
+
+log = logging.getLogger("perdure")
+
+_RENEWALS_PER_LEASE = 4
+_TRUSTED_SHARE = 0.9  # of a lease, since the two clocks need not run at one rate
+_RETRY_SECONDS = 0.1
+
+_ENTER = """INSERT INTO owners SELECT unnest(?::text[]), ?, clock_timestamp() + make_interval(secs => ?)
+ON CONFLICT DO NOTHING"""
+_RENEW = """UPDATE owners SET expires = clock_timestamp() + make_interval(secs => ?) WHERE token = ANY(?::text[])
+RETURNING token"""
+_WAIT_AT_MOST = "SELECT set_config('lock_timeout', ?, true)"  # or each try that was given up would keep a connection
+_LEAVE = "DELETE FROM owners WHERE token = ANY(?::text[])"
+# The server ends a transaction that idles for a lease, but not one whose process froze in the middle of a message.
+_REAP = """WITH dead AS (
+    DELETE FROM owners WHERE token IN (
+        SELECT token FROM owners WHERE expires < now() AND pg_postmaster_start_time() < now() - make_interval(secs => ?)
+        FOR UPDATE SKIP LOCKED
+    ) RETURNING process
+)
+SELECT (SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+        WHERE application_name = process AND usename = current_user) FROM dead"""
+
+
+class Leases:
+    def __init__(self, server: Server) -> None:
+        self._server, self._lease = server, server.settings.lease
+        self._lock = threading.Lock()
+        self._turn = threading.Lock()  # or a token's arrival could overtake its departure
+        self._new: set[str] = set()  # not known to have a row yet
+        self._sure_until: dict[str, float] = {}
+        self._left: set[str] = set()
+        self._changed = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._last_renewal: float | None = None
+        self._judge_from = 0.0
+
+    def enter(self) -> str:
+        token = uuid.uuid4().hex
+        with self._lock:
+            self._new.add(token)
+            self._sure_until[token] = 0
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="perdure-lease", daemon=True)
+                self._thread.start()
+        self._changed.set()
+        return token
+
+    def leave(self, token: str) -> None:
+        with self._lock:
+            self._new.discard(token)
+            if self._sure_until.pop(token, None) is not None:
+                self._left.add(token)
+        self._changed.set()
+
+    def holds(self, token: str) -> bool:
+        return uptime() < self._sure_until.get(token, 0)
+
+    def has_left(self, token: str) -> bool:
+        return token in self._left
+
+    def publish(self) -> None:
+        """Store who has entered and left here now, so that nobody can hear of a new token and take it for dead."""
+        if self._new or self._left:
+            self._server.persist(self._renew, urgent=True)
+
+    def close(self) -> None:
+        """Wait a little for tokens that have left to be removed. Others are renewed until they leave."""
+        if (thread := self._thread) and not self._sure_until:
+            thread.join(2)
+
+    def reaping(self) -> list[Statement]:
+        """What removes owners whose leases have run out, unless the fault may have been the database's."""
+        in_touch = self._last_renewal is None or uptime() - self._last_renewal < self._lease / 2
+        return [(_REAP, self._lease)] if in_touch and uptime() >= self._judge_from else []
+
+    def _serve(self) -> None:
+        link: Connection | None = None
+        try:
+            while True:
+                self._changed.clear()
+                try:
+                    link = link or self._server.dedicate()
+                    self._beat(link)
+                    pause, failed = self._lease / _RENEWALS_PER_LEASE, False
+                except StorageError as error:
+                    log.debug("A lease was not renewed. %s", error)
+                    if link:
+                        link.close()
+                    link, pause, failed = None, _RETRY_SECONDS, True
+                with self._lock:
+                    if not self._sure_until and (failed or not self._left):
+                        self._thread = None
+                        return
+                self._changed.wait(pause)
+        finally:
+            if link:
+                link.close()
+
+    def _renew(self, link: Connection) -> None:
+        with self._turn:
+            with self._lock:
+                new, tokens, left = list(self._new), list(self._sure_until), list(self._left)
+            lease, sure_until = self._lease, uptime() + _TRUSTED_SHARE * self._lease
+            changes = [(_LEAVE, left), (_ENTER, new, self._server.process, lease), (_RENEW, lease, tokens)]
+            *_, renewed = self._server.ask_on(link, [(_WAIT_AT_MOST, str(int(lease * 1500))), *changes], lease)
+            with self._lock:
+                self._new.difference_update(new)
+                self._left.difference_update(left)
+                self._sure_until |= {token: sure_until for (token,) in renewed if token in self._sure_until}
+
+    def _beat(self, link: Connection) -> None:
+        self._renew(link)
+        self._server.reached()
+        # After a gap, the others get a whole lease to come back in, since it may have kept them out too.
+        if self._last_renewal is not None and uptime() - self._last_renewal >= self._lease / 2:
+            self._judge_from = uptime() + self._lease
+        self._last_renewal = uptime()
+        if self._sure_until and (reaping := self.reaping()):
+            self._server.ask_on(link, reaping, self._lease)

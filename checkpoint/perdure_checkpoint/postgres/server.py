@@ -1,0 +1,321 @@
+"""A pool of connections, and transactions that happen once whatever becomes of a connection.
+
+Nothing outlives a transaction, settings included, so a pooler may stand in between.
+"""
+
+import logging
+import math
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ..errors import StorageError
+from .connection import Connection, Contended, Lost, Rows, Statement
+from .settings import Settings
+
+T = TypeVar("T")
+log = logging.getLogger("perdure")
+
+# Every query here has an index that is right for it, however stale the statistics of a queue may be. A statement that
+# the server timed out would cost a finished step its result, so only the connection's own timeout applies.
+_SET_UP = """SELECT set_config('search_path', ?, true), set_config('idle_in_transaction_session_timeout', ?, true),
+    set_config('application_name', ?, true), set_config('jit', 'off', true), set_config('enable_seqscan', 'off', true),
+    set_config('enable_bitmapscan', 'off', true), set_config('enable_hashjoin', 'off', true),
+    set_config('enable_mergejoin', 'off', true), set_config('plan_cache_mode', ?, true),
+    set_config('statement_timeout', '0', true), set_config('lock_timeout', ?, true),
+    CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
+# Both wait for another try that is still under way. If that one committed, the first breaks NOT NULL, which stops a try
+# that the network has held up, and the second returns nothing.
+_SIGN = "INSERT INTO receipts VALUES (?, ?, now()) ON CONFLICT (writer) DO UPDATE SET at = now(), serial ="
+_RECEIPT = f"{_SIGN} CASE WHEN receipts.serial < excluded.serial THEN excluded.serial END"
+_RECEIPT_AGAIN = f"{_SIGN} excluded.serial WHERE receipts.serial < excluded.serial RETURNING serial"
+_LOCK = """INSERT INTO threads
+SELECT unnest(?1::text[]) COLLATE "C"
+UNION SELECT unnest(ARRAY[thread, coalesce((SELECT thread FROM runs root WHERE root.id = runs.root_id), thread)])
+    FROM runs WHERE id = ANY(?2::text[])
+ORDER BY 1 ON CONFLICT (name) DO UPDATE SET name = excluded.name WHERE false"""
+_BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED",)
+_BEGIN_MOMENT = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",)
+_PAGE = 500
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_SECONDS_BETWEEN_WARNINGS = 10
+
+
+@dataclass
+class _Locks:
+    threads: set[str] = field(default_factory=set)
+    runs: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Writer:
+    """Numbers the transactions of whichever thread has it."""
+
+    name: str = field(default_factory=lambda: secrets.token_hex(12))
+    serial: int = 0
+
+
+class Transaction:
+    """Statements whose results are not needed are held back, and travel with the next that is, or with the commit.
+
+    Threads are locked in order of name. Only the first of a transaction's requests waits, since only that one is sure
+    to be in order. A later one that would wait ends the transaction, and its next try asks for all of them at once.
+    """
+
+    def __init__(self, connection: Connection, timeout: float, opening: list[Statement], wanted: _Locks) -> None:
+        self._connection, self._timeout = connection, timeout
+        self._opening, self._held_back = opening, list[Statement]()
+        self._wanted, self._held = wanted, _Locks()
+        self._has_locks = False
+        self.stirs = False  # whether it gives workers something to do
+
+    def lock(self, threads: Collection[str] = (), runs: Collection[str] = ()) -> None:
+        """Lock threads, and for each run its thread and its root's, before any statement that is yet to be sent."""
+        self._wanted.threads.update(threads)
+        self._wanted.runs.update(runs)
+
+    def locked(self, threads: Collection[str]) -> None:
+        """Note locks that a statement has taken without waiting."""
+        self._has_locks = True
+        self._wanted.threads.update(threads)
+        self._held.threads.update(threads)
+
+    def drop_lock(self, thread: str) -> None:
+        """Remove a deleted thread's row. A later request in this transaction makes it anew."""
+        self.rows("DELETE FROM threads WHERE name = ?", thread)
+        self._wanted.threads.discard(thread)
+        self._held.threads.discard(thread)
+
+    def execute(self, *statement: object) -> None:
+        self._held_back.append(statement)
+
+    def rows(self, *statement: object) -> Rows:
+        return self.ask(statement)[0]
+
+    def ask(self, *statements: Statement | None) -> list[Rows]:
+        """The rows of several statements, in one round trip. None has no rows."""
+        first = [*self._opening, *self._locking(), *self._held_back]
+        self._opening, self._held_back = [], []
+        results = iter(self._connection.exchange([*first, *filter(None, statements)], self._timeout)[len(first) :])
+        return [next(results) if statement else [] for statement in statements]
+
+    def _locking(self) -> list[Statement]:
+        wanted, held = self._wanted, self._held
+        if len(wanted.threads) == len(held.threads) and len(wanted.runs) == len(held.runs):
+            return []
+        threads, runs = wanted.threads - held.threads, wanted.runs - held.runs
+        held.threads |= threads
+        held.runs |= runs
+        hurry: list[Statement] = [("SET LOCAL lock_timeout = '50ms'",)] if self._has_locks else []
+        self._has_locks = True
+        return [*hurry, (_LOCK, list(threads), list(runs))]
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.process = f"perdure {secrets.token_hex(4)} {os.getpid()}@{_host()}"[:63]
+        self.channel = settings.schema
+        # Long enough to outwait a frozen process that holds a lock.
+        self.timeout = max(settings.patience, 3 * settings.lease)
+        # The server does not notice that a client which waits for a lock has hung up, so such waits must end.
+        abandoned = str(int(self.timeout * 1500))
+        set_up = (_SET_UP, f'"{settings.schema}"', str(int(settings.lease * 1000)), self.process)
+        # Writes go by keys, so one plan serves for all values, and planning would cost more than the rest.
+        # Reads are planned each time, and so for the size that their tables have now.
+        self._set_up = (*set_up, "force_custom_plan", abandoned)
+        self._set_up_writing = (*set_up, "force_generic_plan", abandoned)
+        self._idle = [Connection(settings)]
+        self._room = threading.Semaphore(int(settings.pool))
+        self._writers: list[_Writer] = []
+        self._down_since: float | None = None
+        self._quiet_until = -math.inf
+        self._closed = False
+        self._pid = os.getpid()
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._closed = True
+        with suppress(StorageError, IndexError):
+            if names := [writer.name for writer in self._writers]:
+                forget = ("DELETE FROM receipts WHERE writer = ANY(?)", names)
+                with closing(self._idle.pop()) as link:
+                    self.ask_on(link, [("SET LOCAL synchronous_commit = off",), forget], 2)
+        self._hang_up()
+
+    def reached(self) -> None:
+        """Note that the server answers, so that the next outage gets all of the patience."""
+        self._down_since = None
+
+    def dedicate(self) -> Connection:
+        """A connection for the caller to keep: one of the pool's if the server will give no more."""
+        try:
+            return Connection(self.settings)
+        except Lost:
+            with suppress(IndexError):
+                return self._idle.pop()
+            raise
+
+    def ask(self, *statements: Statement, moment: bool = False) -> list[Rows]:
+        """The rows of statements that are safe to send twice. With `moment`, they all see one committed moment."""
+        begin = _BEGIN_MOMENT if moment else _BEGIN
+        return self.persist(lambda link: self.ask_on(link, statements, self.timeout, begin))
+
+    def ask_on(
+        self, link: Connection, statements: Sequence[Statement], timeout: float, begin: Statement = _BEGIN
+    ) -> list[Rows]:
+        return link.exchange([begin, self._set_up, *statements, ("COMMIT",)], timeout)[2:-1]
+
+    def rows(self, *statement: object) -> Rows:
+        return self.ask(statement)[0]
+
+    def once(self, *statement: object) -> Rows | None:
+        """One try at a statement that needs no set-up. None if it failed, or may have."""
+        with suppress(StorageError):
+            return self._on_connection(lambda link: link.exchange([statement], self.timeout)[0])
+        return None
+
+    def view(self, work: Callable[[Transaction], T]) -> T:
+        """Call `work` with a transaction that sees one committed moment."""
+
+        def attempt(link: Connection) -> T:
+            return work(Transaction(link, self.timeout, [_BEGIN_MOMENT, self._set_up], _Locks()))
+
+        return self.persist(attempt)
+
+    def repeatable(self, work: Callable[[Transaction], None]) -> None:
+        """Commit work that is safe to do twice."""
+
+        def attempt(link: Connection) -> None:
+            work(transaction := Transaction(link, self.timeout, [_BEGIN, self._set_up], _Locks()))
+            transaction.ask(("COMMIT",))
+
+        self.persist(attempt)
+
+    def transact(self, work: Callable[[Transaction], T], *, urgent: bool = False) -> T:
+        """Call `work` until one call of it has been committed, and return what that call returned.
+
+        Each transaction leaves a receipt, which tells the next try what became of a commit whose reply was lost.
+        `pg_xact_status` would not do: after a crash, the id of a transaction that was lost is given to another.
+        """
+        try:
+            writer = self._writers.pop()
+        except IndexError:
+            writer = _Writer()
+        writer.serial += 1
+        receipt, wanted = (writer.name, writer.serial), _Locks()
+        in_doubt: list[T] = []
+
+        def attempt(link: Connection) -> T:
+            opening: list[Statement] = [_BEGIN, self._set_up_writing]
+            if not in_doubt:
+                opening.append((_RECEIPT, *receipt))
+            elif link.exchange([*opening, (_RECEIPT_AGAIN, *receipt)], self.timeout)[-1]:
+                opening.clear()
+            else:
+                _await_standbys(link, self.timeout)
+                return in_doubt[0]
+            transaction = Transaction(link, self.timeout, opening, wanted)
+            in_doubt.clear()
+            in_doubt.append(work(transaction))
+            # After the commit, since a transaction that notifies holds a lock of the whole server through its fsync.
+            stir = [("SELECT pg_notify(?, '')", self.channel)] if transaction.stirs else []
+            transaction.ask(("COMMIT",), *stir)
+            return in_doubt[0]
+
+        try:
+            return self.persist(attempt, urgent=urgent)
+        except Lost as error:
+            if in_doubt:
+                raise StorageError(f"{error} The last write may have been made, so look before repeating it.") from None
+            raise
+        finally:
+            self._writers.append(writer)
+
+    def persist(self, attempt: Callable[[Connection], T], *, urgent: bool = False) -> T:
+        """Try until the server has been out of reach for all of the patience. From then on calls fail at once.
+
+        An `urgent` call does not queue for a connection.
+        """
+        pause, began, first_lost = 0.0, time.monotonic(), math.inf
+        room: AbstractContextManager[object] = nullcontext() if urgent else self._room
+        while True:
+            try:
+                with room:
+                    result = self._on_connection(attempt)
+            except Contended:
+                if time.monotonic() - began > self.timeout:
+                    raise
+            except Lost as error:
+                self._hang_up()  # the idle ones will have gone the same way
+                first_lost = min(first_lost, time.monotonic())
+                if pause:
+                    # A server that is short of connections answers some calls, and each of those ends an outage.
+                    if self._down_since is None and time.monotonic() >= self._quiet_until:
+                        self._quiet_until = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+                        log.warning("Waiting up to %g seconds for the database. %s", self.settings.patience, error)
+                    self._down_since = since = self._down_since or time.monotonic()
+                    if time.monotonic() - min(since, first_lost) >= self.settings.patience:
+                        raise
+                time.sleep(pause)
+                pause = min(max(2 * pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            else:
+                self._down_since = None
+                return result
+
+    def _on_connection(self, attempt: Callable[[Connection], T]) -> T:
+        if os.getpid() != self._pid:  # its sockets are the parent's too
+            raise StorageError("This was opened before the process forked. Open a new one in each process.")
+        if self._closed:
+            raise StorageError(f"The connection to {self.settings} has been closed. Open it again to use it.")
+        try:
+            link = self._idle.pop()
+        except IndexError:
+            link = None
+        link = link or Connection(self.settings)
+        try:
+            return attempt(link)
+        finally:
+            with suppress(StorageError):
+                if link.is_open and link.in_transaction:
+                    link.exchange([("ROLLBACK",)], self.timeout)
+            if link.is_open:
+                self._idle.append(link)
+            if self._closed:
+                self._hang_up()
+
+    def _hang_up(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+
+def streamed(transaction: Transaction, query: Statement, expected: int | None = None) -> Iterator[Any]:
+    """A query's rows, in pages that start at the number which is likely to be enough. One at a time."""
+    transaction.execute(f"DECLARE page NO SCROLL CURSOR FOR {query[0]}", *query[1:])
+    size = min(expected or _PAGE, _PAGE)
+    while True:
+        yield from (rows := transaction.rows(f"FETCH {size} FROM page"))
+        if len(rows) < size:
+            return transaction.execute("CLOSE page")
+        size = min(4 * size, _PAGE)
+
+
+def _await_standbys(link: Connection, timeout: float) -> None:
+    """A commit that was cut off while it waited for a standby shows on the primary, and a failover would lose it.
+
+    The transaction that found its receipt has locked that row, so committing it waits for all that came before.
+    """
+    if link.exchange([("SELECT current_setting('synchronous_standby_names')",)], timeout) != [[("",)]]:
+        link.exchange([("COMMIT",)], timeout)
+
+
+def _host() -> str:
+    return socket.gethostname().encode("ascii", "replace").decode()

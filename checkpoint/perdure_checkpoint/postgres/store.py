@@ -1,0 +1,226 @@
+"""The key-value store on PostgreSQL. `StoreBackend` says what each method means; here each is plain SQL.
+
+An address has no row to lock until it is written, so writers lock its stripe: the first byte of its hash. They take
+their stripes in order and all at once, and a sweep only tries for others, so they cannot deadlock.
+"""
+
+import hashlib
+from collections.abc import Callable, Collection, Sequence
+from itertools import islice, takewhile
+from typing import TypeVar
+
+from ..errors import StorageError
+from ..storage import (
+    PAST_CHILDREN,
+    POST_RECORD,
+    Address,
+    ItemRow,
+    StoreWriter,
+    Vector,
+    at_most,
+    just_after,
+    require_space,
+    walk_namespaces,
+)
+from .connection import Lost, Statement
+from .server import Server, Transaction, streamed
+
+T = TypeVar("T")
+
+_ITEM = ", ".join(ItemRow._fields)
+_LIVE = "(expires_at IS NULL OR expires_at > ?)"
+_AT = "namespace = ? AND key = ?"
+_GET = f"""SELECT {_ITEM}
+FROM unnest(?::bytea[], ?::bytea[]) WITH ORDINALITY wanted (its_namespace, its_key, place)
+CROSS JOIN LATERAL (SELECT * FROM store_items WHERE (namespace, key) = (its_namespace, its_key) OFFSET 0) found
+ORDER BY place"""
+_TABLE = "'store_items'::regclass::oid::int"
+_LOCK = f"SELECT pg_advisory_xact_lock({_TABLE}, stripe) FROM unnest(?::int[]) stripe"
+_PUT = f"""INSERT INTO store_items ({_ITEM}) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) ON CONFLICT (namespace, key)
+DO UPDATE SET version = ?3, created_at = ?4, updated_at = ?5, expires_at = ?6, checksum = ?7, body = ?8"""
+_RETIRE = "UPDATE store_state SET retired_version = ?1 WHERE retired_version < ?1"
+_SWEEP = f"""DELETE FROM store_items WHERE expires_at + 0 <= ?1 AND n = ANY(ARRAY(
+    SELECT n FROM (SELECT n, namespace, key FROM store_items WHERE expires_at <= ?1 ORDER BY expires_at LIMIT ?2) old
+    WHERE pg_try_advisory_xact_lock({_TABLE}, get_byte(sha256(namespace || key), 0))
+)) RETURNING version"""
+_EXTENSION = "SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'vector'"
+_PAGE = 500
+
+
+class PostgresStore:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._extension: str | None = None  # the schema that pgvector is in
+
+    def write(self, addresses: Collection[Address], change: Callable[[StoreWriter], T]) -> T:
+        return self._server.transact(lambda transaction: change(_Writer(transaction, addresses)))
+
+    def get(self, addresses: Sequence[Address], now: float) -> list[ItemRow]:
+        return [row for row in map(ItemRow._make, self._server.rows(*_get(addresses))) if _is_live(row, now)]
+
+    def keys(self, namespace: bytes, now: float, *, after: bytes | None, limit: int | None) -> list[bytes]:
+        rows = self._server.rows(
+            f"SELECT key FROM store_items WHERE namespace = ? AND key >= ? AND {_LIVE} ORDER BY key LIMIT ?",
+            *(namespace, b"" if after is None else just_after(after), now, at_most(limit)),
+        )
+        return [key for (key,) in rows]
+
+    def namespaces(
+        self, prefix: bytes, now: float, *, depth: int | None, after: bytes | None, limit: int | None
+    ) -> list[bytes]:
+        def walk(transaction: Transaction) -> list[bytes]:
+            def seek(start: bytes) -> list[bytes]:
+                rows = transaction.rows(
+                    f"SELECT namespace FROM store_items WHERE namespace >= ? AND namespace < ? AND {_LIVE}"
+                    f" ORDER BY namespace LIMIT {_PAGE}",
+                    *(start, prefix + PAST_CHILDREN, now),
+                )
+                return [namespace for (namespace,) in rows]
+
+            return list(islice(walk_namespaces(seek, prefix, depth, after), limit))
+
+        return self._server.view(walk)
+
+    def scan(
+        self,
+        prefix: bytes,
+        now: float,
+        accept: Callable[[ItemRow], bool],
+        *,
+        after: Address | None = None,
+        limit: int | None = None,
+        without_vector: bool = False,
+    ) -> list[ItemRow]:
+        start = (prefix, b"") if after is None else max((prefix, b""), (after.namespace, just_after(after.key)))
+        query = f"SELECT {_ITEM} FROM store_items WHERE (namespace, key) >= (?, ?) AND namespace < ? AND {_LIVE}"
+        if without_vector:
+            query += " AND NOT EXISTS (SELECT 1 FROM store_vectors WHERE item = n)"
+
+        def read(transaction: Transaction) -> list[ItemRow]:
+            statement = (f"{query} ORDER BY namespace, key", *start, prefix + PAST_CHILDREN, now)
+            return list(islice(filter(accept, map(ItemRow._make, streamed(transaction, statement, limit))), limit))
+
+        return self._server.view(read)
+
+    def require_vectors(self) -> None:
+        if self._extension:
+            return
+        if not (found := self._server.rows(_EXTENSION)):
+            try:
+                *_, found = self._server.ask(
+                    ("SELECT pg_advisory_xact_lock(hashtextextended('pgvector', 0))",),
+                    ("CREATE EXTENSION IF NOT EXISTS vector SCHEMA public",),
+                    (_EXTENSION,),
+                )
+            except Lost:
+                raise
+            except StorageError as error:
+                raise StorageError(
+                    f"Search by meaning needs pgvector in {self._server.settings}. Install it on the server, and have "
+                    "a superuser run: CREATE EXTENSION vector"
+                ) from error
+        [(self._extension,)] = found
+
+    def nearest(
+        self, prefix: bytes, now: float, accept: Callable[[ItemRow], bool], vector: Vector, limit: int
+    ) -> list[tuple[ItemRow, float]]:
+        self.require_vectors()
+        home = self._extension
+        query = f"""SELECT {home}.cosine_distance(vector::{home}.vector, (SELECT ?::float4[]::{home}.vector)), {_ITEM}
+        FROM store_items JOIN store_vectors ON item = n WHERE namespace >= ? AND namespace < ? AND {_LIVE}
+        ORDER BY 1, namespace, key"""
+
+        def read(transaction: Transaction) -> list[tuple[ItemRow, float]]:
+            require_space(transaction.rows("SELECT vector_space FROM store_state")[0][0], vector)
+            ranking = streamed(transaction, (query, _floats(vector), prefix, prefix + PAST_CHILDREN, now), limit)
+            # A vector of zeros is NaN away from anything, which sorts last.
+            scored = ((ItemRow._make(row[1:]), 1 - row[0]) for row in takewhile(lambda row: row[0] <= 2, ranking))
+            return list(islice((pair for pair in scored if accept(pair[0])), limit))
+
+        return self._server.view(read)
+
+
+class _Writer:
+    """Reads all of its addresses at the start, so that its writes need no answer and travel with the commit."""
+
+    def __init__(self, transaction: Transaction, addresses: Collection[Address]) -> None:
+        self._transaction = transaction
+        stripes = sorted({hashlib.sha256(namespace + key).digest()[0] for namespace, key in addresses})
+        _, rows, [state] = transaction.ask(
+            (_LOCK, stripes),
+            _get(list(addresses)),
+            ("SELECT retired_version, vector_space, (SELECT min(expires_at) FROM store_items) FROM store_state",),
+        )
+        self._rows = {row.address: row for row in map(ItemRow._make, rows)}
+        self._retired, self._space, self._first_expiry = state
+
+    def get(self, address: Address, now: float) -> ItemRow | None:
+        return row if (row := self._rows.get(address)) and _is_live(row, now) else None
+
+    def put(self, address: Address, body: bytes, checksum: bytes, now: float, expires_at: float | None) -> int:
+        old = self._rows.get(address)
+        version: int = (old.version if old else self._retired) + 1
+        created_at = old.created_at if old and _is_live(old, now) else now
+        row = self._rows[address] = ItemRow(*address, version, created_at, now, expires_at, checksum, body)
+        self._transaction.execute(_PUT, *address, version, float(created_at), float(now), *row[5:])
+        if old:
+            self._transaction.execute(
+                f"DELETE FROM store_vectors WHERE item = (SELECT n FROM store_items WHERE {_AT})", *address
+            )
+        return version
+
+    def delete(self, address: Address) -> None:
+        if old := self._rows.pop(address, None):
+            self._transaction.execute(f"DELETE FROM store_items WHERE {_AT}", *address)
+            self._retire(old.version)
+
+    def set_vector(self, address: Address, version: int, vector: Vector) -> None:
+        if self._space is None:
+            [(self._space,)] = self._transaction.rows(
+                "UPDATE store_state SET vector_space = coalesce(vector_space, ?) RETURNING vector_space", vector.space
+            )
+        require_space(self._space, vector)
+        self._transaction.execute(
+            f"INSERT INTO store_vectors SELECT n, ?::float4[] FROM store_items WHERE {_AT} AND version = ?"
+            " ON CONFLICT (item) DO UPDATE SET vector = excluded.vector",
+            *(_floats(vector), *address, version),
+        )
+
+    def reset_vectors(self, space: str) -> None:
+        self._space = space
+        self._transaction.execute(_LOCK, list(range(256)))
+        self._transaction.execute("DELETE FROM store_vectors")
+        self._transaction.execute("UPDATE store_state SET vector_space = ?", space)
+
+    def sweep(self, now: float, limit: int) -> int:
+        if self._first_expiry is None or self._first_expiry > now:
+            return 0
+        swept = self._transaction.rows(_SWEEP, float(now), limit)
+        self._retire(max((version for (version,) in swept), default=0))
+        return len(swept)
+
+    def post(self, run_id: str, owner: str, address: str, payload: bytes, checksum: bytes) -> int | None:
+        # Whoever holds a run's lock takes no stripe, so this cannot deadlock.
+        self._transaction.lock(runs=[run_id])
+        rows = self._transaction.rows(
+            f"{POST_RECORD} AND EXISTS (SELECT FROM owners WHERE token = ?2) RETURNING id",
+            *(run_id, owner, address, payload, checksum),
+        )
+        return int(rows[0][0]) if rows else None
+
+    def _retire(self, version: int) -> None:
+        if version > self._retired:
+            self._retired = version
+            self._transaction.execute(_RETIRE, version)
+
+
+def _get(addresses: Sequence[Address]) -> Statement:
+    return _GET, [address.namespace for address in addresses], [address.key for address in addresses]
+
+
+def _is_live(row: ItemRow, now: float) -> bool:
+    return row.expires_at is None or row.expires_at > now
+
+
+def _floats(vector: Vector) -> list[float]:
+    return [value if abs(value) > 1e-44 else 0.0 for value in map(float, vector.values)]  # or float4 would refuse it

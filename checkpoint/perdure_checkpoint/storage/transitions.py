@@ -1,0 +1,409 @@
+"""The transitions that SQLite and PostgreSQL share. `Backend` says what each means; here each is plain SQL.
+
+Where writers run side by side, one rule orders them: whoever changes a run, or what hangs on it, holds the lock of its
+thread and that of its root's thread, and reads what it decides on only after taking them. So mail is either seen by the
+commit that lets a run go or finds the run let go, and a signal either finds its listener or is found by it.
+"""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..errors import NotFound, ThreadBusy, ThreadMoved
+from .backend import (
+    CANCELLED,
+    UNFINISHED,
+    Batch,
+    Claimed,
+    Deletion,
+    Listener,
+    ListenerRow,
+    Release,
+    RunRow,
+    Signal,
+    Snapshot,
+    Status,
+    busy,
+    checksum,
+    no_such_run,
+)
+from .checksums import (
+    forwarded,
+    listener_checksum,
+    mail_checksum,
+    require_listener,
+    sealed_run,
+    signal_checksum,
+    signal_is_intact,
+)
+from .queries import LISTENER, SIGNAL, SqlQueries
+
+ADD_RUN = f"INSERT INTO runs ({', '.join(RunRow._fields)}, due) VALUES ({'?, ' * len(RunRow._fields)}"
+_ADD_MAIL = "INSERT INTO mail (run_id, address, kind, payload, checksum) SELECT ?1, ?2, ?3, ?4, ?5"
+_UNFINISHED = "INDEXED BY runs_unfinished WHERE thread = ? AND status IN ('pending', 'running', 'waiting')"
+_ADD_DELETION = "INSERT INTO deletions SELECT (SELECT coalesce(max(n), 0) + 1 FROM deletions),"
+_DELETERS = ""  # no thread has this name. Deleters take turns at its lock, so `deletions` is in order of commit.
+_AFTER_FAILURE = 2  # as a signal's `returned`, where 1 is for any other return
+_IS_HELD = "EXISTS (SELECT 1 FROM runs INDEXED BY runs_holding WHERE thread = ? AND holds IS NOT NULL)"
+_OF_RUN = "run = (SELECT n FROM runs WHERE id = ?)"
+
+
+def require_opening(run: RunRow, unfinished: RunRow | None, last: RunRow | None, follows: RunRow | None) -> None:
+    is_held = last and last.holds == "unknown_outcome" and not _are_of_one_task(run, last)
+    if in_the_way := last if is_held else unfinished:
+        raise busy(in_the_way, for_child=run.parent_id is not None)
+    if (last and last.digest) != (follows and follows.digest):
+        raise ThreadMoved
+
+
+def _are_of_one_task(run: RunRow, other: RunRow) -> bool:
+    """A node that catches the failure of its child decides for itself what runs next."""
+    task, other_task = ((each.parent_id, (each.address or "").partition("/")[0]) for each in (run, other))
+    return run.parent_id is not None and task == other_task
+
+
+def due_after(release: Release, now: float, *, has_mail: bool) -> float | None:
+    """When a root run that is let go can next go on."""
+    return {"pending": now, "running": 0, "waiting": now if has_mail else release.wake_at}.get(release.status)
+
+
+class SqlTransitions(SqlQueries):
+    @abstractmethod
+    def _execute(self, sql: str, *values: Any) -> None: ...
+
+    def _lock(self, threads: Collection[str] = (), runs: Collection[str] = ()) -> None:
+        """Hold these threads, and these runs' threads and their roots', until the transaction ends."""
+
+    def _stir(self) -> None:
+        """A run may have become due."""
+
+    def enqueue(self, run: RunRow, request: bytes) -> None:
+        self._lock([run.thread])
+        self._execute(
+            f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED})"
+            f" AND NOT {_IS_HELD} THEN ? END) ON CONFLICT (id) DO NOTHING",
+            *(*sealed_run(run), run.thread, run.thread, run.created_at),
+        )
+        if run.address:  # it has a key, whose last run may have been deleted since this id was chosen
+            self._execute(
+                "DELETE FROM runs WHERE id = ?1 AND EXISTS (SELECT 1 FROM deletions WHERE run_id = ?1)", run.id
+            )
+        # A run that had this id already has its request, or has started, or is on a thread that is not ours to touch.
+        self._execute(
+            f"{_ADD_MAIL} FROM runs WHERE id = ?1 AND +thread = ?6 AND +status = 'pending'"
+            " AND NOT EXISTS (SELECT 1 FROM mail WHERE run_id = ?1)",
+            *(run.id, "", "request", request, mail_checksum(run.id, "", "request", request), run.thread),
+        )
+        self._stir()
+
+    def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> Claimed | None:
+        run = self._locked(run_id)
+        if run.owner != owner and self.is_alive(run.owner):
+            raise ThreadBusy(f"Run {run_id} is executing in another process. Wait for it, or cancel it.")
+        parent = self.run(run.parent_id) if run.parent_id else None
+        if run.status not in statuses or (parent and parent.status in ("completed", "cancelled")):
+            return None
+        return self._claim(run, owner)
+
+    def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
+        self._lock(runs=[run_id])
+        self._stop_waiting(run_id, address)
+        run = self.run(run_id)
+        while run and run.status != "completed":
+            self._execute(_ADD_MAIL, run.id, address, kind, payload, mail_checksum(run.id, address, kind, payload))
+            if run.parent_id is None or run.address is None:
+                if run.status == "waiting":
+                    self._execute("UPDATE runs SET due = ?1 WHERE id = ?2 AND (due IS NULL OR due > ?1)", now, run.id)
+                    self._stir()
+                return
+            address, kind, payload = run.address, "wake", b"null"
+            run = self.run(run.parent_id)
+
+    def answer(self, question_id: str, payload: bytes, by: str | None, now: float) -> bool:
+        self._lock(runs=[run_id for (run_id,) in self._rows("SELECT run_id FROM questions WHERE id = ?", question_id)])
+        closed = self._rows(
+            "UPDATE questions SET status = 'answered', answer = ?, answered_by = ? WHERE id = ? AND +status = 'open'"
+            " AND (expires_at IS NULL OR expires_at > ?) RETURNING run_id, address",
+            *(payload, by, question_id, float(now)),
+        )
+        for run_id, address in closed:
+            self.post(run_id, address, "answer", payload, now)
+        return bool(closed)
+
+    def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
+        return self._add_signal(thread, name, payload, now, returned=0)
+
+    def hold(self, run_id: str) -> None:
+        run = self._locked(run_id)
+        if run.status == "failed" and run == self.last_started(run.thread):
+            self._execute("UPDATE runs SET holds = 'unknown_outcome' WHERE id = ?", run_id)
+            self._execute(
+                "UPDATE runs SET status = 'pending', owner = NULL, due = NULL"
+                f" WHERE n IN (SELECT n FROM runs {_UNFINISHED})",
+                run.thread,
+            )
+
+    def cancel(self, run_id: str, now: float) -> None:
+        run = self._locked(run_id)
+        if run.status in ("completed", "cancelled"):
+            return
+        self._cancel_tree(run_id, now, itself=True)
+        if run.parent_id and run.address:
+            self.post(run.parent_id, run.address, "wake", b"null", now)
+
+    def confirm_restore(self, run_id: str | None) -> int:
+        where, values = ("", ()) if run_id is None else (" AND id = ?", (run_id,))
+        return len(self._rows(f"UPDATE runs SET restored = 0 WHERE restored = 1{where} RETURNING 1", *values))
+
+    def prune(self, thread: str, base: Snapshot) -> None:
+        self._lock([thread])
+        ours = "run IN (SELECT n FROM runs WHERE thread = ?)"
+        # There is none if another process has pruned as far already.
+        for (run_id,) in self._rows(
+            "SELECT runs.id FROM runs JOIN records ON run = n WHERE thread = ? AND seq = ?", thread, base.seq
+        ):
+            self._execute("DELETE FROM snapshots WHERE thread = ? AND seq <= ?", thread, base.seq)
+            self._add_snapshot(run_id, base)
+            self._delete_records(f"{ours} AND seq <= ?", thread, base.seq)
+
+    def delete(self, thread: str, up_to: int) -> int | None:
+        threads, doomed, runs, spared = [thread], {thread}, list[RunRow](), list[RunRow]()
+        self._lock([_DELETERS])
+        for name in threads:
+            self._lock([name])
+            members = self.runs(thread=name)
+            self._lock(runs=[run.id for run in members])
+            runs += members
+            for child in (child for run in members for child in self.tree(run.id).runs[1:]):
+                # A thread that the user named may hold other runs too, and is theirs to delete.
+                if child.thread == child.id and child.thread not in doomed:
+                    doomed.add(child.thread)
+                    threads.append(child.thread)
+                elif child.thread not in doomed:
+                    spared.append(child)
+        if not runs and not self._rows("SELECT 1 FROM signals WHERE thread = ? LIMIT 1", thread):
+            raise NotFound(f"There is no thread {thread!r} in this workspace. `perdure runs` lists them.")
+        for run in runs:
+            root = self.run(run.root_id) or run
+            if root.status in UNFINISHED or (root.status == "failed" and root.thread not in doomed):
+                raise ThreadBusy(f"The {root.status} run {root.id} needs thread {run.thread!r}. Cancel that run first.")
+        for child in spared:
+            if child.status in UNFINISHED:  # under a failed parent, and nothing else could ever continue it
+                raise ThreadBusy(
+                    f"The {child.status} run {child.id} on thread {child.thread!r} needs its parent, which would be "
+                    f"deleted with thread {thread!r}. Cancel run {child.root_id} first."
+                )
+        if any(self._rows(f"SELECT 1 FROM records WHERE {_OF_RUN} AND id > ? LIMIT 1", run.id, up_to) for run in runs):
+            return None
+        for run in runs:
+            self._delete_records(_OF_RUN, run.id)
+            for table in ("questions", "mail", "listeners"):
+                self._execute(f"DELETE FROM {table} WHERE run_id = ?", run.id)
+            self._execute(
+                f"{_ADD_DELETION} id, parent_id, graph, created_at, head, usage FROM runs WHERE id = ?", run.id
+            )
+        if not runs:
+            self._execute(f"{_ADD_DELETION} '', NULL, '', 0, 0, ''")
+        for name in threads:
+            self._delete_thread(name)
+        return len(runs)
+
+    def deletions(self, after: int) -> list[Deletion]:
+        rows = self._rows(f"SELECT {', '.join(Deletion._fields)} FROM deletions WHERE n > ? ORDER BY n", after)
+        return [Deletion._make(row) for row in rows]
+
+    def used_ids(self, ids: Sequence[str]) -> dict[str, bool]:
+        marks = ", ".join(f"?{number}" for number in range(1, len(ids) + 1))
+        rows = self._rows(
+            f"SELECT run_id, 0 FROM deletions WHERE run_id IN ({marks})"
+            f" UNION ALL SELECT id, 1 FROM runs WHERE id IN ({marks}) ORDER BY 2",
+            *ids,
+        )
+        return {run_id: bool(exists) for run_id, exists in rows}
+
+    def _claim(self, run: RunRow, owner: str) -> Claimed | None:
+        if run.status in ("pending", "failed"):
+            first, last = self._first_unfinished(run.thread), self.last_started(run.thread)
+            if run.status == "failed" and ((first and not run.holds) or last != run):
+                return None
+            if run.status == "pending":
+                if first != run or (last and last.holds):
+                    return None
+                self._supersede(last, run.created_at)
+        self._execute(
+            "UPDATE runs SET owner = ?, status = 'running', wake_at = NULL, error = NULL, holds = NULL,"
+            " due = CASE WHEN parent_id IS NULL THEN 0 END WHERE id = ?",
+            *(owner, run.id),
+        )
+        return Claimed(run, self.mail(run.id))
+
+    def _release(self, run_id: str, release: Release, now: float, *, has_mail: bool) -> None:
+        [(thread,)] = self._rows(
+            "UPDATE runs SET owner = NULL, status = ?, wake_at = ?, error = ?, holds = ?,"
+            " due = CASE WHEN parent_id IS NULL THEN CAST(? AS DOUBLE PRECISION) END WHERE id = ? RETURNING thread",
+            *(*release, due_after(release, now, has_mail=has_mail), run_id),
+        )
+        if release.status == "completed" and has_mail:
+            self._execute("DELETE FROM mail WHERE run_id = ?", run_id)
+        if release.status not in UNFINISHED:
+            self._execute(
+                f"UPDATE runs SET due = created_at WHERE n = (SELECT n FROM runs {_UNFINISHED} ORDER BY n LIMIT 1)"
+                f" AND +status = 'pending' AND NOT {_IS_HELD}",
+                *(thread, thread),
+            )
+        self._stir()
+
+    def _listen(self, run_id: str, listener: Listener) -> bool:
+        """True if a signal was there already."""
+        address, threads, name, until = listener
+        self._lock(threads)
+        early = self._rows(
+            "UPDATE signals SET run_id = ?, address = ? WHERE n = (SELECT n FROM signals"
+            f" WHERE thread IN ({', '.join('?' * len(threads))}) AND name = ? AND run_id IS NULL"
+            f" ORDER BY returned = 0, n LIMIT 1) RETURNING {SIGNAL}",
+            *(run_id, address, *threads, name),
+        )
+        if early:
+            signal = Signal._make(early[0])
+            self._execute(_ADD_MAIL, run_id, address, "signal", signal.payload, forwarded(signal, run_id, address))
+            return True
+        for thread in threads:
+            self._execute(
+                "INSERT INTO listeners (run_id, address, thread, name, until, checksum) VALUES (?, ?, ?, ?, ?, ?)",
+                *(run_id, address, thread, name, until, listener_checksum(run_id, address, thread, name)),
+            )
+        return False
+
+    def _stop_waiting(self, run_id: str, address: str | None = None) -> None:
+        where = "run_id = ?" if address is None else "run_id = ? AND address = ?"
+        values = (run_id,) if address is None else (run_id, address)
+        self._execute(f"UPDATE questions SET status = 'withdrawn' WHERE {where} AND +status = 'open'", *values)
+        self._execute(f"DELETE FROM listeners WHERE {where}", *values)
+
+    def _abandon(self, run_id: str, address: str, now: float) -> None:
+        self._stop_waiting(run_id, address)
+        for child in self._runs("WHERE parent_id = ? AND address = ?", run_id, address):
+            self._cancel_tree(child.id, now, itself=child.status in UNFINISHED)
+
+    def _supersede(self, previous: RunRow | None, now: float) -> None:
+        """A failed run can be resumed until the next one starts. From then on nothing in it waits."""
+        if previous and previous.status == "failed":
+            self._lock(runs=[previous.id])
+            self._cancel_tree(previous.id, now, itself=False)
+
+    def _cancel_tree(self, run_id: str, now: float, *, itself: bool) -> None:
+        members = self.tree(run_id).runs
+        self._lock([run.thread for run in members])
+        for run in reversed(members):
+            self._stop_waiting(run.id)
+            if not (itself if run.id == run_id else run.status in UNFINISHED):
+                if run.holds:
+                    self._release(run.id, Release("failed", error=run.error), now, has_mail=False)
+                continue
+            if self._ends_its_thread(run):
+                end = (run.head + 1, now, checksum(run.digest, CANCELLED))
+                self._execute("UPDATE runs SET head = ?, updated_at = ?, digest = ? WHERE id = ?", *end, run.id)
+                self._execute(
+                    "INSERT INTO records (seq, at, digest, body, run) SELECT ?, ?, ?, ?, n FROM runs WHERE id = ?",
+                    *(*end, CANCELLED, run.id),
+                )
+            self._release(run.id, Release("cancelled", error=run.error), now, has_mail=False)
+        self._take_signals_back([run for run in members if run.status != "completed"], now)
+
+    def _ends_its_thread(self, run: RunRow) -> bool:
+        """Whether a record may be added to a run. A queued run builds on the last record from when it is claimed."""
+        following = self._first_unfinished(run.thread) if run.status == "failed" else None
+        return run == self.last_started(run.thread) and not (following and following.status == "running")
+
+    def _offer(self, thread: str, name: str, payload: bytes, now: float) -> tuple[str | None, str | None]:
+        """Post a signal to the call that has listened longest, if there is one, and give its run and address."""
+        self._lock([thread])
+        locked: str | None = None
+        while found := self._rows(
+            f"SELECT {LISTENER} FROM listeners WHERE thread = ? AND name = ? AND (until IS NULL OR until > ?)"
+            " ORDER BY n LIMIT 1",
+            *(thread, name, now),
+        ):
+            listener = require_listener(ListenerRow._make(found[0]))
+            if listener.run_id == locked:
+                self.post(listener.run_id, listener.address, "signal", payload, now)
+                return listener.run_id, listener.address
+            # It may listen to other threads too, so it is ours only if it is still there once its run is locked.
+            self._lock(runs=[locked := listener.run_id])
+        return None, None
+
+    def _add_signal(self, thread: str, name: str, payload: bytes, now: float, *, returned: int) -> str | None:
+        taker = self._offer(thread, name, payload, now)
+        self._execute(
+            "INSERT INTO signals (thread, name, payload, checksum, returned, run_id, address)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?)",
+            *(thread, name, payload, signal_checksum(thread, name, payload), returned, *taker),
+        )
+        return taker[0]
+
+    def _return_signal(self, signal: Signal, now: float, *, returned: int) -> str | None:
+        """It keeps its row, and so its place in the order sent."""
+        taker = self._offer(signal.thread, signal.name, signal.payload, now)
+        self._execute(
+            "UPDATE signals SET returned = ?, run_id = ?, address = ? WHERE n = ?", returned, *taker, signal.n
+        )
+        return taker[0]
+
+    def _take_signals_back(self, runs: Sequence[RunRow], now: float) -> None:
+        back = []
+        for run in runs:
+            lent = self._lent(run.id)
+            unread = {mail.address for mail in self.mail(run.id)} if lent else ()
+            for signal, address, returned in lent:
+                # A signal that makes every run fail must not keep its thread from ever going on.
+                has_failed_a_run = run.status == "failed" and address not in unread
+                if signal_is_intact(signal) and not (has_failed_a_run and returned == _AFTER_FAILURE):
+                    back.append((signal, _AFTER_FAILURE if has_failed_a_run else max(returned, 1)))
+                else:
+                    self._execute("DELETE FROM signals WHERE n = ?", signal.n)
+        for signal, returned in sorted(back):
+            self._return_signal(signal, now, returned=returned)
+
+    def _settle_signals(self, batch: Batch, now: float) -> bool:
+        """Drop the signals that a batch has spent, and pass on those that it returns. True if a call took one."""
+        lent = {loan[1]: loan for loan in self._lent(batch.run_id)} if batch.returned else {}
+        back = {each.address: lent[each.address] for each in batch.returned if each.address in lent}
+        for address in batch.spent:
+            if address not in back:
+                self._execute("DELETE FROM signals WHERE run_id = ? AND address = ?", batch.run_id, address)
+        takers = [self._return_signal(signal, now, returned=max(was, 1)) for signal, _, was in sorted(back.values())]
+        takers += [self._add_signal(*each[:3], now, returned=1) for each in batch.returned if each.address not in back]
+        return any(takers)
+
+    def _lent(self, run_id: str) -> list[tuple[Signal, str, int]]:
+        """The signals that a run has borrowed, each with the address of its call and its `returned`."""
+        rows = self._rows(f"SELECT address, returned, {SIGNAL} FROM signals WHERE run_id = ?", run_id)
+        return [(Signal._make(signal), address, returned) for address, returned, *signal in rows]
+
+    def _add_snapshot(self, run_id: str, snapshot: Snapshot) -> None:
+        self._execute(
+            "DELETE FROM snapshots WHERE thread = (SELECT thread FROM runs WHERE id = ?) AND seq = ?",
+            *(run_id, snapshot.seq),
+        )
+        self._execute(
+            "INSERT INTO snapshots (thread, run, record, seq, digest, body, checksum, base) SELECT thread, n,"
+            " (SELECT id FROM records WHERE run = n AND seq = ?2 ORDER BY id DESC LIMIT 1), ?2, ?3, ?4, ?5, ?6"
+            " FROM runs WHERE id = ?1",
+            *(run_id, *snapshot),
+        )
+
+    def _delete_records(self, where: str, *values: Any) -> None:
+        self._execute(f"DELETE FROM records WHERE {where}", *values)
+
+    def _delete_thread(self, thread: str) -> None:
+        for table in ("runs", "snapshots", "signals"):
+            self._execute(f"DELETE FROM {table} WHERE thread = ?", thread)
+
+    def _first_unfinished(self, thread: str) -> RunRow | None:
+        return next(iter(self._runs(f"{_UNFINISHED} ORDER BY n LIMIT 1", thread)), None)
+
+    def _locked(self, run_id: str) -> RunRow:
+        self._lock(runs=[run_id])
+        if run := self.run(run_id):
+            return run
+        raise no_such_run(run_id)

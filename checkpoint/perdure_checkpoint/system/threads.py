@@ -1,0 +1,168 @@
+"""Runs blocking code for an event loop."""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from ..errors import PerdureError
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 5
+_NO_THREAD = (
+    "The system will start no more threads, and each plain node holds one. Make the nodes that wait for children "
+    "async, or lower Limits(concurrency=...)."
+)
+
+
+def settle(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:
+    """Complete a future, unless its waiter has given up."""
+    if future.done():
+        return
+    if error is None:
+        future.set_result(value)
+    elif isinstance(error, StopIteration):  # which a future refuses to carry
+        replacement = RuntimeError("the function raised StopIteration")
+        replacement.__cause__ = error
+        future.set_exception(replacement)
+    else:
+        future.set_exception(error)
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
+    """Call into a loop from any thread. If the loop has closed, nobody is left to care."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *args)
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+class Job(asyncio.Future[T]):
+    """A future of the running loop, for a function that some other thread will `call`."""
+
+    def __init__(self, fn: Callable[..., T], *args: Any) -> None:
+        super().__init__()
+        self._work: Callable[[], T] | None = partial(contextvars.copy_context().run, fn, *args)
+        self._afterwards: Callable[[], None] | None = None
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._heir: asyncio.Future[T] | None = None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the function has returned. Cancelling the future does not end it."""
+        return self._work is None or self._outcome is not None
+
+    def call(self) -> None:
+        assert self._work
+        try:
+            value = self._work()
+        except BaseException as error:
+            call_soon(self.get_loop(), self._settle, None, error)
+        else:
+            call_soon(self.get_loop(), self._settle, value, None)
+        self._work = None
+        if self._afterwards:
+            self._afterwards()
+
+    def refuse(self, error: Exception) -> None:
+        """Fail in place of the call."""
+
+        def fail() -> T:
+            raise error
+
+        self._work = fail
+        self.call()
+
+    def late(self) -> asyncio.Future[T]:
+        """A future of the same outcome, for when this one was cancelled and the function went on."""
+        self._heir = self.get_loop().create_future()
+        if self._outcome:
+            settle(self._heir, *self._outcome)
+        return self._heir
+
+    def when_over(self, callback: Callable[[], None]) -> None:
+        """Call back, perhaps twice, once the function has returned. This works after the loop has closed."""
+        self._afterwards = callback
+        if self.is_over:
+            callback()
+
+    def _settle(self, value: Any, error: BaseException | None) -> None:
+        self._outcome = value, error
+        settle(self._heir or self, value, error)
+
+
+class Threads:
+    """A pool that differs from `ThreadPoolExecutor` in two ways that plain nodes need.
+
+    It has no size, since a node that waits for a child run holds its thread, and a full pool would deadlock. And its
+    threads are daemons, so one that is stuck past its timeout does not keep the process from exiting.
+    """
+
+    def __init__(self) -> None:
+        self._work: deque[Job[Any]] = deque()
+        self._lock = threading.Lock()
+        self._idle: dict[threading.Lock, threading.Thread] = {}  # each sleeps on a lock of its own
+        self._summoned = False
+        self._closed = False
+
+    def run(self, fn: Callable[..., T], *args: Any) -> Job[T]:
+        """Call `fn` with the caller's context variables. Cancelling the future does not stop it."""
+        job = Job(fn, *args)
+        with self._lock:
+            self._work.append(job)
+            self._summon()
+        return job
+
+    def close(self) -> None:
+        """End the idle threads now, and the others when they finish."""
+        with self._lock:
+            self._closed, idle, self._idle = True, self._idle, {}
+        for bell, thread in idle.items():
+            bell.release()
+            thread.join(1)
+
+    def _summon(self) -> None:
+        # One at a time: each thread summons the next as it takes work, so a burst of quick calls needs only a few.
+        if self._work and not self._summoned:
+            if self._idle:
+                self._idle.popitem()[0].release()
+            else:
+                try:
+                    threading.Thread(target=self._serve, name="perdure-call", daemon=True).start()
+                except RuntimeError:
+                    while self._work:  # to leave it waiting could be to deadlock
+                        self._work.popleft().refuse(PerdureError(_NO_THREAD))
+                    return
+            self._summoned = True
+
+    def _serve(self) -> None:
+        me, bell, summoned = threading.current_thread(), threading.Lock(), True
+        bell.acquire()
+        while True:
+            with self._lock:
+                self._summoned = self._summoned and not summoned
+                if job := self._work.popleft() if self._work else None:
+                    self._summon()
+                elif self._closed:
+                    return
+                else:
+                    self._idle[bell] = me
+            summoned = job is None
+            if job:
+                job.call()
+                del job
+            elif not bell.acquire(timeout=_IDLE_SECONDS):
+                with self._lock:
+                    if self._idle.pop(bell, None):
+                        return
+                bell.acquire()  # it was summoned just as it gave up

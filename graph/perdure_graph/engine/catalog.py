@@ -1,0 +1,299 @@
+"""The graphs that this process has code for, and stored runs seen through them. Its methods block."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
+from perdure_checkpoint.journal import is_time, require_question, require_row
+from perdure_checkpoint.storage import Backend, RunRow, Tree, no_such_run
+
+from ..definition.builder import Graph
+from ..definition.limits import Limits
+from ..definition.plan import Node, Plan, unwrapped
+from ..errors import GraphError, IncompatibleGraph
+from ..progress.fold import Progress
+from ..run import LateOutcome, Run, StepInDoubt
+from .bindings import are_equal, stamp_of
+from .loading import StateAt, load, merged_values
+from .unsettled import late_outcomes, unknown_outcomes
+from .upgrades import fit
+
+_LARGEST_TABLE, _MOST_SEARCHED = 500, 5000
+_MOST_KEPT = 1000  # graphs that were built for a request, and whose runs may still need them
+
+
+class Catalog:
+    def __init__(
+        self,
+        reading: Callable[[], AbstractContextManager[Backend]],
+        types: Iterable[Any],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        """`reading` gives a backend even after the Runtime has closed, since a `Run` loads its state late."""
+        self.graphs: dict[str, Graph[Any]] = {}
+        self._chosen: set[str] = set()
+        self._given: dict[str, Graph[Any]] = {}
+        self._deployed: dict[str, Graph[Any]] = {}  # those given to the Runtime, and those within them
+        self._kept: OrderedDict[str, tuple[Graph[Any], int]] = OrderedDict()  # by stamp, with how many runs need each
+        self._reading, self._clock = reading, clock
+        self._types = tuple(types)
+        self._blind = Codec(self._types)
+        self._shared: Codec | None = None
+
+    def add(self, graph: Graph[Any], *, replace: bool = True) -> Plan:
+        """Register a graph, and the graphs that its nodes visibly run as children.
+
+        Without `replace` it counts as a child itself. A child never takes the name of a graph that the user registered.
+        """
+        if not isinstance(graph, Graph):
+            raise InvalidInput(f"A Graph or an Agent is needed here, not {graph!r:.60}.")
+        plan = graph._planned()
+        if self.graphs.get(graph.name) is not graph and (replace or graph.name not in self._chosen):
+            for child in reversed(_graphs_within(graph)):
+                if child.name not in self._chosen:
+                    with suppress(GraphError):  # unfinished, perhaps; it is checked again if it is ever run
+                        child.check()
+                        self.graphs[child.name] = child
+            self.graphs[graph.name], self._shared = graph, None
+        if replace:
+            self._chosen.add(graph.name)
+        return plan
+
+    def add_all(self, graphs: Iterable[Graph[Any]]) -> None:
+        named: dict[str, Graph[Any]] = {}
+        for graph in graphs:
+            self.add(graph)
+            if named.setdefault(graph.name, graph) is not graph:
+                raise GraphError(f"Two graphs are named {graph.name!r}. Runs find their code by name, so rename one.")
+        self._given, self._deployed = named, dict(self.graphs)
+
+    def keep_for_run(self, graph: Graph[Any]) -> str:
+        """The stamp for a new root run. Its graph is kept for it, since a later one may take the name."""
+        stamp = stamp_of(graph)
+        if self._deployed.get(graph.name) is not graph:
+            self._kept[stamp] = graph, self._kept.pop(stamp, (graph, 0))[1] + 1
+            if len(self._kept) > _MOST_KEPT:
+                self._kept.popitem(last=False)
+        return stamp
+
+    def run_ended(self, stamp: str | None) -> None:
+        if stamp and (kept := self._kept.pop(stamp, None)) and kept[1] > 1:
+            self._kept[stamp] = kept[0], kept[1] - 1
+
+    def plan_for(self, row: RunRow) -> Plan:
+        """The code that a stored run goes on with: the object that started it, the deploy's, or an equal one."""
+        latest = self.plan(row.graph)
+        if row.parent_id:
+            return self._graph_of_child(row)._planned()
+        if row.stamp is None:  # a run of format 1
+            return self._deployed[row.graph]._planned() if row.graph in self._deployed else latest
+        if own := self._kept.get(row.stamp):
+            return own[0]._planned()
+        if row.graph in self._deployed:
+            return self._deployed[row.graph]._planned()
+        for graph in (self.graphs[row.graph], *(graph for graph, _ in list(self._kept.values()))):
+            if graph.name == row.graph and are_equal(row.stamp, stamp_of(graph)):
+                return graph._planned()
+        raise IncompatibleGraph(
+            f"Run {row.id} was started with another {row.graph!r} than this process has built: their functions close "
+            "over different values, or over some that cannot be compared. If one graph serves every run of that name, "
+            "pass it in Runtime(graphs=[...]), and keep what differs between users in the state or in deps."
+        )
+
+    def _graph_of_child(self, row: RunRow) -> Graph[Any]:
+        """A child has no stamp, so its graph is looked for within its root's. A parent hands over the graph itself."""
+        found: list[Graph[Any]] = []
+        with suppress(NotFound, IncompatibleGraph):
+            root = self.plan_for(self.row(row.root_id))._graph
+            found = [graph for graph in (root, *_graphs_within(root)) if graph.name == row.graph]
+        if found and all(are_equal(stamp_of(found[0]), stamp_of(other)) for other in found[1:]):
+            return found[0]
+        if row.graph in self._given:
+            return self._given[row.graph]
+        raise IncompatibleGraph(
+            f"Run {row.id} is a child, and this process cannot tell which {row.graph!r} its parent gave it. Fork its "
+            f"root, run {row.root_id}. If one graph serves every run of that name, pass it in Runtime(graphs=[...])."
+        )
+
+    def plan_for_edit(self, child: RunRow) -> Plan:
+        """An edit runs no node, so any graph of the child's name will do if its own is not found."""
+        try:
+            return self.plan_for(child)
+        except IncompatibleGraph:
+            return self.plan(child.graph)
+
+    def chosen(self) -> dict[str, Graph[Any]]:
+        """The graphs that the user registered, without those that were only found inside them."""
+        return {name: self.graphs[name] for name in sorted(self._chosen)}
+
+    def plan(self, name: str) -> Plan:
+        if name not in self.graphs:
+            raise NotFound(
+                f"The graph {name!r} is not registered. Pass it in Runtime(graphs=[...]), or its module as --app. "
+                + (did_you_mean(name, self.graphs) if self.graphs else "")
+            )
+        return self.graphs[name]._planned()
+
+    def find(self, name: str) -> Plan | None:
+        return self.plan(name) if name in self.graphs else None
+
+    def find_for(self, row: RunRow) -> Plan | None:
+        """For reading a run, which any graph of its name can do."""
+        if row.parent_id is None and row.graph in self.graphs:
+            with suppress(IncompatibleGraph):
+                return self.plan_for(row)
+        return self.find(row.graph)
+
+    def codec(self, plan: Plan | None) -> Codec:
+        return plan.codec(self._types) if plan else self._blind
+
+    def shared_codec(self) -> Codec:
+        """For the KV store: the registered types, and those of every registered graph's state."""
+        if self._shared is None:
+            self._shared = Codec([*self._types, *(graph.State for graph in list(self.graphs.values()))])
+        return self._shared
+
+    def row(self, run_id: str) -> RunRow:
+        with self._reading() as backend:
+            row = backend.run(run_id)
+        if row is None:
+            raise no_such_run(run_id)
+        return row
+
+    def root_of(self, run_id: str) -> RunRow:
+        row = require_row(self.row(run_id))
+        return self.row(row.root_id) if row.parent_id else row
+
+    def get(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
+        with self._reading() as backend:
+            tree = backend.tree(run_id)
+        for row in tree.runs:
+            require_row(row)
+        for question in tree.questions:
+            require_question(question)
+        contents = self._contents(tree.runs[0], plan)
+        return Run(tree.at(self._clock()), lambda: contents, _Aftermath(self, tree.runs))
+
+    def listed(self, tree: Tree) -> Run[Any]:
+        """A damaged run is listed too, and can be cancelled. Reading its state says what is wrong."""
+        tree = tree.at(self._clock())
+        later = partial(self._contents, tree.runs[0]), _Aftermath(self, tree.runs)
+        try:
+            return Run(tree, *later)
+        except (ValueError, TypeError, OverflowError, OSError):
+            return Run(tree._replace(runs=[_legible(row) for row in tree.runs]), *later)
+
+    def describe(self, tree: Tree, plan: Plan, progress: Progress) -> Run[Any]:
+        """A run whose state is already in memory."""
+        contents = self._state_of(progress, plan)
+        return Run(tree.at(self._clock()), lambda: contents, _Aftermath(self, tree.runs))
+
+    def require_fit(self, rows: Iterable[RunRow], *, thorough: bool = False) -> None:
+        """Raise `IncompatibleGraph` for an unfinished run that its registered graph could not continue."""
+        for row in map(require_row, rows):
+            plan = self.find_for(row)
+            unfinished = row.head and row.status in ("running", "waiting", "failed")
+            if plan and unfinished and (thorough or row.signature != plan.shape.signature):
+                if row.status == "failed" and self.is_left_behind(row):
+                    continue
+                with self._reading() as backend:
+                    loaded = load(backend, row.id, self.codec(plan))
+                if loaded:
+                    fit(loaded, plan, f"Run {row.id}")
+                    self._require_results_fit(loaded.progress)
+
+    def result(self, run_id: str, plan: Plan) -> Run[Any]:
+        """A completed child as its parent reads it: with the state that the present code would have left."""
+        with self._reading() as backend:
+            tree, loaded = backend.tree(run_id), load(backend, run_id, self.codec(plan))
+        if loaded is None:
+            return self.get(run_id, plan)
+        fit(loaded, plan, f"Run {run_id}")
+        return self.describe(tree, plan, loaded.progress)
+
+    def is_left_behind(self, row: RunRow) -> bool:
+        """Whether a task that it ran under has finished, so that nothing will ever resume it."""
+        with self._reading() as backend:
+            while row.parent_id and row.address and (parent := backend.run(row.parent_id)):
+                loaded = load(backend, parent.id, self._blind)
+                if not loaded or int(row.address.partition("/")[0]) not in loaded.progress.tasks:
+                    return True
+                row = parent
+        return False
+
+    def _require_results_fit(self, parent: Progress) -> None:
+        """A task that is part way through reads its completed children again."""
+        children = [call.child for task in parent.tasks.values() for call in task.calls.values() if call.child]
+        with self._reading() as backend:
+            rows = [row for row in map(backend.run, children) if row and row.status == "completed"]
+        for row in rows:
+            if (plan := self.find(row.graph)) and row.signature != plan.shape.signature:
+                self.result(row.id, plan)
+
+    def _contents(self, row: RunRow, plan: Plan | None = None) -> StateAt:
+        plan = plan or self.find_for(row)
+        with self._reading() as backend:
+            loaded = load(backend, row.id, self.codec(plan)) if row.head else None
+        return self._state_of(loaded.progress, plan) if loaded else StateAt(None, self._blind, None)
+
+    def _state_of(self, progress: Progress, plan: Plan | None) -> StateAt:
+        values, limits = merged_values(progress, plan), Limits(**progress.limits)
+        return StateAt(
+            values, progress.codec, plan, progress.shape.output, limits, progress.failure_types, progress.traceback
+        )
+
+
+class _Aftermath:
+    def __init__(self, catalog: Catalog, rows: list[RunRow]) -> None:
+        self._catalog, self._rows = catalog, rows
+
+    def unknown_outcomes(self) -> list[StepInDoubt]:
+        with self._catalog._reading() as backend:
+            return unknown_outcomes(backend, self._rows)
+
+    def late_outcomes(self) -> list[LateOutcome]:
+        if not (cancelled := [row for row in self._rows if row.status == "cancelled"]):
+            return []
+        with self._catalog._reading() as backend:
+            return list(late_outcomes(backend, cancelled, self._catalog.shared_codec()))
+
+    def held_by(self) -> str | None:
+        with self._catalog._reading() as backend:
+            last = backend.last_started(self._rows[0].thread)
+        return last.id if last and last.holds else None
+
+
+def _legible(row: RunRow) -> RunRow:
+    created_at = row.created_at if is_time(row.created_at) else 0
+    return row._replace(usage="{}", created_at=created_at, updated_at=created_at, wake_at=None)
+
+
+def _graphs_within(graph: Graph[Any]) -> list[Graph[Any]]:
+    """The graphs that it may run at any depth, nearest first. One that is missed is checked only when it is run."""
+    found = [graph]
+    for parent in found:
+        children = [*parent._children(), *(child for node in parent._nodes.values() for child in _mentioned(node))]
+        found += [child for child in dict.fromkeys(children) if child not in found]
+    return found[1:]
+
+
+def _mentioned(node: Node) -> list[Graph[Any]]:
+    """Graphs that a node reaches through a module, a dict or list, or a helper function in its own module."""
+    home, items, seen = getattr(unwrapped(node.fn), "__module__", None), list(node.mentions()), set[int]()
+    for item in items:
+        if id(item) in seen or len(items) > _MOST_SEARCHED:
+            continue
+        seen.add(id(item))
+        if isinstance(item, ModuleType):
+            items += [value for value in list(vars(item).values()) if issubclass(type(value), Graph)]
+        elif type(item) in (dict, list, tuple) and len(item) <= _LARGEST_TABLE:
+            items += list(item.values()) if isinstance(item, dict) else item
+        elif isinstance(item, FunctionType) and item.__module__ == home:
+            items += node._replace(fn=item).mentions()
+    return [item for item in items if isinstance(item, Graph)]

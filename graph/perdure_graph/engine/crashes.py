@@ -1,0 +1,99 @@
+"""Finds the run that keeps killing its process, without blaming those that die beside it.
+
+Each death is counted for the tasks that were at work, or whose routers were. A task with two is a *suspect*: its tree
+then executes alone, until the task makes progress or only waits to retry. Only a death while alone can fail it.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from perdure_checkpoint.codec import Json
+from perdure_checkpoint.journal import FORMAT
+from perdure_checkpoint.storage import RunRow
+
+from ..calls.current import CURRENT
+from ..errors import CrashLimit
+from ..progress.fold import Progress, Task
+
+if TYPE_CHECKING:
+    from .execution import Execution
+
+_SUSPECT_AFTER = 2
+
+
+def crash_record(progress: Progress, tree: list[RunRow], now: float) -> Json:
+    """`below` has how far each task's child runs have come, since their progress is the task's too.
+
+    `paused` has the tasks whose next try is yet to come, and which therefore cannot have been executing.
+    """
+    below: dict[str, int] = {}
+    task_of: dict[str | None, str] = {}
+    for run in tree[1:]:  # parents come first
+        task = task_of[run.id] = task_of.get(run.parent_id) or (run.address or "").partition("/")[0]
+        below[task] = below.get(task, 0) + run.head
+    paused = [task.id for task in progress.tasks.values() if not task.waiting and (task.until or 0) > now]
+    return {
+        "k": "crashed",
+        "below": {task: n for task, n in below.items() if int(task) in progress.tasks},
+        **({"paused": paused} if paused else {}),
+        "format": FORMAT,
+    }
+
+
+def crash_limit(progress: Progress, most: int | None) -> CrashLimit | None:
+    guilty = [task for task in progress.at_work() if most is not None and task.crashes >= most]
+    if not guilty or not progress.died_alone:
+        return None
+    places = {f"{'the router after' if task.result else 'node'} {task.activation.node!r}" for task in guilty}
+    where = " or ".join(sorted(places))
+    return CrashLimit(
+        f"The process died {guilty[0].crashes} times in {where}, the last time with no other run at work. It may "
+        "run out of memory, or crash in a library. Mend that and resume the run, or raise Runtime(max_crashes=...)."
+    )
+
+
+class Isolation:
+    """Lets one tree of a process execute alone. The others start no task meanwhile."""
+
+    def __init__(self, max_crashes: int | None, executions: "dict[str, Execution | None]") -> None:
+        self.max_crashes, self._executions = max_crashes, executions
+        self.root_id: str | None = None
+        self._holders: set[Execution] = set()
+
+    def suspects(self, tasks: Iterable[Task]) -> list[Task]:
+        if self.max_crashes is None:
+            return []
+        return [task for task in tasks if task.crashes >= min(_SUSPECT_AFTER, self.max_crashes)]
+
+    def holds_back(self, execution: "Execution") -> bool:
+        if self.root_id in (None, execution.row.root_id):
+            return False
+        caller = execution.context.get(CURRENT)  # a run that the suspect itself started, and may be waiting for
+        return not (caller and caller.execution.row.root_id == self.root_id)
+
+    async def enter(self, execution: "Execution", grace: float) -> bool:
+        """Wait for a turn, and then up to `grace` for the others' tasks to end. True if they have."""
+        while self.holds_back(execution) and not execution.stopping:
+            await asyncio.sleep(0.01)
+        if execution.stopping:
+            return False
+        self.root_id = self.root_id or execution.row.root_id
+        self._holders.add(execution)
+        give_up = time.monotonic() + grace
+        while (busy := self._others_are_busy()) and time.monotonic() < give_up and not execution.stopping:
+            await asyncio.sleep(0.01)
+        return not busy
+
+    def leave(self, execution: "Execution") -> None:
+        if execution in self._holders:
+            self._holders.remove(execution)
+            if not self._holders:
+                self.root_id = None
+                for other in filter(None, self._executions.values()):
+                    other.loop.call_soon(other.pump)
+
+    def _others_are_busy(self) -> bool:
+        others = (each for each in self._executions.values() if each and self.holds_back(each))
+        return any(len(each.attempts) > len(each.children) for each in others)

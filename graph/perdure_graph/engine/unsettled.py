@@ -1,0 +1,101 @@
+"""What a run that stopped short has left unsettled. These read stored runs, and block."""
+
+from collections.abc import Iterator
+
+from perdure_checkpoint.codec import Codec, Json, loads
+from perdure_checkpoint.journal import Following
+from perdure_checkpoint.storage import Backend, Holds, RunRow
+
+from ..progress.call_fold import Call, call_id, name_in
+from ..progress.fold import Progress
+from ..run import LateOutcome, StepInDoubt
+from .loading import as_record, load
+
+
+def steps_in_doubt(run_id: str, progress: Progress) -> list[StepInDoubt]:
+    return [
+        StepInDoubt(run_id, name_in(key), call.identity or call_id(run_id, task.id, key), call.operation)
+        for task in progress.tasks.values()
+        for key, call in task.calls.items()
+        if call.is_in_doubt
+    ]
+
+
+def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
+    """Of these runs and the children that they still need. A run whose parent is among them counts only as that."""
+    ids = {row.id for row in rows}
+    tops = _unsettled(backend, [row for row in rows if row.parent_id not in ids])
+    return [step for top in tops for each in _with_children(backend, *top) for step in steps_in_doubt(*each)]
+
+
+def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterator[LateOutcome]:
+    """Nothing more is written to the journal of a cancelled run or of a failed one below it, so these stay as mail."""
+    members: dict[str, RunRow] = {}
+    for row in rows:
+        if row.status == "cancelled" and row.id not in members:
+            members |= {member.id: member for member in backend.tree(row.id).runs if member.status != "completed"}
+    for row in members.values():
+        records = [as_record(row, mail) for mail in backend.mail(row.id) if mail.kind == "late"]
+        loaded = load(backend, row.id, Codec()) if records else None
+        for record in records:
+            task, key = loaded and loaded.progress.tasks.get(record["task"]), record["key"]
+            identity = task and key in task.calls and task.calls[key].identity
+            step = row.id, name_in(key), identity or call_id(row.id, record["task"], key)
+            if "value" in record:
+                yield LateOutcome(*step, value=codec.decode_plainly(record["value"]))
+            elif error := record.get("error"):
+                yield LateOutcome(*step, error=f"{error['type'].rpartition('.')[2]}: {error['message']}")
+
+
+def what_holds(backend: Backend, row: RunRow, progress: Progress) -> Holds | None:
+    """Why a run that has just failed should keep its thread. Its records are on disk."""
+    unsettled = _with_children(backend, row.id, progress)
+    if any(steps_in_doubt(*each) for each in unsettled):
+        return "unknown_outcome"
+    # The next turn of a conversation sees what its tools did, where a graph's next input knows nothing of it.
+    if row.parent_id or progress.shape.kind == "agent":
+        return None
+    needs_its_key = any(call.needs_its_key for _, each in unsettled for call in _calls(each))
+    return "effects" if needs_its_key or _took_effects(backend, row.id) else None
+
+
+def _unsettled(backend: Backend, rows: list[RunRow]) -> Iterator[tuple[str, Progress]]:
+    """Those that have not completed, each with its mail applied."""
+    for row in rows:
+        if row.status != "completed" and row.head and (loaded := load(backend, row.id, Codec())):
+            for mail in backend.mail(row.id):
+                loaded.progress.apply(as_record(row, mail))
+            yield row.id, loaded.progress
+
+
+def _with_children(backend: Backend, run_id: str, progress: Progress) -> list[tuple[str, Progress]]:
+    """A run, and the children of its unfinished tasks, with theirs. Another that failed was caught by its parent."""
+    ids = [call.child for call in _calls(progress) if call.child and not call.inherited and not call.result]
+    found = backend.runs_by_id(ids) if ids else {}
+    below = [row for child in ids if child in found for row in backend.tree(child).runs]
+    return [(run_id, progress), *_unsettled(backend, below)]
+
+
+def _calls(progress: Progress) -> Iterator[Call]:
+    return (call for task in progress.tasks.values() for call in task.calls.values())
+
+
+def _took_effects(backend: Backend, run_id: str) -> bool:
+    return any(map(_is_effect, _records_and_mail(backend, run_id)))
+
+
+def _is_effect(record: Json) -> bool:
+    has_result = record["k"] in ("result", "late") and "value" in record
+    return bool(record.get("write")) or (has_result and not record["key"].startswith("ctx."))
+
+
+def _records_and_mail(backend: Backend, run_id: str) -> Iterator[Json]:
+    """Of a whole tree. A late result or a write to the store may not have reached its journal yet."""
+    following, after = Following(backend, midway=False), 0
+    while records := backend.follow(after, 1000, run_id):
+        following.check(records)
+        yield from (loads(record.body) for record in records)
+        after = records[-1].offset
+    for row in backend.tree(run_id).runs:
+        if row.status != "completed":
+            yield from (as_record(row, mail) for mail in backend.mail(row.id) if mail.kind in ("late", "record"))

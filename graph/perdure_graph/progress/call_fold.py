@@ -1,0 +1,217 @@
+"""What the records of one `ctx` call add up to. Like the rest of the fold, this is bookkeeping alone.
+
+A task numbers the records of its calls as they are folded. Those numbers are *positions*: they say when a call was
+made, when its outcome came and when it was given up, so that a replay can keep the same order.
+"""
+
+import hashlib
+import zlib
+from dataclasses import dataclass
+
+from perdure_checkpoint.codec import Json
+
+ASK, APPROVE = "ctx.ask", "ctx.approve"
+READ, WRITE = "ctx.store.read", "ctx.store.write"
+TIMER = "ctx.timer"  # an asyncio timer that expired
+REPORTED = "Failed"  # the type of a failure that a person or a `recover` function reports
+
+# What any record of a call may say about it.
+_WHOSE = ("lane", "place", "job", "beside", "function", "captured", "arguments")
+_FACTS = (*_WHOSE, "identity", "keyed", "cleanup", "subject", "asked")
+
+
+@dataclass
+class Call:
+    """One `ctx` call of an unfinished task. Values are boxed in a list, since None is a value too."""
+
+    # Whose call it is.
+    lane: str = ""  # the fingerprint of the coroutine that made it
+    place: str | None = None  # that coroutine's place among the node's; None in format 1
+    job: str | None = None  # what that coroutine had last taken from a queue
+    beside: bool = False  # that coroutine had started others, which were still running
+    function: str | None = None  # the label of a step's function, unless that is the step's name
+    captured: Json = None  # fingerprints of what a step closes over, is bound to or is given as an object
+    arguments: str | None = None  # their fingerprint, when the key does not have it
+    identity: str | None = None  # its idempotency key, when that is not the one made from its key
+
+    # Positions. 0 is none.
+    began: int = 0
+    ended: int = 0
+    turn: int = 0  # where its first outcome came, if that was later put in doubt
+    withdrawn: int = 0
+    timeout: int = 0  # which of the asyncio timeouts around it withdrew it, counting from the outermost
+
+    # A step.
+    open: bool = False  # started, with no outcome
+    tries: int = 0  # intents written, which an idempotent step has none of
+    keyed: bool = False  # it may have given its idempotency key to a service
+    operation: str | None = None
+    lingering: str | None = None
+    result: list[Json] | None = None
+    error: Json = None
+    failures: int = 0
+    fatal: bool = False  # the error failed the task
+
+    # A wait.
+    until: float | None = None  # a deadline, or a step's next retry
+    subject: str | None = None  # the signal that it waits for, the tool that it asks about, or the items that it writes
+    deaf: bool = False  # it has stopped listening for its signal
+    question: str | None = None
+    prompt: int | None = None  # a checksum of the question's wording
+    asked: int = 0
+    answer: list[Json] | None = None
+    expired: bool = False
+
+    # A child run.
+    child: str | None = None
+    wakes: int = 0
+    inherited: bool = False  # the child belongs to the run that this one was forked from
+
+    # What later tries of the task make of it.
+    cleanup: bool = False  # it was made while the node handled an exception, and may undo something
+    doubt: Json = None  # the question of whether it still stands, since a clean-up may have undone it
+    aside: bool = False  # a later try has good reason not to make this call
+    missed: bool = False  # a run has failed because the code no longer made it
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether it failed in a way that allows calling it again."""
+        return bool(self.error and self.error.get("repeatable"))
+
+    @property
+    def is_effect(self) -> bool:
+        """Whether it may have done something that must not be done twice."""
+        return bool(self.tries or self.child) and not self.repeatable
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether it is a step that may have taken effect, and that nobody has settled."""
+        is_unsettled = self.error and not self.repeatable and self.error["type"] != REPORTED and self.tries
+        return self.open or bool(self.error and self.question) or bool(self.fatal and is_unsettled)
+
+    @property
+    def needs_its_key(self) -> bool:
+        """Whether it may have reached a service, so that it is safe to make again only under the same key."""
+        return self.keyed and not self.has_outcome and not (self.error and self.error["type"] == REPORTED)
+
+    @property
+    def has_outcome(self) -> bool:
+        return bool(self.result or self.expired or (self.error and not self.fatal and self.until is None))
+
+    @property
+    def is_timer(self) -> bool:
+        """Whether it is a wait whose deadline has yet to be noted."""
+        return self.until is not None and not (self.error or self.ended or self.withdrawn or self.answer)
+
+
+def name_in(key: str) -> str:
+    return key.rsplit("#", 2)[0]
+
+
+def is_step_or_child(key: str) -> bool:
+    return not key.startswith("ctx.") or key.startswith("ctx.run ")
+
+
+def is_denial(key: str, call: Call) -> bool:
+    decision = call.result or call.answer
+    return name_in(key) == APPROVE and (call.expired or bool(decision and not decision[0]["approved"]))
+
+
+def call_id(run_id: str, task_id: int, *parts: object) -> str:
+    """An id that is the same on every attempt, and differs between tasks and runs."""
+    return hashlib.blake2b("\0".join(map(str, (run_id, task_id, *parts))).encode(), digest_size=16).hexdigest()
+
+
+def prompt_checksum(prompt: str) -> int:
+    return zlib.crc32(prompt.encode())
+
+
+def first_record(record: Json, position: int) -> Call:
+    return Call(began=position, place="" if "format" in record else None)
+
+
+def apply_to_call(call: Call, record: Json, position: int) -> None:
+    kind = record["k"]
+    if kind == "late":
+        if not _late_outcome_counts(call, record):
+            return
+        kind = "error" if "error" in record else "result"
+    if kind == "answer" and record["id"] != call.question:  # to an earlier question, which a late outcome outran
+        call.question = None  # mail withdraws the present one, so it must be asked again
+        return
+    if kind == "redo":
+        whose = {name: getattr(call, name) for name in _WHOSE}
+        vars(call).update(vars(Call(**whose, began=call.began if call.turn else position, turn=call.turn)))
+    for name in _FACTS:
+        if name in record:
+            setattr(call, name, record[name])
+    if kind in ("call", "result", "error", "child"):
+        call.open, call.fatal = kind == "call", False
+        call.error = call.until = call.question = call.answer = call.doubt = call.result = None
+    match kind:
+        case "call":
+            call.began = call.began if call.tries or call.turn else position
+            call.tries, call.ended, call.aside = call.tries + 1, 0, False
+        case "result":
+            call.result, call.ended = [record["value"]], call.ended or position
+        case "emit" | "spend":
+            call.result = [None]
+        case "error":
+            call.error, call.until, call.failures = record["error"], record.get("until"), call.failures + 1
+            call.ended = position if call.until is None else 0
+        case "begin":
+            call.keyed = True
+        case "note":
+            call.operation = record["operation"]
+        case "linger":
+            call.lingering = record["owner"]
+        case "child":
+            call.child, call.ended = record["run"], 0
+        case "wait":
+            call.until, call.subject, call.deaf = record["until"], record.get("signal"), False
+        case "ask":
+            _ask(call, record)
+        case "answer" | "signal":
+            call.question, call.answer = None, [record["value"]]
+            if kind == "signal" or name_in(record["key"]) in (ASK, APPROVE):  # a step ends only with its result
+                call.ended = position
+        case "ended":
+            call.ended = position
+        case "expired":
+            call.expired, call.question = True, None
+        case "withdraw":
+            call.withdrawn, call.timeout, call.question = position, record.get("timeout", 0), None
+            if "signal" in record:
+                call.deaf, call.answer, call.result, call.ended = True, None, None, 0
+        case "rejected":
+            call.deaf, call.answer, call.ended = True, None, 0
+        case "revive":
+            call.withdrawn = call.timeout = 0
+        case "aside":
+            call.aside = True
+        case "missed":
+            call.missed = True
+        case "doubt":
+            call.doubt, call.turn = record["question"], call.turn or call.ended
+    if kind in ("answer", "signal", "wake"):
+        call.wakes += 1
+
+
+def _ask(call: Call, record: Json) -> None:
+    question = record["question"]
+    call.question, call.answer, call.asked, call.ended = record["id"], None, record["number"], 0
+    if question["kind"] != "unknown_outcome" and not call.doubt:
+        call.result, call.until = None, question.get("expires_at")
+        call.subject, call.prompt = question.get("tool"), prompt_checksum(question["prompt"])
+
+
+def _late_outcome_counts(call: Call, record: Json) -> bool:
+    """For a step that outlived its attempt. An outcome that was settled meanwhile stands."""
+    is_of_this_call = not call.has_outcome and record.get("of") == call.identity
+    # An error that has failed the task is not to be replayed, though in format 1 it was.
+    is_news = "error" in record and record["try"] == call.tries and not (call.fatal and call.place is not None)
+    if is_of_this_call and ("value" in record or is_news):
+        return True
+    # It says nothing of the try that followed, or only that a thread has ended. Mail withdraws the step's question.
+    call.question = None
+    return False

@@ -1,0 +1,290 @@
+"""What a thread's records add up to. Running and loading both go through `Progress.apply`, so they cannot disagree.
+
+It is bookkeeping alone: every decision, and every result of the user's code, is in the records.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from perdure_checkpoint.codec import Codec, Json
+
+from ..definition.routing import END, START
+from ..definition.shape import Shape
+from .call_fold import Call, apply_to_call, first_record
+from .views import View, merge
+
+Rank = tuple[int, int]  # orders activations whatever their timing: the length of the path here, then a hash of it
+
+_NO_SHAPE = Shape("", 0, [], [], {}, {})
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    id: int
+    activation: "Activation"
+    arg: list[Json] | None = None  # a Send's argument
+    result: View | None = None
+    goto: Json = None
+    calls: dict[str, Call] = field(default_factory=dict)
+    failures: int = 0
+    waiting: bool = False
+    until: float | None = None  # when it wakes, or is next tried
+    lingering: str | None = None  # the owner token of a thread that outlived its attempt
+    position: int = 0  # of the last record of its calls
+    failed_at: int = 0  # the position when it last failed
+    crashes: int = 0  # deaths of its process since it last made progress
+    below: int = 0  # how far its child runs had come at the last of those
+    edited: bool = False  # it was resumed with an update since then
+
+    def wake(self) -> None:
+        if self.waiting:
+            self.waiting, self.until = False, None
+
+
+@dataclass(slots=True, eq=False)
+class Activation:
+    id: int
+    node: str
+    view: View
+    scope: dict[str, int]  # the latest activation of each node on the way here
+    rank: Rank
+    tasks: list[Task] = field(default_factory=list)
+    unfinished: int = 0
+
+    def results(self) -> list[View]:
+        return [task.result or self.view for task in self.tasks] or [self.view]
+
+    def take_results(self) -> list[View]:
+        """Let go of the tasks too, which refer back to this and would keep its state until a garbage collection."""
+        results, self.tasks = self.results(), []
+        return results
+
+
+@dataclass(slots=True, eq=False)
+class Arrival:
+    """What one activation has sent to one node."""
+
+    source_id: int
+    source: str
+    node: str
+    view: View
+    scope: dict[str, int]
+    rank: Rank
+    plain: bool
+    args: list[Json]
+
+
+class Progress:
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        self.shape = _NO_SHAPE
+        self.limits: Json = {}
+        self.failure: str | None = None
+        self.failure_types: list[str] = []  # the class of the exception, and its bases
+        self.traceback: str | None = None
+        self.alone = False  # no other run of its process is at work
+        self.died_alone = False
+        self.notes: dict[str, Json] = {}  # an observer's
+        self.next_id = 1
+        self.final = View(codec, {})  # the state, while nothing is under way
+        self.activations: dict[int, Activation] = {}
+        self.arrivals: dict[tuple[int, str], Arrival] = {}
+        self.ended: dict[int, Arrival] = {}
+        self.tasks: dict[int, Task] = {}  # the unfinished ones
+        self.checkpoint: Task | None = None  # the task that the last record finished, if any
+
+    def apply(self, record: Json) -> None:
+        self.checkpoint = None
+        if "key" not in record:
+            getattr(self, "_on_" + record["k"])(record)
+        elif task := self.tasks.get(record["task"]):  # or else it is mail that came too late to matter
+            _on_call(task, record)
+
+    def add(self, arrival: Arrival) -> None:
+        if arrival.node == END:
+            self.ended[arrival.source_id] = arrival
+        else:
+            self.arrivals[arrival.source_id, arrival.node] = arrival
+
+    def is_alone(self, activation: Activation) -> bool:
+        """Whether all that follows will descend from the activation's one task."""
+        return len(self.activations) == len(activation.tasks) == 1 and not self.arrivals and not self.ended
+
+    def at_work(self) -> list[Task]:
+        """The tasks that do not wait, and one of each finished activation, which stands for its routers."""
+        unrouted = [each.tasks[0] for each in self.activations.values() if each.tasks and not each.unfinished]
+        return [*(task for task in self.tasks.values() if not task.waiting), *unrouted]
+
+    def places(self) -> list[Activation | Arrival]:
+        return [*self.activations.values(), *self.arrivals.values(), *self.ended.values()]
+
+    def branches(self) -> list[View]:
+        """The end of every branch, in a fixed order."""
+        order = self.shape.node_order
+        places = self.places()
+        places.sort(key=lambda p: (order.get(p.source if isinstance(p, Arrival) else p.node, 0), p.rank))
+        views = [view for p in places for view in ([p.view] if isinstance(p, Arrival) else p.results())]
+        return list({id(view): view for view in views}.values()) or [self.final]
+
+    def views(self) -> Iterator[View]:
+        if not (places := self.places()):
+            yield self.final
+        for place in places:
+            yield place.view
+            yield from place.results() if isinstance(place, Activation) else ()
+
+    def replace_views(self, change: Callable[[View], View]) -> None:
+        """Change every view once, however many places share it."""
+        changed = {view: change(view) for view in dict.fromkeys(self.views())}
+        self.final = changed.get(self.final, self.final)
+        for place in self.places():
+            place.view = changed[place.view]
+            for task in place.tasks if isinstance(place, Activation) else ():
+                task.result = task.result and changed[task.result]
+
+    def _on_run(self, record: Json) -> None:
+        view = merge(self.branches()).view.alone(record.get("carry"))
+        if dropped := record.get("drop"):
+            view = View(self.codec, {name: value for name, value in view.values.items() if name not in dropped})
+        if "shape" in record:
+            self.shape = Shape(**record["shape"])
+        self.limits, self.failure, self.final = record["limits"], None, View(self.codec, {})
+        self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
+        start = Activation(self.next_id, START, view.alone(record["patch"]), {START: self.next_id}, (0, 0))
+        start.tasks.append(Task(start.id, start, result=start.view))
+        self.activations[start.id] = start
+        self.next_id += 1
+        self.checkpoint = start.tasks[0]
+
+    def _on_start(self, record: Json) -> None:
+        node, first_id = record["node"], record["id"]
+        source: Activation | Arrival
+        if "after" in record:  # straight on from a lone task, with no route or arrival in between
+            source = self.activations.pop(record["after"])
+            view, depth = source.take_results()[0], source.rank[0]
+            arguments = [[record["arg"]] if "arg" in record else None]
+        else:
+            arrivals = [self.arrivals.pop((source_id, node)) for source_id in record["from"]]
+            view = merge([arrival.view for arrival in arrivals]).view.patched(record.get("patch"))
+            source, depth, arguments = arrivals[0], max(a.rank[0] for a in arrivals), task_arguments(arrivals)
+        if not (self.activations or self.arrivals or self.ended):
+            view = view.alone()
+        rank = (depth + 1, zlib.crc32(node.encode(), source.rank[1]))
+        activation = Activation(first_id, node, view, source.scope | {node: first_id}, rank, [], len(arguments))
+        for task_id, arg in enumerate(arguments, first_id):
+            self.tasks[task_id] = task = Task(task_id, activation, arg)
+            activation.tasks.append(task)
+        self.activations[first_id] = activation
+        self.next_id = first_id + (activation.unfinished or 1)
+        if activation.unfinished > 1:
+            _ = view.values  # worked out once here, and not again for each branch
+
+    def _on_done(self, record: Json) -> None:
+        task = self.tasks.pop(record["task"])
+        activation = task.activation
+        if self.is_alone(activation):
+            task.result = activation.view.alone(record["patch"])
+        else:
+            task.result = activation.view.written(task.id, activation.node, record["patch"], record.get("deltas", {}))
+        task.goto, task.calls, task.arg, task.crashes = record.get("goto"), {}, None, 0
+        activation.unfinished -= 1
+        self.checkpoint = task
+
+    def _on_route(self, record: Json) -> None:
+        source = self.activations.pop(record["id"])
+        view = merge(source.take_results()).view.patched(record.get("patch"))
+        for node, plain, args in record["to"]:
+            self.add(Arrival(source.id, source.node, node, view, source.scope, source.rank, plain, args))
+        if len(record["to"]) > 1:
+            _ = view.values
+
+    def _on_notes(self, record: Json) -> None:
+        for name, note in record["notes"].items():
+            if note is None:
+                self.notes.pop(name, None)
+            else:
+                self.notes[name] = note
+
+    def _on_suspend(self, record: Json) -> None:
+        task = self.tasks[record["task"]]
+        task.waiting, task.until, task.crashes = True, record.get("until"), 0
+
+    def _on_due(self, record: Json) -> None:
+        self.tasks[record["task"]].wake()
+
+    def _on_linger(self, record: Json) -> None:
+        self.tasks[record["task"]].lingering = record["owner"]
+
+    def _on_fail(self, record: Json) -> None:
+        if task := self.tasks.get(record.get("task", 0)):
+            task.failures += 1
+            task.waiting, task.until, task.failed_at, task.edited = False, record.get("until"), task.position, False
+            for call in (task.calls[key] for key in record["fatal"]):
+                call.fatal, call.failures, call.ended, call.turn = True, 0, 0, 0
+        if "until" not in record and not self.failure:
+            self.failure, self.failure_types = record["error"], record.get("types") or types_in(record["error"])
+            self.traceback = record.get("traceback")
+
+    def _on_crashed(self, record: Json) -> None:
+        self.died_alone, self.alone = self.alone, False
+        paused = set(record.get("paused", ()))
+        for task in self.at_work():
+            if task.id not in paused:
+                below = record["below"].get(str(task.id), 0)
+                task.crashes, task.below = task.crashes + 1 if below == task.below else 1, below
+
+    def _on_alone(self, record: Json) -> None:
+        self.alone = record["alone"]
+
+    def _on_resume(self, record: Json) -> None:
+        self.failure, self.limits, self.died_alone = None, record["limits"], False
+        for task in self.at_work():
+            task.crashes = 0
+        for task in self.tasks.values():
+            task.failures, task.crashes, task.edited = 0, 0, task.edited or record.get("edited", False)
+            if not task.waiting:
+                task.until = None
+
+    def _on_status(self, record: Json) -> None:
+        self.alone = False
+        if record["status"] == "completed":
+            views = [self.ended[source].view for source in record["from"]]
+            self.final, self.ended = merge(views).view.alone(record.get("patch")), {}
+
+    def _on_spend(self, record: Json) -> None:
+        """Kept for history. The running totals are in the index of runs."""
+
+
+def types_in(failure: str | None) -> list[str]:
+    """Format 1 kept only the words of a failure, which begin with the name of its class."""
+    return [f"perdure.{failure.partition(':')[0]}"] if failure else []
+
+
+def _on_call(task: Task, record: Json) -> None:
+    kind, key = record["k"], record["key"]
+    task.position += 1
+    if kind == "forget":
+        del task.calls[key]
+        return
+    if key not in task.calls:
+        if kind == "late":  # which, with no record before it, could be taken for an equal call's
+            return
+        task.calls[key] = first_record(record, task.position)
+    apply_to_call(task.calls[key], record, task.position)
+    if kind == "result":
+        task.crashes = 0
+    if kind in ("answer", "signal", "wake", "late"):
+        task.wake()
+
+
+def task_arguments(arrivals: list[Arrival]) -> list[list[Json] | None]:
+    """One entry for each task that these arrivals make: a Send's argument, or None for the one on the state."""
+    arguments: list[list[Json] | None] = []
+    on_state = False
+    for arrival in arrivals:
+        if arrival.plain and not on_state:
+            on_state = True
+            arguments.append(None)
+        arguments += ([arg] for arg in arrival.args)
+    return arguments

@@ -1,0 +1,152 @@
+"""A `Progress` as JSON and back. Branches share most of their state and history, and do so here too.
+
+The names of the fields of `Shape`, `Task` and `Call`, and the order of those of `Write`, are stored: docs/formats.md.
+"""
+
+import math
+
+from perdure_checkpoint.codec import Json
+from perdure_checkpoint.journal import FORMAT
+
+from ..definition.shape import Shape
+from .call_fold import Call
+from .fold import Activation, Arrival, Progress, Task, types_in
+from .views import Link, View, Write
+
+_DEFAULTS = vars(Call())
+
+
+def fold(progress: Progress, record: Json) -> None:
+    """Apply any record. A `reset` holds a whole snapshot: forks, upgrades and edits are written so."""
+    if record["k"] == "reset":
+        restore(progress, record["to"])
+    else:
+        progress.apply(record)
+
+
+def capture(progress: Progress) -> Json:
+    views = _ViewTable()
+    return {
+        "format": FORMAT,
+        "shape": progress.shape.to_json(),
+        "limits": progress.limits,
+        "failure": progress.failure,
+        "failure_types": progress.failure_types,
+        "traceback": progress.traceback,
+        "alone": progress.alone,
+        "next": progress.next_id,
+        "notes": dict(progress.notes),
+        "checkpoint": progress.checkpoint and progress.checkpoint.id,
+        "activations": [
+            [a.id, a.node, views.add(a.view), a.scope, a.rank, [_task(task, views) for task in a.tasks]]
+            for a in progress.activations.values()
+        ],
+        "arrivals": [
+            [a.source_id, a.source, a.node, views.add(a.view), a.scope, a.rank, a.plain, a.args]
+            for a in (*progress.arrivals.values(), *progress.ended.values())
+        ],
+        "final": views.add(progress.final),
+        "views": views.rows,
+        "links": views.links,
+        "writes": [list(write) for write in views.writes.values()],
+    }
+
+
+def restore(progress: Progress, data: Json) -> None:
+    views = _restore_views(progress, data)
+    progress.shape = Shape(**data["shape"])
+    progress.limits, progress.failure, progress.next_id = data["limits"], data["failure"], data["next"]
+    progress.failure_types = data.get("failure_types") or types_in(progress.failure)
+    progress.traceback, progress.alone = data.get("traceback"), data.get("alone", False)
+    progress.final, progress.checkpoint, progress.notes = views[data["final"]], None, dict(data["notes"])
+    progress.activations, progress.arrivals, progress.ended, progress.tasks = {}, {}, {}, {}
+    for activation_id, node, view, scope, rank, tasks in data["activations"]:
+        activation = Activation(activation_id, node, views[view], scope, (rank[0], rank[1]))
+        progress.activations[activation_id] = activation
+        for stored in tasks:
+            task = Task(activation=activation, **stored)
+            activation.tasks.append(task)
+            if "result" in stored:
+                task.result = views[stored["result"]]
+                if task.id == data["checkpoint"]:
+                    progress.checkpoint = task
+            else:
+                task.calls = {key: Call(**call) for key, call in stored.get("calls", {}).items()}
+                progress.tasks[task.id] = task
+                activation.unfinished += 1
+    for source_id, source, node, view, scope, rank, plain, args in data["arrivals"]:
+        progress.add(Arrival(source_id, source, node, views[view], scope, (rank[0], rank[1]), plain, args))
+
+
+def _task(task: Task, views: "_ViewTable") -> Json:
+    if task.result:
+        done = {"id": task.id, "result": views.add(task.result, task.activation.view), "goto": task.goto}
+        return done | {"crashes": task.crashes} if task.crashes else done
+    names: tuple[str, ...] = (
+        "id",
+        "arg",
+        "failures",
+        "waiting",
+        "until",
+        "lingering",
+        "position",
+        "failed_at",
+        "edited",
+    )
+    names += ("crashes", "below")
+    stored = {name: value for name in names if (value := getattr(task, name)) not in (None, False)}
+    return stored | {"calls": {key: _call(call) for key, call in task.calls.items()}} if task.calls else stored
+
+
+def _call(call: Call) -> Json:
+    return {name: value for name, value in vars(call).items() if value != _DEFAULTS[name]}
+
+
+class _ViewTable:
+    """Stores the first view whole, and each of the others as a patch on an earlier one."""
+
+    def __init__(self) -> None:
+        self.rows: list[Json] = []
+        self.links: list[Json] = []
+        self.writes: dict[int, Write] = {}
+        self._view_numbers: dict[View, int] = {}
+        self._link_numbers: dict[Link | None, int | None] = {None: None}
+        self._last: View | None = None
+
+    def add(self, view: View, base: View | None = None) -> int:
+        if view not in self._view_numbers:
+            if base is None:
+                base, self._last = self._last, view
+            patch = view.patch_from(base) if base else None
+            if patch is None:
+                encode = view.codec.encode
+                base, patch = None, {name: ["set", encode(v, name, limit=math.inf)] for name, v in view.values.items()}
+            writers = {name: sorted(ids) for name, ids in view.writers.items()}
+            self._view_numbers[view] = len(self.rows)
+            self.rows.append([base and self._view_numbers[base], patch, self._add_log(view.log), writers])
+        return self._view_numbers[view]
+
+    def _add_log(self, log: Link | None) -> int | None:
+        new, link = [], log
+        while link and link not in self._link_numbers:
+            new.append(link)
+            link = link.previous
+        for link in reversed(new):
+            self._link_numbers[link] = len(self.links)
+            self.links.append([link.write.id, self._link_numbers[link.previous]])
+            self.writes[link.write.id] = link.write
+        return self._link_numbers[log]
+
+
+def _restore_views(progress: Progress, data: Json) -> list[View]:
+    writes = {stored[0]: Write(*stored) for stored in data["writes"]}
+    links: list[Link] = []
+    for write_id, previous in data["links"]:
+        links.append(Link(writes[write_id], None if previous is None else links[previous]))
+    views: list[View] = []
+    for base, patch, log, writers in data["views"]:
+        source = View(progress.codec, {}) if base is None else views[base]
+        _ = source.values  # worked out once, and not again for each view that builds on it
+        ids = {name: frozenset(stored) for name, stored in writers.items()}
+        views.append(View(progress.codec, source, patch, None if log is None else links[log], ids))
+    return views

@@ -1,0 +1,189 @@
+"""The state as one branch sees it, and how branches merge.
+
+Beside its values a view has a log: the writes that led to it, in the order in which they were applied. Logs share
+their older links, so a merge looks only at what happened since the branches parted.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from perdure_checkpoint.codec import REDUCING, Codec, Json, Patch, apply_patches, diff_fields, same
+
+from ..errors import ConflictingUpdate
+from ..state.schema import DERIVED, Values
+
+
+class Write(NamedTuple):
+    """What a merge needs to know of one task's update."""
+
+    id: int
+    node: str
+    ops: Patch  # for built-in reducers
+    deltas: dict[str, Json]  # for custom reducers, and under DERIVED what the state's rules set
+    replaced: Sequence[str]  # fields with no reducer
+
+
+class Link:
+    __slots__ = ("depth", "previous", "write")
+
+    def __init__(self, write: Write, previous: "Link | None") -> None:
+        self.write = write
+        self.previous = previous
+        self.depth: int = previous.depth + 1 if previous else 1
+
+
+class View:
+    """Immutable. Values are worked out when first asked for, so that replaying a long journal copies nothing.
+
+    `writers` has, for each field with no reducer, the ids of the writes that no later one has superseded.
+    """
+
+    __slots__ = ("_base", "_patch", "_values", "codec", "log", "writers")
+
+    def __init__(
+        self,
+        codec: Codec,
+        source: "Values | View",
+        patch: Patch | None = None,
+        log: Link | None = None,
+        writers: dict[str, frozenset[int]] | None = None,
+    ) -> None:
+        self.codec = codec
+        self.log = log
+        self.writers = writers or {}
+        self._values = None if isinstance(source, View) else source
+        self._base = source if isinstance(source, View) else None
+        self._patch = patch or {}
+
+    @property
+    def values(self) -> Values:
+        if self._values is None:
+            patches, view = [], self
+            while view._values is None:
+                assert view._base
+                patches.append(view._patch)
+                view = view._base
+            self._values = apply_patches(self.codec, view._values, reversed(patches))
+            self._base, self._patch = None, {}
+        return self._values
+
+    def alone(self, patch: Patch | None = None) -> "View":
+        """Without the log, which is of no use once nothing runs beside this view."""
+        return View(self.codec, self, patch) if patch or self.log else self
+
+    def patched(self, patch: Patch | None) -> "View":
+        return View(self.codec, self, patch, self.log, self.writers) if patch else self
+
+    def written(self, write_id: int, node: str, patch: Patch, deltas: dict[str, Json]) -> "View":
+        if not patch:
+            return self
+        ops = {name: op for name, op in patch.items() if op[0] in REDUCING}
+        derived = deltas.get(DERIVED, ())
+        if derived:
+            ops |= {name: op for name, op in derived.items() if op and op[0] in REDUCING}
+        replaced = [name for name in patch if name not in ops and name not in deltas and name not in derived]
+        writers = self.writers | dict.fromkeys(replaced, frozenset([write_id])) if replaced else self.writers
+        return View(self.codec, self, patch, Link(Write(write_id, node, ops, deltas, replaced), self.log), writers)
+
+    def patch_from(self, base: "View") -> Patch | None:
+        """A patch from another view's values to this one's, unless that one has a field that this one lacks."""
+        if self._base is base:
+            return self._patch
+        return diff_fields(self.codec, base.values, self.values) if base.values.keys() <= self.values.keys() else None
+
+
+class Merged(NamedTuple):
+    view: View
+    # What custom reducers have yet to be given. Last, under DERIVED, may come what the state's rules need: the first
+    # branch's values, and the fields that were written since the branches parted.
+    deltas: list[tuple[str, Json]]
+
+
+def merge(views: Sequence[View], *, strict: bool = False) -> Merged:
+    """Apply each ancestor's update once, in the order of `views`. This needs none of the user's code.
+
+    Of concurrent writes to a field with no reducer the first is kept; with `strict`, ones that differ raise.
+    """
+    first = views[0]
+    if len(views) == 1:
+        return Merged(first, [])
+    segments = _since_parting(views)
+    values, log = dict(first.values), first.log
+    seen = {write.id for write in segments[0]}
+    reduced = _worked_out(segments[0])
+    patches, deltas = [], []
+    for view, segment in zip(views[1:], segments[1:], strict=True):
+        # The first branch to touch a custom reducer's field, or a derived one, has its value already.
+        for name in (adopted := _worked_out(segment) - reduced):
+            values[name] = view.values[name]
+        reduced |= adopted
+        for write in segment:
+            if write.id not in seen:
+                seen.add(write.id)
+                log = Link(write, log)
+                patches.append(write.ops)
+                deltas += [item for item in write.deltas.items() if item[0] not in adopted and item[0] != DERIVED]
+    writers = dict(first.writers)
+    for name, latest in _latest_writes(views, segments).items():
+        values[name] = latest[0][1].values[name]
+        if strict:
+            _require_agreement(name, latest)
+        inherited = frozenset.intersection(*(view.writers.get(name, frozenset()) for view in views))
+        writers[name] = inherited.union(write.id for write, _ in latest)
+    writes = [write for segment in segments for write in segment]
+    if strict or any(DERIVED in write.deltas for write in writes):
+        written = {name for write in writes for names in (write.ops, write.deltas, write.replaced) for name in names}
+        deltas.append((DERIVED, (first.values, written)))
+    return Merged(View(first.codec, apply_patches(first.codec, values, patches), None, log, writers), deltas)
+
+
+def _worked_out(writes: list[Write]) -> set[str]:
+    """The fields whose value the user's code made: by a custom reducer, or by a rule where there is no reducer."""
+    names = set[str]()
+    for write in writes:
+        if write.deltas:
+            names.update(write.deltas, (name for name, op in write.deltas.get(DERIVED, {}).items() if op is None))
+    return names - {DERIVED}
+
+
+def _since_parting(views: Sequence[View]) -> list[list[Write]]:
+    """Each view's writes since the last link that all of them share."""
+    links = [view.log for view in views]
+    segments: list[list[Write]] = [[] for _ in views]
+    depth = min(link.depth if link else 0 for link in links)
+    while True:
+        for index, link in enumerate(links):
+            while link and link.depth > depth:
+                segments[index].append(link.write)
+                link = links[index] = link.previous
+        if all(link is links[0] for link in links):
+            return [segment[::-1] for segment in segments]
+        depth -= 1
+
+
+def _latest_writes(views: Sequence[View], segments: list[list[Write]]) -> dict[str, list[tuple[Write, View]]]:
+    """For each field with no reducer, the writes that no branch has superseded, each with a view that has its value."""
+    claims = [
+        (name, write, view)
+        for view, segment in zip(views, segments, strict=True)
+        for write in segment
+        for name in write.replaced
+    ]
+    superseded = {(name, write.id) for name, write, view in claims if write.id not in view.writers[name]}
+    latest: dict[str, list[tuple[Write, View]]] = {}
+    for name, write, view in claims:
+        if (name, write.id) not in superseded:
+            latest.setdefault(name, []).append((write, view))
+    return latest
+
+
+def _require_agreement(name: str, latest: list[tuple[Write, View]]) -> None:
+    first, ours = latest[0][0], latest[0][1].values[name]
+    for write, view in latest[1:]:
+        theirs = view.values[name]
+        if write.id != first.id and not same(ours, theirs) and ours != theirs:
+            raise ConflictingUpdate(
+                f"Nodes {first.node!r} and {write.node!r} ran in parallel and set {name!r} to different values "
+                f"({ours!r:.60} and {theirs!r:.60}). Give the field a reducer, or set it in one of them only. "
+                "To settle this run, resume it with an update for the field."
+            )

@@ -1,0 +1,175 @@
+"""A run as its callers see it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+
+from perdure_checkpoint.codec import name_of
+from perdure_checkpoint.journal import intact_questions
+from perdure_checkpoint.storage import Holds, Status, Tree
+
+from .cached import cached_property
+from .definition.limits import Limits, total_usage
+from .questions import question_from
+
+S = TypeVar("S", covariant=True)
+
+
+@dataclass(frozen=True)
+class StepInDoubt:
+    """An item of `Run.unknown_outcomes`: a step that started and has no outcome. `key` is its idempotency key."""
+
+    run_id: str
+    step: str
+    key: str
+    operation_id: str | None
+
+
+@dataclass(frozen=True)
+class LateOutcome:
+    """An item of `Run.late_outcomes`: a step that ended after its run was cancelled, with its `value` or `error`."""
+
+    run_id: str
+    step: str
+    key: str
+    value: Any = None
+    error: str | None = None
+
+
+class Aftermath(Protocol):
+    """What has to be looked up about a run that stopped short, or has not begun."""
+
+    def unknown_outcomes(self) -> list[StepInDoubt]: ...
+
+    def late_outcomes(self) -> list[LateOutcome]: ...
+
+    def held_by(self) -> str | None: ...
+
+
+class Contents(Protocol):
+    def state(self) -> Any: ...
+
+    def output(self) -> Any: ...
+
+    limits: Limits | None
+    failure_types: Sequence[str]
+    traceback: str | None
+
+
+class Run(Generic[S]):
+    """One input to a thread, as it stood when it was fetched. `questions` and `usage` cover its children too.
+
+    `holds` says why a failed run keeps its thread: for an `unknown_outcome`, or because of the `effects` that it has
+    taken. `state` and the other properties are worked out when first read.
+    """
+
+    def __init__(self, tree: Tree, contents: Callable[[], Contents], aftermath: Aftermath) -> None:
+        row = tree.runs[0]
+        self.id = row.id
+        self.thread = row.thread
+        self.graph = row.graph
+        self.parent_id = row.parent_id
+        self.status: Status = row.status
+        self.questions = [question_from(question) for question in intact_questions(reversed(tree.questions))]
+        self.usage = total_usage([member.usage for member in tree.runs])
+        self.error = row.error
+        self.holds: Holds | None = row.holds
+        self.created_at = datetime.fromtimestamp(row.created_at, UTC)
+        self.updated_at = datetime.fromtimestamp(row.updated_at, UTC)
+        self.wake_at = None if row.wake_at is None else datetime.fromtimestamp(row.wake_at, UTC)
+        self._wake = row.wake_at
+        self._load = contents
+        self._aftermath = aftermath
+
+    def __eq__(self, other: object) -> bool:
+        """The same run at the same point."""
+        return isinstance(other, Run) and self._point() == other._point()
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def _point(self) -> tuple[object, ...]:
+        return self.id, self.status, self.updated_at, self.questions
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} of {self.graph!r} on thread {self.thread!r}: {self.status}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves the database behind, so it has everything worked out."""
+        _ = (
+            self.state,
+            self.output,
+            self.limits,
+            self.unknown_outcomes,
+            self.late_outcomes,
+            self.held_by,
+            self.traceback,
+        )
+        return {name: value for name, value in vars(self).items() if name not in ("_load", "_aftermath", "_contents")}
+
+    if not TYPE_CHECKING:
+        __iter__ = None
+
+        def __getitem__(self, key: object) -> Any:
+            raise TypeError("A Run is not its state. Read run.state, run.output or run.questions.")
+
+    @cached_property
+    def state(self) -> S:
+        """The state with every committed update. A plain dict if the graph is not registered or no longer fits."""
+        state: S = self._contents.state()
+        return state
+
+    @cached_property
+    def output(self) -> Any:
+        """Once completed, an agent's answer, or the field that a graph names as its `output`."""
+        return self._contents.output() if self.status == "completed" else None
+
+    @cached_property
+    def limits(self) -> Limits | None:
+        """As given to `run` or the last `resume`. None until the run starts, and once it has been pruned."""
+        return self._contents.limits
+
+    @cached_property
+    def unknown_outcomes(self) -> list[StepInDoubt]:
+        """The steps here and in child runs that may have taken effect: they were cut short, or failed the run."""
+        return [] if self.status in ("pending", "running", "completed") else self._aftermath.unknown_outcomes()
+
+    @cached_property
+    def late_outcomes(self) -> list[LateOutcome]:
+        """The steps here and in child runs that ended after `cancel`."""
+        return self._aftermath.late_outcomes()
+
+    @cached_property
+    def held_by(self) -> str | None:
+        """For a queued run, the id of the failed run that it waits behind until that is resumed or cancelled."""
+        return self._aftermath.held_by() if self.status == "pending" else None
+
+    @cached_property
+    def traceback(self) -> str | None:
+        """Of its failure, without Perdure's own frames and without local values."""
+        return self._contents.traceback if self.error else None
+
+    def _failed_with(self, *classes: type[Exception]) -> bool:
+        """Whether it failed with an exception of one of these classes, in whichever process."""
+        return self.status == "failed" and any(name_of(cls) in self._contents.failure_types for cls in classes)
+
+    @cached_property
+    def _contents(self) -> Contents:
+        return self._load()
+
+
+class Result(NamedTuple):
+    """How a stretch of execution left a run."""
+
+    run: Run[Any]
+    cause: BaseException | None = None  # of a failure that this process saw
+    stopped: bool = False  # it was left unfinished because the Runtime is closing
+
+
+class Resume(NamedTuple):
+    """What a caller of `resume` asks for."""
+
+    limits: Limits | None = None
+    update: Any = None
+    only_edit: bool = False  # of a child, which goes on when its parent comes to it

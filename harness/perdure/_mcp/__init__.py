@@ -1,5 +1,0 @@
-"""The tools of MCP servers. The `mcp` package is imported when they are first checked or listed."""
-
-from ._toolset import MCPTools
-
-__all__ = ["MCPTools"]

@@ -1,0 +1,119 @@
+"""An MCP server's tools as an agent's."""
+
+import hashlib
+import importlib
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+from perdure_checkpoint.errors import InvalidInput, MissingExtra, did_you_mean
+
+from ...per_loop import per_loop
+from ..tools import Tool, ToolOptions, wrong_option
+from .target import StrPath, target_of
+
+if TYPE_CHECKING:
+    from mcp import types
+
+    from .connection import Connection
+
+
+class MCPTools:
+    """The tools of an MCP server, for an agent's `tools`. `server` is a URL, or a command as a list.
+
+    The options of `@tool` apply to every tool, and those in `per_tool` to one, by the server's name for it. With
+    `trust_hints`, a tool that the server calls read-only or idempotent may be repeated, and a read-only one is
+    exempt from the general `approval`. Each event loop connects on first use, and disconnects when it ends.
+    """
+
+    def __init__(
+        self,
+        server: str | Sequence[StrPath],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        headers: Mapping[str, str] | None = None,
+        only: Iterable[str] | None = None,
+        prefix: str = "",
+        trust_hints: bool = False,
+        per_tool: Mapping[str, ToolOptions] | None = None,
+        connect_timeout: float = 60.0,
+        **options: Unpack[ToolOptions],
+    ) -> None:
+        self._target = target_of(server, env, cwd, headers)
+        if isinstance(only, str):
+            raise InvalidInput(f"only= takes a list of names: only=[{only!r}].")
+        if not (isinstance(connect_timeout, int | float) and 0 < connect_timeout < math.inf):
+            raise InvalidInput(f"connect_timeout must be a number of seconds above 0, not {connect_timeout!r}.")
+        self._only = None if only is None else list(only)
+        self._prefix, self._trust_hints, self._connect_timeout = prefix, trust_hints, connect_timeout
+        self._options, self._per_tool = options, dict(per_tool or {})
+        for given in (options, *self._per_tool.values()):
+            if not isinstance(given, Mapping):
+                raise InvalidInput(f'per_tool takes options, as in {{"pay": {{"approval": True}}}}, not {given!r}.')
+            if wrong := wrong_option(given):
+                raise InvalidInput(f"In MCPTools, {wrong}")
+        self._made: tuple[object, list[Tool[..., Any]]] = None, []
+
+    def __repr__(self) -> str:
+        return f"<MCPTools of {self._target.name!r}>"
+
+    def check(self) -> None:
+        """Raise if the `mcp` extra or the server's program is missing. Nothing is started."""
+        try:
+            importlib.import_module("mcp")
+        except ImportError as error:
+            raise MissingExtra("MCPTools", "mcp") from error
+        self._target.check()
+
+    async def list_tools(self) -> Sequence[Tool[..., Any]]:
+        """The server's tools, as it listed them when this event loop connected."""
+        listed, made = await (await self._connection()).tools(), self._made
+        if listed is not made[0]:
+            names = [tool.name for tool in listed]
+            # A misspelt name must not pass: it may be the one that was meant to need approval.
+            for name in (*(self._only or ()), *self._per_tool):
+                if name not in names:
+                    hint = did_you_mean(name, names)
+                    raise InvalidInput(f"The MCP server {self._target.name!r} has no tool {name!r}. {hint}")
+            chosen = [tool for tool in listed if self._only is None or tool.name in self._only]
+            made = self._made = listed, [self._tool(tool) for tool in chosen]
+        return made[1]
+
+    async def _connection(self) -> "Connection":
+        def make() -> "Connection":
+            self.check()
+            from .connection import Connection
+
+            return Connection(self._target, self._connect_timeout)
+
+        return await per_loop(self, make, lambda connection: connection.close())
+
+    def _tool(self, listed: "types.Tool") -> Tool[..., Any]:
+        options = self._options.copy()
+        if self._trust_hints and (hints := listed.annotations):
+            if hints.read_only_hint or hints.idempotent_hint:
+                options.setdefault("idempotent", True)
+            if hints.read_only_hint:
+                options["approval"] = False
+        options.update(self._per_tool.get(listed.name, {}))
+
+        async def call(arguments: dict[str, Any]) -> str:
+            connection = await self._connection()
+            return await connection.call(listed.name, arguments, repeatable=options.get("idempotent", False))
+
+        return Tool.from_schema(
+            call,
+            name=_acceptable(self._prefix + listed.name),
+            description=listed.description or listed.title or "",
+            parameters={"type": "object", "properties": {}} | listed.input_schema,  # OpenAI insists on both
+            **options,
+        )
+
+
+def _acceptable(name: str) -> str:
+    """MCP allows dots and longer names than providers do. A digest keeps altered names apart."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        return name
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:57]}_{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"

@@ -1,0 +1,87 @@
+"""Small pieces that the three wire formats share."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from ..messages import StopReason, ToolCall
+from ..model import Delta
+from .prices import Counts
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Emit = Callable[[Delta], None]
+
+
+@dataclass
+class Draft:
+    """A whole reply, before it is priced. `blocks` are kept only when they hold more than the text and the calls."""
+
+    text: str
+    calls: list[ToolCall]
+    stop_reason: StopReason
+    model: str | None
+    counts: Counts  # zero where the server gave none
+    blocks: list[Json] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str | None):
+            raise TypeError(f"{self.model!r:.60} is not the name of a model")
+
+
+class Reader(Protocol):
+    """Builds a reply from a stream's events. Either method may raise `Failure`."""
+
+    def feed(self, event: Json) -> Iterator[Delta]: ...
+
+    def finish(self) -> Draft: ...
+
+
+def well_formed(value: T) -> T:
+    """Text or JSON that UTF-8 can carry. A file's name may hold a lone surrogate, and a stream may split a pair."""
+    text = json.dumps(value, ensure_ascii=False)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        value = json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    return value
+
+
+def as_object(arguments: str) -> Json | None:
+    """A call's arguments, if the model wrote a JSON object."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(constant)
+
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(arguments, parse_constant=refuse), dict):
+            return value
+    return None
+
+
+def sendable(arguments: str) -> str:
+    """Local servers parse past calls to fill their chat template, and reject a whole conversation for one bad call."""
+    return "{}" if as_object(arguments) is None else arguments
+
+
+def portable_id(call_id: str | None) -> str:
+    """A call's id in a form that every provider takes, since another provider may have chosen it."""
+    if call_id and re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call_id):
+        return call_id
+    return "call_" + hashlib.sha256(ascii(call_id).encode()).hexdigest()[:24]
+
+
+def tier_of(source: Json) -> dict[str, str]:
+    return {key: source[key] for key in ("service_tier", "speed") if isinstance(source.get(key), str)}
+
+
+def openai_counts(usage: Json | None, input: str, output: str, tier: dict[str, str]) -> Counts:
+    """OpenAI's two APIs report usage alike, under different names."""
+    usage = usage or {}
+    details = usage.get(f"{input}_details") or {}
+    cached, written = details.get("cached_tokens") or 0, details.get("cache_write_tokens") or 0
+    return Counts(usage.get(input) or 0, usage.get(output) or 0, cached, written, tier=tier)

@@ -1,0 +1,211 @@
+"""One call of an agent's model, and what follows from its reply."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter, countOf
+from typing import TYPE_CHECKING, Any
+
+from perdure_checkpoint.errors import InvalidInput, did_you_mean
+from perdure_graph import END, Command, Context, Send, Usage, Validated
+
+from .calls import Handoff, Job, job_for
+from .messages import Message, ToolCall, instructions_with, storable
+from .middleware import around
+from .model import (
+    ContextOverflow,
+    InvalidOutput,
+    Model,
+    ModelError,
+    ModelRefused,
+    ModelReply,
+    ModelRequest,
+    ReplyTruncated,
+)
+from .shared import whole_conversation
+from .state import AgentState
+from .streaming import Draft
+from .toolbox import Offer
+from .window import Window, cut, fixed_tokens, request_tokens, tokens_in, with_unique_ids
+
+if TYPE_CHECKING:
+    from .agent import Agent
+
+_REMEMBERED_THREADS = 32
+_SUMMARIZE = (
+    "Summarize this conversation for the assistant who will continue it and will see nothing else of it. Keep every "
+    "request, decision, name, number and identifier, and say which actions were taken and how they ended. "
+    "Reply with the summary alone, in at most {words} words."
+)
+
+
+class Turn:
+    """`owner` is the agent that was run. After a handoff, another one is speaking on its thread."""
+
+    def __init__(self, owner: "Agent[Any]", state: AgentState[Any], ctx: Context) -> None:
+        self._owner, self._state, self._ctx = owner, state, ctx
+        self._agent = owner._member(state.agent)
+
+    async def take(self) -> Command:
+        agent, state = self._agent, self._state
+        offer = await agent._toolbox.offer(state, retain=agent._retain_recorded_tools)
+        window, given = whole_conversation(state), state.internal.get("given_instructions", "")
+        instructions = instructions_with(state.instructions or "", window.messages, given)
+        budget = self._budget(instructions, offer)
+        window = replace(window, budget=budget, max_result_chars=agent._max_result_chars)
+        messages = self._messages_to_send(window)
+        if budget is not None and tokens_in(messages) > budget and (shorter := await self._shorten(window, budget)):
+            return shorter
+        turn = countOf(map(attrgetter("agent"), window.messages), agent.name)
+        schema = self._owner._output_type.schema
+        try:
+            with Draft(self._ctx) as draft:
+                request = ModelRequest(
+                    instructions,
+                    messages,
+                    tools=offer.sent.tools,
+                    output_schema=schema,
+                    on_delta=draft.add,
+                    turn=turn,
+                )
+                reply = await self._complete(agent._model, request)
+        except ContextOverflow as overflow:
+            if budget is None:
+                overflow.add_note(f"Give agent {agent.name!r} a budget with context_tokens=, and resume the run.")
+            elif shorter := await self._shorten(window, tokens_in(messages)):  # the estimate was too low
+                return shorter
+            raise
+        message = self._recorded(reply)
+        if reply.stop_reason == "refusal":
+            raise self._rejected(message, ModelRefused, f"refused to answer: {message.content!r:.300}")
+        if reply.stop_reason == "truncated":
+            what = (
+                f"stopped before the end of its reply, after {reply.usage.output:,} output tokens. If that is its "
+                "limit, allow it more; if not, its provider ended the reply early. Resume the run to ask again"
+            )
+            raise self._rejected(message, ReplyTruncated, what)
+        update = offer.update | {"messages": [message]}
+        return self._call_tools(message, offer, update) if message.tool_calls else self._conclude(message, update)
+
+    def _messages_to_send(self, window: Window) -> list[Message]:
+        recent, thread = self._owner._settled, self._ctx.thread
+        settled = window.settle(recent.pop(thread, None))
+        messages = window.sent(settled)
+        recent[thread] = settled
+        if len(recent) > _REMEMBERED_THREADS:
+            recent.popitem(last=False)
+        return messages
+
+    def _budget(self, instructions: str, offer: Offer) -> int | None:
+        """The tokens that are left for messages."""
+        if self._agent._context_tokens is None:
+            return None
+        taken = fixed_tokens(instructions, self._owner._output_type.schema, *offer.sent)
+        if taken >= self._agent._context_tokens:
+            raise InvalidInput(
+                f"The instructions and tools of agent {self._agent.name!r} take about {taken:,} tokens, which leaves "
+                f"none of its context_tokens={self._agent._context_tokens:,} for messages. Raise it, and resume."
+            )
+        return self._agent._context_tokens - taken
+
+    async def _complete(self, model: Model, request: ModelRequest) -> ModelReply:
+        layers = [middleware.model for middleware in self._owner._middleware_for(self._agent)]
+        reply = await around(partial(self._call, model), layers, self._ctx)(request)
+        if not isinstance(reply, ModelReply):
+            raise ModelError(f"A middleware's `model` returns a ModelReply, not {reply!r:.80}.")
+        return reply
+
+    async def _call(self, model: Model, request: ModelRequest) -> ModelReply:
+        self._agent._require_price(model, self._ctx.limits)
+        with self._ctx._observing(model, request) as report:
+            report(reply := _counted(await model.complete(request), request))
+        if not isinstance(reply, ModelReply):
+            raise ModelError(f"A model returns a ModelReply, not {reply!r:.80}.")
+        used = reply.usage
+        spent = Usage(
+            input_tokens=used.input,
+            output_tokens=used.output,
+            cached_input_tokens=used.cached_input,
+            cost_usd=used.cost_usd,
+        )
+        self._ctx._spend_now(spent, reply.message.model)
+        return reply
+
+    def _recorded(self, reply: ModelReply) -> Message:
+        message = with_unique_ids(reply.message, set())
+        stop_reason = "tool_calls" if message.tool_calls and reply.stop_reason == "end" else reply.stop_reason
+        facts = {"agent": self._agent.name, "usage": reply.usage, "stop_reason": stop_reason}
+        return message.model_copy(update=facts | {"content": storable(message.content)})
+
+    def _rejected(self, message: Message, error: type[ModelError], what: str) -> ModelError:
+        """The reply stays out of the conversation, so that `resume` asks again. An event keeps it."""
+        self._ctx.emit({"rejected": message.model_dump(mode="json", exclude_defaults=True)})
+        return error(f"The model of agent {self._agent.name!r} {what}.")
+
+    def _call_tools(self, message: Message, offer: Offer, update: dict[str, Any]) -> Command:
+        sends, name, successor = [], self._agent.name, None
+        for call in message.tool_calls:
+            tool = offer.runnable.get(call.name)
+            if tool is None:
+                job = Job(call, name, refusal=_unknown_tool(call, offer))
+            elif isinstance(tool, Handoff) and successor:
+                job = Job(call, name, refusal=f"The conversation has already gone to {successor}.")
+            else:
+                job = job_for(call, name, tool)
+                if isinstance(tool, Handoff):
+                    successor = tool.agent.name
+            sends.append(Send("tool", job))
+        return Command(update, sends)
+
+    def _conclude(self, message: Message, update: dict[str, Any]) -> Command:
+        try:
+            return Command(update | {"output": Validated(self._owner._output_type.read(message.content))}, END)
+        except InvalidInput as error:
+            if (repairs := self._state.internal.get("repairs", 0)) >= self._owner._output_repairs:
+                what = f"gave no answer that fits its output in {repairs + 1} tries. The last: {error}"
+                raise self._rejected(message, InvalidOutput, what) from error
+            repair = f"That answer does not fit the schema: {error}. Reply with the corrected JSON and nothing else."
+            messages = [message, Message(role="user", content=repair)]
+            return Command(update | {"messages": messages, "internal": {"repairs": repairs + 1}}, "model")
+
+    async def _shorten(self, window: Window, budget: int) -> Command | None:
+        """Leave out the oldest messages, as a task of its own. None if there are none to leave out."""
+        summarizer = self._agent._summarizer
+        # A long backlog is summarized a part at a time, since the summarizer has a limit too.
+        start, dropped = window.next_start(budget, most=budget // 2 if summarizer else None)
+        if not dropped:
+            return None
+        if summarizer is None:
+            return Command({"internal": {"sent_from": start}, "summary": window.summary}, "model")
+        length = budget  # in characters, so about a quarter of the budget
+        text = cut(_transcript(window.summary, dropped), 3 * length)
+        request = ModelRequest(_SUMMARIZE.format(words=max(length // 8, 1)), [Message(role="user", content=text)])
+        reply = await self._complete(summarizer, request)
+        summary = self._recorded(reply)
+        if reply.stop_reason == "refusal" or not summary.content.strip():
+            raise self._rejected(summary, ModelRefused, "gave no summary of the conversation. Resume to ask again")
+        return Command({"internal": {"sent_from": start}, "summary": cut(summary.content, length)}, "model")
+
+
+def _counted(reply: Any, request: ModelRequest) -> Any:
+    """With an estimate if the model counted no tokens, since no limit on them could hold otherwise."""
+    if not isinstance(reply, ModelReply) or reply.usage.input or reply.usage.output:
+        return reply
+    estimate = {"input": request_tokens(request), "output": tokens_in([reply.message])}
+    return replace(reply, usage=reply.usage.model_copy(update=estimate))
+
+
+def _unknown_tool(call: ToolCall, offer: Offer) -> str:
+    if call.name in offer.sent.retained:
+        return f"The tool {call.name!r} is no longer available, and did not run."
+    return f"There is no tool {call.name!r:.80}. {did_you_mean(call.name, offer.runnable)}"
+
+
+def _transcript(summary: str, messages: Sequence[Message]) -> str:
+    lines = [f"summary of what came before: {summary}"] if summary else []
+    for message in messages:
+        who = message.role if message.role != "tool" else "tool's error" if message.tool_is_error else "tool's result"
+        if message.content or not message.tool_calls:
+            lines.append(f"{who}: {message.content}{' (with a picture)' * len(message.images)}")
+        lines += (f"assistant calls {call.name}: {call.arguments}" for call in message.tool_calls)
+    return "\n\n".join(lines)

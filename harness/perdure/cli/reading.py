@@ -1,0 +1,161 @@
+"""Commands that only read. They never import the user's code, so they work when it is missing or broken."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any, TypeVar, cast
+
+import typer
+
+from perdure_checkpoint.errors import AlreadyAnswered, NotFound
+from perdure_checkpoint.storage import Status
+from perdure_graph import Question, Run
+
+from ..display import one_line
+from ..runtime import Runtime
+from . import history
+from .output import AsJson, as_text, note, print_json, print_table, say, styled, when
+from .settings import open_runtime, settings_of
+from .views import event_text, print_question, print_run, print_runs, run_json
+
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a thread's name for its latest run.")]
+Thread = Annotated[str, typer.Argument(metavar="THREAD", help="A thread's name.")]
+Limit = Annotated[int, typer.Option("--limit", metavar="N", min=1, max=10**9, help="List at most this many.")]
+Before = Annotated[str | None, typer.Option("--before", metavar="ID", help="The next page: those older than this one.")]
+T = TypeVar("T", Run[Any], Question)
+
+
+def runs(
+    ctx: typer.Context,
+    status: Annotated[
+        str | None,
+        typer.Option("--status", metavar="STATUS", help="pending, running, waiting, completed, failed or cancelled."),
+    ] = None,
+    thread: Annotated[str | None, typer.Option("--thread", metavar="ID", help="Only this thread's runs.")] = None,
+    graph: Annotated[str | None, typer.Option("--graph", metavar="NAME", help="Only this graph's runs.")] = None,
+    children: Annotated[bool, typer.Option("--children", help="Child runs too.")] = False,
+    limit: Limit = 50,
+    before: Before = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    with open_runtime(ctx) as rt:
+        if before:
+            rt.get(before)  # a mistyped id must not look like the last page
+        found = rt.runs(
+            status=cast(Status | None, status),
+            thread=thread,
+            graph=graph,
+            children=children,
+            before=before,
+            limit=limit + 1,
+        )
+        if as_json:
+            print_json([run_json(run, contents=False) for run in found[:limit]])
+        elif found:
+            print_runs(found[:limit])
+        else:
+            note("No runs.")
+        _offer_recovery(_orphans(rt, found[:limit]))
+    _offer_more(found, limit)
+
+
+def show(
+    ctx: typer.Context,
+    run_id: RunId,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's status, state, open questions and lineage with its cost, or an imported session."""
+    with history.open_history(ctx) as rt:
+        try:
+            run = run_or_latest(rt, run_id)
+        except NotFound:
+            if history.show_session(rt, run_id, as_json):
+                return
+            raise
+        lineage = history.lineage(rt, run.id)
+        if as_json:
+            print_json(run_json(run) | {"lineage": history.lineage_json(lineage)})
+        else:
+            print_run(run, settings_of(ctx).typed, traceback=True)
+            history.print_lineage(lineage)
+        _offer_recovery(_orphans(rt, [run]))
+
+
+def questions(ctx: typer.Context, limit: Limit = 50, before: Before = None, as_json: AsJson = False) -> None:
+    """List open questions, newest first."""
+    with open_runtime(ctx) as rt:
+        if before:
+            with suppress(AlreadyAnswered):
+                rt.question(before)  # a mistyped id must not look like an empty inbox
+        found = rt.questions(before=before, limit=limit + 1)
+    if as_json:
+        print_json(found[:limit])
+    elif not found:
+        note("No open questions.")
+    else:
+        for index, question in enumerate(found[:limit]):
+            if index:
+                say()
+            print_question(question, settings_of(ctx).typed, with_run=True)
+    _offer_more(found, limit)
+
+
+def events(
+    ctx: typer.Context,
+    run_id: RunId,
+    after: Annotated[
+        int, typer.Option("--after", metavar="OFFSET", min=0, max=2**63 - 1, help="Start after this event.")
+    ] = 0,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on through waits, until the run ends.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each event.")] = False,
+) -> None:
+    """Print the events of a run and its children, until it ends or waits."""
+    with open_runtime(ctx) as rt:
+        run_id = run_or_latest(rt, run_id).id
+        for event in rt.events(run_id, after=after, through_waits=follow):
+            if as_json:
+                print_json(event, indent=None)
+            else:
+                child = "" if event.run_id == run_id else f"{event.run_id}  "
+                say(styled(f"{when(event.at)}  {child}", "dim"), event_text(event))
+
+
+def checkpoints(ctx: typer.Context, thread: Thread, as_json: AsJson = False) -> None:
+    """List a thread's checkpoints, oldest first."""
+    with open_runtime(ctx) as rt:
+        found = rt.checkpoints(thread)
+        if as_json:
+            names = ("id", "run_id", "thread", "node", "created_at", "state")
+            print_json([{name: getattr(each, name) for name in names} for each in found])
+        else:
+            print_table(
+                ["checkpoint", "after", "at", "state"],
+                ([each.id, each.node, when(each.created_at), one_line(as_text(each.state), 80)] for each in found),
+            )
+
+
+def run_or_latest(rt: Runtime, name: str) -> Run[Any]:
+    try:
+        return rt.get(name)
+    except NotFound:
+        if latest := rt.runs(thread=name, limit=1):
+            return latest[0]
+        raise
+
+
+def _orphans(rt: Runtime, runs: Sequence[Run[Any]]) -> list[str]:
+    """The roots whose status still says that they are running, although their process has gone."""
+    backend = rt._async._backend
+    rows = (backend.run(run.id) for run in runs if run.status == "running" and not run.parent_id)
+    return [row.id for row in rows if row and row.status == "running" and not backend.is_alive(row.owner)]
+
+
+def _offer_recovery(orphans: Sequence[str]) -> None:
+    if orphans:
+        which = f"run {orphans[0]}" if len(orphans) == 1 else f"{len(orphans)} of these runs"
+        note(f"No process is executing {which}. A worker, or `perdure --app ... recover`, goes on from there.")
+
+
+def _offer_more(found: Sequence[T], limit: int) -> None:
+    if len(found) > limit:
+        note(f"There are more. For the next page, add --before {found[limit - 1].id}")

@@ -1,0 +1,319 @@
+"""Commands that start, continue and end runs. Their exit status says where the run stands afterwards."""
+
+import re
+import signal as signals
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated, Any, NoReturn, cast
+
+import typer
+
+from perdure_checkpoint.errors import InvalidInput, ThreadBusy
+from perdure_graph import Graph, LimitExceeded, Limits, Run, RunFailed
+
+from ..runtime import OnBusy, Runtime, own_handlers
+from .loader import place_of
+from .output import DONE, FAILED, WAITING, AsJson, complain, note, print_json, print_traceback, say
+from .progress import Board, on_terminal, showing, watching
+from .reading import RunId, Thread, run_or_latest
+from .settings import open_runtime, settings_of
+from .values import json_in, json_or_text, object_in, seconds_in, text_of
+from .views import in_flags, print_run, print_runs, run_json, unsettled
+
+GraphName = Annotated[str, typer.Argument(metavar="GRAPH", help="The name of a graph or agent in the app.")]
+Input = Annotated[str | None, typer.Argument(metavar="INPUT", help="JSON, or text for an agent; @FILE; - for stdin.")]
+OnThread = Annotated[str | None, typer.Option("--thread", metavar="ID", help="The thread to run on.")]
+Update = Annotated[str | None, typer.Option("--update", metavar="JSON", help="Change these fields of the state.")]
+MaxSteps = Annotated[int | None, typer.Option("--max-steps", metavar="N", min=0, help="Limit the tasks.")]
+MaxTokens = Annotated[int | None, typer.Option("--max-tokens", metavar="N", min=0, help="Limit the tokens.")]
+MaxCost = Annotated[float | None, typer.Option("--max-cost", metavar="USD", min=0, help="Limit the cost.")]
+MaxSeconds = Annotated[float | None, typer.Option("--max-seconds", metavar="N", min=0, help="Limit the working time.")]
+MaxTasks = Annotated[int | None, typer.Option("--concurrency", metavar="N", min=1, help="Limit the tasks at once.")]
+
+_WATCHED = 8  # runs whose progress `recover` shows
+_LIMIT_FLAGS = {
+    "steps": "--max-steps N",
+    "tokens": "--max-tokens N",
+    "cost_usd": "--max-cost USD",
+    "seconds": "--max-seconds N",
+}
+_RAISE_A_LIMIT = re.compile(rf" To go on, resume it with Limits\(({'|'.join(_LIMIT_FLAGS)})=\.\.\.\)\.$")
+
+
+def run(
+    ctx: typer.Context,
+    name: GraphName,
+    given: Input = None,
+    thread: OnThread = None,
+    on_busy: Annotated[
+        str, typer.Option("--on-busy", metavar="WHAT", help="If the thread is busy: reject, queue or replace.")
+    ] = "reject",
+    steps: MaxSteps = None,
+    tokens: MaxTokens = None,
+    cost: MaxCost = None,
+    seconds: MaxSeconds = None,
+    concurrency: MaxTasks = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a graph or agent until it completes or waits."""
+    graph = settings_of(ctx).app.graph(name)
+    value, limits = _input_for(graph, given), Limits(**_limits(steps, tokens, cost, seconds, concurrency))
+    with open_runtime(ctx, app=True, create=True) as rt:
+        start = _run_in_view if on_terminal() else Runtime.run
+        finish(
+            ctx, lambda: start(rt, graph, value, thread=thread, limits=limits, on_busy=cast(OnBusy, on_busy)), as_json
+        )
+
+
+def submit(
+    ctx: typer.Context,
+    name: GraphName,
+    given: Input = None,
+    thread: OnThread = None,
+    key: Annotated[str | None, typer.Option("--key", metavar="KEY", help="The same key gives the same run.")] = None,
+    steps: MaxSteps = None,
+    tokens: MaxTokens = None,
+    cost: MaxCost = None,
+    seconds: MaxSeconds = None,
+    concurrency: MaxTasks = None,
+    as_json: AsJson = False,
+) -> None:
+    """Queue a run for a worker, and print its id."""
+    graph = settings_of(ctx).app.graph(name)
+    value, limits = _input_for(graph, given), Limits(**_limits(steps, tokens, cost, seconds, concurrency))
+    with open_runtime(ctx, app=True, create=True) as rt:
+        queued = rt.submit(graph, value, thread=thread, limits=limits, key=key)
+        if as_json:
+            print_json(run_json(queued))
+        else:
+            say(queued.id)
+
+
+def wait(
+    ctx: typer.Context,
+    run_id: RunId,
+    timeout: Annotated[str | None, typer.Option("--timeout", metavar="TIME", help="Give up after this: 90s.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Wait until a run ends or asks. With an app, execute it here if nobody else does."""
+    seconds = None if timeout is None else seconds_in(timeout, "--timeout")
+    with open_runtime(ctx, app=True) as rt:
+        run_id = run_or_latest(rt, run_id).id
+
+        def waited() -> Run[Any]:
+            try:
+                return rt.wait(run_id, seconds)
+            except TimeoutError:
+                note(f"Run {run_id} neither ended nor asked within {timeout}.")
+                return rt.get(run_id)
+
+        finish(ctx, in_view(rt, run_id, waited), as_json)
+
+
+def resume(
+    ctx: typer.Context,
+    run_id: RunId,
+    update: Update = None,
+    steps: MaxSteps = None,
+    tokens: MaxTokens = None,
+    cost: MaxCost = None,
+    seconds: MaxSeconds = None,
+    concurrency: MaxTasks = None,
+    as_json: AsJson = False,
+) -> None:
+    """Continue a failed or orphaned run."""
+    changes = None if update is None else object_in(update, "--update")
+    raised = _limits(steps, tokens, cost, seconds, concurrency)
+    with open_runtime(ctx, app=True) as rt:
+        run_id, limits = run_or_latest(rt, run_id).id, Limits(**raised) if raised else None
+        finish(
+            ctx, in_view(rt, root_of(rt, run_id).id, lambda: rt.resume(run_id, limits=limits, update=changes)), as_json
+        )
+
+
+def recover(
+    ctx: typer.Context,
+    limit: Annotated[
+        str | None, typer.Option("--wait", metavar="TIME", help="Stop after this, leaving the rest.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Continue every run that can go on and has no living owner."""
+    settings, runs, timed_out = settings_of(ctx), [], False
+    seconds = None if limit is None else seconds_in(limit, "--wait")
+    settings.app.required()
+    if settings.has_workspace:  # at a service's first boot there is none, and that is no error
+        with open_runtime(ctx, app=True) as rt:
+            orphans = rt.runs(status="running", children=False, limit=_WATCHED)
+            with watching(rt, [each.id for each in orphans]):
+                began = time.monotonic()
+                runs = rt.recover(wait=seconds)
+                timed_out = seconds is not None and time.monotonic() - began >= seconds
+    if as_json:
+        print_json([run_json(each) for each in runs])
+    elif len(runs) == 1:
+        print_run(runs[0], settings.typed, state=False, traceback=settings.traceback)
+    elif runs:
+        print_runs(runs)
+    elif not timed_out:
+        note(f"Nothing to recover in {settings.workspace}.")
+    if timed_out:
+        note(f"Stopped after {limit}. A worker, or `perdure recover`, goes on with what is left.")
+    statuses = {WAITING if timed_out else DONE, *map(_exit_status, runs)}
+    raise typer.Exit(FAILED if FAILED in statuses else max(statuses))
+
+
+def worker(
+    ctx: typer.Context,
+    concurrency: Annotated[int, typer.Option("--concurrency", metavar="N", min=1, help="Runs at once.")] = 32,
+    until_idle: Annotated[bool, typer.Option("--until-idle", help="Exit when nothing can go on.")] = False,
+    grace: Annotated[
+        str, typer.Option("--grace", metavar="TIME", help="How long running steps get after SIGTERM or Ctrl-C.")
+    ] = "5s",
+) -> None:
+    """Serve queued, due and orphaned runs until stopped."""
+    settings, seconds = settings_of(ctx), seconds_in(grace, "--grace")
+    names = ", ".join(graph.name for graph in settings.app.required().graphs)
+    # SIGTERM is the usual way to stop a service, so it ends a worker as Ctrl-C does, and with success.
+    with (
+        suppress(KeyboardInterrupt),
+        sigterm_as_interrupt(),
+        open_runtime(ctx, app=True, create=True, grace=seconds) as rt,
+    ):
+        note(f"Serving {names} in {settings.workspace}.")
+        rt.work(concurrency, until_idle=until_idle)
+    note("Stopped.")
+
+
+def signal(
+    ctx: typer.Context,
+    thread: Thread,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name that a node waits for.")],
+    value: Annotated[str | None, typer.Argument(metavar="VALUE", help="JSON or text; @FILE; - for stdin.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a signal to a thread. If nothing waits for it yet, it is kept."""
+    payload = None if value is None else json_or_text(text_of(value), "VALUE")
+    with open_runtime(ctx, app=True) as rt:
+        finish(ctx, lambda: rt.signal(thread, name, payload), as_json)
+    note(f"Nothing on thread {thread!r} waits for {name!r} now, so the signal is kept.")
+    if as_json:
+        print_json(None)
+
+
+def fork(
+    ctx: typer.Context,
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="An id from `perdure checkpoints`.")],
+    update: Update = None,
+    thread: Annotated[str | None, typer.Option("--thread", metavar="ID", help="A name for the new thread.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run on from a checkpoint on a new thread. Every effect from there on happens anew."""
+    changes = None if update is None else object_in(update, "--update")
+    with open_runtime(ctx, app=True) as rt:
+        finish(ctx, in_view(rt, None, lambda: rt.fork(checkpoint, changes, thread)), as_json)
+
+
+def cancel(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
+    """End a run and its children for good, and list the steps that may have taken effect."""
+    with open_runtime(ctx) as rt:
+        cancelled = rt.cancel(run_or_latest(rt, run_id).id)
+        if as_json:
+            print_json(run_json(cancelled))
+        else:
+            print_run(cancelled, settings_of(ctx).typed, state=False)
+        if cancelled.unknown_outcomes:
+            note("A step that is still running may yet end. `perdure show` then lists its outcome as late.")
+
+
+def finish(ctx: typer.Context, work: Callable[[], Run[Any] | None], as_json: bool) -> None:
+    """Do some work. If a run comes of it, even a failed one, print that and exit with its status."""
+    try:
+        run = work()
+    except RunFailed as failure:
+        _report_failure(ctx, failure, as_json)
+    except ThreadBusy as busy:
+        raise ThreadBusy(in_flags(str(busy))) from busy
+    except KeyboardInterrupt:
+        note("Interrupted. `perdure recover` continues from here.")
+        raise
+    if run is None:
+        return
+    if as_json:
+        print_json(run_json(run))
+    else:
+        settings, with_state = settings_of(ctx), run.status == "completed" and run.output is None
+        print_run(run, settings.typed, state=with_state, traceback=settings.traceback)
+    raise typer.Exit(_exit_status(run))
+
+
+def in_view(rt: Runtime, run_id: str | None, work: Callable[[], Run[Any]]) -> Callable[[], Run[Any]]:
+    def watched() -> Run[Any]:
+        with watching(rt, [run_id] if run_id else []):
+            return work()
+
+    return watched
+
+
+@contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    with own_handlers():
+        earlier = signals.signal(signals.SIGTERM, signals.default_int_handler)
+        try:
+            yield
+        finally:
+            signals.signal(signals.SIGTERM, earlier)
+
+
+def root_of(rt: Runtime, run_id: str) -> Run[Any]:
+    run = rt.get(run_id)
+    return root_of(rt, run.parent_id) if run.parent_id else run
+
+
+def _report_failure(ctx: typer.Context, failure: RunFailed, as_json: bool) -> NoReturn:
+    cause, run = failure.__cause__ or failure, failure.run
+    if as_json:
+        print_json(run_json(run))
+    if settings_of(ctx).traceback:
+        print_traceback(cause)
+    message, options = in_flags(str(failure)), settings_of(ctx).typed
+    if isinstance(cause, LimitExceeded) and (advice := _RAISE_A_LIMIT.search(message)):
+        message, options = message[: advice.start()], f" {_LIMIT_FLAGS[advice[1]]}{options}"
+    remedy = f" To continue it: perdure resume {run.id}{options}" if run.status == "failed" else ""
+    complain(f"{message.rstrip('.')}{place_of(cause)}.{remedy}")
+    for label, line in unsettled(run, settings_of(ctx).typed):
+        note(f"{label}: {line}")
+    raise typer.Exit(FAILED)
+
+
+def _run_in_view(rt: Runtime, graph: Graph[Any], given: Any, *, thread: str | None, **options: Any) -> Run[Any]:
+    with showing(board := Board()):
+        for event in rt.stream(graph, given, thread=thread, **options):
+            board.add(event)
+    # A run that is queued behind a waiting one has no events yet.
+    return rt.get(board.roots[0]) if board.roots else rt.runs(thread=thread, limit=1)[0]
+
+
+def _input_for(graph: Graph[Any], argument: str | None) -> Any:
+    is_agent = graph._kind == "agent"
+    if argument is None:
+        if is_agent:
+            raise InvalidInput(f'The agent {graph.name!r} needs a message: perdure run {graph.name} "Hello"')
+        return {}
+    text = text_of(argument)
+    if not is_agent:
+        return (json_or_text if graph._input else json_in)(text, "INPUT")
+    with suppress(InvalidInput):
+        if isinstance(value := json_in(text, "INPUT"), dict) and "messages" in value:
+            return value
+    return text
+
+
+def _limits(*values: float | None) -> dict[str, Any]:
+    names = ("steps", "tokens", "cost_usd", "seconds", "concurrency")
+    return {name: value for name, value in zip(names, values, strict=True) if value is not None}
+
+
+def _exit_status(run: Run[Any]) -> int:
+    return {"completed": DONE, "failed": FAILED, "cancelled": FAILED}.get(run.status, WAITING)

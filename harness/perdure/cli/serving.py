@@ -1,0 +1,91 @@
+"""`perdure serve`."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from perdure_checkpoint.errors import MissingExtra, NotFound
+
+from ..runtime import AsyncRuntime, own_handlers
+from .output import note
+from .settings import settings_of
+from .values import seconds_in, text_of
+
+_OWN_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # where a browser finds a server on all addresses
+
+
+def serve(
+    ctx: typer.Context,
+    host: Annotated[str, typer.Option("--host", metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8000,
+    token: Annotated[
+        str | None,
+        typer.Option("--token", metavar="TOKEN", envvar="PERDURE_TOKEN", help="The token, or @FILE. Else one is made."),
+    ] = None,
+    hosts: Annotated[
+        list[str] | None, typer.Option("--allow-host", metavar="NAME", help="A name that the server goes by.")
+    ] = None,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Change nothing, and work no queue.")] = False,
+    max_body: Annotated[int, typer.Option("--max-body", metavar="BYTES", min=1, help="The largest request.")] = 2**20,
+    concurrency: Annotated[
+        int, typer.Option("--concurrency", metavar="N", min=0, help="Queued runs at once; 0 leaves them to workers.")
+    ] = 32,
+    grace: Annotated[
+        str, typer.Option("--grace", metavar="TIME", help="How long running steps get after SIGTERM or Ctrl-C.")
+    ] = "5s",
+) -> None:
+    """Serve the inspector and the HTTP API. With an app, also work the queue."""
+    from ..server import create_app
+
+    try:
+        import uvicorn  # noqa: F401
+    except ImportError as error:
+        raise MissingExtra("The server", "server") from error
+    from perdure_session import db_path
+
+    from ..server import serving
+    from ..server.access import Access
+
+    settings, seconds = settings_of(ctx), seconds_in(grace, "--grace")
+    secret = secrets.token_hex(24) if token is None else text_of(token).strip()
+    names = [*(hosts or ()), *([host] if host and ":" not in host else ())]
+    Access(secret, None, names)  # so that a bad setting is refused before anything is opened
+    code = settings.app
+    if not (settings.has_workspace or db_path(settings.workspace).exists() or (code.graphs and not read_only)):
+        raise NotFound(f"There is no workspace at {settings.workspace}. Name yours with --workspace, or start a run.")
+    workers = concurrency if code.graphs and not read_only else 0
+
+    def ready() -> None:
+        bound = listener.getsockname()[1]
+        note(f"Serving {'the database' if settings.database else settings.workspace} at {_url(host, bound)}")
+        if token is None:
+            note(f"To sign in, open {_url(_OWN_ADDRESS.get(host, host), bound)}/sign-in?token={secret}")
+        if workers:
+            note(f"Working the queue for {', '.join(graph.name for graph in code.graphs)}.")
+        elif not code.graphs and not read_only:
+            note("With no --app, answers and signals are stored for a worker, and nothing runs here.")
+
+    async def main() -> None:
+        async with AsyncRuntime(
+            settings.workspace,
+            code.graphs,
+            database=settings.database,
+            deps=code.deps,
+            types=code.types,
+            embeddings=code.embeddings,
+            grace=seconds,
+            max_crashes=settings.max_crashes,
+        ) as rt:
+            app = create_app(rt, token=secret, hosts=names, read_only=read_only, max_body=max_body)
+            await serving.serve(app, rt, listener, workers, seconds, ready)
+
+    with serving.listen(host, port) as listener, own_handlers(), suppress(KeyboardInterrupt):
+        asyncio.run(main())
+    note("Stopped.")
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,156 @@
+"""Which workspace, database and app a command works on: from options, variables or `[tool.perdure]`."""
+
+import os
+import shlex
+import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import typer
+
+from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
+from perdure_graph import Observing
+
+from ..runtime import Runtime, refuse_url
+from ..telemetry import instrument
+from .loader import App, load
+from .output import send_strays_to_stderr
+
+_KEYS = ("workspace", "database", "app")
+_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+
+
+class Settings:
+    """Nothing is read until a command asks, so that a broken project file does not stand in the way of `--help`."""
+
+    def __init__(
+        self,
+        workspace: str | None,
+        database: str | None,
+        app: str | None,
+        max_crashes: int | None,
+        traceback: bool,
+        telemetry: bool,
+    ) -> None:
+        self._given = {"workspace": workspace or None, "database": database, "app": app}
+        self.max_crashes, self.traceback, self._telemetry = max_crashes, traceback, telemetry
+
+    @cached_property
+    def workspace(self) -> Path:
+        folder, name = self._find("workspace")
+        refuse_url(name or "")
+        return folder / os.path.expanduser(name or ".perdure")
+
+    @cached_property
+    def database(self) -> str | None:
+        return self._find("database")[1]
+
+    @cached_property
+    def app(self) -> App:
+        """The user's code, imported now. It is empty when none was named."""
+        folder, name = self._find("app")
+        if not name:
+            return App()
+        send_strays_to_stderr()
+        app = load(name, folder, self.traceback)
+        if self._telemetry and not Observing.observer:  # only now, since the app may bring its own provider
+            instrument(content=os.environ.get(_CONTENT, "").lower() in ("true", "span_only", "span_and_event"))
+        return app
+
+    @property
+    def has_workspace(self) -> bool:
+        return self.database is not None or (self.workspace / "checkpoints.db").exists()
+
+    @property
+    def typed(self) -> str:
+        """The options that a suggested command needs too. The database is left out, as its URL may hold a password."""
+        given = {key: self._given[key] for key in ("app", "workspace")}
+        return "".join(
+            f" --{key} {shlex.quote(value)}"
+            for key, value in given.items()
+            if value and value != os.environ.get(f"PERDURE_{key.upper()}")
+        )
+
+    def _find(self, key: str) -> tuple[Path, str | None]:
+        """A setting, and the folder that it is relative to. An empty option sets the project's value aside."""
+        if (given := self._given[key]) is not None:
+            return Path.cwd(), given or None
+        folder, table = self._project
+        return folder, table.get(key) or None
+
+    @cached_property
+    def _project(self) -> tuple[Path, dict[str, str]]:
+        for folder in (Path.cwd(), *Path.cwd().parents):
+            if (table := _table_in(folder / "pyproject.toml")) is not None:
+                return folder, table
+        return Path.cwd(), {}
+
+
+def settings_of(ctx: typer.Context) -> Settings:
+    found: Settings = ctx.obj
+    return found
+
+
+@contextmanager
+def open_runtime(
+    ctx: typer.Context, *, app: bool = False, create: bool = False, grace: float = 5.0
+) -> Iterator[Runtime]:
+    """The user's code is imported only with `app`, and a missing workspace is made only with `create`."""
+    settings = settings_of(ctx)
+    code = settings.app if app else App()
+    if not create and not settings.has_workspace:
+        raise NotFound(f"There is no workspace at {settings.workspace}. Name yours with --workspace, or start a run.")
+    with Runtime(
+        settings.workspace,
+        code.graphs,
+        database=settings.database,
+        deps=code.deps,
+        types=code.types,
+        embeddings=code.embeddings,
+        grace=grace,
+        max_crashes=settings.max_crashes,
+    ) as rt:
+        yield rt
+
+
+def global_options_first(args: Sequence[str]) -> list[str]:
+    """Lets the global options stand after the command too, which is where people often type them."""
+    with_value = [f"--{key}" for key in (*_KEYS, "max-crashes")]
+    first, rest, pending = list[str](), list[str](), iter(args)
+    for arg in pending:
+        if arg == "--":
+            rest += [arg, *pending]
+        elif arg in with_value:
+            if (value := next(pending, None)) is None:
+                raise InvalidInput(f"{arg} needs a value.")
+            first += [arg, value]
+        elif arg in ("--traceback", "--telemetry") or arg.partition("=")[0] in with_value:
+            first.append(arg)
+        else:
+            rest.append(arg)
+    return first + rest
+
+
+def _table_in(path: Path) -> dict[str, str] | None:
+    try:
+        text = path.read_text("utf-8-sig", errors="replace")
+    except OSError:
+        return None
+    if "perdure" not in text:  # another project's file, whose mistakes are not ours to report
+        return None
+    try:
+        table = tomllib.loads(text).get("tool", {}).get("perdure")
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidInput(f"{path} is not valid TOML: {error}.") from error
+    if table is None:
+        return None
+    if not isinstance(table, dict):
+        raise InvalidInput(f"In {path}, tool.perdure must be a table, with keys such as workspace and app.")
+    for key, value in table.items():
+        if key not in _KEYS:
+            raise InvalidInput(f"[tool.perdure] in {path} has no setting {key!r}. {did_you_mean(key, _KEYS)}")
+        if not isinstance(value, str):
+            raise InvalidInput(f"[tool.perdure] in {path} needs text for {key}, not {value!r}.")
+    return table

@@ -1,0 +1,115 @@
+"""Commands that look after a workspace."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perdure_checkpoint.errors import InvalidInput
+
+from ..display import counted, one_line
+from ..runtime import Problem
+from .output import FAILED, AsJson, note, print_json, say
+from .reading import Thread
+from .settings import open_runtime, settings_of
+from .values import seconds_in
+
+
+def check(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """Before a deploy: report each unfinished run that the app could not continue."""
+    for graph in settings_of(ctx).app.required().graphs:
+        graph.check()
+    with open_runtime(ctx, app=True) as rt:
+        _report(rt.check(), "The app can continue every unfinished run.", as_json)
+
+
+def verify(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """Read everything that is stored, and report what is damaged."""
+    with open_runtime(ctx) as rt:
+        _report(rt.verify(), "Nothing is damaged.", as_json)
+
+
+def prune(
+    ctx: typer.Context,
+    older_than: Annotated[
+        str | None, typer.Option("--older-than", metavar="TIME", help="Only those older than this: 12h, 30d.")
+    ] = None,
+    keep_last: Annotated[
+        int | None, typer.Option("--keep-last", metavar="N", min=1, help="Keep each thread's last so many.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Drop old checkpoints. Every run can still be resumed."""
+    if older_than is None and keep_last is None:
+        raise InvalidInput("prune needs --older-than, --keep-last or both, to know what may go.")
+    if older_than is not None and older_than.strip().replace(".", "", 1).isdecimal() and float(older_than):
+        raise InvalidInput(f"--older-than needs a unit. Write {older_than}d for days, or {older_than}s for seconds.")
+    age = None if older_than is None else seconds_in(older_than, "--older-than")
+    with open_runtime(ctx) as rt:
+        count = rt.prune(older_than=age, keep_last=keep_last)
+    if as_json:
+        print_json({"pruned": count})
+    else:
+        say(f"Pruned {counted(count, 'checkpoint')}.")
+
+
+def delete(ctx: typer.Context, thread: Thread, as_json: AsJson = False) -> None:
+    """Delete a thread that has no unfinished run, with its child runs and its history."""
+    with open_runtime(ctx) as rt:
+        count = rt.delete_thread(thread)
+    if as_json:
+        print_json({"deleted": count})
+    else:
+        say(f"Deleted {counted(count, 'run')}.")
+
+
+def backup(
+    ctx: typer.Context,
+    destination: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    as_json: AsJson = False,
+) -> None:
+    """Copy the workspace, even while it is in use. The copy opens as a workspace."""
+    with open_runtime(ctx) as rt:
+        path = rt.backup(destination)
+    if as_json:
+        print_json({"path": path})
+    else:
+        say(f"Backed up to {path}.")
+
+
+def confirm_restore(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """In a restored backup, say that the original never went on, so that its runs need not ask."""
+    with open_runtime(ctx) as rt:
+        count = rt.confirm_restore()
+    if as_json:
+        print_json({"runs": count})
+    else:
+        say(f"{counted(count, 'restored run')} may now go on without asking.")
+
+
+def copy(
+    ctx: typer.Context,
+    url: Annotated[str, typer.Argument(metavar="URL", help="A PostgreSQL URL, with a new or empty schema.")],
+    as_json: AsJson = False,
+) -> None:
+    """Move the workspace's runs and store from SQLite to PostgreSQL. Stop all that use it first."""
+    from perdure_checkpoint.postgres import copy_workspace
+
+    counts = copy_workspace(settings_of(ctx).workspace, url)
+    if as_json:
+        print_json({"runs": counts["runs"], "items": counts["store_items"]})
+    else:
+        say(f"Copied {counted(counts['runs'], 'run')} and {counted(counts['store_items'], 'store item')}.")
+        note("From now on, give that URL as --database or database=.")
+
+
+def _report(problems: Sequence[Problem], all_clear: str, as_json: bool) -> None:
+    if as_json:
+        print_json(problems)
+    else:
+        for line in [problem.message for problem in problems] or [all_clear]:
+            say(one_line(line))
+    if problems:
+        note(f"Found {counted(len(problems), 'problem')}.")
+        raise typer.Exit(FAILED)

@@ -1,0 +1,184 @@
+"""Runs, questions and events, as JSON for programs and as text for people."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from rich.text import Text
+
+from perdure_graph import CustomEvent, Event, Question, QuestionEvent, Run, RunEvent, StepEvent, TaskEvent, Usage
+
+from ..display import counted, one_line, plain, revealed, revealed_prose
+from .output import as_text, print_fields, print_table, say, status_text, styled, when
+
+_LISTED = (
+    "id",
+    "thread",
+    "graph",
+    "parent_id",
+    "status",
+    "questions",
+    "error",
+    "created_at",
+    "updated_at",
+    "wake_at",
+    "holds",
+    "held_by",
+)
+_CONTENTS = ("state", "output", "limits", "traceback", "unknown_outcomes", "late_outcomes")
+_WHY_HOLDING = {"unknown_outcome": "a step is in doubt", "effects": "it has taken effects"}
+_OF_AN_AGENT = {"messages", "output", "agent", "instructions", "tools"}
+
+
+def run_json(run: Run[Any], *, contents: bool = True) -> dict[str, Any]:
+    """Without `contents`, nothing is read from the run's journal."""
+    data = {name: getattr(run, name) for name in _LISTED} | {"usage": asdict(run.usage) | {"tokens": run.usage.tokens}}
+    if contents:
+        data |= {name: getattr(run, name) for name in _CONTENTS}
+    return data
+
+
+def print_runs(runs: Sequence[Run[Any]]) -> None:
+    print_table(
+        ["run", "graph", "status", "started", "thread", "note"],
+        (
+            [run.id, run.graph, status_text(run.status), when(run.created_at), _thread(run) or "-", _remark(run)]
+            for run in runs
+        ),
+    )
+
+
+def print_run(run: Run[Any], options: str, *, state: bool = True, traceback: bool = False) -> None:
+    """`options` are added to the commands that it suggests."""
+    output = run.output if isinstance(run.output, str | None) else as_text(run.output, indent=2)
+    print_fields(
+        [
+            ("run", run.id),
+            ("graph", run.graph),
+            ("thread", _thread(run)),
+            ("parent", run.parent_id),
+            ("status", status_text(run.status)),
+            ("started", when(run.created_at)),
+            ("wakes", when(run.wake_at) if run.wake_at else None),
+            ("usage", usage_text(run.usage)),
+            ("error", run.error and in_flags(run.error)),
+            ("traceback", (run.traceback or "").rstrip() if traceback else None),
+            *unsettled(run, options),
+            _state_field(run.state if state else None),
+            ("output", output),
+        ]
+    )
+    for question in run.questions:
+        say()
+        print_question(question, options)
+
+
+def unsettled(run: Run[Any], options: str) -> Iterator[tuple[str, str]]:
+    """What a person has to know about a run that stopped short or cannot start, as labels and lines."""
+    for step in run.unknown_outcomes:
+        yield "unknown", f"step {step.step!r}, key {step.key}"
+    for late in run.late_outcomes:
+        outcome = f"raised {late.error}" if late.error else f"returned {as_text(late.value)}"
+        yield "late", one_line(f"step {late.step!r}, key {late.key}, {outcome}")
+    if run.holds:
+        yield "holds", f"its thread, since {_WHY_HOLDING[run.holds]}"
+    if run.held_by:
+        yield "held by", f"the failed run {run.held_by}"
+    if holder := run.id if run.holds else run.held_by:
+        yield "release", f"perdure resume|cancel {holder}{options}"
+
+
+def in_flags(message: str) -> str:
+    """The library's remedies, as the command line spells them."""
+    message = message.replace('on_busy="queue" or "replace"', "--on-busy queue or replace")
+    return message.replace("Runtime(max_crashes=...)", "--max-crashes")
+
+
+def print_question(question: Question, options: str, *, with_run: bool = False) -> None:
+    print_fields(
+        [
+            ("question", styled(revealed_prose(question.prompt), "bold")),
+            ("run", f"{question.run_id}, asked {when(question.created_at)}" if with_run else None),
+            ("call", question.tool and revealed(f"{question.tool} {as_text(question.arguments)}")),
+            ("key", question.key),
+            ("operation", question.operation_id),
+            ("rejected", question.rejected),
+            ("expires", when(question.expires_at) if question.expires_at else None),
+            ("answer", f"perdure answer {question.id} {answer_hint(question)}{options}"),
+        ]
+    )
+
+
+def answer_hint(question: Question) -> str:
+    if question.kind == "approval":
+        return "yes|no"
+    if question.kind == "unknown_outcome":
+        return "done|failed|retry"
+    if choices := question.schema.get("enum"):
+        return "|".join(map(str, choices))
+    hints = {"boolean": "yes|no", "string": "TEXT", "integer": "NUMBER", "number": "NUMBER"}
+    return hints.get(str(question.schema.get("type")), "JSON")
+
+
+def usage_text(usage: Usage) -> str:
+    parts = [counted(usage.steps, "task"), f"{usage.seconds:.1f} s"]
+    if usage.tokens:
+        parts.append(counted(usage.tokens, "token"))
+    if usage.cost_usd != 0:
+        parts.append("cost unknown" if usage.cost_usd is None else f"${usage.cost_usd:.4f}")
+    return ", ".join(parts)
+
+
+def event_text(event: Event) -> Text:
+    match event:
+        case RunEvent():
+            return Text.assemble("run ", status_text(event.status))
+        case TaskEvent():
+            return _progress_text(f"task {event.node}", event.status, event.error)
+        case StepEvent():
+            return _progress_text(f"step {event.name}", event.status, event.error)
+        case QuestionEvent():
+            return Text(one_line(f"question {event.question.id}: {event.question.prompt}", 200))
+        case CustomEvent():
+            return Text(one_line(f"{event.node} emitted {as_text(event.value)}", 200))
+
+
+def _state_field(state: Any) -> tuple[str, str | None]:
+    """An agent's state is mostly its own bookkeeping, so only its conversation is shown."""
+    data = plain(state)
+    if isinstance(data, dict) and data.keys() >= _OF_AN_AGENT:
+        with suppress(AttributeError, KeyError, TypeError):  # a graph's own fields of the same names
+            return "messages", "\n".join(line for message in data["messages"] for line in _message_lines(message))
+    return "state", None if state is None else as_text(data, indent=2)
+
+
+def _message_lines(message: dict[str, Any]) -> Iterator[str]:
+    who = message.get("agent") or message.get("tool_name") or message["role"]
+    if message.get("content") or not message.get("tool_calls"):
+        said = " failed" if message.get("tool_is_error") else " returned" if message["role"] == "tool" else ""
+        content = message.get("content", "") + " (a picture)" * len(message.get("images", ()))
+        yield f"{who}{said}: {content}".replace("\n", "\n  ")
+    for call in message.get("tool_calls", ()):
+        yield one_line(f"{who} calls {call['name']} {call.get('arguments', '{}')}")
+
+
+def _progress_text(subject: str, status: str, error: str | None) -> Text:
+    return Text.assemble(one_line(subject), " ", status_text(status), f": {one_line(error)}" if error else "")
+
+
+def _thread(run: Run[Any]) -> str | None:
+    """A thread that nobody named goes by its first run's id, which is not worth printing twice."""
+    return None if run.thread == run.id else run.thread
+
+
+def _remark(run: Run[Any]) -> str:
+    if run.questions:
+        first = run.questions[0]
+        return one_line(first.prompt, 60) + (f" (expires {when(first.expires_at)})" if first.expires_at else "")
+    if run.status == "waiting" and run.wake_at:
+        return f"wakes {when(run.wake_at)}"
+    if run.held_by:
+        return f"held by the failed run {run.held_by}"
+    holding = f"holds its thread, since {_WHY_HOLDING[run.holds]}: " if run.holds else ""
+    return holding + one_line(run.error or "", 60)

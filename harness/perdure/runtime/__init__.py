@@ -1,0 +1,20 @@
+from .answers import open_question
+from .arguments import refuse_url
+from .asynchronous import AsyncRuntime, OnBusy
+from .blocking import Runtime
+from .recorder.recorder import Recorder
+from .termination import own_handlers
+from .time_travel import Checkpoint
+from .upkeep import Problem
+
+__all__ = [
+    "AsyncRuntime",
+    "Checkpoint",
+    "OnBusy",
+    "Problem",
+    "Recorder",
+    "Runtime",
+    "open_question",
+    "own_handlers",
+    "refuse_url",
+]

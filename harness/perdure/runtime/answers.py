@@ -1,0 +1,138 @@
+"""Takes an answer from outside to the run that waits for it."""
+
+import asyncio
+from typing import Any
+
+from perdure_checkpoint.codec import Codec, Json, dumps, loads
+from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput, NewerFormat, NotFound, ThreadBusy
+from perdure_checkpoint.journal import require_question
+from perdure_checkpoint.storage import QuestionRow, RunRow
+from perdure_graph import (
+    Approve,
+    Deny,
+    Engine,
+    IncompatibleGraph,
+    Interrupted,
+    Outcome,
+    Question,
+    Result,
+    check_name,
+    encode_answer,
+    new_id,
+    question_from,
+    refused,
+    sent_signal,
+)
+
+from .detaching import within
+
+
+async def answer(engine: Engine, question_id: str, value: Any, by: str | None, wait: float | None) -> Result:
+    backend, catalog = engine.backend, engine.catalog
+    if by is not None:
+        check_name("The name of who answers", by)
+
+    def prepare() -> tuple[RunRow, Json]:
+        if (row := backend.question(question_id)) is None and backend.run(question_id):
+            raise NotFound(f"{question_id} is a run, and an answer goes to one of its questions: run.questions[0].id.")
+        question = open_question(row, question_id, engine.clock())
+        encoded = encode_answer(question_from(question), value)
+        # Code that cannot continue the run must not use up its answer.
+        asker, root = catalog.row(question.run_id), catalog.root_of(question.run_id)
+        catalog.require_fit({asker, root}, thorough=True)
+        catalog.require_fit(backend.tree(root.id).runs[1:])
+        return root, encoded
+
+    def store() -> bool:
+        now = engine.clock()  # in the transaction, which decides whether the answer is in time
+        return backend.answer(question_id, dumps({"id": question_id, "value": encoded, "at": now}), by, now)
+
+    root, encoded = await engine.threads.run(prepare)
+    if not await engine.committer.write(store):
+        open_question(await engine.threads.run(backend.question, question_id), question_id, engine.clock())
+        raise AlreadyAnswered(
+            f"Another answer to question {question_id} came first, and was rejected. Answer it again."
+        )
+    result = await continue_after_mail(engine, root, wait)
+    for question in result.run.questions:
+        if question.id == question_id and question.rejected:
+            raise refused(question_id, question.rejected)
+    return result
+
+
+async def signal(engine: Engine, thread: str, name: str, value: Any, wait: float | None) -> Result | None:
+    signal_id, backend = new_id(), engine.backend
+    payload = sent_signal(signal_id, thread, name, value, engine.clock())
+    engine.refused_signals[signal_id] = None
+    try:
+        if (run_id := await engine.committer.write(backend.signal, thread, name, payload, engine.clock())) is None:
+            return None
+        result = await continue_after_mail(engine, await engine.threads.run(engine.catalog.root_of, run_id), wait)
+    finally:
+        complaint = engine.refused_signals.pop(signal_id)
+    if complaint:
+        raise InvalidInput(f"{complaint} Send another.")
+    return result
+
+
+async def continue_after_mail(engine: Engine, root: RunRow, wait: float | None) -> Result:
+    """Continue a run here if that is possible. If not, its present or next owner finds the mail."""
+    # An execution that let the run go in the mail's own commit never saw the mail, and is about to make way.
+    while (execution := engine.active.get(root.id)) and execution.ended.done():
+        await asyncio.sleep(0.001)
+    engine.poke(root.id)
+    if root.graph in engine.catalog.graphs:
+        try:
+            if result := await within(engine, wait, root, engine.proceed(root, ["waiting", "running"])):
+                return result
+        except (ThreadBusy, Interrupted):
+            pass
+        except (IncompatibleGraph, NewerFormat) as error:
+            raise type(error)(f"{error} What you sent is stored for the run, so do not send it again.") from error
+    return Result(await engine.fetch(root.id))
+
+
+def open_question(row: QuestionRow | None, question_id: str, now: float) -> QuestionRow:
+    if row is None:
+        raise NotFound(f"There is no question {question_id!r} in this workspace. `perdure questions` lists them.")
+    if require_question(row).answer is None and row.has_expired(now):
+        error = AlreadyAnswered(
+            f"Question {question_id} expired at {question_from(row).expires_at:%Y-%m-%d %H:%M:%S} UTC, so run "
+            f"{row.run_id} goes on without an answer to it."
+        )
+        error.expired = True
+        raise error
+    if row.status == "withdrawn":
+        raise AlreadyAnswered(
+            f"Question {question_id} was withdrawn: run {row.run_id} no longer needs an answer to it."
+        )
+    if row.answer is not None:
+        given = _decode(question_from(row), loads(row.answer)["value"])
+        who = row.answered_by or "someone who gave no name"
+        error = AlreadyAnswered(
+            f"Question {question_id} was already answered by {who}, who {_said(given)}. That answer stands."
+        )
+        error._answered, error.by, error.answer = True, row.answered_by, given
+        raise error
+    return row
+
+
+def _said(answer: Any) -> str:
+    match answer:
+        case Approve(arguments):
+            return "approved it" + ("" if arguments is None else f" with the arguments {arguments!r:.200}")
+        case Deny(reason):
+            return "denied it" + (f" with the reason {reason!r:.200}" if reason else "")
+        case Outcome("retry"):
+            return "said to call it again"
+        case Outcome(kind, value):
+            return f"said that it {'was done' if kind == 'done' else 'failed'}, with {value!r:.200}"
+    return f"said {answer!r:.200}"
+
+
+def _decode(question: Question, stored: Json) -> Any:
+    """An answer as it was given."""
+    value = Codec().decode_plainly(stored)
+    if question.kind == "approval":
+        return Approve(value.get("arguments")) if value["approved"] else Deny(value["reason"])
+    return Outcome(value["outcome"], value["value"]) if question.kind == "unknown_outcome" else value

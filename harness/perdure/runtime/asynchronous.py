@@ -1,0 +1,497 @@
+"""The Runtime's operations. They are written once, here; `Runtime` only carries calls over from blocking code."""
+
+import asyncio
+import contextvars
+import os
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import aclosing, suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_args
+
+from perdure_checkpoint.codec import dumps, encode_any
+from perdure_checkpoint.errors import InvalidInput, NotFound, ThreadBusy, did_you_mean
+from perdure_checkpoint.journal import intact_questions
+from perdure_checkpoint.opening import DatabaseChoice
+from perdure_checkpoint.storage import UNFINISHED, RunRow, Status, Tree
+from perdure_graph import (
+    Engine,
+    Event,
+    Graph,
+    Interrupted,
+    Limits,
+    Observing,
+    Plan,
+    Question,
+    Result,
+    Resume,
+    Run,
+    RunFailed,
+    check_name,
+    fork_record,
+    input_record,
+    new_id,
+    none_as_input,
+    question_from,
+)
+
+from ..store import AsyncStore, Embeddings, whole_number
+from ..workers import queue
+from . import answers, submit_keys, termination, time_travel, upkeep
+from .arguments import check_id, check_opening, check_page, check_text, checked_limits
+from .detaching import check_wait, in_background, within
+from .time_travel import Checkpoint
+from .upkeep import Problem
+from .workspace import Workspace
+
+if TYPE_CHECKING:
+    from .recorder.handles import AsyncHistory
+
+S = TypeVar("S")
+OnBusy: TypeAlias = Literal["reject", "queue", "replace"]
+_FOLLOWED = "was followed by another on its thread"
+
+
+class AsyncRuntime:
+    """Runs graphs on the caller's event loop, and keeps them in the folder `workspace`.
+
+    With `database`, a PostgreSQL URL, runs and the store are kept there, and any number of machines may share them.
+    `deps` is handed to nodes and never stored. `types` are classes that stored values may have beyond those that
+    annotations mention. `grace` is how many seconds running work gets when the Runtime closes. A node that kills its
+    process `max_crashes` times without making progress fails its run.
+    """
+
+    def __init__(
+        self,
+        workspace: str | os.PathLike[str],
+        graphs: Iterable[Graph[Any]] = (),
+        *,
+        database: DatabaseChoice = None,
+        deps: Any = None,
+        types: Iterable[Any] = (),
+        embeddings: Embeddings | None = None,
+        clock: Callable[[], float] = time.time,
+        grace: float = 5.0,
+        max_crashes: int | None = 5,
+    ) -> None:
+        check_opening(workspace, graphs)
+        whole_number("max_crashes", max_crashes, least=1)
+        self._open = Workspace(workspace, graphs, database, deps, types, embeddings, clock, grace, max_crashes)
+        self._backend, self._catalog = self._open.backend, self._open.catalog
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Start nothing more, give running steps the grace period, and leave their runs for `recover`."""
+        await self._open.stop()
+        self._open.close()
+
+    @property
+    def workspace(self) -> Path:
+        return self._open.path
+
+    @property
+    def store(self) -> AsyncStore:
+        return self._open.store
+
+    @property
+    def history(self) -> "AsyncHistory":
+        """Session history and the run ledger, with all that has been committed. A run's session id is its run id."""
+        return self._open.async_history()
+
+    async def run(
+        self,
+        graph: Graph[S],
+        input: Any,
+        *,
+        thread: str | None = None,
+        limits: Limits | None = None,
+        on_busy: OnBusy = "reject",
+    ) -> Run[S]:
+        """Run until the run completes or waits. A failure raises `RunFailed`."""
+        return await _settled(self._start(new_id(), graph, input, thread, limits, on_busy))
+
+    def stream(
+        self,
+        graph: Graph[Any],
+        input: Any,
+        *,
+        thread: str | None = None,
+        limits: Limits | None = None,
+        on_busy: OnBusy = "reject",
+    ) -> AsyncIterator[Event]:
+        """As `run`, yielding the events of the run and its children. The run goes on if the reader leaves."""
+        return _one_by_one(self._stream(graph, input, thread, limits, on_busy))
+
+    def events(self, run_id: str, *, after: int = 0, through_waits: bool = False) -> AsyncIterator[Event]:
+        """Follow any process's run from an event's offset, until it ends or (unless `through_waits`) waits."""
+        check_id("run", run_id)
+        return _one_by_one(self._events(run_id, after, through_waits))
+
+    async def submit(
+        self,
+        graph: Graph[S],
+        input: Any,
+        *,
+        thread: str | None = None,
+        limits: Limits | None = None,
+        key: str | None = None,
+    ) -> Run[S]:
+        """Queue a run for `work`, `wait` or `recover`. Runs on one thread take turns. One `key` gives one run."""
+        engine, plan = self._open.engine, self._catalog.add(graph)
+        if key is None:
+            row = engine.row_for(plan, new_id(), thread, "pending")
+            await self._enqueue(engine, plan, row, input, checked_limits(limits))
+            return self._catalog.listed(Tree([row], []))
+        while True:
+            run_id, exists = await engine.threads.run(submit_keys.find, self._backend, key)
+            row = submit_keys.with_request(engine.row_for(plan, run_id, thread, "pending"), input)
+            # The input is not checked again, since its own run may have changed the state that it has to fit.
+            if not exists:
+                await self._enqueue(engine, plan, row, input, checked_limits(limits))
+            try:
+                tree = await engine.threads.run(self._backend.tree, run_id)
+            except NotFound:  # it was deleted meanwhile, which has freed the key
+                continue
+            submit_keys.require_same(key, tree.runs[0], row)
+            return self._catalog.listed(tree)
+
+    async def wait(self, run_id: str, timeout: float | None = None) -> Run[Any]:
+        """Wait until a run ends or asks, or raise `TimeoutError`. A run that nobody is executing is executed here."""
+        check_id("run", run_id)
+        if not isinstance(timeout, int | float | None):
+            raise InvalidInput(f"timeout is a number of seconds, or None for no limit, not {timeout!r:.60}.")
+        try:
+            async with asyncio.timeout(timeout) as timer:
+                return await _settled(queue.wait(self._open.engine, run_id), raising=False)
+        except TimeoutError:
+            if not timer.expired():
+                raise
+        run = await self.get(run_id)  # the time may have run out before the first look
+        if run.status in UNFINISHED and not (run.status == "waiting" and run.questions):
+            raise TimeoutError(f"Run {run_id} neither ended nor asked within {timeout} seconds. It goes on.")
+        return run
+
+    async def work(self, concurrency: int = 32, *, until_idle: bool = False) -> None:
+        """Serve queued, due and orphaned runs of the registered graphs, until cancelled or closed."""
+        if type(concurrency) is not int or not 1 <= concurrency < 2**63:
+            raise InvalidInput(f"concurrency must be a whole number from 1 up, not {concurrency!r}.")
+        await queue.work(self._open.engine, concurrency, until_idle)
+        await termination.hold()
+
+    async def recover(self, *, wait: float | None = None) -> list[Run[Any]]:
+        """Continue every run that can go on and has no living owner, and return them. Call it at boot.
+
+        With `wait` seconds, it returns those that have stopped by then, and the others go on in the Runtime.
+        """
+        check_wait(wait)
+        engine, recorder, runs = self._open.engine, self._open.recorder, list[Run[Any]]()
+
+        async def recover() -> None:
+            await engine.threads.run(recorder.release_claims)
+            await queue.recover(engine, runs)
+            await engine.threads.run(recorder.recover)
+
+        await (recover() if wait is None else in_background(engine, wait, recover(), "Recovery"))
+        await termination.hold()
+        return sorted(runs, key=lambda run: run.created_at, reverse=True)
+
+    async def confirm_restore(self, run_id: str | None = None) -> int:
+        """In a restored backup, say that the original never went on, with any run or with this one. Counts the runs."""
+        engine = self._open.engine
+        root_id = None if run_id is None else (await engine.threads.run(self._catalog.root_of, run_id)).id
+        count = await engine.committer.write(self._backend.confirm_restore, root_id)
+        for execution in filter(None, engine.active.values()):
+            execution.restored &= root_id not in (None, execution.row.id)
+        return count
+
+    async def answer(
+        self, question_id: str, value: Any, *, by: str | None = None, wait: float | None = None
+    ) -> Run[Any]:
+        """Store an answer, continue what it unblocks if the graph is registered, and return the root run."""
+        check_id("question", question_id)
+        check_wait(wait)
+        return await _settled(answers.answer(self._open.engine, question_id, value, by, wait))
+
+    async def signal(self, thread: str, name: str, value: Any = None, *, wait: float | None = None) -> Run[Any] | None:
+        """Deliver a value to one `wait_for`. Returns the root run that took it, or None if it is kept for later."""
+        engine = self._open.engine
+        check_name("A thread's name", thread)
+        check_name("A signal's name", name)
+        check_wait(wait)
+        try:
+            result = await answers.signal(engine, thread, name, value, wait)
+        finally:
+            await termination.hold()
+        return result and _run_of(result)
+
+    async def resume(
+        self, run_id: str, *, limits: Limits | None = None, update: Any = None, wait: float | None = None
+    ) -> Run[Any]:
+        """Continue a failed or orphaned run, with fresh retries. A child's id continues its root.
+
+        `limits` changes those that it names. `update` is written to the state of the run whose id is given.
+        """
+        check_id("run", run_id)
+        checked_limits(limits)
+        check_wait(wait)
+        return await _settled(self._resume(self._open.engine, run_id, Resume(limits, update), wait))
+
+    async def cancel(self, run_id: str) -> Run[Any]:
+        """End a run and its children for good, whichever process has them. See the run's `unknown_outcomes`."""
+        check_id("run", run_id)
+        engine = self._open.engine
+        await engine.cancel(await engine.threads.run(self._catalog.row, run_id))
+        return await engine.threads.run(lambda: self._catalog.listed(self._backend.tree(run_id)))
+
+    async def get(self, run_id: str) -> Run[Any]:
+        """A run as it now stands, or `NotFound`."""
+        check_id("run", run_id)
+        return await self._open.engine.fetch(run_id)
+
+    async def runs(
+        self,
+        *,
+        status: Status | None = None,
+        thread: str | None = None,
+        graph: str | None = None,
+        children: bool = True,
+        before: str | None = None,
+        limit: int | None = None,
+    ) -> list[Run[Any]]:
+        """Runs, newest first. For the next page, pass the last one's id as `before`."""
+        if status is not None and status not in get_args(Status):
+            raise InvalidInput(f"There is no status {status!r}. {did_you_mean(status, get_args(Status))}")
+        for what, name in (("A thread's name", thread), ("A graph's name", graph)):
+            if name is not None:
+                check_text(what, name)
+        check_page("run", before, limit)
+
+        def read() -> list[Run[Any]]:
+            statuses = [status] if status else []
+            while True:
+                rows = self._backend.runs(
+                    statuses=statuses, thread=thread, graph=graph, roots_only=not children, before=before, limit=limit
+                )
+                found = []
+                for row in rows:
+                    with suppress(NotFound):  # deleted meanwhile
+                        found.append(self._catalog.listed(self._backend.tree(row.id)))
+                if len(found) == len(rows) or len(rows) != limit:  # a short page would pass for the last
+                    return found
+
+        return await self._open.engine.threads.run(read)
+
+    async def questions(self, *, before: str | None = None, limit: int | None = None) -> list[Question]:
+        """Open questions, newest first. For the next page, pass the last one's id as `before`."""
+        check_page("question", before, limit)
+        engine = self._open.engine
+        rows = await engine.threads.run(lambda: self._backend.questions(now=engine.clock(), before=before, limit=limit))
+        return [question_from(row) for row in intact_questions(rows)]
+
+    async def question(self, question_id: str) -> Question:
+        """An open question. One that is closed raises `AlreadyAnswered`."""
+        check_id("question", question_id)
+        row = await self._open.engine.threads.run(self._backend.question, question_id)
+        return question_from(answers.open_question(row, question_id, self._open.clock()))
+
+    async def checkpoints(self, thread: str) -> list[Checkpoint]:
+        """A thread's past, oldest first."""
+        check_text("A thread's name", thread)
+        return await self._open.engine.threads.run(time_travel.checkpoints, self._backend, self._catalog, thread)
+
+    async def fork(
+        self, checkpoint_id: str, update: Any = None, thread: str | None = None, *, wait: float | None = None
+    ) -> Run[Any]:
+        """Run on from a checkpoint on a new thread. Every effect after it happens anew."""
+        check_id("checkpoint", checkpoint_id)
+        check_wait(wait)
+        engine = self._open.engine
+        plan, progress = await engine.threads.run(time_travel.progress_at, self._backend, self._catalog, checkpoint_id)
+        row = engine.row_for(plan, new_id(), thread, "running")._replace(stamp=self._catalog.keep_for_run(plan._graph))
+        record = fork_record(plan, progress, update, checkpoint_id)
+        return await _settled(within(engine, wait, row, engine.fork(plan, row, record)))
+
+    async def prune(
+        self, *, older_than: float | timedelta | datetime | None = None, keep_last: int | None = None
+    ) -> int:
+        """Drop checkpoints that are older than this and not among a thread's last so many. Returns how many went."""
+        engine = self._open.engine
+        before = upkeep.cutoff(older_than, keep_last, engine.clock())
+        return await engine.threads.run(self._open.prune, before, keep_last or 1)
+
+    async def delete_thread(self, thread: str) -> int:
+        """Delete a thread that has no unfinished run, with its children and history. Returns how many runs went."""
+        check_text("A thread's name", thread)
+        return await self._open.delete_thread(thread)
+
+    async def backup(self, destination: str | os.PathLike[str]) -> Path:
+        """Copy the workspace, while it is in use, to a new folder that opens as a workspace."""
+        return await self._open.engine.threads.run(self._open.backup, Path(destination))
+
+    async def verify(self) -> list[Problem]:
+        """Read everything that is stored, and report what is damaged."""
+        return await self._open.engine.threads.run(self._open.verify)
+
+    async def rebuild_history(self) -> int:
+        """Repair history from the journals that remain, keeping all that can be read. Returns the number of runs."""
+        return await self._open.engine.threads.run(self._open.recorder.rebuild)
+
+    async def check(self) -> list[Problem]:
+        """Report each unfinished run that the registered graphs could not continue. Nothing is changed."""
+        return await self._open.engine.threads.run(upkeep.check, self._backend, self._catalog)
+
+    async def _start(
+        self, run_id: str, graph: Graph[Any], given: Any, thread: str | None, limits: Limits | None, on_busy: OnBusy
+    ) -> Result:
+        if on_busy not in get_args(OnBusy):
+            raise InvalidInput(f"on_busy cannot be {on_busy!r}. {did_you_mean(on_busy, get_args(OnBusy))}")
+        engine, plan, limits = self._open.engine, self._catalog.add(graph), checked_limits(limits)
+        for member in (graph, *plan.descendants):
+            member._preflight(limits)
+        row = engine.row_for(plan, run_id, thread, "running")._replace(stamp=self._catalog.keep_for_run(graph))
+        try:
+            return await queue.to_the_end(engine, await engine.start(plan, row, given, limits))
+        except ThreadBusy:
+            if on_busy == "reject":
+                raise
+        # Joining the queue checks the input, so a bad one cancels nothing.
+        engine.contexts[run_id] = contextvars.copy_context()  # for whichever caller comes to execute it
+        try:
+            await self._enqueue(engine, plan, row._replace(status="pending"), given, limits)
+            for other in await engine.threads.run(self._ahead_of, row) if on_busy == "replace" else ():
+                await engine.cancel(other)
+            return await queue.wait(engine, run_id, in_queue=True)
+        finally:
+            del engine.contexts[run_id]
+
+    def _ahead_of(self, row: RunRow) -> list[RunRow]:
+        """The runs that keep a queued one from starting, newest first."""
+        ahead = self._backend.runs(thread=row.thread, statuses=UNFINISHED, before=row.id)
+        last = self._backend.last_started(row.thread)
+        return [*ahead, last] if last and last.holds else ahead
+
+    async def _enqueue(self, engine: Engine, plan: Plan, row: RunRow, given: Any, limits: Limits) -> None:
+        last, loaded = await engine.thread_state(plan, row)
+        request = {"input": encode_any(given, "the input"), "limits": vars(limits)}
+        row = row._replace(stamp=row.stamp or self._catalog.keep_for_run(plan._graph))
+        first_in_line = None
+        if not last and row.thread != row.id:
+            queued = await engine.threads.run(
+                lambda: self._backend.runs(thread=row.thread, statuses=["pending"], limit=1)
+            )
+            first_in_line = next((other for other in queued if other.id != row.id), None)
+        if given is None and (earlier := last or first_in_line) and earlier.id != row.id:
+            raise none_as_input(earlier)
+        if Observing.observer and (notes := Observing.observer.notes_for_queue()):
+            request["notes"] = notes
+        # Behind a thread's first run there is no state yet to check the input against, and later code checks its own.
+        if not first_in_line and loaded.progress.shape.version <= plan.shape.version:
+            record = input_record(plan, loaded, given, limits, row.thread)
+            request |= {} if last else {"opening": record}
+        await engine.committer.write(self._backend.enqueue, row, dumps(request))
+
+    async def _resume(self, engine: Engine, run_id: str, resume: Resume, wait: float | None) -> Result:
+        row = await engine.threads.run(self._catalog.root_of, run_id)
+        if resume.update is not None and row.id != run_id:
+            await self._edit_child(engine, row, run_id, resume.update)
+            resume = Resume(resume.limits)
+        if not row.head and row.status in UNFINISHED and resume != Resume():
+            raise InvalidInput(
+                f"Run {row.id} is queued and has not started, so it takes no update or new limits. Cancel it, and "
+                "submit it again."
+            )
+        if row.status == "waiting" and resume == Resume() and not await engine.threads.run(engine.is_due, row):
+            tree = await engine.threads.run(self._backend.tree, row.id)
+            await engine.threads.run(self._catalog.require_fit, tree.runs)
+            return Result(await engine.fetch(row.id))
+        if row.status != "completed" and (
+            result := await within(engine, wait, row, engine.proceed(row, [*UNFINISHED, "failed"], resume))
+        ):
+            return await queue.to_the_end(engine, result) if wait is None else result
+        run = await engine.fetch(row.id)
+        if run.status in ("cancelled", "failed"):
+            failed = _FOLLOWED if row.head else "never started: its input was refused"
+            why = failed if run.status == "failed" else "was cancelled, which is final"
+            raise _cannot_resume(run.id, why)
+        if run.status == "completed" and resume.update:
+            raise InvalidInput(
+                f"Run {run.id} has completed, so an update cannot change it. Start another run on its thread, or fork "
+                "one of its checkpoints."
+            )
+        return Result(run)
+
+    async def _edit_child(self, engine: Engine, root: RunRow, child_id: str, update: Any) -> None:
+        child = await engine.threads.run(self._catalog.row, child_id)
+        plan = await engine.threads.run(self._plan_if_needed, root, child)
+        edit = Resume(None, update, True)
+        if not (plan and await engine.proceed(child, ["failed", "waiting", "running"], edit, graph=plan._graph)):
+            raise InvalidInput(
+                f"The child run {child_id} is {child.status} under the {root.status} run {root.id}, and will not go on "
+                "from its state, so an update cannot change it. Give the update to the root, or fork a checkpoint."
+            )
+
+    def _plan_if_needed(self, root: RunRow, child: RunRow) -> Plan | None:
+        """The code to edit a child with, if its root will go on from it. Raises what resuming the root would."""
+        if root.status not in ("failed", "waiting") or self._catalog.is_left_behind(child):
+            return None
+        if (last := self._backend.last_started(root.thread)) and last.id != root.id:
+            raise _cannot_resume(root.id, _FOLLOWED)
+        self._catalog.plan_for(root)
+        self._catalog.require_fit(self._backend.tree(root.id).runs)
+        return self._catalog.plan_for_edit(child)
+
+    async def _stream(
+        self, graph: Graph[Any], given: Any, thread: str | None, limits: Limits | None, on_busy: OnBusy
+    ) -> AsyncGenerator[list[Event]]:
+        engine, run_id = self._open.engine, new_id()
+        running = engine.spawn(_settled(self._start(run_id, graph, given, thread, limits, on_busy)))
+        async with aclosing(self._open.streams.follow(engine, run_id, 0, running.done)) as batches:
+            async for batch in batches:
+                yield batch
+        running.result()
+
+    async def _events(self, run_id: str, after: int, through_waits: bool) -> AsyncGenerator[list[Event]]:
+        engine = self._open.engine
+
+        def is_over() -> bool:
+            row = self._catalog.row(run_id)
+            stuck = row.status == "waiting" and not through_waits and not engine.is_due(row)
+            return engine.closing or stuck or row.status not in UNFINISHED
+
+        async with aclosing(self._open.streams.follow(engine, run_id, after, is_over)) as batches:
+            async for batch in batches:
+                yield batch
+
+
+def _cannot_resume(run_id: str, why: str) -> InvalidInput:
+    return InvalidInput(f"Run {run_id} {why}. Start a new run, or fork one of the thread's checkpoints.")
+
+
+async def _settled(work: Awaitable[Result], *, raising: bool = True) -> Run[Any]:
+    try:
+        result = await work
+    finally:
+        await termination.hold()
+    return _run_of(result, raising=raising)
+
+
+def _run_of(result: Result, *, raising: bool = True) -> Run[Any]:
+    run, cause, stopped = result
+    if stopped:
+        raise Interrupted(f"The Runtime closed while run {run.id} was executing. recover() will continue it.")
+    if raising and run.status == "failed" and cause:
+        raise RunFailed(run) from cause
+    return run
+
+
+async def _one_by_one(batches: AsyncGenerator[list[Event]]) -> AsyncIterator[Event]:
+    async with aclosing(batches):
+        async for batch in batches:
+            for event in batch:
+                yield event

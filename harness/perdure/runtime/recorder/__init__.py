@@ -1,0 +1,1 @@
+"""Writes history and the ledger behind the journal."""

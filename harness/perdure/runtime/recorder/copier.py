@@ -1,0 +1,283 @@
+"""Copies a journal into history. Any number of processes may do so at once, since cursors move with their rows.
+
+run:ID       how far that run has been copied. These alone decide what is new.
+journal      a hint: the last record before which all has been copied
+newest       a hint: the last run that was looked for in history, since a queued or pruned one has no records
+pending:ID   a queued run, which may end without ever having a record
+stuck:ID     a run whose records could not all be read
+"""
+
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, takewhile
+from typing import Any
+
+from perdure_checkpoint.codec import loads
+from perdure_checkpoint.journal import Position, is_intact
+from perdure_checkpoint.storage import UNFINISHED, Backend, Record, RunRow
+from perdure_session.mirror import Entry, Mirror
+
+from .entries import Cursor, is_agent, moment
+from .eraser import Eraser
+from .hint import HINT, hint_for, is_in
+from .summaries import Standing, write_run
+
+log = logging.getLogger("perdure")
+
+_PAGE, _LONGEST_PAGE, _PAGE_BYTES = 1000, 16_000, 8 * 1024 * 1024
+_AT_REST = ("pending", "waiting", "completed", "failed", "cancelled")
+_LONGEST_TRANSACTION = 0.25  # seconds, after which other writers get a turn
+
+
+class Copier:
+    def __init__(self, backend: Backend, history: Mirror, clock: Callable[[], float], warned: set[str]) -> None:
+        self.history, self.eraser = history, Eraser(backend, history)
+        self._backend, self._clock, self._warned = backend, clock, warned
+        self._checked = False
+        self._stuck: set[str] = set()
+        self._page = _PAGE
+        # Of the transaction that is under way. Cursors are read and written many to a statement.
+        self._cursors: dict[str, Any] = {}
+        self._rows: dict[str, RunRow] = {}
+        self._moved: dict[str, Any] = {}
+        self._children: dict[str, list[str]] = defaultdict(list)
+
+    def offset(self) -> int:
+        """The offset up to which history has this journal on disk."""
+        hint = self.history.cursor(HINT)
+        return hint[0] if hint and (self._checked or is_in(self._backend, hint)) else 0
+
+    def catch_up(self, *, thorough: bool = True) -> None:
+        """Copy all that has been committed. Only a `thorough` pass looks again at every queued run."""
+        self.eraser.follow_journal()
+        if not self._checked:
+            self._check_journal()
+        arrived = self._runs_after(self.history.cursor("newest"))
+        while records := self._backend.follow(self.offset(), limit := self._page):
+            # Runs that execute side by side are each written once a page, so pages are as long as memory allows.
+            weight = sum(len(record.body or b"") for record in records) + 1
+            self._page = max(10, min(len(records) * _PAGE_BYTES // weight, 4 * limit, _LONGEST_PAGE))
+            self._copy_page(records)
+            if len(records) < limit:
+                break
+        if arrived:
+            self._recopy_all(self._unknown(arrived), {"newest": arrived[-1]})
+        if thorough and (queued := self.history.cursors_under("pending:")):
+            still = {row.id for row in self._backend.runs(statuses=["pending"])}
+            if moved := [run_id for run_id in queued if run_id not in still]:
+                self._recopy_all(moved)
+
+    def rebuild(self) -> int:
+        """Compare every run with its records, add what history lacks, and count the runs."""
+        self._stuck.clear()
+        self._warned.clear()
+        runs = self._runs_after(None)
+        self._recopy_all(runs)
+        self.catch_up()
+        return len(runs)
+
+    def _check_journal(self) -> None:
+        """Find out whether this is the journal that history was copied from, or an older copy of it, or another."""
+        if (hint := self.history.cursor(HINT)) and not is_in(self._backend, hint):
+            known = self.history.cursors_under("run:")
+            unfinished = [run_id for run_id, cursor in known.items() if cursor["status"] in UNFINISHED]
+            self._recopy_all(
+                [run_id for run_id in unfinished if not self._backend.run(run_id)], {HINT: None, "newest": None}
+            )
+        if stuck := self.history.cursors_under("stuck:"):
+            self._recopy_all(sorted(stuck, key=lambda run_id: stuck[run_id]))
+        self._checked = True
+
+    def _runs_after(self, known: str | None) -> list[str]:
+        """The ids of the runs that were added since one, oldest first."""
+        found: list[str] = []
+        while True:
+            page = self._backend.runs(before=found[-1] if found else None, limit=min(1 + len(found), _PAGE))
+            if not page:
+                if not found or self._backend.run(found[-1]):
+                    return found[::-1]
+                found.pop()  # it was deleted meanwhile, and so marks no place to go on from
+            for row in page:
+                if row.id == known:
+                    return found[::-1]
+                found.append(row.id)
+
+    def _unknown(self, runs: Sequence[str]) -> Iterator[str]:
+        for start in range(0, len(runs), _PAGE):
+            cursors = self.history.cursors([f"run:{run_id}" for run_id in runs[start : start + _PAGE]])
+            yield from (name.removeprefix("run:") for name, cursor in cursors.items() if cursor is None)
+
+    def _copy_page(self, records: Sequence[Record]) -> None:
+        by_run: dict[str, list[Record]] = defaultdict(list)
+        for record in records:
+            by_run[record.run_id].append(record)
+        self._in_turns(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), {HINT: hint_for(records[-1])})
+
+    def _recopy_all(self, runs: Iterable[str], hints: Mapping[str, Any] | None = None) -> None:
+        self._in_turns(runs, self._recopy, hints or {})
+
+    def _in_turns(self, runs: Iterable[str], copy: Callable[[str], None], hints: Mapping[str, Any]) -> None:
+        """Copy runs in order, in as few transactions as other writers can bear. The last one also sets `hints`."""
+        left = deque(runs)
+        while True:
+            with self.history.with_transaction():
+                self._moved, self._children = {}, defaultdict(list)
+                turn = list(islice(left, _PAGE))
+                self._cursors = self.history.cursors([f"run:{run_id}" for run_id in turn])
+                # Read under history's lock, so that a run which another process has just deleted is not written again.
+                self._rows = self._backend.runs_by_id(turn)
+                deadline = time.monotonic() + _LONGEST_TRANSACTION
+                for run_id in turn:
+                    if left.popleft() not in self._stuck:
+                        copy(run_id)
+                    if time.monotonic() > deadline:
+                        break
+                for parent_id, children in self._children.items():
+                    self.history.add_children(parent_id, children)
+                if not left:
+                    self._moved |= hints
+                    if hints.get(HINT) and hints[HINT][0] < self.offset():  # another process has come further
+                        del self._moved[HINT]
+                self.history.set_cursors(self._moved)
+            if not left:
+                return
+            time.sleep(0.005)
+
+    def _copy(self, run_id: str, records: Sequence[Record]) -> None:
+        """The usual way, for some records of a run that follow or overlap what history has."""
+        cursor = self._run_cursor(run_id)
+        if cursor and cursor.is_at(records[-1]):
+            return
+        if cursor and cursor.seq and cursor.pass_over(records):
+            return self._set_run_cursor(run_id, cursor)
+        if (row := self._rows.get(run_id)) is None:  # deleted meanwhile
+            return
+        start = cursor
+        if not cursor or not cursor.seq:
+            start = None if self.history.origins(run_id) else self._start_of(row, records[0].seq - 1)
+        elif records[-1].seq < cursor.seq <= row.head:
+            return  # a later page will tell whether the two agree
+        elif (index := cursor.seq - records[0].seq) >= 0:
+            start = cursor if index < len(records) and cursor.is_at(records[index]) else None
+            records = records[index + 1 :]
+        if start and records:
+            entries = start.advance(records)
+            if start.is_at(records[-1]):
+                return self._write(row, start, records[-1].at, entries, first=start is not cursor)
+        self._recopy(run_id)
+
+    def _recopy(self, run_id: str) -> None:
+        """The way that trusts no cursor: read all that is left of a run, and add the rows that history lacks."""
+        if row := self._backend.run(run_id):
+            # A run's chain starts where the one before it ended, and runs may be met in any order.
+            behind = list(takewhile(self._is_behind, self._started_before(row))) if row.head else []
+            for run in (*reversed(behind), row):
+                self._copy_whole(run)
+            return
+        if (old := self._run_cursor(run_id)) and old.status in UNFINISHED:
+            self.history.end_lost(run_id, moment(self._clock()))
+        self._moved[f"stuck:{run_id}"] = self._moved[f"pending:{run_id}"] = None
+        self._set_run_cursor(run_id, None)
+
+    def _copy_whole(self, row: RunRow) -> None:
+        run_id, old = row.id, self._run_cursor(row.id)
+        self._moved[f"stuck:{run_id}"] = None
+        if not row.head:
+            return self._write(row, Cursor(), row.updated_at, [], first=True)
+        records = self._records(row)
+        cursor = self._start_of(row, records[0].seq - 1) if records else self._pruned(row)
+        if cursor is None:
+            return self._give_up(row)
+        entries = cursor.advance(records)
+        whole = cursor.seq >= row.head
+        if cursor.status != "pending" and (whole or not old or old.seq < cursor.seq):
+            cursor.models = [*dict.fromkeys([*(old.models if old else ()), *cursor.models])]
+            at = next((record.at for record in reversed(records) if cursor.is_at(record)), row.updated_at)
+            self._write(row, cursor, at, self.history.make_room(run_id, entries), first=True)
+        if not whole:
+            self._give_up(row)
+
+    def _records(self, row: RunRow) -> list[Record]:
+        """The records that the row accounts for. Later ones wait for a row that has their usage."""
+        records, after = list[Record](), 0
+        while page := self._backend.follow(after, _PAGE, row.id):
+            records += (record for record in page if record.run_id == row.id and record.seq <= row.head)
+            after = page[-1].offset
+        return records
+
+    def _started_before(self, row: RunRow) -> Iterator[RunRow]:
+        """The earlier runs of its thread that have records, newest first."""
+        while found := self._backend.runs(thread=row.thread, before=row.id, limit=1):
+            if (row := found[0]).head:
+                yield row
+
+    def _is_behind(self, row: RunRow) -> bool:
+        """Whether history lacks some of a run, and has not given up on it."""
+        cursor = self._run_cursor(row.id)
+        return row.id not in self._stuck and not (cursor and cursor.digest == row.digest.hex())
+
+    def _start_of(self, row: RunRow, seq: int) -> Cursor | None:
+        """A cursor for a run whose records come after position `seq`, if what leads up to there can be trusted."""
+        if not seq:
+            return Cursor(0, Position.start(row.thread).digest.hex())
+        before = next(self._started_before(row), None)
+        if before and (last := self._run_cursor(before.id)) and (last.seq, last.digest) == (seq, before.digest.hex()):
+            return Cursor(seq, last.digest, last.agent)
+        base = self._base(row.thread)
+        return base if base and base.seq == seq else None
+
+    def _pruned(self, row: RunRow) -> Cursor | None:
+        base = self._base(row.thread)
+        return Cursor(row.head, row.digest.hex(), base.agent, "running") if base and base.seq >= row.head else None
+
+    def _base(self, thread: str) -> Cursor | None:
+        """Where a pruned thread's records begin."""
+        for snapshot in self._backend.snapshots(thread):
+            if snapshot.base and is_intact(snapshot):
+                return Cursor(snapshot.seq, snapshot.digest.hex(), is_agent(loads(snapshot.body)["shape"]), "running")
+        return None
+
+    def _write(self, row: RunRow, cursor: Cursor, at: float, entries: Sequence[Entry], *, first: bool) -> None:
+        # A row turns "running" before the record that says so, and may turn back with none.
+        if cursor.seq == row.head and row.status in _AT_REST:
+            cursor.status = row.status
+        parent = None
+        if row.parent_id and (first or cursor.agent):
+            # Once a parent's first records have been pruned, its children's come before all that is left of it.
+            # And history may know the parent only as a queued run, which has no session to belong to.
+            parent = self._run_cursor(row.parent_id)
+            if not (parent and parent.seq) and row.parent_id not in self._stuck:
+                self._recopy(row.parent_id)
+                parent = self._run_cursor(row.parent_id)
+            if first:
+                self._children[row.parent_id].append(row.id)
+        asks = cursor.agent and cursor.status == "waiting" and bool(self._backend.tree(row.id).questions)
+        write_run(self.history, row, Standing(cursor, at, bool(parent and parent.agent), asks), entries)
+        self._set_run_cursor(row.id, cursor)
+        if first:
+            self._moved[f"pending:{row.id}"] = 1 if cursor.status == "pending" else None
+
+    def _give_up(self, row: RunRow) -> None:
+        """Leave a run until the workspace is next opened, or history is rebuilt."""
+        if not self._backend.run(row.id):  # its records are missing because it was deleted meanwhile
+            return
+        self._moved[f"stuck:{row.id}"] = row.head
+        self._stuck.add(row.id)
+        if row.thread not in self._warned:
+            self._warned.add(row.thread)
+            log.warning(
+                "History lacks the rest of thread %r, from run %s on, because its journal cannot be read. "
+                "`perdure verify` says where it is damaged.",
+                row.thread,
+                row.id,
+            )
+
+    def _run_cursor(self, run_id: str) -> Cursor | None:
+        if (name := f"run:{run_id}") not in self._cursors:
+            self._cursors[name] = self.history.cursor(name)
+        return Cursor(**stored) if (stored := self._cursors[name]) else None
+
+    def _set_run_cursor(self, run_id: str, cursor: Cursor | None) -> None:
+        self._cursors[f"run:{run_id}"] = self._moved[f"run:{run_id}"] = cursor and vars(cursor)

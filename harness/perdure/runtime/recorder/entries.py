@@ -1,0 +1,182 @@
+"""What history takes from a run's records. Each record is checked against its chain, but few are parsed."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure_checkpoint.codec import Codec, Json, loads, to_plain_json
+from perdure_checkpoint.journal import is_later
+from perdure_checkpoint.storage import Record, checksum
+from perdure_graph import Progress, merged_values, restore
+from perdure_session.history.values import storable
+from perdure_session.message import Message
+from perdure_session.mirror import Call, Entry
+
+# A record's kind is its first key.
+_EMITTED = b'{"k":"emit"'
+_OF_ANY_RUN = tuple(b'{"k":"%b"' % kind for kind in (b"run", b"reset", b"status", b"spend", b"ask"))
+_OF_AN_AGENT = (*_OF_ANY_RUN, b'{"k":"done"', _EMITTED)
+_SAME_FIELDS = ("role", "content", "model", "tool_calls", "tool_call_id", "tool_name", "tool_args", "tool_is_error")
+_OF_A_CALL = ("id", "name", "arguments")
+_CODEC = Codec()
+
+
+@dataclass
+class Cursor:
+    """The last record of a run that history has, and what it must remember of those before."""
+
+    seq: int = 0
+    digest: str = ""
+    agent: bool = False
+    status: str = "pending"
+    models: list[str] = field(default_factory=list)
+    draft: list[str] | None = None  # the id and text of a reply that has begun
+
+    def is_at(self, record: Record) -> bool:
+        return record.seq == self.seq and (record.digest or b"").hex() == self.digest
+
+    def pass_over(self, records: Sequence[Record]) -> bool:
+        """Move to the last of the records, if they follow on and none of them changes a row."""
+        if records[0].seq != self.seq + 1 or any(self._wants(record.body or b"") for record in reversed(records)):
+            return False
+        ahead = replace(self)
+        ahead.advance(records)
+        if passed := ahead.is_at(records[-1]):
+            self.seq, self.digest = ahead.seq, ahead.digest
+        return passed
+
+    def advance(self, records: Sequence[Record]) -> list[Entry]:
+        """Move along the records while their chain holds and they can be read, and return the rows that they give."""
+        entries = []
+        seq, digest = self.seq, bytes.fromhex(self.digest)
+        for _, _, position, at, body, stored in records:
+            if position != seq + 1 or stored != checksum(digest, body or b"") or is_later(body):
+                break
+            if self._wants(body):
+                try:
+                    self._read(loads(body), entry := Entry(stored, moment(at), [], [], []))
+                except (ValueError, LookupError, TypeError, OverflowError):  # not what this version writes
+                    break
+                if entry.rows():
+                    entries.append(entry)
+            seq, digest = position, stored
+        self.seq, self.digest = seq, digest.hex()
+        return entries
+
+    def _wants(self, body: bytes) -> bool:
+        if self.agent:
+            return body.startswith(_OF_AN_AGENT)
+        return body.startswith(_OF_ANY_RUN) or (body.startswith(_EMITTED) and b'"tool_call"' in body)
+
+    def _read(self, record: Json, entry: Entry) -> None:
+        match record:
+            case {"k": "run"}:
+                self.agent = is_agent(record["shape"]) if "shape" in record else self.agent
+                self._become("running", entry)
+            case {"k": "reset", "fork": _, "to": snapshot}:
+                self.agent = is_agent(snapshot["shape"])
+                entry.messages.extend(_message(fields) for fields in (_inherited(snapshot) if self.agent else ()))
+                self._become("running", entry)
+            case {"k": "done", "node": node, "patch": {"messages": ["append", added]}}:
+                self.draft = None
+                # Messages that came from outside were paid for, and their tools called, where they were made.
+                for fields in _CODEC.decode_plainly(added):
+                    entry.messages.append(message := _message(fields, paid_here=node == "model"))
+                    if node == "tool":
+                        entry.calls.append(_call(message, fields.get("duration_ms")))
+            case {"k": "emit", "node": node, "value": value}:
+                self._read_emitted(node, _CODEC.decode_plainly(value), entry)
+            case {"k": "status", "status": status}:
+                if self.draft and status in ("failed", "cancelled"):
+                    entry.messages.append(_partial({"role": "assistant", "content": self.draft[1]}))
+                    self.draft = None
+                self._become(status, entry)
+            case {"k": "ask", "id": question_id, "question": {"kind": kind, "prompt": prompt}}:
+                entry.events.append(("question", {"id": question_id, "kind": kind, "prompt": prompt}))
+            case {"k": "spend", "model": str(model)} if model not in self.models:
+                self.models = [*self.models, model]
+
+    def _read_emitted(self, node: str, value: Any, entry: Entry) -> None:
+        of_model = self.agent and node == "model"
+        match value:
+            case {"draft": str(draft), "text": str(text)} if of_model:
+                self.draft = [draft, self.draft[1] + text if self.draft and self.draft[0] == draft else text]
+            case {"rejected": {"role": "assistant"} as fields} if of_model:
+                entry.messages.append(_partial(fields))
+                self.draft = None
+            case {"tool_call": {"name": str(name), "arguments": arguments, "result": result}}:
+                entry.calls.append(Call(_storable(name), _text(result), _text(arguments)))
+
+    def _become(self, status: str, entry: Entry) -> None:
+        self.status = status
+        entry.events.append((status, None))
+
+
+def is_agent(shape: Json) -> bool:
+    return bool(shape.get("kind") == "agent")
+
+
+def moment(seconds: float) -> datetime:
+    try:
+        return datetime.fromtimestamp(seconds, UTC)
+    except (ValueError, TypeError, OverflowError, OSError):  # no checksum covers a record's time
+        return datetime.fromtimestamp(0, UTC)
+
+
+def usage_from(stored: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(stored))
+    except (ValueError, TypeError):  # one damaged row must not stop the rest
+        return {"cost_usd": None}
+
+
+def amount(number: object) -> int:
+    """A count that history will take. Users report their own spending, and an odd figure must not lose the run."""
+    return int(number) if isinstance(number, int | float) and 0 <= number < 2**63 else 0
+
+
+def cost(usd: object) -> float | None:
+    return usd if isinstance(usd, int | float) and 0 <= usd < math.inf else None
+
+
+def _inherited(snapshot: Json) -> Any:
+    restore(progress := Progress(_CODEC), snapshot)
+    return _CODEC.thaw(merged_values(progress, None).get("messages", []))
+
+
+def _message(fields: dict[str, Any], *, paid_here: bool = False) -> Message:
+    """An agent's message in history's form, which has no place for pictures or a provider's raw blocks."""
+    kept = {name: fields[name] for name in _SAME_FIELDS if name in fields}
+    kept["tool_calls"] = [
+        {name: call[name] for name in _OF_A_CALL if name in call} for call in kept.get("tool_calls", ())
+    ]
+    if paid_here and (used := fields.get("usage")):
+        kept["usage"] = {name: amount(used.get(name, 0)) for name in ("input", "output", "cached_input")}
+        if (usd := cost(used.get("cost_usd"))) is not None:
+            kept["usage"]["cost_usd"] = usd
+    return Message.model_validate(_storable(kept))
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _storable(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_storable(item) for item in value]
+    return storable(value, "text") if isinstance(value, str) else value
+
+
+def _partial(fields: dict[str, Any]) -> Message:
+    """A reply that never joined the conversation."""
+    return _message(fields, paid_here=True).model_copy(update={"extra": {"interrupted": True}})
+
+
+def _call(result: Message, duration_ms: int | None) -> Call:
+    name, duration = result.tool_name or "unknown", duration_ms and amount(duration_ms)
+    return Call(name, result.content, result.tool_args, result.tool_call_id, result.tool_is_error, duration)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(to_plain_json(value), ensure_ascii=False)

@@ -1,0 +1,97 @@
+"""Takes deleted threads out of history, and then their bytes out of both files.
+
+The journal notes a deletion in the transaction that makes it. Each later stage moves a cursor once it is done, so any
+process finishes what a dead one began, and each machine's history follows in its own time.
+
+deleted       the last of the journal's deletions that history has followed
+erasures      how many times rows have been erased
+overwritten   how many of those the files were rewritten after
+rewritten_at  when a process last began to rewrite them
+"""
+
+import time
+from collections.abc import Sequence
+
+from perdure_checkpoint.sqlite import rewrite
+from perdure_checkpoint.storage import Backend, Deletion
+from perdure_session.history.costs import Charge
+from perdure_session.mirror import Mirror
+
+from .entries import amount, cost, moment, usage_from
+from .hint import DELETED, ERASURES, OVERWRITTEN, deletions_after
+
+_REWRITTEN_AT = "rewritten_at"
+# A rewrite takes time in proportion to the files, and writers wait for it. So large files get a rest after each one.
+SMALL_BYTES, _BYTES_PER_SECOND_OF_REST, _SHORTEST_REST = 32 * 1024 * 1024, 2 * 1024 * 1024, 5.0
+
+
+class Eraser:
+    def __init__(self, backend: Backend, history: Mirror) -> None:
+        self._backend, self._history = backend, history
+
+    def follow_journal(self) -> None:
+        """Erase the runs that the journal has deleted since the last call."""
+        if not deletions_after(self._backend, self._history.cursor(DELETED)):
+            return
+        with self._history.with_transaction():
+            if deleted := deletions_after(self._backend, self._history.cursor(DELETED)):
+                runs = [run for run in deleted if run.run_id]
+                self._erase(runs, self._history.threads_of([run.run_id for run in runs]))
+                self._count_erasure()
+                self._history.set_cursors({DELETED: [deleted[-1].n, deleted[-1].run_id]})
+
+    def erase_thread(self, thread: str) -> bool:
+        """Erase what history has under this name that is no run of the journal's, and say whether there was any."""
+        with self._history.with_transaction():
+            if found := self._erase([], {thread}):
+                self._count_erasure()
+            return found
+
+    def must_overwrite(self) -> bool:
+        cursors = self._history.cursors([ERASURES, OVERWRITTEN])
+        return bool(cursors[ERASURES] != cursors[OVERWRITTEN])
+
+    def is_small(self) -> bool:
+        return self._size() <= SMALL_BYTES
+
+    def has_rested(self) -> bool:
+        rest = max(_SHORTEST_REST, self._size() / _BYTES_PER_SECOND_OF_REST)
+        return not 0 <= time.time() - (self._history.cursor(_REWRITTEN_AT) or 0) < rest
+
+    def overwrite(self) -> bool:
+        """Rewrite both files. False if a reader kept the old bytes of either alive."""
+        with self._history.with_transaction():
+            erasures = self._history.cursor(ERASURES)
+            self._history.set_cursors({_REWRITTEN_AT: time.time()})
+            self._history.compact_index()
+        if done := all([self._backend.overwrite_deleted(), rewrite(self._history.database)]):
+            with self._history.with_transaction():
+                self._history.set_cursors({OVERWRITTEN: erasures})
+        return done
+
+    def _erase(self, deleted: Sequence[Deletion], threads: set[str]) -> bool:
+        cursors = self._history.cursors([f"run:{run.run_id}" for run in deleted])
+        behind = [run for run in deleted if not _is_whole(cursors[f"run:{run.run_id}"], run)]
+        # A thread's name may have been taken again already.
+        spared = [run.id for thread in threads for run in self._backend.runs(thread=thread)]
+        parents = {run.run_id: run.parent_id for run in deleted}
+        gone = self._history.erase(parents, threads, spared, map(_totals, behind))
+        self._history.set_cursors({f"{kind}:{id}": None for id in gone for kind in ("run", "pending", "stuck")})
+        return bool(gone)
+
+    def _count_erasure(self) -> None:
+        self._history.set_cursors({ERASURES: (self._history.cursor(ERASURES) or 0) + 1})
+
+    def _size(self) -> int:
+        files = (self._history.path, self._history.workspace / "checkpoints.db")
+        return sum(file.stat().st_size for file in files if file.exists())
+
+
+def _is_whole(cursor: dict[str, object] | None, run: Deletion) -> bool:
+    return bool(cursor and cursor["seq"] == run.head and cursor["status"] != "pending")
+
+
+def _totals(run: Deletion) -> Charge:
+    usage, day = usage_from(run.usage), moment(run.created_at).date().isoformat()
+    tokens = amount(usage.get("input_tokens", 0)), amount(usage.get("output_tokens", 0))
+    return Charge(run.run_id, run.graph, None, day, *tokens, cost(usage.get("cost_usd", 0.0)))

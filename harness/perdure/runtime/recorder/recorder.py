@@ -1,0 +1,268 @@
+"""Writes history and the ledger behind the journal, in batches, on a thread of its own. No run ever waits for it.
+
+The session package is imported when it is first needed, which keeps `import perdure` and opening a Runtime cheap.
+
+A journal that machines share is copied only by those that use history. Otherwise each worker would index the work of
+all the others, and a new one would start by reading everything.
+"""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import apsw
+
+from perdure_checkpoint.errors import StorageError
+from perdure_checkpoint.storage import Backend
+from perdure_checkpoint.system import create_private_folder, no_fork
+
+from .hint import history_path, is_at_end
+
+if TYPE_CHECKING:
+    from .copier import Copier
+    from .eraser import Eraser
+
+T = TypeVar("T")
+log = logging.getLogger("perdure")
+
+BATCH_SECONDS, _LONGEST_REST = 1.0, 2.0
+_RETRY_SECONDS = 1.0
+# Each try waits a fifth of a second for the write lock.
+_TRIES, _TRIES_WHEN_HURRIED, _TRIES_BEFORE_WARNING = 25, 10, 4
+
+
+class Recorder:
+    """Every method but `wake` blocks."""
+
+    def __init__(self, workspace: Path, backend: Backend, clock: Callable[[], float]) -> None:
+        self.workspace = workspace
+        self._backend, self._clock = backend, clock
+        self._lock, self._starting = threading.Lock(), threading.Lock()
+        self._copier: Copier | None = None
+        self._thread: threading.Thread | None = None
+        self._woken, self._closing = threading.Event(), threading.Event()
+        self._closed = False
+        self._warned = self._warned_of_bytes = False
+        self._damaged_threads: set[str] = set()
+        self._dormant = backend.shared and not os.path.exists(history_path(workspace))
+
+    def wake(self) -> None:
+        """Say that something was committed. The engine calls this after each commit, so it does next to nothing."""
+        if not self._woken.is_set() and not self._dormant:
+            self._woken.set()
+            with self._starting:
+                if self._thread is None and not self._closing.is_set():
+                    self._thread = threading.Thread(target=self._serve, name="perdure-history", daemon=True)
+                    self._thread.start()
+
+    def catch_up(self) -> None:
+        """Copy all that has been committed, or raise `StorageError`."""
+        self._attempt(self._catch_up, _TRIES)
+
+    def erase(self, thread: str) -> bool:
+        """Finish a deletion. Return whether history had rows under this name that the journal knew nothing of."""
+
+        def erase(copier: "Copier") -> bool:
+            copier.eraser.follow_journal()
+            return copier.eraser.erase_thread(thread)
+
+        found = self._attempt(erase, _TRIES)
+        self._overwrite(lambda eraser: eraser.is_small() or eraser.has_rested(), _TRIES)
+        return found
+
+    def secure(self) -> int:
+        """Catch up if that can be done, and return the offset up to which the journal's records are safe to remove."""
+        with self._tolerating():
+            self._attempt(self._catch_up, _TRIES_WHEN_HURRIED)
+        with self._tolerating():
+            return self._attempt(lambda copier: copier.offset(), 1, settles=False)
+        return 0
+
+    def release_claims(self) -> None:
+        """The ledger's own recovery, if it can be had at once. Runs that are about to go on may want those claims."""
+        if self._dormant:
+            return
+        try:
+            self._attempt(lambda copier: copier.history.recover_orphans(), 1, settles=False)
+        except StorageError as error:
+            log.debug("The ledger's recovery will follow that of the runs. %s", error)
+
+    def recover(self) -> None:
+        def settle(copier: "Copier") -> None:
+            self._catch_up(copier)
+            copier.history.recover_orphans()
+
+        with self._tolerating():
+            if not self._dormant:
+                self._attempt(settle, _TRIES_WHEN_HURRIED)
+                self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
+
+    def rebuild(self) -> int:
+        from perdure_session.repair import damage, replace_damaged
+
+        with self._lock:
+            self._put_down()
+            if damage(self.workspace):
+                log.warning("The damaged history file was kept as %s.", replace_damaged(self.workspace))
+        return self._attempt(lambda copier: copier.rebuild(), _TRIES)
+
+    def backup(self, workspace: Path) -> None:
+        """Copy history into another workspace. The journal is worth a backup even when history cannot be read."""
+        from perdure_session import db_path
+
+        self.secure()
+        create_private_folder((copy := db_path(workspace)).parent)
+        try:
+            self._attempt(lambda copier: copier.history.backup(copy), 1, settles=False)
+        except StorageError as error:
+            copy.unlink(missing_ok=True)
+            log.warning("The backup has no history, and will rebuild its runs' from their journals. %s", error)
+
+    def verify(self) -> list[str]:
+        from perdure_session import db_path
+        from perdure_session.repair import damage
+
+        try:
+            found = damage(self.workspace) if db_path(self.workspace).exists() else []
+        except StorageError as error:
+            return [str(error)]
+        return [f"History is damaged: {line}. `perdure rebuild-history` repairs it." for line in found]
+
+    def close(self) -> None:
+        """Copy what is left, and stop."""
+        if self._closing.is_set():
+            return
+        with self._starting:
+            self._closing.set()
+        if self._thread:
+            self._woken.set()
+            self._thread.join()
+        with self._tolerating():
+            if self._thread or not (self._dormant or is_at_end(self._backend, self.workspace)):
+                self._attempt(self._catch_up, _TRIES_WHEN_HURRIED)
+                self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
+        with self._lock:
+            self._closed = True
+            self._put_down()
+
+    def _catch_up(self, copier: "Copier", *, thorough: bool = True) -> None:
+        copier.catch_up(thorough=thorough)
+        if self._backend.shared:
+            self._backend.note_reader(f"{socket.gethostname()}:{self.workspace}"[-500:], copier.offset())
+        if copier.eraser.must_overwrite():
+            self.wake()
+
+    def _overwrite(self, is_time: Callable[["Eraser"], bool], tries: int) -> None:
+        """Rewrite the files if they hold bytes of a deleted thread. What cannot be done now is left to the thread."""
+
+        has_bytes = False
+
+        def overwrite(copier: "Copier") -> None:
+            nonlocal has_bytes
+            if (has_bytes := copier.eraser.must_overwrite()) and is_time(copier.eraser):
+                if copier.eraser.overwrite():
+                    self._warned_of_bytes = False
+                else:
+                    self._warn_of_bytes("A reader holds a transaction open.")
+            if copier.eraser.must_overwrite():
+                self.wake()
+
+        try:
+            self._attempt(overwrite, tries, settles=False)
+        except StorageError as error:
+            if has_bytes:
+                self._warn_of_bytes(str(error))
+            self.wake()
+
+    def _warn_of_bytes(self, reason: str) -> None:
+        if not self._warned_of_bytes:
+            self._warned_of_bytes = True
+            log.warning("The bytes of a deleted thread stay in %s until a later try. %s", self.workspace, reason)
+
+    def _serve(self) -> None:
+        failures, rest = 0, BATCH_SECONDS
+        while self._woken.wait() and not self._closing.wait(rest):
+            self._woken.clear()
+            began = time.monotonic()
+            try:
+                self._attempt(partial(self._catch_up, thorough=False), 1)
+                # Under load, fewer and larger batches leave more of the GIL to the engine.
+                failures, rest = 0, max(BATCH_SECONDS, min(4 * (time.monotonic() - began), _LONGEST_REST))
+                self._overwrite(lambda eraser: eraser.has_rested(), 1)
+            except StorageError as error:
+                failures, rest = failures + 1, _RETRY_SECONDS
+                if failures >= _TRIES_BEFORE_WARNING or not _is_busy(error):
+                    self._warn(error)
+                self._woken.set()
+            if self._closing.is_set():  # perhaps just before the clear, which would have lost its call
+                return
+
+    def _attempt(self, work: Callable[["Copier"], T], tries: int, *, settles: bool = True) -> T:
+        """Do some work on the open file. If it `settles`, its success ends an outage, and the next gets a warning."""
+        while True:
+            with no_fork, self._lock:  # a child would wait for ever for an import that this thread had begun
+                try:
+                    result = work(self._open())
+                except Exception as error:
+                    tries -= 1
+                    if not _is_busy(error):
+                        self._put_down()
+                    if not tries or not _is_busy(error):
+                        raise self.explained(error) from error.__cause__ or error
+                else:
+                    self._warned = self._warned and not settles
+                    return result
+            time.sleep(0.001)  # so that another thread can have the lock
+
+    def _open(self) -> "Copier":
+        from perdure_session.mirror import Mirror
+
+        from .copier import Copier
+
+        if self._closed:
+            raise StorageError("The Runtime has been closed. Open a new one.")
+        if self._copier and self._copier.history._is_stale():
+            if not self._copier.history.path.exists():
+                log.warning("History was deleted, and is being rebuilt from the journals that remain.")
+            self._put_down()
+        if self._copier is None:
+            self._copier = Copier(self._backend, Mirror(self.workspace), self._clock, self._damaged_threads)
+            self._dormant = False
+        return self._copier
+
+    def _put_down(self) -> None:
+        if copier := self._copier:
+            self._copier = None
+            copier.history.close()
+
+    def explained(self, error: Exception) -> StorageError:
+        """The error, with the remedy that history has for damage."""
+        if isinstance(error, StorageError) and not isinstance(error.__cause__, apsw.CorruptError | apsw.NotADBError):
+            return error
+        return StorageError(
+            f"The history in {self.workspace} cannot be brought up to date: {error.__cause__ or error}. "
+            "`perdure verify` says what is damaged, and `perdure rebuild-history` repairs history."
+        )
+
+    @contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            self._warn(error)
+
+    def _warn(self, error: StorageError) -> None:
+        if not self._warned and not self._closed:
+            self._warned = True
+            log.warning("Runs go on, but history is behind until it can be written again. %s", error)
+
+
+def _is_busy(error: Exception) -> bool:
+    return isinstance(error.__cause__, apsw.BusyError)

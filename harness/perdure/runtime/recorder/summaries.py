@@ -1,0 +1,85 @@
+"""A run as history and the ledger show it: one session, one workflow run, its telemetry, and an agent's run."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from perdure_checkpoint.storage import UNFINISHED, RunRow
+from perdure_session.history.values import stamp
+from perdure_session.mirror import Entry, Mirror
+
+from .entries import Cursor, amount, cost, moment, usage_from
+
+_SESSION_STATUS = {"waiting": "running", "cancelled": "interrupted"}
+_TOKENS = ("input_tokens", "output_tokens", "cached_input_tokens")
+
+
+class Standing(NamedTuple):
+    """What is known of a run beyond its row."""
+
+    cursor: Cursor
+    at: float  # of the last change
+    under_agent: bool
+    asks: bool
+
+
+def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequence[Entry]) -> None:
+    cursor, status = standing.cursor, standing.cursor.status
+    started, updated = stamp(moment(row.created_at)), stamp(moment(standing.at))
+    ended = None if status in UNFINISHED else updated
+    times = {"started_at": started, "updated_at": updated, "completed_at": ended}
+    in_ledger = {"id": row.id, "parent_thread_id": row.thread, **times}
+    history.put(
+        "workflow_runs",
+        in_ledger | {"definition_id": row.graph, "status": "running" if status == "waiting" else status},
+    )
+    if status == "pending":
+        return
+    usage = usage_from(row.usage)
+    spent: dict[str, Any] = {name: amount(usage.get(name, 0)) for name in _TOKENS}
+    spent["cost_usd"] = cost(usage.get("cost_usd", 0.0))
+    # An agent's messages each name their model. A graph that used several has only totals, which belong to none.
+    spent["model"] = cursor.models[0] if len(cursor.models) == 1 or (cursor.agent and cursor.models) else None
+    history.put(
+        "sessions",
+        {
+            "id": row.id,
+            **spent,
+            "agent_definition_id": row.graph,
+            "agent_definition_name": row.graph,
+            "session_key": row.thread,
+            "thread_id": row.thread,
+            "parent_session_id": row.parent_id if row.parent_id and history.has_session(row.parent_id) else None,
+            "source_channel": "perdure",
+            "status": _SESSION_STATUS.get(status, status),
+            "turn_count": int(cursor.agent),
+            "started_at": started,
+            "ended_at": ended,
+        },
+    )
+    history.add(row.id, entries)
+    error = row.error if ended else None
+    history.put(
+        "run_telemetry",
+        {
+            "run_id": row.id,
+            **spent,
+            "tool_count": history.count_tool_calls(row.id),
+            "elapsed_ms": amount(usage.get("seconds", 0) * 1000),
+            "error": error,
+            "updated_at": updated,
+        },
+    )
+    if cursor.agent:
+        below = "subagent" if standing.under_agent else "workflow_child"
+        waits = "awaiting_user" if standing.asks else "paused"
+        history.put(
+            "agent_runs",
+            in_ledger
+            | {
+                "kind": below if row.parent_id else "background_agent",
+                "status": waits if status == "waiting" else status,
+                "agent_id": row.graph,
+                "parent_run_id": row.parent_id,
+                "error": error,
+            },
+        )

@@ -1,0 +1,47 @@
+"""Idempotent submits. A key decides its run's id, so racing submits meet on one row.
+
+A key stands for a series of ids, and has the first that no deleted run had. So a run never inherits the idempotency
+keys, the children or the history of an earlier run with its key.
+"""
+
+import hashlib
+from typing import Any
+
+from perdure_checkpoint.codec import sketch
+from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.storage import Backend, RunRow
+from perdure_graph import check_name
+
+_MOST_AT_ONCE = 500
+
+
+def find(backend: Backend, key: str) -> tuple[str, bool]:
+    """The id of a key's run, and whether that run exists."""
+    check_name("A run's key", key)
+    uses = range(4)
+    while True:
+        ids = [_digest(key.encode(), use) for use in uses]
+        used = backend.used_ids(ids)
+        for use, run_id in zip(uses, ids, strict=True):
+            # Format 1 gave every use the id of use 0 and noted no deletions, so that id is found but never given out.
+            if used.get(run_id) or (use and run_id not in used):
+                return run_id, run_id in used
+        uses = range(uses.stop, uses.stop + min(4 * len(uses), _MOST_AT_ONCE))
+
+
+def with_request(row: RunRow, given: Any) -> RunRow:
+    """A root run has no parent's call to name, so its `address` stands for the input that it was submitted with."""
+    return row._replace(address=_digest(sketch(given)))
+
+
+def require_same(key: str, stored: RunRow, wanted: RunRow) -> None:
+    for field, what in (("graph", f"graph {stored.graph!r}"), ("thread", "another thread"), ("address", "other input")):
+        if getattr(stored, field) != getattr(wanted, field):
+            raise InvalidInput(
+                f"The key {key!r:.80} belongs to run {stored.id}, which was submitted with {what}. Repeat that request "
+                "exactly to get that run, or use a new key for a new one."
+            )
+
+
+def _digest(data: bytes, use: int = 0) -> str:
+    return hashlib.blake2b(data, digest_size=10, salt=use.to_bytes(16, "little")).hexdigest()

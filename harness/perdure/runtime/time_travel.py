@@ -1,0 +1,99 @@
+"""A thread's past: its checkpoints, and the progress at one of them."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure_checkpoint.errors import NotFound
+from perdure_checkpoint.journal import Reading
+from perdure_checkpoint.storage import Backend, RunRow
+from perdure_graph import (
+    START,
+    Catalog,
+    Loaded,
+    Plan,
+    Progress,
+    StateAt,
+    Task,
+    cached_property,
+    copy_of_child,
+    fit,
+    replay,
+    restore,
+)
+
+
+class Checkpoint:
+    """A position in a thread's journal: after an input (`node` is `START`) or after a task.
+
+    Its `state` is what that task saw, with its update. Nothing of branches beside it is in there.
+    """
+
+    def __init__(self, run: RunRow, seq: int, at: float, task: Task, plan: Plan | None) -> None:
+        assert task.result
+        self.id = f"{run.id}:{seq}"
+        self.run_id = run.id
+        self.thread = run.thread
+        self.node = task.activation.node
+        self.created_at = datetime.fromtimestamp(at, UTC)
+        self._seen, self._view, self._plan = task.activation.view, task.result, plan
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.id} after {self.node!r}>"
+
+    @cached_property
+    def state(self) -> Any:
+        return StateAt(self._view.values, self._view.codec, self._plan).state()
+
+    def _state_before(self) -> Any:
+        """What the task saw. None for an input."""
+        return None if self.node == START else StateAt(self._seen.values, self._seen.codec, self._plan).state()
+
+
+def checkpoints(backend: Backend, catalog: Catalog, thread: str) -> list[Checkpoint]:
+    runs = {run.id: run for run in reversed(backend.runs(thread=thread))}
+    if not runs:
+        raise NotFound(f"There is no thread {thread!r} in this workspace. `perdure runs` lists them.")
+    if (last := backend.last_started(thread)) is None:
+        return []
+    plan = catalog.find_for(last)
+    reading, progress = Reading(backend, last.id, snapshot_at=0), Progress(catalog.codec(plan))
+    found = []
+    for run_id, seq, at in _positions(reading, progress):
+        if (task := progress.checkpoint) and task.result:
+            # A pruned thread starts at a snapshot, which is in the first run that reaches that far.
+            run = runs.get(run_id or "") or next((run for run in runs.values() if run.head >= seq), last)
+            found.append(Checkpoint(run, seq, at or run.updated_at, task, plan))
+    return found
+
+
+def progress_at(backend: Backend, catalog: Catalog, checkpoint_id: str) -> tuple[Plan, Progress]:
+    """A thread as it was at a checkpoint, fitted to the present code."""
+    run_id, _, position = str(checkpoint_id).partition(":")
+    if position.isascii() and position.isdigit() and len(position) < 18 and (run := backend.run(run_id)):
+        plan = catalog.plan_for(run)
+        reading, progress = Reading(backend, run_id, snapshot_at=int(position)), Progress(catalog.codec(plan))
+        for _, seq, _ in () if reading.pruned else _positions(reading, progress):
+            if seq == int(position) and progress.checkpoint:
+                fit(Loaded(progress, reading.position, suspect=True), plan, f"Checkpoint {checkpoint_id}")
+                _copy_completed_children(backend, progress)
+                return plan, progress
+            if seq >= int(position):
+                break
+    raise NotFound(
+        f"There is no checkpoint {checkpoint_id!r:.80}, or it has been pruned. `perdure checkpoints THREAD` lists them."
+    )
+
+
+def _copy_completed_children(backend: Backend, progress: Progress) -> None:
+    """So that a fork does not depend on its source's child runs."""
+    for call in (call for task in progress.tasks.values() for call in task.calls.values()):
+        if call.child and call.result == [None] and (row := backend.run(call.child)):
+            call.result = [copy_of_child(backend, row)]
+
+
+def _positions(reading: Reading, progress: Progress) -> Iterator[tuple[str | None, int, float | None]]:
+    if (snapshot := reading.snapshot()) is not None:
+        restore(progress, snapshot)
+        yield None, reading.position.seq, snapshot.get("at")
+    yield from ((record.run_id, record.seq, record.at) for record in replay(reading, progress))

@@ -1,0 +1,141 @@
+"""Looking after a workspace: pruning, and checking stored runs against new code. All of it blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import partial
+
+from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.errors import CorruptJournal, InvalidInput, NewerFormat, NotFound, PerdureError, StorageError
+from perdure_checkpoint.journal import Position, Reading, log, make_snapshot, open_request
+from perdure_checkpoint.storage import UNFINISHED, Backend, Record, RunRow, Snapshot, Status
+from perdure_graph import Catalog, Loaded, Plan, Progress, capture, load, queued_input, queued_record, replay, summary
+
+PAGE = 500
+_UNSETTLED: tuple[Status, ...] = (*UNFINISHED, "failed")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that `check` or `verify` found. `thread` and `run_id` are None when it is not about one."""
+
+    message: str
+    thread: str | None = None
+    run_id: str | None = None
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def cutoff(older_than: float | timedelta | datetime | None, keep_last: int | None, now: float) -> float:
+    """The time before which checkpoints may go."""
+    if older_than is None and keep_last is None:
+        raise InvalidInput("prune needs older_than, keep_last or both, to know what may go.")
+    if keep_last is not None and (not isinstance(keep_last, int) or keep_last < 1):
+        raise InvalidInput(
+            f"keep_last must be at least 1, since a thread goes on from its last checkpoint, not {keep_last!r}."
+        )
+    if isinstance(older_than, datetime):
+        return older_than.timestamp()
+    age = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+    if age is not None and not (isinstance(age, int | float) and age >= 0):
+        raise InvalidInput(f"older_than is a timedelta, a datetime or seconds from 0 up, not {older_than!r}.")
+    return float("inf") if age is None else now - age
+
+
+def prune(backend: Backend, before: float, keep_last: int, up_to: float) -> int:
+    """Drop old checkpoints, and count them. Records past the offset `up_to` stay."""
+    dropped = 0
+    for thread in threads_of(backend):
+        try:
+            base, count = _new_base(backend, thread, before, keep_last, up_to)
+        except (CorruptJournal, NewerFormat, NotFound) as error:
+            log.warning("Thread %r was not pruned. %s", thread, error)
+            continue
+        if base:
+            backend.transact(partial(backend.prune, thread, base))
+            dropped += count
+    backend.shrink()
+    return dropped
+
+
+def check(backend: Backend, catalog: Catalog) -> list[Problem]:
+    problems = []
+    for run in _unfinished(backend):
+        try:
+            plan = catalog.plan(run.graph)
+            if run.head:
+                catalog.require_fit([run], thorough=True)
+            else:
+                _check_request(backend, catalog, plan, run)
+        except NotFound as error:
+            problems.append(Problem(f"Run {run.id} cannot go on. {error}", run.thread, run.id))
+        except PerdureError as error:
+            if isinstance(error, StorageError) and not isinstance(error, NewerFormat):
+                raise
+            problems.append(Problem(str(error), run.thread, run.id))
+    return problems
+
+
+def threads_of(backend: Backend) -> Iterator[str]:
+    page = backend.threads("", PAGE)
+    while page:
+        yield from page
+        page = backend.threads(page[-1], PAGE) if len(page) == PAGE else []
+
+
+def _unfinished(backend: Backend) -> Iterator[RunRow]:
+    """Runs that may yet execute, which a failed one may until it is superseded."""
+    for status in _UNSETTLED:
+        page = backend.runs(statuses=[status], limit=PAGE)
+        while page:
+            yield from (run for run in page if status != "failed" or may_go_on(backend, run))
+            page = backend.runs(statuses=[status], before=page[-1].id, limit=PAGE)
+
+
+def may_go_on(backend: Backend, run: RunRow) -> bool:
+    root = backend.run(run.root_id) or run
+    return root.status in UNFINISHED or (root.status == "failed" and root == backend.last_started(root.thread))
+
+
+def _new_base(
+    backend: Backend, thread: str, before: float, keep_last: int, up_to: float
+) -> tuple[Snapshot | None, int]:
+    """A snapshot at the oldest checkpoint that stays, and how many checkpoints lie before it."""
+    if (last := backend.last_started(thread)) is None:
+        return None, 0
+    # A parent that reruns reads its children's final states again, and after an upgrade their inputs too.
+    children = [run for run in backend.runs(thread=thread) if run.parent_id and may_go_on(backend, run)]
+    needed = [0 if run.id == thread else run.head for run in children]
+    reading, progress = Reading(backend, last.id, snapshot_at=0), Progress(Codec())
+    earlier = 1 if reading.position.seq else 0  # the checkpoint that an earlier prune left as the base
+    if earlier and reading.snapshot()["at"] >= before:
+        return None, 0
+    marks: list[Record] = [record for record in replay(reading, progress) if progress.checkpoint]
+    stays = min(len(marks) - keep_last, sum(mark.at < before for mark in marks))
+    while stays >= 0 and (marks[stays].offset > up_to or any(marks[stays].seq > head for head in needed)):
+        stays -= 1
+    if stays < 0 or not stays + earlier:
+        return None, 0
+    mark = marks[stays]
+    reading, progress = Reading(backend, mark.run_id, snapshot_at=mark.seq - 1), Progress(Codec())
+    if not any(record.seq == mark.seq for record in replay(reading, progress)):
+        return None, 0  # another process has pruned it meanwhile
+    return make_snapshot(mark.seq, mark.digest, capture(progress) | {"at": mark.at}, base=True), stays + earlier
+
+
+def _check_request(backend: Backend, catalog: Catalog, plan: Plan, run: RunRow) -> None:
+    codec, last, mail = catalog.codec(plan), backend.last_started(run.thread), backend.mail(run.id)
+    if not mail or mail[0].kind != "request":  # it has started meanwhile
+        return
+    request = open_request(run, mail)
+    loaded = (last and load(backend, last.id, codec)) or Loaded(Progress(codec), Position.start(run.thread))
+    try:
+        if last or "opening" in request or not backend.runs(thread=run.thread, before=run.id, limit=1):
+            queued_record(plan, loaded, run, request)
+        elif run.signature != plan.shape.signature:  # behind a thread's first run, there is no state yet to update
+            queued_input(plan, codec, run, request)
+    except Exception as error:
+        if isinstance(error, PerdureError) and not isinstance(error, InvalidInput):
+            raise
+        raise InvalidInput(f"Run {run.id} is queued with an input that this code refuses. {summary(error)}") from error

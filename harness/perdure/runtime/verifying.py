@@ -1,0 +1,138 @@
+"""Reads all that is stored about runs, and names what is damaged. It blocks, and others may write meanwhile."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.errors import NotFound, PerdureError
+from perdure_checkpoint.journal import (
+    Reading,
+    damaged,
+    is_intact,
+    missing_child,
+    open_mail,
+    open_request,
+    require_question,
+    require_row,
+    require_status,
+)
+from perdure_checkpoint.storage import Backend, RunRow, require_listener, signal_is_intact
+from perdure_graph import load, name_in, summary
+
+from .upkeep import PAGE, Problem, may_go_on, threads_of
+
+
+def verify(backend: Backend) -> list[Problem]:
+    problems: list[Problem] = []
+
+    def attempt(check: Callable[[], object], thread: str | None = None, run_id: str | None = None) -> None:
+        # A run that moves on between two reads can look damaged, but not in the same way twice.
+        if (first := _complaint(check, thread)) and _complaint(check, thread) == first:
+            problems.append(Problem(first, thread, run_id))
+
+    def database() -> None:
+        problems.extend(Problem(f"The checkpoint database is damaged: {line}") for line in backend.damage())
+
+    def thread(name: str) -> None:
+        runs = backend.runs(thread=name)
+        for run in runs:
+            attempt(partial(_run, backend, run.id), name, run.id)
+        attempt(partial(_journal, backend, name), name)
+        problems.extend(_snapshots(backend, name))
+
+    def threads() -> None:
+        for name in threads_of(backend):
+            attempt(partial(thread, name), name)
+
+    for check in (database, threads, lambda: problems.extend(_signals(backend))):
+        attempt(check)
+    return list({problem.message: problem for problem in reversed(problems)}.values())[::-1]
+
+
+def _complaint(check: Callable[[], object], thread: str | None) -> str | None:
+    try:
+        check()
+    except NotFound:  # deleted meanwhile
+        pass
+    except PerdureError as error:
+        return str(error)
+    except Exception as error:  # damage can put a value of any type anywhere
+        return f"{'The workspace' if thread is None else f'Thread {thread!r}'} cannot be read. {summary(error)}"
+    return None
+
+
+def _journal(backend: Backend, thread: str) -> None:
+    if last := backend.last_started(thread):
+        # Not the runs that have moved since: `last` may be one of them, and its own end is checked by reading it.
+        ends = {run.head: run for run in backend.runs(thread=thread, before=last.id) if run.head}
+        reading = Reading(backend, last.id, snapshot_at=0)
+        for record, data in reading.records():
+            if run := ends.pop(record.seq, None):
+                if (run.id, run.digest) != (record.run_id, record.digest):
+                    raise damaged(run, record.seq, f"run {run.id} does not end where its row says")
+                require_status(run, data)
+        for run in (run for run in ends.values() if run.head > reading.position.seq):
+            raise damaged(run, run.head, f"run {run.id} does not end where its row says")
+
+
+def _snapshots(backend: Backend, thread: str) -> Iterator[Problem]:
+    snapshots, last = [s for s in backend.snapshots(thread) if not s.base], backend.last_started(thread)
+    if snapshots and last:
+        digests = {record.seq: record.digest for record in backend.read(last.id, 0).records}
+        for snapshot in snapshots:
+            if not is_intact(snapshot) or digests.get(snapshot.seq, snapshot.digest) != snapshot.digest:
+                message = f"Thread {thread!r} has a damaged snapshot at position {snapshot.seq}."
+                yield Problem(f"{message} Its journal is used instead.", thread)
+
+
+def _run(backend: Backend, run_id: str) -> None:
+    tree = backend.tree(run_id)
+    run = require_row(tree.runs[0])
+    if run.status in ("completed", "cancelled"):
+        return
+    mail = backend.mail(run.id)
+    for item in mail:
+        open_mail(run, item)
+    asked = {require_question(question).address for question in tree.questions if question.run_id == run.id}
+    listening = {require_listener(listener).address for listener in backend.listeners(run.id)}
+    if not run.head and run.status == "pending":
+        open_request(run, mail)
+    elif run.head and run.status != "running" and may_go_on(backend, run):
+        _waits(backend, run, asked | listening | {item.address for item in mail})
+
+
+def _waits(backend: Backend, run: RunRow, reachable: set[str]) -> None:
+    """Whatever the journal says that a run at rest waits for must be able to come."""
+    loaded, found = load(backend, run.id, Codec()), None
+    tasks = loaded.progress.tasks.values() if loaded else ()
+    for task, key, call in [(each, *item) for each in tasks for item in each.calls.items()]:
+        stranded = f"{task.id}/{key}" not in reachable
+        if call.question and stranded:
+            found = damaged(run, run.head, f"question {call.question}, or its answer, is missing")
+        elif (
+            name_in(key) == "ctx.wait_for"
+            and task.waiting
+            and stranded
+            and not (call.result or call.answer or call.deaf)
+        ):
+            found = damaged(run, run.head, f"run {run.id} waits for a signal that can no longer reach it")
+        elif call.child and call.operation and not backend.run(call.child):
+            found = missing_child(run, call.child)
+    wake_at = min((task.until for task in tasks if task.waiting and task.until is not None), default=None)
+    if run.status == "waiting" and wake_at != run.wake_at:
+        found = damaged(run, run.head, f"the time at which run {run.id} wakes was altered")
+    if found and backend.run(run.id) == run:
+        raise found
+
+
+def _signals(backend: Backend) -> Iterator[Problem]:
+    page = backend.signals(0, PAGE)
+    while page:
+        for signal in page:
+            if not signal_is_intact(signal):
+                yield Problem(
+                    f"A signal {signal.name!r} that is kept for thread {signal.thread!r} was altered. It will stop the "
+                    "run that takes it. Restore the workspace from a backup, or delete the thread.",
+                    signal.thread,
+                )
+        page = backend.signals(page[-1].n, PAGE) if len(page) == PAGE else []

@@ -1,0 +1,232 @@
+"""What a Runtime has open, and what it lends to nodes."""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError, StorageError
+from perdure_checkpoint.opening import DatabaseChoice, open_backend
+from perdure_checkpoint.storage import Backend
+from perdure_checkpoint.system import (
+    Threads,
+    create_private_folder,
+    in_forked_child,
+    no_fork,
+    replace,
+    running_loop,
+    sync_folder,
+)
+from perdure_graph import Attempt, Catalog, Engine, Graph
+
+from ..store import AsyncStore, Embeddings, Store, node_store
+from . import termination, upkeep, verifying
+from .recorder.recorder import Recorder
+from .streams import Streams
+from .upkeep import Problem
+
+if TYPE_CHECKING:
+    from perdure_session import History
+
+    from .recorder.handles import AsyncHistory
+
+
+class Workspace:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        graphs: Iterable[Graph[Any]],
+        database: DatabaseChoice,
+        deps: Any,
+        types: Iterable[Any],
+        embeddings: Embeddings | None,
+        clock: Callable[[], float],
+        grace: float,
+        max_crashes: int | None,
+    ) -> None:
+        self._max_crashes = max_crashes
+        self.path, self.deps, self.clock, self._grace = Path(path).expanduser().absolute(), deps, clock, grace
+        self.catalog = Catalog(self._reading, types, clock)
+        self.catalog.add_all(graphs)
+        self._open_backend = partial(open_backend, self.path, database)
+        self.backend = self._open_backend()
+        try:
+            self.blocking_store = Store._attach(self.backend.store, self.catalog.shared_codec, clock, embeddings)
+            self._owner = self.backend.enter()
+        except BaseException:
+            self.backend.close()
+            raise
+        self.threads = Threads()
+        self.store = AsyncStore._attach(self.blocking_store, self.threads)
+        self.streams = Streams()
+        self.live: Callable[..., None] = self.streams.live
+        self.recorder = Recorder(self.path, self.backend, clock)
+        self._history: History | None = None
+        self._history_lock = threading.Lock()
+        self.closed = self._hung_up = False
+        self._engine: Engine | None = None
+        self._inherited = False
+        _open.add(self)
+        termination.acquire()
+
+    def require_open(self) -> None:
+        if self._inherited:
+            raise StorageError("This Runtime was opened before the process forked. Open a new one in each process.")
+        if self.closed:
+            raise StorageError("The Runtime has been closed. Open a new one.")
+
+    @property
+    def engine(self) -> Engine:
+        """The engine, which belongs to the event loop that first asks for it."""
+        self.require_open()
+        if self._engine is None:
+            self._engine = Engine(
+                self.backend, self._owner, self.threads, self.catalog, self, self.clock, self._grace, self._max_crashes
+            )
+            self._engine.committer.listeners.add(self.recorder.wake)
+            termination.watch(self._engine)
+        elif self._engine.loop is not running_loop():
+            raise PerdureError("An AsyncRuntime belongs to one event loop. Open one for each, or share a Runtime.")
+        return self._engine
+
+    def node_store(self, attempt: Attempt, blocking: bool) -> Store | AsyncStore:
+        return node_store(self.blocking_store, self.threads, attempt, blocking)
+
+    def history(self) -> "History":
+        with no_fork:
+            from .recorder.handles import CurrentHistory
+
+        def catch_up() -> None:
+            self.require_open()
+            self.recorder.catch_up()
+
+        self.require_open()
+        with no_fork, self._history_lock:
+            try:
+                self._history = self._history or CurrentHistory(self.path, catch_up, self.clock)
+            except StorageError as error:
+                raise self.recorder.explained(error) from error.__cause__
+            return self._history
+
+    def async_history(self) -> "AsyncHistory":
+        with no_fork:
+            from .recorder.handles import AsyncHistory
+
+        return AsyncHistory(self.history, self.threads)
+
+    def prune(self, before: float, keep_last: int) -> int:
+        return upkeep.prune(self.backend, before, keep_last, self._safe_to_remove())
+
+    async def delete_thread(self, thread: str) -> int:
+        try:
+            count = await self._delete_from_journal(thread)
+        except NotFound:
+            # History outlasts a journal that was replaced, and has the rows that a host wrote under this name.
+            if await self.threads.run(self.recorder.erase, thread):
+                return 0
+            raise
+        try:
+            await self.threads.run(self.recorder.erase, thread)
+        except StorageError as error:
+            raise StorageError(
+                f"Thread {thread!r} was deleted, but its history stays until that can next be written. {error}"
+            ) from error
+        await self.threads.run(self.backend.shrink)
+        return count
+
+    async def _delete_from_journal(self, thread: str) -> int:
+        engine = self.engine
+        for _ in range(2):  # since a run may end on the thread just after history has caught up
+            # History keeps the thread's spending by model and day, which only its records say.
+            up_to = await self.threads.run(self.recorder.secure)
+            if (count := await engine.committer.write(self.backend.delete, thread, up_to)) is not None:
+                return count
+        raise StorageError(
+            f"Thread {thread!r} was not deleted, because history does not have all of it yet. Try again when nothing "
+            "has history locked, or after `perdure rebuild-history` if it is damaged."
+        )
+
+    def backup(self, destination: Path) -> Path:
+        """Made under another name and then renamed, so that a folder by this name is always a whole backup."""
+        destination = destination.expanduser().absolute()
+        if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
+            raise InvalidInput(f"{destination} exists already. A backup needs a new or empty folder.")
+        try:
+            create_private_folder(destination.parent)
+            with tempfile.TemporaryDirectory(prefix=f".{destination.name}-", dir=destination.parent) as scratch:
+                create_private_folder(copy := Path(scratch, "workspace"))
+                # History goes first: a copy that is behind its journal catches up, as it would after a crash.
+                self.recorder.backup(copy)
+                self.backend.backup(copy / "checkpoints.db")
+                # Or a power cut could bring back the copies' deleted journals, which would roll them back.
+                for folder in (*copy.glob("*/"), copy):
+                    sync_folder(folder)
+                replace(copy, destination)
+            for folder in destination.parents:
+                sync_folder(folder)
+        except OSError as error:
+            raise StorageError(f"Cannot write to {destination}: {error.strerror}. Choose another folder.") from error
+        return destination
+
+    def verify(self) -> list[Problem]:
+        try:
+            lines = self.blocking_store.verify()
+        except StorageError as error:
+            lines = [str(error)]
+        lines += self.recorder.verify()
+        return verifying.verify(self.backend) + [Problem(line) for line in lines]
+
+    async def stop(self) -> None:
+        if self._engine and not self.closed:
+            await self._engine.close()
+            termination.forget(self._engine)
+        if not self.closed:
+            await self.threads.run(self._close_history)
+            await self.threads.run(self._hang_up)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.threads.close()
+            self._hang_up()
+            termination.release()
+
+    def _safe_to_remove(self) -> int:
+        """Return the offset up to which the history of every machine has copied the journal."""
+        ours, slowest = self.recorder.secure(), self.backend.slowest_reader()
+        return min(ours, slowest[1]) if slowest else ours
+
+    def _hang_up(self) -> None:
+        if not self._hung_up:
+            self._hung_up = True
+            self.backend.leave(self._engine.owner if self._engine else self._owner)
+            self.backend.close()
+
+    def _close_history(self) -> None:
+        with self._history_lock:
+            self.recorder.close()
+            if self._history:
+                self._history.close()
+
+    @contextmanager
+    def _reading(self) -> Iterator[Backend]:
+        if self.closed or self._hung_up:
+            with closing(self._open_backend()) as backend:
+                yield backend
+        else:
+            yield self.backend
+
+
+def _disown_in_child() -> None:
+    # All that it has open is the parent's, so closing it must do nothing.
+    for workspace in _open:
+        workspace._inherited = workspace.closed = True
+
+
+_open: weakref.WeakSet[Workspace] = weakref.WeakSet()
+in_forked_child(_disown_in_child)

@@ -1,0 +1,111 @@
+"""Runs a workflow with a crash on either side of each commit, and compares each outcome with that of no crash."""
+
+import asyncio
+import contextvars
+import itertools
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.sqlite import SqliteBackend
+from perdure_graph import Graph, Limits, Run
+
+from ..per_loop import release
+from .clock import Clock
+from .findings import CrashReport, gather, signs
+from .trial import Answers, Point, Trial, Workflow
+
+S = TypeVar("S")
+
+
+def crash_matrix(
+    graph: Graph[S],
+    input: Any,
+    *later_inputs: Any,
+    answers: Answers | None = None,
+    signals: Iterable[tuple[str, Any]] | Mapping[str, Any] = (),
+    deps: Callable[[], Any] | None = None,
+    effects: Callable[[Any], Any] | None = None,
+    result: Callable[[Run[S]], Any] | None = None,
+    repeatable: Collection[str] = (),
+    commits: Iterable[int] | None = None,
+    types: Iterable[Any] = (),
+    limits: Limits | None = None,
+    clock: Clock | None = None,
+    check: bool = True,
+) -> CrashReport:
+    """Run a workflow again and again, crashing before or after one commit and recovering on a new Runtime.
+
+    It raises `AssertionError` with a report if a crash changes the result or repeats an effect, unless `check` is off.
+    Steps are really called, so give it fakes: `deps()` makes new ones for each trial, and `effects(deps)` says what was
+    done to them. `answers` maps tools' names or words of prompts to answers, or is a function of the `Question`.
+    """
+    __tracebackhide__ = True
+    if deps is not None and not callable(deps):
+        raise InvalidInput("Each trial needs deps of its own, so pass a function that makes them: deps=FakeBank.")
+    if effects is not None and not callable(effects):
+        raise InvalidInput("effects is a function of a trial's deps, as in effects=lambda bank: bank.payments.")
+    if not (answers is None or callable(answers) or isinstance(answers, Mapping)):
+        raise InvalidInput(
+            f"answers is a dict by words of the prompt, or a function of the question, not {answers!r:.60}."
+        )
+    chosen = None if commits is None else sorted(set(commits))
+    if chosen is not None and (not chosen or chosen[0] < 1):
+        raise InvalidInput("commits needs at least one number, and they count from 1.")
+    sent = list(signals.items() if isinstance(signals, Mapping) else signals)
+    inputs = [input, *later_inputs]
+    workflow = Workflow(graph, inputs, answers or {}, sent, deps, effects, result, [*types], limits, clock or Clock())
+    stop = threading.Event()
+    # On a thread of its own, so that it works where an event loop already runs.
+    with tempfile.TemporaryDirectory(prefix="perdure-") as folder, ThreadPoolExecutor(1, "perdure-matrix") as pool:
+        try:
+            work = _trials(workflow, Path(folder), chosen, stop)
+            clean, trials = pool.submit(contextvars.copy_context().run, asyncio.run, work).result()
+        finally:
+            stop.set()
+    harmless = [repeatable] if isinstance(repeatable, str) else repeatable
+    report = CrashReport(graph.name, [trial.crash or "" for trial in trials], gather(clean, trials, harmless))
+    if check and report.findings:
+        raise AssertionError(str(report))
+    return report
+
+
+async def _trials(
+    workflow: Workflow, folder: Path, commits: list[int] | None, stop: threading.Event
+) -> tuple[Trial, list[Trial]]:
+    numbers = itertools.count()
+    SqliteBackend(empty := folder / "empty").close()  # copying it costs less than creating it
+
+    async def attempt(point: Point | None) -> Trial:
+        if stop.is_set():  # as after Ctrl-C
+            raise asyncio.CancelledError
+        workspace = Path(shutil.copytree(empty, folder / str(next(numbers))))
+        await (trial := Trial(workflow, workspace, point)).run()
+        shutil.rmtree(workspace, ignore_errors=True)
+        if trial.failure and not trial.crash:
+            raise trial.failure
+        return trial
+
+    try:
+        clean, trials = await attempt(None), list[Trial]()
+        for sign in signs(clean, await attempt(None)):
+            raise InvalidInput(
+                f"Two runs with no crash differ, so a crash cannot be judged. {sign.message} Make the fakes anew in "
+                "deps=, take times and ids from ctx.now() and ctx.uuid(), or choose what to compare with result=."
+            )
+        # Parallel work groups into commits by its timing, so there is no telling beforehand how many there are.
+        for commit in commits or itertools.count(1):
+            pair = [await attempt(Point(commit, side)) for side in ("before", "after")]
+            trials += [trial for trial in pair if trial.crash]
+            if commit >= clean.commits and not any(trial.crash for trial in pair):
+                break
+        if not trials:
+            raise InvalidInput(f"The workflow makes {clean.commits} commits, and commits= names none of them.")
+        return clean, trials
+    finally:
+        await release()

@@ -1,0 +1,301 @@
+"""One pass through a workflow, on a workspace of its own, with at most one crash."""
+
+import asyncio
+import inspect
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from perdure_checkpoint.codec import Codec, bounded, brief
+from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError, StorageError
+from perdure_checkpoint.journal import Outcome as Committed
+from perdure_checkpoint.journal import _Group
+from perdure_checkpoint.sqlite import SqliteBackend
+from perdure_checkpoint.storage import Record
+from perdure_graph import (
+    Engine,
+    Event,
+    Graph,
+    Limits,
+    Outcome,
+    Question,
+    QuestionEvent,
+    Result,
+    Run,
+    RunEvent,
+    RunFailed,
+    StepEvent,
+    TaskEvent,
+    events_of,
+    load,
+    unknown_outcomes,
+)
+
+from ..runtime import AsyncRuntime, Recorder
+from .audit import Audit
+from .clock import Clock
+from .comparing import Ids, says_nothing
+from .steps import Place, Steps
+
+_MOST_WAITS = 1000
+_PATIENCE_SECONDS = 5.0
+_SHOWN_OF_A_COMMIT = 3
+
+Answers = Mapping[str, Any] | Callable[[Question], Any]
+
+
+@dataclass(frozen=True)
+class Workflow:
+    graph: Graph[Any]
+    inputs: Sequence[Any]
+    answers: Answers
+    signals: Sequence[tuple[str, Any]]
+    deps: Callable[[], Any] | None
+    effects: Callable[[Any], Any] | None
+    result: Callable[[Run[Any]], Any] | None
+    types: Sequence[Any]
+    limits: Limits | None
+    clock: Clock
+
+
+class Point(NamedTuple):
+    commit: int
+    side: str  # "before" or "after"
+
+
+class Crashed(StorageError):
+    """What every commit of a Runtime meets once it is dead."""
+
+
+class Trial:
+    def __init__(self, workflow: Workflow, workspace: Path, point: Point | None) -> None:
+        self._workflow, self._workspace, self._point = workflow, workspace, point
+        self._clock = Clock()
+        self._clock._now = workflow.clock()
+        self._answers: dict[str, Any] = {}
+        self._in_doubt: set[str] = set()
+        self.steps, self.audit = Steps(), Audit(workspace)
+        self.commits = 0
+        self.crash: str | None = None  # where it was, if the trial came that far
+        self.cut: set[Place] = set()  # what the crash left unfinished
+        self.asked: Counter[Place] = Counter()
+        self.failure: Exception | None = None
+        self.failed_in: Place | None = None
+        self.result: Any = None
+        self.effects: Any = None
+
+    async def run(self) -> None:
+        async with _opened(self._workflow.deps) as deps:
+            with self.audit.watching():
+                async with self._runtime(deps) as rt:
+                    for name, value in self._workflow.signals:
+                        await rt.signal("crash-matrix", name, value)
+                    self._arm(rt._open.engine)
+                    await self._finish(rt, deps)
+                if self.crash:
+                    await self._outlast_threads()
+                    self.steps.thaw()
+                    async with self._runtime(deps) as rt:
+                        self._survey(rt)
+                        await self._finish(rt, deps, restarted=True)
+
+    def _runtime(self, deps: Any) -> AsyncRuntime:
+        workflow = self._workflow
+        rt = AsyncRuntime(
+            self._workspace,
+            [workflow.graph],
+            database=self._database,
+            deps=deps,
+            types=workflow.types,
+            clock=self._clock,
+            grace=0,
+        )
+        # Nothing resumes from history, so a trial need not pay for it.
+        rt._open.recorder = _NoHistory(rt.workspace, rt._backend, self._clock)
+        rt._open.engine.rehearsal = self.steps.wrap
+        return rt
+
+    def _database(self) -> SqliteBackend:
+        backend = SqliteBackend(self._workspace)
+        with backend.database.connection() as con:
+            con.pragma("synchronous", "off")  # no power is cut
+        return backend
+
+    def _arm(self, engine: Engine) -> None:
+        real = engine.committer._commit
+
+        def commit(group: _Group, *, wait: bool = True) -> list[Committed]:
+            if not self.crash:
+                self.commits += 1
+                if not self._point or self._point.commit != self.commits:
+                    return real(group)
+                if self._point.side == "after":
+                    real(group)
+                self.crash = f"{self._point.side} commit {self.commits} ({_describe(group)})"
+                self.steps.freeze()
+            # Nobody waits on a late outcome, so its failure would only be logged, which the dead cannot do.
+            writes, gone = [*group.batches, *group.transitions], Crashed("The process is gone.")
+            return [(done, None, None if _name_of(write) == "post" else gone) for write, done in writes]
+
+        engine.committer._commit = commit  # type: ignore[method-assign]
+
+    async def _outlast_threads(self) -> None:
+        """A plain node cannot be killed, but it holds an owner's token until it ends."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while any((self._workspace / "owners").iterdir()) and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
+
+    def _survey(self, rt: AsyncRuntime) -> None:
+        backend = rt._backend
+        rows = backend.runs(statuses=["running", "waiting"])
+        for row in rows:
+            if loaded := load(backend, row.id, Codec()):
+                tasks = loaded.progress.tasks.values()
+                self.cut |= {Place(row.graph, task.activation.node) for task in tasks if not task.waiting}
+        self._in_doubt = {unknown.key for unknown in unknown_outcomes(backend, rows)}
+
+    async def _finish(self, rt: AsyncRuntime, deps: Any, *, restarted: bool = False) -> None:
+        """Take every input as far as it goes, as a program would that starts with `recover()`."""
+        workflow = self._workflow
+        try:
+            for turn, given in enumerate(workflow.inputs):
+                run = await self._complete(rt, f"{turn:020x}", given)
+        except Exception as error:
+            self.failure = error if restarted or not self.crash else None
+            if isinstance(self.failure, RunFailed):
+                self.failed_in = await _failed_in(rt, self.failure.run)
+            return
+        ids = Ids({*self.steps.keys, *(row.id for row in rt._backend.runs())})
+        if workflow.result:
+            self.result = ids.plain({"result": workflow.result(run)})
+        else:
+            stored = {"/".join([*item.namespace, item.key]): item.value for item in await rt.store.search(plain=True)}
+            self.result = ids.plain({"state": run.state, "store": stored})
+        if workflow.effects:
+            observed = workflow.effects(deps)
+            observed = await observed if inspect.isawaitable(observed) else observed
+            if not self._point and says_nothing(observed):
+                raise InvalidInput(
+                    f"effects returned {brief(observed)}, which says nothing of what was done, so every trial would "
+                    "pass. Have it return data, such as a list of the payments that were made."
+                )
+            self.effects = ids.plain(bounded(observed, "effects"), numbering=False)
+
+    async def _complete(self, rt: AsyncRuntime, run_id: str, given: Any) -> Run[Any]:
+        workflow = self._workflow
+        try:
+            result = Result(await rt.get(run_id))
+        except NotFound:
+            result = await rt._start(run_id, workflow.graph, given, "crash-matrix", workflow.limits, "reject")
+        run = result.run
+        for _ in range(_MOST_WAITS):
+            if run.status == "completed":
+                return run
+            if run.status == "failed":
+                raise RunFailed(run) from result.cause
+            if recovered := await rt.recover():
+                run = recovered[0]
+            elif run.questions:
+                question = min(run.questions, key=lambda question: question.prompt)
+                run = await rt.answer(question.id, await self._answer(rt, question))
+            elif run._wake is not None and run._wake > self._clock():
+                self._clock._now = run._wake
+            elif run.status == "running":
+                run = await rt.resume(run_id)  # which raises the reason that `recover` only logged
+            else:
+                raise InvalidInput("The run waits for a signal that never comes. Pass it in signals=[(name, value)].")
+        raise InvalidInput(f"The run still waits after {_MOST_WAITS:,} answers and timers. Give answers that end it.")
+
+    async def _answer(self, rt: AsyncRuntime, question: Question) -> Any:
+        if question.id not in self._answers:
+            if question.key in self._in_doubt and self.steps.settle(question.key):
+                self._in_doubt.remove(question.key)
+                return Outcome.retry()
+            answer = _look_up(self._workflow.answers, question)
+            self._answers[question.id] = await answer if inspect.isawaitable(answer) else answer
+            self.asked[_asker(rt, question)] += 1
+        return self._answers[question.id]
+
+
+class _NoHistory(Recorder):
+    def wake(self) -> None: ...
+
+    def release_claims(self) -> None: ...
+
+    def recover(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@asynccontextmanager
+async def _opened(make: Callable[[], Any] | None) -> AsyncIterator[Any]:
+    """What a function returns, or what it yields, as a pytest fixture would."""
+    if make and inspect.isasyncgenfunction(make):
+        async with asynccontextmanager(make)() as deps:
+            yield deps
+    elif make and inspect.isgeneratorfunction(make):
+        with contextmanager(make)() as deps:
+            yield deps
+    else:
+        deps = make and make()
+        yield await deps if inspect.iscoroutine(deps) else deps
+
+
+def _look_up(answers: Answers, question: Question) -> Any:
+    if callable(answers):
+        return answers(question)
+    if question.kind != "unknown_outcome":
+        for key in (question.tool, question.prompt, *(key for key in answers if key in question.prompt)):
+            if key is not None and key in answers:
+                return answers[key]
+    remedy = "a function of the question" if question.kind == "unknown_outcome" else "{words of its prompt: the answer}"
+    raise InvalidInput(f"The run asks {question.prompt!r:.200}, and has no answer. Pass {remedy} as answers=.")
+
+
+def _asker(rt: AsyncRuntime, question: Question) -> Place:
+    graph, node = rt._catalog.row(question.run_id).graph, ""
+    if loaded := load(rt._backend, question.run_id, Codec()):
+        for task in loaded.progress.tasks.values():
+            if any(call.question == question.id for call in task.calls.values()):
+                node = task.activation.node
+    return Place(graph, node)
+
+
+async def _failed_in(rt: AsyncRuntime, run: Run[Any]) -> Place | None:
+    """The first node to fail, which for a child's failure is the child's."""
+    with suppress(PerdureError):
+        for event in [event async for event in rt.events(run.id)]:
+            if isinstance(event, TaskEvent) and event.status == "failed":
+                return Place(rt._catalog.row(event.run_id).graph, event.node)
+    return None
+
+
+def _describe(group: _Group) -> str:
+    told = {"answer": "an answer", "claim": "the run taken up"}
+    parts = [told.get(_name_of(write), "") for write, _ in group.transitions]
+    for batch, _ in group.batches:
+        for body, digest in batch.records:
+            parts += map(_in_words, events_of(Record(0, batch.run_id, 0, 0, body, digest), Codec()))
+    parts = [part for part in dict.fromkeys(parts) if part]
+    return ", ".join(parts[:_SHOWN_OF_A_COMMIT]) + ", ..." * (len(parts) > _SHOWN_OF_A_COMMIT) or "a ctx call"
+
+
+def _name_of(write: object) -> str:
+    return getattr(getattr(write, "func", None), "__name__", "")
+
+
+def _in_words(event: Event) -> str:
+    match event:
+        case TaskEvent(node=node, status=status):
+            return f"node {node!r} {status}"
+        case StepEvent(name=name, status=status):
+            return f"step {name!r} {status}"
+        case QuestionEvent():
+            return "a question"
+        case RunEvent(status=status):
+            return f"run {status}"
+    return ""

@@ -1,0 +1,112 @@
+"""Loads sessions that were recorded elsewhere.
+
+A message is known by a fingerprint and its occurrence among equals, not by its position. So a source may grow, or be
+compacted and rewritten, and importing it again adds just the messages that history has never had.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime
+
+import apsw
+
+from perdure_checkpoint.errors import InvalidInput
+
+from ..message import Message, ToolRequest
+from . import index
+from .adding import add_tool_call, add_whole_message
+from .messages import has_message
+from .records import ImportReport, Session
+from .sessions import SESSIONS, add_session, number_of
+from .store import Store
+from .values import stamp, to_json
+
+_ANCESTORS = """
+WITH RECURSIVE line (id) AS (VALUES (?1) UNION SELECT parent_session_id FROM sessions JOIN line USING (id))
+SELECT 1 FROM line WHERE id = ?2
+"""
+
+
+class Imports(Store):
+    def import_session(self, session: Session, messages: Iterable[Message]) -> ImportReport:
+        """Add a session from elsewhere, or bring an imported one up to date, in one transaction.
+
+        Give all its messages each time. Each `tool` message is also recorded as a tool call.
+        """
+        with self._write() as con:
+            old = SESSIONS.get(con, session.id)
+            if old is None:
+                add_session(con, session, owner=None)
+            number = number_of(con, session.id)
+            stored = con.execute("SELECT message_ids FROM imports WHERE session = ?", (number,)).get
+            if old is not None and stored is None:
+                raise InvalidInput(f"Session {session.id!r} was recorded here, not imported. Import under another id.")
+            if old is not None:
+                _update(con, number, old, session)
+            taken = json.loads(stored or "{}")
+            added, calls = _add_new(con, number, messages, taken, session.started_at)
+            if added or old is None:
+                con.execute("INSERT OR REPLACE INTO imports VALUES (?, ?)", (number, to_json(taken)))
+        return ImportReport(sessions=int(old is None), messages=added, tool_calls=calls)
+
+
+def _update(con: apsw.Connection, number: int, old: Session, new: Session) -> None:
+    changes = {field: value for field, value in new if value != getattr(old, field)}
+    if (parent := changes.get("parent_session_id")) is not None:
+        number_of(con, parent)
+        if con.execute(_ANCESTORS, (parent, new.id)).get:
+            raise InvalidInput(f"Session {new.id!r} would be its own ancestor under {parent!r}. Give another parent.")
+    SESSIONS.update(con, old, changes)
+    if "agent_definition_name" in changes:
+        index.refresh_session(con, number)
+
+
+def _add_new(
+    con: apsw.Connection, session: int, messages: Iterable[Message], taken: dict[str, int], when: datetime
+) -> tuple[int, int]:
+    """Add the messages that are not in `taken`, and note their ids there. Counts them and their tool calls."""
+    before, calls = len(taken), 0
+    seen: Counter[str] = Counter()
+    requests: dict[str | None, tuple[int, ToolRequest]] = {}
+    for message in messages:
+        fingerprint = _fingerprint(message)
+        # A message with no time is stored with that of the one before it, and an export writes that time out.
+        if message.timestamp == when and f"{fingerprint}{seen[fingerprint] + 1}" not in taken:
+            untimed = _fingerprint(message.model_copy(update={"timestamp": None}))
+            if f"{untimed}{seen[untimed] + 1}" in taken:
+                fingerprint = untimed
+        when = message.timestamp or when
+        seen[fingerprint] += 1
+        key = f"{fingerprint}{seen[fingerprint]}"
+        if key not in taken:
+            taken[key] = add_whole_message(con, session, message, when)
+            if message.role == "tool":
+                calls += _add_result(con, session, message, requests.get(message.tool_call_id), when)
+        for request in message.tool_calls:
+            requests[request.id] = (taken[key], request)
+    return len(taken) - before, calls
+
+
+def _fingerprint(message: Message) -> str:
+    # Not the message's id, which a store may assign only when it rewrites the file.
+    when = message.timestamp and stamp(message.timestamp)
+    asks = [(request.id, request.name, request.arguments) for request in message.tool_calls]
+    identity = to_json([message.role, when, message.content, message.tool_call_id, asks])
+    return hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
+
+
+def _add_result(
+    con: apsw.Connection, session: int, result: Message, asked: tuple[int, ToolRequest] | None, when: datetime
+) -> bool:
+    asked_in, name, arguments = None, result.tool_name, result.tool_args
+    if asked:
+        message_id, request = asked
+        asked_in = message_id if has_message(con, session, message_id) else None
+        name, arguments = request.name, request.arguments
+    if name is None:
+        return False
+    status = "error" if result.tool_is_error else "ok"
+    add_tool_call(con, session, asked_in, name, arguments, result.content, status, None, when)
+    return True

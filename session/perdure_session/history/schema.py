@@ -1,0 +1,258 @@
+"""The tables of the history database, which the run ledger shares.
+
+sessions, messages, tool_calls   what happened; `session_counts` keeps each status's total
+search                           the word index, with no copy of the text
+imports                          the messages that each imported session has already taken
+agent_runs, workflow_runs, run_events, run_sequences, run_telemetry
+teams, team_members, team_tasks
+deleted_spending                 what the sessions of deleted threads spent
+settings                         named integers
+cursors                          how far each journal has been copied here, as JSON
+
+Times are RFC 3339 text of one width, so they sort as text. An `owner` is the token of the process doing the work;
+work with none is left alone by recovery. An `origin` is the checksum of the journal record that a row was copied from.
+"""
+
+from perdure_checkpoint.sqlite import Schema
+
+DEFAULT_FTS_SNIPPET_BYTES = 2000
+
+# The rowid of an index entry is `session << 35 | id << 1 | is_tool_call`, with id 0 for the session's own entry. A
+# session's entries are thus one range, and asking whether it holds a word is a seek, however common the word.
+SESSION_SHIFT = 35
+
+_FIRST = f"""
+CREATE TABLE settings (name TEXT PRIMARY KEY, value INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+INSERT INTO settings VALUES
+    ('snippet_bytes', {DEFAULT_FTS_SNIPPET_BYTES}), ('sessions', 0), ('messages', 0), ('tool_calls', 0);
+CREATE TABLE cursors (source TEXT PRIMARY KEY, position TEXT NOT NULL) STRICT, WITHOUT ROWID;
+
+CREATE TABLE sessions (
+    number INTEGER PRIMARY KEY AUTOINCREMENT CHECK (number < 1 << {63 - SESSION_SHIFT}),
+    id TEXT NOT NULL UNIQUE CHECK (id != ''),
+    agent_definition_id TEXT NOT NULL,
+    agent_definition_name TEXT NOT NULL,
+    session_key TEXT NOT NULL,
+    parent_session_id TEXT REFERENCES sessions (id) ON DELETE SET NULL,
+    thread_id TEXT,
+    source_channel TEXT,
+    status TEXT NOT NULL,
+    model TEXT,
+    turn_count INTEGER NOT NULL,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    cached_input_tokens INTEGER NOT NULL,
+    cost_usd REAL,
+    transcript_path TEXT,
+    started_at TEXT NOT NULL,
+    ended_at TEXT,
+    owner TEXT
+) STRICT;
+CREATE INDEX sessions_by_start ON sessions (started_at);
+CREATE INDEX sessions_by_status ON sessions (status, started_at);
+CREATE INDEX sessions_owned ON sessions (status, owner) WHERE owner IS NOT NULL;
+CREATE INDEX sessions_by_agent ON sessions (agent_definition_id, started_at);
+CREATE INDEX sessions_by_parent ON sessions (parent_session_id, started_at) WHERE parent_session_id IS NOT NULL;
+CREATE INDEX sessions_by_thread ON sessions (thread_id, started_at) WHERE thread_id IS NOT NULL;
+
+CREATE TABLE session_counts (status TEXT PRIMARY KEY, total INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+INSERT INTO session_counts VALUES ('running', 0), ('completed', 0), ('failed', 0), ('interrupted', 0);
+
+CREATE TABLE messages (
+    id INTEGER PRIMARY KEY AUTOINCREMENT CHECK (id < 1 << {SESSION_SHIFT - 1}),
+    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    role TEXT NOT NULL,
+    model TEXT,
+    input_tokens INTEGER CHECK (input_tokens >= 0),
+    output_tokens INTEGER CHECK (output_tokens >= 0),
+    cost_usd REAL CHECK (cost_usd BETWEEN 0 AND 1e308),
+    created_at TEXT NOT NULL,
+    origin BLOB,
+    details TEXT,
+    content TEXT NOT NULL
+) STRICT;
+CREATE INDEX messages_by_session ON messages (session);
+
+CREATE TABLE tool_calls (
+    id INTEGER PRIMARY KEY AUTOINCREMENT CHECK (id < 1 << {SESSION_SHIFT - 1}),
+    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    message_id INTEGER REFERENCES messages ON DELETE SET NULL,
+    tool_name TEXT NOT NULL,
+    status TEXT NOT NULL,
+    duration_ms INTEGER CHECK (duration_ms >= 0),
+    created_at TEXT NOT NULL,
+    origin BLOB,
+    tool_input TEXT,
+    tool_output TEXT
+) STRICT;
+CREATE INDEX tool_calls_by_session ON tool_calls (session);
+CREATE INDEX tool_calls_by_name ON tool_calls (tool_name, session);
+CREATE INDEX tool_calls_by_message ON tool_calls (message_id) WHERE message_id IS NOT NULL;
+
+CREATE TABLE imports (
+    session INTEGER PRIMARY KEY REFERENCES sessions ON DELETE CASCADE,
+    message_ids TEXT NOT NULL
+) STRICT;
+
+CREATE VIRTUAL TABLE search USING fts5 (words, content='', contentless_delete=1, tokenize='ascii');
+
+CREATE TRIGGER session_added AFTER INSERT ON sessions BEGIN
+    UPDATE session_counts SET total = total + 1 WHERE status = new.status;
+END;
+CREATE TRIGGER session_moved AFTER UPDATE OF status ON sessions WHEN old.status != new.status BEGIN
+    UPDATE session_counts SET total = total - 1 WHERE status = old.status;
+    UPDATE session_counts SET total = total + 1 WHERE status = new.status;
+END;
+CREATE TRIGGER session_removed AFTER DELETE ON sessions BEGIN
+    UPDATE session_counts SET total = total - 1 WHERE status = old.status;
+    DELETE FROM search WHERE rowid = old.number << {SESSION_SHIFT};
+END;
+CREATE TRIGGER message_removed AFTER DELETE ON messages BEGIN
+    DELETE FROM search WHERE rowid = (old.session << {SESSION_SHIFT}) + 2 * old.id;
+END;
+CREATE TRIGGER tool_call_removed AFTER DELETE ON tool_calls BEGIN
+    DELETE FROM search WHERE rowid = (old.session << {SESSION_SHIFT}) + 2 * old.id + 1;
+END;
+
+CREATE TABLE agent_runs (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    kind TEXT NOT NULL,
+    status TEXT NOT NULL,
+    parent_run_id TEXT,
+    parent_thread_id TEXT,
+    agent_id TEXT,
+    prompt_ref TEXT,
+    worker_thread_id TEXT,
+    task_board_id TEXT,
+    task_card_id TEXT,
+    checkpoint_path TEXT,
+    started_at TEXT NOT NULL,
+    updated_at TEXT NOT NULL,
+    completed_at TEXT,
+    owner TEXT,
+    summary TEXT,
+    error TEXT,
+    metadata TEXT NOT NULL,
+    checkpoint TEXT
+) STRICT;
+CREATE INDEX agent_runs_by_update ON agent_runs (updated_at);
+CREATE INDEX agent_runs_by_status ON agent_runs (status, updated_at);
+CREATE INDEX agent_runs_owned ON agent_runs (status, owner) WHERE owner IS NOT NULL;
+CREATE INDEX agent_runs_by_parent ON agent_runs (parent_run_id, updated_at) WHERE parent_run_id IS NOT NULL;
+CREATE INDEX agent_runs_by_thread ON agent_runs (parent_thread_id, updated_at) WHERE parent_thread_id IS NOT NULL;
+
+CREATE TABLE workflow_runs (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    definition_id TEXT NOT NULL,
+    parent_thread_id TEXT,
+    status TEXT NOT NULL,
+    started_at TEXT NOT NULL,
+    updated_at TEXT NOT NULL,
+    completed_at TEXT,
+    owner TEXT,
+    summary TEXT,
+    child_run_ids TEXT NOT NULL,
+    phase_states TEXT,
+    input TEXT
+) STRICT;
+CREATE INDEX workflow_runs_by_update ON workflow_runs (updated_at);
+CREATE INDEX workflow_runs_by_status ON workflow_runs (status, updated_at);
+CREATE INDEX workflow_runs_owned ON workflow_runs (status, owner) WHERE owner IS NOT NULL;
+CREATE INDEX workflow_runs_by_thread ON workflow_runs (parent_thread_id, updated_at)
+    WHERE parent_thread_id IS NOT NULL;
+
+CREATE TABLE run_events (
+    run_id TEXT NOT NULL,
+    sequence INTEGER NOT NULL,
+    event_type TEXT NOT NULL,
+    timestamp TEXT NOT NULL,
+    origin BLOB,
+    payload TEXT,
+    PRIMARY KEY (run_id, sequence)
+) STRICT;
+CREATE TABLE run_sequences (run_id TEXT PRIMARY KEY, last INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+
+CREATE TABLE run_telemetry (
+    run_id TEXT PRIMARY KEY,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    cached_input_tokens INTEGER NOT NULL,
+    cost_usd REAL,
+    tool_count INTEGER NOT NULL,
+    elapsed_ms INTEGER,
+    model TEXT,
+    provider TEXT,
+    updated_at TEXT NOT NULL,
+    error TEXT
+) STRICT;
+
+CREATE TABLE teams (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    parent_thread_id TEXT,
+    lead_agent_id TEXT NOT NULL,
+    status TEXT NOT NULL,
+    created_at TEXT NOT NULL,
+    updated_at TEXT NOT NULL,
+    closed_at TEXT,
+    summary TEXT
+) STRICT;
+CREATE INDEX teams_by_update ON teams (updated_at);
+
+CREATE TABLE team_members (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    team_id TEXT NOT NULL REFERENCES teams (id),
+    name TEXT NOT NULL,
+    agent_id TEXT,
+    member_status TEXT NOT NULL,
+    current_task_id TEXT,
+    worker_thread_id TEXT,
+    run_id TEXT,
+    created_at TEXT NOT NULL,
+    updated_at TEXT NOT NULL,
+    UNIQUE (team_id, name)
+) STRICT;
+
+CREATE TABLE team_tasks (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    team_id TEXT NOT NULL REFERENCES teams (id),
+    status TEXT NOT NULL,
+    owner_member_id TEXT,
+    claimed_by_member_id TEXT,
+    claim_token TEXT,
+    gate_status TEXT NOT NULL,
+    gate_reason TEXT,
+    source_run_id TEXT,
+    order_index INTEGER NOT NULL,
+    created_at TEXT NOT NULL,
+    updated_at TEXT NOT NULL,
+    owner TEXT,
+    depends_on TEXT NOT NULL,
+    title TEXT NOT NULL,
+    objective TEXT,
+    evidence TEXT NOT NULL
+) STRICT;
+CREATE INDEX team_tasks_in_order ON team_tasks (team_id, order_index, created_at);
+CREATE INDEX team_tasks_claimed ON team_tasks (claimed_by_member_id) WHERE status = 'in_progress';
+"""
+
+_VERSION_2 = """
+CREATE TABLE deleted_spending (
+    session TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    model TEXT,
+    day TEXT NOT NULL,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    cost_usd REAL,
+    ancestor TEXT  -- the nearest session above it that was not deleted
+) STRICT;
+CREATE INDEX deleted_spending_by_session ON deleted_spending (session);
+CREATE INDEX deleted_spending_by_ancestor ON deleted_spending (ancestor) WHERE ancestor IS NOT NULL;
+"""
+
+SCHEMA = Schema("session history", application_id=int.from_bytes(b"PdSH"), migrations=[_FIRST, _VERSION_2])

@@ -1,0 +1,75 @@
+"""Chooses and cuts the passages that show why a session matched."""
+
+import heapq
+from collections import defaultdict
+from typing import Literal
+
+import apsw
+
+from . import index
+from .records import Snippet
+from .words import composed, find
+
+_SHOWN = 3
+_LEAD, _WIDTH = 50, 200  # Characters before the first match, and in all.
+_USUAL_LENGTH = 400
+
+Spans = dict[str, list[tuple[int, int]]]
+
+
+def saturated(count: int, relative_length: float = 1.0) -> float:
+    """BM25's curve: each repeat of a term adds less, and a match in a short text counts for more."""
+    return count * 2.2 / (count + 1.2 * (0.25 + 0.75 * relative_length))
+
+
+def best_snippets(con: apsw.Connection, session: int, weights: dict[str, float]) -> list[Snippet]:
+    """The session's entries that hold the most and rarest terms, best first."""
+    promise: dict[int, float] = defaultdict(float)
+    for term, weight in weights.items():
+        for entry in index.entries(con, term, session):
+            promise[entry] += weight
+    finalists = heapq.nlargest(2 * _SHOWN, promise, key=promise.__getitem__)
+    size = index.snippet_bytes(con)
+    snippets = [_snippet(con, session, entry, weights, size) for entry in finalists]
+    return sorted(snippets, key=lambda snippet: -snippet.score)[:_SHOWN]
+
+
+def _snippet(con: apsw.Connection, session: int, entry: int, weights: dict[str, float], size: int) -> Snippet:
+    source: Literal["session", "message", "tool_call"]
+    source_id, is_call = divmod(entry, 2)
+    if entry == 0:
+        source, queries = "session", [f"SELECT {index.SESSION_TEXT} FROM sessions WHERE number = :session"]
+    elif is_call:
+        source, queries = "tool_call", ["SELECT tool_name FROM tool_calls WHERE id = :id"]
+    else:
+        # The whole of a message is read only if it was indexed further than messages are now.
+        parts = (index.MESSAGE_TEXT, "content")
+        source, queries = "message", [f"SELECT {part} FROM messages WHERE id = :id" for part in parts]
+    values = {"session": session, "id": source_id, "snippet_bytes": size}
+    for query in queries:
+        text = composed(index.as_text(con.execute(query, values).get))
+        if found := find(list(weights), text):
+            break
+    score = sum(weights[term] * saturated(len(spans), len(text) / _USUAL_LENGTH) for term, spans in found.items())
+    passage, matches = _passage(text, found)
+    return Snippet(source=source, source_id=source_id or None, text=passage, matches=matches, score=score)
+
+
+def _passage(text: str, found: Spans) -> tuple[str, list[tuple[int, int]]]:
+    """The text around the first term found, which is the rarest, and the matches inside it."""
+    first, last = next(iter(found.values()))[0] if found else (0, 0)
+    start = max(0, min(first - _LEAD, len(text) - _WIDTH))
+    end = max(last, start + _WIDTH)
+    if start and (space := text.find(" ", start, first)) >= 0:
+        start = space + 1
+    if end < len(text) and (space := text.rfind(" ", last, end)) >= 0:
+        end = space
+    before, after = "…" if start else "", "…" if end < len(text) else ""
+    shift = len(before) - start
+    matches: list[tuple[int, int]] = []
+    for left, right in sorted(span for spans in found.values() for span in spans if start <= span[0] < span[1] <= end):
+        if matches and left + shift < matches[-1][1]:
+            matches[-1] = (matches[-1][0], max(matches[-1][1], right + shift))
+        else:
+            matches.append((left + shift, right + shift))
+    return before + text[start:end] + after, matches

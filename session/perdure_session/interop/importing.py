@@ -1,0 +1,208 @@
+"""Importing whatever a path holds."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from perdure_checkpoint.errors import InvalidInput, NotFound, StorageError
+
+from ..atomic import StrPath, explained
+from ..errors import DamagedFile
+from ..facade import History
+from ..history.sessions import SESSIONS, number_of
+from ..history.values import stamp
+from ..jsonl import Damage, files_in, read_lines
+from .conversation import opened
+from .files import index
+from .source import Loaded, Source, digest
+from .tars import tars_sources
+from .tinyagents import tinyagents_sources
+from .transcripts import format
+
+# Sessions share a transaction up to about this many messages: few syncs, and no other writer waits long.
+_BATCH = 2000
+
+
+@dataclass
+class ImportSummary:
+    """What an import did.
+
+    `session_ids` has every session that was read, while the counts are of what was new. `skipped` lists lines that
+    were passed over, and `refused` lists files of which nothing was imported.
+    """
+
+    session_ids: list[str] = field(default_factory=list)
+    sessions: int = 0
+    messages: int = 0
+    tool_calls: int = 0
+    skipped: list[Damage] = field(default_factory=list)
+    refused: list[Damage] = field(default_factory=list)
+
+
+def import_path(
+    workspace: StrPath | History, path: StrPath, *, progress: Callable[[int, int], object] | None = None
+) -> ImportSummary:
+    """Add a TARS store, a tinyagents workspace, or one transcript of either, to history. The files are only read.
+
+    Importing again adds only what is new. A file that cannot be imported raises if it is `path` itself; one in a
+    folder is listed in `refused`, and the rest go on. `progress` is given the files done and their total.
+    """
+    path = Path(path).absolute()
+    with explained(path):
+        sources = _parents_first(_sources(path))
+        alone = path.is_file() and path.name != index.INDEX
+    with opened(workspace) as history:
+        importer = _Importer(history, alone)
+        if progress:
+            progress(0, len(sources))
+        for done, batch in importer.batches(sources):
+            importer.write(batch)
+            if progress:
+                progress(done, len(sources))
+    return importer.summary
+
+
+class _Importer:
+    def __init__(self, history: History, alone: bool) -> None:
+        self.summary = ImportSummary()
+        self._history = history
+        self._alone = alone
+        self._ids: dict[str, str] = {}
+
+    def batches(self, sources: Sequence[Source]) -> Iterator[tuple[int, list[tuple[Source, Loaded]]]]:
+        """Reads ahead of the transaction, so that the write lock is not held while files are parsed."""
+        batch, size = [], 0
+        for done, source in enumerate(sources, 1):
+            try:
+                batch.append((source, loaded := source.load()))
+                size += len(loaded.messages) + 1
+            except (StorageError, InvalidInput, NotFound) as error:
+                self._refuse(source, error)
+            if size >= _BATCH or done == len(sources):
+                yield done, batch
+                batch, size = [], 0
+
+    def write(self, batch: Sequence[tuple[Source, Loaded]]) -> None:
+        with self._history.with_transaction() as con:
+            for source, loaded in batch:
+                try:
+                    self._write_one(con, source, loaded)
+                except InvalidInput as error:
+                    self._refuse(source, error)
+                except UnicodeEncodeError:
+                    self._refuse(source, InvalidInput(f"The name {source.path.name!r} is not valid UTF-8. Rename it."))
+
+    def _write_one(self, con: apsw.Connection, source: Source, loaded: Loaded) -> None:
+        session_id = _choose_id(con, source, loaded.session)
+        placed = {"id": session_id, "parent_session_id": self._parent(con, source, session_id)}
+        session = SESSIONS.build(loaded.session | placed | {"transcript_path": str(source.path)})
+        old = SESSIONS.get(con, session_id)
+        # An older copy, such as a backup, may hold messages that history lacks, but its totals are out of date.
+        if old and old.ended_at and session.ended_at and session.ended_at < old.ended_at:
+            session = old.model_copy(update=placed)
+        added = self._history.import_session(session, loaded.messages)
+        self._ids[source.name] = session_id
+        self.summary.session_ids.append(session_id)
+        self.summary.sessions += added.sessions
+        self.summary.messages += added.messages
+        self.summary.tool_calls += added.tool_calls
+        self.summary.skipped += loaded.skipped
+
+    def _parent(self, con: apsw.Connection, source: Source, session_id: str) -> str | None:
+        if source.parent in self._ids:
+            return self._ids[source.parent]
+        if old := SESSIONS.get(con, session_id):
+            if old.parent_session_id is not None:
+                return old.parent_session_id
+            if source.parent in _line_of_descent(con, session_id):
+                return None
+        return source.parent if source.parent and SESSIONS.get(con, source.parent) else None
+
+    def _refuse(self, source: Source, error: Exception) -> None:
+        if self._alone:
+            raise error
+        if isinstance(error, DamagedFile):
+            self.summary.refused.append(Damage(error.path, error.line, error.problem))
+        else:
+            self.summary.refused.append(Damage(source.path, None, str(error).removeprefix(f"{source.path}, ")))
+
+
+def _line_of_descent(con: apsw.Connection, session_id: str) -> set[object]:
+    """The session and all below it, none of which can be its parent."""
+    sql = """
+        WITH RECURSIVE below (id) AS (
+            VALUES (?) UNION SELECT sessions.id FROM sessions JOIN below ON parent_session_id = below.id
+        ) SELECT id FROM below
+    """
+    return {found for (found,) in con.execute(sql, (session_id,))}
+
+
+def _choose_id(con: apsw.Connection, source: Source, session: dict[str, Any]) -> str:
+    """The id that this conversation was imported under before; else its own, unless another conversation has that."""
+    name, key, started = source.name, session["session_key"], session["started_at"]
+    spare = f"{name}-{digest(key)[:8]}"
+    where = "WHERE session_key = ? AND (started_at = ? OR id IN (?, ?)) LIMIT 1"
+    if before := SESSIONS.select(con, where, (key, stamp(started), name, spare)):
+        return before[0].id
+    if (other := SESSIONS.get(con, name)) is None:
+        return name
+    # A file's key can change as it grows. The export of a session that was recorded here keeps its id, to be refused.
+    same_file = other.transcript_path == str(source.path)
+    imported = con.execute("SELECT 1 FROM imports WHERE session = ?", (number_of(con, name),)).get
+    return name if other.started_at == started and (same_file or not imported) else spare
+
+
+def _sources(path: Path) -> list[Source]:
+    if not path.exists():
+        raise NotFound(f"There is nothing at {path}. Check the path.")
+    if path.is_file():
+        if path.name == index.INDEX:
+            return _in_folder(path.parent)
+        if _is_tinyagents(path):
+            return tinyagents_sources(path.parent, [path])
+        return tars_sources(path.parent, [path], whole_index=False)
+    raw = path / format.FOLDER
+    # Early versions of tinyagents kept a folder for each day.
+    folders = [path / index.FOLDER, raw, *sorted(raw.glob("*/"))]
+    sources = [source for folder in folders if folder.is_dir() for source in _in_folder(folder)] or _in_folder(path)
+    if not sources and not raw.is_dir() and not any((each / index.INDEX).exists() for each in (folders[0], path)):
+        raise InvalidInput(
+            f"{path} holds nothing to import. Give a TARS store (it has sessions/sessions.json), a tinyagents "
+            "workspace (it has session_raw), or one .jsonl transcript."
+        )
+    return sources
+
+
+def _in_folder(folder: Path) -> list[Source]:
+    files = files_in(folder)
+    if (folder / index.INDEX).exists():
+        return tars_sources(folder, files, whole_index=True)
+    theirs = [path for path in files if _is_tinyagents(path)]
+    others = sorted(set(files) - set(theirs))
+    return tinyagents_sources(folder, theirs) + tars_sources(folder, others, whole_index=False)
+
+
+def _is_tinyagents(path: Path) -> bool:
+    if format.FOLDER in (path.parent.name, path.parent.parent.name):
+        return True
+    with suppress(StorageError), closing(read_lines(path)) as lines:
+        for line in lines:
+            return "_meta" in line.fields
+    return False
+
+
+def _parents_first(sources: Sequence[Source]) -> list[Source]:
+    by_name = {source.name: source for source in sources}
+    ordered: dict[int, Source] = {}
+    for source in sources:
+        chain: dict[int, Source] = {}
+        link: Source | None = source
+        while link and id(link) not in ordered and id(link) not in chain:
+            chain[id(link)] = link
+            link = by_name.get(link.parent or "")
+        ordered |= reversed(chain.items())
+    return list(ordered.values())

@@ -1,0 +1,56 @@
+"""The numbered events of a run, and the messages of a team, which are events under its id."""
+
+from datetime import datetime
+from typing import Any
+
+from ..history.store import Store
+from ..history.table import Table
+from ..history.values import require_count, window
+from .records import RunEvent
+from .teams import TEAMS
+
+EVENTS = Table("run_events", RunEvent, "event of run", key="run_id", as_json=("payload",))
+
+_DEFAULT_EVENTS, _MOST_EVENTS = 100, 1000
+
+# The counter has a table of its own so that pruning the events does not reset it.
+_NEXT_SEQUENCE = "INSERT INTO run_sequences VALUES (?, 1) ON CONFLICT DO UPDATE SET last = last + 1 RETURNING last"
+
+
+class Events(Store):
+    def append_run_event(
+        self, run_id: str, event_type: str, payload: Any = None, *, timestamp: datetime | None = None
+    ) -> RunEvent:
+        """Add an event with the run's next sequence number. The payload is any JSON value."""
+        with self._write() as con:
+            sequence = con.execute(_NEXT_SEQUENCE, (run_id,)).get
+            fields = {"run_id": run_id, "sequence": sequence, "event_type": event_type, "payload": payload}
+            event = EVENTS.build(fields | {"timestamp": timestamp or self._clock()})
+            EVENTS.insert(con, event)
+            return event
+
+    def list_recent_run_events(
+        self, run_id: str, after_sequence: int = 0, limit: int = _DEFAULT_EVENTS
+    ) -> list[RunEvent]:
+        """The run's events that follow a sequence number, ascending, and 1,000 at most."""
+        return self._events(run_id, after_sequence, limit, "true")
+
+    def send_agent_team_message(self, team_id: str, sender: str, content: str, *, to: str | None = None) -> RunEvent:
+        """Send a message to one member or, with no recipient, to the whole team."""
+        payload = {"from": sender, "content": content} if to is None else {"from": sender, "to": to, "content": content}
+        with self._write() as con:
+            TEAMS.require(con, team_id)
+            return self.append_run_event(team_id, "team_message", payload)
+
+    def list_agent_team_messages(
+        self, team_id: str, after_sequence: int = 0, limit: int = _DEFAULT_EVENTS, *, to: str | None = None
+    ) -> list[RunEvent]:
+        """A team's messages, paged as events are. With `to`, just those for that member or for everyone."""
+        wanted = "event_type = 'team_message' AND coalesce(payload ->> 'to' = ?, true)"
+        return self._events(team_id, after_sequence, limit, wanted, to)
+
+    def _events(self, run_id: str, after: int, limit: int, wanted: str, *values: str | None) -> list[RunEvent]:
+        limit, _ = window(limit, 0, _MOST_EVENTS)
+        clauses = f"WHERE run_id = ? AND sequence > ? AND {wanted} ORDER BY sequence LIMIT ?"
+        with self._read() as con:
+            return EVENTS.select(con, clauses, (run_id, require_count(after, "after_sequence"), *values, limit))

@@ -1,0 +1,52 @@
+"""Settles the work of processes that died, and leaves that of living ones alone."""
+
+import apsw
+
+from perdure_checkpoint.system import Owners
+
+from ..history.owner import orphans
+from ..history.sessions import Sessions
+from ..history.values import stamp
+from .records import AgentTeamTask, RecoveryReport
+from .tasks import TASKS, Tasks, claims_of
+from .teams import MEMBERS
+
+
+class Recovery(Sessions, Tasks):
+    def recover_orphans(self) -> RecoveryReport:
+        """Interrupt dead processes' sessions and runs, release their claims and idle those members. Call it at boot."""
+        with self._write() as con:
+            claims = [
+                TASKS.require(con, id) for id in orphans(con, self._owners_folder, TASKS.name, "status = 'in_progress'")
+            ]
+            report = RecoveryReport(
+                sessions=self._interrupt_sessions(con),
+                agent_runs=self._interrupt_runs(con, "agent_runs"),
+                workflow_runs=self._interrupt_runs(con, "workflow_runs"),
+                tasks=[self._release(con, task).id for task in claims],
+                members=self._idle_claimants(con, claims),
+            )
+        Owners(self._owners_folder).sweep()
+        return report
+
+    def interrupt_orphaned_agent_runs(self) -> int:
+        """Interrupt the pending and running agent runs of dead processes, and count them."""
+        with self._write() as con:
+            return len(self._interrupt_runs(con, "agent_runs"))
+
+    def _interrupt_runs(self, con: apsw.Connection, table: str) -> list[str]:
+        ids = orphans(con, self._owners_folder, table, "status IN ('pending', 'running')")
+        now = stamp(self._clock())
+        interrupt = f"UPDATE {table} SET status = 'interrupted', updated_at = ?1, completed_at = ?1 WHERE id = ?2"
+        con.executemany(interrupt, [(now, id) for id in ids])
+        return ids
+
+    def _idle_claimants(self, con: apsw.Connection, released: list[AgentTeamTask]) -> list[str]:
+        idled = []
+        for team_id, member_id in dict.fromkeys((task.team_id, task.claimed_by_member_id) for task in released):
+            for member in MEMBERS.select(con, "WHERE id = ? AND team_id = ?", (member_id, team_id)):
+                live = [task.id for task in claims_of(con, team_id, member.id)]
+                # A member may have been restarted, and be at work on another task in a living process.
+                if member.member_status != "stopped" and member.current_task_id not in live:
+                    idled.append(self._move_member(con, member, "idle", None).id)
+        return idled
