@@ -5,7 +5,7 @@ EXTRAS := anthropic,mcp,openai,otel,postgres,server,vectors
 # The tests start hundreds of processes, which would each compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo lint oldest test
+.PHONY: api bench demo lint oldest test
 
 demo: .venv/.base
 	$(BIN)/perdure demo
@@ -18,6 +18,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+api: .venv/.dev
+	$(BIN)/python -m tests.api_reference
 
 # The tools that only the tests use are installed afterwards, and may not move anything that is there.
 oldest:

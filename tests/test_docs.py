@@ -1,5 +1,6 @@
 """The Python blocks of each page run in order, as one script, in an empty folder."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import perdure
+from tests import api_reference
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,3 +37,18 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 def test_every_public_name_is_documented():
     manual = "\n".join(page.read_text() for page in PAGES)
     assert [name for name in perdure.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+
+
+def test_the_api_reference_is_current():
+    assert api_reference.PAGE.read_text() == api_reference.reference(), "Run `make api`."
+
+
+def test_every_public_class_and_function_has_a_docstring():
+    silent = [
+        f"{module}.{entry.name}"
+        for module in api_reference.MODULES
+        for entry in api_reference.entries(module)
+        if not entry.summary
+        and (inspect.isclass(thing := getattr(sys.modules[module], entry.name)) or inspect.isfunction(thing))
+    ]
+    assert silent == []

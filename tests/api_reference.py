@@ -1,23 +1,16 @@
-"""All that programs may rely on. `python -m tests.release.surface` writes it to surface.txt and docs/api.md."""
+"""Writes docs/api.md from the signatures and docstrings of the public names. `make api` runs it."""
 
 import ast
-import asyncio
 import dataclasses
 import functools
 import importlib
 import inspect
 import re
-import tempfile
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
-import typer
 from pydantic import BaseModel
-
-from perdure import AsyncRuntime
-from perdure.cli.app import cli
-from perdure.server import create_app
 
 MODULES = [
     "perdure",
@@ -28,13 +21,12 @@ MODULES = [
     "perdure_session",
     "perdure_session.testing",
 ]
-PINNED = Path(__file__).with_name("surface.txt")
-REFERENCE = Path(__file__).parents[2] / "docs" / "api.md"
-# Programs are given these, and never make them.
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+# Perdure makes these for a program, so their constructors are not shown.
 _NOT_CONSTRUCTED = re.compile(
     r"Run|(Sync)?Context|Checkpoint|StepInfo|StepInDoubt|Question|\w+Event|Problem|Item|CrashReport"
 )
-# The reference describes each of these by its twin.
+# These have the same methods as another class, so the page points to that one.
 _TWINS = {
     "Runtime": "`AsyncRuntime`, blocking, for use under `with`.",
     "SyncContext": "`Context`, blocking, for plain nodes.",
@@ -47,7 +39,6 @@ Every public name, from its docstring. Whatever is not here is private. A class 
 that Perdure makes for you, or a pydantic model, which takes its fields by keyword. `<` gives a class's bases. The
 [command line](cli.md) and the [HTTP API](http-api.md) have their own pages.
 """
-_PROTOCOL_METHODS = {"__call__", "__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__add__"}
 
 
 class Entry(NamedTuple):
@@ -62,14 +53,9 @@ def is_ours(thing):
 
 
 @functools.cache
-def exported():
-    """Each public object's first name."""
-    names = {}
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            if inspect.isclass(thing := getattr(module, name)):
-                names.setdefault(thing, f"{module.__name__}.{name}")
-    return names
+def public_classes():
+    modules = map(importlib.import_module, MODULES)
+    return {thing for module in modules for name in module.__all__ if inspect.isclass(thing := getattr(module, name))}
 
 
 def signature(function, *, bound=False):
@@ -110,7 +96,7 @@ def attributes(cls):
 def members(cls):
     found = {name: Entry(name, "") for name in attributes(cls)}
     for base in filter(is_ours, reversed(cls.__mro__)):
-        if base is not cls and base in exported():
+        if base is not cls and base in public_classes():
             found = {name: entry for name, entry in found.items() if not hasattr(base, name)}
             continue
         for name, member in list(vars(base).items()):
@@ -121,14 +107,12 @@ def members(cls):
                 form = signature(function, bound=not isinstance(member, staticmethod))
                 form += " async" * inspect.iscoroutinefunction(inspect.unwrap(function))
                 found[name] = Entry(name, form, summary(function.__doc__))
-    return tuple(
-        entry for name, entry in found.items() if not name.startswith(("_", "test_")) or name in _PROTOCOL_METHODS
-    )
+    return tuple(entry for name, entry in found.items() if not name.startswith(("_", "test_")))
 
 
 def describe(name, thing):
     if inspect.isclass(thing):
-        bases = [base for base in thing.__mro__[1:-1] if base in exported() or base.__module__ == "builtins"]
+        bases = [base for base in thing.__mro__[1:-1] if base in public_classes() or base.__module__ == "builtins"]
         nearest = [base.__name__ for base in bases if not any(base in other.__mro__[1:] for other in bases)]
         made_by_us = is_ours(thing.__init__) or dataclasses.is_dataclass(thing) or hasattr(thing, "_fields")
         given = _NOT_CONSTRUCTED.fullmatch(name) or issubclass(thing, Exception) or vars(thing).get("_is_protocol")
@@ -146,40 +130,6 @@ def entries(module_name):
     return [describe(name, getattr(module, name)) for name in sorted(module.__all__, key=str.lower)]
 
 
-def commands(command, path="perdure"):
-    for parameter in command.params:
-        names = [*parameter.opts, *parameter.secondary_opts]
-        yield f"{path} {' '.join(names) if names[0].startswith('-') else names[0].upper()}"
-    for name, subcommand in getattr(command, "commands", {}).items():
-        yield f"{path} {name}"
-        yield from commands(subcommand, f"{path} {name}")
-
-
-def routes():
-    with tempfile.TemporaryDirectory() as folder:
-
-        async def spec():
-            async with AsyncRuntime(folder) as rt:
-                return create_app(rt).openapi()
-
-        document = asyncio.run(spec())
-    for path, methods in document["paths"].items():
-        for method, operation in methods.items():
-            yield f"{method.upper()} {path}"
-            yield from (f"{method.upper()} {path} {given['name']}" for given in operation.get("parameters", ()))
-    for name, schema in document["components"]["schemas"].items():
-        yield from (f"JSON {name}.{field}" for field in schema.get("properties", ()))
-
-
-def pinned():
-    lines = []
-    for module in MODULES:
-        for entry in entries(module):
-            lines.append(f"{module}.{entry.name}{entry.form}")
-            lines += (f"{module}.{entry.name}.{member.name}{member.form}" for member in entry.members)
-    return [*lines, *commands(typer.main.get_command(cli)), *routes()]
-
-
 def reference():
     def item(entry, indent=""):
         form, awaited = entry.form.removesuffix(" async"), "await " * entry.form.endswith(" async")
@@ -190,7 +140,7 @@ def reference():
         lines += ["", f"## `{module}`", "", summary(importlib.import_module(module).__doc__), ""]
         for entry in entries(module):
             lines.append(item(entry))
-            shown = [member for member in entry.members if entry.name not in _TWINS and member.name[0] != "_"]
+            shown = () if entry.name in _TWINS else entry.members
             if bare := [f"`{member.name}`" for member in shown if not member.form and not member.summary]:
                 lines.append(f"  - Attributes: {', '.join(bare)}")
             lines += (item(member, "  ") for member in shown if member.form or member.summary)
@@ -198,5 +148,4 @@ def reference():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(pinned()) + "\n")
-    REFERENCE.write_text(reference())
+    PAGE.write_text(reference())
