@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from perdure_checkpoint.codec import MAX_BYTES, brief, weigh
 from perdure_checkpoint.errors import InvalidInput, PerdureError
+from perdure_checkpoint.system import escape_surrogates
 
 if TYPE_CHECKING:
     from .run import Run
@@ -94,7 +95,7 @@ def summary(error: BaseException) -> str:
 
 
 def storable_text(text: str) -> str:
-    return text[:10_000].encode(errors="backslashreplace").decode()
+    return escape_surrogates(text[:10_000])
 
 
 def explain(error: ValidationError) -> str:

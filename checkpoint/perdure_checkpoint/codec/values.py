@@ -14,6 +14,7 @@ from pydantic import Secret, SecretBytes, SecretStr
 from pydantic_core import from_json, to_json, to_jsonable_python
 
 from ..errors import CorruptJournal, NotStorable
+from ..system import is_utf8
 from .bounds import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, TOO_LARGE, weigh
 from .classes import KnownTypes, name_of
 from .frozen import FrozenDict, FrozenList, FrozenSet, kind_of
@@ -237,7 +238,7 @@ class Encoder:
         cls = type(value)
         if cls is str:
             self._room -= len(value)
-            if self._room >= 0 and (value.isascii() or _is_text(value)):
+            if self._room >= 0 and (value.isascii() or is_utf8(value)):
                 return value
         elif (
             value is None
@@ -298,7 +299,7 @@ class Encoder:
             raise
 
     def _are_text(self, keys: Collection[Any]) -> bool:
-        if not {str}.issuperset(map(type, keys)) or not _is_text(joined := "".join(keys)):
+        if not {str}.issuperset(map(type, keys)) or not is_utf8(joined := "".join(keys)):
             return False
         self._room -= len(joined)
         return True
@@ -344,15 +345,6 @@ def _why_not(cls: type) -> str:
         f"a {cls.__name__} would not come back as it is. Use plain data, a pydantic model or a dataclass, and pass "
         "live objects through the Runtime's deps"
     )
-
-
-def _is_text(value: str) -> bool:
-    """Whether UTF-8 can carry it, which it cannot a lone surrogate."""
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
 
 
 NO_TYPES = KnownTypes(())

@@ -17,6 +17,7 @@ from .portable import (
     unshare_bytes,
     uptime,
 )
+from .text import escape_surrogates, is_utf8, repair_surrogates
 from .threads import Job, Threads, call_soon, running_loop, settle
 
 __all__ = [
@@ -28,10 +29,13 @@ __all__ = [
     "close_lock_file",
     "create_private_file",
     "create_private_folder",
+    "escape_surrogates",
     "in_forked_child",
     "is_another_user",
+    "is_utf8",
     "no_fork",
     "open_lock_file",
+    "repair_surrogates",
     "replace",
     "reset_signals_in_forked_child",
     "running_loop",

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from perdure_checkpoint.codec import Codec, Json, bounded, dumps, showable, to_plain_json, with_lists
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import QuestionRow, question_checksum
+from perdure_checkpoint.system import escape_surrogates
 
 from ..errors import GraphError, check_name, explain, summary
 from ..progress.call_fold import APPROVE, ASK, is_denial, prompt_checksum
@@ -35,7 +36,7 @@ async def ask(calling: Calling, prompt: str, annotation: Any, timeout: float | N
             GraphError(f"ctx.ask takes text and a type that JSON can carry, not {prompt!r:.60}, {annotation!r}.")
         )
     codec = attempt.execution.codec.knowing(annotation)
-    question = _Question(calling, {"kind": "ask", "prompt": _text(prompt), "schema": schema}, timeout)
+    question = _Question(calling, {"kind": "ask", "prompt": escape_surrogates(prompt), "schema": schema}, timeout)
     subject = [prompt, schema.get("type")]
     answer = await question.answer(ASK, subject, lambda data: codec.encode(typed(codec, data, annotation)))
     return attempt.replayed(codec, answer, f"answer to {prompt!r:.60}")
@@ -59,7 +60,7 @@ async def approve(
     listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
     body = {
         "kind": "approval",
-        "prompt": _text(prompt or f"Allow {tool}({listed})?"),
+        "prompt": escape_surrogates(prompt or f"Allow {tool}({listed})?"),
         "schema": form,
         "tool": tool,
         "arguments": shown,
@@ -236,7 +237,3 @@ def typed(codec: Codec, data: Json, annotation: Any) -> Any:
 def _shown(tool: str, arguments: Mapping[str, Any]) -> Json:
     check_name("A tool's name", tool, GraphError)
     return to_plain_json(showable(dict(arguments), f"the arguments of {tool!r}"))
-
-
-def _text(prompt: str) -> str:
-    return prompt.encode(errors="backslashreplace").decode()

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.system import escape_surrogates
 
 StopReason: TypeAlias = Literal["end", "tool_calls", "truncated", "refusal", "incomplete"]
 
@@ -127,10 +128,5 @@ def instructions_with(instructions: str, messages: Sequence[Message], given: str
     return "\n\n".join(filter(None, reversed(texts)))
 
 
-def storable(text: str) -> str:
-    """Text that UTF-8 can carry, which it cannot a lone surrogate."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
-
-
 def result_of(call: ToolCall, content: str, **fields: Any) -> Message:
-    return Message(role="tool", content=storable(content), tool_call_id=call.id, tool_name=call.name, **fields)
+    return Message(role="tool", content=escape_surrogates(content), tool_call_id=call.id, tool_name=call.name, **fields)

@@ -7,9 +7,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from perdure_checkpoint.codec import MAX_BYTES, Codec, brief, showable, to_plain_json, weigh
+from perdure_checkpoint.system import escape_surrogates
 from perdure_graph import Outcome, Recover, is_async
-
-from .messages import storable
 
 # It is stored in a result's place, and is how a tool node knows such a result on replay. So it must not be reworded.
 _NOT_KEPT = "The tool ran, but its result was not kept: it passes the limit of 64 MiB."
@@ -20,12 +19,12 @@ _SHOWN_CHARS = 2000
 def plain(result: Any) -> Any:
     """A result as JSON's own values. It cannot fail: the tool has had its effect, and must not seem to have failed."""
     if isinstance(result, str):
-        return storable(str.__str__(result))
+        return escape_surrogates(str.__str__(result))
     try:
         converted = to_plain_json(showable(result, "the result"))
         Codec().encode(converted)
     except ValueError:
-        return storable(brief(result, MAX_BYTES))
+        return escape_surrogates(brief(result, MAX_BYTES))
     return converted
 
 

@@ -4,9 +4,10 @@ import asyncio
 import secrets
 from collections.abc import Iterable
 
+from perdure_checkpoint.system import escape_surrogates
 from perdure_graph import Context, CustomEvent, Event, TaskEvent
 
-from .messages import Message, storable
+from .messages import Message
 from .model import Delta
 
 _STORE_EVERY = 0.25  # seconds
@@ -48,7 +49,7 @@ class Draft:
     def _store(self) -> None:
         self._timer, self._delay = None, _STORE_EVERY
         if text := "".join(self._unstored):
-            self._ctx.emit({"draft": self._id, "text": storable(text)})
+            self._ctx.emit({"draft": self._id, "text": escape_surrogates(text)})
         self._unstored = []
 
 

@@ -7,10 +7,11 @@ from operator import attrgetter, countOf
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
+from perdure_checkpoint.system import escape_surrogates
 from perdure_graph import END, Command, Context, Send, Usage, Validated
 
 from .calls import Handoff, Job, job_for
-from .messages import Message, ToolCall, instructions_with, storable
+from .messages import Message, ToolCall, instructions_with
 from .middleware import around
 from .model import (
     ContextOverflow,
@@ -135,7 +136,7 @@ class Turn:
         message = with_unique_ids(reply.message, set())
         stop_reason = "tool_calls" if message.tool_calls and reply.stop_reason == "end" else reply.stop_reason
         facts = {"agent": self._agent.name, "usage": reply.usage, "stop_reason": stop_reason}
-        return message.model_copy(update=facts | {"content": storable(message.content)})
+        return message.model_copy(update=facts | {"content": escape_surrogates(message.content)})
 
     def _rejected(self, message: Message, error: type[ModelError], what: str) -> ModelError:
         """The reply stays out of the conversation, so that `resume` asks again. An event keeps it."""

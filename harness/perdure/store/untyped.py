@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from perdure_checkpoint.codec import MAX_DEPTH, Codec, Json, to_plain_json
 from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.system import escape_surrogates
 
 from .arguments import shown
 
@@ -45,7 +46,7 @@ def field(data: Json, steps: tuple[str, ...]) -> Any:
 def as_json(value: Any) -> Json:
     """An untyped value as JSON that any program can write and read."""
     if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
+        return escape_surrogates(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)
     if isinstance(value, list | tuple):

@@ -5,6 +5,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from perdure_checkpoint.errors import InvalidInput, NotStorable, StorageError
+from perdure_checkpoint.system import is_utf8
 
 from ..errors import TurnFinished
 from ..rows import Malformed, validated
@@ -46,7 +47,7 @@ def dump_tool_log(name: str, args: object, result: object, duration_us: int) -> 
 
 
 def key(value: str) -> str:
-    if not isinstance(value, str) or value.encode(errors="replace").decode() != value:
+    if not isinstance(value, str) or not is_utf8(value):
         raise InvalidInput(f"An id must be valid text, and {value!r:.80} is not. Give a string.")
     return value
 

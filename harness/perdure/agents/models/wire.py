@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from perdure_checkpoint.system import is_utf8, repair_surrogates
+
 from ..messages import StopReason, ToolCall
 from ..model import Delta
 from .prices import Counts
@@ -44,11 +46,7 @@ class Reader(Protocol):
 def well_formed(value: T) -> T:
     """Text or JSON that UTF-8 can carry. A file's name may hold a lone surrogate, and a stream may split a pair."""
     text = json.dumps(value, ensure_ascii=False)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        value = json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-    return value
+    return value if is_utf8(text) else json.loads(repair_surrogates(text))
 
 
 def as_object(arguments: str) -> Json | None:
