@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from perdure_checkpoint.codec import MAX_BYTES, brief, weigh
+from perdure_checkpoint.codec import MAX_BYTES, brief, estimate_size
 from perdure_checkpoint.errors import InvalidInput, PerdureError
 from perdure_checkpoint.system import escape_surrogates
 
@@ -83,7 +83,7 @@ class Suspended(BaseException):
 
 def message_of(error: BaseException) -> str:
     with suppress(Exception):  # its `__str__` may be at fault, or its arguments too deep
-        if weigh(error.args) <= MAX_BYTES:
+        if estimate_size(error.args) <= MAX_BYTES:
             return str(error)
     return "<a message that cannot be shown>"
 

@@ -164,10 +164,10 @@ def test_permissions_that_the_owner_chose_are_kept_and_passed_on(tmp_path):
     path.chmod(0o660)
     (tmp_path / "owners").mkdir()
     (tmp_path / "owners").chmod(0o770)
-    token = (owners := Owners(tmp_path / "owners")).enter()
+    token = (owners := Owners(tmp_path / "owners")).register()
     with closing(Database(path, NOTES)):
         assert modes(tmp_path) == {(True, 0o770), (False, 0o660)}
-    owners.leave(token)
+    owners.unregister(token)
 
 
 def test_a_workspace_opens_after_a_kill_just_as_its_file_was_put_in_wal_mode(tmp_path):

@@ -70,11 +70,11 @@ def test_tries_that_were_given_up_do_not_pile_up_behind_a_lock(postgres, url, sc
         return now
 
     with closing(open_backend(workspace, url(lease=0.3))) as backend, postgres.connect() as other:
-        owner = backend.enter()
-        eventually(lambda: backend.holds(owner))
+        owner = backend.register_owner()
+        eventually(lambda: backend.has_lease(owner))
         other.execute(f"LOCK TABLE {schema}.owners")
         try:
             assert eventually(lambda: (now := waiting()) and seen - now, 10)
         finally:
             other.rollback()
-            backend.leave(owner)
+            backend.unregister_owner(owner)

@@ -77,7 +77,7 @@ def test_a_thawed_worker_commits_nothing_and_starts_no_step(fleet, tmp_path, rt,
 
 
 def test_without_its_own_deadline_a_thawed_worker_starts_an_idempotent_step(fleet, tmp_path):
-    careless = "from perdure_checkpoint.postgres.leases import Leases\nLeases.holds = lambda *_: True\n"
+    careless = "from perdure_checkpoint.postgres.leases import Leases\nLeases.has_lease = lambda *_: True\n"
     program = fleet(careless + FREEZES.format(idempotent=True))
     freeze_and_thaw(program, tmp_path)
     assert len(program.effects) == 2
@@ -87,7 +87,7 @@ def test_a_runtime_that_was_taken_for_dead_goes_on_as_a_new_owner(rt, postgres, 
     graph = chain(lambda state: {"total": 1})
     rt.run(graph, {})
     [(before,)] = postgres.sql(f"DELETE FROM {schema}.owners RETURNING token")
-    eventually(lambda: not rt._async._backend.holds(before))
+    eventually(lambda: not rt._async._backend.has_lease(before))
     assert rt.run(graph, {}).status == "completed"
     assert postgres.sql(f"SELECT token <> %s FROM {schema}.owners", before) == [(True,)]
 

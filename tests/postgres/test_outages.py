@@ -149,9 +149,9 @@ def rationed(postgres, schema):
 def test_a_lease_is_renewed_when_the_pool_has_every_connection(rationed, workspace):
     with closing(open_backend(workspace, rationed)) as backend:
         backend.server.view(lambda _: backend.server.rows("SELECT 1"))
-        owner = backend.enter()
-        assert eventually(lambda: backend.holds(owner), 10)
-        backend.leave(owner)
+        owner = backend.register_owner()
+        assert eventually(lambda: backend.has_lease(owner), 10)
+        backend.unregister_owner(owner)
 
 
 def test_a_shortage_of_connections_is_logged_once_with_its_remedy(rationed, postgres, workspace, caplog):

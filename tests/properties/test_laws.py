@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure import CorruptJournal
-from perdure_checkpoint.codec.fingerprints import sketch
+from perdure_checkpoint.codec.fingerprints import canonical_bytes
 from perdure_checkpoint.codec.patches import apply, diff, same
 from perdure_checkpoint.codec.values import dumps
 from perdure_session import History, read_messages, rewrite_messages
@@ -55,14 +55,14 @@ def test_reducing_operations_do_what_their_reducers_do_and_leave_the_old_value(l
 @seeded
 @given(values)
 def test_a_stored_value_keeps_its_sketch_and_its_bytes(value):
-    assert sketch(round_trip(value, frozen=True)) == sketch(value)
+    assert canonical_bytes(round_trip(value, frozen=True)) == canonical_bytes(value)
     assert dumps(codec.encode(round_trip(value))) == dumps(codec.encode(value))
 
 
 @seeded
 @given(alike, alike)
 def test_arguments_that_differ_have_different_sketches(a, b):
-    assert a == b or sketch(a) != sketch(b)
+    assert a == b or canonical_bytes(a) != canonical_bytes(b)
 
 
 def test_a_time_zone_that_this_machine_lacks_is_named():

@@ -16,7 +16,7 @@ import perdure_session
 from perdure import START, AsyncRuntime, Graph, NewerFormat, Runtime
 from perdure.runtime import asynchronous
 from perdure_checkpoint.codec.classes import describe_type, name_of
-from perdure_checkpoint.codec.fingerprints import sketch
+from perdure_checkpoint.codec.fingerprints import canonical_bytes
 from perdure_checkpoint.codec.values import dumps, encode_any
 from perdure_checkpoint.journal import reading
 from perdure_checkpoint.journal.writer import Journal
@@ -51,17 +51,19 @@ def test_a_type_is_stored_in_the_same_words_however_it_is_spelled(words, spellin
 
 
 def test_the_bytes_behind_a_fingerprint_never_change():
-    assert sketch([1e16, 1e-7]) == b'[{"$":"float","v":"1e+16"},{"$":"float","v":"1e-07"}]'
-    assert sketch(ip_address("::ffff:1.2.3.4")) == b'{"$":"ipv6address","v":"::ffff:102:304"}'
-    assert sketch(ip_interface("::ffff:1.2.3.4/64")) == b'{"$":"ipv6interface","v":"::ffff:102:304/64"}'
-    assert sketch(Box[int | str](item="é\n\x1f")) == '{"@":"Box","v":{"v":["\\"item\\"","é\\n\\u001f"]}}'.encode()
+    assert canonical_bytes([1e16, 1e-7]) == b'[{"$":"float","v":"1e+16"},{"$":"float","v":"1e-07"}]'
+    assert canonical_bytes(ip_address("::ffff:1.2.3.4")) == b'{"$":"ipv6address","v":"::ffff:102:304"}'
+    assert canonical_bytes(ip_interface("::ffff:1.2.3.4/64")) == b'{"$":"ipv6interface","v":"::ffff:102:304/64"}'
+    assert (
+        canonical_bytes(Box[int | str](item="é\n\x1f")) == '{"@":"Box","v":{"v":["\\"item\\"","é\\n\\u001f"]}}'.encode()
+    )
 
 
 def test_a_fingerprint_does_not_depend_on_how_deep_pydantic_can_write():
     value, expected = "é", '"é"'
     for _ in range(95):
         value, expected = Box(item=value), '{"@":"Box","v":{"v":["\\"item\\"",' + expected + "]}}"
-    assert sketch(value) == expected.encode()
+    assert canonical_bytes(value) == expected.encode()
 
 
 def test_no_public_class_is_stored_under_a_private_module():

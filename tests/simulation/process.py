@@ -43,7 +43,9 @@ class Process:
         backend, catalog = Disk(self), world.catalog
         self.blocking_store = Store._attach(backend.store, catalog.shared_codec, world.timeline.clock, None)
         with self.loop.running(), patch.object(committer, "threading", NO_THREADS):
-            engine = Engine(backend, backend.enter(), self, catalog, self, world.timeline.clock, 1.0, world.deaths.most)
+            engine = Engine(
+                backend, backend.register_owner(), self, catalog, self, world.timeline.clock, 1.0, world.deaths.most
+            )
         self.engine = engine
         engine.committer._groups = CommitThread(self.loop, engine.committer._serve)
         engine.committer._own_loop = world.luck.random() < 0.3
@@ -88,7 +90,7 @@ class Process:
         """Have every other process take this one for dead."""
         self.disowned = True
         while self.tokens:
-            self.world.backend.leave(self.tokens.pop())
+            self.world.backend.unregister_owner(self.tokens.pop())
 
     def kill(self):
         """Nothing of it runs again: no `finally`, no thread, no commit that was on its way."""
@@ -145,29 +147,29 @@ class Disk:
             world.on_commit()
         return extended and not world.strikes("commits lost after the disk", world.odds.lost_commit)
 
-    def holds(self, token):
+    def has_lease(self, token):
         """The worst that a lease allows: a process that was taken for dead goes on as if it were not."""
         return True
 
-    def await_verdicts(self):
+    def wait_for_heartbeats(self):
         """Every death here is known at once."""
 
     def listening(self, _callback):
         """Notifications would come from a real thread. Workers poll too."""
         return nullcontext()
 
-    def enter(self):
-        token = self._backend.enter()
+    def register_owner(self):
+        token = self._backend.register_owner()
         self._process.tokens.append(token)
         self._world.deaths.owners[token] = self._process
         if self._process.disowned:
             self._process.disown()
         return token
 
-    def leave(self, token):
+    def unregister_owner(self, token):
         if token in self._process.tokens:
             self._process.tokens.remove(token)
-            self._backend.leave(token)
+            self._backend.unregister_owner(token)
 
     def claim(self, run_id, owner, *args):
         claimed = self._backend.claim(run_id, owner, *args)
@@ -235,11 +237,11 @@ class Owners:
     def __init__(self):
         self.alive, self.tokens = set(), itertools.count()
 
-    def enter(self):
+    def register_owner(self):
         self.alive.add(token := f"owner {next(self.tokens)}")
         return token
 
-    def leave(self, token):
+    def unregister_owner(self, token):
         self.alive.discard(token)
 
     def is_alive(self, token):

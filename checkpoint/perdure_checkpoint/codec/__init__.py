@@ -5,15 +5,15 @@ from .bounds import (
     MAX_RECORD_BYTES,
     bounded,
     brief,
+    estimate_size,
     require_one_record,
     showable,
-    weigh,
     with_lists,
 )
 from .classes import describe_type, hints_of, name_of, short_name
-from .fingerprints import sketch
+from .fingerprints import canonical_bytes
 from .frozen import FrozenDict, FrozenList, ReadOnlyState, kind_of
-from .objects import Misfit, Unknown, can_take_apart, default_of, is_ours, opened, put_together, take_apart
+from .objects import Misfit, Unknown, can_take_apart, default_of, is_ours, models_as_dicts, put_together, take_apart
 from .patches import KEEP, REDUCING, Op, Patch, apply_patches, diff, diff_fields, matching_prefix, same, shared_prefix
 from .scalars import WRITERS
 from .values import Codec, Json, dumps, encode_any, find_unknown, loads, to_plain_json
@@ -39,29 +39,29 @@ __all__ = [
     "bounded",
     "brief",
     "can_take_apart",
+    "canonical_bytes",
     "default_of",
     "describe_type",
     "diff",
     "diff_fields",
     "dumps",
     "encode_any",
+    "estimate_size",
     "find_unknown",
     "hints_of",
     "is_ours",
     "kind_of",
     "loads",
     "matching_prefix",
+    "models_as_dicts",
     "name_of",
-    "opened",
     "put_together",
     "require_one_record",
     "same",
     "shared_prefix",
     "short_name",
     "showable",
-    "sketch",
     "take_apart",
     "to_plain_json",
-    "weigh",
     "with_lists",
 ]

@@ -26,7 +26,7 @@ _ATOMS = frozenset((str, bytes, int, float, bool, type(None)))
 _OBJECT_BYTES = 1024  # about what a small model takes in memory
 
 
-def weigh(value: Any, depth: int = 0, known: dict[int, int] | None = None) -> int:
+def estimate_size(value: Any, depth: int = 0, known: dict[int, int] | None = None) -> int:
     """About how many bytes it would take to store. A part counts each time that it occurs, and a cycle once."""
     cls = type(value)
     if cls is str or cls is bytes:
@@ -42,13 +42,13 @@ def weigh(value: Any, depth: int = 0, known: dict[int, int] | None = None) -> in
         known[id(value)] = 0
         parts = _parts(value)
         items = len(value) if isinstance(value, _CONTAINERS) else len(parts)
-        known[id(value)] = items * ITEM_BYTES + sum([weigh(part, depth + 1, known) for part in parts])
+        known[id(value)] = items * ITEM_BYTES + sum([estimate_size(part, depth + 1, known) for part in parts])
     return known[id(value)]
 
 
 def require_one_record(value: Any, what: str) -> None:
     """For values that are encoded apart, and stored together."""
-    if weigh(value) > MAX_RECORD_BYTES:
+    if estimate_size(value) > MAX_RECORD_BYTES:
         raise NotStorable(f"{what} would be larger than {MAX_RECORD_BYTES >> 20} MiB. Keep large values in files.")
 
 
@@ -86,7 +86,7 @@ def with_lists(value: Any) -> Any:
 
 def showable(value: Any, path: str) -> Any:
     """As `bounded`, for a value that will be written out whole as plain JSON."""
-    if weigh(value) > MAX_BYTES:
+    if estimate_size(value) > MAX_BYTES:
         raise NotStorable(f"Cannot store {path}: {TOO_LARGE}.")
     return bounded(value, path, only_iterators=True)
 
@@ -94,7 +94,7 @@ def showable(value: Any, path: str) -> Any:
 def brief(value: Any, width: int = 60) -> str:
     """The start of a `repr`, for a message. It ends, and never raises."""
     try:
-        if weigh(value) <= MAX_BYTES:
+        if estimate_size(value) <= MAX_BYTES:
             return repr(value)[:width]
     except Exception:  # it is too deep or has too many digits, or its own `__repr__` is at fault
         pass
@@ -172,7 +172,7 @@ class _Allowance:
             self._items -= 1
             self._memory -= sys.getsizeof(item)
             if type(item) not in _ATOMS:
-                self._memory -= 4 * weigh(item) + (_OBJECT_BYTES if hasattr(item, "__dict__") else 0)
+                self._memory -= 4 * estimate_size(item) + (_OBJECT_BYTES if hasattr(item, "__dict__") else 0)
                 if self._memory >= 0:
                     item = _with_each_lazy(item, lambda inner: _Drawn(inner, self), 0, {})
             if self._items < 0:

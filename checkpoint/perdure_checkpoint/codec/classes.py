@@ -102,7 +102,7 @@ class KnownTypes:
             pending = list(self._names)
             while pending:
                 for subclass in _subclasses(pending.pop()):
-                    if subclass not in self._names and "__sealed__" not in vars(subclass):
+                    if subclass not in self._names and "__perdure_frozen__" not in vars(subclass):
                         self._visit(subclass)
                         pending.append(subclass)
                         # Of two subclasses with one name, as after rerunning a notebook cell, the later counts.

@@ -23,19 +23,19 @@ _AS_PLAIN: dict[type, Callable[[Any], Any]] = {
 }
 
 
-def sketch(value: Any) -> bytes:
+def canonical_bytes(value: Any) -> bytes:
     """Canonical bytes for as much of a value as could be stored, to tell one call's arguments from another's."""
     try:
-        data = _Sketcher(NO_TYPES).whole(value, 0, MAX_BYTES)
+        data = _CanonicalEncoder(NO_TYPES).whole(value, 0, MAX_BYTES)
     except Refusal:
         return b"?"
     try:
         return dumps(data)
-    except ValueError:  # a sketch nests deeper than its value, and can be too deep for pydantic
+    except ValueError:  # this form nests deeper than its value, and can be too deep for pydantic
         return json.dumps(data, ensure_ascii=False, separators=(",", ":"), default=bytes.decode).encode()
 
 
-class _Sketcher(Encoder):
+class _CanonicalEncoder(Encoder):
     """Ignores what does not make two values differ: the order of keys, a class's module, and live objects.
 
     Hashes of its bytes are stored, so they must never change, with Perdure or with Python or pydantic.

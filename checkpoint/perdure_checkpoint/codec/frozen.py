@@ -78,7 +78,7 @@ def _unchanged(old: Any, new: Any) -> bool:
 
 
 class _Attributes(dict[str, Any]):
-    """The `__dict__` of a sealed instance. New keys pass, so that `cached_property` works."""
+    """The `__dict__` of a frozen instance. New keys pass, so that `cached_property` works."""
 
     __slots__ = ()
 
@@ -95,24 +95,24 @@ class _Attributes(dict[str, Any]):
 _prepared: dict[type, type] = {}
 
 
-def seal(instance: T) -> T:
+def freeze(instance: T) -> T:
     """Make a model's or dataclass's attributes read-only. Copies of it are ordinary again."""
     cls = type(instance)
-    sealed = _prepared.get(cls) or _prepared.setdefault(cls, _prepare(instance))
-    if sealed is cls:
+    frozen = _prepared.get(cls) or _prepared.setdefault(cls, _prepare(instance))
+    if frozen is cls:
         if hasattr(instance, "__dict__"):
             object.__setattr__(instance, "__dict__", _Attributes(instance.__dict__))
     else:
-        object.__setattr__(instance, "__class__", sealed)
+        object.__setattr__(instance, "__class__", frozen)
     return instance
 
 
 def _prepare(instance: Any) -> type:
-    """The class that sealed instances of this one have.
+    """The class that frozen instances of this one have.
 
     Pydantic assigns through `__dict__`, which `_Attributes` catches. Dataclasses and `validate_assignment` go around
-    it, so their class gets a guard that lets every unsealed instance through. A class with slots has no `__dict__`
-    to mark, so its sealed instances move to a subclass.
+    it, so their class gets a guard that lets every other instance through. A class with slots has no `__dict__`
+    to mark, so its frozen instances move to a subclass.
     """
     cls: Any = type(instance)
     if dataclasses.is_dataclass(instance):
@@ -124,7 +124,7 @@ def _prepare(instance: Any) -> type:
                 "__class__": property(lambda self: cls),
                 "__setattr__": lambda self, name, value: _refuse_attribute(name),
                 "__reduce_ex__": lambda self, protocol: (object.__new__, (cls,), self.__getstate__()),
-                "__sealed__": True,
+                "__perdure_frozen__": True,
             }
             return type(cls.__name__, (cls,), body)
     elif not cls.model_config.get("validate_assignment"):

@@ -16,7 +16,7 @@ import pydantic
 from pydantic import BaseModel
 from pydantic_core import PydanticUndefined
 
-from .frozen import FrozenDict, seal
+from .frozen import FrozenDict, freeze
 
 Parts = dict[str, Any]
 
@@ -110,7 +110,7 @@ def put_together(cls: Any, parts: Parts, *, frozen: bool) -> Any:
         instance = object.__new__(cls)
         for name, value in (_fitted(cls, _stored_fields(parts)) | parts.get("x", {})).items():
             object.__setattr__(instance, name, value)
-    return seal(instance) if frozen else instance
+    return freeze(instance) if frozen else instance
 
 
 def default_of(cls: Any, name: str, others: dict[str, Any]) -> Any:
@@ -200,16 +200,16 @@ def _own_defaults(cls: Any) -> dict[str, Any]:
     return {name: field.default for name, field in fields.items() if not field.is_required()}
 
 
-def opened(value: Any) -> Any:
+def models_as_dicts(value: Any) -> Any:
     """A value with each model and dataclass as a dict of its fields. No serializer of theirs is run."""
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, BaseModel):
         if value.__pydantic_root_model__:
-            return opened(vars(value)["root"])
+            return models_as_dicts(vars(value)["root"])
         value = {name: getattr(value, name, None) for name in type(value).model_fields} | (value.model_extra or {})
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
-        return {key: opened(item) for key, item in value.items()}
-    return [opened(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: models_as_dicts(item) for key, item in value.items()}
+    return [models_as_dicts(item) for item in value] if isinstance(value, list | tuple) else value

@@ -15,10 +15,19 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 
 from ..errors import CorruptJournal, NotStorable
 from ..system import is_utf8
-from .bounds import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, TOO_LARGE, weigh
+from .bounds import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, TOO_LARGE, estimate_size
 from .classes import KnownTypes, name_of
 from .frozen import FrozenDict, FrozenList, FrozenSet, kind_of
-from .objects import Misfit, Parts, Unknown, can_take_apart, has_hidden_content, opened, put_together, take_apart
+from .objects import (
+    Misfit,
+    Parts,
+    Unknown,
+    can_take_apart,
+    has_hidden_content,
+    models_as_dicts,
+    put_together,
+    take_apart,
+)
 from .scalars import READERS, WRITERS
 
 Json: TypeAlias = Any
@@ -52,7 +61,7 @@ def to_plain_json(value: Any) -> Json:
     try:
         return _printable(_jsonable(value))
     except UnicodeDecodeError:  # a model writes its bytes as UTF-8, whatever is asked
-        return _printable(_jsonable(opened(value)))
+        return _printable(_jsonable(models_as_dicts(value)))
 
 
 def _jsonable(value: Any) -> Json:
@@ -229,7 +238,7 @@ class Encoder:
             except Refusal:
                 if self._room >= 0:
                     raise
-            if weigh(value) > limit:
+            if estimate_size(value) > limit:
                 raise Refusal(TOO_LARGE)
         self._room = limit
         return self.encode(value, depth)

@@ -23,8 +23,8 @@ from ..storage import (
     due_after,
     fenced,
     require_opening,
-    sealed_run,
     usage_checksum,
+    with_checksums,
 )
 from . import copy
 from .connection import Rows
@@ -108,12 +108,12 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
         ids, threads = columns(found)
         transaction.locked(threads)
         # That statement saw the runs as they were before it had their locks, so look again.
-        rows, lasts, letters = transaction.ask(
+        rows, lasts, mail_rows = transaction.ask(
             (f"SELECT {RUN} FROM runs WHERE id = ANY(?5::text[]) AND ({DUE}) IS TRUE ORDER BY due, n", *values, ids),
             (_LAST, threads),
             (_MAIL, ids),
         )
-        runs, last, mail = [RunRow._make(row) for row in rows], _by_thread(lasts), _by_run(letters)
+        runs, last, mail = [RunRow._make(row) for row in rows], _by_thread(lasts), _by_run(mail_rows)
         for run in runs:
             if run.status == "pending":
                 self._supersede(last.get(run.thread), run.created_at)
@@ -141,7 +141,7 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
         self._write_calls(admitted, mail, now)
         self._write_runs(admitted, mail, now)
         self._write_records([batch for batch, _ in admitted], now)
-        trees = self._let_go([(batch, run) for batch, run in admitted if batch.release], mail)
+        trees = self._release_runs([(batch, run) for batch, run in admitted if batch.release], mail)
         for batch, run in admitted:
             outcomes[id(batch)] = Appended(mail.get(run.id, []), trees.get(run.id))
         return outcomes
@@ -156,16 +156,16 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
         opened = [batch.opens.run for batch in batches if batch.opens]
         ids = [*(batch.run_id for batch in batches if not batch.opens), *(r.parent_id for r in opened if r.parent_id)]
         threads = [run.thread for run in opened]
-        curious = [batch.run_id for batch in batches if (batch.wants_mail or batch.release) and not batch.opens]
-        alive, rows, firsts, lasts, letters = self._transaction.ask(
+        reading_mail = [batch.run_id for batch in batches if (batch.wants_mail or batch.release) and not batch.opens]
+        alive, rows, firsts, lasts, mail_rows = self._transaction.ask(
             (_ALIVE, owner),
             (_OWNED, ids, owner) if ids else None,
             (_FIRST, threads) if threads else None,
             (_LAST, threads) if threads else None,
-            (_MAIL, curious) if curious else None,
+            (_MAIL, reading_mail) if reading_mail else None,
         )
         owned = {row[0]: RunRow._make(row) for row in rows} if alive else {}
-        first, last, mail = _by_thread(firsts), _by_thread(lasts), _by_run(letters)
+        first, last, mail = _by_thread(firsts), _by_thread(lasts), _by_run(mail_rows)
         admitted = []
         for batch in batches:
             if not batch.opens:
@@ -190,7 +190,7 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
             else:
                 self._supersede(last.get(run.thread), run.created_at)
                 first[run.thread] = run
-                admitted.append((batch, sealed_run(run)))
+                admitted.append((batch, with_checksums(run)))
         return admitted, mail
 
     def _write_calls(self, admitted: list[tuple[Batch, RunRow]], mail: dict[str, list[Mail]], now: float) -> None:
@@ -214,7 +214,7 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
             run, due = _after(batch, before, now), 0.0 if batch.release is None else None
             if batch.release:
                 due = due_after(batch.release, now, has_mail=bool(mail.get(run.id)))
-                self._transaction.stirs |= due is not None and due <= now and not run.parent_id
+                self._transaction.notifies_workers |= due is not None and due <= now and not run.parent_id
             due = None if run.parent_id else due
             if batch.opens:
                 added.append((*run, due))
@@ -238,7 +238,7 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
             if batch.snapshot:
                 self._add_snapshot(batch.run_id, batch.snapshot)
 
-    def _let_go(self, released: list[tuple[Batch, RunRow]], mail: dict[str, list[Mail]]) -> dict[str, Tree]:
+    def _release_runs(self, released: list[tuple[Batch, RunRow]], mail: dict[str, list[Mail]]) -> dict[str, Tree]:
         """Give each thread whose run has ended to the next in its queue, and read the trees as they are left."""
         if not released:
             return {}
@@ -250,7 +250,7 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
         promoted, trees = self._transaction.ask(
             (_PROMOTE, free) if free else None, (TREES, [run.id for run, _ in statuses])
         )
-        self._transaction.stirs |= bool(promoted)
+        self._transaction.notifies_workers |= bool(promoted)
         return trees_from(trees)
 
     def _delete_thread(self, thread: str) -> None:
@@ -260,8 +260,8 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
     def _lock(self, threads: Collection[str] = (), runs: Collection[str] = ()) -> None:
         self._transaction.lock(threads, runs)
 
-    def _stir(self) -> None:
-        self._transaction.stirs = True
+    def _notify_workers(self) -> None:
+        self._transaction.notifies_workers = True
 
     def _execute(self, sql: str, *values: Any) -> None:
         self._transaction.execute(sql, *values)

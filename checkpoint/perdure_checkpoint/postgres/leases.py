@@ -49,7 +49,7 @@ class Leases:
         self._last_renewal: float | None = None
         self._judge_from = 0.0
 
-    def enter(self) -> str:
+    def register(self) -> str:
         token = uuid.uuid4().hex
         with self._lock:
             self._new.add(token)
@@ -60,14 +60,14 @@ class Leases:
         self._changed.set()
         return token
 
-    def leave(self, token: str) -> None:
+    def unregister(self, token: str) -> None:
         with self._lock:
             self._new.discard(token)
             if self._sure_until.pop(token, None) is not None:
                 self._left.add(token)
         self._changed.set()
 
-    def holds(self, token: str) -> bool:
+    def has_lease(self, token: str) -> bool:
         return uptime() < self._sure_until.get(token, 0)
 
     def has_left(self, token: str) -> bool:

@@ -112,11 +112,11 @@ class PostgresQueries(SqlQueries):
         self._leases.close()
         self.server.close()
 
-    def enter(self) -> str:
-        return self._leases.enter()
+    def register_owner(self) -> str:
+        return self._leases.register()
 
-    def leave(self, owner: str) -> None:
-        self._leases.leave(owner)
+    def unregister_owner(self, owner: str) -> None:
+        self._leases.unregister(owner)
 
     def is_alive(self, owner: str | None) -> bool:
         if owner is None or self._leases.has_left(owner):
@@ -125,10 +125,10 @@ class PostgresQueries(SqlQueries):
             self._leases.publish()
         return bool(self._rows("SELECT 1 FROM owners WHERE token = ?", owner))
 
-    def holds(self, owner: str) -> bool:
-        return self._leases.holds(owner)
+    def has_lease(self, owner: str) -> bool:
+        return self._leases.has_lease(owner)
 
-    def await_verdicts(self) -> None:
+    def wait_for_heartbeats(self) -> None:
         def holders() -> set[Any]:
             return set(self.server.ask(*self._leases.reaping(), (_HOLDERS, self.server.process))[-1])
 
@@ -169,7 +169,9 @@ class PostgresQueries(SqlQueries):
         limit: int | None = None,
     ) -> list[RunRow]:
         if before is not None and not (statuses or thread or graph or roots_only):
-            self._outwait("runs")  # history pages back to the newest run that it knows, and never looks there again
+            self._wait_for_writers(
+                "runs"
+            )  # history pages back to the newest run that it knows, and never looks there again
         return super().runs(
             statuses=statuses, thread=thread, graph=graph, roots_only=roots_only, before=before, limit=limit
         )
@@ -224,7 +226,7 @@ class PostgresQueries(SqlQueries):
         rows = self._rows(page, after, at_most(None), limit)
         if rows and rows[-1][0] > settled and rows[-1][0] - after != len(rows):
             [(highest,)] = self._rows("SELECT coalesce(max(id), 0) FROM records")
-            self._outwait("records")
+            self._wait_for_writers("records")
             self._settled, rows = highest, self._rows(page, after, highest, limit)
         return [Record._make(row) for row in rows]
 
@@ -239,7 +241,7 @@ class PostgresQueries(SqlQueries):
         self._leases.publish()
         return self._runs(f"WHERE {DUE} ORDER BY due, n LIMIT ?5", *due_values(now, graphs, skip), at_most(limit))
 
-    def _outwait(self, table: str) -> None:
+    def _wait_for_writers(self, table: str) -> None:
         """Wait for the transactions that are writing to a table now. One has its lock before it takes a number."""
         writers, pause, deadline = set(self._rows(_WRITERS, table)), 0.002, time.monotonic() + self.server.timeout
         while writers:

@@ -73,7 +73,7 @@ class Transaction:
         self._opening, self._held_back = opening, list[Statement]()
         self._wanted, self._held = wanted, _Locks()
         self._has_locks = False
-        self.stirs = False  # whether it gives workers something to do
+        self.notifies_workers = False  # whether it gives workers something to do
 
     def lock(self, threads: Collection[str] = (), runs: Collection[str] = ()) -> None:
         """Lock threads, and for each run its thread and its root's, before any statement that is yet to be sent."""
@@ -226,8 +226,8 @@ class Server:
             in_doubt.clear()
             in_doubt.append(work(transaction))
             # After the commit, since a transaction that notifies holds a lock of the whole server through its fsync.
-            stir = [("SELECT pg_notify(?, '')", self.channel)] if transaction.stirs else []
-            transaction.ask(("COMMIT",), *stir)
+            notify = [("SELECT pg_notify(?, '')", self.channel)] if transaction.notifies_workers else []
+            transaction.ask(("COMMIT",), *notify)
             return in_doubt[0]
 
         try:

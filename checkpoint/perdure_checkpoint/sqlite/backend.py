@@ -16,8 +16,8 @@ from ..storage import (
     SqlTransitions,
     fenced,
     require_opening,
-    sealed_run,
     usage_checksum,
+    with_checksums,
 )
 from .deletions import rewrite
 from .queries import SqliteQueries
@@ -57,7 +57,7 @@ class SqliteBackend(SqliteQueries, SqlTransitions):
         last = self.last_started(run.thread)
         require_opening(run, self._first_unfinished(run.thread), last, follows)
         self._supersede(last, run.created_at)
-        self._execute(f"{ADD_RUN}?)", *sealed_run(run), None if run.parent_id else 0)
+        self._execute(f"{ADD_RUN}?)", *with_checksums(run), None if run.parent_id else 0)
 
     def _append(self, owner: str, batch: Batch, now: float) -> Appended:
         if batch.opens:

@@ -70,7 +70,7 @@ class Database:
         self.closed = self._inherited = False
         self._schema = schema
         self._busy_seconds = busy_seconds
-        self._patience = _Patience(busy_seconds)  # of the writing connection
+        self._busy_handler = _BusyHandler(busy_seconds)  # of the writing connection
         self._prepare = prepare
         self._write_lock = threading.RLock()
         self._readers_lock = threading.Lock()
@@ -97,7 +97,7 @@ class Database:
             except BaseException:
                 self._leave_guard()
                 raise
-            self._writer.set_busy_handler(self._patience)
+            self._writer.set_busy_handler(self._busy_handler)
             _open.add(self)
             try:
                 self._migrate()
@@ -219,7 +219,7 @@ class Database:
 
     @contextmanager
     def _long_snapshot(self) -> Iterator[apsw.Connection]:
-        with self._guard.long_read(_Patience(self._busy_seconds)), self.snapshot() as con:
+        with self._guard.long_read(_BusyHandler(self._busy_seconds)), self.snapshot() as con:
             yield con
 
     def _disown(self) -> None:
@@ -238,14 +238,14 @@ class Database:
 
     def _empty_log(self, seconds: float) -> None:
         """Fold the log into the file. It waits so long for others, and holds up writers meanwhile."""
-        self._writer.set_busy_handler(_Patience(seconds))
+        self._writer.set_busy_handler(_BusyHandler(seconds))
         try:
             self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         finally:
-            self._writer.set_busy_handler(self._patience)
+            self._writer.set_busy_handler(self._busy_handler)
 
     def _begin(self, wait: bool) -> None:
-        self._patience.waits = wait
+        self._busy_handler.waits = wait
         try:
             self._writer.execute("BEGIN IMMEDIATE")
         except apsw.BusyError:
@@ -253,7 +253,7 @@ class Database:
                 raise
             raise WouldWait from None
         finally:
-            self._patience.waits = True
+            self._busy_handler.waits = True
 
     def _put_back(self, con: apsw.Connection) -> None:
         if con.in_transaction:
@@ -268,7 +268,7 @@ class Database:
     def _connect(self) -> apsw.Connection:
         con = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE)
         try:
-            con.set_busy_handler(_Patience(self._busy_seconds))
+            con.set_busy_handler(_BusyHandler(self._busy_seconds))
             # fullfsync matters on macOS alone, where a plain fsync does not reach the disk.
             con.execute(f"PRAGMA foreign_keys=ON; PRAGMA fullfsync=ON; PRAGMA synchronous={self._schema.synchronous}")
             if self._prepare:
@@ -314,7 +314,7 @@ class Database:
 
     def _enter_wal(self, *, fresh: bool) -> None:
         # SQLite skips the busy handler here when two processes switch at once, so wait by hand.
-        wait, tries = _Patience(self._busy_seconds), 0
+        wait, tries = _BusyHandler(self._busy_seconds), 0
         while True:
             try:
                 if fresh:
@@ -366,7 +366,7 @@ def _disown_in_child() -> None:
 in_forked_child(_disown_in_child)
 
 
-class _Patience:
+class _BusyHandler:
     """A busy handler that polls often. SQLite's own backs off to 100 ms, which lets a busy writer starve the rest."""
 
     def __init__(self, seconds: float) -> None:

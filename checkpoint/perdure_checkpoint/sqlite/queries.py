@@ -71,25 +71,25 @@ class SqliteQueries(SqlQueries):
     def close(self) -> None:
         self.database.close()
 
-    def enter(self) -> str:
-        token = self._owners.enter()
+    def register_owner(self) -> str:
+        token = self._owners.register()
         try:
             self._require_unmoved()  # again, since a copy that began meanwhile may not have seen this owner
         except StorageError:
-            self._owners.leave(token)
+            self._owners.unregister(token)
             raise
         return token
 
-    def leave(self, owner: str) -> None:
-        self._owners.leave(owner)
+    def unregister_owner(self, owner: str) -> None:
+        self._owners.unregister(owner)
 
     def is_alive(self, owner: str | None) -> bool:
         return self._owners.is_alive(owner)
 
-    def holds(self, owner: str) -> bool:
+    def has_lease(self, owner: str) -> bool:
         return True
 
-    def await_verdicts(self) -> None:
+    def wait_for_heartbeats(self) -> None:
         """A file lock leaves no doubt."""
 
     def listening(self, wake: Callable[[], None]) -> AbstractContextManager[object]:

@@ -27,7 +27,7 @@ from .backend import (
     no_such_run,
 )
 from .checksums import (
-    forwarded,
+    forwarded_checksum,
     identity_checksum,
     listener_checksum,
     listener_is_intact,
@@ -35,10 +35,10 @@ from .checksums import (
     mail_is_intact,
     question_checksum,
     require_listener,
-    sealed_run,
     signal_checksum,
     signal_is_intact,
     usage_checksum,
+    with_checksums,
 )
 from .queries import MAIL, QUESTION, RECORD, RUN, SNAPSHOT, STARTED, SqlQueries, at_most
 from .store import (
@@ -103,7 +103,7 @@ __all__ = [
     "checksum",
     "due_after",
     "fenced",
-    "forwarded",
+    "forwarded_checksum",
     "identity_checksum",
     "just_after",
     "listener_checksum",
@@ -117,11 +117,11 @@ __all__ = [
     "require_listener",
     "require_opening",
     "require_space",
-    "sealed_run",
     "signal_checksum",
     "signal_is_intact",
     "unpack_namespace",
     "unpack_text",
     "usage_checksum",
     "walk_namespaces",
+    "with_checksums",
 ]

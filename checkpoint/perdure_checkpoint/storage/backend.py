@@ -272,19 +272,19 @@ class Backend(Protocol):
 
     def close(self) -> None: ...
 
-    def enter(self) -> str:
-        """A new owner token, which lives until `leave` or until this process is taken for dead. It does not block."""
+    def register_owner(self) -> str:
+        """A new token, alive until it is unregistered or this process is taken for dead. It does not block."""
 
-    def leave(self, owner: str) -> None:
+    def unregister_owner(self, owner: str) -> None:
         """It does not block, and works after `close` too."""
 
     def is_alive(self, owner: str | None) -> bool:
         """A token that has died stays dead."""
 
-    def holds(self, owner: str) -> bool:
+    def has_lease(self, owner: str) -> bool:
         """Whether a token of this process is sure to be alive at this instant. It does not block."""
 
-    def await_verdicts(self) -> None:
+    def wait_for_heartbeats(self) -> None:
         """Wait until each other owner of a run has either shown a sign of life or been taken for dead."""
 
     def listening(self, wake: Callable[[], None]) -> AbstractContextManager[object]:
@@ -333,7 +333,7 @@ class Backend(Protocol):
         A failed descendant stays failed and loses its hold, as it does when its call is abandoned or its root followed.
         """
 
-    def hold(self, run_id: str) -> None:
+    def hold_thread(self, run_id: str) -> None:
         """Make a failed run hold its thread for an unknown outcome, unless another has started since.
 
         A queued run that has been claimed, and has no record yet, goes back to the queue.

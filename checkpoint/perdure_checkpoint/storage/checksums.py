@@ -7,17 +7,17 @@ from ..errors import CorruptJournal
 from .backend import ListenerRow, Mail, QuestionRow, RunRow, Signal, checksum
 
 
-def seal(payload: bytes, *place: object) -> bytes:
+def _checksum_at(payload: bytes, *place: object) -> bytes:
     return checksum("".join(f"{part}\0" for part in place).encode(errors="surrogatepass"), payload)
 
 
-def sealed_run(run: RunRow) -> RunRow:
+def with_checksums(run: RunRow) -> RunRow:
     """The row as a backend adds it. What changes later, other than its usage, is checked against the journal."""
     return run._replace(checksum=identity_checksum(run), usage_checksum=usage_checksum(run.id, run.usage))
 
 
 def identity_checksum(run: RunRow) -> bytes:
-    return seal(b"", run.id, run.thread, run.graph, run.root_id, run.parent_id, run.address)
+    return _checksum_at(b"", run.id, run.thread, run.graph, run.root_id, run.parent_id, run.address)
 
 
 def usage_checksum(run_id: str, usage: str) -> bytes:
@@ -27,22 +27,22 @@ def usage_checksum(run_id: str, usage: str) -> bytes:
 
 def mail_checksum(run_id: str, address: str, kind: str, payload: bytes) -> bytes:
     """Stored with each piece of mail."""
-    return seal(payload, run_id, address, kind)
+    return _checksum_at(payload, run_id, address, kind)
 
 
 def signal_checksum(thread: str, name: str, payload: bytes) -> bytes:
     """Stored with a signal that is kept for later."""
-    return seal(payload, thread, name)
+    return _checksum_at(payload, thread, name)
 
 
 def listener_checksum(run_id: str, address: str, thread: str, name: str) -> bytes:
     """Stored with a listener, once for each thread that it listens on."""
-    return seal(b"", run_id, address, thread, name)
+    return _checksum_at(b"", run_id, address, thread, name)
 
 
 def question_checksum(question: QuestionRow) -> bytes:
     deadline = () if question.expires_at is None else (question.expires_at,)
-    return seal(question.body or b"", question.id, question.run_id, question.address, *deadline)
+    return _checksum_at(question.body or b"", question.id, question.run_id, question.address, *deadline)
 
 
 def mail_is_intact(run_id: str, mail: Mail) -> bool:
@@ -57,7 +57,7 @@ def listener_is_intact(listener: ListenerRow) -> bool:
     return listener.checksum == listener_checksum(*listener[:4])
 
 
-def forwarded(signal: Signal, run_id: str, address: str) -> bytes:
+def forwarded_checksum(signal: Signal, run_id: str, address: str) -> bytes:
     """The checksum of a kept signal as mail. A damaged signal stays damaged, and its reader reports it."""
     return mail_checksum(run_id, address, "signal", signal.payload) if signal_is_intact(signal) else b""
 

@@ -28,13 +28,13 @@ from .backend import (
     no_such_run,
 )
 from .checksums import (
-    forwarded,
+    forwarded_checksum,
     listener_checksum,
     mail_checksum,
     require_listener,
-    sealed_run,
     signal_checksum,
     signal_is_intact,
+    with_checksums,
 )
 from .queries import LISTENER, SIGNAL, SqlQueries
 
@@ -74,7 +74,7 @@ class SqlTransitions(SqlQueries):
     def _lock(self, threads: Collection[str] = (), runs: Collection[str] = ()) -> None:
         """Hold these threads, and these runs' threads and their roots', until the transaction ends."""
 
-    def _stir(self) -> None:
+    def _notify_workers(self) -> None:
         """A run may have become due."""
 
     def enqueue(self, run: RunRow, request: bytes) -> None:
@@ -82,7 +82,7 @@ class SqlTransitions(SqlQueries):
         self._execute(
             f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED})"
             f" AND NOT {_IS_HELD} THEN ? END) ON CONFLICT (id) DO NOTHING",
-            *(*sealed_run(run), run.thread, run.thread, run.created_at),
+            *(*with_checksums(run), run.thread, run.thread, run.created_at),
         )
         if run.address:  # it has a key, whose last run may have been deleted since this id was chosen
             self._execute(
@@ -94,7 +94,7 @@ class SqlTransitions(SqlQueries):
             " AND NOT EXISTS (SELECT 1 FROM mail WHERE run_id = ?1)",
             *(run.id, "", "request", request, mail_checksum(run.id, "", "request", request), run.thread),
         )
-        self._stir()
+        self._notify_workers()
 
     def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> Claimed | None:
         run = self._locked(run_id)
@@ -114,7 +114,7 @@ class SqlTransitions(SqlQueries):
             if run.parent_id is None or run.address is None:
                 if run.status == "waiting":
                     self._execute("UPDATE runs SET due = ?1 WHERE id = ?2 AND (due IS NULL OR due > ?1)", now, run.id)
-                    self._stir()
+                    self._notify_workers()
                 return
             address, kind, payload = run.address, "wake", b"null"
             run = self.run(run.parent_id)
@@ -133,7 +133,7 @@ class SqlTransitions(SqlQueries):
     def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
         return self._add_signal(thread, name, payload, now, returned=0)
 
-    def hold(self, run_id: str) -> None:
+    def hold_thread(self, run_id: str) -> None:
         run = self._locked(run_id)
         if run.status == "failed" and run == self.last_started(run.thread):
             self._execute("UPDATE runs SET holds = 'unknown_outcome' WHERE id = ?", run_id)
@@ -167,7 +167,7 @@ class SqlTransitions(SqlQueries):
             self._delete_records(f"{ours} AND seq <= ?", thread, base.seq)
 
     def delete(self, thread: str, up_to: int) -> int | None:
-        threads, doomed, runs, spared = [thread], {thread}, list[RunRow](), list[RunRow]()
+        threads, included, runs, spared = [thread], {thread}, list[RunRow](), list[RunRow]()
         self._lock([_DELETERS])
         for name in threads:
             self._lock([name])
@@ -176,16 +176,16 @@ class SqlTransitions(SqlQueries):
             runs += members
             for child in (child for run in members for child in self.tree(run.id).runs[1:]):
                 # A thread that the user named may hold other runs too, and is theirs to delete.
-                if child.thread == child.id and child.thread not in doomed:
-                    doomed.add(child.thread)
+                if child.thread == child.id and child.thread not in included:
+                    included.add(child.thread)
                     threads.append(child.thread)
-                elif child.thread not in doomed:
+                elif child.thread not in included:
                     spared.append(child)
         if not runs and not self._rows("SELECT 1 FROM signals WHERE thread = ? LIMIT 1", thread):
             raise NotFound(f"There is no thread {thread!r} in this workspace. `perdure runs` lists them.")
         for run in runs:
             root = self.run(run.root_id) or run
-            if root.status in UNFINISHED or (root.status == "failed" and root.thread not in doomed):
+            if root.status in UNFINISHED or (root.status == "failed" and root.thread not in included):
                 raise ThreadBusy(f"The {root.status} run {root.id} needs thread {run.thread!r}. Cancel that run first.")
         for child in spared:
             if child.status in UNFINISHED:  # under a failed parent, and nothing else could ever continue it
@@ -251,7 +251,7 @@ class SqlTransitions(SqlQueries):
                 f" AND +status = 'pending' AND NOT {_IS_HELD}",
                 *(thread, thread),
             )
-        self._stir()
+        self._notify_workers()
 
     def _listen(self, run_id: str, listener: Listener) -> bool:
         """True if a signal was there already."""
@@ -265,7 +265,9 @@ class SqlTransitions(SqlQueries):
         )
         if early:
             signal = Signal._make(early[0])
-            self._execute(_ADD_MAIL, run_id, address, "signal", signal.payload, forwarded(signal, run_id, address))
+            self._execute(
+                _ADD_MAIL, run_id, address, "signal", signal.payload, forwarded_checksum(signal, run_id, address)
+            )
             return True
         for thread in threads:
             self._execute(

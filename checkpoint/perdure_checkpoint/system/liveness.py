@@ -20,8 +20,8 @@ class Owners:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
 
-    def enter(self) -> str:
-        """A new token, alive until `leave` or the end of this process."""
+    def register(self) -> str:
+        """A new token, alive until `unregister` or the end of this process."""
         while True:
             token = uuid.uuid4().hex
             path = self._folder / token
@@ -39,7 +39,7 @@ class Owners:
                 return token
             close_lock_file(fd)
 
-    def leave(self, token: str) -> None:
+    def unregister(self, token: str) -> None:
         if (fd := _held.pop(token, None)) is not None:
             close_lock_file(fd)
             with suppress(OSError):
@@ -59,7 +59,7 @@ class Owners:
         try:
             if not try_lock(fd, shared=True):
                 return True
-            with suppress(OSError):  # while it is locked, so that `enter` can tell
+            with suppress(OSError):  # while it is locked, so that `register` can tell
                 path.unlink()
             return False
         finally:

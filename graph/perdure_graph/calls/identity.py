@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
-from perdure_checkpoint.codec import sketch
+from perdure_checkpoint.codec import canonical_bytes
 
 
 class Fingerprints:
@@ -21,8 +21,8 @@ class Fingerprints:
         if self.is_from_deps(value):
             return b"?"
         if value is not self._state:
-            return sketch(value)
-        self._sketch_of_state = self._sketch_of_state or sketch(value)
+            return canonical_bytes(value)
+        self._sketch_of_state = self._sketch_of_state or canonical_bytes(value)
         return self._sketch_of_state
 
     def is_from_deps(self, value: Any) -> bool:

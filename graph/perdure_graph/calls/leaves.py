@@ -15,7 +15,7 @@ from types import FunctionType, ModuleType
 from typing import Any, Protocol, TypeAlias
 from uuid import UUID
 
-from perdure_checkpoint.codec import WRITERS, sketch
+from perdure_checkpoint.codec import WRITERS, canonical_bytes
 
 from .current import is_our_module
 from .deps_contents import attributes_of
@@ -96,10 +96,14 @@ class _Reader:
             pass
         elif isinstance(value, Mapping):
             entries = dict(islice(value.items(), _MOST_READ))
-            leaves.update({f"{path}{{": _hash(sketch(key)) for key in islice(entries, 1)} if len(entries) == 1 else {})
+            leaves.update(
+                {f"{path}{{": _hash(canonical_bytes(key)) for key in islice(entries, 1)} if len(entries) == 1 else {}
+            )
             self._read_fields(path, entries, leaves, level)
         elif isinstance(value, AbstractSet):
-            leaves[f"{path}{{{len(value)}"] = _hash(sketch(frozenset(value if len(value) < _MOST_READ else ())))
+            leaves[f"{path}{{{len(value)}"] = _hash(
+                canonical_bytes(frozenset(value if len(value) < _MOST_READ else ()))
+            )
         elif (fields := _contents(value)) is not None:
             self._read_fields(path, fields, leaves, level)
         elif self._neighbourhood.is_users(cls):
@@ -158,7 +162,9 @@ class _Reader:
         finally:
             self._in_library -= 1
         if isinstance(headers := fields.get("headers", fields.get("_headers")), Mapping):
-            leaves.update({f"{path}:{k}": _hash(sketch(v)) for k, v in headers.items() if _WHOSE.search(str(k))})
+            leaves.update(
+                {f"{path}:{k}": _hash(canonical_bytes(v)) for k, v in headers.items() if _WHOSE.search(str(k))}
+            )
 
     def _live(self) -> None:
         self._met_live = True
@@ -213,7 +219,7 @@ def _hash_of_scalar(value: Any) -> str | None:
         return _hash((_TEMPORARY.sub("", ends) if "tmp" in ends else ends).encode(errors="surrogatepass"))
     if value is None or _is_now(value):
         return None
-    return _hash(_bytes_of(value) if isinstance(value, bytes) else sketch(value))  # type: ignore[arg-type]
+    return _hash(_bytes_of(value) if isinstance(value, bytes) else canonical_bytes(value))  # type: ignore[arg-type]
 
 
 def _is_now(value: Any) -> bool:

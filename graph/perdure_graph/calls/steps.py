@@ -235,7 +235,7 @@ class Step:
                 else:
                     info._before_key_is_read = functools.partial(self._post_begin, attempt.origin(key))
             await attempt.commit_decisions()
-        if not self._engine.backend.holds(self._engine.owner) and not await assured(attempt.execution):
+        if not self._engine.backend.has_lease(self._engine.owner) and not await assured(attempt.execution):
             attempt.suspend()
         self._unsure, self._try = None, attempt.call(key).tries
         self._identity = attempt.call(key).identity or attempt.origin(key).get("identity")

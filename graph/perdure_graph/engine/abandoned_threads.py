@@ -23,12 +23,12 @@ class Lingering:
 
     def add(self, jobs: Sequence[Job[Any]], report: Report | None = None) -> str:
         """An owner token that lives until the threads have ended, and `report` has stored what came of the last."""
-        owner = self._backend.enter()
+        owner = self._backend.register_owner()
         self._jobs[owner] = running = list(jobs)
 
         def leave(_: object = None) -> None:
             self._jobs.pop(owner, None)
-            self._backend.leave(owner)
+            self._backend.unregister_owner(owner)
 
         def ended(job: Job[Any], late: asyncio.Future[Any]) -> None:
             late.exception()
@@ -60,7 +60,7 @@ class Lingering:
 
         def leave(owner: str, jobs: list[Job[Any]]) -> None:
             if all(job.is_over for job in jobs):
-                self._backend.leave(owner)
+                self._backend.unregister_owner(owner)
 
         for owner, jobs in self._jobs.items():
             for job in jobs:

@@ -17,7 +17,7 @@ from enum import Enum
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from perdure_checkpoint.codec import WRITERS, sketch
+from perdure_checkpoint.codec import WRITERS, canonical_bytes
 
 from ..calls.current import is_our_module
 from ..calls.deps_contents import attributes_of
@@ -55,14 +55,14 @@ class _Reader:
     """Gives each value a digest of its label and its parts' digests, so that it matters where a part stands."""
 
     def __init__(self, name: str) -> None:
-        self._salt = sketch(name)
+        self._salt = canonical_bytes(name)
         self._seen: dict[tuple[int, bool], tuple[bytes, Any]] = {}  # with the value, so that its id is not used again
         self._depth, self._in_model = 0, False
 
     def read(self, value: Any, *, is_ours: bool) -> bytes:
         """Inside Perdure's own objects, only the user's functions and objects count. The rest gives no bytes."""
         if value is None or type(value) in WRITERS or isinstance(value, str | int | float | Enum):
-            return b"" if is_ours else _digest(sketch(value))
+            return b"" if is_ours else _digest(canonical_bytes(value))
         if (key := (id(value), is_ours)) not in self._seen:
             if len(self._seen) > _MOST_VALUES:
                 raise _Incomparable
@@ -109,7 +109,7 @@ class _Reader:
         if isinstance(value, Mapping):
             return label, [part for entry in value.items() for part in entry], is_ours
         if isinstance(value, set | frozenset):
-            return label, sorted(value, key=sketch), is_ours
+            return label, sorted(value, key=canonical_bytes), is_ours
         if isinstance(value, list | tuple):
             return label, list(value), is_ours
         return self._parts_of_object(value, is_ours)

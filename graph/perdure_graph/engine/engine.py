@@ -209,7 +209,7 @@ class Engine:
         if last is None:
             return None, self._empty(plan, row)
         if await self._lacks_its_hold(last):
-            await self.committer.write(self.backend.hold, last.id)
+            await self.committer.write(self.backend.hold_thread, last.id)
             return await self.thread_state(plan, row)
         if last.status in ("running", "waiting") and row.status != "pending":
             raise busy(last, for_child=row.parent_id is not None)

@@ -26,13 +26,13 @@ class Tenure:
         """If this process has been taken for dead, give up all that it was executing, and go on as a new owner."""
         engine = self._engine
         backend, owner = engine.backend, engine.owner
-        if backend.holds(owner) or await engine.threads.run(backend.is_alive, owner) or owner != engine.owner:
+        if backend.has_lease(owner) or await engine.threads.run(backend.is_alive, owner) or owner != engine.owner:
             return
         for execution in engine.active.values():
             if execution:
                 execution.lose(fenced(execution.row.id))
-        engine.owner = engine.committer.owner = backend.enter()
-        backend.leave(owner)
+        engine.owner = engine.committer.owner = backend.register_owner()
+        backend.unregister_owner(owner)
 
     @asynccontextmanager
     async def claiming(
@@ -92,7 +92,7 @@ async def assured(execution: "Execution") -> bool:
     """Wait until nobody else can have taken a run over. False if it is stopping instead."""
     engine = execution.engine
     while not execution.stopping:
-        if engine.backend.holds(engine.owner):
+        if engine.backend.has_lease(engine.owner):
             return True
         await asyncio.sleep(0.01)
     return False

@@ -38,7 +38,7 @@ async def run_task(execution: "Execution", task: Task) -> None:
             await execution.pause(task.until, for_task=True)
         if task.lingering:
             await execution.outlast(task.lingering)
-        if not execution.engine.backend.holds(execution.engine.owner):
+        if not execution.engine.backend.has_lease(execution.engine.owner):
             await assured(execution)
         if execution.halted:
             return

@@ -28,12 +28,12 @@ from perdure_checkpoint.codec import (
     apply_patches,
     bounded,
     diff,
-    opened,
     same,
     take_apart,
     with_lists,
 )
 from perdure_checkpoint.errors import InvalidInput, NotStorable
+from perdure_session.interop.conversation import opened
 
 from ..errors import explain, summary
 from .fields import VALIDATORS, adapter_for

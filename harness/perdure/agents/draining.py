@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from perdure_checkpoint.codec import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, MAX_RECORD_BYTES, weigh
+from perdure_checkpoint.codec import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, MAX_RECORD_BYTES, estimate_size
 
 from .results import not_kept
 
@@ -92,7 +92,7 @@ class _Reader:
 
     def _take(self, item: Any, depth: int) -> Any:
         self._items += 1
-        self._stored += ITEM_BYTES + weigh(item)
+        self._stored += ITEM_BYTES + estimate_size(item)
         self._memory += sys.getsizeof(item)  # a small dict, or an array, takes far more than it weighs
         if self._stored > MAX_BYTES or self._memory > MAX_RECORD_BYTES:
             raise _TooMuch(self._items)

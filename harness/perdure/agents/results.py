@@ -6,7 +6,7 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from perdure_checkpoint.codec import MAX_BYTES, Codec, brief, showable, to_plain_json, weigh
+from perdure_checkpoint.codec import MAX_BYTES, Codec, brief, estimate_size, showable, to_plain_json
 from perdure_checkpoint.system import escape_surrogates
 from perdure_graph import Outcome, Recover, is_async
 
@@ -31,7 +31,7 @@ def plain(result: Any) -> Any:
 def for_model(result: Any) -> Any:
     """As `plain`, with a note in place of a result that is too large."""
     converted = plain(result)
-    if isinstance(converted, str) and not isinstance(result, str) and weigh(result) > MAX_BYTES:
+    if isinstance(converted, str) and not isinstance(result, str) and estimate_size(result) > MAX_BYTES:
         return not_kept("")
     return _fitted(converted)
 

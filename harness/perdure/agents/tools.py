@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import GenericAlias
 from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
-from perdure_checkpoint.codec import MAX_BYTES, Codec, sketch
+from perdure_checkpoint.codec import MAX_BYTES, Codec, canonical_bytes
 from perdure_checkpoint.errors import InvalidInput, NotStorable, did_you_mean
 from perdure_checkpoint.tools import ToolSpec
 from perdure_graph import (
@@ -258,7 +258,7 @@ class Tool(Generic[P, R]):
         named = arguments_for(decide, {**self._parameters.presets, **values}, _context_for(decide, ctx))
         # Recorded, so that a rule that has changed by the time of the answer cannot overturn a denial. The arguments
         # are in the name, so that a run resumed with others is decided anew.
-        name = f"{self.name} needs approval? {hashlib.blake2b(sketch(shown), digest_size=8).hexdigest()}"
+        name = f"{self.name} needs approval? {hashlib.blake2b(canonical_bytes(shown), digest_size=8).hexdigest()}"
         rule = converting(lambda: decide(**named), bool, is_async(decide))
         return bool(await ctx._step(name, rule, (), Options(idempotent=True, stable=True, harmless=True)))
 

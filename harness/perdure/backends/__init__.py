@@ -27,14 +27,14 @@ from perdure_checkpoint.storage import (
     Tree,
     Vector,
     checksum,
-    forwarded,
     listener_checksum,
     mail_checksum,
-    sealed_run,
     signal_checksum,
     usage_checksum,
     walk_namespaces,
 )
+from perdure_checkpoint.storage import forwarded_checksum as forwarded
+from perdure_checkpoint.storage import with_checksums as sealed_run
 
 from .suite import BackendSuite
 

@@ -39,13 +39,13 @@ def ids(rows: Sequence[RunRow | QuestionRow]) -> list[str]:
 
 class Driver:
     def __init__(self, backend: Backend) -> None:
-        self.backend, self.owner = backend, backend.enter()
+        self.backend, self.owner = backend, backend.register_owner()
 
     def __enter__(self) -> "Driver":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.backend.leave(self.owner)
+        self.backend.unregister_owner(self.owner)
 
     def do(self, transition: Callable[..., T], *args: Any) -> T:
         return self.backend.transact(partial(transition, *args))

@@ -76,7 +76,7 @@ class FailureChecks(Suite[Backend]):
                 engine.claim(f"after {thread}")
             engine.write("after followed", b"1")
             for thread in ("claimed", "followed"):
-                engine.do(backend.hold, thread)
+                engine.do(backend.hold_thread, thread)
             rows = [engine.row(run_id) for run_id in ("claimed", "after claimed", "followed", "after followed")]
             expect([row.holds for row in rows[::2]], ["unknown_outcome", None], "the holds")
             owners = [(row.status, row.owner) for row in rows[1::2]]

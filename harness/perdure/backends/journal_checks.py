@@ -21,8 +21,8 @@ EVERYTHING = 2**62
 class JournalChecks(Suite[Backend]):
     def test_an_owner_lives_until_it_leaves(self, backend: Backend) -> None:
         with Driver(backend) as one, Driver(backend) as other:
-            expect([backend.is_alive(one.owner), backend.holds(one.owner)], [True, True], "a new owner's standing")
-            backend.leave(one.owner)
+            expect([backend.is_alive(one.owner), backend.has_lease(one.owner)], [True, True], "a new owner's standing")
+            backend.unregister_owner(one.owner)
             lives = [backend.is_alive(owner) for owner in (one.owner, other.owner, None, "nobody")]
             expect(lives, [False, True, False, False], "who lives")
 
@@ -101,7 +101,7 @@ class JournalChecks(Suite[Backend]):
             expect((second.due(), second.claim_due()), ([], []), "what is due while its owner lives")
             with refused(ThreadBusy, "a claim while its owner lives"):
                 second.claim("a")
-            backend.leave(first.owner)
+            backend.unregister_owner(first.owner)
             expect((second.due(), second.claim("a", ["waiting"])), (["a"], None), "an orphan")
             before = second.row("a")
             expect(second.claim("a"), (before, []), "the claim")

@@ -7,7 +7,7 @@ keys, the children or the history of an earlier run with its key.
 import hashlib
 from typing import Any
 
-from perdure_checkpoint.codec import sketch
+from perdure_checkpoint.codec import canonical_bytes
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import Backend, RunRow
 from perdure_graph import check_name
@@ -31,7 +31,7 @@ def find(backend: Backend, key: str) -> tuple[str, bool]:
 
 def with_request(row: RunRow, given: Any) -> RunRow:
     """A root run has no parent's call to name, so its `address` stands for the input that it was submitted with."""
-    return row._replace(address=_digest(sketch(given)))
+    return row._replace(address=_digest(canonical_bytes(given)))
 
 
 def require_same(key: str, stored: RunRow, wanted: RunRow) -> None:

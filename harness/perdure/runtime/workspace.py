@@ -57,7 +57,7 @@ class Workspace:
         self.backend = self._open_backend()
         try:
             self.blocking_store = Store._attach(self.backend.store, self.catalog.shared_codec, clock, embeddings)
-            self._owner = self.backend.enter()
+            self._owner = self.backend.register_owner()
         except BaseException:
             self.backend.close()
             raise
@@ -204,7 +204,7 @@ class Workspace:
     def _hang_up(self) -> None:
         if not self._hung_up:
             self._hung_up = True
-            self.backend.leave(self._engine.owner if self._engine else self._owner)
+            self.backend.unregister_owner(self._engine.owner if self._engine else self._owner)
             self.backend.close()
 
     def _close_history(self) -> None:

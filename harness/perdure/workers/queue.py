@@ -78,7 +78,7 @@ async def recover(engine: Engine, runs: list[Run[Any]]) -> None:
 
     await all_due()
     if engine.backend.shared:  # where the process that this one replaces looks alive until its lease runs out
-        await engine.threads.run(engine.backend.await_verdicts)
+        await engine.threads.run(engine.backend.wait_for_heartbeats)
         await all_due()
 
 
@@ -137,7 +137,7 @@ async def work(engine: Engine, concurrency: int, until_idle: bool) -> None:
                 if until_idle and idle and not count:
                     if judged:
                         return
-                    await engine.threads.run(backend.await_verdicts)
+                    await engine.threads.run(backend.wait_for_heartbeats)
                     judged = True
                     continue
                 judged = False

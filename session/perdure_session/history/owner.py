@@ -18,7 +18,7 @@ def own_token(folder: Path) -> str:
         if folder not in _tokens or not (folder / _tokens[folder]).exists():
             # A deleted workspace's lock says nothing to anyone, and would only hold a file descriptor.
             _leave([known for known, token in _tokens.items() if not (known / token).exists()])
-            _tokens[folder] = Owners(folder).enter()
+            _tokens[folder] = Owners(folder).register()
         return _tokens[folder]
 
 
@@ -33,7 +33,7 @@ def orphans(con: apsw.Connection, folder: Path, table: str, unfinished: str) -> 
 
 def _leave(folders: list[Path]) -> None:
     for folder in folders:
-        Owners(folder).leave(_tokens.pop(folder))
+        Owners(folder).unregister(_tokens.pop(folder))
 
 
 def _start_afresh_in_child() -> None:

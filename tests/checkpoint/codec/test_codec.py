@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, HttpUrl, PrivateAttr, SecretStr, field_validator
 
 from perdure_checkpoint.codec.bounds import MAX_DEPTH
-from perdure_checkpoint.codec.fingerprints import sketch
+from perdure_checkpoint.codec.fingerprints import canonical_bytes
 from perdure_checkpoint.codec.frozen import ReadOnlyState
 from perdure_checkpoint.codec.patches import apply, diff, same
 from perdure_checkpoint.codec.values import Codec, dumps, find_unknown, loads
@@ -308,11 +308,11 @@ def test_frozen_containers_refuse_changes_and_their_copies_allow_them():
     ],
 )
 def test_a_sketch_has_the_content_of_containers_and_subclasses_that_cannot_be_stored(value, plain):
-    assert sketch(value) == sketch(plain)
+    assert canonical_bytes(value) == canonical_bytes(plain)
 
 
 def test_a_sketch_ignores_key_order_and_live_objects_only():
     moment = datetime(2026, 1, 1, tzinfo=UTC)
-    assert sketch({"a": 1, "b": [object(), moment]}) == sketch({"b": [object(), moment], "a": 1})
-    assert sketch({"a": 1, "client": object()}) != sketch({"a": 2, "client": object()})
-    assert sketch(Dog(name="a")) != sketch(Dog(name="b"))
+    assert canonical_bytes({"a": 1, "b": [object(), moment]}) == canonical_bytes({"b": [object(), moment], "a": 1})
+    assert canonical_bytes({"a": 1, "client": object()}) != canonical_bytes({"a": 2, "client": object()})
+    assert canonical_bytes(Dog(name="a")) != canonical_bytes(Dog(name="b"))

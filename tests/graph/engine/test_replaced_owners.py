@@ -25,14 +25,14 @@ ASKING = chain(lambda state, ctx: {"log": [ctx.ask("go on?")]}, name="child")
 def test_a_parent_waits_until_its_last_owner_lets_go_of_the_child(rt, monkeypatch):
     [question] = rt.run(parent_of(ASKING), {}).questions
     backend, refusals = rt._async._open.backend, []
-    hand_children_to(rt, other := backend.enter())
+    hand_children_to(rt, other := backend.register_owner())
 
     def claim(*args, claim=backend.claim):
         try:
             return claim(*args)
         except ThreadBusy as error:
             refusals.append(error)
-            backend.leave(other)
+            backend.unregister_owner(other)
             raise
 
     monkeypatch.setattr(backend, "claim", claim)
