@@ -13,7 +13,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         *("jsonschema", "pydantic.plugin._loader", "perdure_checkpoint.postgres", "perdure_session.public"),
-        *("perdure.deferred", "perdure.runtime.recorder.copier", "perdure.runtime.recorder.handles", "perdure.testing"),
+        *("perdure.deferred", "perdure.runtime.recorder.copier", "perdure.runtime.history", "perdure.testing"),
     ]
 )
 

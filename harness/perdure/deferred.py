@@ -1,6 +1,6 @@
 """The public names that load on first use, so that a graph with no agent does not pay for them."""
 
-from perdure_checkpoint.tools import ToolSpec
+from perdure_session.tools import ToolSpec
 
 from .agents.agent import Agent
 from .agents.mcp import MCPTools

@@ -1,7 +1,6 @@
 """The names of `perdure_session`."""
 
 from perdure_checkpoint.errors import InvalidInput, NewerFormat, NotFound, NotStorable, PerdureError, StorageError
-from perdure_checkpoint.tools import ToolSnapshot, ToolSpec
 
 from .errors import (
     CannotOpenStore,
@@ -118,6 +117,7 @@ from .stores.memory import MemoryStores
 from .stores.protocols import EventStore, MessageStore, SimpleMessageStore, StateStore, ToolExecutionStore
 from .stores.records import EventEnvelope, StoredState, StoredTurn, ToolExecution, ToolLogEntry
 from .stores.sqlite import SqliteStores
+from .tools import ToolSnapshot, ToolSpec
 
 __all__ = [
     "DEFAULT_FTS_SNIPPET_BYTES",

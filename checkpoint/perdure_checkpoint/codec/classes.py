@@ -12,7 +12,7 @@ from .objects import can_take_apart, is_ours
 
 def name_of(cls: type) -> str:
     """Perdure's own classes are stored without their private module, so that they are free to move."""
-    if cls.__module__.startswith("perdure_session."):
+    if cls.__module__.startswith("perdure_session.") and not is_ours(cls):
         return f"perdure_session.{cls.__qualname__}"
     return f"{'perdure' if is_ours(cls) else cls.__module__}.{cls.__qualname__}"
 

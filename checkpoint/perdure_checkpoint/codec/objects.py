@@ -47,7 +47,9 @@ class Misfit(Exception):
 
 
 def is_ours(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in ("perdure", "perdure_graph", "perdure_checkpoint")
+    # Tool specs are shared with the session package, and are stored as the agents' classes are.
+    package = cls.__module__.partition(".")[0]
+    return package in ("perdure", "perdure_graph", "perdure_checkpoint") or cls.__module__ == "perdure_session.tools"
 
 
 def can_take_apart(cls: type) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeAlias, get_args
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
-from perdure_checkpoint.tools import frozen_prefix_change
 from perdure_graph import END, START, Context, Graph, GraphError, Limits, NodeFunction, Run, Update, fields_of, writing
+from perdure_session.tools import frozen_prefix_change
 
 from .approval import Approval
 from .calls import Delegate, Handoff, Job, answer

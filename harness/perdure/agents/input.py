@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
-from perdure_checkpoint.tools import prefix_length
 from perdure_graph import explain
+from perdure_session.tools import prefix_length
 
 from .messages import Message, instructions_with
 from .state import Internal

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 from perdure_checkpoint.errors import InvalidInput, PerdureError, did_you_mean
-from perdure_checkpoint.tools import ToolSpec
+from perdure_session.tools import ToolSpec
 
 from .messages import Message, StopReason, TokenUsage, has_system, instructions_with
 

@@ -12,7 +12,6 @@ from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, Self, TypedDic
 
 from perdure_checkpoint.codec import MAX_BYTES, Codec, canonical_bytes
 from perdure_checkpoint.errors import InvalidInput, NotStorable, did_you_mean
-from perdure_checkpoint.tools import ToolSpec
 from perdure_graph import (
     END,
     Approve,
@@ -31,6 +30,7 @@ from perdure_graph import (
     schema_of,
     writing,
 )
+from perdure_session.tools import ToolSpec
 
 from .approval import Approval, arguments_for, check_rule
 from .arguments import FromSchema, FromSignature, Parameters, innermost, layers

@@ -2,7 +2,7 @@ from .answers import open_question
 from .arguments import refuse_url
 from .asynchronous import AsyncRuntime, OnBusy
 from .blocking import Runtime
-from .recorder.recorder import Recorder
+from .recorder import Recorder
 from .termination import own_handlers
 from .time_travel import Checkpoint
 from .upkeep import Problem

@@ -46,7 +46,7 @@ from .upkeep import Problem
 from .workspace import Workspace
 
 if TYPE_CHECKING:
-    from .recorder.handles import AsyncHistory
+    from .history import AsyncHistory
 
 S = TypeVar("S")
 OnBusy: TypeAlias = Literal["reject", "queue", "replace"]

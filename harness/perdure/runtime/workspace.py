@@ -26,14 +26,14 @@ from perdure_graph import Attempt, Catalog, Engine, Graph
 
 from ..store import AsyncStore, Embeddings, Store, node_store
 from . import termination, upkeep, verifying
-from .recorder.recorder import Recorder
+from .recorder import Recorder
 from .streams import Streams
 from .upkeep import Problem
 
 if TYPE_CHECKING:
     from perdure_session import History
 
-    from .recorder.handles import AsyncHistory
+    from .history import AsyncHistory
 
 
 class Workspace:
@@ -99,7 +99,7 @@ class Workspace:
 
     def history(self) -> "History":
         with no_fork:
-            from .recorder.handles import CurrentHistory
+            from .history import CurrentHistory
 
         def catch_up() -> None:
             self.require_open()
@@ -115,7 +115,7 @@ class Workspace:
 
     def async_history(self) -> "AsyncHistory":
         with no_fork:
-            from .recorder.handles import AsyncHistory
+            from .history import AsyncHistory
 
         return AsyncHistory(self.history, self.threads)
 

@@ -1,4 +1,4 @@
-"""The rules of a transcript session. Those of tool snapshots alone are tested in tests/checkpoint/test_tools.py."""
+"""The rules of a transcript session. Those of tool snapshots alone are tested in tests/session/test_tools.py."""
 
 import errno
 import os

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 from pydantic import NonNegativeInt
 
 from perdure_checkpoint.errors import InvalidInput, NewerFormat, NotStorable
-from perdure_checkpoint.tools import ToolSnapshot
 
 from ...jsonl import parse_embedded
 from ...message import Message, OpenRecord, Record
 from ...rows import Malformed, RowFormat, Time, validated
+from ...tools import ToolSnapshot
 
 FOLDER = "session_raw"
 VERSION = 1

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perdure_checkpoint.errors import NewerFormat
-from perdure_checkpoint.tools import ToolSnapshot, prefix_length
 
 from ...atomic import StrPath, explained
 from ...errors import DamagedFile, SessionNotFound
 from ...jsonl import Damage, read_lines
 from ...message import Message
 from ...rows import Malformed
+from ...tools import ToolSnapshot, prefix_length
 from .format import AnyRecord, Compaction, DisplayRecord, Partial, TranscriptMeta, read_record
 
 log = logging.getLogger("perdure.session")

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.tools import Tools, ToolSnapshot, frozen_prefix_change, tools_after_turn, tools_to_send
 
 from ...atomic import StrPath
 from ...errors import InvalidSessionState, SessionNotFound, StaleTranscript
 from ...message import Message, TokenUsage
 from ...rows import Malformed, format_time, require_messages, validated
+from ...tools import Tools, ToolSnapshot, frozen_prefix_change, tools_after_turn, tools_to_send
 from .format import TOTALS, VERSION, AnyRecord, Compaction, Partial, TranscriptMeta
 from .reader import Transcript, read_transcript
 from .storage import InMemory, OnDisk, with_generation

@@ -10,11 +10,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from perdure_checkpoint.errors import InvalidInput, NotStorable
-from perdure_checkpoint.tools import ToolSnapshot
 
 from ...atomic import StrPath, explained, file_name, locked
 from ...jsonl import append_lines, encode_lines
 from ...rows import Malformed, format_time
+from ...tools import ToolSnapshot
 from .format import FOLDER, AnyRecord, TranscriptMeta, read_record, write_record
 from .reader import Transcript, read_transcript, replay
 

@@ -5,7 +5,7 @@ import pytest
 
 from perdure.agents.messages import Message, ToolCall
 from perdure.agents.model import ModelError, ModelRequest
-from perdure_checkpoint.tools import ToolSpec
+from perdure_session.tools import ToolSpec
 from tests.provider_server import Verbatim
 
 ADD = ToolSpec("add", "Add numbers.", {"type": "object", "properties": {"a": {"type": "integer"}}})

@@ -9,8 +9,7 @@ import pytest
 
 import perdure_session as session
 from perdure import Agent, NotFound, Runtime
-from perdure.runtime import recorder
-from perdure.runtime.recorder import eraser
+from perdure.runtime.recorder import eraser, recorder
 from perdure.testing import ScriptedModel, call
 from perdure_session import db_path
 from tests.support import chain, eventually, says

@@ -11,7 +11,7 @@ import pytest
 
 import perdure_session as session
 from perdure import END, Agent, AsyncRuntime, Runtime, StorageError, Usage
-from perdure.runtime import recorder
+from perdure.runtime.recorder import recorder
 from perdure.testing import Clock, ScriptedModel, call
 from perdure_session import functions
 from tests.support import chain, eventually, failure, says

@@ -7,7 +7,7 @@ import pytest
 
 import perdure_session as session
 from perdure import NewerFormat, Runtime, StorageError, ThreadBusy
-from perdure.runtime import recorder
+from perdure.runtime.recorder import recorder
 from perdure_session import db_path
 from tests.support import chain, eventually
 
@@ -52,7 +52,7 @@ def overwrite_page(workspace, table, holding=b""):
 
 class TestKills:
     def test_between_the_journals_commit_and_historys_write(self, clerks, workspace):
-        process = clerks("    import perdure.runtime.recorder\n    perdure.runtime.recorder.BATCH_SECONDS = 600")
+        process = clerks("    from perdure.runtime.recorder import recorder\n    recorder.BATCH_SECONDS = 600")
         process.killed("(rt.run(graph, 'one'), rt.history.list_sessions(), rt.run(graph, 'two'), die_once())")
         assert session.list_sessions(workspace).total == 1
         with Runtime(workspace) as rt:
@@ -69,8 +69,8 @@ class TestKills:
         if {moment!r} in positions:
             die_once()
     Mirror.set_cursors = set_cursors
-    import perdure.runtime.recorder
-    perdure.runtime.recorder.BATCH_SECONDS = 600
+    from perdure.runtime.recorder import recorder
+    recorder.BATCH_SECONDS = 600
 """
         clerks(dying).killed("rt.run(graph, 'one').id")
         (run,) = rt.runs()
@@ -95,7 +95,7 @@ class TestKills:
 
 
 def test_several_processes_write_each_row_once(clerks, workspace):
-    process = clerks("    import perdure.runtime.recorder\n    perdure.runtime.recorder.BATCH_SECONDS = 0.001")
+    process = clerks("    from perdure.runtime.recorder import recorder\n    recorder.BATCH_SECONDS = 0.001")
     work = "[rt.history.get_session(rt.run(graph, 'hi', thread=f'{os.getpid()}-{n % 3}').id).id for n in range(10)]"
     ids = [run_id for started in [process.start(work) for _ in range(3)] for run_id in process.result(started)]
     with session.History(workspace) as history:

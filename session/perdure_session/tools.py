@@ -1,6 +1,6 @@
-"""Which tools a turn sends and records, and when a conversation's prefix is frozen.
+"""Tool specs, and the rules for which tools a turn sends and when a conversation's first messages may change.
 
-These rules are pure, so that the agent loop and transcripts follow them from this one implementation.
+Agents and transcripts both follow these rules. Agents import this module, so it imports nothing else of the package.
 """
 
 import json
@@ -9,7 +9,17 @@ from dataclasses import dataclass, field
 from itertools import takewhile, zip_longest
 from typing import Any, Protocol, TypeAlias
 
-from .errors import InvalidInput
+from perdure_checkpoint.errors import InvalidInput
+
+__all__ = [
+    "ToolSnapshot",
+    "ToolSpec",
+    "Tools",
+    "frozen_prefix_change",
+    "prefix_length",
+    "tools_after_turn",
+    "tools_to_send",
+]
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -122,7 +132,7 @@ def tools_after_turn(sent: ToolSnapshot, recorded: ToolSnapshot | None) -> ToolS
     return recorded if sent.exact else ToolSnapshot(sent.tools)
 
 
-class Spoken(Protocol):
+class _Said(Protocol):
     @property
     def role(self) -> str: ...
 
@@ -130,14 +140,14 @@ class Spoken(Protocol):
     def content(self) -> object: ...
 
 
-def prefix_length(messages: Sequence[Spoken], recorded_count: int | None) -> int:
+def prefix_length(messages: Sequence[_Said], recorded_count: int | None) -> int:
     """How many stored messages are the frozen prefix: the recorded count, or else the leading system messages."""
     if recorded_count is not None:
         return min(recorded_count, len(messages))
     return sum(1 for _ in takewhile(lambda message: message.role == "system", messages))
 
 
-def frozen_prefix_change(stored: Sequence[Spoken], wanted: Sequence[Spoken], committed_turns: int) -> str | None:
+def frozen_prefix_change(stored: Sequence[_Said], wanted: Sequence[_Said], committed_turns: int) -> str | None:
     """In what way `wanted` would change a frozen prefix, or None if it may be used. A committed turn freezes it."""
     if committed_turns == 0:
         return None

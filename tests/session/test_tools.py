@@ -5,8 +5,9 @@ from dataclasses import FrozenInstanceError
 
 import pytest
 
+from perdure_checkpoint.codec import name_of
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.tools import (
+from perdure_session.tools import (
     ToolSnapshot,
     ToolSpec,
     frozen_prefix_change,
@@ -100,3 +101,7 @@ def test_a_committed_turn_freezes_the_prefix():
     assert "message 1 differs" in frozen_prefix_change(stored, other, 1)
     assert "has 0 messages" in frozen_prefix_change(stored, [], 1)
     assert "has 1 messages" in frozen_prefix_change([], other, 1)
+
+
+def test_specs_are_stored_under_the_names_that_the_release_gave_them():
+    assert [name_of(cls) for cls in (ToolSpec, ToolSnapshot)] == ["perdure.ToolSpec", "perdure.ToolSnapshot"]

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import UTC, datetime
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -13,8 +14,6 @@ from perdure_checkpoint.system import Threads
 from perdure_session import History
 from perdure_session.repair import Reopening
 
-from .entries import moment
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -23,7 +22,7 @@ class CurrentHistory(Reopening, History):
     """A `History` that has all that the workspace's runs had committed when each operation began."""
 
     def __init__(self, workspace: Path, catch_up: Callable[[], None], clock: Callable[[], float]) -> None:
-        super().__init__(workspace, clock=lambda: moment(clock()))
+        super().__init__(workspace, clock=lambda: datetime.fromtimestamp(clock(), UTC))
         self._catch_up = catch_up
         self._reopening = threading.Lock()
         self._inside = threading.local()
