@@ -5,7 +5,7 @@ from dataclasses import FrozenInstanceError
 
 import pytest
 
-from perdure_checkpoint.codec import name_of
+from perdure_checkpoint.codec.classes import name_of
 from perdure_checkpoint.errors import InvalidInput
 from perdure_session.tools import (
     ToolSnapshot,

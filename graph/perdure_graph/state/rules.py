@@ -28,12 +28,12 @@ from perdure_checkpoint.codec import (
     apply_patches,
     bounded,
     diff,
+    models_as_dicts,
     same,
     take_apart,
     with_lists,
 )
 from perdure_checkpoint.errors import InvalidInput, NotStorable
-from perdure_session.interop.conversation import opened
 
 from ..errors import explain, summary
 from .fields import VALIDATORS, adapter_for
@@ -269,7 +269,9 @@ class RuledSchema(StateSchema):
         except ValidationError:
             raise
         except Exception:  # they may change a part in place, or take a nested model for the dict that it came as
-            return self._read_as({name: opened(value) for name, value in values.items()}, values, keys or self._keys)
+            return self._read_as(
+                {name: models_as_dicts(value) for name, value in values.items()}, values, keys or self._keys
+            )
 
     def _read_as(self, forms: Values, values: Values, keys: Mapping[str, str]) -> Values:
         lent = self._lent(_copied(forms))

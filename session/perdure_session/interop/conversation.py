@@ -27,7 +27,7 @@ ORDER BY started_at, number
 """
 
 
-def opened(workspace: StrPath | History) -> AbstractContextManager[History]:
+def history_of(workspace: StrPath | History) -> AbstractContextManager[History]:
     return nullcontext(workspace) if isinstance(workspace, History) else History(workspace)
 
 
@@ -44,7 +44,7 @@ def load_conversation(workspace: StrPath | History, session_id: str, *, earlier:
 def read_session(workspace: StrPath | History, session_id: str, earlier: bool) -> tuple[Session, list[Message]]:
     """The session and its conversation, with the replies that were cut off."""
     rows, calls = list[SessionMessage](), list[SessionToolCall]()
-    with opened(workspace) as history, history._read() as con:
+    with history_of(workspace) as history, history._read() as con:
         session = history.get_session(session_id)
         before = SESSIONS.select(con, _EARLIER, (session_id,)) if earlier else []
         for part in (*before, session):

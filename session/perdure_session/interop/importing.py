@@ -16,7 +16,7 @@ from ..facade import History
 from ..history.sessions import SESSIONS, number_of
 from ..history.values import stamp
 from ..jsonl import Damage, files_in, read_lines
-from .conversation import opened
+from .conversation import history_of
 from .files import index
 from .source import Loaded, Source, digest
 from .tars import tars_sources
@@ -55,7 +55,7 @@ def import_path(
     with explained(path):
         sources = _parents_first(_sources(path))
         alone = path.is_file() and path.name != index.INDEX
-    with opened(workspace) as history:
+    with history_of(workspace) as history:
         importer = _Importer(history, alone)
         if progress:
             progress(0, len(sources))
