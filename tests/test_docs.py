@@ -16,14 +16,18 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def script(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M))
 
 
-@pytest.mark.parametrize("page", list(filter(script, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
-    (tmp_path / "page.py").write_text(script(page))
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+def run_script(source, folder):
+    (folder / "page.py").write_text(source)
+    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if script(page.read_text())], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    run_script(script(page.read_text()), tmp_path)
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
