@@ -48,7 +48,7 @@ from .errors import (
     storable_text,
     summary,
 )
-from .progress.call_fold import APPROVE, Call, is_step_or_child, name_in
+from .progress.call_fold import APPROVE, is_step_or_child, name_in
 from .progress.events import OFFSET_BITS, CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent, events_of
 from .progress.fold import Progress, Task
 from .progress.snapshots import capture, restore
@@ -73,7 +73,6 @@ __all__ = [
     "UNOBSERVED",
     "Approve",
     "Attempt",
-    "Call",
     "Catalog",
     "Command",
     "ConflictingUpdate",

@@ -22,7 +22,7 @@ from .stopped import missing_results
 from .toolbox import Toolbox
 from .tools import Tool, Toolset, storing
 from .turn import Turn
-from .window import Settled
+from .window import Settled, unanswered
 
 log = logging.getLogger("perdure")
 
@@ -144,11 +144,9 @@ class Agent(Graph[AgentState[Output]]):
     # The nodes.
 
     async def _begin(self, state: AgentState[Any], ctx: Context) -> Update:
-        added = [
-            *await missing_results(self, state.messages, ctx),
-            *state.internal.get("incoming", ()),
-            *state.incoming,
-        ]
+        added = [*state.internal.get("incoming", ()), *state.incoming]
+        if calls := unanswered(state.messages):
+            added[:0] = await missing_results(calls, ctx, has_tool_middleware=self._filters_results())
         internal = Internal(incoming=[], run_from=len(state.messages) + len(added))
         update = {"messages": added, "incoming": [], "internal": internal}
         given = state.internal.get("given_instructions", "")

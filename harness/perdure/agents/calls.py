@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Unpack
 from pydantic_core import from_json
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError
-from perdure_graph import Context, Deny, GraphError, OutcomeUnknown, RunFailed, scrubbed, storable_text
+from perdure_graph import Context, Deny, GraphError, OutcomeUnknown, RunFailed, storable_text
 
+from .internals import failed_with, without_secrets
 from .messages import Message, ToolCall, result_of
 from .model import InvalidOutput, ModelRefused, ReplyTruncated
 from .results import as_text, for_model, plain
-from .stopped import work_of_child
+from .stopped import report_on_child
 from .tools import Tool, ToolOptions, name_of_tool
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ async def answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Con
         report = await _of_child(error, runs, ctx) if isinstance(runs, Delegate) else _described(error, runs)
         if report is None:
             raise
-        content, failed = scrubbed(report, ctx._attempt.task), True
+        content, failed = without_secrets(ctx, report), True
     duration = round((time.monotonic() - began) * 1000)
     return result_of(call, content, tool_args=edited, tool_is_error=failed, duration_ms=duration)
 
@@ -166,9 +167,9 @@ async def _of_child(error: Exception, tool: Delegate, ctx: Context) -> str | Non
     if not isinstance(error, RunFailed):
         return str(error) if isinstance(error, InvalidInput) else None
     is_cancelled = error.run.status == "cancelled"
-    if not (is_cancelled or error.run._failed_with(*_CHILD_ERRORS)):
+    if not (is_cancelled or failed_with(error.run, *_CHILD_ERRORS)):
         return None
-    work = await work_of_child(tool.agent, error.run.id, ctx)
+    work = await report_on_child(error.run.id, ctx, has_tool_middleware=tool.agent._filters_results())
     return None if work.is_in_doubt and not is_cancelled else f"{error}\n{work.text}"
 
 

@@ -14,7 +14,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from perdure_graph import OutcomeUnknown, Retry, covers, current_step, message_of, scrubbed
+from perdure_graph import OutcomeUnknown, Retry, covers, message_of, scrubbed
+
+from .internals import step_key_was_read
 
 _Names = Mapping[str, tuple[str, ...]]  # by module
 
@@ -84,7 +86,7 @@ def _doubting(retry: Retry | None, idempotent: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_safe = not current_step()._key_was_read if idempotent else _is_named(retry, error)
+        is_safe = not step_key_was_read() if idempotent else _is_named(retry, error)
         if not is_safe and (lost := _lost_reply(error, unrelated)):
             told = [error] if lost is error else [error, lost]
             raise OutcomeUnknown(scrubbed(", after ".join(map(_in_words, told)))) from error

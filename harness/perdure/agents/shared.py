@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from perdure_graph import Command, Context, GraphError, NodeFunction, Update, into
 
 from .input import Continuation, as_messages, messages_in
+from .internals import has_reducer
 from .messages import Message
 from .state import AgentState
 from .window import Window
@@ -25,8 +26,8 @@ _LENT: ContextVar[list[Message]] = ContextVar("perdure_conversation")
 def continuing(agent: "Agent[Any]", field: str, prompt: Callable[[Any], Any] | None, output: Any) -> NodeFunction:
     async def node(state: Any, ctx: Context) -> Update:
         stored = state.get(field, []) if isinstance(state, Mapping) else getattr(state, field, None)
-        declared = ctx._fields().get(field)
-        if not isinstance(stored, list) or declared is None:
+        is_reduced = has_reducer(ctx, field)
+        if not isinstance(stored, list) or is_reduced is None:
             raise GraphError(f"as_node(messages={field!r}) needs a field `{field}: Annotated[list[Message], append]`.")
         asked = messages_in(prompt(state)) if prompt else []
         if not stored and not asked:
@@ -38,7 +39,7 @@ def continuing(agent: "Agent[Any]", field: str, prompt: Callable[[Any], Any] | N
         finally:
             _LENT.reset(lent)
         added = _marked(run.state, len(earlier))
-        update = {field: added if declared.reducer else [*stored, *added]}
+        update = {field: added if is_reduced else [*stored, *added]}
         more = into(ctx, output, run.output) if isinstance(output, str) else output(run) if output else None
         if isinstance(more, Command):
             return replace(more, update=update | dict(more.update or {}))

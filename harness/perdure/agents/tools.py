@@ -1,14 +1,13 @@
 """Tools: functions that a model may call, each call a recorded step."""
 
 import copy
-import dataclasses
 import functools
 import hashlib
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from types import GenericAlias
-from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
 from perdure_checkpoint.codec import MAX_BYTES, Codec, canonical_bytes
 from perdure_checkpoint.errors import InvalidInput, NotStorable, did_you_mean
@@ -20,7 +19,6 @@ from perdure_graph import (
     Deny,
     GraphError,
     NodeFunction,
-    Options,
     Recover,
     Retry,
     SyncContext,
@@ -35,6 +33,7 @@ from perdure_session.tools import ToolSpec
 from .approval import Approval, arguments_for, check_rule
 from .arguments import FromSchema, FromSignature, Parameters, innermost, layers
 from .draining import drained
+from .internals import ToolUse, approve_with_check, has_asked_approval, pure_step, sync_context, tool_step
 from .lost_replies import doubting
 from .results import converting, for_model, keeping, plain, was_not_kept
 
@@ -42,13 +41,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-
-
-class ToolUse(NamedTuple):
-    """What an observer is told of a step that is a tool's call."""
-
-    call_id: str | None
-    arguments: Mapping[str, Any]
 
 
 class ToolOptions(TypedDict, total=False):
@@ -200,7 +192,7 @@ class Tool(Generic[P, R]):
             given = arguments(state) if arguments else _fields(state, names)
             values = self._checked(given, from_json=False)
             # What was asked under earlier code is still waited for, and a denial stands.
-            if ctx._has_asked_approval(self.name, given) or await self._needs_approval(ctx, given, values):
+            if has_asked_approval(ctx, self.name, given) or await self._needs_approval(ctx, given, values):
                 decision = await self._decision(ctx, given, from_json=False)
                 if isinstance(decision, Deny):
                     return denied(decision) if denied else Command(goto=END)
@@ -239,10 +231,6 @@ class Tool(Generic[P, R]):
         """What an `Outcome.done` must be: of the return type, if a person could give one."""
         return self._parameters.returns if schema_of(self._parameters.returns) is not None else Any
 
-    def _resend(self) -> Retry | None:
-        """The tries for a reply that was lost under the call's key. A model that tried again would get a new key."""
-        return dataclasses.replace(self.retry or Retry(), on=Exception) if self.idempotent else None
-
     def _checked(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
         try:
             return self._parameters.check(arguments, from_json=from_json)
@@ -260,14 +248,14 @@ class Tool(Generic[P, R]):
         # are in the name, so that a run resumed with others is decided anew.
         name = f"{self.name} needs approval? {hashlib.blake2b(canonical_bytes(shown), digest_size=8).hexdigest()}"
         rule = converting(lambda: decide(**named), bool, is_async(decide))
-        return bool(await ctx._step(name, rule, (), Options(idempotent=True, stable=True, harmless=True)))
+        return bool(await pure_step(ctx, name, rule))
 
     async def _decision(self, ctx: Context, shown: Mapping[str, Any], *, from_json: bool) -> Approve | Deny:
         def check(edited: Mapping[str, Any]) -> None:
             self._checked(plain(edited) if from_json else edited, from_json=from_json)
 
         try:
-            return await ctx._approve(self.name, shown, self.spec.parameters, self.approval_timeout, check)
+            return await approve_with_check(ctx, self.name, shown, self.spec.parameters, self.approval_timeout, check)
         except TimeoutError:
             return Deny("Nobody approved it in time.")
 
@@ -286,12 +274,18 @@ class Tool(Generic[P, R]):
             return drained(self._parameters.call(values, _context_for(self.fn, ctx)))
 
         call = converting(lambda: doubting(run, self.retry, self.idempotent), keep, is_async(self.fn))
-        recover = self.recover and keeping(self.recover, keep)
-        use = ToolUse(call_id, shown)
-        # A model's call has arguments that are on record, where a tool node works its own out on each try.
-        options = Options(self.idempotent, recover, self.retry, self._returns, self.timeout, resend=self._resend())
-        options = options._replace(last=last, stable=call_id is not None, untyped=call_id is not None, about=use)
-        return await ctx._step(self.name, functools.partial(call, **shown), (), options)
+        return await tool_step(
+            ctx,
+            self.name,
+            functools.partial(call, **shown),
+            ToolUse(call_id, shown),
+            ends_task=last,
+            idempotent=self.idempotent,
+            recover=self.recover and keeping(self.recover, keep),
+            retry=self.retry,
+            returns=self._returns,
+            timeout=self.timeout,
+        )
 
 
 @overload
@@ -337,7 +331,7 @@ def _tool_inside(fn: Any) -> Tool[..., Any] | None:
 
 
 def _context_for(fn: Any, ctx: Context) -> Context | SyncContext:
-    return ctx if is_async(fn) or is_async(innermost(fn)) else ctx._blocking()
+    return ctx if is_async(fn) or is_async(innermost(fn)) else sync_context(ctx)
 
 
 def _fields(state: Any, names: Sequence[str]) -> dict[str, Any]:

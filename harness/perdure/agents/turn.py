@@ -11,6 +11,7 @@ from perdure_checkpoint.system import escape_surrogates
 from perdure_graph import END, Command, Context, Send, Usage, Validated
 
 from .calls import Handoff, Job, job_for
+from .internals import observe_model_call, spend_on_every_try
 from .messages import Message, ToolCall, instructions_with
 from .middleware import around
 from .model import (
@@ -118,7 +119,7 @@ class Turn:
 
     async def _call(self, model: Model, request: ModelRequest) -> ModelReply:
         self._agent._require_price(model, self._ctx.limits)
-        with self._ctx._observing(model, request) as report:
+        with observe_model_call(self._ctx, model, request) as report:
             report(reply := _counted(await model.complete(request), request))
         if not isinstance(reply, ModelReply):
             raise ModelError(f"A model returns a ModelReply, not {reply!r:.80}.")
@@ -129,7 +130,7 @@ class Turn:
             cached_input_tokens=used.cached_input,
             cost_usd=used.cost_usd,
         )
-        self._ctx._spend_now(spent, reply.message.model)
+        spend_on_every_try(self._ctx, spent, reply.message.model)
         return reply
 
     def _recorded(self, reply: ModelReply) -> Message:

@@ -9,7 +9,7 @@ from perdure_checkpoint.codec import shared_prefix
 from .messages import Message, ToolCall, result_of
 from .model import ModelRequest
 
-NO_RESULT = "No result was recorded for this call. The tool may or may not have run."
+_NO_RESULT = "No result was recorded for this call. The tool may or may not have run."
 _OMITTED = Message(role="user", content="(The conversation starts, or its earlier part is left out.)")
 _CONTINUE = Message(role="user", content="Continue.")
 
@@ -174,7 +174,7 @@ class Window:
             if messages[later].role == "tool":
                 found.setdefault(messages[later].tool_call_id or "", []).append(messages[later])
         for original, call in zip(messages[index].tool_calls, sent_as, strict=True):
-            result = found[original.id].pop(0) if found.get(original.id) else _no_result(call)
+            result = found[original.id].pop(0) if found.get(original.id) else no_result(call)
             content = cut(result.content, limit)
             if result.tool_args is not None and result.tool_args != call.arguments:
                 content = f"(A person changed the arguments to {cut(result.tool_args, limit)}.)\n{content}"
@@ -183,8 +183,8 @@ class Window:
             yield result
 
 
-def _no_result(call: ToolCall) -> Message:
-    return result_of(call, NO_RESULT, tool_is_error=True)
+def no_result(call: ToolCall) -> Message:
+    return result_of(call, _NO_RESULT, tool_is_error=True)
 
 
 def _says_something(message: Message) -> bool:

@@ -12,11 +12,11 @@ from perdure_checkpoint.codec import Json, is_ours, name_of
 from perdure_graph import Attempt, Execution, StepInfo, storable_text
 
 from ..agents.agent import Agent
+from ..agents.internals import ToolUse
 from ..agents.messages import Message
 from ..agents.model import ModelReply, ModelRequest
 from ..agents.models import FallbackModel, ProviderModel
 from ..agents.results import plain
-from ..agents.tools import ToolUse
 
 Attributes: TypeAlias = dict[str, Any]
 

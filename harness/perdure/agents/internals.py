@@ -1,0 +1,193 @@
+"""What agents need from the engine and users do not get. No other module here uses the engine's private parts."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.storage import RunRow
+from perdure_graph import (
+    APPROVE,
+    Approve,
+    Context,
+    Deny,
+    Options,
+    Progress,
+    Retry,
+    Run,
+    SyncContext,
+    Task,
+    Usage,
+    as_record,
+    current_step,
+    is_step_or_child,
+    load,
+    merged_values,
+    name_in,
+    scrubbed,
+)
+
+T = TypeVar("T")
+
+
+class ToolUse(NamedTuple):
+    """What telemetry is told of a step that is a tool's call. `call_id` is the model's, and None in a tool node."""
+
+    call_id: str | None
+    arguments: Mapping[str, Any]
+
+
+async def tool_step(
+    ctx: Context, name: str, call: Callable[[], Any], use: ToolUse, *, ends_task: bool, **options: Any
+) -> Any:
+    """As `ctx.step` with these options. `ends_task` lets the result be committed together with the task's update."""
+    step = Options(**options)
+    # A reply that is lost under a key is asked for again under that key. A model that tried again would get a new one.
+    resend = dataclasses.replace(step.retry or Retry(), on=Exception) if step.idempotent else None
+    # A model's arguments are on record, whereas a tool node works out its own on each try.
+    by_model = use.call_id is not None
+    step = step._replace(resend=resend, last=ends_task, stable=by_model, untyped=by_model, about=use)
+    return await ctx._step(name, call, (), step)
+
+
+async def pure_step(ctx: Context, name: str, compute: Callable[[], Any]) -> Any:
+    """Record the result of a function that has no effect, and whose name is the same on every try."""
+    return await ctx._step(name, compute, (), Options(idempotent=True, stable=True, harmless=True))
+
+
+def step_key_was_read() -> bool:
+    """Whether the running step has read its idempotency key."""
+    return current_step()._key_was_read
+
+
+async def approve_with_check(
+    ctx: Context,
+    tool: str,
+    arguments: Mapping[str, Any],
+    schema: Mapping[str, Any],
+    timeout: float | None,
+    check: Callable[[Mapping[str, Any]], object],
+) -> Approve | Deny:
+    """As `ctx.approve`, but `check` may refuse edited arguments by raising."""
+    return await ctx._approve(tool, arguments, schema, timeout, check)
+
+
+def has_asked_approval(ctx: Context, tool: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether an earlier try of this task asked for this call's approval."""
+    return ctx._has_asked_approval(tool, arguments)
+
+
+def spend_on_every_try(ctx: Context, usage: Usage, model: str | None) -> None:
+    """As `ctx.spend`, but counted again when the node reruns, because the model is then called again."""
+    ctx._spend_now(usage, model)
+
+
+def observe_model_call(ctx: Context, model: object, request: object) -> AbstractContextManager[Callable[[Any], None]]:
+    """A span for telemetry. It gives a function that takes the reply."""
+    return ctx._observing(model, request)
+
+
+def sync_context(ctx: Context) -> SyncContext:
+    return ctx._blocking()
+
+
+def has_reducer(ctx: Context, field: str) -> bool | None:
+    """Whether a field of the node's state has a reducer, or None if there is no such field."""
+    declared = ctx._fields().get(field)
+    return None if declared is None else bool(declared.reducer)
+
+
+def without_secrets(ctx: Context, text: str) -> str:
+    """An error's text, scrubbed as it would be if this task had failed with it."""
+    return str(scrubbed(text, ctx._attempt.task))
+
+
+def failed_with(run: Run[Any], *classes: type[Exception]) -> bool:
+    return run._failed_with(*classes)
+
+
+class StoredCall(NamedTuple):
+    """A recorded call of a task. `read_result` is None if it has no result, and `child` is the id of a child run."""
+
+    name: str
+    read_result: Callable[[], Any] | None
+    child: str | None
+    is_effect_in_doubt: bool
+    is_in_doubt_or_unfinished_under_key: bool
+
+
+class StoredTask:
+    """A task that a stored run did not finish. Its values are decoded without the user's classes."""
+
+    def __init__(self, task: Task, codec: Codec) -> None:
+        self._task, self._decode = task, codec.decode_plainly
+        self.node = task.activation.node
+
+    def argument(self) -> Any:
+        return self._decode(self._task.arg[0]) if self._task.arg else None
+
+    def calls(self) -> Iterator[StoredCall]:
+        for key, call in self._task.calls.items():
+            yield StoredCall(
+                name_in(key),
+                partial(self._decode, call.result[0]) if call.result else None,
+                call.child,
+                call.is_in_doubt and is_step_or_child(key),
+                call.is_in_doubt or bool(call.keyed and not call.error),
+            )
+
+    def edited_arguments(self) -> Any:
+        """The arguments that a person put in an approval, or None."""
+        for key, call in self._task.calls.items():
+            if name_in(key) == APPROVE and call.result and (arguments := call.result[0].get("arguments")):
+                return self._decode(arguments)
+        return None
+
+
+class StoredRun:
+    def __init__(self, graph: str, progress: Progress, codec: Codec) -> None:
+        self._progress, self._codec = progress, codec
+        self.graph, self.is_agent = graph, progress.shape.kind == "agent"
+        self.tasks = [StoredTask(task, codec) for task in progress.tasks.values()]
+
+    def fields(self, *names: str) -> list[Any]:
+        """The values of these fields of the state, with the updates of the tasks that finished."""
+        values = merged_values(self._progress, None)
+        return [self._codec.thaw(values[name]) for name in names]
+
+
+class StoredRuns:
+    """Reads other runs from inside a node. Its methods block, so they are called through `in_thread`."""
+
+    def __init__(self, ctx: Context, *classes: type) -> None:
+        engine = ctx._attempt.execution.engine
+        self._backend, self._threads, self._codec = engine.backend, engine.threads, Codec(classes)
+
+    async def in_thread(self, read: Callable[..., T], *args: Any) -> T:
+        return await self._threads.run(read, *args)
+
+    def trees(self, run_ids: list[str]) -> tuple[list[StoredRun], bool]:
+        """These runs and their descendants, oldest first, and whether the records of any are gone."""
+        found = self._backend.runs_by_id(run_ids)
+        rows = [row for run_id in found for row in self._backend.tree(run_id).runs]
+        runs = [self._load(row) for row in sorted(rows, key=lambda row: row.created_at) if row.head]
+        return [run for run in runs if run], len(found) < len(run_ids) or not all(runs)
+
+    def stopped_before(self, thread: str, run_id: str) -> Iterator[StoredRun]:
+        """The thread's earlier runs, latest first, back to one that completed or whose records are gone."""
+        while rows := self._backend.runs(thread=thread, before=run_id, limit=1):
+            row, run_id = rows[0], rows[0].id
+            if not row.head:
+                continue
+            if row.status == "completed" or not (run := self._load(row)):
+                return
+            yield run
+
+    def _load(self, row: RunRow) -> StoredRun | None:
+        if not (loaded := load(self._backend, row.id, self._codec)):
+            return None
+        for mail in self._backend.mail(row.id):  # outcomes that came after a cancel are only in the mail
+            loaded.progress.apply(as_record(row, mail))
+        return StoredRun(row.graph, loaded.progress, self._codec)
