@@ -1,1 +1,5 @@
 """The `perdure` command."""
+
+from .app import main
+
+__all__ = ["main"]

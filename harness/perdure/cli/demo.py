@@ -20,7 +20,7 @@ def demo(
     ] = None,
 ) -> None:
     """Watch a refund workflow get killed, recover, and pay once."""
-    from ..demo.story import tell
+    from .demo_story import tell
 
     with sigterm_as_interrupt():
         if keep is None:

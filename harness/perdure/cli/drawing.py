@@ -9,6 +9,7 @@ from perdure_checkpoint.errors import InvalidInput
 from perdure_graph import END, START, Shape
 
 from ..display import safe
+from .internals import shape_of
 from .output import AsJson, print_json, say
 from .running import GraphName
 from .settings import settings_of
@@ -26,7 +27,7 @@ def draw(
     writer = {"mermaid": mermaid, "dot": dot}.get(form.lower())
     if writer is None:
         raise InvalidInput(f"--format is mermaid or dot, not {form!r:.60}.")
-    shape = settings_of(ctx).app.graph(name)._planned().shape
+    shape = shape_of(settings_of(ctx).app.graph(name))
     if as_json:
         edges = [{"source": source, "target": target, "kind": kind} for source, target, kind in shape.edges]
         print_json({"name": shape.name, "version": shape.version, "nodes": shape.nodes, "edges": edges})

@@ -13,6 +13,7 @@ from perdure_graph import Question, Run
 from ..display import one_line
 from ..runtime import Runtime
 from . import history
+from .internals import orphans_among
 from .output import AsJson, as_text, note, print_json, print_table, say, styled, when
 from .settings import open_runtime, settings_of
 from .views import event_text, print_question, print_run, print_runs, run_json
@@ -55,7 +56,7 @@ def runs(
             print_runs(found[:limit])
         else:
             note("No runs.")
-        _offer_recovery(_orphans(rt, found[:limit]))
+        _offer_recovery(orphans_among(rt, found[:limit]))
     _offer_more(found, limit)
 
 
@@ -78,7 +79,7 @@ def show(
         else:
             print_run(run, settings_of(ctx).typed, traceback=True)
             history.print_lineage(lineage)
-        _offer_recovery(_orphans(rt, [run]))
+        _offer_recovery(orphans_among(rt, [run]))
 
 
 def questions(ctx: typer.Context, limit: Limit = 50, before: Before = None, as_json: AsJson = False) -> None:
@@ -141,13 +142,6 @@ def run_or_latest(rt: Runtime, name: str) -> Run[Any]:
         if latest := rt.runs(thread=name, limit=1):
             return latest[0]
         raise
-
-
-def _orphans(rt: Runtime, runs: Sequence[Run[Any]]) -> list[str]:
-    """The roots whose status still says that they are running, although their process has gone."""
-    backend = rt._async._backend
-    rows = (backend.run(run.id) for run in runs if run.status == "running" and not run.parent_id)
-    return [row.id for row in rows if row and row.status == "running" and not backend.is_alive(row.owner)]
 
 
 def _offer_recovery(orphans: Sequence[str]) -> None:

@@ -1,6 +1,5 @@
 """Commands that start, continue and end runs. Their exit status says where the run stands afterwards."""
 
-import re
 import signal as signals
 import time
 from collections.abc import Callable, Iterator
@@ -10,9 +9,10 @@ from typing import Annotated, Any, NoReturn, cast
 import typer
 
 from perdure_checkpoint.errors import InvalidInput, ThreadBusy
-from perdure_graph import Graph, LimitExceeded, Limits, Run, RunFailed
+from perdure_graph import Graph, Limits, Run, RunFailed
 
 from ..runtime import OnBusy, Runtime, own_handlers
+from .internals import converts_input, is_agent, split_limit_advice
 from .loader import place_of
 from .output import DONE, FAILED, WAITING, AsJson, complain, note, print_json, print_traceback, say
 from .progress import Board, on_terminal, showing, watching
@@ -38,7 +38,6 @@ _LIMIT_FLAGS = {
     "cost_usd": "--max-cost USD",
     "seconds": "--max-seconds N",
 }
-_RAISE_A_LIMIT = re.compile(rf" To go on, resume it with Limits\(({'|'.join(_LIMIT_FLAGS)})=\.\.\.\)\.$")
 
 
 def run(
@@ -277,9 +276,8 @@ def _report_failure(ctx: typer.Context, failure: RunFailed, as_json: bool) -> No
         print_json(run_json(run))
     if settings_of(ctx).traceback:
         print_traceback(cause)
-    message, options = in_flags(str(failure)), settings_of(ctx).typed
-    if isinstance(cause, LimitExceeded) and (advice := _RAISE_A_LIMIT.search(message)):
-        message, options = message[: advice.start()], f" {_LIMIT_FLAGS[advice[1]]}{options}"
+    message, limit = split_limit_advice(in_flags(str(failure)), cause)
+    options = (f" {_LIMIT_FLAGS[limit]}" if limit else "") + settings_of(ctx).typed
     remedy = f" To continue it: perdure resume {run.id}{options}" if run.status == "failed" else ""
     complain(f"{message.rstrip('.')}{place_of(cause)}.{remedy}")
     for label, line in unsettled(run, settings_of(ctx).typed):
@@ -296,14 +294,13 @@ def _run_in_view(rt: Runtime, graph: Graph[Any], given: Any, *, thread: str | No
 
 
 def _input_for(graph: Graph[Any], argument: str | None) -> Any:
-    is_agent = graph._kind == "agent"
     if argument is None:
-        if is_agent:
+        if is_agent(graph):
             raise InvalidInput(f'The agent {graph.name!r} needs a message: perdure run {graph.name} "Hello"')
         return {}
     text = text_of(argument)
-    if not is_agent:
-        return (json_or_text if graph._input else json_in)(text, "INPUT")
+    if not is_agent(graph):
+        return (json_or_text if converts_input(graph) else json_in)(text, "INPUT")
     with suppress(InvalidInput):
         if isinstance(value := json_in(text, "INPUT"), dict) and "messages" in value:
             return value

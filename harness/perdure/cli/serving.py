@@ -46,8 +46,8 @@ def serve(
         raise MissingExtra("The server", "server") from error
     from perdure_session import db_path
 
-    from ..server import serving
-    from ..server.access import Access
+    from ..server.core import Access
+    from . import web_server
 
     settings, seconds = settings_of(ctx), seconds_in(grace, "--grace")
     secret = secrets.token_hex(24) if token is None else text_of(token).strip()
@@ -80,9 +80,9 @@ def serve(
             max_crashes=settings.max_crashes,
         ) as rt:
             app = create_app(rt, token=secret, hosts=names, read_only=read_only, max_body=max_body)
-            await serving.serve(app, rt, listener, workers, seconds, ready)
+            await web_server.serve(app, rt, listener, workers, seconds, ready)
 
-    with serving.listen(host, port) as listener, own_handlers(), suppress(KeyboardInterrupt):
+    with web_server.listen(host, port) as listener, own_handlers(), suppress(KeyboardInterrupt):
         asyncio.run(main())
     note("Stopped.")
 

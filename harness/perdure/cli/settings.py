@@ -11,10 +11,10 @@ from pathlib import Path
 import typer
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
-from perdure_graph import Observing
 
 from ..runtime import Runtime, refuse_url
 from ..telemetry import instrument
+from .internals import is_instrumented
 from .loader import App, load
 from .output import send_strays_to_stderr
 
@@ -55,7 +55,7 @@ class Settings:
             return App()
         send_strays_to_stderr()
         app = load(name, folder, self.traceback)
-        if self._telemetry and not Observing.observer:  # only now, since the app may bring its own provider
+        if self._telemetry and not is_instrumented():  # only now, since the app may bring its own provider
             instrument(content=os.environ.get(_CONTENT, "").lower() in ("true", "span_only", "span_and_event"))
         return app
 

@@ -2,24 +2,18 @@
 
 from collections.abc import Iterable
 from importlib.metadata import version
-from pathlib import Path
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.staticfiles import StaticFiles
 
-from perdure_checkpoint.errors import InvalidInput, PerdureError, did_you_mean
+from perdure_checkpoint.errors import InvalidInput, PerdureError
 
 from ..runtime import AsyncRuntime
-from . import api_data, api_runs, question_pages, run_pages
-from . import pages as _pages
-from .access import Access, Authenticate
-from .bodies import MAX_BODY
-from .guard import Guard
-from .problems import Problem
-from .rendering import respond_to
-from .site import Site
+from .api import add_api
+from .core import MAX_BODY, Access, Authenticate, Problem, Site
+from .guard import Guard, respond_to
+from .inspector import add_inspector
 
 
 def create_app(
@@ -51,21 +45,9 @@ def create_app(
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.site = site
-    for api in (api_runs, api_data):
-        app.include_router(
-            api.router, prefix="/api", dependencies=[Depends(_no_unknown_parameters), *site.access.declared()]
-        )
-    for pages in (_pages, run_pages, question_pages):
-        app.include_router(pages.router, include_in_schema=False)
-    app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    add_api(app, site.access)
+    add_inspector(app)
     for kind in (Problem, PerdureError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, respond_to)
     app.add_middleware(Guard, site=site, max_body=max_body)
     return app
-
-
-async def _no_unknown_parameters(request: Request) -> None:
-    """A mistyped filter would otherwise list everything, and a mistyped `if_version` delete any version."""
-    known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
-    for name in request.query_params.keys() - known:
-        raise InvalidInput(f"This route has no parameter {name!r:.60}. {did_you_mean(name, known)}")

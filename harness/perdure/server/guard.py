@@ -1,14 +1,25 @@
 """Stands before every route: checks who is calling and what they sent, and marks what goes back."""
 
-from fastapi import Request
+import logging
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .bodies import parse_json, read_body
-from .problems import Problem
-from .rendering import is_api, respond_to, route_path
-from .site import Site
+from perdure_checkpoint.errors import AlreadyAnswered
+from perdure_graph import summary
+
+from .api import Error, Failure
+from .core import Problem, Site, first_answer, parse_json, problem_of, read_body
+from .inspector import page, redirect
+
+log = logging.getLogger("perdure")
 
 HEADERS = {
     "content-security-policy": (
@@ -70,3 +81,44 @@ class Guard:
                 )
             parse_json(body, "The request's body")
         return body
+
+
+def route_path(request: Request) -> str:
+    """The path below the prefix that the app is mounted at."""
+    path: str = request.scope["path"]
+    root = request.scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+
+def is_api(request: Request) -> bool:
+    return f"{route_path(request)}/".startswith(("/api/", "/openapi.json/"))
+
+
+async def respond_to(request: Request, error: Exception) -> Response:
+    problem = problem_of(error)
+    if problem.code == "internal":
+        log.error("%s %r failed. %s", request.method, request.scope["path"], summary(error), exc_info=error)
+    headers: Mapping[str, str] = getattr(error, "headers", None) or {}
+    if is_api(request):
+        if problem.status == 405:  # the router names only the methods of the first route with this path
+            headers = {"allow": ", ".join(_methods(request))}
+        details = Error(code=problem.code, message=problem.message, remedy=problem.remedy)
+        if isinstance(error, AlreadyAnswered):
+            details.first_answer, details.expired = first_answer(error), error.expired
+        headers = {"www-authenticate": "Bearer"} if problem.status == 401 else headers
+        return JSONResponse(Failure(error=details).model_dump(exclude_none=True), problem.status, headers)
+    if problem.status == 401 and request.app.state.site.access.token:
+        query = request.scope["query_string"].decode("latin-1")
+        here = f"{quote(route_path(request))}?{query}".removesuffix("?")
+        return redirect(request, "sign-in", next=here if request.method == "GET" and here != "/" else None)
+    if problem.code == "forbidden":  # its styles would be refused too
+        return Response(f"{problem.message} {problem.remedy}\n", problem.status, media_type="text/plain")
+    response = await page(request, "problem.html", problem.status, problem=problem)
+    response.headers.update(headers)
+    return response
+
+
+def _methods(request: Request) -> list[str]:
+    paths: dict[str, Any] = request.app.openapi()["paths"]
+    found = (paths[path] for path in paths if compile_path(path)[0].match(route_path(request)))
+    return sorted(method.upper() for method in next(found, ["get"]))

@@ -16,8 +16,8 @@ import uvicorn
 from fastapi import FastAPI
 
 from perdure import AsyncRuntime
+from perdure.cli.web_server import listen
 from perdure.server import create_app
-from perdure.server.serving import listen
 from tests.support import eventually
 
 ROOT = Path(__file__).parents[3]

@@ -111,9 +111,8 @@ def test_the_wheel_has_the_templates_and_static_files(tmp_path):
     from hatchling.builders.wheel import WheelBuilder
 
     [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
-    files = [
-        path for folder in ("templates", "static") for path in (ROOT / "harness/perdure/_server" / folder).iterdir()
-    ]
+    inspector = ROOT / "harness/perdure/server/inspector"
+    files = [path for folder in ("templates", "static") for path in (inspector / folder).iterdir()]
     assert files and {path.relative_to(ROOT / "harness").as_posix() for path in files} <= set(
         zipfile.ZipFile(wheel).namelist()
     )

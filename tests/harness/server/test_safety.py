@@ -10,7 +10,9 @@ import pytest
 from fastapi import HTTPException
 
 from perdure import AsyncRuntime, InvalidInput, Runtime
-from perdure.server import access, create_app, site
+from perdure.server import create_app
+from perdure.server.core import access
+from perdure.server.core.internals import Internals
 from perdure_checkpoint.system.threads import running_loop
 from tests.harness.server import shop
 from tests.harness.server.support import TOKEN, refusal, serving, start
@@ -226,7 +228,7 @@ def test_a_read_only_server_changes_nothing_and_offers_nothing(workspace):
 
 
 def test_every_response_forbids_framing_and_inline_code(shared, monkeypatch, caplog):
-    monkeypatch.setattr(site.Site, "graphs", lambda self: {}["a secret"])
+    monkeypatch.setattr(Internals, "graphs", lambda self: {}["a secret"])
     crash = shared.get("/api/graphs")
     assert "a secret" not in refusal(crash, 500, "internal") and "a secret" in caplog.text
     others = [shared.get(path) for path in ("/inbox", "/nothing", "/api/runs", "/static/base.css", "/docs", "/redoc")]

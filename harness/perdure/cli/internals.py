@@ -1,0 +1,47 @@
+"""All that the command line needs and the public API does not give. No other module here looks behind that API."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from perdure_graph import Graph, LimitExceeded, Observing, Run, Shape
+
+from ..runtime import AsyncRuntime, Runtime
+
+_LIMIT_ADVICE = re.compile(r" To go on, resume it with Limits\((steps|tokens|cost_usd|seconds)=\.\.\.\)\.$")
+
+
+def shape_of(graph: Graph[Any]) -> Shape:
+    return graph._planned().shape
+
+
+def is_agent(graph: Graph[Any]) -> bool:
+    """Unlike `isinstance`, this does not import the agents."""
+    return graph._kind == "agent"
+
+
+def converts_input(graph: Graph[Any]) -> bool:
+    """Whether the graph has an `input` function, so that its input need not be the state's fields."""
+    return bool(graph._input)
+
+
+def is_instrumented() -> bool:
+    return bool(Observing.observer)
+
+
+def orphans_among(rt: Runtime, runs: Iterable[Run[Any]]) -> list[str]:
+    """The ids of the root runs whose status still says that they are running, although their process has gone."""
+    backend = rt._async._backend
+    rows = (backend.run(run.id) for run in runs if run.status == "running" and not run.parent_id)
+    return [row.id for row in rows if row and row.status == "running" and not backend.is_alive(row.owner)]
+
+
+def split_limit_advice(message: str, cause: BaseException) -> tuple[str, str | None]:
+    """A failure's message without its advice to raise a limit, and that limit's name in `Limits`, if it has any."""
+    advice = _LIMIT_ADVICE.search(message) if isinstance(cause, LimitExceeded) else None
+    return (message[: advice.start()], advice[1]) if advice else (message, None)
+
+
+async def drain(rt: AsyncRuntime) -> None:
+    """Stop the Runtime's work as `close` does, but leave it open for the requests that are still being answered."""
+    await rt._open.engine.drain()

@@ -1,0 +1,300 @@
+"""What the API takes and returns. The field names are those of the library's own classes."""
+
+import re
+from datetime import date, datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from fastapi import Query
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from perdure_checkpoint.storage import Holds, Status
+
+from ...display import plain
+from ..core import KINDS, Answer, Code, Given, Name, NodeStatus
+
+T = TypeVar("T")
+
+
+def _written_as(pattern: str, complaint: str) -> BeforeValidator:
+    """pydantic alone would take a number for a date, and `on` for true."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, str) and not re.fullmatch(pattern, value):
+            raise ValueError(complaint)
+        return value
+
+    return BeforeValidator(check)
+
+
+Day = Annotated[date | None, _written_as(r"\d{4}-\d\d-\d\d", "a day is written like 2030-12-31")]
+Flag = Annotated[bool, _written_as("(?i)true|false", "it is true or false")]
+Json = Annotated[Any, AfterValidator(plain)]
+Count = Annotated[int, Field(ge=0, le=2**53)]
+Amount = Annotated[float, Field(ge=0, le=1e15)]
+Limit = Annotated[int, Query(ge=1, le=500, description="The most items on a page.")]
+Wait = Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the run to stop. It goes on regardless.")]
+
+
+class _Shown(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _encodable(cls, value: Any) -> Any:
+        """Half of a surrogate pair, as in a file name that was not UTF-8, cannot be written as UTF-8."""
+        return plain(value) if type(value) is str and not value.isascii() else value
+
+
+class Limits(Given):
+    """Bounds on a run with its children. Null lifts one."""
+
+    steps: Count | None = 10_000
+    tokens: Count | None = None
+    cost_usd: Amount | None = None
+    seconds: Amount | None = None
+    concurrency: Annotated[int, Field(ge=1, le=2**53)] = 256
+
+
+class Submit(Given):
+    graph: Name
+    input: Any = Field(default={}, description="The state's fields, or text or messages for an agent.")
+    thread: Name | None = None
+    limits: Limits | None = None
+    key: Name | None = Field(default=None, description="The same key gives the same run.")
+
+
+class Resume(Given):
+    limits: Limits | None = Field(default=None, description="Those that are left out stay as they were.")
+    update: dict[str, Any] | None = None
+
+
+class Fork(Given):
+    update: dict[str, Any] | None = None
+    thread: Name | None = None
+
+
+class Signal(Given):
+    thread: Name
+    name: Name
+    value: Any = None
+
+
+class Put(Given):
+    value: Any
+    ttl: Annotated[float, Field(gt=0, le=36_500 * 86400)] | None = Field(
+        default=None, description="Seconds until it expires."
+    )
+    if_version: Count | None = Field(default=None, description="Write only at this version. 0 stands for no item.")
+
+
+class Page(_Shown, Generic[T]):
+    items: list[T]
+    next: str | None = Field(description="The `cursor` of the next page, or null on the last.")
+
+
+class Usage(_Shown):
+    steps: int
+    input_tokens: int
+    output_tokens: int
+    cached_input_tokens: int
+    tokens: int
+    cost_usd: float | None = Field(description="Null when some of it has no known price.")
+    seconds: float
+
+
+class Question(_Shown):
+    id: str
+    run_id: str
+    kind: Literal["ask", "approval", "unknown_outcome"]
+    prompt: str
+    created_at: datetime
+    expires_at: datetime | None = Field(description="From then on it takes no answer. Null if it has no deadline.")
+    json_schema: Annotated[dict[str, Any], AfterValidator(plain)] = Field(alias="schema")
+    tool: str | None
+    arguments: Annotated[dict[str, Any] | None, AfterValidator(plain)]
+    key: str | None
+    operation_id: str | None
+    rejected: str | None
+
+
+class StepInDoubt(_Shown):
+    run_id: str
+    step: str
+    key: str
+    operation_id: str | None
+
+
+class LateOutcome(_Shown):
+    """A step that ended after its run was cancelled."""
+
+    run_id: str
+    step: str
+    key: str
+    value: Json
+    error: str | None
+
+
+class RunLimits(_Shown):
+    steps: int | float | None
+    tokens: int | float | None
+    cost_usd: float | None
+    seconds: float | None
+    concurrency: int | float
+
+
+class ListedRun(_Shown):
+    """`questions` and `usage` cover the run's children too."""
+
+    id: str
+    graph: str
+    thread: str
+    parent_id: str | None
+    status: Status
+    questions: list[Question]
+    usage: Usage
+    error: str | None
+    created_at: datetime
+    updated_at: datetime
+    wake_at: datetime | None
+    holds: Holds | None = Field(description="Why a failed run keeps its thread until it is resumed or cancelled.")
+    held_by: str | None = Field(description="For a queued run, the failed run that it waits behind.")
+
+
+class Run(ListedRun):
+    state: Json
+    output: Json
+    limits: RunLimits | None = Field(description="Null until the run starts, and once it has been pruned.")
+    traceback: str | None
+    unknown_outcomes: list[StepInDoubt]
+    late_outcomes: list[LateOutcome]
+
+
+class Confirmed(_Shown):
+    runs: int = Field(description="How many restored runs may now go on without asking.")
+
+
+class Delivery(_Shown):
+    run: Run | None = Field(description="The root run that took the signal, or null if it is kept for later.")
+
+
+class Edge(_Shown):
+    source: str
+    target: str
+    kind: Literal["always", "router", "goto"]
+
+
+class Graph(_Shown):
+    name: str
+    version: int
+    kind: str
+    nodes: list[str]
+    edges: list[Edge]
+
+
+class RunGraph(Graph):
+    statuses: dict[str, NodeStatus] = Field(description="For each node, the most urgent status among its tasks.")
+
+
+class ListedCheckpoint(_Shown):
+    id: str
+    run_id: str
+    thread: str
+    node: str
+    created_at: datetime
+
+
+class Change(_Shown):
+    path: list[str]
+    kind: Literal["added", "removed", "replaced", "appended"]
+    before: Any
+    after: Any = Field(description="For `appended`, only the new items.")
+
+
+class Checkpoint(ListedCheckpoint):
+    state: Any
+    changes: list[Change]
+
+
+class ToolCall(_Shown):
+    id: str
+    name: str
+    arguments: str
+
+
+class Message(_Shown):
+    role: str
+    content: str
+    timestamp: datetime | None
+    model: str | None
+    tool_calls: list[ToolCall]
+    tool_call_id: str | None
+    tool_name: str | None
+    tool_args: str | None
+    tool_is_error: bool
+
+
+class Snippet(_Shown):
+    source: Literal["session", "message", "tool_call"]
+    text: str
+    matches: list[tuple[int, int]] = Field(description="The start and end of each match, in code points.")
+
+
+class Match(_Shown):
+    """A session of history. A run's session has the run's id."""
+
+    id: str
+    agent: str
+    thread: str | None
+    status: Literal["running", "completed", "failed", "interrupted"]
+    started_at: datetime
+    snippets: list[Snippet]
+
+
+class Cost(_Shown):
+    key: str | None
+    sessions: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None = Field(description="Null when some of it has no known price.")
+    known_cost_usd: float
+
+
+class Item(_Shown):
+    namespace: list[str]
+    key: str
+    value: Any
+    version: int
+    created_at: datetime
+    updated_at: datetime
+    expires_at: datetime | None
+    score: float | None
+
+
+class Stored(_Shown):
+    version: int
+
+
+class Deleted(_Shown):
+    deleted: bool
+
+
+class Error(_Shown):
+    code: Code
+    message: str = Field(description="The cause.")
+    remedy: str
+    first_answer: Answer | None = Field(
+        default=None, description="With `already_answered`, unless the question was withdrawn or expired."
+    )
+    expired: bool | None = Field(default=None, description="With `already_answered`: whether its time ran out.")
+
+
+class Failure(_Shown):
+    error: Error
+
+
+def failures(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """A route's `responses`."""
+    return {
+        status: {"model": Failure, "description": ", ".join(code for code in KINDS if KINDS[code][0] == status)}
+        for status in statuses
+    }

@@ -1,0 +1,170 @@
+"""What happened in one run, task by task, read from its journal with none of the user's code."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from perdure_graph import END, START, Event, RunEvent, Shape, StepEvent, TaskEvent
+
+from .internals import Replay
+
+SpanKind: TypeAlias = Literal["running", "completed", "waiting", "backoff", "failed", "interrupted"]
+TaskStatus: TypeAlias = Literal["running", "waiting", "retrying", "failed", "stopped", "completed"]
+NodeStatus: TypeAlias = Literal["running", "waiting", "retrying", "failed", "stopped", "completed", "idle"]
+
+BY_URGENCY: tuple[TaskStatus, ...] = ("failed", "retrying", "running", "waiting", "stopped", "completed")
+
+
+@dataclass(slots=True)
+class Span:
+    kind: SpanKind
+    start: float
+    end: float | None = None
+
+
+@dataclass(slots=True)
+class TaskActivity:
+    id: int
+    node: str
+    status: TaskStatus = "running"
+    spans: list[Span] = field(default_factory=list)
+    steps: list[StepEvent] = field(default_factory=list)  # those that ended
+    error: str | None = None  # the latest, even if a retry then went well
+    retries: int = 0
+    interruptions: int = 0
+
+    def begin(self, kind: SpanKind, at: float) -> None:
+        self.spans.append(Span(kind, at))
+
+    def end(self, at: float, outcome: SpanKind = "completed") -> None:
+        """Close the open span. `outcome` is how the work in it went."""
+        while len(self.spans) > 1 and self.spans[-1].start > at:  # a retry whose time never came
+            self.spans.pop()
+            self.spans[-1].end = None
+        if self.spans and (span := self.spans[-1]).end is None:
+            span.end = max(at, span.start)
+            span.kind = outcome if span.kind == "running" else span.kind
+
+
+@dataclass
+class RunActivity:
+    """`outages` are the stretches from a process's last record to the first of the one that took over."""
+
+    shape: Shape | None = None  # None until the run starts, and once it has been pruned
+    start: float = 0.0
+    last: float = 0.0
+    status: str = "pending"
+    tasks: dict[int, TaskActivity] = field(default_factory=dict)
+    taken: set[tuple[str, str]] = field(default_factory=set)
+    outages: list[tuple[float, float]] = field(default_factory=list)
+
+    def by_node(self) -> dict[str, list[TaskActivity]]:
+        """In the order in which the nodes first ran."""
+        groups: dict[str, list[TaskActivity]] = {}
+        for task in self.tasks.values():
+            groups.setdefault(task.node, []).append(task)
+        return groups
+
+    def nodes(self) -> dict[str, tuple[NodeStatus, Counter[TaskStatus]]]:
+        """Each node's most urgent status, and how many of its tasks have each."""
+        groups, found = self.by_node(), dict[str, tuple[NodeStatus, Counter[TaskStatus]]]()
+        for node in self.shape.outline()[0] if self.shape else ():
+            counts = Counter(task.status for task in groups.get(node, ()))
+            passed = node == START or (node == END and self.status == "completed")
+            urgent = next((status for status in BY_URGENCY if counts[status]), None)
+            found[node] = (urgent or ("completed" if passed else "idle"), counts)
+        return found
+
+    def cut_off(self, at: float) -> None:
+        """The process ended some time after the last record."""
+        self.outages.append((self.last, at))
+        for task in self.tasks.values():
+            if task.status in ("running", "retrying"):
+                task.end(self.last, "interrupted")
+                task.status, task.interruptions = "stopped", task.interruptions + 1
+
+
+def read_activity(replay: Replay) -> RunActivity:
+    activity = RunActivity()
+    if replay.is_empty:
+        return activity
+    reader = _Reader(activity, replay)
+    for at, events in replay:
+        reader.read(events, at)
+    activity.shape, activity.status = (
+        replay.shape(),
+        replay.stored_status if activity.status == "pending" else activity.status,
+    )
+    return activity
+
+
+class _Reader:
+    def __init__(self, activity: RunActivity, replay: Replay) -> None:
+        self._activity, self._replay = activity, replay
+        self._waiting: set[int] = set()
+        self._latest: dict[str, int] = {}  # the id of each node's latest task
+
+    def read(self, events: list[Event], at: float) -> None:
+        activity = self._activity
+        activity.start = activity.start or at
+        for event in events:
+            if isinstance(event, RunEvent):
+                self._run(event, at)
+            elif isinstance(event, TaskEvent):
+                self._task(event, at)
+            elif isinstance(event, StepEvent) and event.status != "started" and event.task_id in activity.tasks:
+                activity.tasks[event.task_id].steps.append(event)
+        if not any(isinstance(event, TaskEvent) for event in events):  # no event says that a task woke
+            for task_id in [each for each in self._waiting if not self._replay.is_waiting(each)]:
+                self._go_on(activity.tasks[task_id], at)
+        activity.taken.update(self._replay.arrivals())
+        activity.last = at
+
+    def _run(self, event: RunEvent, at: float) -> None:
+        activity = self._activity
+        if event.status == activity.status == "running":
+            activity.cut_off(at)
+        activity.status = event.status
+        if event.status == "running":
+            for task_id, node in self._replay.unfinished_tasks().items():
+                task = activity.tasks.setdefault(task_id, TaskActivity(task_id, node, "stopped"))
+                if task.status in ("stopped", "failed") and not self._replay.is_waiting(task_id):
+                    self._go_on(task, at)
+            return
+        for task in activity.tasks.values():
+            if task.status in ("running", "retrying") or (task.status == "waiting" and event.status == "cancelled"):
+                self._waiting.discard(task.id)
+                task.end(at, "interrupted")
+                task.status = "stopped"
+
+    def _task(self, event: TaskEvent, at: float) -> None:
+        task = self._activity.tasks.setdefault(event.task_id, TaskActivity(event.task_id, event.node))
+        if event.status == "started":
+            self._note_edge_to(task)
+            return self._go_on(task, at)
+        if not task.spans:  # its start was pruned
+            task.begin("running", self._activity.start)
+        self._waiting.discard(task.id)
+        task.end(at, "failed" if event.error else "completed")
+        task.status, task.error = event.status, event.error or task.error
+        if event.status == "waiting":
+            task.begin("waiting", at)
+            self._waiting.add(task.id)
+        elif event.status == "retrying":
+            until = max(at, self._replay.retry_time(task.id) or at)
+            task.spans += [Span("backoff", at, until), Span("running", until)]
+            task.retries += 1
+
+    def _note_edge_to(self, task: TaskActivity) -> None:
+        """On a straight path, a task starts in the record that takes its edge, so `arrivals` never has that edge."""
+        if predecessor := self._replay.predecessor(task.id):
+            source, source_task = predecessor
+            looped = self._latest.get(task.node, 0) > source_task
+            self._activity.taken.add((task.node if looped else source, task.node))
+            self._latest[task.node] = task.id
+
+    def _go_on(self, task: TaskActivity, at: float) -> None:
+        self._waiting.discard(task.id)
+        task.end(at)
+        task.begin("running", at)
+        task.status = "running"

@@ -1,0 +1,71 @@
+"""Answers as they are sent, and as the library takes them."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput
+from perdure_graph import Approve, Deny, Outcome, Question
+
+from ...display import plain
+from .internals import was_answered
+from .requests import Given, Name
+
+# Each kind's actions, with the field that goes with each.
+_ACTIONS: dict[str, dict[str, str | None]] = {
+    "ask": {"answer": "value"},
+    "approval": {"approve": "arguments", "deny": "reason"},
+    "unknown_outcome": {"done": "value", "failed": "reason", "retry": None},
+}
+
+
+class Answer(Given):
+    """An ask takes `answer`; an approval, `approve` or `deny`; an unknown outcome, `done`, `failed` or `retry`."""
+
+    action: Literal["answer", "approve", "deny", "done", "failed", "retry"] = "answer"
+    value: Any = Field(default=None, description="With `answer` or `done`.")
+    arguments: dict[str, Any] | None = Field(default=None, description="With `approve`: all of the arguments, edited.")
+    reason: str | None = Field(default=None, description="With `deny` or `failed`.")
+    by: Name | None = Field(default=None, description="Who answers.")
+
+
+def reply_to(question: Question, answer: Answer) -> Any:
+    actions = _ACTIONS[question.kind]
+    if answer.action not in actions:
+        if question.kind == "ask":
+            raise InvalidInput(f'Question {question.id} asks for a value, so send {{"value": ...}} and no action.')
+        choices = " or ".join(map(repr, actions))
+        raise InvalidInput(f"Question {question.id} is an {question.kind}, so its action is {choices}.")
+    # Dropping a field in silence could approve a call other than the one that was meant.
+    for name in ("value", "arguments", "reason"):
+        if getattr(answer, name) is not None and name != actions[answer.action]:
+            raise InvalidInput(f"`{name}` does not go with the action {answer.action!r}. Nothing was stored.")
+    match answer.action:
+        case "approve":
+            return Approve(answer.arguments)
+        case "deny":
+            return Deny(answer.reason or "")
+        case "done":
+            return Outcome.done(answer.value)
+        case "failed":
+            return Outcome.failed(answer.reason or "It was reported as failed.")
+        case "retry":
+            return Outcome.retry()
+    if "value" not in answer.model_fields_set:
+        raise InvalidInput(f"Question {question.id} needs a `value`.")
+    return answer.value
+
+
+def first_answer(error: AlreadyAnswered) -> Answer | None:
+    if not was_answered(error):
+        return None
+    match error.answer:
+        case Approve(arguments):
+            return Answer(action="approve", arguments=plain(arguments), by=error.by)
+        case Deny(reason):
+            return Answer(action="deny", reason=plain(reason), by=error.by)
+        case Outcome("failed", message):
+            return Answer(action="failed", reason=plain(message), by=error.by)
+        case Outcome(kind, value):
+            return Answer(action=kind, value=plain(value), by=error.by)
+    return Answer(value=plain(error.answer), by=error.by)

@@ -1,0 +1,168 @@
+"""All that the server needs and the public API does not give, or gives only by reading a run's journal.
+
+No other module of the server looks behind that API.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.errors import AlreadyAnswered
+from perdure_checkpoint.journal import Reading
+from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow
+from perdure_graph import OFFSET_BITS, Event, Graph, Progress, Question, Run, Shape, events_of, question_from, replay
+
+from ...runtime import AsyncRuntime, Checkpoint, open_question
+
+
+def shape_of(graph: Graph[Any]) -> Shape:
+    return graph._planned().shape
+
+
+def is_agent(graph: Graph[Any]) -> bool:
+    """Unlike `isinstance`, this does not import the agents."""
+    return graph._kind == "agent"
+
+
+def converts_input(graph: Graph[Any]) -> bool:
+    """Whether the graph has an `input` function, so that its input need not be the state's fields."""
+    return bool(graph._input)
+
+
+def was_answered(closed: AlreadyAnswered) -> bool:
+    """False if the question was withdrawn or expired."""
+    return closed._answered
+
+
+class Internals:
+    """Reads a Runtime's database and registered graphs. It changes nothing."""
+
+    def __init__(self, rt: AsyncRuntime) -> None:
+        self._workspace, self._backend, self._catalog = rt._open, rt._backend, rt._catalog
+
+    def now(self) -> float:
+        return self._workspace.clock()
+
+    def graphs(self) -> dict[str, Graph[Any]]:
+        """Those that may be submitted. A graph that is only another's child may rely on its parent's checks."""
+        return self._catalog.chosen()
+
+    def has_code(self, graph: str) -> bool:
+        return graph in self._catalog.graphs
+
+    async def row(self, run_id: str) -> RunRow:
+        return await asyncio.to_thread(self._catalog.row, run_id)
+
+    async def rows(self, *run_ids: str) -> dict[str, RunRow]:
+        """The rows of those runs that exist."""
+        return await asyncio.to_thread(lambda: {row.id: row for row in map(self._backend.run, run_ids) if row})
+
+    async def root(self, run_id: str) -> RunRow:
+        return await asyncio.to_thread(self._catalog.root_of, run_id)
+
+    async def family(self, run_id: str) -> list[RunRow]:
+        """A run's row, followed by those of its descendants."""
+        return (await asyncio.to_thread(self._backend.tree, run_id)).runs
+
+    async def run_with_family(self, run_id: str) -> tuple[Run[Any], list[RunRow]]:
+        """Unlike `rt.get`, this reads the run's journal only if its state is used."""
+        tree = await asyncio.to_thread(self._backend.tree, run_id)
+        return await asyncio.to_thread(self._catalog.listed, tree), tree.runs
+
+    async def is_orphan(self, row: RunRow) -> bool:
+        return row.status == "running" and not await asyncio.to_thread(self._backend.is_alive, row.owner)
+
+    async def count_open_questions(self, most: int) -> int:
+        return len(await asyncio.to_thread(lambda: self._backend.questions(now=self.now(), limit=most)))
+
+    async def has_question(self, question_id: str) -> bool:
+        return bool(await asyncio.to_thread(self._backend.question, question_id))
+
+    async def question(self, question_id: str) -> tuple[Question, AlreadyAnswered | None]:
+        """A question, open or not. If it is closed, also the error that says how."""
+        row = await asyncio.to_thread(self._backend.question, question_id)
+        try:
+            return question_from(open_question(row, question_id, self.now())), None
+        except AlreadyAnswered as closed:
+            assert row
+            return question_from(row), closed
+
+    async def has_no_more_events(self, run_id: str, after: int, through_waits: bool) -> bool:
+        """Whether `rt.events` would end at once with nothing."""
+        row = await self.row(run_id)
+        waits = row.status == "waiting" and not through_waits
+        if row.status in UNFINISHED and (not waits or await asyncio.to_thread(self._workspace.engine.is_due, row)):
+            return False
+        return not await asyncio.to_thread(self._backend.follow, after >> OFFSET_BITS, 1, run_id)
+
+    def etag(self, run_id: str) -> str:
+        """Changes whenever a run's pages may. It blocks, but reads no journal."""
+        tree = self._backend.tree(run_id).at(self.now())
+        run = tree.runs[0]
+        refresh_seconds = 2 if run.status == "running" else 30  # since ages and open bars move with the clock
+        ahead = self._backend.last_started(run.thread) if run.status == "pending" else None
+        facts = [
+            [(row.head, row.status, row.holds, row.restored) for row in tree.runs],
+            [each.id for each in tree.questions],
+            [len(self._backend.mail(row.id)) for row in tree.runs if row.status == "cancelled"],  # late outcomes
+            ahead and ahead.holds,
+            self.now() // refresh_seconds,
+        ]
+        return f'"{hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()}"'
+
+    def state_before(self, checkpoint: Checkpoint) -> Any:
+        """What the checkpoint's task saw or, for an input, what the thread's last run left. It blocks."""
+        if (before := checkpoint._state_before()) is not None:
+            return before
+        earlier = self._backend.runs(thread=checkpoint.thread, before=checkpoint.run_id)
+        return next((self._catalog.get(row.id).state for row in earlier if row.head), None)
+
+    def replay(self, run_id: str) -> "Replay":
+        return Replay(self._backend, run_id)
+
+
+class Replay:
+    """Reads one run's journal with none of the user's code, and says what its events leave out. It blocks.
+
+    Iterating yields each record's time and events. The methods describe the run just after the latest of them.
+    """
+
+    def __init__(self, backend: Backend, run_id: str) -> None:
+        first = next(iter(backend.follow(0, 1, run_id)), None)
+        # Once a run's beginning is pruned, the first record of its tree may be a child's.
+        self._reading = Reading(backend, run_id, snapshot_at=first.seq - 1 if first and first.run_id == run_id else 0)
+        self._run_id, self._progress = run_id, Progress(Codec())
+        self.is_empty = bool(self._reading.pruned or not self._reading.run.head)
+        self.stored_status: str = self._reading.run.status
+
+    def __iter__(self) -> Iterator[tuple[float, list[Event]]]:
+        for record in replay(self._reading, self._progress):
+            if record.run_id == self._run_id:
+                yield record.at, list(events_of(record, self._progress.codec))
+
+    def shape(self) -> Shape:
+        return self._progress.shape
+
+    def unfinished_tasks(self) -> dict[int, str]:
+        """Each one's node, by its id."""
+        return {task.id: task.activation.node for task in self._progress.tasks.values()}
+
+    def is_waiting(self, task_id: int) -> bool:
+        return task_id in self._progress.tasks and self._progress.tasks[task_id].waiting
+
+    def retry_time(self, task_id: int) -> float | None:
+        return self._progress.tasks[task_id].until
+
+    def predecessor(self, task_id: int) -> tuple[str, int] | None:
+        """The last other node on the way to a task, with its task's id. None for all but a fan-out's first."""
+        activation = self._progress.tasks[task_id].activation
+        if activation.id != task_id:
+            return None
+        return max(((node, id) for node, id in activation.scope.items() if node != activation.node), key=lambda x: x[1])
+
+    def arrivals(self) -> Iterator[tuple[str, str]]:
+        """The edges that have been taken to the end, or to a node that has yet to start."""
+        for arrivals in (self._progress.arrivals, self._progress.ended):
+            yield from ((arrival.source, arrival.node) for arrival in arrivals.values())

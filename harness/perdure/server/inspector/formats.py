@@ -1,0 +1,64 @@
+"""Times, amounts and values in words."""
+
+import json
+from datetime import UTC, datetime
+from itertools import pairwise
+from typing import Any
+
+from perdure_checkpoint.errors import InvalidInput
+
+from ...display import plain
+from ..core import parse_json
+
+_LONGEST = 20_000
+_UNITS = [(86400, "d"), (3600, "h"), (60, "min"), (1, "s")]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.0005:
+        return "<1 ms"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.5:
+        return f"{seconds:.1f} s".replace(".0 ", " ")
+    whole = round(seconds)
+    (size, unit), (lesser, lesser_unit) = next(pair for pair in pairwise(_UNITS) if whole >= pair[0][0])
+    rest = whole % size // lesser
+    return f"{whole // size} {unit}" + (f" {rest} {lesser_unit}" if rest else "")
+
+
+def age(moment: datetime, now: float) -> str:
+    seconds = now - moment.timestamp()
+    if -1 < seconds < 60:
+        return "just now"
+    if abs(seconds) > 30 * 86400:
+        return f"{moment.astimezone(UTC):%Y-%m-%d}"
+    size, unit = next(pair for pair in _UNITS if abs(seconds) >= pair[0])
+    span = f"{abs(seconds) / size:.0f} {unit}"
+    return f"{span} ago" if seconds > 0 else f"in {span}"
+
+
+def dollars(usd: float | None) -> str:
+    if usd is None:
+        return "unknown"
+    if 0 < usd < 0.00005:
+        return "<$0.0001"
+    return f"${usd:,.2f}" if usd >= 1 or not usd else f"${usd:.4f}"
+
+
+def as_json(value: Any) -> str:
+    """On one line if that is short."""
+    line = json.dumps(value := plain(value), ensure_ascii=False)
+    return line if len(line) <= 72 else json.dumps(value, ensure_ascii=False, indent=2)
+
+
+def abridged(text: str) -> str:
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}\n… and {len(text) - _LONGEST:,} more characters"
+
+
+def parsed(text: str | None) -> Any:
+    """A tool's arguments, which need not be valid JSON."""
+    try:
+        return parse_json(text or "{}", "")
+    except InvalidInput:
+        return text

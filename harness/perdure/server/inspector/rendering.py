@@ -1,0 +1,85 @@
+"""Turns pages and errors into responses. Every value in a template is escaped, and shown rather than obeyed."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import jinja2
+from fastapi import Request, Response
+from fastapi.responses import HTMLResponse, RedirectResponse
+from markupsafe import Markup
+
+from perdure_checkpoint.errors import StorageError
+from perdure_graph import START
+
+from ...display import counted, one_line, plain, revealed, revealed_prose, safe
+from ..core import Site
+from . import formats
+
+_MOST_COUNTED = 99
+
+
+def _finalize(value: Any) -> Any:
+    return safe(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    finalize=_finalize,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= {
+    "abridged": formats.abridged,
+    "age": formats.age,
+    "as_json": formats.as_json,
+    "counted": counted,
+    "dollars": formats.dollars,
+    "duration": formats.duration,
+    "line": one_line,
+    "number": "{:,}".format,
+    "parsed": formats.parsed,
+    "plain": plain,
+    "revealed": revealed,
+    "revealed_prose": revealed_prose,
+}
+_templates.globals["START"] = START
+
+
+def link(request: Request, *parts: str, **query: Any) -> str:
+    """An address in the inspector. Query values that are false or empty are left out."""
+    given = {name: value for name, value in query.items() if value}
+    path = "/".join([quote(request.scope.get("root_path", "")), *(quote(part, safe="") for part in parts or [""])])
+    return f"{path}?{urlencode(given, doseq=True, errors='replace')}".removesuffix("?")
+
+
+def redirect(request: Request, *parts: str, **query: Any) -> Response:
+    return RedirectResponse(link(request, *parts, **query), 303)
+
+
+async def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
+    site: Site = request.app.state.site
+    admitted = "perdure.user" in request.scope
+    common = {
+        "link": partial(link, request),
+        "site": site,
+        "now": site.internals.now(),
+        "repeatable": request.method == "GET" and status == 200,
+        "admitted": admitted,
+        "user": request.scope.get("perdure.user"),
+        "inbox": await _inbox_count(site) if admitted else "",
+    }
+    return HTMLResponse(await asyncio.to_thread(_templates.get_template(template).render, common | values), status)
+
+
+async def _inbox_count(site: Site) -> str:
+    try:
+        count = await site.internals.count_open_questions(_MOST_COUNTED + 1)
+    except StorageError:  # the page may be about just that
+        return ""
+    return f"{_MOST_COUNTED}+" if count > _MOST_COUNTED else str(count or "")
