@@ -3,6 +3,23 @@
 from collections.abc import Iterable
 from typing import Any
 
+__all__ = [
+    "AlreadyAnswered",
+    "CorruptJournal",
+    "Fenced",
+    "InvalidInput",
+    "MissingExtra",
+    "NewerFormat",
+    "NotFound",
+    "NotStorable",
+    "PerdureError",
+    "StorageError",
+    "ThreadBusy",
+    "ThreadMoved",
+    "WouldWait",
+    "did_you_mean",
+]
+
 
 class PerdureError(Exception):
     """The base of every error that Perdure raises."""

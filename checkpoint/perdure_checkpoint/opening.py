@@ -10,6 +10,8 @@ from .sqlite import SqliteBackend
 from .storage import Backend
 from .system import no_fork
 
+__all__ = ["DatabaseChoice", "open_backend"]
+
 # A URL, or a function that opens a backend: a `Run` that outlives its Runtime needs to open one again.
 DatabaseChoice: TypeAlias = str | Callable[[], Backend] | None
 

@@ -5,7 +5,7 @@ import math
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-from perdure_checkpoint.storage.backend import UNFINISHED
+from perdure_checkpoint.storage.rows import UNFINISHED
 
 from .history import require_same
 from .journals import Journals

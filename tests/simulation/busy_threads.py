@@ -7,7 +7,7 @@ import asyncio
 from contextlib import suppress
 
 from perdure import InvalidInput, Limits, ThreadBusy
-from perdure_checkpoint.storage.backend import UNFINISHED, Tree
+from perdure_checkpoint.storage.rows import UNFINISHED, Tree
 
 from .audit import Audit
 from .history import History

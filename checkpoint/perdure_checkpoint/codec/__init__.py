@@ -1,3 +1,5 @@
+"""Values to JSON and back with their types, patches, read-only containers, and canonical bytes for fingerprints."""
+
 from .bounds import (
     ITEM_BYTES,
     MAX_BYTES,

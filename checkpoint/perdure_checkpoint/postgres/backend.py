@@ -18,7 +18,6 @@ from ..storage import (
     Mail,
     QuestionRow,
     RunRow,
-    SqlTransitions,
     Tree,
     due_after,
     fenced,
@@ -67,7 +66,7 @@ _BYTES_AT_ONCE = 64 * 1024 * 1024  # an array may hold 1 GiB, and one record a q
 Outcome = Appended | PerdureError
 
 
-class PostgresBackend(PostgresQueries, SqlTransitions):
+class PostgresBackend(PostgresQueries):
     @cached_property
     def _extend(self) -> str:
         return f'SELECT "{self.server.settings.schema}".extend(?, ?, ?, ?, ?, ?, ?, ?)'
@@ -201,11 +200,7 @@ class PostgresBackend(PostgresQueries, SqlTransitions):
             self._execute("DELETE FROM questions WHERE id = ANY(?::text[])", [question.id for question in asked])
             self._execute(_ADD_QUESTIONS, *columns(asked))
         for batch, run in admitted:
-            found = [self._settle_signals(batch, now)] if batch.spent or batch.returned else []
-            found += [self._listen(run.id, listener) for listener in batch.listeners]
-            for address in batch.abandoned:
-                self._abandon(run.id, address, now)
-            if any(found) and (batch.wants_mail or batch.release):
+            if self._change_waits(batch, now) and (batch.wants_mail or batch.release):
                 mail[run.id] = self.mail(run.id)
 
     def _write_runs(self, admitted: list[tuple[Batch, RunRow]], mail: dict[str, list[Mail]], now: float) -> None:

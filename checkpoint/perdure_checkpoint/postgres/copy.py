@@ -12,10 +12,10 @@ from typing import Any
 import apsw
 
 from ..errors import InvalidInput, NotFound, StorageError, ThreadBusy
-from ..sqlite import MARK_RESTORED, MOVED, SCHEMA, Database
+from ..sqlite import MARK_RESTORED, MOVED, SCHEMA, Database, pack_floats
 from ..system import Owners, sync_folder
 from .schema import prepare
-from .server import Server, Transaction, streamed
+from .server import Server, Transaction
 from .settings import parse
 from .values import columns
 
@@ -76,13 +76,13 @@ def to_sqlite(server: Server, destination: Path) -> None:
                 names = _columns(con, table)
                 con.executemany(
                     f"INSERT INTO {table} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})",
-                    streamed(transaction, (f"SELECT {', '.join(names)} FROM {table}",)),
+                    transaction.stream(f"SELECT {', '.join(names)} FROM {table}"),
                 )
             # As SQLite does when it deletes, an empty row keeps the highest offset taken.
             for highest in transaction.rows("SELECT last_value FROM records_id_seq WHERE is_called"):
                 con.execute("INSERT OR IGNORE INTO records VALUES (?, 0, 0, 0, x'', x'')", highest)
-            for item, vector in streamed(transaction, ("SELECT item, vector FROM store_vectors",)):
-                con.execute("INSERT INTO store_vectors VALUES (?, ?)", (item, struct.pack(f"<{len(vector)}f", *vector)))
+            for item, vector in transaction.stream("SELECT item, vector FROM store_vectors"):
+                con.execute("INSERT INTO store_vectors VALUES (?, ?)", (item, pack_floats(vector)))
             [state] = transaction.rows("SELECT retired_version, vector_space FROM store_state")
             con.execute("UPDATE store_state SET retired_version = ?, vector_space = ?", state)
             con.execute(MARK_RESTORED)

@@ -1,4 +1,4 @@
-"""The reading half of the PostgreSQL backend."""
+"""The PostgreSQL backend's connection, owners and reads. `backend.py` adds the writes."""
 
 import threading
 import time
@@ -12,13 +12,11 @@ from ..storage import (
     RECORD,
     RUN,
     SNAPSHOT,
+    Backend,
     QuestionRow,
     Record,
     RunRow,
     Snapshot,
-    SqlQueries,
-    Status,
-    StoreBackend,
     Stored,
     Tree,
     at_most,
@@ -75,7 +73,7 @@ class _Local(threading.local):
     transaction: Transaction | None = None
 
 
-class PostgresQueries(SqlQueries):
+class PostgresQueries(Backend):
     shared = True
     poll_seconds = 0.25
 
@@ -86,7 +84,7 @@ class PostgresQueries(SqlQueries):
         except BaseException:
             self.server.close()
             raise
-        self.store: StoreBackend = PostgresStore(self.server)
+        self.store = PostgresStore(self.server)
         self._leases = Leases(self.server)
         self._local = _Local()
         self._settled = 0  # no record can still turn up at or below this offset
@@ -152,29 +150,6 @@ class PostgresQueries(SqlQueries):
             self.server.settings.history_wait,
         )
         return rows[0] if rows else None
-
-    def damage(self) -> list[str]:
-        """PostgreSQL has no check of its own built in. A damaged page is an error for whoever reads it."""
-        [(strays,)] = self._rows("SELECT count(*) FROM records WHERE NOT EXISTS (SELECT FROM runs WHERE n = run)")
-        return [f"the run that {strays} records belong to is missing"] if strays else []
-
-    def runs(
-        self,
-        *,
-        statuses: Collection[Status] = (),
-        thread: str | None = None,
-        graph: str | None = None,
-        roots_only: bool = False,
-        before: str | None = None,
-        limit: int | None = None,
-    ) -> list[RunRow]:
-        if before is not None and not (statuses or thread or graph or roots_only):
-            self._wait_for_writers(
-                "runs"
-            )  # history pages back to the newest run that it knows, and never looks there again
-        return super().runs(
-            statuses=statuses, thread=thread, graph=graph, roots_only=roots_only, before=before, limit=limit
-        )
 
     def runs_by_id(self, ids: Sequence[str]) -> dict[str, RunRow]:
         return {run.id: run for run in self._runs("WHERE id = ANY(?::text[])", list(ids))}
@@ -242,7 +217,7 @@ class PostgresQueries(SqlQueries):
         return self._runs(f"WHERE {DUE} ORDER BY due, n LIMIT ?5", *due_values(now, graphs, skip), at_most(limit))
 
     def _wait_for_writers(self, table: str) -> None:
-        """Wait for the transactions that are writing to a table now. One has its lock before it takes a number."""
+        """A writer locks the table before it draws a number from its sequence, so `pg_locks` shows them all."""
         writers, pause, deadline = set(self._rows(_WRITERS, table)), 0.002, time.monotonic() + self.server.timeout
         while writers:
             if time.monotonic() > deadline:

@@ -10,7 +10,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -97,6 +97,16 @@ class Transaction:
 
     def rows(self, *statement: object) -> Rows:
         return self.ask(statement)[0]
+
+    def stream(self, sql: str, *values: Any, expected: int | None = None) -> Generator[Any, None, None]:
+        """Yield a query's rows, in pages that start at the `expected` number. Only one stream can be open at a time."""
+        self.execute(f"DECLARE page NO SCROLL CURSOR FOR {sql}", *values)
+        size = min(expected or _PAGE, _PAGE)
+        while True:
+            yield from (rows := self.rows(f"FETCH {size} FROM page"))
+            if len(rows) < size:
+                return self.execute("CLOSE page")
+            size = min(4 * size, _PAGE)
 
     def ask(self, *statements: Statement | None) -> list[Rows]:
         """The rows of several statements, in one round trip. None has no rows."""
@@ -295,17 +305,6 @@ class Server:
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
-
-
-def streamed(transaction: Transaction, query: Statement, expected: int | None = None) -> Iterator[Any]:
-    """A query's rows, in pages that start at the number which is likely to be enough. One at a time."""
-    transaction.execute(f"DECLARE page NO SCROLL CURSOR FOR {query[0]}", *query[1:])
-    size = min(expected or _PAGE, _PAGE)
-    while True:
-        yield from (rows := transaction.rows(f"FETCH {size} FROM page"))
-        if len(rows) < size:
-            return transaction.execute("CLOSE page")
-        size = min(4 * size, _PAGE)
 
 
 def _await_standbys(link: Connection, timeout: float) -> None:

@@ -1,42 +1,41 @@
-"""The key-value store on PostgreSQL. `StoreBackend` says what each method means; here each is plain SQL.
+"""The key-value store on PostgreSQL.
 
 An address has no row to lock until it is written, so writers lock its stripe: the first byte of its hash. They take
 their stripes in order and all at once, and a sweep only tries for others, so they cannot deadlock.
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Collection, Sequence
-from itertools import islice, takewhile
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..errors import StorageError
 from ..storage import (
-    PAST_CHILDREN,
+    AT,
+    ITEM,
+    LIVE_IN_RANGE,
     POST_RECORD,
     Address,
     ItemRow,
+    Ranking,
+    StoreBackend,
     StoreWriter,
     Vector,
-    at_most,
-    just_after,
     require_space,
-    walk_namespaces,
 )
 from .connection import Lost, Statement
-from .server import Server, Transaction, streamed
+from .server import Server, Transaction
 
 T = TypeVar("T")
 
-_ITEM = ", ".join(ItemRow._fields)
-_LIVE = "(expires_at IS NULL OR expires_at > ?)"
-_AT = "namespace = ? AND key = ?"
-_GET = f"""SELECT {_ITEM}
+_GET = f"""SELECT {ITEM}
 FROM unnest(?::bytea[], ?::bytea[]) WITH ORDINALITY wanted (its_namespace, its_key, place)
 CROSS JOIN LATERAL (SELECT * FROM store_items WHERE (namespace, key) = (its_namespace, its_key) OFFSET 0) found
 ORDER BY place"""
 _TABLE = "'store_items'::regclass::oid::int"
 _LOCK = f"SELECT pg_advisory_xact_lock({_TABLE}, stripe) FROM unnest(?::int[]) stripe"
-_PUT = f"""INSERT INTO store_items ({_ITEM}) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) ON CONFLICT (namespace, key)
+_PUT = f"""INSERT INTO store_items ({", ".join(ItemRow._fields)}) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+ON CONFLICT (namespace, key)
 DO UPDATE SET version = ?3, created_at = ?4, updated_at = ?5, expires_at = ?6, checksum = ?7, body = ?8"""
 _RETIRE = "UPDATE store_state SET retired_version = ?1 WHERE retired_version < ?1"
 _SWEEP = f"""DELETE FROM store_items WHERE expires_at + 0 <= ?1 AND n = ANY(ARRAY(
@@ -44,10 +43,11 @@ _SWEEP = f"""DELETE FROM store_items WHERE expires_at + 0 <= ?1 AND n = ANY(ARRA
     WHERE pg_try_advisory_xact_lock({_TABLE}, get_byte(sha256(namespace || key), 0))
 )) RETURNING version"""
 _EXTENSION = "SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'vector'"
-_PAGE = 500
 
 
-class PostgresStore:
+class PostgresStore(StoreBackend):
+    _items_per_seek = 500
+
     def __init__(self, server: Server) -> None:
         self._server = server
         self._extension: str | None = None  # the schema that pgvector is in
@@ -57,50 +57,6 @@ class PostgresStore:
 
     def get(self, addresses: Sequence[Address], now: float) -> list[ItemRow]:
         return [row for row in map(ItemRow._make, self._server.rows(*_get(addresses))) if _is_live(row, now)]
-
-    def keys(self, namespace: bytes, now: float, *, after: bytes | None, limit: int | None) -> list[bytes]:
-        rows = self._server.rows(
-            f"SELECT key FROM store_items WHERE namespace = ? AND key >= ? AND {_LIVE} ORDER BY key LIMIT ?",
-            *(namespace, b"" if after is None else just_after(after), now, at_most(limit)),
-        )
-        return [key for (key,) in rows]
-
-    def namespaces(
-        self, prefix: bytes, now: float, *, depth: int | None, after: bytes | None, limit: int | None
-    ) -> list[bytes]:
-        def walk(transaction: Transaction) -> list[bytes]:
-            def seek(start: bytes) -> list[bytes]:
-                rows = transaction.rows(
-                    f"SELECT namespace FROM store_items WHERE namespace >= ? AND namespace < ? AND {_LIVE}"
-                    f" ORDER BY namespace LIMIT {_PAGE}",
-                    *(start, prefix + PAST_CHILDREN, now),
-                )
-                return [namespace for (namespace,) in rows]
-
-            return list(islice(walk_namespaces(seek, prefix, depth, after), limit))
-
-        return self._server.view(walk)
-
-    def scan(
-        self,
-        prefix: bytes,
-        now: float,
-        accept: Callable[[ItemRow], bool],
-        *,
-        after: Address | None = None,
-        limit: int | None = None,
-        without_vector: bool = False,
-    ) -> list[ItemRow]:
-        start = (prefix, b"") if after is None else max((prefix, b""), (after.namespace, just_after(after.key)))
-        query = f"SELECT {_ITEM} FROM store_items WHERE (namespace, key) >= (?, ?) AND namespace < ? AND {_LIVE}"
-        if without_vector:
-            query += " AND NOT EXISTS (SELECT 1 FROM store_vectors WHERE item = n)"
-
-        def read(transaction: Transaction) -> list[ItemRow]:
-            statement = (f"{query} ORDER BY namespace, key", *start, prefix + PAST_CHILDREN, now)
-            return list(islice(filter(accept, map(ItemRow._make, streamed(transaction, statement, limit))), limit))
-
-        return self._server.view(read)
 
     def require_vectors(self) -> None:
         if self._extension:
@@ -121,23 +77,20 @@ class PostgresStore:
                 ) from error
         [(self._extension,)] = found
 
-    def nearest(
-        self, prefix: bytes, now: float, accept: Callable[[ItemRow], bool], vector: Vector, limit: int
-    ) -> list[tuple[ItemRow, float]]:
-        self.require_vectors()
-        home = self._extension
-        query = f"""SELECT {home}.cosine_distance(vector::{home}.vector, (SELECT ?::float4[]::{home}.vector)), {_ITEM}
-        FROM store_items JOIN store_vectors ON item = n WHERE namespace >= ? AND namespace < ? AND {_LIVE}
-        ORDER BY 1, namespace, key"""
-
-        def read(transaction: Transaction) -> list[tuple[ItemRow, float]]:
-            require_space(transaction.rows("SELECT vector_space FROM store_state")[0][0], vector)
-            ranking = streamed(transaction, (query, _floats(vector), prefix, prefix + PAST_CHILDREN, now), limit)
-            # A vector of zeros is NaN away from anything, which sorts last.
-            scored = ((ItemRow._make(row[1:]), 1 - row[0]) for row in takewhile(lambda row: row[0] <= 2, ranking))
-            return list(islice((pair for pair in scored if accept(pair[0])), limit))
-
+    def _view(self, read: Callable[[Transaction], T]) -> T:
         return self._server.view(read)
+
+    def _rows(self, query: str, *values: Any) -> list[Any]:
+        return self._server.rows(query, *values)  # in one round trip, where a view takes two
+
+    def _rank(self, sql: Transaction, vector: Vector, scope: tuple[bytes, bytes, float], expected: int) -> Ranking:
+        home = self._extension
+        query = f"""SELECT {home}.cosine_distance(vector::{home}.vector, (SELECT ?::float4[]::{home}.vector)), {ITEM}
+        FROM store_items JOIN store_vectors ON item = n WHERE {LIVE_IN_RANGE} ORDER BY 1, namespace, key"""
+        for distance, *row in sql.stream(query, _floats(vector), *scope, expected=expected):
+            if math.isnan(distance):  # a vector of zeros has no distance to anything, and these sort last
+                return
+            yield ItemRow._make(row), distance
 
 
 class _Writer:
@@ -165,13 +118,13 @@ class _Writer:
         self._transaction.execute(_PUT, *address, version, float(created_at), float(now), *row[5:])
         if old:
             self._transaction.execute(
-                f"DELETE FROM store_vectors WHERE item = (SELECT n FROM store_items WHERE {_AT})", *address
+                f"DELETE FROM store_vectors WHERE item = (SELECT n FROM store_items WHERE {AT})", *address
             )
         return version
 
     def delete(self, address: Address) -> None:
         if old := self._rows.pop(address, None):
-            self._transaction.execute(f"DELETE FROM store_items WHERE {_AT}", *address)
+            self._transaction.execute(f"DELETE FROM store_items WHERE {AT}", *address)
             self._retire(old.version)
 
     def set_vector(self, address: Address, version: int, vector: Vector) -> None:
@@ -181,7 +134,7 @@ class _Writer:
             )
         require_space(self._space, vector)
         self._transaction.execute(
-            f"INSERT INTO store_vectors SELECT n, ?::float4[] FROM store_items WHERE {_AT} AND version = ?"
+            f"INSERT INTO store_vectors SELECT n, ?::float4[] FROM store_items WHERE {AT} AND version = ?"
             " ON CONFLICT (item) DO UPDATE SET vector = excluded.vector",
             *(_floats(vector), *address, version),
         )

@@ -1,38 +1,36 @@
-"""The key-value store on SQLite. `StoreBackend` says what each method means; here each is plain SQL."""
+"""The key-value store on SQLite."""
 
 import struct
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import closing, suppress
-from itertools import islice, starmap
 from typing import Any, NamedTuple, TypeVar
 
 import apsw
 
 from ..errors import MissingExtra, StorageError
 from ..storage import (
-    PAST_CHILDREN,
+    AT,
+    ITEM,
+    LIVE,
+    LIVE_IN_RANGE,
     POST_RECORD,
     Address,
     ItemRow,
+    Ranking,
+    StoreBackend,
     StoreWriter,
     Vector,
-    just_after,
     require_space,
-    walk_namespaces,
+    vector_space,
 )
 from .database import Database
 
 T = TypeVar("T")
 
-# The cast lets a body that was edited by hand, and so became text, reach the test of its checksum.
-_ITEMS = (
-    "SELECT namespace, key, version, created_at, updated_at, expires_at, checksum, CAST(body AS BLOB) FROM store_items"
-)
-_LIVE = "(expires_at IS NULL OR expires_at > ?)"
 _PUT = """
 INSERT INTO store_items (namespace, key, body, checksum, version, created_at, updated_at, expires_at)
 VALUES (?1, ?2, ?3, ?4, (SELECT retired_version + 1 FROM store_state), ?5, ?5, ?6)
@@ -43,7 +41,7 @@ RETURNING version
 """
 _RANK = f"""
 SELECT n, vec_distance_cosine(vector, ?) AS distance FROM store_items CROSS JOIN store_vectors ON item = n
-WHERE namespace >= ? AND namespace < ? AND {_LIVE} ORDER BY distance NULLS LAST, namespace, key
+WHERE {LIVE_IN_RANGE} ORDER BY distance NULLS LAST, namespace, key
 """
 
 
@@ -52,21 +50,21 @@ class _Request(NamedTuple):
     outcome: Future[Any]
 
 
-class SqliteStore:
+class SqliteStore(StoreBackend):
     def __init__(self, database: Database) -> None:
         self._database = database
         self._waiting: deque[_Request] = deque()
-        self._turn = threading.Lock()
+        self._commit_lock = threading.Lock()
         self._extended: weakref.WeakSet[apsw.Connection] = weakref.WeakSet()
 
     def write(self, addresses: Collection[Address], change: Callable[[StoreWriter], T]) -> T:
-        self._database.require_open()  # in a forked child, the turn may be that of a thread that is gone
-        # Whichever thread has the turn commits for all that wait, so that they share one fsync.
+        self._database.require_open()  # in a forked child, a thread that no longer exists may hold the lock
+        # Whichever thread has the lock commits for all that wait, so that they share one fsync.
         outcome: Future[T] = Future()
         request = _Request(change, outcome)
         self._waiting.append(request)
         try:
-            with self._turn:
+            with self._commit_lock:
                 if not outcome.done():
                     self._commit_waiting()
         finally:
@@ -74,70 +72,22 @@ class SqliteStore:
         return outcome.result()
 
     def get(self, addresses: Sequence[Address], now: float) -> list[ItemRow]:
-        with self._database.snapshot() as con:
-            return [row for address in addresses if (row := _get(con, address, now))]
-
-    def keys(self, namespace: bytes, now: float, *, after: bytes | None, limit: int | None) -> list[bytes]:
-        with self._database.snapshot() as con:
-            rows = con.execute(
-                f"SELECT key FROM store_items WHERE namespace = ? AND key >= ? AND {_LIVE} ORDER BY key LIMIT ?",
-                (namespace, b"" if after is None else just_after(after), now, -1 if limit is None else limit),
-            )
-            return [key for (key,) in rows]
-
-    def namespaces(
-        self, prefix: bytes, now: float, *, depth: int | None, after: bytes | None, limit: int | None
-    ) -> list[bytes]:
-        def seek(start: bytes) -> list[bytes]:
-            rows = con.execute(
-                f"SELECT namespace FROM store_items WHERE namespace >= ? AND namespace < ? AND {_LIVE}"
-                " ORDER BY namespace LIMIT 1",
-                (start, prefix + PAST_CHILDREN, now),
-            )
-            return [namespace for (namespace,) in rows]
-
-        with self._database.snapshot() as con:
-            return list(islice(walk_namespaces(seek, prefix, depth, after), limit))
-
-    def scan(
-        self,
-        prefix: bytes,
-        now: float,
-        accept: Callable[[ItemRow], bool],
-        *,
-        after: Address | None = None,
-        limit: int | None = None,
-        without_vector: bool = False,
-    ) -> list[ItemRow]:
-        start = (prefix, b"") if after is None else max((prefix, b""), (after.namespace, just_after(after.key)))
-        query = f"{_ITEMS} WHERE (namespace, key) >= (?, ?) AND namespace < ? AND {_LIVE}"
-        if without_vector:
-            query += " AND NOT EXISTS (SELECT 1 FROM store_vectors WHERE item = n)"
-        with (
-            self._database.snapshot() as con,
-            closing(con.execute(f"{query} ORDER BY namespace, key", (*start, prefix + PAST_CHILDREN, now))) as rows,
-        ):
-            return list(islice(filter(accept, starmap(ItemRow, rows)), limit))
+        return self._view(lambda sql: [row for address in addresses if (row := sql.get(address, now))])
 
     def require_vectors(self) -> None:
-        with self._database.snapshot() as con:
-            self._extend(con)
+        self._view(lambda sql: self._load_extension(sql.con))
 
-    def nearest(
-        self, prefix: bytes, now: float, accept: Callable[[ItemRow], bool], vector: Vector, limit: int
-    ) -> list[tuple[ItemRow, float]]:
-        found: list[tuple[ItemRow, float]] = []
+    def _view(self, read: Callable[["_Transaction"], T]) -> T:
         with self._database.snapshot() as con:
-            self._extend(con)
-            require_space(_space(con), vector)
-            with closing(con.execute(_RANK, (_floats(vector), prefix, prefix + PAST_CHILDREN, now))) as ranking:
-                for n, distance in ranking:
-                    if distance is None or len(found) == limit:  # a vector of zeros has no distance to anything
-                        break
-                    row = ItemRow(*con.execute(f"{_ITEMS} WHERE n = ?", (n,)).get)
-                    if accept(row):
-                        found.append((row, 1 - distance))
-        return found
+            return read(_Transaction(con))
+
+    def _rank(self, sql: "_Transaction", vector: Vector, scope: tuple[bytes, bytes, float], expected: int) -> Ranking:
+        self._load_extension(sql.con)
+        with closing(sql.con.execute(_RANK, (pack_floats(vector.values), *scope))) as ranking:
+            for n, distance in ranking:
+                if distance is None:  # a vector of zeros has no distance to anything, and these sort last
+                    return
+                yield ItemRow(*sql.rows(f"SELECT {ITEM} FROM store_items WHERE n = ?", n)[0]), distance
 
     def _commit_waiting(self) -> None:
         group: list[_Request] = []
@@ -160,7 +110,7 @@ class SqliteStore:
                     request.outcome.set_exception(error if isinstance(error, Exception) else interrupted)
             raise
 
-    def _extend(self, con: apsw.Connection) -> None:
+    def _load_extension(self, con: apsw.Connection) -> None:
         if con in self._extended:
             return
         try:
@@ -173,50 +123,57 @@ class SqliteStore:
         self._extended.add(con)
 
 
-class _Writer:
+class _Transaction:
+    """Both the `Sql` of a read and the `StoreWriter` of a write. Triggers retire versions and drop stale vectors."""
+
     def __init__(self, con: apsw.Connection) -> None:
-        self._con = con
+        self.con = con
+
+    def rows(self, sql: str, *values: Any) -> list[Any]:
+        return self.con.execute(sql, values).fetchall()
+
+    def stream(self, sql: str, *values: Any, expected: int | None = None) -> Generator[Any, None, None]:
+        yield from self.con.execute(sql, values)
 
     def get(self, address: Address, now: float) -> ItemRow | None:
-        return _get(self._con, address, now)
+        row = self.con.execute(f"SELECT {ITEM} FROM store_items WHERE {AT} AND {LIVE}", (*address, now)).get
+        return None if row is None else ItemRow(*row)
 
     def put(self, address: Address, body: bytes, checksum: bytes, now: float, expires_at: float | None) -> int:
-        return int(self._con.execute(_PUT, (*address, body, checksum, now, expires_at)).get)
+        return int(self.con.execute(_PUT, (*address, body, checksum, now, expires_at)).get)
 
     def delete(self, address: Address) -> None:
-        self._con.execute("DELETE FROM store_items WHERE namespace = ? AND key = ?", address)
+        self.con.execute(f"DELETE FROM store_items WHERE {AT}", address)
 
     def set_vector(self, address: Address, version: int, vector: Vector) -> None:
-        space = _space(self._con)
+        space = vector_space(self)
         require_space(space, vector)
         if space is None:
             self.reset_vectors(vector.space)
-        self._con.execute(
-            "REPLACE INTO store_vectors SELECT n, ? FROM store_items WHERE namespace = ? AND key = ? AND version = ?",
-            (_floats(vector), *address, version),
+        self.con.execute(
+            f"REPLACE INTO store_vectors SELECT n, ? FROM store_items WHERE {AT} AND version = ?",
+            (pack_floats(vector.values), *address, version),
         )
 
     def reset_vectors(self, space: str) -> None:
-        self._con.execute("DELETE FROM store_vectors; UPDATE store_state SET vector_space = ?", (space,))
+        self.con.execute("DELETE FROM store_vectors; UPDATE store_state SET vector_space = ?", (space,))
 
     def sweep(self, now: float, limit: int) -> int:
-        self._con.execute(
+        self.con.execute(
             "DELETE FROM store_items WHERE n IN (SELECT n FROM store_items WHERE expires_at <= ? LIMIT ?)", (now, limit)
         )
-        return self._con.changes()
+        return self.con.changes()
 
     def post(self, run_id: str, owner: str, address: str, payload: bytes, checksum: bytes) -> int | None:
-        mail_id: int | None = self._con.execute(
-            f"{POST_RECORD} RETURNING id", (run_id, owner, address, payload, checksum)
-        ).get
-        return mail_id
+        rows = self.rows(f"{POST_RECORD} RETURNING id", run_id, owner, address, payload, checksum)
+        return int(rows[0][0]) if rows else None
 
 
 def _attempt(con: apsw.Connection, change: Callable[[StoreWriter], Any]) -> tuple[Any, Exception | None]:
     """Make one change of a group. If it refuses, it alone is undone; a fault of the database ends the whole group."""
     con.execute("SAVEPOINT change")
     try:
-        value = change(_Writer(con))
+        value = change(_Transaction(con))
     except apsw.Error:
         raise
     except Exception as refusal:
@@ -226,15 +183,5 @@ def _attempt(con: apsw.Connection, change: Callable[[StoreWriter], Any]) -> tupl
     return value, None
 
 
-def _get(con: apsw.Connection, address: Address, now: float) -> ItemRow | None:
-    row = con.execute(f"{_ITEMS} WHERE namespace = ? AND key = ? AND {_LIVE}", (*address, now)).get
-    return None if row is None else ItemRow(*row)
-
-
-def _space(con: apsw.Connection) -> str | None:
-    space: str | None = con.execute("SELECT vector_space FROM store_state").get
-    return space
-
-
-def _floats(vector: Vector) -> bytes:
-    return struct.pack(f"<{len(vector.values)}f", *vector.values)
+def pack_floats(values: Sequence[float]) -> bytes:
+    return struct.pack(f"<{len(values)}f", *values)

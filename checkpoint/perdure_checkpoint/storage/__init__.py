@@ -1,8 +1,25 @@
-from .backend import (
+"""The interface to a database, its rows, and the SQL that SQLite and PostgreSQL share."""
+
+from .backend import Backend
+from .checksums import (
+    forwarded_checksum,
+    identity_checksum,
+    listener_checksum,
+    listener_is_intact,
+    mail_checksum,
+    mail_is_intact,
+    question_checksum,
+    require_listener,
+    signal_checksum,
+    signal_is_intact,
+    usage_checksum,
+    with_checksums,
+)
+from .queries import MAIL, QUESTION, RECORD, RUN, SNAPSHOT, STARTED, at_most
+from .rows import (
     CANCELLED,
     UNFINISHED,
     Appended,
-    Backend,
     Batch,
     Claimed,
     Deletion,
@@ -26,44 +43,36 @@ from .backend import (
     fenced,
     no_such_run,
 )
-from .checksums import (
-    forwarded_checksum,
-    identity_checksum,
-    listener_checksum,
-    listener_is_intact,
-    mail_checksum,
-    mail_is_intact,
-    question_checksum,
-    require_listener,
-    signal_checksum,
-    signal_is_intact,
-    usage_checksum,
-    with_checksums,
-)
-from .queries import MAIL, QUESTION, RECORD, RUN, SNAPSHOT, STARTED, SqlQueries, at_most
 from .store import (
-    PAST_CHILDREN,
+    AT,
+    ITEM,
+    LIVE,
+    LIVE_IN_RANGE,
     POST_RECORD,
     Address,
     ItemRow,
+    Ranking,
     StoreBackend,
     StoreWriter,
     Vector,
-    just_after,
     pack_namespace,
     pack_text,
     require_space,
     unpack_namespace,
     unpack_text,
+    vector_space,
     walk_namespaces,
 )
-from .transitions import ADD_RUN, SqlTransitions, due_after, require_opening
+from .transitions import ADD_RUN, due_after, require_opening
 
 __all__ = [
     "ADD_RUN",
+    "AT",
     "CANCELLED",
+    "ITEM",
+    "LIVE",
+    "LIVE_IN_RANGE",
     "MAIL",
-    "PAST_CHILDREN",
     "POST_RECORD",
     "QUESTION",
     "RECORD",
@@ -84,14 +93,13 @@ __all__ = [
     "Mail",
     "Opening",
     "QuestionRow",
+    "Ranking",
     "Record",
     "Release",
     "Returned",
     "RunRow",
     "Signal",
     "Snapshot",
-    "SqlQueries",
-    "SqlTransitions",
     "Status",
     "StoreBackend",
     "StoreWriter",
@@ -105,7 +113,6 @@ __all__ = [
     "fenced",
     "forwarded_checksum",
     "identity_checksum",
-    "just_after",
     "listener_checksum",
     "listener_is_intact",
     "mail_checksum",
@@ -122,6 +129,7 @@ __all__ = [
     "unpack_namespace",
     "unpack_text",
     "usage_checksum",
+    "vector_space",
     "walk_namespaces",
     "with_checksums",
 ]

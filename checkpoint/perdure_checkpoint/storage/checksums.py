@@ -4,7 +4,7 @@ So an answer that strays to another run is caught as plainly as one that was alt
 """
 
 from ..errors import CorruptJournal
-from .backend import ListenerRow, Mail, QuestionRow, RunRow, Signal, checksum
+from .rows import ListenerRow, Mail, QuestionRow, RunRow, Signal, checksum
 
 
 def _checksum_at(payload: bytes, *place: object) -> bytes:

@@ -1,13 +1,13 @@
-"""The reads that SQLite and PostgreSQL share.
+"""The reads of a backend.
 
 The SQL is SQLite's. PostgreSQL's connection translates its placeholders and its hints to the planner.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, get_args
 
-from .backend import ListenerRow, Mail, QuestionRow, RunRow, Signal, Snapshot, Status, Tree
+from .rows import Deletion, ListenerRow, Mail, QuestionRow, Record, RunRow, Signal, Snapshot, Status, Stored, Tree
 
 RUN = ", ".join(f"runs.{name}" for name in RunRow._fields)
 # Damage can turn a blob into text. Reading it as bytes again leaves the verdict to the checksum.
@@ -25,16 +25,8 @@ def at_most(limit: int | None) -> int:
     return 2**62 if limit is None or limit < 0 else min(limit, 2**62)
 
 
-class SqlQueries(ABC):
-    @abstractmethod
-    def _rows(self, sql: str, *values: Any) -> list[Any]:
-        """Inside a transaction, this sees its writes."""
-
-    @abstractmethod
-    def is_alive(self, owner: str | None) -> bool: ...
-
-    @abstractmethod
-    def tree(self, run_id: str) -> Tree: ...
+class Queries(ABC):
+    """Each read sees one committed moment. Inside a transaction, it also sees that transaction's writes."""
 
     def run(self, run_id: str) -> RunRow | None:
         return next(iter(self._runs("WHERE id = ?", run_id)), None)
@@ -52,6 +44,9 @@ class SqlQueries(ABC):
         before: str | None = None,
         limit: int | None = None,
     ) -> list[RunRow]:
+        """Newest first, starting after the run `before`."""
+        if before is not None and not (statuses or thread or graph or roots_only):
+            self._wait_for_writers("runs")  # history pages back to the newest run it knows, and never looks there again
         where, values = ["parent_id IS NULL" if roots_only else "true"], list[Any]()
         if graph is not None:
             where.append(f"{'' if thread is None else '+'}graph = ?")
@@ -68,6 +63,7 @@ class SqlQueries(ABC):
         return self._runs(f"WHERE {' AND '.join(where)} ORDER BY n DESC LIMIT ?", *values, at_most(limit))
 
     def threads(self, after: str, limit: int) -> list[str]:
+        """Names in order, starting after this one."""
         rows = self._rows("SELECT DISTINCT thread FROM runs WHERE thread > ? ORDER BY thread LIMIT ?", after, limit)
         return [thread for (thread,) in rows]
 
@@ -76,6 +72,7 @@ class SqlQueries(ABC):
         return QuestionRow._make(rows[0]) if rows else None
 
     def questions(self, *, now: float = 0, before: str | None = None, limit: int | None = None) -> list[QuestionRow]:
+        """The open ones that have not expired by `now`, newest first, starting after the question `before`."""
         older, values = ("", []) if before is None else ("AND n < (SELECT n FROM questions WHERE id = ?)", [before])
         rows = self._rows(
             f"SELECT {QUESTION} FROM questions INDEXED BY questions_open WHERE status = 'open' {older}"
@@ -92,6 +89,7 @@ class SqlQueries(ABC):
         return [ListenerRow._make(row) for row in rows]
 
     def signals(self, after: int, limit: int) -> list[Signal]:
+        """The kept signals of every thread, oldest first, starting after this `n`."""
         rows = self._rows(
             f"SELECT {SIGNAL} FROM signals WHERE n > ? AND run_id IS NULL ORDER BY n LIMIT ?", after, limit
         )
@@ -102,10 +100,75 @@ class SqlQueries(ABC):
         return [Snapshot._make(row) for row in rows]
 
     def owned(self, owner: str) -> dict[str, bool]:
+        """The runs that an owner holds, each with whether it has mail."""
         rows = self._rows(
             "SELECT id, EXISTS (SELECT 1 FROM mail WHERE run_id = runs.id) FROM runs WHERE owner = ?", owner
         )
         return {run_id: bool(has_mail) for run_id, has_mail in rows}
+
+    def deletions(self, after: int) -> list[Deletion]:
+        """The notes that `delete` left, one for each run, past this `n` and in order."""
+        rows = self._rows(f"SELECT {', '.join(Deletion._fields)} FROM deletions WHERE n > ? ORDER BY n", after)
+        return [Deletion._make(row) for row in rows]
+
+    def used_ids(self, ids: Sequence[str]) -> dict[str, bool]:
+        """Those that a run has (True) or that a deleted run had (False), as of one moment."""
+        marks = ", ".join(f"?{number}" for number in range(1, len(ids) + 1))
+        rows = self._rows(
+            f"SELECT run_id, 0 FROM deletions WHERE run_id IN ({marks})"
+            f" UNION ALL SELECT id, 1 FROM runs WHERE id IN ({marks}) ORDER BY 2",
+            *ids,
+        )
+        return {run_id: bool(exists) for run_id, exists in rows}
+
+    def damage(self) -> list[str]:
+        """Describe each fault that an integrity check finds."""
+        [(strays,)] = self._rows(
+            "SELECT count(*) FROM records WHERE run != 0 AND NOT EXISTS (SELECT 1 FROM runs WHERE n = run)"
+        )
+        return [f"the run that {strays} records belong to is missing"] if strays else []
+
+    @abstractmethod
+    def is_alive(self, owner: str | None) -> bool:
+        """A token that has died stays dead."""
+
+    @abstractmethod
+    def runs_by_id(self, ids: Sequence[str]) -> dict[str, RunRow]:
+        """Those that exist."""
+
+    @abstractmethod
+    def tree(self, run_id: str) -> Tree: ...
+
+    @abstractmethod
+    def read(self, run_id: str, snapshot_at: int | None = None) -> Stored:
+        """The newest snapshot at or before a position (or else the base one) and the records from there on."""
+
+    @abstractmethod
+    def follow(self, after: int, limit: int, run_id: str | None = None) -> list[Record]:
+        """Records past an offset, in order: of a run and its descendants, or of every run.
+
+        All that was committed before the call is there, and none with a lower offset than the last can still turn up.
+        """
+
+    @abstractmethod
+    def due(
+        self,
+        now: float,
+        *,
+        graphs: Mapping[str, int] | None = None,
+        skip: Collection[str] = (),
+        limit: int | None = None,
+    ) -> list[RunRow]:
+        """Root runs that can go on and have no living owner, longest overdue first.
+
+        `graphs` has the names to look for, each with the highest version to accept. `skip` has ids to leave out.
+        """
+
+    @abstractmethod
+    def _rows(self, sql: str, *values: Any) -> list[Any]: ...
+
+    def _wait_for_writers(self, table: str) -> None:  # noqa: B027
+        """Wait for the transactions that are writing to a table now. With one writer at a time there is no need."""
 
     def _runs(self, clauses: str, *values: Any) -> list[RunRow]:
         return [RunRow._make(row) for row in self._rows(f"SELECT {RUN} FROM runs {clauses}", *values)]

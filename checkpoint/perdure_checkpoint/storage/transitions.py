@@ -1,4 +1,4 @@
-"""The transitions that SQLite and PostgreSQL share. `Backend` says what each means; here each is plain SQL.
+"""Every change of a run's stored state: one method for each, with its invariant beside its SQL.
 
 Where writers run side by side, one rule orders them: whoever changes a run, or what hangs on it, holds the lock of its
 thread and that of its root's thread, and reads what it decides on only after taking them. So mail is either seen by the
@@ -6,16 +6,26 @@ commit that lets a run go or finds the run let go, and a signal either finds its
 """
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..errors import NotFound, ThreadBusy, ThreadMoved
-from .backend import (
+from ..errors import NotFound, PerdureError, ThreadBusy, ThreadMoved
+from .checksums import (
+    forwarded_checksum,
+    listener_checksum,
+    mail_checksum,
+    require_listener,
+    signal_checksum,
+    signal_is_intact,
+    with_checksums,
+)
+from .queries import LISTENER, SIGNAL, Queries
+from .rows import (
     CANCELLED,
     UNFINISHED,
+    Appended,
     Batch,
     Claimed,
-    Deletion,
     Listener,
     ListenerRow,
     Release,
@@ -27,16 +37,6 @@ from .backend import (
     checksum,
     no_such_run,
 )
-from .checksums import (
-    forwarded_checksum,
-    listener_checksum,
-    mail_checksum,
-    require_listener,
-    signal_checksum,
-    signal_is_intact,
-    with_checksums,
-)
-from .queries import LISTENER, SIGNAL, SqlQueries
 
 ADD_RUN = f"INSERT INTO runs ({', '.join(RunRow._fields)}, due) VALUES ({'?, ' * len(RunRow._fields)}"
 _ADD_MAIL = "INSERT INTO mail (run_id, address, kind, payload, checksum) SELECT ?1, ?2, ?3, ?4, ?5"
@@ -67,17 +67,14 @@ def due_after(release: Release, now: float, *, has_mail: bool) -> float | None:
     return {"pending": now, "running": 0, "waiting": now if has_mail else release.wake_at}.get(release.status)
 
 
-class SqlTransitions(SqlQueries):
-    @abstractmethod
-    def _execute(self, sql: str, *values: Any) -> None: ...
+class Transitions(Queries):
+    """Each transition is called inside `Backend.transact`, and many share one transaction.
 
-    def _lock(self, threads: Collection[str] = (), runs: Collection[str] = ()) -> None:
-        """Hold these threads, and these runs' threads and their roots', until the transaction ends."""
-
-    def _notify_workers(self) -> None:
-        """A run may have become due."""
+    So a transition that refuses (with any `PerdureError` but `StorageError`) must do so before it writes anything.
+    """
 
     def enqueue(self, run: RunRow, request: bytes) -> None:
+        """Add a pending run, unless one has its id already. `request` becomes its first mail."""
         self._lock([run.thread])
         self._execute(
             f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED})"
@@ -97,6 +94,11 @@ class SqlTransitions(SqlQueries):
         self._notify_workers()
 
     def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> Claimed | None:
+        """Own a run if it has one of these statuses and its turn has come. `ThreadBusy` if another owner lives.
+
+        A failed run's turn lasts until another run follows it. While it `holds`, no queued run's turn comes. A
+        child has no turn once its parent has completed or was cancelled.
+        """
         run = self._locked(run_id)
         if run.owner != owner and self.is_alive(run.owner):
             raise ThreadBusy(f"Run {run_id} is executing in another process. Wait for it, or cancel it.")
@@ -105,7 +107,24 @@ class SqlTransitions(SqlQueries):
             return None
         return self._claim(run, owner)
 
+    def claim_due(
+        self, owner: str, now: float, graphs: Mapping[str, int], skip: Collection[str], limit: int
+    ) -> list[Claimed]:
+        """Own some of the runs that `due` would return. Those that another worker is claiming are passed over."""
+        due = self.due(now, graphs=graphs, skip=skip, limit=limit)
+        return [claimed for run in due if (claimed := self._claim(run, owner))]
+
+    @abstractmethod
+    def append(self, owner: str, batches: Sequence[Batch], now: float) -> list[Appended | PerdureError]:
+        """Write batches of different runs, and return for each its outcome or its refusal.
+
+        A batch is `Fenced` unless `owner` has its run, or the parent of the run that it opens. An opening meets
+        `ThreadBusy` if the thread has an unfinished run or one with an unknown outcome, and `ThreadMoved` if another
+        has come and gone. A child with an unknown outcome does not keep out another child of the same task.
+        """
+
     def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
+        """Leave mail that settles a call, withdrawing its question, and wake the run and its ancestors."""
         self._lock(runs=[run_id])
         self._stop_waiting(run_id, address)
         run = self.run(run_id)
@@ -120,6 +139,7 @@ class SqlTransitions(SqlQueries):
             run = self.run(run.parent_id)
 
     def answer(self, question_id: str, payload: bytes, by: str | None, now: float) -> bool:
+        """Close an open question and post its answer. False if it was not open, or has expired."""
         self._lock(runs=[run_id for (run_id,) in self._rows("SELECT run_id FROM questions WHERE id = ?", question_id)])
         closed = self._rows(
             "UPDATE questions SET status = 'answered', answer = ?, answered_by = ? WHERE id = ? AND +status = 'open'"
@@ -131,9 +151,18 @@ class SqlTransitions(SqlQueries):
         return bool(closed)
 
     def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
+        """Post a value to the call that has listened longest and return its run's id, or keep it for the next.
+
+        A call only borrows its signal until a batch says that it is `spent`. If the run is cancelled or followed by
+        another before that, the signal is returned, unless this is the second failed run to have read it.
+        """
         return self._add_signal(thread, name, payload, now, returned=0)
 
     def hold_thread(self, run_id: str) -> None:
+        """Make a failed run hold its thread for an unknown outcome, unless another has started since.
+
+        A queued run that has been claimed, and has no record yet, goes back to the queue.
+        """
         run = self._locked(run_id)
         if run.status == "failed" and run == self.last_started(run.thread):
             self._execute("UPDATE runs SET holds = 'unknown_outcome' WHERE id = ?", run_id)
@@ -144,6 +173,11 @@ class SqlTransitions(SqlQueries):
             )
 
     def cancel(self, run_id: str, now: float) -> None:
+        """End a run and its unfinished descendants for good, fencing out their owner.
+
+        Each gets the record `CANCELLED`, unless it has not started, or a later run on its thread has been claimed.
+        A failed descendant stays failed and loses its hold, as it does when its call is abandoned or its root followed.
+        """
         run = self._locked(run_id)
         if run.status in ("completed", "cancelled"):
             return
@@ -152,10 +186,12 @@ class SqlTransitions(SqlQueries):
             self.post(run.parent_id, run.address, "wake", b"null", now)
 
     def confirm_restore(self, run_id: str | None) -> int:
+        """Clear `restored` on a run, or on all, and count them."""
         where, values = ("", ()) if run_id is None else (" AND id = ?", (run_id,))
         return len(self._rows(f"UPDATE runs SET restored = 0 WHERE restored = 1{where} RETURNING 1", *values))
 
     def prune(self, thread: str, base: Snapshot) -> None:
+        """Replace a thread's records up to `base.seq` by that snapshot."""
         self._lock([thread])
         ours = "run IN (SELECT n FROM runs WHERE thread = ?)"
         # There is none if another process has pruned as far already.
@@ -167,6 +203,10 @@ class SqlTransitions(SqlQueries):
             self._delete_records(f"{ours} AND seq <= ?", thread, base.seq)
 
     def delete(self, thread: str, up_to: int) -> int | None:
+        """Remove a thread's runs and their descendants' threads, and count the runs. `ThreadBusy` if any is needed.
+
+        If they have a record past the offset `up_to`, remove nothing and return None.
+        """
         threads, included, runs, spared = [thread], {thread}, list[RunRow](), list[RunRow]()
         self._lock([_DELETERS])
         for name in threads:
@@ -208,18 +248,14 @@ class SqlTransitions(SqlQueries):
             self._delete_thread(name)
         return len(runs)
 
-    def deletions(self, after: int) -> list[Deletion]:
-        rows = self._rows(f"SELECT {', '.join(Deletion._fields)} FROM deletions WHERE n > ? ORDER BY n", after)
-        return [Deletion._make(row) for row in rows]
+    @abstractmethod
+    def _execute(self, sql: str, *values: Any) -> None: ...
 
-    def used_ids(self, ids: Sequence[str]) -> dict[str, bool]:
-        marks = ", ".join(f"?{number}" for number in range(1, len(ids) + 1))
-        rows = self._rows(
-            f"SELECT run_id, 0 FROM deletions WHERE run_id IN ({marks})"
-            f" UNION ALL SELECT id, 1 FROM runs WHERE id IN ({marks}) ORDER BY 2",
-            *ids,
-        )
-        return {run_id: bool(exists) for run_id, exists in rows}
+    def _lock(self, threads: Collection[str] = (), runs: Collection[str] = ()) -> None:
+        """Hold these threads, and these runs' threads and their roots', until the transaction ends."""
+
+    def _notify_workers(self) -> None:
+        """A run may have become due."""
 
     def _claim(self, run: RunRow, owner: str) -> Claimed | None:
         if run.status in ("pending", "failed"):
@@ -252,6 +288,15 @@ class SqlTransitions(SqlQueries):
                 *(thread, thread),
             )
         self._notify_workers()
+
+    def _change_waits(self, batch: Batch, now: float) -> bool:
+        """Apply a batch's signals, listeners and abandoned calls. True if that delivered a signal as mail."""
+        delivered = bool(batch.spent or batch.returned) and self._settle_signals(batch, now)
+        for listener in batch.listeners:
+            delivered |= self._listen(batch.run_id, listener)
+        for address in batch.abandoned:
+            self._abandon(batch.run_id, address, now)
+        return delivered
 
     def _listen(self, run_id: str, listener: Listener) -> bool:
         """True if a signal was there already."""

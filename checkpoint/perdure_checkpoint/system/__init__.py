@@ -1,22 +1,10 @@
+"""All that depends on the operating system: files, locks, `fork()` and threads. Any package may import it."""
+
+from .files import create_private_file, create_private_folder, replace, sync_file, sync_folder
+from .fork import in_forked_child, no_fork, reset_signals_in_forked_child
+from .host import is_another_user, uptime
 from .liveness import Owners
-from .portable import (
-    LOCKS_BELONG_TO_PROCESS,
-    close_lock_file,
-    create_private_file,
-    create_private_folder,
-    in_forked_child,
-    is_another_user,
-    no_fork,
-    open_lock_file,
-    replace,
-    reset_signals_in_forked_child,
-    share_bytes,
-    sync_file,
-    sync_folder,
-    try_lock,
-    unshare_bytes,
-    uptime,
-)
+from .locks import LOCKS_BELONG_TO_PROCESS, close_lock_file, open_lock_file, share_bytes, try_lock, unshare_bytes
 from .text import escape_surrogates, is_utf8, repair_surrogates
 from .threads import Job, Threads, call_soon, running_loop, settle
 

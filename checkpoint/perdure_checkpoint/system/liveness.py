@@ -7,7 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import StorageError
-from .portable import close_lock_file, create_private_folder, in_forked_child, match_folder, open_lock_file, try_lock
+from .files import create_private_folder, match_folder
+from .fork import in_forked_child
+from .locks import close_lock_file, open_lock_file, try_lock
 
 _TOKEN = re.compile(r"[0-9a-f]{32}")
 _held: dict[str, int] = {}

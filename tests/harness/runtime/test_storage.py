@@ -19,7 +19,7 @@ from perdure import (
 from perdure.backends import open_backend
 from perdure_checkpoint.journal.writer import Position
 from perdure_checkpoint.sqlite.backend import SqliteBackend
-from perdure_checkpoint.storage.backend import checksum
+from perdure_checkpoint.storage.rows import checksum
 from tests.support import State, chain, says, stored, wired
 
 
