@@ -5,7 +5,7 @@ import apsw
 import pytest
 
 from perdure import CorruptJournal, QuestionEvent, Runtime, StorageError
-from perdure_checkpoint.storage import backend
+from perdure_checkpoint.storage.rows import checksum
 from tests.faults.damage import CENTS, carry_on, flips, graph, prepare, unpaid, wrong_payments
 
 pytestmark = pytest.mark.sqlite_only
@@ -195,7 +195,7 @@ def test_flipped_bits_in_the_file_cause_no_wrong_payment(tmp_path):
 
 @pytest.mark.parametrize("name", ["an amount in a record", "an approval's arguments", "an answer", "a kept signal"])
 def test_without_the_checksum_the_forged_amount_is_caught_getting_through(workspace, monkeypatch, name):
-    monkeypatch.setattr(backend.checksum, "__code__", (lambda previous, body: bytes(8)).__code__)
+    monkeypatch.setattr(checksum, "__code__", (lambda previous, body: bytes(8)).__code__)
     statement, thread, _ = DAMAGE[name]
     runs = prepare(workspace)
     sql(workspace, statement)

@@ -1,7 +1,7 @@
 """How large a value is, found without expanding it.
 
-A list that holds another twice, sixty times over, takes no memory. Yet it has no end for anything that walks it: the
-codec, pydantic or `repr`.
+A list that holds another twice, sixty times over, takes no memory. Yet anything that walks it (the codec, pydantic
+or `repr`) would never finish.
 """
 
 import sys
@@ -20,8 +20,8 @@ ITEM_BYTES = 16
 TOO_LARGE = f"it is larger than {MAX_BYTES >> 20} MiB. Keep it in a file, and store the file's name"
 
 _MOST_ITEMS = MAX_BYTES // ITEM_BYTES
-_NEW = frozenset((list, tuple, dict, set, frozenset, range))  # and not their read-only forms, which were stored before
-_CONTAINERS = tuple(_NEW)
+_PLAIN_CONTAINERS = frozenset((list, tuple, dict, set, frozenset, range))  # read-only forms were checked already
+_CONTAINERS = tuple(_PLAIN_CONTAINERS)
 _ATOMS = frozenset((str, bytes, int, float, bool, type(None)))
 _OBJECT_BYTES = 1024  # about what a small model takes in memory
 
@@ -58,7 +58,7 @@ def bounded(value: Any, path: str, *, only_iterators: bool = False) -> Any:
     So is any other iterable of no known length, which validation would draw from too, though serialization would not.
     """
     cls: Any = type(value)
-    if cls in _NEW:
+    if cls in _PLAIN_CONTAINERS:
         lazy: list[Any] = []
         if _count(value, 0, {}, lazy) > _MOST_ITEMS:
             raise NotStorable(f"Cannot store {path}: {TOO_LARGE}.")
@@ -66,12 +66,12 @@ def bounded(value: Any, path: str, *, only_iterators: bool = False) -> Any:
             return value
     elif not _is_lazy(cls):
         return value
-    allowance = _Allowance()
+    budget = _Budget()
 
-    def with_an_end(items: Any) -> Any:
-        return items if only_iterators and not hasattr(items, "__next__") else _Drawn(items, allowance)
+    def bound(items: Any) -> Any:
+        return items if only_iterators and not hasattr(items, "__next__") else _BoundedIterable(items, budget)
 
-    return _with_each_lazy(value, with_an_end, 0, {})
+    return _map_lazy(value, bound, 0, {})
 
 
 def with_lists(value: Any) -> Any:
@@ -79,7 +79,7 @@ def with_lists(value: Any) -> Any:
     lazy: list[Any] = []
     _count([value], 0, {}, lazy)
     try:
-        return _with_each_lazy(value, _listed, 0, {}) if lazy else value
+        return _map_lazy(value, _listed, 0, {}) if lazy else value
     except NotStorable as error:
         raise NotStorable(f"Cannot store an iterator: {error}.") from None
 
@@ -116,12 +116,12 @@ def _count(value: Any, depth: int, known: dict[int, int], lazy: list[Any]) -> in
     parts = value.values() if type(value) is dict else value
     classes = set(map(type, parts))
     lazy += filter(_is_lazy, classes)
-    if depth > MAX_DEPTH or _NEW.isdisjoint(classes):
+    if depth > MAX_DEPTH or _PLAIN_CONTAINERS.isdisjoint(classes):
         return len(value)
     known[id(value)] = 0
     total = len(value)
     for part in parts:
-        if type(part) in _NEW:
+        if type(part) in _PLAIN_CONTAINERS:
             if id(part) not in known:
                 known[id(part)] = _count(part, depth + 1, known, lazy)
             total += known[id(part)]
@@ -142,7 +142,7 @@ def _is_lazy(cls: type) -> bool:
     return hasattr(cls, "__iter__") and not (hasattr(cls, "__len__") or hasattr(cls, "read") or is_storable)
 
 
-def _with_each_lazy(value: Any, change: Callable[[Any], Any], depth: int, done: dict[int, Any]) -> Any:
+def _map_lazy(value: Any, change: Callable[[Any], Any], depth: int, done: dict[int, Any]) -> Any:
     cls: Any = type(value)
     if _is_lazy(cls):
         return change(value)
@@ -150,7 +150,7 @@ def _with_each_lazy(value: Any, change: Callable[[Any], Any], depth: int, done: 
         return value
     if id(value) not in done:
         done[id(value)] = value  # in case it holds itself
-        parts = [_with_each_lazy(part, change, depth + 1, done) for part in (value.values() if cls is dict else value)]
+        parts = [_map_lazy(part, change, depth + 1, done) for part in (value.values() if cls is dict else value)]
         done[id(value)] = dict(zip(value, parts, strict=True)) if cls is dict else cls(parts)
     return done[id(value)]
 
@@ -159,7 +159,7 @@ def _listed(items: Any) -> Any:
     return [with_lists(item) for item in items] if hasattr(items.__class__, "__next__") else items
 
 
-class _Allowance:
+class _Budget:
     """What all the iterators in one value may yield between them."""
 
     def __init__(self) -> None:
@@ -174,7 +174,7 @@ class _Allowance:
             if type(item) not in _ATOMS:
                 self._memory -= 4 * estimate_size(item) + (_OBJECT_BYTES if hasattr(item, "__dict__") else 0)
                 if self._memory >= 0:
-                    item = _with_each_lazy(item, lambda inner: _Drawn(inner, self), 0, {})
+                    item = _map_lazy(item, lambda inner: _BoundedIterable(inner, self), 0, {})
             if self._items < 0:
                 raise NotStorable(f"it has more than {_MOST_ITEMS:,} items, and may have no end")
             if self._memory < 0:
@@ -183,12 +183,12 @@ class _Allowance:
         yield from items
 
 
-class _Drawn:
-    """Passes for an iterator or other lazy source, in validators and in errors, but has an end."""
+class _BoundedIterable:
+    """Looks like its lazy source to validators and in errors, but raises once the budget is spent."""
 
-    def __init__(self, source: Any, allowance: _Allowance) -> None:
-        self._source, self._allowance = source, allowance
-        self._items = allowance.draw(source)
+    def __init__(self, source: Any, budget: _Budget) -> None:
+        self._source, self._budget = source, budget
+        self._items = budget.draw(source)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -198,7 +198,7 @@ class _Drawn:
         return getattr(object.__getattribute__(self, "_source"), name)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._items if hasattr(self._source, "__next__") else self._allowance.draw(self._source)
+        return self._items if hasattr(self._source, "__next__") else self._budget.draw(self._source)
 
     def __next__(self) -> Any:
         return next(self._items)

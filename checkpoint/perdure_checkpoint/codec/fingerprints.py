@@ -1,4 +1,4 @@
-"""What a call's arguments are known by, so that it finds its own record again and never another's."""
+"""Canonical bytes for a call's arguments. A replayed call finds its own record by their hash."""
 
 import json
 from collections import deque
@@ -7,7 +7,7 @@ from typing import Any
 
 from .bounds import MAX_BYTES
 from .objects import can_take_apart
-from .values import NO_TYPES, Encoder, Json, Refusal, dumps
+from .values import NO_TYPES, Encoder, Json, Unencodable, dumps
 
 # These and their subclasses cannot be stored, but as arguments they count by their content.
 _AS_PLAIN: dict[type, Callable[[Any], Any]] = {
@@ -26,8 +26,8 @@ _AS_PLAIN: dict[type, Callable[[Any], Any]] = {
 def canonical_bytes(value: Any) -> bytes:
     """Canonical bytes for as much of a value as could be stored, to tell one call's arguments from another's."""
     try:
-        data = _CanonicalEncoder(NO_TYPES).whole(value, 0, MAX_BYTES)
-    except Refusal:
+        data = _CanonicalEncoder(NO_TYPES).encode_within(value, 0, MAX_BYTES)
+    except Unencodable:
         return b"?"
     try:
         return dumps(data)
@@ -55,7 +55,7 @@ class _CanonicalEncoder(Encoder):
             return self.encode(plain(value), depth)
         return super()._instance(value, cls, depth)
 
-    def _takes(self, cls: type) -> bool:
+    def _accepts(self, cls: type) -> bool:
         return can_take_apart(cls)
 
     def _name(self, cls: type) -> str:

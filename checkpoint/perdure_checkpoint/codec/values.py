@@ -167,13 +167,13 @@ class Codec:
 
 def encode_any(value: Any, path: str) -> Json:
     """As `Codec.encode`, for a value whose reader will know which classes to expect, though its writer does not."""
-    return _encode(_Trusting(NO_TYPES), value, path, 0, MAX_BYTES)
+    return _encode(_AnyClassEncoder(NO_TYPES), value, path, 0, MAX_BYTES)
 
 
 def _encode(encoder: "Encoder", value: Any, path: str, depth: int, limit: float) -> Json:
     try:
-        return encoder.whole(value, depth, limit)
-    except Refusal as refusal:
+        return encoder.encode_within(value, depth, limit)
+    except Unencodable as refusal:
         inner = "".join(reversed(refusal.path[-12:]))
         raise NotStorable(f"Cannot store {path}{inner}: {refusal}.") from None
 
@@ -219,7 +219,7 @@ def _hashable(value: Any) -> Any:
     return plain
 
 
-class Refusal(Exception):
+class Unencodable(Exception):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.path: list[str] = []
@@ -228,26 +228,26 @@ class Refusal(Exception):
 class Encoder:
     def __init__(self, types: KnownTypes) -> None:
         self._types = types
-        self._room: float = _SMALL_BYTES
+        self._bytes_left: float = _SMALL_BYTES
 
-    def whole(self, value: Any, depth: int, limit: float) -> Json:
-        """A value that turns out not to be small is weighed first, so that one far too large is refused at once."""
+    def encode_within(self, value: Any, depth: int, limit: float) -> Json:
+        """Encode up to `limit` bytes. A large value's size is estimated first, to refuse a huge one at once."""
         if limit < math.inf:
             try:
                 return self.encode(value, depth)
-            except Refusal:
-                if self._room >= 0:
+            except Unencodable:
+                if self._bytes_left >= 0:
                     raise
             if estimate_size(value) > limit:
-                raise Refusal(TOO_LARGE)
-        self._room = limit
+                raise Unencodable(TOO_LARGE)
+        self._bytes_left = limit
         return self.encode(value, depth)
 
     def encode(self, value: Any, depth: int) -> Json:
         cls = type(value)
         if cls is str:
-            self._room -= len(value)
-            if self._room >= 0 and (value.isascii() or is_utf8(value)):
+            self._bytes_left -= len(value)
+            if self._bytes_left >= 0 and (value.isascii() or is_utf8(value)):
                 return value
         elif (
             value is None
@@ -258,13 +258,13 @@ class Encoder:
             return value
         cls = kind_of(value)
         if cls in (list, dict, tuple, set, frozenset, bytes):
-            self._room -= len(value) * (1 if cls is bytes else ITEM_BYTES)
+            self._bytes_left -= len(value) * (1 if cls is bytes else ITEM_BYTES)
         elif cls is int:
-            self._room -= value.bit_length() >> 3
-        if self._room < 0:
-            raise Refusal(TOO_LARGE)
+            self._bytes_left -= value.bit_length() >> 3
+        if self._bytes_left < 0:
+            raise Unencodable(TOO_LARGE)
         if depth >= MAX_DEPTH:
-            raise Refusal(f"it is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it")
+            raise Unencodable(f"it is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it")
         if cls is list:
             return self._items(value, depth)
         if cls is dict:
@@ -286,7 +286,7 @@ class Encoder:
         try:
             for value in values:
                 items.append(self.encode(value, depth + 1))
-        except Refusal as refusal:
+        except Unencodable as refusal:
             refusal.path.append(f"[{len(items)}]")
             raise
         return items
@@ -303,18 +303,18 @@ class Encoder:
             for key, item in entries.items():
                 pairs += (self.encode(key, depth + 1), item)
             return {"$": "dict", "v": pairs}
-        except Refusal as refusal:
+        except Unencodable as refusal:
             refusal.path.append(step.format(key))
             raise
 
     def _are_text(self, keys: Collection[Any]) -> bool:
         if not {str}.issuperset(map(type, keys)) or not is_utf8(joined := "".join(keys)):
             return False
-        self._room -= len(joined)
+        self._bytes_left -= len(joined)
         return True
 
     def _instance(self, value: Any, cls: type, depth: int) -> Json:
-        if not self._takes(cls):
+        if not self._accepts(cls):
             return self._unstorable(_why_not(cls))
         name = value.name if cls is Unknown else self._name(cls)
         if name is None:
@@ -323,22 +323,22 @@ class Encoder:
                 "annotation that module level can resolve, in a step's returns=, or in Runtime(types=[...])"
             )
         encoded = {"@": name}
-        self._room -= len(name)
+        self._bytes_left -= len(name)
         for key, part in take_apart(value).items():
             encoded[key] = self._dict(part, depth, ".{}") if isinstance(part, dict) else self.encode(part, depth + 1)
         return encoded
 
-    def _takes(self, cls: type) -> bool:
+    def _accepts(self, cls: type) -> bool:
         return can_take_apart(cls) and not has_hidden_content(cls)
 
     def _name(self, cls: type) -> str | None:
         return self._types.name(cls)
 
     def _unstorable(self, reason: str) -> Json:
-        raise Refusal(reason)
+        raise Unencodable(reason)
 
 
-class _Trusting(Encoder):
+class _AnyClassEncoder(Encoder):
     def _name(self, cls: type) -> str:
         return name_of(cls)
 

@@ -1,35 +1,72 @@
 """The PostgreSQL backend. Appending and claiming take three round trips at most, however many runs there are."""
 
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ..errors import PerdureError, ThreadBusy, ThreadMoved
+from ..errors import PerdureError, StorageError, ThreadBusy, ThreadMoved, WouldWait
 from ..storage import (
     MAIL,
+    QUESTION,
+    RECORD,
     RUN,
+    SNAPSHOT,
     STARTED,
     UNFINISHED,
     Appended,
+    Backend,
     Batch,
     Claimed,
     Mail,
     QuestionRow,
+    Record,
     RunRow,
+    Snapshot,
+    Stored,
     Tree,
+    at_most,
     due_after,
     fenced,
-    require_opening,
+    no_such_run,
+    require_can_open,
     usage_checksum,
     with_checksums,
 )
-from . import copy
-from .connection import Rows
-from .queries import DUE, TREES, PostgresQueries, due_values, trees_from
-from .server import Transaction
-from .values import columns
+from . import copy, schema
+from .connection import Rows, Statement
+from .leases import Leases
+from .listening import listening
+from .server import Server, Transaction
+from .settings import parse
+from .store import PostgresStore
+from .values import columns, for_lookup
+
+T = TypeVar("T")
+
+# OFFSET 0 keeps each subquery a look-up. As a join, one planned while its table was small would scan all of it.
+_DESCENDANTS = """WITH RECURSIVE tree (top, depth, member, n) AS (
+    SELECT id, 0, id, n FROM runs WHERE id = ANY(?1::text[])
+    UNION ALL SELECT top, depth + 1, child.id, child.n
+    FROM tree, LATERAL (SELECT id, n FROM runs WHERE parent_id = member OFFSET 0) child
+)"""
+_TREES = f"""{_DESCENDANTS} SELECT top, questions.n, {RUN}, {QUESTION}
+FROM tree CROSS JOIN LATERAL (SELECT * FROM runs WHERE n = tree.n OFFSET 0) runs
+LEFT JOIN LATERAL (SELECT * FROM questions WHERE run_id = member AND +status = 'open' OFFSET 0) questions ON true
+ORDER BY depth, runs.n"""
+# The version is a signature's first part. A graph that is not named has none to compare it with, and so is left out.
+_DUE = """due <= ?1 AND NOT EXISTS (SELECT FROM owners WHERE token = owner) AND runs.id <> ALL(?2::text[])
+AND (?3::text[] IS NULL
+    OR split_part(signature, '-', 1)::numeric <= (?4::text[])[array_position(?3::text[], graph)]::numeric)"""
+_WRITERS = """SELECT virtualtransaction FROM pg_locks WHERE relation = ?::regclass AND mode = 'RowExclusiveLock'
+AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
+_OTHER_OWNERS = (
+    "SELECT token, expires::text FROM owners WHERE process <> ? AND EXISTS (SELECT FROM runs WHERE owner = token)"
+)
+_RUN_WIDTH = len(RunRow._fields)
 
 _TYPES: dict[object, str] = {str: "text", str | None: "text", bytes: "bytea", bytes | None: "bytea", int: "int8"}
 _TYPES |= {float: "float8", float | None: "float8"}
@@ -63,15 +100,160 @@ WHERE n = ANY(ARRAY(SELECT (SELECT n {_FIRST_UNFINISHED}) FROM unnest(?::text[])
 RETURNING 1"""
 _BYTES_AT_ONCE = 64 * 1024 * 1024  # an array may hold 1 GiB, and one record a quarter of that
 
-Outcome = Appended | PerdureError
+_Outcome = Appended | PerdureError
 
 
-class PostgresBackend(PostgresQueries):
-    @cached_property
-    def _extend(self) -> str:
-        return f'SELECT "{self.server.settings.schema}".extend(?, ?, ?, ?, ?, ?, ?, ?)'
+class _Local(threading.local):
+    transaction: Transaction | None = None
 
-    def append(self, owner: str, batches: Sequence[Batch], now: float) -> list[Outcome]:
+
+class PostgresBackend(Backend):
+    shared = True
+    poll_seconds = 0.25
+
+    def __init__(self, url: str) -> None:
+        self.server = Server(parse(url))
+        try:
+            schema.prepare(self.server)
+        except BaseException:
+            self.server.close()
+            raise
+        self.store = PostgresStore(self.server)
+        self._leases = Leases(self.server)
+        self._local = _Local()
+        self._extend = f'SELECT "{self.server.settings.schema}".extend(?, ?, ?, ?, ?, ?, ?, ?)'
+        self._settled = 0  # no record can still turn up at or below this offset
+
+    def __repr__(self) -> str:
+        return f"<{self.server.settings}, schema {self.server.settings.schema}>"
+
+    def transact(self, work: Callable[[], T], *, wait: bool = True) -> T:
+        if not wait:
+            raise WouldWait
+
+        def inside(transaction: Transaction) -> T:
+            self._local.transaction = transaction
+            try:
+                return work()
+            finally:
+                self._local.transaction = None
+
+        self._leases.publish()
+        return self.server.transact(inside, urgent=True)
+
+    def close(self) -> None:
+        self._leases.close()
+        self.server.close()
+
+    def register_owner(self) -> str:
+        return self._leases.register()
+
+    def unregister_owner(self, owner: str) -> None:
+        self._leases.unregister(owner)
+
+    def is_alive(self, owner: str | None) -> bool:
+        if owner is None or self._leases.has_left(owner):
+            return False
+        if not self._local.transaction:
+            self._leases.publish()
+        return bool(self._rows("SELECT 1 FROM owners WHERE token = ?", owner))
+
+    def has_lease(self, owner: str) -> bool:
+        return self._leases.has_lease(owner)
+
+    def wait_for_heartbeats(self) -> None:
+        def leases() -> set[Any]:
+            return set(self.server.fetch(*self._leases.reap_statements(), (_OTHER_OWNERS, self.server.process))[-1])
+
+        silent = leases()
+        while silent:
+            time.sleep(0.05)
+            silent &= leases()
+
+    def listening(self, wake: Callable[[], None]) -> AbstractContextManager[object]:
+        return listening(self.server, wake)
+
+    def note_reader(self, name: str, offset: int) -> None:
+        self._rows(
+            "INSERT INTO readers VALUES (?1, ?2, now()) ON CONFLICT (name) DO UPDATE SET record = ?2, at = now()",
+            *(name, offset),
+        )
+
+    def slowest_reader(self) -> tuple[str, int] | None:
+        rows = self._rows(
+            "SELECT name, record FROM readers WHERE at > now() - make_interval(secs => ?) ORDER BY record LIMIT 1",
+            self.server.settings.history_wait,
+        )
+        return rows[0] if rows else None
+
+    def runs_by_id(self, ids: Sequence[str]) -> dict[str, RunRow]:
+        return {run.id: run for run in self._runs("WHERE id = ANY(?::text[])", list(ids))}
+
+    def tree(self, run_id: str) -> Tree:
+        for tree in _trees_from(self._rows(_TREES, [run_id])).values():
+            return tree
+        raise no_such_run(run_id)
+
+    def read(self, run_id: str, snapshot_at: int | None = None) -> Stored:
+        start = """WITH last AS (SELECT n, thread, head FROM runs WHERE id = ?1), first AS (
+            SELECT snapshots.* FROM snapshots WHERE thread = (SELECT thread FROM last)
+            AND (seq <= (SELECT least(?2::int8, head) FROM last) OR base) ORDER BY seq DESC LIMIT 1
+        )"""
+        statements: list[Statement] = [
+            (f"SELECT {RUN} FROM runs WHERE id = ?", run_id),
+            (f"{start} SELECT {SNAPSHOT} FROM first", run_id, snapshot_at),
+            (
+                f"""{start} SELECT {RECORD} FROM runs JOIN records ON run = n WHERE thread = (SELECT thread FROM last)
+                AND n BETWEEN coalesce((SELECT run FROM first), 0) AND (SELECT n FROM last)
+                AND records.id > coalesce((SELECT record FROM first), 0) ORDER BY n, records.id""",
+                *(run_id, snapshot_at),
+            ),
+        ]
+        inside = self._local.transaction
+        found, snapshots, records = (
+            inside.fetch(*statements) if inside else self.server.fetch(*statements, snapshot=True)
+        )
+        if not found:
+            raise no_such_run(run_id)
+        snapshot = Snapshot._make(snapshots[0]) if snapshots else None
+        return Stored(RunRow._make(found[0]), snapshot, [Record._make(row) for row in records])
+
+    def follow(self, after: int, limit: int, run_id: str | None = None) -> list[Record]:
+        """Offsets come from a sequence, and so are not in the order of commits.
+
+        Within a tree they are, since its writers take turns at its root's lock. Across trees, a gap may be a commit
+        that is under way, so a reader that meets one waits for those. Writers never wait for it, or for each other.
+        """
+        select = f"SELECT {RECORD} FROM records JOIN runs ON run = n"
+        if run_id is not None:
+            rows = self._rows(
+                f"""{_DESCENDANTS} {select} WHERE records.id IN (SELECT id FROM tree, LATERAL (
+                    SELECT id FROM records WHERE run = tree.n AND id > ?2 ORDER BY id LIMIT ?3
+                ) page ORDER BY id LIMIT ?3) ORDER BY records.id""",
+                *([run_id], after, limit),
+            )
+            return [Record._make(row) for row in rows]
+        page = f"{select} WHERE records.id > ? AND records.id <= ? ORDER BY records.id LIMIT ?"
+        settled = self._settled
+        rows = self._rows(page, after, at_most(None), limit)
+        if rows and rows[-1][0] > settled and rows[-1][0] - after != len(rows):
+            [(highest,)] = self._rows("SELECT coalesce(max(id), 0) FROM records")
+            self._wait_for_writers("records")
+            self._settled, rows = highest, self._rows(page, after, highest, limit)
+        return [Record._make(row) for row in rows]
+
+    def due(
+        self,
+        now: float,
+        *,
+        graphs: Mapping[str, int] | None = None,
+        skip: Collection[str] = (),
+        limit: int | None = None,
+    ) -> list[RunRow]:
+        self._leases.publish()
+        return self._runs(f"WHERE {_DUE} ORDER BY due, n LIMIT ?5", *_due_values(now, graphs, skip), at_most(limit))
+
+    def append(self, owner: str, batches: Sequence[Batch], now: float) -> list[_Outcome]:
         opened = [batch.opens.run for batch in batches if batch.opens]
         self._lock(
             [*(run.thread for run in opened), *(t for b in batches for call in b.listeners for t in call.threads)],
@@ -86,7 +268,7 @@ class PostgresBackend(PostgresQueries):
         return [outcomes[id(batch)] for batch in batches]
 
     def extend(self, owner: str, batch: Batch, now: float) -> bool:
-        """One statement and no receipt: it moves the head from exactly `after`, so it can take effect only once."""
+        """It needs no receipt, because it moves the head from exactly `after` and so can take effect only once."""
         bodies, digests = columns(batch.records)
         usage = batch.usage, usage_checksum(batch.run_id, batch.usage)
         values = batch.run_id, owner, batch.after, float(now), *usage, bodies, digests
@@ -95,9 +277,9 @@ class PostgresBackend(PostgresQueries):
     def claim_due(
         self, owner: str, now: float, graphs: Mapping[str, int], skip: Collection[str], limit: int
     ) -> list[Claimed]:
-        transaction, values = self._transaction, due_values(now, graphs, skip)
+        transaction, values = self._transaction, _due_values(now, graphs, skip)
         found = transaction.rows(
-            f"""SELECT id, name FROM (SELECT id, thread FROM runs WHERE {DUE} ORDER BY due, n OFFSET 0) due,
+            f"""SELECT id, name FROM (SELECT id, thread FROM runs WHERE {_DUE} ORDER BY due, n OFFSET 0) due,
             LATERAL (SELECT name FROM threads WHERE name = thread FOR UPDATE SKIP LOCKED) free
             WHERE EXISTS (SELECT FROM owners WHERE token = ?5) LIMIT ?6""",
             *(*values, owner, limit),
@@ -105,10 +287,10 @@ class PostgresBackend(PostgresQueries):
         if not found:
             return []
         ids, threads = columns(found)
-        transaction.locked(threads)
+        transaction.mark_locked(threads)
         # That statement saw the runs as they were before it had their locks, so look again.
-        rows, lasts, mail_rows = transaction.ask(
-            (f"SELECT {RUN} FROM runs WHERE id = ANY(?5::text[]) AND ({DUE}) IS TRUE ORDER BY due, n", *values, ids),
+        rows, lasts, mail_rows = transaction.fetch(
+            (f"SELECT {RUN} FROM runs WHERE id = ANY(?5::text[]) AND ({_DUE}) IS TRUE ORDER BY due, n", *values, ids),
             (_LAST, threads),
             (_MAIL, ids),
         )
@@ -128,15 +310,29 @@ class PostgresBackend(PostgresQueries):
         self._rows("DELETE FROM receipts WHERE at < now() - interval '30 days'")
 
     def overwrite_deleted(self) -> bool:
-        """The files are the server's."""
+        """It has no files of its own. The server's are out of its reach."""
         return True
 
     def backup(self, destination: Path) -> None:
         copy.to_sqlite(self.server, destination)
 
-    def _append(self, owner: str, batches: Sequence[Batch], now: float) -> dict[int, Outcome]:
-        outcomes: dict[int, Outcome] = {}
-        admitted, mail = self._admit(owner, batches, outcomes) if batches else ([], {})
+    def _wait_for_writers(self, table: str) -> None:
+        """A writer locks the table before it draws a number from its sequence, so `pg_locks` shows them all."""
+        writers, pause, deadline = set(self._rows(_WRITERS, table)), 0.002, time.monotonic() + self.server.timeout
+        while writers:
+            if time.monotonic() > deadline:
+                raise StorageError(f"A transaction on {self.server.settings} has been writing for too long. End it.")
+            time.sleep(pause := min(1.5 * pause, 0.1))
+            writers &= set(self._rows(_WRITERS, table))
+
+    def _rows(self, sql: str, *values: Any) -> list[Any]:
+        return (self._local.transaction or self.server).rows(
+            sql, *(map(for_lookup, values) if sql.startswith("SELECT") else values)
+        )
+
+    def _append(self, owner: str, batches: Sequence[Batch], now: float) -> dict[int, _Outcome]:
+        outcomes: dict[int, _Outcome] = {}
+        admitted, mail = self._fence(owner, batches, outcomes) if batches else ([], {})
         self._write_calls(admitted, mail, now)
         self._write_runs(admitted, mail, now)
         self._write_records([batch for batch, _ in admitted], now)
@@ -145,18 +341,18 @@ class PostgresBackend(PostgresQueries):
             outcomes[id(batch)] = Appended(mail.get(run.id, []), trees.get(run.id))
         return outcomes
 
-    def _admit(
-        self, owner: str, batches: Sequence[Batch], settled: dict[int, Outcome]
+    def _fence(
+        self, owner: str, batches: Sequence[Batch], outcomes: dict[int, _Outcome]
     ) -> tuple[list[tuple[Batch, RunRow]], dict[str, list[Mail]]]:
-        """The fence. It gives the batches that pass, each with its run, and the mail that they will still have.
+        """Return the batches that `owner` may write, each with its run, and the mail that those runs will have left.
 
-        The outcomes of the others go into `settled`.
+        The outcomes of the others go into `outcomes`.
         """
         opened = [batch.opens.run for batch in batches if batch.opens]
         ids = [*(batch.run_id for batch in batches if not batch.opens), *(r.parent_id for r in opened if r.parent_id)]
         threads = [run.thread for run in opened]
         reading_mail = [batch.run_id for batch in batches if (batch.wants_mail or batch.release) and not batch.opens]
-        alive, rows, firsts, lasts, mail_rows = self._transaction.ask(
+        alive, rows, firsts, lasts, mail_rows = self._transaction.fetch(
             (_ALIVE, owner),
             (_OWNED, ids, owner) if ids else None,
             (_FIRST, threads) if threads else None,
@@ -174,18 +370,18 @@ class PostgresBackend(PostgresQueries):
                     if batch.delivered and run.id in mail:
                         mail[run.id] = [item for item in mail[run.id] if item.id not in batch.delivered]
                 elif run and (run.head, run.digest) == (batch.after + len(batch.records), batch.records[-1][1]):
-                    settled[id(batch)] = Appended()  # by `extend`, whose reply was lost
+                    outcomes[id(batch)] = Appended()  # by `extend`, whose reply was lost
                 else:
-                    settled[id(batch)] = fenced(batch.run_id)
+                    outcomes[id(batch)] = fenced(batch.run_id)
                 continue
             run, follows = batch.opens
             if not alive or run.owner != owner or (run.parent_id and run.parent_id not in owned):
-                settled[id(batch)] = fenced(run.parent_id or run.id)
+                outcomes[id(batch)] = fenced(run.parent_id or run.id)
                 continue
             try:
-                require_opening(run, first.get(run.thread), last.get(run.thread), follows)
+                require_can_open(run, first.get(run.thread), last.get(run.thread), follows)
             except (ThreadBusy, ThreadMoved) as refusal:
-                settled[id(batch)] = refusal
+                outcomes[id(batch)] = refusal
             else:
                 self._supersede(last.get(run.thread), run.created_at)
                 first[run.thread] = run
@@ -193,7 +389,7 @@ class PostgresBackend(PostgresQueries):
         return admitted, mail
 
     def _write_calls(self, admitted: list[tuple[Batch, RunRow]], mail: dict[str, list[Mail]], now: float) -> None:
-        """All that a batch changes besides its run and its records. A listener may find a signal, which is mail."""
+        """Write the batches' questions, listeners and signals. A signal that a listener finds is added to `mail`."""
         if delivered := [mail_id for batch, _ in admitted for mail_id in batch.delivered]:
             self._execute("DELETE FROM mail WHERE id = ANY(?::int8[])", delivered)
         if asked := list({question.id: question for batch, _ in admitted for question in batch.asked}.values()):
@@ -206,7 +402,7 @@ class PostgresBackend(PostgresQueries):
     def _write_runs(self, admitted: list[tuple[Batch, RunRow]], mail: dict[str, list[Mail]], now: float) -> None:
         added, changed = [], []
         for batch, before in admitted:
-            run, due = _after(batch, before, now), 0.0 if batch.release is None else None
+            run, due = _run_after(batch, before, now), 0.0 if batch.release is None else None
             if batch.release:
                 due = due_after(batch.release, now, has_mail=bool(mail.get(run.id)))
                 self._transaction.notifies_workers |= due is not None and due <= now and not run.parent_id
@@ -242,11 +438,11 @@ class PostgresBackend(PostgresQueries):
             self._execute("DELETE FROM mail WHERE run_id = ANY(?::text[])", unread)
         held = {batch.run_id for batch, _ in released if batch.release and batch.release.holds}
         free = [run.thread for run, status in statuses if status not in UNFINISHED and run.id not in held]
-        promoted, trees = self._transaction.ask(
-            (_PROMOTE, free) if free else None, (TREES, [run.id for run, _ in statuses])
+        promoted, trees = self._transaction.fetch(
+            (_PROMOTE, free) if free else None, (_TREES, [run.id for run, _ in statuses])
         )
         self._transaction.notifies_workers |= bool(promoted)
-        return trees_from(trees)
+        return _trees_from(trees)
 
     def _delete_thread(self, thread: str) -> None:
         super()._delete_thread(thread)
@@ -267,7 +463,21 @@ class PostgresBackend(PostgresQueries):
         return self._local.transaction
 
 
-def _after(batch: Batch, run: RunRow, now: float) -> RunRow:
+def _due_values(now: float, graphs: Mapping[str, int] | None, skip: Collection[str]) -> tuple[Any, ...]:
+    return now, list(skip), None if graphs is None else list(graphs), [f"{n:d}" for n in (graphs or {}).values()]
+
+
+def _trees_from(rows: Rows) -> dict[str, Tree]:
+    runs: dict[str, dict[str, RunRow]] = {}
+    asked: dict[str, list[tuple[int, QuestionRow]]] = {}
+    for top, n, *row in rows:
+        runs.setdefault(top, {})[row[0]] = RunRow._make(row[:_RUN_WIDTH])
+        if n is not None:
+            asked.setdefault(top, []).append((-n, QuestionRow._make(row[_RUN_WIDTH:])))
+    return {top: Tree(list(runs[top].values()), [row for _, row in sorted(asked.get(top, ()))]) for top in runs}
+
+
+def _run_after(batch: Batch, run: RunRow, now: float) -> RunRow:
     if batch.records:
         run = run._replace(
             head=batch.after + len(batch.records),

@@ -39,7 +39,7 @@ _names = count()
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
-class Lost(StorageError):
+class ConnectionLost(StorageError):
     """The connection is gone. Another may work."""
 
 
@@ -53,7 +53,7 @@ class Connection:
         try:
             self._driver = psycopg.connect(autocommit=True, **settings.connection)
         except psycopg.Error as error:
-            trouble = str(error)
+            cause = str(error)
         else:
             self._pg, self._loader = self._driver.pgconn, Transformer(self._driver)
             self._pg.enter_pipeline_mode()
@@ -65,7 +65,7 @@ class Connection:
             found = self.exchange([("SELECT pg_backend_pid()",)], max(settings.patience, 10))
             self.is_direct = found == [[(self._pg.backend_pid,)]]
             return
-        raise self._lost(trouble)  # out here, because the driver's error holds the password
+        raise self._lost(cause)  # outside `except`, because the driver's error holds the password
 
     @property
     def socket(self) -> int:
@@ -85,15 +85,15 @@ class Connection:
     def exchange(self, statements: Sequence[Statement], timeout: float) -> list[Rows]:
         """The rows of each statement. Outside BEGIN they make up one transaction. `timeout` is for silence."""
         try:
-            results = self._converse(statements, timeout)
+            results = self._send(statements, timeout)
         except BaseException as error:
             self.close()
             if not isinstance(error, psycopg.OperationalError | TimeoutError):
                 raise
-            trouble = str(error)
+            cause = str(error)
         else:
             return [self._rows(result) for result in results]
-        raise self._lost(trouble)
+        raise self._lost(cause)
 
     def was_notified(self) -> bool:
         """Take the notifications that have come, without waiting."""
@@ -104,7 +104,7 @@ class Connection:
             return True
         return bool(list(iter(self._pg.notifies, None)))
 
-    def _converse(self, statements: Sequence[Statement], timeout: float) -> list[pq.abc.PGresult]:
+    def _send(self, statements: Sequence[Statement], timeout: float) -> list[pq.abc.PGresult]:
         pg = self._pg
         preparing: list[Statement | None] = []  # for each result to come
         for sql, *values in statements:
@@ -151,7 +151,7 @@ class Connection:
 
     def _rows(self, result: pq.abc.PGresult) -> Rows:
         if result.status == pq.ExecStatus.FATAL_ERROR:
-            raise self._refusal(result)
+            raise self._error_of(result)
         if not result.ntuples:
             return []
         self._loader.set_pgresult(result)
@@ -159,7 +159,7 @@ class Connection:
         self._loader.set_pgresult(None)
         return rows
 
-    def _refusal(self, result: pq.abc.PGresult) -> StorageError:
+    def _error_of(self, result: pq.abc.PGresult) -> StorageError:
         state = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"08").decode()
         text = (result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message).decode(errors="replace")
         if state.startswith(_LOST):
@@ -169,13 +169,13 @@ class Connection:
         remedy = _REMEDIES.get(state, "The server's log says more.")
         return kind(f"Cannot use {self._settings}: {self._settings.scrub(text)}. {remedy}")
 
-    def _lost(self, trouble: str) -> Lost:
+    def _lost(self, cause: str) -> ConnectionLost:
         remedy = "Check the URL, and that the server is up."
-        if "read-only" in trouble:  # by its words, since libpq gives no SQLSTATE for a failure to connect
+        if "read-only" in cause:  # by its words, since libpq gives no SQLSTATE for a failure to connect
             remedy = "Name the primary in the URL, alone or among its standbys."
-        elif re.search("too many (clients|connections)|connection slots", trouble):
+        elif re.search("too many (clients|connections)|connection slots", cause):
             remedy = "Lower pool in the URL, allow more connections, or use a pooler."
-        return Lost(f"Cannot reach {self._settings}: {self._settings.scrub(trouble)}. {remedy}")
+        return ConnectionLost(f"Cannot reach {self._settings}: {self._settings.scrub(cause)}. {remedy}")
 
 
 @lru_cache(maxsize=512)

@@ -93,7 +93,7 @@ def to_sqlite(server: Server, destination: Path) -> None:
 
 def _load(con: apsw.Connection, transaction: Transaction, server: Server) -> dict[str, int]:
     transaction.execute(f"LOCK TABLE threads, {', '.join(_TABLES)} IN EXCLUSIVE MODE")
-    if any(transaction.ask(*((f"SELECT 1 FROM {table} LIMIT 1",) for table in _TABLES))):
+    if any(transaction.fetch(*((f"SELECT 1 FROM {table} LIMIT 1",) for table in _TABLES))):
         raise InvalidInput(
             f"The schema {server.settings.schema} of {server.settings} is in use, and a copy needs an empty one. "
             "Name another in the URL, with ?schema=NAME."
@@ -103,7 +103,7 @@ def _load(con: apsw.Connection, transaction: Transaction, server: Server) -> dic
         for item, packed in page:
             vector = list(struct.unpack(f"<{len(packed) // 4}f", packed))
             transaction.execute("INSERT INTO store_vectors VALUES (?, ?::float4[])", item, vector)
-        transaction.ask()
+        transaction.fetch()
     state = con.execute("SELECT retired_version, vector_space FROM store_state").get
     transaction.execute("UPDATE store_state SET retired_version = ?, vector_space = ?", *state)
     transaction.execute("INSERT INTO threads SELECT DISTINCT thread FROM runs ON CONFLICT DO NOTHING")

@@ -19,12 +19,12 @@ _RENEWALS_PER_LEASE = 4
 _TRUSTED_SHARE = 0.9  # of a lease, since the two clocks need not run at one rate
 _RETRY_SECONDS = 0.1
 
-_ENTER = """INSERT INTO owners SELECT unnest(?::text[]), ?, clock_timestamp() + make_interval(secs => ?)
+_REGISTER = """INSERT INTO owners SELECT unnest(?::text[]), ?, clock_timestamp() + make_interval(secs => ?)
 ON CONFLICT DO NOTHING"""
 _RENEW = """UPDATE owners SET expires = clock_timestamp() + make_interval(secs => ?) WHERE token = ANY(?::text[])
 RETURNING token"""
 _WAIT_AT_MOST = "SELECT set_config('lock_timeout', ?, true)"  # or each try that was given up would keep a connection
-_LEAVE = "DELETE FROM owners WHERE token = ANY(?::text[])"
+_UNREGISTER = "DELETE FROM owners WHERE token = ANY(?::text[])"
 # The server ends a transaction that idles for a lease, but not one whose process froze in the middle of a message.
 _REAP = """WITH dead AS (
     DELETE FROM owners WHERE token IN (
@@ -40,20 +40,20 @@ class Leases:
     def __init__(self, server: Server) -> None:
         self._server, self._lease = server, server.settings.lease
         self._lock = threading.Lock()
-        self._turn = threading.Lock()  # or a token's arrival could overtake its departure
+        self._renewal_lock = threading.Lock()  # or a token could be inserted after it was deleted
         self._new: set[str] = set()  # not known to have a row yet
-        self._sure_until: dict[str, float] = {}
+        self._valid_until: dict[str, float] = {}
         self._left: set[str] = set()
         self._changed = threading.Event()
         self._thread: threading.Thread | None = None
         self._last_renewal: float | None = None
-        self._judge_from = 0.0
+        self._reap_from = 0.0
 
     def register(self) -> str:
         token = uuid.uuid4().hex
         with self._lock:
             self._new.add(token)
-            self._sure_until[token] = 0
+            self._valid_until[token] = 0
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="perdure-lease", daemon=True)
                 self._thread.start()
@@ -63,72 +63,72 @@ class Leases:
     def unregister(self, token: str) -> None:
         with self._lock:
             self._new.discard(token)
-            if self._sure_until.pop(token, None) is not None:
+            if self._valid_until.pop(token, None) is not None:
                 self._left.add(token)
         self._changed.set()
 
     def has_lease(self, token: str) -> bool:
-        return uptime() < self._sure_until.get(token, 0)
+        return uptime() < self._valid_until.get(token, 0)
 
     def has_left(self, token: str) -> bool:
         return token in self._left
 
     def publish(self) -> None:
-        """Store who has entered and left here now, so that nobody can hear of a new token and take it for dead."""
+        """Write pending registrations now, or another process could see a token with no row and take it for dead."""
         if self._new or self._left:
-            self._server.persist(self._renew, urgent=True)
+            self._server.retry(self._renew, urgent=True)
 
     def close(self) -> None:
         """Wait a little for tokens that have left to be removed. Others are renewed until they leave."""
-        if (thread := self._thread) and not self._sure_until:
+        if (thread := self._thread) and not self._valid_until:
             thread.join(2)
 
-    def reaping(self) -> list[Statement]:
-        """What removes owners whose leases have run out, unless the fault may have been the database's."""
+    def reap_statements(self) -> list[Statement]:
+        """The statements that remove expired owners. There are none just after an outage, which may be the cause."""
         in_touch = self._last_renewal is None or uptime() - self._last_renewal < self._lease / 2
-        return [(_REAP, self._lease)] if in_touch and uptime() >= self._judge_from else []
+        return [(_REAP, self._lease)] if in_touch and uptime() >= self._reap_from else []
 
     def _serve(self) -> None:
-        link: Connection | None = None
+        connection: Connection | None = None
         try:
             while True:
                 self._changed.clear()
                 try:
-                    link = link or self._server.dedicate()
-                    self._beat(link)
+                    connection = connection or self._server.dedicated_connection()
+                    self._heartbeat(connection)
                     pause, failed = self._lease / _RENEWALS_PER_LEASE, False
                 except StorageError as error:
                     log.debug("A lease was not renewed. %s", error)
-                    if link:
-                        link.close()
-                    link, pause, failed = None, _RETRY_SECONDS, True
+                    if connection:
+                        connection.close()
+                    connection, pause, failed = None, _RETRY_SECONDS, True
                 with self._lock:
-                    if not self._sure_until and (failed or not self._left):
+                    if not self._valid_until and (failed or not self._left):
                         self._thread = None
                         return
                 self._changed.wait(pause)
         finally:
-            if link:
-                link.close()
+            if connection:
+                connection.close()
 
-    def _renew(self, link: Connection) -> None:
-        with self._turn:
+    def _renew(self, connection: Connection) -> None:
+        with self._renewal_lock:
             with self._lock:
-                new, tokens, left = list(self._new), list(self._sure_until), list(self._left)
-            lease, sure_until = self._lease, uptime() + _TRUSTED_SHARE * self._lease
-            changes = [(_LEAVE, left), (_ENTER, new, self._server.process, lease), (_RENEW, lease, tokens)]
-            *_, renewed = self._server.ask_on(link, [(_WAIT_AT_MOST, str(int(lease * 1500))), *changes], lease)
+                new, tokens, left = list(self._new), list(self._valid_until), list(self._left)
+            lease, valid_until = self._lease, uptime() + _TRUSTED_SHARE * self._lease
+            changes = [(_UNREGISTER, left), (_REGISTER, new, self._server.process, lease), (_RENEW, lease, tokens)]
+            *_, renewed = self._server.fetch_on(connection, [(_WAIT_AT_MOST, str(int(lease * 1500))), *changes], lease)
             with self._lock:
                 self._new.difference_update(new)
                 self._left.difference_update(left)
-                self._sure_until |= {token: sure_until for (token,) in renewed if token in self._sure_until}
+                self._valid_until |= {token: valid_until for (token,) in renewed if token in self._valid_until}
 
-    def _beat(self, link: Connection) -> None:
-        self._renew(link)
-        self._server.reached()
+    def _heartbeat(self, connection: Connection) -> None:
+        self._renew(connection)
+        self._server.mark_reachable()
         # After a gap, the others get a whole lease to come back in, since it may have kept them out too.
         if self._last_renewal is not None and uptime() - self._last_renewal >= self._lease / 2:
-            self._judge_from = uptime() + self._lease
+            self._reap_from = uptime() + self._lease
         self._last_renewal = uptime()
-        if self._sure_until and (reaping := self.reaping()):
-            self._server.ask_on(link, reaping, self._lease)
+        if self._valid_until and (reaping := self.reap_statements()):
+            self._server.fetch_on(connection, reaping, self._lease)

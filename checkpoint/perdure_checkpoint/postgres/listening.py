@@ -28,14 +28,14 @@ def _serve(server: Server, wake: Callable[[], None], stop: socket.socket) -> Non
     with stop:
         while True:
             try:
-                with closing(Connection(server.settings)) as link:
-                    if not link.is_direct:  # where LISTEN would stay behind in the pooler's session
+                with closing(Connection(server.settings)) as connection:
+                    if not connection.is_direct:  # where LISTEN would stay behind in the pooler's session
                         return
-                    link.exchange([(f'LISTEN "{server.channel}"',)], server.timeout)
-                    while link.is_open:
-                        if stop in _readable(None, stop, link.socket):
+                    connection.exchange([(f'LISTEN "{server.channel}"',)], server.timeout)
+                    while connection.is_open:
+                        if stop in _readable(None, stop, connection.socket):
                             return
-                        if link.was_notified():
+                        if connection.was_notified():
                             wake()
             except StorageError as error:
                 log.debug("Polling alone for now. %s", error)

@@ -1,4 +1,4 @@
-"""The tables. Those of `_sqlite_schema` have the same columns here, so that rows can be copied either way. Besides:
+"""The tables. Those of `sqlite/schema.py` have the same columns here, so that rows can be copied either way. Besides:
 
 perdure_format  one row: the number of migrations that have been applied
 threads         a row to lock for each thread
@@ -189,7 +189,7 @@ _VERSION_2 = [
 _MIGRATIONS = [[*_FIRST.split(";"), _EXTEND], _VERSION_2]
 _OLDEST_SERVER = 14
 
-_LOOK = """SELECT current_setting('server_version_num')::int / 10000, current_setting('server_encoding'),
+_INSPECT = """SELECT current_setting('server_version_num')::int / 10000, current_setting('server_encoding'),
     (SELECT ARRAY(SELECT relname::text FROM pg_class WHERE relnamespace = pg_namespace.oid AND relkind = 'r')
         FROM pg_namespace WHERE nspname = ?)"""
 
@@ -197,7 +197,7 @@ _LOOK = """SELECT current_setting('server_version_num')::int / 10000, current_se
 def prepare(server: Server) -> None:
     """Create or migrate the schema, while any number of processes do the same. A current one is only read."""
     if server.view(lambda transaction: _version(server, transaction)) != len(_MIGRATIONS):
-        server.repeatable(lambda transaction: _migrate(server, transaction))
+        server.commit_idempotent(lambda transaction: _migrate(server, transaction))
 
 
 def _migrate(server: Server, transaction: Transaction) -> None:
@@ -214,7 +214,7 @@ def _migrate(server: Server, transaction: Transaction) -> None:
 def _version(server: Server, transaction: Transaction) -> int | None:
     """None if there is no such schema."""
     settings = server.settings
-    [(release, encoding, tables)] = transaction.rows(_LOOK, settings.schema)
+    [(release, encoding, tables)] = transaction.rows(_INSPECT, settings.schema)
     if release < _OLDEST_SERVER or encoding != "UTF8":
         raise StorageError(
             f"{settings} is version {release} with the encoding {encoding}. Use {_OLDEST_SERVER} or later, and UTF8."

@@ -1,6 +1,6 @@
-"""A pool of connections, and transactions that happen once whatever becomes of a connection.
+"""A pool of connections, and transactions that commit exactly once even if a connection is lost.
 
-Nothing outlives a transaction, settings included, so a pooler may stand in between.
+No session state outlives a transaction, settings included, so it works behind a transaction pooler.
 """
 
 import logging
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..errors import StorageError
-from .connection import Connection, Contended, Lost, Rows, Statement
+from .connection import Connection, ConnectionLost, Contended, Rows, Statement
 from .settings import Settings
 
 T = TypeVar("T")
@@ -30,18 +30,18 @@ _SET_UP = """SELECT set_config('search_path', ?, true), set_config('idle_in_tran
     set_config('enable_mergejoin', 'off', true), set_config('plan_cache_mode', ?, true),
     set_config('statement_timeout', '0', true), set_config('lock_timeout', ?, true),
     CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
-# Both wait for another try that is still under way. If that one committed, the first breaks NOT NULL, which stops a try
-# that the network has held up, and the second returns nothing.
-_SIGN = "INSERT INTO receipts VALUES (?, ?, now()) ON CONFLICT (writer) DO UPDATE SET at = now(), serial ="
-_RECEIPT = f"{_SIGN} CASE WHEN receipts.serial < excluded.serial THEN excluded.serial END"
-_RECEIPT_AGAIN = f"{_SIGN} excluded.serial WHERE receipts.serial < excluded.serial RETURNING serial"
+# Both statements wait for an earlier try that is still under way. If that try committed, `_RECEIPT` violates NOT NULL,
+# which aborts a try that the network delayed, and `_RECEIPT_AGAIN` returns no row.
+_ADD_RECEIPT = "INSERT INTO receipts VALUES (?, ?, now()) ON CONFLICT (writer) DO UPDATE SET at = now(), serial ="
+_RECEIPT = f"{_ADD_RECEIPT} CASE WHEN receipts.serial < excluded.serial THEN excluded.serial END"
+_RECEIPT_AGAIN = f"{_ADD_RECEIPT} excluded.serial WHERE receipts.serial < excluded.serial RETURNING serial"
 _LOCK = """INSERT INTO threads
 SELECT unnest(?1::text[]) COLLATE "C"
 UNION SELECT unnest(ARRAY[thread, coalesce((SELECT thread FROM runs root WHERE root.id = runs.root_id), thread)])
     FROM runs WHERE id = ANY(?2::text[])
 ORDER BY 1 ON CONFLICT (name) DO UPDATE SET name = excluded.name WHERE false"""
 _BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED",)
-_BEGIN_MOMENT = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",)
+_BEGIN_SNAPSHOT = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",)
 _PAGE = 500
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _SECONDS_BETWEEN_WARNINGS = 10
@@ -55,7 +55,7 @@ class _Locks:
 
 @dataclass
 class _Writer:
-    """Numbers the transactions of whichever thread has it."""
+    """A name and a counter that identify receipts. One thread uses it at a time."""
 
     name: str = field(default_factory=lambda: secrets.token_hex(12))
     serial: int = 0
@@ -70,7 +70,7 @@ class Transaction:
 
     def __init__(self, connection: Connection, timeout: float, opening: list[Statement], wanted: _Locks) -> None:
         self._connection, self._timeout = connection, timeout
-        self._opening, self._held_back = opening, list[Statement]()
+        self._opening, self._deferred = opening, list[Statement]()
         self._wanted, self._held = wanted, _Locks()
         self._has_locks = False
         self.notifies_workers = False  # whether it gives workers something to do
@@ -80,7 +80,7 @@ class Transaction:
         self._wanted.threads.update(threads)
         self._wanted.runs.update(runs)
 
-    def locked(self, threads: Collection[str]) -> None:
+    def mark_locked(self, threads: Collection[str]) -> None:
         """Note locks that a statement has taken without waiting."""
         self._has_locks = True
         self._wanted.threads.update(threads)
@@ -93,10 +93,10 @@ class Transaction:
         self._held.threads.discard(thread)
 
     def execute(self, *statement: object) -> None:
-        self._held_back.append(statement)
+        self._deferred.append(statement)
 
     def rows(self, *statement: object) -> Rows:
-        return self.ask(statement)[0]
+        return self.fetch(statement)[0]
 
     def stream(self, sql: str, *values: Any, expected: int | None = None) -> Generator[Any, None, None]:
         """Yield a query's rows, in pages that start at the `expected` number. Only one stream can be open at a time."""
@@ -108,10 +108,10 @@ class Transaction:
                 return self.execute("CLOSE page")
             size = min(4 * size, _PAGE)
 
-    def ask(self, *statements: Statement | None) -> list[Rows]:
+    def fetch(self, *statements: Statement | None) -> list[Rows]:
         """The rows of several statements, in one round trip. None has no rows."""
-        first = [*self._opening, *self._locking(), *self._held_back]
-        self._opening, self._held_back = [], []
+        first = [*self._opening, *self._locking(), *self._deferred]
+        self._opening, self._deferred = [], []
         results = iter(self._connection.exchange([*first, *filter(None, statements)], self._timeout)[len(first) :])
         return [next(results) if statement else [] for statement in statements]
 
@@ -122,9 +122,9 @@ class Transaction:
         threads, runs = wanted.threads - held.threads, wanted.runs - held.runs
         held.threads |= threads
         held.runs |= runs
-        hurry: list[Statement] = [("SET LOCAL lock_timeout = '50ms'",)] if self._has_locks else []
+        short_wait: list[Statement] = [("SET LOCAL lock_timeout = '50ms'",)] if self._has_locks else []
         self._has_locks = True
-        return [*hurry, (_LOCK, list(threads), list(runs))]
+        return [*short_wait, (_LOCK, list(threads), list(runs))]
 
 
 class Server:
@@ -142,7 +142,7 @@ class Server:
         self._set_up = (*set_up, "force_custom_plan", abandoned)
         self._set_up_writing = (*set_up, "force_generic_plan", abandoned)
         self._idle = [Connection(settings)]
-        self._room = threading.Semaphore(int(settings.pool))
+        self._pool_slots = threading.Semaphore(int(settings.pool))
         self._writers: list[_Writer] = []
         self._down_since: float | None = None
         self._quiet_until = -math.inf
@@ -156,58 +156,58 @@ class Server:
         with suppress(StorageError, IndexError):
             if names := [writer.name for writer in self._writers]:
                 forget = ("DELETE FROM receipts WHERE writer = ANY(?)", names)
-                with closing(self._idle.pop()) as link:
-                    self.ask_on(link, [("SET LOCAL synchronous_commit = off",), forget], 2)
-        self._hang_up()
+                with closing(self._idle.pop()) as connection:
+                    self.fetch_on(connection, [("SET LOCAL synchronous_commit = off",), forget], 2)
+        self._close_idle()
 
-    def reached(self) -> None:
-        """Note that the server answers, so that the next outage gets all of the patience."""
+    def mark_reachable(self) -> None:
+        """Note that the server answers, so that the next outage is timed from its own start."""
         self._down_since = None
 
-    def dedicate(self) -> Connection:
+    def dedicated_connection(self) -> Connection:
         """A connection for the caller to keep: one of the pool's if the server will give no more."""
         try:
             return Connection(self.settings)
-        except Lost:
+        except ConnectionLost:
             with suppress(IndexError):
                 return self._idle.pop()
             raise
 
-    def ask(self, *statements: Statement, moment: bool = False) -> list[Rows]:
-        """The rows of statements that are safe to send twice. With `moment`, they all see one committed moment."""
-        begin = _BEGIN_MOMENT if moment else _BEGIN
-        return self.persist(lambda link: self.ask_on(link, statements, self.timeout, begin))
+    def fetch(self, *statements: Statement, snapshot: bool = False) -> list[Rows]:
+        """The rows of statements that are safe to send twice. With `snapshot`, they all see one committed moment."""
+        begin = _BEGIN_SNAPSHOT if snapshot else _BEGIN
+        return self.retry(lambda connection: self.fetch_on(connection, statements, self.timeout, begin))
 
-    def ask_on(
-        self, link: Connection, statements: Sequence[Statement], timeout: float, begin: Statement = _BEGIN
+    def fetch_on(
+        self, connection: Connection, statements: Sequence[Statement], timeout: float, begin: Statement = _BEGIN
     ) -> list[Rows]:
-        return link.exchange([begin, self._set_up, *statements, ("COMMIT",)], timeout)[2:-1]
+        return connection.exchange([begin, self._set_up, *statements, ("COMMIT",)], timeout)[2:-1]
 
     def rows(self, *statement: object) -> Rows:
-        return self.ask(statement)[0]
+        return self.fetch(statement)[0]
 
     def once(self, *statement: object) -> Rows | None:
         """One try at a statement that needs no set-up. None if it failed, or may have."""
         with suppress(StorageError):
-            return self._on_connection(lambda link: link.exchange([statement], self.timeout)[0])
+            return self._on_connection(lambda connection: connection.exchange([statement], self.timeout)[0])
         return None
 
     def view(self, work: Callable[[Transaction], T]) -> T:
         """Call `work` with a transaction that sees one committed moment."""
 
-        def attempt(link: Connection) -> T:
-            return work(Transaction(link, self.timeout, [_BEGIN_MOMENT, self._set_up], _Locks()))
+        def attempt(connection: Connection) -> T:
+            return work(Transaction(connection, self.timeout, [_BEGIN_SNAPSHOT, self._set_up], _Locks()))
 
-        return self.persist(attempt)
+        return self.retry(attempt)
 
-    def repeatable(self, work: Callable[[Transaction], None]) -> None:
+    def commit_idempotent(self, work: Callable[[Transaction], None]) -> None:
         """Commit work that is safe to do twice."""
 
-        def attempt(link: Connection) -> None:
-            work(transaction := Transaction(link, self.timeout, [_BEGIN, self._set_up], _Locks()))
-            transaction.ask(("COMMIT",))
+        def attempt(connection: Connection) -> None:
+            work(transaction := Transaction(connection, self.timeout, [_BEGIN, self._set_up], _Locks()))
+            transaction.fetch(("COMMIT",))
 
-        self.persist(attempt)
+        self.retry(attempt)
 
     def transact(self, work: Callable[[Transaction], T], *, urgent: bool = False) -> T:
         """Call `work` until one call of it has been committed, and return what that call returned.
@@ -223,48 +223,48 @@ class Server:
         receipt, wanted = (writer.name, writer.serial), _Locks()
         in_doubt: list[T] = []
 
-        def attempt(link: Connection) -> T:
+        def attempt(connection: Connection) -> T:
             opening: list[Statement] = [_BEGIN, self._set_up_writing]
             if not in_doubt:
                 opening.append((_RECEIPT, *receipt))
-            elif link.exchange([*opening, (_RECEIPT_AGAIN, *receipt)], self.timeout)[-1]:
+            elif connection.exchange([*opening, (_RECEIPT_AGAIN, *receipt)], self.timeout)[-1]:
                 opening.clear()
             else:
-                _await_standbys(link, self.timeout)
+                _await_standbys(connection, self.timeout)
                 return in_doubt[0]
-            transaction = Transaction(link, self.timeout, opening, wanted)
+            transaction = Transaction(connection, self.timeout, opening, wanted)
             in_doubt.clear()
             in_doubt.append(work(transaction))
             # After the commit, since a transaction that notifies holds a lock of the whole server through its fsync.
             notify = [("SELECT pg_notify(?, '')", self.channel)] if transaction.notifies_workers else []
-            transaction.ask(("COMMIT",), *notify)
+            transaction.fetch(("COMMIT",), *notify)
             return in_doubt[0]
 
         try:
-            return self.persist(attempt, urgent=urgent)
-        except Lost as error:
+            return self.retry(attempt, urgent=urgent)
+        except ConnectionLost as error:
             if in_doubt:
                 raise StorageError(f"{error} The last write may have been made, so look before repeating it.") from None
             raise
         finally:
             self._writers.append(writer)
 
-    def persist(self, attempt: Callable[[Connection], T], *, urgent: bool = False) -> T:
-        """Try until the server has been out of reach for all of the patience. From then on calls fail at once.
+    def retry(self, attempt: Callable[[Connection], T], *, urgent: bool = False) -> T:
+        """Retry until the server has been unreachable for `patience` seconds. From then on calls fail at once.
 
         An `urgent` call does not queue for a connection.
         """
         pause, began, first_lost = 0.0, time.monotonic(), math.inf
-        room: AbstractContextManager[object] = nullcontext() if urgent else self._room
+        slot: AbstractContextManager[object] = nullcontext() if urgent else self._pool_slots
         while True:
             try:
-                with room:
+                with slot:
                     result = self._on_connection(attempt)
             except Contended:
                 if time.monotonic() - began > self.timeout:
                     raise
-            except Lost as error:
-                self._hang_up()  # the idle ones will have gone the same way
+            except ConnectionLost as error:
+                self._close_idle()  # they were probably lost too
                 first_lost = min(first_lost, time.monotonic())
                 if pause:
                     # A server that is short of connections answers some calls, and each of those ends an outage.
@@ -281,39 +281,39 @@ class Server:
                 return result
 
     def _on_connection(self, attempt: Callable[[Connection], T]) -> T:
-        if os.getpid() != self._pid:  # its sockets are the parent's too
+        if os.getpid() != self._pid:  # a forked child shares its sockets with the parent
             raise StorageError("This was opened before the process forked. Open a new one in each process.")
         if self._closed:
             raise StorageError(f"The connection to {self.settings} has been closed. Open it again to use it.")
         try:
-            link = self._idle.pop()
+            connection = self._idle.pop()
         except IndexError:
-            link = None
-        link = link or Connection(self.settings)
+            connection = None
+        connection = connection or Connection(self.settings)
         try:
-            return attempt(link)
+            return attempt(connection)
         finally:
             with suppress(StorageError):
-                if link.is_open and link.in_transaction:
-                    link.exchange([("ROLLBACK",)], self.timeout)
-            if link.is_open:
-                self._idle.append(link)
+                if connection.is_open and connection.in_transaction:
+                    connection.exchange([("ROLLBACK",)], self.timeout)
+            if connection.is_open:
+                self._idle.append(connection)
             if self._closed:
-                self._hang_up()
+                self._close_idle()
 
-    def _hang_up(self) -> None:
+    def _close_idle(self) -> None:
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
 
 
-def _await_standbys(link: Connection, timeout: float) -> None:
+def _await_standbys(connection: Connection, timeout: float) -> None:
     """A commit that was cut off while it waited for a standby shows on the primary, and a failover would lose it.
 
     The transaction that found its receipt has locked that row, so committing it waits for all that came before.
     """
-    if link.exchange([("SELECT current_setting('synchronous_standby_names')",)], timeout) != [[("",)]]:
-        link.exchange([("COMMIT",)], timeout)
+    if connection.exchange([("SELECT current_setting('synchronous_standby_names')",)], timeout) != [[("",)]]:
+        connection.exchange([("COMMIT",)], timeout)
 
 
 def _host() -> str:

@@ -23,7 +23,7 @@ from ..storage import (
     Vector,
     require_space,
 )
-from .connection import Lost, Statement
+from .connection import ConnectionLost, Statement
 from .server import Server, Transaction
 
 T = TypeVar("T")
@@ -35,8 +35,8 @@ ORDER BY place"""
 _TABLE = "'store_items'::regclass::oid::int"
 _LOCK = f"SELECT pg_advisory_xact_lock({_TABLE}, stripe) FROM unnest(?::int[]) stripe"
 _PUT = f"""INSERT INTO store_items ({", ".join(ItemRow._fields)}) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
-ON CONFLICT (namespace, key)
-DO UPDATE SET version = ?3, created_at = ?4, updated_at = ?5, expires_at = ?6, checksum = ?7, body = ?8"""
+ON CONFLICT (namespace, key) DO UPDATE
+SET version = ?3, created_at = ?4, updated_at = ?5, expires_at = ?6, checksum = ?7, body = ?8"""
 _RETIRE = "UPDATE store_state SET retired_version = ?1 WHERE retired_version < ?1"
 _SWEEP = f"""DELETE FROM store_items WHERE expires_at + 0 <= ?1 AND n = ANY(ARRAY(
     SELECT n FROM (SELECT n, namespace, key FROM store_items WHERE expires_at <= ?1 ORDER BY expires_at LIMIT ?2) old
@@ -63,12 +63,12 @@ class PostgresStore(StoreBackend):
             return
         if not (found := self._server.rows(_EXTENSION)):
             try:
-                *_, found = self._server.ask(
+                *_, found = self._server.fetch(
                     ("SELECT pg_advisory_xact_lock(hashtextextended('pgvector', 0))",),
                     ("CREATE EXTENSION IF NOT EXISTS vector SCHEMA public",),
                     (_EXTENSION,),
                 )
-            except Lost:
+            except ConnectionLost:
                 raise
             except StorageError as error:
                 raise StorageError(
@@ -84,9 +84,10 @@ class PostgresStore(StoreBackend):
         return self._server.rows(query, *values)  # in one round trip, where a view takes two
 
     def _rank(self, sql: Transaction, vector: Vector, scope: tuple[bytes, bytes, float], expected: int) -> Ranking:
-        home = self._extension
-        query = f"""SELECT {home}.cosine_distance(vector::{home}.vector, (SELECT ?::float4[]::{home}.vector)), {ITEM}
-        FROM store_items JOIN store_vectors ON item = n WHERE {LIVE_IN_RANGE} ORDER BY 1, namespace, key"""
+        schema = self._extension
+        cosine = f"{schema}.cosine_distance(vector::{schema}.vector, (SELECT ?::float4[]::{schema}.vector))"
+        query = f"""SELECT {cosine}, {ITEM} FROM store_items JOIN store_vectors ON item = n
+        WHERE {LIVE_IN_RANGE} ORDER BY 1, namespace, key"""
         for distance, *row in sql.stream(query, _floats(vector), *scope, expected=expected):
             if math.isnan(distance):  # a vector of zeros has no distance to anything, and these sort last
                 return
@@ -99,7 +100,7 @@ class _Writer:
     def __init__(self, transaction: Transaction, addresses: Collection[Address]) -> None:
         self._transaction = transaction
         stripes = sorted({hashlib.sha256(namespace + key).digest()[0] for namespace, key in addresses})
-        _, rows, [state] = transaction.ask(
+        _, rows, [state] = transaction.fetch(
             (_LOCK, stripes),
             _get(list(addresses)),
             ("SELECT retired_version, vector_space, (SELECT min(expires_at) FROM store_items) FROM store_state",),

@@ -8,19 +8,19 @@ from typing import Any
 TEXT, BINARY = 0, 1
 _UNKNOWN = 0  # a type that the server takes from the statement
 _NULL = struct.pack("!i", -1)
-_UNFIT = re.compile("[\0\ud800-\udfff]")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _length = struct.Struct("!i").pack
 _array_header = struct.Struct("!5i").pack  # dimensions, whether it has a NULL, type, length, first index
 
 
 def _text(value: str) -> bytes:
     """Names have nothing that PostgreSQL's text cannot hold, but an error's text may."""
-    return (value if value.isascii() and "\0" not in value else _UNFIT.sub("\ufffd", value)).encode()
+    return (value if value.isascii() and "\0" not in value else _UNSTORABLE.sub("\ufffd", value)).encode()
 
 
-def sought(value: Any) -> Any:
-    """A value to look up. Text that cannot be stored equals nothing, where its stand-in could be another's name."""
-    return None if isinstance(value, str) and _UNFIT.search(value) else value
+def for_lookup(value: Any) -> Any:
+    """Turn text that cannot be stored into NULL. With U+FFFD put in, it could match a different name."""
+    return None if isinstance(value, str) and _UNSTORABLE.search(value) else value
 
 
 # Each type's id, that of an array of it, and its binary form. Of a list with several, the first here wins.

@@ -28,7 +28,7 @@ from ..storage import (
     Tree,
     fenced,
     no_such_run,
-    require_opening,
+    require_can_open,
     usage_checksum,
     with_checksums,
 )
@@ -201,7 +201,7 @@ class SqliteBackend(Backend):
         if run.parent_id and (self.run(run.parent_id) or run).owner != run.owner:
             raise fenced(run.parent_id)
         last = self.last_started(run.thread)
-        require_opening(run, self._first_unfinished(run.thread), last, follows)
+        require_can_open(run, self._first_unfinished(run.thread), last, follows)
         self._supersede(last, run.created_at)
         self._execute(f"{ADD_RUN}?)", *with_checksums(run), None if run.parent_id else 0)
 

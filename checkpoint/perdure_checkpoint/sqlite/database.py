@@ -141,7 +141,7 @@ class Database:
                 if con.in_transaction:
                     con.execute("ROLLBACK")
         except _FAULTS as error:
-            raise self._explain(error) from error
+            raise self._storage_error(error) from error
         except apsw.SQLError:
             self._require_tables()
             raise
@@ -162,7 +162,7 @@ class Database:
                 con.execute("BEGIN")
                 yield con
             finally:
-                self._put_back(con)
+                self._release_reader(con)
 
     def backup(self, destination: Path) -> None:
         """Copy one committed moment to a new, private file, while others keep writing."""
@@ -192,7 +192,7 @@ class Database:
             return [line for (line,) in con.execute("PRAGMA integrity_check") if line != "ok"]
 
     def altered_tables(self) -> list[str]:
-        """What is not as the migrations make it, which the integrity check has no way to know."""
+        """Describe each definition that differs from the migrations'. SQLite's integrity check cannot see those."""
         listing = "SELECT name, CAST(sql AS BLOB) FROM sqlite_schema"
         with no_fork, closing(apsw.Connection(":memory:")) as model, closing(self._connect()) as con:
             for script in self._schema.migrations[: con.pragma("user_version")]:
@@ -222,7 +222,7 @@ class Database:
         with self._guard.long_read(_BusyHandler(self._busy_seconds)), self.snapshot() as con:
             yield con
 
-    def _disown(self) -> None:
+    def close_in_child(self) -> None:
         self._write_lock, self._readers_lock = threading.RLock(), threading.Lock()
         self.closed = self._inherited = True
         for con in (self._writer, *self._readers):
@@ -237,7 +237,7 @@ class Database:
                 con.close()
 
     def _empty_log(self, seconds: float) -> None:
-        """Fold the log into the file. It waits so long for others, and holds up writers meanwhile."""
+        """Fold the log into the file. It waits up to `seconds` for readers, and holds up writers meanwhile."""
         self._writer.set_busy_handler(_BusyHandler(seconds))
         try:
             self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
@@ -255,7 +255,7 @@ class Database:
         finally:
             self._busy_handler.waits = True
 
-    def _put_back(self, con: apsw.Connection) -> None:
+    def _release_reader(self, con: apsw.Connection) -> None:
         if con.in_transaction:
             con.execute("ROLLBACK")
         with self._readers_lock:
@@ -332,7 +332,7 @@ class Database:
         try:
             yield
         except _FAULTS as error:
-            raise self._explain(error) from error
+            raise self._storage_error(error) from error
         except apsw.SQLError:
             self._require_tables()
             raise
@@ -350,20 +350,20 @@ class Database:
         """A statement that SQLite refuses is the statement's fault, unless the file's tables have been altered."""
         with suppress(apsw.Error, UnicodeDecodeError):
             if altered := self.altered_tables():
-                raise self._explain(apsw.CorruptError(altered[0]))
+                raise self._storage_error(apsw.CorruptError(altered[0]))
 
-    def _explain(self, error: Exception) -> StorageError:
+    def _storage_error(self, error: Exception) -> StorageError:
         remedy = _REMEDIES.get(type(error), _USUAL_REMEDY)
         return StorageError(f"Cannot use {self.path}: {error}. {remedy}")
 
 
-def _disown_in_child() -> None:
+def _close_all_in_child() -> None:
     for database in list(_open):
         if not database.closed:
-            database._disown()
+            database.close_in_child()
 
 
-in_forked_child(_disown_in_child)
+in_forked_child(_close_all_in_child)
 
 
 class _BusyHandler:

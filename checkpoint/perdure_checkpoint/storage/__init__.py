@@ -63,7 +63,7 @@ from .store import (
     vector_space,
     walk_namespaces,
 )
-from .transitions import ADD_RUN, due_after, require_opening
+from .transitions import ADD_RUN, due_after, require_can_open
 
 __all__ = [
     "ADD_RUN",
@@ -121,8 +121,8 @@ __all__ = [
     "pack_namespace",
     "pack_text",
     "question_checksum",
+    "require_can_open",
     "require_listener",
-    "require_opening",
     "require_space",
     "signal_checksum",
     "signal_is_intact",

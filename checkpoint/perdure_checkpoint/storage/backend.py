@@ -31,7 +31,7 @@ class Backend(Transitions):
         """
 
     def extend(self, owner: str, batch: Batch, now: float) -> bool:
-        """A shortcut, outside `transact`, for a commit of one batch that `only_extends`. A backend need have none.
+        """An optional shortcut, outside `transact`, to commit one batch that `only_extends`.
 
         True if it is on disk. Otherwise the batch is given to `append`, which must not write it a second time.
         """
@@ -46,14 +46,14 @@ class Backend(Transitions):
 
     @abstractmethod
     def unregister_owner(self, owner: str) -> None:
-        """It does not block, and works after `close` too."""
+        """End a token's life. It does not block, and works after `close` too."""
 
     def has_lease(self, owner: str) -> bool:
-        """Whether a token of this process is sure to be alive at this instant. It does not block."""
+        """Whether this process's token is sure to be alive now, with no need to ask the database. It does not block."""
         return True
 
     def wait_for_heartbeats(self) -> None:
-        """Wait until each other owner of a run has either shown a sign of life or been taken for dead."""
+        """Wait until every other owner of a run has either renewed its lease or been taken for dead."""
 
     def listening(self, wake: Callable[[], None]) -> AbstractContextManager[object]:
         """While open, may call `wake` from any thread when a run has become due. It does not block."""
@@ -63,7 +63,7 @@ class Backend(Transitions):
         """Say how far one machine's history has copied a `shared` journal."""
 
     def slowest_reader(self) -> tuple[str, int] | None:
-        """Of the histories that are still waited for, the one that is furthest behind."""
+        """The name and offset of the machine whose history is furthest behind, among those still waited for."""
         return None
 
     @abstractmethod

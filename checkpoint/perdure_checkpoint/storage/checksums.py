@@ -1,6 +1,6 @@
 """Checksums of what is stored beside the journal. Each covers where a thing belongs, as well as what it says.
 
-So an answer that strays to another run is caught as plainly as one that was altered. Every backend uses these.
+So an answer that is stored under the wrong run is caught, just as an altered one is. Every backend uses these.
 """
 
 from ..errors import CorruptJournal
@@ -63,7 +63,7 @@ def forwarded_checksum(signal: Signal, run_id: str, address: str) -> bytes:
 
 
 def require_listener(listener: ListenerRow) -> ListenerRow:
-    """A signal is not given to a call that may have been waiting for another."""
+    """Refuse a damaged listener, whose call may have been waiting for a different signal."""
     if not listener_is_intact(listener):
         raise CorruptJournal(
             f"The note that run {listener.run_id} waits for the signal {listener.name!r} to thread {listener.thread!r} "

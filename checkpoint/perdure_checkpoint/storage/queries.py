@@ -10,14 +10,14 @@ from typing import Any, get_args
 from .rows import Deletion, ListenerRow, Mail, QuestionRow, Record, RunRow, Signal, Snapshot, Status, Stored, Tree
 
 RUN = ", ".join(f"runs.{name}" for name in RunRow._fields)
-# Damage can turn a blob into text. Reading it as bytes again leaves the verdict to the checksum.
+# Damage can turn a blob into text. It is read as bytes again, so that the checksum reports the damage.
 QUESTION = ", ".join("CAST(body AS BLOB)" if name == "body" else f"questions.{name}" for name in QuestionRow._fields)
 SIGNAL = "n, thread, name, CAST(payload AS BLOB), CAST(checksum AS BLOB)"
 LISTENER = ", ".join(ListenerRow._fields)
 RECORD = "records.id, runs.id, seq, at, CAST(body AS BLOB), CAST(records.digest AS BLOB)"
 SNAPSHOT = "seq, CAST(digest AS BLOB), CAST(body AS BLOB), CAST(checksum AS BLOB), base"
 MAIL = "id, address, kind, CAST(payload AS BLOB), CAST(checksum AS BLOB)"
-# Either is enough, so that damage to one does not take the thread back to the run before.
+# Either column is enough. Otherwise damage to one would hide the run, and its thread would go on from the run before.
 STARTED = "(head != 0 OR length(digest) > 0)"
 
 
@@ -63,7 +63,7 @@ class Queries(ABC):
         return self._runs(f"WHERE {' AND '.join(where)} ORDER BY n DESC LIMIT ?", *values, at_most(limit))
 
     def threads(self, after: str, limit: int) -> list[str]:
-        """Names in order, starting after this one."""
+        """Thread names in order, starting after this one."""
         rows = self._rows("SELECT DISTINCT thread FROM runs WHERE thread > ? ORDER BY thread LIMIT ?", after, limit)
         return [thread for (thread,) in rows]
 
@@ -72,7 +72,7 @@ class Queries(ABC):
         return QuestionRow._make(rows[0]) if rows else None
 
     def questions(self, *, now: float = 0, before: str | None = None, limit: int | None = None) -> list[QuestionRow]:
-        """The open ones that have not expired by `now`, newest first, starting after the question `before`."""
+        """Open questions that have not expired by `now`, newest first, starting after the question `before`."""
         older, values = ("", []) if before is None else ("AND n < (SELECT n FROM questions WHERE id = ?)", [before])
         rows = self._rows(
             f"SELECT {QUESTION} FROM questions INDEXED BY questions_open WHERE status = 'open' {older}"
@@ -107,12 +107,12 @@ class Queries(ABC):
         return {run_id: bool(has_mail) for run_id, has_mail in rows}
 
     def deletions(self, after: int) -> list[Deletion]:
-        """The notes that `delete` left, one for each run, past this `n` and in order."""
+        """The deleted runs past this `n`, in order."""
         rows = self._rows(f"SELECT {', '.join(Deletion._fields)} FROM deletions WHERE n > ? ORDER BY n", after)
         return [Deletion._make(row) for row in rows]
 
     def used_ids(self, ids: Sequence[str]) -> dict[str, bool]:
-        """Those that a run has (True) or that a deleted run had (False), as of one moment."""
+        """Map each id to True if a run has it, or False if a deleted run had it. An unused id is left out."""
         marks = ", ".join(f"?{number}" for number in range(1, len(ids) + 1))
         rows = self._rows(
             f"SELECT run_id, 0 FROM deletions WHERE run_id IN ({marks})"
@@ -134,7 +134,7 @@ class Queries(ABC):
 
     @abstractmethod
     def runs_by_id(self, ids: Sequence[str]) -> dict[str, RunRow]:
-        """Those that exist."""
+        """The runs that have these ids. A missing one is left out."""
 
     @abstractmethod
     def tree(self, run_id: str) -> Tree: ...

@@ -40,7 +40,7 @@ class RunRow(NamedTuple):
     usage: str = "{}"
     wake_at: float | None = None
     error: str | None = None
-    checksum: bytes = b""  # these two are the backend's to fill in, from `_seals`
+    checksum: bytes = b""  # these two are the backend's to fill in, by `with_checksums`
     usage_checksum: bytes = b""
     holds: Holds | None = None
     restored: int = 0  # 1 in a backup's copy of a root run that could still go on in the original
@@ -77,7 +77,7 @@ class Record(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """All that the records up to `seq` add up to. A `base` one stands in for records that were pruned."""
+    """The state after the records up to `seq`. A `base` snapshot replaces records that were pruned."""
 
     seq: int
     digest: bytes
@@ -87,7 +87,7 @@ class Snapshot(NamedTuple):
 
 
 class Mail(NamedTuple):
-    """Something that an outsider wants in a run's journal. The owner moves it there."""
+    """An answer, signal or result for a run. Only the run's owner writes its journal, so it moves the mail there."""
 
     id: int
     address: str
@@ -116,7 +116,7 @@ class ListenerRow(NamedTuple):
 
 
 class Signal(NamedTuple):
-    """One that no call has taken yet."""
+    """A signal that no call has taken yet."""
 
     n: int
     thread: str
@@ -208,7 +208,7 @@ class Tree(NamedTuple):
     questions: list[QuestionRow]
 
     def at(self, now: float) -> "Tree":
-        """Without the questions that have expired by then."""
+        """The tree without the questions that have expired by `now`."""
         return self._replace(questions=[question for question in self.questions if not question.has_expired(now)])
 
 

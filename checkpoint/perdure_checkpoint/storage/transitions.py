@@ -1,8 +1,9 @@
 """Every change of a run's stored state: one method for each, with its invariant beside its SQL.
 
-Where writers run side by side, one rule orders them: whoever changes a run, or what hangs on it, holds the lock of its
-thread and that of its root's thread, and reads what it decides on only after taking them. So mail is either seen by the
-commit that lets a run go or finds the run let go, and a signal either finds its listener or is found by it.
+Where writers run side by side, one rule orders them. A transition that changes a run, or its mail, questions or
+listeners, first locks the run's thread and its root's thread, and only then reads what it decides on. So the commit
+that releases a run sees its new mail, or the sender sees that the run was released. Likewise a signal finds its
+listener, or the listener finds the signal.
 """
 
 from abc import abstractmethod
@@ -48,22 +49,22 @@ _IS_HELD = "EXISTS (SELECT 1 FROM runs INDEXED BY runs_holding WHERE thread = ? 
 _OF_RUN = "run = (SELECT n FROM runs WHERE id = ?)"
 
 
-def require_opening(run: RunRow, unfinished: RunRow | None, last: RunRow | None, follows: RunRow | None) -> None:
-    is_held = last and last.holds == "unknown_outcome" and not _are_of_one_task(run, last)
+def require_can_open(run: RunRow, unfinished: RunRow | None, last: RunRow | None, follows: RunRow | None) -> None:
+    is_held = last and last.holds == "unknown_outcome" and not _are_siblings_in_task(run, last)
     if in_the_way := last if is_held else unfinished:
         raise busy(in_the_way, for_child=run.parent_id is not None)
     if (last and last.digest) != (follows and follows.digest):
         raise ThreadMoved
 
 
-def _are_of_one_task(run: RunRow, other: RunRow) -> bool:
-    """A node that catches the failure of its child decides for itself what runs next."""
+def _are_siblings_in_task(run: RunRow, other: RunRow) -> bool:
+    """Whether one task started both. A node that catches its child's failure may start another on that thread."""
     task, other_task = ((each.parent_id, (each.address or "").partition("/")[0]) for each in (run, other))
     return run.parent_id is not None and task == other_task
 
 
 def due_after(release: Release, now: float, *, has_mail: bool) -> float | None:
-    """When a root run that is let go can next go on."""
+    """When a released root run is next due. None if only an outside event can make it so."""
     return {"pending": now, "running": 0, "waiting": now if has_mail else release.wake_at}.get(release.status)
 
 
@@ -94,12 +95,12 @@ class Transitions(Queries):
         self._notify_workers()
 
     def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> Claimed | None:
-        """Own a run if it has one of these statuses and its turn has come. `ThreadBusy` if another owner lives.
+        """Own a run if it has one of these statuses and is next on its thread. `ThreadBusy` if a live owner has it.
 
-        A failed run's turn lasts until another run follows it. While it `holds`, no queued run's turn comes. A
-        child has no turn once its parent has completed or was cancelled.
+        A failed run can be claimed until another run follows it. While it `holds` its thread, no queued run can be.
+        Nor can a child whose parent has completed or was cancelled.
         """
-        run = self._locked(run_id)
+        run = self._lock_run(run_id)
         if run.owner != owner and self.is_alive(run.owner):
             raise ThreadBusy(f"Run {run_id} is executing in another process. Wait for it, or cancel it.")
         parent = self.run(run.parent_id) if run.parent_id else None
@@ -163,7 +164,7 @@ class Transitions(Queries):
 
         A queued run that has been claimed, and has no record yet, goes back to the queue.
         """
-        run = self._locked(run_id)
+        run = self._lock_run(run_id)
         if run.status == "failed" and run == self.last_started(run.thread):
             self._execute("UPDATE runs SET holds = 'unknown_outcome' WHERE id = ?", run_id)
             self._execute(
@@ -178,10 +179,10 @@ class Transitions(Queries):
         Each gets the record `CANCELLED`, unless it has not started, or a later run on its thread has been claimed.
         A failed descendant stays failed and loses its hold, as it does when its call is abandoned or its root followed.
         """
-        run = self._locked(run_id)
+        run = self._lock_run(run_id)
         if run.status in ("completed", "cancelled"):
             return
-        self._cancel_tree(run_id, now, itself=True)
+        self._cancel_tree(run_id, now, with_root=True)
         if run.parent_id and run.address:
             self.post(run.parent_id, run.address, "wake", b"null", now)
 
@@ -207,7 +208,7 @@ class Transitions(Queries):
 
         If they have a record past the offset `up_to`, remove nothing and return None.
         """
-        threads, included, runs, spared = [thread], {thread}, list[RunRow](), list[RunRow]()
+        threads, included, runs, kept_children = [thread], {thread}, list[RunRow](), list[RunRow]()
         self._lock([_DELETERS])
         for name in threads:
             self._lock([name])
@@ -220,14 +221,14 @@ class Transitions(Queries):
                     included.add(child.thread)
                     threads.append(child.thread)
                 elif child.thread not in included:
-                    spared.append(child)
+                    kept_children.append(child)
         if not runs and not self._rows("SELECT 1 FROM signals WHERE thread = ? LIMIT 1", thread):
             raise NotFound(f"There is no thread {thread!r} in this workspace. `perdure runs` lists them.")
         for run in runs:
             root = self.run(run.root_id) or run
             if root.status in UNFINISHED or (root.status == "failed" and root.thread not in included):
                 raise ThreadBusy(f"The {root.status} run {root.id} needs thread {run.thread!r}. Cancel that run first.")
-        for child in spared:
+        for child in kept_children:
             if child.status in UNFINISHED:  # under a failed parent, and nothing else could ever continue it
                 raise ThreadBusy(
                     f"The {child.status} run {child.id} on thread {child.thread!r} needs its parent, which would be "
@@ -255,7 +256,7 @@ class Transitions(Queries):
         """Hold these threads, and these runs' threads and their roots', until the transaction ends."""
 
     def _notify_workers(self) -> None:
-        """A run may have become due."""
+        """Tell idle workers, after the commit, that a run may have become due."""
 
     def _claim(self, run: RunRow, owner: str) -> Claimed | None:
         if run.status in ("pending", "failed"):
@@ -299,7 +300,7 @@ class Transitions(Queries):
         return delivered
 
     def _listen(self, run_id: str, listener: Listener) -> bool:
-        """True if a signal was there already."""
+        """Give a call a waiting signal and return True, or else store it as a listener."""
         address, threads, name, until = listener
         self._lock(threads)
         early = self._rows(
@@ -330,24 +331,24 @@ class Transitions(Queries):
     def _abandon(self, run_id: str, address: str, now: float) -> None:
         self._stop_waiting(run_id, address)
         for child in self._runs("WHERE parent_id = ? AND address = ?", run_id, address):
-            self._cancel_tree(child.id, now, itself=child.status in UNFINISHED)
+            self._cancel_tree(child.id, now, with_root=child.status in UNFINISHED)
 
     def _supersede(self, previous: RunRow | None, now: float) -> None:
-        """A failed run can be resumed until the next one starts. From then on nothing in it waits."""
+        """The next run is starting, so a failed one can no longer be resumed. Cancel what it was waiting for."""
         if previous and previous.status == "failed":
             self._lock(runs=[previous.id])
-            self._cancel_tree(previous.id, now, itself=False)
+            self._cancel_tree(previous.id, now, with_root=False)
 
-    def _cancel_tree(self, run_id: str, now: float, *, itself: bool) -> None:
+    def _cancel_tree(self, run_id: str, now: float, *, with_root: bool) -> None:
         members = self.tree(run_id).runs
         self._lock([run.thread for run in members])
         for run in reversed(members):
             self._stop_waiting(run.id)
-            if not (itself if run.id == run_id else run.status in UNFINISHED):
+            if not (with_root if run.id == run_id else run.status in UNFINISHED):
                 if run.holds:
                     self._release(run.id, Release("failed", error=run.error), now, has_mail=False)
                 continue
-            if self._ends_its_thread(run):
+            if self._can_append_to(run):
                 end = (run.head + 1, now, checksum(run.digest, CANCELLED))
                 self._execute("UPDATE runs SET head = ?, updated_at = ?, digest = ? WHERE id = ?", *end, run.id)
                 self._execute(
@@ -357,12 +358,12 @@ class Transitions(Queries):
             self._release(run.id, Release("cancelled", error=run.error), now, has_mail=False)
         self._take_signals_back([run for run in members if run.status != "completed"], now)
 
-    def _ends_its_thread(self, run: RunRow) -> bool:
+    def _can_append_to(self, run: RunRow) -> bool:
         """Whether a record may be added to a run. A queued run builds on the last record from when it is claimed."""
         following = self._first_unfinished(run.thread) if run.status == "failed" else None
         return run == self.last_started(run.thread) and not (following and following.status == "running")
 
-    def _offer(self, thread: str, name: str, payload: bytes, now: float) -> tuple[str | None, str | None]:
+    def _deliver_signal(self, thread: str, name: str, payload: bytes, now: float) -> tuple[str | None, str | None]:
         """Post a signal to the call that has listened longest, if there is one, and give its run and address."""
         self._lock([thread])
         locked: str | None = None
@@ -375,12 +376,12 @@ class Transitions(Queries):
             if listener.run_id == locked:
                 self.post(listener.run_id, listener.address, "signal", payload, now)
                 return listener.run_id, listener.address
-            # It may listen to other threads too, so it is ours only if it is still there once its run is locked.
+            # A signal to another of its threads may take this listener first, so lock its run and look again.
             self._lock(runs=[locked := listener.run_id])
         return None, None
 
     def _add_signal(self, thread: str, name: str, payload: bytes, now: float, *, returned: int) -> str | None:
-        taker = self._offer(thread, name, payload, now)
+        taker = self._deliver_signal(thread, name, payload, now)
         self._execute(
             "INSERT INTO signals (thread, name, payload, checksum, returned, run_id, address)"
             " VALUES (?, ?, ?, ?, ?, ?, ?)",
@@ -389,8 +390,8 @@ class Transitions(Queries):
         return taker[0]
 
     def _return_signal(self, signal: Signal, now: float, *, returned: int) -> str | None:
-        """It keeps its row, and so its place in the order sent."""
-        taker = self._offer(signal.thread, signal.name, signal.payload, now)
+        """Offer a borrowed signal to the next listener. It keeps its row, and so its place in the order sent."""
+        taker = self._deliver_signal(signal.thread, signal.name, signal.payload, now)
         self._execute(
             "UPDATE signals SET returned = ?, run_id = ?, address = ? WHERE n = ?", returned, *taker, signal.n
         )
@@ -399,7 +400,7 @@ class Transitions(Queries):
     def _take_signals_back(self, runs: Sequence[RunRow], now: float) -> None:
         back = []
         for run in runs:
-            lent = self._lent(run.id)
+            lent = self._borrowed_signals(run.id)
             unread = {mail.address for mail in self.mail(run.id)} if lent else ()
             for signal, address, returned in lent:
                 # A signal that makes every run fail must not keep its thread from ever going on.
@@ -413,7 +414,7 @@ class Transitions(Queries):
 
     def _settle_signals(self, batch: Batch, now: float) -> bool:
         """Drop the signals that a batch has spent, and pass on those that it returns. True if a call took one."""
-        lent = {loan[1]: loan for loan in self._lent(batch.run_id)} if batch.returned else {}
+        lent = {loan[1]: loan for loan in self._borrowed_signals(batch.run_id)} if batch.returned else {}
         back = {each.address: lent[each.address] for each in batch.returned if each.address in lent}
         for address in batch.spent:
             if address not in back:
@@ -422,7 +423,7 @@ class Transitions(Queries):
         takers += [self._add_signal(*each[:3], now, returned=1) for each in batch.returned if each.address not in back]
         return any(takers)
 
-    def _lent(self, run_id: str) -> list[tuple[Signal, str, int]]:
+    def _borrowed_signals(self, run_id: str) -> list[tuple[Signal, str, int]]:
         """The signals that a run has borrowed, each with the address of its call and its `returned`."""
         rows = self._rows(f"SELECT address, returned, {SIGNAL} FROM signals WHERE run_id = ?", run_id)
         return [(Signal._make(signal), address, returned) for address, returned, *signal in rows]
@@ -449,7 +450,7 @@ class Transitions(Queries):
     def _first_unfinished(self, thread: str) -> RunRow | None:
         return next(iter(self._runs(f"{_UNFINISHED} ORDER BY n LIMIT 1", thread)), None)
 
-    def _locked(self, run_id: str) -> RunRow:
+    def _lock_run(self, run_id: str) -> RunRow:
         self._lock(runs=[run_id])
         if run := self.run(run_id):
             return run

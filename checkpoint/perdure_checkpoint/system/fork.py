@@ -28,7 +28,7 @@ class _ForkGate:
         self.leave(threading.get_ident())
 
     def enter(self) -> int:
-        """For a generator, which another thread may be the one to finish."""
+        """Return the thread to pass to `leave`. A generator needs this, since another thread may finish it."""
         thread = threading.get_ident()
         if depth := self._depths.get(thread):
             self._depths[thread] = depth + 1
@@ -43,23 +43,25 @@ class _ForkGate:
         else:
             self._depths.pop(thread, None)
 
-    def shut(self) -> None:
+    def before_fork(self) -> None:
         self._lock.acquire()
         deadline = time.monotonic() + _FORK_WAITS_SECONDS
         while self._depths and threading.get_ident() not in self._depths and time.monotonic() < deadline:
             time.sleep(0.0005)
 
-    def open(self) -> None:
+    def after_in_parent(self) -> None:
         self._lock.release()
 
-    def open_in_child(self) -> None:
+    def after_in_child(self) -> None:
         self.interrupted = bool(self._depths)
         self._lock, self._depths = threading.RLock(), {}
 
 
 no_fork = _ForkGate()
 if sys.platform != "win32":
-    os.register_at_fork(before=no_fork.shut, after_in_parent=no_fork.open, after_in_child=no_fork.open_in_child)
+    os.register_at_fork(
+        before=no_fork.before_fork, after_in_parent=no_fork.after_in_parent, after_in_child=no_fork.after_in_child
+    )
 
 
 def in_forked_child(callback: Callable[[], object]) -> None:
@@ -68,7 +70,7 @@ def in_forked_child(callback: Callable[[], object]) -> None:
 
 
 def reset_signals_in_forked_child(numbers: set[signal.Signals], reset: Callable[[], object]) -> None:
-    """These signals wait until `reset` has run. Python would drop one that came for the parent's handler before."""
+    """Block these signals in a child until `reset` has run. Python would drop one that arrived earlier."""
     if sys.platform == "win32":
         return
     forking = threading.local()

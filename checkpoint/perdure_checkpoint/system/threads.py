@@ -53,9 +53,9 @@ class Job(asyncio.Future[T]):
     def __init__(self, fn: Callable[..., T], *args: Any) -> None:
         super().__init__()
         self._work: Callable[[], T] | None = partial(contextvars.copy_context().run, fn, *args)
-        self._afterwards: Callable[[], None] | None = None
+        self._on_over: Callable[[], None] | None = None
         self._outcome: tuple[Any, BaseException | None] | None = None
-        self._heir: asyncio.Future[T] | None = None
+        self._late_future: asyncio.Future[T] | None = None
 
     @property
     def is_over(self) -> bool:
@@ -71,8 +71,8 @@ class Job(asyncio.Future[T]):
         else:
             call_soon(self.get_loop(), self._settle, value, None)
         self._work = None
-        if self._afterwards:
-            self._afterwards()
+        if self._on_over:
+            self._on_over()
 
     def refuse(self, error: Exception) -> None:
         """Fail in place of the call."""
@@ -85,20 +85,20 @@ class Job(asyncio.Future[T]):
 
     def late(self) -> asyncio.Future[T]:
         """A future of the same outcome, for when this one was cancelled and the function went on."""
-        self._heir = self.get_loop().create_future()
+        self._late_future = self.get_loop().create_future()
         if self._outcome:
-            settle(self._heir, *self._outcome)
-        return self._heir
+            settle(self._late_future, *self._outcome)
+        return self._late_future
 
     def when_over(self, callback: Callable[[], None]) -> None:
         """Call back, perhaps twice, once the function has returned. This works after the loop has closed."""
-        self._afterwards = callback
+        self._on_over = callback
         if self.is_over:
             callback()
 
     def _settle(self, value: Any, error: BaseException | None) -> None:
         self._outcome = value, error
-        settle(self._heir or self, value, error)
+        settle(self._late_future or self, value, error)
 
 
 class Threads:
@@ -112,7 +112,7 @@ class Threads:
         self._work: deque[Job[Any]] = deque()
         self._lock = threading.Lock()
         self._idle: dict[threading.Lock, threading.Thread] = {}  # each sleeps on a lock of its own
-        self._summoned = False
+        self._waking = False
         self._closed = False
 
     def run(self, fn: Callable[..., T], *args: Any) -> Job[T]:
@@ -120,20 +120,20 @@ class Threads:
         job = Job(fn, *args)
         with self._lock:
             self._work.append(job)
-            self._summon()
+            self._wake_thread()
         return job
 
     def close(self) -> None:
         """End the idle threads now, and the others when they finish."""
         with self._lock:
             self._closed, idle, self._idle = True, self._idle, {}
-        for bell, thread in idle.items():
-            bell.release()
+        for wakeup, thread in idle.items():
+            wakeup.release()
             thread.join(1)
 
-    def _summon(self) -> None:
-        # One at a time: each thread summons the next as it takes work, so a burst of quick calls needs only a few.
-        if self._work and not self._summoned:
+    def _wake_thread(self) -> None:
+        # One at a time: each thread wakes the next as it takes work, so a burst of quick calls needs only a few.
+        if self._work and not self._waking:
             if self._idle:
                 self._idle.popitem()[0].release()
             else:
@@ -143,26 +143,26 @@ class Threads:
                     while self._work:  # to leave it waiting could be to deadlock
                         self._work.popleft().refuse(PerdureError(_NO_THREAD))
                     return
-            self._summoned = True
+            self._waking = True
 
     def _serve(self) -> None:
-        me, bell, summoned = threading.current_thread(), threading.Lock(), True
-        bell.acquire()
+        me, wakeup, woken = threading.current_thread(), threading.Lock(), True
+        wakeup.acquire()
         while True:
             with self._lock:
-                self._summoned = self._summoned and not summoned
+                self._waking = self._waking and not woken
                 if job := self._work.popleft() if self._work else None:
-                    self._summon()
+                    self._wake_thread()
                 elif self._closed:
                     return
                 else:
-                    self._idle[bell] = me
-            summoned = job is None
+                    self._idle[wakeup] = me
+            woken = job is None
             if job:
                 job.call()
                 del job
-            elif not bell.acquire(timeout=_IDLE_SECONDS):
+            elif not wakeup.acquire(timeout=_IDLE_SECONDS):
                 with self._lock:
-                    if self._idle.pop(bell, None):
+                    if self._idle.pop(wakeup, None):
                         return
-                bell.acquire()  # it was summoned just as it gave up
+                wakeup.acquire()  # it was woken just as it gave up

@@ -90,8 +90,8 @@ def writes_of(batch: Batch) -> list[Write]:
 def perform(writer: StoreWriter, now: float, write: Write, body: bytes, vector: Vector | None) -> Any:
     """Make one write, and return what its method of `Store` does. `body` and `vector` are those of a put."""
     address = write.address
-    blind = write.kind == "put" and write.if_version is None
-    found = None if blind else writer.get(address, now)
+    unconditional = write.kind == "put" and write.if_version is None
+    found = None if unconditional else writer.get(address, now)
     version = found.version if found else 0
     if write.if_version is not None and write.if_version != version:
         raise VersionConflict(unpack_namespace(address.namespace), unpack_text(address.key), write.if_version, version)

@@ -79,17 +79,17 @@ def _equal(a: Any, b: Any) -> bool:
     return _compare(operator.eq, a, b)
 
 
-def _compare(holds: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
+def _compare(comparison: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
     """Values of different kinds are neither equal nor ordered."""
     if a is MISSING or isinstance(a, bool) != isinstance(b, bool):
         return False
     try:
-        return bool(holds(*_alike(a, b)))
+        return bool(comparison(*_comparable(a, b)))
     except (TypeError, ArithmeticError):  # the latter is Decimal's objection to ordering a NaN
         return False
 
 
-def _alike(a: Any, b: Any) -> tuple[Any, Any]:
+def _comparable(a: Any, b: Any) -> tuple[Any, Any]:
     """Two values in the forms in which people would compare them."""
     if type(a) is str and type(b) not in _JSON:
         a, b = _with_text(a, b)
@@ -132,7 +132,7 @@ _ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte
 _TESTS: dict[str, Callable[[Any, Any], bool]] = {
     "$eq": _equal,
     "$ne": lambda value, other: not _equal(value, other),
-    **{name: partial(_compare, holds) for name, holds in _ORDERINGS.items()},
+    **{name: partial(_compare, comparison) for name, comparison in _ORDERINGS.items()},
     "$in": lambda value, choices: any(_equal(value, choice) for choice in choices),
     "$contains": lambda value, wanted: isinstance(value, _COLLECTIONS) and any(_equal(item, wanted) for item in value),
     "$exists": lambda value, wanted: (value is not MISSING) == wanted,

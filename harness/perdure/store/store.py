@@ -18,7 +18,7 @@ from .embeddings import Embeddings, Index
 from .filters import Where, matcher
 from .items import Item, body_of, damage_report, is_damaged, item_of, value_of
 
-_NEAREST = 10
+_DEFAULT_NEAREST = 10
 _SWEPT_PER_WRITE = 16
 _SWEPT_PER_COMMIT = 1000
 
@@ -90,7 +90,7 @@ class Store:
     def get(self, namespace: Namespace, key: str, *, default: Any = None, plain: bool = False) -> Any:
         """The value, or `default` if there is no such item."""
         rows = self._backend.get([address_of(namespace, key)], self._clock())
-        return value_of(rows[0], self._reader(plain)) if rows else default
+        return value_of(rows[0], self._codec_for(plain)) if rows else default
 
     def item(self, namespace: Namespace, key: str, *, plain: bool = False) -> Item | None:
         """The value with its version and times."""
@@ -104,7 +104,7 @@ class Store:
         rows = self._backend.get(
             [Address(packed, packed_key(key)) for key in with_lists(bounded(keys, "the keys"))], self._clock()
         )
-        return {unpack_text(row.key): item_of(row, self._reader(plain)) for row in rows}
+        return {unpack_text(row.key): item_of(row, self._codec_for(plain)) for row in rows}
 
     def put(
         self,
@@ -135,7 +135,9 @@ class Store:
         """Make all of a batch's writes or none, and return what each would have returned alone."""
         return self._apply(writes_of(batch))
 
-    def _apply(self, writes: list[Write], witness: Callable[[StoreWriter, list[Any]], None] | None = None) -> list[Any]:
+    def _apply(
+        self, writes: list[Write], before_commit: Callable[[StoreWriter, list[Any]], None] | None = None
+    ) -> list[Any]:
         bodies = [self._body(write) if write.kind == "put" else b"null" for write in writes]
         vectors = self._index.vectors(map(loads, bodies)) if self._index else [None] * len(writes)
 
@@ -143,8 +145,8 @@ class Store:
             now = self._clock()  # read under the lock, or an item could expire during the wait and still be written on
             results = [perform(writer, now, *each) for each in zip(writes, bodies, vectors, strict=True)]
             writer.sweep(now, len(writes) + _SWEPT_PER_WRITE)  # more than was added, so that no backlog can grow
-            if witness:
-                witness(writer, results)
+            if before_commit:
+                before_commit(writer, results)
             return results
 
         return self._backend.write({write.address for write in writes}, change)
@@ -193,7 +195,7 @@ class Store:
         it in meaning come first, and `limit` is 10 unless given.
         """
         packed, accept, limit = packed_namespace(prefix), matcher(where), whole_number("limit", limit)
-        codec = self._reader(plain)
+        codec = self._codec_for(plain)
         if query is None:
             rows = self._backend.scan(packed, self._clock(), accept, after=_position(after), limit=limit)
             return [item_of(row, codec) for row in rows]
@@ -202,7 +204,9 @@ class Store:
         index = self._require_index()
         vector = index.query(query)
         index.catch_up(packed, self._clock())
-        found = self._backend.nearest(packed, self._clock(), accept, vector, _NEAREST if limit is None else limit)
+        found = self._backend.nearest(
+            packed, self._clock(), accept, vector, _DEFAULT_NEAREST if limit is None else limit
+        )
         return [item_of(row, codec, score) for row, score in found]
 
     def reindex(self) -> int:
@@ -220,7 +224,7 @@ class Store:
         """Test every item's checksum, and return a message for each that is damaged."""
         return [damage_report(row) for row in self._backend.scan(b"", self._clock(), is_damaged)]
 
-    def _reader(self, plain: bool) -> Codec | None:
+    def _codec_for(self, plain: bool) -> Codec | None:
         return None if plain else self._codec()
 
     def _body(self, write: Write) -> bytes:
