@@ -12,7 +12,7 @@ from pathlib import Path
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
-        *("jsonschema", "pydantic.plugin._loader", "perdure_checkpoint.postgres", "perdure_session.public"),
+        *("jsonschema", "pydantic.plugin._loader", "perdure_checkpoint.postgres", "perdure_session.interop"),
         *("perdure.deferred", "perdure.runtime.recorder.copier", "perdure.runtime.history", "perdure.testing"),
     ]
 )

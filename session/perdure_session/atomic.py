@@ -22,6 +22,8 @@ from perdure_checkpoint.system import (
     try_lock,
 )
 
+__all__ = ["StrPath", "as_storage_error", "file_name", "is_file_name", "locked", "write_at", "write_new", "write_whole"]
+
 StrPath: TypeAlias = str | os.PathLike[str]
 
 LOCK_SECONDS = 30.0
@@ -47,7 +49,7 @@ def file_name(name: str) -> str:
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def as_storage_error(path: Path) -> Iterator[None]:
     """Raise faults of the disk as `StorageError`."""
     try:
         yield
@@ -60,7 +62,7 @@ def explained(path: Path) -> Iterator[None]:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keep every other thread and process that asks for `path` waiting. Creates its folder. Does not nest."""
-    with explained(path):
+    with as_storage_error(path):
         # The lock is on a file beside it, since replacing `path` would leave a lock on `path` behind.
         real = Path(os.path.realpath(path))
         lock = real.with_name(f".{real.name}.lock")
@@ -93,9 +95,9 @@ def _acquire(lock: Path, path: Path) -> int:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Create or replace a file, so that a reader or a crash sees all of the old one or all of the new. Lock first.
+    """Create or replace a file, so that a reader or a crash sees all of the old one or all of the new.
 
-    A new file is private to its owner, and one that is replaced keeps its permissions.
+    The caller holds the lock. A new file is private to its owner, and one that is replaced keeps its permissions.
     """
     path = Path(os.path.realpath(path))
     # The lock makes one name enough, and the next write clears away what a killed writer left.
@@ -124,7 +126,7 @@ def write_new(path: Path, data: bytes) -> None:
 
 
 def write_at(path: Path, offset: int, data: bytes) -> None:
-    """Make `data` the end of a file from `offset` on. A write that fails is taken back. Lock first."""
+    """Make `data` the end of a file from `offset` on. A write that fails is undone. The caller holds the lock."""
     with path.open("r+b", buffering=0) as file:
         if file.seek(0, os.SEEK_END) > offset:
             file.truncate(offset)

@@ -4,6 +4,17 @@ from pathlib import Path
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError, StorageError
 
+__all__ = [
+    "CannotOpenStore",
+    "CwdNotEligible",
+    "DamagedFile",
+    "InvalidSessionState",
+    "SessionKindUnsupported",
+    "SessionNotFound",
+    "StaleTranscript",
+    "TurnFinished",
+]
+
 
 class SessionNotFound(NotFound):
     """No session or transcript has that id."""

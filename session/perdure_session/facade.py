@@ -1,4 +1,4 @@
-"""`History`, which joins every group of operations, and the means to call one with no handle."""
+"""`History`, which joins the operations of history and the ledger, and the means to call one on a workspace's path."""
 
 import functools
 import inspect
@@ -10,15 +10,11 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import apsw
 
-from .history.costs import Costs
-from .history.imports import Imports
-from .history.messages import Messages
-from .history.retention import Retention
-from .history.search import Search
-from .history.store import Workspace
-from .ledger.events import Events
-from .ledger.recovery import Recovery
-from .ledger.runs import Runs
+from .atomic import StrPath
+from .history import Costs, Imports, Messages, Retention, Search
+from .ledger import Events, Recovery, Runs
+
+__all__ = ["History", "as_function", "with_connection", "with_transaction"]
 
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
@@ -40,7 +36,7 @@ _opened = _Opened()
 
 
 @contextmanager
-def _history_of(workspace: Workspace) -> Iterator[History]:
+def _open_for_call(workspace: StrPath) -> Iterator[History]:
     """The workspace's history, open just for this call, so that no hidden handle outlives a fork or a deleted folder.
 
     A call inside `with_transaction` gets that block's handle: a second one would wait for the block's own lock.
@@ -58,34 +54,34 @@ def _history_of(workspace: Workspace) -> Iterator[History]:
 
 
 @contextmanager
-def with_connection(workspace: Workspace) -> Iterator[apsw.Connection]:
+def with_connection(workspace: StrPath) -> Iterator[apsw.Connection]:
     """A connection to the history database, for your own SQL. Each statement commits by itself."""
-    with _history_of(workspace) as history, history.with_connection() as con:
+    with _open_for_call(workspace) as history, history.with_connection() as con:
         yield con
 
 
 @contextmanager
-def with_transaction(workspace: Workspace) -> Iterator[apsw.Connection]:
+def with_transaction(workspace: StrPath) -> Iterator[apsw.Connection]:
     """Take the write lock, then commit at the end or roll back on an error. This thread's functions join in."""
-    with _history_of(workspace) as history, history.with_transaction() as con:
+    with _open_for_call(workspace) as history, history.with_transaction() as con:
         yield con
 
 
-class Standalone(Protocol[P, T_co]):
-    def __call__(self, workspace: Workspace, *args: P.args, **kwargs: P.kwargs) -> T_co: ...
+class _WorkspaceFunction(Protocol[P, T_co]):
+    def __call__(self, workspace: StrPath, *args: P.args, **kwargs: P.kwargs) -> T_co: ...
 
 
-def standalone(method: Callable[Concatenate[History, P], T_co]) -> Standalone[P, T_co]:
+def as_function(method: Callable[Concatenate[History, P], T_co]) -> _WorkspaceFunction[P, T_co]:
     """A method of `History` as a function that takes the workspace first."""
 
     @functools.wraps(method, assigned=("__name__", "__doc__"))
-    def function(workspace: Workspace, *args: P.args, **kwargs: P.kwargs) -> T_co:
-        with _history_of(workspace) as history:
+    def function(workspace: StrPath, *args: P.args, **kwargs: P.kwargs) -> T_co:
+        with _open_for_call(workspace) as history:
             return method(history, *args, **kwargs)
 
     signature = inspect.signature(method)
     first, *rest = signature.parameters.values()
     shown: Any = function
-    shown.__signature__ = signature.replace(parameters=[first.replace(name="workspace", annotation=Workspace), *rest])
+    shown.__signature__ = signature.replace(parameters=[first.replace(name="workspace", annotation=StrPath), *rest])
     shown.__module__, shown.__qualname__ = "perdure_session", method.__name__
     return function

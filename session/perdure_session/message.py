@@ -1,20 +1,35 @@
-"""The one conversation message that history, transcripts, file-backed sessions and stores all hold."""
+"""The message that history, transcripts, file sessions and stores hold, and its conversion to and from an agent's.
 
-from typing import Any
+This package may not import `perdure`, so it knows `perdure.Message` and its parts by their fields.
+"""
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
+from pydantic import AwareDatetime, BaseModel
 
-class Record(BaseModel):
-    """A value that never changes. Its schema is built on first use, which keeps importing the package cheap."""
+from perdure_checkpoint.errors import InvalidInput
 
-    model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid")
+from .records import OpenRecord, Record
 
+__all__ = [
+    "AnyMessage",
+    "AnyToolRequest",
+    "AnyUsage",
+    "Message",
+    "TokenUsage",
+    "ToolRequest",
+    "as_message",
+    "as_request",
+    "as_usage",
+    "from_agent_fields",
+    "known_cost",
+    "to_agent_fields",
+]
 
-class OpenRecord(Record):
-    """A record of a format that other programs extend. Their fields are kept, in `model_extra`."""
-
-    model_config = ConfigDict(extra="allow")
+# The fields that `perdure.Message` has too. Its other fields are kept in `extra`, under one key.
+_SHARED = ("role", "content", "model", "usage", "tool_calls", "tool_call_id", "tool_name", "tool_args", "tool_is_error")
+_AGENT_KEY = "perdure"
 
 
 class ToolRequest(OpenRecord):
@@ -58,3 +73,71 @@ class Message(Record):
     model: str | None = None
     usage: TokenUsage | None = None
     extra: dict[str, Any] = {}
+
+
+class AnyToolRequest(Protocol):
+    """A `ToolRequest` or a `perdure.ToolCall`."""
+
+    @property
+    def arguments(self) -> str: ...
+
+
+class AnyUsage(Protocol):
+    """A `TokenUsage` or a `perdure.TokenUsage`."""
+
+    @property
+    def cached_input(self) -> int: ...
+
+
+class AnyMessage(Protocol):
+    """A `Message` or a `perdure.Message`."""
+
+    @property
+    def content(self) -> str: ...
+
+    @property
+    def tool_calls(self) -> Sequence[AnyToolRequest]: ...
+
+
+def as_message(message: AnyMessage) -> Message:
+    if isinstance(message, Message):
+        return message
+    if not isinstance(message, BaseModel) or not vars(message).keys() >= {*_SHARED}:
+        raise InvalidInput(f"Expected a Message, not {type(message).__name__}. Write Message(role=…, content=…).")
+    fields = message.model_dump(mode="json", exclude={*_SHARED}, exclude_defaults=True)
+    return from_agent_fields(fields | message.model_dump(include={*_SHARED}))
+
+
+def as_request(request: AnyToolRequest) -> ToolRequest:
+    if not isinstance(request, BaseModel) or not vars(request).keys() >= ToolRequest.model_fields.keys():
+        raise InvalidInput("Each of tool_calls must be a ToolRequest(id=..., name=..., arguments=...).")
+    return request if isinstance(request, ToolRequest) else ToolRequest(**vars(request))
+
+
+def as_usage(usage: AnyUsage) -> TokenUsage:
+    return usage if isinstance(usage, TokenUsage) else _usage_from(vars(usage))
+
+
+def from_agent_fields(fields: Mapping[str, Any]) -> Message:
+    """The message for the fields of a `perdure.Message`, given as plain JSON."""
+    shared = {name: fields[name] for name in _SHARED if name in fields}
+    if shared.get("usage") is not None:
+        shared["usage"] = _usage_from(shared["usage"])
+    rest = {name: value for name, value in fields.items() if name not in _SHARED}
+    return Message(**shared, extra={_AGENT_KEY: rest}) if rest else Message(**shared)
+
+
+def to_agent_fields(message: Message) -> dict[str, Any]:
+    """The fields of the `perdure.Message` that a message stands for, with those that `extra` kept for it."""
+    fields = message.model_dump(include={*_SHARED})
+    fields["tool_calls"] = [call.model_dump(include={*ToolRequest.model_fields}) for call in message.tool_calls]
+    if usage := message.usage:
+        tokens = usage.model_dump(include={"input", "output", "cached_input"})
+        fields["usage"] = tokens | {"cost_usd": known_cost(usage)}
+    kept = message.extra.get(_AGENT_KEY)
+    return kept | fields if isinstance(kept, dict) else fields
+
+
+def _usage_from(fields: Mapping[str, Any]) -> TokenUsage:
+    """An agent's usage has None for an unknown cost, where this package's leaves the cost unset."""
+    return TokenUsage(**{name: value for name, value in fields.items() if value is not None})

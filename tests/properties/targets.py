@@ -29,7 +29,7 @@ from perdure_checkpoint.codec.values import Codec, dumps, find_unknown, loads
 from tests.checkpoint.codec.test_codec import Animal, Colour, Dog, Parcel, Point, Slotted, codec
 from tests.harness.agents.models import provider_streams
 from tests.provider_server import Reply
-from tests.session.interop.files_support import SAMPLES
+from tests.session.files_support import SAMPLES
 
 TARGETS = {}
 

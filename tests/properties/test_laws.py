@@ -13,7 +13,7 @@ from perdure_checkpoint.codec.patches import apply, diff, same
 from perdure_checkpoint.codec.values import dumps
 from perdure_session import History, read_messages, rewrite_messages
 from tests.checkpoint.codec.test_codec import codec, round_trip, through_disk, values
-from tests.session.interop.test_jsonl import messages
+from tests.session.jsonl.test_jsonl import messages
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 

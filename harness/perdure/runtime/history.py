@@ -12,13 +12,13 @@ import apsw
 
 from perdure_checkpoint.system import Threads
 from perdure_session import History
-from perdure_session.repair import Reopening
+from perdure_session.mirror import ReopeningStore
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class CurrentHistory(Reopening, History):
+class CurrentHistory(ReopeningStore, History):
     """A `History` that has all that the workspace's runs had committed when each operation began."""
 
     def __init__(self, workspace: Path, catch_up: Callable[[], None], clock: Callable[[], float]) -> None:
@@ -43,7 +43,7 @@ class CurrentHistory(Reopening, History):
         if not nested:
             self._catch_up()
             with self._reopening:
-                if self._is_stale():
+                if self.is_stale():
                     self._db.close()
                     self._db = self._connect()
         self._inside.block = True
@@ -64,6 +64,7 @@ def _awaitable(
     return call
 
 
+# The operations are written out because a type checker cannot follow names that a loop defines.
 class AsyncHistory:
     """The operations of `History`, awaitable. Each runs on a thread, so cancelling one does not stop its write."""
 

@@ -1,26 +1,17 @@
-"""Tokens and cost, rolled up a session's tree or grouped by agent, model or day.
-
-Usage is recorded twice, on messages and as a session's totals, and a host may give either or both. A session is
-counted by its messages when they account for its totals. Otherwise it is counted by its totals, under its own model
-and the day on which it started.
-"""
+"""Tokens and cost, rolled up a session's tree or grouped by agent, model or day."""
 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from datetime import date
 from itertools import chain
-from typing import Any, Literal, NamedTuple
-
-import apsw
+from typing import Literal
 
 from perdure_checkpoint.errors import InvalidInput
 
+from ..database import Charge, Store, charges_of, require_choice, sum_charges
 from .records import CostLine, SessionTree, Spending
 from .sessions import by_number, number_of
-from .store import Store
-from .values import require_choice
 
 CostGroup = Literal["agent", "model", "day"]
 
@@ -33,33 +24,11 @@ WITH RECURSIVE tree (number, id, depth, started_at) AS (
 )
 SELECT number FROM tree ORDER BY depth DESC, started_at, number
 """
-_TOTALS = """
-SELECT number, id, agent_definition_id, model, substr(started_at, 1, 10), input_tokens, output_tokens, cost_usd
-FROM sessions
-"""
-_BY_MESSAGES = """
-SELECT coalesce(model, ?), substr(created_at, 1, 10), sum(coalesce(input_tokens, 0)), sum(coalesce(output_tokens, 0)),
-    sum(cost_usd)
-FROM messages WHERE session = ? AND (input_tokens > 0 OR output_tokens > 0 OR cost_usd IS NOT NULL)
-GROUP BY 1, 2, cost_usd IS NULL
-"""
 # A journal that is restored from a backup can bring a deleted run back, which then counts for itself again.
 _OF_DELETED = """
 SELECT ancestor, session, agent, model, day, input_tokens, output_tokens, cost_usd FROM deleted_spending
 WHERE session NOT IN (SELECT id FROM sessions)
 """
-
-
-class Charge(NamedTuple):
-    """What one session spent on one model on one day."""
-
-    session: str
-    agent: str
-    model: str | None
-    day: str
-    input_tokens: int
-    output_tokens: int
-    cost_usd: float | None
 
 
 class Costs(Store):
@@ -77,8 +46,8 @@ class Costs(Store):
                 deleted[ancestor].append(Charge(*row))
         below: dict[str | None, list[SessionTree]] = defaultdict(list)
         for session in deepest_first:
-            own, children = Spending(**_sum(charges[session.id])), below[session.id]
-            total = _combined([own, Spending(**_sum(deleted[session.id])), *(child.total for child in children)])
+            own, children = Spending(**sum_charges(charges[session.id])), below[session.id]
+            total = _combined([own, Spending(**sum_charges(deleted[session.id])), *(child.total for child in children)])
             tree = SessionTree(session=session, own=own, total=total, children=children)
             below[session.parent_session_id].append(tree)
         return tree
@@ -89,42 +58,11 @@ class Costs(Store):
         first, last = _day(since or date.min), _day(until or date.max)
         groups = defaultdict(list)
         with self._read() as con:
-            for charge in chain(_charges(con), (Charge(*row) for _, *row in con.execute(_OF_DELETED))):
+            for charge in chain(charges_of(con), (Charge(*row) for _, *row in con.execute(_OF_DELETED))):
                 if first <= charge.day <= last:
                     groups[getattr(charge, group)].append(charge)
-        lines = [CostLine(key=key, **_sum(charges)) for key, charges in groups.items()]
+        lines = [CostLine(key=key, **sum_charges(charges)) for key, charges in groups.items()]
         return sorted(lines, key=lambda line: (0 if group == "day" else -line.known_cost_usd, line.key or ""))
-
-
-def charges_of(con: apsw.Connection, sessions: Sequence[str]) -> Iterator[Charge]:
-    return _charges(con, "WHERE id IN (SELECT value FROM json_each(?))", (json.dumps(sessions),))
-
-
-def _charges(con: apsw.Connection, where: str = "", values: Sequence[str] = ()) -> Iterator[Charge]:
-    for number, id, agent, *totals in con.execute(f"{_TOTALS} {where}", values):
-        whole = Charge(id, agent, *totals)
-        parts = [Charge(id, agent, *row) for row in con.execute(_BY_MESSAGES, (whole.model, number))]
-        yield from parts if parts and _account_for(parts, whole) else [whole]
-
-
-def _account_for(parts: list[Charge], whole: Charge) -> bool:
-    summed = _sum(parts)
-    return bool(
-        summed["input_tokens"] >= whole.input_tokens
-        and summed["output_tokens"] >= whole.output_tokens
-        and summed["known_cost_usd"] >= (whole.cost_usd or 0) - 1e-9
-    )
-
-
-def _sum(charges: list[Charge]) -> dict[str, Any]:
-    known = math.fsum(charge.cost_usd or 0 for charge in charges)
-    return {
-        "sessions": len({charge.session for charge in charges}),
-        "input_tokens": sum(charge.input_tokens for charge in charges),
-        "output_tokens": sum(charge.output_tokens for charge in charges),
-        "cost_usd": None if any(charge.cost_usd is None for charge in charges) else known,
-        "known_cost_usd": known,
-    }
 
 
 def _combined(parts: list[Spending]) -> Spending:

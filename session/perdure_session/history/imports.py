@@ -14,23 +14,15 @@ import apsw
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ..message import Message, ToolRequest
-from . import index
-from .adding import add_tool_call, add_whole_message
+from ..database import Store, WordIndex, add_tool_call, add_whole_message, stamp, to_json
+from ..message import AnyMessage, Message, ToolRequest, as_message
 from .messages import has_message
 from .records import ImportReport, Session
-from .sessions import SESSIONS, add_session, number_of
-from .store import Store
-from .values import stamp, to_json
-
-_ANCESTORS = """
-WITH RECURSIVE line (id) AS (VALUES (?1) UNION SELECT parent_session_id FROM sessions JOIN line USING (id))
-SELECT 1 FROM line WHERE id = ?2
-"""
+from .sessions import SESSIONS, add_session, descends_from, number_of
 
 
 class Imports(Store):
-    def import_session(self, session: Session, messages: Iterable[Message]) -> ImportReport:
+    def import_session(self, session: Session, messages: Iterable[AnyMessage]) -> ImportReport:
         """Add a session from elsewhere, or bring an imported one up to date, in one transaction.
 
         Give all its messages each time. Each `tool` message is also recorded as a tool call.
@@ -45,48 +37,52 @@ class Imports(Store):
                 raise InvalidInput(f"Session {session.id!r} was recorded here, not imported. Import under another id.")
             if old is not None:
                 _update(con, number, old, session)
-            taken = json.loads(stored or "{}")
-            added, calls = _add_new(con, number, messages, taken, session.started_at)
+            imported = json.loads(stored or "{}")
+            added, calls = _add_new(con, number, map(as_message, messages), imported, session.started_at)
             if added or old is None:
-                con.execute("INSERT OR REPLACE INTO imports VALUES (?, ?)", (number, to_json(taken)))
+                con.execute("INSERT OR REPLACE INTO imports VALUES (?, ?)", (number, to_json(imported)))
         return ImportReport(sessions=int(old is None), messages=added, tool_calls=calls)
+
+
+def is_imported(con: apsw.Connection, session_id: str) -> bool:
+    return bool(con.execute("SELECT 1 FROM imports WHERE session = ?", (number_of(con, session_id),)).get)
 
 
 def _update(con: apsw.Connection, number: int, old: Session, new: Session) -> None:
     changes = {field: value for field, value in new if value != getattr(old, field)}
     if (parent := changes.get("parent_session_id")) is not None:
         number_of(con, parent)
-        if con.execute(_ANCESTORS, (parent, new.id)).get:
+        if descends_from(con, parent, new.id):
             raise InvalidInput(f"Session {new.id!r} would be its own ancestor under {parent!r}. Give another parent.")
     SESSIONS.update(con, old, changes)
     if "agent_definition_name" in changes:
-        index.refresh_session(con, number)
+        WordIndex(con).refresh_session(number)
 
 
 def _add_new(
-    con: apsw.Connection, session: int, messages: Iterable[Message], taken: dict[str, int], when: datetime
+    con: apsw.Connection, session: int, messages: Iterable[Message], imported: dict[str, int], when: datetime
 ) -> tuple[int, int]:
-    """Add the messages that are not in `taken`, and note their ids there. Counts them and their tool calls."""
-    before, calls = len(taken), 0
+    """Add the messages that are not in `imported`, and note their ids there. Counts them and their tool calls."""
+    before, calls = len(imported), 0
     seen: Counter[str] = Counter()
     requests: dict[str | None, tuple[int, ToolRequest]] = {}
     for message in messages:
         fingerprint = _fingerprint(message)
         # A message with no time is stored with that of the one before it, and an export writes that time out.
-        if message.timestamp == when and f"{fingerprint}{seen[fingerprint] + 1}" not in taken:
+        if message.timestamp == when and f"{fingerprint}{seen[fingerprint] + 1}" not in imported:
             untimed = _fingerprint(message.model_copy(update={"timestamp": None}))
-            if f"{untimed}{seen[untimed] + 1}" in taken:
+            if f"{untimed}{seen[untimed] + 1}" in imported:
                 fingerprint = untimed
         when = message.timestamp or when
         seen[fingerprint] += 1
         key = f"{fingerprint}{seen[fingerprint]}"
-        if key not in taken:
-            taken[key] = add_whole_message(con, session, message, when)
+        if key not in imported:
+            imported[key] = add_whole_message(con, session, message, when)
             if message.role == "tool":
                 calls += _add_result(con, session, message, requests.get(message.tool_call_id), when)
         for request in message.tool_calls:
-            requests[request.id] = (taken[key], request)
-    return len(taken) - before, calls
+            requests[request.id] = (imported[key], request)
+    return len(imported) - before, calls
 
 
 def _fingerprint(message: Message) -> str:

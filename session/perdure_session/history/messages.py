@@ -9,12 +9,10 @@ import apsw
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ..message import ToolRequest
-from .adding import CALL_COLUMNS, MESSAGE_COLUMNS, add_message, add_tool_call
+from ..database import CALL_COLUMNS, MESSAGE_COLUMNS, Store, add_message, add_tool_call, storable, window
+from ..message import AnyToolRequest, as_request
 from .records import SessionMessage, SessionToolCall
 from .sessions import number_of
-from .store import Store
-from .values import storable, window
 
 _DEFAULT_ROWS, _MOST_ROWS = 200, 1000
 
@@ -35,15 +33,13 @@ class Messages(Store):
         output_tokens: int | None = None,
         cost_usd: float | None = None,
         created_at: datetime | None = None,
-        tool_calls: Sequence[ToolRequest] = (),
+        tool_calls: Sequence[AnyToolRequest] = (),
         tool_call_id: str | None = None,
     ) -> int:
         """Add a message and return its id. `tool_calls` are the tools it asks for; `tool_call_id`, what it answers."""
         details: dict[str, Any] = {}
         if tool_calls := tuple(tool_calls):
-            if not all(isinstance(request, ToolRequest) for request in tool_calls):
-                raise InvalidInput("Each of tool_calls must be a ToolRequest(id=..., name=..., arguments=...).")
-            details["tool_calls"] = [request.model_dump(mode="json") for request in tool_calls]
+            details["tool_calls"] = [as_request(request).model_dump(mode="json") for request in tool_calls]
         if tool_call_id is not None:
             details["tool_call_id"] = storable(tool_call_id, "tool_call_id")
         used = (input_tokens, output_tokens, cost_usd)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from ..message import Message, Record, TokenUsage
-from .values import Cost, Count, Id, Time
+from ..database import Cost, Count, Id, Time
+from ..message import Message, TokenUsage
+from ..records import Record
 
 SessionStatus = Literal["running", "completed", "failed", "interrupted"]
 

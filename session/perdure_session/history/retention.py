@@ -4,11 +4,9 @@ from datetime import datetime, timedelta
 
 from perdure_checkpoint.errors import InvalidInput
 
-from . import index
+from ..database import Store, WordIndex, require_count, stamp
 from .records import RetentionReport
 from .sessions import number_of
-from .store import Store
-from .values import require_count, stamp
 
 Cutoff = datetime | timedelta
 
@@ -50,14 +48,14 @@ class Retention(Store):
 
     def trim_session_messages(self, id: str, keep_last: int) -> int:
         """Delete all but a session's last messages. Their tool calls stay, with no `message_id`."""
-        with self._write() as con, index.deleting(con):
+        with self._write() as con, WordIndex(con).deleting():
             older = "SELECT id FROM messages WHERE session = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
             values = (number_of(con, id), require_count(keep_last, "keep_last"))
             con.execute(f"DELETE FROM messages WHERE id IN ({older})", values)
             return con.changes()
 
     def _prune(self, rows: str, cutoff: Cutoff) -> int:
-        with self._write() as con, index.deleting(con):
+        with self._write() as con, WordIndex(con).deleting():
             con.execute(f"DELETE FROM {rows}", (stamp(self._moment(cutoff)),))
             return con.changes()
 

@@ -10,13 +10,10 @@ from typing import Literal
 
 import apsw
 
-from . import index
+from ..database import DEFAULT_PAGE, Store, WordIndex, require_choice, storable, terms_of, window
 from .records import SearchPage, SessionPage, SessionStatus
 from .sessions import SESSIONS, by_number
 from .snippets import best_snippets, saturated
-from .store import Store
-from .values import DEFAULT_PAGE, require_choice, require_count, storable, window
-from .words import terms_of
 
 SearchOrder = Literal["newest", "relevance"]
 
@@ -32,11 +29,11 @@ class _Filters:
         self.values = list(self.given.values())
 
     def sql(self, *, indexed: bool = True) -> str:
-        tests = [_test(column, indexed and place == 0) for place, column in enumerate(self.given)]
-        return " AND ".join(tests) or "true"
+        conditions = [_condition(column, indexed and place == 0) for place, column in enumerate(self.given)]
+        return " AND ".join(conditions) or "true"
 
 
-def _test(column: str, indexed: bool) -> str:
+def _condition(column: str, indexed: bool) -> str:
     if column != "tool_name":
         return f"{column} = ?" if indexed else f"+{column} = ?"
     if indexed:
@@ -89,9 +86,10 @@ class Search(Store):
             if not query:
                 page = _listing(con, filters, limit, offset)
                 return SearchPage(sessions=page.sessions, total=page.total, snippets={s.id: [] for s in page.sessions})
+            index = WordIndex(con)
             if con.txn_state() == apsw.SQLITE_TXN_WRITE:
-                index.catch_up(con)
-            frequencies = _rarest_first(con, terms_of(query))
+                index.catch_up()
+            frequencies = _rarest_first(index, terms_of(query))
             scores = _scores(con, frequencies, filters)
             matches = _newest_first(con, list(scores), filters)
             if order == "relevance":
@@ -99,26 +97,23 @@ class Search(Store):
             shown = matches[offset : offset + limit]
             sessions = by_number(con, shown)
             weights = {term: _weight(frequency) for term, frequency in frequencies.items()}
-            snippets = {s.id: best_snippets(con, number, weights) for s, number in zip(sessions, shown, strict=True)}
+            snippets = {s.id: best_snippets(index, number, weights) for s, number in zip(sessions, shown, strict=True)}
             return SearchPage(sessions=sessions, total=len(matches), snippets=snippets)
 
     def fts_snippet_bytes(self) -> int:
         """How many bytes at the start of each message are indexed."""
         with self._read() as con:
-            return index.snippet_bytes(con)
+            return WordIndex(con).snippet_bytes()
 
     def set_fts_snippet_bytes(self, size: int) -> None:
         """Set how much of each later message is indexed, for every process that uses the workspace."""
         with self._write() as con:
-            index.catch_up(con)
-            # SQLite holds no longer text than this, and its substr() may take no larger number.
-            size = min(require_count(size, "size"), 2**31 - 1)
-            con.execute("UPDATE settings SET value = ? WHERE name = 'snippet_bytes'", (size,))
+            WordIndex(con).set_snippet_bytes(size)
 
     def reindex_fts(self) -> int:
         """Rebuild the index at the current snippet size, and count its entries."""
         with self._write() as con:
-            return index.rebuild(con)
+            return WordIndex(con).rebuild()
 
 
 def _listing(con: apsw.Connection, filters: _Filters, limit: int, offset: int) -> SessionPage:
@@ -129,13 +124,13 @@ def _listing(con: apsw.Connection, filters: _Filters, limit: int, offset: int) -
     return SessionPage(sessions=sessions, total=con.execute(f"SELECT {count} {where}", filters.values).get)
 
 
-def _rarest_first(con: apsw.Connection, terms: list[str]) -> dict[str, int]:
+def _rarest_first(index: WordIndex, terms: list[str]) -> dict[str, int]:
     """Each term's frequency, counted just far enough to tell the rarest. Empty if some term occurs nowhere."""
     most = _FEW
     while terms:
         frequencies = {}
         for term in terms:
-            frequencies[term] = index.frequency(con, term, most)
+            frequencies[term] = index.frequency(term, most)
             if not frequencies[term]:
                 return {}
         if len(terms) == 1 or min(frequencies.values()) < most:
@@ -148,15 +143,16 @@ def _scores(con: apsw.Connection, frequencies: dict[str, int], filters: _Filters
     """The relevance of each session that holds every term. Some may yet fail the filters."""
     if not frequencies:
         return {}
+    index = WordIndex(con)
     scores = _few_passing(con, filters) if filters.given and min(frequencies.values()) >= _FEW else None
     for term, frequency in frequencies.items():
         if scores is None:
-            hits = index.scan(con, term)
+            hits = index.scan(term)
             scores = dict.fromkeys(hits, 0.0)
         else:
-            even = len(scores) * _ENTRIES_PER_PROBE
-            common = index.frequency(con, term, even) == even
-            hits = index.probe(con, term, scores) if common else index.scan(con, term)
+            break_even = len(scores) * _ENTRIES_PER_PROBE
+            common = index.frequency(term, break_even) == break_even
+            hits = index.probe(term, scores) if common else index.scan(term)
         weight = _weight(frequency)
         scores = {
             number: score + weight * saturated(hits[number]) for number, score in scores.items() if number in hits

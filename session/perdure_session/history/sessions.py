@@ -9,16 +9,23 @@ import apsw
 
 from perdure_checkpoint.errors import InvalidInput
 
+from ..database import Store, Table, orphans, require_choice, stamp
 from ..errors import SessionNotFound
-from .owner import orphans
 from .records import Session
-from .store import Store
-from .table import Table
-from .values import require_choice, stamp
 
 SESSIONS = Table("sessions", Session, "session", missing=SessionNotFound)
 
 EndStatus = Literal["completed", "failed", "interrupted"]
+
+_ANCESTORS = """
+WITH RECURSIVE line (id) AS (VALUES (?1) UNION SELECT parent_session_id FROM sessions JOIN line USING (id))
+SELECT 1 FROM line WHERE id = ?2
+"""
+_EARLIER = """
+WHERE (thread_id, session_key) = (SELECT thread_id, session_key FROM sessions WHERE id = ?1)
+    AND (started_at, number) < (SELECT started_at, number FROM sessions WHERE id = ?1)
+ORDER BY started_at, number
+"""
 
 
 def number_of(con: apsw.Connection, session_id: str) -> int:
@@ -33,6 +40,16 @@ def by_number(con: apsw.Connection, numbers: Iterable[int]) -> list[Session]:
     """The sessions with these numbers, in the same order."""
     wanted = "JOIN (SELECT key AS place, value AS number FROM json_each(?)) USING (number) ORDER BY place"
     return SESSIONS.select(con, wanted, (json.dumps(list(numbers)),))
+
+
+def descends_from(con: apsw.Connection, session_id: str | None, ancestor: str) -> bool:
+    """Whether a session is `ancestor` itself or lies below it."""
+    return bool(con.execute(_ANCESTORS, (session_id, ancestor)).get)
+
+
+def earlier_sessions(con: apsw.Connection, session_id: str) -> list[Session]:
+    """The sessions before this one that have its thread and key, oldest first."""
+    return SESSIONS.select(con, _EARLIER, (session_id,))
 
 
 def add_session(con: apsw.Connection, session: Session, owner: str | None) -> None:

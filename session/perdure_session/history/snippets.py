@@ -2,13 +2,11 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Literal
 
-import apsw
-
-from . import index
+from ..database import WordIndex, composed, find_terms
 from .records import Snippet
-from .words import composed, find
 
 _SHOWN = 3
 _LEAD, _WIDTH = 50, 200  # Characters before the first match, and in all.
@@ -22,33 +20,23 @@ def saturated(count: int, relative_length: float = 1.0) -> float:
     return count * 2.2 / (count + 1.2 * (0.25 + 0.75 * relative_length))
 
 
-def best_snippets(con: apsw.Connection, session: int, weights: dict[str, float]) -> list[Snippet]:
+def best_snippets(index: WordIndex, session: int, weights: dict[str, float]) -> list[Snippet]:
     """The session's entries that hold the most and rarest terms, best first."""
-    promise: dict[int, float] = defaultdict(float)
+    estimates: dict[int, float] = defaultdict(float)
     for term, weight in weights.items():
-        for entry in index.entries(con, term, session):
-            promise[entry] += weight
-    finalists = heapq.nlargest(2 * _SHOWN, promise, key=promise.__getitem__)
-    size = index.snippet_bytes(con)
-    snippets = [_snippet(con, session, entry, weights, size) for entry in finalists]
+        for entry in index.entries(term, session):
+            estimates[entry] += weight
+    finalists = heapq.nlargest(2 * _SHOWN, estimates, key=estimates.__getitem__)
+    size = index.snippet_bytes()
+    snippets = [_snippet(entry, index.texts(session, entry, size), weights) for entry in finalists]
     return sorted(snippets, key=lambda snippet: -snippet.score)[:_SHOWN]
 
 
-def _snippet(con: apsw.Connection, session: int, entry: int, weights: dict[str, float], size: int) -> Snippet:
-    source: Literal["session", "message", "tool_call"]
+def _snippet(entry: int, texts: Iterable[str], weights: dict[str, float]) -> Snippet:
     source_id, is_call = divmod(entry, 2)
-    if entry == 0:
-        source, queries = "session", [f"SELECT {index.SESSION_TEXT} FROM sessions WHERE number = :session"]
-    elif is_call:
-        source, queries = "tool_call", ["SELECT tool_name FROM tool_calls WHERE id = :id"]
-    else:
-        # The whole of a message is read only if it was indexed further than messages are now.
-        parts = (index.MESSAGE_TEXT, "content")
-        source, queries = "message", [f"SELECT {part} FROM messages WHERE id = :id" for part in parts]
-    values = {"session": session, "id": source_id, "snippet_bytes": size}
-    for query in queries:
-        text = composed(index.as_text(con.execute(query, values).get))
-        if found := find(list(weights), text):
+    source: Literal["session", "message", "tool_call"] = "tool_call" if is_call else "message" if entry else "session"
+    for text in map(composed, texts):
+        if found := find_terms(list(weights), text):
             break
     score = sum(weights[term] * saturated(len(spans), len(text) / _USUAL_LENGTH) for term, spans in found.items())
     passage, matches = _passage(text, found)

@@ -9,9 +9,9 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 from ..atomic import StrPath
+from ..database import reading
 from ..facade import History
-from ..history.records import Session, SessionMessage, SessionToolCall
-from ..history.sessions import SESSIONS
+from ..history import Session, SessionMessage, SessionToolCall, earlier_sessions
 from ..message import Message, ToolRequest
 from .source import is_partial
 
@@ -20,11 +20,6 @@ T = TypeVar("T")
 NO_RESULT = "No result was recorded. The tool may or may not have run."
 _FAILURES = {"error", "failed", "failure", "denied", "timeout", "cancelled"}
 _PAGE = 1000
-_EARLIER = """
-WHERE (thread_id, session_key) = (SELECT thread_id, session_key FROM sessions WHERE id = ?1)
-    AND (started_at, number) < (SELECT started_at, number FROM sessions WHERE id = ?1)
-ORDER BY started_at, number
-"""
 
 
 def history_of(workspace: StrPath | History) -> AbstractContextManager[History]:
@@ -44,9 +39,9 @@ def load_conversation(workspace: StrPath | History, session_id: str, *, earlier:
 def read_session(workspace: StrPath | History, session_id: str, earlier: bool) -> tuple[Session, list[Message]]:
     """The session and its conversation, with the replies that were cut off."""
     rows, calls = list[SessionMessage](), list[SessionToolCall]()
-    with history_of(workspace) as history, history._read() as con:
+    with history_of(workspace) as history, reading(history) as con:
         session = history.get_session(session_id)
-        before = SESSIONS.select(con, _EARLIER, (session_id,)) if earlier else []
+        before = earlier_sessions(con, session_id) if earlier else []
         for part in (*before, session):
             # Numbered anew, since the ids of different sessions need not be in the order of the conversation.
             places: dict[int | None, int] = {}
@@ -57,10 +52,10 @@ def read_session(workspace: StrPath | History, session_id: str, earlier: bool) -
                 calls.append(call.model_copy(update={"message_id": places.get(call.message_id)}))
     blocks = _blocks(rows)
     _add_calls(blocks, rows, calls)
-    return _together([*before, session]) if before else session, list(_flatten(blocks))
+    return _combined([*before, session]) if before else session, list(_flatten(blocks))
 
 
-def _together(sessions: Sequence[Session]) -> Session:
+def _combined(sessions: Sequence[Session]) -> Session:
     """The last session, with the start and the totals of them all."""
     totals: dict[str, Any] = {"started_at": sessions[0].started_at}
     for name in ("turn_count", "input_tokens", "output_tokens", "cached_input_tokens", "cost_usd"):
@@ -104,9 +99,9 @@ def _blocks(rows: Sequence[SessionMessage]) -> list[_Block]:
         elif call := _open_call(latest.get(message.tool_call_id), message.tool_call_id, message.tool_name):
             call.result = message
         elif blocks and _is_bare(last := blocks[-1]):
-            last.calls += _asking(row.id, message).calls
+            last.calls += _implied_request(row.id, message).calls
         else:
-            blocks.append(_asking(row.id, message))
+            blocks.append(_implied_request(row.id, message))
     return blocks
 
 
@@ -123,8 +118,7 @@ def _open_call(block: _Block | None, call_id: str | None, name: str | None) -> _
     return None
 
 
-def _asking(row: int, result: Message) -> _Block:
-    """The request that a result implies."""
+def _implied_request(row: int, result: Message) -> _Block:
     request = ToolRequest(id=result.tool_call_id or "", name=result.tool_name or "", arguments=result.tool_args or "{}")
     return _Block(row, Message(role="assistant", timestamp=result.timestamp), [_Call(request, result)])
 
@@ -162,7 +156,7 @@ def _add_calls(blocks: list[_Block], rows: Sequence[SessionMessage], calls: Sequ
         if asked := _open_call(by_row.get(row), None, stored.tool_name):
             asked.result = result
         else:
-            blocks.append(_asking(row, result))
+            blocks.append(_implied_request(row, result))
     blocks.sort(key=lambda block: block.row)
 
 

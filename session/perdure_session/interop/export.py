@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from ..atomic import StrPath, write_new
+from ..database import require_choice
 from ..facade import History
-from ..history.records import Session
-from ..history.values import require_choice
+from ..history import Session
+from ..jsonl import format_time
 from ..message import Message
-from ..rows import format_time
 from .conversation import read_session
 from .source import is_partial
 from .tars import export_tars

@@ -10,18 +10,18 @@ import apsw
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, StorageError
 
-from ..atomic import StrPath, explained
+from ..atomic import StrPath, as_storage_error
+from ..database import stamp
 from ..errors import DamagedFile
 from ..facade import History
-from ..history.sessions import SESSIONS, number_of
-from ..history.values import stamp
+from ..file_sessions import INDEX_FILE, SESSIONS_FOLDER
+from ..history import SESSIONS, descends_from, is_imported
 from ..jsonl import Damage, files_in, read_lines
+from ..transcripts import TRANSCRIPTS_FOLDER
 from .conversation import history_of
-from .files import index
 from .source import Loaded, Source, digest
 from .tars import tars_sources
 from .tinyagents import tinyagents_sources
-from .transcripts import format
 
 # Sessions share a transaction up to about this many messages: few syncs, and no other writer waits long.
 _BATCH = 2000
@@ -52,11 +52,11 @@ def import_path(
     folder is listed in `refused`, and the rest go on. `progress` is given the files done and their total.
     """
     path = Path(path).absolute()
-    with explained(path):
+    with as_storage_error(path):
         sources = _parents_first(_sources(path))
-        alone = path.is_file() and path.name != index.INDEX
+        single_file = path.is_file() and path.name != INDEX_FILE
     with history_of(workspace) as history:
-        importer = _Importer(history, alone)
+        importer = _Importer(history, single_file)
         if progress:
             progress(0, len(sources))
         for done, batch in importer.batches(sources):
@@ -67,10 +67,10 @@ def import_path(
 
 
 class _Importer:
-    def __init__(self, history: History, alone: bool) -> None:
+    def __init__(self, history: History, single_file: bool) -> None:
         self.summary = ImportSummary()
         self._history = history
-        self._alone = alone
+        self._single_file = single_file
         self._ids: dict[str, str] = {}
 
     def batches(self, sources: Sequence[Source]) -> Iterator[tuple[int, list[tuple[Source, Loaded]]]]:
@@ -118,27 +118,17 @@ class _Importer:
         if old := SESSIONS.get(con, session_id):
             if old.parent_session_id is not None:
                 return old.parent_session_id
-            if source.parent in _line_of_descent(con, session_id):
+            if descends_from(con, source.parent, session_id):
                 return None
         return source.parent if source.parent and SESSIONS.get(con, source.parent) else None
 
     def _refuse(self, source: Source, error: Exception) -> None:
-        if self._alone:
+        if self._single_file:
             raise error
         if isinstance(error, DamagedFile):
             self.summary.refused.append(Damage(error.path, error.line, error.problem))
         else:
             self.summary.refused.append(Damage(source.path, None, str(error).removeprefix(f"{source.path}, ")))
-
-
-def _line_of_descent(con: apsw.Connection, session_id: str) -> set[object]:
-    """The session and all below it, none of which can be its parent."""
-    sql = """
-        WITH RECURSIVE below (id) AS (
-            VALUES (?) UNION SELECT sessions.id FROM sessions JOIN below ON parent_session_id = below.id
-        ) SELECT id FROM below
-    """
-    return {found for (found,) in con.execute(sql, (session_id,))}
 
 
 def _choose_id(con: apsw.Connection, source: Source, session: dict[str, Any]) -> str:
@@ -152,24 +142,23 @@ def _choose_id(con: apsw.Connection, source: Source, session: dict[str, Any]) ->
         return name
     # A file's key can change as it grows. The export of a session that was recorded here keeps its id, to be refused.
     same_file = other.transcript_path == str(source.path)
-    imported = con.execute("SELECT 1 FROM imports WHERE session = ?", (number_of(con, name),)).get
-    return name if other.started_at == started and (same_file or not imported) else spare
+    return name if other.started_at == started and (same_file or not is_imported(con, name)) else spare
 
 
 def _sources(path: Path) -> list[Source]:
     if not path.exists():
         raise NotFound(f"There is nothing at {path}. Check the path.")
     if path.is_file():
-        if path.name == index.INDEX:
+        if path.name == INDEX_FILE:
             return _in_folder(path.parent)
         if _is_tinyagents(path):
             return tinyagents_sources(path.parent, [path])
         return tars_sources(path.parent, [path], whole_index=False)
-    raw = path / format.FOLDER
+    raw = path / TRANSCRIPTS_FOLDER
     # Early versions of tinyagents kept a folder for each day.
-    folders = [path / index.FOLDER, raw, *sorted(raw.glob("*/"))]
+    folders = [path / SESSIONS_FOLDER, raw, *sorted(raw.glob("*/"))]
     sources = [source for folder in folders if folder.is_dir() for source in _in_folder(folder)] or _in_folder(path)
-    if not sources and not raw.is_dir() and not any((each / index.INDEX).exists() for each in (folders[0], path)):
+    if not sources and not raw.is_dir() and not any((each / INDEX_FILE).exists() for each in (folders[0], path)):
         raise InvalidInput(
             f"{path} holds nothing to import. Give a TARS store (it has sessions/sessions.json), a tinyagents "
             "workspace (it has session_raw), or one .jsonl transcript."
@@ -179,7 +168,7 @@ def _sources(path: Path) -> list[Source]:
 
 def _in_folder(folder: Path) -> list[Source]:
     files = files_in(folder)
-    if (folder / index.INDEX).exists():
+    if (folder / INDEX_FILE).exists():
         return tars_sources(folder, files, whole_index=True)
     theirs = [path for path in files if _is_tinyagents(path)]
     others = sorted(set(files) - set(theirs))
@@ -187,7 +176,7 @@ def _in_folder(folder: Path) -> list[Source]:
 
 
 def _is_tinyagents(path: Path) -> bool:
-    if format.FOLDER in (path.parent.name, path.parent.parent.name):
+    if TRANSCRIPTS_FOLDER in (path.parent.name, path.parent.parent.name):
         return True
     with suppress(StorageError), closing(read_lines(path)) as lines:
         for line in lines:

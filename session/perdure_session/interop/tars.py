@@ -10,11 +10,18 @@ from perdure_checkpoint.errors import InvalidInput
 
 from ..atomic import file_name, is_file_name, locked, write_whole
 from ..errors import DamagedFile
-from ..history.records import Session
+from ..file_sessions import (
+    INDEX_FILE,
+    SESSIONS_FOLDER,
+    editing_index,
+    encode_messages,
+    read_entry,
+    read_index,
+    read_with_torn,
+)
+from ..history import Session
+from ..jsonl import format_time
 from ..message import Message, known_cost
-from ..rows import format_time
-from .files.index import FOLDER, INDEX, editing_index, read_entry, read_index
-from .files.messages import encode_messages, read_with_torn
 from .source import Loaded, Source, digest, is_partial
 
 _RANDOM_ID = re.compile(r"[0-9a-f]{16}")
@@ -22,7 +29,7 @@ _RANDOM_ID = re.compile(r"[0-9a-f]{16}")
 
 def tars_sources(folder: Path, files: Sequence[Path], *, whole_index: bool) -> list[Source]:
     """The sessions of these files and, with `whole_index`, those that the folder's index alone knows."""
-    index = folder / INDEX
+    index = folder / INDEX_FILE
     entries = read_index(index)
     paths = {path.stem: path for path in files}
     if whole_index:
@@ -37,7 +44,7 @@ def tars_sources(folder: Path, files: Sequence[Path], *, whole_index: bool) -> l
 
 
 def _load(path: Path, name: str, entry: dict[str, Any] | None) -> Loaded:
-    listed = None if entry is None else read_entry(path.with_name(INDEX), file_name(name), entry)
+    listed = None if entry is None else read_entry(path.with_name(INDEX_FILE), file_name(name), entry)
     messages, torn = read_with_torn(path)
     times = [message.timestamp for message in messages if message.timestamp]
     if listed:
@@ -66,7 +73,7 @@ def _load(path: Path, name: str, entry: dict[str, Any] | None) -> Loaded:
 
 def export_tars(session: Session, conversation: Sequence[Message], store: Path) -> Path:
     name = _tars_id(session.id)
-    path = store / FOLDER / f"{name}.jsonl"
+    path = store / SESSIONS_FOLDER / f"{name}.jsonl"
     # In this format a result carries its own call, so a message that only asks for tools has nothing left to say.
     data = encode_messages(
         message.model_copy(update={"tool_calls": ()})
@@ -78,7 +85,7 @@ def export_tars(session: Session, conversation: Sequence[Message], store: Path) 
         entry["parent_session_id"] = _tars_id(session.parent_session_id)
     entry["created_at"] = format_time(session.started_at)
     entry["updated_at"] = format_time(session.ended_at or session.started_at)
-    with editing_index(path.with_name(INDEX)) as entries, locked(path):
+    with editing_index(path.with_name(INDEX_FILE)) as entries, locked(path):
         # The same bytes with no entry are an export that was killed halfway, which this one finishes.
         if name in entries or (path.exists() and path.read_bytes() != data):
             raise InvalidInput(f"{store} already has the session {name}. Delete it there, or export to another folder.")

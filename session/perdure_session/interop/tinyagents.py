@@ -9,14 +9,24 @@ from pathlib import Path
 from perdure_checkpoint.errors import StorageError
 
 from ..atomic import is_file_name, write_new
-from ..history.records import Session
+from ..history import Session
 from ..jsonl import files_in, read_lines
 from ..message import Message
-from ..rows import Malformed, validated
+from ..records import Malformed, validated
+from ..transcripts import (
+    TOTALS,
+    TRANSCRIPTS_FOLDER,
+    VERSION,
+    AnyRecord,
+    Partial,
+    Transcript,
+    TranscriptMeta,
+    encode_records,
+    read_quietly,
+    split_generation,
+    with_generation,
+)
 from .source import Loaded, Source, digest, is_partial
-from .transcripts.format import FOLDER, TOTALS, VERSION, AnyRecord, Partial, TranscriptMeta
-from .transcripts.reader import Transcript, read_quietly
-from .transcripts.storage import encode_records, split_generation, with_generation
 
 
 def tinyagents_sources(folder: Path, files: Sequence[Path]) -> list[Source]:
@@ -177,7 +187,7 @@ def export_tinyagents(session: Session, conversation: Sequence[Message], workspa
         session_id=name,
         parent_session_id=session.parent_session_id and _stem(session.parent_session_id),
     )
-    path = workspace / FOLDER / f"{name}.jsonl"
+    path = workspace / TRANSCRIPTS_FOLDER / f"{name}.jsonl"
     write_new(path, encode_records([meta, *map(_as_record, conversation)])[0])
     return path
 

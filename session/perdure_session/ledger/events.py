@@ -3,9 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from ..history.store import Store
-from ..history.table import Table
-from ..history.values import require_count, window
+from ..database import Store, Table, require_count, window
 from .records import RunEvent
 from .teams import TEAMS
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from ..history.values import Cost, Count, Id, Time
-from ..message import Record
+from ..database import Cost, Count, Id, Time
+from ..records import Record
 
 AgentRunKind = Literal["subagent", "worker_thread", "background_agent", "team_member", "workflow_child"]
 WorkflowRunStatus = Literal["pending", "running", "completed", "failed", "cancelled", "interrupted"]

@@ -4,9 +4,8 @@ import apsw
 
 from perdure_checkpoint.system import Owners
 
-from ..history.owner import orphans
-from ..history.sessions import Sessions
-from ..history.values import stamp
+from ..database import orphans, stamp
+from ..history import Sessions
 from .records import AgentTeamTask, RecoveryReport
 from .tasks import TASKS, Tasks, claims_of
 from .teams import MEMBERS

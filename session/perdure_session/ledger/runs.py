@@ -6,9 +6,7 @@ from typing import Any, TypedDict, Unpack
 
 import apsw
 
-from ..history.store import Store
-from ..history.table import R, Table
-from ..history.values import DEFAULT_PAGE, require_choice
+from ..database import DEFAULT_PAGE, R, Store, Table, require_choice, require_fields
 from .records import (
     AgentRun,
     AgentRunKind,
@@ -19,7 +17,6 @@ from .records import (
     WorkflowRunPage,
     WorkflowRunStatus,
 )
-from .upsert import require_fields, upsert
 
 AGENT_RUNS = Table("agent_runs", AgentRun, "agent run", as_json=("metadata", "checkpoint"), elsewhere=("telemetry",))
 WORKFLOW_RUNS = Table("workflow_runs", WorkflowRun, "workflow run", as_json=("input", "phase_states", "child_run_ids"))
@@ -149,7 +146,7 @@ class Runs(Store):
         """Replace the given counters of a run, which start at zero. Give `cost_usd=None` for an unknown cost."""
         require_fields(fields, TelemetryFields)
         with self._write(one_statement=True) as con:
-            return upsert(con, TELEMETRY, run_id, TELEMETRY.get(con, run_id), fields, self._clock())
+            return TELEMETRY.upsert(con, run_id, TELEMETRY.get(con, run_id), fields, self._clock())
 
     def get_run_telemetry(self, run_id: str) -> RunTelemetry | None:
         """The run's telemetry, or None."""
@@ -165,7 +162,7 @@ class Runs(Store):
         elif owned is None and "status" in fields:
             owned = con.execute(f"SELECT owner FROM {table.name} WHERE id = ?", (id,)).get is not None
         ownership = {} if owned is None else {"owner": self._owner(owned)}
-        return upsert(con, table, id, old, fields, self._clock(), **ownership)
+        return table.upsert(con, id, old, fields, self._clock(), **ownership)
 
 
 def _with_telemetry(con: apsw.Connection, run: AgentRun) -> AgentRun:

@@ -8,7 +8,7 @@ import apsw
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ..history.table import Table
+from ..database import Table, require_fields
 from .outcomes import (
     AlreadyClaimed,
     Blocked,
@@ -22,7 +22,6 @@ from .outcomes import (
 )
 from .records import AgentTeamTask, GateStatus, TaskStatus
 from .teams import Teams, require_member, require_team
-from .upsert import require_fields, upsert
 
 TASKS = Table("team_tasks", AgentTeamTask, "task", as_json=("depends_on", "evidence"))
 
@@ -68,9 +67,9 @@ class Tasks(Teams):
             old = TASKS.get(con, id)
             require_team(con, old, fields)
             if old and fields.get("status", old.status) != old.status:
-                task = upsert(con, TASKS, id, old, {**fields, **_NO_CLAIM}, self._clock(), owner=None)
+                task = TASKS.upsert(con, id, old, {**fields, **_NO_CLAIM}, self._clock(), owner=None)
             else:
-                task = upsert(con, TASKS, id, old, fields, self._clock())
+                task = TASKS.upsert(con, id, old, fields, self._clock())
             if "depends_on" in fields and con.execute(_NEEDS_ITSELF, (id, task.team_id)).get:
                 raise InvalidInput(
                     f"Task {id!r} cannot depend on {task.depends_on}: that forms a cycle. Remove one of its links."

@@ -8,11 +8,8 @@ import apsw
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ..history.store import Store
-from ..history.table import Table
-from ..history.values import DEFAULT_PAGE, require_choice
+from ..database import DEFAULT_PAGE, Store, Table, require_choice, require_fields
 from .records import AgentTeam, AgentTeamMember, AgentTeamPage, AgentTeamTask, MemberStatus, TeamStatus
-from .upsert import require_fields, upsert
 
 TEAMS = Table("teams", AgentTeam, "team")
 MEMBERS = Table("team_members", AgentTeamMember, "team member")
@@ -62,7 +59,7 @@ class Teams(Store):
         """Create a team, which needs a `lead_agent_id`, or change the given fields."""
         require_fields(fields, TeamFields)
         with self._write() as con:
-            return upsert(con, TEAMS, id, TEAMS.get(con, id), fields, self._clock())
+            return TEAMS.upsert(con, id, TEAMS.get(con, id), fields, self._clock())
 
     def get_agent_team(self, id: str) -> AgentTeam | None:
         """The team, or None."""
@@ -92,7 +89,7 @@ class Teams(Store):
             team_id, name = old.team_id if old else fields.get("team_id"), fields.get("name")
             if MEMBERS.select(con, "WHERE team_id = ? AND name = ? AND id != ?", (team_id, name, id)):
                 raise InvalidInput(f"Team {team_id!r} already has a member named {name!r}. Choose another name.")
-            return upsert(con, MEMBERS, id, old, fields, self._clock())
+            return MEMBERS.upsert(con, id, old, fields, self._clock())
 
     def get_agent_team_member(self, id: str) -> AgentTeamMember | None:
         """The member, or None."""

@@ -1,4 +1,4 @@
-"""What both implementations accept and refuse, so that code tested in memory behaves the same on disk."""
+"""What the stores accept and refuse."""
 
 from typing import TypeVar
 
@@ -6,10 +6,6 @@ from pydantic import BaseModel, ValidationError
 
 from perdure_checkpoint.errors import InvalidInput, NotStorable, StorageError
 from perdure_checkpoint.system import is_utf8
-
-from ..errors import TurnFinished
-from ..rows import Malformed, validated
-from .records import ToolLogEntry
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -38,25 +34,13 @@ def load(model: type[M], text: str) -> M:
         raise StorageError(f"A stored {model.__name__} is damaged. Restore the store from a backup.") from error
 
 
-def dump_tool_log(name: str, args: object, result: object, duration_us: int) -> str:
-    try:
-        entry = validated(ToolLogEntry, {"name": name, "args": args, "result": result, "duration_us": duration_us})
-    except Malformed as error:
-        raise InvalidInput(f"In the tool call, {error}. Correct that value.") from None
-    return dump(ToolLogEntry, entry)
-
-
-def key(value: str) -> str:
+def require_id(value: str) -> str:
     if not isinstance(value, str) or not is_utf8(value):
         raise InvalidInput(f"An id must be valid text, and {value!r:.80} is not. Give a string.")
     return value
 
 
-def whole(value: int, what: str) -> int:
+def require_index(value: int, what: str) -> int:
     if not isinstance(value, int) or not 0 <= value < 2**63:
         raise InvalidInput(f"The {what} cannot be {value!r:.80}. Give a whole number from 0 up.")
     return value
-
-
-def turn_finished(thread_id: str, turn: int) -> TurnFinished:
-    return TurnFinished(f"Turn {turn} of the thread {thread_id!r} has finished. Use the next turn.")

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, Field
 
-from ..message import Record, TokenUsage
+from ..message import TokenUsage
+from ..records import Record
 
 
 def _now() -> datetime:

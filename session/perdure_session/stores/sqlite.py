@@ -1,6 +1,8 @@
-"""The stores in one SQLite file. A write is on disk when its call returns."""
+"""The stores in one SQLite database, in a file or in memory. A write to a file is on disk when its call returns."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,9 +12,10 @@ from perdure_checkpoint.errors import NewerFormat, StorageError
 from perdure_checkpoint.sqlite import Database, Schema
 
 from ..atomic import StrPath
-from ..errors import CannotOpenStore
-from ..message import Message
-from .checks import M, dump, dump_tool_log, key, load, turn_finished, whole
+from ..errors import CannotOpenStore, TurnFinished
+from ..message import AnyMessage, Message, as_message
+from ..records import validated_input
+from .checks import M, dump, load, require_id, require_index
 from .protocols import EventStore, MessageStore, SimpleMessageStore, StateStore, ToolExecutionStore
 from .records import EventEnvelope, StoredState, StoredTurn, ToolExecution, ToolLogEntry
 
@@ -58,21 +61,51 @@ CREATE INDEX tool_executions_by_operation ON tool_executions (operation_id) WHER
 SCHEMA = Schema("store file", int.from_bytes(b"PdSt"), [_VERSION_1])
 
 
-class SqliteStores:
+class _MemoryDatabase:
+    """The part of `Database` that the stores use, on one connection that threads take in turn."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._con = apsw.Connection(":memory:")
+        for script in SCHEMA.migrations:
+            self._con.execute(script)
+
+    @contextmanager
+    def transaction(self) -> Iterator[apsw.Connection]:
+        with self._lock, self._con:
+            yield self._con
+
+    snapshot = transaction
+
+
+class _Stores:
+    def __init__(self, database: Database | _MemoryDatabase) -> None:
+        # The two message stores show their own types, which take `perdure.Message` too.
+        self.simple = _Simple(database)
+        self.events: EventStore = _Events(database)
+        self.messages = _Messages(database)
+        self.states: StateStore = _States(database)
+        self.tool_executions: ToolExecutionStore = _ToolExecutions(database)
+
+
+class MemoryStores(_Stores):
+    """One store of each protocol, gone when the process ends."""
+
+    def __init__(self) -> None:
+        super().__init__(_MemoryDatabase())
+
+
+class SqliteStores(_Stores):
     """One store of each protocol, all in the file at `path`, which is created if need be."""
 
     def __init__(self, path: StrPath) -> None:
         try:
-            self._database = database = Database(Path(path), SCHEMA)
+            self._database = Database(Path(path), SCHEMA)
         except NewerFormat:
             raise
         except StorageError as error:
             raise CannotOpenStore(str(error)) from error
-        self.simple: SimpleMessageStore = _Simple(database)
-        self.events: EventStore = _Events(database)
-        self.messages: MessageStore = _Messages(database)
-        self.states: StateStore = _States(database)
-        self.tool_executions: ToolExecutionStore = _ToolExecutions(database)
+        super().__init__(self._database)
 
     def close(self) -> None:
         """Close the file, for all five stores."""
@@ -86,7 +119,7 @@ class SqliteStores:
 
 
 class _Tables:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database | _MemoryDatabase) -> None:
         self._database = database
 
     def _write(self, sql: str, *values: str | int | None) -> None:
@@ -106,24 +139,31 @@ class _Tables:
             return int(con.execute(sql, values).get)
 
 
-class _Simple(_Tables):
+class _Simple(_Tables, SimpleMessageStore):
     def load(self, session_id: str) -> list[Message]:
         sql = "SELECT record FROM session_messages WHERE session_id = ? ORDER BY id"
-        return self._all(Message, sql, key(session_id))
+        return self._all(Message, sql, require_id(session_id))
 
-    def append(self, session_id: str, message: Message) -> None:
-        self._write("INSERT INTO session_messages VALUES (NULL, ?, ?)", key(session_id), dump(Message, message))
+    def append(self, session_id: str, message: AnyMessage) -> None:
+        self._write(
+            "INSERT INTO session_messages VALUES (NULL, ?, ?)",
+            require_id(session_id),
+            dump(Message, as_message(message)),
+        )
 
     def log_tool(self, session_id: str, name: str, args: Any, result: Any, duration_us: int) -> None:
-        text = dump_tool_log(name, args, result, duration_us)
-        self._write("INSERT INTO tool_logs VALUES (NULL, ?, ?)", key(session_id), text)
+        fields = {"name": name, "args": args, "result": result, "duration_us": duration_us}
+        text = dump(ToolLogEntry, validated_input(ToolLogEntry, fields, "the tool call"))
+        self._write("INSERT INTO tool_logs VALUES (NULL, ?, ?)", require_id(session_id), text)
 
     def load_tool_log(self, session_id: str) -> list[ToolLogEntry]:
-        return self._all(ToolLogEntry, "SELECT record FROM tool_logs WHERE session_id = ? ORDER BY id", key(session_id))
+        return self._all(
+            ToolLogEntry, "SELECT record FROM tool_logs WHERE session_id = ? ORDER BY id", require_id(session_id)
+        )
 
     def clear(self, session_id: str) -> None:
         with self._database.transaction():
-            self._write("DELETE FROM session_messages WHERE session_id = ?", key(session_id))
+            self._write("DELETE FROM session_messages WHERE session_id = ?", require_id(session_id))
             self._write("DELETE FROM tool_logs WHERE session_id = ?", session_id)
 
 
@@ -141,34 +181,36 @@ class _Events(_Tables):
             self._mark(con, thread_id, turn, finished=True)
 
     def get_turn(self, thread_id: str, turn: int) -> StoredTurn | None:
-        return next(iter(self._turns("thread_id = ? AND turn = ?", key(thread_id), whole(turn, "turn"))), None)
+        return next(
+            iter(self._turns("thread_id = ? AND turn = ?", require_id(thread_id), require_index(turn, "turn"))), None
+        )
 
     def get_turns(self, thread_id: str) -> list[StoredTurn]:
-        return self._turns("thread_id = ?", key(thread_id))
+        return self._turns("thread_id = ?", require_id(thread_id))
 
     def get_events(self, thread_id: str) -> list[EventEnvelope]:
         return self.get_events_since(thread_id, 0)
 
     def event_count(self, thread_id: str) -> int:
-        return self._number(self._COUNT, key(thread_id))
+        return self._number(self._COUNT, require_id(thread_id))
 
     def get_events_since(self, thread_id: str, offset: int) -> list[EventEnvelope]:
         sql = "SELECT record FROM events WHERE thread_id = ? AND position >= ? ORDER BY position"
-        return self._all(EventEnvelope, sql, key(thread_id), whole(offset, "offset"))
+        return self._all(EventEnvelope, sql, require_id(thread_id), require_index(offset, "offset"))
 
     def clear(self, thread_id: str) -> None:
         with self._database.transaction():
-            self._write("DELETE FROM events WHERE thread_id = ?", key(thread_id))
+            self._write("DELETE FROM events WHERE thread_id = ?", require_id(thread_id))
             self._write("DELETE FROM turns WHERE thread_id = ?", thread_id)
 
     def _mark(self, con: apsw.Connection, thread_id: str, turn: int, *, finished: bool) -> None:
         """Create or update a turn that has not finished."""
         con.execute(
             "INSERT INTO turns VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET finished = ?3 WHERE NOT finished",
-            (key(thread_id), whole(turn, "turn"), finished),
+            (require_id(thread_id), require_index(turn, "turn"), finished),
         )
         if not con.changes():
-            raise turn_finished(thread_id, turn)
+            raise TurnFinished(f"Turn {turn} of the thread {thread_id!r} has finished. Use the next turn.")
 
     def _turns(self, where: str, *values: str | int) -> list[StoredTurn]:
         with self._database.snapshot() as con:
@@ -181,23 +223,23 @@ class _Events(_Tables):
         return [StoredTurn(turn=turn, events=tuple(events[turn]), finished=done) for turn, done in sorted(turns)]
 
 
-class _Messages(_Tables):
+class _Messages(_Tables, MessageStore):
     _INSERT = "INSERT INTO messages VALUES (NULL, ?, ?)"
 
-    def append(self, thread_id: str, message: Message) -> None:
-        self._write(self._INSERT, key(thread_id), dump(Message, message))
+    def append(self, thread_id: str, message: AnyMessage) -> None:
+        self._write(self._INSERT, require_id(thread_id), dump(Message, as_message(message)))
 
     def get_history(self, thread_id: str) -> list[Message]:
-        return self._all(Message, "SELECT record FROM messages WHERE thread_id = ? ORDER BY id", key(thread_id))
+        return self._all(Message, "SELECT record FROM messages WHERE thread_id = ? ORDER BY id", require_id(thread_id))
 
     def count(self, thread_id: str) -> int:
-        return self._number("SELECT count(*) FROM messages WHERE thread_id = ?", key(thread_id))
+        return self._number("SELECT count(*) FROM messages WHERE thread_id = ?", require_id(thread_id))
 
     def clear(self, thread_id: str) -> None:
-        self._write("DELETE FROM messages WHERE thread_id = ?", key(thread_id))
+        self._write("DELETE FROM messages WHERE thread_id = ?", require_id(thread_id))
 
-    def replace_history(self, thread_id: str, messages: Iterable[Message]) -> None:
-        rows = [(thread_id, dump(Message, message)) for message in messages]
+    def replace_history(self, thread_id: str, messages: Iterable[AnyMessage]) -> None:
+        rows = [(thread_id, dump(Message, as_message(message))) for message in messages]
         with self._database.transaction() as con:
             self.clear(thread_id)
             con.executemany(self._INSERT, rows)
@@ -209,10 +251,10 @@ class _States(_Tables):
         self._write("INSERT OR REPLACE INTO states VALUES (?, ?)", state.thread_id, text)
 
     def load(self, thread_id: str) -> StoredState | None:
-        return self._one(StoredState, "SELECT record FROM states WHERE thread_id = ?", key(thread_id))
+        return self._one(StoredState, "SELECT record FROM states WHERE thread_id = ?", require_id(thread_id))
 
     def delete(self, thread_id: str) -> None:
-        self._write("DELETE FROM states WHERE thread_id = ?", key(thread_id))
+        self._write("DELETE FROM states WHERE thread_id = ?", require_id(thread_id))
 
 
 class _ToolExecutions(_Tables):
@@ -228,11 +270,13 @@ class _ToolExecutions(_Tables):
         self._put(self._UPSERT, execution)
 
     def get_execution(self, tool_call_id: str) -> ToolExecution | None:
-        return self._one(ToolExecution, "SELECT record FROM tool_executions WHERE tool_call_id = ?", key(tool_call_id))
+        return self._one(
+            ToolExecution, "SELECT record FROM tool_executions WHERE tool_call_id = ?", require_id(tool_call_id)
+        )
 
     def get_execution_by_operation_id(self, operation_id: str) -> ToolExecution | None:
         sql = "SELECT record FROM tool_executions WHERE operation_id = ? ORDER BY id DESC LIMIT 1"
-        return self._one(ToolExecution, sql, key(operation_id))
+        return self._one(ToolExecution, sql, require_id(operation_id))
 
     def _put(self, sql: str, execution: ToolExecution) -> None:
         text = dump(ToolExecution, execution)

@@ -1,8 +1,7 @@
 """The suite of the event store."""
 
 from ..errors import TurnFinished
-from ..stores.protocols import EventStore
-from ..stores.records import EventEnvelope, StoredTurn
+from ..stores import EventEnvelope, EventStore, StoredTurn
 from .suite import IDS, MOMENT, WRITERS, Suite, at_once, expect, json_value, refused
 
 

@@ -7,8 +7,7 @@ from typing import TypeVar
 from perdure_checkpoint.errors import NotStorable
 
 from ..message import Message, TokenUsage, ToolRequest
-from ..stores.protocols import MessageStore, SimpleMessageStore
-from ..stores.records import ToolLogEntry
+from ..stores import MessageStore, SimpleMessageStore, ToolLogEntry
 from .suite import IDS, MOMENT, TEXT, WRITERS, Suite, at_once, expect, json_value, refused
 
 S = TypeVar("S", bound=MessageStore | SimpleMessageStore)

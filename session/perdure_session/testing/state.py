@@ -3,8 +3,7 @@
 from typing import Any
 
 from ..message import TokenUsage
-from ..stores.protocols import StateStore, ToolExecutionStore
-from ..stores.records import StoredState, ToolExecution
+from ..stores import StateStore, StoredState, ToolExecution, ToolExecutionStore
 from .suite import IDS, MOMENT, TEXT, WRITERS, Suite, at_once, expect, json_value
 
 

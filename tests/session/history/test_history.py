@@ -10,7 +10,7 @@ import pytest
 
 import perdure_session as session
 from perdure_session import History, InvalidInput, NewerFormat, SessionNotFound, StorageError, ToolRequest
-from perdure_session.mirror import Mirror
+from perdure_session.mirror.mirror import Mirror
 
 from .history_support import T0, WithHistory, at, found, holding, ids, index_size, start
 
@@ -85,7 +85,7 @@ class TestDatabase(WithHistory):
         with holding(
             tmp_path,
             """
-            from perdure_session.mirror import Mirror
+            from perdure_session.mirror.mirror import Mirror
             from perdure_session import History
             history = type("Both", (Mirror, History), {})(workspace)
             with history.with_transaction():

@@ -31,8 +31,7 @@ from perdure_session import (
     render_markdown,
     rewrite_messages,
 )
-
-from .files_support import (
+from tests.session.files_support import (
     FIRST,
     MAIN,
     SAMPLES,

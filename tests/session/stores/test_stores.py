@@ -24,7 +24,7 @@ from perdure_session.testing import (
     StateStoreSuite,
     ToolExecutionStoreSuite,
 )
-from tests.session.interop.files_support import kill, race, release, start, user
+from tests.session.files_support import kill, race, release, start, user
 
 
 @pytest.fixture(params=["sqlite", "memory"])

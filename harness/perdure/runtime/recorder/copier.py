@@ -21,8 +21,8 @@ from perdure_session.mirror import Entry, Mirror
 
 from .entries import Cursor, is_agent, moment
 from .eraser import Eraser
-from .hint import HINT, hint_for, is_in
-from .summaries import Standing, write_run
+from .hint import HINT, hint_for, journal_has
+from .summaries import RunState, write_run
 
 log = logging.getLogger("perdure")
 
@@ -38,7 +38,7 @@ class Copier:
         self._checked = False
         self._stuck: set[str] = set()
         self._page = _PAGE
-        # Of the transaction that is under way. Cursors are read and written many to a statement.
+        # The state of the transaction that is under way. Cursors are read and written many to a statement.
         self._cursors: dict[str, Any] = {}
         self._rows: dict[str, RunRow] = {}
         self._moved: dict[str, Any] = {}
@@ -47,7 +47,7 @@ class Copier:
     def offset(self) -> int:
         """The offset up to which history has this journal on disk."""
         hint = self.history.cursor(HINT)
-        return hint[0] if hint and (self._checked or is_in(self._backend, hint)) else 0
+        return hint[0] if hint and (self._checked or journal_has(self._backend, hint)) else 0
 
     def catch_up(self, *, thorough: bool = True) -> None:
         """Copy all that has been committed. Only a `thorough` pass looks again at every queued run."""
@@ -80,7 +80,7 @@ class Copier:
 
     def _check_journal(self) -> None:
         """Find out whether this is the journal that history was copied from, or an older copy of it, or another."""
-        if (hint := self.history.cursor(HINT)) and not is_in(self._backend, hint):
+        if (hint := self.history.cursor(HINT)) and not journal_has(self._backend, hint):
             known = self.history.cursors_under("run:")
             unfinished = [run_id for run_id, cursor in known.items() if cursor["status"] in UNFINISHED]
             self._recopy_all(
@@ -113,23 +113,23 @@ class Copier:
         by_run: dict[str, list[Record]] = defaultdict(list)
         for record in records:
             by_run[record.run_id].append(record)
-        self._in_turns(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), {HINT: hint_for(records[-1])})
+        self._copy_in_batches(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), {HINT: hint_for(records[-1])})
 
     def _recopy_all(self, runs: Iterable[str], hints: Mapping[str, Any] | None = None) -> None:
-        self._in_turns(runs, self._recopy, hints or {})
+        self._copy_in_batches(runs, self._recopy, hints or {})
 
-    def _in_turns(self, runs: Iterable[str], copy: Callable[[str], None], hints: Mapping[str, Any]) -> None:
-        """Copy runs in order, in as few transactions as other writers can bear. The last one also sets `hints`."""
+    def _copy_in_batches(self, runs: Iterable[str], copy: Callable[[str], None], hints: Mapping[str, Any]) -> None:
+        """Copy runs in order, in transactions short enough to let other writers in. The last also sets `hints`."""
         left = deque(runs)
         while True:
             with self.history.with_transaction():
                 self._moved, self._children = {}, defaultdict(list)
-                turn = list(islice(left, _PAGE))
-                self._cursors = self.history.cursors([f"run:{run_id}" for run_id in turn])
+                batch = list(islice(left, _PAGE))
+                self._cursors = self.history.cursors([f"run:{run_id}" for run_id in batch])
                 # Read under history's lock, so that a run which another process has just deleted is not written again.
-                self._rows = self._backend.runs_by_id(turn)
+                self._rows = self._backend.runs_by_id(batch)
                 deadline = time.monotonic() + _LONGEST_TRANSACTION
-                for run_id in turn:
+                for run_id in batch:
                     if left.popleft() not in self._stuck:
                         copy(run_id)
                     if time.monotonic() > deadline:
@@ -146,7 +146,7 @@ class Copier:
             time.sleep(0.005)
 
     def _copy(self, run_id: str, records: Sequence[Record]) -> None:
-        """The usual way, for some records of a run that follow or overlap what history has."""
+        """Copy records that follow or overlap what history has of a run. If they do not fit, copy the run again."""
         cursor = self._run_cursor(run_id)
         if cursor and cursor.is_at(records[-1]):
             return
@@ -169,7 +169,7 @@ class Copier:
         self._recopy(run_id)
 
     def _recopy(self, run_id: str) -> None:
-        """The way that trusts no cursor: read all that is left of a run, and add the rows that history lacks."""
+        """Read all of a run that the journal still has, and add the rows that history lacks. It trusts no cursor."""
         if row := self._backend.run(run_id):
             # A run's chain starts where the one before it ended, and runs may be met in any order.
             behind = list(takewhile(self._is_behind, self._started_before(row))) if row.head else []
@@ -254,13 +254,13 @@ class Copier:
             if first:
                 self._children[row.parent_id].append(row.id)
         asks = cursor.agent and cursor.status == "waiting" and bool(self._backend.tree(row.id).questions)
-        write_run(self.history, row, Standing(cursor, at, bool(parent and parent.agent), asks), entries)
+        write_run(self.history, row, RunState(cursor, at, bool(parent and parent.agent), asks), entries)
         self._set_run_cursor(row.id, cursor)
         if first:
             self._moved[f"pending:{row.id}"] = 1 if cursor.status == "pending" else None
 
     def _give_up(self, row: RunRow) -> None:
-        """Leave a run until the workspace is next opened, or history is rebuilt."""
+        """Stop copying a damaged run until the workspace is next opened, or history is rebuilt."""
         if not self._backend.run(row.id):  # its records are missing because it was deleted meanwhile
             return
         self._moved[f"stuck:{row.id}"] = row.head

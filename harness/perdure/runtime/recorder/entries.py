@@ -11,7 +11,7 @@ from perdure_checkpoint.codec import Codec, Json, loads, to_plain_json
 from perdure_checkpoint.journal import is_later
 from perdure_checkpoint.storage import Record, checksum
 from perdure_graph import Progress, merged_values, restore
-from perdure_session.history.values import storable
+from perdure_session.database import storable
 from perdure_session.message import Message
 from perdure_session.mirror import Call, Entry
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from perdure_checkpoint.sqlite import rewrite
 from perdure_checkpoint.storage import Backend, Deletion
-from perdure_session.history.costs import Charge
+from perdure_session.database import Charge
 from perdure_session.mirror import Mirror
 
 from .entries import amount, cost, moment, usage_from
@@ -71,7 +71,7 @@ class Eraser:
 
     def _erase(self, deleted: Sequence[Deletion], threads: set[str]) -> bool:
         cursors = self._history.cursors([f"run:{run.run_id}" for run in deleted])
-        behind = [run for run in deleted if not _is_whole(cursors[f"run:{run.run_id}"], run)]
+        behind = [run for run in deleted if not _is_fully_copied(cursors[f"run:{run.run_id}"], run)]
         # A thread's name may have been taken again already.
         spared = [run.id for thread in threads for run in self._backend.runs(thread=thread)]
         parents = {run.run_id: run.parent_id for run in deleted}
@@ -87,7 +87,7 @@ class Eraser:
         return sum(file.stat().st_size for file in files if file.exists())
 
 
-def _is_whole(cursor: dict[str, object] | None, run: Deletion) -> bool:
+def _is_fully_copied(cursor: dict[str, object] | None, run: Deletion) -> bool:
     return bool(cursor and cursor["seq"] == run.head and cursor["status"] != "pending")
 
 

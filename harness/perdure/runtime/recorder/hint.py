@@ -1,4 +1,7 @@
-"""The place in a journal up to which all is in history. It names a record, so that no other journal can pass for it."""
+"""How far history has copied the journal, and whether that is the end.
+
+The position is stored with its record's run, time and checksum, so that another journal is not mistaken for this one.
+"""
 
 import json
 from contextlib import closing
@@ -16,7 +19,7 @@ def hint_for(record: Record) -> list[Any]:
     return [record.offset, record.run_id, record.at, (record.digest or b"").hex()]
 
 
-def is_in(backend: Backend, hint: list[Any]) -> bool:
+def journal_has(backend: Backend, hint: list[Any]) -> bool:
     return [hint_for(record) for record in backend.follow(hint[0] - 1, 1)] == [hint]
 
 
@@ -48,5 +51,5 @@ def is_at_end(backend: Backend, workspace: Path) -> bool:
     if deletions_after(backend, cursors.get(DELETED)):
         return False
     if hint := cursors.get(HINT):
-        return is_in(backend, hint) and not backend.follow(hint[0], 1)
+        return journal_has(backend, hint) and not backend.follow(hint[0], 1)
     return not backend.follow(0, 1)

@@ -49,7 +49,7 @@ class Recorder:
         self._thread: threading.Thread | None = None
         self._woken, self._closing = threading.Event(), threading.Event()
         self._closed = False
-        self._warned = self._warned_of_bytes = False
+        self._warned = self._warned_of_deleted_bytes = False
         self._damaged_threads: set[str] = set()
         self._dormant = backend.shared and not os.path.exists(history_path(workspace))
 
@@ -59,7 +59,9 @@ class Recorder:
             self._woken.set()
             with self._starting:
                 if self._thread is None and not self._closing.is_set():
-                    self._thread = threading.Thread(target=self._serve, name="perdure-history", daemon=True)
+                    self._thread = threading.Thread(
+                        target=self._copy_in_background, name="perdure-history", daemon=True
+                    )
                     self._thread.start()
 
     def catch_up(self) -> None:
@@ -79,18 +81,18 @@ class Recorder:
 
     def secure(self) -> int:
         """Catch up if that can be done, and return the offset up to which the journal's records are safe to remove."""
-        with self._tolerating():
+        with self._warning_on_failure():
             self._attempt(self._catch_up, _TRIES_WHEN_HURRIED)
-        with self._tolerating():
-            return self._attempt(lambda copier: copier.offset(), 1, settles=False)
+        with self._warning_on_failure():
+            return self._attempt(lambda copier: copier.offset(), 1, ends_outage=False)
         return 0
 
     def release_claims(self) -> None:
-        """The ledger's own recovery, if it can be had at once. Runs that are about to go on may want those claims."""
+        """Release dead processes' claims in the ledger, unless it is busy. Runs about to be recovered may want them."""
         if self._dormant:
             return
         try:
-            self._attempt(lambda copier: copier.history.recover_orphans(), 1, settles=False)
+            self._attempt(lambda copier: copier.history.recover_orphans(), 1, ends_outage=False)
         except StorageError as error:
             log.debug("The ledger's recovery will follow that of the runs. %s", error)
 
@@ -99,38 +101,35 @@ class Recorder:
             self._catch_up(copier)
             copier.history.recover_orphans()
 
-        with self._tolerating():
+        with self._warning_on_failure():
             if not self._dormant:
                 self._attempt(settle, _TRIES_WHEN_HURRIED)
                 self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
 
     def rebuild(self) -> int:
-        from perdure_session.repair import damage, replace_damaged
+        from perdure_session.mirror import find_damage, replace_damaged
 
         with self._lock:
-            self._put_down()
-            if damage(self.workspace):
+            self._close_file()
+            if find_damage(self.workspace):
                 log.warning("The damaged history file was kept as %s.", replace_damaged(self.workspace))
         return self._attempt(lambda copier: copier.rebuild(), _TRIES)
 
     def backup(self, workspace: Path) -> None:
         """Copy history into another workspace. The journal is worth a backup even when history cannot be read."""
-        from perdure_session import db_path
-
         self.secure()
-        create_private_folder((copy := db_path(workspace)).parent)
+        create_private_folder((copy := history_path(workspace)).parent)
         try:
-            self._attempt(lambda copier: copier.history.backup(copy), 1, settles=False)
+            self._attempt(lambda copier: copier.history.backup(copy), 1, ends_outage=False)
         except StorageError as error:
             copy.unlink(missing_ok=True)
             log.warning("The backup has no history, and will rebuild its runs' from their journals. %s", error)
 
     def verify(self) -> list[str]:
-        from perdure_session import db_path
-        from perdure_session.repair import damage
+        from perdure_session.mirror import find_damage
 
         try:
-            found = damage(self.workspace) if db_path(self.workspace).exists() else []
+            found = find_damage(self.workspace) if history_path(self.workspace).exists() else []
         except StorageError as error:
             return [str(error)]
         return [f"History is damaged: {line}. `perdure rebuild-history` repairs it." for line in found]
@@ -144,13 +143,13 @@ class Recorder:
         if self._thread:
             self._woken.set()
             self._thread.join()
-        with self._tolerating():
+        with self._warning_on_failure():
             if self._thread or not (self._dormant or is_at_end(self._backend, self.workspace)):
                 self._attempt(self._catch_up, _TRIES_WHEN_HURRIED)
                 self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
         with self._lock:
             self._closed = True
-            self._put_down()
+            self._close_file()
 
     def _catch_up(self, copier: "Copier", *, thorough: bool = True) -> None:
         copier.catch_up(thorough=thorough)
@@ -168,25 +167,25 @@ class Recorder:
             nonlocal has_bytes
             if (has_bytes := copier.eraser.must_overwrite()) and is_time(copier.eraser):
                 if copier.eraser.overwrite():
-                    self._warned_of_bytes = False
+                    self._warned_of_deleted_bytes = False
                 else:
-                    self._warn_of_bytes("A reader holds a transaction open.")
+                    self._warn_of_deleted_bytes("A reader holds a transaction open.")
             if copier.eraser.must_overwrite():
                 self.wake()
 
         try:
-            self._attempt(overwrite, tries, settles=False)
+            self._attempt(overwrite, tries, ends_outage=False)
         except StorageError as error:
             if has_bytes:
-                self._warn_of_bytes(str(error))
+                self._warn_of_deleted_bytes(str(error))
             self.wake()
 
-    def _warn_of_bytes(self, reason: str) -> None:
-        if not self._warned_of_bytes:
-            self._warned_of_bytes = True
+    def _warn_of_deleted_bytes(self, reason: str) -> None:
+        if not self._warned_of_deleted_bytes:
+            self._warned_of_deleted_bytes = True
             log.warning("The bytes of a deleted thread stay in %s until a later try. %s", self.workspace, reason)
 
-    def _serve(self) -> None:
+    def _copy_in_background(self) -> None:
         failures, rest = 0, BATCH_SECONDS
         while self._woken.wait() and not self._closing.wait(rest):
             self._woken.clear()
@@ -201,23 +200,26 @@ class Recorder:
                 if failures >= _TRIES_BEFORE_WARNING or not _is_busy(error):
                     self._warn(error)
                 self._woken.set()
-            if self._closing.is_set():  # perhaps just before the clear, which would have lost its call
+            if self._closing.is_set():  # `close` may have set `_woken` just before it was cleared above
                 return
 
-    def _attempt(self, work: Callable[["Copier"], T], tries: int, *, settles: bool = True) -> T:
-        """Do some work on the open file. If it `settles`, its success ends an outage, and the next gets a warning."""
+    def _attempt(self, work: Callable[["Copier"], T], tries: int, *, ends_outage: bool = True) -> T:
+        """Do some work on the open file, trying again while it is locked.
+
+        An outage is warned of once. With `ends_outage`, success means that the next failure is a new one.
+        """
         while True:
-            with no_fork, self._lock:  # a child would wait for ever for an import that this thread had begun
+            with no_fork, self._lock:  # a forked child would wait for ever for an import begun here
                 try:
                     result = work(self._open())
                 except Exception as error:
                     tries -= 1
                     if not _is_busy(error):
-                        self._put_down()
+                        self._close_file()
                     if not tries or not _is_busy(error):
                         raise self.explained(error) from error.__cause__ or error
                 else:
-                    self._warned = self._warned and not settles
+                    self._warned = self._warned and not ends_outage
                     return result
             time.sleep(0.001)  # so that another thread can have the lock
 
@@ -228,16 +230,16 @@ class Recorder:
 
         if self._closed:
             raise StorageError("The Runtime has been closed. Open a new one.")
-        if self._copier and self._copier.history._is_stale():
+        if self._copier and self._copier.history.is_stale():
             if not self._copier.history.path.exists():
                 log.warning("History was deleted, and is being rebuilt from the journals that remain.")
-            self._put_down()
+            self._close_file()
         if self._copier is None:
             self._copier = Copier(self._backend, Mirror(self.workspace), self._clock, self._damaged_threads)
             self._dormant = False
         return self._copier
 
-    def _put_down(self) -> None:
+    def _close_file(self) -> None:
         if copier := self._copier:
             self._copier = None
             copier.history.close()
@@ -252,7 +254,7 @@ class Recorder:
         )
 
     @contextmanager
-    def _tolerating(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
         except StorageError as error:

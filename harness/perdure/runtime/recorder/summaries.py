@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from perdure_checkpoint.storage import UNFINISHED, RunRow
-from perdure_session.history.values import stamp
+from perdure_session.database import stamp
 from perdure_session.mirror import Entry, Mirror
 
 from .entries import Cursor, amount, cost, moment, usage_from
@@ -13,7 +13,7 @@ _SESSION_STATUS = {"waiting": "running", "cancelled": "interrupted"}
 _TOKENS = ("input_tokens", "output_tokens", "cached_input_tokens")
 
 
-class Standing(NamedTuple):
+class RunState(NamedTuple):
     """What is known of a run beyond its row."""
 
     cursor: Cursor
@@ -22,9 +22,9 @@ class Standing(NamedTuple):
     asks: bool
 
 
-def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequence[Entry]) -> None:
-    cursor, status = standing.cursor, standing.cursor.status
-    started, updated = stamp(moment(row.created_at)), stamp(moment(standing.at))
+def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[Entry]) -> None:
+    cursor, status = state.cursor, state.cursor.status
+    started, updated = stamp(moment(row.created_at)), stamp(moment(state.at))
     ended = None if status in UNFINISHED else updated
     times = {"started_at": started, "updated_at": updated, "completed_at": ended}
     in_ledger = {"id": row.id, "parent_thread_id": row.thread, **times}
@@ -70,8 +70,8 @@ def write_run(history: Mirror, row: RunRow, standing: Standing, entries: Sequenc
         },
     )
     if cursor.agent:
-        below = "subagent" if standing.under_agent else "workflow_child"
-        waits = "awaiting_user" if standing.asks else "paused"
+        below = "subagent" if state.under_agent else "workflow_child"
+        waits = "awaiting_user" if state.asks else "paused"
         history.put(
             "agent_runs",
             in_ledger

@@ -173,7 +173,7 @@ def test_the_next_runtime_finishes_after_a_kill(app, workspace, stage, then):
     with Runtime(workspace) as rt:
         rt.run(desk(), SECRET, thread="t"), rt.run(desk(), "hello")
         spent = costs(rt.history)
-    dying = f"from perdure_session.mirror import Mirror\nMirror.{stage} = lambda *args: die_once()"
+    dying = f"from perdure_session.mirror.mirror import Mirror\nMirror.{stage} = lambda *args: die_once()"
     app(dying, runtime="Runtime('workspace')").killed("rt.delete_thread('t')")
     assert holding(workspace, SECRET)
     with Runtime(workspace) as rt:

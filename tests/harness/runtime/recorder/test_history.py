@@ -177,7 +177,7 @@ def test_the_async_runtime_has_every_operation_awaitable(workspace):
             run = await rt.run(chain(says("hi")), {})
             assert (await history.get_session(run.id)).status == "completed"
             assert await rt.rebuild_history() == history.blocking.list_sessions().total == 1
-            operations = [name for name in vars(functions) if name in session.__all__ and name != "History"]
+            operations = functions.__all__
             assert all(inspect.iscoroutinefunction(getattr(history, name)) for name in operations)
             await rt.run(chain(says("hi")), {})
 

@@ -63,7 +63,7 @@ class TestKills:
     @pytest.mark.parametrize("moment", ["journal", "newest"])
     def test_inside_historys_transaction(self, clerks, rt, moment):
         dying = f"""
-    from perdure_session.mirror import Mirror
+    from perdure_session.mirror.mirror import Mirror
     def set_cursors(self, positions, real=Mirror.set_cursors):
         real(self, positions)
         if {moment!r} in positions:

@@ -1,0 +1,70 @@
+"""Inserts the rows of messages and tool calls, for history's operations and for the mirror."""
+
+from datetime import datetime
+from typing import Any
+
+import apsw
+
+from ..message import Message, known_cost
+from .values import stamp, storable, to_json
+
+_TOOL_OUTPUT_BYTES = 32_768
+
+MESSAGE_COLUMNS = ("role", "content", "model", "input_tokens", "output_tokens", "cost_usd", "created_at", "details")
+CALL_COLUMNS = ("message_id", "tool_name", "tool_input", "tool_output", "status", "duration_ms", "created_at")
+_ADD_MESSAGE = f"INSERT INTO messages (session, {', '.join(MESSAGE_COLUMNS)}, origin) VALUES ({'?, ' * 9}?)"
+_ADD_CALL = f"INSERT INTO tool_calls (session, {', '.join(CALL_COLUMNS)}, origin) VALUES ({'?, ' * 8}?)"
+_IN_COLUMNS = {"role", "content", "model", "timestamp"}
+
+
+def add_message(
+    con: apsw.Connection,
+    session: int,
+    role: str,
+    content: str,
+    model: str | None,
+    used: tuple[int | None, int | None, float | None],
+    created_at: datetime,
+    details: dict[str, Any],
+    origin: bytes | None = None,
+) -> int:
+    encoded = to_json(details) if details else None
+    text = storable(content, "content")
+    con.execute(_ADD_MESSAGE, (session, role, text, model, *used, stamp(created_at), encoded, origin))
+    return con.last_insert_rowid()
+
+
+def add_whole_message(
+    con: apsw.Connection, session: int, message: Message, when: datetime, origin: bytes | None = None
+) -> int:
+    used: tuple[int | None, int | None, float | None] = (None, None, None)
+    if usage := message.usage:
+        used = (usage.input, usage.output, known_cost(usage))
+    details = message.model_dump(mode="json", exclude=_IN_COLUMNS, exclude_defaults=True)
+    return add_message(con, session, message.role, message.content, message.model, used, when, details, origin)
+
+
+def add_tool_call(
+    con: apsw.Connection,
+    session: int,
+    message_id: int | None,
+    tool_name: str,
+    tool_input: str | None,
+    tool_output: str | None,
+    status: str,
+    duration_ms: int | None,
+    created_at: datetime,
+    origin: bytes | None = None,
+) -> int:
+    given = None if tool_input is None else storable(tool_input, "tool_input")
+    output = None if tool_output is None else _capped(storable(tool_output, "tool_output"))
+    when = stamp(created_at)
+    con.execute(_ADD_CALL, (session, message_id, tool_name, given, output, status, duration_ms, when, origin))
+    return con.last_insert_rowid()
+
+
+def _capped(output: str) -> str:
+    encoded = output.encode()
+    if len(encoded) <= _TOOL_OUTPUT_BYTES:
+        return output
+    return encoded[:_TOOL_OUTPUT_BYTES].decode(errors="ignore") + "\n...[truncated]"
