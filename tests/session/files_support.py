@@ -10,7 +10,7 @@ from pathlib import Path
 
 from perdure_session import Message
 
-SAMPLES = Path(__file__).parents[1] / "samples"
+SAMPLES = Path(__file__).with_name("samples")
 MAIN, WORKER = "3f9c1a7be2d04c58", "a41d77c09b6e2f13"
 FIRST, SECOND = "1775037600_gardener", "1775124000_gardener"
 
