@@ -3,7 +3,7 @@
 They are written out because a type checker cannot follow names that a loop defines.
 """
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from .facade import History
 from .facade import as_function as _function
@@ -64,5 +64,5 @@ upsert_agent_team_task = _function(History.upsert_agent_team_task)
 upsert_run_telemetry = _function(History.upsert_run_telemetry)
 upsert_workflow_run = _function(History.upsert_workflow_run)
 
-if not _TYPE_CHECKING:
+if not TYPE_CHECKING:
     __all__ = [name for name in dir(History) if name in globals() and not name.startswith("_")]
