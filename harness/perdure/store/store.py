@@ -30,6 +30,8 @@ class Store:
     gives values as ordinary JSON, and needs none of their classes.
     """
 
+    _owned: Backend | None = None
+
     def __init__(
         self,
         workspace: str | os.PathLike[str],
@@ -44,10 +46,11 @@ class Store:
         codec = Codec(types)
         backend = open_backend(Path(workspace), database)
         try:
-            self._start(backend.store, lambda: codec, clock, embeddings, owned=backend)
+            self._start(backend.store, lambda: codec, clock, embeddings)
         except BaseException:
             backend.close()
             raise
+        self._owned = backend
 
     @classmethod
     def _attach(
@@ -59,7 +62,7 @@ class Store:
     ) -> Self:
         """The store in a database that its caller has opened, and will close."""
         store = cls.__new__(cls)
-        store._start(backend, codec, clock, embeddings, owned=None)
+        store._start(backend, codec, clock, embeddings)
         return store
 
     def _start(
@@ -68,13 +71,11 @@ class Store:
         codec: Callable[[], Codec],
         clock: Callable[[], float],
         embeddings: Embeddings | None,
-        owned: Backend | None,
     ) -> None:
         self._backend = backend
         self._codec = codec
         self._clock = clock
         self._index = None if embeddings is None else Index(embeddings, backend)
-        self._owned = owned
 
     def __enter__(self) -> Self:
         return self
