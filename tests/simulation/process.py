@@ -237,11 +237,11 @@ class Owners:
     def __init__(self):
         self.alive, self.tokens = set(), itertools.count()
 
-    def register_owner(self):
+    def register(self):
         self.alive.add(token := f"owner {next(self.tokens)}")
         return token
 
-    def unregister_owner(self, token):
+    def unregister(self, token):
         self.alive.discard(token)
 
     def is_alive(self, token):
