@@ -11,7 +11,7 @@ demo: .venv/.base
 	$(BIN)/perdure demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,18 +29,22 @@ oldest:
 	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --editable '.[$(EXTRAS)]'
 	.venv-oldest/bin/uv pip freeze --quiet --python .venv-oldest --exclude-editable > .venv-oldest/kept.txt
 	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --overrides .venv-oldest/kept.txt --editable '.[dev]'
-	.venv-oldest/bin/pytest -n auto
+	.venv-oldest/bin/pytest -n auto --dist worksteal
 
 bench:
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet --no-compile --editable '.[bench]'
 	.venv-bench/bin/python -m tests.bench --chart docs/speed.svg
 
-.venv/.base: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
-.venv/.dev: .venv/.base
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	touch $@
+# uv installs these many packages in a fraction of pip's time.
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python .venv --editable '.[dev]'
+	touch .venv/.base $@

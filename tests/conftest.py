@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from contextlib import contextmanager
@@ -15,6 +16,17 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sqlite_only: about SQLite's files or locks, and so left out by --postgres")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test modules import lives until the end, so the garbage collector is spared going through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_generate_tests(metafunc):
@@ -46,6 +58,13 @@ def pytest_make_collect_report(collector):
     return report
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Sets aside what earlier tests imported, which the simulation would go through as it collects after each seed."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def installed():
     """Starts a server, or skips the test and says what is missing."""
@@ -64,7 +83,7 @@ def installed():
 
 @pytest.fixture(scope="session")
 def postgres(installed):
-    with installed(servers.Postgres) as server:
+    with installed(servers.SharedPostgres) as server:
         yield server
 
 

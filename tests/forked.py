@@ -1,5 +1,6 @@
 """Real processes that start at once, because they are forked from one that has already imported Perdure."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,16 +10,18 @@ import tempfile
 import types
 from pathlib import Path
 
+# What Perdure imports only once it is needed, and each child would otherwise import again.
+PRELOADED = [
+    *("docstring_parser", "jsonschema", "msgspec", "networkx", "pydantic.dataclasses", "pydantic.plugin._loader"),
+    *("perdure_checkpoint.postgres", "perdure_session.interop", "perdure.deferred"),
+    *("perdure.runtime.recorder.copier", "perdure.runtime.history", "perdure.testing"),
+]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        *("jsonschema", "pydantic.plugin._loader", "perdure_checkpoint.postgres", "perdure_session.interop"),
-        *("perdure.deferred", "perdure.runtime.recorder.copier", "perdure.runtime.history", "perdure.testing"),
-    ]
-)
+_context.set_forkserver_preload(PRELOADED)
 
 
 def _run(source, cwd, environment, printed):
+    gc.freeze()  # a collection would copy every page that is shared with the fork server
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)

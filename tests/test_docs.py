@@ -10,6 +10,7 @@ import pytest
 
 import perdure
 from tests import api_reference
+from tests.forked import Forked
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,13 +22,23 @@ def script(page):
 
 def run_script(source, folder):
     (folder / "page.py").write_text(source)
-    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    process = Forked("import runpy; runpy.run_path('page.py', run_name='__main__')", folder)
+    try:
+        _, errors = process.communicate()
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if script(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if script(page.read_text())], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     run_script(script(page.read_text()), tmp_path)
+
+
+def test_the_readme_runs_in_a_new_interpreter(tmp_path):
+    (tmp_path / "page.py").write_text(script(PAGES[0].read_text()))
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

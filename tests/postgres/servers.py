@@ -120,6 +120,15 @@ class Postgres(Server):
             return cursor.fetchall() if cursor.description else None
 
 
+class SharedPostgres(Postgres):
+    """The server that most tests share. None stops it or replicates it, and each has a few rows in a new schema."""
+
+    SETTINGS = ("autovacuum=off", "full_page_writes=off", "jit=off", "max_wal_senders=0", "wal_level=minimal")
+
+    def command(self):
+        return [*super().command(), *(f"--{setting}" for setting in self.SETTINGS)]
+
+
 class Standby(Postgres):
     """A replica that every commit of `primary` waits for."""
 
