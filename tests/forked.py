@@ -13,7 +13,7 @@ from pathlib import Path
 # What Perdure imports only once it is needed, and each child would otherwise import again.
 PRELOADED = [
     *("docstring_parser", "jsonschema", "msgspec", "networkx", "pydantic.dataclasses", "pydantic.plugin._loader"),
-    *("perdure_checkpoint.postgres", "perdure_session.interop", "perdure.deferred"),
+    *("perdure_checkpoint.postgres", "perdure_session.interop", "perdure.agents"),
     *("perdure.runtime.recorder.copier", "perdure.runtime.history", "perdure.testing"),
 ]
 _context = multiprocessing.get_context("forkserver")

@@ -18,10 +18,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from perdure import Retry
-from perdure.agents.models.anthropic import AnthropicModel
-from perdure.agents.models.chat import OpenAIChatModel
-from perdure.agents.models.responses import OpenAIModel
-from tests.harness.agents.models import provider_rules, provider_streams
+from perdure.agents.providers.anthropic import AnthropicModel
+from perdure.agents.providers.chat import OpenAIChatModel
+from perdure.agents.providers.responses import OpenAIModel
+from tests.harness.agents.providers import provider_rules, provider_streams
 
 APIS = ["openai-chat", "openai", "anthropic"]
 PATHS = {"/v1/chat/completions": "openai-chat", "/v1/responses": "openai", "/v1/messages": "anthropic"}

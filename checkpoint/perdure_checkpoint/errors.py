@@ -95,3 +95,10 @@ def did_you_mean(name: object, known: Iterable[str]) -> str:
     if not names:
         return "There are none."
     return f"Choose from {', '.join(map(repr, names[:12]))}{', ...' if len(names) > 12 else ''}."
+
+
+def name_errors(module: str, exported: Iterable[object]) -> None:
+    """Give errors the module that users import them from, since tracebacks and pickles name an error by its module."""
+    for thing in exported:
+        if isinstance(thing, type) and issubclass(thing, PerdureError):
+            thing.__module__ = module

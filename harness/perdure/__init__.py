@@ -16,6 +16,7 @@ from perdure_checkpoint.errors import (
     StorageError,
     ThreadBusy,
 )
+from perdure_checkpoint.errors import name_errors as _name_errors
 from perdure_graph import (
     END,
     START,
@@ -58,14 +59,47 @@ from perdure_graph import (
     merge,
 )
 
-from .naming import name_errors as _name_errors
 from .runtime import AsyncRuntime, Checkpoint, Problem, Runtime
 from .telemetry import instrument
 
 _name_errors(__name__, globals().values())
 
+# These names load on first use, so that a graph with no agent does not pay for them.
 if _TYPE_CHECKING:
-    from .deferred import *  # noqa: F403
+    from perdure_session.tools import ToolSpec
+
+    from .agents import (
+        Agent,
+        AgentState,
+        AnthropicModel,
+        ContextOverflow,
+        Delta,
+        FallbackModel,
+        Image,
+        InvalidOutput,
+        MCPTools,
+        Message,
+        Middleware,
+        Model,
+        ModelError,
+        ModelRefused,
+        ModelReply,
+        ModelRequest,
+        OpenAIChatModel,
+        OpenAIModel,
+        Price,
+        RateLimit,
+        RawBlocks,
+        ReplyTruncated,
+        StopReason,
+        TokenUsage,
+        Tool,
+        ToolCall,
+        ToolOptions,
+        Toolset,
+        incomplete_reply,
+        tool,
+    )
 else:
 
     def __getattr__(name: str) -> _Any:
@@ -75,9 +109,10 @@ else:
             if name in OF_THE_PACKAGE:  # `from perdure import name` would hide an AttributeError's message
                 raise ImportError(f"Perdure has no {name}. {OF_THE_PACKAGE[name]}", name=__name__)
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import deferred as _deferred
+        from importlib import import_module
 
-        return globals().setdefault(name, getattr(_deferred, name))
+        module = import_module("perdure_session.tools" if name == "ToolSpec" else "perdure.agents")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -17,17 +17,17 @@ from pydantic_core import from_json
 
 import perdure_session as session
 from perdure import PerdureError
-from perdure.agents.models.anthropic import AnthropicModel
-from perdure.agents.models.chat import OpenAIChatModel
-from perdure.agents.models.failures import Failure, blaming_the_server
-from perdure.agents.models.prices import Price
-from perdure.agents.models.responses import OpenAIModel
+from perdure.agents.providers.anthropic import AnthropicModel
+from perdure.agents.providers.chat import OpenAIChatModel
+from perdure.agents.providers.failures import Failure, reading_events
+from perdure.agents.providers.prices import Price
+from perdure.agents.providers.responses import OpenAIModel
 from perdure.cli import values as _values
 from perdure.store import Store
 from perdure_checkpoint.codec.patches import apply, diff, same
 from perdure_checkpoint.codec.values import Codec, dumps, find_unknown, loads
 from tests.checkpoint.codec.test_codec import Animal, Colour, Dog, Parcel, Point, Slotted, codec
-from tests.harness.agents.models import provider_streams
+from tests.harness.agents.providers import provider_streams
 from tests.provider_server import Reply
 from tests.session.files_support import SAMPLES
 
@@ -165,7 +165,7 @@ def model_streams(data, folder):
         model = kind("m", price=Price(1, 1))
         reader = model._reader()
         with suppress(Failure):
-            with blaming_the_server():
+            with reading_events():
                 for event in map(json_in, data.split(b"\n")):
                     list(reader.feed(event))
                 draft = reader.finish()

@@ -5,6 +5,7 @@ from .fork import in_forked_child, no_fork, reset_signals_in_forked_child
 from .host import is_another_user, uptime
 from .liveness import Owners
 from .locks import LOCKS_BELONG_TO_PROCESS, close_lock_file, open_lock_file, share_bytes, try_lock, unshare_bytes
+from .loop_local import close_loop_locals, per_loop
 from .text import escape_surrogates, is_utf8, repair_surrogates
 from .threads import Job, Threads, call_soon, running_loop, settle
 
@@ -15,6 +16,7 @@ __all__ = [
     "Threads",
     "call_soon",
     "close_lock_file",
+    "close_loop_locals",
     "create_private_file",
     "create_private_folder",
     "escape_surrogates",
@@ -23,6 +25,7 @@ __all__ = [
     "is_utf8",
     "no_fork",
     "open_lock_file",
+    "per_loop",
     "repair_surrogates",
     "replace",
     "reset_signals_in_forked_child",

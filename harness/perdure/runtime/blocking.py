@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from perdure_checkpoint.errors import PerdureError
 from perdure_checkpoint.opening import DatabaseChoice
 from perdure_checkpoint.storage import Status
-from perdure_checkpoint.system import call_soon
+from perdure_checkpoint.system import call_soon, close_loop_locals
 from perdure_graph import OWN_THREAD, Event, Graph, Interrupted, Limits, Question, Run
 
-from ..per_loop import release
 from ..store import Embeddings, Store
 from .asynchronous import AsyncRuntime, OnBusy
 from .time_travel import Checkpoint
@@ -259,7 +258,7 @@ class Runtime:
     async def _wind_down(self) -> None:
         if self._calls:
             await asyncio.wait(self._calls, timeout=1)
-        await release()
+        await close_loop_locals()
         # Also whatever nodes started and never awaited.
         if strays := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in strays:

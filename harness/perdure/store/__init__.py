@@ -1,6 +1,7 @@
 """The key-value store: live data that runs, threads and processes share."""
 
-from ..naming import name_errors as _name_errors
+from perdure_checkpoint.errors import name_errors as _name_errors
+
 from .arguments import whole_number as whole_number
 from .asynchronous import AsyncStore
 from .batch import Batch

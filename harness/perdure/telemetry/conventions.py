@@ -11,12 +11,19 @@ from opentelemetry.trace import SpanKind
 from perdure_checkpoint.codec import Json, is_ours, name_of
 from perdure_graph import Attempt, Execution, StepInfo, storable_text
 
-from ..agents.agent import Agent
-from ..agents.internals import ToolUse
-from ..agents.messages import Message
-from ..agents.model import ModelReply, ModelRequest
-from ..agents.models import FallbackModel, ProviderModel
-from ..agents.results import plain
+from ..agents import (
+    Agent,
+    Message,
+    ModelReply,
+    ModelRequest,
+    ProviderModel,
+    ToolUse,
+    first_choice,
+    model_of,
+    plain,
+    settings_of,
+    stop_reason_of,
+)
 
 Attributes: TypeAlias = dict[str, Any]
 
@@ -25,7 +32,7 @@ _ARGUMENTS_DIGEST = re.compile(r"(?<= needs approval\?) \w+\Z")
 
 
 class Description(NamedTuple):
-    """`attributes` and `ending` never hold content. `content` is called only when that was asked for."""
+    """A span. `ending` and `content` give more attributes from its outcome, and only `content` has users' data."""
 
     name: str
     attributes: Attributes
@@ -41,7 +48,7 @@ def of_run(execution: Execution) -> Description:
         attributes["perdure.run.parent_id"] = row.parent_id
     if not isinstance(graph, Agent):
         return _operation("invoke_workflow", row.graph, attributes | {"gen_ai.workflow.name": row.graph})
-    provider = _model(graph._model)["gen_ai.provider.name"]
+    provider = _model(model_of(graph))["gen_ai.provider.name"]
     return _operation(
         "invoke_agent", row.graph, attributes | {"gen_ai.agent.name": row.graph, "gen_ai.provider.name": provider}
     )
@@ -118,27 +125,27 @@ def _chat(model: Any, request: ModelRequest, common: Attributes) -> Description:
 
 
 def _model(model: Any) -> Attributes:
-    if isinstance(model, FallbackModel):
-        return _model(model._models[0])
+    model = first_choice(model)
     if not isinstance(model, ProviderModel):
         name = getattr(model, "name", None)
         return {
             "gen_ai.provider.name": type(model).__name__,
             "gen_ai.request.model": name if isinstance(name, str) else None,
         }
-    server = urlsplit(model._endpoint.url)
+    settings = settings_of(model)
+    server = urlsplit(settings.url)
     return {
-        "gen_ai.provider.name": model._prefix.partition("-")[0],
+        "gen_ai.provider.name": settings.provider,
         "gen_ai.request.model": model.name,
-        "gen_ai.request.max_tokens": model._max_tokens,
-        "gen_ai.request.temperature": model._settings["temperature"],
+        "gen_ai.request.max_tokens": settings.max_tokens,
+        "gen_ai.request.temperature": settings.temperature,
         "server.address": server.hostname,
         "server.port": server.port or (443 if server.scheme == "https" else 80),
     }
 
 
 def _finish_reason(reply: ModelReply) -> str:
-    reason = "tool_calls" if reply.message.tool_calls and reply.stop_reason == "end" else reply.stop_reason
+    reason = stop_reason_of(reply)
     return _FINISH_REASONS.get(reason, reason)
 
 

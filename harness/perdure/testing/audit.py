@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from perdure_graph import CURRENT, INSIDE_STEP, Attempt
 
-from ..agents.agent import Agent
+from ..agents import Agent
 from .steps import Place
 
 # For each event: what it does, and which of its arguments says to what.

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from perdure_checkpoint.codec import Json, to_plain_json
 
-from ..agents.messages import Message
+from ..agents import Message
 
 # A random UUID with or without its dashes, or what may be a step's key or a run's id.
 _ID = re.compile(r"([0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12})|[0-9a-f]{32}|[0-9a-f]{20}")

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.sqlite import SqliteBackend
+from perdure_checkpoint.system import close_loop_locals
 from perdure_graph import Graph, Limits, Run
 
-from ..per_loop import release
 from .clock import Clock
 from .findings import CrashReport, gather, signs
 from .trial import Answers, Point, Trial, Workflow
@@ -108,4 +108,4 @@ async def _trials(
             raise InvalidInput(f"The workflow makes {clean.commits} commits, and commits= names none of them.")
         return clean, trials
     finally:
-        await release()
+        await close_loop_locals()

@@ -1,4 +1,4 @@
-"""A model whose words are written beforehand."""
+"""A model for tests, whose replies are written beforehand."""
 
 import inspect
 import json
@@ -10,10 +10,7 @@ from typing import Any
 from perdure_checkpoint.codec import to_plain_json
 from perdure_checkpoint.errors import InvalidInput
 
-from ..agents.messages import Message, TokenUsage, ToolCall
-from ..agents.model import Delta, ModelError, ModelReply, ModelRequest
-from ..agents.tools import name_of_tool
-from ..agents.window import tokens_in
+from ..agents import Delta, Message, ModelError, ModelReply, ModelRequest, TokenUsage, ToolCall, name_of_tool, tokens_in
 
 _WORD = re.compile(r"\S+\s*|\s+")
 
@@ -59,8 +56,9 @@ class ScriptedModel:
         if isinstance(reply, ModelReply):
             return reply
         message = reply if isinstance(reply, Message) else self._message(reply, turn)
-        for word in _WORD.findall(message.content) if request.on_delta else ():
-            request.on_delta(Delta(word))  # type: ignore[misc]
+        if request.on_delta:
+            for word in _WORD.findall(message.content):
+                request.on_delta(Delta(word))
         # Rough and quick, so that a long script does not spend its time counting.
         characters = len(request.instructions) + sum(map(len, map(attrgetter("content"), request.messages)))
         read, written = characters // 4 + 4 * len(request.messages), tokens_in([message])

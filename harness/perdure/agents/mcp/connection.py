@@ -15,7 +15,7 @@ from perdure_graph import OutcomeUnknown, scrubbed
 
 from .target import Address, Program
 
-# The SDK makes these up when no answer could be read. Over HTTP it makes up two more, as for a proxy's 502.
+# The SDK raises these codes itself when it could read no answer. Over HTTP there are two more, as for a proxy's 502.
 _NO_ANSWER = {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.PARSE_ERROR}
 _NO_ANSWER_OVER_HTTP = _NO_ANSWER | {types.INTERNAL_ERROR, types.INVALID_REQUEST}
 
@@ -34,14 +34,14 @@ class Session:
     def __init__(self, target: Program | Address, timeout: float) -> None:
         self.client: Client | None = None
         self.tools: list[types.Tool] = []
-        self.trouble = "it was stopped"
+        self.failure = "it was stopped"
         self.calls = 0
-        self.settled, self._stop = asyncio.Event(), asyncio.Event()
+        self.ready, self._stop = asyncio.Event(), asyncio.Event()
         # In an empty context, since it outlives the step that happened to start it.
-        self.task = asyncio.create_task(self._hold(target, timeout), context=contextvars.Context())
-        self.task.add_done_callback(lambda _: self.settled.set())
+        self.task = asyncio.create_task(self._run(target, timeout), context=contextvars.Context())
+        self.task.add_done_callback(lambda _: self.ready.set())
 
-    async def _hold(self, target: Program | Address, timeout: float) -> None:
+    async def _run(self, target: Program | Address, timeout: float) -> None:
         try:
             # A result that breaks the tool's output schema still reports a call that worked, so it is not checked.
             async with (
@@ -51,10 +51,10 @@ class Session:
                 self.tools = await _all_tools(client)
                 timer.reschedule(None)
                 self.client = client
-                self.settled.set()
+                self.ready.set()
                 await self._stop.wait()
         except Exception as error:
-            self.trouble = f"no answer in {timeout:g} seconds" if timer.expired() else _reason(error)
+            self.failure = f"no answer in {timeout:g} seconds" if timer.expired() else _reason(error)
 
     async def close(self) -> None:
         self._stop.set()
@@ -79,7 +79,7 @@ class Connection:
             return await self._call_once(name, arguments)
         except OutcomeUnknown:
             if repeatable:
-                with suppress(ServerUnavailable):  # which would say that nothing was called
+                with suppress(ServerUnavailable):  # its message would say that nothing was called
                     return await self._call_once(name, arguments)
             raise
 
@@ -87,7 +87,7 @@ class Connection:
         await asyncio.gather(*(session.close() for session in list(self._open)))
 
     async def _call_once(self, name: str, arguments: dict[str, Any]) -> str:
-        async with self._living_client() as client:
+        async with self._probed_client() as client:
             try:
                 result = await client.call_tool(name, arguments)
             except Exception as error:
@@ -95,18 +95,18 @@ class Connection:
                 if isinstance(error, MCPError) and (
                     isinstance(error, SessionNotFoundError) or error.code not in no_answer
                 ):
-                    raise ToolError(self._clean(error.message)) from None
-                reason = self._clean(_reason(error))[:300]
+                    raise ToolError(self._without_secrets(error.message)) from None
+                reason = self._without_secrets(_reason(error))[:300]
                 raise OutcomeUnknown(
                     f"The MCP server {self._target.name!r} gave no answer to {name!r} ({reason}), "
                     "so the call may or may not have taken effect"
                 ) from None
         if result.is_error:
-            raise ToolError(self._clean(_text(result)))
+            raise ToolError(self._without_secrets(_text(result)))
         return _text(result)
 
     @asynccontextmanager
-    async def _living_client(self) -> AsyncIterator[Client]:
+    async def _probed_client(self) -> AsyncIterator[Client]:
         """A client whose server has just answered.
 
         The SDK raises one error whether a connection died before a call or during it, and only the second is a
@@ -119,7 +119,7 @@ class Connection:
                 try:
                     await client.list_tools()
                 except Exception as error:
-                    trouble = _reason(error)
+                    failure = _reason(error)
                     if self._current is session:
                         self._current = None
                 else:
@@ -129,7 +129,7 @@ class Connection:
                 session.calls -= 1
                 if session is not self._current and not session.calls:
                     await session.close()
-        raise self._unavailable(trouble)
+        raise self._unavailable(failure)
 
     async def _connected(self) -> tuple[Session, Client]:
         session = self._current
@@ -137,20 +137,20 @@ class Connection:
             session = self._current = Session(self._target, self._timeout)
             self._open.add(session)
             session.task.add_done_callback(lambda _: self._open.discard(session))
-        await session.settled.wait()
+        await session.ready.wait()
         if session.client is None:
-            raise self._unavailable(session.trouble)
+            raise self._unavailable(session.failure)
         self._tools = session.tools
         return session, session.client
 
-    def _unavailable(self, trouble: str) -> ServerUnavailable:
+    def _unavailable(self, failure: str) -> ServerUnavailable:
         remedy = "Check its URL and headers" if isinstance(self._target, Address) else "Its stderr may say why"
-        trouble = self._clean(trouble)[:300]
+        failure = self._without_secrets(failure)[:300]
         return ServerUnavailable(
-            f"The MCP server {self._target.name!r} could not be reached ({trouble}), so no tool was called. {remedy}."
+            f"The MCP server {self._target.name!r} could not be reached ({failure}), so no tool was called. {remedy}."
         )
 
-    def _clean(self, text: str) -> str:
+    def _without_secrets(self, text: str) -> str:
         """Servers quote the credential that they reject, and the text of an error is stored."""
         return str(scrubbed(self._target.secrets.scrubbed(text, only_credentials=True)))
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from perdure_checkpoint.errors import InvalidInput, MissingExtra, did_you_mean
+from perdure_checkpoint.system import per_loop
 
-from ...per_loop import per_loop
-from ..tools import Tool, ToolOptions, wrong_option
+from ..tools import TOOL_NAME, Tool, ToolOptions, option_error
 from .target import StrPath, target_of
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class MCPTools:
         for given in (options, *self._per_tool.values()):
             if not isinstance(given, Mapping):
                 raise InvalidInput(f'per_tool takes options, as in {{"pay": {{"approval": True}}}}, not {given!r}.')
-            if wrong := wrong_option(given):
+            if wrong := option_error(given):
                 raise InvalidInput(f"In MCPTools, {wrong}")
         self._made: tuple[object, list[Tool[..., Any]]] = None, []
 
@@ -105,15 +105,15 @@ class MCPTools:
 
         return Tool.from_schema(
             call,
-            name=_acceptable(self._prefix + listed.name),
+            name=_portable_name(self._prefix + listed.name),
             description=listed.description or listed.title or "",
             parameters={"type": "object", "properties": {}} | listed.input_schema,  # OpenAI insists on both
             **options,
         )
 
 
-def _acceptable(name: str) -> str:
+def _portable_name(name: str) -> str:
     """MCP allows dots and longer names than providers do. A digest keeps altered names apart."""
-    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+    if TOOL_NAME.fullmatch(name):
         return name
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:57]}_{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 import perdure_session as session
 from perdure import Agent, Approve, Message, ModelReply, append
-from perdure.agents.messages import TokenUsage
-from perdure.agents.model import Delta
+from perdure.agents.conversation.messages import TokenUsage
+from perdure.agents.conversation.model import Delta
 from perdure.testing import ScriptedModel, call
 from tests.support import chain, eventually, failure
 

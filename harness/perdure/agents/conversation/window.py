@@ -1,0 +1,195 @@
+"""Chooses the part of a conversation to send, and repairs it so that every provider accepts it. It does no I/O."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from perdure_checkpoint.codec import shared_prefix
+
+from .messages import Message, ToolCall, result_of
+from .model import ModelRequest
+
+_NO_RESULT = "No result was recorded for this call. The tool may or may not have run."
+_OMITTED = Message(role="user", content="(The conversation starts, or its earlier part is left out.)")
+_CONTINUE = Message(role="user", content="Continue.")
+
+_BYTES_PER_TOKEN = 4
+_TOKENS_PER_MESSAGE = 4
+_TOKENS_PER_IMAGE = 1000
+# Trimming goes well under the budget, so that the start of what is sent stays the same, and cached, for many turns.
+_KEPT_SHARE = 0.6
+
+
+def text_tokens(text: str) -> int:
+    """An estimate: providers' tokenizers differ, and some are not published."""
+    return -(-len(text if text.isascii() else text.encode(errors="replace")) // _BYTES_PER_TOKEN)
+
+
+def tokens_in(messages: Sequence[Message]) -> int:
+    total = 0
+    for message in messages:
+        total += _TOKENS_PER_MESSAGE + text_tokens(message.content) + _TOKENS_PER_IMAGE * len(message.images)
+        for call in message.tool_calls:
+            total += text_tokens(call.name) + text_tokens(call.arguments)
+    return total
+
+
+def fixed_tokens(*parts: object) -> int:
+    """The tokens of a request's parts other than its messages: instructions, tools and a schema."""
+    return sum(text_tokens(str(part)) for part in parts if part)
+
+
+def request_tokens(request: ModelRequest) -> int:
+    return fixed_tokens(request.instructions, request.output_schema, *request.tools) + tokens_in(request.messages)
+
+
+def cut_middle(text: str, limit: int | None) -> str:
+    """The start and the end of a long text, with a note of what is missing between them."""
+    if limit is None or len(text) <= limit:
+        return text
+    tail = limit // 4
+    note = f"\n[{len(text) - limit:,} of {len(text):,} characters are left out here]\n"
+    return text[: limit - tail] + note + text[len(text) - tail :]
+
+
+def unanswered(messages: Sequence[Message]) -> list[ToolCall]:
+    """The calls at the end of a conversation that have no result, as after a run that was cancelled."""
+    answered = set()
+    for message in reversed(messages):
+        if message.role != "tool":
+            return [call for call in message.tool_calls if call.id not in answered]
+        answered.add(message.tool_call_id)
+    return []
+
+
+def with_unique_ids(message: Message, used: set[str]) -> Message:
+    """Give a new id to each call whose id is empty or in `used`, and add the message's ids to `used`."""
+    calls, changed = [], False
+    for call in message.tool_calls:
+        if not call.id or call.id in used:
+            fresh = next(name for number in count(len(used)) if (name := f"call_{number}") not in used)
+            call, changed = call.model_copy(update={"id": fresh}), True
+        used.add(call.id)
+        calls.append(call)
+    # The provider's own blocks would bring the old ids back.
+    return message.model_copy(update={"tool_calls": tuple(calls), "raw": None}) if changed else message
+
+
+@dataclass
+class Settled:
+    """The messages before `stop`, ready to send. It is kept between turns, so that each prepares only the new ones."""
+
+    options: tuple[int | None, ...] = ()
+    source: Sequence[Message] = ()
+    stop: int = 0
+    sent: list[Message] = field(default_factory=list)
+    ids: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The messages from `start` on, after a `summary` of the others.
+
+    The last user's message before `run_from` is the task at hand, so it is sent however much has followed it.
+    `budget` is the tokens that messages may take, and `max_result_chars` the length of one tool's result.
+    """
+
+    messages: Sequence[Message]
+    start: int = 0
+    summary: str = ""
+    run_from: int = 0
+    budget: int | None = None
+    max_result_chars: int | None = None
+
+    def settle(self, earlier: Settled | None = None) -> Settled:
+        """Prepare the messages before the last reply, which no later one can change. `earlier` may be modified."""
+        messages, options = self.messages, (self.start, self.budget, self.max_result_chars)
+        fits = earlier and earlier.options == options and shared_prefix(earlier.source, messages) > earlier.stop
+        settled = earlier if earlier and fits else Settled(options, messages, self.start)
+        later = reversed(range(settled.stop, len(messages)))
+        stop = next((index for index in later if messages[index].role == "assistant"), settled.stop)
+        for _, exchange in self._exchanges(settled.stop, stop, settled.ids):
+            settled.sent += exchange
+        settled.source, settled.stop = messages, stop
+        return settled
+
+    def sent(self, settled: Settled) -> list[Message]:
+        sent = self._opening(self.start) + settled.sent
+        for _, exchange in self._exchanges(settled.stop, len(self.messages), set(settled.ids)):
+            sent += exchange
+        if not sent or sent[0].role != "user":
+            sent.insert(0, _OMITTED)
+        if sent[-1].role == "assistant":
+            sent.append(_CONTINUE)
+        return sent
+
+    def next_start(self, budget: int, *, most: int | None = None) -> tuple[int, list[Message]]:
+        """Where to start so as to fit `budget` with room to spare, and the messages that this leaves out.
+
+        Those take at most `most` tokens, unless the first exchange is larger. The last exchange always stays.
+        """
+        exchanges = list(self._exchanges(self.start, len(self.messages), set()))
+        sizes = [tokens_in(exchange) for _, exchange in exchanges]
+        start, kept, gone = self.start, sum(sizes), 0
+        dropped: list[Message] = []
+        opening = tokens_in(self._opening(len(self.messages)))
+        for (_, exchange), size, (following, _) in zip(exchanges, sizes, exchanges[1:], strict=False):
+            if dropped and (opening + kept <= budget * _KEPT_SHARE or (most is not None and gone + size > most)):
+                break
+            start, kept, gone = following, kept - size, gone + size
+            dropped += exchange
+        return start, dropped
+
+    def _opening(self, start: int) -> list[Message]:
+        opening = []
+        if self.summary:
+            opening.append(Message(role="user", content=f"A summary of the conversation so far:\n\n{self.summary}"))
+        if start:
+            earlier = range(min(self.run_from, len(self.messages)) - 1, -1, -1)
+            task = next((index for index in earlier if _is_user_input(self.messages[index])), start)
+            opening += self.messages[task : task + 1] if task < start else ()
+        return opening
+
+    def _exchanges(self, start: int, stop: int, used: set[str]) -> Iterator[tuple[int, list[Message]]]:
+        """Each message that is not a result, by its index, followed by exactly one result for each of its calls."""
+        for index in range(start, stop):
+            message = self.messages[index]
+            if message.stop_reason == "incomplete":
+                continue
+            if message.tool_calls:
+                renamed = with_unique_ids(message, used)
+                yield index, [renamed, *self._results(index, renamed.tool_calls)]
+            elif _is_user_input(message) or (message.role == "assistant" and _has_text(message)):
+                yield index, [message]
+
+    def _results(self, index: int, sent_as: Sequence[ToolCall]) -> Iterator[Message]:
+        messages, limit = self.messages, self.max_result_chars
+        if self.budget is not None:  # the results of one reply may take half of the budget
+            share = self.budget * _BYTES_PER_TOKEN // 2 // len(sent_as)
+            limit = share if limit is None else min(limit, share)
+        found: dict[str, list[Message]] = {}
+        for later in range(index + 1, len(messages)):
+            if messages[later].role == "assistant":
+                break
+            if messages[later].role == "tool":
+                found.setdefault(messages[later].tool_call_id or "", []).append(messages[later])
+        for original, call in zip(messages[index].tool_calls, sent_as, strict=True):
+            result = found[original.id].pop(0) if found.get(original.id) else no_result(call)
+            content = cut_middle(result.content, limit)
+            if result.tool_args is not None and result.tool_args != call.arguments:
+                content = f"(A person changed the arguments to {cut_middle(result.tool_args, limit)}.)\n{content}"
+            if content is not result.content or result.tool_call_id != call.id:
+                result = result.model_copy(update={"content": content, "tool_call_id": call.id})
+            yield result
+
+
+def no_result(call: ToolCall) -> Message:
+    return result_of(call, _NO_RESULT, tool_is_error=True)
+
+
+def _has_text(message: Message) -> bool:
+    return bool(message.content) and not message.content.isspace()
+
+
+def _is_user_input(message: Message) -> bool:
+    return message.role == "user" and (_has_text(message) or bool(message.images))

@@ -1,0 +1,71 @@
+"""An agent that continues a conversation which a graph keeps in its own state.
+
+The child run stores only the messages that it adds. Copying the others into each run would make storage quadratic,
+and there is no need: a child executes only inside its parent's task, which sees the same state on every try.
+"""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from perdure_graph import Command, Context, Graph, GraphError, NodeFunction, Update, into
+
+from ..conversation import Message, Window
+from ..engine import has_reducer
+from .input import Continuation, as_messages, messages_in
+from .state import AgentState
+
+_PARENT_MESSAGES: ContextVar[list[Message]] = ContextVar("perdure_conversation")
+
+
+def continuing_node(agent: Graph[Any], field: str, prompt: Callable[[Any], Any] | None, output: Any) -> NodeFunction:
+    async def node(state: Any, ctx: Context) -> Update:
+        stored = state.get(field, []) if isinstance(state, Mapping) else getattr(state, field, None)
+        is_reduced = has_reducer(ctx, field)
+        if not isinstance(stored, list) or is_reduced is None:
+            raise GraphError(f"as_node(messages={field!r}) needs a field `{field}: Annotated[list[Message], append]`.")
+        asked = messages_in(prompt(state)) if prompt else []
+        if not stored and not asked:
+            raise GraphError(f"{field!r} is empty, so {agent.name!r} has nothing to answer. Add a message first.")
+        earlier = stored if all(type(item) is Message for item in stored) else as_messages(stored)
+        token = _PARENT_MESSAGES.set(earlier)
+        try:
+            run = await ctx.run(agent, Continuation(asked))
+        finally:
+            _PARENT_MESSAGES.reset(token)
+        added = _with_trim_mark(run.state, len(earlier))
+        update = {field: added if is_reduced else [*stored, *added]}
+        more = into(ctx, output, run.output) if isinstance(output, str) else output(run) if output else None
+        if isinstance(more, Command):
+            return replace(more, update=update | dict(more.update or {}))
+        return update | dict(more or {})
+
+    return node
+
+
+def whole_conversation(state: AgentState[Any]) -> Window:
+    """The conversation of an agent's thread, after its parent's messages if it continues those."""
+    start, summary, run_from = state.internal.get("sent_from", 0), state.summary, state.internal.get("run_from", 0)
+    if not state.internal.get("continues"):
+        return Window(state.messages, start, summary, run_from)
+    if (earlier := _PARENT_MESSAGES.get(None)) is None:
+        raise GraphError("This agent continues a conversation in its parent's state. Fork the parent's thread instead.")
+    for index in () if start else reversed(range(len(earlier))):
+        match earlier[index].internal:
+            case {"sent_from": int(sent_from), "kept": int(kept), "summary": str(text)} if (
+                earlier[index].agent == state.agent
+            ):
+                # The graph may have removed messages since, or merged others in. Neither may hide one from the model.
+                start, summary = max(0, min(sent_from, index - kept)), text
+                break
+    return Window([*earlier, *state.messages], start, summary, len(earlier) + run_from)
+
+
+def _with_trim_mark(state: AgentState[Any], offset: int) -> list[Message]:
+    """The run's messages. If the run trimmed the conversation, the last records how, for the next run to reuse."""
+    *others, last = state.messages
+    if sent_from := state.internal.get("sent_from"):
+        mark = {"sent_from": sent_from, "kept": offset + len(others) - sent_from, "summary": state.summary}
+        last = last.model_copy(update={"internal": mark})
+    return [*others, last]

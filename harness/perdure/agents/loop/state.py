@@ -1,0 +1,51 @@
+"""What an agent's thread holds."""
+
+from typing import Annotated, Any, Generic
+
+from pydantic import BaseModel, ConfigDict, Field
+from typing_extensions import TypedDict, TypeVar
+
+from perdure_graph import append, merge
+
+from ..conversation import Message
+
+Output = TypeVar("Output", default=str)
+
+
+class Internal(TypedDict, total=False):
+    """What the agent's nodes tell each other. Keys may be added, so each is read with a default."""
+
+    incoming: list[Message]  # where format 1 kept the input
+    given_instructions: str  # the leading system messages of the latest input that had any
+    exact_tools: list[str] | None
+    run_from: int  # where the messages that followed this run's input start
+    repairs: int
+    continues: bool  # `messages` follow on from a conversation in the parent's state
+    sent_from: int  # earlier messages are no longer sent
+
+
+def queue(waiting: list[Message], more: list[Message]) -> list[Message]:
+    """Queue an input behind those of runs that stopped before their first task. An empty update clears the queue."""
+    return [*waiting, *more] if more else []
+
+
+class AgentState(BaseModel, Generic[Output]):
+    """The state of an agent's thread.
+
+    `messages` only grows: trimming and compaction change what is sent, not what is kept, and `summary` stands for
+    what is no longer sent. `output` is the last run's answer. `agent` has the conversation, which a handoff changes.
+    `instructions` and `tools` are those that the thread has recorded. An input waits in `incoming` until a run's
+    first task adds it to `messages`. `internal` is Perdure's own, and may change.
+    """
+
+    model_config = ConfigDict(defer_build=True)
+
+    messages: Annotated[list[Message], append] = []
+    output: Output | None = None
+    agent: str | None = None
+    instructions: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    summary: str = ""
+    # Not put in `messages` at once, since calls that the last run left open need their results first.
+    incoming: Annotated[list[Message], queue] = Field(default=[], repr=False)
+    internal: Annotated[Internal, merge] = Field(default=Internal(), repr=False)

@@ -1,0 +1,117 @@
+"""OpenAI's Responses API, used statelessly: the journal holds the conversation, and OpenAI is asked not to."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..conversation import Delta, Message, ModelRequest, StopReason, ToolCall
+from .endpoint import OPENAI
+from .failures import from_body, stream_ended_early
+from .provider import ProviderModel
+from .schemas import openai_format
+from .wire import Json, RawReply, Reader, openai_counts, openai_function, portable_id, tier_of, tool_definitions
+
+
+class OpenAIModel(ProviderModel):
+    """A model behind OpenAI's Responses API: `openai:NAME`, with settings."""
+
+    _prefix = "openai"
+    _vendor = OPENAI
+    _list_prices = "openai"
+
+    def _body(self, request: ModelRequest) -> Json:
+        schema = request.output_schema
+        # Strict, which is this API's default, would make a tool's optional arguments required.
+        tools = [{"type": "function", **tool, "strict": False} for tool in tool_definitions(request)]
+        return {
+            "instructions": request.instructions or None,
+            "input": [item for message in request.messages for item in self._items(message)],
+            "tools": tools or None,
+            "text": {"format": {"type": "json_schema", **openai_format(schema)}} if schema else None,
+            "max_output_tokens": self._max_tokens,
+            "store": False,
+        }
+
+    def _items(self, message: Message) -> list[Json]:
+        if message.role == "tool":
+            call_id = portable_id(message.tool_call_id)
+            return [{"type": "function_call_output", "call_id": call_id, "output": message.content}]
+        if message.role == "user":
+            parts = [{"type": "input_image", "image_url": image.url, "detail": "auto"} for image in message.images]
+            if message.content or not parts:
+                parts.append({"type": "input_text", "text": message.content})
+            return [{"role": "user", "content": parts}]
+        # Reasoning is tied to the items that followed it, so a message that was edited since goes without.
+        items = self._own_blocks(message)
+        if items and (_text(items), _calls(items)) == (message.content, list(message.tool_calls)):
+            return [item | {"call_id": portable_id(item["call_id"])} if "call_id" in item else item for item in items]
+        return ([{"role": "assistant", "content": message.content}] if message.content else []) + [
+            {"type": "function_call", "call_id": portable_id(call.id), **openai_function(call)}
+            for call in message.tool_calls
+        ]
+
+    async def _open(self, client: Any, body: Json) -> Any:
+        return await client.responses.create(model=self.name, input=body.pop("input"), stream=True, extra_body=body)
+
+    def _reader(self) -> Reader:
+        return _Reader()
+
+
+def _parts(items: list[Json]) -> list[Json]:
+    return [part for item in items if item["type"] == "message" for part in item.get("content") or ()]
+
+
+def _text(items: list[Json]) -> str:
+    """Commentary is the text of a reply only when no final answer follows it."""
+    if any(item.get("phase") == "final_answer" for item in items):
+        items = [item for item in items if item.get("phase") in (None, "final_answer")]
+    return "".join(part.get("text") or part.get("refusal") or "" for part in _parts(items))
+
+
+def _calls(items: list[Json]) -> list[ToolCall]:
+    calls = [item for item in items if item["type"] == "function_call"]
+    return [ToolCall(id=call["call_id"], name=call["name"], arguments=call.get("arguments") or "{}") for call in calls]
+
+
+def _worth_keeping(items: list[Json]) -> bool:
+    """Whether the items say more than their text and calls, and the API would take them back."""
+    reasoning = [item for item in items if item["type"] == "reasoning"]
+    if reasoning:
+        return items[-1]["type"] != "reasoning" and all(item.get("encrypted_content") for item in reasoning)
+    return any(item.get("phase") for item in items)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._items: list[Json] = []
+        self._response: Json | None = None
+
+    def feed(self, event: Json) -> Iterator[Delta]:
+        match event.get("type"):
+            case "response.output_text.delta" | "response.refusal.delta":
+                yield Delta(event["delta"])
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
+                yield Delta(event["delta"], kind="thinking")
+            case "response.output_item.added" if event["item"].get("phase") == "final_answer":
+                if _text(self._items) and not _text([*self._items, event["item"]]):
+                    yield Delta(kind="restart")
+            case "response.output_item.done":
+                self._items.append(event["item"])
+            case "response.completed" | "response.incomplete":
+                self._response = event["response"]
+            case "response.failed":
+                raise from_body(event["response"].get("error"))
+            case "error":
+                raise from_body(event)
+
+    def finish(self) -> RawReply:
+        response = self._response
+        if response is None:
+            raise stream_ended_early()
+        items = self._items or response.get("output") or []
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        stop: StopReason = "truncated" if response.get("status") == "incomplete" else "end"
+        if reason == "content_filter" or any(part.get("type") == "refusal" for part in _parts(items)):
+            stop = "refusal"
+        counts = openai_counts(response.get("usage"), "input_tokens", "output_tokens", tier_of(response))
+        blocks = items if _worth_keeping(items) else []
+        return RawReply(_text(items), _calls(items), stop, response.get("model"), counts, blocks)
