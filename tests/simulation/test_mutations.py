@@ -14,9 +14,12 @@ from .simulate import kind_of, simulate
 from .single_run import SingleRun
 
 
-def first_failure(complaint, kind=SingleRun):
-    """The first failure of this kind. Others may come before it, since a broken engine goes wrong in many ways."""
-    for seed in (seed for seed in range(360) if kind_of(seed) is kind):
+def first_failure(complaint, kind=SingleRun, start=0):
+    """The first failure of this kind. Others may come before it, since a broken engine goes wrong in many ways.
+
+    The search wraps around, so `start` only saves time where a failure is rare.
+    """
+    for seed in (seed for seed in [*range(start, 360), *range(start)] if kind_of(seed) is kind):
         for failure in simulate([seed]).failures:
             if re.search(complaint, failure):
                 return seed, failure
@@ -56,10 +59,10 @@ def test_merging_in_order_of_arrival_gives_another_state_and_the_failure_replays
 
 def test_without_the_hold_on_a_failed_run_a_queued_one_buries_its_work(monkeypatch):
     monkeypatch.setattr(execution, "what_holds", lambda *_: None)
-    first_failure("started behind the failed run .* despite its unknown_outcome", BusyThreads)
-    first_failure("started behind the failed run .* despite its effects", BusyThreads)
+    first_failure("started behind the failed run .* despite its unknown_outcome", BusyThreads, start=254)
+    first_failure("started behind the failed run .* despite its effects", BusyThreads, start=41)
 
 
 def test_without_the_return_of_signals_a_cancel_loses_one(monkeypatch):
     monkeypatch.setattr(SqliteBackend, "_take_signals_back", lambda *_: None)
-    first_failure("is lost, though no node acted on it", BusyThreads)
+    first_failure("is lost, though no node acted on it", BusyThreads, start=107)
