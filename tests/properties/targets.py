@@ -149,8 +149,8 @@ def command_line(data, folder):
     text = _values._decoded(data, "The file")
     for kinds in (["string"], ["boolean", "number"], ["string", "object", "number"]):
         with suppress(PerdureError):
-            codec.encode(_values.fitted(text, {"type": kinds}, "The value"))
-    _values.seconds_in(text, "--grace")
+            codec.encode(_values.parse_for_schema(text, {"type": kinds}, "The value"))
+    _values.parse_seconds(text, "--grace")
 
 
 def stream_of(api):

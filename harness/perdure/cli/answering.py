@@ -1,18 +1,20 @@
-"""`perdure answer`: what is typed is read in the light of the question."""
+"""`perdure answer`. How it reads what was typed depends on the question's kind and schema."""
 
 from typing import Annotated, Any
 
 import typer
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_graph import Approve, Deny, Outcome, Question, Run
+from perdure_graph import Question, Run
 
+from ..display import ACTIONS, JSON_TYPES, reply_for
 from .output import AsJson, note
-from .running import finish, in_view, root_of
+from .progress import watching
+from .running import finish, root_of
 from .settings import open_runtime, settings_of
-from .values import fitted, object_in, text_of, truth_in
+from .values import parse_for_schema, parse_object, parse_yes_no, read_argument
 
-_NOT_NULL = ("string", "integer", "number", "boolean", "array", "object")
+_OPTIONS = {"arguments": "--arguments", "reason": "--reason", "value": "--result"}
 
 
 def answer(
@@ -37,7 +39,7 @@ def answer(
     with open_runtime(ctx, app=True) as rt:
         question = rt.question(question_id)
         details = {"--arguments": arguments, "--reason": reason, "--result": result}
-        reply = _reply(question, text_of(value), details)
+        reply = _reply(question, read_argument(value), details)
         # Dropping an option in silence could approve a call other than the one that was meant.
         if unused := [option for option, given in details.items() if given is not None]:
             raise InvalidInput(
@@ -51,33 +53,28 @@ def answer(
                 note("The answer is stored. A worker, or `perdure --app ... recover`, continues the run.")
             return run
 
-        finish(ctx, in_view(rt, root.id, answered), as_json)
+        finish(ctx, answered, as_json, watching(rt, [root.id]))
 
 
 def _reply(question: Question, text: str, details: dict[str, str | None]) -> Any:
-    """Takes from `details` the option that it uses."""
+    """Removes from `details` the option that it uses."""
     if question.kind == "ask":
-        return fitted(text, question.schema, "The answer")
-    word = text.strip().lower()
-    if question.kind == "approval":
-        approved = {"approve": True, "deny": False}.get(word, truth_in(word))
-        if approved is None:
+        return parse_for_schema(text, question.schema, "The answer")
+    action, actions = text.strip().lower(), ACTIONS[question.kind]
+    if (approved := parse_yes_no(action)) is not None:
+        action = "approve" if approved else "deny"
+    if action not in actions:
+        if question.kind == "approval":
             raise InvalidInput(f"Question {question.id} is an approval. Answer yes or no, not {text!r:.60}.")
-        if not approved:
-            return Deny(details.pop("--reason") or "")
-        if (edits := details.pop("--arguments")) is None:
-            return Approve()
-        return Approve((question.arguments or {}) | object_in(edits, "--arguments"))
-    if word == "done":
-        result = details.pop("--result")
-        if result is None and question.schema.get("type") in _NOT_NULL:
-            raise InvalidInput(f"Step {question.tool!r} returns a value. Give it with --result. Nothing was stored.")
-        return Outcome.done(None if result is None else fitted(text_of(result), question.schema, "--result"))
-    if word == "failed":
-        return Outcome.failed(details.pop("--reason") or "It was reported as failed.")
-    if word == "retry":
-        return Outcome.retry()
-    raise InvalidInput(
-        f"Question {question.id} asks what became of a step. Answer done (with --result), failed (with --reason), "
-        f"or retry to call it again, not {text!r:.60}."
-    )
+        raise InvalidInput(
+            f"Question {question.id} asks what became of a step. Answer done (with --result), failed (with --reason), "
+            f"or retry to call it again, not {text!r:.60}."
+        )
+    detail: Any = details.pop(_OPTIONS[name]) if (name := actions[action]) else None
+    if action == "approve" and detail is not None:
+        detail = (question.arguments or {}) | parse_object(detail, "--arguments")
+    elif action == "done" and detail is not None:
+        detail = parse_for_schema(read_argument(detail), question.schema, "--result")
+    elif action == "done" and question.schema.get("type") in JSON_TYPES.values():
+        raise InvalidInput(f"Step {question.tool!r} returns a value. Give it with --result. Nothing was stored.")
+    return reply_for(action, detail)

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -10,45 +10,31 @@ import typer
 from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError
 from perdure_graph import GraphError
 
-from . import answering, demo, drawing, history, reading, running, serving, store, upkeep
+from .answering import answer
+from .demo import demo
+from .drawing import draw
+from .history import export, import_, rebuild_history, search
 from .output import BAD_INPUT, FAILED, complain, logging_to_stderr, printing_results
 from .passwords import MaskingGroup
+from .reading import checkpoints, events, questions, runs, show
+from .running import cancel, fork, recover, resume, run, signal, submit, wait, worker
+from .serving import serve
 from .settings import Settings, global_options_first
+from .store import store
+from .upkeep import backup, check, confirm_restore, copy, delete, prune, verify
 
-RUN, LOOK, KEEP = "Run", "Look", "Maintain"
+# The headings of `perdure --help`, each with its commands in order.
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Run": [demo, run, answer, resume, recover, submit, wait, worker, signal, cancel, fork],
+    "Look": [serve, runs, show, questions, events, checkpoints, draw, search, export],
+    "Maintain": [import_, rebuild_history, check, verify, backup, confirm_restore, copy, prune, delete],
+}
 
 cli = typer.Typer(cls=MaskingGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-cli.command(rich_help_panel=RUN)(demo.demo)
-cli.command(rich_help_panel=RUN)(running.run)
-cli.command(rich_help_panel=RUN)(answering.answer)
-cli.command(rich_help_panel=RUN)(running.resume)
-cli.command(rich_help_panel=RUN)(running.recover)
-cli.command(rich_help_panel=RUN)(running.submit)
-cli.command(rich_help_panel=RUN)(running.wait)
-cli.command(rich_help_panel=RUN)(running.worker)
-cli.command(rich_help_panel=RUN)(running.signal)
-cli.command(rich_help_panel=RUN)(running.cancel)
-cli.command(rich_help_panel=RUN)(running.fork)
-cli.command(rich_help_panel=LOOK)(serving.serve)
-cli.command(rich_help_panel=LOOK)(reading.runs)
-cli.command(rich_help_panel=LOOK)(reading.show)
-cli.command(rich_help_panel=LOOK)(reading.questions)
-cli.command(rich_help_panel=LOOK)(reading.events)
-cli.command(rich_help_panel=LOOK)(reading.checkpoints)
-cli.command(rich_help_panel=LOOK)(drawing.draw)
-cli.command(rich_help_panel=LOOK)(history.search)
-cli.command(rich_help_panel=LOOK)(history.export)
-cli.command("import", rich_help_panel=KEEP)(history.import_)
-cli.command("rebuild-history", rich_help_panel=KEEP)(history.rebuild_history)
-cli.command(rich_help_panel=KEEP)(upkeep.check)
-cli.command(rich_help_panel=KEEP)(upkeep.verify)
-cli.command(rich_help_panel=KEEP)(upkeep.backup)
-cli.command("confirm-restore", rich_help_panel=KEEP)(upkeep.confirm_restore)
-cli.command(rich_help_panel=KEEP)(upkeep.copy)
-cli.command(rich_help_panel=KEEP)(upkeep.prune)
-cli.command(rich_help_panel=KEEP)(upkeep.delete)
-cli.add_typer(store.store, name="store", rich_help_panel=KEEP)
+for heading, commands in _COMMANDS.items():
+    for command in commands:
+        cli.command(command.__name__.rstrip("_").replace("_", "-"), rich_help_panel=heading)(command)
+cli.add_typer(store, name="store", rich_help_panel="Maintain")
 
 
 def _print_version(wanted: bool) -> None:
@@ -95,7 +81,8 @@ def _options(
 
     Exit status: 0 done, 1 failed, 2 bad usage or input, 3 waiting.
     """
-    ctx.obj = Settings(workspace, database, app, max_crashes or None, traceback, telemetry)
+    given = {"workspace": workspace or None, "database": database, "app": app}
+    ctx.obj = Settings(given, max_crashes or None, traceback, telemetry)
 
 
 def main(args: Sequence[str] | None = None) -> int:

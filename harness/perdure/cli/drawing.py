@@ -8,9 +8,9 @@ import typer
 from perdure_checkpoint.errors import InvalidInput
 from perdure_graph import END, START, Shape
 
-from ..display import safe
+from ..display import safe, shape_json
 from .internals import shape_of
-from .output import AsJson, print_json, say
+from .output import AsJson, print_result
 from .running import GraphName
 from .settings import settings_of
 
@@ -28,11 +28,7 @@ def draw(
     if writer is None:
         raise InvalidInput(f"--format is mermaid or dot, not {form!r:.60}.")
     shape = shape_of(settings_of(ctx).app.graph(name))
-    if as_json:
-        edges = [{"source": source, "target": target, "kind": kind} for source, target, kind in shape.edges]
-        print_json({"name": shape.name, "version": shape.version, "nodes": shape.nodes, "edges": edges})
-    else:
-        say(writer(shape))
+    print_result(as_json, shape_json(shape), writer(shape))
 
 
 def mermaid(shape: Shape) -> str:

@@ -1,7 +1,8 @@
 """Commands on session history. Each imports the session package itself, so that other commands do not pay for it."""
 
+import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -11,10 +12,22 @@ from rich.text import Text
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, StorageError
 
-from ..display import counted, one_line
+from ..display import counted, one_line, split_at_matches
 from ..runtime import Runtime
-from .output import FAILED, AsJson, console, note, print_fields, print_json, say, status_text, styled, when
-from .settings import open_runtime, settings_of
+from .output import (
+    FAILED,
+    AsJson,
+    console,
+    note,
+    print_fields,
+    print_json,
+    print_result,
+    say,
+    status_text,
+    styled,
+    when,
+)
+from .settings import open_runtime
 
 if TYPE_CHECKING:
     from perdure_session import SessionStatus, SessionTree, Snippet, Spending
@@ -43,7 +56,7 @@ def search(
     as_json: AsJson = False,
 ) -> None:
     """Search what was said and called, in runs and imported sessions."""
-    with open_history(ctx) as rt:
+    with open_runtime(ctx, history=True) as rt:
         page = rt.history.search_sessions(
             " ".join(words),
             limit=limit,
@@ -89,12 +102,9 @@ def import_(
         for damage in problems:
             place = f"{damage.path}, line {damage.line}" if damage.line else str(damage.path)
             note(styled(f"{label}: ", "yellow"), one_line(f"{place}: {damage.problem}"))
-    if as_json:
-        print_json(summary)
-    else:
-        new = [counted(summary.sessions, "session"), counted(summary.messages, "message")]
-        read = counted(len(summary.session_ids), "session")
-        say(f"Read {read}, and added {', '.join(new)} and {counted(summary.tool_calls, 'tool call')}.")
+    read, calls = counted(len(summary.session_ids), "session"), counted(summary.tool_calls, "tool call")
+    added = f"{counted(summary.sessions, 'session')}, {counted(summary.messages, 'message')} and {calls}"
+    print_result(as_json, summary, f"Read {read}, and added {added}.")
     if summary.refused:
         raise typer.Exit(FAILED)
 
@@ -117,7 +127,7 @@ def export(
         destination = None
     if destination is None and format != Format.markdown:
         raise InvalidInput(f"--format {format} writes into a folder. Name one after the session.")
-    with open_history(ctx) as rt:
+    with open_runtime(ctx, history=True) as rt:
         session, earlier = _conversation(rt, session)
         if destination is None:
             text = render_markdown(rt.history, session, earlier=earlier)
@@ -127,20 +137,14 @@ def export(
             result, line = {"path": str(path)}, f"Wrote {path}."
         if not rt.history.list_messages(session, limit=1) and rt.history.list_children(session):
             note(f"Run {session} has no messages of its own. `perdure show {session}` lists its children, to export.")
-    if as_json:
-        print_json({"session_id": session} | result)
-    else:
-        say(line)
+    print_result(as_json, {"session_id": session} | result, line)
 
 
 def rebuild_history(ctx: typer.Context, as_json: AsJson = False) -> None:
     """Repair history from the journals that remain. All that can still be read is kept."""
-    with open_history(ctx) as rt:
+    with open_runtime(ctx, history=True) as rt:
         count = rt.rebuild_history()
-    if as_json:
-        print_json({"runs": count})
-    else:
-        say(f"History has been rebuilt from {counted(count, 'run')}.")
+    print_result(as_json, {"runs": count}, f"History has been rebuilt from {counted(count, 'run')}.")
 
 
 def lineage(rt: Runtime, run_id: str) -> "SessionTree | None":
@@ -207,13 +211,6 @@ def show_session(rt: Runtime, session_id: str, as_json: bool) -> bool:
     return True
 
 
-def open_history(ctx: typer.Context) -> AbstractContextManager[Runtime]:
-    """As `open_runtime`, but a folder in which only the session package has written is a workspace too."""
-    from perdure_session import db_path
-
-    return open_runtime(ctx, create=db_path(settings_of(ctx).workspace).exists())
-
-
 def _conversation(rt: Runtime, name: str) -> tuple[str, bool]:
     """The session that a name stands for, and whether the earlier ones of its thread are wanted too."""
     try:
@@ -235,11 +232,8 @@ def _spent(spending: "Spending") -> str:
 
 
 def _highlighted(snippet: "Snippet") -> Text:
-    text, line, done = "".join(" " if c.isspace() else c for c in snippet.text), Text(), 0
-    for start, end in snippet.matches:
-        line.append(styled(text[done:start], "")).append(styled(text[max(start, done) : end], "bold yellow"))
-        done = max(done, end)
-    return line.append(styled(text[done:], ""))
+    pieces = split_at_matches(re.sub(r"\s", " ", snippet.text), snippet.matches)
+    return Text.assemble(*(styled(text, "bold yellow" if matched else "") for text, matched in pieces))
 
 
 @contextmanager

@@ -52,11 +52,11 @@ def load(name: str, folder: Path, with_traceback: bool) -> App:
             print_traceback(error)
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise NotFound(f"There is no module {name!r} in {folder} or among the installed packages.") from error
-        raise InvalidInput(f"The app {name} could not be imported{place_of(error)}. {summary(error)}") from error
+        raise InvalidInput(f"The app {name} could not be imported{source_location(error)}. {summary(error)}") from error
     return _contents(name, vars(module))
 
 
-def place_of(error: BaseException) -> str:
+def source_location(error: BaseException) -> str:
     """The last line of the user's own code that an exception passed through, as words to add to a sentence."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         package, file = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_filename

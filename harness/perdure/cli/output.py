@@ -1,4 +1,4 @@
-"""Results go to stdout and diagnostics to stderr. Whatever is printed here is text, never markup or escape codes."""
+"""Results go to stdout and diagnostics to stderr. Markup and escape codes in users' text are never obeyed."""
 
 import json
 import logging
@@ -16,10 +16,7 @@ from rich.text import Text
 
 from perdure_checkpoint.errors import StorageError
 
-from ..display import counted as counted
-from ..display import one_line as one_line
-from ..display import plain
-from ..display import safe as safe
+from ..display import one_line, plain, safe
 from .passwords import masked
 
 DONE, FAILED, BAD_INPUT, WAITING = 0, 1, 2, 3
@@ -28,7 +25,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Piece: TypeAlias = str | Text
 
 _STATUS_STYLES = {"completed": "green", "failed": "red", "waiting": "yellow", "retrying": "yellow", "running": "cyan"}
-_set_aside: list[TextIO] = []  # the real stdout, while the user's code has stderr in its place
+_real_stdout: list[TextIO] = []  # the real stdout, while the user's code has stderr in its place
 _owns_process = False
 
 
@@ -71,9 +68,12 @@ def print_json(value: Any, indent: int | None = 2) -> None:
     _print(json.dumps(plain(value), indent=indent), _stdout())
 
 
-def as_text(value: Any, indent: int | None = None) -> str:
-    """A value as JSON for people to read."""
-    return json.dumps(plain(value), ensure_ascii=False, indent=indent)
+def print_result(as_json: bool, data: Any, text: str) -> None:
+    """Print `data` for a program, or else `text` for a person."""
+    if as_json:
+        print_json(data)
+    else:
+        say(text)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Piece]]) -> None:
@@ -85,7 +85,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Piece]]) -> None
         for cell, width in zip(line[:-1], widths, strict=False):
             cell.pad_right(width - cell.cell_len)
     screen = console()
-    if screen.is_terminal:  # the last column is free text, and gives way
+    if screen.is_terminal:  # the last column is free text, so it is the one that is cut
         for line in lines:
             line[-1].truncate(max(screen.width - sum(widths[:-1]) - 2 * len(widths), 20), overflow="ellipsis")
     say(Text("\n").join(Text("  ").join(line) for line in lines))
@@ -98,12 +98,12 @@ def print_fields(fields: Iterable[tuple[str, Piece | None]]) -> None:
             say(styled(f"{label:<10} ", "dim"), Text("\n" + " " * 11).join(_joined([value]).split("\n")))
 
 
-def send_strays_to_stderr() -> None:
+def redirect_prints() -> None:
     """What the user's code prints must not get into a result that a program reads.
 
     That includes the programs that it starts, its C libraries and its exit handlers, so the descriptor is moved too.
     """
-    if _set_aside:
+    if _real_stdout:
         return
     results = sys.stdout
     with suppress(OSError, AttributeError):  # a stream with no descriptor
@@ -111,23 +111,23 @@ def send_strays_to_stderr() -> None:
             results.flush()
             results = open(os.dup(1), "w", encoding=results.encoding, errors=results.errors)  # noqa: SIM115
             os.dup2(2, 1)
-    _set_aside.append(results)
+    _real_stdout.append(results)
     sys.stdout = sys.stderr
 
 
 @contextmanager
 def printing_results(*, owns_process: bool) -> Iterator[None]:
-    """The length of a command. Unless the process ends with it, its caller gets stdout back."""
+    """Wraps a command. If it redirected stdout and the process goes on, this puts stdout back."""
     global _owns_process
     _owns_process, before = owns_process, sys.stdout
     try:
         yield
     finally:
-        if _set_aside and _set_aside[0] is not before:
+        if _real_stdout and _real_stdout[0] is not before:
             with suppress(OSError):  # a failed write has been reported
-                _set_aside.pop().close()
-        elif _set_aside:
-            sys.stdout = _set_aside.pop()
+                _real_stdout.pop().close()
+        elif _real_stdout:
+            sys.stdout = _real_stdout.pop()
 
 
 @contextmanager
@@ -148,7 +148,7 @@ class _Notes(logging.Handler):
 
 
 def _stdout() -> TextIO:
-    return _set_aside[0] if _set_aside else sys.stdout
+    return _real_stdout[0] if _real_stdout else sys.stdout
 
 
 def _joined(pieces: Iterable[Piece]) -> Text:

@@ -1,4 +1,4 @@
-"""A database URL in the wrong place is quoted back in an error, and its password must not be."""
+"""Hides the password of a database URL, since an error about a misplaced argument quotes that argument."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def masked(message: str) -> str:
 
 
 class MaskingGroup(TyperGroup):
-    """Typer prints its own usage errors, which all pass through these two."""
+    """Typer prints its own usage errors, and all of them are raised through these two methods."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         with _masking():

@@ -87,7 +87,7 @@ def watching(rt: Runtime, run_ids: Iterable[str]) -> Iterator[None]:
     def follow(run_id: str) -> None:
         offset, last_look = 0, False
         with suppress(PerdureError):  # the command itself meets the same trouble, and reports it
-            while not last_look:  # events end at once while the run has not yet been taken up
+            while not last_look:  # until the run has an owner, `events` returns at once, so it is called again
                 last_look = finished.wait(0.05)
                 for event in rt.events(run_id, after=offset):
                     board.add(event)
@@ -102,4 +102,4 @@ def watching(rt: Runtime, run_ids: Iterable[str]) -> Iterator[None]:
         finally:
             finished.set()
             for follower in followers:
-                follower.join(1 / len(followers))  # one whose run executes elsewhere ends with the Runtime
+                follower.join(1 / len(followers))  # one that follows another process's run may not end yet

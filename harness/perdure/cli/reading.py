@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -10,11 +10,11 @@ from perdure_checkpoint.errors import AlreadyAnswered, NotFound
 from perdure_checkpoint.storage import Status
 from perdure_graph import Question, Run
 
-from ..display import one_line
+from ..display import json_text, one_line
 from ..runtime import Runtime
 from . import history
 from .internals import orphans_among
-from .output import AsJson, as_text, note, print_json, print_table, say, styled, when
+from .output import AsJson, note, print_json, print_table, say, styled, when
 from .settings import open_runtime, settings_of
 from .views import event_text, print_question, print_run, print_runs, run_json
 
@@ -22,7 +22,6 @@ RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a thre
 Thread = Annotated[str, typer.Argument(metavar="THREAD", help="A thread's name.")]
 Limit = Annotated[int, typer.Option("--limit", metavar="N", min=1, max=10**9, help="List at most this many.")]
 Before = Annotated[str | None, typer.Option("--before", metavar="ID", help="The next page: those older than this one.")]
-T = TypeVar("T", Run[Any], Question)
 
 
 def runs(
@@ -60,13 +59,9 @@ def runs(
     _offer_more(found, limit)
 
 
-def show(
-    ctx: typer.Context,
-    run_id: RunId,
-    as_json: AsJson = False,
-) -> None:
+def show(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
     """Show a run's status, state, open questions and lineage with its cost, or an imported session."""
-    with history.open_history(ctx) as rt:
+    with open_runtime(ctx, history=True) as rt:
         try:
             run = run_or_latest(rt, run_id)
         except NotFound:
@@ -77,7 +72,7 @@ def show(
         if as_json:
             print_json(run_json(run) | {"lineage": history.lineage_json(lineage)})
         else:
-            print_run(run, settings_of(ctx).typed, traceback=True)
+            print_run(run, settings_of(ctx).repeated_options, traceback=True)
             history.print_lineage(lineage)
         _offer_recovery(orphans_among(rt, [run]))
 
@@ -97,7 +92,7 @@ def questions(ctx: typer.Context, limit: Limit = 50, before: Before = None, as_j
         for index, question in enumerate(found[:limit]):
             if index:
                 say()
-            print_question(question, settings_of(ctx).typed, with_run=True)
+            print_question(question, settings_of(ctx).repeated_options, with_run=True)
     _offer_more(found, limit)
 
 
@@ -131,7 +126,7 @@ def checkpoints(ctx: typer.Context, thread: Thread, as_json: AsJson = False) -> 
         else:
             print_table(
                 ["checkpoint", "after", "at", "state"],
-                ([each.id, each.node, when(each.created_at), one_line(as_text(each.state), 80)] for each in found),
+                ([each.id, each.node, when(each.created_at), one_line(json_text(each.state), 80)] for each in found),
             )
 
 
@@ -150,6 +145,6 @@ def _offer_recovery(orphans: Sequence[str]) -> None:
         note(f"No process is executing {which}. A worker, or `perdure --app ... recover`, goes on from there.")
 
 
-def _offer_more(found: Sequence[T], limit: int) -> None:
+def _offer_more(found: Sequence[Run[Any] | Question], limit: int) -> None:
     if len(found) > limit:
         note(f"There are more. For the next page, add --before {found[limit - 1].id}")

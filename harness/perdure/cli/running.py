@@ -3,7 +3,7 @@
 import signal as signals
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Annotated, Any, NoReturn, cast
 
 import typer
@@ -13,13 +13,13 @@ from perdure_graph import Graph, Limits, Run, RunFailed
 
 from ..runtime import OnBusy, Runtime, own_handlers
 from .internals import converts_input, is_agent, split_limit_advice
-from .loader import place_of
-from .output import DONE, FAILED, WAITING, AsJson, complain, note, print_json, print_traceback, say
+from .loader import source_location
+from .output import DONE, FAILED, WAITING, AsJson, complain, note, print_json, print_result, print_traceback
 from .progress import Board, on_terminal, showing, watching
 from .reading import RunId, Thread, run_or_latest
 from .settings import open_runtime, settings_of
-from .values import json_in, json_or_text, object_in, seconds_in, text_of
-from .views import in_flags, print_run, print_runs, run_json, unsettled
+from .values import parse_json, parse_json_or_text, parse_object, parse_seconds, read_argument
+from .views import print_run, print_runs, run_json, warning_fields, with_cli_options
 
 GraphName = Annotated[str, typer.Argument(metavar="GRAPH", help="The name of a graph or agent in the app.")]
 Input = Annotated[str | None, typer.Argument(metavar="INPUT", help="JSON, or text for an agent; @FILE; - for stdin.")]
@@ -30,8 +30,11 @@ MaxTokens = Annotated[int | None, typer.Option("--max-tokens", metavar="N", min=
 MaxCost = Annotated[float | None, typer.Option("--max-cost", metavar="USD", min=0, help="Limit the cost.")]
 MaxSeconds = Annotated[float | None, typer.Option("--max-seconds", metavar="N", min=0, help="Limit the working time.")]
 MaxTasks = Annotated[int | None, typer.Option("--concurrency", metavar="N", min=1, help="Limit the tasks at once.")]
+Grace = Annotated[
+    str, typer.Option("--grace", metavar="TIME", help="How long running steps get after SIGTERM or Ctrl-C.")
+]
 
-_WATCHED = 8  # runs whose progress `recover` shows
+_MAX_WATCHED = 8  # runs whose progress `recover` shows
 _LIMIT_FLAGS = {
     "steps": "--max-steps N",
     "tokens": "--max-tokens N",
@@ -59,7 +62,7 @@ def run(
     graph = settings_of(ctx).app.graph(name)
     value, limits = _input_for(graph, given), Limits(**_limits(steps, tokens, cost, seconds, concurrency))
     with open_runtime(ctx, app=True, create=True) as rt:
-        start = _run_in_view if on_terminal() else Runtime.run
+        start = _run_with_progress if on_terminal() else Runtime.run
         finish(
             ctx, lambda: start(rt, graph, value, thread=thread, limits=limits, on_busy=cast(OnBusy, on_busy)), as_json
         )
@@ -83,10 +86,7 @@ def submit(
     value, limits = _input_for(graph, given), Limits(**_limits(steps, tokens, cost, seconds, concurrency))
     with open_runtime(ctx, app=True, create=True) as rt:
         queued = rt.submit(graph, value, thread=thread, limits=limits, key=key)
-        if as_json:
-            print_json(run_json(queued))
-        else:
-            say(queued.id)
+        print_result(as_json, run_json(queued), queued.id)
 
 
 def wait(
@@ -96,7 +96,7 @@ def wait(
     as_json: AsJson = False,
 ) -> None:
     """Wait until a run ends or asks. With an app, execute it here if nobody else does."""
-    seconds = None if timeout is None else seconds_in(timeout, "--timeout")
+    seconds = None if timeout is None else parse_seconds(timeout, "--timeout")
     with open_runtime(ctx, app=True) as rt:
         run_id = run_or_latest(rt, run_id).id
 
@@ -107,7 +107,7 @@ def wait(
                 note(f"Run {run_id} neither ended nor asked within {timeout}.")
                 return rt.get(run_id)
 
-        finish(ctx, in_view(rt, run_id, waited), as_json)
+        finish(ctx, waited, as_json, watching(rt, [run_id]))
 
 
 def resume(
@@ -122,13 +122,12 @@ def resume(
     as_json: AsJson = False,
 ) -> None:
     """Continue a failed or orphaned run."""
-    changes = None if update is None else object_in(update, "--update")
+    changes = None if update is None else parse_object(update, "--update")
     raised = _limits(steps, tokens, cost, seconds, concurrency)
     with open_runtime(ctx, app=True) as rt:
         run_id, limits = run_or_latest(rt, run_id).id, Limits(**raised) if raised else None
-        finish(
-            ctx, in_view(rt, root_of(rt, run_id).id, lambda: rt.resume(run_id, limits=limits, update=changes)), as_json
-        )
+        progress = watching(rt, [root_of(rt, run_id).id])
+        finish(ctx, lambda: rt.resume(run_id, limits=limits, update=changes), as_json, progress)
 
 
 def recover(
@@ -140,11 +139,11 @@ def recover(
 ) -> None:
     """Continue every run that can go on and has no living owner."""
     settings, runs, timed_out = settings_of(ctx), [], False
-    seconds = None if limit is None else seconds_in(limit, "--wait")
+    seconds = None if limit is None else parse_seconds(limit, "--wait")
     settings.app.required()
     if settings.has_workspace:  # at a service's first boot there is none, and that is no error
         with open_runtime(ctx, app=True) as rt:
-            orphans = rt.runs(status="running", children=False, limit=_WATCHED)
+            orphans = rt.runs(status="running", children=False, limit=_MAX_WATCHED)
             with watching(rt, [each.id for each in orphans]):
                 began = time.monotonic()
                 runs = rt.recover(wait=seconds)
@@ -152,7 +151,7 @@ def recover(
     if as_json:
         print_json([run_json(each) for each in runs])
     elif len(runs) == 1:
-        print_run(runs[0], settings.typed, state=False, traceback=settings.traceback)
+        print_run(runs[0], settings.repeated_options, state=False, traceback=settings.traceback)
     elif runs:
         print_runs(runs)
     elif not timed_out:
@@ -167,12 +166,10 @@ def worker(
     ctx: typer.Context,
     concurrency: Annotated[int, typer.Option("--concurrency", metavar="N", min=1, help="Runs at once.")] = 32,
     until_idle: Annotated[bool, typer.Option("--until-idle", help="Exit when nothing can go on.")] = False,
-    grace: Annotated[
-        str, typer.Option("--grace", metavar="TIME", help="How long running steps get after SIGTERM or Ctrl-C.")
-    ] = "5s",
+    grace: Grace = "5s",
 ) -> None:
     """Serve queued, due and orphaned runs until stopped."""
-    settings, seconds = settings_of(ctx), seconds_in(grace, "--grace")
+    settings, seconds = settings_of(ctx), parse_seconds(grace, "--grace")
     names = ", ".join(graph.name for graph in settings.app.required().graphs)
     # SIGTERM is the usual way to stop a service, so it ends a worker as Ctrl-C does, and with success.
     with (
@@ -193,7 +190,7 @@ def signal(
     as_json: AsJson = False,
 ) -> None:
     """Send a signal to a thread. If nothing waits for it yet, it is kept."""
-    payload = None if value is None else json_or_text(text_of(value), "VALUE")
+    payload = None if value is None else parse_json_or_text(read_argument(value), "VALUE")
     with open_runtime(ctx, app=True) as rt:
         finish(ctx, lambda: rt.signal(thread, name, payload), as_json)
     note(f"Nothing on thread {thread!r} waits for {name!r} now, so the signal is kept.")
@@ -209,9 +206,9 @@ def fork(
     as_json: AsJson = False,
 ) -> None:
     """Run on from a checkpoint on a new thread. Every effect from there on happens anew."""
-    changes = None if update is None else object_in(update, "--update")
+    changes = None if update is None else parse_object(update, "--update")
     with open_runtime(ctx, app=True) as rt:
-        finish(ctx, in_view(rt, None, lambda: rt.fork(checkpoint, changes, thread)), as_json)
+        finish(ctx, lambda: rt.fork(checkpoint, changes, thread), as_json, watching(rt, []))
 
 
 def cancel(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
@@ -221,19 +218,25 @@ def cancel(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
         if as_json:
             print_json(run_json(cancelled))
         else:
-            print_run(cancelled, settings_of(ctx).typed, state=False)
+            print_run(cancelled, settings_of(ctx).repeated_options, state=False)
         if cancelled.unknown_outcomes:
             note("A step that is still running may yet end. `perdure show` then lists its outcome as late.")
 
 
-def finish(ctx: typer.Context, work: Callable[[], Run[Any] | None], as_json: bool) -> None:
-    """Do some work. If a run comes of it, even a failed one, print that and exit with its status."""
+def finish(
+    ctx: typer.Context,
+    work: Callable[[], Run[Any] | None],
+    as_json: bool,
+    progress: AbstractContextManager[None] | None = None,
+) -> None:
+    """Call `work` while `progress` shows. If it gives a run, even a failed one, print that and exit with its status."""
     try:
-        run = work()
+        with progress or nullcontext():
+            run = work()
     except RunFailed as failure:
         _report_failure(ctx, failure, as_json)
     except ThreadBusy as busy:
-        raise ThreadBusy(in_flags(str(busy))) from busy
+        raise ThreadBusy(with_cli_options(str(busy))) from busy
     except KeyboardInterrupt:
         note("Interrupted. `perdure recover` continues from here.")
         raise
@@ -243,16 +246,8 @@ def finish(ctx: typer.Context, work: Callable[[], Run[Any] | None], as_json: boo
         print_json(run_json(run))
     else:
         settings, with_state = settings_of(ctx), run.status == "completed" and run.output is None
-        print_run(run, settings.typed, state=with_state, traceback=settings.traceback)
+        print_run(run, settings.repeated_options, state=with_state, traceback=settings.traceback)
     raise typer.Exit(_exit_status(run))
-
-
-def in_view(rt: Runtime, run_id: str | None, work: Callable[[], Run[Any]]) -> Callable[[], Run[Any]]:
-    def watched() -> Run[Any]:
-        with watching(rt, [run_id] if run_id else []):
-            return work()
-
-    return watched
 
 
 @contextmanager
@@ -276,16 +271,16 @@ def _report_failure(ctx: typer.Context, failure: RunFailed, as_json: bool) -> No
         print_json(run_json(run))
     if settings_of(ctx).traceback:
         print_traceback(cause)
-    message, limit = split_limit_advice(in_flags(str(failure)), cause)
-    options = (f" {_LIMIT_FLAGS[limit]}" if limit else "") + settings_of(ctx).typed
+    message, limit = split_limit_advice(with_cli_options(str(failure)), cause)
+    options = (f" {_LIMIT_FLAGS[limit]}" if limit else "") + settings_of(ctx).repeated_options
     remedy = f" To continue it: perdure resume {run.id}{options}" if run.status == "failed" else ""
-    complain(f"{message.rstrip('.')}{place_of(cause)}.{remedy}")
-    for label, line in unsettled(run, settings_of(ctx).typed):
+    complain(f"{message.rstrip('.')}{source_location(cause)}.{remedy}")
+    for label, line in warning_fields(run, settings_of(ctx).repeated_options):
         note(f"{label}: {line}")
     raise typer.Exit(FAILED)
 
 
-def _run_in_view(rt: Runtime, graph: Graph[Any], given: Any, *, thread: str | None, **options: Any) -> Run[Any]:
+def _run_with_progress(rt: Runtime, graph: Graph[Any], given: Any, *, thread: str | None, **options: Any) -> Run[Any]:
     with showing(board := Board()):
         for event in rt.stream(graph, given, thread=thread, **options):
             board.add(event)
@@ -298,11 +293,11 @@ def _input_for(graph: Graph[Any], argument: str | None) -> Any:
         if is_agent(graph):
             raise InvalidInput(f'The agent {graph.name!r} needs a message: perdure run {graph.name} "Hello"')
         return {}
-    text = text_of(argument)
+    text = read_argument(argument)
     if not is_agent(graph):
-        return (json_or_text if converts_input(graph) else json_in)(text, "INPUT")
+        return (parse_json_or_text if converts_input(graph) else parse_json)(text, "INPUT")
     with suppress(InvalidInput):
-        if isinstance(value := json_in(text, "INPUT"), dict) and "messages" in value:
+        if isinstance(value := parse_json(text, "INPUT"), dict) and "messages" in value:
             return value
     return text
 

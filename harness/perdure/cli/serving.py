@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
-from perdure_checkpoint.errors import MissingExtra, NotFound
+from perdure_checkpoint.errors import MissingExtra
 
 from ..runtime import AsyncRuntime, own_handlers
 from .output import note
+from .running import Grace
 from .settings import settings_of
-from .values import seconds_in, text_of
+from .values import parse_seconds, read_argument
 
 _OWN_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # where a browser finds a server on all addresses
 
@@ -33,9 +34,7 @@ def serve(
     concurrency: Annotated[
         int, typer.Option("--concurrency", metavar="N", min=0, help="Queued runs at once; 0 leaves them to workers.")
     ] = 32,
-    grace: Annotated[
-        str, typer.Option("--grace", metavar="TIME", help="How long running steps get after SIGTERM or Ctrl-C.")
-    ] = "5s",
+    grace: Grace = "5s",
 ) -> None:
     """Serve the inspector and the HTTP API. With an app, also work the queue."""
     from ..server import create_app
@@ -44,18 +43,16 @@ def serve(
         import uvicorn  # noqa: F401
     except ImportError as error:
         raise MissingExtra("The server", "server") from error
-    from perdure_session import db_path
-
     from ..server.core import Access
     from . import web_server
 
-    settings, seconds = settings_of(ctx), seconds_in(grace, "--grace")
-    secret = secrets.token_hex(24) if token is None else text_of(token).strip()
+    settings, seconds = settings_of(ctx), parse_seconds(grace, "--grace")
+    secret = secrets.token_hex(24) if token is None else read_argument(token).strip()
     names = [*(hosts or ()), *([host] if host and ":" not in host else ())]
     Access(secret, None, names)  # so that a bad setting is refused before anything is opened
     code = settings.app
-    if not (settings.has_workspace or db_path(settings.workspace).exists() or (code.graphs and not read_only)):
-        raise NotFound(f"There is no workspace at {settings.workspace}. Name yours with --workspace, or start a run.")
+    if read_only or not code.graphs:
+        settings.require_workspace(history=True)
     workers = concurrency if code.graphs and not read_only else 0
 
     def ready() -> None:
@@ -69,16 +66,7 @@ def serve(
             note("With no --app, answers and signals are stored for a worker, and nothing runs here.")
 
     async def main() -> None:
-        async with AsyncRuntime(
-            settings.workspace,
-            code.graphs,
-            database=settings.database,
-            deps=code.deps,
-            types=code.types,
-            embeddings=code.embeddings,
-            grace=seconds,
-            max_crashes=settings.max_crashes,
-        ) as rt:
+        async with settings.runtime(AsyncRuntime, code, seconds) as rt:
             app = create_app(rt, token=secret, hosts=names, read_only=read_only, max_body=max_body)
             await web_server.serve(app, rt, listener, workers, seconds, ready)
 

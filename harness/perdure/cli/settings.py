@@ -3,39 +3,36 @@
 import os
 import shlex
 import tomllib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import typer
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
 
-from ..runtime import Runtime, refuse_url
+from ..runtime import AsyncRuntime, Runtime, refuse_url
 from ..telemetry import instrument
 from .internals import is_instrumented
 from .loader import App, load
-from .output import send_strays_to_stderr
+from .output import redirect_prints
+
+R = TypeVar("R", Runtime, AsyncRuntime)
 
 _KEYS = ("workspace", "database", "app")
 _CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 
+@dataclass
 class Settings:
     """Nothing is read until a command asks, so that a broken project file does not stand in the way of `--help`."""
 
-    def __init__(
-        self,
-        workspace: str | None,
-        database: str | None,
-        app: str | None,
-        max_crashes: int | None,
-        traceback: bool,
-        telemetry: bool,
-    ) -> None:
-        self._given = {"workspace": workspace or None, "database": database, "app": app}
-        self.max_crashes, self.traceback, self._telemetry = max_crashes, traceback, telemetry
+    _given: dict[str, str | None]  # each of `_KEYS`, from its option or variable
+    max_crashes: int | None
+    traceback: bool
+    _telemetry: bool
 
     @cached_property
     def workspace(self) -> Path:
@@ -53,7 +50,7 @@ class Settings:
         folder, name = self._find("app")
         if not name:
             return App()
-        send_strays_to_stderr()
+        redirect_prints()
         app = load(name, folder, self.traceback)
         if self._telemetry and not is_instrumented():  # only now, since the app may bring its own provider
             instrument(content=os.environ.get(_CONTENT, "").lower() in ("true", "span_only", "span_and_event"))
@@ -63,8 +60,27 @@ class Settings:
     def has_workspace(self) -> bool:
         return self.database is not None or (self.workspace / "checkpoints.db").exists()
 
+    def require_workspace(self, *, history: bool = False) -> None:
+        """With `history`, a folder in which only the session package has written counts too."""
+        if history:
+            from perdure_session import db_path
+        if not (self.has_workspace or (history and db_path(self.workspace).exists())):
+            raise NotFound(f"There is no workspace at {self.workspace}. Name yours with --workspace, or start a run.")
+
+    def runtime(self, kind: type[R], app: App, grace: float) -> R:
+        return kind(
+            self.workspace,
+            app.graphs,
+            database=self.database,
+            deps=app.deps,
+            types=app.types,
+            embeddings=app.embeddings,
+            grace=grace,
+            max_crashes=self.max_crashes,
+        )
+
     @property
-    def typed(self) -> str:
+    def repeated_options(self) -> str:
         """The options that a suggested command needs too. The database is left out, as its URL may hold a password."""
         given = {key: self._given[key] for key in ("app", "workspace")}
         return "".join(
@@ -74,7 +90,7 @@ class Settings:
         )
 
     def _find(self, key: str) -> tuple[Path, str | None]:
-        """A setting, and the folder that it is relative to. An empty option sets the project's value aside."""
+        """A setting, and the folder that it is relative to. An empty option unsets the project's value."""
         if (given := self._given[key]) is not None:
             return Path.cwd(), given or None
         folder, table = self._project
@@ -93,26 +109,15 @@ def settings_of(ctx: typer.Context) -> Settings:
     return found
 
 
-@contextmanager
 def open_runtime(
-    ctx: typer.Context, *, app: bool = False, create: bool = False, grace: float = 5.0
-) -> Iterator[Runtime]:
+    ctx: typer.Context, *, app: bool = False, create: bool = False, history: bool = False, grace: float = 5.0
+) -> Runtime:
     """The user's code is imported only with `app`, and a missing workspace is made only with `create`."""
     settings = settings_of(ctx)
     code = settings.app if app else App()
-    if not create and not settings.has_workspace:
-        raise NotFound(f"There is no workspace at {settings.workspace}. Name yours with --workspace, or start a run.")
-    with Runtime(
-        settings.workspace,
-        code.graphs,
-        database=settings.database,
-        deps=code.deps,
-        types=code.types,
-        embeddings=code.embeddings,
-        grace=grace,
-        max_crashes=settings.max_crashes,
-    ) as rt:
-        yield rt
+    if not create:
+        settings.require_workspace(history=history)
+    return settings.runtime(Runtime, code, grace)
 
 
 def global_options_first(args: Sequence[str]) -> list[str]:

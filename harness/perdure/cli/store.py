@@ -7,11 +7,11 @@ import typer
 
 from perdure_checkpoint.errors import InvalidInput, NotFound
 
-from ..display import one_line
-from .output import AsJson, as_text, note, print_json, print_table, say
+from ..display import json_text, one_line
+from .output import AsJson, note, print_json, print_result, print_table
 from .reading import Limit
 from .settings import open_runtime, settings_of
-from .values import json_in, json_or_text, object_in, seconds_in, text_of
+from .values import parse_json, parse_json_or_text, parse_object, parse_seconds, read_argument
 
 Namespace = Annotated[str, typer.Argument(metavar="NAMESPACE", help='Like users/ada, or ["users", "ada"].')]
 Prefix = Annotated[str, typer.Argument(metavar="PREFIX", help="A namespace; by default, everything.")]
@@ -41,10 +41,7 @@ def get(ctx: typer.Context, namespace: Namespace, key: Key, as_json: AsJson = Fa
         item = rt.store.item(_parts(namespace), key, plain=True)
     if item is None:
         raise NotFound(f"There is no item {key!r} in {namespace!r}. `perdure store list` lists them.")
-    if as_json:
-        print_json(item)
-    else:
-        say(item.value if isinstance(item.value, str) else as_text(item.value, indent=2))
+    print_result(as_json, item, item.value if isinstance(item.value, str) else json_text(item.value, indent=2))
 
 
 @store.command()
@@ -58,14 +55,11 @@ def put(
     as_json: AsJson = False,
 ) -> None:
     """Store a value."""
-    parts, data = _parts(namespace), json_or_text(text_of(value), "VALUE")
-    seconds = None if ttl is None else seconds_in(ttl, "--ttl")
+    parts, data = _parts(namespace), parse_json_or_text(read_argument(value), "VALUE")
+    seconds = None if ttl is None else parse_seconds(ttl, "--ttl")
     with open_runtime(ctx, create=True) as rt:
         version = rt.store.put(parts, key, data, ttl=seconds, if_version=if_version)
-    if as_json:
-        print_json({"version": version})
-    else:
-        say(f"Stored as version {version}.")
+    print_result(as_json, {"version": version}, f"Stored as version {version}.")
 
 
 @store.command()
@@ -75,10 +69,7 @@ def delete(
     """Delete an item."""
     with open_runtime(ctx) as rt:
         existed = rt.store.delete(_parts(namespace), key, if_version=if_version)
-    if as_json:
-        print_json({"deleted": existed})
-    else:
-        say("Deleted." if existed else "There was no such item.")
+    print_result(as_json, {"deleted": existed}, "Deleted." if existed else "There was no such item.")
 
 
 @store.command()
@@ -96,7 +87,7 @@ def search(
     as_json: AsJson = False,
 ) -> None:
     """Find items by their fields, or by meaning."""
-    conditions: Any = None if where is None else object_in(where, "--where")
+    conditions: Any = None if where is None else parse_object(where, "--where")
     if query is not None and settings_of(ctx).app.embeddings is None:
         raise InvalidInput("--query needs an --app that defines `embeddings = Embeddings(your_function)`.")
     start = after and (_parts(after[0]), after[1])
@@ -107,7 +98,7 @@ def search(
         print_json(page)
     elif page:
         rows = (
-            [_path(item.namespace), item.key, str(item.version), one_line(as_text(item.value), 80)] for item in page
+            [_path(item.namespace), item.key, str(item.version), one_line(json_text(item.value), 80)] for item in page
         )
         print_table(["namespace", "key", "version", "value"], rows)
     else:
@@ -119,7 +110,7 @@ def search(
 def _parts(namespace: str) -> tuple[str, ...]:
     if not namespace.startswith("["):
         return tuple(part for part in namespace.split("/") if part)
-    parts = json_in(namespace, "The namespace")
+    parts = parse_json(namespace, "The namespace")
     if not all(isinstance(part, str) for part in parts):
         raise InvalidInput(f"A namespace is a list of strings, not {namespace:.60}.")
     return tuple(parts)
@@ -128,4 +119,4 @@ def _parts(namespace: str) -> tuple[str, ...]:
 def _path(parts: tuple[str, ...]) -> str:
     """A namespace as it can be typed back in."""
     path = "/".join(parts)
-    return path if path and not path.startswith("[") and _parts(one_line(path)) == parts else as_text(parts)
+    return path if path and not path.startswith("[") and _parts(one_line(path)) == parts else json_text(parts)

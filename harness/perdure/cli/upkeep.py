@@ -10,10 +10,10 @@ from perdure_checkpoint.errors import InvalidInput
 
 from ..display import counted, one_line
 from ..runtime import Problem
-from .output import FAILED, AsJson, note, print_json, say
+from .output import FAILED, AsJson, note, print_json, print_result, say
 from .reading import Thread
 from .settings import open_runtime, settings_of
-from .values import seconds_in
+from .values import parse_seconds
 
 
 def check(ctx: typer.Context, as_json: AsJson = False) -> None:
@@ -45,23 +45,17 @@ def prune(
         raise InvalidInput("prune needs --older-than, --keep-last or both, to know what may go.")
     if older_than is not None and older_than.strip().replace(".", "", 1).isdecimal() and float(older_than):
         raise InvalidInput(f"--older-than needs a unit. Write {older_than}d for days, or {older_than}s for seconds.")
-    age = None if older_than is None else seconds_in(older_than, "--older-than")
+    age = None if older_than is None else parse_seconds(older_than, "--older-than")
     with open_runtime(ctx) as rt:
         count = rt.prune(older_than=age, keep_last=keep_last)
-    if as_json:
-        print_json({"pruned": count})
-    else:
-        say(f"Pruned {counted(count, 'checkpoint')}.")
+    print_result(as_json, {"pruned": count}, f"Pruned {counted(count, 'checkpoint')}.")
 
 
 def delete(ctx: typer.Context, thread: Thread, as_json: AsJson = False) -> None:
     """Delete a thread that has no unfinished run, with its child runs and its history."""
     with open_runtime(ctx) as rt:
         count = rt.delete_thread(thread)
-    if as_json:
-        print_json({"deleted": count})
-    else:
-        say(f"Deleted {counted(count, 'run')}.")
+    print_result(as_json, {"deleted": count}, f"Deleted {counted(count, 'run')}.")
 
 
 def backup(
@@ -72,20 +66,14 @@ def backup(
     """Copy the workspace, even while it is in use. The copy opens as a workspace."""
     with open_runtime(ctx) as rt:
         path = rt.backup(destination)
-    if as_json:
-        print_json({"path": path})
-    else:
-        say(f"Backed up to {path}.")
+    print_result(as_json, {"path": path}, f"Backed up to {path}.")
 
 
 def confirm_restore(ctx: typer.Context, as_json: AsJson = False) -> None:
     """In a restored backup, say that the original never went on, so that its runs need not ask."""
     with open_runtime(ctx) as rt:
         count = rt.confirm_restore()
-    if as_json:
-        print_json({"runs": count})
-    else:
-        say(f"{counted(count, 'restored run')} may now go on without asking.")
+    print_result(as_json, {"runs": count}, f"{counted(count, 'restored run')} may now go on without asking.")
 
 
 def copy(

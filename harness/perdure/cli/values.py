@@ -12,12 +12,13 @@ from typing import Any, NoReturn
 from perdure_checkpoint.codec import MAX_BYTES
 from perdure_checkpoint.errors import InvalidInput
 
+from ..display import JSON_TYPES
+
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _TRUTH = dict.fromkeys(["yes", "y", "true"], True) | dict.fromkeys(["no", "n", "false"], False)
-_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
-def text_of(argument: str) -> str:
+def read_argument(argument: str) -> str:
     """The argument itself, or the contents of `@FILE`, or of stdin for `-`. `@@` stands for a leading `@`."""
     if argument == "-":
         return _decoded(sys.stdin.buffer.read(MAX_BYTES + 1), "Standard input")
@@ -33,7 +34,7 @@ def text_of(argument: str) -> str:
         ) from error
 
 
-def json_in(text: str, what: str) -> Any:
+def parse_json(text: str, what: str) -> Any:
     try:
         return json.loads(text, parse_constant=_refuse_constant)
     except RecursionError:
@@ -44,45 +45,45 @@ def json_in(text: str, what: str) -> Any:
         raise InvalidInput(f"{what} is not valid JSON: {error}. Got {text!r:.60}") from None
 
 
-def object_in(argument: str, what: str) -> dict[str, Any]:
-    value = json_in(text_of(argument), what)
+def parse_object(argument: str, what: str) -> dict[str, Any]:
+    value = parse_json(read_argument(argument), what)
     if not isinstance(value, dict):
         raise InvalidInput(f'{what} must be a JSON object, like {{"name": "value"}}, not {value!r:.60}.')
     return value
 
 
-def json_or_text(text: str, what: str) -> Any:
+def parse_json_or_text(text: str, what: str) -> Any:
     """JSON if it is JSON, and otherwise text, unless it was plainly meant to be JSON."""
     try:
-        return json_in(text, what)
+        return parse_json(text, what)
     except InvalidInput:
         if text.lstrip().startswith(("{", "[")):
             raise
         return text
 
 
-def truth_in(text: str) -> bool | None:
+def parse_yes_no(text: str) -> bool | None:
     return _TRUTH.get(text.strip().lower())
 
 
-def fitted(text: str, schema: Mapping[str, Any], what: str) -> Any:
+def parse_for_schema(text: str, schema: Mapping[str, Any], what: str) -> Any:
     """The reading of `text` that suits a JSON Schema, so that 42 is a number or a word as the asker needs."""
     types = _types_in(schema, schema.get("$defs", {}))
-    if "boolean" in types and (truth := truth_in(text)) is not None:
+    if "boolean" in types and (truth := parse_yes_no(text)) is not None:
         return truth
     if "string" not in types:
-        return json_or_text(text, what)
+        return parse_json_or_text(text, what)
     try:
-        value = json_in(text, what)
+        value = parse_json(text, what)
     except InvalidInput:
         return text
     if isinstance(value, float) and repr(value) != text:
         return text  # such as a Decimal, whose digits a float would lose
-    kind = _JSON_TYPES.get(type(value), "null")
+    kind = JSON_TYPES.get(type(value), "null")
     return value if kind != "string" and (kind in types or (kind == "integer" and "number" in types)) else text
 
 
-def seconds_in(text: str, option: str) -> float:
+def parse_seconds(text: str, option: str) -> float:
     found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhdw]?)", text.strip().lower())
     if not found:
         raise InvalidInput(f"{option} takes a length of time, like 90s, 15m, 12h, 30d or 2w, not {text!r:.60}.")
@@ -95,7 +96,7 @@ def _types_in(schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> set[
         return _types_in(definitions.get(name, {}), {key: value for key, value in definitions.items() if key != name})
     declared = schema.get("type", [])
     types = {declared} if isinstance(declared, str) else set(declared)
-    types.update(_JSON_TYPES.get(type(value), "null") for value in schema.get("enum", []))
+    types.update(JSON_TYPES.get(type(value), "null") for value in schema.get("enum", []))
     for option in (*schema.get("anyOf", []), *schema.get("oneOf", [])):
         types |= _types_in(option, definitions)
     return types

@@ -9,10 +9,10 @@ from rich.text import Text
 
 from perdure_graph import CustomEvent, Event, Question, QuestionEvent, Run, RunEvent, StepEvent, TaskEvent, Usage
 
-from ..display import counted, one_line, plain, revealed, revealed_prose
-from .output import as_text, print_fields, print_table, say, status_text, styled, when
+from ..display import WHY_HOLDING, counted, json_text, one_line, plain, revealed, revealed_prose
+from .output import print_fields, print_table, say, status_text, styled, when
 
-_LISTED = (
+_SUMMARY_FIELDS = (
     "id",
     "thread",
     "graph",
@@ -26,16 +26,17 @@ _LISTED = (
     "holds",
     "held_by",
 )
-_CONTENTS = ("state", "output", "limits", "traceback", "unknown_outcomes", "late_outcomes")
-_WHY_HOLDING = {"unknown_outcome": "a step is in doubt", "effects": "it has taken effects"}
-_OF_AN_AGENT = {"messages", "output", "agent", "instructions", "tools"}
+_JOURNAL_FIELDS = ("state", "output", "limits", "traceback", "unknown_outcomes", "late_outcomes")
+_AGENT_FIELDS = {"messages", "output", "agent", "instructions", "tools"}
 
 
 def run_json(run: Run[Any], *, contents: bool = True) -> dict[str, Any]:
     """Without `contents`, nothing is read from the run's journal."""
-    data = {name: getattr(run, name) for name in _LISTED} | {"usage": asdict(run.usage) | {"tokens": run.usage.tokens}}
+    data = {name: getattr(run, name) for name in _SUMMARY_FIELDS} | {
+        "usage": asdict(run.usage) | {"tokens": run.usage.tokens}
+    }
     if contents:
-        data |= {name: getattr(run, name) for name in _CONTENTS}
+        data |= {name: getattr(run, name) for name in _JOURNAL_FIELDS}
     return data
 
 
@@ -43,7 +44,7 @@ def print_runs(runs: Sequence[Run[Any]]) -> None:
     print_table(
         ["run", "graph", "status", "started", "thread", "note"],
         (
-            [run.id, run.graph, status_text(run.status), when(run.created_at), _thread(run) or "-", _remark(run)]
+            [run.id, run.graph, status_text(run.status), when(run.created_at), _thread(run) or "-", _note_on(run)]
             for run in runs
         ),
     )
@@ -51,7 +52,7 @@ def print_runs(runs: Sequence[Run[Any]]) -> None:
 
 def print_run(run: Run[Any], options: str, *, state: bool = True, traceback: bool = False) -> None:
     """`options` are added to the commands that it suggests."""
-    output = run.output if isinstance(run.output, str | None) else as_text(run.output, indent=2)
+    output = run.output if isinstance(run.output, str | None) else json_text(run.output, indent=2)
     print_fields(
         [
             ("run", run.id),
@@ -62,9 +63,9 @@ def print_run(run: Run[Any], options: str, *, state: bool = True, traceback: boo
             ("started", when(run.created_at)),
             ("wakes", when(run.wake_at) if run.wake_at else None),
             ("usage", usage_text(run.usage)),
-            ("error", run.error and in_flags(run.error)),
+            ("error", run.error and with_cli_options(run.error)),
             ("traceback", (run.traceback or "").rstrip() if traceback else None),
-            *unsettled(run, options),
+            *warning_fields(run, options),
             _state_field(run.state if state else None),
             ("output", output),
         ]
@@ -74,23 +75,23 @@ def print_run(run: Run[Any], options: str, *, state: bool = True, traceback: boo
         print_question(question, options)
 
 
-def unsettled(run: Run[Any], options: str) -> Iterator[tuple[str, str]]:
+def warning_fields(run: Run[Any], options: str) -> Iterator[tuple[str, str]]:
     """What a person has to know about a run that stopped short or cannot start, as labels and lines."""
     for step in run.unknown_outcomes:
         yield "unknown", f"step {step.step!r}, key {step.key}"
     for late in run.late_outcomes:
-        outcome = f"raised {late.error}" if late.error else f"returned {as_text(late.value)}"
+        outcome = f"raised {late.error}" if late.error else f"returned {json_text(late.value)}"
         yield "late", one_line(f"step {late.step!r}, key {late.key}, {outcome}")
     if run.holds:
-        yield "holds", f"its thread, since {_WHY_HOLDING[run.holds]}"
+        yield "holds", f"its thread, since {WHY_HOLDING[run.holds]}"
     if run.held_by:
         yield "held by", f"the failed run {run.held_by}"
     if holder := run.id if run.holds else run.held_by:
         yield "release", f"perdure resume|cancel {holder}{options}"
 
 
-def in_flags(message: str) -> str:
-    """The library's remedies, as the command line spells them."""
+def with_cli_options(message: str) -> str:
+    """Rewrite the Python arguments that an error's remedy names as command-line options."""
     message = message.replace('on_busy="queue" or "replace"', "--on-busy queue or replace")
     return message.replace("Runtime(max_crashes=...)", "--max-crashes")
 
@@ -100,7 +101,7 @@ def print_question(question: Question, options: str, *, with_run: bool = False) 
         [
             ("question", styled(revealed_prose(question.prompt), "bold")),
             ("run", f"{question.run_id}, asked {when(question.created_at)}" if with_run else None),
-            ("call", question.tool and revealed(f"{question.tool} {as_text(question.arguments)}")),
+            ("call", question.tool and revealed(f"{question.tool} {json_text(question.arguments)}")),
             ("key", question.key),
             ("operation", question.operation_id),
             ("rejected", question.rejected),
@@ -141,16 +142,16 @@ def event_text(event: Event) -> Text:
         case QuestionEvent():
             return Text(one_line(f"question {event.question.id}: {event.question.prompt}", 200))
         case CustomEvent():
-            return Text(one_line(f"{event.node} emitted {as_text(event.value)}", 200))
+            return Text(one_line(f"{event.node} emitted {json_text(event.value)}", 200))
 
 
 def _state_field(state: Any) -> tuple[str, str | None]:
     """An agent's state is mostly its own bookkeeping, so only its conversation is shown."""
     data = plain(state)
-    if isinstance(data, dict) and data.keys() >= _OF_AN_AGENT:
+    if isinstance(data, dict) and data.keys() >= _AGENT_FIELDS:
         with suppress(AttributeError, KeyError, TypeError):  # a graph's own fields of the same names
             return "messages", "\n".join(line for message in data["messages"] for line in _message_lines(message))
-    return "state", None if state is None else as_text(data, indent=2)
+    return "state", None if state is None else json_text(data, indent=2)
 
 
 def _message_lines(message: dict[str, Any]) -> Iterator[str]:
@@ -172,7 +173,7 @@ def _thread(run: Run[Any]) -> str | None:
     return None if run.thread == run.id else run.thread
 
 
-def _remark(run: Run[Any]) -> str:
+def _note_on(run: Run[Any]) -> str:
     if run.questions:
         first = run.questions[0]
         return one_line(first.prompt, 60) + (f" (expires {when(first.expires_at)})" if first.expires_at else "")
@@ -180,5 +181,5 @@ def _remark(run: Run[Any]) -> str:
         return f"wakes {when(run.wake_at)}"
     if run.held_by:
         return f"held by the failed run {run.held_by}"
-    holding = f"holds its thread, since {_WHY_HOLDING[run.holds]}: " if run.holds else ""
+    holding = f"holds its thread, since {WHY_HOLDING[run.holds]}: " if run.holds else ""
     return holding + one_line(run.error or "", 60)

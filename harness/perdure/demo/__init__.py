@@ -1,6 +1,5 @@
-"""`perdure demo`: a refund that survives a kill. `_workflow` is what a user would write; `_story` stages it."""
+"""The app that `perdure demo` runs: a refund workflow as a user would write it, a bank, and a worker process."""
 
-from .bank import Payment
 from .workflow import COMPLAINT, Services, Ticket, refund
 
-__all__ = ["COMPLAINT", "Payment", "Services", "Ticket", "refund"]
+__all__ = ["COMPLAINT", "Services", "Ticket", "refund"]

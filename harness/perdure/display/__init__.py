@@ -1,5 +1,21 @@
-from .invisible import revealed, revealed_prose
-from .plain_json import plain
-from .text import counted, one_line, safe
+"""How the command line and the server both show values, and the words in which both take answers."""
 
-__all__ = ["counted", "one_line", "plain", "revealed", "revealed_prose", "safe"]
+from .actions import ACTIONS, reply_for
+from .plain_json import JSON_TYPES, json_text, plain, shape_json
+from .text import WHY_HOLDING, counted, one_line, revealed, revealed_prose, safe, split_at_matches
+
+__all__ = [
+    "ACTIONS",
+    "JSON_TYPES",
+    "WHY_HOLDING",
+    "counted",
+    "json_text",
+    "one_line",
+    "plain",
+    "reply_for",
+    "revealed",
+    "revealed_prose",
+    "safe",
+    "shape_json",
+    "split_at_matches",
+]

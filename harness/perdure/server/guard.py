@@ -1,4 +1,4 @@
-"""Stands before every route: checks who is calling and what they sent, and marks what goes back."""
+"""Middleware around every route: checks the caller and the body, adds security headers, and reports errors."""
 
 import logging
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ HEADERS = {
     "referrer-policy": "same-origin",  # with no-referrer, browsers would post our own forms with `Origin: null`
     "cross-origin-resource-policy": "same-origin",
 }
-_OF_SESSIONS = ("/sign-in", "/sign-out")
+_SIGN_IN_PATHS = ("/sign-in", "/sign-out")
 
 
 class Guard:
@@ -44,7 +44,7 @@ class Guard:
         request, started = Request(scope, receive), False
         static = route_path(request).startswith("/static/")
 
-        async def send_marked(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
@@ -57,18 +57,18 @@ class Guard:
             async def receive_again() -> Message:
                 return unread.pop() if unread else await receive()
 
-            await self._app(scope, receive_again, send_marked)
+            await self._app(scope, receive_again, send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:
             if started:
                 raise
-            await (await respond_to(request, error))(scope, receive, send_marked)
+            await (await respond_to(request, error))(scope, receive, send_with_headers)
 
     async def _admit(self, request: Request, static: bool) -> bytes:
         access = self._site.access
         access.check_source(request)
-        if not static and route_path(request) not in _OF_SESSIONS:
+        if not static and route_path(request) not in _SIGN_IN_PATHS:
             request.scope["perdure.user"] = await access.identify(request)
             if self._site.read_only and request.method not in ("GET", "HEAD"):
                 raise Problem("read_only", "This server is read-only.")
@@ -111,7 +111,7 @@ async def respond_to(request: Request, error: Exception) -> Response:
         query = request.scope["query_string"].decode("latin-1")
         here = f"{quote(route_path(request))}?{query}".removesuffix("?")
         return redirect(request, "sign-in", next=here if request.method == "GET" and here != "/" else None)
-    if problem.code == "forbidden":  # its styles would be refused too
+    if problem.code == "forbidden":  # plain text, since a page's stylesheets would be refused too
         return Response(f"{problem.message} {problem.remedy}\n", problem.status, media_type="text/plain")
     response = await page(request, "problem.html", problem.status, problem=problem)
     response.headers.update(headers)

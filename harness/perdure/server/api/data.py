@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query
 from perdure_checkpoint.errors import NotFound
 from perdure_session import SessionStatus
 
-from ..core import Cursor, Filter, Id, Namespace, TheSite, offset_in, page_of, parts_in
+from ..core import Cursor, Filter, Id, Namespace, SiteDep, next_offset, page_of, parse_key_cursor, parse_offset
 from . import models as m
 
 router = APIRouter()
@@ -17,17 +17,17 @@ _CONFLICT = m.failures(409)
 
 
 @router.get("/runs/{run_id}/messages", tags=["history"])
-async def list_messages(site: TheSite, run_id: Id, cursor: Cursor = None, limit: m.Limit = 50) -> m.Page[m.Message]:
+async def list_messages(site: SiteDep, run_id: Id, cursor: Cursor = None, limit: m.Limit = 50) -> m.Page[m.Message]:
     """What was said in a run, oldest first."""
     await site.internals.row(run_id)
-    offset = offset_in(cursor)
-    items, following = page_of(await site.messages(run_id, limit + 1, offset), limit, lambda _: str(offset + limit))
-    return m.Page(items=[m.Message.model_validate(each.to_message()) for each in items], next=following)
+    offset = parse_offset(cursor)
+    items, next_cursor = page_of(await site.messages(run_id, limit + 1, offset), limit, lambda _: str(offset + limit))
+    return m.Page(items=[m.Message.model_validate(each.to_message()) for each in items], next=next_cursor)
 
 
 @router.get("/search", tags=["history"])
 async def search(
-    site: TheSite,
+    site: SiteDep,
     query: Annotated[str, Query(max_length=1000, description="Plain words, which must all be in the session.")] = "",
     agent: Filter = None,
     tool: Filter = None,
@@ -38,7 +38,7 @@ async def search(
     limit: m.Limit = 20,
 ) -> m.Page[m.Match]:
     """Search what was said and called, in runs and imported sessions."""
-    offset = offset_in(cursor)
+    offset = parse_offset(cursor)
     page = await site.rt.history.search_sessions(
         query, agent_id=agent, tool_name=tool, thread_id=thread, status=status, order=order, limit=limit, offset=offset
     )
@@ -53,12 +53,12 @@ async def search(
         )
         for session in page.sessions
     ]
-    return m.Page(items=items, next=str(offset + limit) if offset + limit < page.total else None)
+    return m.Page(items=items, next=next_offset(offset, limit, page.total))
 
 
 @router.get("/costs", tags=["history"])
 async def list_costs(
-    site: TheSite, by: Literal["agent", "model", "day"] = "agent", since: m.Day = None, until: m.Day = None
+    site: SiteDep, by: Literal["agent", "model", "day"] = "agent", since: m.Day = None, until: m.Day = None
 ) -> m.Page[m.Cost]:
     """Spending from one UTC day through another."""
     lines = await site.rt.history.cost_by(by, since=since, until=until)
@@ -67,7 +67,7 @@ async def list_costs(
 
 @router.get("/store/items", tags=["store"])
 async def list_items(
-    site: TheSite,
+    site: SiteDep,
     namespace: Namespace,
     where: Annotated[str | None, Query(description='Conditions on fields, as JSON: {"total": {"$gt": 10}}')] = None,
     query: Annotated[str | None, Query(description="Rank by meaning, with the app's embeddings. One page.")] = None,
@@ -75,27 +75,27 @@ async def list_items(
     limit: m.Limit = 50,
 ) -> m.Page[m.Item]:
     """The items at or under a namespace, in order."""
-    items, following = await site.items(namespace, where, query, cursor, limit)
-    return m.Page(items=[m.Item.model_validate(item) for item in items], next=following)
+    items, next_cursor = await site.items(namespace, where, query, cursor, limit)
+    return m.Page(items=[m.Item.model_validate(item) for item in items], next=next_cursor)
 
 
 @router.get("/store/namespaces", tags=["store"])
 async def list_namespaces(
-    site: TheSite,
+    site: SiteDep,
     namespace: Namespace,
     depth: Annotated[int | None, Query(ge=0, le=32, description="Cut each to so many parts.")] = None,
     cursor: Cursor = None,
     limit: m.Limit = 50,
 ) -> m.Page[list[str]]:
     """The namespaces at or under one that hold items, in order."""
-    after = parts_in(cursor) if cursor else None
+    after = parse_key_cursor(cursor) if cursor else None
     found = await site.rt.store.namespaces(namespace, depth=depth, after=after, limit=limit + 1)
-    items, following = page_of(found, limit, json.dumps)
-    return m.Page(items=[list(parts) for parts in items], next=following)
+    items, next_cursor = page_of(found, limit, json.dumps)
+    return m.Page(items=[list(parts) for parts in items], next=next_cursor)
 
 
 @router.get("/store/item", tags=["store"])
-async def get_item(site: TheSite, namespace: Namespace, key: str) -> m.Item:
+async def get_item(site: SiteDep, namespace: Namespace, key: str) -> m.Item:
     """One item, as plain JSON."""
     if item := await site.rt.store.item(namespace, key, plain=True):
         return m.Item.model_validate(item)
@@ -103,7 +103,7 @@ async def get_item(site: TheSite, namespace: Namespace, key: str) -> m.Item:
 
 
 @router.put("/store/item", tags=["store"], responses=_CONFLICT)
-async def put_item(site: TheSite, namespace: Namespace, key: str, body: m.Put) -> m.Stored:
+async def put_item(site: SiteDep, namespace: Namespace, key: str, body: m.Put) -> m.Stored:
     """Store a value."""
     return m.Stored(
         version=await site.rt.store.put(namespace, key, body.value, ttl=body.ttl, if_version=body.if_version)
@@ -112,7 +112,7 @@ async def put_item(site: TheSite, namespace: Namespace, key: str, body: m.Put) -
 
 @router.delete("/store/item", tags=["store"], responses=_CONFLICT)
 async def delete_item(
-    site: TheSite, namespace: Namespace, key: str, if_version: Annotated[int | None, Query(ge=0, le=2**53)] = None
+    site: SiteDep, namespace: Namespace, key: str, if_version: Annotated[int | None, Query(ge=0, le=2**53)] = None
 ) -> m.Deleted:
     """Remove an item, and say whether there was one."""
     return m.Deleted(deleted=await site.rt.store.delete(namespace, key, if_version=if_version))

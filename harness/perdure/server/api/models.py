@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from perdure_checkpoint.storage import Holds, Status
 
 from ...display import plain
-from ..core import KINDS, Answer, Code, Given, Name, NodeStatus
+from ..core import KINDS, Answer, Code, Name, NodeStatus, RequestBody
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ Limit = Annotated[int, Query(ge=1, le=500, description="The most items on a page
 Wait = Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the run to stop. It goes on regardless.")]
 
 
-class _Shown(BaseModel):
+class _Response(BaseModel):
     model_config = ConfigDict(from_attributes=True)
 
     @field_validator("*", mode="before")
@@ -45,7 +45,7 @@ class _Shown(BaseModel):
         return plain(value) if type(value) is str and not value.isascii() else value
 
 
-class Limits(Given):
+class Limits(RequestBody):
     """Bounds on a run with its children. Null lifts one."""
 
     steps: Count | None = 10_000
@@ -55,7 +55,7 @@ class Limits(Given):
     concurrency: Annotated[int, Field(ge=1, le=2**53)] = 256
 
 
-class Submit(Given):
+class Submit(RequestBody):
     graph: Name
     input: Any = Field(default={}, description="The state's fields, or text or messages for an agent.")
     thread: Name | None = None
@@ -63,23 +63,23 @@ class Submit(Given):
     key: Name | None = Field(default=None, description="The same key gives the same run.")
 
 
-class Resume(Given):
+class Resume(RequestBody):
     limits: Limits | None = Field(default=None, description="Those that are left out stay as they were.")
     update: dict[str, Any] | None = None
 
 
-class Fork(Given):
+class Fork(RequestBody):
     update: dict[str, Any] | None = None
     thread: Name | None = None
 
 
-class Signal(Given):
+class Signal(RequestBody):
     thread: Name
     name: Name
     value: Any = None
 
 
-class Put(Given):
+class Put(RequestBody):
     value: Any
     ttl: Annotated[float, Field(gt=0, le=36_500 * 86400)] | None = Field(
         default=None, description="Seconds until it expires."
@@ -87,12 +87,12 @@ class Put(Given):
     if_version: Count | None = Field(default=None, description="Write only at this version. 0 stands for no item.")
 
 
-class Page(_Shown, Generic[T]):
+class Page(_Response, Generic[T]):
     items: list[T]
     next: str | None = Field(description="The `cursor` of the next page, or null on the last.")
 
 
-class Usage(_Shown):
+class Usage(_Response):
     steps: int
     input_tokens: int
     output_tokens: int
@@ -102,7 +102,7 @@ class Usage(_Shown):
     seconds: float
 
 
-class Question(_Shown):
+class Question(_Response):
     id: str
     run_id: str
     kind: Literal["ask", "approval", "unknown_outcome"]
@@ -117,14 +117,14 @@ class Question(_Shown):
     rejected: str | None
 
 
-class StepInDoubt(_Shown):
+class StepInDoubt(_Response):
     run_id: str
     step: str
     key: str
     operation_id: str | None
 
 
-class LateOutcome(_Shown):
+class LateOutcome(_Response):
     """A step that ended after its run was cancelled."""
 
     run_id: str
@@ -134,7 +134,7 @@ class LateOutcome(_Shown):
     error: str | None
 
 
-class RunLimits(_Shown):
+class RunLimits(_Response):
     steps: int | float | None
     tokens: int | float | None
     cost_usd: float | None
@@ -142,7 +142,7 @@ class RunLimits(_Shown):
     concurrency: int | float
 
 
-class ListedRun(_Shown):
+class ListedRun(_Response):
     """`questions` and `usage` cover the run's children too."""
 
     id: str
@@ -169,21 +169,21 @@ class Run(ListedRun):
     late_outcomes: list[LateOutcome]
 
 
-class Confirmed(_Shown):
+class Confirmed(_Response):
     runs: int = Field(description="How many restored runs may now go on without asking.")
 
 
-class Delivery(_Shown):
+class Delivery(_Response):
     run: Run | None = Field(description="The root run that took the signal, or null if it is kept for later.")
 
 
-class Edge(_Shown):
+class Edge(_Response):
     source: str
     target: str
     kind: Literal["always", "router", "goto"]
 
 
-class Graph(_Shown):
+class Graph(_Response):
     name: str
     version: int
     kind: str
@@ -195,7 +195,7 @@ class RunGraph(Graph):
     statuses: dict[str, NodeStatus] = Field(description="For each node, the most urgent status among its tasks.")
 
 
-class ListedCheckpoint(_Shown):
+class ListedCheckpoint(_Response):
     id: str
     run_id: str
     thread: str
@@ -203,7 +203,7 @@ class ListedCheckpoint(_Shown):
     created_at: datetime
 
 
-class Change(_Shown):
+class Change(_Response):
     path: list[str]
     kind: Literal["added", "removed", "replaced", "appended"]
     before: Any
@@ -215,13 +215,13 @@ class Checkpoint(ListedCheckpoint):
     changes: list[Change]
 
 
-class ToolCall(_Shown):
+class ToolCall(_Response):
     id: str
     name: str
     arguments: str
 
 
-class Message(_Shown):
+class Message(_Response):
     role: str
     content: str
     timestamp: datetime | None
@@ -233,13 +233,13 @@ class Message(_Shown):
     tool_is_error: bool
 
 
-class Snippet(_Shown):
+class Snippet(_Response):
     source: Literal["session", "message", "tool_call"]
     text: str
     matches: list[tuple[int, int]] = Field(description="The start and end of each match, in code points.")
 
 
-class Match(_Shown):
+class Match(_Response):
     """A session of history. A run's session has the run's id."""
 
     id: str
@@ -250,7 +250,7 @@ class Match(_Shown):
     snippets: list[Snippet]
 
 
-class Cost(_Shown):
+class Cost(_Response):
     key: str | None
     sessions: int
     input_tokens: int
@@ -259,7 +259,7 @@ class Cost(_Shown):
     known_cost_usd: float
 
 
-class Item(_Shown):
+class Item(_Response):
     namespace: list[str]
     key: str
     value: Any
@@ -270,15 +270,15 @@ class Item(_Shown):
     score: float | None
 
 
-class Stored(_Shown):
+class Stored(_Response):
     version: int
 
 
-class Deleted(_Shown):
+class Deleted(_Response):
     deleted: bool
 
 
-class Error(_Shown):
+class Error(_Response):
     code: Code
     message: str = Field(description="The cause.")
     remedy: str
@@ -288,7 +288,7 @@ class Error(_Shown):
     expired: bool | None = Field(default=None, description="With `already_answered`: whether its time ran out.")
 
 
-class Failure(_Shown):
+class Failure(_Response):
     error: Error
 
 

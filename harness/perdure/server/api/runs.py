@@ -9,25 +9,26 @@ from perdure_checkpoint.errors import InvalidInput, NotFound
 from perdure_checkpoint.storage import Status
 from perdure_graph import Limits, Run, Shape
 
-from ..core import Answer, Cursor, Filter, Id, TheSite, even_if_failed, offset_in, page_of, reply_to, shape_of
+from ...display import shape_json
+from ..core import Answer, Cursor, Filter, Id, SiteDep, even_if_failed, page_of, parse_offset, reply_to, shape_of
 from . import models as m
 from .events import event_stream
 
 router = APIRouter()
 
 _CONFLICT = m.failures(409)
-_MOST_OFFSET = 2**63 - 1
+_MAX_OFFSET = 2**63 - 1
 
 
 @router.get("/graphs", tags=["graphs"])
-async def list_graphs(site: TheSite) -> m.Page[m.Graph]:
+async def list_graphs(site: SiteDep) -> m.Page[m.Graph]:
     """The graphs that this server has the code for, and so takes runs of."""
     return m.Page(items=[m.Graph(**_shape(shape_of(graph))) for graph in site.internals.graphs().values()], next=None)
 
 
 @router.post("/runs", tags=["runs"], status_code=202, responses=_CONFLICT)
 async def submit_run(
-    site: TheSite,
+    site: SiteDep,
     body: m.Submit,
     wait: m.Wait = 0,
     idempotency_key: Annotated[str | None, Header(description="Stands for the body's `key`.")] = None,
@@ -36,14 +37,14 @@ async def submit_run(
     if body.key and idempotency_key and body.key != idempotency_key:
         raise InvalidInput("The body's key and the Idempotency-Key header differ. Send one of them.")
     limits = Limits(**body.limits.model_dump()) if body.limits else None
-    return await _shown(
+    return await _run_response(
         await site.submit(body.graph, body.input, body.thread, limits, body.key or idempotency_key, wait)
     )
 
 
 @router.get("/runs", tags=["runs"])
 async def list_runs(
-    site: TheSite,
+    site: SiteDep,
     status: Status | None = None,
     graph: Filter = None,
     thread: Filter = None,
@@ -52,37 +53,37 @@ async def list_runs(
     limit: m.Limit = 50,
 ) -> m.Page[m.ListedRun]:
     """Runs, newest first."""
-    runs, following = await site.runs(status, graph, thread, children, cursor, limit)
-    return m.Page(items=await _listed(runs), next=following)
+    runs, next_cursor = await site.runs(status, graph, thread, children, cursor, limit)
+    return m.Page(items=await _listed_runs(runs), next=next_cursor)
 
 
 @router.get("/runs/{run_id}", tags=["runs"])
-async def get_run(site: TheSite, run_id: Id) -> m.Run:
+async def get_run(site: SiteDep, run_id: Id) -> m.Run:
     """A run, with its state."""
-    return await _shown(await site.rt.get(run_id))
+    return await _run_response(await site.rt.get(run_id))
 
 
 @router.post("/runs/{run_id}/cancel", tags=["runs"])
-async def cancel_run(site: TheSite, run_id: Id) -> m.Run:
+async def cancel_run(site: SiteDep, run_id: Id) -> m.Run:
     """End a run and its children for good. `unknown_outcomes` has the steps that may have taken effect."""
-    return await _shown(await site.rt.cancel(run_id))
+    return await _run_response(await site.rt.cancel(run_id))
 
 
 @router.post("/runs/{run_id}/resume", tags=["runs"], responses=_CONFLICT)
-async def resume_run(site: TheSite, run_id: Id, body: m.Resume | None = None, wait: m.Wait = 1) -> m.Run:
+async def resume_run(site: SiteDep, run_id: Id, body: m.Resume | None = None, wait: m.Wait = 1) -> m.Run:
     """Continue a failed or orphaned run. A child's id continues its root, and `update` then changes the child."""
     limits = body.limits.model_dump(exclude_unset=True) if body and body.limits else {}
-    return await _shown(await site.resume(run_id, limits, body and body.update, wait))
+    return await _run_response(await site.resume(run_id, limits, body and body.update, wait))
 
 
 @router.post("/recover", tags=["runs"])
-async def recover_runs(site: TheSite, wait: m.Wait = 1) -> m.Page[m.ListedRun]:
+async def recover_runs(site: SiteDep, wait: m.Wait = 1) -> m.Page[m.ListedRun]:
     """Continue every run that can go on and has no living owner, and list those that stop within `wait`."""
-    return m.Page(items=await _listed(await site.rt.recover(wait=wait)), next=None)
+    return m.Page(items=await _listed_runs(await site.rt.recover(wait=wait)), next=None)
 
 
 @router.post("/confirm-restore", tags=["runs"])
-async def confirm_restore(site: TheSite) -> m.Confirmed:
+async def confirm_restore(site: SiteDep) -> m.Confirmed:
     """In a restored backup, say that the original never went on, so that its runs need not ask."""
     return m.Confirmed(runs=await site.rt.confirm_restore())
 
@@ -97,18 +98,18 @@ async def confirm_restore(site: TheSite) -> m.Confirmed:
     },
 )
 async def follow_run(
-    site: TheSite,
+    site: SiteDep,
     run_id: Id,
-    after: Annotated[int, Query(ge=0, le=_MOST_OFFSET, description="Start after the event with this id.")] = 0,
+    after: Annotated[int, Query(ge=0, le=_MAX_OFFSET, description="Start after the event with this id.")] = 0,
     through_waits: Annotated[m.Flag, Query(description="Stay open while the run waits.")] = False,
-    last_event_id: Annotated[int | None, Header(ge=0, le=_MOST_OFFSET, description="Overrides `after`.")] = None,
+    last_event_id: Annotated[int | None, Header(ge=0, le=_MAX_OFFSET, description="Overrides `after`.")] = None,
 ) -> Response:
     """The events of a run and its children, until it ends or waits."""
     return await event_stream(site, run_id, after if last_event_id is None else last_event_id, through_waits)
 
 
 @router.get("/runs/{run_id}/graph", tags=["runs"])
-async def get_run_graph(site: TheSite, run_id: Id) -> m.RunGraph:
+async def get_run_graph(site: SiteDep, run_id: Id) -> m.RunGraph:
     """The graph as the run recorded it, with each node's status."""
     activity = await site.activity(run_id)
     if activity.shape is None:
@@ -120,70 +121,69 @@ async def get_run_graph(site: TheSite, run_id: Id) -> m.RunGraph:
 
 @router.get("/runs/{run_id}/checkpoints", tags=["checkpoints"])
 async def list_checkpoints(
-    site: TheSite, run_id: Id, cursor: Cursor = None, limit: m.Limit = 50
+    site: SiteDep, run_id: Id, cursor: Cursor = None, limit: m.Limit = 50
 ) -> m.Page[m.ListedCheckpoint]:
     """A run's checkpoints, oldest first."""
-    after = offset_in(cursor)
+    after = parse_offset(cursor)
     found = [
         each for each in await site.checkpoints(await site.internals.row(run_id)) if int(_position(each.id)) > after
     ]
-    items, following = page_of(found, limit, lambda each: _position(each.id))
-    return m.Page(items=[m.ListedCheckpoint.model_validate(each) for each in items], next=following)
+    items, next_cursor = page_of(found, limit, lambda each: _position(each.id))
+    return m.Page(items=[m.ListedCheckpoint.model_validate(each) for each in items], next=next_cursor)
 
 
 @router.get("/checkpoints/{checkpoint_id}", tags=["checkpoints"])
-async def get_checkpoint(site: TheSite, checkpoint_id: Id) -> m.Checkpoint:
+async def get_checkpoint(site: SiteDep, checkpoint_id: Id) -> m.Checkpoint:
     """The state at a checkpoint, and what changed there."""
-    checkpoint, state, changes = await site.moment(checkpoint_id)
+    checkpoint, state, changes = await site.checkpoint(checkpoint_id)
     listed = m.ListedCheckpoint.model_validate(checkpoint)
     return m.Checkpoint(**dict(listed), state=state, changes=[m.Change(**change._asdict()) for change in changes])
 
 
 @router.post("/checkpoints/{checkpoint_id}/fork", tags=["checkpoints"], status_code=202, responses=_CONFLICT)
-async def fork_checkpoint(site: TheSite, checkpoint_id: Id, body: m.Fork | None = None, wait: m.Wait = 1) -> m.Run:
+async def fork_checkpoint(site: SiteDep, checkpoint_id: Id, body: m.Fork | None = None, wait: m.Wait = 1) -> m.Run:
     """Run on from a checkpoint on a new thread. Every effect from there on happens anew."""
     body = body or m.Fork()
-    return await _shown(await site.fork(checkpoint_id, body.update, body.thread, wait))
+    return await _run_response(await site.fork(checkpoint_id, body.update, body.thread, wait))
 
 
 @router.get("/questions", tags=["questions"])
-async def list_questions(site: TheSite, cursor: Cursor = None, limit: m.Limit = 50) -> m.Page[m.Question]:
+async def list_questions(site: SiteDep, cursor: Cursor = None, limit: m.Limit = 50) -> m.Page[m.Question]:
     """Open questions, newest first."""
-    items, following = await site.questions(cursor, limit)
-    return m.Page(items=[m.Question.model_validate(question) for question in items], next=following)
+    items, next_cursor = await site.questions(cursor, limit)
+    return m.Page(items=[m.Question.model_validate(question) for question in items], next=next_cursor)
 
 
 @router.get("/questions/{question_id}", tags=["questions"], responses=_CONFLICT)
-async def get_question(site: TheSite, question_id: Id) -> m.Question:
+async def get_question(site: SiteDep, question_id: Id) -> m.Question:
     """An open question. For one that is closed, the error says who answered and how."""
     return m.Question.model_validate(await site.rt.question(question_id))
 
 
 @router.post("/questions/{question_id}/answer", tags=["questions"], responses=_CONFLICT)
-async def answer_question(site: TheSite, request: Request, question_id: Id, body: Answer, wait: m.Wait = 1) -> m.Run:
+async def answer_question(site: SiteDep, request: Request, question_id: Id, body: Answer, wait: m.Wait = 1) -> m.Run:
     """Store an answer and return the root run, which goes on if this server has its code."""
     reply, by = reply_to(await site.rt.question(question_id), body), request.scope["perdure.user"] or body.by
-    return await _shown(await even_if_failed(site.rt.answer(question_id, reply, by=by, wait=wait)))
+    return await _run_response(await even_if_failed(site.rt.answer(question_id, reply, by=by, wait=wait)))
 
 
 @router.post("/signals", tags=["signals"], responses=_CONFLICT)
-async def send_signal(site: TheSite, body: m.Signal, wait: m.Wait = 1) -> m.Delivery:
+async def send_signal(site: SiteDep, body: m.Signal, wait: m.Wait = 1) -> m.Delivery:
     """Deliver a value to one `wait_for` on a thread, now or later."""
     run = await even_if_failed(site.rt.signal(body.thread, body.name, body.value, wait=wait))
-    return m.Delivery(run=await _shown(run) if run else None)
+    return m.Delivery(run=await _run_response(run) if run else None)
 
 
-async def _shown(run: Run[Any]) -> m.Run:
-    return await asyncio.to_thread(m.Run.model_validate, run)  # its state may have yet to be read
+async def _run_response(run: Run[Any]) -> m.Run:
+    return await asyncio.to_thread(m.Run.model_validate, run)  # in a thread, since this may read its journal
 
 
-async def _listed(runs: list[Run[Any]]) -> list[m.ListedRun]:
-    return await asyncio.to_thread(lambda: [m.ListedRun.model_validate(run) for run in runs])  # `held_by` is looked up
+async def _listed_runs(runs: list[Run[Any]]) -> list[m.ListedRun]:
+    return await asyncio.to_thread(lambda: [m.ListedRun.model_validate(run) for run in runs])  # `held_by` is a query
 
 
 def _shape(shape: Shape) -> dict[str, Any]:
-    edges = [{"source": source, "target": target, "kind": kind} for source, target, kind in shape.edges]
-    return {"name": shape.name, "version": shape.version, "kind": shape.kind, "nodes": shape.nodes, "edges": edges}
+    return shape_json(shape) | {"kind": shape.kind}
 
 
 def _position(checkpoint_id: str) -> str:

@@ -5,9 +5,9 @@ from .activity import BY_URGENCY, NodeStatus, RunActivity, Span, TaskActivity
 from .answers import Answer, first_answer, reply_to
 from .internals import converts_input, is_agent, shape_of
 from .problems import KINDS, Code, Problem, problem_of
-from .requests import MAX_BODY, Cursor, Filter, Form, Given, Id, Name, Namespace, parse_json, read_body
+from .requests import MAX_BODY, Cursor, Filter, Form, Id, Name, Namespace, RequestBody, parse_json, read_body
 from .shutdown import host_stopping
-from .site import Site, TheSite, even_if_failed, offset_in, page_of, parts_in
+from .site import Site, SiteDep, even_if_failed, next_offset, page_of, parse_key_cursor, parse_offset
 
 __all__ = [
     "BY_URGENCY",
@@ -20,26 +20,27 @@ __all__ = [
     "Cursor",
     "Filter",
     "Form",
-    "Given",
     "Id",
     "Name",
     "Namespace",
     "NodeStatus",
     "Problem",
+    "RequestBody",
     "RunActivity",
     "Site",
+    "SiteDep",
     "Span",
     "TaskActivity",
-    "TheSite",
     "converts_input",
     "even_if_failed",
     "first_answer",
     "host_stopping",
     "is_agent",
-    "offset_in",
+    "next_offset",
     "page_of",
     "parse_json",
-    "parts_in",
+    "parse_key_cursor",
+    "parse_offset",
     "problem_of",
     "read_body",
     "reply_to",

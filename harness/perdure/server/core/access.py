@@ -22,7 +22,7 @@ Authenticate: TypeAlias = Callable[[Request], str | Awaitable[str | None] | None
 
 SESSION_SECONDS = 14 * 86400
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::(?P<port>[0-9]{1,5}))?")
-_OF_A_PROXY = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
 class Access:
@@ -73,11 +73,10 @@ class Access:
             )
 
     async def identify(self, request: Request) -> str | None:
-        """Let the caller in, with a name if `authenticate` knows one."""
+        """Refuse a caller who may not come in. Return the name that `authenticate` gives, if there is one."""
         if self._authenticate:
-            name = await asyncio.to_thread(
-                self._authenticate, request
-            )  # a plain one may block, and runs share the loop
+            # In a thread, since a plain function may block and runs share this event loop.
+            name = await asyncio.to_thread(self._authenticate, request)
             name = await name if inspect.isawaitable(name) else name
             if not name or not isinstance(name, str):
                 raise Problem("unauthorized", "You are not signed in.", "Sign in to the app that this is part of.")
@@ -131,7 +130,7 @@ def _may_be_remote(request: Request) -> bool:
     """A proxy may add no header, but still give itself away by a Unix socket, or by HTTP/1.0 as nginx does."""
     if request.client is None or not is_loopback(request.client.host):
         return True
-    return request.scope.get("http_version") == "1.0" or any(name in request.headers for name in _OF_A_PROXY)
+    return request.scope.get("http_version") == "1.0" or any(name in request.headers for name in _PROXY_HEADERS)
 
 
 def _is_another_user(request: Request) -> bool:
@@ -161,7 +160,7 @@ def _is_ip(host: str) -> bool:
 
 
 def _same(a: str, b: str) -> bool:
-    """In a time that says nothing of either's content or length."""
+    """Compare in constant time, so that timing reveals neither a secret's content nor its length."""
     return hmac.compare_digest(hashlib.sha256(_bytes(a)).digest(), hashlib.sha256(_bytes(b)).digest())
 
 

@@ -48,7 +48,7 @@ class TaskActivity:
 
 @dataclass
 class RunActivity:
-    """`outages` are the stretches from a process's last record to the first of the one that took over."""
+    """`taken` holds the edges taken. An outage lasts from a process's last record to its successor's first."""
 
     shape: Shape | None = None  # None until the run starts, and once it has been pruned
     start: float = 0.0
@@ -75,8 +75,8 @@ class RunActivity:
             found[node] = (urgent or ("completed" if passed else "idle"), counts)
         return found
 
-    def cut_off(self, at: float) -> None:
-        """The process ended some time after the last record."""
+    def record_outage(self, at: float) -> None:
+        """Record that the run's process died, and that nothing executed the run until `at`."""
         self.outages.append((self.last, at))
         for task in self.tasks.values():
             if task.status in ("running", "retrying"):
@@ -116,20 +116,20 @@ class _Reader:
                 activity.tasks[event.task_id].steps.append(event)
         if not any(isinstance(event, TaskEvent) for event in events):  # no event says that a task woke
             for task_id in [each for each in self._waiting if not self._replay.is_waiting(each)]:
-                self._go_on(activity.tasks[task_id], at)
+                self._start_working(activity.tasks[task_id], at)
         activity.taken.update(self._replay.arrivals())
         activity.last = at
 
     def _run(self, event: RunEvent, at: float) -> None:
         activity = self._activity
         if event.status == activity.status == "running":
-            activity.cut_off(at)
+            activity.record_outage(at)
         activity.status = event.status
         if event.status == "running":
             for task_id, node in self._replay.unfinished_tasks().items():
                 task = activity.tasks.setdefault(task_id, TaskActivity(task_id, node, "stopped"))
                 if task.status in ("stopped", "failed") and not self._replay.is_waiting(task_id):
-                    self._go_on(task, at)
+                    self._start_working(task, at)
             return
         for task in activity.tasks.values():
             if task.status in ("running", "retrying") or (task.status == "waiting" and event.status == "cancelled"):
@@ -141,7 +141,7 @@ class _Reader:
         task = self._activity.tasks.setdefault(event.task_id, TaskActivity(event.task_id, event.node))
         if event.status == "started":
             self._note_edge_to(task)
-            return self._go_on(task, at)
+            return self._start_working(task, at)
         if not task.spans:  # its start was pruned
             task.begin("running", self._activity.start)
         self._waiting.discard(task.id)
@@ -163,7 +163,7 @@ class _Reader:
             self._activity.taken.add((task.node if looped else source, task.node))
             self._latest[task.node] = task.id
 
-    def _go_on(self, task: TaskActivity, at: float) -> None:
+    def _start_working(self, task: TaskActivity, at: float) -> None:
         self._waiting.discard(task.id)
         task.end(at)
         task.begin("running", at)

@@ -7,19 +7,12 @@ from pydantic import Field
 from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput
 from perdure_graph import Approve, Deny, Outcome, Question
 
-from ...display import plain
+from ...display import ACTIONS, plain, reply_for
 from .internals import was_answered
-from .requests import Given, Name
-
-# Each kind's actions, with the field that goes with each.
-_ACTIONS: dict[str, dict[str, str | None]] = {
-    "ask": {"answer": "value"},
-    "approval": {"approve": "arguments", "deny": "reason"},
-    "unknown_outcome": {"done": "value", "failed": "reason", "retry": None},
-}
+from .requests import Name, RequestBody
 
 
-class Answer(Given):
+class Answer(RequestBody):
     """An ask takes `answer`; an approval, `approve` or `deny`; an unknown outcome, `done`, `failed` or `retry`."""
 
     action: Literal["answer", "approve", "deny", "done", "failed", "retry"] = "answer"
@@ -30,33 +23,24 @@ class Answer(Given):
 
 
 def reply_to(question: Question, answer: Answer) -> Any:
-    actions = _ACTIONS[question.kind]
+    actions = ACTIONS[question.kind]
     if answer.action not in actions:
         if question.kind == "ask":
             raise InvalidInput(f'Question {question.id} asks for a value, so send {{"value": ...}} and no action.')
         choices = " or ".join(map(repr, actions))
         raise InvalidInput(f"Question {question.id} is an {question.kind}, so its action is {choices}.")
+    detail = actions[answer.action]
     # Dropping a field in silence could approve a call other than the one that was meant.
     for name in ("value", "arguments", "reason"):
-        if getattr(answer, name) is not None and name != actions[answer.action]:
+        if getattr(answer, name) is not None and name != detail:
             raise InvalidInput(f"`{name}` does not go with the action {answer.action!r}. Nothing was stored.")
-    match answer.action:
-        case "approve":
-            return Approve(answer.arguments)
-        case "deny":
-            return Deny(answer.reason or "")
-        case "done":
-            return Outcome.done(answer.value)
-        case "failed":
-            return Outcome.failed(answer.reason or "It was reported as failed.")
-        case "retry":
-            return Outcome.retry()
-    if "value" not in answer.model_fields_set:
+    if answer.action == "answer" and "value" not in answer.model_fields_set:
         raise InvalidInput(f"Question {question.id} needs a `value`.")
-    return answer.value
+    return reply_for(answer.action, getattr(answer, detail) if detail else None)
 
 
 def first_answer(error: AlreadyAnswered) -> Answer | None:
+    """The answer that closed a question, if one did."""
     if not was_answered(error):
         return None
     match error.answer:

@@ -26,7 +26,7 @@ Id = Annotated[str, Path(pattern=NO_NUL)]
 Namespace = Annotated[list[str], Query(default_factory=list, description="Repeat it for each part.")]
 
 
-class Given(BaseModel):
+class RequestBody(BaseModel):
     """A request's body."""
 
     model_config = ConfigDict(extra="forbid", strict=True)

@@ -21,7 +21,7 @@ async def host_stopping() -> None:
 
 
 def _uvicorn_servers() -> Iterator[Any]:
-    """Those that serve on this event loop. A request is given no reference to its server."""
+    """The servers on this event loop, found in its tasks' frames, since a request has no reference to its server."""
     if (uvicorn := sys.modules.get("uvicorn")) is None:
         return
     for task in asyncio.all_tasks():

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from fastapi import Depends, Request
 
@@ -18,7 +18,6 @@ from ...runtime import AsyncRuntime, Checkpoint
 from ...store import Item
 from .access import Access
 from .activity import RunActivity, read_activity
-from .changes import Change, changes
 from .internals import Internals
 from .problems import Problem
 from .requests import parse_json
@@ -27,7 +26,16 @@ from .shutdown import host_stopping
 T = TypeVar("T")
 
 
-class Moment(NamedTuple):
+class Change(NamedTuple):
+    """For `appended`, `after` holds only the new items."""
+
+    path: list[str]
+    kind: Literal["added", "removed", "replaced", "appended"]
+    before: Any
+    after: Any
+
+
+class CheckpointDetail(NamedTuple):
     """A checkpoint, with its state as JSON and what changed there."""
 
     checkpoint: Checkpoint
@@ -36,6 +44,8 @@ class Moment(NamedTuple):
 
 
 class Site:
+    """One server's Runtime and settings, with the operations that its API and its pages share."""
+
     def __init__(self, rt: AsyncRuntime, access: Access, read_only: bool) -> None:
         self.rt, self.access, self.read_only = rt, access, read_only
         self.internals = Internals(rt)
@@ -73,13 +83,13 @@ class Site:
         conditions: Any = parse_json(where, "The filter") if where else None
         if not isinstance(conditions, dict | None):
             raise InvalidInput('The filter is a JSON object, like {"total": {"$gt": 10}}.')
-        parts = parts_in(cursor) if cursor else []
+        parts = parse_key_cursor(cursor) if cursor else []
         after = (parts[:-1], parts[-1]) if parts else None
         found = await self.rt.store.search(
             namespace, where=conditions, query=query, after=after, limit=limit + 1, plain=True
         )
-        items, following = page_of(found, limit, lambda item: json.dumps([*item.namespace, item.key]))
-        return items, following if query is None else None
+        items, next_cursor = page_of(found, limit, lambda item: json.dumps([*item.namespace, item.key]))
+        return items, next_cursor if query is None else None
 
     async def messages(self, session_id: str, limit: int, offset: int) -> list[SessionMessage]:
         """A run has no session while it is queued, or after history's retention."""
@@ -94,18 +104,18 @@ class Site:
     async def checkpoints(self, row: RunRow) -> list[Checkpoint]:
         return [each for each in await self.rt.checkpoints(row.thread) if each.run_id == row.id]
 
-    async def moment(self, checkpoint_id: str, among: list[Checkpoint] | None = None) -> Moment:
+    async def checkpoint(self, checkpoint_id: str, among: list[Checkpoint] | None = None) -> CheckpointDetail:
         if among is None:
             row = await self._run_of(checkpoint_id)
             among = await self.checkpoints(row) if row else []
         for checkpoint in among:
             if checkpoint.id == checkpoint_id:
-                return await asyncio.to_thread(self._moment, checkpoint)
+                return await asyncio.to_thread(self._detail, checkpoint)
         raise NotFound(f"There is no checkpoint {checkpoint_id!r:.80}, or it has been pruned.")
 
-    def _moment(self, checkpoint: Checkpoint) -> Moment:
+    def _detail(self, checkpoint: Checkpoint) -> CheckpointDetail:
         before, state = plain(self.internals.state_before(checkpoint)), plain(checkpoint.state)
-        return Moment(checkpoint, state, changes(before or {}, state))
+        return CheckpointDetail(checkpoint, state, changes(before or {}, state))
 
     async def _run_of(self, checkpoint_id: str) -> RunRow | None:
         run_id = checkpoint_id.partition(":")[0]
@@ -120,7 +130,7 @@ class Site:
         waiting, stopping = asyncio.create_task(self.rt.wait(run.id, wait)), asyncio.create_task(host_stopping())
         try:
             await asyncio.wait([waiting, stopping], return_when=asyncio.FIRST_COMPLETED)
-            with suppress(TimeoutError, Interrupted):  # it is queued, so an error would have the client queue another
+            with suppress(TimeoutError, Interrupted):  # after an error, the client would queue a second run
                 if waiting.done():
                     return waiting.result()
         finally:
@@ -147,8 +157,26 @@ class Site:
             raise Problem("graph_not_loaded", f"This server has no code for graph {graph!r}, so it cannot {to}.")
 
 
+def changes(before: Any, after: Any, path: tuple[str, ...] = ()) -> list[Change]:
+    """The differences between two values that are plain JSON."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        found = [Change([*path, key], "removed", value, None) for key, value in before.items() if key not in after]
+        for key, value in after.items():
+            found += (
+                changes(before[key], value, (*path, key))
+                if key in before
+                else [Change([*path, key], "added", None, value)]
+            )
+        return found
+    if type(before) is type(after) and before == after:
+        return []
+    if isinstance(before, list) and isinstance(after, list) and after[: len(before)] == before:
+        return [Change(list(path), "appended", None, after[len(before) :])]
+    return [Change(list(path), "replaced", before, after)]
+
+
 async def even_if_failed(work: Awaitable[T]) -> T | Run[Any]:
-    """A run that fails is no fault of the request that set it going."""
+    """Return a failed run rather than raise, since the request that started it did succeed."""
     try:
         return await work
     except RunFailed as failure:
@@ -156,8 +184,13 @@ async def even_if_failed(work: Awaitable[T]) -> T | Run[Any]:
 
 
 def page_of(found: list[T], limit: int, cursor_of: Callable[[T], str]) -> tuple[list[T], str | None]:
-    """`found` was asked for with a limit one higher."""
+    """A page and the next one's cursor. Fetch `limit + 1` items, since the extra one shows that there are more."""
     return found[:limit], cursor_of(found[limit - 1]) if len(found) > limit else None
+
+
+def next_offset(offset: int, limit: int, total: int) -> str | None:
+    """The next page's cursor, in a list that is paged by position."""
+    return str(offset + limit) if offset + limit < total else None
 
 
 def stale_cursor() -> Problem:
@@ -166,13 +199,13 @@ def stale_cursor() -> Problem:
     )
 
 
-def offset_in(cursor: str | None) -> int:
+def parse_offset(cursor: str | None) -> int:
     if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
         raise stale_cursor()
     return int(cursor or 0)
 
 
-def parts_in(cursor: str) -> list[str]:
+def parse_key_cursor(cursor: str) -> list[str]:
     try:
         parts = parse_json(cursor, "The cursor")
     except InvalidInput:
@@ -187,4 +220,4 @@ async def _site(request: Request) -> Site:
     return site
 
 
-TheSite = Annotated[Site, Depends(_site)]
+SiteDep = Annotated[Site, Depends(_site)]

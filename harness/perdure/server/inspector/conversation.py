@@ -27,7 +27,7 @@ class Turn(NamedTuple):
 
 class Conversation(NamedTuple):
     turns: list[Turn]
-    following: str | None
+    next_cursor: str | None
 
 
 async def conversation_of(site: Site, session_id: str, offset: int) -> Conversation:

@@ -1,13 +1,12 @@
 """Times, amounts and values in words."""
 
-import json
 from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ...display import plain
+from ...display import json_text
 from ..core import parse_json
 
 _LONGEST = 20_000
@@ -48,8 +47,8 @@ def dollars(usd: float | None) -> str:
 
 def as_json(value: Any) -> str:
     """On one line if that is short."""
-    line = json.dumps(value := plain(value), ensure_ascii=False)
-    return line if len(line) <= 72 else json.dumps(value, ensure_ascii=False, indent=2)
+    line = json_text(value)
+    return line if len(line) <= 72 else json_text(value, indent=2)
 
 
 def abridged(text: str) -> str:
@@ -57,7 +56,7 @@ def abridged(text: str) -> str:
 
 
 def parsed(text: str | None) -> Any:
-    """A tool's arguments, which need not be valid JSON."""
+    """A tool's arguments as a value, or as text if the model wrote invalid JSON."""
     try:
         return parse_json(text or "{}", "")
     except InvalidInput:

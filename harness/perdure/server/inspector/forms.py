@@ -13,15 +13,14 @@ from typing import Any, Literal
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ...display import safe
+from ...display import JSON_TYPES, safe
 from ..core import parse_json
 from .formats import as_json
 
 MISSING: Any = type("Missing", (), {})()
 
-_DEEPEST, _MOST_FIELDS, _LONGEST_LINE = 3, 60, 60
+_MAX_DEPTH, _MAX_FIELDS, _LONGEST_LINE = 3, 60, 60
 _OR_NUMBER = "x-or-number"
-_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _EXAMPLES = {"date": "2030-12-31", "date-time": "2030-12-31T09:00:00Z", "time": "09:00:00", "duration": "PT90S"}
 
 Kind = Literal["text", "lines", "number", "choice", "json", "any", "group"]
@@ -29,7 +28,7 @@ Kind = Literal["text", "lines", "number", "choice", "json", "any", "group"]
 
 @dataclass
 class Field:
-    name: str  # made of positions, since a key can be any text
+    name: str  # in the HTML form: positions like v.0.2, since a key can be any text
     key: str
     label: str
     kind: Kind
@@ -74,7 +73,7 @@ class Field:
             values |= {inner.key: inner.read(form) for inner in self.fields}
             return {key: value for key, value in values.items() if value is not MISSING}
         text = form.get(self.name, self.shown)
-        # Empty text is a value for a part, but as the whole of an answer it is more likely a slip.
+        # One field of several may be empty text, but a whole answer that is empty is more likely a mistake.
         may_be_empty = self.key and not self.nullable and (self.required or self.shown)
         if self.kind in ("text", "lines") and (text or may_be_empty):
             return _number_or_text(text) if self.or_number else text
@@ -99,7 +98,7 @@ class Field:
             raise InvalidInput(f"{self.label} has no such choice. Pick one from the list.")
         try:
             value = parse_json(text, self.label)
-            if self.kind != "number":  # where a Decimal may be meant
+            if self.kind != "number":  # such a field may hold a Decimal, whose digits a float would lose
                 json.loads(text, parse_int=str, parse_float=self._refuse_rounding)
             return value
         except InvalidInput:
@@ -129,9 +128,9 @@ def _field(
 ) -> Field:
     schema, nullable = _resolved(given, root)
     made = Field(name, key, label, "any", required, nullable, str(schema.get("description", "")), original=original)
-    kind, actual = schema.get("type"), _JSON_TYPES.get(type(original))
+    kind, actual = schema.get("type"), JSON_TYPES.get(type(original))
     kind = actual if kind is None and "anyOf" not in schema else kind
-    has_escapes = actual == "string" and safe(original) != original  # which an edit as text would pass on as they look
+    has_escapes = actual == "string" and safe(original) != original  # edited as text, they would become literal
     is_stray_null = original is None and kind == "string" and not nullable
     if "default" in schema and schema["default"] is not None:
         made.placeholder = str(schema["default"]) if kind == "string" else as_json(schema["default"])
@@ -158,7 +157,7 @@ def _field(
             known if isinstance(known, dict) else {}
         )
         certain = actual or (required and not nullable)
-        if kind == "object" and certain and depth < _DEEPEST and 0 < len(properties) <= _MOST_FIELDS:
+        if kind == "object" and certain and depth < _MAX_DEPTH and 0 < len(properties) <= _MAX_FIELDS:
             made.kind, values = "group", original if actual else {}
             for place, (inner, part) in enumerate(properties.items()):
                 needed = inner in schema.get("required", ())
@@ -174,7 +173,7 @@ def _field(
 def _resolved(schema: Any, root: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
     """A schema without its reference or its null alternative, and whether it had the latter."""
     nullable, schema = False, dict(schema) if isinstance(schema, Mapping) else {}
-    for _ in range(8):  # references can form a ring
+    for _ in range(8):  # bounded, since references can form a cycle
         options = schema.get("anyOf") or schema.get("allOf") or []
         others = [option for option in options if option != {"type": "null"}]
         nullable |= len(others) < len(options)
@@ -206,12 +205,12 @@ def _number_or_text(text: str) -> Any:
 
 
 def _digits(number: str) -> str:
-    """Those that are significant."""
+    """A number's significant digits."""
     return number.lower().partition("e")[0].replace(".", "").strip("-0")
 
 
 def _label(key: str, schema: Any) -> str:
-    """pydantic makes a title of every name, in a case that nobody would choose."""
+    """The field's own title, or else its key in sentence case. pydantic's automatic Title Case is ignored."""
     words = key.replace("_", " ").strip()
     title = schema.get("title") if isinstance(schema, Mapping) else None
     return title if isinstance(title, str) and title != words.title() else words[:1].upper() + words[1:]

@@ -190,7 +190,7 @@ def _place(layers: list[list[_Vertex]], chains: list[list[_Vertex]], sweeps: int
         for layer in layers if sweep % 2 else layers[::-1]:
             pulls = [ends.get(vertex) or _neighbours(vertex, ends, downward=bool(sweep % 2)) for vertex in layer]
             _settle(layer, [statistics.median(other.x for other in pull) for pull in pulls])
-    for chain in sorted(chains, key=len, reverse=True) * 3:  # each that moves may make room for another
+    for chain in sorted(chains, key=len, reverse=True) * 3:  # thrice, since moving one may make room for another
         _straighten(chain[1:-1], layers)
     everything = [vertex for layer in layers for vertex in layer]
     left = min(vertex.x - vertex.width / 2 - vertex.margin for vertex in everything) - _MARGIN
@@ -301,7 +301,7 @@ def _path(chain: list[_Vertex], ports: list[_Port], backward: bool) -> str:
         else:
             bends = [x0, (y0 + y1) / 2, x1, (y0 + y1) / 2]
         path += "C" + " ".join(f"{number:.0f}" for number in (*bends, x1, y1))
-    return f"{path}l{-end.dx / 2} {-end.dy / 2}"  # which turns the arrow's head to the node
+    return f"{path}l{-end.dx / 2} {-end.dy / 2}"  # a last short segment points the arrowhead at the node
 
 
 def _loop(vertex: _Vertex) -> str:

@@ -11,10 +11,9 @@ from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput
 from perdure_checkpoint.storage import RunRow
 from perdure_graph import IncompatibleGraph, Question, explain
 
-from ..core import Answer, Cursor, Form, Id, Site, TheSite, even_if_failed, first_answer, reply_to, set_cookie
+from ..core import Answer, Cursor, Form, Id, Site, SiteDep, even_if_failed, first_answer, reply_to, set_cookie
 from .forms import MISSING, Field, form_for
-from .rendering import page, redirect
-from .workspace_pages import BRIEF_WAIT
+from .rendering import BRIEF_WAIT, page, redirect
 
 router = APIRouter()
 
@@ -42,19 +41,19 @@ def card_for(request: Request, question: Question, root: RunRow | None = None) -
 
 
 @router.get("/inbox")
-async def inbox(site: TheSite, request: Request, cursor: Cursor = None) -> Response:
-    questions, following = await site.questions(cursor, _PAGE)
+async def inbox(site: SiteDep, request: Request, cursor: Cursor = None) -> Response:
+    questions, next_cursor = await site.questions(cursor, _PAGE)
     cards = [card_for(request, question, await site.internals.root(question.run_id)) for question in questions]
-    return await page(request, "inbox.html", cards=cards, cursor=cursor, following=following)
+    return await page(request, "inbox.html", cards=cards, cursor=cursor, next_cursor=next_cursor)
 
 
 @router.get("/questions/{question_id}")
-async def question(site: TheSite, request: Request, question_id: Id) -> Response:
+async def question(site: SiteDep, request: Request, question_id: Id) -> Response:
     return await _question_page(site, request, question_id)
 
 
 @router.post("/questions/{question_id}")
-async def answer(site: TheSite, request: Request, question_id: Id, form: Form) -> Response:
+async def answer(site: SiteDep, request: Request, question_id: Id, form: Form) -> Response:
     try:
         card = card_for(request, await site.rt.question(question_id))
         given = _answer_in(card, form)

@@ -1,4 +1,4 @@
-"""Turns pages and errors into responses. Every value in a template is escaped, and shown rather than obeyed."""
+"""Renders templates and builds links. Every value in a template is escaped, its control characters included."""
 
 import asyncio
 from functools import partial
@@ -14,11 +14,13 @@ from markupsafe import Markup
 from perdure_checkpoint.errors import StorageError
 from perdure_graph import START
 
-from ...display import counted, one_line, plain, revealed, revealed_prose, safe
+from ...display import WHY_HOLDING, counted, one_line, plain, revealed, revealed_prose, safe, split_at_matches
 from ..core import Site
 from . import formats
 
-_MOST_COUNTED = 99
+PAGE = 50
+BRIEF_WAIT = 0.5  # seconds that a form waits for its run, so that the next page can show how a quick one ended
+_MAX_COUNTED = 99
 
 
 def _finalize(value: Any) -> Any:
@@ -48,7 +50,7 @@ _templates.filters |= {
     "revealed": revealed,
     "revealed_prose": revealed_prose,
 }
-_templates.globals["START"] = START
+_templates.globals |= {"START": START, "WHY_HOLDING": WHY_HOLDING, "split_at_matches": split_at_matches}
 
 
 def link(request: Request, *parts: str, **query: Any) -> str:
@@ -79,7 +81,7 @@ async def page(request: Request, template: str, status: int = 200, /, **values: 
 
 async def _inbox_count(site: Site) -> str:
     try:
-        count = await site.internals.count_open_questions(_MOST_COUNTED + 1)
-    except StorageError:  # the page may be about just that
+        count = await site.internals.count_open_questions(_MAX_COUNTED + 1)
+    except StorageError:  # the page that reports this very error must still render
         return ""
-    return f"{_MOST_COUNTED}+" if count > _MOST_COUNTED else str(count or "")
+    return f"{_MAX_COUNTED}+" if count > _MAX_COUNTED else str(count or "")

@@ -11,18 +11,17 @@ from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import UNFINISHED, RunRow
 from perdure_graph import Run, Usage, total_usage
 
-from ..core import BY_URGENCY, Cursor, Form, Id, Site, TheSite, even_if_failed, offset_in
+from ..core import BY_URGENCY, Cursor, Form, Id, Site, SiteDep, even_if_failed, next_offset, parse_offset
 from .conversation import conversation_of
 from .forms import MISSING, form_for
 from .layout import lay_out
 from .question_pages import card_for
-from .rendering import page, redirect
+from .rendering import BRIEF_WAIT, PAGE, page, redirect
 from .timeline import timeline_of, times_of
-from .workspace_pages import BRIEF_WAIT, PAGE
 
 router = APIRouter(prefix="/runs/{run_id}")
 
-_TASKS, _TALKING_CHILDREN, _FAMILY = 20, 10, 200
+_TASKS, _MAX_CONVERSATIONS, _FAMILY = 20, 10, 200
 _UPDATE = form_for({"type": "object"}, "The update", required=False)
 _LIMIT_NAMES = ("steps", "tokens", "cost_usd", "seconds")
 _LIMITS = form_for({"type": "object", "properties": {name: {"type": "number"} for name in _LIMIT_NAMES}}, "Limits")
@@ -39,6 +38,7 @@ class Member(NamedTuple):
 async def _tab(
     site: Site, request: Request, run_id: str, tab: str, read: Callable[[list[RunRow]], Awaitable[dict[str, Any]]]
 ) -> Response:
+    """One tab of a run's page. `read` gives its values, unless the browser's copy is still current."""
     version = await asyncio.to_thread(site.internals.etag, run_id)
     if request.headers.get("if-none-match") == version:
         return Response(status_code=304)
@@ -65,17 +65,17 @@ async def _render(site: Site, request: Request, run_id: str, tab: str, status: i
 
 @router.get("")
 async def overview(
-    site: TheSite, request: Request, run_id: Id, node: str | None = None, cursor: Cursor = None
+    site: SiteDep, request: Request, run_id: Id, node: str | None = None, cursor: Cursor = None
 ) -> Response:
-    offset = offset_in(cursor)
+    offset = parse_offset(cursor)
 
     async def read(family: list[RunRow]) -> dict[str, Any]:
         activity = await site.activity(run_id)
         end = site.internals.now() if family[0].status in UNFINISHED else activity.last
         if activity.status == "running" and await site.internals.is_orphan(await site.internals.row(run_id)):
-            activity.cut_off(end)
+            activity.record_outage(end)
         tasks = [task for task in activity.tasks.values() if node in (None, task.node)]
-        if len(tasks) > _TASKS:  # then what needs a look comes first
+        if len(tasks) > _TASKS:  # so that failures and retries are on the first page
             tasks.sort(key=lambda task: (BY_URGENCY.index(task.status), not task.retries))
         nodes, edges = activity.shape.outline() if activity.shape else ([], [])
         return {
@@ -86,33 +86,33 @@ async def overview(
             "task_count": len(tasks),
             "node": node,
             "cursor": cursor,
-            "following": str(offset + _TASKS) if offset + _TASKS < len(tasks) else None,
+            "next_cursor": next_offset(offset, _TASKS, len(tasks)),
         }
 
     return await _tab(site, request, run_id, "overview", read)
 
 
 @router.get("/conversation")
-async def conversation(site: TheSite, request: Request, run_id: Id, cursor: Cursor = None) -> Response:
+async def conversation(site: SiteDep, request: Request, run_id: Id, cursor: Cursor = None) -> Response:
     async def read(family: list[RunRow]) -> dict[str, Any]:
-        talks = [(family[0], await conversation_of(site, run_id, offset_in(cursor)))]
-        # A graph says nothing itself. Its agents are child runs.
+        talks = [(family[0], await conversation_of(site, run_id, parse_offset(cursor)))]
+        # A graph has no messages of its own, so those of its agents, which are child runs, are shown.
         others = [] if cursor or any(turn.message for turn in talks[0][1].turns) else family[1:]
-        talks += [(row, await conversation_of(site, row.id, 0)) for row in others[:_TALKING_CHILDREN]]
+        talks += [(row, await conversation_of(site, row.id, 0)) for row in others[:_MAX_CONVERSATIONS]]
         talks = [(row, talk) for row, talk in talks if talk.turns]
-        return {"talks": talks, "cursor": cursor, "unshown": len(others[_TALKING_CHILDREN:])}
+        return {"talks": talks, "cursor": cursor, "unshown": len(others[_MAX_CONVERSATIONS:])}
 
     return await _tab(site, request, run_id, "conversation", read)
 
 
 @router.get("/children")
-async def children(site: TheSite, request: Request, run_id: Id, cursor: Cursor = None) -> Response:
-    offset = offset_in(cursor)
+async def children(site: SiteDep, request: Request, run_id: Id, cursor: Cursor = None) -> Response:
+    offset = parse_offset(cursor)
 
     async def read(family: list[RunRow]) -> dict[str, Any]:
-        following = str(offset + _FAMILY) if offset + _FAMILY < len(family) else None
+        next_cursor = next_offset(offset, _FAMILY, len(family))
         members = await asyncio.to_thread(_lineage, family)
-        return {"members": members[offset : offset + _FAMILY], "cursor": cursor, "following": following}
+        return {"members": members[offset : offset + _FAMILY], "cursor": cursor, "next_cursor": next_cursor}
 
     return await _tab(site, request, run_id, "children", read)
 
@@ -134,19 +134,19 @@ def _lineage(family: list[RunRow]) -> list[Member]:
 
 
 @router.get("/checkpoints")
-async def checkpoints(site: TheSite, request: Request, run_id: Id, at: str | None = None) -> Response:
+async def checkpoints(site: SiteDep, request: Request, run_id: Id, at: str | None = None) -> Response:
     return await _tab(site, request, run_id, "checkpoints", lambda family: _checkpoints(site, family[0], at))
 
 
 async def _checkpoints(site: Site, row: RunRow, at: str | None) -> dict[str, Any]:
     found = await site.checkpoints(row)
-    moment = await site.moment(at or found[0].id, found) if found or at else None
-    first = found.index(moment.checkpoint) // PAGE * PAGE if moment else 0
-    return {"checkpoints": found, "first": first, "size": PAGE, "moment": moment, "typed": {}, "error": None}
+    detail = await site.checkpoint(at or found[0].id, found) if found or at else None
+    first = found.index(detail.checkpoint) // PAGE * PAGE if detail else 0
+    return {"checkpoints": found, "first": first, "size": PAGE, "detail": detail, "typed": {}, "error": None}
 
 
 @router.post("/fork")
-async def fork(site: TheSite, request: Request, run_id: Id, at: str, form: Form) -> Response:
+async def fork(site: SiteDep, request: Request, run_id: Id, at: str, form: Form) -> Response:
     try:
         run = await site.fork(at, _given(_UPDATE.read(form)), form.get("thread") or None, BRIEF_WAIT)
     except InvalidInput as error:
@@ -156,19 +156,19 @@ async def fork(site: TheSite, request: Request, run_id: Id, at: str, form: Form)
 
 
 @router.post("/cancel")
-async def cancel(site: TheSite, request: Request, run_id: Id) -> Response:
+async def cancel(site: SiteDep, request: Request, run_id: Id) -> Response:
     await site.rt.cancel(run_id)
     return redirect(request, "runs", run_id)
 
 
 @router.post("/resume")
-async def resume(site: TheSite, request: Request, run_id: Id, form: Form) -> Response:
+async def resume(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
     await site.resume(run_id, _LIMITS.read(form), _given(_UPDATE.read(form)), BRIEF_WAIT)
     return redirect(request, "runs", run_id)
 
 
 @router.post("/signal")
-async def signal(site: TheSite, request: Request, run_id: Id, form: Form) -> Response:
+async def signal(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
     thread, value = (await site.internals.row(run_id)).thread, _given(_SIGNAL.read(form))
     taken: Run[Any] | None = await even_if_failed(site.rt.signal(thread, form.get("name", ""), value, wait=BRIEF_WAIT))
     return redirect(request, "runs", run_id, kept=None if taken else form["name"])

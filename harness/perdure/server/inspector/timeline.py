@@ -1,4 +1,4 @@
-"""A run's tasks as bars, one row for each node. Places are percentages of the width.
+"""A run's tasks as bars, one row for each node. Positions are percentages of the width.
 
 A week's wait beside a second's work would leave nothing to see, so stretches in which nothing runs are squeezed.
 """
@@ -13,11 +13,11 @@ from typing import NamedTuple
 from ..core import RunActivity, Span, TaskActivity
 from .formats import duration
 
-_ROOMY_LANES, _MOST_LANES, _MOST_TITLED = 8, 64, 200
-_LEAST_WIDTH, _GAP_WIDTH, _ALL_GAPS_WIDTH, _LEAST_LABELLED = 0.5, 13.0, 52.0, 9.0
+_ROOMY_LANES, _MAX_LANES, _MAX_TITLED = 8, 64, 200
+_MIN_WIDTH, _GAP_WIDTH, _ALL_GAPS_WIDTH, _MIN_LABELLED = 0.5, 13.0, 52.0, 9.0
 _WORK = ("running", "completed", "failed", "interrupted")
 _BACK_TO_FRONT = ("waiting", "backoff", "completed", "running", "interrupted", "failed")
-_SAID = {"completed": "worked", "running": "has run", "waiting": "waited", "backoff": "paused before a retry"}
+_VERBS = {"completed": "worked", "running": "has run", "waiting": "waited", "backoff": "paused before a retry"}
 
 
 class Bar(NamedTuple):
@@ -75,7 +75,7 @@ class _Axis:
 
     def labels(self) -> list[tuple[float, str, str]]:
         if len(self.stretches) > 1:
-            wide = [each for each in self.stretches if each.width >= _LEAST_LABELLED]
+            wide = [each for each in self.stretches if each.width >= _MIN_LABELLED]
             return [(round(each.x + each.width / 2, 2), duration(each.seconds), each.kind) for each in wide]
         total = self.stretches[0].seconds
         if total < 0.002:
@@ -123,24 +123,24 @@ def _gaps(activity: RunActivity, end: float) -> list[tuple[float, float, str]]:
     busy = end - activity.start - sum(stop - start for start, stop, _ in idle + outages)
     gaps, reached = [], activity.start
     for start, stop, kind in sorted(outages + [gap for gap in idle if gap[1] - gap[0] > max(0.25, busy / 3)]):
-        gaps.append((max(start, reached), reached := max(stop, start, reached), kind))  # clocks may differ
+        gaps.append((max(start, reached), reached := max(stop, start, reached), kind))  # machines' clocks may differ
     return gaps
 
 
 def _row(node: str, tasks: list[TaskActivity], axis: _Axis, end: float) -> Row:
     lanes = _lanes(tasks, end)
     count = max(lanes.values(), default=0) + 1
-    pitch = 14 if count <= _ROOMY_LANES else max(2, _MOST_LANES * 2 // count)
-    shown = min(count, _MOST_LANES)  # beyond that, neighbouring lanes share a line
+    pitch = 14 if count <= _ROOMY_LANES else max(2, _MAX_LANES * 2 // count)
+    shown = min(count, _MAX_LANES)  # beyond that, neighbouring lanes share a line
     bars = []
     for task in tasks:
         y = 8 + pitch * (lanes.get(task.id, 0) * shown // count)
         for span, stop in _closed(task, end):
-            x = min(axis.place(span.start), 100 - _LEAST_WIDTH)
-            width = max(axis.place(stop) - x, _LEAST_WIDTH)
-            title = f"Task {task.id} {_SAID.get(span.kind, f'{span.kind} after')} {duration(stop - span.start)}"
+            x = min(axis.place(span.start), 100 - _MIN_WIDTH)
+            width = max(axis.place(stop) - x, _MIN_WIDTH)
+            title = f"Task {task.id} {_VERBS.get(span.kind, f'{span.kind} after')} {duration(stop - span.start)}"
             bars.append(Bar(span.kind, x, width, y, 10 if pitch == 14 else max(2, pitch - 1), title))
-    bars = _merged(bars) if len(bars) > _MOST_TITLED else bars
+    bars = _merged(bars) if len(bars) > _MAX_TITLED else bars
     bars.sort(key=lambda bar: _BACK_TO_FRONT.index(bar.kind))
     rounded = [bar._replace(x=round(bar.x, 2), width=round(bar.width, 2)) for bar in bars]
     return Row(node, len(tasks), shown * pitch + (12 if pitch == 14 else 16), rounded)

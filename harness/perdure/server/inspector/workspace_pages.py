@@ -12,22 +12,21 @@ from fastapi.responses import RedirectResponse
 from perdure_checkpoint.errors import InvalidInput, NotFound
 from perdure_checkpoint.storage import Status
 from perdure_graph import Graph, new_id, schema_of
-from perdure_session import CostLine, Snippet
+from perdure_session import CostLine
 
-from ..core import Cursor, Filter, Form, Namespace, TheSite, converts_input, is_agent, offset_in
+from ..core import Cursor, Filter, Form, Namespace, SiteDep, converts_input, is_agent, next_offset, parse_offset
 from .conversation import conversation_of
 from .forms import MISSING, Field, form_for
-from .rendering import link, page, redirect
+from .rendering import BRIEF_WAIT, PAGE, link, page, redirect
 
 router = APIRouter()
 
-PAGE, BRIEF_WAIT = 50, 0.5
-_MATCHES, _NAMESPACES, _MOST_DAYS = 20, 200, 366
+_MATCHES, _NAMESPACES, _MAX_DAYS = 20, 200, 366
 
 
 @router.get("/")
 async def runs(
-    site: TheSite,
+    site: SiteDep,
     request: Request,
     status: Status | Literal[""] = "",
     graph: Filter = "",
@@ -35,22 +34,22 @@ async def runs(
     children: bool = False,
     cursor: Cursor = None,
 ) -> Response:
-    found, following = await site.runs(status or None, graph or None, thread or None, children, cursor, PAGE)
+    found, next_cursor = await site.runs(status or None, graph or None, thread or None, children, cursor, PAGE)
     filters = {"status": status, "graph": graph, "thread": thread, "children": children}
     names = sorted({*site.internals.graphs(), *(run.graph for run in found)})
     values = {"filters": filters, "statuses": get_args(Status), "names": names, "cursor": cursor}
-    return await page(request, "runs.html", runs=found, following=following, **values)
+    return await page(request, "runs.html", runs=found, next_cursor=next_cursor, **values)
 
 
 @router.get("/start")
-async def start_form(site: TheSite, request: Request, graph: str | None = None) -> Response:
+async def start_form(site: SiteDep, request: Request, graph: str | None = None) -> Response:
     name = graph or next(iter(site.internals.graphs()), None)
     field = _input_form(site.graph(name)) if name else None
     return await page(request, "start.html", name=name, field=field, typed={"key": new_id()}, error=None)
 
 
 @router.post("/start")
-async def start(site: TheSite, request: Request, graph: str, form: Form) -> Response:
+async def start(site: SiteDep, request: Request, graph: str, form: Form) -> Response:
     field, thread = _input_form(site.graph(graph)), form.get("thread") or None
     # A nested model that is left blank must not replace the one that the thread has.
     filled = [inner for inner in field.fields if not (thread and inner.is_untouched(form))]
@@ -75,67 +74,52 @@ def _input_form(graph: Graph[Any]) -> Field:
 
 
 @router.post("/confirm-restore")
-async def confirm_restore(site: TheSite, request: Request) -> Response:
+async def confirm_restore(site: SiteDep, request: Request) -> Response:
     await site.rt.confirm_restore()
     return redirect(request)
 
 
 @router.get("/search")
 async def search(
-    site: TheSite, request: Request, query: Annotated[str, Query(max_length=1000)] = "", cursor: Cursor = None
+    site: SiteDep, request: Request, query: Annotated[str, Query(max_length=1000)] = "", cursor: Cursor = None
 ) -> Response:
-    offset, query = offset_in(cursor), query.replace("\0", " ").strip()
-    found = (
-        await site.rt.history.search_sessions(query, order="relevance", limit=_MATCHES, offset=offset)
-        if query
-        else None
-    )
+    offset, query = parse_offset(cursor), query.replace("\0", " ").strip()
+    found = None
+    if query:
+        found = await site.rt.history.search_sessions(query, order="relevance", limit=_MATCHES, offset=offset)
     runs = await site.internals.rows(*(session.id for session in found.sessions)) if found else {}
-    # History has no words for a thread's name, nor anything of a queued run.
+    # History may not find a thread by its name, and knows nothing of a queued run, so both are looked up here.
     named = [*await site.rt.runs(thread=query, limit=1), *(await site.internals.rows(query)).values()]
-    following = str(offset + _MATCHES) if found and offset + _MATCHES < found.total else None
-    values = {
-        "runs": runs,
-        "named": named[0] if named and query not in runs else None,
-        "cursor": cursor,
-        "following": following,
-        "pieces": _pieces,
-    }
-    return await page(request, "search.html", query=query, found=found, **values)
-
-
-def _pieces(snippet: Snippet) -> list[tuple[str, bool]]:
-    """A snippet's text in turns, each with whether it matched."""
-    pieces, done = [], 0
-    for start, end in snippet.matches:
-        pieces += [(snippet.text[done:start], False), (snippet.text[start:end], True)]
-        done = end
-    return [*pieces, (snippet.text[done:], False)]
+    next_cursor = next_offset(offset, _MATCHES, found.total if found else 0)
+    values = {"runs": runs, "named": named[0] if named and query not in runs else None, "cursor": cursor}
+    return await page(request, "search.html", query=query, found=found, next_cursor=next_cursor, **values)
 
 
 @router.get("/session")
-async def session(site: TheSite, request: Request, id: str, cursor: Cursor = None) -> Response:
+async def session(site: SiteDep, request: Request, id: str, cursor: Cursor = None) -> Response:
     """A conversation that has no run here: it was imported, or recorded by hand."""
     found = await site.rt.history.get_session(id)
-    talk = await conversation_of(site, id, offset_in(cursor))
+    talk = await conversation_of(site, id, parse_offset(cursor))
     return await page(request, "session.html", session=found, talk=talk, cursor=cursor)
 
 
 @router.get("/store")
 async def store(
-    site: TheSite, request: Request, namespace: Namespace, where: str = "", cursor: Cursor = None
+    site: SiteDep, request: Request, namespace: Namespace, where: str = "", cursor: Cursor = None
 ) -> Response:
     below = await site.rt.store.namespaces(namespace, depth=len(namespace) + 1, limit=_NAMESPACES)
     values = {"namespace": namespace, "below": [each for each in below if len(each) > len(namespace)], "where": where}
     try:
-        items, following = await site.items(namespace, where.strip(), None, cursor, PAGE)
+        items, next_cursor = await site.items(namespace, where.strip(), None, cursor, PAGE)
     except InvalidInput as error:
-        return await page(request, "store.html", 422, items=[], cursor=None, following=None, error=str(error), **values)
-    return await page(request, "store.html", items=items, cursor=cursor, following=following, error=None, **values)
+        return await page(
+            request, "store.html", 422, items=[], cursor=None, next_cursor=None, error=str(error), **values
+        )
+    return await page(request, "store.html", items=items, cursor=cursor, next_cursor=next_cursor, error=None, **values)
 
 
 @router.get("/costs")
-async def costs(site: TheSite, request: Request, days: Annotated[int, Query(ge=1, le=_MOST_DAYS)] = 30) -> Response:
+async def costs(site: SiteDep, request: Request, days: Annotated[int, Query(ge=1, le=_MAX_DAYS)] = 30) -> Response:
     today = datetime.fromtimestamp(site.internals.now(), UTC).date()
     since, cost_by = today - timedelta(days - 1), site.rt.history.cost_by
     agents, models, spent = [await cost_by(by, since=since) for by in ("agent", "model", "day")]
@@ -150,7 +134,7 @@ def _is_spent(line: CostLine) -> bool:
 
 
 @router.get("/sign-in")
-async def sign_in_form(site: TheSite, request: Request, next: str = "/", token: str | None = None) -> Response:
+async def sign_in_form(site: SiteDep, request: Request, next: str = "/", token: str | None = None) -> Response:
     """With a `token`, this is the link that `perdure serve` prints."""
     if not site.access.token:
         raise NotFound("This server has no token to sign in with.")
@@ -160,7 +144,7 @@ async def sign_in_form(site: TheSite, request: Request, next: str = "/", token: 
 
 
 @router.post("/sign-in")
-async def sign_in(site: TheSite, request: Request, form: Form) -> Response:
+async def sign_in(site: SiteDep, request: Request, form: Form) -> Response:
     target = form.get("next", "/")
     if not site.access.is_token(form.get("token", "").strip()):
         return await page(request, "sign_in.html", 401, next=target, wrong=True)
@@ -172,6 +156,6 @@ async def sign_in(site: TheSite, request: Request, form: Form) -> Response:
 
 
 @router.post("/sign-out")
-async def sign_out(site: TheSite, request: Request) -> Response:
+async def sign_out(site: SiteDep, request: Request) -> Response:
     site.access.sign_out(request, response := redirect(request))
     return response
