@@ -384,7 +384,7 @@ def test_child_runs_without_end(rt):
 def test_running_out_of_threads_fails_the_run_and_it_resumes(rt):
     def work(item, ctx):
         # Holds its thread until some task has been refused one.
-        eventually(lambda: enough.is_set() or ctx._attempt.execution.halted)
+        eventually(lambda: enough.is_set() or ctx._attempt.host.halted)
         return {"total": 1}
 
     enough, wide = threading.Event(), fanning(lambda: [Send("work", n) for n in range(20)], work)

@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from perdure_checkpoint.codec import MAX_BYTES, brief, estimate_size
 from perdure_checkpoint.errors import InvalidInput, PerdureError
 from perdure_checkpoint.system import escape_surrogates
-
-if TYPE_CHECKING:
-    from .run import Run
 
 MAX_NAME = 500
 
@@ -22,15 +18,6 @@ class GraphError(PerdureError):
 
 class IncompatibleGraph(PerdureError):
     """The code lacks something that a stored run still needs. The run was left as it was."""
-
-
-class RunFailed(PerdureError):
-    """A run failed. `run` is that run, and the exception that ended it is chained as the cause."""
-
-    def __init__(self, run: "Run[Any]") -> None:
-        ending = "was cancelled." if run.status == "cancelled" else f"failed. {run.error}"
-        super().__init__(f"Run {run.id} of {run.graph!r} {ending}")
-        self.run = run
 
 
 class Interrupted(PerdureError):
@@ -46,7 +33,9 @@ class ReplayMismatch(PerdureError):
 
 
 class LimitExceeded(PerdureError):
-    """A run and its children used up one of its `Limits`."""
+    """A run and its children used up one of its `Limits`. `limit` is the name of that one."""
+
+    limit: str | None = None
 
 
 class CrashLimit(PerdureError):

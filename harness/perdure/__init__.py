@@ -23,41 +23,18 @@ from perdure_graph import (
     Approve,
     Command,
     ConflictingUpdate,
-    Context,
     CrashLimit,
-    CustomEvent,
-    Deny,
-    Event,
-    Graph,
     GraphError,
     IncompatibleGraph,
     Interrupted,
-    LateOutcome,
     LimitExceeded,
-    Limits,
-    Outcome,
     OutcomeUnknown,
-    Question,
-    QuestionEvent,
     ReplayMismatch,
-    Retry,
-    Run,
-    RunEvent,
-    RunFailed,
-    Send,
-    StepEvent,
     StepFailed,
-    StepInDoubt,
-    StepInfo,
-    SyncContext,
-    TaskEvent,
-    Usage,
-    add,
-    append,
-    current_context,
-    current_step,
-    merge,
 )
+from perdure_graph.progress import CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent
+from perdure_graph.runs import Approve, Deny, LateOutcome, Limits, Outcome, Question, Run, RunFailed, StepInDoubt, Usage
+from perdure_graph.state import add, append, merge
 
 from .runtime import AsyncRuntime, Checkpoint, Problem, Runtime
 from .telemetry import instrument
@@ -104,7 +81,7 @@ else:
 
     def __getattr__(name: str) -> _Any:
         if name not in __all__:
-            from perdure_graph import OF_THE_PACKAGE
+            from perdure_graph.definition import OF_THE_PACKAGE
 
             if name in OF_THE_PACKAGE:  # `from perdure import name` would hide an AttributeError's message
                 raise ImportError(f"Perdure has no {name}. {OF_THE_PACKAGE[name]}", name=__name__)

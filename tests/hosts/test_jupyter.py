@@ -11,7 +11,7 @@ from tests.support import PRELUDE, eventually
 SETUP = """
 def first():
     effect("first")
-    while not current_step()._attempt.execution.stopping:
+    while not current_step()._attempt.host.stopping:
         time.sleep(0.01)
 
 async def slow(state, ctx):

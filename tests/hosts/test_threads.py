@@ -114,7 +114,7 @@ def test_a_second_ctrl_c_does_not_wait_out_the_grace_period(app):
 
         def stuck():
             os.kill(os.getpid(), signal.SIGINT)
-            while not current_step()._attempt.execution.stopping:
+            while not current_step()._attempt.host.stopping:
                 time.sleep(0.01)
             time.sleep(0.1)
             os.kill(os.getpid(), signal.SIGINT)

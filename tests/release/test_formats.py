@@ -9,17 +9,19 @@ from ipaddress import ip_address, ip_interface
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import pytest
+from msgspec.structs import replace
 from pydantic import BaseModel, Field, StringConstraints
 
 import perdure
 import perdure_session
 from perdure import START, AsyncRuntime, Graph, NewerFormat, Runtime
-from perdure.runtime import asynchronous
 from perdure_checkpoint.codec.classes import describe_type, name_of
 from perdure_checkpoint.codec.fingerprints import canonical_bytes
-from perdure_checkpoint.codec.values import dumps, encode_any
-from perdure_checkpoint.journal import reading
+from perdure_checkpoint.codec.payloads import to_payload
+from perdure_checkpoint.codec.values import encode_any
 from perdure_checkpoint.journal.writer import Journal
+from perdure_graph.engine import engine
+from perdure_graph.progress import records
 from tests.support import chain, says, stored
 
 T = TypeVar("T")
@@ -82,8 +84,8 @@ def asking_graph():
 def test_a_thread_with_a_record_of_a_later_format_is_refused_untouched(workspace, monkeypatch):
     graph, append = asking_graph(), Journal.append
     with monkeypatch.context() as later:
-        later.setattr(reading, "FORMAT", 3)
-        later.setattr(Journal, "append", lambda journal, record: append(journal, record | {"format": 3}))
+        later.setattr(records, "FORMAT", 3)
+        later.setattr(Journal, "append", lambda journal, record: append(journal, replace(record, format=3)))
         with Runtime(workspace) as rt:
             run = rt.run(graph, {"item": ""})
             [question], events = run.questions, list(rt.events(run.id))
@@ -94,7 +96,7 @@ def test_a_thread_with_a_record_of_a_later_format_is_refused_untouched(workspace
                 attempt()
         assert rt.run(graph, {"item": ""}).status == "waiting"
 
-    monkeypatch.setattr(reading, "FORMAT", 3)
+    monkeypatch.setattr(records, "FORMAT", 3)
     with Runtime(workspace, [graph]) as rt:
         assert list(rt.events(run.id)) == events
         assert rt.answer(question.id, "kept").state.item == "kept"
@@ -104,7 +106,7 @@ def test_a_queued_request_of_a_later_format_stays_queued(workspace, monkeypatch)
     with Runtime(workspace) as rt:
         queued = rt.submit(asking_graph(), {"item": ""})
         with monkeypatch.context() as earlier:
-            earlier.setattr(reading, "FORMAT", 0)
+            earlier.setattr(records, "FORMAT", 0)
             with pytest.raises(NewerFormat):
                 rt.wait(queued.id, timeout=30)
         assert rt.get(queued.id).status == "pending"
@@ -120,11 +122,9 @@ def later_run(request, workspace, monkeypatch):
     """A run that can go on, which a later Perdure stored."""
     append = Journal.append
     with monkeypatch.context() as later:
-        later.setattr(reading, "FORMAT", 3)
-        later.setattr(Journal, "append", lambda journal, record: append(journal, record | {"format": 3}))
-        later.setattr(
-            asynchronous, "dumps", lambda data: dumps(data | {"format": 3} if isinstance(data, dict) else data)
-        )
+        later.setattr(records, "FORMAT", 3)
+        later.setattr(Journal, "append", lambda journal, record: append(journal, replace(record, format=3)))
+        later.setattr(engine, "to_payload", lambda request: to_payload(replace(request, format=3)))
         with Runtime(workspace) as rt:
             run = (rt.run if request.param == "record" else rt.submit)(listening_graph(), {}, thread="later")
         with Runtime(workspace) as rt:
@@ -159,7 +159,7 @@ def test_a_worker_leaves_a_run_of_a_later_format_and_serves_the_others(
     assert "left as it is" in logged and "format version 3" in logged
     assert rows_of(workspace, later_run) == before
 
-    monkeypatch.setattr(reading, "FORMAT", 3)
+    monkeypatch.setattr(records, "FORMAT", 3)
     with Runtime(workspace, [listening_graph()]) as rt:
         assert [run.state.value for run in rt.recover()] == ["kept"]
 
@@ -177,7 +177,7 @@ def test_check_names_a_run_of_a_later_format_and_prune_passes_over_it(workspace,
 def test_a_signal_to_a_run_of_a_later_format_says_that_it_is_stored(rt, monkeypatch):
     run = rt.run(listening_graph(), {}, thread="later")
     with monkeypatch.context() as earlier:
-        earlier.setattr(reading, "FORMAT", 0)
+        earlier.setattr(records, "FORMAT", 0)
         with pytest.raises(NewerFormat, match="do not send it again"):
             rt.signal("later", "go", "kept")
     assert rt.wait(run.id, timeout=30).state.value == "kept"
@@ -192,6 +192,6 @@ def test_history_and_streams_do_not_read_records_of_a_later_format(workspace, la
         ours = rt.run(chain(says("ours")), {})
         assert [session.id for session in rt.history.list_sessions().sessions] == [ours.id]
 
-    monkeypatch.setattr(reading, "FORMAT", 3)
+    monkeypatch.setattr(records, "FORMAT", 3)
     with Runtime(workspace) as rt:
         assert {session.id for session in rt.history.list_sessions().sessions} == {ours.id, later_run.id}

@@ -22,7 +22,7 @@ class ToolUse(NamedTuple):
 
 
 def _use(kind, task):
-    world = current_step()._attempt.execution.engine.host.world
+    world = current_step()._attempt.process.threads.world
     world.counts[f"tool calls: {current_step().name}"] += 1
     return world.service, ToolUse({task: (Act(kind, task, seconds=0), None)})
 
@@ -48,7 +48,7 @@ async def lose_reply(task: str) -> str:
 
 
 async def _recover(key):
-    return await current_step()._attempt.execution.engine.host.world.service.recover(key)
+    return await current_step()._attempt.process.threads.world.service.recover(key)
 
 
 TOOLS = [

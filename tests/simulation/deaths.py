@@ -22,7 +22,9 @@ class Deaths:
         if run.owner not in (None, claimant):
             self._world.counts["takeovers"] += 1
             process = self.owners[run.owner]
-            others = [each for each in process.engine.active.values() if each and each.row.root_id != run.root_id]
+            others = [
+                each for each in process.engine.ownership.active.values() if each and each.row.root_id != run.root_id
+            ]
             was_alone = not process.loop.dead or not any(each.attempts and not each.children for each in others)
             self._world.counts["deaths beside another run"] += not was_alone
             self._deaths.setdefault(run.id, {})[run.owner, run.head] = Death(self._world.timeline.now, was_alone)

@@ -4,7 +4,7 @@ import asyncio
 import re
 
 from perdure import AlreadyAnswered, Outcome
-from perdure_graph.questions import question_from
+from perdure_graph.runs.questions import question_from
 
 
 class Person:

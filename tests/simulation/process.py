@@ -9,18 +9,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from perdure import AsyncRuntime, StorageError
+from perdure import AsyncRuntime, Context, StorageError, SyncContext
 from perdure.store import Store
-from perdure.store.recorded import node_store
 from perdure_checkpoint.errors import Fenced
 from perdure_checkpoint.journal import committer
 from perdure_checkpoint.journal.writer import Journal
 from perdure_checkpoint.sqlite.backend import SqliteBackend
 from perdure_checkpoint.sqlite.log_guard import LogGuard
 from perdure_checkpoint.system.threads import Job
-from perdure_graph.calls import INSIDE_STEP
+from perdure_graph.calls.tasks import _on_its_thread
+from perdure_graph.current import INSIDE_STEP
 from perdure_graph.engine.engine import Engine
-from perdure_graph.engine.tasks import _on_its_thread
 
 from .forms import Client
 from .service import key_of
@@ -31,8 +30,6 @@ NO_HISTORY = SimpleNamespace(release_claims=lambda: None, recover=lambda: None)
 
 
 class Process:
-    deps = None
-
     def __init__(self, world):
         self.world, self.loop = world, Loop(world.timeline)
         self.loop.process = self
@@ -44,7 +41,16 @@ class Process:
         self.blocking_store = Store._attach(backend.store, catalog.shared_codec, world.timeline.clock, None)
         with self.loop.running(), patch.object(committer, "threading", NO_THREADS):
             engine = Engine(
-                backend, backend.register_owner(), self, catalog, self, world.timeline.clock, 1.0, world.deaths.most
+                backend,
+                backend.register_owner(),
+                self,
+                catalog,
+                deps=None,
+                make_context=self.context,
+                on_live_event=lambda *_: None,
+                clock=world.timeline.clock,
+                grace=1.0,
+                max_crashes=world.deaths.most,
             )
         self.engine = engine
         engine.committer._groups = CommitThread(self.loop, engine.committer._serve)
@@ -60,11 +66,8 @@ class Process:
         start(self.tracked(job.call))
         return job
 
-    def node_store(self, attempt, blocking):
-        return node_store(self.blocking_store, self, attempt, blocking)
-
-    def live(self, execution, task, value):
-        """Nobody reads a stream."""
+    def context(self, attempt, blocking):
+        return (SyncContext if blocking else Context)(attempt, self.blocking_store)
 
     def tracked(self, call):
         """If a thread is to call a step's function, that step is under way from now on."""
@@ -80,7 +83,9 @@ class Process:
 
     def intents(self):
         """The keys of the steps that it means to start or has started, and has no outcome for."""
-        attempts = (a for execution in self.engine.active.values() if execution for a in execution.attempts.values())
+        attempts = (
+            a for execution in self.engine.ownership.active.values() if execution for a in execution.attempts.values()
+        )
         return [attempt.id_for(call) for attempt in attempts for call in attempt.performing]
 
     def may_yet_call(self, key):

@@ -110,7 +110,7 @@ class Service:
         if on_effect:
             on_effect()
         receipt = None if act.kind == "refused" else f"{label} at {world.timeline.now}"
-        call = step._attempt.execution.row.id, step._attempt.task.id, step._call
+        call = step._attempt.host.row.id, step._attempt.task.id, step._call
         self._enter(
             act, Effect(caller.name(label), label, key, receipt, act.kind == "idempotent", call, world.timeline.now)
         )

@@ -5,9 +5,9 @@ import math
 
 from perdure import Limits
 from perdure_checkpoint.journal.reading import Reading
-from perdure_graph.definition.limits import total_usage
 from perdure_graph.engine.loading import StateAt, load, merged_values, replay
 from perdure_graph.progress.fold import Progress
+from perdure_graph.runs.limits import total_usage
 
 from .history import History, require_same
 from .programs import generate

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from perdure_checkpoint.sqlite.backend import SqliteBackend
-from perdure_graph.calls import Attempt
+from perdure_graph.calls.attempt import Attempt
 from perdure_graph.engine import execution
-from perdure_graph.progress import scheduler
+from perdure_graph.progress import records, scheduler
 
 from .busy_threads import BusyThreads
 from .simulate import kind_of, simulate
@@ -41,7 +41,9 @@ def test_without_the_fence_an_effect_is_repeated(monkeypatch):
 
 def test_without_the_intent_record_an_effect_is_repeated(monkeypatch):
     record = Attempt.record
-    monkeypatch.setattr(Attempt, "record", lambda self, kind, *a, **k: kind == "call" or record(self, kind, *a, **k))
+    monkeypatch.setattr(
+        Attempt, "record", lambda self, key, what: type(what) is records.Call or record(self, key, what)
+    )
     first_failure("happened twice")
 
 

@@ -22,7 +22,7 @@ from perdure_graph.engine.execution import Execution
 EPOCH = 1_000_000.0
 TICK = 1e-6  # what a callback costs, so that no two happen at one time
 
-_ENGINE = ("perdure_graph.", "perdure.agents.", "perdure.workers.queue", "perdure.store.recorded")
+_ENGINE = ("perdure_graph.", "perdure.agents.", "perdure.workers.", "perdure.store.recorded")
 
 
 class Timeline:

@@ -17,6 +17,7 @@ from .fingerprints import canonical_bytes
 from .frozen import FrozenDict, FrozenList, ReadOnlyState, kind_of
 from .objects import Misfit, Unknown, can_take_apart, default_of, is_ours, models_as_dicts, put_together, take_apart
 from .patches import KEEP, REDUCING, Op, Patch, apply_patches, diff, diff_fields, matching_prefix, same, shared_prefix
+from .payloads import from_payload, to_payload
 from .scalars import WRITERS
 from .values import Codec, Json, dumps, encode_any, find_unknown, loads, to_plain_json
 
@@ -50,6 +51,7 @@ __all__ = [
     "encode_any",
     "estimate_size",
     "find_unknown",
+    "from_payload",
     "hints_of",
     "is_ours",
     "kind_of",
@@ -64,6 +66,7 @@ __all__ = [
     "short_name",
     "showable",
     "take_apart",
+    "to_payload",
     "to_plain_json",
     "with_lists",
 ]

@@ -1,17 +1,14 @@
 from .committer import Committer, Outcome, _Group
 from .reading import (
-    FORMAT,
     Following,
     Reading,
     damaged,
     intact_questions,
     is_intact,
-    is_later,
     is_time,
     log,
     missing_child,
     open_mail,
-    open_request,
     require_question,
     require_row,
     require_status,
@@ -19,7 +16,6 @@ from .reading import (
 from .writer import Journal, Position, make_snapshot
 
 __all__ = [
-    "FORMAT",
     "Committer",
     "Following",
     "Journal",
@@ -30,13 +26,11 @@ __all__ = [
     "damaged",
     "intact_questions",
     "is_intact",
-    "is_later",
     "is_time",
     "log",
     "make_snapshot",
     "missing_child",
     "open_mail",
-    "open_request",
     "require_question",
     "require_row",
     "require_status",

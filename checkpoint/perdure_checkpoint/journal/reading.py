@@ -1,12 +1,10 @@
 """Reads back a journal and the rows around it, and believes nothing that a checksum or the journal does not confirm."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from typing import get_args
 
-from ..codec import Json, loads
-from ..errors import CorruptJournal, NewerFormat
+from ..errors import CorruptJournal
 from ..storage import (
     Backend,
     Mail,
@@ -26,13 +24,15 @@ from .writer import Position, snapshot_checksum
 
 log = logging.getLogger("perdure")
 
-FORMAT = 2  # of records, snapshots and queued requests. Each has a "format" unless version 1 would read it rightly.
-
 _STATUSES = get_args(Status)
 _TIMES = (-62135500000, 253402200000)  # the years 1 to 9999
 # What a run's last record may say when its row has each status. A row turns "running" before the record that says so,
 # and a failed run that others have followed is cancelled with no record.
-_LAST_WORDS = {"running": ("running", "waiting", "failed"), "cancelled": ("cancelled", "failed"), "pending": ()}
+_LAST_RECORD_MAY_SAY = {
+    "running": ("running", "waiting", "failed"),
+    "cancelled": ("cancelled", "failed"),
+    "pending": (),
+}
 
 
 class Reading:
@@ -59,12 +59,12 @@ class Reading:
         snapshot = self._stored.snapshot
         return snapshot is not None and snapshot.seq > self.run.head
 
-    def snapshot(self) -> Json:
-        return _readable(self.run, loads(self._stored.snapshot.body)) if self._stored.snapshot else None
+    @property
+    def snapshot(self) -> bytes | None:
+        return self._stored.snapshot.body if self._stored.snapshot else None
 
-    def records(self) -> Iterator[tuple[Record, Json]]:
+    def records(self) -> Iterator[Record]:
         seq, digest, weight, weigh_at = self.position
-        data = None
         for record in self._stored.records:
             seq, digest, weight = seq + 1, checksum(digest, record.body or b""), weight + len(record.body or b"")
             if record.seq != seq:
@@ -72,17 +72,14 @@ class Reading:
             if record.digest != digest:
                 raise damaged(self.run, seq, "a record was altered")
             self.position = Position(seq, digest, weight, weigh_at)
-            yield record, (data := _readable(self.run, loads(record.body)))
+            yield record
         if (seq, digest) != (self.run.head, self.run.digest):
             raise damaged(self.run, seq + 1, f"it should end at {self.run.head}, and its last records are missing")
-        if last := data or self._under_the_snapshot():
-            require_status(self.run, last)
 
-    def _under_the_snapshot(self) -> Json:
-        """The last record, when a snapshot at the very end has made it needless to read any."""
+    def last_record(self) -> Record | None:
+        """Unchecked, and read apart. It is for when a snapshot at the very end has made it needless to read any."""
         earlier = self._backend.read(self.run.id, self.run.head - 1).records
-        with suppress(ValueError):
-            return next((loads(record.body or b"") for record in earlier if record.seq == self.run.head), None)
+        return next((record for record in earlier if record.seq == self.run.head), None)
 
 
 class Following:
@@ -97,26 +94,21 @@ class Following:
             seq, digest = self._last.get(record.run_id, (None, b""))
             follows = seq == record.seq - 1 and record.digest == checksum(digest, record.body or b"")
             # A run's first record has nothing in it to act on, which the first one of a reader that is midway may.
-            if not follows and (seq or self._midway or not _is_json(record.body)):
-                self._confirm(record)
-            if is_later(record.body or b"") and (run := self._backend.run(record.run_id)):
-                _readable(run, loads(record.body))
+            if not follows and (seq or self._midway):
+                self.confirm(record)
             self._last[record.run_id] = record.seq, record.digest
 
-    def _confirm(self, record: Record) -> None:
+    def confirm(self, record: Record) -> RunRow:
+        """Check one record against its thread's journal, and return its run."""
         reading = Reading(self._backend, record.run_id, record.seq - 1)
-        for stored, _ in () if reading.pruned else reading.records():
+        for stored in () if reading.pruned else reading.records():
             if stored.seq >= record.seq:
-                return
+                break
+        return reading.run
 
 
 def is_intact(snapshot: Snapshot) -> bool:
     return snapshot.checksum == snapshot_checksum(snapshot.seq, snapshot.digest or b"", snapshot.body or b"")
-
-
-def is_later(body: bytes) -> bool:
-    """Whether a record is of a later format. Few have to be parsed to tell."""
-    return b'"format":' in body and _is_json(body) and loads(body).get("format", 1) > FORMAT
 
 
 def is_time(value: object) -> bool:
@@ -139,24 +131,16 @@ def require_row(run: RunRow) -> RunRow:
     raise _damaged(run, f"in the row of run {run.id}", f"{what} was altered")
 
 
-def require_status(run: RunRow, last_record: Json) -> None:
-    said = last_record.get("status") if last_record.get("k") == "status" else "running"
-    if said not in _LAST_WORDS.get(run.status, (run.status,)):
+def require_status(run: RunRow, said: Status) -> None:
+    """Check a run's row against the status that its last record leaves it in."""
+    if said not in _LAST_RECORD_MAY_SAY.get(run.status, (run.status,)):
         raise _damaged(run, f"in the row of run {run.id}", f"it says {run.status}, and the journal says {said}")
 
 
-def open_mail(run: RunRow, mail: Mail) -> Json:
+def open_mail(run: RunRow, mail: Mail) -> bytes:
     if not mail_is_intact(run.id, mail):
         raise damaged(run, run.head + 1, f"the {mail.kind} on its way to run {run.id} was altered")
-    return loads(mail.payload)
-
-
-def open_request(run: RunRow, mail: Sequence[Mail]) -> Json:
-    """What a queued run was submitted with."""
-    require_row(run)
-    if not mail:
-        raise damaged(run, 1, f"the input that run {run.id} was queued with is missing")
-    return _readable(run, open_mail(run, mail[0]))
+    return mail.payload
 
 
 def require_question(question: QuestionRow) -> QuestionRow:
@@ -194,25 +178,9 @@ def _damaged(run: RunRow, where: str, what: str) -> CorruptJournal:
     )
 
 
-def _readable(run: RunRow, data: Json) -> Json:
-    """The schema's version is checked only on opening, and a user's own backend has none of ours."""
-    if (version := data.get("format", 1)) > FORMAT:
-        raise NewerFormat(
-            f"Thread {run.thread!r} has format version {version}, and this Perdure reads up to version "
-            f"{FORMAT}. Upgrade Perdure to go on with it."
-        )
-    return data
-
-
 def _leads_on(stored: Stored) -> bool:
     """Whether the records go on from the snapshot, as they do not from one of another thread or position."""
     assert stored.snapshot
     if not stored.records:
         return (stored.snapshot.seq, stored.snapshot.digest) == (stored.run.head, stored.run.digest)
     return stored.records[0].digest == checksum(stored.snapshot.digest, stored.records[0].body or b"")
-
-
-def _is_json(body: bytes) -> bool:
-    with suppress(ValueError):
-        return isinstance(loads(body or b""), dict)
-    return False

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from ..codec import MAX_RECORD_BYTES, Json, dumps
+from ..codec import MAX_RECORD_BYTES, Json, to_payload
 from ..errors import NotStorable
 from ..storage import Appended, Batch, Mail, Snapshot, checksum
 from ..system import settle
@@ -35,7 +35,7 @@ class Position(NamedTuple):
 
 
 def make_snapshot(seq: int, digest: bytes, data: Json, *, base: bool = False) -> Snapshot:
-    body = dumps(data)
+    body = to_payload(data)
     return Snapshot(seq, digest, body, snapshot_checksum(seq, digest, body), base)
 
 
@@ -73,9 +73,9 @@ class Journal:
     def position(self) -> Position:
         return Position(self._seq, self._digest, self._weight, self._weigh_at)
 
-    def append(self, record: Json) -> None:
+    def append(self, record: object) -> None:
         """Add a record to the next commit."""
-        body = dumps(record)
+        body = to_payload(record)
         if len(body) > MAX_RECORD_BYTES:
             raise NotStorable(f"One update is larger than {MAX_RECORD_BYTES >> 20} MiB. Keep large values in files.")
         self._seq += 1

@@ -3,35 +3,28 @@
 import asyncio
 import contextvars
 import sys
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from perdure_checkpoint.codec import Codec, Json, dumps, find_unknown
+from perdure_checkpoint.codec import Codec, Json, find_unknown
 from perdure_checkpoint.errors import Fenced
-from perdure_checkpoint.journal import FORMAT
-from perdure_checkpoint.storage import Mail, StoreWriter, fenced, mail_checksum
+from perdure_checkpoint.storage import Mail
 
 from ..cached import cached_property
+from ..current import INSIDE_STEP
 from ..errors import IncompatibleGraph, Suspended
-from ..progress.call_fold import WRITE, Call, call_id, is_step_or_child
-from ..progress.fold import Task
+from ..progress import WRITE, CallState, Task, address_of, call_id, is_step_or_child, records
 from .awaiting import Unawaited
-from .captures import Surroundings
-from .current import INSIDE_STEP
-from .identity import Fingerprints
-from .lanes import Lane, Lanes
-from .matching import Matcher
+from .host import Host
+from .matching import Fingerprints, Lane, Lanes, Matcher, Surroundings
 from .pacing import Pacer
 
-if TYPE_CHECKING:
-    from ..engine.execution import Execution
-    from .steps import Step
-
 T = TypeVar("T")
+R = TypeVar("R", bound=records.OfCall)
 
-# Seconds that an async node gets to unwind once it has suspended or is doomed, before it is cancelled.
+# Seconds that an async node gets to unwind once it has suspended or has a fatal error, before it is cancelled.
 _UNWIND_SECONDS = 2.0
-_NO_RECORD = Call()
+_NO_RECORD = CallState()
 
 
 class Raised(NamedTuple):
@@ -55,23 +48,22 @@ class Made(NamedTuple):
 
 
 class Attempt:
-    def __init__(self, execution: "Execution", task: Task) -> None:
-        self.execution = execution
-        self.task = task
-        self.node = execution.plan.nodes[task.activation.node]
-        self.loop: asyncio.AbstractEventLoop = execution.loop
+    def __init__(self, host: Host, task: Task) -> None:
+        self.host, self.process, self.task = host, host.process, task
+        self.node = host.plan.nodes[task.activation.node]
+        self.loop = self.process.loop
         self.main = asyncio.current_task()
         self.thread: int | None = None  # of a plain node
         self.timer: asyncio.Timeout | None = None  # the node's own timeout
-        self.context: Any = None
+        self._context: Any = None
         self.in_node = False
         self.suspended = False
         self.until: float | None = None  # the earliest timer that it suspended on
         self.stale = False  # mail came after it suspended
         self.closed = False
-        self.doom: BaseException | None = None  # fails the task even if the node swallows it
+        self.fatal_error: BaseException | None = None  # fails the task even if the node swallows it
         self.evicted = False
-        self.performing: dict[str, Step] = {}
+        self.performing: dict[str, Callable[[], Awaitable[bool]]] = {}  # by key, how to settle each step under way
         self.operations: set[asyncio.Task[Any]] = set()
         self.made: list[Made] = []
         self.given_up: dict[str, int] = {}  # cancelled calls and expired timers, with how many had been made by then
@@ -79,7 +71,6 @@ class Attempt:
         self.borrowed: list[str] = []  # the waits whose signals the node has read, and has yet to act on
         self.named_calls: dict[str, asyncio.Lock] = {}  # so that two calls with one call_id take turns
         self.unawaited = Unawaited()
-        self._owner = execution.engine.owner
         self._argument: Any = None
         self._eviction: asyncio.TimerHandle | None = None
         self._decided = self._stored = 0
@@ -90,7 +81,7 @@ class Attempt:
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
-        return Fingerprints(self.execution.engine.host.deps, self._argument)
+        return Fingerprints(self.process.deps, self._argument)
 
     @cached_property
     def surroundings(self) -> Surroundings:
@@ -121,7 +112,7 @@ class Attempt:
     @property
     def is_over(self) -> bool:
         """Whether the node may make no more calls."""
-        return bool(self.doom or self.closed or self.suspended or self.execution.stopping)
+        return bool(self.fatal_error or self.closed or self.suspended or self.host.stopping)
 
     @property
     def is_inside_step(self) -> bool:
@@ -130,10 +121,16 @@ class Attempt:
     def enter(self, argument: Any) -> None:
         """The node's own code is about to run."""
         self._argument, self.in_node = argument, True
-        self.execution.engine.hooks.watch_tasks()
         if self.task.calls:
-            note_due_timers(self.execution, self.task, self.execution.engine.clock())
+            for key in self.task.overdue_waits(self.process.clock()):
+                self.record(key, records.Ended(format=records.FORMAT))
             self._decided += self.task.position != self._position_at_start
+
+    def context(self) -> Any:
+        """The node's `ctx`, which is made only if it is asked for."""
+        context = self._context or self.process.make_context(self, not self.node.is_async)
+        self._context = None if self.closed else context
+        return context
 
     def leave(self) -> None:
         """The node has returned."""
@@ -143,56 +140,54 @@ class Attempt:
 
     # Records.
 
-    def call(self, key: str) -> Call:
+    def call(self, key: str) -> CallState:
         return self.task.calls.get(key, _NO_RECORD)
 
     def address(self, key: str) -> str:
-        return f"{self.task.id}/{key}"
+        return address_of(self.task.id, key)
 
     def id_for(self, key: str, *parts: object) -> str:
         """A step's idempotency key, or with `parts` another id that is the same on every try."""
         identity = None if parts else self.call(key).identity or self.origin(key).get("identity")
-        return identity or call_id(self.execution.row.id, self.task.id, key, *parts)
+        return identity or call_id(self.host.row.id, self.task.id, key, *parts)
 
-    def origin(self, key: str) -> Json:
+    def origin(self, key: str) -> records.Origin:
         """What a call's first record says of whose call it is."""
         return {} if key in self.task.calls else self.matcher.given[key]
 
-    def record(self, kind: str, key: str, **fields: Json) -> None:
-        self.execution.record({"k": kind, "task": self.task.id, "key": key, **self.origin(key), **fields})
+    def complete(self, key: str, record: R) -> R:
+        """Fill in whose record it is."""
+        record.task, record.key = self.task.id, key
+        for name, value in self.origin(key).items():
+            if name == "format" or getattr(record, name) is None:
+                setattr(record, name, value)
+        return record
+
+    def record(self, key: str, record: records.CallRecord) -> None:
+        self.host.record(self.complete(key, record))
         self.noticed(key)
 
-    def decide(self, kind: str, key: str, **fields: Json) -> None:
+    def decide(self, key: str, record: records.CallRecord) -> None:
         """Record something that the node may act on at once. It goes to disk before the node's next effect."""
-        self.record(kind, key, **fields)
+        self.record(key, record)
         self._decided += 1
 
     def noticed(self, key: str) -> None:
         if self._paced:
             self.pacer.noticed(key)
 
-    def post(self, writer: StoreWriter, key: str, fields: Json) -> Mail:
-        """Leave a record as mail, inside a transaction of the store, on any thread. `take_posted` follows."""
-        execution, address, payload = self.execution, self.address(key), dumps(fields)
-        run_id, checksum = execution.row.id, mail_checksum(execution.row.id, address, "record", payload)
-        # A run that this process has let go may be in its name again, under another execution.
-        mail_id = None if execution.ended.done() else writer.post(run_id, self._owner, address, payload, checksum)
-        if mail_id is None:
-            raise fenced(run_id)
-        return Mail(mail_id, address, "record", payload, checksum)
-
     def take_posted(self, key: str, mail: Mail) -> None:
-        self.execution.take_own(mail)
+        self.host.mailbox.take_posted(mail)
         self.noticed(key)
 
     def lose(self, error: Exception) -> None:
         """A post failed, or may have. Whoever takes the run next finds its mail, or finds none."""
-        self.execution.stop(None if isinstance(error, Fenced) else error, grace=0)
+        self.host.stop(None if isinstance(error, Fenced) else error, grace=0)
 
     async def commit(self) -> None:
         decided = self._decided
         try:
-            await self.execution.journal.commit()
+            await self.host.commit()
         except Exception:
             self.suspend()  # the run is lost to this process, which is no error for the node to handle
         self._stored = max(self._stored, decided)
@@ -200,7 +195,7 @@ class Attempt:
     def act(self) -> None:
         """The node is about to take an effect, so the signals that it has read are its own for good."""
         if self.borrowed:
-            self.execution.journal.batch.spent += map(self.address, self.borrowed)
+            self.host.mailbox.consume_signals(map(self.address, self.borrowed))
             self.borrowed, self._decided = [], self._decided + 1
 
     async def commit_decisions(self) -> None:
@@ -208,19 +203,16 @@ class Attempt:
             await self.commit()
 
     def record_suspension(self, until: float | None) -> None:
-        self.execution.record({"k": "suspend", "task": self.task.id, "node": self.node.name, "until": until})
-        # A child that the node gave up has now gone as far as it can. A failure would have brought it back.
-        given_up = (key for key, call in self.task.calls.items() if call.withdrawn and call.child and not call.result)
-        self.execution.journal.batch.abandoned += map(self.address, given_up)
+        self.host.record(records.Suspend(self.task.id, self.node.name, until))
 
     def replayed(self, codec: Codec, data: Json, what: str, otherwise: str = "") -> Any:
         """A recorded value. One whose class no longer fits stops the run, which the earlier code can still continue."""
         before = codec.unknowns
         value = codec.decode(data)
         if codec.unknowns != before and (unknown := find_unknown(value)):
-            self.execution.stop(
+            self.host.stop(
                 IncompatibleGraph(
-                    f"Run {self.execution.row.id} needs the recorded {what}, but {unknown.why}. "
+                    f"Run {self.host.row.id} needs the recorded {what}, but {unknown.why}. "
                     f"Restore that class{otherwise}."
                 )
             )
@@ -296,22 +288,22 @@ class Attempt:
             self.pulse()
 
     def fail(self, error: BaseException) -> NoReturn:
-        self.doom_with(error)
+        self.fail_soon(error)
         if (task := asyncio.current_task()) and task is not self.main:
             task.add_done_callback(_retrieve)
         raise error
 
-    def doom_with(self, error: BaseException) -> None:
+    def fail_soon(self, error: BaseException) -> None:
         """Fail the task. Unless the node itself is told, it is cancelled, since it may be waiting for anything."""
-        if not self.doom and not self.closed:
+        if not self.fatal_error and not self.closed:
             self._evict_in(_UNWIND_SECONDS if asyncio.current_task() is self.main else 0)
-        self.doom = self.doom or error
+        self.fatal_error = self.fatal_error or error
         self.pulse()
 
     def close(self) -> None:
         """Refuse new calls. The started ones go on."""
         self.closed, self.in_node = True, False
-        self.main = self.context = None  # which refer back to this, in a cycle
+        self.main = self._context = None  # which refer back to this, in a cycle
         if self._eviction:
             self._eviction.cancel()
         if self._paced:
@@ -335,20 +327,11 @@ class Attempt:
     def _evict(self) -> None:
         """A node may be waiting on something else, such as a queue that its suspended coroutines were serving."""
         self._eviction = None
-        if self.operations and not self.doom:
+        if self.operations and not self.fatal_error:
             self._evict_in(_UNWIND_SECONDS)
-        elif self.main and self.node.is_async and not self.execution.stopping and not self.evicted:
+        elif self.main and self.node.is_async and not self.host.stopping and not self.evicted:
             self.evicted = True
             self.main.cancel()
-
-
-def note_due_timers(execution: "Execution", task: Task, now: float) -> None:
-    """Give a place in the order of outcomes to each wait whose deadline has passed, earliest first."""
-    due = [(call.until, key) for key, call in task.calls.items() if call.is_timer and call.until and call.until <= now]
-    for _, key in sorted(due):
-        execution.record({"k": "ended", "task": task.id, "key": key, "format": FORMAT})
-        if attempt := execution.attempts.get(task.id):
-            attempt.noticed(key)
 
 
 def _retrieve(task: asyncio.Task[Any]) -> None:

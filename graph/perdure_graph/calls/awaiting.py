@@ -5,8 +5,8 @@ from collections.abc import Callable, Coroutine, Generator, Iterable
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
+from ..current import CURRENT
 from ..errors import GraphError
-from .current import CURRENT
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 

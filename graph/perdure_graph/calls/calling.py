@@ -2,17 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Self
 
 from perdure_checkpoint.codec import Json
 
+from ..current import INSIDE_STEP
 from ..errors import GraphError, ReplayMismatch, check_name
-from ..progress.call_fold import Call, is_step_or_child
+from ..progress import CallState, is_step_or_child, records
 from .attempt import Attempt, Made
-from .captures import Captured
-from .current import INSIDE_STEP
-from .lanes import State
-from .matching import Function, Wanted, named_stem
+from .matching import Captured, Function, State, Wanted, named_stem
 
 
 class Calling:
@@ -76,7 +75,7 @@ class Calling:
             key = found or matcher.new(wanted)
         self.adopt(key)
         if self.handling and not undoes_nothing and is_step_or_child(key):
-            attempt.origin(key).update(cleanup=True)
+            attempt.origin(key)["cleanup"] = True
         attempt.made.append(Made(key, self.lane, self.handling, undoes_nothing, doubt))
         return key
 
@@ -109,11 +108,11 @@ class Calling:
         self._lock, call = lock, attempt.call(key)
         recorded = call.arguments or attempt.origin(key).get("arguments")
         if recorded != fingerprint and call.fatal and call.repeatable and attempt.task.edited:
-            attempt.record("revive", key, arguments=fingerprint)
+            attempt.record(key, records.Revive(arguments=fingerprint))
         elif recorded != fingerprint:
             attempt.fail(
                 ReplayMismatch(
-                    f"Node {attempt.node.name!r} of run {attempt.execution.row.id} called {name!r} with the call_id "
+                    f"Node {attempt.node.name!r} of run {attempt.host.row.id} called {name!r} with the call_id "
                     f"{given_id!r:.80} and other arguments than before. Make the arguments the same on every try "
                     "(ctx.now() and ctx.uuid() are), or give each call its own call_id. Then resume."
                 )
@@ -124,8 +123,8 @@ class Calling:
         await self.attempt.pacer.park(self.lane, key, ready, until)
 
     async def outcome(
-        self, key: str, obtain: Callable[[], Awaitable[None]], withdraw: Callable[[Json], None] | None = None
-    ) -> Call:
+        self, key: str, obtain: Callable[[], Awaitable[None]], withdraw: Callable[[int], None] | None = None
+    ) -> CallState:
         """Have `obtain` bring about the call's outcome, then wait for its turn. If the node gives up, record that."""
         attempt, pacer = self.attempt, self.attempt.pacer
         before = attempt.call(key)
@@ -138,28 +137,25 @@ class Calling:
         try:
             if attempt.call(key).withdrawn:
                 await pacer.await_withdrawal(self.lane, key)
-                attempt.decide("revive", key)
+                attempt.decide(key, records.Revive())
             await obtain()
             await pacer.take_turn(self.lane, key)
         except asyncio.CancelledError:
             attempt.given_up[key] = len(attempt.made)
             is_nodes_doing = not attempt.is_over and not (attempt.timer and attempt.timer.expired())
             if is_nodes_doing and not was_known and not attempt.call(key).withdrawn:
-                (withdraw or (lambda fields: self.withdraw(key, fields)))(self._cause())
+                (withdraw or partial(self.withdraw, key))(self._timeout_to_blame())
             raise
         return attempt.call(key)
 
-    def withdraw(self, key: str, fields: Json) -> None:
-        attempt = self.attempt
-        if attempt.call(key).question:
-            attempt.execution.journal.batch.abandoned.append(attempt.address(key))
-        attempt.decide("withdraw", key, **fields)
-        attempt.execution.journal.flush()
+    def withdraw(self, key: str, timeout: int) -> None:
+        self.attempt.decide(key, records.Withdraw(timeout))
+        self.attempt.host.flush()
 
-    def _cause(self) -> Json:
-        """The timeout that cancelled this call, if one did. Of the calls that it cancels, the first notes it."""
+    def _timeout_to_blame(self) -> int:
+        """The timeout that cancelled this call, or 0. Of the calls that one timeout cancels, the first notes it."""
         for lane in self.lane.lineage():
             if number := lane.timed_out:
                 lane.timed_out = 0
-                return {"timeout": number}
-        return {}
+                return number
+        return 0

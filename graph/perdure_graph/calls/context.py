@@ -2,31 +2,27 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast, overload
+from functools import partial
+from typing import Any, TypeVar, TypeVarTuple, cast, overload
 from uuid import UUID, uuid4
 
 from perdure_checkpoint.codec import encode_any
 from perdure_checkpoint.system import call_soon, running_loop
 
-from ..definition.builder import Graph
-from ..definition.limits import Limits, Usage
-from ..definition.retry import Retry
-from ..engine.observing import Observation
-from ..questions import Approve, Deny
-from ..run import Run
-from ..state.fields import Field
+from ..current import INSIDE_STEP
+from ..definition import Graph, Retry
+from ..progress import records
+from ..runs import Approve, Deny, Limits, Run, Usage
+from ..state import Field
 from . import questions, waits
 from .attempt import Attempt
 from .awaiting import must_await
 from .calling import Calling
 from .children import Child
 from .crossing import Runner, on_loop
-from .current import CURRENT, INSIDE_STEP
+from .host import Observation
 from .step_info import Done
 from .steps import Options, Recover, Step
-
-if TYPE_CHECKING:
-    from perdure.store import AsyncStore, Store
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -39,31 +35,25 @@ class _Facts:
 
     @property
     def run_id(self) -> str:
-        return self._attempt.execution.row.id
+        return self._attempt.host.row.id
 
     @property
     def thread(self) -> str:
-        return self._attempt.execution.row.thread
+        return self._attempt.host.row.thread
 
     @property
     def limits(self) -> Limits:
         """The limits that this run shares with its root."""
-        return self._attempt.execution.budget.limits
+        return self._attempt.host.budget.limits
 
     @property
     def deps(self) -> Any:
         """What the Runtime was given as `deps`. It is never stored."""
-        return self._attempt.execution.engine.host.deps
+        return self._attempt.process.deps
 
 
-class Context(_Facts):
-    """The second argument of an async node. Each call is recorded, and gives the same result when the node reruns."""
-
-    @property
-    def store(self) -> "AsyncStore":
-        """The KV store. A node's reads and writes are recorded and replayed. Inside a step they are live."""
-        store: AsyncStore = self._attempt.execution.engine.host.node_store(self._attempt, False)
-        return store
+class BaseContext(_Facts):
+    """`perdure.Context` without its `store`, which this package knows nothing of."""
 
     @overload
     async def step(
@@ -176,9 +166,7 @@ class Context(_Facts):
     @must_await("ctx")
     async def now(self) -> datetime:
         """The time, in UTC."""
-        return await self._recorded(
-            "ctx.now", lambda: datetime.fromtimestamp(self._attempt.execution.engine.clock(), UTC)
-        )
+        return await self._recorded("ctx.now", lambda: datetime.fromtimestamp(self._attempt.process.clock(), UTC))
 
     @must_await("ctx")
     async def uuid(self) -> UUID:
@@ -187,19 +175,18 @@ class Context(_Facts):
 
     def emit(self, value: Any, *, store: bool = True) -> Awaitable[None]:
         """Send a custom event to streams. With `store=False` only this process's streams see it, as it happens."""
-        attempt, encoded = self._attempt, encode_any(value, "the event") if store else None
-        execution, step = attempt.execution, INSIDE_STEP.get()
-        value = value if store else _as_it_is_now(value)
+        attempt, step = self._attempt, INSIDE_STEP.get()
+        if not store:
+            return self._on_loop(partial(attempt.host.emit_live, attempt.task, _as_it_is_now(value)))
+        encoded = encode_any(value, "the event")
 
         def emit() -> None:
-            if not store:
-                execution.engine.host.live(execution, attempt.task, value)
-            elif not attempt.closed:
+            if not attempt.closed:
                 # A step's body is not replayed, so its events are told apart from the node's.
                 key = attempt.matcher.next_of(f"ctx.emit#{attempt.fingerprints.of([step and step._key, encoded])}")
                 if key not in attempt.task.calls:
-                    attempt.record("emit", key, node=attempt.task.activation.node, value=encoded)
-                    execution.journal.flush()
+                    attempt.record(key, records.Emit(attempt.task.activation.node, encoded))
+                    attempt.host.flush()
 
         return self._on_loop(emit)
 
@@ -218,15 +205,16 @@ class Context(_Facts):
                 was_counted = attempt.in_node and attempt.matcher.is_replaying_format_1(
                     attempt.lanes.running() or attempt.lanes.main
                 )
-                attempt.execution.spend(
-                    attempt.task, Usage() if was_counted else usage, model, {"key": key, **attempt.origin(key)}
+                attempt.host.record(
+                    attempt.complete(key, records.Spend(model, vars(Usage() if was_counted else usage)))
                 )
 
         return self._on_loop(spend)
 
     def _spend_now(self, usage: Usage, model: str | None) -> Awaitable[None]:
         """For what is spent anew each time that the node runs, such as an agent's call of its model."""
-        return self._on_loop(lambda: self._attempt.execution.spend(self._attempt.task, usage, model))
+        record = records.Spend(model, vars(usage), task=self._attempt.task.id)
+        return self._on_loop(partial(self._attempt.host.record, record))
 
     async def _approve(
         self,
@@ -243,17 +231,19 @@ class Context(_Facts):
     def _has_asked_approval(self, tool: str, arguments: Mapping[str, Any]) -> bool:
         return questions.has_asked_approval(self._attempt, tool, arguments)
 
-    def _blocking(self) -> "SyncContext":
-        """This context, for plain code on a thread."""
-        return SyncContext(self._attempt)
-
+    @property
     def _fields(self) -> Mapping[str, Field]:
         """The fields of the state of this node's graph."""
-        return self._attempt.execution.plan.schema.fields
+        return self._attempt.host.plan.schema.fields
+
+    @property
+    def _was_sent(self) -> bool:
+        """Whether the node's argument came from a `Send`, and is not the state."""
+        return bool(self._attempt.task.arg)
 
     def _observing(self, subject: Any, detail: Any) -> Observation:
         """Wraps work that is not a step, such as a model's call, for telemetry."""
-        return self._attempt.execution.observing(subject, detail)
+        return self._attempt.host.observing(subject, detail)
 
     def _on_loop(self, work: Callable[[], None]) -> Done:
         """`emit` and `spend` may be called from a plain step's thread, and only the loop may touch the journal."""
@@ -270,31 +260,25 @@ class Context(_Facts):
             return await Step(calling, name, fn, args, options, runner).run()
 
     async def _recorded(self, name: str, make: Callable[[], T]) -> T:
-        attempt, codec = self._attempt, self._attempt.execution.codec
+        attempt, codec = self._attempt, self._attempt.host.codec
         with Calling(attempt) as calling:
             key = await calling.find(name, attempt.fingerprints.of([]), has_arguments=False)
 
             async def obtain() -> None:
                 if not attempt.call(key).result:
-                    attempt.record("result", key, value=codec.encode(make()))
+                    attempt.record(key, records.Result(codec.encode(make())))
                     await attempt.commit()
 
             value: T = codec.decode(((await calling.outcome(key, obtain)).result or [None])[0])
             return value
 
 
-class SyncContext(_Facts):
-    """The second argument of a plain node, which runs in a thread. Its methods are those of `Context`, blocking."""
+class BaseSyncContext(_Facts):
+    """The calls of `BaseContext`, blocking."""
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
-        self._context = Context(attempt)
-
-    @property
-    def store(self) -> "Store":
-        attempt = self._attempt
-        store: Store = attempt.execution.engine.host.node_store(attempt, running_loop() is not attempt.loop)
-        return store
+        self._context = BaseContext(attempt)
 
     @overload
     def step(
@@ -397,18 +381,6 @@ class SyncContext(_Facts):
         if running_loop() is self._attempt.loop:  # an async function behind a lambda or a decorator, which will await
             return cast(T, begin(None))
         return on_loop(self._attempt, begin)
-
-
-def context_of(attempt: Attempt) -> Context | SyncContext:
-    context: Context | SyncContext = attempt.context or (Context if attempt.node.is_async else SyncContext)(attempt)
-    attempt.context = None if attempt.closed else context
-    return context
-
-
-def current_context() -> Context | SyncContext | None:
-    """The `ctx` of the node that is running, or None outside a node."""
-    attempt: Attempt | None = CURRENT.get()
-    return context_of(attempt) if attempt and attempt.in_node else None
 
 
 def _as_it_is_now(value: Any, depth: int = 4) -> Any:

@@ -36,7 +36,7 @@ def on_loop(attempt: Attempt, begin: Callable[[Runner], Awaitable[T]]) -> T:
             inbox.put((None, Suspended() if isinstance(error, asyncio.CancelledError) else error))
 
     try:
-        attempt.loop.call_soon_threadsafe(lambda: attempt.execution.engine.spawn(call()))
+        attempt.loop.call_soon_threadsafe(lambda: attempt.process.spawn(call()))
     except RuntimeError:  # the loop has closed
         raise Suspended from None
     while callable(item := inbox.get()):

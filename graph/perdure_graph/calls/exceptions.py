@@ -15,11 +15,9 @@ from perdure_checkpoint.codec import Codec, Json, name_of, short_name
 from perdure_checkpoint.errors import NotStorable
 
 from ..errors import StepFailed, message_of, storable_text
-from ..progress.call_fold import REPORTED
-from ..progress.fold import Task
-from .leaves import is_credential
-from .secrets import Search, Secrets, current_secrets
-from .withheld import put_back, searchable, take_out
+from ..progress import REPORTED, Task
+from ..redaction import Search, Secrets, current_secrets, put_back, searchable, take_out
+from .matching import is_credential
 
 _DEEPEST_GROUP = 10
 

@@ -8,10 +8,10 @@ import asyncio
 from itertools import takewhile
 from typing import Any
 
-from ..progress.call_fold import READ, TIMER, WRITE, Call, name_in
+from ..progress import READ, TIMER, WRITE, CallState, name_in, records
 from .attempt import Attempt, Made
 from .exceptions import causes, with_members
-from .lanes import THREADS
+from .matching import THREADS
 from .questions import open_question
 
 
@@ -40,12 +40,12 @@ def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
     timers = (key for key, call in kept.items() if key.startswith(TIMER) and call.began > last_call)
     forgotten |= {key for key in timers if attempt.given_up.get(key, len(attempt.made)) >= acted}
     for key in sorted(forgotten):
-        attempt.record("forget", key)
+        attempt.record(key, records.Forget())
     for key, call in calls.items():
         if key in skipped and not call.aside:
-            attempt.record("aside", key)
+            attempt.record(key, records.Aside())
         if call.withdrawn > last_call and attempt.given_up.get(key, len(attempt.made)) >= acted:
-            attempt.record("revive", key)
+            attempt.record(key, records.Revive())
     return [key for key in fatal if key in calls]
 
 
@@ -138,7 +138,7 @@ def _doubt_what_followed(attempt: Attempt, ordinary: list[Made], fatal: list[str
 def _doubt(attempt: Attempt, undone: list[Made], cleanup: Made) -> None:
     for each in undone:
         if each.doubt and not attempt.call(each.key).doubt:
-            attempt.record("doubt", each.key, question=each.doubt(name_in(cleanup.key)))
+            attempt.record(each.key, records.Doubt(each.doubt(name_in(cleanup.key))))
 
 
 def ask_about_doubts(attempt: Attempt) -> bool:
@@ -155,7 +155,7 @@ def ask_about_doubts(attempt: Attempt) -> bool:
 def call_anew(attempt: Attempt, key: str) -> None:
     """Have a call made again as a new effect, with another idempotency key."""
     asked = attempt.call(key).asked
-    attempt.record("redo", key, identity=attempt.id_for(key, "redo", attempt.task.position), asked=asked)
+    attempt.record(key, records.Redo(identity=attempt.id_for(key, "redo", attempt.task.position), asked=asked))
 
 
 def still_stands(what: str, cleanup: str) -> str:
@@ -170,7 +170,7 @@ def _is_passive(key: str) -> bool:
     return key.startswith((READ, TIMER, "ctx.emit#", "ctx.spend#"))
 
 
-def _depends_on_reads(key: str, call: Call, fatal: list[str]) -> bool:
+def _depends_on_reads(key: str, call: CallState, fatal: list[str]) -> bool:
     """Whether a call is one that the next try has to come to again, and so must see what this try read before it."""
     is_dropped = (call.fatal or key in fatal) and call.repeatable and not call.keyed
     return not (call.aside or is_dropped or _is_passive(key) or key.startswith(("ctx.now#", "ctx.uuid#")))

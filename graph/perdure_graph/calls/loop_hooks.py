@@ -13,9 +13,9 @@ from typing import Any
 
 from perdure_checkpoint.system import Job
 
+from ..current import CURRENT, INSIDE_STEP
 from .attempt import Attempt
-from .current import CURRENT, INSIDE_STEP
-from .lanes import Lane, is_the_engines
+from .matching import Lane, is_the_engines
 from .timers import Timer
 
 _WRAPPED = ("call_at", "call_later", "run_in_executor")
@@ -38,13 +38,8 @@ class LoopHooks:
         found = getattr(loop.call_at, "__self__", None)
         hooks = found if isinstance(found, LoopHooks) else LoopHooks(loop)
         hooks._users += 1
-        hooks.watch_tasks()
+        watch_tasks(loop)
         return hooks
-
-    def watch_tasks(self) -> None:
-        """Called before each node too, since the host may set its own factory at any time."""
-        if not isinstance(factory := self._loop.get_task_factory(), _TaskFactory):
-            self._loop.set_task_factory(_TaskFactory(factory))
 
     def detach(self) -> None:
         self._users -= 1
@@ -94,6 +89,12 @@ class LoopHooks:
             if module != _SLEEPS or lane.is_a_sleep:
                 return Timer(attempt, lane, when, partial(callback, *args), context)
         return None
+
+
+def watch_tasks(loop: asyncio.AbstractEventLoop) -> None:
+    """Called before each node too, since the host may set its own factory at any time."""
+    if not isinstance(factory := loop.get_task_factory(), _TaskFactory):
+        loop.set_task_factory(_TaskFactory(factory))
 
 
 class _TaskFactory:

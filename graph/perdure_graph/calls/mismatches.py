@@ -8,12 +8,8 @@ is, a person is asked about each such call.
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from perdure_checkpoint.codec import Json, loads
-from perdure_checkpoint.journal import Following
-from perdure_checkpoint.storage import Backend, Record
-
 from ..errors import ReplayMismatch
-from ..progress.call_fold import APPROVE, is_step_or_child, name_in
+from ..progress import APPROVE, is_step_or_child, name_in, records
 from .attempt import Attempt
 from .calling import Calling
 
@@ -40,7 +36,7 @@ async def require_new(
     attempt.require_running()
     if unreported := [other for other in keys if not attempt.call(other).missed]:
         for other in unreported:
-            attempt.record("missed", other)
+            attempt.record(other, records.Missed())
         attempt.fail(_mismatch(attempt, key, keys))
     if not keys:
         return ""
@@ -54,9 +50,9 @@ def require_no_skipped_cleanup(attempt: Attempt) -> None:
     last = calls[key := next(reversed(calls))]
     is_skipped = last.cleanup and not (last.aside or last.missed) and key in attempt.matcher.unused
     if is_skipped and any(is_step_or_child(other) and call.result for other, call in calls.items() if other != key):
-        attempt.record("missed", key)
+        attempt.record(key, records.Missed())
         raise ReplayMismatch(
-            f"Node {attempt.node.name!r} of run {attempt.execution.row.id} was cut short after it called "
+            f"Node {attempt.node.name!r} of run {attempt.host.row.id} was cut short after it called "
             f"{name_in(key)!r} to handle an exception, and has now returned without that call. Check whether the call "
             "undid an earlier step, and then resume. Work that can fail belongs in a step, so that it is replayed."
         )
@@ -66,13 +62,11 @@ async def _is_replaced(
     attempt: Attempt, key: str, other: str, did_not_happen: Callable[[str], Awaitable[bool]] | None
 ) -> bool:
     """Whether an unused record cannot be repeated by this call after all."""
-    call, engine, has_same_name = attempt.call(other), attempt.execution.engine, name_in(other) == name_in(key)
+    call, has_same_name = attempt.call(other), name_in(other) == name_in(key)
     if call.aside:  # another call has taken its place meanwhile
         return True
     if call.child:
-        is_harmless = (call.fatal or not has_same_name) and await engine.threads.run(
-            had_no_effect, engine.backend, call.child
-        )
+        is_harmless = (call.fatal or not has_same_name) and await attempt.host.children.had_no_effect(call.child)
     elif has_same_name and attempt.task.edited and not (call.has_outcome or call.is_effect):
         # Someone has corrected its arguments. A service that has seen the call must still know it by its key.
         is_harmless = "identity" not in attempt.matcher.given[key]
@@ -80,13 +74,13 @@ async def _is_replaced(
     else:
         is_harmless = bool(has_same_name and call.fatal and did_not_happen and await did_not_happen(other))
     if is_harmless and has_same_name:
-        attempt.record("aside", other)
+        attempt.record(other, records.Aside())
     return is_harmless
 
 
 def _mismatch(attempt: Attempt, key: str, others: list[str]) -> ReplayMismatch:
     name = name_in(key)
-    call = f"Node {attempt.node.name!r} of run {attempt.execution.row.id} called {name!r}"
+    call = f"Node {attempt.node.name!r} of run {attempt.host.row.id} called {name!r}"
     otherwise = "Then resume; or resume with this code, and the run will ask whether to make the call."
     if any(name_in(other) == name for other in others):
         return ReplayMismatch(
@@ -107,7 +101,7 @@ def _mismatch(attempt: Attempt, key: str, others: list[str]) -> ReplayMismatch:
 
 def too_slow(attempt: Attempt, key: str) -> ReplayMismatch:
     return ReplayMismatch(
-        f"A coroutine of node {attempt.node.name!r} of run {attempt.execution.row.id} did not come to its record of "
+        f"A coroutine of node {attempt.node.name!r} of run {attempt.host.row.id} did not come to its record of "
         f"{name_in(key)!r} in time, and going on without it could repeat an effect or take another branch. Put the "
         "slow work that it does first in a step, then resume."
     )
@@ -115,21 +109,3 @@ def too_slow(attempt: Attempt, key: str) -> ReplayMismatch:
 
 def _names(keys: list[str]) -> str:
     return " or ".join(sorted({"a call that was denied" if name_in(k) == APPROVE else repr(name_in(k)) for k in keys}))
-
-
-def had_no_effect(backend: Backend, run_id: str) -> bool:
-    """Whether a child and its descendants began no step that must not be repeated. Pruned records could hide one."""
-    after = 0
-    if backend.run(run_id) and any(s.base for run in backend.tree(run_id).runs for s in backend.snapshots(run.thread)):
-        return False
-    following = Following(backend, midway=False)
-    while records := backend.follow(after, 1000, run_id):
-        following.check(records)
-        if any(data["k"] == "call" or data.get("keyed") or data.get("write") for data in map(_body, records)):
-            return False
-        after = records[-1].offset
-    return True
-
-
-def _body(record: Record) -> Json:
-    return loads(record.body)

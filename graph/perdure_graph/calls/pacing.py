@@ -18,9 +18,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..errors import GraphError
-from ..progress.call_fold import TIMER, Call
-from .lanes import THREADS, Lane, State, Timeout
-from .matching import Wanted
+from ..progress import TIMER, CallState
+from .matching import THREADS, Lane, State, Timeout, Wanted
 
 if TYPE_CHECKING:
     from .attempt import Attempt
@@ -182,7 +181,7 @@ class Pacer:
 
     async def park(self, lane: Lane, key: str, ready: Callable[[], object], until: float | None = None) -> None:
         """Wait for mail or a time: in place while the task has other work under way, and else by suspending it."""
-        clock = self._attempt.execution.engine.clock
+        clock = self._attempt.process.clock
         while not ready() and (until is None or clock() < until):
             waiter = self._parked[key] = self._waiter(lane, key)
             waiter.until = until
@@ -288,7 +287,7 @@ class Pacer:
         return bool(self.working or self._attempt.operations)
 
     def _ring_timers(self) -> None:
-        timers, clock = self._timers, self._attempt.execution.engine.clock
+        timers, clock = self._timers, self._attempt.process.clock
         while timers and (timers[0][2].future.done() or timers[0][0] <= clock()):
             self._release(heapq.heappop(timers)[2], State.PARKED)
 
@@ -297,7 +296,7 @@ class Pacer:
             self._alarm.cancel()
         waits = [] if seconds is None else [seconds]
         if self._timers and not self._attempt.is_over:
-            waits.append(self._attempt.execution.engine.nap(self._timers[0][0]))
+            waits.append(self._attempt.process.seconds_until(self._timers[0][0]))
         # In an empty context: a cancelled timer stays in the loop for a while, and would keep the run in memory.
         self._alarm = self._loop.call_later(min(waits), self.stir, context=contextvars.Context()) if waits else None
 
@@ -368,7 +367,7 @@ class Pacer:
             return 0
         return _sooner(left, keeper.sleeps_until - self._loop.time())
 
-    def _is_past(self, keeper: Lane, call: Call, asker: Lane) -> bool:
+    def _is_past(self, keeper: Lane, call: CallState, asker: Lane) -> bool:
         """Whether a lane waits for coroutines of its own that have gone further than this record."""
         below = (key for key, lane in self.active.items() if keeper.is_above(lane)) if keeper.children else ()
         return keeper.is_above(asker) or any(self._attempt.call(key).began > call.began for key in below)
@@ -382,7 +381,7 @@ class Pacer:
         self._release(waiter, State.WITHDRAWN)
         return 0
 
-    def _time_for_others(self, waiter: _Waiter, matters: Callable[[Call], object]) -> float | None:
+    def _time_for_others(self, waiter: _Waiter, matters: Callable[[CallState], object]) -> float | None:
         times = (self._time_for(key, waiter) for key in self._matcher.unused if matters(self._calls[key]))
         return next((left for left in times if left != 0), 0)
 
@@ -399,17 +398,17 @@ class Pacer:
         is_raced = any(lane.is_a_sleep for lane in self._lanes.living)
         for waiter in parked:
             if is_raced or waiter.lane.timeouts_around():
-                self._attempt.doom_with(_endless_timeout(waiter.key))
+                self._attempt.fail_soon(_endless_timeout(waiter.key))
                 return None
         self._attempt.mark_suspended(min((waiter.until for waiter in parked if waiter.until is not None), default=None))
         return None
 
     def _signs_of_work(self, limit: float) -> Iterator[float]:
         """For each lane that may make another call before `limit`, when to look at it again."""
-        main, engine = self._lanes.main, self._attempt.execution.engine
+        main, clock = self._lanes.main, self._attempt.process.clock
         for waiter in self._waiters[State.PARKED]:
             for timeout in waiter.lane.timeouts_around():
-                ends_soon = waiter.until is not None and waiter.until - engine.clock() < PATIENCE_SECONDS
+                ends_soon = waiter.until is not None and waiter.until - clock() < PATIENCE_SECONDS
                 # One that is further up may surround other work than this call.
                 if timeout.when() <= limit or ends_soon or timeout not in waiter.lane.timeouts:
                     yield limit
@@ -423,7 +422,7 @@ class Pacer:
                 yield limit
 
 
-def _turn_of(call: Call) -> int:
+def _turn_of(call: CallState) -> int:
     return call.withdrawn or call.turn or call.ended
 
 

@@ -9,16 +9,14 @@ from pydantic import ValidationError
 
 from perdure_checkpoint.codec import Codec, Json, bounded, dumps, showable, to_plain_json, with_lists
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.storage import QuestionRow, question_checksum
 from perdure_checkpoint.system import escape_surrogates
 
 from ..errors import GraphError, check_name, explain, summary
-from ..progress.call_fold import APPROVE, ASK, is_denial, prompt_checksum
-from ..questions import Approve, Deny, misfit_of, schema_of
-from ..state.fields import adapter_for
+from ..progress import APPROVE, ASK, is_denial, prompt_checksum, records
+from ..runs import Approve, Deny, misfit_of, schema_for, schema_of, with_types, with_untouched
+from ..state import adapter_for
 from .attempt import Attempt
 from .calling import Calling
-from .edited_arguments import schema_for, with_types, with_untouched
 
 log = logging.getLogger("perdure")
 
@@ -35,7 +33,7 @@ async def ask(calling: Calling, prompt: str, annotation: Any, timeout: float | N
         attempt.fail(
             GraphError(f"ctx.ask takes text and a type that JSON can carry, not {prompt!r:.60}, {annotation!r}.")
         )
-    codec = attempt.execution.codec.knowing(annotation)
+    codec = attempt.host.codec.knowing(annotation)
     question = _Question(calling, {"kind": "ask", "prompt": escape_surrogates(prompt), "schema": schema}, timeout)
     subject = [prompt, schema.get("type")]
     answer = await question.answer(ASK, subject, lambda data: codec.encode(typed(codec, data, annotation)))
@@ -55,7 +53,7 @@ async def approve(
     # To show an iterator would use it up.
     arguments = with_lists(bounded(dict(arguments), f"the arguments of {tool!r}", only_iterators=True))
     subject = [tool, _shown(tool, arguments)]
-    shown = calling.attempt.execution.engine.secrets.scrubbed(subject[1], only_credentials=True)
+    shown = calling.attempt.process.secrets.scrubbed(subject[1], only_credentials=True)
     form = dict(schema or {"type": "object"}) if check else schema_for(arguments, shown, schema)
     listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
     body = {
@@ -65,7 +63,7 @@ async def approve(
         "tool": tool,
         "arguments": shown,
     }
-    decode = calling.attempt.execution.codec.decode_plainly
+    decode = calling.attempt.host.codec.decode_plainly
 
     def edited(answer: Json) -> dict[str, Any]:
         if answer.get("typed"):
@@ -125,7 +123,7 @@ class _Question:
         if earlier.subject != self._body.get("tool"):
             return
         if is_denial(key, earlier):  # whoever answers now decides
-            attempt.record("aside", key)
+            attempt.record(key, records.Aside())
         # Or a prompt that changes on every try would never expire.
         if earlier.question and earlier.until is not None and self._deadline is not None:
             self._deadline = earlier.until
@@ -154,7 +152,7 @@ class _Question:
                 except Exception as error:  # a validator may trip over an answer in any way
                     self._open(str(error) if isinstance(error, InvalidInput) else summary(error))
                 else:
-                    attempt.record("result", key, value=accepted)
+                    attempt.record(key, records.Result(accepted))
             await attempt.commit()
 
     async def _await_answer(self) -> None:
@@ -163,11 +161,11 @@ class _Question:
         await self._calling.park(key, lambda: call.question is None, call.until)
         if call.question:
             if not call.ended:
-                attempt.record("ended", key)
+                attempt.record(key, records.Ended())
             # Close it first: an answer that came at the last moment is then either here, or was refused.
             await close_and_read_mail(attempt, key)
             if call.question:
-                attempt.decide("expired", key)
+                attempt.decide(key, records.Expired())
 
     def _open(self, rejected: str | None = None) -> None:
         recorded = self._attempt.call(self._key).until
@@ -175,45 +173,41 @@ class _Question:
         open_question(self._attempt, self._key, self._body | ({} if until is None else {"expires_at": until}), rejected)
 
     def _checksum(self) -> int:
-        secrets = self._attempt.execution.engine.secrets
+        secrets = self._attempt.process.secrets
         return prompt_checksum(secrets.scrubbed(self._body["prompt"], only_credentials=True))
 
     def _warn(self) -> None:
         log.warning(
             "Node %r of run %s asks a new question while an answer to an earlier one is unused. If the wording "
             "changes on every try, take what changes from ctx.now(), ctx.uuid() or a step.",
-            *(self._attempt.node.name, self._attempt.execution.row.id),
+            *(self._attempt.node.name, self._attempt.host.row.id),
         )
 
 
 def open_question(attempt: Attempt, key: str, body: dict[str, Json], rejected: str | None = None) -> None:
     """Ask. After an answer that the real type rejected, the same question is opened again."""
-    execution, call = attempt.execution, attempt.call(key)
+    call = attempt.call(key)
     number = call.asked if rejected else call.asked + 1
     question_id = attempt.id_for(key, number)[:20]
     if rejected:
         body = body | {"rejected": rejected}
     # Whoever approves must see what it is about, even if that came from `deps`.
-    secrets, words = execution.engine.secrets, {name: body[name] for name in ("prompt", "arguments") if name in body}
+    secrets, words = attempt.process.secrets, {name: body[name] for name in ("prompt", "arguments") if name in body}
     body = body | secrets.scrubbed(words, attempt.task, only_credentials=body["kind"] != "unknown_outcome")
-    attempt.decide("ask", key, id=question_id, number=number, question=body)
-    row = QuestionRow(question_id, execution.row.id, attempt.address(key), dumps(body), execution.engine.clock())
-    row = row._replace(expires_at=body.get("expires_at"))
-    execution.journal.batch.asked.append(row._replace(checksum=question_checksum(row)))
+    attempt.decide(key, records.Ask(id=question_id, number=number, question=body))
 
 
 async def close_and_read_mail(attempt: Attempt, key: str) -> None:
     """Close a call's question or listener, and take in whatever came for it before that."""
-    batch = attempt.execution.journal.batch
-    batch.abandoned.append(attempt.address(key))
-    batch.wants_mail = True
+    attempt.host.mailbox.close(attempt.address(key))
+    attempt.host.mailbox.check()
     await attempt.commit()
 
 
 def deadline(attempt: Attempt, seconds: float) -> float:
     if not isinstance(seconds, int | float) or not seconds <= _LONGEST_WAIT:
         attempt.fail(GraphError(f"A wait is a number of seconds, up to a thousand years, not {seconds!r}."))
-    return float(attempt.execution.engine.clock() + max(seconds, 0))
+    return float(attempt.process.clock() + max(seconds, 0))
 
 
 def typed(codec: Codec, data: Json, annotation: Any) -> Any:

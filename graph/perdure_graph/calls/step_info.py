@@ -7,10 +7,11 @@ from typing import Any
 
 from perdure_checkpoint.system import Job, running_loop
 
+from ..current import INSIDE_STEP
 from ..errors import GraphError, Suspended, storable_text
+from ..progress import records
 from .attempt import Attempt
 from .crossing import on_loop
-from .current import INSIDE_STEP
 
 
 class Done:
@@ -50,8 +51,8 @@ class StepInfo:
                 await attempt.commit()
 
         def begin(_: object = None) -> asyncio.Task[None]:
-            attempt.record("note", self._call, operation=storable_text(str(operation_id)))
-            return attempt.execution.engine.spawn(note())
+            attempt.record(self._call, records.Note(storable_text(str(operation_id))))
+            return attempt.process.spawn(note())
 
         if running_loop() is attempt.loop:
             return begin()

@@ -9,26 +9,25 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
+from msgspec import UNSET
+
 from perdure_checkpoint.codec import Codec, Json, encode_any, hints_of, to_plain_json
 from perdure_checkpoint.errors import InvalidInput, NotStorable, PerdureError
 from perdure_checkpoint.system import call_soon, running_loop
 
-from ..definition.plan import is_async, unwrapped
-from ..definition.retry import Retry, covers, retry_at
-from ..engine.ownership import assured
+from ..current import INSIDE_STEP
+from ..definition import Retry, covers, is_async, retry_at, unwrapped
 from ..errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, summary
-from ..questions import Outcome, schema_of
+from ..progress import records
+from ..redaction import HIDDEN
+from ..runs import Outcome, schema_of
 from .calling import Calling
 from .crossing import Runner
-from .current import INSIDE_STEP
 from .exceptions import describe, rebuild, reported, with_members
 from .failures import call_anew, still_stands
-from .functions import label_of
-from .identity import digest
-from .matching import Function
+from .matching import Function, digest, label_of
 from .mismatches import require_new
 from .questions import open_question, typed
-from .secrets import HIDDEN
 from .step_info import StepInfo
 
 Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
@@ -70,18 +69,18 @@ class Step:
             attempt.fail(GraphError("A step takes a name, a function and its arguments: ctx.step('pay', pay, order)."))
         check_name("A step's name", name, GraphError)
         self._name, self._fn, self._args, self._options = name, fn, args, options
-        self._engine = attempt.execution.engine
+        self._process = attempt.process
         # A plain node's steps run on its own thread, where its connections work, unless they have to be left behind.
-        self._runner = runner if runner and options.timeout is None else self._engine.threads.run
+        self._runner = runner if runner and options.timeout is None else self._process.threads.run
         self._returns = options.returns if options.returns is not None else _return_type(fn)
-        self._codec: Codec = attempt.execution.codec.knowing(self._returns)
+        self._codec: Codec = attempt.host.codec.knowing(self._returns)
         self._objects: dict[str, Any] = {}  # the arguments that its key does not cover whole
         self._original: Exception | None = None
         self._unsure: Exception | None = None  # why the try that has just ended left no outcome
         self._lost: Exception | None = None  # why its key could not be given out
         self._try = 0
         self._identity: str | None = None  # its idempotency key, if it is being made anew
-        self._facts: Json = {}  # for the record of its outcome
+        self._facts: dict[str, Any] = {}  # for the record of its outcome
         self._has_begun = self._is_cleared = False
         self.key = ""
 
@@ -142,19 +141,19 @@ class Step:
         """So that a loop inside one node stops too. A step that cleans up is let through."""
         if not self._options.harmless and not self._calling.handling:
             try:
-                self._attempt.execution.budget.check()
+                self._attempt.host.budget.check()
             except LimitExceeded as error:
                 self._attempt.fail(error)
 
-    def _withdraw(self, fields: Json) -> None:
+    def _withdraw(self, timeout: int) -> None:
         if self._has_begun or self.key in self._attempt.task.calls:
-            self._calling.withdraw(self.key, fields)
+            self._calling.withdraw(self.key, timeout)
 
     async def settle(self) -> bool:
         """Find out what became of a call in doubt. True if it did not happen; else record an outcome or ask."""
         attempt = self._attempt
         call = attempt.call(self.key)
-        if call.lingering is not None and await self._engine.threads.run(self._engine.backend.is_alive, call.lingering):
+        if call.lingering is not None and await self._process.is_alive(call.lingering):
             outcome, trouble = None, " It timed out and is still running."
         else:
             outcome, trouble = await self._recover(self.key)
@@ -167,7 +166,7 @@ class Step:
         elif outcome.kind == "done":
             self._record_result(outcome.value)
         elif outcome.kind == "failed":
-            attempt.record("error", self.key, error=reported(outcome.value))
+            attempt.record(self.key, records.Error(reported(outcome.value)))
         elif self._unsure:
             self._record_error(self._unsure, harmless=True)
         else:
@@ -188,7 +187,7 @@ class Step:
 
     def _is_restored(self) -> bool:
         """Whether the original of this run, which is a backup's copy, may have made this call."""
-        return self._attempt.execution.root.restored and not self._is_cleared
+        return self._attempt.host.is_restored and not self._is_cleared
 
     def _is_new_to_the_copy(self) -> bool:
         """The original may have come here another way, as a model does, and made the call under another key."""
@@ -204,12 +203,12 @@ class Step:
         attempt, call = self._attempt, self._attempt.call(self.key)
         until = call.until
         if self._unsure:
-            until = retry_at(self._options.resend, self._unsure, call.tries, self._engine.clock(), random.random())
+            until = retry_at(self._options.resend, self._unsure, call.tries, self._process.clock(), random.random())
         if until is not None:
-            await attempt.execution.pause(until)
+            await attempt.host.pause(until)
         if call.lingering:
             failures = call.failures
-            await attempt.execution.outlast(call.lingering)
+            await attempt.host.outlast(call.lingering)
             if call.result or call.failures != failures:
                 return False
         attempt.require_running()
@@ -220,28 +219,30 @@ class Step:
         info, was_keyed = StepInfo(self._name, attempt, key), attempt.call(key).keyed
         # An earlier try gave out its key and has no outcome. An error now, such as a refused connection, is not one.
         is_unsettled = was_keyed and not (attempt.call(key).error or attempt.call(key).answer)
-        if rehearsal := self._engine.rehearsal:
-            fn = rehearsal(info, fn, options.idempotent)
+        if wrap := self._process.wrap_step:
+            fn = wrap(info, fn, options.idempotent)
         if not options.harmless:
             attempt.act()
         if not options.idempotent:
-            attempt.record("call", key)
-            attempt.performing[key] = self
+            attempt.record(key, records.Call())
+            attempt.performing[key] = self.settle
             await attempt.commit()
         else:
             if not was_keyed and (options.resend or not (options.stable or options.call_id)):
-                if self._name in self._engine.key_readers:
-                    attempt.decide("begin", key)
+                if self._name in self._process.key_readers:
+                    attempt.decide(key, records.Begin())
                 else:
-                    info._before_key_is_read = functools.partial(self._post_begin, attempt.origin(key))
+                    info._before_key_is_read = functools.partial(
+                        self._post_begin, attempt.complete(key, records.Begin())
+                    )
             await attempt.commit_decisions()
-        if not self._engine.backend.has_lease(self._engine.owner) and not await assured(attempt.execution):
+        if not attempt.host.is_surely_ours() and not await attempt.host.confirm_ownership():
             attempt.suspend()
         self._unsure, self._try = None, attempt.call(key).tries
         self._identity = attempt.call(key).identity or attempt.origin(key).get("identity")
         lingering = attempt.call(key).lingering  # a thread that this try leaves behind may yet read the key
         try:
-            with attempt.execution.observing(info, options.about) as report:
+            with attempt.host.observing(info, options.about) as report:
                 async with asyncio.timeout(options.timeout) as timer:
                     try:
                         report(value := await self._invoke(fn, info))
@@ -255,7 +256,7 @@ class Step:
                 self._unsure = cause
             elif options.resend and (is_unsettled or (is_lost and info._key_was_read)):
                 self._unsure = cause
-                attempt.record("call", key, keyed=True)
+                attempt.record(key, records.Call(keyed=True))
             else:
                 self._record_error(cause)
         except Suspended:
@@ -271,29 +272,27 @@ class Step:
         else:
             self._record_result(value)
         attempt.performing.pop(key, None)
-        journal, call = attempt.execution.journal, attempt.call(key)
+        call = attempt.call(key)
         if call.result or call.error:
-            outcome = {"value": call.result[0]} if call.result else {"error": call.error}
+            outcome = (call.result[0], None) if call.result else (UNSET, call.error)
             # If it is too late for the journal, it is not too late to say what happened.
-            journal.after_next(lambda failure: self._post_late(outcome) if failure else None)
+            attempt.host.if_next_commit_fails(lambda: self._post_late(*outcome))
         if not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
 
-    def _post_begin(self, origin: Json) -> None:
+    def _post_begin(self, begin: records.Begin) -> None:
         """An idempotent step is safe to repeat only under the same key, so a replay must know that it had one.
 
         This blocks until that is on disk. If it blocks the loop, steps of this name write it beforehand from now on.
         """
         attempt, key = self._attempt, self.key
         try:
-            mail = self._engine.backend.store.write(
-                (), lambda writer: attempt.post(writer, key, {"k": "begin"} | origin)
-            )
+            mail = attempt.host.mailbox.post(attempt.address(key), begin)
         except PerdureError as error:
             self._lost = error
             raise Suspended from error
         if running_loop() is attempt.loop:
-            self._engine.key_readers.add(self._name)
+            self._process.key_readers.add(self._name)
             attempt.take_posted(key, mail)
         else:
             call_soon(attempt.loop, attempt.take_posted, key, mail)
@@ -317,12 +316,12 @@ class Step:
             try:
                 value = await work
             except asyncio.CancelledError:
-                attempt.record("linger", self.key, owner=self._engine.lingering.add([work], self._report_late))
+                attempt.record(self.key, records.Linger(self._process.abandon([work], self._report_late)))
                 raise
             return await value if inspect.isawaitable(value) else value
         except BaseException:
             if running := [job for job in info._threads if not job.is_over]:
-                attempt.record("linger", self.key, owner=self._engine.lingering.add(running, self._report_ended))
+                attempt.record(self.key, records.Linger(self._process.abandon(running, self._report_ended)))
             raise
         finally:
             with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
@@ -330,57 +329,53 @@ class Step:
 
     def _report_ended(self, _: asyncio.Future[Any]) -> asyncio.Future[None] | None:
         """What the step's thread returned is not the step's result. But `recover` can now tell what happened."""
-        return self._post_late({}) if self._options.recover else None
+        return self._post_late() if self._options.recover else None
 
     def _report_late(self, work: asyncio.Future[Any]) -> asyncio.Future[None] | None:
         error = work.exception()
         with suppress(NotStorable):
             if error is None:
-                return self._post_late({"value": self._codec.encode(work.result())})
+                return self._post_late(self._codec.encode(work.result()))
         if not isinstance(error, Exception) or (not self._options.idempotent and _says_unknown(error)):
             return None
-        return self._post_late({"error": self._describe(error)})
+        return self._post_late(error=self._describe(error))
 
-    def _post_late(self, outcome: Json) -> asyncio.Future[None]:
-        run_id, address = self._attempt.execution.row.id, self._attempt.address(self.key)
-        return self._engine.lingering.post(
-            run_id, address, outcome | {"try": self._try} | ({"of": self._identity} if self._identity else {})
-        )
+    def _post_late(self, value: Json = UNSET, error: Json = None) -> asyncio.Future[None]:
+        late = records.Late(self._try, self._identity, value, error)
+        return self._attempt.host.mailbox.post_late(self._attempt.address(self.key), late)
 
     def _record_result(self, value: Any) -> None:
         try:
             self._attempt.record(
-                "result", self.key, value=self._codec.encode(value, f"the result of {self._name!r}"), **self._facts
+                self.key, records.Result(self._codec.encode(value, f"the result of {self._name!r}"), **self._facts)
             )
         except NotStorable as error:
             self._attempt.fail(error)
 
     def _record_error(self, error: Exception, *, harmless: bool = False) -> None:
         failures = self._attempt.call(self.key).failures + 1
-        until = retry_at(self._options.retry, error, failures, self._engine.clock(), random.random())
+        until = retry_at(self._options.retry, error, failures, self._process.clock(), random.random())
         self._original, self._unsure = error, None
         described = self._describe(error) | ({"repeatable": True} if harmless else {})
-        self._attempt.record(
-            "error", self.key, error=described, **self._facts, **({} if until is None else {"until": until})
-        )
+        self._attempt.record(self.key, records.Error(described, until=until, **self._facts))
 
     def _describe(self, error: Exception) -> Json:
         repeatable = self._options.idempotent or covers(self._options.retry, error)
-        return describe(self._codec, error, self._attempt.task, self._engine.secrets) | {"repeatable": repeatable}
+        return describe(self._codec, error, self._attempt.task, self._process.secrets) | {"repeatable": repeatable}
 
     def _timeout(self) -> TimeoutError:
         return TimeoutError(f"Step {self._name!r} took longer than its timeout of {self._options.timeout} seconds.")
 
     def _accept(self, answer: Json) -> None:
         if answer["outcome"] == "failed":
-            self._attempt.record("error", self.key, error=reported(self._codec.decode(answer["value"])))
+            self._attempt.record(self.key, records.Error(reported(self._codec.decode(answer["value"]))))
             return
         if answer["value"] is None and (recorded := self._attempt.call(self.key).result):  # it still stands
-            self._attempt.record("result", self.key, value=recorded[0])
+            self._attempt.record(self.key, records.Result(recorded[0]))
             return
         try:
             value = typed(self._codec, answer["value"], Any if self._returns is None else self._returns)
-            self._attempt.record("result", self.key, value=self._codec.encode(value, "the value"))
+            self._attempt.record(self.key, records.Result(self._codec.encode(value, "the value")))
         except ValueError as error:
             self._ask("", rejected=str(error))
 
@@ -395,7 +390,7 @@ class Step:
             known.pop()
         context = INSIDE_STEP.set(StepInfo(self._name, self._attempt, key))  # so that it sees the store as it is now
         try:
-            outcome: Any = recover(*known) if is_async(recover) else await self._engine.threads.run(recover, *known)
+            outcome: Any = recover(*known) if is_async(recover) else await self._process.threads.run(recover, *known)
             outcome = await outcome if inspect.isawaitable(outcome) else outcome
         except Exception as error:
             # Not raised in the node, which would take it for the step's own failure.
@@ -437,7 +432,7 @@ class Step:
         return self._question(still_stands(f"Step {self._name!r}", cleanup), {})
 
     def _question(self, prompt: str, schema: Json) -> Json:
-        shown = self._engine.secrets.scrubbed({"arguments": self._shown_arguments()}, self._attempt.task)
+        shown = self._process.secrets.scrubbed({"arguments": self._shown_arguments()}, self._attempt.task)
         return {
             "kind": "unknown_outcome",
             "prompt": prompt,
@@ -454,7 +449,7 @@ class Step:
         except (TypeError, ValueError):
             named = {str(index): value for index, value in enumerate(self._args)}
         shown: dict[str, Any] = {}
-        secrets = self._engine.secrets
+        secrets = self._process.secrets
         for name, value in (getattr(self._fn, "keywords", {}) | named).items():
             with suppress(ValueError):  # which leaves out live objects
                 if isinstance(value, bytes) and secrets.scrubbed(text := value.decode("latin-1")) != text:

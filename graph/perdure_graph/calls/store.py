@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from perdure_checkpoint.codec import Codec, Json, encode_any
+from perdure_checkpoint.codec import Codec, encode_any
 from perdure_checkpoint.errors import CorruptJournal, Fenced, StorageError
 from perdure_checkpoint.storage import Mail, StoreWriter
 
-from ..progress.call_fold import READ, WRITE
+from ..progress import READ, WRITE, records
 from .attempt import Attempt
 from .calling import Calling
 from .crossing import on_loop
@@ -43,14 +43,14 @@ class NodeStoreCalls:
             async def obtain() -> None:
                 if not attempt.call(key).has_outcome:
                     try:
-                        value = await attempt.execution.engine.threads.run(fetch)
+                        value = await attempt.process.threads.run(fetch)
                         attempt.require_running()  # or the next try may have made this read, and acted on it
-                        attempt.decide("result", key, value=encode_any(value, "what the store gave"))
+                        attempt.decide(key, records.Result(encode_any(value, "what the store gave")))
                     except (StorageError, CorruptJournal):
                         raise
                     except Exception as error:
                         attempt.require_running()
-                        attempt.decide("error", key, error=describe(attempt.execution.codec, error))
+                        attempt.decide(key, records.Error(describe(attempt.host.codec, error)))
 
             return await self._outcome(calling, key, obtain, codec)
 
@@ -79,34 +79,35 @@ class NodeStoreCalls:
             # But after a failure, another value is a correction.
             is_corrected = call.result and call.began <= attempt.task.failed_at and call.arguments != written
             if is_corrected and not as_they_stand:
-                attempt.record("redo", key)
-            facts = attempt.origin(key) | {"arguments": written, "subject": of([item[1:] for item in items])}
+                attempt.record(key, records.Redo())
+            subject = of([item[1:] for item in items])
+            record = attempt.complete(key, records.Result(None, write=True, arguments=written, subject=subject))
 
             async def obtain() -> None:
                 if attempt.call(key).has_outcome:
                     return
                 if as_they_stand and attempt.matcher.is_replaying_format_1(calling.lane):
-                    results = await attempt.execution.engine.threads.run(as_they_stand)
+                    results = await attempt.process.threads.run(as_they_stand)
                     attempt.require_running()
-                    attempt.decide("result", key, value=encode_any(results, "the results"))
+                    attempt.decide(key, records.Result(encode_any(results, "the results")))
                 else:
-                    await attempt.shielded(self._write(key, facts, apply))
+                    await attempt.shielded(self._write(key, record, apply))
 
-            results: list[Any] = await self._outcome(calling, key, obtain, attempt.execution.codec)
+            results: list[Any] = await self._outcome(calling, key, obtain, attempt.host.codec)
             return results
 
-    async def _write(self, key: str, facts: Json, apply: Callable[[Witness], object]) -> None:
+    async def _write(self, key: str, record: records.Result, apply: Callable[[Witness], object]) -> None:
         """The result is posted as mail in the write's own transaction, so the write is made if and only if recorded."""
-        attempt, execution = self._attempt, self._attempt.execution
+        attempt = self._attempt
         posted: list[Mail] = []
 
         def witness(writer: StoreWriter, results: list[Any]) -> None:
-            record = {"k": "result", **facts, "value": encode_any(results, "the results"), "write": True}
-            posted[:] = [attempt.post(writer, key, record)]
+            record.value = encode_any(results, "the results")
+            posted[:] = [attempt.host.mailbox.post(attempt.address(key), record, writer)]
 
         attempt.act()
         await attempt.commit_decisions()
-        work = execution.engine.threads.run(apply, witness)
+        work = attempt.process.threads.run(apply, witness)
         while not work.done():  # even past the node's timeout, or its next try could write again
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([work])
@@ -114,7 +115,7 @@ class NodeStoreCalls:
         if isinstance(error, Fenced | StorageError | CorruptJournal):
             attempt.lose(error)
         elif isinstance(error, Exception):
-            attempt.decide("error", key, error=describe(execution.codec, error), subject=facts["subject"])
+            attempt.decide(key, records.Error(describe(attempt.host.codec, error), subject=record.subject))
         elif error:
             raise error
         else:
@@ -127,4 +128,4 @@ class NodeStoreCalls:
         call = await calling.outcome(key, obtain)
         if call.result:
             return attempt.replayed(codec, call.result[0], "value from the store", ", or name it in types=")
-        raise attempt.raising(key, rebuild(attempt.execution.codec, call.error))
+        raise attempt.raising(key, rebuild(attempt.host.codec, call.error))

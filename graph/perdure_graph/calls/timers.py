@@ -8,10 +8,9 @@ from collections.abc import Callable
 from contextvars import Context, copy_context
 from itertools import chain
 
-from ..progress.call_fold import TIMER
+from ..progress import TIMER, records
 from .attempt import Attempt
-from .lanes import Lane
-from .matching import Wanted
+from .matching import Lane, Wanted
 
 _SECONDS_BETWEEN_LOOKS = 0.01
 
@@ -69,7 +68,7 @@ class Timer:
         if key := attempt.matcher.own(wanted):
             attempt.matcher.take(key, self._lane)
         elif not attempt.is_over and self._is_near_a_call():
-            attempt.decide("result", key := attempt.matcher.new(wanted), value=None)
+            attempt.decide(key := attempt.matcher.new(wanted), records.Result(None))
         else:
             return
         attempt.given_up[key] = len(attempt.made)

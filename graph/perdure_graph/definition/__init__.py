@@ -1,0 +1,33 @@
+"""What a user defines: the graph builder, and the checked plan and shape that the engine runs."""
+
+from .builder import Graph
+from .langgraph_hints import OF_THE_PACKAGE
+from .nesting import NodeFunction, Update, into, writing
+from .plan import Node, Plan, choices, is_async, unwrapped
+from .retry import Retry, covers, retry_at
+from .routing import END, START, Command, Send
+from .shape import Shape, load_networkx, networkx_is_loaded
+
+__all__ = [
+    "END",
+    "OF_THE_PACKAGE",
+    "START",
+    "Command",
+    "Graph",
+    "Node",
+    "NodeFunction",
+    "Plan",
+    "Retry",
+    "Send",
+    "Shape",
+    "Update",
+    "choices",
+    "covers",
+    "into",
+    "is_async",
+    "load_networkx",
+    "networkx_is_loaded",
+    "retry_at",
+    "unwrapped",
+    "writing",
+]

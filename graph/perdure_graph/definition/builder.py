@@ -1,25 +1,22 @@
 """The graph builder."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from perdure_checkpoint.codec import bounded
 
 from ..errors import GraphError, check_name
+from ..runs import Limits, Run
 from .langgraph_hints import OF_A_GRAPH, no_attribute
-from .limits import Limits
-from .outputs import into, writing
+from .nesting import NodeContext, NodeFunction, Update, into, sharing_state, writing
 from .plan import Migration, Node, Plan, Router, takes
 from .retry import Retry
-from .routing import END, START, Command, Route
+from .routing import END, START, Route
 
 if TYPE_CHECKING:
-    from ..calls.context import Context
-    from ..run import Run
+    import networkx
 
 S = TypeVar("S")
-Update: TypeAlias = Mapping[str, Any] | Command | None
-NodeFunction: TypeAlias = Callable[..., Update | Awaitable[Update]]
 
 
 class Graph(Generic[S]):
@@ -123,7 +120,11 @@ class Graph(Generic[S]):
 
     def check(self) -> None:
         """Raise `GraphError` if the graph is malformed. Its first run does this too."""
-        self._planned()
+        self._planned().shape.check()
+
+    def to_networkx(self) -> "networkx.DiGraph[str]":
+        """The nodes, with `START` and `END`. An edge's `kind` is `always`, `router` or `goto`."""
+        return self._planned().shape.to_networkx()
 
     def as_node(
         self,
@@ -136,7 +137,7 @@ class Graph(Generic[S]):
         `output` is the field that takes the child's output, or a function from its `Run` to an update.
         """
 
-        async def node(state: Any, ctx: "Context") -> Update:
+        async def node(state: Any, ctx: NodeContext) -> Update:
             run = await ctx.run(self, input(state))
             if isinstance(output, str):
                 return into(ctx, output, run.output if self._output else run.state)
@@ -152,8 +153,6 @@ class Graph(Generic[S]):
         return [item for node in self._nodes.values() for item in node.mentions() if isinstance(item, Graph)]
 
     def _as_node_of(self, parent: "Graph[Any]") -> NodeFunction:
-        from .subgraph import sharing_state
-
         return sharing_state(parent, self)
 
     def _add_edges(self, source: str, targets: list[str], kind: str) -> None:

@@ -13,11 +13,9 @@ from perdure_checkpoint.codec import Codec, Json, brief, describe_type, hints_of
 from perdure_checkpoint.errors import PerdureError, did_you_mean
 
 from ..errors import GraphError
-from ..state.heaps import names_used, uses_heaps
-from ..state.member_types import describe_members
-from ..state.rules import schema_for
+from ..state import describe_members, names_used, schema_for, uses_heaps
 from .langgraph_hints import OF_A_NODES_PARAMETER
-from .outputs import field_written_by
+from .nesting import field_written_by
 from .retry import Retry
 from .routing import END, Send
 from .shape import Shape
@@ -78,7 +76,7 @@ class Migration(NamedTuple):
 
 class Plan:
     def __init__(self, graph: "Graph[Any]") -> None:
-        self.name, self._graph = graph.name, graph
+        self.name, self.graph = graph.name, graph
         self.schema = schema = schema_for(graph.State)
         self.nodes = dict(graph._nodes)
         self.migrations = dict(graph._migrations)
@@ -125,7 +123,7 @@ class Plan:
             graph._kind,
             describe_members(schema.fields, [*classes, *(cls for cls in of_sends if cls is not schema.type)]),
         )
-        self.shape.check()
+        self.shape.check_names()
 
     def codec(self, registered: tuple[Any, ...]) -> Codec:
         if registered not in self._codecs:
@@ -134,7 +132,7 @@ class Plan:
 
     @functools.cached_property
     def descendants(self) -> "list[Graph[Any]]":
-        found = [self._graph]
+        found = [self.graph]
         for graph in found:
             found += [child for child in dict.fromkeys(graph._children()) if child not in found]
         return found[1:]

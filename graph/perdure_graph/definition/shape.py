@@ -1,18 +1,21 @@
 """A graph as data: what a run records of it, and all that the scheduler knows of it. Its fields are a stored format."""
 
-import graphlib
+import functools
 import hashlib
-from collections import defaultdict, deque
-from collections.abc import Iterable
+import importlib
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perdure_checkpoint.codec import Json, dumps
 from perdure_checkpoint.errors import did_you_mean
+from perdure_checkpoint.system import no_fork
 
 from ..errors import GraphError
 from .routing import END, START
+
+if TYPE_CHECKING:
+    import networkx
 
 
 class Join(NamedTuple):
@@ -46,12 +49,19 @@ class Shape:
         return {node: index for index, node in enumerate([START, *self.nodes, END])}
 
     def outline(self) -> tuple[list[str], list[tuple[str, str, bool]]]:
-        """The nodes and edges to draw, each edge with whether it is chosen at run time. Loose ends lead to END."""
-        sources = {source for source, _, _ in self.edges}
-        edges = [(source, target, kind != "always") for source, target, kind in self.edges]
-        edges += [(node, END, False) for node in self.nodes if node not in sources]
+        """The nodes and edges to draw, each edge with whether it is chosen at run time."""
+        edges = [(source, target, kind != "always") for source, target, kind in self._edges_to_the_end()]
         ends = [END] if any(target == END for _, target, _ in edges) else []
         return [START, *self.nodes, *ends], list(dict.fromkeys(edges))
+
+    def to_networkx(self) -> "networkx.DiGraph[str]":
+        """Of several edges between two nodes, the one that was added first gives its `kind`."""
+        graph: networkx.DiGraph[str] = load_networkx().DiGraph(name=self.name)
+        graph.add_nodes_from(self.node_order)
+        for source, target, kind in self._edges_to_the_end():
+            if not graph.has_edge(source, target):
+                graph.add_edge(source, target, kind=kind)
+        return graph
 
     def edge_order(self, source: str, target: str) -> int:
         """Where arrivals over an edge come in a merge. Branches that just end follow, by the edge that led there."""
@@ -60,16 +70,13 @@ class Shape:
         return len(self.edges) + next((i for i, edge in enumerate(self.edges) if edge[1] == source), -1)
 
     def join(self, node: str) -> Join:
-        sources = self._sources[node]
-        if len(sources) < 2:
-            return Join(next(iter(sources), START), frozenset())
         return self._joins[node]
 
-    def check(self) -> None:
-        """Raise `GraphError` if the graph cannot work."""
+    def check_names(self) -> None:
+        """Raise `GraphError` for an edge with an unknown node, or for a graph with no beginning."""
         for source, target, _ in self.edges:
             for node, special in ((source, START), (target, END)):
-                if node != special and node not in self.nodes:
+                if node != special and (node in (START, END) or node not in self.node_order):
                     advice = did_you_mean(node, self.nodes)
                     if node in (START, END):
                         advice = "Edges lead from START and to END."
@@ -78,74 +85,67 @@ class Shape:
                     raise GraphError(f"Graph {self.name!r} has an edge with the unknown node {node!r}. {advice}")
         if not any(source == START for source, _, _ in self.edges):
             raise GraphError(f"Graph {self.name!r} has nowhere to begin. Add an edge from START.")
-        reached = _reachable(START, ((source, target) for source, target, _ in self.edges))
+
+    def check(self) -> None:
+        """Raise `GraphError` for a node that is never reached, or a loop that is never left. This loads networkx."""
+        if self._flaw:
+            raise GraphError(self._flaw)
+
+    @cached_property
+    def _flaw(self) -> str | None:
+        nx = load_networkx()
+        reached = nx.descendants(self.to_networkx(), START)
         if lost := [node for node in self.nodes if node not in reached]:
-            raise GraphError(
+            return (
                 f"Graph {self.name!r} can never reach {', '.join(map(repr, lost))}. Add an edge that leads there, or "
                 "name it in a router's targets or a node's `to`."
             )
-        self._check_exits()
-
-    def _check_exits(self) -> None:
         choosers = {source for source, _, kind in self.edges if kind == "goto"}
-        forced = graphlib.TopologicalSorter[str]()
-        for source, target, kind in self.edges:
-            if kind == "always" and source not in choosers:
-                forced.add(target, source)
-        try:
-            forced.prepare()
-        except graphlib.CycleError as error:
-            raise GraphError(
-                f"Graph {self.name!r} has a loop with no exit: {' -> '.join(map(repr, error.args[1]))}. Every plain "
-                "edge is always taken, so make one of these conditional."
-            ) from None
+        forced = nx.DiGraph()
+        forced.add_edges_from((a, b) for a, b, kind in self.edges if kind == "always" and a not in choosers)
+        if nx.is_directed_acyclic_graph(forced):
+            return None
+        loop = [source for source, _ in nx.find_cycle(forced)]
+        return (
+            f"Graph {self.name!r} has a loop with no exit: {' -> '.join(map(repr, [*loop, loop[0]]))}. Every plain "
+            "edge is always taken, so make one of these conditional."
+        )
+
+    def _edges_to_the_end(self) -> list[list[str]]:
+        """The edges, and one to END from each node that has no other."""
+        sources = {source for source, _, _ in self.edges}
+        return [*self.edges, *([node, END, "always"] for node in self.nodes if node not in sources)]
 
     @cached_property
     def _edge_order(self) -> dict[tuple[str, str], int]:
         return {(source, target): index for index, (source, target, _) in reversed(list(enumerate(self.edges)))}
 
     @cached_property
-    def _sources(self) -> dict[str, set[str]]:
-        sources = defaultdict(set)
-        for source, target, _ in self.edges:
-            sources[target].add(source)
-        return sources
-
-    @cached_property
     def _joins(self) -> dict[str, Join]:
-        joins = {}
-        for node, fork in self._forks().items():
-            if len(self._sources[node]) > 1:
-                back = ((target, source) for source, target, _ in self.edges if source != fork)
-                joins[node] = Join(fork, frozenset(_reachable(node, back)))
-        return joins
-
-    def _forks(self) -> dict[str, str]:
-        """Each node's immediate dominator. networkx has this, but importing it would stall the event loop."""
-        following = defaultdict(list)
-        for source, target, _ in self.edges:
-            following[source].append(target)
-        # The nodes on every path to each, in order, narrowed until no edge narrows them further.
-        on_the_way, pending = {START: [START]}, deque([START])
-        while pending:
-            source = pending.popleft()
-            for target in following[source]:
-                allowed, known = {*on_the_way[source], target}, on_the_way.get(target)
-                narrowed = [node for node in known or [*on_the_way[source], target] if node in allowed]
-                if narrowed != known:
-                    on_the_way[target] = narrowed
-                    pending.append(target)
-        return {node: path[-2] for node, path in on_the_way.items() if node != START}
+        return _joins_of(tuple((source, target) for source, target, _ in self.edges if target != END))
 
 
-def _reachable(start: str, edges: Iterable[tuple[str, str]]) -> set[str]:
-    """The nodes that one edge or more lead to."""
-    following = defaultdict(list)
-    for source, target in edges:
-        following[source].append(target)
-    reached, pending = set[str](), [start]
-    while pending:
-        for node in following.pop(pending.pop(), ()):
-            reached.add(node)
-            pending.append(node)
-    return reached
+@functools.lru_cache(256)  # since each thread has its own copy of its graph's shape
+def _joins_of(edges: tuple[tuple[str, str], ...]) -> dict[str, Join]:
+    nx, joins = load_networkx(), {}
+    graph = nx.DiGraph()
+    graph.add_edges_from(edges)
+    for node, fork in nx.immediate_dominators(graph, START).items():
+        feeders: set[str] = set()
+        if graph.in_degree(node) > 1:
+            feeders = nx.ancestors(nx.restricted_view(graph, [fork], []), node)
+            # `ancestors` leaves out the node itself, even if a loop leads back to it.
+            feeders |= {node} if any(after in feeders or after == node for after in graph[node]) else set()
+        joins[node] = Join(fork, frozenset(feeders))
+    return joins
+
+
+@functools.cache
+def load_networkx() -> Any:
+    """Importing it takes up to half a second, which commands that only read must not pay."""
+    with no_fork:
+        return importlib.import_module("networkx")
+
+
+def networkx_is_loaded() -> bool:
+    return load_networkx.cache_info().currsize > 0

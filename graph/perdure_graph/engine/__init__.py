@@ -1,0 +1,55 @@
+"""Owns, loads and executes runs.
+
+engine       starts and continues runs; `inputs` makes their first records, and `ownership` claims them
+execution    one run while it executes, with its `routing`, `mailbox` and `children`
+loading      reads a stored journal; `upgrades` fits it to the present code, and `catalog` finds that code
+"""
+
+from .catalog import Catalog, plan_of
+from .children import copy_of_child
+from .engine import OWN_THREAD, Engine, new_id
+from .execution import Execution
+from .inputs import fork_record, queued_input, queued_record
+from .loading import (
+    Follower,
+    Loaded,
+    StateAt,
+    as_record,
+    load,
+    merged_values,
+    read_records,
+    read_request,
+    read_snapshot,
+    replay,
+    status_after,
+)
+from .ownership import POLL_SECONDS
+from .unsettled import unknown_outcomes
+from .upgrades import fit
+
+__all__ = [
+    "OWN_THREAD",
+    "POLL_SECONDS",
+    "Catalog",
+    "Engine",
+    "Execution",
+    "Follower",
+    "Loaded",
+    "StateAt",
+    "as_record",
+    "copy_of_child",
+    "fit",
+    "fork_record",
+    "load",
+    "merged_values",
+    "new_id",
+    "plan_of",
+    "queued_input",
+    "queued_record",
+    "read_records",
+    "read_request",
+    "read_snapshot",
+    "replay",
+    "status_after",
+    "unknown_outcomes",
+]

@@ -19,9 +19,9 @@ from typing import Any
 
 from perdure_checkpoint.codec import WRITERS, canonical_bytes
 
-from ..calls.current import is_our_module
-from ..calls.deps_contents import attributes_of
-from ..definition.builder import Graph
+from ..current import is_our_module
+from ..definition import Graph
+from ..redaction import attributes_of
 
 _MOST_VALUES = 20_000
 _WORKED_OUT = ("_plan", "_settled", "_parameters", "spec")  # attributes of ours that only remember things

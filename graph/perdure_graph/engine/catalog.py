@@ -13,12 +13,10 @@ from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
 from perdure_checkpoint.journal import is_time, require_question, require_row
 from perdure_checkpoint.storage import Backend, RunRow, Tree, no_such_run
 
-from ..definition.builder import Graph
-from ..definition.limits import Limits
-from ..definition.plan import Node, Plan, unwrapped
+from ..definition import Graph, Node, Plan, unwrapped
 from ..errors import GraphError, IncompatibleGraph
-from ..progress.fold import Progress
-from ..run import LateOutcome, Run, StepInDoubt
+from ..progress import Progress, task_at
+from ..runs import LateOutcome, Limits, Run, StepInDoubt
 from .bindings import are_equal, stamp_of
 from .loading import StateAt, load, merged_values
 from .unsettled import late_outcomes, unknown_outcomes
@@ -26,6 +24,12 @@ from .upgrades import fit
 
 _LARGEST_TABLE, _MOST_SEARCHED = 500, 5000
 _MOST_KEPT = 1000  # graphs that were built for a request, and whose runs may still need them
+
+
+def plan_of(graph: Graph[Any]) -> Plan:
+    if not isinstance(graph, Graph):
+        raise InvalidInput(f"A Graph or an Agent is needed here, not {graph!r:.60}.")
+    return graph._planned()
 
 
 class Catalog:
@@ -51,14 +55,12 @@ class Catalog:
 
         Without `replace` it counts as a child itself. A child never takes the name of a graph that the user registered.
         """
-        if not isinstance(graph, Graph):
-            raise InvalidInput(f"A Graph or an Agent is needed here, not {graph!r:.60}.")
-        plan = graph._planned()
+        plan = plan_of(graph)
         if self.graphs.get(graph.name) is not graph and (replace or graph.name not in self._chosen):
             for child in reversed(_graphs_within(graph)):
                 if child.name not in self._chosen:
                     with suppress(GraphError):  # unfinished, perhaps; it is checked again if it is ever run
-                        child.check()
+                        plan_of(child)
                         self.graphs[child.name] = child
             self.graphs[graph.name], self._shared = graph, None
         if replace:
@@ -110,7 +112,7 @@ class Catalog:
         """A child has no stamp, so its graph is looked for within its root's. A parent hands over the graph itself."""
         found: list[Graph[Any]] = []
         with suppress(NotFound, IncompatibleGraph):
-            root = self.plan_for(self.row(row.root_id))._graph
+            root = self.plan_for(self.row(row.root_id)).graph
             found = [graph for graph in (root, *_graphs_within(root)) if graph.name == row.graph]
         if found and all(are_equal(stamp_of(found[0]), stamp_of(other)) for other in found[1:]):
             return found[0]
@@ -222,7 +224,7 @@ class Catalog:
         with self._reading() as backend:
             while row.parent_id and row.address and (parent := backend.run(row.parent_id)):
                 loaded = load(backend, parent.id, self._blind)
-                if not loaded or int(row.address.partition("/")[0]) not in loaded.progress.tasks:
+                if not loaded or task_at(row.address) not in loaded.progress.tasks:
                     return True
                 row = parent
         return False

@@ -6,40 +6,29 @@ then executes alone, until the task makes progress or only waits to retry. Only 
 
 import asyncio
 import time
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from contextvars import Context
+from typing import Protocol
 
-from perdure_checkpoint.codec import Json
-from perdure_checkpoint.journal import FORMAT
 from perdure_checkpoint.storage import RunRow
 
-from ..calls.current import CURRENT
+from ..current import CURRENT
 from ..errors import CrashLimit
-from ..progress.fold import Progress, Task
-
-if TYPE_CHECKING:
-    from .execution import Execution
+from ..progress import Progress, Task, records, task_at
 
 _SUSPECT_AFTER = 2
 
 
-def crash_record(progress: Progress, tree: list[RunRow], now: float) -> Json:
-    """`below` has how far each task's child runs have come, since their progress is the task's too.
-
-    `paused` has the tasks whose next try is yet to come, and which therefore cannot have been executing.
-    """
+def crash_record(progress: Progress, tree: list[RunRow], now: float) -> records.Crashed:
+    """A task's child runs count, since their progress is the task's too."""
     below: dict[str, int] = {}
     task_of: dict[str | None, str] = {}
     for run in tree[1:]:  # parents come first
-        task = task_of[run.id] = task_of.get(run.parent_id) or (run.address or "").partition("/")[0]
+        task = task_of[run.id] = task_of.get(run.parent_id) or str(task_at(run.address))
         below[task] = below.get(task, 0) + run.head
     paused = [task.id for task in progress.tasks.values() if not task.waiting and (task.until or 0) > now]
-    return {
-        "k": "crashed",
-        "below": {task: n for task, n in below.items() if int(task) in progress.tasks},
-        **({"paused": paused} if paused else {}),
-        "format": FORMAT,
-    }
+    below = {task: count for task, count in below.items() if int(task) in progress.tasks}
+    return records.Crashed(below, paused, format=records.FORMAT)
 
 
 def crash_limit(progress: Progress, most: int | None) -> CrashLimit | None:
@@ -54,26 +43,39 @@ def crash_limit(progress: Progress, most: int | None) -> CrashLimit | None:
     )
 
 
+class Isolable(Protocol):
+    """A run that this process is executing."""
+
+    row: RunRow
+    context: Context
+    stopping: bool
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def dispatch(self) -> None: ...
+
+
 class Isolation:
     """Lets one tree of a process execute alone. The others start no task meanwhile."""
 
-    def __init__(self, max_crashes: int | None, executions: "dict[str, Execution | None]") -> None:
+    def __init__(self, max_crashes: int | None, executions: Callable[[], Iterable[Isolable]]) -> None:
         self.max_crashes, self._executions = max_crashes, executions
         self.root_id: str | None = None
-        self._holders: set[Execution] = set()
+        self._holders: set[Isolable] = set()
 
     def suspects(self, tasks: Iterable[Task]) -> list[Task]:
         if self.max_crashes is None:
             return []
         return [task for task in tasks if task.crashes >= min(_SUSPECT_AFTER, self.max_crashes)]
 
-    def holds_back(self, execution: "Execution") -> bool:
+    def holds_back(self, execution: Isolable) -> bool:
         if self.root_id in (None, execution.row.root_id):
             return False
         caller = execution.context.get(CURRENT)  # a run that the suspect itself started, and may be waiting for
-        return not (caller and caller.execution.row.root_id == self.root_id)
+        return not (caller and caller.host.row.root_id == self.root_id)
 
-    async def enter(self, execution: "Execution", grace: float) -> bool:
+    async def enter(self, execution: Isolable, grace: float) -> bool:
         """Wait for a turn, and then up to `grace` for the others' tasks to end. True if they have."""
         while self.holds_back(execution) and not execution.stopping:
             await asyncio.sleep(0.01)
@@ -86,14 +88,13 @@ class Isolation:
             await asyncio.sleep(0.01)
         return not busy
 
-    def leave(self, execution: "Execution") -> None:
+    def leave(self, execution: Isolable) -> None:
         if execution in self._holders:
             self._holders.remove(execution)
             if not self._holders:
                 self.root_id = None
-                for other in filter(None, self._executions.values()):
-                    other.loop.call_soon(other.pump)
+                for other in self._executions():
+                    asyncio.get_running_loop().call_soon(other.dispatch)
 
     def _others_are_busy(self) -> bool:
-        others = (each for each in self._executions.values() if each and self.holds_back(each))
-        return any(len(each.attempts) > len(each.children) for each in others)
+        return any(each.is_busy for each in self._executions() if self.holds_back(each))

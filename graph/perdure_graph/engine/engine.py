@@ -6,12 +6,12 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
-from perdure_checkpoint.codec import Json
+from perdure_checkpoint.codec import Json, to_payload
 from perdure_checkpoint.errors import (
     Fenced,
     InvalidInput,
@@ -22,29 +22,23 @@ from perdure_checkpoint.errors import (
     ThreadMoved,
 )
 from perdure_checkpoint.journal import Committer, Position
-from perdure_checkpoint.storage import Backend, Claimed, Mail, Opening, Release, RunRow, Status, busy
-from perdure_checkpoint.system import Threads
+from perdure_checkpoint.storage import Backend, Claimed, Mail, Opening, Release, RunRow, Status, Tree, busy
+from perdure_checkpoint.system import Job, Threads
 
-from ..calls.attempt import Attempt
-from ..calls.loop_hooks import LoopHooks
-from ..calls.secrets import Secrets
-from ..definition.builder import Graph
-from ..definition.limits import Budget, Limits, Usage
-from ..definition.plan import Plan
+from ..calls import Attempt, LateReport, LoopHooks
+from ..definition import Graph, Plan, load_networkx, networkx_is_loaded
 from ..errors import ChildTaken, Interrupted, check_name, summary
-from ..progress.fold import Progress, Task
-from ..run import Result, Resume, Run
-from .abandoned_threads import Lingering
-from .catalog import Catalog
-from .crashes import Isolation
-from .execution import Execution
-from .inputs import input_record
-from .loading import Loaded, RecentThreads, load
+from ..progress import Progress, Task, records
+from ..redaction import Secrets
+from ..runs import Budget, Limits, Result, Resume, Run, Usage, total_usage
+from .abandoned_threads import AbandonedThreads
+from .catalog import Catalog, plan_of
+from .crashes import Isolation, crash_record
+from .execution import Execution, Seat, Watch
+from .inputs import input_record, none_as_input, queued_record, request_for, resuming_records
+from .loading import Loaded, RecentThreads, load, read_request
 from .lookups import Lookups
-from .observing import Observing
-from .ownership import Tenure
-from .reopening import reopen
-from .seats import Seat
+from .ownership import Ownership
 from .unsettled import unknown_outcomes
 
 T = TypeVar("T")
@@ -52,59 +46,76 @@ T = TypeVar("T")
 OWN_THREAD = "perdure-engine"  # where the blocking Runtime keeps its event loop
 
 
-class Host(Protocol):
-    """What the Runtime gives to nodes."""
+class Observer(Protocol):
+    """Follows runs, as telemetry does. It may record `Notes` with a run, for whichever process has that next."""
 
-    deps: Any
-    live: Callable[[Execution, Task, Any], None]
+    def watch(self, execution: Execution) -> Watch | None: ...
 
-    def node_store(self, attempt: Attempt, blocking: bool) -> Any:
-        """The KV store as `ctx.store`."""
+    def notes_for_queue(self) -> dict[str, Json]:
+        """The notes that a run which is being queued will start with."""
+
+    def flush(self) -> None:
+        """The process may be about to end. This blocks, but not for long."""
 
 
 def new_id() -> str:
     return secrets.token_hex(10)
 
 
-def none_as_input(last: RunRow) -> InvalidInput:
-    """None is how LangGraph is asked to go on. Here it would start the work again."""
-    return InvalidInput(
-        f"None does not continue thread {last.thread!r}. Use resume({last.id!r}) for its last run, or give {{}} to "
-        "start another, whose steps happen anew."
-    )
-
-
 class Engine:
+    """It is also the `Process` that nodes' calls see."""
+
+    observer: ClassVar[Observer | None] = None  # of every engine in this process
+
     def __init__(
         self,
         backend: Backend,
         owner: str,
         threads: Threads,
         catalog: Catalog,
-        host: Host,
+        *,
+        deps: Any,
+        make_context: Callable[[Attempt, bool], Any],
+        on_live_event: Callable[[Execution, Task, Any], None],
         clock: Callable[[], float],
         grace: float,
-        max_crashes: int | None = None,
+        max_crashes: int | None,
     ) -> None:
-        self.backend, self.owner, self.threads, self.catalog = backend, owner, threads, catalog
-        self.host, self.clock, self.grace = host, clock, grace
+        self.backend, self.threads, self.catalog, self.clock, self.grace = backend, threads, catalog, clock, grace
+        self.deps, self.make_context, self.on_live_event = deps, make_context, on_live_event
         self.loop = asyncio.get_running_loop()
-        self.hooks = LoopHooks.attach(self.loop)
         self.committer = Committer(backend, owner, clock, own_loop=threading.current_thread().name == OWN_THREAD)
-        self.lingering = Lingering(backend, self.committer, clock)
-        self.active: dict[str, Execution | None] = {}  # None while a run is being claimed or loaded
-        self.tenure = Tenure(self)
-        self.isolation = Isolation(max_crashes, self.active)
-        self.secrets = Secrets(host.deps)
-        self.contexts: dict[str, contextvars.Context] = {}  # of the callers that wait for their queued runs
-        self.seats: dict[str, Seat] = {}  # of the root runs that a worker is serving
-        self.refused_signals: dict[str, str | None] = {}  # why, by their ids, for the senders that wait here
-        self.closing = False
-        # Set by the crash matrix: it wraps the function of each step that is about to start, and no retry waits.
-        self.rehearsal: Callable[[Any, Any, bool], Any] | None = None
-        self.key_readers: set[str] = set()  # the names of idempotent steps that have read their keys on the loop
+        self.ownership = Ownership[Execution](backend, self.committer, threads, clock)
+        self.isolation = Isolation(max_crashes, self.ownership.executions)
+        self.secrets = Secrets(deps)
+        self.refused_signals: dict[str | None, str | None] = {}  # why, by their ids, for the senders that wait here
+        self.wrap_step: Callable[[Any, Any, bool], Any] | None = None  # while it is set, no retry waits
+        self.key_readers: set[str] = set()
+        self._hooks, self._abandoned = LoopHooks.attach(self.loop), AbandonedThreads(backend)
+        self._callers: dict[str, contextvars.Context] = {}  # that wait for their queued runs
+        self._seats: dict[str, Seat] = {}  # of the root runs that a worker is serving
         self._background: set[asyncio.Task[Any]] = set()
         self._recent, self._lookups = RecentThreads(), Lookups(threads)
+        self._loading_networkx: asyncio.Future[Any] | None = None
+
+    @property
+    def closing(self) -> bool:
+        return self.ownership.closing
+
+    # Graphs.
+
+    async def register(self, graph: Graph[Any], *, as_child: bool = False) -> Plan:
+        await self.check(plan_of(graph))
+        return self.catalog.add(graph, replace=not as_child)
+
+    async def check(self, plan: Plan) -> None:
+        """Raise `GraphError` for a malformed graph. No run executes without this, so networkx is loaded by then."""
+        if not networkx_is_loaded():  # which would stall the event loop. One future keeps the callers in order.
+            self._loading_networkx = self._loading_networkx or self.threads.run(load_networkx)
+            await asyncio.shield(self._loading_networkx)
+        plan.shape.check()
+
+    # New runs.
 
     def row_for(self, plan: Plan, run_id: str, thread: str | None, status: Status) -> RunRow:
         if thread is not None:
@@ -116,27 +127,52 @@ class Engine:
         self, plan: Plan, row: RunRow, given: Any, limits: Limits, parent: Execution | None = None
     ) -> Result:
         """Create a run and execute it. Its row and its input are one commit, made only if the input is good."""
-        with self._reserving(row.id):
+        with self.ownership.reserving(row.id):
             while True:
-                last, loaded = await self.thread_state(plan, row)
+                last, loaded = await self._thread_state(plan, row)
                 if given is None and last and not parent:
                     raise none_as_input(last)
                 if last and last.holds == "unknown_outcome" and not parent:
                     raise busy(last)
                 record = input_record(plan, loaded, given, limits, row.thread)
                 with suppress(ThreadMoved):
-                    result, more = await self._create(plan, row, last, loaded, record, parent)
+                    result, has_mail = await self._create(plan, row, last, loaded, record, parent)
                     break
-        return await self._go_on(result) if more else result
+        return await self._take_late_mail(result) if has_mail else result
 
-    async def fork(self, plan: Plan, row: RunRow, record: Json) -> Result:
+    async def fork(self, plan: Plan, row: RunRow, record: records.Reset) -> Result:
         """Create a run on a thread that does not exist yet, from a record that holds all of its progress."""
-        with self._reserving(row.id):
+        await self.check(plan)
+        with self.ownership.reserving(row.id):
             try:
-                result, more = await self._create(plan, row, None, self._empty(plan, row), record)
+                result, has_mail = await self._create(plan, row, None, self._empty(plan, row), record, None)
             except (ThreadMoved, ThreadBusy):
                 raise InvalidInput(f"Thread {row.thread!r} exists already. A fork needs a new thread.") from None
-        return await self._go_on(result) if more else result
+        return await self._take_late_mail(result) if has_mail else result
+
+    async def enqueue(self, plan: Plan, row: RunRow, given: Any, limits: Limits) -> None:
+        last, loaded = await self._thread_state(plan, row)
+        row, first_in_line = row._replace(stamp=row.stamp or self.catalog.keep_for_run(plan.graph)), None
+        if not last and row.thread != row.id:
+            queued = await self.threads.run(
+                partial(self.backend.runs, thread=row.thread, statuses=["pending"], limit=1)
+            )
+            first_in_line = next((other for other in queued if other.id != row.id), None)
+        if given is None and (earlier := last or first_in_line) and earlier.id != row.id:
+            raise none_as_input(earlier)
+        # Behind a thread's first run there is no state yet to check the input against.
+        request = request_for(plan, None if first_in_line else loaded, given, limits, row.thread)
+        request.notes = self.observer.notes_for_queue() if self.observer else {}
+        await self.committer.write(self.backend.enqueue, row, to_payload(request))
+
+    @contextmanager
+    def awaited_here(self, run_id: str) -> Iterator[None]:
+        """Have a queued run see the caller's context variables, whoever in this process comes to execute it."""
+        self._callers[run_id] = contextvars.copy_context()
+        try:
+            yield
+        finally:
+            del self._callers[run_id]
 
     async def _create(
         self,
@@ -144,12 +180,12 @@ class Engine:
         row: RunRow,
         last: RunRow | None,
         loaded: Loaded,
-        record: Json,
-        parent: Execution | None = None,
+        record: records.Record,
+        parent: Execution | None,
     ) -> tuple[Result, bool]:
-        await self.tenure.renew()
-        row = row._replace(owner=self.owner)
-        execution = Execution(self, plan, row, loaded, parent.budget if parent else Budget(Usage(), Limits()), parent)
+        await self.ownership.renew()
+        row = row._replace(owner=self.ownership.token)
+        execution = self._execution(plan, row, loaded, parent, Usage())
         execution.journal.batch.opens = Opening(row, last)
         execution.record(record)
         try:
@@ -159,157 +195,160 @@ class Engine:
                 raise
             raise StorageError("This process lost its lease, so the run did not begin. Run it again.") from None
 
+    # Stored runs.
+
     async def proceed(
         self,
         row: RunRow,
         statuses: Collection[Status],
         resume: Resume | None = None,
         parent: Execution | None = None,
-        graph: Graph[Any] | None = None,
+        plan: Plan | None = None,
     ) -> Result | None:
         """Own a stored run and execute it. None if it does not have one of these statuses, or its turn has not come."""
-        plan = graph._planned() if graph else self.catalog.plan_for(row)
-        with self._reserving(row.id):
-            await self.tenure.renew()
-            claimed = await self.committer.write(self.backend.claim, row.id, self.owner, statuses)
-            if claimed is None:
+        await self.check(plan := plan or self.catalog.plan_for(row))
+        with self.ownership.reserving(row.id):
+            if (claimed := await self.ownership.claim(row.id, statuses)) is None:
                 return None
-            result, more = await self._continue(plan, *claimed, resume, parent)
-        return await self._go_on(result) if more else result
+            result, has_mail = await self._continue(plan, claimed, resume, parent)
+        return await self._take_late_mail(result) if has_mail else result
 
-    async def take_up(self, claimed: Claimed) -> Result:
-        with self._reserving(claimed.run.id):
-            result, more = await self._continue(None, *claimed, None, None)
-        return await self._go_on(result) if more else result
+    async def execute_claimed(self, claimed: Claimed, seat: Seat) -> Result:
+        """Execute a run that a worker has claimed."""
+        self._seats[claimed.run.id] = seat
+        try:
+            with self.ownership.reserving(claimed.run.id):
+                result, has_mail = await self._continue(None, claimed, None, None)
+            return await self._take_late_mail(result) if has_mail else result
+        finally:
+            del self._seats[claimed.run.id]
 
     async def _continue(
-        self, plan: Plan | None, row: RunRow, mail: list[Mail], resume: Resume | None, parent: Execution | None
+        self, plan: Plan | None, claimed: Claimed, resume: Resume | None, parent: Execution | None
     ) -> tuple[Result, bool]:
+        row, mail = claimed
         try:
-            execution = await reopen(self, plan or self.catalog.plan_for(row), row, mail, resume, parent)
+            await self.check(plan := plan or self.catalog.plan_for(row))
+            loaded, opening = await (self._reopen(plan, row, resume) if row.head else self._dequeue(plan, row, mail))
+            tree = await self.threads.run(self._checked_tree, row) if row.head and not parent else Tree([row], [])
+            execution = self._execution(plan, row, loaded, parent, total_usage([each.usage for each in tree.runs]))
+            execution.journal.batch.signature = plan.shape.signature
+            for record in opening:
+                execution.record(record)
         except (Exception, asyncio.CancelledError) as error:
             # A queued input that no longer fits its thread never will. Anything else leaves the run as it was.
             hopeless = isinstance(error, InvalidInput) and not row.head and not resume
             as_it_was = Release(row.status, row.wake_at, row.error, row.holds)
             with suppress(PerdureError):
-                await self.tenure.release(row.id, Release("failed", error=summary(error)) if hopeless else as_it_was)
+                await self.ownership.release(row.id, Release("failed", error=summary(error)) if hopeless else as_it_was)
             if not hopeless:
                 raise
             return Result(await self.fetch(row.id), error), False
+        if resume and resume.only_edit:
+            execution.stop()
         return await self._execute(execution, mail)
 
-    async def fetch(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
-        return await self.threads.run(self.catalog.get, run_id, plan)
+    async def _reopen(self, plan: Plan, row: RunRow, resume: Resume | None) -> tuple[Loaded, list[records.Record]]:
+        """A run that has begun, and the records with which it goes on."""
+        loaded = await self._load(plan, row)
+        opening = resuming_records(plan, loaded, row, resume)
+        if self._owner_died(row) and not resume:
+            tree = await self.threads.run(self.backend.tree, row.id)
+            opening.append(crash_record(loaded.progress, tree.runs, self.clock()))
+        return loaded, [*opening, records.Status("running", after=row.status)]
 
-    async def thread_state(self, plan: Plan, row: RunRow) -> tuple[RunRow | None, Loaded]:
-        """The last run that started on a new run's thread, and what it left."""
-        last = (
-            None if row.thread == row.id else await self._lookups.read(partial(self.backend.last_started, row.thread))
-        )
-        if last is None:
-            return None, self._empty(plan, row)
-        if await self._lacks_its_hold(last):
-            await self.committer.write(self.backend.hold_thread, last.id)
-            return await self.thread_state(plan, row)
-        if last.status in ("running", "waiting") and row.status != "pending":
-            raise busy(last, for_child=row.parent_id is not None)
-        return last, await self.load(plan, last)
+    async def _dequeue(self, plan: Plan, row: RunRow, mail: list[Mail]) -> tuple[Loaded, list[records.Record]]:
+        """The thread of a queued run, and the run's first records."""
+        request = read_request(row, mail)
+        last, loaded = await self._thread_state(plan, row._replace(status="pending"))
+        if last and last.holds:  # which was found only now, and has put this run back in the queue
+            raise busy(last)
+        opening: list[records.Record] = [queued_record(plan, loaded, row, request)]
+        if request.notes:
+            opening.append(records.Notes(request.notes))
+        if self._owner_died(row):  # before its first record was on disk, perhaps in its first router
+            opening.append(crash_record(Progress(loaded.progress.codec), [row], self.clock()))
+        return loaded, opening
 
-    async def _lacks_its_hold(self, last: RunRow) -> bool:
-        """Format 1, whose root runs have no stamp, did not mark a failed one that holds its thread."""
-        is_unmarked = last.status == "failed" and not (last.holds or last.stamp or last.parent_id)
-        return is_unmarked and bool(await self.threads.run(unknown_outcomes, self.backend, [last]))
+    def _owner_died(self, row: RunRow) -> bool:
+        # An owner that shuts down lets go of its runs. One that has lost a commit may find a run still in its own name.
+        return row.status == "running" and row.owner not in (None, self.ownership.token)
+
+    def _checked_tree(self, root: RunRow) -> Tree:
+        tree = self.backend.tree(root.id)
+        self.catalog.require_fit(tree.runs[1:])
+        return tree
 
     async def cancel(self, row: RunRow) -> None:
         await self.committer.write(self.backend.cancel, row.id, self.clock())
         # A commit tells each execution here whether it was cancelled. Wait for those that were.
-        root_id = row.root_id
-        ours = [execution for execution in self.active.values() if execution and execution.row.root_id == root_id]
-        for execution in ours:
-            execution.tick(look_for_mail=True)
+        ours = self.check_mail(row.root_id)
         for execution in ours:
             with suppress(Fenced):
-                await execution.journal.commit()
+                await execution.commit()
         await asyncio.gather(*(asyncio.shield(e.ended) for e in ours if e.journal.failure))
 
-    def poke(self, root_id: str) -> None:
-        """Have a tree's executions look for their mail now, and not at the next poll."""
-        for execution in self.active.values():
-            if execution and execution.row.root_id == root_id:
-                execution.tick(look_for_mail=True)
+    def check_mail(self, root_id: str) -> list[Execution]:
+        """Have a tree's executions look for their mail now, and not at the next poll. Returns them."""
+        ours = [execution for execution in self.ownership.executions() if execution.row.root_id == root_id]
+        for execution in ours:
+            execution.tick(look_for_mail=True)
+        return ours
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = self.loop.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._forget)
-        return task
-
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._background.discard(task)
-        if not task.cancelled():
-            task.exception()  # whoever waited for it may have left, and the run's own record says how it ended
+    async def fetch(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
+        return await self.threads.run(self.catalog.get, run_id, plan)
 
     def is_due(self, row: RunRow) -> bool:
         """Whether a waiting run has a reason to wake. It blocks."""
         timer = row.wake_at is not None and row.wake_at <= self.clock()
         return row.status == "waiting" and (timer or bool(self.backend.mail(row.id)))
 
-    def nap(self, until: float) -> float:
-        """How long to sleep before reading the clock again. One that was passed in may jump."""
-        return max(0.0, min(until - self.clock(), math.inf if self.clock is time.time else 0.01))
+    # Loading.
 
-    async def drain(self) -> None:
-        """Stop every run gracefully."""
-        self.closing = True
-        for execution in self.active.values():
-            if execution:
-                execution.stop()
-        while self.active:
-            await asyncio.sleep(0.002)
-        if Observing.observer:
-            await self.threads.run(Observing.observer.flush)
+    async def _thread_state(self, plan: Plan, row: RunRow) -> tuple[RunRow | None, Loaded]:
+        """The last run that started on a new run's thread, and what it left."""
+        is_new = row.thread == row.id
+        last = None if is_new else await self._lookups.read(partial(self.backend.last_started, row.thread))
+        if last is None:
+            return None, self._empty(plan, row)
+        if await self._lacks_its_hold(last):
+            await self.committer.write(self.backend.hold_thread, last.id)
+            return await self._thread_state(plan, row)
+        if last.status in ("running", "waiting") and row.status != "pending":
+            raise busy(last, for_child=row.parent_id is not None)
+        return last, await self._load(plan, last)
 
-    async def close(self) -> None:
-        await self.drain()
-        for task in self._background:
-            task.cancel()
-        await asyncio.gather(*self._background, return_exceptions=True)
-        await self.committer.close()
-        self.lingering.close()
-        self.hooks.detach()
-
-    @contextmanager
-    def _reserving(self, run_id: str) -> Iterator[None]:
-        if self.closing:
-            raise Interrupted("The Runtime is closing, so it starts nothing more. Open a new one.")
-        if run_id in self.active:
-            raise ThreadBusy(f"Run {run_id} is already executing in this process. Wait for it, or cancel it.")
-        self.active[run_id] = None
-        self.tenure.keep_watch()
-        try:
-            yield
-        finally:
-            del self.active[run_id]
+    async def _lacks_its_hold(self, last: RunRow) -> bool:
+        """Format 1, whose root runs have no stamp, did not mark a failed one that holds its thread."""
+        is_unmarked = last.status == "failed" and not (last.holds or last.stamp or last.parent_id)
+        return is_unmarked and bool(await self.threads.run(unknown_outcomes, self.backend, [last]))
 
     def _empty(self, plan: Plan, row: RunRow) -> Loaded:
         return Loaded(Progress(self.catalog.codec(plan)), Position.start(row.thread))
 
-    async def load(self, plan: Plan, row: RunRow) -> Loaded:
+    async def _load(self, plan: Plan, row: RunRow) -> Loaded:
         codec = self.catalog.codec(plan)
         loaded = self._recent.take(row, codec) or await self.threads.run(load, self.backend, row.id, codec)
         assert loaded, "a thread's last run is never pruned"
         return loaded
 
+    # Executing.
+
+    def _execution(self, plan: Plan, row: RunRow, loaded: Loaded, parent: Execution | None, spent: Usage) -> Execution:
+        budget = parent.budget if parent else Budget(spent, Limits())
+        context = self._callers[row.id].copy() if row.id in self._callers else contextvars.copy_context()
+        return Execution(self, plan, row, loaded, budget, parent, context, self._seats.get(row.id))
+
     async def _execute(self, execution: Execution, mail: list[Mail]) -> tuple[Result, bool]:
         """The run as the execution left it, and whether mail came for a root run just as it was let go."""
         row, parent, journal = execution.row, execution.parent, execution.journal
-        self.active[row.id] = execution
+        self.ownership.active[row.id] = execution
         if parent:
-            parent.children.add(execution)
-        if self.closing or (parent and parent.stopping) or execution.only_edits:
+            parent.running_children.add(execution)
+        if self.closing or (parent and parent.stopping):
             execution.stop()
         try:
-            execution.begin(mail)
+            execution.begin(mail, self.observer.watch(execution) if self.observer else None)
             await asyncio.shield(execution.ended)
         except asyncio.CancelledError:
             execution.stop(grace=0 if parent else None)
@@ -322,7 +361,7 @@ class Engine:
         finally:
             self.isolation.leave(execution)
             if parent:
-                parent.children.discard(execution)
+                parent.running_children.discard(execution)
         if isinstance(journal.failure, Fenced):
             if not parent:
                 return Result(await self.fetch(row.id, execution.plan)), False
@@ -333,19 +372,60 @@ class Engine:
         if trouble := journal.failure or execution.trouble:
             raise trouble
         assert journal.released and journal.released.tree
-        tree, has_mail = journal.released.tree, bool(journal.released.mail)
-        run = self.catalog.describe(tree, execution.plan, execution.progress)
+        run = self.catalog.describe(journal.released.tree, execution.plan, execution.progress)
         if run.status == "completed":
             self.catalog.run_ended(row.stamp)
-        if run.status == "completed" and row.thread != row.id:
-            self._recent.keep(row.thread, Loaded(execution.progress, journal.position))
+            if row.thread != row.id:
+                self._recent.keep(row.thread, Loaded(execution.progress, journal.position))
         # A failure from before a crash has only its message left.
         cause = execution.cause or (PerdureError(run.error) if run.status == "failed" else None)
-        more = has_mail and run.status == "waiting" and not parent and not execution.stopping
-        return Result(run, cause, run.status == "running"), more
+        has_mail = bool(journal.released.mail) and run.status == "waiting" and not parent and not execution.stopping
+        return Result(run, cause, run.status == "running"), has_mail
 
-    async def _go_on(self, result: Result) -> Result:
+    async def _take_late_mail(self, result: Result) -> Result:
         with suppress(ThreadBusy, Interrupted):  # whoever left the mail got there first
             row = await self.threads.run(self.catalog.row, result.run.id)
             return await self.proceed(row, ["waiting"]) or result
         return Result(await self.fetch(result.run.id))
+
+    # The process.
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = self.loop.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._background.discard(task)
+        if not task.cancelled():
+            task.exception()  # whoever waited for it may have left, and the run's own record says how it ended
+
+    def abandon(self, threads: Sequence[Job[Any]], report: LateReport | None = None) -> str:
+        return self._abandoned.add(threads, report)
+
+    def is_alive(self, token: str) -> Awaitable[bool]:
+        return self.threads.run(self.backend.is_alive, token)
+
+    def seconds_until(self, when: float) -> float:
+        # A clock that was passed in may jump.
+        return max(0.0, min(when - self.clock(), math.inf if self.clock is time.time else 0.01))
+
+    async def drain(self) -> None:
+        """Stop every run gracefully."""
+        self.ownership.closing = True
+        for execution in self.ownership.executions():
+            execution.stop()
+        while self.ownership.active:
+            await asyncio.sleep(0.002)
+        if self.observer:
+            await self.threads.run(self.observer.flush)
+
+    async def close(self) -> None:
+        await self.drain()
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(self.ownership.close(), *self._background, return_exceptions=True)
+        await self.committer.close()
+        self._abandoned.close()
+        self._hooks.detach()

@@ -1,34 +1,28 @@
-"""Executes one run while this process owns it: asks the scheduler what is next, records it, commits, and starts it."""
+"""Executes one run while this process owns it: records what is next, commits that, and then starts it."""
 
 import asyncio
 import contextvars
-import inspect
 from collections import Counter, deque
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from perdure_checkpoint.codec import Json, dumps, name_of
-from perdure_checkpoint.errors import CorruptJournal
-from perdure_checkpoint.journal import FORMAT, Journal
+from perdure_checkpoint.journal import Journal
 from perdure_checkpoint.storage import Holds, Mail, Release, RunRow
 
-from ..calls.attempt import Attempt
-from ..calls.secrets import SECRETS
-from ..calls.waits import in_order_sent, receive_mail
-from ..definition.limits import Budget, Limits, Meter, Usage, total_usage
-from ..definition.plan import Plan, choices
-from ..definition.routing import END
+from ..calls import UNOBSERVED, Attempt, Observation, run_task
+from ..definition import Plan
 from ..errors import LimitExceeded, summary
-from ..progress.fold import Activation, Task, task_arguments
-from ..progress.scheduler import in_merge_order, next_arrivals
-from ..progress.snapshots import capture, fold
-from ..progress.views import View, merge
+from ..progress import Activation, Task, capture, fold, next_arrivals, records, task_at
+from ..redaction import SECRETS
+from ..runs import Budget, Limits, Meter, Usage, total_usage
+from .children import Children
 from .crashes import crash_limit
-from .loading import Loaded, as_record
-from .observing import UNOBSERVED, Observation, Observing, Watch
-from .tasks import run_task
+from .loading import Loaded
+from .mailbox import WITH_SIDE_EFFECTS, Mailbox
+from .routing import Routing, completion, next_start
 from .tracebacks import traceback_of
 from .unsettled import what_holds
 
@@ -36,111 +30,108 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 
+class Watch(Protocol):
+    """An observer's view of one run, for as long as this process executes it. No method may raise."""
+
+    def observing(self, subject: Any, detail: Any) -> Observation:
+        """Wraps work that really happens, and no replay: an `Attempt`, a step's `StepInfo`, or a model."""
+
+    def conclude(self) -> None:
+        """The last chance to record `Notes`."""
+
+
+class Seat(Protocol):
+    """A root run's share of a worker's concurrency. The run leaves it while it only waits to retry."""
+
+    def leave(self) -> None: ...
+
+    def retake(self) -> asyncio.Future[None] | None:
+        """What to wait for, if anything."""
+
+
 class Execution:
+    """It is the `Host` of its nodes' calls and the `Subject` of its journal. Those protocols explain their methods."""
+
     def __init__(
-        self, engine: "Engine", plan: Plan, row: RunRow, loaded: Loaded, budget: Budget, parent: "Execution | None"
+        self,
+        engine: "Engine",
+        plan: Plan,
+        row: RunRow,
+        loaded: Loaded,
+        budget: Budget,
+        parent: "Execution | None",
+        context: contextvars.Context,
+        seat: Seat | None,
     ) -> None:
-        self.engine, self.plan, self.row, self.budget, self.parent = engine, plan, row, budget, parent
-        self.loop = engine.loop
-        self.progress, self.codec = loaded.progress, loaded.progress.codec
-        self.journal: Journal = Journal(
-            engine.committer, row.id, loaded.position, self, parent.journal if parent else None
+        """`context` is the one that the run's routers get, and that its tasks get a copy of."""
+        self.process, self.plan, self.row, self.budget, self.parent = engine, plan, row, budget, parent
+        self.root: Execution = parent.root if parent else self
+        self.progress, self.codec, self.context = loaded.progress, loaded.progress.codec, context
+        above = parent.journal if parent else None
+        self.journal: Journal = Journal(engine.committer, row.id, loaded.position, self, above)
+        self.ended: asyncio.Future[None] = engine.loop.create_future()
+        threads = [row.thread, *(parent.mailbox.threads if parent else ())]
+        self.mailbox: Mailbox = Mailbox(
+            self, threads, engine.backend, engine.committer, engine.clock, engine.refused_signals
         )
-        self.threads: list[str] = [row.thread, *(parent.threads if parent else ())]
+        self.depth = len(threads)
         self.attempts: dict[int, Attempt] = {}
-        self.children: set[Execution] = set()
+        self.running_children: set[Execution] = set()
         self.stopping = False
+        self.restored = bool(row.restored)
         self.cause: BaseException | None = None  # what failed the run
         self.trouble: BaseException | None = None  # what stopped it without failing it
-        self.ended: asyncio.Future[None] = self.loop.create_future()
+        context.run(SECRETS.set, engine.secrets)
+        self._loop, self._isolation, self._seat = engine.loop, engine.isolation, seat
         self._meter = Meter(total_usage([row.usage]))
-        self.root: Execution = parent.root if parent else self
-        self.restored = bool(row.restored)  # from a backup, whose original may have gone on
-        self.only_edits = False
-        self.context = engine.contexts[row.id].copy() if row.id in engine.contexts else contextvars.copy_context()
-        self.context.run(SECRETS.set, engine.secrets)
-        self._suspects: list[Task] = []
-        self._awaits_isolation = False
-        self._pausing = 0  # tasks and steps that wait to retry
-        # Boxed, once it has been worked out. No run is ever queued on the thread that is made for a child.
-        self._holds: list[Holds | None] = [None] if parent and row.thread == row.id else []
-        self._has_sought_hold = False
         self._watch: Watch | None = None
         self._jobs: dict[Awaitable[None], asyncio.Task[None]] = {}
-        self._under_way: set[int] = set()  # tasks that are admitted and not yet over
+        self._admitted: set[int] = set()  # tasks that are queued or running
+        self._ready: deque[Task] = deque()  # those of them that only wait for a slot
+        self._slots_taken = 0
         self._routing: set[int] = set()  # activations with an async router at work
-        self._ready: deque[Task] = deque()
-        self._timers: dict[int, float] = {}
-        self._taken: set[int] = set()  # mail that the run posted to itself, which reaches it in two ways
-        self._slots = 0
-        self._concluded = self._cut = False
-        self._deadline: asyncio.TimerHandle | None = None
+        self._timers: dict[int, float] = {}  # when each suspended task wakes
+        self._pausing = 0  # tasks and steps that wait to retry
+        self._suspects: list[Task] = []  # that may be what kills the process
+        self._awaits_isolation = False
+        self._holds: Holds | None = None  # why the run keeps its thread, now that it has failed
+        self._knows_hold = bool(parent and row.thread == row.id)  # no run is ever queued on a child's own thread
+        self._has_sought_hold = False
+        self._grace_timer: asyncio.TimerHandle | None = None
+        self._is_cut_short = self._is_concluded = False
         self._halt, self._stop = asyncio.Event(), asyncio.Event()
 
-    @property
-    def halted(self) -> bool:
-        """Whether new tasks may no longer start."""
-        return self.stopping or self.progress.failure is not None
+    # What the engine does with it.
 
-    def descends_from(self, run_id: str) -> bool:
-        return self.row.id == run_id or (self.parent is not None and self.parent.descends_from(run_id))
-
-    def record(self, record: Json) -> None:
-        # Code that outlived its task, or the run, has no say any more.
-        if not self._concluded:
-            self.journal.append(record)
-            fold(self.progress, record)
-            if self._suspects and not self._awaits_isolation:
-                self._clear_suspects()
-
-    def observing(self, subject: Any, detail: Any = None) -> Observation:
-        return self._watch.observing(subject, detail) if self._watch else UNOBSERVED
-
-    def begin(self, mail: list[Mail]) -> None:
-        if Observing.observer:
-            self._watch = Observing.observer.watch(self, self.context)
+    def begin(self, mail: list[Mail], watch: Watch | None) -> None:
+        self._watch = watch
         self.budget.limits = self.budget.limits if self.parent else Limits(**self.progress.limits)
-        self._deliver(mail)
-        tasks = list(self.progress.tasks.values())
+        self.mailbox.deliver(mail)
+        tasks, at_work = list(self.progress.tasks.values()), self.progress.at_work()
         self._timers = {task.id: task.until for task in tasks if task.waiting and task.until is not None}
-        at_work = self.progress.at_work()
-        is_wary = any(task.result and task.crashes for task in at_work)
-        if not self.progress.failure and (error := crash_limit(self.progress, self.engine.isolation.max_crashes)):
+        may_crash_again = any(task.result and task.crashes for task in at_work)  # in a router
+        if not self.progress.failure and (error := crash_limit(self.progress, self._isolation.max_crashes)):
             self.fail(error)
-        elif suspects := self.engine.isolation.suspects(at_work):
-            self._suspects, self._awaits_isolation, is_wary = suspects, True, True
-        if is_wary:
-            self._spawn(self._begin_warily())
+        elif suspects := self._isolation.suspects(at_work):
+            self._suspects, self._awaits_isolation, may_crash_again = suspects, True, True
+        if may_crash_again:
+            self._spawn(self._begin_after_crash())
         self._admit([task for task in tasks if not task.waiting])
         self._wake_timers()
-        if not is_wary:
+        if not may_crash_again:
             self._advance()
-        self.pump()
+        self.dispatch()
 
-    def finish(self, task: Task, record: Json) -> None:
-        calls = task.calls
-        self.record(record)
-        for key, call in calls.items():
-            # A step's question is still open if a late outcome outran it.
-            if call.wakes and key.startswith("ctx.wait_for#"):
-                self.journal.batch.spent.append(f"{task.id}/{key}")
-            if (not call.result and not call.open) or (call.asked and call.tries):
-                self.journal.batch.abandoned.append(f"{task.id}/{key}")
-
-    def fail(self, error: BaseException, details: Json = None) -> None:
-        self.cause = self.cause or error
-        types = [name_of(cls) for cls in type(error).__mro__[:-2]]
-        self.engine.secrets.notice(error)
-        task = self.progress.tasks.get((details or {}).get("task", 0))
-        words = self.engine.secrets.scrubbed({"error": summary(error), "traceback": traceback_of(error)}, task)
-        self.record({"k": "fail", **(details or {}), **words, "types": types})
-        self.journal.flush()
-        self._halt.set()
-
-    def spend(self, task: Task, usage: Usage, model: str | None, call: Json = None) -> None:
-        self._meter.spent += usage
-        self.budget.spent += usage
-        self.record({"k": "spend", "task": task.id, "model": model, "usage": vars(usage), **(call or {})})
+    def tick(self, *, look_for_mail: bool) -> None:
+        """Called now and then. Looking for mail also finds out whether the run is still ours."""
+        if self._is_concluded:
+            return
+        if look_for_mail:
+            self.mailbox.check()
+            self.journal.flush()
+        self._wake_timers()
+        if self._pausing:
+            self.root._leave_seat_if_idle()
 
     def stop(self, trouble: BaseException | None = None, grace: float | None = None) -> None:
         """Start nothing more, give what is running some time to finish, and leave the run recoverable."""
@@ -148,82 +139,113 @@ class Execution:
         self.stopping = True
         self._halt.set()
         self._stop.set()
-        grace = self.engine.grace if grace is None else grace
-        if not self._concluded and not self._cut and (self._deadline is None or not grace):
-            if self._deadline:
-                self._deadline.cancel()
-            self._deadline = self.loop.call_later(grace, self._cut_short)
-        for child in self.children:
+        grace = self.process.grace if grace is None else grace
+        if not self._is_concluded and not self._is_cut_short and (self._grace_timer is None or not grace):
+            if self._grace_timer:
+                self._grace_timer.cancel()
+            self._grace_timer = self._loop.call_later(grace, self._cut_short)
+        for child in self.running_children:
             child.stop(grace=grace)
         for attempt in self.attempts.values():
             attempt.pulse()
-        self.loop.call_soon(self.pump)
+        self._loop.call_soon(self.dispatch)
 
-    def tick(self, *, look_for_mail: bool) -> None:
-        """Called now and then. Looking for mail also finds out whether the run is still ours."""
-        if self._concluded:
+    def descends_from(self, run_id: str) -> bool:
+        return self.row.id == run_id or (self.parent is not None and self.parent.descends_from(run_id))
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any task is doing more than waiting for a child."""
+        return len(self.attempts) > len(self.running_children)
+
+    # As the host of its nodes' calls.
+
+    @property
+    def children(self) -> Children:
+        return Children(self.process, self)
+
+    @property
+    def halted(self) -> bool:
+        return self.stopping or self.progress.failure is not None
+
+    @property
+    def is_restored(self) -> bool:
+        return self.root.restored
+
+    def record(self, record: records.Record) -> None:
+        if isinstance(record, records.Spend):
+            usage = Usage(**record.usage)
+            self._meter.spent += usage
+            self.budget.spent += usage
+        if self._is_concluded:  # code that outlived the run has no say any more
             return
-        if look_for_mail:
-            self.journal.batch.wants_mail = True
-            self.journal.flush()
-        self._wake_timers()
-        if self._pausing:
-            self.root._rest_if_idle()
+        self.journal.append(record)
+        if type(record) in WITH_SIDE_EFFECTS:
+            self.mailbox.accompany(record)
+        fold(self.progress, record)
+        if self._suspects and not self._awaits_isolation:
+            self._clear_suspects()
+
+    def record_mail(self, record: records.CallRecord) -> None:
+        self.record(record)
+        if attempt := self.attempts.get(record.task):
+            attempt.mail_came(record.key)
+
+    def commit(self) -> Awaitable[None]:
+        return self.journal.commit()
+
+    def flush(self) -> None:
+        self.journal.flush()
+
+    def if_next_commit_fails(self, callback: Callable[[], object]) -> None:
+        self.journal.after_next(lambda failure: callback() if failure else None)
+
+    def fail(self, error: BaseException, task: Task | None = None, fatal: Sequence[str] = ()) -> None:
+        self.cause = self.cause or error
+        self.process.secrets.notice(error)
+        words = self.process.secrets.scrubbed({"error": summary(error), "traceback": traceback_of(error)}, task)
+        record = records.Fail(**words, fatal=list(fatal), types=[name_of(cls) for cls in type(error).__mro__[:-2]])
+        if task:
+            record.task, record.node = task.id, task.activation.node
+        self.record(record)
+        self.journal.flush()
+        self._halt.set()
+
+    def is_surely_ours(self) -> bool:
+        return self.process.ownership.is_sure()
+
+    async def confirm_ownership(self) -> bool:
+        while not self.stopping and not self.is_surely_ours():
+            await asyncio.sleep(0.01)
+        return not self.stopping
 
     async def pause(self, until: float, *, for_task: bool = False) -> None:
-        """Wait out the delay before a retry, or until there is no point in it."""
-        event = self._halt if for_task else self._stop
+        engine, event = self.process, self._halt if for_task else self._stop
         self._pausing += 1
         try:
-            while not event.is_set() and self.engine.clock() < until and not self.engine.rehearsal:
-                self.root._rest_if_idle()
+            while not event.is_set() and engine.clock() < until and not engine.wrap_step:
+                self.root._leave_seat_if_idle()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(event.wait(), self.engine.nap(until))
+                    await asyncio.wait_for(event.wait(), engine.seconds_until(until))
         finally:
             self._pausing -= 1
-        seat = self.engine.seats.get(self.row.root_id)
-        while seat and not event.is_set() and (granted := seat.retake()):
+        while self.root._seat and not event.is_set() and (granted := self.root._seat.retake()):
             await asyncio.wait([granted], timeout=0.05)
 
-    def _rest_if_idle(self) -> None:
-        """A tree that only waits to retry needs no seat, and must not keep the other runs of its process still."""
-        seat = self.engine.seats.get(self.row.id)
-        if (seat or self.engine.isolation.root_id == self.row.id) and self._only_pauses():
-            self._end_isolation()
-            if seat:
-                seat.leave()
-
-    def _end_isolation(self) -> None:
-        if self._suspects:
-            self._clear_suspects(all_of_them=True)
-        for child in self.children:
-            child._end_isolation()
-
-    def _only_pauses(self) -> bool:
-        if self._routing or not 0 < len(self._under_way) <= self._pausing + len(self.children):
-            return False
-        driving = Counter(int((child.row.address or "").partition("/")[0]) for child in self.children)
-        is_idle = all(self._task_pauses(task_id, driving[task_id]) for task_id in self._under_way)
-        return is_idle and all(child._only_pauses() for child in self.children)
-
-    def _task_pauses(self, task_id: int, children: int) -> bool:
-        task, attempt, now = self.progress.tasks.get(task_id), self.attempts.get(task_id), self.engine.clock()
-        if not task or not attempt:
-            return bool(task and (task.until or 0) > now)
-        if len(attempt.operations) > children:  # each of the others is a step at work
-            return False
-        retries = (call.until or 0 for call in task.calls.values() if call.error and not call.withdrawn)
-        return bool(children) or any(until > now for until in retries)
-
-    async def outlast(self, owner: str) -> None:
-        """Wait for a thread that an earlier try left behind, in any process, and take in its late result."""
-        while not self.stopping and await self.engine.threads.run(self.engine.backend.is_alive, owner):
+    async def outlast(self, token: str) -> None:
+        while not self.stopping and await self.process.is_alive(token):
             await asyncio.sleep(0.02)
-        self.journal.batch.wants_mail = True
+        self.mailbox.check()
         with suppress(Exception):
             await self.journal.commit()
 
-    # What the journal asks of its subject.
+    def emit_live(self, task: Task, value: Any) -> None:
+        self.process.on_live_event(self, task, value)
+
+    def observing(self, subject: Any, detail: Any = None) -> Observation:
+        return self._watch.observing(subject, detail) if self._watch else UNOBSERVED
+
+    # As the subject of its journal.
 
     def snapshot(self) -> Json:
         return capture(self.progress)
@@ -232,47 +254,13 @@ class Execution:
         return dumps(self._meter.now()).decode()
 
     def receive(self, mail: Sequence[Mail]) -> None:
-        if not self._concluded:
-            self._admit(self._deliver(mail))
-
-    def take_own(self, mail: Mail) -> None:
-        """Take mail that one of this run's calls has just posted, unless a commit has brought it back already."""
-        if mail.id not in self._taken:
-            self._taken.add(mail.id)
-            self.record(as_record(self.row, mail))
-            self.journal.batch.delivered.append(mail.id)
+        if not self._is_concluded:
+            self._admit(self.mailbox.deliver(mail))
 
     def lose(self, error: BaseException) -> None:
         self.stop(error, grace=0)
 
-    # Scheduling.
-
-    def _deliver(self, mail: Sequence[Mail]) -> list[Task]:
-        records = []
-        for item in mail:
-            # A request was read before its run began.
-            if item.id not in self._taken and (item.kind != "request" or self.row.head):
-                try:
-                    records.append(as_record(self.row, item))
-                except CorruptJournal as error:
-                    self.stop(error)
-                    break
-            self._taken.update([item.id] if item.kind == "record" else ())
-            self.journal.batch.delivered.append(item.id)
-        for record in in_order_sent(records):
-            receive_mail(self, record)
-        if mail:
-            self.journal.flush()
-        tasks = (self.progress.tasks.get(record["task"]) for record in records)
-        return [task for task in tasks if task and not task.waiting]
-
-    def _wake_timers(self) -> None:
-        if self._timers:
-            now = self.engine.clock()
-            due = [self.progress.tasks[task_id] for task_id, until in self._timers.items() if until <= now]
-            for task in due:
-                self.record({"k": "due", "task": task.id})
-            self._admit(due)
+    # From one task to the next.
 
     def _advance(self) -> None:
         """Route what has finished and activate what is ready, until neither is left."""
@@ -281,117 +269,117 @@ class Execution:
             while not self.halted:
                 finished = [a for a in progress.activations.values() if not a.unfinished and a.id not in self._routing]
                 for activation in finished:
-                    self._route(activation)
-                if not (arrivals := next_arrivals(progress)):
+                    if (routing := Routing(self.plan, progress, activation, self.context)).is_async:
+                        self._routing.add(activation.id)
+                        self._spawn(self._route_later(activation, routing))
+                    else:
+                        self._move_on(routing.record())
+                if not (start := next_start(self.plan, progress)):
                     break
-                joined = self._join([arrival.view for arrival in arrivals])[1]
-                sources = [arrival.source_id for arrival in arrivals]
-                self._start(arrivals[0].node, len(task_arguments(arrivals)), {"from": sources, **joined})
+                self._move_on(start)
         except (Exception, SystemExit) as error:
             self.fail(error)
 
-    def _start(self, node: str, count: int, origin: dict[str, Json]) -> None:
-        first, steps = self.progress.next_id, count or 1
-        self.budget.check(steps)
-        self.record({"k": "start", "id": first, "node": node, "tasks": count, **origin})
-        self._meter.steps += steps
-        self.budget.steps += steps
-        self._admit(self.progress.activations[first].tasks)
-
-    def _join(self, views: Sequence[View]) -> tuple[View, dict[str, Json]]:
-        """The merged view, and what a record must hold so that loading it needs none of the user's code."""
-        if len(views) == 1:
-            return views[0], {}
-        view, deltas = merge(views, strict=True)
-        patch = self.plan.schema.rejoin(self.codec, view.values, deltas)
-        return view.patched(patch), {"patch": patch} if patch else {}
-
-    def _route(self, activation: Activation) -> None:
-        view, joined = self._join(activation.results())
-        chosen = [choice for task in activation.tasks for choice in task.goto or ()]
-        routers = []
-        if not activation.tasks or any(task.goto is None for task in activation.tasks):
-            chosen = [*self.plan.always.get(activation.node, ()), *chosen]
-            routers = self.plan.routers.get(activation.node, [])
-        if routers:
-            state = self.plan.schema.view(view.values)
-            answers = [self.context.run(router.fn, state) for router in routers]
-            if any(type(answer) is not str and inspect.isawaitable(answer) for answer in answers):
-                self._routing.add(activation.id)
-                self._spawn(self._route_later(activation, chosen, answers, joined))
-                return
-            chosen += self._choices(activation, answers)
-        if len(chosen) == 1 and len(way := chosen[0]) < 3 and way[0] != END and self.progress.is_alone(activation):
-            # With one way on and nothing beside it, the scheduler has no choice, and one record says both.
-            self._start(way[0], 1, {"after": activation.id, "arg": way[1]} if way[1:] else {"after": activation.id})
-        else:
-            self.record({"k": "route", "id": activation.id, "to": _pooled(chosen), **joined})
-
-    async def _route_later(self, activation: Activation, chosen: Json, answers: list[Any], joined: Json) -> None:
+    async def _route_later(self, activation: Activation, routing: Routing) -> None:
         try:
-            answers = [await answer if inspect.isawaitable(answer) else answer for answer in answers]
-            chosen += self._choices(activation, answers)
-            self.record({"k": "route", "id": activation.id, "to": _pooled(chosen), **joined})
+            await routing.await_routers()
+            self._move_on(routing.record())
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if self._cut:
+            if self._is_cut_short:
                 raise
             self.fail(error)
         self._routing.remove(activation.id)
         self._advance()
 
-    def _choices(self, activation: Activation, answers: list[Any]) -> list[Json]:
-        chosen, who = [], f"The router after {activation.node!r}"
-        for router, answer in zip(self.plan.routers[activation.node], answers, strict=True):
-            chosen += choices(self.codec, answer, router.targets, who, router.aliases)
-        return chosen
+    def _move_on(self, record: records.Route | records.Start) -> None:
+        if isinstance(record, records.Route):
+            self.record(record)
+            return
+        self.budget.check(steps := record.tasks or 1)
+        self.record(record)
+        self._meter.steps += steps
+        self.budget.steps += steps
+        self._admit(self.progress.activations[record.id].tasks)
+
+    def _wake_timers(self) -> None:
+        if self._timers:
+            now = self.process.clock()
+            due = [self.progress.tasks[task_id] for task_id, until in self._timers.items() if until <= now]
+            for task in due:
+                self.record(records.Due(task.id))
+            self._admit(due)
 
     def _admit(self, tasks: Sequence[Task]) -> None:
         """Queue tasks to start once everything that led to them is on disk."""
-        if tasks := [task for task in dict.fromkeys(tasks) if task.id not in self._under_way]:
+        if tasks := [task for task in dict.fromkeys(tasks) if task.id not in self._admitted]:
             for task in tasks:
-                self._under_way.add(task.id)
+                self._admitted.add(task.id)
                 self._timers.pop(task.id, None)
-            self.journal.then(partial(self._committed, tasks))
+            self.journal.then(partial(self._make_ready, tasks))
 
-    def _committed(self, ready: Sequence[Task], _error: BaseException | None) -> None:
-        self._ready += ready
-        self.pump()
+    def _make_ready(self, tasks: Sequence[Task], _error: BaseException | None) -> None:
+        self._ready += tasks
+        self.dispatch()
 
-    def _free_slot(self, _error: BaseException | None) -> None:
-        self._slots -= 1
-        self.pump()
-
-    def pump(self) -> None:
-        if self._concluded:
+    def dispatch(self) -> None:
+        """Start the ready tasks that there is room for, or conclude if nothing is left to do."""
+        if self._is_concluded:
             return
-        may_start = not self._awaits_isolation and not self.engine.isolation.holds_back(self)
-        while may_start and self._ready and self._slots < self.budget.limits.concurrency and not self.halted:
+        may_start = not self._awaits_isolation and not self._isolation.holds_back(self)
+        while may_start and self._ready and self._slots_taken < self.budget.limits.concurrency and not self.halted:
             try:
                 self.budget.check()
             except LimitExceeded as error:
                 self.fail(error)
                 break
-            self._slots += 1
+            self._slots_taken += 1
             self._spawn(self._run(self._ready.popleft()))
-        if not self._jobs and (self.halted or not self._under_way):
+        if not self._jobs and (self.halted or not self._admitted):
             self._wake_timers()
-            if self.progress.failure and not (
-                self._holds or self._has_sought_hold or self._cut or self.journal.failure
-            ):
+            can_seek_hold = not (self._has_sought_hold or self._is_cut_short or self.journal.failure)
+            if self.progress.failure and not self._knows_hold and can_seek_hold:
                 self._has_sought_hold = True
                 self._spawn(self._work_out_hold())
-            elif self.halted or not self._under_way:
+            elif self.halted or not self._admitted:
                 self._conclude()
         elif self._pausing:
-            self.root._rest_if_idle()
+            self.root._leave_seat_if_idle()
 
-    async def _begin_warily(self) -> None:
+    async def _run(self, task: Task) -> None:
+        await run_task(self, task)
+        self._admitted.remove(task.id)
+        if task.waiting and task.until is not None:
+            self._timers[task.id] = task.until
+        # The slot is free only when the result is on disk, so that a crash loses no more than was running.
+        self.journal.then(self._free_slot)
+        if task.result and not task.activation.unfinished:
+            self._advance()
+
+    def _free_slot(self, _error: BaseException | None) -> None:
+        self._slots_taken -= 1
+        self.dispatch()
+
+    def _spawn(self, work: Awaitable[None]) -> None:
+        self._jobs[work] = self._loop.create_task(self._job(work), context=self.context.copy())
+
+    async def _job(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except Exception as error:  # a fault of the engine or the disk, and not of the node
+            self.stop(error)
+        finally:
+            del self._jobs[work]
+            self.dispatch()
+
+    # After a crash, and while it waits to retry.
+
+    async def _begin_after_crash(self) -> None:
         """Have the last death on disk before a router can cause the next.
 
         For a suspect, also keep the other runs of this process still, so that another death can be put down to this.
         """
-        if self._awaits_isolation and await self.engine.isolation.enter(self, self.engine.grace):
-            self.record({"k": "alone", "alone": True, "format": FORMAT})
+        if self._awaits_isolation and await self._isolation.enter(self, self.process.grace):
+            self.record(records.Alone(True, format=records.FORMAT))
         with suppress(Exception):
             await self.journal.commit()
         self._awaits_isolation = False
@@ -402,91 +390,88 @@ class Execution:
         self._suspects = [t for t in self._suspects if t.crashes and t.activation.id in unrouted and not all_of_them]
         if not self._suspects:
             if self.progress.alone:
-                self.record({"k": "alone", "alone": False, "format": FORMAT})
-            self.journal.then(lambda _: self.engine.isolation.leave(self))
+                self.record(records.Alone(False, format=records.FORMAT))
+            self.journal.then(lambda _: self._isolation.leave(self))
+
+    def _leave_seat_if_idle(self) -> None:
+        """A tree that only waits to retry needs no seat, and must not keep the other runs of its process still."""
+        if (self._seat or self._isolation.root_id == self.row.id) and self._only_waits_to_retry():
+            self._end_isolation()
+            if self._seat:
+                self._seat.leave()
+
+    def _end_isolation(self) -> None:
+        if self._suspects:
+            self._clear_suspects(all_of_them=True)
+        for child in self.running_children:
+            child._end_isolation()
+
+    def _only_waits_to_retry(self) -> bool:
+        if self._routing or not 0 < len(self._admitted) <= self._pausing + len(self.running_children):
+            return False
+        driving = Counter(task_at(child.row.address) for child in self.running_children)
+        is_idle = all(self._task_waits_to_retry(task_id, driving[task_id]) for task_id in self._admitted)
+        return is_idle and all(child._only_waits_to_retry() for child in self.running_children)
+
+    def _task_waits_to_retry(self, task_id: int, children: int) -> bool:
+        task, attempt, now = self.progress.tasks.get(task_id), self.attempts.get(task_id), self.process.clock()
+        if not task or not attempt:
+            return bool(task and (task.until or 0) > now)
+        if len(attempt.operations) > children:  # each of the others is a step at work
+            return False
+        retries = (call.until or 0 for call in task.calls.values() if call.error and not call.withdrawn)
+        return bool(children) or any(until > now for until in retries)
+
+    # The end.
 
     async def _work_out_hold(self) -> None:
         await self.journal.commit()
-        self._holds = [await self.engine.threads.run(what_holds, self.engine.backend, self.row, self.progress)]
-
-    def _spawn(self, work: Awaitable[None]) -> None:
-        self._jobs[work] = self.loop.create_task(self._job(work), context=self.context.copy())
-
-    async def _job(self, work: Awaitable[None]) -> None:
-        try:
-            await work
-        except Exception as error:  # a fault of the engine or the disk, and not of the node
-            self.stop(error)
-        finally:
-            del self._jobs[work]
-            self.pump()
-
-    async def _run(self, task: Task) -> None:
-        await run_task(self, task)
-        self._under_way.remove(task.id)
-        if task.waiting and task.until is not None:
-            self._timers[task.id] = task.until
-        # The slot is free only when the result is on disk, so that a crash loses no more than was running.
-        self.journal.then(self._free_slot)
-        if task.result and not task.activation.unfinished:
-            self._advance()
+        self._holds = await self.process.threads.run(what_holds, self.process.backend, self.row, self.progress)
+        self._knows_hold = True
 
     def _cut_short(self) -> None:
-        self._cut = True
+        self._is_cut_short = True
         for job in self._jobs.values():
             job.cancel()
         # Do not wait for ever on a node that ignores cancellation.
-        self._deadline = self.loop.call_later(1, self._conclude)
+        self._grace_timer = self._loop.call_later(1, self._conclude)
 
     def _conclude(self) -> None:
-        if self._concluded:
+        if self._is_concluded:
             return
-        progress, record = self.progress, dict[str, Json](k="status")
+        progress, completed = self.progress, None
         if not progress.failure and not progress.activations and not progress.arrivals:
-            ended = in_merge_order(progress.shape, progress.ended.values())
             try:
-                record |= {"from": [a.source_id for a in ended]} | self._join([a.view for a in ended])[1]
+                completed = completion(self.plan, progress)
             except Exception as error:
                 self.fail(error)
-                if not self._cut:
-                    self.pump()
+                if not self._is_cut_short:
+                    self.dispatch()
                     return
         if self._watch:
             self._watch.conclude()
-        if progress.failure and self._holds:
-            release = Release("failed", error=progress.failure, holds=self._holds[0])
+        if progress.failure and self._knows_hold:
+            release = Release("failed", error=progress.failure, holds=self._holds)
         elif progress.failure:  # its next owner finds the failure in the journal, and works out the hold
             release = Release("running")
-        elif "from" in record:
+        elif completed:
             release = Release("completed")
-        elif self.stopping and not self._only_waits():
+        elif self.stopping and not self._is_suspended():
             release = Release("running")
         else:
             release = Release("waiting", min(self._timers.values(), default=None))
         if release.status != "running":
-            self.record(record | {"status": release.status})
-        self._concluded = True
+            self.record(completed or records.Status(release.status))
+        self._is_concluded = True
         self.journal.batch.release = release
         self.journal.then(lambda _: self.ended.set_result(None))
-        if self._deadline:
-            self._deadline.cancel()
+        if self._grace_timer:
+            self._grace_timer.cancel()
 
-    def _only_waits(self) -> bool:
+    def _is_suspended(self) -> bool:
         progress = self.progress
         return (
             all(task.waiting for task in progress.tasks.values())
             and all(activation.unfinished for activation in progress.activations.values())
             and not next_arrivals(progress)
         )
-
-
-def _pooled(chosen: list[Json]) -> list[Json]:
-    """For each node that was chosen: whether an edge leads there, and the arguments of its Sends."""
-    pooled: dict[str, list[Any]] = {}
-    for node, *argument in chosen or [[END]]:
-        entry = pooled.setdefault(node, [node, False, []])
-        if not argument:
-            entry[1] = True
-        elif len(argument) == 1:
-            entry[2] += argument
-    return list(pooled.values())

@@ -4,33 +4,34 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from perdure_checkpoint.codec import Codec, Json, diff_fields
+from perdure_checkpoint.codec import Codec, diff_fields, encode_any
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.journal import FORMAT
 from perdure_checkpoint.storage import RunRow
 
-from ..definition.limits import Limits
-from ..definition.plan import Plan
+from ..definition import Plan
 from ..errors import IncompatibleGraph
-from ..progress.call_fold import Call, call_id
-from ..progress.fold import Progress, Task
-from ..progress.snapshots import capture, restore
-from ..progress.views import View, merge
-from ..state.schema import Values
+from ..progress import CallState, Progress, Task, View, call_id, capture, merge, records, restore
+from ..runs import Limits, Resume
+from ..state import Values
 from .loading import Loaded, merged_values
-from .upgrades import Upgrade
+from .upgrades import Upgrade, fit
 
 
-def input_record(plan: Plan, loaded: Loaded, given: Any, limits: Limits, thread: str) -> Json:
-    """`carry` takes what the last run left to one state under the present code. `patch` is the input."""
+def none_as_input(last: RunRow) -> InvalidInput:
+    """None is how LangGraph is asked to go on. Here it would start the work again."""
+    return InvalidInput(
+        f"None does not continue thread {last.thread!r}. Use resume({last.id!r}) for its last run, or give {{}} to "
+        "start another, whose steps happen anew."
+    )
+
+
+def input_record(plan: Plan, loaded: Loaded, given: Any, limits: Limits, thread: str) -> records.Run:
     progress, schema = loaded.progress, plan.schema
     codec, given = progress.codec, plan.read_input(given)
-    record: dict[str, Json] = {"k": "run", "limits": vars(limits)}
     upgraded = progress.shape.signature != plan.shape.signature
-    if upgraded:
-        record["shape"] = plan.shape.to_json()
+    shape = plan.shape.to_json() if upgraded else None
     if not loaded.position.seq:
-        return record | {"patch": diff_fields(codec, {}, schema.first(given))}
+        return records.Run(vars(limits), diff_fields(codec, {}, schema.first(given)), shape)
     if progress.shape.name != plan.name:
         raise InvalidInput(f"Thread {thread!r} belongs to graph {progress.shape.name!r}. Run {plan.name!r} on another.")
     joined, values = merge(progress.branches()), merged_values(progress, plan)
@@ -41,11 +42,9 @@ def input_record(plan: Plan, loaded: Loaded, given: Any, limits: Limits, thread:
         values = Upgrade(progress, plan, f"Thread {thread!r}").convert(values, {})
     elif loaded.suspect:
         Upgrade(progress, plan, f"Thread {thread!r}").require_known(values)
-    if values is not stored and (carry := diff_fields(codec, stored, values)):
-        record["carry"] = carry
-    if dropped := sorted(stored.keys() - values.keys()):
-        record["drop"] = dropped
-    return record | {"patch": schema.change(codec, values, schema.as_input(given), "The input").patch}
+    carry = None if values is stored else diff_fields(codec, stored, values)
+    patch = schema.change(codec, values, schema.as_input(given), "The input").patch
+    return records.Run(vars(limits), patch, shape, carry or None, sorted(stored.keys() - values.keys()) or None)
 
 
 def _joined_after_upgrade(plan: Plan, progress: Progress, thread: str) -> Values:
@@ -57,32 +56,41 @@ def _joined_after_upgrade(plan: Plan, progress: Progress, thread: str) -> Values
     return merged_values(branches, plan)
 
 
-def queued_record(plan: Plan, loaded: Loaded, row: RunRow, request: Json) -> Json:
+def request_for(plan: Plan, loaded: Loaded | None, given: Any, limits: Limits, thread: str) -> records.Request:
+    """What a run is queued with. Its input is checked against `loaded`, unless later code wrote that."""
+    request = records.Request(encode_any(given, "the input"), vars(limits))
+    if loaded and loaded.progress.shape.version <= plan.shape.version:
+        record = input_record(plan, loaded, given, limits, thread)
+        request.opening = None if loaded.position.seq else record
+    return request
+
+
+def queued_record(plan: Plan, loaded: Loaded, row: RunRow, request: records.Request) -> records.Run:
     """The record that opens a queued run, which other code may have submitted.
 
     A request for a new thread has the record as it was made then. That is a whole state, so migrations apply to it.
     """
     codec, changed = loaded.progress.codec, row.signature != plan.shape.signature
-    if "opening" in request and not loaded.position.seq:
+    if (opening := request.opening) and not loaded.position.seq:
         progress = Progress(codec)
-        progress.apply(opening := request["opening"])
+        progress.apply(opening)
         upgrade, values = Upgrade(progress, plan, f"Run {row.id}"), merged_values(progress, None)
         if not changed:
             upgrade.require_known(values)
             return opening
-        return opening | {"shape": plan.shape.to_json(), "patch": diff_fields(codec, {}, upgrade.convert(values, {}))}
+        return records.Run(opening.limits, diff_fields(codec, {}, upgrade.convert(values, {})), plan.shape.to_json())
     # Code that is older than the thread can never run it, so to leave it for that code would block the queue.
     is_last_chance = loaded.position.seq and _version_of(row) < loaded.progress.shape.version <= plan.shape.version
     try:
         given = _input_as_meant(plan, codec, row, request)
-        return input_record(plan, loaded, given, Limits(**request["limits"]), row.thread)
+        return input_record(plan, loaded, given, Limits(**request.limits), row.thread)
     except InvalidInput as error:
         if changed and not is_last_chance:
             raise _not_for_this_code(row, str(error)) from error
         raise
 
 
-def queued_input(plan: Plan, codec: Codec, row: RunRow, request: Json) -> Any:
+def queued_input(plan: Plan, codec: Codec, row: RunRow, request: records.Request) -> Any:
     """A queued run's input, unless it could mean something else to this code than to the code that queued it."""
     try:
         return _input_as_meant(plan, codec, row, request)
@@ -92,8 +100,8 @@ def queued_input(plan: Plan, codec: Codec, row: RunRow, request: Json) -> Any:
         raise
 
 
-def _input_as_meant(plan: Plan, codec: Codec, row: RunRow, request: Json) -> Any:
-    given, version = codec.decode_plainly(request["input"]), _version_of(row)
+def _input_as_meant(plan: Plan, codec: Codec, row: RunRow, request: records.Request) -> Any:
+    given, version = codec.decode_plainly(request.input), _version_of(row)
     if version > plan.shape.version:
         raise InvalidInput(f"That was version {version}, and this is version {plan.shape.version}.")
     if given and plan.read_input(given) is given:  # it is written in the state's own terms
@@ -116,7 +124,21 @@ def _not_for_this_code(row: RunRow, why: str) -> IncompatibleGraph:
     )
 
 
-def edit(plan: Plan, progress: Progress, update: Any) -> None:
+def resuming_records(plan: Plan, loaded: Loaded, row: RunRow, resume: Resume | None) -> list[records.Record]:
+    """Fit a run that has begun to the present code and to what `resume` asks, and return the records that say so."""
+    progress, opening = loaded.progress, list[records.Record]()
+    is_changed, is_edited = fit(loaded, plan, f"Run {row.id}"), bool(resume and resume.update is not None)
+    if resume and is_edited:
+        _edit(plan, progress, resume.update)
+    if is_changed or is_edited:
+        progress.checkpoint = None
+        opening.append(records.Reset(capture(progress), format=records.FORMAT))
+    if resume:
+        opening.append(records.Resume(progress.limits | (resume.limits._given() if resume.limits else {}), is_edited))
+    return opening
+
+
+def _edit(plan: Plan, progress: Progress, update: Any) -> None:
     """Write an update on every branch, as one write that comes after all of theirs."""
     write_id, progress.next_id = progress.next_id, progress.next_id + 1
 
@@ -130,12 +152,7 @@ def edit(plan: Plan, progress: Progress, update: Any) -> None:
     progress.replace_views(change)
 
 
-def reset_record(progress: Progress) -> Json:
-    progress.checkpoint = None
-    return {"k": "reset", "to": capture(progress), "format": FORMAT}
-
-
-def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> Json:
+def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> records.Reset:
     """Starts a thread from a checkpoint. Unfinished tasks keep what their calls had done by then, and wait anew."""
     task = progress.checkpoint
     assert task and task.result
@@ -147,10 +164,10 @@ def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> Jso
     for other in progress.tasks.values():
         other.failures, other.waiting, other.until, other.lingering = 0, False, None, None
         other.calls = dict(_calls_for_fork(other, source.partition(":")[0]))
-    return {"k": "reset", "to": capture(progress), "fork": source, "format": FORMAT}
+    return records.Reset(capture(progress), source, format=records.FORMAT)
 
 
-def _calls_for_fork(task: Task, source_id: str) -> Iterator[tuple[str, Call]]:
+def _calls_for_fork(task: Task, source_id: str) -> Iterator[tuple[str, CallState]]:
     for key, call in task.calls.items():
         kept = replace(call, question=None, lingering=None)
         if call.child:

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from perdure_checkpoint.codec import Codec, Json, Misfit, find_unknown
-from perdure_checkpoint.journal import Position, Reading, open_mail
-from perdure_checkpoint.storage import Backend, Mail, Record, RunRow
+from perdure_checkpoint.codec import Codec, Json, Misfit, find_unknown, from_payload
+from perdure_checkpoint.errors import NewerFormat
+from perdure_checkpoint.journal import Following, Position, Reading, damaged, open_mail, require_row, require_status
+from perdure_checkpoint.storage import Backend, Mail, RunRow, Status
+from perdure_checkpoint.storage import Record as RecordRow
 
-from ..definition.limits import Limits
-from ..definition.plan import Plan
-from ..progress.fold import Progress
-from ..progress.snapshots import fold, restore
-from ..progress.views import merge
-from ..state.schema import Values
+from ..definition import Plan
+from ..progress import Progress, fold, merge, records, restore, task_at
+from ..runs import Limits
+from ..state import Values
 
 
 class Loaded(NamedTuple):
@@ -49,13 +49,68 @@ class RecentThreads:
         return loaded if loaded and loaded.position.digest == last.digest and loaded.progress.codec is codec else None
 
 
-def replay(reading: Reading, progress: Progress) -> Iterator[Record]:
+def read_records(reading: Reading) -> Iterator[tuple[RecordRow, records.Record]]:
+    """A journal's records after its snapshot, and at their end a check of the run's status against the last."""
+    last = None
+    for row in reading.records():
+        yield row, (last := _decoded(reading.run, row))
+    if last is None and (unchecked := reading.last_record()):
+        with suppress(ValueError):
+            last = records.decode(unchecked.body or b"", reading.run.thread)
+    if last:
+        require_status(reading.run, status_after(last))
+
+
+def status_after(record: records.Record) -> Status:
+    return record.status if isinstance(record, records.Status) else "running"
+
+
+def read_snapshot(reading: Reading) -> Json:
+    """None if the journal is read from its beginning."""
+    snapshot = reading.snapshot and from_payload(reading.snapshot)
+    if snapshot:
+        records.require_format(snapshot.get("format", 1), reading.run.thread)
+    return snapshot
+
+
+def replay(reading: Reading, progress: Progress) -> Iterator[tuple[RecordRow, records.Record]]:
     """Bring `progress` along a journal, pausing after each record."""
-    if (snapshot := reading.snapshot()) is not None:
+    if snapshot := read_snapshot(reading):
         restore(progress, snapshot)
-    for record, data in reading.records():
-        fold(progress, data)
-        yield record
+    for row, record in read_records(reading):
+        fold(progress, record)
+        yield row, record
+
+
+class Follower:
+    """Reads the records of a run and its descendants, in the order of their commits. It blocks."""
+
+    def __init__(self, backend: Backend, run_id: str, after: int = 0) -> None:
+        self._backend, self._run_id, self._offset = backend, run_id, after
+        self._chain = Following(backend, midway=after > 0)
+
+    def __iter__(self) -> Iterator[tuple[RecordRow, records.Record]]:
+        while page := self.next_page(1000):
+            yield from page
+
+    def next_page(self, limit: int) -> list[tuple[RecordRow, records.Record]]:
+        rows = self._backend.follow(self._offset, limit, self._run_id)
+        self._chain.check(rows)
+        self._offset = rows[-1].offset if rows else self._offset
+        return [(row, self._decoded(row)) for row in rows]
+
+    def _decoded(self, row: RecordRow) -> records.Record:
+        try:
+            return records.decode(row.body or b"", "")
+        except (ValueError, NewerFormat):  # once more, to raise an error that names the thread and the damage
+            return _decoded(self._chain.confirm(row), row)
+
+
+def _decoded(run: RunRow, row: RecordRow) -> records.Record:
+    try:
+        return records.decode(row.body or b"", run.thread)
+    except ValueError as error:
+        raise damaged(run, row.seq, f"a record cannot be read ({error})") from error
 
 
 def load(backend: Backend, run_id: str, codec: Codec) -> Loaded | None:
@@ -70,11 +125,30 @@ def load(backend: Backend, run_id: str, codec: Codec) -> Loaded | None:
     return Loaded(progress, reading.position, codec.unknowns != unknowns)
 
 
-def as_record(row: RunRow, mail: Mail) -> Json:
-    task, _, key = mail.address.partition("/")
-    payload = open_mail(row, mail)
-    fields = payload if mail.kind in ("answer", "late", "record") else {"value": payload}
-    return {"k": mail.kind, "task": int(task), "key": key, **fields}
+def as_record(run: RunRow, mail: Mail) -> records.CallRecord:
+    payload, key = open_mail(run, mail), mail.address.partition("/")[2]
+    record: Any
+    match mail.kind:
+        case "signal":
+            record = records.Signal(from_payload(payload))
+        case "wake":
+            record = records.Wake(None)
+        case "answer":
+            record = records.decode_as(records.Answer, payload, run.thread)
+        case "late":
+            record = records.decode_as(records.Late, payload, run.thread)
+        case _:
+            record = records.decode(payload, run.thread)
+    record.task, record.key = task_at(mail.address), key
+    return cast(records.CallRecord, record)
+
+
+def read_request(run: RunRow, mail: Sequence[Mail]) -> records.Request:
+    """What a queued run was submitted with."""
+    require_row(run)
+    if not mail:
+        raise damaged(run, 1, f"the input that run {run.id} was queued with is missing")
+    return records.decode_as(records.Request, open_mail(run, mail[0]), run.thread)
 
 
 def merged_values(progress: Progress, plan: Plan | None) -> Values:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from perdure_checkpoint.codec import Codec, Json, loads
-from perdure_checkpoint.journal import Following
+from msgspec import UNSET
+
+from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.storage import Backend, Holds, RunRow
 
-from ..progress.call_fold import Call, call_id, name_in
-from ..progress.fold import Progress
-from ..run import LateOutcome, StepInDoubt
-from .loading import as_record, load
+from ..progress import CallState, Progress, call_id, name_in, records
+from ..runs import LateOutcome, StepInDoubt
+from .loading import Follower, as_record, load
 
 
 def steps_in_doubt(run_id: str, progress: Progress) -> list[StepInDoubt]:
@@ -35,15 +35,15 @@ def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterato
         if row.status == "cancelled" and row.id not in members:
             members |= {member.id: member for member in backend.tree(row.id).runs if member.status != "completed"}
     for row in members.values():
-        records = [as_record(row, mail) for mail in backend.mail(row.id) if mail.kind == "late"]
-        loaded = load(backend, row.id, Codec()) if records else None
-        for record in records:
-            task, key = loaded and loaded.progress.tasks.get(record["task"]), record["key"]
+        posted = [as_record(row, mail) for mail in backend.mail(row.id) if mail.kind == "late"]
+        loaded = load(backend, row.id, Codec()) if posted else None
+        for record in (each for each in posted if isinstance(each, records.Late)):
+            task, key = loaded and loaded.progress.tasks.get(record.task), record.key
             identity = task and key in task.calls and task.calls[key].identity
-            step = row.id, name_in(key), identity or call_id(row.id, record["task"], key)
-            if "value" in record:
-                yield LateOutcome(*step, value=codec.decode_plainly(record["value"]))
-            elif error := record.get("error"):
+            step = row.id, name_in(key), identity or call_id(row.id, record.task, key)
+            if record.value is not UNSET:
+                yield LateOutcome(*step, value=codec.decode_plainly(record.value))
+            elif error := record.error:
                 yield LateOutcome(*step, error=f"{error['type'].rpartition('.')[2]}: {error['message']}")
 
 
@@ -76,7 +76,7 @@ def _with_children(backend: Backend, run_id: str, progress: Progress) -> list[tu
     return [(run_id, progress), *_unsettled(backend, below)]
 
 
-def _calls(progress: Progress) -> Iterator[Call]:
+def _calls(progress: Progress) -> Iterator[CallState]:
     return (call for task in progress.tasks.values() for call in task.calls.values())
 
 
@@ -84,18 +84,15 @@ def _took_effects(backend: Backend, run_id: str) -> bool:
     return any(map(_is_effect, _records_and_mail(backend, run_id)))
 
 
-def _is_effect(record: Json) -> bool:
-    has_result = record["k"] in ("result", "late") and "value" in record
-    return bool(record.get("write")) or (has_result and not record["key"].startswith("ctx."))
+def _is_effect(record: records.Record) -> bool:
+    if not isinstance(record, records.Result | records.Late) or record.value is UNSET:
+        return False
+    return not record.key.startswith("ctx.") or (isinstance(record, records.Result) and record.write)
 
 
-def _records_and_mail(backend: Backend, run_id: str) -> Iterator[Json]:
+def _records_and_mail(backend: Backend, run_id: str) -> Iterator[records.Record]:
     """Of a whole tree. A late result or a write to the store may not have reached its journal yet."""
-    following, after = Following(backend, midway=False), 0
-    while records := backend.follow(after, 1000, run_id):
-        following.check(records)
-        yield from (loads(record.body) for record in records)
-        after = records[-1].offset
+    yield from (record for _, record in Follower(backend, run_id))
     for row in backend.tree(run_id).runs:
         if row.status != "completed":
             yield from (as_record(row, mail) for mail in backend.mail(row.id) if mail.kind in ("late", "record"))

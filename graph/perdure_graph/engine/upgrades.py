@@ -11,14 +11,10 @@ from pydantic_core import PydanticUndefined
 from perdure_checkpoint.codec import REDUCING, Codec, Json, find_unknown, same
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
 
-from ..definition.plan import Plan
-from ..definition.routing import END, START
+from ..definition import END, START, Plan
 from ..errors import IncompatibleGraph, explain, summary
-from ..progress.fold import Activation, Progress
-from ..progress.views import Link, View, Write, merge
-from ..state.fields import adapter_for
-from ..state.member_types import Retyping, WrongType
-from ..state.schema import DERIVED, PRIVATE, Values
+from ..progress import Activation, Link, Progress, View, Write, merge
+from ..state import DERIVED, PRIVATE, Retyping, Values, WrongType, adapter_for
 from .loading import Loaded
 
 _EMPTY: dict[str, Any] = {"append": [], "merge": {}}

@@ -8,9 +8,13 @@ import hashlib
 import zlib
 from dataclasses import dataclass
 
+from msgspec import UNSET
+
 from perdure_checkpoint.codec import Json
 
-ASK, APPROVE = "ctx.ask", "ctx.approve"
+from . import records
+
+ASK, APPROVE, WAIT_FOR = "ctx.ask", "ctx.approve", "ctx.wait_for"
 READ, WRITE = "ctx.store.read", "ctx.store.write"
 TIMER = "ctx.timer"  # an asyncio timer that expired
 REPORTED = "Failed"  # the type of a failure that a person or a `recover` function reports
@@ -18,10 +22,11 @@ REPORTED = "Failed"  # the type of a failure that a person or a `recover` functi
 # What any record of a call may say about it.
 _WHOSE = ("lane", "place", "job", "beside", "function", "captured", "arguments")
 _FACTS = (*_WHOSE, "identity", "keyed", "cleanup", "subject", "asked")
+_OUTCOME_REPLACED_BY = (records.Call, records.Result, records.Error, records.Child)
 
 
 @dataclass
-class Call:
+class CallState:
     """One `ctx` call of an unfinished task. Values are boxed in a list, since None is a value too."""
 
     # Whose call it is.
@@ -108,11 +113,20 @@ def name_in(key: str) -> str:
     return key.rsplit("#", 2)[0]
 
 
+def address_of(task_id: int, key: str) -> str:
+    """How mail, questions and child runs name the call that they belong to."""
+    return f"{task_id}/{key}"
+
+
+def task_at(address: str | None) -> int:
+    return int((address or "").partition("/")[0])
+
+
 def is_step_or_child(key: str) -> bool:
     return not key.startswith("ctx.") or key.startswith("ctx.run ")
 
 
-def is_denial(key: str, call: Call) -> bool:
+def is_denial(key: str, call: CallState) -> bool:
     decision = call.result or call.answer
     return name_in(key) == APPROVE and (call.expired or bool(decision and not decision[0]["approved"]))
 
@@ -126,91 +140,92 @@ def prompt_checksum(prompt: str) -> int:
     return zlib.crc32(prompt.encode())
 
 
-def first_record(record: Json, position: int) -> Call:
-    return Call(began=position, place="" if "format" in record else None)
+def first_state(record: records.OfCall, position: int) -> CallState:
+    return CallState(began=position, place="" if record.format > 1 else None)
 
 
-def apply_to_call(call: Call, record: Json, position: int) -> None:
-    kind = record["k"]
-    if kind == "late":
+def apply_to_call(call: CallState, record: records.OfCall, position: int) -> None:
+    if isinstance(record, records.Late):
         if not _late_outcome_counts(call, record):
             return
-        kind = "error" if "error" in record else "result"
-    if kind == "answer" and record["id"] != call.question:  # to an earlier question, which a late outcome outran
-        call.question = None  # mail withdraws the present one, so it must be asked again
+        record = records.Error(record.error) if record.error else records.Result(record.value)
+    elif isinstance(record, records.Answer) and record.id != call.question:
+        # It answers an earlier question, which a late outcome outran. Mail withdraws the present one, so ask again.
+        call.question = None
         return
-    if kind == "redo":
+    elif isinstance(record, records.Redo):
         whose = {name: getattr(call, name) for name in _WHOSE}
-        vars(call).update(vars(Call(**whose, began=call.began if call.turn else position, turn=call.turn)))
+        vars(call).update(vars(CallState(**whose, began=call.began if call.turn else position, turn=call.turn)))
     for name in _FACTS:
-        if name in record:
-            setattr(call, name, record[name])
-    if kind in ("call", "result", "error", "child"):
-        call.open, call.fatal = kind == "call", False
+        if (fact := getattr(record, name)) is not None:
+            setattr(call, name, fact)
+    if isinstance(record, _OUTCOME_REPLACED_BY):
+        call.open, call.fatal = isinstance(record, records.Call), False
         call.error = call.until = call.question = call.answer = call.doubt = call.result = None
-    match kind:
-        case "call":
+    match record:
+        case records.Call():
             call.began = call.began if call.tries or call.turn else position
             call.tries, call.ended, call.aside = call.tries + 1, 0, False
-        case "result":
-            call.result, call.ended = [record["value"]], call.ended or position
-        case "emit" | "spend":
+        case records.Result():
+            call.result, call.ended = [record.value], call.ended or position
+        case records.Emit() | records.Spend():
             call.result = [None]
-        case "error":
-            call.error, call.until, call.failures = record["error"], record.get("until"), call.failures + 1
+        case records.Error():
+            call.error, call.until, call.failures = record.error, record.until, call.failures + 1
             call.ended = position if call.until is None else 0
-        case "begin":
+        case records.Begin():
             call.keyed = True
-        case "note":
-            call.operation = record["operation"]
-        case "linger":
-            call.lingering = record["owner"]
-        case "child":
-            call.child, call.ended = record["run"], 0
-        case "wait":
-            call.until, call.subject, call.deaf = record["until"], record.get("signal"), False
-        case "ask":
+        case records.Note():
+            call.operation = record.operation
+        case records.Linger():
+            call.lingering = record.owner
+        case records.Child():
+            call.child, call.ended = record.run, 0
+        case records.Wake():
+            call.wakes += 1
+        case records.Wait():
+            call.until, call.subject, call.deaf = record.until, record.signal, False
+        case records.Ask():
             _ask(call, record)
-        case "answer" | "signal":
-            call.question, call.answer = None, [record["value"]]
-            if kind == "signal" or name_in(record["key"]) in (ASK, APPROVE):  # a step ends only with its result
+        case records.Answer() | records.Signal():
+            call.question, call.answer, call.wakes = None, [record.value], call.wakes + 1
+            # A step that is answered ends only with its result.
+            if isinstance(record, records.Signal) or name_in(record.key) in (ASK, APPROVE):
                 call.ended = position
-        case "ended":
+        case records.Ended():
             call.ended = position
-        case "expired":
+        case records.Expired():
             call.expired, call.question = True, None
-        case "withdraw":
-            call.withdrawn, call.timeout, call.question = position, record.get("timeout", 0), None
-            if "signal" in record:
+        case records.Withdraw():
+            call.withdrawn, call.timeout, call.question = position, record.timeout, None
+            if record.signal is not None:
                 call.deaf, call.answer, call.result, call.ended = True, None, None, 0
-        case "rejected":
+        case records.Rejected():
             call.deaf, call.answer, call.ended = True, None, 0
-        case "revive":
+        case records.Revive():
             call.withdrawn = call.timeout = 0
-        case "aside":
+        case records.Aside():
             call.aside = True
-        case "missed":
+        case records.Missed():
             call.missed = True
-        case "doubt":
-            call.doubt, call.turn = record["question"], call.turn or call.ended
-    if kind in ("answer", "signal", "wake"):
-        call.wakes += 1
+        case records.Doubt():
+            call.doubt, call.turn = record.question, call.turn or call.ended
 
 
-def _ask(call: Call, record: Json) -> None:
-    question = record["question"]
-    call.question, call.answer, call.asked, call.ended = record["id"], None, record["number"], 0
+def _ask(call: CallState, record: records.Ask) -> None:
+    question = record.question
+    call.question, call.answer, call.asked, call.ended = record.id, None, record.number, 0
     if question["kind"] != "unknown_outcome" and not call.doubt:
         call.result, call.until = None, question.get("expires_at")
         call.subject, call.prompt = question.get("tool"), prompt_checksum(question["prompt"])
 
 
-def _late_outcome_counts(call: Call, record: Json) -> bool:
+def _late_outcome_counts(call: CallState, record: records.Late) -> bool:
     """For a step that outlived its attempt. An outcome that was settled meanwhile stands."""
-    is_of_this_call = not call.has_outcome and record.get("of") == call.identity
+    is_of_this_call = not call.has_outcome and record.of == call.identity
     # An error that has failed the task is not to be replayed, though in format 1 it was.
-    is_news = "error" in record and record["try"] == call.tries and not (call.fatal and call.place is not None)
-    if is_of_this_call and ("value" in record or is_news):
+    is_news = record.error and record.try_number == call.tries and not (call.fatal and call.place is not None)
+    if is_of_this_call and (record.value is not UNSET or is_news):
         return True
     # It says nothing of the try that followed, or only that a thread has ended. Mail withdraws the step's question.
     call.question = None

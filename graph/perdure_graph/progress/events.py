@@ -5,10 +5,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 
-from perdure_checkpoint.codec import Codec, loads
-from perdure_checkpoint.storage import Record, Status
+from msgspec import UNSET
 
-from ..questions import Question, question_of
+from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.storage import Record as RecordRow
+from perdure_checkpoint.storage import Status
+
+from ..runs import Question, question_of
+from . import records
 from .call_fold import name_in
 
 # One record can start many tasks. The low bits of an event's offset tell those events apart.
@@ -74,28 +78,30 @@ class CustomEvent(_Event):
 Event: TypeAlias = RunEvent | TaskEvent | StepEvent | QuestionEvent | CustomEvent
 
 
-def events_of(record: Record, codec: Codec) -> Iterator[Event]:
-    data, run_id = loads(record.body), record.run_id
-    offset, at = record.offset << OFFSET_BITS, datetime.fromtimestamp(record.at, UTC)
-    match data:
-        case {"k": "run"} | {"k": "reset", "fork": _}:
+def events_of(row: RecordRow, record: records.Record, codec: Codec) -> Iterator[Event]:
+    run_id, offset, at = row.run_id, row.offset << OFFSET_BITS, datetime.fromtimestamp(row.at, UTC)
+    match record:
+        case records.Run() | records.Reset(fork=str()):
             yield RunEvent(run_id, offset, at, "running")
-        case {"k": "status", "status": status}:
+        case records.Status(status):
             yield RunEvent(run_id, offset, at, status)
-        case {"k": "start", "id": first, "node": node, "tasks": count}:
+        case records.Start(first, node, count):
             yield from (TaskEvent(run_id, offset + i, at, node, first + i, "started") for i in range(count))
-        case {"k": "done", "task": task, "node": node, "patch": patch}:
+        case records.Done(task, node, patch):
             yield TaskEvent(run_id, offset, at, node, task, "completed", tuple(patch))
-        case {"k": "suspend", "task": task, "node": node}:
+        case records.Suspend(task, node):
             yield TaskEvent(run_id, offset, at, node, task, "waiting")
-        case {"k": "fail", "task": task, "node": node, "error": error}:
-            yield TaskEvent(run_id, offset, at, node, task, "retrying" if "until" in data else "failed", error=error)
-        case {"k": "ask", "id": question_id, "question": body}:
-            yield QuestionEvent(run_id, offset, at, question_of(question_id, run_id, record.at, body))
-        case {"k": "emit", "task": task, "node": node, "value": value}:
-            yield CustomEvent(run_id, offset, at, node, task, codec.decode_plainly(value))
-        case {"k": "call" | "result" | "error" | "late", "task": task, "key": key} if not key.startswith("ctx."):
-            if error := data.get("error"):
-                yield StepEvent(run_id, offset, at, name_in(key), task, "failed", error["message"])
-            elif "value" in data or data["k"] == "call":
-                yield StepEvent(run_id, offset, at, name_in(key), task, "completed" if "value" in data else "started")
+        case records.Fail(error, task, str(node), until=until):
+            yield TaskEvent(run_id, offset, at, node, task, "failed" if until is None else "retrying", error=error)
+        case records.Ask(question_id, question=body):
+            yield QuestionEvent(run_id, offset, at, question_of(question_id, run_id, row.at, body))
+        case records.Emit(node, value):
+            yield CustomEvent(run_id, offset, at, node, record.task, codec.decode_plainly(value))
+        case records.OfCall(key=key) if key.startswith("ctx."):
+            pass
+        case records.Call():
+            yield StepEvent(run_id, offset, at, name_in(record.key), record.task, "started")
+        case records.Error(error={"message": message}) | records.Late(error={"message": message}):
+            yield StepEvent(run_id, offset, at, name_in(record.key), record.task, "failed", message)
+        case records.Result(value) | records.Late(value=value) if value is not UNSET:
+            yield StepEvent(run_id, offset, at, name_in(record.key), record.task, "completed")

@@ -7,11 +7,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from msgspec import UNSET
+
 from perdure_checkpoint.codec import Codec, Json
 
-from ..definition.routing import END, START
-from ..definition.shape import Shape
-from .call_fold import Call, apply_to_call, first_record
+from ..definition import END, START, Shape
+from . import records
+from .call_fold import CallState, apply_to_call, first_state
 from .views import View, merge
 
 Rank = tuple[int, int]  # orders activations whatever their timing: the length of the path here, then a hash of it
@@ -26,7 +28,7 @@ class Task:
     arg: list[Json] | None = None  # a Send's argument
     result: View | None = None
     goto: Json = None
-    calls: dict[str, Call] = field(default_factory=dict)
+    calls: dict[str, CallState] = field(default_factory=dict)
     failures: int = 0
     waiting: bool = False
     until: float | None = None  # when it wakes, or is next tried
@@ -36,6 +38,11 @@ class Task:
     crashes: int = 0  # deaths of its process since it last made progress
     below: int = 0  # how far its child runs had come at the last of those
     edited: bool = False  # it was resumed with an update since then
+
+    def overdue_waits(self, now: float) -> list[str]:
+        """The keys of the waits whose deadlines have passed with no record of that yet, earliest first."""
+        due = [(call.until, key) for key, call in self.calls.items() if call.is_timer and (call.until or 0) <= now]
+        return [key for _, key in sorted(due)]
 
     def wake(self) -> None:
         if self.waiting:
@@ -94,11 +101,12 @@ class Progress:
         self.tasks: dict[int, Task] = {}  # the unfinished ones
         self.checkpoint: Task | None = None  # the task that the last record finished, if any
 
-    def apply(self, record: Json) -> None:
+    def apply(self, record: records.Record) -> None:
+        """Fold in any record but a `Reset`, which `snapshots.fold` takes."""
         self.checkpoint = None
-        if "key" not in record:
-            getattr(self, "_on_" + record["k"])(record)
-        elif task := self.tasks.get(record["task"]):  # or else it is mail that came too late to matter
+        if not isinstance(record, records.OfCall):
+            _HANDLERS[type(record)](self, record)
+        elif task := self.tasks.get(record.task):  # or else it is mail that came too late to matter
             _on_call(task, record)
 
     def add(self, arrival: Arrival) -> None:
@@ -143,30 +151,30 @@ class Progress:
             for task in place.tasks if isinstance(place, Activation) else ():
                 task.result = task.result and changed[task.result]
 
-    def _on_run(self, record: Json) -> None:
-        view = merge(self.branches()).view.alone(record.get("carry"))
-        if dropped := record.get("drop"):
-            view = View(self.codec, {name: value for name, value in view.values.items() if name not in dropped})
-        if "shape" in record:
-            self.shape = Shape(**record["shape"])
-        self.limits, self.failure, self.final = record["limits"], None, View(self.codec, {})
+    def _on_run(self, record: records.Run) -> None:
+        view = merge(self.branches()).view.alone(record.carry)
+        if record.drop:
+            view = View(self.codec, {name: value for name, value in view.values.items() if name not in record.drop})
+        if record.shape:
+            self.shape = Shape(**record.shape)
+        self.limits, self.failure, self.final = record.limits, None, View(self.codec, {})
         self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
-        start = Activation(self.next_id, START, view.alone(record["patch"]), {START: self.next_id}, (0, 0))
+        start = Activation(self.next_id, START, view.alone(record.patch), {START: self.next_id}, (0, 0))
         start.tasks.append(Task(start.id, start, result=start.view))
         self.activations[start.id] = start
         self.next_id += 1
         self.checkpoint = start.tasks[0]
 
-    def _on_start(self, record: Json) -> None:
-        node, first_id = record["node"], record["id"]
+    def _on_start(self, record: records.Start) -> None:
+        node, first_id = record.node, record.id
         source: Activation | Arrival
-        if "after" in record:  # straight on from a lone task, with no route or arrival in between
-            source = self.activations.pop(record["after"])
+        if record.after is not None:  # straight on from a lone task, with no route or arrival in between
+            source = self.activations.pop(record.after)
             view, depth = source.take_results()[0], source.rank[0]
-            arguments = [[record["arg"]] if "arg" in record else None]
+            arguments = [None if record.arg is UNSET else [record.arg]]
         else:
-            arrivals = [self.arrivals.pop((source_id, node)) for source_id in record["from"]]
-            view = merge([arrival.view for arrival in arrivals]).view.patched(record.get("patch"))
+            arrivals = [self.arrivals.pop((source_id, node)) for source_id in record.sources]
+            view = merge([arrival.view for arrival in arrivals]).view.patched(record.patch)
             source, depth, arguments = arrivals[0], max(a.rank[0] for a in arrivals), task_arguments(arrivals)
         if not (self.activations or self.arrivals or self.ended):
             view = view.alone()
@@ -180,80 +188,79 @@ class Progress:
         if activation.unfinished > 1:
             _ = view.values  # worked out once here, and not again for each branch
 
-    def _on_done(self, record: Json) -> None:
-        task = self.tasks.pop(record["task"])
+    def _on_done(self, record: records.Done) -> None:
+        task = self.tasks.pop(record.task)
         activation = task.activation
         if self.is_alone(activation):
-            task.result = activation.view.alone(record["patch"])
+            task.result = activation.view.alone(record.patch)
         else:
-            task.result = activation.view.written(task.id, activation.node, record["patch"], record.get("deltas", {}))
-        task.goto, task.calls, task.arg, task.crashes = record.get("goto"), {}, None, 0
+            task.result = activation.view.written(task.id, activation.node, record.patch, record.deltas)
+        task.goto, task.calls, task.arg, task.crashes = record.goto, {}, None, 0
         activation.unfinished -= 1
         self.checkpoint = task
 
-    def _on_route(self, record: Json) -> None:
-        source = self.activations.pop(record["id"])
-        view = merge(source.take_results()).view.patched(record.get("patch"))
-        for node, plain, args in record["to"]:
+    def _on_route(self, record: records.Route) -> None:
+        source = self.activations.pop(record.id)
+        view = merge(source.take_results()).view.patched(record.patch)
+        for node, plain, args in record.to:
             self.add(Arrival(source.id, source.node, node, view, source.scope, source.rank, plain, args))
-        if len(record["to"]) > 1:
+        if len(record.to) > 1:
             _ = view.values
 
-    def _on_notes(self, record: Json) -> None:
-        for name, note in record["notes"].items():
+    def _on_notes(self, record: records.Notes) -> None:
+        for name, note in record.notes.items():
             if note is None:
                 self.notes.pop(name, None)
             else:
                 self.notes[name] = note
 
-    def _on_suspend(self, record: Json) -> None:
-        task = self.tasks[record["task"]]
-        task.waiting, task.until, task.crashes = True, record.get("until"), 0
+    def _on_suspend(self, record: records.Suspend) -> None:
+        task = self.tasks[record.task]
+        task.waiting, task.until, task.crashes = True, record.until, 0
 
-    def _on_due(self, record: Json) -> None:
-        self.tasks[record["task"]].wake()
+    def _on_due(self, record: records.Due) -> None:
+        self.tasks[record.task].wake()
 
-    def _on_linger(self, record: Json) -> None:
-        self.tasks[record["task"]].lingering = record["owner"]
-
-    def _on_fail(self, record: Json) -> None:
-        if task := self.tasks.get(record.get("task", 0)):
+    def _on_fail(self, record: records.Fail) -> None:
+        if task := self.tasks.get(record.task):
             task.failures += 1
-            task.waiting, task.until, task.failed_at, task.edited = False, record.get("until"), task.position, False
-            for call in (task.calls[key] for key in record["fatal"]):
+            task.waiting, task.until, task.failed_at, task.edited = False, record.until, task.position, False
+            for call in (task.calls[key] for key in record.fatal):
                 call.fatal, call.failures, call.ended, call.turn = True, 0, 0, 0
-        if "until" not in record and not self.failure:
-            self.failure, self.failure_types = record["error"], record.get("types") or types_in(record["error"])
-            self.traceback = record.get("traceback")
+        if record.until is None and not self.failure:
+            self.failure, self.failure_types = record.error, record.types or types_in(record.error)
+            self.traceback = record.traceback
 
-    def _on_crashed(self, record: Json) -> None:
+    def _on_crashed(self, record: records.Crashed) -> None:
         self.died_alone, self.alone = self.alone, False
-        paused = set(record.get("paused", ()))
+        paused = set(record.paused)
         for task in self.at_work():
             if task.id not in paused:
-                below = record["below"].get(str(task.id), 0)
+                below = record.below.get(str(task.id), 0)
                 task.crashes, task.below = task.crashes + 1 if below == task.below else 1, below
 
-    def _on_alone(self, record: Json) -> None:
-        self.alone = record["alone"]
+    def _on_alone(self, record: records.Alone) -> None:
+        self.alone = record.alone
 
-    def _on_resume(self, record: Json) -> None:
-        self.failure, self.limits, self.died_alone = None, record["limits"], False
+    def _on_resume(self, record: records.Resume) -> None:
+        self.failure, self.limits, self.died_alone = None, record.limits, False
         for task in self.at_work():
             task.crashes = 0
         for task in self.tasks.values():
-            task.failures, task.crashes, task.edited = 0, 0, task.edited or record.get("edited", False)
+            task.failures, task.crashes, task.edited = 0, 0, task.edited or record.edited
             if not task.waiting:
                 task.until = None
 
-    def _on_status(self, record: Json) -> None:
+    def _on_status(self, record: records.Status) -> None:
         self.alone = False
-        if record["status"] == "completed":
-            views = [self.ended[source].view for source in record["from"]]
-            self.final, self.ended = merge(views).view.alone(record.get("patch")), {}
+        if record.status == "completed":
+            views = [self.ended[source].view for source in record.sources]
+            self.final, self.ended = merge(views).view.alone(record.patch), {}
 
-    def _on_spend(self, record: Json) -> None:
-        """Kept for history. The running totals are in the index of runs."""
+
+# Each `_on_` method handles the record that it is annotated with.
+_HANDLERS = {fn.__annotations__["record"]: fn for name, fn in vars(Progress).items() if name.startswith("_on_")}
+_WAKING = (records.Answer, records.Signal, records.Wake, records.Late)
 
 
 def types_in(failure: str | None) -> list[str]:
@@ -261,20 +268,23 @@ def types_in(failure: str | None) -> list[str]:
     return [f"perdure.{failure.partition(':')[0]}"] if failure else []
 
 
-def _on_call(task: Task, record: Json) -> None:
-    kind, key = record["k"], record["key"]
+def _on_call(task: Task, record: records.OfCall) -> None:
+    if not (key := record.key):  # about the task as a whole. A `Spend` is kept only for history.
+        if isinstance(record, records.Linger):
+            task.lingering = record.owner
+        return
     task.position += 1
-    if kind == "forget":
+    if isinstance(record, records.Forget):
         del task.calls[key]
         return
     if key not in task.calls:
-        if kind == "late":  # which, with no record before it, could be taken for an equal call's
+        if isinstance(record, records.Late):  # which, with no record before it, could be taken for an equal call's
             return
-        task.calls[key] = first_record(record, task.position)
+        task.calls[key] = first_state(record, task.position)
     apply_to_call(task.calls[key], record, task.position)
-    if kind == "result":
+    if isinstance(record, records.Result):
         task.crashes = 0
-    if kind in ("answer", "signal", "wake", "late"):
+    elif isinstance(record, _WAKING):
         task.wake()
 
 

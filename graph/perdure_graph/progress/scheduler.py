@@ -6,7 +6,7 @@ else from that activation can still reach the node without passing the fork agai
 
 from collections.abc import Iterable
 
-from ..definition.shape import Shape
+from ..definition import Shape, load_networkx
 from .fold import Activation, Arrival, Progress
 
 Gathering = tuple[str, int | None]  # a node, and an activation of its fork
@@ -36,8 +36,12 @@ def next_arrivals(progress: Progress) -> list[Arrival]:
     def precedence(gathering: Gathering) -> tuple[int, tuple[int, int]]:
         return shape.node_order[gathering[0]], min(arrival.rank for arrival in gatherings[gathering])
 
+    if len(waits_for) < 2:
+        return []
     # Gatherings that wait only on each other would wait for ever, so the node added first goes.
-    behind = {gathering: _all_waited_for(gathering, waits_for) for gathering in waits_for}
+    nx = load_networkx()
+    waiting = nx.from_dict_of_lists(waits_for, create_using=nx.DiGraph)
+    behind = {gathering: nx.descendants(waiting, gathering) for gathering in waits_for}
     for gathering in sorted(waits_for, key=precedence):
         if all(gathering in behind.get(other, ()) for other in behind[gathering]):
             return in_merge_order(shape, gatherings[gathering])
@@ -52,12 +56,3 @@ def _can_reach(shape: Shape, place: Activation | Arrival, gathering: Gathering) 
     node, fork_activation = gathering
     fork, feeders = shape.join(node)
     return place.node in feeders and place.scope.get(fork) == fork_activation
-
-
-def _all_waited_for(gathering: Gathering, waits_for: dict[Gathering, set[Gathering]]) -> set[Gathering]:
-    found, pending = set[Gathering](), [gathering]
-    while pending:
-        new = waits_for.get(pending.pop(), set()) - found
-        found |= new
-        pending += new
-    return found

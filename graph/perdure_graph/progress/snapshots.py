@@ -1,25 +1,27 @@
 """A `Progress` as JSON and back. Branches share most of their state and history, and do so here too.
 
-The names of the fields of `Shape`, `Task` and `Call`, and the order of those of `Write`, are stored: docs/formats.md.
+The names of the fields of `Shape`, `Task` and `CallState` are stored, and so is the order of those of `Write`.
 """
 
 import math
+from dataclasses import fields
 
 from perdure_checkpoint.codec import Json
-from perdure_checkpoint.journal import FORMAT
 
-from ..definition.shape import Shape
-from .call_fold import Call
+from ..definition import Shape
+from . import records
+from .call_fold import CallState
 from .fold import Activation, Arrival, Progress, Task, types_in
 from .views import Link, View, Write
 
-_DEFAULTS = vars(Call())
+_DEFAULTS = vars(CallState())
+_TASK_FIELDS = [each.name for each in fields(Task) if each.name not in ("activation", "result", "goto", "calls")]
 
 
-def fold(progress: Progress, record: Json) -> None:
-    """Apply any record. A `reset` holds a whole snapshot: forks, upgrades and edits are written so."""
-    if record["k"] == "reset":
-        restore(progress, record["to"])
+def fold(progress: Progress, record: records.Record) -> None:
+    """Apply any record. A `Reset` holds a whole snapshot: forks, upgrades and edits are written so."""
+    if isinstance(record, records.Reset):
+        restore(progress, record.to)
     else:
         progress.apply(record)
 
@@ -27,7 +29,7 @@ def fold(progress: Progress, record: Json) -> None:
 def capture(progress: Progress) -> Json:
     views = _ViewTable()
     return {
-        "format": FORMAT,
+        "format": records.FORMAT,
         "shape": progress.shape.to_json(),
         "limits": progress.limits,
         "failure": progress.failure,
@@ -71,7 +73,7 @@ def restore(progress: Progress, data: Json) -> None:
                 if task.id == data["checkpoint"]:
                     progress.checkpoint = task
             else:
-                task.calls = {key: Call(**call) for key, call in stored.get("calls", {}).items()}
+                task.calls = {key: CallState(**call) for key, call in stored.get("calls", {}).items()}
                 progress.tasks[task.id] = task
                 activation.unfinished += 1
     for source_id, source, node, view, scope, rank, plain, args in data["arrivals"]:
@@ -82,23 +84,11 @@ def _task(task: Task, views: "_ViewTable") -> Json:
     if task.result:
         done = {"id": task.id, "result": views.add(task.result, task.activation.view), "goto": task.goto}
         return done | {"crashes": task.crashes} if task.crashes else done
-    names: tuple[str, ...] = (
-        "id",
-        "arg",
-        "failures",
-        "waiting",
-        "until",
-        "lingering",
-        "position",
-        "failed_at",
-        "edited",
-    )
-    names += ("crashes", "below")
-    stored = {name: value for name in names if (value := getattr(task, name)) not in (None, False)}
+    stored = {name: value for name in _TASK_FIELDS if (value := getattr(task, name)) not in (None, False)}
     return stored | {"calls": {key: _call(call) for key, call in task.calls.items()}} if task.calls else stored
 
 
-def _call(call: Call) -> Json:
+def _call(call: CallState) -> Json:
     return {name: value for name, value in vars(call).items() if value != _DEFAULTS[name]}
 
 

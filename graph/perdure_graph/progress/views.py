@@ -10,7 +10,7 @@ from typing import NamedTuple
 from perdure_checkpoint.codec import REDUCING, Codec, Json, Patch, apply_patches, diff_fields, same
 
 from ..errors import ConflictingUpdate
-from ..state.schema import DERIVED, Values
+from ..state import DERIVED, Values
 
 
 class Write(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError
-from perdure_graph import GraphError
+from perdure_graph.errors import GraphError
 
 from .answering import answer
 from .demo import demo

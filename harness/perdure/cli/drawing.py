@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_graph import END, START, Shape
+from perdure_graph.definition import END, START, Shape
 
 from ..display import safe, shape_json
 from .internals import shape_of

@@ -1,14 +1,13 @@
 """All that the command line needs and the public API does not give. No other module here looks behind that API."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
-from perdure_graph import Graph, LimitExceeded, Observing, Run, Shape
+from perdure_graph.definition import Graph, Shape
+from perdure_graph.engine import Engine
+from perdure_graph.runs import Run
 
 from ..runtime import AsyncRuntime, Runtime
-
-_LIMIT_ADVICE = re.compile(r" To go on, resume it with Limits\((steps|tokens|cost_usd|seconds)=\.\.\.\)\.$")
 
 
 def shape_of(graph: Graph[Any]) -> Shape:
@@ -26,7 +25,7 @@ def converts_input(graph: Graph[Any]) -> bool:
 
 
 def is_instrumented() -> bool:
-    return bool(Observing.observer)
+    return bool(Engine.observer)
 
 
 def orphans_among(rt: Runtime, runs: Iterable[Run[Any]]) -> list[str]:
@@ -34,12 +33,6 @@ def orphans_among(rt: Runtime, runs: Iterable[Run[Any]]) -> list[str]:
     backend = rt._async._backend
     rows = (backend.run(run.id) for run in runs if run.status == "running" and not run.parent_id)
     return [row.id for row in rows if row and row.status == "running" and not backend.is_alive(row.owner)]
-
-
-def split_limit_advice(message: str, cause: BaseException) -> tuple[str, str | None]:
-    """A failure's message without its advice to raise a limit, and that limit's name in `Limits`, if it has any."""
-    advice = _LIMIT_ADVICE.search(message) if isinstance(cause, LimitExceeded) else None
-    return (message[: advice.start()], advice[1]) if advice else (message, None)
 
 
 async def drain(rt: AsyncRuntime) -> None:

@@ -13,7 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
-from perdure_graph import Graph, summary
+from perdure_graph.definition import Graph
+from perdure_graph.errors import summary
 
 from ..store import Embeddings
 from .output import print_traceback

@@ -12,7 +12,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from perdure_checkpoint.errors import PerdureError
-from perdure_graph import Event, TaskEvent
+from perdure_graph.progress import Event, TaskEvent
 
 from ..display import one_line
 from ..runtime import Runtime

@@ -8,7 +8,7 @@ import typer
 
 from perdure_checkpoint.errors import AlreadyAnswered, NotFound
 from perdure_checkpoint.storage import Status
-from perdure_graph import Question, Run
+from perdure_graph.runs import Question, Run
 
 from ..display import json_text, one_line
 from ..runtime import Runtime

@@ -9,10 +9,12 @@ from typing import Annotated, Any, NoReturn, cast
 import typer
 
 from perdure_checkpoint.errors import InvalidInput, ThreadBusy
-from perdure_graph import Graph, Limits, Run, RunFailed
+from perdure_graph.definition import Graph
+from perdure_graph.errors import LimitExceeded
+from perdure_graph.runs import Limits, Run, RunFailed
 
 from ..runtime import OnBusy, Runtime, own_handlers
-from .internals import converts_input, is_agent, split_limit_advice
+from .internals import converts_input, is_agent
 from .loader import source_location
 from .output import DONE, FAILED, WAITING, AsJson, complain, note, print_json, print_result, print_traceback
 from .progress import Board, on_terminal, showing, watching
@@ -20,6 +22,7 @@ from .reading import RunId, Thread, run_or_latest
 from .settings import open_runtime, settings_of
 from .values import parse_json, parse_json_or_text, parse_object, parse_seconds, read_argument
 from .views import print_run, print_runs, run_json, warning_fields, with_cli_options
+from perdure_graph.errors import LimitExceeded
 
 GraphName = Annotated[str, typer.Argument(metavar="GRAPH", help="The name of a graph or agent in the app.")]
 Input = Annotated[str | None, typer.Argument(metavar="INPUT", help="JSON, or text for an agent; @FILE; - for stdin.")]
@@ -271,7 +274,9 @@ def _report_failure(ctx: typer.Context, failure: RunFailed, as_json: bool) -> No
         print_json(run_json(run))
     if settings_of(ctx).traceback:
         print_traceback(cause)
-    message, limit = split_limit_advice(with_cli_options(str(failure)), cause)
+    message, limit = with_cli_options(str(failure)), cause.limit if isinstance(cause, LimitExceeded) else None
+    if limit:  # its last sentence says how to raise the limit in Python
+        message = message.rpartition(". ")[0]
     options = (f" {_LIMIT_FLAGS[limit]}" if limit else "") + settings_of(ctx).repeated_options
     remedy = f" To continue it: perdure resume {run.id}{options}" if run.status == "failed" else ""
     complain(f"{message.rstrip('.')}{source_location(cause)}.{remedy}")

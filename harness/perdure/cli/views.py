@@ -7,7 +7,8 @@ from typing import Any
 
 from rich.text import Text
 
-from perdure_graph import CustomEvent, Event, Question, QuestionEvent, Run, RunEvent, StepEvent, TaskEvent, Usage
+from perdure_graph.progress import CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent
+from perdure_graph.runs import Question, Run, Usage
 
 from ..display import WHY_HOLDING, counted, json_text, one_line, plain, revealed, revealed_prose
 from .output import print_fields, print_table, say, status_text, styled, when

@@ -3,26 +3,14 @@
 import asyncio
 from typing import Any
 
-from perdure_checkpoint.codec import Codec, Json, dumps, loads
+from perdure_checkpoint.codec import Codec, Json, encode_any, from_payload, to_payload
 from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput, NewerFormat, NotFound, ThreadBusy
 from perdure_checkpoint.journal import require_question
 from perdure_checkpoint.storage import QuestionRow, RunRow
-from perdure_graph import (
-    Approve,
-    Deny,
-    Engine,
-    IncompatibleGraph,
-    Interrupted,
-    Outcome,
-    Question,
-    Result,
-    check_name,
-    encode_answer,
-    new_id,
-    question_from,
-    refused,
-    sent_signal,
-)
+from perdure_graph.engine import Engine, new_id
+from perdure_graph.errors import IncompatibleGraph, Interrupted, check_name
+from perdure_graph.progress import records
+from perdure_graph.runs import Approve, Deny, Outcome, Question, Result, encode_answer, question_from, refused
 
 from .detaching import within
 
@@ -45,7 +33,7 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None, w
 
     def store() -> bool:
         now = engine.clock()  # in the transaction, which decides whether the answer is in time
-        return backend.answer(question_id, dumps({"id": question_id, "value": encoded, "at": now}), by, now)
+        return backend.answer(question_id, to_payload(records.Answer(question_id, encoded, now)), by, now)
 
     root, encoded = await engine.threads.run(prepare)
     if not await engine.committer.write(store):
@@ -62,7 +50,9 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None, w
 
 async def signal(engine: Engine, thread: str, name: str, value: Any, wait: float | None) -> Result | None:
     signal_id, backend = new_id(), engine.backend
-    payload = sent_signal(signal_id, thread, name, value, engine.clock())
+    payload = to_payload(
+        records.SentSignal(encode_any(value, "the signal's value"), signal_id, thread, name, engine.clock())
+    )
     engine.refused_signals[signal_id] = None
     try:
         if (run_id := await engine.committer.write(backend.signal, thread, name, payload, engine.clock())) is None:
@@ -78,9 +68,9 @@ async def signal(engine: Engine, thread: str, name: str, value: Any, wait: float
 async def continue_after_mail(engine: Engine, root: RunRow, wait: float | None) -> Result:
     """Continue a run here if that is possible. If not, its present or next owner finds the mail."""
     # An execution that let the run go in the mail's own commit never saw the mail, and is about to make way.
-    while (execution := engine.active.get(root.id)) and execution.ended.done():
+    while (execution := engine.ownership.active.get(root.id)) and execution.ended.done():
         await asyncio.sleep(0.001)
-    engine.poke(root.id)
+    engine.check_mail(root.id)
     if root.graph in engine.catalog.graphs:
         try:
             if result := await within(engine, wait, root, engine.proceed(root, ["waiting", "running"])):
@@ -107,7 +97,7 @@ def open_question(row: QuestionRow | None, question_id: str, now: float) -> Ques
             f"Question {question_id} was withdrawn: run {row.run_id} no longer needs an answer to it."
         )
     if row.answer is not None:
-        given = _decode(question_from(row), loads(row.answer)["value"])
+        given = _decode(question_from(row), from_payload(row.answer, records.Answer).value)
         who = row.answered_by or "someone who gave no name"
         error = AlreadyAnswered(
             f"Question {question_id} was already answered by {who}, who {_said(given)}. That answer stands."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from perdure_checkpoint.codec import brief
 from perdure_checkpoint.errors import InvalidInput
-from perdure_graph import Limits
+from perdure_graph.runs import Limits
 
 from ..store import whole_number
 

@@ -1,7 +1,6 @@
 """The Runtime's operations. They are written once, here; `Runtime` only carries calls over from blocking code."""
 
 import asyncio
-import contextvars
 import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
@@ -10,34 +9,18 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_args
 
-from perdure_checkpoint.codec import dumps, encode_any
 from perdure_checkpoint.errors import InvalidInput, NotFound, ThreadBusy, did_you_mean
 from perdure_checkpoint.journal import intact_questions
 from perdure_checkpoint.opening import DatabaseChoice
 from perdure_checkpoint.storage import UNFINISHED, RunRow, Status, Tree
-from perdure_graph import (
-    Engine,
-    Event,
-    Graph,
-    Interrupted,
-    Limits,
-    Observing,
-    Plan,
-    Question,
-    Result,
-    Resume,
-    Run,
-    RunFailed,
-    check_name,
-    fork_record,
-    input_record,
-    new_id,
-    none_as_input,
-    question_from,
-)
+from perdure_graph.definition import Graph, Plan
+from perdure_graph.engine import Engine, fork_record, new_id, plan_of
+from perdure_graph.errors import Interrupted, check_name
+from perdure_graph.progress import Event
+from perdure_graph.runs import Limits, Question, Result, Resume, Run, RunFailed, question_from
 
 from ..store import AsyncStore, Embeddings, whole_number
-from ..workers import queue
+from ..workers import Worker, recover_runs, to_the_end, wait_for_run
 from . import answers, submit_keys, termination, time_travel, upkeep
 from .arguments import check_id, check_opening, check_page, check_text, checked_limits
 from .detaching import check_wait, in_background, within
@@ -81,6 +64,11 @@ class AsyncRuntime:
         self._backend, self._catalog = self._open.backend, self._open.catalog
 
     async def __aenter__(self) -> Self:
+        try:
+            await self._check_graphs()
+        except BaseException:
+            await self.close()
+            raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -143,17 +131,18 @@ class AsyncRuntime:
         key: str | None = None,
     ) -> Run[S]:
         """Queue a run for `work`, `wait` or `recover`. Runs on one thread take turns. One `key` gives one run."""
-        engine, plan = self._open.engine, self._catalog.add(graph)
+        engine = self._open.engine
+        plan = await engine.register(graph)
         if key is None:
             row = engine.row_for(plan, new_id(), thread, "pending")
-            await self._enqueue(engine, plan, row, input, checked_limits(limits))
+            await engine.enqueue(plan, row, input, checked_limits(limits))
             return self._catalog.listed(Tree([row], []))
         while True:
             run_id, exists = await engine.threads.run(submit_keys.find, self._backend, key)
             row = submit_keys.with_request(engine.row_for(plan, run_id, thread, "pending"), input)
             # The input is not checked again, since its own run may have changed the state that it has to fit.
             if not exists:
-                await self._enqueue(engine, plan, row, input, checked_limits(limits))
+                await engine.enqueue(plan, row, input, checked_limits(limits))
             try:
                 tree = await engine.threads.run(self._backend.tree, run_id)
             except NotFound:  # it was deleted meanwhile, which has freed the key
@@ -168,7 +157,7 @@ class AsyncRuntime:
             raise InvalidInput(f"timeout is a number of seconds, or None for no limit, not {timeout!r:.60}.")
         try:
             async with asyncio.timeout(timeout) as timer:
-                return await _settled(queue.wait(self._open.engine, run_id), raising=False)
+                return await _settled(wait_for_run(self._open.engine, run_id), raising=False)
         except TimeoutError:
             if not timer.expired():
                 raise
@@ -181,7 +170,8 @@ class AsyncRuntime:
         """Serve queued, due and orphaned runs of the registered graphs, until cancelled or closed."""
         if type(concurrency) is not int or not 1 <= concurrency < 2**63:
             raise InvalidInput(f"concurrency must be a whole number from 1 up, not {concurrency!r}.")
-        await queue.work(self._open.engine, concurrency, until_idle)
+        await self._check_graphs()
+        await Worker(self._open.engine, concurrency).work(until_idle)
         await termination.hold()
 
     async def recover(self, *, wait: float | None = None) -> list[Run[Any]]:
@@ -190,11 +180,12 @@ class AsyncRuntime:
         With `wait` seconds, it returns those that have stopped by then, and the others go on in the Runtime.
         """
         check_wait(wait)
+        await self._check_graphs()
         engine, recorder, runs = self._open.engine, self._open.recorder, list[Run[Any]]()
 
         async def recover() -> None:
             await engine.threads.run(recorder.release_claims)
-            await queue.recover(engine, runs)
+            await recover_runs(engine, runs)
             await engine.threads.run(recorder.recover)
 
         await (recover() if wait is None else in_background(engine, wait, recover(), "Recovery"))
@@ -206,7 +197,7 @@ class AsyncRuntime:
         engine = self._open.engine
         root_id = None if run_id is None else (await engine.threads.run(self._catalog.root_of, run_id)).id
         count = await engine.committer.write(self._backend.confirm_restore, root_id)
-        for execution in filter(None, engine.active.values()):
+        for execution in engine.ownership.executions():
             execution.restored &= root_id not in (None, execution.row.id)
         return count
 
@@ -313,7 +304,7 @@ class AsyncRuntime:
         check_wait(wait)
         engine = self._open.engine
         plan, progress = await engine.threads.run(time_travel.progress_at, self._backend, self._catalog, checkpoint_id)
-        row = engine.row_for(plan, new_id(), thread, "running")._replace(stamp=self._catalog.keep_for_run(plan._graph))
+        row = engine.row_for(plan, new_id(), thread, "running")._replace(stamp=self._catalog.keep_for_run(plan.graph))
         record = fork_record(plan, progress, update, checkpoint_id)
         return await _settled(within(engine, wait, row, engine.fork(plan, row, record)))
 
@@ -351,50 +342,32 @@ class AsyncRuntime:
     ) -> Result:
         if on_busy not in get_args(OnBusy):
             raise InvalidInput(f"on_busy cannot be {on_busy!r}. {did_you_mean(on_busy, get_args(OnBusy))}")
-        engine, plan, limits = self._open.engine, self._catalog.add(graph), checked_limits(limits)
+        engine = self._open.engine
+        plan, limits = await engine.register(graph), checked_limits(limits)
         for member in (graph, *plan.descendants):
             member._preflight(limits)
         row = engine.row_for(plan, run_id, thread, "running")._replace(stamp=self._catalog.keep_for_run(graph))
         try:
-            return await queue.to_the_end(engine, await engine.start(plan, row, given, limits))
+            return await to_the_end(engine, await engine.start(plan, row, given, limits))
         except ThreadBusy:
             if on_busy == "reject":
                 raise
         # Joining the queue checks the input, so a bad one cancels nothing.
-        engine.contexts[run_id] = contextvars.copy_context()  # for whichever caller comes to execute it
-        try:
-            await self._enqueue(engine, plan, row._replace(status="pending"), given, limits)
+        with engine.awaited_here(run_id):
+            await engine.enqueue(plan, row._replace(status="pending"), given, limits)
             for other in await engine.threads.run(self._ahead_of, row) if on_busy == "replace" else ():
                 await engine.cancel(other)
-            return await queue.wait(engine, run_id, in_queue=True)
-        finally:
-            del engine.contexts[run_id]
+            return await wait_for_run(engine, run_id, in_queue=True)
+
+    async def _check_graphs(self) -> None:
+        for graph in self._catalog.chosen().values():
+            await self._open.engine.check(plan_of(graph))
 
     def _ahead_of(self, row: RunRow) -> list[RunRow]:
         """The runs that keep a queued one from starting, newest first."""
         ahead = self._backend.runs(thread=row.thread, statuses=UNFINISHED, before=row.id)
         last = self._backend.last_started(row.thread)
         return [*ahead, last] if last and last.holds else ahead
-
-    async def _enqueue(self, engine: Engine, plan: Plan, row: RunRow, given: Any, limits: Limits) -> None:
-        last, loaded = await engine.thread_state(plan, row)
-        request = {"input": encode_any(given, "the input"), "limits": vars(limits)}
-        row = row._replace(stamp=row.stamp or self._catalog.keep_for_run(plan._graph))
-        first_in_line = None
-        if not last and row.thread != row.id:
-            queued = await engine.threads.run(
-                lambda: self._backend.runs(thread=row.thread, statuses=["pending"], limit=1)
-            )
-            first_in_line = next((other for other in queued if other.id != row.id), None)
-        if given is None and (earlier := last or first_in_line) and earlier.id != row.id:
-            raise none_as_input(earlier)
-        if Observing.observer and (notes := Observing.observer.notes_for_queue()):
-            request["notes"] = notes
-        # Behind a thread's first run there is no state yet to check the input against, and later code checks its own.
-        if not first_in_line and loaded.progress.shape.version <= plan.shape.version:
-            record = input_record(plan, loaded, given, limits, row.thread)
-            request |= {} if last else {"opening": record}
-        await engine.committer.write(self._backend.enqueue, row, dumps(request))
 
     async def _resume(self, engine: Engine, run_id: str, resume: Resume, wait: float | None) -> Result:
         row = await engine.threads.run(self._catalog.root_of, run_id)
@@ -413,7 +386,7 @@ class AsyncRuntime:
         if row.status != "completed" and (
             result := await within(engine, wait, row, engine.proceed(row, [*UNFINISHED, "failed"], resume))
         ):
-            return await queue.to_the_end(engine, result) if wait is None else result
+            return await to_the_end(engine, result) if wait is None else result
         run = await engine.fetch(row.id)
         if run.status in ("cancelled", "failed"):
             failed = _FOLLOWED if row.head else "never started: its input was refused"
@@ -430,7 +403,7 @@ class AsyncRuntime:
         child = await engine.threads.run(self._catalog.row, child_id)
         plan = await engine.threads.run(self._plan_if_needed, root, child)
         edit = Resume(None, update, True)
-        if not (plan and await engine.proceed(child, ["failed", "waiting", "running"], edit, graph=plan._graph)):
+        if not (plan and await engine.proceed(child, ["failed", "waiting", "running"], edit, plan=plan)):
             raise InvalidInput(
                 f"The child run {child_id} is {child.status} under the {root.status} run {root.id}, and will not go on "
                 "from its state, so an update cannot change it. Give the update to the root, or fork a checkpoint."

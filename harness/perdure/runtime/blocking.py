@@ -64,6 +64,12 @@ class Runtime:
         self._thread.start()
 
     def __enter__(self) -> Self:
+        try:
+            for graph in self._async._catalog.chosen().values():
+                graph.check()
+        except BaseException:
+            self.close()
+            raise
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import RunRow
-from perdure_graph import Engine, Result, summary
+from perdure_graph.engine import Engine
+from perdure_graph.errors import summary
+from perdure_graph.runs import Result
 
 T = TypeVar("T", Result, Result | None)
 log = logging.getLogger("perdure")
@@ -34,7 +36,7 @@ async def within(engine: Engine, wait: float | None, row: RunRow, work: Coroutin
     task = engine.spawn(work)
     await asyncio.wait([task], timeout=wait)
     while not task.done():
-        stored = await engine.threads.run(engine.backend.run, row.id) if engine.active.get(row.id) else None
+        stored = await engine.threads.run(engine.backend.run, row.id) if engine.ownership.active.get(row.id) else None
         if stored and stored.head > row.head and not task.done():
             task.add_done_callback(report)
             return Result(await engine.fetch(row.id))

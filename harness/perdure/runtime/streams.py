@@ -7,28 +7,29 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeAlias
 
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.journal import Following
-from perdure_checkpoint.storage import Record
-from perdure_graph import OFFSET_BITS, POLL_SECONDS, CustomEvent, Engine, Event, Execution, Task, events_of
+from perdure_checkpoint.storage import Record as RecordRow
+from perdure_graph.engine import POLL_SECONDS, Engine, Execution, Follower
+from perdure_graph.progress import OFFSET_BITS, CustomEvent, Event, Task, events_of, records
 
 _PAGE = 500
 _LIVE_BACKLOG = 10_000  # events that were never stored, kept for a slow reader before the oldest are dropped
 _SHORTEST_POLL = 0.002
+
+_Page: TypeAlias = list[tuple[RecordRow, records.Record]]
 
 
 class _Reader:
     def __init__(self, run_id: str, after: int) -> None:
         self.run_id = run_id
         self.after = after
-        self.last_record = max(after >> OFFSET_BITS, 1) - 1
         self.live: deque[tuple[int, CustomEvent]] = deque(maxlen=_LIVE_BACKLOG)  # each after that record of its run
-        self.stirred = asyncio.Event()
+        self.woken = asyncio.Event()
 
-    def weave(self, records: list[Record], heads: dict[str, float], codec: Codec) -> list[Event]:
+    def weave(self, page: _Page, heads: dict[str, float], codec: Codec) -> list[Event]:
         """Stored events with the live ones among them. `heads` says how far some runs have now been read."""
         queues: dict[str, deque[tuple[int, CustomEvent]]] = {}
         for item in self.live:
@@ -40,13 +41,12 @@ class _Reader:
             while queue and queue[0][0] <= head:
                 events.append(replace(queue.popleft()[1], offset=self.after))
 
-        for record in records:
-            release(record.run_id, record.seq - 1)
-            for event in events_of(record, codec):
+        for row, record in page:
+            release(row.run_id, row.seq - 1)
+            for event in events_of(row, record, codec):
                 if event.offset > self.after:
                     events.append(event)
                     self.after = event.offset
-            self.last_record = record.offset
         for run_id, head in heads.items():
             release(run_id, head)
         self.live.clear()
@@ -58,14 +58,15 @@ class Streams:
     def __init__(self) -> None:
         self._readers: set[_Reader] = set()
 
-    def live(self, execution: Execution, task: Task, value: Any) -> None:
+    def publish(self, execution: Execution, task: Task, value: Any) -> None:
+        """Show an event that is not stored to the readers of its run."""
         journal = execution.journal
         for reader in self._readers:
             if execution.descends_from(reader.run_id):
-                at = datetime.fromtimestamp(execution.engine.clock(), UTC)
+                at = datetime.fromtimestamp(execution.process.clock(), UTC)
                 event = CustomEvent(execution.row.id, 0, at, task.activation.node, task.id, value)
                 reader.live.append((journal.position.seq, event))
-                reader.stirred.set()
+                reader.woken.set()
                 if journal.batch.records:  # which come first, so the event would wait for them
                     journal.flush()
 
@@ -76,31 +77,30 @@ class Streams:
         if not isinstance(after, int) or not 0 <= after < 2**63:
             raise InvalidInput(f"after must be an event's offset, or 0 for the beginning, not {after!r:.60}.")
         reader, backend, patience = _Reader(run_id, after), engine.backend, _SHORTEST_POLL
-        following = Following(backend, midway=after > 0)
+        follower = Follower(backend, run_id, max(after >> OFFSET_BITS, 1) - 1)
 
-        def read(talking: set[str]) -> tuple[bool, dict[str, float], list[Record]]:
+        def read(talking: set[str]) -> tuple[bool, dict[str, float], _Page]:
             over = is_over()
             # A run that is over commits nothing more, so its live events have nothing left to wait for.
             heads = {run: math.inf if over or not (row := backend.run(run)) else row.head for run in talking}
-            records = backend.follow(reader.last_record, _PAGE, run_id)
-            following.check(records)
-            return (over, heads, records) if len(records) < _PAGE else (False, {}, records)
+            page = follower.next_page(_PAGE)
+            return (over, heads, page) if len(page) < _PAGE else (False, {}, page)
 
         self._readers.add(reader)
-        engine.committer.listeners.add(reader.stirred.set)
+        engine.committer.listeners.add(reader.woken.set)
         try:
             while True:
-                reader.stirred.clear()
-                over, heads, records = await engine.threads.run(read, {event.run_id for _, event in reader.live})
-                if events := reader.weave(records, heads, engine.catalog.shared_codec()):
-                    patience = _SHORTEST_POLL  # the end of a run, and other processes' commits, stir no reader
+                reader.woken.clear()
+                over, heads, page = await engine.threads.run(read, {event.run_id for _, event in reader.live})
+                if events := reader.weave(page, heads, engine.catalog.shared_codec()):
+                    patience = _SHORTEST_POLL  # the end of a run, and other processes' commits, wake no reader
                     yield events
                 if over and not reader.live:
                     return
-                if not over and len(records) < _PAGE:
+                if not over and len(page) < _PAGE:
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(reader.stirred.wait(), patience)
+                        await asyncio.wait_for(reader.woken.wait(), patience)
                     patience = min(2 * patience, POLL_SECONDS)
         finally:
             self._readers.remove(reader)
-            engine.committer.listeners.discard(reader.stirred.set)
+            engine.committer.listeners.discard(reader.woken.set)

@@ -10,7 +10,7 @@ from typing import Any
 from perdure_checkpoint.codec import canonical_bytes
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import Backend, RunRow
-from perdure_graph import check_name
+from perdure_graph.errors import check_name
 
 _MOST_AT_ONCE = 500
 

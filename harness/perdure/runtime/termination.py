@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from perdure_checkpoint.system import call_soon, reset_signals_in_forked_child
-from perdure_graph import Engine
+from perdure_graph.engine import Engine
 
 _STOPPING = {signal.SIGINT, signal.SIGTERM}
 _engines: set[Engine] = set()

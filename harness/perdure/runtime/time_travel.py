@@ -7,20 +7,10 @@ from typing import Any
 from perdure_checkpoint.errors import NotFound
 from perdure_checkpoint.journal import Reading
 from perdure_checkpoint.storage import Backend, RunRow
-from perdure_graph import (
-    START,
-    Catalog,
-    Loaded,
-    Plan,
-    Progress,
-    StateAt,
-    Task,
-    cached_property,
-    copy_of_child,
-    fit,
-    replay,
-    restore,
-)
+from perdure_graph.cached import cached_property
+from perdure_graph.definition import START, Plan
+from perdure_graph.engine import Catalog, Loaded, StateAt, copy_of_child, fit, read_snapshot, replay
+from perdure_graph.progress import Progress, Task, restore
 
 
 class Checkpoint:
@@ -93,7 +83,7 @@ def _copy_completed_children(backend: Backend, progress: Progress) -> None:
 
 
 def _positions(reading: Reading, progress: Progress) -> Iterator[tuple[str | None, int, float | None]]:
-    if (snapshot := reading.snapshot()) is not None:
+    if snapshot := read_snapshot(reading):
         restore(progress, snapshot)
         yield None, reading.position.seq, snapshot.get("at")
-    yield from ((record.run_id, record.seq, record.at) for record in replay(reading, progress))
+    yield from ((row.run_id, row.seq, row.at) for row, _ in replay(reading, progress))

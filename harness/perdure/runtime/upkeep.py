@@ -7,9 +7,12 @@ from functools import partial
 
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.errors import CorruptJournal, InvalidInput, NewerFormat, NotFound, PerdureError, StorageError
-from perdure_checkpoint.journal import Position, Reading, log, make_snapshot, open_request
-from perdure_checkpoint.storage import UNFINISHED, Backend, Record, RunRow, Snapshot, Status
-from perdure_graph import Catalog, Loaded, Plan, Progress, capture, load, queued_input, queued_record, replay, summary
+from perdure_checkpoint.journal import Position, Reading, log, make_snapshot
+from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, Snapshot, Status
+from perdure_graph.definition import Plan
+from perdure_graph.engine import Catalog, Loaded, load, queued_input, queued_record, read_request, read_snapshot, replay
+from perdure_graph.errors import summary
+from perdure_graph.progress import Progress, capture
 
 PAGE = 500
 _UNSETTLED: tuple[Status, ...] = (*UNFINISHED, "failed")
@@ -109,9 +112,9 @@ def _new_base(
     needed = [0 if run.id == thread else run.head for run in children]
     reading, progress = Reading(backend, last.id, snapshot_at=0), Progress(Codec())
     earlier = 1 if reading.position.seq else 0  # the checkpoint that an earlier prune left as the base
-    if earlier and reading.snapshot()["at"] >= before:
+    if earlier and read_snapshot(reading)["at"] >= before:
         return None, 0
-    marks: list[Record] = [record for record in replay(reading, progress) if progress.checkpoint]
+    marks = [row for row, _ in replay(reading, progress) if progress.checkpoint]
     stays = min(len(marks) - keep_last, sum(mark.at < before for mark in marks))
     while stays >= 0 and (marks[stays].offset > up_to or any(marks[stays].seq > head for head in needed)):
         stays -= 1
@@ -119,7 +122,7 @@ def _new_base(
         return None, 0
     mark = marks[stays]
     reading, progress = Reading(backend, mark.run_id, snapshot_at=mark.seq - 1), Progress(Codec())
-    if not any(record.seq == mark.seq for record in replay(reading, progress)):
+    if not any(row.seq == mark.seq for row, _ in replay(reading, progress)):
         return None, 0  # another process has pruned it meanwhile
     return make_snapshot(mark.seq, mark.digest, capture(progress) | {"at": mark.at}, base=True), stays + earlier
 
@@ -128,10 +131,10 @@ def _check_request(backend: Backend, catalog: Catalog, plan: Plan, run: RunRow) 
     codec, last, mail = catalog.codec(plan), backend.last_started(run.thread), backend.mail(run.id)
     if not mail or mail[0].kind != "request":  # it has started meanwhile
         return
-    request = open_request(run, mail)
+    request = read_request(run, mail)
     loaded = (last and load(backend, last.id, codec)) or Loaded(Progress(codec), Position.start(run.thread))
     try:
-        if last or "opening" in request or not backend.runs(thread=run.thread, before=run.id, limit=1):
+        if last or request.opening or not backend.runs(thread=run.thread, before=run.id, limit=1):
             queued_record(plan, loaded, run, request)
         elif run.signature != plan.shape.signature:  # behind a thread's first run, there is no state yet to update
             queued_input(plan, codec, run, request)

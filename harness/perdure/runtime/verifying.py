@@ -11,13 +11,14 @@ from perdure_checkpoint.journal import (
     is_intact,
     missing_child,
     open_mail,
-    open_request,
     require_question,
     require_row,
     require_status,
 )
 from perdure_checkpoint.storage import Backend, RunRow, require_listener, signal_is_intact
-from perdure_graph import load, name_in, summary
+from perdure_graph.engine import load, read_records, read_request, status_after
+from perdure_graph.errors import summary
+from perdure_graph.progress import WAIT_FOR, address_of, name_in
 
 from .upkeep import PAGE, Problem, may_go_on, threads_of
 
@@ -66,11 +67,11 @@ def _journal(backend: Backend, thread: str) -> None:
         # Not the runs that have moved since: `last` may be one of them, and its own end is checked by reading it.
         ends = {run.head: run for run in backend.runs(thread=thread, before=last.id) if run.head}
         reading = Reading(backend, last.id, snapshot_at=0)
-        for record, data in reading.records():
-            if run := ends.pop(record.seq, None):
-                if (run.id, run.digest) != (record.run_id, record.digest):
-                    raise damaged(run, record.seq, f"run {run.id} does not end where its row says")
-                require_status(run, data)
+        for row, record in read_records(reading):
+            if run := ends.pop(row.seq, None):
+                if (run.id, run.digest) != (row.run_id, row.digest):
+                    raise damaged(run, row.seq, f"run {run.id} does not end where its row says")
+                require_status(run, status_after(record))
         for run in (run for run in ends.values() if run.head > reading.position.seq):
             raise damaged(run, run.head, f"run {run.id} does not end where its row says")
 
@@ -96,7 +97,7 @@ def _run(backend: Backend, run_id: str) -> None:
     asked = {require_question(question).address for question in tree.questions if question.run_id == run.id}
     listening = {require_listener(listener).address for listener in backend.listeners(run.id)}
     if not run.head and run.status == "pending":
-        open_request(run, mail)
+        read_request(run, mail)
     elif run.head and run.status != "running" and may_go_on(backend, run):
         _waits(backend, run, asked | listening | {item.address for item in mail})
 
@@ -106,15 +107,10 @@ def _waits(backend: Backend, run: RunRow, reachable: set[str]) -> None:
     loaded, found = load(backend, run.id, Codec()), None
     tasks = loaded.progress.tasks.values() if loaded else ()
     for task, key, call in [(each, *item) for each in tasks for item in each.calls.items()]:
-        stranded = f"{task.id}/{key}" not in reachable
+        stranded = address_of(task.id, key) not in reachable
         if call.question and stranded:
             found = damaged(run, run.head, f"question {call.question}, or its answer, is missing")
-        elif (
-            name_in(key) == "ctx.wait_for"
-            and task.waiting
-            and stranded
-            and not (call.result or call.answer or call.deaf)
-        ):
+        elif name_in(key) == WAIT_FOR and task.waiting and stranded and not (call.result or call.answer or call.deaf):
             found = damaged(run, run.head, f"run {run.id} waits for a signal that can no longer reach it")
         elif call.child and call.operation and not backend.run(call.child):
             found = missing_child(run, call.child)

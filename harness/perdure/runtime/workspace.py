@@ -22,9 +22,12 @@ from perdure_checkpoint.system import (
     running_loop,
     sync_folder,
 )
-from perdure_graph import Attempt, Catalog, Engine, Graph
+from perdure_graph.calls import Attempt
+from perdure_graph.definition import Graph
+from perdure_graph.engine import Catalog, Engine
 
-from ..store import AsyncStore, Embeddings, Store, node_store
+from ..context import Context, SyncContext
+from ..store import AsyncStore, Embeddings, Store
 from . import termination, upkeep, verifying
 from .recorder import Recorder
 from .streams import Streams
@@ -50,7 +53,7 @@ class Workspace:
         max_crashes: int | None,
     ) -> None:
         self._max_crashes = max_crashes
-        self.path, self.deps, self.clock, self._grace = Path(path).expanduser().absolute(), deps, clock, grace
+        self.path, self._deps, self.clock, self._grace = Path(path).expanduser().absolute(), deps, clock, grace
         self.catalog = Catalog(self._reading, types, clock)
         self.catalog.add_all(graphs)
         self._open_backend = partial(open_backend, self.path, database)
@@ -64,7 +67,6 @@ class Workspace:
         self.threads = Threads()
         self.store = AsyncStore._attach(self.blocking_store, self.threads)
         self.streams = Streams()
-        self.live: Callable[..., None] = self.streams.live
         self.recorder = Recorder(self.path, self.backend, clock)
         self._history: History | None = None
         self._history_lock = threading.Lock()
@@ -86,7 +88,16 @@ class Workspace:
         self.require_open()
         if self._engine is None:
             self._engine = Engine(
-                self.backend, self._owner, self.threads, self.catalog, self, self.clock, self._grace, self._max_crashes
+                self.backend,
+                self._owner,
+                self.threads,
+                self.catalog,
+                deps=self._deps,
+                make_context=self._context,
+                on_live_event=self.streams.publish,
+                clock=self.clock,
+                grace=self._grace,
+                max_crashes=self._max_crashes,
             )
             self._engine.committer.listeners.add(self.recorder.wake)
             termination.watch(self._engine)
@@ -94,8 +105,8 @@ class Workspace:
             raise PerdureError("An AsyncRuntime belongs to one event loop. Open one for each, or share a Runtime.")
         return self._engine
 
-    def node_store(self, attempt: Attempt, blocking: bool) -> Store | AsyncStore:
-        return node_store(self.blocking_store, self.threads, attempt, blocking)
+    def _context(self, attempt: Attempt, blocking: bool) -> Context | SyncContext:
+        return (SyncContext if blocking else Context)(attempt, self.blocking_store)
 
     def history(self) -> "History":
         with no_fork:
@@ -204,7 +215,7 @@ class Workspace:
     def _hang_up(self) -> None:
         if not self._hung_up:
             self._hung_up = True
-            self.backend.unregister_owner(self._engine.owner if self._engine else self._owner)
+            self.backend.unregister_owner(self._engine.ownership.token if self._engine else self._owner)
             self.backend.close()
 
     def _close_history(self) -> None:

@@ -13,7 +13,7 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from perdure_checkpoint.errors import AlreadyAnswered
-from perdure_graph import summary
+from perdure_graph.errors import summary
 
 from .api import Error, Failure
 from .core import Problem, Site, first_answer, parse_json, problem_of, read_body

@@ -8,7 +8,8 @@ from .batch import Batch
 from .embeddings import Embeddings
 from .errors import UnknownType, VersionConflict
 from .items import Item
-from .recorded import node_store as node_store
+from .recorded import async_node_store as async_node_store
+from .recorded import blocking_node_store as blocking_node_store
 from .store import Store
 from .untyped import as_json as as_json
 

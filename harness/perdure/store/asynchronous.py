@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.system import Threads
-from perdure_graph import must_await
+from perdure_graph.calls import must_await
 
 from .arguments import shown
 from .store import Store

@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure_checkpoint.storage import unpack_namespace, unpack_text
 from perdure_checkpoint.system import Threads
-from perdure_graph import Attempt, NodeStoreCalls
+from perdure_graph.calls import Attempt, NodeStoreCalls
 
 from .asynchronous import AsyncStore
 from .batch import Batch, Write, writes_of
@@ -17,9 +17,12 @@ _READS = ("get", "item", "items", "keys", "namespaces", "search")
 _WRITES = ("put", "delete", "increment", "apply")
 
 
-def node_store(store: Store, threads: Threads, attempt: Attempt, blocking: bool) -> Store | AsyncStore:
-    recording = _NodeStore(store, NodeStoreCalls(attempt))
-    return recording if blocking else _AsyncNodeStore(recording, threads)
+def blocking_node_store(store: Store, attempt: Attempt) -> Store:
+    return _NodeStore(store, NodeStoreCalls(attempt))
+
+
+def async_node_store(store: Store, attempt: Attempt) -> AsyncStore:
+    return _AsyncNodeStore(_NodeStore(store, NodeStoreCalls(attempt)), attempt.process.threads)
 
 
 class _NodeStore(Store):

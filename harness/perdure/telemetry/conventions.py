@@ -9,7 +9,9 @@ from urllib.parse import urlsplit
 from opentelemetry.trace import SpanKind
 
 from perdure_checkpoint.codec import Json, is_ours, name_of
-from perdure_graph import Attempt, Execution, StepInfo, storable_text
+from perdure_graph.calls import Attempt, StepInfo
+from perdure_graph.engine import Execution
+from perdure_graph.errors import storable_text
 
 from ..agents import (
     Agent,
@@ -42,7 +44,7 @@ class Description(NamedTuple):
 
 
 def of_run(execution: Execution) -> Description:
-    row, graph = execution.row, execution.plan._graph
+    row, graph = execution.row, execution.plan.graph
     attributes: Attributes = {"perdure.run.id": row.id, "gen_ai.conversation.id": row.thread}
     if row.parent_id:
         attributes["perdure.run.parent_id"] = row.parent_id

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from perdure_checkpoint.errors import InvalidInput, MissingExtra
-from perdure_graph import Observing
+from perdure_graph.engine import Engine
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -21,12 +21,12 @@ def instrument(provider: "TracerProvider | None" = None, *, content: bool = Fals
     try:
         from .tracing import Tracing, global_provider
 
-        Observing.observer = tracing = Tracing(provider or global_provider(), content)
+        Engine.observer = tracing = Tracing(provider or global_provider(), content)
     except ImportError as error:
         raise MissingExtra("Telemetry", "otel") from error
 
     def stop() -> None:
-        if Observing.observer is tracing:
-            Observing.observer = None
+        if Engine.observer is tracing:
+            Engine.observer = None
 
     return stop

@@ -22,7 +22,11 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from perdure_checkpoint.codec import Json
 from perdure_checkpoint.errors import Fenced
-from perdure_graph import UNOBSERVED, Execution, Observation, message_of, scrubbed, storable_text
+from perdure_graph.calls import UNOBSERVED, Observation
+from perdure_graph.engine import Execution
+from perdure_graph.errors import message_of, storable_text
+from perdure_graph.progress import records
+from perdure_graph.redaction import scrubbed
 
 from .conventions import Attributes, Description, describe, error_type, of_run
 
@@ -71,8 +75,8 @@ class Tracing:
         self.tracer = provider.get_tracer("perdure")
 
     @_harmless
-    def watch(self, execution: Execution, run_context: contextvars.Context) -> "_Stretch":
-        return run_context.run(_Stretch, self, execution)
+    def watch(self, execution: Execution) -> "_Stretch":
+        return execution.context.run(_Stretch, self, execution)
 
     def notes_for_queue(self) -> dict[str, Json]:
         return {_CALLER: headers} if (headers := _current_headers()) else {}
@@ -149,7 +153,7 @@ class _Stretch:
     def note(self, changes: dict[str, Json]) -> None:
         """It shares the next commit, and so costs no fsync."""
         if changes and not self.concluded:
-            self.execution.record({"k": "notes", "notes": changes})
+            self.execution.record(records.Notes(changes))
 
     @_harmless
     def _begin(self, subject: Any, detail: Any) -> "_Span":
@@ -190,7 +194,7 @@ class _Span:
         _innermost.set(self)
 
     def __enter__(self) -> Callable[[Any], None]:
-        self._timer = self._stretch.execution.loop.call_later(_NOTE_AFTER_SECONDS, self._keep_now)
+        self._timer = self._stretch.execution.process.loop.call_later(_NOTE_AFTER_SECONDS, self._keep_now)
         return functools.partial(setattr, self, "_outcome")
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -10,7 +10,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from perdure_graph import CURRENT, INSIDE_STEP, Attempt
+from perdure_graph.calls import Attempt
+from perdure_graph.current import CURRENT, INSIDE_STEP
 
 from ..agents import Agent
 from .steps import Place
@@ -32,7 +33,7 @@ _EVENTS = _FILES | _CALLS
 _WRITING = os.O_WRONLY | os.O_RDWR
 _HARMLESS = ("importlib", "logging", "tempfile")  # packages whose writes nobody minds repeating
 
-_watching: dict[Path, "Audit"] = {}  # by workspace
+_watching: dict[object, "Audit"] = {}  # by engine
 
 
 class Act(NamedTuple):
@@ -48,22 +49,22 @@ class Audit:
         self._first: dict[tuple[str, int, str], Attempt] = {}
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, engine: object) -> Iterator[None]:
         _install()
-        _watching[self._workspace] = self
+        _watching[engine] = self
         try:
             yield
         finally:
-            del _watching[self._workspace]
+            del _watching[engine]
 
     def note(self, attempt: Attempt, event: str, args: tuple[Any, ...]) -> None:
         verb, index = _EVENTS[event]
-        target, execution = args[index], attempt.execution
+        target, execution = args[index], attempt.host
         if isinstance(target, int) or (event == "open" and not args[2] & _WRITING):
             return
         if event == "os.remove" and sys._getframe(2).f_globals.get("__name__") == "shutil" and args[1] != -1:
             return  # `rmtree` names each file without its folder, and has an event of its own
-        if event in _CALLS and isinstance(execution.engine.catalog.graphs.get(execution.row.graph), Agent):
+        if event in _CALLS and isinstance(execution.plan.graph, Agent):
             return  # which is how an agent reaches its model and its MCP servers
         name = ":".join(map(str, target[:2])) if isinstance(target, tuple) else os.fsdecode(target)
         if name == os.devnull or name.startswith(str(self._workspace)):
@@ -80,8 +81,7 @@ def _install() -> None:
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
         if _watching and event in _EVENTS and (attempt := CURRENT.get()):
-            step, host = INSIDE_STEP.get(), attempt.execution.engine.host
-            if step is None and (audit := _watching.get(getattr(host, "path", Path()))):
+            if INSIDE_STEP.get() is None and (audit := _watching.get(attempt.process)):
                 with suppress(TypeError):  # a target of an odd kind must not fail the call that is being watched
                     audit.note(attempt, event, args)
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from perdure_graph import RunFailed, summary
+from perdure_graph.errors import summary
+from perdure_graph.runs import RunFailed
 
 from .comparing import first_difference
 from .steps import Place

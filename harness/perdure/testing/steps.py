@@ -6,7 +6,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from perdure_graph import Attempt, StepInfo, Suspended, is_async
+from perdure_graph.calls import Attempt, StepInfo
+from perdure_graph.definition import is_async
+from perdure_graph.errors import Suspended
 
 _PATIENCE_SECONDS = 5.0
 
@@ -17,7 +19,7 @@ class Place(NamedTuple):
 
     @staticmethod
     def of(attempt: Attempt) -> "Place":
-        return Place(attempt.execution.row.graph, attempt.task.activation.node)
+        return Place(attempt.host.row.graph, attempt.task.activation.node)
 
     def __str__(self) -> str:
         return f"node {self.node!r} of {self.graph!r}"

@@ -16,30 +16,17 @@ from perdure_checkpoint.journal import Outcome as Committed
 from perdure_checkpoint.journal import _Group
 from perdure_checkpoint.sqlite import SqliteBackend
 from perdure_checkpoint.storage import Record
-from perdure_graph import (
-    Engine,
-    Event,
-    Graph,
-    Limits,
-    Outcome,
-    Question,
-    QuestionEvent,
-    Result,
-    Run,
-    RunEvent,
-    RunFailed,
-    StepEvent,
-    TaskEvent,
-    events_of,
-    load,
-    unknown_outcomes,
-)
+from perdure_graph.definition import Graph
+from perdure_graph.engine import Engine, load, unknown_outcomes
+from perdure_graph.progress import Event, QuestionEvent, RunEvent, StepEvent, TaskEvent, events_of, records
+from perdure_graph.runs import Limits, Outcome, Question, Result, Run, RunFailed
 
 from ..runtime import AsyncRuntime, Recorder
 from .audit import Audit
 from .clock import Clock
 from .comparing import Ids, says_nothing
 from .steps import Place, Steps
+from contextlib import ExitStack
 
 _MOST_WAITS = 1000
 _PATIENCE_SECONDS = 5.0
@@ -90,8 +77,9 @@ class Trial:
 
     async def run(self) -> None:
         async with _opened(self._workflow.deps) as deps:
-            with self.audit.watching():
+            with ExitStack() as audits:
                 async with self._runtime(deps) as rt:
+                    audits.enter_context(self.audit.watching(rt._open.engine))
                     for name, value in self._workflow.signals:
                         await rt.signal("crash-matrix", name, value)
                     self._arm(rt._open.engine)
@@ -100,6 +88,7 @@ class Trial:
                     await self._outlast_threads()
                     self.steps.thaw()
                     async with self._runtime(deps) as rt:
+                        audits.enter_context(self.audit.watching(rt._open.engine))
                         self._survey(rt)
                         await self._finish(rt, deps, restarted=True)
 
@@ -116,7 +105,7 @@ class Trial:
         )
         # Nothing resumes from history, so a trial need not pay for it.
         rt._open.recorder = _NoHistory(rt.workspace, rt._backend, self._clock)
-        rt._open.engine.rehearsal = self.steps.wrap
+        rt._open.engine.wrap_step = self.steps.wrap
         return rt
 
     def _database(self) -> SqliteBackend:
@@ -279,7 +268,9 @@ def _describe(group: _Group) -> str:
     parts = [told.get(_name_of(write), "") for write, _ in group.transitions]
     for batch, _ in group.batches:
         for body, digest in batch.records:
-            parts += map(_in_words, events_of(Record(0, batch.run_id, 0, 0, body, digest), Codec()))
+            parts += map(
+                _in_words, events_of(Record(0, batch.run_id, 0, 0, body, digest), records.decode(body, ""), Codec())
+            )
     parts = [part for part in dict.fromkeys(parts) if part]
     return ", ".join(parts[:_SHOWN_OF_A_COMMIT]) + ", ..." * (len(parts) > _SHOWN_OF_A_COMMIT) or "a ctx call"
 

@@ -145,7 +145,9 @@ def test_an_answer_in_the_commit_that_lets_its_run_go_still_continues_it(workspa
             committer, send = engine.committer, engine.committer._send
 
             def send_release_with_answer():
-                if not any(execution and execution.journal.batch.release for execution in engine.active.values()):
+                if not any(
+                    execution and execution.journal.batch.release for execution in engine.ownership.active.values()
+                ):
                     return send()
                 releasing.set()
                 if not committer._transitions:

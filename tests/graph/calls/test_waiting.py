@@ -109,7 +109,7 @@ def test_a_waiting_run_holds_nothing_in_memory(rt):
 
     async def hold(state, ctx):
         payment = Payment(amount=1)
-        held.extend(map(weakref.ref, (payment, ctx._attempt.execution)))
+        held.extend(map(weakref.ref, (payment, ctx._attempt.host)))
         await ctx.wait_for("go")
 
     assert rt.run(chain(hold), {}, thread="t").status == "waiting"

@@ -3,9 +3,11 @@
 import asyncio
 import threading
 
+import msgspec
 import pytest
 
 from perdure import AsyncRuntime, Interrupted, Outcome, Retry, Runtime, ThreadBusy, current_step
+from perdure_graph.progress import records
 from tests.support import chain, eventually, stored
 
 
@@ -74,8 +76,9 @@ def test_a_child_that_a_dead_owner_took_is_taken_back(rt):
 
 def post_late(step, outcome):
     """As a process does that made the call, and then could not commit its outcome."""
-    execution = step._attempt.execution
-    return execution.engine.lingering.post(execution.row.id, step._attempt.address(step._call), outcome)
+    return step._attempt.host.mailbox.post_late(
+        step._attempt.address(step._call), msgspec.convert(outcome, records.Late)
+    )
 
 
 def test_the_late_error_of_one_try_does_not_settle_the_next(rt):
@@ -103,7 +106,7 @@ def test_the_late_result_of_an_idempotent_step_does_not_change_its_key(rt):
     async def node(state, ctx):
         if steps:
             await post_late(steps[0], {"value": None, "try": 0})
-            ctx._attempt.execution.tick(look_for_mail=True)
+            ctx._attempt.host.tick(look_for_mail=True)
             await ctx.now()
         await ctx.step("fetch", fetch, idempotent=True)
 

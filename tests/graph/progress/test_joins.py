@@ -181,4 +181,4 @@ def test_forks_are_the_immediate_dominators():
         rng.shuffle(edges)
         expected = networkx.immediate_dominators(networkx.DiGraph(edges), START)
         shape = Shape("random", 1, nodes, [[*edge, "router"] for edge in edges], {}, {})
-        assert shape._forks() == {node: expected[node] for node in nodes}, seed
+        assert {node: shape.join(node).fork for node in nodes} == {node: expected[node] for node in nodes}, seed

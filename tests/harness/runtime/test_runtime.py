@@ -105,7 +105,7 @@ def test_a_waiting_run_holds_no_memory(rt):
     held = []
 
     def node(state, ctx):
-        held.append(weakref.ref(ctx._attempt.execution.progress))
+        held.append(weakref.ref(ctx._attempt.host.progress))
         ctx.ask("word?")
 
     rt.run(chain(node), {}, thread="t")

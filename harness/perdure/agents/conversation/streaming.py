@@ -5,8 +5,9 @@ import secrets
 from collections.abc import Iterable
 
 from perdure_checkpoint.system import escape_surrogates
-from perdure_graph import Context, CustomEvent, Event, TaskEvent
+from perdure_graph.progress import CustomEvent, Event, TaskEvent
 
+from ..context import Context
 from .messages import Message
 from .model import Delta
 

@@ -4,30 +4,18 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.storage import RunRow
-from perdure_graph import (
-    APPROVE,
-    Approve,
-    Context,
-    Deny,
-    Options,
-    Progress,
-    Retry,
-    Run,
-    SyncContext,
-    Task,
-    Usage,
-    as_record,
-    current_step,
-    is_step_or_child,
-    load,
-    merged_values,
-    name_in,
-    scrubbed,
-)
+from perdure_graph.calls import Options, current_step
+from perdure_graph.definition import Retry
+from perdure_graph.engine import Engine, as_record, load, merged_values
+from perdure_graph.progress import APPROVE, Progress, Task, is_step_or_child, name_in
+from perdure_graph.redaction import scrubbed
+from perdure_graph.runs import Approve, Deny, Run, Usage
+
+from ..context import Context, SyncContext
 
 T = TypeVar("T")
 
@@ -90,12 +78,13 @@ def observe_model_call(ctx: Context, model: object, request: object) -> Abstract
 
 
 def sync_context(ctx: Context) -> SyncContext:
-    return ctx._blocking()
+    blocking: SyncContext = ctx._attempt.process.make_context(ctx._attempt, True)
+    return blocking
 
 
 def has_reducer(ctx: Context, field: str) -> bool | None:
     """Whether a field of the node's state has a reducer, or None if there is no such field."""
-    declared = ctx._fields().get(field)
+    declared = ctx._fields.get(field)
     return None if declared is None else bool(declared.reducer)
 
 
@@ -162,7 +151,7 @@ class StoredRuns:
     """Reads other runs from inside a node. Its methods block, so they are called through `in_thread`."""
 
     def __init__(self, ctx: Context, *classes: type) -> None:
-        engine = ctx._attempt.execution.engine
+        engine = cast(Engine, ctx._attempt.process)
         self._backend, self._threads, self._codec = engine.backend, engine.threads, Codec(classes)
 
     async def in_thread(self, read: Callable[..., T], *args: Any) -> T:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
-from perdure_graph import explain
+from perdure_graph.errors import explain
 from perdure_session.tools import prefix_length
 
 from ..conversation import Message, instructions_with

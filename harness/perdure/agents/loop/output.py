@@ -6,7 +6,8 @@ from typing import Any
 import pydantic
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_graph import GraphError, explain, for_pydantic
+from perdure_graph.errors import GraphError, explain
+from perdure_graph.state import for_pydantic
 
 from ..tools import SchemaWithoutTitles
 

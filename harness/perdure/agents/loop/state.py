@@ -5,7 +5,7 @@ from typing import Annotated, Any, Generic
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict, TypeVar
 
-from perdure_graph import append, merge
+from perdure_graph.state import append, merge
 
 from ..conversation import Message
 

@@ -11,7 +11,8 @@ from mcp import Client, MCPError, types
 from mcp.shared.exceptions import SessionNotFoundError
 
 from perdure_checkpoint.errors import PerdureError
-from perdure_graph import OutcomeUnknown, scrubbed
+from perdure_graph.errors import OutcomeUnknown
+from perdure_graph.redaction import scrubbed
 
 from .target import Address, Program
 

@@ -10,7 +10,7 @@ from typing import Any, TextIO, cast
 from urllib.parse import parse_qsl, urlsplit
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_graph import Secrets
+from perdure_graph.redaction import Secrets
 
 StrPath = str | os.PathLike[str]
 

@@ -11,7 +11,8 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_graph import Retry, retry_at, scrubbed
+from perdure_graph.definition import Retry, retry_at
+from perdure_graph.redaction import scrubbed
 
 from ..conversation import (
     ContextOverflow,

@@ -14,7 +14,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from perdure_graph import OutcomeUnknown, Retry, covers, message_of, scrubbed
+from perdure_graph.definition import Retry, covers
+from perdure_graph.errors import OutcomeUnknown, message_of
+from perdure_graph.redaction import scrubbed
 
 from ..engine import step_key_was_read
 

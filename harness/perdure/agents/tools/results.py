@@ -8,7 +8,9 @@ from typing import Any
 
 from perdure_checkpoint.codec import MAX_BYTES, Codec, brief, estimate_size, showable, to_plain_json
 from perdure_checkpoint.system import escape_surrogates
-from perdure_graph import Outcome, Recover, is_async
+from perdure_graph.calls import Recover
+from perdure_graph.definition import is_async
+from perdure_graph.runs import Outcome
 
 # This text is stored in place of a result, and a tool node recognises it on replay, so it must not be reworded.
 _NOT_KEPT = "The tool ran, but its result was not kept: it passes the limit of 64 MiB."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
-from perdure_graph import GraphError
+from perdure_graph.errors import GraphError
 from perdure_session.tools import ToolSnapshot, tools_after_turn, tools_to_send
 
 from ..conversation import check_ready

@@ -14,11 +14,10 @@ from perdure_graph import Progress, merged_values, restore
 from perdure_session.database import storable
 from perdure_session.message import Message
 from perdure_session.mirror import Call, Entry
+from perdure_graph.progress import records
+from perdure_checkpoint.storage import Record as RecordRow
 
-# A record's kind is its first key.
-_EMITTED = b'{"k":"emit"'
-_OF_ANY_RUN = tuple(b'{"k":"%b"' % kind for kind in (b"run", b"reset", b"status", b"spend", b"ask"))
-_OF_AN_AGENT = (*_OF_ANY_RUN, b'{"k":"done"', _EMITTED)
+_OF_ANY_RUN = {records.Run, records.Reset, records.Status, records.Spend, records.Ask, records.Emit}
 _SAME_FIELDS = ("role", "content", "model", "tool_calls", "tool_call_id", "tool_name", "tool_args", "tool_is_error")
 _OF_A_CALL = ("id", "name", "arguments")
 _CODEC = Codec()
@@ -35,29 +34,35 @@ class Cursor:
     models: list[str] = field(default_factory=list)
     draft: list[str] | None = None  # the id and text of a reply that has begun
 
-    def is_at(self, record: Record) -> bool:
-        return record.seq == self.seq and (record.digest or b"").hex() == self.digest
+    def is_at(self, row: RecordRow) -> bool:
+        return row.seq == self.seq and (row.digest or b"").hex() == self.digest
 
-    def pass_over(self, records: Sequence[Record]) -> bool:
+    def pass_over(self, rows: Sequence[RecordRow]) -> bool:
         """Move to the last of the records, if they follow on and none of them changes a row."""
-        if records[0].seq != self.seq + 1 or any(self._wants(record.body or b"") for record in reversed(records)):
+        if rows[0].seq != self.seq + 1 or any(
+            self._wants(records.kind_of_record(row.body or b"")) for row in reversed(rows)
+        ):
             return False
         ahead = replace(self)
-        ahead.advance(records)
-        if passed := ahead.is_at(records[-1]):
+        ahead.advance(rows)
+        if passed := ahead.is_at(rows[-1]):
             self.seq, self.digest = ahead.seq, ahead.digest
         return passed
 
-    def advance(self, records: Sequence[Record]) -> list[Entry]:
+    def advance(self, rows: Sequence[RecordRow]) -> list[Entry]:
         """Move along the records while their chain holds and they can be read, and return the rows that they give."""
         entries = []
         seq, digest = self.seq, bytes.fromhex(self.digest)
-        for _, _, position, at, body, stored in records:
-            if position != seq + 1 or stored != checksum(digest, body or b"") or is_later(body):
+        for _, _, position, at, body, stored in rows:
+            if (
+                position != seq + 1
+                or stored != checksum(digest, body or b"")
+                or not (kind := records.kind_of_record(body))
+            ):
                 break
-            if self._wants(body):
+            if self._wants(kind):
                 try:
-                    self._read(loads(body), entry := Entry(stored, moment(at), [], [], []))
+                    self._read(records.decode(body, ""), entry := Entry(stored, moment(at), [], [], []))
                 except (ValueError, LookupError, TypeError, OverflowError):  # not what this version writes
                     break
                 if entry.rows():
@@ -66,37 +71,35 @@ class Cursor:
         self.seq, self.digest = seq, digest.hex()
         return entries
 
-    def _wants(self, body: bytes) -> bool:
-        if self.agent:
-            return body.startswith(_OF_AN_AGENT)
-        return body.startswith(_OF_ANY_RUN) or (body.startswith(_EMITTED) and b'"tool_call"' in body)
+    def _wants(self, kind: type[records.Record] | None) -> bool:
+        return kind in _OF_ANY_RUN or (self.agent and kind is records.Done)
 
-    def _read(self, record: Json, entry: Entry) -> None:
+    def _read(self, record: records.Record, entry: Entry) -> None:
         match record:
-            case {"k": "run"}:
-                self.agent = is_agent(record["shape"]) if "shape" in record else self.agent
+            case records.Run(shape=shape):
+                self.agent = is_agent(shape) if shape else self.agent
                 self._become("running", entry)
-            case {"k": "reset", "fork": _, "to": snapshot}:
+            case records.Reset(snapshot, fork=str()):
                 self.agent = is_agent(snapshot["shape"])
                 entry.messages.extend(_message(fields) for fields in (_inherited(snapshot) if self.agent else ()))
                 self._become("running", entry)
-            case {"k": "done", "node": node, "patch": {"messages": ["append", added]}}:
+            case records.Done(node=node, patch={"messages": ["append", added]}):
                 self.draft = None
                 # Messages that came from outside were paid for, and their tools called, where they were made.
                 for fields in _CODEC.decode_plainly(added):
                     entry.messages.append(message := _message(fields, paid_here=node == "model"))
                     if node == "tool":
                         entry.calls.append(_call(message, fields.get("duration_ms")))
-            case {"k": "emit", "node": node, "value": value}:
+            case records.Emit(node, value):
                 self._read_emitted(node, _CODEC.decode_plainly(value), entry)
-            case {"k": "status", "status": status}:
+            case records.Status(status):
                 if self.draft and status in ("failed", "cancelled"):
                     entry.messages.append(_partial({"role": "assistant", "content": self.draft[1]}))
                     self.draft = None
                 self._become(status, entry)
-            case {"k": "ask", "id": question_id, "question": {"kind": kind, "prompt": prompt}}:
+            case records.Ask(question_id, question={"kind": kind, "prompt": prompt}):
                 entry.events.append(("question", {"id": question_id, "kind": kind, "prompt": prompt}))
-            case {"k": "spend", "model": str(model)} if model not in self.models:
+            case records.Spend(str(model)) if model not in self.models:
                 self.models = [*self.models, model]
 
     def _read_emitted(self, node: str, value: Any, entry: Entry) -> None:

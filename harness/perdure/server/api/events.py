@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
-from perdure_graph import Event
+from perdure_graph.progress import Event
 
 from ...display import plain
 from ..core import Site, host_stopping

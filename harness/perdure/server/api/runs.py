@@ -7,7 +7,8 @@ from fastapi import APIRouter, Header, Query, Request, Response
 
 from perdure_checkpoint.errors import InvalidInput, NotFound
 from perdure_checkpoint.storage import Status
-from perdure_graph import Limits, Run, Shape
+from perdure_graph.definition import Shape
+from perdure_graph.runs import Limits, Run
 
 from ...display import shape_json
 from ..core import Answer, Cursor, Filter, Id, SiteDep, even_if_failed, page_of, parse_offset, reply_to, shape_of

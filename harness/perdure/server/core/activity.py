@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from perdure_graph import END, START, Event, RunEvent, Shape, StepEvent, TaskEvent
+from perdure_graph.definition import END, START, Shape
+from perdure_graph.progress import Event, RunEvent, StepEvent, TaskEvent
 
 from .internals import Replay
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput
-from perdure_graph import Approve, Deny, Outcome, Question
+from perdure_graph.runs import Approve, Deny, Outcome, Question
 
 from ...display import ACTIONS, plain, reply_for
 from .internals import was_answered

@@ -12,7 +12,10 @@ from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.errors import AlreadyAnswered
 from perdure_checkpoint.journal import Reading
 from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow
-from perdure_graph import OFFSET_BITS, Event, Graph, Progress, Question, Run, Shape, events_of, question_from, replay
+from perdure_graph.definition import Graph, Shape
+from perdure_graph.engine import replay
+from perdure_graph.progress import OFFSET_BITS, Event, Progress, events_of
+from perdure_graph.runs import Question, Run, question_from
 
 from ...runtime import AsyncRuntime, Checkpoint, open_question
 
@@ -138,9 +141,9 @@ class Replay:
         self.stored_status: str = self._reading.run.status
 
     def __iter__(self) -> Iterator[tuple[float, list[Event]]]:
-        for record in replay(self._reading, self._progress):
-            if record.run_id == self._run_id:
-                yield record.at, list(events_of(record, self._progress.codec))
+        for row, record in replay(self._reading, self._progress):
+            if row.run_id == self._run_id:
+                yield row.at, list(events_of(row, record, self._progress.codec))
 
     def shape(self) -> Shape:
         return self._progress.shape

@@ -6,7 +6,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from perdure_checkpoint.errors import AlreadyAnswered, CorruptJournal, InvalidInput, NotFound, StorageError, ThreadBusy
-from perdure_graph import GraphError, IncompatibleGraph, Interrupted
+from perdure_graph.errors import GraphError, IncompatibleGraph, Interrupted
 
 from ...store import VersionConflict
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_graph import MAX_NAME
+from perdure_graph.errors import MAX_NAME
 
 from .problems import Problem
 

@@ -10,7 +10,9 @@ from fastapi import Depends, Request
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
 from perdure_checkpoint.storage import RunRow, Status
-from perdure_graph import Graph, Interrupted, Limits, Question, Run, RunFailed
+from perdure_graph.definition import Graph
+from perdure_graph.errors import Interrupted
+from perdure_graph.runs import Limits, Question, Run, RunFailed
 from perdure_session import SessionMessage
 
 from ...display import plain

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from perdure_graph import END, START
+from perdure_graph.definition import END, START
 
 from ...display import one_line
 

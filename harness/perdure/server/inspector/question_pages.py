@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput
 from perdure_checkpoint.storage import RunRow
-from perdure_graph import IncompatibleGraph, Question, explain
+from perdure_graph.errors import IncompatibleGraph, explain
+from perdure_graph.runs import Question
 
 from ..core import Answer, Cursor, Form, Id, Site, SiteDep, even_if_failed, first_answer, reply_to, set_cookie
 from .forms import MISSING, Field, form_for

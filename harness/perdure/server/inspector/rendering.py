@@ -12,7 +12,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from markupsafe import Markup
 
 from perdure_checkpoint.errors import StorageError
-from perdure_graph import START
+from perdure_graph.definition import START
 
 from ...display import WHY_HOLDING, counted, one_line, plain, revealed, revealed_prose, safe, split_at_matches
 from ..core import Site

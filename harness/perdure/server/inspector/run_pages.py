@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import UNFINISHED, RunRow
-from perdure_graph import Run, Usage, total_usage
+from perdure_graph.runs import Run, Usage, total_usage
 
 from ..core import BY_URGENCY, Cursor, Form, Id, Site, SiteDep, even_if_failed, next_offset, parse_offset
 from .conversation import conversation_of

@@ -12,8 +12,8 @@ from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, TypeAlias
 
-from ..cached import cached_property
-from .current import is_our_module
+from ...cached import cached_property
+from ...current import is_our_module
 from .functions import (
     MOST_FUNCTIONS,
     changing_variables,

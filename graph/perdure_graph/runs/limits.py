@@ -121,4 +121,6 @@ class Budget(Meter):
 
 
 def _exceeded(name: str, spent: str, limit: float) -> LimitExceeded:
-    return LimitExceeded(f"The run {spent}, and its limit is {limit:,}. To go on, resume it with Limits({name}=...).")
+    error = LimitExceeded(f"The run {spent}, and its limit is {limit:,}. To go on, resume it with Limits({name}=...).")
+    error.limit = name
+    return error

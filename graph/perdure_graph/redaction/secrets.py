@@ -19,7 +19,7 @@ from .deps_contents import SHORTEST_CREDENTIAL, Place, contents, forms, may_be_c
 from .deps_contents import attributes_of as attributes_of
 
 if TYPE_CHECKING:
-    from ..progress.fold import Task
+    from ..progress import Task
 
 HIDDEN = "***"
 

@@ -9,12 +9,11 @@ from pydantic import BaseModel, PydanticUserError, RootModel
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from perdure_checkpoint.codec import Json, brief, encode_any, loads
+from perdure_checkpoint.codec import Json, brief, encode_any, from_payload
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import QuestionRow
 
-from .state.fields import adapter_for
-from .state.json_schema import OTHER_KEYS, misfit_of_answer, objects_in
+from ..state import OTHER_KEYS, adapter_for, misfit_of_answer, objects_in
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Outcome:
 
 
 def question_from(row: QuestionRow) -> Question:
-    return question_of(row.id, row.run_id, row.created_at, loads(row.body))
+    return question_of(row.id, row.run_id, row.created_at, from_payload(row.body))
 
 
 def question_of(question_id: str, run_id: str, created_at: float, body: Json) -> Question:

@@ -9,9 +9,8 @@ from perdure_checkpoint.codec import Json, brief, can_take_apart, dumps, kind_of
 from perdure_checkpoint.errors import InvalidInput
 
 from ..errors import explain
-from ..questions import schema_of
-from ..state.fields import adapter_for
-from ..state.json_schema import misfit_of_answer
+from ..state import adapter_for, misfit_of_answer
+from .questions import schema_of
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _SEQUENCES = (list, tuple, set, frozenset)

@@ -6,11 +6,12 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from perdure_checkpoint.codec import name_of
+from perdure_checkpoint.errors import PerdureError
 from perdure_checkpoint.journal import intact_questions
 from perdure_checkpoint.storage import Holds, Status, Tree
 
-from .cached import cached_property
-from .definition.limits import Limits, total_usage
+from ..cached import cached_property
+from .limits import Limits, total_usage
 from .questions import question_from
 
 S = TypeVar("S", covariant=True)
@@ -157,6 +158,15 @@ class Run(Generic[S]):
     @cached_property
     def _contents(self) -> Contents:
         return self._load()
+
+
+class RunFailed(PerdureError):
+    """A run failed. `run` is that run, and the exception that ended it is chained as the cause."""
+
+    def __init__(self, run: Run[Any]) -> None:
+        ending = "was cancelled." if run.status == "cancelled" else f"failed. {run.error}"
+        super().__init__(f"Run {run.id} of {run.graph!r} {ending}")
+        self.run = run
 
 
 class Result(NamedTuple):

@@ -1,18 +1,62 @@
-"""A graph used directly as a node. It runs as a child on the fields that both states have."""
+"""Graphs, agents and tools used as nodes: what they are given, and where their results go in the state."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 from perdure_checkpoint.codec import can_take_apart, kind_of, same
 
-from ..calls.context import Context
 from ..errors import GraphError
-from ..state.fields import Field, fields_of
-from .builder import Graph, NodeFunction, Update
+from ..runs import Run
+from ..state import Field, fields_of
+from .routing import Command
+
+if TYPE_CHECKING:
+    from .builder import Graph
+
+F = TypeVar("F", bound=Callable[..., Any])
+Update: TypeAlias = Mapping[str, Any] | Command | None
+NodeFunction: TypeAlias = Callable[..., Update | Awaitable[Update]]
 
 
-def sharing_state(parent: Graph[Any], child: Graph[Any]) -> NodeFunction:
+class NodeContext(Protocol):
+    """What these nodes need of their `ctx`."""
+
+    @property
+    def _fields(self) -> Mapping[str, Field]: ...
+
+    @property
+    def _was_sent(self) -> bool: ...
+
+    async def run(self, graph: "Graph[Any]", input: Any) -> Run[Any]: ...
+
+
+def into(ctx: NodeContext, field: str, value: Any) -> dict[str, Any]:
+    """The update that puts a result in a field. One that appends takes a single result as an item."""
+    known = ctx._fields.get(field)
+    is_item = known is not None and known.kind == "append" and not isinstance(value, list | tuple | None)
+    return {field: [value] if is_item else value}
+
+
+def writing(node: F, output: Any, **functions: Any) -> F:
+    """Check the arguments of `as_node`, and note the field, so that a mistake shows before anything is paid for."""
+    for name, fn in functions.items():
+        if fn is not None and not callable(fn):
+            raise GraphError(f"as_node takes a function as {name}, as in {name}=lambda state: ..., not {fn!r:.60}.")
+    if isinstance(output, str):
+        vars(node)["_output_field"] = output
+    elif output is not None and not callable(output):
+        raise GraphError(f"as_node takes a field's name or a function as output, not {output!r:.60}.")
+    return node
+
+
+def field_written_by(node: Callable[..., Any]) -> str | None:
+    field = getattr(node, "_output_field", None)
+    return field if isinstance(field, str) else None
+
+
+def sharing_state(parent: "Graph[Any]", child: "Graph[Any]") -> NodeFunction:
+    """A node that runs `child` on the fields that both graphs' states have."""
     ours, theirs = fields_of(parent.State), fields_of(child.State)
     shared = [field for name, field in ours.items() if name in theirs]
     remedy = f"Use {child.name}.as_node(...) to say what goes in and what comes back."
@@ -31,9 +75,9 @@ def sharing_state(parent: Graph[Any], child: Graph[Any]) -> NodeFunction:
             return {name: value for name, value in argument.items() if name in theirs or name not in ours}
         return _pick(argument, list(theirs.values())) if can_take_apart(cls) else argument
 
-    async def node(state: Any, ctx: Context) -> Update:
+    async def node(state: Any, ctx: NodeContext) -> Update:
         given = before = _pick(state, shared)
-        if ctx._attempt.task.arg:
+        if ctx._was_sent:
             given = sent(state)
             before = _starting_values(child, given)
         after = _pick((await ctx.run(child, given)).state, shared)
@@ -47,7 +91,7 @@ def sharing_state(parent: Graph[Any], child: Graph[Any]) -> NodeFunction:
     return node
 
 
-def _starting_values(child: Graph[Any], given: Any) -> dict[str, Any]:
+def _starting_values(child: "Graph[Any]", given: Any) -> dict[str, Any]:
     """With its defaults, which are no change to the fields that a `Send` left out."""
     plan = child._planned()
     return plan.schema.first(plan.read_input(copy.deepcopy(given)))

@@ -16,10 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from perdure_checkpoint.codec import Json
-from perdure_checkpoint.journal import FORMAT
-
-from ..progress.call_fold import WRITE, Call, is_denial, is_step_or_child, name_in
+from ...progress import WRITE, CallState, is_denial, is_step_or_child, name_in, records
 from .captures import Captured, agree
 from .lanes import THREADS, Lane, Lanes, State
 
@@ -54,7 +51,7 @@ class Wanted(NamedTuple):
         """Whether anything says what it is about, so that an equal call is likely to be the same call."""
         return self.has_arguments or any((self.captured or {}).values())
 
-    def fits(self, call: Call) -> bool:
+    def fits(self, call: CallState) -> bool:
         """Whether a record with its stem captured the same. Format 1 noted nothing of that."""
         if self.function and call.place is not None:
             recorded = call.function or self.name
@@ -66,9 +63,9 @@ class Wanted(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, calls: dict[str, Call], lanes: Lanes, now: Callable[[], float]) -> None:
+    def __init__(self, calls: dict[str, CallState], lanes: Lanes, now: Callable[[], float]) -> None:
         self._calls, self._lanes, self._now = calls, lanes, now
-        self.given: dict[str, Json] = {}  # the keys given out so far, each with what a first record must say
+        self.given: dict[str, records.Origin] = {}  # the keys given out so far, each with what a first record must say
         self.unused: Keys = OrderedDict()
         self._by_name: dict[str, Keys] = {}
         self._by_stem: dict[str, Keys] = {}
@@ -129,10 +126,21 @@ class Matcher:
             self._next[stem] = self._next.get(stem, 0) + 1
             if (key := f"{stem}#{self._next[stem]}") not in self._calls:
                 break
-        origin: Json = {"lane": lane.fingerprint, "place": lane.place, "job": lane.job, "beside": lane.children > 0}
-        origin |= {"function": wanted.function and wanted.function.label != wanted.name and wanted.function.label}
-        origin |= {"captured": wanted.captured, "arguments": wanted.arguments}
-        self.given[key] = {"format": FORMAT} | {name: value for name, value in origin.items() if value}
+        self.given[key] = origin = records.Origin(format=records.FORMAT)
+        if lane.fingerprint:
+            origin["lane"] = lane.fingerprint
+        if lane.place:
+            origin["place"] = lane.place
+        if lane.job:
+            origin["job"] = lane.job
+        if lane.children:
+            origin["beside"] = True
+        if wanted.function and wanted.function.label not in ("", wanted.name):
+            origin["function"] = wanted.function.label
+        if wanted.captured:
+            origin["captured"] = wanted.captured
+        if wanted.arguments:
+            origin["arguments"] = wanted.arguments
         return key
 
     def next_of(self, stem: str) -> str:
@@ -207,7 +215,7 @@ class Matcher:
             if lane.place == THREADS or (lane is not asker and is_at_work and not self._waits_for(lane, asker)):
                 yield lane
 
-    def keeper(self, call: Call) -> Lane:
+    def keeper(self, call: CallState) -> Lane:
         """The lane that made a record, or else the nearest that could still start that lane."""
         return self._owner(call) or self._nearest_above(call.place or "")
 
@@ -220,7 +228,7 @@ class Matcher:
     def sleeps(self, lane: Lane) -> bool:
         return lane.sleeps_until > self._now()
 
-    def _owner(self, call: Call) -> Lane | None:
+    def _owner(self, call: CallState) -> Lane | None:
         """The same lane; else one with the same fingerprint; else the one in its place, if that one is new."""
         lanes = self._lanes
         placed = None if call.place is None else lanes.by_place.get(call.place)
@@ -234,7 +242,7 @@ class Matcher:
             return next((lane for lane in alike if lane.is_alive), alike[0])
         return placed if placed and placed.fingerprint not in self._recorded_lanes else None
 
-    def _may_take(self, call: Call, wanted: Wanted) -> bool:
+    def _may_take(self, call: CallState, wanted: Wanted) -> bool:
         lane, owner = wanted.lane, self._owner(call)
         if owner is None:
             keeper = self.keeper(call)
@@ -251,7 +259,7 @@ class Matcher:
         has_moved_on = not owner.is_alive or owner.strayed or (owner.is_bare and owner.state is not State.RUNNING)
         return has_moved_on and (wanted.has_subject or owner.code is lane.code)
 
-    def _is_coming(self, keeper: Lane, call: Call, asker: Lane) -> bool:
+    def _is_coming(self, keeper: Lane, call: CallState, asker: Lane) -> bool:
         if keeper.place == THREADS:
             return True
         if keeper.is_above(asker) and not call.beside and self._waits_for(keeper, asker):
@@ -308,7 +316,7 @@ class Matcher:
         keys = self._by_lane.get((wanted.stem, fingerprint or "", place), ()) if fingerprint is not None else ()
         return (key for key in keys if self._suits(self._calls[key], wanted))
 
-    def _suits(self, call: Call, wanted: Wanted) -> bool:
+    def _suits(self, call: CallState, wanted: Wanted) -> bool:
         holder = self._lanes.by_job.get(call.job) if call.job else None
         is_anothers = holder and holder is not wanted.lane and holder.is_alive and holder.job == call.job
         return not is_anothers and wanted.fits(call)

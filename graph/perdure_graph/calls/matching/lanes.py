@@ -18,8 +18,8 @@ from typing import Any, Protocol
 
 from perdure_checkpoint.system import running_loop
 
-from ..cached import cached_property
-from .current import CURRENT, INSIDE_STEP, is_our_module
+from ...cached import cached_property
+from ...current import CURRENT, INSIDE_STEP, is_our_module
 
 THREADS = "t"  # the place of all the threads that a plain node starts, which cannot be told apart
 

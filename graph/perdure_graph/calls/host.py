@@ -1,0 +1,159 @@
+"""All that a node's calls can see of the run that they belong to. The engine implements `Host`.
+
+Calls change the database only by writing records. What must change with a record, such as the row of a question that
+it opens, is the engine's business.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+from perdure_checkpoint.codec import Codec, Json
+from perdure_checkpoint.storage import Mail, RunRow, StoreWriter
+from perdure_checkpoint.system import Job, Threads
+
+from ..definition import Graph, Plan
+from ..progress import Progress, Task, records
+from ..redaction import Secrets
+from ..runs import Budget, Result, Run
+from ..state import Values
+
+if TYPE_CHECKING:
+    from .attempt import Attempt
+
+T = TypeVar("T")
+
+Observation: TypeAlias = AbstractContextManager[Callable[[Any], None]]  # gives a function to report the outcome to
+UNOBSERVED: Observation = nullcontext(lambda outcome: None)
+# Given what an abandoned thread came to, it may store that, and return a future for the write.
+LateReport: TypeAlias = Callable[[asyncio.Future[Any]], asyncio.Future[None] | None]
+
+
+class Process(Protocol):
+    """What all the runs of one Runtime share."""
+
+    loop: asyncio.AbstractEventLoop
+    threads: Threads
+    clock: Callable[[], float]
+    deps: Any
+    secrets: Secrets
+    key_readers: set[str]  # the names of idempotent steps that have read their keys on the event loop
+    make_context: "Callable[[Attempt, bool], Any]"  # gives a node's `ctx`, which with True is the blocking one
+    wrap_step: Callable[[Any, Any, bool], Any] | None  # set by the crash matrix, for each step that is about to start
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run something in the background, until the Runtime closes."""
+
+    def seconds_until(self, when: float) -> float:
+        """How long to sleep before reading the clock again."""
+
+    def abandon(self, threads: Sequence[Job[Any]], report: LateReport | None = None) -> str:
+        """Give up on threads that cannot be stopped. Returns a token that is alive until they have ended."""
+
+    def is_alive(self, token: str) -> Awaitable[bool]: ...
+
+
+class Mailbox(Protocol):
+    """How records reach a run from outside its journal."""
+
+    def check(self) -> None:
+        """Have the next commit bring back the run's mail."""
+
+    def close(self, address: str) -> None:
+        """With the next commit, withdraw a call's question, or stop its listening for a signal."""
+
+    def consume_signals(self, addresses: Iterable[str]) -> None:
+        """With the next commit, the signals that these calls have read can no longer go back to the thread."""
+
+    def post(self, address: str, record: records.CallRecord, writer: StoreWriter | None = None) -> Mail:
+        """Store a record as mail, in `writer`'s transaction or one of its own. It blocks, and `take_posted` follows."""
+
+    def take_posted(self, mail: Mail) -> None: ...
+
+    def post_late(self, address: str, outcome: records.Late) -> asyncio.Future[None]:
+        """Store a step's outcome for a run that this process may no longer own."""
+
+
+class Children(Protocol):
+    """A run's child runs."""
+
+    async def drive(
+        self, address: str, run_id: str, graph: Graph[Any], given: Any, thread: str | None, *, resume: bool
+    ) -> Result:
+        """Start a child or find it, and take it as far as it will go."""
+
+    async def row(self, run_id: str) -> RunRow | None: ...
+
+    async def had_no_effect(self, run_id: str) -> bool:
+        """Whether a child and its descendants are known to have begun nothing that must not be repeated."""
+
+    def inputs_after_upgrade(self, plan: Plan, run_ids: dict[str, str]) -> asyncio.Future[dict[str, Values]]:
+        """The first state of each of these children that other code started, as `plan` would have it."""
+
+    def from_copy(self, graph: Graph[Any], copy: Json) -> Run[Any]:
+        """A completed child, from the copy that a fork keeps of it."""
+
+
+class Host(Protocol):
+    """One run, while this process executes it."""
+
+    row: RunRow
+    plan: Plan
+    codec: Codec
+    progress: Progress
+    budget: Budget
+    depth: int  # of the run in its tree, counting from 1
+    stopping: bool  # this process is letting the run go
+    attempts: "dict[int, Attempt]"  # the tries under way, by task
+
+    @property
+    def process(self) -> Process: ...
+
+    @property
+    def mailbox(self) -> Mailbox: ...
+
+    @property
+    def children(self) -> Children: ...
+
+    @property
+    def halted(self) -> bool:
+        """Whether the run is stopping or has failed, so that no task may start."""
+
+    @property
+    def is_restored(self) -> bool:
+        """Whether its tree comes from a backup, whose original may have gone on."""
+
+    def record(self, record: records.Record) -> None:
+        """Fold a record in, and add it to the next commit."""
+
+    def commit(self) -> Awaitable[None]:
+        """Wait until all that was recorded is on disk. It raises if the run is lost to this process."""
+
+    def flush(self) -> None:
+        """Commit, with nobody waiting for it."""
+
+    def if_next_commit_fails(self, callback: Callable[[], object]) -> None: ...
+
+    def fail(self, error: BaseException, task: Task | None = None, fatal: Sequence[str] = ()) -> None:
+        """Fail the run, because of this task and these of its calls."""
+
+    def stop(self, trouble: BaseException | None = None, grace: float | None = None) -> None:
+        """Let the run go without failing it."""
+
+    def is_surely_ours(self) -> bool: ...
+
+    async def confirm_ownership(self) -> bool:
+        """Wait until nobody else can have taken the run over. False if it is stopping instead."""
+
+    async def pause(self, until: float, *, for_task: bool = False) -> None:
+        """Wait out the delay before a retry, or until there is no point in it."""
+
+    async def outlast(self, token: str) -> None:
+        """Wait for the threads that an earlier try abandoned, in any process, and take in their late result."""
+
+    def emit_live(self, task: Task, value: Any) -> None:
+        """Show an event that is not stored to this process's streams."""
+
+    def observing(self, subject: Any, detail: Any = None) -> Observation:
+        """Wraps work that really happens, for telemetry."""

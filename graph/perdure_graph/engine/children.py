@@ -1,0 +1,108 @@
+"""The child runs that one run's tasks drive. `calls.Children` says what each public method means."""
+
+import asyncio
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from perdure_checkpoint.codec import Codec, Json
+from perdure_checkpoint.errors import ThreadBusy
+from perdure_checkpoint.journal import Position, Reading
+from perdure_checkpoint.storage import Backend, RunRow, Tree
+
+from ..definition import Graph, Plan
+from ..errors import ChildTaken, LimitExceeded
+from ..progress import Progress, capture, records, restore
+from ..runs import Result, Resume, Run
+from ..state import Values
+from .loading import Follower, Loaded, load, merged_values, replay
+from .ownership import POLL_SECONDS
+from .upgrades import Upgrade, fit
+
+if TYPE_CHECKING:
+    from .engine import Engine
+    from .execution import Execution
+
+
+class Children:
+    def __init__(self, engine: "Engine", parent: "Execution") -> None:
+        self._engine, self._parent = engine, parent
+
+    async def drive(
+        self, address: str, run_id: str, graph: Graph[Any], given: Any, thread: str | None, *, resume: bool
+    ) -> Result:
+        # The parent's last owner may still have the child in hand, not knowing that it was replaced. Nothing would
+        # wake a parent that waited for that one, so this looks again until the child is ours or stands still.
+        engine, parent = self._engine, self._parent
+        plan = await engine.register(graph, as_child=True)
+        while True:
+            row = await self.row(run_id)
+            with suppress(ChildTaken):
+                if row is None:
+                    row = engine.row_for(plan, run_id, thread, "running")
+                    row = row._replace(root_id=parent.row.root_id, parent_id=parent.row.id, address=address)
+                    return await engine.start(plan, row, given, parent.budget.limits, parent)
+                if result := await self._continue(row, plan, resume):
+                    return result
+
+    async def _continue(self, row: RunRow, plan: Plan, resume: bool) -> Result | None:
+        """None if another process has the child, or has changed it since `row` was read."""
+        engine = self._engine
+        if row.status == "completed" and row.signature != plan.shape.signature:
+            return Result(await engine.threads.run(engine.catalog.result, row.id, plan))
+        resume = row.status == "failed" and (resume or (await engine.fetch(row.id, plan))._failed_with(LimitExceeded))
+        if resume or row.status == "running" or await engine.threads.run(engine.is_due, row):
+            try:
+                if result := await engine.proceed(row, [row.status], Resume() if resume else None, self._parent, plan):
+                    return result
+            except ThreadBusy:
+                await asyncio.sleep(POLL_SECONDS)
+                return None
+        run = await engine.fetch(row.id, plan)
+        return Result(run) if run.status == row.status != "running" and await self.row(row.id) == row else None
+
+    async def row(self, run_id: str) -> RunRow | None:
+        return await self._engine.threads.run(self._engine.backend.run, run_id)
+
+    async def had_no_effect(self, run_id: str) -> bool:
+        return await self._engine.threads.run(_had_no_effect, self._engine.backend, run_id)
+
+    def inputs_after_upgrade(self, plan: Plan, run_ids: dict[str, str]) -> asyncio.Future[dict[str, Values]]:
+        engine = self._engine
+        return engine.threads.run(_migrated_inputs, engine.backend, engine.catalog.codec(plan), plan, run_ids)
+
+    def from_copy(self, graph: Graph[Any], copy: Json) -> Run[Any]:
+        catalog, plan, row = self._engine.catalog, graph._planned(), RunRow(**copy["row"])
+        restore(progress := Progress(catalog.codec(plan)), copy["progress"])
+        fit(Loaded(progress, Position.start(row.thread), suspect=True), plan, f"Run {row.id}")
+        return catalog.describe(Tree([row], []), plan, progress)
+
+
+def copy_of_child(backend: Backend, row: RunRow) -> Json:
+    """All that a parent reads of a completed child. It blocks."""
+    loaded = load(backend, row.id, Codec())
+    facts = {name: value for name, value in row._asdict().items() if not isinstance(value, bytes)}
+    return loaded and {"row": facts, "progress": capture(loaded.progress)}
+
+
+def _had_no_effect(backend: Backend, run_id: str) -> bool:
+    if backend.run(run_id) and any(s.base for run in backend.tree(run_id).runs for s in backend.snapshots(run.thread)):
+        return False  # pruned records could hide one
+    for _, record in Follower(backend, run_id):
+        match record:
+            case records.Call() | records.OfCall(keyed=True) | records.Result(write=True):
+                return False
+    return True
+
+
+def _migrated_inputs(backend: Backend, codec: Codec, plan: Plan, run_ids: dict[str, str]) -> dict[str, Values]:
+    """Each state is without the fields that only defaults would fill."""
+    inputs = {}
+    for key, run_id in run_ids.items():
+        if (row := backend.run(run_id)) and row.thread == row.id:
+            progress = Progress(codec)
+            first = next(replay(Reading(backend, run_id, snapshot_at=0), progress), None)
+            if first and first[0].seq == 1 and progress.shape.signature != plan.shape.signature:
+                upgrade, old = Upgrade(progress, plan, f"Run {run_id}"), merged_values(progress, None)
+                kept = upgrade.migrate(old)
+                inputs[key] = {name: value for name, value in upgrade.convert(old, {}).items() if name in kept}
+    return inputs
