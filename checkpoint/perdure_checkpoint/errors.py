@@ -18,6 +18,7 @@ __all__ = [
     "ThreadMoved",
     "WouldWait",
     "did_you_mean",
+    "name_errors",
 ]
 
 

@@ -3,6 +3,8 @@
 from contextvars import ContextVar
 from typing import Any
 
+__all__ = ["CURRENT", "INSIDE_STEP", "is_our_module"]
+
 CURRENT: ContextVar[Any] = ContextVar("perdure_attempt", default=None)  # an `Attempt`
 INSIDE_STEP: ContextVar[Any] = ContextVar("perdure_step", default=None)  # a `StepInfo`
 

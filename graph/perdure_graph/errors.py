@@ -9,6 +9,26 @@ from perdure_checkpoint.codec import MAX_BYTES, brief, estimate_size
 from perdure_checkpoint.errors import InvalidInput, PerdureError
 from perdure_checkpoint.system import escape_surrogates
 
+__all__ = [
+    "MAX_NAME",
+    "ChildTaken",
+    "ConflictingUpdate",
+    "CrashLimit",
+    "GraphError",
+    "IncompatibleGraph",
+    "Interrupted",
+    "LimitExceeded",
+    "OutcomeUnknown",
+    "ReplayMismatch",
+    "StepFailed",
+    "Suspended",
+    "check_name",
+    "explain",
+    "message_of",
+    "storable_text",
+    "summary",
+]
+
 MAX_NAME = 500
 
 

@@ -17,11 +17,9 @@ from perdure_checkpoint.errors import (
     ThreadBusy,
 )
 from perdure_checkpoint.errors import name_errors as _name_errors
-from perdure_graph import (
-    END,
-    START,
-    Approve,
-    Command,
+from perdure_graph.calls import StepInfo, current_step
+from perdure_graph.definition import END, START, Command, Graph, Retry, Send
+from perdure_graph.errors import (
     ConflictingUpdate,
     CrashLimit,
     GraphError,
@@ -36,6 +34,7 @@ from perdure_graph.progress import CustomEvent, Event, QuestionEvent, RunEvent, 
 from perdure_graph.runs import Approve, Deny, LateOutcome, Limits, Outcome, Question, Run, RunFailed, StepInDoubt, Usage
 from perdure_graph.state import add, append, merge
 
+from .context import Context, SyncContext, current_context
 from .runtime import AsyncRuntime, Checkpoint, Problem, Runtime
 from .telemetry import instrument
 

@@ -84,7 +84,7 @@ def lying_commits(weather):
             yield con
         with weather.disk.lock:
             if not con.in_transaction and weather("commit", self.path):
-                raise self._explain(apsw.IOError("disk I/O error"))
+                raise self._storage_error(apsw.IOError("disk I/O error"))
 
     with mock.patch.object(Database, "transaction", transaction):
         yield

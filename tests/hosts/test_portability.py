@@ -8,6 +8,6 @@ PARTICULAR = re.compile(
 )
 
 
-def test_one_module_has_all_the_code_for_particular_operating_systems():
+def test_one_folder_has_all_the_code_for_particular_operating_systems():
     sources = [path for package in ROOT.glob("[!.]*/perdure*") for path in package.rglob("*.py")]
-    assert [path.name for path in sources if PARTICULAR.search(path.read_text("utf-8"))] == ["_os.py"]
+    assert {path.parent.name for path in sources if PARTICULAR.search(path.read_text("utf-8"))} == {"system"}

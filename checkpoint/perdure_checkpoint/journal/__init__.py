@@ -1,4 +1,4 @@
-from .committer import Committer, Outcome, _Group
+from .committer import Committer, Group, Outcome
 from .reading import (
     Following,
     Reading,
@@ -18,11 +18,11 @@ from .writer import Journal, Position, make_snapshot
 __all__ = [
     "Committer",
     "Following",
+    "Group",
     "Journal",
     "Outcome",
     "Position",
     "Reading",
-    "_Group",
     "damaged",
     "intact_questions",
     "is_intact",

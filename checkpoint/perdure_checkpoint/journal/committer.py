@@ -16,7 +16,7 @@ Done = Callable[[Any, BaseException | None], None]
 Outcome = tuple[Done, Any, BaseException | None]
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     """What one transaction writes, each with whom to tell."""
 
     batches: list[tuple[Batch, Done]]
@@ -41,7 +41,7 @@ class Committer:
         self._transitions: list[tuple[Callable[[], Any], Done]] = []
         self._busy = False
         self._closed = False
-        self._groups: queue.SimpleQueue[_Group | None] = queue.SimpleQueue()
+        self._groups: queue.SimpleQueue[Group | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="perdure-commit", daemon=True)
         self._thread.start()
 
@@ -74,7 +74,7 @@ class Committer:
         return not self._closed
 
     def _send(self) -> None:
-        journals, group = self._journals, _Group([], self._transitions)
+        journals, group = self._journals, Group([], self._transitions)
         self._journals, self._transitions = [], []
         for take_batch, done in journals:
             try:
@@ -97,7 +97,7 @@ class Committer:
             call_soon(self._loop, self._finish, self._commit(group))
             del group
 
-    def _commit(self, group: _Group, *, wait: bool = True) -> list[Outcome]:
+    def _commit(self, group: Group, *, wait: bool = True) -> list[Outcome]:
         try:
             if wait and len(group.batches) == 1 and not group.transitions:
                 [(batch, done)] = group.batches
@@ -109,7 +109,7 @@ class Committer:
         except BaseException as error:
             return [(done, None, error) for _, done in (*group.batches, *group.transitions)]
 
-    def _write(self, group: _Group) -> list[Outcome]:
+    def _write(self, group: Group) -> list[Outcome]:
         outcomes: list[Outcome] = []
         if group.batches:
             batches, dones = zip(*group.batches, strict=True)

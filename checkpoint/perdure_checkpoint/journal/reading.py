@@ -9,7 +9,7 @@ from ..storage import (
     Backend,
     Mail,
     QuestionRow,
-    Record,
+    RecordRow,
     RunRow,
     Snapshot,
     Status,
@@ -63,7 +63,7 @@ class Reading:
     def snapshot(self) -> bytes | None:
         return self._stored.snapshot.body if self._stored.snapshot else None
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RecordRow]:
         seq, digest, weight, weigh_at = self.position
         for record in self._stored.records:
             seq, digest, weight = seq + 1, checksum(digest, record.body or b""), weight + len(record.body or b"")
@@ -76,7 +76,7 @@ class Reading:
         if (seq, digest) != (self.run.head, self.run.digest):
             raise damaged(self.run, seq + 1, f"it should end at {self.run.head}, and its last records are missing")
 
-    def last_record(self) -> Record | None:
+    def last_record(self) -> RecordRow | None:
         """Unchecked, and read apart. It is for when a snapshot at the very end has made it needless to read any."""
         earlier = self._backend.read(self.run.id, self.run.head - 1).records
         return next((record for record in earlier if record.seq == self.run.head), None)
@@ -89,7 +89,7 @@ class Following:
         self._backend, self._midway = backend, midway
         self._last: dict[str, tuple[int, bytes]] = {}
 
-    def check(self, records: Iterable[Record]) -> None:
+    def check(self, records: Iterable[RecordRow]) -> None:
         for record in records:
             seq, digest = self._last.get(record.run_id, (None, b""))
             follows = seq == record.seq - 1 and record.digest == checksum(digest, record.body or b"")
@@ -98,7 +98,7 @@ class Following:
                 self.confirm(record)
             self._last[record.run_id] = record.seq, record.digest
 
-    def confirm(self, record: Record) -> RunRow:
+    def confirm(self, record: RecordRow) -> RunRow:
         """Check one record against its thread's journal, and return its run."""
         reading = Reading(self._backend, record.run_id, record.seq - 1)
         for stored in () if reading.pruned else reading.records():

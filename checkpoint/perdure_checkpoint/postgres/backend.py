@@ -23,7 +23,7 @@ from ..storage import (
     Claimed,
     Mail,
     QuestionRow,
-    Record,
+    RecordRow,
     RunRow,
     Snapshot,
     Stored,
@@ -216,9 +216,9 @@ class PostgresBackend(Backend):
         if not found:
             raise no_such_run(run_id)
         snapshot = Snapshot._make(snapshots[0]) if snapshots else None
-        return Stored(RunRow._make(found[0]), snapshot, [Record._make(row) for row in records])
+        return Stored(RunRow._make(found[0]), snapshot, [RecordRow._make(row) for row in records])
 
-    def follow(self, after: int, limit: int, run_id: str | None = None) -> list[Record]:
+    def follow(self, after: int, limit: int, run_id: str | None = None) -> list[RecordRow]:
         """Offsets come from a sequence, and so are not in the order of commits.
 
         Within a tree they are, since its writers take turns at its root's lock. Across trees, a gap may be a commit
@@ -232,7 +232,7 @@ class PostgresBackend(Backend):
                 ) page ORDER BY id LIMIT ?3) ORDER BY records.id""",
                 *([run_id], after, limit),
             )
-            return [Record._make(row) for row in rows]
+            return [RecordRow._make(row) for row in rows]
         page = f"{select} WHERE records.id > ? AND records.id <= ? ORDER BY records.id LIMIT ?"
         settled = self._settled
         rows = self._rows(page, after, at_most(None), limit)
@@ -240,7 +240,7 @@ class PostgresBackend(Backend):
             [(highest,)] = self._rows("SELECT coalesce(max(id), 0) FROM records")
             self._wait_for_writers("records")
             self._settled, rows = highest, self._rows(page, after, highest, limit)
-        return [Record._make(row) for row in rows]
+        return [RecordRow._make(row) for row in rows]
 
     def due(
         self,

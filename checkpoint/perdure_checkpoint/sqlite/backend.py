@@ -21,7 +21,7 @@ from ..storage import (
     Backend,
     Batch,
     QuestionRow,
-    Record,
+    RecordRow,
     RunRow,
     Snapshot,
     Stored,
@@ -128,9 +128,9 @@ class SqliteBackend(Backend):
                 (run.thread, first, last, after),
             )
             snapshot = Snapshot._make(snapshots[0][2:]) if snapshots else None
-            return Stored(run, snapshot, [Record._make(row) for row in records])
+            return Stored(run, snapshot, [RecordRow._make(row) for row in records])
 
-    def follow(self, after: int, limit: int, run_id: str | None = None) -> list[Record]:
+    def follow(self, after: int, limit: int, run_id: str | None = None) -> list[RecordRow]:
         select = f"SELECT {RECORD} FROM records CROSS JOIN runs ON run = n"
         if run_id is None:
             rows = self._rows(f"{select} WHERE records.id > ? ORDER BY records.id LIMIT ?", after, limit)
@@ -142,7 +142,7 @@ class SqliteBackend(Backend):
                 after,
                 limit,
             )
-        return [Record._make(row) for row in rows]
+        return [RecordRow._make(row) for row in rows]
 
     def due(
         self,

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, get_args
 
-from .rows import Deletion, ListenerRow, Mail, QuestionRow, Record, RunRow, Signal, Snapshot, Status, Stored, Tree
+from .rows import Deletion, ListenerRow, Mail, QuestionRow, RecordRow, RunRow, Signal, Snapshot, Status, Stored, Tree
 
 RUN = ", ".join(f"runs.{name}" for name in RunRow._fields)
 # Damage can turn a blob into text. It is read as bytes again, so that the checksum reports the damage.
@@ -144,7 +144,7 @@ class Queries(ABC):
         """The newest snapshot at or before a position (or else the base one) and the records from there on."""
 
     @abstractmethod
-    def follow(self, after: int, limit: int, run_id: str | None = None) -> list[Record]:
+    def follow(self, after: int, limit: int, run_id: str | None = None) -> list[RecordRow]:
         """Records past an offset, in order: of a run and its descendants, or of every run.
 
         All that was committed before the call is there, and none with a lower offset than the last can still turn up.

@@ -65,7 +65,7 @@ class QuestionRow(NamedTuple):
         return isinstance(self.expires_at, int | float) and self.expires_at <= now
 
 
-class Record(NamedTuple):
+class RecordRow(NamedTuple):
     """`seq` is the position in its thread. `offset` orders the records of all threads, and is never reused."""
 
     offset: int
@@ -198,7 +198,7 @@ class Stored(NamedTuple):
 
     run: RunRow
     snapshot: Snapshot | None
-    records: list[Record]
+    records: list[RecordRow]
 
 
 class Tree(NamedTuple):

@@ -1,5 +1,6 @@
 """All that depends on the operating system: files, locks, `fork()` and threads. Any package may import it."""
 
+from .faces import awaitable, blocking
 from .files import create_private_file, create_private_folder, replace, sync_file, sync_folder
 from .fork import in_forked_child, no_fork, reset_signals_in_forked_child
 from .host import is_another_user, uptime
@@ -14,6 +15,8 @@ __all__ = [
     "Job",
     "Owners",
     "Threads",
+    "awaitable",
+    "blocking",
     "call_soon",
     "close_lock_file",
     "close_loop_locals",

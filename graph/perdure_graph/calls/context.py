@@ -7,7 +7,7 @@ from typing import Any, TypeVar, TypeVarTuple, cast, overload
 from uuid import UUID, uuid4
 
 from perdure_checkpoint.codec import encode_any
-from perdure_checkpoint.system import call_soon, running_loop
+from perdure_checkpoint.system import blocking, call_soon, running_loop
 
 from ..current import INSIDE_STEP
 from ..definition import Graph, Retry
@@ -333,49 +333,17 @@ class BaseSyncContext(_Facts):
     def ask(self, prompt: str, type: Any = str, *, timeout: float | None = None) -> Any:
         return self._cross(lambda _: self._context.ask(prompt, type, timeout=timeout))
 
-    def approve(
-        self,
-        tool: str,
-        arguments: Mapping[str, Any],
-        *,
-        schema: Mapping[str, Any] | None = None,
-        prompt: str | None = None,
-        timeout: float | None = None,
-    ) -> Approve | Deny:
-        return self._cross(
-            lambda _: self._context.approve(tool, arguments, schema=schema, prompt=prompt, timeout=timeout)
-        )
+    approve = blocking(BaseContext.approve)
+    run = blocking(BaseContext.run)
+    sleep = blocking(BaseContext.sleep)
+    wait_for = blocking(BaseContext.wait_for)
+    now = blocking(BaseContext.now)
+    uuid = blocking(BaseContext.uuid)
+    emit = blocking(BaseContext.emit)
+    spend = blocking(BaseContext.spend)
 
-    def run(
-        self,
-        graph: Graph[S],
-        input: Any,
-        *,
-        thread: str | None = None,
-        call_id: str | None = None,
-        undoes_nothing: bool = False,
-    ) -> Run[S]:
-        return self._cross(
-            lambda _: self._context.run(graph, input, thread=thread, call_id=call_id, undoes_nothing=undoes_nothing)
-        )
-
-    def sleep(self, seconds: float) -> None:
-        return self._cross(lambda _: self._context.sleep(seconds))
-
-    def wait_for(self, name: str, timeout: float | None = None, *, type: Any = Any) -> Any:
-        return self._cross(lambda _: self._context.wait_for(name, timeout, type=type))
-
-    def now(self) -> datetime:
-        return self._cross(lambda _: self._context.now())
-
-    def uuid(self) -> UUID:
-        return self._cross(lambda _: self._context.uuid())
-
-    def emit(self, value: Any, *, store: bool = True) -> None:
-        return self._cross(lambda _: self._context.emit(value, store=store))
-
-    def spend(self, usage: Usage, *, model: str | None = None) -> None:
-        return self._cross(lambda _: self._context.spend(usage, model=model))
+    def _bridge(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._cross(lambda _: getattr(self._context, name)(*args, **kwargs))
 
     def _cross(self, begin: Callable[[Runner | None], Awaitable[T]]) -> T:
         if running_loop() is self._attempt.loop:  # an async function behind a lambda or a decorator, which will await

@@ -21,8 +21,10 @@ from .loading import (
     read_request,
     read_snapshot,
     replay,
+    replay_run,
     status_after,
 )
+from .networkx_view import task_graph
 from .ownership import POLL_SECONDS
 from .unsettled import unknown_outcomes
 from .upgrades import fit
@@ -50,6 +52,8 @@ __all__ = [
     "read_request",
     "read_snapshot",
     "replay",
+    "replay_run",
     "status_after",
+    "task_graph",
     "unknown_outcomes",
 ]

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, cast
 from perdure_checkpoint.codec import Codec, Json, Misfit, find_unknown, from_payload
 from perdure_checkpoint.errors import NewerFormat
 from perdure_checkpoint.journal import Following, Position, Reading, damaged, open_mail, require_row, require_status
-from perdure_checkpoint.storage import Backend, Mail, RunRow, Status
-from perdure_checkpoint.storage import Record as RecordRow
+from perdure_checkpoint.storage import Backend, Mail, RecordRow, RunRow, Status
 
 from ..definition import Plan
 from ..progress import Progress, fold, merge, records, restore, task_at
@@ -80,6 +79,15 @@ def replay(reading: Reading, progress: Progress) -> Iterator[tuple[RecordRow, re
     for row, record in read_records(reading):
         fold(progress, record)
         yield row, record
+
+
+def replay_run(backend: Backend, run_id: str, progress: Progress) -> Iterator[tuple[RecordRow, records.Record]]:
+    """As `replay`, from where one run began, and yielding only its own records."""
+    first = next(iter(backend.follow(0, 1, run_id)), None)
+    # Once a run's beginning is pruned, the first record of its tree may be a child's.
+    reading = Reading(backend, run_id, snapshot_at=first.seq - 1 if first and first.run_id == run_id else 0)
+    if reading.run.head and not reading.pruned:
+        yield from (each for each in replay(reading, progress) if each[0].run_id == run_id)
 
 
 class Follower:

@@ -8,8 +8,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import UNSET
 
 from perdure_checkpoint.codec import Codec
-from perdure_checkpoint.storage import Record as RecordRow
-from perdure_checkpoint.storage import Status
+from perdure_checkpoint.storage import RecordRow, Status
 
 from ..runs import Question, question_of
 from . import records

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from perdure_checkpoint.storage import CANCELLED, Appended, Backend, Listener, Record, Release
+from perdure_checkpoint.storage import CANCELLED, Appended, Backend, Listener, RecordRow, Release
 from perdure_session.testing import WRITERS, Suite, at_once, expect
 
 from .driver import NOW, Driver, ids, question
@@ -105,7 +105,7 @@ class RaceChecks(Suite[Backend]):
         expect(len(backend.signals(0, 1000)), 3 * 4 * WRITERS, "the number of signals")
 
     def test_a_follower_skips_nothing_while_others_write(self, backend: Backend) -> None:
-        seen, over = list[Record](), threading.Event()
+        seen, over = list[RecordRow](), threading.Event()
 
         def follow() -> None:
             last_look = False

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_graph import Question, Run
+from perdure_graph.runs import Question, Run
 
 from ..display import ACTIONS, JSON_TYPES, reply_for
 from .output import AsJson, note

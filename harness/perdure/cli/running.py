@@ -22,7 +22,6 @@ from .reading import RunId, Thread, run_or_latest
 from .settings import open_runtime, settings_of
 from .values import parse_json, parse_json_or_text, parse_object, parse_seconds, read_argument
 from .views import print_run, print_runs, run_json, warning_fields, with_cli_options
-from perdure_graph.errors import LimitExceeded
 
 GraphName = Annotated[str, typer.Argument(metavar="GRAPH", help="The name of a graph or agent in the app.")]
 Input = Annotated[str | None, typer.Argument(metavar="INPUT", help="JSON, or text for an agent; @FILE; - for stdin.")]

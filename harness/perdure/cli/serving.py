@@ -43,7 +43,7 @@ def serve(
         import uvicorn  # noqa: F401
     except ImportError as error:
         raise MissingExtra("The server", "server") from error
-    from ..server.core import Access
+    from ..server import Access
     from . import web_server
 
     settings, seconds = settings_of(ctx), parse_seconds(grace, "--grace")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure_graph import Approve, Deny, Outcome
+from perdure_graph.runs import Approve, Deny, Outcome
 
 # For each kind of question, its actions, and the one detail that may go with each.
 ACTIONS: dict[str, dict[str, str | None]] = {

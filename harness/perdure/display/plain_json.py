@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from perdure_checkpoint.codec import models_as_dicts
-from perdure_graph import Shape
+from perdure_graph.definition import Shape
 
 from ..store import as_json
 

@@ -14,7 +14,7 @@ from perdure_checkpoint.journal import intact_questions
 from perdure_checkpoint.opening import DatabaseChoice
 from perdure_checkpoint.storage import UNFINISHED, RunRow, Status, Tree
 from perdure_graph.definition import Graph, Plan
-from perdure_graph.engine import Engine, fork_record, new_id, plan_of
+from perdure_graph.engine import Engine, fork_record, new_id, plan_of, task_graph
 from perdure_graph.errors import Interrupted, check_name
 from perdure_graph.progress import Event
 from perdure_graph.runs import Limits, Question, Result, Resume, Run, RunFailed, question_from
@@ -24,11 +24,14 @@ from ..workers import Worker, recover_runs, to_the_end, wait_for_run
 from . import answers, submit_keys, termination, time_travel, upkeep
 from .arguments import check_id, check_opening, check_page, check_text, checked_limits
 from .detaching import check_wait, in_background, within
+from .streams import EventStream
 from .time_travel import Checkpoint
 from .upkeep import Problem
 from .workspace import Workspace
 
 if TYPE_CHECKING:
+    import networkx
+
     from .history import AsyncHistory
 
 S = TypeVar("S")
@@ -114,12 +117,12 @@ class AsyncRuntime:
         on_busy: OnBusy = "reject",
     ) -> AsyncIterator[Event]:
         """As `run`, yielding the events of the run and its children. The run goes on if the reader leaves."""
-        return _one_by_one(self._stream(graph, input, thread, limits, on_busy))
+        return EventStream(self._stream(graph, input, thread, limits, on_busy))
 
     def events(self, run_id: str, *, after: int = 0, through_waits: bool = False) -> AsyncIterator[Event]:
         """Follow any process's run from an event's offset, until it ends or (unless `through_waits`) waits."""
         check_id("run", run_id)
-        return _one_by_one(self._events(run_id, after, through_waits))
+        return EventStream(self._events(run_id, after, through_waits))
 
     async def submit(
         self,
@@ -296,6 +299,14 @@ class AsyncRuntime:
         check_text("A thread's name", thread)
         return await self._open.engine.threads.run(time_travel.checkpoints, self._backend, self._catalog, thread)
 
+    async def to_networkx(self, run_id: str) -> "networkx.DiGraph[str]":
+        """The tasks of a run and its children. An edge means "led to". This needs none of the graph's code.
+
+        Each task has `run_id`, `node`, `status` and `seconds`, which leaves out the time of its child runs.
+        """
+        check_id("run", run_id)
+        return await self._open.engine.threads.run(task_graph, self._backend, run_id, self._open.clock())
+
     async def fork(
         self, checkpoint_id: str, update: Any = None, thread: str | None = None, *, wait: float | None = None
     ) -> Run[Any]:
@@ -461,10 +472,3 @@ def _run_of(result: Result, *, raising: bool = True) -> Run[Any]:
     if raising and run.status == "failed" and cause:
         raise RunFailed(run) from cause
     return run
-
-
-async def _one_by_one(batches: AsyncGenerator[list[Event]]) -> AsyncIterator[Event]:
-    async with aclosing(batches):
-        async for batch in batches:
-            for event in batch:
-                yield event

@@ -5,28 +5,39 @@ import concurrent.futures
 import os
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
-from datetime import datetime, timedelta
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from perdure_checkpoint.errors import PerdureError
 from perdure_checkpoint.opening import DatabaseChoice
-from perdure_checkpoint.storage import Status
-from perdure_checkpoint.system import call_soon, close_loop_locals
-from perdure_graph import OWN_THREAD, Event, Graph, Interrupted, Limits, Question, Run
+from perdure_checkpoint.system import blocking, call_soon, close_loop_locals
+from perdure_graph.definition import Graph
+from perdure_graph.engine import OWN_THREAD
+from perdure_graph.errors import Interrupted
+from perdure_graph.progress import Event
 
 from ..store import Embeddings, Store
-from .asynchronous import AsyncRuntime, OnBusy
-from .time_travel import Checkpoint
-from .upkeep import Problem
+from .asynchronous import AsyncRuntime
+from .streams import EventStream
 
 if TYPE_CHECKING:
     from perdure_session import History
 
-S = TypeVar("S")
+P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def _iterating(
+    method: Callable[Concatenate[AsyncRuntime, P], AsyncIterator[Event]],
+) -> Callable[Concatenate["Runtime", P], Iterator[Event]]:
+    @wraps(method)
+    def call(self: "Runtime", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Event]:
+        return self._iterate(cast(EventStream, method(self._async, *args, **kwargs)).batches)
+
+    return call
 
 
 class Runtime:
@@ -76,6 +87,7 @@ class Runtime:
         self.close()
 
     def close(self) -> None:
+        """Start nothing more, give running steps the grace period, and leave their runs for `recover`."""
         with self._closing:
             if not self._async._open.closed:
                 self._call(self._async._open.stop())
@@ -99,116 +111,34 @@ class Runtime:
         """Session history and the run ledger, with all that has been committed. A run's session id is its run id."""
         return self._async._open.history()
 
-    def run(
-        self,
-        graph: Graph[S],
-        input: Any,
-        *,
-        thread: str | None = None,
-        limits: Limits | None = None,
-        on_busy: OnBusy = "reject",
-    ) -> Run[S]:
-        return self._call(self._async.run(graph, input, thread=thread, limits=limits, on_busy=on_busy))
+    run = blocking(AsyncRuntime.run)
+    stream = _iterating(AsyncRuntime.stream)
+    events = _iterating(AsyncRuntime.events)
+    submit = blocking(AsyncRuntime.submit)
+    wait = blocking(AsyncRuntime.wait)
+    work = blocking(AsyncRuntime.work)
+    recover = blocking(AsyncRuntime.recover)
+    confirm_restore = blocking(AsyncRuntime.confirm_restore)
+    answer = blocking(AsyncRuntime.answer)
+    signal = blocking(AsyncRuntime.signal)
+    resume = blocking(AsyncRuntime.resume)
+    cancel = blocking(AsyncRuntime.cancel)
+    get = blocking(AsyncRuntime.get)
+    runs = blocking(AsyncRuntime.runs)
+    questions = blocking(AsyncRuntime.questions)
+    question = blocking(AsyncRuntime.question)
+    checkpoints = blocking(AsyncRuntime.checkpoints)
+    to_networkx = blocking(AsyncRuntime.to_networkx)
+    fork = blocking(AsyncRuntime.fork)
+    prune = blocking(AsyncRuntime.prune)
+    delete_thread = blocking(AsyncRuntime.delete_thread)
+    backup = blocking(AsyncRuntime.backup)
+    verify = blocking(AsyncRuntime.verify)
+    rebuild_history = blocking(AsyncRuntime.rebuild_history)
+    check = blocking(AsyncRuntime.check)
 
-    def stream(
-        self,
-        graph: Graph[Any],
-        input: Any,
-        *,
-        thread: str | None = None,
-        limits: Limits | None = None,
-        on_busy: OnBusy = "reject",
-    ) -> Iterator[Event]:
-        return self._iterate(self._async._stream(graph, input, thread, limits, on_busy))
-
-    def events(self, run_id: str, *, after: int = 0, through_waits: bool = False) -> Iterator[Event]:
-        return self._iterate(self._async._events(run_id, after, through_waits))
-
-    def submit(
-        self,
-        graph: Graph[S],
-        input: Any,
-        *,
-        thread: str | None = None,
-        limits: Limits | None = None,
-        key: str | None = None,
-    ) -> Run[S]:
-        return self._call(self._async.submit(graph, input, thread=thread, limits=limits, key=key))
-
-    def wait(self, run_id: str, timeout: float | None = None) -> Run[Any]:
-        return self._call(self._async.wait(run_id, timeout))
-
-    def work(self, concurrency: int = 32, *, until_idle: bool = False) -> None:
-        self._call(self._async.work(concurrency, until_idle=until_idle))
-
-    def recover(self, *, wait: float | None = None) -> list[Run[Any]]:
-        return self._call(self._async.recover(wait=wait))
-
-    def confirm_restore(self, run_id: str | None = None) -> int:
-        return self._call(self._async.confirm_restore(run_id))
-
-    def answer(self, question_id: str, value: Any, *, by: str | None = None, wait: float | None = None) -> Run[Any]:
-        return self._call(self._async.answer(question_id, value, by=by, wait=wait))
-
-    def signal(self, thread: str, name: str, value: Any = None, *, wait: float | None = None) -> Run[Any] | None:
-        return self._call(self._async.signal(thread, name, value, wait=wait))
-
-    def resume(
-        self, run_id: str, *, limits: Limits | None = None, update: Any = None, wait: float | None = None
-    ) -> Run[Any]:
-        return self._call(self._async.resume(run_id, limits=limits, update=update, wait=wait))
-
-    def cancel(self, run_id: str) -> Run[Any]:
-        return self._call(self._async.cancel(run_id))
-
-    def get(self, run_id: str) -> Run[Any]:
-        return self._call(self._async.get(run_id))
-
-    def runs(
-        self,
-        *,
-        status: Status | None = None,
-        thread: str | None = None,
-        graph: str | None = None,
-        children: bool = True,
-        before: str | None = None,
-        limit: int | None = None,
-    ) -> list[Run[Any]]:
-        return self._call(
-            self._async.runs(status=status, thread=thread, graph=graph, children=children, before=before, limit=limit)
-        )
-
-    def questions(self, *, before: str | None = None, limit: int | None = None) -> list[Question]:
-        return self._call(self._async.questions(before=before, limit=limit))
-
-    def question(self, question_id: str) -> Question:
-        return self._call(self._async.question(question_id))
-
-    def checkpoints(self, thread: str) -> list[Checkpoint]:
-        return self._call(self._async.checkpoints(thread))
-
-    def fork(
-        self, checkpoint_id: str, update: Any = None, thread: str | None = None, *, wait: float | None = None
-    ) -> Run[Any]:
-        return self._call(self._async.fork(checkpoint_id, update, thread, wait=wait))
-
-    def prune(self, *, older_than: float | timedelta | datetime | None = None, keep_last: int | None = None) -> int:
-        return self._call(self._async.prune(older_than=older_than, keep_last=keep_last))
-
-    def delete_thread(self, thread: str) -> int:
-        return self._call(self._async.delete_thread(thread))
-
-    def backup(self, destination: str | os.PathLike[str]) -> Path:
-        return self._call(self._async.backup(destination))
-
-    def verify(self) -> list[Problem]:
-        return self._call(self._async.verify())
-
-    def rebuild_history(self) -> int:
-        return self._call(self._async.rebuild_history())
-
-    def check(self) -> list[Problem]:
-        return self._call(self._async.check())
+    def _bridge(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._call(getattr(self._async, name)(*args, **kwargs))
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
         outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
@@ -271,8 +201,3 @@ class Runtime:
                 task.cancel()
             await asyncio.wait(strays, timeout=1)
         await self._loop.shutdown_asyncgens()
-
-
-for _name, _method in vars(Runtime).items():
-    if not _name.startswith("_") and callable(_method):
-        _method.__doc__ = getattr(AsyncRuntime, _name).__doc__

@@ -1,21 +1,17 @@
 """`rt.history`: the operations of `History`, each of which first waits for history to catch up with the journal."""
 
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
-from functools import wraps
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import apsw
 
-from perdure_checkpoint.system import Threads
+from perdure_checkpoint.system import Threads, awaitable
 from perdure_session import History
 from perdure_session.mirror import ReopeningStore
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class CurrentHistory(ReopeningStore, History):
@@ -54,16 +50,6 @@ class CurrentHistory(ReopeningStore, History):
             self._inside.block = nested
 
 
-def _awaitable(
-    method: Callable[Concatenate[History, P], T],
-) -> Callable[Concatenate["AsyncHistory", P], Coroutine[Any, Any, T]]:
-    @wraps(method)
-    async def call(self: "AsyncHistory", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._threads.run(lambda: method(self.blocking, *args, **kwargs))
-
-    return call
-
-
 # The operations are written out because a type checker cannot follow names that a loop defines.
 class AsyncHistory:
     """The operations of `History`, awaitable. Each runs on a thread, so cancelling one does not stop its write."""
@@ -76,58 +62,61 @@ class AsyncHistory:
         """The same history for code on another thread, as a transaction or an import needs."""
         return self._blocking()
 
-    append_run_event = _awaitable(History.append_run_event)
-    apply_retention = _awaitable(History.apply_retention)
-    claim_agent_team_task = _awaitable(History.claim_agent_team_task)
-    complete_agent_team_task = _awaitable(History.complete_agent_team_task)
-    cost_by = _awaitable(History.cost_by)
-    fts_snippet_bytes = _awaitable(History.fts_snippet_bytes)
-    get_agent_run = _awaitable(History.get_agent_run)
-    get_agent_team = _awaitable(History.get_agent_team)
-    get_agent_team_member = _awaitable(History.get_agent_team_member)
-    get_agent_team_task = _awaitable(History.get_agent_team_task)
-    get_run_telemetry = _awaitable(History.get_run_telemetry)
-    get_session = _awaitable(History.get_session)
-    get_session_tree = _awaitable(History.get_session_tree)
-    get_workflow_run = _awaitable(History.get_workflow_run)
-    import_session = _awaitable(History.import_session)
-    interrupt_orphaned_agent_runs = _awaitable(History.interrupt_orphaned_agent_runs)
-    list_agent_runs = _awaitable(History.list_agent_runs)
-    list_agent_team_members = _awaitable(History.list_agent_team_members)
-    list_agent_team_messages = _awaitable(History.list_agent_team_messages)
-    list_agent_team_tasks = _awaitable(History.list_agent_team_tasks)
-    list_agent_teams = _awaitable(History.list_agent_teams)
-    list_children = _awaitable(History.list_children)
-    list_messages = _awaitable(History.list_messages)
-    list_recent_run_events = _awaitable(History.list_recent_run_events)
-    list_sessions = _awaitable(History.list_sessions)
-    list_tool_calls = _awaitable(History.list_tool_calls)
-    list_workflow_runs = _awaitable(History.list_workflow_runs)
-    mark_agent_team_member_idle = _awaitable(History.mark_agent_team_member_idle)
-    mark_agent_team_member_running = _awaitable(History.mark_agent_team_member_running)
-    mark_interrupted = _awaitable(History.mark_interrupted)
-    prune_run_events_before = _awaitable(History.prune_run_events_before)
-    prune_run_telemetry_before = _awaitable(History.prune_run_telemetry_before)
-    prune_sessions_before = _awaitable(History.prune_sessions_before)
-    prune_tool_calls_before = _awaitable(History.prune_tool_calls_before)
-    record_message = _awaitable(History.record_message)
-    record_session_end = _awaitable(History.record_session_end)
-    record_session_start = _awaitable(History.record_session_start)
-    record_session_totals = _awaitable(History.record_session_totals)
-    record_tool_call = _awaitable(History.record_tool_call)
-    recover_orphans = _awaitable(History.recover_orphans)
-    reindex_fts = _awaitable(History.reindex_fts)
-    release_agent_team_task = _awaitable(History.release_agent_team_task)
-    reopen_session = _awaitable(History.reopen_session)
-    search_sessions = _awaitable(History.search_sessions)
-    send_agent_team_message = _awaitable(History.send_agent_team_message)
-    set_fts_snippet_bytes = _awaitable(History.set_fts_snippet_bytes)
-    shutdown_agent_team_member = _awaitable(History.shutdown_agent_team_member)
-    transition_agent_run_status = _awaitable(History.transition_agent_run_status)
-    trim_session_messages = _awaitable(History.trim_session_messages)
-    upsert_agent_run = _awaitable(History.upsert_agent_run)
-    upsert_agent_team = _awaitable(History.upsert_agent_team)
-    upsert_agent_team_member = _awaitable(History.upsert_agent_team_member)
-    upsert_agent_team_task = _awaitable(History.upsert_agent_team_task)
-    upsert_run_telemetry = _awaitable(History.upsert_run_telemetry)
-    upsert_workflow_run = _awaitable(History.upsert_workflow_run)
+    def _bridge(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
+        return self._threads.run(lambda: getattr(self.blocking, name)(*args, **kwargs))
+
+    append_run_event = awaitable(History.append_run_event)
+    apply_retention = awaitable(History.apply_retention)
+    claim_agent_team_task = awaitable(History.claim_agent_team_task)
+    complete_agent_team_task = awaitable(History.complete_agent_team_task)
+    cost_by = awaitable(History.cost_by)
+    fts_snippet_bytes = awaitable(History.fts_snippet_bytes)
+    get_agent_run = awaitable(History.get_agent_run)
+    get_agent_team = awaitable(History.get_agent_team)
+    get_agent_team_member = awaitable(History.get_agent_team_member)
+    get_agent_team_task = awaitable(History.get_agent_team_task)
+    get_run_telemetry = awaitable(History.get_run_telemetry)
+    get_session = awaitable(History.get_session)
+    get_session_tree = awaitable(History.get_session_tree)
+    get_workflow_run = awaitable(History.get_workflow_run)
+    import_session = awaitable(History.import_session)
+    interrupt_orphaned_agent_runs = awaitable(History.interrupt_orphaned_agent_runs)
+    list_agent_runs = awaitable(History.list_agent_runs)
+    list_agent_team_members = awaitable(History.list_agent_team_members)
+    list_agent_team_messages = awaitable(History.list_agent_team_messages)
+    list_agent_team_tasks = awaitable(History.list_agent_team_tasks)
+    list_agent_teams = awaitable(History.list_agent_teams)
+    list_children = awaitable(History.list_children)
+    list_messages = awaitable(History.list_messages)
+    list_recent_run_events = awaitable(History.list_recent_run_events)
+    list_sessions = awaitable(History.list_sessions)
+    list_tool_calls = awaitable(History.list_tool_calls)
+    list_workflow_runs = awaitable(History.list_workflow_runs)
+    mark_agent_team_member_idle = awaitable(History.mark_agent_team_member_idle)
+    mark_agent_team_member_running = awaitable(History.mark_agent_team_member_running)
+    mark_interrupted = awaitable(History.mark_interrupted)
+    prune_run_events_before = awaitable(History.prune_run_events_before)
+    prune_run_telemetry_before = awaitable(History.prune_run_telemetry_before)
+    prune_sessions_before = awaitable(History.prune_sessions_before)
+    prune_tool_calls_before = awaitable(History.prune_tool_calls_before)
+    record_message = awaitable(History.record_message)
+    record_session_end = awaitable(History.record_session_end)
+    record_session_start = awaitable(History.record_session_start)
+    record_session_totals = awaitable(History.record_session_totals)
+    record_tool_call = awaitable(History.record_tool_call)
+    recover_orphans = awaitable(History.recover_orphans)
+    reindex_fts = awaitable(History.reindex_fts)
+    release_agent_team_task = awaitable(History.release_agent_team_task)
+    reopen_session = awaitable(History.reopen_session)
+    search_sessions = awaitable(History.search_sessions)
+    send_agent_team_message = awaitable(History.send_agent_team_message)
+    set_fts_snippet_bytes = awaitable(History.set_fts_snippet_bytes)
+    shutdown_agent_team_member = awaitable(History.shutdown_agent_team_member)
+    transition_agent_run_status = awaitable(History.transition_agent_run_status)
+    trim_session_messages = awaitable(History.trim_session_messages)
+    upsert_agent_run = awaitable(History.upsert_agent_run)
+    upsert_agent_team = awaitable(History.upsert_agent_team)
+    upsert_agent_team_member = awaitable(History.upsert_agent_team_member)
+    upsert_agent_team_task = awaitable(History.upsert_agent_team_task)
+    upsert_run_telemetry = awaitable(History.upsert_run_telemetry)
+    upsert_workflow_run = awaitable(History.upsert_workflow_run)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.storage import Record as RecordRow
+from perdure_checkpoint.storage import RecordRow
 from perdure_graph.engine import POLL_SECONDS, Engine, Execution, Follower
 from perdure_graph.progress import OFFSET_BITS, CustomEvent, Event, Task, events_of, records
 
@@ -20,6 +20,22 @@ _LIVE_BACKLOG = 10_000  # events that were never stored, kept for a slow reader 
 _SHORTEST_POLL = 0.002
 
 _Page: TypeAlias = list[tuple[RecordRow, records.Record]]
+
+
+class EventStream(AsyncIterator[Event]):
+    """Events one by one. The blocking Runtime takes the `batches` instead, and crosses to the loop once for each."""
+
+    def __init__(self, batches: AsyncGenerator[list[Event]]) -> None:
+        self.batches, self._ready = batches, deque[Event]()
+
+    async def __anext__(self) -> Event:
+        while not self._ready:
+            self._ready += await anext(self.batches)
+        return self._ready.popleft()
+
+    async def aclose(self) -> None:
+        self._ready.clear()
+        await self.batches.aclose()
 
 
 class _Reader:

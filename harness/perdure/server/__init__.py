@@ -9,5 +9,6 @@ except ImportError as error:
     raise MissingExtra("The server", "server") from error
 
 from .app import create_app
+from .core import Access as Access
 
 __all__ = ["create_app"]

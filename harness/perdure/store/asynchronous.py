@@ -1,30 +1,16 @@
 """The store for async code."""
 
-from collections.abc import Awaitable, Callable, Coroutine
-from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Awaitable
+from typing import Any, Self
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.system import Threads
+from perdure_checkpoint.system import Threads, awaitable
 from perdure_graph.calls import must_await
 
 from .arguments import shown
 from .store import Store
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def _awaitable(
-    method: Callable[Concatenate[Store, P], T],
-) -> Callable[Concatenate["AsyncStore", P], Coroutine[Any, Any, T]]:
-    @must_await("ctx.store")
-    @wraps(method)
-    async def call(self: "AsyncStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = await self._call(method.__name__, args, kwargs)
-        return result
-
-    return call
+_checked = must_await("ctx.store")
 
 
 class AsyncStore:
@@ -54,19 +40,19 @@ class AsyncStore:
         if self._owns_threads:
             self._threads.close()
 
-    def _call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
-        return self._threads.run(partial(getattr(self._store, method), *args, **kwargs))
+    def _bridge(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
+        return self._threads.run(lambda: getattr(self._store, name)(*args, **kwargs))
 
-    get = _awaitable(Store.get)
-    item = _awaitable(Store.item)
-    items = _awaitable(Store.items)
-    put = _awaitable(Store.put)
-    delete = _awaitable(Store.delete)
-    increment = _awaitable(Store.increment)
-    apply = _awaitable(Store.apply)
-    keys = _awaitable(Store.keys)
-    namespaces = _awaitable(Store.namespaces)
-    search = _awaitable(Store.search)
-    reindex = _awaitable(Store.reindex)
-    sweep = _awaitable(Store.sweep)
-    verify = _awaitable(Store.verify)
+    get = _checked(awaitable(Store.get))
+    item = _checked(awaitable(Store.item))
+    items = _checked(awaitable(Store.items))
+    put = _checked(awaitable(Store.put))
+    delete = _checked(awaitable(Store.delete))
+    increment = _checked(awaitable(Store.increment))
+    apply = _checked(awaitable(Store.apply))
+    keys = _checked(awaitable(Store.keys))
+    namespaces = _checked(awaitable(Store.namespaces))
+    search = _checked(awaitable(Store.search))
+    reindex = _checked(awaitable(Store.reindex))
+    sweep = _checked(awaitable(Store.sweep))
+    verify = _checked(awaitable(Store.verify))

@@ -59,10 +59,10 @@ class _AsyncNodeStore(AsyncStore):
         self._store, self._threads, self._owns_threads = store._unrecorded, threads, False
         self._calls, self._record = store._calls, store._record
 
-    def _call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
-        if self._calls.is_live or method not in (*_READS, *_WRITES):
-            return super()._call(method, args, kwargs)
-        return self._record(method, args, kwargs)
+    def _bridge(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
+        if self._calls.is_live or name not in (*_READS, *_WRITES):
+            return super()._bridge(name, args, kwargs)
+        return self._record(name, args, kwargs)
 
 
 def _recorded(method: Callable[..., Any]) -> Callable[..., Any]:

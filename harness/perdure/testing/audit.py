@@ -80,10 +80,10 @@ def _install() -> None:
     """An audit hook cannot be removed, so there is one, which does next to nothing between trials."""
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
-        if _watching and event in _EVENTS and (attempt := CURRENT.get()):
-            if INSIDE_STEP.get() is None and (audit := _watching.get(attempt.process)):
-                with suppress(TypeError):  # a target of an odd kind must not fail the call that is being watched
-                    audit.note(attempt, event, args)
+        attempt = _watching and event in _EVENTS and not INSIDE_STEP.get() and CURRENT.get()
+        if attempt and (audit := _watching.get(attempt.process)):
+            with suppress(TypeError):  # a target of an odd kind must not fail the call that is being watched
+                audit.note(attempt, event, args)
 
     sys.addaudithook(hook)
 

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.sqlite import SqliteBackend
 from perdure_checkpoint.system import close_loop_locals
-from perdure_graph import Graph, Limits, Run
+from perdure_graph.definition import Graph
+from perdure_graph.runs import Limits, Run
 
 from .clock import Clock
 from .findings import CrashReport, gather, signs

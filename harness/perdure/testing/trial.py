@@ -5,17 +5,17 @@ import inspect
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from perdure_checkpoint.codec import Codec, bounded, brief
 from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError, StorageError
+from perdure_checkpoint.journal import Group
 from perdure_checkpoint.journal import Outcome as Committed
-from perdure_checkpoint.journal import _Group
 from perdure_checkpoint.sqlite import SqliteBackend
-from perdure_checkpoint.storage import Record
+from perdure_checkpoint.storage import RecordRow
 from perdure_graph.definition import Graph
 from perdure_graph.engine import Engine, load, unknown_outcomes
 from perdure_graph.progress import Event, QuestionEvent, RunEvent, StepEvent, TaskEvent, events_of, records
@@ -26,7 +26,6 @@ from .audit import Audit
 from .clock import Clock
 from .comparing import Ids, says_nothing
 from .steps import Place, Steps
-from contextlib import ExitStack
 
 _MOST_WAITS = 1000
 _PATIENCE_SECONDS = 5.0
@@ -117,7 +116,7 @@ class Trial:
     def _arm(self, engine: Engine) -> None:
         real = engine.committer._commit
 
-        def commit(group: _Group, *, wait: bool = True) -> list[Committed]:
+        def commit(group: Group, *, wait: bool = True) -> list[Committed]:
             if not self.crash:
                 self.commits += 1
                 if not self._point or self._point.commit != self.commits:
@@ -263,13 +262,13 @@ async def _failed_in(rt: AsyncRuntime, run: Run[Any]) -> Place | None:
     return None
 
 
-def _describe(group: _Group) -> str:
+def _describe(group: Group) -> str:
     told = {"answer": "an answer", "claim": "the run taken up"}
     parts = [told.get(_name_of(write), "") for write, _ in group.transitions]
     for batch, _ in group.batches:
         for body, digest in batch.records:
             parts += map(
-                _in_words, events_of(Record(0, batch.run_id, 0, 0, body, digest), records.decode(body, ""), Codec())
+                _in_words, events_of(RecordRow(0, batch.run_id, 0, 0, body, digest), records.decode(body, ""), Codec())
             )
     parts = [part for part in dict.fromkeys(parts) if part]
     return ", ".join(parts[:_SHOWN_OF_A_COMMIT]) + ", ..." * (len(parts) > _SHOWN_OF_A_COMMIT) or "a ctx call"

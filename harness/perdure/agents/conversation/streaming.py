@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from perdure_checkpoint.system import escape_surrogates
 from perdure_graph.progress import CustomEvent, Event, TaskEvent
 
-from ..context import Context
+from ...context import Context
 from .messages import Message
 from .model import Delta
 

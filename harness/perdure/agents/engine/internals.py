@@ -15,7 +15,7 @@ from perdure_graph.progress import APPROVE, Progress, Task, is_step_or_child, na
 from perdure_graph.redaction import scrubbed
 from perdure_graph.runs import Approve, Deny, Run, Usage
 
-from ..context import Context, SyncContext
+from ...context import Context, SyncContext
 
 T = TypeVar("T")
 

@@ -7,22 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, TypeAlias, get_args
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
-from perdure_graph import (
-    END,
-    START,
-    Context,
-    Graph,
-    GraphError,
-    Limits,
-    NodeFunction,
-    Run,
-    RunFailed,
-    Update,
-    fields_of,
-    writing,
-)
+from perdure_graph.definition import END, START, Graph, NodeFunction, Update, writing
+from perdure_graph.errors import GraphError
+from perdure_graph.runs import Limits, Run, RunFailed
+from perdure_graph.state import fields_of
 from perdure_session.tools import frozen_prefix_change
 
+from ...context import Context
 from ..conversation import (
     InvalidOutput,
     Message,

@@ -4,8 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from perdure_graph import Context
-
+from ...context import Context
 from ..conversation import Message, ModelReply, ModelRequest, ToolCall
 
 Given = TypeVar("Given")

@@ -9,8 +9,10 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-from perdure_graph import Command, Context, Graph, GraphError, NodeFunction, Update, into
+from perdure_graph.definition import Command, Graph, NodeFunction, Update, into
+from perdure_graph.errors import GraphError
 
+from ...context import Context
 from ..conversation import Message, Window
 from ..engine import has_reducer
 from .input import Continuation, as_messages, messages_in

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from perdure_graph import Context
-
+from ...context import Context
 from ..conversation import Message, ToolCall, cut_middle, no_result, result_of
 from ..engine import StoredCall, StoredRun, StoredRuns, StoredTask
 from ..tools import as_text, plain

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.system import escape_surrogates
-from perdure_graph import END, Command, Context, Limits, Send, Usage, Validated
+from perdure_graph.definition import END, Command, Send
+from perdure_graph.runs import Limits, Usage
+from perdure_graph.state import Validated
 
+from ...context import Context
 from ..conversation import (
     ContextOverflow,
     InvalidOutput,

@@ -28,27 +28,13 @@ from pydantic_core import from_json
 
 from perdure_checkpoint.codec import MAX_BYTES, Codec, canonical_bytes
 from perdure_checkpoint.errors import InvalidInput, NotFound, NotStorable, PerdureError, did_you_mean
-from perdure_graph import (
-    END,
-    Approve,
-    Command,
-    Context,
-    Deny,
-    GraphError,
-    NodeFunction,
-    OutcomeUnknown,
-    Recover,
-    Retry,
-    SyncContext,
-    Update,
-    into,
-    is_async,
-    schema_of,
-    storable_text,
-    writing,
-)
+from perdure_graph.calls import Recover
+from perdure_graph.definition import END, Command, NodeFunction, Retry, Update, into, is_async, writing
+from perdure_graph.errors import GraphError, OutcomeUnknown, storable_text
+from perdure_graph.runs import Approve, Deny, schema_of
 from perdure_session.tools import ToolSpec
 
+from ...context import Context, SyncContext
 from ..conversation import Message, ToolCall, result_of
 from ..engine import (
     ToolUse,

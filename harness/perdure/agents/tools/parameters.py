@@ -12,7 +12,11 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from perdure_checkpoint.codec import hints_of
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
-from perdure_graph import Context, GraphError, SyncContext, explain, for_pydantic, misfit, unwrapped
+from perdure_graph.definition import unwrapped
+from perdure_graph.errors import GraphError, explain
+from perdure_graph.state import for_pydantic, misfit
+
+from ...context import Context, SyncContext
 
 Approval: TypeAlias = bool | Callable[..., bool | Awaitable[bool]]
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from perdure_checkpoint.codec import loads
 from perdure_checkpoint.journal import Position, is_intact
-from perdure_checkpoint.storage import UNFINISHED, Backend, Record, RunRow
+from perdure_checkpoint.storage import UNFINISHED, Backend, RecordRow, RunRow
 from perdure_session.mirror import Entry, Mirror
 
 from .entries import Cursor, is_agent, moment
@@ -109,8 +109,8 @@ class Copier:
             cursors = self.history.cursors([f"run:{run_id}" for run_id in runs[start : start + _PAGE]])
             yield from (name.removeprefix("run:") for name, cursor in cursors.items() if cursor is None)
 
-    def _copy_page(self, records: Sequence[Record]) -> None:
-        by_run: dict[str, list[Record]] = defaultdict(list)
+    def _copy_page(self, records: Sequence[RecordRow]) -> None:
+        by_run: dict[str, list[RecordRow]] = defaultdict(list)
         for record in records:
             by_run[record.run_id].append(record)
         self._copy_in_batches(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), {HINT: hint_for(records[-1])})
@@ -145,7 +145,7 @@ class Copier:
                 return
             time.sleep(0.005)
 
-    def _copy(self, run_id: str, records: Sequence[Record]) -> None:
+    def _copy(self, run_id: str, records: Sequence[RecordRow]) -> None:
         """Copy records that follow or overlap what history has of a run. If they do not fit, copy the run again."""
         cursor = self._run_cursor(run_id)
         if cursor and cursor.is_at(records[-1]):
@@ -199,9 +199,9 @@ class Copier:
         if not whole:
             self._give_up(row)
 
-    def _records(self, row: RunRow) -> list[Record]:
+    def _records(self, row: RunRow) -> list[RecordRow]:
         """The records that the row accounts for. Later ones wait for a row that has their usage."""
-        records, after = list[Record](), 0
+        records, after = list[RecordRow](), 0
         while page := self._backend.follow(after, _PAGE, row.id):
             records += (record for record in page if record.run_id == row.id and record.seq <= row.head)
             after = page[-1].offset

@@ -7,15 +7,13 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from perdure_checkpoint.codec import Codec, Json, loads, to_plain_json
-from perdure_checkpoint.journal import is_later
-from perdure_checkpoint.storage import Record, checksum
-from perdure_graph import Progress, merged_values, restore
+from perdure_checkpoint.codec import Codec, Json, to_plain_json
+from perdure_checkpoint.storage import RecordRow, checksum
+from perdure_graph.engine import merged_values
+from perdure_graph.progress import Progress, records, restore
 from perdure_session.database import storable
 from perdure_session.message import Message
 from perdure_session.mirror import Call, Entry
-from perdure_graph.progress import records
-from perdure_checkpoint.storage import Record as RecordRow
 
 _OF_ANY_RUN = {records.Run, records.Reset, records.Status, records.Spend, records.Ask, records.Emit}
 _SAME_FIELDS = ("role", "content", "model", "tool_calls", "tool_call_id", "tool_name", "tool_args", "tool_is_error")

@@ -10,12 +10,12 @@ from typing import Any
 
 import apsw
 
-from perdure_checkpoint.storage import Backend, Deletion, Record
+from perdure_checkpoint.storage import Backend, Deletion, RecordRow
 
 HINT, DELETED, ERASURES, OVERWRITTEN = "journal", "deleted", "erasures", "overwritten"
 
 
-def hint_for(record: Record) -> list[Any]:
+def hint_for(record: RecordRow) -> list[Any]:
     return [record.offset, record.run_id, record.at, (record.digest or b"").hex()]
 
 

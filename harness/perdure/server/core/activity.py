@@ -87,15 +87,12 @@ class RunActivity:
 
 def read_activity(replay: Replay) -> RunActivity:
     activity = RunActivity()
-    if replay.is_empty:
-        return activity
     reader = _Reader(activity, replay)
     for at, events in replay:
         reader.read(events, at)
-    activity.shape, activity.status = (
-        replay.shape(),
-        replay.stored_status if activity.status == "pending" else activity.status,
-    )
+    if replay.shape().name:  # or else the run has not begun, or has been pruned
+        activity.shape = replay.shape()
+        activity.status = replay.stored_status if activity.status == "pending" else activity.status
     return activity
 
 

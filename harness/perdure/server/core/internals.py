@@ -10,10 +10,9 @@ from typing import Any
 
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.errors import AlreadyAnswered
-from perdure_checkpoint.journal import Reading
 from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow
 from perdure_graph.definition import Graph, Shape
-from perdure_graph.engine import replay
+from perdure_graph.engine import replay_run
 from perdure_graph.progress import OFFSET_BITS, Event, Progress, events_of
 from perdure_graph.runs import Question, Run, question_from
 
@@ -123,7 +122,7 @@ class Internals:
         return next((self._catalog.get(row.id).state for row in earlier if row.head), None)
 
     def replay(self, run_id: str) -> "Replay":
-        return Replay(self._backend, run_id)
+        return Replay(self._backend, self._catalog.row(run_id))
 
 
 class Replay:
@@ -132,18 +131,13 @@ class Replay:
     Iterating yields each record's time and events. The methods describe the run just after the latest of them.
     """
 
-    def __init__(self, backend: Backend, run_id: str) -> None:
-        first = next(iter(backend.follow(0, 1, run_id)), None)
-        # Once a run's beginning is pruned, the first record of its tree may be a child's.
-        self._reading = Reading(backend, run_id, snapshot_at=first.seq - 1 if first and first.run_id == run_id else 0)
-        self._run_id, self._progress = run_id, Progress(Codec())
-        self.is_empty = bool(self._reading.pruned or not self._reading.run.head)
-        self.stored_status: str = self._reading.run.status
+    def __init__(self, backend: Backend, run: RunRow) -> None:
+        self._progress = Progress(Codec())
+        self._records = replay_run(backend, run.id, self._progress)
+        self.stored_status: str = run.status
 
     def __iter__(self) -> Iterator[tuple[float, list[Event]]]:
-        for row, record in replay(self._reading, self._progress):
-            if row.run_id == self._run_id:
-                yield row.at, list(events_of(row, record, self._progress.codec))
+        return ((row.at, list(events_of(row, record, self._progress.codec))) for row, record in self._records)
 
     def shape(self) -> Shape:
         return self._progress.shape

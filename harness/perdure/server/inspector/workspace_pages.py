@@ -11,7 +11,9 @@ from fastapi.responses import RedirectResponse
 
 from perdure_checkpoint.errors import InvalidInput, NotFound
 from perdure_checkpoint.storage import Status
-from perdure_graph import Graph, new_id, schema_of
+from perdure_graph.definition import Graph
+from perdure_graph.engine import new_id
+from perdure_graph.runs import schema_of
 from perdure_session import CostLine
 
 from ..core import Cursor, Filter, Form, Namespace, SiteDep, converts_input, is_agent, next_offset, parse_offset
