@@ -17,7 +17,6 @@ MODULES = [
     "perdure.store",
     "perdure.testing",
     "perdure.server",
-    "perdure.backends",
     "perdure_session",
     "perdure_session.testing",
 ]

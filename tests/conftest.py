@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import secrets
 from contextlib import contextmanager
 
 import pytest
@@ -85,6 +86,17 @@ def installed():
 def postgres(installed):
     with installed(servers.SharedPostgres) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def pooler(installed, postgres):
+    with installed(servers.Pooler, postgres) as server:
+        yield server
+
+
+@pytest.fixture
+def schema():
+    return f"t{secrets.token_hex(6)}"
 
 
 @pytest.fixture(scope="session")

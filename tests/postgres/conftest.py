@@ -1,17 +1,11 @@
-import secrets
 from contextlib import closing
 from functools import partial
 
 import pytest
 
-from perdure.backends import open_backend
+from perdure_checkpoint.opening import open_backend
 
 from . import servers
-
-
-@pytest.fixture
-def schema():
-    return f"t{secrets.token_hex(6)}"
 
 
 @pytest.fixture
@@ -24,12 +18,6 @@ def url(postgres, schema):
 def backend(url, workspace):
     with closing(open_backend(workspace, url())) as opened:
         yield opened
-
-
-@pytest.fixture(scope="session")
-def pooler(installed, postgres):
-    with installed(servers.Pooler, postgres) as server:
-        yield server
 
 
 @pytest.fixture

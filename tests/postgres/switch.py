@@ -21,7 +21,7 @@ def switch(set_attribute=setattr):
     sqlite, url = opening.SqliteBackend, os.environ[VARIABLE]
 
     def open_instead(workspace):
-        if (workspace / "checkpoints.db").exists():  # a backup
+        if (workspace / "checkpoints.db").exists() or "perdure-trials-" in str(workspace):  # a backup, a crash matrix
             return sqlite(workspace)
         return PostgresBackend(f"{url}&schema={schema_of(workspace)}")
 

@@ -7,8 +7,8 @@ from urllib.parse import quote
 import pytest
 
 from perdure import Runtime, StorageError
-from perdure.backends import open_backend
 from perdure.store import Store
+from perdure_checkpoint.opening import open_backend
 from tests.support import eventually
 
 from . import servers

@@ -10,11 +10,11 @@ from functools import partial
 import pytest
 
 from perdure import Agent, AsyncRuntime, Retry, Runtime
-from perdure.backends import Release
-from perdure.backends.driver import NOW, Driver
 from perdure.testing import ScriptedModel, call
 from perdure_checkpoint.postgres.connection import Connection
+from perdure_checkpoint.storage.rows import Release
 from perdure_checkpoint.system.threads import running_loop
+from tests.checkpoint.storage.driver import NOW, Driver
 from tests.support import chain, eventually, says
 
 

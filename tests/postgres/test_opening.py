@@ -10,10 +10,10 @@ from contextlib import closing
 import pytest
 
 from perdure import InvalidInput, NotFound, Runtime, StorageError
-from perdure.backends import open_backend
 from perdure.cli.app import main
 from perdure.store import Store
 from perdure_checkpoint.errors import NewerFormat
+from perdure_checkpoint.opening import open_backend
 from tests.support import chain, failure, says
 
 from .servers import PASSWORD
@@ -147,7 +147,7 @@ def test_a_store_opens_on_its_own_and_a_run_reads_its_state_after_closing(url, w
 
 def test_psycopg_is_imported_only_when_needed_and_its_absence_names_the_extra(tmp_path):
     program = """
-import sys, perdure, perdure.backends
+import sys, perdure
 perdure.Runtime("workspace").close()
 assert "psycopg" not in sys.modules
 sys.modules["psycopg"] = None
@@ -157,3 +157,9 @@ except ImportError as error:
     print(error)
 """
     assert "'.[postgres]'" in subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+
+
+@pytest.mark.parametrize("opened", [Runtime, Store])
+def test_a_function_is_refused_as_the_database(opened, workspace):
+    with pytest.raises(InvalidInput, match="must be a PostgreSQL URL, not a function"):
+        opened(workspace, database=lambda: None)

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from perdure import Runtime, StorageError
-from perdure.backends import open_backend
+from perdure_checkpoint.opening import open_backend
 from perdure_checkpoint.postgres import server
 from tests.support import chain, eventually
 

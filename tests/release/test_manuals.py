@@ -44,7 +44,7 @@ UPGRADES = {
     ],
 }
 # Files that are no longer run, named as above, each with the first words of the entry that withdrew what it shows.
-WITHDRAWN = {}
+WITHDRAWN = {"0.1.0/docs/backends.md": "`perdure.backends` is gone"}
 
 # The examples assert nothing themselves.
 PRINTED = {

@@ -2,22 +2,17 @@
 
 from .backend import Backend
 from .checksums import (
-    forwarded_checksum,
     identity_checksum,
-    listener_checksum,
-    listener_is_intact,
     mail_checksum,
     mail_is_intact,
     question_checksum,
     require_listener,
-    signal_checksum,
     signal_is_intact,
     usage_checksum,
     with_checksums,
 )
 from .queries import MAIL, QUESTION, RECORD, RUN, SNAPSHOT, STARTED, at_most
 from .rows import (
-    CANCELLED,
     UNFINISHED,
     Appended,
     Batch,
@@ -25,7 +20,6 @@ from .rows import (
     Deletion,
     Holds,
     Listener,
-    ListenerRow,
     Mail,
     Opening,
     QuestionRow,
@@ -33,7 +27,6 @@ from .rows import (
     Release,
     Returned,
     RunRow,
-    Signal,
     Snapshot,
     Status,
     Stored,
@@ -61,14 +54,12 @@ from .store import (
     unpack_namespace,
     unpack_text,
     vector_space,
-    walk_namespaces,
 )
 from .transitions import ADD_RUN, due_after, require_can_open
 
 __all__ = [
     "ADD_RUN",
     "AT",
-    "CANCELLED",
     "ITEM",
     "LIVE",
     "LIVE_IN_RANGE",
@@ -89,7 +80,6 @@ __all__ = [
     "Holds",
     "ItemRow",
     "Listener",
-    "ListenerRow",
     "Mail",
     "Opening",
     "QuestionRow",
@@ -98,7 +88,6 @@ __all__ = [
     "Release",
     "Returned",
     "RunRow",
-    "Signal",
     "Snapshot",
     "Status",
     "StoreBackend",
@@ -111,10 +100,7 @@ __all__ = [
     "checksum",
     "due_after",
     "fenced",
-    "forwarded_checksum",
     "identity_checksum",
-    "listener_checksum",
-    "listener_is_intact",
     "mail_checksum",
     "mail_is_intact",
     "no_such_run",
@@ -124,12 +110,10 @@ __all__ = [
     "require_can_open",
     "require_listener",
     "require_space",
-    "signal_checksum",
     "signal_is_intact",
     "unpack_namespace",
     "unpack_text",
     "usage_checksum",
     "vector_space",
-    "walk_namespaces",
     "with_checksums",
 ]

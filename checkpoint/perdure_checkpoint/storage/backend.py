@@ -16,7 +16,8 @@ T = TypeVar("T")
 class Backend(Transitions):
     """Methods may be called from any thread, and block unless they say otherwise. A fault is a `StorageError`.
 
-    The defaults suit a database on one machine, where a file lock shows at once whether an owner is alive.
+    Records and values are opaque bytes, and times come from the caller. The defaults suit SQLite, where a file lock
+    shows at once whether an owner is alive.
     """
 
     store: StoreBackend

@@ -39,7 +39,7 @@ def _just_after(packed: bytes) -> bytes:
     return packed + b"\x00"
 
 
-def walk_namespaces(
+def _walk_namespaces(
     seek: Callable[[bytes], Sequence[bytes]], prefix: bytes, depth: int | None, after: bytes | None
 ) -> Iterator[bytes]:
     """Yield each namespace once, skipping its other items. `seek` gives those of the first few items from a start."""
@@ -180,7 +180,7 @@ class StoreBackend(ABC):
             def seek(start: bytes) -> list[bytes]:
                 return [namespace for (namespace,) in sql.rows(query, start, prefix + _PAST_CHILDREN, now)]
 
-            return list(islice(walk_namespaces(seek, prefix, depth, after), limit))
+            return list(islice(_walk_namespaces(seek, prefix, depth, after), limit))
 
         return self._view(read)
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_ar
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, ThreadBusy, did_you_mean
 from perdure_checkpoint.journal import intact_questions
-from perdure_checkpoint.opening import DatabaseChoice
 from perdure_checkpoint.storage import UNFINISHED, RunRow, Status, Tree
 from perdure_graph.definition import Graph, Plan
 from perdure_graph.engine import Engine, fork_record, new_id, plan_of, task_graph
@@ -53,7 +52,7 @@ class AsyncRuntime:
         workspace: str | os.PathLike[str],
         graphs: Iterable[Graph[Any]] = (),
         *,
-        database: DatabaseChoice = None,
+        database: str | None = None,
         deps: Any = None,
         types: Iterable[Any] = (),
         embeddings: Embeddings | None = None,

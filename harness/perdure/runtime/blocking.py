@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from perdure_checkpoint.errors import PerdureError
-from perdure_checkpoint.opening import DatabaseChoice
 from perdure_checkpoint.system import blocking, call_soon, close_loop_locals
 from perdure_graph.definition import Graph
 from perdure_graph.engine import OWN_THREAD
@@ -48,7 +47,7 @@ class Runtime:
         workspace: str | os.PathLike[str],
         graphs: Iterable[Graph[Any]] = (),
         *,
-        database: DatabaseChoice = None,
+        database: str | None = None,
         deps: Any = None,
         types: Iterable[Any] = (),
         embeddings: Embeddings | None = None,

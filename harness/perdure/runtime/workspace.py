@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError, StorageError
-from perdure_checkpoint.opening import DatabaseChoice, open_backend
+from perdure_checkpoint.opening import open_backend
 from perdure_checkpoint.storage import Backend
 from perdure_checkpoint.system import (
     Threads,
@@ -44,7 +44,7 @@ class Workspace:
         self,
         path: str | os.PathLike[str],
         graphs: Iterable[Graph[Any]],
-        database: DatabaseChoice,
+        database: str | None,
         deps: Any,
         types: Iterable[Any],
         embeddings: Embeddings | None,

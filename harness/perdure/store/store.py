@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from perdure_checkpoint.codec import Codec, bounded, loads, with_lists
 from perdure_checkpoint.errors import InvalidInput, NotStorable
-from perdure_checkpoint.opening import DatabaseChoice, open_backend
+from perdure_checkpoint.opening import open_backend
 from perdure_checkpoint.storage import Address, Backend, StoreBackend, StoreWriter, unpack_namespace, unpack_text
 
 from .arguments import Namespace, address_of, label, packed_key, packed_namespace, shown, whole_number
@@ -36,7 +36,7 @@ class Store:
         self,
         workspace: str | os.PathLike[str],
         *,
-        database: DatabaseChoice = None,
+        database: str | None = None,
         types: Iterable[Any] = (),
         embeddings: Embeddings | None = None,
         clock: Callable[[], float] = time.time,

@@ -63,7 +63,10 @@ def crash_matrix(
     workflow = Workflow(graph, inputs, answers or {}, sent, deps, effects, result, [*types], limits, clock or Clock())
     stop = threading.Event()
     # On a thread of its own, so that it works where an event loop already runs.
-    with tempfile.TemporaryDirectory(prefix="perdure-") as folder, ThreadPoolExecutor(1, "perdure-matrix") as pool:
+    with (
+        tempfile.TemporaryDirectory(prefix="perdure-trials-") as folder,
+        ThreadPoolExecutor(1, "perdure-matrix") as pool,
+    ):
         try:
             work = _trials(workflow, Path(folder), chosen, stop)
             clean, trials = pool.submit(contextvars.copy_context().run, asyncio.run, work).result()

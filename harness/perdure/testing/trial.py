@@ -96,22 +96,18 @@ class Trial:
         rt = AsyncRuntime(
             self._workspace,
             [workflow.graph],
-            database=self._database,
             deps=deps,
             types=workflow.types,
             clock=self._clock,
             grace=0,
         )
+        assert isinstance(rt._backend, SqliteBackend)
+        with rt._backend.database.connection() as con:
+            con.pragma("synchronous", "off")  # no power is cut
         # Nothing resumes from history, so a trial need not pay for it.
         rt._open.recorder = _NoHistory(rt.workspace, rt._backend, self._clock)
         rt._open.engine.wrap_step = self.steps.wrap
         return rt
-
-    def _database(self) -> SqliteBackend:
-        backend = SqliteBackend(self._workspace)
-        with backend.database.connection() as con:
-            con.pragma("synchronous", "off")  # no power is cut
-        return backend
 
     def _arm(self, engine: Engine) -> None:
         real = engine.committer._commit

@@ -16,8 +16,8 @@ from perdure import (
     Runtime,
     StorageError,
 )
-from perdure.backends import open_backend
 from perdure_checkpoint.journal.writer import Position
+from perdure_checkpoint.opening import open_backend
 from perdure_checkpoint.sqlite.backend import SqliteBackend
 from perdure_checkpoint.storage.rows import checksum
 from tests.support import State, chain, says, stored, wired

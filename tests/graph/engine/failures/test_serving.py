@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from perdure import AsyncRuntime, InvalidInput, Retry, Runtime, ThreadBusy
-from perdure.backends import open_backend
 from tests.graph.calls.replay.kit import HOUR, reply
 from tests.support import chain, eventually, failure, says
 
@@ -167,22 +166,16 @@ def test_an_old_worker_leaves_what_old_code_queued_on_a_new_thread_for_a_new_wor
 
 @pytest.mark.parametrize("limit", [None, 2])
 def test_a_list_of_runs_leaves_out_one_that_is_deleted_meanwhile(rt, workspace, limit):
-    class DeletingAfterTheList:
-        def __init__(self):
-            self.inner = open_backend(workspace)
-
-        def __getattr__(self, name):
-            return getattr(self.inner, name)
-
-        def runs(self, **options):
-            rows = self.inner.runs(**options)
-            if any(row.thread == "b" for row in rows):
-                rt.delete_thread("b")
-            return rows
+    def list_then_delete(**options):
+        rows = rt._backend.runs(**options)
+        if any(row.thread == "b" for row in rows):
+            rt.delete_thread("b")
+        return rows
 
     for thread in "abc":
         rt.run(chain(says(thread)), {}, thread=thread)
-    with Runtime(workspace, database=DeletingAfterTheList) as reader:
+    with Runtime(workspace) as reader:
+        reader._backend.runs = list_then_delete
         assert [run.thread for run in reader.runs(limit=limit)] == ["c", "a"]
 
 

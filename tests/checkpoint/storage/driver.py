@@ -1,14 +1,14 @@
-"""Plays the engine's part for the suite: one owner, with each call a transaction of its own."""
+"""Plays the engine's part for the tests: one owner, with each call a transaction of its own."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from perdure_checkpoint.errors import PerdureError
-from perdure_checkpoint.storage import (
+from perdure_checkpoint.storage.backend import Backend
+from perdure_checkpoint.storage.rows import (
     UNFINISHED,
     Appended,
-    Backend,
     Batch,
     Claimed,
     Opening,
