@@ -87,6 +87,10 @@ class Recorder:
             return self._attempt(lambda copier: copier.offset(), 1, ends_outage=False)
         return 0
 
+    def copied_offset(self) -> int:
+        """The journal's offset up to which history has been copied. It does not catch up."""
+        return 0 if self._dormant else self._attempt(lambda copier: copier.offset(), 1, ends_outage=False)
+
     def release_claims(self) -> None:
         """Release dead processes' claims in the ledger, unless it is busy. Runs about to be recovered may want them."""
         if self._dormant:
