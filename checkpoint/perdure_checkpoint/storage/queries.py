@@ -121,6 +121,38 @@ class Queries(ABC):
         )
         return {run_id: bool(exists) for run_id, exists in rows}
 
+    def count_queued(self, now: float) -> list[tuple[str, int, float | None]]:
+        """For each graph, how many root runs wait for a worker or for their turn, and when the first fell due.
+
+        The time is None if all are behind others on their threads. A run that was let go midway has a `due` of 0.
+        """
+        return self._rows(
+            "SELECT name, count(*), min(since) FROM ("
+            " SELECT +graph AS name, CASE WHEN due = 0 THEN updated_at ELSE due END AS since"
+            " FROM runs INDEXED BY runs_by_due WHERE due <= ? AND +owner IS NULL UNION ALL"
+            " SELECT +graph, NULL FROM runs INDEXED BY runs_by_status WHERE status = 'pending' AND due IS NULL"
+            ") queued GROUP BY name",
+            float(now),
+        )
+
+    def count_questions(self, now: float) -> list[tuple[str, int, float]]:
+        """For each graph, how many questions are open and have not expired by `now`, and when the first was asked."""
+        return self._rows(
+            "SELECT (SELECT graph FROM runs WHERE runs.id = run_id), count(*), min(created_at)"
+            " FROM questions INDEXED BY questions_open"
+            " WHERE status = 'open' AND (expires_at IS NULL OR expires_at > ?) GROUP BY 1",
+            float(now),
+        )
+
+    def first_record_time(self, after: int) -> float | None:
+        """When the first record past an offset was written, if there is one."""
+        rows = self._rows("SELECT at FROM records WHERE id > ? AND run != 0 ORDER BY id LIMIT 1", after)
+        return rows[0][0] if rows else None
+
+    def ping(self) -> None:
+        """Raise `StorageError` unless the runs can be read."""
+        self._rows("SELECT max(n) FROM runs")
+
     def damage(self) -> list[str]:
         """Describe each fault that an integrity check finds."""
         [(strays,)] = self._rows(

@@ -8,7 +8,7 @@ loading      reads a stored journal; `upgrades` fits it to the present code, and
 from .catalog import Catalog, plan_of
 from .children import copy_of_child
 from .engine import OWN_THREAD, Engine, new_id
-from .execution import Execution
+from .execution import Execution, Watch
 from .inputs import fork_record, queued_input, queued_record
 from .loading import (
     Follower,
@@ -38,6 +38,7 @@ __all__ = [
     "Follower",
     "Loaded",
     "StateAt",
+    "Watch",
     "as_record",
     "copy_of_child",
     "fit",

@@ -54,6 +54,12 @@ class Observer(Protocol):
     def notes_for_queue(self) -> dict[str, Json]:
         """The notes that a run which is being queued will start with."""
 
+    def run_failed(self, row: RunRow, cause: BaseException | None) -> None:
+        """This process has committed a root run's failure. It must not raise."""
+
+    def run_taken_over(self, row: RunRow) -> None:
+        """This process has claimed a root run whose owner died. It must not raise."""
+
     def flush(self) -> None:
         """The process may be about to end. This blocks, but not for long."""
 
@@ -227,6 +233,8 @@ class Engine:
         self, plan: Plan | None, claimed: Claimed, resume: Resume | None, parent: Execution | None
     ) -> tuple[Result, bool]:
         row, mail = claimed
+        if self.observer and not parent and self._owner_died(row):
+            self.observer.run_taken_over(row)
         try:
             await self.check(plan := plan or self.catalog.plan_for(row))
             loaded, opening = await (self._reopen(plan, row, resume) if row.head else self._dequeue(plan, row, mail))
@@ -241,6 +249,8 @@ class Engine:
             as_it_was = Release(row.status, row.wake_at, row.error, row.holds)
             with suppress(PerdureError):
                 await self.ownership.release(row.id, Release("failed", error=summary(error)) if hopeless else as_it_was)
+                if self.observer and hopeless and not parent:
+                    self.observer.run_failed(row, error)
             if not hopeless:
                 raise
             return Result(await self.fetch(row.id), error), False
@@ -362,6 +372,8 @@ class Engine:
             self.isolation.leave(execution)
             if parent:
                 parent.running_children.discard(execution)
+            elif self.observer and (end := journal.released) and end.tree and end.tree.runs[0].status == "failed":
+                self.observer.run_failed(row, execution.cause)
         if isinstance(journal.failure, Fenced):
             if not parent:
                 return Result(await self.fetch(row.id, execution.plan)), False

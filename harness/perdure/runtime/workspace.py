@@ -28,7 +28,9 @@ from perdure_graph.engine import Catalog, Engine
 
 from ..context import Context, SyncContext
 from ..store import AsyncStore, Embeddings, Store
+from ..telemetry import add_source, remove_source
 from . import termination, upkeep, verifying
+from .monitor import Monitor
 from .recorder import Recorder
 from .streams import Streams
 from .upkeep import Problem
@@ -68,12 +70,15 @@ class Workspace:
         self.store = AsyncStore._attach(self.blocking_store, self.threads)
         self.streams = Streams()
         self.recorder = Recorder(self.path, self.backend, clock)
+        name = repr(self.backend) if self.backend.shared else os.path.realpath(self.path)
+        self.monitor = Monitor(name, self.backend, self.recorder, self.catalog, clock)
         self._history: History | None = None
         self._history_lock = threading.Lock()
         self.closed = self._hung_up = False
         self._engine: Engine | None = None
         self._inherited = False
         _open.add(self)
+        add_source(self.monitor)
         termination.acquire()
 
     def require_open(self) -> None:
@@ -81,6 +86,11 @@ class Workspace:
             raise StorageError("This Runtime was opened before the process forked. Open a new one in each process.")
         if self.closed:
             raise StorageError("The Runtime has been closed. Open a new one.")
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether it is draining its runs, or has closed."""
+        return self.closed or termination.under_way or bool(self._engine and self._engine.closing)
 
     @property
     def engine(self) -> Engine:
@@ -196,6 +206,7 @@ class Workspace:
         if self._engine and not self.closed:
             await self._engine.close()
             termination.forget(self._engine)
+        remove_source(self.monitor)
         if not self.closed:
             await self.threads.run(self._close_history)
             await self.threads.run(self._hang_up)
@@ -203,6 +214,7 @@ class Workspace:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            remove_source(self.monitor)
             self.threads.close()
             self._hang_up()
             termination.release()

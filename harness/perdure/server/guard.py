@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from perdure_checkpoint.errors import AlreadyAnswered
 from perdure_graph.errors import summary
 
-from .api import Error, Failure
+from .api import HEALTH_PATH, Error, Failure
 from .core import Problem, Site, first_answer, parse_json, problem_of, read_body
 from .inspector import page, redirect
 
@@ -66,6 +66,8 @@ class Guard:
             await (await respond_to(request, error))(scope, receive, send_with_headers)
 
     async def _admit(self, request: Request, static: bool) -> bytes:
+        if route_path(request) == HEALTH_PATH and request.method in ("GET", "HEAD"):
+            return b""  # a probe has no token, and may send any Host or none
         access = self._site.access
         access.check_source(request)
         if not static and route_path(request) not in _SIGN_IN_PATHS:

@@ -1,32 +1,32 @@
-"""OpenTelemetry traces. Nothing of OpenTelemetry is imported until they are turned on."""
+"""Turns telemetry on and off. Nothing of OpenTelemetry is imported until it is turned on."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from perdure_checkpoint.errors import InvalidInput, MissingExtra
-from perdure_graph.engine import Engine
 
 if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
 
-def instrument(provider: "TracerProvider | None" = None, *, content: bool = False) -> Callable[[], None]:
-    """Trace every run that this process executes from now on. Returns a function that turns that off again.
+def instrument(
+    provider: "TracerProvider | None" = None, *, meter_provider: "MeterProvider | None" = None, content: bool = False
+) -> Callable[[], None]:
+    """Trace every run that this process executes from now on, and report metrics. Returns a function that stops both.
 
-    `provider` defaults to the global one. If that has not been set, it is set to export by OTLP over HTTP, as the
-    `OTEL_*` variables direct. Prompts, arguments, results and exceptions' messages are sent only with `content`.
+    Each provider defaults to the global one. If you have set neither, both export by OTLP over HTTP, as the `OTEL_*`
+    variables direct. Prompts, arguments, results and exceptions' messages are sent only with `content`.
     """
     if provider is not None and not hasattr(provider, "get_tracer"):
         raise InvalidInput(f"instrument() takes an OpenTelemetry TracerProvider, not {provider!r:.60}.")
+    if meter_provider is not None and not hasattr(meter_provider, "get_meter"):
+        raise InvalidInput(f"meter_provider is an OpenTelemetry MeterProvider, not {meter_provider!r:.60}.")
     try:
-        from .tracing import Tracing, global_provider
+        from .observer import Telemetry
 
-        Engine.observer = tracing = Tracing(provider or global_provider(), content)
+        telemetry = Telemetry(provider, meter_provider, content)
     except ImportError as error:
         raise MissingExtra("Telemetry", "otel") from error
-
-    def stop() -> None:
-        if Engine.observer is tracing:
-            Engine.observer = None
-
-    return stop
+    telemetry.start()
+    return telemetry.stop

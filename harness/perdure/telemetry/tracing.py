@@ -8,15 +8,12 @@ import asyncio
 import contextvars
 import copy
 import functools
-import logging
-import threading
 import time
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from opentelemetry import context, trace
 from opentelemetry.sdk import trace as sdk
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -29,67 +26,26 @@ from perdure_graph.progress import records
 from perdure_graph.redaction import scrubbed
 
 from .conventions import Attributes, Description, describe, error_type, of_run
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-log = logging.getLogger("perdure")
+from .faults import harmless
 
 _NOTE_AFTER_SECONDS = 0.25  # so that quick work with no span inside it adds nothing to the journal
-_FLUSH_SECONDS = 2
 _CALLER, _FIRST = "caller", "first"  # every other note is an open span, under its id
 _headers = TraceContextTextMapPropagator()
 _innermost: "contextvars.ContextVar[_Span | None]" = contextvars.ContextVar("perdure_span", default=None)
-_reported: set[type] = set()
-
-
-def _harmless(fn: Callable[P, T]) -> Callable[P, T | None]:
-    """A fault in telemetry, or in the user's processors, is logged once and never reaches the run."""
-
-    @functools.wraps(fn)
-    def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
-        try:
-            return fn(*args, **kwargs)
-        except Exception as error:
-            if type(error) not in _reported:
-                _reported.add(type(error))
-                log.warning("Telemetry failed, so spans may be missing. Runs are not affected.", exc_info=True)
-            return None
-
-    return guarded
-
-
-def global_provider() -> trace.TracerProvider:
-    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-
-        provider = sdk.TracerProvider()
-        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-        trace.set_tracer_provider(provider)
-    return trace.get_tracer_provider()
 
 
 class Tracing:
     def __init__(self, provider: trace.TracerProvider, content: bool) -> None:
-        self._provider, self.content = provider, content
-        self.tracer = provider.get_tracer("perdure")
+        self.tracer, self.content = provider.get_tracer("perdure"), content
 
-    @_harmless
+    @harmless
     def watch(self, execution: Execution) -> "_Stretch":
         return execution.context.run(_Stretch, self, execution)
 
     def notes_for_queue(self) -> dict[str, Json]:
         return {_CALLER: headers} if (headers := _current_headers()) else {}
 
-    @_harmless
-    def flush(self) -> None:
-        # On a thread that can be left behind, since an exporter keeps trying a collector that is down.
-        if force_flush := getattr(self._provider, "force_flush", None):
-            thread = threading.Thread(target=_harmless(force_flush), name="perdure-telemetry", daemon=True)
-            thread.start()
-            thread.join(_FLUSH_SECONDS)
-
-    @_harmless
+    @harmless
     def end_abandoned(self, span_id: str, note: Json, last_seen: float) -> None:
         """Send a span that a dead process began, under the id that its children know it by."""
         if not isinstance(self.tracer, sdk.Tracer):
@@ -145,7 +101,7 @@ class _Stretch:
         self._worked = True
         return self._begin(subject, detail) or UNOBSERVED
 
-    @_harmless
+    @harmless
     def conclude(self) -> None:
         self.note({span.id: None for span in self.open if span.kept})
         self.concluded = True
@@ -155,11 +111,11 @@ class _Stretch:
         if changes and not self.concluded:
             self.execution.record(records.Notes(changes))
 
-    @_harmless
+    @harmless
     def _begin(self, subject: Any, detail: Any) -> "_Span":
         return _Span(self, describe(self.execution, subject, detail), context.get_current(), [])
 
-    @_harmless
+    @harmless
     def _end(self, _: object) -> None:
         execution = self.execution
         failure, released = execution.journal.failure, execution.journal.released
@@ -221,7 +177,7 @@ class _Span:
         }
         self._stretch.note({self.id: note})
 
-    @_harmless
+    @harmless
     def end(self, outcome: Any) -> None:
         self._stretch.open.discard(self)
         self._stretch.note({self.id: None} if self.kept else {})
@@ -243,7 +199,7 @@ class _Span:
         if content:
             self.span.set_attributes(self._what.content(outcome))
 
-    @_harmless
+    @harmless
     def _keep_now(self) -> None:
         self.keep()
         if self.kept and not self._stretch.concluded and self._stretch.execution.journal.batch.records:

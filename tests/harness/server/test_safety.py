@@ -37,6 +37,7 @@ def locked(server_with_token):
 def routes(http, headers=None):
     """Each method and path of the API, with made-up ids."""
     paths = http.get("/openapi.json", headers=headers).json()["paths"]
+    del paths["/health"]
     return [(method.upper(), re.sub(r"\{\w+\}", "x", path)) for path, methods in paths.items() for method in methods]
 
 

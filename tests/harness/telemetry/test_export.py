@@ -5,8 +5,10 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support import PRELUDE, eventually
@@ -22,15 +24,30 @@ def from_wire(span):
     )
 
 
+def points_of(metric):
+    points = getattr(metric, metric.WhichOneof("data")).data_points
+    return {tuple(pair.value.string_value for pair in point.attributes): point.as_int for point in points}
+
+
 @pytest.fixture
-def collected(monkeypatch):
-    spans = []
+def collector(monkeypatch):
+    """It has the spans, and the last points of each metric. With `metrics` set to None, it takes only traces."""
+    got = SimpleNamespace(spans=[], metrics={}, paths=set())
 
     class Collector(BaseHTTPRequestHandler):
         def do_POST(self):
-            request = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
-            scopes = [scope for resource in request.resource_spans for scope in resource.scope_spans]
-            spans.extend(from_wire(span) for scope in scopes for span in scope.spans)
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            got.paths.add(self.path)
+            if self.path == "/v1/traces":
+                request = ExportTraceServiceRequest.FromString(body)
+                scopes = [scope for resource in request.resource_spans for scope in resource.scope_spans]
+                got.spans.extend(from_wire(span) for scope in scopes for span in scope.spans)
+            elif got.metrics is None:
+                return self.send_error(404)
+            else:
+                request = ExportMetricsServiceRequest.FromString(body)
+                scopes = [scope for resource in request.resource_metrics for scope in resource.scope_metrics]
+                got.metrics |= {metric.name: points_of(metric) for scope in scopes for metric in scope.metrics}
             self.send_response(200)
             self.send_header("Content-Length", "0")
             self.end_headers()
@@ -45,8 +62,13 @@ def collected(monkeypatch):
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")  # so that nothing is sent by luck
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield spans
+        yield got
         server.shutdown()
+
+
+@pytest.fixture
+def collected(collector):
+    return collector.spans
 
 
 SHOP = """
@@ -66,7 +88,9 @@ payment, graph = one_node(pay, "payment"), one_node(order, "shop")
 """
 
 
-def test_a_worker_closes_the_spans_that_a_killed_process_left_open(app, collected, tmp_path):
+@pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
+def test_a_worker_counts_a_takeover_and_closes_the_spans_that_a_killed_process_left_open(app, collector, tmp_path):
+    collected = collector.spans
     app(SHOP + "instrument()").killed("rt.run(graph, {})")
     assert [span.name for span in collected] == ["step charge"]
 
@@ -88,6 +112,38 @@ def test_a_worker_closes_the_spans_that_a_killed_process_left_open(app, collecte
     assert len({span.trace for span in collected}) == 1
     assert statuses(collected, "task pay") == statuses(collected, "invoke_workflow shop") == ["crashed", "completed"]
     assert [span.failed for span in named(collected, "task pay")] == [True, False]
+    assert collector.metrics["perdure.run.takeovers"] == {("shop",): 1}
+    assert collector.metrics["perdure.queue.depth"][("shop",)] == 0
+
+
+OWN_TRACER = "from opentelemetry.sdk.trace import TracerProvider; instrument(TracerProvider())"
+LATER_METER = """
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider
+
+instrument()
+metrics.set_meter_provider(MeterProvider())
+"""
+
+
+@pytest.mark.parametrize(
+    ("set_up", "exporter", "paths", "complains"),
+    [
+        (LATER_METER, "", {"/v1/traces", "/v1/metrics"}, False),
+        ("instrument()", "none", {"/v1/traces"}, False),
+        (OWN_TRACER, "", set(), False),
+        (OWN_TRACER, "otlp", {"/v1/metrics"}, True),
+    ],
+    ids=["by default", "turned off", "own tracer provider", "asked for"],
+)
+def test_a_collector_of_traces_alone_is_no_fault_unless_metrics_were_asked_for(
+    app, collector, monkeypatch, set_up, exporter, paths, complains
+):
+    collector.metrics = None
+    monkeypatch.setenv("OTEL_METRICS_EXPORTER", exporter)
+    process = app(f"graph = one_node(lambda state: None)\n{set_up}").start("rt.run(graph, {}).status")
+    out, err = process.communicate(timeout=100)
+    assert (out, collector.paths, bool(err)) == ('"completed"\n', paths, complains), err
 
 
 def test_spans_are_sent_before_sigterm_ends_the_process(app, collected):

@@ -5,7 +5,7 @@ from fastapi import Depends, FastAPI, Request
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
 
 from ..core import Access
-from . import data, runs
+from . import data, health, runs
 from .models import failures
 
 
@@ -14,6 +14,7 @@ def add_api(app: FastAPI, access: Access) -> None:
     usual_failures = failures(401, 403, 404, 413, 422, 500, 503)
     for module in (runs, data):
         app.include_router(module.router, prefix="/api", dependencies=checks, responses=usual_failures)
+    app.include_router(health.router)
 
 
 async def _no_unknown_parameters(request: Request) -> None:

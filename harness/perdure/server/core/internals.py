@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from perdure_checkpoint.codec import Codec
-from perdure_checkpoint.errors import AlreadyAnswered
+from perdure_checkpoint.errors import AlreadyAnswered, StorageError
 from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow
 from perdure_graph.definition import Graph, Shape
 from perdure_graph.engine import replay_run
@@ -17,6 +17,8 @@ from perdure_graph.progress import OFFSET_BITS, Event, Progress, events_of
 from perdure_graph.runs import Question, Run, question_from
 
 from ...runtime import AsyncRuntime, Checkpoint, open_question
+
+_PING_SECONDS = 2
 
 
 def shape_of(graph: Graph[Any]) -> Shape:
@@ -46,6 +48,16 @@ class Internals:
 
     def now(self) -> float:
         return self._workspace.clock()
+
+    async def is_healthy(self) -> bool:
+        """Whether the Runtime is serving, and its database answers in good time."""
+        if self._workspace.is_stopping:
+            return False
+        try:
+            await asyncio.wait_for(asyncio.wrap_future(self._workspace.monitor.ping()), _PING_SECONDS)
+        except (StorageError, TimeoutError):
+            return False
+        return True
 
     def graphs(self) -> dict[str, Graph[Any]]:
         """Those that may be submitted. A graph that is only another's child may rely on its parent's checks."""
