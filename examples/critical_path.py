@@ -21,8 +21,8 @@ def taking(seconds: float):
 
 
 lodging = Graph("lodging", Trip)
-lodging.add_node("search", taking(0.4))
-lodging.add_node("reserve", taking(0.2))
+lodging.add_node("search", taking(0.3))
+lodging.add_node("reserve", taking(0.1))
 lodging.add_edge(START, "search")
 lodging.add_edge("search", "reserve")
 

@@ -13,9 +13,11 @@ __all__ = [
     "NotFound",
     "NotStorable",
     "PerdureError",
+    "RolledBack",
     "StorageError",
     "ThreadBusy",
     "ThreadMoved",
+    "ValueRefused",
     "WouldWait",
     "did_you_mean",
     "name_errors",
@@ -48,6 +50,14 @@ class StorageError(PerdureError):
 
 class NewerFormat(StorageError):
     """The data was written by a later Perdure. It was left untouched."""
+
+
+class ValueRefused(StorageError):
+    """A value breaks a constraint of the database, or is of the wrong type or too large for its column or index."""
+
+
+class RolledBack(StorageError):
+    """The connection was lost inside a transaction, of which nothing was written."""
 
 
 class CorruptJournal(PerdureError):

@@ -4,32 +4,58 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-import apsw
+from perdure_checkpoint.errors import RolledBack
 
 from .atomic import StrPath
+from .database import Store, folder_of
 from .history import Costs, Imports, Messages, Retention, Search
 from .ledger import Events, Recovery, Runs
 
 __all__ = ["History", "as_function", "with_connection", "with_transaction"]
+
+_RETRIES = 3
 
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
 
 
 class History(Messages, Search, Costs, Imports, Retention, Runs, Events, Recovery):
-    """A workspace's session history and run ledger, on one open database that threads may share.
+    """Session history and the run ledger, in a workspace's folder or at a PostgreSQL URL.
 
-    Each operation is one transaction, unless it is called inside `with_transaction`.
+    Threads may share it. Each operation is one transaction, unless it is called inside `with_transaction`.
     """
+
+
+def _outlasting_restarts(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """An operation that PostgreSQL cut off has written nothing, so it is made again once the server is back."""
+
+    @functools.wraps(operation)
+    def call(self: History, /, *args: Any, **kwargs: Any) -> Any:
+        if self.workspace is None and not self._is_in_transaction():
+            args, kwargs = tuple(map(_repeatable, args)), {name: _repeatable(each) for name, each in kwargs.items()}
+            for _ in range(_RETRIES):
+                with suppress(RolledBack):
+                    return operation(self, *args, **kwargs)
+        return operation(self, *args, **kwargs)
+
+    return call
+
+
+def _repeatable(argument: Any) -> Any:
+    return list(argument) if isinstance(argument, Iterator) else argument
+
+
+for _name, _operation in inspect.getmembers(History, inspect.isfunction):
+    if not _name.startswith("_") and not hasattr(Store, _name):
+        setattr(History, _name, _outlasting_restarts(_operation))
 
 
 class _Opened(threading.local):
     def __init__(self) -> None:
-        self.histories: dict[Path, History] = {}
+        self.histories: dict[object, History] = {}
 
 
 _opened = _Opened()
@@ -41,7 +67,7 @@ def _open_for_call(workspace: StrPath) -> Iterator[History]:
 
     A call inside `with_transaction` gets that block's handle: a second one would wait for the block's own lock.
     """
-    histories, key = _opened.histories, Path(workspace).resolve()
+    histories, key = _opened.histories, folder.resolve() if (folder := folder_of(workspace)) else workspace
     if key in histories:
         yield histories[key]
         return
@@ -54,14 +80,14 @@ def _open_for_call(workspace: StrPath) -> Iterator[History]:
 
 
 @contextmanager
-def with_connection(workspace: StrPath) -> Iterator[apsw.Connection]:
+def with_connection(workspace: StrPath) -> Iterator[Any]:
     """A connection to the history database, for your own SQL. Each statement commits by itself."""
     with _open_for_call(workspace) as history, history.with_connection() as con:
         yield con
 
 
 @contextmanager
-def with_transaction(workspace: StrPath) -> Iterator[apsw.Connection]:
+def with_transaction(workspace: StrPath) -> Iterator[Any]:
     """Take the write lock, then commit at the end or roll back on an error. This thread's functions join in."""
     with _open_for_call(workspace) as history, history.with_transaction() as con:
         yield con

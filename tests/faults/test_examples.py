@@ -38,6 +38,10 @@ def celery_orders(example, request):
     return crash_matrix(example["graph"], {"number": "A1"}, answers={"Ship": True}, effects=logged)
 
 
+def critical_path(example, request):
+    return crash_matrix(example["trip"], {"city": "Lisbon"}, commits=sample(200))
+
+
 def handoff(example, request):
     return crash_matrix(example["triage"], "I was charged twice.", "Invoice 88.", "When do you open?")
 
@@ -105,7 +109,9 @@ def team(example, request):
 MATRICES = {
     matrix.__name__: matrix
     for matrix in (agent_as_tool, handoff, message_to_agent, middleware, parallel_agents, release_notes, team)
-} | {matrix.__name__: matrix for matrix in (celery_orders, plan_execute, refund, supervisor, support_bot)}
+} | {
+    matrix.__name__: matrix for matrix in (celery_orders, critical_path, plan_execute, refund, supervisor, support_bot)
+}
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - NO_WORKFLOW))

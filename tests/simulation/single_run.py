@@ -102,7 +102,7 @@ class SingleRun(History):
         """A run's state from its records alone, after checking that each task ran between its start and its result."""
         plan = next(graph for graph in self.world.graphs if graph.name == row.graph)._planned()
         progress, started, finished = Progress(plan.codec(())), {}, {}
-        for record in replay(Reading(self.backend, row.id, snapshot_at=0), progress):
+        for record, _ in replay(Reading(self.backend, row.id, snapshot_at=0), progress):
             if progress.checkpoint:
                 finished[progress.checkpoint.id] = record.at
             if progress.next_id - 1 not in started:

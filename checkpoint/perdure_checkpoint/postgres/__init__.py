@@ -9,5 +9,19 @@ except ImportError as error:
 
 from .backend import PostgresBackend
 from .copy import copy_workspace
+from .leases import Leases
+from .open_transaction import OpenTransaction
+from .schema import prepare, prepare_tables
+from .server import Server
+from .settings import parse
 
-__all__ = ["PostgresBackend", "copy_workspace"]
+__all__ = [
+    "Leases",
+    "OpenTransaction",
+    "PostgresBackend",
+    "Server",
+    "copy_workspace",
+    "parse",
+    "prepare",
+    "prepare_tables",
+]

@@ -63,9 +63,6 @@ AND (?3::text[] IS NULL
     OR split_part(signature, '-', 1)::numeric <= (?4::text[])[array_position(?3::text[], graph)]::numeric)"""
 _WRITERS = """SELECT virtualtransaction FROM pg_locks WHERE relation = ?::regclass AND mode = 'RowExclusiveLock'
 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
-_OTHER_OWNERS = (
-    "SELECT token, expires::text FROM owners WHERE process <> ? AND EXISTS (SELECT FROM runs WHERE owner = token)"
-)
 _RUN_WIDTH = len(RunRow._fields)
 
 _TYPES: dict[object, str] = {str: "text", str | None: "text", bytes: "bytea", bytes | None: "bytea", int: "int8"}
@@ -108,7 +105,7 @@ class _Local(threading.local):
 
 
 class PostgresBackend(Backend):
-    shared = True
+    server: Server
     poll_seconds = 0.25
 
     def __init__(self, url: str) -> None:
@@ -162,29 +159,13 @@ class PostgresBackend(Backend):
         return self._leases.has_lease(owner)
 
     def wait_for_heartbeats(self) -> None:
-        def leases() -> set[Any]:
-            return set(self.server.fetch(*self._leases.reap_statements(), (_OTHER_OWNERS, self.server.process))[-1])
-
-        silent = leases()
-        while silent:
-            time.sleep(0.05)
-            silent &= leases()
+        self._leases.wait_for_heartbeats("EXISTS (SELECT FROM runs WHERE owner = token)")
 
     def listening(self, wake: Callable[[], None]) -> AbstractContextManager[object]:
         return listening(self.server, wake)
 
-    def note_reader(self, name: str, offset: int) -> None:
-        self._rows(
-            "INSERT INTO readers VALUES (?1, ?2, now()) ON CONFLICT (name) DO UPDATE SET record = ?2, at = now()",
-            *(name, offset),
-        )
-
-    def slowest_reader(self) -> tuple[str, int] | None:
-        rows = self._rows(
-            "SELECT name, record FROM readers WHERE at > now() - make_interval(secs => ?) ORDER BY record LIMIT 1",
-            self.server.settings.history_wait,
-        )
-        return rows[0] if rows else None
+    def wait_for_new_runs(self) -> None:
+        self._wait_for_writers("runs")
 
     def runs_by_id(self, ids: Sequence[str]) -> dict[str, RunRow]:
         return {run.id: run for run in self._runs("WHERE id = ANY(?::text[])", list(ids))}

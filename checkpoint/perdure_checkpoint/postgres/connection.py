@@ -18,7 +18,7 @@ import psycopg
 from psycopg import pq
 from psycopg.adapt import Transformer
 
-from ..errors import StorageError
+from ..errors import StorageError, ValueRefused
 from .settings import Settings
 from .values import columns, dump
 
@@ -29,6 +29,7 @@ Rows: TypeAlias = list[Any]
 # a standby, or it has no connection to spare.
 _LOST = ("08", "57P", "25P03", "25P04", "25006", "53300")
 _CONTENDED = ("55P03", "40P01", "40001")
+_REFUSED = ("22", "23", "54000", "42804")
 _REMEDIES = {
     "42501": "Grant the role that privilege, or let it own the schema.",
     "53100": "Free some of the server's disk space and try again.",
@@ -61,6 +62,7 @@ class Connection:
             self._key = self._selector.register(self._pg.socket, selectors.EVENT_READ)
             self._prepared: dict[Statement, bytes] = {}
             self.is_direct = False
+            self.changes = 0  # rows that the last statement changed
             # A pooler has to make up the process id that it announces.
             found = self.exchange([("SELECT pg_backend_pid()",)], max(settings.patience, 10))
             self.is_direct = found == [[(self._pg.backend_pid,)]]
@@ -92,6 +94,7 @@ class Connection:
                 raise
             cause = str(error)
         else:
+            self.changes = (results[-1].command_tuples or 0) if results else 0
             return [self._rows(result) for result in results]
         raise self._lost(cause)
 
@@ -165,7 +168,7 @@ class Connection:
         if state.startswith(_LOST):
             self.close()
             return self._lost(text)
-        kind = Contended if state in _CONTENDED else StorageError
+        kind = Contended if state in _CONTENDED else ValueRefused if state.startswith(_REFUSED) else StorageError
         remedy = _REMEDIES.get(state, "The server's log says more.")
         return kind(f"Cannot use {self._settings}: {self._settings.scrub(text)}. {remedy}")
 

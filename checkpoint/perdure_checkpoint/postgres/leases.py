@@ -6,7 +6,9 @@ connection of their own, which a busy event loop or a full pool cannot hold up.
 
 import logging
 import threading
+import time
 import uuid
+from typing import Any
 
 from ..errors import StorageError
 from ..system import uptime
@@ -72,6 +74,21 @@ class Leases:
 
     def has_left(self, token: str) -> bool:
         return token in self._left
+
+    def is_alive(self, token: str) -> bool:
+        return bool(self._server.rows("SELECT 1 FROM owners WHERE token = ?", token))
+
+    def wait_for_heartbeats(self, which: str) -> None:
+        """Wait until each other owner that fits the condition has renewed its lease or been taken for dead."""
+        query = f"SELECT token, expires::text FROM owners WHERE process <> ? AND {which}"
+
+        def leases() -> set[Any]:
+            return set(self._server.fetch(*self.reap_statements(), (query, self._server.process))[-1])
+
+        silent = leases()
+        while silent:
+            time.sleep(0.05)
+            silent &= leases()
 
     def publish(self) -> None:
         """Write pending registrations now, or another process could see a token with no row and take it for dead."""

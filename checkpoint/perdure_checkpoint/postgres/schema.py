@@ -4,8 +4,11 @@ perdure_format  one row: the number of migrations that have been applied
 threads         a row to lock for each thread
 owners          the living owners, and when each one's lease runs out
 receipts        the last transaction that each writer committed
-readers         how far each machine's history has copied the journal
+
+History keeps its own tables in the same schema, through `prepare_tables`.
 """
+
+from collections.abc import Callable, Sequence
 
 from ..errors import NewerFormat, StorageError
 from .server import Server, Transaction
@@ -185,6 +188,7 @@ _VERSION_2 = [
     "CREATE INDEX signals_lent ON signals (run_id, address) WHERE run_id IS NOT NULL",
     "ALTER TABLE runs ADD COLUMN holds text, ADD COLUMN restored bigint NOT NULL DEFAULT 0, ADD COLUMN stamp text",
     "CREATE INDEX runs_holding ON runs (thread) WHERE holds IS NOT NULL",
+    "DROP TABLE readers",
 ]
 _MIGRATIONS = [[*_FIRST.split(";"), _EXTEND], _VERSION_2]
 _OLDEST_SERVER = 14
@@ -227,9 +231,36 @@ def _version(server: Server, transaction: Transaction) -> int | None:
             "with ?schema=NAME."
         )
     [(version,)] = transaction.rows(f'SELECT version FROM "{settings.schema}".perdure_format')
-    if version > len(_MIGRATIONS):
+    return _require_known(server, version, len(_MIGRATIONS))
+
+
+def _require_known(server: Server, version: int, latest: int) -> int:
+    if version > latest:
         raise NewerFormat(
-            f"The schema {settings.schema} of {settings} has format version {version}, and this Perdure reads up to "
-            f"version {len(_MIGRATIONS)}. Upgrade Perdure to open it."
+            f"The schema {server.settings.schema} of {server.settings} has format version {version}, and this Perdure "
+            f"reads up to version {latest}. Upgrade Perdure to open it."
         )
-    return int(version)
+    return version
+
+
+def prepare_tables(server: Server, name: str, migrations: Callable[[], Sequence[Sequence[str]]]) -> None:
+    """As `prepare`, for further tables in a schema that is ready. The table `name` has their version."""
+
+    def version(transaction: Transaction) -> int:
+        exists = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = ?"
+        if not transaction.rows(exists, server.settings.schema, name):
+            return 0
+        [(found,)] = transaction.rows(f"SELECT version FROM {name}")
+        return _require_known(server, found, len(migrations()))
+
+    def migrate(transaction: Transaction) -> None:
+        transaction.execute("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", f"perdure {server.settings.schema}")
+        if not (found := version(transaction)):
+            transaction.execute(f"CREATE TABLE {name} (version integer PRIMARY KEY)")
+            transaction.execute(f"INSERT INTO {name} VALUES (0)")
+        for migration in migrations()[found:]:
+            for statement in (*migration, f"UPDATE {name} SET version = version + 1"):
+                transaction.execute(statement)
+
+    if server.view(version) != len(migrations()):
+        server.commit_idempotent(migrate)

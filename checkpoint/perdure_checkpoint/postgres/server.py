@@ -10,13 +10,14 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Generator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ..errors import StorageError
+from ..errors import RolledBack, StorageError
 from .connection import Connection, ConnectionLost, Contended, Rows, Statement
+from .open_transaction import OpenTransaction
 from .settings import Settings
 
 T = TypeVar("T")
@@ -143,6 +144,7 @@ class Server:
         self._set_up_writing = (*set_up, "force_generic_plan", abandoned)
         self._idle = [Connection(settings)]
         self._pool_slots = threading.Semaphore(int(settings.pool))
+        self._lent: set[Connection] = set()  # to open transactions
         self._writers: list[_Writer] = []
         self._down_since: float | None = None
         self._quiet_until = -math.inf
@@ -186,6 +188,12 @@ class Server:
     def rows(self, *statement: object) -> Rows:
         return self.fetch(statement)[0]
 
+    def try_rows(self, *statement: object) -> Rows | None:
+        """One try, which does not wait out an outage. None if it failed."""
+        with suppress(StorageError):
+            return self._on_connection(lambda connection: self.fetch_on(connection, [statement], 2)[0])
+        return None
+
     def once(self, *statement: object) -> Rows | None:
         """One try at a statement that needs no set-up. None if it failed, or may have."""
         with suppress(StorageError):
@@ -215,11 +223,7 @@ class Server:
         Each transaction leaves a receipt, which tells the next try what became of a commit whose reply was lost.
         `pg_xact_status` would not do: after a crash, the id of a transaction that was lost is given to another.
         """
-        try:
-            writer = self._writers.pop()
-        except IndexError:
-            writer = _Writer()
-        writer.serial += 1
+        writer = self._next_writer()
         receipt, wanted = (writer.name, writer.serial), _Locks()
         in_doubt: list[T] = []
 
@@ -244,10 +248,61 @@ class Server:
             return self.retry(attempt, urgent=urgent)
         except ConnectionLost as error:
             if in_doubt:
-                raise StorageError(f"{error} The last write may have been made, so look before repeating it.") from None
+                raise _in_doubt(error) from None
             raise
         finally:
             self._writers.append(writer)
+
+    @contextmanager
+    def open_transaction(self, lock: Statement = ()) -> Iterator[OpenTransaction]:
+        """A transaction for code that cannot be called twice, so that only its beginning waits out an outage.
+
+        With a statement that takes a `lock` it may write. Without one it sees one committed moment.
+        """
+        writer, held = self._next_writer() if lock else None, list[Connection]()
+        receipt = (writer.name, writer.serial) if writer else ()
+        # Full-text search needs bitmap scans.
+        opening = [_BEGIN if lock else _BEGIN_SNAPSHOT, self._set_up, ("SET LOCAL enable_bitmapscan = on",)]
+
+        def begin(connection: Connection) -> None:
+            connection.exchange([*opening, lock, (_RECEIPT, *receipt)] if lock else opening, self.timeout)
+            self._lent.add(connection)
+            held.append(connection)
+
+        def was_committed(connection: Connection) -> bool:
+            if connection.exchange([_BEGIN, self._set_up, (_RECEIPT_AGAIN, *receipt)], self.timeout)[-1]:
+                return False
+            _await_standbys(connection, self.timeout)
+            return True
+
+        try:
+            with nullcontext() if lock else self._pool_slots:
+                self.retry(begin, urgent=True)
+                yield (transaction := OpenTransaction(held[0], self.timeout))
+            if lock:
+                transaction.queue(("COMMIT",))
+                try:
+                    transaction.send()
+                except RolledBack:
+                    try:
+                        is_lost = not self.retry(was_committed, urgent=True)
+                    except ConnectionLost as error:
+                        raise _in_doubt(error) from None
+                    if is_lost:
+                        raise
+        finally:
+            self._writers += [writer] if writer else []
+            for connection in held:
+                self._lent.remove(connection)
+                self._take_back(connection)
+
+    def _next_writer(self) -> _Writer:
+        try:
+            writer = self._writers.pop()
+        except IndexError:
+            writer = _Writer()
+        writer.serial += 1
+        return writer
 
     def retry(self, attempt: Callable[[Connection], T], *, urgent: bool = False) -> T:
         """Retry until the server has been unreachable for `patience` seconds. From then on calls fail at once.
@@ -293,18 +348,26 @@ class Server:
         try:
             return attempt(connection)
         finally:
-            with suppress(StorageError):
-                if connection.is_open and connection.in_transaction:
-                    connection.exchange([("ROLLBACK",)], self.timeout)
-            if connection.is_open:
-                self._idle.append(connection)
-            if self._closed:
-                self._close_idle()
+            if connection not in self._lent:
+                self._take_back(connection)
+
+    def _take_back(self, connection: Connection) -> None:
+        with suppress(StorageError):
+            if connection.is_open and connection.in_transaction:
+                connection.exchange([("ROLLBACK",)], self.timeout)
+        if connection.is_open:
+            self._idle.append(connection)
+        if self._closed:
+            self._close_idle()
 
     def _close_idle(self) -> None:
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
+
+
+def _in_doubt(error: ConnectionLost) -> StorageError:
+    return StorageError(f"{error} The last write may have been made, so look before repeating it.")
 
 
 def _await_standbys(connection: Connection, timeout: float) -> None:

@@ -16,7 +16,7 @@ from ..errors import InvalidInput
 _FORM = "postgresql://user:password@host:5432/database"
 _URL = re.compile(r"postgres(?:ql)?://(?:[^@/?]*@)?[^@\0]*")
 _SCHEMA = re.compile(r"(?!pg_)[a-z_][a-z0-9_]{0,62}")
-_RANGES = {"lease": (0.1, 86_400), "patience": (0, 86_400), "pool": (1, 1000), "history_wait": (0, 10**9)}
+_RANGES = {"lease": (0.1, 86_400), "patience": (0, 86_400), "pool": (1, 1000)}
 # So that a server which has vanished is noticed in half a minute, and not after the system's two hours.
 _DEFAULTS = {
     "connect_timeout": 10,
@@ -35,7 +35,6 @@ class Settings:
     lease: float = 15.0
     patience: float = 60.0
     pool: float = 8
-    history_wait: float = 7 * 86_400.0
 
     def __str__(self) -> str:
         host, port, database = (self.connection.get(key) or "" for key in ("host", "port", "dbname"))

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .rows import Batch
 from .store import StoreBackend
@@ -21,7 +21,7 @@ class Backend(Transitions):
     """
 
     store: StoreBackend
-    shared = False  # whether workspaces on several machines may use it
+    server: Any = None  # the connections to a database that machines share, which history uses too
     poll_seconds = 0.05  # how often an idle worker looks for runs
 
     @abstractmethod
@@ -60,12 +60,8 @@ class Backend(Transitions):
         """While open, may call `wake` from any thread when a run has become due. It does not block."""
         return nullcontext()
 
-    def note_reader(self, name: str, offset: int) -> None:
-        """Say how far one machine's history has copied a `shared` journal."""
-
-    def slowest_reader(self) -> tuple[str, int] | None:
-        """The name and offset of the machine whose history is furthest behind, among those still waited for."""
-        return None
+    def wait_for_new_runs(self) -> None:
+        """Wait for the commits under way, which may yet add a run that is listed before one that is already there."""
 
     @abstractmethod
     def overwrite_deleted(self) -> bool:

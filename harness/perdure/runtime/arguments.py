@@ -11,7 +11,9 @@ from perdure_graph.runs import Limits
 from ..store import whole_number
 
 
-def check_opening(workspace: object, graphs: object) -> None:
+def checked_folder(workspace: object, graphs: object, database: object) -> str | os.PathLike[str]:
+    if workspace is None and database is not None:
+        workspace = ".perdure"  # which is never made
     if not isinstance(workspace, str | os.PathLike):
         raise InvalidInput(
             f'A Runtime takes its folder first, as in Runtime("workspace", [graph]), not {brief(workspace)}.'
@@ -19,6 +21,7 @@ def check_opening(workspace: object, graphs: object) -> None:
     refuse_url(workspace)
     if not isinstance(graphs, Iterable):
         raise InvalidInput(f"A Runtime's graphs are a list, as in graphs=[graph], not {brief(graphs)}.")
+    return workspace
 
 
 def check_id(kind: str, given: object) -> None:

@@ -21,7 +21,7 @@ from perdure_graph.runs import Limits, Question, Result, Resume, Run, RunFailed,
 from ..store import AsyncStore, Embeddings, whole_number
 from ..workers import Worker, recover_runs, to_the_end, wait_for_run
 from . import answers, submit_keys, termination, time_travel, upkeep
-from .arguments import check_id, check_opening, check_page, check_text, checked_limits
+from .arguments import check_id, check_page, check_text, checked_folder, checked_limits
 from .detaching import check_wait, in_background, within
 from .streams import EventStream
 from .time_travel import Checkpoint
@@ -41,7 +41,8 @@ _FOLLOWED = "was followed by another on its thread"
 class AsyncRuntime:
     """Runs graphs on the caller's event loop, and keeps them in the folder `workspace`.
 
-    With `database`, a PostgreSQL URL, runs and the store are kept there, and any number of machines may share them.
+    With `database`, a PostgreSQL URL, everything is kept there instead. Any number of machines may share it, and
+    none needs a folder.
     `deps` is handed to nodes and never stored. `types` are classes that stored values may have beyond those that
     annotations mention. `grace` is how many seconds running work gets when the Runtime closes. A node that kills its
     process `max_crashes` times without making progress fails its run.
@@ -49,7 +50,7 @@ class AsyncRuntime:
 
     def __init__(
         self,
-        workspace: str | os.PathLike[str],
+        workspace: str | os.PathLike[str] | None = None,
         graphs: Iterable[Graph[Any]] = (),
         *,
         database: str | None = None,
@@ -60,7 +61,7 @@ class AsyncRuntime:
         grace: float = 5.0,
         max_crashes: int | None = 5,
     ) -> None:
-        check_opening(workspace, graphs)
+        workspace = checked_folder(workspace, graphs, database)
         whole_number("max_crashes", max_crashes, least=1)
         self._open = Workspace(workspace, graphs, database, deps, types, embeddings, clock, grace, max_crashes)
         self._backend, self._catalog = self._open.backend, self._open.catalog
@@ -173,7 +174,8 @@ class AsyncRuntime:
         if type(concurrency) is not int or not 1 <= concurrency < 2**63:
             raise InvalidInput(f"concurrency must be a whole number from 1 up, not {concurrency!r}.")
         await self._check_graphs()
-        await Worker(self._open.engine, concurrency).work(until_idle)
+        with self._open.recorder.keeping_up():
+            await Worker(self._open.engine, concurrency).work(until_idle)
         await termination.hold()
 
     async def recover(self, *, wait: float | None = None) -> list[Run[Any]]:

@@ -44,7 +44,7 @@ class Runtime:
 
     def __init__(
         self,
-        workspace: str | os.PathLike[str],
+        workspace: str | os.PathLike[str] | None = None,
         graphs: Iterable[Graph[Any]] = (),
         *,
         database: str | None = None,

@@ -4,44 +4,40 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
-
-import apsw
 
 from perdure_checkpoint.system import Threads, awaitable
 from perdure_session import History
+from perdure_session.database import Place
 from perdure_session.mirror import ReopeningStore
 
 
 class CurrentHistory(ReopeningStore, History):
     """A `History` that has all that the workspace's runs had committed when each operation began."""
 
-    def __init__(self, workspace: Path, catch_up: Callable[[], None], clock: Callable[[], float]) -> None:
-        super().__init__(workspace, clock=lambda: datetime.fromtimestamp(clock(), UTC))
+    def __init__(self, place: Place, catch_up: Callable[[], None], clock: Callable[[], float]) -> None:
+        super().__init__(place, clock=lambda: datetime.fromtimestamp(clock(), UTC))
         self._catch_up = catch_up
         self._reopening = threading.Lock()
         self._inside = threading.local()
 
-    def with_connection(self) -> AbstractContextManager[apsw.Connection]:
+    def with_connection(self) -> AbstractContextManager[Any]:
         return self._current(super().with_connection)
 
-    def with_transaction(self) -> AbstractContextManager[apsw.Connection]:  # type: ignore[override]
+    def with_transaction(self) -> AbstractContextManager[Any]:  # type: ignore[override]
         return self._current(super().with_transaction)
 
-    def _read(self) -> AbstractContextManager[apsw.Connection]:  # type: ignore[override]
+    def _read(self) -> AbstractContextManager[Any]:  # type: ignore[override]
         return self._current(super()._read)
 
     @contextmanager
-    def _current(self, use: Callable[[], AbstractContextManager[apsw.Connection]]) -> Iterator[apsw.Connection]:
+    def _current(self, use: Callable[[], AbstractContextManager[Any]]) -> Iterator[Any]:
         # Inside a block, this thread may hold the lock that catching up would wait for.
         nested = getattr(self._inside, "block", False)
         if not nested:
             self._catch_up()
             with self._reopening:
-                if self.is_stale():
-                    self._db.close()
-                    self._db = self._connect()
+                self.reopen_if_stale()
         self._inside.block = True
         try:
             with use() as con:

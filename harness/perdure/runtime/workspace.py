@@ -129,7 +129,7 @@ class Workspace:
         self.require_open()
         with no_fork, self._history_lock:
             try:
-                self._history = self._history or CurrentHistory(self.path, catch_up, self.clock)
+                self._history = self._history or CurrentHistory(self.recorder.place, catch_up, self.clock)
             except StorageError as error:
                 raise self.recorder.explained(error) from error.__cause__
             return self._history
@@ -141,7 +141,7 @@ class Workspace:
         return AsyncHistory(self.history, self.threads)
 
     def prune(self, before: float, keep_last: int) -> int:
-        return upkeep.prune(self.backend, before, keep_last, self._safe_to_remove())
+        return upkeep.prune(self.backend, before, keep_last, self.recorder.secure())
 
     async def delete_thread(self, thread: str) -> int:
         try:
@@ -218,11 +218,6 @@ class Workspace:
             self.threads.close()
             self._hang_up()
             termination.release()
-
-    def _safe_to_remove(self) -> int:
-        """Return the offset up to which the history of every machine has copied the journal."""
-        ours, slowest = self.recorder.secure(), self.backend.slowest_reader()
-        return min(ours, slowest[1]) if slowest else ours
 
     def _hang_up(self) -> None:
         if not self._hung_up:

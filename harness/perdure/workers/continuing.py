@@ -64,7 +64,7 @@ async def recover_runs(engine: Engine, runs: list[Run[Any]]) -> None:
                     raise outcome
 
     await all_due()
-    if engine.backend.shared:  # where the process that this one replaces looks alive until its lease runs out
+    if engine.backend.server:  # where the process that this one replaces looks alive until its lease runs out
         await engine.threads.run(engine.backend.wait_for_heartbeats)
         await all_due()
 

@@ -1,10 +1,12 @@
 """The database that history and the ledger share: its schema, transactions, word index and stored values."""
 
 from .charges import Charge, charges_of, sum_charges
-from .inserts import CALL_COLUMNS, MESSAGE_COLUMNS, add_message, add_tool_call, add_whole_message
+from .index import WHOLE, WordIndex, word_index
+from .inserts import CALL_COLUMNS, MESSAGE_COLUMNS, TAKE_SEQUENCES, add_message, add_tool_call, add_whole_message
 from .owners import orphans
 from .schema import DEFAULT_FTS_SNIPPET_BYTES
-from .store import Store, db_path, reading
+from .sql import TEXTS, Listed, Sql
+from .store import Place, Store, db_path, folder_of, reading
 from .table import R, Table
 from .values import (
     DEFAULT_PAGE,
@@ -20,7 +22,6 @@ from .values import (
     to_json,
     window,
 )
-from .word_index import WordIndex
 from .words import composed, find_terms, terms_of
 
 __all__ = [
@@ -28,11 +29,17 @@ __all__ = [
     "DEFAULT_FTS_SNIPPET_BYTES",
     "DEFAULT_PAGE",
     "MESSAGE_COLUMNS",
+    "TAKE_SEQUENCES",
+    "TEXTS",
+    "WHOLE",
     "Charge",
     "Cost",
     "Count",
     "Id",
+    "Listed",
+    "Place",
     "R",
+    "Sql",
     "Store",
     "Table",
     "Time",
@@ -44,6 +51,7 @@ __all__ = [
     "composed",
     "db_path",
     "find_terms",
+    "folder_of",
     "orphans",
     "reading",
     "require_choice",
@@ -55,4 +63,5 @@ __all__ = [
     "terms_of",
     "to_json",
     "window",
+    "word_index",
 ]

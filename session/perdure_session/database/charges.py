@@ -5,22 +5,23 @@ counted by its messages when they account for its totals. Otherwise it is counte
 and the day on which it started.
 """
 
-import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import apsw
+from .sql import TEXTS, Listed, Sql
 
 _TOTALS = """
 SELECT number, id, agent_definition_id, model, substr(started_at, 1, 10), input_tokens, output_tokens, cost_usd
 FROM sessions
 """
 _BY_MESSAGES = """
-SELECT coalesce(model, ?), substr(created_at, 1, 10), sum(coalesce(input_tokens, 0)), sum(coalesce(output_tokens, 0)),
-    sum(cost_usd)
-FROM messages WHERE session = ? AND (input_tokens > 0 OR output_tokens > 0 OR cost_usd IS NOT NULL)
-GROUP BY 1, 2, cost_usd IS NULL
+SELECT session, coalesce(messages.model, sessions.model), substr(created_at, 1, 10),
+    sum(coalesce(messages.input_tokens, 0)), sum(coalesce(messages.output_tokens, 0)), sum(messages.cost_usd)
+FROM sessions JOIN messages ON session = number
+WHERE (messages.input_tokens > 0 OR messages.output_tokens > 0 OR messages.cost_usd IS NOT NULL) AND {which}
+GROUP BY 1, 2, 3, messages.cost_usd IS NULL
 """
 
 
@@ -36,14 +37,14 @@ class Charge(NamedTuple):
     cost_usd: float | None
 
 
-def charges_of(con: apsw.Connection, sessions: Sequence[str] | None = None) -> Iterator[Charge]:
+def charges_of(con: Sql, sessions: Sequence[str] | None = None) -> Iterator[Charge]:
     """The charges of these sessions, or of all."""
-    where, values = "WHERE id IN (SELECT value FROM json_each(?))", [json.dumps(sessions)]
-    for number, id, agent, *totals in (
-        con.execute(_TOTALS) if sessions is None else con.execute(_TOTALS + where, values)
-    ):
-        whole = Charge(id, agent, *totals)
-        parts = [Charge(id, agent, *row) for row in con.execute(_BY_MESSAGES, (whole.model, number))]
+    which, values = ("true", []) if sessions is None else (f"sessions.id IN {TEXTS}", [Listed(sessions)])
+    by_messages = defaultdict(list)
+    for number, *part in con.execute(_BY_MESSAGES.format(which=which), values):
+        by_messages[number].append(part)
+    for number, id, agent, *totals in con.execute(f"{_TOTALS} WHERE {which}", values):
+        whole, parts = Charge(id, agent, *totals), [Charge(id, agent, *part) for part in by_messages.get(number, ())]
         yield from parts if parts and _account_for(parts, whole) else [whole]
 
 

@@ -3,9 +3,8 @@
 from datetime import datetime
 from typing import Any
 
-import apsw
-
 from ..message import Message, known_cost
+from .sql import Sql
 from .values import stamp, storable, to_json
 
 _TOOL_OUTPUT_BYTES = 32_768
@@ -14,11 +13,15 @@ MESSAGE_COLUMNS = ("role", "content", "model", "input_tokens", "output_tokens", 
 CALL_COLUMNS = ("message_id", "tool_name", "tool_input", "tool_output", "status", "duration_ms", "created_at")
 _ADD_MESSAGE = f"INSERT INTO messages (session, {', '.join(MESSAGE_COLUMNS)}, origin) VALUES ({'?, ' * 9}?)"
 _ADD_CALL = f"INSERT INTO tool_calls (session, {', '.join(CALL_COLUMNS)}, origin) VALUES ({'?, ' * 8}?)"
+# Takes so many numbers for a run's events. The counter has a table of its own so that pruning does not reset it.
+TAKE_SEQUENCES = """
+INSERT INTO run_sequences VALUES (?1, ?2) ON CONFLICT (run_id) DO UPDATE SET last = run_sequences.last + ?2
+"""
 _IN_COLUMNS = {"role", "content", "model", "timestamp"}
 
 
 def add_message(
-    con: apsw.Connection,
+    con: Sql,
     session: int,
     role: str,
     content: str,
@@ -27,25 +30,22 @@ def add_message(
     created_at: datetime,
     details: dict[str, Any],
     origin: bytes | None = None,
-) -> int:
+) -> None:
     encoded = to_json(details) if details else None
     text = storable(content, "content")
     con.execute(_ADD_MESSAGE, (session, role, text, model, *used, stamp(created_at), encoded, origin))
-    return con.last_insert_rowid()
 
 
-def add_whole_message(
-    con: apsw.Connection, session: int, message: Message, when: datetime, origin: bytes | None = None
-) -> int:
+def add_whole_message(con: Sql, session: int, message: Message, when: datetime, origin: bytes | None = None) -> None:
     used: tuple[int | None, int | None, float | None] = (None, None, None)
     if usage := message.usage:
         used = (usage.input, usage.output, known_cost(usage))
     details = message.model_dump(mode="json", exclude=_IN_COLUMNS, exclude_defaults=True)
-    return add_message(con, session, message.role, message.content, message.model, used, when, details, origin)
+    add_message(con, session, message.role, message.content, message.model, used, when, details, origin)
 
 
 def add_tool_call(
-    con: apsw.Connection,
+    con: Sql,
     session: int,
     message_id: int | None,
     tool_name: str,
@@ -55,12 +55,11 @@ def add_tool_call(
     duration_ms: int | None,
     created_at: datetime,
     origin: bytes | None = None,
-) -> int:
+) -> None:
     given = None if tool_input is None else storable(tool_input, "tool_input")
     output = None if tool_output is None else _capped(storable(tool_output, "tool_output"))
     when = stamp(created_at)
     con.execute(_ADD_CALL, (session, message_id, tool_name, given, output, status, duration_ms, when, origin))
-    return con.last_insert_rowid()
 
 
 def _capped(output: str) -> str:

@@ -1,29 +1,54 @@
 """The open database that every group of operations works on."""
 
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from threading import get_ident
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import apsw
 
-from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.errors import InvalidInput, ValueRefused
 from perdure_checkpoint.sqlite import Database
+from perdure_checkpoint.system import no_fork
 
 from ..atomic import StrPath
-from .owners import own_token
-from .schema import SCHEMA
-from .word_index import WordIndex
+from .index import word_index
+from .owners import DatabaseLeases, FileLocks, Liveness
+from .schema import FOLD_COUNTS, SCHEMA
+from .sql import Sql
 
-_REFUSED = (apsw.ConstraintError, OverflowError, UnicodeEncodeError)
+if TYPE_CHECKING:
+    from perdure_checkpoint.postgres import Server
+
+    from . import postgres
+
+Place: TypeAlias = "StrPath | Server"  # a folder, a PostgreSQL URL, or a Runtime's connections
+
+_REFUSED = (apsw.ConstraintError, OverflowError, UnicodeEncodeError, ValueRefused)
+_URL = re.compile(r"\s*postgres(ql)?:/")
+
+
+def folder_of(place: Place) -> Path | None:
+    """None if history is in PostgreSQL."""
+    if hasattr(place, "open_transaction") or (isinstance(place, str) and _URL.match(place)):
+        return None
+    if not isinstance(place, str | os.PathLike):
+        raise InvalidInput(f"History is in a workspace's folder or at a PostgreSQL URL, not in {place!r:.60}.")
+    if _URL.match(str(folder := Path(place))):
+        raise InvalidInput("A PostgreSQL URL must be given as text. As a Path it has lost a slash.")
+    return folder
 
 
 def db_path(workspace: StrPath) -> Path:
     """Where the workspace keeps its history and run ledger."""
-    return Path(workspace) / "session_db" / "sessions.db"
+    if (folder := folder_of(workspace)) is None:
+        raise InvalidInput("History in PostgreSQL has no file. db_path takes a workspace's folder.")
+    return folder / "session_db" / "sessions.db"
 
 
 def _now() -> datetime:
@@ -35,17 +60,28 @@ class Store:
 
     _busy_seconds = 5.0
 
-    def __init__(self, workspace: StrPath, *, clock: Callable[[], datetime] = _now, fsync: bool = True) -> None:
-        """Open the workspace's history, creating it if need be.
+    def __init__(self, workspace: Place, *, clock: Callable[[], datetime] = _now, fsync: bool = True) -> None:
+        """Open the history in a workspace's folder or at a PostgreSQL URL, creating it if need be.
 
-        Without `fsync`, a power cut may undo the latest transactions, each one whole. A crash of the process does not.
+        Without `fsync`, a power cut may undo a folder's latest transactions, each one whole. A crash of the process
+        does not.
         """
-        self.workspace = Path(workspace).absolute()
-        self._owners_folder = self.workspace / "owners"
         self._clock = clock
+        self._place: Place = workspace
         self._schema = SCHEMA if fsync else replace(SCHEMA, synchronous="normal")
-        self._db = self._connect()
-        self._transactions: dict[int, apsw.Connection] = {}
+        self._transactions: dict[int, Sql] = {}
+        self._snapshots: dict[int, Sql] = {}
+        self._db: Database | postgres.PostgresDatabase
+        self._liveness: Liveness
+        if folder := folder_of(workspace):
+            self.workspace: Path | None = folder.absolute()
+            self._place = self.workspace
+            self._db, self._liveness = self._connect(self.workspace), FileLocks(self.workspace)
+        else:
+            with no_fork:
+                from .postgres import PostgresDatabase
+            self.workspace, self._db = None, PostgresDatabase(cast("str | Server", workspace))
+            self._liveness = DatabaseLeases(self._db.server)
 
     def __enter__(self) -> Self:
         return self
@@ -55,14 +91,15 @@ class Store:
 
     def close(self) -> None:
         """Close the database. What this process started or claimed is still its own."""
+        self._liveness.close()
         self._db.close()
 
-    def with_connection(self) -> AbstractContextManager[apsw.Connection]:
+    def with_connection(self) -> AbstractContextManager[Any]:
         """The connection, for your own SQL. Each statement commits by itself."""
         return self._db.connection()
 
     @contextmanager
-    def with_transaction(self) -> Iterator[apsw.Connection]:
+    def with_transaction(self) -> Iterator[Any]:
         """Take the write lock, then commit at the end or roll back on an error. This thread's operations join in."""
         thread = get_ident()
         with self._db.transaction() as con:
@@ -72,18 +109,21 @@ class Store:
             self._transactions[thread] = con
             try:
                 yield con
-                WordIndex(con).catch_up()
+                if not isinstance(con, apsw.Connection):
+                    con.defers = True
+                    con.execute(FOLD_COUNTS)
+                word_index(con).catch_up()
             finally:
                 del self._transactions[thread]
 
-    def _connect(self) -> Database:
-        return Database(db_path(self.workspace), self._schema, busy_seconds=self._busy_seconds)
+    def _connect(self, workspace: Path) -> Database:
+        return Database(db_path(workspace), self._schema, busy_seconds=self._busy_seconds)
 
     @contextmanager
-    def _write(self, *, one_statement: bool = False) -> Iterator[apsw.Connection]:
-        """A transaction for one operation. Inside a larger one, a lone statement is atomic without a savepoint."""
+    def _write(self, *, one_statement: bool = False) -> Iterator[Sql]:
+        """A transaction for one operation. Inside a larger one, SQLite undoes a lone statement without a savepoint."""
         try:
-            if one_statement and (con := self._transactions.get(get_ident())):
+            if one_statement and isinstance(con := self._transactions.get(get_ident()), apsw.Connection):
                 yield con
             else:
                 with self.with_transaction() as con:
@@ -92,22 +132,37 @@ class Store:
             raise _refusal(error) from error
 
     @contextmanager
-    def _read(self) -> Iterator[apsw.Connection]:
+    def _read(self) -> Iterator[Sql]:
         """One moment of the database, which includes the writes of this thread's open transaction."""
+        thread = get_ident()
         try:
-            if con := self._transactions.get(get_ident()):
+            if con := self._transactions.get(thread) or self._snapshots.get(thread):
                 yield con
-            else:
-                with self._db.snapshot() as con:
-                    yield con
+                return
+            with self._db.snapshot() as self._snapshots[thread]:
+                try:
+                    yield self._snapshots[thread]
+                finally:
+                    del self._snapshots[thread]
         except _REFUSED as error:
             raise _refusal(error) from error
 
+    @contextmanager
+    def _recovering(self) -> Iterator[Sql]:
+        """A transaction in which each process that had died before it began is known to be dead."""
+        if not self._is_in_transaction():  # whose lock must not be held for so long
+            self._liveness.await_signs_of_life()
+        with self._write() as con:
+            yield con
+
+    def _is_in_transaction(self) -> bool:
+        return get_ident() in self._transactions or get_ident() in self._snapshots
+
     def _owner(self, owned: bool = True) -> str | None:
-        return own_token(self._owners_folder) if owned else None
+        return self._liveness.own_token() if owned else None
 
 
-def reading(store: Store) -> AbstractContextManager[apsw.Connection]:
+def reading(store: Store) -> AbstractContextManager[Sql]:
     """A connection for reads that are no operation of `History`. Unlike `with_connection`, it holds up no writer."""
     return store._read()
 

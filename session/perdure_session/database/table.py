@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
-import apsw
 from pydantic import BaseModel, ValidationError
 
 from perdure_checkpoint.errors import InvalidInput, NotFound
 
+from .sql import Sql
 from .values import stamp, to_json, window
 
 R = TypeVar("R", bound=BaseModel)
@@ -40,14 +40,14 @@ class Table(Generic[R]):
         self._missing = missing
         self._select = f"SELECT {', '.join(self.columns)} FROM {name}"
 
-    def select(self, con: apsw.Connection, clauses: str, values: Sequence[Any] = ()) -> list[R]:
+    def select(self, con: Sql, clauses: str, values: Sequence[Any] = ()) -> list[R]:
         return [self._record(row) for row in con.execute(f"{self._select} {clauses}", values)]
 
-    def get(self, con: apsw.Connection, key: str) -> R | None:
+    def get(self, con: Sql, key: str) -> R | None:
         found = self.select(con, f"WHERE {self.key} = ?", (key,))
         return found[0] if found else None
 
-    def require(self, con: apsw.Connection, key: str) -> R:
+    def require(self, con: Sql, key: str) -> R:
         if (record := self.get(con, key)) is None:
             raise self.not_found(key)
         return record
@@ -55,7 +55,7 @@ class Table(Generic[R]):
     def not_found(self, key: str, place: str = "this workspace") -> NotFound:
         return self._missing(f"There is no {self.noun} {key!r} in {place}. Check the id, or create it first.")
 
-    def page(self, con: apsw.Connection, limit: int, offset: int, **equal: str | None) -> tuple[list[R], int]:
+    def page(self, con: Sql, limit: int, offset: int, **equal: str | None) -> tuple[list[R], int]:
         """The rows that pass the filters which are not None, latest update first, and their number."""
         given = {column: value for column, value in equal.items() if value is not None}
         where = "WHERE " + " AND ".join(f"{column} = ?" for column in given) if given else ""
@@ -73,13 +73,13 @@ class Table(Generic[R]):
             )
             raise InvalidInput(f"Cannot store {self.noun} {fields.get(self.key)!r}. {problems}.") from None
 
-    def insert(self, con: apsw.Connection, record: R, **hidden: Any) -> None:
+    def insert(self, con: Sql, record: R, **hidden: Any) -> None:
         """Add a row. `hidden` sets columns that the record does not show."""
         row = self._row(record, self.columns) | hidden
         marks = ", ".join("?" * len(row))
         con.execute(f"INSERT INTO {self.name} ({', '.join(row)}) VALUES ({marks})", list(row.values()))
 
-    def update(self, con: apsw.Connection, old: R, changes: Mapping[str, Any], **hidden: Any) -> R:
+    def update(self, con: Sql, old: R, changes: Mapping[str, Any], **hidden: Any) -> R:
         """Validate and write the changes, and return the record as it now stands."""
         new = self.build({**vars(old), **changes})
         if row := self._row(new, changes) | hidden:
@@ -89,9 +89,7 @@ class Table(Generic[R]):
             )
         return new
 
-    def upsert(
-        self, con: apsw.Connection, key: str, old: R | None, fields: Mapping[str, Any], now: datetime, **hidden: Any
-    ) -> R:
+    def upsert(self, con: Sql, key: str, old: R | None, fields: Mapping[str, Any], now: datetime, **hidden: Any) -> R:
         """Write the given fields. Those that are left out keep their values, and so does the time of creation."""
         changes = {"updated_at": now, **fields}
         if old is not None:

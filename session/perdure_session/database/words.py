@@ -1,7 +1,7 @@
 """What counts as a word. The index, queries and snippets all go through `fold`, so they cannot disagree.
 
 SQLite's own Unicode tokenizer takes a sentence of Chinese for one word, cuts Hindi words at their vowel signs, and
-glues recent emoji to their neighbours. So text is folded here, and FTS5 only splits it at spaces.
+glues recent emoji to their neighbours. So text is folded here, and each database only splits it at spaces.
 """
 
 import re
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 _UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
-_LONGEST_PHRASE = 64
+LONGEST_PHRASE = 64
 _LONGEST_WORD = 64  # so that base 64 and the like are not stored again in the index
 _TOO_LONG = re.compile(f" ([^ ]{{{_LONGEST_WORD}}})[^ ]+")
 
@@ -55,7 +55,7 @@ def terms_of(query: str) -> list[str]:
     for term in query.split():
         words = fold(term).split()
         # FTS5 opens a reader for every word of a phrase at once, so a huge one is matched in pieces.
-        terms += [" ".join(words[at : at + _LONGEST_PHRASE]) for at in range(0, len(words), _LONGEST_PHRASE)]
+        terms += [" ".join(words[at : at + LONGEST_PHRASE]) for at in range(0, len(words), LONGEST_PHRASE)]
     return list(dict.fromkeys(terms))
 
 

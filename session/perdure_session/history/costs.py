@@ -1,6 +1,5 @@
 """Tokens and cost, rolled up a session's tree or grouped by agent, model or day."""
 
-import json
 import math
 from collections import defaultdict
 from datetime import date
@@ -9,7 +8,7 @@ from typing import Literal
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ..database import Charge, Store, charges_of, require_choice, sum_charges
+from ..database import TEXTS, Charge, Listed, Store, charges_of, require_choice, sum_charges
 from .records import CostLine, SessionTree, Spending
 from .sessions import by_number, number_of
 
@@ -27,7 +26,7 @@ SELECT number FROM tree ORDER BY depth DESC, started_at, number
 # A journal that is restored from a backup can bring a deleted run back, which then counts for itself again.
 _OF_DELETED = """
 SELECT ancestor, session, agent, model, day, input_tokens, output_tokens, cost_usd FROM deleted_spending
-WHERE session NOT IN (SELECT id FROM sessions)
+WHERE NOT EXISTS (SELECT 1 FROM sessions WHERE id = session)
 """
 
 
@@ -41,8 +40,7 @@ class Costs(Store):
             ids = [session.id for session in deepest_first]
             for charge in charges_of(con, ids):
                 charges[charge.session].append(charge)
-            query = f"{_OF_DELETED} AND ancestor IN (SELECT value FROM json_each(?))"
-            for ancestor, *row in con.execute(query, (json.dumps(ids),)):
+            for ancestor, *row in con.execute(f"{_OF_DELETED} AND ancestor IN {TEXTS}", [Listed(ids)]):
                 deleted[ancestor].append(Charge(*row))
         below: dict[str | None, list[SessionTree]] = defaultdict(list)
         for session in deepest_first:

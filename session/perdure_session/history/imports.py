@@ -10,11 +10,9 @@ from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
 
-import apsw
-
 from perdure_checkpoint.errors import InvalidInput
 
-from ..database import Store, WordIndex, add_tool_call, add_whole_message, stamp, to_json
+from ..database import Sql, Store, add_tool_call, add_whole_message, stamp, to_json, word_index
 from ..message import AnyMessage, Message, ToolRequest, as_message
 from .messages import has_message
 from .records import ImportReport, Session
@@ -40,15 +38,16 @@ class Imports(Store):
             imported = json.loads(stored or "{}")
             added, calls = _add_new(con, number, map(as_message, messages), imported, session.started_at)
             if added or old is None:
-                con.execute("INSERT OR REPLACE INTO imports VALUES (?, ?)", (number, to_json(imported)))
+                note = "INSERT INTO imports VALUES (?1, ?2) ON CONFLICT (session) DO UPDATE SET message_ids = ?2"
+                con.execute(note, (number, to_json(imported)))
         return ImportReport(sessions=int(old is None), messages=added, tool_calls=calls)
 
 
-def is_imported(con: apsw.Connection, session_id: str) -> bool:
+def is_imported(con: Sql, session_id: str) -> bool:
     return bool(con.execute("SELECT 1 FROM imports WHERE session = ?", (number_of(con, session_id),)).get)
 
 
-def _update(con: apsw.Connection, number: int, old: Session, new: Session) -> None:
+def _update(con: Sql, number: int, old: Session, new: Session) -> None:
     changes = {field: value for field, value in new if value != getattr(old, field)}
     if (parent := changes.get("parent_session_id")) is not None:
         number_of(con, parent)
@@ -56,11 +55,11 @@ def _update(con: apsw.Connection, number: int, old: Session, new: Session) -> No
             raise InvalidInput(f"Session {new.id!r} would be its own ancestor under {parent!r}. Give another parent.")
     SESSIONS.update(con, old, changes)
     if "agent_definition_name" in changes:
-        WordIndex(con).refresh_session(number)
+        word_index(con).refresh_session(number)
 
 
 def _add_new(
-    con: apsw.Connection, session: int, messages: Iterable[Message], imported: dict[str, int], when: datetime
+    con: Sql, session: int, messages: Iterable[Message], imported: dict[str, int], when: datetime
 ) -> tuple[int, int]:
     """Add the messages that are not in `imported`, and note their ids there. Counts them and their tool calls."""
     before, calls = len(imported), 0
@@ -77,7 +76,8 @@ def _add_new(
         seen[fingerprint] += 1
         key = f"{fingerprint}{seen[fingerprint]}"
         if key not in imported:
-            imported[key] = add_whole_message(con, session, message, when)
+            add_whole_message(con, session, message, when)
+            imported[key] = con.last_insert_rowid()
             if message.role == "tool":
                 calls += _add_result(con, session, message, requests.get(message.tool_call_id), when)
         for request in message.tool_calls:
@@ -93,9 +93,7 @@ def _fingerprint(message: Message) -> str:
     return hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
 
 
-def _add_result(
-    con: apsw.Connection, session: int, result: Message, asked: tuple[int, ToolRequest] | None, when: datetime
-) -> bool:
+def _add_result(con: Sql, session: int, result: Message, asked: tuple[int, ToolRequest] | None, when: datetime) -> bool:
     asked_in, name, arguments = None, result.tool_name, result.tool_args
     if asked:
         message_id, request = asked

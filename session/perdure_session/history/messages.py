@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-import apsw
-
 from perdure_checkpoint.errors import InvalidInput
 
-from ..database import CALL_COLUMNS, MESSAGE_COLUMNS, Store, add_message, add_tool_call, storable, window
+from ..database import CALL_COLUMNS, MESSAGE_COLUMNS, Sql, Store, add_message, add_tool_call, storable, window
 from ..message import AnyToolRequest, as_request
 from .records import SessionMessage, SessionToolCall
 from .sessions import number_of
@@ -17,7 +15,7 @@ from .sessions import number_of
 _DEFAULT_ROWS, _MOST_ROWS = 200, 1000
 
 
-def has_message(con: apsw.Connection, session: int, message_id: int) -> bool:
+def has_message(con: Sql, session: int, message_id: int) -> bool:
     return bool(con.execute("SELECT 1 FROM messages WHERE id = ? AND session = ?", (message_id, session)).get)
 
 
@@ -45,7 +43,8 @@ class Messages(Store):
         used = (input_tokens, output_tokens, cost_usd)
         with self._write(one_statement=True) as con:
             session = number_of(con, session_id)
-            return add_message(con, session, role, content, model, used, created_at or self._clock(), details)
+            add_message(con, session, role, content, model, used, created_at or self._clock(), details)
+            return con.last_insert_rowid()
 
     def record_tool_call(
         self,
@@ -68,7 +67,8 @@ class Messages(Store):
                 )
             duration = None if duration_ms is None else round(duration_ms)
             when = created_at or self._clock()
-            return add_tool_call(con, session, message_id, tool_name, tool_input, tool_output, status, duration, when)
+            add_tool_call(con, session, message_id, tool_name, tool_input, tool_output, status, duration, when)
+            return con.last_insert_rowid()
 
     def list_messages(self, session_id: str, *, limit: int = _DEFAULT_ROWS, offset: int = 0) -> list[SessionMessage]:
         """A session's messages, oldest first, and 1,000 at most."""

@@ -4,18 +4,18 @@ from datetime import datetime, timedelta
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ..database import Store, WordIndex, require_count, stamp
+from ..database import Store, require_count, stamp, word_index
 from .records import RetentionReport
 from .sessions import number_of
 
 Cutoff = datetime | timedelta
 
-_UNFINISHED_RUNS = """
-SELECT id FROM agent_runs WHERE status IN ('pending', 'running', 'awaiting_user', 'paused')
-UNION ALL SELECT id FROM workflow_runs WHERE status IN ('pending', 'running')
-UNION ALL SELECT id FROM teams WHERE status = 'active'
-"""
-_RUNNING_SESSIONS = "SELECT number FROM sessions WHERE status = 'running'"
+_OF_A_FINISHED_RUN = """NOT EXISTS (
+    SELECT 1 FROM agent_runs WHERE id = run_id AND +status IN ('pending', 'running', 'awaiting_user', 'paused')
+    UNION ALL SELECT 1 FROM workflow_runs WHERE id = run_id AND +status IN ('pending', 'running')
+    UNION ALL SELECT 1 FROM teams WHERE id = run_id AND status = 'active'
+)"""
+_OF_AN_ENDED_SESSION = "(SELECT status FROM sessions WHERE number = session) != 'running'"
 
 
 class Retention(Store):
@@ -25,15 +25,15 @@ class Retention(Store):
 
     def prune_tool_calls_before(self, cutoff: Cutoff) -> int:
         """Delete the tool calls made before a time or an age, except those of running sessions."""
-        return self._prune(f"tool_calls WHERE created_at < ? AND session NOT IN ({_RUNNING_SESSIONS})", cutoff)
+        return self._prune(f"tool_calls WHERE created_at < ? AND {_OF_AN_ENDED_SESSION}", cutoff)
 
     def prune_run_events_before(self, cutoff: Cutoff) -> int:
         """Delete the events from before a time or an age, except those of unfinished runs and active teams."""
-        return self._prune(f"run_events WHERE timestamp < ? AND run_id NOT IN ({_UNFINISHED_RUNS})", cutoff)
+        return self._prune(f"run_events WHERE timestamp < ? AND {_OF_A_FINISHED_RUN}", cutoff)
 
     def prune_run_telemetry_before(self, cutoff: Cutoff) -> int:
         """Delete the telemetry last updated before a time or an age, except that of unfinished runs."""
-        return self._prune(f"run_telemetry WHERE updated_at < ? AND run_id NOT IN ({_UNFINISHED_RUNS})", cutoff)
+        return self._prune(f"run_telemetry WHERE updated_at < ? AND {_OF_A_FINISHED_RUN}", cutoff)
 
     def apply_retention(self, older_than: Cutoff) -> RetentionReport:
         """All four prunes, in one transaction."""
@@ -48,14 +48,14 @@ class Retention(Store):
 
     def trim_session_messages(self, id: str, keep_last: int) -> int:
         """Delete all but a session's last messages. Their tool calls stay, with no `message_id`."""
-        with self._write() as con, WordIndex(con).deleting():
+        with self._write() as con, word_index(con).deleting():
             older = "SELECT id FROM messages WHERE session = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
             values = (number_of(con, id), require_count(keep_last, "keep_last"))
             con.execute(f"DELETE FROM messages WHERE id IN ({older})", values)
             return con.changes()
 
     def _prune(self, rows: str, cutoff: Cutoff) -> int:
-        with self._write() as con, WordIndex(con).deleting():
+        with self._write() as con, word_index(con).deleting():
             con.execute(f"DELETE FROM {rows}", (stamp(self._moment(cutoff)),))
             return con.changes()
 

@@ -1,16 +1,25 @@
 """Lists and searches sessions.
 
-The terms of a query may match in different entries of a session, so FTS5 cannot intersect them. The rarest term
-gives the candidates and the others narrow them. FTS5's `bm25` is not used, since it reads every match of every term.
+The terms of a query may match in different entries of a session, so no index can intersect them. The rarest term
+gives the candidates and the others narrow them. Neither database's own ranking is used, since each reads every match.
 """
 
-import json
 import math
+from collections import Counter
 from typing import Literal
 
-import apsw
-
-from ..database import DEFAULT_PAGE, Store, WordIndex, require_choice, storable, terms_of, window
+from ..database import (
+    DEFAULT_PAGE,
+    Listed,
+    Sql,
+    Store,
+    WordIndex,
+    require_choice,
+    storable,
+    terms_of,
+    window,
+    word_index,
+)
 from .records import SearchPage, SessionPage, SessionStatus
 from .sessions import SESSIONS, by_number
 from .snippets import best_snippets, saturated
@@ -86,8 +95,8 @@ class Search(Store):
             if not query:
                 page = _listing(con, filters, limit, offset)
                 return SearchPage(sessions=page.sessions, total=page.total, snippets={s.id: [] for s in page.sessions})
-            index = WordIndex(con)
-            if con.txn_state() == apsw.SQLITE_TXN_WRITE:
+            index = word_index(con)
+            if index.is_writing():
                 index.catch_up()
             frequencies = _rarest_first(index, terms_of(query))
             scores = _scores(con, frequencies, filters)
@@ -97,26 +106,26 @@ class Search(Store):
             shown = matches[offset : offset + limit]
             sessions = by_number(con, shown)
             weights = {term: _weight(frequency) for term, frequency in frequencies.items()}
-            snippets = {s.id: best_snippets(index, number, weights) for s, number in zip(sessions, shown, strict=True)}
+            snippets = dict(zip((s.id for s in sessions), best_snippets(index, shown, weights), strict=True))
             return SearchPage(sessions=sessions, total=len(matches), snippets=snippets)
 
     def fts_snippet_bytes(self) -> int:
         """How many bytes at the start of each message are indexed."""
         with self._read() as con:
-            return WordIndex(con).snippet_bytes()
+            return word_index(con).snippet_bytes()
 
     def set_fts_snippet_bytes(self, size: int) -> None:
         """Set how much of each later message is indexed, for every process that uses the workspace."""
         with self._write() as con:
-            WordIndex(con).set_snippet_bytes(size)
+            word_index(con).set_snippet_bytes(size)
 
     def reindex_fts(self) -> int:
         """Rebuild the index at the current snippet size, and count its entries."""
         with self._write() as con:
-            return WordIndex(con).rebuild()
+            return word_index(con).rebuild()
 
 
-def _listing(con: apsw.Connection, filters: _Filters, limit: int, offset: int) -> SessionPage:
+def _listing(con: Sql, filters: _Filters, limit: int, offset: int) -> SessionPage:
     where = f"WHERE {filters.sql()}"
     order = "ORDER BY started_at DESC, number DESC LIMIT ? OFFSET ?"
     sessions = SESSIONS.select(con, f"{where} {order}", [*filters.values, limit, offset])
@@ -139,11 +148,11 @@ def _rarest_first(index: WordIndex, terms: list[str]) -> dict[str, int]:
     return {}
 
 
-def _scores(con: apsw.Connection, frequencies: dict[str, int], filters: _Filters) -> dict[int, float]:
+def _scores(con: Sql, frequencies: dict[str, int], filters: _Filters) -> dict[int, float]:
     """The relevance of each session that holds every term. Some may yet fail the filters."""
     if not frequencies:
         return {}
-    index = WordIndex(con)
+    index = word_index(con)
     scores = _few_passing(con, filters) if filters.given and min(frequencies.values()) >= _FEW else None
     for term, frequency in frequencies.items():
         if scores is None:
@@ -152,7 +161,7 @@ def _scores(con: apsw.Connection, frequencies: dict[str, int], filters: _Filters
         else:
             break_even = len(scores) * _ENTRIES_PER_PROBE
             common = index.frequency(term, break_even) == break_even
-            hits = index.probe(term, scores) if common else index.scan(term)
+            hits = Counter(session for session, _ in index.entries(term, scores)) if common else index.scan(term)
         weight = _weight(frequency)
         scores = {
             number: score + weight * saturated(hits[number]) for number, score in scores.items() if number in hits
@@ -160,19 +169,19 @@ def _scores(con: apsw.Connection, frequencies: dict[str, int], filters: _Filters
     return scores or {}
 
 
-def _few_passing(con: apsw.Connection, filters: _Filters) -> dict[int, float] | None:
+def _few_passing(con: Sql, filters: _Filters) -> dict[int, float] | None:
     """The sessions that pass the filters, as candidates, unless they are many."""
-    rows = con.execute(f"SELECT number, 0.0 FROM sessions WHERE {filters.sql()} LIMIT {_FEW}", filters.values)
-    passing = dict(rows)
+    rows = con.execute(f"SELECT number FROM sessions WHERE {filters.sql()} LIMIT {_FEW}", filters.values)
+    passing = {number: 0.0 for (number,) in rows}
     return passing if len(passing) < _FEW else None
 
 
-def _newest_first(con: apsw.Connection, numbers: list[int], filters: _Filters) -> list[int]:
+def _newest_first(con: Sql, numbers: list[int], filters: _Filters) -> list[int]:
     query = f"""
-        SELECT number FROM json_each(?) CROSS JOIN sessions ON number = value
+        SELECT number FROM json_each(?) CROSS JOIN sessions ON number = CAST(value AS BIGINT)
         WHERE {filters.sql(indexed=False)} ORDER BY started_at DESC, number DESC
     """
-    return [number for (number,) in con.execute(query, [json.dumps(numbers), *filters.values])]
+    return [number for (number,) in con.execute(query, [Listed(numbers), *filters.values])]
 
 
 def _weight(frequency: int) -> float:

@@ -1,15 +1,12 @@
 """Sessions, from start to end."""
 
-import json
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Literal
 
-import apsw
-
 from perdure_checkpoint.errors import InvalidInput
 
-from ..database import Store, Table, orphans, require_choice, stamp
+from ..database import Listed, Sql, Store, Table, orphans, require_choice, stamp
 from ..errors import SessionNotFound
 from .records import Session
 
@@ -18,7 +15,10 @@ SESSIONS = Table("sessions", Session, "session", missing=SessionNotFound)
 EndStatus = Literal["completed", "failed", "interrupted"]
 
 _ANCESTORS = """
-WITH RECURSIVE line (id) AS (VALUES (?1) UNION SELECT parent_session_id FROM sessions JOIN line USING (id))
+WITH RECURSIVE line (id) AS (
+    SELECT parent_session_id FROM sessions WHERE id = ?1
+    UNION SELECT parent_session_id FROM sessions JOIN line USING (id)
+)
 SELECT 1 FROM line WHERE id = ?2
 """
 _EARLIER = """
@@ -28,7 +28,7 @@ ORDER BY started_at, number
 """
 
 
-def number_of(con: apsw.Connection, session_id: str) -> int:
+def number_of(con: Sql, session_id: str) -> int:
     """The small key by which other tables know a session."""
     number: int | None = con.execute("SELECT number FROM sessions WHERE id = ?", (session_id,)).get
     if number is None:
@@ -36,23 +36,23 @@ def number_of(con: apsw.Connection, session_id: str) -> int:
     return number
 
 
-def by_number(con: apsw.Connection, numbers: Iterable[int]) -> list[Session]:
+def by_number(con: Sql, numbers: Iterable[int]) -> list[Session]:
     """The sessions with these numbers, in the same order."""
-    wanted = "JOIN (SELECT key AS place, value AS number FROM json_each(?)) USING (number) ORDER BY place"
-    return SESSIONS.select(con, wanted, (json.dumps(list(numbers)),))
+    wanted = "(SELECT key AS place, CAST(value AS BIGINT) AS number FROM json_each(?)) AS wanted"
+    return SESSIONS.select(con, f"JOIN {wanted} USING (number) ORDER BY place", [Listed(numbers)])
 
 
-def descends_from(con: apsw.Connection, session_id: str | None, ancestor: str) -> bool:
+def descends_from(con: Sql, session_id: str | None, ancestor: str) -> bool:
     """Whether a session is `ancestor` itself or lies below it."""
-    return bool(con.execute(_ANCESTORS, (session_id, ancestor)).get)
+    return session_id == ancestor or bool(con.execute(_ANCESTORS, (session_id, ancestor)).get)
 
 
-def earlier_sessions(con: apsw.Connection, session_id: str) -> list[Session]:
+def earlier_sessions(con: Sql, session_id: str) -> list[Session]:
     """The sessions before this one that have its thread and key, oldest first."""
     return SESSIONS.select(con, _EARLIER, (session_id,))
 
 
-def add_session(con: apsw.Connection, session: Session, owner: str | None) -> None:
+def add_session(con: Sql, session: Session, owner: str | None) -> None:
     if con.execute("SELECT 1 FROM sessions WHERE id = ?", (session.id,)).get:
         raise InvalidInput(f"Session {session.id!r} already exists. Choose another id.")
     if session.parent_session_id is not None:
@@ -145,11 +145,11 @@ class Sessions(Store):
 
     def mark_interrupted(self) -> int:
         """End the running sessions of processes that have died, and count them."""
-        with self._write() as con:
+        with self._recovering() as con:
             return len(self._interrupt_sessions(con))
 
-    def _interrupt_sessions(self, con: apsw.Connection) -> list[str]:
-        ids = orphans(con, self._owners_folder, "sessions", "status = 'running'")
+    def _interrupt_sessions(self, con: Sql) -> list[str]:
+        ids = orphans(con, self._liveness, "sessions")
         now = stamp(self._clock())
         con.executemany(
             "UPDATE sessions SET status = 'interrupted', ended_at = ? WHERE id = ?", [(now, i) for i in ids]

@@ -2,10 +2,10 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Literal
 
-from ..database import WordIndex, composed, find_terms
+from ..database import WHOLE, WordIndex, composed, find_terms
 from .records import Snippet
 
 _SHOWN = 3
@@ -20,24 +20,30 @@ def saturated(count: int, relative_length: float = 1.0) -> float:
     return count * 2.2 / (count + 1.2 * (0.25 + 0.75 * relative_length))
 
 
-def best_snippets(index: WordIndex, session: int, weights: dict[str, float]) -> list[Snippet]:
-    """The session's entries that hold the most and rarest terms, best first."""
-    estimates: dict[int, float] = defaultdict(float)
-    for term, weight in weights.items():
-        for entry in index.entries(term, session):
-            estimates[entry] += weight
-    finalists = heapq.nlargest(2 * _SHOWN, estimates, key=estimates.__getitem__)
-    size = index.snippet_bytes()
-    snippets = [_snippet(entry, index.texts(session, entry, size), weights) for entry in finalists]
-    return sorted(snippets, key=lambda snippet: -snippet.score)[:_SHOWN]
+def best_snippets(index: WordIndex, sessions: Sequence[int], weights: dict[str, float]) -> list[list[Snippet]]:
+    """For each session, the entries that hold the most and rarest terms, best first."""
+    estimates: dict[int, dict[int, float]] = {session: defaultdict(float) for session in sessions}
+    for term, weight in weights.items() if sessions else ():
+        for session, entry in index.entries(term, sessions):
+            estimates[session][entry] += weight
+    finalists = [
+        (s, entry) for s, own in estimates.items() for entry in heapq.nlargest(2 * _SHOWN, own, key=own.__getitem__)
+    ]
+    texts = index.texts(finalists, index.snippet_bytes()) if finalists else {}
+    snippets = {key: _snippet(key[1], texts[key], weights) for key in finalists}
+    # More of a message may have been indexed than is now.
+    for key, text in index.texts((key for key in finalists if not snippets[key].matches), WHOLE).items():
+        snippets[key] = _snippet(key[1], text, weights)
+    best = defaultdict(list)
+    for (session, _), snippet in sorted(snippets.items(), key=lambda item: -item[1].score):
+        best[session].append(snippet)
+    return [best[session][:_SHOWN] for session in sessions]
 
 
-def _snippet(entry: int, texts: Iterable[str], weights: dict[str, float]) -> Snippet:
+def _snippet(entry: int, text: str, weights: dict[str, float]) -> Snippet:
     source_id, is_call = divmod(entry, 2)
     source: Literal["session", "message", "tool_call"] = "tool_call" if is_call else "message" if entry else "session"
-    for text in map(composed, texts):
-        if found := find_terms(list(weights), text):
-            break
+    found = find_terms(list(weights), text := composed(text))
     score = sum(weights[term] * saturated(len(spans), len(text) / _USUAL_LENGTH) for term, spans in found.items())
     passage, matches = _passage(text, found)
     return Snippet(source=source, source_id=source_id or None, text=passage, matches=matches, score=score)

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import apsw
-
 from perdure_checkpoint.errors import InvalidInput, NotFound, StorageError
 
 from ..atomic import StrPath, as_storage_error
-from ..database import stamp
+from ..database import Sql, stamp
 from ..errors import DamagedFile
 from ..facade import History
 from ..file_sessions import INDEX_FILE, SESSIONS_FOLDER
@@ -96,7 +94,7 @@ class _Importer:
                 except UnicodeEncodeError:
                     self._refuse(source, InvalidInput(f"The name {source.path.name!r} is not valid UTF-8. Rename it."))
 
-    def _write_one(self, con: apsw.Connection, source: Source, loaded: Loaded) -> None:
+    def _write_one(self, con: Sql, source: Source, loaded: Loaded) -> None:
         session_id = _choose_id(con, source, loaded.session)
         placed = {"id": session_id, "parent_session_id": self._parent(con, source, session_id)}
         session = SESSIONS.build(loaded.session | placed | {"transcript_path": str(source.path)})
@@ -112,7 +110,7 @@ class _Importer:
         self.summary.tool_calls += added.tool_calls
         self.summary.skipped += loaded.skipped
 
-    def _parent(self, con: apsw.Connection, source: Source, session_id: str) -> str | None:
+    def _parent(self, con: Sql, source: Source, session_id: str) -> str | None:
         if source.parent in self._ids:
             return self._ids[source.parent]
         if old := SESSIONS.get(con, session_id):
@@ -131,7 +129,7 @@ class _Importer:
             self.summary.refused.append(Damage(source.path, None, str(error).removeprefix(f"{source.path}, ")))
 
 
-def _choose_id(con: apsw.Connection, source: Source, session: dict[str, Any]) -> str:
+def _choose_id(con: Sql, source: Source, session: dict[str, Any]) -> str:
     """The id that this conversation was imported under before; else its own, unless another conversation has that."""
     name, key, started = source.name, session["session_key"], session["started_at"]
     spare = f"{name}-{digest(key)[:8]}"

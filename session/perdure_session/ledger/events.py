@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from ..database import Store, Table, require_count, window
+from ..database import TAKE_SEQUENCES, Store, Table, require_count, window
 from .records import RunEvent
 from .teams import TEAMS
 
@@ -11,8 +11,7 @@ EVENTS = Table("run_events", RunEvent, "event of run", key="run_id", as_json=("p
 
 _DEFAULT_EVENTS, _MOST_EVENTS = 100, 1000
 
-# The counter has a table of its own so that pruning the events does not reset it.
-_NEXT_SEQUENCE = "INSERT INTO run_sequences VALUES (?, 1) ON CONFLICT DO UPDATE SET last = last + 1 RETURNING last"
+_NEXT_SEQUENCE = f"{TAKE_SEQUENCES} RETURNING last"
 
 
 class Events(Store):
@@ -21,7 +20,7 @@ class Events(Store):
     ) -> RunEvent:
         """Add an event with the run's next sequence number. The payload is any JSON value."""
         with self._write() as con:
-            sequence = con.execute(_NEXT_SEQUENCE, (run_id,)).get
+            sequence = con.execute(_NEXT_SEQUENCE, (run_id, 1)).get
             fields = {"run_id": run_id, "sequence": sequence, "event_type": event_type, "payload": payload}
             event = EVENTS.build(fields | {"timestamp": timestamp or self._clock()})
             EVENTS.insert(con, event)
@@ -44,11 +43,22 @@ class Events(Store):
         self, team_id: str, after_sequence: int = 0, limit: int = _DEFAULT_EVENTS, *, to: str | None = None
     ) -> list[RunEvent]:
         """A team's messages, paged as events are. With `to`, just those for that member or for everyone."""
-        wanted = "event_type = 'team_message' AND coalesce(payload ->> 'to' = ?, true)"
-        return self._events(team_id, after_sequence, limit, wanted, to)
+        found: list[RunEvent] = []
+        with self._read():
+            # The recipient is not matched in SQL, since PostgreSQL cannot read JSON that has U+0000 anywhere in it.
+            while page := self._events(team_id, after_sequence, limit, "event_type = 'team_message'"):
+                found += (event for event in page if to is None or _recipient(event) in (None, to))
+                if len(found) >= (most := min(limit, _MOST_EVENTS)) or len(page) < most:
+                    return found[:most]
+                after_sequence = page[-1].sequence
+        return found
 
-    def _events(self, run_id: str, after: int, limit: int, wanted: str, *values: str | None) -> list[RunEvent]:
+    def _events(self, run_id: str, after: int, limit: int, wanted: str) -> list[RunEvent]:
         limit, _ = window(limit, 0, _MOST_EVENTS)
         clauses = f"WHERE run_id = ? AND sequence > ? AND {wanted} ORDER BY sequence LIMIT ?"
         with self._read() as con:
-            return EVENTS.select(con, clauses, (run_id, require_count(after, "after_sequence"), *values, limit))
+            return EVENTS.select(con, clauses, (run_id, require_count(after, "after_sequence"), limit))
+
+
+def _recipient(message: RunEvent) -> Any:
+    return message.payload.get("to") if isinstance(message.payload, dict) else None

@@ -1,10 +1,6 @@
 """Settles the work of processes that died, and leaves that of living ones alone."""
 
-import apsw
-
-from perdure_checkpoint.system import Owners
-
-from ..database import orphans, stamp
+from ..database import Sql, orphans, stamp
 from ..history import Sessions
 from .records import AgentTeamTask, RecoveryReport
 from .tasks import TASKS, Tasks, claims_of
@@ -14,10 +10,8 @@ from .teams import MEMBERS
 class Recovery(Sessions, Tasks):
     def recover_orphans(self) -> RecoveryReport:
         """Interrupt dead processes' sessions and runs, release their claims and idle those members. Call it at boot."""
-        with self._write() as con:
-            claims = [
-                TASKS.require(con, id) for id in orphans(con, self._owners_folder, TASKS.name, "status = 'in_progress'")
-            ]
+        with self._recovering() as con:
+            claims = [TASKS.require(con, id) for id in orphans(con, self._liveness, TASKS.name)]
             report = RecoveryReport(
                 sessions=self._interrupt_sessions(con),
                 agent_runs=self._interrupt_runs(con, "agent_runs"),
@@ -25,22 +19,22 @@ class Recovery(Sessions, Tasks):
                 tasks=[self._release(con, task).id for task in claims],
                 members=self._idle_claimants(con, claims),
             )
-        Owners(self._owners_folder).sweep()
+        self._liveness.tidy_up()
         return report
 
     def interrupt_orphaned_agent_runs(self) -> int:
         """Interrupt the pending and running agent runs of dead processes, and count them."""
-        with self._write() as con:
+        with self._recovering() as con:
             return len(self._interrupt_runs(con, "agent_runs"))
 
-    def _interrupt_runs(self, con: apsw.Connection, table: str) -> list[str]:
-        ids = orphans(con, self._owners_folder, table, "status IN ('pending', 'running')")
+    def _interrupt_runs(self, con: Sql, table: str) -> list[str]:
+        ids = orphans(con, self._liveness, table)
         now = stamp(self._clock())
         interrupt = f"UPDATE {table} SET status = 'interrupted', updated_at = ?1, completed_at = ?1 WHERE id = ?2"
         con.executemany(interrupt, [(now, id) for id in ids])
         return ids
 
-    def _idle_claimants(self, con: apsw.Connection, released: list[AgentTeamTask]) -> list[str]:
+    def _idle_claimants(self, con: Sql, released: list[AgentTeamTask]) -> list[str]:
         idled = []
         for team_id, member_id in dict.fromkeys((task.team_id, task.claimed_by_member_id) for task in released):
             for member in MEMBERS.select(con, "WHERE id = ? AND team_id = ?", (member_id, team_id)):

@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
-import apsw
-
-from ..database import DEFAULT_PAGE, R, Store, Table, require_choice, require_fields
+from ..database import DEFAULT_PAGE, R, Sql, Store, Table, require_choice, require_fields
 from .records import (
     AgentRun,
     AgentRunKind,
@@ -153,9 +151,7 @@ class Runs(Store):
         with self._read() as con:
             return TELEMETRY.get(con, run_id)
 
-    def _upsert_run(
-        self, con: apsw.Connection, table: Table[R], id: str, fields: Mapping[str, Any], owned: bool | None
-    ) -> R:
+    def _upsert_run(self, con: Sql, table: Table[R], id: str, fields: Mapping[str, Any], owned: bool | None) -> R:
         old = table.get(con, id)
         if owned is None and old is None:
             owned = True
@@ -165,6 +161,6 @@ class Runs(Store):
         return table.upsert(con, id, old, fields, self._clock(), **ownership)
 
 
-def _with_telemetry(con: apsw.Connection, run: AgentRun) -> AgentRun:
+def _with_telemetry(con: Sql, run: AgentRun) -> AgentRun:
     telemetry = TELEMETRY.get(con, run.id)
     return run.model_copy(update={"telemetry": telemetry}) if telemetry else run

@@ -1,14 +1,13 @@
 """A team's tasks. Each change of state holds the write lock from its first read, so a race has one winner."""
 
+import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
-import apsw
-
 from perdure_checkpoint.errors import InvalidInput
 
-from ..database import Table, require_fields
+from ..database import TEXTS, Listed, Sql, Table, require_fields
 from .outcomes import (
     AlreadyClaimed,
     Blocked,
@@ -28,16 +27,6 @@ TASKS = Table("team_tasks", AgentTeamTask, "task", as_json=("depends_on", "evide
 _IN_ORDER = "ORDER BY order_index, created_at, number"
 _NO_CLAIM = {"claimed_by_member_id": None, "claim_token": None}
 _FRESH_GATE = {"gate_status": "pending", "gate_reason": None}
-
-_NEEDS_ITSELF = """
-WITH RECURSIVE needed (id) AS (
-    SELECT value FROM team_tasks AS task, json_each(task.depends_on) WHERE task.id = ?1
-    UNION
-    SELECT value FROM needed JOIN team_tasks AS task ON task.id = needed.id, json_each(task.depends_on)
-    WHERE task.team_id = ?2
-)
-SELECT 1 FROM needed WHERE id = ?1 LIMIT 1
-"""
 
 
 class TaskFields(TypedDict, total=False):
@@ -70,7 +59,7 @@ class Tasks(Teams):
                 task = TASKS.upsert(con, id, old, {**fields, **_NO_CLAIM}, self._clock(), owner=None)
             else:
                 task = TASKS.upsert(con, id, old, fields, self._clock())
-            if "depends_on" in fields and con.execute(_NEEDS_ITSELF, (id, task.team_id)).get:
+            if "depends_on" in fields and _needs_itself(con, task):
                 raise InvalidInput(
                     f"Task {id!r} cannot depend on {task.depends_on}: that forms a cycle. Remove one of its links."
                 )
@@ -142,25 +131,35 @@ class Tasks(Teams):
             self._move_member(con, require_member(con, team_id, member_id), "stopped", None)
             return [self._release(con, task).id for task in claims_of(con, team_id, member_id)]
 
-    def _release(self, con: apsw.Connection, task: AgentTeamTask) -> AgentTeamTask:
+    def _release(self, con: Sql, task: AgentTeamTask) -> AgentTeamTask:
         return self._change_task(con, task, {"status": "todo", **_NO_CLAIM, **_FRESH_GATE}, owner=None)
 
     def _change_task(
-        self, con: apsw.Connection, task: AgentTeamTask, changes: dict[str, Any], **hidden: str | None
+        self, con: Sql, task: AgentTeamTask, changes: dict[str, Any], **hidden: str | None
     ) -> AgentTeamTask:
         return TASKS.update(con, task, changes | {"updated_at": self._clock()}, **hidden)
 
 
-def claims_of(con: apsw.Connection, team_id: str, member_id: str) -> list[AgentTeamTask]:
+def claims_of(con: Sql, team_id: str, member_id: str) -> list[AgentTeamTask]:
     claimed = "status = 'in_progress' AND claimed_by_member_id = ? AND +team_id = ?"
     return TASKS.select(con, f"WHERE {claimed} {_IN_ORDER}", (member_id, team_id))
 
 
-def _team_task(con: apsw.Connection, team_id: str, task_id: str) -> AgentTeamTask | None:
+def _team_task(con: Sql, team_id: str, task_id: str) -> AgentTeamTask | None:
     task = TASKS.get(con, task_id)
     return task if task and task.team_id == team_id else None
 
 
-def _unmet(con: apsw.Connection, task: AgentTeamTask) -> list[str]:
+def _needs_itself(con: Sql, task: AgentTeamTask) -> bool:
+    needed, newest = set(task.depends_on), set(task.depends_on)
+    while newest and task.id not in needed:
+        query = f"SELECT depends_on FROM team_tasks WHERE id IN {TEXTS} AND +team_id = ?"
+        rows = con.execute(query, (Listed(newest), task.team_id))
+        newest = {id for (depends_on,) in rows for id in json.loads(depends_on)} - needed
+        needed |= newest
+    return task.id in needed
+
+
+def _unmet(con: Sql, task: AgentTeamTask) -> list[str]:
     done = "SELECT 1 FROM team_tasks WHERE id = ? AND team_id = ? AND status = 'done'"
     return [id for id in dict.fromkeys(task.depends_on) if not con.execute(done, (id, task.team_id)).get]

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
-import apsw
-
 from perdure_checkpoint.errors import InvalidInput
 
-from ..database import DEFAULT_PAGE, Store, Table, require_choice, require_fields
+from ..database import DEFAULT_PAGE, Sql, Store, Table, require_choice, require_fields
 from .records import AgentTeam, AgentTeamMember, AgentTeamPage, AgentTeamTask, MemberStatus, TeamStatus
 
 TEAMS = Table("teams", AgentTeam, "team")
@@ -37,7 +35,7 @@ class MemberFields(TypedDict, total=False):
     updated_at: datetime
 
 
-def require_team(con: apsw.Connection, old: AgentTeamMember | AgentTeamTask | None, fields: Mapping[str, Any]) -> None:
+def require_team(con: Sql, old: AgentTeamMember | AgentTeamTask | None, fields: Mapping[str, Any]) -> None:
     """A member or task joins a team that exists, and stays there."""
     if "team_id" not in fields:
         return
@@ -47,7 +45,7 @@ def require_team(con: apsw.Connection, old: AgentTeamMember | AgentTeamTask | No
         raise InvalidInput(f"{old.id!r} belongs to team {old.team_id!r}, and ids span all teams. Choose another id.")
 
 
-def require_member(con: apsw.Connection, team_id: str, member_id: str) -> AgentTeamMember:
+def require_member(con: Sql, team_id: str, member_id: str) -> AgentTeamMember:
     member = MEMBERS.get(con, member_id)
     if member is None or member.team_id != team_id:
         raise MEMBERS.not_found(member_id, f"team {team_id!r}")
@@ -122,7 +120,7 @@ class Teams(Store):
             return self._move_member(con, require_member(con, team_id, member_id), "idle", None)
 
     def _move_member(
-        self, con: apsw.Connection, member: AgentTeamMember, status: MemberStatus, task_id: str | None, **more: str
+        self, con: Sql, member: AgentTeamMember, status: MemberStatus, task_id: str | None, **more: str
     ) -> AgentTeamMember:
         changes = {"member_status": status, "current_task_id": task_id, "updated_at": self._clock(), **more}
         return MEMBERS.update(con, member, changes)

@@ -1,50 +1,39 @@
 """Deletes all that history and the ledger have of some threads, apart from what they spent."""
 
+import json
 import secrets
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import apsw
-
-from ..database import Charge, charges_of, to_json
-
-_THREADS = "(SELECT value FROM json_each(:threads))"
-_SPARED = "(SELECT value FROM json_each(:spared))"
-_IDS = "(SELECT value FROM json_each(?))"
+from ..database import TEXTS, Charge, Listed, Sql, charges_of
 
 
-def _with_descendants(table: str, thread: str, children: str) -> str:
+def _with_descendants(con: Sql, table: str, runs: Collection[str], threads: Listed, spared: Listed) -> list[str]:
     """The ids of a table's rows that go. A child that is on a named thread belongs to that thread, and stays."""
-    return f"""
-    WITH RECURSIVE deleted (id) AS (
-        SELECT value FROM json_each(:runs)
-        UNION SELECT id FROM {table} WHERE {thread} IN {_THREADS} AND id NOT IN {_SPARED}
-        UNION SELECT child.id FROM deleted {children} WHERE coalesce(child.{thread}, child.id) = child.id
+    thread = "thread_id" if table == "sessions" else "parent_thread_id"
+    on_threads = con.execute(
+        f"SELECT id FROM {table} WHERE {thread} IN {TEXTS} AND id NOT IN {TEXTS}", (threads, spared)
     )
-    SELECT id FROM deleted
-    """
+    found = newest = {*runs, *(id for (id,) in on_threads)}
+    while newest:
+        if table == "workflow_runs":
+            lists = con.execute(f"SELECT child_run_ids FROM workflow_runs WHERE id IN {TEXTS}", [Listed(newest)])
+            column, values = "id", {id for (children,) in lists for id in json.loads(children)}
+        else:
+            column, values = "parent_session_id" if table == "sessions" else "parent_run_id", newest
+        query = f"SELECT id FROM {table} WHERE {column} IN {TEXTS} AND coalesce({thread}, id) = id"
+        newest = {id for (id,) in con.execute(query, [Listed(values)])} - found
+        found = found | newest
+    return list(found)
 
 
-_WORKFLOW_RUNS = _with_descendants(
-    "workflow_runs",
-    "parent_thread_id",
-    "JOIN workflow_runs AS parent ON parent.id = deleted.id JOIN json_each(parent.child_run_ids) AS listed"
-    " JOIN workflow_runs AS child ON child.id = listed.value",
-)
-_AGENT_RUNS = _with_descendants(
-    "agent_runs", "parent_thread_id", "JOIN agent_runs AS child ON child.parent_run_id = deleted.id"
-)
-_SESSIONS = _with_descendants("sessions", "thread_id", "JOIN sessions AS child ON child.parent_session_id = deleted.id")
-_TEAMS = f"SELECT id FROM teams WHERE parent_thread_id IN {_THREADS}"
-
-
-def threads_of(con: apsw.Connection, runs: Collection[str]) -> set[str]:
-    query = f"SELECT parent_thread_id FROM workflow_runs WHERE id IN {_IDS} AND parent_thread_id IS NOT NULL"
-    return {thread for (thread,) in con.execute(query, (to_json(list(runs)),))}
+def threads_of(con: Sql, runs: Collection[str]) -> set[str]:
+    query = f"SELECT parent_thread_id FROM workflow_runs WHERE id IN {TEXTS} AND parent_thread_id IS NOT NULL"
+    return {thread for (thread,) in con.execute(query, [Listed(runs)])}
 
 
 def erase(
-    con: apsw.Connection,
+    con: Sql,
     runs: Mapping[str, str | None],
     threads: Collection[str],
     spared: Collection[str],
@@ -54,10 +43,11 @@ def erase(
 
     `runs` gives each run's parent. `totals` is the spending of those that history has not copied in full.
     """
-    named = {"runs": to_json(list(runs)), "threads": to_json(list(threads)), "spared": to_json(list(spared))}
-    workflows, agents, sessions, teams = (
-        [id for (id,) in con.execute(query, named)] for query in (_WORKFLOW_RUNS, _AGENT_RUNS, _SESSIONS, _TEAMS)
+    workflows, agents, sessions = (
+        _with_descendants(con, table, runs, Listed(threads), Listed(spared))
+        for table in ("workflow_runs", "agent_runs", "sessions")
     )
+    teams = [id for (id,) in con.execute(f"SELECT id FROM teams WHERE parent_thread_id IN {TEXTS}", [Listed(threads)])]
     _keep_spending(con, sessions, runs, totals)
     event_sources = [*workflows, *agents, *teams]
     for rows, ids in (
@@ -71,16 +61,14 @@ def erase(
         ("team_members WHERE team_id", teams),
         ("teams WHERE id", teams),
     ):
-        con.execute(f"DELETE FROM {rows} IN {_IDS}", (to_json(ids),))
+        con.execute(f"DELETE FROM {rows} IN {TEXTS}", [Listed(ids)])
     return {*sessions, *event_sources}
 
 
-def _keep_spending(
-    con: apsw.Connection, sessions: list[str], runs: Mapping[str, str | None], totals: Iterable[Charge]
-) -> None:
+def _keep_spending(con: Sql, sessions: list[str], runs: Mapping[str, str | None], totals: Iterable[Charge]) -> None:
     """Copy the charges of sessions that are about to go, each under its nearest ancestor that stays."""
-    query = f"SELECT id, parent_session_id FROM sessions WHERE id IN {_IDS}"
-    stored: dict[str, str | None] = dict(con.execute(query, (to_json(sessions),)))
+    query = f"SELECT id, parent_session_id FROM sessions WHERE id IN {TEXTS}"
+    stored: dict[str, str | None] = dict(con.execute(query, [Listed(sessions)]).fetchall())
     charges = []
     for total in totals:
         if total.session in stored:
@@ -101,7 +89,7 @@ def _keep_spending(
         return id
 
     rows: list[tuple[Any, ...]] = [(names[charge.session], *charge[1:], survivor(charge.session)) for charge in charges]
-    con.execute(f"DELETE FROM deleted_spending WHERE session IN {_IDS}", (to_json(list(stored)),))
+    con.execute(f"DELETE FROM deleted_spending WHERE session IN {TEXTS}", [Listed(stored)])
     con.executemany(
         "UPDATE deleted_spending SET ancestor = ? WHERE ancestor = ?", [(survivor(id), id) for id in parents]
     )

@@ -6,7 +6,8 @@ A cursor says how far the copying has come, and moves in the transaction that wr
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,18 @@ import apsw
 
 from perdure_checkpoint.sqlite import Database
 
-from ..database import Charge, WordIndex, add_tool_call, add_whole_message, stamp, to_json
+from ..database import (
+    TAKE_SEQUENCES,
+    TEXTS,
+    Charge,
+    Listed,
+    Sql,
+    add_tool_call,
+    add_whole_message,
+    stamp,
+    to_json,
+    word_index,
+)
 from ..message import Message
 from . import erasing
 from .repair import ReopeningStore
@@ -25,20 +37,19 @@ from .repair import ReopeningStore
 _SESSION = "session = (SELECT number FROM sessions WHERE id = ?1)"
 _ROWS_OF_RUN = (f"tool_calls WHERE {_SESSION}", f"messages WHERE {_SESSION}", "run_events WHERE run_id = ?1")
 _ORIGINS = " UNION ALL ".join(f"SELECT origin FROM {rows} AND origin IS NOT NULL" for rows in _ROWS_OF_RUN)
-_REQUEST = """
-SELECT messages.id, value ->> 'arguments' FROM messages, json_each(details, '$.tool_calls')
-WHERE session = ? AND role = 'assistant' AND value ->> 'id' = ? ORDER BY messages.id DESC LIMIT 1
+_REQUESTS = """
+SELECT id, details FROM messages WHERE session = ? AND role = 'assistant' AND instr(details, ?) > 0 AND id < ?
+ORDER BY id DESC LIMIT 1
 """
-_TAKE_SEQUENCES = """
-INSERT INTO run_sequences VALUES (?1, ?2) ON CONFLICT DO UPDATE SET last = last + ?2 RETURNING last - ?2 + 1
+_ADD_EVENT = """
+INSERT INTO run_events (run_id, sequence, event_type, payload, timestamp, origin)
+VALUES (?1, (SELECT last FROM run_sequences WHERE run_id = ?1) - ?2, ?3, ?4, ?5, ?6)
 """
-_ADD_EVENT = (
-    "INSERT INTO run_events (run_id, sequence, event_type, payload, timestamp, origin) VALUES (?, ?, ?, ?, ?, ?)"
-)
 # What a new row needs beyond what a journal says. A host may change these, and they are then left alone.
 _INITIAL_VALUES = {
     "workflow_runs": {"child_run_ids": "[]", "phase_states": "{}", "input": "{}"},
     "agent_runs": {"metadata": "{}"},
+    "run_telemetry": {"tool_count": "0"},
 }
 
 
@@ -71,63 +82,79 @@ class Mirror(ReopeningStore):
 
     _busy_seconds = 0.2  # short, because the recorder does its own retrying
 
-    def _connect(self) -> Database:
-        database = super()._connect()
+    def _connect(self, workspace: Path) -> Database:
+        database = super()._connect(workspace)
         with database.connection() as con:
             con.pragma("temp_store", "memory")  # or each statement of a large transaction writes a file to undo it by
         return database
 
-    @property
-    def path(self) -> Path:
-        return self._db.path
-
-    @property
-    def database(self) -> Database:
-        return self._db
+    @contextmanager
+    def with_transaction(self) -> Iterator[Any]:
+        with super().with_transaction() as con:
+            if not isinstance(con, apsw.Connection):
+                con.defers = True  # so that a batch of runs takes a few round trips, and not several for each
+            self._sessions: dict[str, bool] = {}
+            yield con
 
     def backup(self, destination: Path) -> None:
-        self._db.backup(destination)
+        assert self.file
+        self.file.backup(destination)
+
+    def is_being_written(self) -> bool:
+        """Whether another process of a fleet has the write lock."""
+        return not isinstance(self._db, Database) and self._db.is_being_written()
 
     def cursor(self, source: str) -> Any:
         return self.cursors([source])[source]
 
     def cursors(self, sources: Sequence[str]) -> dict[str, Any]:
         """The JSON value under each name, or None."""
-        query = """
-            SELECT json_group_object(value, json(position)) FROM json_each(?) LEFT JOIN cursors ON source = value
-        """
-        with self._read() as con:
-            return dict(json.loads(con.execute(query, (to_json(sources),)).get))
+        return dict.fromkeys(sources) | self._cursors(f"source IN {TEXTS}", Listed(sources))
 
     def cursors_under(self, prefix: str) -> dict[str, Any]:
         """The cursors whose names start so, by the rest of their name."""
-        query = """
-            SELECT json_group_object(substr(source, length(?1) + 1), json(position)) FROM cursors
-            WHERE source >= ?1 AND source < ?1 || char(0x10ffff)
-        """
+        found = self._cursors("source >= ? AND source < ?", prefix, f"{prefix}\U0010ffff")
+        return {name.removeprefix(prefix): position for name, position in found.items()}
+
+    def _cursors(self, where: str, *values: str) -> dict[str, Any]:
         with self._read() as con:
-            return dict(json.loads(con.execute(query, (prefix,)).get))
+            rows = con.execute(f"SELECT source, position FROM cursors WHERE {where}", values).fetchall()
+        positions = json.loads(f"[{','.join(position for _, position in rows)}]")
+        return dict(zip((name for name, _ in rows), positions, strict=True))
 
     def set_cursors(self, positions: Mapping[str, Any]) -> None:
         """Store JSON values under their names. None forgets a name."""
-        self._con.execute(
-            "DELETE FROM cursors WHERE source IN (SELECT key FROM json_each(?) WHERE type = 'null');"
-            "REPLACE INTO cursors SELECT key, json_quote(value) FROM json_each(?) WHERE type != 'null'",
-            (to_json(positions),) * 2,
+        forgotten = Listed(name for name, position in positions.items() if position is None)
+        self._con.execute(f"DELETE FROM cursors WHERE source IN {TEXTS}", [forgotten])
+        self._con.executemany(
+            "INSERT INTO cursors VALUES (?1, ?2) ON CONFLICT (source) DO UPDATE SET position = ?2",
+            [(name, to_json(position)) for name, position in positions.items() if position is not None],
         )
 
+    def look_up(self, run_ids: Collection[str]) -> set[str]:
+        """Find out at once which of these runs have sessions, and return those that have any rows."""
+        query = f"""SELECT id, 1 FROM sessions WHERE id IN {TEXTS}
+            UNION ALL SELECT run_id, 0 FROM run_sequences WHERE run_id IN {TEXTS}"""
+        rows = self._con.execute(query, [Listed(run_ids)] * 2).fetchall()
+        self._sessions |= dict.fromkeys(run_ids, False) | {id: True for id, is_session in rows if is_session}
+        return {id for id, _ in rows}
+
     def has_session(self, id: str) -> bool:
-        return bool(self._con.execute("SELECT 1 FROM sessions WHERE id = ?", (id,)).get)
+        if id not in self._sessions:
+            self.look_up([id])
+        return self._sessions[id]
 
     def put(self, table: str, row: Mapping[str, Any]) -> None:
         """Write these columns of the row that the first one names, and add it if there is none.
 
         It builds no model, which would cost as much as a short run does. Give values as the table holds them.
         """
-        update, insert = _statements(table, *row)
-        self._con.execute(update, values := tuple(row.values()))
-        if not self._con.changes():
-            self._con.execute(insert, values)
+        update, upsert = _statements(table, *row)
+        # An upsert that finds its row still uses up a number, and SQLite's word index has room for only so many.
+        is_known_session = table == "sessions" and self.has_session(row["id"])
+        self._con.execute(update if is_known_session else upsert, tuple(row.values()))
+        if table == "sessions":
+            self._sessions[row["id"]] = True
 
     def end_lost(self, run_id: str, when: datetime) -> None:
         """End an unfinished run that its journal no longer has."""
@@ -151,7 +178,7 @@ class Mirror(ReopeningStore):
         return erasing.erase(self._con, runs, threads, spared, totals)
 
     def compact_index(self) -> None:
-        WordIndex(self._con).compact()
+        word_index(self._con).compact()
 
     def recover_orphans(self) -> None:
         from ..ledger import Recovery
@@ -159,16 +186,17 @@ class Mirror(ReopeningStore):
         class Ledger(ReopeningStore, Recovery):
             _busy_seconds = self._busy_seconds
 
-        with Ledger(self.workspace) as ledger:
+        with Ledger(self._place) as ledger:
             ledger.recover_orphans()
 
     def add_children(self, run_id: str, children: Iterable[str]) -> None:
         if known := self._con.execute("SELECT child_run_ids FROM workflow_runs WHERE id = ?", (run_id,)).get:
             together = dict.fromkeys([*json.loads(known), *children])
-            self.put("workflow_runs", {"id": run_id, "child_run_ids": to_json(list(together))})
+            self._con.execute("UPDATE workflow_runs SET child_run_ids = ? WHERE id = ?", (to_json([*together]), run_id))
 
-    def count_tool_calls(self, run_id: str) -> int:
-        return int(self._con.execute(f"SELECT count(*) FROM tool_calls WHERE {_SESSION}", (run_id,)).get)
+    def count_tool_calls(self, run_id: str) -> None:
+        count = f"SELECT count(*) FROM tool_calls WHERE {_SESSION}"
+        self._con.execute(f"UPDATE run_telemetry SET tool_count = ({count}) WHERE run_id = ?1", (run_id,))
 
     def origins(self, run_id: str) -> Counter[bytes]:
         """How many of the run's rows came from each record."""
@@ -178,10 +206,9 @@ class Mirror(ReopeningStore):
         """Return the entries from the first that lacks a row. Their rows are deleted, to be added again in order."""
         have = self.origins(run_id)
         first = next((i for i, entry in enumerate(entries) if have[entry.origin] < entry.rows()), len(entries))
-        if again := [entry.origin.hex() for entry in entries[first:] if entry.origin in have]:
-            for rows in _ROWS_OF_RUN:
-                among = "origin IN (SELECT unhex(value) FROM json_each(?2))"
-                self._con.execute(f"DELETE FROM {rows} AND {among}", (run_id, to_json(again)))
+        again = [(run_id, entry.origin) for entry in entries[first:] if entry.origin in have]
+        for rows in _ROWS_OF_RUN:
+            self._con.executemany(f"DELETE FROM {rows} AND origin = ?2", again)
         return entries[first:]
 
     def add(self, run_id: str, entries: Iterable[Entry]) -> None:
@@ -192,24 +219,38 @@ class Mirror(ReopeningStore):
             for message in messages:
                 add_whole_message(con, session, message, at, origin)
             for call in calls:
-                asked_in, asked = con.execute(_REQUEST, (session, call.id)).get or (None, None)
+                asked_in, asked = self._request(session, call.id)
                 given, status = call.arguments or asked, "error" if call.failed else "ok"
                 add_tool_call(
                     con, session, asked_in, call.name, given, call.output, status, call.duration_ms, at, origin
                 )
             event_rows += ((kind, payload and to_json(payload), stamp(at), origin) for kind, payload in events)
         if event_rows:
-            first = con.execute(_TAKE_SEQUENCES, (run_id, len(event_rows))).get
-            con.executemany(_ADD_EVENT, [(run_id, number, *event) for number, event in enumerate(event_rows, first)])
+            con.execute(TAKE_SEQUENCES, (run_id, count := len(event_rows)))
+            con.executemany(_ADD_EVENT, [(run_id, count - place, *event) for place, event in enumerate(event_rows, 1)])
+
+    def _request(self, session: int, call_id: str | None) -> tuple[int | None, str | None]:
+        """The last message that asked for a call, and the arguments that it gave."""
+        before = 2**63 - 1
+        while call_id is not None and (found := self._con.execute(_REQUESTS, (session, to_json(call_id), before)).get):
+            before, details = found
+            for request in json.loads(details).get("tool_calls", ()):
+                if request.get("id") == call_id:
+                    return before, request.get("arguments")
+        return None, None
 
     @property
-    def _con(self) -> apsw.Connection:
+    def _con(self) -> Sql:
         return self._transactions[get_ident()]
 
 
 @cache
 def _statements(table: str, key: str, *columns: str) -> tuple[str, str]:
     marks = {column: f"?{number}" for number, column in enumerate((key, *columns), 1)}
-    update = f"UPDATE {table} SET {', '.join(f'{column} = {marks[column]}' for column in columns)} WHERE {key} = ?1"
+    assignments = ", ".join(f"{column} = {marks[column]}" for column in columns)
     marks |= {column: f"'{value}'" for column, value in _INITIAL_VALUES.get(table, {}).items()}
-    return update, f"INSERT INTO {table} ({', '.join(marks)}) VALUES ({', '.join(marks.values())})"
+    insert = f"INSERT INTO {table} ({', '.join(marks)}) VALUES ({', '.join(marks.values())})"
+    return (
+        f"UPDATE {table} SET {assignments} WHERE {key} = ?1",
+        f"{insert} ON CONFLICT ({key}) DO UPDATE SET {assignments}",
+    )

@@ -16,7 +16,7 @@ from perdure_checkpoint.sqlite import Database
 from perdure_checkpoint.system import replace, sync_folder
 
 from ..atomic import as_storage_error, locked
-from ..database import Store, WordIndex, db_path
+from ..database import Store, db_path, word_index
 
 # The other tables are derived from these. The cursors are dropped, since they would vouch for rows that may be lost.
 _WORTH_SAVING = (
@@ -29,28 +29,38 @@ _UNREADABLE = (apsw.Error, UnicodeDecodeError)
 class ReopeningStore(Store):
     """A store that can tell when its file has been deleted or replaced, and can open the new one."""
 
-    def _connect(self) -> Database:
-        with locked(path := db_path(self.workspace)):
+    def _connect(self, workspace: Path) -> Database:
+        with locked(path := db_path(workspace)):
             if not path.exists():
                 # Other processes may still have the deleted file's log open, and must not share it with the new file.
                 for suffix in ("-wal", "-shm"):
                     Path(f"{path}{suffix}").unlink(missing_ok=True)
-            database = super()._connect()
-            self._file = path.stat()
+            database = super()._connect(workspace)
+            self._opened_file = path.stat()
             return database
+
+    @property
+    def file(self) -> Database | None:
+        """None if history is in PostgreSQL."""
+        return self._db if isinstance(self._db, Database) else None
 
     def is_stale(self) -> bool:
         try:
-            return self._db.closed or not os.path.samestat(self._file, self._db.path.stat())
+            return self._db.closed or bool(self.file and not os.path.samestat(self._opened_file, self.file.path.stat()))
         except OSError:
             return True
+
+    def reopen_if_stale(self) -> None:
+        if self.workspace and self.is_stale():
+            self._db.close()
+            self._db = self._connect(self.workspace)
 
 
 def find_damage(workspace: Path) -> list[str]:
     """What is wrong with the contents of the file. Any other reason that it cannot be read is raised."""
     try:
         with ReopeningStore(workspace) as history:
-            return history._db.damage()
+            return history.file.damage() if history.file else []
     except StorageError as error:
         if not isinstance(error.__cause__, apsw.CorruptError | apsw.NotADBError):
             raise
@@ -89,7 +99,7 @@ def _salvage(old: apsw.Connection, fresh: Store) -> None:
         old.pragma("writable_schema", True)  # with which SQLite reads a file that is shorter than its header says
         size = old.execute("SELECT value FROM settings WHERE name = 'snippet_bytes'").get
         with fresh.with_transaction() as con:
-            WordIndex(con).set_snippet_bytes(size)
+            word_index(con).set_snippet_bytes(size)
     with fresh.with_transaction() as con:
         for table in _WORTH_SAVING:
             for row in _readable_rows(old, table):

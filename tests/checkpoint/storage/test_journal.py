@@ -200,10 +200,3 @@ def test_delete_takes_a_finished_thread_and_its_offsets_are_not_reused(backend):
         engine.open("new", "t")
         assert [record.body for record in backend.follow(last, 10)] == [b"new"], "the records past the old end"
         assert backend.damage() == [], "the damage"
-
-
-def test_a_shared_backend_knows_its_slowest_reader(backend):
-    assert backend.slowest_reader() is None, "the slowest of no readers"
-    for name, offset in (("a", 1), ("b", 5), ("a", 9)):
-        backend.note_reader(name, offset)
-    assert backend.slowest_reader() == (("b", 5) if backend.shared else None), "the slowest reader"

@@ -1,5 +1,6 @@
 """What the tests of history and the ledger share."""
 
+import secrets
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from perdure_session import History
+from perdure_session.database.owners import end_leases
 
 T0 = datetime(2026, 3, 1, 12, tzinfo=UTC)
 
@@ -32,9 +34,18 @@ class WithHistory:
     def clock(self):
         return Clock()
 
+    @pytest.fixture(params=["folder", "postgres"])
+    def place(self, request, tmp_path):
+        """Where history is: every test that takes it runs on both databases."""
+        if request.param == "folder":
+            yield tmp_path
+        else:
+            yield request.getfixturevalue("postgres").url(schema=f"h{secrets.token_hex(6)}", lease=2)
+            end_leases()
+
     @pytest.fixture
-    def history(self, tmp_path, clock):
-        with History(tmp_path, clock=clock, fsync=False) as history:
+    def history(self, place, clock):
+        with History(place, clock=clock, fsync=False) as history:
             yield history
 
 

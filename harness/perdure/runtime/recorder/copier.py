@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
-from perdure_checkpoint.codec import loads
+from perdure_checkpoint.codec import from_payload
 from perdure_checkpoint.journal import Position, is_intact
 from perdure_checkpoint.storage import UNFINISHED, Backend, RecordRow, RunRow
 from perdure_session.mirror import Entry, Mirror
@@ -41,6 +41,7 @@ class Copier:
         # The state of the transaction that is under way. Cursors are read and written many to a statement.
         self._cursors: dict[str, Any] = {}
         self._rows: dict[str, RunRow] = {}
+        self._with_rows: set[str] = set()
         self._moved: dict[str, Any] = {}
         self._children: dict[str, list[str]] = defaultdict(list)
 
@@ -92,7 +93,10 @@ class Copier:
 
     def _runs_after(self, known: str | None) -> list[str]:
         """The ids of the runs that were added since one, oldest first."""
-        found: list[str] = []
+        found = [row.id for row in self._backend.runs(limit=1)]
+        if found in ([], [known]):
+            return []
+        self._backend.wait_for_new_runs()
         while True:
             page = self._backend.runs(before=found[-1] if found else None, limit=min(1 + len(found), _PAGE))
             if not page:
@@ -126,6 +130,7 @@ class Copier:
                 self._moved, self._children = {}, defaultdict(list)
                 batch = list(islice(left, _PAGE))
                 self._cursors = self.history.cursors([f"run:{run_id}" for run_id in batch])
+                self._with_rows = self.history.look_up(batch)
                 # Read under history's lock, so that a run which another process has just deleted is not written again.
                 self._rows = self._backend.runs_by_id(batch)
                 deadline = time.monotonic() + _LONGEST_TRANSACTION
@@ -156,7 +161,11 @@ class Copier:
             return
         start = cursor
         if not cursor or not cursor.seq:
-            start = None if self.history.origins(run_id) else self._start_of(row, records[0].seq - 1)
+            start = (
+                None
+                if run_id in self._with_rows and self.history.origins(run_id)
+                else self._start_of(row, records[0].seq - 1)
+            )
         elif records[-1].seq < cursor.seq <= row.head:
             return  # a later page will tell whether the two agree
         elif (index := cursor.seq - records[0].seq) >= 0:
@@ -236,7 +245,9 @@ class Copier:
         """Where a pruned thread's records begin."""
         for snapshot in self._backend.snapshots(thread):
             if snapshot.base and is_intact(snapshot):
-                return Cursor(snapshot.seq, snapshot.digest.hex(), is_agent(loads(snapshot.body)["shape"]), "running")
+                return Cursor(
+                    snapshot.seq, snapshot.digest.hex(), is_agent(from_payload(snapshot.body)["shape"]), "running"
+                )
         return None
 
     def _write(self, row: RunRow, cursor: Cursor, at: float, entries: Sequence[Entry], *, first: bool) -> None:

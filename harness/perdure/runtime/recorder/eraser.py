@@ -1,7 +1,7 @@
-"""Takes deleted threads out of history, and then their bytes out of both files.
+"""Takes deleted threads out of history, and then their bytes out of SQLite's files.
 
 The journal notes a deletion in the transaction that makes it. Each later stage moves a cursor once it is done, so any
-process finishes what a dead one began, and each machine's history follows in its own time.
+process finishes what a dead one began.
 
 deleted       the last of the journal's deletions that history has followed
 erasures      how many times rows have been erased
@@ -18,7 +18,7 @@ from perdure_session.database import Charge
 from perdure_session.mirror import Mirror
 
 from .entries import amount, cost, moment, usage_from
-from .hint import DELETED, ERASURES, OVERWRITTEN, deletions_after
+from .hint import DELETED, ERASURES, OVERWRITTEN, deletions_after, history_path
 
 _REWRITTEN_AT = "rewritten_at"
 # A rewrite takes time in proportion to the files, and writers wait for it. So large files get a rest after each one.
@@ -48,6 +48,8 @@ class Eraser:
             return found
 
     def must_overwrite(self) -> bool:
+        if not self._history.file:  # PostgreSQL's files are the server's to vacuum
+            return False
         cursors = self._history.cursors([ERASURES, OVERWRITTEN])
         return bool(cursors[ERASURES] != cursors[OVERWRITTEN])
 
@@ -60,11 +62,12 @@ class Eraser:
 
     def overwrite(self) -> bool:
         """Rewrite both files. False if a reader kept the old bytes of either alive."""
+        assert self._history.file
         with self._history.with_transaction():
             erasures = self._history.cursor(ERASURES)
             self._history.set_cursors({_REWRITTEN_AT: time.time()})
             self._history.compact_index()
-        if done := all([self._backend.overwrite_deleted(), rewrite(self._history.database)]):
+        if done := all([self._backend.overwrite_deleted(), rewrite(self._history.file)]):
             with self._history.with_transaction():
                 self._history.set_cursors({OVERWRITTEN: erasures})
         return done
@@ -83,7 +86,8 @@ class Eraser:
         self._history.set_cursors({ERASURES: (self._history.cursor(ERASURES) or 0) + 1})
 
     def _size(self) -> int:
-        files = (self._history.path, self._history.workspace / "checkpoints.db")
+        workspace = self._history.workspace
+        files = (history_path(workspace), workspace / "checkpoints.db") if workspace else ()
         return sum(file.stat().st_size for file in files if file.exists())
 
 

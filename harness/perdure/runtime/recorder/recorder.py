@@ -2,13 +2,10 @@
 
 The session package is imported when it is first needed, which keeps `import perdure` and opening a Runtime cheap.
 
-A journal that machines share is copied only by those that use history. Otherwise each worker would index the work of
-all the others, and a new one would start by reading everything.
+In a fleet every process that commits does this, and they take turns at history's write lock.
 """
 
 import logging
-import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,13 +16,15 @@ from typing import TYPE_CHECKING, TypeVar
 
 import apsw
 
-from perdure_checkpoint.errors import StorageError
+from perdure_checkpoint.errors import RolledBack, StorageError
 from perdure_checkpoint.storage import Backend
 from perdure_checkpoint.system import create_private_folder, no_fork
 
 from .hint import history_path, is_at_end
 
 if TYPE_CHECKING:
+    from perdure_session.database import Place
+
     from .copier import Copier
     from .eraser import Eraser
 
@@ -33,7 +32,7 @@ T = TypeVar("T")
 log = logging.getLogger("perdure")
 
 BATCH_SECONDS, _LONGEST_REST = 1.0, 2.0
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS, _IDLE_SECONDS = 1.0, 5.0
 # Each try waits a fifth of a second for the write lock.
 _TRIES, _TRIES_WHEN_HURRIED, _TRIES_BEFORE_WARNING = 25, 10, 4
 
@@ -49,13 +48,14 @@ class Recorder:
         self._thread: threading.Thread | None = None
         self._woken, self._closing = threading.Event(), threading.Event()
         self._closed = False
+        self._workers = 0
         self._warned = self._warned_of_deleted_bytes = False
         self._damaged_threads: set[str] = set()
-        self._dormant = backend.shared and not os.path.exists(history_path(workspace))
+        self.place: Place = backend.server or workspace
 
     def wake(self) -> None:
         """Say that something was committed. The engine calls this after each commit, so it does next to nothing."""
-        if not self._woken.is_set() and not self._dormant:
+        if not self._woken.is_set():
             self._woken.set()
             with self._starting:
                 if self._thread is None and not self._closing.is_set():
@@ -63,6 +63,16 @@ class Recorder:
                         target=self._copy_in_background, name="perdure-history", daemon=True
                     )
                     self._thread.start()
+
+    @contextmanager
+    def keeping_up(self) -> Iterator[None]:
+        """For a worker, which also copies what a process that died has left. It does not block."""
+        self._workers += 1
+        self.wake()
+        try:
+            yield
+        finally:
+            self._workers -= 1
 
     def catch_up(self) -> None:
         """Copy all that has been committed, or raise `StorageError`."""
@@ -89,12 +99,10 @@ class Recorder:
 
     def copied_offset(self) -> int:
         """The journal's offset up to which history has been copied. It does not catch up."""
-        return 0 if self._dormant else self._attempt(lambda copier: copier.offset(), 1, ends_outage=False)
+        return self._attempt(lambda copier: copier.offset(), 1, ends_outage=False)
 
     def release_claims(self) -> None:
         """Release dead processes' claims in the ledger, unless it is busy. Runs about to be recovered may want them."""
-        if self._dormant:
-            return
         try:
             self._attempt(lambda copier: copier.history.recover_orphans(), 1, ends_outage=False)
         except StorageError as error:
@@ -106,16 +114,15 @@ class Recorder:
             copier.history.recover_orphans()
 
         with self._warning_on_failure():
-            if not self._dormant:
-                self._attempt(settle, _TRIES_WHEN_HURRIED)
-                self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
+            self._attempt(settle, _TRIES_WHEN_HURRIED)
+            self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
 
     def rebuild(self) -> int:
         from perdure_session.mirror import find_damage, replace_damaged
 
         with self._lock:
             self._close_file()
-            if find_damage(self.workspace):
+            if not self._backend.server and find_damage(self.workspace):
                 log.warning("The damaged history file was kept as %s.", replace_damaged(self.workspace))
         return self._attempt(lambda copier: copier.rebuild(), _TRIES)
 
@@ -133,7 +140,8 @@ class Recorder:
         from perdure_session.mirror import find_damage
 
         try:
-            found = find_damage(self.workspace) if history_path(self.workspace).exists() else []
+            has_file = not self._backend.server and history_path(self.workspace).exists()
+            found = find_damage(self.workspace) if has_file else []
         except StorageError as error:
             return [str(error)]
         return [f"History is damaged: {line}. `perdure rebuild-history` repairs it." for line in found]
@@ -148,7 +156,7 @@ class Recorder:
             self._woken.set()
             self._thread.join()
         with self._warning_on_failure():
-            if self._thread or not (self._dormant or is_at_end(self._backend, self.workspace)):
+            if self._thread or not (self._backend.server or is_at_end(self._backend, self.workspace)):
                 self._attempt(self._catch_up, _TRIES_WHEN_HURRIED)
                 self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
         with self._lock:
@@ -156,9 +164,10 @@ class Recorder:
             self._close_file()
 
     def _catch_up(self, copier: "Copier", *, thorough: bool = True) -> None:
+        if not thorough and copier.history.is_being_written():  # by a process that may be doing this very work
+            self._woken.set()
+            return
         copier.catch_up(thorough=thorough)
-        if self._backend.shared:
-            self._backend.note_reader(f"{socket.gethostname()}:{self.workspace}"[-500:], copier.offset())
         if copier.eraser.must_overwrite():
             self.wake()
 
@@ -191,7 +200,11 @@ class Recorder:
 
     def _copy_in_background(self) -> None:
         failures, rest = 0, BATCH_SECONDS
-        while self._woken.wait() and not self._closing.wait(rest):
+        while True:
+            while not self._woken.wait(_IDLE_SECONDS) and not self._workers:
+                pass
+            if self._closing.wait(rest):
+                return
             self._woken.clear()
             began = time.monotonic()
             try:
@@ -235,12 +248,11 @@ class Recorder:
         if self._closed:
             raise StorageError("The Runtime has been closed. Open a new one.")
         if self._copier and self._copier.history.is_stale():
-            if not self._copier.history.path.exists():
+            if not history_path(self.workspace).exists():
                 log.warning("History was deleted, and is being rebuilt from the journals that remain.")
             self._close_file()
         if self._copier is None:
-            self._copier = Copier(self._backend, Mirror(self.workspace), self._clock, self._damaged_threads)
-            self._dormant = False
+            self._copier = Copier(self._backend, Mirror(self.place), self._clock, self._damaged_threads)
         return self._copier
 
     def _close_file(self) -> None:
@@ -252,8 +264,9 @@ class Recorder:
         """The error, with the remedy that history has for damage."""
         if isinstance(error, StorageError) and not isinstance(error.__cause__, apsw.CorruptError | apsw.NotADBError):
             return error
+        where = self._backend.server.settings if self._backend.server else self.workspace
         return StorageError(
-            f"The history in {self.workspace} cannot be brought up to date: {error.__cause__ or error}. "
+            f"The history in {where} cannot be brought up to date: {error.__cause__ or error}. "
             "`perdure verify` says what is damaged, and `perdure rebuild-history` repairs history."
         )
 
@@ -271,4 +284,4 @@ class Recorder:
 
 
 def _is_busy(error: Exception) -> bool:
-    return isinstance(error.__cause__, apsw.BusyError)
+    return isinstance(error.__cause__, apsw.BusyError) or isinstance(error, RolledBack)

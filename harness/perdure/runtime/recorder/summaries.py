@@ -39,6 +39,7 @@ def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[E
     spent["cost_usd"] = cost(usage.get("cost_usd", 0.0))
     # An agent's messages each name their model. A graph that used several has only totals, which belong to none.
     spent["model"] = cursor.models[0] if len(cursor.models) == 1 or (cursor.agent and cursor.models) else None
+    was_known = history.has_session(row.id)
     history.put(
         "sessions",
         {
@@ -57,18 +58,20 @@ def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[E
         },
     )
     history.add(row.id, entries)
+    has_tools = was_known or any(entry.calls for entry in entries)
     error = row.error if ended else None
     history.put(
         "run_telemetry",
         {
             "run_id": row.id,
             **spent,
-            "tool_count": history.count_tool_calls(row.id),
             "elapsed_ms": amount(usage.get("seconds", 0) * 1000),
             "error": error,
             "updated_at": updated,
         },
     )
+    if has_tools:
+        history.count_tool_calls(row.id)
     if cursor.agent:
         below = "subagent" if state.under_agent else "workflow_child"
         waits = "awaiting_user" if state.asks else "paused"

@@ -1,0 +1,194 @@
+"""History in a PostgreSQL schema, beside a fleet's journal. Importing this needs the `postgres` extra.
+
+Writers take turns at one lock, as they do in SQLite, so an operation behaves the same on both.
+"""
+
+import re
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from perdure_checkpoint.errors import StorageError
+from perdure_checkpoint.postgres import OpenTransaction, Server, parse, prepare, prepare_tables
+
+from .schema import postgres_migrations
+from .sql import Listed, Rows
+
+_LOCK = "pg_advisory_xact_lock(hashtextextended(?, 0))"
+_MOST_QUEUED = 500
+# PostgreSQL's text cannot hold U+0000, so that is stored as the noncharacter U+FFFF and a 0. U+FFFF is doubled.
+_ESCAPE = {0: "\uffff0", 0xFFFF: "\uffff\uffff"}
+_ESCAPED = re.compile("\uffff(.)")
+
+
+class PostgresDatabase:
+    """It has the methods of SQLite's `Database` that history uses."""
+
+    def __init__(self, place: str | Server) -> None:
+        """Open a URL, or use the connections of a Runtime."""
+        self._owns_server = isinstance(place, str)
+        self.server = Server(parse(place)) if isinstance(place, str) else place
+        self.closed = False
+        self._lock_name = f"perdure history {self.server.settings.schema}"
+        self._write_lock, self._writer = threading.RLock(), list[PostgresSql]()
+        try:
+            if self._owns_server:
+                prepare(self.server)  # which has the table of leases
+            prepare_tables(self.server, "history_format", postgres_migrations)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.closed = True
+        if self._owns_server:
+            self.server.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator["PostgresSql"]:
+        """Take the write lock first, then commit at the end or roll back on an error. Nests as a savepoint."""
+        with self._write_lock:
+            if self._writer:
+                with self._writer[0].savepoint() as con:
+                    yield con
+                return
+            with self._open(f"SELECT {_LOCK}", self._lock_name) as con:
+                self._writer.append(con)
+                try:
+                    yield con
+                finally:
+                    self._writer.clear()
+
+    @contextmanager
+    def snapshot(self) -> Iterator["PostgresSql"]:
+        with self._open() as con:
+            yield con
+
+    @contextmanager
+    def connection(self) -> Iterator["_Autocommit"]:
+        yield _Autocommit(self)
+
+    def is_being_written(self) -> bool:
+        return not self.server.rows(f"SELECT {_LOCK.replace('pg_', 'pg_try_')}", self._lock_name)[0][0]
+
+    @contextmanager
+    def _open(self, *lock: Any) -> Iterator["PostgresSql"]:
+        if self.closed:
+            raise StorageError(f"The history in {self.server.settings} has been closed. Open it again to use it.")
+        with self.server.open_transaction(lock) as transaction:
+            yield PostgresSql(transaction, is_writing=bool(lock))
+
+
+class PostgresSql:
+    """A transaction that takes SQLite's SQL."""
+
+    def __init__(self, transaction: OpenTransaction, *, is_writing: bool) -> None:
+        self.is_writing = is_writing
+        self.defers = False  # statements then travel together, and raise, only when some result is needed
+        self._transaction = transaction
+        self._savepoints = 0
+
+    def execute(self, statement: str, values: Sequence[Any] = (), /) -> Rows:
+        rows = _Rows(self._transaction, self._queue(statement, values))
+        if not self.defers:
+            self._transaction.send()
+        return rows
+
+    def executemany(self, statement: str, rows: Iterable[Sequence[Any]], /) -> None:
+        for values in rows:
+            self._queue(statement, values)
+        if not self.defers:
+            self._transaction.send()
+
+    def last_insert_rowid(self) -> int:
+        return int(self.execute("SELECT lastval()").get)
+
+    def changes(self) -> int:
+        self._transaction.send()
+        return self._transaction.changes
+
+    @contextmanager
+    def savepoint(self) -> Iterator["PostgresSql"]:
+        self._savepoints += 1
+        self._transaction.queue((f"SAVEPOINT s{(number := self._savepoints)}",))
+        self._transaction.send()
+        try:
+            yield self
+            self._transaction.send()
+        except BaseException:
+            self._transaction.roll_back_to(f"s{number}")
+            raise
+        finally:
+            self._savepoints -= 1
+        self._transaction.queue((f"RELEASE s{number}",))
+
+    def _queue(self, statement: str, values: Sequence[Any]) -> list[Any]:
+        if self._transaction.queued >= _MOST_QUEUED:
+            self._transaction.send()
+        return self._transaction.queue((_translated(statement), *map(_stored, values)))
+
+
+class _Autocommit:
+    def __init__(self, database: PostgresDatabase) -> None:
+        self._database = database
+
+    def execute(self, statement: str, values: Sequence[Any] = (), /) -> Rows:
+        with self._database.transaction() as con:
+            return con.execute(statement, values)
+
+    def executemany(self, statement: str, rows: Iterable[Sequence[Any]], /) -> None:
+        with self._database.transaction() as con:
+            con.executemany(statement, rows)
+
+
+class _Rows:
+    def __init__(self, transaction: OpenTransaction, rows: list[Any]) -> None:
+        self._transaction, self._rows = transaction, rows  # which are filled in when the statement is sent
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.fetchall())
+
+    def fetchall(self) -> list[Any]:
+        if not self._rows:
+            self._transaction.send()
+        return [tuple(map(_loaded, row)) for row in self._rows]
+
+    @property
+    def get(self) -> Any:
+        rows = [row[0] if len(row) == 1 else row for row in self.fetchall()]
+        return rows[0] if len(rows) == 1 else rows or None
+
+
+def _stored(value: Any) -> Any:
+    """It raises as SQLite's driver does, and before anything is sent."""
+    if isinstance(value, Listed):
+        return [_stored(str(item)) for item in value.items]
+    if isinstance(value, str):
+        if not value.isascii():
+            value.encode()  # a lone surrogate
+        return value.translate(_ESCAPE) if "\0" in value or "\uffff" in value else value
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**63:
+            raise OverflowError("int too big to convert")
+        return int(value)
+    if not isinstance(value, float | bytes | None):
+        raise TypeError(f"A value of type {type(value).__name__} cannot be bound. Give text, a number or bytes.")
+    return None if value != value else value  # SQLite has no NaN
+
+
+def _loaded(value: Any) -> Any:
+    if type(value) is str and "\uffff" in value:
+        return _ESCAPED.sub(lambda found: "\0" if found[1] == "0" else found[1], value)
+    return int(value) if type(value) is Decimal and value == int(value) else value  # a sum of integers
+
+
+@lru_cache(512)
+def _translated(sql: str) -> str:
+    items = r"(SELECT place - 1 AS key, value FROM unnest(\1::text[]) WITH ORDINALITY items (value, place)) AS items"
+    sql = re.sub(r"json_each\((\?\d*)\)", items, sql)
+    sql = sql.replace("CROSS JOIN sessions ON", "JOIN sessions ON").replace("instr(", "strpos(")
+    # A plus before a column keeps the planner off that column's indexes.
+    return re.sub(r"(?<= )\+([a-z_]+)", r"(\1 || '')", sql.replace("+number", "number")).replace("LIMIT -1", "")
