@@ -26,7 +26,7 @@ from .service import key_of
 from .timeline import Loop
 
 NO_THREADS = SimpleNamespace(Thread=lambda **_: SimpleNamespace(start=lambda: None))
-NO_HISTORY = SimpleNamespace(release_claims=lambda: None, recover=lambda: None)
+NO_HISTORY = SimpleNamespace(release_claims=lambda: None, recover=lambda: None, keeping_up=nullcontext)
 
 
 class Process:

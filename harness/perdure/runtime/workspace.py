@@ -70,7 +70,7 @@ class Workspace:
         self.store = AsyncStore._attach(self.blocking_store, self.threads)
         self.streams = Streams()
         self.recorder = Recorder(self.path, self.backend, clock)
-        name = repr(self.backend) if self.backend.shared else os.path.realpath(self.path)
+        name = repr(self.backend) if self.backend.server else os.path.realpath(self.path)
         self.monitor = Monitor(name, self.backend, self.recorder, self.catalog, clock)
         self._history: History | None = None
         self._history_lock = threading.Lock()
