@@ -1,11 +1,11 @@
 """A node's `ctx` calls: how each is recorded, and how a node that runs again does what it did before.
 
-host         all that these modules see of their run
+host         the interface through which these modules use their run
 tasks        runs a task until it finishes, waits or fails; each try is an `attempt`
-context      what a node is given; `calling` is one call in progress, and `crossing` carries it from a thread
+context      a node's `ctx`; `active_call` is one call in progress, and `from_thread` makes one for plain code
 steps, children, questions, waits, store     the kinds of call
 matching/    which record is a call's own; `mismatches` handles a call that could repeat another's
-pacing       when a call may return, so that outcomes and `timers` keep their order; and when the task suspends
+pacing       when a call may return, so that outcomes keep their order; and when the task suspends
 loop_hooks   learns of the node's coroutines, timers and threads
 failures     what a failure means for the next try
 """

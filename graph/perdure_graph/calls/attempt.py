@@ -1,4 +1,4 @@
-"""One try at a task: its records, its calls under way, and how it ends."""
+"""One attempt at a task: it writes the task's records, tracks the calls in progress, and suspends or fails the node."""
 
 import asyncio
 import contextvars
@@ -13,10 +13,10 @@ from perdure_checkpoint.storage import Mail
 from ..cached import cached_property
 from ..current import INSIDE_STEP
 from ..errors import IncompatibleGraph, Suspended
-from ..progress import WRITE, CallState, Task, address_of, call_id, is_step_or_child, records
+from ..progress import TIMER, WRITE, CallState, Task, address_of, call_id, is_step_or_child, records
 from .awaiting import Unawaited
 from .host import Host
-from .matching import Fingerprints, Lane, Lanes, Matcher, Surroundings
+from .matching import CaptureReader, Fingerprints, Lane, Lanes, Matcher
 from .pacing import Pacer
 
 T = TypeVar("T")
@@ -27,8 +27,8 @@ _UNWIND_SECONDS = 2.0
 _NO_RECORD = CallState()
 
 
-class Raised(NamedTuple):
-    """The exception of a call, as it went to the node."""
+class RaisedError(NamedTuple):
+    """An exception that a call raised in the node, with how many calls and lanes there were at that moment."""
 
     error: BaseException
     key: str
@@ -37,14 +37,14 @@ class Raised(NamedTuple):
     lanes_before: int
 
 
-class Made(NamedTuple):
-    """A call that the node made, as a failure of the task needs to know it."""
+class MadeCall(NamedTuple):
+    """A call that this attempt made. If the task fails, `failures` uses these to tell which calls were clean-ups."""
 
     key: str
     lane: Lane
-    handling: BaseException | None
+    handling: BaseException | None  # the exception whose `except` or `finally` block made the call
     undoes_nothing: bool
-    doubt: Callable[[str], Json] | None  # for a step or child, the question of whether a clean-up has undone it
+    doubt: Callable[[str], Json] | None  # for a step or child: builds the question of whether a clean-up undid it
 
 
 class Attempt:
@@ -53,30 +53,29 @@ class Attempt:
         self.node = host.plan.nodes[task.activation.node]
         self.loop = self.process.loop
         self.main = asyncio.current_task()
-        self.thread: int | None = None  # of a plain node
+        self.thread: int | None = None  # the thread that runs a plain node
         self.timer: asyncio.Timeout | None = None  # the node's own timeout
         self._context: Any = None
         self.in_node = False
         self.suspended = False
         self.until: float | None = None  # the earliest timer that it suspended on
-        self.stale = False  # mail came after it suspended
+        self.has_new_mail = False  # mail came after it suspended, so the task must run again at once
         self.closed = False
         self.fatal_error: BaseException | None = None  # fails the task even if the node swallows it
-        self.evicted = False
+        self.was_cancelled = False  # the node was cancelled because it did not unwind in time
         self.performing: dict[str, Callable[[], Awaitable[bool]]] = {}  # by key, how to settle each step under way
         self.operations: set[asyncio.Task[Any]] = set()
-        self.made: list[Made] = []
-        self.given_up: dict[str, int] = {}  # cancelled calls and expired timers, with how many had been made by then
-        self.raised: list[Raised] = []
-        self.borrowed: list[str] = []  # the waits whose signals the node has read, and has yet to act on
+        self.calls_made: list[MadeCall] = []
+        self.given_up: dict[str, int] = {}  # for each cancelled call or expired timer, how many calls preceded it
+        self.raised: list[RaisedError] = []
+        self.unconsumed_signals: list[str] = []  # the keys of waits whose signals can still go back to the thread
         self.named_calls: dict[str, asyncio.Lock] = {}  # so that two calls with one call_id take turns
         self.unawaited = Unawaited()
         self._argument: Any = None
-        self._eviction: asyncio.TimerHandle | None = None
-        self._decided = self._stored = 0
-        self._paced = False
-        self._position_at_start = task.position
-        self._ambient = sys.exception()  # what the caller of the Runtime is handling, if anything
+        self._cancel_timer: asyncio.TimerHandle | None = None
+        self._required = self._committed = 0  # records that must be on disk before an effect, and how many of them are
+        self._has_pacer = False
+        self._outer_exception = sys.exception()  # what the caller of the Runtime is handling, if anything
         self._handling: dict[Any, BaseException | None] = {}  # by the task that makes a call for a plain node
 
     @cached_property
@@ -84,15 +83,15 @@ class Attempt:
         return Fingerprints(self.process.deps, self._argument)
 
     @cached_property
-    def surroundings(self) -> Surroundings:
+    def captures(self) -> CaptureReader:
         argument, is_from_deps = self._argument, self.fingerprints.is_from_deps
-        return Surroundings(
+        return CaptureReader(
             self.node.fn, lambda value: is_from_deps(value) or (value is argument and value is not None)
         )
 
     @cached_property
     def lanes(self) -> Lanes:
-        return Lanes(self.main, self.fingerprints.of, self.pulse)
+        return Lanes(self.main, self.fingerprints.of, self.wake_waiters)
 
     @cached_property
     def matcher(self) -> Matcher:
@@ -100,8 +99,12 @@ class Attempt:
 
     @cached_property
     def pacer(self) -> Pacer:
-        self._paced = True
+        self._has_pacer = True
         return Pacer(self)
+
+    @cached_property
+    def has_recorded_timers(self) -> bool:
+        return any(key.startswith(TIMER) for key in self.task.calls)
 
     @cached_property
     def last_effect(self) -> int:
@@ -123,8 +126,7 @@ class Attempt:
         self._argument, self.in_node = argument, True
         if self.task.calls:
             for key in self.task.overdue_waits(self.process.clock()):
-                self.record(key, records.Ended(format=records.FORMAT))
-            self._decided += self.task.position != self._position_at_start
+                self.record_before_effect(key, records.Ended(format=records.FORMAT))
 
     def context(self) -> Any:
         """The node's `ctx`, which is made only if it is asked for."""
@@ -152,11 +154,11 @@ class Attempt:
         return identity or call_id(self.host.row.id, self.task.id, key, *parts)
 
     def origin(self, key: str) -> records.Origin:
-        """What a call's first record says of whose call it is."""
-        return {} if key in self.task.calls else self.matcher.given[key]
+        """The fields that say which lane made a call. Only its first record has them, so afterwards this is empty."""
+        return {} if key in self.task.calls else self.matcher.origins[key]
 
     def complete(self, key: str, record: R) -> R:
-        """Fill in whose record it is."""
+        """Fill in a record's task, key and origin."""
         record.task, record.key = self.task.id, key
         for name, value in self.origin(key).items():
             if name == "format" or getattr(record, name) is None:
@@ -165,48 +167,48 @@ class Attempt:
 
     def record(self, key: str, record: records.CallRecord) -> None:
         self.host.record(self.complete(key, record))
-        self.noticed(key)
+        self.record_added(key)
 
-    def decide(self, key: str, record: records.CallRecord) -> None:
-        """Record something that the node may act on at once. It goes to disk before the node's next effect."""
+    def record_before_effect(self, key: str, record: records.CallRecord) -> None:
+        """Record something that the node sees at once. It is committed before the node's next effect."""
         self.record(key, record)
-        self._decided += 1
+        self._required += 1
 
-    def noticed(self, key: str) -> None:
-        if self._paced:
-            self.pacer.noticed(key)
+    def record_added(self, key: str) -> None:
+        if self._has_pacer:
+            self.pacer.record_added(key)
 
     def take_posted(self, key: str, mail: Mail) -> None:
         self.host.mailbox.take_posted(mail)
-        self.noticed(key)
+        self.record_added(key)
 
-    def lose(self, error: Exception) -> None:
-        """A post failed, or may have. Whoever takes the run next finds its mail, or finds none."""
+    def give_up_run(self, error: Exception) -> None:
+        """Let the run go because posting mail failed. It may have been stored anyway, and the next owner will see."""
         self.host.stop(None if isinstance(error, Fenced) else error, grace=0)
 
     async def commit(self) -> None:
-        decided = self._decided
+        required = self._required
         try:
             await self.host.commit()
         except Exception:
             self.suspend()  # the run is lost to this process, which is no error for the node to handle
-        self._stored = max(self._stored, decided)
+        self._committed = max(self._committed, required)
 
-    def act(self) -> None:
-        """The node is about to take an effect, so the signals that it has read are its own for good."""
-        if self.borrowed:
-            self.host.mailbox.consume_signals(map(self.address, self.borrowed))
-            self.borrowed, self._decided = [], self._decided + 1
+    def consume_signals(self) -> None:
+        """Call this before an effect. The signals that the node has read can then no longer go back to the thread."""
+        if self.unconsumed_signals:
+            self.host.mailbox.consume_signals(map(self.address, self.unconsumed_signals))
+            self.unconsumed_signals, self._required = [], self._required + 1
 
-    async def commit_decisions(self) -> None:
-        if self._stored < self._decided:
+    async def commit_before_effect(self) -> None:
+        if self._committed < self._required:
             await self.commit()
 
     def record_suspension(self, until: float | None) -> None:
         self.host.record(records.Suspend(self.task.id, self.node.name, until))
 
     def replayed(self, codec: Codec, data: Json, what: str, otherwise: str = "") -> Any:
-        """A recorded value. One whose class no longer fits stops the run, which the earlier code can still continue."""
+        """Decode a recorded value. If its class no longer fits, stop the run for the earlier code to continue."""
         before = codec.unknowns
         value = codec.decode(data)
         if codec.unknowns != before and (unknown := find_unknown(value)):
@@ -224,12 +226,12 @@ class Attempt:
     def handling(self, lane: Lane) -> BaseException | None:
         """The exception that the code which is making a call is handling, if any."""
         handling = self._handling.get(asyncio.current_task()) or sys.exception() or lane.handling
-        return None if handling is self._ambient else handling
+        return None if handling is self._outer_exception else handling
 
     def call_for_thread(self, thread: int, handling: BaseException | None) -> None:
-        """The running task makes one call for a plain node, from this thread."""
+        """Note that the running asyncio task makes one call on behalf of a plain node's thread."""
         task: Any = asyncio.current_task()
-        self.lanes.lend(task, own_thread=thread == self.thread)
+        self.lanes.run_for_thread(task, own_thread=thread == self.thread)
         if handling is None and thread != self.thread:  # a pool's thread works for whatever the node is doing
             found = sys._current_exceptions().get(self.thread or 0)
             handling = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
@@ -237,37 +239,38 @@ class Attempt:
             self._handling[task] = handling
             task.add_done_callback(self._handling.pop)
 
-    def raising(self, key: str, error: Exception) -> Exception:
+    def note_raised(self, key: str, error: Exception) -> Exception:
         """Note which call an exception comes from, to tell later whether it failed the task."""
-        self.raised.append(Raised(error, key, asyncio.current_task(), len(self.made), len(self.lanes.by_place)))
+        self.raised.append(
+            RaisedError(error, key, asyncio.current_task(), len(self.calls_made), len(self.lanes.by_place))
+        )
         self.unawaited.call_raised()
         return error
 
     async def shielded(self, operation: Coroutine[Any, Any, T]) -> T:
-        """Run to the end, and be recorded, even if the node stops waiting."""
+        """Run an operation to its end, so that its outcome is recorded even if the node stops waiting for it."""
         task = self.loop.create_task(operation)
         self.operations.add(task)
         task.add_done_callback(self._operation_ended)
         return await asyncio.shield(task)
 
     def mail_came(self, key: str) -> None:
-        self.stale = self.suspended
-        if self._paced:
-            self.pacer.noticed(key)
+        self.has_new_mail = self.suspended
+        if self._has_pacer:
+            self.pacer.record_added(key)
             self.pacer.mail_came(key)
-        self.pulse()
+        self.wake_waiters()
 
-    def pulse(self) -> None:
-        """Have everything that waits look again."""
-        if self._paced or (self.task.calls and not self.closed):
-            self.pacer.stir()
+    def wake_waiters(self) -> None:
+        """Have waiting calls check again. Before the first call, only a recorded timer can be waiting."""
+        if self._has_pacer or (not self.closed and self.has_recorded_timers):
+            self.pacer.note_activity()
 
     def _operation_ended(self, task: asyncio.Task[Any]) -> None:
         self.operations.discard(task)
-        if not task.cancelled():
-            task.exception()  # its caller may have gone, and asyncio would log that
+        _retrieve(task)
         self.pacer.progressed()
-        self.pulse()
+        self.wake_waiters()
 
     # The end of the attempt.
 
@@ -277,36 +280,37 @@ class Attempt:
 
     def suspend(self) -> NoReturn:
         self.mark_suspended(None)
-        if (task := asyncio.current_task()) and task is not self.main:
-            task.add_done_callback(_retrieve)  # or asyncio would log that nobody caught this
-        raise Suspended
+        self._raise(Suspended)
 
     def mark_suspended(self, until: float | None) -> None:
         if not self.suspended and not self.closed:
             self.suspended, self.until = True, until
-            self._evict_in(_UNWIND_SECONDS)
-            self.pulse()
+            self._cancel_node_in(_UNWIND_SECONDS)
+            self.wake_waiters()
 
     def fail(self, error: BaseException) -> NoReturn:
         self.fail_soon(error)
+        self._raise(error)
+
+    def _raise(self, error: BaseException | type[BaseException]) -> NoReturn:
         if (task := asyncio.current_task()) and task is not self.main:
             task.add_done_callback(_retrieve)
         raise error
 
     def fail_soon(self, error: BaseException) -> None:
-        """Fail the task. Unless the node itself is told, it is cancelled, since it may be waiting for anything."""
+        """Mark the task as failed. If the error is raised in another coroutine, the node is cancelled at once."""
         if not self.fatal_error and not self.closed:
-            self._evict_in(_UNWIND_SECONDS if asyncio.current_task() is self.main else 0)
+            self._cancel_node_in(_UNWIND_SECONDS if asyncio.current_task() is self.main else 0)
         self.fatal_error = self.fatal_error or error
-        self.pulse()
+        self.wake_waiters()
 
     def close(self) -> None:
         """Refuse new calls. The started ones go on."""
         self.closed, self.in_node = True, False
-        self.main = self._context = None  # which refer back to this, in a cycle
-        if self._eviction:
-            self._eviction.cancel()
-        if self._paced:
+        self.main = self._context = None  # both refer back to this attempt, and would keep it in memory
+        if self._cancel_timer:
+            self._cancel_timer.cancel()
+        if self._has_pacer:
             self.pacer.close()
 
     async def abort(self) -> None:
@@ -316,24 +320,25 @@ class Attempt:
         if self.operations:
             await asyncio.wait(self.operations)
 
-    def _evict_in(self, seconds: float) -> None:
-        if self._eviction and seconds:
-            return
-        if self._eviction:
-            self._eviction.cancel()
+    def _cancel_node_in(self, seconds: float) -> None:
+        if self._cancel_timer:
+            if seconds:
+                return
+            self._cancel_timer.cancel()
         # In an empty context: a cancelled timer stays in the loop for a while, and would keep the run in memory.
-        self._eviction = self.loop.call_later(seconds, self._evict, context=contextvars.Context())
+        self._cancel_timer = self.loop.call_later(seconds, self._cancel_node, context=contextvars.Context())
 
-    def _evict(self) -> None:
-        """A node may be waiting on something else, such as a queue that its suspended coroutines were serving."""
-        self._eviction = None
+    def _cancel_node(self) -> None:
+        """Cancel a node that has not unwound. It may be waiting on a queue that its suspended coroutines served."""
+        self._cancel_timer = None
         if self.operations and not self.fatal_error:
-            self._evict_in(_UNWIND_SECONDS)
-        elif self.main and self.node.is_async and not self.host.stopping and not self.evicted:
-            self.evicted = True
+            self._cancel_node_in(_UNWIND_SECONDS)
+        elif self.main and self.node.is_async and not self.host.stopping and not self.was_cancelled:
+            self.was_cancelled = True
             self.main.cancel()
 
 
 def _retrieve(task: asyncio.Task[Any]) -> None:
+    """Read a task's exception, so that asyncio does not log that nobody did."""
     if not task.cancelled():
         task.exception()

@@ -31,12 +31,12 @@ def must_await(prefix: str) -> Callable[[F], F]:
 
 
 class Unawaited:
-    """The calls of one attempt that have been made, and have not begun."""
+    """Tracks the `ctx` coroutines of one attempt that were created but have not been awaited yet."""
 
     def __init__(self) -> None:
         self.error: GraphError | None = None  # about a call that the node dropped
-        self.names: dict[int, str] = {}  # by the address of each call
-        self._batch: dict[int, int] = {}  # calls that were made with none beginning in between share a number
+        self.names: dict[int, str] = {}  # by the `id` of each call
+        self._batch: dict[int, int] = {}  # calls that were created together, as for `gather`, share a number
         self._begun = 0
         self._last_begun: int | None = None
         self._given_up: set[int] = set()
@@ -59,7 +59,7 @@ class Unawaited:
             self.error = self.error or _forgotten(name)
 
     def check(self, cancelled: Iterable[object]) -> None:
-        """The node has returned, so what has not begun never will. `cancelled` has calls whose tasks it cancelled."""
+        """Once the node has returned, count every call that has not begun as forgotten, unless it was `cancelled`."""
         for call in self.names.keys() - map(id, cancelled):
             self.dropped(call)
 
@@ -70,7 +70,7 @@ class _Call(Coroutine[Any, Any, Any]):
     __slots__ = ("_attempt", "_coroutine", "_make", "_name")
 
     def __init__(self, make: Callable[[], Coroutine[Any, Any, Any]], name: str, attempt: Any) -> None:
-        self._make, self._name = make, name  # not made yet, or Python would warn of one that a waiting node held
+        self._make, self._name = make, name  # created late, or Python would warn when a suspended node drops it
         self._attempt = attempt  # until it begins
         attempt.unawaited.made(id(self), name)
 
@@ -113,7 +113,7 @@ class _Call(Coroutine[Any, Any, Any]):
 
     def __del__(self) -> None:
         if attempt := self._attempt:
-            if not attempt.is_over:  # or else the node failed or waits, and never came to it
+            if not attempt.is_over:  # a node that failed or suspended never had the chance to await it
                 attempt.unawaited.dropped(id(self))
             self.close()
 

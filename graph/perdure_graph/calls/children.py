@@ -13,8 +13,8 @@ from ..errors import GraphError, IncompatibleGraph, Interrupted, LimitExceeded, 
 from ..progress import name_in, records
 from ..runs import Result, Run, RunFailed
 from ..state import Values
+from .active_call import ActiveCall
 from .attempt import Attempt
-from .calling import Calling
 from .exceptions import describe, rebuild
 from .failures import call_anew, still_stands
 from .mismatches import require_new
@@ -22,14 +22,14 @@ from .questions import ask
 
 MAX_DEPTH = 50
 
-# So that many calls of one task read each of its children's inputs once between them.
+# The inputs of an attempt's children after an upgrade, cached so that its calls do not each read them all.
 _inputs: WeakKeyDictionary[Attempt, dict[str, asyncio.Future[dict[str, Values]]]] = WeakKeyDictionary()
 
 
 class Child:
-    def __init__(self, calling: Calling, graph: Graph[Any], given: Any, thread: str | None) -> None:
-        self._calling, self._graph, self._given, self._thread = calling, graph, given, thread
-        self._attempt = attempt = calling.attempt
+    def __init__(self, active: ActiveCall, graph: Graph[Any], given: Any, thread: str | None) -> None:
+        self._active, self._graph, self._given, self._thread = active, graph, given, thread
+        self._attempt = attempt = active.attempt
         self._parent, self._children = attempt.host, attempt.host.children
         if not isinstance(graph, Graph):
             attempt.fail(GraphError(f"ctx.run takes a Graph or an Agent, not {graph!r:.60}."))
@@ -41,34 +41,35 @@ class Child:
         self._result: Result | None = None
 
     async def run(self, call_id: str | None, undoes_nothing: bool) -> Run[Any]:
-        attempt, calling, graph = self._attempt, self._calling, self._graph
+        attempt, active, graph = self._attempt, self._active, self._graph
         fingerprint = attempt.fingerprints.of([self._given, self._thread])
-        key = await calling.find(
+        key = await active.find(
             f"ctx.run {graph.name}", fingerprint, call_id=call_id, undoes_nothing=undoes_nothing, doubt=self._doubt
         )
         if key not in attempt.task.calls and self._thread is None and call_id is None:
-            key = await _recorded_before_upgrade(calling, name_in(key), graph, self._given) or key
+            key = await _recorded_before_upgrade(active, name_in(key), graph, self._given) or key
         self._key = key
-        if other := await require_new(calling, key, is_effect=True):
+        if other := await require_new(active, key, is_effect=True):
             prompt = f"The child run {graph.name!r} has no record, but may be {other}. Start it anyway?"
-            if not await ask(calling, prompt, bool):
+            if not await ask(active, prompt, bool):
                 attempt.fail(
                     ReplayMismatch(f"Starting {graph.name!r} was refused. Restore the earlier call, then resume.")
                 )
         await self._settle_doubts()
-        if (call := await calling.outcome(key, self._obtain)).error:
-            raise attempt.raising(key, rebuild(self._parent.codec, call.error))
+        if (call := await active.outcome(key, self._obtain)).error:
+            raise attempt.note_raised(key, rebuild(self._parent.codec, call.error))
         assert self._result
         run, cause, _ = self._result
         if run.status == "completed":
             return run
-        raise attempt.raising(key, RunFailed(run)) from cause
+        raise attempt.note_raised(key, RunFailed(run)) from cause
 
     def _doubt(self, cleanup: str) -> Json:
         prompt = still_stands(f"The child run {self._graph.name!r} ({self._attempt.call(self._key).child})", cleanup)
         return {"kind": "ask", "prompt": prompt, "schema": {"type": "boolean"}}
 
     async def _settle_doubts(self) -> None:
+        """Decide whether to reuse a child or start another, if a clean-up may have undone it or the run was forked."""
         attempt, key, what = self._attempt, self._key, f"The child run {self._graph.name!r}"
         call = attempt.call(key)
         if call.doubt and call.answer:
@@ -85,7 +86,7 @@ class Child:
                 f"{what} ({call.child}) began before this run was forked, and may have taken effect. Start it anew? "
                 "If not, its result is used, as long as that run has completed and has not been deleted."
             )
-            if is_harmless or await ask(self._calling, prompt, bool):
+            if is_harmless or await ask(self._active, prompt, bool):
                 call_anew(attempt, key)
             elif row and row.status == "completed":
                 attempt.record(key, records.Result(None))
@@ -95,6 +96,7 @@ class Child:
                 )
 
     async def _obtain(self) -> None:
+        """Start or continue the child until it ends. While it waits, so does this call."""
         attempt, key, parent = self._attempt, self._key, self._parent
         if attempt.call(key).error and not attempt.call(key).fatal:
             return
@@ -103,7 +105,7 @@ class Child:
             return
         child_id, again = attempt.call(key).child or attempt.id_for(key)[:20], attempt.call(key).fatal
         if again or not attempt.call(key).child:
-            attempt.act()
+            attempt.consume_signals()
             attempt.record(key, records.Child(child_id))
             parent.flush()  # so that it shares the transaction that creates the child
         call = attempt.call(key)
@@ -119,10 +121,10 @@ class Child:
                     )
                 )
             except (IncompatibleGraph, CorruptJournal, StorageError) as error:
-                parent.stop(error)  # nothing that the node did, so the run does not fail
+                parent.stop(error)  # this is not the node's fault, so the run stops and does not fail
                 attempt.suspend()
-            except ThreadBusy as error:  # which may not be so on a replay
-                attempt.decide(key, records.Error(describe(parent.codec, error) | {"repeatable": True}))
+            except ThreadBusy as error:  # recorded, because the thread may be free on a replay
+                attempt.record_before_effect(key, records.Error(describe(parent.codec, error) | {"repeatable": True}))
                 return
             except Interrupted:  # the Runtime began to close just before the child would start
                 attempt.suspend()
@@ -132,20 +134,20 @@ class Child:
             if isinstance(cause, LimitExceeded):
                 attempt.fail(cause)  # the limit is the whole tree's, so no parent may catch it and go on
             if run.status == "completed" and not call.result:
-                attempt.decide(key, records.Result(None))
+                attempt.record_before_effect(key, records.Result(None))
             elif run.status in ("failed", "cancelled") and not call.ended:
-                attempt.decide(key, records.Ended())
+                attempt.record_before_effect(key, records.Ended())
             if run.status in ("completed", "failed", "cancelled"):
                 return
             if run.status != "waiting":
                 attempt.suspend()
-            await self._calling.park(key, lambda wakes=wakes: call.wakes != wakes, run._wake)  # type: ignore[misc]
+            await self._active.park(key, lambda wakes=wakes: call.wakes != wakes, run._wake)  # type: ignore[misc]
             attempt.require_running()
 
 
-async def _recorded_before_upgrade(calling: Calling, name: str, graph: Graph[Any], given: Any) -> str | None:
+async def _recorded_before_upgrade(active: ActiveCall, name: str, graph: Graph[Any], given: Any) -> str | None:
     """The key of the call that started this child under earlier code, whose input, once migrated, is this one."""
-    attempt = calling.attempt
+    attempt = active.attempt
     if not (keys := attempt.matcher.unused_of(name)):
         return None
     plan, cached = graph._planned(), _inputs.setdefault(attempt, {})
@@ -165,6 +167,6 @@ async def _recorded_before_upgrade(calling: Calling, name: str, graph: Graph[Any
     for key, old in inputs.items():
         # A field that is new since then tells no children apart.
         if all(same(old[field], state.get(field)) for field in fields.keys() & old) and key in keys:
-            calling.adopt(key)
+            active.adopt(key)
             return key
     return None

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple, cast, overload
+from typing import Any, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
 from uuid import UUID, uuid4
 
 from perdure_checkpoint.codec import encode_any
@@ -11,17 +11,17 @@ from perdure_checkpoint.system import blocking, call_soon, running_loop
 
 from ..current import INSIDE_STEP
 from ..definition import Graph, Retry
-from ..progress import records
+from ..progress import EMIT, NEW_UUID, NOW, SPEND, records
 from ..runs import Approve, Deny, Limits, Run, Usage
 from ..state import Field
 from . import questions, waits
+from .active_call import ActiveCall
 from .attempt import Attempt
 from .awaiting import must_await
-from .calling import Calling
 from .children import Child
-from .crossing import Runner, on_loop
+from .from_thread import Runner, on_loop
 from .host import Observation
-from .step_info import Done
+from .step_info import NothingToAwait
 from .steps import Options, Recover, Step
 
 S = TypeVar("S")
@@ -29,7 +29,17 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
-class _Facts:
+class _StepOptions(TypedDict, total=False):
+    idempotent: bool
+    recover: Recover | None
+    retry: Retry | None
+    returns: Any
+    timeout: float | None
+    call_id: str | None
+    undoes_nothing: bool
+
+
+class _RunProperties:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
 
@@ -52,37 +62,15 @@ class _Facts:
         return self._attempt.process.deps
 
 
-class BaseContext(_Facts):
+class BaseContext(_RunProperties):
     """`perdure.Context` without its `store`, which this package knows nothing of."""
 
     @overload
     async def step(
-        self,
-        name: str,
-        fn: Callable[[*Args], Awaitable[T]],
-        *args: *Args,
-        idempotent: bool = False,
-        recover: Recover | None = None,
-        retry: Retry | None = None,
-        returns: Any = None,
-        timeout: float | None = None,
-        call_id: str | None = None,
-        undoes_nothing: bool = False,
+        self, name: str, fn: Callable[[*Args], Awaitable[T]], *args: *Args, **options: Unpack[_StepOptions]
     ) -> T: ...
     @overload
-    async def step(
-        self,
-        name: str,
-        fn: Callable[[*Args], T],
-        *args: *Args,
-        idempotent: bool = False,
-        recover: Recover | None = None,
-        retry: Retry | None = None,
-        returns: Any = None,
-        timeout: float | None = None,
-        call_id: str | None = None,
-        undoes_nothing: bool = False,
-    ) -> T: ...
+    async def step(self, name: str, fn: Callable[[*Args], T], *args: *Args, **options: Unpack[_StepOptions]) -> T: ...
     @must_await("ctx")  # type: ignore[misc]  # mypy cannot match variadic overloads
     async def step(
         self,
@@ -117,8 +105,8 @@ class BaseContext(_Facts):
     @must_await("ctx")
     async def ask(self, prompt: str, type: Any = str, *, timeout: float | None = None) -> Any:
         """Wait for an answer of this type. After `timeout` seconds, raise `TimeoutError`."""
-        with Calling(self._attempt) as calling:
-            return await questions.ask(calling, prompt, type, timeout)
+        with ActiveCall(self._attempt) as active:
+            return await questions.ask(active, prompt, type, timeout)
 
     @must_await("ctx")
     async def approve(
@@ -134,8 +122,8 @@ class BaseContext(_Facts):
 
         After `timeout` seconds, raise `TimeoutError`.
         """
-        with Calling(self._attempt) as calling:
-            return await questions.approve(calling, tool, arguments, schema, prompt, timeout)
+        with ActiveCall(self._attempt) as active:
+            return await questions.approve(active, tool, arguments, schema, prompt, timeout)
 
     @must_await("ctx")
     async def run(
@@ -148,42 +136,42 @@ class BaseContext(_Facts):
         undoes_nothing: bool = False,
     ) -> Run[S]:
         """Run a graph as a child and return it once completed, or raise `RunFailed`."""
-        with Calling(self._attempt) as calling:
-            return await Child(calling, graph, input, thread).run(call_id, undoes_nothing)
+        with ActiveCall(self._attempt) as active:
+            return await Child(active, graph, input, thread).run(call_id, undoes_nothing)
 
     @must_await("ctx")
     async def sleep(self, seconds: float) -> None:
         """Wait, holding nothing in memory."""
-        with Calling(self._attempt) as calling:
-            await waits.sleep(calling, seconds)
+        with ActiveCall(self._attempt) as active:
+            await waits.sleep(active, seconds)
 
     @must_await("ctx")
     async def wait_for(self, name: str, timeout: float | None = None, *, type: Any = Any) -> Any:
         """The value of a signal to this run's thread or an ancestor's, even one sent earlier; or `TimeoutError`."""
-        with Calling(self._attempt) as calling:
-            return await waits.wait_for(calling, name, timeout, type)
+        with ActiveCall(self._attempt) as active:
+            return await waits.wait_for(active, name, timeout, type)
 
     @must_await("ctx")
     async def now(self) -> datetime:
         """The time, in UTC."""
-        return await self._recorded("ctx.now", lambda: datetime.fromtimestamp(self._attempt.process.clock(), UTC))
+        return await self._recorded(NOW, lambda: datetime.fromtimestamp(self._attempt.process.clock(), UTC))
 
     @must_await("ctx")
     async def uuid(self) -> UUID:
         """A random UUID."""
-        return await self._recorded("ctx.uuid", uuid4)
+        return await self._recorded(NEW_UUID, uuid4)
 
     def emit(self, value: Any, *, store: bool = True) -> Awaitable[None]:
         """Send a custom event to streams. With `store=False` only this process's streams see it, as it happens."""
         attempt, step = self._attempt, INSIDE_STEP.get()
         if not store:
-            return self._on_loop(partial(attempt.host.emit_live, attempt.task, _as_it_is_now(value)))
+            return self._on_loop(partial(attempt.host.emit_live, attempt.task, _shallow_snapshot(value)))
         encoded = encode_any(value, "the event")
 
         def emit() -> None:
             if not attempt.closed:
                 # A step's body is not replayed, so its events are told apart from the node's.
-                key = attempt.matcher.next_of(f"ctx.emit#{attempt.fingerprints.of([step and step._key, encoded])}")
+                key = attempt.matcher.next_key(f"{EMIT}#{attempt.fingerprints.of([step and step._key, encoded])}")
                 if key not in attempt.task.calls:
                     attempt.record(key, records.Emit(attempt.task.activation.node, encoded))
                     attempt.host.flush()
@@ -197,17 +185,15 @@ class BaseContext(_Facts):
             return self._spend_now(usage, model)
 
         def spend() -> None:
-            if attempt.closed and not attempt.task.result:  # a coroutine that outlived its try, and the next counts it
+            if attempt.closed and not attempt.task.result:  # this outlived its attempt, and the next one will count it
                 return
-            key = attempt.matcher.next_of(f"ctx.spend#{attempt.fingerprints.of([vars(usage), model])}")
+            key = attempt.matcher.next_key(f"{SPEND}#{attempt.fingerprints.of([vars(usage), model])}")
             if key not in attempt.task.calls:
-                # Format 1 did not tell a replay's spending from the first.
-                was_counted = attempt.in_node and attempt.matcher.is_replaying_format_1(
-                    attempt.lanes.running() or attempt.lanes.main
-                )
-                attempt.host.record(
-                    attempt.complete(key, records.Spend(model, vars(Usage() if was_counted else usage)))
-                )
+                # Format 1 counted spending without a key, so what a replay of it spends was counted already.
+                lanes, matcher = attempt.lanes, attempt.matcher
+                was_counted = attempt.in_node and matcher.is_replaying_format_1(lanes.running() or lanes.main)
+                record = records.Spend(model, vars(Usage() if was_counted else usage))
+                attempt.host.record(attempt.complete(key, record))
 
         return self._on_loop(spend)
 
@@ -225,8 +211,8 @@ class BaseContext(_Facts):
         check: Callable[[dict[str, Any]], object],
     ) -> Approve | Deny:
         """As `approve`, for a caller that converts edited arguments itself. `check` refuses them by raising."""
-        with Calling(self._attempt) as calling:
-            return await questions.approve(calling, tool, arguments, schema, None, timeout, check)
+        with ActiveCall(self._attempt) as active:
+            return await questions.approve(active, tool, arguments, schema, None, timeout, check)
 
     def _has_asked_approval(self, tool: str, arguments: Mapping[str, Any]) -> bool:
         return questions.has_asked_approval(self._attempt, tool, arguments)
@@ -245,35 +231,35 @@ class BaseContext(_Facts):
         """Wraps work that is not a step, such as a model's call, for telemetry."""
         return self._attempt.host.observing(subject, detail)
 
-    def _on_loop(self, work: Callable[[], None]) -> Done:
+    def _on_loop(self, work: Callable[[], None]) -> NothingToAwait:
         """`emit` and `spend` may be called from a plain step's thread, and only the loop may touch the journal."""
         if running_loop() is self._attempt.loop:
             work()
         else:
             call_soon(self._attempt.loop, work)
-        return Done()
+        return NothingToAwait()
 
     async def _step(
         self, name: str, fn: Any, args: tuple[Any, ...], options: Options, runner: Runner | None = None
     ) -> Any:
-        with Calling(self._attempt) as calling:
-            return await Step(calling, name, fn, args, options, runner).run()
+        with ActiveCall(self._attempt) as active:
+            return await Step(active, name, fn, args, options, runner).run()
 
     async def _recorded(self, name: str, make: Callable[[], T]) -> T:
         attempt, codec = self._attempt, self._attempt.host.codec
-        with Calling(attempt) as calling:
-            key = await calling.find(name, attempt.fingerprints.of([]), has_arguments=False)
+        with ActiveCall(attempt) as active:
+            key = await active.find(name, attempt.fingerprints.of([]), has_arguments=False)
 
             async def obtain() -> None:
                 if not attempt.call(key).result:
                     attempt.record(key, records.Result(codec.encode(make())))
                     await attempt.commit()
 
-            value: T = codec.decode(((await calling.outcome(key, obtain)).result or [None])[0])
+            value: T = codec.decode(((await active.outcome(key, obtain)).result or [None])[0])
             return value
 
 
-class BaseSyncContext(_Facts):
+class BaseSyncContext(_RunProperties):
     """The calls of `BaseContext`, blocking."""
 
     def __init__(self, attempt: Attempt) -> None:
@@ -282,32 +268,10 @@ class BaseSyncContext(_Facts):
 
     @overload
     def step(
-        self,
-        name: str,
-        fn: Callable[[*Args], Awaitable[T]],
-        *args: *Args,
-        idempotent: bool = False,
-        recover: Recover | None = None,
-        retry: Retry | None = None,
-        returns: Any = None,
-        timeout: float | None = None,
-        call_id: str | None = None,
-        undoes_nothing: bool = False,
+        self, name: str, fn: Callable[[*Args], Awaitable[T]], *args: *Args, **options: Unpack[_StepOptions]
     ) -> T: ...
     @overload
-    def step(
-        self,
-        name: str,
-        fn: Callable[[*Args], T],
-        *args: *Args,
-        idempotent: bool = False,
-        recover: Recover | None = None,
-        retry: Retry | None = None,
-        returns: Any = None,
-        timeout: float | None = None,
-        call_id: str | None = None,
-        undoes_nothing: bool = False,
-    ) -> T: ...
+    def step(self, name: str, fn: Callable[[*Args], T], *args: *Args, **options: Unpack[_StepOptions]) -> T: ...
     def step(  # type: ignore[misc]
         self,
         name: str,
@@ -322,7 +286,7 @@ class BaseSyncContext(_Facts):
         undoes_nothing: bool = False,
     ) -> Any:
         options = Options(idempotent, recover, retry, returns, timeout, call_id, undoes_nothing)
-        return self._cross(lambda runner: self._context._step(name, fn, args, options, runner))
+        return self._from_thread(lambda runner: self._context._step(name, fn, args, options, runner))
 
     @overload
     def ask(self, prompt: str, *, timeout: float | None = None) -> str: ...
@@ -331,7 +295,7 @@ class BaseSyncContext(_Facts):
     @overload
     def ask(self, prompt: str, type: Any, *, timeout: float | None = None) -> Any: ...
     def ask(self, prompt: str, type: Any = str, *, timeout: float | None = None) -> Any:
-        return self._cross(lambda _: self._context.ask(prompt, type, timeout=timeout))
+        return self._from_thread(lambda _: self._context.ask(prompt, type, timeout=timeout))
 
     approve = blocking(BaseContext.approve)
     run = blocking(BaseContext.run)
@@ -343,18 +307,18 @@ class BaseSyncContext(_Facts):
     spend = blocking(BaseContext.spend)
 
     def _bridge(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._cross(lambda _: getattr(self._context, name)(*args, **kwargs))
+        return self._from_thread(lambda _: getattr(self._context, name)(*args, **kwargs))
 
-    def _cross(self, begin: Callable[[Runner | None], Awaitable[T]]) -> T:
+    def _from_thread(self, begin: Callable[[Runner | None], Awaitable[T]]) -> T:
         if running_loop() is self._attempt.loop:  # an async function behind a lambda or a decorator, which will await
             return cast(T, begin(None))
         return on_loop(self._attempt, begin)
 
 
-def _as_it_is_now(value: Any, depth: int = 4) -> Any:
+def _shallow_snapshot(value: Any, depth: int = 4) -> Any:
     """A copy of the plain containers in an event, which the node may go on filling before a reader sees it."""
     if depth and type(value) is dict:
-        return {key: _as_it_is_now(item, depth - 1) for key, item in value.items()}
+        return {key: _shallow_snapshot(item, depth - 1) for key, item in value.items()}
     if depth and type(value) in (list, tuple, set):
-        return type(value)(_as_it_is_now(item, depth - 1) for item in value)
+        return type(value)(_shallow_snapshot(item, depth - 1) for item in value)
     return value

@@ -1,7 +1,7 @@
-"""A step's exception as JSON, and the exception that stands for it from then on.
+"""Stores a step's exception as JSON, and rebuilds an exception from that.
 
-The node gets a rebuilt exception the first time too, so that it sees the same as a replay will. Its class is looked
-for among those that are loaded. Nothing is imported. Secrets are stored as references, and put back for the node.
+The node gets a rebuilt exception the first time too, so that it sees the same as a replay will. Its class is looked for
+among those that are loaded. Nothing is imported. Secrets are stored as references, and put back for the node.
 """
 
 import builtins
@@ -98,7 +98,7 @@ def reported(message: str) -> Json:
 
 
 def rebuild(codec: Codec, data: Json, near: Iterable[type] = ()) -> Exception:
-    """`near` has classes to prefer, since a function that defines a class makes another each time that it runs."""
+    """Classes in `near` are preferred, since a class that is defined in a function is a new class on each call."""
     near, name = list(near), data["type"]
     resolve = current_secrets().resolver()
     title = storable_text(str(put_back(codec, data.get("title", ""), resolve)))
@@ -116,7 +116,7 @@ def rebuild(codec: Codec, data: Json, near: Iterable[type] = ()) -> Exception:
         return ValidationError.from_exception_data(title, lines, hide_input=True)
     message = str(put_back(codec, data.get("wording", data["message"]), resolve))
     failure = StepFailed(short_name(name), message, [name, *data["bases"]])
-    if "args" not in data:  # a failure that someone reported, or one from format 1, which the node saw as this
+    if "args" not in data:  # someone reported it, or it is from format 1, where the node saw a `StepFailed`
         return failure
     if cls := _loaded_class(codec, name, near):
         with suppress(Exception):
@@ -137,7 +137,7 @@ def rebuild(codec: Codec, data: Json, near: Iterable[type] = ()) -> Exception:
 
 
 def _instance(codec: Codec, cls: Any, data: Json, resolve: Callable[[str], str | None]) -> Exception:
-    """Made without the class's own `__init__`, which takes other arguments than `args` as often as not."""
+    """Skips the class's own `__init__`, whose parameters often differ from `args`."""
     args = [put_back(codec, each, resolve) for each in data["args"]]
     error: Exception = cls(*args) if _is_builtin(cls) else cls.__new__(cls)
     if not _is_builtin(cls):
@@ -177,7 +177,7 @@ def _subclasses(cls: type) -> Iterator[type]:
 
 
 def causes(error: BaseException, origins: Sequence[BaseException]) -> list[BaseException]:
-    """An exception and all that it came from or groups, looking no further back than any of `origins`."""
+    """An exception with its causes, contexts and group members, going no further back than any of `origins`."""
     found = [error]
     for current in found:
         if not any(current is origin for origin in origins):
@@ -188,7 +188,7 @@ def causes(error: BaseException, origins: Sequence[BaseException]) -> list[BaseE
 
 
 def with_members(error: BaseException) -> list[BaseException]:
-    """An exception and all that it groups. `except*` passes on a new group, and only these tell where it came from."""
+    """An exception with its group members. `except*` raises a new group, so only the members show its origin."""
     found = [error]
     for current in found:
         found += current.exceptions if isinstance(current, BaseExceptionGroup) else ()

@@ -1,28 +1,29 @@
-"""What a task's failure means for its next try.
+"""What a task's failure means for its next attempt.
 
-A replay repeats what the node saw, and that would repeat the failure too. So the calls that caused it are made again,
-what the node read or gave up on the way there is forgotten, and what its clean-up may have undone is put in doubt.
+A plain replay would repeat the failure. So the calls that caused it are made again, and the reads, timers and
+cancellations that led to it are forgotten. A *clean-up* is a call in an `except` or `finally` block. It may have undone
+earlier effects, so those are put *in doubt*, and a person is asked whether they still stand.
 """
 
 import asyncio
 from itertools import takewhile
 from typing import Any
 
-from ..progress import READ, TIMER, WRITE, CallState, name_in, records
-from .attempt import Attempt, Made
+from ..progress import EMIT, NEW_UUID, NOW, READ, SPEND, TIMER, WRITE, CallState, name_in, records
+from .attempt import Attempt, MadeCall
 from .exceptions import causes, with_members
 from .matching import THREADS
 from .questions import open_question
 
 
 def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
-    """Record all that, and return the keys of the calls that failed the task."""
+    """Record what the next attempt must redo, forget or ask about. Returns the keys of the calls that failed it."""
     calls = attempt.task.calls
     if not calls:
         return []
     # A call that fails in a handler is a fallback that failed. A replay comes to it again, through the same handler.
-    fatal, chain = _calls_behind(attempt, error), causes(error, [each.error for each in attempt.raised])
-    made = [each for each in attempt.made if each.key in calls]
+    fatal, chain = _fatal_calls(attempt, error), causes(error, [each.error for each in attempt.raised])
+    made = [each for each in attempt.calls_made if each.key in calls]
     cleanups = [each for each in made if _cleans_up(each, chain)]
     skipped = {each.key for each in cleanups}
     ordinary = [each for each in made if each.key not in skipped]
@@ -33,24 +34,28 @@ def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
     forgotten = {each.key for each in made if each.key.startswith(WRITE) and calls[each.key].subject in reverted}
     forgotten |= {key for key in (*fatal, *skipped) if key.startswith((READ, WRITE))}
     kept = {key: call for key, call in calls.items() if key not in skipped and key not in forgotten}
+    # Reads, timeouts and cancellations are tried afresh, unless a call that must be replayed depends on them.
     last_call = max((call.began for key, call in kept.items() if not call.aside and not _is_passive(key)), default=0)
     last_effect = max((call.began for key, call in kept.items() if _depends_on_reads(key, call, fatal)), default=0)
     forgotten |= {key for key, call in kept.items() if key.startswith(READ) and call.began > last_effect}
-    acted = max((number for number, each in enumerate(attempt.made, 1) if _acts(each, skipped, error)), default=0)
+    acted = max(
+        (number for number, each in enumerate(attempt.calls_made, 1) if _relies_on_cancellations(each, skipped, error)),
+        default=0,
+    )
     timers = (key for key, call in kept.items() if key.startswith(TIMER) and call.began > last_call)
-    forgotten |= {key for key in timers if attempt.given_up.get(key, len(attempt.made)) >= acted}
+    forgotten |= {key for key in timers if attempt.given_up.get(key, len(attempt.calls_made)) >= acted}
     for key in sorted(forgotten):
         attempt.record(key, records.Forget())
     for key, call in calls.items():
         if key in skipped and not call.aside:
             attempt.record(key, records.Aside())
-        if call.withdrawn > last_call and attempt.given_up.get(key, len(attempt.made)) >= acted:
+        if call.withdrawn > last_call and attempt.given_up.get(key, len(attempt.calls_made)) >= acted:
             attempt.record(key, records.Revive())
     return [key for key in fatal if key in calls]
 
 
-def _calls_behind(attempt: Attempt, error: BaseException) -> list[str]:
-    """The calls that failed the task. With one that did go those whose exceptions the node never got to catch."""
+def _fatal_calls(attempt: Attempt, error: BaseException) -> list[str]:
+    """The calls whose exceptions failed the task. If there are any, so do failed calls that the node never caught."""
     raised = attempt.raised
     links = set(map(id, causes(error, [each.error for each in raised])))
     keys = [each.key for each in raised if not links.isdisjoint(map(id, with_members(each.error)))]
@@ -60,10 +65,10 @@ def _calls_behind(attempt: Attempt, error: BaseException) -> list[str]:
     failed = {each.key for each in raised}
     failed |= {
         key
-        for key in attempt.matcher.given
+        for key in attempt.matcher.origins
         if (call := attempt.call(key)).error or (call.child and call.ended and not call.result)
     }
-    # An earlier try may have caught one that this try did not come to, and left its handler half done.
+    # A failure counts as caught if an earlier attempt went on to an effect in the same lane.
     latest: dict[str | None, int] = {}
     for key in attempt.matcher.unused:
         if (call := attempt.call(key)).is_effect and not (call.aside or call.missed):
@@ -72,14 +77,14 @@ def _calls_behind(attempt: Attempt, error: BaseException) -> list[str]:
     return sorted({*keys, *(key for key in failed - caught if attempt.call(key).until is None)})
 
 
-def _cleans_up(made: Made, chain: list[BaseException]) -> bool:
+def _cleans_up(made: MadeCall, chain: list[BaseException]) -> bool:
     """Whether a call was made in an `except` or `finally` block on the way to this failure."""
     handled = with_members(made.handling) if made.handling else []
     return isinstance(made.handling, asyncio.CancelledError) or any(each is link for each in handled for link in chain)
 
 
-def _acts(made: Made, cleanups: set[str], error: BaseException) -> bool:
-    """Whether a call follows from what the node had given up, and not just from the failure that it is passing on."""
+def _relies_on_cancellations(made: MadeCall, cleanups: set[str], error: BaseException) -> bool:
+    """Whether a call relies on earlier timeouts and cancellations. A clean-up that only re-raises does not."""
     if made.key not in cleanups:
         return not _is_passive(made.key)
     is_passed_on = isinstance(made.handling, asyncio.CancelledError) or any(
@@ -88,7 +93,8 @@ def _acts(made: Made, cleanups: set[str], error: BaseException) -> bool:
     return bool(made.doubt) and not (made.undoes_nothing or is_passed_on)
 
 
-def _doubt_what_was_undone(attempt: Attempt, ordinary: list[Made], cleanups: list[Made]) -> None:
+def _doubt_what_was_undone(attempt: Attempt, ordinary: list[MadeCall], cleanups: list[MadeCall]) -> None:
+    """Put in doubt each effect that ended before a clean-up."""
     calls = attempt.task.calls
     effects = [each for each in ordinary if each.doubt and calls[each.key].result]
     for cleanup in cleanups:
@@ -108,16 +114,16 @@ def _doubt_what_was_undone(attempt: Attempt, ordinary: list[Made], cleanups: lis
             call_anew(attempt, cleanup.key)
 
 
-def _doubt_what_followed(attempt: Attempt, ordinary: list[Made], fatal: list[str]) -> set[str]:
-    """The effects that the node took between hearing of its failure and raising it, outside any handler.
+def _doubt_what_followed(attempt: Attempt, ordinary: list[MadeCall], fatal: list[str]) -> set[str]:
+    """Put in doubt the effects that the node took outside any handler, after a call failed and before it raised.
 
-    Each may be a clean-up, as after `gather(return_exceptions=True)`, or just the next piece of work. So it is neither
-    made anew nor taken to stand. One with the name of an earlier call is a further round of a loop.
+    Each may be a clean-up, as after `gather(return_exceptions=True)`, or just the next piece of work, so a person must
+    say. One with the name of an earlier call is taken for another round of a loop.
     """
     calls, suspects = attempt.task.calls, set[str]()
     if not (raised := next((each for each in attempt.raised if each.key in fatal), None)):
         return suspects
-    before = attempt.made[: raised.calls_before]
+    before = attempt.calls_made[: raised.calls_before]
     names = {name_in(each.key) for each in before}
     origin = next(each.lane for each in reversed(before) if each.key == raised.key)
     effects = [each for each in ordinary if each.doubt and calls[each.key].result]
@@ -135,14 +141,14 @@ def _doubt_what_followed(attempt: Attempt, ordinary: list[Made], fatal: list[str
     return suspects
 
 
-def _doubt(attempt: Attempt, undone: list[Made], cleanup: Made) -> None:
+def _doubt(attempt: Attempt, undone: list[MadeCall], cleanup: MadeCall) -> None:
     for each in undone:
         if each.doubt and not attempt.call(each.key).doubt:
             attempt.record(each.key, records.Doubt(each.doubt(name_in(cleanup.key))))
 
 
 def ask_about_doubts(attempt: Attempt) -> bool:
-    """True if the task must wait. The node is not run meanwhile, or a race could go another way without its winner."""
+    """Ask about effects in doubt, and return True if the task must wait. A race could change if the node ran now."""
     unsettled = {key: call for key, call in attempt.task.calls.items() if call.doubt and not call.answer}
     for key, call in unsettled.items():
         if not call.question:
@@ -167,13 +173,13 @@ def still_stands(what: str, cleanup: str) -> str:
 
 
 def _is_passive(key: str) -> bool:
-    return key.startswith((READ, TIMER, "ctx.emit#", "ctx.spend#"))
+    return key.startswith((READ, TIMER)) or name_in(key) in (EMIT, SPEND)
 
 
 def _depends_on_reads(key: str, call: CallState, fatal: list[str]) -> bool:
-    """Whether a call is one that the next try has to come to again, and so must see what this try read before it."""
+    """Whether the next attempt must replay this call, and so must get the same reads before it."""
     is_dropped = (call.fatal or key in fatal) and call.repeatable and not call.keyed
-    return not (call.aside or is_dropped or _is_passive(key) or key.startswith(("ctx.now#", "ctx.uuid#")))
+    return not (call.aside or is_dropped or _is_passive(key) or name_in(key) in (NOW, NEW_UUID))
 
 
 def _ended_with(task: Any, error: BaseException) -> bool:

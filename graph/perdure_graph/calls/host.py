@@ -1,4 +1,4 @@
-"""All that a node's calls can see of the run that they belong to. The engine implements `Host`.
+"""The interface through which a node's calls use their run. The engine implements it.
 
 Calls change the database only by writing records. What must change with a record, such as the row of a question that
 it opens, is the engine's business.
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 Observation: TypeAlias = AbstractContextManager[Callable[[Any], None]]  # gives a function to report the outcome to
 UNOBSERVED: Observation = nullcontext(lambda outcome: None)
-# Given what an abandoned thread came to, it may store that, and return a future for the write.
+# Called with an abandoned thread's outcome. If it stores that, it returns a future for the write.
 LateReport: TypeAlias = Callable[[asyncio.Future[Any]], asyncio.Future[None] | None]
 
 
@@ -147,7 +147,7 @@ class Host(Protocol):
         """Wait until nobody else can have taken the run over. False if it is stopping instead."""
 
     async def pause(self, until: float, *, for_task: bool = False) -> None:
-        """Wait out the delay before a retry, or until there is no point in it."""
+        """Wait out the delay before a retry, or less if the run stops first."""
 
     async def outlast(self, token: str) -> None:
         """Wait for the threads that an earlier try abandoned, in any process, and take in their late result."""

@@ -10,27 +10,27 @@ from functools import partial
 
 from ..errors import ReplayMismatch
 from ..progress import APPROVE, is_step_or_child, name_in, records
+from .active_call import ActiveCall
 from .attempt import Attempt
-from .calling import Calling
 
 
 async def require_new(
-    calling: Calling, key: str, *, is_effect: bool, did_not_happen: Callable[[str], Awaitable[bool]] | None = None
+    active: ActiveCall, key: str, *, is_effect: bool, did_not_happen: Callable[[str], Awaitable[bool]] | None = None
 ) -> str:
-    """What a call with no record may be a repeat of, in words, for a person to settle. Empty if it is surely new.
+    """Describe the recorded call that this one might repeat, for a person to settle. Empty if it is surely new.
 
     `did_not_happen` is asked about a step of the same name that failed its task: if so, this one may take its place.
     """
-    attempt, matcher, wanted = calling.attempt, calling.attempt.matcher, calling.wanted
+    attempt, matcher, query = active.attempt, active.attempt.matcher, active.query
     if key in attempt.task.calls or not matcher.unused:
         return ""
-    if late := attempt.pacer.overtaken_below(calling.lane):  # so it was the clock that decided a race
+    if late := attempt.pacer.overtaken_below(active.lane):  # a race was decided by timing, and not by its records
         attempt.fail(too_slow(attempt, late[0]))
-    conflicts = partial(matcher.conflicts, wanted, is_effect=is_effect)
-    matcher.passed_over(wanted)
+    conflicts = partial(matcher.conflicts, query, is_effect=is_effect)
+    matcher.skip_record(query)
     if next(conflicts(), None) is None:
         return ""
-    await attempt.pacer.let_others_match(calling.lane, lambda: matcher.claimants(conflicts(), calling.lane))
+    await attempt.pacer.let_others_match(active.lane, lambda: matcher.claimants(conflicts(), active.lane))
     keys = [other for other in list(conflicts()) if not await _is_replaced(attempt, key, other, did_not_happen)]
     keys = [other for other in keys if other in matcher.unused]
     attempt.require_running()
@@ -45,7 +45,7 @@ async def require_new(
 
 
 def require_no_skipped_cleanup(attempt: Attempt) -> None:
-    """For a node that has returned. A try that died in a handler may have undone what this one took to stand."""
+    """Fail a node that returned without replaying its last clean-up, which may have undone a step that it relies on."""
     calls = attempt.task.calls
     last = calls[key := next(reversed(calls))]
     is_skipped = last.cleanup and not (last.aside or last.missed) and key in attempt.matcher.unused
@@ -69,8 +69,8 @@ async def _is_replaced(
         is_harmless = (call.fatal or not has_same_name) and await attempt.host.children.had_no_effect(call.child)
     elif has_same_name and attempt.task.edited and not (call.has_outcome or call.is_effect):
         # Someone has corrected its arguments. A service that has seen the call must still know it by its key.
-        is_harmless = "identity" not in attempt.matcher.given[key]
-        attempt.matcher.given[key].setdefault("identity", attempt.id_for(other))
+        is_harmless = "identity" not in attempt.matcher.origins[key]
+        attempt.matcher.origins[key].setdefault("identity", attempt.id_for(other))
     else:
         is_harmless = bool(has_same_name and call.fatal and did_not_happen and await did_not_happen(other))
     if is_harmless and has_same_name:

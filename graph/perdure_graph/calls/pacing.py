@@ -4,8 +4,8 @@ Outcomes reach the node one at a time, in the order of their positions, both the
 each, the event loop turns a few times, so that whoever waited for it reacts before the next. A race between calls
 therefore has the same winner every time.
 
-Everything else is decided when the node is *quiet*: when the loop has turned a while with no lane doing anything that
-Perdure can see.
+asyncio cannot say whether a coroutine is stuck. So everything else is decided when the node is *quiet*: when the loop
+has turned a while with no lane starting, ending or making a call.
 """
 
 import asyncio
@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..errors import GraphError
-from ..progress import TIMER, CallState
-from .matching import THREADS, Lane, State, Timeout, Wanted
+from ..progress import EMIT, SPEND, TIMER, CallState, name_in
+from .matching import THREADS, Lane, RecordQuery, State, Timeout
 
 if TYPE_CHECKING:
     from .attempt import Attempt
@@ -50,8 +50,8 @@ class Pacer:
         self._lanes, self._matcher = attempt.lanes, attempt.matcher
         self.active: dict[str, Lane] = {}  # the calls that have their keys, and have not returned
         self.working = 0  # calls that are under way, and not waiting here
-        self._over: set[str] = set()
-        self._order: list[tuple[int, int, str]] = []  # what must happen before a later outcome is handed over
+        self._delivered: set[str] = set()  # the calls whose outcomes have reached the node
+        self._order: list[tuple[int, int, str]] = []  # a heap of what is still to happen: position, event and key
         self._held: list[tuple[int, int, _Waiter]] = []
         self._timers: list[tuple[float, int, _Waiter]] = []
         self._waiters: dict[State, dict[_Waiter, None]] = {
@@ -60,27 +60,30 @@ class Pacer:
         self._parked: dict[str, _Waiter] = {}
         self._numbers = itertools.count()
         self._overtaken: set[str] = set()  # outcomes that a later one went ahead of, when time ran out
-        self._passed_over: dict[Lane, list[tuple[int, int, str]]] = {}  # of the order, by the lane that was absent
+        self._passed_over: dict[Lane, list[tuple[int, int, str]]] = {}  # entries skipped for an absent lane
         self._given_up_on: set[Lane] = set()
         self._progress_at = self._loop.time()
-        self._overdue = self._ticking = False
-        self._gap = self._quiet = 0
+        self.is_overdue = False  # the deadline for matching has passed
+        self._ticking = False
+        self._gap_turns = self._quiet_turns = (
+            0  # turns of the loop: to wait before the next outcome, and since the last activity
+        )
         self._gap_until = 0.0
         self._alarm: asyncio.TimerHandle | None = None
         for key, call in self._calls.items():
-            if not (call.aside or call.missed or call.fatal or key.startswith(("ctx.emit#", "ctx.spend#"))):
+            if not (call.aside or call.missed or call.fatal or name_in(key) in (EMIT, SPEND)):
                 self._order += [(call.began, _MADE, key)] if call.began else []
                 self._order += [(position, _ENDED, key)] if (position := _turn_of(call)) else []
         heapq.heapify(self._order)
-        self._has_timers = any(key.startswith(TIMER) for key in self._calls)
+        self._has_timers = attempt.has_recorded_timers
 
     # What happens to calls.
 
-    def noticed(self, key: str) -> None:
+    def record_added(self, key: str) -> None:
         """A call has a new record."""
         call = self._calls.get(key)
         if call and call.ended == self._attempt.task.position and not call.turn:
-            self._first_in_order()  # which drops those that are over, so that a long loop leaves none behind
+            self._first_in_order()  # this drops finished entries, so that the heap does not grow in a long loop
             heapq.heappush(self._order, (call.ended, _ENDED, key))
 
     def mail_came(self, key: str) -> None:
@@ -88,7 +91,7 @@ class Pacer:
             self._release(waiter, State.PARKED)
 
     def entered(self, lane: Lane, key: str) -> None:
-        """A lane that was passed over, perhaps behind a lock, still gets its own outcomes in their order."""
+        """A call has got its key. If its lane was skipped, as behind a lock, put its entries back in the order."""
         self.active[key] = lane
         for each in lane.lineage() if self._passed_over else ():
             for entry in self._passed_over.pop(each, ()):
@@ -96,27 +99,32 @@ class Pacer:
 
     def left(self, key: str) -> None:
         self.active.pop(key, None)
-        self._over.add(key)
+        self._delivered.add(key)
 
     def timer_expired(self, lane: Lane, key: str) -> None:
         self.progressed()
-        self._hand_over(lane, key)
+        self._deliver(lane, key)
 
     def _next_timer(self) -> Timeout | None:
+        """The running timer whose recorded expiry is next in the order, if any."""
         first = self._first_in_order() if self._has_timers else None
         if first is None or not first[2].startswith(TIMER):
             return None
-        lane = self._matcher.keeper(self._calls[first[2]])
+        lane = self._matcher.expected_lane(self._calls[first[2]])
         timers = (timer for timer in (*lane.timeouts, *lane.sleeps) if first[2].startswith(f"{timer.stem}#"))
-        return next(timers, None) if self._matcher.own(Wanted(lane, first[2].rpartition("#")[0])) == first[2] else None
+        return (
+            next(timers, None)
+            if self._matcher.own_record(RecordQuery(lane, first[2].rpartition("#")[0])) == first[2]
+            else None
+        )
 
     def progressed(self) -> None:
-        self._progress_at, self._overdue = self._loop.time(), False
+        self._progress_at, self.is_overdue = self._loop.time(), False
 
-    def stir(self) -> None:
-        """Something has happened, so the node is not quiet."""
-        self._quiet = 0
-        if not self._ticking and (self._gap or any(self._waiters.values()) or self._next_timer()):
+    def note_activity(self) -> None:
+        """Restart the count of quiet turns, and start ticking if anything waits."""
+        self._quiet_turns = 0
+        if not self._ticking and (self._gap_turns or any(self._waiters.values()) or self._next_timer()):
             self._ticking = True
             self._loop.call_soon(self._tick)
 
@@ -130,7 +138,7 @@ class Pacer:
     def has_outcome_for(self, lane: Lane) -> bool:
         """Whether a call of this lane, or of one that it started, has its outcome and is about to return."""
         first, limit = self._first_in_order(), math.inf
-        if first and first[2] in self._matcher.unused and self._matcher.keeper(self._calls[first[2]]) is lane:
+        if first and first[2] in self._matcher.unused and self._matcher.expected_lane(self._calls[first[2]]) is lane:
             limit = first[0]  # the lane did something else before any later outcome, so it did not wait for those
         calls = (
             self._attempt.call(key) for key, caller in self.active.items() if caller is lane or lane.is_above(caller)
@@ -138,13 +146,9 @@ class Pacer:
         return any(0 < _turn_of(call) < limit and not call.withdrawn for call in calls)
 
     def overtaken_below(self, lane: Lane) -> list[str]:
-        """The outcomes that this lane should have seen first, and that the coroutines it started have not come to."""
+        """Recorded outcomes that were skipped because a coroutine started by this lane was too slow to reach them."""
         missing = (key for key in self._overtaken if key in self._matcher.unused)
-        return sorted(key for key in missing if lane.is_above(self._matcher.keeper(self._calls[key])))
-
-    @property
-    def is_overdue(self) -> bool:
-        return self._overdue
+        return sorted(key for key in missing if lane.is_above(self._matcher.expected_lane(self._calls[key])))
 
     # How calls wait.
 
@@ -153,18 +157,18 @@ class Pacer:
         if self._lanes.alone:
             return
         position = _turn_of(self._calls[key])
-        if self._gap or self._waiters[State.HELD] or not self._is_next(position):
+        if self._gap_turns or self._waiters[State.HELD] or not self._is_next(position):
             waiter = self._waiter(lane, key)
             heapq.heappush(self._held, (position, next(self._numbers), waiter))
             await self._wait(waiter, State.HELD)
         else:
-            self._hand_over(lane, key)
+            self._deliver(lane, key)
 
     async def await_recorded_timers(self, lane: Lane) -> None:
-        """For a call with no record. If a timeout around it is known to have expired, that came first."""
+        """Before a call with no record goes ahead, expire the timeouts around it that expired on an earlier attempt."""
         for above in reversed(lane.lineage()) if self._has_timers else ():
             for timer in list(above.timeouts):
-                if key := self._matcher.own(Wanted(above, timer.stem)):
+                if key := self._matcher.own_record(RecordQuery(above, timer.stem)):
                     await self.take_turn(lane, key)
                     if timer in above.timeouts:
                         timer.expire()
@@ -173,7 +177,7 @@ class Pacer:
 
     async def let_others_match(self, lane: Lane, awaited: Callable[[], Iterable[Lane]]) -> None:
         """Wait until the node is quiet and `awaited()` is empty, or those lanes are stuck too, or the deadline."""
-        while not self._lanes.alone and not self._overdue:
+        while not self._lanes.alone and not self.is_overdue:
             waiter = self._waiter(lane)
             waiter.awaited = awaited
             if not await self._wait(waiter, State.MATCHING) or not any(awaited()):
@@ -193,12 +197,12 @@ class Pacer:
                 del self._parked[key]
 
     async def await_withdrawal(self, lane: Lane, key: str) -> None:
-        """For a call that the node gave up before. This returns only if the node is not going to do so again."""
+        """Wait for the node to cancel a call as it did before. This returns only if the node does not."""
         await self.take_turn(lane, key)
         if 0 < (number := self._calls[key].timeout) <= len(timeouts := lane.timeouts_around()):
             timeouts[number - 1].expire()
         await self._wait(self._waiter(lane, key), State.WITHDRAWN)
-        self._over.discard(key)
+        self._delivered.discard(key)
 
     def _waiter(self, lane: Lane, key: str = "") -> _Waiter:
         return _Waiter(lane, self._loop.create_future(), self._loop.time(), key)
@@ -207,32 +211,33 @@ class Pacer:
         self._attempt.require_running()
         self._waiters[state][waiter], waiter.lane.state = None, state
         self.working -= 1
-        self.stir()
+        self.note_activity()
         try:
             outcome = await waiter.future
         finally:
             self._waiters[state].pop(waiter, None)
             waiter.lane.state = State.WORKING
             self.working += 1
-            self.stir()
+            self.note_activity()
         self._attempt.require_running()
         return outcome
 
     def _release(self, waiter: _Waiter, state: State, outcome: bool = True) -> None:
         self._waiters[state].pop(waiter, None)
-        self._quiet = 0
+        self._quiet_turns = 0
         if not waiter.future.done():
             waiter.future.set_result(outcome)
 
     # The order of outcomes.
 
     def _first_in_order(self) -> tuple[int, int, str] | None:
+        """The earliest recorded call or outcome that this attempt has not reached yet."""
         while self._order:
             position, event, key = first = self._order[0]
             call = self._calls.get(key)
             if event == _MADE and key in self._matcher.unused:
                 return first
-            is_to_come = key not in self._over and (key in self.active or key in self._matcher.unused)
+            is_to_come = key not in self._delivered and (key in self.active or key in self._matcher.unused)
             if event == _ENDED and is_to_come and call and _turn_of(call) == position:
                 return first
             heapq.heappop(self._order)
@@ -246,36 +251,37 @@ class Pacer:
             heapq.heappop(self._held)
         return (self._held[0][0], self._held[0][2]) if self._held else None
 
-    def _hand_over(self, lane: Lane, key: str) -> None:
-        self._over.add(key)
-        self._gap = 4 * lane.depth + 2  # an outcome takes three turns to pass each task on its way to the node
+    def _deliver(self, lane: Lane, key: str) -> None:
+        self._delivered.add(key)
+        self._gap_turns = 4 * lane.depth + 2  # an outcome takes three turns to pass each task on its way to the node
         if lane.place == THREADS:
             self._gap_until = self._loop.time() + _THREAD_SECONDS
-        self.stir()
+        self.note_activity()
 
     def _tick(self) -> None:
+        """Once per turn of the loop, deliver the next outcome, expire the next timer, or count a quiet turn."""
         self._ticking = False
         if self._attempt.is_over:
             self.close()
             return
-        self._ring_timers()
-        if self._gap:
-            self._gap -= 1
+        self._release_due_waits()
+        if self._gap_turns:
+            self._gap_turns -= 1
         elif (held := self._first_held()) and self._is_next(held[0]):
             if self._loop.time() < self._gap_until:
                 self._set_alarm(self._gap_until - self._loop.time())
                 return
             self._release(held[1], State.HELD)
-            self._hand_over(held[1].lane, held[1].key)
+            self._deliver(held[1].lane, held[1].key)
         elif timer := self._next_timer():
-            self._quiet += 1
-            if self._quiet > _QUIET_TURNS:
+            self._quiet_turns += 1
+            if self._quiet_turns > _QUIET_TURNS:
                 timer.expire()
         elif not (held or self._waiters[State.MATCHING]) and (self._is_busy() or not any(self._waiters.values())):
             self._set_alarm(None)
             return
-        elif self._quiet < _QUIET_TURNS and not self._lanes.alone:
-            self._quiet += 1
+        elif self._quiet_turns < _QUIET_TURNS and not self._lanes.alone:
+            self._quiet_turns += 1
         elif (seconds := self._when_quiet()) != 0:
             self._set_alarm(seconds)
             return
@@ -286,7 +292,7 @@ class Pacer:
     def _is_busy(self) -> bool:
         return bool(self.working or self._attempt.operations)
 
-    def _ring_timers(self) -> None:
+    def _release_due_waits(self) -> None:
         timers, clock = self._timers, self._attempt.process.clock
         while timers and (timers[0][2].future.done() or timers[0][0] <= clock()):
             self._release(heapq.heappop(timers)[2], State.PARKED)
@@ -298,13 +304,16 @@ class Pacer:
         if self._timers and not self._attempt.is_over:
             waits.append(self._attempt.process.seconds_until(self._timers[0][0]))
         # In an empty context: a cancelled timer stays in the loop for a while, and would keep the run in memory.
-        self._alarm = self._loop.call_later(min(waits), self.stir, context=contextvars.Context()) if waits else None
+        self._alarm = (
+            self._loop.call_later(min(waits), self.note_activity, context=contextvars.Context()) if waits else None
+        )
 
-    # When the node is quiet. Each of these gives 0 if it has woken a call, or else how soon to look again.
+    # When the node is quiet. These return 0 to go on now, the seconds until the next check, or None for no check.
 
     def _when_quiet(self) -> float | None:
+        """Unblock the node: first calls that are matching, then held outcomes, then withdrawn calls. Or suspend it."""
         matching = self._waiters[State.MATCHING]
-        awaited = {waiter: _likeliest(waiter.awaited()) for waiter in matching}
+        awaited = {waiter: _most_runnable(waiter.awaited()) for waiter in matching}
         if settled := [waiter for waiter, lane in awaited.items() if lane is None]:
             for waiter in settled:
                 self._release(waiter, State.MATCHING)
@@ -317,7 +326,7 @@ class Pacer:
             return 0
         if states - {State.MATCHING, State.PARKED, State.WITHDRAWN} or (matching and self._is_busy()):
             if (left := self._time_left(next(iter(matching)), DEADLINE_SECONDS)) == 0:
-                self._overdue = True
+                self.is_overdue = True
                 for waiter in list(matching):
                     self._release(waiter, State.MATCHING, False)
             return left
@@ -338,41 +347,42 @@ class Pacer:
             if (left := self._time_for(first[2], waiter)) != 0:
                 return left
             heapq.heappop(self._order)
-            keeper = self._matcher.keeper(call := self._calls[first[2]])
-            if first[2] not in self.active and call.began > keeper.passed and not keeper.is_above(waiter.lane):
-                self._passed_over.setdefault(keeper, []).append(first)
+            expected = self._matcher.expected_lane(call := self._calls[first[2]])
+            if first[2] not in self.active and call.began > expected.passed and not expected.is_above(waiter.lane):
+                self._passed_over.setdefault(expected, []).append(first)
         return 0
 
     def _time_for(self, key: str, waiter: _Waiter) -> float | None:
-        """How much longer a call that waits gives the lane which is to come to an earlier record."""
+        """How much longer `waiter` waits for the lane that should reach the record `key`. 0 if it is not coming."""
         if caller := self.active.get(key):
             return None if caller.state is State.WORKING else 0
         call, asker = self._calls[key], waiter.lane
-        keeper = self._matcher.keeper(call)
-        if keeper.place == THREADS:
+        expected = self._matcher.expected_lane(call)
+        if expected.place == THREADS:
             seconds = PATIENCE_SECONDS
-        elif keeper.state is State.WORKING and call.began > keeper.passed:
+        elif expected.state is State.WORKING and call.began > expected.passed:
             return None
-        elif keeper.state is not State.RUNNING or call.began <= keeper.passed:
+        elif expected.state is not State.RUNNING or call.began <= expected.passed:
             return 0
-        elif self._matcher.sleeps(keeper):
+        elif self._matcher.sleeps(expected):
             seconds = DEADLINE_SECONDS
-        elif keeper.may_be_locked_out_by(asker) or (not call.beside and self._is_past(keeper, call, asker)):
+        elif expected.may_be_locked_out_by(asker) or (not call.beside and self._is_past(expected, call, asker)):
             return 0
         else:
-            seconds = PATIENCE_SECONDS if keeper.children and not keeper.timeouts else DEADLINE_SECONDS
-        if keeper in self._given_up_on or (left := self._time_left(waiter, seconds)) == 0:
-            self._given_up_on.add(keeper)
+            seconds = PATIENCE_SECONDS if expected.children and not expected.timeouts else DEADLINE_SECONDS
+        if expected in self._given_up_on or (left := self._time_left(waiter, seconds)) == 0:
+            self._given_up_on.add(expected)
             self._overtaken.update([key] if call.ended and not call.withdrawn else [])
             return 0
-        return _sooner(left, keeper.sleeps_until - self._loop.time())
+        return _sooner(left, expected.sleeps_until - self._loop.time())
 
-    def _is_past(self, keeper: Lane, call: CallState, asker: Lane) -> bool:
+    def _is_past(self, expected: Lane, call: CallState, asker: Lane) -> bool:
         """Whether a lane waits for coroutines of its own that have gone further than this record."""
-        below = (key for key, lane in self.active.items() if keeper.is_above(lane)) if keeper.children else ()
-        return keeper.is_above(asker) or any(self._attempt.call(key).began > call.began for key in below)
+        below = (key for key, lane in self.active.items() if expected.is_above(lane)) if expected.children else ()
+        return expected.is_above(asker) or any(self._attempt.call(key).began > call.began for key in below)
 
     def _revive(self, waiter: _Waiter) -> float | None:
+        """Let a withdrawn call go ahead, once the node has had time to cancel it again and has not."""
         running = any(lane.state is State.RUNNING for lane in self._lanes.living) or waiter.lane.timeouts_around()
         if running and (left := self._time_left(waiter, PATIENCE_SECONDS)) != 0:
             return left
@@ -386,6 +396,7 @@ class Pacer:
         return next((left for left in times if left != 0), 0)
 
     def _suspend(self) -> float | None:
+        """Suspend the task, unless a lane may still make a call. Fail it if it would wait under an asyncio timer."""
         parked = self._waiters[State.PARKED]
         first = next(iter(parked))
         # A wait whose answer has come, or whose time will, must be reached, or nothing would wake the task for it.
@@ -426,8 +437,8 @@ def _turn_of(call: CallState) -> int:
     return call.withdrawn or call.turn or call.ended
 
 
-def _likeliest(lanes: Iterable[Lane]) -> Lane | None:
-    """Of some lanes that a call waits for, one that can go on if any can."""
+def _most_runnable(lanes: Iterable[Lane]) -> Lane | None:
+    """One of these lanes that can still make progress. Failing that, a stuck one, preferably not a matching one."""
     stuck = None
     for lane in lanes:
         if lane.place == THREADS or lane.state in (State.RUNNING, State.WORKING, State.HELD):
@@ -437,7 +448,7 @@ def _likeliest(lanes: Iterable[Lane]) -> Lane | None:
 
 
 def _sooner(left: float | None, seconds: float) -> float | None:
-    """Look again just after a lane's `asyncio.sleep` ends, since what it does next may be nothing that shows."""
+    """Check again just after a lane's `asyncio.sleep` ends, since what it does next may not wake the pacer."""
     return left if seconds <= 0 else min(left or seconds, seconds) + 1e-4
 
 

@@ -15,8 +15,8 @@ from ..errors import GraphError, check_name, explain, summary
 from ..progress import APPROVE, ASK, is_denial, prompt_checksum, records
 from ..runs import Approve, Deny, misfit_of, schema_for, schema_of, with_types, with_untouched
 from ..state import adapter_for
+from .active_call import ActiveCall
 from .attempt import Attempt
-from .calling import Calling
 
 log = logging.getLogger("perdure")
 
@@ -26,22 +26,22 @@ _LONGEST_WAIT = 1000 * 365 * 86400
 _schema_of_class = functools.lru_cache(256)(schema_of)
 
 
-async def ask(calling: Calling, prompt: str, annotation: Any, timeout: float | None = None) -> Any:
-    attempt = calling.attempt
+async def ask(active: ActiveCall, prompt: str, annotation: Any, timeout: float | None = None) -> Any:
+    attempt = active.attempt
     schema = _schema_of_class(annotation) if isinstance(annotation, type) else schema_of(annotation)
     if schema is None or not isinstance(prompt, str):
         attempt.fail(
             GraphError(f"ctx.ask takes text and a type that JSON can carry, not {prompt!r:.60}, {annotation!r}.")
         )
     codec = attempt.host.codec.knowing(annotation)
-    question = _Question(calling, {"kind": "ask", "prompt": escape_surrogates(prompt), "schema": schema}, timeout)
+    question = _Question(active, {"kind": "ask", "prompt": escape_surrogates(prompt), "schema": schema}, timeout)
     subject = [prompt, schema.get("type")]
     answer = await question.answer(ASK, subject, lambda data: codec.encode(typed(codec, data, annotation)))
     return attempt.replayed(codec, answer, f"answer to {prompt!r:.60}")
 
 
 async def approve(
-    calling: Calling,
+    active: ActiveCall,
     tool: str,
     arguments: Mapping[str, Any],
     schema: Mapping[str, Any] | None,
@@ -53,7 +53,7 @@ async def approve(
     # To show an iterator would use it up.
     arguments = with_lists(bounded(dict(arguments), f"the arguments of {tool!r}", only_iterators=True))
     subject = [tool, _shown(tool, arguments)]
-    shown = calling.attempt.process.secrets.scrubbed(subject[1], only_credentials=True)
+    shown = active.attempt.process.secrets.scrubbed(subject[1], only_credentials=True)
     form = dict(schema or {"type": "object"}) if check else schema_for(arguments, shown, schema)
     listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
     body = {
@@ -63,7 +63,7 @@ async def approve(
         "tool": tool,
         "arguments": shown,
     }
-    decode = calling.attempt.host.codec.decode_plainly
+    decode = active.attempt.host.codec.decode_plainly
 
     def edited(answer: Json) -> dict[str, Any]:
         if answer.get("typed"):
@@ -78,11 +78,11 @@ async def approve(
             return answer
         if why := misfit_of(form, decode(answer["arguments"]), shown):  # it may have been asked with a looser schema
             raise InvalidInput(why)
-        # Marked, since a node that took an edit under format 1 has made its later calls with the edit as it came.
+        # Format 1 gave the node its edits unconverted, and a replay must do the same. So converted ones are marked.
         edited(answer := answer | {"typed": True})
         return answer
 
-    answer = await _Question(calling, body, timeout, is_worded=bool(prompt)).answer(APPROVE, subject, accept)
+    answer = await _Question(active, body, timeout, has_own_prompt=bool(prompt)).answer(APPROVE, subject, accept)
     if not answer["approved"]:
         return Deny(decode(answer["reason"]))
     return Approve(edited(answer) if "arguments" in answer else dict(arguments))
@@ -96,18 +96,22 @@ def has_asked_approval(attempt: Attempt, tool: str, arguments: Mapping[str, Any]
 
 
 class _Question:
-    def __init__(self, calling: Calling, body: dict[str, Json], timeout: float | None, is_worded: bool = False) -> None:
-        self._calling, self._attempt, self._body, self._timeout = calling, calling.attempt, body, timeout
-        self._is_worded = is_worded  # its prompt may say more than its key covers
+    def __init__(
+        self, active: ActiveCall, body: dict[str, Json], timeout: float | None, has_own_prompt: bool = False
+    ) -> None:
+        self._active, self._attempt, self._body, self._timeout = active, active.attempt, body, timeout
+        self._has_own_prompt = (
+            has_own_prompt  # the caller wrote the prompt, so it can change while the key stays the same
+        )
         self._deadline = None if timeout is None else deadline(self._attempt, timeout)
         self._key = ""
 
     async def answer(self, name: str, subject: Any, accept: Callable[[Json], Json]) -> Json:
         attempt = self._attempt
-        self._key = key = await self._calling.find(name, attempt.fingerprints.of([subject]))
+        self._key = key = await self._active.find(name, attempt.fingerprints.of([subject]))
         if key not in attempt.task.calls:
             self._replace_earlier(name)
-        call = await self._calling.outcome(key, lambda: self._obtain(accept))
+        call = await self._active.outcome(key, lambda: self._obtain(accept))
         if not call.result:
             raise TimeoutError(f"Nobody answered {self._body['prompt']!r:.80} in time.")
         return call.result[0]
@@ -117,22 +121,23 @@ class _Question:
         attempt, matcher = self._attempt, self._attempt.matcher
         if any(attempt.call(other).answer for other in matcher.unused_of(name)):
             self._warn()
-        if not (key := matcher.passed_over(self._calling.wanted)):
+        if not (key := matcher.skip_record(self._active.query)):
             return
         earlier = attempt.call(key)
         if earlier.subject != self._body.get("tool"):
             return
         if is_denial(key, earlier):  # whoever answers now decides
             attempt.record(key, records.Aside())
-        # Or a prompt that changes on every try would never expire.
+        # Keep the earlier deadline, or a prompt that changes on every try would never expire.
         if earlier.question and earlier.until is not None and self._deadline is not None:
             self._deadline = earlier.until
 
     async def _obtain(self, accept: Callable[[Json], Json]) -> None:
+        """Ask until a valid answer comes or the question expires. A changed prompt is asked again, unless denied."""
         attempt, key = self._attempt, self._key
         while True:
             call = attempt.call(key)
-            is_stale = self._is_worded and call.prompt not in (None, self._checksum())
+            is_stale = self._has_own_prompt and call.prompt not in (None, self._checksum())
             if call.expired or (call.result and (not is_stale or is_denial(key, call))):
                 return
             if call.question and (is_stale or (call.until is None and self._deadline is not None)):
@@ -158,14 +163,14 @@ class _Question:
     async def _await_answer(self) -> None:
         attempt, key = self._attempt, self._key
         call = attempt.call(key)
-        await self._calling.park(key, lambda: call.question is None, call.until)
+        await self._active.park(key, lambda: call.question is None, call.until)
         if call.question:
             if not call.ended:
                 attempt.record(key, records.Ended())
             # Close it first: an answer that came at the last moment is then either here, or was refused.
             await close_and_read_mail(attempt, key)
             if call.question:
-                attempt.decide(key, records.Expired())
+                attempt.record_before_effect(key, records.Expired())
 
     def _open(self, rejected: str | None = None) -> None:
         recorded = self._attempt.call(self._key).until
@@ -194,7 +199,7 @@ def open_question(attempt: Attempt, key: str, body: dict[str, Json], rejected: s
     # Whoever approves must see what it is about, even if that came from `deps`.
     secrets, words = attempt.process.secrets, {name: body[name] for name in ("prompt", "arguments") if name in body}
     body = body | secrets.scrubbed(words, attempt.task, only_credentials=body["kind"] != "unknown_outcome")
-    attempt.decide(key, records.Ask(id=question_id, number=number, question=body))
+    attempt.record_before_effect(key, records.Ask(id=question_id, number=number, question=body))
 
 
 async def close_and_read_mail(attempt: Attempt, key: str) -> None:

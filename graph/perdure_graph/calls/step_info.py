@@ -11,11 +11,11 @@ from ..current import INSIDE_STEP
 from ..errors import GraphError, Suspended, storable_text
 from ..progress import records
 from .attempt import Attempt
-from .crossing import on_loop
+from .from_thread import on_loop
 
 
-class Done:
-    """What a call returns when its work is already under way, so that awaiting it is up to the caller."""
+class NothingToAwait:
+    """An awaitable that does nothing. A call returns it when awaiting the call is optional."""
 
     def __await__(self) -> Generator[None, None, None]:
         yield from ()
@@ -27,7 +27,7 @@ class StepInfo:
     def __init__(self, name: str, attempt: Attempt, call: str) -> None:
         self.name = name
         self._attempt, self._call, self._key = attempt, call, attempt.id_for(call)
-        self._threads: list[Job[Any]] = []  # that it has started
+        self._threads: list[Job[Any]] = []  # the threads that it has started
         self._key_was_read = False
         self._before_key_is_read: Callable[[], None] | None = None
 
@@ -57,7 +57,7 @@ class StepInfo:
         if running_loop() is attempt.loop:
             return begin()
         on_loop(attempt, begin)
-        return Done()
+        return NothingToAwait()
 
 
 def current_step() -> StepInfo:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import random
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -21,10 +21,10 @@ from ..errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check
 from ..progress import records
 from ..redaction import HIDDEN
 from ..runs import Outcome, schema_of
-from .calling import Calling
-from .crossing import Runner
+from .active_call import ActiveCall
 from .exceptions import describe, rebuild, reported, with_members
 from .failures import call_anew, still_stands
+from .from_thread import Runner
 from .matching import Function, digest, label_of
 from .mismatches import require_new
 from .questions import open_question, typed
@@ -32,7 +32,7 @@ from .step_info import StepInfo
 
 Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
 
-_OPAQUE = (b"?", b'"?"')  # the sketches of a part of `deps`, and of an object that cannot be stored
+_OPAQUE = (b"?", b'"?"')  # how a part of `deps` is serialized, and an object that cannot be stored
 
 
 class Options(NamedTuple):
@@ -45,24 +45,18 @@ class Options(NamedTuple):
     undoes_nothing: bool = False
     last: bool = False  # the task ends right after it, with none of the user's code in between
     stable: bool = False  # its name and arguments are the same on every try
-    harmless: bool = False  # it only works something out, so it can repeat nothing
+    harmless: bool = False  # it is a pure function, so repeating it does no harm
     untyped: bool = False  # its result goes to a model as text, so what `recover` finds need not be of its type
-    resend: Retry | None = None  # it is idempotent, and past these tries a reply lost under its key leaves it in doubt
-    about: Any = None  # for an observer
+    resend: Retry | None = None  # how often an idempotent step is sent again after a lost reply, before it is in doubt
+    about: Any = None  # passed to telemetry
 
 
 class Step:
     def __init__(
-        self,
-        calling: Calling,
-        name: str,
-        fn: Any,
-        args: tuple[Any, ...],
-        options: Options,
-        runner: Runner | None = None,
+        self, active: ActiveCall, name: str, fn: Any, args: tuple[Any, ...], options: Options, runner: Runner | None
     ) -> None:
-        self._calling = calling
-        self._attempt = attempt = calling.attempt
+        self._active = active
+        self._attempt = attempt = active.attempt
         if not callable(fn):
             if inspect.iscoroutine(fn):
                 fn.close()
@@ -70,61 +64,62 @@ class Step:
         check_name("A step's name", name, GraphError)
         self._name, self._fn, self._args, self._options = name, fn, args, options
         self._process = attempt.process
-        # A plain node's steps run on its own thread, where its connections work, unless they have to be left behind.
+        # A plain node's steps run on its own thread, where its connections work, unless a timeout may abandon them.
         self._runner = runner if runner and options.timeout is None else self._process.threads.run
         self._returns = options.returns if options.returns is not None else _return_type(fn)
         self._codec: Codec = attempt.host.codec.knowing(self._returns)
-        self._objects: dict[str, Any] = {}  # the arguments that its key does not cover whole
-        self._original: Exception | None = None
-        self._unsure: Exception | None = None  # why the try that has just ended left no outcome
-        self._lost: Exception | None = None  # why its key could not be given out
-        self._try = 0
+        self._objects: dict[str, Any] = {}  # the arguments that hold objects which a fingerprint cannot cover
+        self._raised: Exception | None = None
+        self._unknown_because: Exception | None = None  # why the try that has just ended left no outcome
+        self._post_error: Exception | None = None  # why its `Begin` record could not be stored
+        self._try_number = 0
         self._identity: str | None = None  # its idempotency key, if it is being made anew
-        self._facts: dict[str, Any] = {}  # for the record of its outcome
-        self._has_begun = self._is_cleared = False
+        self._outcome_fields: dict[str, Any] = {}  # extra fields for the record of its outcome
+        self._has_begun = False
         self.key = ""
 
     async def run(self) -> Any:
-        attempt, calling, options = self._attempt, self._calling, self._options
+        attempt, active, options = self._attempt, self._active, self._options
         self.key = key = await self._find()
         if not options.harmless:
             is_effect = not options.idempotent
-            if other := await require_new(calling, key, is_effect=is_effect, did_not_happen=self._did_not_happen):
+            if other := await require_new(active, key, is_effect=is_effect, did_not_happen=self._did_not_happen):
                 self._ask(f" It may be {other}.")
-        call = await calling.outcome(key, self._obtain, self._withdraw)
+        call = await active.outcome(key, self._obtain, self._withdraw)
         if call.result:
             what = f"result of step {self._name!r}"
             return attempt.replayed(self._codec, call.result[0], what, ", or name it in the step's returns=")
-        raise attempt.raising(key, self._rebuilt(call.error)) from self._original
+        raise attempt.note_raised(key, self._rebuilt(call.error)) from self._raised
 
     async def _find(self) -> str:
         attempt, fn, options = self._attempt, self._fn, self._options
         bound = [*fn.args, *chain(*sorted(fn.keywords.items()))] if isinstance(fn, functools.partial) else []
         arguments = [*self._args, *bound]
-        sketches = list(map(attempt.fingerprints.sketch, arguments))
-        self._objects = {str(index): arguments[index] for index, each in enumerate(sketches) if b'"?"' in each}
+        serialized = list(map(attempt.fingerprints.serialize, arguments))
+        self._objects = {str(index): arguments[index] for index, each in enumerate(serialized) if b'"?"' in each}
         captured = function = None
         if not options.stable:
-            captured = attempt.surroundings.capture(fn, self._objects)
-            function = Function(label_of(fn), functools.partial(attempt.surroundings.also_calls, fn))
-        return await self._calling.find(
+            captured = attempt.captures.capture(fn, self._objects)
+            function = Function(label_of(fn), functools.partial(attempt.captures.also_calls, fn))
+        return await self._active.find(
             self._name,
-            digest(sketches),
+            digest(serialized),
             captured=captured,
             function=function,
-            has_arguments=any(each not in _OPAQUE for each in sketches),
+            has_arguments=any(each not in _OPAQUE for each in serialized),
             call_id=options.call_id,
             undoes_nothing=options.undoes_nothing,
             doubt=None if options.harmless else self._doubt,
         )
 
     async def _obtain(self) -> None:
+        """Go on until the step has an outcome: wait for an answer, apply one, settle a doubt, or call the function."""
         attempt, key = self._attempt, self.key
         while not (call := attempt.call(key)).has_outcome or call.doubt:
             attempt.require_running()
             if call.question:
-                await attempt.commit_decisions()
-                await self._calling.park(key, lambda: attempt.call(key).question is None)
+                await attempt.commit_before_effect()
+                await self._active.park(key, lambda: attempt.call(key).question is None)
             elif call.answer and call.answer[0]["outcome"] != "retry":
                 self._accept(call.answer[0])
                 await attempt.commit()
@@ -134,12 +129,12 @@ class Step:
                 await attempt.commit()
             elif await self._may_start():
                 self._check_limits()
-                self._has_begun = self._is_cleared = True
+                self._has_begun = True
                 await attempt.shielded(self._perform())
 
     def _check_limits(self) -> None:
-        """So that a loop inside one node stops too. A step that cleans up is let through."""
-        if not self._options.harmless and not self._calling.handling:
+        """Checked at each step, so that a loop inside one node stops too. A clean-up is let through."""
+        if not self._options.harmless and not self._active.handling:
             try:
                 self._attempt.host.budget.check()
             except LimitExceeded as error:
@@ -147,7 +142,7 @@ class Step:
 
     def _withdraw(self, timeout: int) -> None:
         if self._has_begun or self.key in self._attempt.task.calls:
-            self._calling.withdraw(self.key, timeout)
+            self._active.withdraw(self.key, timeout)
 
     async def settle(self) -> bool:
         """Find out what became of a call in doubt. True if it did not happen; else record an outcome or ask."""
@@ -161,24 +156,25 @@ class Step:
             return False
         if outcome is None:
             self._ask(trouble)
-        elif outcome.kind == "retry" and self._is_new_to_the_copy():
+        elif outcome.kind == "retry" and self._is_unknown_to_backup():
             self._ask(" Its recover function knows nothing of this key, but the original may have used another.")
         elif outcome.kind == "done":
             self._record_result(outcome.value)
         elif outcome.kind == "failed":
             attempt.record(self.key, records.Error(reported(outcome.value)))
-        elif self._unsure:
-            self._record_error(self._unsure, harmless=True)
+        elif self._unknown_because:
+            self._record_error(self._unknown_because, harmless=True)
         else:
             return True
         return False
 
     def _in_doubt(self) -> bool:
+        """Whether an earlier try may have taken effect, so that the function must not simply be called again."""
         call = self._attempt.call(self.key)
         if self._options.idempotent:
             resend = self._options.resend
             is_lost = resend and call.open and call.keyed and (call.tries >= resend.attempts or call.lingering)
-            return bool(is_lost) or self._is_new_to_the_copy()
+            return bool(is_lost) or self._is_unknown_to_backup()
         if self._is_restored():
             return True
         return call.open or (
@@ -186,24 +182,26 @@ class Step:
         )
 
     def _is_restored(self) -> bool:
-        """Whether the original of this run, which is a backup's copy, may have made this call."""
-        return self._attempt.host.is_restored and not self._is_cleared
+        """Whether this run was restored from a backup, so that the original may have made this call since."""
+        return self._attempt.host.is_restored and not self._has_begun
 
-    def _is_new_to_the_copy(self) -> bool:
-        """The original may have come here another way, as a model does, and made the call under another key."""
+    def _is_unknown_to_backup(self) -> bool:
+        """Whether the backup has no trace of this call. The original may then have made it under another key."""
         call = self._attempt.call(self.key)
         return self._is_restored() and not (call.tries or call.keyed or call.error or self._options.harmless)
 
     def _rebuilt(self, error: Json) -> Exception:
-        seen = [type(each) for each in with_members(self._original)] if self._original else []
-        return rebuild(self._codec, error, [*seen, *self._attempt.surroundings.classes_near(self._fn)])
+        seen = [type(each) for each in with_members(self._raised)] if self._raised else []
+        return rebuild(self._codec, error, [*seen, *self._attempt.captures.classes_near(self._fn)])
 
     async def _may_start(self) -> bool:
         """Wait out a retry's delay, and an earlier try that is still running. False if that one settled the call."""
         attempt, call = self._attempt, self._attempt.call(self.key)
         until = call.until
-        if self._unsure:
-            until = retry_at(self._options.resend, self._unsure, call.tries, self._process.clock(), random.random())
+        if self._unknown_because:
+            until = retry_at(
+                self._options.resend, self._unknown_because, call.tries, self._process.clock(), random.random()
+            )
         if until is not None:
             await attempt.host.pause(until)
         if call.lingering:
@@ -215,14 +213,15 @@ class Step:
         return True
 
     async def _perform(self) -> None:
+        """Make one try: commit the intent, call the function, and commit its outcome."""
         attempt, key, options, fn = self._attempt, self.key, self._options, self._fn
         info, was_keyed = StepInfo(self._name, attempt, key), attempt.call(key).keyed
-        # An earlier try gave out its key and has no outcome. An error now, such as a refused connection, is not one.
+        # An earlier try gave out its key and has no outcome. An error now says nothing about that try.
         is_unsettled = was_keyed and not (attempt.call(key).error or attempt.call(key).answer)
         if wrap := self._process.wrap_step:
             fn = wrap(info, fn, options.idempotent)
         if not options.harmless:
-            attempt.act()
+            attempt.consume_signals()
         if not options.idempotent:
             attempt.record(key, records.Call())
             attempt.performing[key] = self.settle
@@ -230,38 +229,44 @@ class Step:
         else:
             if not was_keyed and (options.resend or not (options.stable or options.call_id)):
                 if self._name in self._process.key_readers:
-                    attempt.decide(key, records.Begin())
+                    attempt.record_before_effect(key, records.Begin())
                 else:
-                    info._before_key_is_read = functools.partial(
-                        self._post_begin, attempt.complete(key, records.Begin())
-                    )
-            await attempt.commit_decisions()
+                    begin = attempt.complete(key, records.Begin())
+                    info._before_key_is_read = functools.partial(self._post_begin, begin)
+            await attempt.commit_before_effect()
         if not attempt.host.is_surely_ours() and not await attempt.host.confirm_ownership():
             attempt.suspend()
-        self._unsure, self._try = None, attempt.call(key).tries
-        self._identity = attempt.call(key).identity or attempt.origin(key).get("identity")
-        lingering = attempt.call(key).lingering  # a thread that this try leaves behind may yet read the key
+        call = attempt.call(key)
+        self._unknown_because, self._try_number, self._identity = (
+            None,
+            call.tries,
+            call.identity or attempt.origin(key).get("identity"),
+        )
+        lingering = call.lingering  # a thread that this try leaves behind may yet read the key
+        timer = None if options.timeout is None else asyncio.timeout(options.timeout)
         try:
             with attempt.host.observing(info, options.about) as report:
-                async with asyncio.timeout(options.timeout) as timer:
+                async with timer or nullcontext():
                     try:
                         report(value := await self._invoke(fn, info))
                     finally:
                         info._before_key_is_read = None
-                        self._note_facts(was_keyed or info._key_was_read or attempt.call(key).lingering != lingering)
+                        self._note_outcome_fields(
+                            was_keyed or info._key_was_read or attempt.call(key).lingering != lingering
+                        )
         except Exception as error:
-            cause = self._timeout() if timer.expired() else error
-            is_lost = timer.expired() or _says_unknown(error)
+            timed_out = timer is not None and timer.expired()
+            cause, is_lost = self._timeout() if timed_out else error, timed_out or _is_outcome_unknown(error)
             if not options.idempotent and is_lost:
-                self._unsure = cause
+                self._unknown_because = cause
             elif options.resend and (is_unsettled or (is_lost and info._key_was_read)):
-                self._unsure = cause
+                self._unknown_because = cause
                 attempt.record(key, records.Call(keyed=True))
             else:
                 self._record_error(cause)
         except Suspended:
-            if self._lost:
-                attempt.lose(self._lost)
+            if self._post_error:
+                attempt.give_up_run(self._post_error)
                 attempt.suspend()
             raise
         except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
@@ -275,7 +280,7 @@ class Step:
         call = attempt.call(key)
         if call.result or call.error:
             outcome = (call.result[0], None) if call.result else (UNSET, call.error)
-            # If it is too late for the journal, it is not too late to say what happened.
+            # If this process has lost the run, the outcome still reaches the next owner as mail.
             attempt.host.if_next_commit_fails(lambda: self._post_late(*outcome))
         if not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
@@ -289,7 +294,7 @@ class Step:
         try:
             mail = attempt.host.mailbox.post(attempt.address(key), begin)
         except PerdureError as error:
-            self._lost = error
+            self._post_error = error
             raise Suspended from error
         if running_loop() is attempt.loop:
             self._process.key_readers.add(self._name)
@@ -297,14 +302,12 @@ class Step:
         else:
             call_soon(attempt.loop, attempt.take_posted, key, mail)
 
-    def _note_facts(self, keyed: bool) -> None:
-        call, captured = self._attempt.call(self.key), self._calling.wanted.captured
-        self._facts = {} if keyed == call.keyed else {"keyed": keyed}
-        if (
-            captured
-            and (same := self._attempt.surroundings.capture(self._fn, self._objects, again=captured)) != captured
-        ):
-            self._facts["captured"] = same
+    def _note_outcome_fields(self, keyed: bool) -> None:
+        call, captured = self._attempt.call(self.key), self._active.query.captured
+        self._outcome_fields = {} if keyed == call.keyed else {"keyed": keyed}
+        unchanged = captured and self._attempt.captures.capture(self._fn, self._objects, again=captured)
+        if unchanged != captured:
+            self._outcome_fields["captured"] = unchanged
 
     async def _invoke(self, fn: Any, info: StepInfo) -> Any:
         attempt = self._attempt
@@ -336,28 +339,27 @@ class Step:
         with suppress(NotStorable):
             if error is None:
                 return self._post_late(self._codec.encode(work.result()))
-        if not isinstance(error, Exception) or (not self._options.idempotent and _says_unknown(error)):
+        if not isinstance(error, Exception) or (not self._options.idempotent and _is_outcome_unknown(error)):
             return None
         return self._post_late(error=self._describe(error))
 
     def _post_late(self, value: Json = UNSET, error: Json = None) -> asyncio.Future[None]:
-        late = records.Late(self._try, self._identity, value, error)
+        late = records.Late(self._try_number, self._identity, value, error)
         return self._attempt.host.mailbox.post_late(self._attempt.address(self.key), late)
 
     def _record_result(self, value: Any) -> None:
         try:
-            self._attempt.record(
-                self.key, records.Result(self._codec.encode(value, f"the result of {self._name!r}"), **self._facts)
-            )
+            encoded = self._codec.encode(value, f"the result of {self._name!r}")
+            self._attempt.record(self.key, records.Result(encoded, **self._outcome_fields))
         except NotStorable as error:
             self._attempt.fail(error)
 
     def _record_error(self, error: Exception, *, harmless: bool = False) -> None:
         failures = self._attempt.call(self.key).failures + 1
         until = retry_at(self._options.retry, error, failures, self._process.clock(), random.random())
-        self._original, self._unsure = error, None
+        self._raised, self._unknown_because = error, None
         described = self._describe(error) | ({"repeatable": True} if harmless else {})
-        self._attempt.record(self.key, records.Error(described, until=until, **self._facts))
+        self._attempt.record(self.key, records.Error(described, until=until, **self._outcome_fields))
 
     def _describe(self, error: Exception) -> Json:
         repeatable = self._options.idempotent or covers(self._options.retry, error)
@@ -420,11 +422,11 @@ class Step:
             event = "had not begun when the backup was made, but may have since"
         if call.error:
             event = f"failed with {summary(self._rebuilt(call.error))}"
-        if self._unsure and _says_unknown(self._unsure):
-            event = f"raised {summary(self._unsure)}"
+        if self._unknown_because and _is_outcome_unknown(self._unknown_because):
+            event = f"raised {summary(self._unknown_because)}"
         prompt = f"Step {self._name!r} {event}, and may have taken effect.{trouble} Did it?"
         schema = (self._returns is not None and schema_of(self._returns)) or {}
-        # A service has not seen the key of a step that never began, whatever that did under another name.
+        # No service has seen the key of a step that never began, so showing that key would mislead.
         body = self._question(prompt, schema) | ({} if began else {"key": None})
         open_question(attempt, self.key, call.doubt or body, rejected)
 
@@ -461,7 +463,7 @@ class Step:
         return shown
 
 
-def _says_unknown(error: Exception) -> bool:
+def _is_outcome_unknown(error: Exception) -> bool:
     return any(isinstance(member, OutcomeUnknown) for member in with_members(error))
 
 

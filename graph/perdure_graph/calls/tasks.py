@@ -75,7 +75,7 @@ async def _try(attempt: Attempt, node: Node) -> BaseException | None:
         error = TimeoutError(f"Node {node.name!r} took longer than its timeout of {node.timeout} seconds.")
     error = attempt.fatal_error or error
     if attempt.suspended and not attempt.fatal_error:
-        if not attempt.stale and not host.stopping:
+        if not attempt.has_new_mail and not host.stopping:
             attempt.record_suspension(attempt.until)
         return None
     if error is None:
@@ -120,7 +120,7 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
         raise
     except BaseException as raised:
         current = asyncio.current_task()
-        if attempt.evicted and current:
+        if attempt.was_cancelled and current:
             current.uncancel()
         if isinstance(raised, asyncio.CancelledError) and current and current.cancelling():
             raise

@@ -11,33 +11,33 @@ from perdure_checkpoint.errors import InvalidInput
 from ..errors import GraphError, check_name
 from ..progress import WAIT_FOR, name_in, records
 from ..redaction import scrubbed
+from .active_call import ActiveCall
 from .attempt import Attempt
-from .calling import Calling
 from .questions import close_and_read_mail, deadline, typed
 
 log = logging.getLogger("perdure")
 
 
-async def sleep(calling: Calling, seconds: float) -> None:
-    attempt = calling.attempt
+async def sleep(active: ActiveCall, seconds: float) -> None:
+    attempt = active.attempt
     # Not matched by length, which is often worked out from the present time.
-    key = await calling.find("ctx.sleep", attempt.fingerprints.of([]), has_arguments=False)
+    key = await active.find("ctx.sleep", attempt.fingerprints.of([]), has_arguments=False)
 
     async def obtain() -> None:
         if key not in attempt.task.calls:
             attempt.record(key, records.Wait(deadline(attempt, seconds)))
             await attempt.commit()
         if not (call := attempt.call(key)).result:
-            await calling.park(key, lambda: call.ended, call.until)
-            attempt.decide(key, records.Result(None))
+            await active.park(key, lambda: call.ended, call.until)
+            attempt.record_before_effect(key, records.Result(None))
 
-    await calling.outcome(key, obtain)
+    await active.outcome(key, obtain)
 
 
-async def wait_for(calling: Calling, name: str, timeout: float | None, annotation: Any) -> Any:
+async def wait_for(active: ActiveCall, name: str, timeout: float | None, annotation: Any) -> Any:
     check_name("A signal's name", name, GraphError)
-    attempt = calling.attempt
-    key = await calling.find(WAIT_FOR, attempt.fingerprints.of([name]))
+    attempt = active.attempt
+    key = await active.find(WAIT_FOR, attempt.fingerprints.of([name]))
     codec = attempt.host.codec.knowing(annotation)
 
     outcome: dict[str, Json] = {}
@@ -53,7 +53,7 @@ async def wait_for(calling: Calling, name: str, timeout: float | None, annotatio
             if key not in attempt.task.calls or attempt.call(key).deaf:
                 await listen()
             call = attempt.call(key)
-            await calling.park(key, lambda: attempt.call(key).answer, call.until)
+            await active.park(key, lambda: attempt.call(key).answer, call.until)
             if not call.answer:
                 if not call.ended:
                     attempt.record(key, records.Ended())
@@ -67,11 +67,11 @@ async def wait_for(calling: Calling, name: str, timeout: float | None, annotatio
             except InvalidInput as error:
                 _set_aside(attempt, key, name, str(error))
 
-    call = await calling.outcome(key, obtain, partial(_withdraw, attempt, key, name))
-    if not call.result:  # only now, so that a signal with no result is one that the node has never seen
-        attempt.decide(key, records.Result(outcome))
+    call = await active.outcome(key, obtain, partial(_withdraw, attempt, key, name))
+    if not call.result:  # recorded last, so that a signal with no result is one that the node has never seen
+        attempt.record_before_effect(key, records.Result(outcome))
     if call.wakes and call.ended > attempt.last_effect:
-        attempt.borrowed.append(key)
+        attempt.unconsumed_signals.append(key)
     assert call.result
     if "value" in call.result[0]:
         return attempt.replayed(codec, call.result[0]["value"], f"value of the signal {name!r}")
@@ -81,7 +81,7 @@ async def wait_for(calling: Calling, name: str, timeout: float | None, annotatio
 
 
 async def stop_listening(attempt: Attempt) -> None:
-    """Before a task finishes: the signals that its leftover waits were given, or are about to be, go back."""
+    """Before a task finishes, withdraw its unfinished waits, so that their signals go back to the thread."""
     waits = [(key, call) for key, call in attempt.task.calls.items() if name_in(key) == WAIT_FOR]
     if leftover := [(key, call) for key, call in waits if call.subject and not call.result]:
         for key, call in leftover:
@@ -100,5 +100,5 @@ def _set_aside(attempt: Attempt, key: str, name: str, why: str) -> None:
 
 
 def _withdraw(attempt: Attempt, key: str, name: str, timeout: int = 0) -> None:
-    attempt.decide(key, records.Withdraw(timeout, signal=name))
+    attempt.record_before_effect(key, records.Withdraw(timeout, signal=name))
     attempt.host.flush()

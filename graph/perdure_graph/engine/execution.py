@@ -147,7 +147,7 @@ class Execution:
         for child in self.running_children:
             child.stop(grace=grace)
         for attempt in self.attempts.values():
-            attempt.pulse()
+            attempt.wake_waiters()
         self._loop.call_soon(self.dispatch)
 
     def descends_from(self, run_id: str) -> bool:

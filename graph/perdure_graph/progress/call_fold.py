@@ -14,7 +14,9 @@ from perdure_checkpoint.codec import Json
 
 from . import records
 
+# The names that begin the keys of calls other than steps. They are stored.
 ASK, APPROVE, WAIT_FOR = "ctx.ask", "ctx.approve", "ctx.wait_for"
+EMIT, SPEND, NOW, NEW_UUID = "ctx.emit", "ctx.spend", "ctx.now", "ctx.uuid"
 READ, WRITE = "ctx.store.read", "ctx.store.write"
 TIMER = "ctx.timer"  # an asyncio timer that expired
 REPORTED = "Failed"  # the type of a failure that a person or a `recover` function reports

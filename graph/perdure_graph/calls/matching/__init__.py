@@ -6,28 +6,28 @@ captures      what a step closes over; `functions` reads its code, and `leaves` 
 lanes         the node's coroutines
 """
 
-from .captures import Captured, Surroundings
+from .captures import Captured, CaptureReader
 from .fingerprints import Fingerprints, digest
 from .functions import label_of
-from .lanes import THREADS, Lane, Lanes, State, Timeout, is_the_engines
+from .lanes import THREADS, Lane, Lanes, State, Timeout, is_engine_coroutine
 from .leaves import is_credential
-from .matcher import Function, Matcher, Wanted, named_stem
+from .matcher import Function, Matcher, RecordQuery, named_stem
 
 __all__ = [
     "THREADS",
+    "CaptureReader",
     "Captured",
     "Fingerprints",
     "Function",
     "Lane",
     "Lanes",
     "Matcher",
+    "RecordQuery",
     "State",
-    "Surroundings",
     "Timeout",
-    "Wanted",
     "digest",
     "is_credential",
-    "is_the_engines",
+    "is_engine_coroutine",
     "label_of",
     "named_stem",
 ]

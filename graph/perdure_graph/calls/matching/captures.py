@@ -1,4 +1,4 @@
-"""What a step is about besides its plain arguments: its closure, its defaults, its `self`, and ordinary objects.
+"""What identifies a step besides its plain arguments: its closure, its defaults, its `self`, and ordinary objects.
 
 `lambda: pay(who)` is another call for each payee, so `who` must count. But the same places hold clients, counters and
 lists of results, which differ on every try and must not. So each variable is read into `leaves`. Two calls agree unless
@@ -48,19 +48,19 @@ def _other_values(captured: Captured, other: Captured) -> set[str]:
     return {leaf for leaves in unshared for leaf in leaves.values()}
 
 
-class Surroundings:
-    """What all of a node's calls share, and so tells none of them apart: all that was there before the node began."""
+class CaptureReader:
+    """Reads what a node's steps capture. What existed before the node began is shared, so it identifies no call."""
 
     def __init__(self, node: Any, is_shared: Callable[[Any], bool]) -> None:
         self._node, self._is_shared = node, is_shared
-        self._names: dict[int, str] = {}  # of long-lived objects, by their address
+        self._names: dict[int, str] = {}  # of long-lived objects, by their `id`
         self._modules_read: set[int] = set()
-        # The leaves that steps have changed, which a replay finds as they were. Each object is kept with its address.
+        # The leaves that steps have changed, by the object's `id`. The object is kept so that its id is not reused.
         self._altered: dict[int, tuple[Any, set[str]]] = {}
         self._labels: dict[str, set[str]] = {}
 
     def capture(self, fn: Any, objects: Mapping[str, Any], *, again: Captured | None = None) -> Captured:
-        """With `again`, only what is still as it was then: a step's own changes say nothing of which call it was."""
+        """With `again`, keep only the leaves that are unchanged since then, as a replay will not see the changes."""
         captured = {}
         for variable, value in (*self._variables(fn, "", set()), *objects.items()):
             if self._is_shared(value):

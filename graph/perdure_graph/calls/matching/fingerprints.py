@@ -12,18 +12,18 @@ class Fingerprints:
     def __init__(self, deps: Any, state: Any) -> None:
         """`state` is the node's argument, which cannot change, and which many of its coroutines may be given."""
         self._deps, self._state = deps, state
-        self._sketch_of_state: bytes | None = None
+        self._serialized_state: bytes | None = None
 
     def of(self, values: Sequence[Any]) -> str:
-        return digest([self.sketch(value) for value in values])
+        return digest([self.serialize(value) for value in values])
 
-    def sketch(self, value: Any) -> bytes:
+    def serialize(self, value: Any) -> bytes:
         if self.is_from_deps(value):
             return b"?"
         if value is not self._state:
             return canonical_bytes(value)
-        self._sketch_of_state = self._sketch_of_state or canonical_bytes(value)
-        return self._sketch_of_state
+        self._serialized_state = self._serialized_state or canonical_bytes(value)
+        return self._serialized_state
 
     def is_from_deps(self, value: Any) -> bool:
         """Whether a value is the Runtime's `deps` or a part of it, which is neither stored nor compared."""
@@ -34,5 +34,5 @@ class Fingerprints:
         return value is deps or any(value is part for part in parts)
 
 
-def digest(sketches: Sequence[bytes]) -> str:
-    return hashlib.blake2b(b"\0".join(sketches), digest_size=8).hexdigest()
+def digest(serialized: Sequence[bytes]) -> str:
+    return hashlib.blake2b(b"\0".join(serialized), digest_size=8).hexdigest()

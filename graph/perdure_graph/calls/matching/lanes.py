@@ -23,7 +23,7 @@ from ...current import CURRENT, INSIDE_STEP, is_our_module
 
 THREADS = "t"  # the place of all the threads that a plain node starts, which cannot be told apart
 
-_MOST_LOOKED_AT = 1000
+_MAX_PARTS = 1000
 
 
 class State(Enum):
@@ -50,11 +50,11 @@ class Timeout(Protocol):
 class Lane:
     def __init__(self, parent: "Lane | None", place: str, fingerprint: str, coroutine: Any = None) -> None:
         self.parent, self.place, self.fingerprint = parent, place, fingerprint
-        self.former_fingerprint: str | None = None  # as format 1 took it: at the first call, and not at birth
+        self.former_fingerprint: str | None = None  # as format 1 took it: at its first call, and not when it started
         self.state = State.RUNNING
         self.task: asyncio.Task[Any] | None = None
-        self.number = 0  # in order of birth
-        self.started = 0  # coroutines
+        self.number = 0  # in the order that lanes started
+        self.started = 0  # how many coroutines it has started
         self.children = 0  # those of them that are alive
         self.handling: BaseException | None = None  # the exception that its parent was handling when it started it
         self.sleeps_until = 0.0  # in `asyncio.sleep`, by the loop's clock
@@ -65,9 +65,9 @@ class Lane:
         self.timed_out = 0  # which of the timeouts around it has just expired, counting from the outermost
         self.passed = 0  # it has gone past its records up to this position
         self.follows: tuple[str, str | None] | None = None  # the lane whose record it took last, if not its own
-        self.strayed = False  # it is doing other work than it recorded
+        self.has_diverged = False  # it is doing other work than it recorded
         # A task that is nothing but a ctx call, as `gather` makes, has the fingerprint of the lane that started it.
-        self.is_bare = coroutine is not None and not isinstance(coroutine, CoroutineType)
+        self.is_single_call = coroutine is not None and not isinstance(coroutine, CoroutineType)
         self.code: CodeType | None = None
         self.variables: dict[str, Any] = {}
         self._globals: dict[str, Any] = {}
@@ -102,7 +102,7 @@ class Lane:
         return self.code is other.code and self.is_worker and other.is_worker
 
     def may_be_locked_out_by(self, holder: "Lane") -> bool:
-        """Whether both have a lock or semaphore that is taken. asyncio does not say who holds one, or waits for it."""
+        """Whether both can reach a lock or semaphore that is taken. This is a guess, as asyncio names no holder."""
         ours = [lock for lane in self.lineage() for lock in lane.locks if lock.locked()]
         theirs = [lock for lane in holder.lineage() for lock in lane.locks]
         return any(holder.parent is None or lock in theirs for lock in ours)
@@ -110,7 +110,7 @@ class Lane:
     @cached_property
     def is_worker(self) -> bool:
         names = set(self.code.co_names if self.code else ())
-        # A coroutine that puts back what it got only borrows from the queue.
+        # A coroutine that puts back what it got uses the queue as a pool, and is no worker.
         takes = bool(names & {"get", "get_nowait"}) and not names & {"put", "put_nowait"}
         return "task_done" in names or (takes and bool(self._within_reach(asyncio.Queue)))
 
@@ -145,7 +145,7 @@ class Lanes:
         self.by_place = {"": self.main}
         self.by_fingerprint = {"": [self.main]}
         self._by_task: dict[Any, Lane] = {main: self.main} if main else {}
-        self._being_born: list[Lane] = []
+        self._starting: list[Lane] = []
         self.by_job: dict[str, Lane] = {}
         self._jobs_taken: Counter[str] = Counter()
 
@@ -155,12 +155,12 @@ class Lanes:
 
     def running(self) -> Lane | None:
         """The lane whose own code is running, if any."""
-        lane = self._known()
+        lane = self._current_if_known()
         return lane if lane and lane.state is State.RUNNING else None
 
     def current(self) -> Lane:
         """The lane that is making a call. A task that no lane was seen to start counts as the main lane's."""
-        if lane := self._known():
+        if lane := self._current_if_known():
             return lane
         task = asyncio.current_task()
         assert task
@@ -169,23 +169,23 @@ class Lanes:
     def start(self, coroutine: Any, create_task: Callable[[], asyncio.Task[Any]]) -> asyncio.Task[Any]:
         """Create a task, as a new lane if the node's own code asked for it."""
         parent = self.running()
-        if not parent or is_the_engines(coroutine) or (self._being_born and self._being_born[-1].parent is parent):
+        if not parent or is_engine_coroutine(coroutine) or (self._starting and self._starting[-1].parent is parent):
             return create_task()
         lane = self._add(parent, coroutine)
         lane.handling = sys.exception() or parent.handling
-        self._being_born.append(lane)  # an eager task begins to run before it is returned
+        self._starting.append(lane)  # an eager task begins to run before it is returned
         try:
             task = create_task()
         except BaseException:
             self._end(lane, State.CANCELLED)
             raise
         finally:
-            self._being_born.pop()
+            self._starting.pop()
         self._adopt(lane, task)
         return task
 
-    def lend(self, task: Any, *, own_thread: bool) -> None:
-        """Count a task that makes one call for a plain node as that node, or as its other threads."""
+    def run_for_thread(self, task: Any, *, own_thread: bool) -> None:
+        """Count a task that makes one call for a plain node as the main lane, or as the lane of its other threads."""
         if not own_thread and THREADS not in self.by_place:
             self._register(Lane(self.main, THREADS, ""))
         self._by_task[task] = self.by_place["" if own_thread else THREADS]
@@ -208,8 +208,8 @@ class Lanes:
             if lane.former_fingerprint != lane.fingerprint:
                 self.by_fingerprint.setdefault(lane.former_fingerprint, []).append(lane)
 
-    def _known(self) -> Lane | None:
-        return self._by_task.get(asyncio.current_task()) or (self._being_born[-1] if self._being_born else None)
+    def _current_if_known(self) -> Lane | None:
+        return self._by_task.get(asyncio.current_task()) or (self._starting[-1] if self._starting else None)
 
     def _add(self, parent: Lane, coroutine: Any) -> Lane:
         lane = Lane(parent, f"{parent.place}.{parent.started}".lstrip("."), parent.fingerprint, coroutine)
@@ -250,7 +250,7 @@ class Lanes:
         self._changed()
 
 
-def is_the_engines(coroutine: Any) -> bool:
+def is_engine_coroutine(coroutine: Any) -> bool:
     frame = getattr(coroutine, "cr_frame", None)
     return frame is not None and is_our_module(frame.f_globals.get("__name__"))
 
@@ -269,4 +269,4 @@ def _with_parts(values: Iterable[Any], *, entries: bool = True) -> Iterator[Any]
         yield value
         parts = value if entries and isinstance(value, dict) else getattr(value, "__dict__", None)
         if isinstance(parts, dict) and not isinstance(value, ModuleType | type):
-            yield from list(islice(parts.values(), _MOST_LOOKED_AT))
+            yield from list(islice(parts.values(), _MAX_PARTS))

@@ -27,19 +27,20 @@ _MOST_READ, _MOST_KEPT, _DEEPEST = 100, 12, 5  # for each variable: values, sepa
 _LEAST_SHARE = 8  # of those values, for each of several containers
 _MOST_BYTES = 1024 * 1024  # of one text or array; of a larger one, the two ends are read
 _IDS = ("id", "pk", "_id", "uuid")
+# Narrower than the pattern for redaction: a name that matches here no longer tells two calls apart.
 _CREDENTIAL = re.compile(
     r"(^|_)(api_?key|secret(_key)?|password|passwd|credentials?|auth|authorization|headers|cookies|jwt"
     r"|(access|api|auth|bearer|refresh|session)_token)$",
     re.IGNORECASE,
 )
-_OF_ONE_TRY = re.compile(r"(^|_)(correlation|trace|span)_?id$", re.IGNORECASE)
-_PROGRESS = re.compile(r"status|state|stage|phase|error|updated|modified|etag|ed(_at|_on|_by)?$", re.IGNORECASE)
-_WHOSE = re.compile(r"account|tenant|customer|merchant|organi[sz]ation|behalf", re.IGNORECASE)
+_TRACE_ID = re.compile(r"(^|_)(correlation|trace|span)_?id$", re.IGNORECASE)
+_STATUS_FIELD = re.compile(r"status|state|stage|phase|error|updated|modified|etag|ed(_at|_on|_by)?$", re.IGNORECASE)
+_ACCOUNT_HEADER = re.compile(r"account|tenant|customer|merchant|organi[sz]ation|behalf", re.IGNORECASE)
 _TEMPORARY = re.compile(r"(?<=[/\\])tmp[a-z0-9_]{8}\b")  # as `tempfile` names things
-_MACHINERY = ("asyncio", "threading", "queue", "concurrent", "multiprocessing", "logging", "unittest")
+_RESOURCE_PACKAGES = ("asyncio", "threading", "queue", "concurrent", "multiprocessing", "logging", "unittest")
 
 
-class Neighbourhood(Protocol):
+class NodeScope(Protocol):
     def is_long_lived(self, value: Any) -> bool: ...
 
     def is_users(self, cls: type) -> bool: ...
@@ -50,8 +51,8 @@ def is_credential(name: object) -> bool:
 
 
 def is_incidental(name: object) -> bool:
-    """Whether a variable or field is, by its name, no part of what a step is about."""
-    return is_credential(name) or (isinstance(name, str) and bool(_OF_ONE_TRY.search(name)))
+    """Whether a name marks a credential or a trace id, which can change between tries of the same call."""
+    return is_credential(name) or (isinstance(name, str) and bool(_TRACE_ID.search(name)))
 
 
 def is_scalar(value: Any) -> bool:
@@ -62,114 +63,112 @@ def leaves_of_scalar(value: Any) -> Leaves:
     return {"0": digest} if (digest := _hash_of_scalar(value)) else {}
 
 
-def leaves_of(value: Any, neighbourhood: Neighbourhood, used: frozenset[str], *, shallow: bool) -> Leaves:
+def leaves_of(value: Any, scope: NodeScope, used: frozenset[str], *, shallow: bool) -> Leaves:
     """`used` has the names that the step mentions, and so the methods that it may call."""
     leaves: Leaves = {}
     # It may be shared with threads that change it, or be a library's mapping that fails when it is read.
     with suppress(Exception):
-        _Reader(neighbourhood, used, 1 if shallow else _DEEPEST).read("", value, leaves, _DEEPEST)
+        _Reader(scope, used, 1 if shallow else _DEEPEST).read("", value, leaves, _DEEPEST)
     return _shortened(leaves)
 
 
-class _Live(Exception):
-    """A library's object holds a connection, a lock or the like. It is a client, and nothing in it counts."""
+class _IsClient(Exception):
+    """Raised inside a library's object that holds a connection or a lock. It is a client, so it is not read."""
 
 
 class _Reader:
-    def __init__(self, neighbourhood: Neighbourhood, used: frozenset[str], levels: int) -> None:
-        self._neighbourhood, self._used, self._floor, self._room = neighbourhood, used, _DEEPEST - levels, _MOST_READ
+    def __init__(self, scope: NodeScope, used: frozenset[str], levels: int) -> None:
+        self._scope, self._used, self._floor, self._budget = scope, used, _DEEPEST - levels, _MOST_READ
         self._in_library = 0
-        self._met_live = False
+        self._has_resource = False
 
     def read(self, path: str, value: Any, leaves: Leaves, level: int) -> None:
-        self._room -= 1
+        self._budget -= 1
         cls = type(value)
         if is_scalar(value):
             leaves.update({path: digest} if (digest := _hash_of_scalar(value)) else {})
         elif isinstance(value, type | ModuleType | FunctionType) or _is_our_class(cls):
             pass
-        elif package_of(cls.__module__) in _MACHINERY or (path and self._neighbourhood.is_long_lived(value)):
-            self._live()
+        elif package_of(cls.__module__) in _RESOURCE_PACKAGES or (path and self._scope.is_long_lived(value)):
+            self._found_resource()
         elif (data := _bytes_of(value)) is not None:
             leaves[path] = _hash(data)
         elif level <= self._floor:
             pass
         elif isinstance(value, Mapping):
             entries = dict(islice(value.items(), _MOST_READ))
-            leaves.update(
-                {f"{path}{{": _hash(canonical_bytes(key)) for key in islice(entries, 1)} if len(entries) == 1 else {}
-            )
+            if len(entries) == 1:
+                leaves[f"{path}{{"] = _hash(canonical_bytes(*entries))
             self._read_fields(path, entries, leaves, level)
         elif isinstance(value, AbstractSet):
-            leaves[f"{path}{{{len(value)}"] = _hash(
-                canonical_bytes(frozenset(value if len(value) < _MOST_READ else ()))
-            )
+            members = frozenset(value if len(value) < _MOST_READ else ())
+            leaves[f"{path}{{{len(value)}"] = _hash(canonical_bytes(members))
         elif (fields := _contents(value)) is not None:
             self._read_fields(path, fields, leaves, level)
-        elif self._neighbourhood.is_users(cls):
-            self._read_users_object(path, value, leaves, level)
+        elif self._scope.is_users(cls):
+            self._read_user_object(path, value, leaves, level)
         else:
-            self._read_librarys_object(path, value, leaves, level)
+            self._read_library_object(path, value, leaves, level)
 
     def _read_fields(self, path: str, fields: dict[Any, Any], leaves: Leaves, level: int) -> None:
         if any(fields.get(name) is not None and is_scalar(fields[name]) for name in _IDS):
-            fields = {name: value for name, value in fields.items() if _says_which_row(name, value)}
+            fields = {name: value for name, value in fields.items() if _identifies_row(name, value)}
         names = [name for name in fields if type(name) is int or (is_scalar(name) and not is_incidental(name))]
         containers = [name for name in names if not is_scalar(fields[name])]
         for name in names:  # scalars first, and then a share for each container, so that no long list hides the rest
             if is_scalar(fields[name]):
-                self._read_within(self._room, f"{path}.{name}", fields[name], leaves, level)
+                self._read_within(self._budget, f"{path}.{name}", fields[name], leaves, level)
         for index, name in enumerate(containers):
-            share = self._room if self._in_library else max(self._room // (len(containers) - index), _LEAST_SHARE)
-            self._read_within(min(share, self._room), f"{path}.{name}", fields[name], leaves, level)
+            share = self._budget if self._in_library else max(self._budget // (len(containers) - index), _LEAST_SHARE)
+            self._read_within(min(share, self._budget), f"{path}.{name}", fields[name], leaves, level)
 
-    def _read_within(self, room: int, path: str, value: Any, leaves: Leaves, level: int) -> None:
-        if room <= 0 and self._in_library:
-            raise _Live
-        if room > 0:
-            kept, self._room = self._room - room, room
+    def _read_within(self, budget: int, path: str, value: Any, leaves: Leaves, level: int) -> None:
+        if budget <= 0 and self._in_library:
+            raise _IsClient
+        if budget > 0:
+            kept, self._budget = self._budget - budget, budget
             try:
                 self.read(path, value, leaves, level - 1)
             finally:
-                self._room += kept
+                self._budget += kept
 
-    def _read_users_object(self, path: str, value: Any, leaves: Leaves, level: int) -> None:
+    def _read_user_object(self, path: str, value: Any, leaves: Leaves, level: int) -> None:
         cls: type = type(value)
         by_step, by_any = changing_attributes(cls, self._used), changing_attributes(cls)
-        met_live_before, self._met_live = self._met_live, False
+        had_resource, self._has_resource = self._has_resource, False
         own = {path: _hash(cls.__name__.encode())}
         self._read_fields(path, {k: v for k, v in attributes_of(value).items() if k not in by_step}, own, level)
         # A client may have been used elsewhere, and its token is a credential. A card's token says which card.
-        dropped = by_any if self._met_live else frozenset[str]()
-        dropped |= {name for name in ("token", "_token") if self._met_live or by_step or name in by_any}
+        dropped = by_any if self._has_resource else frozenset[str]()
+        dropped |= {name for name in ("token", "_token") if self._has_resource or by_step or name in by_any}
         prefixes = tuple(f"{path}.{name}." for name in dropped)
         leaves.update({where: leaf for where, leaf in own.items() if not f"{where}.".startswith(prefixes)})
-        self._met_live |= met_live_before
+        self._has_resource |= had_resource
 
-    def _read_librarys_object(self, path: str, value: Any, leaves: Leaves, level: int) -> None:
+    def _read_library_object(self, path: str, value: Any, leaves: Leaves, level: int) -> None:
         fields, own = attributes_of(value), dict[str, str]()
         if not hasattr(value, "__dict__") and not fields:
-            self._live()
+            self._found_resource()
             return
         self._in_library += 1
         try:
             self._read_fields(path, fields, own, level)
             leaves.update(own)
-        except _Live:
+        except _IsClient:
             if self._in_library > 1:
                 raise
-            self._met_live = True
+            self._has_resource = True
         finally:
             self._in_library -= 1
         if isinstance(headers := fields.get("headers", fields.get("_headers")), Mapping):
             leaves.update(
-                {f"{path}:{k}": _hash(canonical_bytes(v)) for k, v in headers.items() if _WHOSE.search(str(k))}
+                {f"{path}:{k}": _hash(canonical_bytes(v)) for k, v in headers.items() if _ACCOUNT_HEADER.search(str(k))}
             )
 
-    def _live(self) -> None:
-        self._met_live = True
+    def _found_resource(self) -> None:
+        self._has_resource = True
         if self._in_library:
-            raise _Live
+            raise _IsClient
 
 
 def _contents(value: Any) -> dict[Any, Any] | None:
@@ -198,11 +197,11 @@ def _contents(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _says_which_row(name: Any, value: Any) -> bool:
-    """A row that is read again may show what earlier steps have changed. The rows of a join share their id."""
+def _identifies_row(name: Any, value: Any) -> bool:
+    """Whether a field identifies a row. Steps may change its status, and an id is not enough after a join."""
     if name in _IDS or (isinstance(name, str) and name.endswith("_id")):
         return is_scalar(value) and value != ""
-    return isinstance(value, str | UUID) and value != "" and not _PROGRESS.search(str(name))
+    return isinstance(value, str | UUID) and value != "" and not _STATUS_FIELD.search(str(name))
 
 
 def _is_our_class(cls: type) -> bool:
@@ -212,7 +211,7 @@ def _is_our_class(cls: type) -> bool:
 
 
 def _hash_of_scalar(value: Any) -> str | None:
-    """None for what says nothing of which call it is: no value yet, or a reading of the clock."""
+    """None for values that do not identify a call: None itself, and a reading of the clock."""
     if type(value) is str or isinstance(value, PurePath):
         text = str(value)
         ends = text if len(text) <= _MOST_BYTES else text[: _MOST_BYTES // 2] + text[-_MOST_BYTES // 2 :]

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from ...progress import WRITE, CallState, is_denial, is_step_or_child, name_in, records
+from ...progress import EMIT, WRITE, CallState, is_denial, is_step_or_child, name_in, records
 from .captures import Captured, agree
 from .lanes import THREADS, Lane, Lanes, State
 
@@ -32,13 +32,13 @@ class Function(NamedTuple):
     has_rival: Callable[[str], bool]  # whether the node has another function too, with that label
 
 
-class Wanted(NamedTuple):
+class RecordQuery(NamedTuple):
     """A call that is looking for its record."""
 
     lane: Lane
     stem: str
     captured: Captured | None = None
-    has_arguments: bool = True  # plain ones, which say what it is about
+    has_arguments: bool = True  # whether it has any that a fingerprint covers
     arguments: str | None = None  # with a call_id, their fingerprint
     function: Function | None = None
 
@@ -48,11 +48,11 @@ class Wanted(NamedTuple):
 
     @property
     def has_subject(self) -> bool:
-        """Whether anything says what it is about, so that an equal call is likely to be the same call."""
+        """Whether it has arguments or captured values, so that an equal call is likely to be the same call."""
         return self.has_arguments or any((self.captured or {}).values())
 
     def fits(self, call: CallState) -> bool:
-        """Whether a record with its stem captured the same. Format 1 noted nothing of that."""
+        """Whether a record with the same stem has the same function and captured values. Format 1 stored neither."""
         if self.function and call.place is not None:
             recorded = call.function or self.name
             if recorded != self.function.label and self.function.has_rival(recorded):
@@ -65,13 +65,15 @@ class Wanted(NamedTuple):
 class Matcher:
     def __init__(self, calls: dict[str, CallState], lanes: Lanes, now: Callable[[], float]) -> None:
         self._calls, self._lanes, self._now = calls, lanes, now
-        self.given: dict[str, records.Origin] = {}  # the keys given out so far, each with what a first record must say
+        self.origins: dict[
+            str, records.Origin
+        ] = {}  # the keys given out so far, each with what a first record must say
         self.unused: Keys = OrderedDict()
         self._by_name: dict[str, Keys] = {}
         self._by_stem: dict[str, Keys] = {}
         self._by_lane: dict[tuple[str, str, str | None], Keys] = {}
         self._by_job: dict[tuple[str, str], Keys] = {}
-        self._steps: Keys = OrderedDict()  # with children and denials: all that a new effect may be at odds with
+        self._steps: Keys = OrderedDict()  # unused steps, children and denials: what a new effect may conflict with
         self._next: dict[str, int] = {}
         self._lanes_of_stem: dict[str, set[str]] = {}
         for key in sorted(calls, key=lambda key: (calls[key].began, int(key.rpartition("#")[2]))):
@@ -86,47 +88,47 @@ class Matcher:
 
     # Giving out keys.
 
-    def own(self, wanted: Wanted) -> str | None:
+    def own_record(self, query: RecordQuery) -> str | None:
         """The record that the calling lane made itself."""
-        lane, stem = wanted.lane, wanted.stem
+        lane, stem = query.lane, query.stem
         if self._has_format_1:
             self._lanes.note_former_fingerprint(lane)
         if not self._by_stem.get(stem):
             return None
         of_job = self._by_job.get((stem, lane.job), ()) if lane.job else ()
-        if key := next((key for key in of_job if wanted.fits(self._calls[key])), None):
+        if key := next((key for key in of_job if query.fits(self._calls[key])), None):
             return key
         if lane.follows:  # a worker stays with the records of the job that it has taken over
-            later = (key for key in self._fitting(wanted, *lane.follows) if self._calls[key].began > lane.passed)
+            later = (key for key in self._records_of_lane(query, *lane.follows) if self._calls[key].began > lane.passed)
             if key := next(later, None):
                 return key
         names = [(lane.fingerprint, lane.place), (lane.former_fingerprint, None), (lane.fingerprint, None)]
-        return next((key for name in names for key in self._fitting(wanted, *name)), None)
+        return next((key for name in names for key in self._records_of_lane(query, *name)), None)
 
-    def free(self, wanted: Wanted) -> str | None:
+    def free_record(self, query: RecordQuery) -> str | None:
         """A record of another lane that this call may take."""
-        return next((key for key in self._equal(wanted) if self._may_take(self._calls[key], wanted)), None)
+        return next((key for key in self._equal_records(query) if self._may_take(self._calls[key], query)), None)
 
     def take(self, key: str, lane: Lane | None = None) -> bool:
-        """Take a record, unless another call has."""
+        """Mark a record as used by this lane. False if there is no such record, or another call has it."""
         if key not in self.unused:
             return False
         for keys in (*self._indexes(key), self._steps):
             keys.pop(key, None)
-        self.given[key], call = {}, self._calls[key]
+        self.origins[key], call = {}, self._calls[key]
         if lane:
             is_own = call.place in (None, lane.place) or (call.lane == lane.fingerprint and not lane.is_worker)
             lane.passed, lane.follows = call.began, None if is_own else (call.lane, call.place)
         return True
 
-    def new(self, wanted: Wanted) -> str:
+    def new_key(self, query: RecordQuery) -> str:
         """A key that has no record."""
-        lane, stem = wanted.lane, wanted.stem
+        lane, stem = query.lane, query.stem
         while True:
             self._next[stem] = self._next.get(stem, 0) + 1
             if (key := f"{stem}#{self._next[stem]}") not in self._calls:
                 break
-        self.given[key] = origin = records.Origin(format=records.FORMAT)
+        self.origins[key] = origin = records.Origin(format=records.FORMAT)
         if lane.fingerprint:
             origin["lane"] = lane.fingerprint
         if lane.place:
@@ -135,28 +137,28 @@ class Matcher:
             origin["job"] = lane.job
         if lane.children:
             origin["beside"] = True
-        if wanted.function and wanted.function.label not in ("", wanted.name):
-            origin["function"] = wanted.function.label
-        if wanted.captured:
-            origin["captured"] = wanted.captured
-        if wanted.arguments:
-            origin["arguments"] = wanted.arguments
+        if query.function and query.function.label not in ("", query.name):
+            origin["function"] = query.function.label
+        if query.captured:
+            origin["captured"] = query.captured
+        if query.arguments:
+            origin["arguments"] = query.arguments
         return key
 
-    def next_of(self, stem: str) -> str:
-        """For calls whose records are interchangeable."""
+    def next_key(self, stem: str) -> str:
+        """The next recorded key with this stem, or a new one. For calls such as `emit`, whose lane does not matter."""
         if key := next(iter(self._by_stem.get(stem, ())), None):
             self.take(key)
             return key
-        return self.new(Wanted(Lane(None, "", ""), stem))
+        return self.new_key(RecordQuery(Lane(None, "", ""), stem))
 
-    def passed_over(self, wanted: Wanted) -> str | None:
-        """For a call with no record, its lane's next record of the same name, which that lane has now gone past."""
-        lane = wanted.lane
-        for key in self.unused_of(wanted.name):
+    def skip_record(self, query: RecordQuery) -> str | None:
+        """For a call with no record, mark its lane as past its next record of that name, and return that key."""
+        lane = query.lane
+        for key in self.unused_of(query.name):
             call = self._calls[key]
             if call.began > lane.passed and self._owner(call) is lane:
-                lane.passed, lane.strayed = call.began, lane.strayed or wanted.has_subject
+                lane.passed, lane.has_diverged = call.began, lane.has_diverged or query.has_subject
                 return key
         return None
 
@@ -167,11 +169,11 @@ class Matcher:
         return bool(self._by_stem.get(stem))
 
     def is_replaying_format_1(self, lane: Lane) -> bool:
-        """Whether a lane has yet to come to a call that it made in format 1, and so has been here before."""
+        """Whether a lane still has format 1 records ahead of it, which shows that it has run this code before."""
         if not self._has_format_1:
             return False
         self._lanes.note_former_fingerprint(lane)
-        ahead = (self._calls[key] for key in self.unused if not key.startswith("ctx.emit#"))
+        ahead = (self._calls[key] for key in self.unused if name_in(key) != EMIT)
         return any(
             call.place is None
             and not (call.aside or 0 < call.began <= lane.passed)
@@ -181,42 +183,42 @@ class Matcher:
 
     # What a call that has no record of its own must wait for.
 
-    def rivals(self, wanted: Wanted) -> Iterator[Lane]:
+    def rivals(self, query: RecordQuery) -> Iterator[Lane]:
         """The lanes that have the first claim to a record which is equal to this call, unless another is free."""
-        if not self.free(wanted):
-            for key in self._equal(wanted):
+        if not self.free_record(query):
+            for key in self._equal_records(query):
                 call = self._calls[key]
                 is_effect = call.is_effect or key.startswith(WRITE)
-                if (wanted.has_subject or is_effect) and (keeper := self.keeper(call)) is not wanted.lane:
-                    yield from [keeper] if self._is_coming(keeper, call, wanted.lane) else ()
+                if (query.has_subject or is_effect) and (expected := self.expected_lane(call)) is not query.lane:
+                    yield from [expected] if self._is_coming(expected, call, query.lane) else ()
 
-    def conflicts(self, wanted: Wanted, *, is_effect: bool) -> Iterator[str]:
+    def conflicts(self, query: RecordQuery, *, is_effect: bool) -> Iterator[str]:
         """The unused records that a new step or child could be a repeat of, or could overturn."""
-        same_name = (key for key in self.unused_of(wanted.name) if key in self._steps)
-        others = (key for key in self._steps if name_in(key) != wanted.name)
+        same_name = (key for key in self.unused_of(query.name) if key in self._steps)
+        others = (key for key in self._steps if name_in(key) != query.name)
         for key in chain(same_name, others):
-            if self._is_at_odds(key, wanted, is_effect) and not self._belongs_elsewhere(key, wanted):
+            if self._conflicts_with(key, query, is_effect) and not self._belongs_elsewhere(key, query):
                 yield key
 
     def claimants(self, keys: Iterable[str], asker: Lane) -> Iterator[Lane]:
         """The lanes that may yet come for any of these records."""
-        is_anyones = is_above = False
+        is_open_to_all = is_above = False
         for key in keys:
-            keeper = self.keeper(call := self._calls[key])
-            if keeper is not asker and self._is_coming(keeper, call, asker):
-                yield keeper
-            is_anyones |= keeper is asker or keeper.strayed or keeper.is_worker or not keeper.is_alive
-            is_anyones |= self._owner(call) is None
-            is_above |= keeper.is_above(asker)  # which may come to it once another of its coroutines has won a race
-        for lane in self._lanes.living if is_anyones or is_above else ():
-            if not is_anyones and (lane.children or lane.place == THREADS):
+            expected = self.expected_lane(call := self._calls[key])
+            if expected is not asker and self._is_coming(expected, call, asker):
+                yield expected
+            is_open_to_all |= expected is asker or expected.has_diverged or expected.is_worker or not expected.is_alive
+            is_open_to_all |= self._owner(call) is None
+            is_above |= expected.is_above(asker)  # which may come to it once another of its coroutines has won a race
+        for lane in self._lanes.living if is_open_to_all or is_above else ():
+            if not is_open_to_all and (lane.children or lane.place == THREADS):
                 continue
             is_at_work = lane.state not in (State.PARKED, State.WITHDRAWN) and not self._is_locked_out(lane, asker)
             if lane.place == THREADS or (lane is not asker and is_at_work and not self._waits_for(lane, asker)):
                 yield lane
 
-    def keeper(self, call: CallState) -> Lane:
-        """The lane that made a record, or else the nearest that could still start that lane."""
+    def expected_lane(self, call: CallState) -> Lane:
+        """The lane that should replay a record: the one that made it, or the nearest that could still start it."""
         return self._owner(call) or self._nearest_above(call.place or "")
 
     def _nearest_above(self, place: str) -> Lane:
@@ -229,7 +231,7 @@ class Matcher:
         return lane.sleeps_until > self._now()
 
     def _owner(self, call: CallState) -> Lane | None:
-        """The same lane; else one with the same fingerprint; else the one in its place, if that one is new."""
+        """This attempt's lane for a record: the one with its place and fingerprint, its fingerprint, or its place."""
         lanes = self._lanes
         placed = None if call.place is None else lanes.by_place.get(call.place)
         if placed and placed.fingerprint == call.lane:
@@ -242,29 +244,33 @@ class Matcher:
             return next((lane for lane in alike if lane.is_alive), alike[0])
         return placed if placed and placed.fingerprint not in self._recorded_lanes else None
 
-    def _may_take(self, call: CallState, wanted: Wanted) -> bool:
-        lane, owner = wanted.lane, self._owner(call)
+    def _may_take(self, call: CallState, query: RecordQuery) -> bool:
+        """Whether a call may take an equal record of another lane, because that lane will not come for it."""
+        lane, owner = query.lane, self._owner(call)
         if owner is None:
-            keeper = self.keeper(call)
+            expected = self.expected_lane(call)
             if call.place is None and lane.parent and lane.former_fingerprint not in self._recorded_lanes:
                 return True  # format 1 has no places, so it is in any new lane's
-            return (wanted.has_subject or lane.is_worker) and (keeper is lane or keeper.is_above(lane))
+            return (query.has_subject or lane.is_worker) and (expected is lane or expected.is_above(lane))
         is_exact = (owner.place, owner.fingerprint) == (call.place, call.lane)
         if owner is lane or owner.shares_work_with(lane) or (call.lane == lane.fingerprint and not is_exact):
             return True
         if owner.state is State.CANCELLED:  # the loser of a race, whose calls were its own
             return False
         if owner.is_above(lane):
-            return not call.beside and not self.sleeps(owner) and (wanted.has_subject or call.is_effect)
-        has_moved_on = not owner.is_alive or owner.strayed or (owner.is_bare and owner.state is not State.RUNNING)
-        return has_moved_on and (wanted.has_subject or owner.code is lane.code)
+            return not call.beside and not self.sleeps(owner) and (query.has_subject or call.is_effect)
+        has_moved_on = (
+            not owner.is_alive or owner.has_diverged or (owner.is_single_call and owner.state is not State.RUNNING)
+        )
+        return has_moved_on and (query.has_subject or owner.code is lane.code)
 
-    def _is_coming(self, keeper: Lane, call: CallState, asker: Lane) -> bool:
-        if keeper.place == THREADS:
+    def _is_coming(self, expected: Lane, call: CallState, asker: Lane) -> bool:
+        """Whether a lane can still reach its record. It cannot if it is blocked by the lane that asks."""
+        if expected.place == THREADS:
             return True
-        if keeper.is_above(asker) and not call.beside and self._waits_for(keeper, asker):
+        if expected.is_above(asker) and not call.beside and self._waits_for(expected, asker):
             return False
-        return keeper.is_alive and not self._is_locked_out(keeper, asker)
+        return expected.is_alive and not self._is_locked_out(expected, asker)
 
     def _waits_for(self, lane: Lane, asker: Lane) -> bool:
         return lane.is_above(asker) and lane.state is State.RUNNING and not self.sleeps(lane)
@@ -272,14 +278,15 @@ class Matcher:
     def _is_locked_out(self, lane: Lane, asker: Lane) -> bool:
         return lane.state is State.RUNNING and not self.sleeps(lane) and lane.may_be_locked_out_by(asker)
 
-    def _is_at_odds(self, key: str, wanted: Wanted, is_effect: bool) -> bool:
-        call, has_same_name = self._calls[key], name_in(key) == wanted.name
-        if _NAMED in key:  # which no call but its own can be, unless its name or its id was changed
-            is_named = _NAMED in wanted.stem
+    def _conflicts_with(self, key: str, query: RecordQuery, is_effect: bool) -> bool:
+        """Whether an unused record could be this call with other arguments or another name, or forbids it."""
+        call, has_same_name = self._calls[key], name_in(key) == query.name
+        if _NAMED in key:  # a record with a call_id conflicts only if the code renamed the call or dropped its id
+            is_named = _NAMED in query.stem
             if is_named:
-                is_renamed = _stem(key).rpartition("#")[2] == wanted.stem.rpartition("#")[2]
-                return is_renamed and call.arguments == wanted.arguments and not call.aside
-            return has_same_name and call.arguments == wanted.stem.rpartition("#")[2]
+                is_renamed = _stem(key).rpartition("#")[2] == query.stem.rpartition("#")[2]
+                return is_renamed and call.arguments == query.arguments and not call.aside
+            return has_same_name and call.arguments == query.stem.rpartition("#")[2]
         if call.fatal and call.repeatable and not call.keyed:  # a call with other arguments may take its place
             return False
         if call.aside:
@@ -289,37 +296,37 @@ class Matcher:
         if call.is_effect and is_effect:
             return True
         # After a race, any step shows which way the node went.
-        return wanted.lane.started > 0 and call.has_outcome and self._owner(call) is wanted.lane
+        return query.lane.started > 0 and call.has_outcome and self._owner(call) is query.lane
 
-    def _belongs_elsewhere(self, key: str, wanted: Wanted) -> bool:
+    def _belongs_elsewhere(self, key: str, query: RecordQuery) -> bool:
         """Whether a record is surely not this call's, under other arguments or another name."""
-        call, lane = self._calls[key], wanted.lane
-        owner = self._owner(call) or self.keeper(call)
+        call, lane = self._calls[key], query.lane
+        owner = self._owner(call) or self.expected_lane(call)
         if owner is lane or (owner.is_above(lane) and not self._owner(call)):
-            return bool(call.withdrawn) and name_in(key) != wanted.name
+            return bool(call.withdrawn) and name_in(key) != query.name
         if owner.state is State.CANCELLED and not owner.is_worker:
             return True
-        if not owner.is_alive or owner.strayed or owner.is_above(lane) or owner.place == THREADS:
+        if not owner.is_alive or owner.has_diverged or owner.is_above(lane) or owner.place == THREADS:
             return False
-        if name_in(key) != wanted.name and not owner.is_worker:
+        if name_in(key) != query.name and not owner.is_worker:
             return True
-        # Each lane may make this very call, or a job may have moved to this lane. Records of several lanes would tell.
-        is_equal = _stem(key) == wanted.stem and wanted.fits(call)
-        if is_equal and call.is_effect and wanted.has_subject and len(self._lanes_of_stem[wanted.stem]) < 2:
+        # If only one lane recorded this effect, its job may have moved here. If several did, each makes its own.
+        is_equal = _stem(key) == query.stem and query.fits(call)
+        if is_equal and call.is_effect and query.has_subject and len(self._lanes_of_stem[query.stem]) < 2:
             return False
         return self._is_locked_out(owner, lane)
 
-    def _equal(self, wanted: Wanted) -> Iterator[str]:
-        return (key for key in self._by_stem.get(wanted.stem, ()) if self._suits(self._calls[key], wanted))
+    def _equal_records(self, query: RecordQuery) -> Iterator[str]:
+        return (key for key in self._by_stem.get(query.stem, ()) if self._is_available(self._calls[key], query))
 
-    def _fitting(self, wanted: Wanted, fingerprint: str | None, place: str | None) -> Iterator[str]:
-        keys = self._by_lane.get((wanted.stem, fingerprint or "", place), ()) if fingerprint is not None else ()
-        return (key for key in keys if self._suits(self._calls[key], wanted))
+    def _records_of_lane(self, query: RecordQuery, fingerprint: str | None, place: str | None) -> Iterator[str]:
+        keys = self._by_lane.get((query.stem, fingerprint or "", place), ()) if fingerprint is not None else ()
+        return (key for key in keys if self._is_available(self._calls[key], query))
 
-    def _suits(self, call: CallState, wanted: Wanted) -> bool:
+    def _is_available(self, call: CallState, query: RecordQuery) -> bool:
         holder = self._lanes.by_job.get(call.job) if call.job else None
-        is_anothers = holder and holder is not wanted.lane and holder.is_alive and holder.job == call.job
-        return not is_anothers and wanted.fits(call)
+        is_reserved = holder and holder is not query.lane and holder.is_alive and holder.job == call.job
+        return not is_reserved and query.fits(call)
 
     def _indexes(self, key: str) -> list[Keys]:
         call, stem = self._calls[key], _stem(key)

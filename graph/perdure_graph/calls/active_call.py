@@ -1,4 +1,4 @@
-"""One `ctx` call in progress: it finds the call's record, and hands over its outcome when its turn has come."""
+"""One `ctx` call in progress: it finds the call's record, and returns its outcome in the recorded order."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,12 +9,12 @@ from perdure_checkpoint.codec import Json
 
 from ..current import INSIDE_STEP
 from ..errors import GraphError, ReplayMismatch, check_name
-from ..progress import CallState, is_step_or_child, records
-from .attempt import Attempt, Made
-from .matching import Captured, Function, State, Wanted, named_stem
+from ..progress import WAIT_FOR, CallState, is_step_or_child, name_in, records
+from .attempt import Attempt, MadeCall
+from .matching import Captured, Function, RecordQuery, State, named_stem
 
 
-class Calling:
+class ActiveCall:
     def __init__(self, attempt: Attempt) -> None:
         if attempt.is_inside_step:
             name = INSIDE_STEP.get().name
@@ -25,7 +25,7 @@ class Calling:
         self.attempt = attempt
         self.lane = lane = attempt.lanes.current()
         self.handling = attempt.handling(lane)
-        self.wanted = Wanted(lane, "")
+        self.query = RecordQuery(lane, "")
         self._keys: list[str] = []
         self._lock: asyncio.Lock | None = None
 
@@ -33,7 +33,7 @@ class Calling:
         pacer, lane = self.attempt.pacer, self.lane
         lane.state, lane.sleeps_until, lane.timed_out = State.WORKING, 0.0, 0
         pacer.working += 1
-        pacer.stir()
+        pacer.note_activity()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -44,7 +44,7 @@ class Calling:
             pacer.left(key)
         if self._lock:
             self._lock.release()
-        pacer.stir()
+        pacer.note_activity()
 
     async def find(
         self,
@@ -58,53 +58,52 @@ class Calling:
         undoes_nothing: bool = False,
         doubt: Callable[[str], Json] | None = None,
     ) -> str:
-        """The key of this call, which has a record if the call was made before."""
+        """Return this call's key: that of its record if it was made before, or else a new one."""
         attempt, matcher = self.attempt, self.attempt.matcher
-        self.wanted = wanted = Wanted(self.lane, f"{name}#{fingerprint}", captured, has_arguments, None, function)
+        self.query = query = RecordQuery(self.lane, f"{name}#{fingerprint}", captured, has_arguments, None, function)
         if call_id is not None:
             key = await self._named(name, fingerprint, call_id)
         else:
-            found = matcher.own(wanted)
-            if not found and matcher.has_unused(wanted.stem):
-                if wanted.has_subject:
-                    matcher.passed_over(wanted)
-                await attempt.pacer.let_others_match(self.lane, lambda: matcher.rivals(wanted))
-                found = matcher.free(wanted)
+            found = matcher.own_record(query)
+            if not found and matcher.has_unused(query.stem):
+                if query.has_subject:
+                    matcher.skip_record(query)
+                await attempt.pacer.let_others_match(self.lane, lambda: matcher.rivals(query))
+                found = matcher.free_record(query)
             if not found:
                 await attempt.pacer.await_recorded_timers(self.lane)
-            key = found or matcher.new(wanted)
+            key = found or matcher.new_key(query)
         self.adopt(key)
         if self.handling and not undoes_nothing and is_step_or_child(key):
             attempt.origin(key)["cleanup"] = True
-        attempt.made.append(Made(key, self.lane, self.handling, undoes_nothing, doubt))
+        attempt.calls_made.append(MadeCall(key, self.lane, self.handling, undoes_nothing, doubt))
         return key
 
     def adopt(self, key: str) -> None:
-        """Make a key this call's."""
+        """Claim a key for this call, so that no other call is matched with its record."""
         if self.attempt.matcher.take(key, self.lane):
             self.attempt.pacer.progressed()
         self.attempt.pacer.entered(self.lane, key)
         self._keys.append(key)
 
     async def _named(self, name: str, fingerprint: str, given_id: str) -> str:
-        attempt, matcher, unnamed = self.attempt, self.attempt.matcher, self.wanted
+        """The key of a call with a `call_id`. Calls with the same id take turns, and must have the same arguments."""
+        attempt, matcher, unnamed = self.attempt, self.attempt.matcher, self.query
         check_name("A call_id", given_id, GraphError)
         stem = named_stem(name, attempt.fingerprints.of([given_id]))
-        self.wanted, key = Wanted(self.lane, stem, arguments=fingerprint), f"{stem}#1"
-        if key not in attempt.task.calls and key not in matcher.given:
+        self.query, key = RecordQuery(self.lane, stem, arguments=fingerprint), f"{stem}#1"
+        if key not in attempt.task.calls and key not in matcher.origins:
             # The call may have been recorded before the code gave it an id.
-            if not self.lane.is_worker and (earlier := matcher.own(unnamed)):
+            if not self.lane.is_worker and (earlier := matcher.own_record(unnamed)):
                 return earlier
-            matcher.new(self.wanted)
+            matcher.new_key(self.query)
         lock = attempt.named_calls.setdefault(key, asyncio.Lock())
-        if lock.locked():  # by the same call, from another coroutine
-            attempt.pacer.working -= 1
-            try:
-                await lock.acquire()
-            finally:
-                attempt.pacer.working += 1
-        else:
+        is_taken = lock.locked()  # by the same call in another coroutine, and waiting for that is not work
+        attempt.pacer.working -= is_taken
+        try:
             await lock.acquire()
+        finally:
+            attempt.pacer.working += is_taken
         self._lock, call = lock, attempt.call(key)
         recorded = call.arguments or attempt.origin(key).get("arguments")
         if recorded != fingerprint and call.fatal and call.repeatable and attempt.task.edited:
@@ -125,31 +124,28 @@ class Calling:
     async def outcome(
         self, key: str, obtain: Callable[[], Awaitable[None]], withdraw: Callable[[int], None] | None = None
     ) -> CallState:
-        """Have `obtain` bring about the call's outcome, then wait for its turn. If the node gives up, record that."""
+        """Run `obtain` to get the outcome, then wait for its turn. If the node cancels the call, record that."""
         attempt, pacer = self.attempt, self.attempt.pacer
         before = attempt.call(key)
         # An outcome from an earlier try has its place in the order. But format 1 gave signals to a race's losers too.
-        was_known = (
-            before.has_outcome
-            and not before.withdrawn
-            and not (before.place is None and key.startswith("ctx.wait_for#"))
-        )
+        is_format_1_wait = before.has_outcome and before.place is None and name_in(key) == WAIT_FOR
+        was_known = before.has_outcome and not before.withdrawn and not is_format_1_wait
         try:
-            if attempt.call(key).withdrawn:
+            if before.withdrawn:
                 await pacer.await_withdrawal(self.lane, key)
-                attempt.decide(key, records.Revive())
+                attempt.record_before_effect(key, records.Revive())
             await obtain()
             await pacer.take_turn(self.lane, key)
         except asyncio.CancelledError:
-            attempt.given_up[key] = len(attempt.made)
-            is_nodes_doing = not attempt.is_over and not (attempt.timer and attempt.timer.expired())
-            if is_nodes_doing and not was_known and not attempt.call(key).withdrawn:
+            attempt.given_up[key] = len(attempt.calls_made)
+            by_node = not attempt.is_over and not (attempt.timer and attempt.timer.expired())
+            if by_node and not was_known and not attempt.call(key).withdrawn:
                 (withdraw or partial(self.withdraw, key))(self._timeout_to_blame())
             raise
         return attempt.call(key)
 
     def withdraw(self, key: str, timeout: int) -> None:
-        self.attempt.decide(key, records.Withdraw(timeout))
+        self.attempt.record_before_effect(key, records.Withdraw(timeout))
         self.attempt.host.flush()
 
     def _timeout_to_blame(self) -> int:
