@@ -167,7 +167,7 @@ def test_an_old_worker_leaves_what_old_code_queued_on_a_new_thread_for_a_new_wor
 @pytest.mark.parametrize("limit", [None, 2])
 def test_a_list_of_runs_leaves_out_one_that_is_deleted_meanwhile(rt, workspace, limit):
     def list_then_delete(**options):
-        rows = rt._backend.runs(**options)
+        rows = rt._async._backend.runs(**options)
         if any(row.thread == "b" for row in rows):
             rt.delete_thread("b")
         return rows
@@ -175,7 +175,7 @@ def test_a_list_of_runs_leaves_out_one_that_is_deleted_meanwhile(rt, workspace, 
     for thread in "abc":
         rt.run(chain(says(thread)), {}, thread=thread)
     with Runtime(workspace) as reader:
-        reader._backend.runs = list_then_delete
+        reader._async._backend.runs = list_then_delete
         assert [run.thread for run in reader.runs(limit=limit)] == ["c", "a"]
 
 
