@@ -18,6 +18,7 @@ from perdure_checkpoint.system import call_soon, running_loop
 from ..current import INSIDE_STEP
 from ..definition import Retry, covers, is_async, retry_at, unwrapped
 from ..errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, summary
+from ..introspection import label_of
 from ..progress import records
 from ..redaction import HIDDEN
 from ..runs import Outcome, schema_of
@@ -25,7 +26,7 @@ from .active_call import ActiveCall
 from .exceptions import describe, rebuild, reported, with_members
 from .failures import call_anew, still_stands
 from .from_thread import Runner
-from .matching import Function, digest, label_of
+from .matching import Function, digest
 from .mismatches import require_new
 from .questions import open_question, typed
 from .step_info import StepInfo

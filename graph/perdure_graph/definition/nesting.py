@@ -39,7 +39,7 @@ def into(ctx: NodeContext, field: str, value: Any) -> dict[str, Any]:
 
 
 def writing(node: F, output: Any, **functions: Any) -> F:
-    """Check the arguments of `as_node`, and note the field, so that a mistake shows before anything is paid for."""
+    """Check the arguments of `as_node`, and note its output field, so that a mistake shows before the graph runs."""
     for name, fn in functions.items():
         if fn is not None and not callable(fn):
             raise GraphError(f"as_node takes a function as {name}, as in {name}=lambda state: ..., not {fn!r:.60}.")
@@ -92,7 +92,7 @@ def sharing_state(parent: "Graph[Any]", child: "Graph[Any]") -> NodeFunction:
 
 
 def _starting_values(child: "Graph[Any]", given: Any) -> dict[str, Any]:
-    """With its defaults, which are no change to the fields that a `Send` left out."""
+    """The child's first state, with its defaults, so that a default is not taken for a change by the child."""
     plan = child._planned()
     return plan.schema.first(plan.read_input(copy.deepcopy(given)))
 

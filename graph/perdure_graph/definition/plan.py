@@ -1,4 +1,4 @@
-"""A graph made ready to run: checked, with its state's validators built and its functions understood."""
+"""A graph made ready to run: checked, with its state's validators built and its functions' signatures read."""
 
 import dataclasses
 import enum
@@ -13,7 +13,8 @@ from perdure_checkpoint.codec import Codec, Json, brief, describe_type, hints_of
 from perdure_checkpoint.errors import PerdureError, did_you_mean
 
 from ..errors import GraphError
-from ..state import describe_members, names_used, schema_for, uses_heaps
+from ..introspection import cells_of, names_used
+from ..state import describe_members, schema_for, uses_heaps
 from .langgraph_hints import OF_A_NODES_PARAMETER
 from .nesting import field_written_by
 from .retry import Retry
@@ -57,9 +58,7 @@ class Node(NamedTuple):
         fn = unwrapped(self.fn)
         if isinstance(fn, types.FunctionType):
             yield from (fn.__globals__.get(name) for name in names_used(fn.__code__))
-            for cell in fn.__closure__ or ():
-                with suppress(ValueError):  # not assigned yet
-                    yield cell.cell_contents
+            yield from (value for _, _, value in cells_of(fn))
 
 
 class Router(NamedTuple):
@@ -88,17 +87,11 @@ class Plan:
                 self.always.setdefault(source, []).append([target])
         for router in graph._routers:
             self.routers.setdefault(router.source, []).append(router)
-        if graph._output is not None and graph._output not in schema.fields:
-            raise GraphError(
-                f"The output of graph {self.name!r} is the unknown field {graph._output!r}. "
-                + did_you_mean(graph._output, schema.fields)
-            )
-        for node in self.nodes.values():
-            if (field := field_written_by(node.fn)) is not None and field not in schema.fields:
-                raise GraphError(
-                    f"The output of node {node.name!r} is the unknown field {field!r}. "
-                    + did_you_mean(field, schema.fields)
-                )
+        outputs = {f"node {node.name!r}": field_written_by(node.fn) for node in self.nodes.values()}
+        for who, field in ({f"graph {self.name!r}": graph._output} | outputs).items():
+            if field is not None and field not in schema.fields:
+                hint = did_you_mean(field, schema.fields)
+                raise GraphError(f"The output of {who} is the unknown field {field!r}. {hint}")
         of_state = [field.annotation for field in schema.fields.values()]
         self._annotations = [PerdureError, *of_state, graph.State, *map(_argument_type, self.nodes.values())]
         self._codecs: dict[tuple[Any, ...], Codec] = {}
@@ -141,7 +134,7 @@ class Plan:
 def choices(codec: Codec, chosen: Any, targets: Sequence[str], who: str, aliases: dict[Any, str] | None = None) -> Json:
     """A router's or `goto`'s choice as it is stored: `[node]` for an edge, `[node, argument]` for a Send.
 
-    `[node, None, None]` passes over the only target of an empty list, on to what follows it.
+    An empty list with one possible target is `[node, None, None]`: that node is skipped, and what follows it runs.
     """
     items = chosen if isinstance(chosen, list | tuple) else [chosen]
     if len(items) > MAX_FAN_OUT:
@@ -186,6 +179,8 @@ def takes(fn: Any, *arguments: Any) -> bool:
 
 def unwrapped(fn: Any) -> Any:
     """The function behind partials, bound methods, decorators and callable objects."""
+    if type(fn) is types.FunctionType and not hasattr(fn, "__wrapped__"):  # the usual case, and every step asks
+        return fn
     while isinstance(fn, functools.partial):
         fn = fn.func
     if not inspect.isroutine(fn) and not isinstance(fn, type) and not hasattr(fn, "__wrapped__"):

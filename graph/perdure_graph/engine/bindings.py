@@ -2,10 +2,9 @@
 
 A run stores the *stamp* of the object that it was started with. Its first part is a digest of what that object's
 functions close over, so that an equal object in another process is recognised. That part is empty if they close over
-something that cannot be compared, such as a connection. Its second part stands for the very object.
+something that cannot be compared, such as a connection. Its second part is a random id of that one object.
 """
 
-import dis
 import functools
 import hashlib
 import inspect
@@ -21,10 +20,10 @@ from perdure_checkpoint.codec import WRITERS, canonical_bytes
 
 from ..current import is_our_module
 from ..definition import Graph
-from ..redaction import attributes_of
+from ..introspection import attributes_of, cells_of, changed_names
 
 _MOST_VALUES = 20_000
-_WORKED_OUT = ("_plan", "_settled", "_parameters", "spec")  # attributes of ours that only remember things
+_CACHES = ("_plan", "_settled", "_parameters", "spec")  # Perdure's own attributes that are only caches
 _CHANGES_A_COLLECTION = ("append", "appendleft", "extend", "add", "insert", "pop", "popleft", "setdefault", "update")
 _SAME_FOR_EVERYONE = ("_thread", "threading", "asyncio", "_asyncio")  # the modules of a model's locks and loops
 # The attributes in which the SDKs' clients and httpx's say whose account they use.
@@ -52,7 +51,7 @@ def are_equal(stamp: str, other: str) -> bool:
 
 
 class _Reader:
-    """Gives each value a digest of its label and its parts' digests, so that it matters where a part stands."""
+    """Digests a value as a tree, from its label and the digests of its parts, so that their order matters."""
 
     def __init__(self, name: str) -> None:
         self._salt = canonical_bytes(name)
@@ -79,7 +78,7 @@ class _Reader:
         return _digest(ascii(label).encode() + data) if label or data else b""
 
     def _read_model(self, model: Any) -> bytes:
-        """A model counts by whose account it uses. It may be shared, so what its calls change does not count."""
+        """A model is identified by the account that it uses. It may be shared, so what its calls change is ignored."""
         attributes, outer, self._in_model = attributes_of(model), self._in_model, True
         if not is_our_module(type(model).__module__):
             parts = _settings_of(model, attributes)
@@ -98,7 +97,7 @@ class _Reader:
         if isinstance(value, FunctionType):
             is_ours = is_our_module(value.__globals__.get("__name__"))
             # A module's own function is the same for everyone, whatever its decorators hold.
-            parts = _bound_in(value) if is_ours or "<" in value.__qualname__ else []
+            parts = _bound_values(value) if is_ours or "<" in value.__qualname__ else []
             return "" if is_ours else value.__qualname__, parts, is_ours
         if isinstance(value, MethodType | BuiltinFunctionType):
             owner = value.__self__
@@ -124,7 +123,7 @@ class _Reader:
         if is_our_module(package) and hasattr(cls, "list_tools"):  # an MCP server, perhaps with a user's token
             raise _Incomparable
         if isinstance(value, Graph) or (is_our_module(package) and not hasattr(cls, "__pydantic_fields__")):
-            parts = [part for name, part in attributes.items() if name not in _WORKED_OUT]
+            parts = [part for name, part in attributes.items() if name not in _CACHES]
             return str(attributes.get("instructions", "")), parts, True
         if is_ours and not _is_code(value):
             return "", [], True
@@ -139,18 +138,13 @@ def _digest(data: bytes) -> bytes:
 
 @functools.lru_cache(maxsize=10_000)
 def _slow_digest(digest: bytes, salt: bytes) -> bytes:
-    """As for a password, so that a stored stamp is no quick way to try out keys. A process pays once for each key."""
+    """A slow hash, as for a password, so that a stored stamp cannot be used to guess API keys quickly."""
     return hashlib.scrypt(digest, salt=salt, n=2**12, r=8, p=1, dklen=16)
 
 
-def _bound_in(fn: FunctionType) -> list[Any]:
-    parts: list[Any] = [fn.__defaults__, fn.__kwdefaults__]
-    for cell in fn.__closure__ or ():
-        try:
-            parts.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            parts.append(None)
-    return parts
+def _bound_values(fn: FunctionType) -> list[Any]:
+    values = {name: value for name, _, value in cells_of(fn)}
+    return [fn.__defaults__, fn.__kwdefaults__, *map(values.get, fn.__code__.co_freevars)]
 
 
 def _is_model(value: Any, is_ours: bool) -> bool:
@@ -169,18 +163,18 @@ def _account_of(endpoint: Any) -> list[Any]:
 
 
 def _settings_of(model: Any, attributes: dict[str, Any]) -> list[Any]:
-    """All that a model of the user's own class holds, but for its counts and its records of calls."""
+    """The attributes of a model of the user's own class, without its counters and logs of calls."""
     cls: type = type(model)
     changing = _changed_by_calls(cls)
     parts: list[Any] = [cls.__name__]
     for name, part in attributes.items():
-        is_tally = isinstance(part, dict) and all(isinstance(count, int | float) for count in part.values())
+        is_counter = isinstance(part, dict) and all(isinstance(count, int | float) for count in part.values())
         if name == "_endpoint" and is_our_module(type(part).__module__):
             parts += _account_of(part)
-        elif name not in changing and not is_tally:
+        elif name not in changing and not is_counter:
             parts += [name, part]
     if isinstance(complete := type(model).complete, FunctionType):  # its class may be made for each user
-        parts += [part for part in _bound_in(complete) if isinstance(part, str)]
+        parts += [part for part in _bound_values(complete) if isinstance(part, str)]
     return parts
 
 
@@ -195,11 +189,7 @@ def _changed_by_calls(cls: type) -> frozenset[str]:
             if not isinstance(fn := inspect.unwrap(getattr(member, "fget", member)), FunctionType):
                 continue
             names += [used for used in fn.__code__.co_names if used not in names and used != "__init__"]
-            for one, following in itertools.pairwise(dis.get_instructions(fn)):
-                if one.opname == "STORE_ATTR" or (
-                    one.opname == "LOAD_ATTR" and following.argval in _CHANGES_A_COLLECTION
-                ):
-                    changed.add(one.argval)
+            changed |= changed_names(fn.__code__, "ATTR", _CHANGES_A_COLLECTION)
     return frozenset(changed)
 
 

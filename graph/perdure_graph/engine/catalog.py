@@ -1,4 +1,4 @@
-"""The graphs that this process has code for, and stored runs seen through them. Its methods block."""
+"""The graphs that this process has code for, and the reading of stored runs with them. These methods block."""
 
 import time
 from collections import OrderedDict
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
@@ -41,13 +41,13 @@ class Catalog:
     ) -> None:
         """`reading` gives a backend even after the Runtime has closed, since a `Run` loads its state late."""
         self.graphs: dict[str, Graph[Any]] = {}
-        self._chosen: set[str] = set()
-        self._given: dict[str, Graph[Any]] = {}
-        self._deployed: dict[str, Graph[Any]] = {}  # those given to the Runtime, and those within them
+        self._registered: set[str] = set()  # the names that the user registered, at any time
+        self._given: dict[str, Graph[Any]] = {}  # those in Runtime(graphs=...)
+        self._deployed: dict[str, Graph[Any]] = {}  # those, and the graphs within them
         self._kept: OrderedDict[str, tuple[Graph[Any], int]] = OrderedDict()  # by stamp, with how many runs need each
         self._reading, self._clock = reading, clock
         self._types = tuple(types)
-        self._blind = Codec(self._types)
+        self._codec_without_graph = Codec(self._types)
         self._shared: Codec | None = None
 
     def add(self, graph: Graph[Any], *, replace: bool = True) -> Plan:
@@ -56,15 +56,15 @@ class Catalog:
         Without `replace` it counts as a child itself. A child never takes the name of a graph that the user registered.
         """
         plan = plan_of(graph)
-        if self.graphs.get(graph.name) is not graph and (replace or graph.name not in self._chosen):
+        if self.graphs.get(graph.name) is not graph and (replace or graph.name not in self._registered):
             for child in reversed(_graphs_within(graph)):
-                if child.name not in self._chosen:
+                if child.name not in self._registered:
                     with suppress(GraphError):  # unfinished, perhaps; it is checked again if it is ever run
                         plan_of(child)
                         self.graphs[child.name] = child
             self.graphs[graph.name], self._shared = graph, None
         if replace:
-            self._chosen.add(graph.name)
+            self._registered.add(graph.name)
         return plan
 
     def add_all(self, graphs: Iterable[Graph[Any]]) -> None:
@@ -89,7 +89,7 @@ class Catalog:
             self._kept[stamp] = kept[0], kept[1] - 1
 
     def plan_for(self, row: RunRow) -> Plan:
-        """The code that a stored run goes on with: the object that started it, the deploy's, or an equal one."""
+        """The code that a stored run goes on with: the graph that started it, the Runtime's own, or an equal one."""
         latest = self.plan(row.graph)
         if row.parent_id:
             return self._graph_of_child(row)._planned()
@@ -132,7 +132,7 @@ class Catalog:
 
     def chosen(self) -> dict[str, Graph[Any]]:
         """The graphs that the user registered, without those that were only found inside them."""
-        return {name: self.graphs[name] for name in sorted(self._chosen)}
+        return {name: self.graphs[name] for name in sorted(self._registered)}
 
     def plan(self, name: str) -> Plan:
         if name not in self.graphs:
@@ -153,7 +153,7 @@ class Catalog:
         return self.find(row.graph)
 
     def codec(self, plan: Plan | None) -> Codec:
-        return plan.codec(self._types) if plan else self._blind
+        return plan.codec(self._types) if plan else self._codec_without_graph
 
     def shared_codec(self) -> Codec:
         """For the KV store: the registered types, and those of every registered graph's state."""
@@ -180,21 +180,21 @@ class Catalog:
         for question in tree.questions:
             require_question(question)
         contents = self._contents(tree.runs[0], plan)
-        return Run(tree.at(self._clock()), lambda: contents, _Aftermath(self, tree.runs))
+        return self._run(tree, lambda: contents)
 
     def listed(self, tree: Tree) -> Run[Any]:
         """A damaged run is listed too, and can be cancelled. Reading its state says what is wrong."""
         tree = tree.at(self._clock())
-        later = partial(self._contents, tree.runs[0]), _Aftermath(self, tree.runs)
+        later = partial(self._contents, tree.runs[0]), _RunLookups(self._reading, self.shared_codec, tree.runs)
         try:
             return Run(tree, *later)
         except (ValueError, TypeError, OverflowError, OSError):
-            return Run(tree._replace(runs=[_legible(row) for row in tree.runs]), *later)
+            return Run(tree._replace(runs=[_with_readable_fields(row) for row in tree.runs]), *later)
 
     def describe(self, tree: Tree, plan: Plan, progress: Progress) -> Run[Any]:
         """A run whose state is already in memory."""
         contents = self._state_of(progress, plan)
-        return Run(tree.at(self._clock()), lambda: contents, _Aftermath(self, tree.runs))
+        return self._run(tree, lambda: contents)
 
     def require_fit(self, rows: Iterable[RunRow], *, thorough: bool = False) -> None:
         """Raise `IncompatibleGraph` for an unfinished run that its registered graph could not continue."""
@@ -223,7 +223,7 @@ class Catalog:
         """Whether a task that it ran under has finished, so that nothing will ever resume it."""
         with self._reading() as backend:
             while row.parent_id and row.address and (parent := backend.run(row.parent_id)):
-                loaded = load(backend, parent.id, self._blind)
+                loaded = load(backend, parent.id, self._codec_without_graph)
                 if not loaded or task_at(row.address) not in loaded.progress.tasks:
                     return True
                 row = parent
@@ -238,11 +238,14 @@ class Catalog:
             if (plan := self.find(row.graph)) and row.signature != plan.shape.signature:
                 self.result(row.id, plan)
 
+    def _run(self, tree: Tree, contents: Callable[[], StateAt]) -> Run[Any]:
+        return Run(tree.at(self._clock()), contents, _RunLookups(self._reading, self.shared_codec, tree.runs))
+
     def _contents(self, row: RunRow, plan: Plan | None = None) -> StateAt:
         plan = plan or self.find_for(row)
         with self._reading() as backend:
             loaded = load(backend, row.id, self.codec(plan)) if row.head else None
-        return self._state_of(loaded.progress, plan) if loaded else StateAt(None, self._blind, None)
+        return self._state_of(loaded.progress, plan) if loaded else StateAt(None, self._codec_without_graph, None)
 
     def _state_of(self, progress: Progress, plan: Plan | None) -> StateAt:
         values, limits = merged_values(progress, plan), Limits(**progress.limits)
@@ -251,27 +254,30 @@ class Catalog:
         )
 
 
-class _Aftermath:
-    def __init__(self, catalog: Catalog, rows: list[RunRow]) -> None:
-        self._catalog, self._rows = catalog, rows
+class _RunLookups(NamedTuple):
+    """The properties of a `Run` that are read from the database only when they are asked for."""
+
+    reading: Callable[[], AbstractContextManager[Backend]]
+    codec: Callable[[], Codec]
+    rows: list[RunRow]
 
     def unknown_outcomes(self) -> list[StepInDoubt]:
-        with self._catalog._reading() as backend:
-            return unknown_outcomes(backend, self._rows)
+        with self.reading() as backend:
+            return unknown_outcomes(backend, self.rows)
 
     def late_outcomes(self) -> list[LateOutcome]:
-        if not (cancelled := [row for row in self._rows if row.status == "cancelled"]):
+        if not (cancelled := [row for row in self.rows if row.status == "cancelled"]):
             return []
-        with self._catalog._reading() as backend:
-            return list(late_outcomes(backend, cancelled, self._catalog.shared_codec()))
+        with self.reading() as backend:
+            return list(late_outcomes(backend, cancelled, self.codec()))
 
     def held_by(self) -> str | None:
-        with self._catalog._reading() as backend:
-            last = backend.last_started(self._rows[0].thread)
+        with self.reading() as backend:
+            last = backend.last_started(self.rows[0].thread)
         return last.id if last and last.holds else None
 
 
-def _legible(row: RunRow) -> RunRow:
+def _with_readable_fields(row: RunRow) -> RunRow:
     created_at = row.created_at if is_time(row.created_at) else 0
     return row._replace(usage="{}", created_at=created_at, updated_at=created_at, wake_at=None)
 

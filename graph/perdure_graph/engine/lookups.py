@@ -1,6 +1,6 @@
-"""Small reads that are asked for in one turn of the event loop make one trip to a thread.
+"""Batches the small reads of one turn of the event loop into one job on a thread.
 
-With a trip for each, a burst of new runs would start dozens of threads, and open a connection for each of those.
+With a job for each, a burst of new runs would start dozens of threads, and open a connection for each of those.
 """
 
 import asyncio
@@ -16,22 +16,22 @@ T = TypeVar("T")
 class Lookups:
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
-        self._gathering: tuple[list[Callable[[], Any]], asyncio.Task[list[Any]]] | None = None
+        self._batch: tuple[list[Callable[[], Any]], asyncio.Task[list[Any]]] | None = None
 
     async def read(self, read: Callable[[], T]) -> T:
-        if self._gathering is None:
-            self._gathering = [], asyncio.create_task(self._make_trip(), context=Context())
-        reads, trip = self._gathering
+        if self._batch is None:
+            self._batch = [], asyncio.create_task(self._run_batch(), context=Context())
+        reads, job = self._batch
         reads.append(read)
         index = len(reads) - 1
-        outcome: T | Exception = (await asyncio.shield(trip))[index]
+        outcome: T | Exception = (await asyncio.shield(job))[index]
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    async def _make_trip(self) -> list[Any]:
-        assert self._gathering
-        reads, self._gathering = self._gathering[0], None
+    async def _run_batch(self) -> list[Any]:
+        assert self._batch
+        reads, self._batch = self._batch[0], None
         return await self._threads.run(lambda: list(map(_outcome_of, reads)))
 
 

@@ -1,4 +1,4 @@
-"""What a run that stopped short has left unsettled. These read stored runs, and block."""
+"""Finds the steps of a failed or cancelled run that may have taken effect. These read stored runs, and block."""
 
 from collections.abc import Iterator
 
@@ -22,14 +22,14 @@ def steps_in_doubt(run_id: str, progress: Progress) -> list[StepInDoubt]:
 
 
 def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
-    """Of these runs and the children that they still need. A run whose parent is among them counts only as that."""
+    """The steps in doubt in these runs, and in the children that their unfinished tasks still need."""
     ids = {row.id for row in rows}
     tops = _unsettled(backend, [row for row in rows if row.parent_id not in ids])
     return [step for top in tops for each in _with_children(backend, *top) for step in steps_in_doubt(*each)]
 
 
 def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterator[LateOutcome]:
-    """Nothing more is written to the journal of a cancelled run or of a failed one below it, so these stay as mail."""
+    """The outcomes that came after a run was cancelled. Its tree's journals are closed, so they stay as mail."""
     members: dict[str, RunRow] = {}
     for row in rows:
         if row.status == "cancelled" and row.id not in members:
@@ -52,7 +52,7 @@ def what_holds(backend: Backend, row: RunRow, progress: Progress) -> Holds | Non
     unsettled = _with_children(backend, row.id, progress)
     if any(steps_in_doubt(*each) for each in unsettled):
         return "unknown_outcome"
-    # The next turn of a conversation sees what its tools did, where a graph's next input knows nothing of it.
+    # An agent's next turn sees what its tools did, but a graph's next input would repeat those effects.
     if row.parent_id or progress.shape.kind == "agent":
         return None
     needs_its_key = any(call.needs_its_key for _, each in unsettled for call in _calls(each))
@@ -60,7 +60,7 @@ def what_holds(backend: Backend, row: RunRow, progress: Progress) -> Holds | Non
 
 
 def _unsettled(backend: Backend, rows: list[RunRow]) -> Iterator[tuple[str, Progress]]:
-    """Those that have not completed, each with its mail applied."""
+    """The id and progress of each run that has not completed, with its mail applied."""
     for row in rows:
         if row.status != "completed" and row.head and (loaded := load(backend, row.id, Codec())):
             for mail in backend.mail(row.id):
@@ -69,7 +69,7 @@ def _unsettled(backend: Backend, rows: list[RunRow]) -> Iterator[tuple[str, Prog
 
 
 def _with_children(backend: Backend, run_id: str, progress: Progress) -> list[tuple[str, Progress]]:
-    """A run, and the children of its unfinished tasks, with theirs. Another that failed was caught by its parent."""
+    """A run and the descendants of its unfinished tasks. A finished task has handled any child that failed."""
     ids = [call.child for call in _calls(progress) if call.child and not call.inherited and not call.result]
     found = backend.runs_by_id(ids) if ids else {}
     below = [row for child in ids if child in found for row in backend.tree(child).runs]
@@ -91,7 +91,7 @@ def _is_effect(record: records.Record) -> bool:
 
 
 def _records_and_mail(backend: Backend, run_id: str) -> Iterator[records.Record]:
-    """Of a whole tree. A late result or a write to the store may not have reached its journal yet."""
+    """The records and mail of a whole tree, since a late result or a write to the store may still be mail."""
     yield from (record for _, record in Follower(backend, run_id))
     for row in backend.tree(run_id).runs:
         if row.status != "completed":

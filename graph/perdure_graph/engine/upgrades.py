@@ -13,7 +13,7 @@ from perdure_checkpoint.errors import InvalidInput, did_you_mean
 
 from ..definition import END, START, Plan
 from ..errors import IncompatibleGraph, explain, summary
-from ..progress import Activation, Link, Progress, View, Write, merge
+from ..progress import Activation, Link, Progress, View, Write, links_since, merge
 from ..state import DERIVED, PRIVATE, Retyping, Values, WrongType, adapter_for
 from .loading import Loaded
 
@@ -44,27 +44,27 @@ def fit(loaded: Loaded, plan: Plan, subject: str) -> bool:
 class Upgrade:
     def __init__(self, progress: Progress, plan: Plan, subject: str) -> None:
         self._progress, self._plan, self._subject = progress, plan, subject
-        self._codec: Codec = progress.codec
-        self._old, self._new = progress.shape, plan.shape
-        if self._old.version > self._new.version:
+        self.codec: Codec = progress.codec
+        self._old, self.new = progress.shape, plan.shape
+        if self._old.version > self.new.version:
             raise IncompatibleGraph(
                 f"{subject} was written by version {self._old.version} of graph {plan.name!r}, and this is version "
-                f"{self._new.version}. Continue it with the newer code."
+                f"{self.new.version}. Continue it with the newer code."
             )
-        self._retyping = Retyping(self._old.types, self._new.types)
-        versions = range(self._old.version, self._new.version)
+        self._retyping = Retyping(self._old.types, self.new.types)
+        versions = range(self._old.version, self.new.version)
         self._migrations = [plan.migrations[version] for version in versions if version in plan.migrations]
 
     def rename_nodes(self) -> None:
         progress = self._progress
         for place in progress.places():
-            place.node = self._needed(place.node)
-            place.scope = {self._renamed(node): activation for node, activation in place.scope.items()}
+            place.node = self._renamed_or_refused(place.node)
+            place.scope = {self.renamed(node): activation for node, activation in place.scope.items()}
             if isinstance(place, Activation):
                 for choice in (choice for task in place.tasks for choice in task.goto or ()):
-                    choice[0] = self._needed(choice[0])
+                    choice[0] = self._renamed_or_refused(choice[0])
             else:
-                place.source = self._renamed(place.source)
+                place.source = self.renamed(place.source)
         arrivals, progress.arrivals = progress.arrivals.values(), {}
         for arrival in arrivals:
             # Where two nodes have become one, it gets what was on its way to either.
@@ -75,34 +75,34 @@ class Upgrade:
         """Whether any argument of a `Send` had to be converted."""
         changed = False
         for holder, index in _send_places(self._progress):
-            argument = self._codec.decode(holder[index])
+            argument = self.codec.decode(holder[index])
             if (converted := self._retyped("a Send's argument", argument)) is not argument:
-                holder[index], changed = self._codec.encode(converted), True
+                holder[index], changed = self.codec.encode(converted), True
         return changed
 
     def convert_views(self) -> bool:
-        """False if they needed nothing."""
+        """Convert the state of every branch. False if none needed it."""
         views = list(dict.fromkeys(self._progress.views()))
-        if self._old.fields == self._new.fields and not any(migration.fn for migration in self._migrations):
+        if self._old.fields == self.new.fields and not any(migration.fn for migration in self._migrations):
             for view in views:
                 self.require_known(view.values)
             if all(self._retyped(name, value) is value for view in views for name, value in view.values.items()):
                 return False
         defaults: Values = {}  # one default for all branches, even if it is random
         converted = {view: self.convert(view.values, defaults) for view in views}
-        moves = _Moves(self, views, defaults) if any(view.log for view in views) else None
+        moves = _WriteMigrator(self, views, defaults) if any(view.log for view in views) else None
 
         def change(view: View) -> View:
             if moves is None:
-                return View(self._codec, converted[view])
+                return View(self.codec, converted[view])
             writers: dict[str, frozenset[int]] = {}
             for old, ids in view.writers.items():
                 writers |= {new: ids | writers.get(new, ids) for new in moves.targets(old)}
-            return View(self._codec, converted[view], None, moves.log(view.log), writers)
+            return View(self.codec, converted[view], None, moves.log(view.log), writers)
 
         joined = merge(self._progress.branches()).view.values
         self._progress.replace_views(change)
-        if moves:  # which are inferred, so test them: migrating and joining must give one state in either order
+        if moves:  # the moves are inferred, so check that migrating and joining give one state in either order
             expected, found = self.convert(joined, defaults), merge(self._progress.branches()).view.values
             for name in sorted(expected.keys() | found.keys()):
                 a, b = expected.get(name), found.get(name)
@@ -121,11 +121,11 @@ class Upgrade:
             if name not in migrated:
                 if (default := defaults.setdefault(name, schema.default(name, values))) is not PydanticUndefined:
                     values[name] = default
-                elif field.required and not (schema._is_dict and field.reducer):
+                elif schema.needs_value(field):
                     raise self.refusal(f"{schema.name} needs the field {name!r}, which its state lacks")
                 continue
             is_migrated = name not in old or not same(migrated[name], old[name])
-            is_retyped = self._old.fields.get(name, [])[1:] != self._new.fields[name][1:]
+            is_retyped = self._old.fields.get(name, [])[1:] != self.new.fields[name][1:]
             values[name] = value = self._retyped(name, migrated[name], only_parts=is_migrated or is_retyped)
             try:
                 if is_migrated:
@@ -137,7 +137,7 @@ class Upgrade:
         try:
             for name, value in values.items():
                 if name not in old or value is not old[name]:
-                    values[name] = self._codec.decode(self._codec.encode(value, name), frozen=True)
+                    values[name] = self.codec.decode(self.codec.encode(value, name), frozen=True)
         except InvalidInput as error:
             raise self.refusal(str(error).rstrip(".")) from error
         return values | {PRIVATE: old[PRIVATE]} if PRIVATE in old else values
@@ -153,7 +153,7 @@ class Upgrade:
     def migrate(self, values: Values) -> Values:
         for fn in filter(None, (migration.fn for migration in self._migrations)):
             try:
-                values = fn({name: self._codec.thaw(value) for name, value in values.items()})
+                values = fn({name: self.codec.thaw(value) for name, value in values.items()})
             except Exception as error:
                 raise self.refusal(f"its migration raised {summary(error)}") from error
             if not isinstance(values, dict):
@@ -173,23 +173,23 @@ class Upgrade:
             f"call add_migration({self._old.version}, ...)."
         )
 
-    def _renamed(self, node: str) -> str:
+    def renamed(self, node: str) -> str:
         for migration in self._migrations:
             node = migration.nodes.get(node, node)
         return node
 
-    def _needed(self, node: str) -> str:
-        node = self._renamed(node)
+    def _renamed_or_refused(self, node: str) -> str:
+        node = self.renamed(node)
         if node not in (START, END) and node not in self._plan.nodes:
             raise self.refusal(f"it still needs the node {node!r}", node, self._plan.nodes)
         return node
 
 
-class _Moves:
-    """Carries over the writes of branches that have not joined yet.
+class _WriteMigrator:
+    """Migrates the logged writes of branches that have not joined yet.
 
-    A migration converts whole states, so it is shown states that differ in one field, and the fields that differ
-    afterwards are where that field went. An appended list goes through it in place of the whole list.
+    A migration converts whole states, and not writes. To learn where it moves a field, it is given two states that
+    differ only in that field. For an append, it is given the appended items in place of the whole list.
     """
 
     def __init__(self, upgrade: Upgrade, views: list[View], defaults: Values) -> None:
@@ -200,11 +200,7 @@ class _Moves:
         self._targets: dict[str, list[str]] = {}
 
     def log(self, log: Link | None) -> Link | None:
-        pending, link = [], log
-        while link and link not in self._links:
-            pending.append(link)
-            link = link.previous
-        for link in reversed(pending):
+        for link in links_since(log, self._links):
             if link.write.id not in self._writes:
                 self._writes[link.write.id] = self._write(link.write)
             self._links[link] = Link(self._writes[link.write.id], self._links[link.previous])
@@ -216,11 +212,11 @@ class _Moves:
             others = [value for value in held if not same(value, held[0])]
             others += [_ABSENT] if len(held) < len(self._views) else []
             moved = sorted({new for other in others for new in self._differences(name, held[0], other)})
-            self._targets[name] = moved or ([name] if name in self._upgrade._new.fields else [])
+            self._targets[name] = moved or ([name] if name in self._upgrade.new.fields else [])
         return self._targets[name]
 
     def _write(self, write: Write) -> Write:
-        codec, kinds = self._upgrade._codec, self._upgrade._new.fields
+        codec, kinds = self._upgrade.codec, self._upgrade.new.fields
         ops = {}
         for name, (kind, data) in write.ops.items():
             delta = codec.decode(data, frozen=True)
@@ -240,7 +236,7 @@ class _Moves:
         replaced = [new for name in write.replaced for new in self.targets(name)]
         for name in replaced:
             self.require(name, kinds[name][0] not in (*REDUCING, "custom"))
-        return Write(write.id, self._upgrade._renamed(write.node), ops, deltas, replaced)
+        return Write(write.id, self._upgrade.renamed(write.node), ops, deltas, replaced)
 
     def _differences(self, name: str, a: Any, b: Any) -> dict[str, tuple[Any, Any]]:
         before, after = self._convert(name, a), self._convert(name, b)

@@ -26,7 +26,7 @@ from .events import OFFSET_BITS, CustomEvent, Event, QuestionEvent, RunEvent, St
 from .fold import Activation, Progress, Task, task_arguments
 from .scheduler import in_merge_order, next_arrivals
 from .snapshots import capture, fold, restore
-from .views import Link, View, Write, merge
+from .views import Link, View, Write, links_since, merge
 
 __all__ = [
     "APPROVE",
@@ -62,6 +62,7 @@ __all__ = [
     "in_merge_order",
     "is_denial",
     "is_step_or_child",
+    "links_since",
     "merge",
     "name_in",
     "next_arrivals",

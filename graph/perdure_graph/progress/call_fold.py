@@ -22,8 +22,8 @@ TIMER = "ctx.timer"  # an asyncio timer that expired
 REPORTED = "Failed"  # the type of a failure that a person or a `recover` function reports
 
 # What any record of a call may say about it.
-_WHOSE = ("lane", "place", "job", "beside", "function", "captured", "arguments")
-_FACTS = (*_WHOSE, "identity", "keyed", "cleanup", "subject", "asked")
+_ORIGIN = ("lane", "place", "job", "beside", "function", "captured", "arguments")
+_COMMON_FIELDS = (*_ORIGIN, "identity", "keyed", "cleanup", "subject", "asked")
 _OUTCOME_REPLACED_BY = (records.Call, records.Result, records.Error, records.Child)
 
 
@@ -44,16 +44,16 @@ class CallState:
     # Positions. 0 is none.
     began: int = 0
     ended: int = 0
-    turn: int = 0  # where its first outcome came, if that was later put in doubt
+    turn: int = 0  # the position of its first outcome, if that was later put in doubt
     withdrawn: int = 0
     timeout: int = 0  # which of the asyncio timeouts around it withdrew it, counting from the outermost
 
     # A step.
     open: bool = False  # started, with no outcome
-    tries: int = 0  # intents written, which an idempotent step has none of
+    tries: int = 0  # how many `Call` records it has; an idempotent step writes none before it starts
     keyed: bool = False  # it may have given its idempotency key to a service
     operation: str | None = None
-    lingering: str | None = None
+    lingering: str | None = None  # the owner token of a thread that outlived its try
     result: list[Json] | None = None
     error: Json = None
     failures: int = 0
@@ -77,7 +77,7 @@ class CallState:
     # What later tries of the task make of it.
     cleanup: bool = False  # it was made while the node handled an exception, and may undo something
     doubt: Json = None  # the question of whether it still stands, since a clean-up may have undone it
-    aside: bool = False  # a later try has good reason not to make this call
+    aside: bool = False  # a later try need not replay it
     missed: bool = False  # a run has failed because the code no longer made it
 
     @property
@@ -152,13 +152,13 @@ def apply_to_call(call: CallState, record: records.OfCall, position: int) -> Non
             return
         record = records.Error(record.error) if record.error else records.Result(record.value)
     elif isinstance(record, records.Answer) and record.id != call.question:
-        # It answers an earlier question, which a late outcome outran. Mail withdraws the present one, so ask again.
+        # It answers an earlier question. But any mail closes the present question, so that must be asked again.
         call.question = None
         return
     elif isinstance(record, records.Redo):
-        whose = {name: getattr(call, name) for name in _WHOSE}
-        vars(call).update(vars(CallState(**whose, began=call.began if call.turn else position, turn=call.turn)))
-    for name in _FACTS:
+        origin = {name: getattr(call, name) for name in _ORIGIN}
+        vars(call).update(vars(CallState(**origin, began=call.began if call.turn else position, turn=call.turn)))
+    for name in _COMMON_FIELDS:
         if (fact := getattr(record, name)) is not None:
             setattr(call, name, fact)
     if isinstance(record, _OUTCOME_REPLACED_BY):
@@ -223,12 +223,12 @@ def _ask(call: CallState, record: records.Ask) -> None:
 
 
 def _late_outcome_counts(call: CallState, record: records.Late) -> bool:
-    """For a step that outlived its attempt. An outcome that was settled meanwhile stands."""
+    """Whether to accept the outcome of a step that outlived its attempt. One that was settled meanwhile stands."""
     is_of_this_call = not call.has_outcome and record.of == call.identity
     # An error that has failed the task is not to be replayed, though in format 1 it was.
-    is_news = record.error and record.try_number == call.tries and not (call.fatal and call.place is not None)
-    if is_of_this_call and (record.value is not UNSET or is_news):
+    is_new_error = record.error and record.try_number == call.tries and not (call.fatal and call.place is not None)
+    if is_of_this_call and (record.value is not UNSET or is_new_error):
         return True
-    # It says nothing of the try that followed, or only that a thread has ended. Mail withdraws the step's question.
+    # It is about an earlier try, or says only that a thread has ended. Like any mail, it closes the step's question.
     call.question = None
     return False

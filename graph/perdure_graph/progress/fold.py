@@ -36,8 +36,8 @@ class Task:
     position: int = 0  # of the last record of its calls
     failed_at: int = 0  # the position when it last failed
     crashes: int = 0  # deaths of its process since it last made progress
-    below: int = 0  # how far its child runs had come at the last of those
-    edited: bool = False  # it was resumed with an update since then
+    below: int = 0  # how many records its child runs had at the last crash
+    edited: bool = False  # it was resumed with an update since it last failed
 
     def overdue_waits(self, now: float) -> list[str]:
         """The keys of the waits whose deadlines have passed with no record of that yet, earliest first."""
@@ -63,7 +63,7 @@ class Activation:
         return [task.result or self.view for task in self.tasks] or [self.view]
 
     def take_results(self) -> list[View]:
-        """Let go of the tasks too, which refer back to this and would keep its state until a garbage collection."""
+        """Also drops the tasks. They refer back to this, and that cycle would keep the state in memory."""
         results, self.tasks = self.results(), []
         return results
 
@@ -91,7 +91,7 @@ class Progress:
         self.failure_types: list[str] = []  # the class of the exception, and its bases
         self.traceback: str | None = None
         self.alone = False  # no other run of its process is at work
-        self.died_alone = False
+        self.died_alone = False  # its process died while it was alone, so this run was the cause
         self.notes: dict[str, Json] = {}  # an observer's
         self.next_id = 1
         self.final = View(codec, {})  # the state, while nothing is under way
@@ -278,7 +278,7 @@ def _on_call(task: Task, record: records.OfCall) -> None:
         del task.calls[key]
         return
     if key not in task.calls:
-        if isinstance(record, records.Late):  # which, with no record before it, could be taken for an equal call's
+        if isinstance(record, records.Late):  # as a first record it has no origin, so another call might match it
             return
         task.calls[key] = first_state(record, task.position)
     apply_to_call(task.calls[key], record, task.position)

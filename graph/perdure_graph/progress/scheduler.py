@@ -1,7 +1,8 @@
-"""Decides which node goes next. Pure: a `Progress` in, arrivals out, with no clock, database or user code.
+"""Decides which node goes next, from a `Progress` alone: no clock, database or user code.
 
-Arrivals at a node gather by the activation of the node's fork that they descend from. A gathering goes when nothing
-else from that activation can still reach the node without passing the fork again.
+A node's *fork* is the nearest node that every path to it passes. Arrivals at a node are grouped by the activation of
+the fork that they descend from. A group goes when nothing else from that activation can still reach the node without
+passing the fork again.
 """
 
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 from ..definition import Shape, load_networkx
 from .fold import Activation, Arrival, Progress
 
-Gathering = tuple[str, int | None]  # a node, and an activation of its fork
+Group = tuple[str, int | None]  # a node, and an activation of its fork
 
 
 def next_arrivals(progress: Progress) -> list[Arrival]:
@@ -17,34 +18,32 @@ def next_arrivals(progress: Progress) -> list[Arrival]:
     arrivals, shape = list(progress.arrivals.values()), progress.shape
     if not arrivals or (len(arrivals) == 1 and not progress.activations):
         return arrivals
-    gatherings: dict[Gathering, list[Arrival]] = {}
+    groups: dict[Group, list[Arrival]] = {}
     for arrival in arrivals:
-        gatherings.setdefault((arrival.node, arrival.scope.get(shape.join(arrival.node).fork)), []).append(arrival)
+        groups.setdefault((arrival.node, arrival.scope.get(shape.join(arrival.node).fork)), []).append(arrival)
 
-    waits_for: dict[Gathering, set[Gathering]] = {}  # has only those that no task holds up directly
-    for gathering, members in gatherings.items():
-        if any(_can_reach(shape, activation, gathering) for activation in progress.activations.values()):
+    waits_for: dict[Group, set[Group]] = {}  # has only those that no task holds up directly
+    for group, members in groups.items():
+        if any(_can_reach(shape, activation, group) for activation in progress.activations.values()):
             continue
-        waits_for[gathering] = {
-            other
-            for other, theirs in gatherings.items()
-            if other != gathering and _can_reach(shape, theirs[0], gathering)
+        waits_for[group] = {
+            other for other, theirs in groups.items() if other != group and _can_reach(shape, theirs[0], group)
         }
-        if not waits_for[gathering]:
+        if not waits_for[group]:
             return in_merge_order(shape, members)
 
-    def precedence(gathering: Gathering) -> tuple[int, tuple[int, int]]:
-        return shape.node_order[gathering[0]], min(arrival.rank for arrival in gatherings[gathering])
+    def precedence(group: Group) -> tuple[int, tuple[int, int]]:
+        return shape.node_order[group[0]], min(arrival.rank for arrival in groups[group])
 
     if len(waits_for) < 2:
         return []
-    # Gatherings that wait only on each other would wait for ever, so the node added first goes.
+    # Groups that wait only on each other would wait for ever, so the node added first goes.
     nx = load_networkx()
     waiting = nx.from_dict_of_lists(waits_for, create_using=nx.DiGraph)
-    behind = {gathering: nx.descendants(waiting, gathering) for gathering in waits_for}
-    for gathering in sorted(waits_for, key=precedence):
-        if all(gathering in behind.get(other, ()) for other in behind[gathering]):
-            return in_merge_order(shape, gatherings[gathering])
+    behind = {group: nx.descendants(waiting, group) for group in waits_for}
+    for group in sorted(waits_for, key=precedence):
+        if all(group in behind.get(other, ()) for other in behind[group]):
+            return in_merge_order(shape, groups[group])
     return []
 
 
@@ -52,7 +51,7 @@ def in_merge_order(shape: Shape, arrivals: Iterable[Arrival]) -> list[Arrival]:
     return sorted(arrivals, key=lambda arrival: (shape.edge_order(arrival.source, arrival.node), arrival.rank))
 
 
-def _can_reach(shape: Shape, place: Activation | Arrival, gathering: Gathering) -> bool:
-    node, fork_activation = gathering
+def _can_reach(shape: Shape, place: Activation | Arrival, group: Group) -> bool:
+    node, fork_activation = group
     fork, feeders = shape.join(node)
     return place.node in feeders and place.scope.get(fork) == fork_activation

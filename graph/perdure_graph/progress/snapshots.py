@@ -12,7 +12,7 @@ from ..definition import Shape
 from . import records
 from .call_fold import CallState
 from .fold import Activation, Arrival, Progress, Task, types_in
-from .views import Link, View, Write
+from .views import Link, View, Write, links_since
 
 _DEFAULTS = vars(CallState())
 _TASK_FIELDS = [each.name for each in fields(Task) if each.name not in ("activation", "result", "goto", "calls")]
@@ -117,11 +117,7 @@ class _ViewTable:
         return self._view_numbers[view]
 
     def _add_log(self, log: Link | None) -> int | None:
-        new, link = [], log
-        while link and link not in self._link_numbers:
-            new.append(link)
-            link = link.previous
-        for link in reversed(new):
+        for link in links_since(log, self._link_numbers):
             self._link_numbers[link] = len(self.links)
             self.links.append([link.write.id, self._link_numbers[link.previous]])
             self.writes[link.write.id] = link.write

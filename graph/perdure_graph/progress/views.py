@@ -4,7 +4,7 @@ Beside its values a view has a log: the writes that led to it, in the order in w
 their older links, so a merge looks only at what happened since the branches parted.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from perdure_checkpoint.codec import REDUCING, Codec, Json, Patch, apply_patches, diff_fields, same
@@ -30,6 +30,15 @@ class Link:
         self.write = write
         self.previous = previous
         self.depth: int = previous.depth + 1 if previous else 1
+
+
+def links_since(log: Link | None, known: Container[Link | None]) -> list[Link]:
+    """The links of a log that come after the last known one, oldest first."""
+    links = []
+    while log and log not in known:
+        links.append(log)
+        log = log.previous
+    return links[::-1]
 
 
 class View:
@@ -68,7 +77,7 @@ class View:
         return self._values
 
     def alone(self, patch: Patch | None = None) -> "View":
-        """Without the log, which is of no use once nothing runs beside this view."""
+        """This view with a patch and without its log, which is needed only while other branches run."""
         return View(self.codec, self, patch) if patch or self.log else self
 
     def patched(self, patch: Patch | None) -> "View":
@@ -107,14 +116,14 @@ def merge(views: Sequence[View], *, strict: bool = False) -> Merged:
     first = views[0]
     if len(views) == 1:
         return Merged(first, [])
-    segments = _since_parting(views)
+    segments = _writes_since_fork(views)
     values, log = dict(first.values), first.log
     seen = {write.id for write in segments[0]}
-    reduced = _worked_out(segments[0])
+    reduced = _computed_fields(segments[0])
     patches, deltas = [], []
     for view, segment in zip(views[1:], segments[1:], strict=True):
         # The first branch to touch a custom reducer's field, or a derived one, has its value already.
-        for name in (adopted := _worked_out(segment) - reduced):
+        for name in (adopted := _computed_fields(segment) - reduced):
             values[name] = view.values[name]
         reduced |= adopted
         for write in segment:
@@ -137,7 +146,7 @@ def merge(views: Sequence[View], *, strict: bool = False) -> Merged:
     return Merged(View(first.codec, apply_patches(first.codec, values, patches), None, log, writers), deltas)
 
 
-def _worked_out(writes: list[Write]) -> set[str]:
+def _computed_fields(writes: list[Write]) -> set[str]:
     """The fields whose value the user's code made: by a custom reducer, or by a rule where there is no reducer."""
     names = set[str]()
     for write in writes:
@@ -146,7 +155,7 @@ def _worked_out(writes: list[Write]) -> set[str]:
     return names - {DERIVED}
 
 
-def _since_parting(views: Sequence[View]) -> list[list[Write]]:
+def _writes_since_fork(views: Sequence[View]) -> list[list[Write]]:
     """Each view's writes since the last link that all of them share."""
     links = [view.log for view in views]
     segments: list[list[Write]] = [[] for _ in views]

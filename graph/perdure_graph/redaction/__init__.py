@@ -1,6 +1,5 @@
 """Keeps credentials, and whatever comes from `deps`, out of stored errors and questions."""
 
-from .deps_contents import attributes_of
 from .references import put_back, searchable, take_out
 from .secrets import HIDDEN, SECRETS, Search, Secrets, current_secrets, scrubbed
 
@@ -9,7 +8,6 @@ __all__ = [
     "SECRETS",
     "Search",
     "Secrets",
-    "attributes_of",
     "current_secrets",
     "put_back",
     "scrubbed",

@@ -7,12 +7,13 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from enum import Enum
 from itertools import count, islice
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
+
+from ..introspection import attributes_of
 
 Place = tuple[Any, ...]  # the names and indexes that lead to a value
 
@@ -34,16 +35,6 @@ _LEAVES = (str, bytes, int, float, type(None), Enum, FunctionType, BuiltinFuncti
 @functools.lru_cache(maxsize=2 * _MOST_ITEMS)
 def names_a_credential(name: str) -> bool:
     return bool(_CREDENTIAL.search(name))
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    """What an object stores, in its `__dict__` or its slots. No property is run."""
-    found = dict(getattr(value, "__dict__", {}))
-    for base in type(value).__mro__:
-        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-            with suppress(AttributeError):  # not assigned yet
-                found |= {name: member.__get__(value)} if isinstance(member, MemberDescriptorType) else {}
-    return {name: part for name, part in found.items() if not name.startswith("__")}
 
 
 def contents(deps: Any) -> Iterator[tuple[Place, bool, Any]]:

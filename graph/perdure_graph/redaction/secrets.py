@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from perdure_checkpoint.codec import Json, to_plain_json
 
 from .deps_contents import SHORTEST_CREDENTIAL, Place, contents, forms, may_be_credential, names_a_credential
-from .deps_contents import attributes_of as attributes_of
 
 if TYPE_CHECKING:
     from ..progress import Task

@@ -1,7 +1,7 @@
 """The fields of a state class, its rules, and how a node's update becomes a patch."""
 
 from .fields import Field, adapter_for, fields_of, for_pydantic
-from .heaps import names_used, uses_heaps
+from .heaps import uses_heaps
 from .json_schema import OTHER_KEYS, misfit, misfit_of_answer, objects_in
 from .member_types import Retyping, WrongType, describe_members
 from .reducers import add, append, merge
@@ -26,7 +26,6 @@ __all__ = [
     "merge",
     "misfit",
     "misfit_of_answer",
-    "names_used",
     "objects_in",
     "schema_for",
     "uses_heaps",

@@ -34,7 +34,7 @@ _UNIONS = (typing.Union, types.UnionType)
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """`kind` is how a write meets the old value: "replace", "custom", or the name of a reducing operation."""
+    """One field of a state. `kind` says how a write is applied: "replace", "custom", "append", "merge" or "add"."""
 
     name: str
     annotation: Any
@@ -56,14 +56,14 @@ class Field:
 
     @property
     def adds_its_own_type(self) -> bool:
-        """Whether a built-in reducer is called on it, which would fail on JSON's forms or take text for its letters."""
+        """Whether an update must first be converted to the field's type, as a set cannot be joined with a list."""
         if self.base in (set, frozenset):
             return self.reducer in (operator.or_, operator.ior)
         return self.base in (tuple, Decimal) and self.reducer in (*_ADDS, reducers.append)
 
     def empty(self) -> Any:
-        """What a reducer starts from when the state gives no default, if the type has an obvious nothing."""
-        starts = {Sequence: list, Mapping: dict} | {cls: cls for cls in _HAVE_NOTHING}
+        """What a reducer starts from when the state gives no default, if the type has an obvious empty value."""
+        starts = {Sequence: list, Mapping: dict} | {cls: cls for cls in _HAVE_EMPTY_VALUE}
         if self.base in (int, float, Decimal, timedelta) and self.reducer not in _ADDS:
             return None  # zero is no neutral start for `min`
         return starts[self.base]() if self.reducer and self.base in starts else None
@@ -72,7 +72,7 @@ class Field:
         return describe_type(self.annotation)
 
 
-_HAVE_NOTHING = (list, dict, set, tuple, str, int, float, Decimal, timedelta)
+_HAVE_EMPTY_VALUE = (list, dict, set, tuple, str, int, float, Decimal, timedelta)
 
 
 def fields_of(state: Any) -> dict[str, Field]:
@@ -89,12 +89,13 @@ def fields_of(state: Any) -> dict[str, Field]:
     return {name: _field(state, name, info) for name, info in infos.items()}
 
 
-def is_typed_dict(cls: Any) -> bool:
-    return typing_extensions.is_typeddict(cls)
+def config_of(cls: Any) -> Any:
+    """The pydantic config of a model, a dataclass or a TypedDict."""
+    return getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
 
 
 def _plain_fields(state: Any, arguments: tuple[Any, ...]) -> dict[str, FieldInfo]:
-    if is_typed_dict(state):
+    if typing_extensions.is_typeddict(state):
         required = {name: name in state.__required_keys__ for name in state.__annotations__}
     elif isinstance(state, type) and dataclasses.is_dataclass(state):
         required = {
@@ -127,7 +128,7 @@ def _filled_hints(cls: Any, arguments: tuple[Any, ...]) -> dict[str, Any]:
     hints = hints_of(cls)
     for base in reversed(vars(cls).get("__orig_bases__", cls.__bases__)):
         origin = typing.get_origin(base) or base
-        if dataclasses.is_dataclass(origin) or is_typed_dict(origin):
+        if dataclasses.is_dataclass(origin) or typing_extensions.is_typeddict(origin):
             declared, inherited = hints_of(origin), _filled_hints(origin, typing.get_args(base))
             hints |= {name: hint for name, hint in inherited.items() if hints.get(name) == declared[name]}
     return {name: filled(hint) for name, hint in hints.items()}

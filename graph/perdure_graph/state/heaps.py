@@ -23,23 +23,25 @@ from perdure_checkpoint.codec import (
     take_apart,
 )
 
+from ..introspection import cells_of, names_used
+
 _SHORT = 1000
 _MOST_SEARCHED = 10_000
-_CHANGERS = frozenset(
+_HEAP_FUNCTIONS = frozenset(
     name + end for name in ("heapify", "heappush", "heappop", "heappushpop", "heapreplace") for end in ("", "_max")
 )
 
 
-def lend(values: dict[str, Any], *, every_list: bool) -> dict[str, Any]:
-    """The fields of a state, with lists that are still read-only but that nothing else has."""
-    lent = values.copy()
+def copy_lists(values: dict[str, Any], *, every_list: bool) -> dict[str, Any]:
+    """A state's values with their lists copied. The copies are read-only too, but no other task shares them."""
+    copied = values.copy()
     for name, value in values.items():
         if type(value) is FrozenList and (every_list or len(value) <= _SHORT):
-            lent[name] = copy = FrozenList(map(_with_own_lists, value) if every_list else value)
+            copied[name] = copy = FrozenList(map(_with_own_lists, value) if every_list else value)
             copy.source = value
         elif every_list:
-            lent[name] = _with_own_lists(value)
-    return lent
+            copied[name] = _with_own_lists(value)
+    return copied
 
 
 def _with_own_lists(value: Any) -> Any:
@@ -67,14 +69,14 @@ def uses_heaps(code: Iterable[Any]) -> bool:
         if id(item) in seen:
             continue
         seen.add(id(item))
-        if type(item) is types.BuiltinFunctionType and item.__name__ in _CHANGERS:
+        if type(item) is types.BuiltinFunctionType and item.__name__ in _HEAP_FUNCTIONS:
             return True
         if type(item) is types.FunctionType and _is_users(item, home):
             names = set(names_used(item.__code__))
-            if names & _CHANGERS:
+            if names & _HEAP_FUNCTIONS:
                 return True
             named = [item.__globals__.get(name, sys.modules.get(name)) for name in names]
-            for found in named:  # which grows, for `package.module.function`
+            for found in named:  # the list grows, to follow `package.module.function`
                 if type(found) is types.ModuleType and len(named) < _MOST_SEARCHED:
                     members = (vars(found)[name] for name in names & vars(found).keys())
                     named += [member for member in members if not any(member is other for other in named)]
@@ -84,21 +86,12 @@ def uses_heaps(code: Iterable[Any]) -> bool:
     return False
 
 
-def names_used(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from names_used(constant)
-
-
 def _held_by(item: Any, home: set[str]) -> Iterator[Any]:
-    """By its real type alone, since asking a proxy or a client for an attribute may do anything."""
+    """What an object refers to. This goes by its real type, since reading a proxy's attribute may run any code."""
     cls = type(item)
     if cls is types.FunctionType:
         yield from item.__defaults__ or ()
-        for cell in item.__closure__ or ():
-            with suppress(ValueError):  # not assigned yet
-                yield cell.cell_contents
+        yield from (value for _, _, value in cells_of(item))
     elif cls is functools.partial:
         yield from (item.func, *item.args, *item.keywords.values())
     elif cls in (types.MethodType, staticmethod, classmethod):

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import pydantic
 from pydantic import ValidationError
+from typing_extensions import is_typeddict
 
 from perdure_checkpoint.codec import (
     Unknown,
@@ -24,7 +25,7 @@ from perdure_checkpoint.codec import (
 )
 
 from ..errors import explain, summary
-from .fields import Field, for_pydantic, is_typed_dict
+from .fields import Field, config_of, for_pydantic
 
 Types = dict[str, dict[str, str]]
 
@@ -51,7 +52,7 @@ class _Member(NamedTuple):
     name: str
     hint: Any
     owner: Any  # None for a field of the state
-    is_changed: bool  # or else its earlier type is not on record
+    is_changed: bool  # False if its earlier type was not recorded, so that it only may have changed
 
 
 class Retyping:
@@ -81,14 +82,14 @@ class Retyping:
             return value
         stored = take_apart(value)
         parts = self.parts(stored)
-        for member in self._doubtful(cls):
+        for member in self._members_to_check(cls):
             for key in ("v", "d") if member.is_changed else ("v",):  # pydantic never checked a default
                 held = parts.get(key, {})
                 if member.name in held and (new := _converted(member, held[member.name])) is not held[member.name]:
                     parts = parts | {key: held | {member.name: new}}
         return value if parts is stored else put_together(cls, parts, frozen=False)
 
-    def _doubtful(self, cls: type) -> list[_Member]:
+    def _members_to_check(self, cls: type) -> list[_Member]:
         if cls not in self._members:
             found = self._members[cls] = []
             for name, hint in _hints(cls).items():
@@ -101,7 +102,7 @@ class Retyping:
 
 def _converted(member: _Member, value: Any) -> Any:
     adapter = _adapter(member)
-    if adapter is None or (not member.is_changed and (value is None or _has_own_code(member, adapter))):
+    if adapter is None or (not member.is_changed and (value is None or _has_validator(member, adapter))):
         return value
     try:
         # A value that fits is kept, since validators have run on it once. Only 5 must still become 5.0.
@@ -129,10 +130,9 @@ def _adapter(member: _Member) -> pydantic.TypeAdapter[Any] | None:
 
 @lru_cache(1024)
 def _cached_adapter(member: _Member) -> pydantic.TypeAdapter[Any] | None:
-    """For the value in a tuple, since a model on its own would not take its owner's config."""
-    config: Any = getattr(member.owner, "model_config", None) or getattr(member.owner, "__pydantic_config__", {})
+    """Validates the value inside a 1-tuple, since pydantic refuses a config for a model on its own."""
     wrapped: Any = tuple.__class_getitem__(for_pydantic(member.hint))
-    own: Any = {**config, "arbitrary_types_allowed": True, "defer_build": False}
+    own: Any = {**config_of(member.owner), "arbitrary_types_allowed": True, "defer_build": False}
     try:
         adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(wrapped, config=own)
     except pydantic.PydanticUserError:
@@ -140,7 +140,7 @@ def _cached_adapter(member: _Member) -> pydantic.TypeAdapter[Any] | None:
     return adapter if adapter.pydantic_complete else None
 
 
-def _has_own_code(member: _Member, adapter: pydantic.TypeAdapter[Any]) -> bool:
+def _has_validator(member: _Member, adapter: pydantic.TypeAdapter[Any]) -> bool:
     """Whether a validator may have left a value of another type than the declared one."""
     decorators = getattr(member.owner, "__pydantic_decorators__", None)
     validators = decorators.field_validators.values() if decorators else ()
@@ -153,7 +153,7 @@ def _has_own_code(member: _Member, adapter: pydantic.TypeAdapter[Any]) -> bool:
 
 
 def _was_validated(owner: Any) -> bool:
-    """Whether pydantic gave each member its type, with no rule after it."""
+    """Whether pydantic validated this class's members, and no model validator could change them afterwards."""
     if owner is None:
         return True
     is_model = issubclass(owner, pydantic.BaseModel)
@@ -182,7 +182,7 @@ def _definitions(annotation: Any, seen: list[Any]) -> Iterator[str]:
             yield from _definitions(inner, seen)
     elif not any(annotation is other for other in seen):
         seen.append(annotation)
-        if is_typed_dict(annotation) and not is_ours(annotation):
+        if is_typeddict(annotation) and not is_ours(annotation):
             members = {f"{annotation.__name__}.{key}": hint for key, hint in hints_of(annotation).items()}
         elif type(annotation).__name__ in ("TypeAliasType", "NewType"):
             members = {annotation.__name__: getattr(annotation, "__supertype__", None) or annotation.__value__}

@@ -3,9 +3,9 @@
 Such rules are written for an instance that is built once. Here they meet a state that they have shaped before, and
 one that multiplies a price by 100, draws an id or sets a counter to its start must not do so again at each update.
 So what a rule makes of the new state is compared with what it makes of the old one, and only a change that the update
-caused is kept. `_Trial` decides that.
+caused is kept. `_RuleProbe` decides that.
 
-The rules run in two stages. `_read` has those that see raw data, and `_finish` those that see an instance.
+The rules run in two stages. `_run_before` has those that see raw data, and `_run_after` those that see an instance.
 """
 
 import copy
@@ -36,10 +36,13 @@ from perdure_checkpoint.codec import (
 from perdure_checkpoint.errors import InvalidInput, NotStorable
 
 from ..errors import explain, summary
-from .fields import VALIDATORS, adapter_for
+from .fields import VALIDATORS, adapter_for, config_of
+from .heaps import copy_lists
 from .schema import DERIVED, PRIVATE, Change, Input, StateSchema, Values
 
-_BUILD: ContextVar[Callable[[Any], Any]] = ContextVar("build")  # what stands for pydantic inside the validators
+_BUILD: ContextVar[Callable[[Any], Any]] = ContextVar(
+    "build"
+)  # what the validators call in place of pydantic's own validation
 _BUILT_IN = Codec()
 
 
@@ -54,11 +57,11 @@ class RuledSchema(StateSchema):
         super().__init__(state)
         self._modes = {decorator.info.mode for decorator in _model_validators(self.type)}
         self._sees_raw_input = not self._modes <= {"after"}
-        self._reading = self._around_build(["before"], ["wrap"])
-        self._wrapping = self._around_build(["wrap", "after"])
-        self._checking = self._around_build(["after"])
-        self._initializing = self._around_build()
-        config = getattr(self.type, "model_config", None) or getattr(self.type, "__pydantic_config__", {})
+        self._reading = self._chain_validators(["before"], ["wrap"])
+        self._wrapping = self._chain_validators(["wrap", "after"])
+        self._checking = self._chain_validators(["after"])
+        self._initializing = self._chain_validators()
+        config = config_of(self.type)
         takes_names = config.get("validate_by_name") or config.get("populate_by_name")
         self._keys = {} if takes_names else {name: alias for alias, name in reversed(self._aliases.items())}
         self._has_private = bool(getattr(self.type, "__private_attributes__", None))
@@ -102,7 +105,7 @@ class RuledSchema(StateSchema):
         return undeclared | (instance.__pydantic_private__ or {})
 
     def _first_values(self, instance: Any, *, is_callers: bool) -> Values:
-        """An attribute that comes out differently each time, as an id does, is stored. No other is."""
+        """Private attributes are stored only if they differ each time that they are computed, as a random id does."""
         if not self._is_pydantic and not is_callers:
             instance = _run(self._checking, None, lambda _: instance) or instance
         values, kept = self._values_of(instance), {}
@@ -126,33 +129,34 @@ class RuledSchema(StateSchema):
             return super()._require_first_fields(given, raw)
         for name, value in given.items():
             given[name] = with_lists(value)
-        return self._require_used(given, self._spelling(raw), "The input")
+        return self._require_used(given, self._keys_for(raw), "The input")
 
     def change(self, codec: Codec, values: Values, update: Any, source: str) -> Change:
+        """Validate an update, run the rules on the new state, and add the changes that the update caused."""
         is_input, derived = isinstance(update, Input), dict[str, Op | None]()
         try:
             if self._sees_raw_input and isinstance(update, Mapping) and not getattr(update, "is_instance", False):
-                change, derived = self._read_change(codec, values, update, source)
+                change, derived = self._change_from_raw(codec, values, update, source)
             else:
                 change = super().change(codec, values, update, source)
             new = apply_patches(codec, values, [change.patch])
             written = [name for name, op in change.patch.items() if is_input or op is not KEEP]
-            trial = _Trial(self._finish, values, new, self._finish(new))
-            for name, value in trial.changes().items():
+            probe = _RuleProbe(self._run_after, values, new, self._run_after(new))
+            for name, value in probe.changes().items():
                 op = change.patch.get(name, KEEP)
                 if name not in written:
-                    if not trial.follows_update(name):
+                    if not probe.is_caused_by_update(name):
                         continue
                     derived[name] = None if self.fields[name].kind == "replace" else KEEP
                 elif self.fields[name].kind == "replace":
-                    if not is_input and not trial.reads(name):
+                    if not is_input and not probe.reads(name):  # the rule sets a starting value, so the node's wins
                         continue
-                elif not trial.reads(name):
+                elif not probe.reads(name):
                     continue
-                elif (addition := trial.addition(name, op[0])) is not None:
+                elif (addition := probe.addition(name, op[0])) is not None:
                     change.patch[name] = [op[0], codec.encode(addition, name)]
                     continue
-                elif trial.is_settled(name):
+                elif probe.is_stable(name):
                     derived[name] = op if op[0] in REDUCING else KEEP
                 else:
                     continue
@@ -161,61 +165,61 @@ class RuledSchema(StateSchema):
             raise InvalidInput(f"{source} is not valid for {self.name}: {explain(error)}.") from error
         return Change(change.patch, change.deltas | {DERIVED: derived}) if derived else change
 
-    def _read_change(
+    def _change_from_raw(
         self, codec: Codec, values: Values, update: Mapping[str, Any], source: str
     ) -> tuple[Change, dict[str, Op | None]]:
-        """The change for an update that the validators of raw data have seen, and the fields that they added to it."""
-        is_input, keys = isinstance(update, Input), self._spelling(getattr(update, "raw", {}))
+        """Run an update through the `before` and `wrap` validators. Returns its change, and the fields they added."""
+        is_input, keys = isinstance(update, Input), self._keys_for(getattr(update, "raw", {}))
         given = {name: with_lists(bounded(value, name)) for name, value in update.items()}
         has_other_keys = not given.keys() <= self.fields.keys()
         reducing = {name: field for name, field in self.fields.items() if field.kind != "replace"}
         additions, early = {name: given[name] for name in given if name in reducing}, None
 
-        # Like a field's validators, they convert what is added to a field with a reducer. They judge the whole, below.
+        # First they convert what is added to fields with reducers. Further down they check the whole state.
         empties = {name: empty for name, field in reducing.items() if (empty := field.empty()) is not None}
         if additions or has_other_keys:
             self._require_used(shown := values | empties | given, keys, source)
             with suppress(Exception):
-                early = self._read(shown, keys)
+                early = self._run_before(shown, keys)
                 filled = [name for name in reducing if has_other_keys and not same(early.get(name), shown.get(name))]
                 additions = {name: early[name] for name in (*additions, *filled) if name in early}
         change = super().change(codec, values, additions, source)
         added = apply_patches(codec, values, [change.patch])
 
         others = {name: value for name, value in given.items() if name not in reducing}
-        trial = _Trial(lambda data: self._read(data, keys), values, added | others, {})
+        probe = _RuleProbe(lambda data: self._run_before(data, keys), values, added | others, {})
         try:
-            trial.result = trial.stage(trial.new)
+            probe.result = probe.stage(probe.new)
         except Exception as error:
-            trial.new, trial.result = given, self._read_alone(trial, error, given, early, is_input)
-        taken = {name: value for name, value in others.items() if name in self.fields and name in trial.result}
+            probe.new, probe.result = given, self._run_before_on_update(probe, error, given, early, is_input)
+        taken = {name: value for name, value in others.items() if name in self.fields and name in probe.result}
         derived: dict[str, Op | None] = {}
-        for name, value in trial.changes().items():
+        for name, value in probe.changes().items():
             if name not in self.fields or name in reducing:
                 continue
             if name in given and (is_input or not same(given[name], values.get(name))):
-                taken[name] = value if is_input or trial.reads(name) else given[name]
-            elif trial.new is given:  # they may have filled in defaults, which must not replace what is stored
-                if trial.needs(name, given.keys() - self.fields.keys()) and not trial.reads(name):
+                taken[name] = value if is_input or probe.reads(name) else given[name]
+            elif probe.new is given:  # they may have filled in defaults, which must not replace what is stored
+                if probe.needs(name, given.keys() - self.fields.keys()) and not probe.reads(name):
                     taken[name] = value
-            elif trial.follows_update(name, if_unknown=True):
+            elif probe.is_caused_by_update(name, if_unknown=True):
                 taken[name] = value
                 derived |= {} if has_other_keys else {name: None}
         rest = super().change(codec, added, taken, source)
         return Change(change.patch | rest.patch, change.deltas), derived
 
-    def _read_alone(
-        self, trial: "_Trial", error: Exception, given: Values, early: Values | None, is_input: bool
+    def _run_before_on_update(
+        self, probe: "_RuleProbe", error: Exception, given: Values, early: Values | None, is_input: bool
     ) -> Values:
-        """For validators that fail on stored values, as one does that splits text which is stored as a list."""
-        if _findings(error) and _findings(error) != _findings(trial.before):
+        """Validate the update by itself, for validators that fail on stored values, such as one that splits text."""
+        if _messages(error) and _messages(error) != _messages(probe.before):
             raise error
         if early is not None:
             return early
         try:
-            return trial.stage(given)
+            return probe.stage(given)
         except Exception as alone:
-            if not is_input and isinstance(trial.before, Exception):
+            if not is_input and isinstance(probe.before, Exception):
                 return given  # they can read neither, so they are for inputs only
             if isinstance(alone, ValidationError) or not is_input:
                 raise
@@ -225,7 +229,7 @@ class RuledSchema(StateSchema):
             ) from alone
 
     def _require_used(self, data: Values, keys: Mapping[str, str], source: str) -> None:
-        """A validator may be there to take keys that are no fields. One that it passes over is a mistake."""
+        """Refuse a key that is no field, unless a validator turns out to use it."""
         infos = getattr(self.type, "__pydantic_fields__", {}).values()
         aliases = (
             alias for info in infos for alias in getattr(info.validation_alias, "choices", [info.validation_alias])
@@ -234,27 +238,27 @@ class RuledSchema(StateSchema):
         unused = []
         for key in data.keys() - known:
             with suppress(Exception):
-                result = self._read(data, keys)
+                result = self._run_before(data, keys)
                 without = {name: value for name, value in data.items() if name != key}
-                variants = [self._read(variant, keys) for variant in (without, without | {key: _Unreadable()})]
+                variants = [self._run_before(variant, keys) for variant in (without, without | {key: _Unreadable()})]
                 if key in result and all(same(v.get(name), result.get(name)) for v in variants for name in self.fields):
                     unused.append(key)
         self._require_fields(dict.fromkeys(unused), source)
 
-    def _settled(self, merged: Values, first: Values, written: Collection[str]) -> Values:
-        """What the rules derive from a join, where all that was written has been through them already."""
-        for stage in (self._read, self._finish) if self._sees_raw_input else (self._finish,):
-            trial = _Trial(stage, first, merged, {})
+    def _apply_rules_after_join(self, merged: Values, first: Values, written: Collection[str]) -> Values:
+        """Apply the rules after a join. Each write has been through them, so only stable derived values are kept."""
+        for stage in (self._run_before, self._run_after) if self._sees_raw_input else (self._run_after,):
+            probe = _RuleProbe(stage, first, merged, {})
             try:
-                trial.result = stage(merged)
+                probe.result = stage(merged)
             except Exception as error:
-                if stage == self._finish or (isinstance(error, ValidationError) and isinstance(trial.before, dict)):
+                if stage == self._run_after or (isinstance(error, ValidationError) and isinstance(probe.before, dict)):
                     raise
                 continue
-            for name, value in trial.changes().items():
-                if name not in self.fields or not trial.was_settled(name) or not trial.is_settled(name):
+            for name, value in probe.changes().items():
+                if name not in self.fields or not probe.was_stable(name) or not probe.is_stable(name):
                     continue
-                if stage == self._finish and (name not in written or trial.reads(name)):
+                if stage == self._run_after and (name not in written or probe.reads(name)):
                     merged = merged | {name: value}
                 elif name not in written and self.fields[name].kind == "replace":
                     merged = merged | {name: self.validate(merged, name, value)}
@@ -262,22 +266,23 @@ class RuledSchema(StateSchema):
 
     # The two stages.
 
-    def _read(self, values: Values, keys: Mapping[str, str] | None = None) -> Values:
+    def _run_before(self, values: Values, keys: Mapping[str, str] | None = None) -> Values:
         """What the `before` and `wrap` validators would hand to pydantic."""
         try:
-            return self._read_as(values, values, keys or self._keys)
+            return self._run_before_on(values, values, keys or self._keys)
         except ValidationError:
             raise
         except Exception:  # they may change a part in place, or take a nested model for the dict that it came as
-            return self._read_as(
-                {name: models_as_dicts(value) for name, value in values.items()}, values, keys or self._keys
-            )
+            as_dicts = {name: models_as_dicts(value) for name, value in values.items()}
+            return self._run_before_on(as_dicts, values, keys or self._keys)
 
-    def _read_as(self, forms: Values, values: Values, keys: Mapping[str, str]) -> Values:
-        lent = self._lent(_copied(forms))
+    def _run_before_on(self, forms: Values, values: Values, keys: Mapping[str, str]) -> Values:
+        copied = self._safe_for_heaps(_copied(forms))
         try:
-            data = _run(self._reading, {keys.get(name, name): lent[name] for name in lent if name != PRIVATE}, _stop)
-        except _Reached as reached:
+            data = _run(
+                self._reading, {keys.get(name, name): copied[name] for name in copied if name != PRIVATE}, _stop
+            )
+        except _StopValidation as reached:
             data = reached.args[0]
         result: Values = {}
         for key, value in (data if isinstance(data, Mapping) else self._values_of(data)).items():
@@ -288,13 +293,13 @@ class RuledSchema(StateSchema):
                 result[name] = value
         return result
 
-    def _finish(self, values: Values) -> Values:
+    def _run_after(self, values: Values) -> Values:
         """The fields after `__post_init__` or `model_post_init`, and the `wrap` and `after` validators."""
         return self._values_of(self._built(values, validated=True))
 
     def _built(self, values: Values, *, validated: bool) -> Any:
         try:
-            return self._build(self._lent(values), validated)
+            return self._build(self._safe_for_heaps(values), validated)
         except ReadOnlyState:  # a rule changes a part in place
             return self._build(copy.deepcopy(values), validated)
 
@@ -317,26 +322,29 @@ class RuledSchema(StateSchema):
                 if built:
                     return result or built[-1]
             except Exception:
-                if built:  # or else it failed on the raw data, which `_read` has judged
+                if built:  # otherwise it failed on the raw data, which `_run_before` has already checked
                     raise
         return _run(self._checking if validated else self._initializing, None, build) or built[-1]
 
-    def _lent(self, values: Values) -> Values:
-        return self.lend(values) if self.uses_heaps else values
+    def _safe_for_heaps(self, values: Values) -> Values:
+        return copy_lists(values, every_list=True) if self.uses_heaps else values
 
-    def _spelling(self, raw: Iterable[str]) -> dict[str, str]:
+    def _keys_for(self, raw: Iterable[str]) -> dict[str, str]:
         """The key that a validator looks for each field under: the caller's own, or else what pydantic would take."""
         return self._keys | {self._aliases.get(key, key): key for key in raw}
 
-    def _around_build(self, *layers: list[str]) -> pydantic.TypeAdapter[Any]:
+    def _chain_validators(self, *layers: list[str]) -> pydantic.TypeAdapter[Any]:
         """The model validators of some modes, from the inside out, in the order that pydantic gives them."""
         decorators = _model_validators(self.type)
         around = [VALIDATORS[d.info.mode](d.func) for modes in layers for d in decorators if d.info.mode in modes]
         return adapter_for(Annotated[(Any, pydantic.PlainValidator(lambda data: _BUILD.get()(data)), *around)])
 
 
-class _Trial:
-    """A stage of the rules has made `result` of `new`, which is `old` with an update. Which of its changes count?"""
+class _RuleProbe:
+    """Tells which of a stage's changes an update caused, by running the stage again on other values.
+
+    `new` is the state `old` with the update, and `result` is what the stage made of `new`.
+    """
 
     def __init__(self, stage: Callable[[Values], Values], old: Values, new: Values, result: Values) -> None:
         self.stage, self.old, self.new, self.result = stage, old, new, result
@@ -349,18 +357,18 @@ class _Trial:
         """What the stage makes of the old state."""
         return self._try(self.old)
 
-    def was_settled(self, name: str) -> bool:
+    def was_stable(self, name: str) -> bool:
         return self._gives(self.before, name, self.old.get(name))
 
-    def is_settled(self, name: str) -> bool:
+    def is_stable(self, name: str) -> bool:
         """Whether the stage would leave its own result alone."""
         return self._gives(self._try(self.new | self.result), name, self.result[name])
 
-    def follows_update(self, name: str, if_unknown: bool = False) -> bool:
+    def is_caused_by_update(self, name: str, if_unknown: bool = False) -> bool:
         """Whether a field that was not written changed because of the update, and not by chance or on every run."""
         if isinstance(self.before, Exception):
             return if_unknown and self._gives(self._try(self.new), name, self.result[name])
-        if self.was_settled(name):
+        if self.was_stable(name):
             return True
         is_new = not self._gives(self.before, name, self.result[name])
         return is_new and self._gives(self._try(self.old), name, self.before.get(name))
@@ -383,12 +391,8 @@ class _Trial:
         old, new, result = self.old.get(name) or (), self.new[name], self.result[name]
         if kind == "append" and isinstance(result, list) and len(result) == len(new):
             return result[len(old) :] if self._gives(self.before, name, result[: len(old)]) else None
-        if (
-            kind == "merge"
-            and isinstance(result, dict)
-            and result.keys() == new.keys()
-            and isinstance(self.before, dict)
-        ):
+        is_merge = kind == "merge" and isinstance(result, dict) and result.keys() == new.keys()
+        if is_merge and isinstance(self.before, dict):
             added = {key: result[key] for key in new if key not in old or new[key] is not self.old[name][key]}
             return added if same(result, {**(self.before.get(name) or {}), **added}) else None
         return None
@@ -416,12 +420,12 @@ class _Unreadable:
         return self
 
 
-class _Reached(BaseException):
+class _StopValidation(BaseException):
     """Carries raw data out of the validators. A `wrap` validator's `except Exception` lets it through."""
 
 
 def _stop(data: Any) -> NoReturn:
-    raise _Reached(data)
+    raise _StopValidation(data)
 
 
 def _run(validators: pydantic.TypeAdapter[Any], data: Any, build: Callable[[Any], Any]) -> Any:
@@ -432,7 +436,7 @@ def _run(validators: pydantic.TypeAdapter[Any], data: Any, build: Callable[[Any]
         _BUILD.reset(token)
 
 
-def _findings(outcome: object) -> list[str]:
+def _messages(outcome: object) -> list[str]:
     return [found["msg"] for found in outcome.errors()] if isinstance(outcome, ValidationError) else []
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, get_origin
 import pydantic
 from pydantic import ValidationError
 from pydantic_core import PydanticUndefined
+from typing_extensions import is_typeddict
 
 from perdure_checkpoint.codec import (
     KEEP,
@@ -32,8 +33,8 @@ from perdure_checkpoint.codec import (
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
 
 from ..errors import GraphError, explain
-from .fields import Field, adapter_for, fields_of, for_pydantic, is_typed_dict
-from .heaps import lend
+from .fields import Field, adapter_for, config_of, fields_of, for_pydantic
+from .heaps import copy_lists
 
 Values: TypeAlias = dict[str, Any]
 
@@ -66,14 +67,14 @@ class Input(dict[str, Any]):
 
 
 class StateSchema:
-    """For a state whose class has no rules beyond those of its fields. `_rules` has the other kind."""
+    """For a state whose class has no rules beyond those of its fields. `rules.RuledSchema` is for the others."""
 
     def __init__(self, state: type) -> None:
         self.type: Any = get_origin(state) or state
         self.name = self.type.__name__ if isinstance(self.type, type) else repr(state)
         try:
             self.fields = fields_of(state)
-            self._is_dict = is_typed_dict(self.type)
+            self._is_dict = is_typeddict(self.type)
             self._is_pydantic = hasattr(self.type, "__pydantic_validator__")
             self._scratch = self._scratch_class()
             self._validator: Any = pydantic.TypeAdapter(self._scratch).validator
@@ -97,14 +98,15 @@ class StateSchema:
 
     def view(self, values: Values) -> Any:
         """The state as a node gets it: read-only, and sharing its values."""
-        lent = self.lend(values)
+        copied = copy_lists(values, every_list=self.uses_heaps)
         if self._is_dict:
-            return FrozenDict(lent)
-        lent.pop(PRIVATE, None)
-        return put_together(self.type, {"v": lent}, frozen=True)
+            return FrozenDict(copied)
+        copied.pop(PRIVATE, None)
+        return put_together(self.type, {"v": copied}, frozen=True)
 
-    def lend(self, values: Values) -> Values:
-        return lend(values, every_list=self.uses_heaps)
+    def needs_value(self, field: Field) -> bool:
+        """A TypedDict's field with a reducer may be absent, and then starts from its first update."""
+        return field.required and not (self._is_dict and field.reducer)
 
     def instance(self, values: Values) -> Any:
         fields = {name: value for name, value in values.items() if name != PRIVATE}
@@ -143,8 +145,7 @@ class StateSchema:
             values = self._empties()
             for name, value in given.items():
                 values[name] = self.validate(values, name, value)
-            needed = (f for f in self.fields.values() if f.required and not (self._is_dict and f.reducer))
-            if missing := [field.name for field in needed if field.name not in values]:
+            if missing := [f.name for f in self.fields.values() if self.needs_value(f) and f.name not in values]:
                 optional = f"mark it NotRequired, or declare {self.name} with total=False"
                 way = optional if self._is_dict else "give it a default"
                 raise InvalidInput(f"The input lacks {self.name}'s field {missing[0]!r}. Pass it, or {way}.")
@@ -178,7 +179,7 @@ class StateSchema:
         try:
             for name, delta in deltas:
                 if name == DERIVED:  # which comes last
-                    reduced = self._settled(reduced, *delta)
+                    reduced = self._apply_rules_after_join(reduced, *delta)
                 else:
                     reduced[name] = self._reduce(self.fields[name], reduced, codec.decode(delta))
             if check:
@@ -268,7 +269,7 @@ class StateSchema:
                     f"{source} changes {self.name}.{name}, which is frozen. Leave it out, or start a new thread."
                 )
 
-    def _settled(self, merged: Values, first: Values, written: Collection[str]) -> Values:
+    def _apply_rules_after_join(self, merged: Values, first: Values, written: Collection[str]) -> Values:
         return merged
 
     def _first_values(self, instance: Any, *, is_callers: bool) -> Values:
@@ -303,7 +304,7 @@ class StateSchema:
 
     def _scratch_class(self) -> Any:
         """A class with the state's fields and nothing else, on which pydantic validates one field at a time."""
-        config = getattr(self.type, "model_config", None) or getattr(self.type, "__pydantic_config__", {})
+        config = config_of(self.type)
         copies: dict[Any, Any] = {}
         hints = {name: for_pydantic(field.annotation, copies) for name, field in self.fields.items()}
         body = {

@@ -1,4 +1,4 @@
-"""Notices, through Python's audit events, what nodes do to the outside world when they are in no step."""
+"""Uses Python's audit events to notice effects that a node takes outside any step."""
 
 import functools
 import os
@@ -36,7 +36,7 @@ _HARMLESS = ("importlib", "logging", "tempfile")  # packages whose writes nobody
 _watching: dict[object, "Audit"] = {}  # by engine
 
 
-class Act(NamedTuple):
+class UnrecordedEffect(NamedTuple):
     place: Place
     what: str
     line: str
@@ -44,7 +44,7 @@ class Act(NamedTuple):
 
 class Audit:
     def __init__(self, workspace: Path) -> None:
-        self.repeated: set[Act] = set()
+        self.repeated: set[UnrecordedEffect] = set()
         self._workspace = workspace
         self._first: dict[tuple[str, int, str], Attempt] = {}
 
@@ -59,20 +59,20 @@ class Audit:
 
     def note(self, attempt: Attempt, event: str, args: tuple[Any, ...]) -> None:
         verb, index = _EVENTS[event]
-        target, execution = args[index], attempt.host
+        target, host = args[index], attempt.host
         if isinstance(target, int) or (event == "open" and not args[2] & _WRITING):
             return
         if event == "os.remove" and sys._getframe(2).f_globals.get("__name__") == "shutil" and args[1] != -1:
             return  # `rmtree` names each file without its folder, and has an event of its own
-        if event in _CALLS and isinstance(execution.plan.graph, Agent):
+        if event in _CALLS and isinstance(host.plan.graph, Agent):
             return  # which is how an agent reaches its model and its MCP servers
         name = ":".join(map(str, target[:2])) if isinstance(target, tuple) else os.fsdecode(target)
         if name == os.devnull or name.startswith(str(self._workspace)):
             return
         what = f"{verb} {name}"
-        first = self._first.setdefault((execution.row.id, attempt.task.id, what), attempt)
+        first = self._first.setdefault((host.row.id, attempt.task.id, what), attempt)
         if first is not attempt and (line := _line_to_blame()) is not None:
-            self.repeated.add(Act(Place.of(attempt), what, line))
+            self.repeated.add(UnrecordedEffect(Place.of(attempt), what, line))
 
 
 @functools.cache
@@ -89,7 +89,7 @@ def _install() -> None:
 
 
 def _line_to_blame() -> str | None:
-    """The innermost line of the user's own code, if any is on the stack. None if the act is harmless."""
+    """The innermost line of the user's own code, if any is on the stack. None if the effect is harmless."""
     libraries = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
     frame: FrameType | None = sys._getframe()
     line = ""

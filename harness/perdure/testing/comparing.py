@@ -1,4 +1,4 @@
-"""Compares what two trials came to, leaving out what differs between any two runs."""
+"""Compares the results of two trials, leaving out what differs between any two runs."""
 
 import dataclasses
 import functools
@@ -88,10 +88,10 @@ def says_nothing(value: Any) -> bool:
     """Whether it would compare the same whatever had happened: None, a function that was not called, or a handle."""
     if value is None or inspect.isroutine(value) or isinstance(value, type | functools.partial):
         return True
-    return _is_mute(value) and not isinstance(value, Collection | Iterator) and not _attributes(value)
+    return _has_default_repr(value) and not isinstance(value, Collection | Iterator) and not _attributes(value)
 
 
-def _is_mute(value: Any) -> bool:
+def _has_default_repr(value: Any) -> bool:
     """Whether an object's text gives only its class, and so would equal that of any other."""
     kind: Any = type(value)
     return bool(kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__)
@@ -99,7 +99,7 @@ def _is_mute(value: Any) -> bool:
 
 def _attributes(value: Any) -> Any:
     try:
-        return object.__getstate__(value) if _is_mute(value) else None
+        return object.__getstate__(value) if _has_default_repr(value) else None
     except TypeError:  # its content is in C, like a connection's
         return None
 

@@ -18,7 +18,7 @@ from perdure_graph.definition import Graph
 from perdure_graph.runs import Limits, Run
 
 from .clock import Clock
-from .findings import CrashReport, gather, signs
+from .findings import CrashReport, findings_of, symptoms
 from .trial import Answers, Point, Trial, Workflow
 
 S = TypeVar("S")
@@ -73,7 +73,7 @@ def crash_matrix(
         finally:
             stop.set()
     harmless = [repeatable] if isinstance(repeatable, str) else repeatable
-    report = CrashReport(graph.name, [trial.crash or "" for trial in trials], gather(clean, trials, harmless))
+    report = CrashReport(graph.name, [trial.crash or "" for trial in trials], findings_of(clean, trials, harmless))
     if check and report.findings:
         raise AssertionError(str(report))
     return report
@@ -97,9 +97,9 @@ async def _trials(
 
     try:
         clean, trials = await attempt(None), list[Trial]()
-        for sign in signs(clean, await attempt(None)):
+        for symptom in symptoms(clean, await attempt(None)):
             raise InvalidInput(
-                f"Two runs with no crash differ, so a crash cannot be judged. {sign.message} Make the fakes anew in "
+                f"Two runs with no crash differ, so a crash cannot be judged. {symptom.message} Make the fakes anew in "
                 "deps=, take times and ids from ctx.now() and ctx.uuid(), or choose what to compare with result=."
             )
         # Parallel work groups into commits by its timing, so there is no telling beforehand how many there are.

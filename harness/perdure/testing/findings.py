@@ -51,8 +51,8 @@ class CrashReport:
         return "\n\n".join([f"{len(self.crashes)} crashes of {self.graph!r} showed {found}.", *parts])
 
 
-class Sign(NamedTuple):
-    """A problem as one trial showed it. Signs with the same `subject` are of one problem."""
+class Symptom(NamedTuple):
+    """A problem as one trial showed it. Those with the same `subject` are reported as one finding."""
 
     kind: Kind
     subject: object
@@ -61,66 +61,70 @@ class Sign(NamedTuple):
     places: Collection[Place]
 
 
-def gather(clean: Trial, trials: list[Trial], repeatable: Collection[str]) -> list[Finding]:
-    always = list(_acts(clean, repeatable))
-    seen: dict[object, list[tuple[Sign, Trial]]] = {}
+def findings_of(clean: Trial, trials: list[Trial], repeatable: Collection[str]) -> list[Finding]:
+    always = list(_unrecorded_effects(clean, repeatable))
+    seen: dict[object, list[tuple[Symptom, Trial]]] = {}
     for trial in trials:
-        for sign in (*_acts(trial, repeatable), *signs(clean, trial)):
-            if sign not in always:
-                seen.setdefault((sign.kind, sign.subject), []).append((sign, trial))
-    findings = [Finding(sign.kind, sign.message, sign.remedy, list(map(str, sign.places))) for sign in always]
+        for symptom in (*_unrecorded_effects(trial, repeatable), *symptoms(clean, trial)):
+            if symptom not in always:
+                seen.setdefault((symptom.kind, symptom.subject), []).append((symptom, trial))
+    findings = [
+        Finding(symptom.kind, symptom.message, symptom.remedy, list(map(str, symptom.places))) for symptom in always
+    ]
     for group in seen.values():
-        sign, suspects = group[0][0], [set(sign.places) for sign, _ in group if sign.places] or [set()]
+        symptom, suspects = group[0][0], [set(symptom.places) for symptom, _ in group if symptom.places] or [set()]
         places = set.intersection(*suspects) or set.union(*suspects)
         crashes = list(dict.fromkeys(trial.crash or "" for _, trial in group))
-        findings.append(Finding(sign.kind, sign.message, sign.remedy, sorted(map(str, places)), crashes))
+        findings.append(Finding(symptom.kind, symptom.message, symptom.remedy, sorted(map(str, places)), crashes))
     return findings
 
 
-def signs(clean: Trial, trial: Trial) -> Iterator[Sign]:
+def symptoms(clean: Trial, trial: Trial) -> Iterator[Symptom]:
     if trial.failure:
         yield _failure(trial, trial.failure)
         return
     yield from _repeated_steps(clean, trial)
     for place in trial.asked - clean.asked:
         remedy = "A question is known by its wording. Take what changes in it from ctx.now(), ctx.uuid() or a step."
-        yield Sign("question", place, "A question is asked again.", remedy, [place])
+        yield Symptom("question", place, "A question is asked again.", remedy, [place])
     yield from _effects(clean, trial)
     if difference := first_difference(clean.result, trial.result):
         path, expected, found = difference
         remedy = "Keep what a node needs in the state, and read or change anything else inside ctx.step(...)."
         message = f"The result differs: {path} is {found!r:.200}, and not {expected!r:.200}."
-        yield Sign("result", path, message, remedy + _unless_idempotent(trial), trial.cut)
+        yield Symptom("result", path, message, remedy + _unless_idempotent(trial), trial.cut)
 
 
-def _acts(trial: Trial, repeatable: Collection[str]) -> Iterator[Sign]:
-    for act in sorted(trial.audit.repeated):
-        if act.place.node not in repeatable:
-            message = f"Code outside a step {act.what} again{f', at {act.line}' * bool(act.line)}."
-            remedy = f"{_USE_A_STEP} If that is harmless, pass repeatable=[{act.place.node!r}]."
-            yield Sign("effect", (act.place, act.line or act.what), message, remedy, [act.place])
+def _unrecorded_effects(trial: Trial, repeatable: Collection[str]) -> Iterator[Symptom]:
+    for effect in sorted(trial.audit.repeated):
+        if effect.place.node not in repeatable:
+            message = f"Code outside a step {effect.what} again{f', at {effect.line}' * bool(effect.line)}."
+            remedy = f"{_USE_A_STEP} If that is harmless, pass repeatable=[{effect.place.node!r}]."
+            yield Symptom("effect", (effect.place, effect.line or effect.what), message, remedy, [effect.place])
 
 
-def _failure(trial: Trial, error: Exception) -> Sign:
+def _failure(trial: Trial, error: Exception) -> Symptom:
     text = (error.run.error if isinstance(error, RunFailed) else None) or summary(error)
     remedy = "A node must make the same ctx calls each time it runs, and depend on nothing that its last try changed."
     places = [trial.failed_in] if trial.failed_in else trial.cut
-    return Sign("failure", (trial.failed_in, text.partition(":")[0]), f"The run cannot finish. {text}", remedy, places)
+    return Symptom(
+        "failure", (trial.failed_in, text.partition(":")[0]), f"The run cannot finish. {text}", remedy, places
+    )
 
 
-def _repeated_steps(clean: Trial, trial: Trial) -> Iterator[Sign]:
+def _repeated_steps(clean: Trial, trial: Trial) -> Iterator[Symptom]:
     for place, name in sorted(trial.steps.repeated - clean.steps.repeated):
         remedy = "Have its recover function return Outcome.retry() only if the first call did not happen."
-        yield Sign("step", (place, name), f"Step {name!r} is not idempotent, and is called again.", remedy, [place])
+        yield Symptom("step", (place, name), f"Step {name!r} is not idempotent, and is called again.", remedy, [place])
 
 
-def _effects(clean: Trial, trial: Trial) -> Iterator[Sign]:
+def _effects(clean: Trial, trial: Trial) -> Iterator[Symptom]:
     remedy = _USE_A_STEP + _unless_idempotent(trial)
     if not isinstance(clean.effects, list) or not isinstance(trial.effects, list):
         if difference := first_difference(clean.effects, trial.effects, "effects"):
             path, expected, found = difference
             message = f"An effect differs: {path} is {found!r:.200}, and not {expected!r:.200}."
-            yield Sign("effect", path, message, remedy, trial.cut)
+            yield Symptom("effect", path, message, remedy, trial.cut)
         return
     wanted, made = (
         Counter(json.dumps(e, ensure_ascii=False, sort_keys=True) for e in t.effects) for t in (clean, trial)
@@ -129,7 +133,7 @@ def _effects(clean: Trial, trial: Trial) -> Iterator[Sign]:
         times = {0: "never happens", 1: "happens once", 2: "happens twice"}
         message = f"The effect {effect:.200} {times.get(made[effect], f'happens {made[effect]} times')}, and without a "
         message += f"crash it {times.get(wanted[effect], f'happens {wanted[effect]} times')}."
-        yield Sign("effect", effect, message, remedy, trial.cut)
+        yield Symptom("effect", effect, message, remedy, trial.cut)
 
 
 def _unless_idempotent(trial: Trial) -> str:

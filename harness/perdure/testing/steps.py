@@ -1,4 +1,4 @@
-"""Knows what became of every step of a trial, even when a crash kept that from the journal."""
+"""Tracks the outcome of every step of a trial, even when a crash kept that from the journal."""
 
 import inspect
 import threading
@@ -84,7 +84,7 @@ class Steps:
         self._frozen = False
 
     def settle(self, key: str) -> bool:
-        """Have the next call of a step give what the last one did, if it was made. False if nobody knows."""
+        """Have the next call of a step return what the last one did, if any. False if that one never ended."""
         if key in self._outcomes and self._outcomes[key] is None:
             return False
         self._settled.add(key)

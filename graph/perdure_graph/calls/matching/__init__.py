@@ -2,13 +2,12 @@
 
 matcher       gives each call its key
 fingerprints  of a call's arguments
-captures      what a step closes over; `functions` reads its code, and `leaves` its values
+captures      what a step closes over; `leaves` reads those values
 lanes         the node's coroutines
 """
 
 from .captures import Captured, CaptureReader
 from .fingerprints import Fingerprints, digest
-from .functions import label_of
 from .lanes import THREADS, Lane, Lanes, State, Timeout, is_engine_coroutine
 from .leaves import is_credential
 from .matcher import Function, Matcher, RecordQuery, named_stem
@@ -28,6 +27,5 @@ __all__ = [
     "digest",
     "is_credential",
     "is_engine_coroutine",
-    "label_of",
     "named_stem",
 ]

@@ -8,15 +8,15 @@ some leaf that both have differs. That lets a list grow, and a class gain a fiel
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, TypeAlias
 
 from ...cached import cached_property
 from ...current import is_our_module
-from .functions import (
+from ...introspection import (
     MOST_FUNCTIONS,
-    changing_variables,
+    cells_of,
+    changed_names,
     closed_over,
     functions_of,
     is_installed,
@@ -102,10 +102,10 @@ class CaptureReader:
     def _own_variables(self, fn: FunctionType) -> dict[str, Any]:
         code = fn.__code__
         found = dict(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(fn.__defaults__ or ()), strict=False))
-        for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
-            if id(cell) not in self._outer_cells and name not in changing_variables(code):
-                with suppress(ValueError):  # not assigned yet
-                    found[name] = cell.cell_contents
+        for name, cell, value in cells_of(fn):
+            # A variable that the step assigns or collects results in differs on every try.
+            if id(cell) not in self._outer_cells and name not in changed_names(code, "DEREF", ("append", "extend")):
+                found[name] = value
         return found | (fn.__kwdefaults__ or {})
 
     def _leaves(self, value: Any, fn: Any) -> Leaves:

@@ -18,8 +18,7 @@ from uuid import UUID
 from perdure_checkpoint.codec import WRITERS, canonical_bytes
 
 from ...current import is_our_module
-from ...redaction import attributes_of
-from .functions import changing_attributes, package_of
+from ...introspection import attributes_of, changing_attributes, package_of
 
 Leaves: TypeAlias = dict[str, str]
 

@@ -1,4 +1,4 @@
-"""What can be told about the user's functions and classes without calling them."""
+"""What can be told about the user's functions, classes and objects without calling them."""
 
 import dis
 import functools
@@ -9,12 +9,30 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 MOST_FUNCTIONS = 200
 _SETS_UP = re.compile(r"_*(init|post_init|new|set|with|load|from|update|model_post_init)(_|$)")
+_LOADS_A_METHOD = ("LOAD_METHOD", "LOAD_ATTR")
 _LIBRARIES = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """What an object stores, in its `__dict__` or its slots. No property is run."""
+    found = dict(getattr(value, "__dict__", {}))
+    for base in type(value).__mro__:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            with suppress(AttributeError):  # not assigned yet
+                found |= {name: member.__get__(value)} if isinstance(member, MemberDescriptorType) else {}
+    return {name: part for name, part in found.items() if not name.startswith("__")}
+
+
+def cells_of(fn: FunctionType) -> Iterator[tuple[str, Any, Any]]:
+    """The name, cell and value of each variable that a function closes over, and that has been assigned."""
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            yield name, cell, cell.cell_contents
 
 
 def functions_of(callables: Iterable[Any]) -> Iterator[FunctionType]:
@@ -30,14 +48,13 @@ def functions_of(callables: Iterable[Any]) -> Iterator[FunctionType]:
 
 
 def closed_over(callables: Iterable[Any]) -> Iterator[tuple[str, Any, Any]]:
-    """The name, cell and value of each variable in their closures, and in those of the functions there."""
+    """As `cells_of`, for these callables and for the functions in their closures."""
     functions = list(functions_of(callables))
     for function in islice(functions, MOST_FUNCTIONS):
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # not assigned yet
-                yield name, cell, (value := cell.cell_contents)
-                if isinstance(value, FunctionType | MethodType | functools.partial):
-                    functions += [inner for inner in functions_of([value]) if inner not in functions]
+        for name, cell, value in cells_of(function):
+            yield name, cell, value
+            if isinstance(value, FunctionType | MethodType | functools.partial):
+                functions += [inner for inner in functions_of([value]) if inner not in functions]
 
 
 def label_of(fn: Any) -> str:
@@ -89,16 +106,19 @@ def changing_attributes(cls: type, used: frozenset[str] | None = None) -> frozen
     for name in called:
         for code in methods[name]:
             called += (_names_in(code) & methods.keys()).difference(called)
-            names |= frozenset() if _SETS_UP.match(name) else _assigned(code, "STORE_ATTR")
+            names |= frozenset() if _SETS_UP.match(name) else changed_names(code, "ATTR")
     return frozenset(names)
 
 
 @functools.lru_cache(4096)
-def changing_variables(code: CodeType) -> frozenset[str]:
-    """The variables of a closure that its function assigns, or collects things in."""
-    pairs = pairwise(dis.get_instructions(code))
-    filled = {first.argval for first, then in pairs if first.opname == "LOAD_DEREF" and _is_filling(then)}
-    return _assigned(code, "STORE_DEREF") | filled
+def changed_names(code: CodeType, kind: str, methods: tuple[str, ...] = ()) -> frozenset[str]:
+    """The attributes ("ATTR") or closure variables ("DEREF") that some code assigns, or calls these methods of."""
+    return frozenset(
+        one.argval
+        for one, following in pairwise(dis.get_instructions(code))
+        if one.opname == f"STORE_{kind}"
+        or (one.opname == f"LOAD_{kind}" and following.opname in _LOADS_A_METHOD and following.argval in methods)
+    )
 
 
 def package_of(module: str | None) -> str:
@@ -139,10 +159,6 @@ def _names_in(code: CodeType) -> frozenset[str]:
     return frozenset(name for each in _codes_in(code, set()) for name in (each.co_name, *each.co_names))
 
 
-@functools.lru_cache(4096)
-def _assigned(code: CodeType, operation: str) -> frozenset[str]:
-    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == operation)
-
-
-def _is_filling(instruction: dis.Instruction) -> bool:
-    return instruction.opname in ("LOAD_METHOD", "LOAD_ATTR") and instruction.argval in ("append", "extend")
+def names_used(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that some code mentions, nested functions included."""
+    return (name for each in _codes_in(code, set()) for name in each.co_names)
