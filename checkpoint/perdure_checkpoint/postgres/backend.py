@@ -164,9 +164,6 @@ class PostgresBackend(Backend):
     def listening(self, wake: Callable[[], None]) -> AbstractContextManager[object]:
         return listening(self.server, wake)
 
-    def wait_for_new_runs(self) -> None:
-        self._wait_for_writers("runs")
-
     def runs_by_id(self, ids: Sequence[str]) -> dict[str, RunRow]:
         return {run.id: run for run in self._runs("WHERE id = ANY(?::text[])", list(ids))}
 

@@ -60,9 +60,6 @@ class Backend(Transitions):
         """While open, may call `wake` from any thread when a run has become due. It does not block."""
         return nullcontext()
 
-    def wait_for_new_runs(self) -> None:
-        """Wait for the commits under way, which may yet add a run that is listed before one that is already there."""
-
     @abstractmethod
     def overwrite_deleted(self) -> bool:
         """Leave no byte of a deleted row in the backend's own files. False if a reader is in the way for now."""

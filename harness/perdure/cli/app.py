@@ -71,7 +71,7 @@ def _options(
     ] = 5,
     traceback: Annotated[bool, typer.Option("--traceback", help="Print the traceback when your code raises.")] = False,
     telemetry: Annotated[
-        bool, typer.Option("--telemetry", envvar="PERDURE_TELEMETRY", help="Send traces of runs by OpenTelemetry.")
+        bool, typer.Option("--telemetry", envvar="PERDURE_TELEMETRY", help="Send OpenTelemetry traces and metrics.")
     ] = False,
     version: Annotated[
         bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Print the version.")

@@ -93,10 +93,7 @@ class Copier:
 
     def _runs_after(self, known: str | None) -> list[str]:
         """The ids of the runs that were added since one, oldest first."""
-        found = [row.id for row in self._backend.runs(limit=1)]
-        if found in ([], [known]):
-            return []
-        self._backend.wait_for_new_runs()
+        found: list[str] = []
         while True:
             page = self._backend.runs(before=found[-1] if found else None, limit=min(1 + len(found), _PAGE))
             if not page:
