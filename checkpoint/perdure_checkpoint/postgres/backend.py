@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,7 +37,7 @@ from ..storage import (
     with_checksums,
 )
 from . import copy, schema
-from .connection import Rows, Statement
+from .connection import Denied, Rows, Statement
 from .leases import Leases
 from .listening import listening
 from .server import Server, Transaction
@@ -120,6 +120,7 @@ class PostgresBackend(Backend):
         self._local = _Local()
         self._extend = f'SELECT "{self.server.settings.schema}".extend(?, ?, ?, ?, ?, ?, ?, ?)'
         self._settled = 0  # no record can still turn up at or below this offset
+        self._sees_locks = True  # until the server refuses
 
     def __repr__(self) -> str:
         return f"<{self.server.settings}, schema {self.server.settings.schema}>"
@@ -295,7 +296,17 @@ class PostgresBackend(Backend):
         copy.to_sqlite(self.server, destination)
 
     def _wait_for_writers(self, table: str) -> None:
-        """A writer locks the table before it draws a number from its sequence, so `pg_locks` shows them all."""
+        """A writer locks the table before it draws a number from its sequence, so `pg_locks` shows them all.
+
+        Where that view is revoked, this queues behind them for the lock, in short tries since it holds up later ones.
+        """
+        if self._sees_locks:
+            with suppress(Denied):
+                return self._watch_writers(table)
+            self._sees_locks = False
+        self.server.fetch(("SET LOCAL lock_timeout = '50ms'",), (f"LOCK TABLE {table} IN SHARE MODE",))
+
+    def _watch_writers(self, table: str) -> None:
         writers, pause, deadline = set(self._rows(_WRITERS, table)), 0.002, time.monotonic() + self.server.timeout
         while writers:
             if time.monotonic() > deadline:

@@ -28,8 +28,6 @@ Rows: TypeAlias = list[Any]
 # By SQLSTATE: the connection failed, the server is stopping or starting, it ended an idle transaction, it has become
 # a standby, or it has no connection to spare.
 _LOST = ("08", "57P", "25P03", "25P04", "25006", "53300")
-_CONTENDED = ("55P03", "40P01", "40001")
-_REFUSED = ("22", "23", "54000", "42804")
 _REMEDIES = {
     "42501": "Grant the role that privilege, or let it own the schema.",
     "53100": "Free some of the server's disk space and try again.",
@@ -46,6 +44,17 @@ class ConnectionLost(StorageError):
 
 class Contended(StorageError):
     """The transaction gave way to another, and should be tried again."""
+
+
+class Denied(StorageError):
+    """The role lacks a privilege."""
+
+
+_KINDS: dict[type[StorageError], tuple[str, ...]] = {
+    Contended: ("55P03", "40P01", "40001"),
+    Denied: ("42501",),
+    ValueRefused: ("22", "23", "54000", "42804"),
+}
 
 
 class Connection:
@@ -84,10 +93,15 @@ class Connection:
     def close(self) -> None:
         self._driver.close()
 
-    def exchange(self, statements: Sequence[Statement], timeout: float) -> list[Rows]:
-        """The rows of each statement. Outside BEGIN they make up one transaction. `timeout` is for silence."""
+    def exchange(
+        self, statements: Sequence[Statement], timeout: float, optional: Statement | None = None
+    ) -> list[Rows]:
+        """The rows of each statement. Outside BEGIN they make up one transaction. `timeout` is for silence.
+
+        `optional` follows statements that end with COMMIT, and its outcome is ignored.
+        """
         try:
-            results = self._send(statements, timeout)
+            results = self._send([*statements, optional] if optional else statements, timeout)
         except BaseException as error:
             self.close()
             if not isinstance(error, psycopg.OperationalError | TimeoutError):
@@ -95,7 +109,7 @@ class Connection:
             cause = str(error)
         else:
             self.changes = (results[-1].command_tuples or 0) if results else 0
-            return [self._rows(result) for result in results]
+            return [self._rows(result) for result in (results[: len(statements)] if optional else results)]
         raise self._lost(cause)
 
     def was_notified(self) -> bool:
@@ -123,7 +137,8 @@ class Connection:
                 pg.send_query_params(_translated(sql), dumped, types, formats, pq.Format.BINARY)
             preparing.append(None)
         results = []
-        for prepared, result in zip(preparing, self._results(timeout), strict=True):
+        # There is one result more, an error, if a transaction with no BEGIN fails as it commits.
+        for result, prepared in zip(self._results(timeout), [*preparing, None], strict=False):
             if prepared and result.status != pq.ExecStatus.COMMAND_OK:
                 del self._prepared[prepared]
             if not prepared or result.status == pq.ExecStatus.FATAL_ERROR:
@@ -168,7 +183,7 @@ class Connection:
         if state.startswith(_LOST):
             self.close()
             return self._lost(text)
-        kind = Contended if state in _CONTENDED else ValueRefused if state.startswith(_REFUSED) else StorageError
+        kind = next((kind for kind, states in _KINDS.items() if state.startswith(states)), StorageError)
         remedy = _REMEDIES.get(state, "The server's log says more.")
         return kind(f"Cannot use {self._settings}: {self._settings.scrub(text)}. {remedy}")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import StorageError
 from ..system import uptime
-from .connection import Connection, Statement
+from .connection import Connection, Denied, Statement
 from .server import Server
 
 log = logging.getLogger("perdure")
@@ -20,6 +20,7 @@ log = logging.getLogger("perdure")
 _RENEWALS_PER_LEASE = 4
 _TRUSTED_SHARE = 0.9  # of a lease, since the two clocks need not run at one rate
 _RETRY_SECONDS = 0.1
+_SECONDS_BETWEEN_WARNINGS = 60
 
 _REGISTER = """INSERT INTO owners SELECT unnest(?::text[]), ?, clock_timestamp() + make_interval(secs => ?)
 ON CONFLICT DO NOTHING"""
@@ -27,15 +28,14 @@ _RENEW = """UPDATE owners SET expires = clock_timestamp() + make_interval(secs =
 RETURNING token"""
 _WAIT_AT_MOST = "SELECT set_config('lock_timeout', ?, true)"  # or each try that was given up would keep a connection
 _UNREGISTER = "DELETE FROM owners WHERE token = ANY(?::text[])"
-# The server ends a transaction that idles for a lease, but not one whose process froze in the middle of a message.
 _REAP = """WITH dead AS (
-    DELETE FROM owners WHERE token IN (
-        SELECT token FROM owners WHERE expires < now() AND pg_postmaster_start_time() < now() - make_interval(secs => ?)
-        FOR UPDATE SKIP LOCKED
-    ) RETURNING process
-)
-SELECT (SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
-        WHERE application_name = process AND usename = current_user) FROM dead"""
+    DELETE FROM owners WHERE token IN (SELECT token FROM owners WHERE expires < now() AND {} FOR UPDATE SKIP LOCKED)
+    RETURNING process
+) SELECT {} FROM dead"""
+_SERVER_HAS_BEEN_UP = "pg_postmaster_start_time() < now() - make_interval(secs => ?)"
+# The server ends a transaction that idles for a lease, but not one whose process froze in the middle of a message.
+_END_SESSIONS = """(SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+WHERE application_name = process AND usename = current_user)"""
 
 
 class Leases:
@@ -50,6 +50,8 @@ class Leases:
         self._thread: threading.Thread | None = None
         self._last_renewal: float | None = None
         self._reap_from = 0.0
+        self._opened = uptime()
+        self._sees_server_start = self._may_end_sessions = True  # until the server refuses
 
     def register(self) -> str:
         token = uuid.uuid4().hex
@@ -83,7 +85,8 @@ class Leases:
         query = f"SELECT token, expires::text FROM owners WHERE process <> ? AND {which}"
 
         def leases() -> set[Any]:
-            return set(self._server.fetch(*self.reap_statements(), (query, self._server.process))[-1])
+            self._server.retry(self._reap)
+            return set(self._server.rows(query, self._server.process))
 
         silent = leases()
         while silent:
@@ -100,13 +103,40 @@ class Leases:
         if (thread := self._thread) and not self._valid_until:
             thread.join(2)
 
-    def reap_statements(self) -> list[Statement]:
-        """The statements that remove expired owners. There are none just after an outage, which may be the cause."""
+    def _reap(self, connection: Connection) -> None:
+        """Remove the owners whose leases have run out, but not just after an outage, which may be the cause.
+
+        Some servers revoke the functions that this uses, and it then does without them.
+        """
         in_touch = self._last_renewal is None or uptime() - self._last_renewal < self._lease / 2
-        return [(_REAP, self._lease)] if in_touch and uptime() >= self._reap_from else []
+        if not in_touch or uptime() < self._reap_from:
+            return
+        sees_start, ends_sessions = self._sees_server_start, self._may_end_sessions
+        sql = _REAP.format(_SERVER_HAS_BEEN_UP if sees_start else "true", _END_SESSIONS if ends_sessions else "1")
+        if not (denial := self._denial(connection, (sql, self._lease) if sees_start else (sql,))):
+            return
+        if sees_start and self._denial(connection, (f"SELECT {_SERVER_HAS_BEEN_UP}", self._lease)):
+            # All that is known then is that the server has been up since this process reached it.
+            self._reap_from, self._sees_server_start = self._opened + self._lease, False
+        elif ends_sessions:
+            self._may_end_sessions = False
+            log.info("The sessions of dead workers will not be ended. %s", denial)
+        else:
+            raise denial
+        self._reap(connection)
+
+    def _denial(self, connection: Connection, statement: Statement) -> Denied | None:
+        """Commit a statement, or return the error if the role may not."""
+        try:
+            self._server.fetch_on(connection, [statement], self._lease)
+        except Denied as error:
+            connection.exchange([("ROLLBACK",)], self._lease)
+            return error
+        return None
 
     def _serve(self) -> None:
         connection: Connection | None = None
+        warn_from = uptime() + self._lease / 2
         try:
             while True:
                 self._changed.clear()
@@ -114,8 +144,12 @@ class Leases:
                     connection = connection or self._server.dedicated_connection()
                     self._heartbeat(connection)
                     pause, failed = self._lease / _RENEWALS_PER_LEASE, False
+                    warn_from = uptime() + self._lease / 2
                 except StorageError as error:
-                    log.debug("A lease was not renewed. %s", error)
+                    level = logging.DEBUG
+                    if uptime() >= warn_from:
+                        level, warn_from = logging.WARNING, uptime() + _SECONDS_BETWEEN_WARNINGS
+                    log.log(level, "Cannot renew this process's lease, or check those of others. %s", error)
                     if connection:
                         connection.close()
                     connection, pause, failed = None, _RETRY_SECONDS, True
@@ -147,5 +181,5 @@ class Leases:
         if self._last_renewal is not None and uptime() - self._last_renewal >= self._lease / 2:
             self._reap_from = uptime() + self._lease
         self._last_renewal = uptime()
-        if self._valid_until and (reaping := self.reap_statements()):
-            self._server.fetch_on(connection, reaping, self._lease)
+        if self._valid_until:
+            self._reap(connection)

@@ -9,6 +9,7 @@ History keeps its own tables in the same schema, through `prepare_tables`.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import count
 
 from ..errors import NewerFormat, StorageError
 from .server import Server, Transaction
@@ -171,7 +172,30 @@ BEGIN
     RETURN FOUND;
 END $$
 """
+# A process checks the format only as it opens a schema, so one of format 1 that is still running has to be stopped by
+# the schema itself. It is known by the name that it gives each transaction, which no other session has. Whatever it
+# writes touches one of these tables first, except for `extend`, which fails once the owners have other tokens. Their
+# leases are left to run out, since until then they may still start steps.
+_SHUT_OUT_VERSION_1 = [
+    """CREATE FUNCTION refuse_older_perdure() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        RAISE 'The schema % was migrated by a later Perdure, so this process can no longer write to it. '
+            'Stop it, and upgrade Perdure', TG_TABLE_SCHEMA;
+    END $$""",
+    *(
+        f"""CREATE TRIGGER refuse_format_1 BEFORE INSERT OR UPDATE OR DELETE ON {table}
+        WHEN (current_setting('application_name') LIKE 'perdure ________ %@%')
+        EXECUTE FUNCTION refuse_older_perdure()"""
+        for table in ("receipts", "owners")
+    ),
+    "UPDATE owners SET token = token || '-1'",
+    "UPDATE runs SET owner = owner || '-1' WHERE owner IS NOT NULL",
+]
 _VERSION_2 = [
+    # In the order in which writers take them, so that those under way can finish. Leases are held up last.
+    "LOCK TABLE receipts, threads IN EXCLUSIVE MODE",
+    "LOCK TABLE runs, questions, signals, perdure_format",
+    *_SHUT_OUT_VERSION_1,
+    "ALTER TABLE perdure_format ADD PRIMARY KEY (version)",  # a table that is published needs a key to be updated
     "ALTER TABLE questions ADD COLUMN expires_at float8",
     "ALTER TABLE signals ADD COLUMN returned bigint NOT NULL DEFAULT 0",
     f"""CREATE TABLE deletions (
@@ -189,9 +213,12 @@ _VERSION_2 = [
     "ALTER TABLE runs ADD COLUMN holds text, ADD COLUMN restored bigint NOT NULL DEFAULT 0, ADD COLUMN stamp text",
     "CREATE INDEX runs_holding ON runs (thread) WHERE holds IS NOT NULL",
     "DROP TABLE readers",
+    # Format 1 then meets the trigger here too. If the name were missing, it would advise restoring a backup.
+    "CREATE VIEW readers (name, record, at) AS SELECT writer, serial, at FROM receipts WHERE false",
 ]
 _MIGRATIONS = [[*_FIRST.split(";"), _EXTEND], _VERSION_2]
 _OLDEST_SERVER = 14
+_FIRST_LOCK_WAIT_SECONDS = 0.05
 
 _INSPECT = """SELECT current_setting('server_version_num')::int / 10000, current_setting('server_encoding'),
     (SELECT ARRAY(SELECT relname::text FROM pg_class WHERE relnamespace = pg_namespace.oid AND relkind = 'r')
@@ -201,18 +228,21 @@ _INSPECT = """SELECT current_setting('server_version_num')::int / 10000, current
 def prepare(server: Server) -> None:
     """Create or migrate the schema, while any number of processes do the same. A current one is only read."""
     if server.view(lambda transaction: _version(server, transaction)) != len(_MIGRATIONS):
-        server.commit_idempotent(lambda transaction: _migrate(server, transaction))
+        waits = (min(_FIRST_LOCK_WAIT_SECONDS * 2**tries, server.timeout / 4) for tries in count())
+        server.commit_idempotent(lambda transaction: _migrate(server, transaction, next(waits)))
 
 
-def _migrate(server: Server, transaction: Transaction) -> None:
+def _migrate(server: Server, transaction: Transaction, lock_wait: float) -> None:
+    """Readers lock tables in any order, so a try gives way after `lock_wait`. Each waits longer, lest it starve."""
     schema = server.settings.schema
     transaction.execute("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", f"perdure {schema}")
     if (version := _version(server, transaction)) is None:
         transaction.execute(f'CREATE SCHEMA "{schema}"')
+    transaction.execute(f"SET LOCAL lock_timeout = {int(lock_wait * 1000)}")
     for migration in _MIGRATIONS[version:]:
         for statement in migration:
             transaction.execute(statement)
-        transaction.execute("UPDATE perdure_format SET version = version + 1")
+    transaction.execute("UPDATE perdure_format SET version = ?", len(_MIGRATIONS))
 
 
 def _version(server: Server, transaction: Transaction) -> int | None:

@@ -109,11 +109,12 @@ class Transaction:
                 return self.execute("CLOSE page")
             size = min(4 * size, _PAGE)
 
-    def fetch(self, *statements: Statement | None) -> list[Rows]:
-        """The rows of several statements, in one round trip. None has no rows."""
+    def fetch(self, *statements: Statement | None, optional: Statement | None = None) -> list[Rows]:
+        """The rows of several statements, in one round trip. None has no rows. `optional` goes last, and may fail."""
         first = [*self._opening, *self._locking(), *self._deferred]
         self._opening, self._deferred = [], []
-        results = iter(self._connection.exchange([*first, *filter(None, statements)], self._timeout)[len(first) :])
+        sent = [*first, *filter(None, statements)]
+        results = iter(self._connection.exchange(sent, self._timeout, optional)[len(first) :])
         return [next(results) if statement else [] for statement in statements]
 
     def _locking(self) -> list[Statement]:
@@ -131,7 +132,8 @@ class Transaction:
 class Server:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.process = f"perdure {secrets.token_hex(4)} {os.getpid()}@{_host()}"[:63]
+        # It begins with the format, by which a later one can refuse this process's writes.
+        self.process = f"perdure/2 {secrets.token_hex(4)} {os.getpid()}@{_host()}"[:63]
         self.channel = settings.schema
         # Long enough to outwait a frozen process that holds a lock.
         self.timeout = max(settings.patience, 3 * settings.lease)
@@ -240,8 +242,9 @@ class Server:
             in_doubt.clear()
             in_doubt.append(work(transaction))
             # After the commit, since a transaction that notifies holds a lock of the whole server through its fsync.
-            notify = [("SELECT pg_notify(?, '')", self.channel)] if transaction.notifies_workers else []
-            transaction.fetch(("COMMIT",), *notify)
+            # If it fails, as it does when the server's queue is full, workers find the run by polling.
+            notify = ("SELECT pg_notify(?, '')", self.channel) if transaction.notifies_workers else None
+            transaction.fetch(("COMMIT",), optional=notify)
             return in_doubt[0]
 
         try:

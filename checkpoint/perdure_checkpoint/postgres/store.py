@@ -5,15 +5,12 @@ their stripes in order and all at once, and a sweep only tries for others, so th
 """
 
 import hashlib
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from ..errors import StorageError
 from ..storage import (
     AT,
     ITEM,
-    LIVE_IN_RANGE,
     POST_RECORD,
     Address,
     ItemRow,
@@ -23,8 +20,9 @@ from ..storage import (
     Vector,
     require_space,
 )
-from .connection import ConnectionLost, Statement
+from .connection import Statement
 from .server import Server, Transaction
+from .vectors import VectorSearch
 
 T = TypeVar("T")
 
@@ -42,7 +40,6 @@ _SWEEP = f"""DELETE FROM store_items WHERE expires_at + 0 <= ?1 AND n = ANY(ARRA
     SELECT n FROM (SELECT n, namespace, key FROM store_items WHERE expires_at <= ?1 ORDER BY expires_at LIMIT ?2) old
     WHERE pg_try_advisory_xact_lock({_TABLE}, get_byte(sha256(namespace || key), 0))
 )) RETURNING version"""
-_EXTENSION = "SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'vector'"
 
 
 class PostgresStore(StoreBackend):
@@ -50,7 +47,7 @@ class PostgresStore(StoreBackend):
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._extension: str | None = None  # the schema that pgvector is in
+        self._vectors: VectorSearch | None = None
 
     def write(self, addresses: Collection[Address], change: Callable[[StoreWriter], T]) -> T:
         return self._server.transact(lambda transaction: change(_Writer(transaction, addresses)))
@@ -59,23 +56,7 @@ class PostgresStore(StoreBackend):
         return [row for row in map(ItemRow._make, self._server.rows(*_get(addresses))) if _is_live(row, now)]
 
     def require_vectors(self) -> None:
-        if self._extension:
-            return
-        if not (found := self._server.rows(_EXTENSION)):
-            try:
-                *_, found = self._server.fetch(
-                    ("SELECT pg_advisory_xact_lock(hashtextextended('pgvector', 0))",),
-                    ("CREATE EXTENSION IF NOT EXISTS vector SCHEMA public",),
-                    (_EXTENSION,),
-                )
-            except ConnectionLost:
-                raise
-            except StorageError as error:
-                raise StorageError(
-                    f"Search by meaning needs pgvector in {self._server.settings}. Install it on the server, and have "
-                    "a superuser run: CREATE EXTENSION vector"
-                ) from error
-        [(self._extension,)] = found
+        self._vectors = self._vectors or VectorSearch(self._server)
 
     def _view(self, read: Callable[[Transaction], T]) -> T:
         return self._server.view(read)
@@ -84,14 +65,8 @@ class PostgresStore(StoreBackend):
         return self._server.rows(query, *values)  # in one round trip, where a view takes two
 
     def _rank(self, sql: Transaction, vector: Vector, scope: tuple[bytes, bytes, float], expected: int) -> Ranking:
-        schema = self._extension
-        cosine = f"{schema}.cosine_distance(vector::{schema}.vector, (SELECT ?::float4[]::{schema}.vector))"
-        query = f"""SELECT {cosine}, {ITEM} FROM store_items JOIN store_vectors ON item = n
-        WHERE {LIVE_IN_RANGE} ORDER BY 1, namespace, key"""
-        for distance, *row in sql.stream(query, _floats(vector), *scope, expected=expected):
-            if math.isnan(distance):  # a vector of zeros has no distance to anything, and these sort last
-                return
-            yield ItemRow._make(row), distance
+        assert self._vectors, "nearest() has required them"
+        return self._vectors.rank(sql, _floats(vector), scope, expected)
 
 
 class _Writer:

@@ -220,7 +220,8 @@ class StoreBackend(ABC):
         def read(sql: Sql) -> list[tuple[ItemRow, float]]:
             require_space(vector_space(sql), vector)
             with closing(self._rank(sql, vector, (prefix, prefix + _PAST_CHILDREN, now), limit)) as ranking:
-                return list(islice(((row, 1 - distance) for row, distance in ranking if accept(row)), limit))
+                page = islice(((row, 1 - distance) for row, distance in ranking if accept(row)), limit)
+                return sorted(page, key=lambda found: -found[1])
 
         return self._view(read)
 
@@ -230,7 +231,10 @@ class StoreBackend(ABC):
 
     @abstractmethod
     def _rank(self, sql: Any, vector: Vector, scope: tuple[bytes, bytes, float], expected: int) -> Ranking:
-        """Yield items with their cosine distance, nearest first. `scope` has the values for `LIVE_IN_RANGE`."""
+        """Yield items with their cosine distance, nearest first, except that one which an index missed comes late.
+
+        `scope` has the values for `LIVE_IN_RANGE`.
+        """
 
     def _rows(self, query: str, *values: Any) -> list[Any]:
         return self._view(lambda sql: sql.rows(query, *values))

@@ -1,4 +1,4 @@
-"""What only Linux can say about this machine: its time with suspensions, and who owns a local connection."""
+"""What each system tells in its own way: its time with suspensions, and who owns a local connection."""
 
 import os
 import sys
@@ -8,9 +8,11 @@ from pathlib import Path
 
 
 def uptime() -> float:
-    """A monotonic clock that, on Linux, goes on while the machine is suspended."""
+    """A monotonic clock that goes on while the machine sleeps, as `time.monotonic` does not on Linux and macOS."""
     if sys.platform == "linux":
         return time.clock_gettime(time.CLOCK_BOOTTIME)
+    if sys.platform == "darwin":  # where this clock counts sleep, and `time.monotonic` reads another
+        return time.clock_gettime(time.CLOCK_MONOTONIC)
     return time.monotonic()
 
 
