@@ -4,19 +4,15 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from perdure_checkpoint.errors import RolledBack
-
 from .atomic import StrPath
-from .database import Store, folder_of
+from .database import Store, folder_of, outlasting_restarts
 from .history import Costs, Imports, Messages, Retention, Search
 from .ledger import Events, Recovery, Runs
 
 __all__ = ["History", "as_function", "with_connection", "with_transaction"]
-
-_RETRIES = 3
 
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
@@ -29,17 +25,13 @@ class History(Messages, Search, Costs, Imports, Retention, Runs, Events, Recover
     """
 
 
-def _outlasting_restarts(operation: Callable[..., Any]) -> Callable[..., Any]:
-    """An operation that PostgreSQL cut off has written nothing, so it is made again once the server is back."""
-
+def _retried(operation: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(operation)
     def call(self: History, /, *args: Any, **kwargs: Any) -> Any:
-        if self.workspace is None and not self._is_in_transaction():
-            args, kwargs = tuple(map(_repeatable, args)), {name: _repeatable(each) for name, each in kwargs.items()}
-            for _ in range(_RETRIES):
-                with suppress(RolledBack):
-                    return operation(self, *args, **kwargs)
-        return operation(self, *args, **kwargs)
+        if self.workspace is not None:
+            return operation(self, *args, **kwargs)
+        args, kwargs = tuple(map(_repeatable, args)), {name: _repeatable(each) for name, each in kwargs.items()}
+        return outlasting_restarts(self, lambda: operation(self, *args, **kwargs))
 
     return call
 
@@ -50,7 +42,7 @@ def _repeatable(argument: Any) -> Any:
 
 for _name, _operation in inspect.getmembers(History, inspect.isfunction):
     if not _name.startswith("_") and not hasattr(Store, _name):
-        setattr(History, _name, _outlasting_restarts(_operation))
+        setattr(History, _name, _retried(_operation))
 
 
 class _Opened(threading.local):

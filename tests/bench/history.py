@@ -1,14 +1,17 @@
-"""How history scales: `python -m tests.bench.history [SESSIONS]`.
+"""How history scales: `python -m tests.bench.history [SESSIONS] [--postgres]`.
 
 Imports sessions of 20 messages into one workspace, and a tenth as many into another, then times the same calls on
 both, turn about, and prints medians. Words follow Zipf's law. The rare word is in 20 sessions at either size, so a
 selective search has the same answer to give. The files are in the OS's cache, and every commit is fsynced.
+
+With `--postgres` it then copies those rows to two schemas of a server of its own, has history index them, and times the
+calls there: first with no statistics and no vacuum, and again after ANALYZE.
 """
 
+import argparse
 import random
 import statistics
 import string
-import sys
 import tempfile
 import time
 from datetime import UTC, datetime, timedelta
@@ -17,6 +20,7 @@ from pathlib import Path
 
 import perdure_session
 from perdure_session import History, Message, Session, TokenUsage, ToolRequest
+from tests.postgres.servers import Postgres
 
 MESSAGES_EACH = 20
 SESSIONS_PER_COMMIT = 100
@@ -47,7 +51,7 @@ def corpus(sessions):
         )
         texts = [" ".join(rng.choices(words, cum_weights=weights, k=rng.randint(10, 50))) for _ in range(MESSAGES_EACH)]
         if n in rare:
-            texts[0] += f" {RARE}"
+            texts[0] += f" {COMMON} {RARE}"
         yield session, [message(turn, text, began) for turn, text in enumerate(texts)]
 
 
@@ -74,6 +78,20 @@ def load(history, sessions):
     return sessions * MESSAGES_EACH / spent
 
 
+def copy(source, server, schema):
+    """COPY is several times quicker than importing again. The tables' triggers fire, and history makes the index."""
+    history = History(server.url(schema=schema))
+    with source.with_connection() as con, server.connect() as target:
+        for table, key in (("sessions", "number"), ("messages", "id"), ("tool_calls", "id")):
+            with target.cursor().copy(f"COPY {schema}.{table} FROM STDIN") as stream:
+                for row in con.execute(f"SELECT * FROM {table}"):
+                    stream.write_row(row)
+            last = f"SELECT max({key}) FROM {schema}.{table}"
+            target.execute(f"SELECT setval(pg_get_serial_sequence('{schema}.{table}', '{key}'), ({last}))")
+    with history.with_transaction():
+        return history
+
+
 def megabytes(history):
     with history.with_connection() as con:
         return con.pragma("page_count") * con.pragma("page_size") / 1e6
@@ -91,16 +109,23 @@ CALLS = [
     ("search: rare word, status", 41, lambda h: h.search_sessions(RARE, status="completed")),
     ("search: rare and common words", 41, lambda h: h.search_sessions(f"{COMMON} {RARE}")),
     ("search: rare and common, status", 41, lambda h: h.search_sessions(f"{COMMON} {RARE}", status="completed")),
+    ("search: phrase", 41, lambda h: h.search_sessions(f"{COMMON}-{RARE}")),
     ("search: common word, one thread", 41, lambda h: h.search_sessions(COMMON, thread_id="thread7")),
     ("search: common word (every session)", 5, lambda h: h.search_sessions(COMMON)),
     ("list: first page and total", 41, lambda h: h.list_sessions()),
     ("list: the same, by status", 41, lambda h: h.list_sessions(status="failed")),
-    ("list: the same, with no handle", 41, lambda h: perdure_session.list_sessions(h.workspace)),
+    ("list: by parent", 41, lambda h: h.list_sessions(parent_session_id="s70")),
+    ("list: by parent and status", 41, lambda h: h.list_sessions(parent_session_id="s70", status="completed")),
+    ("list: by thread", 41, lambda h: h.search_sessions(thread_id="thread7")),
+    ("list: by agent (1 session in 8)", 41, lambda h: h.search_sessions(agent_id="agent3")),
     (f"tree of {TREE_SIZE} sessions, with cost", 41, lambda h: h.get_session_tree("s70")),
     ("cost by day (every session)", 3, lambda h: h.cost_by("day")),
     ("record 1 message, one commit", 41, lambda h: h.record_message("s1", "user", "what changed since last week?")),
     ("record 1,000 messages, one commit", 11, record_batch),
 ]
+
+
+WITH_NO_HANDLE = ("list: first page, with no handle", 41, lambda h: perdure_session.list_sessions(h.workspace))
 
 
 def milliseconds(call, history):
@@ -113,7 +138,30 @@ def report(name, small, large, digits):
     print(f"{name:<44}{small:>12,.{digits}f}{large:>12,.{digits}f}{large / small:>8.2f}", flush=True)
 
 
-def main(sessions):
+def compare(small, large, sessions, calls):
+    for history, size in ((small, sessions // 10), (large, sessions)):
+        for query in (f"{COMMON} {RARE}", f"{COMMON}-{RARE}"):
+            assert history.search_sessions(query).total == RARE_SESSIONS
+        assert history.list_sessions().total == size
+        assert history.get_session_tree("s70").total.sessions == TREE_SIZE
+    for name, repeats, call in calls:
+        pairs = [(milliseconds(call, small), milliseconds(call, large)) for _ in range(repeats)]
+        report(f"{name} (ms)", *map(statistics.median, zip(*pairs, strict=True)), 2)
+
+
+def on_postgres(a, b, sessions):
+    with Postgres(fsync=True) as server:
+        server.sql("ALTER SYSTEM SET autovacuum = off")
+        server.sql("SELECT pg_reload_conf()")
+        with copy(a, server, "small") as small, copy(b, server, "large") as large:
+            print("PostgreSQL, just loaded")
+            compare(small, large, sessions, CALLS)
+            server.sql("ANALYZE")
+            print("PostgreSQL, after ANALYZE")
+            compare(small, large, sessions, CALLS)
+
+
+def main(sessions, postgres):
     with tempfile.TemporaryDirectory() as folder, History(Path(folder, "a")) as a, History(Path(folder, "b")) as b:
         tenth = sessions // 10
         print(f"{'':<44}{'small':>12}{'large':>12}{'ratio':>8}")
@@ -121,14 +169,13 @@ def main(sessions):
         report("messages", tenth * MESSAGES_EACH, sessions * MESSAGES_EACH, 0)
         report("import (messages/s)", load(a, tenth), load(b, sessions), 0)
         report("database (MB)", megabytes(a), megabytes(b), 0)
-        for history, size in ((a, tenth), (b, sessions)):
-            assert history.search_sessions(f"{COMMON} {RARE}").total == RARE_SESSIONS
-            assert history.list_sessions().total == size
-            assert history.get_session_tree("s70").total.sessions == TREE_SIZE
-        for name, repeats, call in CALLS:
-            pairs = [(milliseconds(call, a), milliseconds(call, b)) for _ in range(repeats)]
-            report(f"{name} (ms)", *map(statistics.median, zip(*pairs, strict=True)), 2)
+        compare(a, b, sessions, [WITH_NO_HANDLE, *CALLS])
+        if postgres:
+            on_postgres(a, b, sessions)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 50_000)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("sessions", nargs="?", type=int, default=50_000)
+    parser.add_argument("--postgres", action="store_true")
+    main(**vars(parser.parse_args()))

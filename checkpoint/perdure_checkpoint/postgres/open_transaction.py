@@ -1,16 +1,24 @@
 """A transaction for code that runs in a `with` block, such as an operation of history."""
 
+import time
 from typing import Any
 
 from ..errors import RolledBack, StorageError
 from .connection import Connection, ConnectionLost, Rows, Statement
 
+_IDLED = (
+    "PostgreSQL ended a transaction that was idle for {:.1f} seconds, which is longer than the lease of {:g}. "
+    "Do slow work outside the block, or raise lease in the URL."
+)
+
 
 class OpenTransaction:
     """A transaction that its caller holds open. Statements are queued, and travel together when they are sent."""
 
-    def __init__(self, connection: Connection, timeout: float) -> None:
-        self._connection, self._timeout = connection, timeout
+    def __init__(self, connection: Connection, timeout: float, lease: float) -> None:
+        self._connection, self._timeout, self._lease = connection, timeout, lease
+        self._idle_since = time.monotonic()
+        self._why_lost = "The connection to PostgreSQL was lost."
         self._queue: list[tuple[Statement, Rows]] = []
         self._has_failed = False
         self.changes = 0  # rows that the last statement changed
@@ -29,16 +37,23 @@ class OpenTransaction:
         if not queue:
             return
         if not self._connection.is_open:
-            raise _rolled_back("The connection to PostgreSQL was lost.")
+            raise self._rolled_back()
         if self._has_failed:  # the server would take a COMMIT for a ROLLBACK, and say nothing
-            raise StorageError("A statement of this transaction has failed, so none of it is written. Start again.")
+            raise StorageError(
+                "A statement of this transaction has failed, so none of it is written. To go on after a statement "
+                "that may fail, put it in a with_transaction block of its own, inside this one."
+            )
+        idled = time.monotonic() - self._idle_since
         try:
             results = self._connection.exchange([statement for statement, _ in queue], self._timeout)
         except BaseException as error:
             self._has_failed = True
             if isinstance(error, ConnectionLost):
-                raise _rolled_back(str(error)) from None
+                self._why_lost = str(error) if idled < self._lease else _IDLED.format(idled, self._lease)
+                raise self._rolled_back() from None
             raise
+        finally:
+            self._idle_since = time.monotonic()
         self.changes = self._connection.changes
         for (_, rows), result in zip(queue, results, strict=True):
             rows += result
@@ -51,6 +66,5 @@ class OpenTransaction:
             )
             self.send()
 
-
-def _rolled_back(cause: str) -> RolledBack:
-    return RolledBack(f"{cause} Nothing of the transaction was written, so it can be made again.")
+    def _rolled_back(self) -> RolledBack:
+        return RolledBack(f"{self._why_lost} Nothing of the transaction was written, so it can be made again.")

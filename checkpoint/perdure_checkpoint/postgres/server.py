@@ -281,7 +281,7 @@ class Server:
         try:
             with nullcontext() if lock else self._pool_slots:
                 self.retry(begin, urgent=True)
-                yield (transaction := OpenTransaction(held[0], self.timeout))
+                yield (transaction := OpenTransaction(held[0], self.timeout, self.settings.lease))
             if lock:
                 transaction.queue(("COMMIT",))
                 try:

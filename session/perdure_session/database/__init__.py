@@ -6,7 +6,7 @@ from .inserts import CALL_COLUMNS, MESSAGE_COLUMNS, TAKE_SEQUENCES, add_message,
 from .owners import orphans
 from .schema import DEFAULT_FTS_SNIPPET_BYTES
 from .sql import TEXTS, Listed, Sql
-from .store import Place, Store, db_path, folder_of, reading
+from .store import Place, Store, db_path, folder_of, outlasting_restarts, reading
 from .table import R, Table
 from .values import (
     DEFAULT_PAGE,
@@ -53,6 +53,7 @@ __all__ = [
     "find_terms",
     "folder_of",
     "orphans",
+    "outlasting_restarts",
     "reading",
     "require_choice",
     "require_count",

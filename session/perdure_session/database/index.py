@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import pairwise
 from typing import Any
 
 import apsw
@@ -39,7 +40,8 @@ def word_index(con: Sql) -> "WordIndex":
 class WordIndex(ABC):
     """The index, through one connection. A *term* is folded words, which must occur in that order."""
 
-    _content = "content"
+    _content: str  # a message's text, for substr()
+    _units_per_byte = 1  # the most that substr() counts for one byte of that text
 
     def __init__(self, con: Sql) -> None:
         self._con: Any = con
@@ -98,7 +100,8 @@ class WordIndex(ABC):
     def _select(self, table: str, size: int, where: str, value: object) -> list[tuple[int, int, int, str]]:
         is_cut = table == "messages"
         columns = ", ".join(_SOURCES[table]).replace("substr(content", f"substr({self._content}")
-        rows = self._con.execute(f"SELECT {columns} FROM {table} WHERE {where}", [size, value] if is_cut else [value])
+        values = [min(self._units_per_byte * size, WHOLE), value] if is_cut else [value]
+        rows = self._con.execute(f"SELECT {columns} FROM {table} WHERE {where}", values)
         return [
             (key, session, entry, _first_bytes(text, size) if is_cut else text) for key, session, entry, text in rows
         ]
@@ -184,10 +187,16 @@ class _TextSearch(WordIndex):
 
     A tsvector forgets positions past the 16,383rd word, so the order of a term's words is checked in the row's text.
     It also holds a megabyte at most, so a long entry has several rows, which overlap by the longest term.
+
+    In Chinese and the like each character is a word, and most are common. So a row ends with each pair of neighbours,
+    joined by `_`, which lets the index find a rare run of common characters.
     """
 
+    _content = "content"
+    _units_per_byte = 2  # U+0000 is stored as two characters
     _WORDS_IN_A_ROW = 2000
-    _SAMPLE = 500
+    _SAMPLE = 200
+    _COMMON = 0.05  # of all rows
     _MATCHING = """FROM search WHERE array_to_tsvector(string_to_array(btrim(words), ' ')) @@ CAST(?1 AS tsquery)
         AND (?2 = '' OR instr(words, ?2) > 0)"""
 
@@ -195,17 +204,24 @@ class _TextSearch(WordIndex):
         return bool(self._con.is_writing)
 
     def frequency(self, term: str, most: int) -> int:
-        # GIN finds every match before it gives the first. So a word that is common among the newest rows is taken to
-        # be common, and not counted.
-        hits, rows = self._con.execute(
-            """SELECT count(*) FILTER (WHERE instr(words, ?) > 0), max(n)
-            FROM (SELECT n, words FROM search ORDER BY n DESC LIMIT ?) AS newest""",
-            (f" {term} ", self._SAMPLE),
-        ).get
-        if hits >= 5 and hits * rows >= 4 * most * self._SAMPLE:
+        # GIN finds every match before it gives the first. For a common term it is quicker to read the newest rows.
+        newest = "FROM (SELECT * FROM search ORDER BY n DESC LIMIT ?2) AS newest WHERE instr(words, ?1) > 0"
+        share = self._con.execute(f"SELECT count(*) {newest}", (f" {term} ", self._SAMPLE)).get / self._SAMPLE
+        if share >= self._COMMON and self._count(newest, (f" {term} ", int(2 * most / share)), most) == most:
             return most
-        query = f"SELECT count(*) FROM (SELECT DISTINCT session, entry FROM (SELECT * {self._MATCHING} LIMIT ?3) a) b"
-        return int(self._con.execute(query, (*self._query(term), most)).get)
+        return self._count(self._MATCHING, self._query(term), most)
+
+    def _count(self, rows: str, values: tuple[object, object], most: int) -> int:
+        """The entries that these rows belong to, up to `most`."""
+        query = f"""SELECT coalesce(sum(parts), 0), count(*) FROM (
+            SELECT count(*) AS parts FROM (SELECT session, entry {rows} LIMIT ?3) AS hits GROUP BY session, entry
+        ) AS entries"""
+        limit = most
+        while True:
+            read, entries = self._con.execute(query, (*values, limit)).get
+            if read < limit or entries >= most:
+                return int(min(entries, most))
+            limit *= 2
 
     def scan(self, term: str) -> dict[int, int]:
         query = (
@@ -221,10 +237,10 @@ class _TextSearch(WordIndex):
 
     def _add(self, entries: list[tuple[int, int, str]]) -> None:
         rows = [
-            (session, entry, f" {' '.join(words[start : start + self._WORDS_IN_A_ROW + LONGEST_PHRASE])} ")
+            (session, entry, f" {' '.join(_with_pairs(words[start : start + self._WORDS_IN_A_ROW + LONGEST_PHRASE]))} ")
             for session, entry, text in entries
-            if (words := text.split())
-            for start in range(0, len(words), self._WORDS_IN_A_ROW)
+            for words in [text.split()]
+            for start in range(0, len(words) or 1, self._WORDS_IN_A_ROW)
         ]
         if rows:
             self._con.execute(
@@ -244,7 +260,14 @@ class _TextSearch(WordIndex):
         """The tsquery, and the text that a row must hold too if the term has several words."""
         # Folding left no quote or backslash in a word, and inside quotes nothing else is syntax.
         words = term.split()
-        return " & ".join(f"'{word}'" for word in words), f" {term} " if len(words) > 1 else ""
+        return " & ".join(f"'{word}'" for word in _with_pairs(words)), f" {term} " if len(words) > 1 else ""
+
+
+def _with_pairs(words: list[str]) -> list[str]:
+    if "".join(words).isascii():
+        return words
+    pairs = (f"{one}_{other}" for one, other in pairwise(words) if len(one + other) == 2 and not one.isascii())
+    return [*words, *dict.fromkeys(pairs)]
 
 
 def _first_bytes(text: str | bytes | None, size: int) -> str:

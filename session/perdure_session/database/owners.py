@@ -14,7 +14,7 @@ from perdure_checkpoint.system import Owners, in_forked_child
 from .sql import TEXTS, Listed, Sql
 
 if TYPE_CHECKING:
-    from perdure_checkpoint.postgres import Leases, Server
+    from perdure_checkpoint.postgres import Server
 
 # The rows of each table that are somebody's unfinished work.
 UNFINISHED = {
@@ -24,10 +24,15 @@ UNFINISHED = {
     "team_tasks": "status = 'in_progress'",
 }
 _AT_WORK = " UNION ".join(f"SELECT owner FROM {t} WHERE {rows} AND owner IS NOT NULL" for t, rows in UNFINISHED.items())
+_ALIVE = """INSERT INTO owners (token, process, expires) VALUES (?, ?, clock_timestamp() + make_interval(secs => ?))
+ON CONFLICT (token) DO UPDATE SET expires = excluded.expires"""
 
 
 class Liveness(Protocol):
     def own_token(self) -> str: ...
+
+    def before_commit(self, con: Sql) -> None:
+        """Make sure that a token which this transaction has used counts as alive once it commits."""
 
     def living(self, con: Sql, tokens: Collection[str]) -> set[str]: ...
 
@@ -72,6 +77,9 @@ class FileLocks:
                 tokens[folder] = Owners(folder).register()
             return tokens[folder]
 
+    def before_commit(self, con: Sql) -> None:
+        """The lock is held already."""
+
     def living(self, con: Sql, tokens: Collection[str]) -> set[str]:
         return set(filter(Owners(self._folder).is_alive, tokens))
 
@@ -86,46 +94,54 @@ class FileLocks:
 
 
 class _Lease:
-    def __init__(self, server: "Server", leases: "Leases") -> None:
-        self.server, self.leases, self.token = server, leases, leases.register()
+    """It is renewed on a connection of its own, and so outlasts the closing of `server`."""
+
+    def __init__(self, server: "Server") -> None:
+        from perdure_checkpoint.postgres import Leases
+
+        self._leases = Leases(server)
+        self.token, self.process = self._leases.register(), server.process
         self.users: set[DatabaseLeases] = set()
 
     def end(self) -> None:
-        self.leases.unregister(self.token)
-        self.leases.close()
-        self.server.close()
+        self._leases.unregister(self.token)
+        self._leases.close()
 
 
 class DatabaseLeases:
-    """An owner lives for as long as it renews its lease in PostgreSQL, as a worker does."""
+    """An owner lives for as long as it renews its lease in PostgreSQL, as a worker does.
+
+    The transaction that takes work writes the lease too. Waiting there for another connection to write it would be a
+    deadlock behind a pooler, whose other connections may all be waiting for this transaction's lock. It also makes a
+    process that was taken for dead an owner again, of whatever recovery has not yet taken from it.
+    """
 
     def __init__(self, server: "Server") -> None:
         self._server = server
         self._key = server.settings.schema, *sorted(server.settings.connection.items())
+        self._used: _Lease | None = None  # by the open transaction
 
     def own_token(self) -> str:
-        from perdure_checkpoint.postgres import Leases, Server
-
         with _process.lock:
             if not (lease := _process.leases.get(self._key)):
-                server = Server(self._server.settings)  # its own, since it outlasts this one
-                lease = _process.leases[self._key] = _Lease(server, Leases(server))
+                lease = _process.leases[self._key] = _Lease(self._server)
             lease.users.add(self)
-            lease.leases.publish()
-            if not lease.leases.has_lease(lease.token) and not lease.leases.is_alive(lease.token):
-                lease.leases.unregister(lease.token)  # this process was taken for dead, and goes on as a new owner
-                lease.token = lease.leases.register()
-                lease.leases.publish()
+            self._used = lease
             return lease.token
 
+    def before_commit(self, con: Sql) -> None:
+        if lease := self._used:
+            self._used = None
+            con.execute(_ALIVE, (lease.token, lease.process, float(self._server.settings.lease)))
+
     def living(self, con: Sql, tokens: Collection[str]) -> set[str]:
-        return {token for (token,) in con.execute(f"SELECT token FROM owners WHERE token IN {TEXTS}", [Listed(tokens)])}
+        rows = con.execute(f"SELECT token FROM owners WHERE token IN {TEXTS}", [Listed(tokens)])
+        return {token for (token,) in rows} | {self._token_if_any()}
 
     def await_signs_of_life(self) -> None:
         from perdure_checkpoint.postgres import Leases
 
-        lease = _process.leases.get(self._key)
-        (lease.leases if lease else Leases(self._server)).wait_for_heartbeats(f"token IN ({_AT_WORK})")
+        Leases(self._server).wait_for_heartbeats(f"token <> '{self._token_if_any()}' AND token IN ({_AT_WORK})")
 
     def tidy_up(self) -> None:
         """An expired lease is deleted by whoever finds it."""
@@ -133,10 +149,14 @@ class DatabaseLeases:
     def close(self) -> None:
         """A lease takes a thread and a connection, so one that covers no work is given up."""
         with _process.lock:
-            if (lease := _process.leases.get(self._key)) and self in lease.users:
-                lease.users.remove(self)
-                if not lease.users and lease.server.try_rows(f"SELECT 1 WHERE ? IN ({_AT_WORK})", lease.token) == []:
+            if lease := _process.leases.get(self._key):
+                lease.users.discard(self)
+                if not lease.users and self._server.try_rows(f"SELECT 1 WHERE ? IN ({_AT_WORK})", lease.token) == []:
                     _process.leases.pop(self._key).end()
+
+    def _token_if_any(self) -> str:
+        lease = _process.leases.get(self._key)
+        return lease.token if lease else ""
 
 
 @atexit.register

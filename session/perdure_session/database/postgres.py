@@ -5,13 +5,13 @@ Writers take turns at one lock, as they do in SQLite, so an operation behaves th
 
 import re
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from perdure_checkpoint.errors import StorageError
+from perdure_checkpoint.errors import InvalidInput, StorageError
 from perdure_checkpoint.postgres import OpenTransaction, Server, parse, prepare, prepare_tables
 
 from .schema import postgres_migrations
@@ -19,9 +19,30 @@ from .sql import Listed, Rows
 
 _LOCK = "pg_advisory_xact_lock(hashtextextended(?, 0))"
 _MOST_QUEUED = 500
-# PostgreSQL's text cannot hold U+0000, so that is stored as the noncharacter U+FFFF and a 0. U+FFFF is doubled.
-_ESCAPE = {0: "\uffff0", 0xFFFF: "\uffff\uffff"}
-_ESCAPED = re.compile("\uffff(.)")
+# PostgreSQL's text cannot hold U+0000, so that is stored as the noncharacter U+FFFF and a 0, and U+FFFF is followed by
+# a 1. No character then takes more than four bytes, so a name of 500 characters fits in an index.
+_ESCAPE = {0: "\uffff0", 0xFFFF: "\uffff1"}
+_ESCAPED = re.compile("\uffff([01])")
+
+_QUOTED_OR_CODE = re.compile(
+    r"""(?P<comment> --[^\n]* | /\*.*?\*/ )
+    | (?P<quoted> \b[eE]'(?:[^'\\]|\\.|'')*' | '(?:[^']|'')*' | "(?:[^"]|"")*" )
+    | \$(?P<tag>\w*)\$ (?P<body>.*?) \$(?P=tag)\$
+    | .(?:(?![eE]'|--|/\*)[^'"$])*""",
+    re.DOTALL | re.VERBOSE,
+)
+_AS_POSTGRES = {
+    r"CROSS JOIN sessions ON": "JOIN sessions ON",
+    r"\binstr\(": "strpos(",
+    r"LIMIT -1\b": "",
+    r"BY \+number\b": "BY number + 0",
+    r"\b(WHERE|AND) \+([a-z_]+)": r"\1 (\2 || '')",  # the plus keeps the planner off that column's indexes
+    r"\+": "+ ",  # any other is arithmetic
+    r"(tool_calls WHERE) tool_name = \?": (  # as the index has it
+        r"\1 (left(tool_name, 500), tool_name) = (SELECT left(name, 500), name FROM CAST(? AS text) AS name)"
+    ),
+}
+_ITEMS = r"(SELECT place - 1 AS key, value FROM unnest(\1::text[]) WITH ORDINALITY items (value, place)) AS items"
 
 
 class PostgresDatabase:
@@ -128,6 +149,8 @@ class PostgresSql:
     def _queue(self, statement: str, values: Sequence[Any]) -> list[Any]:
         if self._transaction.queued >= _MOST_QUEUED:
             self._transaction.send()
+        if isinstance(values, Mapping):
+            raise InvalidInput("On PostgreSQL, values cannot be bound by name. Write ? or ?1, and give a sequence.")
         return self._transaction.queue((_translated(statement), *map(_stored, values)))
 
 
@@ -156,6 +179,10 @@ class _Rows:
             self._transaction.send()
         return [tuple(map(_loaded, row)) for row in self._rows]
 
+    def fetchone(self) -> Any:
+        self._transaction.send()
+        return tuple(map(_loaded, self._rows.pop(0))) if self._rows else None
+
     @property
     def get(self) -> Any:
         rows = [row[0] if len(row) == 1 else row for row in self.fetchall()]
@@ -181,14 +208,36 @@ def _stored(value: Any) -> Any:
 
 def _loaded(value: Any) -> Any:
     if type(value) is str and "\uffff" in value:
-        return _ESCAPED.sub(lambda found: "\0" if found[1] == "0" else found[1], value)
-    return int(value) if type(value) is Decimal and value == int(value) else value  # a sum of integers
+        return _ESCAPED.sub(lambda found: "\0" if found[1] == "0" else "\uffff", value)
+    if type(value) is Decimal:  # a sum of integers, or their average
+        return int(value) if value.as_tuple().exponent == 0 else float(value)
+    return value
 
 
 @lru_cache(512)
 def _translated(sql: str) -> str:
-    items = r"(SELECT place - 1 AS key, value FROM unnest(\1::text[]) WITH ORDINALITY items (value, place)) AS items"
-    sql = re.sub(r"json_each\((\?\d*)\)", items, sql)
-    sql = sql.replace("CROSS JOIN sessions ON", "JOIN sessions ON").replace("instr(", "strpos(")
-    # A plus before a column keeps the planner off that column's indexes.
-    return re.sub(r"(?<= )\+([a-z_]+)", r"(\1 || '')", sql.replace("+number", "number")).replace("LIMIT -1", "")
+    """The statement may be a user's own, so what it has between quotes must arrive as it was written."""
+    return _QUOTED_OR_CODE.sub(_translated_part, sql)
+
+
+def _translated_part(part: re.Match[str]) -> str:
+    if part["comment"]:
+        return " "
+    if part["body"] is not None:
+        return _guarded("'" + part["body"].replace("'", "''") + "'")
+    if part["quoted"]:
+        return _guarded(part["quoted"])
+    code = re.sub(r"json_each\((\?\d*)\)", _ITEMS, part[0])
+    for pattern, replacement in _AS_POSTGRES.items():
+        code = re.sub(pattern, replacement, code)
+    return code
+
+
+def _guarded(quoted: str) -> str:
+    """Spell by number the characters that the connection would take for a placeholder or a hint."""
+    marks = r"[?+]|(?<=INDEXED) (?=BY)|(?<=AS) (?=BLOB)"
+    if not re.search(marks, quoted):
+        return quoted
+    if quoted[0] in "eE":
+        return re.sub(marks, lambda mark: rf"\x{ord(mark[0]):02x}", quoted)
+    return " U&" + re.sub(rf"{marks}|\\", lambda mark: rf"\{ord(mark[0]):04x}", quoted)

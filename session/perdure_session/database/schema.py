@@ -306,6 +306,8 @@ _AS_POSTGRES = {
     # Each of SQLite's indexes ends in the row's key, which listings rely on.
     r"(ON (?:sessions|agent_runs|workflow_runs|teams) \([^)]*_at)\)": r"\1, number)",
     r"(ON (?:messages|tool_calls) \(session)\)": r"\1, id)",
+    # A model may ask for a tool by a name of any length, and an index key holds about 2,700 bytes.
+    r"ON tool_calls \(tool_name": "ON tool_calls (left(tool_name, 500)",
 }
 
 

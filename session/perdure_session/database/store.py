@@ -3,16 +3,16 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
 
 import apsw
 
-from perdure_checkpoint.errors import InvalidInput, ValueRefused
+from perdure_checkpoint.errors import InvalidInput, RolledBack, ValueRefused
 from perdure_checkpoint.sqlite import Database
 from perdure_checkpoint.system import no_fork
 
@@ -30,7 +30,11 @@ if TYPE_CHECKING:
 Place: TypeAlias = "StrPath | Server"  # a folder, a PostgreSQL URL, or a Runtime's connections
 
 _REFUSED = (apsw.ConstraintError, OverflowError, UnicodeEncodeError, ValueRefused)
-_URL = re.compile(r"\s*postgres(ql)?:/")
+# Near misses too, such as SQLAlchemy's form. They are refused, and do not become a folder with a password in its name.
+_URL = re.compile(r"\s*postgres(ql)?(\+\w+)?:/", re.IGNORECASE)
+_RETRIES = 3
+
+T = TypeVar("T")
 
 
 def folder_of(place: Place) -> Path | None:
@@ -38,7 +42,7 @@ def folder_of(place: Place) -> Path | None:
     if hasattr(place, "open_transaction") or (isinstance(place, str) and _URL.match(place)):
         return None
     if not isinstance(place, str | os.PathLike):
-        raise InvalidInput(f"History is in a workspace's folder or at a PostgreSQL URL, not in {place!r:.60}.")
+        raise InvalidInput(f"Give a workspace's folder or a PostgreSQL URL as text, not {type(place).__name__}.")
     if _URL.match(str(folder := Path(place))):
         raise InvalidInput("A PostgreSQL URL must be given as text. As a Path it has lost a slash.")
     return folder
@@ -113,6 +117,7 @@ class Store:
                     con.defers = True
                     con.execute(FOLD_COUNTS)
                 word_index(con).catch_up()
+                self._liveness.before_commit(con)
             finally:
                 del self._transactions[thread]
 
@@ -167,5 +172,15 @@ def reading(store: Store) -> AbstractContextManager[Sql]:
     return store._read()
 
 
+def outlasting_restarts(store: Store, work: Callable[[], T]) -> T:
+    """A transaction that PostgreSQL cut off has written nothing, so `work` is called again once the server is back."""
+    for _ in range(0 if store._is_in_transaction() else _RETRIES):
+        with suppress(RolledBack):
+            return work()
+    return work()
+
+
 def _refusal(error: Exception) -> InvalidInput:
+    if isinstance(error, ValueRefused) and "index row" in str(error):
+        return InvalidInput("An id or a name is too long for PostgreSQL to index. Keep it to 500 characters.")
     return InvalidInput(f"History cannot take that value ({error}). Correct it and try again.")

@@ -131,7 +131,9 @@ class Sessions(Store):
 
     def reopen_session(self, id: str, *, owned: bool = True) -> Session:
         """Make a session `running`, with its totals kept. It passes to this process or, if not `owned`, to none."""
-        return self._change_session(id, {"status": "running", "ended_at": None}, owner=self._owner(owned))
+        with self._write(one_statement=True) as con:
+            changes = {"status": "running", "ended_at": None}
+            return SESSIONS.update(con, SESSIONS.require(con, id), changes, owner=self._owner(owned))
 
     def get_session(self, id: str) -> Session:
         """The session, or `SessionNotFound`."""
@@ -156,9 +158,9 @@ class Sessions(Store):
         )
         return ids
 
-    def _change_session(self, id: str, changes: dict[str, Any], **hidden: str | None) -> Session:
+    def _change_session(self, id: str, changes: dict[str, Any]) -> Session:
         with self._write(one_statement=True) as con:
-            return SESSIONS.update(con, SESSIONS.require(con, id), changes, **hidden)
+            return SESSIONS.update(con, SESSIONS.require(con, id), changes)
 
 
 def _totals(

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 from ..atomic import StrPath
-from ..database import reading
+from ..database import outlasting_restarts, reading
 from ..facade import History
 from ..history import Session, SessionMessage, SessionToolCall, earlier_sessions
 from ..message import Message, ToolRequest
@@ -38,8 +38,13 @@ def load_conversation(workspace: StrPath | History, session_id: str, *, earlier:
 
 def read_session(workspace: StrPath | History, session_id: str, earlier: bool) -> tuple[Session, list[Message]]:
     """The session and its conversation, with the replies that were cut off."""
+    with history_of(workspace) as history:
+        return outlasting_restarts(history, lambda: _read_session(history, session_id, earlier))
+
+
+def _read_session(history: History, session_id: str, earlier: bool) -> tuple[Session, list[Message]]:
     rows, calls = list[SessionMessage](), list[SessionToolCall]()
-    with history_of(workspace) as history, reading(history) as con:
+    with reading(history) as con:
         session = history.get_session(session_id)
         before = earlier_sessions(con, session_id) if earlier else []
         for part in (*before, session):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from perdure_checkpoint.errors import InvalidInput, NotFound, StorageError
 
 from ..atomic import StrPath, as_storage_error
-from ..database import Sql, stamp
+from ..database import Sql, outlasting_restarts, stamp
 from ..errors import DamagedFile
 from ..facade import History
 from ..file_sessions import INDEX_FILE, SESSIONS_FOLDER
@@ -85,6 +86,17 @@ class _Importer:
                 batch, size = [], 0
 
     def write(self, batch: Sequence[tuple[Source, Loaded]]) -> None:
+        summary, ids = self.summary, self._ids
+
+        def attempt() -> None:
+            # Of copies, so that nothing is counted for a transaction that was lost.
+            self.summary = ImportSummary(**{name: copy(value) for name, value in vars(summary).items()})
+            self._ids = dict(ids)
+            self._write_batch(batch)
+
+        outlasting_restarts(self._history, attempt)
+
+    def _write_batch(self, batch: Sequence[tuple[Source, Loaded]]) -> None:
         with self._history.with_transaction() as con:
             for source, loaded in batch:
                 try:

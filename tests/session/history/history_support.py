@@ -1,6 +1,5 @@
 """What the tests of history and the ledger share."""
 
-import secrets
 import subprocess
 import sys
 import textwrap
@@ -9,9 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from perdure_session import History
-from perdure_session.database.owners import end_leases
-
+LEASE = 1
 T0 = datetime(2026, 3, 1, 12, tzinfo=UTC)
 
 
@@ -27,26 +24,12 @@ class Clock:
         return self.now
 
 
-class WithHistory:
-    """Gives each test of a class a history whose clock stands still until the test moves it."""
+class WithShortLeases:
+    """For tests that wait until a killed process is known to be dead."""
 
     @pytest.fixture
-    def clock(self):
-        return Clock()
-
-    @pytest.fixture(params=["folder", "postgres"])
-    def place(self, request, tmp_path):
-        """Where history is: every test that takes it runs on both databases."""
-        if request.param == "folder":
-            yield tmp_path
-        else:
-            yield request.getfixturevalue("postgres").url(schema=f"h{secrets.token_hex(6)}", lease=2)
-            end_leases()
-
-    @pytest.fixture
-    def history(self, place, clock):
-        with History(place, clock=clock, fsync=False) as history:
-            yield history
+    def place(self, new_place):
+        return new_place(lease=LEASE)
 
 
 def start(history, id, *texts, agent="helper", name="Helper", **more):
@@ -66,7 +49,8 @@ def found(history, query=None, **filters):
 
 def index_size(history):
     with history.with_connection() as con:
-        con.execute("INSERT INTO search (search) VALUES ('integrity-check')")
+        if history.workspace:
+            con.execute("INSERT INTO search (search) VALUES ('integrity-check')")
         return con.execute("SELECT count(*) FROM search").get
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from perdure_session import InvalidInput
 
-from .history_support import T0, WithHistory, at, start
+from .history_support import T0, at, start
 
 DAY = 86_400
 
@@ -18,7 +18,7 @@ def lines(history, group, **period):
     return [(line.key, line.input_tokens, line.cost_usd) for line in history.cost_by(group, **period)]
 
 
-class TestTree(WithHistory):
+class TestTree:
     def test_rolls_up_descendants_only(self, history):
         spent(history, "root", 1, 1.0)
         spent(history, "b", 10, 0.5, parent_session_id="root", started_at=at(2))
@@ -60,7 +60,7 @@ class TestTree(WithHistory):
         assert (tree.total.sessions, max(depth for depth, _ in tree.walk())) == (1200, 1199)
 
 
-class TestCostBy(WithHistory):
+class TestCostBy:
     def test_agent_model_and_day(self, history):
         spent(history, "1", 1, 0.25, agent="a", model="small")
         spent(history, "2", 10, 2.0, agent="b", model="big", started_at=at(DAY))

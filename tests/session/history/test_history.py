@@ -12,10 +12,10 @@ import perdure_session as session
 from perdure_session import History, InvalidInput, NewerFormat, SessionNotFound, StorageError, ToolRequest
 from perdure_session.mirror.mirror import Mirror
 
-from .history_support import T0, WithHistory, at, found, holding, ids, index_size, start
+from .history_support import T0, WithShortLeases, at, found, holding, ids, index_size, start
 
 
-class TestDatabase(WithHistory):
+class TestDatabase:
     def test_is_created_on_first_use(self, tmp_path):
         path = session.db_path(tmp_path / "new")
         assert path == tmp_path / "new" / "session_db" / "sessions.db"
@@ -33,9 +33,9 @@ class TestDatabase(WithHistory):
             session.record_message(tmp_path, "s", "user", "hello")
         assert session.db_path(tmp_path).read_bytes() == before
 
-    def test_with_connection_commits_each_statement(self, history, tmp_path):
+    def test_with_connection_commits_each_statement(self, history, place):
         start(history, "s")
-        with pytest.raises(KeyError), session.with_connection(tmp_path) as con:
+        with pytest.raises(KeyError), session.with_connection(place) as con:
             con.execute("UPDATE sessions SET model = 'kept'")
             raise KeyError
         assert history.get_session("s").model == "kept"
@@ -47,14 +47,14 @@ class TestDatabase(WithHistory):
                 other.execute("BEGIN IMMEDIATE")
             other.close()
 
-    def test_functions_join_a_transaction_and_roll_back_with_it(self, tmp_path):
-        with pytest.raises(KeyError), session.with_transaction(tmp_path):
-            session.record_session_start(tmp_path, "s", "a", "A", "s")
-            session.record_message(str(tmp_path), "s", "user", "fleeting")
-            assert session.search_sessions(tmp_path, "fleeting").total == 1
+    def test_functions_join_a_transaction_and_roll_back_with_it(self, place):
+        with pytest.raises(KeyError), session.with_transaction(place):
+            session.record_session_start(place, "s", "a", "A", "s")
+            session.record_message(str(place), "s", "user", "fleeting")
+            assert session.search_sessions(place, "fleeting").total == 1
             raise KeyError
-        assert session.list_sessions(tmp_path).total == 0
-        with History(tmp_path) as history:
+        assert session.list_sessions(place).total == 0
+        with History(place) as history:
             assert index_size(history) == 0
 
     def test_inner_block_rolls_back_alone(self, history):
@@ -80,10 +80,10 @@ class TestDatabase(WithHistory):
         with ThreadPoolExecutor(8) as pool:
             assert list(pool.map(work, range(8))) == [[f"s{n}"] for n in range(8)]
 
-    def test_cursor_commits_with_its_rows_even_if_killed(self, history, tmp_path):
+    def test_cursor_commits_with_its_rows_even_if_killed(self, history, place):
         start(history, "s")
         with holding(
-            tmp_path,
+            place,
             """
             from perdure_session.mirror.mirror import Mirror
             from perdure_session import History
@@ -99,7 +99,7 @@ class TestDatabase(WithHistory):
         ):
             pass
         assert [message.content for message in history.list_messages("s")] == ["first"]
-        with Mirror(tmp_path) as mirror:
+        with Mirror(place) as mirror:
             assert (mirror.cursor("journal"), index_size(history)) == (1, 2)
 
     def test_closed_handle_says_so(self, history):
@@ -119,7 +119,7 @@ class TestDatabase(WithHistory):
         assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-class TestSessions(WithHistory):
+class TestSessions:
     def test_start_is_running_with_zero_totals(self, history):
         started = start(history, "s", thread_id="t", source_channel="cli", model="m", transcript_path="x.jsonl")
         assert started == history.get_session("s")
@@ -252,7 +252,7 @@ class TestSessions(WithHistory):
         assert (history.list_sessions().sessions, index_size(history)) == ([before], 1)
 
 
-class TestMessages(WithHistory):
+class TestMessages:
     def test_fields_come_back(self, history):
         start(history, "s")
         request = ToolRequest(id="c1", name="grep", arguments="{")
@@ -300,11 +300,11 @@ class TestMessages(WithHistory):
         assert found(history, "byte emoji") == [id]
 
 
-class TestLiveness(WithHistory):
-    def test_only_dead_processes_sessions_are_interrupted(self, history, tmp_path, clock):
-        session.record_session_start(tmp_path, "mine", "a", "A", "k")
+class TestLiveness(WithShortLeases):
+    def test_only_dead_processes_sessions_are_interrupted(self, history, place, clock):
+        session.record_session_start(place, "mine", "a", "A", "k")
         with holding(
-            tmp_path,
+            place,
             """
             for id in ("orphan", "ended", "adopted", "handed back"):
                 session.record_session_start(workspace, id, "a", "A", id)
@@ -327,9 +327,9 @@ class TestLiveness(WithHistory):
             shutil.rmtree(tmp_path / "w")
 
     @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
-    def test_forked_child_owns_its_own_sessions(self, history, tmp_path):
+    def test_forked_child_owns_its_own_sessions(self, history, place):
         with holding(
-            tmp_path,
+            place,
             """
             import os
             session.record_session_start(workspace, "parent", "a", "A", "k")
@@ -342,8 +342,8 @@ class TestLiveness(WithHistory):
             assert history.recover_orphans().sessions == ["child"]
 
 
-def test_arguments_of_a_likely_wrong_shape_are_explained(tmp_path):
-    with History(tmp_path, fsync=False) as history:
+def test_arguments_of_a_likely_wrong_shape_are_explained(place, tmp_path):
+    with History(place, fsync=False) as history:
         history.record_session_start("s", "agent", "Agent", "s")
         with pytest.raises(InvalidInput, match="must be a ToolRequest"):
             history.record_message("s", "assistant", "", tool_calls=[{"id": "1", "name": "find"}])

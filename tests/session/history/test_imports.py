@@ -2,7 +2,7 @@ import pytest
 
 from perdure_session import ImportReport, InvalidInput, Message, Session, SessionNotFound, TokenUsage, ToolRequest
 
-from .history_support import WithHistory, at, found, index_size, start
+from .history_support import at, found, index_size, start
 
 TALK = [
     Message(role="user", content="ok", id="m1", timestamp=at(-90), extra={"mood": ["calm"]}),
@@ -31,7 +31,7 @@ def contents(history):
     return [message.content for message in history.list_messages("s")]
 
 
-class TestImport(WithHistory):
+class TestImport:
     def test_keeps_times_and_every_field(self, history):
         assert history.import_session(foreign(), TALK) == ImportReport(sessions=1, messages=4, tool_calls=2)
         assert history.get_session("s") == foreign()

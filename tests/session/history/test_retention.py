@@ -1,11 +1,10 @@
 from datetime import timedelta
 
-import apsw
 import pytest
 
 from perdure_session import InvalidInput, RetentionReport
 
-from .history_support import T0, WithHistory, at, found, ids, index_size, start
+from .history_support import T0, at, found, ids, index_size, start
 
 JUST_AFTER = T0 + timedelta(microseconds=1)
 
@@ -21,7 +20,7 @@ def observed(history, run_id):
     history.upsert_run_telemetry(run_id, tool_count=1)
 
 
-class TestRetention(WithHistory):
+class TestRetention:
     def test_sessions_go_with_their_rows_and_index_entries(self, history):
         ended(history, "old")
         ended(history, "child", at(60), parent_session_id="old")
@@ -97,9 +96,12 @@ class TestRetention(WithHistory):
         ended(history, "old")
         observed(history, "run")
         with history.with_connection() as con:
-            con.execute("CREATE TRIGGER fault BEFORE DELETE ON run_telemetry BEGIN SELECT json('{'); END")
-        with pytest.raises(apsw.SQLError):
+            con.execute("CREATE TABLE pinned (run_id TEXT REFERENCES run_telemetry (run_id))")
+            con.execute("INSERT INTO pinned VALUES ('run')")
+        with pytest.raises(InvalidInput, match=r"(?i)foreign key"):
             history.apply_retention(at(1))
+        with history.with_connection() as con:
+            con.execute("DROP TABLE pinned")
         assert found(history, "oldtext") == ["old"]
 
     def test_slips_that_would_delete_too_much_are_refused(self, history):

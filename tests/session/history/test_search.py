@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 import perdure_session as session
 from perdure_session import History
 
-from .history_support import WithHistory, at, found, ids, index_size, start
+from .history_support import at, found, ids, index_size, start
 
 
 def marked(snippet):
     return [snippet.text[left:right] for left, right in snippet.matches]
 
 
-class TestMatching(WithHistory):
+class TestMatching:
     def test_terms_may_match_anywhere_in_one_session(self, history):
         start(history, "ticket-42", "refund my order", "it arrived broken", name="Support Desk")
         history.record_tool_call("ticket-42", "issue_credit", "hidden input", "hidden output")
@@ -70,7 +70,7 @@ class TestMatching(WithHistory):
     def test_no_query_can_raise_and_text_finds_itself(self, history):
         syntax = st.sampled_from([*"\"'*^:(){}-+,. \0\ud800\u0301", "AND", "OR", "NOT", "NEAR", "words", "a", "語"])
 
-        @settings(derandomize=True, max_examples=200, deadline=None, database=None)
+        @settings(derandomize=True, max_examples=200 if history.workspace else 40, deadline=None, database=None)
         @given(st.lists(syntax | st.text(max_size=4), max_size=12).map("".join))
         def check(text):
             id = f"s{history.list_sessions().total}"
@@ -82,7 +82,7 @@ class TestMatching(WithHistory):
         check()
 
 
-class TestFilters(WithHistory):
+class TestFilters:
     @pytest.mark.parametrize("query", [None, "shared"])
     def test_each_is_exact_and_they_combine(self, history, query):
         start(history, "root", "shared")
@@ -123,7 +123,7 @@ class TestFilters(WithHistory):
             assert found(history, query, thread_id="t7") == [id for id in expected if int(id[1:]) % 300 == 7]
 
 
-class TestRanking(WithHistory):
+class TestRanking:
     def test_snippets_put_more_and_rarer_terms_first(self, history):
         start(history, "s", *["an order"] * 10, "a refund", "refund this order")
         snippets = history.search_sessions("order refund").snippets["s"]
@@ -150,7 +150,7 @@ class TestRanking(WithHistory):
         assert found(history, "refund", order="relevance") == ["about", "mentions"]
 
 
-class TestSnippetSize(WithHistory):
+class TestSnippetSize:
     def test_text_past_the_limit_is_stored_but_not_indexed(self, history):
         assert history.fts_snippet_bytes() == session.DEFAULT_FTS_SNIPPET_BYTES == 2000
         text = "é" * 996 + "  inside outside"
@@ -163,13 +163,13 @@ class TestSnippetSize(WithHistory):
         start(history, "s", "東京都")
         assert (found(history, "東京"), found(history, "都")) == (["s"], [])
 
-    def test_size_governs_later_indexing_until_a_reindex(self, history, tmp_path):
+    def test_size_governs_later_indexing_until_a_reindex(self, history, place):
         with history.with_transaction():
             start(history, "early", "alpha omega")
             history.set_fts_snippet_bytes(5)
             start(history, "late", "alpha omega")
         history.record_tool_call("late", "a_long_tool_name")
-        with History(tmp_path) as other:
+        with History(place) as other:
             assert other.fts_snippet_bytes() == 5
         page = history.search_sessions("omega")
         assert (ids(page.sessions), marked(page.snippets["early"][0])) == (["early"], ["omega"])

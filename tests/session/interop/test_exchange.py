@@ -1,10 +1,9 @@
 import json
 import shutil
-import tempfile
 from datetime import UTC, datetime
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
@@ -49,9 +48,9 @@ from tests.session.files_support import (
 
 
 @pytest.fixture
-def history(tmp_path):
-    with History(tmp_path / "workspace", fsync=False) as opened:
-        yield opened
+def clock():
+    """A real one, since a conversation is put in order by its times."""
+    return lambda: datetime.now(UTC)
 
 
 def added(summary):
@@ -132,8 +131,8 @@ def test_the_tinyagents_sample(history):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_variant_imports_the_same_and_then_adds_nothing(history, tmp_path, variant):
-    with History(tmp_path / "other", fsync=False) as other:
+def test_a_variant_imports_the_same_and_then_adds_nothing(history, new_place, tmp_path, variant):
+    with History(new_place(), fsync=False) as other:
         for name in ("tars", "tinyagents"):
             copy = copy_sample(name, tmp_path, variant)
             import_path(history, SAMPLES / name)
@@ -163,9 +162,9 @@ def test_other_scripts_import_the_same(history, tmp_path):
         (f"tinyagents/session_raw/{SECOND}.jsonl", [SECOND]),
     ],
 )
-def test_any_part_of_a_store_is_detected(tmp_path, path, ids):
-    assert import_path(tmp_path, SAMPLES / path).session_ids == ids
-    assert import_path(tmp_path, SAMPLES / path.split("/")[0]).sessions == 2 - len(ids)
+def test_any_part_of_a_store_is_detected(place, path, ids):
+    assert import_path(place, SAMPLES / path).session_ids == ids
+    assert import_path(place, SAMPLES / path.split("/")[0]).sessions == 2 - len(ids)
 
 
 def test_a_transcript_is_known_by_what_it_holds_and_not_by_its_name(history, tmp_path):
@@ -200,9 +199,9 @@ def test_a_file_that_grew_or_was_rewritten_adds_only_what_is_new(history, tmp_pa
     assert history.get_session(SECOND).input_tokens == 155
 
 
-def test_racing_imports_add_each_row_once(tmp_path):
+def test_racing_imports_add_each_row_once(place):
     code = "print(import_path(sys.argv[1], sys.argv[2]).messages)"
-    assert sum(map(int, race(code, 3, tmp_path, SAMPLES / "tars"))) == 12
+    assert sum(map(int, race(code, 3, place, SAMPLES / "tars"))) == 12
 
 
 def test_generations_and_sub_agents_are_linked_and_paid_for_once(history, tmp_path):
@@ -304,15 +303,22 @@ def test_a_long_conversation_comes_back_whole(history):
         load_conversation(history, "other")
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@settings(
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(st.lists(st.tuples(st.sampled_from(["user", "assistant", "tool"]), st.lists(st.sampled_from("ab"), max_size=2))))
-def test_whatever_was_recorded_each_request_is_followed_by_its_result(script):
-    with tempfile.TemporaryDirectory() as folder, History(folder, fsync=False) as history:
-        history.record_session_start("s", "a", "A", "s")
+def test_whatever_was_recorded_each_request_is_followed_by_its_result(history, script):
+    session_id = f"s{history.list_sessions().total}"
+    with history.with_transaction():
+        history.record_session_start(session_id, "a", "A", "s")
         for number, (role, ids) in enumerate(script):
             links = {"tool_call_id": ids[0]} if role == "tool" and ids else {"tool_calls": asking(*ids).tool_calls}
-            history.record_message("s", role, str(number), **links)
-        conversation = load_conversation(history, "s")
+            history.record_message(session_id, role, str(number), **links)
+    conversation = load_conversation(history, session_id)
     owed, asked = [], []
     for message in conversation:
         assert (message.role == "tool") == bool(owed)
@@ -326,16 +332,16 @@ def test_whatever_was_recorded_each_request_is_followed_by_its_result(script):
 
 @pytest.mark.parametrize("format", ["tars", "tinyagents"])
 @pytest.mark.parametrize("session_id", [MAIN, WORKER, FIRST, SECOND])
-def test_an_export_imports_as_the_same_conversation(history, tmp_path, session_id, format):
+def test_an_export_imports_as_the_same_conversation(history, new_place, tmp_path, session_id, format):
     def said(messages):
         return [(m.role, m.content, m.tool_name, m.tool_args, m.tool_is_error, m.usage) for m in messages if m.content]
 
     import_path(history, SAMPLES / "tars")
     import_path(history, SAMPLES / "tinyagents")
     path = export_session(history, session_id, tmp_path / "out", format)
-    summary = import_path(tmp_path / "again", tmp_path / "out")
+    summary = import_path(again := new_place(), tmp_path / "out")
     assert (summary.session_ids, summary.skipped, summary.refused) == ([path.stem], [], [])
-    assert said(load_conversation(tmp_path / "again", path.stem)) == said(load_conversation(history, session_id))
+    assert said(load_conversation(again, path.stem)) == said(load_conversation(history, session_id))
     before = tree(tmp_path / "out")
     with pytest.raises(InvalidInput, match="already"):
         export_session(history, session_id, tmp_path / "out", format)
@@ -382,9 +388,9 @@ def test_markdown_shows_a_reply_that_was_cut_off(history):
 
 
 @pytest.mark.parametrize("cost", [None, 0.0, 0.5])
-def test_a_cost_that_is_unknown_or_zero_stays_so_through_a_tars_store(tmp_path, cost):
+def test_a_cost_that_is_unknown_or_zero_stays_so_through_a_tars_store(new_place, tmp_path, cost):
     used = {"input": 5} if cost is None else {"input": 5, "cost_usd": cost}
-    with History(tmp_path / "a", fsync=False) as first, History(tmp_path / "b", fsync=False) as second:
+    with History(new_place(), fsync=False) as first, History(new_place(), fsync=False) as second:
         started = first.record_session_start("s", "agent", "Agent", "s")
         said = [Message(role="assistant", content="Hello", usage=TokenUsage(**used))]
         first.import_session(started.model_copy(update={"id": "copy"}), said)

@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from perdure_session import History, InvalidInput, NotFound
-from tests.session.history.history_support import T0, WithHistory, at, holding, ids
+from tests.session.history.history_support import T0, WithShortLeases, at, holding, ids
 
 
-class TestRuns(WithHistory):
+class TestRuns:
     def test_upsert_returns_its_write_and_keeps_what_is_omitted(self, history, clock):
         texts = ["parent_run_id", "parent_thread_id", "agent_id", "prompt_ref", "worker_thread_id", "task_board_id"]
         fields = {name: name.upper() for name in [*texts, "task_card_id", "checkpoint_path", "summary", "error"]}
@@ -103,7 +103,7 @@ class TestRuns(WithHistory):
         assert history.list_agent_runs().total == history.list_workflow_runs().total == 0
 
 
-class TestEvents(WithHistory):
+class TestEvents:
     def test_sequences_are_per_run_and_never_reused(self, history):
         events = [history.append_run_event(run, "tick", {"n": n}) for n, run in enumerate("aaba")]
         assert [event.sequence for event in events] == [1, 2, 1, 3]
@@ -121,9 +121,9 @@ class TestEvents(WithHistory):
                     history.append_run_event("r", "tick", payload)
             assert history.append_run_event("r", "tick").sequence == 1
 
-    def test_racing_writers_and_page_sizes(self, history, tmp_path):
+    def test_racing_writers_and_page_sizes(self, history, place):
         def write(_):
-            with History(tmp_path, fsync=False) as own:
+            with History(place, fsync=False) as own:
                 return [own.append_run_event("r", "tick").sequence for _ in range(251)]
 
         with ThreadPoolExecutor(4) as pool:
@@ -142,15 +142,19 @@ for status in ("pending", "running", "failed"):
 """
 
 
-class TestRecovery(WithHistory):
-    def test_interrupts_the_dead_and_spares_the_living(self, history, tmp_path, clock):
-        with holding(tmp_path, WORK, "live"):
-            with holding(tmp_path, WORK, "dead"):
+class TestRecovery(WithShortLeases):
+    def test_interrupts_the_dead_and_spares_the_living(self, history, place, clock):
+        with holding(place, WORK, "live"):
+            with holding(place, WORK, "dead"):
                 assert history.recover_orphans().total == 0
             clock.now = at(7)
             report = history.recover_orphans()
             assert history.recover_orphans().total == 0
-            assert len(list((tmp_path / "owners").iterdir())) == 1
+            if history.workspace:
+                assert len(list((place / "owners").iterdir())) == 1
+            else:
+                with history.with_connection() as con:
+                    assert con.execute("SELECT count(*) FROM owners").get == 1
         assert (report.sessions, report.agent_runs) == (["dead"], ["dead pending", "dead running"])
         assert (report.workflow_runs, report.total) == (["dead flow pending", "dead flow running"], 5)
         runs = (
@@ -158,18 +162,18 @@ class TestRecovery(WithHistory):
         )
         assert [run.completed_at for run in runs] == [history.get_session("dead").ended_at] * 4 == [at(7)] * 4
 
-    def test_agent_runs_alone(self, history, tmp_path):
-        with holding(tmp_path, WORK, "dead"):
+    def test_agent_runs_alone(self, history, place):
+        with holding(place, WORK, "dead"):
             pass
         assert (history.interrupt_orphaned_agent_runs(), history.interrupt_orphaned_agent_runs()) == (2, 0)
         assert history.get_session("dead").status == history.get_workflow_run("dead flow running").status == "running"
 
-    def test_setting_the_status_takes_a_run_unless_it_is_unowned(self, history, tmp_path):
+    def test_setting_the_status_takes_a_run_unless_it_is_unowned(self, history, place):
         for id in ("annotated", "taken", "reclaimed"):
             history.upsert_agent_run(id, kind="subagent", status="paused" if id == "taken" else "running")
         history.upsert_agent_run("reclaimed", owned=False)
         with holding(
-            tmp_path,
+            place,
             """
             session.upsert_agent_run(workspace, "annotated", summary="seen")
             session.transition_agent_run_status(workspace, "taken", "running")

@@ -15,7 +15,7 @@ from perdure_session import (
     NotFound,
     UnknownTask,
 )
-from tests.session.history.history_support import T0, WithHistory, at, holding, ids, process
+from tests.session.history.history_support import T0, WithShortLeases, at, holding, ids, process
 
 
 def task(history, id, team_id="team", **fields):
@@ -30,7 +30,7 @@ def complete(history, id, member="m1", token="token", **more):
     return history.complete_agent_team_task("team", id, member, token, **more)
 
 
-class WithTeam(WithHistory):
+class WithTeam:
     @pytest.fixture(autouse=True)
     def team(self, history):
         history.upsert_agent_team("rival", lead_agent_id="lead")
@@ -192,13 +192,13 @@ session.mark_agent_team_member_running(workspace, "team", member, task)
 """
 
 
-class TestProcesses(WithTeam):
-    def test_eight_racers_claim_each_task_once(self, history, tmp_path):
+class TestProcesses(WithTeam, WithShortLeases):
+    def test_eight_racers_claim_each_task_once(self, history, place):
         with history.with_transaction():
             for n in range(200):
                 task(history, f"t{n}")
         with ExitStack() as stack:
-            racers = {f"p{n}": stack.enter_context(process(tmp_path, RACER, f"p{n}")) for n in range(8)}
+            racers = {f"p{n}": stack.enter_context(process(place, RACER, f"p{n}")) for n in range(8)}
             assert [racer.stdout.readline() for racer in racers.values()] == ["ready\n"] * 8
             # Ten starting guns, so that whoever is ahead cannot run off with everything.
             for _ in range(10):
@@ -209,11 +209,11 @@ class TestProcesses(WithTeam):
         assert len(wins) == 200
         assert len({name for _, name in wins}) > 1
 
-    def test_killed_claimants_task_is_freed_and_a_live_ones_is_not(self, history, tmp_path):
+    def test_killed_claimants_task_is_freed_and_a_live_ones_is_not(self, history, place):
         task(history, "a")
         task(history, "b")
-        with holding(tmp_path, CLAIMANT, "m2", "b"):
-            with holding(tmp_path, CLAIMANT, "m1", "a"):
+        with holding(place, CLAIMANT, "m2", "b"):
+            with holding(place, CLAIMANT, "m1", "a"):
                 assert history.recover_orphans().total == 0
             assert claim(history, "a") == AlreadyClaimed()
             report = history.recover_orphans()
@@ -224,10 +224,10 @@ class TestProcesses(WithTeam):
             assert isinstance(claim(history, "a"), Claimed)
             assert claim(history, "b") == AlreadyClaimed()
 
-    def test_restarted_member_keeps_its_new_task(self, history, tmp_path):
+    def test_restarted_member_keeps_its_new_task(self, history, place):
         task(history, "a")
         task(history, "b")
-        with holding(tmp_path, CLAIMANT, "m1", "a"):
+        with holding(place, CLAIMANT, "m1", "a"):
             pass
         claim(history, "b")
         history.mark_agent_team_member_running("team", "m1", "b")
@@ -235,8 +235,8 @@ class TestProcesses(WithTeam):
         assert (report.tasks, report.members, history.get_agent_team_member("m1").current_task_id) == (["a"], [], "b")
 
 
-def test_evidence_from_a_generator_is_kept(tmp_path):
-    with History(tmp_path, fsync=False) as history:
+def test_evidence_from_a_generator_is_kept(place):
+    with History(place, fsync=False) as history:
         history.upsert_agent_team("team", lead_agent_id="lead")
         history.upsert_agent_team_task("task", team_id="team", title="Test")
         history.claim_agent_team_task("team", "task", "ada", "token")
