@@ -61,7 +61,7 @@ def require_no_skipped_cleanup(attempt: Attempt) -> None:
 async def _is_replaced(
     attempt: Attempt, key: str, other: str, did_not_happen: Callable[[str], Awaitable[bool]] | None
 ) -> bool:
-    """Whether an unused record cannot be repeated by this call after all."""
+    """Whether this call may take the place of the unused record `other`, because that one took no effect."""
     call, has_same_name = attempt.call(other), name_in(other) == name_in(key)
     if call.aside:  # another call has taken its place meanwhile
         return True

@@ -17,6 +17,7 @@ from ..introspection import attributes_of
 
 Place = tuple[Any, ...]  # the names and indexes that lead to a value
 
+# Wider than the pattern for matching calls, since hiding too much does less harm than a leak.
 _CREDENTIAL = re.compile(
     r"(^|api|access|private|signing)[_-]?keys?$|token$|secret|passw|pwd|credential|auth$|authorization|cookie|dsn", re.I
 )
@@ -27,7 +28,7 @@ _SETTING = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
 # Shorter text, such as "EUR", turns up by chance, and hiding it would only garble an error.
 SHORTEST_CREDENTIAL, _SHORTEST_OTHER, _LONGEST_TEXT = 6, 8, 10_000
 _MOST_CONTAINERS, _MOST_VALUES, _MOST_ITEMS, _MOST_NAMES = 5000, 30_000, 5000, 50_000
-_NEAR = 2  # a class or module that lies deeper than this in `deps` is a library's, and holds no settings
+_SETTINGS_DEPTH = 2  # a class or module deeper than this in `deps` is taken to be a library's, and is not searched
 _COLLECTIONS = (list, tuple, set, frozenset)
 _LEAVES = (str, bytes, int, float, type(None), Enum, FunctionType, BuiltinFunctionType)
 
@@ -43,10 +44,10 @@ def contents(deps: Any) -> Iterator[tuple[Place, bool, Any]]:
     The search is bounded. Credentials and small containers are opened first, so a large table crowds nothing out.
     """
     yield (), False, deps
-    order, seen, room = count(), set[int](), _MOST_VALUES
+    order, seen, budget = count(), set[int](), _MOST_VALUES
     pending: list[tuple[int, int, Place, bool, Any]] = [] if isinstance(deps, _LEAVES) else [(1, -1, (), False, deps)]
-    while pending and room > 0 and len(seen) < _MOST_CONTAINERS:
-        crowd, _, place, is_credential, value = heapq.heappop(pending)
+    while pending and budget > 0 and len(seen) < _MOST_CONTAINERS:
+        priority, _, place, is_credential, value = heapq.heappop(pending)
         if id(value) in seen:
             continue
         seen.add(id(value))
@@ -54,12 +55,12 @@ def contents(deps: Any) -> Iterator[tuple[Place, bool, Any]]:
             parts = _parts(value, len(place), is_credential)
         except Exception:  # another thread may be changing it
             continue
-        room -= len(parts)
+        budget -= len(parts)
         for name, is_named, part in parts:
             yield (here := (*place, name)), is_named, part
             if not isinstance(part, _LEAVES):
                 size = len(part) if type(part) in (dict, list, tuple, set) else 1
-                rank = crowd if is_named else crowd * (len(parts) + size)
+                rank = priority if is_named else priority * (len(parts) + size)
                 heapq.heappush(pending, (rank, next(order), here, is_named, part))
 
 
@@ -82,7 +83,7 @@ def _parts(value: Any, depth: int, is_credential: bool) -> list[tuple[Any, bool,
 def _named_parts(value: Any, depth: int) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         named = dict(islice(value.items(), _MOST_ITEMS))
-        return named | _further_credentials(value) if len(named) == _MOST_ITEMS else named
+        return named | _credentials_past_limit(value) if len(named) == _MOST_ITEMS else named
     if isinstance(value, tuple):
         return dict(value._asdict())  # type: ignore[attr-defined]
     if isinstance(value, functools.partial):
@@ -90,9 +91,9 @@ def _named_parts(value: Any, depth: int) -> dict[Any, Any]:
     if isinstance(value, MethodType):
         return {"self": value.__self__}
     if isinstance(value, ModuleType):
-        return _settings(value, value.__name__) if depth <= _NEAR else {}
+        return _settings(value, value.__name__) if depth <= _SETTINGS_DEPTH else {}
     cls, own = (value, {}) if isinstance(value, type) else (type(value), attributes_of(value))
-    shared = [_settings(base, base.__module__) for base in reversed(cls.__mro__)] if depth <= _NEAR else []
+    shared = [_settings(base, base.__module__) for base in reversed(cls.__mro__)] if depth <= _SETTINGS_DEPTH else []
     return {name: part for settings in shared for name, part in settings.items()} | own
 
 
@@ -109,7 +110,7 @@ def _settings(holder: type | ModuleType, module: str) -> dict[str, Any]:
     }
 
 
-def _further_credentials(table: Mapping[Any, Any]) -> dict[str, Any]:
+def _credentials_past_limit(table: Mapping[Any, Any]) -> dict[str, Any]:
     names = [name for name in islice(table, _MOST_ITEMS, _MOST_NAMES) if type(name) is str]
     joined = " ".join(names).lower()
     words = [word for word in _CREDENTIAL_WORDS if word in joined]
@@ -124,7 +125,7 @@ def _basic_auth(user: Any, password: Any) -> list[tuple[str, bool, str]]:
 
 
 def may_be_credential(value: Any, is_named: bool) -> bool:
-    """A quick test that lets most of a table's text be passed over."""
+    """A quick test that rules out most of the text in a large table."""
     return is_named or (type(value) is str and ("=" in value or "://" in value or bool(_AFTER_SCHEME.match(value))))
 
 

@@ -16,7 +16,7 @@ from .secrets import HIDDEN, Search, Secrets, texts_in
 
 
 class Withheld:
-    """Stands for a value with a secret that this process cannot put back. It can be printed, but decides nothing."""
+    """Stands for a value with a secret that this process cannot restore. It can be printed, but not compared."""
 
     def __init__(self, shown: str) -> None:
         self._shown = shown
@@ -91,7 +91,7 @@ def take_out(data: Json, secrets: Secrets, search: Search) -> Json:
 
 
 def put_back(codec: Codec, data: Json, resolve: Callable[[str], str | None]) -> Any:
-    """The value for what `take_out` gave, with a `Withheld` for each part that cannot be made whole."""
+    """Reverse `take_out`. Each part whose secret cannot be found becomes a `Withheld`."""
     withheld = []
 
     def value(item: Json) -> Any:

@@ -28,14 +28,14 @@ _URL = re.compile(
 )
 _PATH_WITH_QUERY = re.compile(r"""(?<![^\s'"])/[^\s?'"<>]*\?(?P<query>[^\s='"<>]+=[^\s'"<>]*)""")  # as in urllib3
 _PARAMETER = re.compile(r"(?:([^&=]*)=)?([^&]*)")
-_KEY_BY_ITS_LOOK = re.compile(
+_KNOWN_KEY_FORMATS = re.compile(
     r"\b(?:Bearer|Basic) +((?=[A-Za-z._~-]*[\d=])[\w.~+/=-]{16,})"
     r"|\b((?:[sr]k_(?:live|test)_|sk-|gh[pousr]_|github_pat_|xox[abp]-)(?=[A-Za-z_-]*\d)[\w-]{20,}"
     r"|eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]+)"
 )
 _LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Z])(?=.*[a-z])[\w.~+/=-]{20,}|[0-9a-f]{32,}")
 _ERROR_CODE = re.compile(r"[a-z]+(_[a-z]+)+|[A-Z]+(_[A-Z]+)+")
-_CUT = re.compile(r"(?<=\S)\.\.\.")  # where pydantic and `reprlib` leave out the middle of a value
+_ELLIPSIS = re.compile(r"(?<=\S)\.\.\.")  # where pydantic and `reprlib` leave out the middle of a value
 _MOST_REMEMBERED = 1000
 
 Span = tuple[int, int]
@@ -53,12 +53,12 @@ class Secrets:
 
     def __init__(self, deps: Any) -> None:
         self._deps = deps
-        self._values_at_first = [found for found in contents(deps) if type(found[2]) in (str, bytes)]
-        self._noticed: deque[str] = deque(maxlen=_MOST_REMEMBERED)
-        self._referred_to: deque[tuple[str, str]] = deque(maxlen=_MOST_REMEMBERED)
+        self._initial_values = [found for found in contents(deps) if type(found[2]) in (str, bytes)]
+        self._seen_credentials: deque[str] = deque(maxlen=_MOST_REMEMBERED)
+        self._references: deque[tuple[str, str]] = deque(maxlen=_MOST_REMEMBERED)
 
     def holds(self, value: Any) -> bool:
-        """Whether an object is `deps` or a part of it. Text is known by its content, so `scrubbed` finds that."""
+        """Whether an object is `deps` or a part of it. Text is compared by content instead, in `scrubbed`."""
         is_object = not isinstance(value, str | int | float | Enum | None) and value not in ((), b"")
         return is_object and any(part is value for _, _, part in contents(self._deps))
 
@@ -77,7 +77,7 @@ class Secrets:
         return Search(self._known(), "\n".join(texts), task)
 
     def notice(self, error: BaseException) -> None:
-        """Learn the credentials in the variables of the code that raised. `deps` may have newer ones by now."""
+        """Remember the credentials in the local variables of the code that raised, as `deps` may have newer ones."""
         errors = [error]
         for each in islice(errors, 10):
             errors += filter(None, [each.__cause__ or each.__context__])
@@ -90,14 +90,14 @@ class Secrets:
                         self._remember(form for form, _ in forms(value, True))
 
     def reference(self, text: str, source: Source | None) -> str:
-        """A name for a hidden text, from which it cannot be worked out."""
+        """A name to store in place of a secret. The secret cannot be recovered from it."""
         name = uuid.uuid4().hex if source is None or source.place is None else _reference(text, source.place)
-        self._referred_to.append((name, text))
+        self._references.append((name, text))
         return name
 
     def resolver(self) -> Callable[[str], str | None]:
         """Finds the text that a reference stands for, if this process hid it or `deps` has it in the same place."""
-        recent = dict(self._referred_to.copy())
+        recent = dict(self._references.copy())
 
         @cache
         def in_deps() -> dict[str, str]:
@@ -106,8 +106,8 @@ class Secrets:
         return lambda name: recent.get(name) or in_deps().get(name)
 
     @cached_property
-    def _at_first(self) -> dict[str, Source]:
-        return _sources(self._values_at_first)
+    def _initial_sources(self) -> dict[str, Source]:
+        return _sources(self._initial_values)
 
     def _known(self) -> dict[str, Source]:
         now = _sources(
@@ -116,14 +116,14 @@ class Secrets:
             if may_be_credential(value, is_credential) or (type(value) is str and _LOOKS_RANDOM.fullmatch(value[:200]))
         )
         self._remember(text for text, source in now.items() if source.is_credential)
-        known = dict(self._at_first)
-        for text, source in (dict.fromkeys(self._noticed.copy(), Source(None, True)) | now).items():
+        known = dict(self._initial_sources)
+        for text, source in (dict.fromkeys(self._seen_credentials.copy(), Source(None, True)) | now).items():
             first = known.get(text, source)
             known[text] = Source(source.place if first.place is None else first.place, first[1] or source[1])
         return known
 
     def _remember(self, credentials: Iterable[str]) -> None:
-        self._noticed += set(credentials).difference(self._noticed.copy())
+        self._seen_credentials += set(credentials).difference(self._seen_credentials.copy())
 
 
 class Search:
@@ -131,19 +131,24 @@ class Search:
 
     def __init__(self, known: dict[str, Source], whole: str, task: "Task | None") -> None:
         self._task = task
-        cuts = " ".join(whole[max(0, cut.start() - 100) : cut.end() + 100] for cut in islice(_CUT.finditer(whole), 50))
+        near_ellipses = " ".join(
+            whole[max(0, ellipsis.start() - 100) : ellipsis.end() + 100]
+            for ellipsis in islice(_ELLIPSIS.finditer(whole), 50)
+        )
         self.sources = {text: at for text, at in known.items() if text in whole and self._is_secret(text, at)}
-        self._cut = [
+        self._shortened = [
             text
-            for text, source in (known.items() if cuts else ())
-            if (text[:4] in cuts or text[-4:] in cuts) and " " not in text and self._is_secret(text, source)
+            for text, source in (known.items() if near_ellipses else ())
+            if (text[:4] in near_ellipses or text[-4:] in near_ellipses)
+            and " " not in text
+            and self._is_secret(text, source)
         ]
 
     def hidden(self, text: str) -> str:
         return _hide(text, self._spans(text, self.sources, self._whole_query))
 
     def without_credentials(self, text: str) -> str:
-        """Hides only what no program decides by. An error code may be filed under a name such as "password_errors"."""
+        """Hide only credentials. Error codes stay, even under a name like "password_errors", as nodes test them."""
         credentials = [
             each
             for each, at in self.sources.items()
@@ -157,9 +162,9 @@ class Search:
 
     def _spans(self, text: str, secrets: Iterable[str], of_query: Callable[[str], Iterable[Span]]) -> Iterator[Span]:
         yield from _occurrences(text, secrets)
-        yield from (key.span(key.lastindex or 0) for key in _KEY_BY_ITS_LOOK.finditer(text))
-        for cut in islice(_CUT.finditer(text), 50) if self._cut else ():
-            yield from _ends_around(text, cut.start(), cut.end(), self._cut)
+        yield from (key.span(key.lastindex or 0) for key in _KNOWN_KEY_FORMATS.finditer(text))
+        for ellipsis in islice(_ELLIPSIS.finditer(text), 50) if self._shortened else ():
+            yield from _ends_around(text, ellipsis.start(), ellipsis.end(), self._shortened)
         for url in (*_URL.finditer(text), *_PATH_WITH_QUERY.finditer(text)) if "/" in text else ():
             if url.groupdict().get("login"):
                 yield url.span("login")
@@ -259,7 +264,7 @@ def _occurrences(text: str, secrets: Iterable[str]) -> Iterator[Span]:
 
 
 def _ends_around(text: str, start: int, end: int, secrets: list[str]) -> Iterator[Span]:
-    """The beginning of a secret that stands just before a cut, and the end of one that stands just after it."""
+    """The spans of a shortened secret: its beginning just before a `...`, and its end just after."""
     before, after = text[max(0, start - 100) : start], text[end : end + 100]
     for secret in secrets:
         if (at := before.rfind(secret[:4])) >= 0 and secret.startswith(before[at:]):

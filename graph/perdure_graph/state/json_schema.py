@@ -97,15 +97,15 @@ def _only_listed_keys(
 def _draft_of(schema: Mapping[str, Any]) -> Any:
     import jsonschema
 
-    return _mended(jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator))
+    return _with_lenient_keywords(jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator))
 
 
 @cache
-def _mended(draft: Any) -> Any:
+def _with_lenient_keywords(draft: Any) -> Any:
     import jsonschema
 
     def pattern(*given: Any) -> Iterator[Any]:
-        r"""JavaScript and pydantic have patterns that `re` lacks, such as `\p{L}`. Those are left to their owner."""
+        r"""JavaScript and pydantic have patterns that `re` lacks, such as `\p{L}`. The real type checks those."""
         with suppress(re.error):
             yield from draft.VALIDATORS["pattern"](*given)
 
@@ -118,7 +118,7 @@ def _mended(draft: Any) -> Any:
 
 
 def _is_multiple(value: float, step: float) -> bool:
-    """By the digits as written, since 19.99 / 0.01 is not whole in binary. A float may be off as 0.1 + 0.2 is."""
+    """Compares the decimal digits, since 19.99 / 0.01 is not whole in binary. A float gets a small tolerance."""
     if not step or (isinstance(value, float) and not math.isfinite(value)):
         return False
     times = (Fraction(str(value)) if isinstance(value, float) else Fraction(value)) / Fraction(str(step))
