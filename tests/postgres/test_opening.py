@@ -47,7 +47,10 @@ def test_the_tables_have_the_columns_that_sqlite_has(backend, workspace, postgre
     ours = postgres.sql(
         "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = %s", schema
     )
-    assert {column for column in ours if column[0] in dict(theirs)} == theirs | {("store_state", "one")}
+    assert {column for column in ours if column[0] in dict(theirs)} == theirs | {
+        ("store_state", "one"),
+        ("store_state", "lists_unembedded"),
+    }
 
 
 @pytest.fixture(scope="module")

@@ -87,3 +87,20 @@ def test_an_index_that_is_unfinished_or_for_another_size_is_replaced(store, inde
                 later.reindex()
             assert len(found(later)) == 10
             eventually(lambda size=size: indexes() == [(f"store_vectors_hnsw_{size}", True)])
+
+
+def test_what_was_written_without_embeddings_is_found_in_a_large_store(
+    store, indexes, postgres, url, schema, workspace
+):
+    with Store(workspace, database=url()) as plain:
+        plain.put(("few",), "1000", {"text": "query"})
+        found(store, ("odd",))
+        eventually(lambda: indexes() == [("store_vectors_hnsw_8", True)])
+        plain.put(("few",), "1001", {"text": "query"})
+        plain.put(("even",), "20", {"text": "query"})
+        plain.put(("even",), "gone", {"text": "query"})
+        plain.delete(("even",), "gone")
+    store.put(("odd",), "21", {"text": "query"})
+    assert sorted(found(store, limit=4)) == [20, 21, 1000, 1001]
+    assert postgres.sql(f"SELECT * FROM {schema}.store_unembedded") == []
+    assert store.reindex() == ITEMS + 2

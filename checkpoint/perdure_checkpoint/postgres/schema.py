@@ -1,9 +1,10 @@
 """The tables. Those of `sqlite/schema.py` have the same columns here, so that rows can be copied either way. Besides:
 
-perdure_format  one row: the number of migrations that have been applied
-threads         a row to lock for each thread
-owners          the living owners, and when each one's lease runs out
-receipts        the last transaction that each writer committed
+perdure_format    one row: the number of migrations that have been applied
+threads           a row to lock for each thread
+owners            the living owners, and when each one's lease runs out
+receipts          the last transaction that each writer committed
+store_unembedded  the items that lack a vector, once `store_state.lists_unembedded` is set
 
 History keeps its own tables in the same schema, through `prepare_tables`.
 """
@@ -193,7 +194,7 @@ _SHUT_OUT_VERSION_1 = [
 _VERSION_2 = [
     # In the order in which writers take them, so that those under way can finish. Leases are held up last.
     "LOCK TABLE receipts, threads IN EXCLUSIVE MODE",
-    "LOCK TABLE runs, questions, signals, perdure_format",
+    "LOCK TABLE runs, questions, signals, store_state, perdure_format",
     *_SHUT_OUT_VERSION_1,
     "ALTER TABLE perdure_format ADD PRIMARY KEY (version)",  # a table that is published needs a key to be updated
     "ALTER TABLE questions ADD COLUMN expires_at float8",
@@ -212,6 +213,13 @@ _VERSION_2 = [
     "CREATE INDEX signals_lent ON signals (run_id, address) WHERE run_id IS NOT NULL",
     "ALTER TABLE runs ADD COLUMN holds text, ADD COLUMN restored bigint NOT NULL DEFAULT 0, ADD COLUMN stamp text",
     "CREATE INDEX runs_holding ON runs (thread) WHERE holds IS NOT NULL",
+    "ALTER TABLE store_state ADD COLUMN lists_unembedded boolean NOT NULL DEFAULT false",
+    """CREATE TABLE store_unembedded (
+        namespace bytea,
+        key bytea,
+        PRIMARY KEY (namespace, key),
+        FOREIGN KEY (namespace, key) REFERENCES store_items (namespace, key) ON DELETE CASCADE
+    )""",
     "DROP TABLE readers",
     # Format 1 then meets the trigger here too. If the name were missing, it would advise restoring a backup.
     "CREATE VIEW readers (name, record, at) AS SELECT writer, serial, at FROM receipts WHERE false",

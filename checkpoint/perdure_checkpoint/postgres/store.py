@@ -2,6 +2,9 @@
 
 An address has no row to lock until it is written, so writers lock its stripe: the first byte of its hash. They take
 their stripes in order and all at once, and a sweep only tries for others, so they cannot deadlock.
+
+Each search by meaning first looks for items that lack a vector. In a store that is large enough for an index that would
+take longer than the search, so from then on writers keep a list of those items.
 """
 
 import hashlib
@@ -15,6 +18,7 @@ from ..storage import (
     Address,
     ItemRow,
     Ranking,
+    Sql,
     StoreBackend,
     StoreWriter,
     Vector,
@@ -40,6 +44,14 @@ _SWEEP = f"""DELETE FROM store_items WHERE expires_at + 0 <= ?1 AND n = ANY(ARRA
     SELECT n FROM (SELECT n, namespace, key FROM store_items WHERE expires_at <= ?1 ORDER BY expires_at LIMIT ?2) old
     WHERE pg_try_advisory_xact_lock({_TABLE}, get_byte(sha256(namespace || key), 0))
 )) RETURNING version"""
+_LIST_UNEMBEDDED = "INSERT INTO store_unembedded SELECT namespace, key FROM store_items WHERE {} ON CONFLICT DO NOTHING"
+_HAS_VECTOR = "EXISTS (SELECT FROM store_vectors WHERE item = n)"
+_UNEMBEDDED = f"""store_unembedded listed, LATERAL (
+    SELECT n, {", ".join(ItemRow._fields[2:])} FROM store_items WHERE (namespace, key) = (listed.namespace, listed.key)
+    OFFSET 0
+) items"""
+_STATE = """SELECT retired_version, vector_space, lists_unembedded, (SELECT min(expires_at) FROM store_items)
+FROM store_state"""
 
 
 class PostgresStore(StoreBackend):
@@ -56,7 +68,13 @@ class PostgresStore(StoreBackend):
         return [row for row in map(ItemRow._make, self._server.rows(*_get(addresses))) if _is_live(row, now)]
 
     def require_vectors(self) -> None:
-        self._vectors = self._vectors or VectorSearch(self._server)
+        self._vectors = self._vectors or VectorSearch(self._server, on_growing_large=self._list_unembedded)
+
+    def _list_unembedded(self) -> None:
+        self._server.commit_idempotent(lambda transaction: _Writer(transaction, ()).list_unembedded())
+
+    def _may_lack_vector(self, sql: Sql) -> str:
+        return _UNEMBEDDED if sql.rows("SELECT 1 FROM store_state WHERE lists_unembedded") else "store_items"
 
     def _view(self, read: Callable[[Transaction], T]) -> T:
         return self._server.view(read)
@@ -78,10 +96,10 @@ class _Writer:
         _, rows, [state] = transaction.fetch(
             (_LOCK, stripes),
             _get(list(addresses)),
-            ("SELECT retired_version, vector_space, (SELECT min(expires_at) FROM store_items) FROM store_state",),
+            (_STATE,),
         )
         self._rows = {row.address: row for row in map(ItemRow._make, rows)}
-        self._retired, self._space, self._first_expiry = state
+        self._retired, self._space, self._lists_unembedded, self._first_expiry = state
 
     def get(self, address: Address, now: float) -> ItemRow | None:
         return row if (row := self._rows.get(address)) and _is_live(row, now) else None
@@ -96,6 +114,8 @@ class _Writer:
             self._transaction.execute(
                 f"DELETE FROM store_vectors WHERE item = (SELECT n FROM store_items WHERE {AT})", *address
             )
+        if self._lists_unembedded:
+            self._transaction.execute(_LIST_UNEMBEDDED.format(AT), *address)
         return version
 
     def delete(self, address: Address) -> None:
@@ -114,12 +134,21 @@ class _Writer:
             " ON CONFLICT (item) DO UPDATE SET vector = excluded.vector",
             *(_floats(vector), *address, version),
         )
+        if self._lists_unembedded and (row := self._rows.get(address)) and row.version == version:
+            self._transaction.execute(f"DELETE FROM store_unembedded WHERE {AT}", *address)
 
     def reset_vectors(self, space: str) -> None:
         self._space = space
         self._transaction.execute(_LOCK, list(range(256)))
         self._transaction.execute("DELETE FROM store_vectors")
         self._transaction.execute("UPDATE store_state SET vector_space = ?", space)
+        self._transaction.execute(_LIST_UNEMBEDDED.format("(SELECT lists_unembedded FROM store_state)"))
+
+    def list_unembedded(self) -> None:
+        if not self._lists_unembedded:
+            self._transaction.execute(_LOCK, list(range(256)))
+            self._transaction.execute(_LIST_UNEMBEDDED.format(f"NOT {_HAS_VECTOR}"))
+            self._transaction.execute("UPDATE store_state SET lists_unembedded = true")
 
     def sweep(self, now: float, limit: int) -> int:
         if self._first_expiry is None or self._first_expiry > now:

@@ -8,7 +8,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 
 from ..errors import StorageError
@@ -31,8 +31,8 @@ WHERE indrelid = 'store_vectors'::regclass AND relname ~ '^store_vectors_hnsw_[0
 
 
 class VectorSearch:
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, server: Server, *, on_growing_large: Callable[[], None]) -> None:
+        self._server, self._on_growing_large = server, on_growing_large
         self._pgvector, version = _extension(server)  # the schema that it is in
         self._can_index = tuple(map(int, version.split(".")[:2])) >= _OLDEST_PGVECTOR
         self._building = threading.Lock()
@@ -78,6 +78,7 @@ class VectorSearch:
 
     def _build_or_warn(self, size: int) -> None:
         try:
+            self._on_growing_large()
             with closing(Connection(self._server.settings)) as connection:
                 self._build(connection, size)
         except Contended:

@@ -196,13 +196,14 @@ class StoreBackend(ABC):
     ) -> list[ItemRow]:
         """The accepted items in order of address."""
         start = (prefix, b"") if after is None else max((prefix, b""), (after.namespace, _just_after(after.key)))
-        query = f"SELECT {ITEM} FROM store_items WHERE (namespace, key) >= (?, ?) AND namespace < ? AND {LIVE}"
+        query = f"WHERE (namespace, key) >= (?, ?) AND namespace < ? AND {LIVE}"
         if without_vector:
             query += " AND NOT EXISTS (SELECT 1 FROM store_vectors WHERE item = n)"
         query += " ORDER BY namespace, key"
 
         def read(sql: Sql) -> list[ItemRow]:
-            with closing(sql.stream(query, *start, prefix + _PAST_CHILDREN, now, expected=limit)) as rows:
+            select = f"SELECT {ITEM} FROM {self._may_lack_vector(sql) if without_vector else 'store_items'} {query}"
+            with closing(sql.stream(select, *start, prefix + _PAST_CHILDREN, now, expected=limit)) as rows:
                 return list(islice(filter(accept, map(ItemRow._make, rows)), limit))
 
         return self._view(read)
@@ -235,6 +236,10 @@ class StoreBackend(ABC):
 
         `scope` has the values for `LIVE_IN_RANGE`.
         """
+
+    def _may_lack_vector(self, sql: Sql) -> str:
+        """A FROM clause that has every item with no vector, and perhaps others."""
+        return "store_items"
 
     def _rows(self, query: str, *values: Any) -> list[Any]:
         return self._view(lambda sql: sql.rows(query, *values))
