@@ -109,9 +109,9 @@ def test_a_group_takes_as_many_round_trips_for_fifty_runs_as_for_one(backend, mo
 def test_the_event_loop_never_waits_for_the_database(url, workspace, monkeypatch):
     on_the_loop, tries = [], []
 
-    def watched(self, statements, timeout, exchange=Connection.exchange):
+    def watched(self, statements, *rest, exchange=Connection.exchange):
         on_the_loop.extend(statements if running_loop() else [])
-        return exchange(self, statements, timeout)
+        return exchange(self, statements, *rest)
 
     def slow_once(state, ctx):
         tries.append(1)
