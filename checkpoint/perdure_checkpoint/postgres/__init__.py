@@ -8,7 +8,7 @@ except ImportError as error:
     raise MissingExtra("PostgreSQL", "postgres") from error
 
 from .backend import PostgresBackend
-from .copy import copy_workspace
+from .copy import copied_so_far, copy_workspace
 from .leases import Leases
 from .open_transaction import OpenTransaction
 from .schema import prepare, prepare_tables
@@ -20,6 +20,7 @@ __all__ = [
     "OpenTransaction",
     "PostgresBackend",
     "Server",
+    "copied_so_far",
     "copy_workspace",
     "parse",
     "prepare",

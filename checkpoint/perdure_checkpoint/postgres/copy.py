@@ -3,11 +3,12 @@
 Rows keep their numbers, so offsets, and with them history's cursors and the positions of streams, stay true.
 """
 
+import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import apsw
 
@@ -23,28 +24,41 @@ _NUMBERED = {"runs": "n", "records": "id", "questions": "n", "mail": "id", "list
 _NUMBERED |= {"store_items": "n"}
 _TABLES = (*_NUMBERED, "snapshots", "deletions")
 _TYPES = "SELECT attname::text, atttypid::regtype::text FROM pg_attribute WHERE attrelid = ?::regclass AND attnum > 0"
+_HISTORY_COPIED = "History was copied."
 _PAGE_ROWS, _PAGE_BYTES = 5000, 16 * 1024 * 1024
 
 
-def copy_workspace(workspace: Path, url: str) -> dict[str, int]:
-    """Move a workspace into an empty schema, and count the rows of each table.
+def copied_so_far(workspace: Path) -> Literal["nothing", "runs", "all"] | None:
+    """How far a copy of this workspace is known to have come. None if none has begun."""
+    try:
+        text = (workspace / MOVED).read_text()
+    except FileNotFoundError:
+        return None
+    return "all" if _HISTORY_COPIED in text else "runs" if text else "nothing"
+
+
+def copy_workspace(workspace: Path, url: str, copy_history: Callable[[], None]) -> dict[str, int]:
+    """Move a workspace into an empty schema, or finish such a move, and count its runs and store items.
 
     The workspace is marked as moved before anything is read. A run that went on in both would repeat its steps.
     """
     if not (workspace / "checkpoints.db").is_file():
         raise NotFound(f"There is no SQLite workspace at {workspace}. Name it with --workspace.")
     mark, sent = workspace / MOVED, False
-    if (marked_before := mark.exists()) and mark.stat().st_size:
-        raise InvalidInput(
-            f"{workspace} was copied already, and its runs must not go on in two databases. To copy it again, stop "
-            f"all that use the first copy and delete {mark}."
-        )
+    copied_already = InvalidInput(
+        f"{workspace} was copied already, and its runs must not go on in two databases. To copy it again, stop "
+        f"all that use the first copy and delete {mark}."
+    )
+    if (before := copied_so_far(workspace)) == "all":
+        raise copied_already
 
-    def copy(transaction: Transaction) -> dict[str, int]:
+    def copy(transaction: Transaction) -> None:
         nonlocal sent
-        counts = _load(con, transaction, server)
+        if not (before and _has_arrived(con, transaction)):
+            if before == "runs":
+                raise copied_already
+            _load(con, transaction, server)
         sent = True
-        return counts
 
     try:
         with (
@@ -57,16 +71,33 @@ def copy_workspace(workspace: Path, url: str) -> dict[str, int]:
             if Owners(workspace / "owners").sweep():
                 raise ThreadBusy(f"A process has {workspace} open. Stop all that use it, then copy it.")
             with database.transaction() as con:
-                counts = server.transact(copy)
-            mark.write_text("The copy was completed.\n")
-            return counts
+                server.transact(copy)
+                counts = {table: con.execute(f"SELECT count(*) FROM {table}").get for table in ("runs", "store_items")}
+        _add_line(mark, "The runs were copied.")
+        copy_history()
+        _add_line(mark, _HISTORY_COPIED)
+        return counts
     except BaseException as error:
-        if not sent and not marked_before:
+        if not sent and not before:
             with suppress(OSError):
                 mark.unlink()
         if isinstance(error, OSError) and not sent:
             raise StorageError(f"Cannot write to {workspace}: {error.strerror}. Nothing was copied.") from error
         raise
+
+
+def _add_line(mark: Path, line: str) -> None:
+    with mark.open("a") as file:
+        print(line, file=file, flush=True)
+        os.fsync(file.fileno())
+
+
+def _has_arrived(con: apsw.Connection, transaction: Transaction) -> bool:
+    """Whether an earlier copy into this schema was committed, as its newest run or store item shows."""
+    for table in ("runs", "store_items"):
+        if newest := con.execute(f"SELECT n, created_at FROM {table} ORDER BY n DESC LIMIT 1").get:
+            return bool(transaction.rows(f"SELECT 1 FROM {table} WHERE n = ? AND created_at = ?", *newest))
+    return False
 
 
 def to_sqlite(server: Server, destination: Path) -> None:
@@ -91,14 +122,15 @@ def to_sqlite(server: Server, destination: Path) -> None:
         server.view(copy)
 
 
-def _load(con: apsw.Connection, transaction: Transaction, server: Server) -> dict[str, int]:
+def _load(con: apsw.Connection, transaction: Transaction, server: Server) -> None:
     transaction.execute(f"LOCK TABLE threads, {', '.join(_TABLES)} IN EXCLUSIVE MODE")
     if any(transaction.fetch(*((f"SELECT 1 FROM {table} LIMIT 1",) for table in _TABLES))):
         raise InvalidInput(
             f"The schema {server.settings.schema} of {server.settings} is in use, and a copy needs an empty one. "
             "Name another in the URL, with ?schema=NAME."
         )
-    counts = {table: _load_table(con, transaction, table) for table in _TABLES}
+    for table in _TABLES:
+        _load_table(con, transaction, table)
     for page in _pages(con.execute("SELECT item, vector FROM store_vectors")):
         for item, packed in page:
             vector = list(struct.unpack(f"<{len(packed) // 4}f", packed))
@@ -110,24 +142,21 @@ def _load(con: apsw.Connection, transaction: Transaction, server: Server) -> dic
     transaction.execute("UPDATE runs SET owner = NULL WHERE owner IS NOT NULL")
     transaction.execute("DELETE FROM records WHERE run = 0")  # with which SQLite keeps its highest offset taken
     transaction.rows(f"ANALYZE threads, {', '.join(_TABLES)}")
-    return counts
 
 
-def _load_table(con: apsw.Connection, transaction: Transaction, table: str) -> int:
-    names, types, count = _columns(con, table), dict(transaction.rows(_TYPES, table)), 0
+def _load_table(con: apsw.Connection, transaction: Transaction, table: str) -> None:
+    names, types = _columns(con, table), dict(transaction.rows(_TYPES, table))
     # Damage can turn a blob into text. It is carried over as it is, for its checksum to report.
     select = ", ".join(f"CAST({name} AS BLOB)" if types[name] == "bytea" else name for name in names)
     arrays = ", ".join(f"?::{'int8[]::int[]::' * (types[name] == 'boolean')}{types[name]}[]" for name in names)
     for page in _pages(con.execute(f"SELECT {select} FROM {table}")):
         transaction.rows(f"INSERT INTO {table} ({', '.join(names)}) SELECT * FROM unnest({arrays})", *columns(page))
-        count += len(page)
     if number := _NUMBERED.get(table):
         transaction.execute(
             f"SELECT setval(name, greatest(nextval(name), (SELECT max({number}) FROM {table})))"
             " FROM pg_get_serial_sequence(?, ?) name",
             *(table, number),
         )
-    return count
 
 
 def _columns(con: apsw.Connection, table: str) -> list[str]:

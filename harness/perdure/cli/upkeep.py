@@ -9,7 +9,7 @@ import typer
 from perdure_checkpoint.errors import InvalidInput
 
 from ..display import counted, one_line
-from ..runtime import Problem
+from ..runtime import Problem, move_workspace
 from .output import FAILED, AsJson, note, print_json, print_result, say
 from .reading import Thread
 from .settings import open_runtime, settings_of
@@ -81,10 +81,8 @@ def copy(
     url: Annotated[str, typer.Argument(metavar="URL", help="A PostgreSQL URL, with a new or empty schema.")],
     as_json: AsJson = False,
 ) -> None:
-    """Move the workspace's runs and store from SQLite to PostgreSQL. Stop all that use it first."""
-    from perdure_checkpoint.postgres import copy_workspace
-
-    counts = copy_workspace(settings_of(ctx).workspace, url)
+    """Move the workspace's runs, store and history from SQLite to PostgreSQL. Stop all that use it first."""
+    counts = move_workspace(settings_of(ctx).workspace, url)
     if as_json:
         print_json({"runs": counts["runs"], "items": counts["store_items"]})
     else:

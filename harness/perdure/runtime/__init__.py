@@ -2,7 +2,7 @@ from .answers import open_question
 from .arguments import refuse_url
 from .asynchronous import AsyncRuntime, OnBusy
 from .blocking import Runtime
-from .recorder import Recorder
+from .recorder import Recorder, move_workspace
 from .termination import own_handlers
 from .time_travel import Checkpoint
 from .upkeep import Problem
@@ -14,6 +14,7 @@ __all__ = [
     "Problem",
     "Recorder",
     "Runtime",
+    "move_workspace",
     "open_question",
     "own_handlers",
     "refuse_url",

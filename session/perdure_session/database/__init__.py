@@ -4,8 +4,8 @@ from .charges import Charge, charges_of, sum_charges
 from .index import WHOLE, WordIndex, word_index
 from .inserts import CALL_COLUMNS, MESSAGE_COLUMNS, TAKE_SEQUENCES, add_message, add_tool_call, add_whole_message
 from .owners import orphans
-from .schema import DEFAULT_FTS_SNIPPET_BYTES
-from .sql import TEXTS, Listed, Sql
+from .schema import DEFAULT_FTS_SNIPPET_BYTES, SCHEMA
+from .sql import NUMBERS, TEXTS, Listed, Sql
 from .store import Place, Store, db_path, folder_of, outlasting_restarts, reading
 from .table import R, Table
 from .values import (
@@ -29,6 +29,8 @@ __all__ = [
     "DEFAULT_FTS_SNIPPET_BYTES",
     "DEFAULT_PAGE",
     "MESSAGE_COLUMNS",
+    "NUMBERS",
+    "SCHEMA",
     "TAKE_SEQUENCES",
     "TEXTS",
     "WHOLE",

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from ..database import TEXTS, Charge, Listed, Sql, charges_of
@@ -38,17 +38,21 @@ def erase(
     threads: Collection[str],
     spared: Collection[str],
     totals: Iterable[Charge],
+    rename: Callable[[str], str] | None = None,
 ) -> set[str]:
-    """Delete these runs, and every row on these threads but those of the `spared` runs. Return the ids that went.
+    """Delete these runs, and every row on these threads but those with the `spared` ids. Return the ids that went.
 
-    `runs` gives each run's parent. `totals` is the spending of those that history has not copied in full.
+    `runs` gives each run's parent. `totals` is the spending of those that history has not copied in full. `rename`
+    gives the name to keep a session's spending under.
     """
     workflows, agents, sessions = (
         _with_descendants(con, table, runs, Listed(threads), Listed(spared))
         for table in ("workflow_runs", "agent_runs", "sessions")
     )
-    teams = [id for (id,) in con.execute(f"SELECT id FROM teams WHERE parent_thread_id IN {TEXTS}", [Listed(threads)])]
-    _keep_spending(con, sessions, runs, totals)
+    on_threads = f"SELECT id FROM teams WHERE parent_thread_id IN {TEXTS} AND id NOT IN {TEXTS}"
+    teams = [id for (id,) in con.execute(on_threads, [Listed(threads), Listed(spared)])]
+    # An id that a host chose is replaced, because it may identify a person, and may be used again.
+    _keep_spending(con, sessions, runs, totals, rename or (lambda id: id if id in runs else secrets.token_hex(10)))
     event_sources = [*workflows, *agents, *teams]
     for rows, ids in (
         ("sessions WHERE id", sessions),  # foreign keys and triggers remove its messages, tool calls and words
@@ -65,7 +69,13 @@ def erase(
     return {*sessions, *event_sources}
 
 
-def _keep_spending(con: Sql, sessions: list[str], runs: Mapping[str, str | None], totals: Iterable[Charge]) -> None:
+def _keep_spending(
+    con: Sql,
+    sessions: list[str],
+    runs: Mapping[str, str | None],
+    totals: Iterable[Charge],
+    rename: Callable[[str], str],
+) -> None:
     """Copy the charges of sessions that are about to go, each under its nearest ancestor that stays."""
     query = f"SELECT id, parent_session_id FROM sessions WHERE id IN {TEXTS}"
     stored: dict[str, str | None] = dict(con.execute(query, [Listed(sessions)]).fetchall())
@@ -80,8 +90,7 @@ def _keep_spending(con: Sql, sessions: list[str], runs: Mapping[str, str | None]
             charges.append(total)
     charges += charges_of(con, list(stored))
     parents = {**stored, **runs}
-    # An id that a host chose is replaced, because it may identify a person, and may be used again.
-    names = {id: id if id in runs else secrets.token_hex(10) for id in parents}
+    names = {id: rename(id) for id in parents}
 
     def survivor(id: str | None) -> str | None:
         while id in parents:

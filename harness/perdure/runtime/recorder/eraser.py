@@ -7,10 +7,17 @@ deleted       the last of the journal's deletions that history has followed
 erasures      how many times rows have been erased
 overwritten   how many of those the files were rewritten after
 rewritten_at  when a process last began to rewrite them
+
+A fleet also remembers which threads were deleted, since a machine may yet bring an old file with rows on them.
+
+salt          random, and part of each digest
+erased:DIGEST one for each name
 """
 
+import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from hashlib import blake2b
 
 from perdure_checkpoint.sqlite import rewrite
 from perdure_checkpoint.storage import Backend, Deletion
@@ -20,7 +27,7 @@ from perdure_session.mirror import Mirror
 from .entries import amount, cost, moment, usage_from
 from .hint import DELETED, ERASURES, OVERWRITTEN, deletions_after, history_path
 
-_REWRITTEN_AT = "rewritten_at"
+_REWRITTEN_AT, _SALT = "rewritten_at", "salt"
 # A rewrite takes time in proportion to the files, and writers wait for it. So large files get a rest after each one.
 SMALL_BYTES, _BYTES_PER_SECOND_OF_REST, _SHORTEST_REST = 32 * 1024 * 1024, 2 * 1024 * 1024, 5.0
 
@@ -43,9 +50,16 @@ class Eraser:
     def erase_thread(self, thread: str) -> bool:
         """Erase what history has under this name that is no run of the journal's, and say whether there was any."""
         with self._history.with_transaction():
-            if found := self._erase([], {thread}):
+            if (found := self._erase([], {thread})) or not self._history.file:
                 self._count_erasure()
             return found
+
+    def erased_among(self, threads: Collection[str]) -> set[str]:
+        """Those of these names that the fleet has deleted a thread under."""
+        if not (salt := self._history.cursor(_SALT)):
+            return set()
+        erased = self._history.cursors_under("erased:")
+        return {thread for thread in threads if _digest(salt, thread) in erased}
 
     def must_overwrite(self) -> bool:
         if not self._history.file:  # PostgreSQL's files are the server's to vacuum
@@ -80,6 +94,9 @@ class Eraser:
         parents = {run.run_id: run.parent_id for run in deleted}
         gone = self._history.erase(parents, threads, spared, map(_totals, behind))
         self._history.set_cursors({f"{kind}:{id}": None for id in gone for kind in ("run", "pending", "stuck")})
+        if not self._history.file:
+            salt = self._history.cursor(_SALT) or secrets.token_hex(16)
+            self._history.set_cursors({_SALT: salt} | {f"erased:{_digest(salt, thread)}": 1 for thread in threads})
         return bool(gone)
 
     def _count_erasure(self) -> None:
@@ -89,6 +106,10 @@ class Eraser:
         workspace = self._history.workspace
         files = (history_path(workspace), workspace / "checkpoints.db") if workspace else ()
         return sum(file.stat().st_size for file in files if file.exists())
+
+
+def _digest(salt: str, thread: str) -> str:
+    return blake2b(thread.encode(errors="surrogatepass"), key=salt.encode(), digest_size=16).hexdigest()
 
 
 def _is_fully_copied(cursor: dict[str, object] | None, run: Deletion) -> bool:

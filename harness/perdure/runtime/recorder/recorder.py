@@ -21,6 +21,7 @@ from perdure_checkpoint.storage import Backend
 from perdure_checkpoint.system import create_private_folder, no_fork
 
 from .hint import history_path, is_at_end
+from .migrator import Migrator
 
 if TYPE_CHECKING:
     from perdure_session.database import Place
@@ -52,6 +53,8 @@ class Recorder:
         self._warned = self._warned_of_deleted_bytes = False
         self._damaged_threads: set[str] = set()
         self.place: Place = backend.server or workspace
+        self._migrator = Migrator(workspace, backend, lambda: self._attempt(self._catch_up, _TRIES))
+        self._migrator.start()
 
     def wake(self) -> None:
         """Say that something was committed. The engine calls this after each commit, so it does next to nothing."""
@@ -76,6 +79,7 @@ class Recorder:
 
     def catch_up(self) -> None:
         """Copy all that has been committed, or raise `StorageError`."""
+        self._migrator.finish()
         self._attempt(self._catch_up, _TRIES)
 
     def erase(self, thread: str) -> bool:
@@ -113,6 +117,7 @@ class Recorder:
             self._catch_up(copier)
             copier.history.recover_orphans()
 
+        self._migrator.recover_afterwards()
         with self._warning_on_failure():
             self._attempt(settle, _TRIES_WHEN_HURRIED)
             self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
@@ -127,7 +132,13 @@ class Recorder:
         return self._attempt(lambda copier: copier.rebuild(), _TRIES)
 
     def backup(self, workspace: Path) -> None:
-        """Copy history into another workspace. The journal is worth a backup even when history cannot be read."""
+        """Copy history into another workspace. The journal is worth a backup even when history's file is damaged."""
+        if self._backend.server:
+            with no_fork:
+                from perdure_session.mirror import copy_history
+            self._migrator.finish()
+            self.secure()
+            return copy_history(self.place, workspace)
         self.secure()
         create_private_folder((copy := history_path(workspace)).parent)
         try:
@@ -150,6 +161,7 @@ class Recorder:
         """Copy what is left, and stop."""
         if self._closing.is_set():
             return
+        self._migrator.close()
         with self._starting:
             self._closing.set()
         if self._thread:
