@@ -117,6 +117,8 @@ CALLS = [
     ("list: by parent", 41, lambda h: h.list_sessions(parent_session_id="s70")),
     ("list: by parent and status", 41, lambda h: h.list_sessions(parent_session_id="s70", status="completed")),
     ("list: by thread", 41, lambda h: h.search_sessions(thread_id="thread7")),
+    ("list: by thread and tool", 41, lambda h: h.search_sessions(thread_id="thread7", tool_name="read_file")),
+    ("list: by an unused tool", 41, lambda h: h.search_sessions(tool_name="write_file")),
     ("list: by agent (1 session in 8)", 41, lambda h: h.search_sessions(agent_id="agent3")),
     (f"tree of {TREE_SIZE} sessions, with cost", 41, lambda h: h.get_session_tree("s70")),
     ("cost by day (every session)", 3, lambda h: h.cost_by("day")),

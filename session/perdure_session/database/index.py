@@ -40,6 +40,7 @@ def word_index(con: Sql) -> "WordIndex":
 class WordIndex(ABC):
     """The index, through one connection. A *term* is folded words, which must occur in that order."""
 
+    entries_per_probe: int  # about as many can be scanned in the time that it takes to probe one session
     _content: str  # a message's text, for substr()
     _units_per_byte = 1  # the most that substr() counts for one byte of that text
 
@@ -141,6 +142,7 @@ class WordIndex(ABC):
 class _Fts5(WordIndex):
     """FTS5 writes out a new segment whenever a key steps back or a savepoint opens, so entries come in key order."""
 
+    entries_per_probe = 100
     _content = "CAST(content AS BLOB)"  # since substr() of text stops at U+0000
 
     def compact(self) -> None:
@@ -192,11 +194,17 @@ class _TextSearch(WordIndex):
     joined by `_`, which lets the index find a rare run of common characters.
     """
 
+    entries_per_probe = 20
     _content = "content"
     _units_per_byte = 2  # U+0000 is stored as two characters
     _WORDS_IN_A_ROW = 2000
-    _SAMPLE = 200
     _COMMON = 0.05  # of all rows
+    _SAMPLE = 10  # rows from each part
+    # The first rows of each twentieth of the table. The newest alone may all be of one kind.
+    _SPREAD = """FROM (SELECT min(n) AS first, (max(n) - min(n)) / 20 + 1 AS step FROM search) AS span,
+        generate_series(0, 19) AS part,
+        LATERAL (SELECT * FROM search WHERE n >= first + part * step AND n < first + (part + 1) * step
+            ORDER BY n LIMIT ?2) AS spread"""
     _MATCHING = """FROM search WHERE array_to_tsvector(string_to_array(btrim(words), ' ')) @@ CAST(?1 AS tsquery)
         AND (?2 = '' OR instr(words, ?2) > 0)"""
 
@@ -204,11 +212,15 @@ class _TextSearch(WordIndex):
         return bool(self._con.is_writing)
 
     def frequency(self, term: str, most: int) -> int:
-        # GIN finds every match before it gives the first. For a common term it is quicker to read the newest rows.
-        newest = "FROM (SELECT * FROM search ORDER BY n DESC LIMIT ?2) AS newest WHERE instr(words, ?1) > 0"
-        share = self._con.execute(f"SELECT count(*) {newest}", (f" {term} ", self._SAMPLE)).get / self._SAMPLE
-        if share >= self._COMMON and self._count(newest, (f" {term} ", int(2 * most / share)), most) == most:
-            return most
+        # GIN finds every match before it gives the first. For a common term it is quicker to read rows until enough
+        # have been seen. The count is exact either way, so that ranking is the same as in SQLite.
+        holds, spaced = "WHERE instr(words, ?1) > 0", f" {term} "
+        sample = f"SELECT count(*) FILTER ({holds}), count(*) {self._SPREAD}"
+        hits, rows = self._con.execute(sample, (spaced, self._SAMPLE)).get
+        if hits > self._COMMON * rows:
+            ample = 2 * self._SAMPLE * most // hits + 1
+            if self._count(f"{self._SPREAD} {holds}", (spaced, ample), most) == most:
+                return most
         return self._count(self._MATCHING, self._query(term), most)
 
     def _count(self, rows: str, values: tuple[object, object], most: int) -> int:

@@ -38,6 +38,9 @@ _AS_POSTGRES = {
     r"BY \+number\b": "BY number + 0",
     r"\b(WHERE|AND) \+([a-z_]+)": r"\1 (\2 || '')",  # the plus keeps the planner off that column's indexes
     r"\+": "+ ",  # any other is arithmetic
+    # The planner would turn either into a join, and might then read every tool call, or every session.
+    r"number IN (\(SELECT session FROM tool_calls [^()]*\))": r"number = ANY(ARRAY\1)",
+    r"AND session = number\)": "AND session = number OFFSET 0)",
     r"(tool_calls WHERE) tool_name = \?": (  # as the index has it
         r"\1 (left(tool_name, 500), tool_name) = (SELECT left(name, 500), name FROM CAST(? AS text) AS name)"
     ),

@@ -27,7 +27,6 @@ from .snippets import best_snippets, saturated
 SearchOrder = Literal["newest", "relevance"]
 
 _FEW = 1000
-_ENTRIES_PER_PROBE = 100  # About as many entries can be scanned in the time that it takes to probe one session.
 
 
 class _Filters:
@@ -159,8 +158,8 @@ def _scores(con: Sql, frequencies: dict[str, int], filters: _Filters) -> dict[in
             hits = index.scan(term)
             scores = dict.fromkeys(hits, 0.0)
         else:
-            break_even = len(scores) * _ENTRIES_PER_PROBE
-            common = index.frequency(term, break_even) == break_even
+            break_even = len(scores) * index.entries_per_probe
+            common = frequency >= break_even or (frequency >= _FEW and index.frequency(term, break_even) == break_even)
             hits = Counter(session for session, _ in index.entries(term, scores)) if common else index.scan(term)
         weight = _weight(frequency)
         scores = {
