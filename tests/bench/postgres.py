@@ -1,7 +1,7 @@
 """Steps a second on one PostgreSQL server: python -m tests.bench.postgres
 
 It starts a server with PostgreSQL's defaults, fsync included, and gives each measurement a new process and a new
-database. Every system commits a step before it starts the next. Perdure also brings its local history up to date inside
+database. Every system commits a step before it starts the next. Perdure also brings its history up to date inside
 the clock. LangGraph's saver uses one connection at a time, so `langgraph-pool` gives each run a saver on a shared pool.
 """
 

@@ -7,8 +7,10 @@ from urllib.parse import quote
 import pytest
 
 from perdure import Runtime, StorageError
+from perdure.runtime.recorder import recorder
 from perdure.store import Store
 from perdure_checkpoint.opening import open_backend
+from tests.harness.runtime.recorder.history_support import clerk, whole
 from tests.support import eventually
 
 from . import servers
@@ -45,6 +47,19 @@ def test_a_promotion_only_pauses_a_worker(primary, standby, workspace):
         held.go.set()
         standby.promote()
         assert (rt.wait(run.id).status, held.effects, rt.verify()) == ("completed", ["first", "second"], [])
+
+
+def test_a_standby_serves_history_as_far_as_it_has_been_copied(primary, standby, workspace, monkeypatch, caplog):
+    monkeypatch.setattr(recorder, "BATCH_SECONDS", 600)
+    with Runtime(workspace, database=primary.url()) as rt:
+        copied = rt.run(clerk(), "Hi")
+        rt.history.list_sessions()
+        rt.run(clerk(), "Hi")
+        eventually(lambda: standby.sql("SELECT count(*) FROM perdure.runs WHERE status = 'completed'") == [(2,)])
+        with Runtime(workspace, database=standby.url(patience=0)) as reader:
+            assert [found.id for found in reader.history.search_sessions("marmalade").sessions] == [copied.id]
+            assert whole(reader.history, copied.id)
+    assert caplog.text == ""
 
 
 def test_a_commit_that_only_the_primary_has_is_not_acknowledged(primary, standby, workspace):

@@ -1,6 +1,8 @@
 """Several machines on one database."""
 
 import asyncio
+import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +12,17 @@ from functools import partial
 import pytest
 
 from perdure import Agent, AsyncRuntime, Retry, Runtime
+from perdure.cli.app import main
+from perdure.runtime.recorder import copier, recorder
+from perdure.runtime.recorder.moving import move_workspace
 from perdure.testing import ScriptedModel, call
 from perdure_checkpoint.postgres.connection import Connection
 from perdure_checkpoint.storage.rows import Release
+from perdure_checkpoint.system.fork import no_fork
 from perdure_checkpoint.system.threads import running_loop
+from perdure_session import AlreadyClaimed, Claimed, History
 from tests.checkpoint.storage.driver import NOW, Driver
+from tests.harness.runtime.recorder.history_support import clerk, refund, whole
 from tests.support import chain, eventually, says
 
 
@@ -24,6 +32,25 @@ def machine(tmp_path, url):
         yield lambda name, *graphs, **options: stack.enter_context(
             Runtime(tmp_path / name, graphs, database=url(**options))
         )
+
+
+@pytest.fixture
+def unhurried(monkeypatch):
+    """History is copied only when something asks for it."""
+    monkeypatch.setattr(recorder, "BATCH_SECONDS", 600)
+
+
+@pytest.fixture
+def trips(monkeypatch):
+    """The thread and the statements of each round trip."""
+    made = []
+
+    def noted(self, statements, *args, exchange=Connection.exchange):
+        made.append((threading.current_thread(), statements))
+        return exchange(self, statements, *args)
+
+    monkeypatch.setattr(Connection, "exchange", noted)
+    return made
 
 
 def test_a_worker_is_woken_without_waiting_for_its_poll(machine, postgres, schema):
@@ -81,19 +108,12 @@ def test_a_slow_commit_holds_up_followers_of_everything_but_no_writer_and_no_str
         assert (following.result(), [run.id for run in paging.result()]) == ([b"slow", b"quick"], ["slow"])
 
 
-def test_a_group_takes_as_many_round_trips_for_fifty_runs_as_for_one(backend, monkeypatch):
-    trips, me = [], threading.current_thread()
-
-    def counted(self, *args, exchange=Connection.exchange):
-        trips.append(threading.current_thread())
-        return exchange(self, *args)
-
+def test_a_group_takes_as_many_round_trips_for_fifty_runs_as_for_one(backend, trips):
     def cost(call, *args):
         trips.clear()
         call(*args)
-        return trips.count(me)
+        return sum(thread is threading.current_thread() for thread, _ in trips)
 
-    monkeypatch.setattr(Connection, "exchange", counted)
     with Driver(backend) as engine:
         backend.is_alive(engine.owner)
         for count in (1, 50):
@@ -173,48 +193,182 @@ class TestHistory:
     def found(rt, word):
         return [session.id for session in rt.history.search_sessions(query=word).sessions]
 
-    def test_any_machine_searches_the_fleet_and_only_those_that_do_keep_an_index(self, machine, tmp_path):
+    def test_any_machine_searches_the_fleet_and_none_has_a_folder(self, machine, tmp_path):
         with machine("a") as a, machine("b") as b:
             runs = self.talk(a, "aardvark", "one"), self.talk(b, "bison", "two")
             a.recover()
-        assert list(tmp_path.iterdir()) == []
         reader = machine("reader")
         assert [self.found(reader, word) for word in ("aardvark", "bison")] == [[run.id] for run in runs]
         [child] = [run for run in reader.runs() if run.parent_id == runs[0].id]
         assert reader.history.get_session(child.id).parent_session_id == runs[0].id
+        assert (reader.rebuild_history(), reader.verify(), list(tmp_path.iterdir())) == (4, [], [])
 
-    def test_pruning_waits_for_another_machines_index(self, machine, tmp_path):
-        worker = machine("worker")
-        with machine("laptop") as laptop:
-            assert self.found(laptop, "aardvark") == []
-        run = self.talk(worker, "aardvark", "one")
-        assert worker.prune(keep_last=1) == 0
-        assert self.found(machine("laptop"), "aardvark") == [run.id]
-        assert worker.prune(keep_last=1) > 0
-        # One that joins now has each run that remains, and a backup gives it the rest.
-        assert machine("late").history.get_session(run.id).status == "completed"
-        worker.backup(tmp_path / "seeded")
-        assert self.found(machine("seeded"), "aardvark") == [run.id]
+    def test_a_machine_that_prunes_and_is_gone_loses_no_message(self, machine, unhurried):
+        run = self.talk(machine("worker"), "aardvark", "one")
+        with machine("throwaway") as throwaway:
+            assert throwaway.prune(keep_last=1) > 0
+        late = machine("late")
+        assert (self.found(late, "aardvark"), whole(late.history, run.id)) == ([run.id], True)
+        assert (late.rebuild_history(), whole(late.history, run.id)) == (2, True)
 
-    def test_a_deletion_waits_for_no_index_and_reaches_each(self, machine, tmp_path):
-        def tokens(rt):
-            return [(line.key, line.sessions, line.input_tokens) for line in rt.history.cost_by("agent")]
-
-        worker = machine("worker")
+    def test_a_deletion_reaches_every_machine_and_keeps_the_spending(self, machine, tmp_path, unhurried):
+        worker, laptop = machine("worker"), machine("laptop")
         first = self.talk(worker, "aardvark", "one")
-        with machine("laptop") as laptop:
-            assert self.found(laptop, "aardvark") == [first.id]
-        self.talk(worker, "aardvark", "two")
-        spent = tokens(worker)
-        assert (worker.delete_thread("one"), worker.delete_thread("two")) == (2, 2)
-        for name in ("laptop", "late"):
-            with machine(name) as other:
-                assert (other.history.list_sessions().total, tokens(other)) == (0, spent)
-        assert [path for path in tmp_path.rglob("sessions.db*") if b"aardvark" in path.read_bytes()] == []
+        assert self.found(laptop, "aardvark") == [first.id]
+        spent = first.usage.input_tokens + self.talk(worker, "aardvark", "two").usage.input_tokens
+        with machine("throwaway") as throwaway:
+            assert (throwaway.delete_thread("one"), throwaway.delete_thread("two")) == (2, 2)
+        for other in (laptop, machine("late")):
+            assert (self.found(other, "aardvark"), other.history.list_sessions().total) == ([], 0)
+            assert sum(line.input_tokens for line in other.history.cost_by("agent")) == spent > 0
+        assert list(tmp_path.iterdir()) == []
 
-    def test_an_index_that_has_been_silent_too_long_is_not_waited_for(self, machine):
-        with machine("gone") as gone:
-            gone.history.list_sessions()
-        worker = machine("worker", history_wait=0)
-        self.talk(worker, "aardvark", "one")
-        assert worker.prune(keep_last=1) > 0
+    def test_deleting_the_newest_thread_does_not_send_the_fleet_back_to_the_start(self, machine, trips):
+        with machine("worker") as worker:
+            self.talk(worker, "aardvark", "one")
+            worker.delete_thread(self.talk(worker, "bison", "two").thread)
+        trips.clear()
+        assert machine("late").history.list_sessions().total == 2
+        assert "INTO cursors" not in str(trips)
+
+    def test_it_goes_on_after_a_copy_of_a_workspace_whose_newest_thread_was_deleted(self, machine, url, workspace):
+        with Runtime(workspace) as rt:
+            self.talk(rt, "aardvark", "one")
+            for _ in range(3):
+                rt.run(clerk(), "Hi", thread="two")
+            rt.delete_thread("two")
+        move_workspace(workspace, url())
+        rt = machine("next")
+        run = rt.run(clerk(refund), "Hi")
+        assert rt.history.get_session(run.id).status == "running"
+        rt.answer(run.questions[0].id, True)
+        assert rt.history.get_session(run.id).status == "completed"
+
+    def test_a_worker_notices_that_a_queued_run_was_cancelled(self, machine, url, monkeypatch):
+        monkeypatch.setattr(recorder, "BATCH_SECONDS", 0.01)
+        monkeypatch.setattr(recorder, "_IDLE_SECONDS", 0.01)
+        monkeypatch.setattr(recorder, "_QUEUE_SECONDS", 0.05)
+        with ThreadPoolExecutor() as pool, machine("worker", clerk()) as worker, History(url()) as history:
+            pool.submit(worker.work)
+            run = machine("client").submit(chain(says("never")), {})
+            eventually(lambda: history.get_workflow_run(run.id))
+            worker.cancel(run.id)
+            eventually(lambda: history.get_workflow_run(run.id).status == "cancelled")
+
+    def test_one_connection_in_the_pool_is_enough(self, machine):
+        rt = machine("small", pool=1)
+        runs = [self.talk(rt, "aardvark", thread) for thread in "ab"]
+        with rt.history.with_transaction():
+            assert whole(rt.history, rt.get(runs[0].id).id)
+        assert (rt.prune(keep_last=1) > 0, rt.delete_thread("a"), rt.rebuild_history()) == (True, 2, 2)
+        assert (rt.recover(), self.found(rt, "aardvark")) == ([], [runs[1].id])
+
+    def test_a_batch_takes_few_round_trips_however_many_runs_it_has(self, machine, unhurried, trips, monkeypatch):
+        monkeypatch.setattr(copier, "_LONGEST_TRANSACTION", 600)
+        rt, agent = machine("worker"), clerk()
+        family = chain(lambda state, ctx: ctx.run(agent, "Go") and None)
+
+        def cost(count, graph, given):
+            runs = [rt.submit(graph, given, thread=f"{graph.name}{number}") for number in range(count)]
+            queueing = catch_up()
+            rt.work(until_idle=True)
+            copying = catch_up()
+            assert rt.history.get_session(runs[-1].id).status == "completed"
+            return queueing, copying
+
+        def catch_up():
+            trips.clear()
+            rt.history.get_workflow_run("any")
+            return sum(thread is threading.current_thread() for thread, _ in trips)
+
+        catch_up()
+        for graph, given in ((family, {}), (agent, "Hi"), (agent, "A second turn")):
+            assert max(cost(30, graph, given)) < 48
+
+    def test_a_process_that_closes_at_once_leaves_most_of_a_backlog(self, machine, url, unhurried, monkeypatch):
+        monkeypatch.setattr(copier, "_PAGE", 10)
+        worker = machine("worker")
+        runs = [worker.run(clerk(), "Hi") for _ in range(6)]
+        with History(url()) as history:
+            with machine("brief") as brief:
+                brief.submit(chain(says("hi")), {})
+                brief._async._open.recorder._opened_at = time.monotonic() + 60  # as if it had only just opened
+            assert 0 < history.list_sessions().total < 6
+        assert all(whole(worker.history, run.id) for run in runs)
+
+
+CLAIMANT = """
+from perdure_session.mirror import Mirror
+from tests.harness.runtime.recorder.history_support import clerk
+
+def claim():
+    rt.history.upsert_agent_team("garden", lead_agent_id="planner")
+    rt.history.upsert_agent_team_task("dig", team_id="garden", title="Dig the bed")
+    return rt.history.claim_agent_team_task("garden", "dig", "first", "token")
+
+def freeze_while_copying(self, positions, real=Mirror.set_cursors):
+    real(self, positions)
+    if not os.path.exists("frozen"):
+        self.cursor("sends what was held back")
+        Path("frozen").touch()
+        os.kill(os.getpid(), signal.SIGSTOP)
+"""
+
+
+def test_recover_releases_the_claims_of_a_machine_once_its_lease_has_run_out(app, machine, url, tmp_path):
+    other = app(CLAIMANT, runtime=f"Runtime('other', database={url(lease=1)!r})")
+    claimant = other.start("(claim(), effect('claimed'), until('never'))")
+    eventually((tmp_path / "effects").exists)
+    rt = machine("next", lease=1)
+    rt.recover()
+    assert isinstance(rt.history.claim_agent_team_task("garden", "dig", "second", "token"), AlreadyClaimed)
+    claimant.kill()
+    rt.recover()
+    assert isinstance(rt.history.claim_agent_team_task("garden", "dig", "second", "token"), Claimed)
+
+
+def test_a_copier_that_freezes_holds_history_up_for_a_lease_and_doubles_nothing(app, machine, url, tmp_path):
+    source = CLAIMANT + "Mirror.set_cursors = freeze_while_copying"
+    other = app(source, runtime=f"Runtime('other', database={url(lease=1)!r})")
+    frozen = other.start("len(rt.history.list_messages(rt.run(clerk(), 'Hi').id))")
+    eventually((tmp_path / "frozen").exists)
+    rt = machine("next")
+    rt.run(clerk(), "Hi")
+    assert [whole(rt.history, run.id) for run in rt.runs()] == [True, True]
+    os.kill(frozen.pid, signal.SIGCONT)
+    assert other.result(frozen) == 4
+    assert [whole(rt.history, run.id) for run in rt.runs()] == [True, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_while_the_copying_waits_nothing_else_does(machine, postgres, schema, monkeypatch, caplog):
+    monkeypatch.setattr(recorder, "BATCH_SECONDS", 0.01)
+    monkeypatch.setattr(recorder, "_CLOSING_SECONDS", 0.1)
+    rt, reader = machine("worker"), machine("reader")
+    reader.history.list_sessions()
+    with postgres.connect() as other:
+        other.execute("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [f"perdure history {schema}"])
+        runs = [rt.run(clerk(), "Hi")]
+        eventually(lambda: postgres.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'advisory'"))
+        runs.append(rt.run(clerk(), "Hi"))
+        if not (child := os.fork()):
+            os._exit(no_fork.interrupted)
+        assert os.waitpid(child, 0)[1] == 0
+        assert rt._async._open.monitor.history_lag().result(30) > 0
+        queued = rt.submit(chain(says("hi")), {})
+        rt.recover(wait=0)
+        eventually(lambda: rt.get(queued.id).status == "completed")
+        rt.close()
+        assert "leaves the rest" in caplog.text
+    assert all(whole(reader.history, run.id) for run in runs)
+
+
+def test_no_command_makes_a_file(url, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.chdir(home)
+    with Runtime(".perdure", database=url()) as rt:
+        run = rt.run(clerk(), "Hi", thread="t")
+    commands = ["runs", f"show {run.id}", "search marmalade", "verify", "rebuild-history", "prune --keep-last 1"]
+    for command in [*commands, "delete t"]:
+        assert main(["--database", url(), *command.split()]) == 0, command
+    assert list(home.iterdir()) == []

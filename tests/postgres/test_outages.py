@@ -9,8 +9,10 @@ from contextlib import closing
 import pytest
 
 from perdure import Runtime, StorageError
+from perdure.runtime.recorder import recorder
 from perdure_checkpoint.opening import open_backend
 from perdure_checkpoint.postgres import server
+from tests.harness.runtime.recorder.history_support import clerk, whole
 from tests.support import chain, eventually
 
 from .network import Network
@@ -123,6 +125,27 @@ def test_an_outage_past_all_patience_fails_no_run_and_the_same_runtime_goes_on(o
         [question] = eventually(rt.questions)
         assert (question.kind, held.effects) == ("unknown_outcome", ["first"])
         assert rt.run(chain(lambda state: {"total": 1}, name="other"), {}).state.total == 1
+
+
+def test_closing_does_not_wait_out_an_outage_for_history(own_postgres, workspace, monkeypatch, caplog):
+    monkeypatch.setattr(recorder, "BATCH_SECONDS", 600)
+    monkeypatch.setattr(recorder, "_CLOSING_SECONDS", 0.1)
+    with Runtime(workspace, database=own_postgres.url(patience=600)) as rt:
+        run = rt.run(clerk(), "Hi")
+        own_postgres.stop()
+    assert "leaves the rest" in caplog.text
+    own_postgres.start()
+    with Runtime(workspace, database=own_postgres.url()) as rt:
+        assert whole(rt.history, run.id)
+
+
+@pytest.mark.parametrize("faults", [["reply"], ["request", None]], ids=str)
+def test_history_has_each_row_once_when_its_commits_lose_their_connection(network, schema, workspace, faults):
+    with Runtime(workspace, database=network.url(schema=schema)) as rt:
+        for _ in range(2):
+            run = rt.run(clerk(), "Hi")
+            network.fault = itertools.cycle(faults).__next__
+            assert whole(rt.history, run.id)
 
 
 def test_a_commit_outwaits_the_servers_statement_timeout(postgres, url, schema, workspace):

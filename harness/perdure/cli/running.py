@@ -157,7 +157,7 @@ def recover(
     elif runs:
         print_runs(runs)
     elif not timed_out:
-        note(f"Nothing to recover in {settings.workspace}.")
+        note(f"Nothing to recover in {settings.place}.")
     if timed_out:
         note(f"Stopped after {limit}. A worker, or `perdure recover`, goes on with what is left.")
     statuses = {WAITING if timed_out else DONE, *map(_exit_status, runs)}
@@ -179,7 +179,7 @@ def worker(
         sigterm_as_interrupt(),
         open_runtime(ctx, app=True, create=True, grace=seconds) as rt,
     ):
-        note(f"Serving {names} in {settings.workspace}.")
+        note(f"Serving {names} in {settings.place}.")
         rt.work(concurrency, until_idle=until_idle)
     note("Stopped.")
 

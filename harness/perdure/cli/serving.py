@@ -57,7 +57,7 @@ def serve(
 
     def ready() -> None:
         bound = listener.getsockname()[1]
-        note(f"Serving {'the database' if settings.database else settings.workspace} at {_url(host, bound)}")
+        note(f"Serving {settings.place} at {_url(host, bound)}")
         if token is None:
             note(f"To sign in, open {_url(_OWN_ADDRESS.get(host, host), bound)}/sign-in?token={secret}")
         if workers:

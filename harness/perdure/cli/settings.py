@@ -57,6 +57,11 @@ class Settings:
         return app
 
     @property
+    def place(self) -> str:
+        """Where the runs are, for a message. A URL is not shown, as it may hold a password."""
+        return "the database" if self.database else str(self.workspace)
+
+    @property
     def has_workspace(self) -> bool:
         return self.database is not None or (self.workspace / "checkpoints.db").exists()
 

@@ -21,6 +21,13 @@ class CurrentHistory(ReopeningStore, History):
         self._reopening = threading.Lock()
         self._inside = threading.local()
 
+    def close(self) -> None:
+        """The next operation opens it again. In PostgreSQL its connections are the Runtime's, and so stay open."""
+        if self.file:
+            super().close()
+        else:
+            self._liveness.close()
+
     def with_connection(self) -> AbstractContextManager[Any]:
         return self._current(super().with_connection)
 

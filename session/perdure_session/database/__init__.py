@@ -3,7 +3,7 @@
 from .charges import Charge, charges_of, sum_charges
 from .index import WHOLE, WordIndex, word_index
 from .inserts import CALL_COLUMNS, MESSAGE_COLUMNS, TAKE_SEQUENCES, add_message, add_tool_call, add_whole_message
-from .owners import orphans
+from .owners import UNFINISHED, orphans
 from .schema import DEFAULT_FTS_SNIPPET_BYTES, SCHEMA
 from .sql import NUMBERS, TEXTS, Listed, Sql
 from .store import Place, Store, db_path, folder_of, outlasting_restarts, reading
@@ -33,6 +33,7 @@ __all__ = [
     "SCHEMA",
     "TAKE_SEQUENCES",
     "TEXTS",
+    "UNFINISHED",
     "WHOLE",
     "Charge",
     "Cost",

@@ -12,15 +12,15 @@ from datetime import datetime
 from functools import cache
 from pathlib import Path
 from threading import get_ident
-from typing import Any, NamedTuple
-
-import apsw
+from typing import Any, NamedTuple, cast
 
 from perdure_checkpoint.sqlite import Database
+from perdure_checkpoint.system import no_fork
 
 from ..database import (
     TAKE_SEQUENCES,
     TEXTS,
+    UNFINISHED,
     Charge,
     Listed,
     Sql,
@@ -45,6 +45,18 @@ _ADD_EVENT = """
 INSERT INTO run_events (run_id, sequence, event_type, payload, timestamp, origin)
 VALUES (?1, (SELECT last FROM run_sequences WHERE run_id = ?1) - ?2, ?3, ?4, ?5, ?6)
 """
+_NEWEST_SESSIONS = """
+SELECT value, (SELECT id FROM sessions WHERE thread_id = value ORDER BY started_at DESC, number DESC LIMIT 1)
+FROM json_each(?)
+"""
+_COUNT_CALLS = (
+    f"UPDATE run_telemetry SET tool_count = (SELECT count(*) FROM tool_calls WHERE {_SESSION}) WHERE run_id = ?1"
+)
+_ANY_OWNED = "SELECT 1 WHERE " + " OR ".join(
+    f"EXISTS (SELECT 1 FROM {table} WHERE {rows} AND owner IS NOT NULL)" for table, rows in UNFINISHED.items()
+)
+_LAST_ID = 2**63 - 1
+_RUNS_HELD_BACK = 200
 # What a new row needs beyond what a journal says. A host may change these, and they are then left alone.
 _INITIAL_VALUES = {
     "workflow_runs": {"child_run_ids": "[]", "phase_states": "{}", "input": "{}"},
@@ -77,8 +89,11 @@ class Entry(NamedTuple):
         return len(self.messages) + len(self.calls) + len(self.events)
 
 
+_MadeCall = tuple[int, Entry, Call, Iterable[Any]]  # its session's number, its entry, it, and its `_mentions`
+
+
 class Mirror(ReopeningStore):
-    """Its writing methods are called inside `with_transaction`. The rows have no owner, so recovery skips them."""
+    """A journal's rows are written inside `batch`. The rows have no owner, so recovery skips them."""
 
     _busy_seconds = 0.2  # short, because the recorder does its own retrying
 
@@ -89,12 +104,26 @@ class Mirror(ReopeningStore):
         return database
 
     @contextmanager
-    def with_transaction(self) -> Iterator[Any]:
-        with super().with_transaction() as con:
-            if not isinstance(con, apsw.Connection):
-                con.defers = True  # so that a batch of runs takes a few round trips, and not several for each
-            self._sessions: dict[str, bool] = {}
-            yield con
+    def batch(self) -> Iterator[None]:
+        """A transaction for the rows of many runs, which takes a few round trips for all of them.
+
+        It nests as a savepoint. If the database refuses a row, it is rolled back and raises `InvalidInput`.
+        """
+        if get_ident() in self._transactions:
+            self._flush()
+        self._forget()
+        try:
+            with self._write() as con:
+                if not self.file:
+                    cast(Any, con).defers = True
+                yield
+                self._flush()
+        finally:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._sessions: dict[str, bool] = {}
+        self._held_back: list[tuple[str, Sequence[Entry]]] = []
 
     def backup(self, destination: Path) -> None:
         assert self.file
@@ -104,7 +133,20 @@ class Mirror(ReopeningStore):
         """Whether another process of a fleet has the write lock."""
         return not isinstance(self._db, Database) and self._db.is_being_written()
 
+    def is_read_only(self) -> bool:
+        """Whether it is on a server that takes no writes, such as a standby."""
+        query = "SELECT current_setting('transaction_read_only')"
+        return not isinstance(self._db, Database) and self._db.server.rows(query) == [("on",)]
+
+    def identity(self) -> str | None:
+        """In PostgreSQL, a name that no copy of these tables has. It also changes when the server restarts."""
+        query = "SELECT 'cursors'::regclass::oid || ' ' || extract(epoch FROM pg_postmaster_start_time())"
+        return None if isinstance(self._db, Database) else str(self._db.server.rows(query)[0][0])
+
     def cursor(self, source: str) -> Any:
+        if not isinstance(self._db, Database) and not self._is_in_transaction():  # one round trip in place of three
+            rows = self._db.server.rows("SELECT position FROM cursors WHERE source = ?", source)
+            return json.loads(rows[0][0]) if rows else None
         return self.cursors([source])[source]
 
     def cursors(self, sources: Sequence[str]) -> dict[str, Any]:
@@ -138,6 +180,11 @@ class Mirror(ReopeningStore):
         rows = self._con.execute(query, [Listed(run_ids)] * 2).fetchall()
         self._sessions |= dict.fromkeys(run_ids, False) | {id: True for id, is_session in rows if is_session}
         return {id for id, _ in rows}
+
+    def newest_sessions(self, threads: Collection[str]) -> dict[str, str]:
+        """The id of the last session to start on each of these threads that has one."""
+        rows = self._con.execute(_NEWEST_SESSIONS, [Listed(threads)]) if threads else ()
+        return {thread: id for thread, id in rows if id}
 
     def has_session(self, id: str) -> bool:
         if id not in self._sessions:
@@ -181,7 +228,12 @@ class Mirror(ReopeningStore):
         word_index(self._con).compact()
 
     def recover_orphans(self) -> None:
-        from ..ledger import Recovery
+        if not self.file:
+            with self._read() as con:
+                if not con.execute(_ANY_OWNED).get:  # so that a machine does not wait for the fleet's lock for nothing
+                    return
+        with no_fork:
+            from ..ledger import Recovery
 
         class Ledger(ReopeningStore, Recovery):
             _busy_seconds = self._busy_seconds
@@ -189,17 +241,21 @@ class Mirror(ReopeningStore):
         with Ledger(self._place) as ledger:
             ledger.recover_orphans()
 
-    def add_children(self, run_id: str, children: Iterable[str]) -> None:
-        if known := self._con.execute("SELECT child_run_ids FROM workflow_runs WHERE id = ?", (run_id,)).get:
-            together = dict.fromkeys([*json.loads(known), *children])
-            self._con.execute("UPDATE workflow_runs SET child_run_ids = ? WHERE id = ?", (to_json([*together]), run_id))
+    def add_children(self, children: Mapping[str, Iterable[str]]) -> None:
+        """Add to each workflow run's list of children."""
+        query = f"SELECT id, child_run_ids FROM workflow_runs WHERE id IN {TEXTS}"
+        known = self._con.execute(query, [Listed(children)]).fetchall() if children else []
+        self._con.executemany(
+            "UPDATE workflow_runs SET child_run_ids = ? WHERE id = ?",
+            [(to_json([*dict.fromkeys([*json.loads(ids), *children[id]])]), id) for id, ids in known],
+        )
 
     def count_tool_calls(self, run_id: str) -> None:
-        count = f"SELECT count(*) FROM tool_calls WHERE {_SESSION}"
-        self._con.execute(f"UPDATE run_telemetry SET tool_count = ({count}) WHERE run_id = ?1", (run_id,))
+        self._con.execute(_COUNT_CALLS, (run_id,))
 
     def origins(self, run_id: str) -> Counter[bytes]:
         """How many of the run's rows came from each record."""
+        self._flush()
         return Counter(origin for (origin,) in self._con.execute(_ORIGINS, (run_id,)))
 
     def make_room(self, run_id: str, entries: Sequence[Entry]) -> Sequence[Entry]:
@@ -211,32 +267,64 @@ class Mirror(ReopeningStore):
             self._con.executemany(f"DELETE FROM {rows} AND origin = ?2", again)
         return entries[first:]
 
-    def add(self, run_id: str, entries: Iterable[Entry]) -> None:
-        con, session, event_rows = self._con, 0, list[tuple[Any, ...]]()
-        for origin, at, messages, calls, events in entries:
-            if not session and (messages or calls):
-                session = con.execute("SELECT number FROM sessions WHERE id = ?", (run_id,)).get
-            for message in messages:
-                add_whole_message(con, session, message, at, origin)
-            for call in calls:
-                asked_in, asked = self._request(session, call.id)
-                given, status = call.arguments or asked, "error" if call.failed else "ok"
-                add_tool_call(
-                    con, session, asked_in, call.name, given, call.output, status, call.duration_ms, at, origin
-                )
-            event_rows += ((kind, payload and to_json(payload), stamp(at), origin) for kind, payload in events)
-        if event_rows:
-            con.execute(TAKE_SEQUENCES, (run_id, count := len(event_rows)))
-            con.executemany(_ADD_EVENT, [(run_id, count - place, *event) for place, event in enumerate(event_rows, 1)])
+    def add(self, run_id: str, entries: Sequence[Entry]) -> None:
+        """Add the entries' rows. Messages and calls need look-ups, so those of many runs are written together."""
+        events = [
+            (kind, payload and to_json(payload), stamp(entry.at), entry.origin)
+            for entry in entries
+            for kind, payload in entry.events
+        ]
+        if count := len(events):
+            self._con.execute(TAKE_SEQUENCES, (run_id, count))
+            self._con.executemany(_ADD_EVENT, [(run_id, count - n, *event) for n, event in enumerate(events, 1)])
+        if any(entry.messages or entry.calls for entry in entries):
+            self._held_back.append((run_id, entries))
+            if self.file or len(self._held_back) >= _RUNS_HELD_BACK:
+                self._flush()
 
-    def _request(self, session: int, call_id: str | None) -> tuple[int | None, str | None]:
+    def _flush(self) -> None:
+        held_back, self._held_back = self._held_back, []
+        if held_back:
+            self._add_calls(self._add_messages(held_back))
+        for run_id, entries in held_back:
+            if any(entry.calls for entry in entries):
+                self.count_tool_calls(run_id)
+
+    def _add_messages(self, runs: list[tuple[str, Sequence[Entry]]]) -> list[_MadeCall]:
+        query = f"SELECT id, number FROM sessions WHERE id IN {TEXTS}"
+        sessions = dict(self._con.execute(query, [Listed(run_id for run_id, _ in runs)]).fetchall())
+        calls = []
+        for run_id, entries in runs:
+            session = sessions[run_id]
+            for entry in entries:
+                for message in entry.messages:
+                    add_whole_message(self._con, session, message, entry.at, entry.origin)
+                # Asked now, because a later message may use a call's id again.
+                calls += [(session, entry, call, self._mentions(session, call, _LAST_ID)) for call in entry.calls]
+        return calls
+
+    def _add_calls(self, calls: list[_MadeCall]) -> None:
+        requests = [self._request(session, call, mentions) for session, _, call, mentions in calls]
+        for (session, entry, call, _), (asked_in, asked) in zip(calls, requests, strict=True):
+            outcome = call.output, "error" if call.failed else "ok", call.duration_ms
+            given = call.arguments or asked
+            add_tool_call(self._con, session, asked_in, call.name, given, *outcome, entry.at, entry.origin)
+
+    def _mentions(self, session: int, call: Call, before: int) -> Iterable[Any]:
+        """The last message before some id that has the call's id in it. PostgreSQL is asked only when this is read."""
+        if call.id is None:
+            return []
+        rows = self._con.execute(_REQUESTS, (session, to_json(call.id), before))
+        return list(rows) if self.file else rows
+
+    def _request(self, session: int, call: Call, mentions: Iterable[Any]) -> tuple[int | None, str | None]:
         """The last message that asked for a call, and the arguments that it gave."""
-        before = 2**63 - 1
-        while call_id is not None and (found := self._con.execute(_REQUESTS, (session, to_json(call_id), before)).get):
-            before, details = found
+        while found := list(mentions):
+            [(id, details)] = found
             for request in json.loads(details).get("tool_calls", ()):
-                if request.get("id") == call_id:
-                    return before, request.get("arguments")
+                if request.get("id") == call.id:
+                    return id, request.get("arguments")
+            mentions = self._mentions(session, call, id)
         return None, None
 
     @property

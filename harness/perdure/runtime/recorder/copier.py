@@ -2,19 +2,22 @@
 
 run:ID       how far that run has been copied. These alone decide what is new.
 journal      a hint: the last record before which all has been copied
+written_in   in PostgreSQL, the tables in which that hint was written, since `copy` brings one from elsewhere
 newest       a hint: the last run that was looked for in history, since a queued or pruned one has no records
 pending:ID   a queued run, which may end without ever having a record
-stuck:ID     a run whose records could not all be read
+stuck:ID     a run whose records could not all be read, or whose rows the database refused
 """
 
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice, takewhile
 from typing import Any
 
 from perdure_checkpoint.codec import from_payload
+from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.journal import Position, is_intact
 from perdure_checkpoint.storage import UNFINISHED, Backend, RecordRow, RunRow
 from perdure_session.mirror import Entry, Mirror
@@ -36,12 +39,15 @@ class Copier:
         self.history, self.eraser = history, Eraser(backend, history)
         self._backend, self._clock, self._warned = backend, clock, warned
         self._checked = False
+        self._tables = history.identity()
         self._stuck: set[str] = set()
         self._page = _PAGE
         # The state of the transaction that is under way. Cursors are read and written many to a statement.
         self._cursors: dict[str, Any] = {}
         self._rows: dict[str, RunRow] = {}
         self._with_rows: set[str] = set()
+        self._newest_on: dict[str, str] = {}  # of each thread, the run that probably came last
+        self._is_careful = False
         self._moved: dict[str, Any] = {}
         self._children: dict[str, list[str]] = defaultdict(list)
 
@@ -50,8 +56,11 @@ class Copier:
         hint = self.history.cursor(HINT)
         return hint[0] if hint and (self._checked or journal_has(self._backend, hint)) else 0
 
-    def catch_up(self, *, thorough: bool = True) -> None:
-        """Copy all that has been committed. Only a `thorough` pass looks again at every queued run."""
+    def catch_up(self, *, thorough: bool = True, must_stop: Callable[[], bool] = bool) -> None:
+        """Copy all that has been committed. Only a `thorough` pass looks again at every queued run.
+
+        Once it `must_stop`, it finishes its page of records, and leaves any others to the next pass.
+        """
         self.eraser.follow_journal()
         if not self._checked:
             self._check_journal()
@@ -63,12 +72,14 @@ class Copier:
             self._copy_page(records)
             if len(records) < limit:
                 break
+            if must_stop():
+                return
         if arrived:
-            self._recopy_all(self._unknown(arrived), {"newest": arrived[-1]})
+            self._recopy_all(self._unknown(arrived), {"newest": arrived[-1]}, must_stop)
         if thorough and (queued := self.history.cursors_under("pending:")):
             still = {row.id for row in self._backend.runs(statuses=["pending"])}
             if moved := [run_id for run_id in queued if run_id not in still]:
-                self._recopy_all(moved)
+                self._recopy_all(moved, {}, must_stop)
 
     def rebuild(self) -> int:
         """Compare every run with its records, add what history lacks, and count the runs."""
@@ -81,7 +92,9 @@ class Copier:
 
     def _check_journal(self) -> None:
         """Find out whether this is the journal that history was copied from, or an older copy of it, or another."""
-        if (hint := self.history.cursor(HINT)) and not journal_has(self._backend, hint):
+        # Where one database has both, a hint that was written there is true even if its record has been deleted.
+        is_own = self._tables and self._tables == self.history.cursor("written_in")
+        if not is_own and (hint := self.history.cursor(HINT)) and not journal_has(self._backend, hint):
             known = self.history.cursors_under("run:")
             unfinished = [run_id for run_id, cursor in known.items() if cursor["status"] in UNFINISHED]
             self._recopy_all(
@@ -95,7 +108,7 @@ class Copier:
         """The ids of the runs that were added since one, oldest first."""
         found: list[str] = []
         while True:
-            page = self._backend.runs(before=found[-1] if found else None, limit=min(1 + len(found), _PAGE))
+            page = self._backend.runs(before=found[-1] if found else None, limit=min(1 + 15 * len(found), _PAGE))
             if not page:
                 if not found or self._backend.run(found[-1]):
                     return found[::-1]
@@ -114,38 +127,76 @@ class Copier:
         by_run: dict[str, list[RecordRow]] = defaultdict(list)
         for record in records:
             by_run[record.run_id].append(record)
-        self._copy_in_batches(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), {HINT: hint_for(records[-1])})
+        continuing = {run_id for run_id, own in by_run.items() if own[0].seq > 1}
+        hints = {HINT: hint_for(records[-1])}
+        self._copy_in_batches(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), hints, continuing)
 
-    def _recopy_all(self, runs: Iterable[str], hints: Mapping[str, Any] | None = None) -> None:
-        self._copy_in_batches(runs, self._recopy, hints or {})
+    def _recopy_all(
+        self, runs: Iterable[str], hints: Mapping[str, Any] | None = None, must_stop: Callable[[], bool] = bool
+    ) -> None:
+        def recopy(run_id: str) -> None:
+            row, cursor = self._rows.get(run_id), self._run_cursor(run_id)
+            if row and not row.head and not (cursor and cursor.seq):  # a queued run has nothing more to read
+                self._copy_whole(row)
+            else:
+                self._recopy(run_id)
 
-    def _copy_in_batches(self, runs: Iterable[str], copy: Callable[[str], None], hints: Mapping[str, Any]) -> None:
+        self._copy_in_batches(runs, recopy, hints or {}, must_stop=must_stop)
+
+    def _copy_in_batches(
+        self,
+        runs: Iterable[str],
+        copy: Callable[[str], None],
+        hints: Mapping[str, Any],
+        continuing: Collection[str] = (),
+        must_stop: Callable[[], bool] = bool,
+    ) -> None:
         """Copy runs in order, in transactions short enough to let other writers in. The last also sets `hints`."""
-        left = deque(runs)
+        left, self._is_careful = deque(runs), False
         while True:
-            with self.history.with_transaction():
-                self._moved, self._children = {}, defaultdict(list)
-                batch = list(islice(left, _PAGE))
-                self._cursors = self.history.cursors([f"run:{run_id}" for run_id in batch])
-                self._with_rows = self.history.look_up(batch)
-                # Read under history's lock, so that a run which another process has just deleted is not written again.
-                self._rows = self._backend.runs_by_id(batch)
-                deadline = time.monotonic() + _LONGEST_TRANSACTION
-                for run_id in batch:
-                    if left.popleft() not in self._stuck:
-                        copy(run_id)
-                    if time.monotonic() > deadline:
-                        break
-                for parent_id, children in self._children.items():
-                    self.history.add_children(parent_id, children)
-                if not left:
-                    self._moved |= hints
-                    if hints.get(HINT) and hints[HINT][0] < self.offset():  # another process has come further
-                        del self._moved[HINT]
-                self.history.set_cursors(self._moved)
-            if not left:
+            batch, stuck, done = list(islice(left, _PAGE)), set(self._stuck), 0
+            try:
+                with self.history.batch():
+                    self._look_up(batch, continuing)
+                    deadline = time.monotonic() + _LONGEST_TRANSACTION
+                    for run_id in batch:
+                        if run_id not in self._stuck:
+                            copy(run_id)
+                        done += 1
+                        if time.monotonic() > deadline:
+                            break
+                    self._finish_batch(hints if done == len(left) else {})
+            except Exception as error:
+                self._stuck = stuck  # since the cursors that name the others were rolled back
+                if self._is_careful or not isinstance(error, InvalidInput):
+                    raise
+                self._is_careful = True  # to find out whose row was refused
+                continue
+            for _ in range(done):
+                left.popleft()
+            if not left or must_stop():
                 return
             time.sleep(0.005)
+
+    def _look_up(self, batch: Sequence[str], continuing: Collection[str]) -> None:
+        """Read at once what copying these runs will need. Those that are `continuing` may follow an earlier run."""
+        self._moved, self._children = {}, defaultdict(list)
+        # Read under history's lock, so that a run which another process has just deleted is not written again.
+        self._rows = self._backend.runs_by_id(batch)
+        rows = self._rows.values()
+        self._newest_on = self.history.newest_sessions({row.thread for row in rows if row.id in continuing})
+        related = {*batch, *(row.parent_id for row in rows if row.parent_id)}
+        self._cursors = self.history.cursors([f"run:{run_id}" for run_id in {*related, *self._newest_on.values()}])
+        self._with_rows = self.history.look_up(related)
+
+    def _finish_batch(self, hints: Mapping[str, Any]) -> None:
+        self.history.add_children(self._children)
+        self._moved |= hints
+        if hints.get(HINT) and self._tables:
+            self._moved["written_in"] = self._tables
+        if hints.get(HINT) and hints[HINT][0] < self.offset():  # another process has come further
+            del self._moved[HINT]
+        self.history.set_cursors(self._moved)
 
     def _copy(self, run_id: str, records: Sequence[RecordRow]) -> None:
         """Copy records that follow or overlap what history has of a run. If they do not fit, copy the run again."""
@@ -158,11 +209,9 @@ class Copier:
             return
         start = cursor
         if not cursor or not cursor.seq:
-            start = (
-                None
-                if run_id in self._with_rows and self.history.origins(run_id)
-                else self._start_of(row, records[0].seq - 1)
-            )
+            if run_id in self._with_rows and self.history.origins(run_id):
+                return self._recopy(run_id)
+            start = self._after_newest(row, records[0].seq - 1) or self._start_of(row, records[0].seq - 1)
         elif records[-1].seq < cursor.seq <= row.head:
             return  # a later page will tell whether the two agree
         elif (index := cursor.seq - records[0].seq) >= 0:
@@ -224,6 +273,11 @@ class Copier:
         cursor = self._run_cursor(row.id)
         return row.id not in self._stuck and not (cursor and cursor.digest == row.digest.hex())
 
+    def _after_newest(self, row: RunRow, seq: int) -> Cursor | None:
+        """A guess at `_start_of` that needs no query. If it is wrong, the checksum of the next record shows that."""
+        last = self._run_cursor(self._newest_on[row.thread]) if row.thread in self._newest_on else None
+        return Cursor(seq, last.digest, last.agent) if seq and last and last.seq == seq else None
+
     def _start_of(self, row: RunRow, seq: int) -> Cursor | None:
         """A cursor for a run whose records come after position `seq`, if what leads up to there can be trusted."""
         if not seq:
@@ -262,10 +316,34 @@ class Copier:
             if first:
                 self._children[row.parent_id].append(row.id)
         asks = cursor.agent and cursor.status == "waiting" and bool(self._backend.tree(row.id).questions)
-        write_run(self.history, row, RunState(cursor, at, bool(parent and parent.agent), asks), entries)
+        state = RunState(cursor, at, bool(parent and parent.agent), asks)
+        if self._is_careful:
+            self._write_what_is_taken(row, state, entries)
+        else:
+            write_run(self.history, row, state, entries)
+        if cursor.seq:
+            self._newest_on[row.thread] = row.id
         self._set_run_cursor(row.id, cursor)
         if first:
             self._moved[f"pending:{row.id}"] = 1 if cursor.status == "pending" else None
+
+    def _write_what_is_taken(self, row: RunRow, state: RunState, entries: Sequence[Entry]) -> None:
+        """If the database refuses a run's rows, keep its totals at least. Its cursor moves, so its thread goes on."""
+        try:
+            with self.history.batch():
+                write_run(self.history, row, state, entries)
+        except InvalidInput as error:
+            with suppress(InvalidInput), self.history.batch():
+                write_run(self.history, row, state, [])
+            self._moved[f"stuck:{row.id}"] = row.head
+            if row.id not in self._warned:
+                self._warned.add(row.id)
+                log.warning(
+                    "History lacks rows of run %s, because the database refused them: %s "
+                    "`perdure rebuild-history` tries again, for as long as the run has not been pruned.",
+                    row.id,
+                    error.__cause__ or error,
+                )
 
     def _give_up(self, row: RunRow) -> None:
         """Stop copying a damaged run until the workspace is next opened, or history is rebuilt."""

@@ -12,7 +12,7 @@ from perdure_checkpoint.storage import RecordRow, checksum
 from perdure_graph.engine import merged_values
 from perdure_graph.progress import Progress, records, restore
 from perdure_session.database import storable
-from perdure_session.message import Message
+from perdure_session.message import Message, from_agent_fields
 from perdure_session.mirror import Call, Entry
 
 _OF_ANY_RUN = {records.Run, records.Reset, records.Status, records.Spend, records.Ask, records.Emit}
@@ -155,10 +155,9 @@ def _message(fields: dict[str, Any], *, paid_here: bool = False) -> Message:
         {name: call[name] for name in _OF_A_CALL if name in call} for call in kept.get("tool_calls", ())
     ]
     if paid_here and (used := fields.get("usage")):
-        kept["usage"] = {name: amount(used.get(name, 0)) for name in ("input", "output", "cached_input")}
-        if (usd := cost(used.get("cost_usd"))) is not None:
-            kept["usage"]["cost_usd"] = usd
-    return Message.model_validate(_storable(kept))
+        tokens = {name: amount(used.get(name, 0)) for name in ("input", "output", "cached_input")}
+        kept["usage"] = tokens | {"cost_usd": cost(used.get("cost_usd"))}
+    return from_agent_fields(_storable(kept))
 
 
 def _storable(value: Any) -> Any:

@@ -2,15 +2,16 @@
 
 The session package is imported when it is first needed, which keeps `import perdure` and opening a Runtime cheap.
 
-In a fleet every process that commits does this, and they take turns at history's write lock.
+In a fleet every process that commits does this, and they take turns at history's write lock. Any call to
+PostgreSQL may take as long as an outage does, so neither a fork, nor the metrics, nor closing waits for the copying.
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -20,11 +21,12 @@ from perdure_checkpoint.errors import RolledBack, StorageError
 from perdure_checkpoint.storage import Backend
 from perdure_checkpoint.system import create_private_folder, no_fork
 
-from .hint import history_path, is_at_end
+from .hint import HINT, history_path, is_at_end
 from .migrator import Migrator
 
 if TYPE_CHECKING:
     from perdure_session.database import Place
+    from perdure_session.mirror import Mirror
 
     from .copier import Copier
     from .eraser import Eraser
@@ -34,7 +36,10 @@ log = logging.getLogger("perdure")
 
 BATCH_SECONDS, _LONGEST_REST = 1.0, 2.0
 _RETRY_SECONDS, _IDLE_SECONDS = 1.0, 5.0
-# Each try waits a fifth of a second for the write lock.
+_QUEUE_SECONDS = 30.0  # between looks at every queued run, which may have been cancelled without a record
+_CLOSING_SECONDS = 5.0  # the longest that closing waits for PostgreSQL
+_MOST_TURNS_GIVEN = 5
+# On SQLite, each try waits a fifth of a second for the write lock.
 _TRIES, _TRIES_WHEN_HURRIED, _TRIES_BEFORE_WARNING = 25, 10, 4
 
 
@@ -49,7 +54,10 @@ class Recorder:
         self._thread: threading.Thread | None = None
         self._woken, self._closing = threading.Event(), threading.Event()
         self._closed = False
-        self._workers = 0
+        self._workers = self._turns_given = 0
+        self._opened_at = self._queue_seen_at = time.monotonic()
+        self._stop_at = math.inf
+        self._takes_writes = False
         self._warned = self._warned_of_deleted_bytes = False
         self._damaged_threads: set[str] = set()
         self.place: Place = backend.server or workspace
@@ -62,9 +70,7 @@ class Recorder:
             self._woken.set()
             with self._starting:
                 if self._thread is None and not self._closing.is_set():
-                    self._thread = threading.Thread(
-                        target=self._copy_in_background, name="perdure-history", daemon=True
-                    )
+                    self._thread = threading.Thread(target=self._serve, name="perdure-history", daemon=True)
                     self._thread.start()
 
     @contextmanager
@@ -78,9 +84,15 @@ class Recorder:
             self._workers -= 1
 
     def catch_up(self) -> None:
-        """Copy all that has been committed, or raise `StorageError`."""
+        """Copy all that has been committed, or raise `StorageError`. A standby is left as it is."""
+
+        def catch_up(copier: "Copier") -> None:
+            self._takes_writes = self._takes_writes or not copier.history.is_read_only()
+            if self._takes_writes:
+                self._catch_up(copier)
+
         self._migrator.finish()
-        self._attempt(self._catch_up, _TRIES)
+        self._attempt(catch_up, _TRIES)
 
     def erase(self, thread: str) -> bool:
         """Finish a deletion. Return whether history had rows under this name that the journal knew nothing of."""
@@ -103,23 +115,22 @@ class Recorder:
 
     def copied_offset(self) -> int:
         """The journal's offset up to which history has been copied. It does not catch up."""
+        if self._backend.server:
+            return int(self._beside_copying(lambda history: history.cursor(HINT) or [0])[0])
         return self._attempt(lambda copier: copier.offset(), 1, ends_outage=False)
 
     def release_claims(self) -> None:
         """Release dead processes' claims in the ledger, unless it is busy. Runs about to be recovered may want them."""
         try:
-            self._attempt(lambda copier: copier.history.recover_orphans(), 1, ends_outage=False)
+            self._recover_orphans(1)
         except StorageError as error:
             log.debug("The ledger's recovery will follow that of the runs. %s", error)
 
     def recover(self) -> None:
-        def settle(copier: "Copier") -> None:
-            self._catch_up(copier)
-            copier.history.recover_orphans()
-
         self._migrator.recover_afterwards()
         with self._warning_on_failure():
-            self._attempt(settle, _TRIES_WHEN_HURRIED)
+            self._attempt(self._catch_up_until_closed, _TRIES_WHEN_HURRIED)
+            self._recover_orphans(_TRIES_WHEN_HURRIED)
             self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
 
     def rebuild(self) -> int:
@@ -164,24 +175,66 @@ class Recorder:
         self._migrator.close()
         with self._starting:
             self._closing.set()
+        self._woken.set()
+        if self._backend.server:
+            return self._leave_fleet()
         if self._thread:
-            self._woken.set()
             self._thread.join()
         with self._warning_on_failure():
-            if self._thread or not (self._backend.server or is_at_end(self._backend, self.workspace)):
+            if self._thread or not is_at_end(self._backend, self.workspace):
                 self._attempt(self._catch_up, _TRIES_WHEN_HURRIED)
                 self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
         with self._lock:
             self._closed = True
             self._close_file()
 
-    def _catch_up(self, copier: "Copier", *, thorough: bool = True) -> None:
-        if not thorough and copier.history.is_being_written():  # by a process that may be doing this very work
-            self._woken.set()
-            return
-        copier.catch_up(thorough=thorough)
+    def _leave_fleet(self) -> None:
+        """Give the thread a little time for its last pass. What it leaves, any worker or reader will copy.
+
+        A backlog is the whole fleet's, so a process spends no longer on one than it has been open.
+        """
+        now = time.monotonic()
+        self._stop_at = now + min(now - self._opened_at, _CLOSING_SECONDS / 2)
+        if self._thread:
+            self._thread.join(_CLOSING_SECONDS)
+            if self._thread.is_alive():
+                self._warn(StorageError("This Runtime has closed, and leaves the rest to the next worker or reader."))
+        self._closed = True  # its connections are the backend's, which closes them
+
+    def _catch_up(self, copier: "Copier", *, thorough: bool = True, must_stop: Callable[[], bool] = bool) -> None:
+        copier.catch_up(thorough=thorough, must_stop=must_stop)
         if copier.eraser.must_overwrite():
             self.wake()
+
+    def _catch_up_until_closed(self, copier: "Copier", *, thorough: bool = True) -> None:
+        self._catch_up(copier, thorough=thorough, must_stop=lambda: time.monotonic() >= self._stop_at)
+
+    def _take_turn(self, copier: "Copier") -> None:
+        """Catch up, unless another process has the write lock, and so is probably doing that very work."""
+        # But it may be writing the ledger, and others after it, so this one does not give way for ever.
+        if self._turns_given < _MOST_TURNS_GIVEN and copier.history.is_being_written():
+            self._turns_given += 1
+            self._woken.set()
+            return
+        thorough = time.monotonic() - self._queue_seen_at >= _QUEUE_SECONDS
+        self._catch_up_until_closed(copier, thorough=thorough)
+        self._turns_given = 0
+        if thorough:
+            self._queue_seen_at = time.monotonic()
+
+    def _recover_orphans(self, tries: int) -> None:
+        if self._backend.server:  # where it may wait for a lease to run out
+            self._beside_copying(lambda history: history.recover_orphans())
+        else:
+            self._attempt(lambda copier: copier.history.recover_orphans(), tries, ends_outage=False)
+
+    def _beside_copying(self, work: Callable[["Mirror"], T]) -> T:
+        """Do some work in PostgreSQL that neither waits for this process's copying, nor holds it up."""
+        with no_fork:
+            from perdure_session.mirror import Mirror
+
+        with Mirror(self.place) as history:
+            return work(history)
 
     def _overwrite(self, is_time: Callable[["Eraser"], bool], tries: int) -> None:
         """Rewrite the files if they hold bytes of a deleted thread. What cannot be done now is left to the thread."""
@@ -210,6 +263,12 @@ class Recorder:
             self._warned_of_deleted_bytes = True
             log.warning("The bytes of a deleted thread stay in %s until a later try. %s", self.workspace, reason)
 
+    def _serve(self) -> None:
+        self._copy_in_background()
+        if self._backend.server:  # the last pass is made here, so that `close` can stop waiting for it
+            with self._warning_on_failure():
+                self._attempt(self._catch_up_until_closed, _TRIES_WHEN_HURRIED)
+
     def _copy_in_background(self) -> None:
         failures, rest = 0, BATCH_SECONDS
         while True:
@@ -220,7 +279,7 @@ class Recorder:
             self._woken.clear()
             began = time.monotonic()
             try:
-                self._attempt(partial(self._catch_up, thorough=False), 1)
+                self._attempt(self._take_turn, 1)
                 # Under load, fewer and larger batches leave more of the GIL to the engine.
                 failures, rest = 0, max(BATCH_SECONDS, min(4 * (time.monotonic() - began), _LONGEST_REST))
                 self._overwrite(lambda eraser: eraser.has_rested(), 1)
@@ -238,7 +297,8 @@ class Recorder:
         An outage is warned of once. With `ends_outage`, success means that the next failure is a new one.
         """
         while True:
-            with no_fork, self._lock:  # a forked child would wait for ever for an import begun here
+            # A forked child must not inherit a transaction of SQLite's, but it never uses PostgreSQL's connections.
+            with nullcontext() if self._backend.server else no_fork, self._lock:
                 try:
                     result = work(self._open())
                 except Exception as error:
@@ -253,9 +313,10 @@ class Recorder:
             time.sleep(0.001)  # so that another thread can have the lock
 
     def _open(self) -> "Copier":
-        from perdure_session.mirror import Mirror
+        with no_fork:  # a forked child would wait for ever for an import begun here
+            from perdure_session.mirror import Mirror
 
-        from .copier import Copier
+            from .copier import Copier
 
         if self._closed:
             raise StorageError("The Runtime has been closed. Open a new one.")

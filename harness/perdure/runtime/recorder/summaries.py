@@ -57,8 +57,6 @@ def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[E
             "ended_at": ended,
         },
     )
-    history.add(row.id, entries)
-    has_tools = was_known or any(entry.calls for entry in entries)
     error = row.error if ended else None
     history.put(
         "run_telemetry",
@@ -70,8 +68,9 @@ def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[E
             "updated_at": updated,
         },
     )
-    if has_tools:
+    if was_known:  # its telemetry may have been pruned, and so be new
         history.count_tool_calls(row.id)
+    history.add(row.id, entries)
     if cursor.agent:
         below = "subagent" if state.under_agent else "workflow_child"
         waits = "awaiting_user" if state.asks else "paused"

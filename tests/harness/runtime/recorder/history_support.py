@@ -1,14 +1,23 @@
 """Agents and readings that the tests of the Runtime's history share."""
 
+import os
 from contextlib import closing, contextmanager
 
 import apsw
+import pytest
 
 from perdure import Agent, tool
 from perdure.testing import ScriptedModel, call
 from perdure_session import db_path
+from tests.postgres import switch
 
 TALK = ["user", "assistant", "tool", "assistant"]
+on_both = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
+
+
+def place(workspace):
+    """Where the session package finds the history of a Runtime that was given this workspace."""
+    return f"{os.environ[switch.VARIABLE]}&schema={switch.schema_of(workspace)}" if switch.is_on() else workspace
 
 
 def look(order: str) -> str:
@@ -39,6 +48,12 @@ def events(history, run_id):
     return [event.event_type for event in history.list_recent_run_events(run_id)]
 
 
+def whole(history, run_id):
+    """Whether history has each row of a clerk's run exactly once."""
+    found = history.get_session(run_id).status, roles(history, run_id), len(history.list_tool_calls(run_id))
+    return found == ("completed", TALK, 1) and events(history, run_id) == ["running", "completed"]
+
+
 def sql(path, statement, *values):
     with closing(apsw.Connection(str(path))) as con:
         con.set_busy_timeout(10_000)
@@ -56,7 +71,7 @@ def contents(workspace):
         "SELECT id, status, kind FROM agent_runs ORDER BY id",
         "SELECT run_id, input_tokens, tool_count FROM run_telemetry ORDER BY run_id",
     ]
-    return [sql(db_path(workspace), query) for query in queries]
+    return [switch.sql(workspace, query) if switch.is_on() else sql(db_path(workspace), query) for query in queries]
 
 
 @contextmanager

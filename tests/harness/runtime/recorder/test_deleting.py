@@ -3,6 +3,7 @@
 import random
 import shutil
 from contextlib import closing
+from itertools import product
 
 import apsw
 import pytest
@@ -12,9 +13,10 @@ from perdure import Agent, NotFound, Runtime
 from perdure.runtime.recorder import eraser, recorder
 from perdure.testing import ScriptedModel, call
 from perdure_session import db_path
+from tests.postgres import switch
 from tests.support import chain, eventually, says
 
-from .history_support import TALK, clerk, contents, refund, roles, warnings
+from .history_support import TALK, clerk, contents, on_both, place, refund, roles, warnings
 
 SECRET = "zebrafever"
 
@@ -30,6 +32,12 @@ def desk():
 
 
 def holding(workspace, word):
+    """The files that have a word in them, or in PostgreSQL the tables."""
+    if switch.is_on():
+        tables = switch.sql(workspace, "SELECT tablename FROM pg_tables WHERE schemaname = current_schema")
+        has = "strpos(t::text, ?) + strpos(t::text, ?) > 0"
+        query = " UNION ".join(f"SELECT '{table}' FROM {table} t WHERE {has}" for (table,) in tables)
+        return switch.sql(workspace, query, *[word, word.encode().hex()] * len(tables))
     return [path.name for path in workspace.rglob("*") if path.is_file() and word.encode() in path.read_bytes()]
 
 
@@ -37,6 +45,7 @@ def costs(history):
     return [history.cost_by(group) for group in ("agent", "model", "day")]
 
 
+@on_both
 def test_only_the_spending_stays(rt, workspace):
     history = rt.history
     kept = rt.run(desk(), "hello", thread="kept")
@@ -64,6 +73,7 @@ def test_only_the_spending_stays(rt, workspace):
     assert (contents(workspace), costs(history), rt.verify()) == (rows, spent, [])
 
 
+@pytest.mark.sqlite_only
 def test_no_copy_of_a_row_is_left_between_those_that_stay(rt, workspace):
     rng, agent = random.Random(1), Agent("chat", ScriptedModel(lambda request: "Noted."))
     # The index stores only what a word does not share with the one before it.
@@ -92,6 +102,7 @@ def test_a_name_that_is_used_again_starts_a_new_conversation(rt):
     assert [message.content for message in said] == ["Hello", "Noted."]
 
 
+@on_both
 def test_a_fork_and_a_child_on_a_named_thread_stay(rt):
     run = rt.run(chain(says("a"), lambda state, ctx: ctx.run(clerk(), "Hi", thread="named") and None), {}, thread="t")
     [child] = rt.history.list_children(run.id)
@@ -113,6 +124,7 @@ def test_a_deleted_child_still_counts_in_its_ancestors_totals(rt):
         assert after.cost_usd == pytest.approx(total.cost_usd)
 
 
+@pytest.mark.sqlite_only
 def test_a_history_that_is_made_anew_has_the_spending(workspace):
     with Runtime(workspace) as rt:
         rt.run(desk(), "Hi", thread="t")
@@ -151,6 +163,7 @@ def test_a_run_that_a_restored_journal_brings_back_is_counted_once(workspace, tm
         assert (rt.delete_thread("t"), rt.history.list_sessions().total, costs(rt.history)) == (2, 0, spent)
 
 
+@on_both
 def test_a_process_that_was_copying_the_thread_does_not_bring_it_back(rt, workspace, monkeypatch):
     monkeypatch.setattr(recorder, "BATCH_SECONDS", 600)
     rt.run(desk(), SECRET, thread="t")
@@ -167,8 +180,11 @@ def test_a_process_that_was_copying_the_thread_does_not_bring_it_back(rt, worksp
     assert (rt.history.list_sessions().total, left, holding(workspace, SECRET)) == (0, [], [])
 
 
-@pytest.mark.parametrize("stage", ["erase", "compact_index"])
-@pytest.mark.parametrize("then", ["close", "recover"])
+@pytest.mark.parametrize(
+    ("database_kind", "stage", "then"),
+    [*product(["sqlite"], ["erase", "compact_index"], ["close", "recover"]), ("postgres", "erase", "recover")],
+    indirect=["database_kind"],
+)
 def test_the_next_runtime_finishes_after_a_kill(app, workspace, stage, then):
     with Runtime(workspace) as rt:
         rt.run(desk(), SECRET, thread="t"), rt.run(desk(), "hello")
@@ -179,7 +195,7 @@ def test_the_next_runtime_finishes_after_a_kill(app, workspace, stage, then):
     with Runtime(workspace) as rt:
         getattr(rt, then)()
         assert holding(workspace, SECRET) == []
-    with session.History(workspace) as history:
+    with session.History(place(workspace)) as history:
         assert (history.list_sessions().total, costs(history)) == (2, spent)
 
 
@@ -195,6 +211,7 @@ def test_a_late_erasure_spares_the_new_runs_of_that_name(rt, monkeypatch):
     assert roles(rt.history, new.id) == TALK
 
 
+@pytest.mark.sqlite_only
 def test_bytes_that_a_reader_holds_go_once_it_lets_go(rt, workspace, caplog, monkeypatch):
     monkeypatch.setattr("perdure_checkpoint.sqlite.deletions._CHECKPOINT_TRIES", 1)
     monkeypatch.setattr(eraser, "_SHORTEST_REST", 0)
@@ -208,6 +225,7 @@ def test_bytes_that_a_reader_holds_go_once_it_lets_go(rt, workspace, caplog, mon
     assert "A reader holds" in warning
 
 
+@pytest.mark.sqlite_only
 def test_deletions_from_large_files_share_a_rewrite(workspace, monkeypatch):
     monkeypatch.setattr(eraser, "SMALL_BYTES", 0)
     monkeypatch.setattr(eraser, "_SHORTEST_REST", 600)

@@ -14,9 +14,9 @@ from perdure import END, Agent, AsyncRuntime, Runtime, StorageError, Usage
 from perdure.runtime.recorder import recorder
 from perdure.testing import Clock, ScriptedModel, call
 from perdure_session import functions
-from tests.support import chain, eventually, failure, says
+from tests.support import chain, eventually, failure, says, stored
 
-from .history_support import TALK, clerk, events, refund, roles, sql, warnings
+from .history_support import TALK, clerk, events, on_both, place, refund, roles, warnings
 
 
 def asks(state, ctx):
@@ -42,6 +42,7 @@ def test_a_run_is_a_session_and_a_workflow_run(workspace):
         assert events(rt.history, run.id) == ["running", "completed"]
 
 
+@on_both
 def test_children_nest_and_their_cost_is_counted_once(rt):
     leaf = chain(spends(0.5), name="leaf")
 
@@ -97,6 +98,7 @@ def test_resuming_reopens_a_failed_session(rt):
     assert events(rt.history, run.id) == ["running", "failed", "running", "question", "waiting", "running", "completed"]
 
 
+@on_both
 def test_a_cancelled_run_and_its_child_are_interrupted(rt):
     run = rt.run(chain(lambda state, ctx: ctx.run(chain(asks, name="child"), {})), {})
     assert rt.history.list_sessions(status="running").total == 2
@@ -105,6 +107,7 @@ def test_a_cancelled_run_and_its_child_are_interrupted(rt):
     assert rt.history.list_workflow_runs(status="cancelled").total == 2
 
 
+@on_both
 def test_a_queued_run_is_in_the_ledger_and_has_a_session_once_it_starts_or_ends(rt):
     graph = chain(says("hi"))
     served, dropped = rt.submit(graph, {}), rt.submit(graph, {})
@@ -127,6 +130,7 @@ def test_a_reference_kept_from_earlier_is_current(rt, app):
         assert con.execute("SELECT count(*) FROM sessions").get == 2
 
 
+@on_both
 def test_it_is_current_inside_a_node_and_takes_writes(rt):
     def annotate(state, ctx):
         with rt.history.with_transaction():
@@ -138,25 +142,25 @@ def test_it_is_current_inside_a_node_and_takes_writes(rt):
     assert [found.id for found in rt.history.search_sessions("hand").sessions] == [run.id]
 
 
-@pytest.mark.sqlite_only
+@on_both
 def test_it_is_written_with_nobody_reading_and_closing_flushes(workspace):
     with Runtime(workspace) as rt:
         rt.run(chain(says("hi")), {})
-        eventually(lambda: session.list_sessions(workspace, status="completed").total == 1)
+        eventually(lambda: session.list_sessions(place(workspace), status="completed").total == 1)
         history = rt.history
         rt.run(chain(says("hi")), {})
-    assert session.list_sessions(workspace, status="completed").total == 2
+    assert session.list_sessions(place(workspace), status="completed").total == 2
     with pytest.raises(StorageError, match="closed"):
         history.list_sessions()
 
 
+@on_both
 def test_closing_the_handle_does_not_close_the_runtimes_history(rt):
     with rt.history as history:
         assert history.list_sessions().total == 0
     assert history.get_session(rt.run(chain(says("hi")), {}).id).status == "completed"
 
 
-@pytest.mark.sqlite_only
 def test_a_run_copied_in_several_batches_adds_no_row_for_its_tasks(rt, workspace):
     def count(state, ctx):
         if state.total % 100 == 0:
@@ -166,7 +170,7 @@ def test_a_run_copied_in_several_batches_adds_no_row_for_its_tasks(rt, workspace
     graph = chain(count)
     graph.add_conditional_edges("count", lambda state: "count" if state.total < 400 else END, ["count", END])
     run = rt.run(graph, {})
-    assert sql(workspace / "checkpoints.db", "SELECT count(*) FROM records")[0][0] > 800
+    assert stored(workspace, "SELECT count(*) FROM records")[0][0] > 800
     assert events(rt.history, run.id) == ["running", "completed"]
 
 
@@ -182,7 +186,7 @@ def test_the_async_runtime_has_every_operation_awaitable(workspace):
             await rt.run(chain(says("hi")), {})
 
     asyncio.run(main())
-    assert session.list_sessions(workspace).total == 2
+    assert session.list_sessions(place(workspace)).total == 2
 
 
 def test_recover_also_settles_the_ledger(app, workspace):
@@ -193,11 +197,11 @@ def test_recover_also_settles_the_ledger(app, workspace):
         graph = one_node(work)
     """
     app(source).killed("rt.run(graph, {})")
-    session.upsert_agent_run(workspace, "alive", kind="subagent", status="running")
+    session.upsert_agent_run(place(workspace), "alive", kind="subagent", status="running")
     app("def work(state): pass\ngraph = one_node(work)").killed("(rt.recover(), die_once('again'))")
-    assert [flow.status for flow in session.list_workflow_runs(workspace).runs] == ["completed"]
-    assert session.get_agent_run(workspace, "helper").status == "interrupted"
-    assert session.get_agent_run(workspace, "alive").status == "running"
+    assert [flow.status for flow in session.list_workflow_runs(place(workspace)).runs] == ["completed"]
+    assert session.get_agent_run(place(workspace), "helper").status == "interrupted"
+    assert session.get_agent_run(place(workspace), "alive").status == "running"
 
 
 @pytest.mark.sqlite_only
@@ -230,6 +234,7 @@ class TestReadDuringTheWork:
         monkeypatch.setattr(recorder, "BATCH_SECONDS", 600)
         monkeypatch.setattr(backend, method, read)
 
+    @on_both
     def test_queued_turns_that_execute_meanwhile_keep_their_messages_and_children(self, rt, monkeypatch, caplog):
         def reply(request):
             return call("clerk", task="Look") if request.messages[-1].role == "user" else "Here it is."

@@ -1,6 +1,7 @@
 """Agents' messages, tool calls and cost in history."""
 
 import asyncio
+import random
 from pathlib import Path
 from typing import Annotated
 
@@ -8,13 +9,13 @@ import pytest
 from pydantic import BaseModel
 
 import perdure_session as session
-from perdure import Agent, Approve, Message, ModelReply, append
+from perdure import Agent, Approve, Message, ModelReply, ToolCall, append
 from perdure.agents.conversation.messages import TokenUsage
 from perdure.agents.conversation.model import Delta
 from perdure.testing import ScriptedModel, call
 from tests.support import chain, eventually, failure
 
-from .history_support import TALK, clerk, look, refund, roles, sql
+from .history_support import TALK, clerk, look, on_both, refund, roles, sql
 
 SAMPLES = Path(__file__).parents[3] / "session" / "samples"
 
@@ -23,6 +24,7 @@ def spent(history):
     return sum(line.cost_usd for line in history.cost_by("agent"))
 
 
+@on_both
 def test_messages_tool_calls_and_cost(rt):
     run = rt.run(clerk(), "Where is my parcel?")
     history = rt.history
@@ -67,6 +69,7 @@ def test_a_tool_as_a_node_is_a_tool_call(rt):
     assert rt.history.get_run_telemetry(run.id).tool_count == 1
 
 
+@on_both
 def test_each_turn_of_a_thread_has_its_own_messages_and_cost(rt):
     agent = clerk()
     runs = [rt.run(agent, text, thread="t") for text in ("one", "two")]
@@ -94,6 +97,7 @@ def test_a_conversation_kept_by_a_graph_is_not_paid_for_again(rt):
     assert spent(rt.history) == pytest.approx(sum(run.usage.cost_usd for run in runs))
 
 
+@on_both
 def test_a_fork_has_the_conversation_so_far_and_only_its_own_cost(rt):
     run = rt.run(clerk(), "one", thread="t")
     fork = rt.fork(next(point.id for point in rt.checkpoints("t") if point.node == "tool"))
@@ -143,6 +147,29 @@ def test_a_rejected_reply_is_kept_with_its_cost(rt):
     assert spent(rt.history) == 2
 
 
+@on_both
 def test_text_that_utf8_cannot_carry_does_not_stop_history(rt):
     run = rt.run(clerk(), "caf\udce9 \x00 order")
     assert rt.history.list_messages(run.id)[0].content == "caf\ufffd \x00 order"
+
+
+@on_both
+def test_a_long_word_and_a_long_name_for_a_tool_do_not_stop_history(rt, caplog):
+    word = random.Random(0).randbytes(3000).hex()
+    run = rt.run(Agent("odd", ScriptedModel([call(word), word]), tools=[look]), word)
+    assert (roles(rt.history, run.id), caplog.text) == (TALK, "")
+    assert [made.tool_name for made in rt.history.list_tool_calls(run.id)] == [word]
+
+
+@on_both
+def test_calls_that_share_an_id_each_belong_to_their_own_request(rt):
+    def asks(order):
+        return Message(
+            role="assistant", tool_calls=[ToolCall(id="same", name="look", arguments=f'{{"order":"{order}"}}')]
+        )
+
+    run = rt.run(
+        Agent("twice", ScriptedModel([ModelReply(asks("A1")), ModelReply(asks("B2")), "Done."]), tools=[look]), "Hi"
+    )
+    requests = [message.id for message in rt.history.list_messages(run.id) if message.role == "assistant"]
+    assert [made.message_id for made in rt.history.list_tool_calls(run.id)] == requests[:2]

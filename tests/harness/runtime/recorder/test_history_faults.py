@@ -11,9 +11,8 @@ from perdure.runtime.recorder import recorder
 from perdure_session import db_path
 from tests.support import chain, eventually
 
-from .history_support import TALK, clerk, contents, events, refund, roles, sql, warnings, write_locked
+from .history_support import TALK, clerk, contents, on_both, place, refund, roles, sql, warnings, whole, write_locked
 
-pytestmark = pytest.mark.sqlite_only  # where history is written with nobody reading it
 CLERK = """
     from tests.harness.runtime.recorder.history_support import clerk
     graph = clerk()
@@ -32,11 +31,6 @@ def impatient(monkeypatch):
     monkeypatch.setattr(recorder, "_TRIES_WHEN_HURRIED", 1)
 
 
-def whole(history, run_id):
-    found = history.get_session(run_id).status, roles(history, run_id), len(history.list_tool_calls(run_id))
-    return found == ("completed", TALK, 1) and events(history, run_id) == ["running", "completed"]
-
-
 def family():
     return chain(clerk().as_node(prompt=lambda state: "Go", output="value"), name="family")
 
@@ -51,15 +45,18 @@ def overwrite_page(workspace, table, holding=b""):
 
 
 class TestKills:
-    def test_between_the_journals_commit_and_historys_write(self, clerks, workspace):
+    def test_between_the_journals_commit_and_historys_write(self, clerks, workspace, database_kind):
         process = clerks("    from perdure.runtime.recorder import recorder\n    recorder.BATCH_SECONDS = 600")
         process.killed("(rt.run(graph, 'one'), rt.history.list_sessions(), rt.run(graph, 'two'), die_once())")
-        assert session.list_sessions(workspace).total == 1
+        assert session.list_sessions(place(workspace)).total == 1
         with Runtime(workspace) as rt:
             runs = rt.runs()
-        with session.History(workspace) as history:
+            if database_kind == "postgres":  # where a process that only reads runs leaves history to the workers
+                rt.work(until_idle=True)
+        with session.History(place(workspace)) as history:
             assert [whole(history, run.id) for run in runs] == [True, True]
 
+    @on_both
     @pytest.mark.parametrize("moment", ["journal", "newest"])
     def test_inside_historys_transaction(self, clerks, rt, moment):
         dying = f"""
@@ -94,15 +91,17 @@ class TestKills:
         assert rt.history.list_tool_calls(run.id)[0].tool_input == '{"order": "A1"}'
 
 
+@on_both
 def test_several_processes_write_each_row_once(clerks, workspace):
     process = clerks("    from perdure.runtime.recorder import recorder\n    recorder.BATCH_SECONDS = 0.001")
     work = "[rt.history.get_session(rt.run(graph, 'hi', thread=f'{os.getpid()}-{n % 3}').id).id for n in range(10)]"
     ids = [run_id for started in [process.start(work) for _ in range(3)] for run_id in process.result(started)]
-    with session.History(workspace) as history:
+    with session.History(place(workspace)) as history:
         assert history.list_sessions().total == 30
         assert all(whole(history, run_id) for run_id in ids)
 
 
+@pytest.mark.sqlite_only
 @pytest.mark.usefixtures("impatient")
 class TestLocked:
     def test_runs_go_on_with_one_warning_and_history_catches_up(self, rt, workspace, caplog, monkeypatch):
@@ -147,6 +146,7 @@ class TestLocked:
         assert rt.history.list_sessions().total == 2
 
 
+@on_both
 def test_pruning_and_deleting_catch_up_first(rt, monkeypatch):
     monkeypatch.setattr(recorder, "BATCH_SECONDS", 600)
     pruned = rt.run(clerk(), "one")
@@ -159,6 +159,7 @@ def test_pruning_and_deleting_catch_up_first(rt, monkeypatch):
     assert [line.sessions for line in rt.history.cost_by("agent")] == [3, 1]
 
 
+@pytest.mark.sqlite_only
 class TestDeleted:
     @pytest.mark.parametrize("remove", [lambda path: path.unlink(), lambda path: shutil.rmtree(path.parent)])
     def test_while_in_use(self, rt, workspace, caplog, remove):
@@ -197,6 +198,7 @@ class TestDeleted:
         assert warnings(caplog) == []
 
 
+@pytest.mark.sqlite_only
 class TestDamagedHistory:
     def test_runs_go_on_and_nothing_is_pruned_until_it_is_rebuilt(self, workspace, caplog):
         db_path(workspace).parent.mkdir(parents=True)
@@ -253,6 +255,7 @@ class TestDamagedHistory:
         assert db_path(workspace).read_bytes() == before and len(warnings(caplog)) == 1
 
 
+@on_both
 def test_rebuilding_a_sound_file_restores_what_is_missing_and_keeps_the_rest(rt, workspace):
     trimmed, pruned, gone = (rt.run(clerk(), "hi") for _ in range(3))
     rt.history.record_session_start("mine", "me", "Me", "mine", parent_session_id=trimmed.id)
@@ -275,6 +278,7 @@ def test_what_retention_removed_stays_removed(workspace):
         assert rt.history.list_sessions().total == 0
 
 
+@pytest.mark.sqlite_only
 class TestDamagedJournal:
     @pytest.mark.parametrize(
         "damage",
@@ -321,6 +325,7 @@ class TestDamagedJournal:
         assert len(warnings(caplog)) == 1
 
 
+@pytest.mark.sqlite_only
 class TestAnotherJournal:
     @pytest.mark.parametrize("runs_before_history_looks", [0, 3])
     def test_restored_from_an_older_backup(self, workspace, tmp_path, monkeypatch, runs_before_history_looks):
@@ -352,6 +357,7 @@ class TestAnotherJournal:
             assert all(whole(rt.history, run.id) for run in (*old, new))
 
 
+@pytest.mark.sqlite_only
 class TestBackup:
     def test_has_history_too(self, rt, tmp_path):
         rt.history.record_session_start("mine", "me", "Me", "mine")
@@ -377,3 +383,21 @@ class TestBackup:
         assert "The backup has no history" in warnings(caplog)[-1]
         with Runtime(tmp_path / "copy") as restored:
             assert whole(restored.history, run.id)
+
+
+@on_both
+def test_a_run_whose_rows_are_refused_stops_no_other_and_can_be_rebuilt(rt, workspace, caplog, monkeypatch):
+    monkeypatch.setattr(recorder, "BATCH_SECONDS", 600)
+    with rt.history.with_connection() as con:
+        con.execute("CREATE UNIQUE INDEX picky ON messages (content) WHERE content = 'refused'")
+    agent = clerk()
+    first, refused, later = (rt.run(agent, text, thread="t") for text in ("refused", "refused", "fine"))
+    other = rt.run(agent, "fine")
+    assert [whole(rt.history, run.id) for run in (first, refused, later, other)] == [True, False, True, True]
+    assert rt.history.get_session(refused.id).cost_usd == refused.usage.cost_usd
+    [warning] = warnings(caplog)
+    assert refused.id in warning
+    with rt.history.with_connection() as con:
+        con.execute("DROP INDEX picky")
+    assert rt.rebuild_history() == 4
+    assert all(whole(rt.history, run.id) for run in (first, refused, later, other))
