@@ -19,6 +19,7 @@ from perdure_checkpoint.errors import (
 from perdure_checkpoint.errors import name_errors as _name_errors
 from perdure_graph.calls import StepInfo, current_step
 from perdure_graph.definition import END, START, Command, Graph, Retry, Send
+from perdure_graph.engine import RunInfo
 from perdure_graph.errors import (
     ConflictingUpdate,
     CrashLimit,
@@ -35,8 +36,9 @@ from perdure_graph.runs import Approve, Deny, LateOutcome, Limits, Outcome, Ques
 from perdure_graph.state import add, append, merge
 
 from .context import Context, SyncContext, current_context
-from .runtime import AsyncRuntime, Checkpoint, Problem, Runtime
+from .runtime import AsyncRuntime, Checkpoint, Notice, Problem, Runtime
 from .telemetry import instrument
+from .workers import Schedule
 
 _name_errors(__name__, globals().values())
 
@@ -137,6 +139,7 @@ __all__ = [
     "NewerFormat",
     "NotFound",
     "NotStorable",
+    "Notice",
     "OpenAIChatModel",
     "OpenAIModel",
     "Outcome",
@@ -155,7 +158,9 @@ __all__ = [
     "Run",
     "RunEvent",
     "RunFailed",
+    "RunInfo",
     "Runtime",
+    "Schedule",
     "Send",
     "StepEvent",
     "StepFailed",

@@ -10,7 +10,10 @@ from typing import Any, TypeVar
 
 from ..errors import PerdureError, StorageError, ThreadBusy, ThreadMoved, WouldWait
 from ..storage import (
+    LABELS_OF_THREAD,
+    LEVELS,
     MAIL,
+    NO_LABELS,
     QUESTION,
     RECORD,
     RUN,
@@ -33,6 +36,7 @@ from ..storage import (
     fenced,
     no_such_run,
     require_can_open,
+    require_labels,
     usage_checksum,
     with_checksums,
 )
@@ -81,6 +85,7 @@ _FIRST_UNFINISHED = "FROM runs WHERE thread = name AND status IN ('pending', 'ru
 _FIRST = f"SELECT first.* FROM unnest(?::text[]) name, LATERAL (SELECT {RUN} {_FIRST_UNFINISHED}) first"
 _LAST = f"""SELECT last.* FROM unnest(?::text[]) name,
 LATERAL (SELECT {RUN} FROM runs WHERE thread = name AND {STARTED} ORDER BY n DESC LIMIT 1) last"""
+_LABELS = f"SELECT wanted, ({LABELS_OF_THREAD.format('wanted')}) FROM unnest(?::text[]) wanted"
 _MAIL = f"SELECT run_id, {MAIL} FROM mail WHERE run_id = ANY(?::text[]) ORDER BY run_id, id"
 _ADD_RUNS = f"""INSERT INTO runs ({", ".join(RunRow._fields)}, due)
 SELECT * FROM unnest({_arrays(RunRow, RunRow._fields)}, ?::float8[])"""
@@ -92,7 +97,7 @@ SELECT (SELECT n FROM runs WHERE id = run_id), seq, ?, digest, body
 FROM unnest(?::text[], ?::int8[], ?::bytea[], ?::bytea[]) new (run_id, seq, body, digest)"""
 _ADD_QUESTIONS = f"""INSERT INTO questions ({", ".join(QuestionRow._fields)})
 SELECT * FROM unnest({_arrays(QuestionRow, QuestionRow._fields)})"""
-_PROMOTE = f"""UPDATE runs SET due = created_at
+_PROMOTE = f"""UPDATE runs SET due = coalesce(wake_at, created_at)
 WHERE n = ANY(ARRAY(SELECT (SELECT n {_FIRST_UNFINISHED}) FROM unnest(?::text[]) name)) AND +status = 'pending'
 RETURNING 1"""
 _BYTES_AT_ONCE = 64 * 1024 * 1024  # an array may hold 1 GiB, and one record a quarter of that
@@ -227,10 +232,18 @@ class PostgresBackend(Backend):
         *,
         graphs: Mapping[str, int] | None = None,
         skip: Collection[str] = (),
+        among: Sequence[str] | None = None,
         limit: int | None = None,
     ) -> list[RunRow]:
-        self._leases.publish()
-        return self._runs(f"WHERE {_DUE} ORDER BY due, n LIMIT ?5", *_due_values(now, graphs, skip), at_most(limit))
+        _, values = self._can_go_on(now, graphs, skip)
+        rows = self._rows(f"SELECT {RUN} FROM {_queue(among)} LIMIT ?6", *values, list(among or ()), at_most(limit))
+        return [RunRow._make(row) for row in rows]
+
+    def _can_go_on(self, now: float, graphs: Mapping[str, int] | None, skip: Collection[str]) -> tuple[str, list[Any]]:
+        if not self._local.transaction:
+            self._leases.publish()
+        names, versions = None if graphs is None else list(graphs), [f"{n:d}" for n in (graphs or {}).values()]
+        return _DUE, [now, list(skip), names, versions]
 
     def append(self, owner: str, batches: Sequence[Batch], now: float) -> list[_Outcome]:
         opened = [batch.opens.run for batch in batches if batch.opens]
@@ -254,14 +267,20 @@ class PostgresBackend(Backend):
         return self.server.once(self._extend, *values) == [(True,)]
 
     def claim_due(
-        self, owner: str, now: float, graphs: Mapping[str, int], skip: Collection[str], limit: int
+        self,
+        owner: str,
+        now: float,
+        graphs: Mapping[str, int],
+        skip: Collection[str],
+        limit: int,
+        among: Sequence[str] | None = None,
     ) -> list[Claimed]:
-        transaction, values = self._transaction, _due_values(now, graphs, skip)
+        transaction, (_, values) = self._transaction, self._can_go_on(now, graphs, skip)
         found = transaction.rows(
-            f"""SELECT id, name FROM (SELECT id, thread FROM runs WHERE {_DUE} ORDER BY due, n OFFSET 0) due,
+            f"""SELECT id, name FROM {_queue(among)},
             LATERAL (SELECT name FROM threads WHERE name = thread FOR UPDATE SKIP LOCKED) free
-            WHERE EXISTS (SELECT FROM owners WHERE token = ?5) LIMIT ?6""",
-            *(*values, owner, limit),
+            WHERE EXISTS (SELECT FROM owners WHERE token = ?6) LIMIT ?7""",
+            *(*values, list(among or ()), owner, limit),
         )
         if not found:
             return []
@@ -269,7 +288,12 @@ class PostgresBackend(Backend):
         transaction.mark_locked(threads)
         # That statement saw the runs as they were before it had their locks, so look again.
         rows, lasts, mail_rows = transaction.fetch(
-            (f"SELECT {RUN} FROM runs WHERE id = ANY(?5::text[]) AND ({_DUE}) IS TRUE ORDER BY due, n", *values, ids),
+            (
+                f"SELECT {RUN} FROM runs WHERE id = ANY(?5::text[]) AND ({_DUE}) IS TRUE"
+                " ORDER BY priority DESC, due, n",
+                *values,
+                ids,
+            ),
             (_LAST, threads),
             (_MAIL, ids),
         )
@@ -341,16 +365,17 @@ class PostgresBackend(Backend):
         ids = [*(batch.run_id for batch in batches if not batch.opens), *(r.parent_id for r in opened if r.parent_id)]
         threads = [run.thread for run in opened]
         reading_mail = [batch.run_id for batch in batches if (batch.wants_mail or batch.release) and not batch.opens]
-        alive, rows, firsts, lasts, mail_rows = self._transaction.fetch(
+        alive, rows, firsts, lasts, label_rows, mail_rows = self._transaction.fetch(
             (_ALIVE, owner),
             (_OWNED, ids, owner) if ids else None,
             (_FIRST, threads) if threads else None,
             (_LAST, threads) if threads else None,
+            (_LABELS, named) if (named := [run.thread for run in opened if run.thread != run.id]) else None,
             (_MAIL, reading_mail) if reading_mail else None,
         )
         owned = {row[0]: RunRow._make(row) for row in rows} if alive else {}
         first, last, mail = _by_thread(firsts), _by_thread(lasts), _by_run(mail_rows)
-        admitted = []
+        labels, admitted = dict(label_rows), []
         for batch in batches:
             if not batch.opens:
                 run = owned.get(batch.run_id)
@@ -368,12 +393,13 @@ class PostgresBackend(Backend):
                 outcomes[id(batch)] = fenced(run.parent_id or run.id)
                 continue
             try:
+                require_labels(run, labels.get(run.thread))
                 require_can_open(run, first.get(run.thread), last.get(run.thread), follows)
             except (ThreadBusy, ThreadMoved) as refusal:
                 outcomes[id(batch)] = refusal
             else:
                 self._supersede(last.get(run.thread), run.created_at)
-                first[run.thread] = run
+                first[run.thread], labels[run.thread] = run, run.labels or NO_LABELS
                 admitted.append((batch, with_checksums(run)))
         return admitted, mail
 
@@ -452,8 +478,14 @@ class PostgresBackend(Backend):
         return self._local.transaction
 
 
-def _due_values(now: float, graphs: Mapping[str, int] | None, skip: Collection[str]) -> tuple[Any, ...]:
-    return now, list(skip), None if graphs is None else list(graphs), [f"{n:d}" for n in (graphs or {}).values()]
+def _queue(among: Sequence[str] | None) -> str:
+    """The runs that are due, in order, to select from. It is read only as far as is needed. ?5 is `among`."""
+    if among is not None:
+        return f"(SELECT * FROM runs WHERE id = ANY(?5::text[]) AND ({_DUE}) IS TRUE OFFSET 0) runs"
+    at_level = f"SELECT * FROM runs WHERE priority = level AND {_DUE} ORDER BY due, n OFFSET 0"
+    return (
+        f"({LEVELS} SELECT found.* FROM levels, LATERAL ({at_level}) found WHERE ?5::text[] IS NOT NULL OFFSET 0) runs"
+    )
 
 
 def _trees_from(rows: Rows) -> dict[str, Tree]:

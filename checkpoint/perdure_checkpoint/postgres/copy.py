@@ -21,8 +21,8 @@ from .settings import parse
 from .values import columns
 
 _NUMBERED = {"runs": "n", "records": "id", "questions": "n", "mail": "id", "listeners": "n", "signals": "n"}
-_NUMBERED |= {"store_items": "n"}
-_TABLES = (*_NUMBERED, "snapshots", "deletions")
+_NUMBERED |= {"store_items": "n", "notices": "n"}
+_TABLES = (*_NUMBERED, "snapshots", "deletions", "schedules", "subscription")  # last, so that it adds no notice
 _TYPES = "SELECT attname::text, atttypid::regtype::text FROM pg_attribute WHERE attrelid = ?::regclass AND attnum > 0"
 _HISTORY_COPIED = "History was copied."
 _PAGE_ROWS, _PAGE_BYTES = 5000, 16 * 1024 * 1024
@@ -137,7 +137,9 @@ def _load(con: apsw.Connection, transaction: Transaction, server: Server) -> Non
             transaction.execute("INSERT INTO store_vectors VALUES (?, ?::float4[])", item, vector)
         transaction.fetch()
     state = con.execute("SELECT retired_version, vector_space FROM store_state").get
-    transaction.execute("UPDATE store_state SET retired_version = ?, vector_space = ?", *state)
+    transaction.execute(
+        "UPDATE store_state SET lists_unembedded = false, retired_version = ?, vector_space = ?", *state
+    )
     transaction.execute("INSERT INTO threads SELECT DISTINCT thread FROM runs ON CONFLICT DO NOTHING")
     transaction.execute("UPDATE runs SET owner = NULL WHERE owner IS NOT NULL")
     transaction.execute("DELETE FROM records WHERE run = 0")  # with which SQLite keeps its highest offset taken

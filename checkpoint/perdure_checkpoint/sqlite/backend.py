@@ -13,6 +13,8 @@ import apsw
 from ..errors import Fenced, PerdureError, StorageError, ThreadBusy, ThreadMoved
 from ..storage import (
     ADD_RUN,
+    LEVELS,
+    NO_LABELS,
     QUESTION,
     RECORD,
     RUN,
@@ -26,9 +28,11 @@ from ..storage import (
     Snapshot,
     Stored,
     Tree,
+    at_most,
     fenced,
     no_such_run,
     require_can_open,
+    require_labels,
     usage_checksum,
     with_checksums,
 )
@@ -44,10 +48,15 @@ _TREE = """WITH RECURSIVE tree (id, n) AS (
     SELECT id, n FROM runs WHERE id = ?
     UNION ALL SELECT runs.id, runs.n FROM tree CROSS JOIN runs ON runs.parent_id = tree.id
 )"""
+_DUE = """due <= ?1 AND (owner IS NULL OR owner IN (SELECT value FROM json_each(?2)))
+AND (?3 IS NULL OR CAST(signature AS INTEGER) <= (SELECT value FROM json_each(?3) WHERE key = graph))
+AND runs.id NOT IN (SELECT value FROM json_each(?4))"""
 
 MOVED = "moved-to-postgresql"  # a file that `perdure copy` leaves in the workspace
 _BUSY_SECONDS = 60
-_ADD_QUESTION = f"REPLACE INTO questions ({', '.join(QuestionRow._fields)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_ADD_QUESTION = (
+    f"INSERT INTO questions ({', '.join(QuestionRow._fields)}) VALUES ({', '.join('?' * len(QuestionRow._fields))})"
+)
 _ADD_RECORD = "INSERT INTO records (run, seq, at, digest, body) VALUES (?, ?, ?, ?, ?)"
 
 
@@ -150,20 +159,27 @@ class SqliteBackend(Backend):
         *,
         graphs: Mapping[str, int] | None = None,
         skip: Collection[str] = (),
+        among: Sequence[str] | None = None,
         limit: int | None = None,
     ) -> list[RunRow]:
+        condition, values = self._can_go_on(now, graphs, skip)
+        if among is not None:
+            found = f"json_each(?5) AS wanted CROSS JOIN runs ON runs.id = wanted.value WHERE {condition}"
+            rows = self._rows(f"SELECT {RUN} FROM {found} LIMIT ?6", *values, json.dumps(among), at_most(limit))
+        else:  # in the order of the loops, which a sort would have to read to their end
+            found = f"levels CROSS JOIN runs INDEXED BY runs_by_due WHERE priority = level AND {condition}"
+            rows = self._rows(f"{LEVELS} SELECT {RUN} FROM {found} LIMIT ?5", *values, at_most(limit))
+        return [RunRow._make(row) for row in rows]
+
+    def _can_go_on(self, now: float, graphs: Mapping[str, int] | None, skip: Collection[str]) -> tuple[str, list[Any]]:
         owners = self._rows("SELECT DISTINCT owner FROM runs WHERE owner IS NOT NULL")
-        return self._runs(
-            "INDEXED BY runs_by_due WHERE due <= ?1"
-            " AND (owner IS NULL OR owner IN (SELECT value FROM json_each(?2)))"
-            " AND (?3 IS NULL OR CAST(signature AS INTEGER) <= (SELECT value FROM json_each(?3) WHERE key = graph))"
-            " AND runs.id NOT IN (SELECT value FROM json_each(?4)) ORDER BY due LIMIT coalesce(?5, -1)",
+        dead = [owner for (owner,) in owners if not self.is_alive(owner)]
+        return _DUE, [
             now,
-            json.dumps([owner for (owner,) in owners if not self.is_alive(owner)]),
+            json.dumps(dead),
             None if graphs is None else json.dumps(dict(graphs)),
             json.dumps(list(skip)),
-            limit,
-        )
+        ]
 
     def append(self, owner: str, batches: Sequence[Batch], now: float) -> list[Appended | PerdureError]:
         outcomes: list[Appended | PerdureError] = []
@@ -201,6 +217,8 @@ class SqliteBackend(Backend):
         if run.parent_id and (self.run(run.parent_id) or run).owner != run.owner:
             raise fenced(run.parent_id)
         last = self.last_started(run.thread)
+        if run.thread != run.id:
+            require_labels(run, (last.labels or NO_LABELS) if last else self.labels_of(run.thread))
         require_can_open(run, self._first_unfinished(run.thread), last, follows)
         self._supersede(last, run.created_at)
         self._execute(f"{ADD_RUN}?)", *with_checksums(run), None if run.parent_id else 0)
@@ -230,6 +248,7 @@ class SqliteBackend(Backend):
         for mail_id in batch.delivered:
             self._execute("DELETE FROM mail WHERE id = ?", mail_id)
         for question in batch.asked:
+            self._execute("DELETE FROM questions WHERE id = ?", question.id)
             self._execute(_ADD_QUESTION, *question)
         self._change_waits(batch, now)
         mail = self.mail(run_id) if batch.wants_mail or batch.release else []

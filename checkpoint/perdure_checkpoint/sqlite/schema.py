@@ -7,12 +7,18 @@ questions   an index of what runs have asked, where racing answers meet
 mail        answers, signals and late results on their way into a journal
 listeners   calls that wait for a signal
 signals     signals that no call has taken yet, or that a run has yet to act on
+schedules   what is submitted by the clock
+notices     the outbox, which is filled once `subscription` has its row
+
+run_labels      an index of runs and of the queue, by label
+question_terms  an index of the open questions
 
 store_items    the key-value store
 store_vectors  its embeddings, in an ordinary table so that the file needs no extension to open, change or copy
 store_state    one row: what outlives the store's items
 """
 
+from ..storage import TRIGGERS
 from .database import Schema
 
 _JOURNAL = """
@@ -170,10 +176,74 @@ ALTER TABLE runs ADD COLUMN holds TEXT;
 ALTER TABLE runs ADD COLUMN restored INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE runs ADD COLUMN stamp TEXT;
 CREATE INDEX runs_holding ON runs (thread) WHERE holds IS NOT NULL;
-"""
+ALTER TABLE runs ADD COLUMN labels TEXT;
+ALTER TABLE runs ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
+DROP INDEX runs_by_due;
+CREATE INDEX runs_by_due ON runs (priority, due) WHERE due IS NOT NULL;
+ALTER TABLE signals ADD COLUMN labels TEXT;
+ALTER TABLE questions ADD COLUMN terms TEXT;
+
+CREATE TABLE run_labels (
+    run INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    value TEXT NOT NULL,
+    rank INTEGER NOT NULL,  -- the run's priority
+    next_due REAL,  -- and its due
+    PRIMARY KEY (run, name)
+) WITHOUT ROWID;
+CREATE INDEX run_labels_by_value ON run_labels (name, value, run);
+CREATE INDEX run_labels_due ON run_labels (name, value, rank DESC, next_due, run) WHERE next_due IS NOT NULL;
+
+CREATE TABLE question_terms (question INTEGER NOT NULL, term TEXT NOT NULL, PRIMARY KEY (question, term)) WITHOUT ROWID;
+CREATE INDEX question_terms_by_term ON question_terms (term, question);
+CREATE INDEX questions_unindexed ON questions (n) WHERE status = 'open' AND terms IS NULL;
+
+CREATE TABLE subscription (one INTEGER PRIMARY KEY, caught_up INTEGER NOT NULL);
+CREATE TABLE notices (
+    n INTEGER PRIMARY KEY AUTOINCREMENT,
+    run_id TEXT NOT NULL,
+    address TEXT NOT NULL,
+    question_id TEXT,
+    kind TEXT NOT NULL,
+    at REAL NOT NULL,
+    due REAL NOT NULL,
+    tries INTEGER NOT NULL DEFAULT 0,
+    retry_at REAL NOT NULL DEFAULT 0,
+    owner TEXT
+);
+CREATE INDEX notices_by_due ON notices (due, n);
+CREATE INDEX notices_by_run ON notices (run_id);
+CREATE INDEX notices_by_owner ON notices (owner) WHERE owner IS NOT NULL;
+
+CREATE TABLE schedules (
+    name TEXT PRIMARY KEY,
+    graph TEXT NOT NULL,
+    signature TEXT NOT NULL,
+    stamp TEXT NOT NULL,
+    cron TEXT NOT NULL,
+    tz TEXT NOT NULL,
+    overlap TEXT NOT NULL,
+    labels TEXT,
+    request BLOB NOT NULL,
+    checksum BLOB NOT NULL,
+    created_at REAL NOT NULL,
+    next_at REAL,
+    last_at REAL NOT NULL,
+    last_run_id TEXT,
+    skipped INTEGER NOT NULL,
+    restored INTEGER NOT NULL
+);
+CREATE INDEX schedules_by_time ON schedules (next_at);
+""" + "".join(
+    f"CREATE TRIGGER {name} AFTER {event} WHEN {condition} BEGIN {'; '.join(statements)}; END;\n"
+    for name, event, condition, statements in TRIGGERS
+)
 
 # For the copy that a backup makes.
-MARK_RESTORED = "UPDATE runs SET restored = 1 WHERE parent_id IS NULL AND status NOT IN ('completed', 'cancelled')"
+MARK_RESTORED = """
+UPDATE runs SET restored = 1 WHERE parent_id IS NULL AND status NOT IN ('completed', 'cancelled');
+UPDATE schedules SET restored = 1
+"""
 
 SCHEMA = Schema(
     "checkpoint database", application_id=int.from_bytes(b"PRDC"), migrations=[_JOURNAL + _STORE, _VERSION_2]

@@ -11,7 +11,11 @@ from .checksums import (
     usage_checksum,
     with_checksums,
 )
-from .queries import MAIL, QUESTION, RECORD, RUN, SNAPSHOT, STARTED, at_most
+from .fairness import Label
+from .filters import Terms
+from .labels import NO_LABELS, Labels, checked_labels, decode_labels, encode_labels, has_labels, labels_for
+from .outbox import NoticeKind, NoticeRow
+from .queries import LABELS_OF_THREAD, LEVELS, MAIL, QUESTION, RECORD, RUN, SNAPSHOT, STARTED, at_most
 from .rows import (
     UNFINISHED,
     Appended,
@@ -36,6 +40,7 @@ from .rows import (
     fenced,
     no_such_run,
 )
+from .schedules import Overlap, ScheduleRow
 from .store import (
     AT,
     ITEM,
@@ -56,21 +61,26 @@ from .store import (
     unpack_text,
     vector_space,
 )
-from .transitions import ADD_RUN, due_after, require_can_open
+from .transitions import ADD_RUN, due_after, require_can_open, require_labels
+from .triggers import TRIGGERS, Trigger
 
 __all__ = [
     "ADD_RUN",
     "AT",
     "ITEM",
+    "LABELS_OF_THREAD",
+    "LEVELS",
     "LIVE",
     "LIVE_IN_RANGE",
     "MAIL",
+    "NO_LABELS",
     "POST_RECORD",
     "QUESTION",
     "RECORD",
     "RUN",
     "SNAPSHOT",
     "STARTED",
+    "TRIGGERS",
     "UNFINISHED",
     "Address",
     "Appended",
@@ -80,29 +90,42 @@ __all__ = [
     "Deletion",
     "Holds",
     "ItemRow",
+    "Label",
+    "Labels",
     "Listener",
     "Mail",
+    "NoticeKind",
+    "NoticeRow",
     "Opening",
+    "Overlap",
     "QuestionRow",
     "Ranking",
     "RecordRow",
     "Release",
     "Returned",
     "RunRow",
+    "ScheduleRow",
     "Snapshot",
     "Sql",
     "Status",
     "StoreBackend",
     "StoreWriter",
     "Stored",
+    "Terms",
     "Tree",
+    "Trigger",
     "Vector",
     "at_most",
     "busy",
+    "checked_labels",
     "checksum",
+    "decode_labels",
     "due_after",
+    "encode_labels",
     "fenced",
+    "has_labels",
     "identity_checksum",
+    "labels_for",
     "mail_checksum",
     "mail_is_intact",
     "no_such_run",
@@ -110,6 +133,7 @@ __all__ = [
     "pack_text",
     "question_checksum",
     "require_can_open",
+    "require_labels",
     "require_listener",
     "require_space",
     "signal_is_intact",

@@ -6,14 +6,16 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
+from .fairness import Fairness
+from .outbox import Outbox
 from .rows import Batch
+from .schedules import Schedules
 from .store import StoreBackend
-from .transitions import Transitions
 
 T = TypeVar("T")
 
 
-class Backend(Transitions):
+class Backend(Fairness, Outbox, Schedules):
     """Methods may be called from any thread, and block unless they say otherwise. A fault is a `StorageError`.
 
     Records and values are opaque bytes, and times come from the caller. The defaults suit SQLite, where a file lock

@@ -7,7 +7,7 @@ from ..errors import CorruptJournal
 from .rows import ListenerRow, Mail, QuestionRow, RunRow, Signal, checksum
 
 
-def _checksum_at(payload: bytes, *place: object) -> bytes:
+def checksum_at(payload: bytes, *place: object) -> bytes:
     return checksum("".join(f"{part}\0" for part in place).encode(errors="surrogatepass"), payload)
 
 
@@ -17,7 +17,8 @@ def with_checksums(run: RunRow) -> RunRow:
 
 
 def identity_checksum(run: RunRow) -> bytes:
-    return _checksum_at(b"", run.id, run.thread, run.graph, run.root_id, run.parent_id, run.address)
+    labels = () if run.labels is None else (run.labels,)
+    return checksum_at(b"", run.id, run.thread, run.graph, run.root_id, run.parent_id, run.address, *labels)
 
 
 def usage_checksum(run_id: str, usage: str) -> bytes:
@@ -27,22 +28,22 @@ def usage_checksum(run_id: str, usage: str) -> bytes:
 
 def mail_checksum(run_id: str, address: str, kind: str, payload: bytes) -> bytes:
     """Stored with each piece of mail."""
-    return _checksum_at(payload, run_id, address, kind)
+    return checksum_at(payload, run_id, address, kind)
 
 
 def signal_checksum(thread: str, name: str, payload: bytes) -> bytes:
     """Stored with a signal that is kept for later."""
-    return _checksum_at(payload, thread, name)
+    return checksum_at(payload, thread, name)
 
 
 def listener_checksum(run_id: str, address: str, thread: str, name: str) -> bytes:
     """Stored with a listener, once for each thread that it listens on."""
-    return _checksum_at(b"", run_id, address, thread, name)
+    return checksum_at(b"", run_id, address, thread, name)
 
 
 def question_checksum(question: QuestionRow) -> bytes:
     deadline = () if question.expires_at is None else (question.expires_at,)
-    return _checksum_at(question.body or b"", question.id, question.run_id, question.address, *deadline)
+    return checksum_at(question.body or b"", question.id, question.run_id, question.address, *deadline)
 
 
 def mail_is_intact(run_id: str, mail: Mail) -> bool:

@@ -5,13 +5,15 @@ The SQL is SQLite's. PostgreSQL's connection translates its placeholders and its
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
-from .rows import Deletion, ListenerRow, Mail, QuestionRow, RecordRow, RunRow, Signal, Snapshot, Status, Stored, Tree
+from .labels import Labels, has_labels
+from .rows import Deletion, ListenerRow, Mail, QuestionRow, RecordRow, RunRow, Signal, Snapshot, Stored, Tree
 
 RUN = ", ".join(f"runs.{name}" for name in RunRow._fields)
 # Damage can turn a blob into text. It is read as bytes again, so that the checksum reports the damage.
-QUESTION = ", ".join("CAST(body AS BLOB)" if name == "body" else f"questions.{name}" for name in QuestionRow._fields)
+_READ_AS = {"body": "CAST(body AS BLOB)", "terms": "NULL"}
+QUESTION = ", ".join(_READ_AS.get(name, f"questions.{name}") for name in QuestionRow._fields)
 SIGNAL = "n, thread, name, CAST(payload AS BLOB), CAST(checksum AS BLOB)"
 LISTENER = ", ".join(ListenerRow._fields)
 RECORD = "records.id, runs.id, seq, at, CAST(body AS BLOB), CAST(records.digest AS BLOB)"
@@ -19,6 +21,16 @@ SNAPSHOT = "seq, CAST(digest AS BLOB), CAST(body AS BLOB), CAST(checksum AS BLOB
 MAIL = "id, address, kind, CAST(payload AS BLOB), CAST(checksum AS BLOB)"
 # Either column is enough. Otherwise damage to one would hide the run, and its thread would go on from the run before.
 STARTED = "(head != 0 OR length(digest) > 0)"
+LABELS_OF_THREAD = """SELECT coalesce(labels, '{{}}') FROM (
+    SELECT labels FROM (SELECT labels FROM runs WHERE thread = {0} LIMIT 1) AS of_run
+    UNION ALL SELECT labels FROM (SELECT labels FROM signals WHERE thread = {0} LIMIT 1) AS of_signal
+) AS either ORDER BY labels IS NULL LIMIT 1"""
+# The priorities that root runs have, highest first. The queue is read at each, so that no timer is ever passed over.
+LEVELS = """WITH RECURSIVE levels (level) AS (
+    SELECT max(priority) FROM runs INDEXED BY runs_by_due WHERE due IS NOT NULL
+    UNION ALL SELECT (SELECT max(priority) FROM runs INDEXED BY runs_by_due WHERE due IS NOT NULL AND priority < level)
+    FROM levels WHERE level IS NOT NULL
+)"""
 
 
 def at_most(limit: int | None) -> int:
@@ -34,33 +46,15 @@ class Queries(ABC):
     def last_started(self, thread: str) -> RunRow | None:
         return next(iter(self._runs(f"WHERE thread = ? AND {STARTED} ORDER BY n DESC LIMIT 1", thread)), None)
 
-    def runs(
-        self,
-        *,
-        statuses: Collection[Status] = (),
-        thread: str | None = None,
-        graph: str | None = None,
-        roots_only: bool = False,
-        before: str | None = None,
-        limit: int | None = None,
-    ) -> list[RunRow]:
-        """Newest first, starting after the run `before`."""
-        if before is not None and not (statuses or thread or graph or roots_only):
-            self._wait_for_writers("runs")  # history pages back to the newest run it knows, and never looks there again
-        where, values = ["parent_id IS NULL" if roots_only else "true"], list[Any]()
-        if graph is not None:
-            where.append(f"{'' if thread is None else '+'}graph = ?")
-            values.append(graph)
-            statuses = statuses or get_args(Status)  # so that SQLite reads only the newest few of each from the index
-        if statuses:
-            # The plus keeps SQLite from choosing this index over the thread's.
-            where.append(f"{'' if thread is None else '+'}status IN ({', '.join('?' * len(statuses))})")
-            values += statuses
-        for clause, value in (("thread = ?", thread), ("n < (SELECT n FROM runs WHERE id = ?)", before)):
-            if value is not None:
-                where.append(clause)
-                values.append(value)
-        return self._runs(f"WHERE {' AND '.join(where)} ORDER BY n DESC LIMIT ?", *values, at_most(limit))
+    def labels_of(self, thread: str) -> str | None:
+        """The labels that a thread's first run or signal gave it. None if it has had neither."""
+        rows = self._rows(LABELS_OF_THREAD.format("?1"), thread)
+        return rows[0][0] if rows else None
+
+    def signalled_threads(self, labels: Labels) -> list[str]:
+        """Those that have all of these labels and a kept signal. The others are found by their runs."""
+        rows = self._rows("SELECT DISTINCT thread, labels FROM signals WHERE labels IS NOT NULL")
+        return [thread for thread, stored in rows if has_labels(stored, labels)]
 
     def threads(self, after: str, limit: int) -> list[str]:
         """Thread names in order, starting after this one."""
@@ -70,16 +64,6 @@ class Queries(ABC):
     def question(self, question_id: str) -> QuestionRow | None:
         rows = self._rows(f"SELECT {QUESTION} FROM questions WHERE id = ?", question_id)
         return QuestionRow._make(rows[0]) if rows else None
-
-    def questions(self, *, now: float = 0, before: str | None = None, limit: int | None = None) -> list[QuestionRow]:
-        """Open questions that have not expired by `now`, newest first, starting after the question `before`."""
-        older, values = ("", []) if before is None else ("AND n < (SELECT n FROM questions WHERE id = ?)", [before])
-        rows = self._rows(
-            f"SELECT {QUESTION} FROM questions INDEXED BY questions_open WHERE status = 'open' {older}"
-            " AND (expires_at IS NULL OR expires_at > ?) ORDER BY n DESC LIMIT ?",
-            *(*values, float(now), at_most(limit)),
-        )
-        return [QuestionRow._make(row) for row in rows]
 
     def mail(self, run_id: str) -> list[Mail]:
         return [Mail._make(row) for row in self._rows(f"SELECT {MAIL} FROM mail WHERE run_id = ? ORDER BY id", run_id)]
@@ -189,12 +173,18 @@ class Queries(ABC):
         *,
         graphs: Mapping[str, int] | None = None,
         skip: Collection[str] = (),
+        among: Sequence[str] | None = None,
         limit: int | None = None,
     ) -> list[RunRow]:
-        """Root runs that can go on and have no living owner, longest overdue first.
+        """Root runs that can go on and have no living owner: highest priority first, and then longest overdue.
 
-        `graphs` has the names to look for, each with the highest version to accept. `skip` has ids to leave out.
+        `graphs` has the names to look for, each with the highest version to accept. `skip` has ids to leave out,
+        and `among` the only ids to look at.
         """
+
+    @abstractmethod
+    def _can_go_on(self, now: float, graphs: Mapping[str, int] | None, skip: Collection[str]) -> tuple[str, list[Any]]:
+        """The condition of `due` for a row of `runs`, with its values. They are ?1 to ?4, and ?1 is `now`."""
 
     @abstractmethod
     def _rows(self, sql: str, *values: Any) -> list[Any]: ...

@@ -38,13 +38,15 @@ class RunRow(NamedTuple):
     head: int = 0
     digest: bytes = b""
     usage: str = "{}"
-    wake_at: float | None = None
+    wake_at: float | None = None  # for a queued run, the time before which it does not start
     error: str | None = None
     checksum: bytes = b""  # these two are the backend's to fill in, by `with_checksums`
     usage_checksum: bytes = b""
     holds: Holds | None = None
     restored: int = 0  # 1 in a backup's copy of a root run that could still go on in the original
     stamp: str | None = None  # of the object that it was started with, unless that was one of the Runtime's graphs
+    labels: str | None = None  # its thread's
+    priority: int = 0
 
 
 class QuestionRow(NamedTuple):
@@ -60,6 +62,7 @@ class QuestionRow(NamedTuple):
     answered_by: str | None = None
     checksum: bytes = b""
     expires_at: float | None = None  # from then on it is in no list of open questions, and takes no answer
+    terms: str | None = None  # what it is found by, as the keys of a JSON object. They are not read back.
 
     def has_expired(self, now: float) -> bool:
         return isinstance(self.expires_at, int | float) and self.expires_at <= now

@@ -20,7 +20,9 @@ from .checksums import (
     signal_is_intact,
     with_checksums,
 )
-from .queries import LISTENER, SIGNAL, Queries
+from .filters import Filters
+from .labels import NO_LABELS, labels_for
+from .queries import LISTENER, SIGNAL
 from .rows import (
     CANCELLED,
     UNFINISHED,
@@ -43,10 +45,17 @@ ADD_RUN = f"INSERT INTO runs ({', '.join(RunRow._fields)}, due) VALUES ({'?, ' *
 _ADD_MAIL = "INSERT INTO mail (run_id, address, kind, payload, checksum) SELECT ?1, ?2, ?3, ?4, ?5"
 _UNFINISHED = "INDEXED BY runs_unfinished WHERE thread = ? AND status IN ('pending', 'running', 'waiting')"
 _ADD_DELETION = "INSERT INTO deletions SELECT (SELECT coalesce(max(n), 0) + 1 FROM deletions),"
-_DELETERS = ""  # no thread has this name. Deleters take turns at its lock, so `deletions` is in order of commit.
+# No thread has this name. Its lock orders deletions, changes of schedules, and claims that are subject to a cap.
+FLEET_LOCK = ""
 _AFTER_FAILURE = 2  # as a signal's `returned`, where 1 is for any other return
 _IS_HELD = "EXISTS (SELECT 1 FROM runs INDEXED BY runs_holding WHERE thread = ? AND holds IS NOT NULL)"
 _OF_RUN = "run = (SELECT n FROM runs WHERE id = ?)"
+
+
+def require_labels(run: RunRow, existing: str | None) -> None:
+    """The thread may have got its labels since the caller looked. It then looks again, and explains."""
+    if existing is not None and existing != (run.labels or NO_LABELS):
+        raise ThreadMoved
 
 
 def require_can_open(run: RunRow, unfinished: RunRow | None, last: RunRow | None, follows: RunRow | None) -> None:
@@ -65,10 +74,12 @@ def _are_siblings_in_task(run: RunRow, other: RunRow) -> bool:
 
 def due_after(release: Release, now: float, *, has_mail: bool) -> float | None:
     """When a released root run is next due. None if only an outside event can make it so."""
-    return {"pending": now, "running": 0, "waiting": now if has_mail else release.wake_at}.get(release.status)
+    return {"pending": release.wake_at or now, "running": 0, "waiting": now if has_mail else release.wake_at}.get(
+        release.status
+    )
 
 
-class Transitions(Queries):
+class Transitions(Filters):
     """Each transition is called inside `Backend.transact`, and many share one transaction.
 
     So a transition that refuses (with any `PerdureError` but `StorageError`) must do so before it writes anything.
@@ -77,10 +88,12 @@ class Transitions(Queries):
     def enqueue(self, run: RunRow, request: bytes) -> None:
         """Add a pending run, unless one has its id already. `request` becomes its first mail."""
         self._lock([run.thread])
+        if run.thread != run.id:
+            require_labels(run, self.labels_of(run.thread))
         self._execute(
             f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED})"
             f" AND NOT {_IS_HELD} THEN ? END) ON CONFLICT (id) DO NOTHING",
-            *(*with_checksums(run), run.thread, run.thread, run.created_at),
+            *(*with_checksums(run), run.thread, run.thread, run.wake_at or run.created_at),
         )
         if run.address:  # it has a key, whose last run may have been deleted since this id was chosen
             self._execute(
@@ -109,10 +122,16 @@ class Transitions(Queries):
         return self._claim(run, owner)
 
     def claim_due(
-        self, owner: str, now: float, graphs: Mapping[str, int], skip: Collection[str], limit: int
+        self,
+        owner: str,
+        now: float,
+        graphs: Mapping[str, int],
+        skip: Collection[str],
+        limit: int,
+        among: Sequence[str] | None = None,
     ) -> list[Claimed]:
         """Own some of the runs that `due` would return. Those that another worker is claiming are passed over."""
-        due = self.due(now, graphs=graphs, skip=skip, limit=limit)
+        due = self.due(now, graphs=graphs, skip=skip, among=among, limit=limit)
         return [claimed for run in due if (claimed := self._claim(run, owner))]
 
     @abstractmethod
@@ -127,7 +146,7 @@ class Transitions(Queries):
     def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
         """Leave mail that settles a call, withdrawing its question, and wake the run and its ancestors."""
         self._lock(runs=[run_id])
-        self._stop_waiting(run_id, address)
+        self._stop_waiting(run_id, now, address)
         run = self.run(run_id)
         while run and run.status != "completed":
             self._execute(_ADD_MAIL, run.id, address, kind, payload, mail_checksum(run.id, address, kind, payload))
@@ -151,13 +170,19 @@ class Transitions(Queries):
             self.post(run_id, address, "answer", payload, now)
         return bool(closed)
 
-    def signal(self, thread: str, name: str, payload: bytes, now: float) -> str | None:
+    def signal(self, thread: str, name: str, payload: bytes, now: float, labels: str | None = None) -> str | None:
         """Post a value to the call that has listened longest and return its run's id, or keep it for the next.
 
         A call only borrows its signal until a batch says that it is `spent`. If the run is cancelled or followed by
         another before that, the signal is returned, unless this is the second failed run to have read it.
         """
-        return self._add_signal(thread, name, payload, now, returned=0)
+        self._lock([thread])
+        labels = labels_for(thread, labels, self.labels_of(thread))
+        return self._add_signal(thread, name, payload, now, returned=0, labels=labels)
+
+    def index_question(self, question_id: str, terms: str) -> None:
+        """Give terms to a question that format 1 stored."""
+        self._execute("UPDATE questions SET terms = ? WHERE id = ?", terms, question_id)
 
     def hold_thread(self, run_id: str) -> None:
         """Make a failed run hold its thread for an unknown outcome, unless another has started since.
@@ -188,6 +213,8 @@ class Transitions(Queries):
 
     def confirm_restore(self, run_id: str | None) -> int:
         """Clear `restored` on a run, or on all, and count them."""
+        if run_id is None:
+            self._execute("UPDATE schedules SET restored = 0 WHERE restored = 1")
         where, values = ("", ()) if run_id is None else (" AND id = ?", (run_id,))
         return len(self._rows(f"UPDATE runs SET restored = 0 WHERE restored = 1{where} RETURNING 1", *values))
 
@@ -209,7 +236,7 @@ class Transitions(Queries):
         If they have a record past the offset `up_to`, remove nothing and return None.
         """
         threads, included, runs, kept_children = [thread], {thread}, list[RunRow](), list[RunRow]()
-        self._lock([_DELETERS])
+        self._lock([FLEET_LOCK])
         for name in threads:
             self._lock([name])
             members = self.runs(thread=name)
@@ -238,7 +265,7 @@ class Transitions(Queries):
             return None
         for run in runs:
             self._delete_records(_OF_RUN, run.id)
-            for table in ("questions", "mail", "listeners"):
+            for table in ("questions", "mail", "listeners", "notices"):
                 self._execute(f"DELETE FROM {table} WHERE run_id = ?", run.id)
             self._execute(
                 f"{_ADD_DELETION} id, parent_id, graph, created_at, head, usage FROM runs WHERE id = ?", run.id
@@ -284,7 +311,8 @@ class Transitions(Queries):
             self._execute("DELETE FROM mail WHERE run_id = ?", run_id)
         if release.status not in UNFINISHED:
             self._execute(
-                f"UPDATE runs SET due = created_at WHERE n = (SELECT n FROM runs {_UNFINISHED} ORDER BY n LIMIT 1)"
+                f"UPDATE runs SET due = coalesce(wake_at, created_at)"
+                f" WHERE n = (SELECT n FROM runs {_UNFINISHED} ORDER BY n LIMIT 1)"
                 f" AND +status = 'pending' AND NOT {_IS_HELD}",
                 *(thread, thread),
             )
@@ -322,14 +350,15 @@ class Transitions(Queries):
             )
         return False
 
-    def _stop_waiting(self, run_id: str, address: str | None = None) -> None:
+    def _stop_waiting(self, run_id: str, now: float, address: str | None = None) -> None:
         where = "run_id = ?" if address is None else "run_id = ? AND address = ?"
         values = (run_id,) if address is None else (run_id, address)
         self._execute(f"UPDATE questions SET status = 'withdrawn' WHERE {where} AND +status = 'open'", *values)
         self._execute(f"DELETE FROM listeners WHERE {where}", *values)
+        self._execute(f"DELETE FROM notices WHERE {where} AND kind = 'expired' AND at > ?", *values, float(now))
 
     def _abandon(self, run_id: str, address: str, now: float) -> None:
-        self._stop_waiting(run_id, address)
+        self._stop_waiting(run_id, now, address)
         for child in self._runs("WHERE parent_id = ? AND address = ?", run_id, address):
             self._cancel_tree(child.id, now, with_root=child.status in UNFINISHED)
 
@@ -343,7 +372,7 @@ class Transitions(Queries):
         members = self.tree(run_id).runs
         self._lock([run.thread for run in members])
         for run in reversed(members):
-            self._stop_waiting(run.id)
+            self._stop_waiting(run.id, now)
             if not (with_root if run.id == run_id else run.status in UNFINISHED):
                 if run.holds:
                     self._release(run.id, Release("failed", error=run.error), now, has_mail=False)
@@ -380,12 +409,14 @@ class Transitions(Queries):
             self._lock(runs=[locked := listener.run_id])
         return None, None
 
-    def _add_signal(self, thread: str, name: str, payload: bytes, now: float, *, returned: int) -> str | None:
+    def _add_signal(
+        self, thread: str, name: str, payload: bytes, now: float, *, returned: int, labels: str | None = None
+    ) -> str | None:
         taker = self._deliver_signal(thread, name, payload, now)
         self._execute(
-            "INSERT INTO signals (thread, name, payload, checksum, returned, run_id, address)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?)",
-            *(thread, name, payload, signal_checksum(thread, name, payload), returned, *taker),
+            "INSERT INTO signals (thread, name, payload, checksum, returned, run_id, address, labels)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            *(thread, name, payload, signal_checksum(thread, name, payload), returned, *taker, labels),
         )
         return taker[0]
 

@@ -13,7 +13,7 @@ failures     what a failure means for the next try
 from .attempt import Attempt
 from .awaiting import must_await
 from .context import BaseContext, BaseSyncContext
-from .host import UNOBSERVED, LateReport, Observation
+from .host import UNOBSERVED, LateReport, Observation, Process
 from .loop_hooks import LoopHooks
 from .step_info import StepInfo, current_step
 from .steps import Options, Recover
@@ -30,6 +30,7 @@ __all__ = [
     "NodeStoreCalls",
     "Observation",
     "Options",
+    "Process",
     "Recover",
     "StepInfo",
     "current_step",

@@ -80,7 +80,7 @@ class Attempt:
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
-        return Fingerprints(self.process.deps, self._argument)
+        return Fingerprints(self.host.deps, self._argument)
 
     @cached_property
     def captures(self) -> CaptureReader:

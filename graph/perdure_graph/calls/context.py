@@ -7,6 +7,7 @@ from typing import Any, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
 from uuid import UUID, uuid4
 
 from perdure_checkpoint.codec import encode_any
+from perdure_checkpoint.storage import decode_labels
 from perdure_checkpoint.system import blocking, call_soon, running_loop
 
 from ..current import INSIDE_STEP
@@ -58,8 +59,24 @@ class _RunProperties:
 
     @property
     def deps(self) -> Any:
-        """What the Runtime was given as `deps`. It is never stored."""
-        return self._attempt.process.deps
+        """The Runtime's `deps`, or what its `deps_for` gave for this tree. It is never stored."""
+        return self._attempt.host.deps
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The thread's labels, which say whom the run is for."""
+        return decode_labels(self._attempt.host.row.labels)
+
+    @property
+    def context(self) -> Any:
+        """What the root run was given as `context`. It is read-only."""
+        return self._attempt.host.given_context
+
+    @property
+    def scheduled_at(self) -> datetime | None:
+        """The time of the tick, if a schedule started the root run."""
+        tick = self._attempt.host.progress.scheduled_at
+        return None if tick is None else datetime.fromtimestamp(tick, UTC)
 
 
 class BaseContext(_RunProperties):

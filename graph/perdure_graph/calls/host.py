@@ -36,8 +36,6 @@ class Process(Protocol):
     loop: asyncio.AbstractEventLoop
     threads: Threads
     clock: Callable[[], float]
-    deps: Any
-    secrets: Secrets
     key_readers: set[str]  # the names of idempotent steps that have read their keys on the event loop
     make_context: "Callable[[Attempt, bool], Any]"  # gives a node's `ctx`, which with True is the blocking one
     wrap_step: Callable[[Any, Any, bool], Any] | None  # set by the crash matrix, for each step that is about to start
@@ -109,6 +107,17 @@ class Host(Protocol):
 
     @property
     def process(self) -> Process: ...
+
+    @property
+    def deps(self) -> Any: ...
+
+    @property
+    def secrets(self) -> Secrets:
+        """Those of `deps`."""
+
+    @property
+    def given_context(self) -> Any:
+        """What its root run was given as `context`, read-only."""
 
     @property
     def mailbox(self) -> Mailbox: ...

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from perdure_checkpoint.codec import Codec, Json, bounded, dumps, showable, to_plain_json, with_lists
 from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.storage import decode_labels
 from perdure_checkpoint.system import escape_surrogates
 
 from ..errors import GraphError, check_name, explain, summary
@@ -53,7 +54,7 @@ async def approve(
     # To show an iterator would use it up.
     arguments = with_lists(bounded(dict(arguments), f"the arguments of {tool!r}", only_iterators=True))
     subject = [tool, _shown(tool, arguments)]
-    shown = active.attempt.process.secrets.scrubbed(subject[1], only_credentials=True)
+    shown = active.attempt.host.secrets.scrubbed(subject[1], only_credentials=True)
     form = dict(schema or {"type": "object"}) if check else schema_for(arguments, shown, schema)
     listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
     body = {
@@ -178,7 +179,7 @@ class _Question:
         open_question(self._attempt, self._key, self._body | ({} if until is None else {"expires_at": until}), rejected)
 
     def _checksum(self) -> int:
-        secrets = self._attempt.process.secrets
+        secrets = self._attempt.host.secrets
         return prompt_checksum(secrets.scrubbed(self._body["prompt"], only_credentials=True))
 
     def _warn(self) -> None:
@@ -197,8 +198,10 @@ def open_question(attempt: Attempt, key: str, body: dict[str, Json], rejected: s
     if rejected:
         body = body | {"rejected": rejected}
     # Whoever approves must see what it is about, even if that came from `deps`.
-    secrets, words = attempt.process.secrets, {name: body[name] for name in ("prompt", "arguments") if name in body}
+    secrets, words = attempt.host.secrets, {name: body[name] for name in ("prompt", "arguments") if name in body}
     body = body | secrets.scrubbed(words, attempt.task, only_credentials=body["kind"] != "unknown_outcome")
+    if labels := attempt.host.row.labels:
+        body["labels"] = decode_labels(labels)
     attempt.record_before_effect(key, records.Ask(id=question_id, number=number, question=body))
 
 

@@ -364,7 +364,7 @@ class Step:
 
     def _describe(self, error: Exception) -> Json:
         repeatable = self._options.idempotent or covers(self._options.retry, error)
-        return describe(self._codec, error, self._attempt.task, self._process.secrets) | {"repeatable": repeatable}
+        return describe(self._codec, error, self._attempt.task, self._attempt.host.secrets) | {"repeatable": repeatable}
 
     def _timeout(self) -> TimeoutError:
         return TimeoutError(f"Step {self._name!r} took longer than its timeout of {self._options.timeout} seconds.")
@@ -435,7 +435,7 @@ class Step:
         return self._question(still_stands(f"Step {self._name!r}", cleanup), {})
 
     def _question(self, prompt: str, schema: Json) -> Json:
-        shown = self._process.secrets.scrubbed({"arguments": self._shown_arguments()}, self._attempt.task)
+        shown = self._attempt.host.secrets.scrubbed({"arguments": self._shown_arguments()}, self._attempt.task)
         return {
             "kind": "unknown_outcome",
             "prompt": prompt,
@@ -452,7 +452,7 @@ class Step:
         except (TypeError, ValueError):
             named = {str(index): value for index, value in enumerate(self._args)}
         shown: dict[str, Any] = {}
-        secrets = self._process.secrets
+        secrets = self._attempt.host.secrets
         for name, value in (getattr(self._fn, "keywords", {}) | named).items():
             with suppress(ValueError):  # which leaves out live objects
                 if isinstance(value, bytes) and secrets.scrubbed(text := value.decode("latin-1")) != text:

@@ -185,6 +185,6 @@ def _fail(attempt: Attempt, node: Node, error: BaseException) -> None:
         error.add_note(f"in node {node.name!r} of run {host.row.id}")
         host.fail(error, task, fatal)
     else:
-        attempt.process.secrets.notice(error)
+        host.secrets.notice(error)
         host.record(records.Fail(scrubbed(summary(error), task), task.id, node.name, fatal, until))
         host.flush()

@@ -3,7 +3,7 @@
 from .builder import Graph
 from .langgraph_hints import OF_THE_PACKAGE
 from .nesting import NodeFunction, Update, into, writing
-from .plan import Node, Plan, choices, is_async, unwrapped
+from .plan import Node, Plan, choices, is_async, takes, unwrapped
 from .retry import Retry, covers, retry_at
 from .routing import END, START, Command, Send
 from .shape import Shape, load_networkx, networkx_is_loaded
@@ -28,6 +28,7 @@ __all__ = [
     "load_networkx",
     "networkx_is_loaded",
     "retry_at",
+    "takes",
     "unwrapped",
     "writing",
 ]

@@ -7,6 +7,7 @@ loading      reads a stored journal; `upgrades` fits it to the present code, and
 
 from .catalog import Catalog, plan_of
 from .children import copy_of_child
+from .deps import DepsFor, RunInfo
 from .engine import OWN_THREAD, Engine, new_id
 from .execution import Execution, Watch
 from .inputs import fork_record, queued_input, queued_record
@@ -25,18 +26,21 @@ from .loading import (
     status_after,
 )
 from .networkx_view import task_graph
-from .ownership import POLL_SECONDS
+from .ownership import POLL_SECONDS, Capped
 from .unsettled import unknown_outcomes
 from .upgrades import fit
 
 __all__ = [
     "OWN_THREAD",
     "POLL_SECONDS",
+    "Capped",
     "Catalog",
+    "DepsFor",
     "Engine",
     "Execution",
     "Follower",
     "Loaded",
+    "RunInfo",
     "StateAt",
     "Watch",
     "as_record",

@@ -8,8 +8,8 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from perdure_checkpoint.codec import Codec
-from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
+from perdure_checkpoint.codec import Codec, Json, find_unknown
+from perdure_checkpoint.errors import CorruptJournal, InvalidInput, NotFound, did_you_mean
 from perdure_checkpoint.journal import is_time, require_question, require_row
 from perdure_checkpoint.storage import Backend, RunRow, Tree, no_such_run
 
@@ -18,7 +18,7 @@ from ..errors import GraphError, IncompatibleGraph
 from ..progress import Progress, task_at
 from ..runs import LateOutcome, Limits, Run, StepInDoubt
 from .bindings import are_equal, stamp_of
-from .loading import StateAt, load, merged_values
+from .loading import StateAt, load, merged_values, read_request
 from .unsettled import late_outcomes, unknown_outcomes
 from .upgrades import fit
 
@@ -156,10 +156,21 @@ class Catalog:
         return plan.codec(self._types) if plan else self._codec_without_graph
 
     def shared_codec(self) -> Codec:
-        """For the KV store: the registered types, and those of every registered graph's state."""
+        """For the KV store and contexts: the registered types, and those of every registered graph's state."""
         if self._shared is None:
             self._shared = Codec([*self._types, *(graph.State for graph in list(self.graphs.values()))])
         return self._shared
+
+    def stored_context(self, context: Any) -> Json:
+        return None if context is None else self.shared_codec().encode(context, "context")
+
+    def context_for_nodes(self, row: RunRow, stored: Json) -> Any:
+        if unknown := find_unknown(context := self.shared_codec().decode(stored, frozen=True)):
+            raise IncompatibleGraph(
+                f"Run {row.id} cannot go on here: in its context, {unknown.why}. Give the Runtime a class that fits "
+                "in types=[...]."
+            )
+        return context
 
     def row(self, run_id: str) -> RunRow:
         with self._reading() as backend:
@@ -244,14 +255,15 @@ class Catalog:
     def _contents(self, row: RunRow, plan: Plan | None = None) -> StateAt:
         plan = plan or self.find_for(row)
         with self._reading() as backend:
-            loaded = load(backend, row.id, self.codec(plan)) if row.head else None
+            if not row.head:
+                return StateAt(None, self._codec_without_graph, None, context=_queued_context(backend, row.id))
+            loaded = load(backend, row.id, self.codec(plan))
         return self._state_of(loaded.progress, plan) if loaded else StateAt(None, self._codec_without_graph, None)
 
     def _state_of(self, progress: Progress, plan: Plan | None) -> StateAt:
         values, limits = merged_values(progress, plan), Limits(**progress.limits)
-        return StateAt(
-            values, progress.codec, plan, progress.shape.output, limits, progress.failure_types, progress.traceback
-        )
+        about = limits, progress.failure_types, progress.traceback, progress.context
+        return StateAt(values, progress.codec, plan, progress.shape.output, *about)
 
 
 class _RunLookups(NamedTuple):
@@ -276,10 +288,24 @@ class _RunLookups(NamedTuple):
             last = backend.last_started(self.rows[0].thread)
         return last.id if last and last.holds else None
 
+    def context(self, stored: Json) -> Any:
+        return self.codec().decode_plainly(stored)
+
+
+def _queued_context(backend: Backend, run_id: str) -> Json:
+    """The run may have started or been deleted since it was listed."""
+    mail, row = backend.mail(run_id), backend.run(run_id)
+    with suppress(CorruptJournal):  # which is for its start and for `verify` to report
+        if row and mail and mail[0].kind == "request":
+            return read_request(row, mail).context
+        if row and row.head and (loaded := load(backend, run_id, Codec())):
+            return loaded.progress.context
+    return None
+
 
 def _with_readable_fields(row: RunRow) -> RunRow:
     created_at = row.created_at if is_time(row.created_at) else 0
-    return row._replace(usage="{}", created_at=created_at, updated_at=created_at, wake_at=None)
+    return row._replace(usage="{}", labels=None, created_at=created_at, updated_at=created_at, wake_at=None)
 
 
 def _graphs_within(graph: Graph[Any]) -> list[Graph[Any]]:

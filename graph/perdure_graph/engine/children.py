@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from perdure_checkpoint.codec import Codec, Json
 from perdure_checkpoint.errors import ThreadBusy
 from perdure_checkpoint.journal import Position, Reading
-from perdure_checkpoint.storage import Backend, RunRow, Tree
+from perdure_checkpoint.storage import NO_LABELS, Backend, RunRow, Tree
 
 from ..definition import Graph, Plan
 from ..errors import ChildTaken, LimitExceeded
@@ -38,9 +38,9 @@ class Children:
             row = await self.row(run_id)
             with suppress(ChildTaken):
                 if row is None:
-                    row = engine.row_for(plan, run_id, thread, "running")
+                    row = engine.row_for(plan, run_id, thread, "running", parent.row.labels or NO_LABELS)
                     row = row._replace(root_id=parent.row.root_id, parent_id=parent.row.id, address=address)
-                    return await engine.start(plan, row, given, parent.budget.limits, parent)
+                    return await engine.start(plan, row, given, parent.budget.limits, parent.progress.context, parent)
                 if result := await self._continue(row, plan, resume):
                     return result
 

@@ -22,18 +22,30 @@ from perdure_checkpoint.errors import (
     ThreadMoved,
 )
 from perdure_checkpoint.journal import Committer, Position
-from perdure_checkpoint.storage import Backend, Claimed, Mail, Opening, Release, RunRow, Status, Tree, busy
+from perdure_checkpoint.storage import (
+    NO_LABELS,
+    Backend,
+    Claimed,
+    Mail,
+    Opening,
+    Release,
+    RunRow,
+    Status,
+    Tree,
+    busy,
+    labels_for,
+)
 from perdure_checkpoint.system import Job, Threads
 
 from ..calls import Attempt, LateReport, LoopHooks
 from ..definition import Graph, Plan, load_networkx, networkx_is_loaded
 from ..errors import ChildTaken, Interrupted, check_name, summary
 from ..progress import Progress, Task, records
-from ..redaction import Secrets
 from ..runs import Budget, Limits, Result, Resume, Run, Usage, total_usage
 from .abandoned_threads import AbandonedThreads
 from .catalog import Catalog, plan_of
 from .crashes import Isolation, crash_record
+from .deps import Deps, DepsFor
 from .execution import Execution, Seat, Watch
 from .inputs import input_record, none_as_input, queued_record, request_for, resuming_records
 from .loading import Loaded, RecentThreads, load, read_request
@@ -81,6 +93,7 @@ class Engine:
         catalog: Catalog,
         *,
         deps: Any,
+        deps_for: DepsFor | None = None,
         make_context: Callable[[Attempt, bool], Any],
         on_live_event: Callable[[Execution, Task, Any], None],
         clock: Callable[[], float],
@@ -88,12 +101,12 @@ class Engine:
         max_crashes: int | None,
     ) -> None:
         self.backend, self.threads, self.catalog, self.clock, self.grace = backend, threads, catalog, clock, grace
-        self.deps, self.make_context, self.on_live_event = deps, make_context, on_live_event
+        self.make_context, self.on_live_event = make_context, on_live_event
+        self.deps, self.deps_for = Deps(deps), deps_for
         self.loop = asyncio.get_running_loop()
         self.committer = Committer(backend, owner, clock, own_loop=threading.current_thread().name == OWN_THREAD)
         self.ownership = Ownership[Execution](backend, self.committer, threads, clock)
         self.isolation = Isolation(max_crashes, self.ownership.executions)
-        self.secrets = Secrets(deps)
         self.refused_signals: dict[str | None, str | None] = {}  # why, by their ids, for the senders that wait here
         self.wrap_step: Callable[[Any, Any, bool], Any] | None = None  # while it is set, no retry waits
         self.key_readers: set[str] = set()
@@ -123,26 +136,30 @@ class Engine:
 
     # New runs.
 
-    def row_for(self, plan: Plan, run_id: str, thread: str | None, status: Status) -> RunRow:
+    def row_for(self, plan: Plan, run_id: str, thread: str | None, status: Status, labels: str | None) -> RunRow:
+        """`labels` are those that are asked for. With None, the run takes its thread's."""
         if thread is not None:
             check_name("A thread's name", thread)
         now = self.clock()
-        return RunRow(run_id, thread or run_id, plan.name, plan.shape.signature, run_id, now, now, status)
+        return RunRow(
+            run_id, thread or run_id, plan.name, plan.shape.signature, run_id, now, now, status, labels=labels
+        )
 
     async def start(
-        self, plan: Plan, row: RunRow, given: Any, limits: Limits, parent: Execution | None = None
+        self, plan: Plan, row: RunRow, given: Any, limits: Limits, context: Json, parent: Execution | None = None
     ) -> Result:
         """Create a run and execute it. Its row and its input are one commit, made only if the input is good."""
         with self.ownership.reserving(row.id):
             while True:
-                last, loaded = await self._thread_state(plan, row)
+                labelled, last, loaded = await self._thread_state(plan, row)
                 if given is None and last and not parent:
                     raise none_as_input(last)
                 if last and last.holds == "unknown_outcome" and not parent:
                     raise busy(last)
                 record = input_record(plan, loaded, given, limits, row.thread)
+                record.context, record.scheduled_at = context, parent.progress.scheduled_at if parent else None
                 with suppress(ThreadMoved):
-                    result, has_mail = await self._create(plan, row, last, loaded, record, parent)
+                    result, has_mail = await self._create(plan, labelled, last, loaded, record, parent)
                     break
         return await self._take_late_mail(result) if has_mail else result
 
@@ -156,9 +173,24 @@ class Engine:
                 raise InvalidInput(f"Thread {row.thread!r} exists already. A fork needs a new thread.") from None
         return await self._take_late_mail(result) if has_mail else result
 
-    async def enqueue(self, plan: Plan, row: RunRow, given: Any, limits: Limits) -> None:
-        last, loaded = await self._thread_state(plan, row)
-        row, first_in_line = row._replace(stamp=row.stamp or self.catalog.keep_for_run(plan.graph)), None
+    async def enqueue(self, plan: Plan, row: RunRow, given: Any, limits: Limits, context: Json) -> RunRow:
+        row = row._replace(stamp=row.stamp or self.catalog.keep_for_run(plan.graph))
+        while True:
+            labelled, request = await self._request(plan, row, given, limits)
+            request.context, request.notes = context, self.observer.notes_for_queue() if self.observer else {}
+            with suppress(ThreadMoved):
+                await self.committer.write(self.backend.enqueue, labelled, to_payload(request))
+                return labelled
+
+    async def request_for_new_threads(self, plan: Plan, given: Any, context: Json) -> records.Request:
+        """What a schedule queues each of its runs with. The state's defaults are left for each run to work out."""
+        _, request = await self._request(plan, self.row_for(plan, new_id(), None, "pending", None), given, Limits())
+        request.opening, request.context = None, context
+        return request
+
+    async def _request(self, plan: Plan, row: RunRow, given: Any, limits: Limits) -> tuple[RunRow, records.Request]:
+        row, last, loaded = await self._thread_state(plan, row)
+        first_in_line = None
         if not last and row.thread != row.id:
             queued = await self.threads.run(
                 partial(self.backend.runs, thread=row.thread, statuses=["pending"], limit=1)
@@ -167,9 +199,7 @@ class Engine:
         if given is None and (earlier := last or first_in_line) and earlier.id != row.id:
             raise none_as_input(earlier)
         # Behind a thread's first run there is no state yet to check the input against.
-        request = request_for(plan, None if first_in_line else loaded, given, limits, row.thread)
-        request.notes = self.observer.notes_for_queue() if self.observer else {}
-        await self.committer.write(self.backend.enqueue, row, to_payload(request))
+        return row, request_for(plan, None if first_in_line else loaded, given, limits, row.thread)
 
     @contextmanager
     def awaited_here(self, run_id: str) -> Iterator[None]:
@@ -193,7 +223,7 @@ class Engine:
         row = row._replace(owner=self.ownership.token)
         execution = self._execution(plan, row, loaded, parent, Usage())
         execution.journal.batch.opens = Opening(row, last)
-        execution.record(record)
+        execution.open_with([record])
         try:
             return await self._execute(execution, [])
         except NotFound:
@@ -213,6 +243,8 @@ class Engine:
     ) -> Result | None:
         """Own a stored run and execute it. None if it does not have one of these statuses, or its turn has not come."""
         await self.check(plan := plan or self.catalog.plan_for(row))
+        if self.is_delayed(row):
+            return None
         with self.ownership.reserving(row.id):
             if (claimed := await self.ownership.claim(row.id, statuses)) is None:
                 return None
@@ -220,12 +252,11 @@ class Engine:
         return await self._take_late_mail(result) if has_mail else result
 
     async def execute_claimed(self, claimed: Claimed, seat: Seat) -> Result:
-        """Execute a run that a worker has claimed."""
+        """Execute a run that a worker has claimed. If mail comes as it is let go, it is due, and takes its turn."""
         self._seats[claimed.run.id] = seat
         try:
             with self.ownership.reserving(claimed.run.id):
-                result, has_mail = await self._continue(None, claimed, None, None)
-            return await self._take_late_mail(result) if has_mail else result
+                return (await self._continue(None, claimed, None, None))[0]
         finally:
             del self._seats[claimed.run.id]
 
@@ -241,8 +272,7 @@ class Engine:
             tree = await self.threads.run(self._checked_tree, row) if row.head and not parent else Tree([row], [])
             execution = self._execution(plan, row, loaded, parent, total_usage([each.usage for each in tree.runs]))
             execution.journal.batch.signature = plan.shape.signature
-            for record in opening:
-                execution.record(record)
+            execution.open_with(opening)
         except (Exception, asyncio.CancelledError) as error:
             # A queued input that no longer fits its thread never will. Anything else leaves the run as it was.
             hopeless = isinstance(error, InvalidInput) and not row.head and not resume
@@ -270,10 +300,12 @@ class Engine:
     async def _dequeue(self, plan: Plan, row: RunRow, mail: list[Mail]) -> tuple[Loaded, list[records.Record]]:
         """The thread of a queued run, and the run's first records."""
         request = read_request(row, mail)
-        last, loaded = await self._thread_state(plan, row._replace(status="pending"))
+        _, last, loaded = await self._thread_state(plan, row._replace(status="pending"))
         if last and last.holds:  # which was found only now, and has put this run back in the queue
             raise busy(last)
-        opening: list[records.Record] = [queued_record(plan, loaded, row, request)]
+        first = queued_record(plan, loaded, row, request)
+        first.context, first.scheduled_at = request.context, request.scheduled_at
+        opening: list[records.Record] = [first]
         if request.notes:
             opening.append(records.Notes(request.notes))
         if self._owner_died(row):  # before its first record was on disk, perhaps in its first router
@@ -313,20 +345,30 @@ class Engine:
         timer = row.wake_at is not None and row.wake_at <= self.clock()
         return row.status == "waiting" and (timer or bool(self.backend.mail(row.id)))
 
+    def is_delayed(self, row: RunRow) -> bool:
+        """Whether a queued run's time has yet to come."""
+        return row.status == "pending" and (row.wake_at or 0) > self.clock()
+
     # Loading.
 
-    async def _thread_state(self, plan: Plan, row: RunRow) -> tuple[RunRow | None, Loaded]:
-        """The last run that started on a new run's thread, and what it left."""
-        is_new = row.thread == row.id
-        last = None if is_new else await self._lookups.read(partial(self.backend.last_started, row.thread))
+    async def _thread_state(self, plan: Plan, row: RunRow) -> tuple[RunRow, RunRow | None, Loaded]:
+        """A new run with its thread's labels, the last run that started on that thread, and what it left."""
+
+        def look() -> tuple[RunRow | None, str | None]:
+            last = self.backend.last_started(row.thread)
+            return last, (last.labels or NO_LABELS) if last else self.backend.labels_of(row.thread)
+
+        last, existing = (None, None) if row.thread == row.id else await self._lookups.read(look)
+        if (labels := labels_for(row.thread, row.labels, existing)) != row.labels:
+            row = row._replace(labels=labels)
         if last is None:
-            return None, self._empty(plan, row)
+            return row, None, self._empty(plan, row)
         if await self._lacks_its_hold(last):
             await self.committer.write(self.backend.hold_thread, last.id)
             return await self._thread_state(plan, row)
         if last.status in ("running", "waiting") and row.status != "pending":
             raise busy(last, for_child=row.parent_id is not None)
-        return last, await self._load(plan, last)
+        return row, last, await self._load(plan, last)
 
     async def _lacks_its_hold(self, last: RunRow) -> bool:
         """Format 1, whose root runs have no stamp, did not mark a failed one that holds its thread."""

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from perdure_checkpoint.codec import Json, dumps, name_of
 from perdure_checkpoint.journal import Journal
-from perdure_checkpoint.storage import Holds, Mail, Release, RunRow
+from perdure_checkpoint.storage import Holds, Mail, Release, RunRow, decode_labels
 
 from ..calls import UNOBSERVED, Attempt, Observation, run_task
 from ..definition import Plan
 from ..errors import LimitExceeded, summary
 from ..progress import Activation, Task, capture, fold, next_arrivals, records, task_at
-from ..redaction import SECRETS
+from ..redaction import SECRETS, Secrets
 from ..runs import Budget, Limits, Meter, Usage, total_usage
 from .children import Children
 from .crashes import crash_limit
+from .deps import Deps, DepsOfRun, RunInfo
 from .loading import Loaded
 from .mailbox import WITH_SIDE_EFFECTS, Mailbox
 from .routing import Routing, completion, next_start
@@ -70,18 +71,21 @@ class Execution:
         above = parent.journal if parent else None
         self.journal: Journal = Journal(engine.committer, row.id, loaded.position, self, above)
         self.ended: asyncio.Future[None] = engine.loop.create_future()
-        threads = [row.thread, *(parent.mailbox.threads if parent else ())]
+        lineage = [row, *(parent.mailbox.lineage if parent else ())]
         self.mailbox: Mailbox = Mailbox(
-            self, threads, engine.backend, engine.committer, engine.clock, engine.refused_signals
+            self, lineage, engine.backend, engine.committer, engine.clock, engine.refused_signals
         )
-        self.depth = len(threads)
+        self.depth = len(lineage)
         self.attempts: dict[int, Attempt] = {}
         self.running_children: set[Execution] = set()
         self.stopping = False
         self.restored = bool(row.restored)
         self.cause: BaseException | None = None  # what failed the run
         self.trouble: BaseException | None = None  # what stopped it without failing it
-        context.run(SECRETS.set, engine.secrets)
+        self.given_context: Any = parent.given_context if parent else None
+        self._deps: Deps = parent._deps if parent else engine.deps
+        self._is_changing_deps = False
+        context.run(SECRETS.set, self.secrets)
         self._loop, self._isolation, self._seat = engine.loop, engine.isolation, seat
         self._meter = Meter(total_usage([row.usage]))
         self._watch: Watch | None = None
@@ -102,6 +106,17 @@ class Execution:
         self._halt, self._stop = asyncio.Event(), asyncio.Event()
 
     # What the engine does with it.
+
+    def open_with(self, opening: Sequence[records.Record]) -> None:
+        """Record how this stretch begins. It raises if the code here cannot read the run's context."""
+        for record in opening:
+            self.record(record)
+        engine, row = self.process, self.row
+        if self.progress.context is not None and not self.parent:
+            self.given_context = engine.catalog.context_for_nodes(row, self.progress.context)
+        if engine.deps_for and not self.parent:
+            info = RunInfo(row.id, row.thread, row.graph, decode_labels(row.labels), self.given_context)
+            self._deps = DepsOfRun(engine.deps_for, info, engine)
 
     def begin(self, mail: list[Mail], watch: Watch | None) -> None:
         self._watch = watch
@@ -165,6 +180,14 @@ class Execution:
         return Children(self.process, self)
 
     @property
+    def deps(self) -> Any:
+        return self._deps.value
+
+    @property
+    def secrets(self) -> Secrets:
+        return self._deps.secrets
+
+    @property
     def halted(self) -> bool:
         return self.stopping or self.progress.failure is not None
 
@@ -202,8 +225,8 @@ class Execution:
 
     def fail(self, error: BaseException, task: Task | None = None, fatal: Sequence[str] = ()) -> None:
         self.cause = self.cause or error
-        self.process.secrets.notice(error)
-        words = self.process.secrets.scrubbed({"error": summary(error), "traceback": traceback_of(error)}, task)
+        self.secrets.notice(error)
+        words = self.secrets.scrubbed({"error": summary(error), "traceback": traceback_of(error)}, task)
         record = records.Fail(**words, fatal=list(fatal), types=[name_of(cls) for cls in type(error).__mro__[:-2]])
         if task:
             record.task, record.node = task.id, task.activation.node
@@ -326,6 +349,10 @@ class Execution:
         if self._is_concluded:
             return
         may_start = not self._awaits_isolation and not self._isolation.holds_back(self)
+        if (self._deps.must_open or self._is_changing_deps) and not self.parent:
+            if may_start and self._ready and not self.halted and not self._is_changing_deps:
+                self._spawn_deps_change(partial(self._deps.open, self.context))
+            may_start = False
         while may_start and self._ready and self._slots_taken < self.budget.limits.concurrency and not self.halted:
             try:
                 self.budget.check()
@@ -337,7 +364,9 @@ class Execution:
         if not self._jobs and (self.halted or not self._admitted):
             self._wake_timers()
             can_seek_hold = not (self._has_sought_hold or self._is_cut_short or self.journal.failure)
-            if self.progress.failure and not self._knows_hold and can_seek_hold:
+            if self._deps.must_close and not self.parent and (self.halted or not self._admitted):
+                self._spawn_deps_change(self._deps.close)
+            elif self.progress.failure and not self._knows_hold and can_seek_hold:
                 self._has_sought_hold = True
                 self._spawn(self._work_out_hold())
             elif self.halted or not self._admitted:
@@ -370,6 +399,23 @@ class Execution:
         finally:
             del self._jobs[work]
             self.dispatch()
+
+    def _spawn_deps_change(self, change: Callable[[], Awaitable[None]]) -> None:
+        """`deps_for` is entered once a task is ready, and left before the run is let go, so its errors fail the run."""
+
+        async def work() -> None:
+            try:
+                await change()
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                if self._is_cut_short:
+                    raise
+                error.add_note(f"in deps_for, for run {self.row.id}")
+                self.fail(error)
+            finally:
+                self._is_changing_deps = False
+
+        self._is_changing_deps = True
+        self._spawn(work())
 
     # After a crash, and while it waits to retry.
 
@@ -463,6 +509,8 @@ class Execution:
         if release.status != "running":
             self.record(completed or records.Status(release.status))
         self._is_concluded = True
+        if self._deps.must_close and not self.parent:  # a node has ignored its cancellation
+            self._deps.abandon()
         self.journal.batch.release = release
         self.journal.then(lambda _: self.ended.set_result(None))
         if self._grace_timer:

@@ -180,9 +180,10 @@ class StateAt:
         limits: Limits | None = None,
         failure_types: Sequence[str] = (),
         traceback: str | None = None,
+        context: Json = None,
     ) -> None:
         self._values, self._codec, self._plan, self._output = values, codec, plan, output
-        self.limits, self.failure_types, self.traceback = limits, failure_types, traceback
+        self.limits, self.failure_types, self.traceback, self.context = limits, failure_types, traceback, context
 
     def state(self) -> Any:
         if self._values is None:

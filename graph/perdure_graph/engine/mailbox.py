@@ -22,6 +22,7 @@ from perdure_checkpoint.storage import (
 )
 
 from ..progress import WAIT_FOR, CallState, Progress, Task, address_of, name_in, records
+from ..runs import terms_of
 from .loading import as_record
 
 log = logging.getLogger("perdure")
@@ -50,14 +51,14 @@ class Mailbox:
     def __init__(
         self,
         run: Recipient,
-        threads: list[str],
+        lineage: list[RunRow],
         backend: Backend,
         committer: Committer,
         clock: Callable[[], float],
         refused_signals: dict[str | None, str | None],
     ) -> None:
-        """`threads` are those whose signals the run hears: its own, and then its ancestors'."""
-        self.threads = threads
+        """`lineage` is the run and then its ancestors. It hears the signals of all their threads."""
+        self.lineage, self._threads = lineage, [row.thread for row in lineage]
         self._run, self._id, self._journal = run, run.row.id, run.journal
         self._backend, self._committer, self._clock = backend, committer, clock
         self._owner = committer.owner
@@ -132,9 +133,9 @@ class Mailbox:
                 row = QuestionRow(
                     question_id, self._id, address, to_payload(body), self._clock(), expires_at=body.get("expires_at")
                 )
-                batch.asked.append(row._replace(checksum=question_checksum(row)))
+                batch.asked.append(row._replace(checksum=question_checksum(row), terms=terms_of(body, self.lineage)))
             case records.Wait(until, str(name)):
-                batch.listeners.append(Listener(address, self.threads, name, until))
+                batch.listeners.append(Listener(address, self._threads, name, until))
                 self.check()
             case records.Rejected(why):
                 batch.spent.append(address)
@@ -193,7 +194,7 @@ class Mailbox:
     def _return_signal(self, address: str, value: Json, name: str | None) -> None:
         sent = records.SentSignal.of(value)
         if name := sent.name or name:
-            returned = Returned(sent.thread or self.threads[-1], name, to_payload(value), address)
+            returned = Returned(sent.thread or self._threads[-1], name, to_payload(value), address)
             self._journal.batch.returned.append(returned)
 
 

@@ -1,9 +1,10 @@
 """The runs that this process owns. Under a lease its standing can be in doubt for a while, or be lost for good."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Generic, Protocol, TypeVar
+from functools import partial
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from perdure_checkpoint.errors import PerdureError, StorageError, ThreadBusy
 from perdure_checkpoint.journal import Committer
@@ -14,6 +15,13 @@ from ..errors import Interrupted
 
 POLL_SECONDS = 0.05
 _RUNS_A_POLL = 200
+
+
+class Capped(NamedTuple):
+    """The runs that a worker has chosen, and how many may execute for each value of a label."""
+
+    wanted: Sequence[str]
+    caps: Mapping[str, int]
 
 
 class Owned(Protocol):
@@ -76,16 +84,19 @@ class Ownership(Generic[E]):
 
     @asynccontextmanager
     async def claiming_due(
-        self, graphs: Mapping[str, int], skip: Collection[str], limit: int
+        self, graphs: Mapping[str, int], skip: Collection[str], limit: int, capped: Capped | None = None
     ) -> AsyncIterator[list[Claimed]]:
         """Own some runs that are due. The body starts a task for each, which calls `execute_claimed` at once."""
         async with self._claiming:
             await self.renew()
-            skip = [*{*skip, *self.active}]
+            skip, backend = {*skip, *self.active}, self._backend
+            if capped:
+                wanted = [run_id for run_id in capped.wanted if run_id not in skip]
+                claim = partial(backend.claim_within_caps, self.token, self._clock(), graphs, wanted, capped.caps)
+            else:
+                claim = partial(backend.claim_due, self.token, self._clock(), graphs, list(skip))
             try:
-                yield await self._committer.write(
-                    self._backend.claim_due, self.token, self._clock(), graphs, skip, limit
-                )
+                yield await self._committer.write(claim, limit)
                 await asyncio.sleep(0)
             finally:
                 self._keep_watch()

@@ -87,6 +87,8 @@ class Progress:
         self.codec = codec
         self.shape = _NO_SHAPE
         self.limits: Json = {}
+        self.context: Json = None
+        self.scheduled_at: float | None = None
         self.failure: str | None = None
         self.failure_types: list[str] = []  # the class of the exception, and its bases
         self.traceback: str | None = None
@@ -158,6 +160,7 @@ class Progress:
         if record.shape:
             self.shape = Shape(**record.shape)
         self.limits, self.failure, self.final = record.limits, None, View(self.codec, {})
+        self.context, self.scheduled_at = record.context, record.scheduled_at
         self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
         start = Activation(self.next_id, START, view.alone(record.patch), {START: self.next_id}, (0, 0))
         start.tasks.append(Task(start.id, start, result=start.view))

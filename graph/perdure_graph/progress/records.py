@@ -31,6 +31,8 @@ class Run(_Record):
     shape: Json = None  # of the graph, if that has changed
     carry: Patch | None = None
     drop: list[str] | None = None
+    context: Json = None
+    scheduled_at: float | None = None
 
 
 class Start(_Record):
@@ -328,6 +330,8 @@ class Request(Struct, omit_defaults=True):
     limits: dict[str, Any]
     notes: dict[str, Json] = {}
     opening: Run | None = None  # its first record, if its thread is new
+    context: Json = None
+    scheduled_at: float | None = None
     format: int = 1
 
 

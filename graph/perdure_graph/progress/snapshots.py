@@ -32,6 +32,8 @@ def capture(progress: Progress) -> Json:
         "format": records.FORMAT,
         "shape": progress.shape.to_json(),
         "limits": progress.limits,
+        "context": progress.context,
+        "scheduled_at": progress.scheduled_at,
         "failure": progress.failure,
         "failure_types": progress.failure_types,
         "traceback": progress.traceback,
@@ -59,6 +61,7 @@ def restore(progress: Progress, data: Json) -> None:
     progress.shape = Shape(**data["shape"])
     progress.limits, progress.failure, progress.next_id = data["limits"], data["failure"], data["next"]
     progress.failure_types = data.get("failure_types") or types_in(progress.failure)
+    progress.context, progress.scheduled_at = data.get("context"), data.get("scheduled_at")
     progress.traceback, progress.alone = data.get("traceback"), data.get("alone", False)
     progress.final, progress.checkpoint, progress.notes = views[data["final"]], None, dict(data["notes"])
     progress.activations, progress.arrivals, progress.ended, progress.tasks = {}, {}, {}, {}

@@ -2,11 +2,13 @@
 
 from .edited_arguments import schema_for, with_types, with_untouched
 from .limits import Budget, Limits, Meter, Usage, total_usage
+from .question_terms import terms_of, terms_sought
 from .questions import (
     Approve,
     Deny,
     Outcome,
     Question,
+    QuestionKind,
     encode_answer,
     misfit_of,
     question_from,
@@ -25,6 +27,7 @@ __all__ = [
     "Meter",
     "Outcome",
     "Question",
+    "QuestionKind",
     "Result",
     "Resume",
     "Run",
@@ -38,6 +41,8 @@ __all__ = [
     "refused",
     "schema_for",
     "schema_of",
+    "terms_of",
+    "terms_sought",
     "total_usage",
     "with_types",
     "with_untouched",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, PydanticUserError, RootModel
 from pydantic.json_schema import GenerateJsonSchema
@@ -14,6 +14,8 @@ from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import QuestionRow
 
 from ..state import OTHER_KEYS, adapter_for, misfit_of_answer, objects_in
+
+QuestionKind: TypeAlias = Literal["ask", "approval", "unknown_outcome"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Question:
 
     id: str
     run_id: str
-    kind: Literal["ask", "approval", "unknown_outcome"]
+    kind: QuestionKind
     prompt: str
     created_at: datetime
     schema: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -37,6 +39,7 @@ class Question:
     operation_id: str | None = None
     rejected: str | None = None
     expires_at: datetime | None = None
+    labels: dict[str, str] = field(default_factory=dict)
 
     def __hash__(self) -> int:
         return hash(self.id)

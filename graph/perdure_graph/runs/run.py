@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
-from perdure_checkpoint.codec import name_of
+from perdure_checkpoint.codec import Json, name_of
 from perdure_checkpoint.errors import PerdureError
 from perdure_checkpoint.journal import intact_questions
-from perdure_checkpoint.storage import Holds, Status, Tree
+from perdure_checkpoint.storage import Holds, Status, Tree, decode_labels
 
 from ..cached import cached_property
 from .limits import Limits, total_usage
@@ -47,6 +47,8 @@ class Aftermath(Protocol):
 
     def held_by(self) -> str | None: ...
 
+    def context(self, stored: Json) -> Any: ...
+
 
 class Contents(Protocol):
     def state(self) -> Any: ...
@@ -54,6 +56,7 @@ class Contents(Protocol):
     def output(self) -> Any: ...
 
     limits: Limits | None
+    context: Json
     failure_types: Sequence[str]
     traceback: str | None
 
@@ -71,6 +74,8 @@ class Run(Generic[S]):
         self.thread = row.thread
         self.graph = row.graph
         self.parent_id = row.parent_id
+        self.labels = decode_labels(row.labels)
+        self.priority = row.priority
         self.status: Status = row.status
         self.questions = [question_from(question) for question in intact_questions(reversed(tree.questions))]
         self.usage = total_usage([member.usage for member in tree.runs])
@@ -102,6 +107,7 @@ class Run(Generic[S]):
             self.state,
             self.output,
             self.limits,
+            self.context,
             self.unknown_outcomes,
             self.late_outcomes,
             self.held_by,
@@ -130,6 +136,11 @@ class Run(Generic[S]):
     def limits(self) -> Limits | None:
         """As given to `run` or the last `resume`. None until the run starts, and once it has been pruned."""
         return self._contents.limits
+
+    @cached_property
+    def context(self) -> Any:
+        """As given to its root run. None once it has been pruned, or if it ended before it started."""
+        return self._aftermath.context(self._contents.context)
 
     @cached_property
     def unknown_outcomes(self) -> list[StepInDoubt]:

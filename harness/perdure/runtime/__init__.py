@@ -2,6 +2,7 @@ from .answers import open_question
 from .arguments import refuse_url
 from .asynchronous import AsyncRuntime, OnBusy
 from .blocking import Runtime
+from .notices import Notice
 from .recorder import Recorder, move_workspace
 from .termination import own_handlers
 from .time_travel import Checkpoint
@@ -10,6 +11,7 @@ from .upkeep import Problem
 __all__ = [
     "AsyncRuntime",
     "Checkpoint",
+    "Notice",
     "OnBusy",
     "Problem",
     "Recorder",

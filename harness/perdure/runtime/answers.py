@@ -48,14 +48,18 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None, w
     return result
 
 
-async def signal(engine: Engine, thread: str, name: str, value: Any, wait: float | None) -> Result | None:
+async def signal(
+    engine: Engine, thread: str, name: str, value: Any, labels: str | None, wait: float | None
+) -> Result | None:
     signal_id, backend = new_id(), engine.backend
     payload = to_payload(
         records.SentSignal(encode_any(value, "the signal's value"), signal_id, thread, name, engine.clock())
     )
     engine.refused_signals[signal_id] = None
     try:
-        if (run_id := await engine.committer.write(backend.signal, thread, name, payload, engine.clock())) is None:
+        if (
+            run_id := await engine.committer.write(backend.signal, thread, name, payload, engine.clock(), labels)
+        ) is None:
             return None
         result = await continue_after_mail(engine, await engine.threads.run(engine.catalog.root_of, run_id), wait)
     finally:

@@ -3,26 +3,47 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing, suppress
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_args
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, ThreadBusy, did_you_mean
 from perdure_checkpoint.journal import intact_questions
-from perdure_checkpoint.storage import UNFINISHED, RunRow, Status, Tree
+from perdure_checkpoint.storage import UNFINISHED, Labels, Overlap, RunRow, Status, Tree, checked_labels, encode_labels
 from perdure_graph.definition import Graph, Plan
-from perdure_graph.engine import Engine, fork_record, new_id, plan_of, task_graph
+from perdure_graph.engine import Engine, RunInfo, fork_record, new_id, plan_of, task_graph
 from perdure_graph.errors import Interrupted, check_name
 from perdure_graph.progress import Event
-from perdure_graph.runs import Limits, Question, Result, Resume, Run, RunFailed, question_from
+from perdure_graph.runs import Limits, Question, QuestionKind, Result, Resume, Run, RunFailed, question_from
 
-from ..store import AsyncStore, Embeddings, whole_number
-from ..workers import Worker, recover_runs, to_the_end, wait_for_run
-from . import answers, submit_keys, termination, time_travel, upkeep
-from .arguments import check_id, check_page, check_text, checked_folder, checked_limits
+from ..store import AsyncStore, Embeddings, Namespace, packed_namespace, whole_number
+from ..workers import (
+    Schedule,
+    Worker,
+    checked_caps,
+    new_schedule,
+    recover_runs,
+    schedule_from,
+    to_the_end,
+    wait_for_run,
+)
+from . import answers, inbox, submit_keys, termination, time_travel, upkeep
+from .arguments import (
+    check_choice,
+    check_hooks,
+    check_id,
+    check_page,
+    check_text,
+    checked_folder,
+    checked_limits,
+    checked_priority,
+    not_before,
+)
 from .detaching import check_wait, in_background, within
+from .notices import Notice
 from .streams import EventStream
 from .time_travel import Checkpoint
 from .upkeep import Problem
@@ -43,8 +64,10 @@ class AsyncRuntime:
 
     With `database`, a PostgreSQL URL, everything is kept there instead. Any number of machines may share it, and
     none needs a folder.
-    `deps` is handed to nodes and never stored. `types` are classes that stored values may have beyond those that
-    annotations mention. `grace` is how many seconds running work gets when the Runtime closes. A node that kills its
+    `deps` is handed to nodes and never stored. `deps_for(run)` returns or yields one for each root run instead.
+    `notify(notice)` is told at least once of each question, expiry and failure. `types` are classes that stored values
+    may have beyond those that annotations mention.
+    `grace` is how many seconds running work gets when the Runtime closes. A node that kills its
     process `max_crashes` times without making progress fails its run.
     """
 
@@ -55,6 +78,8 @@ class AsyncRuntime:
         *,
         database: str | None = None,
         deps: Any = None,
+        deps_for: Callable[[RunInfo], Any] | None = None,
+        notify: Callable[[Notice], object] | None = None,
         types: Iterable[Any] = (),
         embeddings: Embeddings | None = None,
         clock: Callable[[], float] = time.time,
@@ -63,12 +88,17 @@ class AsyncRuntime:
     ) -> None:
         workspace = checked_folder(workspace, graphs, database)
         whole_number("max_crashes", max_crashes, least=1)
-        self._open = Workspace(workspace, graphs, database, deps, types, embeddings, clock, grace, max_crashes)
+        check_hooks(deps, deps_for, notify)
+        self._open = Workspace(
+            workspace, graphs, database, deps, deps_for, notify, types, embeddings, clock, grace, max_crashes
+        )
         self._backend, self._catalog = self._open.backend, self._open.catalog
 
     async def __aenter__(self) -> Self:
         try:
             await self._check_graphs()
+            if self._open.notify:
+                await self._start_notifying()
         except BaseException:
             await self.close()
             raise
@@ -103,9 +133,14 @@ class AsyncRuntime:
         thread: str | None = None,
         limits: Limits | None = None,
         on_busy: OnBusy = "reject",
+        labels: Mapping[str, str] | None = None,
+        context: Any = None,
     ) -> Run[S]:
-        """Run until the run completes or waits. A failure raises `RunFailed`."""
-        return await _settled(self._start(new_id(), graph, input, thread, limits, on_busy))
+        """Run until the run completes or waits. A failure raises `RunFailed`.
+
+        `labels` say whom the thread is for, and never change. `context` is stored with this run. Children get both.
+        """
+        return await _settled(self._start(new_id(), graph, input, thread, limits, on_busy, labels, context))
 
     def stream(
         self,
@@ -115,9 +150,13 @@ class AsyncRuntime:
         thread: str | None = None,
         limits: Limits | None = None,
         on_busy: OnBusy = "reject",
+        labels: Mapping[str, str] | None = None,
+        context: Any = None,
     ) -> AsyncIterator[Event]:
         """As `run`, yielding the events of the run and its children. The run goes on if the reader leaves."""
-        return EventStream(self._stream(graph, input, thread, limits, on_busy))
+        run_id = new_id()
+        start = partial(self._start, run_id, graph, input, thread, limits, on_busy, labels, context)
+        return EventStream(self._stream(run_id, start))
 
     def events(self, run_id: str, *, after: int = 0, through_waits: bool = False) -> AsyncIterator[Event]:
         """Follow any process's run from an event's offset, until it ends or (unless `through_waits`) waits."""
@@ -132,26 +171,75 @@ class AsyncRuntime:
         thread: str | None = None,
         limits: Limits | None = None,
         key: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        context: Any = None,
+        at: datetime | timedelta | float | None = None,
+        priority: int = 0,
     ) -> Run[S]:
-        """Queue a run for `work`, `wait` or `recover`. Runs on one thread take turns. One `key` gives one run."""
+        """Queue a run for `work`, `wait` or `recover`. Runs on one thread take turns. One `key` gives one run.
+
+        It does not start before `at`. Among the runs that are due, workers take a higher `priority` first.
+        """
         engine = self._open.engine
-        plan = await engine.register(graph)
+        plan, limits = await engine.register(graph), checked_limits(limits)
+        stored_labels, stored_context = encode_labels(labels), self._catalog.stored_context(context)
+        wake_at, priority = not_before(at, engine.clock()), checked_priority(priority)
+
+        def row_for(run_id: str) -> RunRow:
+            row = engine.row_for(plan, run_id, thread, "pending", stored_labels)
+            return row._replace(wake_at=wake_at, priority=priority) if wake_at or priority else row
+
         if key is None:
-            row = engine.row_for(plan, new_id(), thread, "pending")
-            await engine.enqueue(plan, row, input, checked_limits(limits))
-            return self._catalog.listed(Tree([row], []))
+            return self._catalog.listed(
+                Tree([await engine.enqueue(plan, row_for(new_id()), input, limits, stored_context)], [])
+            )
         while True:
             run_id, exists = await engine.threads.run(submit_keys.find, self._backend, key)
-            row = submit_keys.with_request(engine.row_for(plan, run_id, thread, "pending"), input)
+            row = submit_keys.with_request(row_for(run_id), input, context)
             # The input is not checked again, since its own run may have changed the state that it has to fit.
             if not exists:
-                await engine.enqueue(plan, row, input, checked_limits(limits))
+                await engine.enqueue(plan, row, input, limits, stored_context)
             try:
                 tree = await engine.threads.run(self._backend.tree, run_id)
             except NotFound:  # it was deleted meanwhile, which has freed the key
                 continue
             submit_keys.require_same(key, tree.runs[0], row)
             return self._catalog.listed(tree)
+
+    async def schedule(
+        self,
+        name: str,
+        graph: Graph[Any],
+        input: Any,
+        *,
+        cron: str,
+        tz: str = "UTC",
+        overlap: Overlap = "skip",
+        labels: Mapping[str, str] | None = None,
+        context: Any = None,
+    ) -> Schedule:
+        """Have workers submit one run, on a new thread, for each tick of a cron line. Safe to repeat at every boot.
+
+        Unless `overlap="allow"`, a tick is skipped while the last run is unfinished.
+        """
+        engine = self._open.engine
+        plan = await engine.register(graph)
+        request = await engine.request_for_new_threads(plan, input, self._catalog.stored_context(context))
+        check_choice("overlap", overlap, Overlap)
+        row = new_schedule(engine, name, plan, request, cron, tz, overlap, encode_labels(labels))
+        return schedule_from(
+            await engine.committer.write(self._backend.put_schedule, row), self._catalog.shared_codec()
+        )
+
+    async def schedules(self) -> list[Schedule]:
+        """In order of name."""
+        rows = await self._open.engine.threads.run(self._backend.schedules)
+        return [schedule_from(row, self._catalog.shared_codec()) for row in rows]
+
+    async def unschedule(self, name: str) -> bool:
+        """Remove a schedule, and say whether there was one. The runs that it has submitted go on."""
+        check_name("A schedule's name", name)
+        return await self._open.engine.committer.write(self._backend.delete_schedule, name)
 
     async def wait(self, run_id: str, timeout: float | None = None) -> Run[Any]:
         """Wait until a run ends or asks, or raise `TimeoutError`. A run that nobody is executing is executed here."""
@@ -169,13 +257,19 @@ class AsyncRuntime:
             raise TimeoutError(f"Run {run_id} neither ended nor asked within {timeout} seconds. It goes on.")
         return run
 
-    async def work(self, concurrency: int = 32, *, until_idle: bool = False) -> None:
-        """Serve queued, due and orphaned runs of the registered graphs, until cancelled or closed."""
+    async def work(
+        self, concurrency: int = 32, *, until_idle: bool = False, per: Mapping[str, int] | None = None
+    ) -> None:
+        """Fire schedules, and serve queued, due and orphaned runs of the registered graphs, until cancelled or closed.
+
+        With `per={"tenant": 2}`, tenants take turns, and each has two root runs at most executing on all workers.
+        """
+        caps = checked_caps({} if per is None else per)
         if type(concurrency) is not int or not 1 <= concurrency < 2**63:
             raise InvalidInput(f"concurrency must be a whole number from 1 up, not {concurrency!r}.")
         await self._check_graphs()
         with self._open.recorder.keeping_up():
-            await Worker(self._open.engine, concurrency).work(until_idle)
+            await Worker(self._open.engine, concurrency, caps).work(until_idle)
         await termination.hold()
 
     async def recover(self, *, wait: float | None = None) -> list[Run[Any]]:
@@ -213,14 +307,22 @@ class AsyncRuntime:
         check_wait(wait)
         return await _settled(answers.answer(self._open.engine, question_id, value, by, wait))
 
-    async def signal(self, thread: str, name: str, value: Any = None, *, wait: float | None = None) -> Run[Any] | None:
+    async def signal(
+        self,
+        thread: str,
+        name: str,
+        value: Any = None,
+        *,
+        wait: float | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Run[Any] | None:
         """Deliver a value to one `wait_for`. Returns the root run that took it, or None if it is kept for later."""
         engine = self._open.engine
         check_name("A thread's name", thread)
         check_name("A signal's name", name)
         check_wait(wait)
         try:
-            result = await answers.signal(engine, thread, name, value, wait)
+            result = await answers.signal(engine, thread, name, value, encode_labels(labels), wait)
         finally:
             await termination.hold()
         return result and _run_of(result)
@@ -255,11 +357,13 @@ class AsyncRuntime:
         status: Status | None = None,
         thread: str | None = None,
         graph: str | None = None,
+        labels: Mapping[str, str] | None = None,
         children: bool = True,
         before: str | None = None,
         limit: int | None = None,
     ) -> list[Run[Any]]:
-        """Runs, newest first. For the next page, pass the last one's id as `before`."""
+        """Runs that have all of `labels`, newest first. For the next page, pass the last one's id as `before`."""
+        labels = checked_labels({} if labels is None else labels)
         if status is not None and status not in get_args(Status):
             raise InvalidInput(f"There is no status {status!r}. {did_you_mean(status, get_args(Status))}")
         for what, name in (("A thread's name", thread), ("A graph's name", graph)):
@@ -271,7 +375,13 @@ class AsyncRuntime:
             statuses = [status] if status else []
             while True:
                 rows = self._backend.runs(
-                    statuses=statuses, thread=thread, graph=graph, roots_only=not children, before=before, limit=limit
+                    statuses=statuses,
+                    thread=thread,
+                    graph=graph,
+                    labels=labels,
+                    roots_only=not children,
+                    before=before,
+                    limit=limit,
                 )
                 found = []
                 for row in rows:
@@ -282,12 +392,41 @@ class AsyncRuntime:
 
         return await self._open.engine.threads.run(read)
 
-    async def questions(self, *, before: str | None = None, limit: int | None = None) -> list[Question]:
-        """Open questions, newest first. For the next page, pass the last one's id as `before`."""
-        check_page("question", before, limit)
-        engine = self._open.engine
-        rows = await engine.threads.run(lambda: self._backend.questions(now=engine.clock(), before=before, limit=limit))
-        return [question_from(row) for row in intact_questions(rows)]
+    async def questions(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        graph: str | None = None,
+        thread: str | None = None,
+        kind: QuestionKind | None = None,
+        text: str | None = None,
+        before: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> list[Question]:
+        """Open questions, newest first. `graph` and `thread` are those of the run that asks, or of an ancestor.
+
+        Each word of `text` must begin a word of the prompt, tool, arguments or thread. For the next page, pass the last
+        one's id as `before`, and for the page before, the first one's as `after`.
+        """
+        for question_id in (before, after):
+            check_page("question", question_id, limit)
+        terms = await inbox.terms(engine := self._open.engine, labels, graph, thread, kind, text)
+        read = partial(self._backend.questions, terms, now=engine.clock(), before=before, after=after, limit=limit)
+        return [question_from(row) for row in intact_questions(await engine.threads.run(read))]
+
+    async def count_questions(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        graph: str | None = None,
+        thread: str | None = None,
+        kind: QuestionKind | None = None,
+        text: str | None = None,
+    ) -> int:
+        """How many open questions match, as for `questions`."""
+        terms = await inbox.terms(engine := self._open.engine, labels, graph, thread, kind, text)
+        return await engine.threads.run(self._backend.count_matching_questions, terms, engine.clock())
 
     async def question(self, question_id: str) -> Question:
         """An open question. One that is closed raises `AlreadyAnswered`."""
@@ -315,8 +454,11 @@ class AsyncRuntime:
         check_id("checkpoint", checkpoint_id)
         check_wait(wait)
         engine = self._open.engine
-        plan, progress = await engine.threads.run(time_travel.progress_at, self._backend, self._catalog, checkpoint_id)
-        row = engine.row_for(plan, new_id(), thread, "running")._replace(stamp=self._catalog.keep_for_run(plan.graph))
+        source, plan, progress = await engine.threads.run(
+            time_travel.progress_at, self._backend, self._catalog, checkpoint_id
+        )
+        row = engine.row_for(plan, new_id(), thread, "running", source.labels)
+        row = row._replace(stamp=self._catalog.keep_for_run(plan.graph))
         record = fork_record(plan, progress, update, checkpoint_id)
         return await _settled(within(engine, wait, row, engine.fork(plan, row, record)))
 
@@ -332,6 +474,15 @@ class AsyncRuntime:
         """Delete a thread that has no unfinished run, with its children and history. Returns how many runs went."""
         check_text("A thread's name", thread)
         return await self._open.delete_thread(thread)
+
+    async def erase(self, *, labels: Mapping[str, str], namespace: Namespace | None = None) -> int:
+        """Cancel and delete all that has these labels, and the store's items under `namespace`. Counts the runs.
+
+        Repeating it finishes one that was interrupted. Spending stays in the totals, with no labels.
+        """
+        if not (labels := checked_labels(labels)) or (namespace is not None and not packed_namespace(namespace)):
+            raise InvalidInput("Empty labels or an empty namespace would erase everyone's data. Say whose to erase.")
+        return await self._open.erase(labels, namespace)
 
     async def backup(self, destination: str | os.PathLike[str]) -> Path:
         """Copy the workspace, while it is in use, to a new folder that opens as a workspace."""
@@ -350,26 +501,40 @@ class AsyncRuntime:
         return await self._open.engine.threads.run(upkeep.check, self._backend, self._catalog)
 
     async def _start(
-        self, run_id: str, graph: Graph[Any], given: Any, thread: str | None, limits: Limits | None, on_busy: OnBusy
+        self,
+        run_id: str,
+        graph: Graph[Any],
+        given: Any,
+        thread: str | None,
+        limits: Limits | None,
+        on_busy: OnBusy,
+        labels: Labels | None,
+        context: Any,
     ) -> Result:
-        if on_busy not in get_args(OnBusy):
-            raise InvalidInput(f"on_busy cannot be {on_busy!r}. {did_you_mean(on_busy, get_args(OnBusy))}")
+        check_choice("on_busy", on_busy, OnBusy)
         engine = self._open.engine
         plan, limits = await engine.register(graph), checked_limits(limits)
         for member in (graph, *plan.descendants):
             member._preflight(limits)
-        row = engine.row_for(plan, run_id, thread, "running")._replace(stamp=self._catalog.keep_for_run(graph))
+        row, context = (
+            engine.row_for(plan, run_id, thread, "running", encode_labels(labels)),
+            self._catalog.stored_context(context),
+        )
+        row = row._replace(stamp=self._catalog.keep_for_run(graph))
         try:
-            return await to_the_end(engine, await engine.start(plan, row, given, limits))
+            return await to_the_end(engine, await engine.start(plan, row, given, limits, context))
         except ThreadBusy:
             if on_busy == "reject":
                 raise
         # Joining the queue checks the input, so a bad one cancels nothing.
         with engine.awaited_here(run_id):
-            await engine.enqueue(plan, row._replace(status="pending"), given, limits)
+            await engine.enqueue(plan, row._replace(status="pending"), given, limits, context)
             for other in await engine.threads.run(self._ahead_of, row) if on_busy == "replace" else ():
                 await engine.cancel(other)
             return await wait_for_run(engine, run_id, in_queue=True)
+
+    async def _start_notifying(self) -> None:
+        _ = self._open.engine  # with which it starts
 
     async def _check_graphs(self) -> None:
         for graph in self._catalog.chosen().values():
@@ -431,11 +596,9 @@ class AsyncRuntime:
         self._catalog.require_fit(self._backend.tree(root.id).runs)
         return self._catalog.plan_for_edit(child)
 
-    async def _stream(
-        self, graph: Graph[Any], given: Any, thread: str | None, limits: Limits | None, on_busy: OnBusy
-    ) -> AsyncGenerator[list[Event]]:
-        engine, run_id = self._open.engine, new_id()
-        running = engine.spawn(_settled(self._start(run_id, graph, given, thread, limits, on_busy)))
+    async def _stream(self, run_id: str, start: Callable[[], Awaitable[Result]]) -> AsyncGenerator[list[Event]]:
+        engine = self._open.engine
+        running = engine.spawn(_settled(start()))
         async with aclosing(self._open.streams.follow(engine, run_id, 0, running.done)) as batches:
             async for batch in batches:
                 yield batch

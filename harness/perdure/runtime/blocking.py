@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, ca
 from perdure_checkpoint.errors import PerdureError
 from perdure_checkpoint.system import blocking, call_soon, close_loop_locals
 from perdure_graph.definition import Graph
-from perdure_graph.engine import OWN_THREAD
+from perdure_graph.engine import OWN_THREAD, RunInfo
 from perdure_graph.errors import Interrupted
 from perdure_graph.progress import Event
 
 from ..store import Embeddings, Store
 from .asynchronous import AsyncRuntime
+from .notices import Notice
 from .streams import EventStream
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ class Runtime:
         *,
         database: str | None = None,
         deps: Any = None,
+        deps_for: Callable[[RunInfo], Any] | None = None,
+        notify: Callable[[Notice], object] | None = None,
         types: Iterable[Any] = (),
         embeddings: Embeddings | None = None,
         clock: Callable[[], float] = time.time,
@@ -60,6 +63,8 @@ class Runtime:
             graphs,
             database=database,
             deps=deps,
+            deps_for=deps_for,
+            notify=notify,
             types=types,
             embeddings=embeddings,
             clock=clock,
@@ -72,6 +77,8 @@ class Runtime:
         self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._loop.run_forever, name=OWN_THREAD, daemon=True)
         self._thread.start()
+        if notify:
+            self._call(self._async._start_notifying())
 
     def __enter__(self) -> Self:
         try:
@@ -114,6 +121,9 @@ class Runtime:
     stream = _iterating(AsyncRuntime.stream)
     events = _iterating(AsyncRuntime.events)
     submit = blocking(AsyncRuntime.submit)
+    schedule = blocking(AsyncRuntime.schedule)
+    schedules = blocking(AsyncRuntime.schedules)
+    unschedule = blocking(AsyncRuntime.unschedule)
     wait = blocking(AsyncRuntime.wait)
     work = blocking(AsyncRuntime.work)
     recover = blocking(AsyncRuntime.recover)
@@ -125,12 +135,14 @@ class Runtime:
     get = blocking(AsyncRuntime.get)
     runs = blocking(AsyncRuntime.runs)
     questions = blocking(AsyncRuntime.questions)
+    count_questions = blocking(AsyncRuntime.count_questions)
     question = blocking(AsyncRuntime.question)
     checkpoints = blocking(AsyncRuntime.checkpoints)
     to_networkx = blocking(AsyncRuntime.to_networkx)
     fork = blocking(AsyncRuntime.fork)
     prune = blocking(AsyncRuntime.prune)
     delete_thread = blocking(AsyncRuntime.delete_thread)
+    erase = blocking(AsyncRuntime.erase)
     backup = blocking(AsyncRuntime.backup)
     verify = blocking(AsyncRuntime.verify)
     rebuild_history = blocking(AsyncRuntime.rebuild_history)

@@ -9,7 +9,7 @@ from typing import Any
 
 from perdure_checkpoint.codec import canonical_bytes
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.storage import Backend, RunRow
+from perdure_checkpoint.storage import NO_LABELS, Backend, RunRow
 from perdure_graph.errors import check_name
 
 _MOST_AT_ONCE = 500
@@ -29,13 +29,21 @@ def find(backend: Backend, key: str) -> tuple[str, bool]:
         uses = range(uses.stop, uses.stop + min(4 * len(uses), _MOST_AT_ONCE))
 
 
-def with_request(row: RunRow, given: Any) -> RunRow:
+def with_request(row: RunRow, given: Any, context: Any) -> RunRow:
     """A root run has no parent's call to name, so its `address` stands for the input that it was submitted with."""
-    return row._replace(address=_digest(canonical_bytes(given)))
+    return row._replace(
+        address=_digest(canonical_bytes(given) + (b"" if context is None else b"\0" + canonical_bytes(context)))
+    )
 
 
 def require_same(key: str, stored: RunRow, wanted: RunRow) -> None:
-    for field, what in (("graph", f"graph {stored.graph!r}"), ("thread", "another thread"), ("address", "other input")):
+    if wanted.labels not in (None, stored.labels or NO_LABELS):
+        raise InvalidInput(f"The key {key!r:.80} belongs to a run with other labels. Put the user's name in the key.")
+    for field, what in (
+        ("graph", f"graph {stored.graph!r}"),
+        ("thread", "another thread"),
+        ("address", "other input or context"),
+    ):
         if getattr(stored, field) != getattr(wanted, field):
             raise InvalidInput(
                 f"The key {key!r:.80} belongs to run {stored.id}, which was submitted with {what}. Repeat that request "

@@ -57,8 +57,8 @@ def checkpoints(backend: Backend, catalog: Catalog, thread: str) -> list[Checkpo
     return found
 
 
-def progress_at(backend: Backend, catalog: Catalog, checkpoint_id: str) -> tuple[Plan, Progress]:
-    """A thread as it was at a checkpoint, fitted to the present code."""
+def progress_at(backend: Backend, catalog: Catalog, checkpoint_id: str) -> tuple[RunRow, Plan, Progress]:
+    """A checkpoint's run, and its thread as it was then, fitted to the present code."""
     run_id, _, position = str(checkpoint_id).partition(":")
     if position.isascii() and position.isdigit() and len(position) < 18 and (run := backend.run(run_id)):
         plan = catalog.plan_for(run)
@@ -67,7 +67,7 @@ def progress_at(backend: Backend, catalog: Catalog, checkpoint_id: str) -> tuple
             if seq == int(position) and progress.checkpoint:
                 fit(Loaded(progress, reading.position, suspect=True), plan, f"Checkpoint {checkpoint_id}")
                 _copy_completed_children(backend, progress)
-                return plan, progress
+                return run, plan, progress
             if seq >= int(position):
                 break
     raise NotFound(

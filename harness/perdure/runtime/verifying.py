@@ -20,6 +20,7 @@ from perdure_graph.engine import load, read_records, read_request, status_after
 from perdure_graph.errors import summary
 from perdure_graph.progress import WAIT_FOR, address_of, name_in
 
+from ..workers import request_of
 from .upkeep import PAGE, Problem, may_go_on, threads_of
 
 
@@ -45,7 +46,11 @@ def verify(backend: Backend) -> list[Problem]:
         for name in threads_of(backend):
             attempt(partial(thread, name), name)
 
-    for check in (database, threads, lambda: problems.extend(_signals(backend))):
+    def schedules() -> None:
+        for schedule in backend.schedules():
+            attempt(partial(request_of, schedule))
+
+    for check in (database, threads, schedules, lambda: problems.extend(_signals(backend))):
         attempt(check)
     return list({problem.message: problem for problem in reversed(problems)}.values())[::-1]
 

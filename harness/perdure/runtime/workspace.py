@@ -1,5 +1,6 @@
 """What a Runtime has open, and what it lends to nodes."""
 
+import asyncio
 import os
 import tempfile
 import threading
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError, StorageError
 from perdure_checkpoint.opening import open_backend
-from perdure_checkpoint.storage import Backend
+from perdure_checkpoint.storage import Backend, Labels
 from perdure_checkpoint.system import (
     Threads,
     create_private_folder,
@@ -24,13 +25,15 @@ from perdure_checkpoint.system import (
 )
 from perdure_graph.calls import Attempt
 from perdure_graph.definition import Graph
-from perdure_graph.engine import Catalog, Engine
+from perdure_graph.engine import Catalog, DepsFor, Engine
 
 from ..context import Context, SyncContext
-from ..store import AsyncStore, Embeddings, Store
+from ..store import AsyncStore, Embeddings, Namespace, Store
 from ..telemetry import add_source, remove_source
 from . import termination, upkeep, verifying
+from .erasing import erase_items, erase_threads
 from .monitor import Monitor
+from .notices import Notifier, Notify, subscribe
 from .recorder import Recorder
 from .streams import Streams
 from .upkeep import Problem
@@ -48,13 +51,15 @@ class Workspace:
         graphs: Iterable[Graph[Any]],
         database: str | None,
         deps: Any,
+        deps_for: DepsFor | None,
+        notify: Notify | None,
         types: Iterable[Any],
         embeddings: Embeddings | None,
         clock: Callable[[], float],
         grace: float,
         max_crashes: int | None,
     ) -> None:
-        self._max_crashes = max_crashes
+        self._max_crashes, self._deps_for, self.notify = max_crashes, deps_for, notify
         self.path, self._deps, self.clock, self._grace = Path(path).expanduser().absolute(), deps, clock, grace
         self.catalog = Catalog(self._reading, types, clock)
         self.catalog.add_all(graphs)
@@ -62,6 +67,8 @@ class Workspace:
         self.backend = self._open_backend()
         try:
             self.blocking_store = Store._attach(self.backend.store, self.catalog.shared_codec, clock, embeddings)
+            if notify:
+                subscribe(self.backend, clock())
             self._owner = self.backend.register_owner()
         except BaseException:
             self.backend.close()
@@ -76,6 +83,7 @@ class Workspace:
         self._history_lock = threading.Lock()
         self.closed = self._hung_up = False
         self._engine: Engine | None = None
+        self._notifier: Notifier | None = None
         self._inherited = False
         _open.add(self)
         add_source(self.monitor)
@@ -103,6 +111,7 @@ class Workspace:
                 self.threads,
                 self.catalog,
                 deps=self._deps,
+                deps_for=self._deps_for,
                 make_context=self._context,
                 on_live_event=self.streams.publish,
                 clock=self.clock,
@@ -110,6 +119,7 @@ class Workspace:
                 max_crashes=self._max_crashes,
             )
             self._engine.committer.listeners.add(self.recorder.wake)
+            self._notifier = Notifier(self._engine, self.notify) if self.notify else None
             termination.watch(self._engine)
         elif self._engine.loop is not running_loop():
             raise PerdureError("An AsyncRuntime belongs to one event loop. Open one for each, or share a Runtime.")
@@ -144,13 +154,12 @@ class Workspace:
         return upkeep.prune(self.backend, before, keep_last, self.recorder.secure())
 
     async def delete_thread(self, thread: str) -> int:
-        try:
-            count = await self._delete_from_journal(thread)
-        except NotFound:
+        (count,) = await self._delete_from_journal([thread])
+        if isinstance(count, BaseException):
             # History outlasts a journal that was replaced, and has the rows that a host wrote under this name.
-            if await self.threads.run(self.recorder.erase, thread):
+            if isinstance(count, NotFound) and await self.threads.run(self.recorder.erase, thread):
                 return 0
-            raise
+            raise count
         try:
             await self.threads.run(self.recorder.erase, thread)
         except StorageError as error:
@@ -160,17 +169,23 @@ class Workspace:
         await self.threads.run(self.backend.shrink)
         return count
 
-    async def _delete_from_journal(self, thread: str) -> int:
-        engine = self.engine
-        for _ in range(2):  # since a run may end on the thread just after history has caught up
-            # History keeps the thread's spending by model and day, which only its records say.
-            up_to = await self.threads.run(self.recorder.secure)
-            if (count := await engine.committer.write(self.backend.delete, thread, up_to)) is not None:
-                return count
-        raise StorageError(
-            f"Thread {thread!r} was not deleted, because history does not have all of it yet. Try again when nothing "
-            "has history locked, or after `perdure rebuild-history` if it is damaged."
-        )
+    async def erase(self, labels: Labels, namespace: Namespace | None) -> int:
+        count = await erase_threads(self.engine, labels, self._delete_from_journal)
+        if namespace is not None:
+            await self.threads.run(erase_items, self.blocking_store, namespace)
+        await self.threads.run(self.recorder.erase_labelled, labels)
+        return count
+
+    async def _delete_from_journal(self, threads: list[str]) -> list[int | BaseException]:
+        """For each thread, how many runs went, or why none did."""
+        delete, outcomes = partial(self.engine.committer.write, self.backend.delete), dict[str, int | BaseException]()
+        for _ in range(2):  # since a run may end on a thread just after history has caught up
+            if left := [thread for thread in threads if thread not in outcomes]:
+                # History keeps a thread's spending by model and day, which only its records say.
+                up_to = await self.threads.run(self.recorder.secure)
+                tried = await asyncio.gather(*(delete(thread, up_to) for thread in left), return_exceptions=True)
+                outcomes |= {thread: each for thread, each in zip(left, tried, strict=True) if each is not None}
+        return [outcomes[thread] if thread in outcomes else _history_is_behind(thread) for thread in threads]
 
     def backup(self, destination: Path) -> Path:
         """Made under another name and then renamed, so that a folder by this name is always a whole backup."""
@@ -203,6 +218,10 @@ class Workspace:
         return verifying.verify(self.backend) + [Problem(line) for line in lines]
 
     async def stop(self) -> None:
+        if self.notify and not self.closed and not self.is_stopping:
+            await self.engine.drain()
+            assert self._notifier
+            await self._notifier.flush()
         if self._engine and not self.closed:
             await self._engine.close()
             termination.forget(self._engine)
@@ -238,6 +257,13 @@ class Workspace:
                 yield backend
         else:
             yield self.backend
+
+
+def _history_is_behind(thread: str) -> StorageError:
+    return StorageError(
+        f"Thread {thread!r} was not deleted, because history does not have all of it yet. Try again when nothing "
+        "has history locked, or after `perdure rebuild-history` if it is damaged."
+    )
 
 
 def _disown_in_child() -> None:

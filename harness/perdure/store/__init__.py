@@ -2,6 +2,8 @@
 
 from perdure_checkpoint.errors import name_errors as _name_errors
 
+from .arguments import Namespace as Namespace
+from .arguments import packed_namespace as packed_namespace
 from .arguments import whole_number as whole_number
 from .asynchronous import AsyncStore
 from .batch import Batch

@@ -174,7 +174,9 @@ class Trial:
         try:
             result = Result(await rt.get(run_id))
         except NotFound:
-            result = await rt._start(run_id, workflow.graph, given, "crash-matrix", workflow.limits, "reject")
+            result = await rt._start(
+                run_id, workflow.graph, given, "crash-matrix", workflow.limits, "reject", None, None
+            )
         run = result.run
         for _ in range(_MOST_WAITS):
             if run.status == "completed":

@@ -1,6 +1,18 @@
 """Finds stored runs that can go on, and continues them: as a worker, at boot, or for a caller that waits."""
 
 from .continuing import recover_runs, to_the_end, wait_for_run
+from .schedules import Schedule, new_schedule, request_of, schedule_from
+from .turns import checked_caps
 from .worker import Worker
 
-__all__ = ["Worker", "recover_runs", "to_the_end", "wait_for_run"]
+__all__ = [
+    "Schedule",
+    "Worker",
+    "checked_caps",
+    "new_schedule",
+    "recover_runs",
+    "request_of",
+    "schedule_from",
+    "to_the_end",
+    "wait_for_run",
+]

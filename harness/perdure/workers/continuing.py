@@ -72,7 +72,8 @@ async def recover_runs(engine: Engine, runs: list[Run[Any]]) -> None:
 async def wait_for_run(engine: Engine, run_id: str, *, in_queue: bool = False) -> Result:
     """Wait until a run ends or asks, continuing it whenever it can go on and has no other owner.
 
-    With `in_queue`, as for `run`: any wait will do, and so will a place in the queue behind a run that waits.
+    With `in_queue`, as for `run`: any wait will do, and so will a place in the queue behind a run that waits
+    or is delayed.
     """
     backend, cause, pause = engine.backend, None, POLL_SECONDS / 10
 
@@ -86,6 +87,8 @@ async def wait_for_run(engine: Engine, run_id: str, *, in_queue: bool = False) -
             if (last := backend.last_started(root.thread)) and last.holds:  # until a person resumes or cancels that
                 return True, None
             root = next(reversed(backend.runs(thread=root.thread, statuses=UNFINISHED)), root)
+        if engine.is_delayed(root):
+            return in_queue, None
         movable = root.status in ("pending", "running") or engine.is_due(root)
         if movable and not root.parent_id and root.graph in engine.catalog.graphs and not backend.is_alive(root.owner):
             return False, root

@@ -52,7 +52,10 @@ def test_scenario_18_storage_grows_with_the_turns_and_no_faster(tmp_path, turn, 
             tables = "pg_class WHERE relnamespace = current_schema()::regnamespace AND relkind = 'r'"
             sizes.append(stored(workspace, f"SELECT sum(pg_total_relation_size(oid)) FROM {tables}")[0][0])
     assert sizes[1] < 11 * sizes[0]
-    assert sizes[1] < turns * (2000 if database_kind == "sqlite" else 3000)  # where empty tables weigh more
+    if database_kind == "sqlite":
+        assert sizes[1] < turns * 2000
+    else:  # where the empty tables alone weigh a megabyte
+        assert sizes[1] - sizes[0] < (turns - 100) * 2500
 
 
 def test_loading_a_long_thread_reads_only_its_last_snapshot_and_a_little_more(rt, workspace):

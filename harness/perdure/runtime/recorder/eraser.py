@@ -20,7 +20,7 @@ from collections.abc import Collection, Sequence
 from hashlib import blake2b
 
 from perdure_checkpoint.sqlite import rewrite
-from perdure_checkpoint.storage import Backend, Deletion
+from perdure_checkpoint.storage import Backend, Deletion, Labels
 from perdure_session.database import Charge
 from perdure_session.mirror import Mirror
 
@@ -60,6 +60,12 @@ class Eraser:
             return set()
         erased = self._history.cursors_under("erased:")
         return {thread for thread in threads if _digest(salt, thread) in erased}
+
+    def erase_labelled(self, labels: Labels) -> None:
+        """It always counts as an erasure, since the store's items and schedules leave no note of their deletion."""
+        self.follow_journal()
+        with self._history.with_transaction():
+            self._count_erasure()
 
     def must_overwrite(self) -> bool:
         if not self._history.file:  # PostgreSQL's files are the server's to vacuum

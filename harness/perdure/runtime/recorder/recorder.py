@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, TypeVar
 import apsw
 
 from perdure_checkpoint.errors import RolledBack, StorageError
-from perdure_checkpoint.storage import Backend
+from perdure_checkpoint.storage import Backend, Labels
 from perdure_checkpoint.system import create_private_folder, no_fork
 
 from .hint import HINT, history_path, is_at_end
@@ -104,6 +104,19 @@ class Recorder:
         found = self._attempt(erase, _TRIES)
         self._overwrite(lambda eraser: eraser.is_small() or eraser.has_rested(), _TRIES)
         return found
+
+    def erase_labelled(self, labels: Labels) -> None:
+        """Finish an erasure. Unlike a deletion, it returns only when the files have been rewritten."""
+
+        def erase(copier: "Copier") -> bool:
+            copier.eraser.erase_labelled(labels)
+            return not copier.eraser.must_overwrite() or copier.eraser.overwrite()
+
+        if not self._attempt(erase, _TRIES):
+            raise StorageError(
+                f"The rows are deleted, but their bytes stay in {self.workspace} while a reader holds a transaction "
+                "open. End that reader, and erase again."
+            )
 
     def secure(self) -> int:
         """Catch up if that can be done, and return the offset up to which the journal's records are safe to remove."""
