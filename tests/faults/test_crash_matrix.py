@@ -251,3 +251,29 @@ def test_effects_that_say_nothing_are_refused(effects):
 
 def test_that_nothing_was_done_is_an_effect_to_compare():
     assert found(chain(lambda state: None)) == []
+
+
+def test_labels_and_context_reach_every_trial():
+    seen = set()
+
+    async def greet(state, ctx):
+        await ctx.wait_for("go")
+        seen.add((ctx.labels["tenant"], ctx.context["language"]))
+
+    assert found(chain(greet), signals={"go": 1}, labels={"tenant": "acme"}, context={"language": "fr"}) == []
+    assert seen == {("acme", "fr")}
+
+
+def test_a_commit_is_not_passed_over_when_its_number_varies_between_trials():
+    trials, longer = itertools.count(), range(0)
+
+    async def node(state, ctx):
+        if ctx.deps["trial"] in longer:
+            await ctx.now()  # one more commit, as a slow thread may cause
+        ctx.deps["done"].append("receipt")
+
+    options = {"deps": lambda: {"trial": next(trials), "done": []}, "effects": lambda deps: deps["done"]}
+    steady = crash_matrix(chain(node), {}, check=False, **options)
+    # The last commit comes one later in its own trials, and is back in its place by the trials of the next number.
+    trials, longer = itertools.count(), range(2, 2 + len(steady.crashes))
+    assert [finding.message for finding in found(chain(node), **options)] == [steady.findings[0].message]

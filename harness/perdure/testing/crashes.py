@@ -37,6 +37,8 @@ def crash_matrix(
     commits: Iterable[int] | None = None,
     types: Iterable[Any] = (),
     limits: Limits | None = None,
+    labels: Mapping[str, str] | None = None,
+    context: Any = None,
     clock: Clock | None = None,
     check: bool = True,
 ) -> CrashReport:
@@ -60,7 +62,9 @@ def crash_matrix(
         raise InvalidInput("commits needs at least one number, and they count from 1.")
     sent = list(signals.items() if isinstance(signals, Mapping) else signals)
     inputs = [input, *later_inputs]
-    workflow = Workflow(graph, inputs, answers or {}, sent, deps, effects, result, [*types], limits, clock or Clock())
+    workflow = Workflow(
+        graph, inputs, answers or {}, sent, deps, effects, result, [*types], limits, clock or Clock(), labels, context
+    )
     stop = threading.Event()
     # On a thread of its own, so that it works where an event loop already runs.
     with (
@@ -108,6 +112,13 @@ async def _trials(
             trials += [trial for trial in pair if trial.crash]
             if commit >= clean.commits and not any(trial.crash for trial in pair):
                 break
+        # For the same reason a commit may have had another number in its own trial, and so have been passed over.
+        for side in () if commits else ("before", "after"):
+            met = {mark for trial in trials if trial.crashed_on(side) for mark in trial.marks[-1]}
+            for mark in itertools.chain.from_iterable(clean.marks):
+                if mark not in met and (trial := await attempt(Point(mark, side))).crash:
+                    trials.append(trial)
+                    met.update(trial.marks[-1])
         if not trials:
             raise InvalidInput(f"The workflow makes {clean.commits} commits, and commits= names none of them.")
         return clean, trials

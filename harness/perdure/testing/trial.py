@@ -46,10 +46,20 @@ class Workflow:
     types: Sequence[Any]
     limits: Limits | None
     clock: Clock
+    labels: Mapping[str, str] | None
+    context: Any
+
+
+class Mark(NamedTuple):
+    """The nth record of a kind. It finds a commit in any trial, whereas the commit's number varies with timing."""
+
+    kind: str
+    node: str | None
+    nth: int
 
 
 class Point(NamedTuple):
-    commit: int
+    commit: int | Mark
     side: str  # "before" or "after"
 
 
@@ -66,6 +76,8 @@ class Trial:
         self._in_doubt: set[str] = set()
         self.steps, self.audit = Steps(), Audit(workspace)
         self.commits = 0
+        self.marks: list[list[Mark]] = []  # of each commit, up to and including the one that crashed
+        self._records: Counter[tuple[str, str | None]] = Counter()
         self.crash: str | None = None  # where it was, if the trial came that far
         self.cut: set[Place] = set()  # what the crash left unfinished
         self.asked: Counter[Place] = Counter()
@@ -80,7 +92,7 @@ class Trial:
                 async with self._runtime(deps) as rt:
                     audits.enter_context(self.audit.watching(rt._open.engine))
                     for name, value in self._workflow.signals:
-                        await rt.signal("crash-matrix", name, value)
+                        await rt.signal("crash-matrix", name, value, labels=self._workflow.labels)
                     self._arm(rt._open.engine)
                     await self._finish(rt, deps)
                 if self.crash:
@@ -90,6 +102,9 @@ class Trial:
                         audits.enter_context(self.audit.watching(rt._open.engine))
                         self._survey(rt)
                         await self._finish(rt, deps, restarted=True)
+
+    def crashed_on(self, side: str) -> bool:
+        return bool(self.crash and self._point and self._point.side == side)
 
     def _runtime(self, deps: Any) -> AsyncRuntime:
         workflow = self._workflow
@@ -115,7 +130,8 @@ class Trial:
         def commit(group: Group, *, wait: bool = True) -> list[Committed]:
             if not self.crash:
                 self.commits += 1
-                if not self._point or self._point.commit != self.commits:
+                self.marks.append(marks := self._marks_of(group))
+                if not self._point or self._point.commit not in (self.commits, *marks):
                     return real(group)
                 if self._point.side == "after":
                     real(group)
@@ -126,6 +142,16 @@ class Trial:
             return [(done, None, None if _name_of(write) == "post" else gone) for write, done in writes]
 
         engine.committer._commit = commit  # type: ignore[method-assign]
+
+    def _marks_of(self, group: Group) -> list[Mark]:
+        marks = []
+        for batch, _ in group.batches:
+            for body, _ in batch.records:
+                record = records.decode(body, "")
+                kind = type(record).__name__, getattr(record, "node", None)
+                self._records[kind] += 1
+                marks.append(Mark(*kind, self._records[kind]))
+        return marks
 
     async def _outlast_threads(self) -> None:
         """A plain node cannot be killed, but it holds an owner's token until it ends."""
@@ -175,7 +201,14 @@ class Trial:
             result = Result(await rt.get(run_id))
         except NotFound:
             result = await rt._start(
-                run_id, workflow.graph, given, "crash-matrix", workflow.limits, "reject", None, None
+                run_id,
+                workflow.graph,
+                given,
+                "crash-matrix",
+                workflow.limits,
+                "reject",
+                workflow.labels,
+                workflow.context,
             )
         run = result.run
         for _ in range(_MOST_WAITS):
