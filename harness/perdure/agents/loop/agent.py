@@ -4,10 +4,10 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, TypeAlias, get_args
+from typing import Any, Generic, Literal, NoReturn, TypeAlias, get_args
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
-from perdure_graph.definition import END, START, Graph, NodeFunction, Update, writing
+from perdure_graph.definition import END, START, Command, Graph, NodeFunction, Update, takes, writing
 from perdure_graph.errors import GraphError
 from perdure_graph.runs import Limits, Run, RunFailed
 from perdure_graph.state import fields_of
@@ -40,6 +40,7 @@ from ..tools import (
     name_of_tool,
 )
 from .input import messages_in, read_input
+from .instructions import Instructions, InstructionsFunction
 from .middleware import Middleware, with_middleware
 from .output import OutputType
 from .parent_conversation import continuing_node
@@ -67,9 +68,11 @@ class Job:
     refusal: str | None = None
 
 
-class Agent(Graph[AgentState[Output]]):
+# pydantic turns `AgentState[Output]` into `AgentState`, so without `Generic` the class would take no parameter.
+class Agent(Graph[AgentState[Output]], Generic[Output]):
     """A model with instructions and tools. Its input is text or messages, and `Run.output` is its answer.
 
+    - `instructions` are text, or a function of `ctx` that is called once for each run and returns text.
     - `tools` are functions, `@tool`s, other agents and toolsets. `handoffs` may take the conversation over.
     - `output` is the type of the answer. One that does not fit is sent back, up to `output_repairs` times.
     - Past `context_tokens`, the oldest messages are left out, or summarized if `compact` is True or a model.
@@ -84,7 +87,7 @@ class Agent(Graph[AgentState[Output]]):
         self,
         name: str,
         model: Model | str,
-        instructions: str = "",
+        instructions: Instructions = "",
         tools: "Iterable[Callable[..., Any] | Agent[Any] | Toolset]" = (),
         *,
         description: str = "",
@@ -106,7 +109,10 @@ class Agent(Graph[AgentState[Output]]):
         self._output_type = OutputType(output or str)
         state: Any = AgentState.__class_getitem__(self._output_type.annotation)
         super().__init__(name, state, version, input=self._read_input, output="output")
-        self.instructions, self.description = instructions, description
+        if callable(instructions) and not takes(instructions, None):
+            raise GraphError(f"The instructions function of agent {name!r} takes one argument: lambda ctx: ...")
+        self.instructions = InstructionsFunction(name, instructions) if callable(instructions) else instructions
+        self.description = description
         self._output_repairs, self._inbox = output_repairs, inbox
         self._context_tokens, self._max_result_chars = context_tokens, max_result_chars
         self._retain_recorded_tools, self._on_new_instructions = retain_recorded_tools, on_new_instructions
@@ -189,13 +195,22 @@ class Agent(Graph[AgentState[Output]]):
         update = {"messages": added, "incoming": [], "internal": internal}
         given = state.internal.get("given_instructions", "")
         agent = self._team().get(state.agent or "")
+        first = agent or self
+        text = await first._instructions_text(ctx)
+        written = {first.name: text} if isinstance(first.instructions, InstructionsFunction) else {}
+        if written or state.internal.get("written_instructions"):
+            internal["written_instructions"] = written
+        if state.internal.get("needs_instructions"):  # the last run stopped just after a handoff
+            internal["needs_instructions"] = False
+            if agent is not None:
+                return update | {"instructions": text}
         if agent is not None:
             # If the agent has no instructions and the thread has some, they may have come with an input.
-            wanted = agent.instructions or (given if agent is self and state.instructions else "")
+            wanted = text or (given if agent is self and state.instructions else "")
             return update | agent._instructions_update(state, wanted, ctx)
         if state.agent is not None:
             log.warning("Thread %r was with agent %r, which is gone. %r takes it.", ctx.thread, state.agent, self.name)
-        return update | self._takeover_update() | {"instructions": self.instructions or given}
+        return update | self._takeover_update(text or given)
 
     async def _read_inbox(self, state: AgentState[Any], ctx: Context) -> Update:
         assert self._inbox
@@ -210,6 +225,8 @@ class Agent(Graph[AgentState[Output]]):
 
     async def _take_turn(self, state: AgentState[Any], ctx: Context) -> Update:
         agent = self._member(state.agent)
+        if state.internal.get("needs_instructions"):
+            return Command(await agent._instructions_after_handoff(state, ctx), "model")
         offer = await agent._toolbox.offer(
             state.tools, state.internal.get("exact_tools"), retain=agent._retain_recorded_tools
         )
@@ -236,7 +253,7 @@ class Agent(Graph[AgentState[Output]]):
             result = await _answer(job, tool, call, ctx, ends_task=not layers)
             # The handoff happens here and not in the model's turn, so that a middleware can prevent it.
             if isinstance(tool, Handoff) and not result.tool_is_error:
-                update.update(tool.agent._takeover_update(), internal=Internal(exact_tools=None))
+                update.update(tool.agent._handoff_update())
             return result
 
         result = await with_middleware(perform, layers, ctx)(job.call)
@@ -262,8 +279,23 @@ class Agent(Graph[AgentState[Output]]):
                 if isinstance(tool, Handoff):
                     successor = tool.agent.name
 
-    def _takeover_update(self) -> dict[str, Any]:
-        return {"agent": self.name, "instructions": self.instructions, "tools": None}
+    def _takeover_update(self, instructions: str) -> dict[str, Any]:
+        return {"agent": self.name, "instructions": instructions, "tools": None}
+
+    def _handoff_update(self) -> dict[str, Any]:
+        if isinstance(self.instructions, str):
+            return self._takeover_update(self.instructions) | {"internal": Internal(exact_tools=None)}
+        # A tool's task does not see the state, which may have this run's text already. The next task does.
+        return self._takeover_update("") | {"internal": Internal(exact_tools=None, needs_instructions=True)}
+
+    async def _instructions_text(self, ctx: Context) -> str:
+        return self.instructions if isinstance(self.instructions, str) else await self.instructions.text(ctx)
+
+    async def _instructions_after_handoff(self, state: AgentState[Any], ctx: Context) -> dict[str, Any]:
+        written = state.internal.get("written_instructions", {})
+        text = written[self.name] if self.name in written else await self._instructions_text(ctx)
+        internal = Internal(needs_instructions=False, written_instructions={**written, self.name: text})
+        return {"instructions": text, "internal": internal}
 
     def _instructions_update(self, state: AgentState[Any], wanted: str, ctx: Context) -> dict[str, Any]:
         old, new = ([Message(role="user", content=text or "")] for text in (state.instructions, wanted))
@@ -336,9 +368,8 @@ class Agent(Graph[AgentState[Output]]):
         def refuse(what: str) -> GraphError:
             return GraphError(f"In agent {self.name!r}, {what}")
 
-        if not isinstance(self.instructions, str):
-            hint = " To vary them, change the request in a Middleware." if callable(self.instructions) else ""
-            raise refuse(f"instructions must be text, not {self.instructions!r:.60}.{hint}")
+        if not isinstance(self.instructions, str | InstructionsFunction):
+            raise refuse(f"instructions must be text or a function of ctx, not {self.instructions!r:.60}.")
         sizes = {"context_tokens": self._context_tokens, "max_result_chars": self._max_result_chars}
         for option, size in sizes.items():
             if size is not None and not (isinstance(size, int) and size > 0):

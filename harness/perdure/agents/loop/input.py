@@ -87,8 +87,10 @@ class _InputMessage:
 
     def as_message(self) -> Message:
         item = self._item
+        kept = _get(_get(item, "extra"), "perdure")  # where a session's Message keeps the fields that it lacks
         # Usage is not copied, because it was counted where it was spent.
-        fields = {name: value for name in Message.model_fields if name != "usage" and (value := _get(item, name))}
+        names = [name for name in Message.model_fields if name != "usage"]
+        fields = {name: value for name in names if (value := _get(item, name) or _get(kept, name))}
         if self._images:
             fields["images"] = self._images
         try:

@@ -17,6 +17,8 @@ class Internal(TypedDict, total=False):
 
     incoming: list[Message]  # where format 1 kept the input
     given_instructions: str  # the leading system messages of the latest input that had any
+    written_instructions: dict[str, str]  # what each agent's instructions function has returned in this run
+    needs_instructions: bool  # a handoff has gone to an agent whose instructions are a function
     exact_tools: list[str] | None
     run_from: int  # where the messages that followed this run's input start
     repairs: int

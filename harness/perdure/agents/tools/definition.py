@@ -268,7 +268,7 @@ class Tool(Generic[P, R]):
         if self.approval is True or not (self.approval or had_rule):
             return self.approval
         decide: Callable[..., Any] = self.approval or (lambda: False)
-        named = rule_arguments(decide, {**self._parameters.presets, **values}, _context_for(decide, ctx))
+        named = rule_arguments(decide, {**self._parameters.presets, **values}, context_for(decide, ctx))
         # Recorded, so that a rule that has changed by the time of the answer cannot overturn a denial. The arguments
         # are in the name, so that a run resumed with others is decided anew.
         name = f"{self.name} needs approval? {hashlib.blake2b(canonical_bytes(shown), digest_size=8).hexdigest()}"
@@ -296,7 +296,7 @@ class Tool(Generic[P, R]):
         """Make the call as a step. `shown` identifies it and appears in questions; `keep` makes its result storable."""
 
         def run() -> Any:
-            return read_iterators(self._parameters.call(values, _context_for(self.fn, ctx)))
+            return read_iterators(self._parameters.call(values, context_for(self.fn, ctx)))
 
         call = converting(lambda: detect_lost_reply(run, self.retry, self.idempotent), keep, is_async(self.fn))
         return await tool_step(
@@ -426,7 +426,7 @@ def _tool_inside(fn: Any) -> Tool[..., Any] | None:
     return next((layer for layer in layers(fn) if isinstance(layer, Tool)), None)
 
 
-def _context_for(fn: Any, ctx: Context) -> Context | SyncContext:
+def context_for(fn: Any, ctx: Context) -> Context | SyncContext:
     return ctx if is_async(fn) or is_async(innermost(fn)) else sync_context(ctx)
 
 
