@@ -10,5 +10,6 @@ except ImportError as error:
 
 from .app import create_app
 from .core import Access as Access
+from .core import Caller
 
-__all__ = ["create_app"]
+__all__ = ["Caller", "create_app"]

@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 from perdure_checkpoint.errors import InvalidInput, PerdureError
 
 from ..runtime import AsyncRuntime
-from .api import add_api
-from .core import MAX_BODY, Access, Authenticate, Problem, Site
+from .api import API_ROUTERS, add_api
+from .core import MAX_BODY, Access, Authenticate, Permissions, Problem, Site
 from .guard import Guard, respond_to
-from .inspector import add_inspector
+from .inspector import PAGE_ROUTERS, add_inspector
 
 
 def create_app(
@@ -27,8 +27,9 @@ def create_app(
 ) -> FastAPI:
     """The API and the inspector for a Runtime, to serve or to mount under any prefix. The Runtime stays the caller's.
 
-    Only this user on this machine is served, unless there is a `token`, or an `authenticate(request)` that returns the
-    caller's name or None. `hosts` are the names that the server goes by beyond `localhost` and IP addresses.
+    Only this user on this machine is served, unless there is a `token`, or an `authenticate(request)` that returns a
+    `Caller`, an admin's name, or None. `hosts` are the names that the server goes by beyond `localhost` and
+    IP addresses.
     """
     if not isinstance(runtime, AsyncRuntime):
         raise InvalidInput(f"create_app takes an AsyncRuntime, not {runtime!r:.60}.")
@@ -49,5 +50,5 @@ def create_app(
     add_inspector(app)
     for kind in (Problem, PerdureError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, respond_to)
-    app.add_middleware(Guard, site=site, max_body=max_body)
+    app.add_middleware(Guard, site=site, permissions=Permissions([*API_ROUTERS, *PAGE_ROUTERS]), max_body=max_body)
     return app

@@ -2,21 +2,19 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 from urllib.parse import quote
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
-from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from perdure_checkpoint.errors import AlreadyAnswered
 from perdure_graph.errors import summary
 
 from .api import HEALTH_PATH, Error, Failure
-from .core import Problem, Site, first_answer, parse_json, problem_of, read_body
+from .core import Permissions, Problem, Site, authorize, first_answer, parse_json, problem_of, read_body, site_of
 from .inspector import page, redirect
 
 log = logging.getLogger("perdure")
@@ -31,12 +29,11 @@ HEADERS = {
     "referrer-policy": "same-origin",  # with no-referrer, browsers would post our own forms with `Origin: null`
     "cross-origin-resource-policy": "same-origin",
 }
-_SIGN_IN_PATHS = ("/sign-in", "/sign-out")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, site: Site, max_body: int) -> None:
-        self._app, self._site, self._max_body = app, site, max_body
+    def __init__(self, app: ASGIApp, site: Site, permissions: Permissions, max_body: int) -> None:
+        self._app, self._site, self._permissions, self._max_body = app, site, permissions, max_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -70,10 +67,13 @@ class Guard:
             return b""  # a probe has no token, and may send any Host or none
         access = self._site.access
         access.check_source(request)
-        if not static and route_path(request) not in _SIGN_IN_PATHS:
-            request.scope["perdure.user"] = await access.identify(request)
+        target = self._permissions.target(request.method, route_path(request))
+        request.scope["perdure.methods"] = target.methods
+        if not static and not (target.rule and target.rule.action == "nothing"):
+            request.scope["perdure.site"] = site = self._site.for_caller(await access.identify(request))
             if self._site.read_only and request.method not in ("GET", "HEAD"):
                 raise Problem("read_only", "This server is read-only.")
+            await authorize(site, target)
         body = await read_body(request, self._max_body)
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if body and is_api(request):
@@ -101,9 +101,9 @@ async def respond_to(request: Request, error: Exception) -> Response:
     if problem.code == "internal":
         log.error("%s %r failed. %s", request.method, request.scope["path"], summary(error), exc_info=error)
     headers: Mapping[str, str] = getattr(error, "headers", None) or {}
+    if problem.status == 405:  # the router names only the methods of the first route with this path
+        headers = {"allow": ", ".join(request.scope.get("perdure.methods") or ["GET"])}
     if is_api(request):
-        if problem.status == 405:  # the router names only the methods of the first route with this path
-            headers = {"allow": ", ".join(_methods(request))}
         details = Error(code=problem.code, message=problem.message, remedy=problem.remedy)
         if isinstance(error, AlreadyAnswered):
             details.first_answer, details.expired = first_answer(error), error.expired
@@ -113,14 +113,8 @@ async def respond_to(request: Request, error: Exception) -> Response:
         query = request.scope["query_string"].decode("latin-1")
         here = f"{quote(route_path(request))}?{query}".removesuffix("?")
         return redirect(request, "sign-in", next=here if request.method == "GET" and here != "/" else None)
-    if problem.code == "forbidden":  # plain text, since a page's stylesheets would be refused too
+    if problem.code == "forbidden" and not site_of(request).role:  # a page's stylesheets might be refused too
         return Response(f"{problem.message} {problem.remedy}\n", problem.status, media_type="text/plain")
     response = await page(request, "problem.html", problem.status, problem=problem)
     response.headers.update(headers)
     return response
-
-
-def _methods(request: Request) -> list[str]:
-    paths: dict[str, Any] = request.app.openapi()["paths"]
-    found = (paths[path] for path in paths if compile_path(path)[0].match(route_path(request)))
-    return sorted(method.upper() for method in next(found, ["get"]))

@@ -2,6 +2,6 @@
 
 from .health import HEALTH_PATH
 from .models import Error, Failure
-from .routes import add_api
+from .routes import API_ROUTERS, add_api
 
-__all__ = ["HEALTH_PATH", "Error", "Failure", "add_api"]
+__all__ = ["API_ROUTERS", "HEALTH_PATH", "Error", "Failure", "add_api"]

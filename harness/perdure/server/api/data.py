@@ -8,15 +8,28 @@ from fastapi import APIRouter, Query
 from perdure_checkpoint.errors import NotFound
 from perdure_session import SessionStatus
 
-from ..core import Cursor, Filter, Id, Namespace, SiteDep, next_offset, page_of, parse_key_cursor, parse_offset
+from ..core import (
+    Cursor,
+    Filter,
+    Id,
+    LabelFilter,
+    Namespace,
+    SiteDep,
+    needs,
+    next_offset,
+    page_of,
+    parse_key_cursor,
+    parse_offset,
+)
 from . import models as m
 
-router = APIRouter()
+router = APIRouter(prefix="/api")
 
 _CONFLICT = m.failures(409)
 
 
 @router.get("/runs/{run_id}/messages", tags=["history"])
+@needs("read")
 async def list_messages(site: SiteDep, run_id: Id, cursor: Cursor = None, limit: m.Limit = 50) -> m.Page[m.Message]:
     """What was said in a run, oldest first."""
     await site.internals.row(run_id)
@@ -26,8 +39,10 @@ async def list_messages(site: SiteDep, run_id: Id, cursor: Cursor = None, limit:
 
 
 @router.get("/search", tags=["history"])
+@needs("read")
 async def search(
     site: SiteDep,
+    labels: LabelFilter,
     query: Annotated[str, Query(max_length=1000, description="Plain words, which must all be in the session.")] = "",
     agent: Filter = None,
     tool: Filter = None,
@@ -39,14 +54,23 @@ async def search(
 ) -> m.Page[m.Match]:
     """Search what was said and called, in runs and imported sessions."""
     offset = parse_offset(cursor)
-    page = await site.rt.history.search_sessions(
-        query, agent_id=agent, tool_name=tool, thread_id=thread, status=status, order=order, limit=limit, offset=offset
+    page = await site.search(
+        query,
+        labels,
+        agent_id=agent,
+        tool_name=tool,
+        thread_id=thread,
+        status=status,
+        order=order,
+        limit=limit,
+        offset=offset,
     )
     items = [
         m.Match(
             id=session.id,
             agent=session.agent_definition_id,
             thread=session.thread_id,
+            labels=session.labels,
             status=session.status,
             started_at=session.started_at,
             snippets=[m.Snippet.model_validate(snippet) for snippet in page.snippets[session.id]],
@@ -57,15 +81,23 @@ async def search(
 
 
 @router.get("/costs", tags=["history"])
+@needs("read")
 async def list_costs(
-    site: SiteDep, by: Literal["agent", "model", "day"] = "agent", since: m.Day = None, until: m.Day = None
+    site: SiteDep,
+    labels: LabelFilter,
+    by: Annotated[
+        str, Query(pattern=r"^(agent|model|day|label:[^\x00]+)$", description="agent, model, day or label:NAME.")
+    ] = "agent",
+    since: m.Day = None,
+    until: m.Day = None,
 ) -> m.Page[m.Cost]:
     """Spending from one UTC day through another."""
-    lines = await site.rt.history.cost_by(by, since=since, until=until)
+    lines = await site.costs(by, labels, since, until)
     return m.Page(items=[m.Cost.model_validate(line) for line in lines], next=None)
 
 
 @router.get("/store/items", tags=["store"])
+@needs("read", shared=True)
 async def list_items(
     site: SiteDep,
     namespace: Namespace,
@@ -80,6 +112,7 @@ async def list_items(
 
 
 @router.get("/store/namespaces", tags=["store"])
+@needs("read", shared=True)
 async def list_namespaces(
     site: SiteDep,
     namespace: Namespace,
@@ -95,6 +128,7 @@ async def list_namespaces(
 
 
 @router.get("/store/item", tags=["store"])
+@needs("read", shared=True)
 async def get_item(site: SiteDep, namespace: Namespace, key: str) -> m.Item:
     """One item, as plain JSON."""
     if item := await site.rt.store.item(namespace, key, plain=True):
@@ -103,6 +137,7 @@ async def get_item(site: SiteDep, namespace: Namespace, key: str) -> m.Item:
 
 
 @router.put("/store/item", tags=["store"], responses=_CONFLICT)
+@needs("manage", shared=True)
 async def put_item(site: SiteDep, namespace: Namespace, key: str, body: m.Put) -> m.Stored:
     """Store a value."""
     return m.Stored(
@@ -111,6 +146,7 @@ async def put_item(site: SiteDep, namespace: Namespace, key: str, body: m.Put) -
 
 
 @router.delete("/store/item", tags=["store"], responses=_CONFLICT)
+@needs("manage", shared=True)
 async def delete_item(
     site: SiteDep, namespace: Namespace, key: str, if_version: Annotated[int | None, Query(ge=0, le=2**53)] = None
 ) -> m.Deleted:

@@ -5,7 +5,7 @@ from typing import Literal
 from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
-from ..core import SiteDep
+from ..core import SiteDep, needs
 
 HEALTH_PATH = "/health"
 
@@ -18,6 +18,7 @@ class Health(BaseModel):
 
 @router.head(HEALTH_PATH, include_in_schema=False)
 @router.get(HEALTH_PATH, responses={503: {"model": Health, "description": "It is stopping, or its database is away."}})
+@needs("nothing")
 async def health(site: SiteDep, response: Response) -> Health:
     """Whether this process is serving and can reach its database. It needs no token."""
     if await site.internals.is_healthy():

@@ -5,12 +5,12 @@ from datetime import date, datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import Query
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from perdure_checkpoint.storage import Holds, Status
+from perdure_checkpoint.storage import Holds, Overlap, Status
 
 from ...display import plain
-from ..core import KINDS, Answer, Code, Name, NodeStatus, RequestBody
+from ..core import KINDS, Answer, Code, Labels, Name, NodeStatus, RequestBody
 
 T = TypeVar("T")
 
@@ -24,6 +24,11 @@ def _written_as(pattern: str, complaint: str) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
+
+
+def _moment(value: Any) -> Any:
+    """A strict field takes no text for a time, and a lax one would take a number."""
+    return datetime.fromisoformat(value) if isinstance(value, str) else value
 
 
 Day = Annotated[date | None, _written_as(r"\d{4}-\d\d-\d\d", "a day is written like 2030-12-31")]
@@ -61,6 +66,25 @@ class Submit(RequestBody):
     thread: Name | None = None
     limits: Limits | None = None
     key: Name | None = Field(default=None, description="The same key gives the same run.")
+    labels: Labels = None
+    context: Any = Field(default=None, description="Kept with the run, for its nodes. Only an admin may give one.")
+    at: Annotated[AwareDatetime, BeforeValidator(_moment)] | None = Field(default=None, description="Not before then.")
+    priority: int = Field(default=0, description="Higher goes first. Only an admin may give one above 0.")
+
+
+class PutSchedule(RequestBody):
+    graph: Name
+    input: Any = {}
+    cron: str
+    tz: str = "UTC"
+    overlap: Overlap = "skip"
+    labels: Labels = None
+    context: Any = None
+
+
+class Erase(RequestBody):
+    labels: dict[str, str]
+    namespace: list[str] | None = None
 
 
 class Resume(RequestBody):
@@ -77,6 +101,7 @@ class Signal(RequestBody):
     thread: Name
     name: Name
     value: Any = None
+    labels: Labels = None
 
 
 class Put(RequestBody):
@@ -115,6 +140,15 @@ class Question(_Response):
     key: str | None
     operation_id: str | None
     rejected: str | None
+    labels: dict[str, str]
+
+
+class QuestionPage(Page[Question]):
+    previous: str | None = Field(description="The `cursor` of the page before, or null on the first.")
+
+
+class Counted(_Response):
+    count: int
 
 
 class StepInDoubt(_Response):
@@ -148,6 +182,8 @@ class ListedRun(_Response):
     id: str
     graph: str
     thread: str
+    labels: dict[str, str]
+    priority: int
     parent_id: str | None
     status: Status
     questions: list[Question]
@@ -163,6 +199,7 @@ class ListedRun(_Response):
 class Run(ListedRun):
     state: Json
     output: Json
+    context: Json
     limits: RunLimits | None = Field(description="Null until the run starts, and once it has been pruned.")
     traceback: str | None
     unknown_outcomes: list[StepInDoubt]
@@ -171,6 +208,25 @@ class Run(ListedRun):
 
 class Confirmed(_Response):
     runs: int = Field(description="How many restored runs may now go on without asking.")
+
+
+class Erased(_Response):
+    runs: int = Field(description="How many went, children included.")
+
+
+class Schedule(_Response):
+    name: str
+    graph: str
+    input: Json
+    cron: str
+    tz: str
+    overlap: Overlap
+    labels: dict[str, str]
+    context: Json
+    next_at: datetime | None
+    last_at: datetime | None
+    last_run_id: str | None
+    skipped: int = Field(description="How many ticks found the last run unfinished.")
 
 
 class Delivery(_Response):
@@ -245,6 +301,7 @@ class Match(_Response):
     id: str
     agent: str
     thread: str | None
+    labels: dict[str, str]
     status: Literal["running", "completed", "failed", "interrupted"]
     started_at: datetime
     snippets: list[Snippet]

@@ -3,31 +3,46 @@
 import asyncio
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Response
 
 from perdure_checkpoint.errors import InvalidInput, NotFound
 from perdure_checkpoint.storage import Status
 from perdure_graph.definition import Shape
-from perdure_graph.runs import Limits, Run
+from perdure_graph.runs import Limits, QuestionKind, Run
 
 from ...display import shape_json
-from ..core import Answer, Cursor, Filter, Id, SiteDep, even_if_failed, page_of, parse_offset, reply_to, shape_of
+from ..core import (
+    Answer,
+    Cursor,
+    Filter,
+    Id,
+    LabelFilter,
+    QuestionFilters,
+    SiteDep,
+    needs,
+    page_of,
+    parse_offset,
+    reply_to,
+    shape_of,
+)
 from . import models as m
 from .events import event_stream
 
-router = APIRouter()
+router = APIRouter(prefix="/api")
 
 _CONFLICT = m.failures(409)
 _MAX_OFFSET = 2**63 - 1
 
 
 @router.get("/graphs", tags=["graphs"])
+@needs("read")
 async def list_graphs(site: SiteDep) -> m.Page[m.Graph]:
     """The graphs that this server has the code for, and so takes runs of."""
     return m.Page(items=[m.Graph(**_shape(shape_of(graph))) for graph in site.internals.graphs().values()], next=None)
 
 
 @router.post("/runs", tags=["runs"], status_code=202, responses=_CONFLICT)
+@needs("submit")
 async def submit_run(
     site: SiteDep,
     body: m.Submit,
@@ -38,14 +53,17 @@ async def submit_run(
     if body.key and idempotency_key and body.key != idempotency_key:
         raise InvalidInput("The body's key and the Idempotency-Key header differ. Send one of them.")
     limits = Limits(**body.limits.model_dump()) if body.limits else None
+    options = body.model_dump(include={"thread", "labels", "context", "at", "priority"})
     return await _run_response(
-        await site.submit(body.graph, body.input, body.thread, limits, body.key or idempotency_key, wait)
+        await site.submit(body.graph, body.input, limits=limits, key=body.key or idempotency_key, wait=wait, **options)
     )
 
 
 @router.get("/runs", tags=["runs"])
+@needs("read")
 async def list_runs(
     site: SiteDep,
+    labels: LabelFilter,
     status: Status | None = None,
     graph: Filter = None,
     thread: Filter = None,
@@ -54,23 +72,26 @@ async def list_runs(
     limit: m.Limit = 50,
 ) -> m.Page[m.ListedRun]:
     """Runs, newest first."""
-    runs, next_cursor = await site.runs(status, graph, thread, children, cursor, limit)
+    runs, next_cursor = await site.runs(status, graph, thread, labels, children, cursor, limit)
     return m.Page(items=await _listed_runs(runs), next=next_cursor)
 
 
 @router.get("/runs/{run_id}", tags=["runs"])
+@needs("read")
 async def get_run(site: SiteDep, run_id: Id) -> m.Run:
     """A run, with its state."""
     return await _run_response(await site.rt.get(run_id))
 
 
 @router.post("/runs/{run_id}/cancel", tags=["runs"])
+@needs("cancel")
 async def cancel_run(site: SiteDep, run_id: Id) -> m.Run:
     """End a run and its children for good. `unknown_outcomes` has the steps that may have taken effect."""
     return await _run_response(await site.rt.cancel(run_id))
 
 
 @router.post("/runs/{run_id}/resume", tags=["runs"], responses=_CONFLICT)
+@needs("manage")
 async def resume_run(site: SiteDep, run_id: Id, body: m.Resume | None = None, wait: m.Wait = 1) -> m.Run:
     """Continue a failed or orphaned run. A child's id continues its root, and `update` then changes the child."""
     limits = body.limits.model_dump(exclude_unset=True) if body and body.limits else {}
@@ -78,12 +99,14 @@ async def resume_run(site: SiteDep, run_id: Id, body: m.Resume | None = None, wa
 
 
 @router.post("/recover", tags=["runs"])
+@needs("manage", shared=True)
 async def recover_runs(site: SiteDep, wait: m.Wait = 1) -> m.Page[m.ListedRun]:
     """Continue every run that can go on and has no living owner, and list those that stop within `wait`."""
     return m.Page(items=await _listed_runs(await site.rt.recover(wait=wait)), next=None)
 
 
 @router.post("/confirm-restore", tags=["runs"])
+@needs("manage", shared=True)
 async def confirm_restore(site: SiteDep) -> m.Confirmed:
     """In a restored backup, say that the original never went on, so that its runs need not ask."""
     return m.Confirmed(runs=await site.rt.confirm_restore())
@@ -98,6 +121,7 @@ async def confirm_restore(site: SiteDep) -> m.Confirmed:
         204: {"description": "The run has stopped, and has no later events."},
     },
 )
+@needs("read")
 async def follow_run(
     site: SiteDep,
     run_id: Id,
@@ -110,6 +134,7 @@ async def follow_run(
 
 
 @router.get("/runs/{run_id}/graph", tags=["runs"])
+@needs("read")
 async def get_run_graph(site: SiteDep, run_id: Id) -> m.RunGraph:
     """The graph as the run recorded it, with each node's status."""
     activity = await site.activity(run_id)
@@ -121,6 +146,7 @@ async def get_run_graph(site: SiteDep, run_id: Id) -> m.RunGraph:
 
 
 @router.get("/runs/{run_id}/checkpoints", tags=["checkpoints"])
+@needs("read")
 async def list_checkpoints(
     site: SiteDep, run_id: Id, cursor: Cursor = None, limit: m.Limit = 50
 ) -> m.Page[m.ListedCheckpoint]:
@@ -134,6 +160,7 @@ async def list_checkpoints(
 
 
 @router.get("/checkpoints/{checkpoint_id}", tags=["checkpoints"])
+@needs("read")
 async def get_checkpoint(site: SiteDep, checkpoint_id: Id) -> m.Checkpoint:
     """The state at a checkpoint, and what changed there."""
     checkpoint, state, changes = await site.checkpoint(checkpoint_id)
@@ -142,37 +169,71 @@ async def get_checkpoint(site: SiteDep, checkpoint_id: Id) -> m.Checkpoint:
 
 
 @router.post("/checkpoints/{checkpoint_id}/fork", tags=["checkpoints"], status_code=202, responses=_CONFLICT)
+@needs("manage")
 async def fork_checkpoint(site: SiteDep, checkpoint_id: Id, body: m.Fork | None = None, wait: m.Wait = 1) -> m.Run:
     """Run on from a checkpoint on a new thread. Every effect from there on happens anew."""
     body = body or m.Fork()
     return await _run_response(await site.fork(checkpoint_id, body.update, body.thread, wait))
 
 
+async def _question_filters(
+    graph: Filter = None,
+    thread: Filter = None,
+    kind: QuestionKind | None = None,
+    text: Annotated[
+        str | None, Query(max_length=1000, description="Beginnings of words in the prompt, tool, arguments or thread.")
+    ] = None,
+) -> QuestionFilters:
+    return {"graph": graph, "thread": thread, "kind": kind, "text": text}
+
+
+_Filters = Annotated[QuestionFilters, Depends(_question_filters)]
+
+
 @router.get("/questions", tags=["questions"])
-async def list_questions(site: SiteDep, cursor: Cursor = None, limit: m.Limit = 50) -> m.Page[m.Question]:
+@needs("read")
+async def list_questions(
+    site: SiteDep, labels: LabelFilter, filters: _Filters, cursor: Cursor = None, limit: m.Limit = 50
+) -> m.QuestionPage:
     """Open questions, newest first."""
-    items, next_cursor = await site.questions(cursor, limit)
-    return m.Page(items=[m.Question.model_validate(question) for question in items], next=next_cursor)
+    return m.QuestionPage.model_validate(await site.questions(labels, filters, cursor, limit))
+
+
+@router.get("/questions/count", tags=["questions"])
+@needs("read")
+async def count_questions(site: SiteDep, labels: LabelFilter, filters: _Filters) -> m.Counted:
+    """How many open questions match."""
+    return m.Counted(count=await site.count_questions(labels, filters))
 
 
 @router.get("/questions/{question_id}", tags=["questions"], responses=_CONFLICT)
+@needs("read")
 async def get_question(site: SiteDep, question_id: Id) -> m.Question:
     """An open question. For one that is closed, the error says who answered and how."""
     return m.Question.model_validate(await site.rt.question(question_id))
 
 
 @router.post("/questions/{question_id}/answer", tags=["questions"], responses=_CONFLICT)
-async def answer_question(site: SiteDep, request: Request, question_id: Id, body: Answer, wait: m.Wait = 1) -> m.Run:
+@needs("answer")
+async def answer_question(site: SiteDep, question_id: Id, body: Answer, wait: m.Wait = 1) -> m.Run:
     """Store an answer and return the root run, which goes on if this server has its code."""
-    reply, by = reply_to(await site.rt.question(question_id), body), request.scope["perdure.user"] or body.by
-    return await _run_response(await even_if_failed(site.rt.answer(question_id, reply, by=by, wait=wait)))
+    reply = reply_to(await site.rt.question(question_id), body)
+    return await _run_response(await site.answer(question_id, reply, body.by, wait))
 
 
 @router.post("/signals", tags=["signals"], responses=_CONFLICT)
+@needs("signal")
 async def send_signal(site: SiteDep, body: m.Signal, wait: m.Wait = 1) -> m.Delivery:
     """Deliver a value to one `wait_for` on a thread, now or later."""
-    run = await even_if_failed(site.rt.signal(body.thread, body.name, body.value, wait=wait))
+    run = await site.signal(body.thread, body.name, body.value, body.labels, wait)
     return m.Delivery(run=await _run_response(run) if run else None)
+
+
+@router.post("/erase", tags=["runs"], responses=_CONFLICT)
+@needs("manage")
+async def erase(site: SiteDep, body: m.Erase) -> m.Erased:
+    """Cancel and delete all that has these labels, and the store's items under a namespace. It cannot be undone."""
+    return m.Erased(runs=await site.erase(body.labels, body.namespace))
 
 
 async def _run_response(run: Run[Any]) -> m.Run:

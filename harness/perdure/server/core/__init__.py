@@ -3,11 +3,37 @@
 from .access import Access, Authenticate, set_cookie
 from .activity import BY_URGENCY, NodeStatus, RunActivity, Span, TaskActivity
 from .answers import Answer, first_answer, reply_to
+from .callers import Caller
 from .internals import converts_input, is_agent, shape_of
+from .permissions import Permissions, Target, authorize, needs
 from .problems import KINDS, Code, Problem, problem_of
-from .requests import MAX_BODY, Cursor, Filter, Form, Id, Name, Namespace, RequestBody, parse_json, read_body
+from .requests import (
+    MAX_BODY,
+    Cursor,
+    Filter,
+    Form,
+    Id,
+    LabelFilter,
+    Labels,
+    Name,
+    Namespace,
+    RequestBody,
+    parse_json,
+    parse_labels,
+    read_body,
+)
 from .shutdown import host_stopping
-from .site import Site, SiteDep, even_if_failed, next_offset, page_of, parse_key_cursor, parse_offset
+from .site import (
+    QuestionFilters,
+    Site,
+    SiteDep,
+    even_if_failed,
+    next_offset,
+    page_of,
+    parse_key_cursor,
+    parse_offset,
+    site_of,
+)
 
 __all__ = [
     "BY_URGENCY",
@@ -16,34 +42,44 @@ __all__ = [
     "Access",
     "Answer",
     "Authenticate",
+    "Caller",
     "Code",
     "Cursor",
     "Filter",
     "Form",
     "Id",
+    "LabelFilter",
+    "Labels",
     "Name",
     "Namespace",
     "NodeStatus",
+    "Permissions",
     "Problem",
+    "QuestionFilters",
     "RequestBody",
     "RunActivity",
     "Site",
     "SiteDep",
     "Span",
+    "Target",
     "TaskActivity",
+    "authorize",
     "converts_input",
     "even_if_failed",
     "first_answer",
     "host_stopping",
     "is_agent",
+    "needs",
     "next_offset",
     "page_of",
     "parse_json",
     "parse_key_cursor",
+    "parse_labels",
     "parse_offset",
     "problem_of",
     "read_body",
     "reply_to",
     "set_cookie",
     "shape_of",
+    "site_of",
 ]

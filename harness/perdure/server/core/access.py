@@ -16,9 +16,10 @@ from fastapi.security import HTTPBearer
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.system import is_another_user
 
+from .callers import Caller
 from .problems import Problem
 
-Authenticate: TypeAlias = Callable[[Request], str | Awaitable[str | None] | None]
+Authenticate: TypeAlias = Callable[[Request], Caller | str | Awaitable[Caller | str | None] | None]
 
 SESSION_SECONDS = 14 * 86400
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::(?P<port>[0-9]{1,5}))?")
@@ -72,15 +73,15 @@ class Access:
                 "Use the inspector, or call the API from a program. Behind a proxy, name its host with --allow-host.",
             )
 
-    async def identify(self, request: Request) -> str | None:
-        """Refuse a caller who may not come in. Return the name that `authenticate` gives, if there is one."""
+    async def identify(self, request: Request) -> Caller | None:
+        """Refuse a caller who may not come in. Return whom `authenticate` names, or None for an admin with no name."""
         if self._authenticate:
             # In a thread, since a plain function may block and runs share this event loop.
-            name = await asyncio.to_thread(self._authenticate, request)
-            name = await name if inspect.isawaitable(name) else name
-            if not name or not isinstance(name, str):
+            found = await asyncio.to_thread(self._authenticate, request)
+            found = await found if inspect.isawaitable(found) else found
+            if not found or not isinstance(found, Caller | str):
                 raise Problem("unauthorized", "You are not signed in.", "Sign in to the app that this is part of.")
-            return name
+            return found if isinstance(found, Caller) else Caller(found, role="admin")
         if self.token:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if not (self.is_token(given.strip()) if scheme.lower() == "bearer" else self._has_session(request)):

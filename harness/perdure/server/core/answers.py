@@ -19,7 +19,7 @@ class Answer(RequestBody):
     value: Any = Field(default=None, description="With `answer` or `done`.")
     arguments: dict[str, Any] | None = Field(default=None, description="With `approve`: all of the arguments, edited.")
     reason: str | None = Field(default=None, description="With `deny` or `failed`.")
-    by: Name | None = Field(default=None, description="Who answers.")
+    by: Name | None = Field(default=None, description="Who answers. Unused if the server has `authenticate`.")
 
 
 def reply_to(question: Question, answer: Answer) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.errors import AlreadyAnswered, StorageError
-from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow
+from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, decode_labels
 from perdure_graph.definition import Graph, Shape
 from perdure_graph.engine import replay_run
 from perdure_graph.progress import OFFSET_BITS, Event, Progress, events_of
@@ -91,8 +91,15 @@ class Internals:
     async def count_open_questions(self, most: int) -> int:
         return len(await asyncio.to_thread(lambda: self._backend.questions(now=self.now(), limit=most)))
 
-    async def has_question(self, question_id: str) -> bool:
-        return bool(await asyncio.to_thread(self._backend.question, question_id))
+    async def asker(self, question_id: str) -> RunRow | None:
+        """The run that asked a question, whether or not that is still open."""
+        question = await asyncio.to_thread(self._backend.question, question_id)
+        return question and await asyncio.to_thread(self._backend.run, question.run_id)
+
+    async def labels_of(self, thread: str) -> dict[str, str] | None:
+        """None for a thread that has had no run and no signal."""
+        stored = await asyncio.to_thread(self._backend.labels_of, thread)
+        return None if stored is None else decode_labels(stored)
 
     async def question(self, question_id: str) -> tuple[Question, AlreadyAnswered | None]:
         """A question, open or not. If it is closed, also the error that says how."""

@@ -2,6 +2,7 @@
 
 import codecs
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any
 from urllib.parse import parse_qsl
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 
 from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.storage import checked_labels
 from perdure_graph.errors import MAX_NAME
 
 from .problems import Problem
@@ -24,6 +26,7 @@ Cursor = Annotated[str | None, Query(pattern=NO_NUL, description="The `next` of 
 Filter = Annotated[str | None, Query(pattern=NO_NUL)]
 Id = Annotated[str, Path(pattern=NO_NUL)]
 Namespace = Annotated[list[str], Query(default_factory=list, description="Repeat it for each part.")]
+Labels = Annotated[dict[str, str] | None, Field(description="Whom the thread is for. They never change.")]
 
 
 class RequestBody(BaseModel):
@@ -62,6 +65,27 @@ def parse_json(text: str | bytes, what: str) -> Any:
             return value
         level = [inner for item in containers for inner in (item.values() if type(item) is dict else item)]
     raise too_deep
+
+
+def parse_labels(pairs: Iterable[str]) -> dict[str, str]:
+    """Blank ones are left out, since a form sends its empty fields too."""
+    labels: dict[str, str] = {}
+    for pair in filter(None, pairs):
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise InvalidInput(f"A label is written as name=value, like tenant=acme, not {pair!r:.60}.")
+        if labels.setdefault(name, value) != value:
+            raise InvalidInput(f"The label {name!r:.80} is given two values, and a thread has only one. Drop one.")
+    return checked_labels(labels)
+
+
+async def _label_filter(
+    label: Annotated[list[str], Query(default_factory=list, description="As name=value. Repeat it for more.")],
+) -> dict[str, str]:
+    return parse_labels(label)
+
+
+LabelFilter = Annotated[dict[str, str], Depends(_label_filter)]
 
 
 async def _form(request: Request) -> dict[str, str]:

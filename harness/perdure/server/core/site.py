@@ -1,31 +1,53 @@
-"""What the API and the inspector both do with the Runtime."""
+"""What the API and the inspector both do with the Runtime, within the labels of whoever calls."""
 
 import asyncio
+import copy
+import hashlib
 import json
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from datetime import date, datetime
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar
 
 from fastapi import Depends, Request
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
-from perdure_checkpoint.storage import RunRow, Status
+from perdure_checkpoint.storage import Labels, RunRow, Status, has_labels
 from perdure_graph.definition import Graph
-from perdure_graph.errors import Interrupted
-from perdure_graph.runs import Limits, Question, Run, RunFailed
-from perdure_session import SessionMessage
+from perdure_graph.errors import Interrupted, check_name
+from perdure_graph.runs import Limits, Question, QuestionKind, Run, RunFailed
+from perdure_session import CostLine, Session, SessionMessage, SearchPage
 
 from ...display import plain
 from ...runtime import AsyncRuntime, Checkpoint
 from ...store import Item
 from .access import Access
 from .activity import RunActivity, read_activity
+from .callers import ACTIONS_OF, Action, Caller, Role
 from .internals import Internals
 from .problems import Problem
 from .requests import parse_json
 from .shutdown import host_stopping
 
 T = TypeVar("T")
+
+_NEWER = "newer:"  # begins the cursor of the page before, in a list that is paged both ways
+_RUN_ID = re.compile("[0-9a-f]{20}")
+
+
+class QuestionFilters(TypedDict, total=False):
+    graph: str | None
+    thread: str | None
+    kind: QuestionKind | None
+    text: str | None
+
+
+class QuestionPage(NamedTuple):
+    items: list[Question]
+    previous: str | None
+    next: str | None
 
 
 class Change(NamedTuple):
@@ -46,11 +68,87 @@ class CheckpointDetail(NamedTuple):
 
 
 class Site:
-    """One server's Runtime and settings, with the operations that its API and its pages share."""
+    """One server's Runtime and settings, with the operations that its API and its pages share.
+
+    Each request has a copy that knows its caller. The ids in a path are checked before its route runs. Whatever else
+    names a run, a thread or a session, and every list, must go through a method here and not straight to `rt`.
+    """
 
     def __init__(self, rt: AsyncRuntime, access: Access, read_only: bool) -> None:
         self.rt, self.access, self.read_only = rt, access, read_only
         self.internals = Internals(rt)
+        self.user: str | None = None
+        self.role: Role | None = None  # None until a caller has been let in
+        self.labels: Labels = {}
+
+    def for_caller(self, caller: Caller | None) -> "Site":
+        """None is whoever has the token, or this machine's user."""
+        site = copy.copy(self)
+        site.role = caller.role if caller else "admin"
+        if caller:
+            site.user, site.labels = caller.name, caller.labels or {}
+        return site
+
+    def has_right(self, action: Action) -> bool:
+        return self.role is not None and action in ACTIONS_OF[self.role]
+
+    def may(self, action: Action) -> bool:
+        """Whether a page should offer this change."""
+        return self.has_right(action) and not self.read_only
+
+    def with_own(self, labels: Labels | None) -> dict[str, str]:
+        """The caller's labels, and any more that were given."""
+        for name, value in (labels or {}).items():
+            if self.labels.get(name, value) != value:
+                raise not_allowed(f"Your label {name!r} is {self.labels[name]!r}, and no other.", "Leave it out.")
+        return {**(labels or {}), **self.labels}
+
+    async def rows(self, *run_ids: str) -> dict[str, RunRow]:
+        """The rows of those runs that exist and are the caller's."""
+        rows = await self.internals.rows(*run_ids)
+        return {run_id: row for run_id, row in rows.items() if self._owns(row)}
+
+    async def row(self, run_id: str) -> RunRow:
+        if not (rows := await self.rows(run_id)):
+            raise NotFound(f"There is no run {run_id!r:.80}.")
+        return rows[run_id]
+
+    async def asker(self, question_id: str) -> RunRow:
+        if not self._owns(row := await self.internals.asker(question_id)):
+            raise NotFound(f"There is no question {question_id!r:.80}.")
+        assert row
+        return row
+
+    async def run_of_checkpoint(self, checkpoint_id: str) -> RunRow:
+        run_id = checkpoint_id.partition(":")[0]
+        if not (rows := await self.rows(run_id)):
+            raise _no_checkpoint(checkpoint_id)
+        return rows[run_id]
+
+    async def session(self, session_id: str) -> Session:
+        with suppress(NotFound):
+            found = await self.rt.history.get_session(session_id)
+            if not self.labels or self.labels.items() <= found.labels.items():
+                return found
+        raise NotFound(f"There is no session {session_id!r:.80}.")
+
+    def _owns(self, row: RunRow | None) -> bool:
+        return row is not None and (not self.labels or has_labels(row.labels, self.labels))
+
+    async def _labels_to_write(self, thread: str | None, given: Labels | None) -> Labels | None:
+        """The labels to write to a thread with. The write checks them again, in case another has got there first."""
+        if not self.labels:
+            return given
+        wanted = self.with_own(given)
+        if thread is None:
+            return wanted
+        check_name("A thread's name", thread)
+        existing = await self.internals.labels_of(thread)
+        # A run with a key has an id that can be worked out beforehand, and may take it as the name of its thread.
+        is_reserved = existing is None and _RUN_ID.fullmatch(thread)
+        if is_reserved or (existing is not None and not self.labels.items() <= existing.items()):
+            raise NotFound(f"You have no thread {thread!r:.80}, and cannot start one by that name. Choose another.")
+        return existing if existing and wanted.items() <= existing.items() else wanted
 
     def graph(self, name: str) -> Graph[Any]:
         if name not in (graphs := self.internals.graphs()):
@@ -63,21 +161,46 @@ class Site:
         status: Status | None,
         graph: str | None,
         thread: str | None,
+        labels: Labels,
         children: bool,
         cursor: str | None,
         limit: int,
     ) -> tuple[list[Run[Any]], str | None]:
-        if cursor and not await self.internals.rows(cursor):
+        if cursor and not await self.rows(cursor):
             raise stale_cursor()
         found = await self.rt.runs(
-            status=status, graph=graph, thread=thread, children=children, before=cursor or None, limit=limit + 1
+            status=status,
+            graph=graph,
+            thread=thread,
+            labels=self.with_own(labels),
+            children=children,
+            before=cursor or None,
+            limit=limit + 1,
         )
         return page_of(found, limit, lambda run: run.id)
 
-    async def questions(self, cursor: str | None, limit: int) -> tuple[list[Question], str | None]:
-        if cursor and not await self.internals.has_question(cursor):
+    async def questions(self, labels: Labels, filters: QuestionFilters, cursor: str | None, limit: int) -> QuestionPage:
+        find = partial(self.rt.questions, labels=self.with_own(labels), **filters)
+        start = cursor.removeprefix(_NEWER) if cursor else None
+        if start is not None and not self._owns(await self.internals.asker(start)):
             raise stale_cursor()
-        return page_of(await self.rt.questions(before=cursor or None, limit=limit + 1), limit, lambda each: each.id)
+        if start and start != cursor:
+            if len(found := await find(after=start, limit=limit + 1)) > limit:
+                has_older = await find(before=found[-1].id, limit=1)
+                return QuestionPage(found[1:], _NEWER + found[1].id, found[-1].id if has_older else None)
+            start = None  # no more than a page is newer, so this is the first
+        items, next_cursor = page_of(await find(before=start, limit=limit + 1), limit, lambda each: each.id)
+        has_newer = start and await find(after=items[0].id if items else start, limit=1)
+        return QuestionPage(items, f"{_NEWER}{items[0].id if items else start}" if has_newer else None, next_cursor)
+
+    async def count_questions(self, labels: Labels, filters: QuestionFilters) -> int:
+        return await self.rt.count_questions(labels=self.with_own(labels), **filters)
+
+    async def search(self, query: str, labels: Labels, **options: Any) -> SearchPage:
+        return await self.rt.history.search_sessions(query, labels=self.with_own(labels), **options)
+
+    async def costs(self, by: Any, labels: Labels, since: date | None, until: date | None = None) -> list[CostLine]:
+        return await self.rt.history.cost_by(by, labels=self.with_own(labels), since=since, until=until)
 
     async def items(
         self, namespace: list[str], where: str | None, query: str | None, cursor: str | None, limit: int
@@ -108,25 +231,54 @@ class Site:
 
     async def checkpoint(self, checkpoint_id: str, among: list[Checkpoint] | None = None) -> CheckpointDetail:
         if among is None:
-            row = await self._run_of(checkpoint_id)
-            among = await self.checkpoints(row) if row else []
+            among = await self.checkpoints(await self.run_of_checkpoint(checkpoint_id))
         for checkpoint in among:
             if checkpoint.id == checkpoint_id:
                 return await asyncio.to_thread(self._detail, checkpoint)
-        raise NotFound(f"There is no checkpoint {checkpoint_id!r:.80}, or it has been pruned.")
+        raise _no_checkpoint(checkpoint_id)
 
     def _detail(self, checkpoint: Checkpoint) -> CheckpointDetail:
         before, state = plain(self.internals.state_before(checkpoint)), plain(checkpoint.state)
         return CheckpointDetail(checkpoint, state, changes(before or {}, state))
 
-    async def _run_of(self, checkpoint_id: str) -> RunRow | None:
-        run_id = checkpoint_id.partition(":")[0]
-        return (await self.internals.rows(run_id)).get(run_id)
-
     async def submit(
-        self, name: str, given: Any, thread: str | None, limits: Limits | None, key: str | None, wait: float
+        self,
+        name: str,
+        given: Any,
+        *,
+        thread: str | None,
+        key: str | None,
+        labels: Labels | None,
+        context: Any,
+        at: datetime | None,
+        priority: int,
+        wait: float,
+        limits: Limits | None = None,
     ) -> Run[Any]:
-        run = await self.rt.submit(self.graph(name), given, thread=thread, limits=limits, key=key)
+        for what, is_asked in (
+            ("give a context", context is not None),  # which the host's code trusts
+            ("give a priority above 0", priority > 0),
+            ("raise the default limits", limits and _is_above_default(limits)),
+        ):
+            if is_asked and not self.has_right("manage"):
+                raise not_allowed(f"Only an admin may {what}.", "Leave it out.")
+        graph, labels, own_key = self.graph(name), await self._labels_to_write(thread, labels), self._own_key(key)
+        try:
+            run = await self.rt.submit(
+                graph,
+                given,
+                thread=thread,
+                limits=limits,
+                key=own_key,
+                labels=labels,
+                context=context,
+                at=at,
+                priority=priority,
+            )
+        except InvalidInput as error:
+            if own_key == key:
+                raise
+            raise InvalidInput(str(error).replace(repr(own_key), f"{key!r:.80}")) from error
         if not wait:
             return run
         waiting, stopping = asyncio.create_task(self.rt.wait(run.id, wait)), asyncio.create_task(host_stopping())
@@ -140,6 +292,13 @@ class Site:
             stopping.cancel()
         return await self.rt.get(run.id)
 
+    def _own_key(self, key: str | None) -> str | None:
+        """A key that no caller with other labels can name."""
+        if key is None or not self.labels:
+            return key
+        check_name("A run's key", key)
+        return hashlib.sha256(json.dumps([self.labels, key], sort_keys=True).encode()).hexdigest()
+
     async def resume(self, run_id: str, limits: dict[str, Any], update: Any, wait: float) -> Run[Any]:
         """Limits that are not given stay as they were."""
         root = await self.internals.root(run_id)
@@ -150,13 +309,40 @@ class Site:
         return await even_if_failed(self.rt.resume(run_id, limits=raised, update=update, wait=wait))
 
     async def fork(self, checkpoint_id: str, update: Any, thread: str | None, wait: float) -> Run[Any]:
-        if row := await self._run_of(checkpoint_id):
-            self._require_code(row.graph, "fork its runs")
+        self._require_code((await self.run_of_checkpoint(checkpoint_id)).graph, "fork its runs")
+        await self._labels_to_write(thread, None)  # a fork takes its source's labels, so this only checks the name
         return await even_if_failed(self.rt.fork(checkpoint_id, update, thread, wait=wait))
+
+    async def signal(self, thread: str, name: str, value: Any, labels: Labels | None, wait: float) -> Run[Any] | None:
+        labels = await self._labels_to_write(thread, labels)
+        return await even_if_failed(self.rt.signal(thread, name, value, wait=wait, labels=labels))
+
+    async def answer(self, question_id: str, reply: Any, by: str | None, wait: float) -> Run[Any]:
+        """`by` counts only if the caller has no name."""
+        return await even_if_failed(self.rt.answer(question_id, reply, by=self.user or by, wait=wait))
+
+    async def erase(self, labels: Labels, namespace: list[str] | None) -> int:
+        if self.labels and namespace is not None:
+            raise not_allowed("The store belongs to the whole workspace.", "Leave the namespace out.")
+        # Empty labels are passed on, to be refused. With the caller's own they would erase all that the caller has.
+        return await self.rt.erase(labels=labels and self.with_own(labels), namespace=namespace)
 
     def _require_code(self, graph: str, to: str) -> None:
         if not self.internals.has_code(graph):
             raise Problem("graph_not_loaded", f"This server has no code for graph {graph!r}, so it cannot {to}.")
+
+
+def not_allowed(why: str, remedy: str = "Ask someone who may.") -> Problem:
+    return Problem("forbidden", why, remedy)
+
+
+def _no_checkpoint(checkpoint_id: str) -> NotFound:
+    return NotFound(f"There is no checkpoint {checkpoint_id!r:.80}, or it has been pruned.")
+
+
+def _is_above_default(limits: Limits) -> bool:
+    usual = Limits()
+    return limits.steps is None or limits.steps > (usual.steps or 0) or limits.concurrency > usual.concurrency
 
 
 def changes(before: Any, after: Any, path: tuple[str, ...] = ()) -> list[Change]:
@@ -217,9 +403,14 @@ def parse_key_cursor(cursor: str) -> list[str]:
     return parts
 
 
-async def _site(request: Request) -> Site:
-    site: Site = request.app.state.site
+def site_of(request: Request) -> Site:
+    """The caller's copy, once the guard has let them in."""
+    site: Site = request.scope.get("perdure.site") or request.app.state.site
     return site
+
+
+async def _site(request: Request) -> Site:  # FastAPI would call a plain function on a thread
+    return site_of(request)
 
 
 SiteDep = Annotated[Site, Depends(_site)]

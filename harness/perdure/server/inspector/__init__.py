@@ -1,6 +1,6 @@
 """The inspector: its pages, with their templates, forms and drawings."""
 
 from .rendering import page, redirect
-from .routes import add_inspector
+from .routes import PAGE_ROUTERS, add_inspector
 
-__all__ = ["add_inspector", "page", "redirect"]
+__all__ = ["PAGE_ROUTERS", "add_inspector", "page", "redirect"]

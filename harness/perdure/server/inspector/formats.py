@@ -1,5 +1,6 @@
 """Times, amounts and values in words."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any
@@ -53,6 +54,11 @@ def as_json(value: Any) -> str:
 
 def abridged(text: str) -> str:
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}\n… and {len(text) - _LONGEST:,} more characters"
+
+
+def pairs(labels: Mapping[str, str]) -> list[str]:
+    """Labels as an address or a form has them."""
+    return [f"{name}={value}" for name, value in labels.items()]
 
 
 def parsed(text: str | None) -> Any:

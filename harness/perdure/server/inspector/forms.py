@@ -218,3 +218,10 @@ def _label(key: str, schema: Any) -> str:
 
 def _same(a: Any, b: Any) -> bool:
     return type(a) is type(b) and a == b
+
+
+def given_in(form: Mapping[str, str], name: str, label: str) -> Any:
+    """What a field that takes text or JSON holds, or None if it is blank."""
+    field = form_for({}, label, required=False)
+    value = field.read({field.name: form.get(name, "")})
+    return None if value is MISSING else value

@@ -1,18 +1,32 @@
 """The inbox, and answering from it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import quote, unquote
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import ValidationError
 
 from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput
 from perdure_checkpoint.storage import RunRow
 from perdure_graph.errors import IncompatibleGraph, explain
-from perdure_graph.runs import Question
+from perdure_graph.runs import Question, QuestionKind
 
-from ..core import Answer, Cursor, Form, Id, Site, SiteDep, even_if_failed, first_answer, reply_to, set_cookie
+from ..core import (
+    Answer,
+    Cursor,
+    Form,
+    Id,
+    LabelFilter,
+    QuestionFilters,
+    Site,
+    SiteDep,
+    first_answer,
+    needs,
+    reply_to,
+    set_cookie,
+)
+from .formats import pairs
 from .forms import MISSING, Field, form_for
 from .rendering import BRIEF_WAIT, page, redirect
 
@@ -42,24 +56,35 @@ def card_for(request: Request, question: Question, root: RunRow | None = None) -
 
 
 @router.get("/inbox")
-async def inbox(site: SiteDep, request: Request, cursor: Cursor = None) -> Response:
-    questions, next_cursor = await site.questions(cursor, _PAGE)
-    cards = [card_for(request, question, await site.internals.root(question.run_id)) for question in questions]
-    return await page(request, "inbox.html", cards=cards, cursor=cursor, next_cursor=next_cursor)
+@needs("read")
+async def inbox(
+    site: SiteDep,
+    request: Request,
+    labels: LabelFilter,
+    text: Annotated[str, Query(max_length=1000)] = "",
+    kind: QuestionKind | Literal[""] = "",
+    cursor: Cursor = None,
+) -> Response:
+    sought: QuestionFilters = {"text": text or None, "kind": kind or None}
+    found, total = await site.questions(labels, sought, cursor, _PAGE), await site.count_questions(labels, sought)
+    cards = [card_for(request, question, await site.internals.root(question.run_id)) for question in found.items]
+    filters = {"text": text, "kind": kind, "label": pairs(labels)}
+    return await page(request, "inbox.html", cards=cards, found=found, total=total, filters=filters, cursor=cursor)
 
 
 @router.get("/questions/{question_id}")
+@needs("read")
 async def question(site: SiteDep, request: Request, question_id: Id) -> Response:
     return await _question_page(site, request, question_id)
 
 
 @router.post("/questions/{question_id}")
+@needs("answer")
 async def answer(site: SiteDep, request: Request, question_id: Id, form: Form) -> Response:
     try:
         card = card_for(request, await site.rt.question(question_id))
         given = _answer_in(card, form)
-        by = request.scope["perdure.user"] or given.by
-        await even_if_failed(site.rt.answer(question_id, reply_to(card.question, given), by=by, wait=BRIEF_WAIT))
+        await site.answer(question_id, reply_to(card.question, given), given.by, BRIEF_WAIT)
     except (AlreadyAnswered, InvalidInput, IncompatibleGraph) as error:
         return await _question_page(site, request, question_id, form, error)
     response = redirect(request, "questions", question_id)

@@ -15,7 +15,7 @@ from perdure_checkpoint.errors import StorageError
 from perdure_graph.definition import START
 
 from ...display import WHY_HOLDING, counted, one_line, plain, revealed, revealed_prose, safe, split_at_matches
-from ..core import Site
+from ..core import Site, site_of
 from . import formats
 
 PAGE = 50
@@ -45,6 +45,7 @@ _templates.filters |= {
     "duration": formats.duration,
     "line": one_line,
     "number": "{:,}".format,
+    "pairs": formats.pairs,
     "parsed": formats.parsed,
     "plain": plain,
     "revealed": revealed,
@@ -65,15 +66,15 @@ def redirect(request: Request, *parts: str, **query: Any) -> Response:
 
 
 async def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
-    site: Site = request.app.state.site
-    admitted = "perdure.user" in request.scope
+    site = site_of(request)
+    admitted = site.role is not None
     common = {
         "link": partial(link, request),
         "site": site,
         "now": site.internals.now(),
         "repeatable": request.method == "GET" and status == 200,
         "admitted": admitted,
-        "user": request.scope.get("perdure.user"),
+        "user": site.user,
         "inbox": await _inbox_count(site) if admitted else "",
     }
     return HTMLResponse(await asyncio.to_thread(_templates.get_template(template).render, common | values), status)
@@ -81,7 +82,9 @@ async def page(request: Request, template: str, status: int = 200, /, **values: 
 
 async def _inbox_count(site: Site) -> str:
     try:
-        count = await site.internals.count_open_questions(_MAX_COUNTED + 1)
+        count = await (
+            site.count_questions({}, {}) if site.labels else site.internals.count_open_questions(_MAX_COUNTED + 1)
+        )
     except StorageError:  # the page that reports this very error must still render
         return ""
     return f"{_MAX_COUNTED}+" if count > _MAX_COUNTED else str(count or "")

@@ -9,11 +9,21 @@ from fastapi import APIRouter, Request, Response
 
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import UNFINISHED, RunRow
-from perdure_graph.runs import Run, Usage, total_usage
+from perdure_graph.runs import Usage, total_usage
 
-from ..core import BY_URGENCY, Cursor, Form, Id, Site, SiteDep, even_if_failed, next_offset, parse_offset
+from ..core import (
+    BY_URGENCY,
+    Cursor,
+    Form,
+    Id,
+    Site,
+    SiteDep,
+    needs,
+    next_offset,
+    parse_offset,
+)
 from .conversation import conversation_of
-from .forms import MISSING, form_for
+from .forms import MISSING, form_for, given_in
 from .layout import lay_out
 from .question_pages import card_for
 from .rendering import BRIEF_WAIT, PAGE, page, redirect
@@ -25,7 +35,6 @@ _TASKS, _MAX_CONVERSATIONS, _FAMILY = 20, 10, 200
 _UPDATE = form_for({"type": "object"}, "The update", required=False)
 _LIMIT_NAMES = ("steps", "tokens", "cost_usd", "seconds")
 _LIMITS = form_for({"type": "object", "properties": {name: {"type": "number"} for name in _LIMIT_NAMES}}, "Limits")
-_SIGNAL = form_for({}, "The value", required=False)
 
 
 class Member(NamedTuple):
@@ -64,6 +73,7 @@ async def _render(site: Site, request: Request, run_id: str, tab: str, status: i
 
 
 @router.get("")
+@needs("read")
 async def overview(
     site: SiteDep, request: Request, run_id: Id, node: str | None = None, cursor: Cursor = None
 ) -> Response:
@@ -93,6 +103,7 @@ async def overview(
 
 
 @router.get("/conversation")
+@needs("read")
 async def conversation(site: SiteDep, request: Request, run_id: Id, cursor: Cursor = None) -> Response:
     async def read(family: list[RunRow]) -> dict[str, Any]:
         talks = [(family[0], await conversation_of(site, run_id, parse_offset(cursor)))]
@@ -106,6 +117,7 @@ async def conversation(site: SiteDep, request: Request, run_id: Id, cursor: Curs
 
 
 @router.get("/children")
+@needs("read")
 async def children(site: SiteDep, request: Request, run_id: Id, cursor: Cursor = None) -> Response:
     offset = parse_offset(cursor)
 
@@ -134,6 +146,7 @@ def _lineage(family: list[RunRow]) -> list[Member]:
 
 
 @router.get("/checkpoints")
+@needs("read")
 async def checkpoints(site: SiteDep, request: Request, run_id: Id, at: str | None = None) -> Response:
     return await _tab(site, request, run_id, "checkpoints", lambda family: _checkpoints(site, family[0], at))
 
@@ -146,6 +159,7 @@ async def _checkpoints(site: Site, row: RunRow, at: str | None) -> dict[str, Any
 
 
 @router.post("/fork")
+@needs("manage")
 async def fork(site: SiteDep, request: Request, run_id: Id, at: str, form: Form) -> Response:
     try:
         run = await site.fork(at, _given(_UPDATE.read(form)), form.get("thread") or None, BRIEF_WAIT)
@@ -156,21 +170,24 @@ async def fork(site: SiteDep, request: Request, run_id: Id, at: str, form: Form)
 
 
 @router.post("/cancel")
+@needs("cancel")
 async def cancel(site: SiteDep, request: Request, run_id: Id) -> Response:
     await site.rt.cancel(run_id)
     return redirect(request, "runs", run_id)
 
 
 @router.post("/resume")
+@needs("manage")
 async def resume(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
     await site.resume(run_id, _LIMITS.read(form), _given(_UPDATE.read(form)), BRIEF_WAIT)
     return redirect(request, "runs", run_id)
 
 
 @router.post("/signal")
+@needs("signal")
 async def signal(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
-    thread, value = (await site.internals.row(run_id)).thread, _given(_SIGNAL.read(form))
-    taken: Run[Any] | None = await even_if_failed(site.rt.signal(thread, form.get("name", ""), value, wait=BRIEF_WAIT))
+    thread, value = (await site.internals.row(run_id)).thread, given_in(form, "v", "The value")
+    taken = await site.signal(thread, form.get("name", ""), value, None, BRIEF_WAIT)
     return redirect(request, "runs", run_id, kept=None if taken else form["name"])
 
 

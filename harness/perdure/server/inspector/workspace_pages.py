@@ -1,6 +1,7 @@
 """The inspector's pages about the whole workspace."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal, get_args
@@ -16,9 +17,23 @@ from perdure_graph.engine import new_id
 from perdure_graph.runs import schema_of
 from perdure_session import CostLine
 
-from ..core import Cursor, Filter, Form, Namespace, SiteDep, converts_input, is_agent, next_offset, parse_offset
+from ..core import (
+    Cursor,
+    Filter,
+    Form,
+    LabelFilter,
+    Namespace,
+    SiteDep,
+    converts_input,
+    is_agent,
+    needs,
+    next_offset,
+    parse_labels,
+    parse_offset,
+)
 from .conversation import conversation_of
-from .forms import MISSING, Field, form_for
+from .formats import pairs
+from .forms import MISSING, Field, form_for, given_in
 from .rendering import BRIEF_WAIT, PAGE, link, page, redirect
 
 router = APIRouter()
@@ -27,23 +42,26 @@ _MATCHES, _NAMESPACES, _MAX_DAYS = 20, 200, 366
 
 
 @router.get("/")
+@needs("read")
 async def runs(
     site: SiteDep,
     request: Request,
+    labels: LabelFilter,
     status: Status | Literal[""] = "",
     graph: Filter = "",
     thread: Filter = "",
     children: bool = False,
     cursor: Cursor = None,
 ) -> Response:
-    found, next_cursor = await site.runs(status or None, graph or None, thread or None, children, cursor, PAGE)
-    filters = {"status": status, "graph": graph, "thread": thread, "children": children}
+    found, next_cursor = await site.runs(status or None, graph or None, thread or None, labels, children, cursor, PAGE)
+    filters = {"status": status, "graph": graph, "thread": thread, "label": pairs(labels), "children": children}
     names = sorted({*site.internals.graphs(), *(run.graph for run in found)})
     values = {"filters": filters, "statuses": get_args(Status), "names": names, "cursor": cursor}
     return await page(request, "runs.html", runs=found, next_cursor=next_cursor, **values)
 
 
 @router.get("/start")
+@needs("submit")
 async def start_form(site: SiteDep, request: Request, graph: str | None = None) -> Response:
     name = graph or next(iter(site.internals.graphs()), None)
     field = _input_form(site.graph(name)) if name else None
@@ -51,6 +69,7 @@ async def start_form(site: SiteDep, request: Request, graph: str | None = None) 
 
 
 @router.post("/start")
+@needs("submit")
 async def start(site: SiteDep, request: Request, graph: str, form: Form) -> Response:
     field, thread = _input_form(site.graph(graph)), form.get("thread") or None
     # A nested model that is left blank must not replace the one that the thread has.
@@ -58,11 +77,26 @@ async def start(site: SiteDep, request: Request, graph: str, form: Form) -> Resp
     try:
         given = {} if (value := replace(field, fields=filled).read(form)) is MISSING else value
         # The form's key makes a double click start one run.
-        run = await site.submit(graph, given, thread, None, form.get("key") or None, BRIEF_WAIT)
+        run = await site.submit(graph, given, thread=thread, key=form.get("key") or None, **_options_in(form))
     except InvalidInput as error:
         typed = form | {"key": new_id()}
         return await page(request, "start.html", 422, name=graph, field=field, typed=typed, error=str(error))
     return redirect(request, "runs", run.id)
+
+
+def _options_in(form: Mapping[str, str]) -> dict[str, Any]:
+    try:
+        at = datetime.fromisoformat(form["at"]) if form.get("at") else None
+        priority = int(form.get("priority") or 0)
+    except ValueError:
+        raise InvalidInput("A time is written like 2030-12-31T09:00, and a priority is a whole number.") from None
+    return {
+        "labels": parse_labels(map(str.strip, form.get("labels", "").split("\n"))) or None,
+        "context": given_in(form, "context", "The context"),
+        "at": at and at.replace(tzinfo=at.tzinfo or UTC),
+        "priority": priority,
+        "wait": 0 if at else BRIEF_WAIT,
+    }
 
 
 def _input_form(graph: Graph[Any]) -> Field:
@@ -76,36 +110,47 @@ def _input_form(graph: Graph[Any]) -> Field:
 
 
 @router.post("/confirm-restore")
+@needs("manage", shared=True)
 async def confirm_restore(site: SiteDep, request: Request) -> Response:
     await site.rt.confirm_restore()
     return redirect(request)
 
 
 @router.get("/search")
+@needs("read")
 async def search(
-    site: SiteDep, request: Request, query: Annotated[str, Query(max_length=1000)] = "", cursor: Cursor = None
+    site: SiteDep,
+    request: Request,
+    labels: LabelFilter,
+    query: Annotated[str, Query(max_length=1000)] = "",
+    cursor: Cursor = None,
 ) -> Response:
     offset, query = parse_offset(cursor), query.replace("\0", " ").strip()
     found = None
-    if query:
-        found = await site.rt.history.search_sessions(query, order="relevance", limit=_MATCHES, offset=offset)
-    runs = await site.internals.rows(*(session.id for session in found.sessions)) if found else {}
+    if query or labels:
+        found = await site.search(query, labels, order="relevance", limit=_MATCHES, offset=offset)
+    runs = await site.rows(*(session.id for session in found.sessions)) if found else {}
     # History may not find a thread by its name, and knows nothing of a queued run, so both are looked up here.
-    named = [*await site.rt.runs(thread=query, limit=1), *(await site.internals.rows(query)).values()]
+    on_thread, _ = await site.runs(None, None, query, labels, True, None, 1)
+    named = [*on_thread, *(await site.rows(query)).values()]
     next_cursor = next_offset(offset, _MATCHES, found.total if found else 0)
     values = {"runs": runs, "named": named[0] if named and query not in runs else None, "cursor": cursor}
-    return await page(request, "search.html", query=query, found=found, next_cursor=next_cursor, **values)
+    return await page(
+        request, "search.html", query=query, label=pairs(labels), found=found, next_cursor=next_cursor, **values
+    )
 
 
 @router.get("/session")
+@needs("read")
 async def session(site: SiteDep, request: Request, id: str, cursor: Cursor = None) -> Response:
     """A conversation that has no run here: it was imported, or recorded by hand."""
-    found = await site.rt.history.get_session(id)
+    found = await site.session(id)
     talk = await conversation_of(site, id, parse_offset(cursor))
     return await page(request, "session.html", session=found, talk=talk, cursor=cursor)
 
 
 @router.get("/store")
+@needs("read", shared=True)
 async def store(
     site: SiteDep, request: Request, namespace: Namespace, where: str = "", cursor: Cursor = None
 ) -> Response:
@@ -121,14 +166,26 @@ async def store(
 
 
 @router.get("/costs")
-async def costs(site: SiteDep, request: Request, days: Annotated[int, Query(ge=1, le=_MAX_DAYS)] = 30) -> Response:
+@needs("read")
+async def costs(
+    site: SiteDep,
+    request: Request,
+    labels: LabelFilter,
+    days: Annotated[int, Query(ge=1, le=_MAX_DAYS)] = 30,
+    group: Filter = "",
+) -> Response:
     today = datetime.fromtimestamp(site.internals.now(), UTC).date()
-    since, cost_by = today - timedelta(days - 1), site.rt.history.cost_by
-    agents, models, spent = [await cost_by(by, since=since) for by in ("agent", "model", "day")]
-    agents, models, spent = ([line for line in lines if _is_spent(line)] for lines in (agents, models, spent))
+    since = today - timedelta(days - 1)
+
+    async def spent_by(by: str) -> list[CostLine]:
+        return [line for line in await site.costs(by, labels, since) if _is_spent(line)]
+
+    spent = await spent_by("day")
+    values = {"agents": await spent_by("agent"), "models": await spent_by("model"), "spent": spent}
+    values["groups"] = await spent_by(f"label:{group}") if group else []
     by_day: dict[str | None, CostLine | None] = {str(since + timedelta(n)): None for n in range(days)}
     by_day |= {line.key: line for line in spent}
-    return await page(request, "costs.html", days=days, agents=agents, models=models, spent=spent, by_day=by_day)
+    return await page(request, "costs.html", days=days, group=group, label=pairs(labels), by_day=by_day, **values)
 
 
 def _is_spent(line: CostLine) -> bool:
@@ -136,6 +193,7 @@ def _is_spent(line: CostLine) -> bool:
 
 
 @router.get("/sign-in")
+@needs("nothing")
 async def sign_in_form(site: SiteDep, request: Request, next: str = "/", token: str | None = None) -> Response:
     """With a `token`, this is the link that `perdure serve` prints."""
     if not site.access.token:
@@ -146,6 +204,7 @@ async def sign_in_form(site: SiteDep, request: Request, next: str = "/", token: 
 
 
 @router.post("/sign-in")
+@needs("nothing")
 async def sign_in(site: SiteDep, request: Request, form: Form) -> Response:
     target = form.get("next", "/")
     if not site.access.is_token(form.get("token", "").strip()):
@@ -158,6 +217,7 @@ async def sign_in(site: SiteDep, request: Request, form: Form) -> Response:
 
 
 @router.post("/sign-out")
+@needs("nothing")
 async def sign_out(site: SiteDep, request: Request) -> Response:
     site.access.sign_out(request, response := redirect(request))
     return response

@@ -1,0 +1,90 @@
+"""The inspector's pages for schedules and for erasing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from perdure_checkpoint.errors import InvalidInput
+
+from ...display import json_text, plain
+from ..core import Filter, Form, LabelFilter, Namespace, Site, SiteDep, needs, parse_labels
+from .formats import pairs
+from .forms import given_in
+from .rendering import page, redirect
+
+router = APIRouter()
+
+_SHOWN = 10
+
+
+@router.get("/schedules")
+@needs("read", shared=True)
+async def schedules(site: SiteDep, request: Request, edit: Filter = None) -> Response:
+    typed = {}
+    for each in await site.rt.schedules() if edit else ():
+        if each.name == edit:
+            typed = {name: getattr(each, name) for name in ("name", "graph", "cron", "tz", "overlap")}
+            typed["labels"] = "\n".join(pairs(each.labels))
+            typed["input"] = json_text(plain(each.input))
+            typed["context"] = "" if each.context is None else json_text(plain(each.context))
+    return await _schedules_page(site, request, typed)
+
+
+@router.post("/schedules")
+@needs("manage", shared=True)
+async def schedule(site: SiteDep, request: Request, form: Form) -> Response:
+    overlap: Any = form.get("overlap", "skip")
+    try:
+        given = given_in(form, "input", "The input")
+        await site.rt.schedule(
+            form.get("name", ""),
+            site.graph(form.get("graph", "")),
+            {} if given is None else given,
+            cron=form.get("cron", ""),
+            tz=form.get("tz", "").strip() or "UTC",
+            overlap=overlap,
+            labels=parse_labels(map(str.strip, form.get("labels", "").split("\n"))),
+            context=given_in(form, "context", "The context"),
+        )
+    except InvalidInput as error:
+        return await _schedules_page(site, request, form, str(error))
+    return redirect(request, "schedules")
+
+
+@router.post("/unschedule")
+@needs("manage", shared=True)
+async def unschedule(site: SiteDep, request: Request, name: str) -> Response:
+    await site.rt.unschedule(name)
+    return redirect(request, "schedules")
+
+
+async def _schedules_page(site: Site, request: Request, typed: Mapping[str, str], error: str = "") -> Response:
+    found = await site.rt.schedules()
+    return await page(request, "schedules.html", 422 if error else 200, schedules=found, typed=typed, error=error)
+
+
+@router.get("/erase")
+@needs("manage")
+async def erase_form(
+    site: SiteDep, request: Request, labels: LabelFilter, namespace: Namespace, erased: int | None = None
+) -> Response:
+    """With labels, it shows what would go and asks for a confirmation."""
+    return await _erase_page(site, request, labels, namespace, erased=erased)
+
+
+@router.post("/erase")
+@needs("manage")
+async def erase(site: SiteDep, request: Request, labels: LabelFilter, namespace: Namespace, form: Form) -> Response:
+    if form.get("confirm", "").strip().lower() != "erase":
+        return await _erase_page(site, request, labels, namespace, error="Nothing was erased. Type the word to go on.")
+    count = await site.erase(labels, [part for part in namespace if part] or None)
+    return redirect(request, "erase", erased=str(count))
+
+
+async def _erase_page(
+    site: Site, request: Request, labels: dict[str, str], parts: list[str], erased: int | None = None, error: str = ""
+) -> Response:
+    found, more = await site.runs(None, None, None, labels, False, None, _SHOWN) if labels else ([], None)
+    values = {"labels": labels, "namespace": [part for part in parts if part], "erased": erased, "error": error}
+    return await page(request, "erase.html", 422 if error else 200, runs=found, more=more, **values)
