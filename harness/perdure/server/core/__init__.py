@@ -5,7 +5,7 @@ from .activity import BY_URGENCY, NodeStatus, RunActivity, Span, TaskActivity
 from .answers import Answer, first_answer, reply_to
 from .callers import Caller
 from .internals import converts_input, is_agent, shape_of
-from .permissions import Permissions, Target, authorize, needs
+from .permissions import Permissions, authorize, needs
 from .problems import KINDS, Code, Problem, problem_of
 from .requests import (
     MAX_BODY,
@@ -23,17 +23,7 @@ from .requests import (
     read_body,
 )
 from .shutdown import host_stopping
-from .site import (
-    QuestionFilters,
-    Site,
-    SiteDep,
-    even_if_failed,
-    next_offset,
-    page_of,
-    parse_key_cursor,
-    parse_offset,
-    site_of,
-)
+from .site import QuestionFilters, Site, SiteDep, next_offset, page_of, parse_key_cursor, parse_offset, site_of
 
 __all__ = [
     "BY_URGENCY",
@@ -61,11 +51,9 @@ __all__ = [
     "Site",
     "SiteDep",
     "Span",
-    "Target",
     "TaskActivity",
     "authorize",
     "converts_input",
-    "even_if_failed",
     "first_answer",
     "host_stopping",
     "is_agent",

@@ -18,7 +18,7 @@ from perdure_checkpoint.storage import Labels, RunRow, Status, has_labels
 from perdure_graph.definition import Graph
 from perdure_graph.errors import Interrupted, check_name
 from perdure_graph.runs import Limits, Question, QuestionKind, Run, RunFailed
-from perdure_session import CostLine, Session, SessionMessage, SearchPage
+from perdure_session import CostLine, SearchPage, Session, SessionMessage
 
 from ...display import plain
 from ...runtime import AsyncRuntime, Checkpoint
