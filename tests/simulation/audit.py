@@ -59,7 +59,10 @@ class Audit:
             self._counts["queued runs that were held"] += bool(holder)
         if unfinished and (first := unfinished[0]).status == "pending":
             is_due = any(row.id == first.id for row in self._backend.due(world.timeline.now))
-            world.require(is_due or holder, f"run {first.id} is first in the queue, and no worker would find it")
+            is_delayed = (first.wake_at or 0) > world.timeline.now
+            world.require(
+                is_due or holder or is_delayed, f"run {first.id} is first in the queue, and no worker would find it"
+            )
 
     # At the end.
 

@@ -5,6 +5,7 @@ No reference can say how this ends, since that depends on when each cancel comes
 
 import asyncio
 from contextlib import suppress
+from datetime import timedelta
 
 from perdure import InvalidInput, Limits, ThreadBusy
 from perdure_checkpoint.storage.rows import UNFINISHED, Tree
@@ -91,7 +92,7 @@ class BusyThreads(History):
 
     def _next_move(self, process, tree):
         rt, luck, world, unfinished = process.rt, self.luck, self.world, _unfinished(tree)
-        if self._to_hand_in and luck.random() < (self._eagerness if unfinished else 0.7):
+        if self._to_hand_in and (world.is_rush or luck.random() < (self._eagerness if unfinished else 0.7)):
             return self._hand_in(process)
         if (failed := self._failed(tree)) and luck.random() < 0.6:
             return self._deal_with(process, luck.choice(failed))
@@ -102,12 +103,16 @@ class BusyThreads(History):
             return reply
         if (thread := self._wants_letter(tree)) and luck.random() < 0.7:
             return self._send_letter(process, thread)
+        if unfinished and world.strikes("runs with other labels", 0.03):
+            return self._intrude(process, luck.choice(unfinished).thread)
         if not unfinished or (self._is_in_hand(tree) and luck.random() < 0.7):
             return None
-        roll = luck.random()
+        roll = 1 if world.is_rush else luck.random()
         if roll < 0.3:
             return self._wait(process, luck.choice(unfinished))
-        return self._serve("recover", rt.recover) if roll < 0.7 else self._serve("work", rt.work, until_idle=True)
+        if roll < 0.6:
+            return self._serve("recover", rt.recover)
+        return self._serve("work", rt.work, luck.choice([1, 32]), until_idle=True)
 
     async def _hand_in(self, process, ticket=None):
         """Only a ticket with a key is handed in again when nobody can tell whether it went."""
@@ -136,14 +141,36 @@ class BusyThreads(History):
     async def _start(self, rt, ticket):
         given = {"log": [ticket.name]} if ticket.graph is self.world.graph else ticket.name
         options = {"thread": ticket.thread, "limits": Limits(concurrency=self.luck.choice([1, 256, 256]))}
+        tenants = self.world.tenants
+        options["context"] = tenants.context(ticket.name)
+        if not self._has_runs(ticket.thread) or self.luck.random() < 0.5:  # or else it inherits them
+            options["labels"] = tenants.labels(ticket.thread)
         if ticket.way in ("submit", "key"):
             key = f"{ticket.thread} {ticket.name}" if ticket.way == "key" else None
-            return await rt.submit(ticket.graph, given, key=key, **options)
+            at = timedelta(seconds=ticket.delay) if ticket.delay else None
+            ticket.earliest = ticket.earliest or (at and self.world.timeline.now + ticket.delay)
+            run = await rt.submit(ticket.graph, given, key=key, at=at, priority=ticket.priority, **options)
+            tenants.note_order(run.id, ticket.priority, ticket.earliest)
+            return run
         if ticket.way == "replace":
             self._audit.replacing.add(ticket.thread)
         run = await rt.run(ticket.graph, given, on_busy=ticket.way, **options)
         assert run.status != "pending" or ticket.way == "queue", f"{ticket.name} was left in the queue"
         return run
+
+    def _has_runs(self, thread):
+        return any(row.thread == thread for row in self._tree.runs)
+
+    async def _intrude(self, process, thread):
+        """Another tenant names the thread, and would replace its run."""
+        graph, labels = self.world.threads[thread], {"tenant": "a stranger"}
+        given = {"log": []} if graph is self.world.graph else "Hello"
+        try:
+            await process.rt.run(graph, given, thread=thread, on_busy="replace", labels=labels)
+        except InvalidInput as error:
+            assert "other labels" in str(error), error
+        else:
+            raise AssertionError(f"a run with other labels was let onto {thread}")
 
     async def _deal_with(self, process, failed):
         is_hopeless = "was cancelled" in failed.error  # a child of it, which is final
@@ -192,7 +219,7 @@ class BusyThreads(History):
         letters = self.world.letters
         letters[value := f"letter {len(letters)}"] = False
         self.world.note("send", value, "to", thread)
-        run = await process.rt.signal(thread, LETTER, value)
+        run = await process.rt.signal(thread, LETTER, value, labels=self.world.tenants.labels(thread))
         letters[value] = True
         return run
 

@@ -25,7 +25,7 @@ class Deaths:
             others = [
                 each for each in process.engine.ownership.active.values() if each and each.row.root_id != run.root_id
             ]
-            was_alone = not process.loop.dead or not any(each.attempts and not each.children for each in others)
+            was_alone = not process.loop.dead or not any(each.attempts and not each.running_children for each in others)
             self._world.counts["deaths beside another run"] += not was_alone
             self._deaths.setdefault(run.id, {})[run.owner, run.head] = Death(self._world.timeline.now, was_alone)
 

@@ -35,7 +35,8 @@ class History(ABC):
             try:
                 self._play()
                 self._judge()
-                world.deaths.judge(records_of(self.backend, self._roots()))
+                world.deaths.judge(stored := records_of(self.backend, roots := self._roots()))
+                world.tenants.judge(roots, stored)
             finally:
                 self._clear()
 
@@ -166,7 +167,7 @@ class History(ABC):
         self.world.note("signal", name)
         self._sending.setdefault(process, []).append(name)
         try:
-            return await process.rt.signal(thread, name, self.luck.random())
+            return await process.rt.signal(thread, name, self.luck.random(), labels=self.world.tenants.labels(thread))
         except (Interrupted, StorageError):
             self.world.unsent.append(name)
             raise

@@ -30,6 +30,9 @@ class Ticket:
     way: str  # in which it is handed in
     parts: list  # labels
     jobs: list
+    priority: int  # these two only if it is submitted
+    delay: float
+    earliest: float | None = None  # that a delayed one may start
     run_ids: set = field(default_factory=set)  # that callers were given for it
 
     @property
@@ -45,8 +48,11 @@ class Office(World):
         threads = [f"seed {seed}", f"seed {seed} too"][: rng.choice([1, 1, 2])]
         self.threads = {thread: self.agents.clerk if rng.random() < 0.25 else self.graph for thread in threads}
         self.tickets = {}
-        for way in rng.choices(list(WAYS), WAYS.values(), k=rng.choice([2, 2, 3])):
-            self.new_ticket(rng.choice(threads), way)
+        # In a rush, every thread has a ticket queued before any is served, so that priorities matter.
+        self.is_rush = len(threads) > 1 and random.Random(f"{seed} rush").random() < 0.3
+        for number, way in enumerate(rng.choices(list(WAYS), WAYS.values(), k=rng.choice([2, 2, 3]))):
+            thread = rng.choice(threads)
+            self.new_ticket(*((threads[number % 2], "submit") if self.is_rush else (thread, way)))
         self.views = defaultdict(list)  # the logs that a run's first task was given, by the run's id
         self.letters = {}  # by value: whether it is sure to have been stored
         self.readers = defaultdict(set)  # of each letter: runs and tasks
@@ -56,13 +62,20 @@ class Office(World):
     def new_ticket(self, thread, way):
         name, rng = f"t{len(self.tickets)}", self._rng
         kinds = rng.choices(list(JOBS), JOBS.values(), k=rng.choice([0, 1, 1]))
+        if self.is_rush and not self.tickets and rng.random() < 0.5:  # so that it dies beside another run
+            kinds = ["poison"]
         jobs = [f"{name}:{rng.choice(['', '', 'nested '])}{kind}" for kind in kinds]
         parts = [f"{name}:part{number}" for number in range(rng.randint(0 if jobs else 1, 2 - len(jobs)))]
-        self.tickets[name] = Ticket(name, thread, self.threads[thread], way, parts, jobs)
+        order = random.Random(f"{self.program.seed} order of {name}")
+        priority, delay = order.choice([-1, 0, 0, 1, 2]), order.choice([0, 0, 0, 0.01, 0.2])
+        self.tickets[name] = Ticket(name, thread, self.threads[thread], way, parts, jobs, priority, delay)
         return self.tickets[name]
 
     def ticket_of(self, label):
         return self.tickets[label.partition(":")[0]]
+
+    def ticket_name(self, label):
+        return self.ticket_of(label).name
 
     def _graph(self):
         graph = Graph("office", State)

@@ -46,6 +46,7 @@ class Process:
                 self,
                 catalog,
                 deps=None,
+                deps_for=world.tenants.deps_for,
                 make_context=self.context,
                 on_live_event=lambda *_: None,
                 clock=world.timeline.clock,
@@ -182,8 +183,10 @@ class Disk:
             self._world.deaths.note_claim(claimed.run, owner)
         return claimed
 
-    def claim_due(self, owner, *args):
-        taken = self._backend.claim_due(owner, *args)
+    def claim_due(self, owner, now, graphs, skip, *args):
+        due = {row.id for row in self._backend.due(now, graphs=graphs, skip=skip)}
+        taken = self._backend.claim_due(owner, now, graphs, skip, *args)
+        self._world.tenants.check_claim(due, {claimed.run.id for claimed in taken})
         for claimed in taken:
             self._world.deaths.note_claim(claimed.run, owner)
         return taken

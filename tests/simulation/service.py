@@ -103,6 +103,7 @@ class Service:
 
     def call(self, caller, label):
         world, step, (act, on_effect) = self._world, current_step(), caller.steps[label]
+        world.tenants.check_deps(step._attempt)
         key = step.key if act.keyed else key_of(step)
         self._tempt_fate()
         if world.strikes("steps that failed before their effect", world.odds.failure):

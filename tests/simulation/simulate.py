@@ -15,6 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from perdure_graph.definition import load_networkx
+
 from .busy_threads import BusyThreads
 from .process import sqlite_in_memory
 from .single_run import SingleRun
@@ -42,6 +44,7 @@ def simulate(seeds, backend=None, *, show_trace=False):
     if backend is None:
         with sqlite_in_memory() as backend:
             return simulate(seeds, backend, show_trace=show_trace)
+    load_networkx()  # or the first history of a process would spend some of its luck on that
     report = Report()
     with _collecting_by_hand():
         for seed in seeds:

@@ -47,8 +47,9 @@ class SingleRun(History):
         self._starter = process  # one at a time, since a second input would rightly make a second run
         start = process.rt.run if self.luck.random() < 0.8 else process.rt.submit
         limits = Limits(concurrency=self.luck.choice([1, 2, 256, 256]))
+        labels, context = self.world.tenants.labels(self.thread), self.world.tenants.context(self.world.ticket_name(""))
         try:
-            return await start(self.world.graph, {}, thread=self.thread, limits=limits)
+            return await start(self.world.graph, {}, thread=self.thread, limits=limits, labels=labels, context=context)
         finally:
             self._starter = None
 

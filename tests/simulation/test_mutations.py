@@ -1,12 +1,15 @@
 """The simulation can fail: each test takes one mechanism out of the engine, and the seeds that pass with it do not."""
 
+import asyncio
 import re
 
 import pytest
 
+from perdure.runtime import asynchronous
 from perdure_checkpoint.sqlite.backend import SqliteBackend
 from perdure_graph.calls.attempt import Attempt
 from perdure_graph.engine import execution
+from perdure_graph.engine.deps import DepsOfRun
 from perdure_graph.progress import records, scheduler
 
 from .busy_threads import BusyThreads
@@ -68,3 +71,31 @@ def test_without_the_hold_on_a_failed_run_a_queued_one_buries_its_work(monkeypat
 def test_without_the_return_of_signals_a_cancel_loses_one(monkeypatch):
     monkeypatch.setattr(SqliteBackend, "_take_signals_back", lambda *_: None)
     first_failure("is lost, though no node acted on it", BusyThreads, start=107)
+
+
+def test_deps_that_are_never_left_are_noticed(monkeypatch):
+    monkeypatch.setattr(DepsOfRun, "close", lambda self: asyncio.sleep(0, setattr(self, "must_close", False)))
+    first_failure("entered and never left")
+
+
+def test_deps_that_are_left_too_soon_are_noticed(monkeypatch):
+    hold = DepsOfRun._hold
+
+    def leave_at_once(self, opened, done):
+        done.set()
+        return hold(self, opened, done)
+
+    monkeypatch.setattr(DepsOfRun, "_hold", leave_at_once)
+    first_failure("left while a task was using it")
+
+
+def test_a_delay_or_a_priority_that_is_dropped_is_noticed(monkeypatch):
+    monkeypatch.setattr(asynchronous, "not_before", lambda *_: None)
+    first_failure("began before its time", BusyThreads)
+    monkeypatch.setattr(asynchronous, "checked_priority", lambda priority: -priority)
+    first_failure("passed over a run of a higher priority", BusyThreads)
+
+
+def test_labels_that_are_dropped_are_noticed(monkeypatch):
+    monkeypatch.setattr(asynchronous, "encode_labels", lambda _: None)
+    first_failure("was given the labels")

@@ -76,6 +76,13 @@ FAILED_RUNS = [
     "resumes after the crash limit",
     "deaths beside another run",
 ]
+TENANTS = [
+    "entries of deps_for after a wait",
+    "errors on entering deps_for",
+    "errors on leaving deps_for",
+    "children that inherited labels",
+]
+ORDERS = ["runs with other labels", "delayed runs", "claims that went by priority"]
 AGENTS = [
     *(f"tool calls: {tool.name}" for tool in TOOLS),
     *(f"agents as {what}" for what in ("root runs", "children", "tools")),
@@ -91,13 +98,15 @@ AGENTS = [
 def test_the_engine_gives_the_references_state_whatever_the_timing_and_faults():
     report = simulate(seed for seed in range(360) if kind_of(seed) is SingleRun)
     assert not report.failures, "\n".join(report.failures)
-    assert [what for what in (*FAULTS, *TURNS_OF_EVENTS, *REPLAYS) if not report.counts[what]] == []
+    assert [what for what in (*FAULTS, *TURNS_OF_EVENTS, *REPLAYS, *TENANTS) if not report.counts[what]] == []
 
 
 def test_runs_that_share_a_thread_lose_and_repeat_nothing_through_cancels_and_failures():
     report = simulate(seed for seed in range(720) if kind_of(seed) is not SingleRun)
     assert not report.failures, "\n".join(report.failures)
-    assert [what for what in (*CANCELS, *QUEUES, *FAILED_RUNS, *AGENTS) if not report.counts[what]] == []
+    assert [
+        what for what in (*CANCELS, *QUEUES, *FAILED_RUNS, *AGENTS, *TENANTS, *ORDERS) if not report.counts[what]
+    ] == []
 
 
 def test_a_seed_replays_exactly_whatever_ran_before_it_and_in_any_process():

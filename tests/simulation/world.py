@@ -21,6 +21,7 @@ from .deaths import Deaths
 from .person import Person
 from .programs import fold, label_of
 from .service import Flaky, Service
+from .tenants import Tenants
 from .timeline import Timeline
 
 MOST_OF_A_FAULT = 3  # of each kind in one history, so that it ends
@@ -57,6 +58,7 @@ class World:
         self.timeline, self.odds = Timeline(self.luck), Odds.draw(self.luck)
         self.processes, self.counts, self.trace = [], Counter(), []
         self.service, self.person, self.deaths = Service(self), Person(self), Deaths(self)
+        self.tenants = Tenants(self)
         self.on_commit = lambda: None
         self.entries = []  # of tasks into their nodes: run, task, label, time, and whether the process was disowned
         self.unsent = []  # signals that a task has begun to wait for
@@ -92,6 +94,10 @@ class World:
     async def dawdle(self):
         if (roll := self.luck.random()) < 0.4 and running_loop():
             await asyncio.sleep(self.timeline.lag() if roll < 0.25 else 0)
+
+    def ticket_name(self, label):
+        """What the run that has this task was started for."""
+        return "the only one"
 
     def lift_timeouts(self):
         """A node's few milliseconds may never be enough, since the engine gives idle coroutines seconds."""
@@ -149,6 +155,7 @@ class World:
         self.counts["tries of plain nodes"] += isinstance(ctx, Blocking)
         self.note("task", ctx.run_id, label, "in process", self.processes.index(process))
         self.require(not ctx._attempt.closed, f"the task {label} began after it was given up")
+        self.tenants.check_task(ctx, self.ticket_name(label))
 
     async def _leave(self):
         await self.dawdle()
