@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from perdure_graph.definition import load_networkx
+from perdure_graph.definition.shape import load_networkx
 
 from .busy_threads import BusyThreads
 from .process import sqlite_in_memory
