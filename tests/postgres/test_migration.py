@@ -50,7 +50,13 @@ def as_if_exited(workspace):
 
 
 def as_released(workspace):
-    sql(db_path(workspace), "DROP TABLE deleted_spending; PRAGMA user_version = 1")
+    sql(
+        db_path(workspace),
+        """DROP TABLE deleted_spending; DROP TABLE spending_labels; DROP TABLE session_labels;
+        DROP TRIGGER session_labelled; DROP TRIGGER session_relabelled;
+        ALTER TABLE sessions DROP COLUMN labels; ALTER TABLE workflow_runs DROP COLUMN labels;
+        PRAGMA user_version = 1""",
+    )
 
 
 @pytest.fixture

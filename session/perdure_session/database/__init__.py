@@ -1,6 +1,7 @@
 """The database that history and the ledger share: its schema, transactions, word index and stored values."""
 
-from .charges import Charge, charges_of, sum_charges
+from .charges import Charge, among, anonymous_names, charges_of, deleted_charges, keep_spending, sum_charges
+from .filters import SessionFilter, labelled_spending
 from .index import WHOLE, WordIndex, word_index
 from .inserts import CALL_COLUMNS, MESSAGE_COLUMNS, TAKE_SEQUENCES, add_message, add_tool_call, add_whole_message
 from .owners import UNFINISHED, orphans
@@ -42,6 +43,7 @@ __all__ = [
     "Listed",
     "Place",
     "R",
+    "SessionFilter",
     "Sql",
     "Store",
     "Table",
@@ -50,11 +52,16 @@ __all__ = [
     "add_message",
     "add_tool_call",
     "add_whole_message",
+    "among",
+    "anonymous_names",
     "charges_of",
     "composed",
     "db_path",
+    "deleted_charges",
     "find_terms",
     "folder_of",
+    "keep_spending",
+    "labelled_spending",
     "orphans",
     "outlasting_restarts",
     "reading",

@@ -5,7 +5,8 @@ search                           the word index
 imports                          the messages that each imported session has already taken
 agent_runs, workflow_runs, run_events, run_sequences, run_telemetry
 teams, team_members, team_tasks
-deleted_spending                 what the sessions of deleted threads spent
+deleted_spending                 what the sessions of deleted threads spent, and the pruned sessions that had labels
+session_labels, spending_labels  indexes of the `labels` of sessions and of deleted spending, kept by triggers
 settings                         named integers
 cursors                          how far each journal has been copied here, as JSON
 
@@ -243,6 +244,26 @@ CREATE INDEX team_tasks_in_order ON team_tasks (team_id, order_index, created_at
 CREATE INDEX team_tasks_claimed ON team_tasks (claimed_by_member_id) WHERE status = 'in_progress';
 """
 
+_ADD_LABELS = "INSERT INTO session_labels SELECT new.number, key, value, new.started_at FROM json_each(new.labels);"
+_REMOVE_LABELS = "DELETE FROM session_labels WHERE session = old.number;"
+_ADD_SPENDING_LABELS = (
+    "INSERT INTO spending_labels SELECT new.session, key, value FROM json_each(new.labels)"
+    " WHERE true ON CONFLICT DO NOTHING;"
+)
+_REMOVE_SPENDING_LABELS = "DELETE FROM spending_labels WHERE session = old.session;"
+# Each trigger's event, condition and statements. A session's rows of spending are only ever changed all together.
+_LABEL_TRIGGERS = {
+    "session_labelled": ("INSERT ON sessions", "new.labels IS NOT NULL", _ADD_LABELS),
+    "session_relabelled": (
+        "UPDATE OF labels, started_at ON sessions",
+        "old.labels IS DISTINCT FROM new.labels OR old.started_at != new.started_at",
+        f"{_REMOVE_LABELS} {_ADD_LABELS}",
+    ),
+    "spending_labelled": ("INSERT ON deleted_spending", "new.labels IS NOT NULL", _ADD_SPENDING_LABELS),
+    "spending_unlabelled": ("UPDATE OF labels ON deleted_spending", "new.labels IS NULL", _REMOVE_SPENDING_LABELS),
+    "spending_removed": ("DELETE ON deleted_spending", "old.labels IS NOT NULL", _REMOVE_SPENDING_LABELS),
+}
+
 _VERSION_2 = """
 CREATE TABLE deleted_spending (
     session TEXT NOT NULL,
@@ -252,11 +273,35 @@ CREATE TABLE deleted_spending (
     input_tokens INTEGER NOT NULL,
     output_tokens INTEGER NOT NULL,
     cost_usd REAL,
-    ancestor TEXT  -- the nearest session above it that was not deleted
+    ancestor TEXT,  -- the nearest session above it that was not deleted
+    labels TEXT
 ) STRICT;
 CREATE INDEX deleted_spending_by_session ON deleted_spending (session);
 CREATE INDEX deleted_spending_by_ancestor ON deleted_spending (ancestor) WHERE ancestor IS NOT NULL;
-"""
+
+ALTER TABLE sessions ADD COLUMN labels TEXT;
+ALTER TABLE workflow_runs ADD COLUMN labels TEXT;
+
+CREATE TABLE session_labels (
+    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    value TEXT NOT NULL,
+    began TEXT NOT NULL,
+    PRIMARY KEY (session, name)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX session_labels_by_value ON session_labels (name, value, began, session);
+
+CREATE TABLE spending_labels (
+    session TEXT NOT NULL,
+    name TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (session, name)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX spending_labels_by_value ON spending_labels (name, value, session);
+""" + "".join(
+    f"CREATE TRIGGER {name} AFTER {event} WHEN {condition} BEGIN {statements} END;\n"
+    for name, (event, condition, statements) in _LABEL_TRIGGERS.items()
+)
 
 SCHEMA = Schema("session history", application_id=int.from_bytes(b"PdSH"), migrations=[_FIRST, _VERSION_2])
 
@@ -318,4 +363,11 @@ def postgres_migrations() -> list[list[str]]:
     for pattern, replacement in _AS_POSTGRES.items():
         scripts = [re.sub(pattern, replacement, script) for script in scripts]
     scripts[0] += _POSTGRES_ONLY
+    for name, (event, condition, statements) in _LABEL_TRIGGERS.items():
+        body = statements.replace("json_each(new.labels)", "json_each_text(new.labels::json)")
+        scripts[1] += (
+            f"CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT"
+            f" SET enable_seqscan = off AS $$ BEGIN {body} RETURN NULL; END $$;\n"
+            f"CREATE TRIGGER {name} AFTER {event} FOR EACH ROW WHEN ({condition}) EXECUTE FUNCTION {name}();\n"
+        )
     return [[statement for statement in script.split(";\n") if statement.strip()] for script in scripts]

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from perdure_checkpoint.errors import InvalidInput, NotFound
+from perdure_checkpoint.storage import decode_labels, encode_labels
 
 from .sql import Sql
 from .values import stamp, to_json, window
@@ -105,6 +106,8 @@ class Table(Generic[R]):
             value = getattr(record, field)
             if field in self._as_json and value is not None:
                 value = to_json(value)
+            elif field == "labels":
+                value = encode_labels(value or None)
             row[field] = stamp(value) if isinstance(value, datetime) else value
         return row
 
@@ -113,4 +116,6 @@ class Table(Generic[R]):
         for field in self._as_json:
             if fields[field] is not None:
                 fields[field] = json.loads(fields[field])
+        if "labels" in fields:
+            fields["labels"] = decode_labels(fields["labels"])
         return self._model.model_validate(fields)

@@ -1,18 +1,34 @@
-"""Tokens and cost, rolled up a session's tree or grouped by agent, model or day."""
+"""Tokens and cost, rolled up a session's tree or grouped by agent, model, day or a label."""
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from datetime import date
+from functools import cache
 from itertools import chain
+from operator import attrgetter
 from typing import Literal
 
 from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.storage import Labels, checked_labels, decode_labels
 
-from ..database import TEXTS, Charge, Listed, Store, charges_of, require_choice, sum_charges
+from ..database import (
+    TEXTS,
+    Charge,
+    Listed,
+    SessionFilter,
+    Store,
+    among,
+    charges_of,
+    deleted_charges,
+    labelled_spending,
+    require_choice,
+    sum_charges,
+)
 from .records import CostLine, SessionTree, Spending
 from .sessions import by_number, number_of
 
-CostGroup = Literal["agent", "model", "day"]
+CostGroup = Literal["agent", "model", "day", "label:NAME"]
 
 _DESCENDANTS = """
 WITH RECURSIVE tree (number, id, depth, started_at) AS (
@@ -22,11 +38,6 @@ WITH RECURSIVE tree (number, id, depth, started_at) AS (
     FROM tree JOIN sessions AS child ON child.parent_session_id = tree.id
 )
 SELECT number FROM tree ORDER BY depth DESC, started_at, number
-"""
-# A journal that is restored from a backup can bring a deleted run back, which then counts for itself again.
-_OF_DELETED = """
-SELECT ancestor, session, agent, model, day, input_tokens, output_tokens, cost_usd FROM deleted_spending
-WHERE NOT EXISTS (SELECT 1 FROM sessions WHERE id = session)
 """
 
 
@@ -38,10 +49,10 @@ class Costs(Store):
             numbers = [number for (number,) in con.execute(_DESCENDANTS, (number_of(con, id),))]
             deepest_first = by_number(con, numbers)
             ids = [session.id for session in deepest_first]
-            for charge in charges_of(con, ids):
+            for charge in charges_of(con, among(ids)):
                 charges[charge.session].append(charge)
-            for ancestor, *row in con.execute(f"{_OF_DELETED} AND ancestor IN {TEXTS}", [Listed(ids)]):
-                deleted[ancestor].append(Charge(*row))
+            for ancestor, charge in deleted_charges(con, (f"ancestor IN {TEXTS}", [Listed(ids)])):
+                deleted[ancestor].append(charge)
         below: dict[str | None, list[SessionTree]] = defaultdict(list)
         for session in deepest_first:
             own, children = Spending(**sum_charges(charges[session.id])), below[session.id]
@@ -50,17 +61,33 @@ class Costs(Store):
             below[session.parent_session_id].append(tree)
         return tree
 
-    def cost_by(self, group: CostGroup, *, since: date | None = None, until: date | None = None) -> list[CostLine]:
-        """Spending by agent, model or UTC day, from `since` through `until`. Days ascend; the rest go dearest first."""
-        require_choice(group or "", CostGroup, "group")
-        first, last = _day(since or date.min), _day(until or date.max)
+    def cost_by(
+        self, group: str, *, since: date | None = None, until: date | None = None, labels: Labels | None = None
+    ) -> list[CostLine]:
+        """Spending by `agent`, `model`, UTC `day` or `label:NAME`, from `since` through `until`.
+
+        With `labels`, only that of the sessions that have all of them. Days ascend; the rest go dearest first.
+        """
+        key_of, first, last = _key_for(group), _day(since or date.min), _day(until or date.max)
         groups = defaultdict(list)
         with self._read() as con:
-            for charge in chain(charges_of(con), (Charge(*row) for _, *row in con.execute(_OF_DELETED))):
+            filters = SessionFilter(con, labels)
+            rows, values = filters.rows()
+            living = charges_of(con, ("true" if filters.is_empty else f"number IN (SELECT number FROM {rows})", values))
+            deleted = deleted_charges(con, labelled_spending(con, dict(filters.labels)))
+            for charge in chain(living, (charge for _, charge in deleted)):
                 if first <= charge.day <= last:
-                    groups[getattr(charge, group)].append(charge)
+                    groups[key_of(charge)].append(charge)
         lines = [CostLine(key=key, **sum_charges(charges)) for key, charges in groups.items()]
         return sorted(lines, key=lambda line: (0 if group == "day" else -line.known_cost_usd, line.key or ""))
+
+
+def _key_for(group: str) -> Callable[[Charge], str | None]:
+    if not (isinstance(group, str) and group.startswith("label:")):
+        require_choice(group or "", CostGroup, "group")
+        return attrgetter(group)
+    [name], decoded = checked_labels({group.removeprefix("label:"): "any"}), cache(decode_labels)
+    return lambda charge: decoded(charge.labels).get(name)
 
 
 def _combined(parts: list[Spending]) -> Spending:

@@ -30,6 +30,10 @@ class Session(Record):
     transcript_path: str | None = None
     started_at: Time
     ended_at: Time | None = None
+    labels: dict[str, str] = {}
+
+    def __hash__(self) -> int:
+        return hash(self.id)  # since pydantic's own would fail on the dict
 
 
 class SessionMessage(Record):
@@ -104,7 +108,7 @@ class Spending(Record):
 
 
 class CostLine(Spending):
-    """The spending of one agent, model or day. The key is None where no model was recorded."""
+    """The spending of one agent, model, day or value of a label. The key is None for no model, or no such label."""
 
     key: str | None
 

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ..database import Store, require_count, stamp, word_index
+from ..database import Store, anonymous_names, keep_spending, require_count, stamp, word_index
 from .records import RetentionReport
 from .sessions import number_of
 
@@ -20,8 +20,16 @@ _OF_AN_ENDED_SESSION = "(SELECT status FROM sessions WHERE number = session) != 
 
 class Retention(Store):
     def prune_sessions_before(self, cutoff: Cutoff) -> int:
-        """Delete the sessions that ended before a time or an age, with their messages and tool calls."""
-        return self._prune("sessions WHERE +status != 'running' AND ended_at < ?", cutoff)
+        """Delete the sessions that ended before a time or an age, with their messages and tool calls.
+
+        What those with labels spent stays in `cost_by`, since someone may yet be billed for it.
+        """
+        rows, moment = "sessions WHERE +status != 'running' AND ended_at < ?", self._moment(cutoff)
+        with self._write() as con:
+            labelled = [id for (id,) in con.execute(f"SELECT id FROM {rows} AND labels IS NOT NULL", (stamp(moment),))]
+            if labelled:
+                keep_spending(con, labelled, {}, (), anonymous_names(con, labelled))
+            return self._prune(rows, moment)
 
     def prune_tool_calls_before(self, cutoff: Cutoff) -> int:
         """Delete the tool calls made before a time or an age, except those of running sessions."""

@@ -8,9 +8,12 @@ import math
 from collections import Counter
 from typing import Literal
 
+from perdure_checkpoint.storage import Labels
+
 from ..database import (
     DEFAULT_PAGE,
     Listed,
+    SessionFilter,
     Sql,
     Store,
     WordIndex,
@@ -21,32 +24,12 @@ from ..database import (
     word_index,
 )
 from .records import SearchPage, SessionPage, SessionStatus
-from .sessions import SESSIONS, by_number
+from .sessions import by_number
 from .snippets import best_snippets, saturated
 
 SearchOrder = Literal["newest", "relevance"]
 
 _FEW = 1000
-
-
-class _Filters:
-    """Exact filters, the most selective first. Only that one may use an index, since SQLite cannot tell them apart."""
-
-    def __init__(self, **equal: str | None) -> None:
-        self.given = {column: value for column, value in equal.items() if value is not None}
-        self.values = list(self.given.values())
-
-    def sql(self, *, indexed: bool = True) -> str:
-        conditions = [_condition(column, indexed and place == 0) for place, column in enumerate(self.given)]
-        return " AND ".join(conditions) or "true"
-
-
-def _condition(column: str, indexed: bool) -> str:
-    if column != "tool_name":
-        return f"{column} = ?" if indexed else f"+{column} = ?"
-    if indexed:
-        return "number IN (SELECT session FROM tool_calls WHERE tool_name = ?)"
-    return "EXISTS (SELECT 1 FROM tool_calls WHERE tool_name = ? AND session = number)"
 
 
 class Search(Store):
@@ -57,11 +40,13 @@ class Search(Store):
         offset: int = 0,
         status: SessionStatus | None = None,
         parent_session_id: str | None = None,
+        labels: Labels | None = None,
     ) -> SessionPage:
         """Sessions, newest first, and 500 at most."""
         require_choice(status, SessionStatus, "status")
         with self._read() as con:
-            return _listing(con, _Filters(parent_session_id=parent_session_id, status=status), *window(limit, offset))
+            filters = SessionFilter(con, labels, parent_session_id=parent_session_id, status=status)
+            return _listing(con, filters, *window(limit, offset))
 
     def search_sessions(
         self,
@@ -73,6 +58,7 @@ class Search(Store):
         parent_session_id: str | None = None,
         status: SessionStatus | None = None,
         thread_id: str | None = None,
+        labels: Labels | None = None,
         order: SearchOrder = "newest",
         limit: int = DEFAULT_PAGE,
         offset: int = 0,
@@ -82,29 +68,35 @@ class Search(Store):
         require_choice(order, SearchOrder, "order")
         limit, offset = window(limit, offset)
         query = "" if query is None else storable(query, "query").strip()
-        filters = _Filters(
-            parent_session_id=parent_session_id,
-            thread_id=thread_id,
-            tool_name=tool_name,
-            agent_definition_id=agent_id,
-            status=status,
-            source_channel=source_channel,
-        )
         with self._read() as con:
+            filters = SessionFilter(
+                con,
+                labels,
+                parent_session_id=parent_session_id,
+                thread_id=thread_id,
+                tool_name=tool_name,
+                agent_definition_id=agent_id,
+                status=status,
+                source_channel=source_channel,
+            )
             if not query:
                 page = _listing(con, filters, limit, offset)
                 return SearchPage(sessions=page.sessions, total=page.total, snippets={s.id: [] for s in page.sessions})
             index = word_index(con)
             if index.is_writing():
                 index.catch_up()
-            frequencies = _rarest_first(index, terms_of(query))
-            scores = _scores(con, frequencies, filters)
-            matches = _newest_first(con, list(scores), filters)
+            frequencies = _rarest_first(index, terms := terms_of(query))
+            candidates, hits = _holding_all(con, frequencies, filters)
+            matches = _newest_first(con, candidates, filters)
+            if filters.labels and matches:
+                # Counted in the matches alone, or a score would tell how often other tenants use a word.
+                counts = {term: sum(hits[term][number] for number in matches) for term in terms}
+                frequencies = dict(sorted(counts.items(), key=lambda pair: pair[1]))
+            weights = {term: 1 / math.log2(1 + frequency) for term, frequency in frequencies.items()}
             if order == "relevance":
-                matches.sort(key=lambda number: -scores[number])
+                matches.sort(key=lambda number: -sum(weights[term] * saturated(hits[term][number]) for term in weights))
             shown = matches[offset : offset + limit]
             sessions = by_number(con, shown)
-            weights = {term: _weight(frequency) for term, frequency in frequencies.items()}
             snippets = dict(zip((s.id for s in sessions), best_snippets(index, shown, weights), strict=True))
             return SearchPage(sessions=sessions, total=len(matches), snippets=snippets)
 
@@ -124,12 +116,13 @@ class Search(Store):
             return word_index(con).rebuild()
 
 
-def _listing(con: Sql, filters: _Filters, limit: int, offset: int) -> SessionPage:
-    where = f"WHERE {filters.sql()}"
-    order = "ORDER BY started_at DESC, number DESC LIMIT ? OFFSET ?"
-    sessions = SESSIONS.select(con, f"{where} {order}", [*filters.values, limit, offset])
-    count = "sum(total) FROM session_counts" if filters.given.keys() <= {"status"} else "count(*) FROM sessions"
-    return SessionPage(sessions=sessions, total=con.execute(f"SELECT {count} {where}", filters.values).get)
+def _listing(con: Sql, filters: SessionFilter, limit: int, offset: int) -> SessionPage:
+    query, values = filters.newest()
+    numbers = [number for (number,) in con.execute(f"{query} LIMIT ? OFFSET ?", [*values, limit, offset])]
+    is_all = not offset and len(numbers) < limit
+    return SessionPage(
+        sessions=by_number(con, numbers), total=len(numbers) if is_all else con.execute(*filters.count()).get
+    )
 
 
 def _rarest_first(index: WordIndex, terms: list[str]) -> dict[str, int]:
@@ -147,41 +140,36 @@ def _rarest_first(index: WordIndex, terms: list[str]) -> dict[str, int]:
     return {}
 
 
-def _scores(con: Sql, frequencies: dict[str, int], filters: _Filters) -> dict[int, float]:
-    """The relevance of each session that holds every term. Some may yet fail the filters."""
+def _holding_all(
+    con: Sql, frequencies: dict[str, int], filters: SessionFilter
+) -> tuple[list[int], dict[str, dict[int, int]]]:
+    """The sessions that hold every term, and for each term in how many of their entries. Some may fail the filters."""
     if not frequencies:
-        return {}
-    index = word_index(con)
-    scores = _few_passing(con, filters) if filters.given and min(frequencies.values()) >= _FEW else None
+        return [], {}
+    index, hits = word_index(con), dict[str, dict[int, int]]()
+    found = _few_passing(con, filters) if not filters.is_empty and min(frequencies.values()) >= _FEW else None
     for term, frequency in frequencies.items():
-        if scores is None:
-            hits = index.scan(term)
-            scores = dict.fromkeys(hits, 0.0)
-        else:
-            break_even = len(scores) * index.entries_per_probe
-            common = frequency >= break_even or (frequency >= _FEW and index.frequency(term, break_even) == break_even)
-            hits = Counter(session for session, _ in index.entries(term, scores)) if common else index.scan(term)
-        weight = _weight(frequency)
-        scores = {
-            number: score + weight * saturated(hits[number]) for number, score in scores.items() if number in hits
-        }
-    return scores or {}
+        if found is None:
+            found = list(hits.setdefault(term, index.scan(term)))
+            continue
+        break_even = len(found) * index.entries_per_probe
+        common = frequency >= break_even or (frequency >= _FEW and index.frequency(term, break_even) == break_even)
+        hits[term] = Counter(session for session, _ in index.entries(term, found)) if common else index.scan(term)
+        found = [number for number in found if number in hits[term]]
+    return found or [], hits
 
 
-def _few_passing(con: Sql, filters: _Filters) -> dict[int, float] | None:
+def _few_passing(con: Sql, filters: SessionFilter) -> list[int] | None:
     """The sessions that pass the filters, as candidates, unless they are many."""
-    rows = con.execute(f"SELECT number FROM sessions WHERE {filters.sql()} LIMIT {_FEW}", filters.values)
-    passing = {number: 0.0 for (number,) in rows}
+    rows, values = filters.rows()
+    passing = [number for (number,) in con.execute(f"SELECT number FROM {rows} LIMIT {_FEW}", values)]
     return passing if len(passing) < _FEW else None
 
 
-def _newest_first(con: Sql, numbers: list[int], filters: _Filters) -> list[int]:
+def _newest_first(con: Sql, numbers: list[int], filters: SessionFilter) -> list[int]:
+    condition, values = filters.condition()
     query = f"""
         SELECT number FROM json_each(?) CROSS JOIN sessions ON number = CAST(value AS BIGINT)
-        WHERE {filters.sql(indexed=False)} ORDER BY started_at DESC, number DESC
+        WHERE {condition} ORDER BY started_at DESC, number DESC
     """
-    return [number for (number,) in con.execute(query, [Listed(numbers), *filters.values])]
-
-
-def _weight(frequency: int) -> float:
-    return 1 / math.log2(1 + frequency)
+    return [number for (number,) in con.execute(query, [Listed(numbers), *values])]

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.storage import Labels, checked_labels
 
 from ..database import Listed, Sql, Store, Table, orphans, require_choice, stamp
 from ..errors import SessionNotFound
@@ -74,6 +75,7 @@ class Sessions(Store):
         model: str | None = None,
         transcript_path: str | None = None,
         started_at: datetime | None = None,
+        labels: Labels | None = None,
         owned: bool = True,
     ) -> Session:
         """Start a session that belongs to this process. One that is not `owned` is never taken for an orphan."""
@@ -91,6 +93,7 @@ class Sessions(Store):
                 "cost_usd": 0.0,
                 "transcript_path": transcript_path,
                 "started_at": started_at or self._clock(),
+                "labels": {} if labels is None else checked_labels(labels),
             }
         )
         with self._write(one_statement=True) as con:

@@ -109,8 +109,9 @@ class _Importer:
     def _write_one(self, con: Sql, source: Source, loaded: Loaded) -> None:
         session_id = _choose_id(con, source, loaded.session)
         placed = {"id": session_id, "parent_session_id": self._parent(con, source, session_id)}
-        session = SESSIONS.build(loaded.session | placed | {"transcript_path": str(source.path)})
         old = SESSIONS.get(con, session_id)
+        unwritten = {"transcript_path": str(source.path), "labels": old.labels if old else {}}  # no file has these
+        session = SESSIONS.build(loaded.session | placed | unwritten)
         # An older copy, such as a backup, may hold messages that history lacks, but its totals are out of date.
         if old and old.ended_at and session.ended_at and session.ended_at < old.ended_at:
             session = old.model_copy(update=placed)

@@ -9,7 +9,7 @@ import apsw
 
 from ..database import SCHEMA, Place, Sql, Store, reading, word_index
 
-_DERIVED = ("search", "session_counts", "sqlite_")
+_DERIVED = ("search", "session_counts", "session_labels", "spending_labels", "sqlite_")
 _NUMBERED = {"sessions": "number", "messages": "id", "tool_calls": "id"}  # which never give a number out again
 _NUMBERED_IN_POSTGRES = dict.fromkeys(("agent_runs", "workflow_runs", "teams", "team_members", "team_tasks"), "number")
 

@@ -3,9 +3,10 @@
 import json
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
 
-from ..database import TEXTS, Charge, Listed, Sql, charges_of
+from perdure_checkpoint.storage import Labels, encode_labels, has_labels
+
+from ..database import TEXTS, Charge, Listed, SessionFilter, Sql, anonymous_names, keep_spending, labelled_spending
 
 
 def _with_descendants(con: Sql, table: str, runs: Collection[str], threads: Listed, spared: Listed) -> list[str]:
@@ -52,7 +53,7 @@ def erase(
     on_threads = f"SELECT id FROM teams WHERE parent_thread_id IN {TEXTS} AND id NOT IN {TEXTS}"
     teams = [id for (id,) in con.execute(on_threads, [Listed(threads), Listed(spared)])]
     # An id that a host chose is replaced, because it may identify a person, and may be used again.
-    _keep_spending(con, sessions, runs, totals, rename or (lambda id: id if id in runs else secrets.token_hex(10)))
+    keep_spending(con, sessions, runs, totals, rename or (lambda id: id if id in runs else secrets.token_hex(10)))
     event_sources = [*workflows, *agents, *teams]
     for rows, ids in (
         ("sessions WHERE id", sessions),  # foreign keys and triggers remove its messages, tool calls and words
@@ -69,37 +70,27 @@ def erase(
     return {*sessions, *event_sources}
 
 
-def _keep_spending(
-    con: Sql,
-    sessions: list[str],
-    runs: Mapping[str, str | None],
-    totals: Iterable[Charge],
-    rename: Callable[[str], str],
-) -> None:
-    """Copy the charges of sessions that are about to go, each under its nearest ancestor that stays."""
-    query = f"SELECT id, parent_session_id FROM sessions WHERE id IN {TEXTS}"
-    stored: dict[str, str | None] = dict(con.execute(query, [Listed(sessions)]).fetchall())
-    charges = []
-    for total in totals:
-        if total.session in stored:
-            con.execute(
-                "UPDATE sessions SET input_tokens = ?, output_tokens = ?, cost_usd = ? WHERE id = ?",
-                (total.input_tokens, total.output_tokens, total.cost_usd, total.session),
-            )
-        elif not con.execute("SELECT 1 FROM deleted_spending WHERE session = ? LIMIT 1", (total.session,)).get:
-            charges.append(total)
-    charges += charges_of(con, list(stored))
-    parents = {**stored, **runs}
-    names = {id: rename(id) for id in parents}
+def labelled(con: Sql, labels: Labels) -> dict[str, str | None]:
+    """The thread of each session and run that has these labels. A queued run has no session, nor has a pruned one."""
+    rows, values = SessionFilter(con, labels).rows()
+    found = dict(con.execute(f"SELECT id, thread_id FROM {rows}", values).fetchall())
+    # As text, a label is in the JSON of every run that has it. Erasing is too rare to be worth another index.
+    parts = [str(encode_labels({name: value}))[1:-1] for name, value in labels.items()]
+    query = "SELECT id, parent_thread_id, labels FROM workflow_runs WHERE "
+    runs = con.execute(query + " AND ".join(["instr(labels, ?) > 0"] * len(parts)), parts)
+    return found | {id: thread for id, thread, stored in runs if has_labels(stored, labels)}
 
-    def survivor(id: str | None) -> str | None:
-        while id in parents:
-            id = parents[id]
-        return id
 
-    rows: list[tuple[Any, ...]] = [(names[charge.session], *charge[1:], survivor(charge.session)) for charge in charges]
-    con.execute(f"DELETE FROM deleted_spending WHERE session IN {TEXTS}", [Listed(stored)])
-    con.executemany(
-        "UPDATE deleted_spending SET ancestor = ? WHERE ancestor = ?", [(survivor(id), id) for id in parents]
-    )
-    con.executemany("INSERT INTO deleted_spending VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+def erase_labelled(
+    con: Sql, labels: Labels, ids: Collection[str], threads: Collection[str], spared: Collection[str]
+) -> set[str]:
+    """Erase these labelled rows and their threads, and then take all labels off the spending that has `labels`."""
+    # A thread's name may have served another user too.
+    others = f"""SELECT id FROM sessions WHERE thread_id IN {TEXTS} AND labels IS NOT NULL
+        UNION SELECT id FROM workflow_runs WHERE parent_thread_id IN {TEXTS} AND labels IS NOT NULL"""
+    spared = {*spared, *(id for (id,) in con.execute(others, [Listed(threads)] * 2))} - {*ids}
+    parents = con.execute(f"SELECT id, parent_session_id FROM sessions WHERE id IN {TEXTS}", [Listed(ids)]).fetchall()
+    gone = erase(con, dict.fromkeys(ids) | dict(parents), threads, spared, (), anonymous_names(con, ids))
+    which, values = labelled_spending(con, labels)
+    con.execute(f"UPDATE deleted_spending SET labels = NULL WHERE {which}", values)
+    return gone

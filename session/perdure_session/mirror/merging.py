@@ -174,7 +174,7 @@ class Merge:
             if not counted[f"merged:{id}"] and (not stored[id] or _spent(rows) > _spent(stored[id])):
                 con.execute("DELETE FROM deleted_spending WHERE session = ?", (id,))
                 con.executemany(
-                    "INSERT INTO deleted_spending VALUES (?, ?, ?, ?, ?, ?, ?, ?)", [[*row.values()] for row in rows]
+                    f"INSERT INTO deleted_spending VALUES ({'?, ' * 8}?)", [[*row.values()] for row in rows]
                 )
 
     def _copied_runs(self, ids: Sequence[str]) -> dict[str, bool]:

@@ -15,6 +15,7 @@ from threading import get_ident
 from typing import Any, NamedTuple, cast
 
 from perdure_checkpoint.sqlite import Database
+from perdure_checkpoint.storage import Labels
 from perdure_checkpoint.system import no_fork
 
 from ..database import (
@@ -223,6 +224,14 @@ class Mirror(ReopeningStore):
         totals: Iterable[Charge],
     ) -> set[str]:
         return erasing.erase(self._con, runs, threads, spared, totals)
+
+    def labelled(self, labels: Labels) -> dict[str, str | None]:
+        return erasing.labelled(self._con, labels)
+
+    def erase_labelled(
+        self, labels: Labels, ids: Collection[str], threads: Collection[str], spared: Collection[str]
+    ) -> set[str]:
+        return erasing.erase_labelled(self._con, labels, ids, threads, spared)
 
     def compact_index(self) -> None:
         word_index(self._con).compact()

@@ -36,7 +36,8 @@ GROUP BY id
 """
 _KEEP_EARLIER_SPENDING = """
 INSERT INTO deleted_spending SELECT ?3, agent_definition_id, messages.model, substr(created_at, 1, 10),
-    sum(coalesce(messages.input_tokens, 0)), sum(coalesce(messages.output_tokens, 0)), sum(messages.cost_usd), NULL
+    sum(coalesce(messages.input_tokens, 0)), sum(coalesce(messages.output_tokens, 0)),
+    sum(messages.cost_usd), NULL, NULL
 FROM sessions JOIN messages ON session = number
 WHERE sessions.id = ?1 AND created_at <= ?2 AND coalesce(messages.input_tokens, messages.cost_usd) IS NOT NULL
 GROUP BY 3, 4

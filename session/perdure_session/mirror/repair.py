@@ -17,6 +17,7 @@ from perdure_checkpoint.system import replace, sync_folder
 
 from ..atomic import as_storage_error, locked
 from ..database import Store, db_path, word_index
+from .copying import stored_tables
 
 # The other tables are derived from these. The cursors are dropped, since they would vouch for rows that may be lost.
 _WORTH_SAVING = (
@@ -103,8 +104,9 @@ def _salvage(old: apsw.Connection, fresh: Store) -> None:
     with fresh.with_transaction() as con:
         for table in _WORTH_SAVING:
             for row in _readable_rows(old, table):
-                with suppress(apsw.ConstraintError, apsw.MismatchError):
-                    con.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+                columns = ", ".join(stored_tables()[table][: len(row)])  # format 1 lacks the last of some
+                with suppress(apsw.ConstraintError, apsw.MismatchError, apsw.SQLError):  # or a trigger's, at bad JSON
+                    con.execute(f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' * len(row))})", row)
         with suppress(*_UNREADABLE):
             con.executemany("INSERT INTO run_sequences VALUES (?, ?)", old.execute("SELECT * FROM run_sequences"))
         con.execute(

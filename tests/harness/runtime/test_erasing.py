@@ -1,4 +1,5 @@
 import asyncio
+from datetime import timedelta
 
 import pytest
 
@@ -79,6 +80,46 @@ def test_nothing_of_the_user_is_left_and_all_of_the_others_is(workspace, databas
         assert rt.erase(labels={"user": GONE}) == 0
 
 
+def spend_as(rt, word, thread):
+    agent = Agent("support", ScriptedModel([f"Hello {word}"]))
+    return rt.run(agent, word, thread=thread, labels={"tenant": "acme", "user": word})
+
+
+def billed(rt):
+    return {line.key: line.output_tokens for line in rt.history.cost_by("label:tenant")}
+
+
+def test_what_was_deleted_or_pruned_earlier_loses_its_labels_and_stays_in_the_totals(rt, workspace, database_kind):
+    runs = [spend_as(rt, word, f"{fate} {word}") for word in (GONE, KEPT) for fate in ("deleted", "pruned")]
+    for word in (GONE, KEPT):
+        rt.delete_thread(f"deleted {word}")
+    rt.history.record_session_start(GONE, "host", "host", GONE, labels={"user": GONE})
+    rt.history.record_session_end(GONE)
+    rt.history.apply_retention(timedelta(0))
+    each, spent = runs[0].usage.output_tokens, tokens(rt)
+    assert each and billed(rt) == {"acme": 4 * each, None: 0}
+
+    assert rt.erase(labels={"tenant": "acme", "user": GONE}) + rt.erase(labels={"user": GONE}) == 1
+
+    assert places_of(GONE, workspace, database_kind) == []
+    assert (billed(rt), tokens(rt)) == ({"acme": 2 * each, None: 2 * each}, spent)
+
+
+def test_what_only_history_has_goes_too(rt, workspace, database_kind):
+    kept = spend_as(rt, KEPT, "shared")
+    for id, thread in ((GONE, None), (f"{GONE} 2", f"{GONE}'s"), (f"{GONE} 3", "shared")):
+        rt.history.record_session_start(id, "host", "host", id, thread_id=thread, labels={"user": GONE})
+        rt.history.record_message(id, "assistant", GONE, output_tokens=1)
+    rt.history.upsert_workflow_run("errand", definition_id="errand", parent_thread_id=f"{GONE}'s", status="completed")
+    rt.history.record_session_start(KEPT, "host", "host", KEPT, thread_id="shared", labels={"user": KEPT})
+
+    assert rt.erase(labels={"user": GONE}) == 0
+
+    assert places_of(GONE, workspace, database_kind) == []
+    assert {session.id for session in rt.history.list_sessions().sessions} == {kept.id, KEPT}
+    assert billed(rt) == {"acme": kept.usage.output_tokens, None: 3}
+
+
 def test_a_run_that_another_runtime_is_executing_stops_and_writes_no_more(workspace, database_kind):
     async def writes(state, ctx):
         while True:
@@ -93,10 +134,13 @@ def test_a_run_that_another_runtime_is_executing_stops_and_writes_no_more(worksp
     assert places_of(GONE, workspace, database_kind) == []
 
 
-@pytest.mark.parametrize("stage", ["erase_items", "Recorder.erase_labelled"])
+@pytest.mark.parametrize("stage", ["erase_items", "Recorder.erase_labelled", "Eraser._count_erasure"])
 def test_repeating_it_finishes_one_that_was_killed(app, workspace, database_kind, stage):
     program = app(f"""
     from perdure.runtime import workspace
+    from perdure.runtime.recorder.eraser import Eraser
+
+    workspace.Eraser = Eraser
     def notes(state, ctx):
         ctx.store.put(("memories",), "note", state.value)
 
@@ -104,9 +148,9 @@ def test_repeating_it_finishes_one_that_was_killed(app, workspace, database_kind
     def erase(rt, dies):
         if dies:
             workspace.{stage} = lambda *_: die_once()
-        return rt.erase(labels={{"user": "u7"}}, namespace=("memories",))
+        return rt.erase(labels={{"user": "{GONE}"}}, namespace=("memories",))
     """)
-    program(f"[rt.run(graph, {{'value': {GONE!r}}}, labels={{'user': 'u7'}}).id for _ in range(3)]")
+    program(f"[rt.run(graph, {{'value': {GONE!r}}}, labels={{'user': {GONE!r}}}).id for _ in range(3)]")
     program.killed("erase(rt, True)")
     assert program("[erase(rt, False), rt.verify()]") == [0, []]
     assert places_of(GONE, workspace, database_kind) == []

@@ -62,9 +62,16 @@ class Eraser:
         return {thread for thread in threads if _digest(salt, thread) in erased}
 
     def erase_labelled(self, labels: Labels) -> None:
-        """It always counts as an erasure, since the store's items and schedules leave no note of their deletion."""
-        self.follow_journal()
+        """Erase what has these labels and is no run of the journal's, and take the labels off what was spent.
+
+        It always counts as an erasure, since the store's items and schedules leave no note of their deletion.
+        """
         with self._history.with_transaction():
+            self.follow_journal()
+            found = self._history.labelled(labels)
+            threads = {thread for thread in found.values() if thread is not None}
+            spared = self._runs_on(threads)
+            self._note_erased(self._history.erase_labelled(labels, found.keys() - spared, threads, spared), threads)
             self._count_erasure()
 
     def must_overwrite(self) -> bool:
@@ -95,15 +102,20 @@ class Eraser:
     def _erase(self, deleted: Sequence[Deletion], threads: set[str]) -> bool:
         cursors = self._history.cursors([f"run:{run.run_id}" for run in deleted])
         behind = [run for run in deleted if not _is_fully_copied(cursors[f"run:{run.run_id}"], run)]
-        # A thread's name may have been taken again already.
-        spared = [run.id for thread in threads for run in self._backend.runs(thread=thread)]
         parents = {run.run_id: run.parent_id for run in deleted}
-        gone = self._history.erase(parents, threads, spared, map(_totals, behind))
+        gone = self._history.erase(parents, threads, self._runs_on(threads), map(_totals, behind))
+        self._note_erased(gone, threads)
+        return bool(gone)
+
+    def _runs_on(self, threads: set[str]) -> set[str]:
+        """The runs to spare, since a thread's name may have been taken again already."""
+        return {run.id for thread in threads for run in self._backend.runs(thread=thread)}
+
+    def _note_erased(self, gone: set[str], threads: set[str]) -> None:
         self._history.set_cursors({f"{kind}:{id}": None for id in gone for kind in ("run", "pending", "stuck")})
         if not self._history.file:
             salt = self._history.cursor(_SALT) or secrets.token_hex(16)
             self._history.set_cursors({_SALT: salt} | {f"erased:{_digest(salt, thread)}": 1 for thread in threads})
-        return bool(gone)
 
     def _count_erasure(self) -> None:
         self._history.set_cursors({ERASURES: (self._history.cursor(ERASURES) or 0) + 1})

@@ -30,7 +30,8 @@ def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[E
     in_ledger = {"id": row.id, "parent_thread_id": row.thread, **times}
     history.put(
         "workflow_runs",
-        in_ledger | {"definition_id": row.graph, "status": "running" if status == "waiting" else status},
+        in_ledger
+        | {"definition_id": row.graph, "status": "running" if status == "waiting" else status, "labels": row.labels},
     )
     if status == "pending":
         return
@@ -55,6 +56,7 @@ def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[E
             "turn_count": int(cursor.agent),
             "started_at": started,
             "ended_at": ended,
+            "labels": row.labels,
         },
     )
     error = row.error if ended else None
