@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from perdure import Runtime
-from perdure.runtime.recorder import move_workspace
+from perdure.runtime.recorder.moving import move_workspace
 from perdure_session import db_path
 from tests.support import chain
 
