@@ -8,10 +8,9 @@ from perdure_checkpoint.errors import InvalidInput
 from perdure_graph.runs import Question, Run
 
 from ..display import ACTIONS, JSON_TYPES, reply_for
-from .output import AsJson, note
-from .progress import watching
 from .running import finish, root_of
 from .settings import open_runtime, settings_of
+from .terminal import AsJson, note, watching
 from .values import parse_for_schema, parse_object, parse_yes_no, read_argument
 
 _OPTIONS = {"arguments": "--arguments", "reason": "--reason", "value": "--result"}

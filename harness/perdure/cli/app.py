@@ -13,21 +13,21 @@ from perdure_graph.errors import GraphError
 from .answering import answer
 from .demo import demo
 from .drawing import draw
-from .history import export, import_, rebuild_history, search
-from .output import BAD_INPUT, FAILED, complain, logging_to_stderr, printing_results
-from .passwords import MaskingGroup
+from .history import costs, export, import_, rebuild_history, search
 from .reading import checkpoints, events, questions, runs, show
 from .running import cancel, fork, recover, resume, run, signal, submit, wait, worker
+from .schedules import schedule, schedules, unschedule
 from .serving import serve
 from .settings import Settings, global_options_first
 from .store import store
-from .upkeep import backup, check, confirm_restore, copy, delete, prune, verify
+from .terminal import BAD_INPUT, FAILED, MaskingGroup, complain, logging_to_stderr, printing_results
+from .upkeep import backup, check, confirm_restore, copy, delete, erase, prune, verify
 
 # The headings of `perdure --help`, each with its commands in order.
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Run": [demo, run, answer, resume, recover, submit, wait, worker, signal, cancel, fork],
-    "Look": [serve, runs, show, questions, events, checkpoints, draw, search, export],
-    "Maintain": [import_, rebuild_history, check, verify, backup, confirm_restore, copy, prune, delete],
+    "Run": [demo, run, answer, resume, recover, submit, wait, worker, signal, cancel, fork, schedule, unschedule],
+    "Look": [serve, runs, show, questions, events, checkpoints, schedules, draw, search, costs, export],
+    "Maintain": [import_, rebuild_history, check, verify, backup, confirm_restore, copy, prune, delete, erase],
 }
 
 cli = typer.Typer(cls=MaskingGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

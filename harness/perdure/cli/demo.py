@@ -17,8 +17,8 @@ from perdure_checkpoint.errors import InvalidInput
 
 from .. import Outcome, PerdureError, Question, Run, Runtime
 from ..display import counted
-from .output import Piece, console, say, styled
 from .running import sigterm_as_interrupt
+from .terminal import Piece, console, say, styled
 from .values import parse_yes_no
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from perdure_graph.definition import END, START, Shape
 
 from ..display import safe, shape_json
 from .internals import shape_of
-from .output import AsJson, print_result
 from .running import GraphName
 from .settings import settings_of
+from .terminal import AsJson, print_result
 
 _ENDS = {START: "START", END: "END"}
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -14,7 +15,8 @@ from perdure_checkpoint.errors import InvalidInput, NotFound, StorageError
 
 from ..display import counted, one_line, split_at_matches
 from ..runtime import Runtime
-from .output import (
+from .settings import open_runtime
+from .terminal import (
     FAILED,
     AsJson,
     console,
@@ -22,12 +24,13 @@ from .output import (
     print_fields,
     print_json,
     print_result,
+    print_table,
     say,
     status_text,
     styled,
     when,
 )
-from .settings import open_runtime
+from .values import HavingLabels, parse_labels
 
 if TYPE_CHECKING:
     from perdure_session import SessionStatus, SessionTree, Snippet, Spending
@@ -50,6 +53,7 @@ def search(
     status: Annotated[
         str | None, typer.Option("--status", metavar="STATUS", help="running, completed, failed or interrupted.")
     ] = None,
+    labels: HavingLabels = None,
     newest: Annotated[bool, typer.Option("--newest", help="Newest first, and not best first.")] = False,
     limit: Annotated[int, typer.Option("--limit", metavar="N", min=1, max=500, help="List at most this many.")] = 20,
     offset: Annotated[int, typer.Option("--offset", metavar="N", min=0, max=10**9, help="Skip this many.")] = 0,
@@ -65,6 +69,7 @@ def search(
             tool_name=tool,
             thread_id=thread,
             status=cast("SessionStatus | None", status),
+            labels=parse_labels(labels),
             order="newest" if newest else "relevance",
         )
     if as_json:
@@ -79,6 +84,31 @@ def search(
         note("No sessions match.")
     elif (seen := offset + len(page.sessions)) < page.total:
         note(f"There are {page.total:,} in all. For the next page, add --offset {seen}")
+
+
+def costs(
+    ctx: typer.Context,
+    by: Annotated[str, typer.Option("--by", metavar="WHAT", help="agent, model, day or label:NAME.")] = "agent",
+    labels: HavingLabels = None,
+    since: Annotated[
+        datetime | None, typer.Option("--since", metavar="DATE", formats=["%Y-%m-%d"], help="The first day, in UTC.")
+    ] = None,
+    until: Annotated[
+        datetime | None, typer.Option("--until", metavar="DATE", formats=["%Y-%m-%d"], help="The last day, in UTC.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add up tokens and cost by agent, model, day or label."""
+    first, last = (day.date() if day else None for day in (since, until))
+    with open_runtime(ctx, history=True) as rt:
+        lines = rt.history.cost_by(cast(Any, by), since=first, until=last, labels=parse_labels(labels))
+    if as_json:
+        print_json(lines)
+    elif lines:
+        rows = ([line.key or "-", f"{line.sessions:,}", _spent(line) or "nothing"] for line in lines)
+        print_table([by.removeprefix("label:"), "sessions", "spent"], rows)
+    else:
+        note("Nothing was spent.")
 
 
 def import_(

@@ -2,11 +2,13 @@
 
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -14,10 +16,12 @@ from typing import Any
 
 from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
 from perdure_graph.definition import Graph
+from perdure_graph.engine import RunInfo
 from perdure_graph.errors import summary
 
+from ..runtime import Notice
 from ..store import Embeddings
-from .output import print_traceback
+from .terminal import note, print_traceback, styled
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class App:
     deps: Any = None
     types: Sequence[Any] = ()
     embeddings: Embeddings | None = None
+    deps_for: Callable[[RunInfo], Any] | None = None
+    notify: Callable[[Notice], object] | None = None
 
     def required(self) -> "App":
         if not self.graphs:
@@ -105,4 +111,36 @@ def _contents(name: str, names: dict[str, Any]) -> App:
     )
     if not isinstance(types, list | tuple | set | None):
         raise InvalidInput(f"`types` in the app {name} must be a list of classes, not {types!r:.60}.")
-    return App(graphs, deps, list(types or ()), embeddings if isinstance(embeddings, Embeddings) else None)
+    embeddings = embeddings if isinstance(embeddings, Embeddings) else None
+    return App(graphs, deps, list(types or ()), embeddings, _deps_for(names, deps), _notify(names))
+
+
+def _deps_for(names: dict[str, Any], deps: Any) -> Any:
+    """An app may have a helper of this name with which it makes its `deps`."""
+    parameter = _first_parameter(fn := names.get("deps_for"))
+    if parameter and (parameter.annotation is RunInfo or (parameter.name == "run" and deps is None)):
+        return fn
+    if parameter and deps is None:
+        _warn_of("deps_for", "run: perdure.RunInfo")
+    return None
+
+
+def _notify(names: dict[str, Any]) -> Any:
+    """Many apps have a node, tool or step of this name, which must not be called. So the hook needs an annotation."""
+    parameter = _first_parameter(fn := names.get("notify"))
+    if parameter and parameter.annotation is Notice:
+        return fn
+    if parameter and (parameter.name == "notice" or str(parameter.annotation).endswith("Notice")):
+        _warn_of("notify", "notice: perdure.Notice")
+    return None
+
+
+def _first_parameter(fn: Any) -> inspect.Parameter | None:
+    for resolve in (True, False):
+        with suppress(Exception):  # it is no function, or an annotation names what only a type checker imports
+            return next(iter(inspect.signature(fn, eval_str=resolve).parameters.values()), None)
+    return None
+
+
+def _warn_of(hook: str, parameter: str) -> None:
+    note(styled("warning: ", "yellow"), f"The app's {hook} is not used as a hook. For that, write {hook}({parameter}).")

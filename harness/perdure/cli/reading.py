@@ -8,14 +8,15 @@ import typer
 
 from perdure_checkpoint.errors import AlreadyAnswered, NotFound
 from perdure_checkpoint.storage import Status
-from perdure_graph.runs import Question, Run
+from perdure_graph.runs import Question, QuestionKind, Run
 
 from ..display import json_text, one_line
 from ..runtime import Runtime
 from . import history
 from .internals import orphans_among
-from .output import AsJson, note, print_json, print_table, say, styled, when
 from .settings import open_runtime, settings_of
+from .terminal import AsJson, note, print_json, print_table, say, styled, when
+from .values import HavingLabels, parse_labels
 from .views import event_text, print_question, print_run, print_runs, run_json
 
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a thread's name for its latest run.")]
@@ -32,6 +33,7 @@ def runs(
     ] = None,
     thread: Annotated[str | None, typer.Option("--thread", metavar="ID", help="Only this thread's runs.")] = None,
     graph: Annotated[str | None, typer.Option("--graph", metavar="NAME", help="Only this graph's runs.")] = None,
+    labels: HavingLabels = None,
     children: Annotated[bool, typer.Option("--children", help="Child runs too.")] = False,
     limit: Limit = 50,
     before: Before = None,
@@ -45,6 +47,7 @@ def runs(
             status=cast(Status | None, status),
             thread=thread,
             graph=graph,
+            labels=parse_labels(labels),
             children=children,
             before=before,
             limit=limit + 1,
@@ -77,17 +80,39 @@ def show(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
         _offer_recovery(orphans_among(rt, [run]))
 
 
-def questions(ctx: typer.Context, limit: Limit = 50, before: Before = None, as_json: AsJson = False) -> None:
+def questions(
+    ctx: typer.Context,
+    labels: HavingLabels = None,
+    text: Annotated[
+        str | None, typer.Option("--text", metavar="WORDS", help="Words of the prompt, tool, arguments or thread.")
+    ] = None,
+    kind: Annotated[
+        str | None, typer.Option("--kind", metavar="KIND", help="ask, approval or unknown_outcome.")
+    ] = None,
+    graph: Annotated[str | None, typer.Option("--graph", metavar="NAME", help="Only this graph's.")] = None,
+    thread: Annotated[str | None, typer.Option("--thread", metavar="ID", help="Only this thread's.")] = None,
+    limit: Limit = 50,
+    before: Before = None,
+    as_json: AsJson = False,
+) -> None:
     """List open questions, newest first."""
     with open_runtime(ctx) as rt:
         if before:
             with suppress(AlreadyAnswered):
                 rt.question(before)  # a mistyped id must not look like an empty inbox
-        found = rt.questions(before=before, limit=limit + 1)
+        found = rt.questions(
+            labels=parse_labels(labels),
+            text=text,
+            kind=cast(QuestionKind | None, kind),
+            graph=graph,
+            thread=thread,
+            before=before,
+            limit=limit + 1,
+        )
     if as_json:
         print_json(found[:limit])
     elif not found:
-        note("No open questions.")
+        note("No open questions match." if labels or text or kind or graph or thread else "No open questions.")
     else:
         for index, question in enumerate(found[:limit]):
             if index:

@@ -4,7 +4,7 @@ import signal as signals
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Annotated, Any, NoReturn, cast
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -13,14 +13,37 @@ from perdure_graph.definition import Graph
 from perdure_graph.errors import LimitExceeded
 from perdure_graph.runs import Limits, Run, RunFailed
 
-from ..runtime import OnBusy, Runtime, own_handlers
+from ..runtime import Runtime, own_handlers
 from .internals import converts_input, is_agent
 from .loader import source_location
-from .output import DONE, FAILED, WAITING, AsJson, complain, note, print_json, print_result, print_traceback
-from .progress import Board, on_terminal, showing, watching
 from .reading import RunId, Thread, run_or_latest
 from .settings import open_runtime, settings_of
-from .values import parse_json, parse_json_or_text, parse_object, parse_seconds, read_argument
+from .terminal import (
+    DONE,
+    FAILED,
+    WAITING,
+    AsJson,
+    Board,
+    complain,
+    note,
+    on_terminal,
+    print_json,
+    print_result,
+    print_traceback,
+    showing,
+    watching,
+)
+from .values import (
+    parse_caps,
+    parse_context,
+    parse_json,
+    parse_json_or_text,
+    parse_labels,
+    parse_moment,
+    parse_object,
+    parse_seconds,
+    read_argument,
+)
 from .views import print_run, print_runs, run_json, warning_fields, with_cli_options
 
 GraphName = Annotated[str, typer.Argument(metavar="GRAPH", help="The name of a graph or agent in the app.")]
@@ -34,6 +57,16 @@ MaxSeconds = Annotated[float | None, typer.Option("--max-seconds", metavar="N", 
 MaxTasks = Annotated[int | None, typer.Option("--concurrency", metavar="N", min=1, help="Limit the tasks at once.")]
 Grace = Annotated[
     str, typer.Option("--grace", metavar="TIME", help="How long running steps get after SIGTERM or Ctrl-C.")
+]
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="Whom the thread is for. Repeatable.")
+]
+Context = Annotated[str | None, typer.Option("--context", metavar="VALUE", help="ctx.context: JSON or text; @FILE.")]
+Per = Annotated[
+    list[str] | None, typer.Option("--per", metavar="LABEL=N", help="Runs at once for each value of a label.")
+]
+WebhookUrl = Annotated[
+    str | None, typer.Option("--webhook", metavar="URL", help="Post notices here, signed. The URL, or @FILE.")
 ]
 
 _MAX_WATCHED = 8  # runs whose progress `recover` shows
@@ -53,6 +86,8 @@ def run(
     on_busy: Annotated[
         str, typer.Option("--on-busy", metavar="WHAT", help="If the thread is busy: reject, queue or replace.")
     ] = "reject",
+    labels: Labels = None,
+    context: Context = None,
     steps: MaxSteps = None,
     tokens: MaxTokens = None,
     cost: MaxCost = None,
@@ -62,12 +97,11 @@ def run(
 ) -> None:
     """Run a graph or agent until it completes or waits."""
     graph = settings_of(ctx).app.graph(name)
-    value, limits = _input_for(graph, given), Limits(**_limits(steps, tokens, cost, seconds, concurrency))
+    value, limits = input_for(graph, given), Limits(**_limits(steps, tokens, cost, seconds, concurrency))
+    options = {"on_busy": on_busy, "labels": parse_labels(labels), "context": parse_context(context)}
     with open_runtime(ctx, app=True, create=True) as rt:
-        start = _run_with_progress if on_terminal() else Runtime.run
-        finish(
-            ctx, lambda: start(rt, graph, value, thread=thread, limits=limits, on_busy=cast(OnBusy, on_busy)), as_json
-        )
+        start: Callable[..., Run[Any]] = _run_with_progress if on_terminal() else Runtime.run
+        finish(ctx, lambda: start(rt, graph, value, thread=thread, limits=limits, **options), as_json)
 
 
 def submit(
@@ -76,6 +110,12 @@ def submit(
     given: Input = None,
     thread: OnThread = None,
     key: Annotated[str | None, typer.Option("--key", metavar="KEY", help="The same key gives the same run.")] = None,
+    labels: Labels = None,
+    context: Context = None,
+    at: Annotated[
+        str | None, typer.Option("--at", metavar="WHEN", help="Not before this: 2030-01-31T09:00, or 15m from now.")
+    ] = None,
+    priority: Annotated[int, typer.Option("--priority", metavar="N", help="Workers take a higher one first.")] = 0,
     steps: MaxSteps = None,
     tokens: MaxTokens = None,
     cost: MaxCost = None,
@@ -85,9 +125,21 @@ def submit(
 ) -> None:
     """Queue a run for a worker, and print its id."""
     graph = settings_of(ctx).app.graph(name)
-    value, limits = _input_for(graph, given), Limits(**_limits(steps, tokens, cost, seconds, concurrency))
-    with open_runtime(ctx, app=True, create=True) as rt:
-        queued = rt.submit(graph, value, thread=thread, limits=limits, key=key)
+    value, limits = input_for(graph, given), Limits(**_limits(steps, tokens, cost, seconds, concurrency))
+    whose, shared = parse_labels(labels), parse_context(context)
+    moment = None if at is None else parse_moment(at, "--at")
+    with open_runtime(ctx, app=True, create=True, notify=False) as rt:
+        queued = rt.submit(
+            graph,
+            value,
+            thread=thread,
+            limits=limits,
+            key=key,
+            labels=whose,
+            context=shared,
+            at=moment,
+            priority=priority,
+        )
         print_result(as_json, run_json(queued), queued.id)
 
 
@@ -168,19 +220,18 @@ def worker(
     ctx: typer.Context,
     concurrency: Annotated[int, typer.Option("--concurrency", metavar="N", min=1, help="Runs at once.")] = 32,
     until_idle: Annotated[bool, typer.Option("--until-idle", help="Exit when nothing can go on.")] = False,
+    per: Per = None,
+    webhook: WebhookUrl = None,
     grace: Grace = "5s",
 ) -> None:
-    """Serve queued, due and orphaned runs until stopped."""
+    """Fire schedules, and serve queued, due and orphaned runs, until stopped."""
     settings, seconds = settings_of(ctx), parse_seconds(grace, "--grace")
-    names = ", ".join(graph.name for graph in settings.app.required().graphs)
+    caps, code = parse_caps(per), settings.app_posting_to(webhook).required()
+    names = ", ".join(graph.name for graph in code.graphs)
     # SIGTERM is the usual way to stop a service, so it ends a worker as Ctrl-C does, and with success.
-    with (
-        suppress(KeyboardInterrupt),
-        sigterm_as_interrupt(),
-        open_runtime(ctx, app=True, create=True, grace=seconds) as rt,
-    ):
+    with suppress(KeyboardInterrupt), sigterm_as_interrupt(), settings.runtime(Runtime, code, seconds) as rt:
         note(f"Serving {names} in {settings.place}.")
-        rt.work(concurrency, until_idle=until_idle)
+        rt.work(concurrency, until_idle=until_idle, per=caps)
     note("Stopped.")
 
 
@@ -189,12 +240,14 @@ def signal(
     thread: Thread,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The name that a node waits for.")],
     value: Annotated[str | None, typer.Argument(metavar="VALUE", help="JSON or text; @FILE; - for stdin.")] = None,
+    labels: Labels = None,
     as_json: AsJson = False,
 ) -> None:
     """Send a signal to a thread. If nothing waits for it yet, it is kept."""
     payload = None if value is None else parse_json_or_text(read_argument(value), "VALUE")
+    whose = parse_labels(labels)
     with open_runtime(ctx, app=True) as rt:
-        finish(ctx, lambda: rt.signal(thread, name, payload), as_json)
+        finish(ctx, lambda: rt.signal(thread, name, payload, labels=whose), as_json)
     note(f"Nothing on thread {thread!r} waits for {name!r} now, so the signal is kept.")
     if as_json:
         print_json(None)
@@ -292,7 +345,7 @@ def _run_with_progress(rt: Runtime, graph: Graph[Any], given: Any, *, thread: st
     return rt.get(board.roots[0]) if board.roots else rt.runs(thread=thread, limit=1)[0]
 
 
-def _input_for(graph: Graph[Any], argument: str | None) -> Any:
+def input_for(graph: Graph[Any], argument: str | None) -> Any:
     if argument is None:
         if is_agent(graph):
             raise InvalidInput(f'The agent {graph.name!r} needs a message: perdure run {graph.name} "Hello"')

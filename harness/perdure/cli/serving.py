@@ -2,18 +2,20 @@
 
 import asyncio
 import secrets
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from perdure_checkpoint.errors import MissingExtra
+from perdure_checkpoint.errors import InvalidInput, MissingExtra
 
 from ..runtime import AsyncRuntime, own_handlers
-from .output import note
-from .running import Grace
+from .running import Grace, Per, WebhookUrl
 from .settings import settings_of
-from .values import parse_seconds, read_argument
+from .terminal import note
+from .values import parse_caps, parse_seconds, read_argument
 
 _OWN_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # where a browser finds a server on all addresses
 
@@ -34,6 +36,8 @@ def serve(
     concurrency: Annotated[
         int, typer.Option("--concurrency", metavar="N", min=0, help="Queued runs at once; 0 leaves them to workers.")
     ] = 32,
+    per: Per = None,
+    webhook: WebhookUrl = None,
     grace: Grace = "5s",
 ) -> None:
     """Serve the inspector and the HTTP API. With an app, also work the queue."""
@@ -50,10 +54,14 @@ def serve(
     secret = secrets.token_hex(24) if token is None else read_argument(token).strip()
     names = [*(hosts or ()), *([host] if host and ":" not in host else ())]
     Access(secret, None, names)  # so that a bad setting is refused before anything is opened
-    code = settings.app
+    if read_only and webhook is not None:
+        raise InvalidInput("A server with --read-only delivers no notices. Give --webhook to a worker.")
+    caps, code = parse_caps(per), replace(settings.app, notify=None) if read_only else settings.app_posting_to(webhook)
     if read_only or not code.graphs:
         settings.require_workspace(history=True)
     workers = concurrency if code.graphs and not read_only else 0
+    if caps and not workers:
+        raise InvalidInput("This server works no queue, so --per would cap nothing. Give it to the workers.")
 
     def ready() -> None:
         bound = listener.getsockname()[1]
@@ -66,13 +74,23 @@ def serve(
             note("With no --app, answers and signals are stored for a worker, and nothing runs here.")
 
     async def main() -> None:
-        async with settings.runtime(AsyncRuntime, code, seconds) as rt:
+        rt = settings.runtime(AsyncRuntime, code, seconds)
+        async with _closing(rt) if read_only else rt:
             app = create_app(rt, token=secret, hosts=names, read_only=read_only, max_body=max_body)
-            await web_server.serve(app, rt, listener, workers, seconds, ready)
+            await web_server.serve(app, rt, listener, workers, caps, seconds, ready)
 
     with web_server.listen(host, port) as listener, own_handlers(), suppress(KeyboardInterrupt):
         asyncio.run(main())
     note("Stopped.")
+
+
+@asynccontextmanager
+async def _closing(rt: AsyncRuntime) -> AsyncIterator[None]:
+    """Entering a Runtime checks its graphs, which loads networkx, and a server that executes nothing can do without."""
+    try:
+        yield
+    finally:
+        await rt.close()
 
 
 def _url(host: str, port: int) -> str:

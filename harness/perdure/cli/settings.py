@@ -4,7 +4,7 @@ import os
 import shlex
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +17,8 @@ from ..runtime import AsyncRuntime, Runtime, refuse_url
 from ..telemetry import instrument
 from .internals import is_instrumented
 from .loader import App, load
-from .output import redirect_prints
+from .terminal import redirect_prints
+from .values import read_argument
 
 R = TypeVar("R", Runtime, AsyncRuntime)
 
@@ -56,6 +57,17 @@ class Settings:
             instrument(content=os.environ.get(_CONTENT, "").lower() in ("true", "span_only", "span_and_event"))
         return app
 
+    def app_posting_to(self, webhook: str | None) -> App:
+        """The app, with the URL from `--webhook`, if there is one, as its `notify`."""
+        if webhook is None:
+            return self.app
+        from .webhook import Webhook
+
+        notify = Webhook(read_argument(webhook).strip())
+        if self.app.notify:  # any command that runs the app would take notices that the webhook then never got
+            raise InvalidInput("The app has a notify function, and a notice goes to one place. Drop it or --webhook.")
+        return replace(self.app, notify=notify)
+
     @property
     def place(self) -> str:
         """Where the runs are, for a message. A URL is not shown, as it may hold a password."""
@@ -72,12 +84,14 @@ class Settings:
         if not (self.has_workspace or (history and db_path(self.workspace).exists())):
             raise NotFound(f"There is no workspace at {self.workspace}. Name yours with --workspace, or start a run.")
 
-    def runtime(self, kind: type[R], app: App, grace: float) -> R:
+    def runtime(self, kind: type[R], app: App, grace: float = 5.0) -> R:
         return kind(
             self.workspace,
             app.graphs,
             database=self.database,
             deps=app.deps,
+            deps_for=app.deps_for,
+            notify=app.notify,
             types=app.types,
             embeddings=app.embeddings,
             grace=grace,
@@ -115,14 +129,24 @@ def settings_of(ctx: typer.Context) -> Settings:
 
 
 def open_runtime(
-    ctx: typer.Context, *, app: bool = False, create: bool = False, history: bool = False, grace: float = 5.0
+    ctx: typer.Context,
+    *,
+    app: bool = False,
+    create: bool = False,
+    history: bool = False,
+    notify: bool = True,
+    embeddings: bool = False,
 ) -> Runtime:
-    """The user's code is imported only with `app`, and a missing workspace is made only with `create`."""
+    """The user's code is imported only with `app`, and a missing workspace is made only with `create`.
+
+    A command that executes no run passes `notify=False`. With `embeddings` it gets only those of the app, and so does
+    not pay for checking the graphs.
+    """
     settings = settings_of(ctx)
-    code = settings.app if app else App()
+    code = settings.app if app else App(embeddings=settings.app.embeddings if embeddings else None)
     if not create:
         settings.require_workspace(history=history)
-    return settings.runtime(Runtime, code, grace)
+    return settings.runtime(Runtime, code if notify else replace(code, notify=None))
 
 
 def global_options_first(args: Sequence[str]) -> list[str]:

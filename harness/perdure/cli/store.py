@@ -8,10 +8,10 @@ import typer
 from perdure_checkpoint.errors import InvalidInput, NotFound
 
 from ..display import json_text, one_line
-from .output import AsJson, note, print_json, print_result, print_table
 from .reading import Limit
 from .settings import open_runtime, settings_of
-from .values import parse_json, parse_json_or_text, parse_object, parse_seconds, read_argument
+from .terminal import AsJson, note, print_json, print_result, print_table
+from .values import parse_json_or_text, parse_namespace, parse_object, parse_seconds, read_argument
 
 Namespace = Annotated[str, typer.Argument(metavar="NAMESPACE", help='Like users/ada, or ["users", "ada"].')]
 Prefix = Annotated[str, typer.Argument(metavar="PREFIX", help="A namespace; by default, everything.")]
@@ -38,7 +38,7 @@ def list_items(
 def get(ctx: typer.Context, namespace: Namespace, key: Key, as_json: AsJson = False) -> None:
     """Print an item's value; with --json, the whole item."""
     with open_runtime(ctx) as rt:
-        item = rt.store.item(_parts(namespace), key, plain=True)
+        item = rt.store.item(parse_namespace(namespace), key, plain=True)
     if item is None:
         raise NotFound(f"There is no item {key!r} in {namespace!r}. `perdure store list` lists them.")
     print_result(as_json, item, item.value if isinstance(item.value, str) else json_text(item.value, indent=2))
@@ -55,7 +55,7 @@ def put(
     as_json: AsJson = False,
 ) -> None:
     """Store a value."""
-    parts, data = _parts(namespace), parse_json_or_text(read_argument(value), "VALUE")
+    parts, data = parse_namespace(namespace), parse_json_or_text(read_argument(value), "VALUE")
     seconds = None if ttl is None else parse_seconds(ttl, "--ttl")
     with open_runtime(ctx, create=True) as rt:
         version = rt.store.put(parts, key, data, ttl=seconds, if_version=if_version)
@@ -68,7 +68,7 @@ def delete(
 ) -> None:
     """Delete an item."""
     with open_runtime(ctx) as rt:
-        existed = rt.store.delete(_parts(namespace), key, if_version=if_version)
+        existed = rt.store.delete(parse_namespace(namespace), key, if_version=if_version)
     print_result(as_json, {"deleted": existed}, "Deleted." if existed else "There was no such item.")
 
 
@@ -90,9 +90,11 @@ def search(
     conditions: Any = None if where is None else parse_object(where, "--where")
     if query is not None and settings_of(ctx).app.embeddings is None:
         raise InvalidInput("--query needs an --app that defines `embeddings = Embeddings(your_function)`.")
-    start = after and (_parts(after[0]), after[1])
-    with open_runtime(ctx, app=query is not None) as rt:
-        found = rt.store.search(_parts(prefix), where=conditions, query=query, after=start, limit=limit + 1, plain=True)
+    start = after and (parse_namespace(after[0]), after[1])
+    with open_runtime(ctx, embeddings=query is not None) as rt:
+        found = rt.store.search(
+            parse_namespace(prefix), where=conditions, query=query, after=start, limit=limit + 1, plain=True
+        )
     page = found[:limit]
     if as_json:
         print_json(page)
@@ -107,16 +109,7 @@ def search(
         note(f"There are more. For the next page, add --after {shlex.join([_path(page[-1].namespace), page[-1].key])}")
 
 
-def _parts(namespace: str) -> tuple[str, ...]:
-    if not namespace.startswith("["):
-        return tuple(part for part in namespace.split("/") if part)
-    parts = parse_json(namespace, "The namespace")
-    if not all(isinstance(part, str) for part in parts):
-        raise InvalidInput(f"A namespace is a list of strings, not {namespace:.60}.")
-    return tuple(parts)
-
-
 def _path(parts: tuple[str, ...]) -> str:
     """A namespace as it can be typed back in."""
     path = "/".join(parts)
-    return path if path and not path.startswith("[") and _parts(one_line(path)) == parts else json_text(parts)
+    return path if path and not path.startswith("[") and parse_namespace(one_line(path)) == parts else json_text(parts)

@@ -1,5 +1,6 @@
 """Commands that look after a workspace."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -8,19 +9,20 @@ import typer
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ..display import counted, one_line
+from ..display import counted, json_text, one_line
 from ..runtime import Problem, move_workspace
-from .output import FAILED, AsJson, note, print_json, print_result, say
 from .reading import Thread
 from .settings import open_runtime, settings_of
-from .values import parse_seconds
+from .terminal import FAILED, AsJson, note, print_json, print_result, say
+from .values import parse_labels, parse_namespace, parse_seconds, parse_yes_no
+from .views import labels_text
 
 
 def check(ctx: typer.Context, as_json: AsJson = False) -> None:
     """Before a deploy: report each unfinished run that the app could not continue."""
     for graph in settings_of(ctx).app.required().graphs:
         graph.check()
-    with open_runtime(ctx, app=True) as rt:
+    with open_runtime(ctx, app=True, notify=False) as rt:
         _report(rt.check(), "The app can continue every unfinished run.", as_json)
 
 
@@ -58,6 +60,25 @@ def delete(ctx: typer.Context, thread: Thread, as_json: AsJson = False) -> None:
     print_result(as_json, {"deleted": count}, f"Deleted {counted(count, 'run')}.")
 
 
+def erase(
+    ctx: typer.Context,
+    labels: Annotated[list[str], typer.Option("--label", metavar="NAME=VALUE", help="Whose data. Repeatable.")],
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", metavar="NAMESPACE", help="The store's items under this too.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Cancel and delete every thread that has all of these labels, with its schedules and history."""
+    whose, parts = parse_labels(labels) or {}, None if namespace is None else parse_namespace(namespace)
+    with open_runtime(ctx) as rt:
+        if not yes:
+            items = "" if parts is None else f", and the store's items under {json_text(parts)}"
+            _confirm(f"This erases for good all in {settings_of(ctx).place} that has {labels_text(whose)}{items}.")
+        count = rt.erase(labels=whose, namespace=parts)
+    print_result(as_json, {"erased": count}, f"Erased {counted(count, 'run')}.")
+
+
 def backup(
     ctx: typer.Context,
     destination: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
@@ -88,6 +109,15 @@ def copy(
     else:
         say(f"Copied {counted(counts['runs'], 'run')} and {counted(counts['store_items'], 'store item')}.")
         note("From now on, give that URL as --database or database=.")
+
+
+def _confirm(warning: str) -> None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise InvalidInput(f"{warning} To go ahead, add --yes.")
+    note(f"{warning} Go ahead? Type yes or no.")
+    if not parse_yes_no(sys.stdin.readline()):
+        note("Nothing was changed.")
+        raise typer.Exit(FAILED)
 
 
 def _report(problems: Sequence[Problem], all_clear: str, as_json: bool) -> None:

@@ -1,6 +1,7 @@
 """Runs, questions and events, as JSON for programs and as text for people."""
 
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -11,13 +12,15 @@ from perdure_graph.progress import CustomEvent, Event, QuestionEvent, RunEvent, 
 from perdure_graph.runs import Question, Run, Usage
 
 from ..display import WHY_HOLDING, counted, json_text, one_line, plain, revealed, revealed_prose
-from .output import print_fields, print_table, say, status_text, styled, when
+from .terminal import print_fields, print_table, say, status_text, styled, when
 
 _SUMMARY_FIELDS = (
     "id",
     "thread",
     "graph",
     "parent_id",
+    "labels",
+    "priority",
     "status",
     "questions",
     "error",
@@ -27,7 +30,7 @@ _SUMMARY_FIELDS = (
     "holds",
     "held_by",
 )
-_JOURNAL_FIELDS = ("state", "output", "limits", "traceback", "unknown_outcomes", "late_outcomes")
+_JOURNAL_FIELDS = ("state", "output", "context", "limits", "traceback", "unknown_outcomes", "late_outcomes")
 _AGENT_FIELDS = {"messages", "output", "agent", "instructions", "tools"}
 
 
@@ -60,7 +63,10 @@ def print_run(run: Run[Any], options: str, *, state: bool = True, traceback: boo
             ("graph", run.graph),
             ("thread", _thread(run)),
             ("parent", run.parent_id),
+            ("labels", labels_text(run.labels)),
+            ("context", None if not state or run.context is None else json_text(run.context, indent=2)),
             ("status", status_text(run.status)),
+            ("priority", str(run.priority) if run.priority else None),
             ("started", when(run.created_at)),
             ("wakes", when(run.wake_at) if run.wake_at else None),
             ("usage", usage_text(run.usage)),
@@ -102,6 +108,7 @@ def print_question(question: Question, options: str, *, with_run: bool = False) 
         [
             ("question", styled(revealed_prose(question.prompt), "bold")),
             ("run", f"{question.run_id}, asked {when(question.created_at)}" if with_run else None),
+            ("labels", labels_text(question.labels) if with_run else None),
             ("call", question.tool and revealed(f"{question.tool} {json_text(question.arguments)}")),
             ("key", question.key),
             ("operation", question.operation_id),
@@ -121,6 +128,11 @@ def answer_hint(question: Question) -> str:
         return "|".join(map(str, choices))
     hints = {"boolean": "yes|no", "string": "TEXT", "integer": "NUMBER", "number": "NUMBER"}
     return hints.get(str(question.schema.get("type")), "JSON")
+
+
+def labels_text(labels: Mapping[str, str]) -> str:
+    """Quoted as for a shell, so that one value cannot pass for two labels."""
+    return one_line(revealed(" ".join(f"{shlex.quote(name)}={shlex.quote(value)}" for name, value in labels.items())))
 
 
 def usage_text(usage: Usage) -> str:
@@ -178,7 +190,7 @@ def _note_on(run: Run[Any]) -> str:
     if run.questions:
         first = run.questions[0]
         return one_line(first.prompt, 60) + (f" (expires {when(first.expires_at)})" if first.expires_at else "")
-    if run.status == "waiting" and run.wake_at:
+    if run.status in ("waiting", "pending") and run.wake_at and not run.held_by:
         return f"wakes {when(run.wake_at)}"
     if run.held_by:
         return f"held by the failed run {run.held_by}"

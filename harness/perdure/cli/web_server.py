@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 
 import uvicorn
@@ -46,7 +46,13 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    app: ASGIApp, rt: AsyncRuntime, listener: socket.socket, concurrency: int, grace: float, ready: Callable[[], None]
+    app: ASGIApp,
+    rt: AsyncRuntime,
+    listener: socket.socket,
+    concurrency: int,
+    per: Mapping[str, int],
+    grace: float,
+    ready: Callable[[], None],
 ) -> None:
     """With a `concurrency` of 0, no queue is worked."""
     config = uvicorn.Config(
@@ -58,7 +64,7 @@ async def serve(
         timeout_graceful_shutdown=int(grace) + 2,
     )
     server = _Server(config, rt, ready)
-    worker = asyncio.create_task(rt.work(concurrency) if concurrency else asyncio.Event().wait())
+    worker = asyncio.create_task(rt.work(concurrency, per=per) if concurrency else asyncio.Event().wait())
     worker.add_done_callback(lambda _: setattr(server, "should_exit", True))  # or else runs would queue up unnoticed
     try:
         await server.serve([listener])

@@ -1,6 +1,6 @@
 from .answers import open_question
 from .arguments import refuse_url
-from .asynchronous import AsyncRuntime, OnBusy
+from .asynchronous import AsyncRuntime
 from .blocking import Runtime
 from .notices import Notice
 from .recorder import Recorder, move_workspace
@@ -12,7 +12,6 @@ __all__ = [
     "AsyncRuntime",
     "Checkpoint",
     "Notice",
-    "OnBusy",
     "Problem",
     "Recorder",
     "Runtime",

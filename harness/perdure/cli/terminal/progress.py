@@ -14,8 +14,8 @@ from rich.text import Text
 from perdure_checkpoint.errors import PerdureError
 from perdure_graph.progress import Event, TaskEvent
 
-from ..display import one_line
-from ..runtime import Runtime
+from ...display import one_line
+from ...runtime import Runtime
 from .output import console
 
 _ROWS = 16

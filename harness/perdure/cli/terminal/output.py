@@ -16,7 +16,7 @@ from rich.text import Text
 
 from perdure_checkpoint.errors import StorageError
 
-from ..display import one_line, plain, safe
+from ...display import one_line, plain, safe
 from .passwords import masked
 
 DONE, FAILED, BAD_INPUT, WAITING = 0, 1, 2, 3
