@@ -34,6 +34,7 @@ def refund_through_a_crash(server, thread):
 def pages(ids):
     yield from {"runs": "", "inbox": "inbox", "start": "start?graph=refund", "store": "store", "costs": "costs"}.items()
     yield from {"search": "search?query=kettle", "no-runs": "?graph=none", "not-found": "runs/none"}.items()
+    yield from {"schedules": "schedules", "erase": "erase?label=tenant=acme", "tenants": "costs?group=tenant"}.items()
     yield "answered", f"questions/{ids['answered']}"
     for name, run in {
         "run": "refund",
