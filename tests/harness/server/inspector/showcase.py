@@ -207,13 +207,15 @@ def fill(workspace):
         for day in range(26, 0, -1):
             back[0] = day * 86400
             for _ in range(chance.choice([0, 1, 1, 2, 3])):
-                rt.run(digest, {})
+                rt.run(digest, {}, labels={"tenant": chance.choice(["acme", "globex"])})
         back[0] = 0
         runs = {graph.name: rt.run(graph, {}) for graph in (crawl, release, digest, reminder, trip, billing)}
-        asked = rt.run(support, "My kettle arrived dented. The order is A-1042.", thread="ticket-310")
+        whose = {"labels": {"tenant": "acme", "user": "u7"}, "context": {"language": "en"}}
+        asked = rt.run(support, "My kettle arrived dented. The order is A-1042.", thread="ticket-310", **whose)
         runs["support"] = rt.answer(asked.questions[0].id, True, by="night desk")
         runs["answered"] = asked.questions[0]
-        rt.run(support, "The kettle from order A-1042 has a dent in its side.", thread="ticket-311")
+        rt.run(support, "The kettle from order A-1042 has a dent in its side.", thread="ticket-311", **whose)
+        rt.schedule("nightly digest", digest, {}, cron="0 3 29 2 *", tz="Europe/Paris", labels={"tenant": "acme"})
         try:
             rt.run(stock, {})
         except RunFailed as failure:
