@@ -70,7 +70,7 @@ async def search(
             id=session.id,
             agent=session.agent_definition_id,
             thread=session.thread_id,
-            labels=getattr(session, "labels", {}),
+            labels=session.labels,
             status=session.status,
             started_at=session.started_at,
             snippets=[m.Snippet.model_validate(snippet) for snippet in page.snippets[session.id]],

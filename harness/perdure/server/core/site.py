@@ -128,7 +128,7 @@ class Site:
     async def session(self, session_id: str) -> Session:
         with suppress(NotFound):
             found = await self.rt.history.get_session(session_id)
-            if not self.labels or self.labels.items() <= getattr(found, "labels", {}).items():
+            if not self.labels or self.labels.items() <= found.labels.items():
                 return found
         raise NotFound(f"There is no session {session_id!r:.80}.")
 
@@ -197,13 +197,10 @@ class Site:
         return await self.rt.count_questions(labels=self.with_own(labels), **filters)
 
     async def search(self, query: str, labels: Labels, **options: Any) -> SearchPage:
-        return await self.rt.history.search_sessions(query, **self._history_filter(labels), **options)
+        return await self.rt.history.search_sessions(query, labels=self.with_own(labels), **options)
 
     async def costs(self, by: Any, labels: Labels, since: date | None, until: date | None = None) -> list[CostLine]:
-        return await self.rt.history.cost_by(by, since=since, until=until, **self._history_filter(labels))
-
-    def _history_filter(self, labels: Labels) -> dict[str, Any]:
-        return {"labels": wanted} if (wanted := self.with_own(labels)) else {}
+        return await self.rt.history.cost_by(by, labels=self.with_own(labels), since=since, until=until)
 
     async def items(
         self, namespace: list[str], where: str | None, query: str | None, cursor: str | None, limit: int
