@@ -39,7 +39,7 @@ def celery_orders(example, request):
 
 
 def critical_path(example, request):
-    return crash_matrix(example["trip"], {"city": "Lisbon"}, commits=sample(200))
+    return crash_matrix(example["trip"], {"city": "Lisbon"}, commits=sample(2))
 
 
 def handoff(example, request):

@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 
 from perdure import InvalidInput, Runtime
 from perdure.server import Caller, create_app
-from perdure.server.core import Permissions, needs
+from perdure.server.core.permissions import Permissions, needs
 from tests.harness.server import shop
 from tests.harness.server.support import refusal, serving
 
