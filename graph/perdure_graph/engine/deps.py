@@ -73,6 +73,7 @@ class DepsOfRun(Deps):
             variables = await opened
         except asyncio.CancelledError:
             self._holder.cancel()
+            self._done.set()  # in case `deps_for` ignores that, and goes on to yield
             raise
         for variable, value in [*variables.items(), (SECRETS, self.secrets)]:
             context.run(variable.set, value)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from perdure_checkpoint.errors import NotFound, StorageError
+from perdure_checkpoint.errors import AlreadyAnswered, NotFound, StorageError
 from perdure_checkpoint.journal import require_question
 from perdure_checkpoint.storage import Backend, NoticeKind, NoticeRow
 from perdure_graph.definition import is_async
@@ -118,6 +118,8 @@ class Notifier:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
+            if isinstance(error, AlreadyAnswered) and row.question_id and row.question_id in str(error):
+                return None  # `notify` came too late to answer it, as it would on every later try
             delay = min(_FIRST_RETRY_SECONDS * 2 ** min(row.tries, 20), _LAST_RETRY_SECONDS)
             log.warning("A notice about run %s will be sent again in %g seconds. %s", row.run_id, delay, summary(error))
             return time.time() + float(delay)
@@ -130,5 +132,5 @@ class Notifier:
         except NotFound:
             return None
         stored = self._backend.question(row.question_id) if row.question_id else None
-        name = hashlib.blake2b(ascii((row.run_id, row.question_id, row.kind, row.at)).encode(), digest_size=10)
+        name = hashlib.blake2b(ascii((row.n, row.run_id, row.question_id, row.kind, row.at)).encode(), digest_size=10)
         return Notice(name.hexdigest(), row.kind, run, stored and question_from(require_question(stored)))

@@ -1,5 +1,6 @@
 """Schedules: storing one, reading it back, and queuing a run for each of its ticks."""
 
+import asyncio
 import hashlib
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,6 +16,8 @@ from perdure_graph.progress import records
 
 from .cron import Cron
 from .reports import log
+
+_IN_ONE_COMMIT = 100  # ticks, since every tenant may have a schedule for the same minute
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,17 @@ class Ticker:
 
     async def fire_due(self) -> None:
         engine, now = self._engine, self._engine.clock()
-        for schedule in await engine.threads.run(engine.backend.schedules, now):
-            try:
-                await self._fire(schedule, now)
-            except (CorruptJournal, InvalidInput, NewerFormat) as error:
-                if schedule not in self._reported:
-                    self._reported.add(schedule)
-                    log.error("The schedule %r was passed over. %s", schedule.name, error)
+        due = await engine.threads.run(engine.backend.schedules, now)
+        for start in range(0, len(due), _IN_ONE_COMMIT):
+            await asyncio.gather(*(self._fire_or_report(each, now) for each in due[start : start + _IN_ONE_COMMIT]))
+
+    async def _fire_or_report(self, schedule: ScheduleRow, now: float) -> None:
+        try:
+            await self._fire(schedule, now)
+        except (CorruptJournal, InvalidInput, NewerFormat) as error:
+            if schedule not in self._reported:
+                self._reported.add(schedule)
+                log.error("The schedule %r was passed over. %s", schedule.name, error)
 
     async def _fire(self, schedule: ScheduleRow, now: float) -> None:
         request, cron, engine = request_of(schedule), Cron(schedule.cron, schedule.tz), self._engine
