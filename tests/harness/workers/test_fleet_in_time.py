@@ -24,8 +24,19 @@ STEPS_AROUND = 24 if os.environ.get("PERDURE_LONG") else 2
 
 SOURCE = """
 import random
+from perdure_checkpoint.storage.schedules import Schedules
+
+def tempt_fate(odds):
+    if os.path.exists("working") and random.random() < odds:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def fire(*args, fire=Schedules.fire):
+    fired = fire(*args)
+    tempt_fate(0.25 if fired else 0)  # between a tick's writes and their commit
+    return fired
 
 def clock():
+    tempt_fate(0.005)
     return float(Path("clock").read_text())
 
 async def job(state, ctx):
@@ -37,15 +48,15 @@ async def job(state, ctx):
     raise RuntimeError(f"{state.value} at {ctx.scheduled_at}")
 
 def notify(notice):
-    if random.random() < 0.1:  # with the notice in its name, and not yet delivered
-        os.kill(os.getpid(), signal.SIGKILL)
+    tempt_fate(0.05)
     effect(f"{notice.kind} {notice.run.id} {notice.id}")
+    tempt_fate(0.05)
 
 def schedule(rt):
     for name, cron in (("twice an hour", "*/30 * * * *"), ("nightly", "30 2 * * *")):
         rt.schedule(name, graph, {"value": name}, cron=cron, tz="Europe/Berlin", overlap="allow")
 
-graph = one_node(job)
+graph, Schedules.fire = one_node(job), fire
 """
 RUNTIME = "Runtime('workspace', [graph], clock=clock, notify=notify, max_crashes=None)"
 
@@ -100,6 +111,7 @@ def test_each_tick_fires_once_and_each_notice_arrives(app, workspace, tmp_path):
     set_clock(spring[0] - timedelta(seconds=1))
     program = app(SOURCE, runtime=RUNTIME)
     program("schedule(rt)")
+    (tmp_path / "working").touch()
     fleet = Fleet(program, workspace)
     for moment in (*spring, *autumn):
         set_clock(moment + timedelta(seconds=1))
