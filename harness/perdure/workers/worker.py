@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from perdure_checkpoint.errors import NewerFormat, StorageError, ThreadBusy
+from perdure_checkpoint.errors import NewerFormat, NotFound, StorageError, ThreadBusy
 from perdure_checkpoint.storage import Claimed
 from perdure_checkpoint.system import call_soon
 from perdure_graph.engine import Capped, Engine
@@ -105,10 +105,13 @@ class Worker:
             if isinstance(error, StorageError) and not isinstance(error, NewerFormat):
                 log.error("Run %s will be tried again. %s", row.id, error)
                 await asyncio.sleep(1)
-            else:
+            elif not (isinstance(error, NotFound) and await self._was_deleted(row.id)):
                 self._refused.add(row.id)
                 report_left(row, error)
         finally:
             del self._serving[row.id]
             seat.leave()
             self._wake.set()
+
+    async def _was_deleted(self, run_id: str) -> bool:
+        return await self._engine.threads.run(self._backend.run, run_id) is None

@@ -11,6 +11,7 @@ from pydantic import BaseModel, field_validator
 
 from perdure import Runtime, ThreadBusy
 from perdure.testing import Clock
+from perdure_graph.engine import Engine
 from tests.support import chain, eventually, stored
 
 from .test_erasing import GONE, places_of
@@ -204,6 +205,18 @@ class TestErasingInARace:
             assert {run.status for run in rt.runs()} <= {"completed"} and rt.verify() == []
             rt.erase(labels={"user": GONE})
             assert places_of(GONE, workspace, database_kind) == []
+
+    def test_a_run_that_goes_just_after_its_claim_is_no_error(self, rt, workspace, monkeypatch, caplog):
+        async def erase_first(engine, *args):
+            await asyncio.to_thread(other.erase, labels=ACME)
+            return await execute(engine, *args)
+
+        execute, run = Engine.execute_claimed, rt.run(chain(asks), {}, labels=ACME)
+        monkeypatch.setattr(Engine, "execute_claimed", erase_first)
+        with Runtime(workspace) as other:
+            other.answer(run.questions[0].id, "yes")
+            rt.work(until_idle=True)
+        assert (rt.runs(), caplog.text) == ([], "")
 
     def test_a_worker_in_another_process_leaves_nothing_behind(self, app, rt, workspace, database_kind, tmp_path):
         program = app("""
