@@ -76,11 +76,11 @@ async def authorize(site: Site, target: Target) -> None:
         raise not_allowed(f"The role {site.role!r} may not do this.")
     if site.labels and shared:
         raise not_allowed("This belongs to the whole workspace, so a caller with labels may not use it.")
+    if any("\0" in value for value in target.parameters.values()):  # which PostgreSQL cannot look up
+        raise Problem("invalid_input", "The address has a NUL in it, and no id or name has one.")
     for name, value in target.parameters.items() if site.labels else ():
-        if "\0" in value:
-            raise Problem("invalid_input", "An id has no NUL in it.")
         await _FINDERS[name](site, value)
     if action == "answer" and not site.has_right("approve"):
-        question, _ = await site.internals.question(target.parameters["question_id"].replace("\0", " "))
+        question, _ = await site.internals.question(target.parameters["question_id"])
         if question.kind != "ask":
             raise not_allowed(f"The role {site.role!r} answers only an ask, and this is an {question.kind}.")
