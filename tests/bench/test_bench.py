@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from . import chart, crowd, growth
+from . import chart, crowd, filtered_lists, growth, tenants
 from .one import measure
 from .workloads import SIZES
 
@@ -20,6 +20,14 @@ def test_a_thousand_messages_of_a_kilobyte_take_under_four_megabytes():
 
 def test_two_hundred_tool_calls_of_a_kilobyte_take_under_two_megabytes():
     assert measure("perdure-async", "agent", 200)["bytes"] < 2e6
+
+
+@pytest.mark.sqlite_only
+def test_the_measurements_of_labels_run(tmp_path):
+    place = str(filtered_lists.filled(tmp_path, 40)), None
+    assert len(list(filtered_lists.compare([place], rounds=1))) == len(filtered_lists.LISTS)
+    [(rates, waits)] = tenants.measure(place, tenants=1, asleep=2000, all_caps=[tenants.ONE_CAP], scale=0.002, rounds=1)
+    assert (len(rates), len(waits)) == (1, 5)
 
 
 def test_the_other_measurements_run(workspace, monkeypatch):

@@ -11,7 +11,7 @@ from .checksums import (
     usage_checksum,
     with_checksums,
 )
-from .fairness import Label
+from .fairness import Label, Wanted
 from .filters import Terms
 from .labels import NO_LABELS, Labels, checked_labels, decode_labels, encode_labels, has_labels, labels_for
 from .outbox import NoticeKind, NoticeRow
@@ -115,6 +115,7 @@ __all__ = [
     "Tree",
     "Trigger",
     "Vector",
+    "Wanted",
     "at_most",
     "busy",
     "checked_labels",

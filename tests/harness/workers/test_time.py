@@ -97,6 +97,19 @@ class TestCaps:
             assert len(one.runs(status="completed")) == 60
         assert most == {"big": 3, "small": 1, "solo": 1} | {f"u{n}": 1 for n in range(5)}
 
+    def test_a_user_at_their_cap_holds_up_no_other_of_the_tenant(self, rt):
+        async def works(state, ctx):
+            started.append(ctx.labels["user"])
+            while "other" not in started:
+                await asyncio.sleep(0.005)
+
+        graph, started = chain(works), []
+        rt.submit(graph, {}, labels={"tenant": "a", "user": "asleep"}, at=timedelta(days=1))
+        for user in ("busy", "busy", "busy", "other"):
+            rt.submit(graph, {}, labels={"tenant": "a", "user": user})
+        rt.work(until_idle=True, per={"tenant": 3, "user": 1})
+        assert sorted(started[:2]) == ["busy", "other"] and started[2:] == ["busy", "busy"]
+
     def test_a_dead_workers_runs_give_their_places_back(self, app):
         program = app("def node(state):\n    die_once()\ngraph = one_node(node)")
         program("[rt.submit(graph, {}, labels={'tenant': 'a'}).id for _ in range(3)]")
