@@ -13,7 +13,7 @@ import shutil
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from operator import attrgetter
 from pathlib import Path
 from statistics import median
@@ -54,7 +54,7 @@ async def work(state, ctx):
     if fate == "fails":
         raise ValueError(text)
     if fate == "asks":
-        await (ctx.approve(text) if "zebra" in text else ctx.ask(text))
+        await (ctx.approve("refund", {}, prompt=text) if "zebra" in text else ctx.ask(text))
 
 
 GRAPHS = {name: chain(work, name=name) for name in ("rare", "billing", "shipping")}
@@ -83,7 +83,7 @@ async def fill(workspace, count):
 
         async def run(n, graph, fate, words, labels):
             text, thread = f"About {words} {n}", None if n else "named"
-            with suppress(RunFailed):
+            with suppress(RunFailed) if fate == "fails" else nullcontext():
                 if fate == "talks":
                     await rt.run(support, text, labels=labels)
                 else:

@@ -11,8 +11,9 @@ from .queries import QUESTION, RUN, Queries, at_most
 from .rows import QuestionRow, RunRow, Status
 
 _SAMPLE = 200
-_HAS_LABEL = "EXISTS (SELECT 1 FROM run_labels other WHERE other.run = runs.n AND other.name = ? AND other.value = ?)"
-_HAS_TERM = "EXISTS (SELECT 1 FROM question_terms other WHERE other.question = questions.n AND other.term = ?)"
+# Not EXISTS, which both planners turn into a join. That reads each run's row first, and may not stop at a full page.
+_HAS_LABEL = "(SELECT other.value FROM run_labels other WHERE other.run = {} AND other.name = ?) = ?"
+_HAS_TERM = "(SELECT true FROM question_terms other WHERE other.question = {} AND other.term = ? LIMIT 1)"
 _HAS_PREFIX = _HAS_TERM.replace("= ?", ">= ? AND other.term < ?")
 
 Clause = tuple[str, Sequence[Any]]  # SQL and its values
@@ -51,7 +52,8 @@ class Filters(Queries):
             where.append((f"{plus}status IN ({', '.join('?' * len(statuses))})", list(statuses)))
         for clause, value in (("thread = ?", thread), (f"{number} < (SELECT n FROM runs WHERE id = ?)", before)):
             where += [] if value is None else [(clause, [value])]
-        where += [("name = ? AND value = ?" if each == leader else _HAS_LABEL, each) for each in (labels or {}).items()]
+        has_label = _HAS_LABEL.format(number)  # which is then checked before the run's row is read
+        where += [("name = ? AND value = ?" if each == leader else has_label, each) for each in (labels or {}).items()]
         source = "run_labels JOIN runs ON n = run_labels.run" if leader else "runs"
         condition, values = _all_of(where)
         query = f"SELECT {RUN} FROM {source} WHERE {condition} ORDER BY {number} DESC LIMIT ?"
@@ -93,30 +95,53 @@ class Filters(Queries):
 
     def _open_questions(self, terms: Terms, now: float) -> tuple[str, str, list[Clause]]:
         """Where to select from, the column that orders it, and the conditions."""
-        ranges = [(prefix, f"{prefix}\U0010ffff") for prefix in terms.prefixes]
-        where: list[Clause] = [("(expires_at IS NULL OR expires_at > ?)", [float(now)])]
-        where += [*((_HAS_TERM, [term]) for term in terms.exact), *((_HAS_PREFIX, each) for each in ranges)]
+        exact, ranges = self._narrowed(terms)
+
+        def conditions(number: str) -> list[Clause]:
+            where: list[Clause] = [(_HAS_TERM.format(number), [term]) for term in exact]
+            where += [(_HAS_PREFIX.format(number), each) for each in ranges]
+            return [*where, ("(expires_at IS NULL OR expires_at > ?)", [float(now)])]
+
         starting = "SELECT question FROM question_terms WHERE term >= ? AND term < ?"
         # The questions of a prefix come in no order, so it leads only if they are few.
         beyond = self._each([(f"{starting} LIMIT 1 OFFSET {_SAMPLE}", each) for each in ranges])
         if rare := next((each for each, more in zip(ranges, beyond, strict=True) if more is None), None):
             source = f"({starting.replace('SELECT', 'SELECT DISTINCT')}) AS found JOIN questions ON n = found.question"
-            return source, "found.question", [("true", rare), ("+status = 'open'", ()), *where]
-        if not terms.exact:
-            return "questions INDEXED BY questions_open", "n", [("status = 'open'", ()), *where]
+            return (
+                source,
+                "found.question",
+                [("true", rare), ("+status = 'open'", ()), *conditions("found.question")],
+            )
+        if not exact:
+            return "questions INDEXED BY questions_open", "n", [("status = 'open'", ()), *conditions("n")]
         having = "SELECT question FROM question_terms WHERE term = ? ORDER BY question DESC"
-        leader = terms.exact[self._rarest([(having, [term]) for term in terms.exact])]
-        return "question_terms JOIN questions ON n = question", "question", [("term = ?", [leader]), *where]
+        leader = exact.pop(self._rarest([(having, [term]) for term in exact]))
+        where = [("term = ?", [leader]), *conditions("question_terms.question")]
+        return "question_terms JOIN questions ON n = question", "question", where
+
+    def _narrowed(self, terms: Terms) -> tuple[list[str], list[tuple[str, str]]]:
+        """The exact terms and the ranges of terms to look for. A prefix that only one word has is as good as exact."""
+        ranges = [(prefix, f"{prefix}\U0010ffff") for prefix in terms.prefixes]
+        end = "SELECT term FROM question_terms WHERE term >= ? AND term < ? ORDER BY term {} LIMIT 1"
+        ends = self._each([(end.format(order), each) for each in ranges for order in ("ASC", "DESC")])
+        exact, wide = list(terms.exact), []
+        for each, first, last in zip(ranges, ends[::2], ends[1::2], strict=True):
+            if first == last:
+                exact.append(first or each[0])
+            else:
+                wide.append(each)
+        return exact, wide
 
     def _leading_label(self, labels: Labels, statuses: Collection[Status], graph: str | None) -> tuple[str, str] | None:
         """None if the runs of that status or graph are rarer than those of any label."""
         labelled = "SELECT run FROM run_labels WHERE name = ? AND value = ? ORDER BY run DESC"
         samples: list[Clause] = [(labelled, label) for label in labels.items()]
-        if len(statuses) == 1:
+        if graph is not None:
+            among = list(statuses or get_args(Status))
+            condition = f"graph = ? AND status IN ({', '.join('?' * len(among))})"
+            samples.append((f"SELECT n FROM runs WHERE {condition} ORDER BY n DESC", [graph, *among]))
+        elif len(statuses) == 1:
             samples.append(("SELECT n FROM runs WHERE status = ? ORDER BY n DESC", list(statuses)))
-        elif graph is not None:
-            among = ", ".join(f"'{status}'" for status in get_args(Status))
-            samples.append((f"SELECT n FROM runs WHERE graph = ? AND status IN ({among}) ORDER BY n DESC", [graph]))
         return [*labels.items(), None][self._rarest(samples)]
 
     def _rarest(self, newest_first: list[Clause]) -> int:

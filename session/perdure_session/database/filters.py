@@ -13,7 +13,9 @@ from .sql import Sql
 Clause = tuple[str, list[Any]]  # SQL and its values
 
 _IS_LABEL = "name = ? AND value = ?"
-_HAS_LABEL = f"EXISTS (SELECT 1 FROM session_labels WHERE {_IS_LABEL} AND session = number)"
+# Not EXISTS, which the planners turn into a join that reads each session's row first.
+_HAS_LABEL = "(SELECT other.value FROM session_labels AS other WHERE other.session = {} AND other.name = ?) = ?"
+_JOIN = " CROSS JOIN sessions ON number = session"
 _FIRST_SAMPLE = 64
 
 
@@ -34,14 +36,15 @@ class SessionFilter:
             condition, values = self.condition(is_indexed=True)
             return f"sessions WHERE {condition}", values
         condition, values = self.condition(without=self._leading_label)
-        source = "session_labels CROSS JOIN sessions ON number = session"
-        return f"{source} WHERE {_IS_LABEL} AND {condition}", [*self._leading_label, *values]
+        return f"session_labels{_JOIN} WHERE {_IS_LABEL} AND {condition}", [*self._leading_label, *values]
 
     def condition(self, *, is_indexed: bool = False, without: Label | None = None) -> Clause:
+        """For a row of `sessions`. With `without`, it is joined to that label's row of `session_labels`."""
         labels = [label for label in self.labels if label != without]
+        has_label = _HAS_LABEL.format("session_labels.session" if without else "number")
         conditions = [_condition(column, is_indexed and place == 0) for place, column in enumerate(self._equal)]
         values = [*self._equal.values(), *(part for label in labels for part in label)]
-        return " AND ".join(conditions + [_HAS_LABEL] * len(labels)) or "true", values
+        return " AND ".join(conditions + [has_label] * len(labels)) or "true", values
 
     def newest(self) -> Clause:
         """A query for the numbers of the sessions that pass, newest first."""
@@ -53,8 +56,8 @@ class SessionFilter:
         rows, values = self.rows()
         if not self.labels and self._equal.keys() <= {"status"}:
             return f"SELECT sum(total) FROM session_counts WHERE {self.condition(is_indexed=True)[0]}", values
-        if len(self.labels) == 1 and not self._equal:
-            rows = f"session_labels WHERE {_IS_LABEL}"
+        if not self._equal:
+            rows = rows.replace(_JOIN, "")
         return f"SELECT count(*) FROM {rows}", values
 
 
