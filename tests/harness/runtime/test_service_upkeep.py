@@ -202,7 +202,8 @@ class TestErasingInARace:
                     other.erase(labels={"user": GONE})
             assert [each.result() for each in submitting] == [None, None]
             rt.work(until_idle=True)
-            assert {run.status for run in rt.runs()} <= {"completed"} and rt.verify() == []
+            # An erasure that gave up, since runs kept coming, may have cancelled some and not deleted them.
+            assert {run.status for run in rt.runs()} <= {"completed", "cancelled"} and rt.verify() == []
             rt.erase(labels={"user": GONE})
             assert places_of(GONE, workspace, database_kind) == []
 
