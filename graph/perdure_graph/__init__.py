@@ -8,5 +8,6 @@ definition/  the graph builder, and a graph made ready to run
 progress/    the records, and what they add up to; no I/O
 redaction/   keeps secrets out of what is stored
 calls/       runs one task, and records or replays its `ctx` calls
+functions/   `@workflow` and `@step`
 engine/      owns, loads and executes runs
 """

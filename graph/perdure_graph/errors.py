@@ -86,6 +86,10 @@ class ChildTaken(Exception):
     """A child run was cancelled or claimed by another process while this one executed it."""
 
 
+# Among the types of a failure that says nothing about the work itself, and so undoes nothing.
+RESUMABLE = "perdure.resumable"
+
+
 class Suspended(BaseException):
     """Unwinds a task that cannot go on now. It is no `Exception`, so that `except Exception` lets it through."""
 

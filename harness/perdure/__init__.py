@@ -31,6 +31,7 @@ from perdure_graph.errors import (
     ReplayMismatch,
     StepFailed,
 )
+from perdure_graph.functions import StepFunction, Workflow, step, workflow
 from perdure_graph.progress import CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent
 from perdure_graph.runs import Approve, Deny, LateOutcome, Limits, Outcome, Question, Run, RunFailed, StepInDoubt, Usage
 from perdure_graph.state import add, append, merge
@@ -164,6 +165,7 @@ __all__ = [
     "Send",
     "StepEvent",
     "StepFailed",
+    "StepFunction",
     "StepInDoubt",
     "StepInfo",
     "StopReason",
@@ -178,6 +180,7 @@ __all__ = [
     "ToolSpec",
     "Toolset",
     "Usage",
+    "Workflow",
     "add",
     "append",
     "current_context",
@@ -185,5 +188,7 @@ __all__ = [
     "incomplete_reply",
     "instrument",
     "merge",
+    "step",
     "tool",
+    "workflow",
 ]

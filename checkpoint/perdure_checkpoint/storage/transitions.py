@@ -88,7 +88,7 @@ class Transitions(Filters):
     def enqueue(self, run: RunRow, request: bytes) -> None:
         """Add a pending run, unless one has its id already. `request` becomes its first mail."""
         self._lock([run.thread])
-        if run.thread != run.id:
+        if run.thread != run.id or run.address:
             require_labels(run, self.labels_of(run.thread))
         self._execute(
             f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED})"
@@ -211,6 +211,20 @@ class Transitions(Filters):
         if run.parent_id and run.address:
             self.post(run.parent_id, run.address, "wake", b"null", now)
 
+    def request_undo(self, run_id: str, payload: bytes, now: float) -> bool:
+        """Leave mail that has a run undone, making a failed root due again. False if that run cannot go on."""
+        run = self._lock_run(run_id)
+        if run.status == "pending":
+            self.cancel(run_id, now)
+            return True
+        if run.status == "failed" and run.head and not run.parent_id and self._claim(run, ""):
+            self._release(run_id, Release("running"), now, has_mail=True)
+        elif run.status not in UNFINISHED:
+            return False
+        if not any(mail.kind == "undo" for mail in self.mail(run_id)):
+            self.post(run_id, "0/", "undo", payload, now)
+        return True
+
     def confirm_restore(self, run_id: str | None) -> int:
         """Clear `restored` on a run, or on all, and count them."""
         if run_id is None:
@@ -325,6 +339,8 @@ class Transitions(Filters):
             delivered |= self._listen(batch.run_id, listener)
         for address in batch.abandoned:
             self._abandon(batch.run_id, address, now)
+        if batch.release and batch.release.status == "cancelled":  # after an undo
+            self._take_signals_back(self.tree(batch.run_id).runs[:1], now)
         return delivered
 
     def _listen(self, run_id: str, listener: Listener) -> bool:

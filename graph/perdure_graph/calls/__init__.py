@@ -11,20 +11,23 @@ failures     what a failure means for the next try
 """
 
 from .attempt import Attempt
-from .awaiting import must_await
-from .context import BaseContext, BaseSyncContext
+from .awaiting import must_await, tracked
+from .context import BaseContext, BaseSyncContext, ContinuedAsNew
+from .from_thread import Runner, on_loop
 from .host import UNOBSERVED, LateReport, Observation, Process
 from .loop_hooks import LoopHooks
 from .step_info import StepInfo, current_step
-from .steps import Options, Recover
+from .steps import Declared, Options, Recover, call_step
 from .store import NodeStoreCalls
-from .tasks import run_task
+from .tasks import postpone_undo, run_task
 
 __all__ = [
     "UNOBSERVED",
     "Attempt",
     "BaseContext",
     "BaseSyncContext",
+    "ContinuedAsNew",
+    "Declared",
     "LateReport",
     "LoopHooks",
     "NodeStoreCalls",
@@ -32,8 +35,13 @@ __all__ = [
     "Options",
     "Process",
     "Recover",
+    "Runner",
     "StepInfo",
+    "call_step",
     "current_step",
     "must_await",
+    "on_loop",
+    "postpone_undo",
     "run_task",
+    "tracked",
 ]

@@ -91,7 +91,7 @@ class ActiveCall:
         attempt, matcher, unnamed = self.attempt, self.attempt.matcher, self.query
         check_name("A call_id", given_id, GraphError)
         stem = named_stem(name, attempt.fingerprints.of([given_id]))
-        self.query, key = RecordQuery(self.lane, stem, arguments=fingerprint), f"{stem}#1"
+        self.query, key = RecordQuery(self.lane, stem, arguments=fingerprint), f"{stem}#{matcher.numbered_from + 1}"
         if key not in attempt.task.calls and key not in matcher.origins:
             # The call may have been recorded before the code gave it an id.
             if not self.lane.is_worker and (earlier := matcher.own_record(unnamed)):

@@ -12,8 +12,9 @@ from perdure_checkpoint.storage import Mail
 
 from ..cached import cached_property
 from ..current import INSIDE_STEP
+from ..definition import Node
 from ..errors import IncompatibleGraph, Suspended
-from ..progress import TIMER, WRITE, CallState, Task, address_of, call_id, is_step_or_child, records
+from ..progress import KEYS_IN_A_ROUND, TIMER, WRITE, CallState, Task, address_of, call_id, is_step_or_child, records
 from .awaiting import Unawaited
 from .host import Host
 from .matching import CaptureReader, Fingerprints, Lane, Lanes, Matcher
@@ -48,9 +49,9 @@ class MadeCall(NamedTuple):
 
 
 class Attempt:
-    def __init__(self, host: Host, task: Task) -> None:
+    def __init__(self, host: Host, task: Task, node: Node) -> None:
         self.host, self.process, self.task = host, host.process, task
-        self.node = host.plan.nodes[task.activation.node]
+        self.node = node
         self.loop = self.process.loop
         self.main = asyncio.current_task()
         self.thread: int | None = None  # the thread that runs a plain node
@@ -64,6 +65,8 @@ class Attempt:
         self.fatal_error: BaseException | None = None  # fails the task even if the node swallows it
         self.was_cancelled = False  # the node was cancelled because it did not unwind in time
         self.performing: dict[str, Callable[[], Awaitable[bool]]] = {}  # by key, how to settle each step under way
+        self.undoable: set[str] = set()  # the keys of the steps under way that have an undo
+        self.continuation: dict[str, Any] | None = None  # the input that it gave to `continue_as_new`
         self.operations: set[asyncio.Task[Any]] = set()
         self.calls_made: list[MadeCall] = []
         self.given_up: dict[str, int] = {}  # for each cancelled call or expired timer, how many calls preceded it
@@ -95,7 +98,7 @@ class Attempt:
 
     @cached_property
     def matcher(self) -> Matcher:
-        return Matcher(self.task.calls, self.lanes, self.loop.time)
+        return Matcher(self.task.calls, self.lanes, self.loop.time, self.task.round * KEYS_IN_A_ROUND)
 
     @cached_property
     def pacer(self) -> Pacer:
@@ -116,6 +119,10 @@ class Attempt:
     def is_over(self) -> bool:
         """Whether the node may make no more calls."""
         return bool(self.fatal_error or self.closed or self.suspended or self.host.stopping)
+
+    @property
+    def has_effect_under_way(self) -> bool:
+        return bool(self.operations and (self.performing or self.undoable))
 
     @property
     def is_inside_step(self) -> bool:
@@ -172,6 +179,11 @@ class Attempt:
     def record_before_effect(self, key: str, record: records.CallRecord) -> None:
         """Record something that the node sees at once. It is committed before the node's next effect."""
         self.record(key, record)
+        self._required += 1
+
+    def note_before_effect(self, record: records.Record) -> None:
+        """The same, for a record about the task as a whole."""
+        self.host.record(record)
         self._required += 1
 
     def record_added(self, key: str) -> None:

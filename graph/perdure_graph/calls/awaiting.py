@@ -30,6 +30,11 @@ def must_await(prefix: str) -> Callable[[F], F]:
     return decorate
 
 
+def tracked(make: Callable[[], Coroutine[Any, Any, Any]], name: str, attempt: Any) -> Coroutine[Any, Any, Any]:
+    """The coroutine that `make` gives, for a call that the user wrote as `name`."""
+    return _Call(make, name, attempt)
+
+
 class Unawaited:
     """Tracks the `ctx` coroutines of one attempt that were created but have not been awaited yet."""
 

@@ -77,6 +77,8 @@ class Child:
                 attempt.record(key, records.Result((call.result or [None])[0]))
             else:
                 call_anew(attempt, key)
+        elif call.fatal and call.child and await self._children.was_undone(call.child):
+            call_anew(attempt, key)
         elif call.inherited and call.child:
             row = await self._children.row(call.child)
             if call.result and (row or call.result[0]):

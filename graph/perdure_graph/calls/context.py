@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
+from typing import Any, NoReturn, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
 from uuid import UUID, uuid4
 
 from perdure_checkpoint.codec import encode_any
@@ -12,6 +12,7 @@ from perdure_checkpoint.system import blocking, call_soon, running_loop
 
 from ..current import INSIDE_STEP
 from ..definition import Graph, Retry
+from ..errors import GraphError, check_name
 from ..progress import EMIT, NEW_UUID, NOW, SPEND, records
 from ..runs import Approve, Deny, Limits, Run, Usage
 from ..state import Field
@@ -23,9 +24,11 @@ from .children import Child
 from .from_thread import Runner, on_loop
 from .host import Observation
 from .step_info import NothingToAwait
-from .steps import Options, Recover, Step
+from .steps import Options, Recover, call_step, with_declared
+from .undo import undo_task
 
 S = TypeVar("S")
+Output = TypeVar("Output")
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
@@ -38,6 +41,10 @@ class _StepOptions(TypedDict, total=False):
     timeout: float | None
     call_id: str | None
     undoes_nothing: bool
+
+
+class ContinuedAsNew(BaseException):
+    """Unwinds a workflow's function, as a `return` would."""
 
 
 class _RunProperties:
@@ -145,13 +152,13 @@ class BaseContext(_RunProperties):
     @must_await("ctx")
     async def run(
         self,
-        graph: Graph[S],
+        graph: Graph[S, Output],
         input: Any,
         *,
         thread: str | None = None,
         call_id: str | None = None,
         undoes_nothing: bool = False,
-    ) -> Run[S]:
+    ) -> Run[S, Output]:
         """Run a graph as a child and return it once completed, or raise `RunFailed`."""
         with ActiveCall(self._attempt) as active:
             return await Child(active, graph, input, thread).run(call_id, undoes_nothing)
@@ -177,6 +184,37 @@ class BaseContext(_RunProperties):
     async def uuid(self) -> UUID:
         """A random UUID."""
         return await self._recorded(NEW_UUID, uuid4)
+
+    @must_await("ctx")
+    async def undo(self) -> None:
+        """Take back this task's steps that have an `undo=`, and those of its children, newest first.
+
+        If the task then fails, its next try starts afresh.
+        """
+        with ActiveCall(self._attempt) as active:
+            await undo_task(active)
+
+    @must_await("ctx")
+    async def patched(self, name: str) -> bool:
+        """False in a task that went past this point under code that lacked this call, and otherwise True."""
+        attempt, task = self._attempt, self._attempt.task
+        check_name("A patch's name", name, GraphError)
+        with ActiveCall(attempt) as active:
+            if name not in (task.patches or ()):
+                attempt.note_before_effect(
+                    records.Patched(task.id, name, not attempt.matcher.is_replaying(active.lane))
+                )
+        return (task.patches or {}).get(name, True)
+
+    @must_await("ctx")
+    async def continue_as_new(self, input: Mapping[str, Any]) -> NoReturn:
+        """Start the workflow's function again with this input, as a new task that has nothing to replay."""
+        attempt, plan = self._attempt, self._attempt.host.plan
+        with ActiveCall(attempt):
+            if plan.shape.kind != "workflow":
+                attempt.fail(GraphError("ctx.continue_as_new is for a @workflow. A graph loops with an edge."))
+            attempt.continuation = plan.read_input(input)
+        raise ContinuedAsNew
 
     def emit(self, value: Any, *, store: bool = True) -> Awaitable[None]:
         """Send a custom event to streams. With `store=False` only this process's streams see it, as it happens."""
@@ -259,8 +297,8 @@ class BaseContext(_RunProperties):
     async def _step(
         self, name: str, fn: Any, args: tuple[Any, ...], options: Options, runner: Runner | None = None
     ) -> Any:
-        with ActiveCall(self._attempt) as active:
-            return await Step(active, name, fn, args, options, runner).run()
+        fn, options = with_declared(fn, options)
+        return await call_step(self._attempt, name, fn, args, options, runner)
 
     async def _recorded(self, name: str, make: Callable[[], T]) -> T:
         attempt, codec = self._attempt, self._attempt.host.codec
@@ -320,6 +358,9 @@ class BaseSyncContext(_RunProperties):
     wait_for = blocking(BaseContext.wait_for)
     now = blocking(BaseContext.now)
     uuid = blocking(BaseContext.uuid)
+    undo = blocking(BaseContext.undo)
+    patched = blocking(BaseContext.patched)
+    continue_as_new = blocking(BaseContext.continue_as_new)
     emit = blocking(BaseContext.emit)
     spend = blocking(BaseContext.spend)
 

@@ -22,7 +22,7 @@ def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
     if not calls:
         return []
     # A call that fails in a handler is a fallback that failed. A replay comes to it again, through the same handler.
-    fatal, chain = _fatal_calls(attempt, error), causes(error, [each.error for each in attempt.raised])
+    fatal, chain = fatal_calls(attempt, error), causes(error, [each.error for each in attempt.raised])
     made = [each for each in attempt.calls_made if each.key in calls]
     cleanups = [each for each in made if _cleans_up(each, chain)]
     skipped = {each.key for each in cleanups}
@@ -54,7 +54,7 @@ def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
     return [key for key in fatal if key in calls]
 
 
-def _fatal_calls(attempt: Attempt, error: BaseException) -> list[str]:
+def fatal_calls(attempt: Attempt, error: BaseException) -> list[str]:
     """The calls whose exceptions failed the task. If there are any, so do failed calls that the node never caught."""
     raised = attempt.raised
     links = set(map(id, causes(error, [each.error for each in raised])))
@@ -168,7 +168,8 @@ def still_stands(what: str, cleanup: str) -> str:
     """The question about an effect in doubt."""
     return (
         f"{what} succeeded, but then its node failed and called {cleanup!r}, which may have undone it. (A call that "
-        "undoes nothing can say so, with undoes_nothing=True.) Does it still stand? If not, it is done again."
+        "undoes nothing can say so, with undoes_nothing=True. To take a step back, give it undo= and call ctx.undo().) "
+        "Does it still stand? If not, it is done again."
     )
 
 

@@ -13,8 +13,8 @@ from perdure_checkpoint.codec import Codec, Json
 from perdure_checkpoint.storage import Mail, RunRow, StoreWriter
 from perdure_checkpoint.system import Job, Threads
 
-from ..definition import Graph, Plan
-from ..progress import Progress, Task, records
+from ..definition import Graph, Plan, Undo
+from ..progress import Effect, Progress, Task, records
 from ..redaction import Secrets
 from ..runs import Budget, Result, Run
 from ..state import Values
@@ -83,6 +83,8 @@ class Children(Protocol):
 
     async def row(self, run_id: str) -> RunRow | None: ...
 
+    async def was_undone(self, run_id: str) -> bool: ...
+
     async def had_no_effect(self, run_id: str) -> bool:
         """Whether a child and its descendants are known to have begun nothing that must not be repeated."""
 
@@ -91,6 +93,27 @@ class Children(Protocol):
 
     def from_copy(self, graph: Graph[Any], copy: Json) -> Run[Any]:
         """A completed child, from the copy that a fork keeps of it."""
+
+
+class Undoing(Protocol):
+    """The tasks that take a run's effects back."""
+
+    def remember(self, identity: str, undo: Undo) -> None:
+        """Keep a step's undo at hand."""
+
+    def start(self, scope: int, key: str = "", *, afresh: bool = False) -> int:
+        """Start a task that undoes this one, and return its id. The call `key` gets its result when that ends."""
+
+    async def until_idle(self, task_id: int) -> None:
+        """Wait until such a task has ended, or waits for something else."""
+
+    async def survey(self, task: Task) -> list[Effect]:
+        """What the task has yet to undo, newest first, once none of it is under way."""
+
+    def find(self, effect: Effect) -> tuple[Undo | None, Codec]:
+        """Its undo, and the codec of its run."""
+
+    def finish(self, task: Task) -> None: ...
 
 
 class Host(Protocol):
@@ -126,8 +149,11 @@ class Host(Protocol):
     def children(self) -> Children: ...
 
     @property
+    def undoing(self) -> Undoing: ...
+
+    @property
     def halted(self) -> bool:
-        """Whether the run is stopping or has failed, so that no task may start."""
+        """Whether the run is stopping, has failed or is being undone, so that no node may start."""
 
     @property
     def is_restored(self) -> bool:
@@ -135,6 +161,15 @@ class Host(Protocol):
 
     def record(self, record: records.Record) -> None:
         """Fold a record in, and add it to the next commit."""
+
+    def record_mail(self, record: records.CallRecord) -> None:
+        """As `record`, and tell the call that waits for it."""
+
+    def next_order(self) -> int:
+        """A number above all that its tree has had, whichever process gave those out."""
+
+    def recount_steps(self) -> None:
+        """Have `Limits.steps` count from here."""
 
     def commit(self) -> Awaitable[None]:
         """Wait until all that was recorded is on disk. It raises if the run is lost to this process."""

@@ -54,7 +54,8 @@ def require_no_skipped_cleanup(attempt: Attempt) -> None:
         raise ReplayMismatch(
             f"Node {attempt.node.name!r} of run {attempt.host.row.id} was cut short after it called "
             f"{name_in(key)!r} to handle an exception, and has now returned without that call. Check whether the call "
-            "undid an earlier step, and then resume. Work that can fail belongs in a step, so that it is replayed."
+            "undid an earlier step, and then resume. Work that can fail belongs in a step, so that it is replayed, and "
+            "what takes a step back belongs in its undo=."
         )
 
 

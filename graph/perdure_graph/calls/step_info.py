@@ -24,9 +24,9 @@ class NothingToAwait:
 class StepInfo:
     """The step that is executing."""
 
-    def __init__(self, name: str, attempt: Attempt, call: str) -> None:
+    def __init__(self, name: str, attempt: Attempt, call: str, key: str | None = None) -> None:
         self.name = name
-        self._attempt, self._call, self._key = attempt, call, attempt.id_for(call)
+        self._attempt, self._call, self._key = attempt, call, key or attempt.id_for(call)
         self._threads: list[Job[Any]] = []  # the threads that it has started
         self._key_was_read = False
         self._before_key_is_read: Callable[[], None] | None = None

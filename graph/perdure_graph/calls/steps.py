@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,13 +16,14 @@ from perdure_checkpoint.errors import InvalidInput, NotStorable, PerdureError
 from perdure_checkpoint.system import call_soon, running_loop
 
 from ..current import INSIDE_STEP
-from ..definition import Retry, covers, is_async, retry_at, unwrapped
+from ..definition import Retry, Undo, covers, is_async, names, retry_at, unwrapped
 from ..errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, summary
-from ..introspection import label_of
-from ..progress import records
+from ..introspection import attributes_of, label_of
+from ..progress import REPORTED, Effect, records
 from ..redaction import HIDDEN
 from ..runs import Outcome, schema_of
 from .active_call import ActiveCall
+from .attempt import Attempt
 from .exceptions import describe, rebuild, reported, with_members
 from .failures import call_anew, still_stands
 from .from_thread import Runner
@@ -50,6 +51,33 @@ class Options(NamedTuple):
     untyped: bool = False  # its result goes to a model as text, so what `recover` finds need not be of its type
     resend: Retry | None = None  # how often an idempotent step is sent again after a lost reply, before it is in doubt
     about: Any = None  # passed to telemetry
+    undo: Undo | None = None
+    undo_arguments: Mapping[str, Any] | None = None  # by name, if they are not those of the step's function
+    undoes: Effect | None = None  # it is the undo of this, so it ignores limits, and asks a person if it fails
+
+
+class Declared:
+    """A function that has the options of a step with it, as one under `@step` does."""
+
+    _fn: Any
+    _options: Options
+
+
+def with_declared(fn: Any, given: Options) -> tuple[Any, Options]:
+    """The function behind a `@step`, with its options wherever none is given."""
+    is_partial = isinstance(fn, functools.partial)
+    if not isinstance(declared := fn.func if is_partial else fn, Declared):
+        return fn, given
+    chosen = {name: value for name, value in given._asdict().items() if value is not Options._field_defaults[name]}
+    plain = functools.partial(declared._fn, *fn.args, **fn.keywords) if is_partial else declared._fn
+    return plain, declared._options._replace(**chosen)
+
+
+async def call_step(
+    attempt: Attempt, name: str, fn: Any, args: tuple[Any, ...], options: Options, runner: Runner | None = None
+) -> Any:
+    with ActiveCall(attempt) as active:
+        return await Step(active, name, fn, args, options, runner).run()
 
 
 class Step:
@@ -77,12 +105,17 @@ class Step:
         self._identity: str | None = None  # its idempotency key, if it is being made anew
         self._outcome_fields: dict[str, Any] = {}  # extra fields for the record of its outcome
         self._has_begun = False
+        self._follows_doubt = False  # an earlier try of this idempotent step may have taken effect
         self.key = ""
 
     async def run(self) -> Any:
         attempt, active, options = self._attempt, self._active, self._options
         self.key = key = await self._find()
-        if not options.harmless:
+        if options.undo:
+            attempt.host.undoing.remember(attempt.id_for(key), options.undo)
+        if options.undoes:
+            attempt.origin(key)["subject"] = options.undoes.identity
+        elif not options.harmless:
             is_effect = not options.idempotent
             if other := await require_new(active, key, is_effect=is_effect, did_not_happen=self._did_not_happen):
                 self._ask(f" It may be {other}.")
@@ -116,7 +149,7 @@ class Step:
     async def _obtain(self) -> None:
         """Go on until the step has an outcome: wait for an answer, apply one, settle a doubt, or call the function."""
         attempt, key = self._attempt, self.key
-        while not (call := attempt.call(key)).has_outcome or call.doubt:
+        while not (call := attempt.call(key)).has_outcome or call.doubt or self._is_failed_undo():
             attempt.require_running()
             if call.question:
                 await attempt.commit_before_effect()
@@ -126,6 +159,8 @@ class Step:
                 await attempt.commit()
             elif call.doubt:
                 call_anew(attempt, key)
+            elif not call.answer and self._is_failed_undo():
+                self._ask(" The other undos wait for this one.")
             elif not call.answer and self._in_doubt() and not await self.settle():
                 await attempt.commit()
             elif await self._may_start():
@@ -133,9 +168,13 @@ class Step:
                 self._has_begun = True
                 await attempt.shielded(self._perform())
 
+    def _is_failed_undo(self) -> bool:
+        call = self._attempt.call(self.key)
+        return bool(self._options.undoes and call.has_outcome and call.error and call.error["type"] != REPORTED)
+
     def _check_limits(self) -> None:
         """Checked at each step, so that a loop inside one node stops too. A clean-up is let through."""
-        if not self._options.harmless and not self._active.handling:
+        if not (self._options.harmless or self._options.undoes or self._active.handling):
             try:
                 self._attempt.host.budget.check()
             except LimitExceeded as error:
@@ -183,8 +222,9 @@ class Step:
         )
 
     def _is_restored(self) -> bool:
-        """Whether this run was restored from a backup, so that the original may have made this call since."""
-        return self._attempt.host.is_restored and not self._has_begun
+        """Whether another run may have made this call: a backup's original, or a child that had begun this undo."""
+        undoes = self._options.undoes
+        return (self._attempt.host.is_restored or bool(undoes and undoes.undo_began)) and not self._has_begun
 
     def _is_unknown_to_backup(self) -> bool:
         """Whether the backup has no trace of this call. The original may then have made it under another key."""
@@ -223,12 +263,19 @@ class Step:
             fn = wrap(info, fn, options.idempotent)
         if not options.harmless:
             attempt.consume_signals()
+        undoable = self._undo_fields()
+        if undoable:
+            attempt.undoable.add(key)
         if not options.idempotent:
-            attempt.record(key, records.Call())
+            attempt.record(key, records.Call(**undoable))
             attempt.performing[key] = self.settle
             await attempt.commit()
         else:
-            if not was_keyed and (options.resend or not (options.stable or options.call_id)):
+            if undoable or options.undoes:  # either must be known to have begun
+                call = attempt.call(key)
+                self._follows_doubt = bool(call.undo and not (call.untaken or call.answer))
+                attempt.record_before_effect(key, records.Begin(**undoable))
+            elif not was_keyed and (options.resend or not (options.stable or options.call_id)):
                 if self._name in self._process.key_readers:
                     attempt.record_before_effect(key, records.Begin())
                 else:
@@ -278,6 +325,7 @@ class Step:
         else:
             self._record_result(value)
         attempt.performing.pop(key, None)
+        attempt.undoable.discard(key)
         call = attempt.call(key)
         if call.result or call.error:
             outcome = (call.result[0], None) if call.result else (UNSET, call.error)
@@ -285,6 +333,37 @@ class Step:
             attempt.host.if_next_commit_fails(lambda: self._post_late(*outcome))
         if not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
+
+    def _undo_fields(self) -> dict[str, Any]:
+        """What a record must say for any process to undo this call. What comes from `deps` is stored by its name."""
+        attempt, undo, given = self._attempt, self._options.undo, self._options.undo_arguments
+        if undo is None:
+            return {}
+        arguments, from_deps, secrets = {}, {}, attempt.host.secrets
+        for name, value in (
+            undo.arguments_from(self._fn, self._args) if given is None else undo.wanted_of(given)
+        ).items():
+            is_credential = isinstance(value, str) and secrets.scrubbed(value, only_credentials=True) != value
+            if not (is_credential or attempt.fingerprints.is_from_deps(value) or secrets.holds(value)):
+                arguments[name] = value
+            elif (part := _name_in_deps(attempt.host.deps, value)) is not None:
+                from_deps[name] = part
+            else:
+                attempt.fail(self._cannot_keep(f"`{name}` comes from deps, which is never stored."))
+        try:
+            encoded = self._codec.knowing(undo.annotation).encode(arguments, "its arguments")
+        except NotStorable as error:
+            attempt.fail(self._cannot_keep(str(error)))
+        stored = {"step": undo.name, "origin": undo.origin, "arguments": encoded} | (
+            {"deps": from_deps} if from_deps else {}
+        )
+        return {"undo": stored, "order": attempt.host.next_order(), "untaken": False}
+
+    def _cannot_keep(self, why: str) -> NotStorable:
+        return NotStorable(
+            f"Step {self._name!r} was not called, since what its undo needs cannot be stored. {why} An undo may take "
+            "`ctx`, and find live objects in ctx.deps."
+        )
 
     def _post_begin(self, begin: records.Begin) -> None:
         """An idempotent step is safe to repeat only under the same key, so a replay must know that it had one.
@@ -350,17 +429,29 @@ class Step:
 
     def _record_result(self, value: Any) -> None:
         try:
-            encoded = self._codec.encode(value, f"the result of {self._name!r}")
-            self._attempt.record(self.key, records.Result(encoded, **self._outcome_fields))
+            self._record_encoded(
+                None if self._options.undoes else self._codec.encode(value, f"the result of {self._name!r}")
+            )
         except NotStorable as error:
             self._attempt.fail(error)
+
+    def _record_encoded(self, value: Json) -> None:
+        attempt, result = self._attempt, records.Result(value, **self._outcome_fields)
+        if self._options.undo:
+            result.undo = None if attempt.call(self.key).undo else self._undo_fields()["undo"]
+            result.order = attempt.host.next_order()
+        attempt.record(self.key, result)
 
     def _record_error(self, error: Exception, *, harmless: bool = False) -> None:
         failures = self._attempt.call(self.key).failures + 1
         until = retry_at(self._options.retry, error, failures, self._process.clock(), random.random())
         self._raised, self._unknown_because = error, None
         described = self._describe(error) | ({"repeatable": True} if harmless else {})
-        self._attempt.record(self.key, records.Error(described, until=until, **self._outcome_fields))
+        record = records.Error(described, until=until, **self._outcome_fields)
+        if self._options.undo:
+            is_named = names(self._options.retry, error) and not self._attempt.call(self.key).lingering
+            record.untaken = harmless or (is_named and not self._follows_doubt)
+        self._attempt.record(self.key, record)
 
     def _describe(self, error: Exception) -> Json:
         repeatable = self._options.idempotent or covers(self._options.retry, error)
@@ -378,38 +469,21 @@ class Step:
             return
         try:
             value = typed(self._codec, answer["value"], Any if self._returns is None else self._returns)
-            self._attempt.record(self.key, records.Result(self._codec.encode(value, "the value")))
+            self._record_encoded(self._codec.encode(value, "the value"))
         except ValueError as error:
             self._ask("", rejected=str(error))
 
     async def _recover(self, key: str) -> tuple[Outcome | None, str]:
-        recover = self._options.recover
-        if recover is None:
-            return None, ""
-        known = [self._attempt.id_for(key), self._attempt.call(key).operation]
-        try:
-            inspect.signature(recover).bind(*known)
-        except TypeError:
-            known.pop()
-        context = INSIDE_STEP.set(StepInfo(self._name, self._attempt, key))  # so that it sees the store as it is now
-        try:
-            outcome: Any = recover(*known) if is_async(recover) else await self._process.threads.run(recover, *known)
-            outcome = await outcome if inspect.isawaitable(outcome) else outcome
-        except Exception as error:
-            # Not raised in the node, which would take it for the step's own failure.
-            return None, f" Its recover function raised {summary(error)}."
-        finally:
-            with suppress(ValueError):
-                INSIDE_STEP.reset(context)
-        if not isinstance(outcome, Outcome | None):
-            return None, f" Its recover function returned {outcome!r:.60}, which is not an Outcome."
+        attempt = self._attempt
+        about = self._options.recover, attempt.id_for(key), attempt.call(key).operation
+        outcome, trouble = await ask_recover(attempt, self._name, key, *about)
         has_type = self._returns is not None and not self._options.untyped and schema_of(self._returns) is not None
         if outcome and outcome.kind == "done" and has_type:
             try:
                 return Outcome.done(typed(self._codec, encode_any(outcome.value, "the value"), self._returns)), ""
             except InvalidInput as error:
                 return None, f" Its recover function found {outcome.value!r:.60}, which is not of its type: {error}."
-        return outcome, ""
+        return outcome, trouble
 
     async def _did_not_happen(self, key: str) -> bool:
         outcome, _ = await self._recover(key)
@@ -421,6 +495,7 @@ class Step:
         event = "was cut short" if call.tries else "has no record"
         if self._is_restored() and not call.tries:
             event = "had not begun when the backup was made, but may have since"
+            event = event if attempt.host.is_restored else "was begun by a child run that was then cancelled"
         if call.error:
             event = f"failed with {summary(self._rebuilt(call.error))}"
         if self._unknown_because and _is_outcome_unknown(self._unknown_because):
@@ -462,6 +537,46 @@ class Step:
                 elif isinstance(value, bytes | dict | list | tuple | set | frozenset):  # data, which a client is not
                     shown[name] = HIDDEN
         return shown
+
+
+async def ask_recover(
+    attempt: Attempt, name: str, key: str, recover: Recover | None, identity: str, operation: str | None
+) -> tuple[Outcome | None, str]:
+    """What a step's `recover` function says, or else a sentence about why it says nothing."""
+    if recover is None:
+        return None, ""
+    known = [identity, operation]
+    try:
+        inspect.signature(recover).bind(*known)
+    except TypeError:
+        known.pop()
+    context = INSIDE_STEP.set(StepInfo(name, attempt, key, identity))  # so that it sees the store as it is now
+    try:
+        outcome: Any = recover(*known) if is_async(recover) else await attempt.process.threads.run(recover, *known)
+        outcome = await outcome if inspect.isawaitable(outcome) else outcome
+    except Exception as error:
+        # Not raised in the node, which would take it for the step's own failure.
+        return None, f" Its recover function raised {summary(error)}."
+    finally:
+        with suppress(ValueError):
+            INSIDE_STEP.reset(context)
+    if not isinstance(outcome, Outcome | None):
+        return None, f" Its recover function returned {outcome!r:.60}, which is not an Outcome."
+    return outcome, ""
+
+
+def _parts(deps: Any) -> Mapping[Any, Any]:
+    return deps if isinstance(deps, dict) else attributes_of(deps)
+
+
+def _name_in_deps(deps: Any, value: Any) -> str | None:
+    """Empty for `deps` itself."""
+    named = (name for name, part in _parts(deps).items() if part is value and isinstance(name, str))
+    return "" if value is deps else next(named, None)
+
+
+def part_of_deps(deps: Any, name: str) -> Any:
+    return _parts(deps)[name] if name else deps
 
 
 def _is_outcome_unknown(error: Exception) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import random
 import threading
 from contextlib import suppress
@@ -13,31 +14,40 @@ from perdure_checkpoint.errors import InvalidInput, NotStorable
 from ..current import CURRENT, INSIDE_STEP
 from ..definition import END, Command, Node, Send, choices, retry_at
 from ..errors import GraphError, LimitExceeded, ReplayMismatch, Suspended, summary
-from ..progress import Task, records
+from ..progress import UNDO_NODE, Task, records
 from ..redaction import scrubbed
+from ..runs import is_resumable
 from .attempt import Attempt
-from .failures import ask_about_doubts, prepare_next_try
+from .failures import ask_about_doubts, fatal_calls, prepare_next_try
 from .host import Host
 from .loop_hooks import watch_tasks
 from .mismatches import require_no_skipped_cleanup
+from .undo import require_no_skipped_undo, undo_calls, undo_effects
 from .waits import stop_listening
 
 _NOT_WORTH_RETRYING = (GraphError, LimitExceeded, NotStorable, ReadOnlyState, ReplayMismatch)
+_UNDO = Node.of(UNDO_NODE, undo_effects, None, None, [])
+
+log = logging.getLogger("perdure")
 
 
 async def run_task(host: Host, task: Task) -> None:
-    node = host.plan.nodes[task.activation.node]
+    node = _UNDO if task.undoes else host.plan.nodes[task.activation.node]
     INSIDE_STEP.set(None)
     while not task.result and not task.waiting:
+        if host.progress.undos and host.progress.waits_for_undo(task):
+            return
         if task.until is not None:
             await host.pause(task.until, for_task=True)
         if task.lingering:
             await host.outlast(task.lingering)
         if not host.is_surely_ours():
             await host.confirm_ownership()
-        if host.halted:
+        if host.stopping if task.undoes else host.halted:
             return
-        attempt = host.attempts[task.id] = Attempt(host, task)
+        if task.afresh:
+            host.record(records.Afresh(task.id))
+        attempt = host.attempts[task.id] = Attempt(host, task, node)
         CURRENT.set(attempt)
         try:
             with host.observing(attempt) as report:
@@ -78,14 +88,20 @@ async def _try(attempt: Attempt, node: Node) -> BaseException | None:
         if not attempt.has_new_mail and not host.stopping:
             attempt.record_suspension(attempt.until)
         return None
+    if task.undoes:
+        _end_undo(attempt, error)
+        return error
     if error is None:
         try:
             done = _done(attempt, node, result)
             if attempt.unawaited.error:
                 raise attempt.unawaited.error
             if task.calls:
+                require_no_skipped_undo(attempt)
                 require_no_skipped_cleanup(attempt)
                 await stop_listening(attempt)
+            if done.anew:
+                host.recount_steps()
             host.record(done)
             return None
         except Exception as invalid:
@@ -99,7 +115,9 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
     host, task = attempt.host, attempt.task
     result, error = None, None
     try:
-        if task.arg:
+        if task.undoes:
+            argument: Any = attempt
+        elif task.arg:
             argument = host.codec.decode(task.arg[0], frozen=True)
         else:
             argument = host.plan.schema.view(task.activation.view.values)
@@ -154,7 +172,7 @@ async def _settle_after_timeout(attempt: Attempt) -> bool:
 def _done(attempt: Attempt, node: Node, result: Any) -> records.Done:
     host, task = attempt.host, attempt.task
     update, goto = (result.update, result.goto) if isinstance(result, Command) else (result, None)
-    record = records.Done(task.id, node.name, {})
+    record = records.Done(task.id, node.name, {}, anew=attempt.continuation is not None)
     if update is not None:
         if type(update) is not dict:
             _refuse_a_route(node, update)
@@ -176,11 +194,31 @@ def _refuse_a_route(node: Node, result: Any) -> None:
         )
 
 
+def _end_undo(attempt: Attempt, error: BaseException | None) -> None:
+    """An undo that raises becomes a question, so this is a fault of another kind. The task never gives up."""
+    if error is None:
+        attempt.host.undoing.finish(attempt.task)
+    else:
+        attempt.record_suspension(postpone_undo(attempt.host, error))
+
+
+def postpone_undo(host: Host, error: BaseException) -> float:
+    """When to try again."""
+    host.secrets.notice(error)
+    log.error("Run %s will try its undo again in a minute. %s", host.row.id, host.secrets.scrubbed(summary(error)))
+    return host.process.clock() + 60
+
+
 def _fail(attempt: Attempt, node: Node, error: BaseException) -> None:
     host, task, until = attempt.host, attempt.task, None
     if not isinstance(error, _NOT_WORTH_RETRYING):
         until = retry_at(node.retry, error, task.failures + 1, attempt.process.clock(), random.random())
-    fatal = prepare_next_try(attempt, error)
+    undone = undo_calls(attempt).values()
+    if undone and (not is_resumable(error) or any(call.missed for call in undone)):
+        fatal = [key for key in fatal_calls(attempt, error) if key in task.calls]
+        host.undoing.start(task.id, afresh=True)  # for whatever took effect after its undo
+    else:
+        fatal = prepare_next_try(attempt, error)
     if until is None:
         error.add_note(f"in node {node.name!r} of run {host.row.id}")
         host.fail(error, task, fatal)

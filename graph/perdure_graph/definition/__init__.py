@@ -1,12 +1,13 @@
 """What a user defines: the graph builder, and the checked plan and shape that the engine runs."""
 
-from .builder import Graph
+from .builder import Graph, OnFailure
 from .langgraph_hints import OF_THE_PACKAGE
 from .nesting import NodeFunction, Update, into, writing
 from .plan import Node, Plan, choices, is_async, takes, unwrapped
-from .retry import Retry, covers, retry_at
+from .retry import Retry, covers, names, retry_at
 from .routing import END, START, Command, Send
 from .shape import Shape, load_networkx, networkx_is_loaded
+from .undos import Undo, find_undo
 
 __all__ = [
     "END",
@@ -16,16 +17,20 @@ __all__ = [
     "Graph",
     "Node",
     "NodeFunction",
+    "OnFailure",
     "Plan",
     "Retry",
     "Send",
     "Shape",
+    "Undo",
     "Update",
     "choices",
     "covers",
+    "find_undo",
     "into",
     "is_async",
     "load_networkx",
+    "names",
     "networkx_is_loaded",
     "retry_at",
     "takes",

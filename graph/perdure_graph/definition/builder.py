@@ -1,7 +1,9 @@
 """The graph builder."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, get_args
+
+from typing_extensions import TypeVar
 
 from perdure_checkpoint.codec import bounded
 
@@ -17,12 +19,15 @@ if TYPE_CHECKING:
     import networkx
 
 S = TypeVar("S")
+Output = TypeVar("Output", covariant=True, default=Any)
+OnFailure: TypeAlias = Literal["stop", "undo"]
 
 
-class Graph(Generic[S]):
+class Graph(Generic[S, Output]):
     """Nodes and edges over a state, which is a pydantic model, a dataclass or a TypedDict.
 
     `input` turns what is passed to `run` into an update of the state. `output` names the field that `Run.output` gives.
+    With `on_failure="undo"`, a run that fails takes back its steps, newest first.
     """
 
     _kind = "graph"
@@ -35,15 +40,19 @@ class Graph(Generic[S]):
         *,
         input: Callable[[Any], Any] | None = None,
         output: str | None = None,
+        on_failure: OnFailure = "stop",
     ) -> None:
         check_name("A graph's name", name, GraphError)
         if not isinstance(version, int) or version < 1:
             raise GraphError(f"The version of graph {name!r} must be a whole number from 1 up, not {version!r}.")
+        if on_failure not in get_args(OnFailure):
+            raise GraphError(f"The on_failure of graph {name!r} is 'stop' or 'undo', not {on_failure!r}.")
         self.name = name
         self.State = State
         self.version = version
         self._input = input
         self._output = output
+        self._on_failure = on_failure
         self._nodes: dict[str, Node] = {}
         self._edges: list[list[str]] = []
         self._routers: list[Router] = []
@@ -130,7 +139,7 @@ class Graph(Generic[S]):
         self,
         *,
         input: Callable[[Any], Any],
-        output: "str | Callable[[Run[S]], Update] | None" = None,
+        output: "str | Callable[[Run[S, Output]], Update] | None" = None,
     ) -> NodeFunction:
         """A node that runs this graph as a child on `input(state)`.
 

@@ -76,6 +76,7 @@ class Migration(NamedTuple):
 class Plan:
     def __init__(self, graph: "Graph[Any]") -> None:
         self.name, self.graph = graph.name, graph
+        self.undoes_on_failure = graph._on_failure == "undo"
         self.schema = schema = schema_for(graph.State)
         self.nodes = dict(graph._nodes)
         self.migrations = dict(graph._migrations)

@@ -33,6 +33,11 @@ def covers(retry: Retry | None, error: BaseException) -> bool:
     return isinstance(error, _classes(retry))
 
 
+def names(retry: Retry | None, error: BaseException) -> bool:
+    """As `covers`, but a policy that takes any exception says nothing about this one."""
+    return retry is not None and Exception not in _classes(retry) and covers(retry, error)
+
+
 def retry_at(retry: Retry | None, error: BaseException, failures: int, now: float, jitter: float) -> float | None:
     """When to try again after so many failures, if at all. `jitter` is a random number from 0 to 1."""
     if retry is None or failures >= retry.attempts or not covers(retry, error):

@@ -8,7 +8,7 @@ loading      reads a stored journal; `upgrades` fits it to the present code, and
 from .catalog import Catalog, plan_of
 from .children import copy_of_child
 from .deps import DepsFor, RunInfo
-from .engine import OWN_THREAD, Engine, new_id
+from .engine import OWN_THREAD, Engine, new_id, was_undone
 from .execution import Execution, Watch
 from .inputs import fork_record, queued_input, queued_record
 from .loading import (
@@ -27,7 +27,7 @@ from .loading import (
 )
 from .networkx_view import task_graph
 from .ownership import POLL_SECONDS, Capped
-from .unsettled import unknown_outcomes
+from .unsettled import left_to_undo, unknown_outcomes
 from .upgrades import fit
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "copy_of_child",
     "fit",
     "fork_record",
+    "left_to_undo",
     "load",
     "merged_values",
     "new_id",
@@ -61,4 +62,5 @@ __all__ = [
     "status_after",
     "task_graph",
     "unknown_outcomes",
+    "was_undone",
 ]

@@ -19,7 +19,7 @@ from ..progress import Progress, task_at
 from ..runs import LateOutcome, Limits, Run, StepInDoubt
 from .bindings import are_equal, stamp_of
 from .loading import StateAt, load, merged_values, read_request
-from .unsettled import late_outcomes, unknown_outcomes
+from .unsettled import late_outcomes, undone_steps, unknown_outcomes
 from .upgrades import fit
 
 _LARGEST_TABLE, _MOST_SEARCHED = 500, 5000
@@ -235,7 +235,7 @@ class Catalog:
         with self._reading() as backend:
             while row.parent_id and row.address and (parent := backend.run(row.parent_id)):
                 loaded = load(backend, parent.id, self._codec_without_graph)
-                if not loaded or task_at(row.address) not in loaded.progress.tasks:
+                if not loaded or loaded.progress.undoing or task_at(row.address) not in loaded.progress.tasks:
                     return True
                 row = parent
         return False
@@ -262,7 +262,7 @@ class Catalog:
 
     def _state_of(self, progress: Progress, plan: Plan | None) -> StateAt:
         values, limits = merged_values(progress, plan), Limits(**progress.limits)
-        about = limits, progress.failure_types, progress.traceback, progress.context
+        about = limits, progress.failure_types, progress.traceback, progress.context, bool(progress.undoing)
         return StateAt(values, progress.codec, plan, progress.shape.output, *about)
 
 
@@ -282,6 +282,10 @@ class _RunLookups(NamedTuple):
             return []
         with self.reading() as backend:
             return list(late_outcomes(backend, cancelled, self.codec()))
+
+    def undone(self) -> list[str]:
+        with self.reading() as backend:
+            return undone_steps(backend, self.rows)
 
     def held_by(self) -> str | None:
         with self.reading() as backend:

@@ -63,6 +63,10 @@ class Children:
     async def row(self, run_id: str) -> RunRow | None:
         return await self._engine.threads.run(self._engine.backend.run, run_id)
 
+    async def was_undone(self, run_id: str) -> bool:
+        row = await self.row(run_id)
+        return bool(row and row.status == "failed" and (await self._engine.fetch(run_id))._was_undone)
+
     async def had_no_effect(self, run_id: str) -> bool:
         return await self._engine.threads.run(_had_no_effect, self._engine.backend, run_id)
 

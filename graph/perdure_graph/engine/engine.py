@@ -80,6 +80,16 @@ def new_id() -> str:
     return secrets.token_hex(10)
 
 
+def was_undone(run_id: str) -> InvalidInput:
+    return InvalidInput(
+        f"The steps of run {run_id} are being undone, or have been, so it cannot go on. Start a new run."
+    )
+
+
+def _only_undoes(loaded: Loaded, mail: list[Mail]) -> bool:
+    return bool(loaded.progress.undoing) or any(each.kind == "undo" for each in mail)
+
+
 class Engine:
     """It is also the `Process` that nodes' calls see."""
 
@@ -268,10 +278,16 @@ class Engine:
             self.observer.run_taken_over(row)
         try:
             await self.check(plan := plan or self.catalog.plan_for(row))
-            loaded, opening = await (self._reopen(plan, row, resume) if row.head else self._dequeue(plan, row, mail))
-            tree = await self.threads.run(self._checked_tree, row) if row.head and not parent else Tree([row], [])
+            loaded, opening = await (
+                self._reopen(plan, row, resume, mail) if row.head else self._dequeue(plan, row, mail)
+            )
+            # An undo runs none of the graph's nodes, so it needs no fit with them.
+            only_undoes = _only_undoes(loaded, mail)
+            read_tree = partial(self.backend.tree, row.id) if only_undoes else partial(self._checked_tree, row)
+            tree = await self.threads.run(read_tree) if row.head and not parent else Tree([row], [])
             execution = self._execution(plan, row, loaded, parent, total_usage([each.usage for each in tree.runs]))
-            execution.journal.batch.signature = plan.shape.signature
+            execution.order = sum(each.head for each in tree.runs)  # no record has more than one
+            execution.journal.batch.signature = None if only_undoes else plan.shape.signature
             execution.open_with(opening)
         except (Exception, asyncio.CancelledError) as error:
             # A queued input that no longer fits its thread never will. Anything else leaves the run as it was.
@@ -288,9 +304,15 @@ class Engine:
             execution.stop()
         return await self._execute(execution, mail)
 
-    async def _reopen(self, plan: Plan, row: RunRow, resume: Resume | None) -> tuple[Loaded, list[records.Record]]:
+    async def _reopen(
+        self, plan: Plan, row: RunRow, resume: Resume | None, mail: list[Mail]
+    ) -> tuple[Loaded, list[records.Record]]:
         """A run that has begun, and the records with which it goes on."""
         loaded = await self._load(plan, row)
+        if _only_undoes(loaded, mail):
+            if resume and ((row.status == "failed" and loaded.progress.undoing) or resume.update is not None):
+                raise was_undone(row.id)
+            return loaded, [records.Status("running", after=row.status)]
         opening = resuming_records(plan, loaded, row, resume)
         if self._owner_died(row) and not resume:
             tree = await self.threads.run(self.backend.tree, row.id)
@@ -358,7 +380,9 @@ class Engine:
             last = self.backend.last_started(row.thread)
             return last, (last.labels or NO_LABELS) if last else self.backend.labels_of(row.thread)
 
-        last, existing = (None, None) if row.thread == row.id else await self._lookups.read(look)
+        # The id of a run with a key can be foreseen, so someone may have used it as a thread's name.
+        is_new = row.thread == row.id and (row.parent_id or not row.address)
+        last, existing = (None, None) if is_new else await self._lookups.read(look)
         if (labels := labels_for(row.thread, row.labels, existing)) != row.labels:
             row = row._replace(labels=labels)
         if last is None:
@@ -397,7 +421,7 @@ class Engine:
         self.ownership.active[row.id] = execution
         if parent:
             parent.running_children.add(execution)
-        if self.closing or (parent and parent.stopping):
+        if self.closing or (parent and (parent.stopping or parent.mailbox.undo_request)):
             execution.stop()
         try:
             execution.begin(mail, self.observer.watch(execution) if self.observer else None)

@@ -12,12 +12,12 @@ from perdure_checkpoint.codec import Json, dumps, name_of
 from perdure_checkpoint.journal import Journal
 from perdure_checkpoint.storage import Holds, Mail, Release, RunRow, decode_labels
 
-from ..calls import UNOBSERVED, Attempt, Observation, run_task
+from ..calls import UNOBSERVED, Attempt, Observation, postpone_undo, run_task
 from ..definition import Plan
-from ..errors import LimitExceeded, summary
+from ..errors import RESUMABLE, LimitExceeded, summary
 from ..progress import Activation, Task, capture, fold, next_arrivals, records, task_at
 from ..redaction import SECRETS, Secrets
-from ..runs import Budget, Limits, Meter, Usage, total_usage
+from ..runs import Budget, Limits, Meter, Usage, is_resumable, total_usage
 from .children import Children
 from .crashes import crash_limit
 from .deps import Deps, DepsOfRun, RunInfo
@@ -25,6 +25,7 @@ from .loading import Loaded
 from .mailbox import WITH_SIDE_EFFECTS, Mailbox
 from .routing import Routing, completion, next_start
 from .tracebacks import traceback_of
+from .undoing import Undoing
 from .unsettled import what_holds
 
 if TYPE_CHECKING:
@@ -86,12 +87,16 @@ class Execution:
         self._deps: Deps = parent._deps if parent else engine.deps
         self._is_changing_deps = False
         context.run(SECRETS.set, self.secrets)
+        self.order = 0  # the last that a root has given out
+        self.undoing: Undoing = Undoing(self)
         self._loop, self._isolation, self._seat = engine.loop, engine.isolation, seat
         self._meter = Meter(total_usage([row.usage]))
         self._watch: Watch | None = None
         self._jobs: dict[Awaitable[None], asyncio.Task[None]] = {}
         self._admitted: set[int] = set()  # tasks that are queued or running
         self._ready: deque[Task] = deque()  # those of them that only wait for a slot
+        self._ready_undos: list[Task] = []  # which need none
+        self._running: dict[int, asyncio.Task[Any] | None] = {}  # the job of each task
         self._slots_taken = 0
         self._routing: set[int] = set()  # activations with an async router at work
         self._timers: dict[int, float] = {}  # when each suspended task wakes
@@ -121,17 +126,21 @@ class Execution:
     def begin(self, mail: list[Mail], watch: Watch | None) -> None:
         self._watch = watch
         self.budget.limits = self.budget.limits if self.parent else Limits(**self.progress.limits)
+        self.budget.steps_before = self.root.progress.steps_before
         self.mailbox.deliver(mail)
-        tasks, at_work = list(self.progress.tasks.values()), self.progress.at_work()
+        if self.progress.undoing or self.undoing.is_due:
+            tasks, at_work = list(self.progress.undos.values()), []
+        else:
+            tasks, at_work = list(self.progress.tasks.values()), self.progress.at_work()
         self._timers = {task.id: task.until for task in tasks if task.waiting and task.until is not None}
         may_crash_again = any(task.result and task.crashes for task in at_work)  # in a router
-        if not self.progress.failure and (error := crash_limit(self.progress, self._isolation.max_crashes)):
+        if at_work and not self.progress.failure and (error := crash_limit(self.progress, self._isolation.max_crashes)):
             self.fail(error)
         elif suspects := self._isolation.suspects(at_work):
             self._suspects, self._awaits_isolation, may_crash_again = suspects, True, True
         if may_crash_again:
             self._spawn(self._begin_after_crash())
-        self._admit([task for task in tasks if not task.waiting])
+        self.admit([task for task in tasks if not task.waiting])
         self._wake_timers()
         if not may_crash_again:
             self._advance()
@@ -145,6 +154,8 @@ class Execution:
             self.mailbox.check()
             self.journal.flush()
         self._wake_timers()
+        if self.mailbox.undo_request:
+            self.undoing.stop_forward_work()
         if self._pausing:
             self.root._leave_seat_if_idle()
 
@@ -154,6 +165,7 @@ class Execution:
         self.stopping = True
         self._halt.set()
         self._stop.set()
+        self.undoing.note_idle()
         grace = self.process.grace if grace is None else grace
         if not self._is_concluded and not self._is_cut_short and (self._grace_timer is None or not grace):
             if self._grace_timer:
@@ -164,6 +176,11 @@ class Execution:
         for attempt in self.attempts.values():
             attempt.wake_waiters()
         self._loop.call_soon(self.dispatch)
+
+    def cancel_tasks(self, task_ids: Sequence[int]) -> None:
+        for task_id in task_ids:
+            if job := self._running.pop(task_id, None):
+                job.cancel()
 
     def descends_from(self, run_id: str) -> bool:
         return self.row.id == run_id or (self.parent is not None and self.parent.descends_from(run_id))
@@ -189,7 +206,8 @@ class Execution:
 
     @property
     def halted(self) -> bool:
-        return self.stopping or self.progress.failure is not None
+        progress = self.progress
+        return self.stopping or progress.failure is not None or bool(progress.undoing or self.mailbox.undo_request)
 
     @property
     def is_restored(self) -> bool:
@@ -214,6 +232,15 @@ class Execution:
         if attempt := self.attempts.get(record.task):
             attempt.mail_came(record.key)
 
+    def next_order(self) -> int:
+        self.root.order += 1
+        return self.root.order
+
+    def recount_steps(self) -> None:
+        self.budget.steps_before = self.budget.steps
+        self.root.record(records.Recount(self.budget.steps))
+        self.undoing.forget_local()
+
     def commit(self) -> Awaitable[None]:
         return self.journal.commit()
 
@@ -223,11 +250,15 @@ class Execution:
     def if_next_commit_fails(self, callback: Callable[[], object]) -> None:
         self.journal.after_next(lambda failure: callback() if failure else None)
 
-    def fail(self, error: BaseException, task: Task | None = None, fatal: Sequence[str] = ()) -> None:
+    def fail(
+        self, error: BaseException, task: Task | None = None, fatal: Sequence[str] = (), *, resumable: bool = False
+    ) -> None:
         self.cause = self.cause or error
         self.secrets.notice(error)
         words = self.secrets.scrubbed({"error": summary(error), "traceback": traceback_of(error)}, task)
         record = records.Fail(**words, fatal=list(fatal), types=[name_of(cls) for cls in type(error).__mro__[:-2]])
+        if resumable or is_resumable(error):
+            record.types.append(RESUMABLE)
         if task:
             record.task, record.node = task.id, task.activation.node
         self.record(record)
@@ -278,7 +309,11 @@ class Execution:
 
     def receive(self, mail: Sequence[Mail]) -> None:
         if not self._is_concluded:
-            self._admit(self.mailbox.deliver(mail))
+            self.admit(self.mailbox.deliver(mail))
+            if self.mailbox.undo_request:
+                self._halt.set()
+                self.undoing.stop_forward_work()
+                self._loop.call_soon(self.dispatch)
 
     def lose(self, error: BaseException) -> None:
         self.stop(error, grace=0)
@@ -322,7 +357,7 @@ class Execution:
         self.record(record)
         self._meter.steps += steps
         self.budget.steps += steps
-        self._admit(self.progress.activations[record.id].tasks)
+        self.admit(self.progress.activations[record.id].tasks)
 
     def _wake_timers(self) -> None:
         if self._timers:
@@ -330,9 +365,9 @@ class Execution:
             due = [self.progress.tasks[task_id] for task_id, until in self._timers.items() if until <= now]
             for task in due:
                 self.record(records.Due(task.id))
-            self._admit(due)
+            self.admit(due)
 
-    def _admit(self, tasks: Sequence[Task]) -> None:
+    def admit(self, tasks: Sequence[Task]) -> None:
         """Queue tasks to start once everything that led to them is on disk."""
         if tasks := [task for task in dict.fromkeys(tasks) if task.id not in self._admitted]:
             for task in tasks:
@@ -341,18 +376,17 @@ class Execution:
             self.journal.then(partial(self._make_ready, tasks))
 
     def _make_ready(self, tasks: Sequence[Task], _error: BaseException | None) -> None:
-        self._ready += tasks
+        for task in tasks:
+            (self._ready_undos if task.undoes else self._ready).append(task)
         self.dispatch()
 
     def dispatch(self) -> None:
         """Start the ready tasks that there is room for, or conclude if nothing is left to do."""
         if self._is_concluded:
             return
-        may_start = not self._awaits_isolation and not self._isolation.holds_back(self)
-        if (self._deps.must_open or self._is_changing_deps) and not self.parent:
-            if may_start and self._ready and not self.halted and not self._is_changing_deps:
-                self._spawn_deps_change(partial(self._deps.open, self.context))
-            may_start = False
+        may_start = not self._awaits_isolation and not self._isolation.holds_back(self) and self._has_deps()
+        while may_start and self._ready_undos and not self.stopping:
+            self._spawn(self._run(self._ready_undos.pop(0)))
         while may_start and self._ready and self._slots_taken < self.budget.limits.concurrency and not self.halted:
             try:
                 self.budget.check()
@@ -361,28 +395,63 @@ class Execution:
                 break
             self._slots_taken += 1
             self._spawn(self._run(self._ready.popleft()))
-        if not self._jobs and (self.halted or not self._admitted):
+        if not self._jobs and not self._has_work():
             self._wake_timers()
-            can_seek_hold = not (self._has_sought_hold or self._is_cut_short or self.journal.failure)
-            if self._deps.must_close and not self.parent and (self.halted or not self._admitted):
-                self._spawn_deps_change(self._deps.close)
-            elif self.progress.failure and not self._knows_hold and can_seek_hold:
-                self._has_sought_hold = True
-                self._spawn(self._work_out_hold())
-            elif self.halted or not self._admitted:
-                self._conclude()
+            if not self._has_work():
+                self._wind_up()
         elif self._pausing:
             self.root._leave_seat_if_idle()
 
+    def _has_work(self) -> bool:
+        """Whether a task that was admitted may start."""
+        if not self.halted:
+            return bool(self._admitted)
+        return not self.stopping and not self._admitted.isdisjoint(self.progress.undos)
+
+    def _has_deps(self) -> bool:
+        """If a task is ready and they are missing, this sets about getting them."""
+        if self.parent or not (self._deps.must_open or self._is_changing_deps):
+            return True
+        is_needed = (self._ready and not self.halted) or (self._ready_undos and not self.stopping)
+        if is_needed and not self._is_changing_deps:
+            self._spawn_deps_change(partial(self._deps.open, self.context))
+        return False
+
+    def _wind_up(self) -> None:
+        """Do the next thing that comes between the last task and letting the run go."""
+        progress = self.progress
+        can_seek_hold = not (self._has_sought_hold or self._is_cut_short or self.journal.failure)
+        is_undoing = progress.undoing or progress.undos or self.undoing.is_due
+        if self.undoing.is_due and not self.stopping:
+            self._timers = {task_id: until for task_id, until in self._timers.items() if task_id in progress.undos}
+            self.undoing.begin()
+        elif self._deps.must_close and not self.parent:
+            self._spawn_deps_change(self._deps.close)
+        elif progress.failure and not self._knows_hold and can_seek_hold and not is_undoing:
+            self._has_sought_hold = True
+            self._spawn(self._work_out_hold())
+        else:
+            self._conclude()
+
     async def _run(self, task: Task) -> None:
-        await run_task(self, task)
+        self._running[task.id] = asyncio.current_task()
+        try:
+            await run_task(self, task)
+        finally:
+            self._running.pop(task.id, None)
+            if task.undoes:
+                self.undoing.note_idle(task.id)
+        self._set_aside(task)
+        if not task.undoes:
+            # The slot is free only when the result is on disk, so that a crash loses no more than was running.
+            self.journal.then(self._free_slot)
+        if task.result and not task.activation.unfinished:
+            self._advance()
+
+    def _set_aside(self, task: Task) -> None:
         self._admitted.remove(task.id)
         if task.waiting and task.until is not None:
             self._timers[task.id] = task.until
-        # The slot is free only when the result is on disk, so that a crash loses no more than was running.
-        self.journal.then(self._free_slot)
-        if task.result and not task.activation.unfinished:
-            self._advance()
 
     def _free_slot(self, _error: BaseException | None) -> None:
         self._slots_taken -= 1
@@ -410,7 +479,12 @@ class Execution:
                 if self._is_cut_short:
                     raise
                 error.add_note(f"in deps_for, for run {self.row.id}")
-                self.fail(error)
+                if not self.progress.undoing:
+                    self.fail(error, resumable=True)
+                while self._ready_undos:
+                    task = self._ready_undos.pop()
+                    self.record(records.Suspend(task.id, task.activation.node, postpone_undo(self, error)))
+                    self._set_aside(task)
             finally:
                 self._is_changing_deps = False
 
@@ -486,7 +560,8 @@ class Execution:
         if self._is_concluded:
             return
         progress, completed = self.progress, None
-        if not progress.failure and not progress.activations and not progress.arrivals:
+        is_undoing = bool(progress.undos) or self.undoing.is_due
+        if not (progress.failure or progress.activations or progress.arrivals or is_undoing or progress.undoing):
             try:
                 completed = completion(self.plan, progress)
             except Exception as error:
@@ -496,7 +571,12 @@ class Execution:
                     return
         if self._watch:
             self._watch.conclude()
-        if progress.failure and self._knows_hold:
+        if is_undoing:
+            wake_at = min(self._timers.values(), default=None)
+            release = Release("running") if self.stopping else Release("waiting", wake_at, progress.failure)
+        elif progress.undoing:
+            release = Release(progress.undoing, error=progress.failure)
+        elif progress.failure and self._knows_hold:
             release = Release("failed", error=progress.failure, holds=self._holds)
         elif progress.failure:  # its next owner finds the failure in the journal, and works out the hold
             release = Release("running")

@@ -160,7 +160,14 @@ def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> rec
         change = plan.schema.change(progress.codec, task.result.values, update, "The update")
         task.result = task.result.written(progress.next_id, "the update given to fork", *change)
         progress.next_id += 1
-    progress.failure, progress.notes = None, {}
+    progress.failure, progress.notes, progress.steps_before = None, {}, 0
+    progress.forget_effects()  # which are its source's to undo
+    progress.first_task = 0
+    for undo in progress.undos.values():
+        del progress.tasks[undo.id]
+        if undone := progress.tasks.get(undo.undoes):
+            undone.afresh = True
+    progress.undos = {}
     for other in progress.tasks.values():
         other.failures, other.waiting, other.until, other.lingering = 0, False, None, None
         other.calls = dict(_calls_for_fork(other, source.partition(":")[0]))
@@ -169,7 +176,7 @@ def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> rec
 
 def _calls_for_fork(task: Task, source_id: str) -> Iterator[tuple[str, CallState]]:
     for key, call in task.calls.items():
-        kept = replace(call, question=None, lingering=None)
+        kept = replace(call, question=None, lingering=None, undo=None)
         if call.child:
             yield key, replace(kept, inherited=True, operation=None)
         elif call.tries or call.keyed:  # a service may know the step by the key that the source gave it

@@ -181,8 +181,10 @@ class StateAt:
         failure_types: Sequence[str] = (),
         traceback: str | None = None,
         context: Json = None,
+        undoing: bool = False,
     ) -> None:
         self._values, self._codec, self._plan, self._output = values, codec, plan, output
+        self.undoing = undoing
         self.limits, self.failure_types, self.traceback, self.context = limits, failure_types, traceback, context
 
     def state(self) -> Any:

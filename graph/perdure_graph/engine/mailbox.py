@@ -29,7 +29,7 @@ log = logging.getLogger("perdure")
 
 # The records that open or close a question or a listener, or that settle what becomes of a signal.
 WITH_SIDE_EFFECTS = frozenset(
-    [records.Ask, records.Wait, records.Withdraw, records.Rejected, records.Suspend, records.Done]
+    [records.Ask, records.Wait, records.Withdraw, records.Rejected, records.Suspend, records.Done, records.Afresh]
 )
 
 
@@ -64,6 +64,7 @@ class Mailbox:
         self._owner = committer.owner
         self._refused_signals = refused_signals
         self._taken: set[int] = set()  # mail that the run posted to itself, which reaches it in two ways
+        self.undo_request: int | None = None  # mail that stays where it is until forward work has stopped
 
     # What calls ask for. `calls.Mailbox` says what each means.
 
@@ -117,6 +118,11 @@ class Mailbox:
                     # A step's question is still open if a late outcome outran it.
                     if (not call.result and not call.open) or (call.asked and call.tries):
                         self.close(address_of(task_id, key))
+            case records.Afresh(task_id):
+                # What the signals led to has been undone, so the new try gets them again.
+                for key, call in tasks[task_id].calls.items():
+                    signal = call.subject if name_in(key) == WAIT_FOR and not call.deaf else None
+                    self._accompany_call(records.Withdraw(signal=signal, task=task_id, key=key))
             case records.Suspend(task_id):
                 # A child that the node gave up has now gone as far as it can. A failure would have brought it back.
                 for key, call in tasks[task_id].calls.items():
@@ -158,6 +164,9 @@ class Mailbox:
         """Move mail into the journal, and return the tasks that can go on because of it."""
         run, received = self._run, []
         for item in mail:
+            if item.kind == "undo" and not run.progress.undoing:
+                self.undo_request = item.id
+                continue
             # A request was read before its run began.
             if item.id not in self._taken and (item.kind != "request" or run.row.head):
                 try:
@@ -170,10 +179,15 @@ class Mailbox:
             self._journal.batch.delivered.append(item.id)
         for record in _in_order_sent(received):
             self._receive(record)
-        if mail:
+        if self._journal.batch.delivered:
             self._journal.flush()
         tasks = (run.progress.tasks.get(record.task) for record in received)
         return [task for task in tasks if task and not task.waiting]
+
+    def take_undo_request(self) -> None:
+        if self.undo_request:
+            self._journal.batch.delivered.append(self.undo_request)
+            self.undo_request = None
 
     def _receive(self, record: records.CallRecord) -> None:
         task, address = self._run.progress.tasks.get(record.task), address_of(record.task, record.key)

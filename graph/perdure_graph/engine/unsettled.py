@@ -1,4 +1,4 @@
-"""Finds the steps of a failed or cancelled run that may have taken effect. These read stored runs, and block."""
+"""Finds the steps of a run that may have taken effect, or that have yet to be undone. These block."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,18 @@ from msgspec import UNSET
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.storage import Backend, Holds, RunRow
 
-from ..progress import CallState, Progress, call_id, name_in, records
+from ..progress import (
+    WHOLE_RUN,
+    CallState,
+    Effect,
+    Progress,
+    call_id,
+    effects_of,
+    name_in,
+    records,
+    task_at,
+    undos_begun,
+)
 from ..runs import LateOutcome, StepInDoubt
 from .loading import Follower, as_record, load
 
@@ -25,7 +36,9 @@ def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
     """The steps in doubt in these runs, and in the children that their unfinished tasks still need."""
     ids = {row.id for row in rows}
     tops = _unsettled(backend, [row for row in rows if row.parent_id not in ids])
-    return [step for top in tops for each in _with_children(backend, *top) for step in steps_in_doubt(*each)]
+    found = [each for top in tops for each in _with_children(backend, *top)]
+    settled = {identity for _, progress in found for identity in (*progress.settled, *progress.undone)}
+    return [step for each in found for step in steps_in_doubt(*each) if step.key not in settled]
 
 
 def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterator[LateOutcome]:
@@ -50,7 +63,8 @@ def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterato
 def what_holds(backend: Backend, row: RunRow, progress: Progress) -> Holds | None:
     """Why a run that has just failed should keep its thread. Its records are on disk."""
     unsettled = _with_children(backend, row.id, progress)
-    if any(steps_in_doubt(*each) for each in unsettled):
+    settled = {identity for _, each in unsettled for identity in (*each.settled, *each.undone)}
+    if any(step.key not in settled for each in unsettled for step in steps_in_doubt(*each)):
         return "unknown_outcome"
     # An agent's next turn sees what its tools did, but a graph's next input would repeat those effects.
     if row.parent_id or progress.shape.kind == "agent":
@@ -96,3 +110,59 @@ def _records_and_mail(backend: Backend, run_id: str) -> Iterator[records.Record]
     for row in backend.tree(run_id).runs:
         if row.status != "completed":
             yield from (as_record(row, mail) for mail in backend.mail(row.id) if mail.kind in ("late", "record"))
+
+
+def left_to_undo(backend: Backend, row: RunRow) -> list[Effect]:
+    """For a stored run and its descendants. It blocks."""
+    progress = _with_mail(backend, row)
+    return effects_left(row.id, progress, descendants_of(backend, row.id, progress.first_task), WHOLE_RUN)
+
+
+def undone_steps(backend: Backend, rows: list[RunRow]) -> list[str]:
+    """The names of the steps that these runs undid, in the order in which they did. It blocks."""
+    loaded = (load(backend, row.id, Codec()) for row in rows if row.head)
+    marks = sorted(tuple(mark) for each in loaded if each for mark in each.progress.undone.values() if mark[1])
+    return [name for _, name in marks]
+
+
+def effects_left(run_id: str, own: Progress, below: list[tuple[RunRow, Progress]], scope: int) -> list[Effect]:
+    """Newest first."""
+    everyone = [own, *(progress for _, progress in below)]
+    settled = {identity: result for progress in everyone for identity, result in progress.settled.items()}
+    begun = dict(each for progress in everyone[1:] for each in undos_begun(progress))
+    over = {identity for progress in everyone for identity in progress.undone}
+    over |= {identity for identity, has_ended in begun.items() if has_ended}
+    found = [
+        *effects_of(run_id, own, scope),
+        *(each for row, progress in below for each in effects_of(row.id, progress)),
+    ]
+    left = [
+        effect._replace(settled=settled.get(identity), undo_began=identity in begun)
+        for effect in found
+        if (identity := effect.identity) not in over and settled.get(identity, True)
+    ]
+    return sorted(left, key=lambda effect: effect.call.order, reverse=True)
+
+
+def descendants_of(
+    backend: Backend, run_id: str, first_task: int, scope: int = WHOLE_RUN
+) -> list[tuple[RunRow, Progress]]:
+    """Without the children from before a `continue_as_new`."""
+    found, first_tasks = [], {run_id: first_task}
+    for row in backend.tree(run_id).runs[1:]:
+        task = task_at(row.address)
+        is_in_scope = row.parent_id != run_id or scope in (WHOLE_RUN, task)
+        if is_in_scope and row.parent_id in first_tasks and task >= first_tasks[row.parent_id]:
+            found.append((row, progress := _with_mail(backend, row)))
+            first_tasks[row.id] = progress.first_task
+    return found
+
+
+def _with_mail(backend: Backend, row: RunRow) -> Progress:
+    mail = backend.mail(row.id)  # first, since it moves from there into the journal
+    if not row.head or not (loaded := load(backend, row.id, Codec())):
+        return Progress(Codec())
+    for each in mail:
+        if each.kind != "request":
+            loaded.progress.apply(as_record(row, each))
+    return loaded.progress

@@ -23,7 +23,8 @@ _ABSENT = object()
 
 def fit(loaded: Loaded, plan: Plan, subject: str) -> bool:
     """Change `loaded` in memory to suit the plan. False if it suits it as it is."""
-    progress = loaded.progress
+    if (progress := loaded.progress).undoing:  # it will never run a node again
+        return False
     upgrade = Upgrade(progress, plan, subject)
     changed = progress.shape.signature != plan.shape.signature
     if changed:

@@ -11,6 +11,8 @@ from .call_fold import (
     REPORTED,
     SPEND,
     TIMER,
+    UNDO,
+    UNDO_STEP,
     WAIT_FOR,
     WRITE,
     CallState,
@@ -22,8 +24,9 @@ from .call_fold import (
     prompt_checksum,
     task_at,
 )
+from .effects import Effect, effects_of, undos_begun
 from .events import OFFSET_BITS, CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent, events_of
-from .fold import Activation, Progress, Task, task_arguments
+from .fold import KEYS_IN_A_ROUND, UNDO_NODE, WHOLE_RUN, Activation, Progress, Task, task_arguments
 from .scheduler import in_merge_order, next_arrivals
 from .snapshots import capture, fold, restore
 from .views import Link, View, Write, links_since, merge
@@ -32,6 +35,7 @@ __all__ = [
     "APPROVE",
     "ASK",
     "EMIT",
+    "KEYS_IN_A_ROUND",
     "NEW_UUID",
     "NOW",
     "OFFSET_BITS",
@@ -39,11 +43,16 @@ __all__ = [
     "REPORTED",
     "SPEND",
     "TIMER",
+    "UNDO",
+    "UNDO_NODE",
+    "UNDO_STEP",
     "WAIT_FOR",
+    "WHOLE_RUN",
     "WRITE",
     "Activation",
     "CallState",
     "CustomEvent",
+    "Effect",
     "Event",
     "Link",
     "Progress",
@@ -57,6 +66,7 @@ __all__ = [
     "address_of",
     "call_id",
     "capture",
+    "effects_of",
     "events_of",
     "fold",
     "in_merge_order",
@@ -71,4 +81,5 @@ __all__ = [
     "restore",
     "task_arguments",
     "task_at",
+    "undos_begun",
 ]

@@ -18,12 +18,13 @@ from . import records
 ASK, APPROVE, WAIT_FOR = "ctx.ask", "ctx.approve", "ctx.wait_for"
 EMIT, SPEND, NOW, NEW_UUID = "ctx.emit", "ctx.spend", "ctx.now", "ctx.uuid"
 READ, WRITE = "ctx.store.read", "ctx.store.write"
+UNDO, UNDO_STEP = "ctx.undo", "undo "  # the second begins the name of the step that undoes another
 TIMER = "ctx.timer"  # an asyncio timer that expired
 REPORTED = "Failed"  # the type of a failure that a person or a `recover` function reports
 
 # What any record of a call may say about it.
 _ORIGIN = ("lane", "place", "job", "beside", "function", "captured", "arguments")
-_COMMON_FIELDS = (*_ORIGIN, "identity", "keyed", "cleanup", "subject", "asked")
+_COMMON_FIELDS = (*_ORIGIN, "identity", "keyed", "cleanup", "subject", "asked", "undo", "order", "untaken")
 _OUTCOME_REPLACED_BY = (records.Call, records.Result, records.Error, records.Child)
 
 
@@ -59,9 +60,15 @@ class CallState:
     failures: int = 0
     fatal: bool = False  # the error failed the task
 
+    # A step that has an undo.
+    undo: Json = None  # the `step` and `origin` that find the function, its `arguments`, and those from `deps`
+    order: int = 0  # among the effects of its tree
+    untaken: bool = False  # its error shows that no try took effect
+
     # A wait.
     until: float | None = None  # a deadline, or a step's next retry
-    subject: str | None = None  # the signal that it waits for, the tool that it asks about, or the items that it writes
+    # The signal that it waits for, the tool that it asks about, the items that it writes or the effect that it undoes.
+    subject: str | None = None
     deaf: bool = False  # it has stopped listening for its signal
     question: str | None = None
     prompt: int | None = None  # a checksum of the question's wording
@@ -125,7 +132,7 @@ def task_at(address: str | None) -> int:
 
 
 def is_step_or_child(key: str) -> bool:
-    return not key.startswith("ctx.") or key.startswith("ctx.run ")
+    return not key.startswith("ctx.") or key.startswith(("ctx.run ", f"{UNDO}#"))
 
 
 def is_denial(key: str, call: CallState) -> bool:
@@ -176,7 +183,7 @@ def apply_to_call(call: CallState, record: records.OfCall, position: int) -> Non
             call.error, call.until, call.failures = record.error, record.until, call.failures + 1
             call.ended = position if call.until is None else 0
         case records.Begin():
-            call.keyed = True
+            call.keyed, call.answer = True, None if record.undo else call.answer
         case records.Note():
             call.operation = record.operation
         case records.Linger():

@@ -13,6 +13,7 @@ from perdure_checkpoint.storage import RecordRow, Status
 from ..runs import Question, question_of
 from . import records
 from .call_fold import name_in
+from .fold import UNDO_NODE
 
 # One record can start many tasks. The low bits of an event's offset tell those events apart.
 OFFSET_BITS = 20
@@ -88,6 +89,10 @@ def events_of(row: RecordRow, record: records.Record, codec: Codec) -> Iterator[
             yield from (TaskEvent(run_id, offset + i, at, node, first + i, "started") for i in range(count))
         case records.Done(task, node, patch):
             yield TaskEvent(run_id, offset, at, node, task, "completed", tuple(patch))
+        case records.Undo(task):
+            yield TaskEvent(run_id, offset, at, UNDO_NODE, task, "started")
+        case records.UndoEnded(task):
+            yield TaskEvent(run_id, offset, at, UNDO_NODE, task, "completed")
         case records.Suspend(task, node):
             yield TaskEvent(run_id, offset, at, node, task, "waiting")
         case records.Fail(error, task, str(node), until=until):

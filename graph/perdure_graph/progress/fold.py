@@ -6,6 +6,7 @@ It is bookkeeping alone: every decision, and every result of the user's code, is
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from msgspec import UNSET
 
@@ -13,12 +14,15 @@ from perdure_checkpoint.codec import Codec, Json
 
 from ..definition import END, START, Shape
 from . import records
-from .call_fold import CallState, apply_to_call, first_state
+from .call_fold import CallState, address_of, apply_to_call, first_state
 from .views import View, merge
 
 Rank = tuple[int, int]  # orders activations whatever their timing: the length of the path here, then a hash of it
 
 _NO_SHAPE = Shape("", 0, [], [], {}, {})
+UNDO_NODE = "__undo__"  # what a task that undoes has for its node's name
+WHOLE_RUN = -1  # in place of the id of the task to undo
+KEYS_IN_A_ROUND = 10**9
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +42,11 @@ class Task:
     crashes: int = 0  # deaths of its process since it last made progress
     below: int = 0  # how many records its child runs had at the last crash
     edited: bool = False  # it was resumed with an update since it last failed
+    patches: dict[str, bool] | None = None
+    afresh: bool = False  # it has undone its steps and failed
+    round: int = 0  # how often it has started afresh. Each round numbers its keys from further on, so all ids are new.
+    undoes: int = 0  # for a task outside the graph, the task whose effects it takes back
+    caller: str | None = None  # the key of the `ctx.undo` there that waits for it
 
     def overdue_waits(self, now: float) -> list[str]:
         """The keys of the waits whose deadlines have passed with no record of that yet, earliest first."""
@@ -102,14 +111,38 @@ class Progress:
         self.ended: dict[int, Arrival] = {}
         self.tasks: dict[int, Task] = {}  # the unfinished ones
         self.checkpoint: Task | None = None  # the task that the last record finished, if any
+        self.steps_before = 0  # that `Limits.steps` no longer counts
+        self.undoing: Literal["failed", "cancelled"] | None = None  # how the run ends, once it is being undone
+        self.undos: dict[int, Task] = {}  # those of `tasks` that undo, oldest first
+        self.forget_effects()
+
+    def forget_effects(self) -> None:
+        self.first_task = self.next_id  # the children of earlier tasks cannot be undone
+        self.undoable: dict[str, CallState] = {}  # the steps of finished tasks that have an undo, by address
+        self.settled: dict[str, list[Json] | None] = {}  # by effect, its result or None
+        self.undone: dict[str, list[Json]] = {}  # by effect, the `order` and `step` of its `Undone`
+
+    def add_undo(self, task_id: int, **fields: Any) -> Task:
+        activation = Activation(task_id, UNDO_NODE, View(self.codec, {}), {}, (0, 0), unfinished=1)
+        task = self.tasks[task_id] = self.undos[task_id] = Task(task_id, activation, **fields)
+        return task
+
+    def waits_for_undo(self, task: Task) -> bool:
+        """A task does not run while its effects are being undone, and two undos of the same effects take turns."""
+        if not task.undoes:
+            return any(undo.undoes == task.id for undo in self.undos.values())
+        earlier = (undo.undoes for undo in self.undos.values() if undo.id < task.id)
+        return any(task.undoes in (scope, WHOLE_RUN) for scope in earlier)
 
     def apply(self, record: records.Record) -> None:
         """Fold in any record but a `Reset`, which `snapshots.fold` takes."""
         self.checkpoint = None
         if not isinstance(record, records.OfCall):
             _HANDLERS[type(record)](self, record)
-        elif task := self.tasks.get(record.task):  # or else it is mail that came too late to matter
+        elif task := self.tasks.get(record.task):
             _on_call(task, record)
+        elif isinstance(record, records.Late) and (call := self.undoable.get(address_of(record.task, record.key))):
+            apply_to_call(call, record, 0)  # other mail for a finished task came too late to matter
 
     def add(self, arrival: Arrival) -> None:
         if arrival.node == END:
@@ -162,6 +195,8 @@ class Progress:
         self.limits, self.failure, self.final = record.limits, None, View(self.codec, {})
         self.context, self.scheduled_at = record.context, record.scheduled_at
         self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
+        self.steps_before, self.undoing, self.undos = 0, None, {}
+        self.forget_effects()
         start = Activation(self.next_id, START, view.alone(record.patch), {START: self.next_id}, (0, 0))
         start.tasks.append(Task(start.id, start, result=start.view))
         self.activations[start.id] = start
@@ -198,6 +233,10 @@ class Progress:
             task.result = activation.view.alone(record.patch)
         else:
             task.result = activation.view.written(task.id, activation.node, record.patch, record.deltas)
+        if record.anew:
+            self.forget_effects()
+        elif task.calls:
+            self.undoable |= {address_of(task.id, key): call for key, call in task.calls.items() if call.undo}
         task.goto, task.calls, task.arg, task.crashes = record.goto, {}, None, 0
         activation.unfinished -= 1
         self.checkpoint = task
@@ -254,6 +293,38 @@ class Progress:
             if not task.waiting:
                 task.until = None
 
+    def _on_recount(self, record: records.Recount) -> None:
+        self.steps_before = record.steps
+
+    def _on_patched(self, record: records.Patched) -> None:
+        task = self.tasks[record.task]
+        task.patches = (task.patches or {}) | {record.name: record.value}
+
+    def _on_undoing(self, record: records.Undoing) -> None:
+        self.undoing = record.ending
+
+    def _on_undo(self, record: records.Undo) -> None:
+        self.add_undo(record.id, undoes=record.of, caller=record.caller or None)
+        self.next_id = record.id + 1
+        if record.afresh:
+            self.tasks[record.of].afresh = True
+
+    def _on_settled(self, record: records.Settled) -> None:
+        self.settled[record.effect] = None if record.value is UNSET else [record.value]
+
+    def _on_undone(self, record: records.Undone) -> None:
+        self.undone[record.effect] = [record.order, record.step]
+
+    def _on_undo_ended(self, record: records.UndoEnded) -> None:
+        task = self.undos.pop(record.task)
+        task.result = self.tasks.pop(task.id).activation.view
+        if undone := self.tasks.get(task.undoes):
+            undone.wake()
+
+    def _on_afresh(self, record: records.Afresh) -> None:
+        task = self.tasks[record.task]
+        task.calls, task.patches, task.afresh, task.round, task.failed_at = {}, None, False, task.round + 1, 0
+
     def _on_status(self, record: records.Status) -> None:
         self.alone = False
         if record.status == "completed":
@@ -282,6 +353,8 @@ def _on_call(task: Task, record: records.OfCall) -> None:
         return
     if key not in task.calls:
         if isinstance(record, records.Late):  # as a first record it has no origin, so another call might match it
+            return
+        if task.round and isinstance(record, _WAKING):  # mail for an earlier round
             return
         task.calls[key] = first_state(record, task.position)
     apply_to_call(task.calls[key], record, task.position)

@@ -4,7 +4,7 @@ All the names here are stored: a class's name in lower case is the record's `k`,
 field at its default is left out. docs/formats.md says how to change them.
 """
 
-from typing import Any, TypeAlias, TypedDict, TypeVar
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType, field
@@ -55,6 +55,7 @@ class Done(_Record):
     patch: Patch
     deltas: dict[str, Json] = {}  # what a branch gave to custom reducers, and what the state's own rules set
     goto: Json = None
+    anew: bool = False  # it called `continue_as_new`, so nothing before it can be undone
 
 
 class Route(_Record):
@@ -133,6 +134,63 @@ class Notes(_Record):
     notes: dict[str, Json]
 
 
+class Recount(_Record):
+    """A workflow of this tree has continued as new, so `Limits.steps` leaves out this many."""
+
+    steps: int
+
+
+class Patched(_Record):
+    """What `ctx.patched` returns to a task."""
+
+    task: int
+    name: str
+    value: bool
+
+
+# Taking effects back. An effect is known by its step's idempotency key.
+
+
+class Undoing(_Record):
+    """Forward work is over for good. When all has been undone, the run ends with this status."""
+
+    ending: Literal["failed", "cancelled"]
+
+
+class Undo(_Record):
+    """The task `id` starts to undo the task `of`, or the whole run."""
+
+    id: int
+    of: int
+    caller: str = ""  # the key of the `ctx.undo` that waits for it
+    afresh: bool = False  # that task has failed, so its next try starts with no records
+
+
+class Settled(_Record):
+    """An effect that was in doubt has this result. With none, it did not happen."""
+
+    effect: str
+    value: Json | UnsetType = UNSET
+
+
+class Undone(_Record):
+    """An effect was taken back. With no `step`, a person said that its undo failed."""
+
+    effect: str
+    order: int
+    step: str | None
+
+
+class UndoEnded(_Record):
+    task: int
+
+
+class Afresh(_Record):
+    """A task that undid its steps and then failed drops its calls."""
+
+    task: int
+
+
 # The `ctx` calls of a task.
 
 
@@ -149,6 +207,7 @@ class Origin(TypedDict, total=False):
     arguments: str
     identity: str
     cleanup: bool
+    subject: str
 
 
 class OfCall(_Record, kw_only=True):
@@ -168,6 +227,9 @@ class OfCall(_Record, kw_only=True):
     cleanup: bool | None = None
     subject: str | None = None
     asked: int | None = None
+    undo: Json = None
+    order: int | None = None
+    untaken: bool | None = None
 
 
 class Call(OfCall):
@@ -297,6 +359,10 @@ class Missed(OfCall):
     """The run failed because the code no longer made this call."""
 
 
+class UndoRequest(OfCall):
+    """Mail from `cancel(undo=True)`. It belongs to no task, and becomes `Undoing`."""
+
+
 class Emit(OfCall):
     """A custom event."""
 
@@ -314,10 +380,12 @@ class Spend(OfCall):
 CallRecord: TypeAlias = (
     (Call | Begin | Note | Result | Error | Late | Linger | Ask | Answer | Expired | Wait | Signal | Rejected)
     | (Child | Wake | Ended | Withdraw | Revive | Doubt | Redo | Forget | Aside | Missed | Emit | Spend)
+    | UndoRequest
 )  # fmt: skip
 Record: TypeAlias = (
-    Run | Start | Done | Route | Fail | Suspend | Due | Crashed | Alone | Status | Resume | Reset | Notes | CallRecord
-)
+    (Run | Start | Done | Route | Fail | Suspend | Due | Crashed | Alone | Status | Resume | Reset | Notes | CallRecord)
+    | (Recount | Patched | Undoing | Undo | Settled | Undone | UndoEnded | Afresh)
+)  # fmt: skip
 
 
 # Payloads that are not yet records.

@@ -49,6 +49,15 @@ def capture(progress: Progress) -> Json:
             [a.source_id, a.source, a.node, views.add(a.view), a.scope, a.rank, a.plain, a.args]
             for a in (*progress.arrivals.values(), *progress.ended.values())
         ],
+        "steps_before": progress.steps_before,
+        "undo": {
+            "ending": progress.undoing,
+            "tasks": [_task(task, views) for task in progress.undos.values()],
+            "first_task": progress.first_task,
+            "steps": {address: _call(call) for address, call in progress.undoable.items()},
+            "settled": dict(progress.settled),
+            "undone": dict(progress.undone),
+        },
         "final": views.add(progress.final),
         "views": views.rows,
         "links": views.links,
@@ -76,11 +85,26 @@ def restore(progress: Progress, data: Json) -> None:
                 if task.id == data["checkpoint"]:
                     progress.checkpoint = task
             else:
-                task.calls = {key: CallState(**call) for key, call in stored.get("calls", {}).items()}
+                task.calls = _calls(stored.get("calls", {}))
                 progress.tasks[task.id] = task
                 activation.unfinished += 1
     for source_id, source, node, view, scope, rank, plain, args in data["arrivals"]:
         progress.add(Arrival(source_id, source, node, views[view], scope, (rank[0], rank[1]), plain, args))
+    progress.steps_before = data.get("steps_before", 0)
+    _restore_undos(progress, data.get("undo", {}))
+
+
+def _restore_undos(progress: Progress, data: Json) -> None:
+    progress.undoing, progress.undos, progress.first_task = data.get("ending"), {}, data.get("first_task", 0)
+    progress.undoable = _calls(data.get("steps", {}))
+    progress.settled, progress.undone = dict(data.get("settled", {})), dict(data.get("undone", {}))
+    for stored in data.get("tasks", ()):
+        fields = {name: value for name, value in stored.items() if name != "id"}
+        progress.add_undo(stored["id"], **fields | {"calls": _calls(stored.get("calls", {}))})
+
+
+def _calls(stored: Json) -> dict[str, CallState]:
+    return {key: CallState(**call) for key, call in stored.items()}
 
 
 def _task(task: Task, views: "_ViewTable") -> Json:

@@ -16,7 +16,7 @@ from .questions import (
     refused,
     schema_of,
 )
-from .run import LateOutcome, Result, Resume, Run, RunFailed, StepInDoubt
+from .run import LateOutcome, Result, Resume, Run, RunFailed, StepInDoubt, is_resumable
 
 __all__ = [
     "Approve",
@@ -35,6 +35,7 @@ __all__ = [
     "StepInDoubt",
     "Usage",
     "encode_answer",
+    "is_resumable",
     "misfit_of",
     "question_from",
     "question_of",

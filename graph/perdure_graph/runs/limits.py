@@ -105,12 +105,16 @@ class Budget(Meter):
 
     def __init__(self, stored: Usage, limits: Limits) -> None:
         super().__init__(stored)
-        self.limits = limits
+        self.limits, self.steps_before = limits, 0
 
     def check(self, more_steps: int = 0) -> None:
         limits, cost = self.limits, self.spent.cost_usd
-        if limits.steps is not None and more_steps and self.steps + more_steps > limits.steps:
-            raise _exceeded("steps", f"needs {self.steps + more_steps:,} steps or more", limits.steps)
+        if (
+            limits.steps is not None
+            and more_steps
+            and (needed := self.steps - self.steps_before + more_steps) > limits.steps
+        ):
+            raise _exceeded("steps", f"needs {needed:,} steps or more", limits.steps)
         if limits.tokens is not None and self.spent.tokens >= limits.tokens:
             raise _exceeded("tokens", f"has used {self.spent.tokens:,} tokens", limits.tokens)
         if limits.cost_usd is not None and (cost is None or cost >= limits.cost_usd):

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, cast
+
+from typing_extensions import TypeVar
 
 from perdure_checkpoint.codec import Json, name_of
 from perdure_checkpoint.errors import PerdureError
@@ -11,10 +13,12 @@ from perdure_checkpoint.journal import intact_questions
 from perdure_checkpoint.storage import Holds, Status, Tree, decode_labels
 
 from ..cached import cached_property
+from ..errors import RESUMABLE, CrashLimit, LimitExceeded, ReplayMismatch
 from .limits import Limits, total_usage
 from .questions import question_from
 
 S = TypeVar("S", covariant=True)
+Output = TypeVar("Output", covariant=True, default=Any)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Aftermath(Protocol):
 
     def late_outcomes(self) -> list[LateOutcome]: ...
 
+    def undone(self) -> list[str]: ...
+
     def held_by(self) -> str | None: ...
 
     def context(self, stored: Json) -> Any: ...
@@ -57,11 +63,12 @@ class Contents(Protocol):
 
     limits: Limits | None
     context: Json
+    undoing: bool
     failure_types: Sequence[str]
     traceback: str | None
 
 
-class Run(Generic[S]):
+class Run(Generic[S, Output]):
     """One input to a thread, as it stood when it was fetched. `questions` and `usage` cover its children too.
 
     `holds` says why a failed run keeps its thread: for an `unknown_outcome`, or because of the `effects` that it has
@@ -110,6 +117,7 @@ class Run(Generic[S]):
             self.context,
             self.unknown_outcomes,
             self.late_outcomes,
+            self.undone,
             self.held_by,
             self.traceback,
         )
@@ -128,9 +136,9 @@ class Run(Generic[S]):
         return state
 
     @cached_property
-    def output(self) -> Any:
-        """Once completed, an agent's answer, or the field that a graph names as its `output`."""
-        return self._contents.output() if self.status == "completed" else None
+    def output(self) -> Output:
+        """Once completed, a workflow's result, an agent's answer or a graph's `output` field. Until then, None."""
+        return cast(Output, self._contents.output() if self.status == "completed" else None)
 
     @cached_property
     def limits(self) -> Limits | None:
@@ -153,6 +161,11 @@ class Run(Generic[S]):
         return self._aftermath.late_outcomes()
 
     @cached_property
+    def undone(self) -> list[str]:
+        """The names of the steps here and in child runs that were undone, in the order in which they were."""
+        return self._aftermath.undone()
+
+    @cached_property
     def held_by(self) -> str | None:
         """For a queued run, the id of the failed run that it waits behind until that is resumed or cancelled."""
         return self._aftermath.held_by() if self.status == "pending" else None
@@ -161,6 +174,10 @@ class Run(Generic[S]):
     def traceback(self) -> str | None:
         """Of its failure, without Perdure's own frames and without local values."""
         return self._contents.traceback if self.error else None
+
+    @property
+    def _was_undone(self) -> bool:
+        return self.status in ("failed", "cancelled") and self._contents.undoing
 
     def _failed_with(self, *classes: type[Exception]) -> bool:
         """Whether it failed with an exception of one of these classes, in whichever process."""
@@ -178,6 +195,15 @@ class RunFailed(PerdureError):
         ending = "was cancelled." if run.status == "cancelled" else f"failed. {run.error}"
         super().__init__(f"Run {run.id} of {run.graph!r} {ending}")
         self.run = run
+
+
+def is_resumable(error: BaseException) -> bool:
+    """Whether a failure lies in the code or the limits, and not in the work. It then undoes nothing."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_resumable, error.exceptions))
+    if isinstance(error, RunFailed):
+        return error.run.status == "failed" and RESUMABLE in error.run._contents.failure_types
+    return isinstance(error, ReplayMismatch | LimitExceeded | CrashLimit)
 
 
 class Result(NamedTuple):

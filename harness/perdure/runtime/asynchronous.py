@@ -14,7 +14,7 @@ from perdure_checkpoint.errors import InvalidInput, NotFound, ThreadBusy, did_yo
 from perdure_checkpoint.journal import intact_questions
 from perdure_checkpoint.storage import UNFINISHED, Labels, Overlap, RunRow, Status, Tree, checked_labels, encode_labels
 from perdure_graph.definition import Graph, Plan
-from perdure_graph.engine import Engine, RunInfo, fork_record, new_id, plan_of, task_graph
+from perdure_graph.engine import Engine, RunInfo, fork_record, new_id, plan_of, task_graph, was_undone
 from perdure_graph.errors import Interrupted, check_name
 from perdure_graph.progress import Event
 from perdure_graph.runs import Limits, Question, QuestionKind, Result, Resume, Run, RunFailed, question_from
@@ -42,6 +42,7 @@ from .arguments import (
     checked_priority,
     not_before,
 )
+from .cancelling import cancel_and_undo
 from .detaching import check_wait, in_background, within
 from .notices import Notice
 from .streams import EventStream
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from .history import AsyncHistory
 
 S = TypeVar("S")
+Output = TypeVar("Output")
 OnBusy: TypeAlias = Literal["reject", "queue", "replace"]
 _FOLLOWED = "was followed by another on its thread"
 
@@ -127,7 +129,7 @@ class AsyncRuntime:
 
     async def run(
         self,
-        graph: Graph[S],
+        graph: Graph[S, Output],
         input: Any,
         *,
         thread: str | None = None,
@@ -135,7 +137,7 @@ class AsyncRuntime:
         on_busy: OnBusy = "reject",
         labels: Mapping[str, str] | None = None,
         context: Any = None,
-    ) -> Run[S]:
+    ) -> Run[S, Output]:
         """Run until the run completes or waits. A failure raises `RunFailed`.
 
         `labels` say whom the thread is for, and never change. `context` is stored with this run. Children get both.
@@ -165,7 +167,7 @@ class AsyncRuntime:
 
     async def submit(
         self,
-        graph: Graph[S],
+        graph: Graph[S, Output],
         input: Any,
         *,
         thread: str | None = None,
@@ -175,7 +177,7 @@ class AsyncRuntime:
         context: Any = None,
         at: datetime | timedelta | float | None = None,
         priority: int = 0,
-    ) -> Run[S]:
+    ) -> Run[S, Output]:
         """Queue a run for `work`, `wait` or `recover`. Runs on one thread take turns. One `key` gives one run.
 
         It does not start before `at`. Among the runs that are due, workers take a higher `priority` first.
@@ -339,11 +341,18 @@ class AsyncRuntime:
         check_wait(wait)
         return await _settled(self._resume(self._open.engine, run_id, Resume(limits, update), wait))
 
-    async def cancel(self, run_id: str) -> Run[Any]:
-        """End a run and its children for good, whichever process has them. See the run's `unknown_outcomes`."""
+    async def cancel(self, run_id: str, *, undo: bool = False, wait: float | None = None) -> Run[Any]:
+        """End a run and its children for good, whichever process has them. See the run's `unknown_outcomes`.
+
+        With `undo`, its steps are taken back first: here if the graph is registered, and otherwise by a worker.
+        """
         check_id("run", run_id)
+        check_wait(wait)
         engine = self._open.engine
-        await engine.cancel(await engine.threads.run(self._catalog.row, run_id))
+        if undo:
+            await cancel_and_undo(engine, run_id, wait)
+        else:
+            await engine.cancel(await engine.threads.run(self._catalog.row, run_id))
         return await engine.threads.run(lambda: self._catalog.listed(self._backend.tree(run_id)))
 
     async def get(self, run_id: str) -> Run[Any]:
@@ -548,6 +557,8 @@ class AsyncRuntime:
 
     async def _resume(self, engine: Engine, run_id: str, resume: Resume, wait: float | None) -> Result:
         row = await engine.threads.run(self._catalog.root_of, run_id)
+        if row.status == "failed" and (await engine.fetch(row.id))._was_undone:
+            raise was_undone(row.id)
         if resume.update is not None and row.id != run_id:
             await self._edit_child(engine, row, run_id, resume.update)
             resume = Resume(resume.limits)

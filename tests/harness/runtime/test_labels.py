@@ -8,6 +8,7 @@ from datetime import date
 import pytest
 
 from perdure import IncompatibleGraph, InvalidInput, NotStorable, ReadOnlyState, Runtime
+from perdure.runtime import submit_keys
 from tests.support import chain, eventually, failure
 
 pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
@@ -122,6 +123,13 @@ class TestOtherLabels:
             rt.submit(graph, {}, key="k", labels=GLOBEX, context="fr")
         with pytest.raises(InvalidInput, match="other input or context"):
             rt.submit(graph, {}, key="k", labels=ACME, context="de")
+
+    def test_a_thread_that_was_named_after_a_keys_run_is_not_joined(self, rt):
+        run_id, _ = submit_keys.find(rt._async._backend, "k")
+        rt.run(graph := chain(whose), {}, thread=run_id, labels=GLOBEX)
+        with pytest.raises(InvalidInput, match="other labels"):
+            rt.submit(graph, {}, key="k", labels=ACME)
+        assert rt.wait(rt.submit(graph, {}, key="k", labels=GLOBEX).id).state.log == [[GLOBEX, None]] * 2
 
     def test_bad_ones_are_named(self, rt):
         many = {f"name {n}": "v" for n in range(17)}

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from ...progress import EMIT, WRITE, CallState, is_denial, is_step_or_child, name_in, records
+from ...progress import EMIT, SPEND, WRITE, CallState, is_denial, is_step_or_child, name_in, records
 from .captures import Captured, agree
 from .lanes import THREADS, Lane, Lanes, State
 
@@ -63,8 +63,10 @@ class RecordQuery(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, calls: dict[str, CallState], lanes: Lanes, now: Callable[[], float]) -> None:
-        self._calls, self._lanes, self._now = calls, lanes, now
+    def __init__(
+        self, calls: dict[str, CallState], lanes: Lanes, now: Callable[[], float], numbered_from: int = 0
+    ) -> None:
+        self._calls, self._lanes, self._now, self.numbered_from = calls, lanes, now, numbered_from
         self.origins: dict[
             str, records.Origin
         ] = {}  # the keys given out so far, each with what a first record must say
@@ -125,7 +127,7 @@ class Matcher:
         """A key that has no record."""
         lane, stem = query.lane, query.stem
         while True:
-            self._next[stem] = self._next.get(stem, 0) + 1
+            self._next[stem] = self._next.get(stem, self.numbered_from) + 1
             if (key := f"{stem}#{self._next[stem]}") not in self._calls:
                 break
         self.origins[key] = origin = records.Origin(format=records.FORMAT)
@@ -167,6 +169,21 @@ class Matcher:
 
     def has_unused(self, stem: str) -> bool:
         return bool(self._by_stem.get(stem))
+
+    def is_replaying(self, lane: Lane) -> bool:
+        """Whether a lane has records ahead of it, which shows that an earlier try went past this point."""
+        for key in self.unused:
+            call = self._calls[key]
+            if (
+                not call.aside
+                and call.began > lane.passed
+                and (lane.parent is None or name_in(key) not in (EMIT, SPEND))
+            ):
+                expected = self.expected_lane(call)
+                is_after_it = expected.is_above(lane) and self._owner(call) is expected and not call.beside
+                if expected is lane or is_after_it:
+                    return True
+        return self.is_replaying_format_1(lane)
 
     def is_replaying_format_1(self, lane: Lane) -> bool:
         """Whether a lane still has format 1 records ahead of it, which shows that it has run this code before."""

@@ -69,7 +69,7 @@ class Job:
 
 
 # pydantic turns `AgentState[Output]` into `AgentState`, so without `Generic` the class would take no parameter.
-class Agent(Graph[AgentState[Output]], Generic[Output]):
+class Agent(Graph[AgentState[Output], Output], Generic[Output]):
     """A model with instructions and tools. Its input is text or messages, and `Run.output` is its answer.
 
     - `instructions` are text, or a function of `ctx` that is called once for each run and returns text.

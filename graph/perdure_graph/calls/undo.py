@@ -1,0 +1,177 @@
+"""`ctx.undo`, and the task that takes effects back. It settles each doubt, and then calls each undo as a step."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec import UNSET
+
+from perdure_checkpoint.codec import Codec, Json, encode_any, find_unknown, to_plain_json
+from perdure_checkpoint.errors import InvalidInput
+
+from ..definition import Undo, is_async
+from ..errors import GraphError, ReplayMismatch, summary
+from ..progress import UNDO, UNDO_STEP, CallState, Effect, records, task_at
+from ..runs import schema_of
+from .active_call import ActiveCall
+from .attempt import Attempt
+from .exceptions import reported
+from .questions import open_question, typed
+from .steps import Options, ask_recover, call_step, part_of_deps, with_declared
+
+_DOUBT = "ctx.doubt"
+
+
+async def undo_task(active: ActiveCall) -> None:
+    attempt, undoing = active.attempt, active.attempt.host.undoing
+    key = await active.find(UNDO, attempt.fingerprints.of([]), has_arguments=False)
+
+    async def obtain() -> None:
+        if key not in attempt.task.calls:
+            attempt.record(key, records.Begin())
+            await undoing.until_idle(undoing.start(attempt.task.id, key))
+        await active.park(key, lambda: attempt.call(key).result)
+
+    await active.outcome(key, obtain)
+
+
+def undo_calls(attempt: Attempt) -> dict[str, CallState]:
+    return {key: call for key, call in attempt.task.calls.items() if key.startswith(f"{UNDO}#")}
+
+
+def require_no_skipped_undo(attempt: Attempt) -> None:
+    """A node that returns without coming to its `ctx.undo` again would rely on steps that were taken back."""
+    for key in undo_calls(attempt).keys() & attempt.matcher.unused.keys():
+        attempt.record(key, records.Missed())
+        raise ReplayMismatch(
+            f"Node {attempt.node.name!r} of run {attempt.host.row.id} undid its steps, and when it ran again it "
+            "returned without doing so. Resume it to start it afresh. Work that can fail belongs in a step."
+        )
+
+
+async def undo_effects(attempt: Attempt) -> None:
+    """The body of an undo task. It looks again at the end, since a coroutine of the node may have gone on meanwhile."""
+    effects = await attempt.host.undoing.survey(attempt.task)
+    attempt.require_running()
+    under_way = _keep_call_under_way(attempt, effects)
+    while effects:
+        in_doubt = [effect for effect in effects if not effect.result]
+        first = [effect for effect in effects if effect.identity == under_way]
+        for effect in first or in_doubt or effects:
+            await (_undo(attempt, effect) if effect.result else _settle(attempt, effect))
+        effects, under_way = await attempt.host.undoing.survey(attempt.task), None
+        attempt.require_running()
+
+
+def _keep_call_under_way(attempt: Attempt, effects: list[Effect]) -> str | None:
+    """Forget the calls of earlier tries that need no replay. Returns the effect of the one that is left, if any."""
+    awaited = {(effect.identity, bool(effect.result)) for effect in effects}
+    under_way = None
+    for key, call in list(attempt.task.calls.items()):
+        if (call.subject, key.startswith(UNDO_STEP)) in awaited:
+            under_way = call.subject
+        else:
+            if call.question:
+                attempt.host.mailbox.close(attempt.address(key))
+            attempt.record(key, records.Forget())
+    return under_way
+
+
+async def _settle(attempt: Attempt, effect: Effect) -> None:
+    """Find out whether a step took effect, from its `recover` function or else from a person."""
+    declared, _ = attempt.host.undoing.find(effect)
+    with ActiveCall(attempt) as active:
+        key = await active.find(_DOUBT, attempt.fingerprints.of([]), call_id=effect.identity)
+        outcome, trouble = None, ""
+        if key not in attempt.task.calls and declared and not effect.call.doubt:
+            about = effect.identity, effect.call.operation
+            outcome, trouble = await ask_recover(attempt, effect.name, key, declared.recover, *about)
+        while not outcome and not attempt.call(key).answer:
+            if not attempt.call(key).question:
+                attempt.origin(key)["subject"] = effect.identity
+                open_question(attempt, key, _question(effect, declared, trouble))
+            await attempt.commit_before_effect()
+            await active.park(key, lambda: attempt.call(key).question is None)
+    if outcome:
+        has_happened, value = outcome.kind == "done", encode_any(outcome.value, "the value")
+    else:
+        answer: Json = (attempt.call(key).answer or [None])[0]
+        has_happened, value = answer["outcome"] == "done", answer["value"]
+    value = (effect.call.result or [None])[0] if value is None else value
+    attempt.host.record(records.Settled(effect.identity, value if has_happened else UNSET))
+    if effect.run_id == attempt.host.row.id and not effect.call.has_outcome and not effect.call.fatal:
+        # The node may yet replay this step, and must not ask about it again or make it.
+        told = records.Result(value) if has_happened else records.Error(reported("It took no effect."))
+        told.task, told.key = task_at(effect.address), effect.key
+        attempt.host.record_mail(told)
+    await attempt.commit()
+
+
+def _question(effect: Effect, declared: Undo | None, trouble: str) -> Json:
+    call = effect.call
+    event = (
+        f"failed with {call.error['type'].rpartition('.')[2]}: {call.error['message']}"
+        if call.error
+        else "was cut short"
+    )
+    doubt = (
+        "was followed by a clean-up that may have undone it" if call.doubt else f"{event}, and may have taken effect"
+    )
+    return {
+        "kind": "unknown_outcome",
+        "prompt": f"Step {effect.name!r} {doubt}.{trouble} Does its effect stand? If so, it will be undone.",
+        "schema": (declared and not call.result and "result" in declared.parameters and schema_of(declared.returns))
+        or {},
+        "tool": effect.name,
+        "arguments": _shown(call),
+        "key": effect.identity,
+        "operation_id": call.operation,
+    }
+
+
+def _shown(call: CallState) -> Json:
+    return to_plain_json(Codec().decode_plainly(call.undo["arguments"]))
+
+
+async def _undo(attempt: Attempt, effect: Effect) -> None:
+    declared, codec = attempt.host.undoing.find(effect)
+    try:
+        fn, options = _prepared(attempt, effect, declared, codec)
+    except (GraphError, LookupError, AttributeError) as error:  # a person is asked, as for an undo that raises
+        fn, options = partial(_raise, str(error) if isinstance(error, GraphError) else summary(error)), Options()
+    options = options._replace(call_id=effect.identity, undo=None, undoes=effect, stable=True, returns=Any)
+    is_undone = True
+    try:
+        await call_step(attempt, f"{UNDO_STEP}{effect.name}"[:500], fn, (), options)
+    except Exception:  # a person has said that it failed, and has thereby taken it on
+        attempt.require_running()
+        is_undone = False
+    attempt.host.record(records.Undone(effect.identity, attempt.host.next_order(), effect.name if is_undone else None))
+
+
+def _prepared(attempt: Attempt, effect: Effect, declared: Undo | None, codec: Codec) -> tuple[Any, Options]:
+    """The undo as a function of no arguments, and its options if it is a `@step` itself."""
+    if declared is None:
+        raise GraphError(
+            f"this process finds no undo for step {effect.name!r}. Define that step, with its undo=, at the top level "
+            "of a module that the process imports"
+        )
+    assert effect.result
+    stored, codec = effect.call.undo, codec.knowing(declared.annotation)
+    values: dict[str, Any] = codec.decode(stored["arguments"]) | {"result": codec.decode(effect.result[0])}
+    if effect.result is not effect.call.result:  # it is as a person or `recover` gave it
+        with suppress(InvalidInput):
+            values["result"] = typed(codec, effect.result[0], declared.returns)
+    values = declared.wanted_of(values)
+    if unknown := find_unknown(values):
+        raise GraphError(f"the undo of step {effect.name!r} cannot be given its arguments: {unknown.why}")
+    parts: Mapping[str, Any] = stored.get("deps", {})
+    values |= declared.wanted_of({name: part_of_deps(attempt.host.deps, part) for name, part in parts.items()})
+    if "ctx" in declared.parameters:
+        values["ctx"] = attempt.process.make_context(attempt, not is_async(declared.fn))
+    return with_declared(partial(declared.fn, **values), Options())
+
+
+def _raise(why: str) -> None:
+    raise GraphError(why)

@@ -1,0 +1,132 @@
+"""The function that takes back a step's effect, and how a process that did not make the step finds it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from types import FunctionType, MethodType
+from typing import Any
+from weakref import WeakValueDictionary
+
+from perdure_checkpoint.codec import hints_of
+from perdure_checkpoint.errors import did_you_mean
+
+from ..current import is_our_module
+from ..errors import GraphError
+from ..introspection import attributes_of, cells_of, is_installed, names_used
+from .builder import Graph
+from .plan import unwrapped
+
+_MOST_SEARCHED, _LARGEST_TABLE = 20_000, 500
+_LOCAL = "<locals>"
+
+
+class Undo:
+    """`fn` undoes the step `name`, which calls `step`. `origin` tells that step from others of its name."""
+
+    def __init__(
+        self, name: str, step: Callable[..., Any], fn: Callable[..., Any], recover: Callable[..., Any] | None
+    ) -> None:
+        if not callable(fn):
+            raise GraphError(f"The undo of step {name!r} must be a function, not {fn!r:.60}.")
+        self.name, self.step, self.fn, self.recover = name, step, fn, recover
+        target = unwrapped(step)
+        self.origin = f"{getattr(target, '__module__', '')}:{getattr(target, '__qualname__', name)}"
+        offered, own = dict.fromkeys([*inspect.signature(step).parameters, "result"]), inspect.signature(fn).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in own.values())
+        self.parameters = [each for each in offered if takes_any or each in own] + ["ctx"] * ("ctx" in own)
+        for each in own.values():
+            is_needed = each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            if is_needed and (each.name not in self.parameters or each.kind is each.POSITIONAL_ONLY):
+                raise GraphError(
+                    f"The undo of step {name!r} takes `{each.name}`, and is given only the step's parameters, `result` "
+                    f"and `ctx`, by name. {did_you_mean(each.name, offered)}"
+                )
+        if not self.is_local:
+            _of_modules[self.origin, name] = self
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its step was defined in a function, and so may be one of many that close over different values."""
+        return _LOCAL in self.origin
+
+    @property
+    def returns(self) -> Any:
+        return hints_of(unwrapped(self.step)).get("return", Any)
+
+    @functools.cached_property
+    def annotation(self) -> Any:
+        """Mentions the class of each value that it may be given."""
+        hints = [hints_of(unwrapped(fn)) for fn in (self.step, self.fn)]
+        names = [each for each in self.parameters if each != "ctx"]
+        return tuple[self.returns, *(each[name] for each in hints for name in names if name in each)]  # type: ignore[misc,name-defined]
+
+    def arguments_from(self, fn: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+        """Those that it wants of a call of `fn`, which is its step, perhaps bound or partly applied."""
+        kwargs: dict[str, Any] = {}
+        while fn is not self.step and isinstance(fn, functools.partial | MethodType):
+            if isinstance(fn, MethodType):
+                fn, args = fn.__func__, (fn.__self__, *args)
+            else:
+                fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
+        bound = inspect.signature(self.step).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return self.wanted_of(bound.arguments)
+
+    def wanted_of(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in arguments.items() if name in self.parameters and name != "ctx"}
+
+
+_of_modules: WeakValueDictionary[tuple[str, str], Undo] = WeakValueDictionary()
+
+
+def find_undo(graph: Graph[Any] | None, deps: Any, name: str, origin: str) -> Undo | None:
+    """The undo of a recorded step. None if there is none, or several that cannot be told apart.
+
+    A step may have moved to another module, as it does when a script is later imported.
+    """
+    within = [undo for undo in _undos_within([graph, deps]) if undo.name == name]
+    anywhere = [] if _LOCAL in origin else [undo for undo in list(_of_modules.values()) if undo.name == name]
+    function = origin.partition(":")[2]
+    for candidates in (
+        [undo for undo in within if undo.origin == origin],
+        [undo for undo in anywhere if undo.origin == origin],
+        [undo for undo in (*within, *anywhere) if undo.origin.partition(":")[2] == function],
+        [*within, *anywhere],
+    ):
+        if candidates:
+            return candidates[0] if all(undo.fn == candidates[0].fn for undo in candidates) else None
+    return None
+
+
+def _undos_within(items: list[Any]) -> Iterator[Undo]:
+    """Those that these refer to, however indirectly, but not through another graph."""
+    seen = set(map(id, items))
+    for item in islice(items, _MOST_SEARCHED):
+        if isinstance(item, Undo):
+            yield item
+            continue
+        for part in _parts_of(item):
+            if id(part) not in seen and not isinstance(part, Graph | str | int | float | None):
+                seen.add(id(part))
+                items.append(part)
+
+
+def _parts_of(item: Any) -> list[Any]:
+    if isinstance(item, FunctionType):
+        module = item.__globals__.get("__name__", "")
+        is_library = is_our_module(module) or is_installed(module)
+        named = [] if is_library else [item.__globals__.get(name) for name in names_used(item.__code__)]
+        return [*named, *(value for _, _, value in cells_of(item)), *(item.__defaults__ or ())]
+    if isinstance(item, MethodType):
+        return [item.__func__, item.__self__]
+    if isinstance(item, functools.partial):
+        return [item.func, *item.args, *item.keywords.values()]
+    if isinstance(item, dict | list | tuple):
+        return list(item.values() if isinstance(item, dict) else item) if len(item) <= _LARGEST_TABLE else []
+    cls = item if isinstance(item, type) else type(item)
+    if is_our_module(cls.__module__):
+        return [] if cls is item else list(attributes_of(item).values())
+    if is_installed(cls.__module__):
+        return []
+    return list(vars(cls).values()) if cls is item else [cls, *attributes_of(item).values()]

@@ -1,0 +1,152 @@
+"""`@step`: a function whose every call from a node or workflow is recorded."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Coroutine
+from copy import copy
+from functools import partial, update_wrapper
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
+
+from perdure_checkpoint.system import running_loop
+
+from ..calls import Attempt, Declared, Options, Recover, Runner, call_step, on_loop, tracked
+from ..current import CURRENT
+from ..definition import Retry, Undo, is_async
+from ..errors import GraphError, check_name
+
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+T = TypeVar("T")
+R = TypeVar("R", covariant=True)
+
+
+class StepFunction(Declared, Generic[P, R]):
+    """What `@step` makes of a function. It keeps the function's signature."""
+
+    def __init__(self, fn: Callable[P, R], name: str, options: Options) -> None:
+        update_wrapper(self, fn)
+        self._fn, self._options, self._name, self._is_async = fn, options, name, is_async(fn)
+        # With these, `inspect` takes it for a function, and so tells whether it is async.
+        for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
+            if hasattr(fn, attribute):
+                setattr(self, attribute, getattr(fn, attribute))
+
+    def __repr__(self) -> str:
+        return f"<step {self._name!r}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if (attempt := _recording()) is None:
+            return cast(R, self._fn(*args, **kwargs))
+        if self._is_async:
+            return cast(R, tracked(partial(self._record, attempt, args, kwargs), f"{self._name}(...)", attempt))
+        if running_loop() is attempt.loop:
+            attempt.fail(
+                GraphError(
+                    f"Step {self._name!r} is a plain function, which would block async code. "
+                    f"Write `await {self._name}.aio(...)`, or make it async."
+                )
+            )
+        return cast(R, on_loop(attempt, partial(self._begin, attempt, args, kwargs)))
+
+    @overload
+    def aio(
+        self: "StepFunction[P, Coroutine[Any, Any, T]]", *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def aio(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
+    def aio(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+        """Call it from async code. A plain function runs on a thread."""
+        if (attempt := _recording()) is not None:
+            return tracked(partial(self._record, attempt, args, kwargs), f"{self._name}.aio(...)", attempt)
+        return cast(
+            Coroutine[Any, Any, Any],
+            self._fn(*args, **kwargs) if self._is_async else asyncio.to_thread(self._fn, *args, **kwargs),
+        )
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "StepFunction[Concatenate[Any, Rest], R]", instance: object, owner: type | None = None
+    ) -> "StepFunction[Rest, R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None or not inspect.isfunction(self._fn):
+            return self
+        bound = copy(self)
+        bound._fn = vars(bound)["__wrapped__"] = self._fn.__get__(instance, owner)
+        return bound
+
+    def _record(self, attempt: Attempt, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Coroutine[Any, Any, Any]:
+        if running_loop() is attempt.loop:
+            return self._begin(attempt, args, kwargs, None)
+
+        async def on_a_loop_of_its_own() -> Any:  # as with asyncio.run in a plain node
+            return on_loop(attempt, partial(self._begin, attempt, args, kwargs))
+
+        return on_a_loop_of_its_own()
+
+    def _begin(
+        self, attempt: Attempt, args: tuple[Any, ...], kwargs: dict[str, Any], runner: Runner | None
+    ) -> Coroutine[Any, Any, Any]:
+        fn = self._fn
+        if kwargs:  # so that an argument is the same whether or not it is named
+            bound = inspect.signature(fn).bind(*args, **kwargs)
+            args, fn = bound.args, partial(fn, **bound.kwargs) if bound.kwargs else fn
+        return call_step(attempt, self._name, fn, args, self._options, runner)
+
+
+class _Decorator(Protocol):
+    def __call__(self, fn: Callable[P, T], /) -> StepFunction[P, T]: ...
+
+
+@overload
+def step(fn: Callable[P, T], /) -> StepFunction[P, T]: ...
+@overload
+def step(
+    *,
+    name: str | None = None,
+    idempotent: bool = False,
+    recover: Recover | None = None,
+    retry: Retry | None = None,
+    timeout: float | None = None,
+    undo: Callable[..., object] | None = None,
+    undoes_nothing: bool = False,
+) -> _Decorator: ...
+def step(
+    fn: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    idempotent: bool = False,
+    recover: Recover | None = None,
+    retry: Retry | None = None,
+    timeout: float | None = None,
+    undo: Callable[..., object] | None = None,
+    undoes_nothing: bool = False,
+) -> Any:
+    """Make each call of a function from a node or workflow a step, with the options of `ctx.step`.
+
+    `undo` takes back its effect, and is given any of the step's parameters by name, its `result`, and `ctx`.
+    """
+
+    def decorate(fn: Any) -> StepFunction[..., Any]:
+        if not callable(fn):
+            raise GraphError(f"@step goes on a function, and takes its options by name, as in name=, not {fn!r:.60}.")
+        check_name("A step's name", step_name := name or getattr(fn, "__name__", ""), GraphError)
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise GraphError(f"Step {step_name!r} yields, and a step has one result. Return a list.")
+        if not isinstance(retry, Retry | None):
+            raise GraphError(
+                f"The retry of step {step_name!r} must be a Retry, as in Retry(attempts=3), not {retry!r}."
+            )
+        declared = None if undo is None else Undo(step_name, fn, undo, recover)
+        options = Options(idempotent, recover, retry, None, timeout, None, undoes_nothing, undo=declared)
+        return StepFunction(fn, step_name, options)
+
+    return decorate if fn is None else decorate(fn)
+
+
+def _recording() -> Attempt | None:
+    """The attempt that a call would be a step of."""
+    attempt: Attempt | None = CURRENT.get()
+    return None if attempt is None or attempt.is_inside_step else attempt

@@ -1,0 +1,383 @@
+import asyncio
+import threading
+
+import pytest
+
+from perdure import (
+    START,
+    Graph,
+    InvalidInput,
+    Limits,
+    NotStorable,
+    Outcome,
+    Retry,
+    Runtime,
+    ThreadBusy,
+    current_step,
+    step,
+    workflow,
+)
+from tests.support import State, eventually, failure
+
+pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
+
+
+class Shop:
+    """`do(name)` has an undo. `log` has each effect, and each undo with a minus."""
+
+    def __init__(self, **options):
+        self.log, self.keys, self.broken = [], [], set()
+
+        def undo(name, result):
+            assert result == name.upper()
+            self.raise_if_broken(f"-{name}")
+            self.log.append(f"-{name}")
+
+        @step(undo=undo, **options)
+        async def do(name: str, seconds: float = 0) -> str:
+            self.keys.append(current_step().key)
+            await asyncio.sleep(seconds)
+            self.raise_if_broken(name)
+            self.log.append(name)
+            return name.upper()
+
+        @step
+        async def ship():
+            self.raise_if_broken("ship")
+            self.log.append("ship")
+
+        self.do, self.ship = do, ship
+
+    def raise_if_broken(self, name):
+        if name in self.broken:
+            raise ConnectionError(f"{name} is down")
+
+    def flow(self, *names, wait=False, name="flow", **options):
+        @workflow(name=name, **options)
+        async def flow(ctx):
+            for each in names:
+                await (self.do(each) if isinstance(each, str) else ctx.run(each, {}))
+            if wait:
+                await ctx.ask("Go on?")
+            await self.ship()
+
+        return flow
+
+
+@pytest.fixture
+def shop():
+    return Shop()
+
+
+class TestOnFailure:
+    def test_the_steps_are_undone_newest_first_and_the_run_is_over(self, rt, shop):
+        shop.broken = {"ship"}
+        error = failure(rt.run, flow := shop.flow("a", "b", on_failure="undo"), {}, thread="t")
+        assert shop.log == ["a", "b", "-b", "-a"] and isinstance(error.__cause__, ConnectionError)
+        assert (error.run.undone, [each.step for each in error.run.unknown_outcomes]) == (["do", "do"], ["ship"])
+        with pytest.raises(InvalidInput, match="undone"):
+            rt.resume(error.run.id)
+        assert rt.cancel(error.run.id, undo=True).status == "failed"
+        shop.broken = set()
+        assert (rt.run(flow, {}, thread="t").status, rt.verify()) == ("completed", [])
+
+    def test_across_branches_and_children_after_pruning_and_a_restart(self, workspace, shop):
+        async def left(state, ctx):
+            await shop.do("a")
+            await ctx.run(shop.flow("child", name="child"), {}, thread="named")
+
+        async def right(state, ctx):
+            await ctx.ask("Now?")
+            await shop.do("b")
+
+        async def last(state, ctx):
+            await shop.do("c")
+            await ctx.ask("Fail?")
+            raise RuntimeError
+
+        graph = Graph("graph", State, on_failure="undo")
+        for node in (left, right, last):
+            graph.add_node(node.__name__, node)
+        for edge in ((START, "left"), (START, "right"), ("left", "last"), ("right", "last")):
+            graph.add_edge(*edge)
+        with Runtime(workspace) as rt:
+            run = rt.answer(rt.run(graph, {}).questions[0].id, "yes")
+            assert rt.prune(keep_last=1)
+        with Runtime(workspace, [graph, shop.flow("child", name="child")]) as rt:
+            failure(rt.answer, run.questions[0].id, "yes")
+        assert shop.log == ["a", "child", "ship", "b", "c", "-c", "-b", "-child", "-a"]
+
+    @pytest.mark.parametrize(("answer", "undone"), [(Outcome.done("B"), ["-b", "-a"]), (Outcome.retry(), ["-a"])])
+    def test_a_step_that_raised_is_settled_first_even_if_it_was_caught(self, rt, shop, answer, undone):
+        @workflow(on_failure="undo")
+        async def flow():
+            await shop.do("a")
+            await asyncio.gather(shop.do("b"), return_exceptions=True)
+            raise RuntimeError
+
+        shop.broken = {"b"}
+        run = rt.run(flow, {}, thread="t")
+        (question,) = run.questions
+        assert (run.status, shop.log, question.key) == ("waiting", ["a"], shop.keys[1])
+        with pytest.raises(ThreadBusy):
+            rt.run(flow, {}, thread="t")
+        assert failure(rt.answer, question.id, answer).run.unknown_outcomes == []
+        assert shop.log[1:] == undone
+
+    @pytest.mark.parametrize(
+        ("options", "asks"),
+        [
+            ({"retry": Retry(1, on=ConnectionError)}, False),
+            ({"recover": lambda key: Outcome.retry()}, False),
+            ({"retry": Retry(1)}, True),
+            ({"idempotent": True}, True),
+        ],
+    )
+    def test_only_a_named_error_or_recover_spares_the_question(self, rt, options, asks):
+        (shop := Shop(**options)).broken = {"b"}
+        run = rt.wait(rt.submit(shop.flow("a", "b", on_failure="undo"), {}).id)
+        assert (run.status, shop.log) == (("waiting", ["a"]) if asks else ("failed", ["a", "-a"]))
+
+    @pytest.mark.parametrize(
+        ("answer", "log", "undone"),
+        [(Outcome.retry(), ["-b", "-a"], 2), (Outcome.done(), ["-a"], 2), (Outcome.failed("by hand"), ["-a"], 1)],
+    )
+    def test_an_undo_that_fails_stops_the_rest_and_asks(self, rt, shop, answer, log, undone):
+        shop.broken = {"ship", "-b"}
+        (question,) = rt.run(shop.flow("a", "b", on_failure="undo"), {}).questions
+        assert shop.log == ["a", "b"] and "-b is down" in question.prompt
+        shop.broken = set()
+        assert len(failure(rt.answer, question.id, answer).run.undone) == undone
+        assert shop.log[2:] == log
+
+    def test_a_limit_or_a_childs_mismatch_undoes_nothing(self, rt, shop):
+        @workflow
+        async def changes(ctx):
+            await shop.do(f"round {len(shop.log)}")
+            await ctx.ask("Go on?")
+
+        run = failure(rt.run, shop.flow("a", changes, on_failure="undo"), {}, limits=Limits(steps=1)).run
+        run = rt.resume(run.id, limits=Limits(steps=9))
+        assert "ReplayMismatch" in failure(rt.answer, run.questions[0].id, "yes").run.error
+        assert shop.log == ["a", "round 1"]
+
+    def test_a_child_that_undid_itself_is_started_anew_and_not_undone_twice(self, rt, shop):
+        shop.broken = {"ship"}
+        child = shop.flow("b", name="child", on_failure="undo")
+        run = failure(rt.run, shop.flow("a", child, wait=True), {}).run
+        shop.broken = set()
+        assert rt.cancel(rt.resume(run.id).id, undo=True).undone == ["do"] * 3
+        assert shop.log == ["a", "b", "-b", "b", "ship", "-b", "-a"]
+
+    def test_a_fork_and_a_continued_workflow_leave_earlier_steps(self, rt, shop):
+        @workflow(on_failure="undo")
+        async def rounds(ctx, number: int = 0):
+            await shop.do(f"n{number}")
+            await ctx.run(shop.flow(f"child{number}"), {})
+            if number:
+                raise RuntimeError
+            await ctx.continue_as_new({"number": 1})
+
+        run = failure(rt.run, rounds, {}).run
+        assert shop.log[3:] == (second := ["n1", "child1", "ship", "-child1", "-n1"])
+        failure(rt.fork, rt.checkpoints(run.thread)[1].id)
+        assert shop.log[8:] == second
+
+
+class TestCtxUndo:
+    def test_the_steps_and_the_undo_replay_and_later_steps_stand(self, rt, shop):
+        @workflow
+        def flow(ctx):
+            ctx.step("do", shop.do, "a")
+            ctx.undo()
+            ctx.step("do", shop.do, "b")
+            ctx.ask("Go on?")
+
+        assert rt.answer(rt.run(flow, {}).questions[0].id, "yes").undone == ["do"]
+        assert shop.log == ["a", "-a", "b"]
+
+    def test_after_a_failure_the_task_starts_afresh_with_its_signals(self, rt, shop):
+        @workflow(retry=Retry(2, delay=0))
+        async def flow(ctx):
+            try:
+                await shop.do(await ctx.wait_for("order"))
+                await shop.ship()
+            except ConnectionError:
+                await ctx.undo()
+                raise
+
+        shop.broken = {"ship"}
+        rt.signal("t", "order", "a")
+        run = failure(rt.run, flow, {}, thread="t").run
+        shop.broken = set()
+        assert rt.resume(run.id).status == "completed"
+        assert shop.log == ["a", "-a", "a", "-a", "a", "ship"] and len(set(shop.keys)) == 3
+
+    def test_it_waits_for_the_other_coroutines_and_cancels_their_children(self, rt, shop):
+        async def two_steps():
+            await shop.do("slow", 0.05)
+            await shop.do("next")
+
+        @workflow
+        async def flow(ctx):
+            try:
+                await asyncio.gather(shop.ship(), two_steps(), ctx.run(shop.flow("child", wait=True, name="child"), {}))
+            except ConnectionError:
+                await ctx.undo()
+                return "sorry"
+
+        shop.broken = {"ship"}
+        run = rt.run(flow, {})
+        assert (run.output, rt.questions()) == ("sorry", [])
+        assert sorted(shop.log[:3]) == ["child", "next", "slow"]
+        assert shop.log[3:] == [f"-{name}" for name in reversed(shop.log[:3])]
+
+    @pytest.mark.parametrize("goes_on", [True, False])
+    def test_a_replay_that_does_not_come_to_it_relies_on_nothing(self, rt, shop, goes_on):
+        @workflow
+        async def flow(ctx):
+            await shop.do("a")
+            if shop.broken:  # which is not recorded
+                await ctx.undo()
+            if goes_on:
+                await shop.ship()
+
+        shop.broken = {"-a"}
+        run = rt.run(flow, {})
+        shop.broken = set()
+        assert "ReplayMismatch" in failure(rt.answer, run.questions[0].id, Outcome.retry()).run.error
+        assert (rt.resume(run.id).status, shop.log) == ("completed", ["a", "-a", "a", "ship"][: 3 + goes_on])
+
+
+class TestCancel:
+    def test_a_waiting_tree_is_undone_by_a_process_with_the_code(self, workspace, shop):
+        flow = shop.flow("a", shop.flow("b", wait=True, name="child"))
+        with Runtime(workspace, [flow]) as worker, Runtime(workspace) as other:
+            run = worker.run(flow, {}, thread="t")
+            following = worker.submit(flow, {}, thread="t")
+            assert other.cancel(run.id, undo=True).status == "waiting"
+            worker.work(until_idle=True)
+            assert [each.status for each in other.runs(children=False)] == ["waiting", "cancelled"]
+            assert other.questions() == other.get(following.id).questions
+            assert (shop.log, other.verify()) == (["a", "b", "-b", "-a", "a", "b"], [])
+
+    @pytest.mark.parametrize("as_child", [False, True])
+    def test_a_step_under_way_finishes_and_is_undone_and_nothing_follows(self, workspace, shop, as_child):
+        @workflow
+        async def slow():
+            await asyncio.gather(shop.do("a", 0.3), asyncio.sleep(60))
+
+        flow = shop.flow(slow) if as_child else slow
+        with Runtime(workspace) as owner, Runtime(workspace) as other:
+            run = owner.submit(flow, {})
+            owner.recover(wait=0)
+            eventually(lambda: shop.keys)
+            other.cancel(run.id, undo=True)
+            assert (other.wait(run.id).status, shop.log) == ("cancelled", ["a", "-a"])
+
+    def test_a_failed_run_and_a_child_can_be_undone(self, rt, shop):
+        shop.broken = {"ship"}
+        run = failure(rt.run, shop.flow("a"), {}).run
+        assert (rt.cancel(run.id, undo=True).status, shop.log) == ("cancelled", ["a", "-a"])
+        run = rt.run(shop.flow("b", shop.flow("c", wait=True, name="child")), {})
+        assert rt.cancel(run.questions[0].run_id, undo=True).status == "cancelled"
+        assert (rt.wait(run.id).status, shop.log[2:]) == ("failed", ["b", "c", "-c"])
+
+    def test_a_plain_cancel_abandons_it_and_is_final(self, rt, shop):
+        shop.broken = {"-b"}
+        run = rt.cancel(rt.run(shop.flow("a", "b", wait=True), {}).id, undo=True)
+        assert [each.step for each in rt.cancel(run.id).unknown_outcomes] == ["undo do"]
+        with pytest.raises(InvalidInput, match="cancelled before"):
+            rt.cancel(run.id, undo=True)
+        assert (shop.log, rt.questions()) == (["a", "b"], [])
+
+    def test_an_undo_that_a_child_began_is_not_repeated_on_a_guess(self, rt, shop):
+        shop.broken = {"ship", "-b"}
+        run = rt.run(shop.flow("a", shop.flow("b", name="child", on_failure="undo")), {})
+        shop.broken = set()
+        (question,) = rt.cancel(run.id, undo=True).questions
+        assert (question.run_id, shop.log) == (run.id, ["a", "b"])
+        assert (rt.answer(question.id, Outcome.done()).status, shop.log[2:]) == ("cancelled", ["-a"])
+
+    def test_a_step_that_timed_out_is_waited_for(self, rt):
+        @step(undo=lambda result: log.append(f"-{result}"), timeout=0.02, idempotent=False)
+        def charge():
+            released.wait()
+            return "late"
+
+        log, released = [], threading.Event()
+        run = rt.run(workflow(name="flow")(lambda: charge()), {})
+        threading.Timer(0.2, released.set).start()
+        assert (rt.cancel(run.id, undo=True).status, log) == ("cancelled", ["-late"])
+
+
+class TestWhatAnUndoIsGiven:
+    def test_what_comes_from_deps_is_found_again_and_never_stored(self, workspace):
+        class Bank:
+            def __init__(self):
+                self.api_key, self.log = "sk-a-secret-of-the-bank", []
+
+            def refund(self, cents, ctx):
+                self.log.append((cents, ctx.labels))
+
+            @step(undo=refund)
+            def charge(self, cents=5): ...
+
+        @workflow
+        def flow(ctx):
+            ctx.deps["bank"].charge()
+            ctx.ask("Go on?")
+
+        with Runtime(workspace, deps={"bank": Bank()}) as rt:
+            run = rt.run(flow, {}, labels={"tenant": "acme"})
+        with Runtime(workspace, [flow], deps_for=lambda run: {"bank": bank}) as rt:
+            bank = Bank()
+            run = rt.cancel(run.id, undo=True)
+        assert (run.status, bank.log) == ("cancelled", [(5, {"tenant": "acme"})])
+
+    def test_a_step_is_not_made_if_its_undo_could_not_be(self, rt):
+        made = []
+        pay = step(name="pay", undo=lambda client: None)(lambda client: made.append(1))
+        error = failure(rt.run, workflow(name="flow")(lambda: pay(threading.Lock())), {})
+        assert isinstance(error.__cause__, NotStorable) and made == []
+
+    def test_another_runs_closure_is_never_used(self, workspace):
+        @workflow
+        def flow(order: str, ctx):
+            step(name="charge", undo=lambda: refunded.append(order))(lambda: None)()
+            ctx.ask("Go on?")
+
+        refunded = []
+        with Runtime(workspace) as rt:
+            first, _ = rt.run(flow, {"order": "A"}), rt.run(flow, {"order": "B"})
+            run = rt.cancel(first.id, undo=True)
+        assert refunded == [] and "finds no undo" in run.questions[0].prompt
+
+
+def test_a_kill_inside_an_undo_asks_and_the_rest_go_on(app):
+    program = app("""
+    def refund(name):
+        effect(f"-{name}")
+        if name == "b":
+            die_once()
+
+    @step(undo=refund)
+    def charge(name):
+        effect(name)
+
+    @workflow(on_failure="undo")
+    def graph():
+        for name in "abc":
+            charge(name)
+        raise RuntimeError
+
+    def settle(rt, question):
+        try:
+            rt.answer(question, Outcome.done())
+        except RunFailed as error:
+            return error.run.undone
+    """)
+    program.killed("rt.run(graph, {})")
+    (question,) = program("[question.id for question in rt.recover()[0].questions]")
+    assert program(f"settle(rt, {question!r})") == ["charge"] * 3
+    assert program.effects == ["a", "b", "c", "-c", "-b", "-a"]
