@@ -182,6 +182,17 @@ def test_workers_behind_pgbouncer_leave_nothing_in_its_sessions(pooler, schema, 
     assert [row[1:] for row in found] == [(0, 0, 0, False, "on")] * pooler.size
 
 
+def test_more_writers_of_history_than_a_pooler_has_connections_do_not_block_each_other(pooler, schema, workspace):
+    def talk(rt):
+        return all(whole(rt.history, rt.run(clerk(), "Hi").id) for _ in range(2))
+
+    with ThreadPoolExecutor(2 * pooler.size) as pool, ExitStack() as stack:
+        url = pooler.url(schema=schema)
+        assert all(
+            pool.map(talk, [stack.enter_context(Runtime(workspace, database=url)) for _ in range(2 * pooler.size)])
+        )
+
+
 class TestHistory:
     @staticmethod
     def talk(rt, word, thread):

@@ -41,6 +41,7 @@ SELECT unnest(?1::text[]) COLLATE "C"
 UNION SELECT unnest(ARRAY[thread, coalesce((SELECT thread FROM runs root WHERE root.id = runs.root_id), thread)])
     FROM runs WHERE id = ANY(?2::text[])
 ORDER BY 1 ON CONFLICT (name) DO UPDATE SET name = excluded.name WHERE false"""
+_WAIT_FOR_LOCKS = "SELECT set_config('lock_timeout', ?, true)"
 _BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED",)
 _BEGIN_SNAPSHOT = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",)
 _PAGE = 500
@@ -268,7 +269,11 @@ class Server:
         opening = [_BEGIN if lock else _BEGIN_SNAPSHOT, self._set_up, ("SET LOCAL enable_bitmapscan = on",)]
 
         def begin(connection: Connection) -> None:
-            connection.exchange([*opening, lock, (_RECEIPT, *receipt)] if lock else opening, self.timeout)
+            locking = [lock, (_RECEIPT, *receipt)] if lock else []
+            if lock and not connection.is_direct:
+                # Waiters would fill a pooler, and leave no connection for commits or for the holder's reads.
+                locking = [(_WAIT_FOR_LOCKS, "50"), lock, (_WAIT_FOR_LOCKS, self._set_up[-1]), locking[1]]
+            connection.exchange([*opening, *locking], self.timeout)
             self._lent.add(connection)
             held.append(connection)
 
