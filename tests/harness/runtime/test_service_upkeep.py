@@ -11,7 +11,7 @@ from pydantic import BaseModel, field_validator
 
 from perdure import Runtime, ThreadBusy
 from perdure.testing import Clock
-from perdure_graph.engine import Engine
+from perdure_graph.engine.engine import Engine
 from tests.support import chain, eventually, stored
 
 from .test_erasing import GONE, places_of
