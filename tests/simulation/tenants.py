@@ -50,7 +50,7 @@ class Tenants:
             await world.dawdle()
         finally:
             session.is_open = False
-        if not process.engine.closing and world.strikes("errors on leaving deps_for", self._odds):
+        if world.strikes("errors on leaving deps_for", self._odds):
             raise Flaky
 
     def check_task(self, ctx, ticket):

@@ -45,6 +45,7 @@ class Catalog:
         self._given: dict[str, Graph[Any]] = {}  # those in Runtime(graphs=...)
         self._deployed: dict[str, Graph[Any]] = {}  # those, and the graphs within them
         self._kept: OrderedDict[str, tuple[Graph[Any], int]] = OrderedDict()  # by stamp, with how many runs need each
+        self._scheduled: dict[str, tuple[str, Graph[Any]]] = {}  # by a schedule's name: a stamp and its graph
         self._reading, self._clock = reading, clock
         self._types = tuple(types)
         self._codec_without_graph = Codec(self._types)
@@ -84,6 +85,13 @@ class Catalog:
                 self._kept.popitem(last=False)
         return stamp
 
+    def keep_for_schedule(self, name: str, graph: Graph[Any]) -> str:
+        """As `keep_for_run`, for all of a schedule's runs."""
+        stamp = stamp_of(graph)
+        if self._deployed.get(graph.name) is not graph:
+            self._scheduled[name] = stamp, graph
+        return stamp
+
     def run_ended(self, stamp: str | None) -> None:
         if stamp and (kept := self._kept.pop(stamp, None)) and kept[1] > 1:
             self._kept[stamp] = kept[0], kept[1] - 1
@@ -97,9 +105,12 @@ class Catalog:
             return self._deployed[row.graph]._planned() if row.graph in self._deployed else latest
         if own := self._kept.get(row.stamp):
             return own[0]._planned()
+        scheduled = dict(list(self._scheduled.values()))
+        if row.stamp in scheduled:
+            return scheduled[row.stamp]._planned()
         if row.graph in self._deployed:
             return self._deployed[row.graph]._planned()
-        for graph in (self.graphs[row.graph], *(graph for graph, _ in list(self._kept.values()))):
+        for graph in (self.graphs[row.graph], *scheduled.values(), *(graph for graph, _ in list(self._kept.values()))):
             if graph.name == row.graph and are_equal(row.stamp, stamp_of(graph)):
                 return graph._planned()
         raise IncompatibleGraph(

@@ -193,9 +193,9 @@ class Engine:
                 return labelled
 
     async def request_for_new_threads(self, plan: Plan, given: Any, context: Json) -> records.Request:
-        """What a schedule queues each of its runs with. The state's defaults are left for each run to work out."""
+        """What a schedule queues each of its runs with."""
         _, request = await self._request(plan, self.row_for(plan, new_id(), None, "pending", None), given, Limits())
-        request.opening, request.context = None, context
+        request.context = context
         return request
 
     async def _request(self, plan: Plan, row: RunRow, given: Any, limits: Limits) -> tuple[RunRow, records.Request]:

@@ -476,7 +476,7 @@ class Execution:
             try:
                 await change()
             except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if self._is_cut_short:
+                if self._is_cut_short and isinstance(error, asyncio.CancelledError):
                     raise
                 error.add_note(f"in deps_for, for run {self.row.id}")
                 if not self.progress.undoing:

@@ -71,7 +71,9 @@ def queued_record(plan: Plan, loaded: Loaded, row: RunRow, request: records.Requ
     A request for a new thread has the record as it was made then. That is a whole state, so migrations apply to it.
     """
     codec, changed = loaded.progress.codec, row.signature != plan.shape.signature
-    if (opening := request.opening) and not loaded.position.seq:
+    # Each tick of a schedule works out the state's defaults anew, unless a migration needs the whole state.
+    is_made_anew = request.scheduled_at is not None and not _needs_migration(plan, _version_of(row))
+    if (opening := request.opening) and not loaded.position.seq and not is_made_anew:
         progress = Progress(codec)
         progress.apply(opening)
         upgrade, values = Upgrade(progress, plan, f"Run {row.id}"), merged_values(progress, None)
@@ -100,12 +102,16 @@ def queued_input(plan: Plan, codec: Codec, row: RunRow, request: records.Request
         raise
 
 
+def _needs_migration(plan: Plan, version: int) -> bool:
+    return any(migration.fn for old, migration in plan.migrations.items() if old >= version)
+
+
 def _input_as_meant(plan: Plan, codec: Codec, row: RunRow, request: records.Request) -> Any:
     given, version = codec.decode_plainly(request.input), _version_of(row)
     if version > plan.shape.version:
         raise InvalidInput(f"That was version {version}, and this is version {plan.shape.version}.")
     if given and plan.read_input(given) is given:  # it is written in the state's own terms
-        if any(migration.fn for old, migration in plan.migrations.items() if old >= version):
+        if _needs_migration(plan, version):
             raise InvalidInput("Its input is only part of a state, so the migration cannot convert it.")
         if row.signature != plan.shape.signature and isinstance(given, dict):
             for name in plan.schema.as_input(given).keys() - plan.schema.fields.keys():

@@ -51,7 +51,7 @@ def new_schedule(
     check_name("A schedule's name", name)
     if (first := Cron(cron, tz).after(now := engine.clock())) is None:
         raise InvalidInput(f"The cron line {cron!r} names no time that will come. Check its days and months.")
-    stamp, labels = engine.catalog.keep_for_run(plan.graph), None if labels == NO_LABELS else labels
+    stamp, labels = engine.catalog.keep_for_schedule(name, plan.graph), None if labels == NO_LABELS else labels
     definition = (name, plan.name, plan.shape.signature, stamp, cron, tz, overlap, labels, to_payload(request))
     return ScheduleRow(*definition, created_at=now, next_at=first)
 

@@ -5,9 +5,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from perdure import Runtime, ThreadBusy
 from perdure.testing import Clock
@@ -86,7 +87,8 @@ def test_a_pruned_run_of_a_schedule_keeps_whom_and_when_it_is_for(workspace, clo
 
 
 class TestScheduledCode:
-    def test_the_graph_is_upgraded_between_ticks(self, workspace, clock):
+    @pytest.mark.parametrize("schedules_again", [False, True])
+    def test_the_graph_is_upgraded_between_ticks(self, workspace, clock, schedules_again):
         class Old(BaseModel):
             dollars: int
 
@@ -101,9 +103,32 @@ class TestScheduledCode:
             rt.schedule("job", old, {"dollars": 5}, cron=HOURLY)
             work_an_hour_later(rt, clock)
         with Runtime(workspace, [new], clock=clock) as rt:
-            rt.schedule("job", new, {"cents": 500}, cron=HOURLY)
+            if schedules_again:
+                rt.schedule("job", new, {"cents": 500}, cron=HOURLY)
             work_an_hour_later(rt, clock)
             assert ([run.error for run in rt.runs()], seen) == ([None, None], [5, 500])
+
+    def test_graphs_of_one_name_each_keep_their_own_schedule(self, workspace, clock):
+        def graph_for(tenant):
+            return chain(lambda state: seen.append(tenant))
+
+        seen = []
+        with Runtime(workspace, clock=clock) as rt:
+            for tenant in "ab":
+                rt.schedule(tenant, graph_for(tenant), {}, cron=HOURLY)
+            for _ in range(3):
+                work_an_hour_later(rt, clock)
+        assert sorted(seen) == list("aaabbb")
+
+    def test_each_tick_has_its_own_defaults(self, workspace, clock):
+        class Job(BaseModel):
+            id: UUID = Field(default_factory=uuid4)
+
+        with Runtime(workspace, clock=clock) as rt:
+            rt.schedule("job", chain(lambda state: {}, state=Job), {}, cron=HOURLY)
+            for _ in range(2):
+                work_an_hour_later(rt, clock)
+            assert len({run.state.id for run in rt.runs()}) == 2
 
     def test_more_schedules_than_one_commit_takes_all_fire(self, workspace, clock):
         graph = chain(lambda state: {})
