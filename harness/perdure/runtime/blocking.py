@@ -171,7 +171,9 @@ class Runtime:
 
         try:
             if threading.current_thread() is self._thread:
-                raise PerdureError("An async node cannot call the blocking Runtime. Use ctx.run, or a plain node.")
+                raise PerdureError(
+                    "An async node, notify or deps_for cannot call the blocking Runtime. Use ctx.run, or a plain function."
+                )
             self._async._open.require_open()
             with self._crossing:
                 self._async._open.require_open()

@@ -55,7 +55,7 @@ BEFORE_A_RUN = {
     "an agent's unknown field": (lambda: added(agent().as_node(prompt=str, output="valu")), "mean 'value'"),
     "a conversation's unknown field": (lambda: added(agent().as_node(messages="log", output="valu")), "mean 'value'"),
     "a tool's unknown field": (lambda: added(pay.as_node(output="valu")), "mean 'value'"),
-    "a function as instructions": (lambda: agent(instructions=str), "Middleware"),
+    "a list as instructions": (lambda: agent(instructions=["Be brief."]), "instructions"),
     "a tool's name in place of it": (lambda: tool("search"), r"@tool\(name='search'\)"),
 }
 

@@ -39,7 +39,7 @@ def leaks(tmp_path, caplog):
         places = {"runs": runs, "events": events, "log": log} | more
         rt.close()
         files = [path for path in tmp_path.rglob("*") if path.is_file()]
-        assert len(files) >= 3
+        assert {"checkpoints.db", "sessions.db"} <= {path.name for path in files}
         found = [str(path.relative_to(tmp_path)) for path in files if text.encode() in path.read_bytes()]
         return found + [name for name, place in places.items() if text in repr(place)]
 
