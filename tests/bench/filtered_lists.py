@@ -102,7 +102,7 @@ def filled(folder, count):
 
 
 def in_postgres(workspace, scratch, server):
-    url = server.url(schema=f"lists_{workspace.name}")
+    url = server.url(schema=f"moved_{workspace.name}")
     move_workspace(shutil.copytree(workspace, copy := scratch / f"moved {workspace.name}"), url)
     shutil.rmtree(copy)
     server.sql("VACUUM ANALYZE")  # as autovacuum would have done while the runs came in

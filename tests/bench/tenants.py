@@ -3,7 +3,7 @@
 The worker is another process, and each run has one node that does nothing. Latency is the time from just before a new
 tenant's `submit` until its node starts, while 10,000 runs are queued for another. Throughput is counted over a stretch
 of 400 runs. Each case takes its turn in every round, and the backlog is then topped up. The sleeping runs are submitted
-with `at=`, which puts them in the queue's indexes just as a timer does.
+with `at=`, which puts them in the queue's indexes just as a timer does. PostgreSQL gets a copy of SQLite's queue.
 """
 
 import argparse
@@ -24,6 +24,8 @@ from statistics import median
 from perdure import AsyncRuntime, Runtime
 from tests.postgres.servers import Postgres
 from tests.support import chain
+
+from .filtered_lists import in_postgres
 
 BACKLOG, ASLEEP, TENANTS, STRETCH, AT_ONCE = 10_000, 100_000, 1000, 400, 1000
 ONE_CAP, TWO_CAPS = {"tenant": 2}, {"tenant": 2, "user": 1}
@@ -83,9 +85,8 @@ def latencies(rt, started, names):
         yield next(at for tenant, at in started if tenant == name) - began
 
 
-def measure(place, tenants, asleep, all_caps, scale=1.0, rounds=3, probes=5):
+def measure(place, tenants, all_caps, scale=1.0, rounds=3, probes=5):
     """For each of the caps: the runs a second in each round, and the seconds that each new tenant waited."""
-    asyncio.run(fill(place, round(BACKLOG * scale), tenants, round(asleep * scale)))
     rates, waits, stretch, numbers = defaultdict(list), defaultdict(list), max(2, round(STRETCH * scale)), count()
     with Runtime(place[0], database=place[1]) as rt:
         for _ in range(rounds):
@@ -105,7 +106,6 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.bench.tenants", description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of runs")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--databases", nargs="+", choices=["SQLite", "PostgreSQL"], default=["SQLite", "PostgreSQL"])
     parser.add_argument("--queues", nargs="+", choices=QUEUES, default=list(QUEUES))
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options, is_late = parser.parse_args(), False
@@ -115,15 +115,17 @@ def main():
         "| Database | Queue | `per` | Runs a second | New tenant's wait, ms: median, longest |\n|---|---|---|--:|--:|"
     )
     with tempfile.TemporaryDirectory() as scratch, Postgres() as server:
-        for database in options.databases:
-            for number, queue in enumerate(options.queues):
-                url = server.url(schema=f"queue_{number}") if database == "PostgreSQL" else None
-                place = f"{scratch}/{database}{number}", url
-                results = measure(place, *QUEUES[queue], options.scale, options.rounds)
-                for per, (rates, waits) in zip(QUEUES[queue][2], results, strict=True):
+        for number, queue in enumerate(options.queues):
+            (tenants, asleep, all_caps), workspace = QUEUES[queue], Path(scratch, str(number))
+            asyncio.run(fill((workspace, None), round(BACKLOG * options.scale), tenants, round(asleep * options.scale)))
+            for database, url in (("SQLite", None), ("PostgreSQL", in_postgres(workspace, Path(scratch), server))):
+                results = measure(
+                    (scratch if url else str(workspace), url), tenants, all_caps, options.scale, options.rounds
+                )
+                for per, (rates, waits) in zip(all_caps, results, strict=True):
                     waited = f"{median(waits) * 1000:,.0f}, {max(waits) * 1000:,.0f}" if waits else ""
                     print(f"| {database} | {queue} | {per or ''} | {median(rates):,.0f} | {waited} |", flush=True)
-                    is_late |= QUEUES[queue][0] == 1 and max(waits, default=0) > 1
+                    is_late |= tenants == 1 and max(waits, default=0) > 1
     return is_late
 
 

@@ -26,7 +26,8 @@ def test_two_hundred_tool_calls_of_a_kilobyte_take_under_two_megabytes():
 def test_the_measurements_of_labels_run(tmp_path):
     place = str(filtered_lists.filled(tmp_path, 40)), None
     assert len(list(filtered_lists.compare([place], rounds=1))) == len(filtered_lists.LISTS)
-    [(rates, waits)] = tenants.measure(place, tenants=1, asleep=2000, all_caps=[tenants.ONE_CAP], scale=0.002, rounds=1)
+    asyncio.run(tenants.fill(place, backlog=20, tenants=1, asleep=5))
+    [(rates, waits)] = tenants.measure(place, tenants=1, all_caps=[tenants.ONE_CAP], scale=0.002, rounds=1)
     assert (len(rates), len(waits)) == (1, 5)
 
 

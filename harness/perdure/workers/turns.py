@@ -1,5 +1,6 @@
 """Chooses the next runs for a worker with caps, so that the values of a label take turns."""
 
+import math
 import time
 from bisect import bisect_right
 from collections import Counter
@@ -10,7 +11,8 @@ from itertools import islice
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import Backend, Label, RunRow, Wanted, checked_labels, decode_labels
 
-_SLOW_SECONDS, _LONGEST_REST = 0.002, 0.4
+_SLOW_SECONDS = 0.002
+_LONGEST_REST = 0.4  # where it would keep a tenant's first run waiting
 _VALUES_AT_ONCE = 32
 
 
@@ -24,8 +26,8 @@ def checked_caps(per: object) -> dict[str, int]:
 class _Rest:
     """Follows a slow query with a pause, so that it takes about a tenth of a worker's time."""
 
-    def __init__(self) -> None:
-        self._until = 0.0
+    def __init__(self, longest: float = math.inf) -> None:
+        self._until, self._longest = 0.0, longest
 
     @property
     def is_over(self) -> bool:
@@ -36,7 +38,7 @@ class _Rest:
         began = time.monotonic()
         yield
         if (spent := time.monotonic() - began) > _SLOW_SECONDS:
-            self._until = began + spent + min(9 * spent, _LONGEST_REST + spent)
+            self._until = began + spent + min(9 * spent, self._longest + spent)
 
 
 class Turns:
@@ -49,7 +51,7 @@ class Turns:
         self._backend, self.caps, self._name = backend, caps, next(iter(caps))
         self._values: list[str] = []  # those that had due runs when they were last listed, in order
         self._last_value = ""
-        self._after_listing, self._after_unlabelled = _Rest(), _Rest()
+        self._after_listing, self._after_unlabelled = _Rest(_LONGEST_REST), _Rest()
         self._blocked: dict[str, tuple[set[Label], _Rest]] = {}  # values whose backlog was all under other, full caps
 
     def choose(self, now: float, graphs: Mapping[str, int], skip: Collection[str], room: int) -> list[str]:
@@ -103,7 +105,7 @@ class Turns:
         # Leaving out the full labels is dear, and is needed only where a first run has one.
         full = set(wanted.without)
         if behind := [value for value, run in first.items() if not full.isdisjoint(decode_labels(run.labels).items())]:
-            with (rest := _Rest()).timing():
+            with (rest := _Rest(_LONGEST_REST)).timing():
                 others = self._first_by_value(behind, wanted)
             self._blocked |= {value: (full, rest) for value in behind if value not in others}
             first = {value: run for value, run in first.items() if value not in behind} | others
