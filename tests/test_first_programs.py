@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 
 PRINTED = {
-    "refund": ["'within policy': True", "refunded 1200 cents on A1", "cost_usd=0.0001"],
+    "refund": ["policy': True", "refunded 1200 cents on A1", "cost_usd=0.0001"],
     "support_bot": [
         "Allow issue_refund(order='A1', cents=9000)?",
         "Hello Ada. You began with: Please refund order A1",  # the name is from another thread
@@ -67,15 +67,23 @@ def test_an_example_uses_the_model_that_it_is_given(main, name, monkeypatch):
 
 def test_the_refund_desk_finds_an_earlier_ticket_in_its_inbox(main):
     with Runtime(".perdure/refunds") as rt:
-        rt.run(runpy.run_path(str(EXAMPLES / "refund.py"))["graph"], {"complaint": "Send a gift card."})
+        rt.run(runpy.run_path(str(EXAMPLES / "refund.py"))["refund"], {"complaint": "Send a gift card."})
     printed = main("refund")
-    assert printed.count("refunded 1200") == 2 and "'no sign of fraud': False" in printed
+    assert printed.count("refunded 1200") == 2 and "'fraud': False" in printed
 
 
 def test_the_refund_desk_is_as_short_as_the_index_says():
     source = (EXAMPLES / "refund.py").read_text()
     lines = list(filter(str.strip, source.splitlines()[ast.parse(source).body[0].end_lineno :]))
-    assert len(lines) <= 40 and f"`refund.py` is {len(lines)} lines" in (EXAMPLES / "README.md").read_text()
+    assert len(lines) < 30 and f"`refund.py` is {len(lines)} lines" in (EXAMPLES / "README.md").read_text()
+
+
+def test_the_checkout_undoes_what_failed_or_was_cancelled(main):
+    printed = main("checkout")
+    assert "A1 completed, undone: []" in printed and "shipped A1 to Leeds" in printed
+    for order, status in (("B2", "failed"), ("C3", "cancelled")):
+        assert f"{order} {status}, undone: ['charge', 'reserve']" in printed
+        assert f"refunded the payment for {order}\n  released the goods of {order}" in printed
 
 
 def test_the_index_lists_every_example():

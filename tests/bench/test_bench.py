@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from . import chart, crowd, filtered_lists, growth, tenants
+from . import chart, crowd, filtered_lists, growth, steps, tenants
 from .one import measure
 from .workloads import SIZES
 
@@ -34,6 +34,7 @@ def test_the_measurements_of_labels_run(tmp_path):
 def test_the_other_measurements_run(workspace, monkeypatch):
     monkeypatch.setattr(crowd, "MODEL_SECONDS", 0)
     assert min(asyncio.run(crowd.crowd(workspace, 2))) > 0
+    assert steps.seconds_for_steps("plain @step", 3, False) > 0 and list(steps.rounds([1, 2], 2)) == [1, 2]
     assert list(growth.resuming([2, 3], rounds=2)) == [2, 3]
     drawn = ElementTree.fromstring(chart.draw({"loop": {"floor": 1, "perdure": 2}}))
     assert [float(bar.get("width")) for bar in drawn if bar.get("rx")] == [chart.LONGEST / 2, chart.LONGEST]

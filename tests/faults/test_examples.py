@@ -38,6 +38,11 @@ def celery_orders(example, request):
     return crash_matrix(example["graph"], {"number": "A1"}, answers={"Ship": True}, effects=logged)
 
 
+def checkout(example, request):
+    given = {"order": "A1", "cents": 500, "to": "Leeds"}
+    return crash_matrix(example["checkout"], given, signals={"packed": None}, deps=list, effects=list)
+
+
 def critical_path(example, request):
     return crash_matrix(example["trip"], {"city": "Lisbon"}, commits=sample(2))
 
@@ -66,7 +71,7 @@ def plan_execute(example, request):
 
 def refund(example, request):
     given = {"complaint": "My teapot came broken."}
-    return crash_matrix(example["graph"], given, answers={"Refund": True}, commits=sample(5))
+    return crash_matrix(example["refund"], given, answers={"Refund": True}, commits=sample(5))
 
 
 def supervisor(example, request):
@@ -108,7 +113,7 @@ def team(example, request):
 
 MATRICES = {
     matrix.__name__: matrix
-    for matrix in (agent_as_tool, handoff, message_to_agent, middleware, parallel_agents, release_notes, team)
+    for matrix in (agent_as_tool, checkout, handoff, message_to_agent, middleware, parallel_agents, release_notes, team)
 } | {
     matrix.__name__: matrix for matrix in (celery_orders, critical_path, plan_execute, refund, supervisor, support_bot)
 }

@@ -172,7 +172,7 @@ class Runtime:
         try:
             if threading.current_thread() is self._thread:
                 raise PerdureError(
-                    "An async node, notify or deps_for cannot call the blocking Runtime. Use ctx.run, or a plain function."
+                    "An async node or hook cannot call the blocking Runtime. Use ctx.run, or a plain function."
                 )
             self._async._open.require_open()
             with self._crossing:
