@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_ar
 from perdure_checkpoint.errors import InvalidInput, NotFound, ThreadBusy, did_you_mean
 from perdure_checkpoint.journal import intact_questions
 from perdure_checkpoint.storage import UNFINISHED, Labels, Overlap, RunRow, Status, Tree, checked_labels, encode_labels
-from perdure_graph.definition import Graph, Plan
-from perdure_graph.engine import Engine, RunInfo, fork_record, new_id, plan_of, task_graph, was_undone
+from perdure_graph.definition import Graph
+from perdure_graph.engine import RunInfo, fork_record, new_id, plan_of, task_graph
 from perdure_graph.errors import Interrupted, check_name
 from perdure_graph.progress import Event
 from perdure_graph.runs import Limits, Question, QuestionKind, Result, Resume, Run, RunFailed, question_from
@@ -30,7 +30,7 @@ from ..workers import (
     to_the_end,
     wait_for_run,
 )
-from . import answers, inbox, submit_keys, termination, time_travel, upkeep
+from . import answers, inbox, resuming, submit_keys, termination, time_travel, upkeep
 from .arguments import (
     check_choice,
     check_hooks,
@@ -58,7 +58,6 @@ if TYPE_CHECKING:
 S = TypeVar("S")
 Output = TypeVar("Output")
 OnBusy: TypeAlias = Literal["reject", "queue", "replace"]
-_FOLLOWED = "was followed by another on its thread"
 
 
 class AsyncRuntime:
@@ -339,7 +338,7 @@ class AsyncRuntime:
         check_id("run", run_id)
         checked_limits(limits)
         check_wait(wait)
-        return await _settled(self._resume(self._open.engine, run_id, Resume(limits, update), wait))
+        return await _settled(resuming.resume_run(self._open.engine, run_id, Resume(limits, update), wait))
 
     async def cancel(self, run_id: str, *, undo: bool = False, wait: float | None = None) -> Run[Any]:
         """End a run and its children for good, whichever process has them. See the run's `unknown_outcomes`.
@@ -555,58 +554,6 @@ class AsyncRuntime:
         last = self._backend.last_started(row.thread)
         return [*ahead, last] if last and last.holds else ahead
 
-    async def _resume(self, engine: Engine, run_id: str, resume: Resume, wait: float | None) -> Result:
-        row = await engine.threads.run(self._catalog.root_of, run_id)
-        if row.status == "failed" and (await engine.fetch(row.id))._was_undone:
-            raise was_undone(row.id)
-        if resume.update is not None and row.id != run_id:
-            await self._edit_child(engine, row, run_id, resume.update)
-            resume = Resume(resume.limits)
-        if not row.head and row.status in UNFINISHED and resume != Resume():
-            raise InvalidInput(
-                f"Run {row.id} is queued and has not started, so it takes no update or new limits. Cancel it, and "
-                "submit it again."
-            )
-        if row.status == "waiting" and resume == Resume() and not await engine.threads.run(engine.is_due, row):
-            tree = await engine.threads.run(self._backend.tree, row.id)
-            await engine.threads.run(self._catalog.require_fit, tree.runs)
-            return Result(await engine.fetch(row.id))
-        if row.status != "completed" and (
-            result := await within(engine, wait, row, engine.proceed(row, [*UNFINISHED, "failed"], resume))
-        ):
-            return await to_the_end(engine, result) if wait is None else result
-        run = await engine.fetch(row.id)
-        if run.status in ("cancelled", "failed"):
-            failed = _FOLLOWED if row.head else "never started: its input was refused"
-            why = failed if run.status == "failed" else "was cancelled, which is final"
-            raise _cannot_resume(run.id, why)
-        if run.status == "completed" and resume.update:
-            raise InvalidInput(
-                f"Run {run.id} has completed, so an update cannot change it. Start another run on its thread, or fork "
-                "one of its checkpoints."
-            )
-        return Result(run)
-
-    async def _edit_child(self, engine: Engine, root: RunRow, child_id: str, update: Any) -> None:
-        child = await engine.threads.run(self._catalog.row, child_id)
-        plan = await engine.threads.run(self._plan_if_needed, root, child)
-        edit = Resume(None, update, True)
-        if not (plan and await engine.proceed(child, ["failed", "waiting", "running"], edit, plan=plan)):
-            raise InvalidInput(
-                f"The child run {child_id} is {child.status} under the {root.status} run {root.id}, and will not go on "
-                "from its state, so an update cannot change it. Give the update to the root, or fork a checkpoint."
-            )
-
-    def _plan_if_needed(self, root: RunRow, child: RunRow) -> Plan | None:
-        """The code to edit a child with, if its root will go on from it. Raises what resuming the root would."""
-        if root.status not in ("failed", "waiting") or self._catalog.is_left_behind(child):
-            return None
-        if (last := self._backend.last_started(root.thread)) and last.id != root.id:
-            raise _cannot_resume(root.id, _FOLLOWED)
-        self._catalog.plan_for(root)
-        self._catalog.require_fit(self._backend.tree(root.id).runs)
-        return self._catalog.plan_for_edit(child)
-
     async def _stream(self, run_id: str, start: Callable[[], Awaitable[Result]]) -> AsyncGenerator[list[Event]]:
         engine = self._open.engine
         running = engine.spawn(_settled(start()))
@@ -626,10 +573,6 @@ class AsyncRuntime:
         async with aclosing(self._open.streams.follow(engine, run_id, after, is_over)) as batches:
             async for batch in batches:
                 yield batch
-
-
-def _cannot_resume(run_id: str, why: str) -> InvalidInput:
-    return InvalidInput(f"Run {run_id} {why}. Start a new run, or fork one of the thread's checkpoints.")
 
 
 async def _settled(work: Awaitable[Result], *, raising: bool = True) -> Run[Any]:

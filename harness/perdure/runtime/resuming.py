@@ -1,0 +1,73 @@
+"""`resume`: continues a failed or orphaned run, perhaps after an edit, or says why it cannot go on."""
+
+from typing import Any
+
+from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.storage import UNFINISHED, RunRow
+from perdure_graph.definition import Plan
+from perdure_graph.engine import Engine, was_undone
+from perdure_graph.runs import Result, Resume
+
+from ..workers import to_the_end
+from .detaching import within
+
+_FOLLOWED = "was followed by another on its thread"
+
+
+async def resume_run(engine: Engine, run_id: str, resume: Resume, wait: float | None) -> Result:
+    row = await engine.threads.run(engine.catalog.root_of, run_id)
+    if row.status == "failed" and (await engine.fetch(row.id))._was_undone:
+        raise was_undone(row.id)
+    if resume.update is not None and row.id != run_id:
+        await _edit_child(engine, row, run_id, resume.update)
+        resume = Resume(resume.limits)
+    if not row.head and row.status in UNFINISHED and resume != Resume():
+        raise InvalidInput(
+            f"Run {row.id} is queued and has not started, so it takes no update or new limits. Cancel it, and "
+            "submit it again."
+        )
+    if row.status == "waiting" and resume == Resume() and not await engine.threads.run(engine.is_due, row):
+        tree = await engine.threads.run(engine.backend.tree, row.id)
+        await engine.threads.run(engine.catalog.require_fit, tree.runs)
+        return Result(await engine.fetch(row.id))
+    if row.status != "completed" and (
+        result := await within(engine, wait, row, engine.proceed(row, [*UNFINISHED, "failed"], resume))
+    ):
+        return await to_the_end(engine, result) if wait is None else result
+    run = await engine.fetch(row.id)
+    if run.status in ("cancelled", "failed"):
+        failed = _FOLLOWED if row.head else "never started: its input was refused"
+        why = failed if run.status == "failed" else "was cancelled, which is final"
+        raise _cannot_resume(run.id, why)
+    if run.status == "completed" and resume.update:
+        raise InvalidInput(
+            f"Run {run.id} has completed, so an update cannot change it. Start another run on its thread, or fork "
+            "one of its checkpoints."
+        )
+    return Result(run)
+
+
+async def _edit_child(engine: Engine, root: RunRow, child_id: str, update: Any) -> None:
+    child = await engine.threads.run(engine.catalog.row, child_id)
+    plan = await engine.threads.run(_plan_if_needed, engine, root, child)
+    edit = Resume(None, update, True)
+    if not (plan and await engine.proceed(child, ["failed", "waiting", "running"], edit, plan=plan)):
+        raise InvalidInput(
+            f"The child run {child_id} is {child.status} under the {root.status} run {root.id}, and will not go on "
+            "from its state, so an update cannot change it. Give the update to the root, or fork a checkpoint."
+        )
+
+
+def _plan_if_needed(engine: Engine, root: RunRow, child: RunRow) -> Plan | None:
+    """The code to edit a child with, if its root will go on from it. Raises what resuming the root would."""
+    if root.status not in ("failed", "waiting") or engine.catalog.is_left_behind(child):
+        return None
+    if (last := engine.backend.last_started(root.thread)) and last.id != root.id:
+        raise _cannot_resume(root.id, _FOLLOWED)
+    engine.catalog.plan_for(root)
+    engine.catalog.require_fit(engine.backend.tree(root.id).runs)
+    return engine.catalog.plan_for_edit(child)
+
+
+def _cannot_resume(run_id: str, why: str) -> InvalidInput:
+    return InvalidInput(f"Run {run_id} {why}. Start a new run, or fork one of the thread's checkpoints.")
