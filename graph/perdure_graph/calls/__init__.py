@@ -17,7 +17,7 @@ from .from_thread import Runner, on_loop
 from .host import UNOBSERVED, LateReport, Observation, Process
 from .loop_hooks import LoopHooks
 from .step_info import StepInfo, current_step
-from .steps import Declared, Options, Recover, call_step
+from .steps import Declared, Options, Recover, call_step, with_declared
 from .store import NodeStoreCalls
 from .tasks import postpone_undo, run_task
 
@@ -44,4 +44,5 @@ __all__ = [
     "postpone_undo",
     "run_task",
     "tracked",
+    "with_declared",
 ]

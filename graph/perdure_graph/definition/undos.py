@@ -25,13 +25,21 @@ class Undo:
     """`fn` undoes the step `name`, which calls `step`. `origin` tells that step from others of its name."""
 
     def __init__(
-        self, name: str, step: Callable[..., Any], fn: Callable[..., Any], recover: Callable[..., Any] | None
+        self,
+        name: str,
+        step: Callable[..., Any],
+        fn: Callable[..., Any],
+        recover: Callable[..., Any] | None,
+        *,
+        is_bound: bool = False,
     ) -> None:
+        """With `is_bound`, `fn` belongs to one object, so no undo of another object may stand in for it."""
         if not callable(fn):
             raise GraphError(f"The undo of step {name!r} must be a function, not {fn!r:.60}.")
         self.name, self.step, self.fn, self.recover = name, step, fn, recover
         target = unwrapped(step)
         self.origin = f"{getattr(target, '__module__', '')}:{getattr(target, '__qualname__', name)}"
+        self.origin += f".{_LOCAL}" * is_bound
         offered, own = dict.fromkeys([*inspect.signature(step).parameters, "result"]), inspect.signature(fn).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in own.values())
         self.parameters = [each for each in offered if takes_any or each in own] + ["ctx"] * ("ctx" in own)

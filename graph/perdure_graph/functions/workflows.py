@@ -50,7 +50,7 @@ class Workflow(Graph[Any, R]):
         fields.append((output, SkipValidation[hints.get("return", Any)], _field(None)))  # type: ignore[misc]
         state = dataclasses.make_dataclass("Arguments", fields, kw_only=True)
         super().__init__(name, state, version, input=self._arguments, output=output, on_failure=on_failure)
-        self.__doc__ = fn.__doc__
+        self.fn, self.__doc__ = fn, fn.__doc__
         self.add_node(name, self._node(fn), retry=retry, timeout=timeout, to=[name])
         self.add_edge(START, name)
 

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.errors import NotStorable
 from perdure_checkpoint.storage import RunRow
-from perdure_graph.calls import Options, current_step
+from perdure_graph.calls import Declared, Options, current_step, with_declared
 from perdure_graph.definition import Retry
 from perdure_graph.engine import Engine, as_record, load, merged_values
-from perdure_graph.progress import APPROVE, Progress, Task, is_step_or_child, name_in
+from perdure_graph.progress import APPROVE, Progress, Task, call_id, is_step_or_child, name_in
 from perdure_graph.redaction import scrubbed
 from perdure_graph.runs import Approve, Deny, Run, Usage
 
@@ -36,8 +37,27 @@ async def tool_step(
     resend = dataclasses.replace(step.retry or Retry(), on=Exception) if step.idempotent else None
     # A model's arguments are on record, whereas a tool node works out its own on each try.
     by_model = use.call_id is not None
-    step = step._replace(resend=resend, last=ends_task, stable=by_model, untyped=by_model, about=use)
+    untyped = by_model and not (step.undo and "result" in step.undo.parameters)
+    step = step._replace(resend=resend, last=ends_task, stable=by_model, untyped=untyped, about=use)
     return await ctx._step(name, call, (), step)
+
+
+def options_of_step(fn: Any) -> dict[str, Any]:
+    """The options that `@step` gave a function and that a tool has too. Empty for any other function."""
+    if not isinstance(fn, Declared):
+        return {}
+    _, options = with_declared(fn, Options())
+    given = {name: getattr(options, name) for name in ("idempotent", "recover", "retry", "timeout")}
+    return {name: value for name, value in (given | {"undo": options.undo and options.undo.fn}).items() if value}
+
+
+def can_store(ctx: Context, value: Any, annotation: Any) -> bool:
+    """Whether a step with this return type could record the value as it is."""
+    try:
+        ctx._attempt.host.codec.knowing(annotation).encode(value)
+    except NotStorable:
+        return False
+    return True
 
 
 async def pure_step(ctx: Context, name: str, compute: Callable[[], Any]) -> Any:
@@ -97,6 +117,10 @@ def failed_with(run: Run[Any], *classes: type[Exception]) -> bool:
     return run._failed_with(*classes)
 
 
+def was_undone(run: Run[Any]) -> bool:
+    return run._was_undone
+
+
 class StoredCall(NamedTuple):
     """A recorded call of a task. `read_result` is None if it has no result, and `child` is the id of a child run."""
 
@@ -105,13 +129,16 @@ class StoredCall(NamedTuple):
     child: str | None
     is_effect_in_doubt: bool
     is_in_doubt_or_unfinished_under_key: bool
+    is_step: bool
+    has_failed_task: bool
+    identity: str
 
 
 class StoredTask:
     """A task that a stored run did not finish. Its values are decoded without the user's classes."""
 
-    def __init__(self, task: Task, codec: Codec) -> None:
-        self._task, self._decode = task, codec.decode_plainly
+    def __init__(self, run_id: str, task: Task, codec: Codec) -> None:
+        self._run_id, self._task, self._decode = run_id, task, codec.decode_plainly
         self.node = task.activation.node
 
     def argument(self) -> Any:
@@ -125,6 +152,9 @@ class StoredTask:
                 call.child,
                 call.is_in_doubt and is_step_or_child(key),
                 call.is_in_doubt or bool(call.keyed and not call.error),
+                not key.startswith("ctx."),
+                call.fatal,
+                call.identity or call_id(self._run_id, self._task.id, key),
             )
 
     def edited_arguments(self) -> Any:
@@ -136,10 +166,13 @@ class StoredTask:
 
 
 class StoredRun:
-    def __init__(self, graph: str, progress: Progress, codec: Codec) -> None:
+    def __init__(self, row: RunRow, progress: Progress, codec: Codec) -> None:
         self._progress, self._codec = progress, codec
-        self.graph, self.is_agent = graph, progress.shape.kind == "agent"
-        self.tasks = [StoredTask(task, codec) for task in progress.tasks.values()]
+        self.graph, self.is_agent = row.graph, progress.shape.kind == "agent"
+        self.tasks = [StoredTask(row.id, task, codec) for task in progress.tasks.values() if not task.undoes]
+        # The keys of the steps of its tree that it has undone, or has found to have taken no effect.
+        self.taken_back = {key for key, (_, name) in progress.undone.items() if name}
+        self.taken_back |= {key for key, result in progress.settled.items() if not result}
 
     def fields(self, *names: str) -> list[Any]:
         """The values of these fields of the state, with the updates of the tasks that finished."""
@@ -179,4 +212,4 @@ class StoredRuns:
             return None
         for mail in self._backend.mail(row.id):  # outcomes that came after a cancel are only in the mail
             loaded.progress.apply(as_record(row, mail))
-        return StoredRun(row.graph, loaded.progress, self._codec)
+        return StoredRun(row, loaded.progress, self._codec)

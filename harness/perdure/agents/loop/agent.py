@@ -9,17 +9,15 @@ from typing import Any, Generic, Literal, NoReturn, TypeAlias, get_args
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
 from perdure_graph.definition import END, START, Command, Graph, NodeFunction, Update, takes, writing
 from perdure_graph.errors import GraphError
+from perdure_graph.functions import Workflow
 from perdure_graph.runs import Limits, Run, RunFailed
 from perdure_graph.state import fields_of
 from perdure_session.tools import frozen_prefix_change
 
 from ...context import Context
 from ..conversation import (
-    InvalidOutput,
     Message,
     Model,
-    ModelRefused,
-    ReplyTruncated,
     Settled,
     ToolCall,
     check_ready,
@@ -39,22 +37,19 @@ from ..tools import (
     declare_stored_types,
     name_of_tool,
 )
+from .child_runs import CHILD_ERRORS, ChildRunTool, WorkflowTool
 from .input import messages_in, read_input
 from .instructions import Instructions, InstructionsFunction
 from .middleware import Middleware, with_middleware
 from .output import OutputType
 from .parent_conversation import continuing_node
 from .state import AgentState, Internal, Output
-from .stopped_runs import missing_results, report_on_child
+from .stopped_runs import Report, missing_results
 from .turn import Speaker, Turn, require_price
 
 log = logging.getLogger("perdure")
 
 OnNewInstructions: TypeAlias = Literal["keep", "replace", "refuse"]
-
-# The model of a parent is told of these errors of a child agent. Any other, such as an outage, fails the parent too:
-# `resume` then continues the child, whereas a model that was told of it would start the work again.
-_CHILD_ERRORS = (InvalidOutput, ModelRefused, ReplyTruncated)
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,7 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
     """A model with instructions and tools. Its input is text or messages, and `Run.output` is its answer.
 
     - `instructions` are text, or a function of `ctx` that is called once for each run and returns text.
-    - `tools` are functions, `@tool`s, other agents and toolsets. `handoffs` may take the conversation over.
+    - `tools` are functions, `@tool`s, workflows, other agents and toolsets. `handoffs` may take the conversation over.
     - `output` is the type of the answer. One that does not fit is sent back, up to `output_repairs` times.
     - Past `context_tokens`, the oldest messages are left out, or summarized if `compact` is True or a model.
     - `inbox` names a signal whose values join the conversation at the next turn.
@@ -88,7 +83,7 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
         name: str,
         model: Model | str,
         instructions: Instructions = "",
-        tools: "Iterable[Callable[..., Any] | Agent[Any] | Toolset]" = (),
+        tools: "Iterable[Callable[..., Any] | Agent[Any] | Workflow[Any] | Toolset]" = (),
         *,
         description: str = "",
         output: type[Output] | None = None,
@@ -120,7 +115,7 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
         self._summarizer = self._model if compact is True else _resolved(compact) if compact else None
         self._middleware = list(middleware)
         self._settled: OrderedDict[str, Settled] = OrderedDict()  # by thread, least recently used first
-        self._toolbox = Toolbox(name, (Delegate(tool) if isinstance(tool, Agent) else tool for tool in tools))
+        self._toolbox = Toolbox(name, map(_as_source, tools))
         self._check_options()
         for other in handoffs:
             self.add_handoff(other)
@@ -275,7 +270,7 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
                 yield Job(call, self.name, refusal=f"The conversation has already gone to {successor}.")
             else:
                 mode: ApprovalMode = "sometimes" if callable(tool.approval) else "always" if tool.approval else "never"
-                yield Job(call, self.name, mode, isinstance(tool, Delegate))
+                yield Job(call, self.name, mode, isinstance(tool, ChildRunTool))
                 if isinstance(tool, Handoff):
                     successor = tool.agent.name
 
@@ -362,7 +357,8 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
                 require_price(member.name, model, limits)
 
     def _children(self) -> "Iterator[Graph[Any]]":
-        return (child for member in self._team().values() for child in member._linked_agents(Delegate))
+        tools = (tool for member in self._team().values() for tool in member._toolbox.fixed.values())
+        return (tool.graph for tool in tools if isinstance(tool, ChildRunTool))
 
     def _check_options(self) -> None:
         def refuse(what: str) -> GraphError:
@@ -388,7 +384,7 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
                 raise refuse(f"middleware are instances of subclasses of Middleware, not {layer!r:.60}.")
 
 
-class Delegate(Tool[..., Any]):
+class Delegate(ChildRunTool):
     """An agent as a tool. Each call is a child run on a thread of its own."""
 
     def __init__(self, agent: "Agent[Any]", name: str | None = None, description: str | None = None, **options: Any):
@@ -400,33 +396,17 @@ class Delegate(Tool[..., Any]):
             raise TypeError("An agent cannot be called. Run it: rt.run(agent, task).")
 
         description = description or agent.description or f"Give a task to the agent {agent.name}."
-        super().__init__(delegate, name=name or name_of_tool(agent), description=description, **options)
+        super().__init__(agent, delegate, name=name or name_of_tool(agent), description=description, **options)
         self.agent = agent
 
-    def _change(self, name: str | None, description: str | None, options: Mapping[str, Any]) -> None:
-        if unusable := options.keys() - {"approval", "approval_timeout"}:
-            raise GraphError(f"An agent's call is a child run, which takes no {min(unusable)}. Set that on its tools.")
-        super()._change(name, description, options)
+    def _input(self, values: Mapping[str, Any]) -> Any:
+        return values["task"]
 
-    async def _perform(
-        self,
-        ctx: Context,
-        shown: Mapping[str, Any],
-        values: Mapping[str, Any],
-        keep: Callable[[Any], Any],
-        ends_task: bool = False,
-        call_id: str | None = None,
-    ) -> Any:
-        return keep((await ctx.run(self.agent, values["task"])).output)
+    def _is_for_model(self, error: RunFailed, report: Report) -> bool:
+        return failed_with(error.run, *CHILD_ERRORS)
 
-    async def _describe_failure(self, error: Exception, ctx: Context) -> str | None:
-        if not isinstance(error, RunFailed):
-            return str(error) if isinstance(error, InvalidInput) else None
-        is_cancelled = error.run.status == "cancelled"
-        if not (is_cancelled or failed_with(error.run, *_CHILD_ERRORS)):
-            return None
-        report = await report_on_child(error.run.id, ctx, has_tool_middleware=self.agent._has_tool_middleware())
-        return None if report.is_in_doubt and not is_cancelled else f"{error}\n{report.text}"
+    def _has_tool_middleware(self) -> bool:
+        return self.agent._has_tool_middleware()
 
 
 class Handoff(Tool[..., Any]):
@@ -441,6 +421,7 @@ class Handoff(Tool[..., Any]):
             transfer, name=f"transfer_to_{name_of_tool(agent)}"[:64], description=description, idempotent=True
         )
         self.agent = agent
+        self._its_tools = agent._toolbox  # they run in this agent's runs, and the search for an undo stops at a graph
 
     def _checked(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
         return {}
@@ -458,6 +439,12 @@ async def _answer(job: Job, tool: Tool[..., Any] | None, call: ToolCall, ctx: Co
     if tool is None and job.delegated:  # its run may be half done, and only it can say how far it got
         raise GraphError(f"Agent {job.agent!r} is waiting for the agent {call.name!r}. Restore that tool, and resume.")
     return await answer_call(tool, call, job.approval, ctx, ends_task=ends_task)
+
+
+def _as_source(given: Any) -> Any:
+    return (
+        Delegate(given) if isinstance(given, Agent) else WorkflowTool(given) if isinstance(given, Workflow) else given
+    )
 
 
 def _resolved(model: Model | str) -> Model:

@@ -18,6 +18,7 @@ _IN_DOUBT = "may or may not have taken effect. Do not have it made again until t
 class Report(NamedTuple):
     text: str
     is_in_doubt: bool
+    is_half_done: bool  # a call failed one of the runs after others had been made
 
 
 class _BegunCall(NamedTuple):
@@ -66,11 +67,14 @@ class _Reporter:
 
     def report(self, run_ids: list[str]) -> Report:
         runs, some_are_gone = self._runs.trees(run_ids)
-        begun = [call for run in runs for call in (*self._answered(run), *self._unfinished(run))]
-        text = _listed(begun) if begun else "It made no tool calls."
+        taken_back = {key for run in runs for key in run.taken_back}
+        begun = [call for run in runs for call in (*self._answered(run), *self._unfinished(run, taken_back))]
+        is_agent = not runs or runs[0].is_agent
+        text = _listed(begun) if begun else "It made no tool calls." if is_agent else "None of its steps stands."
         if some_are_gone:
             text = f"{text if begun else ''}\nSome of its records are gone, so tools may or may not have run.".strip()
-        return Report(text, any(call.ending == _IN_DOUBT for call in begun))
+        has_failed_call = any(call.has_failed_task for run in runs for task in run.tasks for call in task.calls())
+        return Report(text, any(call.ending == _IN_DOUBT for call in begun), bool(begun) and has_failed_call)
 
     def _result_for(self, call: ToolCall, task: StoredTask | None) -> Message:
         if task is None:
@@ -98,19 +102,23 @@ class _Reporter:
                 detail = message.content if self._shows_messages else ""
                 yield _BegunCall(agent, call.name, message.tool_args or call.arguments, ending, detail)
 
-    def _unfinished(self, run: StoredRun) -> Iterator[_BegunCall]:
+    def _unfinished(self, run: StoredRun, taken_back: set[str]) -> Iterator[_BegunCall]:
         """A child's calls are left out here, because they are listed with its own run."""
         for task in run.tasks:
             call = _call_of(task)
             for stored in task.calls():
+                if stored.identity in taken_back:
+                    continue
                 if call and stored.name == call.name:
                     begun = _job_of(task)["agent"], call.name, _edited_arguments(task) or call.arguments
                     if stored.read_result:
                         yield _BegunCall(*begun, "completed", self._raw_result(stored))
                     elif stored.is_in_doubt_or_unfinished_under_key:
                         yield _BegunCall(*begun, _IN_DOUBT)
-                elif stored.is_effect_in_doubt:  # a step of a middleware
+                elif stored.is_effect_in_doubt:  # a step of a middleware or a workflow
                     yield _BegunCall(run.graph, stored.name, "", _IN_DOUBT)
+                elif stored.is_step and stored.read_result and not run.is_agent:
+                    yield _BegunCall(run.graph, stored.name, "", "completed")
 
     def _raw_result(self, call: StoredCall) -> str:
         return as_text(call.read_result()) if self._shows_raw and call.read_result else ""

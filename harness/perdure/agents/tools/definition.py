@@ -29,8 +29,9 @@ from pydantic_core import from_json
 from perdure_checkpoint.codec import MAX_BYTES, Codec, canonical_bytes
 from perdure_checkpoint.errors import InvalidInput, NotFound, NotStorable, PerdureError, did_you_mean
 from perdure_graph.calls import Recover
-from perdure_graph.definition import END, Command, NodeFunction, Retry, Update, into, is_async, writing
+from perdure_graph.definition import END, Command, NodeFunction, Retry, Undo, Update, into, is_async, writing
 from perdure_graph.errors import GraphError, OutcomeUnknown, storable_text
+from perdure_graph.functions import StepFunction, Workflow
 from perdure_graph.runs import Approve, Deny, schema_of
 from perdure_session.tools import ToolSpec
 
@@ -39,7 +40,9 @@ from ..conversation import Message, ToolCall, result_of
 from ..engine import (
     ToolUse,
     approve_with_check,
+    can_store,
     has_asked_approval,
+    options_of_step,
     pure_step,
     sync_context,
     tool_step,
@@ -58,6 +61,7 @@ from .parameters import (
     rule_arguments,
 )
 from .results import as_text, converting, converting_recovered, for_model, plain, was_not_kept
+from .undos import declare_undo, result_type
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -91,6 +95,10 @@ _OPTIONS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
 }
 
 
+class _AllOptions(ToolOptions, total=False):
+    undo: Callable[..., object] | None
+
+
 def option_error(options: Mapping[str, Any]) -> str | None:
     """What is wrong with a tool's options, if anything."""
     for name, value in options.items():
@@ -122,6 +130,7 @@ class Tool(Generic[P, R]):
     recover: Recover | None
     retry: Retry | None
     timeout: float | None
+    undo: Callable[..., object] | None
 
     def __init__(
         self,
@@ -129,8 +138,10 @@ class Tool(Generic[P, R]):
         *,
         name: str | None = None,
         description: str | None = None,
-        **options: Unpack[ToolOptions],
+        **options: Unpack[_AllOptions],
     ) -> None:
+        if isinstance(fn, Workflow):
+            raise GraphError(f"{fn!r} goes in an agent's tools as it is. For an approval, call ctx.approve in it.")
         if hasattr(fn, "as_tool"):
             raise GraphError(f"To give {fn!r} the options of a tool, call its as_tool(...).")
         if not callable(fn):
@@ -142,7 +153,13 @@ class Tool(Generic[P, R]):
         inner, target = _tool_inside(fn), innermost(fn)
         self.name: str = inner.name if inner else target.__name__
         self._description: str | None = inner._description if inner else None
-        vars(self).update({key: getattr(inner, key, default) for key, (default, _, _) in _OPTIONS.items()})
+        self._undo: Undo | None = None
+        vars(self).update({key: default for key, (default, _, _) in _OPTIONS.items()}, undo=None)
+        for layer in reversed(list(layers(fn))):
+            is_tool = isinstance(layer, Tool)
+            vars(self).update(
+                {key: getattr(layer, key) for key in (*_OPTIONS, "undo")} if is_tool else options_of_step(layer)
+            )
         self._change(name, description, options)
         if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
             raise GraphError(f"Tool {self.name!r} yields, but a call has one result. Return a list.")
@@ -154,7 +171,7 @@ class Tool(Generic[P, R]):
         name: str,
         description: str = "",
         parameters: Mapping[str, Any],
-        **options: Unpack[ToolOptions],
+        **options: Unpack[_AllOptions],
     ) -> "Tool[..., Any]":
         """A tool whose arguments a JSON Schema describes. `fn` gets them as one dict, once they fit it."""
         made = Tool(fn, name=name, **options)
@@ -166,12 +183,14 @@ class Tool(Generic[P, R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         """A method that is a tool binds as any method does."""
-        if instance is None or not inspect.isfunction(self.fn):
+        fn: Any = self.fn
+        if instance is None or not (inspect.isfunction(self.fn) or isinstance(self.fn, StepFunction)):
             return self
         bound = copy.copy(self)
-        bound.fn = vars(bound)["__wrapped__"] = self.fn.__get__(instance)
+        bound.fn = vars(bound)["__wrapped__"] = fn.__get__(instance)
         for cached in ("_parameters", "spec"):
             vars(bound).pop(cached, None)
+        bound._undo = declare_undo(self.name, bound.fn, self.undo, self.recover)
         return bound
 
     def __repr__(self) -> str:
@@ -240,10 +259,12 @@ class Tool(Generic[P, R]):
                 f"Providers take a tool's name of 1 to 64 letters, digits, '_' and '-', not {self.name!r:.80}. "
                 "Give it another with name=, as in tool(fn, name=...)."
             )
-        if wrong := option_error(options):
+        if wrong := option_error({key: value for key, value in options.items() if key != "undo"}):
             raise GraphError(f"In tool {self.name!r}, {wrong}")
         vars(self).update(options)
         vars(self).pop("spec", None)
+        if not self._undo or name or options.keys() & {"undo", "recover"}:
+            self._undo = declare_undo(self.name, self.fn, self.undo, self.recover)
 
     @functools.cached_property
     def _parameters(self) -> Parameters:
@@ -298,7 +319,15 @@ class Tool(Generic[P, R]):
         def run() -> Any:
             return read_iterators(self._parameters.call(values, context_for(self.fn, ctx)))
 
-        call = converting(lambda: detect_lost_reply(run, self.retry, self.idempotent), keep, is_async(self.fn))
+        undo = self._undo
+        needs_result = undo is not None and "result" in undo.parameters
+        returns = result_type(undo) if undo and needs_result else self._returns
+
+        def stored(result: Any) -> Any:
+            """An undo is given what the function returned, so that is recorded in place of what a model reads."""
+            return result if needs_result and can_store(ctx, result, returns) else keep(result)
+
+        call = converting(lambda: detect_lost_reply(run, self.retry, self.idempotent), stored, is_async(self.fn))
         return await tool_step(
             ctx,
             self.name,
@@ -306,10 +335,12 @@ class Tool(Generic[P, R]):
             ToolUse(call_id, shown),
             ends_task=ends_task,
             idempotent=self.idempotent,
-            recover=self.recover and converting_recovered(self.recover, keep),
+            recover=self.recover and converting_recovered(self.recover, stored),
             retry=self.retry,
-            returns=self._returns,
+            returns=returns,
             timeout=self.timeout,
+            undo=undo,
+            undo_arguments=undo and self._parameters.by_name(values),
         )
 
     async def _describe_failure(self, error: Exception, ctx: Context) -> str | None:
@@ -322,11 +353,11 @@ class Tool(Generic[P, R]):
 
 @overload
 def tool(
-    fn: Callable[P, R], /, *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
+    fn: Callable[P, R], /, *, name: str | None = None, description: str | None = None, **options: Unpack[_AllOptions]
 ) -> Tool[P, R]: ...
 @overload
 def tool(
-    *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
+    *, name: str | None = None, description: str | None = None, **options: Unpack[_AllOptions]
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(fn: Any = None, /, *, name: str | None = None, description: str | None = None, **options: Any) -> Any:
     """Make a tool of a function, plain or async. Its signature and docstring tell the model how to call it.
@@ -336,6 +367,7 @@ def tool(fn: Any = None, /, *, name: str | None = None, description: str | None 
     `idempotent`, `recover`, `retry` and `timeout` are those of `ctx.step`. A timeout, a lost connection or a server's
     error leaves the call's outcome unknown. An idempotent tool that has read its key is first tried again under that
     key, and one that has not reports the error to the model.
+    `undo` takes back a call's effect, and is given any of the tool's parameters by name, its `result`, and `ctx`.
     """
     if fn is None:
         return functools.partial(tool, name=name, description=description, **options)

@@ -33,6 +33,9 @@ class Parameters(Protocol):
 
     def call(self, values: Mapping[str, Any], ctx: Context | SyncContext) -> Any: ...
 
+    def by_name(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """What `call` gives the function, by the names of its parameters."""
+
 
 class SchemaWithoutTitles(GenerateJsonSchema):
     """Leaves out titles, which repeat the names and cost tokens on every turn."""
@@ -95,6 +98,9 @@ class FromSignature:
         leading = [named.pop(key) for key, p in self._signature.parameters.items() if p.kind is p.POSITIONAL_ONLY]
         return self._fn(*leading, **named)
 
+    def by_name(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self.presets, **values}
+
 
 class FromSchema:
     """Parameters that a JSON Schema describes. The function takes them as one dict."""
@@ -114,6 +120,9 @@ class FromSchema:
 
     def call(self, values: Mapping[str, Any], ctx: Context | SyncContext) -> Any:
         return self._fn(dict(values))
+
+    def by_name(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(inspect.signature(self._fn).bind(dict(values)).arguments)
 
 
 def layers(fn: Any) -> Iterator[Any]:

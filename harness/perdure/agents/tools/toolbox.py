@@ -1,5 +1,6 @@
 """The tools of one agent, and which of them a turn sends."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -30,9 +31,14 @@ class Toolbox:
         self.fixed: dict[str, Tool[..., Any]] = {}
         self._toolsets: list[Any] = []
         self._recorded: tuple[ToolSnapshot, list[dict[str, Any]]] = ToolSnapshot(), []
+        self._methods: list[Tool[..., Any]] = []  # of the toolsets, so that their undos are found without listing them
         for source in sources:
             if hasattr(source, "list_tools"):
                 self._toolsets.append(source)
+                declared = inspect.getmembers_static(type(source))
+                self._methods += [
+                    getattr(source, name) for name, each in declared if isinstance(each, Tool) and each.undo
+                ]
             else:
                 self.add(_as_tool(source))
 
@@ -93,4 +99,4 @@ def _as_tool(given: Any) -> Tool[..., Any]:
 
 
 def _identity(tool: Tool[..., Any]) -> tuple[Any, ...]:
-    return tool.spec, getattr(tool, "agent", tool.fn), tool.approval
+    return tool.spec, getattr(tool, "graph", None) or getattr(tool, "agent", tool.fn), tool.approval
