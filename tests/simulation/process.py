@@ -129,6 +129,9 @@ class Disk:
         setattr(self, name, method := getattr(self._backend, name))
         return method
 
+    def key_salt(self):
+        return ""  # which the database draws at random
+
     def transact(self, work, **options):
         world = self._world
 

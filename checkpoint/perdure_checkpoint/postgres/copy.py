@@ -116,6 +116,7 @@ def to_sqlite(server: Server, destination: Path) -> None:
                 con.execute("INSERT INTO store_vectors VALUES (?, ?)", (item, pack_floats(vector)))
             [state] = transaction.rows("SELECT retired_version, vector_space FROM store_state")
             con.execute("UPDATE store_state SET retired_version = ?, vector_space = ?", state)
+            con.execute("UPDATE key_salt SET salt = ?", transaction.rows("SELECT salt FROM key_salt")[0])
             con.execute(MARK_RESTORED)
 
     with closing(Database(destination, SCHEMA)) as database:
@@ -140,6 +141,7 @@ def _load(con: apsw.Connection, transaction: Transaction, server: Server) -> Non
     transaction.execute(
         "UPDATE store_state SET lists_unembedded = false, retired_version = ?, vector_space = ?", *state
     )
+    transaction.execute("UPDATE key_salt SET salt = ?", con.execute("SELECT salt FROM key_salt").get)
     transaction.execute("INSERT INTO threads SELECT DISTINCT thread FROM runs ON CONFLICT DO NOTHING")
     transaction.execute("UPDATE runs SET owner = NULL WHERE owner IS NOT NULL")
     transaction.execute("DELETE FROM records WHERE run = 0")  # with which SQLite keeps its highest offset taken

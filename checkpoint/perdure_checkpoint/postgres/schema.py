@@ -216,6 +216,8 @@ CREATE TABLE question_terms (question bigint NOT NULL, term {_NAME} NOT NULL, PR
 CREATE INDEX question_terms_by_term ON question_terms (term, question);
 CREATE INDEX questions_unindexed ON questions (n) WHERE status = 'open' AND terms IS NULL;
 
+CREATE TABLE key_salt (salt text PRIMARY KEY);
+INSERT INTO key_salt VALUES (gen_random_uuid()::text);
 CREATE TABLE subscription (one bigint PRIMARY KEY, caught_up bigint NOT NULL);
 CREATE TABLE notices (
     n {_SERIAL},

@@ -198,6 +198,8 @@ CREATE TABLE question_terms (question INTEGER NOT NULL, term TEXT NOT NULL, PRIM
 CREATE INDEX question_terms_by_term ON question_terms (term, question);
 CREATE INDEX questions_unindexed ON questions (n) WHERE status = 'open' AND terms IS NULL;
 
+CREATE TABLE key_salt (salt TEXT PRIMARY KEY);
+INSERT INTO key_salt VALUES (hex(randomblob(16)));
 CREATE TABLE subscription (one INTEGER PRIMARY KEY, caught_up INTEGER NOT NULL);
 CREATE TABLE notices (
     n INTEGER PRIMARY KEY AUTOINCREMENT,

@@ -46,6 +46,10 @@ class Queries(ABC):
     def last_started(self, thread: str) -> RunRow | None:
         return next(iter(self._runs(f"WHERE thread = ? AND {STARTED} ORDER BY n DESC LIMIT 1", thread)), None)
 
+    def key_salt(self) -> str:
+        """Random, and kept by backups and copies. With it, one key gives other run ids in another workspace."""
+        return str(self._rows("SELECT salt FROM key_salt")[0][0])
+
     def labels_of(self, thread: str) -> str | None:
         """The labels that a thread's first run or signal gave it. None if it has had neither."""
         rows = self._rows(LABELS_OF_THREAD.format("?1"), thread)

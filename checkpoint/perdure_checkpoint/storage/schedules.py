@@ -2,7 +2,8 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from .checksums import checksum_at
+from ..errors import InvalidInput
+from .checksums import checksum_at, mail_checksum
 from .rows import UNFINISHED, RunRow
 from .transitions import FLEET_LOCK, Transitions
 
@@ -44,15 +45,35 @@ class Schedules(Transitions):
         return next(map(ScheduleRow._make, self._rows(f"SELECT {_COLUMNS} FROM schedules WHERE name = ?", name)), None)
 
     def put_schedule(self, schedule: ScheduleRow) -> ScheduleRow:
-        """Add a schedule or change its definition. Unless its times change, a tick that is overdue still fires."""
+        """Add a schedule or change its definition. A tick that is overdue still fires."""
         self._lock([FLEET_LOCK])
         schedule = schedule._replace(checksum=schedule.expected_checksum())
         if old := self.schedule(schedule.name):
+            if old.labels != schedule.labels and old.checksum == old.expected_checksum():
+                raise InvalidInput(
+                    f"The schedule {schedule.name!r} has other labels, and may be another user's. Put the user's name "
+                    "in the schedule's, or unschedule that one first."
+                )
+            is_overdue = old.next_at is not None and old.next_at <= schedule.created_at
             has_same_times = (old.cron, old.tz) == (schedule.cron, schedule.tz)
-            next_at = old.next_at if has_same_times else schedule.next_at
+            next_at = old.next_at if is_overdue or has_same_times else schedule.next_at
             schedule = old._replace(**{name: getattr(schedule, name) for name in _DEFINITION})._replace(next_at=next_at)
         self._store(schedule)
         return schedule
+
+    def renew_tick(self, schedule: ScheduleRow, request: bytes) -> None:
+        """Give a schedule's last run its present definition, if other code queued that run and it has not started."""
+        self._lock([run_id := schedule.last_run_id or ""])
+        if self._rows(
+            "UPDATE runs SET signature = ?1, stamp = ?2"
+            " WHERE id = ?3 AND +graph = ?4 AND +status = 'pending' AND signature != ?1 RETURNING 1",
+            *(schedule.signature, schedule.stamp, run_id, schedule.graph),
+        ):
+            self._execute(
+                "UPDATE mail SET payload = ?, checksum = ? WHERE run_id = ? AND kind = 'request'",
+                *(request, mail_checksum(run_id, "", "request", request), run_id),
+            )
+            self._notify_workers()
 
     def delete_schedule(self, name: str) -> bool:
         self._lock([FLEET_LOCK])

@@ -27,6 +27,7 @@ from ..workers import (
     new_schedule,
     recover_runs,
     schedule_from,
+    store_schedule,
     to_the_end,
     wait_for_run,
 )
@@ -228,9 +229,7 @@ class AsyncRuntime:
         request = await engine.request_for_new_threads(plan, input, self._catalog.stored_context(context))
         check_choice("overlap", overlap, Overlap)
         row = new_schedule(engine, name, plan, request, cron, tz, overlap, encode_labels(labels))
-        return schedule_from(
-            await engine.committer.write(self._backend.put_schedule, row), self._catalog.shared_codec()
-        )
+        return schedule_from(await store_schedule(engine, row), self._catalog.shared_codec())
 
     async def schedules(self) -> list[Schedule]:
         """In order of name."""

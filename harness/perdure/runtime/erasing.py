@@ -1,14 +1,17 @@
 """Erases all that the journal and the store have of one user. Each stage can be repeated, and finds what is left."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from functools import partial
 
-from perdure_checkpoint.errors import NotFound, ThreadBusy
+from perdure_checkpoint.errors import CorruptJournal, NotFound, ThreadBusy
 from perdure_checkpoint.storage import UNFINISHED, Labels, RunRow, Status, has_labels
 from perdure_graph.engine import Engine
 
 from ..store import Batch, Namespace, Store
+
+log = logging.getLogger("perdure")
 
 _PAGE = 100
 _TRIES = 5  # since the user may start a run meanwhile
@@ -62,5 +65,11 @@ async def _pages(engine: Engine, labels: Labels, statuses: Collection[Status]) -
 async def _cancel(engine: Engine, row: RunRow) -> None:
     try:
         await engine.cancel(row)
-    except NotFound:  # another process is erasing too
+        tree = await engine.threads.run(engine.backend.tree, row.id)
+        in_doubt = await engine.threads.run(lambda: engine.catalog.listed(tree).unknown_outcomes)
+    except (NotFound, CorruptJournal):  # another process is erasing too, or there is nothing to read
         return
+    for step in in_doubt:
+        log.warning(
+            "Run %s is erased, and its step %r may have taken effect. Its key is %s.", step.run_id, step.step, step.key
+        )

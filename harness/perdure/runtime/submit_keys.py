@@ -1,7 +1,7 @@
 """Idempotent submits. A key decides its run's id, so racing submits meet on one row.
 
 A key stands for a series of ids, and has the first that no deleted run had. So a run never inherits the idempotency
-keys, the children or the history of an earlier run with its key.
+keys, the children or the history of an earlier run with its key, here or in another workspace.
 """
 
 import hashlib
@@ -18,9 +18,9 @@ _MOST_AT_ONCE = 500
 def find(backend: Backend, key: str) -> tuple[str, bool]:
     """The id of a key's run, and whether that run exists."""
     check_name("A run's key", key)
-    uses = range(4)
+    uses, salted = range(4), f"{backend.key_salt()}{key}"
     while True:
-        ids = [_digest(key.encode(), use) for use in uses]
+        ids = [_digest((salted if use else key).encode(), use) for use in uses]
         used = backend.used_ids(ids)
         for use, run_id in zip(uses, ids, strict=True):
             # Format 1 gave every use the id of use 0 and noted no deletions, so that id is found but never given out.

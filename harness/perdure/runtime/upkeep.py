@@ -14,6 +14,8 @@ from perdure_graph.engine import Catalog, Loaded, load, queued_input, queued_rec
 from perdure_graph.errors import summary
 from perdure_graph.progress import Progress, capture
 
+from ..workers import request_of
+
 PAGE = 500
 _UNSETTLED: tuple[Status, ...] = (*UNFINISHED, "failed")
 
@@ -77,7 +79,18 @@ def check(backend: Backend, catalog: Catalog) -> list[Problem]:
             if isinstance(error, StorageError) and not isinstance(error, NewerFormat):
                 raise
             problems.append(Problem(str(error), run.thread, run.id))
-    return problems
+    return problems + list(_check_schedules(backend, catalog))
+
+
+def _check_schedules(backend: Backend, catalog: Catalog) -> Iterator[Problem]:
+    for schedule in backend.schedules():
+        run = RunRow("of its next tick", "", schedule.graph, schedule.signature, "", 0, 0, "pending")
+        try:
+            plan, request = catalog.plan(schedule.graph), request_of(schedule)
+            request.scheduled_at = schedule.next_at
+            queued_record(plan, Loaded(Progress(catalog.codec(plan)), Position.start("")), run, request)
+        except PerdureError as error:
+            yield Problem(f"The schedule {schedule.name!r} must be scheduled again, or removed. {error}")
 
 
 def threads_of(backend: Backend) -> Iterator[str]:

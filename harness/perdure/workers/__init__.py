@@ -1,7 +1,7 @@
 """Finds stored runs that can go on, and continues them: as a worker, at boot, or for a caller that waits."""
 
 from .continuing import recover_runs, to_the_end, wait_for_run
-from .schedules import Schedule, new_schedule, request_of, schedule_from
+from .schedules import Schedule, new_schedule, request_of, schedule_from, store_schedule
 from .turns import checked_caps
 from .worker import Worker
 
@@ -13,6 +13,7 @@ __all__ = [
     "recover_runs",
     "request_of",
     "schedule_from",
+    "store_schedule",
     "to_the_end",
     "wait_for_run",
 ]

@@ -56,6 +56,16 @@ def new_schedule(
     return ScheduleRow(*definition, created_at=now, next_at=first)
 
 
+async def store_schedule(engine: Engine, schedule: ScheduleRow) -> ScheduleRow:
+    """A tick that is still queued follows the change, since the present code may be unable to run it as it is."""
+    stored = await engine.committer.write(engine.backend.put_schedule, schedule)
+    if stored.last_run_id:
+        request = request_of(stored)
+        request.scheduled_at = stored.last_at
+        await engine.committer.write(engine.backend.renew_tick, stored, to_payload(request))
+    return stored
+
+
 def schedule_from(row: ScheduleRow, codec: Codec) -> Schedule:
     """A damaged one is listed too, with no input, so that it can be found and stored again."""
     request = request_of(row) if row.checksum == row.expected_checksum() else records.Request(None, {})
@@ -97,12 +107,16 @@ class Ticker:
         assert schedule.next_at is not None
         request.scheduled_at = tick = cron.latest(schedule.next_at, now)
         # A restored backup gives a tick the id that the original gave it, and so the same idempotency keys.
-        run_id = hashlib.blake2b(ascii((schedule.name, schedule.created_at, tick)).encode(), digest_size=10).hexdigest()
+        name = ascii((schedule.name, schedule.labels, schedule.created_at, tick))
+        run_id = hashlib.blake2b(name.encode(), digest_size=10).hexdigest()
         run = RunRow(run_id, run_id, schedule.graph, schedule.signature, run_id, now, now, "pending")
         run = run._replace(stamp=schedule.stamp, labels=schedule.labels)
         fired = await engine.committer.write(
             engine.backend.fire, schedule, tick, cron.after(now), run, to_payload(request)
         )
+        if fired and tick > schedule.next_at:
+            since = datetime.fromtimestamp(schedule.next_at, UTC)
+            log.warning("The schedule %r has missed ticks since %s. Only the latest counts.", schedule.name, since)
         if fired and fired.last_run_id != run_id:
             when = datetime.fromtimestamp(tick, UTC)
             log.warning(

@@ -169,3 +169,10 @@ def test_what_would_erase_everyone_or_is_malformed_changes_nothing(rt):
         with pytest.raises(InvalidInput):
             rt.erase(labels=labels, namespace=namespace)
     assert rt.runs() == [run]
+
+
+def test_a_step_in_doubt_is_logged_with_its_key(rt, caplog):
+    run = failure(rt.run, chain(lambda state, ctx: ctx.step("pay", lambda: 1 / 0)), {}, labels={"user": GONE}).run
+    (step,) = run.unknown_outcomes
+    rt.erase(labels={"user": GONE})
+    assert step.key in caplog.text

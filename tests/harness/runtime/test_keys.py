@@ -115,3 +115,13 @@ def test_a_key_whose_run_comes_and_goes_during_a_submit_gives_a_new_run(rt, work
     monkeypatch.setattr(submit_keys, "find", find)
     run = rt.submit(graph, {}, thread="bob", key="k")
     assert rt.runs() == [run] and run.id != gone[0] and rt.verify() == []
+
+
+@pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
+def test_a_key_gives_other_ids_in_another_workspace_and_the_same_in_a_backup(tmp_path):
+    graph = chain(lambda state: {})
+    with Runtime(tmp_path / "one") as one, Runtime(tmp_path / "two") as two:
+        one.backup(tmp_path / "copy")
+        ids = [rt.submit(graph, {}, key="invoice-1").id for rt in (one, two)]
+    with Runtime(tmp_path / "copy") as copy:
+        assert copy.submit(graph, {}, key="invoice-1").id == ids[0] != ids[1]

@@ -7,7 +7,7 @@ import pytest
 
 from perdure import InvalidInput, Runtime
 from perdure.testing import Clock
-from tests.support import chain, eventually, stored
+from tests.support import State, chain, eventually, stored
 
 pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
 
@@ -200,6 +200,36 @@ class TestSchedules:
             with pytest.raises(InvalidInput, match=why):
                 rt.schedule("job", graph, given, **{"cron": "1 1 * * *"} | bad)
         assert rt.schedules() == [old]
+
+    def test_a_tick_that_is_due_outlasts_a_change_of_the_line(self, rt, clock):
+        rt.schedule("job", graph := ticking(ticks := []), {}, cron="0 0 1 * *")
+        clock.advance(timedelta(days=31))
+        rt.schedule("job", graph, {}, cron="@monthly", tz="Etc/UTC")
+        rt.work(until_idle=True)
+        assert ticks == [utc("2027-04-01")]
+
+    def test_one_user_cannot_replace_anothers(self, rt):
+        old = rt.schedule("job", graph := ticking([]), {}, cron="@daily", labels={"tenant": "acme"})
+        for labels in ({"tenant": "globex"}, None):
+            with pytest.raises(InvalidInput, match="other labels"):
+                rt.schedule("job", graph, {}, cron="@daily", labels=labels)
+        assert rt.schedules() == [old]
+
+    def test_an_input_that_no_longer_fits_is_reported_and_its_tick_runs_once_it_is_mended(self, workspace, clock):
+        class Stricter(State):
+            plan: str
+
+        graph = chain(lambda state, ctx: ticks.append((state.plan, ctx.scheduled_at)), state=Stricter)
+        with Runtime(workspace, clock=clock) as rt:
+            rt.schedule("job", ticking(ticks := []), {}, cron="@hourly")
+        with Runtime(workspace, [graph], clock=clock) as rt:
+            assert "schedule 'job'" in str(*rt.check())
+            clock.advance(3600)
+            rt.work(until_idle=True)
+            rt.schedule("job", graph, {"plan": "gold"}, cron="@hourly")
+            assert rt.check() == rt.verify() == []
+            rt.work(until_idle=True)
+        assert ticks == [("gold", utc("2027-03-01 01:00"))]
 
     def test_an_altered_one_starts_nothing_and_is_reported(self, rt, clock, workspace, caplog):
         rt.schedule("job", graph := ticking(ticks := []), {}, cron="* * * * *", labels={"tenant": "acme"})
