@@ -16,6 +16,7 @@ PROGRAM = """
 from typing import assert_type
 from pydantic import BaseModel
 from perdure import Agent, AsyncRuntime, Context, Graph, Run, Runtime, StepInfo, SyncContext, current_step
+from perdure import step, tool, workflow
 from perdure_session import Session, get_session
 
 class Order(BaseModel):
@@ -41,6 +42,62 @@ def plain(state: Order, ctx: SyncContext, rt: Runtime) -> None:
     assert_type(rt.run(Agent("clerk", "openai:gpt-5", output=Order), "Hello").state.output, Order | None)
     assert_type(current_step(), StepInfo)
     assert_type(get_session(rt.workspace, ctx.run_id), Session)
+
+@step
+def charge(order: str, *, cents: int = 1) -> str: return order
+@step(idempotent=True, undo=lambda result: None)
+async def fetch(name: str) -> Order: return Order(cents=1)
+@tool(undo=lambda result: None)
+def book(room: str) -> int: return 1
+
+class Shop:
+    @step
+    def hold(self, item: str) -> int: return 1
+    @step(timeout=5)
+    async def ship(self, item: str) -> bool: return True
+
+@workflow
+async def checkout(order: str, ctx: Context) -> Order: return await fetch(order)
+@workflow(on_failure="undo")
+def count(order: str) -> int: return 1
+@workflow(version=2)
+async def names() -> list[str]: return []
+
+chat, clerk = Agent("chat", "openai:gpt-5", tools=[checkout, charge, book]), Agent("c", "openai:gpt-5", output=Order)
+
+async def awaiting(shop: Shop, ctx: Context, rt: AsyncRuntime) -> None:
+    assert_type(await fetch("A1"), Order)
+    assert_type(await fetch.aio("A1"), Order)
+    assert_type(await charge.aio("A1", cents=5), str)
+    assert_type(await shop.ship("tea"), bool)
+    assert_type(await shop.ship.aio("tea"), bool)
+    assert_type(await shop.hold.aio(item="tea"), int)
+    assert_type(await ctx.step("charge", charge, "A1"), str)
+    await fetch(1)  # type: ignore[arg-type]
+    await shop.ship(1)  # type: ignore[arg-type]
+    await charge.aio(1)  # type: ignore[arg-type]
+    assert_type((await ctx.run(checkout, {})).output, Order)
+    assert_type((await ctx.run(chat, "Hi")).output, str)
+    assert_type((await ctx.run(clerk, "Hi")).output, Order)
+    assert_type((await rt.run(count, {})).output, int)
+    assert_type((await rt.run(clerk, "Hi")).output, Order)
+    assert_type((await rt.submit(names, {})).output, list[str])
+    assert_type((await rt.submit(chat, "Hi")).output, str)
+
+def blocking(shop: Shop, ctx: SyncContext, rt: Runtime) -> None:
+    assert_type(charge("A1", cents=5), str)
+    assert_type(shop.hold("tea"), int)
+    assert_type(book("12"), int)
+    charge("A1", cents="5")  # type: ignore[arg-type]
+    shop.hold(1)  # type: ignore[arg-type]
+    assert_type(ctx.run(checkout, {}).output, Order)
+    assert_type(ctx.run(chat, "Hi").output, str)
+    assert_type(ctx.run(clerk, "Hi").output, Order)
+    assert_type(rt.run(checkout, {}).output, Order)
+    assert_type(rt.run(chat, "Hi").output, str)
+    assert_type(rt.run(clerk, "Hi").output, Order)
+    assert_type(rt.submit(count, {}).output, int)
+    assert_type(rt.submit(clerk, "Hi").output, Order)
 """
 
 

@@ -10,11 +10,12 @@ loop_hooks   learns of the node's coroutines, timers and threads
 failures     what a failure means for the next try
 """
 
+from .active_call import needs_replay
 from .attempt import Attempt
 from .awaiting import must_await, tracked
 from .context import BaseContext, BaseSyncContext, ContinuedAsNew
 from .from_thread import Runner, on_loop
-from .host import UNOBSERVED, LateReport, Observation, Process
+from .host import UNOBSERVED, Host, LateReport, Observation, Process
 from .loop_hooks import LoopHooks
 from .step_info import StepInfo, current_step
 from .steps import Declared, Options, Recover, call_step, with_declared
@@ -28,6 +29,7 @@ __all__ = [
     "BaseSyncContext",
     "ContinuedAsNew",
     "Declared",
+    "Host",
     "LateReport",
     "LoopHooks",
     "NodeStoreCalls",
@@ -40,6 +42,7 @@ __all__ = [
     "call_step",
     "current_step",
     "must_await",
+    "needs_replay",
     "on_loop",
     "postpone_undo",
     "run_task",

@@ -9,9 +9,14 @@ from perdure_checkpoint.codec import Json
 
 from ..current import INSIDE_STEP
 from ..errors import GraphError, ReplayMismatch, check_name
-from ..progress import WAIT_FOR, CallState, is_step_or_child, name_in, records
+from ..progress import EMIT, SPEND, TIMER, WAIT_FOR, CallState, is_step_or_child, name_in, records
 from .attempt import Attempt, MadeCall
 from .matching import Captured, Function, RecordQuery, State, named_stem
+
+
+def needs_replay(key: str, call: CallState) -> bool:
+    """Whether a record shows that the node came as far as this call, and would come to it again."""
+    return not call.aside and not key.startswith((EMIT, SPEND, TIMER))
 
 
 class ActiveCall:
@@ -45,6 +50,14 @@ class ActiveCall:
         if self._lock:
             self._lock.release()
         pacer.note_activity()
+        if self.attempt.host.is_rehearsal and not isinstance(exception[1], asyncio.CancelledError | GeneratorExit):
+            self._stop_after_last_record()
+
+    def _stop_after_last_record(self) -> None:
+        """The code that follows it has never run, and a check must not be the first to run it."""
+        attempt = self.attempt
+        if not any(needs_replay(key, attempt.call(key)) for key in attempt.matcher.unused) and not attempt.is_over:
+            attempt.suspend()
 
     async def find(
         self,

@@ -290,6 +290,11 @@ class Attempt:
         if self.is_over:
             self.suspend()
 
+    def stop_if_rehearsal(self) -> None:
+        """Call this before touching the world by any other way than a step."""
+        if self.host.is_rehearsal:
+            self.suspend()
+
     def suspend(self) -> NoReturn:
         self.mark_suspended(None)
         self._raise(Suspended)

@@ -126,6 +126,7 @@ class Host(Protocol):
     budget: Budget
     depth: int  # of the run in its tree, counting from 1
     stopping: bool  # this process is letting the run go
+    is_rehearsal: bool  # the run is only being checked, so a task stops where its records end
     attempts: "dict[int, Attempt]"  # the tries under way, by task
 
     @property

@@ -545,6 +545,7 @@ async def ask_recover(
     """What a step's `recover` function says, or else a sentence about why it says nothing."""
     if recover is None:
         return None, ""
+    attempt.stop_if_rehearsal()
     known = [identity, operation]
     try:
         inspect.signature(recover).bind(*known)

@@ -42,6 +42,7 @@ class NodeStoreCalls:
 
             async def obtain() -> None:
                 if not attempt.call(key).has_outcome:
+                    attempt.stop_if_rehearsal()
                     try:
                         value = await attempt.process.threads.run(fetch)
                         attempt.require_running()  # or the next try may have made this read, and acted on it
@@ -83,6 +84,7 @@ class NodeStoreCalls:
             async def obtain() -> None:
                 if attempt.call(key).has_outcome:
                     return
+                attempt.stop_if_rehearsal()
                 if read_counters and attempt.matcher.is_replaying_format_1(active.lane):
                     results = await attempt.process.threads.run(read_counters)
                     attempt.require_running()

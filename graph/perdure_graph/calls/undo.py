@@ -12,15 +12,13 @@ from perdure_checkpoint.errors import InvalidInput
 
 from ..definition import Undo, is_async
 from ..errors import GraphError, ReplayMismatch, summary
-from ..progress import UNDO, UNDO_STEP, CallState, Effect, records, task_at
+from ..progress import DOUBT, UNDO, UNDO_STEP, CallState, Effect, records, task_at
 from ..runs import schema_of
 from .active_call import ActiveCall
 from .attempt import Attempt
 from .exceptions import reported
 from .questions import open_question, typed
 from .steps import Options, ask_recover, call_step, part_of_deps, with_declared
-
-_DOUBT = "ctx.doubt"
 
 
 async def undo_task(active: ActiveCall) -> None:
@@ -82,7 +80,7 @@ async def _settle(attempt: Attempt, effect: Effect) -> None:
     """Find out whether a step took effect, from its `recover` function or else from a person."""
     declared, _ = attempt.host.undoing.find(effect)
     with ActiveCall(attempt) as active:
-        key = await active.find(_DOUBT, attempt.fingerprints.of([]), call_id=effect.identity)
+        key = await active.find(DOUBT, attempt.fingerprints.of([]), call_id=effect.identity)
         outcome, trouble = None, ""
         if key not in attempt.task.calls and declared and not effect.call.doubt:
             about = effect.identity, effect.call.operation

@@ -6,8 +6,8 @@ loading      reads a stored journal; `upgrades` fits it to the present code, and
 """
 
 from .catalog import Catalog, plan_of
-from .children import copy_of_child
-from .deps import DepsFor, RunInfo
+from .children import Children, copy_of_child
+from .deps import Deps, DepsFor, DepsOfRun, RunInfo
 from .engine import OWN_THREAD, Engine, new_id, was_undone
 from .execution import Execution, Watch
 from .inputs import fork_record, queued_input, queued_record
@@ -35,7 +35,10 @@ __all__ = [
     "POLL_SECONDS",
     "Capped",
     "Catalog",
+    "Children",
+    "Deps",
     "DepsFor",
+    "DepsOfRun",
     "Engine",
     "Execution",
     "Follower",

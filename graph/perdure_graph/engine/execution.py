@@ -54,6 +54,8 @@ class Seat(Protocol):
 class Execution:
     """It is the `Host` of its nodes' calls and the `Subject` of its journal. Those protocols explain their methods."""
 
+    is_rehearsal = False
+
     def __init__(
         self,
         engine: "Engine",

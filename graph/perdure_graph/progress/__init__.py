@@ -4,6 +4,7 @@ from . import records
 from .call_fold import (
     APPROVE,
     ASK,
+    DOUBT,
     EMIT,
     NEW_UUID,
     NOW,
@@ -34,6 +35,7 @@ from .views import Link, View, Write, links_since, merge
 __all__ = [
     "APPROVE",
     "ASK",
+    "DOUBT",
     "EMIT",
     "KEYS_IN_A_ROUND",
     "NEW_UUID",

@@ -19,6 +19,7 @@ ASK, APPROVE, WAIT_FOR = "ctx.ask", "ctx.approve", "ctx.wait_for"
 EMIT, SPEND, NOW, NEW_UUID = "ctx.emit", "ctx.spend", "ctx.now", "ctx.uuid"
 READ, WRITE = "ctx.store.read", "ctx.store.write"
 UNDO, UNDO_STEP = "ctx.undo", "undo "  # the second begins the name of the step that undoes another
+DOUBT = "ctx.doubt"  # an undo finds out whether a step took effect
 TIMER = "ctx.timer"  # an asyncio timer that expired
 REPORTED = "Failed"  # the type of a failure that a person or a `recover` function reports
 

@@ -18,12 +18,18 @@ from .values import parse_labels, parse_namespace, parse_seconds, parse_yes_no
 from .views import labels_text
 
 
-def check(ctx: typer.Context, as_json: AsJson = False) -> None:
+def check(
+    ctx: typer.Context,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Also replay each unfinished task, calling no step.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Before a deploy: report each unfinished run that the app could not continue."""
     for graph in settings_of(ctx).app.required().graphs:
         graph.check()
     with open_runtime(ctx, app=True, notify=False) as rt:
-        _report(rt.check(), "The app can continue every unfinished run.", as_json)
+        _report(rt.check(replay=replay), "The app can continue every unfinished run.", as_json)
 
 
 def verify(ctx: typer.Context, as_json: AsJson = False) -> None:

@@ -503,9 +503,12 @@ class AsyncRuntime:
         """Repair history from the journals that remain, keeping all that can be read. Returns the number of runs."""
         return await self._open.engine.threads.run(self._open.recorder.rebuild)
 
-    async def check(self) -> list[Problem]:
-        """Report each unfinished run that the registered graphs could not continue. Nothing is changed."""
-        return await self._open.engine.threads.run(upkeep.check, self._backend, self._catalog)
+    async def check(self, *, replay: bool = False) -> list[Problem]:
+        """Report each unfinished run that the registered graphs could not continue or undo. Nothing is changed.
+
+        With `replay`, each unfinished task also runs again as far as its records go, and no step is called.
+        """
+        return await upkeep.check(self._open.engine, replay=replay)
 
     async def _start(
         self,

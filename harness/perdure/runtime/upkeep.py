@@ -1,4 +1,4 @@
-"""Looking after a workspace: pruning, and checking stored runs against new code. All of it blocks."""
+"""Looking after a workspace: pruning, and checking stored runs against new code. All but `check` blocks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,9 +10,20 @@ from perdure_checkpoint.errors import CorruptJournal, InvalidInput, NewerFormat,
 from perdure_checkpoint.journal import Position, Reading, log, make_snapshot
 from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, Snapshot, Status
 from perdure_graph.definition import Plan
-from perdure_graph.engine import Catalog, Loaded, load, queued_input, queued_record, read_request, read_snapshot, replay
+from perdure_graph.engine import (
+    Catalog,
+    Engine,
+    Loaded,
+    load,
+    queued_input,
+    queued_record,
+    read_request,
+    read_snapshot,
+    replay,
+)
 from perdure_graph.errors import summary
 from perdure_graph.progress import Progress, capture
+from perdure_graph.rehearsal import rehearse
 
 from ..workers import request_of
 
@@ -64,22 +75,20 @@ def prune(backend: Backend, before: float, keep_last: int, up_to: float) -> int:
     return dropped
 
 
-def check(backend: Backend, catalog: Catalog) -> list[Problem]:
+async def check(engine: Engine, *, replay: bool) -> list[Problem]:
     problems = []
-    for run in _unfinished(backend):
+    for run in await engine.threads.run(lambda: list(_unfinished(engine.backend))):
         try:
-            plan = catalog.plan(run.graph)
-            if run.head:
-                catalog.require_fit([run], thorough=True)
-            else:
-                _check_request(backend, catalog, plan, run)
+            await engine.threads.run(_require_fit, engine.backend, engine.catalog, run)
+            found = await rehearse(engine, run, replay=replay) if run.head else []
         except NotFound as error:
-            problems.append(Problem(f"Run {run.id} cannot go on. {error}", run.thread, run.id))
+            found = [f"Run {run.id} cannot go on. {error}"]
         except PerdureError as error:
             if isinstance(error, StorageError) and not isinstance(error, NewerFormat):
                 raise
-            problems.append(Problem(str(error), run.thread, run.id))
-    return problems + list(_check_schedules(backend, catalog))
+            found = [str(error)]
+        problems += [Problem(message, run.thread, run.id) for message in found]
+    return problems + await engine.threads.run(lambda: list(_check_schedules(engine.backend, engine.catalog)))
 
 
 def _check_schedules(backend: Backend, catalog: Catalog) -> Iterator[Problem]:
@@ -91,6 +100,14 @@ def _check_schedules(backend: Backend, catalog: Catalog) -> Iterator[Problem]:
             queued_record(plan, Loaded(Progress(catalog.codec(plan)), Position.start("")), run, request)
         except PerdureError as error:
             yield Problem(f"The schedule {schedule.name!r} must be scheduled again, or removed. {error}")
+
+
+def _require_fit(backend: Backend, catalog: Catalog, run: RunRow) -> None:
+    plan = catalog.plan(run.graph)
+    if run.head:
+        catalog.require_fit([run], thorough=True)
+    else:
+        _check_request(backend, catalog, plan, run)
 
 
 def threads_of(backend: Backend) -> Iterator[str]:

@@ -47,6 +47,7 @@ def crash_matrix(
     It raises `AssertionError` with a report if a crash changes the result or repeats an effect, unless `check` is off.
     Steps are really called, so give it fakes: `deps()` makes new ones for each trial, and `effects(deps)` says what was
     done to them. `answers` maps tools' names or words of prompts to answers, or is a function of the `Question`.
+    A run may fail if it then undoes its steps, and the undo is crashed too.
     """
     __tracebackhide__ = True
     if deps is not None and not callable(deps):
@@ -77,7 +78,8 @@ def crash_matrix(
         finally:
             stop.set()
     harmless = [repeatable] if isinstance(repeatable, str) else repeatable
-    report = CrashReport(graph.name, [trial.crash or "" for trial in trials], findings_of(clean, trials, harmless))
+    crashes = [trial.crash or "" for trial in trials]
+    report = CrashReport(graph.name, crashes, findings_of(clean, trials, harmless), clean.undone_after)
     if check and report.findings:
         raise AssertionError(str(report))
     return report

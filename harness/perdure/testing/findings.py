@@ -13,7 +13,7 @@ from .comparing import first_difference
 from .steps import Place
 from .trial import Trial
 
-Kind = Literal["effect", "step", "question", "result", "failure"]
+Kind = Literal["effect", "step", "undo", "question", "result", "failure"]
 
 _USE_A_STEP = "Move it into ctx.step(...), whose outcome is recorded and replayed."
 _SHOWN_POINTS = 3
@@ -39,16 +39,21 @@ class Finding:
 
 @dataclass(frozen=True)
 class CrashReport:
-    """What `crash_matrix` found. `crashes` says where each crash was."""
+    """What `crash_matrix` found. `crashes` says where each crash was.
+
+    `undone_after` is the run's error, if with no crash it fails and is undone.
+    """
 
     graph: str
     crashes: list[str]
     findings: list[Finding]
+    undone_after: str | None = None
 
     def __str__(self) -> str:
         found = {0: "no problem", 1: "1 problem"}.get(len(self.findings), f"{len(self.findings)} problems")
         parts = [f"{number}. {finding}" for number, finding in enumerate(self.findings, 1)]
-        return "\n\n".join([f"{len(self.crashes)} crashes of {self.graph!r} showed {found}.", *parts])
+        ending = f" With no crash, it is undone after {self.undone_after}" * bool(self.undone_after)
+        return "\n\n".join([f"{len(self.crashes)} crashes of {self.graph!r} showed {found}.{ending}", *parts])
 
 
 class Symptom(NamedTuple):
@@ -80,10 +85,14 @@ def findings_of(clean: Trial, trials: list[Trial], repeatable: Collection[str]) 
 
 
 def symptoms(clean: Trial, trial: Trial) -> Iterator[Symptom]:
-    if trial.failure:
-        yield _failure(trial, trial.failure)
+    if error := trial.failure:
+        yield _failure(trial, (error.run.error if isinstance(error, RunFailed) else None) or summary(error))
+        return
+    if trial.undone_after and not clean.undone_after:
+        yield _failure(trial, trial.undone_after)
         return
     yield from _repeated_steps(clean, trial)
+    yield from _undos(clean, trial)
     for place in trial.asked - clean.asked:
         remedy = "A question is known by its wording. Take what changes in it from ctx.now(), ctx.uuid() or a step."
         yield Symptom("question", place, "A question is asked again.", remedy, [place])
@@ -103,8 +112,7 @@ def _unrecorded_effects(trial: Trial, repeatable: Collection[str]) -> Iterator[S
             yield Symptom("effect", (effect.place, effect.line or effect.what), message, remedy, [effect.place])
 
 
-def _failure(trial: Trial, error: Exception) -> Symptom:
-    text = (error.run.error if isinstance(error, RunFailed) else None) or summary(error)
+def _failure(trial: Trial, text: str) -> Symptom:
     remedy = "A node must make the same ctx calls each time it runs, and depend on nothing that its last try changed."
     places = [trial.failed_in] if trial.failed_in else trial.cut
     return Symptom(
@@ -116,6 +124,17 @@ def _repeated_steps(clean: Trial, trial: Trial) -> Iterator[Symptom]:
     for place, name in sorted(trial.steps.repeated - clean.steps.repeated):
         remedy = "Have its recover function return Outcome.retry() only if the first call did not happen."
         yield Symptom("step", (place, name), f"Step {name!r} is not idempotent, and is called again.", remedy, [place])
+
+
+def _undos(clean: Trial, trial: Trial) -> Iterator[Symptom]:
+    remedy = (
+        "Have the recover functions of the step and of its undo say what really happened, and decide whether to undo "
+        "from recorded calls alone."
+    )
+    for name in sorted(clean.steps.undone | trial.steps.undone):
+        if more := trial.steps.standing(name) - clean.steps.standing(name):
+            what = "is left standing, and without a crash it is undone" if more > 0 else "is undone once too often"
+            yield Symptom("undo", (name, more > 0), f"Step {name!r} {what}.", remedy, trial.cut)
 
 
 def _effects(clean: Trial, trial: Trial) -> Iterator[Symptom]:

@@ -2,13 +2,16 @@
 
 import inspect
 import threading
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from perdure_graph.calls import Attempt, StepInfo
 from perdure_graph.definition import is_async
 from perdure_graph.errors import Suspended
+from perdure_graph.progress import UNDO_STEP
+from perdure_graph.runs import Outcome
 
 _PATIENCE_SECONDS = 5.0
 
@@ -32,7 +35,7 @@ class Steps:
         self.keys: set[str] = set()
         self.repeated: set[tuple[Place, str]] = set()  # steps that returned more than once, by place and name
         self.redone: set[str] = set()  # the names of idempotent ones that did, as they may
-        self._seen: set[str] = set()
+        self._seen: dict[str, str] = {}  # the name of each step that has returned
         self._outcomes: dict[str, Callable[[], Any] | None] = {}  # of each last call; None if it has not ended
         self._settled: set[str] = set()
         self._changed = threading.Condition()
@@ -56,7 +59,7 @@ class Steps:
                     self.redone.add(step.name)
                 elif key in self._seen:
                     self.repeated.add((place, step.name))
-                self._seen.add(key)
+                self._seen[key] = step.name
             return value
 
         async def finish(begun: Awaitable[Any]) -> Any:
@@ -89,6 +92,25 @@ class Steps:
             return False
         self._settled.add(key)
         return True
+
+    def truth_about(self, key: str) -> Outcome | None:
+        """Whether a step took effect. None if it raised or never ended, since only its service then knows."""
+        if key not in self._outcomes:
+            return Outcome.failed("It never began.")
+        with suppress(Exception):
+            if outcome := self._outcomes[key]:
+                return Outcome.done(outcome())
+        return None
+
+    @property
+    def undone(self) -> set[str]:
+        """The names of the steps whose undo has returned."""
+        return {name.removeprefix(UNDO_STEP) for name in self._seen.values() if name.startswith(UNDO_STEP)}
+
+    def standing(self, name: str) -> int:
+        """How many steps of this name have returned, less the undos that have."""
+        returned = Counter(self._seen.values())
+        return returned[name] - returned[f"{UNDO_STEP}{name}"]
 
     @contextmanager
     def _calling(self, key: str, *, begun: bool = False) -> Iterator[None]:

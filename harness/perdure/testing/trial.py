@@ -18,7 +18,7 @@ from perdure_checkpoint.sqlite import SqliteBackend
 from perdure_checkpoint.storage import RecordRow
 from perdure_graph.definition import Graph
 from perdure_graph.engine import Engine, load, unknown_outcomes
-from perdure_graph.progress import Event, QuestionEvent, RunEvent, StepEvent, TaskEvent, events_of, records
+from perdure_graph.progress import DOUBT, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent, events_of, records
 from perdure_graph.runs import Limits, Outcome, Question, Result, Run, RunFailed
 
 from ..runtime import AsyncRuntime, Recorder
@@ -83,6 +83,7 @@ class Trial:
         self.asked: Counter[Place] = Counter()
         self.failure: Exception | None = None
         self.failed_in: Place | None = None
+        self.undone_after: str | None = None  # the error of a run that failed and was undone, as it may be meant to
         self.result: Any = None
         self.effects: Any = None
 
@@ -185,6 +186,8 @@ class Trial:
         else:
             stored = {"/".join([*item.namespace, item.key]): item.value for item in await rt.store.search(plain=True)}
             self.result = ids.plain({"state": run.state, "store": stored})
+        if run.status == "failed" and not workflow.result:
+            self.result["error"] = ids.plain(run.error)
         if workflow.effects:
             observed = workflow.effects(deps)
             observed = await observed if inspect.isawaitable(observed) else observed
@@ -214,13 +217,22 @@ class Trial:
         for _ in range(_MOST_WAITS):
             if run.status == "completed":
                 return run
+            # A crash may have kept every step from beginning, and so have left nothing to undo.
+            if run.status == "failed" and run._was_undone and (self.crash or run.undone):
+                self.undone_after = run.error
+                return run
             if run.status == "failed":
                 raise RunFailed(run) from result.cause
             if recovered := await rt.recover():
                 run = recovered[0]
             elif run.questions:
                 question = min(run.questions, key=lambda question: question.prompt)
-                run = await rt.answer(question.id, await self._answer(rt, question))
+                try:
+                    run = await rt.answer(question.id, await self._answer(rt, question))
+                except RunFailed as failed:
+                    if not failed.run._was_undone:
+                        raise
+                    run = failed.run
             elif run._wake is not None and run._wake > self._clock():
                 self._clock._now = run._wake
             elif run.status == "running":
@@ -231,12 +243,18 @@ class Trial:
 
     async def _answer(self, rt: AsyncRuntime, question: Question) -> Any:
         if question.id not in self._answers:
-            if question.key in self._in_doubt and self.steps.settle(question.key):
+            place, key = _asker(rt, question)
+            if key.startswith(DOUBT):  # an undo asks whether a step's effect stands
+                if truth := self.steps.truth_about(question.key or ""):
+                    return truth
+                if not callable(self._workflow.answers):
+                    return Outcome.failed("It raised.")
+            elif question.key in self._in_doubt and self.steps.settle(question.key):
                 self._in_doubt.remove(question.key)
                 return Outcome.retry()
             answer = _look_up(self._workflow.answers, question)
             self._answers[question.id] = await answer if inspect.isawaitable(answer) else answer
-            self.asked[_asker(rt, question)] += 1
+            self.asked[place] += 1
         return self._answers[question.id]
 
 
@@ -275,13 +293,15 @@ def _look_up(answers: Answers, question: Question) -> Any:
     raise InvalidInput(f"The run asks {question.prompt!r:.200}, and has no answer. Pass {remedy} as answers=.")
 
 
-def _asker(rt: AsyncRuntime, question: Question) -> Place:
-    graph, node = rt._catalog.row(question.run_id).graph, ""
+def _asker(rt: AsyncRuntime, question: Question) -> tuple[Place, str]:
+    """The node that asks, and the key of its call."""
+    graph = rt._catalog.row(question.run_id).graph
     if loaded := load(rt._backend, question.run_id, Codec()):
         for task in loaded.progress.tasks.values():
-            if any(call.question == question.id for call in task.calls.values()):
-                node = task.activation.node
-    return Place(graph, node)
+            for key, call in task.calls.items():
+                if call.question == question.id:
+                    return Place(graph, task.activation.node), key
+    return Place(graph, ""), ""
 
 
 async def _failed_in(rt: AsyncRuntime, run: Run[Any]) -> Place | None:

@@ -14,7 +14,7 @@ class Order(BaseModel):
 
 def test_check_reports_a_run_that_new_code_would_strand(shop):
     run_id = shop("run", "asks", "--json").json["id"]
-    assert shop("check").status == 0
+    assert shop("check").status == shop("check", "--replay").status == 0
     app = Path("shop.py")
     app.write_text(
         app.read_text().replace("add_node(fn.__name__", "add_node('new'").replace("T, fn.__name__", "T, 'new'")

@@ -1,0 +1,103 @@
+"""What would go wrong with one stored run: an undo that is not found, or a task that does not replay."""
+
+import contextvars
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from perdure_checkpoint.storage import RunRow, decode_labels
+
+from ..calls import needs_replay
+from ..definition import Graph, Plan, find_undo
+from ..engine import Deps, DepsOfRun, Engine, RunInfo, as_record, fit, left_to_undo, load
+from ..errors import IncompatibleGraph, summary
+from ..progress import Progress, Task, records
+from ..redaction import SECRETS
+from .host import Rehearsal
+
+
+async def rehearse(engine: Engine, row: RunRow, *, replay: bool) -> list[str]:
+    """What would go wrong with a run that fits its graph. A root answers for the undos of its whole tree."""
+    problems = [] if row.parent_id else await _missing_undos(engine, row)
+    if replay and (found := await engine.threads.run(_to_replay, engine, row)):
+        plan, progress, tasks = found
+        async with _tree_of(engine, row) as (deps, given_context, context):
+            for task in tasks:
+                rehearsal = Rehearsal(engine, row, plan, progress, deps, given_context)
+                if problem := await rehearsal.replay(task, context.copy()):
+                    problems.append(problem)
+    return problems
+
+
+async def _missing_undos(engine: Engine, root: RunRow) -> list[str]:
+    catalog = engine.catalog
+
+    def steps_to_undo() -> list[tuple[Graph[Any] | None, str, str]]:
+        stored = {(e.run_id, e.call.undo["step"], e.call.undo["origin"]) for e in left_to_undo(engine.backend, root)}
+        plans = {run_id: catalog.find_for(catalog.row(run_id)) for run_id, _, _ in stored}
+        graphs = {run_id: plan.graph for run_id, plan in plans.items() if plan}
+        return [(graphs.get(run_id), name, origin) for run_id, name, origin in sorted(stored)]
+
+    steps = await engine.threads.run(steps_to_undo)
+    missing = [step for step in steps if not find_undo(step[0], engine.deps.value, *step[1:])]
+    if missing and engine.deps_for:
+        async with _tree_of(engine, root) as (deps, _, _):
+            missing = [step for step in missing if not find_undo(step[0], deps.value, *step[1:])]
+    return [
+        f"Run {root.id} could not be undone: this code has no undo for its step {name!r}. Keep that step, with its "
+        "undo=, at the top level of a module that the process imports, until the run has ended."
+        for name in dict.fromkeys(name for _, name, _ in missing)
+    ]
+
+
+def _to_replay(engine: Engine, row: RunRow) -> tuple[Plan, Progress, list[Task]] | None:
+    """A run as its next owner would have it, and the tasks that have something to replay. It blocks."""
+    catalog, backend = engine.catalog, engine.backend
+    plan = catalog.find_for(row)
+    # An agent's nodes call their model outside any step, and their records do not depend on the user's code.
+    if not plan or plan.shape.kind == "agent" or catalog.is_left_behind(row):
+        return None
+    mail = backend.mail(row.id)  # first, since it moves from there into the journal
+    loaded = load(backend, row.id, catalog.codec(plan))
+    if not loaded or loaded.progress.undoing or any(each.kind == "undo" for each in mail):
+        return None
+    fit(loaded, plan, f"Run {row.id}")
+    progress = loaded.progress
+    has_failed = progress.failure is not None
+    if has_failed:
+        progress.apply(records.Resume(progress.limits))
+    for each in mail:
+        if each.kind != "request":
+            progress.apply(as_record(row, each))
+    unfinished = (task for task in progress.tasks.values() if not (task.result or task.undoes or task.afresh))
+    tasks = [task for task in unfinished if any(map(needs_replay, task.calls, task.calls.values()))]
+    for task in tasks:
+        task.waiting, task.until, task.lingering = False, None, None
+        for call in task.calls.values() if has_failed else ():
+            call.missed = False  # so that a mismatch which has failed the run is reported for as long as it lasts
+    return (plan, progress, tasks) if tasks else None
+
+
+@asynccontextmanager
+async def _tree_of(engine: Engine, row: RunRow) -> AsyncIterator[tuple[Deps, Any, contextvars.Context]]:
+    """The `deps` and `context` of a run's tree, and the context variables that its nodes would see."""
+    catalog = engine.catalog
+
+    def describe_root() -> RunInfo:
+        root = catalog.root_of(row.id)
+        loaded = load(engine.backend, root.id, catalog.codec(None))
+        stored = loaded.progress.context if loaded else None
+        given = None if stored is None else catalog.context_for_nodes(root, stored)
+        return RunInfo(root.id, root.thread, root.graph, decode_labels(root.labels), given)
+
+    info, context = await engine.threads.run(describe_root), contextvars.copy_context()
+    deps = DepsOfRun(engine.deps_for, info, engine) if engine.deps_for else engine.deps
+    context.run(SECRETS.set, deps.secrets)
+    try:
+        await deps.open(context)
+    except Exception as error:
+        raise IncompatibleGraph(f"Run {row.id} cannot go on: deps_for raised {summary(error)}") from error
+    try:
+        yield deps, info.context, context
+    finally:
+        await deps.close()
