@@ -1,6 +1,6 @@
 """One history: processes race to finish some work while faults strike, and the result is then judged.
 
-There are two kinds, in `single_run.py` and `busy_threads.py`. Here is what they share.
+There are three kinds, in `single_run.py`, `busy_threads.py` and `undone_runs.py`. Here is what they share.
 """
 
 import asyncio

@@ -90,7 +90,7 @@ class Service:
         world, step, (act, _) = self._world, current_step(), caller.steps[label]
         calls = world.timeline.current.process.calls
         calls.append(key := key_of(step))
-        self._tempt_fate()
+        self.tempt_fate()
         try:
             await (asyncio.sleep(act.seconds * world.luck.random()) if act.seconds else world.dawdle())
             if act.kind == "recover":
@@ -105,7 +105,7 @@ class Service:
         world, step, (act, on_effect) = self._world, current_step(), caller.steps[label]
         world.tenants.check_deps(step._attempt)
         key = step.key if act.keyed else key_of(step)
-        self._tempt_fate()
+        self.tempt_fate()
         if world.strikes("steps that failed before their effect", world.odds.failure):
             raise Declined
         if on_effect:
@@ -140,7 +140,7 @@ class Service:
         else:
             self.unread[effect.key] = effect
 
-    def _tempt_fate(self):
+    def tempt_fate(self):
         """A step is over in a few callbacks, so an end that comes at random would seldom come there."""
         loop, luck = self._world.timeline.current, self._world.luck
         if loop.fuse > 0 and luck.random() < 0.12:

@@ -1,6 +1,6 @@
 """Runs random programs on the real engine under simulated time and faults, and judges what comes of each.
 
-python -m tests.simulation.simulate COUNT [--first SEED] [--jobs N] [--trace]
+python -m tests.simulation.simulate COUNT [--first SEED] [--jobs N] [--undo] [--trace]
 """
 
 import argparse
@@ -14,6 +14,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from perdure_graph.definition.shape import load_networkx
 
@@ -21,6 +22,7 @@ from .busy_threads import BusyThreads
 from .process import sqlite_in_memory
 from .single_run import SingleRun
 from .timeline import EPOCH
+from .undone_runs import UndoneRuns
 
 SEEDS_IN_A_SHARE = 100
 
@@ -39,31 +41,32 @@ class Report:
         self.seconds += other.seconds
 
 
-def simulate(seeds, backend=None, *, show_trace=False):
+def simulate(seeds, backend=None, *, only_undo=False, show_trace=False):
     """A history for each seed. `backend` is any empty `Backend`; by default, SQLite in memory."""
     if backend is None:
         with sqlite_in_memory() as backend:
-            return simulate(seeds, backend, show_trace=show_trace)
+            return simulate(seeds, backend, only_undo=only_undo, show_trace=show_trace)
     load_networkx()  # or the first history of a process would spend some of its luck on that
     report = Report()
     with _collecting_by_hand():
         for seed in seeds:
-            report.add(_one(seed, backend, show_trace))
+            report.add(_one(seed, backend, only_undo, show_trace))
             gc.collect(0)
     return report
 
 
 def kind_of(seed):
-    return BusyThreads if seed % 3 == 2 else SingleRun
+    return BusyThreads if seed % 3 == 2 else UndoneRuns if seed % 12 == 7 else SingleRun
 
 
-def _one(seed, backend, show_trace):
-    began, history, failures = time.process_time(), kind_of(seed)(seed, backend), []
+def _one(seed, backend, only_undo, show_trace):
+    kind, flag = (UndoneRuns, " --undo") if only_undo else (kind_of(seed), "")
+    began, history, failures = time.process_time(), kind(seed, backend), []
     try:
         history.run()
     except Exception as error:
         what = str(error) if isinstance(error, AssertionError) else traceback.format_exc()
-        failures.append(f"{what}\n  Replay it: python -m tests.simulation.simulate 1 --first {seed} --trace")
+        failures.append(f"{what}\n  Replay it: python -m tests.simulation.simulate 1 --first {seed}{flag} --trace")
     trace = history.world.trace
     for at, *what in sorted(trace, key=lambda event: event[0]) if show_trace else ():
         print(f"{(at - EPOCH) * 1000:10.3f} ms ", *(part.decode() if type(part) is bytes else part for part in what))
@@ -91,16 +94,17 @@ def main():
     parser.add_argument("count", type=int, help="how many histories to compare, one for each seed")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes share them")
+    parser.add_argument("--undo", action="store_true", help="make every history one of those that undo")
     parser.add_argument("--trace", action="store_true", help="print every record, effect, answer and fault")
     options = parser.parse_args()
     seeds, report = range(options.first, options.first + options.count), Report()
     if options.jobs == 1 and (options.trace or len(seeds) <= SEEDS_IN_A_SHARE):
-        report = simulate(seeds, show_trace=options.trace)
+        report = simulate(seeds, only_undo=options.undo, show_trace=options.trace)
         print(*report.failures, sep="\n", end="\n" * bool(report.failures))
     else:
         shares = [seeds[start : start + SEEDS_IN_A_SHARE] for start in range(0, len(seeds), SEEDS_IN_A_SHARE)]
         with ProcessPoolExecutor(options.jobs) as pool:
-            for share in pool.map(simulate, shares):
+            for share in pool.map(partial(simulate, only_undo=options.undo), shares):
                 print(*share.failures, sep="\n", end="\n" * bool(share.failures), flush=True)
                 report.add(share)
     for what, count in report.counts.most_common():

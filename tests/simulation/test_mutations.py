@@ -8,13 +8,14 @@ import pytest
 from perdure.runtime import asynchronous
 from perdure_checkpoint.sqlite.backend import SqliteBackend
 from perdure_graph.calls.attempt import Attempt
-from perdure_graph.engine import execution
+from perdure_graph.engine import execution, undoing
 from perdure_graph.engine.deps import DepsOfRun
 from perdure_graph.progress import records, scheduler
 
 from .busy_threads import BusyThreads
 from .simulate import kind_of, simulate
 from .single_run import SingleRun
+from .undone_runs import UndoneRuns
 
 
 def first_failure(complaint, kind=SingleRun, start=0):
@@ -22,8 +23,9 @@ def first_failure(complaint, kind=SingleRun, start=0):
 
     The search wraps around, so `start` only saves time where a failure is rare.
     """
-    for seed in (seed for seed in [*range(start, 360), *range(start)] if kind_of(seed) is kind):
-        for failure in simulate([seed]).failures:
+    only_undo = kind is UndoneRuns
+    for seed in (seed for seed in [*range(start, 360), *range(start)] if only_undo or kind_of(seed) is kind):
+        for failure in simulate([seed], only_undo=only_undo).failures:
             if re.search(complaint, failure):
                 return seed, failure
     pytest.fail(f"no history failed with {complaint!r}")
@@ -99,3 +101,25 @@ def test_a_delay_or_a_priority_that_is_dropped_is_noticed(monkeypatch):
 def test_labels_that_are_dropped_are_noticed(monkeypatch):
     monkeypatch.setattr(asynchronous, "encode_labels", lambda _: None)
     first_failure("was given the labels")
+
+
+def test_undoing_the_oldest_step_first_is_noticed(monkeypatch):
+    effects_left = undoing.effects_left
+    monkeypatch.setattr(undoing, "effects_left", lambda *args: effects_left(*args)[::-1])
+    first_failure("was undone before .*, which followed it", UndoneRuns)
+
+
+def test_an_undo_that_leaves_out_the_children_is_noticed(monkeypatch):
+    monkeypatch.setattr(undoing, "descendants_of", lambda *_: [])
+    first_failure("was undone, and .* still stands", UndoneRuns)
+
+
+def test_without_the_intent_record_a_step_is_undone_twice(monkeypatch):
+    record = Attempt.record
+
+    def forgetful(self, key, what):
+        if not (self.task.undoes and type(what) is records.Call):
+            record(self, key, what)
+
+    monkeypatch.setattr(Attempt, "record", forgetful)
+    first_failure("was undone twice", UndoneRuns)

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from .agents import TOOLS
+from .busy_threads import BusyThreads
 from .programs import CONTESTS, FORMS, NESTS, RIVALS, ROUTINES, STYLES
 from .simulate import kind_of, simulate
 from .single_run import SingleRun
@@ -93,6 +94,17 @@ AGENTS = [
     "outages of the model",
     "results that the next run supplied",
 ]
+UNDOS = [
+    *(f"runs that ended {status}, with steps undone" for status in ("completed", "failed", "cancelled")),
+    *(f"cancels {how} undo of a {what}" for how in ("with", "without") for what in ("root", "child")),
+    *(f"undos that failed {when} their effect" for when in ("before", "after")),
+    *(f"ctx.undo and then {what}" for what in ("more work", "a raise")),
+    "effects that an ancestor undid",
+    "effects that came after their timeout",
+    "effects that lay before continue_as_new",
+    "doubts settled before an undo",
+    "questions about an undo",
+]
 
 
 def test_the_engine_gives_the_references_state_whatever_the_timing_and_faults():
@@ -102,11 +114,17 @@ def test_the_engine_gives_the_references_state_whatever_the_timing_and_faults():
 
 
 def test_runs_that_share_a_thread_lose_and_repeat_nothing_through_cancels_and_failures():
-    report = simulate(seed for seed in range(720) if kind_of(seed) is not SingleRun)
+    report = simulate(seed for seed in range(720) if kind_of(seed) is BusyThreads)
     assert not report.failures, "\n".join(report.failures)
     assert [
         what for what in (*CANCELS, *QUEUES, *FAILED_RUNS, *AGENTS, *TENANTS, *ORDERS) if not report.counts[what]
     ] == []
+
+
+def test_each_effect_stands_or_is_undone_once_or_is_reported():
+    report = simulate(range(120), only_undo=True)
+    assert not report.failures, "\n".join(report.failures)
+    assert [what for what in UNDOS if not report.counts[what]] == []
 
 
 def test_a_seed_replays_exactly_whatever_ran_before_it_and_in_any_process():

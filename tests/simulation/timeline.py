@@ -23,6 +23,7 @@ EPOCH = 1_000_000.0
 TICK = 1e-6  # what a callback costs, so that no two happen at one time
 
 _ENGINE = ("perdure_graph.", "perdure.agents.", "perdure.workers.", "perdure.store.recorded")
+_MADE_TO_FAIL = ("the disk", "undo again in a minute. Flaky")  # the second is an error of `deps_for`
 
 
 class Timeline:
@@ -74,7 +75,8 @@ class Timeline:
             yield
 
     def _logged(self, record):
-        if record.levelno >= logging.ERROR and "the disk" not in record.getMessage():  # which it was made to fail
+        is_expected = any(sign in record.getMessage() for sign in _MADE_TO_FAIL)
+        if record.levelno >= logging.ERROR and not is_expected:
             self.errors.append(AssertionError(f"the engine logged: {record.getMessage()}"))
 
 

@@ -68,9 +68,7 @@ class World:
         self.branches = {}  # the way that it went, once an effect has followed from that
         self.turns = {}  # which coroutine took each of its turns or jobs, on the last try
         self.verdicts = {}  # what must hold of it once the run has completed
-        self.child, self.rival = self._child("child"), self._child("rival")
-        self.graph = self._graph()
-        self.graphs = [self.graph, self.child, self.rival, *self._other_graphs()]
+        self.graphs = self._graphs()
         self.catalog = Catalog(partial(nullcontext, backend), (), self.timeline.clock)  # code alone, so it is shared
         with patch.object(plan, "schema_for", _schema):
             self.catalog.add_all(self.graphs)
@@ -110,6 +108,11 @@ class World:
         retry = Retry(attempts=2, delay=luck.choice([0, 0.002])) if luck.random() < 0.7 else None
         timeout = 0.008 if luck.random() < 0.1 else None
         graph.add_node(name, _plain(fn) if luck.random() < 0.25 else fn, to=to, retry=retry, timeout=timeout)
+
+    def _graphs(self):
+        self.child, self.rival = self._child("child"), self._child("rival")
+        self.graph = self._graph()
+        return [self.graph, self.child, self.rival, *self._other_graphs()]
 
     def _child(self, name):
         graph = Graph(name, State)
