@@ -24,7 +24,7 @@ class Payment:
     key: str
     run_id: str
     task: int
-    began: float
+    began: float  # when its node called it
     returned: float = math.inf  # to its node, for the first time
     undone: float | None = None
     undone_by: tuple = ()  # a run, and its task that undoes
@@ -45,6 +45,7 @@ class Bank:
         self.payments = {}  # by idempotency key
         self.starts = []  # of forward steps: when, the run, and the label
         self.taken_back = []  # when a `ctx.undo` returned, and a receipt that its node had held
+        self.called = {}  # by run, task and label: each time that the node came to the step
         self._began, self._declined, self._undo_keys = {}, Counter(), {}
 
     def of(self, receipt):
@@ -71,7 +72,8 @@ class Bank:
             world.require(options.idempotent or info.name.endswith("any retry"), f"the effect {label} happened twice")
         else:
             task = info._attempt.host.row.id, info._attempt.task.id
-            payment = self.payments[key] = Payment(info.name, label, key, *task, self._began[key])
+            began = max(at for at in self.called[*task, label] if at <= self._began[key])
+            payment = self.payments[key] = Payment(info.name, label, key, *task, began)
             world.counts["effects that came after their timeout"] += bool(info._attempt.call(info._call).lingering)
         if world.strikes("steps that failed after their effect", world.odds.failure):
             raise Lost

@@ -114,12 +114,13 @@ def test_an_undo_that_leaves_out_the_children_is_noticed(monkeypatch):
     first_failure("was undone, and .* still stands", UndoneRuns)
 
 
-def test_without_the_intent_record_a_step_is_undone_twice(monkeypatch):
-    record = Attempt.record
+def test_a_parent_that_forgets_what_its_children_undid_undoes_it_twice(monkeypatch):
+    descendants_of = undoing.descendants_of
 
-    def forgetful(self, key, what):
-        if not (self.task.undoes and type(what) is records.Call):
-            record(self, key, what)
+    def forgetful(*args):
+        for _, progress in (below := descendants_of(*args)):
+            progress.undone.clear()
+        return below
 
-    monkeypatch.setattr(Attempt, "record", forgetful)
-    first_failure("was undone twice", UndoneRuns)
+    monkeypatch.setattr(undoing, "descendants_of", forgetful)
+    first_failure("was undone twice", UndoneRuns, start=45)

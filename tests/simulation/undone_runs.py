@@ -49,9 +49,9 @@ class UndoneRuns(History):
             return None if self._starter and not self._starter.loop.dead else self._start(process)
         if (root := tree.runs[0]).status == "failed":
             return self._resume(rt, root) if self._resumes else self._cancel(rt, root, undo=True)
-        if tree.questions and luck.random() < 0.8:
-            if reply := self.world.teller.reply(rt, luck.choice(tree.questions)):
-                return reply
+        teller = self.world.teller
+        if tree.questions and luck.random() < 0.8 and (reply := teller.reply(rt, luck.choice(tree.questions))):
+            return reply
         if self._is_in_hand(tree) and luck.random() < 0.7:
             return None
         return rt.recover() if luck.random() < 0.8 else rt.work(until_idle=True)

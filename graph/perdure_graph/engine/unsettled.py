@@ -120,24 +120,29 @@ def left_to_undo(backend: Backend, row: RunRow) -> list[Effect]:
 
 def undone_steps(backend: Backend, rows: list[RunRow]) -> list[str]:
     """The names of the steps that these runs undid, in the order in which they did. It blocks."""
-    loaded = (load(backend, row.id, Codec()) for row in rows if row.head)
-    marks = sorted(tuple(mark) for each in loaded if each for mark in each.progress.undone.values() if mark[1])
-    return [name for _, name in marks]
+    everyone = [_with_mail(backend, row) for row in rows]
+    # A run may have been cancelled after an undo had ended, and before it recorded that step as undone.
+    begun = (each for progress in everyone for each in undos_begun(progress))
+    marks = {identity: [call.order, name] for identity, name, call in begun if call.result}
+    for progress in everyone:
+        marks |= progress.undone
+    return [name for _, name in sorted(mark for mark in marks.values() if mark[1])]
 
 
 def effects_left(run_id: str, own: Progress, below: list[tuple[RunRow, Progress]], scope: int) -> list[Effect]:
     """Newest first."""
     everyone = [own, *(progress for _, progress in below)]
     settled = {identity: result for progress in everyone for identity, result in progress.settled.items()}
-    begun = dict(each for progress in everyone[1:] for each in undos_begun(progress))
+    begun = [each for progress in everyone[1:] for each in undos_begun(progress)]
     over = {identity for progress in everyone for identity in progress.undone}
-    over |= {identity for identity, has_ended in begun.items() if has_ended}
+    over |= {identity for identity, _, call in begun if call.result}
+    in_doubt = {identity for identity, _, _ in begun}
     found = [
         *effects_of(run_id, own, scope),
         *(each for row, progress in below for each in effects_of(row.id, progress)),
     ]
     left = [
-        effect._replace(settled=settled.get(identity), undo_began=identity in begun)
+        effect._replace(settled=settled.get(identity), undo_began=identity in in_doubt)
         for effect in found
         if (identity := effect.identity) not in over and settled.get(identity, True)
     ]

@@ -48,12 +48,12 @@ def effects_of(run_id: str, progress: Progress, scope: int = WHOLE_RUN) -> Itera
             yield Effect(run_id, address, call)
 
 
-def undos_begun(progress: Progress) -> Iterator[tuple[str, bool]]:
-    """The identity of each effect whose undo a task has started, and whether that has ended."""
+def undos_begun(progress: Progress) -> Iterator[tuple[str, str, CallState]]:
+    """The identity and name of each effect whose undo an unfinished task has started, and the call of that undo."""
     for task in progress.undos.values():
         for key, call in task.calls.items():
             if call.subject and key.startswith(UNDO_STEP):
-                yield call.subject, bool(call.result)
+                yield call.subject, name_in(key).removeprefix(UNDO_STEP), call
 
 
 def _took_no_effect(call: CallState) -> bool:

@@ -24,7 +24,7 @@ async def _request(engine: Engine, run_id: str) -> bool:
     row, root = await threads.run(engine.catalog.row, run_id), await threads.run(engine.catalog.root_of, run_id)
     if row.status == "completed" or (row.status == "failed" and (await engine.fetch(run_id))._was_undone):
         return False
-    may_go_on = row.status != "cancelled" and (row == root or root.status in UNFINISHED)
+    may_go_on = row.status != "cancelled" and (not row.parent_id or root.status in UNFINISHED)
     payload = to_payload(records.UndoRequest())
     if may_go_on and await engine.committer.write(backend.request_undo, run_id, payload, engine.clock()):
         engine.check_mail(row.root_id)

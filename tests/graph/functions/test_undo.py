@@ -17,6 +17,7 @@ from perdure import (
     step,
     workflow,
 )
+from perdure_graph.engine.catalog import Catalog
 from tests.support import State, eventually, failure
 
 pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
@@ -298,6 +299,32 @@ class TestCancel:
         (question,) = rt.cancel(run.id, undo=True).questions
         assert (question.run_id, shop.log) == (run.id, ["a", "b"])
         assert (rt.answer(question.id, Outcome.done()).status, shop.log[2:]) == ("cancelled", ["-a"])
+
+    def test_a_run_that_fails_just_then_is_undone_too(self, workspace, shop, monkeypatch):
+        def fail_it_first(catalog, run_id):
+            monkeypatch.setattr(Catalog, "root_of", root_of)
+            failure(other.answer, run.questions[0].id, "yes")
+            return root_of(catalog, run_id)
+
+        shop.broken, flow, root_of = {"ship"}, shop.flow("a", wait=True), Catalog.root_of
+        with Runtime(workspace) as rt, Runtime(workspace, [flow]) as other:
+            run = rt.run(flow, {})
+            monkeypatch.setattr(Catalog, "root_of", fail_it_first)
+            assert (rt.cancel(run.id, undo=True).status, shop.log) == ("cancelled", ["a", "-a"])
+
+    def test_an_undo_that_ends_after_a_plain_cancel_counts_as_undone(self, workspace):
+        @step(undo=lambda: other.cancel(run.id))
+        def charge(): ...
+
+        @workflow
+        def flow(ctx):
+            charge()
+            ctx.ask("Go on?")
+
+        with Runtime(workspace) as rt, Runtime(workspace) as other:
+            run = rt.run(flow, {})
+            rt.cancel(run.id, undo=True)
+            eventually(lambda: other.get(run.id).undone == ["charge"])
 
     def test_a_step_that_timed_out_is_waited_for(self, rt):
         @step(undo=lambda result: log.append(f"-{result}"), timeout=0.02, idempotent=False)
