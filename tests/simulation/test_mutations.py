@@ -123,4 +123,4 @@ def test_a_parent_that_forgets_what_its_children_undid_undoes_it_twice(monkeypat
         return below
 
     monkeypatch.setattr(undoing, "descendants_of", forgetful)
-    first_failure("was undone twice", UndoneRuns, start=45)
+    first_failure("was undone twice", UndoneRuns)
