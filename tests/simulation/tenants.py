@@ -13,6 +13,7 @@ class Session:
     process: object
     run_id: str
     is_open: bool = True
+    is_leaving: bool = False  # a history may end before it has left, if its run was given up
 
 
 class Tenants:
@@ -47,6 +48,7 @@ class Tenants:
         self._sessions.append(session := Session(process, run.id))
         try:
             yield len(self._sessions) - 1
+            session.is_leaving = True
             await world.dawdle()
         finally:
             session.is_open = False
@@ -80,7 +82,8 @@ class Tenants:
     def judge(self, roots, stored):
         """`stored` are the records of every run, in order."""
         world = self._world
-        for session in (each for each in self._sessions if each.is_open and not each.process.loop.dead):
+        entered = (each for each in self._sessions if each.is_open and not each.is_leaving)
+        for session in (each for each in entered if not each.process.loop.dead):
             assert session.run_id in session.process.engine.ownership.active, "deps_for was entered and never left"
         for root in roots:
             expected = self.labels(root.thread), world.catalog.get(root.id).context
