@@ -10,7 +10,7 @@ from perdure_checkpoint.storage import RunRow, decode_labels
 from ..calls import needs_replay
 from ..definition import Graph, Plan, find_undo
 from ..engine import Deps, DepsOfRun, Engine, RunInfo, as_record, fit, left_to_undo, load
-from ..errors import IncompatibleGraph, summary
+from ..errors import RESUMABLE, IncompatibleGraph, summary
 from ..progress import Progress, Task, records
 from ..redaction import SECRETS
 from .host import Rehearsal
@@ -20,11 +20,12 @@ async def rehearse(engine: Engine, row: RunRow, *, replay: bool) -> list[str]:
     """What would go wrong with a run that fits its graph. A root answers for the undos of its whole tree."""
     problems = [] if row.parent_id else await _missing_undos(engine, row)
     if replay and (found := await engine.threads.run(_to_replay, engine, row)):
-        plan, progress, tasks = found
+        plan, progress, tasks, own_error = found
         async with _tree_of(engine, row) as (deps, given_context, context):
             for task in tasks:
                 rehearsal = Rehearsal(engine, row, plan, progress, deps, given_context)
-                if problem := await rehearsal.replay(task, context.copy()):
+                problem = await rehearsal.replay(task, context.copy())
+                if problem and not (own_error and problem.endswith(own_error)):
                     problems.append(problem)
     return problems
 
@@ -50,8 +51,11 @@ async def _missing_undos(engine: Engine, root: RunRow) -> list[str]:
     ]
 
 
-def _to_replay(engine: Engine, row: RunRow) -> tuple[Plan, Progress, list[Task]] | None:
-    """A run as its next owner would have it, and the tasks that have something to replay. It blocks."""
+def _to_replay(engine: Engine, row: RunRow) -> tuple[Plan, Progress, list[Task], str | None] | None:
+    """A run as its next owner would have it, and the tasks that have something to replay. It blocks.
+
+    Last comes the error with which its own work failed it. Meeting that again says nothing about the new code.
+    """
     catalog, backend = engine.catalog, engine.backend
     plan = catalog.find_for(row)
     # An agent's nodes call their model outside any step, and their records do not depend on the user's code.
@@ -64,6 +68,7 @@ def _to_replay(engine: Engine, row: RunRow) -> tuple[Plan, Progress, list[Task]]
     fit(loaded, plan, f"Run {row.id}")
     progress = loaded.progress
     has_failed = progress.failure is not None
+    own_error = None if RESUMABLE in progress.failure_types else progress.failure
     if has_failed:
         progress.apply(records.Resume(progress.limits))
     for each in mail:
@@ -75,7 +80,7 @@ def _to_replay(engine: Engine, row: RunRow) -> tuple[Plan, Progress, list[Task]]
         task.waiting, task.until, task.lingering = False, None, None
         for call in task.calls.values() if has_failed else ():
             call.missed = False  # so that a mismatch which has failed the run is reported for as long as it lasts
-    return (plan, progress, tasks) if tasks else None
+    return (plan, progress, tasks, own_error) if tasks else None
 
 
 @asynccontextmanager

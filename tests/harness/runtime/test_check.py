@@ -107,6 +107,21 @@ def test_a_run_that_a_mismatch_has_failed_is_reported_until_the_code_is_mended(t
         assert rt.check(replay=True) == [] == log
 
 
+def test_the_error_that_a_run_has_already_failed_with_is_no_problem(tmp_path):
+    @workflow
+    async def flow(ctx):
+        async def fail():
+            await ctx.now()
+            raise ValueError("no")
+
+        await asyncio.gather(fail(), ctx.step("wait", asyncio.sleep, 0.05))
+
+    with Runtime(tmp_path) as rt:
+        with pytest.raises(RunFailed):
+            rt.run(flow, {})
+        assert rt.check(replay=True) == []
+
+
 def test_a_replay_has_the_deps_of_its_run_and_calls_no_recover(tmp_path):
     log = []
 
