@@ -29,6 +29,12 @@ class UndoneRuns(History):
         self._plainly_cancelled = set()
         self._stopped = {}  # by run, when `cancel(undo=True)` first returned
 
+    def _play(self):
+        """A process may ask for the undo of a failed run as it goes, after every operator has left that run alone."""
+        super()._play()
+        while not self._is_over(self._look()):
+            super()._play()
+
     def _look(self):
         if self._seen[0] != self.counts["commits"]:
             self._root = self._root or next((row.id for row in self.backend.runs(thread=self.thread)), None)
