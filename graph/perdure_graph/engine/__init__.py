@@ -25,7 +25,7 @@ from .loading import (
     replay_run,
     status_after,
 )
-from .networkx_view import task_graph
+from .networkx_view import as_drawn, task_graph
 from .ownership import POLL_SECONDS, Capped
 from .unsettled import left_to_undo, unknown_outcomes
 from .upgrades import fit
@@ -46,6 +46,7 @@ __all__ = [
     "RunInfo",
     "StateAt",
     "Watch",
+    "as_drawn",
     "as_record",
     "copy_of_child",
     "fit",

@@ -1,15 +1,15 @@
-"""The tasks of a stored run and its children as a networkx graph. It blocks, and needs none of the user's code."""
+"""Graphs to look at: a shape as it is drawn, and the tasks of a stored run. They need none of the user's code."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import TYPE_CHECKING
 
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow
 
-from ..definition import load_networkx
-from ..progress import Progress, records, task_at
+from ..definition import Shape, load_networkx
+from ..progress import UNDO_NODE, WHOLE_RUN, Progress, records, task_at
 from .loading import replay_run
 
 if TYPE_CHECKING:
@@ -26,14 +26,23 @@ class _Task:
     ended: float = math.inf
     status: str = "completed"
     children: list[list["_Task"]] = field(default_factory=list)  # the tasks of each child run
+    is_nested: bool = False  # it undoes one task, and so counts as a child run of that task
+
+
+def as_drawn(shape: Shape) -> Shape:
+    """Without a workflow's edge to itself, which is there only in case it continues as new."""
+    if shape.kind != "workflow":
+        return shape
+    return replace(shape, edges=[edge for edge in shape.edges if edge[0] != edge[1]])
 
 
 def task_graph(backend: Backend, run_id: str, now: float) -> "networkx.DiGraph[str]":
+    """Of a run and its children. It blocks."""
     tasks: dict[tuple[str | None, int], _Task] = {}
     for row in backend.tree(run_id).runs:  # parents come first
         own = _tasks_of(backend, row, now)
         if own and row.parent_id and (parent := tasks.get((row.parent_id, task_at(row.address)))):
-            parent.children.append(list(own.values()))
+            parent.children.append(_unnested(own))
         tasks |= {(row.id, task_id): task for task_id, task in own.items()}
     graph: networkx.DiGraph[str] = load_networkx().DiGraph()
     for task in tasks.values():
@@ -52,7 +61,7 @@ def task_graph(backend: Backend, run_id: str, now: float) -> "networkx.DiGraph[s
 def _tasks_of(backend: Backend, row: RunRow, now: float) -> dict[int, _Task]:
     tasks: dict[int, _Task] = {}
     results: dict[int, list[_Task]] = {}  # by activation, the tasks whose updates it passes on
-    progress = Progress(Codec())
+    progress, undoing_since = Progress(Codec()), math.inf
     for stored, record in replay_run(backend, row.id, progress):
         after: list[_Task] = []
         if isinstance(record, records.Start):
@@ -66,12 +75,27 @@ def _tasks_of(backend: Backend, row: RunRow, now: float) -> dict[int, _Task]:
             for task_id in (each.id for each in activation.tasks if not each.result):
                 tasks[task_id] = _Task(f"{row.id}/{task_id}", row.id, activation.node, stored.at, after)
                 results[activation.id].append(tasks[task_id])
-        if isinstance(record, records.Done | records.Fail) and record.task in tasks:
+        if isinstance(record, records.Done | records.Fail | records.UndoEnded) and record.task in tasks:
             tasks[record.task].ended = stored.at
+        elif isinstance(record, records.Undoing):
+            undoing_since = stored.at
+        elif isinstance(record, records.Undo):
+            undo = _Task(f"{row.id}/{record.id}", row.id, UNDO_NODE, stored.at, [])
+            if record.of == WHOLE_RUN:
+                undo.after = _unfollowed(_unnested(tasks))
+            elif record.of in tasks:
+                undo.is_nested = True
+                tasks[record.of].children.append([undo])
+            tasks[record.id] = undo
     is_live = row.status in UNFINISHED
     for task_id, task in tasks.items():
-        if unfinished := progress.tasks.get(task_id):
-            has_failed = row.status == "failed" and unfinished.failures and unfinished.until is None
+        if not (unfinished := progress.tasks.get(task_id)):
+            continue
+        is_spent = unfinished.failures and unfinished.until is None
+        if progress.undoing and not unfinished.undoes:
+            task.status, task.ended = ("failed", task.ended) if is_spent else ("cancelled", undoing_since)
+        else:
+            has_failed = row.status == "failed" and is_spent
             waits = unfinished.waiting and row.status != "cancelled"
             task.status = "failed" if has_failed else "waiting" if waits else "running" if is_live else "cancelled"
             task.ended = task.ended if has_failed else now if is_live else row.updated_at
@@ -84,8 +108,16 @@ def _with_children(tasks: list[_Task]) -> list[_Task]:
 
 
 def _last(run: list[_Task]) -> list[_Task]:
+    return _with_children(_unfollowed(run))
+
+
+def _unfollowed(run: list[_Task]) -> list[_Task]:
     followed = {source for task in run for source in task.after}
-    return _with_children([task for task in run if task not in followed])
+    return [task for task in run if task not in followed]
+
+
+def _unnested(tasks: dict[int, _Task]) -> list[_Task]:
+    return [task for task in tasks.values() if not task.is_nested]
 
 
 def _end(run: list[_Task]) -> float:

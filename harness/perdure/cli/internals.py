@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
+from perdure_checkpoint.storage import UNFINISHED
 from perdure_graph.definition import Graph, Shape
-from perdure_graph.engine import Engine
+from perdure_graph.engine import Engine, as_drawn
 from perdure_graph.runs import Run
 
 from ..runtime import AsyncRuntime, Runtime
 
 
 def shape_of(graph: Graph[Any]) -> Shape:
-    return graph._planned().shape
+    return as_drawn(graph._planned().shape)
 
 
 def is_agent(graph: Graph[Any]) -> bool:
@@ -26,6 +27,19 @@ def converts_input(graph: Graph[Any]) -> bool:
 
 def is_instrumented() -> bool:
     return bool(Engine.observer)
+
+
+def was_undone(run: Run[Any]) -> bool:
+    return run._was_undone
+
+
+def is_undoing(run: Run[Any]) -> bool:
+    return run.status in UNFINISHED and run._contents.undoing
+
+
+def awaits_undo(rt: Runtime, run: Run[Any]) -> bool:
+    """Whether an undo was asked for that no process has begun."""
+    return run.status in UNFINISHED and any(mail.kind == "undo" for mail in rt._async._backend.mail(run.id))
 
 
 def orphans_among(rt: Runtime, runs: Iterable[Run[Any]]) -> list[str]:

@@ -13,7 +13,7 @@ from perdure_graph.runs import Question, QuestionKind, Run
 from ..display import json_text, one_line
 from ..runtime import Runtime
 from . import history
-from .internals import orphans_among
+from .internals import awaits_undo, is_undoing, orphans_among
 from .settings import open_runtime, settings_of
 from .terminal import AsJson, note, print_json, print_table, say, styled, when
 from .values import HavingLabels, parse_labels
@@ -77,6 +77,7 @@ def show(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
         else:
             print_run(run, settings_of(ctx).repeated_options, traceback=True)
             history.print_lineage(lineage)
+        note_if_undoing(rt, run)
         _offer_recovery(orphans_among(rt, [run]))
 
 
@@ -162,6 +163,13 @@ def run_or_latest(rt: Runtime, name: str) -> Run[Any]:
         if latest := rt.runs(thread=name, limit=1):
             return latest[0]
         raise
+
+
+def note_if_undoing(rt: Runtime, run: Run[Any]) -> None:
+    if is_undoing(run):
+        note(f"Run {run.id} is being undone." + (" That waits for an answer." if run.questions else ""))
+    elif awaits_undo(rt, run):
+        note(f"Run {run.id} has yet to be undone. A worker, or `perdure --app ... recover`, does that.")
 
 
 def _offer_recovery(orphans: Sequence[str]) -> None:

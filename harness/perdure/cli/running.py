@@ -9,14 +9,15 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from perdure_checkpoint.errors import InvalidInput, ThreadBusy
+from perdure_checkpoint.storage import UNFINISHED
 from perdure_graph.definition import Graph
 from perdure_graph.errors import LimitExceeded
 from perdure_graph.runs import Limits, Run, RunFailed
 
 from ..runtime import Runtime, own_handlers
-from .internals import converts_input, is_agent
+from .internals import converts_input, is_agent, was_undone
 from .loader import source_location
-from .reading import RunId, Thread, run_or_latest
+from .reading import RunId, Thread, note_if_undoing, run_or_latest
 from .settings import open_runtime, settings_of
 from .terminal import (
     DONE,
@@ -46,7 +47,7 @@ from .values import (
 )
 from .views import print_run, print_runs, run_json, warning_fields, with_cli_options
 
-GraphName = Annotated[str, typer.Argument(metavar="GRAPH", help="The name of a graph or agent in the app.")]
+GraphName = Annotated[str, typer.Argument(metavar="GRAPH", help="The name of a workflow, graph or agent in the app.")]
 Input = Annotated[str | None, typer.Argument(metavar="INPUT", help="JSON, or text for an agent; @FILE; - for stdin.")]
 OnThread = Annotated[str | None, typer.Option("--thread", metavar="ID", help="The thread to run on.")]
 Update = Annotated[str | None, typer.Option("--update", metavar="JSON", help="Change these fields of the state.")]
@@ -95,7 +96,7 @@ def run(
     concurrency: MaxTasks = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a graph or agent until it completes or waits."""
+    """Run a workflow, graph or agent until it completes or waits."""
     graph = settings_of(ctx).app.graph(name)
     value, limits = input_for(graph, given), Limits(**_limits(steps, tokens, cost, seconds, concurrency))
     options = {"on_busy": on_busy, "labels": parse_labels(labels), "context": parse_context(context)}
@@ -266,15 +267,28 @@ def fork(
         finish(ctx, lambda: rt.fork(checkpoint, changes, thread), as_json, watching(rt, []))
 
 
-def cancel(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
+def cancel(
+    ctx: typer.Context,
+    run_id: RunId,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Undo its steps first: here with an app, or else by a worker.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """End a run and its children for good, and list the steps that may have taken effect."""
-    with open_runtime(ctx) as rt:
-        cancelled = rt.cancel(run_or_latest(rt, run_id).id)
+    with open_runtime(ctx, app=undo) as rt:
+        cancelled = rt.cancel(run_or_latest(rt, run_id).id, undo=undo)
         if as_json:
             print_json(run_json(cancelled))
         else:
             print_run(cancelled, settings_of(ctx).repeated_options, state=False)
-        if cancelled.unknown_outcomes:
+        if undo and cancelled.status == "completed":
+            complain(f"Run {cancelled.id} has completed, so nothing was undone. Take its steps back yourself.")
+            raise typer.Exit(FAILED)
+        if undo and cancelled.status in UNFINISHED:
+            note_if_undoing(rt, cancelled)
+            raise typer.Exit(WAITING)
+        if cancelled.unknown_outcomes and not undo:
             note("A step that is still running may yet end. `perdure show` then lists its outcome as late.")
 
 
@@ -330,7 +344,8 @@ def _report_failure(ctx: typer.Context, failure: RunFailed, as_json: bool) -> No
     if limit:  # its last sentence says how to raise the limit in Python
         message = message.rpartition(". ")[0]
     options = (f" {_LIMIT_FLAGS[limit]}" if limit else "") + settings_of(ctx).repeated_options
-    remedy = f" To continue it: perdure resume {run.id}{options}" if run.status == "failed" else ""
+    may_resume = run.status == "failed" and not was_undone(run)
+    remedy = f" To continue it: perdure resume {run.id}{options}" if may_resume else ""
     complain(f"{message.rstrip('.')}{source_location(cause)}.{remedy}")
     for label, line in warning_fields(run, settings_of(ctx).repeated_options):
         note(f"{label}: {line}")

@@ -30,7 +30,7 @@ _SUMMARY_FIELDS = (
     "holds",
     "held_by",
 )
-_JOURNAL_FIELDS = ("state", "output", "context", "limits", "traceback", "unknown_outcomes", "late_outcomes")
+_JOURNAL_FIELDS = ("state", "output", "context", "limits", "traceback", "unknown_outcomes", "late_outcomes", "undone")
 _AGENT_FIELDS = {"messages", "output", "agent", "instructions", "tools"}
 
 
@@ -84,6 +84,8 @@ def print_run(run: Run[Any], options: str, *, state: bool = True, traceback: boo
 
 def warning_fields(run: Run[Any], options: str) -> Iterator[tuple[str, str]]:
     """What a person has to know about a run that stopped short or cannot start, as labels and lines."""
+    if run.undone:
+        yield "undone", one_line(", ".join(run.undone), 2000)
     for step in run.unknown_outcomes:
         yield "unknown", f"step {step.step!r}, key {step.key}"
     for late in run.late_outcomes:
@@ -187,11 +189,14 @@ def _thread(run: Run[Any]) -> str | None:
 
 
 def _note_on(run: Run[Any]) -> str:
+    undoing = "undoing: " if run.status == "waiting" and run.error else ""
     if run.questions:
         first = run.questions[0]
-        return one_line(first.prompt, 60) + (f" (expires {when(first.expires_at)})" if first.expires_at else "")
+        return (
+            undoing + one_line(first.prompt, 60) + (f" (expires {when(first.expires_at)})" if first.expires_at else "")
+        )
     if run.status in ("waiting", "pending") and run.wake_at and not run.held_by:
-        return f"wakes {when(run.wake_at)}"
+        return f"{undoing}wakes {when(run.wake_at)}"
     if run.held_by:
         return f"held by the failed run {run.held_by}"
     holding = f"holds its thread, since {WHY_HOLDING[run.holds]}: " if run.holds else ""

@@ -101,6 +101,8 @@ def _run(backend: Backend, run_id: str) -> None:
         open_mail(run, item)
     asked = {require_question(question).address for question in tree.questions if question.run_id == run.id}
     listening = {require_listener(listener).address for listener in backend.listeners(run.id)}
+    if any(item.kind == "undo" for item in mail):  # which makes it due, whatever it waited for
+        return
     if not run.head and run.status == "pending":
         read_request(run, mail)
     elif run.head and run.status != "running" and may_go_on(backend, run):
@@ -109,8 +111,10 @@ def _run(backend: Backend, run_id: str) -> None:
 
 def _waits(backend: Backend, run: RunRow, reachable: set[str]) -> None:
     """Whatever the journal says that a run at rest waits for must be able to come."""
-    loaded, found = load(backend, run.id, Codec()), None
-    tasks = loaded.progress.tasks.values() if loaded else ()
+    if not (loaded := load(backend, run.id, Codec())):
+        return
+    progress, found = loaded.progress, None
+    tasks = (progress.undos if progress.undoing else progress.tasks).values()  # the rest will never go on
     for task, key, call in [(each, *item) for each in tasks for item in each.calls.items()]:
         stranded = address_of(task.id, key) not in reachable
         if call.question and stranded:

@@ -12,6 +12,7 @@ from perdure_checkpoint.codec import Json, is_ours, name_of
 from perdure_graph.calls import Attempt, StepInfo
 from perdure_graph.engine import Execution
 from perdure_graph.errors import storable_text
+from perdure_graph.progress import Progress
 
 from ..agents import (
     Agent,
@@ -69,6 +70,15 @@ def describe(execution: Execution, subject: Any, detail: Any) -> Description:
 def error_type(error: BaseException) -> str:
     cls = type(error)
     return cls.__name__ if is_ours(cls) else name_of(cls).removeprefix("builtins.")
+
+
+def failure_type(cause: BaseException | None, progress: Progress | None) -> str:
+    """An undo may wait between a failure and the run's end, so its class is then taken from the journal."""
+    if cause:
+        return error_type(cause)
+    if not (progress and progress.undoing and progress.failure_types):
+        return "_OTHER"
+    return progress.failure_types[0].removeprefix("builtins.").removeprefix("perdure.")
 
 
 def _operation(operation: str, name: str, attributes: Attributes) -> Description:

@@ -13,8 +13,9 @@ from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from perdure_checkpoint.errors import StorageError
 from perdure_checkpoint.storage import RunRow
+from perdure_graph.progress import Progress
 
-from .conventions import error_type
+from .conventions import failure_type
 from .faults import harmless, log
 from .providers import behind_proxy
 from .sources import Tally, open_sources
@@ -47,10 +48,8 @@ class Metrics:
             meter.create_observable_gauge(name, [partial(self._observe, name)], unit, description)
 
     @harmless
-    def count_failure(self, row: RunRow, cause: BaseException | None) -> None:
-        # After a crash, only the message of a failure is left.
-        kind = error_type(cause) if cause else "_OTHER"
-        self._failures.add(1, {_GRAPH: row.graph, "error.type": kind})
+    def count_failure(self, row: RunRow, cause: BaseException | None, progress: Progress | None) -> None:
+        self._failures.add(1, {_GRAPH: row.graph, "error.type": failure_type(cause, progress)})
 
     @harmless
     def count_takeover(self, row: RunRow) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from weakref import WeakValueDictionary
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
@@ -21,6 +22,7 @@ class Telemetry:
         self._tracer_provider = tracer_provider or default_tracer_provider()
         self._meter_provider = meter_provider or default_meter_provider(self._tracer_provider)
         self._tracing, self._metrics = Tracing(self._tracer_provider, content), Metrics(self._meter_provider)
+        self._executing: WeakValueDictionary[str, Execution] = WeakValueDictionary()
 
     def start(self) -> None:
         Engine.observer, Metrics.provider_in_use = self, self._meter_provider
@@ -30,13 +32,15 @@ class Telemetry:
             Engine.observer = Metrics.provider_in_use = None
 
     def watch(self, execution: Execution) -> Watch | None:
+        self._executing[execution.row.id] = execution
         return self._tracing.watch(execution)
 
     def notes_for_queue(self) -> dict[str, Json]:
         return self._tracing.notes_for_queue()
 
     def run_failed(self, row: RunRow, cause: BaseException | None) -> None:
-        self._metrics.count_failure(row, cause)
+        execution = self._executing.get(row.id)
+        self._metrics.count_failure(row, cause, execution.progress if execution else None)
 
     def run_taken_over(self, row: RunRow) -> None:
         self._metrics.count_takeover(row)

@@ -25,7 +25,7 @@ from perdure_graph.errors import message_of, storable_text
 from perdure_graph.progress import records
 from perdure_graph.redaction import scrubbed
 
-from .conventions import Attributes, Description, describe, error_type, of_run
+from .conventions import Attributes, Description, describe, error_type, failure_type, of_run
 from .faults import harmless
 
 _NOTE_AFTER_SECONDS = 0.25  # so that quick work with no span inside it adds nothing to the journal
@@ -123,8 +123,8 @@ class _Stretch:
             return  # its first commit was refused, so there is no such run
         status = released.tree.runs[0].status if released and released.tree else "running"
         self._span.span.set_attribute("perdure.status", "interrupted" if status == "running" else status)
-        if status == "failed" and not execution.cause:  # it failed before a crash, and only its message is left
-            self._span.fail("_OTHER")
+        if status == "failed" and not execution.cause:  # it failed in an earlier stretch
+            self._span.fail(failure_type(None, execution.progress))
         trouble = None if isinstance(failure, Fenced) else failure or execution.trouble
         self._span.end(execution.cause or trouble)
 

@@ -96,6 +96,8 @@ CASES = [
     Case("POST /questions/{question_id}", ANSWERERS, body={"v.0": "High St"}),
     Case("POST /api/questions/{question_id}/answer", APPROVERS, body={"action": "deny"}, ids=APPROVAL),
     Case("POST /questions/{question_id}", APPROVERS, body={"action": "deny"}, ids=APPROVAL),
+    Case("POST /api/runs/{run_id}/cancel", ADMIN, body={"undo": True}),
+    *(Case(f"POST {path}/runs/{{run_id}}/cancel", ADMIN, "undo=true") for path in ("", "/api")),
     Case("POST /api/runs/{run_id}/cancel", USERS),
     Case("POST /runs/{run_id}/cancel", USERS),
     *(Case(f"POST {path}", ADMIN, shared=True) for path in ("/confirm-restore", "/api/confirm-restore")),

@@ -9,7 +9,8 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.trace import NoOpTracerProvider
 
-from perdure import InvalidInput, Runtime, instrument
+from perdure import InvalidInput, Outcome, Runtime, instrument
+from tests.harness import checkout
 from tests.postgres.servers import Postgres
 from tests.support import chain, eventually, failure, says
 
@@ -144,3 +145,11 @@ def test_an_outage_leaves_the_gauges_out_and_holds_no_more_threads(meters, works
 def test_a_tracer_provider_is_not_taken_for_a_meter_provider():
     with pytest.raises(InvalidInput, match="MeterProvider"):
         instrument(meter_provider=NoOpTracerProvider())
+
+
+def test_a_failure_that_is_undone_counts_once_and_a_cancel_with_undo_not_at_all(meters, rt):
+    run = rt.answer(rt.run(checkout.checkout, {"order": "stuck"}).questions[0].id, "")
+    failure(rt.answer, run.questions[0].id, Outcome.done(None))
+    rt.cancel(rt.run(checkout.sleeper, {"order": "A1"}).id, undo=True)
+    failures = {name: count for name, count in meters.collect().items() if name.startswith("run.failures")}
+    assert failures == {"run.failures checkout LookupError": 1}

@@ -10,9 +10,10 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind
 
-from perdure import Agent, FallbackModel, ModelError, Retry, Runtime, instrument, tool
+from perdure import Agent, FallbackModel, ModelError, Outcome, Retry, Runtime, instrument, tool
 from perdure.testing import ScriptedModel, call
 from perdure_checkpoint.codec.values import loads
+from tests.harness import checkout
 from tests.provider_server import ProviderServer
 from tests.support import chain, eventually, failure, says
 
@@ -265,3 +266,15 @@ def test_a_provider_model_names_its_provider_and_server(rt, traces):
     [chat] = [span.attributes for span in traces.spans if span.name.startswith("chat ")]
     keys = ("gen_ai.provider.name", "gen_ai.request.max_tokens", "server.address", "gen_ai.usage.input_tokens")
     assert [chat[key] for key in keys] == ["anthropic", 7, "127.0.0.1", 100]
+
+
+def test_an_undo_is_a_task_with_its_steps_and_a_failure_keeps_its_class_through_a_wait(traces, rt):
+    run = rt.answer(rt.run(checkout.checkout, {"order": "stuck"}).questions[0].id, "")
+    failure(rt.answer, run.questions[0].id, Outcome.done(None))
+    assert outline(traces.spans)[-1].endswith("invoke_workflow checkout > task __undo__ > step undo reserve")
+    assert statuses(traces.spans, "task __undo__") == ["waiting", "completed"]
+    assert named(traces.spans, "invoke_workflow checkout")[-1].attributes["error.type"] == "LookupError"
+    rt.cancel(rt.run(checkout.sleeper, {"order": "A1"}).id, undo=True)
+    assert statuses(traces.spans, "invoke_workflow sleeper") == ["waiting", "cancelled"]
+    rt.run(checkout.regret, {"order": "A1"})
+    assert outline(traces.spans)[-1] == "invoke_workflow regret > task __undo__ > step undo charge"

@@ -15,7 +15,7 @@ from perdure_session.database import storable
 from perdure_session.message import Message, from_agent_fields
 from perdure_session.mirror import Call, Entry
 
-_OF_ANY_RUN = {records.Run, records.Reset, records.Status, records.Spend, records.Ask, records.Emit}
+_OF_ANY_RUN = {records.Run, records.Reset, records.Status, records.Spend, records.Ask, records.Emit, records.Undone}
 _SAME_FIELDS = ("role", "content", "model", "tool_calls", "tool_call_id", "tool_name", "tool_args", "tool_is_error")
 _OF_A_CALL = ("id", "name", "arguments")
 _CODEC = Codec()
@@ -97,6 +97,8 @@ class Cursor:
                 self._become(status, entry)
             case records.Ask(question_id, question={"kind": kind, "prompt": prompt}):
                 entry.events.append(("question", {"id": question_id, "kind": kind, "prompt": prompt}))
+            case records.Undone(step=str(step)):
+                entry.events.append(("undone", {"step": _storable(step)}))
             case records.Spend(str(model)) if model not in self.models:
                 self.models = [*self.models, model]
 

@@ -62,7 +62,9 @@ class Limits(RequestBody):
 
 class Submit(RequestBody):
     graph: Name
-    input: Any = Field(default={}, description="The state's fields, or text or messages for an agent.")
+    input: Any = Field(
+        default={}, description="A workflow's arguments, a graph's state, or an agent's text or messages."
+    )
     thread: Name | None = None
     limits: Limits | None = None
     key: Name | None = Field(default=None, description="The same key gives the same run.")
@@ -85,6 +87,10 @@ class PutSchedule(RequestBody):
 class Erase(RequestBody):
     labels: dict[str, str]
     namespace: list[str] | None = None
+
+
+class Cancel(RequestBody):
+    undo: bool = Field(default=False, description="Undo the run's steps first. Only an admin may.")
 
 
 class Resume(RequestBody):
@@ -204,6 +210,9 @@ class Run(ListedRun):
     traceback: str | None
     unknown_outcomes: list[StepInDoubt]
     late_outcomes: list[LateOutcome]
+    undone: Annotated[list[str], AfterValidator(plain)] = Field(
+        description="The names of the steps that were undone, in the order in which they were."
+    )
 
 
 class Confirmed(_Response):
@@ -245,6 +254,10 @@ class Graph(_Response):
     kind: str
     nodes: list[str]
     edges: list[Edge]
+
+
+class ServedGraph(Graph):
+    input_schema: Annotated[dict[str, Any], AfterValidator(plain)] = Field(description="Empty if it is not known.")
 
 
 class RunGraph(Graph):

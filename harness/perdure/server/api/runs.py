@@ -19,6 +19,7 @@ from ..core import (
     LabelFilter,
     QuestionFilters,
     SiteDep,
+    input_schema,
     needs,
     page_of,
     parse_offset,
@@ -36,9 +37,11 @@ _MAX_OFFSET = 2**63 - 1
 
 @router.get("/graphs", tags=["graphs"])
 @needs("read")
-async def list_graphs(site: SiteDep) -> m.Page[m.Graph]:
+async def list_graphs(site: SiteDep) -> m.Page[m.ServedGraph]:
     """The graphs that this server has the code for, and so takes runs of."""
-    return m.Page(items=[m.Graph(**_shape(shape_of(graph))) for graph in site.internals.graphs().values()], next=None)
+    graphs = site.internals.graphs().values()
+    items = [m.ServedGraph(**_shape(shape_of(graph)), input_schema=input_schema(graph)) for graph in graphs]
+    return m.Page(items=items, next=None)
 
 
 @router.post("/runs", tags=["runs"], status_code=202, responses=_CONFLICT)
@@ -85,9 +88,16 @@ async def get_run(site: SiteDep, run_id: Id) -> m.Run:
 
 @router.post("/runs/{run_id}/cancel", tags=["runs"])
 @needs("cancel")
-async def cancel_run(site: SiteDep, run_id: Id) -> m.Run:
+async def cancel_run(
+    site: SiteDep,
+    run_id: Id,
+    body: m.Cancel | None = None,
+    # Were it ignored here, a mistake in where to put it would cancel the run, which can then never be undone.
+    undo: Annotated[m.Flag, Query(description="Stands for the body's `undo`.")] = False,
+    wait: m.Wait = 1,
+) -> m.Run:
     """End a run and its children for good. `unknown_outcomes` has the steps that may have taken effect."""
-    return await _run_response(await site.rt.cancel(run_id))
+    return await _run_response(await site.cancel(run_id, undo or bool(body and body.undo), wait))
 
 
 @router.post("/runs/{run_id}/resume", tags=["runs"], responses=_CONFLICT)

@@ -4,7 +4,7 @@ from .access import Access, Authenticate, set_cookie
 from .activity import BY_URGENCY, NodeStatus, RunActivity, Span, TaskActivity
 from .answers import Answer, first_answer, reply_to
 from .callers import Caller
-from .internals import converts_input, is_agent, shape_of
+from .internals import input_schema, is_agent, is_workflow, shape_of, was_undone
 from .permissions import Permissions, authorize, needs
 from .problems import KINDS, Code, Problem, problem_of
 from .requests import (
@@ -53,10 +53,11 @@ __all__ = [
     "Span",
     "TaskActivity",
     "authorize",
-    "converts_input",
     "first_answer",
     "host_stopping",
+    "input_schema",
     "is_agent",
+    "is_workflow",
     "needs",
     "next_offset",
     "page_of",
@@ -70,4 +71,5 @@ __all__ = [
     "set_cookie",
     "shape_of",
     "site_of",
+    "was_undone",
 ]

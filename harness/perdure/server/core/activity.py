@@ -1,15 +1,16 @@
 """What happened in one run, task by task, read from its journal with none of the user's code."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from perdure_graph.definition import END, START, Shape
-from perdure_graph.progress import Event, RunEvent, StepEvent, TaskEvent
+from perdure_graph.progress import UNDO_NODE, Event, RunEvent, StepEvent, TaskEvent, name_in, records
 
 from .internals import Replay
 
-SpanKind: TypeAlias = Literal["running", "completed", "waiting", "backoff", "failed", "interrupted"]
+SpanKind: TypeAlias = Literal["running", "completed", "waiting", "backoff", "failed", "interrupted", "undone"]
 TaskStatus: TypeAlias = Literal["running", "waiting", "retrying", "failed", "stopped", "completed"]
 NodeStatus: TypeAlias = Literal["running", "waiting", "retrying", "failed", "stopped", "completed", "idle"]
 
@@ -24,21 +25,36 @@ class Span:
 
 
 @dataclass(slots=True)
+class StepActivity:
+    """One try of a step."""
+
+    name: str
+    span: Span
+    error: str | None = None
+
+
+@dataclass(slots=True)
 class TaskActivity:
     id: int
     node: str
     status: TaskStatus = "running"
     spans: list[Span] = field(default_factory=list)
-    steps: list[StepEvent] = field(default_factory=list)  # those that ended
+    steps: list[StepActivity] = field(default_factory=list)
+    open_steps: dict[str, StepActivity] = field(default_factory=dict)  # by the key of the call
+    last_heard: float = 0.0  # when it last began to work, or recorded a call
     error: str | None = None  # the latest, even if a retry then went well
     retries: int = 0
     interruptions: int = 0
 
     def begin(self, kind: SpanKind, at: float) -> None:
         self.spans.append(Span(kind, at))
+        self.last_heard = at
 
     def end(self, at: float, outcome: SpanKind = "completed") -> None:
         """Close the open span. `outcome` is how the work in it went."""
+        while self.open_steps:
+            cut_short = self.open_steps.popitem()[1].span
+            cut_short.kind, cut_short.end = "interrupted", max(at, cut_short.start)
         while len(self.spans) > 1 and self.spans[-1].start > at:  # a retry whose time never came
             self.spans.pop()
             self.spans[-1].end = None
@@ -85,11 +101,13 @@ class RunActivity:
                 task.status, task.interruptions = "stopped", task.interruptions + 1
 
 
-def read_activity(replay: Replay) -> RunActivity:
+def read_activity(replay: Replay, undone_from_above: Iterable[str] = ()) -> RunActivity:
     activity = RunActivity()
     reader = _Reader(activity, replay)
-    for at, events in replay:
-        reader.read(events, at)
+    for record, at, events in replay:
+        reader.read(record, events, at)
+    for key in undone_from_above:
+        reader.mark_undone(key)
     if replay.shape().name:  # or else the run has not begun, or has been pruned
         activity.shape = replay.shape()
         activity.status = replay.stored_status if activity.status == "pending" else activity.status
@@ -101,8 +119,14 @@ class _Reader:
         self._activity, self._replay = activity, replay
         self._waiting: set[int] = set()
         self._latest: dict[str, int] = {}  # the id of each node's latest task
+        self._undoable: dict[str, StepActivity] = {}  # the last try of each step with an undo, by idempotency key
+        self._restarted: dict[int, TaskStatus] = {}  # the earlier status of tasks that have done nothing since
 
-    def read(self, events: list[Event], at: float) -> None:
+    def mark_undone(self, key: str) -> None:
+        if step := self._undoable.get(key):
+            step.span.kind = "undone"
+
+    def read(self, record: records.Record, events: list[Event], at: float) -> None:
         activity = self._activity
         activity.start = activity.start or at
         for event in events:
@@ -110,8 +134,12 @@ class _Reader:
                 self._run(event, at)
             elif isinstance(event, TaskEvent):
                 self._task(event, at)
-            elif isinstance(event, StepEvent) and event.status != "started" and event.task_id in activity.tasks:
-                activity.tasks[event.task_id].steps.append(event)
+        if isinstance(record, records.OfCall) and record.task in activity.tasks:
+            self._call(record, next((each for each in events if isinstance(each, StepEvent)), None), at)
+        elif isinstance(record, records.Undone) and record.step:
+            self.mark_undone(record.effect)
+        elif isinstance(record, records.Undoing):
+            self._end_forward_work(at)
         if not any(isinstance(event, TaskEvent) for event in events):  # no event says that a task woke
             for task_id in [each for each in self._waiting if not self._replay.is_waiting(each)]:
                 self._start_working(activity.tasks[task_id], at)
@@ -127,15 +155,46 @@ class _Reader:
             for task_id, node in self._replay.unfinished_tasks().items():
                 task = activity.tasks.setdefault(task_id, TaskActivity(task_id, node, "stopped"))
                 if task.status in ("stopped", "failed") and not self._replay.is_waiting(task_id):
+                    self._restarted[task_id] = task.status
                     self._start_working(task, at)
             return
         for task in activity.tasks.values():
             if task.status in ("running", "retrying") or (task.status == "waiting" and event.status == "cancelled"):
-                self._waiting.discard(task.id)
-                task.end(at, "interrupted")
-                task.status = "stopped"
+                self._stop(task, at)
+
+    def _end_forward_work(self, at: float) -> None:
+        for task in (each for each in self._activity.tasks.values() if each.node != UNDO_NODE):
+            if task.id in self._restarted and task.status == "running":  # the run was taken only to be undone
+                task.spans.pop()
+                task.status = self._restarted[task.id]
+            elif task.status in ("running", "retrying", "waiting"):
+                self._stop(task, at)
+
+    def _stop(self, task: TaskActivity, at: float) -> None:
+        self._waiting.discard(task.id)
+        task.end(at, "interrupted")
+        task.status = "stopped"
+
+    def _call(self, record: records.OfCall, event: StepEvent | None, at: float) -> None:
+        task = self._activity.tasks[record.task]
+        self._restarted.pop(task.id, None)
+        if event or (isinstance(record, records.Begin) and not record.key.startswith("ctx.")):
+            has_ended = event is not None and event.status != "started"
+            if not (step := task.open_steps.get(record.key)):
+                # An idempotent step need not record its start, so it is taken to follow its task's last record.
+                step = StepActivity(name_in(record.key), Span("running", task.last_heard if has_ended else at))
+                task.steps.append(step)
+                task.open_steps[record.key] = step
+            if key := self._replay.key_for_undo(record):
+                self._undoable[key] = step
+            if event and has_ended:
+                del task.open_steps[record.key]
+                step.error, step.span.end = event.error, max(at, step.span.start)
+                step.span.kind = "completed" if event.status == "completed" else "failed"
+        task.last_heard = at
 
     def _task(self, event: TaskEvent, at: float) -> None:
+        self._restarted.pop(event.task_id, None)
         task = self._activity.tasks.setdefault(event.task_id, TaskActivity(event.task_id, event.node))
         if event.status == "started":
             self._note_edge_to(task)
@@ -151,7 +210,7 @@ class _Reader:
         elif event.status == "retrying":
             until = max(at, self._replay.retry_time(task.id) or at)
             task.spans += [Span("backoff", at, until), Span("running", until)]
-            task.retries += 1
+            task.retries, task.last_heard = task.retries + 1, until
 
     def _note_edge_to(self, task: TaskActivity) -> None:
         """On a straight path, a task starts in the record that takes its edge, so `arrivals` never has that edge."""

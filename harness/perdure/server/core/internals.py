@@ -4,6 +4,8 @@ No other module of the server looks behind that API.
 """
 
 import asyncio
+import copy
+import dataclasses
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -12,17 +14,18 @@ from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.errors import AlreadyAnswered, StorageError
 from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, decode_labels
 from perdure_graph.definition import Graph, Shape
-from perdure_graph.engine import replay_run
-from perdure_graph.progress import OFFSET_BITS, Event, Progress, events_of
-from perdure_graph.runs import Question, Run, question_from
+from perdure_graph.engine import as_drawn, load, replay_run
+from perdure_graph.progress import OFFSET_BITS, Event, Progress, call_id, events_of, records
+from perdure_graph.runs import Question, Run, question_from, schema_of
 
+from ...display import plain
 from ...runtime import AsyncRuntime, Checkpoint, open_question
 
 _PING_SECONDS = 2
 
 
 def shape_of(graph: Graph[Any]) -> Shape:
-    return graph._planned().shape
+    return as_drawn(graph._planned().shape)
 
 
 def is_agent(graph: Graph[Any]) -> bool:
@@ -30,9 +33,29 @@ def is_agent(graph: Graph[Any]) -> bool:
     return graph._kind == "agent"
 
 
-def converts_input(graph: Graph[Any]) -> bool:
-    """Whether the graph has an `input` function, so that its input need not be the state's fields."""
-    return bool(graph._input)
+def is_workflow(graph: Graph[Any]) -> bool:
+    return graph._kind == "workflow"
+
+
+def input_schema(graph: Graph[Any]) -> dict[str, Any]:
+    """The JSON Schema of a run's input. It is empty if the graph's own `input` function decides what that is."""
+    if is_agent(graph):
+        return {"type": "string"}
+    if not is_workflow(graph):
+        return {} if graph._input else schema_of(graph.State) or {}
+    # Not the state's own schema, since the type of the result may have none.
+    parameters = [each for each in dataclasses.fields(graph.State) if each.name != graph._output]
+    fields = [(each.name, each.type, copy.copy(each)) for each in parameters]
+    schema = schema_of(dataclasses.make_dataclass("Arguments", fields, kw_only=True)) or {}
+    for each in parameters if schema else ():
+        if callable(each.default_factory):  # a list or a dict, which pydantic leaves out
+            schema["properties"][each.name]["default"] = plain(each.default_factory())
+    return schema
+
+
+def was_undone(run: Run[Any]) -> bool:
+    """It blocks."""
+    return run._was_undone
 
 
 def was_answered(closed: AlreadyAnswered) -> bool:
@@ -88,6 +111,23 @@ class Internals:
     async def is_orphan(self, row: RunRow) -> bool:
         return row.status == "running" and not await asyncio.to_thread(self._backend.is_alive, row.owner)
 
+    async def is_undoing(self, run: Run[Any]) -> bool:
+        """Whether the whole run is being undone, or will be once a process with its code takes it."""
+
+        def read() -> bool:
+            return run._contents.undoing or any(mail.kind == "undo" for mail in self._backend.mail(run.id))
+
+        return run.status in UNFINISHED and await asyncio.to_thread(read)
+
+    def undone_from_above(self, run_id: str) -> set[str]:
+        """The keys of the steps that a run's ancestors have undone, which may be its own. It blocks."""
+        loaded = (load(self._backend, row.id, Codec()) for row in self._ancestors(self._catalog.row(run_id)))
+        return {key for each in loaded if each for key, (_, step) in each.progress.undone.items() if step}
+
+    def _ancestors(self, row: RunRow) -> Iterator[RunRow]:
+        while row.parent_id and (parent := self._backend.run(row.parent_id)):
+            yield (row := parent)
+
     async def count_open_questions(self, most: int) -> int:
         return len(await asyncio.to_thread(lambda: self._backend.questions(now=self.now(), limit=most)))
 
@@ -125,7 +165,8 @@ class Internals:
         refresh_seconds = 2 if run.status == "running" else 30  # since ages and open bars move with the clock
         ahead = self._backend.last_started(run.thread) if run.status == "pending" else None
         facts = [
-            [(row.head, row.status, row.holds, row.restored) for row in tree.runs],
+            [(row.head, row.status, row.holds, row.restored) for row in (*tree.runs, *self._ancestors(run))],
+            [mail.kind for mail in self._backend.mail(run_id) if mail.kind == "undo"],
             [each.id for each in tree.questions],
             [len(self._backend.mail(row.id)) for row in tree.runs if row.status == "cancelled"],  # late outcomes
             ahead and ahead.holds,
@@ -147,23 +188,33 @@ class Internals:
 class Replay:
     """Reads one run's journal with none of the user's code, and says what its events leave out. It blocks.
 
-    Iterating yields each record's time and events. The methods describe the run just after the latest of them.
+    Iterating yields each record with its time and events. The methods describe the run just after the latest of them.
     """
 
     def __init__(self, backend: Backend, run: RunRow) -> None:
         self._progress = Progress(Codec())
         self._records = replay_run(backend, run.id, self._progress)
+        self._run_id = run.id
         self.stored_status: str = run.status
 
-    def __iter__(self) -> Iterator[tuple[float, list[Event]]]:
-        return ((row.at, list(events_of(row, record, self._progress.codec))) for row, record in self._records)
+    def __iter__(self) -> Iterator[tuple[records.Record, float, list[Event]]]:
+        codec = self._progress.codec
+        return ((record, row.at, list(events_of(row, record, codec))) for row, record in self._records)
 
     def shape(self) -> Shape:
-        return self._progress.shape
+        return as_drawn(self._progress.shape)
 
     def unfinished_tasks(self) -> dict[int, str]:
-        """Each one's node, by its id."""
-        return {task.id: task.activation.node for task in self._progress.tasks.values()}
+        """The node of each that may yet go on, by its id."""
+        tasks = self._progress.undos if self._progress.undoing else self._progress.tasks
+        return {task.id: task.activation.node for task in tasks.values()}
+
+    def key_for_undo(self, record: records.OfCall) -> str | None:
+        """The idempotency key of the record's step, if that has an undo."""
+        task = self._progress.tasks.get(record.task)
+        if task and (call := task.calls.get(record.key)) and call.undo:
+            return call.identity or call_id(self._run_id, task.id, record.key)
+        return None
 
     def is_waiting(self, task_id: int) -> bool:
         return task_id in self._progress.tasks and self._progress.tasks[task_id].waiting
@@ -174,7 +225,7 @@ class Replay:
     def predecessor(self, task_id: int) -> tuple[str, int] | None:
         """The last other node on the way to a task, with its task's id. None for all but a fan-out's first."""
         activation = self._progress.tasks[task_id].activation
-        if activation.id != task_id:
+        if activation.id != task_id or task_id in self._progress.undos:
             return None
         return max(((node, id) for node, id in activation.scope.items() if node != activation.node), key=lambda x: x[1])
 

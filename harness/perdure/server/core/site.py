@@ -224,7 +224,9 @@ class Site:
             return []
 
     async def activity(self, run_id: str) -> RunActivity:
-        return await asyncio.to_thread(lambda: read_activity(self.internals.replay(run_id)))
+        return await asyncio.to_thread(
+            lambda: read_activity(self.internals.replay(run_id), self.internals.undone_from_above(run_id))
+        )
 
     async def checkpoints(self, row: RunRow) -> list[Checkpoint]:
         return [each for each in await self.rt.checkpoints(row.thread) if each.run_id == row.id]
@@ -298,6 +300,15 @@ class Site:
             return key
         check_name("A run's key", key)
         return hashlib.sha256(json.dumps([self.labels, key], sort_keys=True).encode()).hexdigest()
+
+    async def cancel(self, run_id: str, undo: bool, wait: float) -> Run[Any]:
+        """An undo can give money back, and a plain cancel abandons one halfway, so both are for an admin."""
+        if not self.has_right("manage"):
+            if undo:
+                raise not_allowed("Only an admin may undo a run.", "Cancel it without undo, or ask someone who may.")
+            if await self.internals.is_undoing(await self.rt.get(run_id)):
+                raise not_allowed(f"Run {run_id} is being undone, and only an admin may abandon that.")
+        return await self.rt.cancel(run_id, undo=undo, wait=wait)
 
     async def resume(self, run_id: str, limits: dict[str, Any], update: Any, wait: float) -> Run[Any]:
         """Limits that are not given stay as they were."""

@@ -9,7 +9,8 @@ from fastapi import APIRouter, Request, Response
 
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import UNFINISHED, RunRow
-from perdure_graph.runs import Usage, total_usage
+from perdure_graph.progress import UNDO_NODE
+from perdure_graph.runs import Run, Usage, total_usage
 
 from ..core import (
     BY_URGENCY,
@@ -21,6 +22,7 @@ from ..core import (
     needs,
     next_offset,
     parse_offset,
+    was_undone,
 )
 from .conversation import conversation_of
 from .forms import MISSING, form_for, given_in
@@ -66,10 +68,17 @@ async def _render(site: Site, request: Request, run_id: str, tab: str, status: i
         "limits": _LIMITS,
         "kept": request.query_params.get("kept"),
         "descendants": len(family) - 1,
+        "undoing": await site.internals.is_undoing(run),
+        "undone": await asyncio.to_thread(was_undone, run),
+        "may_resume": not await _is_past_resuming(site, run if root.id == run.id else await site.rt.get(root.id)),
         "orphan": await site.internals.is_orphan(family[0]),
         "cards": [card_for(request, question) for question in run.questions[:5]],
     }
     return await page(request, f"run_{tab}.html", status, **values)
+
+
+async def _is_past_resuming(site: Site, root: Run[Any]) -> bool:
+    return await site.internals.is_undoing(root) or await asyncio.to_thread(was_undone, root)
 
 
 @router.get("")
@@ -90,6 +99,7 @@ async def overview(
         nodes, edges = activity.shape.outline() if activity.shape else ([], [])
         return {
             "activity": activity,
+            "UNDO_NODE": UNDO_NODE,
             "drawing": await asyncio.to_thread(lay_out, tuple(nodes), tuple(edges)) if nodes else None,
             "timeline": await asyncio.to_thread(timeline_of, activity, end),
             "tasks": [(task, *times_of(task, end)) for task in tasks[offset : offset + _TASKS]],
@@ -171,8 +181,8 @@ async def fork(site: SiteDep, request: Request, run_id: Id, at: str, form: Form)
 
 @router.post("/cancel")
 @needs("cancel")
-async def cancel(site: SiteDep, request: Request, run_id: Id) -> Response:
-    await site.rt.cancel(run_id)
+async def cancel(site: SiteDep, request: Request, run_id: Id, undo: bool = False) -> Response:
+    await site.cancel(run_id, undo, BRIEF_WAIT)
     return redirect(request, "runs", run_id)
 
 

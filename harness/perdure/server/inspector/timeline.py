@@ -1,6 +1,7 @@
-"""A run's tasks as bars, one row for each node. Positions are percentages of the width.
+"""A run's tasks as bars, one row for each node and each step of a workflow.
 
-A week's wait beside a second's work would leave nothing to see, so stretches in which nothing runs are squeezed.
+Positions are percentages of the width. A week's wait beside a second's work would leave nothing to see, so stretches
+in which nothing runs are squeezed.
 """
 
 import bisect
@@ -10,14 +11,22 @@ from collections import defaultdict
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from perdure_graph.progress import UNDO_NODE
+
 from ..core import RunActivity, Span, TaskActivity
 from .formats import duration
 
-_ROOMY_LANES, _MAX_LANES, _MAX_TITLED = 8, 64, 200
+_ROOMY_LANES, _MAX_LANES, _MAX_TITLED, _MAX_STEP_ROWS = 8, 64, 200, 40
 _MIN_WIDTH, _GAP_WIDTH, _ALL_GAPS_WIDTH, _MIN_LABELLED = 0.5, 13.0, 52.0, 9.0
 _WORK = ("running", "completed", "failed", "interrupted")
-_BACK_TO_FRONT = ("waiting", "backoff", "completed", "running", "interrupted", "failed")
-_VERBS = {"completed": "worked", "running": "has run", "waiting": "waited", "backoff": "paused before a retry"}
+_BACK_TO_FRONT = ("waiting", "backoff", "completed", "undone", "running", "interrupted", "failed")
+_VERBS = {
+    "undone": "was undone. It worked",
+    "completed": "worked",
+    "running": "has run",
+    "waiting": "waited",
+    "backoff": "paused before a retry",
+}
 
 
 class Bar(NamedTuple):
@@ -34,6 +43,7 @@ class Row(NamedTuple):
     tasks: int
     height: int
     bars: list[Bar]
+    step: str | None = None  # if the row is for a step of that node
 
 
 class Stretch(NamedTuple):
@@ -91,15 +101,27 @@ def timeline_of(activity: RunActivity, end: float) -> Timeline:
     """`end` is when the run ended, or now."""
     end = max(end, activity.last)
     axis = _Axis(activity.start, end, _gaps(activity, end))
-    return Timeline(
-        [_row(node, tasks, axis, end) for node, tasks in activity.by_node().items()], axis.stretches, axis.labels()
-    )
+    rows, is_workflow = [], activity.shape is not None and activity.shape.kind == "workflow"
+    for node, tasks in activity.by_node().items():
+        rows.append(_row(node, tasks, axis, end))
+        if is_workflow or node == UNDO_NODE:
+            rows += [_row(node, tries, axis, end, name) for name, tries in _steps_by_name(tasks).items()]
+    return Timeline(rows, axis.stretches, axis.labels())
 
 
 def times_of(task: TaskActivity, end: float) -> tuple[float, float]:
     """How long a task has worked, and how long it has waited."""
     lengths = [(span.kind in _WORK, stop - span.start) for span, stop in _closed(task, end)]
     return sum(each for work, each in lengths if work), sum(each for work, each in lengths if not work)
+
+
+def _steps_by_name(tasks: list[TaskActivity]) -> dict[str, list[TaskActivity]]:
+    """Each try of a step as if it were a task, since it is drawn in the same way."""
+    groups: dict[str, list[TaskActivity]] = {}
+    for number, step in enumerate(step for task in tasks for step in task.steps):
+        name = step.name if step.name in groups or len(groups) < _MAX_STEP_ROWS else "Other steps"
+        groups.setdefault(name, []).append(TaskActivity(number, step.name, spans=[step.span]))
+    return groups
 
 
 def _closed(task: TaskActivity, end: float) -> list[tuple[Span, float]]:
@@ -127,7 +149,7 @@ def _gaps(activity: RunActivity, end: float) -> list[tuple[float, float, str]]:
     return gaps
 
 
-def _row(node: str, tasks: list[TaskActivity], axis: _Axis, end: float) -> Row:
+def _row(node: str, tasks: list[TaskActivity], axis: _Axis, end: float, step: str | None = None) -> Row:
     lanes = _lanes(tasks, end)
     count = max(lanes.values(), default=0) + 1
     pitch = 14 if count <= _ROOMY_LANES else max(2, _MAX_LANES * 2 // count)
@@ -135,15 +157,16 @@ def _row(node: str, tasks: list[TaskActivity], axis: _Axis, end: float) -> Row:
     bars = []
     for task in tasks:
         y = 8 + pitch * (lanes.get(task.id, 0) * shown // count)
+        subject = f"Step {task.node}" if step else f"Task {task.id}"
         for span, stop in _closed(task, end):
             x = min(axis.place(span.start), 100 - _MIN_WIDTH)
             width = max(axis.place(stop) - x, _MIN_WIDTH)
-            title = f"Task {task.id} {_VERBS.get(span.kind, f'{span.kind} after')} {duration(stop - span.start)}"
+            title = f"{subject} {_VERBS.get(span.kind, f'{span.kind} after')} {duration(stop - span.start)}"
             bars.append(Bar(span.kind, x, width, y, 10 if pitch == 14 else max(2, pitch - 1), title))
     bars = _merged(bars) if len(bars) > _MAX_TITLED else bars
     bars.sort(key=lambda bar: _BACK_TO_FRONT.index(bar.kind))
     rounded = [bar._replace(x=round(bar.x, 2), width=round(bar.width, 2)) for bar in bars]
-    return Row(node, len(tasks), shown * pitch + (12 if pitch == 14 else 16), rounded)
+    return Row(node, len(tasks), shown * pitch + (12 if pitch == 14 else 16), rounded, step)
 
 
 def _lanes(tasks: list[TaskActivity], end: float) -> dict[int, int]:

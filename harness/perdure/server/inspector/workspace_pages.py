@@ -14,7 +14,6 @@ from perdure_checkpoint.errors import InvalidInput, NotFound
 from perdure_checkpoint.storage import Status
 from perdure_graph.definition import Graph
 from perdure_graph.engine import new_id
-from perdure_graph.runs import schema_of
 from perdure_session import CostLine
 
 from ..core import (
@@ -24,8 +23,9 @@ from ..core import (
     LabelFilter,
     Namespace,
     SiteDep,
-    converts_input,
+    input_schema,
     is_agent,
+    is_workflow,
     needs,
     next_offset,
     parse_labels,
@@ -100,9 +100,11 @@ def _options_in(form: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _input_form(graph: Graph[Any]) -> Field:
+    schema = input_schema(graph)
     if is_agent(graph):
-        return form_for({"type": "string"}, "Message")
-    schema = None if converts_input(graph) else schema_of(graph.State)
+        return form_for(schema, "Message")
+    if is_workflow(graph):
+        return form_for(schema, "Input", required=bool(schema.get("properties")))
     field = form_for(schema, "Input") if schema else form_for({}, "Input", required=False)
     for inner in field.fields:  # a thread may have them already, and the graph says what is lacking
         inner.required = inner.required and inner.kind == "group"

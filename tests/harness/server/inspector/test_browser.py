@@ -5,9 +5,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.harness import checkout
 from tests.harness.server import shop
 from tests.harness.server.shop import MARKUP, TOOL
-from tests.harness.server.support import CHROMIUM, TOKEN, Served, chromium, once, start
+from tests.harness.server.support import CHROMIUM, TOKEN, Served, chromium, once, serving, start
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="There is no chromium on PATH, so the inspector was not driven.")
 expect.set_options(timeout=60_000)
@@ -158,3 +159,17 @@ def test_on_a_phone_live_updates_keep_the_focus_and_what_is_typed(browser, share
     # A violation would have been seen.
     with page.expect_console_message(lambda line: "Content Security Policy" in line.text):
         page.evaluate("html => document.body.insertAdjacentHTML('beforeend', html)", '<p style="color: red">')
+
+
+def test_a_workflow_is_started_and_cancelled_with_undo(browser, workspace):
+    with serving(workspace, checkout.graphs) as http:
+        page = open_page(browser)
+        page.goto(f"{http.base_url}/start?graph=checkout")
+        page.get_by_label("Order").fill("A1")
+        page.get_by_role("button", name="Start checkout").click()
+        expect(page.locator("#status")).to_have_text("Waiting")
+        page.get_by_text("Cancel…").click()
+        page.get_by_role("button", name="Cancel with undo").click()
+        expect(page.locator("#status")).to_have_text("Cancelled")
+        expect(page.locator("#timeline rect.undone")).to_have_count(2)
+        assert page.troubles == []
