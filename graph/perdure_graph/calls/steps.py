@@ -115,7 +115,7 @@ class Step:
             attempt.host.undoing.remember(attempt.id_for(key), options.undo)
         if options.undoes:
             if key not in attempt.task.calls:
-                attempt.origin(key).update(subject=options.undoes.identity, order=attempt.host.next_order())
+                attempt.origin(key).update({"subject": options.undoes.identity, "order": attempt.host.next_order()})
         elif not options.harmless:
             is_effect = not options.idempotent
             if other := await require_new(active, key, is_effect=is_effect, did_not_happen=self._did_not_happen):

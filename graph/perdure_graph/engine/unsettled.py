@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import UNSET
 
-from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.codec import Codec, Json
 from perdure_checkpoint.storage import Backend, Holds, RunRow
 
 from ..progress import (
@@ -123,7 +123,7 @@ def undone_steps(backend: Backend, rows: list[RunRow]) -> list[str]:
     everyone = [_with_mail(backend, row) for row in rows]
     # A run may have been cancelled after an undo had ended, and before it recorded that step as undone.
     begun = (each for progress in everyone for each in undos_begun(progress))
-    marks = {identity: [call.order, name] for identity, name, call in begun if call.result}
+    marks: dict[str, list[Json]] = {identity: [call.order, name] for identity, name, call in begun if call.result}
     for progress in everyone:
         marks |= progress.undone
     return [name for _, name in sorted(mark for mark in marks.values() if mark[1])]

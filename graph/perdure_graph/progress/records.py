@@ -208,6 +208,7 @@ class Origin(TypedDict, total=False):
     identity: str
     cleanup: bool
     subject: str
+    order: int
 
 
 class OfCall(_Record, kw_only=True):
