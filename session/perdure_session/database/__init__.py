@@ -4,7 +4,7 @@ from .charges import Charge, among, anonymous_names, charges_of, deleted_charges
 from .filters import SessionFilter, labelled_spending
 from .index import WHOLE, WordIndex, word_index
 from .inserts import CALL_COLUMNS, MESSAGE_COLUMNS, TAKE_SEQUENCES, add_message, add_tool_call, add_whole_message
-from .owners import UNFINISHED, orphans
+from .owners import UNFINISHED
 from .schema import DEFAULT_FTS_SNIPPET_BYTES, SCHEMA
 from .sql import NUMBERS, TEXTS, Listed, Sql
 from .store import Place, Store, db_path, folder_of, outlasting_restarts, reading
@@ -62,7 +62,6 @@ __all__ = [
     "folder_of",
     "keep_spending",
     "labelled_spending",
-    "orphans",
     "outlasting_restarts",
     "reading",
     "require_choice",

@@ -1,16 +1,18 @@
-"""This process as an owner of work, and the search for owners that have died.
+"""The owners of work, which are processes and runs, and the search for those that have died or ended.
 
-Work belongs to the process and not to a handle, so a token outlives every `History` that used it.
+Work never belongs to a handle, so a token outlives every `History` that used it.
 """
 
 import atexit
 import threading
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from perdure_checkpoint.system import Owners, in_forked_child
 
+from ..journals import OPEN, RUN_PREFIX, Caller, Journal, root_in
 from .sql import TEXTS, Listed, Sql
 
 if TYPE_CHECKING:
@@ -44,12 +46,52 @@ class Liveness(Protocol):
     def close(self) -> None: ...
 
 
-def orphans(con: Sql, liveness: Liveness, table: str) -> list[str]:
-    """The ids of the table's unfinished rows whose owner has died."""
-    query = f"SELECT id, owner FROM {table} WHERE {UNFINISHED[table]} AND owner IS NOT NULL ORDER BY +number"
-    owned = dict(con.execute(query).fetchall())
-    living = liveness.living(con, set(owned.values())) if owned else set()
-    return [key for key, token in owned.items() if token not in living]
+class Ownership:
+    """Who owns the work in one history. `place` is its folder, or its connections to PostgreSQL."""
+
+    def __init__(self, place: object, liveness: Liveness) -> None:
+        self._place, self._liveness = place, liveness
+
+    def caller(self, con: Sql) -> Caller | None:
+        """The code that is calling, if it is in a run of this workspace or database."""
+        for journal in OPEN.copy():
+            if (caller := journal.caller()) and (self._shares_place(journal) or self._has_run(con, caller.root_id)):
+                return caller
+        return None
+
+    def token(self, con: Sql) -> str:
+        """The owner of the work that the calling code begins."""
+        return caller.token if (caller := self.caller(con)) else self._liveness.own_token()
+
+    def orphans(self, con: Sql, table: str) -> list[str]:
+        """The ids of the table's unfinished rows whose owner is gone."""
+        query = f"SELECT id, owner FROM {table} WHERE {UNFINISHED[table]} AND owner IS NOT NULL ORDER BY +number"
+        owned = dict(con.execute(query).fetchall())
+        gone = self._gone(con, set(owned.values()))
+        return [key for key, token in owned.items() if token in gone]
+
+    def has_orphans(self, con: Sql) -> bool:
+        return bool(self._gone(con, {token for (token,) in con.execute(_AT_WORK)}))
+
+    def _gone(self, con: Sql, tokens: set[str]) -> set[str]:
+        """Processes that have died, and runs that have ended. Only a Runtime that is open here can tell of a run."""
+        roots = {token: root_in(token) for token in tokens if token.startswith(RUN_PREFIX)}
+        processes = tokens - roots.keys()
+        gone = processes - self._liveness.living(con, processes) if processes else set()
+        if roots and (journal := next(filter(self._shares_place, OPEN.copy()), None)):
+            ended = journal.ended(set(roots.values()))
+            gone |= {token for token, root in roots.items() if root in ended}
+        return gone
+
+    def _shares_place(self, journal: Journal) -> bool:
+        if isinstance(self._place, Path) and isinstance(journal.place, Path):
+            with suppress(OSError):
+                return self._place.samefile(journal.place)
+        return journal.place is self._place
+
+    def _has_run(self, con: Sql, run_id: str) -> bool:
+        """Two URLs may name one database, whose journal then has the run."""
+        return not isinstance(self._place, Path) and bool(con.execute("SELECT 1 FROM runs WHERE id = ?", (run_id,)).get)
 
 
 class _Process:

@@ -10,8 +10,9 @@ session_labels, spending_labels  indexes of the `labels` of sessions and of dele
 settings                         named integers
 cursors                          how far each journal has been copied here, as JSON
 
-Times are RFC 3339 text of one width, so they sort as text. An `owner` is the token of the process doing the work;
-work with none is left alone by recovery. An `origin` is the checksum of the journal record that a row was copied from.
+Times are RFC 3339 text of one width, so they sort as text. An `owner` is the token of the process or run doing the
+work; work with none is left alone by recovery. An `origin` is the checksum of the journal record that a row was copied
+from.
 """
 
 import re
@@ -281,6 +282,10 @@ CREATE INDEX deleted_spending_by_ancestor ON deleted_spending (ancestor) WHERE a
 
 ALTER TABLE sessions ADD COLUMN labels TEXT;
 ALTER TABLE workflow_runs ADD COLUMN labels TEXT;
+
+ALTER TABLE team_tasks ADD COLUMN created_by_run TEXT;
+CREATE INDEX team_tasks_by_creator ON team_tasks (created_by_run) WHERE created_by_run IS NOT NULL;
+CREATE INDEX team_tasks_by_source ON team_tasks (source_run_id) WHERE source_run_id IS NOT NULL;
 
 CREATE TABLE session_labels (
     session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,

@@ -18,7 +18,7 @@ from perdure_checkpoint.system import no_fork
 
 from ..atomic import StrPath
 from .index import word_index
-from .owners import DatabaseLeases, FileLocks, Liveness
+from .owners import DatabaseLeases, FileLocks, Liveness, Ownership
 from .schema import FOLD_COUNTS, SCHEMA
 from .sql import Sql
 
@@ -86,6 +86,7 @@ class Store:
                 from .postgres import PostgresDatabase
             self.workspace, self._db = None, PostgresDatabase(cast("str | Server", workspace))
             self._liveness = DatabaseLeases(self._db.server)
+        self._ownership = Ownership(self._place, self._liveness)
 
     def __enter__(self) -> Self:
         return self
@@ -163,8 +164,8 @@ class Store:
     def _is_in_transaction(self) -> bool:
         return get_ident() in self._transactions or get_ident() in self._snapshots
 
-    def _owner(self, owned: bool = True) -> str | None:
-        return self._liveness.own_token() if owned else None
+    def _owner(self, con: Sql, owned: bool = True) -> str | None:
+        return self._ownership.token(con) if owned else None
 
 
 def reading(store: Store) -> AbstractContextManager[Sql]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import Labels, checked_labels
 
-from ..database import Listed, Sql, Store, Table, orphans, require_choice, stamp
+from ..database import Listed, Sql, Store, Table, require_choice, stamp
 from ..errors import SessionNotFound
 from .records import Session
 
@@ -97,7 +97,7 @@ class Sessions(Store):
             }
         )
         with self._write(one_statement=True) as con:
-            add_session(con, session, self._owner(owned))
+            add_session(con, session, self._owner(con, owned))
         return session
 
     def record_session_totals(
@@ -136,7 +136,7 @@ class Sessions(Store):
         """Make a session `running`, with its totals kept. It passes to this process or, if not `owned`, to none."""
         with self._write(one_statement=True) as con:
             changes = {"status": "running", "ended_at": None}
-            return SESSIONS.update(con, SESSIONS.require(con, id), changes, owner=self._owner(owned))
+            return SESSIONS.update(con, SESSIONS.require(con, id), changes, owner=self._owner(con, owned))
 
     def get_session(self, id: str) -> Session:
         """The session, or `SessionNotFound`."""
@@ -154,7 +154,7 @@ class Sessions(Store):
             return len(self._interrupt_sessions(con))
 
     def _interrupt_sessions(self, con: Sql) -> list[str]:
-        ids = orphans(con, self._liveness, "sessions")
+        ids = self._ownership.orphans(con, "sessions")
         now = stamp(self._clock())
         con.executemany(
             "UPDATE sessions SET status = 'interrupted', ended_at = ? WHERE id = ?", [(now, i) for i in ids]

@@ -1,6 +1,6 @@
-"""Settles the work of processes that died, and leaves that of living ones alone."""
+"""Settles the work of processes that died and runs that ended, and leaves all other work alone."""
 
-from ..database import Sql, orphans, stamp
+from ..database import Sql, stamp
 from ..history import Sessions
 from .records import AgentTeamTask, RecoveryReport
 from .tasks import TASKS, Tasks, claims_of
@@ -9,9 +9,9 @@ from .teams import MEMBERS
 
 class Recovery(Sessions, Tasks):
     def recover_orphans(self) -> RecoveryReport:
-        """Interrupt dead processes' sessions and runs, release their claims and idle those members. Call it at boot."""
+        """Interrupt the sessions and runs of owners that are gone, release their claims and idle those members."""
         with self._recovering() as con:
-            claims = [TASKS.require(con, id) for id in orphans(con, self._liveness, TASKS.name)]
+            claims = [TASKS.require(con, id) for id in self._ownership.orphans(con, TASKS.name)]
             report = RecoveryReport(
                 sessions=self._interrupt_sessions(con),
                 agent_runs=self._interrupt_runs(con, "agent_runs"),
@@ -28,7 +28,7 @@ class Recovery(Sessions, Tasks):
             return len(self._interrupt_runs(con, "agent_runs"))
 
     def _interrupt_runs(self, con: Sql, table: str) -> list[str]:
-        ids = orphans(con, self._liveness, table)
+        ids = self._ownership.orphans(con, table)
         now = stamp(self._clock())
         interrupt = f"UPDATE {table} SET status = 'interrupted', updated_at = ?1, completed_at = ?1 WHERE id = ?2"
         con.executemany(interrupt, [(now, id) for id in ids])

@@ -157,7 +157,7 @@ class Runs(Store):
             owned = True
         elif owned is None and "status" in fields:
             owned = con.execute(f"SELECT owner FROM {table.name} WHERE id = ?", (id,)).get is not None
-        ownership = {} if owned is None else {"owner": self._owner(owned)}
+        ownership = {} if owned is None else {"owner": self._owner(con, owned)}
         return table.upsert(con, id, old, fields, self._clock(), **ownership)
 
 

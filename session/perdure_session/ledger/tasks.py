@@ -57,6 +57,8 @@ class Tasks(Teams):
             require_team(con, old, fields)
             if old and fields.get("status", old.status) != old.status:
                 task = TASKS.upsert(con, id, old, {**fields, **_NO_CLAIM}, self._clock(), owner=None)
+            elif old is None and (caller := self._ownership.caller(con)):
+                task = TASKS.upsert(con, id, old, fields, self._clock(), created_by_run=caller.run_id)
             else:
                 task = TASKS.upsert(con, id, old, fields, self._clock())
             if "depends_on" in fields and _needs_itself(con, task):
@@ -76,16 +78,16 @@ class Tasks(Teams):
             return TASKS.select(con, f"WHERE team_id = ? {_IN_ORDER}", (team_id,))
 
     def claim_agent_team_task(self, team_id: str, task_id: str, member_id: str, token: str) -> ClaimOutcome:
-        """Take a task for a member, for as long as this process lives. Completing it needs the same `token`."""
+        """Take a task for a member, for as long as this run or process lasts. Completing it needs the same `token`."""
         with self._write() as con:
             if (task := _team_task(con, team_id, task_id)) is None:
                 return UnknownTask()
             if unmet := _unmet(con, task):
                 return Blocked(unmet)
-            if task.status in ("in_progress", "done"):
+            if task.status == "done" or (task.status == "in_progress" and not self._is_repeat(con, task, member_id)):
                 return AlreadyClaimed()
             claim = {"status": "in_progress", "claimed_by_member_id": member_id, "claim_token": token}
-            return Claimed(self._change_task(con, task, claim, owner=self._owner()))
+            return Claimed(self._change_task(con, task, claim, owner=self._owner(con)))
 
     def complete_agent_team_task(
         self,
@@ -130,6 +132,12 @@ class Tasks(Teams):
         with self._write() as con:
             self._move_member(con, require_member(con, team_id, member_id), "stopped", None)
             return [self._release(con, task).id for task in claims_of(con, team_id, member_id)]
+
+    def _is_repeat(self, con: Sql, task: AgentTeamTask, member_id: str) -> bool:
+        """Whether an earlier try of the calling step or node made this claim, and so may never have learnt of it."""
+        if task.claimed_by_member_id != member_id or not (caller := self._ownership.caller(con)):
+            return False
+        return caller.repeats(con.execute("SELECT owner FROM team_tasks WHERE id = ?", (task.id,)).get)
 
     def _release(self, con: Sql, task: AgentTeamTask) -> AgentTeamTask:
         return self._change_task(con, task, {"status": "todo", **_NO_CLAIM, **_FRESH_GATE}, owner=None)

@@ -6,7 +6,19 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from perdure_checkpoint.storage import Labels, encode_labels, has_labels
 
-from ..database import TEXTS, Charge, Listed, SessionFilter, Sql, anonymous_names, keep_spending, labelled_spending
+from ..database import (
+    TEXTS,
+    Charge,
+    Listed,
+    SessionFilter,
+    Sql,
+    anonymous_names,
+    keep_spending,
+    labelled_spending,
+    to_json,
+)
+
+_DELETED_TASK = "(deleted)"
 
 
 def _with_descendants(con: Sql, table: str, runs: Collection[str], threads: Listed, spared: Listed) -> list[str]:
@@ -26,6 +38,32 @@ def _with_descendants(con: Sql, table: str, runs: Collection[str], threads: List
         newest = {id for (id,) in con.execute(query, [Listed(values)])} - found
         found = found | newest
     return list(found)
+
+
+def _erase_tasks_from(con: Sql, runs: Listed) -> None:
+    """Delete the tasks that came from these runs, and their ids wherever a team that stays has them."""
+    query = " UNION ".join(
+        f"SELECT id, team_id, status FROM team_tasks WHERE {column} IN {TEXTS}"
+        for column in ("source_run_id", "created_by_run")
+    )
+    if not (tasks := con.execute(query, (runs, runs)).fetchall()):
+        return
+    ids, teams = Listed(id for id, _, _ in tasks), Listed({team for _, team, _ in tasks})
+    con.execute(f"DELETE FROM team_tasks WHERE id IN {TEXTS}", [ids])
+    con.execute(
+        "UPDATE team_members SET current_task_id = NULL,"
+        " member_status = CASE member_status WHEN 'active' THEN 'idle' ELSE member_status END"
+        f" WHERE team_id IN {TEXTS} AND current_task_id IN {TEXTS}",
+        (teams, ids),
+    )
+    # A dependency that was met stays met, and one that was not still blocks.
+    instead = {id: [] if status == "done" else [_DELETED_TASK] for id, _, status in tasks}
+    for id, stored in con.execute(
+        f"SELECT id, depends_on FROM team_tasks WHERE team_id IN {TEXTS}", [teams]
+    ).fetchall():
+        if instead.keys() & (needs := json.loads(stored)):
+            kept = [each for need in needs for each in instead.get(need, [need])]
+            con.execute("UPDATE team_tasks SET depends_on = ? WHERE id = ?", (to_json(kept), id))
 
 
 def threads_of(con: Sql, runs: Collection[str]) -> set[str]:
@@ -54,6 +92,7 @@ def erase(
     teams = [id for (id,) in con.execute(on_threads, [Listed(threads), Listed(spared)])]
     # An id that a host chose is replaced, because it may identify a person, and may be used again.
     keep_spending(con, sessions, runs, totals, rename or (lambda id: id if id in runs else secrets.token_hex(10)))
+    _erase_tasks_from(con, Listed({*workflows, *agents, *sessions}))
     event_sources = [*workflows, *agents, *teams]
     for rows, ids in (
         ("sessions WHERE id", sessions),  # foreign keys and triggers remove its messages, tool calls and words

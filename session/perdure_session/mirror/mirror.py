@@ -12,7 +12,7 @@ from datetime import datetime
 from functools import cache
 from pathlib import Path
 from threading import get_ident
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from perdure_checkpoint.sqlite import Database
 from perdure_checkpoint.storage import Labels
@@ -34,6 +34,9 @@ from ..database import (
 from ..message import Message
 from . import erasing
 from .repair import ReopeningStore
+
+if TYPE_CHECKING:
+    from ..ledger import Recovery
 
 _SESSION = "session = (SELECT number FROM sessions WHERE id = ?1)"
 _ROWS_OF_RUN = (f"tool_calls WHERE {_SESSION}", f"messages WHERE {_SESSION}", "run_events WHERE run_id = ?1")
@@ -241,14 +244,25 @@ class Mirror(ReopeningStore):
             with self._read() as con:
                 if not con.execute(_ANY_OWNED).get:  # so that a machine does not wait for the fleet's lock for nothing
                     return
+        with self._ledger() as ledger:
+            ledger.recover_orphans()
+
+    def recover_known_orphans(self) -> None:
+        """Settle the work of owners that are known to be gone. It waits for no lease, nor writes for nothing."""
+        with self._read() as con:
+            if not self._ownership.has_orphans(con):
+                return
+        with self._ledger() as ledger, ledger.with_transaction():
+            ledger.recover_orphans()
+
+    def _ledger(self) -> "Recovery":
         with no_fork:
             from ..ledger import Recovery
 
         class Ledger(ReopeningStore, Recovery):
             _busy_seconds = self._busy_seconds
 
-        with Ledger(self._place) as ledger:
-            ledger.recover_orphans()
+        return Ledger(self._place)
 
     def add_children(self, children: Mapping[str, Iterable[str]]) -> None:
         """Add to each workflow run's list of children."""

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
     from .copier import Copier
     from .eraser import Eraser
+    from .owning_runs import OwningRuns
 
 T = TypeVar("T")
 log = logging.getLogger("perdure")
@@ -53,7 +54,8 @@ class Recorder:
         self._copier: Copier | None = None
         self._thread: threading.Thread | None = None
         self._woken, self._closing = threading.Event(), threading.Event()
-        self._closed = False
+        self._closed = self._must_look_for_orphans = False
+        self._owning_runs: OwningRuns | None = None
         self._workers = self._turns_given = 0
         self._opened_at = self._queue_seen_at = time.monotonic()
         self._stop_at = math.inf
@@ -68,6 +70,7 @@ class Recorder:
         """Say that something was committed. The engine calls this after each commit, so it does next to nothing."""
         if not self._woken.is_set():
             self._woken.set()
+            self._show_runs_to_ledger()  # no node executes before its run's first commit
             with self._starting:
                 if self._thread is None and not self._closing.is_set():
                     self._thread = threading.Thread(target=self._serve, name="perdure-history", daemon=True)
@@ -75,13 +78,15 @@ class Recorder:
 
     @contextmanager
     def keeping_up(self) -> Iterator[None]:
-        """For a worker, which also copies what a process that died has left. It does not block."""
+        """For a worker, which also copies what dead processes left, and releases their claims. It does not block."""
         self._workers += 1
         self.wake()
         try:
             yield
         finally:
+            self._must_look_for_orphans = True  # once more, since it may have been too brief for a pass
             self._workers -= 1
+            self.wake()
 
     def catch_up(self) -> None:
         """Copy all that has been committed, or raise `StorageError`. A standby is left as it is."""
@@ -91,6 +96,7 @@ class Recorder:
             if self._takes_writes:
                 self._catch_up(copier)
 
+        self._show_runs_to_ledger()
         self._migrator.finish()
         self._attempt(catch_up, _TRIES)
 
@@ -185,6 +191,13 @@ class Recorder:
         """Copy what is left, and stop."""
         if self._closing.is_set():
             return
+        try:
+            self._stop()
+        finally:
+            if self._owning_runs:
+                self._owning_runs.close()
+
+    def _stop(self) -> None:
         self._migrator.close()
         with self._starting:
             self._closing.set()
@@ -197,6 +210,7 @@ class Recorder:
             if self._thread or not is_at_end(self._backend, self.workspace):
                 self._attempt(self._catch_up, _TRIES_WHEN_HURRIED)
                 self._overwrite(lambda eraser: True, _TRIES_WHEN_HURRIED)
+                self._look_for_orphans(_TRIES_WHEN_HURRIED)
         with self._lock:
             self._closed = True
             self._close_file()
@@ -235,7 +249,21 @@ class Recorder:
         if thorough:
             self._queue_seen_at = time.monotonic()
 
+    def _show_runs_to_ledger(self) -> None:
+        if self._owning_runs is None:
+            with no_fork:
+                from .owning_runs import OwningRuns
+            with self._starting:
+                if self._owning_runs is None and not self._closing.is_set():
+                    self._owning_runs = OwningRuns(self.place, self._backend)
+
+    def _look_for_orphans(self, tries: int) -> None:
+        if self._workers or self._must_look_for_orphans:
+            self._attempt(lambda copier: copier.history.recover_known_orphans(), tries, ends_outage=False)
+            self._must_look_for_orphans = False
+
     def _recover_orphans(self, tries: int) -> None:
+        self._show_runs_to_ledger()
         if self._backend.server:  # where it may wait for a lease to run out
             self._beside_copying(lambda history: history.recover_orphans())
         else:
@@ -281,6 +309,7 @@ class Recorder:
         if self._backend.server:  # the last pass is made here, so that `close` can stop waiting for it
             with self._warning_on_failure():
                 self._attempt(self._catch_up_until_closed, _TRIES_WHEN_HURRIED)
+                self._look_for_orphans(_TRIES_WHEN_HURRIED)
 
     def _copy_in_background(self) -> None:
         failures, rest = 0, BATCH_SECONDS
@@ -296,6 +325,7 @@ class Recorder:
                 # Under load, fewer and larger batches leave more of the GIL to the engine.
                 failures, rest = 0, max(BATCH_SECONDS, min(4 * (time.monotonic() - began), _LONGEST_REST))
                 self._overwrite(lambda eraser: eraser.has_rested(), 1)
+                self._look_for_orphans(1)
             except StorageError as error:
                 failures, rest = failures + 1, _RETRY_SECONDS
                 if failures >= _TRIES_BEFORE_WARNING or not _is_busy(error):
