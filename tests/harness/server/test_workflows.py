@@ -4,8 +4,10 @@ import re
 
 import pytest
 
-from perdure import Runtime
+from perdure import Runtime, step, workflow
 from perdure.server import Caller
+from perdure.server.core.activity import Span, read_activity
+from perdure.server.core.internals import Internals
 from tests.harness import checkout
 from tests.harness.server.support import once, refusal, serving, start
 
@@ -92,3 +94,34 @@ def test_a_server_without_the_code_leaves_the_undo_to_a_worker(workspace):
         run = cancel(http, {"id": rt.run(checkout.checkout, {"order": "A1"}).id})
         assert run["undone"] == [] and "takes a worker" in page_of(http, run)
         assert [each.undone for each in rt.recover()] == [["charge", "reserve"]]
+
+
+def test_the_time_that_a_process_was_down_is_not_put_down_to_the_step_that_it_died_in(app, workspace):
+    app(
+        """
+        import os
+        from perdure import Runtime, step, workflow
+
+        @step
+        def die():
+            os.kill(os.getpid(), 9)
+
+        @workflow
+        def flow():
+            die()
+        """,
+        runtime="Runtime('workspace', clock=lambda: 1000.0)",
+    ).killed("rt.run(flow, {})")
+
+    @step
+    def die(): ...
+
+    @workflow
+    def flow():
+        die()
+
+    with Runtime(workspace, [flow], clock=lambda: 1060.0) as rt:
+        (run,) = rt.recover()
+        activity = read_activity(Internals(rt._async).replay(run.id))
+    assert activity.outages == [(1000, 1060)]
+    assert [each.span for each in activity.tasks[2].steps] == [Span("interrupted", 1000, 1000)]

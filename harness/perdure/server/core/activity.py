@@ -144,7 +144,8 @@ class _Reader:
             for task_id in [each for each in self._waiting if not self._replay.is_waiting(each)]:
                 self._start_working(activity.tasks[task_id], at)
         activity.taken.update(self._replay.arrivals())
-        activity.last = at
+        if not isinstance(record, records.Crashed):  # which the next process writes, at the end of the outage
+            activity.last = at
 
     def _run(self, event: RunEvent, at: float) -> None:
         activity = self._activity
