@@ -501,7 +501,7 @@ class Step:
             event = f"failed with {summary(self._rebuilt(call.error))}"
         if self._unknown_because and _is_outcome_unknown(self._unknown_because):
             event = f"raised {summary(self._unknown_because)}"
-        prompt = f"Step {self._name!r} {event}, and may have taken effect.{trouble} Did it?"
+        prompt = f"Step {self._name!r} {event.rstrip('.')}, and may have taken effect.{trouble} Did it?"
         schema = (self._returns is not None and schema_of(self._returns)) or {}
         # No service has seen the key of a step that never began, so showing that key would mislead.
         body = self._question(prompt, schema) | ({} if began else {"key": None})

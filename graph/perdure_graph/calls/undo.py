@@ -114,7 +114,9 @@ def _question(effect: Effect, declared: Undo | None, trouble: str) -> Json:
         else "was cut short"
     )
     doubt = (
-        "was followed by a clean-up that may have undone it" if call.doubt else f"{event}, and may have taken effect"
+        "was followed by a clean-up that may have undone it"
+        if call.doubt
+        else f"{event.rstrip('.')}, and may have taken effect"
     )
     return {
         "kind": "unknown_outcome",

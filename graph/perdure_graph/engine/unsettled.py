@@ -38,7 +38,17 @@ def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
     tops = _unsettled(backend, [row for row in rows if row.parent_id not in ids])
     found = [each for top in tops for each in _with_children(backend, *top)]
     settled = {identity for _, progress in found for identity in (*progress.settled, *progress.undone)}
-    return [step for each in found for step in steps_in_doubt(*each) if step.key not in settled]
+    in_doubt = [step for each in found for step in steps_in_doubt(*each) if step.key not in settled]
+    return in_doubt + [step for each in found for step in _given_up(backend, *each)]
+
+
+def _given_up(backend: Backend, run_id: str, progress: Progress) -> Iterator[StepInDoubt]:
+    """The steps whose undo a person said had failed. Their effect stands, unless that person has taken it back."""
+    if given_up := {identity for identity, (_, step) in progress.undone.items() if step is None}:
+        below = [(row.id, each) for row, each in descendants_of(backend, run_id, progress.first_task)]
+        for effect in (effect for each in [(run_id, progress), *below] for effect in effects_of(*each)):
+            if effect.identity in given_up:
+                yield StepInDoubt(effect.run_id, effect.name, effect.identity, effect.call.operation)
 
 
 def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterator[LateOutcome]:

@@ -148,7 +148,9 @@ class TestOnFailure:
         (question,) = rt.run(shop.flow("a", "b", on_failure="undo"), {}).questions
         assert shop.log == ["a", "b"] and "-b is down" in question.prompt
         shop.broken = set()
-        assert len(failure(rt.answer, question.id, answer).run.undone) == undone
+        run = failure(rt.answer, question.id, answer).run
+        assert len(run.undone) == undone
+        assert [each.key for each in run.unknown_outcomes if each.step == "do"] == shop.keys[undone:]
         assert shop.log[2:] == log
 
     def test_a_limit_or_a_childs_mismatch_undoes_nothing(self, rt, shop):
