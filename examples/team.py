@@ -53,7 +53,7 @@ def claim_round(board: History, team: str, token: str) -> list[Assignment]:
 
 
 def hand_in(board: History, job: Assignment, answer: str) -> None:
-    """Safe to repeat. It claims again first, since `recover_orphans` releases the claims of a process that died."""
+    """Safe to repeat. It claims again first, in case the board is kept apart from the run and has released it."""
     board.claim_agent_team_task(job.team, job.task, job.member, job.token)
     board.complete_agent_team_task(job.team, job.task, job.member, job.token, [answer])
     board.mark_agent_team_member_idle(job.team, job.member)

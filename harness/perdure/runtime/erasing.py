@@ -10,6 +10,7 @@ from perdure_checkpoint.storage import UNFINISHED, Labels, RunRow, Status, has_l
 from perdure_graph.engine import Engine
 
 from ..store import Batch, Namespace, Store
+from .recorder import Recorder
 
 log = logging.getLogger("perdure")
 
@@ -18,7 +19,10 @@ _TRIES = 5  # since the user may start a run meanwhile
 
 
 async def erase_threads(
-    engine: Engine, labels: Labels, delete: Callable[[list[str]], Awaitable[list[int | BaseException]]]
+    engine: Engine,
+    recorder: Recorder,
+    labels: Labels,
+    delete: Callable[[list[str]], Awaitable[list[int | BaseException]]],
 ) -> int:
     """Count the runs that went. `delete` gives each thread's count, or what deleting it raised."""
     backend, count = engine.backend, 0
@@ -29,6 +33,7 @@ async def erase_threads(
         # Newest first, so that no queued run starts because the one ahead of it was cancelled.
         async for rows in _pages(engine, labels, [*UNFINISHED, "failed"]):
             await asyncio.gather(*(_cancel(engine, row) for row in rows if not row.parent_id))
+        await engine.threads.run(recorder.erase_tasks, labels)
         outcomes = await delete(await engine.threads.run(backend.signalled_threads, labels))
         async for rows in _pages(engine, labels, ()):
             outcomes += await delete(list(dict.fromkeys(row.thread for row in reversed(rows))))

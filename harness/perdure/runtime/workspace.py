@@ -170,7 +170,7 @@ class Workspace:
         return count
 
     async def erase(self, labels: Labels, namespace: Namespace | None) -> int:
-        count = await erase_threads(self.engine, labels, self._delete_from_journal)
+        count = await erase_threads(self.engine, self.recorder, labels, self._delete_from_journal)
         if namespace is not None:
             await self.threads.run(erase_items, self.blocking_store, namespace)
         await self.threads.run(self.recorder.erase_labelled, labels)

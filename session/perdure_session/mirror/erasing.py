@@ -40,8 +40,9 @@ def _with_descendants(con: Sql, table: str, runs: Collection[str], threads: List
     return list(found)
 
 
-def _erase_tasks_from(con: Sql, runs: Listed) -> None:
-    """Delete the tasks that came from these runs, and their ids wherever a team that stays has them."""
+def erase_tasks(con: Sql, labels: Labels) -> None:
+    """Delete the tasks that came from runs with these labels, and their ids wherever a team that stays has them."""
+    runs = Listed(labelled(con, labels))
     query = " UNION ".join(
         f"SELECT id, team_id, status FROM team_tasks WHERE {column} IN {TEXTS}"
         for column in ("source_run_id", "created_by_run")
@@ -92,7 +93,6 @@ def erase(
     teams = [id for (id,) in con.execute(on_threads, [Listed(threads), Listed(spared)])]
     # An id that a host chose is replaced, because it may identify a person, and may be used again.
     keep_spending(con, sessions, runs, totals, rename or (lambda id: id if id in runs else secrets.token_hex(10)))
-    _erase_tasks_from(con, Listed({*workflows, *agents, *sessions}))
     event_sources = [*workflows, *agents, *teams]
     for rows, ids in (
         ("sessions WHERE id", sessions),  # foreign keys and triggers remove its messages, tool calls and words

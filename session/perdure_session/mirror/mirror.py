@@ -236,6 +236,10 @@ class Mirror(ReopeningStore):
     ) -> set[str]:
         return erasing.erase_labelled(self._con, labels, ids, threads, spared)
 
+    def erase_tasks(self, labels: Labels) -> None:
+        with self.with_transaction():
+            erasing.erase_tasks(self._con, labels)
+
     def compact_index(self) -> None:
         word_index(self._con).compact()
 

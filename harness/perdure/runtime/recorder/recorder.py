@@ -111,6 +111,11 @@ class Recorder:
         self._overwrite(lambda eraser: eraser.is_small() or eraser.has_rested(), _TRIES)
         return found
 
+    def erase_tasks(self, labels: Labels) -> None:
+        """Those that a user's runs put on any board. It comes first, since only the runs say whose they are."""
+        self._attempt(self._catch_up, _TRIES)
+        self._attempt(lambda copier: copier.history.erase_tasks(labels), _TRIES)
+
     def erase_labelled(self, labels: Labels) -> None:
         """Finish an erasure. Unlike a deletion, it returns only when the files have been rewritten."""
 

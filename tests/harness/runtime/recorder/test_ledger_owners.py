@@ -186,3 +186,11 @@ def test_erasing_a_run_takes_the_tasks_that_came_from_it(rt, board, workspace):
     assert claim(board)
     assert board.claim_agent_team_task("team", "report", "clerk", "token") == Blocked(["(deleted)"])
     assert not [file for file in workspace.rglob("*.db*") if b"Lovelace" in file.read_bytes()]
+
+
+def test_deleting_a_thread_leaves_the_tasks_that_it_put_on_a_shared_board(rt, board):
+    def plans(state):
+        board.upsert_agent_team_task("call", team_id="team", title="Call back")
+
+    rt.delete_thread(rt.run(chain(plans), {}).thread)
+    assert {task.id for task in board.list_agent_team_tasks("team")} == {"refund", "call"}
