@@ -66,11 +66,14 @@ class Declared:
 def with_declared(fn: Any, given: Options) -> tuple[Any, Options]:
     """The function behind a `@step`, with its options wherever none is given."""
     is_partial = isinstance(fn, functools.partial)
-    if not isinstance(declared := fn.func if is_partial else fn, Declared):
+    declared = outer = fn.func if is_partial else fn
+    if hasattr(outer, "__wrapped__"):  # another decorator, which stays, may be above it
+        declared = inspect.unwrap(outer, stop=lambda each: isinstance(each, Declared))
+    if not isinstance(declared, Declared):
         return fn, given
     chosen = {name: value for name, value in given._asdict().items() if value is not Options._field_defaults[name]}
     plain = functools.partial(declared._fn, *fn.args, **fn.keywords) if is_partial else declared._fn
-    return plain, declared._options._replace(**chosen)
+    return plain if declared is outer else fn, declared._options._replace(**chosen)
 
 
 async def call_step(
@@ -355,9 +358,7 @@ class Step:
             encoded = self._codec.knowing(undo.annotation).encode(arguments, "its arguments")
         except NotStorable as error:
             attempt.fail(self._cannot_keep(str(error)))
-        stored = {"step": undo.name, "origin": undo.origin, "arguments": encoded} | (
-            {"deps": from_deps} if from_deps else {}
-        )
+        stored = undo.described() | {"arguments": encoded} | ({"deps": from_deps} if from_deps else {})
         return {"undo": stored, "order": attempt.host.next_order(), "untaken": False}
 
     def _cannot_keep(self, why: str) -> NotStorable:
@@ -451,6 +452,8 @@ class Step:
         record = records.Error(described, until=until, **self._outcome_fields)
         if self._options.undo:
             is_named = names(self._options.retry, error) and not self._attempt.call(self.key).lingering
+            # An idempotent step names a lost reply because it is safe to send again, and not because nothing happened.
+            is_named = is_named and not (self._options.idempotent and _is_lost_reply(error))
             record.untaken = harmless or (is_named and not self._follows_doubt)
         self._attempt.record(self.key, record)
 
@@ -502,6 +505,8 @@ class Step:
         if self._unknown_because and _is_outcome_unknown(self._unknown_because):
             event = f"raised {summary(self._unknown_because)}"
         prompt = f"Step {self._name!r} {event.rstrip('.')}, and may have taken effect.{trouble} Did it?"
+        if self._options.undoes and call.error and call.error["type"].endswith(".UndoMissing"):
+            prompt = f"Step {self._options.undoes.name!r} was not undone: {call.error['message']} Has anyone undone it?"
         schema = (self._returns is not None and schema_of(self._returns)) or {}
         # No service has seen the key of a step that never began, so showing that key would mislead.
         body = self._question(prompt, schema) | ({} if began else {"key": None})
@@ -579,6 +584,10 @@ def _name_in_deps(deps: Any, value: Any) -> str | None:
 
 def part_of_deps(deps: Any, name: str) -> Any:
     return _parts(deps)[name] if name else deps
+
+
+def _is_lost_reply(error: Exception) -> bool:
+    return any(word in cls.__name__ for cls in type(error).__mro__ for word in ("Timeout", "Connection"))
 
 
 def _is_outcome_unknown(error: Exception) -> bool:

@@ -21,6 +21,10 @@ from .questions import open_question, typed
 from .steps import Options, ask_recover, call_step, part_of_deps, with_declared
 
 
+class UndoMissing(Exception):
+    """An undo could not even be called."""
+
+
 async def undo_task(active: ActiveCall) -> None:
     attempt, undoing = active.attempt, active.attempt.host.undoing
     key = await active.find(UNDO, attempt.fingerprints.of([]), has_arguments=False)
@@ -154,8 +158,8 @@ def _prepared(attempt: Attempt, effect: Effect, declared: Undo | None, codec: Co
     """The undo as a function of no arguments, and its options if it is a `@step` itself."""
     if declared is None:
         raise GraphError(
-            f"this process finds no undo for step {effect.name!r}. Define that step, with its undo=, at the top level "
-            "of a module that the process imports"
+            "this process finds no undo for it. That needs the step, imported at start-up from the module that it was "
+            "in, with the same parameters, and around the same values if a function made it"
         )
     assert effect.result
     stored, codec = effect.call.undo, codec.knowing(declared.annotation)
@@ -163,7 +167,7 @@ def _prepared(attempt: Attempt, effect: Effect, declared: Undo | None, codec: Co
     if effect.result is not effect.call.result:  # it is as a person or `recover` gave it
         with suppress(InvalidInput):
             values["result"] = typed(codec, effect.result[0], declared.returns)
-    values = declared.wanted_of(values)
+    values = declared.defaults() | declared.wanted_of(values)
     if unknown := find_unknown(values):
         raise GraphError(f"the undo of step {effect.name!r} cannot be given its arguments: {unknown.why}")
     parts: Mapping[str, Any] = stored.get("deps", {})
@@ -174,4 +178,4 @@ def _prepared(attempt: Attempt, effect: Effect, declared: Undo | None, codec: Co
 
 
 def _raise(why: str) -> None:
-    raise GraphError(why)
+    raise UndoMissing(f"{why.rstrip('.')}.")

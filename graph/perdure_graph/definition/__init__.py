@@ -7,7 +7,7 @@ from .plan import Node, Plan, choices, is_async, takes, unwrapped
 from .retry import Retry, covers, names, retry_at
 from .routing import END, START, Command, Send
 from .shape import Shape, load_networkx, networkx_is_loaded
-from .undos import Undo, find_undo
+from .undos import RecordedUndo, Undo, find_undo
 
 __all__ = [
     "END",
@@ -19,6 +19,7 @@ __all__ = [
     "NodeFunction",
     "OnFailure",
     "Plan",
+    "RecordedUndo",
     "Retry",
     "Send",
     "Shape",

@@ -2,16 +2,20 @@
 
 import functools
 import inspect
+import sys
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
 from itertools import islice
+from pathlib import Path
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from perdure_checkpoint.codec import hints_of
 from perdure_checkpoint.errors import did_you_mean
 
-from ..current import is_our_module
+from ..current import CURRENT, is_our_module
 from ..errors import GraphError
 from ..introspection import attributes_of, cells_of, is_installed, names_used
 from .builder import Graph
@@ -38,7 +42,7 @@ class Undo:
             raise GraphError(f"The undo of step {name!r} must be a function, not {fn!r:.60}.")
         self.name, self.step, self.fn, self.recover = name, step, fn, recover
         target = unwrapped(step)
-        self.origin = f"{getattr(target, '__module__', '')}:{getattr(target, '__qualname__', name)}"
+        self.origin = f"{_module_of(target)}:{getattr(target, '__qualname__', name)}"
         self.origin += f".{_LOCAL}" * is_bound
         offered, own = dict.fromkeys([*inspect.signature(step).parameters, "result"]), inspect.signature(fn).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in own.values())
@@ -50,8 +54,32 @@ class Undo:
                     f"The undo of step {name!r} takes `{each.name}`, and is given only the step's parameters, `result` "
                     f"and `ctx`, by name. {did_you_mean(each.name, offered)}"
                 )
+        values = [value for each in (step, fn) for value in _bound_values(each)]
+        plain = [value for value in values if isinstance(value, str | int | Enum)]
+        self._values = zlib.crc32(ascii(plain).encode())
+        if self.is_local and not is_bound and CURRENT.get() and len(plain) < len(values):
+            self._values = -id(self)  # it may close over this run's own objects, so no other stands in for it
         if not self.is_local:
-            _of_modules[self.origin, name] = self
+            _of_modules[self.origin, name, self._values] = self
+
+    def described(self) -> dict[str, Any]:
+        """What is stored, for `find_undo`."""
+        function = getattr(unwrapped(self.fn), "__qualname__", "").rpartition(f"{_LOCAL}.")[2]
+        return {"step": self.name, "origin": self.origin, "function": function, "values": self._values}
+
+    def defaults(self) -> dict[str, Any]:
+        """Those of the step's parameters that it takes."""
+        parameters = inspect.signature(self.step).parameters.values()
+        return self.wanted_of({each.name: each.default for each in parameters if each.default is not each.empty})
+
+    def can_undo(self, recorded: "RecordedUndo") -> bool:
+        """Whether it is for a step of that name and module, around the same values, and takes what was stored."""
+        ours, theirs = (f".{each.partition(':')[0]}" for each in (self.origin, recorded.origin))
+        is_alike = (self.name, self._values) == (recorded.step, recorded.values)
+        # A parameter that is new since then has its default. One that was renamed must not.
+        missing = {*self.parameters} - {"result", "ctx", *recorded.parameters}
+        has_all = not missing or (missing <= self.defaults().keys() and {*recorded.parameters} <= {*self.parameters})
+        return is_alike and has_all and (ours.endswith(theirs) or theirs.endswith(ours))
 
     @property
     def is_local(self) -> bool:
@@ -85,26 +113,58 @@ class Undo:
         return {name: value for name, value in arguments.items() if name in self.parameters and name != "ctx"}
 
 
-_of_modules: WeakValueDictionary[tuple[str, str], Undo] = WeakValueDictionary()
+_of_modules: WeakValueDictionary[tuple[str, str, int], Undo] = WeakValueDictionary()
 
 
-def find_undo(graph: Graph[Any] | None, deps: Any, name: str, origin: str) -> Undo | None:
-    """The undo of a recorded step. None if there is none, or several that cannot be told apart.
+class RecordedUndo(NamedTuple):
+    step: str
+    origin: str
+    function: str
+    values: int
+    parameters: tuple[str, ...]
 
-    A step may have moved to another module, as it does when a script is later imported.
-    """
-    within = [undo for undo in _undos_within([graph, deps]) if undo.name == name]
-    anywhere = [] if _LOCAL in origin else [undo for undo in list(_of_modules.values()) if undo.name == name]
-    function = origin.partition(":")[2]
+    @staticmethod
+    def of(stored: Mapping[str, Any]) -> "RecordedUndo":
+        parameters = tuple(sorted([*stored["arguments"], *stored.get("deps", ())]))
+        return RecordedUndo(stored["step"], stored["origin"], stored["function"], stored["values"], parameters)
+
+
+def find_undo(graph: Graph[Any] | None, deps: Any, recorded: RecordedUndo) -> Undo | None:
+    """The undo of a recorded step. It never guesses, since the wrong one would give the wrong money back."""
+    within = [undo for undo in _undos_within([graph, deps]) if undo.can_undo(recorded)]
+    of_modules = [] if _LOCAL in recorded.origin else list(_of_modules.values())
+    anywhere = [undo for undo in of_modules if undo.can_undo(recorded)]
+    step = recorded.origin.partition(":")[2]
     for candidates in (
-        [undo for undo in within if undo.origin == origin],
-        [undo for undo in anywhere if undo.origin == origin],
-        [undo for undo in (*within, *anywhere) if undo.origin.partition(":")[2] == function],
-        [*within, *anywhere],
+        [undo for undo in within if undo.origin.partition(":")[2] == step],
+        [undo for undo in anywhere if undo.origin == recorded.origin],
+        [undo for undo in (*within, *anywhere) if undo.described()["function"] == recorded.function],
     ):
         if candidates:
             return candidates[0] if all(undo.fn == candidates[0].fn for undo in candidates) else None
     return None
+
+
+def _module_of(fn: Any) -> str:
+    """A script has the name that it would be imported by."""
+    module = str(getattr(fn, "__module__", ""))
+    path = getattr(sys.modules.get(module), "__file__", None) if module in ("__main__", "__mp_main__") else None
+    return Path(path).stem if path else module
+
+
+def _bound_values(fn: Any) -> Iterator[Any]:
+    """What a function closes over or is bound to, with the text that those objects have now."""
+    values: list[Any] = []
+    if isinstance(fn, functools.partial):
+        values = [*fn.args, *fn.keywords.values(), *_bound_values(fn.func)]
+    elif isinstance(fn, MethodType):
+        values = [fn.__self__]
+    elif isinstance(inner := unwrapped(fn), FunctionType):
+        values = [value for _, _, value in cells_of(inner) if not callable(value)]
+    for value in values:
+        yield value
+        if not isinstance(value, Enum):
+            yield from (part for part in attributes_of(value).values() if isinstance(part, str))
 
 
 def _undos_within(items: list[Any]) -> Iterator[Undo]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from perdure_checkpoint.codec import Codec
 
-from ..definition import Undo, find_undo
+from ..definition import RecordedUndo, Undo, find_undo
 from ..errors import RESUMABLE
 from ..progress import WHOLE_RUN, Effect, Task, address_of, records
 from .unsettled import descendants_of, effects_left
@@ -27,7 +27,7 @@ class Undoing:
         self._run, self._engine = run, run.process
         # The undos of steps that were defined inside a function, which no search may find.
         self._local: dict[str, Undo] = run.parent.undoing._local if run.parent else {}
-        self._found: dict[tuple[str, str, str], Undo | None] = {}
+        self._found: dict[tuple[str, RecordedUndo], Undo | None] = {}
         self._rows = {run.row.id: run.row}
         self._idle: dict[int, asyncio.Future[None]] = {}
 
@@ -55,8 +55,8 @@ class Undoing:
         run, catalog, stored = self._run, self._engine.catalog, effect.call.undo
         row = self._rows[effect.run_id]
         plan = run.plan if row.id == run.row.id else catalog.find_for(row)
-        if (wanted := (row.graph, stored["step"], stored["origin"])) not in self._found:
-            self._found[wanted] = find_undo(plan.graph if plan else None, run.deps, *wanted[1:])
+        if (wanted := (row.graph, RecordedUndo.of(stored))) not in self._found:
+            self._found[wanted] = find_undo(plan.graph if plan else None, run.deps, wanted[1])
         return self._local.get(effect.identity) or self._found[wanted], catalog.codec(plan or run.plan)
 
     def finish(self, task: Task) -> None:

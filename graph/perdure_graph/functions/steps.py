@@ -10,9 +10,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 from perdure_checkpoint.system import running_loop
 
 from ..calls import Attempt, Declared, Options, Recover, Runner, call_step, on_loop, tracked
-from ..current import CURRENT
 from ..definition import Retry, Undo, is_async
 from ..errors import GraphError, check_name
+from .threads import calling_attempt, follow_threads
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -35,7 +35,7 @@ class StepFunction(Declared, Generic[P, R]):
         return f"<step {self._name!r}>"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if (attempt := _recording()) is None:
+        if (attempt := calling_attempt()) is None:
             return cast(R, self._fn(*args, **kwargs))
         if self._is_async:
             return cast(R, tracked(partial(self._record, attempt, args, kwargs), f"{self._name}(...)", attempt))
@@ -56,7 +56,7 @@ class StepFunction(Declared, Generic[P, R]):
     def aio(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
     def aio(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
         """Call it from async code. A plain function runs on a thread."""
-        if (attempt := _recording()) is not None:
+        if (attempt := calling_attempt()) is not None:
             return tracked(partial(self._record, attempt, args, kwargs), f"{self._name}.aio(...)", attempt)
         return cast(
             Coroutine[Any, Any, Any],
@@ -141,12 +141,7 @@ def step(
             )
         declared = None if undo is None else Undo(step_name, fn, undo, recover)
         options = Options(idempotent, recover, retry, None, timeout, None, undoes_nothing, undo=declared)
+        follow_threads()
         return StepFunction(fn, step_name, options)
 
     return decorate if fn is None else decorate(fn)
-
-
-def _recording() -> Attempt | None:
-    """The attempt that a call would be a step of."""
-    attempt: Attempt | None = CURRENT.get()
-    return None if attempt is None or attempt.is_inside_step else attempt

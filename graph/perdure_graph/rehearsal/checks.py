@@ -8,7 +8,7 @@ from typing import Any
 from perdure_checkpoint.storage import RunRow, decode_labels
 
 from ..calls import needs_replay
-from ..definition import Graph, Plan, find_undo
+from ..definition import Graph, Plan, RecordedUndo, find_undo
 from ..engine import Deps, DepsOfRun, Engine, RunInfo, as_record, fit, left_to_undo, load
 from ..errors import RESUMABLE, IncompatibleGraph, summary
 from ..progress import Progress, Task, records
@@ -33,21 +33,21 @@ async def rehearse(engine: Engine, row: RunRow, *, replay: bool) -> list[str]:
 async def _missing_undos(engine: Engine, root: RunRow) -> list[str]:
     catalog = engine.catalog
 
-    def steps_to_undo() -> list[tuple[Graph[Any] | None, str, str]]:
-        stored = {(e.run_id, e.call.undo["step"], e.call.undo["origin"]) for e in left_to_undo(engine.backend, root)}
-        plans = {run_id: catalog.find_for(catalog.row(run_id)) for run_id, _, _ in stored}
+    def steps_to_undo() -> list[tuple[Graph[Any] | None, RecordedUndo]]:
+        stored = {(e.run_id, RecordedUndo.of(e.call.undo)) for e in left_to_undo(engine.backend, root)}
+        plans = {run_id: catalog.find_for(catalog.row(run_id)) for run_id, _ in stored}
         graphs = {run_id: plan.graph for run_id, plan in plans.items() if plan}
-        return [(graphs.get(run_id), name, origin) for run_id, name, origin in sorted(stored)]
+        return [(graphs.get(run_id), undo) for run_id, undo in sorted(stored)]
 
     steps = await engine.threads.run(steps_to_undo)
-    missing = [step for step in steps if not find_undo(step[0], engine.deps.value, *step[1:])]
+    missing = [step for step in steps if not find_undo(step[0], engine.deps.value, step[1])]
     if missing and engine.deps_for:
         async with _tree_of(engine, root) as (deps, _, _):
-            missing = [step for step in missing if not find_undo(step[0], deps.value, *step[1:])]
+            missing = [step for step in missing if not find_undo(step[0], deps.value, step[1])]
     return [
         f"Run {root.id} could not be undone: this code has no undo for its step {name!r}. Keep that step, with its "
-        "undo=, at the top level of a module that the process imports, until the run has ended."
-        for name in dict.fromkeys(name for _, name, _ in missing)
+        "undo=, in its module, which must be imported at start-up, until the run has ended."
+        for name in dict.fromkeys(undo.step for _, undo in missing)
     ]
 
 

@@ -1,5 +1,8 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import wraps
+from unittest.mock import patch
 
 import pytest
 
@@ -18,6 +21,7 @@ from perdure import (
     workflow,
 )
 from perdure_graph.engine.catalog import Catalog
+from perdure_graph.definition import undos
 from tests.support import State, eventually, failure
 
 pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
@@ -132,6 +136,7 @@ class TestOnFailure:
             ({"recover": lambda key: Outcome.retry()}, False),
             ({"retry": Retry(1)}, True),
             ({"idempotent": True}, True),
+            ({"idempotent": True, "retry": Retry(1, on=ConnectionError)}, True),
         ],
     )
     def test_only_a_named_error_or_recover_spares_the_question(self, rt, options, asks):
@@ -410,3 +415,71 @@ def test_a_kill_inside_an_undo_asks_and_the_rest_go_on(app):
     (question,) = program("[question.id for question in rt.recover()[0].questions]")
     assert program(f"settle(rt, {question!r})") == ["charge"] * 3
     assert program.effects == ["a", "b", "c", "-c", "-b", "-a"]
+
+
+class TestNoOtherUndoIsTaken:
+    @staticmethod
+    def cancelled_by(workspace, make, undo):
+        """Whether the step `make` is undone by a process whose code has the step `undo`."""
+
+        def flow_of(pay):
+            return workflow(name="flow")(lambda ctx: [pay(5), ctx.ask("Go on?")])
+
+        with Runtime(workspace) as rt:
+            run = rt.run(flow_of(make), {})
+        with Runtime(workspace, [flow_of(undo)]) as rt, patch.object(undos, "_of_modules", {}):
+            is_missing = bool(rt.check())
+            run = rt.cancel(run.id, undo=True)
+        assert is_missing == any("finds no undo" in question.prompt for question in run.questions)
+        return run.status == "cancelled"
+
+    def test_not_that_of_another_vendor_from_one_factory(self, workspace):
+        def vendor(name):
+            return step(name="pay", undo=lambda cents: refunds.append((name, cents)))(lambda cents: None)
+
+        refunds = []
+        assert not self.cancelled_by(workspace, vendor("paypal"), vendor("stripe"))
+        assert self.cancelled_by(workspace / "again", vendor("paypal"), vendor("paypal"))
+        assert refunds == [("paypal", 5)]
+
+    def test_not_that_of_another_module(self, workspace):
+        def module(name):
+            exec(
+                "pay = step(name='pay', undo=lambda: None)(lambda cents: None)",
+                scope := {"__name__": name, "step": step},
+            )
+            return scope["pay"]
+
+        assert not self.cancelled_by(workspace, module("flights"), module("hotels"))
+        assert self.cancelled_by(workspace / "again", module("cars"), module("travel.cars"))
+
+    def test_not_one_whose_parameter_was_renamed(self, workspace):
+        old = step(name="pay", undo=lambda cents: None)(lambda cents: None)
+        renamed = step(name="pay", undo=lambda amount=0: None)(lambda amount=0: None)
+        extended = step(name="pay", undo=lambda cents, unit: None)(lambda cents, unit="eur": None)
+        assert not self.cancelled_by(workspace, old, renamed)
+        assert self.cancelled_by(workspace / "again", old, extended)
+
+
+def test_a_step_keeps_its_undo_on_other_threads_and_under_a_decorator(rt):
+    pay = step(name="pay", undo=lambda who: log.append(f"-{who}"))(lambda who: log.append(who))
+
+    @wraps(pay)
+    def logged(who):
+        return pay(who)
+
+    @workflow
+    def flow(ctx):
+        list(pool.map(pay, "ab"))
+        (thread := threading.Thread(target=pay, args="c")).start()
+        thread.join()
+        ctx.step("logged", logged, "d")
+        ctx.ask("Go on?")
+        ctx.ask("Really?")
+
+    log = []
+    with ThreadPoolExecutor(2) as pool:
+        run = rt.answer(rt.run(flow, {}).questions[0].id, "yes")
+        pool.submit(pay, "outside").result()
+    rt.cancel(run.id, undo=True)
+    assert sorted(log) == [*(f"-{who}" for who in "abcd"), *"abcd", "outside"]
