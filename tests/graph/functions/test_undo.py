@@ -20,8 +20,8 @@ from perdure import (
     step,
     workflow,
 )
-from perdure_graph.engine.catalog import Catalog
 from perdure_graph.definition import undos
+from perdure_graph.engine.catalog import Catalog
 from tests.support import State, eventually, failure
 
 pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
