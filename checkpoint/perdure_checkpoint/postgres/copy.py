@@ -3,7 +3,6 @@
 Rows keep their numbers, so offsets, and with them history's cursors and the positions of streams, stay true.
 """
 
-import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
@@ -14,7 +13,7 @@ import apsw
 
 from ..errors import InvalidInput, NotFound, StorageError, ThreadBusy
 from ..sqlite import MARK_RESTORED, MOVED, SCHEMA, Database, pack_floats
-from ..system import Owners, sync_folder
+from ..system import Owners, sync_file, sync_folder
 from .schema import prepare
 from .server import Server, Transaction
 from .settings import parse
@@ -87,9 +86,9 @@ def copy_workspace(workspace: Path, url: str, copy_history: Callable[[], None]) 
 
 
 def _add_line(mark: Path, line: str) -> None:
-    with mark.open("a") as file:
-        print(line, file=file, flush=True)
-        os.fsync(file.fileno())
+    with mark.open("ab") as file:
+        file.write(f"{line}\n".encode())
+        sync_file(file)
 
 
 def _has_arrived(con: apsw.Connection, transaction: Transaction) -> bool:
