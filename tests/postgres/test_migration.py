@@ -55,6 +55,8 @@ def as_released(workspace):
         """DROP TABLE deleted_spending; DROP TABLE spending_labels; DROP TABLE session_labels;
         DROP TRIGGER session_labelled; DROP TRIGGER session_relabelled;
         ALTER TABLE sessions DROP COLUMN labels; ALTER TABLE workflow_runs DROP COLUMN labels;
+        DROP INDEX team_tasks_by_creator; DROP INDEX team_tasks_by_source;
+        ALTER TABLE team_tasks DROP COLUMN created_by_run;
         PRAGMA user_version = 1""",
     )
 

@@ -11,7 +11,7 @@ import perdure_session
 from perdure_session import functions
 
 ROOT = Path(__file__).parents[2]
-SHARED = {"atomic", "errors", "message", "records", "tools"}
+SHARED = {"atomic", "errors", "journals", "message", "records", "tools"}
 RUNTIME = "from perdure import Runtime\nfrom tests.support import chain, says\nwith Runtime(sys.argv[1]) as rt: "
 
 

@@ -31,7 +31,8 @@ def calling_attempt() -> Attempt | None:
 
 @cache
 def follow_threads() -> None:
-    submit, start = ThreadPoolExecutor.submit, threading.Thread.start
+    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+    start = threading.Thread.start
 
     @wraps(submit)
     def submit_for_node(self: ThreadPoolExecutor, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:

@@ -75,7 +75,7 @@ def test_a_failed_run_can_be_undone_and_an_undone_one_offers_nothing(http):
 
 
 def test_a_run_that_is_undoing_says_so_and_a_user_cannot_abandon_that(http):
-    run = cancel(http, start(http, "sleeper", order="stuck"))
+    run = cancel(http, once(http, start(http, "sleeper", wait=0, order="stuck"), "waiting"))
     page = page_of(http, run)
     assert run["status"] == "waiting" and "is being undone" in page and "Cancel with undo" not in page
     assert (rows_in(page)["charge"], rows_in(page)["undo charge"]) == (["completed"], ["failed"])
