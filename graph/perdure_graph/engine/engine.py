@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import itertools
 import math
 import secrets
 import threading
@@ -160,8 +161,9 @@ class Engine:
     ) -> Result:
         """Create a run and execute it. Its row and its input are one commit, made only if the input is good."""
         with self.ownership.reserving(row.id):
-            while True:
-                labelled, last, loaded = await self._thread_state(plan, row)
+            for tries in itertools.count():
+                # The commit checks the labels anyway, so the first try takes a thread with no run to have none.
+                labelled, last, loaded = await self._thread_state(plan, row, is_hopeful=not tries)
                 if given is None and last and not parent:
                     raise none_as_input(last)
                 if last and last.holds == "unknown_outcome" and not parent:
@@ -373,12 +375,16 @@ class Engine:
 
     # Loading.
 
-    async def _thread_state(self, plan: Plan, row: RunRow) -> tuple[RunRow, RunRow | None, Loaded]:
+    async def _thread_state(
+        self, plan: Plan, row: RunRow, *, is_hopeful: bool = False
+    ) -> tuple[RunRow, RunRow | None, Loaded]:
         """A new run with its thread's labels, the last run that started on that thread, and what it left."""
 
         def look() -> tuple[RunRow | None, str | None]:
             last = self.backend.last_started(row.thread)
-            return last, (last.labels or NO_LABELS) if last else self.backend.labels_of(row.thread)
+            if last:
+                return last, last.labels or NO_LABELS
+            return None, None if is_hopeful else self.backend.labels_of(row.thread)
 
         # The id of a run with a key can be foreseen, so someone may have used it as a thread's name.
         is_new = row.thread == row.id and (row.parent_id or not row.address)
