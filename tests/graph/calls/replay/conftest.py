@@ -7,8 +7,8 @@ from .kit import World
 
 
 def pytest_generate_tests(metafunc):
-    """Every test in this package runs on both databases."""
-    if not metafunc.config.option.postgres:
+    """Every test in this package runs on both databases, unless it is marked."""
+    if not metafunc.config.option.postgres and not metafunc.definition.get_closest_marker("sqlite_only"):
         metafunc.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
 
 

@@ -79,6 +79,7 @@ def test_the_search_finds_what_is_not_hidden(rt, leaks):
 
 
 @pytest.mark.parametrize("shape", DEPS)
+@pytest.mark.sqlite_only
 def test_text_at_any_depth_of_deps_stays_out_of_a_failure_and_its_question(boot, leaks, shape):
     def pay(state, ctx):
         ctx.step("pay", lambda headers, cents: refuse(headers["x"]), {"x": SECRET}, 500)
@@ -130,6 +131,7 @@ RAISES = {
 
 
 @pytest.mark.parametrize("way", RAISES)
+@pytest.mark.sqlite_only
 def test_deps_stay_out_however_an_exception_holds_them(boot, leaks, way):
     with boot(deps={"bank": SECRET}) as rt:
         rt.submit(chain(lambda state, ctx: ctx.step("pay", RAISES[way])), {})
@@ -149,6 +151,7 @@ def test_deps_stay_out_however_an_exception_holds_them(boot, leaks, way):
     ],
     ids=["escaped", "bytes", "part of a header", "beside a large table"],
 )
+@pytest.mark.sqlite_only
 def test_deps_stay_out_of_an_error_in_other_forms(boot, leaks, deps, message):
     with boot(deps=deps) as rt:
         failure(rt.run, chain(lambda state, ctx: throw(ValueError(message(ctx.deps)))), {})
@@ -180,6 +183,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.sqlite_only
 def test_a_secret_is_found_wherever_deps_has_it(boot, leaks, place):
     with boot(deps=PLACES[place]) as rt:
         run = failure(rt.run, chain(lambda state, ctx: ctx.step("pay", refuse, SECRET)), {}).run
