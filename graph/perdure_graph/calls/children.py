@@ -105,6 +105,7 @@ class Child:
         if (recorded := attempt.call(key).result) and recorded[0]:
             self._result = Result(self._children.from_copy(self._graph, recorded[0]))
             return
+        attempt.require_running()  # nothing would wait for a child that began after the attempt had ended
         child_id, again = attempt.call(key).child or attempt.id_for(key)[:20], attempt.call(key).fatal
         if again or not attempt.call(key).child:
             attempt.consume_signals()

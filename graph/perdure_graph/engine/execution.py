@@ -15,7 +15,7 @@ from perdure_checkpoint.storage import Holds, Mail, Release, RunRow, decode_labe
 from ..calls import UNOBSERVED, Attempt, Observation, postpone_undo, run_task
 from ..definition import Plan
 from ..errors import RESUMABLE, LimitExceeded, summary
-from ..progress import Activation, Task, capture, fold, next_arrivals, records, task_at
+from ..progress import Activation, Task, capture, effects_of, fold, next_arrivals, records, task_at
 from ..redaction import SECRETS, Secrets
 from ..runs import Budget, Limits, Meter, Usage, is_resumable, total_usage
 from .children import Children
@@ -119,6 +119,8 @@ class Execution:
         for record in opening:
             self.record(record)
         engine, row = self.process, self.row
+        if row.head:  # an owner that was replaced keeps each child for a while, and goes on numbering its effects
+            self.root.order = max([self.root.order, *(each.call.order for each in effects_of(row.id, self.progress))])
         if self.progress.context is not None and not self.parent:
             self.given_context = engine.catalog.context_for_nodes(row, self.progress.context)
         if engine.deps_for and not self.parent:
