@@ -118,6 +118,7 @@ class Child:
                 # A child whose row is lost looks like one that never began, and must not begin again.
                 if exists and not await self._children.row(child_id):
                     raise missing_child(parent.row, child_id)
+                attempt.require_running()  # which it may have ceased to be during that read
                 self._result = await attempt.shielded(
                     self._children.drive(
                         attempt.address(key), child_id, self._graph, self._given, self._thread, resume=again
