@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
 from uuid import UUID, uuid4
 
-from perdure_checkpoint.codec import encode_any
+from perdure_checkpoint.codec import Json, encode_any
 from perdure_checkpoint.storage import decode_labels
 from perdure_checkpoint.system import blocking, call_soon, running_loop
 
@@ -233,11 +233,14 @@ class BaseContext(_RunProperties):
 
         return self._on_loop(emit)
 
-    def spend(self, usage: Usage, *, model: str | None = None) -> Awaitable[None]:
-        """Count tokens and cost. A replay does not count them again. Inside a step, each call counts."""
+    def spend(self, usage: Usage, *, model: str | None = None, agent: str | None = None) -> Awaitable[None]:
+        """Count tokens and cost, under this model and agent. A replay does not count them again.
+
+        Inside a step, each call counts.
+        """
         attempt = self._attempt
         if attempt.is_inside_step:
-            return self._spend_now(usage, model)
+            return self._spend_now(usage, model, agent)
 
         def spend() -> None:
             if attempt.closed and not attempt.task.result:  # this outlived its attempt, and the next one will count it
@@ -247,14 +250,14 @@ class BaseContext(_RunProperties):
                 # Format 1 counted spending without a key, so what a replay of it spends was counted already.
                 lanes, matcher = attempt.lanes, attempt.matcher
                 was_counted = attempt.in_node and matcher.is_replaying_format_1(lanes.running() or lanes.main)
-                record = records.Spend(model, vars(Usage() if was_counted else usage))
+                record = records.Spend(model, vars(Usage() if was_counted else usage), agent)
                 attempt.host.record(attempt.complete(key, record))
 
         return self._on_loop(spend)
 
-    def _spend_now(self, usage: Usage, model: str | None) -> Awaitable[None]:
+    def _spend_now(self, usage: Usage, model: str | None, agent: str | None, call: Json = None) -> Awaitable[None]:
         """For what is spent anew each time that the node runs, such as an agent's call of its model."""
-        record = records.Spend(model, vars(usage), task=self._attempt.task.id)
+        record = records.Spend(model, vars(usage), agent, call, task=self._attempt.task.id)
         return self._on_loop(partial(self._attempt.host.record, record))
 
     async def _approve(

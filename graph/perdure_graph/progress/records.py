@@ -376,6 +376,8 @@ class Spend(OfCall):
 
     model: Any
     usage: dict[str, Any]
+    agent: str | None = None
+    call: Json = None  # what an agent keeps of the model call that this paid for
 
 
 CallRecord: TypeAlias = (

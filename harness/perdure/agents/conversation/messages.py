@@ -3,7 +3,7 @@
 import base64
 import mimetypes
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from os import PathLike
 from pathlib import Path
@@ -35,9 +35,13 @@ class ToolCall(_Value):
 
 
 class Image(_Value):
-    """A picture in a user's message. `url` is a web address, or a `data:` URL that holds the picture in base 64."""
+    """A picture in a message. `url` is a web address, or a `data:` URL that holds the picture in base 64.
+
+    `at` is how many characters of the message's `content` come before it. With None, all of them do.
+    """
 
     url: str
+    at: int | None = Field(default=None, ge=0)
 
     @field_validator("url")
     @classmethod
@@ -114,6 +118,30 @@ class Message(_Value):
         if self.role == "system" and self.images:
             raise ValueError("a system message has only text; put its pictures in a user's message")
         return self
+
+
+def parts_of(message: Message) -> Iterator[str | Image]:
+    """A message's text and pictures in their order, with no empty text."""
+    text, start = message.content, 0
+    for image in sorted(message.images, key=lambda each: len(text) if each.at is None else each.at):
+        if before := text[start : image.at]:
+            yield before
+        start += len(before)
+        yield image
+    if rest := text[start:]:
+        yield rest
+
+
+def from_parts(parts: Iterable[str | Image]) -> dict[str, Any]:
+    """The `content` and `images` of a message that has these parts. Each text begins on a line of its own."""
+    text, images = "", []
+    for part in parts:
+        if isinstance(part, Image):
+            images.append(part.model_copy(update={"at": len(text)}))
+        elif part:
+            text += f"\n{part}" if text else part
+    last = (image.model_copy(update={"at": None}) if image.at == len(text) else image for image in images)
+    return {"content": text, "images": tuple(last)}
 
 
 def has_system(messages: Sequence[Message]) -> bool:

@@ -87,9 +87,9 @@ def has_asked_approval(ctx: Context, tool: str, arguments: Mapping[str, Any]) ->
     return ctx._has_asked_approval(tool, arguments)
 
 
-def spend_on_every_try(ctx: Context, usage: Usage, model: str | None) -> None:
+def spend_on_every_try(ctx: Context, usage: Usage, model: str | None, agent: str) -> None:
     """As `ctx.spend`, but counted again when the node reruns, because the model is then called again."""
-    ctx._spend_now(usage, model)
+    ctx._spend_now(usage, model, agent)
 
 
 def observe_model_call(ctx: Context, model: object, request: object) -> AbstractContextManager[Callable[[Any], None]]:

@@ -157,7 +157,7 @@ class Turn:
             cached_input_tokens=used.cached_input,
             cost_usd=used.cost_usd,
         )
-        spend_on_every_try(self._ctx, spent, reply.message.model)
+        spend_on_every_try(self._ctx, spent, reply.message.model, self._agent.name)
         return reply
 
     def _message_to_store(self, reply: ModelReply) -> Message:
