@@ -37,11 +37,11 @@ class ToolCall(_Value):
 class Image(_Value):
     """A picture in a message. `url` is a web address, or a `data:` URL that holds the picture in base 64.
 
-    `at` is how many characters of the message's `content` come before it. With None, all of them do.
+    `at` is how many characters of the message's `content` come before it.
     """
 
     url: str
-    at: int | None = Field(default=None, ge=0)
+    at: int = Field(default=0, ge=0)
 
     @field_validator("url")
     @classmethod
@@ -123,7 +123,7 @@ class Message(_Value):
 def parts_of(message: Message) -> Iterator[str | Image]:
     """A message's text and pictures in their order, with no empty text."""
     text, start = message.content, 0
-    for image in sorted(message.images, key=lambda each: len(text) if each.at is None else each.at):
+    for image in sorted(message.images, key=attrgetter("at")):
         if before := text[start : image.at]:
             yield before
         start += len(before)
@@ -140,8 +140,7 @@ def from_parts(parts: Iterable[str | Image]) -> dict[str, Any]:
             images.append(part.model_copy(update={"at": len(text)}))
         elif part:
             text += f"\n{part}" if text else part
-    last = (image.model_copy(update={"at": None}) if image.at == len(text) else image for image in images)
-    return {"content": text, "images": tuple(last)}
+    return {"content": text, "images": tuple(images)}
 
 
 def has_system(messages: Sequence[Message]) -> bool:
