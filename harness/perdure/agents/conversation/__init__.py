@@ -1,5 +1,6 @@
 """What a model is sent and what it replies: messages, the `Model` protocol, trimming and streaming."""
 
+from .foreign import as_messages, is_pair
 from .messages import Image, Message, RawBlocks, StopReason, TokenUsage, ToolCall, instructions_with, result_of
 from .model import (
     ContextOverflow,
@@ -48,11 +49,13 @@ __all__ = [
     "TokenUsage",
     "ToolCall",
     "Window",
+    "as_messages",
     "check_ready",
     "cut_middle",
     "fixed_tokens",
     "incomplete_reply",
     "instructions_with",
+    "is_pair",
     "is_priced",
     "no_result",
     "request_tokens",

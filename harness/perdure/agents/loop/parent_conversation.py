@@ -13,9 +13,9 @@ from perdure_graph.definition import Command, Graph, NodeFunction, Update, into
 from perdure_graph.errors import GraphError
 
 from ...context import Context
-from ..conversation import Message, Window
+from ..conversation import Message, Window, as_messages
 from ..engine import has_reducer
-from .input import Continuation, as_messages, messages_in
+from .input import Continuation, messages_in
 from .state import AgentState
 
 _PARENT_MESSAGES: ContextVar[list[Message]] = ContextVar("perdure_conversation")

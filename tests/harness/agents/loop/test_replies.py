@@ -158,7 +158,7 @@ def test_a_conversation_starts_from_earlier_messages_of_any_shape(rt):
     run = rt.run(agent, earlier)
     (request,) = model.requests
     assert said(request.messages) == ["look", "", "a cat", "A cat.", "What colour?"]
-    assert (request.instructions, request.messages[0].images) == ("Be kind.", (picture,))
+    assert (request.instructions, request.messages[0].images) == ("Be kind.", (Image(url=picture.url, at=4),))
     assert [message.usage is not None for message in run.state.messages] == [False] * 5 + [True]
 
 
