@@ -33,7 +33,19 @@ from perdure_graph.errors import (
 )
 from perdure_graph.functions import StepFunction, Workflow, step, workflow
 from perdure_graph.progress import CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent
-from perdure_graph.runs import Approve, Deny, LateOutcome, Limits, Outcome, Question, Run, RunFailed, StepInDoubt, Usage
+from perdure_graph.runs import (
+    Answer,
+    Approve,
+    Deny,
+    LateOutcome,
+    Limits,
+    Outcome,
+    Question,
+    Run,
+    RunFailed,
+    StepInDoubt,
+    Usage,
+)
 from perdure_graph.state import add, append, merge
 
 from .context import Context, SyncContext, current_context
@@ -103,6 +115,7 @@ __all__ = [
     "Agent",
     "AgentState",
     "AlreadyAnswered",
+    "Answer",
     "AnthropicModel",
     "Approve",
     "AsyncRuntime",

@@ -55,9 +55,10 @@ T = TypeVar("T")
 _DESCENDANTS = """WITH RECURSIVE tree (top, depth, member, n) AS (
     SELECT id, 0, id, n FROM runs WHERE id = ANY(?1::text[])
     UNION ALL SELECT top, depth + 1, child.id, child.n
-    FROM tree, LATERAL (SELECT id, n FROM runs WHERE parent_id = member OFFSET 0) child
+    FROM tree, LATERAL (SELECT id, n FROM runs WHERE parent_id = member {}OFFSET 0) child
 )"""
-_TREES = f"""{_DESCENDANTS} SELECT top, questions.n, {RUN}, {QUESTION}
+_FAMILY = _DESCENDANTS.format("UNION ALL SELECT id, n FROM runs WHERE starter_id = member ")
+_TREES = f"""{_FAMILY} SELECT top, questions.n, {RUN}, {QUESTION}
 FROM tree CROSS JOIN LATERAL (SELECT * FROM runs WHERE n = tree.n OFFSET 0) runs
 LEFT JOIN LATERAL (SELECT * FROM questions WHERE run_id = member AND +status = 'open' OFFSET 0) questions ON true
 ORDER BY depth, runs.n"""
@@ -174,7 +175,7 @@ class PostgresBackend(Backend):
         return {run.id: run for run in self._runs("WHERE id = ANY(?::text[])", list(ids))}
 
     def tree(self, run_id: str) -> Tree:
-        for tree in _trees_from(self._rows(_TREES, [run_id])).values():
+        for tree in self._trees_from(self._rows(_TREES, [run_id])).values():
             return tree
         raise no_such_run(run_id)
 
@@ -211,7 +212,7 @@ class PostgresBackend(Backend):
         select = f"SELECT {RECORD} FROM records JOIN runs ON run = n"
         if run_id is not None:
             rows = self._rows(
-                f"""{_DESCENDANTS} {select} WHERE records.id IN (SELECT id FROM tree, LATERAL (
+                f"""{_DESCENDANTS.format("")} {select} WHERE records.id IN (SELECT id FROM tree, LATERAL (
                     SELECT id FROM records WHERE run = tree.n AND id > ?2 ORDER BY id LIMIT ?3
                 ) page ORDER BY id LIMIT ?3) ORDER BY records.id""",
                 *([run_id], after, limit),
@@ -351,6 +352,8 @@ class PostgresBackend(Backend):
         self._write_records([batch for batch, _ in admitted], now)
         trees = self._release_runs([(batch, run) for batch, run in admitted if batch.release], mail)
         for batch, run in admitted:
+            if batch.release and run.starter_id:
+                self._wake_joiners(run.id, now)
             outcomes[id(batch)] = Appended(mail.get(run.id, []), trees.get(run.id))
         return outcomes
 
@@ -457,7 +460,16 @@ class PostgresBackend(Backend):
             (_PROMOTE, free) if free else None, (_TREES, [run.id for run, _ in statuses])
         )
         self._transaction.notifies_workers |= bool(promoted)
-        return _trees_from(trees)
+        return self._trees_from(trees)
+
+    def _trees_from(self, rows: Rows) -> dict[str, Tree]:
+        runs: dict[str, dict[str, RunRow]] = {}
+        asked = defaultdict[str, list[tuple[int, QuestionRow]]](list)
+        for top, n, *row in rows:
+            runs.setdefault(top, {})[row[0]] = RunRow._make(row[:_RUN_WIDTH])
+            if n is not None:
+                asked[top].append((-n, QuestionRow._make(row[_RUN_WIDTH:])))
+        return {top: self._tree_of(list(runs[top].values()), [row for _, row in sorted(asked[top])]) for top in runs}
 
     def _delete_thread(self, thread: str) -> None:
         super()._delete_thread(thread)
@@ -486,16 +498,6 @@ def _queue(among: Sequence[str] | None) -> str:
     return (
         f"({LEVELS} SELECT found.* FROM levels, LATERAL ({at_level}) found WHERE ?5::text[] IS NOT NULL OFFSET 0) runs"
     )
-
-
-def _trees_from(rows: Rows) -> dict[str, Tree]:
-    runs: dict[str, dict[str, RunRow]] = {}
-    asked: dict[str, list[tuple[int, QuestionRow]]] = {}
-    for top, n, *row in rows:
-        runs.setdefault(top, {})[row[0]] = RunRow._make(row[:_RUN_WIDTH])
-        if n is not None:
-            asked.setdefault(top, []).append((-n, QuestionRow._make(row[_RUN_WIDTH:])))
-    return {top: Tree(list(runs[top].values()), [row for _, row in sorted(asked.get(top, ()))]) for top in runs}
 
 
 def _run_after(batch: Batch, run: RunRow, now: float) -> RunRow:

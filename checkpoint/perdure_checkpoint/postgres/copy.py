@@ -21,7 +21,8 @@ from .values import columns
 
 _NUMBERED = {"runs": "n", "records": "id", "questions": "n", "mail": "id", "listeners": "n", "signals": "n"}
 _NUMBERED |= {"store_items": "n", "notices": "n"}
-_TABLES = (*_NUMBERED, "snapshots", "deletions", "schedules", "subscription")  # last, so that it adds no notice
+# `subscription` is last, so that the copy adds no notice.
+_TABLES = (*_NUMBERED, "snapshots", "deletions", "schedules", "steering_keys", "subscription")
 _TYPES = "SELECT attname::text, atttypid::regtype::text FROM pg_attribute WHERE attrelid = ?::regclass AND attnum > 0"
 _HISTORY_COPIED = "History was copied."
 _PAGE_ROWS, _PAGE_BYTES = 5000, 16 * 1024 * 1024

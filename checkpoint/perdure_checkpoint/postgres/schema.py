@@ -297,6 +297,10 @@ _VERSION_2 = [
         FOREIGN KEY (namespace, key) REFERENCES store_items (namespace, key) ON DELETE CASCADE
     )""",
     "DROP TABLE readers",
+    f"ALTER TABLE runs ADD COLUMN starter_id {_NAME}",
+    "CREATE INDEX runs_by_starter ON runs (starter_id) WHERE starter_id IS NOT NULL",
+    f"CREATE TABLE steering_keys (id {_NAME} PRIMARY KEY, run_id {_NAME} NOT NULL, request text NOT NULL)",
+    "CREATE INDEX steering_keys_by_run ON steering_keys (run_id)",
     *_FOR_MANY_USERS.split(";"),
     *(statement for trigger in TRIGGERS for statement in _create(trigger)),
     # Format 1 then meets the trigger here too. If the name were missing, it would advise restoring a backup.

@@ -48,6 +48,7 @@ _TREE = """WITH RECURSIVE tree (id, n) AS (
     SELECT id, n FROM runs WHERE id = ?
     UNION ALL SELECT runs.id, runs.n FROM tree CROSS JOIN runs ON runs.parent_id = tree.id
 )"""
+_FAMILY = f"{_TREE[:-1]} UNION ALL SELECT runs.id, runs.n FROM tree CROSS JOIN runs ON runs.starter_id = tree.id)"
 _DUE = """due <= ?1 AND (owner IS NULL OR owner IN (SELECT value FROM json_each(?2)))
 AND (?3 IS NULL OR CAST(signature AS INTEGER) <= (SELECT value FROM json_each(?3) WHERE key = graph))
 AND runs.id NOT IN (SELECT value FROM json_each(?4))"""
@@ -109,15 +110,15 @@ class SqliteBackend(Backend):
 
     def tree(self, run_id: str) -> Tree:
         with self._reading() as con:
-            runs = con.execute(f"{_TREE} SELECT {RUN} FROM tree CROSS JOIN runs USING (n)", (run_id,)).fetchall()
+            runs = con.execute(f"{_FAMILY} SELECT {RUN} FROM tree CROSS JOIN runs USING (n)", (run_id,)).fetchall()
             if not runs:
                 raise no_such_run(run_id)
             questions = con.execute(
-                f"{_TREE} SELECT {QUESTION} FROM tree CROSS JOIN questions ON run_id = tree.id"
+                f"{_FAMILY} SELECT {QUESTION} FROM tree CROSS JOIN questions ON run_id = tree.id"
                 " WHERE +status = 'open' ORDER BY +questions.n DESC",
                 (run_id,),
             )
-            return Tree([RunRow._make(row) for row in runs], [QuestionRow._make(row) for row in questions])
+            return self._tree_of([RunRow._make(row) for row in runs], [QuestionRow._make(row) for row in questions])
 
     def read(self, run_id: str, snapshot_at: int | None = None) -> Stored:
         with self._reading() as con:

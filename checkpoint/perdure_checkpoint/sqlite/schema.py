@@ -183,6 +183,11 @@ CREATE INDEX runs_by_due ON runs (priority, due) WHERE due IS NOT NULL;
 ALTER TABLE signals ADD COLUMN labels TEXT;
 ALTER TABLE questions ADD COLUMN terms TEXT;
 
+ALTER TABLE runs ADD COLUMN starter_id TEXT;
+CREATE INDEX runs_by_starter ON runs (starter_id) WHERE starter_id IS NOT NULL;
+CREATE TABLE steering_keys (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, request TEXT NOT NULL);
+CREATE INDEX steering_keys_by_run ON steering_keys (run_id);
+
 CREATE TABLE run_labels (
     run INTEGER NOT NULL,
     name TEXT NOT NULL,

@@ -17,6 +17,7 @@ from .labels import NO_LABELS, Labels, checked_labels, decode_labels, encode_lab
 from .outbox import NoticeKind, NoticeRow
 from .queries import LABELS_OF_THREAD, LEVELS, MAIL, QUESTION, RECORD, RUN, SNAPSHOT, STARTED, at_most
 from .rows import (
+    JOINED,
     UNFINISHED,
     Appended,
     Batch,
@@ -33,6 +34,7 @@ from .rows import (
     RunRow,
     Snapshot,
     Status,
+    Steered,
     Stored,
     Tree,
     busy,
@@ -68,6 +70,7 @@ __all__ = [
     "ADD_RUN",
     "AT",
     "ITEM",
+    "JOINED",
     "LABELS_OF_THREAD",
     "LEVELS",
     "LIVE",
@@ -108,6 +111,7 @@ __all__ = [
     "Snapshot",
     "Sql",
     "Status",
+    "Steered",
     "StoreBackend",
     "StoreWriter",
     "Stored",

@@ -17,8 +17,8 @@ def with_checksums(run: RunRow) -> RunRow:
 
 
 def identity_checksum(run: RunRow) -> bytes:
-    labels = () if run.labels is None else (run.labels,)
-    return checksum_at(b"", run.id, run.thread, run.graph, run.root_id, run.parent_id, run.address, *labels)
+    newer = filter(None, (run.labels, run.starter_id))  # than format 1
+    return checksum_at(b"", run.id, run.thread, run.graph, run.root_id, run.parent_id, run.address, *newer)
 
 
 def usage_checksum(run_id: str, usage: str) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from .labels import Labels, has_labels
-from .rows import Deletion, ListenerRow, Mail, QuestionRow, RecordRow, RunRow, Signal, Snapshot, Stored, Tree
+from .rows import JOINED, Deletion, ListenerRow, Mail, QuestionRow, RecordRow, RunRow, Signal, Snapshot, Stored, Tree
 
 RUN = ", ".join(f"runs.{name}" for name in RunRow._fields)
 # Damage can turn a blob into text. It is read as bytes again, so that the checksum reports the damage.
@@ -68,6 +68,24 @@ class Queries(ABC):
     def question(self, question_id: str) -> QuestionRow | None:
         rows = self._rows(f"SELECT {QUESTION} FROM questions WHERE id = ?", question_id)
         return QuestionRow._make(rows[0]) if rows else None
+
+    def closed_questions(self, run_id: str, now: float) -> list[QuestionRow]:
+        """Those that were answered, withdrawn or have expired, in the order asked."""
+        closed = "run_id = ? AND (+status != 'open' OR expires_at <= ?)"
+        rows = self._rows(f"SELECT {QUESTION} FROM questions WHERE {closed} ORDER BY +n", run_id, float(now))
+        return [QuestionRow._make(row) for row in rows]
+
+    def awaited_signals(self, run_id: str, now: float) -> list[str]:
+        rows = self._rows(
+            "SELECT name FROM listeners WHERE run_id = ? AND (until IS NULL OR until > ?)", run_id, float(now)
+        )
+        return [name for (name,) in rows if name != JOINED]
+
+    def has_signal(self, threads: Sequence[str], names: Sequence[str]) -> bool:
+        """Whether a signal with one of these names is kept for one of these threads."""
+        among = [", ".join("?" * len(each)) for each in (threads, names)]
+        where = "thread IN ({}) AND name IN ({}) AND run_id IS NULL".format(*among)
+        return bool(self._rows(f"SELECT 1 FROM signals WHERE {where} LIMIT 1", *threads, *names))
 
     def mail(self, run_id: str) -> list[Mail]:
         return [Mail._make(row) for row in self._rows(f"SELECT {MAIL} FROM mail WHERE run_id = ? ORDER BY id", run_id)]
@@ -196,5 +214,30 @@ class Queries(ABC):
     def _wait_for_writers(self, table: str) -> None:  # noqa: B027
         """Wait for the transactions that are writing to a table now. With one writer at a time there is no need."""
 
+    def _tree_of(self, rows: list[RunRow], questions: list[QuestionRow]) -> Tree:
+        """From a run's descendants of both kinds, parents first, and all their open questions."""
+        if not any(row.starter_id for row in rows[1:]):
+            return Tree(rows, questions)
+        runs, background = _split(rows, ())
+        awaited = {row.id for row in runs}
+        if not awaited.issuperset(question.run_id for question in questions):
+            awaited = {row.id for row in _split(rows, self._joined_from(rows))[0]}
+        return Tree(runs, [question for question in questions if question.run_id in awaited], background)
+
+    def _joined_from(self, rows: list[RunRow]) -> set[str]:
+        unfinished = (row.id for row in rows if row.status in ("running", "waiting"))
+        return {each.thread for run_id in unfinished for each in self.listeners(run_id) if each.name == JOINED}
+
     def _runs(self, clauses: str, *values: Any) -> list[RunRow]:
         return [RunRow._make(row) for row in self._rows(f"SELECT {RUN} FROM runs {clauses}", *values)]
+
+
+def _split(rows: list[RunRow], joined: Collection[str]) -> tuple[list[RunRow], list[RunRow]]:
+    """The first run with those that it waits for, and the others."""
+    near, others = {rows[0].id: rows[0]}, []
+    for row in rows[1:]:
+        if row.parent_id in near or (row.id in joined and row.starter_id in near):
+            near[row.id] = row
+        else:
+            others.append(row)
+    return list(near.values()), others

@@ -14,6 +14,8 @@ Holds: TypeAlias = Literal["unknown_outcome", "effects"]
 
 # Appended by whoever cancels a run, in place of the owner that it fences out.
 CANCELLED = b'{"k":"status","status":"cancelled"}'
+# What a call that joins a background run listens for, with that run's id as the thread. No signal has this name.
+JOINED = ""
 
 
 def checksum(previous: bytes, body: bytes) -> bytes:
@@ -33,7 +35,7 @@ class RunRow(NamedTuple):
     updated_at: float
     status: Status
     parent_id: str | None = None
-    address: str | None = None  # of the parent's call that waits for it; for a run with a key, a digest of its input
+    address: str | None = None  # of the call that started it; for a run with a key, a digest of its input
     owner: str | None = None
     head: int = 0
     digest: bytes = b""
@@ -47,6 +49,7 @@ class RunRow(NamedTuple):
     stamp: str | None = None  # of the object that it was started with, unless that was one of the Runtime's graphs
     labels: str | None = None  # its thread's
     priority: int = 0
+    starter_id: str | None = None  # the run that started it in the background. It is a root all the same.
 
 
 class QuestionRow(NamedTuple):
@@ -205,10 +208,19 @@ class Stored(NamedTuple):
 
 
 class Tree(NamedTuple):
-    """A run followed by all its descendants, and their open questions, newest first."""
+    """A run followed by the descendants that execute within it, and the open questions that it waits on, newest first.
+
+    `background` has the runs that any of them started in the background, with all of their descendants.
+    """
 
     runs: list[RunRow]
     questions: list[QuestionRow]
+    background: Sequence[RunRow] = ()
+
+    @property
+    def everyone(self) -> list[RunRow]:
+        """Each run comes after the one that started it."""
+        return [*self.runs, *self.background]
 
     def at(self, now: float) -> "Tree":
         """The tree without the questions that have expired by `now`."""
@@ -220,6 +232,14 @@ class Appended(NamedTuple):
 
     mail: Sequence[Mail] = ()
     tree: Tree | None = None
+
+
+class Steered(NamedTuple):
+    """The run that a message went to. `offset` is above those of its records so far, and below those to come."""
+
+    run_id: str
+    offset: int = 0
+    request: str | None = None  # if the message's key was used before, the `address` that it came with then
 
 
 class Claimed(NamedTuple):

@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..errors import NotFound, PerdureError, ThreadBusy, ThreadMoved
+from ..errors import InvalidInput, NotFound, PerdureError, ThreadBusy, ThreadMoved
 from .checksums import (
     forwarded_checksum,
     listener_checksum,
@@ -25,6 +25,7 @@ from .labels import NO_LABELS, labels_for
 from .queries import LISTENER, SIGNAL
 from .rows import (
     CANCELLED,
+    JOINED,
     UNFINISHED,
     Appended,
     Batch,
@@ -36,8 +37,10 @@ from .rows import (
     Signal,
     Snapshot,
     Status,
+    Steered,
     busy,
     checksum,
+    fenced,
     no_such_run,
 )
 
@@ -85,9 +88,14 @@ class Transitions(Filters):
     So a transition that refuses (with any `PerdureError` but `StorageError`) must do so before it writes anything.
     """
 
-    def enqueue(self, run: RunRow, request: bytes) -> None:
-        """Add a pending run, unless one has its id already. `request` becomes its first mail."""
+    def enqueue(self, run: RunRow, request: bytes, owner: str | None = None) -> None:
+        """Add a pending run, unless one has its id already. `request` becomes its first mail.
+
+        A background run is `Fenced` unless `owner` has the run that starts it, so none begins after a cancel.
+        """
         self._lock([run.thread])
+        if run.starter_id and self._lock_run(run.starter_id).owner != owner:
+            raise fenced(run.starter_id)
         if run.thread != run.id or run.address:
             require_labels(run, self.labels_of(run.thread))
         self._execute(
@@ -95,9 +103,11 @@ class Transitions(Filters):
             f" AND NOT {_IS_HELD} THEN ? END) ON CONFLICT (id) DO NOTHING",
             *(*with_checksums(run), run.thread, run.thread, run.wake_at or run.created_at),
         )
-        if run.address:  # it has a key, whose last run may have been deleted since this id was chosen
+        if run.address:  # it has a key, which may have steered a run, or lost its own, since this id was chosen
             self._execute(
-                "DELETE FROM runs WHERE id = ?1 AND EXISTS (SELECT 1 FROM deletions WHERE run_id = ?1)", run.id
+                "DELETE FROM runs WHERE id = ?1 AND (EXISTS (SELECT 1 FROM deletions WHERE run_id = ?1)"
+                " OR EXISTS (SELECT 1 FROM steering_keys WHERE id = ?1))",
+                run.id,
             )
         # A run that had this id already has its request, or has started, or is on a thread that is not ours to touch.
         self._execute(
@@ -154,6 +164,8 @@ class Transitions(Filters):
                 if run.status == "waiting":
                     self._execute("UPDATE runs SET due = ?1 WHERE id = ?2 AND (due IS NULL OR due > ?1)", now, run.id)
                     self._notify_workers()
+                if run.starter_id:
+                    self._wake_joiners(run.id, now)
                 return
             address, kind, payload = run.address, "wake", b"null"
             run = self.run(run.parent_id)
@@ -180,6 +192,40 @@ class Transitions(Filters):
         labels = labels_for(thread, labels, self.labels_of(thread))
         return self._add_signal(thread, name, payload, now, returned=0, labels=labels)
 
+    def steer(self, wanted: RunRow, name: str, payload: bytes, bell: bytes, now: float) -> Steered | None:
+        """In place of the run `wanted`, keep a signal for its thread and post `bell` to the unfinished run there.
+
+        None if there is no such run, or if `wanted` exists. One with a key steers only once.
+        """
+        self._lock([wanted.thread])
+        if wanted.address and (earlier := self.steered_with(wanted.id)):
+            return earlier
+        if (run := self._first_unfinished(wanted.thread)) is None or self.run(wanted.id):
+            return None
+        self._lock(runs=[run.id])
+        labels = labels_for(run.thread, wanted.labels, run.labels or NO_LABELS)
+        if run.graph != wanted.graph:
+            raise InvalidInput(
+                f"Thread {run.thread!r} belongs to graph {run.graph!r}. Run {wanted.graph!r} on another."
+            )
+        if wanted.address:
+            self._execute("INSERT INTO steering_keys VALUES (?, ?, ?)", wanted.id, run.id, wanted.address)
+        self._add_signal(run.thread, name, payload, now, returned=0, labels=labels)
+        self.post(run.id, "0/", "record", bell, now)
+        return Steered(run.id, self._rows("SELECT coalesce(max(id), 0) FROM records")[0][0])
+
+    def steered_with(self, key_id: str) -> Steered | None:
+        rows = self._rows("SELECT run_id, 0, request FROM steering_keys WHERE id = ?", key_id)
+        return Steered._make(rows[0]) if rows else None
+
+    def retract(self, wanted: RunRow, name: str, payload: bytes) -> bool:
+        """Take back what `steer` left, unless a run has read it."""
+        self._lock([wanted.thread])
+        unread = "thread = ? AND name = ? AND payload = ? AND run_id IS NULL"
+        if found := self._rows(f"DELETE FROM signals WHERE {unread} RETURNING 1", wanted.thread, name, payload):
+            self._execute("DELETE FROM steering_keys WHERE id = ?", wanted.id)
+        return bool(found)
+
     def index_question(self, question_id: str, terms: str) -> None:
         """Give terms to a question that format 1 stored."""
         self._execute("UPDATE questions SET terms = ? WHERE id = ?", terms, question_id)
@@ -203,9 +249,11 @@ class Transitions(Filters):
 
         Each gets the record `CANCELLED`, unless it has not started, or a later run on its thread has been claimed.
         A failed descendant stays failed and loses its hold, as it does when its call is abandoned or its root followed.
+        The runs that it started in the background are cancelled even if it has completed.
         """
         run = self._lock_run(run_id)
         if run.status in ("completed", "cancelled"):
+            self._cancel_background(run_id, now)
             return
         self._cancel_tree(run_id, now, with_root=True)
         if run.parent_id and run.address:
@@ -223,6 +271,9 @@ class Transitions(Filters):
             return False
         if not any(mail.kind == "undo" for mail in self.mail(run_id)):
             self.post(run_id, "0/", "undo", payload, now)
+        for child in self._background_roots(run_id):
+            if child.status in UNFINISHED and not any(mail.kind == "undo" for mail in self.mail(child.id)):
+                self.request_undo(child.id, payload, now)
         return True
 
     def confirm_restore(self, run_id: str | None) -> int:
@@ -256,7 +307,7 @@ class Transitions(Filters):
             members = self.runs(thread=name)
             self._lock(runs=[run.id for run in members])
             runs += members
-            for child in (child for run in members for child in self.tree(run.id).runs[1:]):
+            for child in (child for run in members for child in self.tree(run.id).everyone[1:]):
                 # A thread that the user named may hold other runs too, and is theirs to delete.
                 if child.thread == child.id and child.thread not in included:
                     included.add(child.thread)
@@ -266,9 +317,12 @@ class Transitions(Filters):
         if not runs and not self._rows("SELECT 1 FROM signals WHERE thread = ? LIMIT 1", thread):
             raise NotFound(f"There is no thread {thread!r} in this workspace. `perdure runs` lists them.")
         for run in runs:
-            root = self.run(run.root_id) or run
-            if root.status in UNFINISHED or (root.status == "failed" and root.thread not in included):
-                raise ThreadBusy(f"The {root.status} run {root.id} needs thread {run.thread!r}. Cancel that run first.")
+            starter = self.run(run.starter_id) if run.starter_id else None  # which may yet join it
+            for root in (self.run(each.root_id) or each for each in filter(None, (run, starter))):
+                if root.status in UNFINISHED or (root.status == "failed" and root.thread not in included):
+                    raise ThreadBusy(
+                        f"The {root.status} run {root.id} needs thread {run.thread!r}. Cancel that run first."
+                    )
         for child in kept_children:
             if child.status in UNFINISHED:  # under a failed parent, and nothing else could ever continue it
                 raise ThreadBusy(
@@ -279,7 +333,7 @@ class Transitions(Filters):
             return None
         for run in runs:
             self._delete_records(_OF_RUN, run.id)
-            for table in ("questions", "mail", "listeners", "notices"):
+            for table in ("questions", "mail", "listeners", "notices", "steering_keys"):
                 self._execute(f"DELETE FROM {table} WHERE run_id = ?", run.id)
             self._execute(
                 f"{_ADD_DELETION} id, parent_id, graph, created_at, head, usage FROM runs WHERE id = ?", run.id
@@ -316,9 +370,10 @@ class Transitions(Filters):
         return Claimed(run, self.mail(run.id))
 
     def _release(self, run_id: str, release: Release, now: float, *, has_mail: bool) -> None:
-        [(thread,)] = self._rows(
+        [(thread, starter_id)] = self._rows(
             "UPDATE runs SET owner = NULL, status = ?, wake_at = ?, error = ?, holds = ?,"
-            " due = CASE WHEN parent_id IS NULL THEN CAST(? AS DOUBLE PRECISION) END WHERE id = ? RETURNING thread",
+            " due = CASE WHEN parent_id IS NULL THEN CAST(? AS DOUBLE PRECISION) END WHERE id = ?"
+            " RETURNING thread, starter_id",
             *(*release, due_after(release, now, has_mail=has_mail), run_id),
         )
         if release.status == "completed" and has_mail:
@@ -330,7 +385,30 @@ class Transitions(Filters):
                 f" AND +status = 'pending' AND NOT {_IS_HELD}",
                 *(thread, thread),
             )
+        if starter_id:
+            self._wake_joiners(run_id, now)
         self._notify_workers()
+
+    def _wake_joiners(self, run_id: str, now: float) -> None:
+        """A background run has been let go or has mail, so the calls that wait for it should look again."""
+        self._lock([run_id])
+        for joiner in self._rows("SELECT run_id, address FROM listeners WHERE thread = ? AND name = ?", run_id, JOINED):
+            self.post(joiner[0], joiner[1], "wake", b"null", now)
+
+    def _background_roots(self, run_id: str) -> list[RunRow]:
+        """Those below a run, at any depth. They are locked, so they start no others."""
+        locked = set[str]()
+        while True:
+            roots = [run for run in self.tree(run_id).background if run.starter_id]
+            if not (new := {run.thread for run in roots} - locked):
+                return roots
+            self._lock(new)
+            locked |= new
+
+    def _cancel_background(self, run_id: str, now: float) -> None:
+        for run in self._background_roots(run_id):
+            if run.status not in ("completed", "cancelled"):
+                self._end_tree(run.id, now, with_root=True)
 
     def _change_waits(self, batch: Batch, now: float) -> bool:
         """Apply a batch's signals, listeners and abandoned calls. True if that delivered a signal as mail."""
@@ -385,6 +463,11 @@ class Transitions(Filters):
             self._cancel_tree(previous.id, now, with_root=False)
 
     def _cancel_tree(self, run_id: str, now: float, *, with_root: bool) -> None:
+        self._end_tree(run_id, now, with_root=with_root)
+        if with_root:
+            self._cancel_background(run_id, now)
+
+    def _end_tree(self, run_id: str, now: float, *, with_root: bool) -> None:
         members = self.tree(run_id).runs
         self._lock([run.thread for run in members])
         for run in reversed(members):

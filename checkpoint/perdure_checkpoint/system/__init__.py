@@ -2,6 +2,7 @@
 
 from .faces import awaitable, blocking
 from .files import create_private_file, create_private_folder, replace, sync_file, sync_folder
+from .folding import fold
 from .fork import in_forked_child, no_fork, reset_signals_in_forked_child
 from .host import is_another_user, uptime
 from .liveness import Owners
@@ -23,6 +24,7 @@ __all__ = [
     "create_private_file",
     "create_private_folder",
     "escape_surrogates",
+    "fold",
     "in_forked_child",
     "is_another_user",
     "is_utf8",

@@ -14,6 +14,7 @@ from .active_call import needs_replay
 from .attempt import Attempt
 from .awaiting import must_await, tracked
 from .context import BaseContext, BaseSyncContext, ContinuedAsNew
+from .failures import step_arguments
 from .from_thread import Runner, on_loop
 from .host import UNOBSERVED, Host, LateReport, Observation, Process
 from .loop_hooks import LoopHooks
@@ -46,6 +47,7 @@ __all__ = [
     "on_loop",
     "postpone_undo",
     "run_task",
+    "step_arguments",
     "tracked",
     "with_declared",
 ]

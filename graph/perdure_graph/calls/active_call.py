@@ -70,6 +70,7 @@ class ActiveCall:
         call_id: str | None = None,
         undoes_nothing: bool = False,
         doubt: Callable[[str], Json] | None = None,
+        arguments: Callable[[], Json] | None = None,
     ) -> str:
         """Return this call's key: that of its record if it was made before, or else a new one."""
         attempt, matcher = self.attempt, self.attempt.matcher
@@ -89,7 +90,7 @@ class ActiveCall:
         self.adopt(key)
         if self.handling and not undoes_nothing and is_step_or_child(key):
             attempt.origin(key)["cleanup"] = True
-        attempt.calls_made.append(MadeCall(key, self.lane, self.handling, undoes_nothing, doubt))
+        attempt.calls_made.append(MadeCall(key, self.lane, self.handling, undoes_nothing, doubt, arguments))
         return key
 
     def adopt(self, key: str) -> None:

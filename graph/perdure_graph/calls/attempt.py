@@ -46,6 +46,7 @@ class MadeCall(NamedTuple):
     handling: BaseException | None  # the exception whose `except` or `finally` block made the call
     undoes_nothing: bool
     doubt: Callable[[str], Json] | None  # for a step or child: builds the question of whether a clean-up undid it
+    arguments: Callable[[], Json] | None  # for a step: its arguments as they are shown to a person
 
 
 class Attempt:
@@ -68,6 +69,7 @@ class Attempt:
         self.undoable: set[str] = set()  # the keys of the steps under way that have an undo
         self.continuation: dict[str, Any] | None = None  # the input that it gave to `continue_as_new`
         self.operations: set[asyncio.Task[Any]] = set()
+        self.watches: dict[asyncio.Task[Any], bool] = {}  # operations that only wait, and whether steering ends each
         self.calls_made: list[MadeCall] = []
         self.given_up: dict[str, int] = {}  # for each cancelled call or expired timer, how many calls preceded it
         self.raised: list[RaisedError] = []
@@ -266,6 +268,20 @@ class Attempt:
         task.add_done_callback(self._operation_ended)
         return await asyncio.shield(task)
 
+    async def watching(self, watch: asyncio.Task[T], *, until_steered: bool) -> T | None:
+        """Keep the task from suspending while something else is at work. None if a steering message came first."""
+        self.operations.add(watch)
+        self.watches[watch] = until_steered
+        watch.add_done_callback(self._operation_ended)
+        self.wake_waiters()
+        try:
+            await asyncio.wait([watch])
+        finally:
+            del self.watches[watch]
+            watch.cancel()
+        self.require_running()
+        return None if watch.cancelled() else watch.result()
+
     def mail_came(self, key: str) -> None:
         self.has_new_mail = self.suspended
         if self._has_pacer:
@@ -275,6 +291,9 @@ class Attempt:
 
     def wake_waiters(self) -> None:
         """Have waiting calls check again. Before the first call, only a recorded timer can be waiting."""
+        for watch, until_steered in self.watches.items():
+            if self.is_over or (until_steered and self.host.progress.is_rung):
+                watch.cancel()
         if self._has_pacer or (not self.closed and self.has_recorded_timers):
             self.pacer.note_activity()
 
@@ -327,6 +346,8 @@ class Attempt:
         self.main = self._context = None  # both refer back to this attempt, and would keep it in memory
         if self._cancel_timer:
             self._cancel_timer.cancel()
+        for watch in self.watches:
+            watch.cancel()
         if self._has_pacer:
             self.pacer.close()
 

@@ -1,16 +1,21 @@
-"""`ctx.run`: a child run, which has its own thread and journal and is driven by its parent's task."""
+"""Child runs, each with its own thread and journal.
+
+Its parent's task drives the child of `ctx.run`. That of `ctx.start` is queued like any root run, and
+`ctx.join` waits for it.
+"""
 
 import asyncio
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from perdure_checkpoint.codec import Json, same
-from perdure_checkpoint.errors import CorruptJournal, InvalidInput, StorageError, ThreadBusy
+from perdure_checkpoint.errors import CorruptJournal, Fenced, InvalidInput, NotFound, StorageError, ThreadBusy
 from perdure_checkpoint.journal import missing_child
+from perdure_checkpoint.storage import NO_LABELS, UNFINISHED
 
 from ..definition import Graph
 from ..errors import GraphError, IncompatibleGraph, Interrupted, LimitExceeded, ReplayMismatch
-from ..progress import name_in, records
+from ..progress import JOIN, START_CHILD, name_in, records
 from ..runs import Result, Run, RunFailed
 from ..state import Values
 from .active_call import ActiveCall
@@ -18,9 +23,10 @@ from .attempt import Attempt
 from .exceptions import describe, rebuild
 from .failures import call_anew, still_stands
 from .mismatches import require_new
-from .questions import ask
+from .questions import ask, deadline
 
 MAX_DEPTH = 50
+_TIMED_OUT = "TimeoutError"
 
 # The inputs of an attempt's children after an upgrade, cached so that its calls do not each read them all.
 _inputs: WeakKeyDictionary[Attempt, dict[str, asyncio.Future[dict[str, Values]]]] = WeakKeyDictionary()
@@ -32,7 +38,7 @@ class Child:
         self._attempt = attempt = active.attempt
         self._parent, self._children = attempt.host, attempt.host.children
         if not isinstance(graph, Graph):
-            attempt.fail(GraphError(f"ctx.run takes a Graph or an Agent, not {graph!r:.60}."))
+            attempt.fail(GraphError(f"A child run takes a Graph or an Agent, not {graph!r:.60}."))
         if self._parent.depth > MAX_DEPTH:
             attempt.fail(
                 GraphError(f"Child runs may nest {MAX_DEPTH} deep, and {graph.name!r} would go deeper. Use a loop.")
@@ -41,10 +47,51 @@ class Child:
         self._result: Result | None = None
 
     async def run(self, call_id: str | None, undoes_nothing: bool) -> Run[Any]:
+        await self._find("ctx.run ", call_id, undoes_nothing)
+        attempt, key = self._attempt, self._key
+        if (call := await self._active.outcome(key, self._obtain)).error:
+            raise attempt.note_raised(key, rebuild(self._parent.codec, call.error))
+        assert self._result
+        run, cause, _ = self._result
+        if run.status == "completed":
+            return run
+        raise attempt.note_raised(key, RunFailed(run)) from cause
+
+    async def start(self, call_id: str | None, undoes_nothing: bool) -> str:
+        await self._find(START_CHILD, call_id, undoes_nothing)
+        return (await self._active.outcome(self._key, self._queue)).child or ""
+
+    async def _queue(self) -> None:
+        attempt, key = self._attempt, self._key
+        if not attempt.call(key).result:
+            attempt.stop_if_rehearsal()
+            attempt.require_running()
+            await attempt.shielded(self._create())
+        elif not (self._parent.is_rehearsal or attempt.call(key).inherited):
+            await self._children.keep_going(attempt.call(key).child or "", self._graph)
+
+    async def _create(self) -> None:
+        attempt, key = self._attempt, self._key
+        child_id = attempt.call(key).child or attempt.id_for(key)[:20]
+        if not attempt.call(key).child:
+            attempt.consume_signals()
+            attempt.record(key, records.Child(child_id))
+        await attempt.commit()
+        try:
+            await self._children.start(attempt.address(key), child_id, self._graph, self._given, self._thread)
+        except (Fenced, CorruptJournal, StorageError) as error:
+            attempt.give_up_run(error)
+            attempt.suspend()
+        except InvalidInput:  # no child exists, so the next try may start one with another input
+            attempt.record(key, records.Forget())
+            raise
+        attempt.record_before_effect(key, records.Result(child_id))
+
+    async def _find(self, kind: str, call_id: str | None, undoes_nothing: bool) -> None:
         attempt, active, graph = self._attempt, self._active, self._graph
         fingerprint = attempt.fingerprints.of([self._given, self._thread])
         key = await active.find(
-            f"ctx.run {graph.name}", fingerprint, call_id=call_id, undoes_nothing=undoes_nothing, doubt=self._doubt
+            kind + graph.name, fingerprint, call_id=call_id, undoes_nothing=undoes_nothing, doubt=self._doubt
         )
         if key not in attempt.task.calls and self._thread is None and call_id is None:
             key = await _recorded_before_upgrade(active, name_in(key), graph, self._given) or key
@@ -56,13 +103,6 @@ class Child:
                     ReplayMismatch(f"Starting {graph.name!r} was refused. Restore the earlier call, then resume.")
                 )
         await self._settle_doubts()
-        if (call := await active.outcome(key, self._obtain)).error:
-            raise attempt.note_raised(key, rebuild(self._parent.codec, call.error))
-        assert self._result
-        run, cause, _ = self._result
-        if run.status == "completed":
-            return run
-        raise attempt.note_raised(key, RunFailed(run)) from cause
 
     def _doubt(self, cleanup: str) -> Json:
         prompt = still_stands(f"The child run {self._graph.name!r} ({self._attempt.call(self._key).child})", cleanup)
@@ -147,6 +187,102 @@ class Child:
                 attempt.suspend()
             await self._active.park(key, lambda wakes=wakes: call.wakes != wakes, run._wake)  # type: ignore[misc]
             attempt.require_running()
+
+
+class Join:
+    """Its record says only how the wait ended. The child itself is read again by each replay."""
+
+    def __init__(
+        self, active: ActiveCall, run_id: str, timeout: float | None = None, until_steered: bool = False
+    ) -> None:
+        self._active, self._attempt, self._children = active, active.attempt, active.attempt.host.children
+        self._run_id, self._timeout, self._until_steered = run_id, timeout, until_steered
+        self._key, self._seen = "", cast(Result | None, None)
+
+    async def wait(self) -> Run[Any]:
+        attempt, run_id = self._attempt, self._run_id
+        if not isinstance(run_id, str):
+            attempt.fail(GraphError(f"ctx.join takes the id that ctx.start returned, not {run_id!r:.60}."))
+        self._key = key = await self._active.find(JOIN, attempt.fingerprints.of([run_id]))
+        call = await self._active.outcome(key, self._obtain)
+        if call.error and call.error["type"] == _TIMED_OUT:
+            raise attempt.note_raised(key, TimeoutError(call.error["message"]))
+        assert self._seen
+        if call.error:
+            raise attempt.note_raised(key, RunFailed(self._seen.run)) from self._seen.cause
+        return self._seen.run
+
+    async def _obtain(self) -> None:
+        attempt, key, run_id = self._attempt, self._key, self._run_id
+        try:
+            if not attempt.call(key).has_outcome:
+                await self._await_outcome()
+            elif not (call := attempt.call(key)).error or call.error["type"] != _TIMED_OUT:
+                self._seen = Result(await self._children.ended(run_id))
+        except (IncompatibleGraph, CorruptJournal, StorageError) as error:
+            attempt.host.stop(error)
+            attempt.suspend()
+        except Interrupted:
+            attempt.suspend()
+
+    async def _await_outcome(self) -> None:
+        attempt, key = self._attempt, self._key
+        attempt.stop_if_rehearsal()
+        before = attempt.call(key)
+        resume = before.fatal and before.error["type"] != _TIMED_OUT
+        if before.fatal or key not in attempt.task.calls:
+            await self._begin(again=before.fatal)
+        call = attempt.call(key)
+        while True:
+            wakes, watch = call.wakes, self._children.watch(self._run_id, call.until, resume=resume)
+            self._seen, resume = await attempt.watching(watch, until_steered=self._until_steered), False
+            if self._seen is None:
+                return self._record_error(
+                    _TIMED_OUT, f"A message came before run {self._run_id} had ended. It goes on."
+                )
+            run, cause, _ = self._seen
+            has_ended = run.status not in UNFINISHED
+            if has_ended and (not self._timeout or call.until is None or run.updated_at.timestamp() <= call.until):
+                break
+            if has_ended or (call.until is not None and attempt.process.clock() >= call.until):
+                return self._record_error(_TIMED_OUT, f"Run {run.id} did not end within {self._timeout} seconds.")
+            if call.subject:
+                until = min(filter(None, (call.until, run._wake)), default=None)
+                await self._active.park(key, lambda wakes=wakes: call.wakes != wakes, until)  # type: ignore[misc]
+            else:  # listen first and then look again, so that no change is missed
+                attempt.record(key, records.Join(subject=run.id))
+                await attempt.commit()
+            attempt.require_running()
+        if run._failed_with(LimitExceeded) and not attempt.task.undoes:  # the limit is this run's too
+            attempt.fail(cause or LimitExceeded(str(run.error).partition(": ")[2]))
+        await self._children.follow_effects_of(run.id)
+        attempt.require_running()
+        if run.status != "completed":
+            return self._record_error("RunFailed", str(RunFailed(run)))
+        self._record(records.Result(None))
+
+    async def _begin(self, *, again: bool) -> None:
+        attempt, own, row = self._attempt, self._attempt.host.row, await self._children.row(self._run_id)
+        if not (row and row.starter_id and row.id != own.root_id) or (row.labels or NO_LABELS) != (
+            own.labels or NO_LABELS
+        ):
+            raise NotFound(
+                f"There is no background run {self._run_id!r:.80} to join. Give an id that ctx.start returned."
+            )
+        attempt.require_running()
+        if again:
+            attempt.record(self._key, records.Redo())
+        attempt.record(self._key, records.Wait(None if self._timeout is None else deadline(attempt, self._timeout)))
+        if self._timeout:
+            await attempt.commit()
+
+    def _record_error(self, kind: str, message: str) -> None:
+        self._record(records.Error({"type": kind, "message": message, "repeatable": True}))
+
+    def _record(self, outcome: records.Result | records.Error) -> None:
+        if self._attempt.call(self._key).subject:
+            self._attempt.host.mailbox.close(self._attempt.address(self._key))
+        self._attempt.record_before_effect(self._key, outcome)
 
 
 async def _recorded_before_upgrade(active: ActiveCall, name: str, graph: Graph[Any], given: Any) -> str | None:

@@ -20,7 +20,7 @@ from . import questions, waits
 from .active_call import ActiveCall
 from .attempt import Attempt
 from .awaiting import must_await
-from .children import Child
+from .children import Child, Join
 from .from_thread import Runner, on_loop
 from .host import Observation
 from .step_info import NothingToAwait
@@ -164,6 +164,28 @@ class BaseContext(_RunProperties):
             return await Child(active, graph, input, thread).run(call_id, undoes_nothing)
 
     @must_await("ctx")
+    async def start(
+        self,
+        graph: Graph[Any],
+        input: Any,
+        *,
+        thread: str | None = None,
+        call_id: str | None = None,
+        undoes_nothing: bool = False,
+    ) -> str:
+        """Start a child in the background, once, and return its run's id.
+
+        It may outlive this run. It has this run's labels, spends from its limits, and is cancelled with it.
+        """
+        with ActiveCall(self._attempt) as active:
+            return await Child(active, graph, input, thread).start(call_id, undoes_nothing)
+
+    @must_await("ctx")
+    async def join(self, run_id: str, timeout: float | None = None) -> Run[Any]:
+        """Wait for a child that `start` began, and return it once completed. Raises `RunFailed` or `TimeoutError`."""
+        return await self._join(run_id, timeout, until_steered=False)
+
+    @must_await("ctx")
     async def sleep(self, seconds: float) -> None:
         """Wait, holding nothing in memory."""
         with ActiveCall(self._attempt) as active:
@@ -272,6 +294,10 @@ class BaseContext(_RunProperties):
         with ActiveCall(self._attempt) as active:
             return await questions.approve(active, tool, arguments, schema, None, timeout, check)
 
+    async def _join(self, run_id: str, timeout: float | None, *, until_steered: bool) -> Run[Any]:
+        with ActiveCall(self._attempt) as active:
+            return await Join(active, run_id, timeout, until_steered).wait()
+
     def _has_asked_approval(self, tool: str, arguments: Mapping[str, Any]) -> bool:
         return questions.has_asked_approval(self._attempt, tool, arguments)
 
@@ -357,6 +383,8 @@ class BaseSyncContext(_RunProperties):
 
     approve = blocking(BaseContext.approve)
     run = blocking(BaseContext.run)
+    start = blocking(BaseContext.start)
+    join = blocking(BaseContext.join)
     sleep = blocking(BaseContext.sleep)
     wait_for = blocking(BaseContext.wait_for)
     now = blocking(BaseContext.now)

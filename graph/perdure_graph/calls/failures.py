@@ -6,14 +6,20 @@ earlier effects, so those are put *in doubt*, and a person is asked whether they
 """
 
 import asyncio
+import json
 from itertools import takewhile
 from typing import Any
 
+from perdure_checkpoint.codec import Json
+
 from ..progress import EMIT, NEW_UUID, NOW, READ, SPEND, TIMER, WRITE, CallState, name_in, records
+from ..redaction import HIDDEN, names_a_credential
 from .attempt import Attempt, MadeCall
 from .exceptions import causes, with_members
 from .matching import THREADS
 from .questions import open_question
+
+_MOST_EXPLAINED, _LONGEST_ARGUMENT = 100, 2000
 
 
 def prepare_next_try(attempt: Attempt, error: BaseException) -> list[str]:
@@ -75,6 +81,25 @@ def fatal_calls(attempt: Attempt, error: BaseException) -> list[str]:
             latest[call.place] = max(latest.get(call.place, 0), call.began)
     caught |= {key for key in failed if latest.get(attempt.call(key).place, 0) > attempt.call(key).ended > 0}
     return sorted({*keys, *(key for key in failed - caught if attempt.call(key).until is None)})
+
+
+def step_arguments(attempt: Attempt) -> dict[str, Json]:
+    """What the last steps of a failed attempt were given, by key. Otherwise a journal has only fingerprints of that."""
+    steps = [each for each in attempt.calls_made if each.arguments and each.key in attempt.task.calls][
+        -_MOST_EXPLAINED:
+    ]
+    shown = {each.key: each.arguments() for each in steps if each.arguments}
+    hidden = attempt.host.secrets.scrubbed(shown, attempt.task)
+    return {
+        key: {name: HIDDEN if names_a_credential(name) else _shortened(value) for name, value in arguments.items()}
+        for key, arguments in hidden.items()
+        if arguments
+    }
+
+
+def _shortened(value: Json) -> Json:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if len(text) <= _LONGEST_ARGUMENT else f"{text[:_LONGEST_ARGUMENT]}… ({len(text):,} characters in all)"
 
 
 def _cleans_up(made: MadeCall, chain: list[BaseException]) -> bool:

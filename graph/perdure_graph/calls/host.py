@@ -64,6 +64,9 @@ class Mailbox(Protocol):
     def consume_signals(self, addresses: Iterable[str]) -> None:
         """With the next commit, the signals that these calls have read can no longer go back to the thread."""
 
+    async def has_signal(self, names: Sequence[str]) -> bool:
+        """Whether one of these is kept for it. This commits nothing, and a replay may get another answer."""
+
     def post(self, address: str, record: records.CallRecord, writer: StoreWriter | None = None) -> Mail:
         """Store a record as mail, in `writer`'s transaction or one of its own. It blocks, and `take_posted` follows."""
 
@@ -80,6 +83,21 @@ class Children(Protocol):
         self, address: str, run_id: str, graph: Graph[Any], given: Any, thread: str | None, *, resume: bool
     ) -> Result:
         """Start a child or find it, and take it as far as it will go."""
+
+    async def start(self, address: str, run_id: str, graph: Graph[Any], given: Any, thread: str | None) -> None:
+        """Queue a background child unless it exists, and set it going."""
+
+    async def keep_going(self, run_id: str, graph: Graph[Any]) -> None:
+        """Give this process the code of a background child, and go on with that child if nobody is."""
+
+    def watch(self, run_id: str, until: float | None, *, resume: bool) -> asyncio.Task[Result]:
+        """Gives a background child once it has ended or stands still, or at a deadline. Cancelling this spares it."""
+
+    async def ended(self, run_id: str) -> Run[Any]:
+        """A background child, with the state that the present code would have left."""
+
+    async def follow_effects_of(self, run_id: str) -> None:
+        """Number the effects that come next above those of a background child."""
 
     async def row(self, run_id: str) -> RunRow | None: ...
 
@@ -110,6 +128,9 @@ class Undoing(Protocol):
     async def survey(self, task: Task) -> list[Effect]:
         """What the task has yet to undo, newest first, once none of it is under way."""
 
+    async def stop_background(self, task: Task) -> list[str]:
+        """Have the unfinished background children in the task's scope undo themselves, and give their ids."""
+
     def find(self, effect: Effect) -> tuple[Undo | None, Codec]:
         """Its undo, and the codec of its run."""
 
@@ -127,6 +148,7 @@ class Host(Protocol):
     depth: int  # of the run in its tree, counting from 1
     stopping: bool  # this process is letting the run go
     is_rehearsal: bool  # the run is only being checked, so a task stops where its records end
+    first_new_task: int  # tasks with lower ids may have run in an earlier process
     attempts: "dict[int, Attempt]"  # the tries under way, by task
 
     @property

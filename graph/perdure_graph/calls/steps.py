@@ -50,6 +50,8 @@ class Options(NamedTuple):
     harmless: bool = False  # it is a pure function, so repeating it does no harm
     untyped: bool = False  # its result goes to a model as text, so what `recover` finds need not be of its type
     resend: Retry | None = None  # how often an idempotent step is sent again after a lost reply, before it is in doubt
+    # With one of these the function hands its work on to a later step. So it is not retried, and has nothing to undo.
+    hands_on: tuple[type[Exception], ...] = ()
     about: Any = None  # passed to telemetry
     undo: Undo | None = None
     undo_arguments: Mapping[str, Any] | None = None  # by name, if they are not those of the step's function
@@ -148,6 +150,7 @@ class Step:
             call_id=options.call_id,
             undoes_nothing=options.undoes_nothing,
             doubt=None if options.harmless else self._doubt,
+            arguments=self._shown_arguments,
         )
 
     async def _obtain(self) -> None:
@@ -168,6 +171,9 @@ class Step:
             elif not call.answer and self._in_doubt() and not await self.settle():
                 await attempt.commit()
             elif await self._may_start():
+                if catch_up := attempt.host.budget.pool.catch_up:
+                    await catch_up()
+                    attempt.require_running()
                 self._check_limits()
                 self._has_begun = True
                 await attempt.shielded(self._perform())
@@ -446,7 +452,9 @@ class Step:
 
     def _record_error(self, error: Exception, *, harmless: bool = False) -> None:
         failures = self._attempt.call(self.key).failures + 1
-        until = retry_at(self._options.retry, error, failures, self._process.clock(), random.random())
+        is_handed_on = isinstance(error, self._options.hands_on)
+        retry = None if is_handed_on else self._options.retry
+        until = retry_at(retry, error, failures, self._process.clock(), random.random())
         self._raised, self._unknown_because = error, None
         described = self._describe(error) | ({"repeatable": True} if harmless else {})
         record = records.Error(described, until=until, **self._outcome_fields)
@@ -454,7 +462,7 @@ class Step:
             is_named = names(self._options.retry, error) and not self._attempt.call(self.key).lingering
             # An idempotent step names a lost reply because it is safe to send again, and not because nothing happened.
             is_named = is_named and not (self._options.idempotent and _is_lost_reply(error))
-            record.untaken = harmless or (is_named and not self._follows_doubt)
+            record.untaken = harmless or is_handed_on or (is_named and not self._follows_doubt)
         self._attempt.record(self.key, record)
 
     def _describe(self, error: Exception) -> Json:

@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from perdure_checkpoint.codec import ReadOnlyState, brief
+from perdure_checkpoint.codec import ReadOnlyState, brief, encode_any
 from perdure_checkpoint.errors import InvalidInput, NotStorable
 
 from ..current import CURRENT, INSIDE_STEP
@@ -173,7 +173,9 @@ def _done(attempt: Attempt, node: Node, result: Any) -> records.Done:
     host, task = attempt.host, attempt.task
     update, goto = (result.update, result.goto) if isinstance(result, Command) else (result, None)
     record = records.Done(task.id, node.name, {}, anew=attempt.continuation is not None)
-    if update is not None:
+    if task.detached:
+        record.steering = encode_any(update, "the update")
+    elif update is not None:
         if type(update) is not dict:
             _refuse_a_route(node, update)
         values, source = task.activation.view.values, f"The update from node {node.name!r}"

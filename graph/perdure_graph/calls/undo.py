@@ -12,10 +12,11 @@ from perdure_checkpoint.errors import InvalidInput
 
 from ..definition import Undo, is_async
 from ..errors import GraphError, ReplayMismatch, summary
-from ..progress import DOUBT, UNDO, UNDO_STEP, CallState, Effect, records, task_at
-from ..runs import schema_of
+from ..progress import DOUBT, JOIN, UNDO, UNDO_STEP, CallState, Effect, records, task_at
+from ..runs import RunFailed, schema_of
 from .active_call import ActiveCall
 from .attempt import Attempt
+from .children import Join
 from .exceptions import reported
 from .questions import open_question, typed
 from .steps import Options, ask_recover, call_step, part_of_deps, with_declared
@@ -54,6 +55,7 @@ def require_no_skipped_undo(attempt: Attempt) -> None:
 
 async def undo_effects(attempt: Attempt) -> None:
     """The body of an undo task. It looks again at the end, since a coroutine of the node may have gone on meanwhile."""
+    await _outlast_background(attempt)
     effects = await attempt.host.undoing.survey(attempt.task)
     attempt.require_running()
     under_way = _keep_call_under_way(attempt, effects)
@@ -66,6 +68,15 @@ async def undo_effects(attempt: Attempt) -> None:
         attempt.require_running()
 
 
+async def _outlast_background(attempt: Attempt) -> None:
+    """A background child that has not ended undoes its own steps, before any others are undone."""
+    if stopping := await attempt.host.undoing.stop_background(attempt.task):
+        _keep_call_under_way(attempt, [])
+    for run_id in stopping:
+        with suppress(RunFailed), ActiveCall(attempt) as active:
+            await Join(active, run_id).wait()
+
+
 def _keep_call_under_way(attempt: Attempt, effects: list[Effect]) -> str | None:
     """Forget the calls of earlier tries that need no replay. Returns the effect of the one that is left, if any."""
     awaited = {(effect.identity, bool(effect.result)) for effect in effects}
@@ -74,7 +85,7 @@ def _keep_call_under_way(attempt: Attempt, effects: list[Effect]) -> str | None:
         if (call.subject, key.startswith(UNDO_STEP)) in awaited:
             under_way = call.subject
         else:
-            if call.question:
+            if call.question or key.startswith(JOIN):
                 attempt.host.mailbox.close(attempt.address(key))
             attempt.record(key, records.Forget())
     return under_way

@@ -3,7 +3,7 @@
 from .builder import Graph, OnFailure
 from .langgraph_hints import OF_THE_PACKAGE
 from .nesting import NodeFunction, Update, into, writing
-from .plan import Node, Plan, choices, is_async, takes, unwrapped
+from .plan import Node, Plan, Steering, choices, is_async, takes, unwrapped
 from .retry import Retry, covers, names, retry_at
 from .routing import END, START, Command, Send
 from .shape import Shape, load_networkx, networkx_is_loaded
@@ -23,6 +23,7 @@ __all__ = [
     "Retry",
     "Send",
     "Shape",
+    "Steering",
     "Undo",
     "Update",
     "choices",

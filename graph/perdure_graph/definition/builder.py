@@ -11,7 +11,7 @@ from ..errors import GraphError, check_name
 from ..runs import Limits, Run
 from .langgraph_hints import OF_A_GRAPH, no_attribute
 from .nesting import NodeContext, NodeFunction, Update, into, sharing_state, writing
-from .plan import Migration, Node, Plan, Router, takes
+from .plan import Migration, Node, Plan, Router, Steering, takes
 from .retry import Retry
 from .routing import END, START, Route
 
@@ -31,6 +31,7 @@ class Graph(Generic[S, Output]):
     """
 
     _kind = "graph"
+    _steering: Steering | None = None
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ import enum
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -73,10 +73,20 @@ class Migration(NamedTuple):
     nodes: dict[str, str]
 
 
+class Steering(NamedTuple):
+    """How a graph takes messages while it runs."""
+
+    node: str  # reads them. A run that would end with one unread goes there.
+    inbox: str | None  # the name of a signal that carries messages too
+    read: Callable[[Any], Any]  # checks an input, and gives the message for it
+    stand_in: Callable[[Any], Mapping[str, Any]]  # from a `Send`'s argument, the update for a task that goes on waiting
+
+
 class Plan:
     def __init__(self, graph: "Graph[Any]") -> None:
         self.name, self.graph = graph.name, graph
         self.undoes_on_failure = graph._on_failure == "undo"
+        self.steering = graph._steering
         self.schema = schema = schema_for(graph.State)
         self.nodes = dict(graph._nodes)
         self.migrations = dict(graph._migrations)

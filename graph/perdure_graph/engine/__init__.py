@@ -5,6 +5,7 @@ execution    one run while it executes, with its `routing`, `mailbox` and `child
 loading      reads a stored journal; `upgrades` fits it to the present code, and `catalog` finds that code
 """
 
+from .background import try_to_continue, wait_for_run
 from .catalog import Catalog, plan_of
 from .children import Children, copy_of_child
 from .deps import Deps, DepsFor, DepsOfRun, RunInfo
@@ -65,6 +66,8 @@ __all__ = [
     "replay_run",
     "status_after",
     "task_graph",
+    "try_to_continue",
     "unknown_outcomes",
+    "wait_for_run",
     "was_undone",
 ]

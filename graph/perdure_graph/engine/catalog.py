@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from perdure_checkpoint.codec import Codec, Json, find_unknown
 from perdure_checkpoint.errors import CorruptJournal, InvalidInput, NotFound, did_you_mean
 from perdure_checkpoint.journal import is_time, require_question, require_row
-from perdure_checkpoint.storage import Backend, RunRow, Tree, no_such_run
+from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, Tree, no_such_run
 
 from ..definition import Graph, Node, Plan, unwrapped
 from ..errors import GraphError, IncompatibleGraph
 from ..progress import Progress, task_at
-from ..runs import LateOutcome, Limits, Run, StepInDoubt
+from ..runs import Answer, LateOutcome, Limits, Run, StepInDoubt, answer_from
 from .bindings import are_equal, stamp_of
 from .loading import StateAt, load, merged_values, read_request
-from .unsettled import late_outcomes, undone_steps, unknown_outcomes
+from .unsettled import has_stopped_short, late_outcomes, undone_steps, unknown_outcomes
 from .upgrades import fit
 
 _LARGEST_TABLE, _MOST_SEARCHED = 500, 5000
@@ -76,9 +76,9 @@ class Catalog:
                 raise GraphError(f"Two graphs are named {graph.name!r}. Runs find their code by name, so rename one.")
         self._given, self._deployed = named, dict(self.graphs)
 
-    def keep_for_run(self, graph: Graph[Any]) -> str:
-        """The stamp for a new root run. Its graph is kept for it, since a later one may take the name."""
-        stamp = stamp_of(graph)
+    def keep_for_run(self, graph: Graph[Any], stamp: str | None = None) -> str:
+        """A root run's stamp, made if not given. Its graph is kept for it, since a later one may take the name."""
+        stamp = stamp or stamp_of(graph)
         if self._deployed.get(graph.name) is not graph:
             self._kept[stamp] = graph, self._kept.pop(stamp, (graph, 0))[1] + 1
             if len(self._kept) > _MOST_KEPT:
@@ -197,7 +197,7 @@ class Catalog:
     def get(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
         with self._reading() as backend:
             tree = backend.tree(run_id)
-        for row in tree.runs:
+        for row in tree.everyone:
             require_row(row)
         for question in tree.questions:
             require_question(question)
@@ -207,11 +207,11 @@ class Catalog:
     def listed(self, tree: Tree) -> Run[Any]:
         """A damaged run is listed too, and can be cancelled. Reading its state says what is wrong."""
         tree = tree.at(self._clock())
-        later = partial(self._contents, tree.runs[0]), _RunLookups(self._reading, self.shared_codec, tree.runs)
+        later = partial(self._contents, tree.runs[0]), self._lookups(tree)
         try:
             return Run(tree, *later)
         except (ValueError, TypeError, OverflowError, OSError):
-            return Run(tree._replace(runs=[_with_readable_fields(row) for row in tree.runs]), *later)
+            return Run(Tree([_with_readable_fields(row) for row in tree.runs], tree.questions), *later)
 
     def describe(self, tree: Tree, plan: Plan, progress: Progress) -> Run[Any]:
         """A run whose state is already in memory."""
@@ -261,7 +261,10 @@ class Catalog:
                 self.result(row.id, plan)
 
     def _run(self, tree: Tree, contents: Callable[[], StateAt]) -> Run[Any]:
-        return Run(tree.at(self._clock()), contents, _RunLookups(self._reading, self.shared_codec, tree.runs))
+        return Run(tree.at(self._clock()), contents, self._lookups(tree))
+
+    def _lookups(self, tree: Tree) -> "_RunLookups":
+        return _RunLookups(self._reading, self.shared_codec, self._clock, tree)
 
     def _contents(self, row: RunRow, plan: Plan | None = None) -> StateAt:
         plan = plan or self.find_for(row)
@@ -282,25 +285,39 @@ class _RunLookups(NamedTuple):
 
     reading: Callable[[], AbstractContextManager[Backend]]
     codec: Callable[[], Codec]
-    rows: list[RunRow]
+    clock: Callable[[], float]
+    tree: Tree
 
     def unknown_outcomes(self) -> list[StepInDoubt]:
+        if not (stopped := has_stopped_short(self.tree)):
+            return []
         with self.reading() as backend:
-            return unknown_outcomes(backend, self.rows)
+            return unknown_outcomes(backend, stopped)
+
+    def answers(self) -> list[Answer]:
+        with self.reading() as backend:
+            rows = [row for run in self.tree.everyone for row in backend.closed_questions(run.id, self.clock())]
+        rows.sort(key=lambda row: row.created_at)
+        return [answer_from(require_question(row), self.clock()) for row in rows]
+
+    def waiting_for(self) -> list[str]:
+        waiting = [run.id for run in self.tree.runs if run.status in UNFINISHED]
+        with self.reading() as backend:
+            return sorted({name for run_id in waiting for name in backend.awaited_signals(run_id, self.clock())})
 
     def late_outcomes(self) -> list[LateOutcome]:
-        if not (cancelled := [row for row in self.rows if row.status == "cancelled"]):
+        if not (cancelled := [row for row in self.tree.everyone if row.status == "cancelled"]):
             return []
         with self.reading() as backend:
             return list(late_outcomes(backend, cancelled, self.codec()))
 
     def undone(self) -> list[str]:
         with self.reading() as backend:
-            return undone_steps(backend, self.rows)
+            return undone_steps(backend, self.tree.everyone)
 
     def held_by(self) -> str | None:
         with self.reading() as backend:
-            last = backend.last_started(self.rows[0].thread)
+            last = backend.last_started(self.tree.runs[0].thread)
         return last.id if last and last.holds else None
 
     def context(self, stored: Json) -> Any:

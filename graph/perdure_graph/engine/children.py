@@ -10,12 +10,14 @@ from perdure_checkpoint.journal import Position, Reading
 from perdure_checkpoint.storage import NO_LABELS, Backend, RunRow, Tree
 
 from ..definition import Graph, Plan
-from ..errors import ChildTaken, LimitExceeded
+from ..errors import ChildTaken, IncompatibleGraph, LimitExceeded
 from ..progress import Progress, capture, records, restore
-from ..runs import Result, Resume, Run
+from ..runs import Limits, Result, Resume, Run
 from ..state import Values
+from .background import wait_for_run
 from .loading import Follower, Loaded, load, merged_values, replay
 from .ownership import POLL_SECONDS
+from .unsettled import left_to_undo
 from .upgrades import Upgrade, fit
 
 if TYPE_CHECKING:
@@ -60,6 +62,75 @@ class Children:
         run = await engine.fetch(row.id, plan)
         return Result(run) if run.status == row.status != "running" and await self.row(row.id) == row else None
 
+    async def start(self, address: str, run_id: str, graph: Graph[Any], given: Any, thread: str | None) -> None:
+        engine, parent = self._engine, self._parent
+        plan = await engine.register(graph, as_child=True)
+        row = engine.row_for(plan, run_id, thread, "pending", parent.row.labels or NO_LABELS)
+        row = row._replace(starter_id=parent.row.id, address=address, restored=int(parent.is_restored))
+        if not await self.row(run_id):
+            await engine.enqueue(plan, row, given, parent.budget.limits, parent.progress.context, parent.root.order)
+        await self.keep_going(run_id, graph)
+
+    async def keep_going(self, run_id: str, graph: Graph[Any]) -> None:
+        engine = self._engine
+        if run_id in engine.background.started or not (row := await self.row(run_id)):
+            return
+        await engine.register(graph, as_child=True)
+        if row.status not in ("completed", "cancelled"):
+            engine.catalog.keep_for_run(graph, row.stamp)
+        if row.status in ("pending", "running"):
+            engine.background.begin(row, self._parent.row, self._parent.budget)
+
+    def watch(self, run_id: str, until: float | None, *, resume: bool) -> asyncio.Task[Result]:
+        self._parent.root.end_isolation()  # or the child could not move
+        return self._engine.background.detached(self._watch(run_id, until, resume))
+
+    async def _watch(self, run_id: str, until: float | None, resume: bool) -> Result:
+        engine = self._engine
+        moving = engine.background.detached(self._move(await engine.threads.run(engine.catalog.row, run_id), resume))
+        try:
+            while not moving.done() and (until is None or engine.clock() < until):
+                await asyncio.wait([moving], timeout=None if until is None else engine.seconds_until(until))
+            return (moving.done() and moving.result()) or Result(await self.ended(run_id))
+        finally:
+            moving.cancel()
+
+    async def _move(self, row: RunRow, resume: bool) -> Result | None:
+        """Wait for as long as a background run is moving, and execute it if nobody does. None if that is impossible."""
+        engine, result = self._engine, None
+        is_known = row.graph in engine.catalog.graphs
+        with suppress(IncompatibleGraph):  # a process with the right code will wake the call
+            if row.status == "failed" and is_known:
+                run = await engine.fetch(row.id)
+                if not run._was_undone and (resume or run._failed_with(LimitExceeded)):
+                    again = engine.proceed(row, ["failed"], Resume(Limits(**vars(self._parent.budget.limits))))
+                    with suppress(ThreadBusy):
+                        result = await asyncio.shield(engine.spawn(again))
+            if not (result and result.run.status == "failed") and (is_known or await engine.is_alive(row.owner or "")):
+                result = await wait_for_run(engine, row.id, in_queue=True)
+        return result if result and result.run.status != "completed" else None
+
+    async def ended(self, run_id: str) -> Run[Any]:
+        def read() -> Run[Any]:
+            plan = catalog.find_for(row := catalog.row(run_id))
+            is_older = plan and row.status == "completed" and row.signature != plan.shape.signature
+            return catalog.result(run_id, plan) if plan and is_older else catalog.get(run_id, plan)
+
+        catalog = self._engine.catalog
+        return await self._engine.threads.run(read)
+
+    async def follow_effects_of(self, run_id: str) -> None:
+        engine, root = self._engine, self._parent.root
+
+        def newest() -> int:
+            row = engine.catalog.row(run_id)
+            starter = engine.backend.run(row.starter_id or "")
+            is_ours = starter and starter.root_id == root.row.id
+            return max((effect.call.order for effect in left_to_undo(engine.backend, row)), default=0) if is_ours else 0
+
+        order = await engine.threads.run(newest)
+        root.order = max(root.order, order)
+
     async def row(self, run_id: str) -> RunRow | None:
         return await self._engine.threads.run(self._engine.backend.run, run_id)
 
@@ -89,8 +160,11 @@ def copy_of_child(backend: Backend, row: RunRow) -> Json:
 
 
 def _had_no_effect(backend: Backend, run_id: str) -> bool:
-    if backend.run(run_id) and any(s.base for run in backend.tree(run_id).runs for s in backend.snapshots(run.thread)):
-        return False  # pruned records could hide one
+    if backend.run(run_id):
+        runs = backend.tree(run_id).everyone
+        # A background run may yet take one, and pruned records could hide one.
+        if any(run.starter_id or any(each.base for each in backend.snapshots(run.thread)) for run in runs):
+            return False
     for _, record in Follower(backend, run_id):
         match record:
             case records.Call() | records.OfCall(keyed=True) | records.Result(write=True):

@@ -42,8 +42,9 @@ from ..calls import Attempt, LateReport, LoopHooks
 from ..definition import Graph, Plan, load_networkx, networkx_is_loaded
 from ..errors import ChildTaken, Interrupted, check_name, summary
 from ..progress import Progress, Task, records
-from ..runs import Budget, Limits, Result, Resume, Run, Usage, total_usage
+from ..runs import Budget, Limits, Pool, Result, Resume, Run, Usage, total_usage
 from .abandoned_threads import AbandonedThreads
+from .background import Background
 from .catalog import Catalog, plan_of
 from .crashes import Isolation, crash_record
 from .deps import Deps, DepsFor
@@ -126,6 +127,7 @@ class Engine:
         self._seats: dict[str, Seat] = {}  # of the root runs that a worker is serving
         self._background: set[asyncio.Task[Any]] = set()
         self._recent, self._lookups = RecentThreads(), Lookups(threads)
+        self.background = Background(self)
         self._loading_networkx: asyncio.Future[Any] | None = None
 
     @property
@@ -185,13 +187,16 @@ class Engine:
                 raise InvalidInput(f"Thread {row.thread!r} exists already. A fork needs a new thread.") from None
         return await self._take_late_mail(result) if has_mail else result
 
-    async def enqueue(self, plan: Plan, row: RunRow, given: Any, limits: Limits, context: Json) -> RunRow:
+    async def enqueue(
+        self, plan: Plan, row: RunRow, given: Any, limits: Limits, context: Json, order: int = 0
+    ) -> RunRow:
         row = row._replace(stamp=row.stamp or self.catalog.keep_for_run(plan.graph))
         while True:
             labelled, request = await self._request(plan, row, given, limits)
             request.context, request.notes = context, self.observer.notes_for_queue() if self.observer else {}
+            request.order = order
             with suppress(ThreadMoved):
-                await self.committer.write(self.backend.enqueue, labelled, to_payload(request))
+                await self.committer.write(self.backend.enqueue, labelled, to_payload(request), self.ownership.token)
                 return labelled
 
     async def request_for_new_threads(self, plan: Plan, given: Any, context: Json) -> records.Request:
@@ -287,8 +292,10 @@ class Engine:
             only_undoes = _only_undoes(loaded, mail)
             read_tree = partial(self.backend.tree, row.id) if only_undoes else partial(self._checked_tree, row)
             tree = await self.threads.run(read_tree) if row.head and not parent else Tree([row], [])
-            execution = self._execution(plan, row, loaded, parent, total_usage([each.usage for each in tree.runs]))
-            execution.order = sum(each.head for each in tree.runs)  # no record has more than one
+            pool = await self.background.pool_of(row) if row.starter_id or tree.background else None
+            spent = total_usage([each.usage for each in tree.runs])
+            execution = self._execution(plan, row, loaded, parent, spent, pool)
+            execution.order = sum(each.head for each in tree.everyone)  # no record has more than one
             execution.journal.batch.signature = None if only_undoes else plan.shape.signature
             execution.open_with(opening)
         except (Exception, asyncio.CancelledError) as error:
@@ -328,7 +335,7 @@ class Engine:
         if last and last.holds:  # which was found only now, and has put this run back in the queue
             raise busy(last)
         first = queued_record(plan, loaded, row, request)
-        first.context, first.scheduled_at = request.context, request.scheduled_at
+        first.context, first.scheduled_at, first.order = request.context, request.scheduled_at, request.order
         opening: list[records.Record] = [first]
         if request.notes:
             opening.append(records.Notes(request.notes))
@@ -348,15 +355,23 @@ class Engine:
     async def cancel(self, row: RunRow) -> None:
         await self.committer.write(self.backend.cancel, row.id, self.clock())
         # A commit tells each execution here whether it was cancelled. Wait for those that were.
-        ours = self.check_mail(row.root_id)
+        ours = await self.check_family_mail(row)
         for execution in ours:
             with suppress(Fenced):
                 await execution.commit()
         await asyncio.gather(*(asyncio.shield(e.ended) for e in ours if e.journal.failure))
 
-    def check_mail(self, root_id: str) -> list[Execution]:
-        """Have a tree's executions look for their mail now, and not at the next poll. Returns them."""
-        ours = [execution for execution in self.ownership.executions() if execution.row.root_id == root_id]
+    async def check_family_mail(self, row: RunRow) -> list[Execution]:
+        """As `check_mail`, for a run's tree and for those that it has started in the background."""
+        roots = {row.root_id}
+        if any(execution.row.starter_id for execution in self.ownership.executions()):
+            with suppress(NotFound):
+                roots |= {run.root_id for run in (await self.threads.run(self.backend.tree, row.id)).background}
+        return self.check_mail(*roots)
+
+    def check_mail(self, *root_ids: str) -> list[Execution]:
+        """Have these trees' executions look for their mail now, and not at the next poll. Returns them."""
+        ours = [execution for execution in self.ownership.executions() if execution.row.root_id in root_ids]
         for execution in ours:
             execution.tick(look_for_mail=True)
         return ours
@@ -387,7 +402,7 @@ class Engine:
             return None, None if is_hopeful else self.backend.labels_of(row.thread)
 
         # The id of a run with a key can be foreseen, so someone may have used it as a thread's name.
-        is_new = row.thread == row.id and (row.parent_id or not row.address)
+        is_new = row.thread == row.id and (row.parent_id or row.starter_id or not row.address)
         last, existing = (None, None) if is_new else await self._lookups.read(look)
         if (labels := labels_for(row.thread, row.labels, existing)) != row.labels:
             row = row._replace(labels=labels)
@@ -416,8 +431,10 @@ class Engine:
 
     # Executing.
 
-    def _execution(self, plan: Plan, row: RunRow, loaded: Loaded, parent: Execution | None, spent: Usage) -> Execution:
-        budget = parent.budget if parent else Budget(spent, Limits())
+    def _execution(
+        self, plan: Plan, row: RunRow, loaded: Loaded, parent: Execution | None, spent: Usage, pool: Pool | None = None
+    ) -> Execution:
+        budget = parent.budget if parent else Budget(spent, Limits(), pool)
         context = self._callers[row.id].copy() if row.id in self._callers else contextvars.copy_context()
         return Execution(self, plan, row, loaded, budget, parent, context, self._seats.get(row.id))
 

@@ -12,19 +12,18 @@ from perdure_checkpoint.codec import Json, dumps, name_of
 from perdure_checkpoint.journal import Journal
 from perdure_checkpoint.storage import Holds, Mail, Release, RunRow, decode_labels
 
-from ..calls import UNOBSERVED, Attempt, Observation, postpone_undo, run_task
+from ..calls import UNOBSERVED, Attempt, Observation, postpone_undo, run_task, step_arguments
 from ..definition import Plan
 from ..errors import RESUMABLE, LimitExceeded, summary
 from ..progress import Activation, Task, capture, effects_of, fold, next_arrivals, records, task_at
-from ..redaction import SECRETS, Secrets
-from ..runs import Budget, Limits, Meter, Usage, is_resumable, total_usage
+from ..redaction import SECRETS, Secrets, traceback_of
+from ..runs import UNCOUNTED, Budget, Limits, Meter, Usage, is_resumable, total_usage
 from .children import Children
 from .crashes import crash_limit
 from .deps import Deps, DepsOfRun, RunInfo
 from .loading import Loaded
 from .mailbox import WITH_SIDE_EFFECTS, Mailbox
-from .routing import Routing, completion, next_start
-from .tracebacks import traceback_of
+from .routing import Routing, completion, make_way, next_start
 from .undoing import Undoing
 from .unsettled import what_holds
 
@@ -83,6 +82,7 @@ class Execution:
         self.running_children: set[Execution] = set()
         self.stopping = False
         self.restored = bool(row.restored)
+        self.first_new_task = self.progress.next_id
         self.cause: BaseException | None = None  # what failed the run
         self.trouble: BaseException | None = None  # what stopped it without failing it
         self.given_context: Any = parent.given_context if parent else None
@@ -92,7 +92,7 @@ class Execution:
         self.order = 0  # the last that a root has given out
         self.undoing: Undoing = Undoing(self)
         self._loop, self._isolation, self._seat = engine.loop, engine.isolation, seat
-        self._meter = Meter(total_usage([row.usage]))
+        self._meter = budget.pool.meters[row.id] = Meter(total_usage([row.usage]))
         self._watch: Watch | None = None
         self._jobs: dict[Awaitable[None], asyncio.Task[None]] = {}
         self._admitted: set[int] = set()  # tasks that are queued or running
@@ -119,6 +119,7 @@ class Execution:
         for record in opening:
             self.record(record)
         engine, row = self.process, self.row
+        self.order += self.progress.first_order
         if row.head:  # an owner that was replaced keeps each child for a while, and goes on numbering its effects
             self.root.order = max([self.root.order, *(each.call.order for each in effects_of(row.id, self.progress))])
         if self.progress.context is not None and not self.parent:
@@ -130,7 +131,7 @@ class Execution:
     def begin(self, mail: list[Mail], watch: Watch | None) -> None:
         self._watch = watch
         self.budget.limits = self.budget.limits if self.parent else Limits(**self.progress.limits)
-        self.budget.steps_before = self.root.progress.steps_before
+        self.budget.pool.steps_before = max(self.budget.pool.steps_before, self.root.progress.steps_before)
         self.mailbox.deliver(mail)
         if self.progress.undoing or self.undoing.is_due:
             tasks, at_work = list(self.progress.undos.values()), []
@@ -192,7 +193,7 @@ class Execution:
     @property
     def is_busy(self) -> bool:
         """Whether any task is doing more than waiting for a child."""
-        return len(self.attempts) > len(self.running_children)
+        return sum(not attempt.watches for attempt in self.attempts.values()) > len(self.running_children)
 
     # As the host of its nodes' calls.
 
@@ -221,7 +222,7 @@ class Execution:
         if isinstance(record, records.Spend):
             usage = Usage(**record.usage)
             self._meter.spent += usage
-            self.budget.spent += usage
+            self.budget.pool.spent += usage
         if self._is_concluded:  # code that outlived the run has no say any more
             return
         self.journal.append(record)
@@ -241,8 +242,8 @@ class Execution:
         return self.root.order
 
     def recount_steps(self) -> None:
-        self.budget.steps_before = self.budget.steps
-        self.root.record(records.Recount(self.budget.steps))
+        self.budget.pool.steps_before = self.budget.pool.steps
+        self.root.record(records.Recount(self.budget.pool.steps))
         self.undoing.forget_local()
 
     def commit(self) -> Awaitable[None]:
@@ -265,6 +266,7 @@ class Execution:
             record.types.append(RESUMABLE)
         if task:
             record.task, record.node = task.id, task.activation.node
+            record.arguments = step_arguments(self.attempts[task.id]) if task.id in self.attempts else {}
         self.record(record)
         self.journal.flush()
         self._halt.set()
@@ -309,7 +311,8 @@ class Execution:
         return capture(self.progress)
 
     def usage(self) -> str:
-        return dumps(self._meter.now()).decode()
+        usage, uncounted = self._meter.now(), self.progress.steps_before
+        return dumps(usage | {UNCOUNTED: uncounted} if uncounted else usage).decode()
 
     def receive(self, mail: Sequence[Mail]) -> None:
         if not self._is_concluded:
@@ -317,6 +320,11 @@ class Execution:
             if self.mailbox.undo_request:
                 self._halt.set()
                 self.undoing.stop_forward_work()
+                self._loop.call_soon(self.dispatch)
+            elif self.progress.is_rung and not self._awaits_isolation:
+                self._advance()
+                for attempt in self.attempts.values():
+                    attempt.wake_waiters()
                 self._loop.call_soon(self.dispatch)
 
     def lose(self, error: BaseException) -> None:
@@ -336,11 +344,18 @@ class Execution:
                         self._spawn(self._route_later(activation, routing))
                     else:
                         self._move_on(routing.record())
-                if not (start := next_start(self.plan, progress)):
+                if start := next_start(self.plan, progress):
+                    self._move_on(start)
+                elif not (progress.is_rung and self.plan.steering and self._make_way()):
                     break
-                self._move_on(start)
         except (Exception, SystemExit) as error:
             self.fail(error)
+
+    def _make_way(self) -> bool:
+        before = self.journal.position.seq
+        for record in make_way(self.plan, self.progress, self._admitted):
+            self.record(record)
+        return self.journal.position.seq > before
 
     async def _route_later(self, activation: Activation, routing: Routing) -> None:
         try:
@@ -360,7 +375,7 @@ class Execution:
         self.budget.check(steps := record.tasks or 1)
         self.record(record)
         self._meter.steps += steps
-        self.budget.steps += steps
+        self.budget.pool.steps += steps
         self.admit(self.progress.activations[record.id].tasks)
 
     def _wake_timers(self) -> None:
@@ -440,6 +455,8 @@ class Execution:
     async def _run(self, task: Task) -> None:
         self._running[task.id] = asyncio.current_task()
         try:
+            if self.budget.pool.catch_up and not task.undoes:
+                await self._check_pool()
             await run_task(self, task)
         finally:
             self._running.pop(task.id, None)
@@ -449,8 +466,17 @@ class Execution:
         if not task.undoes:
             # The slot is free only when the result is on disk, so that a crash loses no more than was running.
             self.journal.then(self._free_slot)
-        if task.result and not task.activation.unfinished:
+        if (task.result and not task.activation.unfinished) or self.progress.is_rung:
             self._advance()
+
+    async def _check_pool(self) -> None:
+        assert self.budget.pool.catch_up
+        await self.budget.pool.catch_up()
+        try:
+            self.budget.check()
+        except LimitExceeded as error:
+            if not self.halted:
+                self.fail(error)
 
     def _set_aside(self, task: Task) -> None:
         self._admitted.remove(task.id)
@@ -520,15 +546,15 @@ class Execution:
     def _leave_seat_if_idle(self) -> None:
         """A tree that only waits to retry needs no seat, and must not keep the other runs of its process still."""
         if (self._seat or self._isolation.root_id == self.row.id) and self._only_waits_to_retry():
-            self._end_isolation()
+            self.end_isolation()
             if self._seat:
                 self._seat.leave()
 
-    def _end_isolation(self) -> None:
+    def end_isolation(self) -> None:
         if self._suspects:
             self._clear_suspects(all_of_them=True)
         for child in self.running_children:
-            child._end_isolation()
+            child.end_isolation()
 
     def _only_waits_to_retry(self) -> bool:
         if self._routing or not 0 < len(self._admitted) <= self._pausing + len(self.running_children):
@@ -565,7 +591,10 @@ class Execution:
             return
         progress, completed = self.progress, None
         is_undoing = bool(progress.undos) or self.undoing.is_due
-        if not (progress.failure or progress.activations or progress.arrivals or is_undoing or progress.undoing):
+        has_more = (
+            progress.activations or progress.arrivals or progress.tasks or (progress.is_rung and self.plan.steering)
+        )
+        if not (progress.failure or has_more or is_undoing or progress.undoing):
             try:
                 completed = completion(self.plan, progress)
             except Exception as error:
@@ -606,4 +635,5 @@ class Execution:
             all(task.waiting for task in progress.tasks.values())
             and all(activation.unfinished for activation in progress.activations.values())
             and not next_arrivals(progress)
+            and not progress.is_rung
         )

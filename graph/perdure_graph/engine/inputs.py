@@ -138,7 +138,7 @@ def resuming_records(plan: Plan, loaded: Loaded, row: RunRow, resume: Resume | N
         _edit(plan, progress, resume.update)
     if is_changed or is_edited:
         progress.checkpoint = None
-        opening.append(records.Reset(capture(progress), format=records.FORMAT))
+        opening.append(records.Reset(capture(progress), edited=is_edited, format=records.FORMAT))
     if resume:
         opening.append(records.Resume(progress.limits | (resume.limits._given() if resume.limits else {}), is_edited))
     return opening
@@ -161,12 +161,13 @@ def _edit(plan: Plan, progress: Progress, update: Any) -> None:
 def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> records.Reset:
     """Starts a thread from a checkpoint. Unfinished tasks keep what their calls had done by then, and wait anew."""
     task = progress.checkpoint
-    assert task and task.result
-    if update is not None:
+    if update is not None and not (task and task.result):  # the checkpoint is an edit
+        _edit(plan, progress, update)
+    elif update is not None and task and task.result:
         change = plan.schema.change(progress.codec, task.result.values, update, "The update")
         task.result = task.result.written(progress.next_id, "the update given to fork", *change)
         progress.next_id += 1
-    progress.failure, progress.notes, progress.steps_before = None, {}, 0
+    progress.failure, progress.notes, progress.steps_before, progress.first_order = None, {}, 0, 0
     progress.forget_effects()  # which are its source's to undo
     progress.first_task = 0
     for undo in progress.undos.values():

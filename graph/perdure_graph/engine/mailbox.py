@@ -3,12 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Protocol
 
 from perdure_checkpoint.codec import Json, to_payload
 from perdure_checkpoint.errors import CorruptJournal
 from perdure_checkpoint.journal import Committer, Journal
 from perdure_checkpoint.storage import (
+    JOINED,
     Backend,
     Listener,
     Mail,
@@ -21,7 +23,8 @@ from perdure_checkpoint.storage import (
     question_checksum,
 )
 
-from ..progress import WAIT_FOR, CallState, Progress, Task, address_of, name_in, records
+from ..calls import Process
+from ..progress import WAIT_FOR, CallState, Progress, Task, address_of, name_in, records, steering_signal
 from ..runs import terms_of
 from .loading import as_record
 
@@ -29,7 +32,16 @@ log = logging.getLogger("perdure")
 
 # The records that open or close a question or a listener, or that settle what becomes of a signal.
 WITH_SIDE_EFFECTS = frozenset(
-    [records.Ask, records.Wait, records.Withdraw, records.Rejected, records.Suspend, records.Done, records.Afresh]
+    [
+        records.Ask,
+        records.Wait,
+        records.Join,
+        records.Withdraw,
+        records.Rejected,
+        records.Suspend,
+        records.Done,
+        records.Afresh,
+    ]
 )
 
 
@@ -38,6 +50,9 @@ class Recipient(Protocol):
     progress: Progress
     journal: Journal
     ended: asyncio.Future[None]
+
+    @property
+    def process(self) -> Process: ...
 
     def record(self, record: records.Record) -> None: ...
 
@@ -77,6 +92,11 @@ class Mailbox:
     def consume_signals(self, addresses: Iterable[str]) -> None:
         self._journal.batch.spent += addresses
 
+    async def has_signal(self, names: Sequence[str]) -> bool:
+        read = partial(self._backend.has_signal, self._threads, names)
+        # A read of SQLite waits for no writer, and takes less time than handing it to a thread would.
+        return await self._run.process.threads.run(read) if self._backend.server else read()
+
     def post(self, address: str, record: records.CallRecord, writer: StoreWriter | None = None) -> Mail:
         if writer is None:
             return self._backend.store.write((), lambda writer: self.post(address, record, writer))
@@ -112,6 +132,10 @@ class Mailbox:
         batch, tasks = self._journal.batch, self._run.progress.tasks
         match record:
             case records.Done(task_id):
+                if record.steering:
+                    thread = self._threads[0]
+                    sent = records.SentSignal(record.steering, None, thread, steering_signal(thread))
+                    batch.returned.append(Returned(thread, steering_signal(thread), to_payload(sent)))
                 for key, call in tasks[task_id].calls.items():
                     if call.wakes and name_in(key) == WAIT_FOR:
                         batch.spent.append(address_of(task_id, key))
@@ -128,6 +152,8 @@ class Mailbox:
                 for key, call in tasks[task_id].calls.items():
                     if call.withdrawn and call.child and not call.result:
                         self.close(address_of(task_id, key))
+            case records.Join(subject=str(run_id)):
+                batch.listeners.append(Listener(address_of(record.task, record.key), [run_id], JOINED, None))
             case records.Ask() | records.Wait() | records.Withdraw() | records.Rejected():
                 self._accompany_call(record)
 

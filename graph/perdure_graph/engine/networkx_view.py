@@ -39,10 +39,12 @@ def as_drawn(shape: Shape) -> Shape:
 def task_graph(backend: Backend, run_id: str, now: float) -> "networkx.DiGraph[str]":
     """Of a run and its children. It blocks."""
     tasks: dict[tuple[str | None, int], _Task] = {}
-    for row in backend.tree(run_id).runs:  # parents come first
+    for row in backend.tree(run_id).everyone:
         own = _tasks_of(backend, row, now)
         if own and row.parent_id and (parent := tasks.get((row.parent_id, task_at(row.address)))):
             parent.children.append(_unnested(own))
+        elif own and row.starter_id and (parent := tasks.get((row.starter_id, task_at(row.address)))):
+            next(iter(own.values())).after = [parent]
         tasks |= {(row.id, task_id): task for task_id, task in own.items()}
     graph: networkx.DiGraph[str] = load_networkx().DiGraph()
     for task in tasks.values():

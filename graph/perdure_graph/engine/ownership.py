@@ -14,7 +14,7 @@ from perdure_checkpoint.system import Threads
 from ..errors import Interrupted
 
 POLL_SECONDS = 0.05
-_RUNS_A_POLL = 200
+RUNS_A_POLL = 200
 
 
 class Capped(NamedTuple):
@@ -133,7 +133,7 @@ class Ownership(Generic[E]):
     async def _watch(self) -> None:
         while True:
             # A look costs a little for each run, so with very many it is taken less often.
-            await asyncio.sleep(POLL_SECONDS * max(1, len(self.active) / _RUNS_A_POLL))
+            await asyncio.sleep(POLL_SECONDS * max(1, len(self.active) / RUNS_A_POLL))
             with suppress(PerdureError):
                 if not await self.reconcile():
                     return

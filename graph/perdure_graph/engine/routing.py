@@ -1,7 +1,7 @@
 """Makes the records that move a run along its edges. This is where routers and custom reducers are called."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextvars import Context
 from typing import Any
 
@@ -10,7 +10,18 @@ from msgspec import UNSET
 from perdure_checkpoint.codec import Json, Patch
 
 from ..definition import END, Plan, choices
-from ..progress import Activation, Progress, View, in_merge_order, merge, next_arrivals, records, task_arguments
+from ..progress import (
+    Activation,
+    Progress,
+    Task,
+    View,
+    in_merge_order,
+    is_step_or_child,
+    merge,
+    next_arrivals,
+    records,
+    task_arguments,
+)
 
 
 class Routing:
@@ -59,6 +70,28 @@ def completion(plan: Plan, progress: Progress) -> records.Status:
     ended = in_merge_order(progress.shape, progress.ended.values())
     _, patch = _join(plan, [arrival.view for arrival in ended])
     return records.Status("completed", sources=[arrival.source_id for arrival in ended], patch=patch)
+
+
+def make_way(plan: Plan, progress: Progress, busy: Collection[int]) -> Iterator[records.Record]:
+    """Let a run read a steering message, where it would otherwise wait or end first.
+
+    Each record is to be folded before the next is made. `busy` has the tasks that are about to run, or running.
+    """
+    assert plan.steering
+    for task in list(progress.tasks.values()):
+        if task.waiting and task.arg and task.id not in busy and not task.detached and not _has_doubt(task):
+            node, view = task.activation.node, task.activation.view
+            update = plan.steering.stand_in(progress.codec.decode(task.arg[0]))
+            patch, deltas = plan.schema.change(progress.codec, view.values, update, f"The update from node {node!r}")
+            yield records.Detach(task.id, node, stand_in := progress.next_id)
+            yield records.Done(stand_in, node, patch, deltas)
+    if progress.ended and not progress.activations and not progress.arrivals:
+        yield records.Reopen(plan.steering.node)
+
+
+def _has_doubt(task: Task) -> bool:
+    """A model that went on without knowing whether a call took effect might make it again."""
+    return any(call.question and is_step_or_child(key) for key, call in task.calls.items())
 
 
 def _join(plan: Plan, views: Sequence[View]) -> tuple[View, Patch | None]:

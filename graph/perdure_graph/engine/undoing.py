@@ -9,7 +9,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import TYPE_CHECKING
 
-from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.codec import Codec, to_payload
 
 from ..definition import RecordedUndo, Undo, find_undo
 from ..errors import RESUMABLE
@@ -50,6 +50,23 @@ class Undoing:
     async def survey(self, task: Task) -> list[Effect]:
         # Outside the attempt's context, or its sleeps would be recorded as the timers of a node.
         return await Context().run(self._engine.loop.create_task, self._survey(task))
+
+    async def stop_background(self, task: Task) -> list[str]:
+        run, engine = self._run, self._engine
+        below = await engine.threads.run(
+            descendants_of, engine.backend, run.row.id, run.progress.first_task, task.undoes
+        )
+        request, stopping = to_payload(records.UndoRequest()), []
+        for row, progress in below:
+            if not row.starter_id or row.status in ("completed", "cancelled"):
+                continue
+            if not progress.undoing:
+                goes_on = await engine.committer.write(engine.backend.request_undo, row.id, request, engine.clock())
+            else:
+                goes_on = row.status != "failed"
+            stopping += [row.id] if goes_on else []
+        engine.check_mail(*stopping)
+        return stopping
 
     def find(self, effect: Effect) -> tuple[Undo | None, Codec]:
         run, catalog, stored = self._run, self._engine.catalog, effect.call.undo

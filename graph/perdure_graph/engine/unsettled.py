@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from msgspec import UNSET
 
 from perdure_checkpoint.codec import Codec, Json
-from perdure_checkpoint.storage import Backend, Holds, RunRow
+from perdure_checkpoint.storage import Backend, Holds, RunRow, Tree
 
 from ..progress import (
+    START_CHILD,
     WHOLE_RUN,
     CallState,
     Effect,
@@ -30,6 +31,13 @@ def steps_in_doubt(run_id: str, progress: Progress) -> list[StepInDoubt]:
         for key, call in task.calls.items()
         if call.is_in_doubt
     ]
+
+
+def has_stopped_short(tree: Tree) -> list[RunRow]:
+    """The runs whose open steps are in doubt, and not just under way. One in the background counts once cancelled."""
+    own = tree.runs if tree.runs[0].status in ("waiting", "failed", "cancelled") else []
+    cancelled = {row.id for row in tree.background if row.starter_id and row.status == "cancelled"}
+    return [*own, *(row for row in tree.background if row.root_id in cancelled)]
 
 
 def unknown_outcomes(backend: Backend, rows: list[RunRow]) -> list[StepInDoubt]:
@@ -111,7 +119,8 @@ def _took_effects(backend: Backend, run_id: str) -> bool:
 def _is_effect(record: records.Record) -> bool:
     if not isinstance(record, records.Result | records.Late) or record.value is UNSET:
         return False
-    return not record.key.startswith("ctx.") or (isinstance(record, records.Result) and record.write)
+    is_write = isinstance(record, records.Result) and record.write
+    return is_write or not record.key.startswith("ctx.") or record.key.startswith(START_CHILD)
 
 
 def _records_and_mail(backend: Backend, run_id: str) -> Iterator[records.Record]:
@@ -164,10 +173,10 @@ def descendants_of(
 ) -> list[tuple[RunRow, Progress]]:
     """Without the children from before a `continue_as_new`."""
     found, first_tasks = [], {run_id: first_task}
-    for row in backend.tree(run_id).runs[1:]:
-        task = task_at(row.address)
-        is_in_scope = row.parent_id != run_id or scope in (WHOLE_RUN, task)
-        if is_in_scope and row.parent_id in first_tasks and task >= first_tasks[row.parent_id]:
+    for row in backend.tree(run_id).everyone[1:]:
+        task, parent_id = task_at(row.address), row.parent_id or row.starter_id
+        is_in_scope = parent_id != run_id or scope in (WHOLE_RUN, task)
+        if is_in_scope and parent_id in first_tasks and task >= first_tasks[parent_id]:
             found.append((row, progress := _with_mail(backend, row)))
             first_tasks[row.id] = progress.first_task
     return found

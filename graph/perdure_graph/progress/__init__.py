@@ -6,11 +6,13 @@ from .call_fold import (
     ASK,
     DOUBT,
     EMIT,
+    JOIN,
     NEW_UUID,
     NOW,
     READ,
     REPORTED,
     SPEND,
+    START_CHILD,
     TIMER,
     UNDO,
     UNDO_STEP,
@@ -23,10 +25,21 @@ from .call_fold import (
     is_step_or_child,
     name_in,
     prompt_checksum,
+    steering_signal,
     task_at,
 )
 from .effects import Effect, effects_of, undos_begun
-from .events import OFFSET_BITS, CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent, events_of
+from .events import (
+    OFFSET_BITS,
+    CustomEvent,
+    Event,
+    QuestionEvent,
+    RunEvent,
+    StepEvent,
+    TaskEvent,
+    events_of,
+    last_event_at,
+)
 from .fold import KEYS_IN_A_ROUND, UNDO_NODE, WHOLE_RUN, Activation, Progress, Task, task_arguments
 from .scheduler import in_merge_order, next_arrivals
 from .snapshots import capture, fold, restore
@@ -37,6 +50,7 @@ __all__ = [
     "ASK",
     "DOUBT",
     "EMIT",
+    "JOIN",
     "KEYS_IN_A_ROUND",
     "NEW_UUID",
     "NOW",
@@ -44,6 +58,7 @@ __all__ = [
     "READ",
     "REPORTED",
     "SPEND",
+    "START_CHILD",
     "TIMER",
     "UNDO",
     "UNDO_NODE",
@@ -74,6 +89,7 @@ __all__ = [
     "in_merge_order",
     "is_denial",
     "is_step_or_child",
+    "last_event_at",
     "links_since",
     "merge",
     "name_in",
@@ -81,6 +97,7 @@ __all__ = [
     "prompt_checksum",
     "records",
     "restore",
+    "steering_signal",
     "task_arguments",
     "task_at",
     "undos_begun",

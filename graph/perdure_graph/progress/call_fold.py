@@ -20,6 +20,7 @@ EMIT, SPEND, NOW, NEW_UUID = "ctx.emit", "ctx.spend", "ctx.now", "ctx.uuid"
 READ, WRITE = "ctx.store.read", "ctx.store.write"
 UNDO, UNDO_STEP = "ctx.undo", "undo "  # the second begins the name of the step that undoes another
 DOUBT = "ctx.doubt"  # an undo finds out whether a step took effect
+START_CHILD, JOIN = "ctx.start ", "ctx.join"  # the first is followed by the name of a graph
 TIMER = "ctx.timer"  # an asyncio timer that expired
 REPORTED = "Failed"  # the type of a failure that a person or a `recover` function reports
 
@@ -68,7 +69,7 @@ class CallState:
 
     # A wait.
     until: float | None = None  # a deadline, or a step's next retry
-    # The signal that it waits for, the tool that it asks about, the items that it writes or the effect that it undoes.
+    # The signal or run that it waits for, the tool that it asks about, the items it writes or the effect it undoes.
     subject: str | None = None
     deaf: bool = False  # it has stopped listening for its signal
     question: str | None = None
@@ -133,7 +134,7 @@ def task_at(address: str | None) -> int:
 
 
 def is_step_or_child(key: str) -> bool:
-    return not key.startswith("ctx.") or key.startswith(("ctx.run ", f"{UNDO}#"))
+    return not key.startswith("ctx.") or key.startswith(("ctx.run ", START_CHILD, f"{UNDO}#"))
 
 
 def is_denial(key: str, call: CallState) -> bool:
@@ -144,6 +145,11 @@ def is_denial(key: str, call: CallState) -> bool:
 def call_id(run_id: str, task_id: int, *parts: object) -> str:
     """An id that is the same on every attempt, and differs between tasks and runs."""
     return hashlib.blake2b("\0".join(map(str, (run_id, task_id, *parts))).encode(), digest_size=16).hexdigest()
+
+
+def steering_signal(thread: str) -> str:
+    """The name of the signal that carries a thread's steering messages. A child on another thread does not hear it."""
+    return f"steering {hashlib.blake2b(thread.encode(), digest_size=8).hexdigest()}"
 
 
 def prompt_checksum(prompt: str) -> int:
@@ -192,7 +198,7 @@ def apply_to_call(call: CallState, record: records.OfCall, position: int) -> Non
         case records.Child():
             call.child, call.ended = record.run, 0
         case records.Wake():
-            call.wakes += 1
+            call.wakes, call.subject = call.wakes + 1, None  # mail ends a call's listening
         case records.Wait():
             call.until, call.subject, call.deaf = record.until, record.signal, False
         case records.Ask():

@@ -78,6 +78,11 @@ class CustomEvent(_Event):
 Event: TypeAlias = RunEvent | TaskEvent | StepEvent | QuestionEvent | CustomEvent
 
 
+def last_event_at(record_offset: int) -> int:
+    """An offset that no event of this record or an earlier one is past."""
+    return ((record_offset + 1) << OFFSET_BITS) - 1
+
+
 def events_of(row: RecordRow, record: records.Record, codec: Codec) -> Iterator[Event]:
     run_id, offset, at = row.run_id, row.offset << OFFSET_BITS, datetime.fromtimestamp(row.at, UTC)
     match record:
@@ -89,6 +94,8 @@ def events_of(row: RecordRow, record: records.Record, codec: Codec) -> Iterator[
             yield from (TaskEvent(run_id, offset + i, at, node, first + i, "started") for i in range(count))
         case records.Done(task, node, patch):
             yield TaskEvent(run_id, offset, at, node, task, "completed", tuple(patch))
+        case records.Detach(_, node, task):
+            yield TaskEvent(run_id, offset, at, node, task, "started")
         case records.Undo(task):
             yield TaskEvent(run_id, offset, at, UNDO_NODE, task, "started")
         case records.UndoEnded(task):

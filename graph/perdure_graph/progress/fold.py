@@ -47,6 +47,7 @@ class Task:
     round: int = 0  # how often it has started afresh. Each round numbers its keys from further on, so all ids are new.
     undoes: int = 0  # for a task outside the graph, the task whose effects it takes back
     caller: str | None = None  # the key of the `ctx.undo` there that waits for it
+    detached: bool = False  # it has left the graph, and nothing waits for it but the end of the run
 
     def overdue_waits(self, now: float) -> list[str]:
         """The keys of the waits whose deadlines have passed with no record of that yet, earliest first."""
@@ -114,6 +115,8 @@ class Progress:
         self.steps_before = 0  # that `Limits.steps` no longer counts
         self.undoing: Literal["failed", "cancelled"] | None = None  # how the run ends, once it is being undone
         self.undos: dict[int, Task] = {}  # those of `tasks` that undo, oldest first
+        self.first_order = 0
+        self.is_rung = False  # a steering message may be waiting
         self.forget_effects()
 
     def forget_effects(self) -> None:
@@ -122,9 +125,13 @@ class Progress:
         self.settled: dict[str, list[Json] | None] = {}  # by effect, its result or None
         self.undone: dict[str, list[Json]] = {}  # by effect, the `order` and `step` of its `Undone`
 
+    def outside_graph(self, task_id: int, node: str) -> Activation:
+        return Activation(task_id, node, View(self.codec, {}), {}, (0, 0), unfinished=1)
+
     def add_undo(self, task_id: int, **fields: Any) -> Task:
-        activation = Activation(task_id, UNDO_NODE, View(self.codec, {}), {}, (0, 0), unfinished=1)
-        task = self.tasks[task_id] = self.undos[task_id] = Task(task_id, activation, **fields)
+        task = self.tasks[task_id] = self.undos[task_id] = Task(
+            task_id, self.outside_graph(task_id, UNDO_NODE), **fields
+        )
         return task
 
     def waits_for_undo(self, task: Task) -> bool:
@@ -143,6 +150,8 @@ class Progress:
             _on_call(task, record)
         elif isinstance(record, records.Late) and (call := self.undoable.get(address_of(record.task, record.key))):
             apply_to_call(call, record, 0)  # other mail for a finished task came too late to matter
+        elif isinstance(record, records.Bell):
+            self.is_rung = record.rings
 
     def add(self, arrival: Arrival) -> None:
         if arrival.node == END:
@@ -196,6 +205,7 @@ class Progress:
         self.context, self.scheduled_at = record.context, record.scheduled_at
         self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
         self.steps_before, self.undoing, self.undos = 0, None, {}
+        self.first_order, self.is_rung = record.order, False
         self.forget_effects()
         start = Activation(self.next_id, START, view.alone(record.patch), {START: self.next_id}, (0, 0))
         start.tasks.append(Task(start.id, start, result=start.view))
@@ -229,7 +239,9 @@ class Progress:
     def _on_done(self, record: records.Done) -> None:
         task = self.tasks.pop(record.task)
         activation = task.activation
-        if self.is_alone(activation):
+        if task.detached:
+            task.result, self.is_rung = activation.view, True
+        elif self.is_alone(activation):
             task.result = activation.view.alone(record.patch)
         else:
             task.result = activation.view.written(task.id, activation.node, record.patch, record.deltas)
@@ -239,7 +251,19 @@ class Progress:
             self.undoable |= {address_of(task.id, key): call for key, call in task.calls.items() if call.undo}
         task.goto, task.calls, task.arg, task.crashes = record.goto, {}, None, 0
         activation.unfinished -= 1
-        self.checkpoint = task
+        self.checkpoint = None if task.detached else task
+
+    def _on_detach(self, record: records.Detach) -> None:
+        task = self.tasks[record.task]
+        stand_in = self.tasks[record.stand_in] = Task(record.stand_in, task.activation, task.arg)
+        task.activation.tasks[task.activation.tasks.index(task)] = stand_in
+        task.activation, task.detached, self.next_id = self.outside_graph(task.id, record.node), True, stand_in.id + 1
+
+    def _on_reopen(self, record: records.Reopen) -> None:
+        ended, self.ended = self.ended.values(), {}
+        for arrival in ended:
+            arrival.node = record.node
+            self.add(arrival)
 
     def _on_route(self, record: records.Route) -> None:
         source = self.activations.pop(record.id)

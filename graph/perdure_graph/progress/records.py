@@ -33,6 +33,7 @@ class Run(_Record):
     drop: list[str] | None = None
     context: Json = None
     scheduled_at: float | None = None
+    order: int = 0  # for a background run, the number that its effects are counted on from
 
 
 class Start(_Record):
@@ -56,6 +57,7 @@ class Done(_Record):
     deltas: dict[str, Json] = {}  # what a branch gave to custom reducers, and what the state's own rules set
     goto: Json = None
     anew: bool = False  # it called `continue_as_new`, so nothing before it can be undone
+    steering: Json = None  # the update of a detached task, which goes to its run as a steering message
 
 
 class Route(_Record):
@@ -76,6 +78,7 @@ class Fail(_Record):
     until: float | None = None
     types: list[str] = []  # the exception's class and its bases
     traceback: str | None = None
+    arguments: dict[str, Json] = {}  # of the task's steps, by key, as they are shown to a person
 
 
 class Suspend(_Record):
@@ -126,6 +129,7 @@ class Reset(_Record):
 
     to: Json
     fork: str | None = None
+    edited: bool = False
 
 
 class Notes(_Record):
@@ -146,6 +150,23 @@ class Patched(_Record):
     task: int
     name: str
     value: bool
+
+
+# Steering: a message for a run that is under way.
+
+
+class Detach(_Record):
+    """A waiting task leaves its activation, so that the run can go on. The new task `stand_in` takes its place."""
+
+    task: int
+    node: str
+    stand_in: int
+
+
+class Reopen(_Record):
+    """What had arrived at the end goes to this node instead."""
+
+    node: str
 
 
 # Taking effects back. An effect is known by its step's idempotency key.
@@ -317,6 +338,10 @@ class Child(OfCall):
     run: str
 
 
+class Join(OfCall):
+    """The call listens for the background run that is its `subject`."""
+
+
 class Wake(OfCall):
     """A child run can go on, or has ended."""
 
@@ -364,6 +389,12 @@ class UndoRequest(OfCall):
     """Mail from `cancel(undo=True)`. It belongs to no task, and becomes `Undoing`."""
 
 
+class Bell(OfCall):
+    """Whether a steering message may be waiting. It belongs to no task."""
+
+    rings: bool = True
+
+
 class Emit(OfCall):
     """A custom event."""
 
@@ -383,11 +414,11 @@ class Spend(OfCall):
 CallRecord: TypeAlias = (
     (Call | Begin | Note | Result | Error | Late | Linger | Ask | Answer | Expired | Wait | Signal | Rejected)
     | (Child | Wake | Ended | Withdraw | Revive | Doubt | Redo | Forget | Aside | Missed | Emit | Spend)
-    | UndoRequest
+    | (UndoRequest | Join | Bell)
 )  # fmt: skip
 Record: TypeAlias = (
     (Run | Start | Done | Route | Fail | Suspend | Due | Crashed | Alone | Status | Resume | Reset | Notes | CallRecord)
-    | (Recount | Patched | Undoing | Undo | Settled | Undone | UndoEnded | Afresh)
+    | (Recount | Patched | Undoing | Undo | Settled | Undone | UndoEnded | Afresh | Detach | Reopen)
 )  # fmt: skip
 
 
@@ -403,6 +434,7 @@ class Request(Struct, omit_defaults=True):
     opening: Run | None = None  # its first record, if its thread is new
     context: Json = None
     scheduled_at: float | None = None
+    order: int = 0
     format: int = 1
 
 

@@ -50,7 +50,10 @@ def capture(progress: Progress) -> Json:
             for a in (*progress.arrivals.values(), *progress.ended.values())
         ],
         "steps_before": progress.steps_before,
+        "rung": progress.is_rung,
+        "detached": [[task.activation.node, _task(task, views)] for task in progress.tasks.values() if task.detached],
         "undo": {
+            "first_order": progress.first_order,
             "ending": progress.undoing,
             "tasks": [_task(task, views) for task in progress.undos.values()],
             "first_task": progress.first_task,
@@ -90,13 +93,16 @@ def restore(progress: Progress, data: Json) -> None:
                 activation.unfinished += 1
     for source_id, source, node, view, scope, rank, plain, args in data["arrivals"]:
         progress.add(Arrival(source_id, source, node, views[view], scope, (rank[0], rank[1]), plain, args))
-    progress.steps_before = data.get("steps_before", 0)
+    for node, stored in data.get("detached", ()):
+        task = progress.tasks[stored["id"]] = Task(activation=progress.outside_graph(stored["id"], node), **stored)
+        task.calls = _calls(stored.get("calls", {}))
+    progress.steps_before, progress.is_rung = data.get("steps_before", 0), data.get("rung", False)
     _restore_undos(progress, data.get("undo", {}))
 
 
 def _restore_undos(progress: Progress, data: Json) -> None:
     progress.undoing, progress.undos, progress.first_task = data.get("ending"), {}, data.get("first_task", 0)
-    progress.undoable = _calls(data.get("steps", {}))
+    progress.undoable, progress.first_order = _calls(data.get("steps", {})), data.get("first_order", 0)
     progress.settled, progress.undone = dict(data.get("settled", {})), dict(data.get("undone", {}))
     for stored in data.get("tasks", ()):
         fields = {name: value for name, value in stored.items() if name != "id"}

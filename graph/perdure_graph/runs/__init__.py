@@ -1,14 +1,16 @@
 """A run as its callers see it: its status and results, the questions that it asks, and its limits."""
 
 from .edited_arguments import schema_for, with_types, with_untouched
-from .limits import Budget, Limits, Meter, Usage, total_usage
+from .limits import UNCOUNTED, Budget, Limits, Meter, Pool, Usage, total_usage
 from .question_terms import terms_of, terms_sought
 from .questions import (
+    Answer,
     Approve,
     Deny,
     Outcome,
     Question,
     QuestionKind,
+    answer_from,
     encode_answer,
     misfit_of,
     question_from,
@@ -19,6 +21,8 @@ from .questions import (
 from .run import LateOutcome, Result, Resume, Run, RunFailed, StepInDoubt, is_resumable
 
 __all__ = [
+    "UNCOUNTED",
+    "Answer",
     "Approve",
     "Budget",
     "Deny",
@@ -26,6 +30,7 @@ __all__ = [
     "Limits",
     "Meter",
     "Outcome",
+    "Pool",
     "Question",
     "QuestionKind",
     "Result",
@@ -34,6 +39,7 @@ __all__ = [
     "RunFailed",
     "StepInDoubt",
     "Usage",
+    "answer_from",
     "encode_answer",
     "is_resumable",
     "misfit_of",

@@ -2,13 +2,17 @@
 
 import json
 import time
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.storage import RunRow
 
 from ..errors import LimitExceeded
+
+UNCOUNTED = "uncounted"  # a key of a root run's stored usage
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,15 @@ class Usage:
 
 def total_usage(stored: list[str]) -> Usage:
     """The sum for a run and its descendants. Their working time lies within its own, so it is not added."""
-    own, *others = (Usage(**json.loads(text)) for text in stored)
+    own, *others = (_read(text)[0] for text in stored)
     return replace(sum(others, own), seconds=own.seconds) if others else own
+
+
+def _read(stored: str) -> tuple[Usage, int]:
+    """A run's usage, and how many of its tree's steps `Limits.steps` no longer counts."""
+    fields = json.loads(stored)
+    uncounted = fields.pop(UNCOUNTED, 0)
+    return Usage(**fields), uncounted
 
 
 class Meter:
@@ -100,23 +111,44 @@ class Meter:
         return vars(self.spent) | {"steps": self.steps, "seconds": round(self.seconds, 6)}
 
 
-class Budget(Meter):
-    """One is shared by a root run and all its descendants."""
+class Pool:
+    """What a run and all its descendants have spent. Those in the background may be spending in other processes."""
 
-    def __init__(self, stored: Usage, limits: Limits) -> None:
+    def __init__(self, stored: Usage) -> None:
+        self.spent, self.steps = stored, stored.steps
+        self.steps_before = 0  # that `Limits.steps` no longer counts
+        self.meters: dict[str, Meter] = {}  # of the runs that this process has executed
+        self.catch_up: Callable[[], Awaitable[None]] | None = None  # with other processes, once it has background runs
+
+    def recount(self, rows: Iterable[RunRow]) -> None:
+        """Spending only grows, so of a run's row and its meter here, the greater is the newer."""
+        latest = {run_id: replace(meter.spent, steps=meter.steps) for run_id, meter in self.meters.items()}
+        for row in rows:
+            stored, uncounted = _read(row.usage)
+            latest[row.id] = max(stored, latest.get(row.id, stored), key=_size)
+            self.steps_before = max(self.steps_before, uncounted)
+        self.spent = sum(latest.values(), Usage())
+        self.steps = self.spent.steps
+
+
+def _size(usage: Usage) -> tuple[int, int, bool, float]:
+    return usage.steps, usage.tokens, usage.cost_usd is None, usage.cost_usd or 0
+
+
+class Budget(Meter):
+    """A root run's limits and working time. It shares them with the children that execute within it."""
+
+    def __init__(self, stored: Usage, limits: Limits, pool: Pool | None = None) -> None:
         super().__init__(stored)
-        self.limits, self.steps_before = limits, 0
+        self.limits, self.pool = limits, pool or Pool(stored)
 
     def check(self, more_steps: int = 0) -> None:
-        limits, cost = self.limits, self.spent.cost_usd
-        if (
-            limits.steps is not None
-            and more_steps
-            and (needed := self.steps - self.steps_before + more_steps) > limits.steps
-        ):
+        limits, pool = self.limits, self.pool
+        cost, needed = pool.spent.cost_usd, pool.steps - pool.steps_before + more_steps
+        if limits.steps is not None and more_steps and needed > limits.steps:
             raise _exceeded("steps", f"needs {needed:,} steps or more", limits.steps)
-        if limits.tokens is not None and self.spent.tokens >= limits.tokens:
-            raise _exceeded("tokens", f"has used {self.spent.tokens:,} tokens", limits.tokens)
+        if limits.tokens is not None and pool.spent.tokens >= limits.tokens:
+            raise _exceeded("tokens", f"has used {pool.spent.tokens:,} tokens", limits.tokens)
         if limits.cost_usd is not None and (cost is None or cost >= limits.cost_usd):
             spent = "used a model whose price is unknown" if cost is None else f"has cost ${cost:.4f}"
             raise _exceeded("cost_usd", spent, limits.cost_usd)

@@ -3,18 +3,15 @@
 import hashlib
 import json
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from perdure_checkpoint.codec import Json
 from perdure_checkpoint.storage import Labels, RunRow, Terms, decode_labels
+from perdure_checkpoint.system import fold
 
 MOST_INDEXED, MOST_SOUGHT = 1000, 16  # words of a question, and of a filter's text
 _LONGEST_WORD, _LONGEST_TEXT = 40, 100_000
-# Thai, Lao, Burmese, Khmer, Japanese and Chinese put no spaces between words, so each character counts as one.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 _NUMBER = re.compile(r"(?<=\D)\d+")
 
 
@@ -48,11 +45,7 @@ def _exact(*parts: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    """Without case and accents."""
-    folded = unicodedata.normalize("NFKD", text[:_LONGEST_TEXT]).casefold()
-    if not folded.isascii():
-        folded = "".join(char for char in folded if not unicodedata.category(char).startswith("M"))
-    return [word[:_LONGEST_WORD] for word in _WORD.findall(folded)]
+    return [word[:_LONGEST_WORD] for word in fold(text[:_LONGEST_TEXT]).split()]
 
 
 def _texts(data: Json) -> Iterator[str]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, PydanticUserError, RootModel
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from perdure_checkpoint.codec import Json, brief, encode_any, from_payload
+from perdure_checkpoint.codec import Codec, Json, brief, encode_any, from_payload
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import QuestionRow
 
@@ -83,6 +83,31 @@ class Outcome:
     def retry() -> "Outcome":
         """It did not happen. The step is called again, with the same key."""
         return Outcome("retry")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An item of `Run.answers`: a closed question. Unless it was `answered`, it has no `value`, `by` or `at`."""
+
+    question: Question
+    value: Any = None
+    by: str | None = None
+    at: datetime | None = None
+    status: Literal["answered", "expired", "withdrawn"] = "answered"
+
+
+def answer_from(row: QuestionRow, now: float) -> Answer:
+    """For a question that is closed."""
+    question = question_from(row)
+    if row.answer is None:
+        return Answer(question, status="expired" if row.has_expired(now) else "withdrawn")
+    stored = from_payload(row.answer)
+    value, at = Codec().decode_plainly(stored["value"]), stored.get("at")
+    if question.kind == "approval":
+        value = Approve(value.get("arguments")) if value["approved"] else Deny(value["reason"])
+    elif question.kind == "unknown_outcome":
+        value = Outcome(value["outcome"], value["value"])
+    return Answer(question, value, row.answered_by, None if at is None else datetime.fromtimestamp(at, UTC))
 
 
 def question_from(row: QuestionRow) -> Question:

@@ -15,7 +15,7 @@ from perdure_checkpoint.storage import Holds, Status, Tree, decode_labels
 from ..cached import cached_property
 from ..errors import RESUMABLE, CrashLimit, LimitExceeded, ReplayMismatch
 from .limits import Limits, total_usage
-from .questions import question_from
+from .questions import Answer, question_from
 
 S = TypeVar("S", covariant=True)
 Output = TypeVar("Output", covariant=True, default=Any)
@@ -53,6 +53,10 @@ class Aftermath(Protocol):
 
     def held_by(self) -> str | None: ...
 
+    def answers(self) -> list[Answer]: ...
+
+    def waiting_for(self) -> list[str]: ...
+
     def context(self, stored: Json) -> Any: ...
 
 
@@ -69,7 +73,8 @@ class Contents(Protocol):
 
 
 class Run(Generic[S, Output]):
-    """One input to a thread, as it stood when it was fetched. `questions` and `usage` cover its children too.
+    """One input to a thread, as it stood when it was fetched. `questions` and `usage` cover its children too,
+    though a background child's questions are there only while the run waits for that child.
 
     `holds` says why a failed run keeps its thread: for an `unknown_outcome`, or because of the `effects` that it has
     taken. `state` and the other properties are worked out when first read.
@@ -80,12 +85,12 @@ class Run(Generic[S, Output]):
         self.id = row.id
         self.thread = row.thread
         self.graph = row.graph
-        self.parent_id = row.parent_id
+        self.parent_id = row.parent_id or row.starter_id
         self.labels = decode_labels(row.labels)
         self.priority = row.priority
         self.status: Status = row.status
         self.questions = [question_from(question) for question in intact_questions(reversed(tree.questions))]
-        self.usage = total_usage([member.usage for member in tree.runs])
+        self.usage = total_usage([member.usage for member in tree.everyone])
         self.error = row.error
         self.holds: Holds | None = row.holds
         self.created_at = datetime.fromtimestamp(row.created_at, UTC)
@@ -119,6 +124,8 @@ class Run(Generic[S, Output]):
             self.late_outcomes,
             self.undone,
             self.held_by,
+            self.answers,
+            self.waiting_for,
             self.traceback,
         )
         return {name: value for name, value in vars(self).items() if name not in ("_load", "_aftermath", "_contents")}
@@ -153,7 +160,7 @@ class Run(Generic[S, Output]):
     @cached_property
     def unknown_outcomes(self) -> list[StepInDoubt]:
         """The steps here and in child runs that may have taken effect: they were cut short, or failed the run."""
-        return [] if self.status in ("pending", "running", "completed") else self._aftermath.unknown_outcomes()
+        return self._aftermath.unknown_outcomes()
 
     @cached_property
     def late_outcomes(self) -> list[LateOutcome]:
@@ -169,6 +176,16 @@ class Run(Generic[S, Output]):
     def held_by(self) -> str | None:
         """For a queued run, the id of the failed run that it waits behind until that is resumed or cancelled."""
         return self._aftermath.held_by() if self.status == "pending" else None
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        """The questions here and in child runs that are closed, in the order in which they were asked."""
+        return self._aftermath.answers()
+
+    @cached_property
+    def waiting_for(self) -> list[str]:
+        """The names of the signals that it or its children wait for, in alphabetical order."""
+        return self._aftermath.waiting_for() if self.status in ("running", "waiting") else []
 
     @cached_property
     def traceback(self) -> str | None:

@@ -1,16 +1,26 @@
 """Takes an answer from outside to the run that waits for it."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
-from perdure_checkpoint.codec import Codec, Json, encode_any, from_payload, to_payload
+from perdure_checkpoint.codec import Json, encode_any, to_payload
 from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput, NewerFormat, NotFound, ThreadBusy
 from perdure_checkpoint.journal import require_question
 from perdure_checkpoint.storage import QuestionRow, RunRow
 from perdure_graph.engine import Engine, new_id
 from perdure_graph.errors import IncompatibleGraph, Interrupted, check_name
 from perdure_graph.progress import records
-from perdure_graph.runs import Approve, Deny, Outcome, Question, Result, encode_answer, question_from, refused
+from perdure_graph.runs import (
+    Approve,
+    Deny,
+    Outcome,
+    Result,
+    answer_from,
+    encode_answer,
+    question_from,
+    refused,
+)
 
 from .detaching import within
 
@@ -52,6 +62,7 @@ async def signal(
     engine: Engine, thread: str, name: str, value: Any, labels: str | None, wait: float | None
 ) -> Result | None:
     signal_id, backend = new_id(), engine.backend
+    await _require_readable(engine, thread, name, value)
     payload = to_payload(
         records.SentSignal(encode_any(value, "the signal's value"), signal_id, thread, name, engine.clock())
     )
@@ -69,8 +80,36 @@ async def signal(
     return result
 
 
+async def _require_readable(engine: Engine, thread: str, name: str, value: Any) -> None:
+    """A note for the inbox of the agent that has this thread must be a message."""
+    graphs = {
+        each: g._steering for each, g in engine.catalog.graphs.items() if g._steering and g._steering.inbox == name
+    }
+    if graphs:
+        for row in await engine.threads.run(partial(engine.backend.runs, thread=thread, limit=1)):
+            if steering := graphs.get(row.graph):
+                steering.read(value)
+
+
 async def continue_after_mail(engine: Engine, root: RunRow, wait: float | None) -> Result:
-    """Continue a run here if that is possible. If not, its present or next owner finds the mail."""
+    """Continue a run here if that is possible. If not, its present or next owner finds the mail.
+
+    If it runs in the background, the runs that have joined it go on next, and the last of those is the result.
+    """
+    result = await _continue(engine, root, wait)
+    while root.starter_id and (joiner := await engine.threads.run(_woken_starter, engine, root.starter_id)):
+        root, result = joiner, await _continue(engine, joiner, None if wait is None else 0)
+    return result
+
+
+def _woken_starter(engine: Engine, starter_id: str) -> RunRow | None:
+    """That run, or a later one on its thread."""
+    starter = engine.backend.run(starter_id)
+    last = starter and engine.backend.last_started(starter.thread)
+    return root if last and engine.is_due(root := engine.catalog.root_of(last.id)) else None
+
+
+async def _continue(engine: Engine, root: RunRow, wait: float | None) -> Result:
     # An execution that let the run go in the mail's own commit never saw the mail, and is about to make way.
     while (execution := engine.ownership.active.get(root.id)) and execution.ended.done():
         await asyncio.sleep(0.001)
@@ -101,7 +140,7 @@ def open_question(row: QuestionRow | None, question_id: str, now: float) -> Ques
             f"Question {question_id} was withdrawn: run {row.run_id} no longer needs an answer to it."
         )
     if row.answer is not None:
-        given = _decode(question_from(row), from_payload(row.answer, records.Answer).value)
+        given = answer_from(row, now).value
         who = row.answered_by or "someone who gave no name"
         error = AlreadyAnswered(
             f"Question {question_id} was already answered by {who}, who {_said(given)}. That answer stands."
@@ -122,11 +161,3 @@ def _said(answer: Any) -> str:
         case Outcome(kind, value):
             return f"said that it {'was done' if kind == 'done' else 'failed'}, with {value!r:.200}"
     return f"said {answer!r:.200}"
-
-
-def _decode(question: Question, stored: Json) -> Any:
-    """An answer as it was given."""
-    value = Codec().decode_plainly(stored)
-    if question.kind == "approval":
-        return Approve(value.get("arguments")) if value["approved"] else Deny(value["reason"])
-    return Outcome(value["outcome"], value["value"]) if question.kind == "unknown_outcome" else value

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing, suppress
 from datetime import datetime, timedelta
@@ -14,9 +15,9 @@ from perdure_checkpoint.errors import InvalidInput, NotFound, ThreadBusy, did_yo
 from perdure_checkpoint.journal import intact_questions
 from perdure_checkpoint.storage import UNFINISHED, Labels, Overlap, RunRow, Status, Tree, checked_labels, encode_labels
 from perdure_graph.definition import Graph
-from perdure_graph.engine import RunInfo, fork_record, new_id, plan_of, task_graph
+from perdure_graph.engine import RunInfo, fork_record, new_id, plan_of, task_graph, wait_for_run
 from perdure_graph.errors import Interrupted, check_name
-from perdure_graph.progress import Event
+from perdure_graph.progress import Event, last_event_at
 from perdure_graph.runs import Limits, Question, QuestionKind, Result, Resume, Run, RunFailed, question_from
 
 from ..store import AsyncStore, Embeddings, Namespace, packed_namespace, whole_number
@@ -24,14 +25,16 @@ from ..workers import (
     Schedule,
     Worker,
     checked_caps,
+    find_key,
     new_schedule,
     recover_runs,
+    require_same,
     schedule_from,
     store_schedule,
     to_the_end,
-    wait_for_run,
+    with_request,
 )
-from . import answers, inbox, resuming, submit_keys, termination, time_travel, upkeep
+from . import answers, inbox, resuming, termination, time_travel, upkeep
 from .arguments import (
     check_choice,
     check_hooks,
@@ -46,6 +49,7 @@ from .arguments import (
 from .cancelling import cancel_and_undo
 from .detaching import check_wait, in_background, within
 from .notices import Notice
+from .steering import SteeringMessage
 from .streams import EventStream
 from .time_travel import Checkpoint
 from .upkeep import Problem
@@ -58,7 +62,8 @@ if TYPE_CHECKING:
 
 S = TypeVar("S")
 Output = TypeVar("Output")
-OnBusy: TypeAlias = Literal["reject", "queue", "replace"]
+OnBusy: TypeAlias = Literal["reject", "queue", "replace", "steer"]
+OnBusyInQueue: TypeAlias = Literal["queue", "steer"]
 
 
 class AsyncRuntime:
@@ -141,6 +146,7 @@ class AsyncRuntime:
         """Run until the run completes or waits. A failure raises `RunFailed`.
 
         `labels` say whom the thread is for, and never change. `context` is stored with this run. Children get both.
+        With `on_busy="steer"`, an agent's unfinished run on this thread is given the input, and is what is returned.
         """
         return await _settled(self._start(new_id(), graph, input, thread, limits, on_busy, labels, context))
 
@@ -177,11 +183,16 @@ class AsyncRuntime:
         context: Any = None,
         at: datetime | timedelta | float | None = None,
         priority: int = 0,
+        on_busy: OnBusyInQueue = "queue",
     ) -> Run[S, Output]:
         """Queue a run for `work`, `wait` or `recover`. Runs on one thread take turns. One `key` gives one run.
 
         It does not start before `at`. Among the runs that are due, workers take a higher `priority` first.
+        With `on_busy="steer"`, an agent's unfinished run on this thread is given the input, and is what is returned.
         """
+        check_choice("on_busy", on_busy, OnBusyInQueue)
+        if on_busy == "steer" and at is not None:
+            raise InvalidInput('on_busy="steer" delivers a message now, so it takes no `at`. Leave one of them out.')
         engine = self._open.engine
         plan, limits = await engine.register(graph), checked_limits(limits)
         stored_labels, stored_context = encode_labels(labels), self._catalog.stored_context(context)
@@ -191,21 +202,27 @@ class AsyncRuntime:
             row = engine.row_for(plan, run_id, thread, "pending", stored_labels)
             return row._replace(wake_at=wake_at, priority=priority) if wake_at or priority else row
 
-        if key is None:
-            return self._catalog.listed(
-                Tree([await engine.enqueue(plan, row_for(new_id()), input, limits, stored_context)], [])
-            )
         while True:
-            run_id, exists = await engine.threads.run(submit_keys.find, self._backend, key)
-            row = submit_keys.with_request(row_for(run_id), input, context)
+            run_id, exists = (
+                (new_id(), False) if key is None else await engine.threads.run(find_key, self._backend, key)
+            )
+            row = row_for(run_id) if key is None else with_request(row_for(run_id), input, context)
+            steered = (
+                await SteeringMessage(engine, plan, row, input).send() if on_busy == "steer" and not exists else None
+            )
             # The input is not checked again, since its own run may have changed the state that it has to fit.
-            if not exists:
-                await engine.enqueue(plan, row, input, limits, stored_context)
+            if not exists and not steered:
+                queued = await engine.enqueue(plan, row, input, limits, stored_context)
+                if key is None:
+                    return self._catalog.listed(Tree([queued], []))
+                steered = await engine.threads.run(self._backend.steered_with, run_id)
             try:
-                tree = await engine.threads.run(self._backend.tree, run_id)
+                tree = await engine.threads.run(self._backend.tree, steered.run_id if steered else run_id)
             except NotFound:  # it was deleted meanwhile, which has freed the key
                 continue
-            submit_keys.require_same(key, tree.runs[0], row)
+            if key is not None:
+                stored = tree.runs[0]._replace(address=steered.request or row.address) if steered else tree.runs[0]
+                require_same(key, stored, row)
             return self._catalog.listed(tree)
 
     async def schedule(
@@ -520,7 +537,9 @@ class AsyncRuntime:
         on_busy: OnBusy,
         labels: Labels | None,
         context: Any,
+        follow: Callable[[str, int], None] = lambda run_id, after: None,
     ) -> Result:
+        """`follow` is told when the input goes to another run, with the offset from which its events matter."""
         check_choice("on_busy", on_busy, OnBusy)
         engine = self._open.engine
         plan, limits = await engine.register(graph), checked_limits(limits)
@@ -530,12 +549,17 @@ class AsyncRuntime:
             engine.row_for(plan, run_id, thread, "running", encode_labels(labels)),
             self._catalog.stored_context(context),
         )
+        message = SteeringMessage(engine, plan, row, given) if on_busy == "steer" else None
         row = row._replace(stamp=self._catalog.keep_for_run(graph))
         try:
             return await to_the_end(engine, await engine.start(plan, row, given, limits, context))
         except ThreadBusy:
             if on_busy == "reject":
                 raise
+        if message and (result := await message.outcome(lambda to: follow(to.run_id, last_event_at(to.offset)))):
+            self._catalog.run_ended(row.stamp)
+            return result
+        follow(run_id, 0)
         # Joining the queue checks the input, so a bad one cancels nothing.
         with engine.awaited_here(run_id):
             await engine.enqueue(plan, row._replace(status="pending"), given, limits, context)
@@ -556,12 +580,22 @@ class AsyncRuntime:
         last = self._backend.last_started(row.thread)
         return [*ahead, last] if last and last.holds else ahead
 
-    async def _stream(self, run_id: str, start: Callable[[], Awaitable[Result]]) -> AsyncGenerator[list[Event]]:
-        engine = self._open.engine
-        running = engine.spawn(_settled(start()))
-        async with aclosing(self._open.streams.follow(engine, run_id, 0, running.done)) as batches:
-            async for batch in batches:
-                yield batch
+    async def _stream(self, run_id: str, start: Callable[..., Awaitable[Result]]) -> AsyncGenerator[list[Event]]:
+        engine, followed = self._open.engine, deque([(run_id, 0)])
+
+        def follow(other_id: str, after: int) -> None:
+            if other_id != followed[-1][0]:
+                followed.append((other_id, after))
+
+        def is_over() -> bool:
+            return running.done() or len(followed) > 1
+
+        running = engine.spawn(_settled(start(follow)))
+        while followed:
+            async with aclosing(self._open.streams.follow(engine, *followed[0], is_over)) as batches:
+                async for batch in batches:
+                    yield batch
+            followed.popleft()
         running.result()
 
     async def _events(self, run_id: str, after: int, through_waits: bool) -> AsyncGenerator[list[Event]]:

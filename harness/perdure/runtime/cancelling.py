@@ -5,17 +5,25 @@ import asyncio
 from perdure_checkpoint.codec import to_payload
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import UNFINISHED, RunRow
-from perdure_graph.engine import POLL_SECONDS, Engine, left_to_undo
+from perdure_graph.engine import POLL_SECONDS, Engine, left_to_undo, wait_for_run
 from perdure_graph.progress import records
 
-from ..workers import wait_for_run
 from .detaching import in_background
 
 
 async def cancel_and_undo(engine: Engine, run_id: str, wait: float | None) -> None:
-    if await _request(engine, run_id):
-        work = _see_through(engine, run_id)
-        await (work if wait is None else in_background(engine, wait, work, f"The undo of run {run_id}"))
+    tree = await engine.threads.run(engine.backend.tree, run_id)
+    # A run that has completed is left as it is, but not what it has going on in the background.
+    going_on = [row.id for row in tree.background if row.starter_id and row.status in (*UNFINISHED, "failed")]
+    requested = [
+        each for each in (going_on if tree.runs[0].status == "completed" else [run_id]) if await _request(engine, each)
+    ]
+
+    async def see_through() -> None:
+        for each in requested:
+            await _see_through(engine, each)
+
+    await (see_through() if wait is None else in_background(engine, wait, see_through(), f"The undo of run {run_id}"))
 
 
 async def _request(engine: Engine, run_id: str) -> bool:
@@ -27,7 +35,7 @@ async def _request(engine: Engine, run_id: str) -> bool:
     may_go_on = row.status != "cancelled" and (not row.parent_id or root.status in UNFINISHED)
     payload = to_payload(records.UndoRequest())
     if may_go_on and await engine.committer.write(backend.request_undo, run_id, payload, engine.clock()):
-        engine.check_mail(row.root_id)
+        await engine.check_family_mail(row)
         return True
     row = await threads.run(engine.catalog.row, run_id)
     left = [] if row.status == "completed" else await threads.run(left_to_undo, backend, row)

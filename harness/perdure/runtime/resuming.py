@@ -12,6 +12,7 @@ from ..workers import to_the_end
 from .detaching import within
 
 _FOLLOWED = "was followed by another on its thread"
+_CANCELLED, _REFUSED = "was cancelled, which is final", "never started: its input was refused"
 
 
 async def resume_run(engine: Engine, run_id: str, resume: Resume, wait: float | None) -> Result:
@@ -36,9 +37,7 @@ async def resume_run(engine: Engine, run_id: str, resume: Resume, wait: float | 
         return await to_the_end(engine, result) if wait is None else result
     run = await engine.fetch(row.id)
     if run.status in ("cancelled", "failed"):
-        failed = _FOLLOWED if row.head else "never started: its input was refused"
-        why = failed if run.status == "failed" else "was cancelled, which is final"
-        raise _cannot_resume(run.id, why)
+        raise _cannot_resume(run.id, _CANCELLED if run.status == "cancelled" else _FOLLOWED if row.head else _REFUSED)
     if run.status == "completed" and resume.update:
         raise InvalidInput(
             f"Run {run.id} has completed, so an update cannot change it. Start another run on its thread, or fork "
@@ -62,11 +61,20 @@ def _plan_if_needed(engine: Engine, root: RunRow, child: RunRow) -> Plan | None:
     """The code to edit a child with, if its root will go on from it. Raises what resuming the root would."""
     if root.status not in ("failed", "waiting") or engine.catalog.is_left_behind(child):
         return None
+    require_resumable(engine, root)
+    return engine.catalog.plan_for_edit(child)
+
+
+def require_resumable(engine: Engine, root: RunRow) -> None:
+    """Raise what resuming a root run that has stopped would raise here, and change nothing. It blocks."""
+    if root.status == "cancelled" or not root.head:
+        raise _cannot_resume(root.id, _CANCELLED if root.status == "cancelled" else _REFUSED)
+    if engine.catalog.get(root.id)._was_undone:
+        raise was_undone(root.id)
     if (last := engine.backend.last_started(root.thread)) and last.id != root.id:
         raise _cannot_resume(root.id, _FOLLOWED)
     engine.catalog.plan_for(root)
     engine.catalog.require_fit(engine.backend.tree(root.id).runs)
-    return engine.catalog.plan_for_edit(child)
 
 
 def _cannot_resume(run_id: str, why: str) -> InvalidInput:

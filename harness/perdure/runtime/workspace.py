@@ -154,6 +154,7 @@ class Workspace:
         return upkeep.prune(self.backend, before, keep_last, self.recorder.secure())
 
     async def delete_thread(self, thread: str) -> int:
+        await self.threads.run(self.recorder.secure)  # what was spent outlives the journal
         (count,) = await self._delete_from_journal([thread])
         if isinstance(count, BaseException):
             # History outlasts a journal that was replaced, and has the rows that a host wrote under this name.

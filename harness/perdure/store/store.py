@@ -10,7 +10,15 @@ from typing import Any, Self
 from perdure_checkpoint.codec import Codec, bounded, loads, with_lists
 from perdure_checkpoint.errors import InvalidInput, NotStorable
 from perdure_checkpoint.opening import open_backend
-from perdure_checkpoint.storage import Address, Backend, StoreBackend, StoreWriter, unpack_namespace, unpack_text
+from perdure_checkpoint.storage import (
+    Address,
+    Backend,
+    ItemRow,
+    StoreBackend,
+    StoreWriter,
+    unpack_namespace,
+    unpack_text,
+)
 
 from .arguments import Namespace, address_of, label, packed_key, packed_namespace, shown, whole_number
 from .batch import Batch, Number, Write, perform, writes_of
@@ -185,18 +193,30 @@ class Store:
         prefix: Namespace = (),
         *,
         where: Where | None = None,
+        key: str | None = None,
         query: str | None = None,
         after: Item | tuple[Namespace, str] | None = None,
         limit: int | None = None,
         plain: bool = False,
+        on_damage: Callable[[tuple[str, ...], str], object] | None = None,
     ) -> list[Item]:
-        """The items at or under a prefix whose fields match `where`, in order of namespace and key.
+        """The items at or under a prefix that match `where` and have any `key` given, in order of namespace and key.
 
         For the next page, pass the last item, or its namespace and key, as `after`. With `query`, the items closest to
-        it in meaning come first, and `limit` is 10 unless given.
+        it in meaning come first, and `limit` is 10 unless given. A damaged item raises `CorruptJournal`, or is left out
+        if there is an `on_damage` to call with its namespace and key.
         """
-        packed, accept, limit = packed_namespace(prefix), matcher(where), whole_number("limit", limit)
-        codec = self._codec_for(plain)
+        packed, matches, limit = packed_namespace(prefix), matcher(where), whole_number("limit", limit)
+        codec, wanted = self._codec_for(plain), None if key is None else packed_key(key)
+
+        def accept(row: ItemRow) -> bool:
+            if wanted not in (None, row.key):
+                return False
+            if on_damage and is_damaged(row):
+                on_damage(unpack_namespace(row.namespace), unpack_text(row.key))
+                return False
+            return matches(row)
+
         if query is None:
             rows = self._backend.scan(packed, self._clock(), accept, after=_position(after), limit=limit)
             return [item_of(row, codec) for row in rows]

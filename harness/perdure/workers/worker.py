@@ -44,7 +44,7 @@ class Worker:
         while not self._engine.closing:
             self._wake.clear()
             room = self._room()
-            is_idle = room > 0 and not self._serving
+            is_idle = room > 0 and not self._serving and not self._engine.background.started
             try:
                 if time.monotonic() >= self._next_tick or (until_idle and is_idle):
                     self._next_tick = time.monotonic() + _TICK_SECONDS

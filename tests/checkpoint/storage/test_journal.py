@@ -119,7 +119,7 @@ def test_cancel_ends_a_tree_and_fences_its_owner(backend):
         engine.open("leaf", parent="child", asked=[question("q", "leaf")], release=Release("waiting"))
         before = engine.row("root")
         engine.do(backend.cancel, "root", NOW)
-        runs, questions = backend.tree("root")
+        runs, questions, _ = backend.tree("root")
         statuses = {"root": "cancelled", "done": "completed", "child": "cancelled", "leaf": "cancelled"}
         assert ({run.id: run.status for run in runs}, runs[0].id, questions) == (statuses, "root", []), "the tree"
         assert (runs[0].head, runs[0].digest) == (2, checksum(before.digest, CANCELLED)), "the root's end"

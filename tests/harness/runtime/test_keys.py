@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from perdure import AsyncRuntime, InvalidInput, Runtime, current_step
-from perdure.runtime import submit_keys
+from perdure.workers import keys as submit_keys
 from tests.support import chain, eventually, says
 
 RACER = """

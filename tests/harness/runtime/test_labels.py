@@ -8,7 +8,7 @@ from datetime import date
 import pytest
 
 from perdure import IncompatibleGraph, InvalidInput, NotStorable, ReadOnlyState, Runtime
-from perdure.runtime import submit_keys
+from perdure.workers import keys as submit_keys
 from tests.support import chain, eventually, failure
 
 pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)

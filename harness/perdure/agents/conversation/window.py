@@ -90,7 +90,8 @@ class Settled:
 class Window:
     """The messages from `start` on, after a `summary` of the others.
 
-    The last user's message before `run_from` is the task at hand, so it is sent however much has followed it.
+    The last user's message before `run_from` is the task at hand, so it is sent however much has followed it, and so
+    are the messages that the run was sent while it worked.
     `budget` is the tokens that messages may take, and `max_result_chars` the length of one tool's result.
     """
 
@@ -148,6 +149,7 @@ class Window:
             earlier = range(min(self.run_from, len(self.messages)) - 1, -1, -1)
             task = next((index for index in earlier if _is_user_input(self.messages[index])), start)
             opening += self.messages[task : task + 1] if task < start else ()
+            opening += filter(_is_correction, self.messages[self.run_from : start])
         return opening
 
     def _exchanges(self, start: int, stop: int, used: set[str]) -> Iterator[tuple[int, list[Message]]]:
@@ -189,6 +191,10 @@ def no_result(call: ToolCall) -> Message:
 
 def _has_text(message: Message) -> bool:
     return bool(message.content) and not message.content.isspace()
+
+
+def _is_correction(message: Message) -> bool:
+    return bool(message.internal and message.internal.get("note")) and _is_user_input(message)
 
 
 def _is_user_input(message: Message) -> bool:

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 from perdure_checkpoint.codec import Codec
-from perdure_checkpoint.errors import NotStorable
+from perdure_checkpoint.errors import NotStorable, StorageError
 from perdure_checkpoint.storage import RunRow
-from perdure_graph.calls import Declared, Options, current_step, with_declared
+from perdure_graph.calls import Declared, Options, current_step, needs_replay, with_declared
 from perdure_graph.definition import Retry
 from perdure_graph.engine import Engine, as_record, load, merged_values
-from perdure_graph.progress import APPROVE, Progress, Task, call_id, is_step_or_child, name_in
+from perdure_graph.progress import APPROVE, Progress, Task, call_id, is_step_or_child, name_in, records, steering_signal
 from perdure_graph.redaction import scrubbed
 from perdure_graph.runs import Approve, Deny, Run, Usage
 
@@ -70,6 +70,12 @@ def step_key_was_read() -> bool:
     return current_step()._key_was_read
 
 
+def step_is_repeated() -> bool:
+    """Whether the running step has been tried before. If it is not idempotent, someone has then allowed this try."""
+    step = current_step()
+    return step._attempt.call(step._call).tries > 1
+
+
 async def approve_with_check(
     ctx: Context,
     tool: str,
@@ -113,6 +119,61 @@ def without_secrets(ctx: Context, text: str) -> str:
     return str(scrubbed(text, ctx._attempt.task))
 
 
+def is_steered(ctx: Context) -> bool:
+    """Whether a steering message may be waiting, in a task that has nothing left to replay."""
+    attempt = ctx._attempt
+    if not attempt.host.progress.is_rung or attempt.task.detached:
+        return False
+    return not any(needs_replay(key, attempt.call(key)) for key in attempt.matcher.unused)
+
+
+def set_steered(ctx: Context, rings: bool) -> None:
+    """While this is set, the run does not end or wait without going to the node that reads its messages."""
+    if (host := ctx._attempt.host).progress.is_rung != rings:
+        host.record(records.Bell(rings))
+
+
+async def has_signal(ctx: Context, *names: str) -> bool:
+    """Whether `ctx.wait_for` would return at once. It commits nothing, and a replay may get another answer."""
+    attempt = ctx._attempt
+    try:
+        return not attempt.host.is_rehearsal and await attempt.host.mailbox.has_signal(names)
+    except StorageError as error:  # which is not the node's fault
+        attempt.give_up_run(error)
+        attempt.suspend()
+
+
+def steering_name(ctx: Context) -> str:
+    return steering_signal(ctx.thread)
+
+
+def has_calls(ctx: Context, name: str | None = None) -> bool:
+    """Whether this or an earlier try of the task has recorded a `ctx` call, or one of this name."""
+    calls = ctx._attempt.task.calls
+    return any(name in (None, name_in(key)) and needs_replay(key, call) for key, call in calls.items())
+
+
+def may_have_run_before(ctx: Context) -> bool:
+    """Whether an earlier process may have begun this task, without a record to show it."""
+    return ctx._attempt.task.id < ctx._attempt.host.first_new_task
+
+
+def is_detached(ctx: Context) -> bool:
+    """Whether the run has gone on without this task. Its update is then delivered as a steering message."""
+    return ctx._attempt.task.detached
+
+
+def detached_arguments(ctx: Context) -> list[Any]:
+    """What the run's detached tasks were sent."""
+    host = ctx._attempt.host
+    return [host.codec.decode(task.arg[0]) for task in host.progress.tasks.values() if task.detached and task.arg]
+
+
+async def join_until_steered(ctx: Context, run_id: str, timeout: float | None) -> Run[Any]:
+    """As `ctx.join`, but a steering message ends the wait too, with `TimeoutError`."""
+    return await ctx._join(run_id, timeout, until_steered=True)
+
+
 def failed_with(run: Run[Any], *classes: type[Exception]) -> bool:
     return run._failed_with(*classes)
 
@@ -139,7 +200,7 @@ class StoredTask:
 
     def __init__(self, run_id: str, task: Task, codec: Codec) -> None:
         self._run_id, self._task, self._decode = run_id, task, codec.decode_plainly
-        self.node = task.activation.node
+        self.node, self.is_detached = task.activation.node, task.detached
 
     def argument(self) -> Any:
         return self._decode(self._task.arg[0]) if self._task.arg else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, NoReturn, TypeAlias, get_args
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
-from perdure_graph.definition import END, START, Command, Graph, NodeFunction, Update, takes, writing
+from perdure_graph.definition import END, START, Command, Graph, NodeFunction, Steering, Update, takes, writing
 from perdure_graph.errors import GraphError
 from perdure_graph.functions import Workflow
 from perdure_graph.runs import Limits, Run, RunFailed
@@ -24,7 +24,7 @@ from ..conversation import (
     result_of,
     unanswered,
 )
-from ..engine import failed_with
+from ..engine import detached_arguments, failed_with, is_detached, is_steered, may_have_run_before
 from ..providers import resolve
 from ..tools import (
     Approval,
@@ -37,14 +37,15 @@ from ..tools import (
     declare_stored_types,
     name_of_tool,
 )
+from . import notes
 from .child_runs import CHILD_ERRORS, ChildRunTool, WorkflowTool
-from .input import messages_in, read_input
+from .input import read_input
 from .instructions import Instructions, InstructionsFunction
 from .middleware import Middleware, with_middleware
 from .output import OutputType
 from .parent_conversation import continuing_node
 from .state import AgentState, Internal, Output
-from .stopped_runs import Report, missing_results
+from .stopped_runs import Report, missing_results, results_of_detached
 from .turn import Speaker, Turn, require_price
 
 log = logging.getLogger("perdure")
@@ -120,16 +121,14 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
         for other in handoffs:
             self.add_handoff(other)
 
-        before_model = "inbox" if inbox else "model"
+        self._steering = Steering("inbox", inbox, notes.as_notes, lambda job: notes.still_waiting(job.call))
         self.add_node("begin", self._begin)
-        if inbox:
-            self.add_node("inbox", self._read_inbox)
-            self.add_edge("inbox", "model")
-        self.add_node("model", self._take_turn, to=["tool", "model", END])
+        self.add_node("inbox", self._read_notes, to=["model", END])
+        self.add_node("model", self._take_turn, to=["tool", "model", "inbox", END])
         self.add_node("tool", self._call_tool)
         self.add_edge(START, "begin")
-        self.add_edge("begin", before_model)
-        self.add_edge("tool", before_model)
+        self.add_edge("begin", "model")
+        self.add_edge("tool", "model")
 
     def add_handoff(self, agent: "Agent[Any]") -> None:
         """Let this agent give the conversation to another. For two that hand over to each other, one needs this."""
@@ -183,10 +182,15 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
     # The nodes.
 
     async def _begin(self, state: AgentState[Any], ctx: Context) -> Update:
-        added = [*state.internal.get("incoming", ()), *state.incoming]
+        added = [*await notes.left_unread(ctx), *state.internal.get("incoming", ()), *state.incoming]
+        if has_detached := state.internal.get("has_detached"):
+            ended = await results_of_detached(ctx, has_tool_middleware=self._has_tool_middleware())
+            added[:0] = (notes.late_result(call, result, self._max_result_chars) for call, result in ended)
         if calls := unanswered(state.messages):
             added[:0] = await missing_results(calls, ctx, has_tool_middleware=self._has_tool_middleware())
         internal = Internal(incoming=[], run_from=len(state.messages) + len(added))
+        if has_detached:
+            internal["has_detached"] = False
         update = {"messages": added, "incoming": [], "internal": internal}
         given = state.internal.get("given_instructions", "")
         agent = self._team().get(state.agent or "")
@@ -207,21 +211,20 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
             log.warning("Thread %r was with agent %r, which is gone. %r takes it.", ctx.thread, state.agent, self.name)
         return update | self._takeover_update(text or given)
 
-    async def _read_inbox(self, state: AgentState[Any], ctx: Context) -> Update:
-        assert self._inbox
-        messages: list[Message] = []
-        while True:
-            try:
-                messages += messages_in(await ctx.wait_for(self._inbox, timeout=0))
-            except TimeoutError:
-                return {"messages": messages}
-            except InvalidInput as error:  # it is recorded, so failing on it would stop the run for good
-                log.warning("Run %s ignores a signal %r that is no message. %s", ctx.run_id, self._inbox, error)
+    async def _read_notes(self, state: AgentState[Any], ctx: Context) -> Update:
+        if messages := await notes.read_notes(ctx, self._inbox):
+            return Command({"messages": messages}, "model")
+        has_answered = (
+            len(state.messages) > state.internal.get("run_from", 0) and state.messages[-1].role == "assistant"
+        )
+        return Command(goto=END if has_answered else "model")
 
     async def _take_turn(self, state: AgentState[Any], ctx: Context) -> Update:
         agent = self._member(state.agent)
         if state.internal.get("needs_instructions"):
             return Command(await agent._instructions_after_handoff(state, ctx), "model")
+        if await notes.has_notes(ctx, self._inbox):
+            return Command(goto="inbox")
         offer = await agent._toolbox.offer(
             state.tools, state.internal.get("exact_tools"), retain=agent._retain_recorded_tools
         )
@@ -236,7 +239,11 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
             output_type=self._output_type,
             output_repairs=self._output_repairs,
         )
-        return await Turn(speaker, offer, state, ctx, self._settled).take(lambda calls: agent._jobs_for(calls, offer))
+        waiting = [job.call for job in detached_arguments(ctx)]
+        turn = Turn(speaker, offer, state, ctx, self._settled)
+        command = await turn.take(lambda calls: agent._jobs_for(calls, offer, waiting))
+        await notes.look_for_steering(ctx)
+        return command
 
     async def _call_tool(self, job: Job, ctx: Context) -> Update:
         agent = self._member(job.agent)
@@ -245,6 +252,9 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
         update: dict[str, Any] = {}
 
         async def perform(call: ToolCall) -> Message:
+            if is_steered(ctx):
+                is_unsure = tool and tool.idempotent and may_have_run_before(ctx)
+                return result_of(call, notes.NOT_FINISHED if is_unsure else notes.NOT_BEGUN, tool_is_error=True)
             result = await _answer(job, tool, call, ctx, ends_task=not layers)
             # The handoff happens here and not in the model's turn, so that a middleware can prevent it.
             if isinstance(tool, Handoff) and not result.tool_is_error:
@@ -254,18 +264,22 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
         result = await with_middleware(perform, layers, ctx)(job.call)
         if not isinstance(result, Message):
             raise GraphError(f"A middleware's `tool` returns a Message, not {result!r:.80}. Fix it, and resume.")
+        if is_detached(ctx):
+            return {"messages": [notes.late_result(job.call, result, agent._max_result_chars)]}
         # The message must answer this call, whatever a middleware changed.
         link = {"role": "tool", "tool_call_id": job.call.id, "tool_name": job.call.name}
         return update | {"messages": [result.model_copy(update=link)]}
 
     # What the nodes ask of an agent.
 
-    def _jobs_for(self, calls: Iterable[ToolCall], offer: Offer) -> Iterator[Job]:
+    def _jobs_for(self, calls: Iterable[ToolCall], offer: Offer, waiting: list[ToolCall]) -> Iterator[Job]:
         successor = None
         for call in calls:
             tool = offer.runnable.get(call.name)
             if tool is None:
                 yield Job(call, self.name, refusal=offer.why_not_runnable(call.name))
+            elif any(notes.is_same_call(call, other) for other in waiting):
+                yield Job(call, self.name, refusal=notes.ALREADY_WAITING)
             elif isinstance(tool, Handoff) and successor:
                 yield Job(call, self.name, refusal=f"The conversation has already gone to {successor}.")
             else:

@@ -22,6 +22,7 @@ class Internal(TypedDict, total=False):
     exact_tools: list[str] | None
     run_from: int  # where the messages that followed this run's input start
     repairs: int
+    has_detached: bool  # this run has gone on without the result of a call that was waiting
     continues: bool  # `messages` follow on from a conversation in the parent's state
     sent_from: int  # earlier messages are no longer sent
 

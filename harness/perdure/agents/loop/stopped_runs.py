@@ -46,6 +46,13 @@ async def missing_results(calls: list[ToolCall], ctx: Context, *, has_tool_middl
     return await runs.in_thread(reporter.results_for, calls, ctx.thread, ctx.run_id)
 
 
+async def results_of_detached(ctx: Context, *, has_tool_middleware: bool) -> list[tuple[ToolCall, Message]]:
+    """The same, for the calls that the last run had gone on without, and that were still waiting when it stopped."""
+    runs = StoredRuns(ctx, Message)
+    reporter = _Reporter(runs, shows_raw=not has_tool_middleware, shows_messages=not has_tool_middleware)
+    return await runs.in_thread(reporter.results_of_detached, ctx.thread, ctx.run_id)
+
+
 class _Reporter:
     """Describes the calls of stored runs. Its methods block.
 
@@ -57,13 +64,20 @@ class _Reporter:
         self._runs, self._shows_raw, self._shows_messages = runs, shows_raw, shows_messages
 
     def results_for(self, calls: list[ToolCall], thread: str, run_id: str) -> list[Message]:
+        tasks = {call.id: task for call, task in self._open_calls(thread, run_id) if not task.is_detached}
+        return [self._result_for(call, tasks.get(call.id)) for call in calls]
+
+    def results_of_detached(self, thread: str, run_id: str) -> list[tuple[ToolCall, Message]]:
+        return [
+            (call, self._result_for(call, task)) for call, task in self._open_calls(thread, run_id) if task.is_detached
+        ]
+
+    def _open_calls(self, thread: str, run_id: str) -> list[tuple[ToolCall, StoredTask]]:
         # A run that was stopped in its first task did nothing, so the open calls belong to an earlier one.
-        tasks: dict[str, StoredTask] = {}
         for run in self._runs.stopped_before(thread, run_id):
             if any(task.node != "begin" for task in run.tasks):
-                tasks = {call.id: task for task in run.tasks if (call := _call_of(task))}
-                break
-        return [self._result_for(call, tasks.get(call.id)) for call in calls]
+                return [(call, task) for task in run.tasks if (call := _call_of(task))]
+        return []
 
     def report(self, run_ids: list[str]) -> Report:
         runs, some_are_gone = self._runs.trees(run_ids)

@@ -165,7 +165,7 @@ def test_a_handoff_lasts_across_restarts_and_can_be_handed_back(workspace):
 
 def test_a_message_to_a_running_agent_is_seen_once_at_its_next_turn(rt):
     def work():
-        for value in ("use metric", 7, "and hurry"):
+        for value in ("use metric", "and hurry"):
             rt.signal("t", "note", value)
 
     agent, model = scripted([call(work), call("nothing"), "done"], work, inbox="note")

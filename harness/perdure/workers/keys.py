@@ -15,7 +15,7 @@ from perdure_graph.errors import check_name
 _MOST_AT_ONCE = 500
 
 
-def find(backend: Backend, key: str) -> tuple[str, bool]:
+def find_key(backend: Backend, key: str) -> tuple[str, bool]:
     """The id of a key's run, and whether that run exists."""
     check_name("A run's key", key)
     uses, salted = range(4), f"{backend.key_salt()}{key}"

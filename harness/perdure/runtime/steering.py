@@ -1,0 +1,89 @@
+"""`on_busy="steer"`: a message for the unfinished run of an agent's thread.
+
+The message is a signal, which is kept until the agent reads it. Mail tells the run's owner to look. If the run ends
+first, the sender takes the signal back and starts a run of its own.
+"""
+
+import asyncio
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+from perdure_checkpoint.codec import encode_any, to_payload
+from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.storage import UNFINISHED, RunRow, Steered
+from perdure_graph.definition import Plan
+from perdure_graph.engine import POLL_SECONDS, Engine, Follower, as_record, new_id, wait_for_run
+from perdure_graph.progress import records, steering_signal
+from perdure_graph.runs import Result
+
+from .answers import continue_after_mail
+
+_BELL = to_payload(records.Bell())
+_LATER = 20  # runs of the thread that are searched for a message
+_SECONDS_FOR_OWNER = 2.0  # to find the mail. It finds the signal later even so.
+
+
+class SteeringMessage:
+    def __init__(self, engine: Engine, plan: Plan, wanted: RunRow, given: Any) -> None:
+        """`wanted` is the run that the message would start on an idle thread."""
+        if not plan.steering:
+            raise InvalidInput(f'on_busy="steer" is for an agent, and {plan.name!r} is none. Use "queue", or a signal.')
+        self._engine, self._wanted, self._name = engine, wanted, steering_signal(wanted.thread)
+        self._id = new_id()
+        value = encode_any(plan.steering.read(given), "the input")
+        self._payload = to_payload(records.SentSignal(value, self._id, wanted.thread, self._name, engine.clock()))
+
+    async def send(self) -> Steered | None:
+        """None if there is no unfinished run. Otherwise that run cannot complete without reading the message."""
+        engine, backend = self._engine, self._engine.backend
+        sent = await engine.committer.write(
+            backend.steer, self._wanted, self._name, self._payload, _BELL, engine.clock()
+        )
+        if sent is None or sent.request:
+            return sent
+
+        def look() -> tuple[RunRow, bool]:
+            is_unread = any(mail.payload == _BELL for mail in backend.mail(sent.run_id))
+            row = engine.catalog.row(sent.run_id)
+            return row, is_unread and backend.is_alive(row.owner)
+
+        give_up = engine.loop.time() + _SECONDS_FOR_OWNER
+        while True:
+            row, is_on_its_way = await engine.threads.run(look)
+            engine.check_mail(row.root_id)
+            if not is_on_its_way or engine.loop.time() > give_up:
+                return sent if row.status in UNFINISHED else await self._after_end(sent)
+            await asyncio.sleep(POLL_SECONDS / 10)
+
+    async def _after_end(self, sent: Steered) -> Steered | None:
+        """The run has ended. None if nobody had read the message, which is then taken back."""
+        engine, backend = self._engine, self._engine.backend
+        if await engine.committer.write(backend.retract, self._wanted, self._name, self._payload):
+            return None
+
+        def reader() -> str:
+            """A run that began just then may have found the message."""
+            later = takewhile(lambda row: row.id != sent.run_id, backend.runs(thread=self._wanted.thread, limit=_LATER))
+            for row in later:
+                mail = [as_record(row, each) for each in backend.mail(row.id) if each.kind == "signal"]
+                for record in (*mail, *(record for _, record in Follower(backend, row.id))):
+                    if isinstance(record, records.Signal) and records.SentSignal.of(record.value).id == self._id:
+                        return row.id
+            return sent.run_id
+
+        return sent._replace(run_id=await engine.threads.run(reader))
+
+    async def outcome(self, follow: Callable[[Steered], None]) -> Result | None:
+        """Send it, and give the run that read it once that has ended or waits. None if there is no run to read it."""
+        engine, sent = self._engine, await self.send()
+        while sent:
+            follow(sent)
+            root = await engine.threads.run(engine.catalog.root_of, sent.run_id)
+            result = await continue_after_mail(engine, root, None)
+            if result.run.id != sent.run_id or result.run.status in ("pending", "running"):
+                result = await wait_for_run(engine, sent.run_id, in_queue=True)
+            if result.run.status in UNFINISHED or (reader := await self._after_end(sent)) == sent:
+                return result
+            sent = reader or await self.send()
+        return None

@@ -1,0 +1,203 @@
+"""Scenario 31: messages for an agent that is at work, with `on_busy="steer"` or through its inbox."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from perdure import Agent, Deny, InvalidInput, Outcome, OutcomeUnknown, Runtime, tool
+from perdure.testing import ScriptedModel, call
+from tests.harness.agents.support import assert_valid
+from tests.support import chain, says
+
+done = []
+
+
+@pytest.fixture(autouse=True)
+def nothing_done():
+    done.clear()
+
+
+@pytest.fixture
+def other(workspace):
+    with Runtime(workspace) as runtime:
+        yield runtime
+
+
+def delete(path: str) -> str:
+    done.append(f"deleted {path}")
+    return "gone"
+
+
+@tool(approval=True)
+def refund(cents: int) -> str:
+    done.append(f"refunded {cents}")
+    return "receipt 7"
+
+
+def agent_of(*replies, **options):
+    model = ScriptedModel(list(replies))
+    return Agent("clerk", model, tools=[delete, refund, *options.pop("tools", ())], **options), model
+
+
+def told(model):
+    """What the user had said by the last request. Every request must be one that providers take."""
+    for request in model.requests:
+        assert_valid(request.messages)
+    return [message.content for message in model.requests[-1].messages if message.role == "user"]
+
+
+def while_thinking(send, reply):
+    async def think(request):
+        await asyncio.to_thread(send)
+        return reply
+
+    return think
+
+
+def test_on_an_idle_thread_it_is_an_ordinary_run(rt):
+    agent, _ = agent_of("One", "Two", "Three")
+    assert rt.run(agent, "Hi", thread="t", on_busy="steer").output == "One"
+    assert rt.wait(rt.submit(agent, "Hi", thread="t", on_busy="steer").id).output == "Two"
+    assert list(rt.stream(agent, "Hi", thread="t", on_busy="steer"))[-1].status == "completed"
+
+
+@pytest.mark.parametrize("reply", [call(delete, path="billing"), "All done."], ids=["call", "answer"])
+def test_a_correction_sent_while_the_model_thinks_is_read_before_a_tool_or_the_end(rt, other, reply):
+    steered = []
+
+    def send():
+        steered.append(other.submit(agent, "Not billing!", thread="t", on_busy="steer"))
+
+    agent, model = agent_of(while_thinking(send, reply), "Understood.")
+    run = rt.run(agent, "Tidy up", thread="t")
+    assert (run.output, done, told(model)) == ("Understood.", [], ["Tidy up", "Not billing!"])
+    assert [run.id] == [each.id for each in steered] == [each.id for each in rt.runs()]
+
+
+def test_a_correction_is_read_even_if_its_mail_has_not_been_seen(rt, other, monkeypatch):
+    monkeypatch.setattr("perdure.runtime.steering._SECONDS_FOR_OWNER", 0)
+
+    def blocks_the_loop(request):
+        other.submit(agent, "Not billing!", thread="t", on_busy="steer")
+        return call(delete, path="billing")
+
+    agent, _ = agent_of(blocks_the_loop, "Understood.")
+    assert (rt.run(agent, "Tidy up", thread="t").output, done) == ("Understood.", [])
+
+
+@pytest.mark.parametrize(("decision", "result"), [(True, "receipt 7"), (Deny("too much"), "too much")])
+def test_the_agent_replies_while_an_approval_stays_open(workspace, decision, result):
+    agent, model = agent_of(call(refund, cents=90), "Still waiting.", "Not yet.", "It is settled.")
+    with Runtime(workspace) as rt:
+        first = rt.run(agent, "Refund me", thread="t")
+        second = rt.run(agent, "Any news?", thread="t", on_busy="steer")
+        assert (second.id, second.status, second.questions) == (first.id, "waiting", first.questions)
+        assert second.state.messages[-1].content == "Still waiting."
+        events = list(rt.stream(agent, "And now?", thread="t", on_busy="steer"))
+        assert [e.node for e in events if e.kind == "task" and e.status == "completed"] == ["inbox", "model"]
+        rt.prune(keep_last=1)
+    with Runtime(workspace, [agent]) as rt:
+        assert (rt.verify(), rt.check(replay=True)) == ([], [])
+        assert rt.answer(first.questions[0].id, decision).output == "It is settled."
+    *asked, late = told(model)
+    assert (asked, result in late) == (["Refund me", "Any news?", "And now?"], True)
+    assert done == ["refunded 90"] * bool(decision)
+
+
+def test_the_model_cannot_repeat_a_call_that_is_still_waiting(rt):
+    agent, _ = agent_of(call(refund, cents=90), call(refund, cents=90), "Still waiting.")
+    first = rt.run(agent, "Refund me", thread="t")
+    assert rt.run(agent, "Any news?", thread="t", on_busy="steer").questions == first.questions
+
+
+def test_the_model_does_not_go_on_past_a_call_that_may_have_taken_effect(rt):
+    def pay() -> str:
+        raise OutcomeUnknown("The line went dead")
+
+    agent, model = agent_of(call(pay), "Paid.", tools=[pay])
+    first = rt.run(agent, "Pay", thread="t")
+    assert (rt.run(agent, "Any news?", thread="t", on_busy="steer").questions, len(model.requests)) == (
+        first.questions,
+        1,
+    )
+    assert (rt.answer(first.questions[0].id, Outcome.done("ok")).output, told(model)) == ("Paid.", ["Pay", "Any news?"])
+
+
+def test_the_next_run_hears_what_became_of_a_waiting_call_and_an_unread_message(rt):
+    agent, model = agent_of(call(refund, cents=90), "Still waiting.", "Hello again.")
+    run = rt.run(agent, "Refund me", thread="t")
+    rt.run(agent, "Any news?", thread="t", on_busy="steer")
+    rt.submit(agent, "Unread", thread="t", on_busy="steer")
+    rt.cancel(run.id)
+    rt.run(agent, "New", thread="t")
+    _, _, late, *rest = told(model)
+    assert (late.startswith("(The call refund("), rest, done) == (True, ["Unread", "New"], [])
+
+
+def test_a_key_delivers_once_even_after_the_run_has_ended(rt):
+    agent, model = agent_of("Done.")
+    run = rt.submit(agent, "Task", thread="t")
+    for _ in range(2):
+        assert rt.submit(agent, "More", thread="t", on_busy="steer", key="m1").id == run.id
+        rt.wait(run.id)
+    assert rt.submit(agent, "More", thread="t", key="m1").id == run.id
+    assert (told(model), len(rt.runs())) == (["Task", "More"], 1)
+    with pytest.raises(InvalidInput, match="other input"):
+        rt.submit(agent, "Else", thread="t", on_busy="steer", key="m1")
+
+
+def test_each_of_many_racing_messages_is_read_once_by_the_run_that_is_returned(rt, other):
+    agent = Agent("clerk", ScriptedModel(lambda request: "Noted."))
+
+    def say(number):
+        run = (rt, other)[number % 2].run(agent, str(number), thread="t", on_busy="steer")
+        return [message.content for message in run.state.messages].count(str(number))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(say, range(24))) == [1] * 24
+    assert sum(message.role == "user" for message in rt.runs(limit=1)[0].state.messages) == 24
+
+
+def test_a_sub_agent_does_not_take_its_parents_message(rt, other):
+    def send():
+        other.submit(agent, "Hurry", thread="t", on_busy="steer")
+
+    helper_model = ScriptedModel([while_thinking(send, "Found.")])
+    agent, model = agent_of(call("helper", task="Look"), "Done.", tools=[Agent("helper", helper_model)])
+    rt.run(agent, "Task", thread="t")
+    assert (told(helper_model), told(model)) == (["Look"], ["Task", "Hurry"])
+
+
+def test_a_message_that_cannot_be_delivered_is_refused(rt):
+    agent, _ = agent_of(call(refund, cents=90), inbox="note")
+    rt.run(agent, "Refund me", thread="t", labels={"user": "a"})
+    for send, complaint in [
+        (lambda: rt.run(agent, "", thread="t", on_busy="steer"), "empty"),
+        (lambda: rt.submit(agent, "Hi", thread="t", on_busy="steer", labels={"user": "b"}), "labels"),
+        (lambda: rt.submit(Agent("b", ScriptedModel([])), "Hi", thread="t", on_busy="steer"), "belongs to"),
+        (lambda: rt.run(chain(says("x")), {}, on_busy="steer"), "for an agent"),
+        (lambda: rt.signal("t", "note", {"text": "Do not pay"}), "no 'text'"),
+    ]:
+        with pytest.raises(InvalidInput, match=complaint):
+            send()
+
+
+def test_a_note_outlasts_trimming_and_one_that_is_no_message_is_read_as_text(rt):
+    def read(page: int) -> str:
+        return "x" * 2000
+
+    agent, model = agent_of(
+        *(call(read, page=n) for n in range(8)), "Done.", tools=[read], inbox="note", context_tokens=2000
+    )
+    rt.signal("t", "note", {"text": "Spare billing"})
+    rt.run(agent, "Refactor", thread="t")
+    assert told(model) == ["Refactor", '{"text": "Spare billing"}']
+
+
+def test_an_empty_inbox_adds_no_record(rt):
+    def events_with(inbox):
+        agent, _ = agent_of(call(delete, path="a"), "Done.", inbox=inbox)
+        return rt._async._backend.run(rt.run(agent, "Tidy up").id).head
+
+    assert events_with("note") == events_with(None)
