@@ -29,8 +29,10 @@ from .internals import (
     was_undone,
     without_secrets,
 )
+from .stand_in import STAND_IN
 
 __all__ = [
+    "STAND_IN",
     "StoredCall",
     "StoredRun",
     "StoredRuns",

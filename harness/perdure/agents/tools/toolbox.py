@@ -9,6 +9,7 @@ from perdure_graph.errors import GraphError
 from perdure_session.tools import ToolSnapshot, tools_after_turn, tools_to_send
 
 from ..conversation import check_ready
+from ..engine import STAND_IN
 from .definition import Tool, Toolset
 
 
@@ -73,8 +74,8 @@ class Toolbox:
         return InvalidInput(f"Agent {self._owner!r} has no tool {name!r} for exact_tools. {did_you_mean(name, known)}")
 
     async def _all(self) -> dict[str, Tool[..., Any]]:
-        tools = dict(self.fixed)
-        for toolset in self._toolsets:
+        tools, stand_in = dict(self.fixed), STAND_IN.get()
+        for toolset in stand_in.toolsets(self._toolsets, self.fixed) if stand_in else self._toolsets:
             for listed in await toolset.list_tools():
                 self._put(tools, _as_tool(listed))
         return tools
