@@ -19,7 +19,7 @@ from .from_thread import Runner, on_loop
 from .host import UNOBSERVED, Host, LateReport, Observation, Process
 from .loop_hooks import LoopHooks
 from .step_info import StepInfo, current_step
-from .steps import Declared, Options, Recover, call_step, with_declared
+from .steps import Declared, Options, Recover, Step, call_step, with_declared
 from .store import NodeStoreCalls
 from .tasks import postpone_undo, run_task
 
@@ -39,6 +39,7 @@ __all__ = [
     "Process",
     "Recover",
     "Runner",
+    "Step",
     "StepInfo",
     "call_step",
     "current_step",

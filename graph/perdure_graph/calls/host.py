@@ -38,6 +38,7 @@ class Process(Protocol):
     clock: Callable[[], float]
     key_readers: set[str]  # the names of idempotent steps that have read their keys on the event loop
     make_context: "Callable[[Attempt, bool], Any]"  # gives a node's `ctx`, which with True is the blocking one
+    make_step: Callable[..., Any]  # the class `Step`, or the subclass that replays a recording
     wrap_step: Callable[[Any, Any, bool], Any] | None  # set by the crash matrix, for each step that is about to start
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -82,7 +82,7 @@ async def call_step(
     attempt: Attempt, name: str, fn: Any, args: tuple[Any, ...], options: Options, runner: Runner | None = None
 ) -> Any:
     with ActiveCall(attempt) as active:
-        return await Step(active, name, fn, args, options, runner).run()
+        return await attempt.process.make_step(active, name, fn, args, options, runner).run()
 
 
 class Step:

@@ -38,7 +38,7 @@ from perdure_checkpoint.storage import (
 )
 from perdure_checkpoint.system import Job, Threads
 
-from ..calls import Attempt, LateReport, LoopHooks
+from ..calls import Attempt, LateReport, LoopHooks, Step
 from ..definition import Graph, Plan, load_networkx, networkx_is_loaded
 from ..errors import ChildTaken, Interrupted, check_name, summary
 from ..progress import Progress, Task, records
@@ -121,6 +121,9 @@ class Engine:
         self.isolation = Isolation(max_crashes, self.ownership.executions)
         self.refused_signals: dict[str | None, str | None] = {}  # why, by their ids, for the senders that wait here
         self.wrap_step: Callable[[Any, Any, bool], Any] | None = None  # while it is set, no retry waits
+        # The replay of a recording puts subclasses here.
+        self.make_execution: Callable[..., Execution] = Execution
+        self.make_step: Callable[..., Any] = Step
         self.key_readers: set[str] = set()
         self._hooks, self._abandoned = LoopHooks.attach(self.loop), AbandonedThreads(backend)
         self._callers: dict[str, contextvars.Context] = {}  # that wait for their queued runs
@@ -436,7 +439,7 @@ class Engine:
     ) -> Execution:
         budget = parent.budget if parent else Budget(spent, Limits(), pool)
         context = self._callers[row.id].copy() if row.id in self._callers else contextvars.copy_context()
-        return Execution(self, plan, row, loaded, budget, parent, context, self._seats.get(row.id))
+        return self.make_execution(self, plan, row, loaded, budget, parent, context, self._seats.get(row.id))
 
     async def _execute(self, execution: Execution, mail: list[Mail]) -> tuple[Result, bool]:
         """The run as the execution left it, and whether mail came for a root run just as it was let go."""
