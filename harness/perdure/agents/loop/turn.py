@@ -37,7 +37,7 @@ from ..conversation import (
     tokens_in,
     with_unique_ids,
 )
-from ..engine import observe_model_call, spend_on_every_try
+from ..engine import STAND_IN, observe_model_call, spend_on_every_try
 from ..tools import Offer
 from .middleware import Middleware, with_middleware
 from .output import OutputType
@@ -145,6 +145,8 @@ class Turn:
         return reply
 
     async def _call(self, model: Model, request: ModelRequest) -> ModelReply:
+        if stand_in := STAND_IN.get():
+            model = stand_in.model()
         require_price(self._agent.name, model, self._ctx.limits)
         with observe_model_call(self._ctx, model, request) as report:
             report(reply := _with_usage(await model.complete(request), request))
