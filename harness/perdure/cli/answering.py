@@ -11,7 +11,7 @@ from ..display import ACTIONS, JSON_TYPES, reply_for
 from .running import finish, root_of
 from .settings import open_runtime, settings_of
 from .terminal import AsJson, note, watching
-from .values import parse_for_schema, parse_object, parse_yes_no, read_argument
+from .values import parse_yes_no, read_argument, read_for_schema, read_object
 
 _OPTIONS = {"arguments": "--arguments", "reason": "--reason", "value": "--result"}
 
@@ -38,7 +38,7 @@ def answer(
     with open_runtime(ctx, app=True) as rt:
         question = rt.question(question_id)
         details = {"--arguments": arguments, "--reason": reason, "--result": result}
-        reply = _reply(question, read_argument(value), details)
+        reply = _reply(question, value, details)
         # Dropping an option in silence could approve a call other than the one that was meant.
         if unused := [option for option, given in details.items() if given is not None]:
             raise InvalidInput(
@@ -55,10 +55,11 @@ def answer(
         finish(ctx, answered, as_json, watching(rt, [root.id]))
 
 
-def _reply(question: Question, text: str, details: dict[str, str | None]) -> Any:
+def _reply(question: Question, value: str, details: dict[str, str | None]) -> Any:
     """Removes from `details` the option that it uses."""
     if question.kind == "ask":
-        return parse_for_schema(text, question.schema, "The answer")
+        return read_for_schema(value, "The answer", question.schema)
+    text = read_argument(value)
     action, actions = text.strip().lower(), ACTIONS[question.kind]
     if (approved := parse_yes_no(action)) is not None:
         action = "approve" if approved else "deny"
@@ -71,9 +72,9 @@ def _reply(question: Question, text: str, details: dict[str, str | None]) -> Any
         )
     detail: Any = details.pop(_OPTIONS[name]) if (name := actions[action]) else None
     if action == "approve" and detail is not None:
-        detail = (question.arguments or {}) | parse_object(detail, "--arguments")
+        detail = (question.arguments or {}) | read_object(detail, "--arguments", lambda: question.schema)
     elif action == "done" and detail is not None:
-        detail = parse_for_schema(read_argument(detail), question.schema, "--result")
+        detail = read_for_schema(detail, "--result", question.schema)
     elif action == "done" and question.schema.get("type") in JSON_TYPES.values():
         raise InvalidInput(f"Step {question.tool!r} returns a value. Give it with --result. Nothing was stored.")
     return reply_for(action, detail)

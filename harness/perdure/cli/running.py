@@ -12,7 +12,9 @@ from perdure_checkpoint.errors import InvalidInput, ThreadBusy
 from perdure_checkpoint.storage import UNFINISHED
 from perdure_graph.definition import Graph
 from perdure_graph.errors import LimitExceeded
-from perdure_graph.runs import Limits, Run, RunFailed
+from perdure_graph.functions import Workflow
+from perdure_graph.runs import Limits, Run, RunFailed, schema_of
+from perdure_graph.state import fields_of
 
 from ..runtime import Runtime, own_handlers
 from .internals import converts_input, is_agent, was_undone
@@ -37,13 +39,13 @@ from .terminal import (
 from .values import (
     parse_caps,
     parse_context,
-    parse_json,
-    parse_json_or_text,
     parse_labels,
     parse_moment,
-    parse_object,
     parse_seconds,
-    read_argument,
+    read_for_agent,
+    read_json,
+    read_json_or_text,
+    read_object,
 )
 from .views import print_run, print_runs, run_json, warning_fields, with_cli_options
 
@@ -177,10 +179,10 @@ def resume(
     as_json: AsJson = False,
 ) -> None:
     """Continue a failed or orphaned run."""
-    changes = None if update is None else parse_object(update, "--update")
     raised = _limits(steps, tokens, cost, seconds, concurrency)
     with open_runtime(ctx, app=True) as rt:
         run_id, limits = run_or_latest(rt, run_id).id, Limits(**raised) if raised else None
+        changes = _read_update(ctx, update, rt, run_id)
         progress = watching(rt, [root_of(rt, run_id).id])
         finish(ctx, lambda: rt.resume(run_id, limits=limits, update=changes), as_json, progress)
 
@@ -245,7 +247,7 @@ def signal(
     as_json: AsJson = False,
 ) -> None:
     """Send a signal to a thread. If nothing waits for it yet, it is kept."""
-    payload = None if value is None else parse_json_or_text(read_argument(value), "VALUE")
+    payload = None if value is None else read_json_or_text(value, "VALUE")
     whose = parse_labels(labels)
     with open_runtime(ctx, app=True) as rt:
         finish(ctx, lambda: rt.signal(thread, name, payload, labels=whose), as_json)
@@ -262,8 +264,8 @@ def fork(
     as_json: AsJson = False,
 ) -> None:
     """Run on from a checkpoint on a new thread. Every effect from there on happens anew."""
-    changes = None if update is None else parse_object(update, "--update")
     with open_runtime(ctx, app=True) as rt:
+        changes = _read_update(ctx, update, rt, checkpoint.partition(":")[0])
         finish(ctx, lambda: rt.fork(checkpoint, changes, thread), as_json, watching(rt, []))
 
 
@@ -365,13 +367,25 @@ def input_for(graph: Graph[Any], argument: str | None) -> Any:
         if is_agent(graph):
             raise InvalidInput(f'The agent {graph.name!r} needs a message: perdure run {graph.name} "Hello"')
         return {}
-    text = read_argument(argument)
-    if not is_agent(graph):
-        return (parse_json_or_text if converts_input(graph) else parse_json)(text, "INPUT")
-    with suppress(InvalidInput):
-        if isinstance(value := parse_json(text, "INPUT"), dict) and "messages" in value:
-            return value
-    return text
+    if is_agent(graph):
+        return read_for_agent(argument)
+    if converts_input(graph) and not isinstance(graph, Workflow):
+        return read_json_or_text(argument, "INPUT")
+    return read_json(argument, "INPUT", lambda: _state_schema(graph))
+
+
+def _read_update(ctx: typer.Context, update: str | None, rt: Runtime, run_id: str) -> dict[str, Any] | None:
+    def schema() -> dict[str, Any]:
+        name = rt.get(run_id).graph
+        return next((_state_schema(each) for each in settings_of(ctx).app.graphs if each.name == name), {})
+
+    return None if update is None else read_object(update, "--update", schema)
+
+
+def _state_schema(graph: Graph[Any]) -> dict[str, Any]:
+    """The state's own schema has its aliases, but there is none if any one field lacks a schema."""
+    fields = {name: schema_of(field.annotation) for name, field in fields_of(graph.State).items()}
+    return {"anyOf": [schema_of(graph.State), {"properties": fields}]}
 
 
 def _limits(*values: float | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ..telemetry import instrument
 from .internals import is_instrumented
 from .loader import App, load
 from .terminal import redirect_prints
-from .values import read_argument
+from .values import decoded, read_argument
 
 R = TypeVar("R", Runtime, AsyncRuntime)
 
@@ -169,13 +169,14 @@ def global_options_first(args: Sequence[str]) -> list[str]:
 
 def _table_in(path: Path) -> dict[str, str] | None:
     try:
-        text = path.read_text("utf-8-sig", errors="replace")
+        data = path.read_bytes()
     except OSError:
         return None
-    if "perdure" not in text:  # another project's file, whose mistakes are not ours to report
+    # Another project's mistakes are not ours to report. UTF-16 has a zero beside each of these letters.
+    if b"perdure" not in data.replace(b"\0", b""):
         return None
     try:
-        table = tomllib.loads(text).get("tool", {}).get("perdure")
+        table = tomllib.loads(decoded(data, str(path))).get("tool", {}).get("perdure")
     except tomllib.TOMLDecodeError as error:
         raise InvalidInput(f"{path} is not valid TOML: {error}.") from error
     if table is None:

@@ -11,7 +11,7 @@ from ..display import json_text, one_line
 from .reading import Limit
 from .settings import open_runtime, settings_of
 from .terminal import AsJson, note, print_json, print_result, print_table
-from .values import parse_json_or_text, parse_namespace, parse_object, parse_seconds, read_argument
+from .values import parse_namespace, parse_seconds, read_json_or_text, read_object
 
 Namespace = Annotated[str, typer.Argument(metavar="NAMESPACE", help='Like users/ada, or ["users", "ada"].')]
 Prefix = Annotated[str, typer.Argument(metavar="PREFIX", help="A namespace; by default, everything.")]
@@ -55,7 +55,7 @@ def put(
     as_json: AsJson = False,
 ) -> None:
     """Store a value."""
-    parts, data = parse_namespace(namespace), parse_json_or_text(read_argument(value), "VALUE")
+    parts, data = parse_namespace(namespace), read_json_or_text(value, "VALUE")
     seconds = None if ttl is None else parse_seconds(ttl, "--ttl")
     with open_runtime(ctx, create=True) as rt:
         version = rt.store.put(parts, key, data, ttl=seconds, if_version=if_version)
@@ -87,7 +87,7 @@ def search(
     as_json: AsJson = False,
 ) -> None:
     """Find items by their fields, or by meaning."""
-    conditions: Any = None if where is None else parse_object(where, "--where")
+    conditions: Any = None if where is None else read_object(where, "--where")
     if query is not None and settings_of(ctx).app.embeddings is None:
         raise InvalidInput("--query needs an --app that defines `embeddings = Embeddings(your_function)`.")
     start = after and (parse_namespace(after[0]), after[1])

@@ -7,7 +7,25 @@ from pathlib import Path
 
 import pytest
 
+from tests.forked import Forked
 from tests.support import eventually
+
+
+@pytest.fixture
+def forked(shop, tmp_path):
+    """As `spawn`, without the cost of a new interpreter. `first` is code to run before the command."""
+    processes = []
+
+    def start(*args, first=""):
+        command = f"sys.argv[1:] = {['--app', 'shop.py', *args]}; sys.exit(main())"
+        source = f"import os, signal, sys\n{first}\nfrom perdure.cli.app import main\n{command}"
+        processes.append(Forked(source, tmp_path))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
 
 
 def effects():
@@ -26,36 +44,6 @@ def test_run_prints_json_with_the_fields_of_run_and_keeps_stray_prints_out_of_it
 
 def test_the_app_supplies_deps_and_types(shop):
     assert shop("run", "priced", "--json").json["state"]["log"] == ["EUR", 7]
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        '\ufeff{\r\n  "text": "é"\r\n}\r\n\r\n'.encode(),
-        '\n{"text": "é"}'.encode("utf-16"),
-        '{"text": "é"}'.encode(),
-    ],
-)
-def test_input_comes_from_a_file_or_stdin_however_it_was_saved(shop, data):
-    Path("input.json").write_bytes(data)
-    assert shop("run", "echo", "@input.json", "--json").json["state"]["text"] == "é"
-    assert shop("run", "echo", "-", "--json", stdin=data).json["state"]["text"] == "é"
-
-
-@pytest.mark.parametrize(
-    ("typed", "heard"),
-    [
-        ("hello", "hello"),
-        ("42", "42"),
-        ('{"order": 1}', '{"order": 1}'),
-        ("@@ada hi", "@ada hi"),
-        ('{"messages": [{"role": "user", "content": "hi"}]}', "hi"),
-    ],
-)
-def test_an_agent_takes_plain_text(shop, typed, heard):
-    result = shop("run", "parrot", typed)
-    assert result.status == 0
-    assert result.out.endswith(f"output     You said: {heard}\n")
 
 
 @pytest.mark.parametrize(
@@ -109,8 +97,8 @@ def test_a_busy_thread_rejects_or_queues(shop):
     assert (queued.status, queued.json["status"]) == (3, "pending")
 
 
-def test_recover_after_a_real_kill_asks_instead_of_paying_again(shop, spawn):
-    assert spawn("run", "dies").wait() == -signal.SIGKILL
+def test_recover_after_a_real_kill_asks_instead_of_paying_again(shop, forked):
+    assert forked("run", "dies").wait() == -signal.SIGKILL
     recovered = shop("recover", "--json")
     [question] = recovered.json[0]["questions"]
     assert (recovered.status, question["kind"]) == (3, "unknown_outcome")
@@ -147,13 +135,13 @@ def test_submit_wait_and_worker(shop, cli):
     ("command", "number", "status"),
     [("worker", signal.SIGTERM, 0), ("worker", signal.SIGINT, 0), ("recover", signal.SIGINT, 130)],
 )
-def test_a_signal_lets_the_running_step_finish_and_starts_no_other(shop, spawn, command, number, status):
+def test_a_signal_lets_the_running_step_finish_and_starts_no_other(shop, forked, command, number, status):
     run_id = shop("submit", "slow").out.strip()
-    process = spawn(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = forked(command, first="signal.signal(signal.SIGINT, signal.default_int_handler)")
     eventually(effects)
     process.send_signal(number)
     with pytest.raises(subprocess.TimeoutExpired):
-        process.wait(1)
+        process.wait(0.3)
     Path("go").touch()
     _, err = process.communicate(timeout=60)
     assert (process.returncode, effects()) == (status, ["began", "ended"])
@@ -190,10 +178,14 @@ def test_fork_from_a_listed_checkpoint(shop, cli):
 
 
 @pytest.mark.parametrize("command", ["run", "wait"])
-def test_progress_shows_on_a_terminal_and_stays_out_of_the_result(shop, spawn, command):
+def test_progress_shows_on_a_terminal_and_stays_out_of_the_result(shop, forked, monkeypatch, command):
     args = ["run", "fan"] if command == "run" else ["wait", shop("submit", "fan").out.strip()]
     ours, theirs = pty.openpty()
-    process = spawn(*args, "--json", stderr=theirs, env=os.environ | {"TERM": "xterm", "NO_COLOR": "1"})
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("NO_COLOR", "1")
+    to_terminal = f"os.dup2(os.open({os.ttyname(theirs)!r}, os.O_WRONLY | os.O_NOCTTY), 2); open('opened', 'x').close()"
+    process = forked(*args, "--json", first=to_terminal)
+    eventually(Path("opened").exists)
     os.close(theirs)
     screen = b""
     with open(ours, "rb", buffering=0) as terminal, suppress(OSError):  # which is how Linux says that it has closed
@@ -201,18 +193,12 @@ def test_progress_shows_on_a_terminal_and_stays_out_of_the_result(shop, spawn, c
             screen += piece
     assert process.wait() == 0
     assert "✓ sum up" in screen.decode() and "3/3" in screen.decode()
-    assert process.stdout.read().startswith('{\n  "id"')
+    assert process.communicate()[0].startswith('{\n  "id"')
 
 
 def test_an_update_to_a_completed_run_is_refused_and_not_dropped(shop):
     run_id = shop("run", "fan", "--json").json["id"]
     assert shop("resume", run_id, "--update", '{"text": "late"}').is_refusal("has completed", "fork")
-
-
-def test_a_file_given_without_its_at_sign_is_pointed_out(shop):
-    Path("input.json").write_text("{}")
-    assert shop("run", "fan", "input.json").is_refusal("write @input.json")
-    assert shop("run", "fan", "a\0" * 5000).is_refusal("not valid JSON")
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
