@@ -82,6 +82,7 @@ class ProviderServer:
     def __init__(self, *script, default=None):
         self.script, self.default = list(script), default
         self.requests, self.violations = [], []
+        self.tokens = []  # given in turn to workloads that exchange their identity for one
         self.connections, self.connections_made = set(), 0
         self._issued = {}  # the thinking of each reply, by the ids of its tool calls and by its signature
         self._lock, self._stopped = threading.Lock(), threading.Event()
@@ -157,6 +158,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         provider, api = self.server.provider, PATHS.get(self.path)
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.path == "/v1/oauth/token":
+            grant = {"access_token": provider.tokens.pop(0), "expires_in": 3600} if provider.tokens else {}
+            return self._whole(200 if grant else 403, "application/json", json.dumps(grant))
         if api is None:
             return self._whole(404, "text/plain", "Not Found")
         entry, number = provider._answer(api, body, {name.lower(): value for name, value in self.headers.items()})

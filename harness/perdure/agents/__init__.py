@@ -34,6 +34,7 @@ from .providers import (
     Price,
     ProviderModel,
     RateLimit,
+    author_of,
     first_choice,
     settings_of,
 )
@@ -70,6 +71,7 @@ __all__ = [
     "ToolOptions",
     "ToolUse",
     "Toolset",
+    "author_of",
     "first_choice",
     "incomplete_reply",
     "model_of",

@@ -21,6 +21,7 @@ from ..agents import (
     ModelRequest,
     ProviderModel,
     ToolUse,
+    author_of,
     first_choice,
     model_of,
     plain,
@@ -65,6 +66,11 @@ def describe(execution: Execution, subject: Any, detail: Any) -> Description:
         common["perdure.step.key"] = subject._key
         return _tool(subject.name, detail, common) if detail else _step(subject.name, common)
     return _chat(subject, detail, common | {"gen_ai.conversation.id": execution.row.thread})
+
+
+def final_name(name: str, ending: Attributes) -> str:
+    """A model call's span is named after the model that answered."""
+    return f"chat {ending['gen_ai.request.model'] or ''}".strip() if "gen_ai.request.model" in ending else name
 
 
 def error_type(error: BaseException) -> str:
@@ -113,8 +119,8 @@ def _tool(name: str, use: ToolUse, common: Attributes) -> Description:
 def _chat(model: Any, request: ModelRequest, common: Attributes) -> Description:
     def ending(reply: Any) -> Attributes:
         if not isinstance(reply, ModelReply):
-            return {}
-        return {
+            return _model(model)
+        return _model(author_of(reply, model)) | {
             "gen_ai.response.model": reply.message.model,
             "gen_ai.response.finish_reasons": [_finish_reason(reply)],
             "gen_ai.usage.input_tokens": reply.usage.input,
@@ -131,8 +137,11 @@ def _chat(model: Any, request: ModelRequest, common: Attributes) -> Description:
             said["gen_ai.output.messages"] = [_message(reply.message) | {"finish_reason": _finish_reason(reply)}]
         return {key: json.dumps(value, ensure_ascii=False) for key, value in said.items()}
 
-    attributes = common | _model(model) | {"gen_ai.output.type": "json" if request.output_schema else None}
-    chat = _operation("chat", attributes["gen_ai.request.model"] or "", attributes)
+    first = _model(model)
+    # A span cannot lose an attribute, so those that a spare model may lack wait until it is known which one answered.
+    known = first if first_choice(model) is model else {"gen_ai.provider.name": first["gen_ai.provider.name"]}
+    attributes = common | known | {"gen_ai.output.type": "json" if request.output_schema else None}
+    chat = _operation("chat", first["gen_ai.request.model"] or "", attributes)
     return chat._replace(kind=SpanKind.CLIENT, ending=ending, content=content)
 
 

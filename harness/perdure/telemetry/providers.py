@@ -1,50 +1,67 @@
-"""Chooses the providers that `instrument` was not given, and makes those that export by OTLP."""
+"""Makes the providers that `instrument` was not given, with the exporters that the SDK reads from `OTEL_*`.
+
+The SDK's whole configurator is not used, because it also sets the global providers of metrics and logs, and would so
+shut out those that the program sets later.
+"""
 
 import atexit
 import contextvars
 import functools
 import logging
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 from opentelemetry import metrics, trace
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk import _configuration as sdk  # the module on which OpenTelemetry's distributions are built
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import (
+    MetricExporter,
+    MetricExportResult,
+    MetricReader,
+    PeriodicExportingMetricReader,
+)
+
+from perdure_checkpoint.errors import InvalidInput
 
 from .faults import harmless
 
-if TYPE_CHECKING:
-    from opentelemetry.sdk.metrics.export import MetricExporter
-
 FLUSH_SECONDS = 2
-
-
-class _OwnTracerProvider(TracerProvider):
-    """Its class shows that the program left exporting to us."""
+_OVER_HTTP = "otlp_proto_http"
+_own_tracer_providers: list[trace.TracerProvider] = []
 
 
 def default_tracer_provider() -> trace.TracerProvider:
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-
-        provider = _OwnTracerProvider()
-        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-        trace.set_tracer_provider(provider)
+        sampler, ids = sdk._import_sampler(sdk._get_sampler()), sdk._import_id_generator(sdk._get_id_generator())
+        sdk._init_tracing(exporters("traces"), id_generator=ids, sampler=sampler)
+        _own_tracer_providers.append(trace.get_tracer_provider())
     return trace.get_tracer_provider()
 
 
 def default_meter_provider(tracer_provider: trace.TracerProvider) -> metrics.MeterProvider:
-    """The global one, unless that has not been set and there is a collector to send metrics to."""
+    """The global one, unless that has not been set, and metrics are asked for or can follow our traces."""
     provider = metrics.get_meter_provider()
-    if not _is_proxy(provider):
-        return provider
-    if exporters := _setting("METRICS_EXPORTER"):
-        is_asked_for = has_collector = "otlp" in map(str.strip, exporters.lower().split(","))
-    else:
-        is_asked_for = bool(_setting("EXPORTER_OTLP_METRICS_ENDPOINT"))
-        traces_only = _setting("EXPORTER_OTLP_TRACES_ENDPOINT") and not _setting("EXPORTER_OTLP_ENDPOINT")
-        has_collector = is_asked_for or (isinstance(tracer_provider, _OwnTracerProvider) and not traces_only)
-    return (has_collector and _own_meter_provider(is_asked_for)) or provider
+    is_asked_for = bool(_setting("METRICS_EXPORTER") or _setting("EXPORTER_OTLP_METRICS_ENDPOINT"))
+    traces_only = _setting("EXPORTER_OTLP_TRACES_ENDPOINT") and not _setting("EXPORTER_OTLP_ENDPOINT")
+    follows = tracer_provider in _own_tracer_providers and _OVER_HTTP in exporters("traces") and not traces_only
+    return (_is_proxy(provider) and (is_asked_for or follows) and _own_meter_provider(is_asked_for)) or provider
+
+
+def exporters(signal: Literal["traces", "metrics"]) -> dict[str, Any]:
+    """The classes that the SDK chooses, by name. The default is OTLP over HTTP, which the `otel` extra installs."""
+    variables = (f"{signal.upper()}_EXPORTER", f"EXPORTER_OTLP_{signal.upper()}_PROTOCOL", "EXPORTER_OTLP_PROTOCOL")
+    try:
+        names = (
+            sdk._get_exporter_names(signal)
+            if _setting(variables[0])
+            else [sdk._get_exporter_entry_point("otlp", signal)]
+        )
+        if not any("grpc" in _setting(variable) for variable in variables):
+            names = [_OVER_HTTP if name == "otlp_proto_grpc" else name for name in names]
+        return dict(sdk._import_config_components(names, f"opentelemetry_{signal}_exporter"))
+    except RuntimeError as error:
+        given = " and ".join(f"OTEL_{variable}" for variable in variables if _setting(variable))
+        raise InvalidInput(f"OpenTelemetry cannot export {signal}: {error}. Install what is missing, or change {given}.") from None
 
 
 def behind_proxy(provider: metrics.MeterProvider) -> metrics.MeterProvider:
@@ -61,30 +78,26 @@ def _setting(name: str) -> str:
 
 
 @functools.cache
-@harmless
-def _own_meter_provider(is_asked_for: bool) -> metrics.MeterProvider:
+def _own_meter_provider(is_asked_for: bool) -> MeterProvider | None:
     """It is not made global. That would shut out one that the program sets later, and send other libraries' metrics."""
-    from opentelemetry.sdk.metrics import MeterProvider
-    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
-
-    reader = PeriodicExportingMetricReader(_metric_exporter(is_asked_for))
-    provider = MeterProvider([reader], shutdown_on_exit=False)  # which would wait long for a collector that is down
+    made = [cls() if is_asked_for else _quiet(cls) for cls in exporters("metrics").values()]
+    if not made:
+        return None
+    readers = [each if isinstance(each, MetricReader) else PeriodicExportingMetricReader(each) for each in made]
+    provider = MeterProvider(readers, shutdown_on_exit=False)  # which would wait long for a collector that is down
     atexit.register(harmless(provider.shutdown), FLUSH_SECONDS * 1000)
     return provider
 
 
-def _metric_exporter(is_asked_for: bool) -> "MetricExporter":
-    """A collector may take only traces. So failures are logged only if metrics were asked for, or were once taken."""
-    from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
-    from opentelemetry.sdk.metrics.export import MetricExportResult
-
+def _quiet(cls: Any) -> MetricExporter:
+    """An exporter that logs no failure until it has once succeeded, since a collector may take only traces."""
     may_log = contextvars.ContextVar("perdure_may_log", default=True)  # so that the program's own exporters still do
-    logging.getLogger(OTLPMetricExporter.__module__).addFilter(lambda _: may_log.get())
+    logging.getLogger(cls.__module__).addFilter(lambda _: may_log.get())
 
-    class Exporter(OTLPMetricExporter):
-        should_succeed = is_asked_for
+    class Exporter(cls):  # type: ignore[misc]
+        should_succeed = False
 
-        def export(self, *args: Any, **kwargs: Any) -> MetricExportResult:
+        def export(self, *args: Any, **kwargs: Any) -> Any:
             token = may_log.set(self.should_succeed)
             try:
                 result = super().export(*args, **kwargs)

@@ -15,8 +15,8 @@ def instrument(
 ) -> Callable[[], None]:
     """Trace every run that this process executes from now on, and report metrics. Returns a function that stops both.
 
-    Each provider defaults to the global one. If you have set neither, both export by OTLP over HTTP, as the `OTEL_*`
-    variables direct. Prompts, arguments, results and exceptions' messages are sent only with `content`.
+    Each provider defaults to the global one. If you have set neither, both export as the `OTEL_*` variables direct, by
+    default by OTLP over HTTP. Prompts, arguments, results and exceptions' messages are sent only with `content`.
     """
     if provider is not None and not hasattr(provider, "get_tracer"):
         raise InvalidInput(f"instrument() takes an OpenTelemetry TracerProvider, not {provider!r:.60}.")

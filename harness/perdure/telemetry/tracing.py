@@ -25,7 +25,7 @@ from perdure_graph.errors import message_of, storable_text
 from perdure_graph.progress import records
 from perdure_graph.redaction import scrubbed
 
-from .conventions import Attributes, Description, describe, error_type, failure_type, of_run
+from .conventions import Attributes, Description, describe, error_type, failure_type, final_name, of_run
 from .faults import harmless
 
 _NOTE_AFTER_SECONDS = 0.25  # so that quick work with no span inside it adds nothing to the journal
@@ -193,7 +193,9 @@ class _Span:
 
     def _describe(self, outcome: Any) -> None:
         content, error = self._stretch.tracing.content, outcome if isinstance(outcome, Exception) else None
-        self.span.set_attributes(_known(self._what.ending(outcome)))
+        ending = self._what.ending(outcome)
+        self.span.set_attributes(_known(ending))
+        self.span.update_name(final_name(self._what.name, ending))
         if error:
             self.fail(error_type(error), storable_text(scrubbed(message_of(error))) if content else None)
         if content:

@@ -11,6 +11,8 @@ import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from perdure import InvalidInput
+from perdure.telemetry.providers import exporters
 from tests.support import PRELUDE, eventually
 
 from .support import Span, named, outline, statuses
@@ -127,23 +129,34 @@ metrics.set_meter_provider(MeterProvider())
 
 
 @pytest.mark.parametrize(
-    ("set_up", "exporter", "paths", "complains"),
+    ("set_up", "variables", "paths", "complains"),
     [
-        (LATER_METER, "", {"/v1/traces", "/v1/metrics"}, False),
-        ("instrument()", "none", {"/v1/traces"}, False),
-        (OWN_TRACER, "", set(), False),
-        (OWN_TRACER, "otlp", {"/v1/metrics"}, True),
+        (LATER_METER, {}, {"/v1/traces", "/v1/metrics"}, False),
+        ("instrument()", {"METRICS": "none"}, {"/v1/traces"}, False),
+        ("instrument()", {"TRACES": "none"}, set(), False),
+        (OWN_TRACER, {}, set(), False),
+        (OWN_TRACER, {"METRICS": "otlp"}, {"/v1/metrics"}, True),
     ],
-    ids=["by default", "turned off", "own tracer provider", "asked for"],
+    ids=["by default", "turned off", "traces turned off", "own tracer provider", "asked for"],
 )
 def test_a_collector_of_traces_alone_is_no_fault_unless_metrics_were_asked_for(
-    app, collector, monkeypatch, set_up, exporter, paths, complains
+    app, collector, monkeypatch, set_up, variables, paths, complains
 ):
     collector.metrics = None
-    monkeypatch.setenv("OTEL_METRICS_EXPORTER", exporter)
+    for signal, exporter in variables.items():
+        monkeypatch.setenv(f"OTEL_{signal}_EXPORTER", exporter)
     process = app(f"graph = one_node(lambda state: None)\n{set_up}").start("rt.run(graph, {}).status")
     out, err = process.communicate(timeout=100)
     assert (out, collector.paths, bool(err)) == ('"completed"\n', paths, complains), err
+
+
+def test_exporters_are_those_that_the_sdk_reads_from_the_environment(collector, monkeypatch):
+    for given, names in [("", ["otlp_proto_http"]), (" NONE", []), ("console, otlp", ["console", "otlp_proto_http"])]:
+        monkeypatch.setenv("OTEL_TRACES_EXPORTER", given)
+        assert list(exporters("traces")) == names
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "pigeon")
+    with pytest.raises(InvalidInput, match=r"pigeon.*change OTEL_EXPORTER_OTLP_PROTOCOL\."):
+        exporters("metrics")
 
 
 def test_spans_are_sent_before_sigterm_ends_the_process(app, collected):

@@ -14,7 +14,7 @@ from perdure import Agent, FallbackModel, ModelError, Outcome, Retry, Runtime, i
 from perdure.testing import ScriptedModel, call
 from perdure_checkpoint.codec.values import loads
 from tests.harness import checkout
-from tests.provider_server import ProviderServer
+from tests.provider_server import Fault, ProviderServer
 from tests.support import chain, eventually, failure, says
 
 from .support import Span, named, outline, statuses
@@ -266,6 +266,27 @@ def test_a_provider_model_names_its_provider_and_server(rt, traces):
     [chat] = [span.attributes for span in traces.spans if span.name.startswith("chat ")]
     keys = ("gen_ai.provider.name", "gen_ai.request.max_tokens", "server.address", "gen_ai.usage.input_tokens")
     assert [chat[key] for key in keys] == ["anthropic", 7, "127.0.0.1", 100]
+
+
+def test_tokens_are_filed_once_and_under_the_model_that_answered(rt, traces, monkeypatch):
+    monkeypatch.setattr("opentelemetry.trace.get_tracer_provider", lambda: traces.provider)  # where the SDKs' spans go
+    with ProviderServer(Fault(400), "Hello.", Fault(400), Fault(400)) as server:
+        first = server.model("openai", max_tokens=7)
+        spares = [
+            FallbackModel(ScriptedModel([ModelError("Down.")]), server.model("anthropic")),
+            ScriptedModel(["Hi."]),
+        ]
+        for spare in spares:
+            rt.run(Agent("a", model=FallbackModel(first, spare)), "Hi")
+        failure(rt.run, Agent("a", model=FallbackModel(first)), "Hi")
+    chats = [span for span in traces.spans if span.name.startswith("chat")]
+    keys = ("gen_ai.provider.name", "gen_ai.request.max_tokens", "server.address")
+    assert [(span.name, *map(span.attributes.get, keys)) for span in chats] == [
+        ("chat claude-sonnet-4-5", "anthropic", None, "127.0.0.1"),
+        ("chat scripted", "ScriptedModel", None, None),
+        ("chat gpt-5", "openai", 7, "127.0.0.1"),
+    ]
+    assert [span for span in traces.spans if "gen_ai.usage.output_tokens" in span.attributes] == chats[:2]
 
 
 def test_an_undo_is_a_task_with_its_steps_and_a_failure_keeps_its_class_through_a_wait(traces, rt):

@@ -1,7 +1,18 @@
 """What a model is sent and what it replies: messages, the `Model` protocol, trimming and streaming."""
 
 from .foreign import as_messages, is_pair
-from .messages import Image, Message, RawBlocks, StopReason, TokenUsage, ToolCall, instructions_with, result_of
+from .messages import (
+    Image,
+    Message,
+    RawBlocks,
+    StopReason,
+    TokenUsage,
+    ToolCall,
+    from_parts,
+    instructions_with,
+    parts_of,
+    result_of,
+)
 from .model import (
     ContextOverflow,
     Delta,
@@ -53,11 +64,13 @@ __all__ = [
     "check_ready",
     "cut_middle",
     "fixed_tokens",
+    "from_parts",
     "incomplete_reply",
     "instructions_with",
     "is_pair",
     "is_priced",
     "no_result",
+    "parts_of",
     "request_tokens",
     "result_of",
     "stop_reason_of",

@@ -2,7 +2,7 @@
 
 from .anthropic import AnthropicModel
 from .chat import OpenAIChatModel
-from .choosing import FallbackModel, first_choice, resolve
+from .choosing import FallbackModel, author_of, first_choice, resolve
 from .prices import Price
 from .provider import ProviderModel, settings_of
 from .rate_limit import RateLimit
@@ -16,6 +16,7 @@ __all__ = [
     "Price",
     "ProviderModel",
     "RateLimit",
+    "author_of",
     "first_choice",
     "resolve",
     "settings_of",

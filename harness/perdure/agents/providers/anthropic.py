@@ -2,25 +2,21 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..conversation import ContextOverflow, Delta, Image, Message, ModelRequest, StopReason, ToolCall
+from ..conversation import Delta, Image, Message, ModelRequest, ToolCall, parts_of
 from .endpoint import ANTHROPIC
-from .failures import Failure, stream_ended_early
-from .prices import TokenCounts
+from .failures import stream_ended_early
+from .pictures import with_pictures_apart
 from .provider import ProviderModel
-from .schemas import is_recursive, strict_schema, with_schema_request
-from .wire import Json, RawReply, Reader, as_object, portable_id, tier_of, tool_definitions
+from .schemas import count_unions, is_recursive, strict_schema, with_schema_request
+from .tool_schemas import aliases_in, renamed, tool_definitions
+from .usage import UsageFormat
+from .wire import Json, RawReply, Reader, as_object, portable_id, stop_reason, tier_of
 
 _MAX_TOKENS = 16_384  # the API requires a figure
-_STOPS: dict[str, StopReason] = {"max_tokens": "truncated", "pause_turn": "truncated", "refusal": "refusal"}
-_DELTA_FIELDS = {
-    "text_delta": "text",
-    "thinking_delta": "thinking",
-    "signature_delta": "signature",
-    "input_json_delta": "partial_json",
-}
+_MAX_UNIONS = 16  # in a schema that the API enforces
 
 
 class AnthropicModel(ProviderModel):
@@ -29,17 +25,18 @@ class AnthropicModel(ProviderModel):
     _prefix = "anthropic"
     _vendor = ANTHROPIC
     _list_prices = "anthropic"
+    _usage_format = UsageFormat("anthropic", "default", "anthropic", ("input_tokens", "output_tokens"))
 
     def _body(self, request: ModelRequest) -> Json:
         instructions, output_config = request.instructions, None
         if schema := request.output_schema:
-            if (strict := strict_schema(schema)) and not is_recursive(strict):
+            if (strict := strict_schema(schema)) and not is_recursive(strict) and count_unions(strict) <= _MAX_UNIONS:
                 enforced = self._endpoint.sdk.transform_schema(strict)
                 output_config = {"format": {"type": "json_schema", "schema": enforced}}
             else:
                 instructions = with_schema_request(instructions, schema)
-        tools = tool_definitions(request, "input_schema")
-        system, turns = _text_blocks(instructions), self._turns(request.messages)
+        tools = tool_definitions(request, "input_schema", plain_names=True)
+        system, turns = _text_blocks(instructions), self._turns(request)
         if self._cache:
             # Cache two prefixes: what all of the agent's threads share, and what this thread's next turn repeats.
             for blocks in (system or tools, turns[-1]["content"]):
@@ -53,25 +50,26 @@ class AnthropicModel(ProviderModel):
             "max_tokens": self._max_tokens or _MAX_TOKENS,
         }
 
-    def _turns(self, messages: Sequence[Message]) -> list[Json]:
+    def _turns(self, request: ModelRequest) -> list[Json]:
         """Results belong to the user's turn, and all those of one reply must be in the same one."""
         turns: list[Json] = []
-        for message in messages:
+        aliases = aliases_in(request)
+        for message in with_pictures_apart(request.messages, _takes_pictures):
             role = "assistant" if message.role == "assistant" else "user"
-            blocks = self._reply_blocks(message) if role == "assistant" else _user_blocks(message)
+            blocks = self._reply_blocks(message, aliases) if role == "assistant" else _user_blocks(message)
             if turns and turns[-1]["role"] == role:
                 turns[-1]["content"] += blocks
             elif blocks:
                 turns.append({"role": role, "content": blocks})
         return turns
 
-    def _reply_blocks(self, message: Message) -> list[Json]:
+    def _reply_blocks(self, message: Message, aliases: Mapping[str, Mapping[str, str]]) -> list[Json]:
         calls = [
             {
                 "type": "tool_use",
                 "id": portable_id(call.id),
                 "name": call.name,
-                "input": as_object(call.arguments) or {},
+                "input": as_object(renamed(call.arguments, aliases.get(call.name, {}))) or {},
             }
             for call in message.tool_calls
         ]
@@ -87,27 +85,33 @@ class AnthropicModel(ProviderModel):
         required = {"messages": body.pop("messages"), "max_tokens": body.pop("max_tokens", _MAX_TOKENS)}
         return await client.messages.create(model=self.name, **required, stream=True, extra_body=body)
 
-    def _reader(self) -> Reader:
-        return _Reader()
+    def _reader(self, request: ModelRequest, response: Any) -> Reader:
+        return _Reader(aliases_in(request))
 
 
 def _text_blocks(text: str) -> list[Json]:
     return [{"type": "text", "text": text}] if text.strip() else []  # the API rejects a blank one
 
 
+def _takes_pictures(message: Message) -> bool:
+    return message.role != "assistant" and not message.tool_is_error  # the API takes only text in an error
+
+
 def _user_blocks(message: Message) -> list[Json]:
+    parts = ([_image(part)] if isinstance(part, Image) else _text_blocks(part) for part in parts_of(message))
+    blocks = [block for part in parts for block in part] or _text_blocks("(empty)")
     if message.role == "user":
-        return [*map(_image, message.images), *_text_blocks(message.content)] or _text_blocks("(empty)")
+        return blocks
     result = {"type": "tool_result", "tool_use_id": portable_id(message.tool_call_id)}
-    content = message.content if message.content.strip() else "(empty)"
-    return [result | {"content": content, "is_error": message.tool_is_error}]
+    return [result | {"content": blocks if message.images else blocks[0]["text"], "is_error": message.tool_is_error}]
 
 
 def _image(image: Image) -> Json:
     if not image.url.startswith("data:"):
         return {"type": "image", "source": {"type": "url", "url": image.url}}
     header, _, data = image.url.removeprefix("data:").partition(",")
-    return {"type": "image", "source": {"type": "base64", "media_type": header.partition(";")[0], "data": data}}
+    media_type = header.partition(";")[0].lower().replace("image/jpg", "image/jpeg")
+    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
 
 
 def _text(blocks: list[Json]) -> str:
@@ -118,8 +122,9 @@ def _text_and_calls(blocks: list[Json]) -> object:
     return _text(blocks).strip(), [(b["id"], b["name"], b["input"]) for b in blocks if b["type"] == "tool_use"]
 
 
-class _Reader:
-    def __init__(self) -> None:
+class _Reader(Reader):
+    def __init__(self, aliases: Mapping[str, Mapping[str, str]]) -> None:
+        self._own_names = {tool: {alias: name for name, alias in names.items()} for tool, names in aliases.items()}
         self._blocks: dict[int, Json] = {}
         self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._message: Json = {}
@@ -130,29 +135,38 @@ class _Reader:
         match event.get("type"):
             case "message_start":
                 self._merge(event["message"], event["message"].get("usage"))
+                for index, block in enumerate(event["message"].get("content") or ()):
+                    yield from self._begin(index, block)
             case "content_block_start":
-                self._blocks[event["index"]] = event["content_block"]
-            case "content_block_delta" if field := _DELTA_FIELDS.get(event["delta"]["type"]):
-                self._pieces[event["index"], field].append(piece := event["delta"][field])
-                if field in ("text", "thinking"):
-                    yield Delta(piece, kind="text" if field == "text" else "thinking")
+                yield from self._begin(event["index"], event["content_block"])
+            case "content_block_delta":
+                self._extend(event["index"], event["delta"])
+                yield from _shown(event["delta"])
             case "message_delta":
                 self._merge(event["delta"], event.get("usage"))
             case "message_stop":
                 self._ended = True
+
+    def _begin(self, index: int, block: Json) -> Iterator[Delta]:
+        self._blocks[index] = block
+        return _shown(block)
+
+    def _extend(self, index: int, delta: Json) -> None:
+        """A delta's fields have the names of the block's, so one of a kind that is new to us is joined as well."""
+        for field, piece in delta.items():
+            if field == "citation":
+                self._blocks[index]["citations"] = [*(self._blocks[index].get("citations") or ()), piece]
+            elif field != "type" and isinstance(piece, str):
+                self._pieces[index, field].append(piece)
 
     def _merge(self, message: Json, usage: Json | None) -> None:
         self._message |= message
         self._usage |= {key: value for key, value in (usage or {}).items() if value is not None}  # running totals
 
     def finish(self) -> RawReply:
-        reason = self._message.get("stop_reason") or ""
         if not self._ended:
             raise stream_ended_early()
-        if reason == "model_context_window_exceeded":
-            raise Failure("the context window filled up during the reply", kind=ContextOverflow)
-        if reason == "schema_enforcement_failed":
-            raise Failure("the reply did not fit the schema that it was held to", transient=True)
+        stop = stop_reason(self._message.get("stop_reason") or "end")
         for (index, field), pieces in self._pieces.items():
             self._blocks[index][field] = (self._blocks[index].get(field) or "") + "".join(pieces)
         blocks, calls = list(self._blocks.values()), []
@@ -161,15 +175,15 @@ class _Reader:
                 block["input"] = as_object(arguments) or {}
             if block["type"] == "tool_use":
                 arguments = arguments or json.dumps(block.setdefault("input", {}))
+                arguments = renamed(arguments, self._own_names.get(block["name"], {}))
                 calls.append(ToolCall(id=block["id"], name=block["name"], arguments=arguments))
         kept = blocks if any(block["type"] not in ("text", "tool_use") for block in blocks) else []
-        return RawReply(
-            _text(blocks), calls, _STOPS.get(reason, "end"), self._message.get("model"), self._counts(), kept
-        )
-
-    def _counts(self) -> TokenCounts:
         usage = self._usage
-        read, written = usage.get("cache_read_input_tokens", 0), usage.get("cache_creation_input_tokens", 0)
-        for_an_hour = usage.get("cache_creation", {}).get("ephemeral_1h_input_tokens") or 0
-        total = usage.get("input_tokens", 0) + read + written  # this API's own figure leaves the cache out
-        return TokenCounts(total, usage.get("output_tokens", 0), read, written, for_an_hour, tier_of(usage))
+        return RawReply(_text(blocks), calls, stop, self._message.get("model"), usage, tier_of(usage), kept)
+
+
+def _shown(piece: Json) -> Iterator[Delta]:
+    if piece.get("text"):
+        yield Delta(piece["text"])
+    if piece.get("thinking"):
+        yield Delta(piece["thinking"], kind="thinking")

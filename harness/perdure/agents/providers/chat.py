@@ -1,18 +1,32 @@
 """OpenAI's Chat Completions API, which llama.cpp, Ollama, vLLM and OpenRouter also speak."""
 
+import json
+import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from ..conversation import Delta, Message, ModelRequest, StopReason, ToolCall
+from ..conversation import Delta, Image, Message, ModelRequest, StopReason, ToolCall, parts_of
 from .endpoint import OPENAI
-from .failures import Failure, stream_ended_early
+from .failures import from_body, stream_ended_early
+from .pictures import with_pictures_apart
+from .pieces import InlineThinking, add_block, add_piece, answer_in, text_in
 from .provider import ProviderModel
 from .schemas import openai_format, with_schema_request
-from .wire import Json, RawReply, Reader, openai_counts, openai_function, portable_id, tier_of, tool_definitions
+from .tool_schemas import tool_definitions
+from .usage import UsageFormat
+from .wire import Json, RawReply, Reader, as_object, openai_function, portable_id, stop_reason, tier_of
 
-_STOPS: dict[str, StopReason] = {"length": "truncated", "content_filter": "refusal"}
+# Reasoning is outside OpenAI's format, and each server gets it back under the names that it used. A message's other
+# fields do not go back, since servers such as Groq reject some that they sent themselves.
+_READABLE_REASONING = ("reasoning_content", "reasoning", "reasoning_text", "reasoning_details", "thinking_blocks")
+_REASONING = (*_READABLE_REASONING, "reasoning_opaque", "encrypted_content", "extra_content")
+# Gemini requires a signature on a turn's first call, and documents this one for a call that it did not write.
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_DONE = re.compile(rb"[\r\n]data: ?\[DONE\]")
 
 
 class OpenAIChatModel(ProviderModel):
@@ -21,6 +35,7 @@ class OpenAIChatModel(ProviderModel):
     _prefix = "openai-chat"
     _vendor = OPENAI
     _list_prices = None  # an unknown host is most likely a local server, whose model may have any name
+    _usage_format = UsageFormat("openai", "chat", "chat", ("prompt_tokens", "completion_tokens"))
 
     def _body(self, request: ModelRequest) -> Json:
         hosted = self._endpoint.is_at_vendor or self._endpoint.address.endswith(".azure.com")
@@ -44,6 +59,7 @@ class OpenAIChatModel(ProviderModel):
     def _messages(self, messages: Sequence[Message], hosted: bool) -> list[Json]:
         sent_id = portable_id if hosted else str  # some open models read meaning into the ids that they chose
         sent: list[Json] = []
+        messages = with_pictures_apart(messages, lambda message: message.role == "user")
         said = (m for m in messages if m.role != "assistant" or m.content or m.tool_calls)
         for role, group in groupby(said, lambda message: message.role):
             if role == "user":  # many chat templates reject two in a row
@@ -51,81 +67,191 @@ class OpenAIChatModel(ProviderModel):
             elif role == "tool":
                 sent += [{"role": role, "tool_call_id": sent_id(m.tool_call_id), "content": m.content} for m in group]
             else:
-                for message in group:
-                    sent.append({"role": role, "content": message.content, **next(iter(self._own_blocks(message)), {})})
-                    if message.tool_calls:
-                        sent[-1]["tool_calls"] = [_call(sent_id(call.id), call) for call in message.tool_calls]
+                sent += [self._assistant(message, sent_id) for message in group]
         return sent
+
+    def _assistant(self, message: Message, sent_id: Callable[[str], str]) -> Json:
+        """A past reply, with all that its server added to it."""
+        own = dict(next(iter(self._own_blocks(message)), {}))
+        content, additions = own.pop("content", message.content), own.pop("tool_calls", [])
+        if isinstance(content, str):
+            content = content if answer_in(content) == message.content else message.content
+        elif answer_in(_text(content)) != message.content:  # the message was edited since
+            content = [*(part for part in content if part["type"] != "text"), {"type": "text", "text": message.content}]
+        if len(additions) != len(message.tool_calls):
+            additions = [{} for _ in message.tool_calls]
+        calls = [
+            {
+                "id": sent_id(call.id),
+                "type": "function",
+                **more,
+                "function": more.get("function", {}) | openai_function(call),
+            }
+            for call, more in zip(message.tool_calls, additions, strict=True)
+        ]
+        if calls and self._endpoint.address.endswith(".googleapis.com") and "gemini" in self.name:
+            calls[0].setdefault("extra_content", _UNSIGNED)
+        return {"role": "assistant", "content": content, **own} | ({"tool_calls": calls} if calls else {})
 
     async def _open(self, client: Any, body: Json) -> Any:
         messages = body.pop("messages")
         return await client.chat.completions.create(model=self.name, messages=messages, stream=True, extra_body=body)
 
-    def _reader(self) -> Reader:
-        return _Reader()
+    def _reader(self, request: ModelRequest, response: Any) -> Reader:
+        return _Reader(_EndMarker(response), None if self._endpoint.is_at_vendor else InlineThinking())
 
 
 def _user(messages: list[Message]) -> Json:
-    text = "\n\n".join(message.content for message in messages)
-    images = [{"type": "image_url", "image_url": {"url": image.url}} for m in messages for image in m.images]
-    return {"role": "user", "content": images + ([{"type": "text", "text": text}] if text else []) if images else text}
+    if not any(message.images for message in messages):
+        return {"role": "user", "content": "\n\n".join(message.content for message in messages)}
+    parts = [
+        {"type": "image_url", "image_url": {"url": part.url}}
+        if isinstance(part, Image)
+        else {"type": "text", "text": part}
+        for message in messages
+        for part in parts_of(message)
+    ]
+    return {"role": "user", "content": parts}
 
 
-def _call(call_id: str, call: ToolCall) -> Json:
-    return {"id": call_id, "type": "function", "function": openai_function(call)}
+def _text(parts: list[Json]) -> str:
+    return "".join(part["text"] for part in parts if part["type"] == "text")
 
 
-class _Reader:
-    def __init__(self) -> None:
-        self._text: list[str] = []
+class _EndMarker:
+    """Watches a response for the `[DONE]` that ends a whole stream, which the SDK reads and does not pass on."""
+
+    def __init__(self, response: Any) -> None:
+        self.seen = False
+        self._read, response.aiter_bytes = response.aiter_bytes, self._watch
+
+    async def _watch(self, *args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
+        tail = b""
+        async with aclosing(self._read(*args, **kwargs)) as chunks:
+            async for chunk in chunks:
+                recent = tail + chunk
+                self.seen, tail = self.seen or bool(_DONE.search(recent)), recent[-16:]
+                yield chunk
+
+
+@dataclass
+class _Call:
+    id: str
+    name: str = ""
+    arguments: str = ""
+    additions: Json = field(default_factory=dict)  # such as Gemini's signature
+
+    def add(self, piece: Json) -> None:
+        function = piece.get("function") or {}
+        arguments = function.get("arguments") or ""
+        self.name = self.name or function.get("name") or ""
+        self.arguments += json.dumps(arguments) if isinstance(arguments, dict) else arguments
+        inner = {key: value for key, value in function.items() if value and key not in ("name", "arguments")}
+        outer = piece | {"function": inner}
+        add_piece(self.additions, {k: v for k, v in outer.items() if v and k not in ("index", "id", "type")})
+
+
+class _Reader(Reader):
+    def __init__(self, end: _EndMarker, inline: InlineThinking | None) -> None:
+        self._end, self._inline = end, inline
+        self._parts: list[Json] = []
         self._reasoning: Json = {}
-        self._calls: list[dict[str, str]] = []
-        self._open_calls: dict[int | None, dict[str, str]] = {}
+        self._calls: list[_Call] = []
+        self._open_calls: dict[int | None, _Call] = {}
         self._latest: Json = {}
-        self._refused = False
+        self._usage: Json = {}
+        self._finish_reasons: list[str] = []
 
     def feed(self, event: Json) -> Iterator[Delta]:
-        self._latest |= {key: event[key] for key in ("model", "usage", "service_tier") if event.get(key)}
-        for choice in event.get("choices") or ():
+        self._latest |= {key: event[key] for key in ("model", "service_tier", "timings") if event.get(key)}
+        choices = event.get("choices") or ()
+        # Groq and Moonshot have their own places for usage. Counts are running totals, or zero until they are known.
+        for source in (event.get("x_groq") or {}, *choices, event):
+            self._usage |= {key: value for key, value in (source.get("usage") or {}).items() if value}
+        for choice in choices:
+            if choice.get("error"):
+                raise from_body(choice["error"])
             if choice.get("finish_reason"):
-                self._latest["finish_reason"] = choice["finish_reason"]
+                self._finish_reasons.append(choice["finish_reason"])
             delta = choice.get("delta") or {}
             yield self._add_reasoning(delta)
-            self._refused |= bool(delta.get("refusal"))
-            if text := delta.get("content") or delta.get("refusal"):
-                self._text.append(text)
-                yield Delta(text)
+            yield from self._add_content(delta.get("content") or [])
+            if delta.get("refusal"):
+                yield from self._add_content({"type": "refusal", "refusal": delta["refusal"]})
             for piece in delta.get("tool_calls") or ():
                 self._add_call_piece(piece)
 
     def _add_reasoning(self, delta: Json) -> Delta:
-        """Reasoning is outside OpenAI's format. Each server gets it back under the name that it used."""
-        for key in ("reasoning_content", "reasoning", "reasoning_details"):
-            if piece := delta.get(key):
-                self._reasoning[key] = self._reasoning[key] + piece if key in self._reasoning else piece
-        return Delta(delta.get("reasoning_content") or delta.get("reasoning") or "", kind="thinking")
+        text = next(filter(None, (text_in(delta.get(key)) for key in _READABLE_REASONING)), "")  # the others repeat it
+        add_piece(self._reasoning, {key: delta[key] for key in _REASONING if delta.get(key)})
+        return Delta(text, kind="thinking")
+
+    def _add_content(self, content: Any) -> Iterator[Delta]:
+        """Content is text, or a list of parts in which servers such as Mistral also put thinking."""
+        for given in content if isinstance(content, list) else [content]:
+            part = {"type": "text", "text": given} if isinstance(given, str) else given
+            if part["type"] == "refusal":
+                self._finish_reasons.append("refusal")
+                part = {"type": "text", "text": part["refusal"]}
+            if part["type"] != "text":
+                yield Delta(text_in(part), kind="thinking")
+            else:
+                yield from self._inline.feed(part["text"]) if self._inline else [Delta(part["text"])]
+            add_block(self._parts, part)
 
     def _add_call_piece(self, piece: Json) -> None:
-        call, function = self._open_calls.get(piece.get("index")), piece.get("function") or {}
-        # Some servers give every call the same index, or none, so a new id with a name also starts a call.
-        if call is None or (function.get("name") and piece.get("id") and piece["id"] != call["id"]):
-            call = {"id": piece.get("id") or f"call_{uuid.uuid4().hex[:24]}", "name": "", "arguments": ""}
-            self._open_calls[piece.get("index")] = call
+        call, name = self._open_calls.get(piece.get("index")), (piece.get("function") or {}).get("name")
+        # Some servers give every call the same index, or none, so a name may also start a call.
+        if call is None or (name and _is_another(piece, call)):
+            call = self._open_calls[piece.get("index")] = _Call(piece.get("id") or f"call_{uuid.uuid4().hex[:24]}")
             self._calls.append(call)
-        call["name"] = call["name"] or function.get("name") or ""
-        call["arguments"] += function.get("arguments") or ""
+        call.add(piece)
+
+    def last_pieces(self) -> Iterator[Delta]:
+        if self._inline:
+            yield self._inline.rest(_text(self._parts))
 
     def finish(self) -> RawReply:
-        latest = self._latest
-        if "finish_reason" not in latest:
-            raise stream_ended_early()
-        if latest["finish_reason"] in ("error", "abort"):
-            raise Failure("the server gave up on the reply", transient=True)
+        stop, own = self._stop_reason(), dict(self._reasoning)
+        written = _text(self._parts)
+        answer = answer_in(written) if self._inline else written
+        if any(part.keys() != {"type", "text"} or part["type"] != "text" for part in self._parts):
+            own["content"] = self._parts
+        elif answer != written:
+            own["content"] = written
+        if any(call.additions for call in self._calls):
+            own["tool_calls"] = [call.additions for call in self._calls]
         return RawReply(
-            "".join(self._text),
-            [ToolCall(id=c["id"], name=c["name"], arguments=c["arguments"] or "{}") for c in self._calls],
-            "refusal" if self._refused else _STOPS.get(latest["finish_reason"], "end"),
-            latest.get("model"),
-            openai_counts(latest.get("usage"), "prompt_tokens", "completion_tokens", tier_of(latest)),
-            [self._reasoning] if self._reasoning else [],
+            answer,
+            [ToolCall(id=call.id, name=call.name, arguments=call.arguments or "{}") for call in self._calls],
+            stop,
+            self._latest.get("model"),
+            self._usage or _usage_in(self._latest.get("timings") or {}),
+            tier_of(self._latest),
+            [own] if own else [],
         )
+
+    def _stop_reason(self) -> StopReason:
+        if not self._finish_reasons and not self._is_whole():
+            raise stream_ended_early()
+        reasons = set(map(stop_reason, self._finish_reasons))  # a gateway may add its own "stop" after the real one
+        return "refusal" if "refusal" in reasons else "truncated" if "truncated" in reasons else "end"
+
+    def _is_whole(self) -> bool:
+        """For a stream with no finish reason. A gateway may also send `[DONE]` after its own source broke off."""
+        # Empty arguments are a call that has none, or one that was only begun. Usage comes last, and so tells which.
+        written = (as_object(call.arguments) is not None if call.arguments else self._usage for call in self._calls)
+        return self._end.seen and bool(self._parts or self._calls) and all(written)
+
+
+def _is_another(piece: Json, call: _Call) -> bool:
+    if piece.get("id"):
+        return bool(piece["id"] != call.id)
+    return piece.get("index") is None and as_object(call.arguments) is not None
+
+
+def _usage_in(timings: Json) -> Json:
+    """llama.cpp's counts, which it sends even when it is not asked for usage."""
+    cached = max(timings.get("cache_n", 0), 0)
+    taken, given = timings.get("prompt_n", 0) + cached, timings.get("predicted_n", 0)
+    return {"prompt_tokens": taken, "completion_tokens": given, "cached_tokens": cached}

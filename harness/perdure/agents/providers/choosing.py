@@ -1,6 +1,7 @@
 """Chooses a model: by a string that names it, or as the first of several that works."""
 
 import logging
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -9,6 +10,7 @@ from perdure_checkpoint.errors import InvalidInput, did_you_mean
 from ..conversation import (
     ContextOverflow,
     Delta,
+    Message,
     Model,
     ModelError,
     ModelRefused,
@@ -24,6 +26,8 @@ from .responses import OpenAIModel
 log = logging.getLogger("perdure")
 
 _BY_PREFIX = {cls._prefix: cls for cls in (AnthropicModel, OpenAIModel, OpenAIChatModel)}
+# The latest reply that a `FallbackModel` gave in this task, and which of its models wrote it.
+_answered: ContextVar[tuple[Message, object] | None] = ContextVar("perdure_answered", default=None)
 
 
 class FallbackModel:
@@ -56,11 +60,15 @@ class FallbackModel:
                 if request.on_delta:
                     request.on_delta(Delta(kind="restart"))
             try:
-                return await model.complete(request)
+                reply = await model.complete(request)
             except ModelRefused:
                 raise
             except ModelError as error:
                 errors.append(error)
+            else:
+                if isinstance(reply, ModelReply):  # the agent reports anything else
+                    _answered.set((reply.message, author_of(reply, model)))
+                return reply
         # The first model's error decides the class, since a spare with a small window is no reason to compact.
         kind = ContextOverflow if isinstance(errors[0], ContextOverflow) else ModelError
         raise kind("Every model failed. " + " ".join(f"({n}) {error}" for n, error in enumerate(errors, 1)))
@@ -86,6 +94,12 @@ class _Unknown:
 
     async def complete(self, request: ModelRequest) -> NoReturn:
         self.check()
+
+
+def author_of(reply: ModelReply, model: object) -> object:
+    """The model that wrote a reply which `model` has just returned. That is another one after a fallback."""
+    message, author = _answered.get() or (None, None)
+    return author if message is reply.message else model
 
 
 def first_choice(model: object) -> object:

@@ -7,7 +7,7 @@ import os
 import re
 import weakref
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,6 +16,7 @@ from pydantic import SecretStr
 
 from perdure_checkpoint.errors import InvalidInput, MissingExtra
 from perdure_checkpoint.system import per_loop
+from perdure_graph.engine import Engine
 
 _NO_KEY = "no-key-given"  # the SDKs insist on a key, which local servers ignore
 _CONNECT_TIMEOUT = 10.0
@@ -27,30 +28,32 @@ class Vendor:
 
     package: str
     client_class: str
+    error_class: str
     url: str
     url_variable: str
     keys: dict[str, str]
     headers_variable: str  # which the SDK reads by itself
-    key_header: tuple[str, str]  # its name, and what stands before the key
+    account_headers: tuple[str, ...] = ()  # which the SDK fills in from the environment
 
 
 OPENAI = Vendor(
     "openai",
     "AsyncOpenAI",
+    "OpenAIError",
     "https://api.openai.com/v1",
     "OPENAI_BASE_URL",
     {"OPENAI_API_KEY": "api_key"},
     "OPENAI_CUSTOM_HEADERS",
-    ("authorization", "Bearer "),
+    ("OpenAI-Organization", "OpenAI-Project"),
 )
 ANTHROPIC = Vendor(
     "anthropic",
     "AsyncAnthropic",
+    "AnthropicError",
     "https://api.anthropic.com",
     "ANTHROPIC_BASE_URL",
     {"ANTHROPIC_API_KEY": "api_key", "ANTHROPIC_AUTH_TOKEN": "auth_token"},
     "ANTHROPIC_CUSTOM_HEADERS",
-    ("x-api-key", ""),
 )
 
 
@@ -73,10 +76,15 @@ class Endpoint:
             raise MissingExtra(f"The model {self._model!r}", self._vendor.package) from error
 
     @property
+    def sdk_error(self) -> type[Exception]:
+        error: type[Exception] = getattr(self.sdk, self._vendor.error_class)
+        return error
+
+    @property
     def url(self) -> str:
         if self._own is not None:
             return self._own_url
-        return (self._base_url or os.environ.get(self._vendor.url_variable, "")).strip() or self._vendor.url
+        return self._given_url or getattr(self._login(), "base_url", None) or self._vendor.url
 
     @property
     def address(self) -> str:
@@ -91,6 +99,8 @@ class Endpoint:
     def key_source(self) -> str:
         if self._own is not None:
             return "the client's credentials"
+        if self._login():
+            return "the profile or the identity token that the SDK found"
         return next(iter(self._vendor.keys)) if self._reads_environment else "api_key="
 
     def check(self) -> None:
@@ -101,7 +111,7 @@ class Endpoint:
         if self._own is not None:
             return
         _, key = self._key()
-        if not key and self.is_at_vendor:
+        if not key and not self._login() and self.is_at_vendor:
             raise InvalidInput(
                 f"The model {self._model!r} needs an API key. Set {self.key_source}, "
                 f"or point {vendor.url_variable} at a local server."
@@ -117,11 +127,30 @@ class Endpoint:
             return (await self._own_client()).with_options(**options)
         # All models share the loop's connections, so a model that is thrown away leaves none behind.
         pool = await per_loop(sdk, sdk.DefaultAsyncHttpxClient, lambda pool: pool.aclose())
-        argument, key = self._key()
-        options |= {argument: key or _NO_KEY, "base_url": self.url, "http_client": pool}
-        if self._is_at_named_host:
-            options["default_headers"] = self._without_environments_headers(key or _NO_KEY)
-        return getattr(sdk, self._vendor.client_class)(**options)
+        client_class = getattr(sdk, self._vendor.client_class)
+        if self._login():
+            # The client holds the token, so it is kept for as long as the settings that it was made from are the same.
+            settings = frozenset(item for item in os.environ.items() if item[0].startswith(sdk.__name__.upper()))
+            make = partial(client_class, base_url=self.url, http_client=pool)
+            client = (await per_loop((sdk, self.url, settings), make, lambda made: made.close())).with_options(
+                **options
+            )
+        else:
+            argument, key = self._key()
+            options |= {argument: key or _NO_KEY, "base_url": self.url, "http_client": pool}
+            if self._is_at_named_host:
+                options["default_headers"] = self._without_environments_headers(key or _NO_KEY)
+            client = client_class(**options)
+        # Anthropic's SDK has spans of its own, which beside ours would count each token twice.
+        return (
+            client.with_options(open_telemetry=False)
+            if Engine.observer and hasattr(client, "open_telemetry")
+            else client
+        )
+
+    def renews_token(self, client: Any) -> bool:
+        """Whether the client drops a token that is rejected, and gets another for the next request."""
+        return getattr(client, "credentials", None) is not None
 
     def without_secrets(self, text: str, client: Any) -> str:
         """Servers quote the key that they reject, and the text of an error is stored."""
@@ -129,6 +158,10 @@ class Endpoint:
             if isinstance(secret, str) and len(secret) >= 4 and secret != _NO_KEY:
                 text = text.replace(secret, "[key]")
         return re.sub(r"\bsk-[\w*.-]{8,}", "[key]", text)
+
+    @property
+    def _given_url(self) -> str:
+        return (self._base_url or os.environ.get(self._vendor.url_variable, "")).strip()
 
     @property
     def _is_at_named_host(self) -> bool:
@@ -142,8 +175,19 @@ class Endpoint:
     def _without_environments_headers(self, key: str) -> dict[str, Any]:
         lines = os.environ.get(self._vendor.headers_variable, "").split("\n")
         names = [line.partition(":")[0].strip() for line in lines if ":" in line]
-        key_header, scheme = self._vendor.key_header
-        return {name: scheme + key if name.lower() == key_header else self.sdk.Omit() for name in names}
+        own = {"authorization": f"Bearer {key}", "x-api-key": key}
+        return {name: own.get(name.lower(), self.sdk.Omit()) for name in (*names, *self._vendor.account_headers)}
+
+    def _login(self) -> Any:
+        """What the SDK finds where there is no key: a profile on disk, or the identity of a workload. Or None."""
+        if not self._reads_environment or self._key()[1] or not hasattr(self.sdk, "default_credentials"):
+            return None
+        try:
+            return self.sdk.default_credentials(base_url=self._given_url or self._vendor.url)
+        except self.sdk_error as error:
+            if self._given_url.startswith("http:"):  # a local server, to which the SDK will not send a token in clear
+                return None
+            raise InvalidInput(f"The model {self._model!r} cannot use its credentials. {error}") from None
 
     def _key(self) -> tuple[str, str]:
         if self._reads_environment:

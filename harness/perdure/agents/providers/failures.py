@@ -17,8 +17,8 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _REFUSAL = re.compile(r"content_filter|\w+_policy_violation|(bio|cyber)_policy")
-_STALE_THINKING = re.compile(r"thinking\W+block|signature|encrypted.content", re.IGNORECASE)
-# An error inside a stream has no status of its own, so these codes mark one that no retry would cure.
+# An error inside a stream has no status of its own, so these codes mark one that no retry would cure. Groq also calls
+# a request invalid when its model wrote a bad call, which the next try may not.
 _PERMANENT = re.compile(r"invalid|authentication|permission|not_found|billing|insufficient_quota|policy|mismatch|image")
 
 
@@ -38,11 +38,6 @@ class Failure(Exception):
         self.transient, self.kind, self.status, self.wait = transient, kind, status, wait
 
 
-def rejects_thinking(failure: Failure) -> bool:
-    """Whether the server would not take back a signed or encrypted block. It says so only in words."""
-    return failure.status == 400 and failure.kind is ModelError and bool(_STALE_THINKING.search(str(failure)))
-
-
 def stream_ended_early() -> Failure:
     return Failure("the stream ended before the reply did", transient=True)
 
@@ -58,11 +53,15 @@ def reading_events() -> Iterator[None]:
 
 
 def from_sdk(error: Any) -> Failure:
-    """From either SDK's `APIError`, which are alike."""
+    """From either SDK's errors, which are alike."""
+    if not hasattr(error, "request"):  # it came before the request, from getting a token
+        status = getattr(error, "status_code", None) or 401
+        passing = status == 429 or status >= 500
+        return Failure(str(error).rstrip("."), transient=passing, status=status if passing else 401)
     response = getattr(error, "response", None)
     if response is not None and response.status_code >= 300:
         return from_body(error.body, response.status_code, response.headers)
-    if error.body is not None:
+    if getattr(error, "body", None) is not None:
         return from_body(error.body)
     cause = error.__cause__
     detail = f" ({type(cause).__name__}{f': {cause}' if str(cause) else ''})" if cause else ""
@@ -83,8 +82,10 @@ def from_body(body: object, status: int | None = None, headers: Mapping[str, str
         return Failure(reason, kind=ContextOverflow, status=status)
     if any(map(_REFUSAL.fullmatch, codes)):
         return Failure(reason, kind=ModelRefused, status=status)
+    if status is None and fields.get("code") in range(400, 600):  # as OpenRouter and llama.cpp put it in a stream
+        status = fields["code"]
     if status is None:
-        return Failure(reason, transient=not _PERMANENT.search(" ".join(codes)))
+        return Failure(reason, transient="tool_use_failed" in codes or not _PERMANENT.search(" ".join(codes)))
     transient = (status in (408, 409, 429) or status >= 500) and "insufficient_quota" not in codes
     headers = headers or {}
     transient = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), transient)

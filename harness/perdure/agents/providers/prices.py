@@ -2,26 +2,13 @@
 
 import math
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
+from itertools import product
+from typing import Any
 
 from perdure_checkpoint.errors import InvalidInput
 
-
-@dataclass(frozen=True)
-class TokenCounts:
-    """A reply's tokens. `input` includes those read from and written to the cache. `tier` selects among list prices."""
-
-    input: int
-    output: int
-    cache_read: int = 0
-    cache_write: int = 0
-    cache_write_1h: int = 0
-    tier: dict[str, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        for count in (self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h):
-            if not (isinstance(count, int | float) and 0 <= count < 2**53 and count == int(count)):
-                raise ValueError(f"{count!r:.60} is not a number of tokens")
+from .usage import TokenCounts
 
 
 @dataclass(frozen=True)
@@ -56,21 +43,19 @@ def own_cost(price: Price, counts: TokenCounts) -> float:
     return sum(tokens * (price.input if rate is None else rate) for tokens, rate in parts) / 1e6
 
 
-def listed_cost(model: str, counts: TokenCounts, url: str, provider: str | None) -> float | None:
+def listed_cost(model: str, counts: TokenCounts, tier: dict[str, str], url: str, provider: str | None) -> float | None:
     """The list price of whoever serves `url`, or else that of `provider`, to whom a gateway is taken to forward."""
     from genai_prices import Usage, calc_price
 
-    usage = Usage(
-        input_tokens=counts.input,
-        output_tokens=counts.output,
-        cache_read_tokens=counts.cache_read,
-        cache_write_tokens=counts.cache_write,
-        cache_write_1h_tokens=counts.cache_write_1h,
-    )
+    totals = {
+        "input_tokens": counts.input,
+        "output_tokens": counts.output,
+        "cache_read_tokens": counts.cache_read,
+        "cache_write_tokens": counts.cache_write,
+    }
+    sellers: list[dict[str, Any]] = [{"provider_api_url": url}, *([{"provider_id": provider}] if provider else [])]
     # ValueError is for counts that contradict each other, which must not lose a reply that was paid for.
-    with suppress(LookupError, ValueError):
-        return float(calc_price(usage, model, provider_api_url=url, price_context=counts.tier).total_price)
-    if provider:
+    for seller, details in product(sellers, (counts.details, {})):
         with suppress(LookupError, ValueError):
-            return float(calc_price(usage, model, provider_id=provider, price_context=counts.tier).total_price)
+            return float(calc_price(Usage(**totals, **details), model, price_context=tier, **seller).total_price)
     return None

@@ -28,9 +28,11 @@ from ..conversation import (
     text_tokens,
 )
 from .endpoint import Endpoint, Vendor
-from .failures import Failure, from_sdk, reading_events, rejects_thinking
-from .prices import Price, TokenCounts, is_amount, listed_cost, own_cost
+from .failures import Failure, from_sdk, reading_events
+from .prices import Price, is_amount, listed_cost, own_cost
 from .rate_limit import RateLimit
+from .rejections import Change, changed, changes_for
+from .usage import TokenCounts, UsageFormat, counts_in
 from .wire import Json, RawReply, Reader, well_formed
 
 log = logging.getLogger("perdure")
@@ -47,6 +49,7 @@ class ProviderModel(ABC):
     _prefix: ClassVar[str]
     _vendor: ClassVar[Vendor]
     _list_prices: ClassVar[str | None]  # whose prices apply at a host that genai-prices does not know
+    _usage_format: ClassVar[UsageFormat]
 
     def __init__(
         self,
@@ -99,25 +102,30 @@ class ProviderModel(ABC):
     def has_price(self) -> bool:
         """Whether replies will carry a cost, from `price` or from a list."""
         self.check()
-        return self._cost(self.name, TokenCounts(1, 1)) is not None
+        return self._cost([self.name], TokenCounts(1, 1), {}) is not None
 
     async def complete(self, request: ModelRequest) -> ModelReply:
         """The next reply, or `ModelError` once the retries are used up."""
         self.check()
         client = await self._endpoint.client(self._timeout)
+        changes: list[Change] = []
         body = self._whole_body(request)
-        attempts = 0
+        attempts, may_renew = 0, self._endpoint.renews_token(client)
         while True:
             attempts += 1
             outcome = await self._attempt(client, body, request)
-            if isinstance(outcome, RawReply):
-                return self._reply(outcome)
+            if isinstance(outcome, ModelReply):
+                return outcome
             error = self._error(outcome, attempts, client)
-            # Thinking is bound to the account and to all that came before it, which a summary or an edit changes.
-            if rejects_thinking(outcome) and any(map(self._own_blocks, request.messages)):
-                log.info("Trying again without the model's earlier thinking. %s", error)
-                request = replace(request, messages=[m.model_copy(update={"raw": None}) for m in request.messages])
-                body = self._whole_body(request)
+            if outcome.status == 401 and may_renew:
+                may_renew = False
+                continue
+            # A change that leaves the body as it is, as when it was made before, is not worth a request.
+            bodies = {each: self._whole_body(changed(request, [*changes, each])) for each in changes_for(outcome)}
+            if change := next((each for each in bodies if bodies[each] != body), None):
+                log.log(change.level, "Trying again %s. %s", change.how, error)
+                changes.append(change)
+                body = bodies[change]
                 continue
             delay = self._delay(outcome, error, attempts)
             if delay is None:
@@ -134,7 +142,8 @@ class ProviderModel(ABC):
         """The SDK's stream of events."""
 
     @abstractmethod
-    def _reader(self) -> Reader: ...
+    def _reader(self, request: ModelRequest, response: Any) -> Reader:
+        """A reader of the events in this HTTP response."""
 
     def _whole_body(self, request: ModelRequest) -> Json:
         return well_formed(_merged(self._body(request), self._settings))
@@ -143,7 +152,7 @@ class ProviderModel(ABC):
         """Signed and encrypted blocks go back only to the model that wrote them."""
         return list(message.raw.blocks) if message.raw and message.raw.provider == self._spec else []
 
-    async def _attempt(self, client: Any, body: Json, request: ModelRequest) -> RawReply | Failure:
+    async def _attempt(self, client: Any, body: Json, request: ModelRequest) -> ModelReply | Failure:
         limit, show, shown = self._rate_limit, request.on_delta, False
         thinking: list[str] = []
 
@@ -157,36 +166,41 @@ class ProviderModel(ABC):
 
         ticket = await limit._admit(request_tokens(request)) if limit else None
         try:
-            raw = await self._read(client, body, emit)
+            raw = await self._read(client, body, request, emit)
+            with reading_events():
+                own, *others = counts_in(raw.usage, self._usage_format, self._endpoint.url)
         except Failure as failure:
             if limit and failure.status == 429 and failure.wait:
                 limit._pause(min(failure.wait, _LONGEST_WAIT))
             if show and shown:
                 show(Delta(kind="restart"))
             return failure
-        raw.counts = _counts_or_estimates(raw, request, thinking)
+        reply = self._reply(raw, [_counts_or_estimates(own, raw, request, thinking), *others])
         if ticket:
-            ticket.tokens = raw.counts.input + raw.counts.output
-        return raw
+            ticket.tokens = reply.usage.input + reply.usage.output
+        return reply
 
-    async def _read(self, client: Any, body: Json, emit: Callable[[Delta], None]) -> RawReply:
-        reader = self._reader()
+    async def _read(self, client: Any, body: Json, request: ModelRequest, emit: Callable[[Delta], None]) -> RawReply:
         try:
             async with await self._open(client, dict(body)) as stream:
                 kind = stream.response.headers.get("content-type", "")
                 if kind.startswith(("text/html", "application/json")):
                     raise Failure(f"it sent {kind} instead of a stream", status=404)
+                reader = self._reader(request, stream.response)
                 async for event in stream:
                     with reading_events():
                         deltas = list(reader.feed(event.to_dict(warnings=False)))
                     for delta in deltas:
                         emit(delta)
-        except self._endpoint.sdk.APIError as error:
+        except self._endpoint.sdk_error as error:
             raise from_sdk(error) from None
         except (json.JSONDecodeError, UnicodeDecodeError):
             raise Failure("the stream held an event that is not JSON", transient=True) from None
         with reading_events():
-            return reader.finish()
+            raw = reader.finish()
+        for delta in reader.last_pieces():
+            emit(delta)
+        return raw
 
     def _delay(self, failure: Failure, error: ModelError, attempts: int) -> float | None:
         if not failure.transient or (failure.wait or 0) > _LONGEST_WAIT:
@@ -210,7 +224,7 @@ class ProviderModel(ABC):
         times = f" {attempts} times" if attempts > 1 else ""
         return failure.kind(f"The model {self._spec!r} at {endpoint.address} failed{times}: {reason}. {remedy}".strip())
 
-    def _reply(self, raw: RawReply) -> ModelReply:
+    def _reply(self, raw: RawReply, counts: list[TokenCounts]) -> ModelReply:
         whole = raw.stop_reason == "end"  # the calls of a reply that was cut off or refused must not run
         calls = [ToolCall(**well_formed(call.model_dump())) for call in raw.calls]
         message = Message(
@@ -220,16 +234,22 @@ class ProviderModel(ABC):
             model=raw.model or self.name,
             raw=RawBlocks(provider=self._spec, blocks=well_formed(raw.blocks)) if whole and raw.blocks else None,
         )
-        counts = raw.counts
-        cost = self._cost(raw.model or self.name, counts)
-        cost = self._cost(self.name, counts) if cost is None else cost
-        usage = TokenUsage(input=counts.input, output=counts.output, cached_input=counts.cache_read, cost_usd=cost)
+        names = [raw.model or self.name, self.name]
+        costs = [self._cost([each.model] if each.model else names, each, raw.tier) for each in counts]
+        usage = TokenUsage(
+            input=sum(each.input for each in counts),
+            output=sum(each.output for each in counts),
+            cached_input=sum(each.cache_read for each in counts),
+            cost_usd=None if None in costs else sum(filter(None, costs)),
+        )
         return ModelReply(message, usage, stop_reason="tool_calls" if message.tool_calls else raw.stop_reason)
 
-    def _cost(self, model: str, counts: TokenCounts) -> float | None:
+    def _cost(self, names: list[str], counts: TokenCounts, tier: dict[str, str]) -> float | None:
+        """The cost at the model's own price, or else at the list price of the first of these names that has one."""
         if self._price:
             return own_cost(self._price, counts)
-        return listed_cost(model, counts, self._endpoint.url, self._list_prices)
+        costs = (listed_cost(name, counts, tier, self._endpoint.url, self._list_prices) for name in names)
+        return next((cost for cost in costs if cost is not None), None)
 
     def _require(self, holds: object, name: str, wanted: str) -> None:
         if not holds:
@@ -258,9 +278,8 @@ def _merged(body: Mapping[str, Any], settings: Mapping[str, Any]) -> Json:
     return {key: value for key, value in merged.items() if value is not None}
 
 
-def _counts_or_estimates(raw: RawReply, request: ModelRequest, thinking: list[str]) -> TokenCounts:
+def _counts_or_estimates(counts: TokenCounts, raw: RawReply, request: ModelRequest, thinking: list[str]) -> TokenCounts:
     """The server's counts, with an estimate for each that it left out or gave as zero, so that limits hold."""
-    counts = raw.counts
     if counts.input and counts.output:
         return counts
     written = "".join([*thinking, raw.text, *(call.name + call.arguments for call in raw.calls)])

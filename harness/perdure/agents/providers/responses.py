@@ -1,14 +1,21 @@
 """OpenAI's Responses API, used statelessly: the journal holds the conversation, and OpenAI is asked not to."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
-from ..conversation import Delta, Message, ModelRequest, StopReason, ToolCall
+from ..conversation import Delta, Image, Message, ModelRequest, ToolCall, parts_of
 from .endpoint import OPENAI
 from .failures import from_body, stream_ended_early
+from .pictures import with_pictures_apart
 from .provider import ProviderModel
 from .schemas import openai_format
-from .wire import Json, RawReply, Reader, openai_counts, openai_function, portable_id, tier_of, tool_definitions
+from .tool_schemas import tool_definitions
+from .usage import UsageFormat
+from .wire import Json, RawReply, Reader, openai_function, portable_id, stop_reason, tier_of
+
+# Where reasoning holds what a server needs back: OpenAI encrypts it, gateways sign it, and open models show it.
+_PROOFS = ("encrypted_content", "signature", "content")
 
 
 class OpenAIModel(ProviderModel):
@@ -17,14 +24,16 @@ class OpenAIModel(ProviderModel):
     _prefix = "openai"
     _vendor = OPENAI
     _list_prices = "openai"
+    _usage_format = UsageFormat("openai", "responses", "responses", ("input_tokens", "output_tokens"))
 
     def _body(self, request: ModelRequest) -> Json:
         schema = request.output_schema
         # Strict, which is this API's default, would make a tool's optional arguments required.
         tools = [{"type": "function", **tool, "strict": False} for tool in tool_definitions(request)]
+        messages = with_pictures_apart(request.messages, lambda message: message.role != "assistant")
         return {
             "instructions": request.instructions or None,
-            "input": [item for message in request.messages for item in self._items(message)],
+            "input": [item for message in messages for item in self._items(message)],
             "tools": tools or None,
             "text": {"format": {"type": "json_schema", **openai_format(schema)}} if schema else None,
             "max_output_tokens": self._max_tokens,
@@ -33,13 +42,10 @@ class OpenAIModel(ProviderModel):
 
     def _items(self, message: Message) -> list[Json]:
         if message.role == "tool":
-            call_id = portable_id(message.tool_call_id)
-            return [{"type": "function_call_output", "call_id": call_id, "output": message.content}]
+            output = _input_parts(message) if message.images else message.content
+            return [{"type": "function_call_output", "call_id": portable_id(message.tool_call_id), "output": output}]
         if message.role == "user":
-            parts = [{"type": "input_image", "image_url": image.url, "detail": "auto"} for image in message.images]
-            if message.content or not parts:
-                parts.append({"type": "input_text", "text": message.content})
-            return [{"role": "user", "content": parts}]
+            return [{"role": "user", "content": _input_parts(message)}]
         # Reasoning is tied to the items that followed it, so a message that was edited since goes without.
         items = self._own_blocks(message)
         if items and (_text(items), _calls(items)) == (message.content, list(message.tool_calls)):
@@ -52,8 +58,17 @@ class OpenAIModel(ProviderModel):
     async def _open(self, client: Any, body: Json) -> Any:
         return await client.responses.create(model=self.name, input=body.pop("input"), stream=True, extra_body=body)
 
-    def _reader(self) -> Reader:
+    def _reader(self, request: ModelRequest, response: Any) -> Reader:
         return _Reader()
+
+
+def _input_parts(message: Message) -> list[Json]:
+    return [
+        {"type": "input_image", "image_url": part.url, "detail": "auto"}
+        if isinstance(part, Image)
+        else {"type": "input_text", "text": part}
+        for part in list(parts_of(message)) or [""]
+    ]
 
 
 def _parts(items: list[Json]) -> list[Json]:
@@ -76,14 +91,15 @@ def _worth_keeping(items: list[Json]) -> bool:
     """Whether the items say more than their text and calls, and the API would take them back."""
     reasoning = [item for item in items if item["type"] == "reasoning"]
     if reasoning:
-        return items[-1]["type"] != "reasoning" and all(item.get("encrypted_content") for item in reasoning)
+        return items[-1]["type"] != "reasoning" and all(any(map(item.get, _PROOFS)) for item in reasoning)
     return any(item.get("phase") for item in items)
 
 
-class _Reader:
+class _Reader(Reader):
     def __init__(self) -> None:
-        self._items: list[Json] = []
+        self._items: list[tuple[int, Json]] = []  # each with its place, since they may end in another order
         self._response: Json | None = None
+        self._ending = ""
 
     def feed(self, event: Json) -> Iterator[Delta]:
         match event.get("type"):
@@ -92,12 +108,13 @@ class _Reader:
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
                 yield Delta(event["delta"], kind="thinking")
             case "response.output_item.added" if event["item"].get("phase") == "final_answer":
-                if _text(self._items) and not _text([*self._items, event["item"]]):
+                earlier = [item for _, item in self._items]
+                if _text(earlier) and not _text([*earlier, event["item"]]):
                     yield Delta(kind="restart")
             case "response.output_item.done":
-                self._items.append(event["item"])
+                self._items.append((event.get("output_index") or 0, event["item"]))
             case "response.completed" | "response.incomplete":
-                self._response = event["response"]
+                self._response, self._ending = event["response"], event["type"].removeprefix("response.")
             case "response.failed":
                 raise from_body(event["response"].get("error"))
             case "error":
@@ -107,11 +124,15 @@ class _Reader:
         response = self._response
         if response is None:
             raise stream_ended_early()
-        items = self._items or response.get("output") or []
+        streamed = [item for _, item in sorted(self._items, key=itemgetter(0))]
+        items = max(streamed, response.get("output") or [], key=len)  # some servers announce only some of them
+        if response.get("error"):
+            raise from_body(response["error"])
+        stop = stop_reason(response.get("status") or self._ending)
+        if any(item["type"] == "function_call" and item.get("status") == "incomplete" for item in items):
+            stop = "truncated"
         reason = (response.get("incomplete_details") or {}).get("reason")
-        stop: StopReason = "truncated" if response.get("status") == "incomplete" else "end"
         if reason == "content_filter" or any(part.get("type") == "refusal" for part in _parts(items)):
             stop = "refusal"
-        counts = openai_counts(response.get("usage"), "input_tokens", "output_tokens", tier_of(response))
-        blocks = items if _worth_keeping(items) else []
-        return RawReply(_text(items), _calls(items), stop, response.get("model"), counts, blocks)
+        usage, blocks = response.get("usage") or {}, items if _worth_keeping(items) else []
+        return RawReply(_text(items), _calls(items), stop, response.get("model"), usage, tier_of(response), blocks)

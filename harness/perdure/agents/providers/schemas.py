@@ -1,9 +1,20 @@
-"""A typed answer's JSON Schema, in the subset that providers can enforce while a model writes."""
+"""JSON Schemas as providers take them, and a typed answer's in the subset that they enforce while a model writes."""
 
 import json
+import re
+from collections.abc import Callable
 from typing import Any
 
 Schema = dict[str, Any]
+
+# The keywords that hold schemas: by name, and alone or in a list.
+_NAMED_PARTS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+_PARTS = {
+    *("anyOf", "oneOf", "allOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems", "contains"),
+    *("additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+}
+# OpenAI rejects lookarounds, and whatever else only some dialects of regex know.
+_UNPORTABLE_PATTERN = re.compile(r"\(\?(?!:)|\\[1-9kpPAZz]")
 
 _KEPT = {
     *("type", "title", "description", "enum", "const", "pattern", "minItems", "maxItems"),
@@ -18,13 +29,58 @@ class _CannotClose(Exception):
     """The schema allows values that the subset has no way to allow."""
 
 
+def with_subschemas(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """A copy with `change` applied to each schema directly inside. Values, as in `default`, are left alone."""
+
+    def changed(part: Any) -> Any:
+        if isinstance(part, list):
+            return list(map(changed, part))
+        return change(part) if isinstance(part, dict) else part
+
+    result = dict(schema)
+    for key, value in schema.items():
+        if key in _NAMED_PARTS and isinstance(value, dict):
+            result[key] = {name: changed(part) for name, part in value.items()}
+        elif key in _PARTS:
+            result[key] = changed(value)
+    return result
+
+
+def described(schema: Schema, facts: Schema) -> Schema:
+    """The schema with facts that it cannot hold as keywords added to its description, so the model hears of them."""
+    if not facts:
+        return schema
+    return schema | {"description": f"{schema.get('description', '')} {json.dumps(facts, ensure_ascii=False)}".strip()}
+
+
+def portable(schema: Schema) -> Schema:
+    """The schema without what a provider rejects at any depth. Anthropic takes only JSON Schema 2020-12."""
+    result = with_subschemas(schema, portable)
+    if isinstance(result.get("items"), list):  # a tuple, up to draft 2019-09
+        result["prefixItems"], result["items"] = result["items"], result.pop("additionalItems", {})
+    if result.get("type") == "array" or (isinstance(result.get("type"), list) and "array" in result["type"]):
+        result.setdefault("items", {})  # which OpenAI requires
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(result.get(exclusive), bool) and result.pop(exclusive) and bound in result:  # draft 4
+            result[exclusive] = result.pop(bound)
+    if not isinstance(result.get("required", []), list):  # in draft 3, a property says so itself
+        del result["required"]
+    properties = schema.get("properties")
+    for name, part in properties.items() if isinstance(properties, dict) else ():
+        if isinstance(part, dict) and part.get("required") is True:
+            result["required"] = list(dict.fromkeys([*(result.get("required") or ()), name]))
+    if _UNPORTABLE_PATTERN.search(str(result.get("pattern", ""))):
+        return described(result, {"pattern": result.pop("pattern")})
+    return result
+
+
 def strict_schema(schema: Schema) -> Schema | None:
     """The schema with every field required and no others allowed, or None if that would change what it means.
 
     The SDKs' own converters go ahead regardless: one turns `dict[str, int]` into an object that must be empty.
     """
     try:
-        return _close(schema) if schema.get("type") == "object" else None
+        return _close(portable(schema)) if schema.get("type") == "object" else None
     except _CannotClose:
         return None
 
@@ -37,8 +93,9 @@ def _close(schema: Any) -> Schema:
         return {"anyOf": [reference], "description": schema["description"]} if "description" in schema else reference
     result = {key: value for key, value in schema.items() if key in _KEPT or (key == "format" and value in _FORMATS)}
     # The answer is validated against the whole schema afterwards, so the model should hear of the rest.
-    if rest := {key: schema[key] for key in schema if key not in {*result, *_STRUCTURE, *_UNINFORMATIVE}}:
-        result["description"] = f"{result.get('description', '')} {json.dumps(rest)}".strip()
+    result = described(
+        result, {key: schema[key] for key in schema if key not in {*result, *_STRUCTURE, *_UNINFORMATIVE}}
+    )
     if "$defs" in schema:
         result["$defs"] = {name: _close(part) for name, part in schema["$defs"].items()}
     if choices := schema.get("anyOf") or schema.get("oneOf"):
@@ -53,6 +110,12 @@ def _close(schema: Any) -> Schema:
         result["properties"] = {name: _close(part) for name, part in schema["properties"].items()}
         result |= {"required": list(schema["properties"]), "additionalProperties": False}
     return result
+
+
+def count_unions(schema: Schema) -> int:
+    """How many parts of a strict schema are unions, as a field that may be null is."""
+    parts = [*schema.get("properties", {}).values(), *schema.get("$defs", {}).values(), *schema.get("anyOf", ())]
+    return ("anyOf" in schema) + sum(map(count_unions, [*parts, *filter(None, [schema.get("items")])]))
 
 
 def is_recursive(schema: Schema) -> bool:
@@ -72,4 +135,4 @@ def with_schema_request(instructions: str, schema: Schema) -> str:
 def openai_format(schema: Schema) -> Schema:
     """The schema as both of OpenAI's APIs take it, strict if it can be."""
     strict = strict_schema(schema)
-    return {"name": "answer", "schema": strict or schema, "strict": bool(strict)}
+    return {"name": "answer", "schema": strict or portable(schema), "strict": bool(strict)}

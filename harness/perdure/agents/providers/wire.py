@@ -10,11 +10,22 @@ from typing import Any, Protocol, TypeVar
 
 from perdure_checkpoint.system import is_utf8, repair_surrogates
 
-from ..conversation import Delta, ModelRequest, StopReason, ToolCall
-from .prices import TokenCounts
+from ..conversation import ContextOverflow, Delta, StopReason, ToolCall
+from .failures import Failure
 
 T = TypeVar("T")
 Json = dict[str, Any]
+
+# Why a reply ended, in the words of the three APIs and of the servers that imitate them.
+_STOPS: dict[StopReason, set[str]] = {
+    "end": {
+        *("stop", "stop_sequence", "end_turn", "end", "eos", "eos_token", "complete", "completed", "finished"),
+        *("tool_calls", "tool_call", "tool_use", "function_call"),
+    },
+    "truncated": {"length", "model_length", "max_tokens", "pause_turn", "compaction", "incomplete"},
+    "refusal": {"refusal", "content_filter", "content_filtered", "guardrail_intervened", "safety", "sensitive"},
+}
+_WORTH_A_RETRY = re.compile(r"error|abort|cancel|fail|timeout|malformed|insufficient_system_resource")
 
 
 @dataclass
@@ -25,7 +36,8 @@ class RawReply:
     calls: list[ToolCall]
     stop_reason: StopReason
     model: str | None
-    counts: TokenCounts  # zero where the server gave none
+    usage: Json  # as the server reported it
+    tier: dict[str, str]  # which selects among list prices
     blocks: list[Json] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -37,6 +49,10 @@ class Reader(Protocol):
     """Builds a reply from a stream's events. Either method may raise `Failure`."""
 
     def feed(self, event: Json) -> Iterator[Delta]: ...
+
+    def last_pieces(self) -> Iterator[Delta]:
+        """What it held back until the stream's end."""
+        return iter(())
 
     def finish(self) -> RawReply: ...
 
@@ -70,16 +86,16 @@ def tier_of(source: Json) -> dict[str, str]:
     return {key: source[key] for key in ("service_tier", "speed") if isinstance(source.get(key), str)}
 
 
-def openai_counts(usage: Json | None, input: str, output: str, tier: dict[str, str]) -> TokenCounts:
-    """OpenAI's two APIs report usage alike, under different names."""
-    usage = usage or {}
-    details = usage.get(f"{input}_details") or {}
-    cached, written = details.get("cached_tokens") or 0, details.get("cache_write_tokens") or 0
-    return TokenCounts(usage.get(input) or 0, usage.get(output) or 0, cached, written, tier=tier)
-
-
-def tool_definitions(request: ModelRequest, schema_key: str = "parameters") -> list[Json]:
-    return [{"name": t.name, "description": t.description, schema_key: t.parameters} for t in request.tools]
+def stop_reason(word: str) -> StopReason:
+    """What a server's word for the end of a reply means. One that is not known to mean success is a `Failure`."""
+    plain = word.partition(":")[0].lower()  # Gemini adds a detail
+    for reason, words in _STOPS.items():
+        if plain in words:
+            return reason
+    if plain == "model_context_window_exceeded":
+        raise Failure("the context window filled up during the reply", kind=ContextOverflow)
+    transient = bool(_WORTH_A_RETRY.search(word.lower()))
+    raise Failure(f"the server ended the reply with the reason {word!r:.80}", transient=transient)
 
 
 def openai_function(call: ToolCall) -> Json:

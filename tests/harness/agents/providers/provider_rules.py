@@ -25,8 +25,27 @@ def common(body, names):
 def subschemas(schema):
     yield schema
     parts = [*schema.get("properties", {}).values(), *schema.get("$defs", {}).values(), *schema.get("anyOf", ())]
-    for part in [*parts, *([schema["items"]] if "items" in schema else [])]:
-        yield from subschemas(part)
+    for part in [*parts, schema.get("items")]:
+        if isinstance(part, dict):
+            yield from subschemas(part)
+
+
+def tool_schemas(schemas):
+    for schema in schemas:
+        require(schema.get("type") == "object", "A tool's schema must have the type 'object'.")
+        require(not schema.keys() & {"oneOf", "allOf", "anyOf"}, "A tool's schema cannot have a union at the top.")
+        for part in subschemas(schema):
+            require(not isinstance(part.get("items"), list), "A schema must match JSON Schema draft 2020-12.")
+            require(isinstance(part.get("required", []), list), "A schema must match JSON Schema draft 2020-12.")
+
+
+def openai_schemas(tools, answer):
+    tool_schemas(tools)
+    require(not any(schema.keys() & {"enum", "not"} for schema in tools), "A schema cannot have 'not' at the top.")
+    for part in [part for schema in [*tools, *([answer["schema"]] if answer else [])] for part in subschemas(schema)]:
+        require(not re.search(r"\(\?<?[=!]", part.get("pattern", "")), "Regex lookaround is not supported.")
+        require(part.get("type") != "array" or "items" in part, "An array schema is missing items.")
+    openai_format(answer)
 
 
 def enforceable(schema, forbidden):
@@ -48,7 +67,8 @@ def openai_format(answer):
 
 def chat(body, issued):
     common(body, [tool["function"]["name"] for tool in body.get("tools", ())])
-    openai_format(body.get("response_format", {}).get("json_schema"))
+    schemas = [tool["function"]["parameters"] for tool in body.get("tools", ())]
+    openai_schemas(schemas, body.get("response_format", {}).get("json_schema"))
     require(body.get("messages"), "messages must not be empty.")
     unanswered, previous = [], None
     for message in body["messages"]:
@@ -81,7 +101,7 @@ def is_object(text):
 
 def responses(body, issued):
     common(body, [tool["name"] for tool in body.get("tools", ())])
-    openai_format(body.get("text", {}).get("format"))
+    openai_schemas([tool["parameters"] for tool in body.get("tools", ())], body.get("text", {}).get("format"))
     items, called, answered = body.get("input"), set(), set()
     require(items, "input must not be empty.")
     for index, item in enumerate(items):
@@ -109,6 +129,10 @@ def messages(body, issued):
     require(isinstance(body.get("max_tokens"), int), "max_tokens is required.")
     if answer := body.get("output_config", {}).get("format"):
         enforceable(answer["schema"], {"oneOf", "minimum", "maximum", "minLength", "maxLength", "maxItems"})
+        require(sum("anyOf" in part for part in subschemas(answer["schema"])) <= 16, "Too many union types.")
+    tool_schemas(schemas := [tool["input_schema"] for tool in body.get("tools", ())])
+    for name in [name for schema in schemas for name in schema.get("properties", ())]:
+        require(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name), f"The property key {name!r} is not allowed.")
     turns = body.get("messages")
     require(turns and turns[0]["role"] == turns[-1]["role"] == "user", "The first and last turns must be the user's.")
     everything = [*body.get("tools", ()), *body.get("system", ()), *(b for turn in turns for b in turn["content"])]
@@ -124,6 +148,8 @@ def messages(body, issued):
         require(blocks[: len(results)] == results, "tool_result blocks must come first in their turn.")
         require(sorted(r["tool_use_id"] for r in results) == sorted(unanswered), "Each tool_use needs its result next.")
         require(all(r.get("content") for r in results if r.get("is_error")), "An error result needs content.")
+        errors = [r["content"] for r in results if r.get("is_error") and isinstance(r["content"], list)]
+        require(all(part["type"] == "text" for parts in errors for part in parts), "An error result takes only text.")
         calls = [block for block in blocks if block["type"] == "tool_use"]
         unanswered = [call["id"] for call in calls]
         for call in calls:

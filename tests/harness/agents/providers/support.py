@@ -45,6 +45,15 @@ def events(*data):
     return Verbatim("".join(f"{name}data: {json.dumps(event)}\n\n" for name, event in zip(names, data, strict=True)))
 
 
+def chunk(finish=None, **delta):
+    return {"choices": [{"delta": delta, "finish_reason": finish}]}
+
+
+def done(*data):
+    """A stream of Chat Completions that has its end marker."""
+    return Verbatim(events(*data).body + "data: [DONE]\n\n")
+
+
 def shown(deltas):
     """The text that a reader who obeys restarts ends up with."""
     text = ""

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from perdure.agents.conversation.messages import Image, Message
-from tests.harness.agents.providers.support import ADD, ask, calling, error_of, events, results, shown, user
+from tests.harness.agents.providers.support import ADD, ask, calling, chunk, error_of, events, results, shown, user
 from tests.provider_server import APIS, Reply
 
 
@@ -155,10 +155,6 @@ def test_openai_is_asked_to_store_nothing(server):
     server.script = ["Fine."]
     ask(server.model("openai"), tools=[ADD])
     assert (server.bodies[0]["store"], server.bodies[0]["tools"][0]["strict"]) == (False, False)
-
-
-def chunk(finish=None, **delta):
-    return {"choices": [{"delta": delta, "finish_reason": finish}]}
 
 
 @pytest.mark.parametrize("index", [{"index": 0}, {}])

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,14 @@ from perdure.agents.providers.choosing import resolve
 from tests.harness.agents.providers.support import ask, error_of, events, request, user
 from tests.provider_server import Fault, Reply
 from tests.support import eventually
+
+
+@pytest.fixture(autouse=True)
+def no_login(monkeypatch, tmp_path):
+    """Without a key, Anthropic's SDK looks for a login, and it must not find that of whoever runs the tests."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("XDG_CONFIG_HOME", "ANTHROPIC_CONFIG_DIR", "ANTHROPIC_PROFILE", "ANTHROPIC_FEDERATION_RULE_ID"):
+        monkeypatch.delenv(name, raising=False)
 
 
 def vendor(api):
@@ -85,10 +94,13 @@ def test_the_environments_secrets_are_not_sent_to_a_models_own_url(server, api, 
     headers = "x-gateway: test-key\nAuthorization: Bearer test-key\nX-API-KEY: test-key"
     for name in ("OPENAI_CUSTOM_HEADERS", "ANTHROPIC_CUSTOM_HEADERS"):
         monkeypatch.setenv(name, headers)
+    for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY"):
+        monkeypatch.setenv(name, "test-key")
     ask(server.model(api, api_key="its-own"))
     ask(resolve(f"{api}:x"))
     bare, keyed, usual = (str(request.headers) for request in server.requests)
     assert "test-key" not in bare + keyed and "its-own" in keyed and "x-gateway" in usual
+    assert ("openai-organization" in usual) == ("openai-project" in usual) == (api != "anthropic")
 
 
 def test_anthropics_auth_token(server, monkeypatch):
@@ -97,6 +109,46 @@ def test_anthropics_auth_token(server, monkeypatch):
     server.script = ["Fine."]
     ask(resolve("anthropic:x"))
     assert server.requests[0].headers["authorization"] == "Bearer a-token"
+
+
+@pytest.fixture
+def keyless(server, monkeypatch, tmp_path):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(tmp_path))
+    server.default = "Fine."
+    return resolve("anthropic:x")
+
+
+def test_anthropics_profile_gives_a_token_and_a_host(server, keyless, monkeypatch, tmp_path):
+    files = {
+        "configs": {"authentication": {"type": "user_oauth"}, "base_url": server.url},
+        "credentials": {"type": "oauth_token", "access_token": "from-disk"},
+    }
+    for folder, fields in files.items():
+        (tmp_path / folder).mkdir(0o700)
+        (tmp_path / folder / "default.json").touch(0o600)
+        (tmp_path / folder / "default.json").write_text(json.dumps(fields))
+    monkeypatch.delenv("ANTHROPIC_BASE_URL")
+    assert keyless._endpoint.url == server.url
+    ask(keyless)
+    ask(server.model("anthropic"))
+    assert ["from-disk" in str(seen.headers) for seen in server.requests] == [True, False]
+    monkeypatch.setenv("ANTHROPIC_PROFILE", "missing")
+    with pytest.raises(InvalidInput, match=r"cannot use its credentials.*missing"):
+        keyless.check()
+
+
+def test_a_workloads_token_is_kept_between_calls_and_renewed_once_when_rejected(server, keyless, monkeypatch):
+    for name in ("FEDERATION_RULE_ID", "ORGANIZATION_ID", "IDENTITY_TOKEN"):
+        monkeypatch.setenv(f"ANTHROPIC_{name}", "made-up")
+    server.script, server.tokens = ["One.", "Two.", Fault(401), "Three."], ["first", "second"]
+
+    async def talk():
+        return [(await keyless.complete(request())).message.content for _ in range(3)]
+
+    assert asyncio.run(talk()) == ["One.", "Two.", "Three."]
+    assert [seen.headers["authorization"] for seen in server.requests] == ["Bearer first"] * 3 + ["Bearer second"]
+    assert "Check the profile or the identity token" in str(error_of(keyless))
 
 
 @pytest.mark.parametrize("url", ["localhost:8080", "http://", "http://localhost:port", "http://[", "ftp://localhost"])
