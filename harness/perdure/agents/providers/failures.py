@@ -82,8 +82,8 @@ def from_body(body: object, status: int | None = None, headers: Mapping[str, str
         return Failure(reason, kind=ContextOverflow, status=status)
     if any(map(_REFUSAL.fullmatch, codes)):
         return Failure(reason, kind=ModelRefused, status=status)
-    if status is None and fields.get("code") in range(400, 600):  # as OpenRouter and llama.cpp put it in a stream
-        status = fields["code"]
+    if status is None and isinstance(code := fields.get("code"), int) and 400 <= code < 600:
+        status = code  # as OpenRouter and llama.cpp give it inside a stream
     if status is None:
         return Failure(reason, transient="tool_use_failed" in codes or not _PERMANENT.search(" ".join(codes)))
     transient = (status in (408, 409, 429) or status >= 500) and "insufficient_quota" not in codes
