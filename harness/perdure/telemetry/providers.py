@@ -61,7 +61,9 @@ def exporters(signal: Literal["traces", "metrics"]) -> dict[str, Any]:
         return dict(sdk._import_config_components(names, f"opentelemetry_{signal}_exporter"))
     except RuntimeError as error:
         given = " and ".join(f"OTEL_{variable}" for variable in variables if _setting(variable))
-        raise InvalidInput(f"OpenTelemetry cannot export {signal}: {error}. Install what is missing, or change {given}.") from None
+        raise InvalidInput(
+            f"OpenTelemetry cannot export {signal}: {error}. Install what is missing, or change {given}."
+        ) from None
 
 
 def behind_proxy(provider: metrics.MeterProvider) -> metrics.MeterProvider:

@@ -93,7 +93,9 @@ def test_a_setting_joins_the_schema_in_its_object(server):
 
 
 def test_a_pattern_that_cannot_be_enforced_is_described(server):
-    price = create_model("Price", amount=(str, Field(pattern=re.compile("^(?!-)"))), code=(str, Field(pattern="^(?:EUR|USD)$")))
+    price = create_model(
+        "Price", amount=(str, Field(pattern=re.compile("^(?!-)"))), code=(str, Field(pattern="^(?:EUR|USD)$"))
+    )
     fields = enforced(sent_for(server, "openai", price))["properties"]
     assert fields["code"]["pattern"] == "^(?:EUR|USD)$"
     assert "^(?!-)" in fields["amount"]["description"]
