@@ -4,7 +4,7 @@ import signal as signals
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, cast
 
 import typer
 
@@ -87,7 +87,7 @@ def run(
     given: Input = None,
     thread: OnThread = None,
     on_busy: Annotated[
-        str, typer.Option("--on-busy", metavar="WHAT", help="If the thread is busy: reject, queue or replace.")
+        str, typer.Option("--on-busy", metavar="WHAT", help="If the thread is busy: reject, queue, replace or steer.")
     ] = "reject",
     labels: Labels = None,
     context: Context = None,
@@ -112,6 +112,9 @@ def submit(
     name: GraphName,
     given: Input = None,
     thread: OnThread = None,
+    on_busy: Annotated[
+        str, typer.Option("--on-busy", metavar="WHAT", help="If the thread is busy: queue, or steer an agent.")
+    ] = "queue",
     key: Annotated[str | None, typer.Option("--key", metavar="KEY", help="The same key gives the same run.")] = None,
     labels: Labels = None,
     context: Context = None,
@@ -142,6 +145,7 @@ def submit(
             context=shared,
             at=moment,
             priority=priority,
+            on_busy=cast(Any, on_busy),  # which `submit` checks
         )
         print_result(as_json, run_json(queued), queued.id)
 

@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import signal
@@ -95,6 +96,37 @@ def test_a_busy_thread_rejects_or_queues(shop):
     assert shop("run", "asks", "--thread", "t").is_refusal("'t'", status=1)
     queued = shop("run", "asks", "--thread", "t", "--on-busy", "queue", "--json")
     assert (queued.status, queued.json["status"]) == (3, "pending")
+
+
+CLERK = """
+import asyncio
+from pathlib import Path
+from perdure import Agent
+from perdure.testing import ScriptedModel
+
+async def reply(request):
+    Path("thinking").touch()
+    while not Path("go").exists():
+        await asyncio.sleep(0.01)
+    return " ".join(message.content for message in request.messages if message.role == "user")
+
+clerk = Agent("clerk", ScriptedModel(reply))
+"""
+
+
+def test_an_agent_is_steered_from_a_second_terminal(shop, forked):
+    Path("shop.py").write_text(CLERK)
+    first = forked("run", "clerk", "Tidy up.", "--thread", "t", "--json")
+    eventually(Path("thinking").exists)
+    steered = shop("submit", "clerk", "Not billing.", "--thread", "t", "--on-busy", "steer").out.strip()
+    Path("go").touch()
+    run = json.loads(first.communicate(timeout=60)[0])
+    assert (run["id"], run["output"]) == (steered, "Tidy up. Not billing.")
+
+    queued = shop("submit", "clerk", "Sweep.", "--thread", "u").out.strip()
+    run = shop("run", "clerk", "Gently.", "--thread", "u", "--on-busy", "steer", "--json").json
+    assert (run["id"], run["output"]) == (queued, "Sweep. Gently.")
+    assert shop("submit", "clerk", "Hi", "--on-busy", "replace").is_refusal("steer")
 
 
 def test_recover_after_a_real_kill_asks_instead_of_paying_again(shop, forked):
