@@ -169,7 +169,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._whole(entry.status, "application/json", json.dumps(error), entry.headers)
         if isinstance(entry, Verbatim):
             return self._whole(200, entry.content_type, entry.body)
-        self._stream(api, entry, provider_streams.STREAMS[api](entry, body, number, provider._issued))
+        events = provider_streams.STREAMS[api](entry, body, number, provider._issued)
+        if not body.get("stream"):
+            return self._whole(200, "application/json", json.dumps(provider_streams.WHOLE[api](events)))
+        self._stream(api, entry, events)
 
     def _whole(self, status, content_type, text, headers=None):
         data = text.encode() if isinstance(text, str) else text

@@ -167,14 +167,16 @@ class _Reader(Reader):
         choices = event.get("choices") or ()
         # Groq and Moonshot have their own places for usage. Counts are running totals, or zero until they are known.
         for source in (event.get("x_groq") or {}, *choices, event):
-            self._usage |= {key: value for key, value in (source.get("usage") or {}).items() if value}
+            if usage := source.get("usage"):
+                self._usage |= {key: value for key, value in usage.items() if value}
         for choice in choices:
             if choice.get("error"):
                 raise from_body(choice["error"])
             if choice.get("finish_reason"):
                 self._finish_reasons.append(choice["finish_reason"])
             delta = choice.get("delta") or {}
-            yield self._add_reasoning(delta)
+            if not delta.keys().isdisjoint(_REASONING):
+                yield self._add_reasoning(delta)
             yield from self._add_content(delta.get("content") or [])
             if delta.get("refusal"):
                 yield from self._add_content({"type": "refusal", "refusal": delta["refusal"]})
@@ -197,7 +199,10 @@ class _Reader(Reader):
                 yield Delta(text_in(part), kind="thinking")
             else:
                 yield from self._inline.feed(part["text"]) if self._inline else [Delta(part["text"])]
-            add_block(self._parts, part)
+            if isinstance(given, str) and self._parts and self._parts[-1]["type"] == "text":  # nearly every piece
+                self._parts[-1]["text"] += part["text"]
+            else:
+                add_block(self._parts, part)
 
     def _add_call_piece(self, piece: Json) -> None:
         call, name = self._open_calls.get(piece.get("index")), (piece.get("function") or {}).get("name")

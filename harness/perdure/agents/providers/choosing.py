@@ -1,8 +1,11 @@
 """Chooses a model: by a string that names it, or as the first of several that works."""
 
+import importlib
 import logging
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NoReturn
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
@@ -25,7 +28,6 @@ from .responses import OpenAIModel
 
 log = logging.getLogger("perdure")
 
-_BY_PREFIX = {cls._prefix: cls for cls in (AnthropicModel, OpenAIModel, OpenAIChatModel)}
 # The latest reply that a `FallbackModel` gave in this task, and which of its models wrote it.
 _answered: ContextVar[tuple[Message, object] | None] = ContextVar("perdure_answered", default=None)
 
@@ -83,6 +85,36 @@ def resolve(spec: str) -> Model:
     return _BY_PREFIX[prefix](name) if prefix in _BY_PREFIX and name.strip() else _Unknown(spec)
 
 
+class _OfPydanticAI:
+    """Stands for a `PydanticAIModel` until it is checked or called, so that naming one imports nothing."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name.strip()
+
+    def __repr__(self) -> str:
+        return f"PydanticAIModel({self.name!r})"
+
+    @cached_property
+    def model(self) -> Model:
+        model: Model = importlib.import_module("perdure.integrations.pydantic_ai").PydanticAIModel(self.name)
+        return model
+
+    def check(self) -> None:
+        check_ready(self.model)
+
+    def has_price(self) -> bool:
+        return is_priced(self.model)
+
+    async def complete(self, request: ModelRequest) -> ModelReply:
+        return await self.model.complete(request)
+
+
+_BY_PREFIX: dict[str, Callable[[str], Model]] = {
+    **{cls._prefix: cls for cls in (AnthropicModel, OpenAIModel, OpenAIChatModel)},
+    "pydantic-ai": _OfPydanticAI,
+}
+
+
 @dataclass(frozen=True)
 class _Unknown:
     spec: str
@@ -104,4 +136,6 @@ def author_of(reply: ModelReply, model: object) -> object:
 
 def first_choice(model: object) -> object:
     """The model that is asked first."""
+    if isinstance(model, _OfPydanticAI):
+        return model.model
     return first_choice(model._models[0]) if isinstance(model, FallbackModel) else model

@@ -132,21 +132,17 @@ class Endpoint:
             # The client holds the token, so it is kept for as long as the settings that it was made from are the same.
             settings = frozenset(item for item in os.environ.items() if item[0].startswith(sdk.__name__.upper()))
             make = partial(client_class, base_url=self.url, http_client=pool)
-            client = (await per_loop((sdk, self.url, settings), make, lambda made: made.close())).with_options(
-                **options
-            )
+            kept = await per_loop((sdk, self.url, settings), make, lambda made: made.close())
+            client = kept.with_options(**options)
         else:
             argument, key = self._key()
             options |= {argument: key or _NO_KEY, "base_url": self.url, "http_client": pool}
             if self._is_at_named_host:
                 options["default_headers"] = self._without_environments_headers(key or _NO_KEY)
             client = client_class(**options)
-        # Anthropic's SDK has spans of its own, which beside ours would count each token twice.
-        return (
-            client.with_options(open_telemetry=False)
-            if Engine.observer and hasattr(client, "open_telemetry")
-            else client
-        )
+        if Engine.observer and hasattr(client, "open_telemetry"):
+            return client.with_options(open_telemetry=False)  # its spans beside ours would count each token twice
+        return client
 
     def renews_token(self, client: Any) -> bool:
         """Whether the client drops a token that is rejected, and gets another for the next request."""

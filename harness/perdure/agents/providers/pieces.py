@@ -65,6 +65,9 @@ class InlineThinking:
         self._held, self._place = "", "start"
 
     def feed(self, text: str) -> Iterator[Delta]:
+        if self._place == "answer":
+            yield Delta(text)
+            return
         self._held += text
         if self._place == "start":
             if self._held.lstrip().startswith(_OPENS):
@@ -80,7 +83,6 @@ class InlineThinking:
             self._held, self._place = self._held.lstrip(), "answer"
         if self._place == "answer":
             yield Delta(self._held)
-            self._held = ""
 
     def rest(self, whole: str) -> Delta:
         """At the reply's end: all of it, if it never began to think or never stopped."""

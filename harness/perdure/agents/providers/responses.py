@@ -1,6 +1,6 @@
 """OpenAI's Responses API, used statelessly: the journal holds the conversation, and OpenAI is asked not to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Any
 
@@ -47,9 +47,10 @@ class OpenAIModel(ProviderModel):
         if message.role == "user":
             return [{"role": "user", "content": _input_parts(message)}]
         # Reasoning is tied to the items that followed it, so a message that was edited since goes without.
-        items = self._own_blocks(message)
-        if items and (_text(items), _calls(items)) == (message.content, list(message.tool_calls)):
-            return [item | {"call_id": portable_id(item["call_id"])} if "call_id" in item else item for item in items]
+        items, calls = self._own_blocks(message), message.tool_calls
+        if items and (_text(items), _asked(_calls(items))) == (message.content, _asked(calls)):
+            ids = (portable_id(call.id) for call in calls)  # which the agent replaces if the model repeats one
+            return [item | {"call_id": next(ids)} if item["type"] == "function_call" else item for item in items]
         return ([{"role": "assistant", "content": message.content}] if message.content else []) + [
             {"type": "function_call", "call_id": portable_id(call.id), **openai_function(call)}
             for call in message.tool_calls
@@ -85,6 +86,10 @@ def _text(items: list[Json]) -> str:
 def _calls(items: list[Json]) -> list[ToolCall]:
     calls = [item for item in items if item["type"] == "function_call"]
     return [ToolCall(id=call["call_id"], name=call["name"], arguments=call.get("arguments") or "{}") for call in calls]
+
+
+def _asked(calls: Iterable[ToolCall]) -> list[tuple[str, str]]:
+    return [(call.name, call.arguments) for call in calls]
 
 
 def _worth_keeping(items: list[Json]) -> bool:

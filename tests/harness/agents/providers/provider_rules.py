@@ -15,7 +15,6 @@ def require(condition, message):
 
 def common(body, names):
     require(body.get("model"), "model is required.")
-    require(body.get("stream") is True, "This server only streams.")
     require(body.get("tools") != [], "tools must not be empty.")
     require(len(set(names)) == len(names), "Tool names must be unique.")
     for name in names:
@@ -125,6 +124,7 @@ def responses(body, issued):
 
 
 def messages(body, issued):
+    require(body.get("stream") is True, "This server only streams Messages.")
     common(body, [tool["name"] for tool in body.get("tools", ())])
     require(isinstance(body.get("max_tokens"), int), "max_tokens is required.")
     if answer := body.get("output_config", {}).get("format"):

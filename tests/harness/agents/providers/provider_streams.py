@@ -48,15 +48,17 @@ def chat(reply, body, number, issued):
         yield from (chunk(tool_calls=[{"index": index, "function": {"arguments": h}}]) for h in halves(arguments))
     stops = {"end": "tool_calls" if reply.calls else "stop", "truncated": "length"}
     yield chunk((stops | {"refusal": "stop" if reply.text else "content_filter"}).get(reply.stop, reply.stop))
-    if reply.usage and body.get("stream_options", {}).get("include_usage"):
+    if reply.usage and (not body.get("stream") or body.get("stream_options", {}).get("include_usage")):
         taken, given, cached = reply.usage
         usage = {"prompt_tokens": taken, "completion_tokens": given, "prompt_tokens_details": {"cached_tokens": cached}}
+        usage["total_tokens"] = taken + given
         yield {**head, "choices": [], "usage": usage}
     yield "[DONE]"
 
 
 def responses(reply, body, number, issued):
     response = {"id": f"resp_{number}", "object": "response", "model": body["model"], "status": "in_progress"}
+    response["created_at"] = 1_800_000_000
     output = []
 
     def item(whole, delta_type, pieces):
@@ -92,6 +94,7 @@ def responses(reply, body, number, issued):
         taken, given, cached = reply.usage
         details = {"cached_tokens": cached}
         response["usage"] = {"input_tokens": taken, "output_tokens": given, "input_tokens_details": details}
+        response["usage"] |= {"total_tokens": taken + given, "output_tokens_details": {"reasoning_tokens": 0}}
     yield {"type": f"response.{status}", "response": response}
 
 
@@ -134,3 +137,21 @@ def messages(reply, body, number, issued):
 
 
 STREAMS = {"openai-chat": chat, "openai": responses, "anthropic": messages}
+
+
+def whole_chat(events):
+    """The reply to a request that does not ask for a stream."""
+    chunks = [event for event in events if isinstance(event, dict)]
+    choices, calls = [choice for chunk in chunks for choice in chunk["choices"]], []
+    for call in (call for choice in choices for call in choice["delta"].get("tool_calls", ())):
+        if "id" in call:
+            calls.append({"id": call["id"], "type": "function", "function": call["function"] | {"arguments": ""}})
+        else:
+            calls[-1]["function"]["arguments"] += call["function"]["arguments"]
+    text = "".join(choice["delta"].get("content") or "" for choice in choices)
+    message = {"role": "assistant", "content": text or None} | ({"tool_calls": calls} if calls else {})
+    choice = {"index": 0, "message": message, "finish_reason": choices[-1]["finish_reason"]}
+    return chunks[-1] | {"object": "chat.completion", "choices": [choice]}
+
+
+WHOLE = {"openai-chat": whole_chat, "openai": lambda events: list(events)[-1]["response"]}

@@ -61,6 +61,13 @@ def test_thinking_goes_back_unchanged(server, api):
     assert all(proof in sent for proof in [json.dumps(" odd  spacing\n"), *proofs[api]])
 
 
+def test_thinking_goes_back_when_a_call_has_a_new_id(server, api):
+    server.script, model = [Reply(calls=[("add", {})], thinking="Ponder"), "Done."], server.model(api)
+    message = ask(model).message.model_copy(update={"tool_calls": calling("new").tool_calls})
+    ask(model, user(), message, *results(message))
+    assert "Ponder" in json.dumps(server.bodies[1])
+
+
 def test_an_edited_message_is_sent_as_edited(server, api):
     server.script = [Reply("The card is 4242.", [("add", {"a": 1})], thinking="Hm"), "Done."]
     model = server.model(api)

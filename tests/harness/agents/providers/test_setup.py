@@ -57,8 +57,8 @@ def test_a_bad_name_is_reported_by_check(spec, says):
 
 def test_building_a_model_imports_no_sdk():
     code = (
-        "import sys, perdure; perdure.FallbackModel('openai:a', 'anthropic:b', 'openai-chat:c');"
-        "assert not {'openai', 'anthropic', 'genai_prices', 'mcp', 'httpx2'} & set(sys.modules)"
+        "import sys, perdure; perdure.FallbackModel('openai:a', 'anthropic:b', 'openai-chat:c', 'pydantic-ai:d:e');"
+        "assert not {'openai', 'anthropic', 'genai_prices', 'mcp', 'httpx2', 'pydantic_ai'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
