@@ -14,6 +14,7 @@ if _TYPE_CHECKING:
 
     from .database import DEFAULT_FTS_SNIPPET_BYTES as DEFAULT_FTS_SNIPPET_BYTES
     from .database import db_path as db_path
+    from .database import find_matches as find_matches
     from .errors import CannotOpenStore as CannotOpenStore
     from .errors import CwdNotEligible as CwdNotEligible
     from .errors import DamagedFile as DamagedFile
@@ -99,7 +100,7 @@ if _TYPE_CHECKING:
 else:
     # A part loads when one of its names is first used. The names that are not listed are those of `functions`.
     _PARTS = {
-        ".database": "DEFAULT_FTS_SNIPPET_BYTES db_path",
+        ".database": "DEFAULT_FTS_SNIPPET_BYTES db_path find_matches",
         ".errors": """
             CannotOpenStore CwdNotEligible DamagedFile InvalidSessionState SessionKindUnsupported SessionNotFound
             StaleTranscript TurnFinished

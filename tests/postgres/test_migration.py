@@ -18,7 +18,9 @@ from perdure.cli.app import main
 from perdure.testing import ScriptedModel, call
 from perdure_checkpoint.postgres.copy import copy_workspace
 from perdure_session import History, db_path
+from perdure_session.database import SCHEMA
 from perdure_session.mirror import merging
+from perdure_session.mirror.copying import stored_tables
 from tests.support import chain
 
 pytestmark = pytest.mark.sqlite_only
@@ -50,15 +52,17 @@ def as_if_exited(workspace):
 
 
 def as_released(workspace):
-    sql(
-        db_path(workspace),
-        """DROP TABLE deleted_spending; DROP TABLE spending_labels; DROP TABLE session_labels;
-        DROP TRIGGER session_labelled; DROP TRIGGER session_relabelled;
-        ALTER TABLE sessions DROP COLUMN labels; ALTER TABLE workflow_runs DROP COLUMN labels;
-        DROP INDEX team_tasks_by_creator; DROP INDEX team_tasks_by_source;
-        ALTER TABLE team_tasks DROP COLUMN created_by_run;
-        PRAGMA user_version = 1""",
-    )
+    """Leaves the history file only the tables and columns that the release had."""
+    new = db_path(workspace).rename(workspace / "new.db")
+    with closing(apsw.Connection(str(db_path(workspace)))) as con:
+        con.execute(f"{SCHEMA.migrations[0]}; ATTACH ? AS new", (str(new),)).fetchall()
+        for table in stored_tables():
+            if columns := ", ".join(name for _, name, *_ in con.execute(f"PRAGMA main.table_info({table})")):
+                con.execute(f"INSERT OR REPLACE INTO main.{table} SELECT {columns} FROM new.{table}")
+        con.execute("DELETE FROM main.settings WHERE name = 'session_questions' OR name LIKE 'old_%'")
+        con.execute("UPDATE main.cursors SET position = json_remove(position, '$.speaker')")
+        con.execute(f"PRAGMA application_id = {SCHEMA.application_id}; PRAGMA user_version = 1")
+    new.unlink()
 
 
 @pytest.fixture

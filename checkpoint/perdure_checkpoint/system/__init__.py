@@ -2,7 +2,7 @@
 
 from .faces import awaitable, blocking
 from .files import create_private_file, create_private_folder, replace, sync_file, sync_folder
-from .folding import fold
+from .folding import fold, fold_with_offsets
 from .fork import in_forked_child, no_fork, reset_signals_in_forked_child
 from .host import is_another_user, uptime
 from .liveness import Owners
@@ -25,6 +25,7 @@ __all__ = [
     "create_private_folder",
     "escape_surrogates",
     "fold",
+    "fold_with_offsets",
     "in_forked_child",
     "is_another_user",
     "is_utf8",

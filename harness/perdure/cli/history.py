@@ -46,7 +46,9 @@ class Format(StrEnum):
 
 def search(
     ctx: typer.Context,
-    words: Annotated[list[str], typer.Argument(metavar="TEXT", help="Words that must all be in the session.")],
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[TEXT]", help="Words that must all be in the session or its thread.")
+    ] = None,
     agent: Annotated[str | None, typer.Option("--agent", metavar="NAME", help="Only this agent's or graph's.")] = None,
     tool: Annotated[str | None, typer.Option("--tool", metavar="NAME", help="Only those that called this.")] = None,
     thread: Annotated[str | None, typer.Option("--thread", metavar="ID", help="Only this thread's.")] = None,
@@ -54,21 +56,23 @@ def search(
         str | None, typer.Option("--status", metavar="STATUS", help="running, completed, failed or interrupted.")
     ] = None,
     labels: HavingLabels = None,
+    imported: Annotated[bool, typer.Option("--imported", help="Only imported sessions.")] = False,
     newest: Annotated[bool, typer.Option("--newest", help="Newest first, and not best first.")] = False,
     limit: Annotated[int, typer.Option("--limit", metavar="N", min=1, max=500, help="List at most this many.")] = 20,
     offset: Annotated[int, typer.Option("--offset", metavar="N", min=0, max=10**9, help="Skip this many.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Search what was said and called, in runs and imported sessions."""
+    """Search what was said and called, in runs and imported sessions. With no TEXT, list the sessions."""
     with open_runtime(ctx, history=True) as rt:
         page = rt.history.search_sessions(
-            " ".join(words),
+            " ".join(words or ()),
             limit=limit,
             offset=offset,
             agent_id=agent,
             tool_name=tool,
             thread_id=thread,
             status=cast("SessionStatus | None", status),
+            imported=imported or None,
             labels=parse_labels(labels),
             order="newest" if newest else "relevance",
         )
@@ -256,6 +260,8 @@ def _spent(spending: "Spending") -> str:
     parts = [counted(tokens, "token")] if tokens else []
     if spending.cost_usd is None:
         parts.append(f"at least ${spending.known_cost_usd:.4f}" if spending.known_cost_usd else "cost unknown")
+        if 0 < spending.unpriced_tokens < tokens:
+            parts[0] += f" ({spending.unpriced_tokens:,} unpriced)"
     elif spending.cost_usd or tokens:
         parts.append(f"${spending.cost_usd:.4f}")
     return ", ".join(parts)

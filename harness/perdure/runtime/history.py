@@ -78,6 +78,8 @@ class AsyncHistory:
     get_agent_team = awaitable(History.get_agent_team)
     get_agent_team_member = awaitable(History.get_agent_team_member)
     get_agent_team_task = awaitable(History.get_agent_team_task)
+    get_import_details = awaitable(History.get_import_details)
+    get_message = awaitable(History.get_message)
     get_run_telemetry = awaitable(History.get_run_telemetry)
     get_session = awaitable(History.get_session)
     get_session_tree = awaitable(History.get_session_tree)

@@ -1,13 +1,26 @@
 """The database that history and the ledger share: its schema, transactions, word index and stored values."""
 
-from .charges import Charge, among, anonymous_names, charges_of, deleted_charges, keep_spending, sum_charges
-from .filters import SessionFilter, labelled_spending
-from .index import WHOLE, WordIndex, word_index
-from .inserts import CALL_COLUMNS, MESSAGE_COLUMNS, TAKE_SEQUENCES, add_message, add_tool_call, add_whole_message
+from .charges import Charge, anonymous_names, charges_of, deleted_charges, keep_spending, sum_charges
+from .filters import SessionFilter
+from .index import Entry, WordIndex, row_of, word_index
+from .inserts import (
+    ADD_CALL,
+    ADD_MESSAGE,
+    CALL_COLUMNS,
+    CALL_ROW,
+    MESSAGE_COLUMNS,
+    MESSAGE_ROW,
+    NOTE_IMPORT,
+    TAKE_SEQUENCES,
+    call_row,
+    message_row,
+    whole_message_row,
+)
 from .owners import UNFINISHED
-from .schema import DEFAULT_FTS_SNIPPET_BYTES, SCHEMA
-from .sql import NUMBERS, TEXTS, Listed, Sql
+from .schema import DEFAULT_FTS_SNIPPET_BYTES, FORMAT_1_SNIPPET_BYTES, SCHEMA
+from .sql import NUMBERS, TEXTS, Listed, Sql, insert_rows
 from .store import Place, Store, db_path, folder_of, outlasting_restarts, reading
+from .sums import reindex, spending_by, update_sums
 from .table import R, Table
 from .values import (
     DEFAULT_PAGE,
@@ -23,22 +36,28 @@ from .values import (
     to_json,
     window,
 )
-from .words import composed, find_terms, terms_of
+from .words import find_matches, find_terms, joined, terms_of
 
 __all__ = [
+    "ADD_CALL",
+    "ADD_MESSAGE",
     "CALL_COLUMNS",
+    "CALL_ROW",
     "DEFAULT_FTS_SNIPPET_BYTES",
     "DEFAULT_PAGE",
+    "FORMAT_1_SNIPPET_BYTES",
     "MESSAGE_COLUMNS",
+    "MESSAGE_ROW",
+    "NOTE_IMPORT",
     "NUMBERS",
     "SCHEMA",
     "TAKE_SEQUENCES",
     "TEXTS",
     "UNFINISHED",
-    "WHOLE",
     "Charge",
     "Cost",
     "Count",
+    "Entry",
     "Id",
     "Listed",
     "Place",
@@ -49,29 +68,33 @@ __all__ = [
     "Table",
     "Time",
     "WordIndex",
-    "add_message",
-    "add_tool_call",
-    "add_whole_message",
-    "among",
     "anonymous_names",
+    "call_row",
     "charges_of",
-    "composed",
     "db_path",
     "deleted_charges",
+    "find_matches",
     "find_terms",
     "folder_of",
+    "insert_rows",
+    "joined",
     "keep_spending",
-    "labelled_spending",
+    "message_row",
     "outlasting_restarts",
     "reading",
+    "reindex",
     "require_choice",
     "require_count",
     "require_fields",
+    "row_of",
+    "spending_by",
     "stamp",
     "storable",
     "sum_charges",
     "terms_of",
     "to_json",
+    "update_sums",
+    "whole_message_row",
     "window",
     "word_index",
 ]

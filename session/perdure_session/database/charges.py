@@ -1,8 +1,8 @@
 """What each session spent.
 
-Usage is recorded twice, on messages and as a session's totals, and a host may give either or both. A session is
-counted by its messages when they account for its totals. Otherwise it is counted by its totals, under its own model
-and the day on which it started.
+A run's session is counted by its spends, each under its own agent, model and day. Any other session, and the part of
+a run whose records were pruned before history had spends, is counted by its messages when they account for its totals.
+Otherwise it is counted by its totals, under its own model and the day on which it started.
 """
 
 import math
@@ -11,19 +11,29 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .filters import Clause
 from .sql import TEXTS, Listed, Sql
 
-_TOTALS = """
+_TOTALS = f"""
 SELECT number, id, agent_definition_id, model, substr(started_at, 1, 10), input_tokens, output_tokens, cost_usd, labels
-FROM sessions
+FROM sessions WHERE id IN {TEXTS}
 """
-_BY_MESSAGES = """
-SELECT session, coalesce(messages.model, sessions.model), substr(created_at, 1, 10),
-    sum(coalesce(messages.input_tokens, 0)), sum(coalesce(messages.output_tokens, 0)), sum(messages.cost_usd)
-FROM sessions JOIN messages ON session = number
-WHERE (messages.input_tokens > 0 OR messages.output_tokens > 0 OR messages.cost_usd IS NOT NULL) AND {which}
-GROUP BY 1, 2, 3, messages.cost_usd IS NULL
+# Floats, and a cap, so that no figure that a user reports can make a sum overflow.
+_SUMS = """
+sum(CAST(coalesce(part.input_tokens, 0) AS FLOAT)), sum(CAST(coalesce(part.output_tokens, 0) AS FLOAT)),
+sum(CASE WHEN part.cost_usd > 1e100 THEN 1e100 ELSE part.cost_usd END)
+"""
+_BY_SPENDS = f"""
+SELECT session, agent, part.model, substr(created_at, 1, 10), {_SUMS}
+FROM sessions JOIN spends AS part ON session = number WHERE sessions.id IN {TEXTS}
+GROUP BY 1, 2, 3, 4, part.cost_usd IS NULL
+"""
+# A message that follows a spend was paid for by one.
+_BY_MESSAGES = f"""
+SELECT session, agent_definition_id, coalesce(part.model, sessions.model), substr(created_at, 1, 10), {_SUMS}
+FROM sessions JOIN messages AS part ON session = number
+WHERE (part.input_tokens > 0 OR part.output_tokens > 0 OR part.cost_usd IS NOT NULL) AND sessions.id IN {TEXTS}
+    AND (SELECT 1 FROM spends WHERE session = part.session AND created_at <= part.created_at LIMIT 1) IS NULL
+GROUP BY 1, 2, 3, 4, part.cost_usd IS NULL
 """
 _CHARGE = "session, agent, model, day, input_tokens, output_tokens, cost_usd, labels"
 # A journal that is restored from a backup can bring a deleted run back, which then counts for itself again.
@@ -33,7 +43,7 @@ SELECT ancestor, {_CHARGE} FROM deleted_spending WHERE NOT EXISTS (SELECT 1 FROM
 
 
 class Charge(NamedTuple):
-    """What one session spent on one model on one day."""
+    """What one session spent through one agent, on one model, on one day."""
 
     session: str
     agent: str
@@ -45,25 +55,25 @@ class Charge(NamedTuple):
     labels: str | None = None  # as they are stored
 
 
-def among(ids: Iterable[str]) -> Clause:
-    return f"sessions.id IN {TEXTS}", [Listed(ids)]
+def charges_of(con: Sql, sessions: Iterable[str]) -> Iterator[Charge]:
+    """The charges of the sessions with these ids. Each has at least one, even if it spent nothing."""
+    ids = [Listed(sessions)]
+    *itemized, totals = (con.execute(query, ids) for query in (_BY_SPENDS, _BY_MESSAGES, _TOTALS))
+    wholes = {number: Charge(*total) for number, *total in totals}
+    spends, messages = defaultdict[int, list[Charge]](list), defaultdict[int, list[Charge]](list)
+    for rows, parts in zip(itemized, (spends, messages), strict=True):
+        for number, agent, model, day, input, output, cost in rows:
+            whole = wholes[number]
+            parts[number].append(Charge(whole.session, agent, model, day, int(input), int(output), cost, whole.labels))
+    for number, whole in wholes.items():
+        yield from spends[number]
+        if rest := _unaccounted(whole, spends[number]):
+            yield from [rest] if _unaccounted(rest, messages[number]) else messages[number]
 
 
-def charges_of(con: Sql, sessions: Clause) -> Iterator[Charge]:
-    """The charges of the sessions that meet a condition."""
-    which, values = sessions
-    by_messages = defaultdict(list)
-    for number, *part in con.execute(_BY_MESSAGES.format(which=which), values):
-        by_messages[number].append(part)
-    for number, id, agent, *totals in con.execute(f"{_TOTALS} WHERE {which}", values):
-        whole = Charge(id, agent, *totals)
-        parts = [Charge._make((id, agent, *part, whole.labels)) for part in by_messages.get(number, ())]
-        yield from parts if parts and _account_for(parts, whole) else [whole]
-
-
-def deleted_charges(con: Sql, rows: Clause) -> Iterator[tuple[str | None, Charge]]:
-    """The deleted sessions' charges that meet a condition, each after its nearest ancestor that stays."""
-    for ancestor, *row in con.execute(f"{_OF_DELETED} AND {rows[0]}", rows[1]):
+def deleted_charges(con: Sql, column: str, ids: Iterable[str]) -> Iterator[tuple[str | None, Charge]]:
+    """The deleted charges whose `session` or `ancestor` is one of these, each after its nearest ancestor that stays."""
+    for ancestor, *row in con.execute(f"{_OF_DELETED} AND {column} IN {TEXTS}", [Listed(ids)]):
         yield ancestor, Charge(*row)
 
 
@@ -86,8 +96,8 @@ def keep_spending(
             )
         elif not con.execute("SELECT 1 FROM deleted_spending WHERE session = ? LIMIT 1", (total.session,)).get:
             charges.append(total)
-    charges += charges_of(con, among(stored))
-    parents = {**stored, **runs}
+    charges += charges_of(con, stored)
+    parents = stored | {id: parent or stored.get(id) for id, parent in runs.items()}
     names = {id: rename(id) for id in parents}
 
     def survivor(id: str | None) -> str | None:
@@ -110,13 +120,19 @@ def anonymous_names(con: Sql, ids: Collection[str]) -> Callable[[str], str]:
     return lambda id: id if id in runs else secrets.token_hex(10)
 
 
-def _account_for(parts: list[Charge], whole: Charge) -> bool:
-    summed = sum_charges(parts)
-    return bool(
-        summed["input_tokens"] >= whole.input_tokens
-        and summed["output_tokens"] >= whole.output_tokens
-        and summed["known_cost_usd"] >= (whole.cost_usd or 0) - 1e-9
-    )
+def _unaccounted(whole: Charge, parts: list[Charge]) -> Charge | None:
+    """What is left of a total when these parts are taken from it. None if they add up to at least that."""
+    if not parts:
+        return whole
+    input = max(whole.input_tokens - sum(part.input_tokens for part in parts), 0)
+    output = max(whole.output_tokens - sum(part.output_tokens for part in parts), 0)
+    total = whole.cost_usd or 0
+    cost = total - math.fsum(part.cost_usd or 0 for part in parts)
+    if cost <= 1e-9 * max(total, 1):  # the two were added up in different orders
+        cost = 0
+    if not (input or output or cost):
+        return None
+    return whole._replace(input_tokens=input, output_tokens=output, cost_usd=None if whole.cost_usd is None else cost)
 
 
 def sum_charges(charges: list[Charge]) -> dict[str, Any]:
@@ -127,4 +143,5 @@ def sum_charges(charges: list[Charge]) -> dict[str, Any]:
         "output_tokens": sum(charge.output_tokens for charge in charges),
         "cost_usd": None if any(charge.cost_usd is None for charge in charges) else known,
         "known_cost_usd": known,
+        "unpriced_tokens": sum(each.input_tokens + each.output_tokens for each in charges if each.cost_usd is None),
     }

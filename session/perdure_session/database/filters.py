@@ -1,4 +1,4 @@
-"""Finds sessions, and deleted sessions' spending, by exact values and by labels.
+"""Finds sessions by exact values and by labels.
 
 No planner knows how rare one value is. So one filter is chosen here to lead a query, and only it may use an index.
 """
@@ -22,13 +22,13 @@ _FIRST_SAMPLE = 64
 class SessionFilter:
     """Give the columns with the most selective first. A value of None is no filter."""
 
-    def __init__(self, con: Sql, labels: Labels | None, **equal: str | None) -> None:
+    def __init__(self, con: Sql, labels: Labels | None, **equal: str | bool | None) -> None:
         self._equal = {column: value for column, value in equal.items() if value is not None}
         self.labels = [] if labels is None else list(checked_labels(labels).items())
         self.is_empty = not (self._equal or self.labels)
-        lists = _label_lists("session_labels", self.labels)
+        lists: list[Clause] = [(f"session_labels WHERE {_IS_LABEL}", list(label)) for label in self.labels]
         lists += [(f"sessions WHERE {_condition(name, True)}", [value]) for name, value in self._equal.items()][:1]
-        self._leading_label = [*self.labels, None][_shortest(con, lists)]
+        self._leading_label = [*self.labels, None][shortest(con, lists)]
 
     def rows(self) -> Clause:
         """What follows FROM in a query for the sessions that pass."""
@@ -61,22 +61,7 @@ class SessionFilter:
         return f"SELECT count(*) FROM {rows}", values
 
 
-def labelled_spending(con: Sql, labels: Labels) -> Clause:
-    """A condition for the rows of `deleted_spending` that have all of these labels."""
-    lists = _label_lists("spending_labels", list(labels.items()))
-    if not lists:
-        return "true", []
-    leader, values = lists.pop(_shortest(con, lists))
-    others = "".join(f" AND EXISTS (SELECT 1 FROM {rows} AND session = leader.session)" for rows, _ in lists)
-    query = f"SELECT session FROM {leader.replace(' WHERE', ' AS leader WHERE')}{others}"
-    return f"session IN ({query})", [*values, *(part for _, label in lists for part in label)]
-
-
-def _label_lists(table: str, labels: Sequence[Label]) -> list[Clause]:
-    return [(f"{table} WHERE {_IS_LABEL}", list(label)) for label in labels]
-
-
-def _shortest(con: Sql, lists: Sequence[Clause]) -> int:
+def shortest(con: Sql, lists: Sequence[Clause]) -> int:
     """Which of these has the fewest rows, counting just far enough to tell."""
     most = _FIRST_SAMPLE
     while len(lists) > 1:
@@ -89,6 +74,8 @@ def _shortest(con: Sql, lists: Sequence[Clause]) -> int:
 
 
 def _condition(column: str, is_indexed: bool) -> str:
+    if column == "imported":
+        return "(SELECT count(*) FROM imports WHERE imports.session = number) = ?"
     if column != "tool_name":
         return f"{column} = ?" if is_indexed else f"+{column} = ?"
     if is_indexed:

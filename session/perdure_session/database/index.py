@@ -1,36 +1,62 @@
-"""The word index. An *entry* is a session's own text (0), a message (twice its id) or a tool call (that plus 1).
+"""The word index. An *entry* is the text of one row: a session's own names, a message, a tool call or a question.
 
 Rows are indexed together, just before their transaction commits. `settings` holds the last indexed row of each table,
 and rolls back along with the rows. Triggers remove entries.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import apsw
 
-from .schema import SESSION_SHIFT
-from .sql import NUMBERS, Listed, Sql
-from .values import require_count
-from .words import LONGEST_PHRASE, fold
+from .schema import DEFAULT_FTS_SNIPPET_BYTES, FIRST_QUESTION, SESSION_SHIFT
+from .sql import NUMBERS, Listed, Sql, insert_rows
+from .values import require_count, storable
+from .words import LONGEST_PHRASE, unescaped, words_of
 
-# For each table: its key, its session, its entry, and its text. `?` is how many characters of a message are wanted.
+
+class _Source(NamedTuple):
+    """A table's part in the index, as SQL."""
+
+    key: str
+    session: str
+    entry: str
+    names: str  # which are indexed whole
+    texts: str  # columns of which the first `snippet_bytes` are
+    details: str = "NULL"  # JSON that has more of those
+
+
+# A call that a journal or an import links to a request has its result in a message, and is not found by it twice.
+_OWN_OUTPUT = """CASE WHEN message_id IS NULL
+    OR origin IS NULL AND (SELECT 1 FROM imports WHERE imports.session = tool_calls.session) IS NULL
+    THEN tool_output END"""
+_SESSION_NAMES = "id || ' ' || agent_definition_name || coalesce(' ' || nullif(thread_id, id), '')"
 _SOURCES = {
-    "sessions": ("number", "number", "0", "id || ' ' || agent_definition_name"),
-    "messages": ("id", "session", "2 * id", "substr(content, 1, CAST(? AS INTEGER))"),
-    "tool_calls": ("id", "session", "2 * id + 1", "tool_name"),
+    "sessions": _Source("number", "number", "0", _SESSION_NAMES, "NULL"),
+    "messages": _Source("id", "session", "2 * id", "NULL", "content", "details"),
+    "tool_calls": _Source("id", "session", "2 * id + 1", "tool_name", f"tool_input, {_OWN_OUTPUT}"),
+    "session_questions": _Source("id", "session", f"{FIRST_QUESTION} + 2 * id", "NULL", "NULL", "question"),
 }
 _BEHIND = "SELECT name, value FROM settings WHERE name = 'snippet_bytes' OR " + " OR ".join(
-    f"(name = '{table}' AND value < (SELECT max({key}) FROM {table}))" for table, (key, *_) in _SOURCES.items()
+    f"(name = '{table}' AND value < (SELECT max({source.key}) FROM {table}))" for table, source in _SOURCES.items()
 )
-_PAGE = 5000
-WHOLE = 2**31 - 1  # no text is longer, and substr() takes no larger number
+_OLD_ROWS = "SELECT substr(name, 5), value FROM settings WHERE substr(name, 1, 4) = 'old_' AND value > 0"
+_PAGE = 1000
 
 Entry = tuple[int, int]  # a session's number, and an entry of it
+
+
+def row_of(entry: Entry) -> tuple[str, int]:
+    """The table and the key of the row that has an entry's text."""
+    session, number = entry
+    if number >= FIRST_QUESTION:
+        return "session_questions", (number - FIRST_QUESTION) // 2
+    return "tool_calls" if number % 2 else "messages" if number else "sessions", number // 2 or session
 
 
 def word_index(con: Sql) -> "WordIndex":
@@ -41,8 +67,6 @@ class WordIndex(ABC):
     """The index, through one connection. A *term* is folded words, which must occur in that order."""
 
     entries_per_probe: int  # about as many can be scanned in the time that it takes to probe one session
-    _content: str  # a message's text, for substr()
-    _units_per_byte = 1  # the most that substr() counts for one byte of that text
 
     def __init__(self, con: Sql) -> None:
         self._con: Any = con
@@ -53,7 +77,7 @@ class WordIndex(ABC):
 
     def set_snippet_bytes(self, size: int) -> None:
         self.catch_up()
-        size = min(require_count(size, "size"), WHOLE)
+        size = min(require_count(size, "size"), DEFAULT_FTS_SNIPPET_BYTES)
         self._con.execute("UPDATE settings SET value = ? WHERE name = 'snippet_bytes'", (size,))
 
     def catch_up(self) -> None:
@@ -63,9 +87,9 @@ class WordIndex(ABC):
         while behind:
             entries, reached = [], []
             for table, last in list(behind.items()):
-                key = _SOURCES[table][0]
+                key = _SOURCES[table].key
                 rows = self._select(table, size, f"{key} > ? ORDER BY {key} LIMIT {_PAGE}", last)
-                entries += [(session, entry, fold(text)) for _, session, entry, text in rows]
+                entries += [(session, entry, words_of(text)) for _, session, entry, text in rows]
                 reached.append((last := rows[-1][0] if rows else last, table))
                 behind[table] = last
                 if len(rows) < _PAGE:
@@ -73,38 +97,52 @@ class WordIndex(ABC):
             self._add(sorted(entries))
             self._con.executemany("UPDATE settings SET value = ? WHERE name = ?", reached)
 
+    def has_old_rows(self) -> bool:
+        """Whether some rows that format 1 left are not yet indexed."""
+        return bool(self._con.execute(_OLD_ROWS).fetchall())
+
+    def add_old_rows(self) -> list[int]:
+        """Index a page of each table's old rows, and return the numbers of the sessions among them."""
+        size, entries = self.snippet_bytes(), []
+        for table, last in self._con.execute(_OLD_ROWS).fetchall():
+            key = _SOURCES[table].key
+            rows = self._select(table, size, f"{key} <= ? ORDER BY {key} DESC LIMIT {_PAGE}", last)
+            entries += [(session, entry, words_of(text)) for _, session, entry, text in rows]
+            left = rows[-1][0] - 1 if len(rows) == _PAGE else 0
+            self._con.execute("UPDATE settings SET value = ? WHERE name = ?", (left, f"old_{table}"))
+        self._add(sorted(entries))
+        return [session for session, entry, _ in entries if not entry]
+
     def refresh_session(self, session: int) -> None:
         self.catch_up()
         self._remove_own_entry(session)
-        self._add([(session, 0, fold(self.texts([(session, 0)], 0)[session, 0]))])
+        self._add([(session, 0, words_of(self.texts([(session, 0)])[session, 0]))])
 
     def rebuild(self) -> int:
         self._clear()
-        self._con.execute("UPDATE settings SET value = 0 WHERE name IN ('sessions', 'messages', 'tool_calls')")
+        self._con.execute("UPDATE settings SET value = 0 WHERE name != 'snippet_bytes'")
         self.catch_up()
         self.compact()
         return sum(self._con.execute(f"SELECT count(*) FROM {table}").get for table in _SOURCES)
 
-    def texts(self, entries: Iterable[Entry], size: int) -> dict[Entry, str]:
-        """The text of each entry, of a message only the first `size` bytes."""
+    def texts(self, entries: Iterable[Entry]) -> dict[Entry, str]:
+        """The whole text of each entry."""
         keys = defaultdict(list)
-        for session, entry in entries:
-            keys["tool_calls" if entry % 2 else "messages" if entry else "sessions"].append(entry // 2 or session)
+        for table, key in map(row_of, entries):
+            keys[table].append(key)
         return {
             (session, entry): text
-            for table in keys
+            for table, own in keys.items()
             for _, session, entry, text in self._select(
-                table, size, f"{_SOURCES[table][0]} IN {NUMBERS}", Listed(keys[table])
+                table, DEFAULT_FTS_SNIPPET_BYTES, f"{_SOURCES[table].key} IN {NUMBERS}", Listed(own)
             )
         }
 
     def _select(self, table: str, size: int, where: str, value: object) -> list[tuple[int, int, int, str]]:
-        is_cut = table == "messages"
-        columns = ", ".join(_SOURCES[table]).replace("substr(content", f"substr({self._content}")
-        values = [min(self._units_per_byte * size, WHOLE), value] if is_cut else [value]
-        rows = self._con.execute(f"SELECT {columns} FROM {table} WHERE {where}", values)
+        rows = self._con.execute(f"SELECT {', '.join(_SOURCES[table])} FROM {table} WHERE {where}", [value])
         return [
-            (key, session, entry, _first_bytes(text, size) if is_cut else text) for key, session, entry, text in rows
+            (key, session, entry, _text(names, [*texts, *_texts_in(details)], size))
+            for key, session, entry, names, *texts, details in rows
         ]
 
     def compact(self) -> None:  # noqa: B027
@@ -143,7 +181,6 @@ class _Fts5(WordIndex):
     """FTS5 writes out a new segment whenever a key steps back or a savepoint opens, so entries come in key order."""
 
     entries_per_probe = 100
-    _content = "CAST(content AS BLOB)"  # since substr() of text stops at U+0000
 
     def compact(self) -> None:
         self._con.execute("INSERT INTO search (search) VALUES ('optimize')")
@@ -195,8 +232,6 @@ class _TextSearch(WordIndex):
     """
 
     entries_per_probe = 20
-    _content = "content"
-    _units_per_byte = 2  # U+0000 is stored as two characters
     _WORDS_IN_A_ROW = 2000
     _COMMON = 0.05  # of all rows
     _SAMPLE = 10  # rows from each part
@@ -254,12 +289,7 @@ class _TextSearch(WordIndex):
             for words in [text.split()]
             for start in range(0, len(words) or 1, self._WORDS_IN_A_ROW)
         ]
-        if rows:
-            self._con.execute(
-                "INSERT INTO search (session, entry, words)"
-                " SELECT * FROM unnest(?::text[]::bigint[], ?::text[]::bigint[], ?::text[])",
-                [Listed(column) for column in zip(*rows, strict=True)],
-            )
+        insert_rows(self._con, "search", ("session", "entry", "words"), rows)
 
     def _remove_own_entry(self, session: int) -> None:
         self._con.execute("DELETE FROM search WHERE session = ? AND entry = 0", (session,))
@@ -282,9 +312,26 @@ def _with_pairs(words: list[str]) -> list[str]:
     return [*words, *dict.fromkeys(pairs)]
 
 
-def _first_bytes(text: str | bytes | None, size: int) -> str:
+def _texts_in(details: str | None) -> list[object]:
+    """The calls that a message asks for, which may never get a result, or a question's prompt and its call."""
+    if not details or not ('"tool_calls"' in details or '"prompt"' in details):
+        return []
+    try:
+        fields = json.loads(details)
+        asked = [part for call in fields.get("tool_calls", ()) for part in (call.get("name"), call.get("arguments"))]
+    except (ValueError, TypeError, AttributeError):  # a damaged row must not stop every write
+        return []
+    return [*asked, fields.get("prompt"), fields.get("arguments")]
+
+
+def _text(names: str | None, texts: Iterable[object], size: int) -> str:
+    parts = (_first_bytes(unescaped(storable(text, "text")), size) for text in texts if isinstance(text, str))
+    return " ".join(filter(None, (names, *parts)))
+
+
+def _first_bytes(text: str, size: int) -> str:
     """A character that the cut would split is dropped."""
-    return (text.encode()[:size] if isinstance(text, str) else text or b"").decode(errors="ignore")
+    return text if 4 * len(text) <= size else text.encode()[:size].decode(errors="ignore")
 
 
 def _quoted(term: str) -> str:

@@ -1,18 +1,23 @@
-"""Inserts the rows of messages and tool calls, for history's operations and for the mirror."""
+"""Makes and inserts the rows of messages and tool calls, for history's operations and for the mirror."""
 
 from datetime import datetime
 from typing import Any
 
 from ..message import Message, known_cost
-from .sql import Sql
 from .values import stamp, storable, to_json
 
 _TOOL_OUTPUT_BYTES = 32_768
 
 MESSAGE_COLUMNS = ("role", "content", "model", "input_tokens", "output_tokens", "cost_usd", "created_at", "details")
 CALL_COLUMNS = ("message_id", "tool_name", "tool_input", "tool_output", "status", "duration_ms", "created_at")
-_ADD_MESSAGE = f"INSERT INTO messages (session, {', '.join(MESSAGE_COLUMNS)}, origin) VALUES ({'?, ' * 9}?)"
-_ADD_CALL = f"INSERT INTO tool_calls (session, {', '.join(CALL_COLUMNS)}, origin) VALUES ({'?, ' * 8}?)"
+# A row, as the functions here make it, has its session, its `MESSAGE_COLUMNS` or `CALL_COLUMNS`, and its origin.
+MESSAGE_ROW, CALL_ROW = ("session", *MESSAGE_COLUMNS, "origin"), ("session", *CALL_COLUMNS, "origin")
+ADD_MESSAGE = f"INSERT INTO messages ({', '.join(MESSAGE_ROW)}) VALUES ({'?, ' * 9}?)"
+ADD_CALL = f"INSERT INTO tool_calls ({', '.join(CALL_ROW)}) VALUES ({'?, ' * 8}?)"
+NOTE_IMPORT = """
+INSERT INTO imports VALUES (?1, ?2, ?3)
+ON CONFLICT (session) DO UPDATE SET message_ids = ?2, details = coalesce(excluded.details, imports.details)
+"""
 # Takes so many numbers for a run's events. The counter has a table of its own so that pruning does not reset it.
 TAKE_SEQUENCES = """
 INSERT INTO run_sequences VALUES (?1, ?2) ON CONFLICT (run_id) DO UPDATE SET last = run_sequences.last + ?2
@@ -20,8 +25,7 @@ INSERT INTO run_sequences VALUES (?1, ?2) ON CONFLICT (run_id) DO UPDATE SET las
 _IN_COLUMNS = {"role", "content", "model", "timestamp"}
 
 
-def add_message(
-    con: Sql,
+def message_row(
     session: int,
     role: str,
     content: str,
@@ -30,22 +34,21 @@ def add_message(
     created_at: datetime,
     details: dict[str, Any],
     origin: bytes | None = None,
-) -> None:
+) -> tuple[Any, ...]:
     encoded = to_json(details) if details else None
     text = storable(content, "content")
-    con.execute(_ADD_MESSAGE, (session, role, text, model, *used, stamp(created_at), encoded, origin))
+    return session, role, text, model, *used, stamp(created_at), encoded, origin
 
 
-def add_whole_message(con: Sql, session: int, message: Message, when: datetime, origin: bytes | None = None) -> None:
+def whole_message_row(session: int, message: Message, when: datetime, origin: bytes | None = None) -> tuple[Any, ...]:
     used: tuple[int | None, int | None, float | None] = (None, None, None)
     if usage := message.usage:
         used = (usage.input, usage.output, known_cost(usage))
     details = message.model_dump(mode="json", exclude=_IN_COLUMNS, exclude_defaults=True)
-    add_message(con, session, message.role, message.content, message.model, used, when, details, origin)
+    return message_row(session, message.role, message.content, message.model, used, when, details, origin)
 
 
-def add_tool_call(
-    con: Sql,
+def call_row(
     session: int,
     message_id: int | None,
     tool_name: str,
@@ -55,11 +58,10 @@ def add_tool_call(
     duration_ms: int | None,
     created_at: datetime,
     origin: bytes | None = None,
-) -> None:
+) -> tuple[Any, ...]:
     given = None if tool_input is None else storable(tool_input, "tool_input")
     output = None if tool_output is None else _capped(storable(tool_output, "tool_output"))
-    when = stamp(created_at)
-    con.execute(_ADD_CALL, (session, message_id, tool_name, given, output, status, duration_ms, when, origin))
+    return session, message_id, tool_name, given, output, status, duration_ms, stamp(created_at), origin
 
 
 def _capped(output: str) -> str:

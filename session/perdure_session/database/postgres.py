@@ -3,6 +3,7 @@
 Writers take turns at one lock, as they do in SQLite, so an operation behaves the same on both.
 """
 
+import json
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ _MOST_QUEUED = 500
 # a 1. No character then takes more than four bytes, so a name of 500 characters fits in an index.
 _ESCAPE = {0: "\uffff0", 0xFFFF: "\uffff1"}
 _ESCAPED = re.compile("\uffff([01])")
+_as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=lambda data: f"\\x{data.hex()}").encode
 
 _QUOTED_OR_CODE = re.compile(
     r"""(?P<comment> --[^\n]* | /\*.*?\*/ )
@@ -124,6 +126,20 @@ class PostgresSql:
     def executemany(self, statement: str, rows: Iterable[Sequence[Any]], /) -> None:
         for values in rows:
             self._queue(statement, values)
+        if not self.defers:
+            self._transaction.send()
+
+    def insert_rows(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], rest: str) -> None:
+        """The rows travel as JSON, which is far quicker to make than a statement for each, or an array for a column."""
+        names = ", ".join(columns)
+        source = f"json_populate_recordset(CAST(NULL AS {table}), CAST(? AS json))"
+        for start in range(0, len(rows), _MOST_QUEUED):
+            page = rows[start : start + _MOST_QUEUED]
+            text = _as_json([dict(zip(columns, row, strict=True)) for row in page])
+            if "\\u0000" in text or "\uffff" in text:
+                text = _as_json([dict(zip(columns, map(_stored, row), strict=True)) for row in page])
+            text.encode()  # a lone surrogate raises here, as it does in `_stored`
+            self._transaction.queue((f"INSERT INTO {table} ({names}) SELECT {names} FROM {source} {rest}", text))
         if not self.defers:
             self._transaction.send()
 

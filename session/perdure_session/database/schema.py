@@ -1,18 +1,24 @@
 """The tables of the history database, which the run ledger shares.
 
 sessions, messages, tool_calls   what happened; `session_counts` keeps each status's total
+spends, session_questions        what a run spent and asked, copied from its journal
 search                           the word index
-imports                          the messages that each imported session has already taken
+imports                          the messages that each imported session has already taken, and its source's details
 agent_runs, workflow_runs, run_events, run_sequences, run_telemetry
 teams, team_members, team_tasks
 deleted_spending                 what the sessions of deleted threads spent, and the pruned sessions that had labels
-session_labels, spending_labels  indexes of the `labels` of sessions and of deleted spending, kept by triggers
+spending_sums                    all spending, added up by day; `counted` and `uncounted` say what it includes
+session_labels                   an index of the `labels` of sessions, kept by triggers
 settings                         named integers
 cursors                          how far each journal has been copied here, as JSON
 
 Times are RFC 3339 text of one width, so they sort as text. An `owner` is the token of the process or run doing the
 work; work with none is left alone by recovery. An `origin` is the checksum of the journal record that a row was copied
 from.
+
+Format 1 had no sums, and indexed less. Its rows may be too many for one transaction, so the migration only notes the
+last of each table, as `old_TABLE` in `settings`, and `Store` indexes and counts them when they are first needed. The
+cursor `old_runs` tells a Runtime to read their spends and questions from its journal.
 """
 
 import re
@@ -20,16 +26,18 @@ from functools import cache
 
 from perdure_checkpoint.sqlite import Schema
 
-DEFAULT_FTS_SNIPPET_BYTES = 2000
+DEFAULT_FTS_SNIPPET_BYTES = 2**31 - 1  # no text is longer
+FORMAT_1_SNIPPET_BYTES = 2000
 
 # The rowid of an index entry is `session << 35 | id << 1 | is_tool_call`, with id 0 for the session's own entry. A
 # session's entries are thus one range, and asking whether it holds a word is a seek, however common the word.
 SESSION_SHIFT = 35
+FIRST_QUESTION = 1 << SESSION_SHIFT - 1  # questions take the upper half of that range
 
 _FIRST = f"""
 CREATE TABLE settings (name TEXT PRIMARY KEY, value INTEGER NOT NULL) STRICT, WITHOUT ROWID;
 INSERT INTO settings VALUES
-    ('snippet_bytes', {DEFAULT_FTS_SNIPPET_BYTES}), ('sessions', 0), ('messages', 0), ('tool_calls', 0);
+    ('snippet_bytes', {FORMAT_1_SNIPPET_BYTES}), ('sessions', 0), ('messages', 0), ('tool_calls', 0);
 CREATE TABLE cursors (source TEXT PRIMARY KEY, position TEXT NOT NULL) STRICT, WITHOUT ROWID;
 
 CREATE TABLE sessions (
@@ -247,25 +255,36 @@ CREATE INDEX team_tasks_claimed ON team_tasks (claimed_by_member_id) WHERE statu
 
 _ADD_LABELS = "INSERT INTO session_labels SELECT new.number, key, value, new.started_at FROM json_each(new.labels);"
 _REMOVE_LABELS = "DELETE FROM session_labels WHERE session = old.number;"
-_ADD_SPENDING_LABELS = (
-    "INSERT INTO spending_labels SELECT new.session, key, value FROM json_each(new.labels)"
-    " WHERE true ON CONFLICT DO NOTHING;"
-)
-_REMOVE_SPENDING_LABELS = "DELETE FROM spending_labels WHERE session = old.session;"
-# Each trigger's event, condition and statements. A session's rows of spending are only ever changed all together.
-_LABEL_TRIGGERS = {
+_UNCOUNT = "INSERT INTO uncounted VALUES ({}) ON CONFLICT DO NOTHING;"
+_UNCOUNT_OWNER = "INSERT INTO uncounted SELECT id FROM sessions WHERE number = {}.session ON CONFLICT DO NOTHING;"
+_HAS_USAGE = "coalesce({0}.input_tokens, {0}.output_tokens, {0}.cost_usd) IS NOT NULL"
+_CHARGED = ("agent_definition_id", "model", "input_tokens", "output_tokens", "cost_usd", "started_at", "labels")
+# The triggers that both databases have: each one's event, condition and statements.
+_TRIGGERS = {
     "session_labelled": ("INSERT ON sessions", "new.labels IS NOT NULL", _ADD_LABELS),
     "session_relabelled": (
         "UPDATE OF labels, started_at ON sessions",
         "old.labels IS DISTINCT FROM new.labels OR old.started_at != new.started_at",
         f"{_REMOVE_LABELS} {_ADD_LABELS}",
     ),
-    "spending_labelled": ("INSERT ON deleted_spending", "new.labels IS NOT NULL", _ADD_SPENDING_LABELS),
-    "spending_unlabelled": ("UPDATE OF labels ON deleted_spending", "new.labels IS NULL", _REMOVE_SPENDING_LABELS),
-    "spending_removed": ("DELETE ON deleted_spending", "old.labels IS NOT NULL", _REMOVE_SPENDING_LABELS),
+    "session_charged": ("INSERT ON sessions", "true", _UNCOUNT.format("new.id")),
+    "session_recharged": (
+        f"UPDATE OF {', '.join(_CHARGED)} ON sessions",
+        " OR ".join(f"old.{column} IS DISTINCT FROM new.{column}" for column in _CHARGED),
+        _UNCOUNT.format("new.id"),
+    ),
+    "session_uncharged": ("DELETE ON sessions", "true", _UNCOUNT.format("old.id")),
+    "message_charged": ("INSERT ON messages", _HAS_USAGE.format("new"), _UNCOUNT_OWNER.format("new")),
+    "message_recharged": ("UPDATE ON messages", "true", _UNCOUNT_OWNER.format("new")),
+    "message_uncharged": ("DELETE ON messages", _HAS_USAGE.format("old"), _UNCOUNT_OWNER.format("old")),
+    "spend_charged": ("INSERT ON spends", "true", _UNCOUNT_OWNER.format("new")),
+    "spend_uncharged": ("DELETE ON spends", "true", _UNCOUNT_OWNER.format("old")),
+    "spending_kept": ("INSERT ON deleted_spending", "true", _UNCOUNT.format("new.session")),
+    "spending_relabelled": ("UPDATE OF labels ON deleted_spending", "true", _UNCOUNT.format("new.session")),
+    "spending_removed": ("DELETE ON deleted_spending", "true", _UNCOUNT.format("old.session")),
 }
 
-_VERSION_2 = """
+_VERSION_2 = f"""
 CREATE TABLE deleted_spending (
     session TEXT NOT NULL,
     agent TEXT NOT NULL,
@@ -282,6 +301,7 @@ CREATE INDEX deleted_spending_by_ancestor ON deleted_spending (ancestor) WHERE a
 
 ALTER TABLE sessions ADD COLUMN labels TEXT;
 ALTER TABLE workflow_runs ADD COLUMN labels TEXT;
+ALTER TABLE imports ADD COLUMN details TEXT;
 
 ALTER TABLE team_tasks ADD COLUMN created_by_run TEXT;
 CREATE INDEX team_tasks_by_creator ON team_tasks (created_by_run) WHERE created_by_run IS NOT NULL;
@@ -296,16 +316,67 @@ CREATE TABLE session_labels (
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX session_labels_by_value ON session_labels (name, value, began, session);
 
-CREATE TABLE spending_labels (
-    session TEXT NOT NULL,
+CREATE TABLE spends (
+    id INTEGER PRIMARY KEY,
+    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    created_at TEXT NOT NULL,
+    origin BLOB,
+    agent TEXT NOT NULL,
+    model TEXT,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    cost_usd REAL
+) STRICT;
+CREATE INDEX spends_by_session ON spends (session, created_at);
+
+CREATE TABLE spending_sums (
+    digest TEXT PRIMARY KEY,
     name TEXT NOT NULL,
     value TEXT NOT NULL,
-    PRIMARY KEY (session, name)
-) STRICT, WITHOUT ROWID;
-CREATE INDEX spending_labels_by_value ON spending_labels (name, value, session);
+    labels TEXT,
+    day TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    model TEXT,
+    last_day TEXT NOT NULL,
+    last_day_of_agent TEXT NOT NULL,
+    last_day_of_model TEXT NOT NULL,
+    charges REAL NOT NULL,
+    unpriced_charges REAL NOT NULL,
+    input_tokens REAL NOT NULL,
+    output_tokens REAL NOT NULL,
+    unpriced_tokens REAL NOT NULL,
+    picodollars REAL NOT NULL
+) STRICT;
+CREATE INDEX spending_sums_by_name ON spending_sums (name, day) WHERE labels IS NULL;
+CREATE INDEX spending_sums_by_label ON spending_sums (name, value, day) WHERE labels IS NULL;
+CREATE INDEX spending_sums_by_set ON spending_sums (name, value, day) WHERE labels IS NOT NULL;
+CREATE TABLE counted (session TEXT PRIMARY KEY, charges TEXT NOT NULL) STRICT, WITHOUT ROWID;
+CREATE TABLE uncounted (session TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;
+
+CREATE TABLE session_questions (
+    id INTEGER PRIMARY KEY AUTOINCREMENT CHECK (id < {FIRST_QUESTION // 2}),
+    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    created_at TEXT NOT NULL,
+    origin BLOB,
+    question TEXT NOT NULL
+) STRICT;
+CREATE INDEX session_questions_by_session ON session_questions (session);
+CREATE TRIGGER question_removed AFTER DELETE ON session_questions BEGIN
+    DELETE FROM search WHERE rowid = (old.session << {SESSION_SHIFT}) + {FIRST_QUESTION} + 2 * old.id;
+END;
+INSERT INTO session_questions (session, created_at, origin, question)
+    SELECT number, timestamp, origin, payload FROM run_events JOIN sessions ON id = run_id
+    WHERE event_type = 'question' AND origin IS NOT NULL AND payload IS NOT NULL;
+
+INSERT INTO search (search) VALUES ('delete-all');
+UPDATE settings SET value = {DEFAULT_FTS_SNIPPET_BYTES}
+    WHERE name = 'snippet_bytes' AND value = {FORMAT_1_SNIPPET_BYTES};
+INSERT INTO settings SELECT 'old_' || name, value FROM settings WHERE name != 'snippet_bytes';
+INSERT INTO settings VALUES ('session_questions', 0);
+INSERT INTO cursors SELECT 'old_runs', '1' WHERE EXISTS (SELECT 1 FROM cursors);
 """ + "".join(
     f"CREATE TRIGGER {name} AFTER {event} WHEN {condition} BEGIN {statements} END;\n"
-    for name, (event, condition, statements) in _LABEL_TRIGGERS.items()
+    for name, (event, condition, statements) in _TRIGGERS.items()
 )
 
 SCHEMA = Schema("session history", application_id=int.from_bytes(b"PdSH"), migrations=[_FIRST, _VERSION_2])
@@ -324,7 +395,7 @@ CREATE INDEX search_by_words ON search USING gin (array_to_tsvector(string_to_ar
     WITH (gin_pending_list_limit = 256);
 CREATE FUNCTION unindex() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 BEGIN
-    DELETE FROM search WHERE session = old.session AND entry = 2 * old.id + TG_ARGV[0]::int; RETURN NULL; END $$;
+    DELETE FROM search WHERE session = old.session AND entry = 2 * old.id + TG_ARGV[0]::bigint; RETURN NULL; END $$;
 CREATE TRIGGER message_removed AFTER DELETE ON messages FOR EACH ROW EXECUTE FUNCTION unindex(0);
 CREATE TRIGGER tool_call_removed AFTER DELETE ON tool_calls FOR EACH ROW EXECUTE FUNCTION unindex(1);
 
@@ -345,7 +416,7 @@ FROM (SELECT status, sum(total) AS total FROM folded GROUP BY 1) change WHERE se
 """
 _SERIAL = "bigint GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY"
 _AS_POSTGRES = {
-    r"(?s)CREATE TRIGGER.*?END;|CREATE VIRTUAL.*?;": "",
+    r"(?s)CREATE TRIGGER.*?END;|(CREATE VIRTUAL|INSERT INTO search).*?;": "",
     r" STRICT(, WITHOUT ROWID)?| AUTOINCREMENT CHECK \(.*\)|  --.*": "",
     r"(number|id) INTEGER PRIMARY KEY": rf"\1 {_SERIAL}",
     r"(?s)(TABLE deleted_spending \(.*?)\n\)": rf"\1, n {_SERIAL})",  # a table that is published needs a key
@@ -368,7 +439,11 @@ def postgres_migrations() -> list[list[str]]:
     for pattern, replacement in _AS_POSTGRES.items():
         scripts = [re.sub(pattern, replacement, script) for script in scripts]
     scripts[0] += _POSTGRES_ONLY
-    for name, (event, condition, statements) in _LABEL_TRIGGERS.items():
+    scripts[1] += (
+        "CREATE TRIGGER question_removed AFTER DELETE ON session_questions"
+        f" FOR EACH ROW EXECUTE FUNCTION unindex('{FIRST_QUESTION}');\n"
+    )
+    for name, (event, condition, statements) in _TRIGGERS.items():
         body = statements.replace("json_each(new.labels)", "json_each_text(new.labels::json)")
         scripts[1] += (
             f"CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT"

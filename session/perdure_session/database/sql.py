@@ -5,7 +5,9 @@ SQL is written as for SQLite, whose own connection fits `Sql`. `postgres.py` tra
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
+
+import apsw
 
 # The items of a `Listed` value, as in `id IN {TEXTS}`.
 TEXTS = "(SELECT value FROM json_each(?))"
@@ -31,6 +33,17 @@ class Sql(Protocol):
 
     def changes(self) -> int:
         """How many rows the last statement changed."""
+
+
+def insert_rows(con: Sql, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], rest: str = "") -> None:
+    """Add rows in order, which PostgreSQL does in one statement. `rest` may be an ON CONFLICT clause."""
+    if not rows:
+        return
+    if isinstance(con, apsw.Connection):
+        marks = ", ".join("?" * len(columns))
+        con.executemany(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks}) {rest}", rows)
+    else:
+        cast(Any, con).insert_rows(table, columns, rows, rest)
 
 
 class Listed(str):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -21,6 +22,7 @@ from .index import word_index
 from .owners import DatabaseLeases, FileLocks, Liveness, Ownership
 from .schema import FOLD_COUNTS, SCHEMA
 from .sql import Sql
+from .sums import COUNT_UNCOUNTED, MOST_UNCOUNTED, count_later, update_sums
 
 if TYPE_CHECKING:
     from perdure_checkpoint.postgres import Server
@@ -63,6 +65,7 @@ class Store:
     """Each group of operations is a subclass, which reaches the database through `_read` and `_write`."""
 
     _busy_seconds = 5.0
+    _most_uncounted = MOST_UNCOUNTED
 
     def __init__(self, workspace: Place, *, clock: Callable[[], datetime] = _now, fsync: bool = True) -> None:
         """Open the history in a workspace's folder or at a PostgreSQL URL, creating it if need be.
@@ -117,7 +120,10 @@ class Store:
                 if not isinstance(con, apsw.Connection):
                     con.defers = True
                     con.execute(FOLD_COUNTS)
+                uncounted = con.execute(COUNT_UNCOUNTED)  # read later, so that it shares the index's round trip
                 word_index(con).catch_up()
+                if uncounted.get > self._most_uncounted:
+                    update_sums(con)
                 self._liveness.before_commit(con)
             finally:
                 del self._transactions[thread]
@@ -152,6 +158,18 @@ class Store:
                     del self._snapshots[thread]
         except _REFUSED as error:
             raise _refusal(error) from error
+
+    @contextmanager
+    def _read_upgraded(self) -> Iterator[Sql]:
+        """As `_read`, once the rows that format 1 left are in the word index and the sums."""
+        while True:
+            with self._read() as con:
+                if not word_index(con).has_old_rows():
+                    yield con
+                    return
+            with self._write() as con:
+                count_later(con, word_index(con).add_old_rows())
+            time.sleep(0.005)  # so that other writers get a turn
 
     @contextmanager
     def _recovering(self) -> Iterator[Sql]:

@@ -1,68 +1,59 @@
-"""What counts as a word. The index, queries and snippets all go through `fold`, so they cannot disagree.
+"""What a query's terms are, and where a text has them. The index, queries and snippets all fold text alike."""
 
-SQLite's own Unicode tokenizer takes a sentence of Chinese for one word, cuts Hindi words at their vowel signs, and
-glues recent emoji to their neighbours. So text is folded here, and each database only splits it at spaces.
-"""
-
+import json
 import re
-import unicodedata
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
 
-_UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
+from perdure_checkpoint.system import fold, fold_with_offsets
+
+from .values import storable
+
 LONGEST_PHRASE = 64
 _LONGEST_WORD = 64  # so that base 64 and the like are not stored again in the index
 _TOO_LONG = re.compile(f" ([^ ]{{{_LONGEST_WORD}}})[^ ]+")
+_JSON_ESCAPE = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\.")
+_IGNORED = "\N{COMBINING GRAPHEME JOINER}"  # which folds to nothing
+
+Span = tuple[int, int]
 
 
-class _Folds(dict[int, str]):
-    def __missing__(self, code: int) -> str:
-        folded = self[code] = _fold_character(chr(code))
-        return folded
+def words_of(text: str) -> str:
+    """The folded words of a text, between spaces."""
+    return _TOO_LONG.sub(r" \1", " " + fold(text))[1:]
 
 
-_FOLDS = _Folds()
+def unescaped(text: str) -> str:
+    """JSON with the characters that its escapes stand for, or a word after a line break would begin with an n."""
+    return _replace_escapes(text, lambda character, _: character)
 
 
-def _fold_character(character: str) -> str:
-    name = unicodedata.name(character, "")
-    if unicodedata.category(character)[0] not in "LNM" or name.startswith("VARIATION SELECTOR"):
-        return " "
-    if name.startswith("COMBINING"):
-        return ""
-    plain = unicodedata.normalize("NFKC", character).casefold()
-    if unicodedata.name(plain[0], "").startswith(_UNSPACED_SCRIPTS):
-        return f" {plain} "
-    parts = unicodedata.normalize("NFD", plain)
-    if parts[0].isascii():
-        return "".join(part if part.isalnum() else " " for part in parts if not unicodedata.combining(part))
-    return plain
-
-
-def composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
-
-
-def fold(text: str) -> str:
-    """The words of a text between spaces, without case or Latin accents."""
-    return _TOO_LONG.sub(r" \1", " " + composed(text).translate(_FOLDS))[1:]
+def _replace_escapes(text: str, replace: Callable[[str, int], str]) -> str:
+    """`replace` is given what an escape stands for, and its length. Text that is not JSON is left as it is."""
+    if "\\" not in text or not text.startswith(("{", "[", '"')):
+        return text
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return storable(
+        _JSON_ESCAPE.sub(lambda escape: replace(json.loads(f'"{escape[0]}"'), len(escape[0])), text), "text"
+    )
 
 
 def terms_of(query: str) -> list[str]:
     """Each distinct term of a query as its folded words, which must occur in that order. Punctuation alone is none."""
     terms = []
     for term in query.split():
-        words = fold(term).split()
+        words = words_of(term).split()
         # FTS5 opens a reader for every word of a phrase at once, so a huge one is matched in pieces.
         terms += [" ".join(words[at : at + LONGEST_PHRASE]) for at in range(0, len(words), LONGEST_PHRASE)]
     return list(dict.fromkeys(terms))
 
 
-def find_terms(terms: Sequence[str], text: str) -> dict[str, list[tuple[int, int]]]:
-    """Where in a composed text each term occurs. Those that do not are left out."""
-    folded = text.translate(_FOLDS)
-    ends = range(1, len(text) + 1) if text.isascii() else list(accumulate(len(_FOLDS[ord(c)]) for c in text))
+def find_terms(terms: Sequence[str], text: str) -> dict[str, list[Span]]:
+    """Where in a text each term occurs. Those that do not are left out."""
+    folded, ends = fold_with_offsets(text)
     found = {}
     for term in terms:
         words = term.split()
@@ -71,10 +62,29 @@ def find_terms(terms: Sequence[str], text: str) -> dict[str, list[tuple[int, int
         starts = [f"{first}(?<![^ ]{first})", *map(re.escape, words[1:])]
         tails = ["[^ ]*" if len(word) == _LONGEST_WORD else "" for word in words]
         pattern = " +".join(map(str.__add__, starts, tails)) + "(?![^ ])"
+        # A match goes on to the last character that ends where its own last does, and so takes in its accents.
         spans = [
-            (bisect_right(ends, match.start()), bisect_right(ends, match.end() - 1) + 1)
+            (bisect_right(ends, match.start()), bisect_right(ends, ends[bisect_right(ends, match.end() - 1)]))
             for match in re.finditer(pattern, folded)
         ]
         if spans:
             found[term] = spans
     return found
+
+
+def joined(spans: Iterable[Span]) -> list[Span]:
+    """The spans in order, with those that overlap made one."""
+    result: list[Span] = []
+    for start, end in sorted(spans):
+        if result and start < result[-1][1]:
+            result[-1] = (result[-1][0], max(result[-1][1], end))
+        else:
+            result.append((start, end))
+    return result
+
+
+def find_matches(query: str, text: str) -> list[tuple[int, int]]:
+    """The start and end of each place in a text that a term of the query matches, in order, to mark them by."""
+    same_length = _replace_escapes(storable(text, "text"), lambda character, length: character.ljust(length, _IGNORED))
+    found = find_terms(terms_of(storable(query, "query")), same_length)
+    return joined(span for spans in found.values() for span in spans)

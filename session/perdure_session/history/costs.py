@@ -2,29 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from datetime import date
-from functools import cache
-from itertools import chain
-from operator import attrgetter
 from typing import Literal
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.storage import Labels, checked_labels, decode_labels
+from perdure_checkpoint.storage import Labels, checked_labels
 
-from ..database import (
-    TEXTS,
-    Charge,
-    Listed,
-    SessionFilter,
-    Store,
-    among,
-    charges_of,
-    deleted_charges,
-    labelled_spending,
-    require_choice,
-    sum_charges,
-)
+from ..database import Store, charges_of, deleted_charges, require_choice, spending_by, sum_charges
 from .records import CostLine, SessionTree, Spending
 from .sessions import by_number, number_of
 
@@ -49,9 +33,9 @@ class Costs(Store):
             numbers = [number for (number,) in con.execute(_DESCENDANTS, (number_of(con, id),))]
             deepest_first = by_number(con, numbers)
             ids = [session.id for session in deepest_first]
-            for charge in charges_of(con, among(ids)):
+            for charge in charges_of(con, ids):
                 charges[charge.session].append(charge)
-            for ancestor, charge in deleted_charges(con, (f"ancestor IN {TEXTS}", [Listed(ids)])):
+            for ancestor, charge in deleted_charges(con, "ancestor", ids):
                 deleted[ancestor].append(charge)
         below: dict[str | None, list[SessionTree]] = defaultdict(list)
         for session in deepest_first:
@@ -68,26 +52,15 @@ class Costs(Store):
 
         With `labels`, only that of the sessions that have all of them. Days ascend; the rest go dearest first.
         """
-        key_of, first, last = _key_for(group), _day(since or date.min), _day(until or date.max)
-        groups = defaultdict(list)
-        with self._read() as con:
-            filters = SessionFilter(con, labels)
-            rows, values = filters.rows()
-            living = charges_of(con, ("true" if filters.is_empty else f"number IN (SELECT number FROM {rows})", values))
-            deleted = deleted_charges(con, labelled_spending(con, dict(filters.labels)))
-            for charge in chain(living, (charge for _, charge in deleted)):
-                if first <= charge.day <= last:
-                    groups[key_of(charge)].append(charge)
-        lines = [CostLine(key=key, **sum_charges(charges)) for key, charges in groups.items()]
+        if isinstance(group, str) and group.startswith("label:"):
+            checked_labels({group.removeprefix("label:"): "any"})
+        else:
+            require_choice(group or "", CostGroup, "group")
+        first, last = _day(since or date.min), _day(until or date.max)
+        having = {} if labels is None else checked_labels(labels)
+        with self._read_upgraded() as con:
+            lines = [CostLine(key=key, **sums) for key, sums in spending_by(con, group, first, last, having).items()]
         return sorted(lines, key=lambda line: (0 if group == "day" else -line.known_cost_usd, line.key or ""))
-
-
-def _key_for(group: str) -> Callable[[Charge], str | None]:
-    if not (isinstance(group, str) and group.startswith("label:")):
-        require_choice(group or "", CostGroup, "group")
-        return attrgetter(group)
-    [name], decoded = checked_labels({group.removeprefix("label:"): "any"}), cache(decode_labels)
-    return lambda charge: decoded(charge.labels).get(name)
 
 
 def _combined(parts: list[Spending]) -> Spending:
@@ -98,6 +71,7 @@ def _combined(parts: list[Spending]) -> Spending:
         output_tokens=sum(part.output_tokens for part in parts),
         cost_usd=None if any(part.cost_usd is None for part in parts) else known,
         known_cost_usd=known,
+        unpriced_tokens=sum(part.unpriced_tokens for part in parts),
     )
 
 

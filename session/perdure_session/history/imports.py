@@ -7,12 +7,24 @@ compacted and rewritten, and importing it again adds just the messages that hist
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
+from typing import Any
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ..database import Sql, Store, add_tool_call, add_whole_message, stamp, to_json, word_index
+from ..database import (
+    ADD_CALL,
+    ADD_MESSAGE,
+    NOTE_IMPORT,
+    Sql,
+    Store,
+    call_row,
+    stamp,
+    to_json,
+    whole_message_row,
+    word_index,
+)
 from ..message import AnyMessage, Message, ToolRequest, as_message
 from .messages import has_message
 from .records import ImportReport, Session
@@ -20,11 +32,18 @@ from .sessions import SESSIONS, add_session, descends_from, number_of
 
 
 class Imports(Store):
-    def import_session(self, session: Session, messages: Iterable[AnyMessage]) -> ImportReport:
+    def import_session(
+        self, session: Session, messages: Iterable[AnyMessage], *, details: Mapping[str, Any] | None = None
+    ) -> ImportReport:
         """Add a session from elsewhere, or bring an imported one up to date, in one transaction.
 
-        Give all its messages each time. Each `tool` message is also recorded as a tool call.
+        Give all its messages each time. Each `tool` message is also recorded as a tool call. `details` is any JSON
+        that the source has about the session. With None, the earlier details stay.
         """
+        try:
+            encoded = None if details is None else to_json(dict(details))
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(f"The details of session {session.id!r} are not JSON ({error}). Convert them.") from None
         with self._write() as con:
             old = SESSIONS.get(con, session.id)
             if old is None:
@@ -37,10 +56,15 @@ class Imports(Store):
                 _update(con, number, old, session)
             imported = json.loads(stored or "{}")
             added, calls = _add_new(con, number, map(as_message, messages), imported, session.started_at)
-            if added or old is None:
-                note = "INSERT INTO imports VALUES (?1, ?2) ON CONFLICT (session) DO UPDATE SET message_ids = ?2"
-                con.execute(note, (number, to_json(imported)))
+            if added or old is None or encoded:
+                con.execute(NOTE_IMPORT, (number, to_json(imported), encoded))
         return ImportReport(sessions=int(old is None), messages=added, tool_calls=calls)
+
+    def get_import_details(self, id: str) -> dict[str, Any]:
+        """The `details` that a session was last imported with. Empty if it had none, or was not imported."""
+        with self._read() as con:
+            stored = con.execute("SELECT details FROM imports WHERE session = ?", (number_of(con, id),)).get
+        return dict(json.loads(stored or "{}"))
 
 
 def is_imported(con: Sql, session_id: str) -> bool:
@@ -54,7 +78,7 @@ def _update(con: Sql, number: int, old: Session, new: Session) -> None:
         if descends_from(con, parent, new.id):
             raise InvalidInput(f"Session {new.id!r} would be its own ancestor under {parent!r}. Give another parent.")
     SESSIONS.update(con, old, changes)
-    if "agent_definition_name" in changes:
+    if changes.keys() & {"agent_definition_name", "thread_id"}:
         word_index(con).refresh_session(number)
 
 
@@ -76,7 +100,7 @@ def _add_new(
         seen[fingerprint] += 1
         key = f"{fingerprint}{seen[fingerprint]}"
         if key not in imported:
-            add_whole_message(con, session, message, when)
+            con.execute(ADD_MESSAGE, whole_message_row(session, message, when))
             imported[key] = con.last_insert_rowid()
             if message.role == "tool":
                 calls += _add_result(con, session, message, requests.get(message.tool_call_id), when)
@@ -102,5 +126,5 @@ def _add_result(con: Sql, session: int, result: Message, asked: tuple[int, ToolR
     if name is None:
         return False
     status = "error" if result.tool_is_error else "ok"
-    add_tool_call(con, session, asked_in, name, arguments, result.content, status, None, when)
+    con.execute(ADD_CALL, call_row(session, asked_in, name, arguments, result.content, status, None, when))
     return True

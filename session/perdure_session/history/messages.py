@@ -5,14 +5,26 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.errors import InvalidInput, NotFound
 
-from ..database import CALL_COLUMNS, MESSAGE_COLUMNS, Sql, Store, add_message, add_tool_call, storable, window
+from ..database import (
+    ADD_CALL,
+    ADD_MESSAGE,
+    CALL_COLUMNS,
+    MESSAGE_COLUMNS,
+    Sql,
+    Store,
+    call_row,
+    message_row,
+    storable,
+    window,
+)
 from ..message import AnyToolRequest, as_request
 from .records import SessionMessage, SessionToolCall
 from .sessions import number_of
 
 _DEFAULT_ROWS, _MOST_ROWS = 200, 1000
+_PAGE = "ORDER BY id LIMIT ? OFFSET ?"
 
 
 def has_message(con: Sql, session: int, message_id: int) -> bool:
@@ -43,7 +55,8 @@ class Messages(Store):
         used = (input_tokens, output_tokens, cost_usd)
         with self._write(one_statement=True) as con:
             session = number_of(con, session_id)
-            add_message(con, session, role, content, model, used, created_at or self._clock(), details)
+            row = message_row(session, role, content, model, used, created_at or self._clock(), details)
+            con.execute(ADD_MESSAGE, row)
             return con.last_insert_rowid()
 
     def record_tool_call(
@@ -67,27 +80,38 @@ class Messages(Store):
                 )
             duration = None if duration_ms is None else round(duration_ms)
             when = created_at or self._clock()
-            add_tool_call(con, session, message_id, tool_name, tool_input, tool_output, status, duration, when)
+            row = call_row(session, message_id, tool_name, tool_input, tool_output, status, duration, when)
+            con.execute(ADD_CALL, row)
             return con.last_insert_rowid()
+
+    def get_message(self, session_id: str, message_id: int) -> SessionMessage:
+        """One message of a session, whole, or `NotFound`."""
+        if not (rows := self._rows("messages", MESSAGE_COLUMNS, session_id, "AND id = ?", message_id)):
+            raise NotFound(f"Session {session_id!r} has no message {message_id!r}. `list_messages` gives their ids.")
+        return _message(rows[0])
 
     def list_messages(self, session_id: str, *, limit: int = _DEFAULT_ROWS, offset: int = 0) -> list[SessionMessage]:
         """A session's messages, oldest first, and 1,000 at most."""
-        rows = self._rows("messages", MESSAGE_COLUMNS, session_id, limit, offset)
-        return [SessionMessage.model_validate(row | {"details": json.loads(row["details"] or "{}")}) for row in rows]
+        rows = self._rows("messages", MESSAGE_COLUMNS, session_id, _PAGE, *window(limit, offset, _MOST_ROWS))
+        return [_message(row) for row in rows]
 
     def list_tool_calls(self, session_id: str, *, limit: int = _DEFAULT_ROWS, offset: int = 0) -> list[SessionToolCall]:
         """A session's tool calls, oldest first, and 1,000 at most."""
-        rows = self._rows("tool_calls", CALL_COLUMNS, session_id, limit, offset)
+        rows = self._rows("tool_calls", CALL_COLUMNS, session_id, _PAGE, *window(limit, offset, _MOST_ROWS))
         return [SessionToolCall.model_validate(row) for row in rows]
 
     def _rows(
-        self, table: str, columns: Sequence[str], session_id: str, limit: int, offset: int
+        self, table: str, columns: Sequence[str], session_id: str, which: str, *values: int
     ) -> list[dict[str, Any]]:
         names = ("id", *columns)
         query = f"""
             SELECT {", ".join(names)} FROM {table}
-            WHERE session = (SELECT number FROM sessions WHERE id = ?) ORDER BY id LIMIT ? OFFSET ?
+            WHERE session = (SELECT number FROM sessions WHERE id = ?) {which}
         """
         with self._read() as con:
-            rows = con.execute(query, (session_id, *window(limit, offset, _MOST_ROWS)))
+            rows = con.execute(query, (session_id, *values))
             return [dict(zip(names, row, strict=True), session_id=session_id) for row in rows]
+
+
+def _message(row: dict[str, Any]) -> SessionMessage:
+    return SessionMessage.model_validate(row | {"details": json.loads(row["details"] or "{}")})

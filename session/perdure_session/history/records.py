@@ -82,13 +82,21 @@ class SessionPage(Record):
 
 
 class Snippet(Record):
-    """Plain text around a match. `matches` has the start and end of each matched term in `text`."""
+    """Plain text around a match. `matches` has the start and end of each matched term in `text`.
 
-    source: Literal["session", "message", "tool_call"]
+    `session_id` has the text, and `message_id` is the message that says it, or that asked for the tool call. `offset`
+    is that message's place in `list_messages`, or with no message, the call's in `list_tool_calls`.
+    """
+
+    source: Literal["session", "message", "tool_call", "question"]
     source_id: int | None
     text: str
     matches: list[tuple[int, int]]
     score: float
+    session_id: str = ""
+    message_id: int | None = None
+    offset: int | None = None
+    question_id: str | None = None
 
 
 class SearchPage(SessionPage):
@@ -98,13 +106,17 @@ class SearchPage(SessionPage):
 
 
 class Spending(Record):
-    """Tokens and cost. If any part's cost is unknown, `cost_usd` is None and `known_cost_usd` sums the rest."""
+    """Tokens and cost. If any part's cost is unknown, `cost_usd` is None and `known_cost_usd` sums the rest.
+
+    `unpriced_tokens` are the input and output tokens of the parts whose cost is unknown.
+    """
 
     sessions: int
     input_tokens: int
     output_tokens: int
     cost_usd: float | None
     known_cost_usd: float
+    unpriced_tokens: int = 0
 
 
 class CostLine(Spending):

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from perdure_checkpoint.errors import InvalidInput
 
-from ..database import Store, anonymous_names, keep_spending, require_count, stamp, word_index
+from ..database import Store, anonymous_names, keep_spending, require_count, stamp, update_sums, word_index
 from .records import RetentionReport
 from .sessions import number_of
 
@@ -29,7 +29,9 @@ class Retention(Store):
             labelled = [id for (id,) in con.execute(f"SELECT id FROM {rows} AND labels IS NOT NULL", (stamp(moment),))]
             if labelled:
                 keep_spending(con, labelled, {}, (), anonymous_names(con, labelled))
-            return self._prune(rows, moment)
+            count = self._prune(rows, moment)
+            update_sums(con)  # now, since until then the sessions' ids stay in the database
+            return count
 
     def prune_tool_calls_before(self, cutoff: Cutoff) -> int:
         """Delete the tool calls made before a time or an age, except those of running sessions."""

@@ -1,9 +1,10 @@
 """What a Runtime needs to copy its journal into history, and to erase from, repair, copy and merge histories."""
 
+from .batch import Call, Entry, Spend
 from .copying import copy_history, copy_tables, foreign_tables, is_empty
 from .erasing import erase
 from .merging import Merge, Step, deleted_name
-from .mirror import Call, Entry, Mirror
+from .mirror import Mirror
 from .old_file import OldFile, earlier_run
 from .repair import ReopeningStore, find_damage, replace_damaged
 
@@ -14,6 +15,7 @@ __all__ = [
     "Mirror",
     "OldFile",
     "ReopeningStore",
+    "Spend",
     "Step",
     "copy_history",
     "copy_tables",

@@ -7,11 +7,13 @@ from typing import Any
 
 import apsw
 
-from ..database import SCHEMA, Place, Sql, Store, reading, word_index
+from ..database import SCHEMA, Place, Sql, Store, reading, reindex
 
-_DERIVED = ("search", "session_counts", "session_labels", "spending_labels", "sqlite_")
-_NUMBERED = {"sessions": "number", "messages": "id", "tool_calls": "id"}  # which never give a number out again
+_DERIVED = ("search", "session_counts", "session_labels", "spending_sums", "counted", "uncounted", "sqlite_")
+# These never give a number out again.
+_NUMBERED = {"sessions": "number", "messages": "id", "tool_calls": "id", "session_questions": "id"}
 _NUMBERED_IN_POSTGRES = dict.fromkeys(("agent_runs", "workflow_runs", "teams", "team_members", "team_tasks"), "number")
+_NUMBERED_IN_POSTGRES["spends"] = "id"
 
 
 @cache
@@ -55,7 +57,7 @@ def copy_tables(source: Sql, target: Sql) -> None:
     parents = _stream(source, "sessions", "parent_session_id, number")
     target.executemany("UPDATE sessions SET parent_session_id = ? WHERE number = ?", (row for row in parents if row[0]))
     _copy_sequences(source, target)
-    word_index(target).rebuild()
+    reindex(target)
 
 
 def _stream(con: Sql, table: str, columns: str) -> Iterator[Any]:
@@ -70,7 +72,6 @@ def _stream(con: Sql, table: str, columns: str) -> Iterator[Any]:
 
 
 def _copy_sequences(source: Sql, target: Sql) -> None:
-
     if isinstance(source, apsw.Connection):
         taken = dict(_stream(source, "sqlite_sequence", "name, seq"))
     else:

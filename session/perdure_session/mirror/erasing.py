@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 from perdure_checkpoint.storage import Labels, encode_labels, has_labels
 
@@ -14,7 +15,6 @@ from ..database import (
     Sql,
     anonymous_names,
     keep_spending,
-    labelled_spending,
     to_json,
 )
 
@@ -113,11 +113,15 @@ def labelled(con: Sql, labels: Labels) -> dict[str, str | None]:
     """The thread of each session and run that has these labels. A queued run has no session, nor has a pruned one."""
     rows, values = SessionFilter(con, labels).rows()
     found = dict(con.execute(f"SELECT id, thread_id FROM {rows}", values).fetchall())
-    # As text, a label is in the JSON of every run that has it. Erasing is too rare to be worth another index.
+    return found | dict(_having(con, "id, parent_thread_id", "workflow_runs", labels))
+
+
+def _having(con: Sql, columns: str, table: str, labels: Labels) -> list[Any]:
+    """The rows that have these labels."""
+    # As text, a label is in the JSON of every row that has it. Erasing is too rare to be worth another index.
     parts = [str(encode_labels({name: value}))[1:-1] for name, value in labels.items()]
-    query = "SELECT id, parent_thread_id, labels FROM workflow_runs WHERE "
-    runs = con.execute(query + " AND ".join(["instr(labels, ?) > 0"] * len(parts)), parts)
-    return found | {id: thread for id, thread, stored in runs if has_labels(stored, labels)}
+    query = f"SELECT {columns}, labels FROM {table} WHERE " + " AND ".join(["instr(labels, ?) > 0"] * len(parts))
+    return [row for *row, stored in con.execute(query, parts) if has_labels(stored, labels)]
 
 
 def erase_labelled(
@@ -130,6 +134,6 @@ def erase_labelled(
     spared = {*spared, *(id for (id,) in con.execute(others, [Listed(threads)] * 2))} - {*ids}
     parents = con.execute(f"SELECT id, parent_session_id FROM sessions WHERE id IN {TEXTS}", [Listed(ids)]).fetchall()
     gone = erase(con, dict.fromkeys(ids) | dict(parents), threads, spared, (), anonymous_names(con, ids))
-    which, values = labelled_spending(con, labels)
-    con.execute(f"UPDATE deleted_spending SET labels = NULL WHERE {which}", values)
+    spenders = Listed({id for (id,) in _having(con, "session", "deleted_spending", labels)})
+    con.execute(f"UPDATE deleted_spending SET labels = NULL WHERE session IN {TEXTS}", [spenders])
     return gone

@@ -13,7 +13,8 @@ from functools import partial
 from hashlib import blake2b
 from typing import Any
 
-from ..database import DEFAULT_FTS_SNIPPET_BYTES, NUMBERS, TEXTS, Listed, Sql, to_json, word_index
+from ..database import DEFAULT_FTS_SNIPPET_BYTES, NOTE_IMPORT, NUMBERS, TEXTS, Listed, Sql, reindex, to_json, word_index
+from .batch import COUNT_CALLS
 from .copying import stored_tables
 from .mirror import Mirror
 from .old_file import OldFile
@@ -28,6 +29,7 @@ _FILLED = (
     *("summary", "objective", "model", "provider", "transcript_path", "source_run_id", "input"),
     *("prompt_ref", "task_board_id", "task_card_id", "worker_thread_id", "checkpoint_path", "checkpoint"),
 )
+_COPIED = ("spends", "session_questions")  # which only a journal gives, in no order, and only go with their session
 _UNITED = ("metadata", "phase_states", "child_run_ids", "evidence")
 _REFERENCES = {"owner_member_id": "team_members", "claimed_by_member_id": "team_members"}
 _REFERENCES |= {"current_task_id": "team_tasks"}
@@ -70,7 +72,7 @@ class Merge:
             return
         if (before := index.snippet_bytes()) == DEFAULT_FTS_SNIPPET_BYTES or before < size:
             index.set_snippet_bytes(size)
-            index.rebuild()
+            reindex(con)
 
     def _teams(self, con: Sql, ids: Sequence[str]) -> None:
         self._ledger("teams", con, ids)
@@ -161,7 +163,7 @@ class Merge:
                 target["number"] = _insert(con, "sessions", target, "RETURNING number").get
                 stored[target["id"]] = target
             if new.merge(target["number"], old, number, receipt) and id in self._runs:
-                self._fleet.count_tool_calls(id)
+                con.execute(COUNT_CALLS, [Listed([id])])
 
     def _spending(self, con: Sql, ids: Sequence[str]) -> None:
         old, stored = defaultdict[str, list[Row]](list), defaultdict[str, list[Row]](list)
@@ -201,15 +203,16 @@ class Merge:
 
 
 class _Conversations:
-    """The messages, tool calls and imports of some sessions, by the session's number."""
+    """The messages, tool calls, spends, questions and imports of some sessions, by the session's number."""
 
     def __init__(self, con: Sql, sessions: list[Row]) -> None:
         self._con, numbers = con, [row["number"] for row in sessions]
         self.messages = _lists(_select(con, "messages", "session", numbers), "session")
         self.calls = _lists(_select(con, "tool_calls", "session", numbers), "session")
-        self.imports = {
-            row["session"]: json.loads(row["message_ids"]) for row in _select(con, "imports", "session", numbers)
-        }
+        self.copied = {table: _lists(_select(con, table, "session", numbers), "session") for table in _COPIED}
+        imports = _select(con, "imports", "session", numbers)
+        self.imports = {row["session"]: json.loads(row["message_ids"]) for row in imports}
+        self.details = {row["session"]: row["details"] for row in imports}
 
     def keys(self, session: int) -> list[str]:
         return [row["key"] for row in (*self.messages[session], *self.calls[session])]
@@ -235,11 +238,17 @@ class _Conversations:
         calls = _interleaved(old_calls, stored_calls, seen, "created_at")
         self._write("tool_calls", session, stored_calls, calls)
 
+        for table in _COPIED:
+            origins = {row["origin"] for row in self.copied[table][session]}
+            for row in old.copied[table][old_session]:
+                if row["origin"] not in origins:
+                    _insert(self._con, table, row | {"session": session})
+
         if old_session in old.imports or session in self.imports:
             imported = {key: from_old.get(id) or 0 for key, id in old.imports.get(old_session, {}).items()}
             imported |= {key: from_stored.get(id) or 0 for key, id in self.imports.get(session, {}).items()}
-            note = "INSERT INTO imports VALUES (?1, ?2) ON CONFLICT (session) DO UPDATE SET message_ids = ?2"
-            self._con.execute(note, (session, to_json(imported)))
+            details = self.details.get(session) or old.details.get(old_session)
+            self._con.execute(NOTE_IMPORT, (session, to_json(imported), details))
         return len(calls) > len(stored_calls)
 
     def _write(self, table: str, session: int, stored: list[Row], merged: list[Row]) -> dict[str, int]:
@@ -354,7 +363,7 @@ def _select(con: Sql, table: str, column: str, values: Sequence[Any]) -> list[Ro
 
 def _insert(con: Sql, table: str, row: Row, returning: str = "") -> Any:
     """Add a row, under a new number."""
-    number = "id" if table in ("messages", "tool_calls") else "number"
+    number = "id" if table in ("messages", "tool_calls", *_COPIED) else "number"
     names = [name for name in stored_tables()[table] if name != number]
     insert = f"INSERT INTO {table} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))}) {returning}"
     return con.execute(insert, [row[name] for name in names])

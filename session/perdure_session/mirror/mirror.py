@@ -9,97 +9,44 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from functools import cache
 from pathlib import Path
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from perdure_checkpoint.sqlite import Database
 from perdure_checkpoint.storage import Labels
 from perdure_checkpoint.system import no_fork
 
-from ..database import (
-    TAKE_SEQUENCES,
-    TEXTS,
-    UNFINISHED,
-    Charge,
-    Listed,
-    Sql,
-    add_tool_call,
-    add_whole_message,
-    stamp,
-    to_json,
-    word_index,
-)
-from ..message import Message
+from ..database import TEXTS, UNFINISHED, Charge, Listed, Sql, insert_rows, stamp, to_json, word_index
 from . import erasing
+from .batch import Batch, Entry
 from .repair import ReopeningStore
 
 if TYPE_CHECKING:
     from ..ledger import Recovery
 
 _SESSION = "session = (SELECT number FROM sessions WHERE id = ?1)"
-_ROWS_OF_RUN = (f"tool_calls WHERE {_SESSION}", f"messages WHERE {_SESSION}", "run_events WHERE run_id = ?1")
+_NOTES_OF_RUN = (f"spends WHERE {_SESSION}", f"session_questions WHERE {_SESSION}")
+_ROWS_OF_RUN = (
+    *(f"tool_calls WHERE {_SESSION}", f"messages WHERE {_SESSION}", "run_events WHERE run_id = ?1"),
+    *_NOTES_OF_RUN,
+)
 _ORIGINS = " UNION ALL ".join(f"SELECT origin FROM {rows} AND origin IS NOT NULL" for rows in _ROWS_OF_RUN)
-_REQUESTS = """
-SELECT id, details FROM messages WHERE session = ? AND role = 'assistant' AND instr(details, ?) > 0 AND id < ?
-ORDER BY id DESC LIMIT 1
-"""
-_ADD_EVENT = """
-INSERT INTO run_events (run_id, sequence, event_type, payload, timestamp, origin)
-VALUES (?1, (SELECT last FROM run_sequences WHERE run_id = ?1) - ?2, ?3, ?4, ?5, ?6)
-"""
 _NEWEST_SESSIONS = """
 SELECT value, (SELECT id FROM sessions WHERE thread_id = value ORDER BY started_at DESC, number DESC LIMIT 1)
 FROM json_each(?)
 """
-_COUNT_CALLS = (
-    f"UPDATE run_telemetry SET tool_count = (SELECT count(*) FROM tool_calls WHERE {_SESSION}) WHERE run_id = ?1"
-)
 _ANY_OWNED = "SELECT 1 WHERE " + " OR ".join(
     f"EXISTS (SELECT 1 FROM {table} WHERE {rows} AND owner IS NOT NULL)" for table, rows in UNFINISHED.items()
 )
-_LAST_ID = 2**63 - 1
 _RUNS_HELD_BACK = 200
-# What a new row needs beyond what a journal says. A host may change these, and they are then left alone.
-_INITIAL_VALUES = {
-    "workflow_runs": {"child_run_ids": "[]", "phase_states": "{}", "input": "{}"},
-    "agent_runs": {"metadata": "{}"},
-    "run_telemetry": {"tool_count": "0"},
-}
-
-
-class Call(NamedTuple):
-    """A tool's call. Without `arguments`, it has those of the request in the session's messages that has its `id`."""
-
-    name: str
-    output: str
-    arguments: str | None = None
-    id: str | None = None
-    failed: bool = False
-    duration_ms: int | None = None
-
-
-class Entry(NamedTuple):
-    """The rows that one record gives. An event is its type and payload."""
-
-    origin: bytes
-    at: datetime
-    messages: list[Message]
-    calls: list[Call]
-    events: list[tuple[str, Any]]
-
-    def rows(self) -> int:
-        return len(self.messages) + len(self.calls) + len(self.events)
-
-
-_MadeCall = tuple[int, Entry, Call, Iterable[Any]]  # its session's number, its entry, it, and its `_mentions`
 
 
 class Mirror(ReopeningStore):
     """A journal's rows are written inside `batch`. The rows have no owner, so recovery skips them."""
 
     _busy_seconds = 0.2  # short, because the recorder does its own retrying
+    _most_uncounted = 0  # it writes in batches anyway, and what it erases must leave the sums at once
 
     def _connect(self, workspace: Path) -> Database:
         database = super()._connect(workspace)
@@ -127,7 +74,7 @@ class Mirror(ReopeningStore):
 
     def _forget(self) -> None:
         self._sessions: dict[str, bool] = {}
-        self._held_back: list[tuple[str, Sequence[Entry]]] = []
+        self._held_back = Batch()
 
     def backup(self, destination: Path) -> None:
         assert self.file
@@ -172,10 +119,9 @@ class Mirror(ReopeningStore):
         """Store JSON values under their names. None forgets a name."""
         forgotten = Listed(name for name, position in positions.items() if position is None)
         self._con.execute(f"DELETE FROM cursors WHERE source IN {TEXTS}", [forgotten])
-        self._con.executemany(
-            "INSERT INTO cursors VALUES (?1, ?2) ON CONFLICT (source) DO UPDATE SET position = ?2",
-            [(name, to_json(position)) for name, position in positions.items() if position is not None],
-        )
+        rows = [(name, to_json(position)) for name, position in positions.items() if position is not None]
+        replace = "ON CONFLICT (source) DO UPDATE SET position = excluded.position"
+        insert_rows(self._con, "cursors", ("source", "position"), rows, replace)
 
     def look_up(self, run_ids: Collection[str]) -> set[str]:
         """Find out at once which of these runs have sessions, and return those that have any rows."""
@@ -200,15 +146,14 @@ class Mirror(ReopeningStore):
 
         It builds no model, which would cost as much as a short run does. Give values as the table holds them.
         """
-        update, upsert = _statements(table, *row)
         # An upsert that finds its row still uses up a number, and SQLite's word index has room for only so many.
-        is_known_session = table == "sessions" and self.has_session(row["id"])
-        self._con.execute(update if is_known_session else upsert, tuple(row.values()))
+        self._held_back.put(table, row, is_known=table == "sessions" and self.has_session(row["id"]))
         if table == "sessions":
             self._sessions[row["id"]] = True
 
     def end_lost(self, run_id: str, when: datetime) -> None:
         """End an unfinished run that its journal no longer has."""
+        self._flush()
         ended = (run_id, stamp(when))
         self._con.execute("UPDATE sessions SET status = 'interrupted', ended_at = ?2 WHERE id = ?1", ended)
         for table in ("workflow_runs", "agent_runs"):
@@ -270,6 +215,7 @@ class Mirror(ReopeningStore):
 
     def add_children(self, children: Mapping[str, Iterable[str]]) -> None:
         """Add to each workflow run's list of children."""
+        self._flush()
         query = f"SELECT id, child_run_ids FROM workflow_runs WHERE id IN {TEXTS}"
         known = self._con.execute(query, [Listed(children)]).fetchall() if children else []
         self._con.executemany(
@@ -278,7 +224,7 @@ class Mirror(ReopeningStore):
         )
 
     def count_tool_calls(self, run_id: str) -> None:
-        self._con.execute(_COUNT_CALLS, (run_id,))
+        self._held_back.count_tool_calls(run_id)
 
     def origins(self, run_id: str) -> Counter[bytes]:
         """How many of the run's rows came from each record."""
@@ -295,77 +241,27 @@ class Mirror(ReopeningStore):
         return entries[first:]
 
     def add(self, run_id: str, entries: Sequence[Entry]) -> None:
-        """Add the entries' rows. Messages and calls need look-ups, so those of many runs are written together."""
-        events = [
-            (kind, payload and to_json(payload), stamp(entry.at), entry.origin)
-            for entry in entries
-            for kind, payload in entry.events
-        ]
-        if count := len(events):
-            self._con.execute(TAKE_SEQUENCES, (run_id, count))
-            self._con.executemany(_ADD_EVENT, [(run_id, count - n, *event) for n, event in enumerate(events, 1)])
-        if any(entry.messages or entry.calls for entry in entries):
-            self._held_back.append((run_id, entries))
-            if self.file or len(self._held_back) >= _RUNS_HELD_BACK:
-                self._flush()
+        """Add the entries' rows, which are written together with those of other runs."""
+        if self._held_back.add(run_id, entries) >= _RUNS_HELD_BACK:
+            self._flush()
+
+    def add_to_old_run(self, run_id: str, entries: Sequence[Entry]) -> None:
+        """Add only the spends and questions of records that format 1 copied, in place of any that they gave before."""
+        if entries := [
+            Entry(e.origin, e.at, [], [], [], e.spends, e.questions) for e in entries if e.spends or e.questions
+        ]:
+            for rows in _NOTES_OF_RUN:
+                self._con.executemany(f"DELETE FROM {rows} AND origin = ?2", self._among(rows, run_id, entries))
+            self.add(run_id, entries)
+
+    def _among(self, rows: str, run_id: str, entries: Sequence[Entry]) -> list[tuple[str, bytes]]:
+        have = {origin for (origin,) in self._con.execute(f"SELECT origin FROM {rows}", (run_id,))}
+        return [(run_id, entry.origin) for entry in entries if entry.origin in have]
 
     def _flush(self) -> None:
-        held_back, self._held_back = self._held_back, []
-        if held_back:
-            self._add_calls(self._add_messages(held_back))
-        for run_id, entries in held_back:
-            if any(entry.calls for entry in entries):
-                self.count_tool_calls(run_id)
-
-    def _add_messages(self, runs: list[tuple[str, Sequence[Entry]]]) -> list[_MadeCall]:
-        query = f"SELECT id, number FROM sessions WHERE id IN {TEXTS}"
-        sessions = dict(self._con.execute(query, [Listed(run_id for run_id, _ in runs)]).fetchall())
-        calls = []
-        for run_id, entries in runs:
-            session = sessions[run_id]
-            for entry in entries:
-                for message in entry.messages:
-                    add_whole_message(self._con, session, message, entry.at, entry.origin)
-                # Asked now, because a later message may use a call's id again.
-                calls += [(session, entry, call, self._mentions(session, call, _LAST_ID)) for call in entry.calls]
-        return calls
-
-    def _add_calls(self, calls: list[_MadeCall]) -> None:
-        requests = [self._request(session, call, mentions) for session, _, call, mentions in calls]
-        for (session, entry, call, _), (asked_in, asked) in zip(calls, requests, strict=True):
-            outcome = call.output, "error" if call.failed else "ok", call.duration_ms
-            given = call.arguments or asked
-            add_tool_call(self._con, session, asked_in, call.name, given, *outcome, entry.at, entry.origin)
-
-    def _mentions(self, session: int, call: Call, before: int) -> Iterable[Any]:
-        """The last message before some id that has the call's id in it. PostgreSQL is asked only when this is read."""
-        if call.id is None:
-            return []
-        rows = self._con.execute(_REQUESTS, (session, to_json(call.id), before))
-        return list(rows) if self.file else rows
-
-    def _request(self, session: int, call: Call, mentions: Iterable[Any]) -> tuple[int | None, str | None]:
-        """The last message that asked for a call, and the arguments that it gave."""
-        while found := list(mentions):
-            [(id, details)] = found
-            for request in json.loads(details).get("tool_calls", ()):
-                if request.get("id") == call.id:
-                    return id, request.get("arguments")
-            mentions = self._mentions(session, call, id)
-        return None, None
+        held_back, self._held_back = self._held_back, Batch()
+        held_back.write(self._con)
 
     @property
     def _con(self) -> Sql:
         return self._transactions[get_ident()]
-
-
-@cache
-def _statements(table: str, key: str, *columns: str) -> tuple[str, str]:
-    marks = {column: f"?{number}" for number, column in enumerate((key, *columns), 1)}
-    assignments = ", ".join(f"{column} = {marks[column]}" for column in columns)
-    marks |= {column: f"'{value}'" for column, value in _INITIAL_VALUES.get(table, {}).items()}
-    insert = f"INSERT INTO {table} ({', '.join(marks)}) VALUES ({', '.join(marks.values())})"
-    return (
-        f"UPDATE {table} SET {assignments} WHERE {key} = ?1",
-        f"{insert} ON CONFLICT ({key}) DO UPDATE SET {assignments}",
-    )

@@ -16,13 +16,13 @@ from perdure_checkpoint.sqlite import Database
 from perdure_checkpoint.system import replace, sync_folder
 
 from ..atomic import as_storage_error, locked
-from ..database import Store, db_path, word_index
+from ..database import FORMAT_1_SNIPPET_BYTES, Store, db_path, word_index
 from .copying import stored_tables
 
 # The other tables are derived from these. The cursors are dropped, since they would vouch for rows that may be lost.
 _WORTH_SAVING = (
     *("sessions", "messages", "tool_calls", "imports", "agent_runs", "workflow_runs", "run_events", "run_telemetry"),
-    *("teams", "team_members", "team_tasks", "deleted_spending"),
+    *("teams", "team_members", "team_tasks", "deleted_spending", "spends", "session_questions"),
 )
 _UNREADABLE = (apsw.Error, UnicodeDecodeError)
 
@@ -99,8 +99,9 @@ def _salvage(old: apsw.Connection, fresh: Store) -> None:
     with suppress(*_UNREADABLE):
         old.pragma("writable_schema", True)  # with which SQLite reads a file that is shorter than its header says
         size = old.execute("SELECT value FROM settings WHERE name = 'snippet_bytes'").get
-        with fresh.with_transaction() as con:
-            word_index(con).set_snippet_bytes(size)
+        if (size, old.pragma("user_version")) != (FORMAT_1_SNIPPET_BYTES, 1):  # which was only its default
+            with fresh.with_transaction() as con:
+                word_index(con).set_snippet_bytes(size)
     with fresh.with_transaction() as con:
         for table in _WORTH_SAVING:
             for row in _readable_rows(old, table):

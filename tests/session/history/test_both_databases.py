@@ -55,7 +55,6 @@ def test_searches_have_the_same_results_ranking_and_snippets(both, size):
 def test_a_word_weighs_the_same_when_it_is_recent_or_in_long_messages(both):
     for history in both:
         with history.with_transaction():
-            history.set_fts_snippet_bytes(10**9)
             start(history, "long", *["long " * 2100] * 2)
         with history.with_transaction():
             start(history, "s")
@@ -73,7 +72,6 @@ def test_every_character_finds_itself(both):
     lines = [" ".join(map(chr, codes[at : at + 700])) for at in range(0, len(codes), 700)]
     for history in both:
         with history.with_transaction():
-            history.set_fts_snippet_bytes(10**9)
             start(history, "s", *(f"anchor {line}" for line in lines))
     for line in lines:
         assert agreed(both, "search_sessions", "anchor-" + line.replace(" ", "-"), limit=0).total == 1
@@ -120,7 +118,6 @@ def test_awkward_characters_in_every_id_and_text(both, odd):
 
 
 def test_a_message_of_megabytes_is_searched_to_its_end(history):
-    history.set_fts_snippet_bytes(10**9)
     start(history, "s", " ".join(f"word{n}" for n in range(150_000)))
     for first in (1_999, 16_383, 149_936):
         assert found(history, "-".join(f"word{n}" for n in range(first, first + 64))) == ["s"]
@@ -128,6 +125,7 @@ def test_a_message_of_megabytes_is_searched_to_its_end(history):
 
 
 def test_each_nul_counts_as_one_byte_of_what_is_indexed(history):
+    history.set_fts_snippet_bytes(2000)
     start(history, "s", "\0" * 1993 + "inside outside")
     assert (found(history, "inside"), found(history, "outside")) == (["s"], [])
 

@@ -1,3 +1,5 @@
+import random
+from collections import defaultdict
 from datetime import date
 
 import pytest
@@ -90,6 +92,48 @@ class TestCostBy:
         history.record_message("s", "assistant", "", input_tokens=10)
         history.record_session_end("s", input_tokens=10, cost_usd=0.5)
         assert lines(history, "agent") == [("helper", 10, 0.5)]
+
+    def test_known_dollars_stand_beside_unpriced_tokens(self, history):
+        start(history, "s")
+        history.record_message("s", "assistant", "", model="big", input_tokens=10, cost_usd=6)
+        history.record_message("s", "assistant", "", model="local", input_tokens=1000, output_tokens=200)
+        for total in (*history.cost_by("agent"), history.get_session_tree("s").total):
+            assert (total.sessions, total.cost_usd, total.known_cost_usd, total.unpriced_tokens) == (1, None, 6, 1200)
+
+    def test_the_sums_follow_every_change_whether_or_not_it_has_been_counted_yet(self, history):
+        rng, labels, paid = random.Random(1), {}, []
+        for _ in range(3):  # the second leaves too few changes to be counted
+            with history.with_transaction():
+                for id in map(str, range(len(labels), len(labels) + (5 if len(labels) == 60 else 60))):
+                    labels[id] = {name: rng.choice("xy") for name in rng.sample("abc", rng.randrange(4))}
+                    start(history, id, agent=f"a{int(id) % 3}", labels=labels[id])
+                    paid.append(self.pay(history, rng, id))
+                paid += [self.pay(history, rng, id) for id in rng.choices(list(labels), k=30)]
+                history.trim_session_messages(trimmed := paid[-1]["id"], 1)
+                paid = [each for each in paid if each["id"] != trimmed or each is paid[-1]]
+            for group in ("agent", "model", "day", "label:a"):
+                for having in ({}, {"a": "x"}, {"b": "x"}, {"b": "y", "c": "x"}):
+                    since, expected = at(rng.randrange(3) * DAY).date(), defaultdict(list)
+                    for each in paid:
+                        if having.items() <= (own := labels[each["id"]]).items() and each["day"] >= str(since):
+                            expected[each.get(group, own.get("a"))].append(each)
+                    assert {
+                        line.key: (line.sessions, line.known_cost_usd, line.unpriced_tokens, line.cost_usd is None)
+                        for line in history.cost_by(group, since=since, labels=having)
+                    } == {
+                        key: (
+                            len({each["id"] for each in own}),
+                            round(sum(each["cost"] or 0 for each in own), 9),
+                            *(unpriced := sum(each["cost"] is None for each in own), bool(unpriced)),
+                        )
+                        for key, own in expected.items()
+                    }
+
+    @staticmethod
+    def pay(history, rng, id):
+        model, cost, when = rng.choice("mn"), rng.choice([0.1, 0.07, 0.003, None]), at(rng.randrange(4) * DAY)
+        history.record_message(id, "assistant", "", model=model, input_tokens=1, cost_usd=cost, created_at=when)
+        return {"id": id, "agent": f"a{int(id) % 3}", "model": model, "day": str(when.date()), "cost": cost}
 
     def test_bad_group_or_day(self, history):
         with pytest.raises(InvalidInput, match="Did you mean 'model'"):

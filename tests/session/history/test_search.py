@@ -1,11 +1,12 @@
 import random
+from itertools import chain
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import perdure_session as session
-from perdure_session import History
+from perdure_session import History, ToolRequest
 
 from .history_support import at, found, ids, index_size, start
 
@@ -17,11 +18,11 @@ def marked(snippet):
 class TestMatching:
     def test_terms_may_match_anywhere_in_one_session(self, history):
         start(history, "ticket-42", "refund my order", "it arrived broken", name="Support Desk")
-        history.record_tool_call("ticket-42", "issue_credit", "hidden input", "hidden output")
+        history.record_tool_call("ticket-42", "issue_credit", "some input", "some output")
         start(history, "other", "refund policy")
-        assert found(history, "ticket-42 DESK issue_credit Refund\tbroken") == ["ticket-42"]
+        assert found(history, "ticket-42 DESK issue_credit input output Refund\tbroken") == ["ticket-42"]
         assert found(history, "refund") == ["other", "ticket-42"]
-        assert found(history, "broken policy") == found(history, "hidden") == []
+        assert found(history, "broken policy") == []
 
     @pytest.mark.parametrize(
         ("text", "query", "shown"),
@@ -42,6 +43,13 @@ class TestMatching:
             ("यह किताब है", "किताब", "किताब"),
             ("내일 서울 간다", "서울", "서울"),
             ("ฉันชอบกินข้าว", "ข้าว", "ข้าว"),
+            ("from Łódź today", "lodz", "Łódź"),
+            ("in Đà Nẵng", "da-nang", "Đà Nẵng"),
+            ("ένας καφές", "καφες", "καφές"),
+            ("赤いﾊﾞｯｸﾞです", "バッグ", "ﾊﾞｯｸﾞ"),
+            ("환불을 원해요", "환불", "환불"),
+            ('{"note": "first\\nsecond \\u0141\\u00f3d\\u017a"}', "second-lodz", "second Łódź"),
+            ("[saved] C:\\new", "new", "new"),
             ("🦀rust❤️it", "rust", "rust"),
         ],
     )
@@ -117,10 +125,38 @@ class TestFilters:
                 history.record_message(id, "user", " ".join(text))
                 words[id].update(text)
         for query in [f"{one} {other}" for one in odds for other in odds]:
-            expected = [id for id in reversed(words) if words[id] >= set(query.split())]
+            terms, threads = set(query.split()), [list(words)[n::300] for n in range(300)]
+            by_thread = [[id for id in turns if words[id] >= terms] for turns in threads]
+            for turns, results in zip(threads, by_thread, strict=True):
+                if not results and set().union(*map(words.get, turns)) >= terms:
+                    results.append(next(id for id in reversed(turns) if words[id] & terms))
+            expected = sorted(chain(*by_thread), key=lambda id: -int(id[1:]))
             page = history.search_sessions(query, status="running", limit=5)
             assert (ids(page.sessions), page.total) == (expected[:5], len(expected))
-            assert found(history, query, thread_id="t7") == [id for id in expected if int(id[1:]) % 300 == 7]
+            assert found(history, query, thread_id="t7") == by_thread[7][::-1]
+
+    def test_words_from_different_turns_find_their_thread_once(self, history):
+        for id, text in [("1", "my parcel"), ("2", "it is late"), ("3", "a refund"), ("4", "thanks")]:
+            start(history, id, text, thread_id="desk-9", labels={"tenant": "acme"})
+        start(history, "other", "zebra", thread_id="desk-9", labels={"tenant": "zenith"})
+        start(history, "alone", "parcel")
+        page = history.search_sessions("parcel refund", order="relevance", labels={"tenant": "acme"})
+        assert (ids(page.sessions), page.total) == (["3"], 1)
+        assert {(each.session_id, *marked(each)) for each in page.snippets["3"]} == {("1", "parcel"), ("3", "refund")}
+        assert found(history, "parcel zebra", labels={"tenant": "acme"}) == []
+        assert found(history, "desk-9 late") == ["2"]
+
+    def test_imported_sessions_are_listed_and_found_by_thread(self, history):
+        own = start(history, "own", "beans", thread_id="garden")
+        for id, thread in [("one", "garden"), ("two", "shed")]:
+            history.import_session(own.model_copy(update={"id": id, "thread_id": thread}), [], details={"of": id})
+        assert ids(history.list_sessions(imported=True).sessions) == ["two", "one"]
+        assert ids(history.list_sessions(imported=False, limit=1).sessions) == ["own"]
+        assert history.list_sessions(imported=True, thread_id="garden", limit=1).total == 1
+        assert found(history, "garden", imported=True) == ["one"]
+        history.import_session(own.model_copy(update={"id": "one", "thread_id": "attic"}), [])
+        assert (found(history, "attic"), found(history, "garden")) == (["one"], ["own"])
+        assert [history.get_import_details(id) for id in ("one", "own")] == [{"of": "one"}, {}]
 
 
 class TestRanking:
@@ -137,6 +173,28 @@ class TestRanking:
         sources = {(snippet.source, snippet.source_id) for snippet in history.search_sessions("grep").snippets["s"]}
         assert sources == {("session", None), ("message", 1), ("tool_call", 2)}
 
+    def test_a_hit_says_where_to_open_it_and_a_long_message_is_read_to_its_end(self, history):
+        start(history, "before", "hello")
+        start(history, "s", "hello", long := "Dear all, " * 4000 + "order ORD-7731")
+        request = ToolRequest(id="c", name="pay", arguments="quince")
+        asked = history.record_message("s", "assistant", "", tool_calls=[request])
+        for arguments, message in [("quince", asked), ("damson", None)]:
+            history.record_tool_call("s", "pay", arguments, message_id=message)
+        [[hit], [call], [lone]] = (history.search_sessions(word).snippets["s"] for word in ("7731", "quince", "damson"))
+        assert history.list_messages("s", offset=hit.offset)[0] == history.get_message("s", hit.message_id)
+        assert history.get_message(hit.session_id, hit.message_id).content == long
+        assert [(each.source, each.message_id, each.offset) for each in (call, lone)] == [
+            ("tool_call", asked, 2),
+            ("tool_call", None, 1),
+        ]
+        with pytest.raises(session.NotFound):
+            history.get_message("before", hit.message_id)
+
+    def test_matches_are_marked_in_a_text_as_it_was_given(self):
+        text = '{"a": "cafe\u0301\\nnoir \\u0141\\u00f3d\\u017a cafes ﾊﾞｯｸﾞ"}'
+        spans = session.find_matches("café noir lodz バッグ ッ", text)
+        assert [text[start:end] for start, end in spans] == ["cafe\u0301", "noir", "\\u0141\\u00f3d\\u017a", "ﾊﾞｯｸﾞ"]
+
     def test_long_text_is_cut_around_the_match(self, history):
         start(history, "s", "naïve " * 100 + "<b>needle</b> " + "after " * 100)
         (snippet,) = history.search_sessions("needle").snippets["s"]
@@ -152,7 +210,8 @@ class TestRanking:
 
 class TestSnippetSize:
     def test_text_past_the_limit_is_stored_but_not_indexed(self, history):
-        assert history.fts_snippet_bytes() == session.DEFAULT_FTS_SNIPPET_BYTES == 2000
+        assert history.fts_snippet_bytes() == session.DEFAULT_FTS_SNIPPET_BYTES
+        history.set_fts_snippet_bytes(2000)
         text = "é" * 996 + "  inside outside"
         start(history, "s", text)
         assert (found(history, "inside"), found(history, "outside")) == (["s"], [])

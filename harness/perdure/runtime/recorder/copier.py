@@ -4,6 +4,7 @@ run:ID       how far that run has been copied. These alone decide what is new.
 journal      a hint: the last record before which all has been copied
 written_in   in PostgreSQL, the tables in which that hint was written, since `copy` brings one from elsewhere
 newest       a hint: the last run that was looked for in history, since a queued or pruned one has no records
+old_runs     there are runs that format 1 copied, whose spends and questions are yet to be read
 pending:ID   a queued run, which may end without ever having a record
 stuck:ID     a run whose records could not all be read, or whose rows the database refused
 """
@@ -13,6 +14,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice, takewhile
 from typing import Any
 
@@ -22,10 +24,10 @@ from perdure_checkpoint.journal import Position, is_intact
 from perdure_checkpoint.storage import UNFINISHED, Backend, RecordRow, RunRow
 from perdure_session.mirror import Entry, Mirror
 
-from .entries import Cursor, is_agent, moment
+from .entries import Cursor, moment
 from .eraser import Eraser
 from .hint import HINT, hint_for, journal_has
-from .summaries import RunState, write_run
+from .summaries import RunState, parent_of, write_run
 
 log = logging.getLogger("perdure")
 
@@ -63,6 +65,7 @@ class Copier:
         """
         self.eraser.follow_journal()
         if not self._checked:
+            self._upgrade_old_runs()
             self._check_journal()
         arrived = self._runs_after(self.history.cursor("newest"))
         while records := self._backend.follow(self.offset(), limit := self._page):
@@ -85,10 +88,29 @@ class Copier:
         """Compare every run with its records, add what history lacks, and count the runs."""
         self._stuck.clear()
         self._warned.clear()
+        self._upgrade_old_runs()
         runs = self._runs_after(None)
         self._recopy_all(runs)
         self.catch_up()
         return len(runs)
+
+    def _upgrade_old_runs(self) -> None:
+        """Add the spends and questions of the runs that format 1 copied. A run that lacks records keeps its figures."""
+        if self.history.cursor("old_runs"):
+            self._copy_in_batches(self._runs_after(None), self._upgrade, {"old_runs": None})
+
+    def _upgrade(self, run_id: str) -> None:
+        """Unlike copying the run again, this brings back nothing that retention has removed."""
+        row, old = self._rows.get(run_id), self._run_cursor(run_id)
+        if not row or not old or "speaker" in self._cursors[f"run:{run_id}"]:  # which format 1's cursors lack
+            return
+        records = [record for record in self._records(row) if record.seq <= old.seq]
+        if cursor := self._start_of(row, records[0].seq - 1) if records else self._pruned(row):
+            entries = cursor.advance(records)
+            if (cursor.seq, cursor.digest) == (old.seq, old.digest) and self.history.has_session(run_id):
+                self.history.add_to_old_run(run_id, entries)
+            old.speaker = cursor.speaker
+        self._set_run_cursor(run_id, old)
 
     def _check_journal(self) -> None:
         """Find out whether this is the journal that history was copied from, or an older copy of it, or another."""
@@ -185,7 +207,7 @@ class Copier:
         self._rows = self._backend.runs_by_id(batch)
         rows = self._rows.values()
         self._newest_on = self.history.newest_sessions({row.thread for row in rows if row.id in continuing})
-        related = {*batch, *(row.parent_id for row in rows if row.parent_id)}
+        related = {*batch, *filter(None, map(parent_of, rows))}
         self._cursors = self.history.cursors([f"run:{run_id}" for run_id in {*related, *self._newest_on.values()}])
         self._with_rows = self.history.look_up(related)
 
@@ -276,7 +298,7 @@ class Copier:
     def _after_newest(self, row: RunRow, seq: int) -> Cursor | None:
         """A guess at `_start_of` that needs no query. If it is wrong, the checksum of the next record shows that."""
         last = self._run_cursor(self._newest_on[row.thread]) if row.thread in self._newest_on else None
-        return Cursor(seq, last.digest, last.agent) if seq and last and last.seq == seq else None
+        return Cursor.after(last) if seq and last and last.seq == seq else None
 
     def _start_of(self, row: RunRow, seq: int) -> Cursor | None:
         """A cursor for a run whose records come after position `seq`, if what leads up to there can be trusted."""
@@ -284,21 +306,19 @@ class Copier:
             return Cursor(0, Position.start(row.thread).digest.hex())
         before = next(self._started_before(row), None)
         if before and (last := self._run_cursor(before.id)) and (last.seq, last.digest) == (seq, before.digest.hex()):
-            return Cursor(seq, last.digest, last.agent)
+            return Cursor.after(last)
         base = self._base(row.thread)
         return base if base and base.seq == seq else None
 
     def _pruned(self, row: RunRow) -> Cursor | None:
         base = self._base(row.thread)
-        return Cursor(row.head, row.digest.hex(), base.agent, "running") if base and base.seq >= row.head else None
+        return replace(base, seq=row.head, digest=row.digest.hex()) if base and base.seq >= row.head else None
 
     def _base(self, thread: str) -> Cursor | None:
         """Where a pruned thread's records begin."""
         for snapshot in self._backend.snapshots(thread):
             if snapshot.base and is_intact(snapshot):
-                return Cursor(
-                    snapshot.seq, snapshot.digest.hex(), is_agent(from_payload(snapshot.body)["shape"]), "running"
-                )
+                return Cursor.at_snapshot(snapshot.seq, snapshot.digest, from_payload(snapshot.body))
         return None
 
     def _write(self, row: RunRow, cursor: Cursor, at: float, entries: Sequence[Entry], *, first: bool) -> None:
@@ -306,15 +326,15 @@ class Copier:
         if cursor.seq == row.head and row.status in _AT_REST:
             cursor.status = row.status
         parent = None
-        if row.parent_id and (first or cursor.agent):
+        if (parent_id := parent_of(row)) and (first or cursor.agent):
             # Once a parent's first records have been pruned, its children's come before all that is left of it.
             # And history may know the parent only as a queued run, which has no session to belong to.
-            parent = self._run_cursor(row.parent_id)
-            if not (parent and parent.seq) and row.parent_id not in self._stuck:
-                self._recopy(row.parent_id)
-                parent = self._run_cursor(row.parent_id)
+            parent = self._run_cursor(parent_id)
+            if not (parent and parent.seq) and parent_id not in self._stuck:
+                self._recopy(parent_id)
+                parent = self._run_cursor(parent_id)
             if first:
-                self._children[row.parent_id].append(row.id)
+                self._children[parent_id].append(row.id)
         asks = cursor.agent and cursor.status == "waiting" and bool(self._backend.tree(row.id).questions)
         state = RunState(cursor, at, bool(parent and parent.agent), asks)
         if self._is_careful:

@@ -3,17 +3,18 @@
 import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from perdure_checkpoint.codec import Codec, Json, to_plain_json
+from perdure_checkpoint.codec import Codec, Json, Patch, to_plain_json
 from perdure_checkpoint.storage import RecordRow, checksum
 from perdure_graph.engine import merged_values
 from perdure_graph.progress import Progress, records, restore
 from perdure_session.database import storable
 from perdure_session.message import Message, from_agent_fields
-from perdure_session.mirror import Call, Entry
+from perdure_session.mirror import Call, Entry, Spend
 
 _OF_ANY_RUN = {records.Run, records.Reset, records.Status, records.Spend, records.Ask, records.Emit, records.Undone}
 _SAME_FIELDS = ("role", "content", "model", "tool_calls", "tool_call_id", "tool_name", "tool_args", "tool_is_error")
@@ -31,6 +32,18 @@ class Cursor:
     status: str = "pending"
     models: list[str] = field(default_factory=list)
     draft: list[str] | None = None  # the id and text of a reply that has begun
+    speaker: str | None = None  # the agent that has the thread's conversation, which a handoff changes
+
+    @classmethod
+    def after(cls, last: "Cursor") -> "Cursor":
+        """For the run that follows the one whose last record `last` is at."""
+        return cls(last.seq, last.digest, last.agent, speaker=last.speaker)
+
+    @classmethod
+    def at_snapshot(cls, seq: int, digest: bytes, snapshot: Json) -> "Cursor":
+        """For the records that are left of a pruned thread."""
+        agent = _is_agent(snapshot["shape"])
+        return cls(seq, digest.hex(), agent, "running", speaker=_state_in(snapshot).get("agent") if agent else None)
 
     def is_at(self, row: RecordRow) -> bool:
         return row.seq == self.seq and (row.digest or b"").hex() == self.digest
@@ -60,7 +73,7 @@ class Cursor:
                 break
             if self._wants(kind):
                 try:
-                    self._read(records.decode(body, ""), entry := Entry(stored, moment(at), [], [], []))
+                    self._read(records.decode(body, ""), entry := Entry(stored, moment(at), [], [], [], [], []))
                 except (ValueError, LookupError, TypeError, OverflowError):  # not what this version writes
                     break
                 if entry.rows():
@@ -75,19 +88,17 @@ class Cursor:
     def _read(self, record: records.Record, entry: Entry) -> None:
         match record:
             case records.Run(shape=shape):
-                self.agent = is_agent(shape) if shape else self.agent
+                self.agent = _is_agent(shape) if shape else self.agent
+                self.speaker = self.speaker if self.agent else None
                 self._become("running", entry)
             case records.Reset(snapshot, fork=str()):
-                self.agent = is_agent(snapshot["shape"])
-                entry.messages.extend(_message(fields) for fields in (_inherited(snapshot) if self.agent else ()))
+                self.agent = _is_agent(snapshot["shape"])
+                state = _state_in(snapshot) if self.agent else {}
+                self.speaker = state.get("agent")
+                entry.messages.extend(_message(fields) for fields in _CODEC.thaw(state.get("messages", [])))
                 self._become("running", entry)
-            case records.Done(node=node, patch={"messages": ["append", added]}):
-                self.draft = None
-                # Messages that came from outside were paid for, and their tools called, where they were made.
-                for fields in _CODEC.decode_plainly(added):
-                    entry.messages.append(message := _message(fields, paid_here=node == "model"))
-                    if node == "tool":
-                        entry.calls.append(_call(message, fields.get("duration_ms")))
+            case records.Done(node=node, patch=patch):
+                self._read_update(node, patch, entry)
             case records.Emit(node, value):
                 self._read_emitted(node, _CODEC.decode_plainly(value), entry)
             case records.Status(status):
@@ -95,12 +106,38 @@ class Cursor:
                     entry.messages.append(_partial({"role": "assistant", "content": self.draft[1]}))
                     self.draft = None
                 self._become(status, entry)
-            case records.Ask(question_id, question={"kind": kind, "prompt": prompt}):
+            case records.Ask(question_id, question={"kind": kind, "prompt": prompt} as question):
                 entry.events.append(("question", {"id": question_id, "kind": kind, "prompt": prompt}))
+                arguments = question.get("arguments") and _text(_CODEC.decode_plainly(question["arguments"]))
+                entry.questions.append({"id": question_id, "prompt": prompt, "arguments": arguments})
             case records.Undone(step=str(step)):
                 entry.events.append(("undone", {"step": _storable(step)}))
-            case records.Spend(str(model)) if model not in self.models:
-                self.models = [*self.models, model]
+            case records.Spend():
+                self._read_spend(record, entry)
+
+    def _read_update(self, node: str, patch: Patch, entry: Entry) -> None:
+        match patch:
+            case {"agent": ["set", str(name)]}:
+                self.speaker = name
+            case {"agent": ["grow", str(more)]}:  # a long name that begins with the last one
+                self.speaker = (self.speaker or "") + more
+        match patch:
+            case {"messages": ["append", added]}:
+                self.draft = None
+                # Messages that came from outside were paid for, and their tools called, where they were made.
+                for fields in _CODEC.decode_plainly(added):
+                    entry.messages.append(message := _message(fields, paid_here=node == "model"))
+                    if node == "tool":
+                        entry.calls.append(_call(message, fields.get("duration_ms")))
+
+    def _read_spend(self, record: records.Spend, entry: Entry) -> None:
+        """A spend that names no agent, as none of format 1 does, is that of the agent that had the conversation."""
+        model = _storable(record.model) if isinstance(record.model, str) else None
+        if model is not None and model not in self.models:
+            self.models = [*self.models, model]
+        spend = Spend(_storable(record.agent or self.speaker), model, *spent_in(record.usage))
+        if spend.input_tokens or spend.output_tokens or spend.cost_usd != 0:
+            entry.spends.append(spend)
 
     def _read_emitted(self, node: str, value: Any, entry: Entry) -> None:
         of_model = self.agent and node == "model"
@@ -112,13 +149,19 @@ class Cursor:
                 self.draft = None
             case {"tool_call": {"name": str(name), "arguments": arguments, "result": result}}:
                 entry.calls.append(Call(_storable(name), _text(result), _text(arguments)))
+            case {"message": {"role": "user" | "assistant" | "tool"} as fields}:
+                with suppress(ValueError, TypeError):  # a program's own event, which only looks like a message
+                    message = _message(fields, paid_here=True)
+                    if message.role == "tool":
+                        entry.calls.append(_call(message, fields.get("duration_ms")))
+                    entry.messages.append(message)
 
     def _become(self, status: str, entry: Entry) -> None:
         self.status = status
         entry.events.append((status, None))
 
 
-def is_agent(shape: Json) -> bool:
+def _is_agent(shape: Json) -> bool:
     return bool(shape.get("kind") == "agent")
 
 
@@ -136,6 +179,11 @@ def usage_from(stored: str) -> dict[str, Any]:
         return {"cost_usd": None}
 
 
+def spent_in(usage: dict[str, Any]) -> tuple[int, int, float | None]:
+    """The input tokens, the output tokens and the cost."""
+    return amount(usage.get("input_tokens", 0)), amount(usage.get("output_tokens", 0)), cost(usage.get("cost_usd", 0.0))
+
+
 def amount(number: object) -> int:
     """A count that history will take. Users report their own spending, and an odd figure must not lose the run."""
     return int(number) if isinstance(number, int | float) and 0 <= number < 2**63 else 0
@@ -145,9 +193,9 @@ def cost(usd: object) -> float | None:
     return usd if isinstance(usd, int | float) and 0 <= usd < math.inf else None
 
 
-def _inherited(snapshot: Json) -> Any:
+def _state_in(snapshot: Json) -> Any:
     restore(progress := Progress(_CODEC), snapshot)
-    return _CODEC.thaw(merged_values(progress, None).get("messages", []))
+    return merged_values(progress, None)
 
 
 def _message(fields: dict[str, Any], *, paid_here: bool = False) -> Message:
@@ -156,7 +204,7 @@ def _message(fields: dict[str, Any], *, paid_here: bool = False) -> Message:
     kept["tool_calls"] = [
         {name: call[name] for name in _OF_A_CALL if name in call} for call in kept.get("tool_calls", ())
     ]
-    if paid_here and (used := fields.get("usage")):
+    if paid_here and (used := fields.get("usage")) and isinstance(used, dict):
         tokens = {name: amount(used.get(name, 0)) for name in ("input", "output", "cached_input")}
         kept["usage"] = tokens | {"cost_usd": cost(used.get("cost_usd"))}
     return from_agent_fields(_storable(kept))
@@ -176,7 +224,7 @@ def _partial(fields: dict[str, Any]) -> Message:
 
 
 def _call(result: Message, duration_ms: int | None) -> Call:
-    name, duration = result.tool_name or "unknown", duration_ms and amount(duration_ms)
+    name, duration = result.tool_name or "unknown", None if duration_ms is None else amount(duration_ms)
     return Call(name, result.content, result.tool_args, result.tool_call_id, result.tool_is_error, duration)
 
 

@@ -24,7 +24,7 @@ from perdure_checkpoint.storage import Backend, Deletion, Labels
 from perdure_session.database import Charge
 from perdure_session.mirror import Mirror
 
-from .entries import amount, cost, moment, usage_from
+from .entries import moment, spent_in, usage_from
 from .hint import DELETED, ERASURES, OVERWRITTEN, deletions_after, history_path
 
 _REWRITTEN_AT, _SALT = "rewritten_at", "salt"
@@ -135,6 +135,5 @@ def _is_fully_copied(cursor: dict[str, object] | None, run: Deletion) -> bool:
 
 
 def _totals(run: Deletion) -> Charge:
-    usage, day = usage_from(run.usage), moment(run.created_at).date().isoformat()
-    tokens = amount(usage.get("input_tokens", 0)), amount(usage.get("output_tokens", 0))
-    return Charge(run.run_id, run.graph, None, day, *tokens, cost(usage.get("cost_usd", 0.0)))
+    day = moment(run.created_at).date().isoformat()
+    return Charge(run.run_id, run.graph, None, day, *spent_in(usage_from(run.usage)))

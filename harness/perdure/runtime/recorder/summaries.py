@@ -22,8 +22,13 @@ class RunState(NamedTuple):
     asks: bool
 
 
+def parent_of(row: RunRow) -> str | None:
+    """To the engine, a run that was started in the background is a root. In history it is its starter's child."""
+    return row.parent_id or row.starter_id
+
+
 def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[Entry]) -> None:
-    cursor, status = state.cursor, state.cursor.status
+    cursor, status, parent = state.cursor, state.cursor.status, parent_of(row)
     started, updated = stamp(moment(row.created_at)), stamp(moment(state.at))
     ended = None if status in UNFINISHED else updated
     times = {"started_at": started, "updated_at": updated, "completed_at": ended}
@@ -38,7 +43,7 @@ def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[E
     usage = usage_from(row.usage)
     spent: dict[str, Any] = {name: amount(usage.get(name, 0)) for name in _TOKENS}
     spent["cost_usd"] = cost(usage.get("cost_usd", 0.0))
-    # An agent's messages each name their model. A graph that used several has only totals, which belong to none.
+    # Costs are counted by each spend's own model. This one only describes the session.
     spent["model"] = cursor.models[0] if len(cursor.models) == 1 or (cursor.agent and cursor.models) else None
     was_known = history.has_session(row.id)
     history.put(
@@ -50,7 +55,7 @@ def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[E
             "agent_definition_name": row.graph,
             "session_key": row.thread,
             "thread_id": row.thread,
-            "parent_session_id": row.parent_id if row.parent_id and history.has_session(row.parent_id) else None,
+            "parent_session_id": parent if parent and history.has_session(parent) else None,
             "source_channel": "perdure",
             "status": _SESSION_STATUS.get(status, status),
             "turn_count": int(cursor.agent),
@@ -83,7 +88,7 @@ def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[E
                 "kind": below if row.parent_id else "background_agent",
                 "status": waits if status == "waiting" else status,
                 "agent_id": row.graph,
-                "parent_run_id": row.parent_id,
+                "parent_run_id": parent,
                 "error": error,
             },
         )

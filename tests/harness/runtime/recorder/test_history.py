@@ -67,9 +67,57 @@ def test_a_cost_that_is_unknown_or_absurd_is_unknown(rt, cost):
     assert (rt.history.get_session(run.id).cost_usd, rt.history.get_session(run.id).status) == (None, "completed")
 
 
-def test_a_graph_that_used_two_models_is_put_under_neither(rt):
+def test_each_spend_of_a_graph_is_under_its_own_model(rt):
     rt.run(chain(spends(1, "small"), spends(2, "large")), {})
-    assert [(line.key, line.cost_usd) for line in rt.history.cost_by("model")] == [(None, 3)]
+    assert [(line.key, line.cost_usd) for line in rt.history.cost_by("model")] == [("large", 2), ("small", 1)]
+
+
+@on_both
+def test_a_background_run_is_the_child_of_its_starter_and_may_outlive_it(rt):
+    run = rt.run(chain(lambda state, ctx: {"value": ctx.start(clerk(refund), "Hi")}, spends(1)), {})
+    child = rt.wait(run.state.value)
+    rt.recover()
+    entry = rt.history.get_agent_run(child.id)
+    assert (entry.kind, entry.parent_run_id, entry.status) == ("background_agent", run.id, "awaiting_user")
+    assert rt.history.get_workflow_run(run.id).child_run_ids == [child.id]
+    rt.answer(child.questions[0].id, True)
+    total = 1 + rt.wait(child.id).usage.cost_usd
+    tree = rt.history.get_session_tree(run.id)
+    assert ([each.session.id for each in tree.children], tree.total.cost_usd) == ([child.id], pytest.approx(total))
+    rt.delete_thread(child.thread)
+    assert rt.history.get_session_tree(run.id).total.cost_usd == pytest.approx(total)
+
+
+@on_both
+def test_questions_and_the_results_of_tool_nodes_are_found_until_their_thread_is_deleted(rt):
+    def node(state, ctx):
+        ctx.emit({"tool_call": {"name": "look", "arguments": {"city": "Łódź"}, "result": {"holds": "one\nquince"}}})
+        ctx.ask("Ship the damsons?")
+
+    asking, approving = rt.run(chain(node), {}), rt.run(clerk(refund), "Hi")
+    assert rt.history.search_sessions("lodz quince").total == 1
+    for run, words in ((asking, "damsons"), (approving, "A1")):
+        hits = rt.history.search_sessions(words).snippets[run.id]
+        assert [hit.question_id for hit in hits if hit.source == "question"] == [run.questions[0].id]
+        rt.cancel(run.id)
+        rt.delete_thread(run.thread)
+    with rt.history.with_connection() as con:
+        assert con.execute("SELECT count(*) FROM search").get == 0
+
+
+def test_any_run_may_give_history_its_messages_as_events(rt):
+    reply = {"role": "assistant", "model": "m", "usage": {"input": 10, "output": 2, "cost_usd": 1}}
+    reply["tool_calls"] = [{"id": "c", "name": "look", "arguments": "{}"}]
+    result = {"role": "tool", "tool_call_id": "c", "tool_name": "look", "content": "found"}
+
+    def node(state, ctx):
+        for fields in (reply, {"role": "user", "content": 7}, {"role": "user", "tool_calls": 7}, result):
+            ctx.emit({"message": fields})
+
+    run = rt.run(chain(node, spends(1, "m")), {})
+    assert roles(rt.history, run.id) == ["assistant", "tool"]
+    assert [(each.tool_input, each.tool_output) for each in rt.history.list_tool_calls(run.id)] == [("{}", "found")]
+    assert [(line.key, line.cost_usd) for line in rt.history.cost_by("model")] == [("m", 1)]
 
 
 def test_a_waiting_run_stays_running_after_its_process_has_gone(app, rt):
