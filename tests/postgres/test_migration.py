@@ -18,7 +18,7 @@ from perdure.cli.app import main
 from perdure.testing import ScriptedModel, call
 from perdure_checkpoint.postgres.copy import copy_workspace
 from perdure_session import History, db_path
-from perdure_session.database import SCHEMA
+from perdure_session.database.schema import SCHEMA
 from perdure_session.mirror import merging
 from perdure_session.mirror.copying import stored_tables
 from tests.support import chain
