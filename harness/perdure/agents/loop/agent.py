@@ -1,5 +1,6 @@
 """`Agent`: a graph that calls a model, and the tools that it asks for, until it answers."""
 
+import json
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -473,3 +474,18 @@ def _resolved(model: Model | str) -> Model:
 
 def model_of(agent: "Agent[Any]") -> Model:
     return agent._model
+
+
+async def why_call_cannot_run(graph: Graph[Any], job: object, arguments: Mapping[str, Any] | None = None) -> str | None:
+    """For `check` and `replay`: why this code would refuse a stored tool task. `arguments` replace the model's."""
+    if not isinstance(graph, Agent) or not isinstance(job, Job) or job.refusal:
+        return None
+    if (agent := graph._team().get(job.agent)) is None:
+        return f"The agent {job.agent!r}, which called {job.call.name!r}, is gone."
+    if (tool := await agent._toolbox.find(job.call.name)) is None:
+        return f"Agent {job.agent!r} no longer has the tool {job.call.name!r}."
+    try:
+        tool._checked(json.loads(job.call.arguments or "{}") if arguments is None else arguments, from_json=True)
+    except (InvalidInput, ValueError) as error:
+        return str(error)
+    return None
