@@ -42,7 +42,7 @@ class Audit:
             self._watch_queue([row for row in rows if row.thread == thread])
 
     def _watch_cancel(self, row):
-        require, (members, questions) = self._world.require, self._backend.tree(row.id)
+        require, (members, questions, _) = self._world.require, self._backend.tree(row.id)
         if not row.parent_id and row.id not in self.cancelling:
             require(row.thread in self.replacing, f"run {row.id} was cancelled, and nobody had asked for that")
             self._counts["runs that were replaced"] += 1

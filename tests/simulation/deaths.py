@@ -21,7 +21,7 @@ class Deaths:
         """`run` is as it was before the claim. A process that is only taken for dead has no last moment to judge."""
         if run.owner not in (None, claimant):
             self._world.counts["takeovers"] += 1
-            process = self.owners[run.owner]
+            process = self.owners[run.owner.removesuffix("-replaced")]
             others = [
                 each for each in process.engine.ownership.active.values() if each and each.row.root_id != run.root_id
             ]

@@ -201,7 +201,7 @@ class History(ABC):
 
         def remove():
             for root in reversed(roots):
-                for row in self.backend.tree(root.id).runs:
+                for row in self.backend.tree(root.id).everyone:
                     self.backend.cancel(row.id, self.world.timeline.now)
             for thread in self.threads:
                 with suppress(NotFound):

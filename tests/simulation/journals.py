@@ -6,7 +6,8 @@ from collections import defaultdict
 
 def records_of(backend, roots):
     """Of these runs and their descendants, in the order of their commits."""
-    return sorted(record for root in roots for record in backend.follow(0, 10**6, root.id))
+    everyone = (row for root in roots for row in backend.tree(root.id).everyone)
+    return sorted(record for row in everyone if not row.parent_id for record in backend.follow(0, 10**6, row.id))
 
 
 def read(stored):
@@ -18,7 +19,7 @@ class Journals:
     """A call here is a run, a task and a key."""
 
     def __init__(self, backend, roots):
-        self.rows = {row.id: row for root in roots for row in backend.tree(root.id).runs}
+        self.rows = {row.id: row for root in roots for row in backend.tree(root.id).everyone}
         self.of_run, self.of_call = defaultdict(list), defaultdict(list)
         self.finished = {}  # when, by run and task
         self.late_mail = set()  # the calls whose outcome was posted, and is not in a journal

@@ -18,14 +18,14 @@ from .programs import Program
 from .service import Declined
 from .world import State, World
 
-KINDS = {"step": 12, "ship": 2, "gather": 3, "child": 4, "guard": 4, "undo": 1, "ask": 1, "sleep": 1}
+KINDS = {"step": 12, "ship": 2, "gather": 3, "child": 4, "guard": 4, "undo": 1, "ask": 1, "sleep": 1, "start": 2}
 CAUGHT = (Declined, Lost, RunFailed, StepFailed, TimeoutError)
 
 
 class Act(NamedTuple):
     kind: str
     label: str
-    target: object = None  # a step or a graph
+    target: object = None  # a step, a graph, or a graph and how it is waited for
     scripts: tuple = ()
     twist: bool = False  # a step, child or gather catches its error, and a guard raises it again
 
@@ -40,7 +40,8 @@ class Sagas(World):
 
     def _graphs(self):
         self.graph = self._draw_run("root", 0)
-        stamp_of(self.graph)  # now, or the first history to use this graph would spend some of its luck on that
+        for graph in self._used.values():
+            stamp_of(graph)  # now, or the first history to use this graph would spend some of its luck on that
         return list(self._used.values())
 
     def _draw_run(self, label, depth):
@@ -57,7 +58,7 @@ class Sagas(World):
 
     def _draw_act(self, depth, barred):
         rng, number = self._rng, next(self._numbers)
-        barred = (*barred, *["child"] * (depth == 2), *["child", "gather", "guard"] * (number > 7))
+        barred = (*barred, *["child", "start"] * (depth == 2), *["child", "start", "gather", "guard"] * (number > 7))
         kinds = {kind: weight for kind, weight in KINDS.items() if kind not in barred}
         (kind,), twist = rng.choices(list(kinds), kinds.values()), rng.random() < 0.25
         label = f"{kind}{number}"
@@ -68,6 +69,10 @@ class Sagas(World):
                 return self._ship(label)
             case "child":
                 return Act(kind, label, self._draw_run(label, depth + 1), (), twist)
+            case "start":
+                meanwhile = self._draw_script(rng.randint(0, 1), depth, (*barred, "gather", "guard", "undo"))
+                wait = rng.choice(["join", "join", "join briefly", "leave"])
+                return Act(kind, label, (self._draw_run(label, depth + 1), wait), [meanwhile], twist)
             case "gather":
                 barred = (*barred, "gather", "guard", "undo")
                 lanes = [self._draw_script(rng.randint(1, 2), depth, barred) for _ in range(2)]
@@ -102,7 +107,7 @@ class Try:
     async def _perform(self, script, held):
         for act in script:
             await self.world.dawdle()
-            with suppress(*CAUGHT if act.twist and act.kind in ("step", "child") else ()):
+            with suppress(*CAUGHT if act.twist and act.kind in ("step", "child", "start") else ()):
                 held += await getattr(self, f"_{act.kind}")(act) or ()
         return held
 
@@ -115,6 +120,19 @@ class Try:
 
     async def _child(self, act):
         return receipts_of(await self.ctx.run(act.target, input_for(act.target, act.label)))
+
+    async def _start(self, act):
+        graph, wait = act.target
+        run_id = await self.ctx.start(graph, input_for(graph, act.label))
+        held = await self._perform(act.scripts[0], [])
+        self.world.counts[f"background children to {wait}"] += 1
+        if wait == "leave":
+            return held
+        try:
+            return held + receipts_of(await self.ctx.join(run_id, 0.01 if wait == "join briefly" else None))
+        except TimeoutError:
+            self.world.counts["joins that timed out"] += 1
+            return held
 
     async def _gather(self, act):
         lanes = (self._perform(script, []) for script in act.scripts)

@@ -37,7 +37,8 @@ class Tenants:
 
     async def _open_session(self, run):
         world, process = self._world, self._world.timeline.current.process
-        world.require(run.labels == self.labels(run.thread), f"deps_for was given the labels {run.labels}")
+        thread = run.thread if run.thread != run.id else run.labels.get("tenant")  # a background run has its own
+        world.require(run.labels == self.labels(thread), f"deps_for was given the labels {run.labels}")
         await world.dawdle()
         if world.strikes("errors on entering deps_for", self._odds):
             raise Flaky
@@ -87,7 +88,7 @@ class Tenants:
             assert session.run_id in session.process.engine.ownership.active, "deps_for was entered and never left"
         for root in roots:
             expected = self.labels(root.thread), world.catalog.get(root.id).context
-            for run in (world.catalog.get(row.id) for row in world.backend.tree(root.id).runs):
+            for run in (world.catalog.get(row.id) for row in world.backend.tree(root.id).everyone):
                 assert (run.labels, run.context) == expected, f"run {run.id} has {run.labels} and {run.context}"
                 world.counts["children that inherited labels"] += bool(run.labels) and run.id != root.id
             began = next((each.at for each in stored if each.run_id == root.id), None)

@@ -3,11 +3,14 @@
 It is judged by the bank's log. The journals say only where `continue_as_new` came, and which children ended themselves.
 """
 
+import json
+import math
 from collections import Counter
-from itertools import permutations
+from itertools import chain, permutations
 
 from perdure import InvalidInput, Limits
 from perdure_checkpoint.storage.rows import UNFINISHED
+from perdure_graph.engine.ownership import POLL_SECONDS
 
 from .history import History
 from .journals import Journals
@@ -27,6 +30,7 @@ class UndoneRuns(History):
         self._cancel_odds = luck.choice([0, 0.03, 0.1])  # for each commit
         self._resumes, self._last_resort = luck.choice([0, 1, 3]), luck.choice(["undo", "undo", "undo", "leave"])
         self._plainly_cancelled = set()
+        self._cancelled_at = {}  # by run, when a plain `cancel` first returned
         self._stopped = {}  # by run, when `cancel(undo=True)` first returned
 
     def _play(self):
@@ -38,10 +42,16 @@ class UndoneRuns(History):
     def _look(self):
         if self._seen[0] != self.counts["commits"]:
             self._root = self._root or next((row.id for row in self.backend.runs(thread=self.thread)), None)
-            self._seen = self.counts["commits"], self._root and self.backend.tree(self._root)
+            if tree := self._root and self.backend.tree(self._root):
+                below = (self.backend.tree(row.id).questions for row in tree.background if row.starter_id)
+                tree = tree._replace(questions=list(dict.fromkeys(chain(tree.questions, *below))))
+            self._seen = self.counts["commits"], tree
         return self._seen[1]
 
     def _is_over(self, tree):
+        return self._has_ended(tree) and not any(row.starter_id and row.status in UNFINISHED for row in tree.background)
+
+    def _has_ended(self, tree):
         if (root := tree.runs[0]).status != "failed":
             return root.status not in UNFINISHED
         return (not self._resumes and self._last_resort == "leave") or self.world.catalog.get(root.id)._was_undone
@@ -53,7 +63,7 @@ class UndoneRuns(History):
         rt, luck = process.rt, self.luck
         if not tree:
             return None if self._starter and not self._starter.loop.dead else self._start(process)
-        if (root := tree.runs[0]).status == "failed":
+        if (root := tree.runs[0]).status == "failed" and not self._has_ended(tree):
             return self._resume(rt, root) if self._resumes else self._cancel(rt, root, undo=True)
         teller = self.world.teller
         if tree.questions and luck.random() < 0.8 and (reply := teller.reply(rt, luck.choice(tree.questions))):
@@ -85,15 +95,18 @@ class UndoneRuns(History):
     async def _cancel(self, rt, row, *, undo):
         world = self.world
         world.note("cancel", row.id, "with undo" * undo)
-        self.counts[f"cancels {'with' if undo else 'without'} undo of a {'child' if row.parent_id else 'root'}"] += 1
+        whose = "child" if row.parent_id else "background child" if row.starter_id else "root"
+        self.counts[f"cancels {'with' if undo else 'without'} undo of a {whose}"] += 1
         if not undo:
             self._plainly_cancelled.add(row.id)
         try:
             run = await rt.cancel(row.id, undo=undo)
         except InvalidInput as error:
-            assert row.parent_id or self._plainly_cancelled, error
+            assert row.id != self._root or self._plainly_cancelled, error
             return None
         world.note("cancel returned", row.id, run.status)
+        if not undo:
+            self._cancelled_at.setdefault(row.id, world.timeline.now)
         if undo and not rt._open.engine.closing:
             self._stopped.setdefault(row.id, world.timeline.now)
         return None
@@ -110,7 +123,7 @@ class UndoneRuns(History):
             process, luck = self.luck.choice(living), self.luck
 
             async def interject():
-                row = tree.runs[0] if luck.random() < 0.4 else luck.choice(tree.runs)
+                row = tree.runs[0] if luck.random() < 0.4 else luck.choice(tree.everyone)
                 await self._attempt(self._cancel(process.rt, row, undo=luck.random() < 0.8))
                 await self._operate(process)
 
@@ -119,16 +132,18 @@ class UndoneRuns(History):
     # The verdict.
 
     def _judge(self):
-        world, (rows, questions) = self.world, self.backend.tree(self._root)
+        world, tree = self.world, self.backend.tree(self._root)
+        rows, questions = tree.runs, tree.questions
         self._journals = Journals(self.backend, rows[:1])
         run = world.catalog.get(self._root)
         self.counts[f"runs that ended {run.status}{', with steps undone' * bool(run.undone)}"] += 1
         self.counts["child runs"] += len(rows) - 1
-        for row in rows:
+        for row in tree.everyone:
             assert not row.error or any(sign in row.error for sign in EXPECTED), row.error
         if run.status != "failed" or run._was_undone:
             assert not questions, "a question is still open"
             assert all(row.status not in UNFINISHED for row in rows), "a child run was left unfinished"
+        self._judge_background(run, tree)
         payments = [each for each in world.bank.payments.values() if each.has_undo]
         self._judge_what_stands(run, [each for each in payments if not each.undone])
         self._judge_what_was_undone(run, [each for each in payments if each.undone])
@@ -136,6 +151,19 @@ class UndoneRuns(History):
             lineage = [row.id for row, _ in self._lineage(run_id)]
             is_late = any(at > self._stopped.get(each, at) for each in lineage)
             assert not is_late or self._plainly_cancelled.intersection(lineage), f"{name} started after a cancel"
+
+    def _judge_background(self, run, tree):
+        own_steps = sum(json.loads(row.usage).get("steps", 0) for row in tree.everyone)
+        assert run.usage.steps == own_steps, "the run's usage leaves out a background child"
+        for row in (row for row in tree.background if row.starter_id):
+            starter = self._journals.rows[row.starter_id]
+            self.counts[f"background children that ended {row.status}"] += 1
+            started = [each for each in self._journals.of_run[starter.id] if each.get("run") == row.id]
+            assert len(started) == 1, f"run {row.id} was started by {len(started)} records"
+            began = self._journals.of_run[row.id][:1]
+            for above, _ in list(self._lineage(row.id))[1:]:
+                cancelled_at = self._cancelled_at.get(above.id, math.inf)
+                assert row.updated_at <= cancelled_at or not began, f"run {row.id} outlived the cancel of {above.id}"
 
     def _judge_what_stands(self, run, standing):
         bank, kept = self.world.bank, []
@@ -168,13 +196,18 @@ class UndoneRuns(History):
         for receipt in receipts_of(run) if run.status == "completed" else ():
             assert not self.world.bank.of(receipt).undone, f"the completed run relies on {receipt}, which was undone"
         for a, b in permutations(undone, 2):
-            if a.undone_by == b.undone_by and a.returned < b.began:
+            if a.undone_by == b.undone_by and a.returned < b.began and self._is_ordered(a, b):
                 assert b.undone < a.undone, f"{a.receipt} was undone before {b.receipt}, which followed it"
         said, truth = Counter(run.undone), Counter(each.step for each in undone)
         assert not said - truth, f"Run.undone has {list(said - truth)}, which were not undone"
         # A run forgets what lies before `continue_as_new`, and one that is cut off may not know how an undo went.
         known = Counter(each.step for each in undone if not self._is_out_of_reach(each) and self._saw_end(each))
         assert not known - said, f"Run.undone lacks {list(known - said)}"
+
+    def _is_ordered(self, a, b):
+        """Between a background child and another run, the order is known only to within the time between two looks."""
+        roots = {self._journals.rows[each.run_id].root_id for each in (a, b)}
+        return len(roots) == 1 or b.began - a.returned > POLL_SECONDS
 
     def _saw_end(self, payment):
         row = self._journals.rows[payment.undone_by[0]]
@@ -187,7 +220,8 @@ class UndoneRuns(History):
         """A run and its ancestors, each with the task through which it leads there."""
         while run_id:
             yield (row := self._journals.rows[run_id]), task
-            run_id, task = row.parent_id, row.parent_id and int(row.address.partition("/")[0])
+            run_id = row.parent_id or row.starter_id
+            task = run_id and int(row.address.partition("/")[0])
 
     def _has_continued(self, row, task):
         return any(each.get("anew") and each["task"] == task for each in self._journals.of_run[row.id])
@@ -204,5 +238,5 @@ class UndoneRuns(History):
         if row.status == "failed":
             is_policy = row.graph.endswith("undo") and not any(sign in row.error for sign in UNDOES_NOTHING)
             return is_policy or (row.id in self._stopped and not row.parent_id)
-        is_by_request = not row.parent_id and row.id not in self._plainly_cancelled
+        is_by_request = row.id == self._root and row.id not in self._plainly_cancelled
         return row.status == "cancelled" and (is_by_request or self._ended_itself(row))

@@ -354,6 +354,7 @@ class PostgresBackend(Backend):
         for batch, run in admitted:
             if batch.release and run.starter_id:
                 self._wake_joiners(run.id, now)
+            self._undo_if_requested(batch, mail.get(run.id, ()), now)
             outcomes[id(batch)] = Appended(mail.get(run.id, []), trees.get(run.id))
         return outcomes
 

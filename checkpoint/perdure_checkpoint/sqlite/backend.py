@@ -255,7 +255,9 @@ class SqliteBackend(Backend):
         mail = self.mail(run_id) if batch.wants_mail or batch.release else []
         if batch.release:
             self._release(run_id, batch.release, now, has_mail=bool(mail))
-        return Appended(mail, self.tree(run_id) if batch.release else None)
+        appended = Appended(mail, self.tree(run_id) if batch.release else None)
+        self._undo_if_requested(batch, mail, now)
+        return appended
 
     def _delete_records(self, where: str, *values: Any) -> None:
         # Readers hold offsets, so SQLite must never give one out again: an empty row keeps the highest taken.

@@ -32,6 +32,7 @@ from .rows import (
     Claimed,
     Listener,
     ListenerRow,
+    Mail,
     Release,
     RunRow,
     Signal,
@@ -129,6 +130,8 @@ class Transitions(Filters):
         parent = self.run(run.parent_id) if run.parent_id else None
         if run.status not in statuses or (parent and parent.status in ("completed", "cancelled")):
             return None
+        if parent and not self.is_alive(owner):  # nothing would ever let the child go again
+            raise fenced(parent.id)
         return self._claim(run, owner)
 
     def claim_due(
@@ -362,6 +365,11 @@ class Transitions(Filters):
                 if first != run or (last and last.holds):
                     return None
                 self._supersede(last, run.created_at)
+        elif run.owner not in (None, owner) and not run.parent_id:
+            # The last owner may only seem dead. Under a name that was never alive, its children are fenced too.
+            for child in self.tree(run.id).runs[1:]:
+                if child.owner == run.owner:
+                    self._execute("UPDATE runs SET owner = ? WHERE id = ?", f"{run.owner}-replaced", child.id)
         self._execute(
             "UPDATE runs SET owner = ?, status = 'running', wake_at = NULL, error = NULL, holds = NULL,"
             " due = CASE WHEN parent_id IS NULL THEN 0 END WHERE id = ?",
@@ -388,6 +396,12 @@ class Transitions(Filters):
         if starter_id:
             self._wake_joiners(run_id, now)
         self._notify_workers()
+
+    def _undo_if_requested(self, batch: Batch, mail: Sequence[Mail], now: float) -> None:
+        """A run that fails before its owner has read such a request is due again, for whoever will undo it."""
+        if batch.release and batch.release.status == "failed":
+            for request in (each for each in mail if each.kind == "undo"):
+                self.request_undo(batch.run_id, request.payload, now)
 
     def _wake_joiners(self, run_id: str, now: float) -> None:
         """A background run has been let go or has mail, so the calls that wait for it should look again."""

@@ -14,6 +14,7 @@ from .active_call import needs_replay
 from .attempt import Attempt
 from .awaiting import must_await, tracked
 from .context import BaseContext, BaseSyncContext, ContinuedAsNew
+from .exceptions import describe
 from .failures import step_arguments
 from .from_thread import Runner, on_loop
 from .host import UNOBSERVED, Host, LateReport, Observation, Process
@@ -43,6 +44,7 @@ __all__ = [
     "StepInfo",
     "call_step",
     "current_step",
+    "describe",
     "must_await",
     "needs_replay",
     "on_loop",

@@ -167,6 +167,9 @@ class Child:
             except (IncompatibleGraph, CorruptJournal, StorageError) as error:
                 parent.stop(error)  # this is not the node's fault, so the run stops and does not fail
                 attempt.suspend()
+            except Fenced as error:
+                attempt.give_up_run(error)
+                attempt.suspend()
             except ThreadBusy as error:  # recorded, because the thread may be free on a replay
                 attempt.record_before_effect(key, records.Error(describe(parent.codec, error) | {"repeatable": True}))
                 return
@@ -255,8 +258,6 @@ class Join:
             attempt.require_running()
         if run._failed_with(LimitExceeded) and not attempt.task.undoes:  # the limit is this run's too
             attempt.fail(cause or LimitExceeded(str(run.error).partition(": ")[2]))
-        await self._children.follow_effects_of(run.id)
-        attempt.require_running()
         if run.status != "completed":
             return self._record_error("RunFailed", str(RunFailed(run)))
         self._record(records.Result(None))

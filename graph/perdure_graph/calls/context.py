@@ -141,13 +141,14 @@ class BaseContext(_RunProperties):
         schema: Mapping[str, Any] | None = None,
         prompt: str | None = None,
         timeout: float | None = None,
+        call_id: str | None = None,
     ) -> Approve | Deny:
         """Wait for a decision on one call. `Approve` has the arguments to use; edited ones must fit `schema`.
 
-        After `timeout` seconds, raise `TimeoutError`.
+        After `timeout` seconds, raise `TimeoutError`. `call_id` says which of the task's approvals it is.
         """
         with ActiveCall(self._attempt) as active:
-            return await questions.approve(active, tool, arguments, schema, prompt, timeout)
+            return await questions.approve(active, tool, arguments, schema, prompt, timeout, call_id=call_id)
 
     @must_await("ctx")
     async def run(

@@ -14,9 +14,9 @@ from perdure_checkpoint.codec import Json
 
 from ..progress import EMIT, NEW_UUID, NOW, READ, SPEND, TIMER, WRITE, CallState, name_in, records
 from ..redaction import HIDDEN, names_a_credential
-from .attempt import Attempt, MadeCall
+from .attempt import Attempt, MadeCall, RaisedError
 from .exceptions import causes, with_members
-from .matching import THREADS
+from .matching import THREADS, Lane
 from .questions import open_question
 
 _MOST_EXPLAINED, _LONGEST_ARGUMENT = 100, 2000
@@ -80,7 +80,29 @@ def fatal_calls(attempt: Attempt, error: BaseException) -> list[str]:
         if (call := attempt.call(key)).is_effect and not (call.aside or call.missed):
             latest[call.place] = max(latest.get(call.place, 0), call.began)
     caught |= {key for key in failed if latest.get(attempt.call(key).place, 0) > attempt.call(key).ended > 0}
+    caught |= {each.key for each in raised if _went_on_past(attempt, each, keys)}
     return sorted({*keys, *(key for key in failed - caught if attempt.call(key).until is None)})
+
+
+def _went_on_past(attempt: Attempt, raised: RaisedError, causes: list[str]) -> bool:
+    """Whether the calls that failed the task came after this error had been collected, as `gather` can do.
+
+    They may depend on that error, so the next try must replay it.
+    """
+    later = [each for each in attempt.calls_made[raised.calls_before :] if each.key in causes and not each.handling]
+    if not later:
+        return False
+    origin = _lane_of(attempt, raised)
+    return any(_lane_at(each.lane, raised).is_above(origin) for each in later)
+
+
+def _lane_of(attempt: Attempt, raised: RaisedError) -> Lane:
+    return next(each.lane for each in reversed(attempt.calls_made[: raised.calls_before]) if each.key == raised.key)
+
+
+def _lane_at(lane: Lane, raised: RaisedError) -> Lane:
+    """A lane, or the nearest one above it that existed when an error was raised."""
+    return next(each for each in reversed(lane.lineage()) if each.number < raised.lanes_before)
 
 
 def step_arguments(attempt: Attempt) -> dict[str, Json]:
@@ -150,10 +172,10 @@ def _doubt_what_followed(attempt: Attempt, ordinary: list[MadeCall], fatal: list
         return suspects
     before = attempt.calls_made[: raised.calls_before]
     names = {name_in(each.key) for each in before}
-    origin = next(each.lane for each in reversed(before) if each.key == raised.key)
+    origin = _lane_of(attempt, raised)
     effects = [each for each in ordinary if each.doubt and calls[each.key].result]
     for later in takewhile(lambda each: name_in(each.key) not in names, reversed(effects)):
-        lane = next(each for each in reversed(later.lane.lineage()) if each.number < raised.lanes_before)
+        lane = _lane_at(later.lane, raised)
         if (
             (lane is origin or lane.is_above(origin))
             and later.lane.place != THREADS

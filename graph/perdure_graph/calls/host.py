@@ -97,9 +97,6 @@ class Children(Protocol):
     async def ended(self, run_id: str) -> Run[Any]:
         """A background child, with the state that the present code would have left."""
 
-    async def follow_effects_of(self, run_id: str) -> None:
-        """Number the effects that come next above those of a background child."""
-
     async def row(self, run_id: str) -> RunRow | None: ...
 
     async def was_undone(self, run_id: str) -> bool: ...

@@ -49,6 +49,7 @@ async def approve(
     prompt: str | None,
     timeout: float | None,
     check: Callable[[dict[str, Any]], object] | None = None,
+    call_id: str | None = None,
 ) -> Approve | Deny:
     """`check` is for a caller that converts edited arguments itself. It refuses them by raising."""
     # To show an iterator would use it up.
@@ -83,7 +84,8 @@ async def approve(
         edited(answer := answer | {"typed": True})
         return answer
 
-    answer = await _Question(active, body, timeout, has_own_prompt=bool(prompt)).answer(APPROVE, subject, accept)
+    question = _Question(active, body, timeout, has_own_prompt=bool(prompt))
+    answer = await question.answer(APPROVE, subject, accept, call_id)
     if not answer["approved"]:
         return Deny(decode(answer["reason"]))
     return Approve(edited(answer) if "arguments" in answer else dict(arguments))
@@ -107,10 +109,10 @@ class _Question:
         self._deadline = None if timeout is None else deadline(self._attempt, timeout)
         self._key = ""
 
-    async def answer(self, name: str, subject: Any, accept: Callable[[Json], Json]) -> Json:
+    async def answer(self, name: str, subject: Any, accept: Callable[[Json], Json], call_id: str | None = None) -> Json:
         attempt = self._attempt
-        self._key = key = await self._active.find(name, attempt.fingerprints.of([subject]))
-        if key not in attempt.task.calls:
+        self._key = key = await self._active.find(name, attempt.fingerprints.of([subject]), call_id=call_id)
+        if key not in attempt.task.calls and call_id is None:
             self._replace_earlier(name)
         call = await self._active.outcome(key, lambda: self._obtain(accept))
         if not call.result:

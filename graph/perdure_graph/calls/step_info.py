@@ -28,6 +28,7 @@ class StepInfo:
         self.name = name
         self._attempt, self._call, self._key = attempt, call, key or attempt.id_for(call)
         self._threads: list[Job[Any]] = []  # the threads that it has started
+        self._nested: dict[str, int] = {}  # how often this try has made each call of a step that has an undo
         self._key_was_read = False
         self._before_key_is_read: Callable[[], None] | None = None
 

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 from msgspec import UNSET
 
-from perdure_checkpoint.codec import Codec, Json, encode_any, hints_of, to_plain_json
+from perdure_checkpoint.codec import Codec, Json, encode_any, hints_of
 from perdure_checkpoint.errors import InvalidInput, NotStorable, PerdureError
 from perdure_checkpoint.system import call_soon, running_loop
 
 from ..current import INSIDE_STEP
-from ..definition import Retry, Undo, covers, is_async, names, retry_at, unwrapped
+from ..definition import Retry, Undo, covers, is_async, lost_reply, names, retry_at, unwrapped
 from ..errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, summary
-from ..introspection import attributes_of, label_of
+from ..introspection import label_of
 from ..progress import REPORTED, Effect, records
-from ..redaction import HIDDEN
+from ..redaction import kept_for_undo, shown_arguments
 from ..runs import Outcome, schema_of
 from .active_call import ActiveCall
 from .attempt import Attempt
@@ -156,11 +156,13 @@ class Step:
     async def _obtain(self) -> None:
         """Go on until the step has an outcome: wait for an answer, apply one, settle a doubt, or call the function."""
         attempt, key = self._attempt, self.key
-        while not (call := attempt.call(key)).has_outcome or call.doubt or self._is_failed_undo():
+        while not (call := attempt.call(key)).has_outcome or call.doubt or call.unstored or self._is_failed_undo():
             attempt.require_running()
             if call.question:
                 await attempt.commit_before_effect()
                 await self._active.park(key, lambda: attempt.call(key).question is None)
+            elif call.unstored and not call.doubt:
+                self._ask_for_result()
             elif call.answer and call.answer[0]["outcome"] != "retry":
                 self._accept(call.answer[0])
                 await attempt.commit()
@@ -315,6 +317,8 @@ class Step:
         except Exception as error:
             timed_out = timer is not None and timer.expired()
             cause, is_lost = self._timeout() if timed_out else error, timed_out or _is_outcome_unknown(error)
+            if options.undo and covers(options.retry, error) and not names(options.retry, error):
+                is_lost = is_lost or bool(lost_reply(error))  # or a retry might take two effects, and the undo one
             if not options.idempotent and is_lost:
                 self._unknown_because = cause
             elif options.resend and (is_unsettled or (is_lost and info._key_was_read)):
@@ -338,40 +342,22 @@ class Step:
         attempt.undoable.discard(key)
         call = attempt.call(key)
         if call.result or call.error:
-            outcome = (call.result[0], None) if call.result else (UNSET, call.error)
+            outcome = (call.result[0], None, call.unstored or None) if call.result else (UNSET, call.error, None)
             # If this process has lost the run, the outcome still reaches the next owner as mail.
             attempt.host.if_next_commit_fails(lambda: self._post_late(*outcome))
         if not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
 
     def _undo_fields(self) -> dict[str, Any]:
-        """What a record must say for any process to undo this call. What comes from `deps` is stored by its name."""
-        attempt, undo, given = self._attempt, self._options.undo, self._options.undo_arguments
+        host, undo, given = self._attempt.host, self._options.undo, self._options.undo_arguments
         if undo is None:
             return {}
-        arguments, from_deps, secrets = {}, {}, attempt.host.secrets
-        for name, value in (
-            undo.arguments_from(self._fn, self._args) if given is None else undo.wanted_of(given)
-        ).items():
-            is_credential = isinstance(value, str) and secrets.scrubbed(value, only_credentials=True) != value
-            if not (is_credential or attempt.fingerprints.is_from_deps(value) or secrets.holds(value)):
-                arguments[name] = value
-            elif (part := _name_in_deps(attempt.host.deps, value)) is not None:
-                from_deps[name] = part
-            else:
-                attempt.fail(self._cannot_keep(f"`{name}` comes from deps, which is never stored."))
+        arguments = undo.arguments_from(self._fn, self._args) if given is None else undo.wanted_of(given)
         try:
-            encoded = self._codec.knowing(undo.annotation).encode(arguments, "its arguments")
+            stored = kept_for_undo(undo, arguments, self._codec, host.deps, host.secrets)
         except NotStorable as error:
-            attempt.fail(self._cannot_keep(str(error)))
-        stored = undo.described() | {"arguments": encoded} | ({"deps": from_deps} if from_deps else {})
-        return {"undo": stored, "order": attempt.host.next_order(), "untaken": False}
-
-    def _cannot_keep(self, why: str) -> NotStorable:
-        return NotStorable(
-            f"Step {self._name!r} was not called, since what its undo needs cannot be stored. {why} An undo may take "
-            "`ctx`, and find live objects in ctx.deps."
-        )
+            self._attempt.fail(error)
+        return {"undo": stored, "order": host.next_order(), "untaken": False}
 
     def _post_begin(self, begin: records.Begin) -> None:
         """An idempotent step is safe to repeat only under the same key, so a replay must know that it had one.
@@ -424,15 +410,17 @@ class Step:
 
     def _report_late(self, work: asyncio.Future[Any]) -> asyncio.Future[None] | None:
         error = work.exception()
-        with suppress(NotStorable):
-            if error is None:
+        if error is None:
+            try:
                 return self._post_late(self._codec.encode(work.result()))
+            except NotStorable as why:
+                return None if self._options.idempotent else self._post_late(None, unstored=self._why_unstored(why))
         if not isinstance(error, Exception) or (not self._options.idempotent and _is_outcome_unknown(error)):
             return None
         return self._post_late(error=self._describe(error))
 
-    def _post_late(self, value: Json = UNSET, error: Json = None) -> asyncio.Future[None]:
-        late = records.Late(self._try_number, self._identity, value, error)
+    def _post_late(self, value: Json = UNSET, error: Json = None, unstored: str | None = None) -> asyncio.Future[None]:
+        late = records.Late(self._try_number, self._identity, value, error, unstored=unstored)
         return self._attempt.host.mailbox.post_late(self._attempt.address(self.key), late)
 
     def _record_result(self, value: Any) -> None:
@@ -441,14 +429,37 @@ class Step:
                 None if self._options.undoes else self._codec.encode(value, f"the result of {self._name!r}")
             )
         except NotStorable as error:
+            if not self._options.idempotent:  # which is simply called again once it is mended
+                self._record_encoded(None, unstored=self._why_unstored(error))
             self._attempt.fail(error)
 
-    def _record_encoded(self, value: Json) -> None:
-        attempt, result = self._attempt, records.Result(value, **self._outcome_fields)
+    def _why_unstored(self, error: NotStorable) -> str:
+        return str(self._attempt.host.secrets.scrubbed(str(error), self._attempt.task))
+
+    def _record_encoded(self, value: Json, unstored: str | None = None) -> None:
+        attempt, result = self._attempt, records.Result(value, unstored=unstored, **self._outcome_fields)
         if self._options.undo:
             result.undo = None if attempt.call(self.key).undo else self._undo_fields()["undo"]
             result.order = attempt.host.next_order()
         attempt.record(self.key, result)
+
+    def _ask_for_result(self) -> None:
+        """The step has returned, so it is in no doubt. But its node cannot go on without a value."""
+        attempt, call, rejected = self._attempt, self._attempt.call(self.key), None
+        returns = Any if self._returns is None else self._returns
+        if call.answer:
+            try:
+                value = self._codec.encode(typed(self._codec, call.answer[0], returns), "the value")
+                return attempt.record_before_effect(self.key, records.Result(value, unstored=""))
+            except ValueError as error:
+                rejected = str(error)
+        prompt = (
+            f"Step {self._name!r} has returned, and will not be called again. But its result was lost. {call.unstored} "
+            "What should its node be given in place of that result?"
+        )
+        open_question(
+            attempt, self.key, {"kind": "ask", "prompt": prompt, "schema": schema_of(returns) or {}}, rejected
+        )
 
     def _record_error(self, error: Exception, *, harmless: bool = False) -> None:
         failures = self._attempt.call(self.key).failures + 1
@@ -461,7 +472,7 @@ class Step:
         if self._options.undo:
             is_named = names(self._options.retry, error) and not self._attempt.call(self.key).lingering
             # An idempotent step names a lost reply because it is safe to send again, and not because nothing happened.
-            is_named = is_named and not (self._options.idempotent and _is_lost_reply(error))
+            is_named = is_named and not (self._options.idempotent and lost_reply(error))
             record.untaken = harmless or is_handed_on or (is_named and not self._follows_doubt)
         self._attempt.record(self.key, record)
 
@@ -510,7 +521,7 @@ class Step:
             event = event if attempt.host.is_restored else "was begun by a child run that was then cancelled"
         if call.error:
             event = f"failed with {summary(self._rebuilt(call.error))}"
-        if self._unknown_because and _is_outcome_unknown(self._unknown_because):
+        if self._unknown_because and (self._options.timeout is None or type(self._unknown_because) is not TimeoutError):
             event = f"raised {summary(self._unknown_because)}"
         prompt = f"Step {self._name!r} {event.rstrip('.')}, and may have taken effect.{trouble} Did it?"
         if self._options.undoes and call.error and call.error["type"].endswith(".UndoMissing"):
@@ -535,22 +546,8 @@ class Step:
             "operation_id": self._attempt.call(self.key).operation,
         }
 
-    def _shown_arguments(self) -> dict[str, Any]:
-        try:
-            named = dict(inspect.signature(self._fn).bind(*self._args).arguments)
-        except (TypeError, ValueError):
-            named = {str(index): value for index, value in enumerate(self._args)}
-        shown: dict[str, Any] = {}
-        secrets = self._attempt.host.secrets
-        for name, value in (getattr(self._fn, "keywords", {}) | named).items():
-            with suppress(ValueError):  # which leaves out live objects
-                if isinstance(value, bytes) and secrets.scrubbed(text := value.decode("latin-1")) != text:
-                    shown[name] = HIDDEN
-                elif not secrets.holds(value):
-                    shown[name] = to_plain_json(Codec().decode_plainly(encode_any(value, name)))
-                elif isinstance(value, bytes | dict | list | tuple | set | frozenset):  # data, which a client is not
-                    shown[name] = HIDDEN
-        return shown
+    def _shown_arguments(self) -> Json:
+        return shown_arguments(self._fn, self._args, self._attempt.host.secrets)
 
 
 async def ask_recover(
@@ -578,24 +575,6 @@ async def ask_recover(
     if not isinstance(outcome, Outcome | None):
         return None, f" Its recover function returned {outcome!r:.60}, which is not an Outcome."
     return outcome, ""
-
-
-def _parts(deps: Any) -> Mapping[Any, Any]:
-    return deps if isinstance(deps, dict) else attributes_of(deps)
-
-
-def _name_in_deps(deps: Any, value: Any) -> str | None:
-    """Empty for `deps` itself."""
-    named = (name for name, part in _parts(deps).items() if part is value and isinstance(name, str))
-    return "" if value is deps else next(named, None)
-
-
-def part_of_deps(deps: Any, name: str) -> Any:
-    return _parts(deps)[name] if name else deps
-
-
-def _is_lost_reply(error: Exception) -> bool:
-    return any(word in cls.__name__ for cls in type(error).__mro__ for word in ("Timeout", "Connection"))
 
 
 def _is_outcome_unknown(error: Exception) -> bool:

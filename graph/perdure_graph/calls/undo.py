@@ -13,13 +13,14 @@ from perdure_checkpoint.errors import InvalidInput
 from ..definition import Undo, is_async
 from ..errors import GraphError, ReplayMismatch, summary
 from ..progress import DOUBT, JOIN, UNDO, UNDO_STEP, CallState, Effect, records, task_at
+from ..redaction import part_of_deps
 from ..runs import RunFailed, schema_of
 from .active_call import ActiveCall
 from .attempt import Attempt
 from .children import Join
 from .exceptions import reported
 from .questions import open_question, typed
-from .steps import Options, ask_recover, call_step, part_of_deps, with_declared
+from .steps import Options, ask_recover, call_step, with_declared
 
 
 class UndoMissing(Exception):
@@ -172,6 +173,8 @@ def _prepared(attempt: Attempt, effect: Effect, declared: Undo | None, codec: Co
             "this process finds no undo for it. That needs the step, imported at start-up from the module that it was "
             "in, with the same parameters, and around the same values if a function made it"
         )
+    if effect.call.unstored and "result" in declared.parameters:
+        raise GraphError("its undo needs the step's result, which could not be stored")
     assert effect.result
     stored, codec = effect.call.undo, codec.knowing(declared.annotation)
     values: dict[str, Any] = codec.decode(stored["arguments"]) | {"result": codec.decode(effect.result[0])}
@@ -183,9 +186,10 @@ def _prepared(attempt: Attempt, effect: Effect, declared: Undo | None, codec: Co
         raise GraphError(f"the undo of step {effect.name!r} cannot be given its arguments: {unknown.why}")
     parts: Mapping[str, Any] = stored.get("deps", {})
     values |= declared.wanted_of({name: part_of_deps(attempt.host.deps, part) for name, part in parts.items()})
+    fn = declared.for_object(values.get("self"))
     if "ctx" in declared.parameters:
-        values["ctx"] = attempt.process.make_context(attempt, not is_async(declared.fn))
-    return with_declared(partial(declared.fn, **values), Options())
+        values["ctx"] = attempt.process.make_context(attempt, not is_async(fn))
+    return with_declared(partial(fn, **values), Options())
 
 
 def _raise(why: str) -> None:

@@ -2,6 +2,7 @@
 
 from .builder import Graph, OnFailure
 from .langgraph_hints import OF_THE_PACKAGE
+from .lost_replies import lost_reply
 from .nesting import NodeFunction, Update, into, writing
 from .plan import Node, Plan, Steering, choices, is_async, takes, unwrapped
 from .retry import Retry, covers, names, retry_at
@@ -32,6 +33,7 @@ __all__ = [
     "into",
     "is_async",
     "load_networkx",
+    "lost_reply",
     "names",
     "networkx_is_loaded",
     "retry_at",

@@ -134,7 +134,7 @@ class Graph(Generic[S, Output]):
 
     def to_networkx(self) -> "networkx.DiGraph[str]":
         """The nodes, with `START` and `END`. An edge's `kind` is `always`, `router` or `goto`."""
-        return self._planned().shape.to_networkx()
+        return self._planned().shape.as_drawn().to_networkx()
 
     def as_node(
         self,

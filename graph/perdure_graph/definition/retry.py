@@ -34,8 +34,10 @@ def covers(retry: Retry | None, error: BaseException) -> bool:
 
 
 def names(retry: Retry | None, error: BaseException) -> bool:
-    """As `covers`, but a policy that takes any exception says nothing about this one."""
-    return retry is not None and Exception not in _classes(retry) and covers(retry, error)
+    """As `covers`, but a class that takes any exception, as the default does, says nothing about this one."""
+    return retry is not None and covers(
+        Retry(on=tuple(c for c in _classes(retry) if not issubclass(Exception, c))), error
+    )
 
 
 def retry_at(retry: Retry | None, error: BaseException, failures: int, now: float, jitter: float) -> float | None:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import importlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -47,6 +47,14 @@ class Shape:
     @cached_property
     def node_order(self) -> dict[str, int]:
         return {node: index for index, node in enumerate([START, *self.nodes, END])}
+
+    def as_drawn(self) -> "Shape":
+        """Without a workflow's edge to itself, which is there only in case it continues as new."""
+        return (
+            replace(self, edges=[edge for edge in self.edges if edge[0] != edge[1]])
+            if self.kind == "workflow"
+            else self
+        )
 
     def outline(self) -> tuple[list[str], list[tuple[str, str, bool]]]:
         """The nodes and edges to draw, each edge with whether it is chosen at run time."""

@@ -5,6 +5,8 @@ import inspect
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
+from difflib import get_close_matches
 from enum import Enum
 from itertools import islice
 from pathlib import Path
@@ -44,7 +46,8 @@ class Undo:
         target = unwrapped(step)
         self.origin = f"{_module_of(target)}:{getattr(target, '__qualname__', name)}"
         self.origin += f".{_LOCAL}" * is_bound
-        offered, own = dict.fromkeys([*inspect.signature(step).parameters, "result"]), inspect.signature(fn).parameters
+        self._signature = inspect.signature(step)
+        offered, own = dict.fromkeys([*self._signature.parameters, "result"]), inspect.signature(fn).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in own.values())
         self.parameters = [each for each in offered if takes_any or each in own] + ["ctx"] * ("ctx" in own)
         for each in own.values():
@@ -54,22 +57,40 @@ class Undo:
                     f"The undo of step {name!r} takes `{each.name}`, and is given only the step's parameters, `result` "
                     f"and `ctx`, by name. {did_you_mean(each.name, offered)}"
                 )
+            # With a default it would be accepted, and the undo would silently go without the step's value.
+            if each.name not in self.parameters and (
+                meant := get_close_matches(each.name, offered.keys() - own, 1, 0.8)
+            ):
+                raise GraphError(
+                    f"The undo of step {name!r} takes `{each.name}`, and the step has `{meant[0]}`. Rename it."
+                )
         values = [value for each in (step, fn) for value in _bound_values(each)]
-        plain = [value for value in values if isinstance(value, str | int | Enum)]
+        if self.is_local:  # as in `undo=lambda result, account=account: ...`
+            values += [
+                each.default for each in own.values() if each.default is not each.empty and each.name not in offered
+            ]
+        plain = [value for value in values if isinstance(value, str | int | float | Decimal | Enum)]
         self._values = zlib.crc32(ascii(plain).encode())
         if self.is_local and not is_bound and CURRENT.get() and len(plain) < len(values):
             self._values = -id(self)  # it may close over this run's own objects, so no other stands in for it
         if not self.is_local:
             _of_modules[self.origin, name, self._values] = self
 
+    @functools.cached_property
     def described(self) -> dict[str, Any]:
         """What is stored, for `find_undo`."""
         function = getattr(unwrapped(self.fn), "__qualname__", "").rpartition(f"{_LOCAL}.")[2]
         return {"step": self.name, "origin": self.origin, "function": function, "values": self._values}
 
+    def for_object(self, instance: Any) -> Callable[..., Any]:
+        """The undo as the class of the step's `self` has it, since a subclass may override the method."""
+        name = getattr(self.fn, "__name__", "")
+        is_method = instance is not None and any(vars(cls).get(name) is self.fn for cls in type(instance).__mro__)
+        return getattr(type(instance), name) if is_method else self.fn
+
     def defaults(self) -> dict[str, Any]:
         """Those of the step's parameters that it takes."""
-        parameters = inspect.signature(self.step).parameters.values()
+        parameters = self._signature.parameters.values()
         return self.wanted_of({each.name: each.default for each in parameters if each.default is not each.empty})
 
     def can_undo(self, recorded: "RecordedUndo") -> bool:
@@ -105,7 +126,7 @@ class Undo:
                 fn, args = fn.__func__, (fn.__self__, *args)
             else:
                 fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
-        bound = inspect.signature(self.step).bind(*args, **kwargs)
+        bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return self.wanted_of(bound.arguments)
 
@@ -138,7 +159,7 @@ def find_undo(graph: Graph[Any] | None, deps: Any, recorded: RecordedUndo) -> Un
     for candidates in (
         [undo for undo in within if undo.origin.partition(":")[2] == step],
         [undo for undo in anywhere if undo.origin == recorded.origin],
-        [undo for undo in (*within, *anywhere) if undo.described()["function"] == recorded.function],
+        [undo for undo in (*within, *anywhere) if undo.described["function"] == recorded.function],
     ):
         if candidates:
             return candidates[0] if all(undo.fn == candidates[0].fn for undo in candidates) else None
@@ -152,16 +173,24 @@ def _module_of(fn: Any) -> str:
     return Path(path).stem if path else module
 
 
-def _bound_values(fn: Any) -> Iterator[Any]:
+def _bound_values(fn: Any, depth: int = 2) -> Iterator[Any]:
     """What a function closes over or is bound to, with the text that those objects have now."""
     values: list[Any] = []
     if isinstance(fn, functools.partial):
-        values = [*fn.args, *fn.keywords.values(), *_bound_values(fn.func)]
+        values = [*fn.args, *fn.keywords.values(), *_bound_values(fn.func, depth)]
     elif isinstance(fn, MethodType):
         values = [fn.__self__]
     elif isinstance(inner := unwrapped(fn), FunctionType):
-        values = [value for _, _, value in cells_of(inner) if not callable(value)]
+        values = [value for _, _, value in cells_of(inner)]
     for value in values:
+        if callable(value):
+            yield getattr(unwrapped(value), "__qualname__", "")
+            yield from (
+                (each for each in _bound_values(value, depth - 1) if isinstance(each, str | int | Enum))
+                if depth
+                else ()
+            )
+            continue
         yield value
         if not isinstance(value, Enum):
             yield from (part for part in attributes_of(value).values() if isinstance(part, str))

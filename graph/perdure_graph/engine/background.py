@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import logging
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,15 +10,14 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 from perdure_checkpoint.errors import PerdureError, ThreadBusy
 from perdure_checkpoint.storage import UNFINISHED, RunRow
 
-from ..errors import Interrupted, summary
-from ..runs import Budget, Pool, Result, Usage
+from ..errors import Interrupted
+from ..runs import Budget, Pool, Result, Usage, report_failure, report_left
 from .ownership import POLL_SECONDS, RUNS_A_POLL
 
 if TYPE_CHECKING:
     from .engine import Engine
 
 T = TypeVar("T")
-log = logging.getLogger("perdure")
 
 
 class Background:
@@ -37,11 +35,9 @@ class Background:
         async def execute() -> None:
             try:
                 async with room:
-                    result = await try_to_continue(self._engine, row)
-                if result and result.run.status == "failed":
-                    log.error("The background run %s failed. %s", row.id, result.run.error)
-            except PerdureError as error:
-                log.error("The background run %s was left as it is. %s", row.id, summary(error))
+                    report_failure(await try_to_continue(self._engine, row))
+            except Exception as error:
+                report_left(row, error)
             finally:
                 del self.started[row.id]
 

@@ -17,7 +17,6 @@ from ..state import Values
 from .background import wait_for_run
 from .loading import Follower, Loaded, load, merged_values, replay
 from .ownership import POLL_SECONDS
-from .unsettled import left_to_undo
 from .upgrades import Upgrade, fit
 
 if TYPE_CHECKING:
@@ -68,7 +67,7 @@ class Children:
         row = engine.row_for(plan, run_id, thread, "pending", parent.row.labels or NO_LABELS)
         row = row._replace(starter_id=parent.row.id, address=address, restored=int(parent.is_restored))
         if not await self.row(run_id):
-            await engine.enqueue(plan, row, given, parent.budget.limits, parent.progress.context, parent.root.order)
+            await engine.enqueue(plan, row, given, parent.budget.limits, parent.progress.context)
         await self.keep_going(run_id, graph)
 
     async def keep_going(self, run_id: str, graph: Graph[Any]) -> None:
@@ -118,18 +117,6 @@ class Children:
 
         catalog = self._engine.catalog
         return await self._engine.threads.run(read)
-
-    async def follow_effects_of(self, run_id: str) -> None:
-        engine, root = self._engine, self._parent.root
-
-        def newest() -> int:
-            row = engine.catalog.row(run_id)
-            starter = engine.backend.run(row.starter_id or "")
-            is_ours = starter and starter.root_id == root.row.id
-            return max((effect.call.order for effect in left_to_undo(engine.backend, row)), default=0) if is_ours else 0
-
-        order = await engine.threads.run(newest)
-        root.order = max(root.order, order)
 
     async def row(self, run_id: str) -> RunRow | None:
         return await self._engine.threads.run(self._engine.backend.run, run_id)

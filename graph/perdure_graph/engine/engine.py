@@ -190,14 +190,11 @@ class Engine:
                 raise InvalidInput(f"Thread {row.thread!r} exists already. A fork needs a new thread.") from None
         return await self._take_late_mail(result) if has_mail else result
 
-    async def enqueue(
-        self, plan: Plan, row: RunRow, given: Any, limits: Limits, context: Json, order: int = 0
-    ) -> RunRow:
+    async def enqueue(self, plan: Plan, row: RunRow, given: Any, limits: Limits, context: Json) -> RunRow:
         row = row._replace(stamp=row.stamp or self.catalog.keep_for_run(plan.graph))
         while True:
             labelled, request = await self._request(plan, row, given, limits)
             request.context, request.notes = context, self.observer.notes_for_queue() if self.observer else {}
-            request.order = order
             with suppress(ThreadMoved):
                 await self.committer.write(self.backend.enqueue, labelled, to_payload(request), self.ownership.token)
                 return labelled
@@ -298,7 +295,7 @@ class Engine:
             pool = await self.background.pool_of(row) if row.starter_id or tree.background else None
             spent = total_usage([each.usage for each in tree.runs])
             execution = self._execution(plan, row, loaded, parent, spent, pool)
-            execution.order = sum(each.head for each in tree.everyone)  # no record has more than one
+            execution.budget.pool.number_effects_above(tree.everyone)
             execution.journal.batch.signature = None if only_undoes else plan.shape.signature
             execution.open_with(opening)
         except (Exception, asyncio.CancelledError) as error:
@@ -338,7 +335,7 @@ class Engine:
         if last and last.holds:  # which was found only now, and has put this run back in the queue
             raise busy(last)
         first = queued_record(plan, loaded, row, request)
-        first.context, first.scheduled_at, first.order = request.context, request.scheduled_at, request.order
+        first.context, first.scheduled_at = request.context, request.scheduled_at
         opening: list[records.Record] = [first]
         if request.notes:
             opening.append(records.Notes(request.notes))

@@ -89,7 +89,6 @@ class Execution:
         self._deps: Deps = parent._deps if parent else engine.deps
         self._is_changing_deps = False
         context.run(SECRETS.set, self.secrets)
-        self.order = 0  # the last that a root has given out
         self.undoing: Undoing = Undoing(self)
         self._loop, self._isolation, self._seat = engine.loop, engine.isolation, seat
         self._meter = budget.pool.meters[row.id] = Meter(total_usage([row.usage]))
@@ -119,9 +118,6 @@ class Execution:
         for record in opening:
             self.record(record)
         engine, row = self.process, self.row
-        self.order += self.progress.first_order
-        if row.head:  # an owner that was replaced keeps each child for a while, and goes on numbering its effects
-            self.root.order = max([self.root.order, *(each.call.order for each in effects_of(row.id, self.progress))])
         if self.progress.context is not None and not self.parent:
             self.given_context = engine.catalog.context_for_nodes(row, self.progress.context)
         if engine.deps_for and not self.parent:
@@ -130,6 +126,9 @@ class Execution:
 
     def begin(self, mail: list[Mail], watch: Watch | None) -> None:
         self._watch = watch
+        if self.row.head:  # an owner that was replaced may have used up numbers on records that were never stored
+            orders = (effect.call.order for effect in effects_of(self.row.id, self.progress))
+            self.budget.pool.order = max([self.budget.pool.order, *orders])
         self.budget.limits = self.budget.limits if self.parent else Limits(**self.progress.limits)
         self.budget.pool.steps_before = max(self.budget.pool.steps_before, self.root.progress.steps_before)
         self.mailbox.deliver(mail)
@@ -238,8 +237,8 @@ class Execution:
             attempt.mail_came(record.key)
 
     def next_order(self) -> int:
-        self.root.order += 1
-        return self.root.order
+        self.budget.pool.order += 1
+        return self.budget.pool.order
 
     def recount_steps(self) -> None:
         self.budget.pool.steps_before = self.budget.pool.steps

@@ -167,7 +167,7 @@ def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> rec
         change = plan.schema.change(progress.codec, task.result.values, update, "The update")
         task.result = task.result.written(progress.next_id, "the update given to fork", *change)
         progress.next_id += 1
-    progress.failure, progress.notes, progress.steps_before, progress.first_order = None, {}, 0, 0
+    progress.failure, progress.notes, progress.steps_before = None, {}, 0
     progress.forget_effects()  # which are its source's to undo
     progress.first_task = 0
     for undo in progress.undos.values():

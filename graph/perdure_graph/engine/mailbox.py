@@ -59,6 +59,8 @@ class Recipient(Protocol):
     def record_mail(self, record: records.CallRecord) -> None:
         """As `record`, and tell the call that waits for it."""
 
+    def next_order(self) -> int: ...
+
     def stop(self, trouble: BaseException | None = None, grace: float | None = None) -> None: ...
 
 
@@ -224,6 +226,8 @@ class Mailbox:
                 self.consume_signals([address])
                 return
             record.format = records.FORMAT
+        if isinstance(record, records.Late) and call and call.undo:
+            record.order = self._run.next_order()
         # Deadlines that passed before it was sent come before it in the order of outcomes.
         for key in task.overdue_waits(sent_at) if task and sent_at is not None else ():
             self._run.record_mail(records.Ended(task=record.task, key=key, format=records.FORMAT))

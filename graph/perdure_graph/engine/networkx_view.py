@@ -1,7 +1,7 @@
 """Graphs to look at: a shape as it is drawn, and the tasks of a stored run. They need none of the user's code."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from typing import TYPE_CHECKING
 
@@ -30,10 +30,7 @@ class _Task:
 
 
 def as_drawn(shape: Shape) -> Shape:
-    """Without a workflow's edge to itself, which is there only in case it continues as new."""
-    if shape.kind != "workflow":
-        return shape
-    return replace(shape, edges=[edge for edge in shape.edges if edge[0] != edge[1]])
+    return shape.as_drawn()
 
 
 def task_graph(backend: Backend, run_id: str, now: float) -> "networkx.DiGraph[str]":

@@ -12,6 +12,7 @@ from perdure_checkpoint.system import running_loop
 from ..calls import Attempt, Declared, Options, Recover, Runner, call_step, on_loop, tracked
 from ..definition import Retry, Undo, is_async
 from ..errors import GraphError, check_name
+from .nested import NestedEffect
 from .threads import calling_attempt, follow_threads
 
 P = ParamSpec("P")
@@ -36,7 +37,7 @@ class StepFunction(Declared, Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if (attempt := calling_attempt()) is None:
-            return cast(R, self._fn(*args, **kwargs))
+            return cast(R, self._ordinary_call(*args, **kwargs))
         if self._is_async:
             return cast(R, tracked(partial(self._record, attempt, args, kwargs), f"{self._name}(...)", attempt))
         if running_loop() is attempt.loop:
@@ -60,7 +61,9 @@ class StepFunction(Declared, Generic[P, R]):
             return tracked(partial(self._record, attempt, args, kwargs), f"{self._name}.aio(...)", attempt)
         return cast(
             Coroutine[Any, Any, Any],
-            self._fn(*args, **kwargs) if self._is_async else asyncio.to_thread(self._fn, *args, **kwargs),
+            self._ordinary_call(*args, **kwargs)
+            if self._is_async
+            else asyncio.to_thread(self._ordinary_call, *args, **kwargs),
         )
 
     @overload
@@ -75,6 +78,12 @@ class StepFunction(Declared, Generic[P, R]):
         bound = copy(self)
         bound._fn = vars(bound)["__wrapped__"] = self._fn.__get__(instance, owner)
         return bound
+
+    def _ordinary_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = partial(self._fn, *args, **kwargs)
+        if effect := NestedEffect.of(self._options, call):
+            return effect.call_async() if self._is_async else effect.call()
+        return call()
 
     def _record(self, attempt: Attempt, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Coroutine[Any, Any, Any]:
         if running_loop() is attempt.loop:

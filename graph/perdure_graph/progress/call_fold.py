@@ -26,7 +26,7 @@ REPORTED = "Failed"  # the type of a failure that a person or a `recover` functi
 
 # What any record of a call may say about it.
 _ORIGIN = ("lane", "place", "job", "beside", "function", "captured", "arguments")
-_COMMON_FIELDS = (*_ORIGIN, "identity", "keyed", "cleanup", "subject", "asked", "undo", "order", "untaken")
+_COMMON_FIELDS = (*_ORIGIN, "identity", "keyed", "cleanup", "subject", "asked", "undo", "order", "untaken", "unstored")
 _OUTCOME_REPLACED_BY = (records.Call, records.Result, records.Error, records.Child)
 
 
@@ -58,6 +58,7 @@ class CallState:
     operation: str | None = None
     lingering: str | None = None  # the owner token of a thread that outlived its try
     result: list[Json] | None = None
+    unstored: str = ""  # why the value that it returned could not be stored. `result` then has None in its place.
     error: Json = None
     failures: int = 0
     fatal: bool = False  # the error failed the task
@@ -164,7 +165,11 @@ def apply_to_call(call: CallState, record: records.OfCall, position: int) -> Non
     if isinstance(record, records.Late):
         if not _late_outcome_counts(call, record):
             return
-        record = records.Error(record.error) if record.error else records.Result(record.value)
+        record = (
+            records.Error(record.error)
+            if record.error
+            else records.Result(record.value, order=record.order, unstored=record.unstored)
+        )
     elif isinstance(record, records.Answer) and record.id != call.question:
         # It answers an earlier question. But any mail closes the present question, so that must be asked again.
         call.question = None
@@ -231,7 +236,7 @@ def apply_to_call(call: CallState, record: records.OfCall, position: int) -> Non
 def _ask(call: CallState, record: records.Ask) -> None:
     question = record.question
     call.question, call.answer, call.asked, call.ended = record.id, None, record.number, 0
-    if question["kind"] != "unknown_outcome" and not call.doubt:
+    if question["kind"] != "unknown_outcome" and not (call.doubt or call.unstored):
         call.result, call.until = None, question.get("expires_at")
         call.subject, call.prompt = question.get("tool"), prompt_checksum(question["prompt"])
 

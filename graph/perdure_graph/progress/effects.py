@@ -35,7 +35,7 @@ class Effect(NamedTuple):
         call = self.call
         if self.settled:
             return self.settled
-        if call.answer:
+        if call.answer and not call.unstored:
             return call.result if call.answer[0]["value"] is None and call.result else [call.answer[0]["value"]]
         return None if call.doubt else call.result
 
@@ -57,6 +57,6 @@ def undos_begun(progress: Progress) -> Iterator[tuple[str, str, CallState]]:
 
 
 def _took_no_effect(call: CallState) -> bool:
-    if call.answer:
+    if call.answer and not call.unstored:
         return bool(call.answer[0]["outcome"] != "done")
     return bool(call.error and (call.untaken or call.error["type"] == REPORTED))

@@ -115,7 +115,6 @@ class Progress:
         self.steps_before = 0  # that `Limits.steps` no longer counts
         self.undoing: Literal["failed", "cancelled"] | None = None  # how the run ends, once it is being undone
         self.undos: dict[int, Task] = {}  # those of `tasks` that undo, oldest first
-        self.first_order = 0
         self.is_rung = False  # a steering message may be waiting
         self.forget_effects()
 
@@ -205,7 +204,7 @@ class Progress:
         self.context, self.scheduled_at = record.context, record.scheduled_at
         self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
         self.steps_before, self.undoing, self.undos = 0, None, {}
-        self.first_order, self.is_rung = record.order, False
+        self.is_rung = False
         self.forget_effects()
         start = Activation(self.next_id, START, view.alone(record.patch), {START: self.next_id}, (0, 0))
         start.tasks.append(Task(start.id, start, result=start.view))

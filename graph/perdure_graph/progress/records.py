@@ -33,7 +33,6 @@ class Run(_Record):
     drop: list[str] | None = None
     context: Json = None
     scheduled_at: float | None = None
-    order: int = 0  # for a background run, the number that its effects are counted on from
 
 
 class Start(_Record):
@@ -252,6 +251,7 @@ class OfCall(_Record, kw_only=True):
     undo: Json = None
     order: int | None = None
     untaken: bool | None = None
+    unstored: str | None = None
 
 
 class Call(OfCall):
@@ -434,7 +434,6 @@ class Request(Struct, omit_defaults=True):
     opening: Run | None = None  # its first record, if its thread is new
     context: Json = None
     scheduled_at: float | None = None
-    order: int = 0
     format: int = 1
 
 

@@ -53,7 +53,6 @@ def capture(progress: Progress) -> Json:
         "rung": progress.is_rung,
         "detached": [[task.activation.node, _task(task, views)] for task in progress.tasks.values() if task.detached],
         "undo": {
-            "first_order": progress.first_order,
             "ending": progress.undoing,
             "tasks": [_task(task, views) for task in progress.undos.values()],
             "first_task": progress.first_task,
@@ -102,7 +101,7 @@ def restore(progress: Progress, data: Json) -> None:
 
 def _restore_undos(progress: Progress, data: Json) -> None:
     progress.undoing, progress.undos, progress.first_task = data.get("ending"), {}, data.get("first_task", 0)
-    progress.undoable, progress.first_order = _calls(data.get("steps", {})), data.get("first_order", 0)
+    progress.undoable = _calls(data.get("steps", {}))
     progress.settled, progress.undone = dict(data.get("settled", {})), dict(data.get("undone", {}))
     for stored in data.get("tasks", ()):
         fields = {name: value for name, value in stored.items() if name != "id"}

@@ -1,5 +1,6 @@
 """Keeps credentials, and whatever comes from `deps`, out of stored errors and questions."""
 
+from .arguments import kept_for_undo, part_of_deps, shown_arguments
 from .deps_contents import names_a_credential
 from .references import put_back, searchable, take_out
 from .secrets import HIDDEN, SECRETS, Search, Secrets, current_secrets, scrubbed
@@ -11,10 +12,13 @@ __all__ = [
     "Search",
     "Secrets",
     "current_secrets",
+    "kept_for_undo",
     "names_a_credential",
+    "part_of_deps",
     "put_back",
     "scrubbed",
     "searchable",
+    "shown_arguments",
     "take_out",
     "traceback_of",
 ]

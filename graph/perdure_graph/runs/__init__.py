@@ -18,6 +18,7 @@ from .questions import (
     refused,
     schema_of,
 )
+from .reports import log, report_failure, report_left
 from .run import LateOutcome, Result, Resume, Run, RunFailed, StepInDoubt, is_resumable
 
 __all__ = [
@@ -42,10 +43,13 @@ __all__ = [
     "answer_from",
     "encode_answer",
     "is_resumable",
+    "log",
     "misfit_of",
     "question_from",
     "question_of",
     "refused",
+    "report_failure",
+    "report_left",
     "schema_for",
     "schema_of",
     "terms_of",

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
@@ -117,10 +117,15 @@ class Pool:
     def __init__(self, stored: Usage) -> None:
         self.spent, self.steps = stored, stored.steps
         self.steps_before = 0  # that `Limits.steps` no longer counts
+        self.order = 0  # the last number that was given to an effect, so that effects can be undone newest first
         self.meters: dict[str, Meter] = {}  # of the runs that this process has executed
         self.catch_up: Callable[[], Awaitable[None]] | None = None  # with other processes, once it has background runs
 
-    def recount(self, rows: Iterable[RunRow]) -> None:
+    def number_effects_above(self, rows: Sequence[RunRow]) -> None:
+        """No record has more than one such number, so none that is stored is above the count of records."""
+        self.order = max(self.order, sum(row.head for row in rows))
+
+    def recount(self, rows: Sequence[RunRow]) -> None:
         """Spending only grows, so of a run's row and its meter here, the greater is the newer."""
         latest = {run_id: replace(meter.spent, steps=meter.steps) for run_id, meter in self.meters.items()}
         for row in rows:
@@ -129,6 +134,7 @@ class Pool:
             self.steps_before = max(self.steps_before, uncounted)
         self.spent = sum(latest.values(), Usage())
         self.steps = self.spent.steps
+        self.number_effects_above(rows)
 
 
 def _size(usage: Usage) -> tuple[int, int, bool, float]:

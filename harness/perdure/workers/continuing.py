@@ -6,9 +6,7 @@ from typing import Any
 from perdure_checkpoint.errors import NewerFormat, StorageError
 from perdure_checkpoint.storage import RunRow
 from perdure_graph.engine import Engine, try_to_continue, wait_for_run
-from perdure_graph.runs import Result, Run
-
-from .reports import log, report_failure, report_left
+from perdure_graph.runs import Result, Run, log, report_failure, report_left
 
 _RECOVERED_AT_ONCE = 256
 

@@ -13,9 +13,9 @@ from perdure_graph.definition import Plan
 from perdure_graph.engine import Engine
 from perdure_graph.errors import check_name
 from perdure_graph.progress import records
+from perdure_graph.runs import log
 
 from .cron import Cron
-from .reports import log
 
 _IN_ONE_COMMIT = 100  # ticks, since every tenant may have a schedule for the same minute
 

@@ -10,8 +10,8 @@ from perdure_checkpoint.storage import Claimed
 from perdure_checkpoint.system import call_soon
 from perdure_graph.engine import Capped, Engine
 from perdure_graph.errors import Interrupted
+from perdure_graph.runs import log, report_failure, report_left
 
-from .reports import log, report_failure, report_left
 from .schedules import Ticker
 from .seats import Seat, Seats
 from .turns import Turns

@@ -242,15 +242,17 @@ def test_a_result_has_the_type_of_its_annotation_or_returns(rt):
     assert seen == [[Receipt(cents=1), Receipt(cents=2)]] * 2
 
 
-def test_a_result_that_cannot_be_stored_leaves_the_step_in_doubt(rt):
+def test_a_result_that_cannot_be_stored_is_asked_for_and_leaves_no_doubt(rt):
     graph = chain(lambda state, ctx: {"total": ctx.step("pay", object, returns=Receipt).cents})
     failed = failure(rt.run, graph, {})
     assert isinstance(failed.__cause__, NotStorable)
+    assert failed.run.unknown_outcomes == []
     [question] = rt.resume(failed.run.id).questions
-    for wrong in (True, Outcome.done({"cents": "many"})):
+    assert (question.kind, rt.get(failed.run.id).unknown_outcomes) == ("ask", [])
+    for wrong in (True, Outcome.retry(), {"cents": "many"}):
         with pytest.raises(InvalidInput):
             rt.answer(question.id, wrong)
-    assert rt.answer(question.id, Outcome.done({"cents": 7})).state.total == 7
+    assert rt.answer(question.id, {"cents": 7}).state.total == 7
 
 
 def test_a_plain_nodes_steps_run_on_its_thread(rt):

@@ -8,7 +8,9 @@ import pytest
 
 from perdure import (
     START,
+    Agent,
     Graph,
+    GraphError,
     InvalidInput,
     Limits,
     NotStorable,
@@ -20,6 +22,7 @@ from perdure import (
     step,
     workflow,
 )
+from perdure.testing import ScriptedModel, call
 from perdure_graph.definition import undos
 from perdure_graph.engine.catalog import Catalog
 from tests.support import State, eventually, failure
@@ -442,6 +445,16 @@ class TestNoOtherUndoIsTaken:
         assert self.cancelled_by(workspace / "again", vendor("paypal"), vendor("paypal"))
         assert refunds == [("paypal", 5)]
 
+    @pytest.mark.parametrize("form", ["default", "float", "function"])
+    def test_not_one_that_holds_its_vendor_in_another_way(self, workspace, form):
+        def vendor(name):
+            fee, send = len(name) / 10, {"adyen": print, "stripe": repr}[name]
+            forms = {"default": lambda to=name: None, "float": lambda: fee, "function": lambda: send}
+            return step(name="pay", undo=forms[form])(lambda cents: None)
+
+        assert not self.cancelled_by(workspace, vendor("adyen"), vendor("stripe"))
+        assert self.cancelled_by(workspace / "again", vendor("stripe"), vendor("stripe"))
+
     def test_not_that_of_another_module(self, workspace):
         def module(name):
             exec(
@@ -483,3 +496,114 @@ def test_a_step_keeps_its_undo_on_other_threads_and_under_a_decorator(rt):
         pool.submit(pay, "outside").result()
     rt.cancel(run.id, undo=True)
     assert sorted(log) == [*(f"-{who}" for who in "abcd"), *"abcd", "outside"]
+
+
+def test_a_step_inside_a_tool_or_another_step_is_undone(rt, shop):
+    reserve = step(name="reserve", undo=lambda item: shop.log.append(f"-{item}"))(lambda item: shop.log.append(item))
+
+    async def book() -> str:
+        await asyncio.to_thread(reserve, "seat")
+        return await shop.do("fare") + await shop.do("fare")
+
+    @step(undo=lambda: shop.log.append("-all"))
+    async def covered():
+        await shop.do("part")
+
+    @workflow
+    async def flow(ctx):
+        await ctx.run(Agent("clerk", ScriptedModel([call(book), "Booked."]), tools=[book]), "Book it")
+        await ctx.step("outer", reserve.aio, "bag")
+        await covered()
+        await ctx.ask("Go on?")
+        await ctx.ask("Sure?")
+
+    run = rt.answer(rt.run(flow, {}).questions[0].id, "yes")
+    assert rt.cancel(run.id, undo=True).status == "cancelled"
+    assert shop.log == ["seat", "fare", "fare", "bag", "part", "-all", "-bag", "-fare", "-fare", "-seat"]
+
+
+@pytest.mark.parametrize(("idempotent", "undos"), [(True, 1), (False, 2)])
+def test_a_step_inside_one_that_is_retried_is_undone_once_for_each_effect(rt, idempotent, undos):
+    shop, faults = Shop(idempotent=idempotent), [KeyError()]
+
+    @step(retry=Retry(delay=0))
+    async def outer():
+        await shop.do("a")
+        if faults:
+            raise faults.pop()
+
+    @workflow
+    async def flow(ctx):
+        await outer()
+        await ctx.undo()
+
+    rt.run(flow, {})
+    assert shop.log.count("-a") == undos
+
+
+def test_a_retry_for_any_error_does_not_repeat_a_lost_reply_of_a_step_with_an_undo(rt):
+    shop = Shop(retry=Retry(delay=0))
+    shop.broken.add("a")
+    [question] = rt.run(shop.flow("a"), {}).questions
+    assert (len(shop.keys), "raised ConnectionError" in question.prompt) == (1, True)
+
+
+def test_a_mistyped_parameter_is_refused_though_it_has_a_default():
+    with pytest.raises(GraphError, match="has `cents`"):
+        step(name="pay", undo=lambda cent=0: None)(lambda cents: None)
+
+
+def test_a_subclass_overrides_an_undo(rt):
+    log = []
+
+    class Bank:
+        def refund(self, cents):
+            log.append("base")
+
+        @step(undo=refund)
+        def pay(self, cents):
+            pass
+
+    class Other(Bank):
+        def refund(self, cents):
+            log.append("other")
+
+    with Runtime(rt.workspace, deps={"bank": Other()}) as own:
+        own.run(workflow(name="flow")(lambda ctx: [ctx.deps["bank"].pay(5), ctx.undo()]), {})
+    assert log == ["other"]
+
+
+def test_a_late_result_is_undone_before_the_steps_that_ended_earlier(rt):
+    log, go = [], threading.Event()
+    slow = step(name="slow", timeout=0.01, undo=lambda: log.append("-slow"))(lambda: go.wait(10))
+    quick = step(name="quick", undo=lambda: log.append("-quick"))(lambda: None)
+
+    @workflow
+    async def flow(ctx):
+        await asyncio.gather(slow.aio(), quick.aio())
+        await ctx.undo()
+
+    run = rt.run(flow, {})
+    go.set()
+    eventually(lambda: not rt.questions())
+    assert (rt.wait(run.id).status, log) == ("completed", ["-slow", "-quick"])
+
+
+def test_errors_that_gather_collected_are_replayed_after_a_later_step_has_failed(rt, shop):
+    @step(retry=Retry(1, on=ConnectionError))
+    async def optional(name: str):
+        shop.raise_if_broken(name)
+
+    async def extra():
+        await optional("gift")
+        await shop.do("wrap")
+
+    @workflow
+    async def flow():
+        await asyncio.gather(extra(), optional("card"), return_exceptions=True)
+        await optional("send")
+
+    shop.broken |= {"gift", "send"}
+    failed = failure(rt.run, flow, {}).run
+    shop.broken.clear()
+    assert (rt.resume(failed.id).status, shop.log) == ("completed", [])

@@ -4,8 +4,9 @@ import logging
 
 from perdure_checkpoint.errors import PerdureError
 from perdure_checkpoint.storage import RunRow
-from perdure_graph.errors import summary
-from perdure_graph.runs import Result
+
+from ..errors import summary
+from .run import Result
 
 log = logging.getLogger("perdure")
 
