@@ -188,6 +188,8 @@ class Child:
                 return
             if run.status != "waiting":
                 attempt.suspend()
+            if (has_doubt := any(each.kind == "unknown_outcome" for each in run.questions)) != call.doubt_below:
+                attempt.record(key, records.Note(child_id, doubt_below=has_doubt))
             await self._active.park(key, lambda wakes=wakes: call.wakes != wakes, run._wake)  # type: ignore[misc]
             attempt.require_running()
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
 from uuid import UUID, uuid4
 
-from perdure_checkpoint.codec import Json, encode_any
+from perdure_checkpoint.codec import encode_any
 from perdure_checkpoint.storage import decode_labels
 from perdure_checkpoint.system import blocking, call_soon, running_loop
 
@@ -278,9 +278,9 @@ class BaseContext(_RunProperties):
 
         return self._on_loop(spend)
 
-    def _spend_now(self, usage: Usage, model: str | None, agent: str | None, call: Json = None) -> Awaitable[None]:
+    def _spend_now(self, usage: Usage, model: str | None, agent: str | None) -> Awaitable[None]:
         """For what is spent anew each time that the node runs, such as an agent's call of its model."""
-        record = records.Spend(model, vars(usage), agent, call, task=self._attempt.task.id)
+        record = records.Spend(model, vars(usage), agent, task=self._attempt.task.id)
         return self._on_loop(partial(self._attempt.host.record, record))
 
     async def _approve(

@@ -13,10 +13,8 @@ from ..definition import END, Plan, choices
 from ..progress import (
     Activation,
     Progress,
-    Task,
     View,
     in_merge_order,
-    is_step_or_child,
     merge,
     next_arrivals,
     records,
@@ -76,10 +74,11 @@ def make_way(plan: Plan, progress: Progress, busy: Collection[int]) -> Iterator[
     """Let a run read a steering message, where it would otherwise wait or end first.
 
     Each record is to be folded before the next is made. `busy` has the tasks that are about to run, or running.
+    A task with a doubt stays, since a model that went on without knowing its outcome might have the work done again.
     """
     assert plan.steering
     for task in list(progress.tasks.values()):
-        if task.waiting and task.arg and task.id not in busy and not task.detached and not _has_doubt(task):
+        if task.waiting and task.arg and task.id not in busy and not task.detached and not task.has_doubt:
             node, view = task.activation.node, task.activation.view
             update = plan.steering.stand_in(progress.codec.decode(task.arg[0]))
             patch, deltas = plan.schema.change(progress.codec, view.values, update, f"The update from node {node!r}")
@@ -87,11 +86,6 @@ def make_way(plan: Plan, progress: Progress, busy: Collection[int]) -> Iterator[
             yield records.Done(stand_in, node, patch, deltas)
     if progress.ended and not progress.activations and not progress.arrivals:
         yield records.Reopen(plan.steering.node)
-
-
-def _has_doubt(task: Task) -> bool:
-    """A model that went on without knowing whether a call took effect might make it again."""
-    return any(call.question and is_step_or_child(key) for key, call in task.calls.items())
 
 
 def _join(plan: Plan, views: Sequence[View]) -> tuple[View, Patch | None]:

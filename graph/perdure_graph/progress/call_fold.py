@@ -26,7 +26,8 @@ REPORTED = "Failed"  # the type of a failure that a person or a `recover` functi
 
 # What any record of a call may say about it.
 _ORIGIN = ("lane", "place", "job", "beside", "function", "captured", "arguments")
-_COMMON_FIELDS = (*_ORIGIN, "identity", "keyed", "cleanup", "subject", "asked", "undo", "order", "untaken", "unstored")
+_FACTS = ("identity", "keyed", "cleanup", "subject", "asked", "undo", "order", "untaken", "unstored", "doubt_below")
+_COMMON_FIELDS = (*_ORIGIN, *_FACTS)
 _OUTCOME_REPLACED_BY = (records.Call, records.Result, records.Error, records.Child)
 
 
@@ -82,6 +83,7 @@ class CallState:
     # A child run.
     child: str | None = None
     wakes: int = 0
+    doubt_below: bool = False  # when it last waited, a step of its tree had an unknown outcome
     inherited: bool = False  # the child belongs to the run that this one was forked from
 
     # What later tries of the task make of it.

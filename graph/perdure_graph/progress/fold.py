@@ -14,7 +14,7 @@ from perdure_checkpoint.codec import Codec, Json
 
 from ..definition import END, START, Shape
 from . import records
-from .call_fold import CallState, address_of, apply_to_call, first_state
+from .call_fold import CallState, address_of, apply_to_call, first_state, is_step_or_child
 from .views import View, merge
 
 Rank = tuple[int, int]  # orders activations whatever their timing: the length of the path here, then a hash of it
@@ -53,6 +53,11 @@ class Task:
         """The keys of the waits whose deadlines have passed with no record of that yet, earliest first."""
         due = [(call.until, key) for key, call in self.calls.items() if call.is_timer and (call.until or 0) <= now]
         return [key for _, key in sorted(due)]
+
+    @property
+    def has_doubt(self) -> bool:
+        """Whether it waits to be told if a step took effect, its own or a child's."""
+        return any(call.doubt_below or (call.question and is_step_or_child(key)) for key, call in self.calls.items())
 
     def wake(self) -> None:
         if self.waiting:
@@ -107,6 +112,7 @@ class Progress:
         self.notes: dict[str, Json] = {}  # an observer's
         self.next_id = 1
         self.final = View(codec, {})  # the state, while nothing is under way
+        self.request = View(codec, {})  # an agent's account of what it last sent to its model on this thread
         self.activations: dict[int, Activation] = {}
         self.arrivals: dict[tuple[int, str], Arrival] = {}
         self.ended: dict[int, Arrival] = {}
@@ -143,6 +149,8 @@ class Progress:
     def apply(self, record: records.Record) -> None:
         """Fold in any record but a `Reset`, which `snapshots.fold` takes."""
         self.checkpoint = None
+        if type(record) is records.Spend:
+            self.request = self.request.patched(record.request)
         if not isinstance(record, records.OfCall):
             _HANDLERS[type(record)](self, record)
         elif task := self.tasks.get(record.task):

@@ -252,6 +252,7 @@ class OfCall(_Record, kw_only=True):
     order: int | None = None
     untaken: bool | None = None
     unstored: str | None = None
+    doubt_below: bool | None = None
 
 
 class Call(OfCall):
@@ -409,6 +410,7 @@ class Spend(OfCall):
     usage: dict[str, Any]
     agent: str | None = None
     call: Json = None  # what an agent keeps of the model call that this paid for
+    request: Patch | None = None  # from the thread's last request to that call's
 
 
 CallRecord: TypeAlias = (

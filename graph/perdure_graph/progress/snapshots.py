@@ -60,6 +60,7 @@ def capture(progress: Progress) -> Json:
             "settled": dict(progress.settled),
             "undone": dict(progress.undone),
         },
+        "request": progress.codec.encode(progress.request.values, limit=math.inf),
         "final": views.add(progress.final),
         "views": views.rows,
         "links": views.links,
@@ -96,6 +97,7 @@ def restore(progress: Progress, data: Json) -> None:
         task = progress.tasks[stored["id"]] = Task(activation=progress.outside_graph(stored["id"], node), **stored)
         task.calls = _calls(stored.get("calls", {}))
     progress.steps_before, progress.is_rung = data.get("steps_before", 0), data.get("rung", False)
+    progress.request = View(progress.codec, progress.codec.decode(data.get("request", {}), frozen=True))
     _restore_undos(progress, data.get("undo", {}))
 
 
