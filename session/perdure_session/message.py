@@ -3,6 +3,7 @@
 This package may not import `perdure`, so it knows `perdure.Message` and its parts by their fields.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -24,12 +25,15 @@ __all__ = [
     "as_usage",
     "from_agent_fields",
     "known_cost",
+    "listed_parts",
+    "pictures_as_parts",
     "to_agent_fields",
 ]
 
 # The fields that `perdure.Message` has too. Its other fields are kept in `extra`, under one key.
 _SHARED = ("role", "content", "model", "usage", "tool_calls", "tool_call_id", "tool_name", "tool_args", "tool_is_error")
 _AGENT_KEY = "perdure"
+_URL = re.compile(r"data:|[A-Za-z][\w+.-]*://")
 
 
 class ToolRequest(OpenRecord):
@@ -73,6 +77,30 @@ class Message(Record):
     model: str | None = None
     usage: TokenUsage | None = None
     extra: dict[str, Any] = {}
+
+    def read_parts(self) -> dict[str, Any]:
+        """The `content` and `images` that an agent's message has for `extra["parts"]`. Empty if those are all text.
+
+        An agent's message cannot hold sound, video, a document or a file on the transcript's machine. So the text
+        says where each was, as `[AUDIO:notes/1.ogg]`, and the model knows that something is missing.
+        """
+        parts, text, images = listed_parts(self.extra), "", []
+        if not (media := [part for part in parts if "text" not in part]):
+            return {}
+        texts = [str(part["text"]) for part in parts if "text" in part]
+        if self.content not in ("", "".join(texts), "\n".join(texts)):  # edited since, or only media are listed
+            parts = [{"text": self.content}, *media]
+        for part in parts:
+            match part:
+                case {"text": str(words)}:
+                    text += words
+                case {"type": "image", "url": str(url)} if _URL.match(url):
+                    images.append({"url": url, "at": len(text)})
+                case {"url": place} | {"source": {"url": place} | {"path": place}}:
+                    text += f"[{str(part.get('type')).upper()}:{place}]"
+                case _:
+                    text += f"[{str(part.get('type')).upper()}]"
+        return {"content": text, "images": images}
 
 
 class AnyToolRequest(Protocol):
@@ -135,7 +163,28 @@ def to_agent_fields(message: Message) -> dict[str, Any]:
         tokens = usage.model_dump(include={"input", "output", "cached_input"})
         fields["usage"] = tokens | {"cost_usd": known_cost(usage)}
     kept = message.extra.get(_AGENT_KEY)
-    return kept | fields if isinstance(kept, dict) else fields
+    return (kept | fields if isinstance(kept, dict) else fields) | message.read_parts()
+
+
+def listed_parts(extra: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The text and media of a message in their order, if its transcript listed them."""
+    parts = extra.get("parts")
+    return parts if isinstance(parts, list) and all(isinstance(part, dict) for part in parts) else []
+
+
+def pictures_as_parts(message: Message) -> Message:
+    """A user's message with the pictures that an agent gave it as parts, which is where tinyagents looks for them."""
+    kept = message.extra.get(_AGENT_KEY)
+    if message.role != "user" or not isinstance(kept, dict) or not kept.get("images"):
+        return message
+    parts, start = [], 0
+    for image in sorted(kept["images"], key=lambda image: image.get("at", 0)):
+        before, start = message.content[start : image.get("at", 0)], image.get("at", 0)
+        parts += [{"type": "text", "text": before}, {"type": "image", "url": image["url"]}]
+    parts.append({"type": "text", "text": message.content[start:]})
+    rest = {name: value for name, value in kept.items() if name != "images"}
+    extra = message.extra | {_AGENT_KEY: rest, "parts": [part for part in parts if part.get("text") != ""]}
+    return message.model_copy(update={"extra": extra})
 
 
 def _usage_from(fields: Mapping[str, Any]) -> TokenUsage:

@@ -8,6 +8,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 from perdure_session import Message
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -24,6 +26,9 @@ def _redump(data, **options):
             lines.append(line)
     return b"\n".join(lines)
 
+
+# For a test of how files are read or written, in which the kind of database plays no part.
+on_one_database = pytest.mark.parametrize("new_place", ["folder"], indirect=True)
 
 # Each leaves every record on the line where it was.
 VARIANTS = {

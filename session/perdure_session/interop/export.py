@@ -11,7 +11,7 @@ from ..facade import History
 from ..history import Session
 from ..jsonl import format_time
 from ..message import Message
-from .conversation import read_session
+from .conversation import history_of, read_session
 from .source import is_partial
 from .tars import export_tars
 from .tinyagents import export_tinyagents
@@ -32,12 +32,14 @@ def export_session(
     `earlier` is as for `load_conversation`.
     """
     require_choice(format or "", ExportFormat, "format")
-    session, conversation = read_session(workspace, session_id, earlier)
+    with history_of(workspace) as history:
+        session, conversation = read_session(history, session_id, earlier)
+        details = history.get_import_details(session_id)
     destination = Path(destination)
     if format == "tars":
-        return export_tars(session, conversation, destination)
+        return export_tars(session, conversation, details, destination)
     if format == "tinyagents":
-        return export_tinyagents(session, conversation, destination)
+        return export_tinyagents(session, conversation, details, destination)
     write_new(destination, _markdown(session, conversation).encode())
     return destination
 

@@ -113,9 +113,10 @@ class _Importer:
         unwritten = {"transcript_path": str(source.path), "labels": old.labels if old else {}}  # no file has these
         session = SESSIONS.build(loaded.session | placed | unwritten)
         # An older copy, such as a backup, may hold messages that history lacks, but its totals are out of date.
+        details: dict[str, Any] | None = loaded.details
         if old and old.ended_at and session.ended_at and session.ended_at < old.ended_at:
-            session = old.model_copy(update=placed)
-        added = self._history.import_session(session, loaded.messages)
+            session, details = old.model_copy(update=placed), None
+        added = self._history.import_session(session, loaded.messages, details=details)
         self._ids[source.name] = session_id
         self.summary.session_ids.append(session_id)
         self.summary.sessions += added.sessions

@@ -13,11 +13,15 @@ from ..message import Message
 
 @dataclass(frozen=True)
 class Loaded:
-    """`session` has the fields of a `Session` but its id and parent. Its `session_key` is the same under any name."""
+    """`session` has the fields of a `Session` but its id and parent. Its `session_key` is the same under any name.
+
+    `details` is what else the file says about the session, such as its recorded tools or its goal.
+    """
 
     session: dict[str, Any]
     messages: Sequence[Message]
     skipped: Sequence[Damage]
+    details: dict[str, Any]
 
 
 @dataclass(frozen=True)

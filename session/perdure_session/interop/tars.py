@@ -20,11 +20,14 @@ from ..file_sessions import (
     read_with_torn,
 )
 from ..history import Session
-from ..jsonl import format_time
+from ..jsonl import Damage, format_time, read_document
 from ..message import Message, known_cost
 from .source import Loaded, Source, digest, is_partial
 
 _RANDOM_ID = re.compile(r"[0-9a-f]{16}")
+_IN_SESSION = ("id", "title", "parent_session_id", "created_at", "updated_at")
+# Not its kind or its folders, which belong to the store that it came from.
+_EXPORTED = ("goal", "tool_config", "prompt_override")
 
 
 def tars_sources(folder: Path, files: Sequence[Path], *, whole_index: bool) -> list[Source]:
@@ -68,10 +71,17 @@ def _load(path: Path, name: str, entry: dict[str, Any] | None) -> Loaded:
         "started_at": listed.created_at if listed else times[0],
         "ended_at": max(times),
     }
-    return Loaded(session, messages, [torn] if torn else [])
+    skipped = [torn] if torn else []
+    details = {key: value for key, value in (entry or {}).items() if key not in _IN_SESSION}
+    if (tasks := path.with_name(f"{path.stem}.tasks.json")).exists():
+        try:
+            details["tasks"] = read_document(tasks)
+        except DamagedFile as error:
+            skipped.append(Damage(tasks, error.line, error.problem))
+    return Loaded(session, messages, skipped, details)
 
 
-def export_tars(session: Session, conversation: Sequence[Message], store: Path) -> Path:
+def export_tars(session: Session, conversation: Sequence[Message], details: dict[str, Any], store: Path) -> Path:
     name = _tars_id(session.id)
     path = store / SESSIONS_FOLDER / f"{name}.jsonl"
     # In this format a result carries its own call, so a message that only asks for tools has nothing left to say.
@@ -85,6 +95,7 @@ def export_tars(session: Session, conversation: Sequence[Message], store: Path) 
         entry["parent_session_id"] = _tars_id(session.parent_session_id)
     entry["created_at"] = format_time(session.started_at)
     entry["updated_at"] = format_time(session.ended_at or session.started_at)
+    entry |= {key: details[key] for key in _EXPORTED if key in details}
     with editing_index(path.with_name(INDEX_FILE)) as entries, locked(path):
         # The same bytes with no entry are an export that was killed halfway, which this one finishes.
         if name in entries or (path.exists() and path.read_bytes() != data):

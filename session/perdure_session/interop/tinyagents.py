@@ -3,16 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from perdure_checkpoint.errors import StorageError
 
 from ..atomic import is_file_name, write_new
 from ..history import Session
 from ..jsonl import files_in, read_lines
-from ..message import Message
+from ..message import Message, listed_parts, pictures_as_parts
 from ..records import Malformed, validated
+from ..tools import ToolSnapshot
 from ..transcripts import (
     TOTALS,
     TRANSCRIPTS_FOLDER,
@@ -27,6 +30,15 @@ from ..transcripts import (
     with_generation,
 )
 from .source import Loaded, Source, digest, is_partial
+from .text_calls import with_text_calls_read
+
+# Each total of what was spent, and the field of a reply's usage that it sums.
+_SPEND = {
+    "input_tokens": "input",
+    "output_tokens": "output",
+    "cached_input_tokens": "cached_input",
+    "charged_amount_usd": "cost_usd",
+}
 
 
 def tinyagents_sources(folder: Path, files: Sequence[Path]) -> list[Source]:
@@ -40,8 +52,16 @@ class _Folder:
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
         self._heads = {path: head for path in {*files, *files_in(folder)} if (head := _head(path))}
         self._legacy: dict[tuple[str, str], list[Path]] = defaultdict(list)
-        for path, head in self._heads.items():
-            if head.thread_id and not head.session_id and "__" not in path.stem:
+        self._roots: dict[str, list[Path]] = defaultdict(list)  # by thread
+        self._threads_under: dict[str, set[str]] = defaultdict(set)  # of the sub-agents whose stems begin so
+        for path, head in sorted(self._heads.items()):
+            if not head.thread_id:
+                continue
+            if "__" in path.stem:
+                self._threads_under[path.stem.partition("__")[0]].add(_callers_thread(head.thread_id))
+                continue
+            self._roots[head.thread_id].append(path)
+            if not head.session_id:
                 self._legacy[head.thread_id, head.agent_id or head.agent].append(path)
 
     def name(self, path: Path) -> str:
@@ -51,8 +71,34 @@ class _Folder:
     def parent(self, path: Path) -> str | None:
         if (head := self._heads.get(path)) and head.parent_session_id:
             return head.parent_session_id
-        caller = path.stem.rpartition("__")[0]
-        return self.name(path.with_name(f"{caller}.jsonl")) if caller else None
+        if not (stem := path.stem.rpartition("__")[0]):
+            return None
+        caller = path.with_name(f"{stem}.jsonl")
+        if head and caller not in self._heads:
+            caller = self._root_by_thread(path, head) or caller
+        return self.name(caller)
+
+    def _root_by_thread(self, path: Path, head: TranscriptMeta) -> Path | None:
+        """A root with a session id has another name than its sub-agents' stems begin with, so only a thread links them.
+
+        A sub-agent that was given a thread of its own goes by those of the others under the same name.
+        """
+        prefix = path.stem.partition("__")[0]
+        roots = self._roots.get(_callers_thread(head.thread_id or "")) or [
+            root for thread in sorted(self._threads_under[prefix]) for root in self._roots.get(thread, ())
+        ]
+
+        def likelihood(root: Path) -> tuple[bool, bool, float]:
+            """The agent that the stem names, and of its generations the last to start before the sub-agent did."""
+            meta = self._heads[root]
+            lead = (head.created - self._start(root, meta)).total_seconds()
+            return f"_{meta.agent_id or meta.agent}_" in f"{prefix}_", lead >= 0, -abs(lead)
+
+        return max(roots, key=likelihood, default=None)
+
+    def _start(self, path: Path, head: TranscriptMeta) -> datetime:
+        """A later generation inherits `created`."""
+        return head.updated if split_generation(self.name(path))[1] else head.created
 
     def load(self, path: Path) -> Loaded:
         transcript = read_quietly(path)
@@ -70,7 +116,12 @@ class _Folder:
         if earlier and min(each.meta.created for each in earlier) == head.created:
             totals = {total: max(0, totals[total] - spent[total]) for total in TOTALS}
         known = _Known([message for each in earlier for message in each.messages])
-        messages = [each.model_copy(update={"usage": None}) if known.take(each) else each for each in messages]
+        paid = _requests_paid_in([message for each in earlier for message in each.messages])
+        messages = [_unpaid(each) if known.take(each) or _request(each) in paid else each for each in messages]
+        # Recent versions of tinyagents write zeros in the metadata, and record spend only on the replies.
+        if any(not any(getattr(each, total) for total in _SPEND) for each in (head, meta)):
+            for total, part in _SPEND.items():
+                totals[total] = max(totals[total], sum(getattr(each.usage, part) for each in messages if each.usage))
 
         session = {
             "agent_definition_id": meta.agent_id or meta.agent,
@@ -79,12 +130,13 @@ class _Folder:
             "thread_id": meta.thread_id,
             "source_channel": "tinyagents",
             "status": "interrupted" if messages and is_partial(messages[-1]) else "completed",
-            "model": meta.model,
+            "model": meta.model or next((each.model for each in reversed(messages) if each.model), None),
             "cost_usd": totals.pop("charged_amount_usd"),
-            "started_at": head.updated if split_generation(self.name(path))[1] else head.created,
+            "started_at": self._start(path, head),
             "ended_at": meta.updated,
         }
-        return Loaded(session | totals, messages, transcript.skipped)
+        details = {} if transcript.tools is None else {"tools": transcript.tools.to_json()}
+        return Loaded(session | totals, list(with_text_calls_read(messages)), transcript.skipped, details)
 
     def _earlier(self, path: Path, head: TranscriptMeta) -> list[Transcript]:
         paths = []
@@ -109,6 +161,25 @@ def _head(path: Path) -> TranscriptMeta | None:
     return None
 
 
+def _callers_thread(thread: str) -> str:
+    """A sub-agent has its caller's thread, or one that is named after it."""
+    return thread.partition("-subagent-")[0]
+
+
+def _request(message: Message) -> str | None:
+    request = message.extra.get("request_id")
+    return request if isinstance(request, str) else None
+
+
+def _requests_paid_in(messages: Sequence[Message]) -> set[str]:
+    """A reply that a compaction has reworded still has its request's id, which shows that it was paid for."""
+    return {request for message in messages if message.usage and (request := _request(message))}
+
+
+def _unpaid(message: Message) -> Message:
+    return message.model_copy(update={"usage": None})
+
+
 class _Known:
     """Messages that may be met again, in a compaction or in a later file. Each is recognised once."""
 
@@ -121,7 +192,7 @@ class _Known:
         candidates = self._messages.get(self._key(message), [])
         for place, old in enumerate(candidates):
             # The same words at another time, or in another request, are a new message.
-            marks = (old.timestamp, message.timestamp), (old.extra.get("request_id"), message.extra.get("request_id"))
+            marks = (old.timestamp, message.timestamp), (_request(old), _request(message))
             if all(one is None or other is None or one == other for one, other in marks):
                 del candidates[place]
                 return True
@@ -148,27 +219,29 @@ def _full_record(transcript: Transcript) -> Iterator[Message]:
 
 def _new_in(replacement: Sequence[Message], live: Sequence[Message]) -> Iterator[Message]:
     known, answered = _Known(live), {message.tool_call_id for message in live}
-    kept_calls: set[str] = set()
+    paid, kept_calls = _requests_paid_in(live), set[str]()
     for message in replacement:
         kept = known.take(message)
         if message.tool_calls:
             kept_calls = {call.id for call in message.tool_calls if kept and call.id in answered}
         # A compaction may shorten the result of a call that it keeps. The tool did not run again.
         if not kept and message.tool_call_id not in kept_calls:
-            yield message
+            yield _unpaid(message) if _request(message) in paid else message
 
 
 def _filled(message: Message) -> Message:
     """The message with what its row only implies: the call that it answers, or the text of its parts."""
+    implied: dict[str, Any] = {"model": None} if message.model == "" else {}
     if message.role == "tool" and message.tool_call_id is None and message.id:
-        return message.model_copy(update={"tool_call_id": message.id})
-    if not message.content and isinstance(parts := message.extra.get("parts"), list):
-        texts = [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
-        return message.model_copy(update={"content": "\n".join(texts)})
-    return message
+        implied["tool_call_id"] = message.id
+    if not message.content and (parts := listed_parts(message.extra)):
+        implied["content"] = "\n".join(part["text"] for part in parts if isinstance(part.get("text"), str))
+    return message.model_copy(update=implied) if implied else message
 
 
-def export_tinyagents(session: Session, conversation: Sequence[Message], workspace: Path) -> Path:
+def export_tinyagents(
+    session: Session, conversation: Sequence[Message], details: dict[str, Any], workspace: Path
+) -> Path:
     name = _stem(session.id)
     meta = TranscriptMeta(
         version=VERSION,
@@ -188,13 +261,14 @@ def export_tinyagents(session: Session, conversation: Sequence[Message], workspa
         parent_session_id=session.parent_session_id and _stem(session.parent_session_id),
     )
     path = workspace / TRANSCRIPTS_FOLDER / f"{name}.jsonl"
-    write_new(path, encode_records([meta, *map(_as_record, conversation)])[0])
+    tools = [ToolSnapshot(details["tools"])] if "tools" in details else []
+    write_new(path, encode_records([meta, *map(_as_record, conversation), *tools])[0])
     return path
 
 
 def _as_record(message: Message) -> AnyRecord:
     if not is_partial(message):
-        return message
+        return pictures_as_parts(message)
     extra = {key: value for key, value in message.extra.items() if key != "interrupted"}
     return Partial(message=message.model_copy(update={"extra": extra}))
 

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -59,16 +59,19 @@ def files_in(folder: Path) -> list[Path]:
 
 def read_lines(path: Path) -> Generator[Line, None, None]:
     """Every line that is not blank, each decoded by itself. A line past a limit raises `DamagedFile`."""
-    # Latin-1 passes bytes through unchanged, while text mode finds line ends of every kind.
-    with as_storage_error(path), path.open(encoding="latin-1", newline="") as file:
-        for number in count(1):
-            raw = file.readline(MAX_LINE_BYTES + 1).encode("latin-1")
-            if not raw:
-                return
+    with as_storage_error(path), path.open("rb") as file:
+        pieces = iter(partial(file.readline, MAX_LINE_BYTES + 1), b"")
+        # `readline` does not stop at a carriage return by itself, which ends the lines of some files.
+        for number, raw in enumerate((raw for piece in pieces for raw in _lines_in(piece)), 1):
             if number == 1:
                 _require_utf8(path, raw)
             if line := _parse_line(path, number, raw):
                 yield line
+
+
+def _lines_in(piece: bytes) -> list[bytes]:
+    """A piece that is past the limit stays whole, to be refused, since its last line was cut."""
+    return [piece] if len(piece) > MAX_LINE_BYTES else piece.splitlines(keepends=True)
 
 
 def read_document(path: Path) -> Any:

@@ -1,7 +1,10 @@
 """The records of a transcript, and their rows."""
 
+import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import cycle
 from typing import Any, TypeAlias
 
 from pydantic import NonNegativeInt
@@ -19,6 +22,7 @@ ROW_VERSION = 2
 TOTALS = ("turn_count", "input_tokens", "output_tokens", "cached_input_tokens", "charged_amount_usd")
 
 _SHAPES = ("assistant_calls", "tool_result", "user_parts")
+_IMAGE_MARKER = re.compile(r"\[OH_IMAGE:([^\]]*)\]")
 _ROWS = RowFormat(
     keys={
         "id": "id",
@@ -137,20 +141,42 @@ def _read_message(row: Mapping[str, Any]) -> Message:
     if inner := _embedded(row):
         # If it only looks like the older form, it is the message's own text.
         with suppress(Malformed):
-            content = "" if inner["content"] is None else inner["content"]
+            content = "" if inner.get("content") is None else inner["content"]
             return _ROWS.read({**row, **inner, "role": row["role"], "content": content})
     return _ROWS.read(row)
 
 
 def _embedded(row: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The object that an older row keeps in `content`."""
+    """The fields that an older row keeps in `content`: a reply's calls, a result's call id, or a user's parts."""
     role, content = row.get("role"), row.get("content")
-    key = "tool_calls" if role == "assistant" else "tool_call_id" if role == "tool" else None
-    if key and isinstance(content, str) and content.lstrip().startswith("{"):
-        inner = parse_embedded(content)
-        if isinstance(inner, dict) and "content" in inner and inner.get(key):
-            return inner
+    if not isinstance(content, str):
+        return None
+    inner: Any = parse_embedded(content) if content.lstrip().startswith("{") else None
+    match role, inner:
+        case "assistant", {"tool_calls": [_, *_] as calls}:
+            return dict(inner) | {"tool_calls": list(map(_with_text_arguments, calls))}
+        case "tool", {"tool_call_id": call_id, "content": _} if call_id:
+            return dict(inner)
+        case "user", {"_tinyagents_media_parts": list(parts)}:
+            return _with_parts(parts)
+        case "user", _ if len(pieces := _IMAGE_MARKER.split(content)) > 1:
+            kinds = cycle([("text", "text"), ("image", "url")])
+            return _with_parts(
+                [{"type": kind, key: piece} for piece, (kind, key) in zip(pieces, kinds, strict=False) if piece]
+            )
     return None
+
+
+def _with_text_arguments(call: Any) -> Any:
+    match call:
+        case {"arguments": dict(arguments)}:
+            return {**call, "arguments": json.dumps(arguments, ensure_ascii=False)}
+    return call
+
+
+def _with_parts(parts: list[Any]) -> dict[str, Any]:
+    texts = (part.get("text") for part in parts if isinstance(part, dict))
+    return {"content": "".join(text for text in texts if isinstance(text, str)), "parts": parts}
 
 
 def _write_message(message: Message) -> dict[str, Any]:

@@ -56,8 +56,8 @@ def saved(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, end):
-    (tmp_path / "file").write_bytes(f"{end}ржаной{end}호밀 🙂{end}{end}".encode(encoding))
-    assert read_argument(f"@{tmp_path / 'file'}") == "ржаной\n호밀 🙂"
+    (tmp_path / "file").write_bytes(f"{end} ржаной{end}호밀 🙂{end} {end}".encode(encoding))
+    assert read_argument(f"@{tmp_path / 'file'}") == " ржаной\n호밀 🙂"
 
 
 def test_input_comes_from_a_file_or_stdin(shop):

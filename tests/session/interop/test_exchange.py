@@ -40,6 +40,7 @@ from tests.session.files_support import (
     assistant,
     contents,
     copy_sample,
+    on_one_database,
     race,
     system,
     tree,
@@ -131,6 +132,7 @@ def test_the_tinyagents_sample(history):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@on_one_database
 def test_a_variant_imports_the_same_and_then_adds_nothing(history, new_place, tmp_path, variant):
     with History(new_place(), fsync=False) as other:
         for name in ("tars", "tinyagents"):
@@ -162,6 +164,7 @@ def test_other_scripts_import_the_same(history, tmp_path):
         (f"tinyagents/session_raw/{SECOND}.jsonl", [SECOND]),
     ],
 )
+@on_one_database
 def test_any_part_of_a_store_is_detected(place, path, ids):
     assert import_path(place, SAMPLES / path).session_ids == ids
     assert import_path(place, SAMPLES / path.split("/")[0]).sessions == 2 - len(ids)
@@ -239,6 +242,7 @@ def test_parents_in_a_tars_index_land_even_if_missing_or_circular(history, tmp_p
         assert [history.get_session(each).parent_session_id for each in (MAIN, WORKER)] == [WORKER, None]
 
 
+@on_one_database
 def test_a_damaged_file_is_reported_and_the_rest_is_imported(history, tmp_path):
     sessions = copy_sample("tars", tmp_path) / "sessions"
     main, worker, index = sessions / f"{MAIN}.jsonl", sessions / f"{WORKER}.jsonl", sessions / "sessions.json"
@@ -257,6 +261,7 @@ def test_a_damaged_file_is_reported_and_the_rest_is_imported(history, tmp_path):
     assert added(import_path(history, sessions)) == (1, 7, 1)
 
 
+@on_one_database
 def test_a_newer_transcript_is_refused(history, tmp_path):
     path = copy_sample("tinyagents", tmp_path) / "session_raw" / f"{FIRST}.jsonl"
     path.write_bytes(path.read_bytes().replace(b'"version":1', b'"version":7'))
@@ -332,6 +337,7 @@ def test_whatever_was_recorded_each_request_is_followed_by_its_result(history, s
 
 @pytest.mark.parametrize("format", ["tars", "tinyagents"])
 @pytest.mark.parametrize("session_id", [MAIN, WORKER, FIRST, SECOND])
+@on_one_database
 def test_an_export_imports_as_the_same_conversation(history, new_place, tmp_path, session_id, format):
     def said(messages):
         return [(m.role, m.content, m.tool_name, m.tool_args, m.tool_is_error, m.usage) for m in messages if m.content]
@@ -348,6 +354,7 @@ def test_an_export_imports_as_the_same_conversation(history, new_place, tmp_path
     assert tree(tmp_path / "out") == before
 
 
+@on_one_database
 def test_an_export_can_be_resumed_or_joins_a_store(history, tmp_path):
     import_path(history, SAMPLES / "tinyagents")
     path = export_session(history, FIRST, tmp_path, "tinyagents")
@@ -361,11 +368,13 @@ def test_an_export_can_be_resumed_or_joins_a_store(history, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["tars", "tinyagents"])
+@on_one_database
 def test_an_id_never_takes_an_export_out_of_its_folder(history, tmp_path, format):
     history.record_session_start("../../out", "a", "A", "key")
     assert export_session(history, "../../out", tmp_path / "to", format).resolve().parent.parent.name == "to"
 
 
+@on_one_database
 def test_markdown_keeps_what_was_said_as_text(history, tmp_path):
     said = "```\n# Heading <script>alert(1)</script> [link](x)\n````\n\x1b[2J"
     history.record_session_start("s", "a", "<b>*A*</b>\n# B", "s")
@@ -381,6 +390,7 @@ def test_markdown_keeps_what_was_said_as_text(history, tmp_path):
         export_session(history, "s", tmp_path / "t.md", "markdwn")
 
 
+@on_one_database
 def test_markdown_shows_a_reply_that_was_cut_off(history):
     import_path(history, SAMPLES / "tinyagents")
     ending = "## Assistant (incomplete)\n\n```text\nFor tomatoes you would first\n```\n"
@@ -438,6 +448,7 @@ def test_a_transcript_imported_before_its_first_question_is_still_one_session(hi
 
 @pytest.mark.parametrize("sample", ["tars", "tinyagents"])
 @pytest.mark.parametrize("format", ["tars", "tinyagents"])
+@on_one_database
 def test_importing_an_export_leaves_its_original_alone(history, tmp_path, sample, format):
     def originals():
         return [(history.get_session_tree(each).own, history.list_messages(each)) for each in ids]

@@ -173,12 +173,17 @@ def _read(item: Any) -> Iterator[Message]:
     for name in ("reasoning_content", "reasoning", "reasoning_details"):
         if thought := _get(item, name) or _get(more, name):
             reasoning.append({name: to_jsonable_python(thought)})
+    for signed in _get(item, "tool_calls") or ():  # Gemini signs each call
+        if signature := _get(signed, "extra_content"):
+            reasoning.append({"id": _get(signed, "id"), "extra_content": to_jsonable_python(signature)})
 
     yield from results
     if said or calls or not results:
         fields = _other_fields(item, role, reasoning)
         body = from_parts(map(_text_or_picture, said))
         body["images"] = (*fields.get("images", ()), *body["images"])
+        if hasattr(item, "read_parts"):  # a session's Message, which may have a transcript's pictures
+            body |= item.read_parts()
         yield Message.model_validate(fields | body | {"role": role, "tool_calls": calls})
 
 

@@ -44,7 +44,9 @@ def decoded(data: bytes, source: str) -> str:
         text = data.decode(json.detect_encoding(data))  # PowerShell's > writes UTF-16
     except UnicodeDecodeError as error:
         raise InvalidInput(f"{source} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
-    return re.sub("\r\n?", "\n", text).strip("\n")
+    lines = re.split("\r\n?|\n", text)
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
 
 
 def read_json(argument: str, what: str, schema: Callable[[], Schema] = dict) -> Any:

@@ -162,6 +162,10 @@ def test_reasoning_is_kept_apart_from_the_text():
     [message] = as_messages([item, *responses()[1:4]])
     assert message.raw.blocks == [item] and message.model_copy(update={"raw": None}) == MEANT[1]
 
+    signed = {"id": "a", "extra_content": {"google": {"thought_signature": "s"}}}
+    [message] = as_messages([{"role": "assistant", "tool_calls": [signed | {"function": {"name": "stock"}}]}])
+    assert message.raw.blocks == [signed]
+
 
 @pytest.mark.parametrize(
     ("item", "named"),
