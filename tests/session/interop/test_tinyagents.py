@@ -5,7 +5,7 @@ import json
 import pytest
 
 from perdure import Image
-from perdure.agents.conversation import as_messages
+from perdure.agents.conversation.foreign import as_messages
 from perdure_session import (
     FileSessionStore,
     export_session,
