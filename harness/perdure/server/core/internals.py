@@ -89,6 +89,11 @@ class Internals:
     def has_code(self, graph: str) -> bool:
         return graph in self._catalog.graphs
 
+    def reducers(self, graph: str) -> dict[str, str]:
+        """The kind of each field of a graph's state that an update does not simply replace. It needs the code."""
+        plan = self._catalog.find(graph)
+        return {name: kind for name, (kind, _) in plan.shape.fields.items() if kind != "replace"} if plan else {}
+
     async def row(self, run_id: str) -> RunRow:
         return await asyncio.to_thread(self._catalog.row, run_id)
 
@@ -149,6 +154,20 @@ class Internals:
         except AlreadyAnswered as closed:
             assert row
             return question_from(row), closed
+
+    async def last_entered(self, question: Question) -> Any:
+        """The value or the edited arguments in the latest answer to a question, as JSON. None if it had neither."""
+
+        def read() -> Any:
+            given = None
+            for record, _, _ in self.replay(question.run_id):
+                if isinstance(record, records.Answer) and record.id == question.id:
+                    given = plain(Codec().decode_plainly(record.value))
+            if given is None or question.kind == "ask":
+                return given
+            return given.get("arguments" if question.kind == "approval" else "value")
+
+        return await asyncio.to_thread(read)
 
     async def has_no_more_events(self, run_id: str, after: int, through_waits: bool) -> bool:
         """Whether `rt.events` would end at once with nothing."""

@@ -1,21 +1,25 @@
 """The inspector's pages for schedules and for erasing."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from perdure_checkpoint.errors import InvalidInput
-
 from ...display import json_text, plain
-from ..core import Filter, Form, LabelFilter, Namespace, Site, SiteDep, needs, parse_labels
+from ..core import Filter, Form, LabelFilter, Namespace, Site, SiteDep, needs
+from .drafts import REFUSALS, Draft, refused
+from .fields import Field
 from .formats import pairs
-from .forms import given_in
+from .forms import CONTEXT, LABELS
 from .rendering import page, redirect
 
 router = APIRouter()
 
 _SHOWN = 10
+_NAME = Field("name", "Name", "text", required=True, help="A schedule that has this name is replaced.")
+_CRON = Field("cron", "Cron line", "text", required=True, placeholder="0 3 * * *")
+_ZONE = Field("tz", "Time zone", "text", placeholder="UTC", convert=str.strip)
+_INPUT = Field("input", "Input", placeholder="{}")
+_FIELDS = [_NAME, _CRON, _ZONE, _INPUT, CONTEXT, LABELS]
 
 
 @router.get("/schedules")
@@ -28,7 +32,7 @@ async def schedules(site: SiteDep, request: Request, edit: Filter = None) -> Res
             typed["labels"] = "\n".join(pairs(each.labels))
             typed["input"] = json_text(plain(each.input))
             typed["context"] = "" if each.context is None else json_text(plain(each.context))
-    return await _schedules_page(site, request, typed)
+    return await _schedules_page(site, request, Draft(typed))
 
 
 @router.post("/schedules")
@@ -36,19 +40,18 @@ async def schedules(site: SiteDep, request: Request, edit: Filter = None) -> Res
 async def schedule(site: SiteDep, request: Request, form: Form) -> Response:
     overlap: Any = form.get("overlap", "skip")
     try:
-        given = given_in(form, "input", "The input")
         await site.rt.schedule(
-            form.get("name", ""),
+            _NAME.read(form),
             site.graph(form.get("graph", "")),
-            {} if given is None else given,
-            cron=form.get("cron", ""),
-            tz=form.get("tz", "").strip() or "UTC",
+            _INPUT.read(form, {}),
+            cron=_CRON.read(form),
+            tz=_ZONE.read(form, "UTC"),
             overlap=overlap,
-            labels=parse_labels(map(str.strip, form.get("labels", "").split("\n"))),
-            context=given_in(form, "context", "The context"),
+            labels=LABELS.read(form, {}),
+            context=CONTEXT.read(form, None),
         )
-    except InvalidInput as error:
-        return await _schedules_page(site, request, form, str(error))
+    except REFUSALS as error:
+        return await _schedules_page(site, request, refused(form, error, *_FIELDS))
     return redirect(request, "schedules")
 
 
@@ -59,9 +62,9 @@ async def unschedule(site: SiteDep, request: Request, name: str) -> Response:
     return redirect(request, "schedules")
 
 
-async def _schedules_page(site: Site, request: Request, typed: Mapping[str, str], error: str = "") -> Response:
+async def _schedules_page(site: Site, request: Request, draft: Draft) -> Response:
     found = await site.rt.schedules()
-    return await page(request, "schedules.html", 422 if error else 200, schedules=found, typed=typed, error=error)
+    return await page(request, "schedules.html", draft.status, schedules=found, fields=_FIELDS, draft=draft)
 
 
 @router.get("/erase")

@@ -5,9 +5,9 @@ from pathlib import Path
 from fastapi import FastAPI
 from starlette.staticfiles import StaticFiles
 
-from . import admin_pages, question_pages, run_pages, workspace_pages
+from . import admin_pages, question_pages, run_pages, start_page, workspace_pages
 
-PAGE_ROUTERS = [module.router for module in (workspace_pages, run_pages, question_pages, admin_pages)]
+PAGE_ROUTERS = [module.router for module in (workspace_pages, start_page, run_pages, question_pages, admin_pages)]
 
 
 def add_inspector(app: FastAPI) -> None:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
-from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import UNFINISHED, RunRow
 from perdure_graph.progress import UNDO_NODE
 from perdure_graph.runs import Run, Usage, total_usage
@@ -25,7 +24,9 @@ from ..core import (
     was_undone,
 )
 from .conversation import conversation_of
-from .forms import MISSING, form_for, given_in
+from .drafts import REFUSALS, Draft, refused
+from .fields import Field
+from .forms import form_for
 from .layout import lay_out
 from .question_pages import card_for
 from .rendering import BRIEF_WAIT, PAGE, page, redirect
@@ -34,9 +35,15 @@ from .timeline import timeline_of, times_of
 router = APIRouter(prefix="/runs/{run_id}")
 
 _TASKS, _MAX_CONVERSATIONS, _FAMILY = 20, 10, 200
-_UPDATE = form_for({"type": "object"}, "The update", required=False)
-_LIMIT_NAMES = ("steps", "tokens", "cost_usd", "seconds")
-_LIMITS = form_for({"type": "object", "properties": {name: {"type": "number"} for name in _LIMIT_NAMES}}, "Limits")
+_UPDATE = Field("v", "Change the state", "json", placeholder='{"field": "value"}')
+_NEW_THREAD = Field("thread", "New thread", "text")
+_SIGNAL, _VALUE = Field("name", "Name", "text", required=True), Field("v", "Value")
+_MOST = {"steps": "Most tasks", "tokens": "Most tokens", "cost_usd": "Most dollars", "seconds": "Most seconds"}
+_LIMITS = form_for(
+    {"type": "object", "properties": {key: {"type": "number", "minimum": 0, "title": _MOST[key]} for key in _MOST}},
+    "Limits",
+)
+_FIELDS = {"update": _UPDATE, "limits": _LIMITS, "new_thread": _NEW_THREAD, "signal": _SIGNAL, "value": _VALUE}
 
 
 class Member(NamedTuple):
@@ -53,27 +60,34 @@ async def _tab(
     version = await asyncio.to_thread(site.internals.etag, run_id)
     if request.headers.get("if-none-match") == version:
         return Response(status_code=304)
-    response = await _render(site, request, run_id, tab, 200, await read(await site.internals.family(run_id)))
+    response = await _render(site, request, run_id, tab, await read(await site.internals.family(run_id)))
     response.headers["etag"] = version
     return response
 
 
-async def _render(site: Site, request: Request, run_id: str, tab: str, status: int, values: dict[str, Any]) -> Response:
+async def _render(
+    site: Site, request: Request, run_id: str, tab: str, values: dict[str, Any], **refusals: Draft
+) -> Response:
+    """`refusals` has the form that was just sent, by its name, if that was refused."""
     run, family = await site.internals.run_with_family(run_id)
     root = await site.internals.root(run_id)
     values |= {
         "run": run,
         "root": root,
         "tab": tab,
-        "limits": _LIMITS,
-        "kept": request.query_params.get("kept"),
+        "fields": _FIELDS,
+        "drafts": dict.fromkeys(("resume", "signal", "fork"), Draft()) | refusals,
+        "reducers": site.internals.reducers(run.graph),
+        "kept": "kept" in request.query_params,
+        "took": "took" in request.query_params,
         "descendants": len(family) - 1,
         "undoing": await site.internals.is_undoing(run),
         "undone": await asyncio.to_thread(was_undone, run),
         "may_resume": not await _is_past_resuming(site, run if root.id == run.id else await site.rt.get(root.id)),
         "orphan": await site.internals.is_orphan(family[0]),
-        "cards": [card_for(request, question) for question in run.questions[:5]],
+        "cards": [await card_for(site, request, question) for question in run.questions[:5]],
     }
+    status = max((draft.status for draft in refusals.values()), default=200)
     return await page(request, f"run_{tab}.html", status, **values)
 
 
@@ -86,30 +100,29 @@ async def _is_past_resuming(site: Site, root: Run[Any]) -> bool:
 async def overview(
     site: SiteDep, request: Request, run_id: Id, node: str | None = None, cursor: Cursor = None
 ) -> Response:
-    offset = parse_offset(cursor)
+    return await _tab(site, request, run_id, "overview", lambda family: _overview(site, family[0], node, cursor))
 
-    async def read(family: list[RunRow]) -> dict[str, Any]:
-        activity = await site.activity(run_id)
-        end = site.internals.now() if family[0].status in UNFINISHED else activity.last
-        if activity.status == "running" and await site.internals.is_orphan(await site.internals.row(run_id)):
-            activity.record_outage(end)
-        tasks = [task for task in activity.tasks.values() if node in (None, task.node)]
-        if len(tasks) > _TASKS:  # so that failures and retries are on the first page
-            tasks.sort(key=lambda task: (BY_URGENCY.index(task.status), not task.retries))
-        nodes, edges = activity.shape.outline() if activity.shape else ([], [])
-        return {
-            "activity": activity,
-            "UNDO_NODE": UNDO_NODE,
-            "drawing": await asyncio.to_thread(lay_out, tuple(nodes), tuple(edges)) if nodes else None,
-            "timeline": await asyncio.to_thread(timeline_of, activity, end),
-            "tasks": [(task, *times_of(task, end)) for task in tasks[offset : offset + _TASKS]],
-            "task_count": len(tasks),
-            "node": node,
-            "cursor": cursor,
-            "next_cursor": next_offset(offset, _TASKS, len(tasks)),
-        }
 
-    return await _tab(site, request, run_id, "overview", read)
+async def _overview(site: Site, row: RunRow, node: str | None = None, cursor: str | None = None) -> dict[str, Any]:
+    offset, activity = parse_offset(cursor), await site.activity(row.id)
+    end = site.internals.now() if row.status in UNFINISHED else activity.last
+    if activity.status == "running" and await site.internals.is_orphan(await site.internals.row(row.id)):
+        activity.record_outage(end)
+    tasks = [task for task in activity.tasks.values() if node in (None, task.node)]
+    if len(tasks) > _TASKS:  # so that failures and retries are on the first page
+        tasks.sort(key=lambda task: (BY_URGENCY.index(task.status), not task.retries))
+    nodes, edges = activity.shape.outline() if activity.shape else ([], [])
+    return {
+        "activity": activity,
+        "UNDO_NODE": UNDO_NODE,
+        "drawing": await asyncio.to_thread(lay_out, tuple(nodes), tuple(edges)) if nodes else None,
+        "timeline": await asyncio.to_thread(timeline_of, activity, end),
+        "tasks": [(task, *times_of(task, end)) for task in tasks[offset : offset + _TASKS]],
+        "task_count": len(tasks),
+        "node": node,
+        "cursor": cursor,
+        "next_cursor": next_offset(offset, _TASKS, len(tasks)),
+    }
 
 
 @router.get("/conversation")
@@ -165,17 +178,17 @@ async def _checkpoints(site: Site, row: RunRow, at: str | None) -> dict[str, Any
     found = await site.checkpoints(row)
     detail = await site.checkpoint(at or found[0].id, found) if found or at else None
     first = found.index(detail.checkpoint) // PAGE * PAGE if detail else 0
-    return {"checkpoints": found, "first": first, "size": PAGE, "detail": detail, "typed": {}, "error": None}
+    return {"checkpoints": found, "first": first, "size": PAGE, "detail": detail}
 
 
 @router.post("/fork")
 @needs("manage")
 async def fork(site: SiteDep, request: Request, run_id: Id, at: str, form: Form) -> Response:
     try:
-        run = await site.fork(at, _given(_UPDATE.read(form)), form.get("thread") or None, BRIEF_WAIT)
-    except InvalidInput as error:
-        values = await _checkpoints(site, await site.internals.row(run_id), at) | {"typed": form, "error": str(error)}
-        return await _render(site, request, run_id, "checkpoints", 422, values)
+        run = await site.fork(at, _UPDATE.read(form, None), _NEW_THREAD.read(form, None), BRIEF_WAIT)
+    except REFUSALS as error:
+        values = await _checkpoints(site, await site.internals.row(run_id), at)
+        return await _render(site, request, run_id, "checkpoints", values, fork=refused(form, error, _UPDATE))
     return redirect(request, "runs", run.id)
 
 
@@ -189,17 +202,25 @@ async def cancel(site: SiteDep, request: Request, run_id: Id, undo: bool = False
 @router.post("/resume")
 @needs("manage")
 async def resume(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
-    await site.resume(run_id, _LIMITS.read(form), _given(_UPDATE.read(form)), BRIEF_WAIT)
+    try:
+        await site.resume(run_id, _LIMITS.read(form), _UPDATE.read(form, None), BRIEF_WAIT)
+    except REFUSALS as error:
+        values = await _overview(site, await site.internals.row(run_id))
+        return await _render(site, request, run_id, "overview", values, resume=refused(form, error, _UPDATE, _LIMITS))
     return redirect(request, "runs", run_id)
 
 
 @router.post("/signal")
 @needs("signal")
 async def signal(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
-    thread, value = (await site.internals.row(run_id)).thread, given_in(form, "v", "The value")
-    taken = await site.signal(thread, form.get("name", ""), value, None, BRIEF_WAIT)
-    return redirect(request, "runs", run_id, kept=None if taken else form["name"])
-
-
-def _given(value: Any) -> Any:
-    return None if value is MISSING else value
+    thread = (await site.internals.row(run_id)).thread
+    try:
+        taker = await site.signal(thread, name := _SIGNAL.read(form), _VALUE.read(form, None), None, BRIEF_WAIT)
+    except REFUSALS as error:
+        values = await _overview(site, await site.internals.row(run_id))
+        return await _render(site, request, run_id, "overview", values, signal=refused(form, error, _SIGNAL, _VALUE))
+    if taker is None:
+        return redirect(request, "runs", run_id, kept=name)
+    # A later run of the thread may have taken it, and is then the one to look at.
+    is_ours = taker.id == (await site.internals.root(run_id)).id
+    return redirect(request, "runs", run_id) if is_ours else redirect(request, "runs", taker.id, took=name)

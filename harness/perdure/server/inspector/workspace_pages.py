@@ -1,10 +1,8 @@
 """The inspector's pages about the whole workspace."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal, get_args
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
@@ -12,8 +10,6 @@ from fastapi.responses import RedirectResponse
 
 from perdure_checkpoint.errors import InvalidInput, NotFound
 from perdure_checkpoint.storage import Status
-from perdure_graph.definition import Graph
-from perdure_graph.engine import new_id
 from perdure_session import CostLine
 
 from ..core import (
@@ -23,18 +19,13 @@ from ..core import (
     LabelFilter,
     Namespace,
     SiteDep,
-    input_schema,
-    is_agent,
-    is_workflow,
     needs,
     next_offset,
-    parse_labels,
     parse_offset,
 )
 from .conversation import conversation_of
 from .formats import pairs
-from .forms import MISSING, Field, form_for, given_in
-from .rendering import BRIEF_WAIT, PAGE, link, page, redirect
+from .rendering import PAGE, link, page, redirect
 
 router = APIRouter()
 
@@ -58,57 +49,6 @@ async def runs(
     names = sorted({*site.internals.graphs(), *(run.graph for run in found)})
     values = {"filters": filters, "statuses": get_args(Status), "names": names, "cursor": cursor}
     return await page(request, "runs.html", runs=found, next_cursor=next_cursor, **values)
-
-
-@router.get("/start")
-@needs("submit")
-async def start_form(site: SiteDep, request: Request, graph: str | None = None) -> Response:
-    name = graph or next(iter(site.internals.graphs()), None)
-    field = _input_form(site.graph(name)) if name else None
-    return await page(request, "start.html", name=name, field=field, typed={"key": new_id()}, error=None)
-
-
-@router.post("/start")
-@needs("submit")
-async def start(site: SiteDep, request: Request, graph: str, form: Form) -> Response:
-    field, thread = _input_form(site.graph(graph)), form.get("thread") or None
-    # A nested model that is left blank must not replace the one that the thread has.
-    filled = [inner for inner in field.fields if not (thread and inner.is_untouched(form))]
-    try:
-        given = {} if (value := replace(field, fields=filled).read(form)) is MISSING else value
-        # The form's key makes a double click start one run.
-        run = await site.submit(graph, given, thread=thread, key=form.get("key") or None, **_options_in(form))
-    except InvalidInput as error:
-        typed = form | {"key": new_id()}
-        return await page(request, "start.html", 422, name=graph, field=field, typed=typed, error=str(error))
-    return redirect(request, "runs", run.id)
-
-
-def _options_in(form: Mapping[str, str]) -> dict[str, Any]:
-    try:
-        at = datetime.fromisoformat(form["at"]) if form.get("at") else None
-        priority = int(form.get("priority") or 0)
-    except ValueError:
-        raise InvalidInput("A time is written like 2030-12-31T09:00, and a priority is a whole number.") from None
-    return {
-        "labels": parse_labels(map(str.strip, form.get("labels", "").split("\n"))) or None,
-        "context": given_in(form, "context", "The context"),
-        "at": at and at.replace(tzinfo=at.tzinfo or UTC),
-        "priority": priority,
-        "wait": 0 if at else BRIEF_WAIT,
-    }
-
-
-def _input_form(graph: Graph[Any]) -> Field:
-    schema = input_schema(graph)
-    if is_agent(graph):
-        return form_for(schema, "Message")
-    if is_workflow(graph):
-        return form_for(schema, "Input", required=bool(schema.get("properties")))
-    field = form_for(schema, "Input") if schema else form_for({}, "Input", required=False)
-    for inner in field.fields:  # a thread may have them already, and the graph says what is lacking
-        inner.required = inner.required and inner.kind == "group"
-    return field
 
 
 @router.post("/confirm-restore")

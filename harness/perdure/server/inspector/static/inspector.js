@@ -6,7 +6,9 @@ const parse = (html) => new DOMParser().parseFromString(html, "text/html");
 const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 const isEdited = (field) => field.options
   ? field.selectedIndex !== Math.max(0, [...field.options].findIndex((option) => option.defaultSelected))
-  : field.value !== field.defaultValue;
+  : field.type === "checkbox" ? field.checked !== field.defaultChecked : field.value !== field.defaultValue;
+const isInUse = (form) => form.closest(".popup[open]") || form.contains(document.activeElement)
+  || [...form.querySelectorAll("input, select, textarea")].some(isEdited);
 
 // Makes `old` look like `fresh` by changing as little as it can, so that focus, selection and scrolling stay.
 function morph(old, fresh) {
@@ -15,7 +17,7 @@ function morph(old, fresh) {
     return;
   }
   if (old.id === "questions") return mergeQuestions(old, fresh);
-  if (old.matches("form") || old.isEqualNode(fresh)) return; // what is in a form belongs to whoever is filling it in
+  if (old.isEqualNode(fresh) || (old.matches("form") && isInUse(old))) return; // it belongs to whoever is filling it in
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
@@ -76,7 +78,15 @@ function settle(card, closed) {
   card.querySelector(".verdict").replaceWith(verdict);
   card.querySelector(".complaint")?.replaceChildren();
   for (const field of card.querySelectorAll("input, textarea")) field.readOnly = true;
+  for (const control of card.querySelectorAll("select, button, [type=checkbox]")) control.disabled = true;
   if (hadFocus) verdict.focus({ preventScroll: true });
+}
+
+// The server has drawn the form again as it was typed, with its errors or with another row in the list named `more`.
+function redraw(form, fresh, more) {
+  form.replaceWith(fresh);
+  const list = more && fresh.querySelector(`[name="more"][value="${more}"]`).closest("fieldset");
+  (list ? [...list.querySelectorAll(":scope > .row")].at(-1).querySelector("[name]") : fresh.querySelector("[aria-invalid]"))?.focus();
 }
 
 async function answer(card, form, button) {
@@ -90,7 +100,8 @@ async function answer(card, form, button) {
     const current = page.getElementById(card.id);
     form.ariaBusy = null;
     if (current?.matches(".closed")) settle(card, current);
-    else complaint.textContent = (current ?? page).querySelector(".complaint, .empty p")?.textContent
+    else if (current?.querySelector("form")) redraw(form, current.querySelector("form"), body.get("more"));
+    else complaint.textContent = page.querySelector(".empty p")?.textContent
       ?? "The server refused this. Reload the page, and sign in if it asks.";
     for (const name of document.querySelectorAll('.question [name="by"]')) name.value ||= body.get("by") ?? "";
   } catch {
@@ -134,12 +145,6 @@ document.addEventListener("submit", (event) => {
 });
 
 addEventListener("pageshow", () => document.querySelectorAll("form[aria-busy]").forEach((form) => form.ariaBusy = null));
-
-document.addEventListener("input", ({ target }) => {
-  const edits = target.closest(".edits");
-  const button = edits && target.form.querySelector('[value="approve"]');
-  if (button) button.textContent = [...edits.querySelectorAll("[name]")].some(isEdited) ? "Approve with edits" : "Approve";
-});
 
 document.addEventListener("click", ({ target }) => {
   for (const popup of document.querySelectorAll(".popup[open]")) popup.open = popup.contains(target);
