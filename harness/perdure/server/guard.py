@@ -15,7 +15,7 @@ from perdure_graph.errors import summary
 
 from .api import HEALTH_PATH, Error, Failure
 from .core import Permissions, Problem, Site, authorize, first_answer, parse_json, problem_of, read_body, site_of
-from .inspector import page, redirect
+from .inspector import render, redirect
 
 log = logging.getLogger("perdure")
 
@@ -115,6 +115,6 @@ async def respond_to(request: Request, error: Exception) -> Response:
         return redirect(request, "sign-in", next=here if request.method == "GET" and here != "/" else None)
     if problem.code == "forbidden" and not site_of(request).role:  # a page's stylesheets might be refused too
         return Response(f"{problem.message} {problem.remedy}\n", problem.status, media_type="text/plain")
-    response = await page(request, "problem.html", problem.status, problem=problem)
+    response = await render(request, "problem.html", problem.status, problem=problem)
     response.headers.update(headers)
     return response

@@ -26,9 +26,9 @@ TOKEN = "correct-horse-battery"
 
 
 @contextmanager
-def serving(workspace, graphs=(), *, prefix="", work=True, database=None, clock=time.time, **options):
+def serving(workspace, graphs=(), *, prefix="", work=True, database=None, clock=time.time, deps=None, **options):
     """An httpx2 client of uvicorn on a thread. With a prefix, the app is mounted inside another."""
-    rt = AsyncRuntime(workspace, graphs, database=database, clock=clock, grace=0.2)
+    rt = AsyncRuntime(workspace, graphs, database=database, clock=clock, deps=deps, grace=0.2)
     app = create_app(rt, **options)
     if prefix:
         app, inner = FastAPI(), app

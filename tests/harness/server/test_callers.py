@@ -46,6 +46,7 @@ class Case(NamedTuple):
 APPROVAL, CHILD = {"question_id": "{approval}"}, {"run_id": "{child}"}
 NIGHTLY = {"graph": "delivery", "cron": "0 3 * * *"}
 RUN_READS = ["/api/runs/{run_id}" + tail for tail in ("", "/events", "/graph", "/checkpoints", "/messages")]
+RUN_READS += ["/api/runs/{run_id}/tasks", "/api/runs/{run_id}/tasks/{task_id}", "/runs/{run_id}/tasks/{task_id}"]
 RUN_READS += ["/runs/{run_id}" + tail for tail in ("", "/conversation", "/children", "/checkpoints")]
 LISTS = ["/api/runs", "/api/questions", "/api/questions/count", "/api/search", "/api/costs"]
 LISTS += ["/", "/inbox", "/search", "/costs"]
@@ -173,7 +174,7 @@ def test_every_route_and_page_with_each_role_and_with_another_tenants_caller(wor
         missing = {
             name: re.sub("[0-9a-f]{20}", "0" * 20, value).replace("globex", "nobody") for name, value in theirs.items()
         }
-        own, asked = {"own_run": ours["run_id"]}, Counter()
+        own, asked = {"own_run": ours["run_id"], "task_id": "2"}, Counter()
         rt.store.put((), "k", "globex-secret")
         rt.schedule("nightly", shop.delivery, {"item": "globex-secret"}, cron="0 4 * * *")
 

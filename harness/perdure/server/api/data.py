@@ -103,12 +103,12 @@ async def list_items(
     namespace: Namespace,
     where: Annotated[str | None, Query(description='Conditions on fields, as JSON: {"total": {"$gt": 10}}')] = None,
     query: Annotated[str | None, Query(description="Rank by meaning, with the app's embeddings. One page.")] = None,
+    key: Annotated[str | None, Query(description="Only the items that have this key.")] = None,
     cursor: Cursor = None,
     limit: m.Limit = 50,
-) -> m.Page[m.Item]:
+) -> m.ItemPage:
     """The items at or under a namespace, in order."""
-    items, next_cursor = await site.items(namespace, where, query, cursor, limit)
-    return m.Page(items=[m.Item.model_validate(item) for item in items], next=next_cursor)
+    return m.ItemPage.model_validate(await site.items(namespace, cursor, limit, where=where, key=key, query=query))
 
 
 @router.get("/store/namespaces", tags=["store"])
@@ -121,9 +121,7 @@ async def list_namespaces(
     limit: m.Limit = 50,
 ) -> m.Page[list[str]]:
     """The namespaces at or under one that hold items, in order."""
-    after = parse_key_cursor(cursor) if cursor else None
-    found = await site.rt.store.namespaces(namespace, depth=depth, after=after, limit=limit + 1)
-    items, next_cursor = page_of(found, limit, json.dumps)
+    items, next_cursor = await site.namespaces(namespace, depth, cursor, limit)
     return m.Page(items=[list(parts) for parts in items], next=next_cursor)
 
 

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, BeforeValidator, 
 from perdure_checkpoint.storage import Holds, Overlap, Status
 
 from ...display import plain
-from ..core import KINDS, Answer, Code, Labels, Name, NodeStatus, RequestBody
+from ..core import KINDS, Answer, Code, Labels, Name, NodeStatus, RequestBody, TaskStatus
 
 T = TypeVar("T")
 
@@ -123,6 +123,10 @@ class Page(_Response, Generic[T]):
     next: str | None = Field(description="The `cursor` of the next page, or null on the last.")
 
 
+class TwoWayPage(Page[T], Generic[T]):
+    previous: str | None = Field(description="The `cursor` of the page before, or null on the first.")
+
+
 class Usage(_Response):
     steps: int
     input_tokens: int
@@ -147,10 +151,6 @@ class Question(_Response):
     operation_id: str | None
     rejected: str | None
     labels: dict[str, str]
-
-
-class QuestionPage(Page[Question]):
-    previous: str | None = Field(description="The `cursor` of the page before, or null on the first.")
 
 
 class Counted(_Response):
@@ -213,6 +213,48 @@ class Run(ListedRun):
     undone: Annotated[list[str], AfterValidator(plain)] = Field(
         description="The names of the steps that were undone, in the order in which they were."
     )
+
+
+class RunInFull(Run):
+    forked_from: str | None = Field(description="For a fork, the id of the checkpoint that it began at.")
+    why_not_resumable: str | None = Field(description="For a failed run, why this server would not resume it.")
+
+
+class ListedTask(_Response):
+    id: int
+    node: str
+    status: TaskStatus
+    retries: int
+    error: str | None = Field(description="The latest, even if a retry then went well.")
+
+
+class Call(_Response):
+    kind: Literal["step", "child", "question", "signal"]
+    name: str
+    status: Literal["unfinished", "completed", "failed"]
+    arguments: Any = Field(description="Only for a step of a task that failed, and without what came from `deps`.")
+    result: Any
+    error: str | None
+    run_id: str | None = Field(description="Of a child.")
+    question_id: str | None
+
+
+class TaskFailure(_Response):
+    at: datetime
+    error: str
+    traceback: str | None
+    retried: bool
+
+
+class Task(_Response):
+    id: int
+    node: str
+    state: Any = Field(description="What it saw on its latest try.")
+    is_sent: bool = Field(description="Whether a `Send` gave it `argument` in place of the state.")
+    argument: Any
+    scheduled_at: str | None = Field(description="The id of the checkpoint of the task that led to it.")
+    calls: list[Call]
+    failures: list[TaskFailure]
 
 
 class Confirmed(_Response):
@@ -338,6 +380,15 @@ class Item(_Response):
     updated_at: datetime
     expires_at: datetime | None
     score: float | None
+
+
+class Address(_Response):
+    namespace: list[str]
+    key: str
+
+
+class ItemPage(Page[Item]):
+    damaged: list[Address] = Field(description="Items in this stretch of the store that cannot be read.")
 
 
 class Stored(_Response):

@@ -1,6 +1,7 @@
 """The API's routes for graphs, runs, checkpoints, questions and signals."""
 
 import asyncio
+import bisect
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Response
@@ -19,6 +20,9 @@ from ..core import (
     LabelFilter,
     QuestionFilters,
     SiteDep,
+    TaskId,
+    TaskStatus,
+    next_offset,
     input_schema,
     needs,
     page_of,
@@ -81,9 +85,14 @@ async def list_runs(
 
 @router.get("/runs/{run_id}", tags=["runs"])
 @needs("read")
-async def get_run(site: SiteDep, run_id: Id) -> m.Run:
-    """A run, with its state."""
-    return await _run_response(await site.rt.get(run_id))
+async def get_run(site: SiteDep, run_id: Id) -> m.RunInFull:
+    """A run, with its state and what explains it."""
+    run, row = await _run_response(await site.rt.get(run_id)), await site.internals.row(run_id)
+    return m.RunInFull(
+        **dict(run),
+        forked_from=await site.internals.forked_from(row),
+        why_not_resumable=await site.internals.why_not_resumable(row) if run.status == "failed" else None,
+    )
 
 
 @router.post("/runs/{run_id}/cancel", tags=["runs"])
@@ -155,18 +164,44 @@ async def get_run_graph(site: SiteDep, run_id: Id) -> m.RunGraph:
     )
 
 
+@router.get("/runs/{run_id}/tasks", tags=["runs"])
+@needs("read")
+async def list_tasks(
+    site: SiteDep,
+    run_id: Id,
+    node: Filter = None,
+    status: TaskStatus | None = None,
+    cursor: Cursor = None,
+    limit: m.Limit = 50,
+) -> m.TwoWayPage[m.ListedTask]:
+    """A run's own tasks, in the order in which they were scheduled."""
+    tasks, offset = (await site.activity(run_id)).matching(node, status), parse_offset(cursor)
+    items = [m.ListedTask.model_validate(task) for task in tasks[offset : offset + limit]]
+    previous = str(max(offset - limit, 0)) if offset else None
+    return m.TwoWayPage(items=items, previous=previous, next=next_offset(offset, limit, len(tasks)))
+
+
+@router.get("/runs/{run_id}/tasks/{task_id}", tags=["runs"])
+@needs("read")
+async def get_task(site: SiteDep, run_id: Id, task_id: TaskId) -> m.Task:
+    """What a task was given, each step and child that it called, and how it failed."""
+    return m.Task.model_validate(await site.task(run_id, task_id))
+
+
 @router.get("/runs/{run_id}/checkpoints", tags=["checkpoints"])
 @needs("read")
 async def list_checkpoints(
     site: SiteDep, run_id: Id, cursor: Cursor = None, limit: m.Limit = 50
-) -> m.Page[m.ListedCheckpoint]:
+) -> m.TwoWayPage[m.ListedCheckpoint]:
     """A run's checkpoints, oldest first."""
-    after = parse_offset(cursor)
-    found = [
-        each for each in await site.checkpoints(await site.internals.row(run_id)) if int(_position(each.id)) > after
-    ]
-    items, next_cursor = page_of(found, limit, lambda each: _position(each.id))
-    return m.Page(items=[m.ListedCheckpoint.model_validate(each) for each in items], next=next_cursor)
+    after, found = parse_offset(cursor), await site.checkpoints(await site.internals.row(run_id))
+    positions = [0, *(int(each.id.rpartition(":")[2]) for each in found)]  # a cursor is the position before its page
+    first = bisect.bisect(positions, after) - 1
+    return m.TwoWayPage(
+        items=[m.ListedCheckpoint.model_validate(each) for each in found[first : first + limit]],
+        previous=str(positions[max(first - limit, 0)]) if first else None,
+        next=str(positions[first + limit]) if first + limit < len(found) else None,
+    )
 
 
 @router.get("/checkpoints/{checkpoint_id}", tags=["checkpoints"])
@@ -204,9 +239,9 @@ _Filters = Annotated[QuestionFilters, Depends(_question_filters)]
 @needs("read")
 async def list_questions(
     site: SiteDep, labels: LabelFilter, filters: _Filters, cursor: Cursor = None, limit: m.Limit = 50
-) -> m.QuestionPage:
+) -> m.TwoWayPage[m.Question]:
     """Open questions, newest first."""
-    return m.QuestionPage.model_validate(await site.questions(labels, filters, cursor, limit))
+    return m.TwoWayPage[m.Question].model_validate(await site.questions(labels, filters, cursor, limit))
 
 
 @router.get("/questions/count", tags=["questions"])
@@ -256,7 +291,3 @@ async def _listed_runs(runs: list[Run[Any]]) -> list[m.ListedRun]:
 
 def _shape(shape: Shape) -> dict[str, Any]:
     return shape_json(shape) | {"kind": shape.kind}
-
-
-def _position(checkpoint_id: str) -> str:
-    return checkpoint_id.rpartition(":")[2]

@@ -1,6 +1,6 @@
 """What happened in one run, task by task, read from its journal with none of the user's code."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -11,10 +11,10 @@ from perdure_graph.progress import UNDO_NODE, Event, RunEvent, StepEvent, TaskEv
 from .internals import Replay
 
 SpanKind: TypeAlias = Literal["running", "completed", "waiting", "backoff", "failed", "interrupted", "undone"]
-TaskStatus: TypeAlias = Literal["running", "waiting", "retrying", "failed", "stopped", "completed"]
-NodeStatus: TypeAlias = Literal["running", "waiting", "retrying", "failed", "stopped", "completed", "idle"]
+TaskStatus: TypeAlias = Literal["running", "waiting", "retrying", "failed", "stopped", "unstarted", "completed"]
+NodeStatus: TypeAlias = Literal[TaskStatus, "idle"]
 
-BY_URGENCY: tuple[TaskStatus, ...] = ("failed", "retrying", "running", "waiting", "stopped", "completed")
+BY_URGENCY: tuple[TaskStatus, ...] = ("failed", "retrying", "running", "waiting", "stopped", "unstarted", "completed")
 
 
 @dataclass(slots=True)
@@ -37,7 +37,7 @@ class StepActivity:
 class TaskActivity:
     id: int
     node: str
-    status: TaskStatus = "running"
+    status: TaskStatus = "unstarted"
     spans: list[Span] = field(default_factory=list)
     steps: list[StepActivity] = field(default_factory=list)
     open_steps: dict[str, StepActivity] = field(default_factory=dict)  # by the key of the call
@@ -82,6 +82,9 @@ class RunActivity:
             groups.setdefault(task.node, []).append(task)
         return groups
 
+    def matching(self, node: str | None, status: str | None) -> list[TaskActivity]:
+        return [task for task in self.tasks.values() if node in (None, task.node) and status in (None, task.status)]
+
     def nodes(self) -> dict[str, tuple[NodeStatus, Counter[TaskStatus]]]:
         """Each node's most urgent status, and how many of its tasks have each."""
         groups, found = self.by_node(), dict[str, tuple[NodeStatus, Counter[TaskStatus]]]()
@@ -115,12 +118,21 @@ def read_activity(replay: Replay, undone_from_above: Iterable[str] = ()) -> RunA
 
 
 class _Reader:
+    """A journal says when a task was scheduled, and not when it got one of the run's slots.
+
+    That is worked out as the engine decides it: in order, as slots come free, and never once the run has a failure.
+    """
+
     def __init__(self, activity: RunActivity, replay: Replay) -> None:
         self._activity, self._replay = activity, replay
         self._waiting: set[int] = set()
         self._latest: dict[str, int] = {}  # the id of each node's latest task
         self._undoable: dict[str, StepActivity] = {}  # the last try of each step with an undo, by idempotency key
-        self._restarted: dict[int, TaskStatus] = {}  # the earlier status of tasks that have done nothing since
+        self._silent: dict[int, TaskStatus] = {}  # the earlier status of tasks that got a slot and recorded nothing
+        self._restarted: set[int] = set()  # the tasks that were unfinished when the run last went on
+        self._queued = OrderedDict[int, None]()
+        self._in_slots: set[int] = set()
+        self._slots = 0
 
     def mark_undone(self, key: str) -> None:
         if step := self._undoable.get(key):
@@ -140,9 +152,15 @@ class _Reader:
             self.mark_undone(record.effect)
         elif isinstance(record, records.Undoing):
             self._end_forward_work(at)
+        elif isinstance(record, records.Fail) and record.until is None:
+            self._slots = 0
         if not any(isinstance(event, TaskEvent) for event in events):  # no event says that a task woke
             for task_id in [each for each in self._waiting if not self._replay.is_waiting(each)]:
                 self._start_working(activity.tasks[task_id], at)
+        while self._queued and len(self._in_slots) < self._slots:
+            task = activity.tasks[next(iter(self._queued))]
+            self._silent[task.id] = task.status
+            self._start_working(task, at)
         activity.taken.update(self._replay.arrivals())
         if not isinstance(record, records.Crashed):  # which the next process writes, at the end of the outage
             activity.last = at
@@ -152,33 +170,51 @@ class _Reader:
         if event.status == activity.status == "running":
             activity.record_outage(at)
         activity.status = event.status
+        if event.status == "failed":  # only after its running tasks have ended, so the silent ones did not run
+            self._take_back(self._silent)
+        self._queued, self._in_slots, self._silent, self._slots = OrderedDict(), set(), {}, 0
         if event.status == "running":
-            for task_id, node in self._replay.unfinished_tasks().items():
+            self._slots, unfinished = self._replay.concurrency(), self._replay.unfinished_tasks()
+            self._restarted = set(unfinished)
+            for task_id, node in unfinished.items():
                 task = activity.tasks.setdefault(task_id, TaskActivity(task_id, node, "stopped"))
-                if task.status in ("stopped", "failed") and not self._replay.is_waiting(task_id):
-                    self._restarted[task_id] = task.status
-                    self._start_working(task, at)
+                if task.status in ("stopped", "failed", "unstarted") and not self._replay.is_waiting(task_id):
+                    self._queued[task_id] = None
             return
         for task in activity.tasks.values():
             if task.status in ("running", "retrying") or (task.status == "waiting" and event.status == "cancelled"):
                 self._stop(task, at)
 
     def _end_forward_work(self, at: float) -> None:
-        for task in (each for each in self._activity.tasks.values() if each.node != UNDO_NODE):
-            if task.id in self._restarted and task.status == "running":  # the run was taken only to be undone
-                task.spans.pop()
-                task.status = self._restarted[task.id]
-            elif task.status in ("running", "retrying", "waiting"):
+        # The run has a failure, or was taken only to be undone.
+        self._take_back(self._silent.keys() & self._restarted if self._slots else self._silent)
+        self._queued.clear()
+        self._slots = self._replay.concurrency()
+        for task in self._activity.tasks.values():
+            if task.node != UNDO_NODE and task.status in ("running", "retrying", "waiting"):
                 self._stop(task, at)
+
+    def _take_back(self, task_ids: Iterable[int]) -> None:
+        """These tasks were taken to have begun, and did not."""
+        for task in (self._activity.tasks[task_id] for task_id in list(task_ids)):
+            task.spans.pop()
+            task.status = self._silent.pop(task.id)
+            self._in_slots.discard(task.id)
+
+    def _hear_from(self, task: TaskActivity, at: float) -> None:
+        self._silent.pop(task.id, None)
+        if task.id in self._queued:
+            self._start_working(task, at)
 
     def _stop(self, task: TaskActivity, at: float) -> None:
         self._waiting.discard(task.id)
+        self._in_slots.discard(task.id)
         task.end(at, "interrupted")
         task.status = "stopped"
 
     def _call(self, record: records.OfCall, event: StepEvent | None, at: float) -> None:
         task = self._activity.tasks[record.task]
-        self._restarted.pop(task.id, None)
+        self._hear_from(task, at)
         if event or (isinstance(record, records.Begin) and not record.key.startswith("ctx.")):
             has_ended = event is not None and event.status != "started"
             if not (step := task.open_steps.get(record.key)):
@@ -195,11 +231,16 @@ class _Reader:
         task.last_heard = at
 
     def _task(self, event: TaskEvent, at: float) -> None:
-        self._restarted.pop(event.task_id, None)
         task = self._activity.tasks.setdefault(event.task_id, TaskActivity(event.task_id, event.node))
         if event.status == "started":
             self._note_edge_to(task)
-            return self._start_working(task, at)
+            if task.node == UNDO_NODE:  # which needs no slot
+                return self._start_working(task, at)
+            self._queued[task.id] = None
+            return
+        self._hear_from(task, at)
+        if event.status != "retrying":
+            self._in_slots.discard(task.id)
         if not task.spans:  # its start was pruned
             task.begin("running", self._activity.start)
         self._waiting.discard(task.id)
@@ -223,6 +264,8 @@ class _Reader:
 
     def _start_working(self, task: TaskActivity, at: float) -> None:
         self._waiting.discard(task.id)
+        self._queued.pop(task.id, None)
+        self._in_slots.add(task.id)
         task.end(at)
         task.begin("running", at)
         task.status = "running"

@@ -10,16 +10,16 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-from perdure_checkpoint.codec import Codec
-from perdure_checkpoint.errors import AlreadyAnswered, StorageError
+from perdure_checkpoint.codec import Codec, Json
+from perdure_checkpoint.errors import AlreadyAnswered, PerdureError, StorageError
 from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, decode_labels
 from perdure_graph.definition import Graph, Shape
 from perdure_graph.engine import as_drawn, load, replay_run
-from perdure_graph.progress import OFFSET_BITS, Event, Progress, call_id, events_of, records
-from perdure_graph.runs import Question, Run, question_from, schema_of
+from perdure_graph.progress import OFFSET_BITS, Event, Progress, Task, call_id, events_of, records
+from perdure_graph.runs import Limits, Question, Run, question_from, schema_of
 
 from ...display import plain
-from ...runtime import AsyncRuntime, Checkpoint, open_question
+from ...runtime import AsyncRuntime, Checkpoint, open_question, require_resumable
 
 _PING_SECONDS = 2
 
@@ -61,6 +61,10 @@ def was_undone(run: Run[Any]) -> bool:
 def was_answered(closed: AlreadyAnswered) -> bool:
     """False if the question was withdrawn or expired."""
     return closed._answered
+
+
+def stored_as_json(stored: Json) -> Any:
+    return plain(Codec().decode_plainly(stored))
 
 
 class Internals:
@@ -124,6 +128,36 @@ class Internals:
 
         return run.status in UNFINISHED and await asyncio.to_thread(read)
 
+    async def why_not_resumable(self, row: RunRow) -> str | None:
+        """For a run that has failed or lost its process: why resuming it here would be refused, or not reach it."""
+
+        def read() -> str | None:
+            root = self._catalog.root_of(row.id)
+            if root.id != row.id and (root.status == "completed" or self._catalog.is_left_behind(row)):
+                return "Its parent went on without it, so nothing will run it again. Fork one of its checkpoints."
+            if root.id != row.id and row.status == "failed" and root.status in UNFINISHED:
+                return "Its root run has not failed, and may yet retry it or go on without it."
+            if not self.has_code(root.graph):
+                return "Resuming needs the graph's code. Start the server with `--app`."
+            try:
+                require_resumable(self._workspace.engine, root)
+            except PerdureError as error:
+                return str(error)
+            return None
+
+        return await asyncio.to_thread(read)
+
+    async def forked_from(self, row: RunRow) -> str | None:
+        """The id of the checkpoint that a fork began at. None for any other run, and once that record is pruned."""
+
+        def read() -> str | None:
+            for first in self._backend.follow(0, 1, row.id):
+                if first.run_id == row.id and records.kind_of_record(body := first.body or b"") is records.Reset:
+                    return records.decode_as(records.Reset, body, row.thread).fork
+            return None
+
+        return await asyncio.to_thread(read)
+
     def undone_from_above(self, run_id: str) -> set[str]:
         """The keys of the steps that a run's ancestors have undone, which may be its own. It blocks."""
         loaded = (load(self._backend, row.id, Codec()) for row in self._ancestors(self._catalog.row(run_id)))
@@ -162,7 +196,7 @@ class Internals:
             given = None
             for record, _, _ in self.replay(question.run_id):
                 if isinstance(record, records.Answer) and record.id == question.id:
-                    given = plain(Codec().decode_plainly(record.value))
+                    given = stored_as_json(record.value)
             if given is None or question.kind == "ask":
                 return given
             return given.get("arguments" if question.kind == "approval" else "value")
@@ -215,10 +249,12 @@ class Replay:
         self._records = replay_run(backend, run.id, self._progress)
         self._run_id = run.id
         self.stored_status: str = run.status
+        self.checkpoint_id = ""  # that the latest record has, if it is a checkpoint
 
     def __iter__(self) -> Iterator[tuple[records.Record, float, list[Event]]]:
-        codec = self._progress.codec
-        return ((record, row.at, list(events_of(row, record, codec))) for row, record in self._records)
+        for row, record in self._records:
+            self.checkpoint_id = f"{self._run_id}:{row.seq}"
+            yield record, row.at, list(events_of(row, record, self._progress.codec))
 
     def shape(self) -> Shape:
         return as_drawn(self._progress.shape)
@@ -227,6 +263,17 @@ class Replay:
         """The node of each that may yet go on, by its id."""
         tasks = self._progress.undos if self._progress.undoing else self._progress.tasks
         return {task.id: task.activation.node for task in tasks.values()}
+
+    def concurrency(self) -> int:
+        return Limits(**self._progress.limits).concurrency
+
+    def task(self, task_id: int) -> Task | None:
+        """None unless it has been scheduled and is unfinished."""
+        return self._progress.tasks.get(task_id)
+
+    def finished(self) -> Task | None:
+        """The task that the latest record finished, which makes that record a checkpoint."""
+        return self._progress.checkpoint
 
     def key_for_undo(self, record: records.OfCall) -> str | None:
         """The idempotency key of the record's step, if that has an undo."""

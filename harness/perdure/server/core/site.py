@@ -30,6 +30,7 @@ from .internals import Internals
 from .problems import Problem
 from .requests import parse_json
 from .shutdown import host_stopping
+from .tasks import TaskDetail, read_task
 
 T = TypeVar("T")
 
@@ -47,6 +48,17 @@ class QuestionFilters(TypedDict, total=False):
 class QuestionPage(NamedTuple):
     items: list[Question]
     previous: str | None
+    next: str | None
+
+
+class Address(NamedTuple):
+    namespace: tuple[str, ...]
+    key: str
+
+
+class ItemPage(NamedTuple):
+    items: list[Item]
+    damaged: list[Address]  # those among them that cannot be read
     next: str | None
 
 
@@ -203,18 +215,33 @@ class Site:
         return await self.rt.history.cost_by(by, labels=self.with_own(labels), since=since, until=until)
 
     async def items(
-        self, namespace: list[str], where: str | None, query: str | None, cursor: str | None, limit: int
-    ) -> tuple[list[Item], str | None]:
+        self, namespace: list[str], cursor: str | None, limit: int, *, where: str | None, key: str | None, query: str | None = None
+    ) -> ItemPage:
         conditions: Any = parse_json(where, "The filter") if where else None
         if not isinstance(conditions, dict | None):
             raise InvalidInput('The filter is a JSON object, like {"total": {"$gt": 10}}.')
         parts = parse_key_cursor(cursor) if cursor else []
         after = (parts[:-1], parts[-1]) if parts else None
+        damaged: dict[Address, None] = {}
         found = await self.rt.store.search(
-            namespace, where=conditions, query=query, after=after, limit=limit + 1, plain=True
+            namespace,
+            where=conditions,
+            key=key,
+            query=query,
+            after=after,
+            limit=limit + 1,
+            plain=True,
+            on_damage=lambda *address: damaged.setdefault(Address(*address)),
         )
         items, next_cursor = page_of(found, limit, lambda item: json.dumps([*item.namespace, item.key]))
-        return items, next_cursor if query is None else None
+        return ItemPage(items, list(damaged), next_cursor if query is None else None)
+
+    async def namespaces(
+        self, prefix: list[str], depth: int | None, cursor: str | None, limit: int
+    ) -> tuple[list[tuple[str, ...]], str | None]:
+        after = parse_key_cursor(cursor) if cursor else None
+        found = await self.rt.store.namespaces(prefix, depth=depth, after=after, limit=limit + 1)
+        return page_of(found, limit, json.dumps)
 
     async def messages(self, session_id: str, limit: int, offset: int) -> list[SessionMessage]:
         """A run has no session while it is queued, or after history's retention."""
@@ -224,9 +251,19 @@ class Site:
             return []
 
     async def activity(self, run_id: str) -> RunActivity:
-        return await asyncio.to_thread(
-            lambda: read_activity(self.internals.replay(run_id), self.internals.undone_from_above(run_id))
+        """If the run's process has died, its tasks are shown as cut short, which its journal does not yet say."""
+        internals = self.internals
+        found = await asyncio.to_thread(
+            lambda: read_activity(internals.replay(run_id), internals.undone_from_above(run_id))
         )
+        if found.status == "running" and await internals.is_orphan(await internals.row(run_id)):
+            found.record_outage(internals.now())
+        return found
+
+    async def task(self, run_id: str, task_id: int) -> TaskDetail:
+        if found := await asyncio.to_thread(lambda: read_task(self.internals.replay(run_id), task_id)):
+            return found
+        raise NotFound(f"Run {run_id} has no task {task_id}, or that has been pruned.")
 
     async def checkpoints(self, row: RunRow) -> list[Checkpoint]:
         return [each for each in await self.rt.checkpoints(row.thread) if each.run_id == row.id]

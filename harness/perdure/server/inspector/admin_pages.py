@@ -10,7 +10,7 @@ from .drafts import REFUSALS, Draft, refused
 from .fields import Field
 from .formats import pairs
 from .forms import CONTEXT, LABELS
-from .rendering import page, redirect
+from .rendering import render, redirect
 
 router = APIRouter()
 
@@ -64,7 +64,7 @@ async def unschedule(site: SiteDep, request: Request, name: str) -> Response:
 
 async def _schedules_page(site: Site, request: Request, draft: Draft) -> Response:
     found = await site.rt.schedules()
-    return await page(request, "schedules.html", draft.status, schedules=found, fields=_FIELDS, draft=draft)
+    return await render(request, "schedules.html", draft.status, schedules=found, fields=_FIELDS, draft=draft)
 
 
 @router.get("/erase")
@@ -90,4 +90,4 @@ async def _erase_page(
 ) -> Response:
     found, more = await site.runs(None, None, None, labels, False, None, _SHOWN) if labels else ([], None)
     values = {"labels": labels, "namespace": [part for part in parts if part], "erased": erased, "error": error}
-    return await page(request, "erase.html", 422 if error else 200, runs=found, more=more, **values)
+    return await render(request, "erase.html", 422 if error else 200, runs=found, more=more, **values)

@@ -29,7 +29,7 @@ from .drafts import REFUSALS, Draft, refused
 from .fields import Field, Typed
 from .formats import pairs
 from .forms import form_for
-from .rendering import BRIEF_WAIT, page, redirect
+from .rendering import BRIEF_WAIT, render, redirect
 
 router = APIRouter()
 
@@ -82,7 +82,7 @@ async def inbox(
     found, total = await site.questions(labels, sought, cursor, _PAGE), await site.count_questions(labels, sought)
     cards = [await card_for(site, request, each, await site.internals.root(each.run_id)) for each in found.items]
     filters = {"text": text, "kind": kind, "label": pairs(labels)}
-    return await page(request, "inbox.html", cards=cards, found=found, total=total, filters=filters, cursor=cursor)
+    return await render(request, "inbox.html", cards=cards, found=found, total=total, filters=filters, cursor=cursor)
 
 
 @router.get("/questions/{question_id}")
@@ -138,4 +138,4 @@ async def _question_page(
     card = Card(asked, _field_for(asked), draft, root) if draft else await card_for(site, request, asked, root)
     status = 409 if closed and is_late else draft.status if draft else 200
     first = closed and first_answer(closed)
-    return await page(request, "question.html", status, card=card, closed=closed, first=first, late=is_late)
+    return await render(request, "question.html", status, card=card, closed=closed, first=first, late=is_late)

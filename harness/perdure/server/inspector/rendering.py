@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from perdure_checkpoint.errors import StorageError
 from perdure_graph.definition import START
+from perdure_graph.progress import UNDO_NODE
 
 from ...display import WHY_HOLDING, counted, one_line, plain, revealed, revealed_prose, safe, split_at_matches
 from ..core import Site, site_of
@@ -51,7 +52,7 @@ _templates.filters |= {
     "revealed": revealed,
     "revealed_prose": revealed_prose,
 }
-_templates.globals |= {"START": START, "WHY_HOLDING": WHY_HOLDING, "split_at_matches": split_at_matches}
+_templates.globals |= {"START": START, "UNDO_NODE": UNDO_NODE, "WHY_HOLDING": WHY_HOLDING, "split_at_matches": split_at_matches}
 
 
 def link(request: Request, *parts: str, **query: Any) -> str:
@@ -65,7 +66,7 @@ def redirect(request: Request, *parts: str, **query: Any) -> Response:
     return RedirectResponse(link(request, *parts, **query), 303)
 
 
-async def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
+async def render(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
     site = site_of(request)
     admitted = site.role is not None
     common = {

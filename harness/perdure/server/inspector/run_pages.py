@@ -1,7 +1,7 @@
 """The inspector's pages about one run."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from ..core import (
     Id,
     Site,
     SiteDep,
+    TaskId,
+    TaskStatus,
     needs,
     next_offset,
     parse_offset,
@@ -28,13 +30,14 @@ from .drafts import REFUSALS, Draft, refused
 from .fields import Field
 from .forms import form_for
 from .layout import lay_out
+from .paging import PageNumber, Paging
 from .question_pages import card_for
-from .rendering import BRIEF_WAIT, PAGE, page, redirect
+from .rendering import BRIEF_WAIT, PAGE, redirect, render
 from .timeline import timeline_of, times_of
 
 router = APIRouter(prefix="/runs/{run_id}")
 
-_TASKS, _MAX_CONVERSATIONS, _FAMILY = 20, 10, 200
+_IN_ORDER, _MAX_CONVERSATIONS, _FAMILY = 20, 10, 200
 _UPDATE = Field("v", "Change the state", "json", placeholder='{"field": "value"}')
 _NEW_THREAD = Field("thread", "New thread", "text")
 _SIGNAL, _VALUE = Field("name", "Name", "text", required=True), Field("v", "Value")
@@ -70,7 +73,8 @@ async def _render(
 ) -> Response:
     """`refusals` has the form that was just sent, by its name, if that was refused."""
     run, family = await site.internals.run_with_family(run_id)
-    root = await site.internals.root(run_id)
+    root, orphan = await site.internals.root(run_id), await site.internals.is_orphan(family[0])
+    has_stopped, source = run.status == "failed" or orphan, await site.internals.forked_from(family[0])
     values |= {
         "run": run,
         "root": root,
@@ -83,46 +87,75 @@ async def _render(
         "descendants": len(family) - 1,
         "undoing": await site.internals.is_undoing(run),
         "undone": await asyncio.to_thread(was_undone, run),
-        "may_resume": not await _is_past_resuming(site, run if root.id == run.id else await site.rt.get(root.id)),
-        "orphan": await site.internals.is_orphan(family[0]),
+        "may_undo": not await _has_begun_undoing(site, run if root.id == run.id else await site.rt.get(root.id)),
+        "orphan": orphan,
+        "has_stopped": has_stopped,
+        "why_not_resumable": await site.internals.why_not_resumable(family[0]) if has_stopped else None,
+        "source": source,
+        "source_run": next(iter((await site.rows(source.partition(":")[0])).values()), None) if source else None,
         "cards": [await card_for(site, request, question) for question in run.questions[:5]],
     }
     status = max((draft.status for draft in refusals.values()), default=200)
-    return await page(request, f"run_{tab}.html", status, **values)
+    return await render(request, f"run_{tab}.html", status, **values)
 
 
-async def _is_past_resuming(site: Site, root: Run[Any]) -> bool:
+async def _has_begun_undoing(site: Site, root: Run[Any]) -> bool:
     return await site.internals.is_undoing(root) or await asyncio.to_thread(was_undone, root)
 
 
 @router.get("")
 @needs("read")
 async def overview(
-    site: SiteDep, request: Request, run_id: Id, node: str | None = None, cursor: Cursor = None
+    site: SiteDep,
+    request: Request,
+    run_id: Id,
+    node: str | None = None,
+    status: TaskStatus | None = None,
+    page: PageNumber = 1,
 ) -> Response:
-    return await _tab(site, request, run_id, "overview", lambda family: _overview(site, family[0], node, cursor))
+    return await _tab(site, request, run_id, "overview", lambda family: _overview(site, family[0], node, status, page))
 
 
-async def _overview(site: Site, row: RunRow, node: str | None = None, cursor: str | None = None) -> dict[str, Any]:
-    offset, activity = parse_offset(cursor), await site.activity(row.id)
+async def _overview(
+    site: Site, row: RunRow, node: str | None = None, status: str | None = None, page: int = 1
+) -> dict[str, Any]:
+    activity = await site.activity(row.id)
     end = site.internals.now() if row.status in UNFINISHED else activity.last
-    if activity.status == "running" and await site.internals.is_orphan(await site.internals.row(row.id)):
-        activity.record_outage(end)
-    tasks = [task for task in activity.tasks.values() if node in (None, task.node)]
-    if len(tasks) > _TASKS:  # so that failures and retries are on the first page
+    tasks, failed = activity.matching(node, status), activity.matching(None, "failed")
+    if len(tasks) > _IN_ORDER:  # so that failures and retries are at the top
         tasks.sort(key=lambda task: (BY_URGENCY.index(task.status), not task.retries))
     nodes, edges = activity.shape.outline() if activity.shape else ([], [])
+    paging = Paging(page, PAGE, len(tasks))
     return {
         "activity": activity,
-        "UNDO_NODE": UNDO_NODE,
         "drawing": await asyncio.to_thread(lay_out, tuple(nodes), tuple(edges)) if nodes else None,
         "timeline": await asyncio.to_thread(timeline_of, activity, end),
-        "tasks": [(task, *times_of(task, end)) for task in tasks[offset : offset + _TASKS]],
-        "task_count": len(tasks),
+        "tasks": [(task, *times_of(task, end)) for task in paging.of(tasks)],
+        "counts": Counter(task.status for task in activity.matching(node, None)),
         "node": node,
-        "cursor": cursor,
-        "next_cursor": next_offset(offset, _TASKS, len(tasks)),
+        "status": status,
+        "paging": paging,
+        "failed_count": len(failed),
+        **(await _task(site, row.id, failed[0].id) if failed and row.status == "failed" else {"task": None}),
     }
+
+
+@router.get("/tasks/{task_id}")
+@needs("read")
+async def task(site: SiteDep, request: Request, run_id: Id, task_id: TaskId, page: PageNumber = 1) -> Response:
+    async def read(_family: list[RunRow]) -> dict[str, Any]:
+        values = await _task(site, run_id, task_id, page)
+        return values | {"task_status": (await site.activity(run_id)).tasks[task_id].status}
+
+    return await _tab(site, request, run_id, "task", read)
+
+
+async def _task(site: Site, run_id: str, task_id: int, page: int | None = None) -> dict[str, Any]:
+    """With no page, it is the last, which has the calls that led up to a failure."""
+    detail = await site.task(run_id, task_id)
+    paging = Paging(page or len(detail.calls) + 1, PAGE, len(detail.calls))
+    children = await site.rows(*(call.run_id for call in paging.of(detail.calls) if call.run_id))
+    return {"task": detail, "call_paging": paging, "child_rows": children}
 
 
 @router.get("/conversation")
@@ -141,13 +174,10 @@ async def conversation(site: SiteDep, request: Request, run_id: Id, cursor: Curs
 
 @router.get("/children")
 @needs("read")
-async def children(site: SiteDep, request: Request, run_id: Id, cursor: Cursor = None) -> Response:
-    offset = parse_offset(cursor)
-
+async def children(site: SiteDep, request: Request, run_id: Id, page: PageNumber = 1) -> Response:
     async def read(family: list[RunRow]) -> dict[str, Any]:
-        next_cursor = next_offset(offset, _FAMILY, len(family))
-        members = await asyncio.to_thread(_lineage, family)
-        return {"members": members[offset : offset + _FAMILY], "cursor": cursor, "next_cursor": next_cursor}
+        paging = Paging(page, _FAMILY, len(family))
+        return {"members": paging.of(await asyncio.to_thread(_lineage, family)), "paging": paging}
 
     return await _tab(site, request, run_id, "children", read)
 
@@ -170,15 +200,20 @@ def _lineage(family: list[RunRow]) -> list[Member]:
 
 @router.get("/checkpoints")
 @needs("read")
-async def checkpoints(site: SiteDep, request: Request, run_id: Id, at: str | None = None) -> Response:
-    return await _tab(site, request, run_id, "checkpoints", lambda family: _checkpoints(site, family[0], at))
+async def checkpoints(
+    site: SiteDep, request: Request, run_id: Id, at: str | None = None, page: PageNumber = 1
+) -> Response:
+    return await _tab(site, request, run_id, "checkpoints", lambda family: _checkpoints(site, family[0], at, page))
 
 
-async def _checkpoints(site: Site, row: RunRow, at: str | None) -> dict[str, Any]:
+async def _checkpoints(site: Site, row: RunRow, at: str | None, page: int = 1) -> dict[str, Any]:
+    """The checkpoint `at` with the page that it is on, or else a page with its first."""
     found = await site.checkpoints(row)
-    detail = await site.checkpoint(at or found[0].id, found) if found or at else None
-    first = found.index(detail.checkpoint) // PAGE * PAGE if detail else 0
-    return {"checkpoints": found, "first": first, "size": PAGE, "detail": detail}
+    paging = Paging(page, PAGE, len(found))
+    detail = await site.checkpoint(at or found[paging.offset].id, found) if found or at else None
+    if detail:
+        paging = paging._replace(wanted=found.index(detail.checkpoint) // PAGE + 1)
+    return {"checkpoints": found, "paging": paging, "detail": detail}
 
 
 @router.post("/fork")

@@ -12,7 +12,7 @@ from ..core import Form, Site, SiteDep, input_schema, is_agent, is_workflow, nee
 from .drafts import REFUSALS, Draft, refused
 from .fields import Field, Typed
 from .forms import CONTEXT, LABELS, form_for
-from .rendering import BRIEF_WAIT, page, redirect
+from .rendering import BRIEF_WAIT, render, redirect
 
 router = APIRouter()
 
@@ -79,7 +79,7 @@ async def _start_page(site: Site, request: Request, name: str | None, draft: Dra
     options = [_THREAD, _AT, LABELS, *([CONTEXT, _PRIORITY] if site.may("manage") else [])]
     # After a failure of the server the run may have been queued, so a second try must have the same key.
     key = draft.typed.get("key", "") if draft.status >= 500 else new_id()
-    return await page(
+    return await render(
         request, "start.html", draft.status, name=name, field=field, options=options, key=key, draft=draft
     )
 

@@ -25,11 +25,11 @@ from ..core import (
 )
 from .conversation import conversation_of
 from .formats import pairs
-from .rendering import PAGE, link, page, redirect
+from .rendering import PAGE, link, render, redirect
 
 router = APIRouter()
 
-_MATCHES, _NAMESPACES, _MAX_DAYS = 20, 200, 366
+_MATCHES, _NAMESPACES, _MAX_DAYS = 20, 60, 366
 
 
 @router.get("/")
@@ -48,7 +48,7 @@ async def runs(
     filters = {"status": status, "graph": graph, "thread": thread, "label": pairs(labels), "children": children}
     names = sorted({*site.internals.graphs(), *(run.graph for run in found)})
     values = {"filters": filters, "statuses": get_args(Status), "names": names, "cursor": cursor}
-    return await page(request, "runs.html", runs=found, next_cursor=next_cursor, **values)
+    return await render(request, "runs.html", runs=found, next_cursor=next_cursor, **values)
 
 
 @router.post("/confirm-restore")
@@ -77,7 +77,7 @@ async def search(
     named = [*on_thread, *(await site.rows(query)).values()]
     next_cursor = next_offset(offset, _MATCHES, found.total if found else 0)
     values = {"runs": runs, "named": named[0] if named and query not in runs else None, "cursor": cursor}
-    return await page(
+    return await render(
         request, "search.html", query=query, label=pairs(labels), found=found, next_cursor=next_cursor, **values
     )
 
@@ -88,23 +88,31 @@ async def session(site: SiteDep, request: Request, id: str, cursor: Cursor = Non
     """A conversation that has no run here: it was imported, or recorded by hand."""
     found = await site.session(id)
     talk = await conversation_of(site, id, parse_offset(cursor))
-    return await page(request, "session.html", session=found, talk=talk, cursor=cursor)
+    return await render(request, "session.html", session=found, talk=talk, cursor=cursor)
 
 
 @router.get("/store")
 @needs("read", shared=True)
 async def store(
-    site: SiteDep, request: Request, namespace: Namespace, where: str = "", cursor: Cursor = None
+    site: SiteDep,
+    request: Request,
+    namespace: Namespace,
+    where: str = "",
+    key: str = "",
+    cursor: Cursor = None,
+    after: Cursor = None,
 ) -> Response:
-    below = await site.rt.store.namespaces(namespace, depth=len(namespace) + 1, limit=_NAMESPACES)
-    values = {"namespace": namespace, "below": [each for each in below if len(each) > len(namespace)], "where": where}
+    """`cursor` pages the items, and `after` the namespaces below this one."""
+    below, more = await site.namespaces(namespace, len(namespace) + 1, after, _NAMESPACES)
+    values = {"namespace": namespace, "where": where, "key": key, "cursor": cursor, "after": after, "more": more}
+    values["below"] = [each for each in below if len(each) > len(namespace)]
     try:
-        items, next_cursor = await site.items(namespace, where.strip(), None, cursor, PAGE)
+        found = await site.items(namespace, cursor, PAGE, where=where.strip(), key=key or None)
+        if key:  # which may also be the name of a namespace that is on a later page
+            values["below"], values["more"] = await site.namespaces([*namespace, key], len(namespace) + 1, None, 1)
     except InvalidInput as error:
-        return await page(
-            request, "store.html", 422, items=[], cursor=None, next_cursor=None, error=str(error), **values
-        )
-    return await page(request, "store.html", items=items, cursor=cursor, next_cursor=next_cursor, error=None, **values)
+        return await render(request, "store.html", 422, found=None, error=str(error), **values)
+    return await render(request, "store.html", found=found, error=None, **values)
 
 
 @router.get("/costs")
@@ -127,7 +135,7 @@ async def costs(
     values["groups"] = await spent_by(f"label:{group}") if group else []
     by_day: dict[str | None, CostLine | None] = {str(since + timedelta(n)): None for n in range(days)}
     by_day |= {line.key: line for line in spent}
-    return await page(request, "costs.html", days=days, group=group, label=pairs(labels), by_day=by_day, **values)
+    return await render(request, "costs.html", days=days, group=group, label=pairs(labels), by_day=by_day, **values)
 
 
 def _is_spent(line: CostLine) -> bool:
@@ -142,7 +150,7 @@ async def sign_in_form(site: SiteDep, request: Request, next: str = "/", token: 
         raise NotFound("This server has no token to sign in with.")
     if token is not None:
         return await sign_in(site, request, {"token": token, "next": next})
-    return await page(request, "sign_in.html", next=next, wrong=False)
+    return await render(request, "sign_in.html", next=next, wrong=False)
 
 
 @router.post("/sign-in")
@@ -150,7 +158,7 @@ async def sign_in_form(site: SiteDep, request: Request, next: str = "/", token: 
 async def sign_in(site: SiteDep, request: Request, form: Form) -> Response:
     target = form.get("next", "/")
     if not site.access.is_token(form.get("token", "").strip()):
-        return await page(request, "sign_in.html", 401, next=target, wrong=True)
+        return await render(request, "sign_in.html", 401, next=target, wrong=True)
     # Only ever to a page of ours: browsers read `//host` and `/\host` as another site.
     ours = re.fullmatch(r"/[a-z?][!-~]*", target)
     response = RedirectResponse(link(request) + (quote(target[1:], safe="/?&=%+") if ours else ""), 303)

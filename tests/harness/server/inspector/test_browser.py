@@ -1,34 +1,93 @@
 """The inspector in real Chromium."""
 
 import re
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
 
+from perdure import Runtime
+from perdure.store import Batch
+from tests.forked import Forked
 from tests.harness import checkout
+from tests.harness.server.inspector import desk
 from tests.harness.server import shop
 from tests.harness.server.shop import MARKUP, TOOL
-from tests.harness.server.support import CHROMIUM, TOKEN, Served, chromium, once, serving, start
+from tests.harness.server.support import CHROMIUM, ROOT, TOKEN, Served, chromium, once, serving, start
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="There is no chromium on PATH, so the inspector was not driven.")
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
+
+WORKER = """
+from perdure import Runtime
+from tests.harness.server.inspector import desk
+with Runtime({folder!r}, [*desk.graphs, desk.remote], database={database!r}, deps=desk.deps) as rt:
+    rt.work()
+"""
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
-    # Not shared: while Playwright is up, its event loop counts as running, and other tests could not start one.
+    # For this module alone: while Playwright is up, its event loop counts as running, and no test can start another.
     with chromium() as launched:
         yield launched
 
 
-def open_page(browser, **options):
+@pytest.fixture(scope="module")
+def context(browser):
+    with closing(new_context(browser)) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+def http(request, tmp_path_factory):
+    """A client of a server that leaves its queue to a worker in another process. `http.rt` is a third party."""
+    folder = tmp_path_factory.mktemp("desk")
+    database = request.getfixturevalue("postgres").url(schema="desk") if request.param == "postgres" else None
+    with (
+        Runtime(folder, database=database, deps=desk.deps) as rt,
+        serving(folder, desk.graphs, work=False, database=database, deps=desk.deps, prefix="/ops") as client,
+    ):
+        worker = Forked(WORKER.format(folder=str(folder), database=database), ROOT)
+        client.rt = rt
+        yield client
+        worker.kill()
+        worker.communicate()
+
+
+@pytest.fixture
+def page(context, http):
+    """`page.visit` takes an address within the inspector. The test fails if the browser had anything to complain of."""
+    with closing(open_page(context)) as opened:
+        opened.visit = lambda address: opened.goto(f"{http.base_url}{address}")
+        yield opened
+        assert [line for line in opened.troubles if not re.search("status of (409|422)", line)] == []
+
+
+def new_context(browser, **options):
+    context = browser.new_context(reduced_motion="reduce", **options)
+    context.set_default_timeout(30_000)
+    # Pages ask for changes four times as often, so that the tests wait less.
+    context.add_init_script("{ const later = setTimeout; window.setTimeout = (fn, ms) => later(fn, ms / 4); }")
+    return context
+
+
+def open_page(context):
     """A page that keeps its `troubles`: script errors, policy violations, and the console's other complaints."""
-    page = browser.new_page(**options)
-    page.set_default_timeout(60_000)
+    page = context.new_page()
     page.troubles = []
     page.on("pageerror", lambda error: page.troubles.append(str(error)))
     page.on("console", lambda line: line.type in ("error", "warning") and page.troubles.append(line.text))
     return page
+
+
+def submitted(http, graph, status, *, limits=None, **fields):
+    """A run that the worker has taken as far as this status."""
+    return once(http, http.post("/api/runs", json={"graph": graph, "input": fields, "limits": limits}).json(), status)
+
+
+def press(place, name):
+    place.get_by_role("button", name=name, exact=True).click()
 
 
 def shows_as_text(place, *texts):
@@ -37,9 +96,8 @@ def shows_as_text(place, *texts):
     assert place.locator("img, script, i, b:text-is('pay')").count() == 0
 
 
-def test_a_run_is_started_watched_approved_after_a_restart_forked_and_found(browser, tmp_path, gate):
-    with Served(tmp_path, "--app", shop.__name__, env={"PERDURE_TOKEN": TOKEN}) as server:
-        page = open_page(browser)
+def test_a_run_is_started_watched_approved_after_a_restart_forked_and_found(context, tmp_path, gate):
+    with Served(tmp_path, "--app", shop.__name__, env={"PERDURE_TOKEN": TOKEN}) as server, open_page(context) as page:
         main, node = page.locator("main"), lambda name: page.locator(".node", has_text=name)
         page.goto(f"{server.url}/start?graph=order")
         page.get_by_label("Token").fill(TOKEN)
@@ -99,7 +157,7 @@ def test_on_a_phone_live_updates_keep_the_focus_and_what_is_typed(browser, share
     mine, taken, asked = (
         start(shared, graph, item="a\r\nb", cents=900) for graph in ("approval", "approval", "delivery")
     )
-    page = open_page(browser, viewport={"width": 360, "height": 700}, is_mobile=True, color_scheme="dark")
+    page = open_page(new_context(browser, viewport={"width": 360, "height": 700}, is_mobile=True, color_scheme="dark"))
     page.goto(f"{shared.base_url}inbox")
 
     def card(run):
@@ -159,11 +217,11 @@ def test_on_a_phone_live_updates_keep_the_focus_and_what_is_typed(browser, share
     # A violation would have been seen.
     with page.expect_console_message(lambda line: "Content Security Policy" in line.text):
         page.evaluate("html => document.body.insertAdjacentHTML('beforeend', html)", '<p style="color: red">')
+    page.context.close()
 
 
-def test_a_workflow_is_started_and_cancelled_with_undo(browser, workspace):
-    with serving(workspace, checkout.graphs) as http:
-        page = open_page(browser)
+def test_a_workflow_is_started_and_cancelled_with_undo(context, workspace):
+    with serving(workspace, checkout.graphs) as http, open_page(context) as page:
         page.goto(f"{http.base_url}/start?graph=checkout")
         page.get_by_label("Order").fill("A1")
         page.get_by_role("button", name="Start checkout").click()
@@ -173,3 +231,143 @@ def test_a_workflow_is_started_and_cancelled_with_undo(browser, workspace):
         expect(page.locator("#status")).to_have_text("Cancelled")
         expect(page.locator("#timeline rect.undone")).to_have_count(2)
         assert page.troubles == []
+
+
+PAYEES = [{"name": "Ada", "age": 36}, {"name": "Bo", "age": 7}]
+
+
+def test_edits_count_only_while_they_can_be_seen(page, http):
+    run = submitted(http, "payout", "waiting")
+    page.visit(f"questions/{run['questions'][0]['id']}")
+    page.get_by_text("Edit the arguments").click()
+    page.get_by_label("Amount").fill("895")
+    expect(page.get_by_role("button", name="Approve")).to_have_text("Approve with edits")
+    page.get_by_role("link", name="payout").click()
+    page.go_back()
+    page.locator(".edits").evaluate("edits => { edits.open = false; edits.querySelector('input').value = '895'; }")
+    press(page, "Approve")
+    assert once(http, run, "completed")["state"]["notes"] == [{"amount": 89.5, "payees": PAYEES}]
+
+    run = submitted(http, "payout", "waiting")
+    page.visit(f"runs/{run['id']}")
+    page.get_by_text("Edit the arguments").click()
+    page.get_by_label("Amount").fill("8.95")
+    page.get_by_label("Remove Payees 1").check()
+    page.get_by_role("group", name="Payees 3").get_by_label("Name").fill("Cy")
+    press(page, "Approve with edits")
+    assert once(http, run, "completed")["state"]["notes"] == [{"amount": 8.95, "payees": [PAYEES[1], {"name": "Cy"}]}]
+
+
+def test_a_form_has_fields_for_nested_models_and_comes_back_as_typed_with_its_errors(page, http):
+    run = once(http, {"id": http.rt.submit(desk.remote, {}).id}, "waiting")
+    page.visit(f"runs/{run['id']}")
+
+    def field(group, label):
+        return page.get_by_role("group", name=group).get_by_label(label)
+
+    expect(page.get_by_label("City")).to_have_attribute("aria-required", "true")
+    field("Guests 1", "Name").fill(MARKUP)
+    press(page, "Add another")
+    expect(field("Guests 2", "Name")).to_be_focused()
+    field("Guests 2", "Age").fill("-1")
+    page.get_by_label("City").fill(" ")
+    page.get_by_label("Arrival").fill("Friday")
+    page.get_by_label("Nights").fill("15")
+    press(page, "Answer")
+    expect(page.locator(".field:has([aria-invalid]) .error")).to_have_text(
+        [
+            "City needs a value.",
+            "Arrival is not a valid date, like 2030-12-31.",
+            "Nights must be at most 14.",
+            "Name needs a value.",
+            "Age must be at least 0.",
+        ]
+    )
+    for label, text in {"City": "Oslo", "Arrival": "2030-01-02", "Nights": ""}.items():
+        page.get_by_label(label).fill(text)
+    field("Guests 2", "Age").fill("")
+    field("Billing", "Street").fill("Nowhere")
+    field("Pickup", "Floor").fill("3")
+    press(page, "Answer")
+
+    # Only the worker has the validator that rejects this, after the server has taken the answer.
+    expect(page.locator(".error")).to_have_text("Street: we do not deliver there.")
+    page.reload()
+    expect(field("Guests 1", "Name")).to_have_value(MARKUP)
+    field("Billing", "Street").fill("")
+    press(page, "Answer")
+    [stay] = once(http, run, "completed")["state"]["notes"]
+    assert stay == {"city": "Oslo", "arrival": "2030-01-02", "nights": 2, "billing": None} | {
+        "pickup": {"street": "Station Road", "floor": 3},
+        "guests": [{"name": MARKUP, "age": 30}],
+    }
+
+
+def test_a_failed_task_of_a_fan_out_is_explained_and_mended_by_a_fork(page, http):
+    invoices = [{"cents": 1}, {"cent": MARKUP}, {"cents": 3}, {"cents": 4}]
+    run = submitted(http, "books", "failed", invoices=invoices, limits={"concurrency": 1})
+    page.visit(f"runs/{run['id']}")
+    expect(page.locator("#traceback")).to_contain_text('return invoice["cents"] * times')
+    shows_as_text(page.locator("#argument"), MARKUP, "a change to the state does not reach this task")
+    expect(page.locator("#calls .call")).to_have_text(
+        [re.compile(r"rate.*Result\s*2", re.S), re.compile(r"convert.*KeyError: 'cents'", re.S)]
+    )
+    expect(page.locator("#seen")).to_contain_text('"cents": 4')
+    expect(page.locator("#tasks .status")).to_have_text(["Completed", "Failed", "Not started", "Not started"])
+    assert "Cut short" not in page.content() and desk.SECRET not in page.content()
+
+    page.get_by_role("link", name="fork from before it was sent").click()
+    expect(page.locator("#fork")).to_contain_text("Values for total are added to the number")
+    page.locator("#fork").get_by_label("Change the state").fill('{"invoices": [{"cents": 21}]}')
+    press(page, "Fork and run")
+    expect(page.locator("#status")).to_have_text("Completed")
+    expect(page.locator("#state")).to_contain_text("42")
+    page.locator(".facts").get_by_role("link", name="books").click()
+    expect(page).to_have_url(re.compile(f"{run['id']}/checkpoints"))
+
+
+def test_a_failed_child_is_mended_from_its_page_or_the_page_says_why_not(page, http):
+    run = submitted(http, "parent", "failed")
+    page.visit(f"runs/{run['id']}")
+    page.get_by_role("link", name="See why it failed").click()
+    expect(page.locator("#traceback")).to_contain_text("100 // state.cents")
+    page.get_by_text("Resume…").click()
+    (update := page.get_by_label("Change the state")).fill('{"cents": "five"}')
+    press(page, "Resume the run")
+    expect(page.get_by_role("alert")).to_contain_text("valid integer")
+    expect(update).to_have_value('{"cents": "five"}')
+    update.fill('{"cents": 5}')
+    press(page, "Resume the run")
+    assert once(http, run, "completed")["state"]["notes"] == [20]
+    expect(page.locator("#status")).to_have_text("Completed")
+    expect(page.locator("#timeline .legend")).to_have_text("Worked Failed")
+
+    submitted(http, "forgiving", "completed")
+    page.visit(f"runs/{http.rt.runs(graph='division', limit=1)[0].id}")
+    expect(page.locator("#past-resuming")).to_contain_text("Its parent went on without it")
+    expect(page.locator("#resume")).to_have_count(0)
+
+
+def test_a_signal_that_comes_after_its_run_has_ended_says_that_it_is_kept(page, http):
+    run = submitted(http, "listener", "waiting")
+    page.visit(f"runs/{run['id']}")
+    page.get_by_text("Signal…").click()
+    page.get_by_label("Name").fill("paid")
+    page.get_by_label("Value").fill("late")
+    http.post("/api/signals", json={"thread": run["thread"], "name": "paid"})
+    expect(page.locator("#status")).to_have_text("Completed")
+    press(page, "Send the signal")
+    expect(page.locator("#notices")).to_contain_text("kept for later. This run has ended.")
+
+
+def test_the_store_is_paged_and_looked_into_by_key(page, http):
+    batch = Batch()
+    for n in range(250):
+        batch.put(("users", f"u{n:03}"), f"key {n}", {"name": MARKUP})
+    http.rt.store.apply(batch)
+    page.visit("store?namespace=users")
+    page.get_by_role("link", name="More namespaces").click()
+    expect(page.locator(".chips .button").first).to_have_text("u060")
+    page.get_by_placeholder("Key or namespace").fill("key 249")
+    page.keyboard.press("Enter")
+    shows_as_text(page.locator(".items [open]"), "u249 / key 249", MARKUP)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, TypeAdapter
 
 from perdure import InvalidInput
+from perdure.server.inspector.drafts import refused
 from perdure.server.inspector.forms import form_for
 
 
@@ -31,12 +32,23 @@ class Whole(BaseModel):
     urgent: bool = False
 
 
+class Kit(BaseModel):
+    title: str = Field(min_length=3, pattern="^[a-z]*$")
+    spare: Part | None = None
+    usual: Part = Part(name="nut", size=Size.large)
+    parts: list[Part] = Field([], max_length=2)
+    by_name: dict[str, Part] = {}
+    count: int = Field(1, gt=0)
+    price: Decimal = Decimal(0)
+    day: date | None = None
+
+
 def form_of(annotation):
     return form_for(TypeAdapter(annotation).json_schema(), "The answer")
 
 
 def leaves(field):
-    return [leaf for inner in field.fields for leaf in leaves(inner)] if field.kind == "group" else [field]
+    return [leaf for inner in field.fields for leaf in leaves(inner)] if field.kind in ("group", "list") else [field]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +85,7 @@ def test_what_is_typed_is_read_by_its_type(annotation, typed, value):
     ("annotation", "typed", "complaint"),
     [
         (str, "", "needs a value"),
+        (str, " \n", "needs a value"),
         (int, "1,5", "takes a number"),
         (bool, "maybe", "no such choice"),
         (list, "[", "JSON"),
@@ -153,3 +166,48 @@ def test_a_null_where_the_schema_has_text_is_shown_and_kept():
     name = leaves(form)[0]
     assert (name.kind, name.shown) == ("json", "null")
     assert form.read({}) == {"name": None} and form.read({name.name: '"bolt"'}) == {"name": "bolt"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ({}, {}),
+        ({"v.1.0": "pin"}, {"spare": {"name": "pin"}}),
+        ({"v.2.0": "bolt"}, {"usual": {"name": "bolt", "size": 2, "inner": None}}),
+        ({"v.3.0.0": " ", "v.3.2.0": "b", "v.3.1.0": "a"}, {"parts": [{"name": "a"}, {"name": "b"}]}),
+    ],
+)
+def test_nested_models_have_fields_and_count_only_if_something_is_typed_in_them(typed, value):
+    form = form_of(Kit)
+    assert form.read(typed | {"v.0": "kit"}) == value | {"title": "kit"}
+    assert form.read(form.typed_as(value | {"title": "kit"})) == value | {"title": "kit"}
+
+
+def test_a_field_that_takes_json_names_its_keys():
+    assert [leaf.help for leaf in leaves(form_of(Kit)) if leaf.key == "by_name"] == [
+        'Like {"key": {"name": "…", "size": 0, "inner": {"name": "…", "size": "…", "inner": "…"}}}'
+    ]
+
+
+def test_rows_are_edited_removed_and_added_and_the_rest_stay_exactly_as_they_were():
+    parts = [{"name": "a\r\n"}, {"name": "b"}, {"name": "c", "size": 2}]
+    form = form_for(Kit.model_json_schema(), "Arguments", {"parts": parts, "spare": {"name": "pin"}})
+    assert form.is_untouched({"v.0.3.0": ""})
+    typed = {"v.0.1.remove": "yes", "v.0.1.0": "unseen", "v.0.2.0": "d", "v.0.3.0": "e", "v.1.0": "", "v.2": "kit"}
+    edited = {"parts": [parts[0], {"name": "d", "size": 2}, {"name": "e"}], "spare": None, "title": "kit"}
+    assert form.read(typed) == edited
+
+
+def test_a_refusal_names_every_wrong_field_in_plain_words():
+    typed = {"v.0": "A", "v.1.1": "0", "v.5": "0", "v.6": "$5", "v.7": "soon"}
+    typed |= {"v.3.0.0": "", "v.3.1.0": "a", "v.3.2.0": "b", "v.3.3.0": "c"}
+    error = InvalidInput("It is not a valid Kit: parts.1.name: Value error, it is sold out (got 'b').")
+    assert refused(typed, error, form_of(Kit)).errors == {
+        "v.0": "Title is too short: the fewest characters allowed is 3.",
+        "v.1.0": "Name needs a value.",
+        "v.3": "Parts has too many items: the most allowed is 2.",
+        "v.3.2.0": "Name: it is sold out.",
+        "v.5": "Count must be more than 0.",
+        "v.6": "Price takes a number, like 1200 or 12.5, not '$5'.",
+        "v.7": "Day is not a valid date, like 2030-12-31.",
+    }

@@ -11,9 +11,10 @@ from pydantic import BaseModel
 from perdure import START, Graph, Runtime, Send
 from perdure_session import Message, Session
 from tests.harness.server import shop
+from tests.harness.server.inspector import desk
 from tests.harness.server.shop import MARKUP
 from tests.harness.server.support import once, refusal, serving, start
-from tests.support import State, chain, failure
+from tests.support import State, chain, failure, stored
 
 NASTY = f"'\"></title></textarea>{MARKUP}/../?&#%\u202e"
 
@@ -75,7 +76,7 @@ def test_every_link_leads_to_a_page_on_which_text_stays_text(workspace):
                 for link in dict.fromkeys(links)
                 if link and link not in queue and "&status" not in link and not re.search("status=.*&", link)
             ]
-    for kind in ("session?", "/questions/", "/children", "?at=", "?node=", "store?namespace", "/costs", "/start"):
+    for kind in ("session?", "/questions/", "/children", "/tasks/", "?at=", "?node=", "store?namespace", "/costs", "/start"):
         assert any(kind in address for address in queue), kind
 
 
@@ -142,7 +143,9 @@ def test_a_wide_fan_out_makes_a_small_page_and_a_pruned_one_still_opens(workspac
         run = failure(rt.run, graph, {"total": 1000}).run
         page = http.get(f"/runs/{run.id}")
         assert len(page.content) < 60_000 and "the odd one" in words(page).partition("Steps and errors")[2][:100]
-        assert "later" in words(http.get(f"/runs/{run.id}/checkpoints"))
+        assert "Next Last" in words(http.get(f"/runs/{run.id}/checkpoints"))
+        assert "of 20 First Previous" in words(last := http.get(f"/runs/{run.id}?page=99")) and "Next" not in last.text
+        assert "#779" not in last.text and "#779" in http.get(f"/runs/{run.id}?status=failed").text
         first, last = (rt.run(graph, {"total": 3}, thread="t") for _ in range(2))
         assert rt.prune(keep_last=2)
         for tab in ("", "/checkpoints", "/conversation", "/children"):
@@ -169,7 +172,8 @@ def test_odd_addresses_and_forms_get_an_answer_and_not_a_crash(shared):
     here, question = f"/runs/{run['id']}", f"/questions/{run['questions'][0]['id']}"
     reads = ["/?graph=", "/?cursor=", "/search?query=", "/session?id=", "/store?namespace=", "/store?where="]
     reads += ["/store?cursor=", "/start?graph=", "/costs?days=", "/inbox?cursor=", "/runs/", "/questions/", "/static/"]
-    reads += [f"{here}?node=", f"{here}?cursor=", f"{here}/checkpoints?at=", f"{here}/children?cursor="]
+    reads += [f"{here}?node=", f"{here}?page=", f"{here}/checkpoints?at=", f"{here}/children?page="]
+    reads += [f"{here}/tasks/", "/store?key=", "/store?after="]
     writes = [
         (question, "action"),
         (f"{here}/signal", "name"),
@@ -228,3 +232,49 @@ def test_a_nested_model_left_blank_keeps_what_the_thread_has(workspace):
             run_id = http.post("/start?graph=chain", data=form).headers["location"].rpartition("/")[2]
             state = once(http, {"id": run_id}, "completed")["state"]
             assert state == {"customer": {"name": "Ada", "tier": 7}, "note": note}
+
+
+def test_only_the_button_that_says_so_applies_edits(shared):
+    for action, cents in (("approve", 900), ("approve_edited", 9000)):
+        run = start(shared, "approval", item="pen", cents=900)
+        shared.post(f"/questions/{run['questions'][0]['id']}", data={"action": action, "v.1": "9000"})
+        assert once(shared, run, "completed")["state"]["notes"] == [{"item": "pen", "cents": cents}]
+
+
+def test_a_start_that_is_refused_for_any_reason_comes_back_as_it_was_typed(workspace):
+    with serving(workspace, [desk.trip, shop.division]) as http:
+        typed = {"v.1": "2030-01-02", "v.3.0": "Nowhere", "v.5.0.0": "Ada", "labels": "tenant", "priority": "high"}
+        more = http.post("/start?graph=trip", data=typed | {"more": "v.5"})
+        assert more.status_code == 200 and "v.5.1.0" in Page(more.text).values("input", "name")
+
+        def errors(form):
+            response = http.post("/start?graph=trip", data=form)
+            assert response.status_code == 422 and "Nowhere" in Page(response.text).values("input", "value")
+            return [found["name"] for _, found in Page(response.text).elements if "aria-invalid" in found]
+
+        assert errors(typed) == ["v.0", "labels", "priority"]
+        assert errors(typed | {"v.0": "Oslo", "labels": "", "priority": ""}) == ["v.3.0"]
+        start(http, "division", thread="taken", cents=1)
+        assert errors({"v.3.0": "Nowhere", "thread": "taken"}) == []
+
+
+def test_resume_is_offered_only_where_it_will_work(shared):
+    first, last = (start(shared, "division", thread="twice failed") for _ in range(2))
+    assert "Resume…" in words(shared.get(f"/runs/{last['id']}"))
+    assert shared.get(f"/api/runs/{last['id']}").json()["why_not_resumable"] is None
+    page, why = words(shared.get(f"/runs/{first['id']}")), shared.get(f"/api/runs/{first['id']}").json()
+    assert "Resume…" not in page and why["why_not_resumable"] in page
+    assert refusal(shared.post(f"/api/runs/{first['id']}/resume"), 422, "invalid_input") == why["why_not_resumable"]
+
+
+@pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
+def test_a_damaged_item_is_named_and_the_rest_of_the_store_is_shown(rt, workspace):
+    for key in "abc":
+        rt.store.put(("n",), key, {"is": key})
+    stored(workspace, "UPDATE store_items SET body = ? WHERE key = ?", b"1", b"b")
+    with serving(workspace) as http:
+        for query in ("", '?where={"is": {"$ne": 1}}'):
+            page, listed = words(http.get(f"/store{query}")), http.get(f"/api/store/items{query}").json()
+            assert "n / b is damaged" in page and "n / a" in page and "n / c" in page
+            assert [item["key"] for item in listed["items"]] == ["a", "c"]
+            assert listed["damaged"] == [{"namespace": ["n"], "key": "b"}]

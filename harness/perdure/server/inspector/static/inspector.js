@@ -31,7 +31,7 @@ function morph(old, fresh) {
     spare.get(keyOf(node)).push(node);
   }
   const pairs = [...fresh.childNodes].map((node) => [spare.get(keyOf(node))?.pop(), node]);
-  for (const node of [...spare.values()].flat()) node.remove();
+  for (const node of [...spare.values()].flat()) if (!node.matches?.(".popup[open]")) node.remove(); // it is being filled in
   let next = old.firstChild;
   for (const [kept, node] of pairs) {
     if (kept) morph(kept, node);

@@ -1,0 +1,83 @@
+"""The app that the browser tests serve beside the shop: forms with much in them, and runs that fail."""
+
+from datetime import date
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+from perdure import START, Graph, Send, add, append
+from tests.harness.server import shop
+from tests.harness.server.shop import Address, line
+
+SECRET = "sk-live-of-the-bank"
+
+
+class Guest(BaseModel):
+    name: str
+    age: int = Field(30, ge=0)
+
+
+class Stay(BaseModel):
+    city: str
+    arrival: date
+    nights: int = Field(2, le=14)
+    billing: Address | None = None
+    pickup: Address = Address(street="Station Road", floor=1)
+    guests: list[Guest] = []
+
+
+class Payment(BaseModel):
+    amount: float
+    payees: list[Guest]
+
+
+async def pay_out(state, ctx):
+    arguments = {"amount": 89.5, "payees": [{"name": "Ada", "age": 36}, {"name": "Bo", "age": 7}]}
+    return {"notes": [(await ctx.approve("pay", arguments, schema=Payment.model_json_schema())).arguments]}
+
+
+async def book(state, ctx):
+    return {"notes": [(await ctx.ask("Which stay?", Stay)).model_dump(mode="json")]}
+
+
+class Books(BaseModel):
+    invoices: list[dict[str, Any]] = []
+    total: Annotated[int, add] = 0
+    log: Annotated[list[str], append] = []
+
+
+async def post(invoice, ctx):
+    def rate(currency, key):
+        return 2
+
+    def convert(invoice, times):
+        return invoice["cents"] * times
+
+    times = await ctx.step("rate", rate, "EUR", ctx.deps["key"], idempotent=True)
+    return {"total": await ctx.step("convert", convert, invoice, times, idempotent=True)}
+
+
+books = Graph("books", Books)
+books.add_node("post", post)
+books.add_conditional_edges(START, lambda state: [Send("post", each) for each in state.invoices], ["post"])
+
+
+async def delegate(state, ctx):
+    return {"notes": (await ctx.run(shop.division, {"cents": state.cents})).state.notes}
+
+
+async def shrug(state, ctx):
+    try:
+        await ctx.run(shop.division, {})
+    except Exception:
+        return {"notes": ["went on"]}
+
+
+trip = Graph("trip", Stay)
+trip.add_node("note", lambda state: None)
+trip.add_edge(START, "note")
+
+graphs = [*shop.graphs, line("payout", pay_out), line("booking", book), books, trip]
+graphs += [line("parent", delegate), line("forgiving", shrug)]
+remote = line("remote", book)  # whose code only the worker has
+deps = {"key": SECRET}
