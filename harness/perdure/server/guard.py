@@ -15,7 +15,7 @@ from perdure_graph.errors import summary
 
 from .api import HEALTH_PATH, Error, Failure
 from .core import Permissions, Problem, Site, authorize, first_answer, parse_json, problem_of, read_body, site_of
-from .inspector import render, redirect
+from .inspector import redirect, render
 
 log = logging.getLogger("perdure")
 

@@ -1,6 +1,5 @@
 """The API's routes for history and the key-value store."""
 
-import json
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
@@ -18,7 +17,6 @@ from ..core import (
     needs,
     next_offset,
     page_of,
-    parse_key_cursor,
     parse_offset,
 )
 from . import models as m

@@ -1,7 +1,7 @@
 """What the API and the inspector both stand on: access, errors, requests, and reading and steering runs."""
 
 from .access import Access, Authenticate, set_cookie
-from .activity import BY_URGENCY, NodeStatus, RunActivity, Span, TaskActivity
+from .activity import BY_URGENCY, NodeStatus, RunActivity, Span, TaskActivity, TaskStatus
 from .answers import Answer, first_answer, reply_to
 from .callers import Caller
 from .internals import input_schema, is_agent, is_workflow, shape_of, was_undone
@@ -18,6 +18,7 @@ from .requests import (
     Name,
     Namespace,
     RequestBody,
+    TaskId,
     parse_json,
     parse_labels,
     read_body,
@@ -52,6 +53,8 @@ __all__ = [
     "SiteDep",
     "Span",
     "TaskActivity",
+    "TaskId",
+    "TaskStatus",
     "authorize",
     "first_answer",
     "host_stopping",

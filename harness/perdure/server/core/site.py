@@ -215,7 +215,14 @@ class Site:
         return await self.rt.history.cost_by(by, labels=self.with_own(labels), since=since, until=until)
 
     async def items(
-        self, namespace: list[str], cursor: str | None, limit: int, *, where: str | None, key: str | None, query: str | None = None
+        self,
+        namespace: list[str],
+        cursor: str | None,
+        limit: int,
+        *,
+        where: str | None,
+        key: str | None,
+        query: str | None = None,
     ) -> ItemPage:
         conditions: Any = parse_json(where, "The filter") if where else None
         if not isinstance(conditions, dict | None):

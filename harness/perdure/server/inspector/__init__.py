@@ -1,6 +1,6 @@
 """The inspector: its pages, with their templates, forms and drawings."""
 
-from .rendering import render, redirect
+from .rendering import redirect, render
 from .routes import PAGE_ROUTERS, add_inspector
 
-__all__ = ["PAGE_ROUTERS", "add_inspector", "page", "redirect"]
+__all__ = ["PAGE_ROUTERS", "add_inspector", "redirect", "render"]

@@ -10,7 +10,7 @@ from .drafts import REFUSALS, Draft, refused
 from .fields import Field
 from .formats import pairs
 from .forms import CONTEXT, LABELS
-from .rendering import render, redirect
+from .rendering import redirect, render
 
 router = APIRouter()
 

@@ -29,7 +29,7 @@ from .drafts import REFUSALS, Draft, refused
 from .fields import Field, Typed
 from .formats import pairs
 from .forms import form_for
-from .rendering import BRIEF_WAIT, render, redirect
+from .rendering import BRIEF_WAIT, redirect, render
 
 router = APIRouter()
 

@@ -52,7 +52,12 @@ _templates.filters |= {
     "revealed": revealed,
     "revealed_prose": revealed_prose,
 }
-_templates.globals |= {"START": START, "UNDO_NODE": UNDO_NODE, "WHY_HOLDING": WHY_HOLDING, "split_at_matches": split_at_matches}
+_templates.globals |= {
+    "START": START,
+    "UNDO_NODE": UNDO_NODE,
+    "WHY_HOLDING": WHY_HOLDING,
+    "split_at_matches": split_at_matches,
+}
 
 
 def link(request: Request, *parts: str, **query: Any) -> str:

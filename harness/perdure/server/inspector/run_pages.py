@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from fastapi import APIRouter, Request, Response
 
 from perdure_checkpoint.storage import UNFINISHED, RunRow
-from perdure_graph.progress import UNDO_NODE
 from perdure_graph.runs import Run, Usage, total_usage
 
 from ..core import (
@@ -21,7 +20,6 @@ from ..core import (
     TaskId,
     TaskStatus,
     needs,
-    next_offset,
     parse_offset,
     was_undone,
 )

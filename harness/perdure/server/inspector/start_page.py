@@ -12,7 +12,7 @@ from ..core import Form, Site, SiteDep, input_schema, is_agent, is_workflow, nee
 from .drafts import REFUSALS, Draft, refused
 from .fields import Field, Typed
 from .forms import CONTEXT, LABELS, form_for
-from .rendering import BRIEF_WAIT, render, redirect
+from .rendering import BRIEF_WAIT, redirect, render
 
 router = APIRouter()
 

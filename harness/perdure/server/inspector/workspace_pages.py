@@ -25,7 +25,7 @@ from ..core import (
 )
 from .conversation import conversation_of
 from .formats import pairs
-from .rendering import PAGE, link, render, redirect
+from .rendering import PAGE, link, redirect, render
 
 router = APIRouter()
 

@@ -10,8 +10,8 @@ from perdure import Runtime
 from perdure.store import Batch
 from tests.forked import Forked
 from tests.harness import checkout
-from tests.harness.server.inspector import desk
 from tests.harness.server import shop
+from tests.harness.server.inspector import desk
 from tests.harness.server.shop import MARKUP, TOOL
 from tests.harness.server.support import CHROMIUM, ROOT, TOKEN, Served, chromium, once, serving, start
 

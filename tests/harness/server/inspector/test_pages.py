@@ -76,7 +76,17 @@ def test_every_link_leads_to_a_page_on_which_text_stays_text(workspace):
                 for link in dict.fromkeys(links)
                 if link and link not in queue and "&status" not in link and not re.search("status=.*&", link)
             ]
-    for kind in ("session?", "/questions/", "/children", "/tasks/", "?at=", "?node=", "store?namespace", "/costs", "/start"):
+    for kind in (
+        "session?",
+        "/questions/",
+        "/children",
+        "/tasks/",
+        "?at=",
+        "?node=",
+        "store?namespace",
+        "/costs",
+        "/start",
+    ):
         assert any(kind in address for address in queue), kind
 
 
