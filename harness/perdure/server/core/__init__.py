@@ -24,7 +24,7 @@ from .requests import (
     read_body,
 )
 from .shutdown import host_stopping
-from .site import QuestionFilters, Site, SiteDep, next_offset, page_of, parse_key_cursor, parse_offset, site_of
+from .site import QuestionFilters, Site, SiteDep, next_offset, page_of, parse_offset, site_of
 
 __all__ = [
     "BY_URGENCY",
@@ -65,7 +65,6 @@ __all__ = [
     "next_offset",
     "page_of",
     "parse_json",
-    "parse_key_cursor",
     "parse_labels",
     "parse_offset",
     "problem_of",

@@ -133,6 +133,7 @@ class _Reader:
         self._queued = OrderedDict[int, None]()
         self._in_slots: set[int] = set()
         self._slots = 0
+        self._is_only_edited = False  # as a child is, which is then let go until its parent comes to it
 
     def mark_undone(self, key: str) -> None:
         if step := self._undoable.get(key):
@@ -162,12 +163,16 @@ class _Reader:
             self._silent[task.id] = task.status
             self._start_working(task, at)
         activity.taken.update(self._replay.arrivals())
+        if not isinstance(record, records.Status | records.Reset):
+            self._is_only_edited = isinstance(record, records.Resume) and (record.edited or self._is_only_edited)
         if not isinstance(record, records.Crashed):  # which the next process writes, at the end of the outage
             activity.last = at
 
     def _run(self, event: RunEvent, at: float) -> None:
         activity = self._activity
-        if event.status == activity.status == "running":
+        if event.status == activity.status == "running" and self._is_only_edited:
+            self._take_back(self._silent)
+        elif event.status == activity.status == "running":
             activity.record_outage(at)
         activity.status = event.status
         if event.status == "failed":  # only after its running tasks have ended, so the silent ones did not run

@@ -130,6 +130,7 @@ class Internals:
 
     async def why_not_resumable(self, row: RunRow) -> str | None:
         """For a run that has failed or lost its process: why resuming it here would be refused, or not reach it."""
+        engine = self._workspace.engine  # which may be asked for only on its event loop
 
         def read() -> str | None:
             root = self._catalog.root_of(row.id)
@@ -140,7 +141,7 @@ class Internals:
             if not self.has_code(root.graph):
                 return "Resuming needs the graph's code. Start the server with `--app`."
             try:
-                require_resumable(self._workspace.engine, root)
+                require_resumable(engine, root)
             except PerdureError as error:
                 return str(error)
             return None

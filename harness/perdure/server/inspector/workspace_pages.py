@@ -104,15 +104,16 @@ async def store(
 ) -> Response:
     """`cursor` pages the items, and `after` the namespaces below this one."""
     below, more = await site.namespaces(namespace, len(namespace) + 1, after, _NAMESPACES)
-    values = {"namespace": namespace, "where": where, "key": key, "cursor": cursor, "after": after, "more": more}
-    values["below"] = [each for each in below if len(each) > len(namespace)]
+    found, complaint = None, None
     try:
         found = await site.items(namespace, cursor, PAGE, where=where.strip(), key=key or None)
         if key:  # which may also be the name of a namespace that is on a later page
-            values["below"], values["more"] = await site.namespaces([*namespace, key], len(namespace) + 1, None, 1)
+            below, more = await site.namespaces([*namespace, key], len(namespace) + 1, None, 1)
     except InvalidInput as error:
-        return await render(request, "store.html", 422, found=None, error=str(error), **values)
-    return await render(request, "store.html", found=found, error=None, **values)
+        complaint = str(error)
+    below = [each for each in below if len(each) > len(namespace)]
+    values = {"namespace": namespace, "where": where, "key": key, "cursor": cursor, "after": after, "more": more}
+    return await render(request, "store.html", 200 if found else 422, found=found, below=below, error=complaint, **values)
 
 
 @router.get("/costs")

@@ -291,7 +291,7 @@ def test_a_form_has_fields_for_nested_models_and_comes_back_as_typed_with_its_er
     press(page, "Answer")
 
     # Only the worker has the validator that rejects this, after the server has taken the answer.
-    expect(page.locator(".error")).to_have_text("Street: we do not deliver there.")
+    expect(page.locator(".error")).to_have_text(["Street: we do not deliver there."])
     page.reload()
     expect(field("Guests 1", "Name")).to_have_value(MARKUP)
     field("Billing", "Street").fill("")

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from perdure import InvalidInput
 from perdure.server.inspector.drafts import refused
 from perdure.server.inspector.forms import form_for
+from perdure_graph.runs import schema_of
 
 
 class Size(Enum):
@@ -202,7 +203,7 @@ def test_a_refusal_names_every_wrong_field_in_plain_words():
     typed = {"v.0": "A", "v.1.1": "0", "v.5": "0", "v.6": "$5", "v.7": "soon"}
     typed |= {"v.3.0.0": "", "v.3.1.0": "a", "v.3.2.0": "b", "v.3.3.0": "c"}
     error = InvalidInput("It is not a valid Kit: parts.1.name: Value error, it is sold out (got 'b').")
-    assert refused(typed, error, form_of(Kit)).errors == {
+    assert refused(typed, error, form_for(schema_of(Kit), "Kit")).errors == {
         "v.0": "Title is too short: the fewest characters allowed is 3.",
         "v.1.0": "Name needs a value.",
         "v.3": "Parts has too many items: the most allowed is 2.",
