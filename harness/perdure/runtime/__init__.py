@@ -4,11 +4,13 @@ from .asynchronous import AsyncRuntime
 from .blocking import Runtime
 from .notices import Notice
 from .recorder import Recorder, move_workspace
+from .resuming import require_resumable
 from .termination import own_handlers
-from .time_travel import Checkpoint
+from .time_travel import EDIT, Checkpoint
 from .upkeep import Problem
 
 __all__ = [
+    "EDIT",
     "AsyncRuntime",
     "Checkpoint",
     "Notice",
@@ -19,4 +21,5 @@ __all__ = [
     "open_question",
     "own_handlers",
     "refuse_url",
+    "require_resumable",
 ]

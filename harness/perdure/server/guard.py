@@ -14,7 +14,18 @@ from perdure_checkpoint.errors import AlreadyAnswered
 from perdure_graph.errors import summary
 
 from .api import HEALTH_PATH, Error, Failure
-from .core import Permissions, Problem, Site, authorize, first_answer, parse_json, problem_of, read_body, site_of
+from .core import (
+    Permissions,
+    Problem,
+    RepeatedAnswer,
+    Site,
+    authorize,
+    first_answer,
+    parse_json,
+    problem_of,
+    read_body,
+    site_of,
+)
 from .inspector import redirect, render
 
 log = logging.getLogger("perdure")
@@ -107,6 +118,7 @@ async def respond_to(request: Request, error: Exception) -> Response:
         details = Error(code=problem.code, message=problem.message, remedy=problem.remedy)
         if isinstance(error, AlreadyAnswered):
             details.first_answer, details.expired = first_answer(error), error.expired
+            details.repeated = isinstance(error, RepeatedAnswer) or None
         headers = {"www-authenticate": "Bearer"} if problem.status == 401 else headers
         return JSONResponse(Failure(error=details).model_dump(exclude_none=True), problem.status, headers)
     if problem.status == 401 and request.app.state.site.access.token:

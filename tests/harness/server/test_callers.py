@@ -89,6 +89,7 @@ CASES = [
     Case("POST /start", USERS, "graph=order", {"thread": "{thread}"}),
     Case("POST /api/signals", USERS, body={"thread": "{thread}", "name": "paid"}),
     Case("POST /runs/{run_id}/signal", USERS, body={"name": "paid"}),
+    Case("POST /runs/{run_id}/steer", USERS, body={"message": "Hurry."}, ids={"run_id": "{chat}"}),
     Case("POST /api/runs/{run_id}/resume", ADMIN),
     Case("POST /runs/{run_id}/resume", ADMIN),
     Case("POST /api/checkpoints/{checkpoint_id}/fork", ADMIN),
@@ -132,6 +133,7 @@ def objects_of(rt, tenant):
     run = rt.run(shop.order, {"item": f"{tenant}-secret"}, thread=f"{tenant}-ticket", labels=labels)
     ids = {"run_id": run.id, "thread": run.thread, "checkpoint_id": rt.checkpoints(run.thread)[0].id}
     child = rt.runs(graph="clerk", labels=labels)[0].id
+    ids["chat"] = rt.submit(shop.clerk, f"{tenant}-secret", labels=labels).id
     return ids | questions_of(rt, tenant) | {"child": child, "tenant": tenant, "name": "nightly"}
 
 
@@ -167,7 +169,7 @@ def without(objects, response):
 def test_every_route_and_page_with_each_role_and_with_another_tenants_caller(workspace):
     with (
         Runtime(workspace, shop.graphs) as rt,
-        serving(workspace, shop.graphs, work=False, authenticate=authenticate) as http,
+        serving(workspace, [*shop.graphs, shop.clerk], work=False, authenticate=authenticate) as http,
     ):
         assert not unwalked(create_app(rt._async))
         ours, theirs = objects_of(rt, "acme"), objects_of(rt, "globex")

@@ -72,6 +72,9 @@ class Submit(RequestBody):
     context: Any = Field(default=None, description="Kept with the run, for its nodes. Only an admin may give one.")
     at: Annotated[AwareDatetime, BeforeValidator(_moment)] | None = Field(default=None, description="Not before then.")
     priority: int = Field(default=0, description="Higher goes first. Only an admin may give one above 0.")
+    on_busy: Literal["queue", "steer"] = Field(
+        default="queue", description="With `steer`, an agent's unfinished run on the thread is given the input."
+    )
 
 
 class PutSchedule(RequestBody):
@@ -208,6 +211,7 @@ class Run(ListedRun):
     context: Json
     limits: RunLimits | None = Field(description="Null until the run starts, and once it has been pruned.")
     traceback: str | None
+    waiting_for: list[str] = Field(description="The names of the signals that it and its children wait for.")
     unknown_outcomes: list[StepInDoubt]
     late_outcomes: list[LateOutcome]
     undone: Annotated[list[str], AfterValidator(plain)] = Field(
@@ -215,7 +219,15 @@ class Run(ListedRun):
     )
 
 
+class ClosedQuestion(_Response):
+    question: Question
+    status: Literal["answered", "expired", "withdrawn"]
+    answer: Answer | None = Field(description="As it would be sent, with whom it is `by`. Null unless it was answered.")
+    at: datetime | None
+
+
 class RunInFull(Run):
+    answers: list[ClosedQuestion] = Field(description="Of the run and its children, in the order of their asking.")
     forked_from: str | None = Field(description="For a fork, the id of the checkpoint that it began at.")
     why_not_resumable: str | None = Field(description="For a failed run, why this server would not resume it.")
 
@@ -229,13 +241,13 @@ class ListedTask(_Response):
 
 
 class Call(_Response):
-    kind: Literal["step", "child", "question", "signal"]
+    kind: Literal["step", "child", "join", "question", "signal"]
     name: str
     status: Literal["unfinished", "completed", "failed"]
     arguments: Any = Field(description="Only for a step of a task that failed, and without what came from `deps`.")
     result: Any
     error: str | None
-    run_id: str | None = Field(description="Of a child.")
+    run_id: str | None = Field(description="Of a child, which `join` waits for.")
     question_id: str | None
 
 
@@ -345,7 +357,7 @@ class Message(_Response):
 
 
 class Snippet(_Response):
-    source: Literal["session", "message", "tool_call"]
+    source: Literal["session", "message", "tool_call", "question"]
     text: str
     matches: list[tuple[int, int]] = Field(description="The start and end of each match, in code points.")
 
@@ -407,6 +419,7 @@ class Error(_Response):
         default=None, description="With `already_answered`, unless the question was withdrawn or expired."
     )
     expired: bool | None = Field(default=None, description="With `already_answered`: whether its time ran out.")
+    repeated: bool | None = Field(default=None, description="True if the first answer is this one, by this person.")
 
 
 class Failure(_Response):

@@ -22,6 +22,7 @@ from ..core import (
     SiteDep,
     TaskId,
     TaskStatus,
+    closed_questions,
     input_schema,
     needs,
     next_offset,
@@ -59,7 +60,7 @@ async def submit_run(
     if body.key and idempotency_key and body.key != idempotency_key:
         raise InvalidInput("The body's key and the Idempotency-Key header differ. Send one of them.")
     limits = Limits(**body.limits.model_dump()) if body.limits else None
-    options = body.model_dump(include={"thread", "labels", "context", "at", "priority"})
+    options = body.model_dump(include={"thread", "labels", "context", "at", "priority", "on_busy"})
     return await _run_response(
         await site.submit(body.graph, body.input, limits=limits, key=body.key or idempotency_key, wait=wait, **options)
     )
@@ -86,9 +87,10 @@ async def list_runs(
 @needs("read")
 async def get_run(site: SiteDep, run_id: Id) -> m.RunInFull:
     """A run, with its state and what explains it."""
-    run, row = await _run_response(await site.rt.get(run_id)), await site.internals.row(run_id)
+    run, row = await site.rt.get(run_id), await site.internals.row(run_id)
     return m.RunInFull(
-        **dict(run),
+        **dict(await _run_response(run)),
+        answers=[m.ClosedQuestion.model_validate(each) for each in await asyncio.to_thread(closed_questions, run)],
         forked_from=await site.internals.forked_from(row),
         why_not_resumable=await site.internals.why_not_resumable(row) if run.status == "failed" else None,
     )
@@ -261,7 +263,11 @@ async def get_question(site: SiteDep, question_id: Id) -> m.Question:
 @needs("answer")
 async def answer_question(site: SiteDep, question_id: Id, body: Answer, wait: m.Wait = 1) -> m.Run:
     """Store an answer and return the root run, which goes on if this server has its code."""
-    reply = reply_to(await site.rt.question(question_id), body)
+    question, closed = await site.internals.question(question_id)
+    try:
+        reply = reply_to(question, body)
+    except InvalidInput as error:
+        raise closed or error from None
     return await _run_response(await site.answer(question_id, reply, body.by, wait))
 
 

@@ -2,11 +2,11 @@
 
 from .access import Access, Authenticate, set_cookie
 from .activity import BY_URGENCY, NodeStatus, RunActivity, Span, TaskActivity, TaskStatus
-from .answers import Answer, first_answer, reply_to
+from .answers import Answer, closed_questions, first_answer, reply_to
 from .callers import Caller
 from .internals import input_schema, is_agent, is_workflow, shape_of, was_undone
 from .permissions import Permissions, authorize, needs
-from .problems import KINDS, Code, Problem, problem_of
+from .problems import KINDS, Code, Problem, RepeatedAnswer, problem_of
 from .requests import (
     MAX_BODY,
     Cursor,
@@ -47,6 +47,7 @@ __all__ = [
     "Permissions",
     "Problem",
     "QuestionFilters",
+    "RepeatedAnswer",
     "RequestBody",
     "RunActivity",
     "Site",
@@ -56,6 +57,7 @@ __all__ = [
     "TaskId",
     "TaskStatus",
     "authorize",
+    "closed_questions",
     "first_answer",
     "host_stopping",
     "input_schema",

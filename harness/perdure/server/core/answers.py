@@ -1,11 +1,12 @@
 """Answers as they are sent, and as the library takes them."""
 
-from typing import Any, Literal
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput
-from perdure_graph.runs import Approve, Deny, Outcome, Question
+from perdure_graph.runs import Approve, Deny, Outcome, Question, Run
 
 from ...display import ACTIONS, plain, reply_for
 from .internals import was_answered
@@ -20,6 +21,13 @@ class Answer(RequestBody):
     arguments: dict[str, Any] | None = Field(default=None, description="With `approve`: all of the arguments, edited.")
     reason: str | None = Field(default=None, description="With `deny` or `failed`.")
     by: Name | None = Field(default=None, description="Who answers. Unused if the server has `authenticate`.")
+
+
+class ClosedQuestion(NamedTuple):
+    question: Question
+    status: str
+    answer: Answer | None
+    at: datetime | None
 
 
 def reply_to(question: Question, answer: Answer) -> Any:
@@ -41,15 +49,27 @@ def reply_to(question: Question, answer: Answer) -> Any:
 
 def first_answer(error: AlreadyAnswered) -> Answer | None:
     """The answer that closed a question, if one did."""
-    if not was_answered(error):
-        return None
-    match error.answer:
+    return as_sent(error.answer, error.by) if was_answered(error) else None
+
+
+def closed_questions(run: Run[Any]) -> list[ClosedQuestion]:
+    """It blocks."""
+    return [
+        ClosedQuestion(
+            each.question, each.status, as_sent(each.value, each.by) if each.status == "answered" else None, each.at
+        )
+        for each in run.answers
+    ]
+
+
+def as_sent(reply: Any, by: str | None) -> Answer:
+    match reply:
         case Approve(arguments):
-            return Answer(action="approve", arguments=plain(arguments), by=error.by)
+            return Answer(action="approve", arguments=plain(arguments), by=by)
         case Deny(reason):
-            return Answer(action="deny", reason=plain(reason), by=error.by)
+            return Answer(action="deny", reason=plain(reason), by=by)
         case Outcome("failed", message):
-            return Answer(action="failed", reason=plain(message), by=error.by)
+            return Answer(action="failed", reason=plain(message), by=by)
         case Outcome(kind, value):
-            return Answer(action=kind, value=plain(value), by=error.by)
-    return Answer(value=plain(error.answer), by=error.by)
+            return Answer(action=kind, value=plain(value), by=by)
+    return Answer(value=plain(reply), by=by)

@@ -109,13 +109,13 @@ class Internals:
         return await asyncio.to_thread(self._catalog.root_of, run_id)
 
     async def family(self, run_id: str) -> list[RunRow]:
-        """A run's row, followed by those of its descendants."""
-        return (await asyncio.to_thread(self._backend.tree, run_id)).runs
+        """A run's row, followed by those of its descendants, background ones included."""
+        return (await asyncio.to_thread(self._backend.tree, run_id)).everyone
 
     async def run_with_family(self, run_id: str) -> tuple[Run[Any], list[RunRow]]:
         """Unlike `rt.get`, this reads the run's journal only if its state is used."""
         tree = await asyncio.to_thread(self._backend.tree, run_id)
-        return await asyncio.to_thread(self._catalog.listed, tree), tree.runs
+        return await asyncio.to_thread(self._catalog.listed, tree), tree.everyone
 
     async def is_orphan(self, row: RunRow) -> bool:
         return row.status == "running" and not await asyncio.to_thread(self._backend.is_alive, row.owner)
@@ -165,7 +165,7 @@ class Internals:
         return {key for each in loaded if each for key, (_, step) in each.progress.undone.items() if step}
 
     def _ancestors(self, row: RunRow) -> Iterator[RunRow]:
-        while row.parent_id and (parent := self._backend.run(row.parent_id)):
+        while (above := row.parent_id or row.starter_id) and (parent := self._backend.run(above)):
             yield (row := parent)
 
     async def count_open_questions(self, most: int) -> int:
@@ -219,11 +219,12 @@ class Internals:
         refresh_seconds = 2 if run.status == "running" else 30  # since ages and open bars move with the clock
         ahead = self._backend.last_started(run.thread) if run.status == "pending" else None
         facts = [
-            [(row.head, row.status, row.holds, row.restored) for row in (*tree.runs, *self._ancestors(run))],
+            [(row.head, row.status, row.holds, row.restored) for row in (*tree.everyone, *self._ancestors(run))],
             [mail.kind for mail in self._backend.mail(run_id) if mail.kind == "undo"],
             [each.id for each in tree.questions],
-            [len(self._backend.mail(row.id)) for row in tree.runs if row.status == "cancelled"],  # late outcomes
+            [len(self._backend.mail(row.id)) for row in tree.everyone if row.status == "cancelled"],  # late outcomes
             ahead and ahead.holds,
+            run.status == "failed" and (last := self._backend.last_started(run.thread)) and last.id,
             self.now() // refresh_seconds,
         ]
         return f'"{hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()}"'

@@ -58,6 +58,14 @@ _CODES: list[tuple[Any, Code]] = [
 ]
 
 
+class RepeatedAnswer(AlreadyAnswered):
+    """The answer that stands is the very one that came again, from the same person, as after a reply that was lost."""
+
+    def __init__(self, closed: AlreadyAnswered) -> None:
+        super().__init__(*closed.args)
+        vars(self).update(vars(closed))
+
+
 class Problem(Exception):
     def __init__(self, code: Code, message: str, remedy: str | None = None) -> None:
         super().__init__(message)
@@ -70,6 +78,8 @@ class Problem(Exception):
 def problem_of(error: BaseException) -> Problem:
     if isinstance(error, Problem):
         return error
+    if isinstance(error, RepeatedAnswer):
+        return Problem("already_answered", str(error), "There is nothing to do. That is the answer that you sent.")
     if isinstance(error, RequestValidationError):
         found = [f"{'.'.join(map(str, each['loc'])):.100}: {each['msg']}" for each in error.errors()[:5]]
         return Problem("invalid_input", f"The request does not fit this route. {'; '.join(found)}.")

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar
 
 from fastapi import Depends, Request
 
-from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
+from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput, NotFound, did_you_mean
 from perdure_checkpoint.storage import Labels, RunRow, Status, has_labels
 from perdure_graph.definition import Graph
 from perdure_graph.errors import Interrupted, check_name
@@ -25,9 +25,10 @@ from ...runtime import AsyncRuntime, Checkpoint
 from ...store import Item
 from .access import Access
 from .activity import RunActivity, read_activity
+from .answers import as_sent, first_answer
 from .callers import ACTIONS_OF, Action, Caller, Role
 from .internals import Internals
-from .problems import Problem
+from .problems import Problem, RepeatedAnswer
 from .requests import parse_json
 from .shutdown import host_stopping
 from .tasks import TaskDetail, read_task
@@ -294,12 +295,13 @@ class Site:
         *,
         thread: str | None,
         key: str | None,
-        labels: Labels | None,
-        context: Any,
-        at: datetime | None,
-        priority: int,
         wait: float,
+        labels: Labels | None = None,
+        context: Any = None,
+        at: datetime | None = None,
+        priority: int = 0,
         limits: Limits | None = None,
+        on_busy: Literal["queue", "steer"] = "queue",
     ) -> Run[Any]:
         for what, is_asked in (
             ("give a context", context is not None),  # which the host's code trusts
@@ -320,6 +322,7 @@ class Site:
                 context=context,
                 at=at,
                 priority=priority,
+                on_busy=on_busy,
             )
         except InvalidInput as error:
             if own_key == key:
@@ -374,7 +377,13 @@ class Site:
 
     async def answer(self, question_id: str, reply: Any, by: str | None, wait: float) -> Run[Any]:
         """`by` counts only if the caller has no name."""
-        return await even_if_failed(self.rt.answer(question_id, reply, by=self.user or by, wait=wait))
+        by = self.user or by
+        try:
+            return await even_if_failed(self.rt.answer(question_id, reply, by=by, wait=wait))
+        except AlreadyAnswered as closed:
+            if first_answer(closed) == as_sent(reply, by):
+                raise RepeatedAnswer(closed) from None
+            raise
 
     async def erase(self, labels: Labels, namespace: list[str] | None) -> int:
         if self.labels and namespace is not None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from perdure_checkpoint.codec import Json
 from perdure_graph.engine import StateAt
-from perdure_graph.progress import APPROVE, ASK, WAIT_FOR, CallState, Task, View, name_in, records
+from perdure_graph.progress import APPROVE, ASK, JOIN, WAIT_FOR, CallState, Task, View, name_in, records
 
 from ...display import plain
 from .internals import Replay, stored_as_json
@@ -18,7 +18,7 @@ _KINDS: dict[str, Literal["question", "signal"]] = {ASK: "question", APPROVE: "q
 class CallDetail:
     """`arguments` are kept only for the steps of a task that failed. Values are plain JSON."""
 
-    kind: Literal["step", "child", "question", "signal"]
+    kind: Literal["step", "child", "join", "question", "signal"]
     name: str
     status: Literal["unfinished", "completed", "failed"] = "unfinished"
     arguments: Any = None
@@ -56,6 +56,7 @@ def read_task(replay: Replay, task_id: int) -> TaskDetail | None:
     checkpoints: dict[int, str] = {}  # the latest of each activation
     calls: dict[str, CallState] = {}  # which keeps those that a next try is to forget
     questions: dict[str, str] = {}
+    joined: dict[str, str | None] = {}
     arguments: dict[str, Json] = {}
     for record, at, _ in replay:
         if (task := replay.task(task_id)) is None:
@@ -66,18 +67,22 @@ def read_task(replay: Replay, task_id: int) -> TaskDetail | None:
             continue
         if detail is None or isinstance(record, records.Reset):
             detail, calls = detail or _begun(task, checkpoints), calls | task.calls
-        seen = task.activation.view
+        seen = seen if task.detached else task.activation.view
         if isinstance(record, records.OfCall) and record.task == task_id and record.key in task.calls:
             calls[record.key] = task.calls[record.key]
             if isinstance(record, records.Ask):
                 questions[record.key] = record.id
+            elif isinstance(record, records.Join):
+                joined[record.key] = record.subject
         elif isinstance(record, records.Fail) and record.task == task_id:
             moment = datetime.fromtimestamp(at, UTC)
             detail.failures.append(Failure(moment, record.error, record.traceback, record.until is not None))
-            arguments |= getattr(record, "arguments", {})
-    if detail and seen:
-        detail.state = _state_in(seen)
-        found = (_call(key, call, arguments.get(key), questions.get(key)) for key, call in calls.items())
+            arguments |= record.arguments
+    if detail:
+        detail.state = seen and _state_in(seen)
+        found = (
+            _call(key, call, arguments.get(key), questions.get(key), joined.get(key)) for key, call in calls.items()
+        )
         detail.calls = [call for call in found if call]
     return detail
 
@@ -93,22 +98,25 @@ def _state_in(view: View) -> Any:
     return plain(StateAt(view.values, view.codec, None).state())
 
 
-def _call(key: str, call: CallState, arguments: Json, question_id: str | None) -> CallDetail | None:
+def _call(key: str, call: CallState, arguments: Json, question_id: str | None, joined: str | None) -> CallDetail | None:
     """None for a call that says little about a failure, such as `ctx.now`."""
     name = name_in(key)
     if call.child:
         detail = CallDetail("child", name.partition(" ")[2], run_id=call.child)
+    elif name == JOIN:
+        detail = CallDetail("join", "ctx.join", run_id=joined)
     elif name in _KINDS:
         detail = CallDetail(_KINDS[name], call.subject or name)
     elif name.startswith("ctx."):
         return None
     else:
-        detail = CallDetail("step", name, arguments=stored_as_json(arguments))
+        detail = CallDetail("step", name, arguments=plain(arguments))
     detail.question_id = question_id
     if call.result:
-        detail.status, detail.result = "completed", None if call.child else stored_as_json(call.result[0])
+        detail.status, detail.result = "completed", None if detail.run_id else stored_as_json(call.result[0])
     elif call.error:
-        detail.status, detail.error = "failed", f"{call.error['type'].rpartition('.')[2]}: {call.error['message']}"
+        kind = call.error["type"].rpartition(".")[2].rpartition(":")[2]
+        detail.status, detail.error = "failed", f"{kind}: {call.error['message']}"
     elif call.child and (call.ended or call.fatal):
         detail.status = "failed"
     return detail

@@ -36,6 +36,7 @@ class Field:
     nullable: bool = False
     help: str = ""
     placeholder: str = ""
+    suggestions: str = ""  # the id of a datalist on the page
     original: Any = MISSING
     inherited: Any = MISSING  # its part of its group's default, which a blank stands for
     options: list[tuple[str, str, Any]] = field(default_factory=list)  # what the form sends, its label, the value

@@ -1,5 +1,6 @@
 """The inbox, and answering from it."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -18,6 +19,7 @@ from ..core import (
     Id,
     LabelFilter,
     QuestionFilters,
+    RepeatedAnswer,
     Site,
     SiteDep,
     first_answer,
@@ -101,7 +103,8 @@ async def answer(site: SiteDep, request: Request, question_id: Id, form: Form) -
     has_value = action in ("answer", "done", _APPROVE_EDITED)
     try:
         given = _answer_in(form, action, field if has_value else None)
-        await site.answer(question_id, reply_to(asked, given), given.by, BRIEF_WAIT)
+        with suppress(RepeatedAnswer):
+            await site.answer(question_id, reply_to(asked, given), given.by, BRIEF_WAIT)
     except REFUSALS as error:
         draft = refused(form, error, *([field] if has_value else []))
         return await _question_page(site, request, question_id, draft, is_late=not _may_be_stored(error))

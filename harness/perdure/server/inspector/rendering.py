@@ -16,6 +16,7 @@ from perdure_graph.definition import START
 from perdure_graph.progress import UNDO_NODE
 
 from ...display import WHY_HOLDING, counted, one_line, plain, revealed, revealed_prose, safe, split_at_matches
+from ...runtime import EDIT
 from ..core import Site, site_of
 from . import formats
 
@@ -53,6 +54,7 @@ _templates.filters |= {
     "revealed_prose": revealed_prose,
 }
 _templates.globals |= {
+    "EDIT": EDIT,
     "START": START,
     "UNDO_NODE": UNDO_NODE,
     "WHY_HOLDING": WHY_HOLDING,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fastapi import APIRouter, Request, Response
 
 from perdure_checkpoint.storage import UNFINISHED, RunRow
+from perdure_graph.engine import new_id
 from perdure_graph.runs import Run, Usage, total_usage
 
 from ..core import (
@@ -19,6 +20,8 @@ from ..core import (
     SiteDep,
     TaskId,
     TaskStatus,
+    closed_questions,
+    is_agent,
     needs,
     parse_offset,
     was_undone,
@@ -38,13 +41,21 @@ router = APIRouter(prefix="/runs/{run_id}")
 _IN_ORDER, _MAX_CONVERSATIONS, _FAMILY = 20, 10, 200
 _UPDATE = Field("v", "Change the state", "json", placeholder='{"field": "value"}')
 _NEW_THREAD = Field("thread", "New thread", "text")
-_SIGNAL, _VALUE = Field("name", "Name", "text", required=True), Field("v", "Value")
+_SIGNAL, _VALUE = Field("name", "Name", "text", required=True, suggestions="signals"), Field("v", "Value")
 _MOST = {"steps": "Most tasks", "tokens": "Most tokens", "cost_usd": "Most dollars", "seconds": "Most seconds"}
 _LIMITS = form_for(
     {"type": "object", "properties": {key: {"type": "number", "minimum": 0, "title": _MOST[key]} for key in _MOST}},
     "Limits",
 )
-_FIELDS = {"update": _UPDATE, "limits": _LIMITS, "new_thread": _NEW_THREAD, "signal": _SIGNAL, "value": _VALUE}
+_MESSAGE = Field("message", "Message", "lines", required=True)
+_FIELDS = {
+    "update": _UPDATE,
+    "message": _MESSAGE,
+    "limits": _LIMITS,
+    "new_thread": _NEW_THREAD,
+    "signal": _SIGNAL,
+    "value": _VALUE,
+}
 
 
 class Member(NamedTuple):
@@ -73,20 +84,27 @@ async def _render(
     run, family = await site.internals.run_with_family(run_id)
     root, orphan = await site.internals.root(run_id), await site.internals.is_orphan(family[0])
     has_stopped, source = run.status == "failed" or orphan, await site.internals.forked_from(family[0])
+    waiting_for = await asyncio.to_thread(lambda: run.waiting_for)
+    blank = dict.fromkeys(("resume", "steer", "fork"), Draft()) | {
+        "signal": Draft({"name": next(iter(waiting_for), "")})
+    }
     values |= {
         "run": run,
         "root": root,
         "tab": tab,
         "fields": _FIELDS,
-        "drafts": dict.fromkeys(("resume", "signal", "fork"), Draft()) | refusals,
+        "drafts": blank | refusals,
         "reducers": site.internals.reducers(run.graph),
-        "kept": "kept" in request.query_params,
-        "took": "took" in request.query_params,
+        "news": request.query_params.keys() & {"kept", "took", "sent"},  # of the form that led here
         "descendants": len(family) - 1,
         "undoing": await site.internals.is_undoing(run),
         "undone": await asyncio.to_thread(was_undone, run),
         "may_undo": not await _has_begun_undoing(site, run if root.id == run.id else await site.rt.get(root.id)),
         "orphan": orphan,
+        "parent": (await site.rows(run.parent_id)).get(run.parent_id) if run.parent_id else None,
+        "waiting_for": waiting_for,
+        "in_background": [row for row in family[1:] if row.starter_id and row.status in UNFINISHED],
+        "steering_key": new_id() if _may_steer(site, run) else None,
         "has_stopped": has_stopped,
         "why_not_resumable": await site.internals.why_not_resumable(family[0]) if has_stopped else None,
         "source": source,
@@ -95,6 +113,11 @@ async def _render(
     }
     status = max((draft.status for draft in refusals.values()), default=200)
     return await render(request, f"run_{tab}.html", status, **values)
+
+
+def _may_steer(site: Site, run: Run[Any]) -> bool:
+    graph = site.internals.graphs().get(run.graph)
+    return graph is not None and is_agent(graph) and run.status in UNFINISHED and site.may("submit")
 
 
 async def _has_begun_undoing(site: Site, root: Run[Any]) -> bool:
@@ -133,6 +156,7 @@ async def _overview(
         "node": node,
         "status": status,
         "paging": paging,
+        "answers": await asyncio.to_thread(closed_questions, (await site.internals.run_with_family(row.id))[0]),
         "failed_count": len(failed),
         **(await _task(site, row.id, failed[0].id) if failed and row.status == "failed" else {"task": None}),
     }
@@ -184,7 +208,7 @@ def _lineage(family: list[RunRow]) -> list[Member]:
     """Each run before its children, with what it and all below it have spent."""
     below = defaultdict(list)
     for row in sorted(family[1:], key=lambda row: row.created_at):
-        below[row.parent_id].append(row)
+        below[row.parent_id or row.starter_id].append(row)
     ordered, stack = [], [(0, family[0])]
     while stack:
         ordered.append(top := stack.pop())
@@ -257,3 +281,18 @@ async def signal(site: SiteDep, request: Request, run_id: Id, form: Form) -> Res
     # A later run of the thread may have taken it, and is then the one to look at.
     is_ours = taker.id == (await site.internals.root(run_id)).id
     return redirect(request, "runs", run_id) if is_ours else redirect(request, "runs", taker.id, took=name)
+
+
+@router.post("/steer")
+@needs("submit")
+async def steer(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
+    """If the run has just ended, the message starts the next on its thread."""
+    row, key = await site.internals.row(run_id), form.get("key") or None  # which makes a double click send one
+    try:
+        run = await site.submit(
+            row.graph, _MESSAGE.read(form), thread=row.thread, key=key, on_busy="steer", wait=BRIEF_WAIT
+        )
+    except REFUSALS as error:
+        values = await _overview(site, row)
+        return await _render(site, request, run_id, "overview", values, steer=refused(form, error, _MESSAGE))
+    return redirect(request, "runs", run.id, "conversation", sent=run.id == run_id)

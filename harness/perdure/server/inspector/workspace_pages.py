@@ -113,7 +113,9 @@ async def store(
         complaint = str(error)
     below = [each for each in below if len(each) > len(namespace)]
     values = {"namespace": namespace, "where": where, "key": key, "cursor": cursor, "after": after, "more": more}
-    return await render(request, "store.html", 200 if found else 422, found=found, below=below, error=complaint, **values)
+    return await render(
+        request, "store.html", 200 if found else 422, found=found, below=below, error=complaint, **values
+    )
 
 
 @router.get("/costs")

@@ -33,7 +33,8 @@ def test_a_submitted_run_is_worked_from_the_queue_and_approved_with_edits(shared
     queued = start(shared, "order", wait=0, item="kettle", cents=900)
     assert (queued["status"], queued["state"]) == ("pending", None)
     run = once(shared, queued, "waiting")
-    assert run.keys() == run_json(rt.run(chain(lambda state: None), {})).keys()
+    explaining = {"answers", "forked_from", "plan", "spending", "waiting_for", "why_not_resumable"}
+    assert run.keys() - explaining == run_json(rt.run(chain(lambda state: None), {})).keys() - explaining
     assert run["usage"]["cost_usd"] > 0 and run["questions"][0]["arguments"] == {"item": "kettle", "cents": 900}
     assert shared.get(f"/api/runs/{run['id']}/graph").json()["statuses"] == {
         "__start__": "completed",

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from perdure import START, Graph, Send, add, append
+from perdure import START, Agent, Graph, Send, add, append, tool
+from perdure.testing import ScriptedModel, call
 from tests.harness.server import shop
 from tests.harness.server.shop import Address, line
 
@@ -73,11 +74,25 @@ async def shrug(state, ctx):
         return {"notes": ["went on"]}
 
 
+async def hand_over(state, ctx):
+    await ctx.start(shop.listener, {})
+
+
+@tool(approval=True)
+def refund(cents: int) -> str:
+    """Pay money back."""
+    return "Refunded"
+
+
+helper = Agent(
+    "helper", ScriptedModel([call(refund, cents=900), "It waits for approval.", "It is paid."]), tools=[refund]
+)
+
 trip = Graph("trip", Stay)
 trip.add_node("note", lambda state: None)
 trip.add_edge(START, "note")
 
 graphs = [*shop.graphs, line("payout", pay_out), line("booking", book), books, trip]
-graphs += [line("parent", delegate), line("forgiving", shrug)]
+graphs += [line("parent", delegate), line("forgiving", shrug), line("starter", hand_over), helper]
 remote = line("remote", book)  # whose code only the worker has
 deps = {"key": SECRET}

@@ -310,7 +310,7 @@ def test_a_failed_task_of_a_fan_out_is_explained_and_mended_by_a_fork(page, http
     expect(page.locator("#traceback")).to_contain_text('return invoice["cents"] * times')
     shows_as_text(page.locator("#argument"), MARKUP, "a change to the state does not reach this task")
     expect(page.locator("#calls .call")).to_have_text(
-        [re.compile(r"rate.*Result\s*2", re.S), re.compile(r"convert.*KeyError: 'cents'", re.S)]
+        [re.compile(r"rate.*EUR.*Result\s*2", re.S), re.compile(r"convert.*cent.*times\s*2.*KeyError: 'cents'", re.S)]
     )
     expect(page.locator("#seen")).to_contain_text('"cents": 4')
     expect(page.locator("#tasks .status")).to_have_text(["Completed", "Failed", "Not started", "Not started"])
@@ -341,6 +341,9 @@ def test_a_failed_child_is_mended_from_its_page_or_the_page_says_why_not(page, h
     assert once(http, run, "completed")["state"]["notes"] == [20]
     expect(page.locator("#status")).to_have_text("Completed")
     expect(page.locator("#timeline .legend")).to_have_text("Worked Failed")
+    page.get_by_role("link", name="Checkpoints").click()
+    page.get_by_role("link", name="Edit on resuming").click()
+    expect(page.locator("#changes ins")).to_have_text("5")
 
     submitted(http, "forgiving", "completed")
     page.visit(f"runs/{http.rt.runs(graph='division', limit=1)[0].id}")
@@ -348,16 +351,45 @@ def test_a_failed_child_is_mended_from_its_page_or_the_page_says_why_not(page, h
     expect(page.locator("#resume")).to_have_count(0)
 
 
-def test_a_signal_that_comes_after_its_run_has_ended_says_that_it_is_kept(page, http):
-    run = submitted(http, "listener", "waiting")
-    page.visit(f"runs/{run['id']}")
+def test_a_background_run_says_what_it_waits_for_and_a_signal_after_its_end_is_said_to_be_kept(page, http):
+    starter = submitted(http, "starter", "completed")
+    run = once(http, {"id": http.rt.runs(graph="listener", children=True, limit=1)[0].id}, "waiting")
+    assert (run["parent_id"], run["waiting_for"]) == (starter["id"], ["paid"])
+    page.visit(f"runs/{starter['id']}/children")
+    page.get_by_role("row").filter(has_text="Background").get_by_role("link", name="listener").click()
+    expect(page.locator("#waiting-for")).to_have_text("This run waits for the signal paid.")
     page.get_by_text("Signal…").click()
-    page.get_by_label("Name").fill("paid")
+    expect(page.get_by_label("Name")).to_have_value("paid")
     page.get_by_label("Value").fill("late")
     http.post("/api/signals", json={"thread": run["thread"], "name": "paid"})
     expect(page.locator("#status")).to_have_text("Completed")
     press(page, "Send the signal")
     expect(page.locator("#notices")).to_contain_text("kept for later. This run has ended.")
+
+
+def test_a_busy_agent_is_steered_and_a_repeated_answer_is_not_called_unused(page, http):
+    run = once(http, http.post("/api/runs", json={"graph": "helper", "input": "Refund me."}).json(), "waiting")
+    page.visit(f"runs/{run['id']}")
+    page.get_by_text("Steer…").click()
+    page.get_by_label("Message").fill(f"Any news? {MARKUP}")
+    press(page, "Send the message")
+    shows_as_text(page.locator(".talk"), f"Any news? {MARKUP}", "It waits for approval.")
+
+    def lose_the_reply(route):
+        route.fetch()
+        route.fulfill(status=409, body="")
+
+    page.get_by_role("link", name="See the question").click()
+    page.route("**/questions/*", lose_the_reply, times=1)
+    page.route(page.url, lambda route: route.fulfill(status=304))  # or the card would learn of its answer
+    page.get_by_label("Your name").fill("Ada")
+    press(page, "Approve")
+    expect(page.get_by_role("alert")).not_to_be_empty()
+    press(page, "Approve")
+    expect(page.locator(".verdict")).to_have_text("Ada approved it.")
+    page.unroute(page.url)
+    expect(page.locator("#answers")).to_contain_text("Ada approved it.")
+    assert once(http, run, "completed")["output"] == "It is paid."
 
 
 def test_the_store_is_paged_and_looked_into_by_key(page, http):

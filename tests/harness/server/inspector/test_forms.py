@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from perdure import InvalidInput
 from perdure.server.inspector.drafts import refused
 from perdure.server.inspector.forms import form_for
-from perdure_graph.runs import schema_of
+from perdure_graph.runs.questions import schema_of
 
 
 class Size(Enum):
