@@ -133,7 +133,7 @@ def objects_of(rt, tenant):
     run = rt.run(shop.order, {"item": f"{tenant}-secret"}, thread=f"{tenant}-ticket", labels=labels)
     ids = {"run_id": run.id, "thread": run.thread, "checkpoint_id": rt.checkpoints(run.thread)[0].id}
     child = rt.runs(graph="clerk", labels=labels)[0].id
-    ids["chat"] = rt.submit(shop.clerk, f"{tenant}-secret", labels=labels).id
+    ids["chat"] = rt.run(shop.clerk, f"{tenant}-secret", labels=labels).id
     return ids | questions_of(rt, tenant) | {"child": child, "tenant": tenant, "name": "nightly"}
 
 
@@ -166,7 +166,9 @@ def without(objects, response):
 
 
 @both_databases
-def test_every_route_and_page_with_each_role_and_with_another_tenants_caller(workspace):
+def test_every_route_and_page_with_each_role_and_with_another_tenants_caller(workspace, database_kind):
+    # A role is checked before any query, so one role is enough to try the other database's queries.
+    walked = ALL if database_kind == "sqlite" else ADMIN
     with (
         Runtime(workspace, shop.graphs) as rt,
         serving(workspace, [*shop.graphs, shop.clerk], work=False, authenticate=authenticate) as http,
@@ -194,7 +196,7 @@ def test_every_route_and_page_with_each_role_and_with_another_tenants_caller(wor
             return response
 
         def callers(case, *, allowed):
-            for role in ALL:
+            for role in walked:
                 for caller in (role, f"{role} of acme"):
                     if allowed == (role in case.roles and not (case.shared and caller != role)):
                         yield caller
@@ -205,7 +207,7 @@ def test_every_route_and_page_with_each_role_and_with_another_tenants_caller(wor
             for caller in callers(case, allowed=False):
                 check(case, caller, ours, [403])
             is_aimed = re.search(r"{\w+}", repr(case)) and not case.shared
-            for caller in (f"{role} of acme" for role in case.roles if is_aimed):
+            for caller in (f"{role} of acme" for role in case.roles if is_aimed and role in walked):
                 foreign = check(case, caller, theirs, [case.foreign])
                 if "{thread}" not in repr(case.body):  # a write to a thread that is missing starts it
                     assert without(theirs, foreign) == without(missing, send(http, case, caller, missing | own)), case

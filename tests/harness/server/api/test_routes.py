@@ -232,7 +232,9 @@ def test_lists_are_paged_filtered_and_searched(workspace):
         assert ids("/api/questions") == [run.questions[0].id for run in orders]
         clerks = ids(children=True, graph="clerk")
         assert ids("/api/search", query="zeppelin", order="newest") == clerks and len(clerks) == 5
-        [match] = http.get("/api/search", params={"query": 'sku4 "*'}).json()["items"]
+        [match] = http.get("/api/search", params={"query": 'sku4 "*', "agent": "clerk"}).json()["items"]
+        [asked] = http.get("/api/search", params={"query": "sku4", "agent": "order"}).json()["items"]
+        assert [each["source"] for each in asked["snippets"]] == ["question"]
         [(begin, end)] = match["snippets"][0]["matches"]
         assert (match["id"], match["snippets"][0]["text"][begin:end]) == (clerks[0], "sku4")
         messages = every_page(http, f"/api/runs/{clerks[0]}/messages", limit=2)
