@@ -3,7 +3,7 @@
 from .arguments import kept_for_undo, part_of_deps, shown_arguments
 from .deps_contents import names_a_credential
 from .references import put_back, searchable, take_out
-from .secrets import HIDDEN, SECRETS, Search, Secrets, current_secrets, scrubbed
+from .secrets import HIDDEN, SECRETS, Search, Secrets, current_secrets, scrubbed, texts_in
 from .tracebacks import traceback_of
 
 __all__ = [
@@ -20,5 +20,6 @@ __all__ = [
     "searchable",
     "shown_arguments",
     "take_out",
+    "texts_in",
     "traceback_of",
 ]

@@ -2,24 +2,30 @@
 
 import asyncio
 import math
+import re
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.storage import RecordRow
-from perdure_graph.engine import POLL_SECONDS, Engine, Execution, Follower
+from perdure_checkpoint.journal import Reading
+from perdure_checkpoint.storage import Backend, RecordRow
+from perdure_graph.engine import POLL_SECONDS, Engine, Execution, Follower, read_records
 from perdure_graph.progress import OFFSET_BITS, CustomEvent, Event, Task, events_of, records
 
 _PAGE = 500
 _LIVE_BACKLOG = 10_000  # events that were never stored, kept for a slow reader before the oldest are dropped
 _SHORTEST_POLL = 0.002
 
-_Page: TypeAlias = list[tuple[RecordRow, records.Record]]
+_DRAFT_ID = re.compile("[0-9a-f]{8}")  # as an agent makes them
+_PLAIN = Codec()
+
+_Page: TypeAlias = list[tuple[RecordRow, list[Event]]]
 
 
 class EventStream(AsyncIterator[Event]):
@@ -38,6 +44,99 @@ class EventStream(AsyncIterator[Event]):
         await self.batches.aclose()
 
 
+@dataclass
+class _Draft:
+    """What a task of a node named "model" has stored of its reply."""
+
+    is_of_agent: bool = False
+    is_void: bool = False  # readers have been given a reply that was rejected
+    id: str = ""
+    pieces: list[str] = field(default_factory=list)
+
+    def note(self, record: records.Record) -> None:
+        match record:
+            case records.Spend() if record.call:
+                self.is_of_agent = True
+            case records.Emit("model", {"draft": str(draft), "text": str(text)}) if _DRAFT_ID.fullmatch(draft):
+                if draft != self.id:
+                    self.is_of_agent, self.id, self.pieces = True, draft, []
+                self.pieces.append(text)
+            case records.Emit("model", {"rejected": _}):  # whatever a resumed task gives replaces it
+                self.id, self.pieces, self.is_void = "", [], True
+
+    def rest_of(self, reply: str, new_id: str) -> dict[str, str] | None:
+        """The event's value that makes this draft the whole reply, or replaces it if the reply began otherwise."""
+        if self.id and reply.startswith(stored := "".join(self.pieces)):
+            return {"draft": self.id, "text": rest} if (rest := reply[len(stored) :]) else None
+        return {"draft": new_id, "text": reply} if self.is_of_agent and (reply or self.id or self.is_void) else None
+
+
+class _StoredEvents:
+    """The events of a run's records, with the last draft of each reply of an agent. Its methods block.
+
+    An agent stores drafts only while a reply is slow to arrive, and then the reply itself. The last draft is worked out
+    here from those two, so that a quick reply is stored once and costs no commit of its own.
+    """
+
+    def __init__(self, backend: Backend, run_id: str, after: int) -> None:
+        self._backend = backend
+        self._follower = Follower(backend, run_id, max(after >> OFFSET_BITS, 1) - 1)
+        self._drafts: dict[tuple[str, int], _Draft] = {}  # by run and task
+
+    def next_page(self, codec: Codec) -> _Page:
+        return [(row, self._events(row, record, codec)) for row, record in self._follower.next_page(_PAGE)]
+
+    def _events(self, row: RecordRow, record: records.Record, codec: Codec) -> list[Event]:
+        events = list(events_of(row, record, codec))
+        match record:
+            case records.Start(task, "model", 1):
+                self._drafts[row.run_id, task] = _Draft()
+                return events
+            case records.Done(task, "model", patch):
+                if (draft := self._draft_before(row, task)).is_of_agent:
+                    added = _PLAIN.decode_plainly(patch["messages"][1]) if "messages" in patch else None
+                    reply = added[0] if added and isinstance(added, list) and isinstance(added[0], dict) else {}
+                    events = _after_draft(events[0], task, draft.rest_of(reply.get("content", ""), f"{row.offset:x}"))
+                del self._drafts[row.run_id, task]
+                return events
+            case records.Emit("model", {"rejected": {"role": "assistant"} as reply}, task=task):
+                rest = self._draft_before(row, task).rest_of(reply.get("content", ""), f"{row.offset:x}")
+                events = _after_draft(events[0], task, rest)
+        if isinstance(record, records.OfCall) and (begun := self._drafts.get((row.run_id, record.task))):
+            begun.note(record)
+        return events
+
+    def _draft_before(self, row: RecordRow, task: int) -> _Draft:
+        if (row.run_id, task) not in self._drafts:  # it began before this reader did, or before a fork or a prune
+            draft = self._drafts[row.run_id, task] = _Draft()
+            for record in reversed(list(self._records_before(row, task))):
+                draft.note(record)
+        return self._drafts[row.run_id, task]
+
+    def _records_before(self, row: RecordRow, task: int) -> Iterator[records.Record]:
+        """A task's records, latest first. The journal is read from one snapshot at a time, going back."""
+        stop = row.seq
+        while True:
+            reading = Reading(self._backend, row.run_id, snapshot_at=stop - 2)
+            if (start := reading.position.seq + 1) >= stop:
+                return
+            earlier = takewhile(lambda each: each[0].seq < stop, read_records(reading))  # noqa: B023
+            for each, record in reversed(list(earlier)):
+                if each.run_id != row.run_id or (isinstance(record, records.Start) and record.id <= task):
+                    return
+                if isinstance(record, records.OfCall) and record.task == task:
+                    yield record
+            stop = start
+
+
+def _after_draft(event: Event, task: int, value: dict[str, str] | None) -> list[Event]:
+    """The event of a record that ends a reply, after the last draft if one is needed."""
+    if value is None:
+        return [event]
+    draft = CustomEvent(event.run_id, event.offset, event.at, "model", task, value)
+    return [draft, replace(event, offset=event.offset + 1)]
+
+
 class _Reader:
     def __init__(self, run_id: str, after: int) -> None:
         self.run_id = run_id
@@ -45,7 +144,7 @@ class _Reader:
         self.live: deque[tuple[int, CustomEvent]] = deque(maxlen=_LIVE_BACKLOG)  # each after that record of its run
         self.woken = asyncio.Event()
 
-    def weave(self, page: _Page, heads: dict[str, float], codec: Codec) -> list[Event]:
+    def weave(self, page: _Page, heads: dict[str, float]) -> list[Event]:
         """Stored events with the live ones among them. `heads` says how far some runs have now been read."""
         queues: dict[str, deque[tuple[int, CustomEvent]]] = {}
         for item in self.live:
@@ -57,9 +156,9 @@ class _Reader:
             while queue and queue[0][0] <= head:
                 events.append(replace(queue.popleft()[1], offset=self.after))
 
-        for row, record in page:
+        for row, stored in page:
             release(row.run_id, row.seq - 1)
-            for event in events_of(row, record, codec):
+            for event in stored:
                 if event.offset > self.after:
                     events.append(event)
                     self.after = event.offset
@@ -93,13 +192,13 @@ class Streams:
         if not isinstance(after, int) or not 0 <= after < 2**63:
             raise InvalidInput(f"after must be an event's offset, or 0 for the beginning, not {after!r:.60}.")
         reader, backend, patience = _Reader(run_id, after), engine.backend, _SHORTEST_POLL
-        follower = Follower(backend, run_id, max(after >> OFFSET_BITS, 1) - 1)
+        stored = _StoredEvents(backend, run_id, after)
 
         def read(talking: set[str]) -> tuple[bool, dict[str, float], _Page]:
             over = is_over()
             # A run that is over commits nothing more, so its live events have nothing left to wait for.
             heads = {run: math.inf if over or not (row := backend.run(run)) else row.head for run in talking}
-            page = follower.next_page(_PAGE)
+            page = stored.next_page(engine.catalog.shared_codec())
             return (over, heads, page) if len(page) < _PAGE else (False, {}, page)
 
         self._readers.add(reader)
@@ -108,7 +207,7 @@ class Streams:
             while True:
                 reader.woken.clear()
                 over, heads, page = await engine.threads.run(read, {event.run_id for _, event in reader.live})
-                if events := reader.weave(page, heads, engine.catalog.shared_codec()):
+                if events := reader.weave(page, heads):
                     patience = _SHORTEST_POLL  # the end of a run, and other processes' commits, wake no reader
                     yield events
                 if over and not reader.live:

@@ -71,8 +71,7 @@ def with_unique_ids(message: Message, used: set[str]) -> Message:
             call, changed = call.model_copy(update={"id": fresh}), True
         used.add(call.id)
         calls.append(call)
-    # The provider's own blocks would bring the old ids back.
-    return message.model_copy(update={"tool_calls": tuple(calls), "raw": None}) if changed else message
+    return message.model_copy(update={"tool_calls": tuple(calls)}) if changed else message
 
 
 @dataclass

@@ -6,14 +6,24 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
-from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.codec import Codec, Json, Patch
 from perdure_checkpoint.errors import NotStorable, StorageError
 from perdure_checkpoint.storage import RunRow
 from perdure_graph.calls import Declared, Options, current_step, needs_replay, with_declared
 from perdure_graph.definition import Retry
 from perdure_graph.engine import Engine, as_record, load, merged_values
-from perdure_graph.progress import APPROVE, Progress, Task, call_id, is_step_or_child, name_in, records, steering_signal
-from perdure_graph.redaction import scrubbed
+from perdure_graph.progress import (
+    APPROVE,
+    Progress,
+    Task,
+    View,
+    call_id,
+    is_step_or_child,
+    name_in,
+    records,
+    steering_signal,
+)
+from perdure_graph.redaction import HIDDEN, scrubbed, texts_in
 from perdure_graph.runs import Approve, Deny, Run, Usage
 
 from ...context import Context, SyncContext
@@ -93,9 +103,22 @@ def has_asked_approval(ctx: Context, tool: str, arguments: Mapping[str, Any]) ->
     return ctx._has_asked_approval(tool, arguments)
 
 
-def spend_on_every_try(ctx: Context, usage: Usage, model: str | None, agent: str) -> None:
+def record_model_call(
+    ctx: Context, usage: Usage | None, model: str | None, agent: str, call: Json, request: Patch | None
+) -> None:
     """As `ctx.spend`, but counted again when the node reruns, because the model is then called again."""
-    ctx._spend_now(usage, model, agent)
+    spent = vars(usage) if usage else {}
+    ctx._attempt.host.record(records.Spend(model, spent, agent, call, request, task=ctx._attempt.task.id))
+
+
+def last_request(ctx: Context) -> View:
+    """What the `request` patches of the thread's model calls add up to."""
+    return ctx._attempt.host.progress.request
+
+
+def state_field(ctx: Context, name: str) -> Any:
+    """A field of the state as it was when this task was started, even for a task that was sent an argument."""
+    return ctx._attempt.task.activation.view.values.get(name)
 
 
 def observe_model_call(ctx: Context, model: object, request: object) -> AbstractContextManager[Callable[[Any], None]]:
@@ -117,6 +140,23 @@ def has_reducer(ctx: Context, field: str) -> bool | None:
 def without_secrets(ctx: Context, text: str) -> str:
     """An error's text, scrubbed as it would be if this task had failed with it."""
     return str(scrubbed(text, ctx._attempt.task))
+
+
+def with_secrets_hidden(ctx: Context, data: Json, known: str) -> Json:
+    """Plain JSON with each secret hidden, unless it is in the text `known`, which is stored anyway."""
+    if data == known:
+        return data
+    search = ctx._attempt.host.secrets.search(texts_in(data), None)
+
+    def hidden(part: Json) -> Json:
+        if isinstance(part, str):
+            pieces = enumerate(search.pieces(part))
+            return "".join(HIDDEN if is_secret % 2 and piece not in known else piece for is_secret, piece in pieces)
+        if isinstance(part, dict):
+            return {key: hidden(value) for key, value in part.items()}
+        return list(map(hidden, part)) if isinstance(part, list) else part
+
+    return hidden(data)
 
 
 def is_steered(ctx: Context) -> bool:

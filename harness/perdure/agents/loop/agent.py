@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NoReturn, TypeAlias, get_args
@@ -19,7 +18,6 @@ from ...context import Context
 from ..conversation import (
     Message,
     Model,
-    Settled,
     ToolCall,
     check_ready,
     result_of,
@@ -47,7 +45,7 @@ from .output import OutputType
 from .parent_conversation import continuing_node
 from .state import AgentState, Internal, Output
 from .stopped_runs import Report, missing_results, results_of_detached
-from .turn import Speaker, Turn, require_price
+from .turn import RecentTurns, Speaker, Turn, require_price
 
 log = logging.getLogger("perdure")
 
@@ -116,7 +114,7 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
         self._model = _resolved(model)
         self._summarizer = self._model if compact is True else _resolved(compact) if compact else None
         self._middleware = list(middleware)
-        self._settled: OrderedDict[str, Settled] = OrderedDict()  # by thread, least recently used first
+        self._recent_turns = RecentTurns()
         self._toolbox = Toolbox(name, map(_as_source, tools))
         self._check_options()
         for other in handoffs:
@@ -241,7 +239,7 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
             output_repairs=self._output_repairs,
         )
         waiting = [job.call for job in detached_arguments(ctx)]
-        turn = Turn(speaker, offer, state, ctx, self._settled)
+        turn = Turn(speaker, offer, state, ctx, self._recent_turns)
         command = await turn.take(lambda calls: agent._jobs_for(calls, offer, waiting))
         await notes.look_for_steering(ctx)
         return command

@@ -9,16 +9,18 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+from perdure_checkpoint.codec import shared_prefix
 from perdure_graph.definition import Command, Graph, NodeFunction, Update, into
 from perdure_graph.errors import GraphError
 
 from ...context import Context
 from ..conversation import Message, Window, as_messages
-from ..engine import has_reducer
+from ..engine import has_reducer, state_field
 from .input import Continuation, messages_in
 from .state import AgentState
 
-_PARENT_MESSAGES: ContextVar[list[Message]] = ContextVar("perdure_conversation")
+# The messages, and the field of the parent's state that has them, unless its node was given something else.
+_PARENT_MESSAGES: ContextVar[tuple[list[Message], str | None]] = ContextVar("perdure_conversation")
 
 
 def continuing_node(agent: Graph[Any], field: str, prompt: Callable[[Any], Any] | None, output: Any) -> NodeFunction:
@@ -31,7 +33,9 @@ def continuing_node(agent: Graph[Any], field: str, prompt: Callable[[Any], Any] 
         if not stored and not asked:
             raise GraphError(f"{field!r} is empty, so {agent.name!r} has nothing to answer. Add a message first.")
         earlier = stored if all(type(item) is Message for item in stored) else as_messages(stored)
-        token = _PARENT_MESSAGES.set(earlier)
+        in_state = state_field(ctx, field) or ()
+        is_stored = shared_prefix(stored, in_state) == len(stored) == len(in_state)
+        token = _PARENT_MESSAGES.set((earlier, field if is_stored else None))
         try:
             run = await ctx.run(agent, Continuation(asked))
         finally:
@@ -51,8 +55,9 @@ def whole_conversation(state: AgentState[Any]) -> Window:
     start, summary, run_from = state.internal.get("sent_from", 0), state.summary, state.internal.get("run_from", 0)
     if not state.internal.get("continues"):
         return Window(state.messages, start, summary, run_from)
-    if (earlier := _PARENT_MESSAGES.get(None)) is None:
+    if (parents := _PARENT_MESSAGES.get(None)) is None:
         raise GraphError("This agent continues a conversation in its parent's state. Fork the parent's thread instead.")
+    earlier = parents[0]
     for index in () if start else reversed(range(len(earlier))):
         match earlier[index].internal:
             case {"sent_from": int(sent_from), "kept": int(kept), "summary": str(text)} if (
@@ -62,6 +67,11 @@ def whole_conversation(state: AgentState[Any]) -> Window:
                 start, summary = max(0, min(sent_from, index - kept)), text
                 break
     return Window([*earlier, *state.messages], start, summary, len(earlier) + run_from)
+
+
+def parent_field(state: AgentState[Any]) -> str | None:
+    """The field of the parent's state in which the first messages of the conversation are stored."""
+    return _PARENT_MESSAGES.get()[1] if state.internal.get("continues") else None
 
 
 def _with_trim_mark(state: AgentState[Any], offset: int) -> list[Message]:

@@ -1,16 +1,17 @@
 """One call of an agent's model, and what follows from its reply."""
 
+import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter, countOf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.system import escape_surrogates
 from perdure_graph.definition import END, Command, Send
-from perdure_graph.runs import Limits, Usage
+from perdure_graph.runs import Limits
 from perdure_graph.state import Validated
 
 from ...context import Context
@@ -37,11 +38,12 @@ from ..conversation import (
     tokens_in,
     with_unique_ids,
 )
-from ..engine import STAND_IN, observe_model_call, spend_on_every_try
+from ..engine import STAND_IN, observe_model_call
+from ..requests import CallLog, LastRequest, Sources, instructions_of
 from ..tools import Offer
 from .middleware import Middleware, with_middleware
 from .output import OutputType
-from .parent_conversation import whole_conversation
+from .parent_conversation import parent_field, whole_conversation
 from .state import AgentState
 
 _REMEMBERED_THREADS = 32
@@ -50,6 +52,8 @@ _SUMMARIZE = (
     "request, decision, name, number and identifier, and say which actions were taken and how they ended. "
     "Reply with the summary alone, in at most {words} words."
 )
+
+JobsFor: TypeAlias = Callable[[Sequence[ToolCall]], Iterable[object]]
 
 
 class Speaker(NamedTuple):
@@ -65,18 +69,47 @@ class Speaker(NamedTuple):
     output_repairs: int
 
 
+@dataclass
+class _Prepared:
+    settled: Settled | None = None
+    request: LastRequest = field(default_factory=LastRequest)
+
+
+class RecentTurns:
+    """What the last turn on each of a few threads has worked out, so that the next one works only on what is new."""
+
+    def __init__(self) -> None:
+        self._threads: OrderedDict[str, _Prepared] = OrderedDict()  # least recently used first
+
+    def of(self, thread: str) -> _Prepared:
+        prepared = self._threads.setdefault(thread, _Prepared())
+        self._threads.move_to_end(thread)
+        if len(self._threads) > _REMEMBERED_THREADS:
+            self._threads.popitem(last=False)
+        return prepared
+
+
 class Turn:
-    """`settled` has the messages that earlier turns prepared, by thread. This turn updates it."""
+    def __init__(self, agent: Speaker, offer: Offer, state: AgentState[Any], ctx: Context, recent: RecentTurns) -> None:
+        self._agent, self._offer, self._state, self._ctx = agent, offer, state, ctx
+        self._prepared, self._conversation = recent.of(ctx.thread), whole_conversation(state)
+        self._log = CallLog(ctx, agent.name, self._prepared.request)
+        self._rejected_reply: Message | None = None
 
-    def __init__(
-        self, agent: Speaker, offer: Offer, state: AgentState[Any], ctx: Context, settled: OrderedDict[str, Settled]
-    ) -> None:
-        self._agent, self._offer, self._state, self._ctx, self._settled = agent, offer, state, ctx, settled
-
-    async def take(self, jobs_for: Callable[[Sequence[ToolCall]], Iterable[object]]) -> Command:
+    async def take(self, jobs_for: JobsFor) -> Command:
         """Call the model, and say what runs next. `jobs_for` gives the argument of each call's tool task."""
+        update: Mapping[str, Any] = {}
+        try:
+            command = await self._take(jobs_for)
+            update = cast(Mapping[str, Any], command.update)
+            return command
+        finally:
+            kept = update["messages"][0] if "messages" in update else self._rejected_reply
+            self._log.close(kept, keeps_tools="tools" in update)
+
+    async def _take(self, jobs_for: JobsFor) -> Command:
         agent, state, offer = self._agent, self._state, self._offer
-        window, given = whole_conversation(state), state.internal.get("given_instructions", "")
+        window, given = self._conversation, state.internal.get("given_instructions", "")
         instructions = instructions_with(state.instructions or "", window.messages, given)
         budget = self._budget(instructions)
         window = replace(window, budget=budget, max_result_chars=agent.max_result_chars)
@@ -103,6 +136,8 @@ class Turn:
                 return shorter
             raise
         message = self._message_to_store(reply)
+        if not self._log.has_replies:
+            stream.store_whole(message.content)
         if reply.stop_reason == "refusal":
             raise self._rejected(message, ModelRefused, f"refused to answer: {message.content!r:.300}")
         if reply.stop_reason == "truncated":
@@ -117,13 +152,8 @@ class Turn:
         return self._conclude(message, update)
 
     def _messages_to_send(self, window: Window) -> list[Message]:
-        recent, thread = self._settled, self._ctx.thread
-        settled = window.settle(recent.pop(thread, None))
-        messages = window.sent(settled)
-        recent[thread] = settled
-        if len(recent) > _REMEMBERED_THREADS:
-            recent.popitem(last=False)
-        return messages
+        self._prepared.settled = settled = window.settle(self._prepared.settled)
+        return window.sent(settled)
 
     def _budget(self, instructions: str) -> int | None:
         """The tokens that are left for messages."""
@@ -139,28 +169,38 @@ class Turn:
 
     async def _complete(self, model: Model, request: ModelRequest) -> ModelReply:
         layers = [middleware.model for middleware in self._agent.middleware]
-        reply = await with_middleware(partial(self._call, model), layers, self._ctx)(request)
+        given = _copy_of(request) if layers else request
+        reply = await with_middleware(partial(self._call, model, given), layers, self._ctx)(request)
         if not isinstance(reply, ModelReply):
             raise ModelError(f"A middleware's `model` returns a ModelReply, not {reply!r:.80}.")
         return reply
 
-    async def _call(self, model: Model, request: ModelRequest) -> ModelReply:
+    async def _call(self, model: Model, given: ModelRequest, request: ModelRequest) -> ModelReply:
+        """`given` is what `request` was before middleware."""
         if stand_in := STAND_IN.get():
             model = stand_in.model()
         require_price(self._agent.name, model, self._ctx.limits)
-        with observe_model_call(self._ctx, model, request) as report:
-            report(reply := _with_usage(await model.complete(request), request))
-        if not isinstance(reply, ModelReply):
-            raise ModelError(f"A model returns a ModelReply, not {reply!r:.80}.")
-        used = reply.usage
-        spent = Usage(
-            input_tokens=used.input,
-            output_tokens=used.output,
-            cached_input_tokens=used.cached_input,
-            cost_usd=used.cost_usd,
-        )
-        spend_on_every_try(self._ctx, spent, reply.message.model, self._agent.name)
+        log = partial(self._log.add, given, _copy_of(request), self._sources(), model)
+        try:
+            with observe_model_call(self._ctx, model, request) as report:
+                report(reply := _with_usage(await model.complete(request), request))
+            if not isinstance(reply, ModelReply):
+                raise ModelError(f"A model returns a ModelReply, not {reply!r:.80}.")
+        except Exception as error:
+            log(error)
+            raise
+        log(self._message_to_store(reply))
         return reply
+
+    def _sources(self) -> Sources:
+        state, offer, parent = self._state, self._offer, parent_field(self._state)
+        return Sources(
+            self._conversation.messages if parent else state.messages,
+            instructions_of(state.instructions, state.internal),
+            () if offer.sent.exact else offer.sent.tools,
+            "tools" in offer.update,
+            parent,
+        )
 
     def _message_to_store(self, reply: ModelReply) -> Message:
         message = with_unique_ids(reply.message, set())
@@ -169,6 +209,7 @@ class Turn:
 
     def _rejected(self, message: Message, error: type[ModelError], what: str) -> ModelError:
         """The reply stays out of the conversation, so that `resume` asks again. An event keeps it."""
+        self._rejected_reply = message
         self._ctx.emit({"rejected": message.model_dump(mode="json", exclude_defaults=True)})
         return error(f"The model of agent {self._agent.name!r} {what}.")
 
@@ -208,6 +249,13 @@ def require_price(agent: str, model: Model, limits: Limits) -> None:
             f"The price of agent {agent!r}'s model is unknown, so Limits(cost_usd=...) could not be kept. "
             "Give the model a price, or limit its tokens."
         )
+
+
+def _copy_of(request: ModelRequest) -> ModelRequest:
+    """A middleware or a model may change the list of messages in place."""
+    copied = copy.copy(request)
+    vars(copied).update(messages=list(request.messages))
+    return copied
 
 
 def _with_usage(reply: Any, request: ModelRequest) -> Any:

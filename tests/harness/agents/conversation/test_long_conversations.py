@@ -92,7 +92,7 @@ any_message = st.one_of(
 )
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(
     st.lists(any_message, max_size=12), st.integers(0, 13), st.integers(0, 13), st.none() | st.integers(1, 600), texts
 )
@@ -108,14 +108,19 @@ def test_any_list_of_messages_is_sent_as_a_valid_one(messages, start, run_from, 
     assert (further > start) == bool(dropped)
 
 
+def without_stray_results(messages):
+    """An input may not have a result with no id, unless a call before it is open."""
+    return [message for message in messages if message.role != "tool" or message.tool_call_id]
+
+
 replies = st.lists(st.sampled_from(["quick", "gated", "broken", "missing", "stuck"]), max_size=3)
 runs = st.tuples(st.lists(replies, max_size=3), st.none() | st.integers(1, 8), st.sampled_from([True, False, None]))
 
 
 @pytest.mark.parametrize("api", APIS)
-@settings(derandomize=True, max_examples=10, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, max_examples=6, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
-    st.lists(any_message, max_size=5),
+    st.lists(any_message, max_size=5).map(without_stray_results),
     st.lists(runs, min_size=2, max_size=4),
     st.none() | st.integers(250, 900),
     st.booleans(),

@@ -154,4 +154,5 @@ def test_a_reply_that_fails_midway_is_incomplete_until_the_run_is_resumed(rt):
 
 def test_deltas_appear_in_the_stream(rt):
     events = list(rt.stream(Agent("agent", ScriptedModel(["one two three"])), "count"))
-    assert [event.value for event in events if event.kind == "custom"] == [Delta("one "), Delta("two "), Delta("three")]
+    *deltas, draft = [event.value for event in events if event.kind == "custom"]
+    assert (deltas, draft["text"]) == ([Delta("one "), Delta("two "), Delta("three")], "one two three")
