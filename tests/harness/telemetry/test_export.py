@@ -1,8 +1,6 @@
 """Real processes, exporting by OTLP to a collector of the test's own."""
 
 import os
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -13,6 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from perdure import InvalidInput
 from perdure.telemetry.providers import exporters
+from tests.forked import Forked
 from tests.support import PRELUDE, eventually
 
 from .support import Span, named, outline, statuses
@@ -97,8 +96,12 @@ def test_a_worker_counts_a_takeover_and_closes_the_spans_that_a_killed_process_l
     assert [span.name for span in collected] == ["step charge"]
 
     (tmp_path / "shop.py").write_text(PRELUDE + SHOP)
-    worker = [sys.executable, "-m", "perdure", "--workspace", "workspace", "--app", "shop.py", "worker"]
-    subprocess.run([*worker, "--until-idle", "--telemetry"], cwd=tmp_path, check=True, timeout=100)
+    command = ["perdure", "--workspace", "workspace", "--app", "shop.py", "worker", "--until-idle", "--telemetry"]
+    worker = Forked(
+        f"import runpy, sys; sys.argv = {command}; runpy.run_module('perdure', run_name='__main__')", tmp_path
+    )
+    printed = worker.communicate(100)
+    assert worker.returncode == 0, printed
     assert [path.replace("invoke_workflow ", "") for path in outline(collected)] == [
         "shop",
         "shop > task order",

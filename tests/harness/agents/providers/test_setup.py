@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import json
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +11,7 @@ import pytest
 
 from perdure import AnthropicModel, InvalidInput, MissingExtra, OpenAIChatModel, OpenAIModel, Price, RateLimit
 from perdure.agents.providers.choosing import resolve
+from tests.forked import Forked
 from tests.harness.agents.providers.support import ask, error_of, events, request, user
 from tests.provider_server import Fault, Reply
 from tests.support import eventually
@@ -55,12 +55,13 @@ def test_a_bad_name_is_reported_by_check(spec, says):
         model.check()
 
 
-def test_building_a_model_imports_no_sdk():
+def test_building_a_model_imports_no_sdk(tmp_path):
     code = (
         "import sys, perdure; perdure.FallbackModel('openai:a', 'anthropic:b', 'openai-chat:c', 'pydantic-ai:d:e');"
         "assert not {'openai', 'anthropic', 'genai_prices', 'mcp', 'httpx2', 'pydantic_ai'} & set(sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    process = Forked(code, tmp_path)
+    assert (process.communicate(100), process.returncode) == (("", ""), 0)
 
 
 def test_a_missing_extra_is_named(api, monkeypatch):
