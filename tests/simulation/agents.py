@@ -82,7 +82,7 @@ class Agents:
 
     async def _reply(self, request):
         world = self._world
-        world.require(not _unanswered(request.messages), "the model was sent a call without exactly one result")
+        world.require(not unanswered(request.messages), "the model was sent a call without exactly one result")
         await world.dawdle()
         if world.strikes("outages of the model", world.odds.failure):
             raise Flaky
@@ -104,7 +104,7 @@ class Agents:
         # The next run on the thread answers the last calls of one that stopped short.
         last = next((message.tool_calls for message in reversed(messages) if message.role != "tool"), ())
         excused = set() if run.status == "completed" else {each.id for each in last}
-        assert _unanswered(messages) <= excused, f"the calls {_unanswered(messages)} have no result"
+        assert unanswered(messages) <= excused, f"the calls {unanswered(messages)} have no result"
         for label, each in calls.items():
             is_barred = each.name.startswith("guarded") and self._decisions.get(label) is not True
             assert not (is_barred and label in world.service.effects), f"{label} took effect without approval"
@@ -152,7 +152,7 @@ def _answer(task, since):
     return f"{task} is done: {zlib.crc32(repr(results).encode()):x}"
 
 
-def _unanswered(messages):
+def unanswered(messages):
     """The calls that are not followed by exactly one result before anything else is said."""
     wrong, awaited = set(), set()
     for message in messages:

@@ -1,6 +1,7 @@
 """One history: processes race to finish some work while faults strike, and the result is then judged.
 
-There are three kinds, in `single_run.py`, `busy_threads.py` and `undone_runs.py`. Here is what they share.
+There are four kinds, in `single_run.py`, `busy_threads.py`, `undone_runs.py` and `steered_runs.py`.
+Here is what they share.
 """
 
 import asyncio

@@ -1,6 +1,6 @@
 """Runs random programs on the real engine under simulated time and faults, and judges what comes of each.
 
-python -m tests.simulation.simulate COUNT [--first SEED] [--jobs N] [--undo] [--trace]
+python -m tests.simulation.simulate COUNT [--first SEED] [--jobs N] [--undo | --steer] [--trace]
 """
 
 import argparse
@@ -21,10 +21,12 @@ from perdure_graph.definition.shape import load_networkx
 from .busy_threads import BusyThreads
 from .process import sqlite_in_memory
 from .single_run import SingleRun
+from .steered_runs import SteeredRuns
 from .timeline import EPOCH
 from .undone_runs import UndoneRuns
 
 SEEDS_IN_A_SHARE = 100
+ONLY = {"undo": UndoneRuns, "steer": SteeredRuns}
 
 
 @dataclass
@@ -41,26 +43,34 @@ class Report:
         self.seconds += other.seconds
 
 
-def simulate(seeds, backend=None, *, only_undo=False, show_trace=False):
+def simulate(seeds, backend=None, *, only=None, show_trace=False):
     """A history for each seed. `backend` is any empty `Backend`; by default, SQLite in memory."""
     if backend is None:
         with sqlite_in_memory() as backend:
-            return simulate(seeds, backend, only_undo=only_undo, show_trace=show_trace)
+            return simulate(seeds, backend, only=only, show_trace=show_trace)
     load_networkx()  # or the first history of a process would spend some of its luck on that
     report = Report()
     with _collecting_by_hand():
         for seed in seeds:
-            report.add(_one(seed, backend, only_undo, show_trace))
+            report.add(_one(seed, backend, only, show_trace))
             gc.collect(0)
     return report
 
 
 def kind_of(seed):
-    return BusyThreads if seed % 3 == 2 else UndoneRuns if seed % 12 == 7 else SingleRun
+    return (
+        BusyThreads
+        if seed % 3 == 2
+        else UndoneRuns
+        if seed % 12 == 7
+        else SteeredRuns
+        if seed % 24 == 13
+        else SingleRun
+    )
 
 
-def _one(seed, backend, only_undo, show_trace):
-    kind, flag = (UndoneRuns, " --undo") if only_undo else (kind_of(seed), "")
+def _one(seed, backend, only, show_trace):
+    kind, flag = (ONLY[only], f" --{only}") if only else (kind_of(seed), "")
     began, history, failures = time.process_time(), kind(seed, backend), []
     try:
         history.run()
@@ -94,17 +104,20 @@ def main():
     parser.add_argument("count", type=int, help="how many histories to compare, one for each seed")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes share them")
-    parser.add_argument("--undo", action="store_true", help="make every history one of those that undo")
+    for name in ONLY:
+        parser.add_argument(
+            f"--{name}", dest="only", action="store_const", const=name, help=f"only histories that {name}"
+        )
     parser.add_argument("--trace", action="store_true", help="print every record, effect, answer and fault")
     options = parser.parse_args()
     seeds, report = range(options.first, options.first + options.count), Report()
     if options.jobs == 1 and (options.trace or len(seeds) <= SEEDS_IN_A_SHARE):
-        report = simulate(seeds, only_undo=options.undo, show_trace=options.trace)
+        report = simulate(seeds, only=options.only, show_trace=options.trace)
         print(*report.failures, sep="\n", end="\n" * bool(report.failures))
     else:
         shares = [seeds[start : start + SEEDS_IN_A_SHARE] for start in range(0, len(seeds), SEEDS_IN_A_SHARE)]
         with ProcessPoolExecutor(options.jobs) as pool:
-            for share in pool.map(partial(simulate, only_undo=options.undo), shares):
+            for share in pool.map(partial(simulate, only=options.only), shares):
                 print(*share.failures, sep="\n", end="\n" * bool(share.failures), flush=True)
                 report.add(share)
     for what, count in report.counts.most_common():

@@ -128,9 +128,16 @@ def test_runs_that_share_a_thread_lose_and_repeat_nothing_through_cancels_and_fa
 
 
 def test_each_effect_stands_or_is_undone_once_or_is_reported():
-    report = simulate(range(120), only_undo=True)
+    report = simulate(range(120), only="undo")
     assert not report.failures, "\n".join(report.failures)
     assert [what for what in UNDOS if not report.counts[what]] == []
+
+
+def test_each_message_is_read_once_and_before_any_call_that_had_not_begun():
+    report = simulate(range(60), only="steer")
+    assert not report.failures, "\n".join(report.failures)
+    events = ["messages that steered a run", "calls that a run went on without", "calls that a message forestalled"]
+    assert [what for what in events if not report.counts[what]] == []
 
 
 def test_a_seed_replays_exactly_whatever_ran_before_it_and_in_any_process():

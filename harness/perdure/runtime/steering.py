@@ -13,7 +13,7 @@ from perdure_checkpoint.codec import encode_any, to_payload
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import UNFINISHED, RunRow, Steered
 from perdure_graph.definition import Plan
-from perdure_graph.engine import POLL_SECONDS, Engine, Follower, as_record, new_id, wait_for_run
+from perdure_graph.engine import POLL_SECONDS, Engine, Follower, as_record, wait_for_run
 from perdure_graph.progress import records, steering_signal
 from perdure_graph.runs import Result
 
@@ -30,9 +30,9 @@ class SteeringMessage:
         if not plan.steering:
             raise InvalidInput(f'on_busy="steer" is for an agent, and {plan.name!r} is none. Use "queue", or a signal.')
         self._engine, self._wanted, self._name = engine, wanted, steering_signal(wanted.thread)
-        self._id = new_id()
         value = encode_any(plan.steering.read(given), "the input")
-        self._payload = to_payload(records.SentSignal(value, self._id, wanted.thread, self._name, engine.clock()))
+        # The same for each use of a key, so that a repeat can finish what an interrupted call began.
+        self._payload = to_payload(records.SentSignal(value, wanted.id, wanted.thread, self._name))
 
     async def send(self) -> Steered | None:
         """None if there is no unfinished run. Otherwise that run cannot complete without reading the message."""
@@ -40,8 +40,8 @@ class SteeringMessage:
         sent = await engine.committer.write(
             backend.steer, self._wanted, self._name, self._payload, _BELL, engine.clock()
         )
-        if sent is None or sent.request:
-            return sent
+        if sent is None:
+            return None
 
         def look() -> tuple[RunRow, bool]:
             is_unread = any(mail.payload == _BELL for mail in backend.mail(sent.run_id))
@@ -68,7 +68,7 @@ class SteeringMessage:
             for row in later:
                 mail = [as_record(row, each) for each in backend.mail(row.id) if each.kind == "signal"]
                 for record in (*mail, *(record for _, record in Follower(backend, row.id))):
-                    if isinstance(record, records.Signal) and records.SentSignal.of(record.value).id == self._id:
+                    if isinstance(record, records.Signal) and records.SentSignal.of(record.value).id == self._wanted.id:
                         return row.id
             return sent.run_id
 
