@@ -38,7 +38,6 @@ from .providers import (
     first_choice,
     settings_of,
 )
-from .requests import ModelCall, read_model_calls
 from .tools import Tool, ToolOptions, Toolset, name_of_tool, plain, tool
 
 __all__ = [
@@ -54,7 +53,6 @@ __all__ = [
     "Message",
     "Middleware",
     "Model",
-    "ModelCall",
     "ModelError",
     "ModelRefused",
     "ModelReply",
@@ -79,7 +77,6 @@ __all__ = [
     "model_of",
     "name_of_tool",
     "plain",
-    "read_model_calls",
     "settings_of",
     "stop_reason_of",
     "tokens_in",
