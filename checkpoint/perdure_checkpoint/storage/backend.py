@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from .fairness import Fairness
 from .outbox import Outbox
+from .retention import Retention
 from .rows import Batch
 from .schedules import Schedules
 from .store import StoreBackend
@@ -15,7 +16,7 @@ from .store import StoreBackend
 T = TypeVar("T")
 
 
-class Backend(Fairness, Outbox, Schedules):
+class Backend(Fairness, Outbox, Retention, Schedules):
     """Methods may be called from any thread, and block unless they say otherwise. A fault is a `StorageError`.
 
     Records and values are opaque bytes, and times come from the caller. The defaults suit SQLite, where a file lock

@@ -8,52 +8,34 @@ listener, or the listener finds the signal.
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
-from ..errors import InvalidInput, NotFound, PerdureError, ThreadBusy, ThreadMoved
+from ..errors import PerdureError, ThreadBusy, ThreadMoved
 from .checksums import (
-    forwarded_checksum,
-    listener_checksum,
     mail_checksum,
-    require_listener,
-    signal_checksum,
-    signal_is_intact,
     with_checksums,
 )
-from .filters import Filters
-from .labels import NO_LABELS, labels_for
-from .queries import LISTENER, SIGNAL
+from .labels import NO_LABELS
+from .mail import ADD_MAIL, UNFINISHED_OF_THREAD, Mailing
 from .rows import (
     CANCELLED,
-    JOINED,
     UNFINISHED,
     Appended,
     Batch,
     Claimed,
-    Listener,
-    ListenerRow,
     Mail,
     Release,
     RunRow,
-    Signal,
     Snapshot,
     Status,
-    Steered,
     busy,
     checksum,
     fenced,
-    no_such_run,
 )
 
 ADD_RUN = f"INSERT INTO runs ({', '.join(RunRow._fields)}, due) VALUES ({'?, ' * len(RunRow._fields)}"
-_ADD_MAIL = "INSERT INTO mail (run_id, address, kind, payload, checksum) SELECT ?1, ?2, ?3, ?4, ?5"
-_UNFINISHED = "INDEXED BY runs_unfinished WHERE thread = ? AND status IN ('pending', 'running', 'waiting')"
-_ADD_DELETION = "INSERT INTO deletions SELECT (SELECT coalesce(max(n), 0) + 1 FROM deletions),"
 # No thread has this name. Its lock orders deletions, changes of schedules, and claims that are subject to a cap.
 FLEET_LOCK = ""
-_AFTER_FAILURE = 2  # as a signal's `returned`, where 1 is for any other return
 _IS_HELD = "EXISTS (SELECT 1 FROM runs INDEXED BY runs_holding WHERE thread = ? AND holds IS NOT NULL)"
-_OF_RUN = "run = (SELECT n FROM runs WHERE id = ?)"
 
 
 def require_labels(run: RunRow, existing: str | None) -> None:
@@ -83,7 +65,7 @@ def due_after(release: Release, now: float, *, has_mail: bool) -> float | None:
     )
 
 
-class Transitions(Filters):
+class Transitions(Mailing):
     """Each transition is called inside `Backend.transact`, and many share one transaction.
 
     So a transition that refuses (with any `PerdureError` but `StorageError`) must do so before it writes anything.
@@ -100,7 +82,7 @@ class Transitions(Filters):
         if run.thread != run.id or run.address:
             require_labels(run, self.labels_of(run.thread))
         self._execute(
-            f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {_UNFINISHED})"
+            f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {UNFINISHED_OF_THREAD})"
             f" AND NOT {_IS_HELD} THEN ? END) ON CONFLICT (id) DO NOTHING",
             *(*with_checksums(run), run.thread, run.thread, run.wake_at or run.created_at),
         )
@@ -112,7 +94,7 @@ class Transitions(Filters):
             )
         # A run that had this id already has its request, or has started, or is on a thread that is not ours to touch.
         self._execute(
-            f"{_ADD_MAIL} FROM runs WHERE id = ?1 AND +thread = ?6 AND +status = 'pending'"
+            f"{ADD_MAIL} FROM runs WHERE id = ?1 AND +thread = ?6 AND +status = 'pending'"
             " AND NOT EXISTS (SELECT 1 FROM mail WHERE run_id = ?1)",
             *(run.id, "", "request", request, mail_checksum(run.id, "", "request", request), run.thread),
         )
@@ -156,83 +138,6 @@ class Transitions(Filters):
         has come and gone. A child with an unknown outcome does not keep out another child of the same task.
         """
 
-    def post(self, run_id: str, address: str, kind: str, payload: bytes, now: float) -> None:
-        """Leave mail that settles a call, withdrawing its question, and wake the run and its ancestors."""
-        self._lock(runs=[run_id])
-        self._stop_waiting(run_id, now, address)
-        run = self.run(run_id)
-        while run and run.status != "completed":
-            self._execute(_ADD_MAIL, run.id, address, kind, payload, mail_checksum(run.id, address, kind, payload))
-            if run.parent_id is None or run.address is None:
-                if run.status == "waiting":
-                    self._execute("UPDATE runs SET due = ?1 WHERE id = ?2 AND (due IS NULL OR due > ?1)", now, run.id)
-                    self._notify_workers()
-                if run.starter_id:
-                    self._wake_joiners(run.id, now)
-                return
-            address, kind, payload = run.address, "wake", b"null"
-            run = self.run(run.parent_id)
-
-    def answer(self, question_id: str, payload: bytes, by: str | None, now: float) -> bool:
-        """Close an open question and post its answer. False if it was not open, or has expired."""
-        self._lock(runs=[run_id for (run_id,) in self._rows("SELECT run_id FROM questions WHERE id = ?", question_id)])
-        closed = self._rows(
-            "UPDATE questions SET status = 'answered', answer = ?, answered_by = ? WHERE id = ? AND +status = 'open'"
-            " AND (expires_at IS NULL OR expires_at > ?) RETURNING run_id, address",
-            *(payload, by, question_id, float(now)),
-        )
-        for run_id, address in closed:
-            self.post(run_id, address, "answer", payload, now)
-        return bool(closed)
-
-    def signal(self, thread: str, name: str, payload: bytes, now: float, labels: str | None = None) -> str | None:
-        """Post a value to the call that has listened longest and return its run's id, or keep it for the next.
-
-        A call only borrows its signal until a batch says that it is `spent`. If the run is cancelled or followed by
-        another before that, the signal is returned, unless this is the second failed run to have read it.
-        """
-        self._lock([thread])
-        labels = labels_for(thread, labels, self.labels_of(thread))
-        return self._add_signal(thread, name, payload, now, returned=0, labels=labels)
-
-    def steer(self, wanted: RunRow, name: str, payload: bytes, bell: bytes, now: float) -> Steered | None:
-        """In place of the run `wanted`, keep a signal for its thread and post `bell` to the unfinished run there.
-
-        None if there is no such run, or if `wanted` exists. One with a key steers only once.
-        """
-        self._lock([wanted.thread])
-        if wanted.address and (earlier := self.steered_with(wanted.id)):
-            return earlier
-        if (run := self._first_unfinished(wanted.thread)) is None or self.run(wanted.id):
-            return None
-        self._lock(runs=[run.id])
-        labels = labels_for(run.thread, wanted.labels, run.labels or NO_LABELS)
-        if run.graph != wanted.graph:
-            raise InvalidInput(
-                f"Thread {run.thread!r} belongs to graph {run.graph!r}. Run {wanted.graph!r} on another."
-            )
-        if wanted.address:
-            self._execute("INSERT INTO steering_keys VALUES (?, ?, ?)", wanted.id, run.id, wanted.address)
-        self._add_signal(run.thread, name, payload, now, returned=0, labels=labels)
-        self.post(run.id, "0/", "record", bell, now)
-        return Steered(run.id, self._rows("SELECT coalesce(max(id), 0) FROM records")[0][0])
-
-    def steered_with(self, key_id: str) -> Steered | None:
-        rows = self._rows("SELECT run_id, 0, request FROM steering_keys WHERE id = ?", key_id)
-        return Steered._make(rows[0]) if rows else None
-
-    def retract(self, wanted: RunRow, name: str, payload: bytes) -> bool:
-        """Take back what `steer` left, unless a run has read it."""
-        self._lock([wanted.thread])
-        unread = "thread = ? AND name = ? AND payload = ? AND run_id IS NULL"
-        if found := self._rows(f"DELETE FROM signals WHERE {unread} RETURNING 1", wanted.thread, name, payload):
-            self._execute("DELETE FROM steering_keys WHERE id = ?", wanted.id)
-        return bool(found)
-
-    def index_question(self, question_id: str, terms: str) -> None:
-        """Give terms to a question that format 1 stored."""
-        self._execute("UPDATE questions SET terms = ? WHERE id = ?", terms, question_id)
-
     def hold_thread(self, run_id: str) -> None:
         """Make a failed run hold its thread for an unknown outcome, unless another has started since.
 
@@ -243,7 +148,7 @@ class Transitions(Filters):
             self._execute("UPDATE runs SET holds = 'unknown_outcome' WHERE id = ?", run_id)
             self._execute(
                 "UPDATE runs SET status = 'pending', owner = NULL, due = NULL"
-                f" WHERE n IN (SELECT n FROM runs {_UNFINISHED})",
+                f" WHERE n IN (SELECT n FROM runs {UNFINISHED_OF_THREAD})",
                 run.thread,
             )
 
@@ -286,76 +191,6 @@ class Transitions(Filters):
         where, values = ("", ()) if run_id is None else (" AND id = ?", (run_id,))
         return len(self._rows(f"UPDATE runs SET restored = 0 WHERE restored = 1{where} RETURNING 1", *values))
 
-    def prune(self, thread: str, base: Snapshot) -> None:
-        """Replace a thread's records up to `base.seq` by that snapshot."""
-        self._lock([thread])
-        ours = "run IN (SELECT n FROM runs WHERE thread = ?)"
-        # There is none if another process has pruned as far already.
-        for (run_id,) in self._rows(
-            "SELECT runs.id FROM runs JOIN records ON run = n WHERE thread = ? AND seq = ?", thread, base.seq
-        ):
-            self._execute("DELETE FROM snapshots WHERE thread = ? AND seq <= ?", thread, base.seq)
-            self._add_snapshot(run_id, base)
-            self._delete_records(f"{ours} AND seq <= ?", thread, base.seq)
-
-    def delete(self, thread: str, up_to: int) -> int | None:
-        """Remove a thread's runs and their descendants' threads, and count the runs. `ThreadBusy` if any is needed.
-
-        If they have a record past the offset `up_to`, remove nothing and return None.
-        """
-        threads, included, runs, kept_children = [thread], {thread}, list[RunRow](), list[RunRow]()
-        self._lock([FLEET_LOCK])
-        for name in threads:
-            self._lock([name])
-            members = self.runs(thread=name)
-            self._lock(runs=[run.id for run in members])
-            runs += members
-            for child in (child for run in members for child in self.tree(run.id).everyone[1:]):
-                # A thread that the user named may hold other runs too, and is theirs to delete.
-                if child.thread == child.id and child.thread not in included:
-                    included.add(child.thread)
-                    threads.append(child.thread)
-                elif child.thread not in included:
-                    kept_children.append(child)
-        if not runs and not self._rows("SELECT 1 FROM signals WHERE thread = ? LIMIT 1", thread):
-            raise NotFound(f"There is no thread {thread!r} in this workspace. `perdure runs` lists them.")
-        for run in runs:
-            starter = self.run(run.starter_id) if run.starter_id else None  # which may yet join it
-            for root in (self.run(each.root_id) or each for each in filter(None, (run, starter))):
-                if root.status in UNFINISHED or (root.status == "failed" and root.thread not in included):
-                    raise ThreadBusy(
-                        f"The {root.status} run {root.id} needs thread {run.thread!r}. Cancel that run first."
-                    )
-        for child in kept_children:
-            if child.status in UNFINISHED:  # under a failed parent, and nothing else could ever continue it
-                raise ThreadBusy(
-                    f"The {child.status} run {child.id} on thread {child.thread!r} needs its parent, which would be "
-                    f"deleted with thread {thread!r}. Cancel run {child.root_id} first."
-                )
-        if any(self._rows(f"SELECT 1 FROM records WHERE {_OF_RUN} AND id > ? LIMIT 1", run.id, up_to) for run in runs):
-            return None
-        for run in runs:
-            self._delete_records(_OF_RUN, run.id)
-            for table in ("questions", "mail", "listeners", "notices", "steering_keys"):
-                self._execute(f"DELETE FROM {table} WHERE run_id = ?", run.id)
-            self._execute(
-                f"{_ADD_DELETION} id, parent_id, graph, created_at, head, usage FROM runs WHERE id = ?", run.id
-            )
-        if not runs:
-            self._execute(f"{_ADD_DELETION} '', NULL, '', 0, 0, ''")
-        for name in threads:
-            self._delete_thread(name)
-        return len(runs)
-
-    @abstractmethod
-    def _execute(self, sql: str, *values: Any) -> None: ...
-
-    def _lock(self, threads: Collection[str] = (), runs: Collection[str] = ()) -> None:
-        """Hold these threads, and these runs' threads and their roots', until the transaction ends."""
-
-    def _notify_workers(self) -> None:
-        """Tell idle workers, after the commit, that a run may have become due."""
-
     def _claim(self, run: RunRow, owner: str) -> Claimed | None:
         if run.status in ("pending", "failed"):
             first, last = self._first_unfinished(run.thread), self.last_started(run.thread)
@@ -389,7 +224,7 @@ class Transitions(Filters):
         if release.status not in UNFINISHED:
             self._execute(
                 f"UPDATE runs SET due = coalesce(wake_at, created_at)"
-                f" WHERE n = (SELECT n FROM runs {_UNFINISHED} ORDER BY n LIMIT 1)"
+                f" WHERE n = (SELECT n FROM runs {UNFINISHED_OF_THREAD} ORDER BY n LIMIT 1)"
                 f" AND +status = 'pending' AND NOT {_IS_HELD}",
                 *(thread, thread),
             )
@@ -402,12 +237,6 @@ class Transitions(Filters):
         if batch.release and batch.release.status == "failed":
             for request in (each for each in mail if each.kind == "undo"):
                 self.request_undo(batch.run_id, request.payload, now)
-
-    def _wake_joiners(self, run_id: str, now: float) -> None:
-        """A background run has been let go or has mail, so the calls that wait for it should look again."""
-        self._lock([run_id])
-        for joiner in self._rows("SELECT run_id, address FROM listeners WHERE thread = ? AND name = ?", run_id, JOINED):
-            self.post(joiner[0], joiner[1], "wake", b"null", now)
 
     def _background_roots(self, run_id: str) -> list[RunRow]:
         """Those below a run, at any depth. They are locked, so they start no others."""
@@ -434,36 +263,6 @@ class Transitions(Filters):
         if batch.release and batch.release.status == "cancelled":  # after an undo
             self._take_signals_back(self.tree(batch.run_id).runs[:1], now)
         return delivered
-
-    def _listen(self, run_id: str, listener: Listener) -> bool:
-        """Give a call a waiting signal and return True, or else store it as a listener."""
-        address, threads, name, until = listener
-        self._lock(threads)
-        early = self._rows(
-            "UPDATE signals SET run_id = ?, address = ? WHERE n = (SELECT n FROM signals"
-            f" WHERE thread IN ({', '.join('?' * len(threads))}) AND name = ? AND run_id IS NULL"
-            f" ORDER BY returned = 0, n LIMIT 1) RETURNING {SIGNAL}",
-            *(run_id, address, *threads, name),
-        )
-        if early:
-            signal = Signal._make(early[0])
-            self._execute(
-                _ADD_MAIL, run_id, address, "signal", signal.payload, forwarded_checksum(signal, run_id, address)
-            )
-            return True
-        for thread in threads:
-            self._execute(
-                "INSERT INTO listeners (run_id, address, thread, name, until, checksum) VALUES (?, ?, ?, ?, ?, ?)",
-                *(run_id, address, thread, name, until, listener_checksum(run_id, address, thread, name)),
-            )
-        return False
-
-    def _stop_waiting(self, run_id: str, now: float, address: str | None = None) -> None:
-        where = "run_id = ?" if address is None else "run_id = ? AND address = ?"
-        values = (run_id,) if address is None else (run_id, address)
-        self._execute(f"UPDATE questions SET status = 'withdrawn' WHERE {where} AND +status = 'open'", *values)
-        self._execute(f"DELETE FROM listeners WHERE {where}", *values)
-        self._execute(f"DELETE FROM notices WHERE {where} AND kind = 'expired' AND at > ?", *values, float(now))
 
     def _abandon(self, run_id: str, address: str, now: float) -> None:
         self._stop_waiting(run_id, now, address)
@@ -505,73 +304,6 @@ class Transitions(Filters):
         following = self._first_unfinished(run.thread) if run.status == "failed" else None
         return run == self.last_started(run.thread) and not (following and following.status == "running")
 
-    def _deliver_signal(self, thread: str, name: str, payload: bytes, now: float) -> tuple[str | None, str | None]:
-        """Post a signal to the call that has listened longest, if there is one, and give its run and address."""
-        self._lock([thread])
-        locked: str | None = None
-        while found := self._rows(
-            f"SELECT {LISTENER} FROM listeners WHERE thread = ? AND name = ? AND (until IS NULL OR until > ?)"
-            " ORDER BY n LIMIT 1",
-            *(thread, name, now),
-        ):
-            listener = require_listener(ListenerRow._make(found[0]))
-            if listener.run_id == locked:
-                self.post(listener.run_id, listener.address, "signal", payload, now)
-                return listener.run_id, listener.address
-            # A signal to another of its threads may take this listener first, so lock its run and look again.
-            self._lock(runs=[locked := listener.run_id])
-        return None, None
-
-    def _add_signal(
-        self, thread: str, name: str, payload: bytes, now: float, *, returned: int, labels: str | None = None
-    ) -> str | None:
-        taker = self._deliver_signal(thread, name, payload, now)
-        self._execute(
-            "INSERT INTO signals (thread, name, payload, checksum, returned, run_id, address, labels)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            *(thread, name, payload, signal_checksum(thread, name, payload), returned, *taker, labels),
-        )
-        return taker[0]
-
-    def _return_signal(self, signal: Signal, now: float, *, returned: int) -> str | None:
-        """Offer a borrowed signal to the next listener. It keeps its row, and so its place in the order sent."""
-        taker = self._deliver_signal(signal.thread, signal.name, signal.payload, now)
-        self._execute(
-            "UPDATE signals SET returned = ?, run_id = ?, address = ? WHERE n = ?", returned, *taker, signal.n
-        )
-        return taker[0]
-
-    def _take_signals_back(self, runs: Sequence[RunRow], now: float) -> None:
-        back = []
-        for run in runs:
-            lent = self._borrowed_signals(run.id)
-            unread = {mail.address for mail in self.mail(run.id)} if lent else ()
-            for signal, address, returned in lent:
-                # A signal that makes every run fail must not keep its thread from ever going on.
-                has_failed_a_run = run.status == "failed" and address not in unread
-                if signal_is_intact(signal) and not (has_failed_a_run and returned == _AFTER_FAILURE):
-                    back.append((signal, _AFTER_FAILURE if has_failed_a_run else max(returned, 1)))
-                else:
-                    self._execute("DELETE FROM signals WHERE n = ?", signal.n)
-        for signal, returned in sorted(back):
-            self._return_signal(signal, now, returned=returned)
-
-    def _settle_signals(self, batch: Batch, now: float) -> bool:
-        """Drop the signals that a batch has spent, and pass on those that it returns. True if a call took one."""
-        lent = {loan[1]: loan for loan in self._borrowed_signals(batch.run_id)} if batch.returned else {}
-        back = {each.address: lent[each.address] for each in batch.returned if each.address in lent}
-        for address in batch.spent:
-            if address not in back:
-                self._execute("DELETE FROM signals WHERE run_id = ? AND address = ?", batch.run_id, address)
-        takers = [self._return_signal(signal, now, returned=max(was, 1)) for signal, _, was in sorted(back.values())]
-        takers += [self._add_signal(*each[:3], now, returned=1) for each in batch.returned if each.address not in back]
-        return any(takers)
-
-    def _borrowed_signals(self, run_id: str) -> list[tuple[Signal, str, int]]:
-        """The signals that a run has borrowed, each with the address of its call and its `returned`."""
-        rows = self._rows(f"SELECT address, returned, {SIGNAL} FROM signals WHERE run_id = ?", run_id)
-        return [(Signal._make(signal), address, returned) for address, returned, *signal in rows]
-
     def _add_snapshot(self, run_id: str, snapshot: Snapshot) -> None:
         self._execute(
             "DELETE FROM snapshots WHERE thread = (SELECT thread FROM runs WHERE id = ?) AND seq = ?",
@@ -583,19 +315,3 @@ class Transitions(Filters):
             " FROM runs WHERE id = ?1",
             *(run_id, *snapshot),
         )
-
-    def _delete_records(self, where: str, *values: Any) -> None:
-        self._execute(f"DELETE FROM records WHERE {where}", *values)
-
-    def _delete_thread(self, thread: str) -> None:
-        for table in ("runs", "snapshots", "signals"):
-            self._execute(f"DELETE FROM {table} WHERE thread = ?", thread)
-
-    def _first_unfinished(self, thread: str) -> RunRow | None:
-        return next(iter(self._runs(f"{_UNFINISHED} ORDER BY n LIMIT 1", thread)), None)
-
-    def _lock_run(self, run_id: str) -> RunRow:
-        self._lock(runs=[run_id])
-        if run := self.run(run_id):
-            return run
-        raise no_such_run(run_id)

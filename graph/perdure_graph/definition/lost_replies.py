@@ -8,11 +8,14 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 from pydantic import ValidationError
 
+from ..current import is_our_module
 from ..errors import message_of
+from ..introspection import names_used
 
 _Names = Mapping[str, tuple[str, ...]]  # by module
 
@@ -55,6 +58,10 @@ _UNREADABLE: _Names = {
     "aiohttp": ("ContentTypeError",),
     "requests.exceptions": ("JSONDecodeError",),
 }
+_SENDERS_AND_BODIES = [
+    ({"httpx", "httpx2", "requests", "request", "post", "put", "patch", "delete"}, {"text", "content"}),
+    ({"urlopen", "getresponse"}, {"read"}),
+]
 _RESPONSES: _Names = {
     "http.client": ("HTTPResponse",),
     "aiohttp": ("ClientResponse",),
@@ -98,7 +105,9 @@ def _was_not_sent(error: BaseException) -> bool:
 
 def _was_lost(error: BaseException) -> bool:
     if _is_unreadable(error):
-        return any(not 400 <= _status(response) < 500 for response in _responses_at(error))
+        if responses := _responses_at(error):
+            return any(not 400 <= _status(response) < 500 for response in responses)
+        return _reads_a_reply(error)
     if _is_one_of(error, _WITH_STATUS):
         return (_status(error) or _status(getattr(error, "response", None))) >= 500
     if _is_one_of(error, _OUT_OF_RETRIES):
@@ -120,6 +129,23 @@ def _responses_at(error: BaseException) -> list[object]:
         if responses := [value for value in list(frame.f_locals.values()) if _is_one_of(value, _RESPONSES)]:
             return responses
     return []
+
+
+def _reads_a_reply(error: BaseException) -> bool:
+    """Whether the code that failed, or a function that it names, sends a request and takes the body of the reply.
+
+    After `json.loads(client.post(url).text)` no variable has the response, so only the code's names can tell.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if is_our_module(frame.f_globals.get("__name__")):
+            continue
+        names, owner = set(names_used(frame.f_code)), type(frame.f_locals.get("self"))
+        for helper in [frame.f_globals.get(name) or getattr(owner, name, None) for name in names]:
+            if isinstance(helper, FunctionType):
+                names.update(names_used(helper.__code__))
+        if any(names & senders and names & bodies for senders, bodies in _SENDERS_AND_BODIES):
+            return True
+    return False
 
 
 def _status(holder: object) -> int:

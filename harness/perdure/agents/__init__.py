@@ -38,6 +38,7 @@ from .providers import (
     first_choice,
     settings_of,
 )
+from .requests import ModelCall, read_model_calls
 from .tools import Tool, ToolOptions, Toolset, name_of_tool, plain, tool
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "Message",
     "Middleware",
     "Model",
+    "ModelCall",
     "ModelError",
     "ModelRefused",
     "ModelReply",
@@ -77,6 +79,7 @@ __all__ = [
     "model_of",
     "name_of_tool",
     "plain",
+    "read_model_calls",
     "settings_of",
     "stop_reason_of",
     "tokens_in",

@@ -58,6 +58,7 @@ from .workspace import Workspace
 if TYPE_CHECKING:
     import networkx
 
+    from ..agents import ModelCall
     from .history import AsyncHistory
 
 S = TypeVar("S")
@@ -470,6 +471,13 @@ class AsyncRuntime:
         """
         check_id("run", run_id)
         return await self._open.engine.threads.run(task_graph, self._backend, run_id, self._open.clock())
+
+    async def model_calls(self, run_id: str) -> "list[ModelCall]":
+        """Each model call of a run and its children, oldest first. This needs none of the agents' code."""
+        from ..agents import read_model_calls  # here, so that a graph with no agent does not load them
+
+        check_id("run", run_id)
+        return await self._open.engine.threads.run(read_model_calls, self._backend, run_id)
 
     async def fork(
         self, checkpoint_id: str, update: Any = None, thread: str | None = None, *, wait: float | None = None

@@ -139,6 +139,7 @@ class Runtime:
     question = blocking(AsyncRuntime.question)
     checkpoints = blocking(AsyncRuntime.checkpoints)
     to_networkx = blocking(AsyncRuntime.to_networkx)
+    model_calls = blocking(AsyncRuntime.model_calls)
     fork = blocking(AsyncRuntime.fork)
     prune = blocking(AsyncRuntime.prune)
     delete_thread = blocking(AsyncRuntime.delete_thread)

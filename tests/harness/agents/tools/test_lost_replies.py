@@ -195,6 +195,25 @@ def test_a_reply_that_cannot_be_decoded_is_asked_about_unless_it_is_a_refusal(rt
     assert ending(rt, post, f"{bank}/page", idempotent=True) == "told"
 
 
+def json_of_no_variable(url):
+    json.loads(httpx.post(url, trust_env=False, verify=False).text)
+
+
+def body_of(url):
+    with urllib.request.urlopen(url, b"") as reply:
+        return reply.read()
+
+
+def json_of_a_helpers_text(url):
+    json.loads(body_of(url))
+
+
+@pytest.mark.parametrize("post", [json_of_no_variable, json_of_a_helpers_text])
+def test_so_is_one_whose_response_is_gone_by_the_time_it_is_decoded(rt, bank, post, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    assert ending(rt, post, f"{bank}/page") == "asked"
+
+
 def handling(first, then, hidden=False):
     try:
         raise first
