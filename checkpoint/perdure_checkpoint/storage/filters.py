@@ -44,7 +44,7 @@ class Filters(Queries):
         leader = self._leading_label(labels, statuses, graph) if labels and thread is None else None
         number = "run_labels.run" if leader else "n"
         plus = "+" if leader or thread is not None else ""  # keeps the planner off that column's indexes
-        where: list[Clause] = [("parent_id IS NULL" if roots_only else "true", ())]
+        where: list[Clause] = [("parent_id IS NULL AND starter_id IS NULL" if roots_only else "true", ())]
         if graph is not None:
             where.append((f"{plus}graph = ?", [graph]))
             statuses = statuses or get_args(Status)  # so that SQLite reads only the newest few of each from the index

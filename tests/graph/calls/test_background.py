@@ -57,7 +57,7 @@ def test_a_child_is_in_its_starters_lineage_and_has_its_labels_and_context(rt):
     assert run.output == [f"{what} for {{'tenant': 'acme'}} in June" for what in "ab"]
     assert [child.parent_id for child in rt.runs(graph="errand")] == [run.id] * 2
     assert (run.usage.cost_usd, run.usage.steps, rt.verify()) == (2, 3, [])
-    assert len(rt.to_networkx(run.id).edges) == 2
+    assert (len(rt.to_networkx(run.id).edges), rt.runs(children=False)) == (2, [run])
 
 
 def test_a_plain_workflow_starts_and_joins(rt):

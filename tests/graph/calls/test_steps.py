@@ -1,5 +1,6 @@
 import asyncio
 import enum
+import json
 import sqlite3
 import threading
 
@@ -394,3 +395,28 @@ def test_an_enum_member_counts_as_an_argument_even_if_deps_holds_it(tmp_path):
     with Runtime(tmp_path, deps={"default": Currency.EUR}) as rt:
         run = rt.run(chain(lambda state, ctx: ctx.step("pay", pay, Currency.EUR)), {})
     assert run.questions[0].arguments == {"currency": "eur"}
+
+
+def test_a_failure_keeps_the_arguments_of_its_steps_without_secrets(workspace):
+    def pay(cents, client, api_key, note):
+        raise KeyError("cents")
+
+    deps = {"client": threading.Lock(), "token": "a-very-private-word"}
+
+    def node(state, ctx):
+        ctx.step("pay", pay, 5, deps["client"], "from the environment", f"{deps['token']} {'x' * 5000}")
+
+    with Runtime(workspace, deps=deps) as rt:
+        run_id = failure(rt.run, chain(node), {}).run.id
+        records = [json.loads(row.body) for row in rt._async._backend.follow(0, 100, run_id)]
+    [[shown]] = [record["arguments"].values() for record in records if record["k"] == "fail"]
+    assert shown == {"cents": 5, "api_key": "***", "note": f"*** {'x' * 1996}… (5,004 characters in all)"}
+
+
+def test_an_edit_is_a_checkpoint_that_can_be_forked(rt):
+    graph = chain(lambda state: {"total": 10 // state.total})
+    failed = failure(rt.run, graph, {"total": 0}).run
+    rt.resume(failed.id, update={"total": 2})
+    _, edit, _ = rt.checkpoints(failed.thread)
+    assert (edit.node, edit.state.total) == ("__edit__", 2)
+    assert [rt.fork(edit.id, update).state.total for update in (None, {"total": 1})] == [5, 10]

@@ -240,3 +240,18 @@ def test_a_cancelled_run_takes_no_signal(rt):
     rt.cancel(rt.run(listener(), {}, thread="t").id)
     assert rt.signal("t", "go", "kept") is None
     assert rt.run(listener(), {}, thread="t").state.log == ["kept"]
+
+
+def test_a_run_says_what_it_waits_for_and_who_answered(rt):
+    async def node(state, ctx):
+        await ctx.approve("refund", {"cents": 5})
+        await asyncio.gather(ctx.wait_for("paid"), ctx.wait_for("packed"), ctx.ask("More?"))
+
+    [approval] = rt.run(chain(node), {}, thread="t").questions
+    run = rt.answer(approval.id, True, by="ops")
+    assert run.waiting_for == ["packed", "paid"]
+    assert rt.signal("t", "paid").waiting_for == ["packed"]
+    cancelled = rt.cancel(run.id)
+    answered, withdrawn = cancelled.answers
+    assert (answered.question, bool(answered.value), answered.by) == (approval, True, "ops")
+    assert (answered.at >= approval.created_at, withdrawn.status, cancelled.waiting_for) == (True, "withdrawn", [])
