@@ -419,4 +419,4 @@ def test_an_edit_is_a_checkpoint_that_can_be_forked(rt):
     rt.resume(failed.id, update={"total": 2})
     _, edit, _ = rt.checkpoints(failed.thread)
     assert (edit.node, edit.state.total) == ("__edit__", 2)
-    assert [rt.fork(edit.id, update).state.total for update in (None, {"total": 1})] == [5, 10]
+    assert [rt.fork(edit.id, update).state.total for update in (None, {"total": 1})] == [7, 6]  # it adds
