@@ -11,7 +11,7 @@ from .children import Children, copy_of_child
 from .deps import Deps, DepsFor, DepsOfRun, RunInfo
 from .engine import OWN_THREAD, Engine, new_id, was_undone
 from .execution import Execution, Watch
-from .inputs import fork_record, queued_input, queued_record
+from .inputs import fork_record, queued_input, queued_record, seed_record
 from .loading import (
     Follower,
     Loaded,
@@ -64,6 +64,7 @@ __all__ = [
     "read_snapshot",
     "replay",
     "replay_run",
+    "seed_record",
     "status_after",
     "task_graph",
     "try_to_continue",

@@ -8,7 +8,7 @@ from perdure_checkpoint.codec import Codec, diff_fields, encode_any
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import RunRow
 
-from ..definition import Plan
+from ..definition import END, Plan
 from ..errors import IncompatibleGraph
 from ..progress import CallState, Progress, Task, View, call_id, capture, merge, records, restore
 from ..runs import Limits, Resume
@@ -179,6 +179,14 @@ def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> rec
         other.failures, other.waiting, other.until, other.lingering = 0, False, None, None
         other.calls = dict(_calls_for_fork(other, source.partition(":")[0]))
     return records.Reset(capture(progress), source, format=records.FORMAT)
+
+
+def seed_record(plan: Plan, codec: Codec, state: Any) -> records.Reset:
+    """Starts a thread at this state, with nothing to run. It is a fork that has no source."""
+    progress, patch = Progress(codec), diff_fields(codec, {}, plan.schema.first(state))
+    progress.apply(records.Run(vars(Limits()), patch, plan.shape.to_json()))
+    progress.apply(records.Route(next(iter(progress.activations)), [[END, True, []]]))
+    return records.Reset(capture(progress), "", format=records.FORMAT)
 
 
 def _calls_for_fork(task: Task, source_id: str) -> Iterator[tuple[str, CallState]]:

@@ -15,7 +15,7 @@ from perdure_checkpoint.errors import InvalidInput, NotFound, ThreadBusy, did_yo
 from perdure_checkpoint.journal import intact_questions
 from perdure_checkpoint.storage import UNFINISHED, Labels, Overlap, RunRow, Status, Tree, checked_labels, encode_labels
 from perdure_graph.definition import Graph
-from perdure_graph.engine import RunInfo, fork_record, new_id, plan_of, task_graph, wait_for_run
+from perdure_graph.engine import RunInfo, fork_record, new_id, plan_of, seed_record, task_graph, wait_for_run
 from perdure_graph.errors import Interrupted, check_name
 from perdure_graph.progress import Event, last_event_at
 from perdure_graph.runs import Limits, Question, QuestionKind, Result, Resume, Run, RunFailed, question_from
@@ -493,6 +493,16 @@ class AsyncRuntime:
         row = row._replace(stamp=self._catalog.keep_for_run(plan.graph))
         record = fork_record(plan, progress, update, checkpoint_id)
         return await _settled(within(engine, wait, row, engine.fork(plan, row, record)))
+
+    async def seed(
+        self, graph: Graph[S, Output], state: Any, *, thread: str, labels: Mapping[str, str] | None = None
+    ) -> Run[S, Output]:
+        """Start a new thread at this state, as a completed run in which no node ran. It is for data from elsewhere."""
+        engine = self._open.engine
+        plan = await engine.register(graph)
+        row = engine.row_for(plan, new_id(), thread, "running", encode_labels(labels))
+        row = row._replace(stamp=self._catalog.keep_for_run(graph))
+        return await _settled(engine.fork(plan, row, seed_record(plan, self._catalog.codec(plan), state)))
 
     async def prune(
         self, *, older_than: float | timedelta | datetime | None = None, keep_last: int | None = None

@@ -141,6 +141,7 @@ class Runtime:
     to_networkx = blocking(AsyncRuntime.to_networkx)
     model_calls = blocking(AsyncRuntime.model_calls)
     fork = blocking(AsyncRuntime.fork)
+    seed = blocking(AsyncRuntime.seed)
     prune = blocking(AsyncRuntime.prune)
     delete_thread = blocking(AsyncRuntime.delete_thread)
     erase = blocking(AsyncRuntime.erase)

@@ -5,6 +5,7 @@ started by the third that the node started. The node itself is the main lane, wi
 """
 
 import asyncio
+import dataclasses
 import inspect
 import sys
 import weakref
@@ -20,6 +21,7 @@ from perdure_checkpoint.system import running_loop
 
 from ...cached import cached_property
 from ...current import CURRENT, INSIDE_STEP, is_our_module
+from ...introspection import is_installed
 
 THREADS = "t"  # the place of all the threads that a plain node starts, which cannot be told apart
 
@@ -214,7 +216,9 @@ class Lanes:
     def _add(self, parent: Lane, coroutine: Any) -> Lane:
         lane = Lane(parent, f"{parent.place}.{parent.started}".lstrip("."), parent.fingerprint, coroutine)
         if lane.code:
-            lane.fingerprint = self._fingerprint_of(lane.code, lane.variables)
+            is_of_library = _is_third_party(coroutine.cr_frame.f_globals.get("__name__"))
+            telling = {name: value for name, value in lane.variables.items() if _tells_apart(value, is_of_library)}
+            lane.fingerprint = self._fingerprint_of(lane.code, telling)
         for queue in lane.queues():
             vars(queue).setdefault("get_nowait", partial(_take_job, weakref.ref(queue)))
         self._register(lane)
@@ -253,6 +257,24 @@ class Lanes:
 def is_engine_coroutine(coroutine: Any) -> bool:
     frame = getattr(coroutine, "cr_frame", None)
     return frame is not None and is_our_module(frame.f_globals.get("__name__"))
+
+
+def _tells_apart(value: Any, is_of_library: bool) -> bool:
+    """Whether a coroutine's argument goes into its fingerprint.
+
+    A library's own objects, such as an agent framework's context, lead to all that it has, by many paths. They take
+    seconds to read, and differ on every try.
+    """
+    cls = type(value)
+    if not is_of_library:
+        return not (dataclasses.is_dataclass(cls) and _is_third_party(cls.__module__))
+    parts = value.values() if cls is dict else value if cls is tuple else [value]
+    return all(isinstance(part, str | int | float | None) or not is_installed(type(part).__module__) for part in parts)
+
+
+def _is_third_party(module: Any) -> bool:
+    is_named = isinstance(module, str) and module.partition(".")[0] not in sys.stdlib_module_names
+    return is_named and is_installed(module) and not is_our_module(module)
 
 
 def _take_job(reference: Callable[[], Any]) -> Any:
