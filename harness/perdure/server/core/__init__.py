@@ -23,8 +23,8 @@ from .requests import (
     parse_labels,
     read_body,
 )
-from .shutdown import host_stopping
 from .site import QuestionFilters, Site, SiteDep, next_offset, page_of, parse_offset, site_of
+from .streaming import server_sent
 
 __all__ = [
     "BY_URGENCY",
@@ -59,7 +59,6 @@ __all__ = [
     "authorize",
     "closed_questions",
     "first_answer",
-    "host_stopping",
     "input_schema",
     "is_agent",
     "is_workflow",
@@ -72,6 +71,7 @@ __all__ = [
     "problem_of",
     "read_body",
     "reply_to",
+    "server_sent",
     "set_cookie",
     "shape_of",
     "site_of",

@@ -22,7 +22,8 @@ class Rule(NamedTuple):
 _RULES: dict[Callable[..., Any], Rule] = {}
 # For each parameter that a path may have, what finds its object among the caller's own, or raises `NotFound`.
 _FINDERS = {"run_id": Site.row, "question_id": Site.asker, "checkpoint_id": Site.run_of_checkpoint}
-_WITHIN_A_RUN = {"task_id"}  # parameters that mean something only within the run that the path names
+# A task's id means something only within the run that the path names, and a graph is nobody's own.
+_NEED_NO_FINDER = {"task_id", "graph"}
 
 
 def needs(action: Action | Literal["nothing"], *, shared: bool = False) -> Callable[[F], F]:
@@ -51,7 +52,7 @@ class Permissions:
         for route in (route for router in routers for route in router.routes):
             if not isinstance(route, APIRoute) or (rule := _RULES.get(route.endpoint)) is None:
                 raise TypeError(f"{route} does not say who may use it. Declare that with @needs.")
-            if not rule.shared and (unknown := route.param_convertors.keys() - _FINDERS.keys() - _WITHIN_A_RUN):
+            if not rule.shared and (unknown := route.param_convertors.keys() - _FINDERS.keys() - _NEED_NO_FINDER):
                 raise TypeError(f"Nothing checks whose {min(unknown)} is in {route}. Add a finder, or make it shared.")
             self._routes.append((route, rule))
 
@@ -80,7 +81,7 @@ async def authorize(site: Site, target: Target) -> None:
     if any("\0" in value for value in target.parameters.values()):  # which PostgreSQL cannot look up
         raise Problem("invalid_input", "The address has a NUL in it, and no id or name has one.")
     for name, value in target.parameters.items() if site.labels else ():
-        if name not in _WITHIN_A_RUN:
+        if name not in _NEED_NO_FINDER:
             await _FINDERS[name](site, value)
     if action == "answer" and not site.has_right("approve"):
         question, _ = await site.internals.question(target.parameters["question_id"])

@@ -8,7 +8,6 @@ import pytest
 
 from perdure import Runtime
 from perdure.cli.views import run_json
-from perdure.server.api import events as _events
 from tests.harness.server import shop
 from tests.harness.server.support import every_page, once, refusal, serving, start
 from tests.support import chain, eventually, failure
@@ -156,7 +155,7 @@ def test_resuming_keeps_the_limits_that_are_not_given(shared):
 
 
 def test_events_continue_from_the_last_event_id(shared, monkeypatch):
-    monkeypatch.setattr(_events, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr("perdure.server.core.streaming.HEARTBEAT_SECONDS", 0.01)
     run = start(shared, "order")
     path = f"/api/runs/{run['id']}/events"
     before = list(events(shared.get(path).iter_lines()))
