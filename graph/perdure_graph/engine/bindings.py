@@ -120,6 +120,8 @@ class _Reader:
             return "", [], is_ours
         if self._in_model and "_base_url" in attributes and hasattr(cls, "base_url"):  # a client, with its connections
             return cls.__name__, [str(value.base_url), *map(attributes.get, _ACCOUNT)], False
+        if cls.__module__.startswith("perdure.toolsets."):  # a memory's namespace says whose it is
+            return cls.__name__, [attributes.get("_namespace")], False
         if is_our_module(package) and hasattr(cls, "list_tools"):  # an MCP server, perhaps with a user's token
             raise _Incomparable
         if isinstance(value, Graph) or (is_our_module(package) and not hasattr(cls, "__pydantic_fields__")):

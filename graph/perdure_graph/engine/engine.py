@@ -124,6 +124,8 @@ class Engine:
         # The replay of a recording puts subclasses here.
         self.make_execution: Callable[..., Execution] = Execution
         self.make_step: Callable[..., Any] = Step
+        # Sends a message to an agent's unfinished run, as `on_busy="steer"` does. The Runtime sets it.
+        self.steer: Callable[[Plan, RunRow, Any], Awaitable[object]]
         self.key_readers: set[str] = set()
         self._hooks, self._abandoned = LoopHooks.attach(self.loop), AbandonedThreads(backend)
         self._callers: dict[str, contextvars.Context] = {}  # that wait for their queued runs

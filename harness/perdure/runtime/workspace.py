@@ -35,6 +35,7 @@ from .erasing import erase_items, erase_threads
 from .monitor import Monitor
 from .notices import Notifier, Notify, subscribe
 from .recorder import Recorder
+from .steering import SteeringMessage
 from .streams import Streams
 from .upkeep import Problem
 
@@ -118,6 +119,7 @@ class Workspace:
                 grace=self._grace,
                 max_crashes=self._max_crashes,
             )
+            self._engine.steer = lambda *message: SteeringMessage(self.engine, *message).send()
             self._engine.committer.listeners.add(self.recorder.wake)
             self._notifier = Notifier(self._engine, self.notify) if self.notify else None
             termination.watch(self._engine)
