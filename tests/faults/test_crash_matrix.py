@@ -15,7 +15,7 @@ import pytest
 
 from perdure import Agent, InvalidInput, Outcome, Retry, RunFailed, current_step
 from perdure.testing import ScriptedModel, call, crash_matrix
-from tests.support import chain, wired
+from tests.support import chain, says, wired
 
 pytestmark = pytest.mark.sqlite_only
 
@@ -277,3 +277,23 @@ def test_a_commit_is_not_passed_over_when_its_number_varies_between_trials():
     # The last commit comes one later in its own trials, and is back in its place by the trials of the next number.
     trials, longer = itertools.count(), range(2, 2 + len(steady.crashes))
     assert [finding.message for finding in found(chain(node), **options)] == [steady.findings[0].message]
+
+
+def test_background_children_are_crashed_answered_and_compared_though_nothing_joins_them(caplog):
+    def family(leaks):
+        async def errand(state, ctx):
+            await ctx.sleep(60)
+            await ctx.step("buy", ctx.deps.append, await ctx.ask("Buy what?"))
+            ctx.deps.extend(["leak"] * leaks)
+
+        slow, quick = chain(errand, name="errand"), chain(says("quick"), name="quick")
+
+        async def start(state, ctx):
+            await ctx.start(slow, {})
+            return {"value": (await ctx.join(await ctx.start(quick, {}))).state.log}
+
+        return chain(start)
+
+    assert found(family(False), answers={"Buy": "tea"}) == [] and not caplog.records
+    [finding] = found(family(True), answers={"Buy": "tea"})
+    assert '"leak" happens twice' in finding.message and finding.nodes == ["node 'errand' of 'errand'"]

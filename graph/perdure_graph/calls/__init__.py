@@ -10,15 +10,16 @@ loop_hooks   learns of the node's coroutines, timers and threads
 failures     what a failure means for the next try
 """
 
-from .active_call import needs_replay
+from .active_call import ActiveCall, needs_replay
 from .attempt import Attempt
 from .awaiting import must_await, tracked
 from .context import BaseContext, BaseSyncContext, ContinuedAsNew
-from .exceptions import describe
+from .exceptions import describe, rebuild
 from .failures import step_arguments
 from .from_thread import Runner, on_loop
 from .host import UNOBSERVED, Host, LateReport, Observation, Process
 from .loop_hooks import LoopHooks
+from .matching import Fingerprints, Lane, Matcher, RecordQuery, State, agree, digest
 from .step_info import StepInfo, current_step
 from .steps import Declared, Options, Recover, Step, call_step, with_declared
 from .store import NodeStoreCalls
@@ -26,29 +27,38 @@ from .tasks import postpone_undo, run_task
 
 __all__ = [
     "UNOBSERVED",
+    "ActiveCall",
     "Attempt",
     "BaseContext",
     "BaseSyncContext",
     "ContinuedAsNew",
     "Declared",
+    "Fingerprints",
     "Host",
+    "Lane",
     "LateReport",
     "LoopHooks",
+    "Matcher",
     "NodeStoreCalls",
     "Observation",
     "Options",
     "Process",
+    "RecordQuery",
     "Recover",
     "Runner",
+    "State",
     "Step",
     "StepInfo",
+    "agree",
     "call_step",
     "current_step",
     "describe",
+    "digest",
     "must_await",
     "needs_replay",
     "on_loop",
     "postpone_undo",
+    "rebuild",
     "run_task",
     "step_arguments",
     "tracked",

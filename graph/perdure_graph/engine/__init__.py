@@ -29,7 +29,7 @@ from .loading import (
 from .networkx_view import as_drawn, task_graph
 from .ownership import POLL_SECONDS, Capped
 from .unsettled import left_to_undo, unknown_outcomes
-from .upgrades import fit
+from .upgrades import Upgrade, fit
 
 __all__ = [
     "OWN_THREAD",
@@ -46,6 +46,7 @@ __all__ = [
     "Loaded",
     "RunInfo",
     "StateAt",
+    "Upgrade",
     "Watch",
     "as_drawn",
     "as_record",

@@ -40,7 +40,7 @@ from .events import (
     events_of,
     last_event_at,
 )
-from .fold import KEYS_IN_A_ROUND, UNDO_NODE, WHOLE_RUN, Activation, Progress, Task, task_arguments
+from .fold import KEYS_IN_A_ROUND, UNDO_NODE, WHOLE_RUN, Activation, Progress, Task, task_arguments, types_in
 from .scheduler import in_merge_order, next_arrivals
 from .snapshots import capture, fold, restore
 from .views import Link, View, Write, links_since, merge
@@ -100,5 +100,6 @@ __all__ = [
     "steering_signal",
     "task_arguments",
     "task_at",
+    "types_in",
     "undos_begun",
 ]

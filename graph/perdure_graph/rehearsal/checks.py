@@ -5,14 +5,17 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from perdure_checkpoint.codec import Json, to_plain_json
+from perdure_checkpoint.journal import intact_questions
 from perdure_checkpoint.storage import RunRow, decode_labels
 
 from ..calls import needs_replay
 from ..definition import Graph, Plan, RecordedUndo, find_undo
 from ..engine import Deps, DepsOfRun, Engine, RunInfo, as_record, fit, left_to_undo, load
 from ..errors import RESUMABLE, IncompatibleGraph, summary
-from ..progress import Progress, Task, records
+from ..progress import APPROVE, Progress, Task, address_of, is_denial, name_in, records
 from ..redaction import SECRETS
+from ..runs import question_from
 from .host import Rehearsal
 
 
@@ -21,7 +24,7 @@ async def rehearse(engine: Engine, row: RunRow, *, replay: bool) -> list[str]:
     problems = [] if row.parent_id else await _missing_undos(engine, row)
     if replay and (found := await engine.threads.run(_to_replay, engine, row)):
         plan, progress, tasks, own_error = found
-        async with _tree_of(engine, row) as (deps, given_context, context):
+        async with tree_of(engine, row) as (deps, given_context, context):
             for task in tasks:
                 rehearsal = Rehearsal(engine, row, plan, progress, deps, given_context)
                 problem = await rehearsal.replay(task, context.copy())
@@ -42,7 +45,7 @@ async def _missing_undos(engine: Engine, root: RunRow) -> list[str]:
     steps = await engine.threads.run(steps_to_undo)
     missing = [step for step in steps if not find_undo(step[0], engine.deps.value, step[1])]
     if missing and engine.deps_for:
-        async with _tree_of(engine, root) as (deps, _, _):
+        async with tree_of(engine, root) as (deps, _, _):
             missing = [step for step in missing if not find_undo(step[0], deps.value, step[1])]
     return [
         f"Run {root.id} could not be undone: this code has no undo for its step {name!r}. Keep that step, with its "
@@ -51,29 +54,62 @@ async def _missing_undos(engine: Engine, root: RunRow) -> list[str]:
     ]
 
 
-def _to_replay(engine: Engine, row: RunRow) -> tuple[Plan, Progress, list[Task], str | None] | None:
-    """A run as its next owner would have it, and the tasks that have something to replay. It blocks.
+def waiting_tasks(engine: Engine, row: RunRow, plan: Plan) -> list[tuple[Any, list[Json]]]:
+    """The argument of each sent task that has begun, has not been denied, and has yet to finish its step. It blocks.
 
-    Last comes the error with which its own work failed it. Meeting that again says nothing about the new code.
+    With each come the arguments that it asked approval for and those that a person put in their place, or else None.
     """
+    backend, codec = engine.backend, engine.catalog.codec(plan)
+    if not (progress := _as_next_owner_has_it(engine, row, plan)):
+        return []
+    questions = [*backend.tree(row.id).questions, *backend.closed_questions(row.id, engine.clock())]
+    asked = {
+        each.address: question_from(each).arguments for each in intact_questions(questions) if each.run_id == row.id
+    }
+    found = []
+    for task in progress.tasks.values():
+        last_key, last = next((each for each in reversed(task.calls.items()) if needs_replay(*each)), ("", None))
+        if not (task.arg and last) or is_denial(last_key, last) or (last.tries and last.has_outcome):
+            continue
+        forms = []
+        for key, call in task.calls.items():
+            if name_in(key) == APPROVE:
+                edited = (call.result or call.answer or [{}])[0].get("arguments")
+                forms += [asked.get(address_of(task.id, key))]
+                forms += [] if edited is None else [to_plain_json(codec.decode_plainly(edited))]
+        found.append((codec.decode(task.arg[0]), forms or [None]))
+    return found
+
+
+def _as_next_owner_has_it(engine: Engine, row: RunRow, plan: Plan) -> Progress | None:
+    """A run with its mail taken in. None if it will never run a node again."""
     catalog, backend = engine.catalog, engine.backend
-    plan = catalog.find_for(row)
-    # An agent's nodes call their model outside any step, and their records do not depend on the user's code.
-    if not plan or plan.shape.kind == "agent" or catalog.is_left_behind(row):
+    if catalog.is_left_behind(row):
         return None
     mail = backend.mail(row.id)  # first, since it moves from there into the journal
     loaded = load(backend, row.id, catalog.codec(plan))
     if not loaded or loaded.progress.undoing or any(each.kind == "undo" for each in mail):
         return None
     fit(loaded, plan, f"Run {row.id}")
-    progress = loaded.progress
+    for each in mail:
+        if each.kind != "request":
+            loaded.progress.apply(as_record(row, each))
+    return loaded.progress
+
+
+def _to_replay(engine: Engine, row: RunRow) -> tuple[Plan, Progress, list[Task], str | None] | None:
+    """A run, and those of its tasks that have something to replay. It blocks.
+
+    Last comes the error with which its own work failed it. Meeting that again says nothing about the new code.
+    """
+    plan = engine.catalog.find_for(row)
+    # An agent's nodes call their model outside any step, and their records do not depend on the user's code.
+    if not plan or plan.shape.kind == "agent" or not (progress := _as_next_owner_has_it(engine, row, plan)):
+        return None
     has_failed = progress.failure is not None
     own_error = None if RESUMABLE in progress.failure_types else progress.failure
     if has_failed:
         progress.apply(records.Resume(progress.limits))
-    for each in mail:
-        if each.kind != "request":
-            progress.apply(as_record(row, each))
     unfinished = (task for task in progress.tasks.values() if not (task.result or task.undoes or task.afresh))
     tasks = [task for task in unfinished if any(map(needs_replay, task.calls, task.calls.values()))]
     for task in tasks:
@@ -84,7 +120,7 @@ def _to_replay(engine: Engine, row: RunRow) -> tuple[Plan, Progress, list[Task],
 
 
 @asynccontextmanager
-async def _tree_of(engine: Engine, row: RunRow) -> AsyncIterator[tuple[Deps, Any, contextvars.Context]]:
+async def tree_of(engine: Engine, row: RunRow) -> AsyncIterator[tuple[Deps, Any, contextvars.Context]]:
     """The `deps` and `context` of a run's tree, and the context variables that its nodes would see."""
     catalog = engine.catalog
 

@@ -23,8 +23,8 @@ from .conversation import (
     stop_reason_of,
     tokens_in,
 )
-from .engine import ToolUse
-from .loop import Agent, AgentState, Middleware, model_of
+from .engine import STAND_IN, ToolUse
+from .loop import NOT_BEGUN, NOT_FINISHED, Agent, AgentState, Middleware, model_of, why_call_cannot_run
 from .mcp import MCPTools
 from .providers import (
     AnthropicModel,
@@ -42,6 +42,9 @@ from .requests import ModelCall, read_model_calls
 from .tools import Tool, ToolOptions, Toolset, name_of_tool, plain, tool
 
 __all__ = [
+    "NOT_BEGUN",
+    "NOT_FINISHED",
+    "STAND_IN",
     "Agent",
     "AgentState",
     "AnthropicModel",
@@ -84,4 +87,5 @@ __all__ = [
     "stop_reason_of",
     "tokens_in",
     "tool",
+    "why_call_cannot_run",
 ]

@@ -23,7 +23,7 @@ from perdure_graph.engine import (
 )
 from perdure_graph.errors import summary
 from perdure_graph.progress import Progress, capture
-from perdure_graph.rehearsal import rehearse
+from perdure_graph.rehearsal import rehearse, waiting_tasks
 
 from ..workers import request_of
 
@@ -81,6 +81,7 @@ async def check(engine: Engine, *, replay: bool) -> list[Problem]:
         try:
             await engine.threads.run(_require_fit, engine.backend, engine.catalog, run)
             found = await rehearse(engine, run, replay=replay) if run.head else []
+            found += await _calls_that_cannot_run(engine, run)
         except NotFound as error:
             found = [f"Run {run.id} cannot go on. {error}"]
         except PerdureError as error:
@@ -89,6 +90,29 @@ async def check(engine: Engine, *, replay: bool) -> list[Problem]:
             found = [str(error)]
         problems += [Problem(message, run.thread, run.id) for message in found]
     return problems + await engine.threads.run(lambda: list(_check_schedules(engine.backend, engine.catalog)))
+
+
+async def _calls_that_cannot_run(engine: Engine, row: RunRow) -> list[str]:
+    """An agent would tell its model that such a call had failed, even one that a person has approved."""
+    plan = (
+        await engine.threads.run(engine.catalog.plan_for_edit, row) if row.parent_id else engine.catalog.find_for(row)
+    )
+    if not (row.head and plan and plan.shape.kind == "agent"):
+        return []
+    from ..agents import why_call_cannot_run
+
+    problems = []
+    for job, forms in await engine.threads.run(waiting_tasks, engine, row, plan):
+        try:
+            reasons = [await why_call_cannot_run(plan.graph, job, arguments) for arguments in forms]
+        except Exception as error:
+            return [f"Run {row.id} has a call that is waiting, and its tools cannot be listed. {summary(error)}"]
+        if why := next(filter(None, reasons), None):
+            problems.append(
+                f"Run {row.id} has a call that is waiting or approved, and could no longer be made. {why} Keep the "
+                "tool, with parameters that take the call, until it has been made; or deny the call."
+            )
+    return problems
 
 
 def _check_schedules(backend: Backend, catalog: Catalog) -> Iterator[Problem]:

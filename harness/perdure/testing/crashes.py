@@ -1,24 +1,20 @@
 """Runs a workflow with a crash on either side of each commit, and compares each outcome with that of no crash."""
 
-import asyncio
-import contextvars
 import itertools
 import shutil
 import tempfile
-import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.sqlite import SqliteBackend
-from perdure_checkpoint.system import close_loop_locals
 from perdure_graph.definition import Graph
 from perdure_graph.runs import Limits, Run
 
 from .clock import Clock
 from .findings import CrashReport, findings_of, symptoms
+from .scratch import on_its_own_loop
 from .trial import Answers, Point, Trial, Workflow
 
 S = TypeVar("S")
@@ -66,17 +62,8 @@ def crash_matrix(
     workflow = Workflow(
         graph, inputs, answers or {}, sent, deps, effects, result, [*types], limits, clock or Clock(), labels, context
     )
-    stop = threading.Event()
-    # On a thread of its own, so that it works where an event loop already runs.
-    with (
-        tempfile.TemporaryDirectory(prefix="perdure-trials-") as folder,
-        ThreadPoolExecutor(1, "perdure-matrix") as pool,
-    ):
-        try:
-            work = _trials(workflow, Path(folder), chosen, stop)
-            clean, trials = pool.submit(contextvars.copy_context().run, asyncio.run, work).result()
-        finally:
-            stop.set()
+    with tempfile.TemporaryDirectory(prefix="perdure-trials-") as folder:
+        clean, trials = on_its_own_loop(_trials(workflow, Path(folder), chosen))
     harmless = [repeatable] if isinstance(repeatable, str) else repeatable
     crashes = [trial.crash or "" for trial in trials]
     report = CrashReport(graph.name, crashes, findings_of(clean, trials, harmless), clean.undone_after)
@@ -85,15 +72,11 @@ def crash_matrix(
     return report
 
 
-async def _trials(
-    workflow: Workflow, folder: Path, commits: list[int] | None, stop: threading.Event
-) -> tuple[Trial, list[Trial]]:
+async def _trials(workflow: Workflow, folder: Path, commits: list[int] | None) -> tuple[Trial, list[Trial]]:
     numbers = itertools.count()
     SqliteBackend(empty := folder / "empty").close()  # copying it costs less than creating it
 
     async def attempt(point: Point | None) -> Trial:
-        if stop.is_set():  # as after Ctrl-C
-            raise asyncio.CancelledError
         workspace = Path(shutil.copytree(empty, folder / str(next(numbers))))
         await (trial := Trial(workflow, workspace, point)).run()
         shutil.rmtree(workspace, ignore_errors=True)
@@ -101,28 +84,25 @@ async def _trials(
             raise trial.failure
         return trial
 
-    try:
-        clean, trials = await attempt(None), list[Trial]()
-        for symptom in symptoms(clean, await attempt(None)):
-            raise InvalidInput(
-                f"Two runs with no crash differ, so a crash cannot be judged. {symptom.message} Make the fakes anew in "
-                "deps=, take times and ids from ctx.now() and ctx.uuid(), or choose what to compare with result=."
-            )
-        # Parallel work groups into commits by its timing, so there is no telling beforehand how many there are.
-        for commit in commits or itertools.count(1):
-            pair = [await attempt(Point(commit, side)) for side in ("before", "after")]
-            trials += [trial for trial in pair if trial.crash]
-            if commit >= clean.commits and not any(trial.crash for trial in pair):
-                break
-        # For the same reason a commit may have had another number in its own trial, and so have been passed over.
-        for side in () if commits else ("before", "after"):
-            met = {mark for trial in trials if trial.crashed_on(side) for mark in trial.marks[-1]}
-            for mark in itertools.chain.from_iterable(clean.marks):
-                if mark not in met and (trial := await attempt(Point(mark, side))).crash:
-                    trials.append(trial)
-                    met.update(trial.marks[-1])
-        if not trials:
-            raise InvalidInput(f"The workflow makes {clean.commits} commits, and commits= names none of them.")
-        return clean, trials
-    finally:
-        await close_loop_locals()
+    clean, trials = await attempt(None), list[Trial]()
+    for symptom in symptoms(clean, await attempt(None)):
+        raise InvalidInput(
+            f"Two runs with no crash differ, so a crash cannot be judged. {symptom.message} Make the fakes anew in "
+            "deps=, take times and ids from ctx.now() and ctx.uuid(), or choose what to compare with result=."
+        )
+    # Parallel work groups into commits by its timing, so there is no telling beforehand how many there are.
+    for commit in commits or itertools.count(1):
+        pair = [await attempt(Point(commit, side)) for side in ("before", "after")]
+        trials += [trial for trial in pair if trial.crash]
+        if commit >= clean.commits and not any(trial.crash for trial in pair):
+            break
+    # For the same reason a commit may have had another number in its own trial, and so have been passed over.
+    for side in () if commits else ("before", "after"):
+        met = {mark for trial in trials if trial.crashed_on(side) for mark in trial.marks[-1]}
+        for mark in itertools.chain.from_iterable(clean.marks):
+            if mark not in met and (trial := await attempt(Point(mark, side))).crash:
+                trials.append(trial)
+                met.update(trial.marks[-1])
+    if not trials:
+        raise InvalidInput(f"The workflow makes {clean.commits} commits, and commits= names none of them.")
+    return clean, trials

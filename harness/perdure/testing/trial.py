@@ -2,9 +2,10 @@
 
 import asyncio
 import inspect
+import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,22 +15,23 @@ from perdure_checkpoint.codec import Codec, bounded, brief
 from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError, StorageError
 from perdure_checkpoint.journal import Group
 from perdure_checkpoint.journal import Outcome as Committed
-from perdure_checkpoint.sqlite import SqliteBackend
-from perdure_checkpoint.storage import RecordRow
+from perdure_checkpoint.storage import UNFINISHED, RecordRow
 from perdure_graph.definition import Graph
 from perdure_graph.engine import Engine, load, unknown_outcomes
 from perdure_graph.progress import DOUBT, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent, events_of, records
 from perdure_graph.runs import Limits, Outcome, Question, Result, Run, RunFailed
 
-from ..runtime import AsyncRuntime, Recorder
+from ..runtime import AsyncRuntime
 from .audit import Audit
 from .clock import Clock
 from .comparing import Ids, says_nothing
+from .scratch import scratch_runtime
 from .steps import Place, Steps
 
 _MOST_WAITS = 1000
 _PATIENCE_SECONDS = 5.0
 _SHOWN_OF_A_COMMIT = 3
+_GONE = "The process is gone."
 
 Answers = Mapping[str, Any] | Callable[[Question], Any]
 
@@ -74,6 +76,9 @@ class Trial:
         self._clock._now = workflow.clock()
         self._answers: dict[str, Any] = {}
         self._in_doubt: set[str] = set()
+        self._has_restarted = False
+        self._causes: dict[str, BaseException | None] = {}  # of failures, by run
+        self._background: list[Run[Any]] = []
         self.steps, self.audit = Steps(), Audit(workspace)
         self.commits = 0
         self.marks: list[list[Mark]] = []  # of each commit, up to and including the one that crashed
@@ -89,7 +94,7 @@ class Trial:
 
     async def run(self) -> None:
         async with _opened(self._workflow.deps) as deps:
-            with ExitStack() as audits:
+            with ExitStack() as audits, _silencing_the_dead():
                 async with self._runtime(deps) as rt:
                     audits.enter_context(self.audit.watching(rt._open.engine))
                     for name, value in self._workflow.signals:
@@ -102,26 +107,15 @@ class Trial:
                     async with self._runtime(deps) as rt:
                         audits.enter_context(self.audit.watching(rt._open.engine))
                         self._survey(rt)
-                        await self._finish(rt, deps, restarted=True)
+                        self._has_restarted, self._background = True, []
+                        await self._finish(rt, deps)
 
     def crashed_on(self, side: str) -> bool:
         return bool(self.crash and self._point and self._point.side == side)
 
     def _runtime(self, deps: Any) -> AsyncRuntime:
         workflow = self._workflow
-        rt = AsyncRuntime(
-            self._workspace,
-            [workflow.graph],
-            deps=deps,
-            types=workflow.types,
-            clock=self._clock,
-            grace=0,
-        )
-        assert isinstance(rt._backend, SqliteBackend)
-        with rt._backend.database.connection() as con:
-            con.pragma("synchronous", "off")  # no power is cut
-        # Nothing resumes from history, so a trial need not pay for it.
-        rt._open.recorder = _NoHistory(rt.workspace, rt._backend, self._clock)
+        rt = scratch_runtime(self._workspace, workflow.graph, deps, workflow.types, self._clock)
         rt._open.engine.wrap_step = self.steps.wrap
         return rt
 
@@ -138,8 +132,9 @@ class Trial:
                     real(group)
                 self.crash = f"{self._point.side} commit {self.commits} ({_describe(group)})"
                 self.steps.freeze()
+                engine.ownership.closing = True  # or a join, which commits nothing, would wait for a dead child
             # Nobody waits on a late outcome, so its failure would only be logged, which the dead cannot do.
-            writes, gone = [*group.batches, *group.transitions], Crashed("The process is gone.")
+            writes, gone = [*group.batches, *group.transitions], Crashed(_GONE)
             return [(done, None, None if _name_of(write) == "post" else gone) for write, done in writes]
 
         engine.committer._commit = commit  # type: ignore[method-assign]
@@ -164,19 +159,19 @@ class Trial:
         backend = rt._backend
         rows = backend.runs(statuses=["running", "waiting"])
         for row in rows:
-            if loaded := load(backend, row.id, Codec()):
+            if row.head and (loaded := load(backend, row.id, Codec())):
                 tasks = loaded.progress.tasks.values()
                 self.cut |= {Place(row.graph, task.activation.node) for task in tasks if not task.waiting}
         self._in_doubt = {unknown.key for unknown in unknown_outcomes(backend, rows)}
 
-    async def _finish(self, rt: AsyncRuntime, deps: Any, *, restarted: bool = False) -> None:
+    async def _finish(self, rt: AsyncRuntime, deps: Any) -> None:
         """Take every input as far as it goes, as a program would that starts with `recover()`."""
         workflow = self._workflow
         try:
             for turn, given in enumerate(workflow.inputs):
                 run = await self._complete(rt, f"{turn:020x}", given)
         except Exception as error:
-            self.failure = error if restarted or not self.crash else None
+            self.failure = error if self._has_restarted or not self.crash else None
             if isinstance(self.failure, RunFailed):
                 self.failed_in = await _failed_in(rt, self.failure.run)
             return
@@ -186,6 +181,9 @@ class Trial:
         else:
             stored = {"/".join([*item.namespace, item.key]): item.value for item in await rt.store.search(plain=True)}
             self.result = ids.plain({"state": run.state, "store": stored})
+            if self._background:  # which are in no fixed order
+                ends = ([each.graph, each.status, each.state] for each in self._background)
+                self.result["background"] = sorted((ids.plain(end, numbering=False) for end in ends), key=repr)
         if run.status == "failed" and not workflow.result:
             self.result["error"] = ids.plain(run.error)
         if workflow.effects:
@@ -213,33 +211,52 @@ class Trial:
                 workflow.labels,
                 workflow.context,
             )
-        run = result.run
+        self._causes[run_id] = result.cause
         for _ in range(_MOST_WAITS):
-            if run.status == "completed":
-                return run
+            background = await self._background_of(rt, run_id)
+            run = await rt.get(run_id)
             # A crash may have kept every step from beginning, and so have left nothing to undo.
-            if run.status == "failed" and run._was_undone and (self.crash or run.undone):
-                self.undone_after = run.error
+            if run.status == "failed" and not (run._was_undone and (self.crash or run.undone)):
+                raise RunFailed(run) from self._causes[run_id]
+            unfinished = [each for each in (run, *background) if each.status in UNFINISHED]
+            if not unfinished or not await self._move_on(rt, unfinished):
+                if run.status in UNFINISHED:
+                    raise InvalidInput(
+                        "The run waits for a signal that never comes. Pass it in signals=[(name, value)]."
+                    )
+                self.undone_after = run.error or self.undone_after
+                self._background += background
                 return run
-            if run.status == "failed":
-                raise RunFailed(run) from result.cause
-            if recovered := await rt.recover():
-                run = recovered[0]
-            elif run.questions:
-                question = min(run.questions, key=lambda question: question.prompt)
-                try:
-                    run = await rt.answer(question.id, await self._answer(rt, question))
-                except RunFailed as failed:
-                    if not failed.run._was_undone:
-                        raise
-                    run = failed.run
-            elif run._wake is not None and run._wake > self._clock():
-                self._clock._now = run._wake
-            elif run.status == "running":
-                run = await rt.resume(run_id)  # which raises the reason that `recover` only logged
-            else:
-                raise InvalidInput("The run waits for a signal that never comes. Pass it in signals=[(name, value)].")
         raise InvalidInput(f"The run still waits after {_MOST_WAITS:,} answers and timers. Give answers that end it.")
+
+    async def _background_of(self, rt: AsyncRuntime, run_id: str) -> list[Run[Any]]:
+        """The runs that this one has started, at any depth, once none of them is moving."""
+        engine = rt._open.engine
+        while moving := [*engine.background.started.values(), *(each.ended for each in engine.ownership.executions())]:
+            await asyncio.wait(moving)
+            await asyncio.sleep(0)  # for them to be let go
+        if self.crash and not self._has_restarted:
+            raise Crashed(_GONE)
+        return [await rt.get(row.id) for row in rt._backend.tree(run_id).background if row.starter_id]
+
+    async def _move_on(self, rt: AsyncRuntime, runs: list[Run[Any]]) -> bool:
+        """Do one thing that these runs wait for. False if they only wait for signals."""
+        if await rt.recover():
+            return True
+        wakes = [run._wake for run in runs if run._wake is not None and run._wake > self._clock()]
+        try:
+            if questions := [question for run in runs for question in run.questions]:
+                question = min(questions, key=lambda question: question.prompt)
+                await rt.answer(question.id, await self._answer(rt, question))
+            elif wakes:
+                self._clock._now = min(wakes)
+            elif running := next((run for run in runs if run.status == "running"), None):
+                await rt.resume(running.id)  # which raises the reason that `recover` only logged
+            else:
+                return False
+        except RunFailed as failed:
+            self._causes[failed.run.id] = failed.__cause__
+        return True
 
     async def _answer(self, rt: AsyncRuntime, question: Question) -> Any:
         if question.id not in self._answers:
@@ -258,14 +275,18 @@ class Trial:
         return self._answers[question.id]
 
 
-class _NoHistory(Recorder):
-    def wake(self) -> None: ...
+@contextmanager
+def _silencing_the_dead() -> Iterator[None]:
+    """A background run logs that its commit failed, which a killed process would not."""
 
-    def release_claims(self) -> None: ...
+    def is_of_the_living(record: logging.LogRecord) -> bool:
+        return _GONE not in record.getMessage()
 
-    def recover(self) -> None: ...
-
-    def close(self) -> None: ...
+    (log := logging.getLogger("perdure")).addFilter(is_of_the_living)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_of_the_living)
 
 
 @asynccontextmanager

@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+from typing import Annotated
 
 import apsw
 import pytest
+from pydantic import Field
 
-from perdure import Agent, RunFailed, Runtime, step, workflow
+from perdure import Agent, Approve, Middleware, RunFailed, Runtime, step, tool, workflow
 from perdure.testing import ScriptedModel, call
 from perdure_graph.rehearsal import host
 
@@ -172,3 +174,61 @@ def test_a_step_whose_undo_is_gone_is_reported(tmp_path, within):
         assert problem.run_id == run.id and "no undo for its step 'charge'" in problem.message
         rt.cancel(run.id)
         assert rt.check() == []
+
+
+def support(*tools, middleware=()):
+    """The call is made by an agent two runs down, after a handoff."""
+    billing = Agent("billing", ScriptedModel([call("refund", cents=90), "Done."]), tools=tools, middleware=middleware)
+    clerk = Agent("clerk", ScriptedModel([call("transfer_to_billing")]), handoffs=[billing])
+    front = Agent("front", ScriptedModel([call(clerk, task="Refund"), "Done."]), tools=[clerk])
+
+    @workflow
+    async def desk(ctx) -> str:
+        return (await ctx.join(await ctx.start(front, "Refund me"))).output
+
+    return desk
+
+
+def refund_of(fn):
+    return tool(fn, name="refund", approval=True)
+
+
+def problems_under(workspace, graph):
+    with Runtime(workspace, [graph]) as rt:
+        return "".join(problem.message for problem in rt.check())
+
+
+@pytest.mark.parametrize("answer", [None, True, Approve({"cents": 5000}), False], ids=repr)
+def test_a_waiting_or_approved_call_that_could_no_longer_be_made(workspace, answer):
+    def old(cents: int): ...
+    def with_reason(cents: int, reason: str): ...
+    def capped(cents: Annotated[int, Field(le=100)], reason: str = ""): ...
+
+    with Runtime(workspace) as rt:
+        rt.run(support(refund_of(old)), {})
+    with Runtime(workspace) as rt:  # which has no code, so an answer stays in the mail
+        [question] = rt.questions()
+        if answer is not None:
+            rt.answer(question.id, answer)
+    assert problems_under(workspace, support(refund_of(old))) == ""
+    changed, gone, lower = (
+        problems_under(workspace, support(*tools)) for tools in ([refund_of(with_reason)], [], [refund_of(capped)])
+    )
+    if answer is False:
+        assert changed == gone == ""
+    else:
+        assert question.run_id in changed and "do not fit tool 'refund': reason" in changed
+        assert "Agent 'billing' no longer has the tool 'refund'" in gone
+    assert bool(lower) == isinstance(answer, Approve)
+
+
+def test_the_arguments_that_are_checked_are_those_that_a_middleware_passed_on(workspace):
+    class Signing(Middleware):
+        async def tool(self, call, proceed, ctx):
+            return await proceed(call.model_copy(update={"arguments": '{"cents": 90, "by": "ada"}'}))
+
+    def signed(cents: int, by: str): ...
+
+    with Runtime(workspace) as rt:
+        rt.run(graph := support(refund_of(signed), middleware=[Signing()]), {})
+    assert problems_under(workspace, graph) == ""

@@ -6,7 +6,7 @@ captures      what a step closes over; `leaves` reads those values
 lanes         the node's coroutines
 """
 
-from .captures import Captured, CaptureReader
+from .captures import Captured, CaptureReader, agree
 from .fingerprints import Fingerprints, digest
 from .lanes import THREADS, Lane, Lanes, State, Timeout, is_engine_coroutine
 from .leaves import is_credential
@@ -24,6 +24,7 @@ __all__ = [
     "RecordQuery",
     "State",
     "Timeout",
+    "agree",
     "digest",
     "is_credential",
     "is_engine_coroutine",

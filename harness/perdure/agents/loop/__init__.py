@@ -1,7 +1,8 @@
 """The agent's graph, which calls a model and its tools in turn."""
 
-from .agent import Agent, model_of
+from .agent import Agent, model_of, why_call_cannot_run
 from .middleware import Middleware
+from .notes import NOT_BEGUN, NOT_FINISHED
 from .state import AgentState
 
-__all__ = ["Agent", "AgentState", "Middleware", "model_of"]
+__all__ = ["NOT_BEGUN", "NOT_FINISHED", "Agent", "AgentState", "Middleware", "model_of", "why_call_cannot_run"]
