@@ -21,12 +21,12 @@ from .serving import serve
 from .settings import Settings, global_options_first
 from .store import store
 from .terminal import BAD_INPUT, FAILED, MaskingGroup, complain, logging_to_stderr, printing_results
-from .upkeep import backup, check, confirm_restore, copy, delete, erase, prune, verify
+from .upkeep import backup, check, confirm_restore, copy, delete, erase, prune, record, verify
 
 # The headings of `perdure --help`, each with its commands in order.
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Run": [demo, run, answer, resume, recover, submit, wait, worker, signal, cancel, fork, schedule, unschedule],
-    "Look": [serve, runs, show, questions, events, checkpoints, schedules, draw, search, costs, export],
+    "Look": [serve, runs, show, questions, events, checkpoints, schedules, draw, search, costs, export, record],
     "Maintain": [import_, rebuild_history, check, verify, backup, confirm_restore, copy, prune, delete, erase],
 }
 

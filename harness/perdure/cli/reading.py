@@ -1,28 +1,37 @@
 """Commands that only read. They never import the user's code, so they work when it is missing or broken."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Annotated, Any, cast
 
 import typer
 
 from perdure_checkpoint.errors import AlreadyAnswered, NotFound
 from perdure_checkpoint.storage import Status
+from perdure_graph.progress import Event
 from perdure_graph.runs import Question, QuestionKind, Run
 
-from ..display import json_text, one_line
+from ..display import counted, json_text, one_line
 from ..runtime import Runtime
 from . import history
-from .internals import awaits_undo, is_undoing, orphans_among
+from .internals import awaits_undo, is_undoing, last_stored_event, orphans_among, started_in_background
 from .settings import open_runtime, settings_of
+from .summaries import Summary
 from .terminal import AsJson, note, print_json, print_table, say, styled, when
 from .values import HavingLabels, parse_labels
-from .views import event_text, print_question, print_run, print_runs, run_json
+from .views import event_text, offer_the_rest, print_background, print_question, print_run, print_runs, run_json
 
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a thread's name for its latest run.")]
 Thread = Annotated[str, typer.Argument(metavar="THREAD", help="A thread's name.")]
 Limit = Annotated[int, typer.Option("--limit", metavar="N", min=1, max=10**9, help="List at most this many.")]
 Before = Annotated[str | None, typer.Option("--before", metavar="ID", help="The next page: those older than this one.")]
+Last = Annotated[int | None, typer.Option("--last", metavar="N", min=1, max=10**9, help="Print only the last N.")]
+All = Annotated[bool, typer.Option("--all", help="Leave nothing out, however long it is.")]
+
+# How many a person is shown. JSON is for programs, so it has them all.
+_LAST_EVENTS, _LAST_CHECKPOINTS = 200, 50
 
 
 def runs(
@@ -62,8 +71,16 @@ def runs(
     _offer_more(found, limit)
 
 
-def show(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
-    """Show a run's status, state, open questions and lineage with its cost, or an imported session."""
+def show(
+    ctx: typer.Context,
+    run_id: RunId,
+    last: Annotated[
+        int | None, typer.Option("--last", metavar="N", min=1, help="Print an agent's last N messages, whole.")
+    ] = None,
+    everything: All = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's status, state, questions, answers and children, or an imported session. A long run is summarized."""
     with open_runtime(ctx, history=True) as rt:
         try:
             run = run_or_latest(rt, run_id)
@@ -71,14 +88,18 @@ def show(ctx: typer.Context, run_id: RunId, as_json: AsJson = False) -> None:
             if history.show_session(rt, run_id, as_json):
                 return
             raise
-        lineage = history.lineage(rt, run.id)
+        lineage, background = history.lineage(rt, run.id), started_in_background(rt, run)
         if as_json:
-            print_json(run_json(run) | {"lineage": history.lineage_json(lineage)})
+            children = [run_json(child, contents=False) for child in background]
+            print_json(run_json(run) | {"background": children, "lineage": history.lineage_json(lineage)})
         else:
-            print_run(run, settings_of(ctx).repeated_options, traceback=True)
+            options, summary = settings_of(ctx).repeated_options, Summary(everything=everything, last=last)
+            print_run(run, options, traceback=True, summary=summary)
+            print_background(background, summary)
             history.print_lineage(lineage)
+            offer_the_rest(run, options, summary)
         note_if_undoing(rt, run)
-        _offer_recovery(orphans_among(rt, [run]))
+        _offer_recovery(orphans_among(rt, [run, *background]))
 
 
 def questions(
@@ -129,12 +150,18 @@ def events(
         int, typer.Option("--after", metavar="OFFSET", min=0, max=2**63 - 1, help="Start after this event.")
     ] = 0,
     follow: Annotated[bool, typer.Option("--follow", help="Go on through waits, until the run ends.")] = False,
+    last: Last = None,
+    everything: All = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each event.")] = False,
 ) -> None:
     """Print the events of a run and its children, until it ends or waits."""
     with open_runtime(ctx) as rt:
         run_id = run_or_latest(rt, run_id).id
-        for event in rt.events(run_id, after=after, through_waits=follow):
+        found = rt.events(run_id, after=after, through_waits=follow)
+        most = last or (None if everything or as_json or after else _LAST_EVENTS)
+        if most and (end := last_stored_event(rt, run_id)) > after:
+            found = chain(_last_until(found, end, most), found)
+        for event in found:
             if as_json:
                 print_json(event, indent=None)
             else:
@@ -142,10 +169,15 @@ def events(
                 say(styled(f"{when(event.at)}  {child}", "dim"), event_text(event))
 
 
-def checkpoints(ctx: typer.Context, thread: Thread, as_json: AsJson = False) -> None:
+def checkpoints(
+    ctx: typer.Context, thread: Thread, last: Last = None, everything: All = False, as_json: AsJson = False
+) -> None:
     """List a thread's checkpoints, oldest first."""
     with open_runtime(ctx) as rt:
         found = rt.checkpoints(thread)
+        if most := last or (None if everything or as_json else _LAST_CHECKPOINTS):
+            _note_skipped(len(found) - most, "checkpoint")
+            found = found[-most:]
         if as_json:
             names = ("id", "run_id", "thread", "node", "created_at", "state")
             print_json([{name: getattr(each, name) for name in names} for each in found])
@@ -170,6 +202,23 @@ def note_if_undoing(rt: Runtime, run: Run[Any]) -> None:
         note(f"Run {run.id} is being undone." + (" That waits for an answer." if run.questions else ""))
     elif awaits_undo(rt, run):
         note(f"Run {run.id} has yet to be undone. A worker, or `perdure --app ... recover`, does that.")
+
+
+def _last_until(found: Iterator[Event], end: int, most: int) -> Iterable[Event]:
+    """Read events as far as the offset `end`, and keep the last so many."""
+    kept, count = deque[Event](maxlen=most), 0
+    for event in found:
+        kept.append(event)
+        count += 1
+        if event.offset >= end:
+            break
+    _note_skipped(count - most, "event")
+    return kept
+
+
+def _note_skipped(count: int, noun: str) -> None:
+    if count > 0:
+        note(f"Leaving out {counted(count, f'earlier {noun}')}. For more, add --last N or --all.")
 
 
 def _offer_recovery(orphans: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from perdure_checkpoint.errors import InvalidInput
 
 from ..display import counted, json_text, one_line
 from ..runtime import Problem, move_workspace
-from .reading import Thread
+from .reading import RunId, Thread, run_or_latest
 from .settings import open_runtime, settings_of
 from .terminal import FAILED, AsJson, note, print_json, print_result, say
 from .values import parse_labels, parse_namespace, parse_seconds, parse_yes_no
@@ -30,6 +30,23 @@ def check(
         graph.check()
     with open_runtime(ctx, app=True, notify=False) as rt:
         _report(rt.check(replay=replay), "The app can continue every unfinished run.", as_json)
+
+
+def record(
+    ctx: typer.Context,
+    run_id: RunId,
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="The file to write, such as tests/refund.json.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write a run and its children to a file, which `perdure.testing.replay` runs as a test."""
+    from .. import testing
+
+    with open_runtime(ctx, app=True, notify=False) as rt:
+        run = run_or_latest(rt, run_id)
+        testing.record(rt, run.id, path)
+    print_result(as_json, {"run_id": run.id, "path": str(path)}, f"Recorded run {run.id} in {path}.")
+    if not settings_of(ctx).app.graphs:
+        note("With no --app, the secrets of its deps are unknown. If a step may have returned one, pass --app.")
 
 
 def verify(ctx: typer.Context, as_json: AsJson = False) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 from rich.text import Text
 
 from perdure_graph.progress import CustomEvent, Event, QuestionEvent, RunEvent, StepEvent, TaskEvent
-from perdure_graph.runs import Question, Run, Usage
+from perdure_graph.runs import Answer, Approve, Deny, Question, Run, Usage
 
 from ..display import WHY_HOLDING, counted, json_text, one_line, plain, revealed, revealed_prose
-from .terminal import print_fields, print_table, say, status_text, styled, when
+from .summaries import Summary
+from .terminal import note, print_fields, print_table, say, status_text, styled, when
 
 _SUMMARY_FIELDS = (
     "id",
@@ -30,7 +31,18 @@ _SUMMARY_FIELDS = (
     "holds",
     "held_by",
 )
-_JOURNAL_FIELDS = ("state", "output", "context", "limits", "traceback", "unknown_outcomes", "late_outcomes", "undone")
+_JOURNAL_FIELDS = (
+    "state",
+    "output",
+    "context",
+    "limits",
+    "traceback",
+    "unknown_outcomes",
+    "late_outcomes",
+    "undone",
+    "waiting_for",
+    "answers",
+)
 _AGENT_FIELDS = {"messages", "output", "agent", "instructions", "tools"}
 
 
@@ -54,9 +66,15 @@ def print_runs(runs: Sequence[Run[Any]]) -> None:
     )
 
 
-def print_run(run: Run[Any], options: str, *, state: bool = True, traceback: bool = False) -> None:
-    """`options` are added to the commands that it suggests."""
+def print_run(
+    run: Run[Any], options: str, *, state: bool = True, traceback: bool = False, summary: Summary | None = None
+) -> None:
+    """`options` are added to the commands that it suggests.
+
+    `show` gives a `summary` of its own. Other commands print the output whole, since it is what they were run for.
+    """
     output = run.output if isinstance(run.output, str | None) else json_text(run.output, indent=2)
+    is_shown, summary = summary is not None, summary or Summary()
     print_fields(
         [
             ("run", run.id),
@@ -64,22 +82,41 @@ def print_run(run: Run[Any], options: str, *, state: bool = True, traceback: boo
             ("thread", _thread(run)),
             ("parent", run.parent_id),
             ("labels", labels_text(run.labels)),
-            ("context", None if not state or run.context is None else json_text(run.context, indent=2)),
+            ("context", None if not state or run.context is None else summary.data(plain(run.context))),
             ("status", status_text(run.status)),
             ("priority", str(run.priority) if run.priority else None),
             ("started", when(run.created_at)),
             ("wakes", when(run.wake_at) if run.wake_at else None),
+            ("signals", one_line(f"waits for {', '.join(run.waiting_for)}", 2000) if run.waiting_for else None),
             ("usage", usage_text(run.usage)),
-            ("error", run.error and with_cli_options(run.error)),
-            ("traceback", (run.traceback or "").rstrip() if traceback else None),
-            *warning_fields(run, options),
-            _state_field(run.state if state else None),
-            ("output", output),
+            ("error", run.error and summary.text(with_cli_options(run.error))),
+            ("traceback", summary.text((run.traceback or "").rstrip(), lines=80) if traceback else None),
+            *summary.fields(warning_fields(run, options)),
+            _state_field(run.state if state else None, summary),
+            ("output", summary.text(output) if output and is_shown else output),
+            ("answers", summary.rows([_answer_line(each) for each in run.answers]) if is_shown else None),
         ]
     )
-    for question in run.questions:
+    for question in summary.first(run.questions):
         say()
         print_question(question, options)
+    if len(run.questions) > len(summary.first(run.questions)):
+        say()
+        say(f"There are {len(run.questions):,} open questions in all.")
+    if not is_shown:
+        offer_the_rest(run, options, summary)
+
+
+def offer_the_rest(run: Run[Any], options: str, summary: Summary) -> None:
+    if summary.has_left_out:
+        note(f"This is a summary. `perdure show {run.id} --all{options}` prints everything, and so does --json.")
+
+
+def print_background(children: Sequence[Run[Any]], summary: Summary) -> None:
+    """Those that have not completed come last, which is the end that a summary keeps."""
+    ordered = sorted(children, key=lambda run: run.status != "completed")
+    lines = [one_line(f"{run.id} {run.graph} {run.status} {_note_on(run)}") for run in ordered]
+    print_fields([("background", summary.rows(lines))])
 
 
 def warning_fields(run: Run[Any], options: str) -> Iterator[tuple[str, str]]:
@@ -160,13 +197,29 @@ def event_text(event: Event) -> Text:
             return Text(one_line(f"{event.node} emitted {json_text(event.value)}", 200))
 
 
-def _state_field(state: Any) -> tuple[str, str | None]:
+def _state_field(state: Any, summary: Summary) -> tuple[str, str | None]:
     """An agent's state is mostly its own bookkeeping, so only its conversation is shown."""
     data = plain(state)
     if isinstance(data, dict) and data.keys() >= _AGENT_FIELDS:
         with suppress(AttributeError, KeyError, TypeError):  # a graph's own fields of the same names
-            return "messages", "\n".join(line for message in data["messages"] for line in _message_lines(message))
-    return "state", None if state is None else json_text(data, indent=2)
+            return "messages", summary.messages([list(_message_lines(message)) for message in data["messages"]])
+    return "state", None if state is None else summary.data(data)
+
+
+def _answer_line(answer: Answer) -> str:
+    outcome = answer.status if answer.at is None else f"{one_line(_answer_text(answer.value), 120)}, {when(answer.at)}"
+    return f"{one_line(revealed(answer.question.prompt), 120)}  {outcome}" + (
+        f" by {one_line(answer.by)}" if answer.by else ""
+    )
+
+
+def _answer_text(value: Any) -> str:
+    match value:
+        case Approve(arguments):
+            return "approved" if arguments is None else f"approved with {json_text(arguments)}"
+        case Deny(reason):
+            return f"denied: {reason}" if reason else "denied"
+    return json_text(value)
 
 
 def _message_lines(message: dict[str, Any]) -> Iterator[str]:
