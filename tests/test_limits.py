@@ -220,8 +220,8 @@ def test_values_that_fit_alone_and_not_together(rt):
     document = "x" * MIB
     sends = fanning(lambda: [Send("work", {"part": n, "of": document}) for n in range(5000)])
     assert "larger than 256 MiB" in failure(rt.run, sends, {}).run.error
-    rows = dict.fromkeys(range(5000), document)
-    assert "larger than 256 MiB" in str(refused_in_node(rt, lambda state: {"table": state.table | rows}))
+    grown = refused_in_node(rt, lambda state: {"table": state.table | dict.fromkeys(range(5000), document)})
+    assert "larger than 256 MiB" in str(grown)
 
 
 def told_of(rt, fetch):
@@ -265,7 +265,8 @@ def test_a_tools_iterators_without_end(rt):
     for wrap in (lambda rows: map(str.upper, rows), lambda rows: {"a": [{"b": rows}]}, lambda rows: Rows(rows=rows)):
         assert told_of(rt, lambda: wrap(pages())) == stopped  # noqa: B023
     assert told_of(rt, lambda: (bytearray(MIB) for _ in itertools.count())).startswith(NOT_KEPT)
-    assert told_of(rt, lambda: ({"n": n} for n in itertools.count())).startswith(NOT_KEPT)
+    columns = dict.fromkeys(range(90))  # a dict takes more memory than storage
+    assert told_of(rt, lambda: (columns | {"n": n} for n in itertools.count())).startswith(NOT_KEPT)
     assert told_of(rt, lambda: [Rows(rows=iter("ab")), (iter([1]),)]) == '[{"rows": ["a", "b"]}, [[1]]]'
 
 

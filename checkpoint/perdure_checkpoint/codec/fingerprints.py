@@ -3,10 +3,12 @@
 import json
 from collections import deque
 from collections.abc import Callable
+from datetime import datetime, time
 from typing import Any
 
 from .bounds import MAX_BYTES
 from .objects import can_take_apart
+from .scalars import is_standard_zone
 from .values import NO_TYPES, Encoder, Json, Unencodable, dumps
 
 # These and their subclasses cannot be stored, but as arguments they count by their content.
@@ -44,6 +46,8 @@ class _CanonicalEncoder(Encoder):
     def encode(self, value: Any, depth: int) -> Json:
         if type(value) is float:  # which pydantic writes as 1e16 or as 1e+16, by version
             return {"$": "float", "v": repr(value)}
+        if type(value) in (datetime, time) and not is_standard_zone(value.tzinfo):
+            return "?"  # format 1 could not store such a time, and so stored hashes have it as a live object
         return Encoder.encode(self, value, depth)
 
     def _dict(self, value: dict[Any, Any], depth: int, step: str = "") -> Json:

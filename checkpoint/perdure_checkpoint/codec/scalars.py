@@ -5,25 +5,49 @@ import ipaddress
 import pathlib
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from pydantic_core import TzInfo
 
+Moment = TypeVar("Moment", datetime, time)
+
+
+def is_standard_zone(zone: tzinfo | None) -> bool:
+    """Whether a zone comes back as it is. Another library's comes back as the standard library's equivalent."""
+    return zone is None or isinstance(zone, timezone | TzInfo) or (isinstance(zone, ZoneInfo) and bool(zone.key))
+
+
+def _with_standard_zone(value: Moment) -> Moment:
+    """The same wall time and offset: in the IANA zone of the same name if there is one, and else at a fixed offset."""
+    zone, offset = value.tzinfo, value.utcoffset()
+    # pytz has the name in an attribute. dateutil shows only the file that it read.
+    file = re.fullmatch(r"tzfile\('(?:.*/zoneinfo/)?(.+)'\)", repr(zone))
+    with suppress(LookupError, OSError, TypeError, ValueError):
+        named = ZoneInfo(file[1] if file else getattr(zone, "zone", ""))
+        for fold in (value.fold, 1 - value.fold):  # pytz tells a repeated hour by the zone, and not by `fold`
+            if (same := value.replace(tzinfo=named, fold=fold)).utcoffset() == offset:
+                return same
+    if offset is None:
+        raise ValueError(f"its time zone, a {type(zone).__name__}, gives it no offset. Use zoneinfo.ZoneInfo")
+    with suppress(NotImplementedError):  # a zone need not have a name
+        if name := value.tzname():
+            return value.replace(tzinfo=timezone(offset, name))
+    return value.replace(tzinfo=timezone(offset))
+
 
 def _write_zone(zone: tzinfo | None) -> Any:
-    if zone is None:
-        return None
-    if isinstance(zone, ZoneInfo) and zone.key:
+    if isinstance(zone, ZoneInfo):
         return zone.key
-    if isinstance(zone, timezone | TzInfo) and (offset := zone.utcoffset(None)) is not None:
-        name = zone.tzname(None) if isinstance(zone, timezone) else None
-        return [offset.total_seconds(), *([name] if name not in (None, timezone(offset).tzname(None)) else [])]
-    raise ValueError(f"its time zone is a {type(zone).__name__}. Use zoneinfo.ZoneInfo or datetime.timezone")
+    if zone is None or (offset := zone.utcoffset(None)) is None:
+        return None
+    name = zone.tzname(None) if isinstance(zone, timezone) else None
+    return [offset.total_seconds(), *([name] if name not in (None, timezone(offset).tzname(None)) else [])]
 
 
 def _read_zone(stored: Any) -> tzinfo | None:
@@ -32,7 +56,8 @@ def _read_zone(stored: Any) -> tzinfo | None:
     return ZoneInfo(stored) if isinstance(stored, str) else timezone(timedelta(seconds=stored[0]), *stored[1:])
 
 
-def _write_moment(value: datetime | time) -> list[Any]:
+def _write_moment(value: Moment) -> list[Any]:
+    value = value if is_standard_zone(value.tzinfo) else _with_standard_zone(value)
     return [value.replace(tzinfo=None).isoformat(), _write_zone(value.tzinfo), value.fold]
 
 

@@ -15,7 +15,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 
 from ..errors import CorruptJournal, NotStorable
 from ..system import is_utf8
-from .bounds import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, TOO_LARGE, estimate_size
+from .bounds import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, TOO_LARGE, brief, estimate_size
 from .classes import KnownTypes, name_of
 from .frozen import FrozenDict, FrozenList, FrozenSet, kind_of
 from .objects import (
@@ -176,6 +176,8 @@ def _encode(encoder: "Encoder", value: Any, path: str, depth: int, limit: float)
     except Unencodable as refusal:
         inner = "".join(reversed(refusal.path[-12:]))
         raise NotStorable(f"Cannot store {path}{inner}: {refusal}.") from None
+    except Exception as error:  # from the value's own code, such as a property or a time zone, or from another thread
+        raise NotStorable(f"Cannot store {path}: reading it raised {brief(error, 200)}.") from error
 
 
 def find_unknown(value: Any) -> Unknown | None:

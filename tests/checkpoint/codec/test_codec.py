@@ -5,7 +5,7 @@ import enum
 import json
 import pickle
 import sys
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from zoneinfo import ZoneInfo
 
 import pytest
+from dateutil import tz
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, HttpUrl, PrivateAttr, SecretStr, field_validator
@@ -316,3 +317,39 @@ def test_a_sketch_ignores_key_order_and_live_objects_only():
     assert canonical_bytes({"a": 1, "b": [object(), moment]}) == canonical_bytes({"b": [object(), moment], "a": 1})
     assert canonical_bytes({"a": 1, "client": object()}) != canonical_bytes({"a": 2, "client": object()})
     assert canonical_bytes(Dog(name="a")) != canonical_bytes(Dog(name="b"))
+
+
+class Localized(tzinfo):
+    """As pytz's zones are: one offset, and the name of the place."""
+
+    def __init__(self, zone, hours):
+        self.zone, self.hours = zone, hours
+
+    def utcoffset(self, moment):
+        return timedelta(hours=self.hours)
+
+
+@pytest.mark.parametrize(
+    ("zone", "fold", "name"),
+    [
+        (tz.tzutc(), 0, None),
+        (tz.tzoffset("IST", 19800), 0, None),
+        (tz.tzlocal(), 0, None),
+        (tz.tzstr("EST5EDT"), 0, None),
+        (tz.gettz("Europe/Paris"), 0, "Europe/Paris"),
+        (tz.gettz("Europe/Paris"), 1, "Europe/Paris"),
+        (Localized("Europe/Paris", 1), 0, "Europe/Paris"),
+        (Localized("Europe/Paris", 5), 0, None),
+        (Localized("../nowhere", 1), 0, None),
+    ],
+)
+def test_a_time_in_another_librarys_zone_keeps_its_clock_and_its_offset(zone, fold, name):
+    repeated_hour = datetime(2026, 10, 25, 2, 30, tzinfo=zone, fold=fold)
+    back = round_trip(repeated_hour)
+    assert (back.isoformat(), getattr(back.tzinfo, "key", None)) == (repeated_hour.isoformat(), name)
+    assert canonical_bytes(repeated_hour) == canonical_bytes(object())  # as in the hashes that are stored
+
+
+def test_a_value_whose_own_code_raises_is_not_storable():
+    with pytest.raises(NotStorable, match="NotImplementedError"):
+        codec.encode([datetime(2026, 1, 1, tzinfo=tzinfo())])

@@ -1,17 +1,13 @@
 """An agent's typed answer: the schema that the model is given, and the reading of what it writes."""
 
-import re
 from typing import Any
 
 import pydantic
 
-from perdure_checkpoint.errors import InvalidInput
-from perdure_graph.errors import GraphError, explain
+from perdure_graph.errors import GraphError
 from perdure_graph.state import for_pydantic
 
-from ..tools import SchemaWithoutTitles
-
-_FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
+from ..tools import SchemaWithoutTitles, validated, without_fence
 
 
 class OutputType:
@@ -33,9 +29,5 @@ class OutputType:
         """The answer in a reply's text, or `InvalidInput` with what is wrong."""
         if self.schema is None:
             return text
-        fenced = _FENCED.fullmatch(text.strip())
-        try:
-            value = self._adapter.validate_json(fenced[1] if fenced else text)
-        except pydantic.ValidationError as error:
-            raise InvalidInput(explain(error)) from error
+        value = validated(without_fence(text), self.schema, self._adapter.validate_json)
         return value.value if self._wrapped else value

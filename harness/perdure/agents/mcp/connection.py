@@ -1,73 +1,57 @@
-"""An event loop's connection to one MCP server, made again when it is lost."""
+"""An event loop's connection to one MCP server, made again when it is lost. It says what became of each request."""
 
 import asyncio
-import contextvars
-import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+import re
+import secrets
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from mcp import Client, MCPError, types
-from mcp.shared.exceptions import SessionNotFoundError
+import httpx2
+from mcp import MCPError, types
+from mcp.shared.exceptions import UrlElicitationRequiredError
 
 from perdure_checkpoint.errors import PerdureError
 from perdure_graph.errors import OutcomeUnknown
 from perdure_graph.redaction import scrubbed
 
+from ..conversation import Image, from_parts
+from ..tools import InputRequest, ToolError
+from .content import parts_in
+from .session import OpenCall, Reply, Session, reason_for
 from .target import Address, Program
 
 # The SDK raises these codes itself when it could read no answer. Over HTTP there are two more, as for a proxy's 502.
 _NO_ANSWER = {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.PARSE_ERROR}
 _NO_ANSWER_OVER_HTTP = _NO_ANSWER | {types.INTERNAL_ERROR, types.INVALID_REQUEST}
+_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
+# "See Other" follows a request that was carried out, and proxies use the other two when they stop waiting for one.
+_NO_REFUSALS = {303, 408, 499}
+_HELD_SECONDS = 3600  # how long a call is kept open for a person's answer
 
 
 class ServerUnavailable(PerdureError):
-    """An MCP server could not be reached, and nothing was asked of it."""
+    """An MCP server could not be reached, or turned a request away. The tool was not called."""
 
 
-class ToolError(PerdureError):
-    """An MCP server answered that a call failed."""
+class Forgotten(Exception):
+    """The server can no longer go on with a call that asked for input."""
 
 
-class Session:
-    """One connection. It has a task of its own, as the SDK's client must be closed by the task that opened it."""
+class Paused(NamedTuple):
+    """A call that has asked for input. `place` is plain JSON that says how to go on with it."""
 
-    def __init__(self, target: Program | Address, timeout: float) -> None:
-        self.client: Client | None = None
-        self.tools: list[types.Tool] = []
-        self.failure = "it was stopped"
-        self.calls = 0
-        self.ready, self._stop = asyncio.Event(), asyncio.Event()
-        # In an empty context, since it outlives the step that happened to start it.
-        self.task = asyncio.create_task(self._run(target, timeout), context=contextvars.Context())
-        self.task.add_done_callback(lambda _: self.ready.set())
-
-    async def _run(self, target: Program | Address, timeout: float) -> None:
-        try:
-            # A result that breaks the tool's output schema still reports a call that worked, so it is not checked.
-            async with (
-                asyncio.timeout(timeout) as timer,
-                Client(target.transport(), validate_tool_results=False, cache=None) as client,
-            ):
-                self.tools = await _all_tools(client)
-                timer.reschedule(None)
-                self.client = client
-                self.ready.set()
-                await self._stop.wait()
-        except Exception as error:
-            self.failure = f"no answer in {timeout:g} seconds" if timer.expired() else _reason(error)
-
-    async def close(self) -> None:
-        self._stop.set()
-        await asyncio.wait([self.task])
+    requests: list[InputRequest]
+    place: dict[str, Any]
 
 
 class Connection:
     def __init__(self, target: Program | Address, timeout: float) -> None:
+        self.name = target.name
         self._target, self._timeout = target, timeout
         self._current: Session | None = None
         self._open: set[Session] = set()
         self._tools: list[types.Tool] | None = None
+        self._held: dict[str, tuple[OpenCall, asyncio.TimerHandle]] = {}
 
     async def tools(self) -> list[types.Tool]:
         """The latest list. It outlasts a dead server, so that a call in doubt can be asked about without one."""
@@ -75,115 +59,152 @@ class Connection:
             await self._connected()
         return self._tools or []
 
-    async def call(self, name: str, arguments: dict[str, Any], *, repeatable: bool) -> str:
+    async def call(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        place: dict[str, Any],
+        answers: list[dict[str, Any] | None],
+        timeout: float | None,
+    ) -> list[str | Image] | Paused:
+        """Make a call, or go on from the `place` where it paused. `timeout` runs only once the request is sent."""
+        call = await self._send(name, arguments, place, answers)
         try:
-            return await self._call_once(name, arguments)
-        except OutcomeUnknown:
-            if repeatable:
-                with suppress(ServerUnavailable):  # its message would say that nothing was called
-                    return await self._call_once(name, arguments)
+            async with asyncio.timeout(timeout):
+                reply = await call.next()
+        except (TimeoutError, asyncio.CancelledError):
+            call.abandon()
             raise
+        except Exception as error:
+            failure = error
+        else:
+            return self._read(name, call, reply)
+        # Outside the handler, so that the SDK's error is not chained to ours. It may quote a credential.
+        if asked := _pages_to_open(failure):
+            return Paused([self._request(name, each) for each in asked], {"refused": self._safe(str(failure))})
+        raise self._error_for(name, failure, call.responses, has_state=place.get("state") is not None)
 
     async def close(self) -> None:
+        for key in list(self._held):
+            self._release(key).abandon()
         await asyncio.gather(*(session.close() for session in list(self._open)))
 
-    async def _call_once(self, name: str, arguments: dict[str, Any]) -> str:
-        async with self._probed_client() as client:
-            try:
-                result = await client.call_tool(name, arguments)
-            except Exception as error:
-                no_answer = _NO_ANSWER_OVER_HTTP if isinstance(self._target, Address) else _NO_ANSWER
-                if isinstance(error, MCPError) and (
-                    isinstance(error, SessionNotFoundError) or error.code not in no_answer
-                ):
-                    raise ToolError(self._without_secrets(error.message)) from None
-                reason = self._without_secrets(_reason(error))[:300]
-                raise OutcomeUnknown(
-                    f"The MCP server {self._target.name!r} gave no answer to {name!r} ({reason}), "
-                    "so the call may or may not have taken effect"
-                ) from None
-        if result.is_error:
-            raise ToolError(self._without_secrets(_text(result)))
-        return _text(result)
+    async def _send(
+        self, name: str, arguments: dict[str, Any], place: dict[str, Any], answers: list[dict[str, Any] | None]
+    ) -> OpenCall:
+        if "refused" in place:  # the server had done nothing, and is called anew once the person has been to its page
+            if None in answers:
+                raise ToolError(f"{place['refused']}. The user declined.")
+            place, answers = {}, []
+        results = [_elicit_result(*each) for each in zip(answers, place.get("forms", ()), strict=True)]
+        if "held" in place:
+            if place["held"] not in self._held:
+                raise Forgotten
+            (call := self._release(place["held"])).answer(results[0])
+            return call
+        responses = dict(zip(place.get("keys", ()), results, strict=True)) or None
+        return (await self._probed()).send(name, arguments, input_responses=responses, request_state=place.get("state"))
 
-    @asynccontextmanager
-    async def _probed_client(self) -> AsyncIterator[Client]:
-        """A client whose server has just answered.
+    def _read(self, name: str, call: OpenCall, reply: Reply | types.ElicitRequestParams) -> list[str | Image] | Paused:
+        if isinstance(reply, types.CallToolResult):
+            parts = parts_in(reply)
+            if reply.is_error:
+                raise ToolError(**from_parts(self._safe(part) if isinstance(part, str) else part for part in parts))
+            return parts
+        place: dict[str, Any]
+        if isinstance(reply, types.InputRequiredResult):
+            asked, requests = [], reply.input_requests or {}
+            for request in requests.values():
+                if not isinstance(request, types.ElicitRequest):
+                    raise ToolError(f"The tool needs {request.method!r}, which this client does not offer.")
+                asked.append(request.params)
+            place = {"keys": list(requests), "state": reply.request_state}
+        else:
+            asked, place = [reply], {"held": self._hold(call)}
+        place["forms"] = [isinstance(each, types.ElicitRequestFormParams) for each in asked]
+        return Paused([self._request(name, each) for each in asked], place)
 
-        The SDK raises one error whether a connection died before a call or during it, and only the second is a
-        matter for a person. The probe is a listing, because the protocol no longer has a ping.
-        """
+    def _request(self, name: str, asked: types.ElicitRequestParams) -> InputRequest:
+        message = self._target.secrets.scrubbed(asked.message, only_credentials=True)
+        prompt = f"The tool {name!r} of the MCP server {self.name!r} asks: {message}"
+        if isinstance(asked, types.ElicitRequestFormParams):
+            return InputRequest(prompt, dict(asked.requested_schema))
+        # In the schema too, since a prompt is stored without any part of a URL that looks like a credential.
+        return InputRequest(f"{prompt}\nOpen {asked.url} and then answer yes, or decline.", {"description": asked.url})
+
+    def _hold(self, call: OpenCall) -> str:
+        key = secrets.token_hex(16)
+        self._held[key] = (
+            call,
+            asyncio.get_running_loop().call_later(_HELD_SECONDS, lambda: self._release(key).abandon()),
+        )
+        return key
+
+    def _release(self, key: str) -> OpenCall:
+        call, timer = self._held.pop(key)
+        timer.cancel()
+        return call
+
+    def _error_for(self, name: str, error: Exception, responses: list[httpx2.Response], has_state: bool) -> Exception:
+        # Any before the call's own response are redirects that were followed. Any after it are for other messages.
+        response = next((each for each in responses if not each.is_redirect), responses[-1] if responses else None)
+        status = response.status_code if response else 0
+        no_answer = _NO_ANSWER_OVER_HTTP if isinstance(self._target, Address) else _NO_ANSWER
+        if isinstance(error, MCPError) and error.code not in no_answer and status not in (401, 403, 404, 429):
+            if has_state and re.search(r"request.?state", f"{error.message} {error.data}", re.IGNORECASE):
+                return Forgotten()
+            return ToolError(self._safe(error.message))
+        reason = self._safe(reason_for(error, response))[:300]
+        if response is None and isinstance(error.__cause__, _NEVER_SENT):
+            return self._unavailable(reason)
+        if 300 <= status < 500 and status not in _NO_REFUSALS:
+            return ServerUnavailable(
+                f"The MCP server {self.name!r} turned the call away ({reason}), so it did not run."
+            )
+        return OutcomeUnknown(
+            f"The MCP server {self.name!r} gave no answer to {name!r} ({reason}), "
+            "so the call may or may not have taken effect"
+        )
+
+    async def _probed(self) -> Session:
+        """A session whose server has just answered."""
         for _ in range(2):
-            session, client = await self._connected()
-            session.calls += 1
-            try:
-                try:
-                    await client.list_tools()
-                except Exception as error:
-                    failure = _reason(error)
-                    if self._current is session:
-                        self._current = None
-                else:
-                    yield client
-                    return
-            finally:
-                session.calls -= 1
-                if session is not self._current and not session.calls:
-                    await session.close()
-        raise self._unavailable(failure)
+            if await (session := await self._connected()).answers():
+                return session
+        raise self._unavailable(session.failure)
 
-    async def _connected(self) -> tuple[Session, Client]:
+    async def _connected(self) -> Session:
         session = self._current
-        if session is None or session.task.done():
+        if session is None or not session.takes_calls:
             session = self._current = Session(self._target, self._timeout)
             self._open.add(session)
             session.task.add_done_callback(lambda _: self._open.discard(session))
-        await session.ready.wait()
-        if session.client is None:
+        if not await session.connected():
             raise self._unavailable(session.failure)
         self._tools = session.tools
-        return session, session.client
+        return session
 
     def _unavailable(self, failure: str) -> ServerUnavailable:
         remedy = "Check its URL and headers" if isinstance(self._target, Address) else "Its stderr may say why"
-        failure = self._without_secrets(failure)[:300]
+        failure = self._safe(failure)[:300]
         return ServerUnavailable(
-            f"The MCP server {self._target.name!r} could not be reached ({failure}), so no tool was called. {remedy}."
+            f"The MCP server {self.name!r} could not be reached ({failure}), so no tool was called. {remedy}."
         )
 
-    def _without_secrets(self, text: str) -> str:
+    def _safe(self, text: str) -> str:
         """Servers quote the credential that they reject, and the text of an error is stored."""
         return str(scrubbed(self._target.secrets.scrubbed(text, only_credentials=True)))
 
 
-async def _all_tools(client: Client) -> list[types.Tool]:
-    page = await client.list_tools()
-    tools = list(page.tools)
-    while page.next_cursor:
-        page = await client.list_tools(cursor=page.next_cursor)
-        tools += page.tools
-    return tools
+def _pages_to_open(error: Exception) -> list[types.ElicitRequestURLParams]:
+    """With protocol 2025-11-25, a server may refuse a call until a person has been to some pages."""
+    with suppress(AttributeError, TypeError, ValueError):  # any other error, or one whose data is malformed
+        if isinstance(error, MCPError):
+            return UrlElicitationRequiredError.from_error(error.error).elicitations
+    return []
 
 
-def _text(result: types.CallToolResult) -> str:
-    if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(map(_block_text, result.content))
-
-
-def _block_text(block: types.ContentBlock) -> str:
-    match block:
-        case types.TextContent(text=text) | types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
-        case types.ResourceLink():
-            return f"[{block.name}]({block.uri})"
-        case types.EmbeddedResource():
-            return f"[binary data at {block.resource.uri}, not shown]"
-    return f"[{block.mime_type} data, not shown]"
-
-
-def _reason(error: BaseException) -> str:
-    """The first error inside the SDK's nested groups. An HTTP client's is only named, as it may quote a header."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return str(error) if isinstance(error, MCPError | OSError) else type(error).__name__
+def _elicit_result(answer: dict[str, Any] | None, is_form: bool) -> types.ElicitResult:
+    if answer is None:
+        return types.ElicitResult(action="decline")
+    return types.ElicitResult(action="accept", content=answer if is_form else None)

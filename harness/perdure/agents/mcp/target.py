@@ -5,14 +5,20 @@ import shutil
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TextIO, cast
 from urllib.parse import parse_qsl, urlsplit
 
+from perdure_checkpoint.codec import MAX_RECORD_BYTES
 from perdure_checkpoint.errors import InvalidInput
 from perdure_graph.redaction import Secrets
 
 StrPath = str | os.PathLike[str]
+
+# The SDK's errors leave out the HTTP status. So a sender puts a list here, for the responses to its POSTs.
+RESPONSES: ContextVar[list[Any] | None] = ContextVar("mcp_responses", default=None)
+_GOODBYE_SECONDS = 2  # for the request that ends a session
 
 
 class Program:
@@ -60,10 +66,23 @@ class Address:
         import httpx2
         from mcp.client.streamable_http import streamable_http_client
 
-        # Kept open, so that one request's network error does not end the calls beside it.
+        async def limit_goodbye(request: httpx2.Request) -> None:
+            if request.method == "DELETE":
+                request.extensions["timeout"] = httpx2.Timeout(_GOODBYE_SECONDS).as_dict()
+
+        async def note(response: httpx2.Response) -> None:
+            if response.request.method == "POST" and (responses := RESPONSES.get()) is not None:
+                responses.append(response)
+
+        hooks: dict[str, list[Any]] = {"request": [limit_goodbye], "response": [note]}
         async with (
-            httpx2.AsyncClient(headers=self._headers, timeout=httpx2.Timeout(30, read=300)) as http,
-            streamable_http_client(self._url, http_client=http, keep_open_on_network_error=True) as streams,
+            httpx2.AsyncClient(headers=self._headers, timeout=httpx2.Timeout(30, read=300), event_hooks=hooks) as http,
+            streamable_http_client(
+                self._url,
+                http_client=http,
+                max_sse_event_size=MAX_RECORD_BYTES,
+                keep_open_on_network_error=True,  # so that one request's network error does not end the calls beside it
+            ) as streams,
         ):
             yield streams
 

@@ -1,16 +1,19 @@
 """An MCP server's tools as an agent's."""
 
+import copy
 import hashlib
 import importlib
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
 
 from perdure_checkpoint.errors import InvalidInput, MissingExtra, did_you_mean
 from perdure_checkpoint.system import per_loop
 
-from ..tools import TOOL_NAME, Tool, ToolOptions, option_error
+from ...context import Context
+from ..tools import TOOL_NAME, FromSchema, InputRequired, Resumed, Tool, ToolError, ToolOptions, option_error
 from .target import StrPath, target_of
 
 if TYPE_CHECKING:
@@ -54,6 +57,10 @@ class MCPTools:
                 raise InvalidInput(f'per_tool takes options, as in {{"pay": {{"approval": True}}}}, not {given!r}.')
             if wrong := option_error(given):
                 raise InvalidInput(f"In MCPTools, {wrong}")
+        if options.get("undo"):
+            raise InvalidInput('An undo belongs to one tool, as in per_tool={"book": {"undo": cancel_booking}}.')
+        # Made now, so that a process finds their undos without asking the server for its tools.
+        self._undoable = {name: self._unlisted(name) for name, given in self._per_tool.items() if given.get("undo")}
         self._made: tuple[object, list[Tool[..., Any]]] = None, []
 
     def __repr__(self) -> str:
@@ -91,25 +98,55 @@ class MCPTools:
         return await per_loop(self, make, lambda connection: connection.close())
 
     def _tool(self, listed: "types.Tool") -> Tool[..., Any]:
-        options = self._options.copy()
+        hinted: ToolOptions = {}
         if self._trust_hints and (hints := listed.annotations):
-            if hints.read_only_hint or hints.idempotent_hint:
-                options.setdefault("idempotent", True)
+            if (hints.read_only_hint or hints.idempotent_hint) and "idempotent" not in self._options:
+                hinted["idempotent"] = True
             if hints.read_only_hint:
-                options["approval"] = False
-        options.update(self._per_tool.get(listed.name, {}))
+                hinted["approval"] = False
+        own = self._per_tool.get(listed.name, {})
+        tool = self._undoable.get(listed.name) or self._unlisted(listed.name)
+        return tool.as_listed(listed, {key: value for key, value in hinted.items() if key not in own})
 
-        async def call(arguments: dict[str, Any]) -> str:
-            connection = await self._connection()
-            return await connection.call(listed.name, arguments, repeatable=options.get("idempotent", False))
+    def _unlisted(self, name: str) -> "ServerTool":
+        options = self._options | self._per_tool.get(name, {})
+        return ServerTool(self._connection, name, _portable_name(self._prefix + name), options)
 
-        return Tool.from_schema(
-            call,
-            name=_portable_name(self._prefix + listed.name),
-            description=listed.description or listed.title or "",
-            parameters={"type": "object", "properties": {}} | listed.input_schema,  # OpenAI insists on both
-            **options,
-        )
+
+class ServerTool(Tool[..., Any]):
+    """One tool of a server. `own_name` is the server's name for it."""
+
+    # The call applies `timeout` itself, from when it is sent. One that is still connecting has had no effect.
+    _applies_timeout = True
+
+    def __init__(
+        self, connect: "Callable[[], Awaitable[Connection]]", own_name: str, name: str, options: ToolOptions
+    ) -> None:
+        async def call(arguments: dict[str, Any]) -> Any:
+            # For code that calls the tool as a function, and so has no way to come back with an answer.
+            with suppress(InputRequired):
+                return await self._call_server(arguments, None)
+            raise ToolError(f"The tool {own_name!r} asks for input, which it cannot do from inside another tool.")
+
+        self._connect, self._own_name = connect, own_name
+        super().__init__(call, name=name, **options)
+
+    def as_listed(self, listed: "types.Tool", options: Mapping[str, Any]) -> "ServerTool":
+        made = copy.copy(self)
+        made._change(None, None, options)
+        schema = {"type": "object", "properties": {}} | listed.input_schema  # OpenAI insists on both
+        made._parameters = FromSchema(self.fn, listed.description or listed.title or "", schema, fn_checks=True)
+        return made
+
+    def _invoke(self, values: Mapping[str, Any], ctx: Context, resumed: Resumed | None) -> Any:
+        return self._call_server(dict(values), resumed)
+
+    async def _call_server(self, arguments: dict[str, Any], resumed: Resumed | None) -> Any:
+        connection = await self._connect()  # which checks that the `mcp` package is there
+        from .calls import Call
+
+        call = Call(connection, self._own_name, arguments, idempotent=self.idempotent, timeout=self.timeout)
+        return await call.make(resumed)
 
 
 def _portable_name(name: str) -> str:

@@ -4,26 +4,33 @@ from .definition import (
     TOOL_NAME,
     ApprovalMode,
     Tool,
-    ToolOptions,
     Toolset,
     answer_call,
     context_for,
     declare_stored_types,
     name_of_tool,
-    option_error,
     tool,
 )
-from .parameters import Approval, SchemaWithoutTitles
-from .results import as_text, plain
+from .descriptions import SchemaWithoutTitles
+from .input_requests import InputRequest, InputRequired, Resumed
+from .model_json import validated, without_fence
+from .options import ToolOptions, option_error
+from .parameters import Approval, FromSchema
+from .results import ToolError, as_text, plain
 from .toolbox import Offer, Toolbox
 
 __all__ = [
     "TOOL_NAME",
     "Approval",
     "ApprovalMode",
+    "FromSchema",
+    "InputRequest",
+    "InputRequired",
     "Offer",
+    "Resumed",
     "SchemaWithoutTitles",
     "Tool",
+    "ToolError",
     "ToolOptions",
     "Toolbox",
     "Toolset",
@@ -35,4 +42,6 @@ __all__ = [
     "option_error",
     "plain",
     "tool",
+    "validated",
+    "without_fence",
 ]

@@ -18,16 +18,13 @@ from typing import (
     Protocol,
     Self,
     TypeAlias,
-    TypedDict,
     TypeVar,
     Unpack,
     overload,
 )
 
-from pydantic_core import from_json
-
 from perdure_checkpoint.codec import MAX_BYTES, Codec, canonical_bytes
-from perdure_checkpoint.errors import InvalidInput, NotFound, NotStorable, PerdureError, did_you_mean
+from perdure_checkpoint.errors import InvalidInput, NotFound, NotStorable, PerdureError
 from perdure_graph.calls import Recover
 from perdure_graph.definition import END, Command, NodeFunction, Retry, Undo, Update, into, is_async, writing
 from perdure_graph.errors import GraphError, OutcomeUnknown, storable_text
@@ -48,8 +45,11 @@ from ..engine import (
     tool_step,
     without_secrets,
 )
+from .input_requests import InputRequired, Resumed, ask_for_input
 from .iterators import read_iterators
 from .lost_replies import detect_lost_reply
+from .model_json import parse_arguments
+from .options import DEFAULT_OPTIONS, ToolOptions, option_error
 from .parameters import (
     Approval,
     FromSchema,
@@ -60,7 +60,16 @@ from .parameters import (
     layers,
     rule_arguments,
 )
-from .results import as_text, converting, converting_recovered, for_model, plain, was_not_kept
+from .results import (
+    converting,
+    converting_recovered,
+    fitted_plain,
+    for_model,
+    message_fields,
+    pictures_of,
+    plain,
+    was_not_kept,
+)
 from .undos import declare_undo, result_type
 
 P = ParamSpec("P")
@@ -71,47 +80,12 @@ TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider accepts
 ApprovalMode: TypeAlias = Literal["never", "always", "sometimes"]
 
 
-class ToolOptions(TypedDict, total=False):
-    """The options of `@tool` that say how a call is made, as a dict."""
-
-    approval: Approval
-    approval_timeout: float | None
-    idempotent: bool
-    recover: Recover | None
-    retry: Retry | None
-    timeout: float | None
-
-
-# Each option's default, a test of a value, and the words for a value that passes.
-_OPTIONS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
-    "approval": (False, lambda value: isinstance(value, bool) or callable(value), "True, False or a function"),
-    "idempotent": (False, lambda value: isinstance(value, bool), "True or False"),
-    "recover": (None, callable, "a function"),
-    "retry": (None, lambda value: isinstance(value, Retry), "a Retry, as in Retry(3)"),
-    **dict.fromkeys(
-        ("timeout", "approval_timeout"),
-        (None, lambda value: isinstance(value, int | float) and value > 0, "a number of seconds above 0"),
-    ),
-}
-
-
-class _AllOptions(ToolOptions, total=False):
-    undo: Callable[..., object] | None
-
-
-def option_error(options: Mapping[str, Any]) -> str | None:
-    """What is wrong with a tool's options, if anything."""
-    for name, value in options.items():
-        if name not in _OPTIONS:
-            return f"there is no option {name!r}. {did_you_mean(name, _OPTIONS)}"
-        default, fits, wanted = _OPTIONS[name]
-        if value is not default and not fits(value):
-            return f"{name} must be {wanted}, not {value!r:.60}."
-    return None
-
-
 class Toolset(Protocol):
-    """A source of tools that are known only once something is running, such as an MCP server."""
+    """A source of tools that are known only once something is running, such as an MCP server.
+
+    It may also have `reminder(left_out)`, which is given the messages that trimming has left out, and returns text to
+    send in their place, or None.
+    """
 
     async def list_tools(self) -> Sequence[Callable[..., Any]]:
         """The tools on offer. It is asked before each model call and each tool call, so it should keep its list."""
@@ -132,13 +106,15 @@ class Tool(Generic[P, R]):
     timeout: float | None
     undo: Callable[..., object] | None
 
+    _applies_timeout = False  # whether `_invoke` keeps to `timeout` itself, in place of its step
+
     def __init__(
         self,
         fn: Callable[P, R],
         *,
         name: str | None = None,
         description: str | None = None,
-        **options: Unpack[_AllOptions],
+        **options: Unpack[ToolOptions],
     ) -> None:
         if isinstance(fn, Workflow):
             raise GraphError(f"{fn!r} goes in an agent's tools as it is. For an approval, call ctx.approve in it.")
@@ -154,11 +130,11 @@ class Tool(Generic[P, R]):
         self.name: str = inner.name if inner else target.__name__
         self._description: str | None = inner._description if inner else None
         self._undo: Undo | None = None
-        vars(self).update({key: default for key, (default, _, _) in _OPTIONS.items()}, undo=None)
+        vars(self).update(DEFAULT_OPTIONS)
         for layer in reversed(list(layers(fn))):
             is_tool = isinstance(layer, Tool)
             vars(self).update(
-                {key: getattr(layer, key) for key in (*_OPTIONS, "undo")} if is_tool else options_of_step(layer)
+                {key: getattr(layer, key) for key in DEFAULT_OPTIONS} if is_tool else options_of_step(layer)
             )
         self._change(name, description, options)
         if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
@@ -171,7 +147,7 @@ class Tool(Generic[P, R]):
         name: str,
         description: str = "",
         parameters: Mapping[str, Any],
-        **options: Unpack[_AllOptions],
+        **options: Unpack[ToolOptions],
     ) -> "Tool[..., Any]":
         """A tool whose arguments a JSON Schema describes. `fn` gets them as one dict, once they fit it."""
         made = Tool(fn, name=name, **options)
@@ -220,7 +196,7 @@ class Tool(Generic[P, R]):
             try:
                 codec.encode(result)
             except NotStorable:  # no annotation names its class, so the field that takes it rebuilds it
-                result = for_model(result)
+                result = fitted_plain(result)
             if output and self.idempotent and was_not_kept(result):
                 raise too_large()  # inside the step, so that `resume` calls the mended tool
             return result
@@ -243,7 +219,7 @@ class Tool(Generic[P, R]):
                 values = self._checked(given, from_json=False)
             result = await self._perform(ctx, given, values, keep)
             # For history and streams: the journal holds only a fingerprint of a step's arguments.
-            ctx.emit({"tool_call": {"name": self.name, "arguments": plain(given), "result": for_model(result)}})
+            ctx.emit({"tool_call": {"name": self.name, "arguments": plain(given), "result": fitted_plain(result)}})
             if output and was_not_kept(result):
                 raise too_large()
             if isinstance(output, str):
@@ -259,7 +235,7 @@ class Tool(Generic[P, R]):
                 f"Providers take a tool's name of 1 to 64 letters, digits, '_' and '-', not {self.name!r:.80}. "
                 "Give it another with name=, as in tool(fn, name=...)."
             )
-        if wrong := option_error({key: value for key, value in options.items() if key != "undo"}):
+        if wrong := option_error(options):
             raise GraphError(f"In tool {self.name!r}, {wrong}")
         vars(self).update(options)
         vars(self).pop("spec", None)
@@ -301,7 +277,7 @@ class Tool(Generic[P, R]):
             self._checked(plain(edited) if from_json else edited, from_json=from_json)
 
         try:
-            return await approve_with_check(ctx, self.name, shown, self.spec.parameters, self.approval_timeout, check)
+            return await approve_with_check(ctx, self.name, shown, self._parameters.form, self.approval_timeout, check)
         except TimeoutError:
             return Deny("Nobody approved it in time.")
 
@@ -314,10 +290,14 @@ class Tool(Generic[P, R]):
         ends_task: bool = False,
         call_id: str | None = None,
     ) -> Any:
-        """Make the call as a step. `shown` identifies it and appears in questions; `keep` makes its result storable."""
+        """Make the call as a step. `shown` identifies it and appears in questions; `keep` makes its result storable.
+
+        A call that asks for input takes one more step after each answer.
+        """
+        resumed: Resumed | None = None
 
         def run() -> Any:
-            return read_iterators(self._parameters.call(values, context_for(self.fn, ctx)))
+            return read_iterators(self._invoke(values, ctx, resumed))
 
         undo = self._undo
         needs_result = undo is not None and "result" in undo.parameters
@@ -328,20 +308,30 @@ class Tool(Generic[P, R]):
             return result if needs_result and can_store(ctx, result, returns) else keep(result)
 
         call = converting(lambda: detect_lost_reply(run, self.retry, self.idempotent), stored, is_async(self.fn))
-        return await tool_step(
-            ctx,
-            self.name,
-            functools.partial(call, **shown),
-            ToolUse(call_id, shown),
-            ends_task=ends_task,
-            idempotent=self.idempotent,
-            recover=self.recover and converting_recovered(self.recover, stored),
-            retry=self.retry,
-            returns=returns,
-            timeout=self.timeout,
-            undo=undo,
-            undo_arguments=undo and self._parameters.by_name(values),
-        )
+        while True:
+            try:
+                return await tool_step(
+                    ctx,
+                    self.name,
+                    functools.partial(call, **shown),
+                    ToolUse(call_id, shown),
+                    ends_task=ends_task,
+                    idempotent=self.idempotent,
+                    recover=self.recover and converting_recovered(self.recover, stored),
+                    retry=self.retry,
+                    returns=returns,
+                    timeout=None if self._applies_timeout else self.timeout,
+                    undo=undo,
+                    undo_arguments=undo and self._parameters.by_name(values),
+                    hands_on=(InputRequired,),
+                )
+            except InputRequired as error:
+                required = error
+            # Outside the handler, where a call would count as a clean-up.
+            resumed = await ask_for_input(ctx, required, self.approval_timeout)
+
+    def _invoke(self, values: Mapping[str, Any], ctx: Context, resumed: Resumed | None) -> Any:
+        return self._parameters.call(values, context_for(self.fn, ctx))
 
     async def _describe_failure(self, error: Exception, ctx: Context) -> str | None:
         """What the model is told of a call that raised. None if the error is to fail the run."""
@@ -353,11 +343,11 @@ class Tool(Generic[P, R]):
 
 @overload
 def tool(
-    fn: Callable[P, R], /, *, name: str | None = None, description: str | None = None, **options: Unpack[_AllOptions]
+    fn: Callable[P, R], /, *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
 ) -> Tool[P, R]: ...
 @overload
 def tool(
-    *, name: str | None = None, description: str | None = None, **options: Unpack[_AllOptions]
+    *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(fn: Any = None, /, *, name: str | None = None, description: str | None = None, **options: Any) -> Any:
     """Make a tool of a function, plain or async. Its signature and docstring tell the model how to call it.
@@ -388,7 +378,7 @@ async def answer_call(
     tool = tool or _failing(call.name, NotFound(f"The tool {call.name!r} is no longer available."))
     edited = None
     try:
-        arguments = _parsed(call)
+        arguments = parse_arguments(call.arguments)
     except InvalidInput as error:
         return result_of(call, str(error), tool_is_error=True)
     callee, values = _prepared(tool, arguments)
@@ -403,13 +393,14 @@ async def answer_call(
             callee, values = _prepared(tool, arguments)
     began = time.monotonic()
     try:
-        content, failed = as_text(await callee._perform(ctx, arguments, values, for_model, ends_task, call.id)), False
+        result = await callee._perform(ctx, arguments, values, for_model, ends_task, call.id)
+        fields, failed = message_fields(result), False
     except Exception as error:
         if (description := await callee._describe_failure(error, ctx)) is None:
             raise
-        content, failed = without_secrets(ctx, description), True
+        fields, failed = {"content": without_secrets(ctx, description)} | pictures_of(error), True
     duration = round((time.monotonic() - began) * 1000)
-    return result_of(call, content, tool_args=edited, tool_is_error=failed, duration_ms=duration)
+    return result_of(call, tool_args=edited, tool_is_error=failed, duration_ms=duration, **fields)
 
 
 def _prepared(tool: Tool[..., Any], arguments: Mapping[str, Any]) -> tuple[Tool[..., Any], dict[str, Any]]:
@@ -430,16 +421,6 @@ def _failing(name: str, error: Exception, **options: Unpack[ToolOptions]) -> Too
         raise error
 
     return Tool.from_schema(fail, name=name, parameters={"type": "object"}, **options)
-
-
-def _parsed(call: ToolCall) -> dict[str, Any]:
-    try:
-        arguments = from_json(call.arguments.strip() or "{}", allow_inf_nan=False)
-    except ValueError as error:
-        raise InvalidInput(f"The arguments are not valid JSON: {error}.") from error
-    if not isinstance(arguments, dict):
-        raise InvalidInput(f"The arguments must be a JSON object, not {call.arguments:.60}.")
-    return arguments
 
 
 def name_of_tool(given: Any) -> str:

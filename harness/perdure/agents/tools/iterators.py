@@ -2,25 +2,21 @@
 
 import asyncio
 import copy
-import dataclasses
 import inspect
 import sys
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from pydantic import BaseModel
-
 from perdure_checkpoint.codec import ITEM_BYTES, MAX_BYTES, MAX_DEPTH, MAX_RECORD_BYTES, estimate_size
 
-from .results import not_kept
+from .results import SCALARS, members_of, not_kept
 
-_SCALARS = frozenset((str, bytes, int, float, bool, type(None)))
 _ITEMS_BETWEEN_PAUSES = 4096
 
 
 def read_iterators(result: Any) -> Any:
     """The result with its iterators read, or a note in its place if they give more than can be stored."""
-    if type(result) in _SCALARS:
+    if type(result) in SCALARS:
         return result
     if inspect.isawaitable(result) or isinstance(result, AsyncIterator):
         return _read_iterators_async(result)
@@ -53,7 +49,7 @@ class _Reader:
 
     def read(self, value: Any, depth: int = 0) -> Any:
         """The value itself, unless there is an iterator in it."""
-        if type(value) in _SCALARS or depth > MAX_DEPTH:
+        if type(value) in SCALARS or depth > MAX_DEPTH:
             return value
         if id(value) not in self._done:
             self._done[id(value)] = value, value  # so that a cycle ends here
@@ -79,7 +75,7 @@ class _Reader:
             finally:
                 if inspect.isgenerator(value):
                     value.close()
-        changed = {key: new for key, part in _parts(value) if (new := self.read(part, depth)) is not part}
+        changed = {key: new for key, part in members_of(value) if (new := self.read(part, depth)) is not part}
         if not changed:
             return value
         if isinstance(value, dict):
@@ -102,16 +98,3 @@ class _Reader:
         while len(self._done) > known:  # or else these entries would take more memory than the items
             self._done.popitem()
         return item
-
-
-def _parts(value: Any) -> Any:
-    if isinstance(value, dict):
-        return () if _SCALARS.issuperset(map(type, value.values())) else value.items()
-    if isinstance(value, list | tuple):
-        return () if _SCALARS.issuperset(map(type, value)) else enumerate(value)
-    if isinstance(value, BaseModel):
-        fields = type(value).model_fields
-        return [(name, part) for name, part in vars(value).items() if name in fields and not fields[name].exclude]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return ()

@@ -3,22 +3,26 @@
 import functools
 import inspect
 import json
+import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Protocol, TypeAlias, Union, get_args, get_origin
 
 import pydantic
-from pydantic.json_schema import GenerateJsonSchema
 
 from perdure_checkpoint.codec import hints_of
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
 from perdure_graph.definition import unwrapped
 from perdure_graph.errors import GraphError, explain
-from perdure_graph.state import for_pydantic, misfit
+from perdure_graph.state import for_pydantic, misfit, objects_in
 
 from ...context import Context, SyncContext
+from .descriptions import SchemaWithoutTitles, joined, notes_in, read_docstring
+from .model_json import referred_to, validated
 
 Approval: TypeAlias = bool | Callable[..., bool | Awaitable[bool]]
+
+_CONTEXT_NAMES = {"Context", "SyncContext"}
 
 
 class Parameters(Protocol):
@@ -27,6 +31,10 @@ class Parameters(Protocol):
     returns: Any
     names: list[str]  # of the arguments, as the function knows them
     presets: dict[str, Any]  # the values of arguments that `check` may leave out: defaults, or those of a partial
+
+    @property
+    def form(self) -> dict[str, Any]:
+        """The schema that an approver's edits are checked against."""
 
     def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
         """The values to call with, or `InvalidInput`."""
@@ -37,42 +45,37 @@ class Parameters(Protocol):
         """What `call` gives the function, by the names of its parameters."""
 
 
-class SchemaWithoutTitles(GenerateJsonSchema):
-    """Leaves out titles, which repeat the names and cost tokens on every turn."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-
 class FromSignature:
     """The parameters of a Python function, described by its docstring."""
 
     def __init__(self, fn: Callable[..., Any], name: str) -> None:
-        import docstring_parser
-
         self._fn, target = fn, innermost(fn)
         self.presets = partial_keywords(fn)
         self._signature = inspect.signature(fn)
-        hints, doc = hints_of(target), docstring_parser.parse(inspect.getdoc(target) or "")
-        self.description = "\n\n".join(filter(None, [doc.short_description, doc.long_description]))
+        hints = hints_of(target)
         self.returns = hints.get("return", Any)
         self._ctx: str | None = None
-        described = {param.arg_name: param.description for param in doc.params}
-        fields: dict[str, Any] = {}
+        offered: dict[str, Any] = {}
         for key, param in self._signature.parameters.items():
             if param.kind in (param.VAR_POSITIONAL, param.VAR_KEYWORD) or key in self.presets:
                 continue  # what a partial has fixed is not the model's to choose
-            if key not in hints and param.annotation is not param.empty:
-                raise GraphError(f"The type of {key!r} in tool {name!r} cannot be resolved. Define it at module level.")
-            hint = hints.get(key, Any)
+            hint = hints.get(key, Any if param.annotation is param.empty else param.annotation)
             if _is_context(hint) or (key == "ctx" and hint is Any):
                 self._ctx = key
-                continue
-            about: dict[str, Any] = {"description": described[key]} if described.get(key) else {}
+            elif key not in hints and param.annotation is not param.empty:
+                raise GraphError(f"The type of {key!r} in tool {name!r} cannot be resolved. Define it at module level.")
+            else:
+                offered[key] = hint
+        doc = read_docstring(_docstring_of(fn), offered, [*self.presets, self._ctx or "ctx"])
+        result = joined(notes_in(self.returns))
+        self.description = joined([doc.text, result and f"Returns: {result}"], "\n\n")
+        fields: dict[str, Any] = {}
+        for key, hint in offered.items():
+            default = self._signature.parameters[key].default
             # Under an alias, since a parameter may have a name that pydantic reserves, such as `schema`.
-            annotation = Annotated[for_pydantic(hint), pydantic.Field(alias=key, **about)]  # type: ignore[valid-type]
-            fields[f"field:{key}"] = annotation if param.default is param.empty else (annotation, param.default)
-        self.names = [*(key.removeprefix("field:") for key in fields), *self.presets]
+            annotation = Annotated[for_pydantic(hint), pydantic.Field(alias=key)]  # type: ignore[valid-type]
+            fields[f"field:{key}"] = annotation if default is inspect.Parameter.empty else (annotation, default)
+        self.names = [*offered, *self.presets]
         try:
             self._model = pydantic.create_model(name, __config__={"extra": "forbid"}, **fields)
             self.schema = self._model.model_json_schema(schema_generator=SchemaWithoutTitles)
@@ -82,15 +85,19 @@ class FromSignature:
                 f"live objects through `ctx.deps`. {error.message.splitlines()[0]}"
             ) from error
         self.schema.pop("title", None)
+        self.form = self.schema
+        for key, field in self.schema["properties"].items():
+            if text := joined([doc.arguments.get(key), field.get("description")]):
+                field["description"] = text
 
     def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
-        try:
-            if from_json:  # a strict type takes its JSON form only as JSON
-                checked = self._model.model_validate_json(json.dumps(arguments))
-            else:  # an approval shows a model's fields by name, and an edit sends them back so
+        if from_json:  # a strict type takes its JSON form only as JSON
+            checked = validated(json.dumps(arguments), self.schema, self._model.model_validate_json)
+        else:
+            try:  # an approval shows a model's fields by name, and an edit sends them back so
                 checked = self._model.model_validate(dict(arguments), by_name=True)
-        except pydantic.ValidationError as error:
-            raise InvalidInput(explain(error)) from error
+            except pydantic.ValidationError as error:
+                raise InvalidInput(explain(error)) from error
         return {key.removeprefix("field:"): value for key, value in checked}
 
     def call(self, values: Mapping[str, Any], ctx: Context | SyncContext) -> Any:
@@ -103,26 +110,70 @@ class FromSignature:
 
 
 class FromSchema:
-    """Parameters that a JSON Schema describes. The function takes them as one dict."""
+    """Parameters that a JSON Schema describes. The function takes them as one dict.
+
+    With `fn_checks`, the function checks its arguments too. So a schema that cannot be checked here is left to it.
+    """
 
     returns = Any
 
-    def __init__(self, fn: Callable[[dict[str, Any]], Any], description: str, schema: Mapping[str, Any]) -> None:
-        self._fn, self.description, self.schema = fn, description, dict(schema)
-        fields = self.schema.get("properties", {})
+    def __init__(
+        self, fn: Callable[..., Any], description: str, schema: Mapping[str, Any], *, fn_checks: bool = False
+    ) -> None:
+        self._fn, self.description, self.schema, self._fn_checks = fn, description, dict(schema), fn_checks
+        fields = self.schema.get("properties") or {}
         self.names = list(fields)
         self.presets = {key: it["default"] for key, it in fields.items() if isinstance(it, dict) and "default" in it}
 
+    @functools.cached_property
+    def form(self) -> dict[str, Any]:
+        return checkable(self.schema) or ({"type": "object"} if self._fn_checks else self.schema)
+
     def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
-        if why := misfit(self.schema, arguments):
+        if not from_json:
+            return self._fitting(dict(arguments))
+        return validated(json.dumps(arguments), self.schema, lambda text: self._fitting(json.loads(text)))
+
+    def _fitting(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if why := misfit(self.form, arguments):
             raise InvalidInput(why)
-        return dict(arguments)
+        return arguments
 
     def call(self, values: Mapping[str, Any], ctx: Context | SyncContext) -> Any:
         return self._fn(dict(values))
 
     def by_name(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return dict(inspect.signature(self._fn).bind(dict(values)).arguments)
+
+
+def checkable(schema: dict[str, Any]) -> dict[str, Any] | None:
+    """The schema, naming its draft if that is an older one. None if a check might refuse what its author allows."""
+    import jsonschema
+
+    for part in objects_in(schema):
+        reference, patterns = part.get("$ref"), part.get("patternProperties")
+        # `nullable` is OpenAPI's, and no draft has it.
+        if part.get("nullable") is True or (isinstance(reference, str) and referred_to(reference, schema) is None):
+            return None
+        try:
+            for pattern in patterns if isinstance(patterns, dict) else ():
+                re.compile(pattern)
+        except re.error:
+            return None
+    named = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    for draft in (named, jsonschema.Draft7Validator, jsonschema.Draft4Validator):
+        if draft(draft.META_SCHEMA).is_valid(schema):
+            return schema if draft is named else schema | {"$schema": draft.META_SCHEMA["$schema"]}
+    return None
+
+
+def _docstring_of(fn: Any) -> str:
+    """An object that is called is often described by its class, and not by its `__call__`."""
+    *_, last = layers(fn)
+    target = unwrapped(last)
+    if getattr(target, "__name__", None) != "__call__" or inspect.isroutine(last):
+        return inspect.getdoc(target) or ""
+    return joined((inspect.cleandoc(each.__doc__ or "") for each in (type(last), target)), "\n\n")
 
 
 def layers(fn: Any) -> Iterator[Any]:
@@ -144,6 +195,10 @@ def partial_keywords(fn: Any) -> dict[str, Any]:
 
 
 def _is_context(hint: Any) -> bool:
+    # An annotation stays text if its module imports the context only for type checkers.
+    if isinstance(text := getattr(hint, "__forward_arg__", hint), str):
+        names = set(re.findall(r"\w+\b(?!\.)", text)) - {"Optional", "Union", "None"}
+        return bool(names) and names <= _CONTEXT_NAMES
     if get_origin(hint) is Annotated:
         return _is_context(get_args(hint)[0])
     if get_origin(hint) in (Union, UnionType):

@@ -1,14 +1,14 @@
 """The tools of one agent, and which of them a turn sends."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
 from perdure_graph.errors import GraphError
 from perdure_session.tools import ToolSnapshot, tools_after_turn, tools_to_send
 
-from ..conversation import check_ready
+from ..conversation import Message, check_ready
 from ..engine import STAND_IN
 from .definition import Tool, Toolset
 
@@ -56,9 +56,23 @@ class Toolbox:
     async def find(self, name: str) -> Tool[..., Any] | None:
         return self.fixed.get(name) or (await self._all()).get(name)
 
-    async def offer(self, stored: list[dict[str, Any]] | None, exact: list[str] | None, *, retain: bool) -> Offer:
-        """`stored` are the tools that the thread has recorded, and `exact` names the only ones to send, if given."""
-        tools = await self._all()
+    def reminders(self, left_out: Sequence[Message]) -> list[str]:
+        """What the toolsets want the model to be told of the messages that it is no longer sent."""
+        return [text for each in self._toolsets if hasattr(each, "reminder") and (text := each.reminder(left_out))]
+
+    async def offer(
+        self,
+        stored: list[dict[str, Any]] | None,
+        exact: list[str] | None,
+        extra: Iterable[Tool[..., Any]] = (),
+        *,
+        retain: bool,
+    ) -> Offer:
+        """`stored` are the tools that the thread has recorded, and `exact` names the only ones to send, if given.
+
+        `extra` are sent too, unless the agent has tools of their names.
+        """
+        tools = {tool.name: tool for tool in extra} | await self._all()
         if exact is not None:
             for name in exact:
                 if name not in tools:

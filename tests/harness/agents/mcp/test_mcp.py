@@ -6,34 +6,15 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from perdure import Agent, AsyncRuntime, InvalidInput, MCPTools, MissingExtra, Outcome, Runtime
-from perdure.testing import Clock
+from perdure import Agent, AsyncRuntime, Image, InvalidInput, MCPTools, MissingExtra, Outcome, Runtime
+from perdure.testing import Clock, call
 from tests.provider_server import Reply
 from tests.support import eventually, failure
 
-COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
-
-
-@pytest.fixture
-def bank(tmp_path):
-    return lambda *arguments, **options: MCPTools([*COMMAND, *arguments], cwd=tmp_path, **options)
-
-
-@pytest.fixture
-def url(tmp_path):
-    with subprocess.Popen([*COMMAND, "http"], cwd=tmp_path) as process:
-        try:
-            yield f"http://127.0.0.1:{eventually(lambda: lines(tmp_path / 'port'))[0]}/mcp"
-        finally:
-            process.kill()
-
-
-def lines(path):
-    return path.read_text().splitlines() if path.exists() else []
+from .support import clerk, lines, results
 
 
 def alive(pid):
@@ -50,12 +31,8 @@ def calls(rt, server, agent, *made):
     return rt.run(agent, "Go.")
 
 
-def results(run):
-    return [(message.content, message.tool_is_error) for message in run.state.messages if message.role == "tool"]
-
-
-def test_tools_over_stdio_from_a_server_that_cannot_start_at_first(rt, server, tmp_path):
-    command = ["sh", "-c", 'test -e fixed && exec "$0" "$1"', *COMMAND]
+def test_tools_over_stdio_from_a_server_that_cannot_start_at_first(rt, server, command, tmp_path):
+    command = ["sh", "-c", 'test -e fixed && exec "$0" "$@"', *command]
     agent = teller(server, MCPTools(command, cwd=tmp_path, env={"GIVEN": "given"}))
     made = [("pay", {"cents": 5}), ("surroundings", {}), ("decline", {"how": "result"})]
     error = failure(calls, rt, server, agent, *made, ("decline", {"how": "protocol"}), ("pay", {"cents": "five"}))
@@ -73,10 +50,9 @@ def test_tools_over_stdio_from_a_server_that_cannot_start_at_first(rt, server, t
     assert (offered["pay"]["description"], offered["pay"]["parameters"]["required"]) == ("Pay the customer.", ["cents"])
 
     dotted = next(name for name in offered if name.startswith("files_show_"))
-    assert results(calls(rt, server, agent, (dotted, {}), ("files_show", {}))) == [
-        ("Grüße\n[image/png data, not shown]\ninside\n[b](file:///b)", False),
-        ('{"files": 2}', False),
-    ]
+    run = calls(rt, server, agent, (dotted, {}), ("files_show", {}))
+    assert results(run) == [("Grüße\ninside\n[b](file:///b)", False), ('{"files": 2}', False)]
+    assert run.state.messages[2].images == (Image(url="data:image/png;base64,UE5H", at=len("Grüße")),)
     assert (len(lines(tmp_path / "pids")), lines(tmp_path / "effects")) == (1, ["paid 5"])
 
 
@@ -120,6 +96,23 @@ def test_a_call_that_nobody_approves_in_time_is_denied(workspace, server, bank, 
     assert lines(tmp_path / "effects") == []
 
 
+def test_another_runtime_undoes_a_call_without_the_server(workspace, bank, tmp_path):
+    refunded = []
+
+    def refund(arguments, result):
+        refunded.append((arguments, result))
+
+    def agent():
+        tools = bank(per_tool={"pay": {"undo": refund}, "freeze": {"approval": True}}, trust_hints=True)
+        return clerk(tools, call("pay", cents=5), call("freeze"))
+
+    with Runtime(workspace) as rt:
+        run = rt.run(agent(), "Go.")
+    with Runtime(workspace, [agent()]) as rt:
+        assert rt.cancel(run.id, undo=True).undone == ["pay"]
+    assert (refunded, len(lines(tmp_path / "pids"))) == ([({"cents": 5}, "Paid 5.")], 1)
+
+
 def check_options_hints_and_names(url):
     def listed(**options):
         tools = asyncio.run(MCPTools(url, only=["pay", "balance", "freeze"], **options).list_tools())
@@ -135,7 +128,7 @@ def check_options_hints_and_names(url):
 
 
 def test_tools_over_http(rt, server, url, tmp_path):
-    check_options_hints_and_names(url)  # here, because this test ends the server, and another is slow to start
+    check_options_hints_and_names(url)
     agent = teller(server, MCPTools(url, headers={"Authorization": "Bearer hush"}, per_tool={"slow": {"timeout": 0.3}}))
     assert results(calls(rt, server, agent, ("surroundings", {})))[0][0].endswith("Bearer hush")
     assert calls(rt, server, agent, ("slow", {})).questions[0].kind == "unknown_outcome"
@@ -154,8 +147,12 @@ def test_tools_over_http(rt, server, url, tmp_path):
 
 
 @pytest.mark.parametrize("blocking", [True, False])
-def test_a_server_ends_with_the_loop_against_its_will(workspace, server, bank, tmp_path, caplog, blocking):
-    agent, server.default = teller(server, bank("stubborn")), "Done."
+def test_a_server_ends_with_the_loop_against_its_will(
+    workspace, server, command, tmp_path, caplog, blocking, monkeypatch
+):
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
+    stubborn = MCPTools(["sh", "-c", 'echo $$ > pids; "$0" "$@"; exec sleep 60', *command], cwd=tmp_path)
+    agent, server.default = teller(server, stubborn), "Done."
 
     async def main():
         async with AsyncRuntime(workspace) as rt:
@@ -208,6 +205,7 @@ def test_what_is_missing_is_said_before_a_run_begins(rt, server, bank, monkeypat
         (["x"], {"idempotent": "no"}, "True or False"),
         (["x"], {"headers": {"a": "b"}}, "takes env="),
         (["x"], {"env": {"TOKEN": None}}, "'TOKEN' must be text"),
+        (["x"], {"undo": print}, "belongs to one tool"),
         (["x"], {"only": "pay"}, "a list of names"),
         (["x"], {"aproval": True}, "Did you mean 'approval'"),
         (["x"], {"per_tool": {"pay": {"approve": True}}}, "Did you mean 'approval'"),
