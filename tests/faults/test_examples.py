@@ -17,7 +17,7 @@ from tests.test_release_notes import make_repo, server  # noqa: F401
 pytestmark = pytest.mark.sqlite_only
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-NO_WORKFLOW = {"search_by_meaning"}  # it uses the store alone
+NO_WORKFLOW = {"search_by_meaning", "coding_agent"}  # one uses the store alone, and the other's own test kills it
 
 
 def sample(stride):

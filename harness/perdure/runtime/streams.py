@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Any, TypeAlias
 
-from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.codec import Codec, Patch
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.journal import Reading
 from perdure_checkpoint.storage import Backend, RecordRow
@@ -49,7 +49,6 @@ class _Draft:
     """What a task of a node named "model" has stored of its reply."""
 
     is_of_agent: bool = False
-    is_void: bool = False  # readers have been given a reply that was rejected
     id: str = ""
     pieces: list[str] = field(default_factory=list)
 
@@ -61,14 +60,12 @@ class _Draft:
                 if draft != self.id:
                     self.is_of_agent, self.id, self.pieces = True, draft, []
                 self.pieces.append(text)
-            case records.Emit("model", {"rejected": _}):  # whatever a resumed task gives replaces it
-                self.id, self.pieces, self.is_void = "", [], True
 
     def rest_of(self, reply: str, new_id: str) -> dict[str, str] | None:
         """The event's value that makes this draft the whole reply, or replaces it if the reply began otherwise."""
         if self.id and reply.startswith(stored := "".join(self.pieces)):
             return {"draft": self.id, "text": rest} if (rest := reply[len(stored) :]) else None
-        return {"draft": new_id, "text": reply} if self.is_of_agent and (reply or self.id or self.is_void) else None
+        return {"draft": new_id, "text": reply} if reply or self.id else None
 
 
 class _StoredEvents:
@@ -91,27 +88,22 @@ class _StoredEvents:
         match record:
             case records.Start(task, "model", 1):
                 self._drafts[row.run_id, task] = _Draft()
-                return events
+            case records.OfCall(task=task) if draft := self._drafts.get((row.run_id, task)):
+                draft.note(record)
             case records.Done(task, "model", patch):
-                if (draft := self._draft_before(row, task)).is_of_agent:
-                    added = _PLAIN.decode_plainly(patch["messages"][1]) if "messages" in patch else None
-                    reply = added[0] if added and isinstance(added, list) and isinstance(added[0], dict) else {}
-                    events = _after_draft(events[0], task, draft.rest_of(reply.get("content", ""), f"{row.offset:x}"))
-                del self._drafts[row.run_id, task]
-                return events
-            case records.Emit("model", {"rejected": {"role": "assistant"} as reply}, task=task):
-                rest = self._draft_before(row, task).rest_of(reply.get("content", ""), f"{row.offset:x}")
-                events = _after_draft(events[0], task, rest)
-        if isinstance(record, records.OfCall) and (begun := self._drafts.get((row.run_id, record.task))):
-            begun.note(record)
+                draft = self._drafts.pop((row.run_id, task), None) or self._read_draft(row, task)
+                if draft.is_of_agent and (rest := draft.rest_of(_reply_in(patch), f"{row.offset:x}")):
+                    [done] = events
+                    last = CustomEvent(row.run_id, done.offset, done.at, "model", task, rest)
+                    return [last, replace(done, offset=done.offset + 1)]
         return events
 
-    def _draft_before(self, row: RecordRow, task: int) -> _Draft:
-        if (row.run_id, task) not in self._drafts:  # it began before this reader did, or before a fork or a prune
-            draft = self._drafts[row.run_id, task] = _Draft()
-            for record in reversed(list(self._records_before(row, task))):
-                draft.note(record)
-        return self._drafts[row.run_id, task]
+    def _read_draft(self, row: RecordRow, task: int) -> _Draft:
+        """For a task that began before this reader did, or before a fork or a prune."""
+        draft = _Draft()
+        for record in reversed(list(self._records_before(row, task))):
+            draft.note(record)
+        return draft
 
     def _records_before(self, row: RecordRow, task: int) -> Iterator[records.Record]:
         """A task's records, latest first. The journal is read from one snapshot at a time, going back."""
@@ -129,12 +121,11 @@ class _StoredEvents:
             stop = start
 
 
-def _after_draft(event: Event, task: int, value: dict[str, str] | None) -> list[Event]:
-    """The event of a record that ends a reply, after the last draft if one is needed."""
-    if value is None:
-        return [event]
-    draft = CustomEvent(event.run_id, event.offset, event.at, "model", task, value)
-    return [draft, replace(event, offset=event.offset + 1)]
+def _reply_in(patch: Patch) -> str:
+    match _PLAIN.decode_plainly(patch["messages"][1]) if "messages" in patch else None:
+        case [{"content": str(text)}, *_]:
+            return text
+    return ""
 
 
 class _Reader:

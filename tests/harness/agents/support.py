@@ -29,6 +29,16 @@ def said(messages):
     return [message.content for message in messages]
 
 
+def shown(events):
+    """The text of each reply, read as the manual says."""
+    replies = {}
+    for event in events:
+        if event.kind == "custom" and isinstance(event.value, dict) and "draft" in event.value:
+            draft, text = replies.get(key := (event.run_id, event.task_id), (None, ""))
+            replies[key] = event.value["draft"], text * (draft == event.value["draft"]) + event.value["text"]
+    return [text for _, text in replies.values() if text]
+
+
 def sent_tools(request):
     return [tool.name for tool in request.tools]
 

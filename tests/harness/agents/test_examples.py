@@ -9,6 +9,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 
 PRINTED = {
     "agent_as_tool": ["billing asks: Allow issue_refund(order='A1', cents=1200)?", "1200 cents refunded on A1."],
+    "coding_agent": ["edit_file: done", 'Mended: print("Hello")'],
     "handoff": ["billing: Which invoice?", "billing: I have voided", "triage: We open at nine."],
     "parallel_agents": ["To look into: the lid was broken; a broken spout", "4 child runs"],
     "message_to_agent": ["user: In the afternoon, please.\nassistant: Take the 14:40."],
@@ -18,7 +19,8 @@ PRINTED = {
 
 
 @pytest.mark.parametrize("name", PRINTED)
-def test_the_example_runs(name, capsys):
+def test_the_example_runs(name, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", [name])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert [text for text in PRINTED[name] if text not in printed] == [], printed

@@ -29,19 +29,23 @@ from .model import (
 )
 from .streaming import ReplyStream, incomplete_reply
 from .window import (
+    READ_RESULT,
     Settled,
     Window,
     cut_middle,
     fixed_tokens,
+    is_late_result,
     no_result,
     request_tokens,
     text_tokens,
     tokens_in,
     unanswered,
+    under_heading,
     with_unique_ids,
 )
 
 __all__ = [
+    "READ_RESULT",
     "ContextOverflow",
     "Delta",
     "Image",
@@ -67,6 +71,7 @@ __all__ = [
     "from_parts",
     "incomplete_reply",
     "instructions_with",
+    "is_late_result",
     "is_pair",
     "is_priced",
     "no_result",
@@ -77,5 +82,6 @@ __all__ = [
     "text_tokens",
     "tokens_in",
     "unanswered",
+    "under_heading",
     "with_unique_ids",
 ]

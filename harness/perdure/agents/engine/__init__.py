@@ -1,10 +1,7 @@
 """The one place where agents use the engine's private parts."""
 
+from .background_runs import BackgroundRuns
 from .internals import (
-    StoredCall,
-    StoredRun,
-    StoredRuns,
-    StoredTask,
     ToolUse,
     approve_with_check,
     can_store,
@@ -16,6 +13,7 @@ from .internals import (
     has_signal,
     is_detached,
     is_steered,
+    join_until_steered,
     last_request,
     may_have_run_before,
     observe_model_call,
@@ -34,9 +32,11 @@ from .internals import (
     without_secrets,
 )
 from .stand_in import STAND_IN
+from .stored_runs import StoredCall, StoredRun, StoredRuns, StoredTask
 
 __all__ = [
     "STAND_IN",
+    "BackgroundRuns",
     "StoredCall",
     "StoredRun",
     "StoredRuns",
@@ -52,6 +52,7 @@ __all__ = [
     "has_signal",
     "is_detached",
     "is_steered",
+    "join_until_steered",
     "last_request",
     "may_have_run_before",
     "observe_model_call",

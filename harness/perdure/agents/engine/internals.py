@@ -1,24 +1,16 @@
-"""What agents need from the engine and users do not get. No other module here uses the engine's private parts."""
+"""What agents need from the engine and users do not get. No other folder here uses the engine's private parts."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
-from perdure_checkpoint.codec import Codec, Json, Patch
+from perdure_checkpoint.codec import Json, Patch
 from perdure_checkpoint.errors import NotStorable, StorageError
-from perdure_checkpoint.storage import RunRow
 from perdure_graph.calls import Declared, Options, current_step, needs_replay, with_declared
 from perdure_graph.definition import Retry
-from perdure_graph.engine import Engine, as_record, load, merged_values
 from perdure_graph.progress import (
-    APPROVE,
-    Progress,
-    Task,
     View,
-    call_id,
-    is_step_or_child,
     name_in,
     records,
     steering_signal,
@@ -203,10 +195,11 @@ def is_detached(ctx: Context) -> bool:
     return ctx._attempt.task.detached
 
 
-def detached_arguments(ctx: Context) -> list[Any]:
-    """What the run's detached tasks were sent."""
+def detached_arguments(ctx: Context) -> list[tuple[Any, bool]]:
+    """What each of the run's detached tasks was sent, and whether it now waits on an unknown outcome."""
     host = ctx._attempt.host
-    return [host.codec.decode(task.arg[0]) for task in host.progress.tasks.values() if task.detached and task.arg]
+    tasks = host.progress.tasks.values()
+    return [(host.codec.decode(task.arg[0]), task.has_doubt) for task in tasks if task.detached and task.arg]
 
 
 async def join_until_steered(ctx: Context, run_id: str, timeout: float | None) -> Run[Any]:
@@ -220,97 +213,3 @@ def failed_with(run: Run[Any], *classes: type[Exception]) -> bool:
 
 def was_undone(run: Run[Any]) -> bool:
     return run._was_undone
-
-
-class StoredCall(NamedTuple):
-    """A recorded call of a task. `read_result` is None if it has no result, and `child` is the id of a child run."""
-
-    name: str
-    read_result: Callable[[], Any] | None
-    child: str | None
-    is_effect_in_doubt: bool
-    is_in_doubt_or_unfinished_under_key: bool
-    is_step: bool
-    has_failed_task: bool
-    identity: str
-
-
-class StoredTask:
-    """A task that a stored run did not finish. Its values are decoded without the user's classes."""
-
-    def __init__(self, run_id: str, task: Task, codec: Codec) -> None:
-        self._run_id, self._task, self._decode = run_id, task, codec.decode_plainly
-        self.node, self.is_detached = task.activation.node, task.detached
-
-    def argument(self) -> Any:
-        return self._decode(self._task.arg[0]) if self._task.arg else None
-
-    def calls(self) -> Iterator[StoredCall]:
-        for key, call in self._task.calls.items():
-            yield StoredCall(
-                name_in(key),
-                partial(self._decode, call.result[0]) if call.result else None,
-                call.child,
-                call.is_in_doubt and is_step_or_child(key),
-                call.is_in_doubt or bool(call.keyed and not call.error),
-                not key.startswith("ctx."),
-                call.fatal,
-                call.identity or call_id(self._run_id, self._task.id, key),
-            )
-
-    def edited_arguments(self) -> Any:
-        """The arguments that a person put in an approval, or None."""
-        for key, call in self._task.calls.items():
-            if name_in(key) == APPROVE and call.result and (arguments := call.result[0].get("arguments")):
-                return self._decode(arguments)
-        return None
-
-
-class StoredRun:
-    def __init__(self, row: RunRow, progress: Progress, codec: Codec) -> None:
-        self._progress, self._codec = progress, codec
-        self.graph, self.is_agent = row.graph, progress.shape.kind == "agent"
-        self.tasks = [StoredTask(row.id, task, codec) for task in progress.tasks.values() if not task.undoes]
-        # The keys of the steps of its tree that it has undone, or has found to have taken no effect.
-        self.taken_back = {key for key, (_, name) in progress.undone.items() if name}
-        self.taken_back |= {key for key, result in progress.settled.items() if not result}
-
-    def fields(self, *names: str) -> list[Any]:
-        """The values of these fields of the state, with the updates of the tasks that finished."""
-        values = merged_values(self._progress, None)
-        return [self._codec.thaw(values[name]) for name in names]
-
-
-class StoredRuns:
-    """Reads other runs from inside a node. Its methods block, so they are called through `in_thread`."""
-
-    def __init__(self, ctx: Context, *classes: type) -> None:
-        engine = cast(Engine, ctx._attempt.process)
-        self._backend, self._threads, self._codec = engine.backend, engine.threads, Codec(classes)
-
-    async def in_thread(self, read: Callable[..., T], *args: Any) -> T:
-        return await self._threads.run(read, *args)
-
-    def trees(self, run_ids: list[str]) -> tuple[list[StoredRun], bool]:
-        """These runs and their descendants, oldest first, and whether the records of any are gone."""
-        found = self._backend.runs_by_id(run_ids)
-        rows = [row for run_id in found for row in self._backend.tree(run_id).runs]
-        runs = [self._load(row) for row in sorted(rows, key=lambda row: row.created_at) if row.head]
-        return [run for run in runs if run], len(found) < len(run_ids) or not all(runs)
-
-    def stopped_before(self, thread: str, run_id: str) -> Iterator[StoredRun]:
-        """The thread's earlier runs, latest first, back to one that completed or whose records are gone."""
-        while rows := self._backend.runs(thread=thread, before=run_id, limit=1):
-            row, run_id = rows[0], rows[0].id
-            if not row.head:
-                continue
-            if row.status == "completed" or not (run := self._load(row)):
-                return
-            yield run
-
-    def _load(self, row: RunRow) -> StoredRun | None:
-        if not (loaded := load(self._backend, row.id, self._codec)):
-            return None
-        for mail in self._backend.mail(row.id):  # outcomes that came after a cancel are only in the mail
-            loaded.progress.apply(as_record(row, mail))
-        return StoredRun(row, loaded.progress, self._codec)

@@ -7,9 +7,10 @@ import json
 from typing import Any
 
 from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.system import escape_surrogates
 
 from ...context import Context
-from ..conversation import Message, ToolCall, cut_middle, result_of
+from ..conversation import Message, ToolCall, cut_middle, result_of, under_heading
 from ..engine import has_calls, has_signal, is_steered, set_steered, steering_name
 from ..tools import as_text, plain
 from .input import messages_in
@@ -21,6 +22,10 @@ _STILL_WAITING = (
 _REREAD = "Read that message, and make the call again only if it is still wanted."
 NOT_BEGUN = f"This call was not made, because a new message came before it began. {_REREAD}"
 NOT_FINISHED = f"This call was interrupted and may or may not have run. A new message has come since. {_REREAD}"
+STILL_IN_DOUBT = (
+    "This call was not made, because an earlier call of this tool may or may not have taken effect, and a person is "
+    "finding that out. A later message will give its result."
+)
 ALREADY_WAITING = (
     "This call was not made, because the same call is still waiting. A later message will give its result."
 )
@@ -43,7 +48,7 @@ async def look_for_steering(ctx: Context) -> None:
 
 
 async def read_notes(ctx: Context, inbox: str | None) -> list[Message]:
-    if not has_calls(ctx):
+    if not has_calls(ctx, "ctx.wait_for"):
         set_steered(ctx, False)
     return [*(await _read(ctx, inbox) if inbox else ()), *await _read(ctx, steering_name(ctx))]
 
@@ -72,17 +77,24 @@ async def _read(ctx: Context, name: str) -> list[Message]:
 
 def still_waiting(call: ToolCall) -> dict[str, Any]:
     """The update that stands in for a call's result, so that the model can be asked again."""
-    return {"messages": [result_of(call, _STILL_WAITING)], "internal": {"has_detached": True}}
+    return {
+        "messages": [result_of(call, _STILL_WAITING, internal={"waiting": True})],
+        "internal": {"has_detached": True},
+    }
 
 
-def late_result(call: ToolCall, result: Message, most_chars: int | None) -> Message:
-    """A provider takes a result only straight after its call, so a later one is told as a user's message."""
-    ending = "ended with this error" if result.tool_is_error else "has now been made. Its result"
+def late_result(call: ToolCall, result: Message) -> Message:
+    """The result of a call that was waiting. It may be a denial, so only the result says whether the call was made."""
     arguments = cut_middle(result.tool_args or call.arguments, 500)
-    text = (
-        f"(The call {call.name}({arguments}), which was waiting, {ending}:)\n{cut_middle(result.content, most_chars)}"
-    )
-    return Message(role="user", content=text, images=result.images, internal={"note": True, "result_of": call.id})
+    ending = "has ended without success" if result.tool_is_error else "has ended. Its result"
+    return told_later(f"(The call {call.name}({arguments}), which was waiting, {ending}:)", call, result)
+
+
+def told_later(heading: str, call: ToolCall, result: Message) -> Message:
+    """A provider takes a result only straight after its call, so a later one is told as a user's message."""
+    facts = {"result_of": call.id, "tool": call.name, "arguments": result.tool_args, "is_error": result.tool_is_error}
+    internal = (result.internal or {}) | {"note": True} | facts
+    return Message(role="user", internal=internal, **under_heading(escape_surrogates(heading), result))
 
 
 def is_same_call(a: ToolCall, b: ToolCall) -> bool:

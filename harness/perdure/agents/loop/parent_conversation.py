@@ -4,7 +4,7 @@ The child run stores only the messages that it adds. Copying the others into eac
 and there is no need: a child executes only inside its parent's task, which sees the same state on every try.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -67,6 +67,12 @@ def whole_conversation(state: AgentState[Any]) -> Window:
                 start, summary = max(0, min(sent_from, index - kept)), text
                 break
     return Window([*earlier, *state.messages], start, summary, len(earlier) + run_from)
+
+
+def conversation_of(ctx: Context) -> Sequence[Message]:
+    """The same messages, for a tool's task, which is not given the state."""
+    own: list[Message] = state_field(ctx, "messages")
+    return [*_PARENT_MESSAGES.get()[0], *own] if state_field(ctx, "internal").get("continues") else own
 
 
 def parent_field(state: AgentState[Any]) -> str | None:

@@ -5,13 +5,19 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from perdure_graph.progress import START_CHILD
+
 from ...context import Context
 from ..conversation import Message, ToolCall, cut_middle, no_result, result_of
 from ..engine import StoredCall, StoredRun, StoredRuns, StoredTask
-from ..tools import as_text, plain
+from ..tools import as_text, message_fields, plain
+from .task_marks import mark_of_report, mark_of_start
 
 _MOST_LISTED = 40
 _LIST_CHARS = 16_000  # for the arguments and results of all the calls together
+_NEVER_BEGAN = "The run stopped before this call began, so the tool did not run."
+_NEVER_APPROVED = "The run stopped before anyone had approved this call, so the tool did not run."
+_DENIED = "The call was denied, and the tool did not run."
 _IN_DOUBT = "may or may not have taken effect. Do not have it made again until that has been checked"
 
 
@@ -64,20 +70,33 @@ class _Reporter:
         self._runs, self._shows_raw, self._shows_messages = runs, shows_raw, shows_messages
 
     def results_for(self, calls: list[ToolCall], thread: str, run_id: str) -> list[Message]:
-        tasks = {call.id: task for call, task in self._open_calls(thread, run_id) if not task.is_detached}
-        return [self._result_for(call, tasks.get(call.id)) for call in calls]
+        if (run := self._last_run(thread, run_id)) is None:
+            return list(map(no_result, calls))
+        tasks = {call.id: task for call, task in _open_calls(run) if not task.is_detached}
+        messages, internal = run.fields("messages", "internal")
+        # Calls that came with an input were made elsewhere, if at all.
+        own = {call.id for message in messages[internal.get("run_from", 0) :] for call in message.tool_calls}
+
+        def result_for(call: ToolCall) -> Message:
+            if call.id in tasks:
+                return self._result_for(call, tasks[call.id], run)
+            is_known = call.id in own and not run.is_restored
+            return result_of(call, _NEVER_BEGAN, tool_is_error=True) if is_known else no_result(call)
+
+        return list(map(result_for, calls))
 
     def results_of_detached(self, thread: str, run_id: str) -> list[tuple[ToolCall, Message]]:
-        return [
-            (call, self._result_for(call, task)) for call, task in self._open_calls(thread, run_id) if task.is_detached
-        ]
+        if (run := self._last_run(thread, run_id)) is None:
+            return []
+        return [(call, self._result_for(call, task, run)) for call, task in _open_calls(run) if task.is_detached]
 
-    def _open_calls(self, thread: str, run_id: str) -> list[tuple[ToolCall, StoredTask]]:
-        # A run that was stopped in its first task did nothing, so the open calls belong to an earlier one.
+    def _last_run(self, thread: str, run_id: str) -> StoredRun | None:
+        """A run that stopped before its first task had ended did nothing, so open calls belong to an earlier one."""
         for run in self._runs.stopped_before(thread, run_id):
-            if any(task.node != "begin" for task in run.tasks):
-                return [(call, task) for task in run.tasks if (call := _call_of(task))]
-        return []
+            incoming, internal = run.fields("incoming", "internal")
+            if not (incoming or internal.get("incoming") or any(task.node == "begin" for task in run.tasks)):
+                return run
+        return None
 
     def report(self, run_ids: list[str]) -> Report:
         runs, some_are_gone = self._runs.trees(run_ids)
@@ -90,16 +109,22 @@ class _Reporter:
         has_failed_call = any(call.has_failed_task for run in runs for task in run.tasks for call in task.calls())
         return Report(text, any(call.ending == _IN_DOUBT for call in begun), bool(begun) and has_failed_call)
 
-    def _result_for(self, call: ToolCall, task: StoredTask | None) -> Message:
-        if task is None:
-            return no_result(call)
+    def _result_for(self, call: ToolCall, task: StoredTask, run: StoredRun) -> Message:
         for stored in task.calls():
             if stored.name == call.name and stored.read_result:
-                text = self._raw_result(stored) or "The tool ran, but the run stopped before its result came back."
-                return result_of(call, text, tool_args=_edited_arguments(task))
+                fields = message_fields(stored.read_result()) if self._shows_raw else {}
+                if not any(fields.values()):
+                    fields = {"content": "The tool ran, but the run stopped before its result came back."}
+                mark = mark_of_report(fields["content"])
+                return result_of(call, tool_args=_edited_arguments(task), internal=mark, **fields)
         children = [stored.child for stored in task.calls() if stored.child]
         if not (children and _job_of(task).get("delegated")):
-            return no_result(call)
+            why = None if run.is_restored else _why_not_begun(task)
+            return result_of(call, why, tool_is_error=True) if why else no_result(call)
+        if any(stored.name.startswith(START_CHILD) for stored in task.calls()):
+            if not self._runs.exists(task_id := children[-1]):
+                return result_of(call, _NEVER_BEGAN, tool_is_error=True)
+            return result_of(call, task_id, tool_args=_edited_arguments(task), internal=mark_of_start(task_id))
         text = f"The run stopped before this agent's answer came back.\n{self.report(children).text}"
         return result_of(call, text, tool_args=_edited_arguments(task), tool_is_error=True)
 
@@ -108,13 +133,22 @@ class _Reporter:
             return
         messages, internal = run.fields("messages", "internal")
         asked: dict[str | None, tuple[str, ToolCall]] = {}
+        waiting: dict[str | None, tuple[str, ToolCall]] = {}  # the calls that the run went on without
         for message in messages[internal.get("run_from", 0) :]:
             asked |= {call.id: (message.agent or run.graph, call) for call in message.tool_calls}
-            if message.role == "tool" and message.tool_call_id in asked:
-                agent, call = asked[message.tool_call_id]
-                ending = "gave an error" if message.tool_is_error else "completed"
+            marks = message.internal or {}
+            answered = asked.get(message.tool_call_id) if message.role == "tool" else None
+            if answered and marks.get("waiting"):
+                waiting[message.tool_call_id] = answered
+            elif answered := answered or waiting.pop(marks.get("result_of"), None):
+                agent, call = answered
+                ending = "gave an error" if message.tool_is_error or marks.get("is_error") else "completed"
                 detail = message.content if self._shows_messages else ""
                 yield _BegunCall(agent, call.name, message.tool_args or call.arguments, ending, detail)
+        still_open = {call.id for call, _ in _open_calls(run)}
+        for agent, call in waiting.values():
+            if call.id not in still_open:  # it has ended, but the run stopped before it had read how
+                yield _BegunCall(agent, call.name, call.arguments, _IN_DOUBT)
 
     def _unfinished(self, run: StoredRun, taken_back: set[str]) -> Iterator[_BegunCall]:
         """A child's calls are left out here, because they are listed with its own run."""
@@ -136,6 +170,22 @@ class _Reporter:
 
     def _raw_result(self, call: StoredCall) -> str:
         return as_text(call.read_result()) if self._shows_raw and call.read_result else ""
+
+
+def _open_calls(run: StoredRun) -> list[tuple[ToolCall, StoredTask]]:
+    return [(call, task) for task in run.tasks if (call := _call_of(task))]
+
+
+def _why_not_begun(task: StoredTask) -> str | None:
+    """What to tell the model if the records show that the tool did not run, nor a middleware in its place."""
+    job, approval = _job_of(task), task.approval()
+    if any(stored.is_effect or stored.name == job["call"]["name"] for stored in task.calls()):
+        return None
+    if job.get("refusal") or approval == "denied":
+        return job.get("refusal") or _DENIED
+    if approval == "open" or (approval is None and job.get("approval") == "always"):
+        return _NEVER_APPROVED
+    return None if job.get("idempotent", True) and not job["delegated"] else _NEVER_BEGAN
 
 
 def _job_of(task: StoredTask) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter, countOf
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.system import escape_surrogates
@@ -16,6 +16,7 @@ from perdure_graph.state import Validated
 
 from ...context import Context
 from ..conversation import (
+    READ_RESULT,
     ContextOverflow,
     InvalidOutput,
     Message,
@@ -27,7 +28,6 @@ from ..conversation import (
     ReplyStream,
     ReplyTruncated,
     Settled,
-    ToolCall,
     Window,
     cut_middle,
     fixed_tokens,
@@ -40,11 +40,15 @@ from ..conversation import (
 )
 from ..engine import STAND_IN, observe_model_call
 from ..requests import CallLog, LastRequest, Sources, instructions_of
-from ..tools import Offer
-from .middleware import Middleware, with_middleware
+from ..tools import Offer, Tool
+from .jobs import jobs_for
+from .long_results import read_result_tool
+from .members import Member
+from .middleware import with_middleware
 from .output import OutputType
 from .parent_conversation import parent_field, whole_conversation
 from .state import AgentState
+from .task_marks import task_reminders
 
 _REMEMBERED_THREADS = 32
 _SUMMARIZE = (
@@ -53,26 +57,22 @@ _SUMMARIZE = (
     "Reply with the summary alone, in at most {words} words."
 )
 
-JobsFor: TypeAlias = Callable[[Sequence[ToolCall]], Iterable[object]]
+_MOST_FOR_READING = 0.25  # of the budget, that the description of `read_result` may take
 
 
-class Speaker(NamedTuple):
-    """What a turn needs of the agent that has the conversation."""
+class Answering(NamedTuple):
+    """The type of the answer, and how often one that does not fit is sent back."""
 
-    name: str
-    model: Model
-    summarizer: Model | None
-    middleware: list[Middleware]
-    context_tokens: int | None
-    max_result_chars: int | None
-    output_type: OutputType
-    output_repairs: int
+    type: OutputType
+    repairs: int
 
 
 @dataclass
 class _Prepared:
     settled: Settled | None = None
     request: LastRequest = field(default_factory=LastRequest)
+    reminders: list[str] = field(default_factory=list)
+    reminded_of: object = None
 
 
 class RecentTurns:
@@ -90,34 +90,41 @@ class RecentTurns:
 
 
 class Turn:
-    def __init__(self, agent: Speaker, offer: Offer, state: AgentState[Any], ctx: Context, recent: RecentTurns) -> None:
-        self._agent, self._offer, self._state, self._ctx = agent, offer, state, ctx
+    _offer: Offer
+
+    def __init__(
+        self, agent: Member, answering: Answering, state: AgentState[Any], ctx: Context, recent: RecentTurns
+    ) -> None:
+        self._agent, self._answering, self._state, self._ctx = agent, answering, state, ctx
         self._prepared, self._conversation = recent.of(ctx.thread), whole_conversation(state)
         self._log = CallLog(ctx, agent.name, self._prepared.request)
         self._rejected_reply: Message | None = None
 
-    async def take(self, jobs_for: JobsFor) -> Command:
-        """Call the model, and say what runs next. `jobs_for` gives the argument of each call's tool task."""
+    async def take(self) -> Command:
+        """Call the model, and say what runs next."""
         update: Mapping[str, Any] = {}
         try:
-            command = await self._take(jobs_for)
+            command = await self._take()
             update = cast(Mapping[str, Any], command.update)
             return command
         finally:
             kept = update["messages"][0] if "messages" in update else self._rejected_reply
             self._log.close(kept, keeps_tools="tools" in update)
 
-    async def _take(self, jobs_for: JobsFor) -> Command:
-        agent, state, offer = self._agent, self._state, self._offer
-        window, given = self._conversation, state.internal.get("given_instructions", "")
-        instructions = instructions_with(state.instructions or "", window.messages, given)
-        budget = self._budget(instructions)
-        window = replace(window, budget=budget, max_result_chars=agent.max_result_chars)
-        messages = self._messages_to_send(window)
+    async def _take(self) -> Command:
+        agent, state = self._agent, self._state
+        given = state.internal.get("given_instructions", "")
+        instructions = instructions_with(state.instructions or "", self._conversation.messages, given)
+        # Once it has been offered it stays, since a change of the tools empties a provider's cache.
+        had_reader = any(recorded["name"] == READ_RESULT for recorded in state.tools or ())
+        window, messages = await self._prepare(instructions, with_reader=had_reader)
+        if window.cut and not had_reader and self._has_room_for_reader(window.budget):
+            window, messages = await self._prepare(instructions, with_reader=True)
+        offer, budget = self._offer, window.budget
         if budget is not None and tokens_in(messages) > budget and (shorter := await self._shorten(window, budget)):
             return shorter
         turn = countOf(map(attrgetter("agent"), window.messages), agent.name)
-        schema = self._agent.output_type.schema
+        schema = self._answering.type.schema
         try:
             with ReplyStream(self._ctx) as stream:
                 request = ModelRequest(
@@ -148,18 +155,47 @@ class Turn:
             raise self._rejected(message, ReplyTruncated, what)
         update = offer.update | {"messages": [message]}
         if message.tool_calls:
-            return Command(update, [Send("tool", job) for job in jobs_for(message.tool_calls)])
+            jobs = jobs_for(message.tool_calls, offer, agent.name, self._ctx)
+            return Command(update, [Send("tool", job) for job in jobs])
         return self._conclude(message, update)
 
-    def _messages_to_send(self, window: Window) -> list[Message]:
-        self._prepared.settled = settled = window.settle(self._prepared.settled)
-        return window.sent(settled)
+    async def _prepare(self, instructions: str, *, with_reader: bool) -> tuple[Window, list[Message]]:
+        """Choose the tools, and then the messages that there is room for."""
+        agent, state, prepared = self._agent, self._state, self._prepared
+        extra = [self._reader()] if with_reader else []
+        exact = state.internal.get("exact_tools")
+        self._offer = await agent.toolbox.offer(state.tools, exact, extra, retain=agent.retains_tools)
+        window = replace(
+            self._conversation,
+            budget=self._budget(instructions),
+            max_result_chars=agent.max_result_chars,
+            can_read=self._offer.runnable.get(READ_RESULT) in extra,
+            reminders=self._reminders(),
+        )
+        prepared.settled = window.settle(prepared.settled)
+        return window, window.sent(prepared.settled)
+
+    def _reader(self) -> Tool[..., str]:
+        return read_result_tool(self._agent.max_result_chars, self._agent.context_tokens)
+
+    def _has_room_for_reader(self, budget: int | None) -> bool:
+        return budget is None or fixed_tokens(self._reader().spec) <= budget * _MOST_FOR_READING
+
+    def _reminders(self) -> list[str]:
+        """They change only when more is left out, or another agent speaks."""
+        prepared, messages, start = self._prepared, self._conversation.messages, self._conversation.start
+        if not start:
+            return []
+        if prepared.reminded_of != (occasion := (self._agent.name, start, messages[start - 1 : start])):
+            left_out, prepared.reminded_of = messages[:start], occasion
+            prepared.reminders = [*self._agent.toolbox.reminders(left_out), *task_reminders(left_out)]
+        return prepared.reminders
 
     def _budget(self, instructions: str) -> int | None:
         """The tokens that are left for messages."""
         if self._agent.context_tokens is None:
             return None
-        taken = fixed_tokens(instructions, self._agent.output_type.schema, *self._offer.sent)
+        taken = fixed_tokens(instructions, self._answering.type.schema, *self._offer.sent)
         if taken >= self._agent.context_tokens:
             raise InvalidInput(
                 f"The instructions and tools of agent {self._agent.name!r} take about {taken:,} tokens, which leaves "
@@ -215,9 +251,9 @@ class Turn:
 
     def _conclude(self, message: Message, update: dict[str, Any]) -> Command:
         try:
-            return Command(update | {"output": Validated(self._agent.output_type.read(message.content))}, END)
+            return Command(update | {"output": Validated(self._answering.type.read(message.content))}, END)
         except InvalidInput as error:
-            if (repairs := self._state.internal.get("repairs", 0)) >= self._agent.output_repairs:
+            if (repairs := self._state.internal.get("repairs", 0)) >= self._answering.repairs:
                 what = f"gave no answer that fits its output in {repairs + 1} tries. The last: {error}"
                 raise self._rejected(message, InvalidOutput, what) from error
             repair = f"That answer does not fit the schema: {error}. Reply with the corrected JSON and nothing else."

@@ -16,7 +16,7 @@ from .input_requests import InputRequest, InputRequired, Resumed
 from .model_json import validated, without_fence
 from .options import ToolOptions, option_error
 from .parameters import Approval, FromSchema
-from .results import ToolError, as_text, plain
+from .results import ToolError, as_text, message_fields, plain
 from .toolbox import Offer, Toolbox
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "as_text",
     "context_for",
     "declare_stored_types",
+    "message_fields",
     "name_of_tool",
     "option_error",
     "plain",

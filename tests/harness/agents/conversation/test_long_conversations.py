@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from perdure import Agent, ContextOverflow, InvalidInput, Limits, Message, RunFailed, ToolCall, tool
+from perdure import Agent, ContextOverflow, Image, InvalidInput, Limits, Message, RunFailed, ToolCall, tool
 from perdure.agents.conversation.window import Window, tokens_in
 from perdure.testing import ScriptedModel, call
-from tests.harness.agents.support import assert_valid, said, scripted
+from tests.harness.agents.support import assert_valid, results, said, scripted, sent_tools
 from tests.provider_server import APIS, ProviderServer, Reply, overflow
 from tests.support import failure
 
@@ -154,3 +154,38 @@ def test_no_mix_of_budgets_and_interruptions_makes_a_history_that_a_provider_rej
             earlier = []
         server.script = []
         assert rt.run(agent, "finish", thread=thread, on_busy="replace").output == "done"
+
+
+def test_the_model_can_read_and_search_a_result_that_was_cut(rt):
+    book = "".join(f"line {number}. " for number in range(1000))
+    reading = [{"start": 300}, {"search": "LINE 500."}, {"start": len(book)}, {"result": 1}]
+    script = [call("book"), [call("read_result", **{"result": 2} | each) for each in reading], "Done.", "Hello."]
+    agent, model = scripted(script, tool(lambda: book, name="book"), max_result_chars=400)
+    _, part, found, past_the_end, no_result = results(rt.run(agent, "Read", thread="t"))
+    assert "read_result(result=2, start=300)" in model.requests[1].messages[-1].content
+    assert part.content == f"{book[300:600]}\n[More from start=600]"
+    assert ("line 499. line 500. line 501." in found.content, past_the_end.tool_is_error, no_result.tool_is_error) == (
+        (True,) * 3
+    )
+    rt.run(agent, "Hi", thread="t")
+    assert ["read_result" in sent_tools(request) for request in model.requests] == [False, True, True, True]
+
+
+def test_a_late_result_is_cut_and_trimmed_like_any_other_but_not_before_it_is_seen():
+    def note(text, **marks):
+        return Message(role="user", content=text, internal={"note": True} | marks)
+
+    task, reply = Message(role="user", content="Go"), Message(role="assistant", content="Waiting.")
+    window = Window([task, reply, note("x" * 9000, result_of="a"), note("Stop " * 90)], run_from=1, budget=100)
+    assert window.next_start(100)[0] == 2
+    assert len(window.sent(window.settle())[2].content) < 300
+    window = replace(window, messages=[*window.messages, reply, task], start=4)
+    assert said(window.sent(window.settle())) == ["Go", "Stop " * 90, "Waiting.", "Go"]
+
+
+def test_the_pictures_of_a_result_that_is_cut_keep_their_places():
+    text, images = "a" * 500 + "z" * 500, [Image(url="https://example.com/a.png", at=at) for at in (5, 500, 995)]
+    asked = Message(role="assistant", tool_calls=[ToolCall(id="a", name="look")])
+    window = Window([asked, Message(role="tool", tool_call_id="a", content=text, images=images)], max_result_chars=40)
+    sent = window.sent(window.settle())[-1]
+    assert [image.at for image in sent.images] == [5, 30, len(sent.content) - 5]

@@ -201,3 +201,38 @@ def test_an_empty_inbox_adds_no_record(rt):
         return rt._async._backend.run(rt.run(agent, "Tidy up").id).head
 
     assert events_with("note") == events_with(None)
+
+
+def test_the_model_does_not_have_a_sub_agents_work_done_again_while_it_is_in_doubt(rt):
+    @tool(approval=lambda cents: cents > 50)
+    def pay(cents: int) -> str:
+        raise OutcomeUnknown("The line went dead")
+
+    def team(cents, *replies):
+        helper = Agent("helper", ScriptedModel([call(pay, cents=cents), "Paid."]), tools=[pay])
+        return agent_of(call("helper", task="Pay"), *replies, tools=[helper])
+
+    agent, model = team(10)
+    run = rt.run(agent, "Pay", thread="a")
+    assert (rt.run(agent, "Any news?", thread="a", on_busy="steer").questions, len(model.requests)) == (
+        run.questions,
+        1,
+    )
+    rt.cancel(run.id)
+
+    agent, model = team(90, "Not yet.", call("helper", task="Pay, I said"), "Still not.")
+    run = rt.run(agent, "Pay", thread="b")
+    rt.run(agent, "Any news?", thread="b", on_busy="steer")
+    [doubt] = rt.answer(run.questions[0].id, True).questions
+    assert rt.run(agent, "Try again", thread="b", on_busy="steer").questions == [doubt]
+    assert "was not made" in model.requests[-1].messages[-1].content
+
+
+def test_a_call_that_a_stopped_sub_agent_was_waiting_for_is_not_listed_as_made(rt):
+    helper, _ = agent_of(call(refund, cents=90), "Still waiting.")
+    script = [call("clerk", task="Refund"), "Started.", lambda request: request.messages[-1].content]
+    agent = Agent("lead", ScriptedModel(script), tools=[helper.as_tool(background=True)])
+    task = rt.wait(rt.run(agent, "Go", thread="t").state.messages[2].content)
+    rt.run(helper, "Any news?", thread=task.thread, on_busy="steer")
+    rt.cancel(task.id)
+    assert rt.run(agent, "Well?", thread="t").output.endswith("It made no tool calls.")

@@ -1,15 +1,19 @@
 """What a model is told of the work of a run that stopped short."""
 
+from contextlib import suppress
+
 import pytest
 
 from perdure import (
     Approve,
+    Limits,
     Message,
     Middleware,
     ModelError,
     ModelRefused,
     OutcomeUnknown,
     ReplyTruncated,
+    RunFailed,
     Runtime,
     tool,
 )
@@ -131,3 +135,24 @@ def test_the_next_turn_hears_that_its_own_tool_ran(rt):
     failure(rt.run, agent, "go", thread="t")
     (result,) = results(rt.run(billing("done"), Message(role="user", content="any news?"), thread="t"))
     assert (result.content, result.tool_is_error) == ("receipt 900", False)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "answer", "told"),
+    [
+        ({"approval": True}, None, None, "before anyone had approved this call, so the tool did not run"),
+        ({"approval": True, "idempotent": True}, None, False, "was denied, and the tool did not run"),
+        ({"approval": True}, None, True, "before this call began, so the tool did not run"),
+        ({"approval": True, "idempotent": True}, None, True, "may or may not have run"),
+        ({"idempotent": True}, 2, None, "before this call began, so the tool did not run"),
+    ],
+)
+def test_a_call_that_never_began_is_not_said_to_have_maybe_run(workspace, options, steps, answer, told):
+    agent, _ = scripted([call("act"), "ok"], tool(lambda: "done", name="act", **options))
+    with Runtime(workspace) as rt, suppress(RunFailed):
+        rt.run(agent, "Go", thread="t", limits=Limits(steps=steps))
+    with Runtime(workspace) as rt:  # which lacks the agent, so an answer does not move the run
+        if answer is not None:
+            rt.answer(rt.questions()[0].id, answer)
+        rt.cancel(rt.runs()[0].id)
+        assert told in results(rt.run(agent, "Well?", thread="t"))[0].content
