@@ -18,7 +18,7 @@ from .programs import Program
 from .service import Declined
 from .world import State, World
 
-KINDS = {"step": 12, "ship": 2, "gather": 3, "child": 4, "guard": 4, "undo": 1, "ask": 1, "sleep": 1, "start": 2}
+KINDS = {"step": 12, "ship": 2, "gather": 3, "child": 4, "guard": 4, "undo": 1, "ask": 1, "sleep": 1}
 CAUGHT = (Declined, Lost, RunFailed, StepFailed, TimeoutError)
 
 
@@ -31,7 +31,8 @@ class Act(NamedTuple):
 
 
 class Sagas(World):
-    def __init__(self, seed, backend):
+    def __init__(self, seed, backend, kinds):
+        self._kinds = kinds
         self._rng, self._numbers = random.Random(f"{seed} sagas"), itertools.count()
         self.scripts = {}  # by the label of a run: a workflow's rounds, or a graph's branches and then its last task
         self._used = {}
@@ -59,7 +60,7 @@ class Sagas(World):
     def _draw_act(self, depth, barred):
         rng, number = self._rng, next(self._numbers)
         barred = (*barred, *["child", "start"] * (depth == 2), *["child", "start", "gather", "guard"] * (number > 7))
-        kinds = {kind: weight for kind, weight in KINDS.items() if kind not in barred}
+        kinds = {kind: weight for kind, weight in self._kinds.items() if kind not in barred}
         (kind,), twist = rng.choices(list(kinds), kinds.values()), rng.random() < 0.25
         label = f"{kind}{number}"
         match kind:

@@ -1,6 +1,6 @@
 """Runs random programs on the real engine under simulated time and faults, and judges what comes of each.
 
-python -m tests.simulation.simulate COUNT [--first SEED] [--jobs N] [--undo | --steer] [--trace]
+python -m tests.simulation.simulate COUNT [--first SEED] [--jobs N] [--undo | --background | --steer] [--trace]
 """
 
 import argparse
@@ -23,10 +23,10 @@ from .process import sqlite_in_memory
 from .single_run import SingleRun
 from .steered_runs import SteeredRuns
 from .timeline import EPOCH
-from .undone_runs import UndoneRuns
+from .undone_runs import BackgroundRuns, UndoneRuns
 
 SEEDS_IN_A_SHARE = 100
-ONLY = {"undo": UndoneRuns, "steer": SteeredRuns}
+ONLY = {"undo": UndoneRuns, "background": BackgroundRuns, "steer": SteeredRuns}
 
 
 @dataclass
@@ -58,15 +58,8 @@ def simulate(seeds, backend=None, *, only=None, show_trace=False):
 
 
 def kind_of(seed):
-    return (
-        BusyThreads
-        if seed % 3 == 2
-        else UndoneRuns
-        if seed % 12 == 7
-        else SteeredRuns
-        if seed % 24 == 13
-        else SingleRun
-    )
+    rare = {7: UndoneRuns, 13: SteeredRuns, 19: BackgroundRuns}
+    return BusyThreads if seed % 3 == 2 else rare.get(seed % 24, SingleRun)
 
 
 def _one(seed, backend, only, show_trace):
@@ -106,7 +99,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many processes share them")
     for name in ONLY:
         parser.add_argument(
-            f"--{name}", dest="only", action="store_const", const=name, help=f"only histories that {name}"
+            f"--{name}", dest="only", action="store_const", const=name, help="only histories of this kind"
         )
     parser.add_argument("--trace", action="store_true", help="print every record, effect, answer and fault")
     options = parser.parse_args()

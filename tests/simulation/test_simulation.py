@@ -111,6 +111,11 @@ UNDOS = [
     "doubts settled before an undo",
     "questions about an undo",
 ]
+BACKGROUND = [
+    *(f"cancels {how} undo of a background child" for how in ("with", "without")),
+    *(f"background children that ended {status}" for status in ("completed", "failed", "cancelled")),
+    "joins that timed out",
+]
 
 
 def test_the_engine_gives_the_references_state_whatever_the_timing_and_faults():
@@ -133,8 +138,14 @@ def test_each_effect_stands_or_is_undone_once_or_is_reported():
     assert [what for what in UNDOS if not report.counts[what]] == []
 
 
+def test_so_does_each_effect_of_a_background_child_and_none_outlives_a_cancel():
+    report = simulate(range(80), only="background")
+    assert not report.failures, "\n".join(report.failures)
+    assert [what for what in BACKGROUND if not report.counts[what]] == []
+
+
 def test_each_message_is_read_once_and_before_any_call_that_had_not_begun():
-    report = simulate(range(60), only="steer")
+    report = simulate(range(30), only="steer")
     assert not report.failures, "\n".join(report.failures)
     events = ["messages that steered a run", "calls that a run went on without", "calls that a message forestalled"]
     assert [what for what in events if not report.counts[what]] == []

@@ -14,16 +14,18 @@ from perdure_graph.engine.ownership import POLL_SECONDS
 
 from .history import History
 from .journals import Journals
-from .sagas import Sagas, input_for, receipts_of
+from .sagas import KINDS, Sagas, input_for, receipts_of
 
 UNDOES_NOTHING = ("LimitExceeded", "CrashLimit", "Flaky")  # the last is from `deps_for`
 EXPECTED = (*UNDOES_NOTHING, "Declined", "Lost", "longer than its timeout", "cancelled")
 
 
 class UndoneRuns(History):
+    kinds = KINDS
+
     def __init__(self, seed, backend):
         self.thread = f"seed {seed}"
-        super().__init__(Sagas(seed, backend), [self.thread])
+        super().__init__(Sagas(seed, backend, self.kinds), [self.thread])
         luck, self.world.on_commit = self.luck, self._committed
         self._root = self._starter = None
         self._seen = 0, None
@@ -240,3 +242,9 @@ class UndoneRuns(History):
             return is_policy or (row.id in self._stopped and not row.parent_id)
         is_by_request = row.id == self._root and row.id not in self._plainly_cancelled
         return row.status == "cancelled" and (is_by_request or self._ended_itself(row))
+
+
+class BackgroundRuns(UndoneRuns):
+    """The same, with children that are started in the background."""
+
+    kinds = KINDS | {"start": 5}

@@ -73,6 +73,7 @@ async def _outlast_background(attempt: Attempt) -> None:
     """A background child that has not ended undoes its own steps, before any others are undone."""
     if stopping := await attempt.host.undoing.stop_background(attempt.task):
         _keep_call_under_way(attempt, [])
+        await attempt.commit()  # or ending an earlier try's listening would end this one's too
     for run_id in stopping:
         with suppress(RunFailed), ActiveCall(attempt) as active:
             await Join(active, run_id).wait()

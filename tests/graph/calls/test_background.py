@@ -11,6 +11,7 @@ from perdure import (
     LimitExceeded,
     Limits,
     NotFound,
+    Outcome,
     RunFailed,
     Runtime,
     ThreadBusy,
@@ -333,3 +334,13 @@ def test_recover_brings_back_a_child_whose_starter_has_completed(app):
     """)
     program.killed("rt.wait([rt.run(graph, {}).output, open('started', 'w')][0])")
     assert (program("[run.output for run in rt.recover()]"), program.effects) == (["done"], ["paid"])
+
+
+def test_an_undo_waits_through_each_question_of_a_childs_undo(rt):
+    pay = step(name="pay", undo=lambda: 1 / 0)(lambda: None)
+    child = workflow(name="child")(lambda ctx: [pay(), ctx.ask("Go on?")])
+    run = rt.run(workflow(name="parent")(lambda ctx: ctx.join(ctx.start(child, {}))), {})
+    run = rt.cancel(run.id, undo=True)
+    for outcome in (Outcome.retry(), Outcome.retry(), Outcome.done()):
+        run = rt.answer(run.questions[0].id, outcome)
+    assert (run.graph, run.status, run.undone) == ("parent", "cancelled", ["pay"])
