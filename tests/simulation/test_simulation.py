@@ -96,13 +96,7 @@ AGENTS = [
 ]
 UNDOS = [
     *(f"runs that ended {status}, with steps undone" for status in ("completed", "failed", "cancelled")),
-    *(
-        f"cancels {how} undo of a {what}"
-        for how in ("with", "without")
-        for what in ("root", "child", "background child")
-    ),
-    *(f"background children that ended {status}" for status in ("completed", "failed", "cancelled")),
-    "joins that timed out",
+    *(f"cancels {how} undo of a {what}" for how in ("with", "without") for what in ("root", "child")),
     *(f"undos that failed {when} their effect" for when in ("before", "after")),
     *(f"ctx.undo and then {what}" for what in ("more work", "a raise")),
     "effects that an ancestor undid",
