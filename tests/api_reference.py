@@ -16,6 +16,7 @@ MODULES = [
     "perdure",
     "perdure.store",
     "perdure.testing",
+    "perdure.toolsets",
     "perdure.server",
     "perdure_session",
     "perdure_session.testing",
