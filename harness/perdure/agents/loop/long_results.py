@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -21,7 +21,7 @@ _ROOM_FOR_NOTES = 100
 
 
 @lru_cache(maxsize=64)
-def read_result_tool(max_result_chars: int | None, context_tokens: int | None) -> Tool[..., str]:
+def read_result_tool(max_result_chars: int | None, context_tokens: int | None) -> Tool[..., Any]:
     """What it returns is short enough not to be cut itself."""
     most = min(_MOST_CHARS, max_result_chars or _MOST_CHARS, context_tokens or _MOST_CHARS)
     page = max(most - _ROOM_FOR_NOTES, min(most, _FEWEST_CHARS) // 2, 1)

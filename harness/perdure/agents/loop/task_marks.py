@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from operator import attrgetter
 
-from ..conversation import Message, cut_middle
+from ..conversation import Message, ToolCall, cut_middle
 
 GONE = "unknown"
 ENDINGS = ("completed", "failed", "cancelled", GONE)
@@ -48,11 +48,11 @@ def open_tasks(messages: Sequence[Message]) -> dict[str, str]:
 def task_reminders(left_out: Sequence[Message]) -> list[str]:
     """A model that has lost a task's id could not wait for it, and might start it again."""
     going_on = {task_id for task_id, told in open_tasks(left_out).items() if told == "started"}
-    calls, lines = {}, []
+    calls, lines = dict[str | None, ToolCall](), []
     for message in left_out if going_on else ():
         calls |= {call.id: call for call in message.tool_calls}
         match message.internal:
-            case {"task": [task_id, "started"]} if task_id in going_on:
-                call = calls.get(message.tool_call_id or message.internal.get("result_of", ""))
+            case {"task": [str(task_id), "started"], **others} if task_id in going_on:
+                call = calls.get(message.tool_call_id or others.get("result_of"))
                 lines.append(f"- {task_id}" + (f": {call.name}({cut_middle(call.arguments, 200)})" if call else ""))
     return ["\n".join(["You have started these background tasks:", *lines])] if lines else []

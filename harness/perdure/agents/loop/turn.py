@@ -175,7 +175,7 @@ class Turn:
         prepared.settled = window.settle(prepared.settled)
         return window, window.sent(prepared.settled)
 
-    def _reader(self) -> Tool[..., str]:
+    def _reader(self) -> Tool[..., Any]:
         return read_result_tool(self._agent.max_result_chars, self._agent.context_tokens)
 
     def _has_room_for_reader(self, budget: int | None) -> bool:

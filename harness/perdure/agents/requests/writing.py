@@ -184,7 +184,7 @@ class _Change:
 
         def fits(number: int) -> bool:
             piece = old[number].messages if number < len(old) else []
-            return bool(piece) and messages[at : at + len(piece)] == piece
+            return bool(piece) and _are_equal(messages[at : at + len(piece)], piece)
 
         while at < len(messages):
             if not (is_old := fits(number := expected)):
@@ -230,6 +230,11 @@ class _Change:
         # The results of parallel calls may be sent in another order than they were stored.
         start = max(self._next - 32, 0) if message.role == "tool" else self._next
         return next((at for at in range(start, len(conversation)) if _kind_of(conversation[at]) == kind), None)
+
+
+def _are_equal(new: list[Message], old: list[Message]) -> bool:
+    """Lists of the same objects compare at once. For copies, pydantic's `==` is much slower than that of dicts."""
+    return new == old if new[0] is old[0] else list(map(vars, new)) == list(map(vars, old))
 
 
 def _kind_of(message: Message) -> object:
