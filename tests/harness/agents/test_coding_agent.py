@@ -95,9 +95,9 @@ def test_a_long_session(app, tmp_path, workspace, monkeypatch, database_kind):
         assert summaries and len(calls) == len(session.SCRIPT) + 2 * (session.READS // 4 + 1) + summaries
         assert run.usage.cost_usd == len(calls) * session.DOLLARS
         assert Plan.read(messages).steps[0].status == "done"
+        if database_kind == "postgres":  # a replay is the same wherever its recording was made
+            return
         record(rt, run.id, recording := Path("session.json"))
-    if database_kind == "postgres":  # a replay is the same wherever its recording was made
-        return
 
     def not_called(request):
         pytest.fail("A replay calls no model.")

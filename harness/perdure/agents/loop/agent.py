@@ -10,19 +10,9 @@ from perdure_graph.functions import Workflow
 from perdure_graph.runs import Limits, Run
 from perdure_graph.state import fields_of
 
-from ..conversation import (
-    Message,
-    Model,
-    check_ready,
-)
+from ..conversation import Message, Model, check_ready
 from ..providers import resolve
-from ..tools import (
-    Approval,
-    Tool,
-    Toolbox,
-    Toolset,
-    declare_stored_types,
-)
+from ..tools import Approval, Tool, Toolbox, Toolset, declare_stored_types
 from . import notes
 from .background_tasks import TASK_TOOLS
 from .child_runs import BackgroundDelegate, ChildRunTool, Delegate, WorkflowTool

@@ -51,13 +51,12 @@ from .state import AgentState
 from .task_marks import task_reminders
 
 _REMEMBERED_THREADS = 32
+_MOST_FOR_READING = 0.25  # of the budget, that the description of `read_result` may take
 _SUMMARIZE = (
     "Summarize this conversation for the assistant who will continue it and will see nothing else of it. Keep every "
     "request, decision, name, number and identifier, and say which actions were taken and how they ended. "
     "Reply with the summary alone, in at most {words} words."
 )
-
-_MOST_FOR_READING = 0.25  # of the budget, that the description of `read_result` may take
 
 
 class Answering(NamedTuple):
@@ -109,7 +108,7 @@ class Turn:
             return command
         finally:
             kept = update["messages"][0] if "messages" in update else self._rejected_reply
-            self._log.close(kept, keeps_tools="tools" in update)
+            self._log.close(kept, update)
 
     async def _take(self) -> Command:
         agent, state = self._agent, self._state

@@ -5,12 +5,13 @@ ends. Whichever of them is not gets a further `Spend`, of nothing.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from perdure_checkpoint.codec import KEEP, Codec, Json, Op, Patch, diff
 from perdure_graph.errors import summary
+from perdure_graph.redaction import texts_in
 from perdure_graph.runs import Usage
 from perdure_session.tools import ToolSnapshot, ToolSpec
 
@@ -87,16 +88,16 @@ class CallLog:
         if patch is not None:
             self._last.view = last_request(ctx)
 
-    def close(self, kept: Message | None, *, keeps_tools: bool) -> None:
-        """Store what the task's own records will not have. `kept` is the reply that they will."""
+    def close(self, kept: Message | None, update: Mapping[str, Any]) -> None:
+        """Store what the task's own records will not have. They will have the reply `kept`, and this `update`."""
         left: dict[str, Json] = {}
         if others := [reply for reply in self._replies if reply != kept]:
-            known = kept.content if kept else ""
+            known = _text_of(kept) if kept else update.get("summary", "")
             left["replies"] = [
                 [checksum_of(reply), _encoded(with_secrets_hidden(self._ctx, _fields_of(reply), known))]
                 for reply in others
             ]
-        if self._new_tools is not None and not keeps_tools:
+        if self._new_tools is not None and "tools" not in update:
             left["tools"] = _encoded(ToolSnapshot(self._new_tools).to_json())
         if left:
             record_model_call(self._ctx, None, None, self._agent, left, None)
@@ -206,13 +207,14 @@ class _Change:
         if (index := self._index_of(message)) is not None:
             return [index, index + 1]
         is_ours = id(message) in map(id, self._given.messages)
+        opening = self._given.messages[0].content  # any summary, or the text to summarize
         if (index := self._original_of(message)) is None:
-            return _fields_of(message) if is_ours else self._hidden(_fields_of(message))
+            return _fields_of(message) if is_ours else self._hidden(_fields_of(message), opening)
         original = self._sources.messages[index]
         if not (names := {name for name, value in message if value != getattr(original, name)}):
             return [index, index + 1]
         changed = plain(message.model_dump(include=names))
-        changed = changed if is_ours else self._hidden(changed, original.content)
+        changed = changed if is_ours else self._hidden(changed, f"{_text_of(original)}\n{opening}")
         if "content" in changed:
             changed["content"] = text_pieces(changed["content"], original.content)
         return {"of": index} | changed
@@ -269,6 +271,10 @@ def _rebuilt(stored: Json, conversation: Sequence[Message]) -> _Piece:
 def _fields_of(message: Message) -> dict[str, Any]:
     fields: dict[str, Any] = plain(message.model_dump(exclude_defaults=True))
     return fields
+
+
+def _text_of(message: Message) -> str:
+    return "\n".join(texts_in(_fields_of(message)))
 
 
 def _encoded(data: Json) -> Json:

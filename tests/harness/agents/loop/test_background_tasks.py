@@ -7,7 +7,7 @@ import pytest
 
 from perdure import Agent, Limits, Message, Middleware, ModelError, Runtime, tool
 from perdure.testing import ScriptedModel, call
-from tests.harness.agents.support import assert_valid, results, said, sent_tools
+from tests.harness.agents.support import AGENT_PRELUDE, assert_valid, results, said, sent_tools
 from tests.support import failure
 
 paid = []
@@ -172,3 +172,41 @@ def test_a_task_whose_run_stopped_as_it_started_it_is_not_lost(rt):
     rt.wait(rt.runs(graph="helper")[0].id)
     agent, model, _ = team([START, "Done."], [])
     assert times_told(rt.run(agent, "Go on", thread=run.thread), model, "Found it.") == 1
+
+
+def test_a_message_and_a_cancel_are_each_made_once_across_kills(app):
+    source = """
+from perdure.agents.engine import BackgroundRuns
+
+def dying(method):
+    async def then_die(*args):
+        result = await method(*args)
+        die_once(method.__name__)
+        return result
+    return then_die
+
+BackgroundRuns.send, BackgroundRuns.cancel = dying(BackgroundRuns.send), dying(BackgroundRuns.cancel)
+
+def about(name, **arguments):
+    return lambda request: call(name, task_id=request.messages[2].content, **arguments)
+
+async def once_it_has_read(request):
+    while not os.path.exists("read"):
+        await asyncio.sleep(0.01)
+    return about("cancel_task")(request)
+
+async def listens(request):
+    if os.path.exists("send") and any(message.content == "Hurry" for message in request.messages):
+        Path("read").touch()
+    await asyncio.sleep(0.01)
+    return call("idle")
+
+helper = Agent("helper", ScriptedModel(listens))
+script = [call(helper, task="Look"), about("message_task", message="Hurry"), once_it_has_read, "Done."]
+graph = Agent("lead", ScriptedModel(script), tools=[helper.as_tool(background=True)])
+"""
+    run = app(AGENT_PRELUDE + source)
+    run.killed("rt.run(graph, 'Go')")
+    run.killed("rt.recover()")
+    lead, helper = run("[[m.content for m in each.state.messages] for each in (*rt.recover(), rt.runs()[0])]")
+    assert (helper.count("Hurry"), sum("(cancelled)" in text for text in lead), lead[-1]) == (1, 1, "Done.")

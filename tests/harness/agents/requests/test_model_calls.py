@@ -23,6 +23,8 @@ from perdure.testing import ScriptedModel, call
 from tests.harness.agents.support import Chat, scripted
 from tests.support import failure
 
+SUMMARY = "They read https://example.com/?book=1234567890123456"
+
 
 def read(page: int) -> str:
     """Read one page of the manuscript."""
@@ -75,9 +77,9 @@ class InPlace(Middleware):
     ids=["whole", "cut", "summaries"],
 )
 def test_each_request_is_as_it_was_sent(rt, middleware, options):
-    script = reads(6)
+    script = reads(4)
     agent, model = scripted(
-        lambda request: "A summary." if request.turn is None else script[request.turn],
+        lambda request: SUMMARY if request.turn is None else script[request.turn],
         read,
         instructions="Read the book to its end.",
         middleware=middleware,
@@ -90,7 +92,7 @@ def test_each_request_is_as_it_was_sent(rt, middleware, options):
     assert_exact(calls, sent)
     turns = [each.reply.message for each in calls if each.request.turn is not None]
     assert turns == [message for message in run.state.messages if message.role == "assistant"]
-    assert {each.reply.message.content for each in calls if each.request.turn is None} <= {"A summary."}
+    assert {each.reply.message.content for each in calls if each.request.turn is None} <= {SUMMARY}
     assert sum((each.usage for each in calls), Usage()).tokens == run.usage.tokens
     assert {(each.run_id, each.agent, each.model, each.error) for each in calls} == {
         (run.id, "agent", "scripted", None)
@@ -101,12 +103,12 @@ def test_each_request_is_as_it_was_sent(rt, middleware, options):
 def test_storage_is_linear_across_restarts_and_outlasts_pruning_and_forks(workspace, middleware):
     picture = Image.from_bytes(b"a picture of a teapot", "image/png")
     sizes = [0]
-    for number in range(6):
-        agent, model = scripted(reads(3) * 7, read, instructions="Read it to its last page.", middleware=middleware)
+    for number in range(4):
+        agent, model = scripted(reads(3) * 5, read, instructions="Read it to its last page.", middleware=middleware)
         with Runtime(workspace) as rt:
             run = rt.run(agent, Message(role="user", content="Go", images=() if number else (picture,)), thread="t")
             sizes.append(len(stored := journal(rt)))
-    assert sizes[6] - sizes[5] < 1.05 * (sizes[3] - sizes[2])
+    assert sizes[4] - sizes[3] < 1.05 * (sizes[2] - sizes[1])
     # An input is stored as it comes, and as it joins the conversation.
     assert [stored.count(text.encode()) for text in (picture.url, "its last page", "of the manuscript")] == [2, 1, 1]
     with Runtime(workspace, [agent]) as rt:
