@@ -20,7 +20,7 @@ from perdure_checkpoint.postgres.copy import copy_workspace
 from perdure_session import History, db_path
 from perdure_session.database.schema import SCHEMA
 from perdure_session.mirror import merging
-from perdure_session.mirror.copying import stored_tables
+from tests.harness.runtime.recorder.history_support import as_released
 from tests.support import chain
 
 pytestmark = pytest.mark.sqlite_only
@@ -49,20 +49,6 @@ def sql(path, statements):
 def as_if_exited(workspace):
     """What this process began in a workspace is its own for as long as it lives, which `copy` refuses."""
     shutil.rmtree(workspace / "owners")
-
-
-def as_released(workspace):
-    """Leaves the history file only the tables and columns that the release had."""
-    new = db_path(workspace).rename(workspace / "new.db")
-    with closing(apsw.Connection(str(db_path(workspace)))) as con:
-        con.execute(f"{SCHEMA.migrations[0]}; ATTACH ? AS new", (str(new),)).fetchall()
-        for table in stored_tables():
-            if columns := ", ".join(name for _, name, *_ in con.execute(f"PRAGMA main.table_info({table})")):
-                con.execute(f"INSERT OR REPLACE INTO main.{table} SELECT {columns} FROM new.{table}")
-        con.execute("DELETE FROM main.settings WHERE name = 'session_questions' OR name LIKE 'old_%'")
-        con.execute("UPDATE main.cursors SET position = json_remove(position, '$.speaker')")
-        con.execute(f"PRAGMA application_id = {SCHEMA.application_id}; PRAGMA user_version = 1")
-    new.unlink()
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ import pytest
 from perdure import Agent, tool
 from perdure.testing import ScriptedModel, call
 from perdure_session import db_path
+from perdure_session.database import SCHEMA
+from perdure_session.mirror.copying import stored_tables
 from tests.postgres import switch
 
 TALK = ["user", "assistant", "tool", "assistant"]
@@ -72,6 +74,20 @@ def contents(workspace):
         "SELECT run_id, input_tokens, tool_count FROM run_telemetry ORDER BY run_id",
     ]
     return [switch.sql(workspace, query) if switch.is_on() else sql(db_path(workspace), query) for query in queries]
+
+
+def as_released(workspace):
+    """Leaves the history file only the tables and columns that the release had."""
+    new = db_path(workspace).rename(workspace / "new.db")
+    with closing(apsw.Connection(str(db_path(workspace)))) as con:
+        con.execute(f"{SCHEMA.migrations[0]}; ATTACH ? AS new", (str(new),)).fetchall()
+        for table in stored_tables():
+            if columns := ", ".join(name for _, name, *_ in con.execute(f"PRAGMA main.table_info({table})")):
+                con.execute(f"INSERT OR REPLACE INTO main.{table} SELECT {columns} FROM new.{table}")
+        con.execute("DELETE FROM main.settings WHERE name = 'session_questions' OR name LIKE 'old_%'")
+        con.execute("UPDATE main.cursors SET position = json_remove(position, '$.speaker')")
+        con.execute(f"PRAGMA application_id = {SCHEMA.application_id}; PRAGMA user_version = 1")
+    new.unlink()
 
 
 @contextmanager
