@@ -348,7 +348,7 @@ CREATE TABLE spending_sums (
     picodollars REAL NOT NULL
 ) STRICT;
 CREATE INDEX spending_sums_by_name ON spending_sums (name, day) WHERE labels IS NULL;
-CREATE INDEX spending_sums_by_label ON spending_sums (name, value, day) WHERE labels IS NULL;
+CREATE INDEX spending_sums_by_label ON spending_sums (value, name, day) WHERE labels IS NULL;
 CREATE INDEX spending_sums_by_set ON spending_sums (name, value, day) WHERE labels IS NOT NULL;
 CREATE TABLE counted (session TEXT PRIMARY KEY, charges TEXT NOT NULL) STRICT, WITHOUT ROWID;
 CREATE TABLE uncounted (session TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;

@@ -34,7 +34,7 @@ from .values import to_json
 
 # Counting reads all of a session's usage, which is too much to do for each message that a host records.
 MOST_UNCOUNTED = 50
-COUNT_UNCOUNTED = f"SELECT count(*) FROM (SELECT 1 FROM uncounted LIMIT {MOST_UNCOUNTED + 1}) AS few"
+COUNT_UNCOUNTED = f"SELECT count(*) FROM (SELECT 1 FROM uncounted ORDER BY session LIMIT {MOST_UNCOUNTED + 1}) AS few"
 _PAGE = 2000
 # Floats, which cannot overflow. Whole picodollars add and subtract exactly up to $9,000, and to 16 digits beyond.
 _AMOUNTS = ("charges", "unpriced_charges", "input_tokens", "output_tokens", "unpriced_tokens", "picodollars")
@@ -59,7 +59,7 @@ class _Key(NamedTuple):
 
 def update_sums(con: Sql) -> None:
     """Count every session that is waiting."""
-    while ids := [id for (id,) in con.execute(f"SELECT session FROM uncounted LIMIT {_PAGE}")]:
+    while ids := [id for (id,) in con.execute(f"SELECT session FROM uncounted ORDER BY session LIMIT {_PAGE}")]:
         present, changes = _changes(con, ids)
         rows = {blake2b(to_json(key).encode(), digest_size=16).hexdigest(): key for key in changes}
         columns = ("digest", *_Key._fields, *_AMOUNTS)
@@ -104,7 +104,7 @@ class _Report:
 
     def __init__(self, con: Sql, first: str, last: str) -> None:
         self._con, self._first, self._last = con, first, last
-        waiting = [id for (id,) in con.execute("SELECT session FROM uncounted")]
+        waiting = [id for (id,) in con.execute("SELECT session FROM uncounted ORDER BY session")]
         self._changes = _changes(con, waiting)[1] if waiting else {}
 
     def lines(self, column: str, labels: Labels) -> dict[str | None, _Amounts]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from perdure_checkpoint.codec import Codec, Json, Patch, to_plain_json
 from perdure_checkpoint.storage import RecordRow, checksum
 from perdure_graph.engine import merged_values
@@ -211,11 +213,16 @@ def _message(fields: dict[str, Any], *, paid_here: bool = False) -> Message:
 
 
 def _storable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _storable(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_storable(item) for item in value]
-    return storable(value, "text") if isinstance(value, str) else value
+    """The value with no lone surrogate in it. Nearly none has any, and encoding is the quick way to find that out."""
+    try:
+        msgspec.json.encode(value)
+    except (UnicodeEncodeError, TypeError):
+        if isinstance(value, dict):
+            return {name: _storable(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [_storable(item) for item in value]
+        return storable(value, "text") if isinstance(value, str) else value
+    return value
 
 
 def _partial(fields: dict[str, Any]) -> Message:
