@@ -18,7 +18,6 @@ from perdure.cli.app import main
 from perdure.testing import ScriptedModel, call
 from perdure_checkpoint.postgres.copy import copy_workspace
 from perdure_session import History, db_path
-from perdure_session.database.schema import SCHEMA
 from perdure_session.mirror import merging
 from tests.harness.runtime.recorder.history_support import as_released
 from tests.support import chain

@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import perdure_session
 from perdure_session import functions
 
@@ -15,23 +13,37 @@ SHARED = {"atomic", "errors", "journals", "message", "records", "tools"}
 RUNTIME = "from perdure import Runtime\nfrom tests.support import chain, says\nwith Runtime(sys.argv[1]) as rt: "
 
 
-@pytest.mark.parametrize(
-    ("use", "parts"),
-    [
-        ("from perdure import Agent", set()),
-        ("from perdure_session import Message", set()),
-        ("from perdure_session import SqliteStores", {"stores"}),
-        ("from perdure_session import TranscriptSession", {"jsonl", "transcripts"}),
-        ("from perdure_session import FileSessionStore", {"jsonl", "file_sessions"}),
-        ("from perdure_session import list_sessions", {"database", "history", "ledger", "facade", "functions"}),
-        (RUNTIME + "rt.run(chain(says('hi')), {})", {"database", "mirror"}),
-        (RUNTIME + "rt.history.list_sessions()", {"database", "mirror", "history", "ledger", "facade"}),
-    ],
-)
-def test_each_part_loads_without_the_others(use, parts, tmp_path):
-    command = [sys.executable, "-c", f"import sys\n{use}\nprint(*sys.modules)", tmp_path]
-    loaded = subprocess.check_output(command, cwd=ROOT, text=True).split()
-    assert {name.split(".")[1] for name in loaded if name.startswith("perdure_session.")} - SHARED == parts
+USES = [
+    ("from perdure_session import Message", set()),
+    ("from perdure_session import SqliteStores", {"stores"}),
+    ("from perdure_session import TranscriptSession", {"jsonl", "transcripts"}),
+    ("from perdure_session import FileSessionStore", {"jsonl", "file_sessions"}),
+    ("from perdure_session import list_sessions", {"database", "history", "ledger", "facade", "functions"}),
+    ("from perdure import Agent", set()),
+    (RUNTIME + "rt.run(chain(says('hi')), {})", {"database", "mirror"}),
+    (RUNTIME + "rt.history.list_sessions()", {"database", "mirror", "history", "ledger", "facade"}),
+]
+# Each use has a fork of one interpreter, which has loaded only what they all need from other packages.
+EACH_IN_A_FORK = """
+import os, sys
+import perdure_checkpoint.sqlite, pydantic.main
+for number, use in enumerate(sys.argv[2:]):
+    if "from perdure import" in use:
+        from perdure import Agent
+    if not os.fork():
+        sys.argv[1] += f"/{number}"
+        exec(use)
+        print(*sys.modules, flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+
+
+def test_each_part_loads_without_the_others(tmp_path):
+    command = [sys.executable, "-c", EACH_IN_A_FORK, tmp_path, *dict(USES)]
+    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    loaded = [{name.split(".")[1] for name in line.split() if name.startswith("perdure_session.")} for line in lines]
+    assert [(use, parts - SHARED) for (use, _), parts in zip(USES, loaded, strict=True)] == USES
 
 
 def test_type_checkers_see_the_names_that_programs_get():

@@ -1,12 +1,15 @@
 """What the tests of history and the ledger share."""
 
-import subprocess
+import os
 import sys
+import tempfile
 import textwrap
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
+
+from tests.forked import Forked
 
 LEASE = 1
 T0 = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -54,16 +57,27 @@ def index_size(history):
         return con.execute("SELECT count(*) FROM search").get
 
 
+def script(workspace, code, *args):
+    given = [str(each) for each in (workspace, *args)]
+    return f"import sys\nimport perdure_session as session\nworkspace, *args = {given!r}\n" + textwrap.dedent(code)
+
+
 @contextmanager
 def process(workspace, code, *args):
     """A real process that runs the code with `session`, `workspace` and `args` defined. It is killed at the end."""
-    script = "import sys\nimport perdure_session as session\nworkspace, *args = sys.argv[1:]\n" + textwrap.dedent(code)
-    command = [sys.executable, "-u", "-c", script, str(workspace), *args]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("in", "out"):
+            os.mkfifo(f"{folder}/{name}")
+        pipes = f"import sys\nsys.stdin, sys.stdout = open('{folder}/in'), open('{folder}/out', 'w', buffering=1)\n"
+        child = Forked(pipes + script(workspace, code, *args), os.getcwd())
         try:
-            yield child
+            with open(f"{folder}/in", "w") as child.stdin, open(f"{folder}/out") as child.stdout:
+                try:
+                    yield child
+                finally:
+                    child.kill()  # before its input ends, which would let it exit by itself
         finally:
-            child.kill()
+            print(child.communicate()[1], file=sys.stderr)
 
 
 @contextmanager

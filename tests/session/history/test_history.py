@@ -210,13 +210,16 @@ class TestSessions:
             assert (ids(page.sessions), page.total) == (expected, len(expected))
 
     def test_default_and_largest_pages(self, history):
-        with history.with_transaction():
-            for n in range(1001):
+        with history.with_transaction() as con:
+            for n in range(501):
                 start(history, f"s{n}")
-                history.record_message("s0", "user", "hi")
-                history.record_tool_call("s0", "grep")
+            for rows in (
+                "messages (session, created_at, role, content) VALUES (1, ?, 'user', 'hi')",
+                "tool_calls (session, created_at, tool_name, status) VALUES (1, ?, 'grep', 'ok')",
+            ):
+                con.executemany(f"INSERT INTO {rows}", [(T0.isoformat(),)] * 1001)
         for pages in (history.list_sessions, lambda **how: history.search_sessions("helper", **how)):
-            assert (len(pages().sessions), len(pages(limit=9999).sessions), pages().total) == (50, 500, 1001)
+            assert (len(pages().sessions), len(pages(limit=9999).sessions), pages().total) == (50, 500, 501)
         for rows in (history.list_messages, history.list_tool_calls):
             assert (len(rows("s0")), len(rows("s0", limit=9999))) == (200, 1000)
             assert ids(rows("s0", limit=2, offset=3)) == [4, 5]

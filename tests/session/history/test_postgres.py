@@ -2,6 +2,8 @@
 
 import random
 import signal
+import subprocess
+import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +20,7 @@ from tests.postgres.servers import PASSWORD, Postgres
 from tests.session.files_support import FIRST, SAMPLES
 from tests.support import eventually
 
-from .history_support import LEASE, found, holding, process, start
+from .history_support import LEASE, found, holding, process, script, start
 
 
 @pytest.fixture
@@ -274,6 +276,6 @@ class TestLeases:
         with history.with_connection() as con:
             print(con.execute("SELECT count(*) FROM owners").get)
         """
-        with process(place, code) as child:
-            assert "before the process forked" in child.stdout.readline()
-            assert child.stdout.readline() == "1\n"
+        # A new interpreter, so that the child runs what is registered for its exit.
+        refusal, owners = subprocess.check_output([sys.executable, "-c", script(place, code)], text=True).splitlines()
+        assert ("before the process forked" in refusal, owners) == (True, "1")

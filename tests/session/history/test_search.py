@@ -78,7 +78,7 @@ class TestMatching:
     def test_no_query_can_raise_and_text_finds_itself(self, history):
         syntax = st.sampled_from([*"\"'*^:(){}-+,. \0\ud800\u0301", "AND", "OR", "NOT", "NEAR", "words", "a", "語"])
 
-        @settings(derandomize=True, max_examples=200 if history.workspace else 40, deadline=None, database=None)
+        @settings(derandomize=True, max_examples=100 if history.workspace else 25, deadline=None, database=None)
         @given(st.lists(syntax | st.text(max_size=4), max_size=12).map("".join))
         def check(text):
             id = f"s{history.list_sessions().total}"

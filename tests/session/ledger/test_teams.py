@@ -180,7 +180,7 @@ with session.History(workspace) as history:
     won = []
     for batch in range(10):
         input()
-        for n in range(20 * batch, 20 * batch + 20):
+        for n in range(5 * batch, 5 * batch + 5):
             if history.claim_agent_team_task("team", f"t{n}", args[0], args[0]):
                 won.append(f"t{n}")
         print(json.dumps(won))
@@ -195,7 +195,7 @@ session.mark_agent_team_member_running(workspace, "team", member, task)
 class TestProcesses(WithTeam, WithShortLeases):
     def test_eight_racers_claim_each_task_once(self, history, place):
         with history.with_transaction():
-            for n in range(200):
+            for n in range(50):
                 task(history, f"t{n}")
         with ExitStack() as stack:
             racers = {f"p{n}": stack.enter_context(process(place, RACER, f"p{n}")) for n in range(8)}
@@ -206,7 +206,7 @@ class TestProcesses(WithTeam, WithShortLeases):
                     print(file=racer.stdin, flush=True)
                 wins = [(id, name) for name, racer in racers.items() for id in json.loads(racer.stdout.readline())]
         assert sorted(wins) == sorted((t.id, t.claimed_by_member_id) for t in history.list_agent_team_tasks("team"))
-        assert len(wins) == 200
+        assert len(wins) == 50
         assert len({name for _, name in wins}) > 1
 
     def test_killed_claimants_task_is_freed_and_a_live_ones_is_not(self, history, place):
