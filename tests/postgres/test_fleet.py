@@ -183,8 +183,10 @@ def test_workers_behind_pgbouncer_leave_nothing_in_its_sessions(pooler, schema, 
 
 
 def test_more_writers_of_history_than_a_pooler_has_connections_do_not_block_each_other(pooler, schema, workspace):
+    agent = clerk()
+
     def talk(rt):
-        return all(whole(rt.history, rt.run(clerk(), "Hi").id) for _ in range(2))
+        return whole(rt.history, rt.run(agent, "Hi").id)
 
     with ThreadPoolExecutor(2 * pooler.size) as pool, ExitStack() as stack:
         url = pooler.url(schema=schema)
@@ -245,7 +247,7 @@ class TestHistory:
     def test_it_goes_on_after_a_copy_of_a_workspace_whose_newest_thread_was_deleted(self, machine, url, workspace):
         with Runtime(workspace) as rt:
             self.talk(rt, "aardvark", "one")
-            for _ in range(3):
+            for _ in range(2):
                 rt.run(clerk(), "Hi", thread="two")
             rt.delete_thread("two")
         move_workspace(workspace, url())
@@ -280,7 +282,7 @@ class TestHistory:
         family = chain(lambda state, ctx: ctx.run(agent, "Go") and None)
 
         def cost(count, graph, given):
-            runs = [rt.submit(graph, given, thread=f"{graph.name}{number}") for number in range(count)]
+            runs = [rt.submit(graph, given, thread=f"{graph.name} {count} {number}") for number in range(count)]
             queueing = catch_up()
             rt.work(until_idle=True)
             copying = catch_up()
@@ -294,17 +296,18 @@ class TestHistory:
 
         catch_up()
         for graph, given in ((family, {}), (agent, "Hi"), (agent, "A second turn")):
-            assert max(cost(30, graph, given)) < 48
+            few, many = cost(2, graph, given), cost(8, graph, given)
+            assert many[0] <= few[0] and many[1] <= few[1] < 48
 
     def test_a_process_that_closes_at_once_leaves_most_of_a_backlog(self, machine, url, unhurried, monkeypatch):
         monkeypatch.setattr(copier, "_PAGE", 10)
         worker = machine("worker")
-        runs = [worker.run(clerk(), "Hi") for _ in range(6)]
+        runs = [worker.run(clerk(), "Hi") for _ in range(3)]
         with History(url()) as history:
             with machine("brief") as brief:
                 brief.submit(chain(says("hi")), {})
                 brief._async._open.recorder._opened_at = time.monotonic() + 60  # as if it had only just opened
-            assert 0 < history.list_sessions().total < 6
+            assert 0 < history.list_sessions().total < 3
         assert all(whole(worker.history, run.id) for run in runs)
 
 

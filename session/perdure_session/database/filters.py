@@ -27,7 +27,7 @@ class SessionFilter:
         self.labels = [] if labels is None else list(checked_labels(labels).items())
         self.is_empty = not (self._equal or self.labels)
         lists: list[Clause] = [(f"session_labels WHERE {_IS_LABEL}", list(label)) for label in self.labels]
-        lists += [(f"sessions WHERE {_condition(name, True)}", [value]) for name, value in self._equal.items()][:1]
+        lists += [(f"sessions WHERE {_condition(*each, True)}", [each[1]]) for each in self._equal.items()][:1]
         self._leading_label = [*self.labels, None][shortest(con, lists)]
 
     def rows(self) -> Clause:
@@ -42,7 +42,7 @@ class SessionFilter:
         """For a row of `sessions`. With `without`, it is joined to that label's row of `session_labels`."""
         labels = [label for label in self.labels if label != without]
         has_label = _HAS_LABEL.format("session_labels.session" if without else "number")
-        conditions = [_condition(column, is_indexed and place == 0) for place, column in enumerate(self._equal)]
+        conditions = [_condition(*each, is_indexed and place == 0) for place, each in enumerate(self._equal.items())]
         values = [*self._equal.values(), *(part for label in labels for part in label)]
         return " AND ".join(conditions + [has_label] * len(labels)) or "true", values
 
@@ -73,7 +73,10 @@ def shortest(con: Sql, lists: Sequence[Clause]) -> int:
     return 0
 
 
-def _condition(column: str, is_indexed: bool) -> str:
+def _condition(column: str, value: object, is_indexed: bool) -> str:
+    """It has one `?`, for the value."""
+    if column == "imported" and value and is_indexed:
+        return "number IN (SELECT session FROM imports WHERE ? = 1)"
     if column == "imported":
         return "(SELECT count(*) FROM imports WHERE imports.session = number) = ?"
     if column != "tool_name":

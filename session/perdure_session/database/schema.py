@@ -32,7 +32,7 @@ FORMAT_1_SNIPPET_BYTES = 2000
 # The rowid of an index entry is `session << 35 | id << 1 | is_tool_call`, with id 0 for the session's own entry. A
 # session's entries are thus one range, and asking whether it holds a word is a seek, however common the word.
 SESSION_SHIFT = 35
-FIRST_QUESTION = 1 << SESSION_SHIFT - 1  # questions take the upper half of that range
+FIRST_QUESTION = 1 << (SESSION_SHIFT - 1)  # questions take the upper half of that range
 
 _FIRST = f"""
 CREATE TABLE settings (name TEXT PRIMARY KEY, value INTEGER NOT NULL) STRICT, WITHOUT ROWID;

@@ -26,10 +26,9 @@ if TYPE_CHECKING:
     from ..ledger import Recovery
 
 _SESSION = "session = (SELECT number FROM sessions WHERE id = ?1)"
-_NOTES_OF_RUN = (f"spends WHERE {_SESSION}", f"session_questions WHERE {_SESSION}")
 _ROWS_OF_RUN = (
-    *(f"tool_calls WHERE {_SESSION}", f"messages WHERE {_SESSION}", "run_events WHERE run_id = ?1"),
-    *_NOTES_OF_RUN,
+    *(f"{table} WHERE {_SESSION}" for table in ("tool_calls", "messages", "spends", "session_questions")),
+    "run_events WHERE run_id = ?1",
 )
 _ORIGINS = " UNION ALL ".join(f"SELECT origin FROM {rows} AND origin IS NOT NULL" for rows in _ROWS_OF_RUN)
 _NEWEST_SESSIONS = """
@@ -246,17 +245,11 @@ class Mirror(ReopeningStore):
             self._flush()
 
     def add_to_old_run(self, run_id: str, entries: Sequence[Entry]) -> None:
-        """Add only the spends and questions of records that format 1 copied, in place of any that they gave before."""
-        if entries := [
-            Entry(e.origin, e.at, [], [], [], e.spends, e.questions) for e in entries if e.spends or e.questions
-        ]:
-            for rows in _NOTES_OF_RUN:
-                self._con.executemany(f"DELETE FROM {rows} AND origin = ?2", self._among(rows, run_id, entries))
-            self.add(run_id, entries)
-
-    def _among(self, rows: str, run_id: str, entries: Sequence[Entry]) -> list[tuple[str, bytes]]:
-        have = {origin for (origin,) in self._con.execute(f"SELECT origin FROM {rows}", (run_id,))}
-        return [(run_id, entry.origin) for entry in entries if entry.origin in have]
+        """Add only the spends and questions of records that format 1 copied."""
+        # The migration made these from the run's events, which lack their arguments.
+        asked = [(run_id, entry.origin) for entry in entries if entry.questions]
+        self._con.executemany(f"DELETE FROM session_questions WHERE {_SESSION} AND origin = ?2", asked)
+        self.add(run_id, [entry._replace(messages=[], calls=[], events=[]) for entry in entries])
 
     def _flush(self) -> None:
         held_back, self._held_back = self._held_back, Batch()

@@ -90,6 +90,7 @@ class OldFile:
         for rows in (
             f"messages WHERE {session}",
             f"tool_calls WHERE {session}",
+            f"session_questions WHERE {session}",
             "run_events WHERE run_id = ? AND timestamp",
         ):
             self.con.executemany(f"DELETE FROM {rows} <= ?", ended)

@@ -21,6 +21,7 @@ from perdure_session.mirror import Call, Entry, Spend
 _OF_ANY_RUN = {records.Run, records.Reset, records.Status, records.Spend, records.Ask, records.Emit, records.Undone}
 _SAME_FIELDS = ("role", "content", "model", "tool_calls", "tool_call_id", "tool_name", "tool_args", "tool_is_error")
 _OF_A_CALL = ("id", "name", "arguments")
+_UNREADABLE = (ValueError, LookupError, TypeError, OverflowError)  # from what this version does not write
 _CODEC = Codec()
 
 
@@ -35,6 +36,7 @@ class Cursor:
     models: list[str] = field(default_factory=list)
     draft: list[str] | None = None  # the id and text of a reply that has begun
     speaker: str | None = None  # the agent that has the thread's conversation, which a handoff changes
+    stand_in: int | None = None  # the last task whose message only says that a tool's call is still waiting
 
     @classmethod
     def after(cls, last: "Cursor") -> "Cursor":
@@ -44,8 +46,10 @@ class Cursor:
     @classmethod
     def at_snapshot(cls, seq: int, digest: bytes, snapshot: Json) -> "Cursor":
         """For the records that are left of a pruned thread."""
-        agent = _is_agent(snapshot["shape"])
-        return cls(seq, digest.hex(), agent, "running", speaker=_state_in(snapshot).get("agent") if agent else None)
+        cursor = cls(seq, digest.hex(), _is_agent(snapshot["shape"]), "running")
+        with suppress(*_UNREADABLE):  # only spends that name no agent need it
+            cursor.speaker = _state_in(snapshot).get("agent") if cursor.agent else None
+        return cursor
 
     def is_at(self, row: RecordRow) -> bool:
         return row.seq == self.seq and (row.digest or b"").hex() == self.digest
@@ -76,7 +80,7 @@ class Cursor:
             if self._wants(kind):
                 try:
                     self._read(records.decode(body, ""), entry := Entry(stored, moment(at), [], [], [], [], []))
-                except (ValueError, LookupError, TypeError, OverflowError):  # not what this version writes
+                except _UNREADABLE:
                     break
                 if entry.rows():
                     entries.append(entry)
@@ -85,7 +89,7 @@ class Cursor:
         return entries
 
     def _wants(self, kind: type[records.Record] | None) -> bool:
-        return kind in _OF_ANY_RUN or (self.agent and kind is records.Done)
+        return kind in _OF_ANY_RUN or (self.agent and kind in (records.Done, records.Detach))
 
     def _read(self, record: records.Record, entry: Entry) -> None:
         match record:
@@ -99,8 +103,10 @@ class Cursor:
                 self.speaker = state.get("agent")
                 entry.messages.extend(_message(fields) for fields in _CODEC.thaw(state.get("messages", [])))
                 self._become("running", entry)
-            case records.Done(node=node, patch=patch):
-                self._read_update(node, patch, entry)
+            case records.Detach(stand_in=stand_in):
+                self.stand_in = stand_in
+            case records.Done(task, node, patch):
+                self._read_update(task, node, patch, entry)
             case records.Emit(node, value):
                 self._read_emitted(node, _CODEC.decode_plainly(value), entry)
             case records.Status(status):
@@ -117,7 +123,7 @@ class Cursor:
             case records.Spend():
                 self._read_spend(record, entry)
 
-    def _read_update(self, node: str, patch: Patch, entry: Entry) -> None:
+    def _read_update(self, task: int, node: str, patch: Patch, entry: Entry) -> None:
         match patch:
             case {"agent": ["set", str(name)]}:
                 self.speaker = name
@@ -129,8 +135,9 @@ class Cursor:
                 # Messages that came from outside were paid for, and their tools called, where they were made.
                 for fields in _CODEC.decode_plainly(added):
                     entry.messages.append(message := _message(fields, paid_here=node == "model"))
-                    if node == "tool":
+                    if node == "tool" and task != self.stand_in:
                         entry.calls.append(_call(message, fields.get("duration_ms")))
+                    entry.calls.extend(_late_calls(message, fields.get("internal")))
 
     def _read_spend(self, record: records.Spend, entry: Entry) -> None:
         """A spend that names no agent, as none of format 1 does, is that of the agent that had the conversation."""
@@ -233,6 +240,14 @@ def _partial(fields: dict[str, Any]) -> Message:
 def _call(result: Message, duration_ms: int | None) -> Call:
     name, duration = result.tool_name or "unknown", None if duration_ms is None else amount(duration_ms)
     return Call(name, result.content, result.tool_args, result.tool_call_id, result.tool_is_error, duration)
+
+
+def _late_calls(message: Message, internal: Any) -> list[Call]:
+    """The call that an agent went on without, if this is the message that tells it the result."""
+    match internal:
+        case {"result_of": str(id), "tool": str(name), "arguments": arguments, "is_error": failed}:
+            return [Call(_storable(name), message.content, _storable(arguments), id, bool(failed))]
+    return []
 
 
 def _text(value: Any) -> str:

@@ -105,6 +105,17 @@ def test_questions_and_the_results_of_tool_nodes_are_found_until_their_thread_is
         assert con.execute("SELECT count(*) FROM search").get == 0
 
 
+def test_a_call_that_an_agent_went_on_without_is_recorded_once_it_has_its_result(rt):
+    agent = Agent("clerk", ScriptedModel([call(refund, order="A1"), "Still waiting.", "Paid."]), tools=[refund])
+    run = rt.run(agent, "Refund me", thread="t")
+    rt.run(agent, "Any news?", thread="t", on_busy="steer")
+    assert (rt.history.search_sessions("news").total, rt.history.list_tool_calls(run.id)) == (1, [])
+    rt.answer(run.questions[0].id, True)
+    [made] = rt.history.list_tool_calls(run.id)
+    assert (made.tool_name, made.tool_input, made.status) == ("refund", '{"order": "A1"}', "ok")
+    assert made.tool_output.endswith("refunded A1")
+
+
 def test_any_run_may_give_history_its_messages_as_events(rt):
     reply = {"role": "assistant", "model": "m", "usage": {"input": 10, "output": 2, "cost_usd": 1}}
     reply["tool_calls"] = [{"id": "c", "name": "look", "arguments": "{}"}]
