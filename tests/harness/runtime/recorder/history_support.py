@@ -9,7 +9,7 @@ import pytest
 from perdure import Agent, tool
 from perdure.testing import ScriptedModel, call
 from perdure_session import db_path
-from perdure_session.database import SCHEMA
+from perdure_session.database.schema import SCHEMA
 from perdure_session.mirror.copying import stored_tables
 from tests.postgres import switch
 
