@@ -49,14 +49,6 @@ def test_each_form_is_a_question_and_the_call_is_made_and_undone_once(rt, connec
     assert (rt.cancel(run.id, undo=True).undone, undone) == (["book"], ["Row 8, aisle False."])
 
 
-def test_a_server_that_outlives_the_restart_goes_on_with_its_call(workspace, url, tmp_path):
-    run = None
-    for answer in (None, {"row": 7}, True):
-        with Runtime(workspace, [agent := clerk(MCPTools(url), call("book"))]) as rt:
-            run = answered(rt, run, answer) if run else rt.run(agent, "Go.")
-    assert (results(run), lines(tmp_path / "effects")) == (BOOKED, ["booked 7"])
-
-
 @pytest.mark.parametrize("idempotent", [False, True])
 def test_a_server_that_has_lost_its_state_is_given_the_same_answers_once_that_is_allowed(
     workspace, bank, tmp_path, idempotent
@@ -124,3 +116,24 @@ def test_a_tool_that_is_called_from_inside_another_cannot_ask(rt, bank):
 
     ((told, failed),) = results(rt.run(clerk(travel, call(travel)), "Go."))
     assert failed and "asks for input" in told
+
+
+NODE_APP = """
+import asyncio
+from typing import Any, TypedDict
+class Trip(TypedDict, total=False):
+    seat: Any
+(book,) = asyncio.run(MCPTools(open("url").read(), only=["book"]).list_tools())
+graph = Graph("trip", Trip)
+graph.add_node("book", book.as_node(output="seat"))
+graph.add_edge(START, "book")
+"""
+
+
+def test_a_tool_node_asks_too_and_each_answer_may_come_from_a_new_process(app, url, tmp_path):
+    (tmp_path / "url").write_text(url)
+    trip = app(NODE_APP)
+    first = trip("rt.run(graph, {}).questions[0].id")
+    second = trip(f"rt.answer({first!r}, dict(row=7)).questions[0].id")
+    assert trip(f"rt.answer({second!r}, True).state['seat']") == BOOKED[0][0]
+    assert lines(tmp_path / "effects") == ["booked 7"]
