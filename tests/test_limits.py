@@ -265,8 +265,7 @@ def test_a_tools_iterators_without_end(rt):
     for wrap in (lambda rows: map(str.upper, rows), lambda rows: {"a": [{"b": rows}]}, lambda rows: Rows(rows=rows)):
         assert told_of(rt, lambda: wrap(pages())) == stopped  # noqa: B023
     assert told_of(rt, lambda: (bytearray(MIB) for _ in itertools.count())).startswith(NOT_KEPT)
-    columns = dict.fromkeys(range(90))  # a dict takes more memory than storage
-    assert told_of(rt, lambda: (columns | {"n": n} for n in itertools.count())).startswith(NOT_KEPT)
+    assert told_of(rt, lambda: ({"n": n} for n in itertools.count())).startswith(NOT_KEPT)
     assert told_of(rt, lambda: [Rows(rows=iter("ab")), (iter([1]),)]) == '[{"rows": ["a", "b"]}, [[1]]]'
 
 
