@@ -13,16 +13,19 @@ from ipaddress import ip_network
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+import httpx2
 from pydantic_core import from_json
 
 import perdure_session as session
-from perdure import PerdureError
+from perdure import ModelRequest, PerdureError
 from perdure.agents.providers.anthropic import AnthropicModel
 from perdure.agents.providers.chat import OpenAIChatModel
 from perdure.agents.providers.failures import Failure, reading_events
 from perdure.agents.providers.prices import Price
 from perdure.agents.providers.responses import OpenAIModel
-from perdure.cli import values as _values
+from perdure.agents.providers.usage import counts_in
+from perdure.cli.values.arguments import decoded, read_for_agent, read_for_schema
+from perdure.cli.values.options import parse_seconds
 from perdure.store import Store
 from perdure_checkpoint.codec.patches import apply, diff, same
 from perdure_checkpoint.codec.values import Codec, dumps, find_unknown, loads
@@ -146,11 +149,14 @@ def filters(data, folder):
 
 @target(b'{"a": [1, 2.50, "x", null]}', b"yes", "42\r\n".encode("utf-16"), b"90m")
 def command_line(data, folder):
-    text = _values._decoded(data, "The file")
+    folder.mkdir(exist_ok=True)
+    (file := folder / "value.txt").write_bytes(data)
     for kinds in (["string"], ["boolean", "number"], ["string", "object", "number"]):
         with suppress(PerdureError):
-            codec.encode(_values.parse_for_schema(text, {"type": kinds}, "The value"))
-    _values.parse_seconds(text, "--grace")
+            codec.encode(read_for_schema(f"@{file}", "The value", {"type": kinds}))
+    with suppress(PerdureError):
+        read_for_agent(f"@{file}")
+    parse_seconds(decoded(data, "The file"), "--grace")
 
 
 def stream_of(api):
@@ -163,10 +169,11 @@ def stream_of(api):
 def model_streams(data, folder):
     for kind in (OpenAIChatModel, OpenAIModel, AnthropicModel):
         model = kind("m", price=Price(1, 1))
-        reader = model._reader()
+        reader = model._reader(ModelRequest("", []), httpx2.Response(200))
         with suppress(Failure):
             with reading_events():
                 for event in map(json_in, data.split(b"\n")):
                     list(reader.feed(event))
                 draft = reader.finish()
-            model._reply(draft)
+                counts = counts_in(draft.usage, model._usage_format, model._endpoint.url)
+            model._reply(draft, counts)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perdure import InvalidInput, MCPTools, Outcome, Retry, Runtime
+from perdure import START, Graph, InvalidInput, MCPTools, Outcome, Retry, Runtime
 from perdure.testing import Clock, call
 
 from .support import clerk, lines, results
@@ -123,17 +123,16 @@ import asyncio
 from typing import Any, TypedDict
 class Trip(TypedDict, total=False):
     seat: Any
-(book,) = asyncio.run(MCPTools(open("url").read(), only=["book"]).list_tools())
+(book,) = asyncio.run(MCPTools("URL", only=["book"]).list_tools())
 graph = Graph("trip", Trip)
 graph.add_node("book", book.as_node(output="seat"))
 graph.add_edge(START, "book")
 """
 
 
-def test_a_tool_node_asks_too_and_each_answer_may_come_from_a_new_process(app, url, tmp_path):
-    (tmp_path / "url").write_text(url)
-    trip = app(NODE_APP)
-    first = trip("rt.run(graph, {}).questions[0].id")
-    second = trip(f"rt.answer({first!r}, dict(row=7)).questions[0].id")
-    assert trip(f"rt.answer({second!r}, True).state['seat']") == BOOKED[0][0]
-    assert lines(tmp_path / "effects") == ["booked 7"]
+def test_a_tool_node_asks_too_and_another_process_can_take_the_answer(app, rt, url, tmp_path):
+    source = NODE_APP.replace("URL", url)
+    exec(source, here := {"Graph": Graph, "MCPTools": MCPTools, "START": START})
+    first = rt.run(here["graph"], {}).questions[0].id
+    second = app(source)(f"rt.answer({first!r}, dict(row=7)).questions[0].id")
+    assert (rt.answer(second, True).state["seat"], lines(tmp_path / "effects")) == (BOOKED[0][0], ["booked 7"])
