@@ -78,7 +78,7 @@ class Catalog:
 
     def keep_for_run(self, graph: Graph[Any], stamp: str | None = None) -> str:
         """A root run's stamp, made if not given. Its graph is kept for it, since a later one may take the name."""
-        if stamp in self._kept:
+        if stamp and stamp in self._kept:
             return stamp
         stamp = stamp or stamp_of(graph)
         if self._deployed.get(graph.name) is not graph:
