@@ -18,6 +18,7 @@ MODULES = [
     "perdure.testing",
     "perdure.toolsets",
     "perdure.server",
+    "perdure.integrations",
     "perdure_session",
     "perdure_session.testing",
 ]

@@ -19,7 +19,7 @@ from .failures import step_arguments
 from .from_thread import Runner, on_loop
 from .host import UNOBSERVED, Host, LateReport, Observation, Process
 from .loop_hooks import LoopHooks
-from .matching import Fingerprints, Lane, Matcher, RecordQuery, State, agree, digest
+from .matching import Fingerprints, Lane, Matcher, RecordQuery, State, agree, digest, is_credential, named_stem
 from .step_info import StepInfo, current_step
 from .steps import Declared, Options, Recover, Step, call_step, with_declared
 from .store import NodeStoreCalls
@@ -54,7 +54,9 @@ __all__ = [
     "current_step",
     "describe",
     "digest",
+    "is_credential",
     "must_await",
+    "named_stem",
     "needs_replay",
     "on_loop",
     "postpone_undo",

@@ -19,11 +19,13 @@ from .conversation import (
     StopReason,
     TokenUsage,
     ToolCall,
+    as_messages,
     incomplete_reply,
+    parts_of,
     stop_reason_of,
     tokens_in,
 )
-from .engine import STAND_IN, ToolUse
+from .engine import STAND_IN, CallingNode, ToolUse, tool_step, without_secrets
 from .loop import NOT_BEGUN, NOT_FINISHED, Agent, AgentState, Middleware, model_of, why_call_cannot_run
 from .mcp import MCPTools
 from .providers import (
@@ -39,7 +41,21 @@ from .providers import (
     settings_of,
 )
 from .requests import ModelCall, read_model_calls
-from .tools import Tool, ToolOptions, Toolset, name_of_tool, plain, tool
+from .tools import (
+    Tool,
+    ToolOptions,
+    Toolset,
+    as_text,
+    check_approval_rule,
+    context_for,
+    for_model,
+    name_of_tool,
+    option_error,
+    plain,
+    raise_if_lost,
+    rule_arguments,
+    tool,
+)
 
 __all__ = [
     "NOT_BEGUN",
@@ -48,6 +64,7 @@ __all__ = [
     "Agent",
     "AgentState",
     "AnthropicModel",
+    "CallingNode",
     "ContextOverflow",
     "Delta",
     "FallbackModel",
@@ -76,16 +93,27 @@ __all__ = [
     "ToolOptions",
     "ToolUse",
     "Toolset",
+    "as_messages",
+    "as_text",
     "author_of",
+    "check_approval_rule",
+    "context_for",
     "first_choice",
+    "for_model",
     "incomplete_reply",
     "model_of",
     "name_of_tool",
+    "option_error",
+    "parts_of",
     "plain",
+    "raise_if_lost",
     "read_model_calls",
+    "rule_arguments",
     "settings_of",
     "stop_reason_of",
     "tokens_in",
     "tool",
+    "tool_step",
     "why_call_cannot_run",
+    "without_secrets",
 ]

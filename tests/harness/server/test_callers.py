@@ -45,6 +45,7 @@ class Case(NamedTuple):
 
 APPROVAL, CHILD = {"question_id": "{approval}"}, {"run_id": "{child}"}
 NIGHTLY = {"graph": "delivery", "cron": "0 3 * * *"}
+CHAT, HURRY = {"threadId": "{chat}", "runId": "1"}, {"id": "1", "role": "user", "content": "Hurry."}
 RUN_READS = ["/api/runs/{run_id}" + tail for tail in ("", "/events", "/graph", "/checkpoints", "/messages")]
 RUN_READS += ["/api/runs/{run_id}/tasks", "/api/runs/{run_id}/tasks/{task_id}", "/runs/{run_id}/tasks/{task_id}"]
 RUN_READS += ["/runs/{run_id}" + tail for tail in ("", "/conversation", "/children", "/checkpoints")]
@@ -87,6 +88,8 @@ CASES = [
     Case("POST /unschedule", ADMIN, "name=nightly", shared=True),
     Case("POST /api/runs", USERS, body={"graph": "order", "thread": "{thread}"}),
     Case("POST /start", USERS, "graph=order", {"thread": "{thread}"}),
+    Case("POST /api/agui/{graph}", USERS, body=CHAT | {"messages": [HURRY]}, ids={"graph": "clerk"}),
+    Case("POST /api/agui/{graph}", ALL, body=CHAT, ids={"graph": "clerk"}, foreign=200),
     Case("POST /api/signals", USERS, body={"thread": "{thread}", "name": "paid"}),
     Case("POST /runs/{run_id}/signal", USERS, body={"name": "paid"}),
     Case("POST /runs/{run_id}/steer", USERS, body={"message": "Hurry."}, ids={"run_id": "{chat}"}),

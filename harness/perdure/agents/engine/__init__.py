@@ -1,6 +1,7 @@
 """The one place where agents use the engine's private parts."""
 
 from .background_runs import BackgroundRuns
+from .calling_node import CallingNode
 from .internals import (
     ToolUse,
     approve_with_check,
@@ -37,6 +38,7 @@ from .stored_runs import StoredCall, StoredRun, StoredRuns, StoredTask
 __all__ = [
     "STAND_IN",
     "BackgroundRuns",
+    "CallingNode",
     "StoredCall",
     "StoredRun",
     "StoredRuns",

@@ -13,10 +13,11 @@ from .definition import (
 )
 from .descriptions import SchemaWithoutTitles
 from .input_requests import InputRequest, InputRequired, Resumed
+from .lost_replies import raise_if_lost
 from .model_json import validated, without_fence
 from .options import ToolOptions, option_error
-from .parameters import Approval, FromSchema
-from .results import ToolError, as_text, message_fields, plain
+from .parameters import Approval, FromSchema, check_approval_rule, rule_arguments
+from .results import ToolError, as_text, for_model, message_fields, plain
 from .toolbox import Offer, Toolbox
 
 __all__ = [
@@ -36,12 +37,16 @@ __all__ = [
     "Toolset",
     "answer_call",
     "as_text",
+    "check_approval_rule",
     "context_for",
     "declare_stored_types",
+    "for_model",
     "message_fields",
     "name_of_tool",
     "option_error",
     "plain",
+    "raise_if_lost",
+    "rule_arguments",
     "tool",
     "validated",
     "without_fence",

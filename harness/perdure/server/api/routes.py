@@ -4,11 +4,12 @@ from fastapi import Depends, FastAPI, Request
 
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
 
+from ..agui import agui_router
 from ..core import Access
 from . import data, health, runs, schedules
 from .models import failures
 
-API_ROUTERS = [runs.router, data.router, schedules.router, health.router]
+API_ROUTERS = [runs.router, data.router, schedules.router, agui_router, health.router]
 
 
 def add_api(app: FastAPI, access: Access) -> None:
@@ -18,7 +19,8 @@ def add_api(app: FastAPI, access: Access) -> None:
         if router is health.router:
             app.include_router(router)
         else:
-            app.include_router(router, dependencies=checks, responses=usual_failures)
+            conflict = failures(409) if router is agui_router else {}  # its folder does not know the API's models
+            app.include_router(router, dependencies=checks, responses=usual_failures | conflict)
 
 
 async def _no_unknown_parameters(request: Request) -> None:

@@ -23,7 +23,7 @@ from .requests import (
     parse_labels,
     read_body,
 )
-from .site import QuestionFilters, Site, SiteDep, next_offset, page_of, parse_offset, site_of
+from .site import QuestionFilters, Site, SiteDep, next_offset, not_allowed, page_of, parse_offset, site_of
 from .streaming import server_sent
 
 __all__ = [
@@ -64,6 +64,7 @@ __all__ = [
     "is_workflow",
     "needs",
     "next_offset",
+    "not_allowed",
     "page_of",
     "parse_json",
     "parse_labels",

@@ -1,0 +1,79 @@
+"""The node that another framework's agent runs in, as `perdure.integrations` needs it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from perdure_checkpoint.system import running_loop
+from perdure_graph.calls import Attempt, Options, Runner, named_stem, on_loop
+from perdure_graph.current import CURRENT
+from perdure_graph.errors import LimitExceeded
+from perdure_graph.functions import calling_attempt, follow_threads
+from perdure_graph.progress import APPROVE, CallState
+
+from ...context import Context
+
+T = TypeVar("T")
+
+
+class CallingNode:
+    """Unlike `current_context()`, this is still found once the node has suspended or timed out.
+
+    A framework's stray coroutines and threads are then stopped at their next call, which would otherwise go unrecorded.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self.is_inside_step = attempt, attempt.is_inside_step
+        self.has_records = bool(attempt.task.calls) and not self.is_inside_step  # and so may have some to replay
+        self.ctx: Context = attempt.process.make_context(attempt, False)  # the async one, in a plain node too
+
+    @staticmethod
+    def follow_threads() -> None:
+        """From now on, a node is also found from the threads that it starts or gives work to."""
+        follow_threads()
+
+    @staticmethod
+    def find() -> "CallingNode | None":
+        attempt = calling_attempt() or CURRENT.get()
+        return CallingNode(attempt) if attempt and not attempt.task.result else None
+
+    @property
+    def is_on_loop(self) -> bool:
+        return running_loop() is self._attempt.loop
+
+    def wait_on_loop(self, begin: Callable[[Runner], Awaitable[T]]) -> T:
+        """Make calls of `ctx` from another thread. `begin` gets a function that hands work back to that thread."""
+        return on_loop(self._attempt, begin)
+
+    def has_step(self, name: str, call_id: str) -> bool:
+        return self._record(name, call_id) is not None
+
+    def has_approval(self, call_id: str) -> bool:
+        return self.has_step(APPROVE, call_id)
+
+    def result_to_replay(self, name: str, call_id: str) -> Any:
+        """What a step will return, as it is stored, or None if it has no result."""
+        return call.result[0] if (call := self._record(name, call_id)) and call.result else None
+
+    async def naming_step(self, name: str, call: Callable[[], Awaitable[T]]) -> T:
+        """An idempotent step that is known by its name and arguments alone, whatever its function closes over."""
+        options = Options(idempotent=True, returns=Any, undoes_nothing=True, stable=True)
+        result: T = await self.ctx._step(name, call, (), options)
+        return result
+
+    async def spending_step(self, name: str, call_id: str, call: Callable[[], Awaitable[T]]) -> T:
+        """A step that costs money and has no other effect. It keeps to the limits, and no clean-up puts it in doubt."""
+        if not ((recorded := self._record(name, call_id)) and recorded.has_outcome):
+            try:
+                self._attempt.host.budget.check()
+            except LimitExceeded as error:
+                self._attempt.fail(error)
+        options = Options(
+            idempotent=True, returns=Any, call_id=call_id, undoes_nothing=True, stable=True, harmless=True
+        )
+        result: T = await self.ctx._step(name, call, (), options)
+        return result
+
+    def _record(self, name: str, call_id: str) -> CallState | None:
+        attempt = self._attempt
+        stem = named_stem(name, attempt.fingerprints.of([call_id]))
+        return attempt.task.calls.get(f"{stem}#{attempt.matcher.numbered_from + 1}")

@@ -1,0 +1,273 @@
+"""LangChain's `create_agent`. It needs the `langchain` extra."""
+
+from .versions import require
+
+require("langchain")
+
+# ruff: noqa: E402
+import uuid
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Annotated, Any, NotRequired, cast
+
+from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse, ToolCallRequest
+from langchain.agents.middleware.types import PrivateStateAttr
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import (
+    AIMessage,
+    HumanMessage,
+    RemoveMessage,
+    ToolMessage,
+    message_to_dict,
+    messages_from_dict,
+)
+from langchain_core.tools import BaseTool, ToolException
+from langchain_core.tracers.context import register_configure_hook
+from langgraph.channels.untracked_value import UntrackedValue
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.config import get_config
+from langgraph.errors import GraphInterrupt, ParentCommand
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.runtime import Runtime
+from langgraph.types import Command
+from pydantic import BaseModel
+
+from perdure_checkpoint.codec import Codec, encode_any
+from perdure_checkpoint.errors import NotStorable
+
+from ..agents import TokenUsage, plain
+from .replies import reply_of
+from .runs import AgentRun, Call, Reply, Result, stop_if_lost
+from .settings import ToolSettings
+
+__all__ = ["PerdureMiddleware"]
+
+_SERIALIZER = JsonPlusSerializer()  # with which LangGraph's checkpointers would store the same values
+_SIGNALS = {cls.__name__: cls for cls in (GraphInterrupt, ParentCommand)}  # exceptions that are no failures
+
+
+class _State(AgentState[Any]):
+    perdure_run: NotRequired[Annotated[Any, UntrackedValue, PrivateStateAttr]]
+
+
+class PerdureMiddleware(AgentMiddleware[Any, Any]):
+    """Records an agent's model calls and tool calls, whenever it runs inside a node or workflow.
+
+    `tools` gives a tool, by name, the options of `@tool`.
+    """
+
+    state_schema = _State
+
+    def __init__(self, *, tools: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+        super().__init__()
+        self._settings = ToolSettings(tools)
+
+    def before_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
+        run, prompt = self._begin(state, runtime)
+        return _rewound(state, prompt, run.start_sync(prompt and prompt.id)) | {"perdure_run": run} if run else None
+
+    async def abefore_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
+        run, prompt = self._begin(state, runtime)
+        return _rewound(state, prompt, await run.start(prompt and prompt.id)) | {"perdure_run": run} if run else None
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], ModelResponse[Any]]) -> Any:
+        if (run := self._run_for_model(request)) is None:
+            return handler(request)
+        turn = _Turn(request)
+        return turn.response(run.model_sync(lambda: turn.reply(handler(request))))
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        if (run := self._run_for_model(request)) is None:
+            return await handler(request)
+        turn = _Turn(request)
+
+        async def call() -> Reply:
+            return turn.reply(await handler(request))
+
+        return turn.response(await run.model(call))
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[Any], Any]) -> Any:
+        if (run := self._run_for_tool(request)) is None:
+            return handler(request)
+        use = _ToolUse(request, run)
+
+        def invoke(edited: Mapping[str, Any] | None) -> Result:
+            try:
+                with use.watched(edited) as watched:
+                    return use.result(handler(watched))
+            except (GraphInterrupt, ParentCommand) as signal:
+                return use.result(signal)
+
+        return use.output(run.tool_sync(use.call, invoke))
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        if (run := self._run_for_tool(request)) is None:
+            return await handler(request)
+        use = _ToolUse(request, run)
+
+        async def invoke(edited: Mapping[str, Any] | None) -> Result:
+            try:
+                with use.watched(edited) as watched:
+                    return use.result(await handler(watched))
+            except (GraphInterrupt, ParentCommand) as signal:
+                return use.result(signal)
+
+        return use.output(await run.tool(use.call, invoke))
+
+    def _begin(self, state: Any, runtime: Runtime[Any]) -> tuple[AgentRun | None, HumanMessage | None]:
+        prompt = next((each for each in reversed(state["messages"]) if isinstance(each, HumanMessage)), None)
+        content, text = (prompt.content, str(prompt.text)) if prompt else (None, "")
+        return AgentRun.begin(_agent_name() or "agent", content, text, self._settings, runtime.context), prompt
+
+    def _run_of(self, request: ModelRequest[Any] | ToolCallRequest, place: Any) -> AgentRun | None:
+        """An invocation that resumes from LangGraph's own interrupt has no start, so each of its calls is a run."""
+        run = cast(AgentRun | None, request.state.get("perdure_run"))
+        return run or AgentRun.begin(_agent_name() or "agent", place, "", self._settings, request.runtime.context)
+
+    def _run_for_model(self, request: ModelRequest[Any]) -> AgentRun | None:
+        if run := self._run_of(
+            request, [getattr(each, "tool_call_id", None) for each in request.state["messages"][-1:]]
+        ):
+            run.check_tools([tool.name for tool in request.tools if isinstance(tool, BaseTool)])
+        return run
+
+    def _run_for_tool(self, request: ToolCallRequest) -> AgentRun | None:
+        return self._run_of(request, request.tool_call["id"])
+
+
+def _agent_name() -> str | None:
+    name: str | None = get_config().get("metadata", {}).get("lc_agent_name")
+    return name
+
+
+def _rewound(state: Any, prompt: HumanMessage | None, first_id: str | None) -> dict[str, Any]:
+    """Takes out of the state what an earlier try of this run left in LangGraph's checkpointer. It will be replayed."""
+    if "thread_id" not in get_config().get("configurable", {}):
+        return {}
+    if prompt is None or first_id is None or (prompt.id == first_id and prompt is state["messages"][-1]):
+        return {}
+    kept, is_earlier = [], False
+    for message in state["messages"]:
+        is_earlier = message.id == first_id or (is_earlier and not isinstance(message, HumanMessage))
+        if message is prompt or not is_earlier:
+            kept.append(message.model_copy(update={"id": first_id}) if message is prompt else message)
+    return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *kept]}
+
+
+class _Turn:
+    """One call of the model."""
+
+    def __init__(self, request: ModelRequest[Any]) -> None:
+        self._request = request
+        self._live: ModelResponse[Any] | None = None
+
+    def reply(self, response: ModelResponse[Any]) -> Reply:
+        self._live = response
+        for message in response.result:
+            message.id = message.id or str(uuid.uuid4())
+        data = {"messages": [plain(message_to_dict(each)) for each in response.result]}
+        if (answer := response.structured_response) is not None:
+            try:
+                data["answer"] = encode_any(answer, "the structured response")
+            except NotStorable:
+                data["answer"] = plain(answer)
+        said = next((each for each in response.result if isinstance(each, AIMessage)), AIMessage(""))
+        used: Any = said.usage_metadata or {}
+        cached = (used.get("input_token_details") or {}).get("cache_read") or 0
+        usage = TokenUsage(input=used.get("input_tokens", 0), output=used.get("output_tokens", 0), cached_input=cached)
+        model = said.response_metadata.get("model_name") or said.response_metadata.get("model")
+        shown = {"role": "assistant", "content": str(said.text), "tool_calls": said.tool_calls}
+        return Reply(data, reply_of([shown], str(said.text), _agent_name(), model, usage))
+
+    def response(self, data: Any) -> ModelResponse[Any]:
+        if self._live is not None:
+            return self._live
+        schema = getattr(self._request.response_format, "schema", None)
+        answer = Codec([] if isinstance(schema, dict | None) else [schema]).decode_plainly(data.get("answer"))
+        return ModelResponse(messages_from_dict(data["messages"]), answer)
+
+
+class _Watcher(BaseCallbackHandler):
+    """Sees a tool's error before the middleware that is listed after ours can try the call again."""
+
+    run_inline = True
+
+    def on_tool_error(self, error: BaseException, **_: Any) -> None:
+        stop_if_lost(error)
+
+
+_WATCHER: ContextVar[Any] = ContextVar("perdure_langchain_watcher", default=None)
+register_configure_hook(_WATCHER, inheritable=False)
+
+
+class _ToolUse:
+    """One call of a tool."""
+
+    def __init__(self, request: ToolCallRequest, run: AgentRun) -> None:
+        self._request, asked = request, request.tool_call
+        self.call = Call(asked["id"] or "", asked["name"], plain(asked["args"]))
+        if request.tool and run.tools.of(asked["name"]):  # only the options need these, which are slow to work out
+            schema: Any = request.tool.tool_call_schema
+            if isinstance(schema, dict):
+                self.call = replace(self.call, schema=schema)
+            elif issubclass(schema, BaseModel):
+                self.call = replace(self.call.validated_by(schema), schema=schema.model_json_schema())
+        self._live: list[Any] = []
+
+    @contextmanager
+    def watched(self, edited: Mapping[str, Any] | None) -> Iterator[ToolCallRequest]:
+        """The request to pass on, in which no lost reply is taken for an ordinary error."""
+        request, tool = self._request, self._request.tool
+        if edited is not None:
+            request = request.override(tool_call={**request.tool_call, "args": dict(edited)})
+        if tool and (handle := tool.handle_tool_error):
+
+            def handled(error: ToolException) -> Any:
+                stop_if_lost(error)
+                return handle(error) if callable(handle) else handle if isinstance(handle, str) else str(error)
+
+            request = request.override(tool=tool.model_copy(update={"handle_tool_error": handled}))
+        token = _WATCHER.set(_Watcher())
+        try:
+            yield request
+        finally:
+            _WATCHER.reset(token)
+
+    def result(self, output: Any) -> Result:
+        """A plain message is kept as its content alone."""
+        self._live.append(output)
+        if isinstance(output, ToolMessage):
+            result = Result(output.content, is_error=output.status == "error")
+            if output.artifact is not None:
+                with suppress(TypeError):  # the model does not read it, and no checkpointer could store it
+                    return replace(result, data={"artifact": list(_SERIALIZER.dumps_typed(output.artifact))})
+            return result
+        if isinstance(output, GraphInterrupt | ParentCommand):
+            name = "ParentCommand" if isinstance(output, ParentCommand) else "GraphInterrupt"
+            return Result(name, {"signal": name, "output": list(_SERIALIZER.dumps_typed(output.args[0]))})
+        updates = [
+            each.update for each in (output if isinstance(output, list) else [output]) if isinstance(each, Command)
+        ]
+        added = [each for update in updates if isinstance(update, dict) for each in update.get("messages", ())]
+        content = next((each.content for each in added if isinstance(each, ToolMessage)), "")
+        return Result(content, {"output": list(_SERIALIZER.dumps_typed(output))})
+
+    def output(self, result: Result) -> Any:
+        data = result.data or {}
+        if "output" in data:
+            output = self._live[-1] if self._live else _SERIALIZER.loads_typed(tuple(data["output"]))
+            if "signal" in data:
+                raise output if self._live else _SIGNALS[data["signal"]](output)
+            return output
+        if self._live and getattr(self._live[-1], "content", None) == result.value and result.edited is None:
+            return self._live[-1]
+        has_blocks = isinstance(result.value, list) and all(isinstance(each, str | dict) for each in result.value)
+        return ToolMessage(
+            result.value if has_blocks and result.edited is None else result.text,
+            tool_call_id=self.call.id,
+            name=self.call.name,
+            status="error" if result.is_error else "success",
+            artifact=_SERIALIZER.loads_typed(tuple(data["artifact"])) if "artifact" in data else None,
+        )

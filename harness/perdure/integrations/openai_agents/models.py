@@ -1,0 +1,131 @@
+"""Records the replies of the SDK's models."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, Usage
+from openai.types.responses import (
+    Response,
+    ResponseCompletedEvent,
+    ResponseIncompleteEvent,
+    ResponseOutputItemDoneEvent,
+    ResponseTextDeltaEvent,
+)
+from pydantic import TypeAdapter
+
+from ...agents import TokenUsage
+from ..replies import reply_of
+from ..runs import AgentRun, Reply
+
+_USAGE = TypeAdapter(Usage)
+_ENDINGS: dict[str, Any] = {
+    "response.completed": ResponseCompletedEvent,
+    "response.incomplete": ResponseIncompleteEvent,
+}
+# A response repeats its request. To store that with every reply would take much more room than the replies do.
+_OF_THE_REQUEST = ("instructions", "tools", "text", "prompt")
+_KINDS_IN_HISTORY = ("message", "function_call", "custom_tool_call")
+
+
+@dataclass
+class Turn:
+    """A run, and the agent that has its conversation."""
+
+    run: AgentRun
+    agent: str
+
+
+class RecordedProvider(ModelProvider):
+    def __init__(self, wrapped: ModelProvider, turn: Turn) -> None:
+        self.wrapped: ModelProvider = wrapped.wrapped if isinstance(wrapped, RecordedProvider) else wrapped
+        self._turn = turn
+
+    def get_model(self, model_name: str | None) -> Model:
+        return RecordedModel(self.wrapped.get_model(model_name), self._turn)
+
+    async def aclose(self) -> None:
+        await self.wrapped.aclose()
+
+
+class RecordedModel(Model):
+    def __init__(self, wrapped: Model, turn: Turn) -> None:
+        self.wrapped: Model = wrapped.wrapped if isinstance(wrapped, RecordedModel) else wrapped
+        self._turn = turn
+        # Each of these has a default in `Model`, so `__getattr__` would not be asked.
+        for name in ("close", "get_default_model_settings", "get_retry_advice", "_get_request_settings"):
+            if hasattr(self.wrapped, name):
+                setattr(self, name, getattr(self.wrapped, name))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("wrapped"), name)
+
+    async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
+        live: list[ModelResponse] = []
+
+        async def call() -> Reply:
+            live.append(response := await self.wrapped.get_response(*args, **kwargs))
+            fields = {name: getattr(response, name) for name in ("response_id", "request_id", "end_turn")}
+            output = [item.model_dump(mode="json", exclude_unset=True, by_alias=True) for item in response.output]
+            used = response.usage
+            tokens = used.input_tokens, used.output_tokens, used.input_tokens_details.cached_tokens
+            return self._reply(
+                fields | {"output": output, "usage": _USAGE.dump_python(used, mode="json")}, output, *tokens
+            )
+
+        data = await self._turn.run.model(call)
+        if live:
+            return live[-1]
+        output = Response.construct(output=data["output"]).output
+        return ModelResponse(**data | {"output": output, "usage": _USAGE.validate_python(data["usage"])})
+
+    async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        """Events pass as they come, but for the last. The SDK acts on that one, so it waits until it is on record."""
+        events: asyncio.Queue[Any] = asyncio.Queue()
+        live: list[Any] = []
+
+        async def call() -> Reply:
+            items = []
+            async for event in self.wrapped.stream_response(*args, **kwargs):
+                items += [event.item] if event.type == "response.output_item.done" else []
+                (live.append if event.type in _ENDINGS else events.put_nowait)(event)
+            if not live:
+                raise ModelBehaviorError("The model's stream ended without a final response.")
+            whole = live[-1].response
+            response = whole.to_dict(mode="json", warnings=False)
+            response = {name: value for name, value in response.items() if name not in _OF_THE_REQUEST}
+            response["output"] = response.get("output") or [item.to_dict(mode="json") for item in items]
+            used = response.get("usage") or {}
+            cached = (used.get("input_tokens_details") or {}).get("cached_tokens")
+            tokens = used.get("input_tokens"), used.get("output_tokens"), cached
+            return self._reply({"type": live[-1].type, "response": response}, response["output"], *tokens)
+
+        recording = asyncio.create_task(self._turn.run.model(call))
+        recording.add_done_callback(events.put_nowait)
+        try:
+            while (event := await events.get()) is not recording:
+                yield event
+            data = recording.result()
+        finally:
+            recording.cancel()
+        for event in live or _replayed(_ENDINGS[data["type"]].construct(**data, sequence_number=0)):
+            yield event
+
+    def _reply(self, data: Any, output: list[Any], taken: int | None, given: int | None, cached: int | None) -> Reply:
+        name = getattr(self.wrapped, "model", None)
+        usage = TokenUsage(input=taken or 0, output=given or 0, cached_input=cached or 0)
+        items = [item for item in output if item.get("type") in _KINDS_IN_HISTORY]
+        return Reply(data, reply_of(items, "", self._turn.agent, name if isinstance(name, str) else None, usage))
+
+
+def _replayed(ending: Any) -> Iterator[Any]:
+    """A recorded reply as a stream, with each text in one piece."""
+    for index, item in enumerate(ending.response.output):
+        where: dict[str, Any] = {"output_index": index, "sequence_number": 0}
+        for number, part in enumerate(item.content if item.type == "message" else ()):
+            if part.type == "output_text":
+                about = {"item_id": item.id, "content_index": number, "logprobs": [], **where}
+                yield ResponseTextDeltaEvent.construct(type="response.output_text.delta", delta=part.text, **about)
+        yield ResponseOutputItemDoneEvent.construct(type="response.output_item.done", item=item, **where)
+    yield ending

@@ -1,0 +1,188 @@
+"""`durable`, and the runner that begins an `AgentRun` for each run of such an agent.
+
+An agent alone cannot tell when a run begins, and a `RunConfig` may replace its model. The SDK's runner sees both.
+"""
+
+import copy
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from agents import Agent, Handoff, Model, RunConfig, RunContextWrapper, Tool
+from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
+
+from perdure_graph.errors import GraphError
+
+from ...agents import CallingNode
+from ..runs import AgentRun
+from ..settings import ToolSettings
+from .models import RecordedModel, RecordedProvider, Turn
+from .sessions import RecordedSession
+from .tools import recorded_tool, removed_tool
+
+A = TypeVar("A", bound=Agent[Any])
+
+
+class _Scope:
+    """What the agents of one run share."""
+
+    def __init__(self, run: AgentRun, agent: str) -> None:
+        self.turn, self.settings = Turn(run, agent), run.tools
+        self.tools: dict[int, Tool] = {}  # the recorded form of each of the agents' own tools
+
+
+_SCOPE: ContextVar[_Scope | None] = ContextVar("perdure_openai_agents_run", default=None)
+
+
+def _current_run() -> AgentRun:
+    if (scope := _SCOPE.get()) is None:
+        raise GraphError("This RunState comes from a workflow. Go on with it in one, or load it again with from_json.")
+    return scope.turn.run
+
+
+def durable(agent: A, *, tools: Mapping[str, Mapping[str, Any]] | None = None) -> A:
+    """A copy of an agent whose model calls and tool calls are recorded, whenever it runs inside a node or workflow.
+
+    That covers the agents that it hands off to, or runs as tools or guardrails. `tools` gives a tool of any of them, by
+    name, the options of `@tool`.
+    """
+    if not isinstance(agent, Agent):
+        raise GraphError(f"durable takes an Agent of the OpenAI Agents SDK, not {agent!r:.60}.")
+    if not isinstance(runner := get_default_agent_runner(), _Runner):
+        set_default_agent_runner(_Runner(runner))
+    return _copy(agent, ToolSettings(tools), weakref.WeakValueDictionary())
+
+
+def _copy(agent: A, settings: ToolSettings, family: "weakref.WeakValueDictionary[int, Any]") -> A:
+    """`family` has the copies that were made for one call of `durable`, so that a handoff back finds the same one."""
+    made: Any = copy.copy(agent)
+    made.__class__ = type(agent) if isinstance(agent, _Durable) else _durable_class(type(made))
+    made._original, made._settings, made._family = agent, settings, family
+    family[id(agent)] = made
+    return made  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _durable_class(cls: Any) -> type:
+    return type(cls.__name__, (_Durable, cls), {})
+
+
+class _Durable(Agent[Any]):
+    _settings: ToolSettings
+    _family: "weakref.WeakValueDictionary[int, Any]"
+
+    @property
+    def model(self) -> Any:
+        model, scope = vars(self)["model"], _SCOPE.get()
+        return RecordedModel(model, scope.turn) if scope and isinstance(model, Model) else model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        vars(self)["model"] = model.wrapped if isinstance(model, RecordedModel) else model
+
+    @property
+    def handoffs(self) -> Any:
+        handoffs = vars(self)["handoffs"]
+        if not hasattr(self, "_family") or CallingNode.find() is None:
+            return handoffs
+        return [self._handoff(each) if isinstance(each, Handoff) else self._relative(each) for each in handoffs]
+
+    @handoffs.setter
+    def handoffs(self, handoffs: Any) -> None:
+        vars(self)["handoffs"] = handoffs
+
+    def clone(self, **changes: Any) -> Any:
+        made: Any = super().clone(**{"handoffs": vars(self)["handoffs"]} | changes)
+        made._settings, made._family = self._settings, self._family
+        return made
+
+    async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
+        tools = await super().get_all_tools(run_context)
+        if (scope := _SCOPE.get()) is None:
+            if CallingNode.find() is None:
+                return tools
+            if not isinstance(get_default_agent_runner(), _Runner):
+                raise GraphError("The SDK's default runner was replaced after durable() had set it. Replace it first.")
+            return [recorded_tool(tool, _current_run) for tool in tools]  # for a `RunState` that is being loaded
+        run, names, own = scope.turn.run, [tool.name for tool in tools], set(map(id, self.tools))
+        scope.turn.agent, run.tools = self.name, self._settings.over(scope.settings)
+        run.check_tools(names)
+        recorded = [scope.tools.get(id(tool)) or recorded_tool(tool, _current_run) for tool in tools]
+        scope.tools |= {id(tool): each for tool, each in zip(tools, recorded, strict=True) if id(tool) in own}
+        return recorded + [removed_tool(name, _current_run) for name in await run.removed_tools(names)]
+
+    def _relative(self, agent: Any) -> Any:
+        if isinstance(agent, _Durable) or not isinstance(agent, Agent):
+            return agent
+        return self._family.get(id(agent)) or _copy(agent, self._settings, self._family)
+
+    def _handoff(self, handoff: Handoff[Any, Any]) -> Handoff[Any, Any]:
+        made: Any = copy.copy(handoff)
+
+        async def invoke(context: RunContextWrapper[Any], arguments: str) -> Any:
+            return self._relative(await handoff.on_invoke_handoff(context, arguments))
+
+        # A saved `RunState` finds its agent again through this reference.
+        if target := (reference := getattr(handoff, "_agent_ref", None)) and reference():
+            made._target = self._relative(target)
+            made._agent_ref = weakref.ref(made._target)
+        made.on_invoke_handoff = invoke
+        return made  # type: ignore[no-any-return]
+
+
+class _Runner(AgentRunner):
+    """Passes each run on to the runner that was there before, and changes only those of durable agents in a node."""
+
+    def __init__(self, wrapped: AgentRunner) -> None:
+        self._wrapped = wrapped
+
+    async def run(self, starting_agent: Any, input: Any, **options: Any) -> Any:
+        with _recording(starting_agent, input, options) as agent:
+            return await self._wrapped.run(agent, input, **options)
+
+    def run_sync(self, starting_agent: Any, input: Any, **options: Any) -> Any:
+        with _recording(starting_agent, input, options) as agent:
+            return self._wrapped.run_sync(agent, input, **options)
+
+    def run_streamed(self, starting_agent: Any, input: Any, **options: Any) -> Any:
+        with _recording(starting_agent, input, options) as agent:
+            return self._wrapped.run_streamed(agent, input, **options)
+
+
+@contextmanager
+def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]:
+    """Begins a run, puts recording forms of its models and session in `options`, and gives the agent to run."""
+    around, run = _SCOPE.get(), None
+    if around and not isinstance(agent, _Durable):
+        agent = _copy(agent, around.settings, weakref.WeakValueDictionary())
+    if isinstance(agent, _Durable):
+        context = options.get("context")
+        context = context.context if isinstance(context, RunContextWrapper) else context
+        settings = agent._settings.over(around.settings) if around else agent._settings
+        run = AgentRun.begin(agent.name, *_prompt_of(input), settings, context)
+    if scope := run and _Scope(run, agent.name):
+        given = options.get("run_config") or {}
+        config = given if isinstance(given, RunConfig) else RunConfig(**given)
+        model = RecordedModel(config.model, scope.turn) if isinstance(config.model, Model) else config.model
+        provider = RecordedProvider(config.model_provider, scope.turn)
+        options["run_config"] = dataclasses.replace(config, model=model, model_provider=provider)
+        if (session := options.get("session")) is not None:
+            options["session"] = RecordedSession(session, scope.turn.run)
+    token = _SCOPE.set(scope or None)
+    try:
+        yield agent
+    finally:
+        _SCOPE.reset(token)
+
+
+def _prompt_of(input: Any) -> tuple[Any, str]:
+    """The user's last message and its text. A run that goes on from a `RunState` has none."""
+    items = input if isinstance(input, list) else [{"role": "user", "content": input}] * isinstance(input, str)
+    said = (item.get("content") for item in reversed(items) if isinstance(item, dict) and item.get("role") == "user")
+    if isinstance(content := next(said, None) or "", str):
+        return content, content
+    return content, "\n".join(part["text"] for part in content if isinstance(part, dict) and "text" in part)

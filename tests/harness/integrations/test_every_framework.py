@@ -1,0 +1,297 @@
+"""What holds for an agent of any framework."""
+
+import asyncio
+import multiprocessing
+import os
+import time
+from dataclasses import dataclass, field
+
+import pytest
+
+from perdure import (
+    Approve,
+    Deny,
+    GraphError,
+    LimitExceeded,
+    Limits,
+    Outcome,
+    ReplayMismatch,
+    Retry,
+    Runtime,
+    current_step,
+    workflow,
+)
+from tests import forked  # noqa: F401  (it says what the fork server preloads)
+from tests.postgres import switch
+from tests.provider_server import Fault, Reply
+from tests.support import failure, stored
+
+from .kits import GO, PAY, Seat, chat_with, replayed, results_in, serve_kills, shop, then_asking
+
+either_way = pytest.mark.parametrize("sync", [False, True], ids=["async", "sync"])
+
+
+@pytest.fixture(scope="module")
+def killer():
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("forkserver").Process(target=serve_kills, args=[theirs])
+    process.start()
+    yield ours
+    ours.send(None)
+    process.join()
+
+
+def test_scenario_1_an_approval_survives_a_restart_and_a_kill_repeats_nothing(framework, server, killer, tmp_path):
+    server.script = [
+        Reply(calls=[("look_up", {"order": "A1"})]),
+        Reply(calls=[("pay", {"order": "A1", "cents": 500})]),
+        "It is paid.",
+    ]
+    chat, workspace = shop(framework, server.url, tmp_path), tmp_path / "workspace"
+    with Runtime(workspace, [chat]) as rt:
+        [question] = rt.run(chat, {"prompt": "Pay for A1"}).questions
+        assert (question.kind, question.tool, question.arguments) == ("approval", "pay", {"order": "A1", "cents": 500})
+
+    killer.send((framework, server.url, tmp_path, dict(os.environ)))
+    pid, status = killer.recv()
+    assert status == -9
+    switch.bury(pid, workspace)
+
+    with Runtime(workspace, [chat]) as rt:
+        [run] = rt.recover()
+        [question] = run.questions
+        assert (question.kind, question.tool, question.arguments["cents"]) == ("unknown_outcome", "pay", 500)
+        run = rt.answer(question.id, Outcome.done("the bank has it"))
+    assert (run.output, (tmp_path / "payments").read_text()) == ("It is paid.", "A1 500\n")
+    assert len(server.requests) == 3 and results_in(server.bodies[-1]) == ["A1 costs 500", "the bank has it"]
+    assert (run.usage.input_tokens, run.usage.output_tokens) == (300, 60)
+
+
+def test_outside_a_node_the_agent_works_as_it_did(make, server, pay, paid):
+    server.script = [PAY, "Paid."]
+    assert asyncio.run(make([pay], {"pay": {"approval": True}}).run("Pay")) == "Paid." and paid == [5]
+
+
+@either_way
+def test_equal_calls_are_each_made_once_and_keep_their_own_answers(make, server, rt, pay, paid, sync):
+    server.script = [PAY, Reply(calls=[("pay", {"cents": 5})] * 3), "Paid."]
+    run = rt.run(chat_with(make([pay], {"pay": {"approval": True}}), sync), GO)
+    for answer in (True, True, Deny("Enough."), True):
+        run = rt.answer(run.questions[-1].id, answer)
+    assert (run.output, paid, len(server.requests)) == ("Paid.", [5, 5, 5], 3)
+    denial = "The call was denied, and the tool did not run. The reason given: Enough."
+    results = [denial if denial in result else result for result in results_in(server.bodies[-1])]
+    assert sorted(results) == [denial, "receipt 1", "receipt 2", "receipt 3"]
+
+
+def test_an_approval_has_a_rule_and_may_edit_the_arguments(make, server, rt, pay, paid):
+    server.script = [PAY, Reply(calls=[("pay", {"cents": "900"})]), "Paid."]  # the rule gets it as a number
+    [question] = rt.run(chat_with(make([pay], {"pay": {"approval": lambda cents: cents > 100}})), GO).questions
+    assert rt.answer(question.id, Approve(arguments={"cents": 90})).output == "Paid." and paid == [5, 90]
+    assert '{"cents": 90}\nreceipt 2' in results_in(server.bodies[-1])[-1]
+
+
+def test_runs_in_turn_and_side_by_side_keep_their_own_records(make, server, rt):
+    paid = []
+
+    def pay(context, cents: int) -> str:
+        paid.append(context["who"])
+        return context["who"]
+
+    def reply(body):
+        return results[-1] if (results := results_in(body)) else PAY
+
+    async def pay_for(who):
+        await asyncio.sleep(delays.pop())  # so that the replay starts them in the other order
+        return await agent.run("Pay", {"who": who})
+
+    async def run():
+        return [await agent.run("Pay", {"who": "ann"}), *await asyncio.gather(pay_for("bob"), pay_for("cy"))]
+
+    server.default, agent, delays = reply, make([pay]), [0, 0.02, 0.02, 0]
+    assert replayed(rt, rt.run(then_asking(run), {})).output == ["ann", "bob", "cy"]
+    assert (sorted(paid), len(server.requests)) == (["ann", "bob", "cy"], 6)
+
+
+def test_a_retry_of_the_node_repeats_only_the_model_call_that_failed(make, server, rt, pay, paid):
+    server.script = [PAY, Fault(500), "Paid."]
+
+    async def run():
+        return await make([pay], instructions=f"The time is {time.time_ns()}.").run("Pay")
+
+    assert replayed(rt, rt.run(then_asking(run, retry=Retry(delay=0)), {})).output == "Paid."
+    assert (paid, len(server.requests)) == ([5], 3)
+
+
+def test_a_prompt_that_differs_on_a_replay_pays_nothing(make, server, rt, pay, paid, monkeypatch):
+    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.2)
+    server.script, agent = [PAY, "Paid."], make([pay])
+    run = rt.run(then_asking(lambda: agent.run(f"Pay at {time.time_ns()}")), {})
+    assert isinstance(failure(replayed, rt, run).__cause__, ReplayMismatch) and paid == [5]
+
+
+@either_way
+def test_a_lost_reply_is_not_for_the_model_to_guess_about(make, server, rt, paid, sync):
+    def pay(cents: int) -> str:
+        paid.append(current_step().key)
+        raise TimeoutError("no reply from the bank")
+
+    server.script = [PAY, "It failed."]
+    [question] = rt.run(chat_with(make([pay]), sync), GO).questions
+    assert (question.kind, [question.key], len(server.requests)) == ("unknown_outcome", paid, 1)
+    assert rt.answer(question.id, Outcome.failed("The card was declined.")).output == "It failed." and len(paid) == 1
+    assert "The card was declined." in results_in(server.bodies[-1])[0]
+
+
+cancelled = []
+
+
+def cancel(room: int, result):
+    cancelled.append((room, result))
+
+
+def test_the_options_of_a_tool_apply(make, server, rt, paid):
+    async def pay(cents: int) -> str:
+        paid.append(cents)
+        await asyncio.Event().wait()
+
+    def book(room: int) -> dict:
+        return {"room": room}
+
+    cancelled.clear()
+    options = {"pay": {"timeout": 0.01, "recover": lambda key: Outcome.done("found")}, "book": {"undo": cancel}}
+    server.script, agent = (
+        [Reply(calls=[("pay", {"cents": 5}), ("book", {"room": 7})]), "Done."],
+        make([pay, book], options),
+    )
+    run = rt.run(then_asking(lambda: agent.run("Go")), {})
+    assert results_in(server.bodies[-1])[0] == "found"
+    run = rt.cancel(run.id, undo=True)
+    assert (run.questions, run.undone) == ([], ["book"])
+    assert paid == [5] and cancelled in ([(7, {"room": 7})], [(7, '{"room": 7}')])  # LangChain keeps only text
+
+
+@dataclass
+class Trip:
+    seat: Seat | None = None
+    notes: list[str] = field(default_factory=list)
+    api_key: str = ""
+    client: object = None
+
+
+def test_what_tools_change_in_the_context_is_there_on_a_replay(make, server, rt, workspace):
+    def choose(context, row: int) -> str:
+        context.seat, context.api_key, context.client = Seat(row=row), "hunter2", object()
+        context.notes.append(f"row {row}")
+        return "chosen"
+
+    async def run():
+        for trip in (Trip(), shared):
+            await agent.run("Choose", trip)
+            yield [trip.seat.row, list(trip.notes)]
+
+    async def both():
+        return [each async for each in run()]
+
+    server.script = [Reply(calls=[("choose", {"row": 1})]), Reply(calls=[("choose", {"row": 2})]), "Done."] * 2
+    agent, shared = make([choose]), Trip()
+    run_so_far = rt.run(then_asking(both), {})
+    shared.notes.append("later")
+    assert replayed(rt, run_so_far).output == [[2, ["row 1", "row 2"]], [2, ["row 1", "row 2", "later"]]]
+    assert not any(b"hunter2" in bytes(body) for (body,) in stored(workspace, "SELECT body FROM records"))
+
+
+def test_a_typed_answer_and_a_stream_replay(framework, make, server, rt, pay, paid):
+    async def run():
+        return [repr(await typed.run("Which seat?")), await streaming.stream("Pay")]
+
+    answer = Reply(calls=[("final_result", {"row": 7})]) if framework == "pydantic_ai" else '{"row": 7}'
+    server.script, typed, streaming = [answer, PAY, "It is paid."], make([pay], output=Seat), make([pay])
+    assert replayed(rt, rt.run(then_asking(run), {})).output == ["Seat(row=7)", "It is paid."] and paid == [5]
+
+
+def test_tools_may_change_between_deploys(make, server, workspace, pay, paid):
+    def note(text: str) -> str:
+        return "noted"
+
+    def ship() -> str:
+        return "shipped"
+
+    server.script = [Reply(calls=[("pay", {"cents": 5}), ("note", {"text": "x"}), ("ship", {})]), "Done."]
+    with Runtime(workspace) as rt:
+        [question] = rt.run(chat_with(make([pay, note, ship], {"ship": {"approval": True}})), GO).questions
+
+    def note(text: str, author: str) -> str:
+        raise AssertionError
+
+    with Runtime(workspace, [chat_with(make([note, ship], {"note": {"approval": True}}))]) as rt:
+        assert rt.answer(question.id, False).output == "Done." and paid == [5]
+    receipt, noted, denied = results_in(server.bodies[-1])
+    assert (receipt, noted) == ("receipt 1", "noted") and "denied" in denied
+    assert "'pay'" not in str(server.bodies[-1]["tools"])
+
+
+def test_an_agent_inside_a_tool_is_counted_and_its_doubts_are_the_tools(make, server, rt, paid):
+    def pay(cents: int) -> str:
+        paid.append(cents)
+        raise ConnectionResetError
+
+    async def delegate(task: str) -> str:
+        try:
+            return await clerk.run(task)
+        except Exception:
+            return "It failed. Try again."
+
+    server.script, clerk = [Reply(calls=[("delegate", {"task": "Pay"})]), PAY, "Paid."], make([pay], name="clerk")
+    [question] = rt.run(chat_with(make([delegate])), GO).questions
+    assert (question.kind, question.tool) == ("unknown_outcome", "delegate")
+    run = rt.answer(question.id, Outcome.done("paid"))
+    assert (run.output, paid, run.usage.input_tokens) == ("Paid.", [5], 300)
+
+
+def test_an_agent_inside_a_tool_that_is_not_a_step_asks_and_replays(make, server, rt, pay, paid):
+    async def delegate(task: str) -> str:
+        return await clerk.run(task)
+
+    clerk = make([pay], {"pay": {"approval": True}}, name="clerk")
+    server.script = [Reply(calls=[("delegate", {"task": "Pay"})]), PAY, "I paid.", "Paid."]
+    [question] = rt.run(chat_with(make([delegate], {"delegate": {"step": False}})), GO).questions
+    assert (rt.answer(question.id, True).output, paid) == ("Paid.", [5])
+
+    server.script = [Reply(calls=[("delegate", {"task": "Pay"})])]
+    assert '"step": False' in str(failure(rt.run, workflow(name="other")(chat_of(make([delegate]))), {}))
+
+
+def chat_of(agent):
+    async def chat():
+        return await agent.run("Pay")
+
+    return chat
+
+
+def test_messages_calls_and_cost_reach_history_and_limits(make, server, rt, workspace, pay, paid):
+    server.script = [PAY] * 12 + ["Paid."]
+    chat = chat_with(agent := make([pay]))
+    if hasattr(agent.agent, "handoffs"):
+        server.script = server.script[4:]  # its SDK allows ten turns
+    turns, stopped = len(server.script), failure(rt.run, chat, GO, limits=Limits(tokens=200))
+    assert isinstance(stopped.__cause__, LimitExceeded) and len(server.requests) == 2
+    run = rt.resume(stopped.run.id, limits=Limits(tokens=10_000))
+    assert (run.output, len(paid), run.usage.tokens) == ("Paid.", turns - 1, 120 * turns)
+    assert run.usage.cost_usd == pytest.approx(turns * 0.0011)
+
+    sizes = [len(body) for (body,) in stored(workspace, "SELECT body FROM records ORDER BY seq")]
+    assert sum(sizes[-10:]) < 1.5 * sum(sizes[-30:-20])  # a late turn takes no more room than an early one
+
+    messages = rt.history.list_messages(run.thread)
+    assert [message.role for message in messages] == ["user", *["assistant", "tool"] * (turns - 1), "assistant"]
+    assert [messages[index].content for index in (0, 2, -1)] == ["Pay", "receipt 1", "Paid."]
+
+
+def test_mistakes_in_the_options_are_named(make, server, rt, pay, caplog):
+    for tools, words in [({"pay": {"aproval": True}}, "approval"), (["pay"], "maps the name"), ({"pay": True}, "maps")]:
+        with pytest.raises(GraphError, match=words):
+            make([pay], tools)
+    server.script = ["Hello."]
+    rt.run(chat_with(make([pay], {"payy": {"approval": True}})), GO)
+    assert "Is it 'pay'?" in caplog.text

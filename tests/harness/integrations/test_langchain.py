@@ -1,0 +1,181 @@
+"""What only LangChain has, and moving threads out of LangGraph."""
+
+import asyncio
+import operator
+from contextlib import ExitStack
+from typing import Annotated, TypedDict
+
+import pytest
+
+from perdure import START, Agent, AsyncRuntime, Graph, GraphError, Outcome, workflow
+from perdure.testing import ScriptedModel
+from tests.provider_server import Fault, Reply
+from tests.support import failure
+
+from .kits import GO, PAY, LangChain, chat_with, replayed, then_asking
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_its_own_retries_repeat_a_model_call_and_never_a_lost_payment(server, rt, paid, place):
+    from langchain.agents.middleware import ModelRetryMiddleware, ToolRetryMiddleware
+
+    def pay(cents: int) -> str:
+        paid.append(cents)
+        raise TimeoutError
+
+    retries = [ModelRetryMiddleware(initial_delay=0, jitter=False), ToolRetryMiddleware(initial_delay=0, jitter=False)]
+    server.script = [Fault(500), PAY, "Paid."]
+    [question] = rt.run(chat_with(LangChain(server.url, [pay], **{place: retries})), GO).questions
+    assert (rt.answer(question.id, Outcome.done("paid")).output, paid) == ("Paid.", [5])
+
+
+def test_its_checkpointer_gets_each_message_once_and_commands_replay(server, rt, pay, paid):
+    from langchain.agents import AgentState
+    from langchain.tools import ToolRuntime, tool
+    from langchain_core.messages import ToolMessage
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.types import Command
+
+    class State(AgentState):
+        seat: int
+
+    @tool(description="Chooses a seat.")
+    def choose(runtime: ToolRuntime) -> Command:
+        paid.append("chosen")
+        return Command(update={"seat": 7, "messages": [ToolMessage("chosen", tool_call_id=runtime.tool_call_id)]})
+
+    options = {"checkpointer": InMemorySaver(), "state_schema": State}
+    agent = LangChain(server.url, [choose, pay], {"pay": {"approval": True}}, **options).agent
+
+    @workflow
+    def chat(prompt: str):
+        state = agent.invoke({"messages": [("user", prompt)]}, {"configurable": {"thread_id": "1"}})
+        return [state["seat"], [message.type for message in state["messages"]]]
+
+    server.script = ["Hello.", Reply(calls=[("choose", {})]), PAY, PAY, "Paid."]
+    agent.invoke({"messages": [("user", "Hello")]}, {"configurable": {"thread_id": "1"}})
+    run = rt.run(chat, GO)
+    for _ in range(2):
+        run = rt.answer(run.questions[0].id, True)
+    assert run.output == [7, ["human", "ai", "human", *["ai", "tool"] * 3, "ai"]] and paid == ["chosen", 5, 5]
+
+
+def test_its_own_interrupts_replay(server, rt, pay, paid):
+    from langchain.agents.middleware import HumanInTheLoopMiddleware
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.types import Command
+
+    async def run():
+        options = {"before": [HumanInTheLoopMiddleware({"pay": True})], "checkpointer": InMemorySaver()}
+        agent, config = LangChain(server.url, [pay], **options).agent, {"configurable": {"thread_id": "1"}}
+        await agent.ainvoke({"messages": [("user", "Pay")]}, config)
+        return (await agent.ainvoke(Command(resume={"decisions": [{"type": "approve"}]}), config))["messages"][
+            -1
+        ].content
+
+    server.script = [PAY, "Paid."]
+    assert replayed(rt, rt.run(then_asking(run), {})).output == "Paid." and paid == [5]
+
+
+def test_a_blocking_call_in_an_async_workflow_is_named(server, rt, pay):
+    async def run():
+        return LangChain(server.url, [pay]).run_sync("Pay")
+
+    cause = failure(rt.run, then_asking(run), {}).__cause__
+    assert isinstance(cause, GraphError) and "ainvoke" in str(cause)
+
+
+class Notes(TypedDict, total=False):
+    log: Annotated[list[str], operator.add]
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def saver(request, tmp_path, schema):
+    from langgraph.checkpoint.postgres import PostgresSaver
+    from langgraph.checkpoint.sqlite import SqliteSaver
+
+    with ExitStack() as stack:
+        if request.param == "sqlite":
+            saver = stack.enter_context(SqliteSaver.from_conn_string(str(tmp_path / "theirs.db")))
+        else:
+            saver = stack.enter_context(PostgresSaver.from_conn_string(request.getfixturevalue("postgres").url()))
+            saver.conn.execute(f"CREATE SCHEMA {schema}")
+            saver.conn.execute(f"SET search_path = {schema}")
+        saver.setup()
+        yield saver
+
+
+def on(thread):
+    return {"configurable": {"thread_id": thread}}
+
+
+def test_idle_threads_move_and_the_others_are_left_with_the_reason(saver, rt):
+    from langgraph.graph import StateGraph
+    from langgraph.types import Command, interrupt
+
+    from perdure.integrations.langgraph import import_threads
+
+    def work(state):
+        return {"log": [interrupt("Go on?") if state["log"][-1] == "ask" else str(1 // len(state["log"][-1]))]}
+
+    theirs = StateGraph(Notes).add_node(work).add_edge("__start__", "work").compile(saver)
+    theirs.invoke({"log": ["a"]}, on("idle"))
+    theirs.invoke({"log": ["ask"]}, on("asking"))
+    theirs.invoke({"log": ["a"]}, on("paused"), interrupt_before=["work"])
+    with pytest.raises(ZeroDivisionError):
+        theirs.invoke({"log": [""]}, on("failed"))
+
+    ours = Graph("notes", Notes)
+    ours.add_node("work", lambda state: {"log": ["here"]})
+    ours.add_edge(START, "work")
+    result = import_threads(rt, saver, ours, labels=lambda thread: {"user": thread})
+    assert result.moved == ["idle"] and [reason.split(".")[0] for reason in result.left.values()] == [
+        "It waits at an interrupt",
+        "Its last run failed",
+        "Its last run has not ended",
+    ]
+    run = rt.run(ours, {"log": ["b"]}, thread="idle")
+    assert (run.state["log"], run.labels) == (["a", "1", "b", "here"], {"user": "idle"})
+
+    theirs.invoke(Command(resume="yes"), on("asking"))
+    again = import_threads(rt, saver, ours)
+    assert again.moved == ["asking"] and "here already" in again.left["idle"] and rt.verify() == []
+
+
+def test_a_conversation_moves_to_an_agent(server, workspace, pay, tmp_path):
+    from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+    from perdure.integrations.langgraph import import_threads
+
+    ours = Agent("support", ScriptedModel(lambda request: " ".join(each.content for each in request.messages)))
+
+    async def main():
+        async with AsyncSqliteSaver.from_conn_string(":memory:") as saver, AsyncRuntime(workspace) as rt:
+            await LangChain(server.url, [pay], checkpointer=saver).agent.ainvoke({"messages": "Pay"}, on("7"))
+            assert (await import_threads(rt, saver, ours)).moved == ["7"]
+            assert len(await rt.history.list_messages((await rt.runs())[0].id)) == 4
+            return await rt.run(ours, "Thanks", thread="7")
+
+    server.script = [PAY, "Paid."]
+    assert asyncio.run(main()).output == "Pay  receipt 1 Paid. Thanks"
+
+
+def add_all(state, updates):
+    return [*(state or ()), *(each for update in updates for each in update)]
+
+
+def test_a_delta_channel_needs_the_compiled_graph(rt):
+    from langgraph.channels.delta import DeltaChannel
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import StateGraph
+
+    from perdure.integrations.langgraph import import_threads
+
+    state = TypedDict("State", {"log": Annotated[list[str], DeltaChannel(add_all)]})  # noqa: UP013
+    builder = StateGraph(state).add_node("work", lambda state: {"log": ["b"]}).add_edge("__start__", "work")
+    (theirs := builder.compile(InMemorySaver())).invoke({"log": ["a"]}, on("1"))
+    ours = Graph("notes", Notes)
+    ours.add_node("work", lambda state: None)
+    ours.add_edge(START, "work")
+    assert "compiled graph" in import_threads(rt, theirs.checkpointer, ours).left["1"]
+    assert import_threads(rt, theirs, ours).moved == ["1"] and rt.runs()[0].state == {"log": ["a", "b"]}

@@ -1,0 +1,111 @@
+"""What only pydantic-ai has, and its own suite for durable engines."""
+
+import asyncio
+
+import pytest
+
+from perdure import Agent, Delta, Image, InvalidInput, Limits, Message, ModelError, Outcome, tool
+from tests.provider_server import Fault, Reply, overflow
+from tests.support import failure
+
+from .kits import GO, PAY, PydanticAI, Seat, chat_with, replayed, results_in, then_asking
+
+
+def test_an_agent_needs_no_name_model_or_toolset_ids(server, rt, pay, paid):
+    from pydantic_ai import Agent as Theirs
+    from pydantic_ai import FunctionToolset
+
+    from perdure.integrations.pydantic_ai import PerdureDurability
+
+    def look_up() -> str:
+        paid.append("looked")
+        return "found"
+
+    async def run():
+        return (await agent.run("Pay", model=PydanticAI.model(server.url), toolsets=[FunctionToolset([pay])])).output
+
+    agent = Theirs(toolsets=[lambda ctx: FunctionToolset([look_up])], capabilities=[PerdureDurability()])
+    server.script = [Reply(calls=[("look_up", {})]), PAY, "Paid."]
+    assert replayed(rt, rt.run(then_asking(run), {})).output == "Paid." and paid == ["looked", 5]
+
+
+def test_its_own_approvals_go_to_the_inbox_and_its_retries_replay(server, rt, paid):
+    from pydantic_ai import ModelRetry
+
+    kit = PydanticAI(server.url)
+
+    @kit.agent.tool_plain(requires_approval=True)
+    def pay(cents: int) -> str:
+        paid.append(cents)
+        if len(paid) == 1:
+            raise ModelRetry("Once more.")
+        return "paid"
+
+    server.script = [PAY, PAY, "Paid."]
+    run = rt.run(chat_with(kit), GO)
+    for _ in range(2):
+        run = rt.answer(run.questions[0].id, True)
+    assert (run.output, paid) == ("Paid.", [5, 5]) and "Once more." in results_in(server.bodies[-1])[0]
+
+
+def test_its_own_timeout_does_not_tell_the_model_to_try_again(server, rt):
+    async def pay(cents: int) -> str:
+        await asyncio.Event().wait()
+
+    server.script = [PAY, "Paid."]
+    [question] = rt.run(chat_with(PydanticAI(server.url, [pay], tool_timeout=0.01)), GO).questions
+    assert question.kind == "unknown_outcome" and rt.answer(question.id, Outcome.done("paid")).output == "Paid."
+
+
+def test_an_mcp_tool_is_called_once(server, rt, paid):
+    from mcp.server.mcpserver import MCPServer
+    from pydantic_ai.mcp import MCPToolset
+
+    bank = MCPServer("bank")
+
+    @bank.tool()
+    def pay(cents: int) -> str:
+        paid.append(cents)
+        return "paid"
+
+    server.script, kit = [PAY, "Paid."], PydanticAI(server.url, toolsets=[MCPToolset(bank)])
+    assert replayed(rt, rt.run(then_asking(lambda: kit.run("Pay")), {})).output == "Paid." and paid == [5]
+
+
+def test_its_models_serve_our_agent(server, rt, pay, paid, monkeypatch):
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    server.script = [Reply(calls=[("pay", {"cents": 5})], thinking="I should pay."), '{"row": 7}']
+    agent = Agent("clerk", "pydantic-ai:anthropic:claude-sonnet-5-5", "Be brief.", tools=[tool(pay)], output=Seat)
+    prompt = Message(role="user", content="Pay", images=[Image.from_bytes(PNG, "image/png")])
+    events = list(rt.stream(agent, prompt, limits=Limits(cost_usd=1)))
+    run = rt.get(events[0].run_id)
+    assert (run.output, paid, run.usage.tokens) == (Seat(row=7), [5], 240) and run.usage.cost_usd > 0
+    deltas = [event.value for event in events if isinstance(getattr(event, "value", None), Delta)]
+    assert "".join(delta.text for delta in deltas) == 'I should pay.{"row": 7}'
+    sent = server.bodies[-1]
+    assert (
+        "Be brief." in str(sent["system"])
+        and "signed-" in str(sent["messages"][1])
+        and "image" in str(sent["messages"][0])
+    )
+
+
+PNG = b"\x89PNG\r\n\x1a\n"
+
+
+def test_its_models_fail_as_ours_do(server, rt):
+    from perdure.integrations.pydantic_ai import PydanticAIModel
+
+    agent = Agent("clerk", PydanticAIModel(PydanticAI.model(server.url)))
+    cases = [
+        (overflow("openai"), "ContextOverflow"),
+        (Fault(500), "ModelError"),
+        (Reply("Ha", stop="truncated"), "ReplyTruncated"),
+    ]
+    for entry, kind in cases:
+        server.script = [entry]
+        cause = failure(rt.run, agent, "Hello").__cause__
+        assert isinstance(cause, ModelError) and type(cause).__name__ == kind
+    with pytest.raises(InvalidInput, match="cannot make the model"):
+        rt.run(Agent("lost", "pydantic-ai:nobody:nothing"), "Hello")
