@@ -167,13 +167,10 @@ class Child:
             except (IncompatibleGraph, CorruptJournal, StorageError) as error:
                 parent.stop(error)  # this is not the node's fault, so the run stops and does not fail
                 attempt.suspend()
-            except Fenced as error:
-                attempt.give_up_run(error)
-                attempt.suspend()
             except ThreadBusy as error:  # recorded, because the thread may be free on a replay
                 attempt.record_before_effect(key, records.Error(describe(parent.codec, error) | {"repeatable": True}))
                 return
-            except Interrupted:  # the Runtime began to close just before the child would start
+            except Interrupted:  # this process began to let its runs go just before the child would start
                 attempt.suspend()
             again, (run, cause, _) = False, self._result
             if not exists and not call.inherited:

@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint.codec import Codec, Json
-from perdure_checkpoint.errors import ThreadBusy
+from perdure_checkpoint.errors import Fenced, ThreadBusy
 from perdure_checkpoint.journal import Position, Reading
 from perdure_checkpoint.storage import NO_LABELS, Backend, RunRow, Tree
 
 from ..definition import Graph, Plan
-from ..errors import ChildTaken, IncompatibleGraph, LimitExceeded
+from ..errors import ChildTaken, IncompatibleGraph, Interrupted, LimitExceeded
 from ..progress import Progress, capture, records, restore
 from ..runs import Limits, Result, Resume, Run
 from ..state import Values
@@ -55,6 +55,9 @@ class Children:
             try:
                 if result := await engine.proceed(row, [row.status], Resume() if resume else None, self._parent, plan):
                     return result
+            except Fenced:
+                self._parent.root.stop(grace=0)
+                raise Interrupted("This process was taken for dead.") from None
             except ThreadBusy:
                 await asyncio.sleep(POLL_SECONDS)
                 return None
