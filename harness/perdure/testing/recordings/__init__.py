@@ -2,7 +2,7 @@
 
 format       what the file holds
 journals     reads a run's journal into that form
-playback     executes it, with each task's recorded calls put in its journal beforehand
+playback     executes it, and `ordering` decides which task goes next
 matching     notices a call that differs, and `differences` puts that in words
 models       reads, gives back and compares the calls of an agent's model
 deps         keeps secrets out of the file, and stands in for `deps`; `sleeps` skips those of asyncio
