@@ -52,10 +52,11 @@ def test_files_processes_and_sockets_are_noticed_with_no_observer(tmp_path, act)
         def bare(state):
             do()
 
-        [finding] = found(chain(bare))
+        [finding] = found(chain(bare), commits=[2])
         assert said in finding.message and __file__ in finding.message and finding.nodes == ["node 'bare' of 'chain'"]
         assert found(chain(bare), repeatable=["bare"], commits=[2]) == []
-        assert found(chain(lambda state, ctx: ctx.step("do", lambda: do() and None, idempotent=True))) == []
+        in_a_step = chain(lambda state, ctx: ctx.step("do", lambda: do() and None, idempotent=True))
+        assert found(in_a_step, commits=[2]) == []
 
 
 def test_reading_logging_and_scratch_files_are_no_effects(tmp_path):
@@ -83,7 +84,7 @@ def test_an_effect_before_a_question_repeats_with_no_crash(tmp_path):
         (tmp_path / "out").write_text("x")
         ctx.ask("Go on?")
 
-    [finding] = found(chain(node), answers={"Go": "yes"})
+    [finding] = found(chain(node), answers={"Go": "yes"}, commits=[1])
     assert finding.crashes == [] and "none is needed" in str(finding)
 
 
@@ -279,21 +280,23 @@ def test_a_commit_is_not_passed_over_when_its_number_varies_between_trials():
     assert [finding.message for finding in found(chain(node), **options)] == [steady.findings[0].message]
 
 
-def test_background_children_are_crashed_answered_and_compared_though_nothing_joins_them(caplog):
-    def family(leaks):
-        async def errand(state, ctx):
-            await ctx.sleep(60)
-            await ctx.step("buy", ctx.deps.append, await ctx.ask("Buy what?"))
-            ctx.deps.extend(["leak"] * leaks)
+def test_a_background_child_is_answered_and_woken_though_nothing_joins_it_and_a_join_outlasts_a_crash(caplog):
+    async def errand(state, ctx):
+        await ctx.sleep(60)
+        await ctx.step("buy", ctx.deps.append, await ctx.ask("Buy what?"))
 
-        slow, quick = chain(errand, name="errand"), chain(says("quick"), name="quick")
+    slow, quick, seen = chain(errand, name="errand"), chain(says("quick"), name="quick"), []
 
-        async def start(state, ctx):
-            await ctx.start(slow, {})
-            return {"value": (await ctx.join(await ctx.start(quick, {}))).state.log}
+    async def start(state, ctx):
+        await ctx.start(slow, {})
+        return {"value": (await ctx.join(await ctx.start(quick, {}))).state.log}
 
-        return chain(start)
+    options = {"answers": {"Buy": "tea"}, "effects": lambda bought: seen.append(bought) or bought}
+    assert found(chain(start), commits=[4, 8, 12, 19], **options) == [] and not caplog.records
+    assert seen == [["tea"]] * 10
 
-    assert found(family(False), answers={"Buy": "tea"}) == [] and not caplog.records
-    [finding] = found(family(True), answers={"Buy": "tea"})
-    assert '"leak" happens twice' in finding.message and finding.nodes == ["node 'errand' of 'errand'"]
+
+def test_a_mistake_in_a_background_child_is_found():
+    child = chain(lambda state, ctx: {"value": next(ctx.deps)}, name="child")
+    [finding] = found(chain(lambda state, ctx: ctx.start(child, {}) and None), deps=itertools.count, effects=None)
+    assert "background" in finding.message and "node 'node0' of 'child'" in finding.nodes

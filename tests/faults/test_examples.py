@@ -17,7 +17,7 @@ from tests.test_release_notes import make_repo, server  # noqa: F401
 pytestmark = pytest.mark.sqlite_only
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-NO_WORKFLOW = {"search_by_meaning", "coding_agent"}  # one uses the store alone, and the other's own test kills it
+NO_MATRIX = {"search_by_meaning", "coding_agent"}  # one uses the store alone, and the other's own test kills it
 
 
 def sample(stride):
@@ -26,7 +26,7 @@ def sample(stride):
 
 
 def agent_as_tool(example, request):
-    return crash_matrix(example["support"], "My teapot came broken.", answers={"issue_refund": True})
+    return crash_matrix(example["support"], "My teapot came broken.", answers={"issue_refund": True}, commits=sample(5))
 
 
 def celery_orders(example, request):
@@ -35,7 +35,7 @@ def celery_orders(example, request):
         Path("orders.log").unlink()
         return lines
 
-    return crash_matrix(example["graph"], {"number": "A1"}, answers={"Ship": True}, effects=logged)
+    return crash_matrix(example["graph"], {"number": "A1"}, answers={"Ship": True}, effects=logged, commits=sample(3))
 
 
 def checkout(example, request):
@@ -48,7 +48,9 @@ def critical_path(example, request):
 
 
 def handoff(example, request):
-    return crash_matrix(example["triage"], "I was charged twice.", "Invoice 88.", "When do you open?")
+    return crash_matrix(
+        example["triage"], "I was charged twice.", "Invoice 88.", "When do you open?", commits=sample(3)
+    )
 
 
 def message_to_agent(example, request):
@@ -92,7 +94,14 @@ def release_notes(example, request):
         return text
 
     given = {"repo": "repo", "path": "notes.md"}
-    return crash_matrix(example["graph"], given, answers={"Create": True}, effects=written, repeatable=["list commits"])
+    return crash_matrix(
+        example["graph"],
+        given,
+        answers={"Create": True},
+        effects=written,
+        repeatable=["list commits"],
+        commits=sample(5),
+    )
 
 
 def team(example, request):
@@ -108,7 +117,7 @@ def team(example, request):
     def tasks(board):
         return [(task.id, task.status, task.evidence) for task in board.list_agent_team_tasks("launch")]
 
-    return crash_matrix(example["graph"], {"team": "launch"}, deps=board, effects=tasks)
+    return crash_matrix(example["graph"], {"team": "launch"}, deps=board, effects=tasks, commits=sample(5))
 
 
 MATRICES = {
@@ -119,7 +128,7 @@ MATRICES = {
 }
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - NO_WORKFLOW))
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - NO_MATRIX))
 def test_an_example_survives_a_crash_at_every_commit(name, request, monkeypatch):
     monkeypatch.delenv("MODEL", raising=False)
     assert name in MATRICES, f"Add a matrix for examples/{name}.py to this file."

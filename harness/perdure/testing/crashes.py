@@ -92,10 +92,10 @@ async def _trials(workflow: Workflow, folder: Path, commits: list[int] | None) -
         )
     # Parallel work groups into commits by its timing, so there is no telling beforehand how many there are.
     for commit in commits or itertools.count(1):
-        pair = [await attempt(Point(commit, side)) for side in ("before", "after")]
-        trials += [trial for trial in pair if trial.crash]
-        if commit >= clean.commits and not any(trial.crash for trial in pair):
+        before = await attempt(Point(commit, "before"))
+        if commit >= clean.commits and not before.crash:
             break
+        trials += [trial for trial in (before, await attempt(Point(commit, "after"))) if trial.crash]
     # For the same reason a commit may have had another number in its own trial, and so have been passed over.
     for side in () if commits else ("before", "after"):
         met = {mark for trial in trials if trial.crashed_on(side) for mark in trial.marks[-1]}

@@ -149,12 +149,11 @@ def test_only_commands_that_execute_runs_deliver_notices(shop, spawn):
 
 
 def test_commands_that_only_read_never_import_networkx(shop, spawn):
+    assert shop("run", "fan", "--thread", "t").status == 0
     extend_shop(
         "embeddings = Embeddings(lambda texts: [[1.0] for _ in texts])\n"
         "import atexit, sys\natexit.register(lambda: effect(str('networkx' in sys.modules)))"
     )
-    # In a process of its own, since the app's exit handler must not outlive this test.
-    assert spawn("run", "fan", "--thread", "t").wait() == 0
     commands = [
         *("runs", "show t", "questions", "events t", "checkpoints t", "schedules", "draw fan", "search a", "costs"),
         *("export t", "verify", "store list", "store search --query a"),
@@ -165,5 +164,4 @@ def test_commands_that_only_read_never_import_networkx(shop, spawn):
     assert "Serving" in server.stderr.readline()
     server.terminate()
     assert server.wait() == 0
-    ran, *read = Path("effects").read_text().split()
-    assert (ran, set(read)) == ("True", {"False"})
+    assert Path("effects").read_text().split() == ["False", "False"]

@@ -19,13 +19,14 @@ from perdure import (
     Middleware,
     ModelError,
     ModelReply,
+    OutcomeUnknown,
     Runtime,
     Tool,
     tool,
 )
 from perdure.testing import ScriptedModel, call, record, replay
 from tests.harness.testing.support import did, world
-from tests.support import chain, failure
+from tests.support import chain, eventually, failure
 
 
 def read(page: int) -> str:
@@ -148,10 +149,10 @@ def test_a_long_conversation_is_shortened_at_the_same_turns_and_its_file_is_line
         return Agent("clerk", ScriptedModel(reply), tools=[read], context_tokens=context_tokens, compact=compact)
 
     sizes = []
-    for turns in (10, 30):
+    for turns in (8, 20):
         run = replayed(rt, rt.run(build(turns), "Read"), build(0))
         sizes.append(path.stat().st_size)
-    assert run.state.internal["sent_from"] and sizes[1] < 3.3 * sizes[0]
+    assert run.state.internal["sent_from"] and sizes[1] < 2.9 * sizes[0]
     assert replay(path, build(0, 600), check_prompts=False).output == "Done."
     with pytest.raises(AssertionError, match="check_prompts=False"):
         replay(path, build(0, 600))
@@ -195,6 +196,35 @@ def test_corrections_reach_the_model_where_they_did(rt, workspace, replayed):
     again = replayed(rt, rt.answer(run.questions[0].id, True), same)
     said = [message.content for message in again.state.messages if message.role == "user"]
     assert (said[:5], again.output) == (["Read", "Be quick", "Not page 1!", "And pay", "Any news?"], "Paid.")
+
+
+def test_a_background_agents_result_comes_where_it_did_even_in_a_later_turn(rt, replayed):
+    def team(*replies):
+        helper = Agent(
+            "helper", scripted(call(refund, cents=9), "Paid.") if replies else "openai:gpt-5.5", tools=[refund]
+        )
+        return clerk(*replies, tools=[helper.as_tool(background=True)])
+
+    agent = team(call("helper", task="Pay"), call("check_task", task_id="nonsense"), "Begun.", "It is paid.")
+    first = rt.run(agent, "Pay", thread="t")
+    [question] = eventually(rt.questions)
+    assert replayed(rt, first, team()).output == "Begun."
+    rt.answer(question.id, True)
+    again = replayed(rt, rt.run(agent, "Well?", thread="t"), team())
+    assert "Paid." in again.state.messages[-2].content
+
+
+def test_a_call_that_was_refused_because_another_was_in_doubt(rt, replayed):
+    @tool(approval=True)
+    def pay() -> str:
+        raise OutcomeUnknown("The line went dead")
+
+    helper = Agent("helper", scripted(call(pay)), tools=[pay])
+    agent = clerk(call(helper, task="Pay"), "Not yet.", call(helper, task="Pay now"), "Still not.", tools=[helper])
+    rt.run(agent, "Pay", thread="t")
+    rt.answer(rt.run(agent, "Any news?", thread="t", on_busy="steer").questions[0].id, True)
+    run = replayed(rt, rt.run(agent, "Try again", thread="t", on_busy="steer"), agent)
+    assert [question.kind for question in run.questions] == ["unknown_outcome"]
 
 
 def test_no_mcp_server_is_started(rt, path):

@@ -3,7 +3,16 @@
 from .agent import Agent, model_of
 from .jobs import why_call_cannot_run
 from .middleware import Middleware
-from .notes import NOT_BEGUN, NOT_FINISHED
+from .notes import NOT_BEGUN, NOT_FINISHED, STILL_IN_DOUBT
 from .state import AgentState
 
-__all__ = ["NOT_BEGUN", "NOT_FINISHED", "Agent", "AgentState", "Middleware", "model_of", "why_call_cannot_run"]
+__all__ = [
+    "NOT_BEGUN",
+    "NOT_FINISHED",
+    "STILL_IN_DOUBT",
+    "Agent",
+    "AgentState",
+    "Middleware",
+    "model_of",
+    "why_call_cannot_run",
+]

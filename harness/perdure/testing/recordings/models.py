@@ -18,6 +18,7 @@ from perdure_graph.progress import APPROVE, WAIT_FOR, Task, View, records
 from ...agents import (
     NOT_BEGUN,
     NOT_FINISHED,
+    STILL_IN_DOUBT,
     ContextOverflow,
     Image,
     MCPTools,
@@ -105,6 +106,7 @@ class ConversationReader:
         """Add what only an agent's task has. Of the `spends` of its last try, return those that a replay makes too."""
         if task.arg and isinstance(job := self._codec.decode_plainly(task.arg[0]), dict) and "call" in job:
             _show_arguments(entry, dict(job["call"]))
+            entry.refusal = STILL_IN_DOUBT if job.get("refusal") == STILL_IN_DOUBT else None
         elif entry.node == "begin" and task.result and run.state:
             added, incoming = _added_by(task), task.activation.view.values["incoming"]
             self._close_open_calls(run.state, added[: len(added) - len(incoming)], entry)

@@ -157,6 +157,8 @@ class OrderedExecution(Execution):
             self._edit()
         for record in self._records_of(task, entry):
             self.record(record)
+        if entry.refusal and task.arg:
+            task.arg[0]["v"]["refusal"] = entry.refusal
         self._ring(bool(entry.steered))
         self.first_new_task = task.id + (entry.steered == "after a crash")
         self._at_work.add(task.id)

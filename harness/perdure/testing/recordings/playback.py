@@ -323,7 +323,8 @@ class _Step(Step):
         one that gives something else each time.
         """
         is_rule = RULE in self._name
-        if not self._options.harmless or not (is_rule or execution.player.check_prompts):
+        is_prompt = self._name == "instructions" and execution.player.check_prompts
+        if not (self._options.harmless and (is_rule or is_prompt)):
             return None
         try:
             if (present := await self._call_function()) == recorded or present != await self._call_function():
