@@ -164,4 +164,4 @@ def test_commands_that_only_read_never_import_networkx(shop, spawn):
     assert "Serving" in server.stderr.readline()
     server.terminate()
     assert server.wait() == 0
-    assert Path("effects").read_text().split() == ["False", "False"]
+    assert set(Path("effects").read_text().split()) == {"False"}

@@ -49,6 +49,8 @@ _FACTS_OF_A_ROW = (
     *("created_at", "updated_at", "status", "usage", "error", "labels"),
 )
 
+EDIT = "the update given to resume"  # what a snapshot has in place of a node's name, for that write
+
 Position = tuple[int, int, int, int]
 
 
@@ -193,7 +195,7 @@ class _RunReader:
                 self._seen[task.id].detached = position_of(task, progress), len(self._tasks)
                 self._stand_in = stand_in
             case records.Resume():
-                self._resume(record)
+                self._forget_failures()
         if task and isinstance(record, records.Done) and task.id != self._stand_in:
             finished = copy(task)  # the fold drops its calls and its argument
             fold(progress, record)
@@ -201,6 +203,8 @@ class _RunReader:
             self._add(finished, record)
         else:
             fold(progress, record)
+        if isinstance(record, records.Reset):
+            self._note_edit()
 
     def _note(self, task: Task, seen: _Seen, record: records.Record) -> None:
         if isinstance(record, _FOR_THE_NEXT_TRY) and seen.calls is None:
@@ -223,16 +227,18 @@ class _RunReader:
             case records.Fail():
                 seen.retries, seen.calls, seen.last_try = seen.retries + 1, None, len(seen.spends)
 
-    def _resume(self, record: records.Resume) -> None:
+    def _forget_failures(self) -> None:
         for seen in self._seen.values():
             if seen.failure:
                 seen.failure, seen.calls, seen.last_try = None, None, len(seen.spends)
-        if record.edited and (
-            log := (view := self._progress.branches()[0]).log
-        ):  # the edit is each branch's last write
-            names = [name for name in (*log.write.replaced, *log.write.deltas) if name in view.values]
+
+    def _note_edit(self) -> None:
+        """If the `Reset` that has just been folded is an edit, that is now each branch's latest write."""
+        view = self._progress.branches()[0]
+        if view.log and (write := view.log.write).node == EDIT and write.id == self._progress.next_id - 1:
+            names = [name for name in (*write.replaced, *write.deltas) if name in view.values]
             values = self._encoded({name: view.values[name] for name in names})
-            self.run.edits.append(log.write.ops | {name: ["set", value] for name, value in values.items()})
+            self.run.edits.append(write.ops | {name: ["set", value] for name, value in values.items()})
 
     def _add(self, task: Task, done: records.Done | None) -> None:
         seen = self._seen.pop(task.id, _Seen())

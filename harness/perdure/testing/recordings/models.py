@@ -108,7 +108,8 @@ class ConversationReader:
             _show_arguments(entry, dict(job["call"]))
             entry.refusal = STILL_IN_DOUBT if job.get("refusal") == STILL_IN_DOUBT else None
         elif entry.node == "begin" and task.result and run.state:
-            added, incoming = _added_by(task), task.activation.view.values["incoming"]
+            before = task.activation.view.values
+            added, incoming = _added_by(task), before.get("incoming") or before["internal"].get("incoming", ())
             self._close_open_calls(run.state, added[: len(added) - len(incoming)], entry)
         elif task.id not in self._calls and entry.node == "model" and task.result and spends:
             entry.model = [_from_update(task, task.result, spends[-1])]

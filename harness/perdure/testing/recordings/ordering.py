@@ -14,7 +14,7 @@ from perdure_graph.engine import Execution
 from perdure_graph.progress import Task, call_id, capture, records
 
 from . import format
-from .journals import Position, position_of, sent_to
+from .journals import EDIT, Position, position_of, sent_to
 from .matching import keyed, records_of
 
 # How long a task has the run to itself. After that it may be waiting for a parallel one, by some means of its own.
@@ -171,7 +171,7 @@ class OrderedExecution(Execution):
         """Apply the next of the updates that were given to `resume`."""
         progress, patch = self.progress, self.recorded.edits[self._edits]
         write_id, progress.next_id, self._edits = progress.next_id, progress.next_id + 1, self._edits + 1
-        progress.replace_views(lambda view: view.written(write_id, "the update given to resume", patch, {}))
+        progress.replace_views(lambda view: view.written(write_id, EDIT, patch, {}))
         self.journal.append(records.Reset(capture(progress)))  # and not folded, which would replace the tasks
 
     def _lose_patience(self) -> None:
