@@ -26,7 +26,7 @@ from .conversation import (
     tokens_in,
 )
 from .engine import STAND_IN, CallingNode, ToolUse, tool_step, without_secrets
-from .loop import NOT_BEGUN, NOT_FINISHED, Agent, AgentState, Middleware, model_of, why_call_cannot_run
+from .loop import NOT_BEGUN, NOT_FINISHED, STILL_IN_DOUBT, Agent, AgentState, Middleware, model_of, why_call_cannot_run
 from .mcp import MCPTools
 from .providers import (
     AnthropicModel,
@@ -61,6 +61,7 @@ __all__ = [
     "NOT_BEGUN",
     "NOT_FINISHED",
     "STAND_IN",
+    "STILL_IN_DOUBT",
     "Agent",
     "AgentState",
     "AnthropicModel",
