@@ -53,6 +53,6 @@ def task_reminders(left_out: Sequence[Message]) -> list[str]:
         calls |= {call.id: call for call in message.tool_calls}
         match message.internal:
             case {"task": [str(task_id), "started"], **others} if task_id in going_on:
-                call = calls.get(message.tool_call_id or others.get("result_of"))
+                call = calls.get(message.tool_call_id or str(others.get("result_of")))
                 lines.append(f"- {task_id}" + (f": {call.name}({cut_middle(call.arguments, 200)})" if call else ""))
     return ["\n".join(["You have started these background tasks:", *lines])] if lines else []
