@@ -56,7 +56,7 @@ def replay(
     recording: str | os.PathLike[str],
     graph: Graph[S, Output],
     *,
-    deps: Any = None,
+    deps: Any = ...,
     types: Iterable[Any] = (),
     check_prompts: bool = True,
 ) -> Run[S, Output]:
@@ -64,7 +64,7 @@ def replay(
 
     No model, tool, step, undo or MCP server is called, and nothing is waited for. The first call that differs from the
     recording raises `AssertionError`. So does a model's being sent other instructions, tools or messages, unless
-    `check_prompts` is off. `deps` is needed only by code that uses it outside a step.
+    `check_prompts` is off. `deps` is needed only by code that uses it outside a step: without it, there is a stand-in.
     """
     __tracebackhide__ = True
     recorded = read_file(Path(recording))
@@ -80,7 +80,7 @@ async def _replay(
     folder: Path, recording: Recording, graph: Graph[Any], deps: Any, types: list[Any], check_prompts: bool
 ) -> tuple[Run[Any] | None, str, BaseException | None]:
     """The run, or else what differs and the exception behind that."""
-    given = AbsentDeps() if deps is None else deps
+    given = AbsentDeps() if deps is ... else deps
     async with scratch_runtime(folder, graph, given, types, Clock()) as rt:
         engine, store = rt._open.engine, rt._open.blocking_store
 
@@ -99,7 +99,7 @@ async def _replay(
             return run, "", None
     place, difference = player.stopped
     how, *details = difference.args
-    if deps is None and vars(given) and "deps=" not in how:
+    if deps is ... and vars(given) and "deps=" not in how:
         details.append(f"If the code reads {_listed(given)} outside a step, pass deps=.")
     return None, "\n  ".join([f", in {place}.\n{how}", *details]), difference.__cause__
 

@@ -350,10 +350,26 @@ def test_no_secret_of_deps_is_written_and_a_replay_needs_none(workspace, path, d
     with Runtime(workspace, **{option: deps if option == "deps" else lambda run: deps}) as rt:
         record(rt, rt.run(pay, {}).id, path)
     assert KEY not in path.read_text() and '"v": "Kioq"' in path.read_text()
-    for given in (None, SimpleNamespace(bank=Bank(), api_key="fake")):
+    for given in (..., SimpleNamespace(bank=Bank(), api_key="fake")):
         assert replay(path, pay, deps=given).output == "shipped paid A1 with ***"
     assert len(world) == 3
     assert "uses ctx.deps.limit outside a step" in difference(workflow(name="pay")(lambda ctx: ctx.deps.limit > 1))
+
+
+def test_an_argument_from_deps_hides_no_change_of_another(workspace, path, difference):
+    def build(part, other):
+        return workflow(name="pay")(lambda ctx: ctx.step("pay", lambda part, other: did("paid"), ctx.deps[part], other))
+
+    deps = {"api_key": KEY, "bank": SimpleNamespace(api_key=KEY), "currency": "EUR"}
+    with Runtime(workspace, deps=deps) as rt:
+        record(rt, rt.run(build("api_key", 5), {}).id, path)
+        assert "other:\n    recorded: 5\n    now:      6" in difference(build("api_key", 6), deps=deps)
+        record(rt, rt.run(build("bank", "Ada"), {}).id, path)
+        for given in (..., deps):
+            assert replay(path, build("bank", "Ada"), deps=given).output == "paid"
+            assert "other = 'Bob'" in difference(build("bank", "Bob"), deps=given)
+        record(rt, rt.run(build("currency", 5), {}).id, path)
+        assert "ctx.deps['currency'] outside a step, pass deps=" in difference(build("currency", 5))
 
 
 def test_on_an_event_loop(workspace, path):

@@ -1,10 +1,12 @@
 """What becomes of `deps`: its secrets stay out of a recording, and a replay that is given none has a stand-in."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
+from perdure_checkpoint.codec import can_take_apart
 from perdure_graph.errors import GraphError
-from perdure_graph.redaction import HIDDEN, Secrets
+from perdure_graph.redaction import HIDDEN, Secrets, names_a_credential
 
 
 class AbsentDeps:
@@ -55,9 +57,23 @@ def hider(secrets: Secrets, texts: list[str]) -> Callable[[str], str] | None:
     return hide if found else None
 
 
+def is_credential(part: AbsentDeps) -> bool:
+    """By its name, which is all that there is to go by."""
+    return names_a_credential(re.findall(r"\w+", repr(part))[-1])
+
+
+def texts_of(deps: Any, depth: int = 2) -> Iterator[str | bytes]:
+    """Those near the top, which a node may hand to a step."""
+    if isinstance(deps, str | bytes):
+        yield from [deps] if len(deps) > 1 else ()
+    elif depth:
+        for part in list((deps if isinstance(deps, Mapping) else getattr(deps, "__dict__", {})).values()):
+            yield from texts_of(part, depth - 1)
+
+
 def leaves(value: Any, depth: int = 6) -> Iterator[Any]:
-    """The values inside containers and plain objects."""
-    inner = value if isinstance(value, AbsentDeps | type) or callable(value) else getattr(value, "__dict__", value)
+    """The values inside containers, and inside the objects that a fingerprint covers."""
+    inner = getattr(value, "__dict__", value) if can_take_apart(type(value)) else value
     if depth and isinstance(inner, Mapping | list | tuple | set | frozenset):
         for item in list(inner.values() if isinstance(inner, Mapping) else inner):
             yield from leaves(item, depth - 1)

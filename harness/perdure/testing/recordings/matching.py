@@ -35,7 +35,7 @@ from perdure_graph.progress import (
 from perdure_graph.redaction import HIDDEN
 
 from . import format
-from .deps import AbsentDeps, leaves
+from .deps import AbsentDeps, is_credential, leaves, texts_of
 from .differences import RULE, Difference, changed_fields, compared, name_of_call, recorded_arguments, shown
 
 _EPOCH_SECONDS = (1e9, 1e10)
@@ -120,6 +120,7 @@ class Replay(Protocol):
     recording: format.Recording
     runs: dict[str, format.Run]
     check_prompts: bool
+    excused_steps: set[str]  # whose arguments differ because `deps` does
 
     def stop(self, attempt: Attempt, difference: Difference) -> NoReturn: ...
 
@@ -165,7 +166,7 @@ class RecordedCalls(Matcher):
             key = f"{name}#={self._fingerprints.of([call_id])}#1"
             present = digest([self._fingerprints.serialize(value) for _, value in step.named()])
             if key in self.recorded and (state := self._attempt.call(key)).arguments != present:
-                if not self._cannot_compare([value for _, value in step.named()]):
+                if not self._may_differ_by_deps(name, step, state.arguments or ""):
                     self._stop(self._other_step_arguments(self.recorded[key], step, state.arguments or ""))
                 state.arguments = present
 
@@ -257,16 +258,36 @@ class RecordedCalls(Matcher):
         return values[0][0] if query.name in (ASK, APPROVE) else values[0] if query.name == WAIT_FOR else None
 
     def _is_excused(self, key: str, query: RecordQuery) -> bool:
+        if not query.name.startswith("ctx."):
+            return self._may_differ_by_deps(query.name, self._steps_of[query.lane], self.recorded[key].fingerprint)
         child = self._player.runs.get(self.recorded[key].child or "")
         is_prompt = bool(child and child.is_agent and not self._player.check_prompts)
         return is_prompt or self._cannot_compare([*self._values_of(query), self.recorded[key].prompt])
 
+    def _may_differ_by_deps(self, name: str, step: StepCall, fingerprint: str) -> bool:
+        """Not if a change of another argument explains the fingerprint. That search is made once for each step."""
+        values, excused = [value for _, value in step.named()], self._player.excused_steps
+        if not self._cannot_compare(values):
+            return False
+        if name not in excused:
+            serialized = list(map(self._fingerprints.serialize, values))
+            found = recorded_arguments(serialized, fingerprint, self._player.recording)
+            if found and not self._cannot_compare([values[found[0]]]):
+                return False
+            excused.add(name)
+        return True
+
     def _cannot_compare(self, values: Sequence[Any]) -> bool:
-        """Whether any of these comes from `deps`, which a test has its own of, or from a secret that was hidden."""
+        """Whether any of these is text from `deps`, which a test has its own of, or holds a secret that was hidden.
+
+        An object from `deps` is no reason, since a fingerprint leaves it out.
+        """
         host = self._attempt.host
-        parts = {id(part) for part in leaves(host.deps, 3) if isinstance(part, str | bytes) and len(part) > 1}
-        for leaf in leaves(list(values)):
-            if isinstance(leaf, AbsentDeps) or id(leaf) in parts:
+        parts = {id(part) for part in texts_of(host.deps)}
+        for leaf in leaves(
+            [each for each in values if isinstance(each, AbsentDeps) or not self._fingerprints.is_from_deps(each)]
+        ):
+            if id(leaf) in parts or (isinstance(leaf, AbsentDeps) and is_credential(leaf)):
                 return True
             if isinstance(leaf, str | bytes):
                 text = leaf if isinstance(leaf, str) else leaf.decode("latin-1")
@@ -286,7 +307,13 @@ class RecordedCalls(Matcher):
         changed = [name for name in present if not agree({name: recorded.get(name, {})}, {name: present[name]})]
         # The object of a method is usually a client, in whose place a test has a fake.
         changed = [
-            name for name in changed if not name.endswith("self") and not self._cannot_compare([values.get(name)])
+            name
+            for name in changed
+            if not (
+                name.endswith("self")
+                or isinstance(values.get(name), AbsentDeps)
+                or self._cannot_compare([values.get(name)])
+            )
         ]
         return [f"{name} has changed" + (f", to {shown(values[name])}" if name in values else "") for name in changed]
 

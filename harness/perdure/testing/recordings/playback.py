@@ -42,6 +42,7 @@ class Player:
     def __init__(self, engine: Engine, recording: format.Recording, check_prompts: bool) -> None:
         self.engine, self.recording, self.check_prompts = engine, recording, check_prompts
         self.runs = {run.id: run for run in recording.runs}
+        self.excused_steps: set[str] = set()
         self.stopped: Stopped | None = None
         engine.make_execution, engine.make_step, engine.wrap_step = partial(_Execution, self), _Step, _never_called
 
