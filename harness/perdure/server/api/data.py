@@ -1,6 +1,6 @@
 """The API's routes for history and the key-value store."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 
@@ -8,7 +8,10 @@ from perdure_checkpoint.errors import NotFound
 from perdure_session import SessionStatus
 
 from ..core import (
+    NO_NUL,
     Cursor,
+    Ordinal,
+    Site,
     Filter,
     Id,
     LabelFilter,
@@ -21,6 +24,9 @@ from ..core import (
 )
 from . import models as m
 
+if TYPE_CHECKING:
+    from ...agents import ModelCall
+
 router = APIRouter(prefix="/api")
 
 _CONFLICT = m.failures(409)
@@ -31,9 +37,47 @@ _CONFLICT = m.failures(409)
 async def list_messages(site: SiteDep, run_id: Id, cursor: Cursor = None, limit: m.Limit = 50) -> m.Page[m.Message]:
     """What was said in a run, oldest first."""
     await site.internals.row(run_id)
+    return await _messages(site, run_id, cursor, limit)
+
+
+@router.get("/session/messages", tags=["history"])
+@needs("read")
+async def list_session_messages(
+    site: SiteDep, id: Annotated[str, Query(pattern=NO_NUL)], cursor: Cursor = None, limit: m.Limit = 50
+) -> m.Page[m.Message]:
+    """What was said in any session of history, such as an imported one."""
+    await site.session(id)
+    return await _messages(site, id, cursor, limit)
+
+
+async def _messages(site: Site, session_id: str, cursor: str | None, limit: int) -> m.Page[m.Message]:
     offset = parse_offset(cursor)
-    items, next_cursor = page_of(await site.messages(run_id, limit + 1, offset), limit, lambda _: str(offset + limit))
+    items, next_cursor = page_of(await site.messages(session_id, limit + 1, offset), limit, lambda _: str(offset + limit))
     return m.Page(items=[m.Message.model_validate(each.to_message()) for each in items], next=next_cursor)
+
+
+@router.get("/runs/{run_id}/model-calls", tags=["history"])
+@needs("read")
+async def list_model_calls(
+    site: SiteDep, run_id: Id, cursor: Cursor = None, limit: m.Limit = 50
+) -> m.TwoWayPage[m.ListedModelCall]:
+    """The model calls of a run and its children, oldest first, without their requests."""
+    calls = list(enumerate(await site.rt.model_calls(run_id), 1))
+    return m.page_at(cursor, limit, calls, lambda each: m.ListedModelCall(**_about(*each)))
+
+
+@router.get("/runs/{run_id}/model-calls/{number}", tags=["history"])
+@needs("read")
+async def get_model_call(site: SiteDep, run_id: Id, number: Ordinal) -> m.ModelCall:
+    """One model call, with its request as it was sent."""
+    call, _ = await site.model_call(run_id, number)
+    sent = {name: getattr(call.request, name) for name in ("instructions", "messages", "output_schema")}
+    return m.ModelCall(**_about(number, call), request=m.ModelRequest(**sent, tools=[each.to_json() for each in call.request.tools]))
+
+
+def _about(number: int, call: "ModelCall") -> dict[str, Any]:
+    same = {name: getattr(call, name) for name in ("run_id", "task_id", "agent", "model", "at", "usage", "error")}
+    return same | {"number": number, "is_summary": call.request.turn is None, "reply": call.reply and call.reply.message}
 
 
 @router.get("/search", tags=["history"])
@@ -46,6 +90,7 @@ async def search(
     tool: Filter = None,
     thread: Filter = None,
     status: SessionStatus | None = None,
+    imported: Annotated[m.Flag | None, Query(description="Only imported sessions, or with false only others.")] = None,
     order: Literal["relevance", "newest"] = "relevance",
     cursor: Cursor = None,
     limit: m.Limit = 20,
@@ -59,6 +104,7 @@ async def search(
         tool_name=tool,
         thread_id=thread,
         status=status,
+        imported=imported,
         order=order,
         limit=limit,
         offset=offset,

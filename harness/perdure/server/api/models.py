@@ -1,6 +1,7 @@
 """What the API takes and returns. The field names are those of the library's own classes."""
 
 import re
+from collections.abc import Callable, Sequence
 from datetime import date, datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -10,8 +11,9 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, BeforeValidator, 
 from perdure_checkpoint.storage import Holds, Overlap, Status
 
 from ...display import plain
-from ..core import KINDS, Answer, Code, Labels, Name, NodeStatus, RequestBody, TaskStatus
+from ..core import KINDS, Answer, Code, Labels, Name, NodeStatus, RequestBody, TaskStatus, next_offset, parse_offset
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -130,6 +132,25 @@ class TwoWayPage(Page[T], Generic[T]):
     previous: str | None = Field(description="The `cursor` of the page before, or null on the first.")
 
 
+def page_at(cursor: str | None, limit: int, items: Sequence[S], response: Callable[[S], T]) -> TwoWayPage[T]:
+    """A page of a list that is paged by position."""
+    offset = parse_offset(cursor)
+    return TwoWayPage(
+        items=[response(each) for each in items[offset : offset + limit]],
+        previous=str(max(offset - limit, 0)) if offset else None,
+        next=next_offset(offset, limit, len(items)),
+    )
+
+
+class Spending(_Response):
+    sessions: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None = Field(description="Null when some of it has no known price.")
+    known_cost_usd: float
+    unpriced_tokens: int
+
+
 class Usage(_Response):
     steps: int
     input_tokens: int
@@ -228,6 +249,7 @@ class ClosedQuestion(_Response):
 
 class RunInFull(Run):
     answers: list[ClosedQuestion] = Field(description="Of the run and its children, in the order of their asking.")
+    spending: Spending | None = Field(description="Only if `usage` has no cost: the part of that which is known.")
     forked_from: str | None = Field(description="For a fork, the id of the checkpoint that it began at.")
     why_not_resumable: str | None = Field(description="For a failed run, why this server would not resume it.")
 
@@ -356,10 +378,38 @@ class Message(_Response):
     tool_is_error: bool
 
 
+class ListedModelCall(_Response):
+    number: int = Field(description="Its place among the calls of the run that was asked for, from 1.")
+    run_id: str
+    task_id: int
+    agent: str
+    model: str | None
+    at: datetime
+    is_summary: bool
+    usage: Usage
+    reply: Json = Field(description="The model's message. Null if the call failed, or its process died.")
+    error: str | None
+
+
+class ModelRequest(_Response):
+    instructions: str
+    messages: Json
+    tools: Json
+    output_schema: Json
+
+
+class ModelCall(ListedModelCall):
+    request: ModelRequest
+
+
 class Snippet(_Response):
     source: Literal["session", "message", "tool_call", "question"]
     text: str
     matches: list[tuple[int, int]] = Field(description="The start and end of each match, in code points.")
+    session_id: str = Field(description="The session that has the text, which may be an earlier one of the thread.")
+    message_id: int | None
+    offset: int | None = Field(description="With a `message_id`, the `cursor` at which its messages begin with that one.")
+    question_id: str | None
 
 
 class Match(_Response):
@@ -374,13 +424,8 @@ class Match(_Response):
     snippets: list[Snippet]
 
 
-class Cost(_Response):
+class Cost(Spending):
     key: str | None
-    sessions: int
-    input_tokens: int
-    output_tokens: int
-    cost_usd: float | None = Field(description="Null when some of it has no known price.")
-    known_cost_usd: float
 
 
 class Item(_Response):

@@ -20,7 +20,7 @@ from ..core import (
     LabelFilter,
     QuestionFilters,
     SiteDep,
-    TaskId,
+    Ordinal,
     TaskStatus,
     closed_questions,
     input_schema,
@@ -91,6 +91,7 @@ async def get_run(site: SiteDep, run_id: Id) -> m.RunInFull:
     return m.RunInFull(
         **dict(await _run_response(run)),
         answers=[m.ClosedQuestion.model_validate(each) for each in await asyncio.to_thread(closed_questions, run)],
+        spending=m.Spending.model_validate(tree.total) if (tree := (await site.spending_of([run])).get(run_id)) else None,
         forked_from=await site.internals.forked_from(row),
         why_not_resumable=await site.internals.why_not_resumable(row) if run.status == "failed" else None,
     )
@@ -176,15 +177,12 @@ async def list_tasks(
     limit: m.Limit = 50,
 ) -> m.TwoWayPage[m.ListedTask]:
     """A run's own tasks, in the order in which they were scheduled."""
-    tasks, offset = (await site.activity(run_id)).matching(node, status), parse_offset(cursor)
-    items = [m.ListedTask.model_validate(task) for task in tasks[offset : offset + limit]]
-    previous = str(max(offset - limit, 0)) if offset else None
-    return m.TwoWayPage(items=items, previous=previous, next=next_offset(offset, limit, len(tasks)))
+    return m.page_at(cursor, limit, (await site.activity(run_id)).matching(node, status), m.ListedTask.model_validate)
 
 
 @router.get("/runs/{run_id}/tasks/{task_id}", tags=["runs"])
 @needs("read")
-async def get_task(site: SiteDep, run_id: Id, task_id: TaskId) -> m.Task:
+async def get_task(site: SiteDep, run_id: Id, task_id: Ordinal) -> m.Task:
     """What a task was given, each step and child that it called, and how it failed."""
     return m.Task.model_validate(await site.task(run_id, task_id))
 

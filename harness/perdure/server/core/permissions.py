@@ -22,8 +22,8 @@ class Rule(NamedTuple):
 _RULES: dict[Callable[..., Any], Rule] = {}
 # For each parameter that a path may have, what finds its object among the caller's own, or raises `NotFound`.
 _FINDERS = {"run_id": Site.row, "question_id": Site.asker, "checkpoint_id": Site.run_of_checkpoint}
-# A task's id means something only within the run that the path names, and a graph is nobody's own.
-_NEED_NO_FINDER = {"task_id", "graph"}
+# A task's id and a call's number mean something only within the run that the path names, and a graph is nobody's own.
+_NEED_NO_FINDER = {"task_id", "number", "graph"}
 
 
 def needs(action: Action | Literal["nothing"], *, shared: bool = False) -> Callable[[F], F]:

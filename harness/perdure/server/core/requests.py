@@ -25,7 +25,7 @@ Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME, pattern=NO_NUL)]
 Cursor = Annotated[str | None, Query(pattern=NO_NUL, description="The `next` of the page before.")]
 Filter = Annotated[str | None, Query(pattern=NO_NUL)]
 Id = Annotated[str, Path(pattern=NO_NUL)]
-TaskId = Annotated[int, Path(ge=1, le=2**53)]
+Ordinal = Annotated[int, Path(ge=1, le=2**53)]
 Namespace = Annotated[list[str], Query(default_factory=list, description="Repeat it for each part.")]
 Labels = Annotated[dict[str, str] | None, Field(description="Whom the thread is for. They never change.")]
 

@@ -5,11 +5,11 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from datetime import date, datetime
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar
 
 from fastapi import Depends, Request
 
@@ -17,8 +17,9 @@ from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput, NotFound, d
 from perdure_checkpoint.storage import Labels, RunRow, Status, has_labels
 from perdure_graph.definition import Graph
 from perdure_graph.errors import Interrupted, check_name
+from perdure_graph.progress import task_at
 from perdure_graph.runs import Limits, Question, QuestionKind, Run, RunFailed
-from perdure_session import CostLine, SearchPage, Session, SessionMessage
+from perdure_session import CostLine, SearchPage, Session, SessionMessage, SessionTree
 
 from ...display import plain
 from ...runtime import AsyncRuntime, Checkpoint
@@ -31,7 +32,10 @@ from .internals import Internals
 from .problems import Problem, RepeatedAnswer
 from .requests import parse_json
 from .shutdown import host_stopping
-from .tasks import TaskDetail, read_task
+from .tasks import TaskDetail, read_task, read_tool_calls
+
+if TYPE_CHECKING:
+    from ...agents import ModelCall
 
 T = TypeVar("T")
 
@@ -212,8 +216,21 @@ class Site:
     async def search(self, query: str, labels: Labels, **options: Any) -> SearchPage:
         return await self.rt.history.search_sessions(query, labels=self.with_own(labels), **options)
 
+    async def count_imported(self, labels: Labels, thread: str | None) -> int:
+        found = await self.rt.history.list_sessions(imported=True, labels=self.with_own(labels), thread_id=thread, limit=1)
+        return found.total
+
     async def costs(self, by: Any, labels: Labels, since: date | None, until: date | None = None) -> list[CostLine]:
         return await self.rt.history.cost_by(by, labels=self.with_own(labels), since=since, until=until)
+
+    async def spending_of(self, runs: Iterable[Run[Any]]) -> dict[str, SessionTree]:
+        """For those whose cost is unknown, and for their descendants: history's figures, which say what is known."""
+        found: dict[str, SessionTree] = {}
+        for run in runs:
+            if run.usage.cost_usd is None:
+                with suppress(NotFound):
+                    found |= {node.session.id: node for _, node in (await self.rt.history.get_session_tree(run.id)).walk()}
+        return found
 
     async def items(
         self,
@@ -257,6 +274,32 @@ class Site:
             return await self.rt.history.list_messages(session_id, limit=limit, offset=offset)
         except NotFound:
             return []
+
+    async def reply_so_far(self, row: RunRow) -> str | None:
+        """What an agent's model has written of the reply that it is giving."""
+        if row.status != "running":
+            return None
+        from ...agents import incomplete_reply  # here, so that a server of graphs alone starts without the agents
+
+        reply = await asyncio.to_thread(lambda: incomplete_reply(event for _, _, events in self.internals.replay(row.id) for event in events))
+        return reply.content if reply else None
+
+    async def runs_by_tool_call(self, callers: list[RunRow], family: list[RunRow]) -> dict[str, list[RunRow]]:
+        """The runs among `family` that these agents' tool calls started, by the id of the call."""
+        found: dict[str, list[RunRow]] = {}
+        for caller in callers:
+            started = [row for row in family if caller.id in (row.parent_id, row.starter_id)]
+            calls = await asyncio.to_thread(lambda id: read_tool_calls(self.internals.replay(id)), caller.id) if started else {}
+            for row in started:
+                if call_id := calls.get(task_at(row.address)):
+                    found.setdefault(call_id, []).append(row)
+        return found
+
+    async def model_call(self, run_id: str, number: int) -> "tuple[ModelCall, int]":
+        """One of a run's model calls, counting from 1, and how many there are."""
+        if number > len(calls := await self.rt.model_calls(run_id)):
+            raise NotFound(f"Run {run_id} has no model call {number}.")
+        return calls[number - 1], len(calls)
 
     async def activity(self, run_id: str) -> RunActivity:
         """If the run's process has died, its tasks are shown as cut short, which its journal does not yet say."""

@@ -87,6 +87,17 @@ def read_task(replay: Replay, task_id: int) -> TaskDetail | None:
     return detail
 
 
+def read_tool_calls(replay: Replay) -> dict[int, str]:
+    """Of an agent's run: the id of the tool call that each task with a child run was making. It blocks."""
+    found = {}
+    for record, _, _ in replay:
+        if isinstance(record, records.Child) and (task := replay.task(record.task)) and task.arg:
+            match stored_as_json(task.arg[0]):
+                case {"call": {"id": str(call_id)}}:
+                    found[task.id] = call_id
+    return found
+
+
 def _begun(task: Task, checkpoints: dict[int, str]) -> TaskDetail:
     activation = task.activation
     before = max((each for each in activation.scope.values() if each in checkpoints), default=0)

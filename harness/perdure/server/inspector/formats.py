@@ -10,7 +10,7 @@ from perdure_checkpoint.errors import InvalidInput
 from ...display import json_text
 from ..core import parse_json
 
-_LONGEST = 20_000
+LONGEST_SHOWN = 20_000
 _UNITS = [(86400, "d"), (3600, "h"), (60, "min"), (1, "s")]
 
 
@@ -53,7 +53,7 @@ def as_json(value: Any) -> str:
 
 
 def abridged(text: str) -> str:
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}\n… and {len(text) - _LONGEST:,} more characters"
+    return text if len(text) <= LONGEST_SHOWN else f"{text[:LONGEST_SHOWN]}\n… and {len(text) - LONGEST_SHOWN:,} more characters"
 
 
 def pairs(labels: Mapping[str, str]) -> list[str]:

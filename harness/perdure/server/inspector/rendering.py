@@ -19,6 +19,7 @@ from ...display import WHY_HOLDING, counted, one_line, plain, revealed, revealed
 from ...runtime import EDIT
 from ..core import Site, site_of
 from . import formats
+from .conversation import split_at_words
 
 PAGE = 50
 BRIEF_WAIT = 0.5  # seconds that a form waits for its run, so that the next page can show how a quick one ended
@@ -55,10 +56,12 @@ _templates.filters |= {
 }
 _templates.globals |= {
     "EDIT": EDIT,
+    "LONGEST_SHOWN": formats.LONGEST_SHOWN,
     "START": START,
     "UNDO_NODE": UNDO_NODE,
     "WHY_HOLDING": WHY_HOLDING,
     "split_at_matches": split_at_matches,
+    "split_at_words": split_at_words,
 }
 
 

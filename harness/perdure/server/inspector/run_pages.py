@@ -11,6 +11,9 @@ from perdure_checkpoint.storage import UNFINISHED, RunRow
 from perdure_graph.engine import new_id
 from perdure_graph.runs import Run, Usage, total_usage
 
+from perdure_session.message import from_agent_fields
+
+from ...display import plain
 from ..core import (
     BY_URGENCY,
     Cursor,
@@ -18,7 +21,7 @@ from ..core import (
     Id,
     Site,
     SiteDep,
-    TaskId,
+    Ordinal,
     TaskStatus,
     closed_questions,
     is_agent,
@@ -26,7 +29,7 @@ from ..core import (
     parse_offset,
     was_undone,
 )
-from .conversation import conversation_of
+from .conversation import Conversation, Place, PlaceDep, conversation_of, turns_of
 from .drafts import REFUSALS, Draft, refused
 from .fields import Field
 from .forms import form_for
@@ -101,6 +104,7 @@ async def _render(
         "undone": await asyncio.to_thread(was_undone, run),
         "may_undo": not await _has_begun_undoing(site, run if root.id == run.id else await site.rt.get(root.id)),
         "orphan": orphan,
+        "spending": await site.spending_of([run]),
         "parent": (await site.rows(run.parent_id)).get(run.parent_id) if run.parent_id else None,
         "waiting_for": waiting_for,
         "in_background": [row for row in family[1:] if row.starter_id and row.status in UNFINISHED],
@@ -164,7 +168,7 @@ async def _overview(
 
 @router.get("/tasks/{task_id}")
 @needs("read")
-async def task(site: SiteDep, request: Request, run_id: Id, task_id: TaskId, page: PageNumber = 1) -> Response:
+async def task(site: SiteDep, request: Request, run_id: Id, task_id: Ordinal, page: PageNumber = 1) -> Response:
     async def read(_family: list[RunRow]) -> dict[str, Any]:
         values = await _task(site, run_id, task_id, page)
         return values | {"task_status": (await site.activity(run_id)).tasks[task_id].status}
@@ -182,16 +186,52 @@ async def _task(site: Site, run_id: str, task_id: int, page: int | None = None) 
 
 @router.get("/conversation")
 @needs("read")
-async def conversation(site: SiteDep, request: Request, run_id: Id, cursor: Cursor = None) -> Response:
+async def conversation(site: SiteDep, request: Request, run_id: Id, place: PlaceDep) -> Response:
+    async def talk_of(row: RunRow, place: Place) -> tuple[RunRow, Conversation, str | None]:
+        # The draft is read first, so a reply that ends meanwhile is in both, and is never missing from both.
+        draft, talk = await site.reply_so_far(row), await conversation_of(site, row.id, place)
+        last = talk.turns[-1].message if talk.turns else None
+        has_ended = draft and last and last.role == "assistant" and not last.tool_calls and last.content.startswith(draft)
+        return row, talk, None if talk.next or has_ended else draft
+
     async def read(family: list[RunRow]) -> dict[str, Any]:
-        talks = [(family[0], await conversation_of(site, run_id, parse_offset(cursor)))]
+        talks = [await talk_of(family[0], place)]
         # A graph has no messages of its own, so those of its agents, which are child runs, are shown.
-        others = [] if cursor or any(turn.message for turn in talks[0][1].turns) else family[1:]
-        talks += [(row, await conversation_of(site, row.id, 0)) for row in others[:_MAX_CONVERSATIONS]]
-        talks = [(row, talk) for row, talk in talks if talk.turns]
-        return {"talks": talks, "cursor": cursor, "unshown": len(others[_MAX_CONVERSATIONS:])}
+        others = [] if place.offset or any(turn.message for turn in talks[0][1].turns) else family[1:]
+        talks += [await talk_of(row, Place(latest=place.latest)) for row in others[:_MAX_CONVERSATIONS]]
+        talks = [each for each in talks if each[1].turns or each[2]]
+        return {
+            "talks": talks,
+            "runs_by_call": await site.runs_by_tool_call([row for row, _, _ in talks], family),
+            "unshown": len(others[_MAX_CONVERSATIONS:]),
+        }
 
     return await _tab(site, request, run_id, "conversation", read)
+
+
+@router.get("/model-calls")
+@needs("read")
+async def model_calls(site: SiteDep, request: Request, run_id: Id, page: PageNumber = 1) -> Response:
+    async def read(_family: list[RunRow]) -> dict[str, Any]:
+        calls = await site.rt.model_calls(run_id)
+        return {"calls": calls, "paging": Paging(page, PAGE, len(calls))}
+
+    return await _tab(site, request, run_id, "model_calls", read)
+
+
+@router.get("/model-calls/{number}")
+@needs("read")
+async def model_call(site: SiteDep, request: Request, run_id: Id, number: Ordinal) -> Response:
+    async def read(family: list[RunRow]) -> dict[str, Any]:
+        call, count = await site.model_call(run_id, number)
+        sent, replies = (
+            turns_of([from_agent_fields(plain(each)) for each in messages])
+            for messages in (call.request.messages, [call.reply.message] if call.reply else [])
+        )
+        started = await site.runs_by_tool_call([row for row in family if row.id == call.run_id], family)
+        return {"call": call, "number": number, "count": count, "sent": sent, "replies": replies, "runs_by_call": started}
+
+    return await _tab(site, request, run_id, "model_call", read)
 
 
 @router.get("/children")
@@ -295,4 +335,4 @@ async def steer(site: SiteDep, request: Request, run_id: Id, form: Form) -> Resp
     except REFUSALS as error:
         values = await _overview(site, row)
         return await _render(site, request, run_id, "overview", values, steer=refused(form, error, _MESSAGE))
-    return redirect(request, "runs", run.id, "conversation", sent=run.id == run_id)
+    return redirect(request, "runs", run.id, "conversation", latest=True, sent=run.id == run_id)

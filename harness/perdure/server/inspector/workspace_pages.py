@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
@@ -23,8 +23,9 @@ from ..core import (
     next_offset,
     parse_offset,
 )
-from .conversation import conversation_of
+from .conversation import PlaceDep, conversation_of
 from .formats import pairs
+from .paging import PageNumber, Paging
 from .rendering import PAGE, link, redirect, render
 
 router = APIRouter()
@@ -47,7 +48,9 @@ async def runs(
     found, next_cursor = await site.runs(status or None, graph or None, thread or None, labels, children, cursor, PAGE)
     filters = {"status": status, "graph": graph, "thread": thread, "label": pairs(labels), "children": children}
     names = sorted({*site.internals.graphs(), *(run.graph for run in found)})
-    values = {"filters": filters, "statuses": get_args(Status), "names": names, "cursor": cursor}
+    values: dict[str, Any] = {"filters": filters, "statuses": get_args(Status), "names": names, "cursor": cursor}
+    values["spending"] = await site.spending_of(found)
+    values["imported"] = await site.count_imported(labels, thread or None)
     return await render(request, "runs.html", runs=found, next_cursor=next_cursor, **values)
 
 
@@ -65,30 +68,32 @@ async def search(
     request: Request,
     labels: LabelFilter,
     query: Annotated[str, Query(max_length=1000)] = "",
-    cursor: Cursor = None,
+    thread: Filter = "",
+    imported: bool = False,
+    page: PageNumber = 1,
 ) -> Response:
-    offset, query = parse_offset(cursor), query.replace("\0", " ").strip()
-    found = None
-    if query or labels:
-        found = await site.search(query, labels, order="relevance", limit=_MATCHES, offset=offset)
-    runs = await site.rows(*(session.id for session in found.sessions)) if found else {}
-    # History may not find a thread by its name, and knows nothing of a queued run, so both are looked up here.
+    query, found = query.replace("\0", " ").strip(), None
+    filters = {"query": query, "label": pairs(labels), "thread": thread, "imported": imported}
+    if any(filters.values()):
+        options = {"thread_id": thread or None, "imported": imported or None, "order": "relevance" if query else "newest"}
+        found = await site.search(query, labels, limit=_MATCHES, offset=(page - 1) * _MATCHES, **options)
+    holders = {each.session_id for snippets in found.snippets.values() for each in snippets} if found else ()
+    runs = await site.rows(*{*holders, *(session.id for session in found.sessions)}) if found else {}
+    # History knows nothing of a queued run, so a thread's name and a run's id are also looked up here.
     on_thread, _ = await site.runs(None, None, query, labels, True, None, 1)
     named = [*on_thread, *(await site.rows(query)).values()]
-    next_cursor = next_offset(offset, _MATCHES, found.total if found else 0)
-    values = {"runs": runs, "named": named[0] if named and query not in runs else None, "cursor": cursor}
-    return await render(
-        request, "search.html", query=query, label=pairs(labels), found=found, next_cursor=next_cursor, **values
-    )
+    values = {"runs": runs, "named": named[0] if named and query not in runs else None, "filters": filters}
+    paging = Paging(page, _MATCHES, found.total if found else 0)
+    return await render(request, "search.html", query=query, found=found, paging=paging, **values)
 
 
 @router.get("/session")
 @needs("read")
-async def session(site: SiteDep, request: Request, id: str, cursor: Cursor = None) -> Response:
+async def session(site: SiteDep, request: Request, id: str, place: PlaceDep) -> Response:
     """A conversation that has no run here: it was imported, or recorded by hand."""
-    found = await site.session(id)
-    talk = await conversation_of(site, id, parse_offset(cursor))
-    return await render(request, "session.html", session=found, talk=talk, cursor=cursor)
+    found, tree = await site.session(id), await site.rt.history.get_session_tree(id)
+    talk = await conversation_of(site, id, place)
+    return await render(request, "session.html", session=found, spending=tree.own, talk=talk)
 
 
 @router.get("/store")
