@@ -49,6 +49,7 @@ CHAT, HURRY = {"threadId": "{chat}", "runId": "1"}, {"id": "1", "role": "user", 
 RUN_READS = ["/api/runs/{run_id}" + tail for tail in ("", "/events", "/graph", "/checkpoints", "/messages")]
 RUN_READS += ["/api/runs/{run_id}/tasks", "/api/runs/{run_id}/tasks/{task_id}", "/runs/{run_id}/tasks/{task_id}"]
 RUN_READS += ["/runs/{run_id}" + tail for tail in ("", "/conversation", "/children", "/checkpoints")]
+RUN_READS += [f"{api}/runs/{{run_id}}/model-calls{one}" for api in ("/api", "") for one in ("", "/{number}")]
 LISTS = ["/api/runs", "/api/questions", "/api/questions/count", "/api/search", "/api/costs"]
 LISTS += ["/", "/inbox", "/search", "/costs"]
 CASES = [
@@ -70,7 +71,8 @@ CASES = [
     Case("GET /search", ALL, "query=zeppelin"),
     Case("GET /search", ALL, "query={thread}", foreign=200),
     Case("GET /search", ALL, "query={run_id}", foreign=200),
-    Case("GET /session", ALL, "id={child}"),
+    *(Case(f"GET {path}", ALL, "id={child}") for path in ("/session", "/api/session/messages")),
+    Case("GET /search", ALL, "thread={thread}", foreign=200),
     Case("GET /runs/{run_id}/checkpoints", ALL, "at={checkpoint_id}", ids={"run_id": "{own_run}"}),
     Case("GET /api/checkpoints/{checkpoint_id}", ALL),
     Case("GET /api/questions/{question_id}", ALL),
@@ -181,7 +183,7 @@ def test_every_route_and_page_with_each_role_and_with_another_tenants_caller(wor
         missing = {
             name: re.sub("[0-9a-f]{20}", "0" * 20, value).replace("globex", "nobody") for name, value in theirs.items()
         }
-        own, asked = {"own_run": ours["run_id"], "task_id": "2"}, Counter()
+        own, asked = {"own_run": ours["run_id"], "task_id": "2", "number": "1"}, Counter()
         rt.store.put((), "k", "globex-secret")
         rt.schedule("nightly", shop.delivery, {"item": "globex-secret"}, cron="0 4 * * *")
 

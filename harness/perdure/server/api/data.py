@@ -10,12 +10,12 @@ from perdure_session import SessionStatus
 from ..core import (
     NO_NUL,
     Cursor,
-    Ordinal,
-    Site,
     Filter,
     Id,
     LabelFilter,
     Namespace,
+    Ordinal,
+    Site,
     SiteDep,
     needs,
     next_offset,
@@ -52,7 +52,9 @@ async def list_session_messages(
 
 async def _messages(site: Site, session_id: str, cursor: str | None, limit: int) -> m.Page[m.Message]:
     offset = parse_offset(cursor)
-    items, next_cursor = page_of(await site.messages(session_id, limit + 1, offset), limit, lambda _: str(offset + limit))
+    items, next_cursor = page_of(
+        await site.messages(session_id, limit + 1, offset), limit, lambda _: str(offset + limit)
+    )
     return m.Page(items=[m.Message.model_validate(each.to_message()) for each in items], next=next_cursor)
 
 
@@ -72,12 +74,18 @@ async def get_model_call(site: SiteDep, run_id: Id, number: Ordinal) -> m.ModelC
     """One model call, with its request as it was sent."""
     call, _ = await site.model_call(run_id, number)
     sent = {name: getattr(call.request, name) for name in ("instructions", "messages", "output_schema")}
-    return m.ModelCall(**_about(number, call), request=m.ModelRequest(**sent, tools=[each.to_json() for each in call.request.tools]))
+    return m.ModelCall(
+        **_about(number, call), request=m.ModelRequest(**sent, tools=[each.to_json() for each in call.request.tools])
+    )
 
 
 def _about(number: int, call: "ModelCall") -> dict[str, Any]:
     same = {name: getattr(call, name) for name in ("run_id", "task_id", "agent", "model", "at", "usage", "error")}
-    return same | {"number": number, "is_summary": call.request.turn is None, "reply": call.reply and call.reply.message}
+    return same | {
+        "number": number,
+        "is_summary": call.request.turn is None,
+        "reply": call.reply and call.reply.message,
+    }
 
 
 @router.get("/search", tags=["history"])

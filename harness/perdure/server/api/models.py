@@ -247,7 +247,18 @@ class ClosedQuestion(_Response):
     at: datetime | None
 
 
+class PlanStep(_Response):
+    text: str
+    status: Literal["todo", "doing", "done"]
+
+
+class Plan(_Response):
+    goal: str
+    steps: list[PlanStep]
+
+
 class RunInFull(Run):
+    plan: Plan | None = Field(description="That of an agent with the `Plan` toolset.")
     answers: list[ClosedQuestion] = Field(description="Of the run and its children, in the order of their asking.")
     spending: Spending | None = Field(description="Only if `usage` has no cost: the part of that which is known.")
     forked_from: str | None = Field(description="For a fork, the id of the checkpoint that it began at.")
@@ -408,7 +419,9 @@ class Snippet(_Response):
     matches: list[tuple[int, int]] = Field(description="The start and end of each match, in code points.")
     session_id: str = Field(description="The session that has the text, which may be an earlier one of the thread.")
     message_id: int | None
-    offset: int | None = Field(description="With a `message_id`, the `cursor` at which its messages begin with that one.")
+    offset: int | None = Field(
+        description="With a `message_id`, the `cursor` at which its messages begin with that one."
+    )
     question_id: str | None
 
 

@@ -18,14 +18,13 @@ from ..core import (
     Filter,
     Id,
     LabelFilter,
+    Ordinal,
     QuestionFilters,
     SiteDep,
-    Ordinal,
     TaskStatus,
     closed_questions,
     input_schema,
     needs,
-    next_offset,
     parse_offset,
     reply_to,
     shape_of,
@@ -91,7 +90,10 @@ async def get_run(site: SiteDep, run_id: Id) -> m.RunInFull:
     return m.RunInFull(
         **dict(await _run_response(run)),
         answers=[m.ClosedQuestion.model_validate(each) for each in await asyncio.to_thread(closed_questions, run)],
-        spending=m.Spending.model_validate(tree.total) if (tree := (await site.spending_of([run])).get(run_id)) else None,
+        spending=m.Spending.model_validate(tree.total)
+        if (tree := (await site.spending_of([run])).get(run_id))
+        else None,
+        plan=m.Plan.model_validate(plan) if (plan := await site.plan(run_id)) else None,
         forked_from=await site.internals.forked_from(row),
         why_not_resumable=await site.internals.why_not_resumable(row) if run.status == "failed" else None,
     )

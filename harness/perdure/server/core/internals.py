@@ -14,8 +14,8 @@ from perdure_checkpoint.codec import Codec, Json
 from perdure_checkpoint.errors import AlreadyAnswered, PerdureError, StorageError
 from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, decode_labels
 from perdure_graph.definition import Graph, Shape
-from perdure_graph.engine import as_drawn, load, replay_run
-from perdure_graph.progress import OFFSET_BITS, Event, Progress, Task, call_id, events_of, records
+from perdure_graph.engine import StateAt, as_drawn, load, replay_run
+from perdure_graph.progress import OFFSET_BITS, Event, Progress, Task, View, call_id, events_of, merge, records
 from perdure_graph.runs import Limits, Question, Run, question_from, schema_of
 
 from ...display import plain
@@ -65,6 +65,10 @@ def was_answered(closed: AlreadyAnswered) -> bool:
 
 def stored_as_json(stored: Json) -> Any:
     return plain(Codec().decode_plainly(stored))
+
+
+def state_as_json(view: View) -> Any:
+    return plain(StateAt(view.values, view.codec, None).state())
 
 
 class Internals:
@@ -158,6 +162,14 @@ class Internals:
             return None
 
         return await asyncio.to_thread(read)
+
+    def agent_messages(self, run_id: str) -> list[Any]:
+        """The messages of an agent's thread as a run left them, as JSON. Empty for any other graph. It blocks."""
+        loaded = load(self._backend, run_id, Codec()) if self._catalog.row(run_id).head else None
+        if not loaded or loaded.progress.shape.kind != "agent":
+            return []
+        messages: list[Any] = state_as_json(merge(loaded.progress.branches()).view).get("messages", [])
+        return messages
 
     def undone_from_above(self, run_id: str) -> set[str]:
         """The keys of the steps that a run's ancestors have undone, which may be its own. It blocks."""

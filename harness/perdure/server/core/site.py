@@ -36,6 +36,7 @@ from .tasks import TaskDetail, read_task, read_tool_calls
 
 if TYPE_CHECKING:
     from ...agents import ModelCall
+    from ...toolsets import Checklist
 
 T = TypeVar("T")
 
@@ -216,10 +217,6 @@ class Site:
     async def search(self, query: str, labels: Labels, **options: Any) -> SearchPage:
         return await self.rt.history.search_sessions(query, labels=self.with_own(labels), **options)
 
-    async def count_imported(self, labels: Labels, thread: str | None) -> int:
-        found = await self.rt.history.list_sessions(imported=True, labels=self.with_own(labels), thread_id=thread, limit=1)
-        return found.total
-
     async def costs(self, by: Any, labels: Labels, since: date | None, until: date | None = None) -> list[CostLine]:
         return await self.rt.history.cost_by(by, labels=self.with_own(labels), since=since, until=until)
 
@@ -229,7 +226,9 @@ class Site:
         for run in runs:
             if run.usage.cost_usd is None:
                 with suppress(NotFound):
-                    found |= {node.session.id: node for _, node in (await self.rt.history.get_session_tree(run.id)).walk()}
+                    found |= {
+                        node.session.id: node for _, node in (await self.rt.history.get_session_tree(run.id)).walk()
+                    }
         return found
 
     async def items(
@@ -281,15 +280,29 @@ class Site:
             return None
         from ...agents import incomplete_reply  # here, so that a server of graphs alone starts without the agents
 
-        reply = await asyncio.to_thread(lambda: incomplete_reply(event for _, _, events in self.internals.replay(row.id) for event in events))
+        reply = await asyncio.to_thread(
+            lambda: incomplete_reply(event for _, _, events in self.internals.replay(row.id) for event in events)
+        )
         return reply.content if reply else None
+
+    async def plan(self, run_id: str) -> "Checklist | None":
+        """The goal and checklist that an agent keeps with the `Plan` toolset."""
+        if not (messages := await asyncio.to_thread(self.internals.agent_messages, run_id)):
+            return None
+        from ...toolsets import Plan
+
+        return Plan.read(messages)
 
     async def runs_by_tool_call(self, callers: list[RunRow], family: list[RunRow]) -> dict[str, list[RunRow]]:
         """The runs among `family` that these agents' tool calls started, by the id of the call."""
         found: dict[str, list[RunRow]] = {}
         for caller in callers:
             started = [row for row in family if caller.id in (row.parent_id, row.starter_id)]
-            calls = await asyncio.to_thread(lambda id: read_tool_calls(self.internals.replay(id)), caller.id) if started else {}
+            calls = (
+                await asyncio.to_thread(lambda id: read_tool_calls(self.internals.replay(id)), caller.id)
+                if started
+                else {}
+            )
             for row in started:
                 if call_id := calls.get(task_at(row.address)):
                     found.setdefault(call_id, []).append(row)

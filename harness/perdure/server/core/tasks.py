@@ -9,7 +9,7 @@ from perdure_graph.engine import StateAt
 from perdure_graph.progress import APPROVE, ASK, JOIN, WAIT_FOR, CallState, Task, View, name_in, records
 
 from ...display import plain
-from .internals import Replay, stored_as_json
+from .internals import Replay, state_as_json, stored_as_json
 
 _KINDS: dict[str, Literal["question", "signal"]] = {ASK: "question", APPROVE: "question", WAIT_FOR: "signal"}
 
@@ -79,7 +79,7 @@ def read_task(replay: Replay, task_id: int) -> TaskDetail | None:
             detail.failures.append(Failure(moment, record.error, record.traceback, record.until is not None))
             arguments |= record.arguments
     if detail:
-        detail.state = seen and _state_in(seen)
+        detail.state = seen and state_as_json(seen)
         found = (
             _call(key, call, arguments.get(key), questions.get(key), joined.get(key)) for key, call in calls.items()
         )
@@ -103,10 +103,6 @@ def _begun(task: Task, checkpoints: dict[int, str]) -> TaskDetail:
     before = max((each for each in activation.scope.values() if each in checkpoints), default=0)
     argument = stored_as_json(task.arg[0]) if task.arg else None
     return TaskDetail(task.id, activation.node, None, bool(task.arg), argument, checkpoints.get(before))
-
-
-def _state_in(view: View) -> Any:
-    return plain(StateAt(view.values, view.codec, None).state())
 
 
 def _call(key: str, call: CallState, arguments: Json, question_id: str | None, joined: str | None) -> CallDetail | None:

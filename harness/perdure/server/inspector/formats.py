@@ -53,7 +53,11 @@ def as_json(value: Any) -> str:
 
 
 def abridged(text: str) -> str:
-    return text if len(text) <= LONGEST_SHOWN else f"{text[:LONGEST_SHOWN]}\n… and {len(text) - LONGEST_SHOWN:,} more characters"
+    return (
+        text
+        if len(text) <= LONGEST_SHOWN
+        else f"{text[:LONGEST_SHOWN]}\n… and {len(text) - LONGEST_SHOWN:,} more characters"
+    )
 
 
 def pairs(labels: Mapping[str, str]) -> list[str]:

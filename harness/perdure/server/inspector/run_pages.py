@@ -10,23 +10,20 @@ from fastapi import APIRouter, Request, Response
 from perdure_checkpoint.storage import UNFINISHED, RunRow
 from perdure_graph.engine import new_id
 from perdure_graph.runs import Run, Usage, total_usage
-
 from perdure_session.message import from_agent_fields
 
 from ...display import plain
 from ..core import (
     BY_URGENCY,
-    Cursor,
     Form,
     Id,
+    Ordinal,
     Site,
     SiteDep,
-    Ordinal,
     TaskStatus,
     closed_questions,
     is_agent,
     needs,
-    parse_offset,
     was_undone,
 )
 from .conversation import Conversation, Place, PlaceDep, conversation_of, turns_of
@@ -161,6 +158,7 @@ async def _overview(
         "status": status,
         "paging": paging,
         "answers": await asyncio.to_thread(closed_questions, (await site.internals.run_with_family(row.id))[0]),
+        "plan": await site.plan(row.id) if activity.shape and activity.shape.kind == "agent" else None,
         "failed_count": len(failed),
         **(await _task(site, row.id, failed[0].id) if failed and row.status == "failed" else {"task": None}),
     }
@@ -191,7 +189,9 @@ async def conversation(site: SiteDep, request: Request, run_id: Id, place: Place
         # The draft is read first, so a reply that ends meanwhile is in both, and is never missing from both.
         draft, talk = await site.reply_so_far(row), await conversation_of(site, row.id, place)
         last = talk.turns[-1].message if talk.turns else None
-        has_ended = draft and last and last.role == "assistant" and not last.tool_calls and last.content.startswith(draft)
+        has_ended = (
+            draft and last and last.role == "assistant" and not last.tool_calls and last.content.startswith(draft)
+        )
         return row, talk, None if talk.next or has_ended else draft
 
     async def read(family: list[RunRow]) -> dict[str, Any]:
@@ -202,6 +202,7 @@ async def conversation(site: SiteDep, request: Request, run_id: Id, place: Place
         talks = [each for each in talks if each[1].turns or each[2]]
         return {
             "talks": talks,
+            "plan": await site.plan(run_id),
             "runs_by_call": await site.runs_by_tool_call([row for row, _, _ in talks], family),
             "unshown": len(others[_MAX_CONVERSATIONS:]),
         }
@@ -229,7 +230,14 @@ async def model_call(site: SiteDep, request: Request, run_id: Id, number: Ordina
             for messages in (call.request.messages, [call.reply.message] if call.reply else [])
         )
         started = await site.runs_by_tool_call([row for row in family if row.id == call.run_id], family)
-        return {"call": call, "number": number, "count": count, "sent": sent, "replies": replies, "runs_by_call": started}
+        return {
+            "call": call,
+            "number": number,
+            "count": count,
+            "sent": sent,
+            "replies": replies,
+            "runs_by_call": started,
+        }
 
     return await _tab(site, request, run_id, "model_call", read)
 

@@ -20,8 +20,6 @@ from ..core import (
     Namespace,
     SiteDep,
     needs,
-    next_offset,
-    parse_offset,
 )
 from .conversation import PlaceDep, conversation_of
 from .formats import pairs
@@ -50,7 +48,6 @@ async def runs(
     names = sorted({*site.internals.graphs(), *(run.graph for run in found)})
     values: dict[str, Any] = {"filters": filters, "statuses": get_args(Status), "names": names, "cursor": cursor}
     values["spending"] = await site.spending_of(found)
-    values["imported"] = await site.count_imported(labels, thread or None)
     return await render(request, "runs.html", runs=found, next_cursor=next_cursor, **values)
 
 
@@ -75,7 +72,11 @@ async def search(
     query, found = query.replace("\0", " ").strip(), None
     filters = {"query": query, "label": pairs(labels), "thread": thread, "imported": imported}
     if any(filters.values()):
-        options = {"thread_id": thread or None, "imported": imported or None, "order": "relevance" if query else "newest"}
+        options = {
+            "thread_id": thread or None,
+            "imported": imported or None,
+            "order": "relevance" if query else "newest",
+        }
         found = await site.search(query, labels, limit=_MATCHES, offset=(page - 1) * _MATCHES, **options)
     holders = {each.session_id for snippets in found.snippets.values() for each in snippets} if found else ()
     runs = await site.rows(*{*holders, *(session.id for session in found.sessions)}) if found else {}

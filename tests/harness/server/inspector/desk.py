@@ -1,12 +1,15 @@
 """The app that the browser tests serve beside the shop: forms with much in them, and runs that fail."""
 
+import asyncio
+import os
 from datetime import date
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from perdure import START, Agent, Graph, Send, add, append, tool
+from perdure import START, Agent, Delta, Graph, Message, ModelReply, Send, TokenUsage, add, append, tool
 from perdure.testing import ScriptedModel, call
+from perdure.toolsets import Plan
 from tests.harness.server import shop
 from tests.harness.server.shop import Address, line
 
@@ -88,11 +91,34 @@ helper = Agent(
     "helper", ScriptedModel([call(refund, cents=900), "It waits for approval.", "It is paid."]), tools=[refund]
 )
 
+PIXEL = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
+BEGINNING, ENDING = f"First {shop.MARKUP} ", "and at last the end."
+
+
+async def slowly(request):
+    """Stops halfway until the file that the first message names exists."""
+    request.on_delta(Delta(BEGINNING))
+    while not os.path.exists(request.messages[0].content):
+        await asyncio.sleep(0.01)
+    request.on_delta(Delta(ENDING))
+    return ModelReply(Message(role="assistant", content=BEGINNING + ENDING), TokenUsage())
+
+
+steps = [{"text": "Read", "status": "done"}, {"text": shop.MARKUP, "status": "doing"}]
+writer = Agent("writer", ScriptedModel([call("update_plan", goal="A report", steps=steps), slowly]), tools=[Plan()])
+scout = Agent("scout", ScriptedModel(["Found it."], name="unpriced", price=None))
+chief = Agent(
+    "chief",
+    ScriptedModel([call("scout", task="Look around."), "Done."], price=1000),
+    f"Lead {shop.MARKUP}",
+    tools=[scout],
+)
+
 trip = Graph("trip", Stay)
 trip.add_node("note", lambda state: None)
 trip.add_edge(START, "note")
 
 graphs = [*shop.graphs, line("payout", pay_out), line("booking", book), books, trip]
-graphs += [line("parent", delegate), line("forgiving", shrug), line("starter", hand_over), helper]
+graphs += [line("parent", delegate), line("forgiving", shrug), line("starter", hand_over), helper, writer, chief]
 remote = line("remote", book)  # whose code only the worker has
 deps = {"key": SECRET}

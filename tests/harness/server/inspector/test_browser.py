@@ -1,13 +1,16 @@
 """The inspector in real Chromium."""
 
+import json
 import re
 from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 from playwright.sync_api import expect
 
-from perdure import Runtime
+from perdure import Image, Message, Runtime
 from perdure.store import Batch
+from perdure_session import Session
 from tests.forked import Forked
 from tests.harness import checkout
 from tests.harness.server import shop
@@ -403,3 +406,78 @@ def test_the_store_is_paged_and_looked_into_by_key(page, http):
     page.get_by_placeholder("Key or namespace").fill("key 249")
     page.keyboard.press("Enter")
     shows_as_text(page.locator(".items [open]"), "u249 / key 249", MARKUP)
+
+
+def test_a_reply_shows_as_it_comes_under_its_plan_and_its_events_give_it_once(page, http, gate):
+    run = http.post("/api/runs", json={"graph": "writer", "input": str(gate)}).json()
+    page.visit(f"runs/{run['id']}/conversation")
+    shows_as_text(page.locator(".draft"), desk.BEGINNING)
+    shows_as_text(page.locator("#plan"), "A report", "1 of 2 done", f"Doing: {MARKUP}")
+
+    def next_event(last_id):
+        """Each comes over a connection of its own."""
+        with http.stream("GET", f"/api/runs/{run['id']}/events", headers={"last-event-id": last_id}) as stream:
+            data = (json.loads(line[6:]) for line in stream.iter_lines() if line.startswith("data: "))
+            return next(data, None)
+
+    pieces, event = [], {"offset": 0}
+    while event := next_event(str(event["offset"])):
+        if event["kind"] == "custom" and "draft" in event["value"]:
+            pieces.append(event["value"]["text"])
+            gate.touch()
+    assert pieces == [desk.BEGINNING, desk.ENDING]
+    expect(page.locator(".said", has_text="First")).to_have_text([desk.BEGINNING + desk.ENDING])
+    assert http.get(f"/api/runs/{run['id']}").json()["plan"] == {"goal": "A report", "steps": desk.steps}
+
+
+def test_each_model_call_is_shown_as_it_was_sent_and_known_dollars_beside_unpriced_tokens(page, http):
+    asked = Message(role="user", content="What is this?", images=[Image(url=desk.PIXEL)])
+    run = once(http, {"id": http.rt.submit(desk.chief, [asked], labels={"team": "red"}).id}, "completed")
+    known, unpriced = run["spending"]["known_cost_usd"], run["spending"]["unpriced_tokens"]
+    assert run["usage"]["cost_usd"] is None and known and unpriced
+    cost = f"${known:.4f} and {unpriced} unpriced tokens"
+
+    page.visit(f"runs/{run['id']}/model-calls")
+    expect(page.locator(".facts")).to_contain_text(cost)
+    expect(page.locator(".model-calls a")).to_have_text(["1 chief", "2 scout", "3 chief"])
+    page.get_by_role("link", name="3 chief").click()
+    shows_as_text(page.locator("#instructions"), f"Lead {MARKUP}")
+    expect(page.locator("#tools")).to_contain_text("scout")
+    expect(page.locator("#sent img")).to_have_js_property("naturalWidth", 1)
+    expect(page.locator("#reply")).to_contain_text("Done.")
+    page.get_by_role("link", name="Open the run of scout").click()
+    expect(page.locator(".talk")).to_contain_text("Look around.")
+    page.visit("costs?label=team=red")
+    expect(page.locator(".facts")).to_contain_text(re.compile(rf"{known:.4f}\s*And unpriced tokens\s*{unpriced}"))
+
+    listed = http.get(f"/api/runs/{run['id']}/model-calls").json()["items"]
+    assert sum(each["usage"]["cost_usd"] or 0 for each in listed) == pytest.approx(known)
+    request = http.get(f"/api/runs/{run['id']}/model-calls/3").json()["request"]
+    assert request["messages"][0]["images"][0]["url"] == desk.PIXEL and request["tools"][0]["name"] == "scout"
+
+
+def test_a_hit_in_an_imported_session_opens_at_its_message_which_can_be_read_to_its_end(page, http):
+    names = dict.fromkeys(["id", "agent_definition_id", "agent_definition_name", "session_key"], "old/bot")
+    session = Session(**names, thread_id="ticket 7", status="completed", started_at=datetime(2030, 1, 1, tzinfo=UTC))
+    said = [f"Line {n}" for n in range(400)]
+    said[230] = f"{'Much is said here. ' * 1500}It ends in Łódź {MARKUP}"
+    http.rt.history.import_session(session, [Message(role="user", content=text) for text in said])
+
+    page.visit("search?query=lodz")
+    page.locator(".snippet").click()
+    expect(page.locator("#chosen mark")).to_have_text("Łódź")
+    expect(page.locator("#chosen mark")).to_be_in_viewport()
+
+    page.visit("?thread=ticket+7")
+    page.get_by_role("link", name="Imported sessions").click()
+    page.get_by_role("link", name="old/bot").click()
+    page.get_by_role("link", name="Latest").click()
+    expect(page.locator(".said").last).to_have_text("Line 399")
+    page.visit("session?id=old/bot&cursor=200")
+    expect(page.locator("main")).not_to_contain_text("It ends in")
+    page.get_by_role("link", name="Read it to its end").click()
+    shows_as_text(page.locator("#chosen"), f"It ends in Łódź {MARKUP}")
+
+    [match] = http.get("/api/search?query=lodz&imported=true&thread=ticket+7").json()["items"]
+    where = {"id": match["snippets"][0]["session_id"], "cursor": match["snippets"][0]["offset"], "limit": 1}
+    assert http.get("/api/session/messages", params=where).json()["items"][0]["content"] == said[230]

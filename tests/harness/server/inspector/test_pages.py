@@ -183,7 +183,8 @@ def test_odd_addresses_and_forms_get_an_answer_and_not_a_crash(shared):
     reads = ["/?graph=", "/?cursor=", "/search?query=", "/session?id=", "/store?namespace=", "/store?where="]
     reads += ["/store?cursor=", "/start?graph=", "/costs?days=", "/inbox?cursor=", "/runs/", "/questions/", "/static/"]
     reads += [f"{here}?node=", f"{here}?page=", f"{here}/checkpoints?at=", f"{here}/children?page="]
-    reads += [f"{here}/tasks/", "/store?key=", "/store?after="]
+    reads += [f"{here}/tasks/", "/store?key=", "/store?after=", "/search?query=a&page=", "/search?thread="]
+    reads += [f"{here}/conversation?at=0&mark=", f"{here}/conversation?at=", f"{here}/model-calls/"]
     writes = [
         (question, "action"),
         (f"{here}/signal", "name"),
