@@ -40,12 +40,34 @@ def pages(ids):
         "run": "refund",
         "30-nodes": "release",
         "fan-out": "crawl",
-        "failed": "stock",
+        "failed": "ledger",
+        "resume": "ledger",
         "agent": "support",
+        "steer": "analyst",
+        "signal": "parcel",
+        "form-errors": "trip",
     }.items():
         yield name, f"runs/{ids[run]}"
-    for tab, run in {"conversation": "support", "children": "digest", "checkpoints": "refund"}.items():
+    for tab, run in {"conversation": "analyst", "children": "digest", "checkpoints": "refund"}.items():
         yield tab, f"runs/{ids[run]}/{tab}"
+    yield from {"hit": "search?query=dented", "imported": "session?id=old-helpdesk"}.items()
+    yield from {"task": f"runs/{ids['digest']}/tasks/2", "background": f"runs/{ids['parcel']}/children"}.items()
+    yield "model-calls", f"runs/{ids['analyst']}/model-calls"
+    yield "model-call", f"runs/{ids['analyst']}/model-calls/4"
+
+
+def act_on(page, name):
+    """Bring out what a page shows only after a click."""
+    if name == "checkpoints":
+        page.get_by_role("link", name="assess").click()
+    elif name in ("store", "inbox", "resume", "steer", "signal"):
+        page.locator("main summary").first.click()
+    elif name == "hit":
+        page.locator(".snippet").first.click()
+    elif name == "form-errors":
+        page.get_by_label("Nights").fill("0")
+        page.get_by_role("button", name="Answer").click()
+        page.locator(".error").first.wait_for()
 
 
 def sign_in(page):
@@ -74,10 +96,7 @@ def main(folder=None):
                 sign_in(page)
                 for name, path in pages(ids):
                     page.goto(f"{server.url}/{path}")
-                    if name == "checkpoints":
-                        page.get_by_role("link", name="assess").click()
-                    elif name in ("store", "inbox", "failed"):
-                        page.locator("main summary").first.click()
+                    act_on(page, name)
                     page.screenshot(path=Path(folder, f"{name}-{screen}.png"), full_page=True, animations="disabled")
                     if page.evaluate("document.documentElement.scrollWidth") > options["viewport"]["width"]:
                         print(f"{name} is too wide for the {screen} screen")

@@ -7,12 +7,15 @@ import signal
 import time
 from datetime import date
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from perdure import END, START, Agent, Graph, Retry, RunFailed, Runtime, Send, add, append, tool
+from perdure import END, START, Agent, Graph, Image, Limits, Message, Retry, RunFailed, Runtime, Send, add, append, tool
 from perdure.testing import ScriptedModel, call
+from perdure.toolsets import Plan
+from perdure_session import Session
 
 _tried = set()
 
@@ -162,13 +165,24 @@ def one_node(name, fn, **options):
     return graph
 
 
+class Guest(BaseModel):
+    name: str
+    diet: Literal["any", "vegetarian", "vegan"] = "any"
+
+
+class Company(BaseModel):
+    name: str
+    vat_number: str = ""
+
+
 class Booking(BaseModel):
     city: str
     arrival: date
     nights: int = Field(2, ge=1, description="Up to a fortnight.")
     room: Literal["single", "double", "suite"]
     breakfast: bool = True
-    guests: list[str] = []
+    bill_to: Company | None = None
+    guests: list[Guest] = []
 
 
 async def plan_trip(state, ctx):
@@ -187,8 +201,43 @@ async def survey(state, ctx):
     await ctx.run(editor, "Write the digest.")
 
 
-def sync(state):
-    raise KeyError("warehouse")
+class Ledger(BaseModel):
+    invoices: list[dict] = []
+    total: Annotated[int, add] = 0
+
+
+async def post_invoice(invoice, ctx):
+    def exchange_rate(currency):
+        return 1
+
+    def book(invoice, rate):
+        return invoice["cents"] * rate
+
+    rate = await ctx.step("exchange_rate", exchange_rate, invoice["currency"], idempotent=True)
+    return {"total": await ctx.step("book", book, invoice, rate, idempotent=True)}
+
+
+ledger = Graph("ledger", Ledger)
+ledger.add_node("post_invoice", post_invoice)
+ledger.add_conditional_edges(START, lambda state: [Send("post_invoice", i) for i in state.invoices], ["post_invoice"])
+
+
+async def await_parcel(state, ctx):
+    await ctx.start(reader, "Read the customs rules.")
+    await ctx.wait_for("delivered")
+
+
+STEPS = {"Read the sales figures": "done", "Draw the chart": "doing", "Write the summary": "todo"}
+analyst = Agent(
+    "analyst",
+    script(
+        call("update_plan", goal="A report on March", steps=[{"text": k, "status": v} for k, v in STEPS.items()]),
+        ["I will have the figures checked.", call("checker", task="Check the sums for March.")],
+        call(issue_refund, order="A-1042", cents=100),
+    ),
+    "You write short reports for the finance team. Keep a plan, and have figures checked.",
+    tools=[Plan(), Agent("checker", script("The sums agree.", name="local-model", price=None)), issue_refund],
+)
 
 
 async def remind(state, ctx):
@@ -196,8 +245,8 @@ async def remind(state, ctx):
 
 
 trip, billing = one_node("trip", plan_trip), one_node("billing", charge, timeout=0.1)
-digest, stock, reminder = one_node("digest", survey), one_node("stock", sync), one_node("reminder", remind)
-graphs = [refund, support, crawl, release, trip, billing, digest, stock, reminder]
+digest, parcel, reminder = one_node("digest", survey), one_node("parcel", await_parcel), one_node("reminder", remind)
+graphs = [refund, support, analyst, crawl, release, trip, billing, digest, ledger, parcel, reminder]
 
 
 def fill(workspace):
@@ -209,17 +258,24 @@ def fill(workspace):
             for _ in range(chance.choice([0, 1, 1, 2, 3])):
                 rt.run(digest, {}, labels={"tenant": chance.choice(["acme", "globex"])})
         back[0] = 0
-        runs = {graph.name: rt.run(graph, {}) for graph in (crawl, release, digest, reminder, trip, billing)}
+        runs = {graph.name: rt.run(graph, {}) for graph in (crawl, release, digest, reminder, parcel, trip, billing)}
         whose = {"labels": {"tenant": "acme", "user": "u7"}, "context": {"language": "en"}}
         asked = rt.run(support, "My kettle arrived dented. The order is A-1042.", thread="ticket-310", **whose)
         runs["support"] = rt.answer(asked.questions[0].id, True, by="night desk")
         runs["answered"] = asked.questions[0]
         rt.run(support, "The kettle from order A-1042 has a dent in its side.", thread="ticket-311", **whose)
         rt.schedule("nightly digest", digest, {}, cron="0 3 29 2 *", tz="Europe/Paris", labels={"tenant": "acme"})
+        chart = Image.from_file(Path(__file__).parents[4] / "docs" / "inspector.png")
+        runs["analyst"] = rt.run(analyst, [Message(role="user", content="Report on March.", images=[chart])])
+        invoices = [{"number": n, "currency": "EUR", "cent" if n == 2 else "cents": 1200} for n in range(60)]
         try:
-            rt.run(stock, {})
+            rt.run(ledger, {"invoices": invoices}, limits=Limits(concurrency=2))
         except RunFailed as failure:
-            runs["stock"] = failure.run
+            runs["ledger"] = failure.run
+        names = dict.fromkeys(["id", "agent_definition_id", "agent_definition_name", "session_key"], "old-helpdesk")
+        imported = Session(**names, thread_id="ticket-12", status="completed", started_at=asked.created_at)
+        said = {"user": "Do you sell a kettle?", "assistant": "We do, in steel and in glass."}
+        rt.history.import_session(imported, [Message(role=role, content=text) for role, text in said.items()])
         for n, plan in enumerate(["free", "team", "team"], 481):
             rt.store.put(("customers", f"cus_{n}"), "profile", {"plan": plan, "seats": n % 7, "tags": ["eu"]})
         rt.store.put(("limits",), "refunds-today", 3, ttl=7200)

@@ -168,5 +168,4 @@ for (const chosen of document.querySelectorAll("[data-reveal]")) {
 for (const canvas of document.querySelectorAll(".canvas")) {
   canvas.scrollLeft = canvas.querySelector("g.end").getBoundingClientRect().left - innerWidth / 2;
 }
-document.querySelector("#chosen mark")?.scrollIntoView({ block: "center" }); // it may be far into a long message
 keepCurrent();
