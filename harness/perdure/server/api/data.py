@@ -17,6 +17,7 @@ from ..core import (
     Ordinal,
     Site,
     SiteDep,
+    model_call_of,
     needs,
     next_offset,
     page_of,
@@ -72,7 +73,7 @@ async def list_model_calls(
 @needs("read")
 async def get_model_call(site: SiteDep, run_id: Id, number: Ordinal) -> m.ModelCall:
     """One model call, with its request as it was sent."""
-    call, _ = await site.model_call(run_id, number)
+    call, _ = await model_call_of(site, run_id, number)
     sent = {name: getattr(call.request, name) for name in ("instructions", "messages", "output_schema")}
     return m.ModelCall(
         **_about(number, call), request=m.ModelRequest(**sent, tools=[each.to_json() for each in call.request.tools])

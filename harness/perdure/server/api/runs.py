@@ -22,6 +22,7 @@ from ..core import (
     QuestionFilters,
     SiteDep,
     TaskStatus,
+    checklist_of,
     closed_questions,
     input_schema,
     needs,
@@ -93,7 +94,7 @@ async def get_run(site: SiteDep, run_id: Id) -> m.RunInFull:
         spending=m.Spending.model_validate(tree.total)
         if (tree := (await site.spending_of([run])).get(run_id))
         else None,
-        plan=m.Plan.model_validate(plan) if (plan := await site.plan(run_id)) else None,
+        plan=m.Plan.model_validate(plan) if (plan := await checklist_of(run)) else None,
         forked_from=await site.internals.forked_from(row),
         why_not_resumable=await site.internals.why_not_resumable(row) if run.status == "failed" else None,
     )

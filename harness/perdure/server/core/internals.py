@@ -67,10 +67,6 @@ def stored_as_json(stored: Json) -> Any:
     return plain(Codec().decode_plainly(stored))
 
 
-def state_as_json(view: View) -> Any:
-    return plain(StateAt(view.values, view.codec, None).state())
-
-
 class Internals:
     """Reads a Runtime's database and registered graphs. It changes nothing."""
 
@@ -162,14 +158,6 @@ class Internals:
             return None
 
         return await asyncio.to_thread(read)
-
-    def agent_messages(self, run_id: str) -> list[Any]:
-        """The messages of an agent's thread as a run left them, as JSON. Empty for any other graph. It blocks."""
-        loaded = load(self._backend, run_id, Codec()) if self._catalog.row(run_id).head else None
-        if not loaded or loaded.progress.shape.kind != "agent":
-            return []
-        messages: list[Any] = state_as_json(merge(loaded.progress.branches()).view).get("messages", [])
-        return messages
 
     def undone_from_above(self, run_id: str) -> set[str]:
         """The keys of the steps that a run's ancestors have undone, which may be its own. It blocks."""

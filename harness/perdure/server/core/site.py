@@ -32,11 +32,7 @@ from .internals import Internals
 from .problems import Problem, RepeatedAnswer
 from .requests import parse_json
 from .shutdown import host_stopping
-from .tasks import TaskDetail, read_task, read_tool_calls
-
-if TYPE_CHECKING:
-    from ...agents import ModelCall
-    from ...toolsets import Checklist
+from .tasks import TaskDetail, read_task
 
 T = TypeVar("T")
 
@@ -273,46 +269,6 @@ class Site:
             return await self.rt.history.list_messages(session_id, limit=limit, offset=offset)
         except NotFound:
             return []
-
-    async def reply_so_far(self, row: RunRow) -> str | None:
-        """What an agent's model has written of the reply that it is giving."""
-        if row.status != "running":
-            return None
-        from ...agents import incomplete_reply  # here, so that a server of graphs alone starts without the agents
-
-        reply = await asyncio.to_thread(
-            lambda: incomplete_reply(event for _, _, events in self.internals.replay(row.id) for event in events)
-        )
-        return reply.content if reply else None
-
-    async def plan(self, run_id: str) -> "Checklist | None":
-        """The goal and checklist that an agent keeps with the `Plan` toolset."""
-        if not (messages := await asyncio.to_thread(self.internals.agent_messages, run_id)):
-            return None
-        from ...toolsets import Plan
-
-        return Plan.read(messages)
-
-    async def runs_by_tool_call(self, callers: list[RunRow], family: list[RunRow]) -> dict[str, list[RunRow]]:
-        """The runs among `family` that these agents' tool calls started, by the id of the call."""
-        found: dict[str, list[RunRow]] = {}
-        for caller in callers:
-            started = [row for row in family if caller.id in (row.parent_id, row.starter_id)]
-            calls = (
-                await asyncio.to_thread(lambda id: read_tool_calls(self.internals.replay(id)), caller.id)
-                if started
-                else {}
-            )
-            for row in started:
-                if call_id := calls.get(task_at(row.address)):
-                    found.setdefault(call_id, []).append(row)
-        return found
-
-    async def model_call(self, run_id: str, number: int) -> "tuple[ModelCall, int]":
-        """One of a run's model calls, counting from 1, and how many there are."""
-        if number > len(calls := await self.rt.model_calls(run_id)):
-            raise NotFound(f"Run {run_id} has no model call {number}.")
-        return calls[number - 1], len(calls)
 
     async def activity(self, run_id: str) -> RunActivity:
         """If the run's process has died, its tasks are shown as cut short, which its journal does not yet say."""

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from perdure_checkpoint.codec import Json
 from perdure_graph.engine import StateAt
+from perdure_graph.engine import StateAt
 from perdure_graph.progress import APPROVE, ASK, JOIN, WAIT_FOR, CallState, Task, View, name_in, records
 
 from ...display import plain
-from .internals import Replay, state_as_json, stored_as_json
+from .internals import Replay, stored_as_json
 
 _KINDS: dict[str, Literal["question", "signal"]] = {ASK: "question", APPROVE: "question", WAIT_FOR: "signal"}
 
@@ -79,23 +80,12 @@ def read_task(replay: Replay, task_id: int) -> TaskDetail | None:
             detail.failures.append(Failure(moment, record.error, record.traceback, record.until is not None))
             arguments |= record.arguments
     if detail:
-        detail.state = seen and state_as_json(seen)
+        detail.state = seen and plain(StateAt(seen.values, seen.codec, None).state())
         found = (
             _call(key, call, arguments.get(key), questions.get(key), joined.get(key)) for key, call in calls.items()
         )
         detail.calls = [call for call in found if call]
     return detail
-
-
-def read_tool_calls(replay: Replay) -> dict[int, str]:
-    """Of an agent's run: the id of the tool call that each task with a child run was making. It blocks."""
-    found = {}
-    for record, _, _ in replay:
-        if isinstance(record, records.Child) and (task := replay.task(record.task)) and task.arg:
-            match stored_as_json(task.arg[0]):
-                case {"call": {"id": str(call_id)}}:
-                    found[task.id] = call_id
-    return found
 
 
 def _begun(task: Task, checkpoints: dict[int, str]) -> TaskDetail:

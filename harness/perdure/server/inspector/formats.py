@@ -38,9 +38,7 @@ def age(moment: datetime, now: float) -> str:
     return f"{span} ago" if seconds > 0 else f"in {span}"
 
 
-def dollars(usd: float | None) -> str:
-    if usd is None:
-        return "unknown"
+def dollars(usd: float) -> str:
     if 0 < usd < 0.00005:
         return "<$0.0001"
     return f"${usd:,.2f}" if usd >= 1 or not usd else f"${usd:.4f}"

@@ -37,13 +37,14 @@ class _Builder:
     """Once a form has many fields, what is left of it takes JSON, so that a page and its reply stay small."""
 
     def __init__(self, root: Mapping[str, Any]) -> None:
-        self._definitions, self._count = root.get("$defs", {}), 0
+        self._shared, self._count = {name: root[name] for name in ("definitions", "$defs") if name in root}, 0
+        self._definitions = {name: part for each in self._shared.values() for name, part in each.items()}
 
     def build(self, given: Any, made: Field, above: tuple[Any, ...]) -> Field:
         """Complete a field that has its name, label and original. `above` has the `properties` of its groups."""
         schema, made.nullable = self._resolved(given)
         made.rules, made.help = schema, str(schema.get("description", ""))
-        made.schema = {"$defs": self._definitions, **given} if isinstance(given, Mapping) else {}
+        made.schema = {**self._shared, **given} if isinstance(given, Mapping) else {}
         self._count += 1
         original = made.original
         kind, actual = schema.get("type"), JSON_TYPES.get(type(original))
@@ -109,7 +110,7 @@ class _Builder:
 
         made.kind, made.fields = "list", [row(self, place, item) for place, item in enumerate(items)]
         # With a count of its own, so that a row has the same fields whenever it is built.
-        made.new_row = lambda place: row(_Builder({"$defs": self._definitions}), place)
+        made.new_row = lambda place: row(_Builder(self._shared), place)
         made.placeholder = "" if made.placeholder == "[]" else made.placeholder
 
     def _has_room(self, above: tuple[Any, ...]) -> bool:

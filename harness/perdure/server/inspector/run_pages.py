@@ -21,7 +21,11 @@ from ..core import (
     Site,
     SiteDep,
     TaskStatus,
+    checklist_of,
     closed_questions,
+    model_call_of,
+    reply_so_far,
+    runs_by_tool_call,
     is_agent,
     needs,
     was_undone,
@@ -65,6 +69,13 @@ class Member(NamedTuple):
     total: Usage
 
 
+class Talk(NamedTuple):
+    row: RunRow
+    conversation: Conversation
+    draft: str | None
+    runs_by_call: dict[str, list[RunRow]]
+
+
 async def _tab(
     site: Site, request: Request, run_id: str, tab: str, read: Callable[[list[RunRow]], Awaitable[dict[str, Any]]]
 ) -> Response:
@@ -101,6 +112,8 @@ async def _render(
         "undone": await asyncio.to_thread(was_undone, run),
         "may_undo": not await _has_begun_undoing(site, run if root.id == run.id else await site.rt.get(root.id)),
         "orphan": orphan,
+        "plan": await checklist_of(run) if tab in ("overview", "conversation") else None,
+        "answers": await asyncio.to_thread(closed_questions, run) if tab == "overview" else [],
         "spending": await site.spending_of([run]),
         "parent": (await site.rows(run.parent_id)).get(run.parent_id) if run.parent_id else None,
         "waiting_for": waiting_for,
@@ -157,8 +170,6 @@ async def _overview(
         "node": node,
         "status": status,
         "paging": paging,
-        "answers": await asyncio.to_thread(closed_questions, (await site.internals.run_with_family(row.id))[0]),
-        "plan": await site.plan(row.id) if activity.shape and activity.shape.kind == "agent" else None,
         "failed_count": len(failed),
         **(await _task(site, row.id, failed[0].id) if failed and row.status == "failed" else {"task": None}),
     }
@@ -169,7 +180,7 @@ async def _overview(
 async def task(site: SiteDep, request: Request, run_id: Id, task_id: Ordinal, page: PageNumber = 1) -> Response:
     async def read(_family: list[RunRow]) -> dict[str, Any]:
         values = await _task(site, run_id, task_id, page)
-        return values | {"task_status": (await site.activity(run_id)).tasks[task_id].status}
+        return values | {"activity": await site.activity(run_id)}
 
     return await _tab(site, request, run_id, "task", read)
 
@@ -185,29 +196,26 @@ async def _task(site: Site, run_id: str, task_id: int, page: int | None = None) 
 @router.get("/conversation")
 @needs("read")
 async def conversation(site: SiteDep, request: Request, run_id: Id, place: PlaceDep) -> Response:
-    async def talk_of(row: RunRow, place: Place) -> tuple[RunRow, Conversation, str | None]:
-        # The draft is read first, so a reply that ends meanwhile is in both, and is never missing from both.
-        draft, talk = await site.reply_so_far(row), await conversation_of(site, row.id, place)
-        last = talk.turns[-1].message if talk.turns else None
-        has_ended = (
-            draft and last and last.role == "assistant" and not last.tool_calls and last.content.startswith(draft)
-        )
-        return row, talk, None if talk.next or has_ended else draft
-
     async def read(family: list[RunRow]) -> dict[str, Any]:
-        talks = [await talk_of(family[0], place)]
+        talks = [await _talk(site, family[0], place, family)]
         # A graph has no messages of its own, so those of its agents, which are child runs, are shown.
-        others = [] if place.offset or any(turn.message for turn in talks[0][1].turns) else family[1:]
-        talks += [await talk_of(row, Place(latest=place.latest)) for row in others[:_MAX_CONVERSATIONS]]
-        talks = [each for each in talks if each[1].turns or each[2]]
+        others = [] if place.offset or any(turn.message for turn in talks[0].conversation.turns) else family[1:]
+        talks += [await _talk(site, row, Place(latest=place.latest), family) for row in others[:_MAX_CONVERSATIONS]]
         return {
-            "talks": talks,
-            "plan": await site.plan(run_id),
-            "runs_by_call": await site.runs_by_tool_call([row for row, _, _ in talks], family),
+            "talks": [each for each in talks if each.conversation.turns or each.draft],
             "unshown": len(others[_MAX_CONVERSATIONS:]),
         }
 
     return await _tab(site, request, run_id, "conversation", read)
+
+
+async def _talk(site: Site, row: RunRow, place: Place, family: list[RunRow]) -> Talk:
+    # The draft is read first, so that a reply which ends meanwhile is in both, and never in neither.
+    draft, found = await reply_so_far(site, row), await conversation_of(site, row.id, place)
+    last = found.turns[-1].message if found.turns else None
+    if found.next or (draft and last and last.role == "assistant" and last.content.startswith(draft)):
+        draft = None
+    return Talk(row, found, draft, await runs_by_tool_call(site, row.id, family))
 
 
 @router.get("/model-calls")
@@ -224,12 +232,12 @@ async def model_calls(site: SiteDep, request: Request, run_id: Id, page: PageNum
 @needs("read")
 async def model_call(site: SiteDep, request: Request, run_id: Id, number: Ordinal) -> Response:
     async def read(family: list[RunRow]) -> dict[str, Any]:
-        call, count = await site.model_call(run_id, number)
+        call, count = await model_call_of(site, run_id, number)
         sent, replies = (
             turns_of([from_agent_fields(plain(each)) for each in messages])
             for messages in (call.request.messages, [call.reply.message] if call.reply else [])
         )
-        started = await site.runs_by_tool_call([row for row in family if row.id == call.run_id], family)
+        started = await runs_by_tool_call(site, call.run_id, family)
         return {
             "call": call,
             "number": number,

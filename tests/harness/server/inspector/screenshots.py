@@ -63,7 +63,7 @@ def act_on(page, name):
     elif name in ("store", "inbox", "resume", "steer", "signal"):
         page.locator("main summary").first.click()
     elif name == "hit":
-        page.locator(".snippet").first.click()
+        page.get_by_role("link", name="support").first.click()
     elif name == "form-errors":
         page.get_by_label("Nights").fill("0")
         page.get_by_role("button", name="Answer").click()
