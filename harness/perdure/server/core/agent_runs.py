@@ -4,7 +4,10 @@ The agents' package is imported only once it is needed, so that a server of grap
 """
 
 import asyncio
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
 
 from perdure_checkpoint.errors import NotFound
 from perdure_checkpoint.storage import RunRow
@@ -43,7 +46,9 @@ async def checklist_of(run: Run[Any]) -> "Checklist | None":
         return None
     from ...toolsets import Plan
 
-    return Plan.read(fields["messages"] if fields is not state else plain(fields["messages"]))
+    with suppress(ValidationError):  # the state of a graph that only has such fields
+        return await asyncio.to_thread(Plan.read, plain(state["messages"]) if fields is state else state.messages)
+    return None
 
 
 async def model_call_of(site: Site, run_id: str, number: int) -> "tuple[ModelCall, int]":

@@ -14,8 +14,8 @@ from perdure_checkpoint.codec import Codec, Json
 from perdure_checkpoint.errors import AlreadyAnswered, PerdureError, StorageError
 from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, decode_labels
 from perdure_graph.definition import Graph, Shape
-from perdure_graph.engine import StateAt, as_drawn, load, replay_run
-from perdure_graph.progress import OFFSET_BITS, Event, Progress, Task, View, call_id, events_of, merge, records
+from perdure_graph.engine import as_drawn, load, replay_run
+from perdure_graph.progress import OFFSET_BITS, Event, Progress, Task, call_id, events_of, records
 from perdure_graph.runs import Limits, Question, Run, question_from, schema_of
 
 from ...display import plain

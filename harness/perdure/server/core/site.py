@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from datetime import date, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar
 
 from fastapi import Depends, Request
 
@@ -17,7 +17,6 @@ from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput, NotFound, d
 from perdure_checkpoint.storage import Labels, RunRow, Status, has_labels
 from perdure_graph.definition import Graph
 from perdure_graph.errors import Interrupted, check_name
-from perdure_graph.progress import task_at
 from perdure_graph.runs import Limits, Question, QuestionKind, Run, RunFailed
 from perdure_session import CostLine, SearchPage, Session, SessionMessage, SessionTree
 

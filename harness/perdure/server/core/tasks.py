@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from perdure_checkpoint.codec import Json
 from perdure_graph.engine import StateAt
-from perdure_graph.engine import StateAt
-from perdure_graph.progress import APPROVE, ASK, JOIN, WAIT_FOR, CallState, Task, View, name_in, records
+from perdure_graph.progress import APPROVE, ASK, JOIN, WAIT_FOR, CallState, Task, name_in, records
 
 from ...display import plain
 from .internals import Replay, stored_as_json

@@ -23,11 +23,11 @@ from ..core import (
     TaskStatus,
     checklist_of,
     closed_questions,
+    is_agent,
     model_call_of,
+    needs,
     reply_so_far,
     runs_by_tool_call,
-    is_agent,
-    needs,
     was_undone,
 )
 from .conversation import Conversation, Place, PlaceDep, conversation_of, turns_of
