@@ -22,6 +22,14 @@ from tests.support import eventually
 
 ROOT = Path(__file__).parents[3]
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+# These halve what a page costs, since the browser then draws no windows of its own and starts fewer processes.
+LEAN = [
+    *("--disable-gpu", "--in-process-gpu", "--disable-software-rasterizer", "--disable-gpu-compositing"),
+    *("--disable-quic", "--disable-site-isolation-trials", "--renderer-process-limit=1"),
+    "--disable-features=AutofillServerCommunication,BackForwardCache,HttpsUpgrades,InitialWebUI,MediaRouter,"
+    "OptimizationHints,PaintHolding,PreloadTopChromeWebUI,RenderDocument,SpareRendererForSitePerProcess,Translate,"
+    "WebUIOmniboxAimPopup,WebUIOmniboxPopup,WebUIReloadButton",
+]
 TOKEN = "correct-horse-battery"
 
 
@@ -110,7 +118,7 @@ def chromium():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=LEAN)
         yield browser
         browser.close()
 

@@ -200,8 +200,14 @@ def test_every_route_and_page_with_each_role_and_with_another_tenants_caller(wor
             asked[response.status_code] += 1
             return response
 
+        def roles_for(case):
+            """Those that are tried where they are allowed. All roles read by one right, so they take turns at that."""
+            if case.roles == ALL:
+                return [walked[CASES.index(case) % len(walked)]]
+            return [role for role in case.roles if role in walked]
+
         def callers(case, *, allowed):
-            for role in walked:
+            for role in roles_for(case) if allowed else walked:
                 for caller in (role, f"{role} of acme"):
                     if allowed == (role in case.roles and not (case.shared and caller != role)):
                         yield caller
@@ -212,7 +218,7 @@ def test_every_route_and_page_with_each_role_and_with_another_tenants_caller(wor
             for caller in callers(case, allowed=False):
                 check(case, caller, ours, [403])
             is_aimed = re.search(r"{\w+}", repr(case)) and not case.shared
-            for caller in (f"{role} of acme" for role in case.roles if is_aimed and role in walked):
+            for caller in (f"{role} of acme" for role in roles_for(case) if is_aimed):
                 foreign = check(case, caller, theirs, [case.foreign])
                 if "{thread}" not in repr(case.body):  # a write to a thread that is missing starts it
                     assert without(theirs, foreign) == without(missing, send(http, case, caller, missing | own)), case

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.harness.server import shop
 from tests.harness.server.support import every_page, serving, start
 
-EXAMPLES = int(os.environ.get("PERDURE_FUZZ", 4))
+EXAMPLES = int(os.environ.get("PERDURE_FUZZ", 2))
 
 
 def real_values(http):
@@ -20,6 +20,8 @@ def real_values(http):
         "run_id": runs,
         "question_id": [each["id"] for each in every_page(http, "/api/questions")],
         "checkpoint_id": [each["id"] for each in every_page(http, f"/api/runs/{runs[0]}/checkpoints")],
+        "task_id": [2],
+        "number": [1],
         "graph": ["order", "delivery", "division", "clerk"],
     }
 

@@ -91,7 +91,8 @@ helper = Agent(
     "helper", ScriptedModel([call(refund, cents=900), "It waits for approval.", "It is paid."]), tools=[refund]
 )
 
-PIXEL = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
+PIXEL = "data:image/png;base64,"
+PIXEL += "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
 BEGINNING, ENDING = f"First {shop.MARKUP} ", "and at last the end."
 
 

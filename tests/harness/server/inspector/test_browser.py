@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
@@ -37,9 +36,8 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def context(browser):
-    with closing(new_context(browser)) as shared:
-        yield shared
+def tab(browser):
+    return open_page(browser, viewport={"width": 920, "height": 480})
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
@@ -59,25 +57,27 @@ def http(request, tmp_path_factory):
 
 
 @pytest.fixture
-def page(context, http):
+def blank(tab):
+    """The one tab that the tests share, since a new one costs as much as several pages."""
+    yield tab
+    tab.unroute_all()
+    tab.goto("about:blank")
+    tab.troubles.clear()
+
+
+@pytest.fixture
+def page(blank, http):
     """`page.visit` takes an address within the inspector. The test fails if the browser had anything to complain of."""
-    with closing(open_page(context)) as opened:
-        opened.visit = lambda address: opened.goto(f"{http.base_url}{address}")
-        yield opened
-        assert [line for line in opened.troubles if not re.search("status of (409|422)", line)] == []
+    blank.visit = lambda address: blank.goto(f"{http.base_url}{address}")
+    yield blank
+    assert [line for line in blank.troubles if not re.search("status of (409|422)", line)] == []
 
 
-def new_context(browser, **options):
-    context = browser.new_context(reduced_motion="reduce", **options)
-    context.set_default_timeout(30_000)
-    # Pages ask for changes four times as often, so that the tests wait less.
-    context.add_init_script("{ const later = setTimeout; window.setTimeout = (fn, ms) => later(fn, ms / 4); }")
-    return context
-
-
-def open_page(context):
+def open_page(browser, **options):
     """A page that keeps its `troubles`: script errors, policy violations, and the console's other complaints."""
-    page = context.new_page()
+    page = browser.new_page(reduced_motion="reduce", **options)
+    # It asks for changes three times as often, so that the tests wait less.
+    page.add_init_script("{ const later = setTimeout; window.setTimeout = (fn, ms) => later(fn, ms / 3); }")
     page.troubles = []
     page.on("pageerror", lambda error: page.troubles.append(str(error)))
     page.on("console", lambda line: line.type in ("error", "warning") and page.troubles.append(line.text))
@@ -99,8 +99,9 @@ def shows_as_text(place, *texts):
     assert place.locator("img, script, i, b:text-is('pay')").count() == 0
 
 
-def test_a_run_is_started_watched_approved_after_a_restart_forked_and_found(context, tmp_path, gate):
-    with Served(tmp_path, "--app", shop.__name__, env={"PERDURE_TOKEN": TOKEN}) as server, open_page(context) as page:
+def test_a_run_is_started_watched_approved_after_a_restart_forked_and_found(blank, tmp_path, gate):
+    with Served(tmp_path, "--app", shop.__name__, env={"PERDURE_TOKEN": TOKEN}) as server:
+        page = blank
         main, node = page.locator("main"), lambda name: page.locator(".node", has_text=name)
         page.goto(f"{server.url}/start?graph=order")
         page.get_by_label("Token").fill(TOKEN)
@@ -160,7 +161,7 @@ def test_on_a_phone_live_updates_keep_the_focus_and_what_is_typed(browser, share
     mine, taken, asked = (
         start(shared, graph, item="a\r\nb", cents=900) for graph in ("approval", "approval", "delivery")
     )
-    page = open_page(new_context(browser, viewport={"width": 360, "height": 700}, is_mobile=True, color_scheme="dark"))
+    page = open_page(browser, viewport={"width": 360, "height": 700}, is_mobile=True, color_scheme="dark")
     page.goto(f"{shared.base_url}inbox")
 
     def card(run):
@@ -220,11 +221,12 @@ def test_on_a_phone_live_updates_keep_the_focus_and_what_is_typed(browser, share
     # A violation would have been seen.
     with page.expect_console_message(lambda line: "Content Security Policy" in line.text):
         page.evaluate("html => document.body.insertAdjacentHTML('beforeend', html)", '<p style="color: red">')
-    page.context.close()
+    page.close()
 
 
-def test_a_workflow_is_started_and_cancelled_with_undo(context, workspace):
-    with serving(workspace, checkout.graphs) as http, open_page(context) as page:
+def test_a_workflow_is_started_and_cancelled_with_undo(blank, workspace):
+    with serving(workspace, checkout.graphs) as http:
+        page = blank
         page.goto(f"{http.base_url}/start?graph=checkout")
         page.get_by_label("Order").fill("A1")
         page.get_by_role("button", name="Start checkout").click()

@@ -82,11 +82,10 @@ function settle(card, closed) {
   if (hadFocus) verdict.focus({ preventScroll: true });
 }
 
-// The server has drawn the form again as it was typed, with its errors or with another row in the list named `more`.
-function redraw(form, fresh, more) {
+// The server has drawn the form again as it was typed, with its errors or with another row in a list.
+function redraw(form, fresh) {
   form.replaceWith(fresh);
-  const list = more && fresh.querySelector(`[name="more"][value="${more}"]`).closest("fieldset");
-  (list ? [...list.querySelectorAll(":scope > .row")].at(-1).querySelector("[name]") : fresh.querySelector("[aria-invalid]"))?.focus();
+  fresh.querySelector("[autofocus], [aria-invalid]")?.focus();
 }
 
 async function answer(card, form, button) {
@@ -100,7 +99,7 @@ async function answer(card, form, button) {
     const current = page.getElementById(card.id);
     form.ariaBusy = null;
     if (current?.matches(".closed")) settle(card, current);
-    else if (current?.querySelector("form")) redraw(form, current.querySelector("form"), body.get("more"));
+    else if (current?.querySelector("form")) redraw(form, current.querySelector("form"));
     else complaint.textContent = page.querySelector(".empty p")?.textContent
       ?? "The server refused this. Reload the page, and sign in if it asks.";
     for (const name of document.querySelectorAll('.question [name="by"]')) name.value ||= body.get("by") ?? "";
