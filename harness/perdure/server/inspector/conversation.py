@@ -117,10 +117,11 @@ def turns_of(messages: Sequence[Message], offset: int = 0) -> list[Turn]:
             asked |= {call.id: (calls, index) for index, call in enumerate(calls)}
             turns.append(Turn(position, message, message.timestamp, calls, pictures))
             continue
-        if message.tool_call_id not in asked:
-            calls = [Call(message.tool_name or "tool", message.tool_args, message.tool_call_id)]
+        if message.tool_call_id in asked:
+            calls, index = asked.pop(message.tool_call_id)
+        else:
+            calls, index = [Call(message.tool_name or "tool", message.tool_args, message.tool_call_id)], 0
             turns.append(Turn(position, None, message.timestamp, calls))
-        calls, index = asked.pop(message.tool_call_id, None) or (calls, 0)
         calls[index] = calls[index]._replace(
             arguments=message.tool_args or calls[index].arguments,
             edited=message.tool_args not in (None, calls[index].arguments),

@@ -76,11 +76,15 @@ def page(blank, http):
 def open_page(browser, **options):
     """A page that keeps its `troubles`: script errors, policy violations, and the console's other complaints."""
     page = browser.new_page(reduced_motion="reduce", **options)
-    # It asks for changes three times as often, so that the tests wait less.
-    page.add_init_script("{ const later = setTimeout; window.setTimeout = (fn, ms) => later(fn, ms / 3); }")
     page.troubles = []
     page.on("pageerror", lambda error: page.troubles.append(str(error)))
-    page.on("console", lambda line: line.type in ("error", "warning") and page.troubles.append(line.text))
+
+    def note(line):
+        # The browser may still be fetching a page's icon when the tab has gone blank.
+        if line.type in ("error", "warning") and "icon.svg" not in line.text + line.location["url"]:
+            page.troubles.append(line.text)
+
+    page.on("console", note)
     return page
 
 
@@ -162,6 +166,8 @@ def test_on_a_phone_live_updates_keep_the_focus_and_what_is_typed(browser, share
         start(shared, graph, item="a\r\nb", cents=900) for graph in ("approval", "approval", "delivery")
     )
     page = open_page(browser, viewport={"width": 360, "height": 700}, is_mobile=True, color_scheme="dark")
+    # It asks for changes three times as often, so that the test waits less.
+    page.add_init_script("{ const later = setTimeout; window.setTimeout = (fn, ms) => later(fn, ms / 3); }")
     page.goto(f"{shared.base_url}inbox")
 
     def card(run):
