@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := anthropic,mcp,openai,otel,postgres,server,vectors
+EXTRAS := anthropic,langchain,langgraph,mcp,openai,openai-agents,otel,postgres,pydantic-ai,server,vectors
 
 # The tests start hundreds of processes, which would each compile the source again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -30,7 +30,7 @@ def describe_type(annotation: Any) -> str:
     if origin is typing.Literal:
         values = (f"{type(a).__name__}.{a.name}" if isinstance(a, enum.Enum) else ascii(a) for a in arguments)
         return f"Literal[{', '.join(sorted(values))}]"
-    if origin is not None:
+    if origin is not None and origin is not annotation:  # `Generic` is its own origin
         return describe_type(origin) + (describe_type(list(arguments)) if arguments else "")
     if isinstance(annotation, list):
         return f"[{', '.join(map(describe_type, annotation))}]"

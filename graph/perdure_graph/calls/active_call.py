@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import count, dropwhile, filterfalse
 from typing import Self
 
 from perdure_checkpoint.codec import Json
 
 from ..current import INSIDE_STEP
 from ..errors import GraphError, ReplayMismatch, check_name
-from ..progress import EMIT, SPEND, TIMER, WAIT_FOR, CallState, is_step_or_child, name_in, records
+from ..progress import EMIT, SPEND, TIMER, UNDO, WAIT_FOR, CallState, is_step_or_child, name_in, records
 from .attempt import Attempt, MadeCall
 from .matching import Captured, Function, RecordQuery, State, named_stem
 
@@ -105,7 +106,8 @@ class ActiveCall:
         attempt, matcher, unnamed = self.attempt, self.attempt.matcher, self.query
         check_name("A call_id", given_id, GraphError)
         stem = named_stem(name, attempt.fingerprints.of([given_id]))
-        self.query, key = RecordQuery(self.lane, stem, arguments=fingerprint), f"{stem}#{matcher.numbered_from + 1}"
+        keys = (f"{stem}#{number}" for number in count(matcher.numbered_from + 1))
+        self.query, key = RecordQuery(self.lane, stem, arguments=fingerprint), next(filterfalse(self._was_undone, keys))
         if key not in attempt.task.calls and key not in matcher.origins:
             # The call may have been recorded before the code gave it an id.
             if not self.lane.is_worker and (earlier := matcher.own_record(unnamed)):
@@ -131,6 +133,13 @@ class ActiveCall:
                 )
             )
         return key
+
+    def _was_undone(self, key: str) -> bool:
+        """Whether the node has made this call and then called `ctx.undo`. Its id then names a new call."""
+        if not ((call := self.attempt.call(key)).undo or call.child):
+            return False
+        since = dropwhile(lambda each: each.key != key, self.attempt.calls_made)
+        return any(name_in(each.key) == UNDO for each in since)
 
     async def park(self, key: str, ready: Callable[[], object], until: float | None = None) -> None:
         await self.attempt.pacer.park(self.lane, key, ready, until)

@@ -117,7 +117,11 @@ class Child:
                 attempt.record(key, records.Result((call.result or [None])[0]))
             else:
                 call_anew(attempt, key)
-        elif call.fatal and call.child and await self._children.was_undone(call.child):
+        elif (
+            call.child
+            and (call.fatal or self._join_failed_task(call.child))
+            and await self._children.was_undone(call.child)
+        ):
             call_anew(attempt, key)
         elif call.inherited and call.child:
             row = await self._children.row(call.child)
@@ -136,6 +140,13 @@ class Child:
                 attempt.fail(
                     ReplayMismatch(f"{what} ({call.child}) has no result. Complete it, then resume this fork.")
                 )
+
+    def _join_failed_task(self, child_id: str) -> bool:
+        attempt = self._attempt
+        if not (attempt.task.failed_at and self._key.startswith(START_CHILD)):
+            return False
+        stem = f"{JOIN}#{attempt.fingerprints.of([child_id])}#"
+        return any(call.fatal for key, call in attempt.task.calls.items() if key.startswith(stem))
 
     async def _obtain(self) -> None:
         """Start or continue the child until it ends. While it waits, so does this call."""

@@ -1,7 +1,7 @@
 """What a step's function can know and do about its own call."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -28,7 +28,8 @@ class StepInfo:
         self.name = name
         self._attempt, self._call, self._key = attempt, call, key or attempt.id_for(call)
         self._threads: list[Job[Any]] = []  # the threads that it has started
-        self._nested: dict[str, int] = {}  # how often this try has made each call of a step that has an undo
+        self._nested: dict[str, Iterator[int]] = {}  # numbers this try's equal calls of other steps
+        self._is_looked_up = False  # it has a `recover` function
         self._key_was_read = False
         self._before_key_is_read: Callable[[], None] | None = None
 

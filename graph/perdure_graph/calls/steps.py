@@ -269,6 +269,7 @@ class Step:
         """Make one try: commit the intent, call the function, and commit its outcome."""
         attempt, key, options, fn = self._attempt, self.key, self._options, self._fn
         info, was_keyed = StepInfo(self._name, attempt, key), attempt.call(key).keyed
+        info._is_looked_up = options.recover is not None
         # An earlier try gave out its key and has no outcome. An error now says nothing about that try.
         is_unsettled = was_keyed and not (attempt.call(key).error or attempt.call(key).answer)
         if wrap := self._process.wrap_step:

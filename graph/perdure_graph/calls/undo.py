@@ -1,6 +1,5 @@
 """`ctx.undo`, and the task that takes effects back. It settles each doubt, and then calls each undo as a step."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,12 +12,13 @@ from perdure_checkpoint.errors import InvalidInput
 from ..definition import Undo, is_async
 from ..errors import GraphError, ReplayMismatch, summary
 from ..progress import DOUBT, JOIN, UNDO, UNDO_STEP, CallState, Effect, records, task_at
-from ..redaction import part_of_deps
+from ..redaction import object_at
 from ..runs import RunFailed, schema_of
 from .active_call import ActiveCall
 from .attempt import Attempt
 from .children import Join
 from .exceptions import reported
+from .mismatches import require_new
 from .questions import open_question, typed
 from .steps import Options, ask_recover, call_step, with_declared
 
@@ -30,6 +30,13 @@ class UndoMissing(Exception):
 async def undo_task(active: ActiveCall) -> None:
     attempt, undoing = active.attempt, active.attempt.host.undoing
     key = await active.find(UNDO, attempt.fingerprints.of([]), has_arguments=False)
+    if await require_new(active, key, is_effect=True):
+        attempt.fail(
+            ReplayMismatch(
+                f"Node {attempt.node.name!r} of run {attempt.host.row.id} has gone past this ctx.undo() without "
+                "calling it, which would now take back later steps too. Put the call under ctx.patched, then resume."
+            )
+        )
 
     async def obtain() -> None:
         if key not in attempt.task.calls:
@@ -148,7 +155,7 @@ def _question(effect: Effect, declared: Undo | None, trouble: str) -> Json:
 
 
 def _shown(call: CallState) -> Json:
-    return to_plain_json(Codec().decode_plainly(call.undo["arguments"]))
+    return to_plain_json({name: Codec().decode_plainly(each) for name, each in call.undo["arguments"].items()})
 
 
 async def _undo(attempt: Attempt, effect: Effect) -> None:
@@ -174,19 +181,23 @@ def _prepared(attempt: Attempt, effect: Effect, declared: Undo | None, codec: Co
             "this process finds no undo for it. That needs the step, imported at start-up from the module that it was "
             "in, with the same parameters, and around the same values if a function made it"
         )
+    if declared.is_rebound:
+        raise GraphError("its undo was made in a loop, and closes over a variable that has since moved on")
     if effect.call.unstored and "result" in declared.parameters:
         raise GraphError("its undo needs the step's result, which could not be stored")
     assert effect.result
     stored, codec = effect.call.undo, codec.knowing(declared.annotation)
-    values: dict[str, Any] = codec.decode(stored["arguments"]) | {"result": codec.decode(effect.result[0])}
+    values: dict[str, Any] = {name: codec.decode(each) for name, each in stored["arguments"].items()} | {
+        "result": codec.decode(effect.result[0])
+    }
     if effect.result is not effect.call.result:  # it is as a person or `recover` gave it
         with suppress(InvalidInput):
             values["result"] = typed(codec, effect.result[0], declared.returns)
     values = declared.defaults() | declared.wanted_of(values)
     if unknown := find_unknown(values):
         raise GraphError(f"the undo of step {effect.name!r} cannot be given its arguments: {unknown.why}")
-    parts: Mapping[str, Any] = stored.get("deps", {})
-    values |= declared.wanted_of({name: part_of_deps(attempt.host.deps, part) for name, part in parts.items()})
+    places = declared.wanted_of(stored.get("places", {}))
+    values |= {name: object_at(place, attempt.host.deps) for name, place in places.items()}
     fn = declared.for_object(values.get("self"))
     if "ctx" in declared.parameters:
         values["ctx"] = attempt.process.make_context(attempt, not is_async(fn))

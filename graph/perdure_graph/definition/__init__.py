@@ -8,7 +8,7 @@ from .plan import Node, Plan, Steering, choices, is_async, takes, unwrapped
 from .retry import Retry, covers, names, retry_at
 from .routing import END, START, Command, Send
 from .shape import Shape, load_networkx, networkx_is_loaded
-from .undos import RecordedUndo, Undo, find_undo
+from .undos import RecordedUndo, Undo, find_undo, module_of
 
 __all__ = [
     "END",
@@ -34,6 +34,7 @@ __all__ = [
     "is_async",
     "load_networkx",
     "lost_reply",
+    "module_of",
     "names",
     "networkx_is_loaded",
     "retry_at",

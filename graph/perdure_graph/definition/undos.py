@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from enum import Enum
 from itertools import islice
 from pathlib import Path
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -44,7 +44,7 @@ class Undo:
             raise GraphError(f"The undo of step {name!r} must be a function, not {fn!r:.60}.")
         self.name, self.step, self.fn, self.recover = name, step, fn, recover
         target = unwrapped(step)
-        self.origin = f"{_module_of(target)}:{getattr(target, '__qualname__', name)}"
+        self.origin = f"{module_of(target)}:{getattr(target, '__qualname__', name)}"
         self.origin += f".{_LOCAL}" * is_bound
         self._signature = inspect.signature(step)
         offered, own = dict.fromkeys([*self._signature.parameters, "result"]), inspect.signature(fn).parameters
@@ -65,16 +65,28 @@ class Undo:
                     f"The undo of step {name!r} takes `{each.name}`, and the step has `{meant[0]}`. Rename it."
                 )
         values = [value for each in (step, fn) for value in _bound_values(each)]
-        if self.is_local:  # as in `undo=lambda result, account=account: ...`
-            values += [
-                each.default for each in own.values() if each.default is not each.empty and each.name not in offered
-            ]
+        # A function that is made many times holds its own values as defaults, as in `lambda result, bank=bank: ...`.
+        is_lambda, scope = getattr(fn, "__name__", "") == "<lambda>", getattr(fn, "__globals__", {})
+        for each in (each for each in own.values() if each.default is not each.empty):
+            is_copied = each.name in scope and scope[each.name] is each.default
+            values += [each.default] * (is_copied or (each.name not in offered and (self.is_local or is_lambda)))
         plain = [value for value in values if isinstance(value, str | int | float | Decimal | Enum)]
         self._values = zlib.crc32(ascii(plain).encode())
         if self.is_local and not is_bound and CURRENT.get() and len(plain) < len(values):
             self._values = -id(self)  # it may close over this run's own objects, so no other stands in for it
+        self.is_rebound = False
+        self._note_closure()
         if not self.is_local:
             _of_modules[self.origin, name, self._values] = self
+
+    def _note_closure(self) -> None:
+        """Functions that one loop makes share their variables, so only the last of them keeps the values it had."""
+        if isinstance(fn := unwrapped(self.fn), FunctionType):
+            self._cells = [(cell, value) for _, cell, value in cells_of(fn) if not callable(value)]
+            if earlier := _latest.get(fn.__code__):
+                pairs = zip(earlier._cells, self._cells, strict=False)
+                earlier.is_rebound |= any(old[0] is new[0] and old[1] is not new[1] for old, new in pairs)
+            _latest[fn.__code__] = self
 
     @functools.cached_property
     def described(self) -> dict[str, Any]:
@@ -135,6 +147,7 @@ class Undo:
 
 
 _of_modules: WeakValueDictionary[tuple[str, str, int], Undo] = WeakValueDictionary()
+_latest: WeakValueDictionary[CodeType, Undo] = WeakValueDictionary()
 
 
 class RecordedUndo(NamedTuple):
@@ -146,7 +159,7 @@ class RecordedUndo(NamedTuple):
 
     @staticmethod
     def of(stored: Mapping[str, Any]) -> "RecordedUndo":
-        parameters = tuple(sorted([*stored["arguments"], *stored.get("deps", ())]))
+        parameters = tuple(sorted([*stored["arguments"], *stored.get("places", ())]))
         return RecordedUndo(stored["step"], stored["origin"], stored["function"], stored["values"], parameters)
 
 
@@ -166,7 +179,7 @@ def find_undo(graph: Graph[Any] | None, deps: Any, recorded: RecordedUndo) -> Un
     return None
 
 
-def _module_of(fn: Any) -> str:
+def module_of(fn: Any) -> str:
     """A script has the name that it would be imported by."""
     module = str(getattr(fn, "__module__", ""))
     path = getattr(sys.modules.get(module), "__file__", None) if module in ("__main__", "__mp_main__") else None

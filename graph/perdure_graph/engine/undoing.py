@@ -7,6 +7,7 @@ of their children, and all its records go into this run's journal.
 import asyncio
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from typing import TYPE_CHECKING
 
 from perdure_checkpoint.codec import Codec, to_payload
@@ -53,9 +54,9 @@ class Undoing:
 
     async def stop_background(self, task: Task) -> list[str]:
         run, engine = self._run, self._engine
-        below = await engine.threads.run(
-            descendants_of, engine.backend, run.row.id, run.progress.first_task, task.undoes
-        )
+        # Even those from before a `continue_as_new`, which must not go on after their starter has been undone.
+        read = partial(descendants_of, engine.backend, run.row.id, 0, task.undoes, all_rounds=True)
+        below = await engine.threads.run(read)
         request, stopping = to_payload(records.UndoRequest()), []
         for row, progress in below:
             if not row.starter_id or row.status in ("completed", "cancelled"):

@@ -160,25 +160,29 @@ def effects_left(run_id: str, own: Progress, below: list[tuple[RunRow, Progress]
         *effects_of(run_id, own, scope),
         *(each for row, progress in below for each in effects_of(row.id, progress)),
     ]
+    # The undo of a step covers the steps inside it, unless it took no effect as a whole.
+    covering = {effect.identity for effect in found if settled.get(effect.identity, True)}
     left = [
         effect._replace(settled=settled.get(identity), undo_began=identity in in_doubt)
         for effect in found
-        if (identity := effect.identity) not in over and settled.get(identity, True)
+        if (identity := effect.identity) not in over
+        and settled.get(identity, True)
+        and covering.isdisjoint(effect.call.undo.get("within", ()))
     ]
     return sorted(left, key=lambda effect: effect.call.order, reverse=True)
 
 
 def descendants_of(
-    backend: Backend, run_id: str, first_task: int, scope: int = WHOLE_RUN
+    backend: Backend, run_id: str, first_task: int, scope: int = WHOLE_RUN, *, all_rounds: bool = False
 ) -> list[tuple[RunRow, Progress]]:
-    """Without the children from before a `continue_as_new`."""
+    """The children from before a `continue_as_new` are left out, unless `all_rounds`."""
     found, first_tasks = [], {run_id: first_task}
     for row in backend.tree(run_id).everyone[1:]:
         task, parent_id = task_at(row.address), row.parent_id or row.starter_id
         is_in_scope = parent_id != run_id or scope in (WHOLE_RUN, task)
         if is_in_scope and parent_id in first_tasks and task >= first_tasks[parent_id]:
             found.append((row, progress := _with_mail(backend, row)))
-            first_tasks[row.id] = progress.first_task
+            first_tasks[row.id] = 0 if all_rounds else progress.first_task
     return found
 
 

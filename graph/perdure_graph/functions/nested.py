@@ -1,111 +1,176 @@
-"""A `@step` with an undo that is called inside another step or a tool.
+"""A `@step` that is called inside another step or a tool.
 
-It is an ordinary call there, which is not replayed or retried. But its effect is recorded, so that it can be undone.
+It is an ordinary call there, with no retry or timeout of its own. But it has its own idempotency key, so that a
+service does not take two such calls for one. If it has an undo, its effect is recorded, and is not repeated when the
+outer step is.
 """
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
+from perdure_checkpoint.codec import Codec, find_unknown
 from perdure_checkpoint.errors import NotStorable
 from perdure_checkpoint.system import running_loop
 
 from ..calls import Options, StepInfo, describe
 from ..current import INSIDE_STEP
-from ..definition import names
-from ..progress import UNDO_STEP, records
+from ..definition import Undo, names
+from ..progress import UNDO_STEP, call_id, records
 from ..redaction import kept_for_undo
 
-_IS_COVERED = ContextVar("perdure_covered_by_undo", default=False)
+T = TypeVar("T")
 
 
-class NestedEffect(NamedTuple):
-    outer: StepInfo
-    options: Options
-    fn: Callable[..., Any]  # with its arguments bound
+def is_same_step(outer: StepInfo, name: str, options: Options) -> bool:
+    """Whether `outer` only wraps this step, as a tool that was made of it does."""
+    if isinstance(outer, NestedStep):
+        return False
+    recorded = outer._attempt.call(outer._call).undo
+    if options.undo:
+        return bool(recorded and recorded["origin"].startswith(options.undo.origin))
+    return outer.name == name
 
-    @staticmethod
-    def of(options: Options, fn: Callable[..., Any]) -> "NestedEffect | None":
-        """None if it needs no record: outside a run, within an undo, or where an outer undo covers it."""
-        outer: StepInfo | None = INSIDE_STEP.get()
-        if not (outer and options.undo) or outer.name.startswith(UNDO_STEP) or outer._attempt.call(outer._call).undo:
-            return None
-        return None if _IS_COVERED.get() else NestedEffect(outer, options, fn)
+
+class _Replayed(NamedTuple):
+    value: Any
+
+
+class NestedStep(StepInfo):
+    def __init__(self, outer: StepInfo, name: str, options: Options, fn: partial[Any]) -> None:
+        """`fn` has its arguments bound."""
+        self._outer, self._own_name, self._options, self._fn = outer, name, options, fn
+        self._top: StepInfo = outer._top if isinstance(outer, NestedStep) else outer
+        self._undo: Undo | None = None if self._top.name.startswith(UNDO_STEP) else options.undo
+        self.name, self._attempt, self._call = name if self._undo else outer.name, outer._attempt, outer._call
+        self._threads, self._nested, self._is_looked_up = outer._threads, outer._nested, outer._is_looked_up
+        self._follows_doubt = False  # an earlier try may have taken effect
+
+    @property
+    def key(self) -> str:
+        _ = self._top.key  # which has the outer step keep its own on every try
+        return self._key
+
+    @cached_property
+    def _key(self) -> str:  # type: ignore[override]
+        if self._is_looked_up and not self._undo:  # the outer `recover` will search by the outer key
+            return self._outer._key
+        return call_id(self._attempt.host.row.id, self._attempt.task.id, self._record_key)
+
+    @property
+    def _key_was_read(self) -> bool:  # type: ignore[override]
+        return self._top._key_was_read
+
+    @cached_property
+    def _record_key(self) -> str:
+        """The same on each try of the outer step, for the same arguments."""
+        fn = self._fn
+        subject = self._attempt.fingerprints.of(
+            [self._outer._key, *fn.args, *(x for pair in sorted(fn.keywords.items()) for x in pair)]
+        )
+        stem = f"{self._own_name}#in {subject}"
+        return f"{stem}#{next(self._nested.setdefault(stem, itertools.count(1)))}"
+
+    def note_operation(self, operation_id: str) -> Awaitable[None]:
+        if self._undo:
+            self._outer.note_operation(operation_id)
+        return super().note_operation(operation_id)
 
     def call(self) -> Any:
-        loop = self.outer._attempt.loop
+        def on_loop(work: Callable[[], T]) -> T:
+            if running_loop() is self._attempt.loop:  # which cannot wait for a commit
+                return work()
+            return asyncio.run_coroutine_threadsafe(self._committed(work), self._attempt.loop).result()
 
-        def on_loop(work: Callable[..., Any], *args: Any) -> Any:
-            if running_loop() is loop:  # which cannot wait for a commit
-                return work(*args)
-            return asyncio.run_coroutine_threadsafe(self._committed(work, *args), loop).result()
-
-        key, token = on_loop(self._begin), _IS_COVERED.set(True)
+        if self._undo and (replayed := on_loop(self._begin)):
+            return replayed.value
         try:
-            value = self.fn()
+            with self._entered():
+                value = self._fn()
         except Exception as error:
-            on_loop(self._end, key, None, error)
+            if self._undo:
+                on_loop(partial(self._record_error, error))
             raise
-        finally:
-            _IS_COVERED.reset(token)
-        on_loop(self._end, key, value, None)
+        if self._undo:
+            on_loop(partial(self._record_result, value))
         return value
 
     async def call_async(self) -> Any:
-        loop = self.outer._attempt.loop
+        async def on_loop(work: Callable[[], T]) -> T:
+            if running_loop() is self._attempt.loop:
+                return await self._committed(work)
+            return await asyncio.wrap_future(
+                asyncio.run_coroutine_threadsafe(self._committed(work), self._attempt.loop)
+            )
 
-        async def on_loop(work: Callable[..., Any], *args: Any) -> Any:
-            if running_loop() is loop:
-                return await self._committed(work, *args)
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._committed(work, *args), loop))
-
-        key, token = await on_loop(self._begin), _IS_COVERED.set(True)
+        if self._undo and (replayed := await on_loop(self._begin)):
+            return replayed.value
         try:
-            value = await self.fn()
+            with self._entered():
+                value = await self._fn()
         except Exception as error:
-            await on_loop(self._end, key, None, error)
+            if self._undo:
+                await on_loop(partial(self._record_error, error))
             raise
-        finally:
-            _IS_COVERED.reset(token)
-        await on_loop(self._end, key, value, None)
+        if self._undo:
+            await on_loop(partial(self._record_result, value))
         return value
 
-    async def _committed(self, work: Callable[..., Any], *args: Any) -> Any:
-        result = work(*args)
-        await self.outer._attempt.commit()
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        token = INSIDE_STEP.set(self)
+        try:
+            yield
+        finally:
+            with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
+                INSIDE_STEP.reset(token)
+
+    async def _committed(self, work: Callable[[], T]) -> T:
+        result = work()
+        await self._attempt.commit()
         return result
 
-    def _begin(self) -> str:
-        attempt, undo = self.outer._attempt, self.options.undo
-        assert undo
-        host = attempt.host
-        stored = kept_for_undo(undo, undo.arguments_from(self.fn, ()), host.codec, host.deps, host.secrets)
-        # If the outer step is tried again, an idempotent call is the same effect again, and any other is a new one.
-        stem = f"{undo.name}#in {attempt.fingerprints.of([self.outer._key, stored])}"
-        number = self.outer._nested[stem] = self.outer._nested.get(stem, 0) + 1
-        while not self.options.idempotent and f"{stem}#{number}" in attempt.task.calls:
-            number += 1
-        key = f"{stem}#{number}"
-        self._record(key, records.Call(undo=stored, order=host.next_order(), untaken=False, format=records.FORMAT))
-        self._record(key, records.Aside())
-        return key
+    @property
+    def _codec(self) -> Codec:
+        assert self._undo
+        return self._attempt.host.codec.knowing(self._undo.annotation)
 
-    def _end(self, key: str, value: Any, error: Exception | None) -> None:
-        attempt, undo = self.outer._attempt, self.options.undo
+    def _begin(self) -> _Replayed | None:
+        attempt, host, undo = self._attempt, self._attempt.host, self._undo
         assert undo
-        host, codec = attempt.host, attempt.host.codec.knowing(undo.annotation)
-        if error:
-            described = describe(codec, error, attempt.task, host.secrets)
-            return self._record(key, records.Error(described, untaken=names(self.options.retry, error)))
-        result = records.Result(None, order=host.next_order(), unstored="It was not kept.")
-        if "result" in undo.parameters:
-            with suppress(NotStorable):
-                result.value, result.unstored = codec.encode(value), None
-        self._record(key, result)
+        self._call = self._record_key
+        host.undoing.remember(self._key, undo)
+        if (call := attempt.call(self._call)).result and not call.unstored:
+            value = self._codec.decode(call.result[0])
+            if not find_unknown(value):
+                return _Replayed(value)
+        self._follows_doubt = bool(call.tries and not call.untaken)
+        stored = kept_for_undo(undo, undo.arguments_from(self._fn, ()), host.codec, host.deps, host.secrets)
+        within = {"within": list(self._keys_above())}
+        self._record(records.Call(undo=stored | within, order=host.next_order(), untaken=False, format=records.FORMAT))
+        self._record(records.Aside())
+        return None
 
-    def _record(self, key: str, record: records.CallRecord) -> None:
-        record.task, record.key = self.outer._attempt.task.id, key
-        self.outer._attempt.host.record(record)
-        self.outer._attempt.host.flush()
+    def _keys_above(self) -> Iterator[str]:
+        outer: StepInfo = self
+        while isinstance(outer, NestedStep):
+            yield (outer := outer._outer)._key
+
+    def _record_error(self, error: Exception) -> None:
+        attempt = self._attempt
+        described = describe(self._codec, error, attempt.task, attempt.host.secrets)
+        self._record(records.Error(described, untaken=not self._follows_doubt and names(self._options.retry, error)))
+
+    def _record_result(self, value: Any) -> None:
+        result = records.Result(None, order=self._attempt.host.next_order(), unstored="It cannot be stored.")
+        with suppress(NotStorable):
+            result.value, result.unstored = self._codec.encode(value), ""
+        self._record(result)
+
+    def _record(self, record: records.CallRecord) -> None:
+        record.task, record.key = self._attempt.task.id, self._call
+        self._attempt.host.record(record)
+        self._attempt.host.flush()

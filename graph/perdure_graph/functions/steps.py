@@ -10,10 +10,10 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 from perdure_checkpoint.system import running_loop
 
 from ..calls import Attempt, Declared, Options, Recover, Runner, call_step, on_loop, tracked
-from ..definition import Retry, Undo, is_async
+from ..definition import Retry, Undo, is_async, unwrapped
 from ..errors import GraphError, check_name
-from .nested import NestedEffect
-from .threads import calling_attempt, follow_threads
+from .nested import NestedStep, is_same_step
+from .threads import calling_attempt, calling_step, follow_threads
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -38,7 +38,7 @@ class StepFunction(Declared, Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if (attempt := calling_attempt()) is None:
             return cast(R, self._ordinary_call(*args, **kwargs))
-        if self._is_async:
+        if self._is_async or self._wraps_async_on_loop():
             return cast(R, tracked(partial(self._record, attempt, args, kwargs), f"{self._name}(...)", attempt))
         if running_loop() is attempt.loop:
             attempt.fail(
@@ -81,9 +81,14 @@ class StepFunction(Declared, Generic[P, R]):
 
     def _ordinary_call(self, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(self._fn, *args, **kwargs)
-        if effect := NestedEffect.of(self._options, call):
-            return effect.call_async() if self._is_async else effect.call()
-        return call()
+        if (outer := calling_step()) is None or is_same_step(outer, self._name, self._options):
+            return call()
+        nested = NestedStep(outer, self._name, self._options, call)
+        return nested.call_async() if self._is_async or self._wraps_async_on_loop() else nested.call()
+
+    def _wraps_async_on_loop(self) -> bool:
+        """Whether async code calls an async function that is under a plain decorator, and so will await the result."""
+        return running_loop() is not None and is_async(unwrapped(self._fn))
 
     def _record(self, attempt: Attempt, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Coroutine[Any, Any, Any]:
         if running_loop() is attempt.loop:

@@ -1,58 +1,91 @@
-"""Tells a `@step` which node it is called for, on a thread that the node started or gave work to.
+"""Tells a `@step` which node or step it is called for, on a thread that the node started or gave work to.
 
 Such a thread has none of the node's context variables, and the call would go unrecorded. So once any step is defined,
-`ThreadPoolExecutor.submit` and `Thread.start` note who calls them. Outside a node they do what they did.
+`Thread.start` and the standard thread pools note who calls them. Outside a node they do what they did.
 """
 
+import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from functools import cache, wraps
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, TypeAlias
 
-from ..calls import Attempt
-from ..current import CURRENT
+from ..calls import Attempt, StepInfo
+from ..current import CURRENT, INSIDE_STEP
 
-_SUBMITTED_BY: ContextVar[Attempt | None] = ContextVar("perdure_submitted_by", default=None)
+_Caller: TypeAlias = Attempt | StepInfo | None  # a node's own code, or a step
+
+_SUBMITTED_BY: ContextVar[_Caller] = ContextVar("perdure_submitted_by", default=None)
 _STARTED_BY = "_perdure_started_by"
-_SERVE_EVERYONE = ("concurrent.futures.thread", "perdure")  # the modules of the threads of pools
+_SERVE_EVERYONE = ("concurrent.futures.thread", "perdure")  # the modules of pools' threads
 
 
 def calling_attempt() -> Attempt | None:
     """The attempt that a call would be a step of. None outside a node, and inside a step."""
-    attempt: Attempt | None = CURRENT.get()
-    if attempt is None:
-        attempt = _SUBMITTED_BY.get() or getattr(threading.current_thread(), _STARTED_BY, None)
-        if attempt is None or attempt.task.result:  # the thread has outlived the node
-            return None
-    return None if attempt.is_inside_step else attempt
+    caller = _caller()
+    return caller if isinstance(caller, Attempt) else None
+
+
+def calling_step() -> StepInfo | None:
+    """The step that a call would be inside."""
+    caller = _caller()
+    return caller if isinstance(caller, StepInfo) else None
+
+
+def _caller() -> _Caller:
+    step: StepInfo | None = INSIDE_STEP.get()
+    if attempt := CURRENT.get():
+        return step if attempt.is_inside_step else attempt
+    caller = step or _SUBMITTED_BY.get() or getattr(threading.current_thread(), _STARTED_BY, None)
+    attempt = caller._attempt if isinstance(caller, StepInfo) else caller
+    return None if attempt is None or attempt.task.result else caller  # a thread may outlive its node
+
+
+def follow_threads() -> None:
+    _follow_starts()
+    _follow_pool(ThreadPoolExecutor, "submit")
+    if pools := sys.modules.get("multiprocessing.pool"):
+        _follow_pool(
+            pools.ThreadPool, "apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"
+        )
 
 
 @cache
-def follow_threads() -> None:
-    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+def _follow_pool(cls: type, *methods: str) -> None:
+    """Each of these takes the function to call as its first argument."""
+
+    def following(give: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(give)
+        def give_for_node(self: object, /, *args: Any, **kwargs: Any) -> Any:
+            if args and (caller := _caller()):
+                args = partial(_work_for, caller, args[0]), *args[1:]
+            return give(self, *args, **kwargs)
+
+        return give_for_node
+
+    for name in methods:
+        setattr(cls, name, following(getattr(cls, name)))
+
+
+def _work_for(caller: _Caller, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = _SUBMITTED_BY.set(caller)
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        _SUBMITTED_BY.reset(token)
+
+
+@cache
+def _follow_starts() -> None:
     start = threading.Thread.start
-
-    @wraps(submit)
-    def submit_for_node(self: ThreadPoolExecutor, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if (attempt := calling_attempt()) is None:
-            return submit(self, fn, *args, **kwargs)
-
-        def work() -> Any:
-            token = _SUBMITTED_BY.set(attempt)
-            try:
-                return fn(*args, **kwargs)
-            finally:
-                _SUBMITTED_BY.reset(token)
-
-        return submit(self, work)
 
     @wraps(start)
     def start_for_node(self: threading.Thread) -> None:
         home = str(getattr(getattr(self, "_target", None), "__module__", ""))
-        if not home.startswith(_SERVE_EVERYONE) and (attempt := calling_attempt()):
-            setattr(self, _STARTED_BY, attempt)
+        if not home.startswith(_SERVE_EVERYONE) and (caller := _caller()):
+            setattr(self, _STARTED_BY, caller)
         start(self)
 
-    ThreadPoolExecutor.submit, threading.Thread.start = submit_for_node, start_for_node  # type: ignore[method-assign,assignment]
+    threading.Thread.start = start_for_node  # type: ignore[method-assign]

@@ -1,6 +1,6 @@
 """Keeps credentials, and whatever comes from `deps`, out of stored errors and questions."""
 
-from .arguments import kept_for_undo, part_of_deps, shown_arguments
+from .arguments import kept_for_undo, object_at, shown_arguments
 from .deps_contents import names_a_credential
 from .references import put_back, searchable, take_out
 from .secrets import HIDDEN, SECRETS, Search, Secrets, current_secrets, scrubbed, texts_in
@@ -14,7 +14,7 @@ __all__ = [
     "current_secrets",
     "kept_for_undo",
     "names_a_credential",
-    "part_of_deps",
+    "object_at",
     "put_back",
     "scrubbed",
     "searchable",

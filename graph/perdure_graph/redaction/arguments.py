@@ -1,17 +1,31 @@
 """A step's arguments as they may be stored: for a person to read, or for an undo. Nothing of `deps` is among them."""
 
+import dataclasses
 import inspect
+import os
+import sys
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from enum import Enum
+from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any
+
+from pydantic import BaseModel
 
 from perdure_checkpoint.codec import Codec, Json, encode_any, to_plain_json
 from perdure_checkpoint.errors import NotStorable
 
-from ..definition import Undo
+from ..current import CURRENT, is_our_module
+from ..definition import Undo, module_of, unwrapped
 from ..introspection import attributes_of
+from .deps_contents import names_a_credential
 from .secrets import HIDDEN, Secrets
+
+_DEEPEST, _MOST_SEARCHED = 3, 5000
+_PROCESS = int.from_bytes(os.urandom(8))
 
 
 def shown_arguments(fn: Callable[..., Any], args: tuple[Any, ...], secrets: Secrets) -> dict[str, Json]:
@@ -33,37 +47,88 @@ def shown_arguments(fn: Callable[..., Any], args: tuple[Any, ...], secrets: Secr
 
 
 def kept_for_undo(undo: Undo, given: Mapping[str, Any], codec: Codec, deps: Any, secrets: Secrets) -> Json:
-    """What a record must say for any process to undo a call. What comes from `deps` is stored by its name there."""
-    arguments, from_deps = {}, {}
-    try:
-        for name, value in given.items():
-            is_credential = isinstance(value, str) and secrets.scrubbed(value, only_credentials=True) != value
-            part = _name_in_deps(deps, value) if deps is not None else None
-            is_object = part is not None and not isinstance(value, str | bytes | int | float | Enum | None)
-            if not (is_credential or is_object or secrets.holds(value)):
-                arguments[name] = value
-            elif part is not None:
-                from_deps[name] = part
-            else:
+    """What a record must say for any process to undo a call. A live object or a secret is stored by where it is."""
+    arguments, places, codec = {}, {}, codec.knowing(undo.annotation)
+    for name, value in given.items():
+        is_credential = isinstance(value, str) and secrets.scrubbed(value, only_credentials=True) != value
+        try:
+            if is_credential or (deps is not None and (_is_part(deps, value) or secrets.holds(value))):
                 raise NotStorable(f"`{name}` comes from deps, which is never stored.")
-        encoded = codec.knowing(undo.annotation).encode(arguments, "its arguments")
-    except NotStorable as error:
-        raise NotStorable(
-            f"Step {undo.name!r} was not called, since what its undo needs cannot be stored. {error} An undo may take "
-            "`ctx`, and find live objects in ctx.deps."
-        ) from None
-    return undo.described | {"arguments": encoded} | ({"deps": from_deps} if from_deps else {})
+            arguments[name] = codec.encode(value, f"`{name}`")
+        except NotStorable as error:
+            if (place := _place_of(value, deps, undo)) is None:
+                raise NotStorable(
+                    f"Step {undo.name!r} was not called, since what its undo needs cannot be stored. {error} Keep "
+                    "a live object in deps or in a variable of its module, where the undo can find it again."
+                ) from None
+            places[name] = place
+    return undo.described | {"arguments": arguments} | ({"places": places} if places else {})
 
 
-def part_of_deps(deps: Any, name: str) -> Any:
-    return _parts(deps)[name] if name else deps
+def object_at(place: Json, deps: Any) -> Any:
+    """Raises `LookupError` unless the object that was there is there still, as far as can be told."""
+    value = _module(place["module"]) if "module" in place else deps
+    for name in place["path"]:
+        value = _parts(value)[name]
+    if place["object"] != _identity(value) and place["check"] != _check(value, place["path"]):
+        raise LookupError(f"what is at {place['path']} now is not what the step was given")
+    return value
 
 
-def _parts(deps: Any) -> Mapping[Any, Any]:
-    return deps if isinstance(deps, dict) else attributes_of(deps)
+def _place_of(value: Any, deps: Any, undo: Undo) -> Json:
+    """Nearest first. Modules are those of the step and of the node, and only their own variables are searched."""
+    attempt = CURRENT.get()
+    functions = [undo.step, *([attempt.node.fn, getattr(attempt.host.plan.graph, "fn", None)] if attempt else ())]
+    modules = dict.fromkeys(module_of(unwrapped(fn)) for fn in functions if fn)
+    roots = [({}, deps), *(({"module": name}, _module(name)) for name in modules if not is_our_module(name))]
+    for where, root in roots:
+        found: list[tuple[list[str | int], Any]] = [([], root)]
+        for path, each in islice(found, _MOST_SEARCHED):
+            if each is value:
+                return where | {"path": path, "object": _identity(value), "check": _check(value, path)}
+            if len(path) < _DEEPEST and (each is root or not isinstance(each, ModuleType | type | FunctionType)):
+                parts = islice(_parts(each).items(), _MOST_SEARCHED)
+                found += [
+                    ([*path, name], part) for name, part in parts if type(name) in (str, int) and name != "__builtins__"
+                ]
+    return None
 
 
-def _name_in_deps(deps: Any, value: Any) -> str | None:
-    """Empty for `deps` itself."""
-    named = (name for name, part in _parts(deps).items() if part is value and isinstance(name, str))
-    return "" if value is deps else next(named, None)
+def _module(name: str) -> ModuleType:
+    """A script is `__main__` in one process, and has its own name in another."""
+    return sys.modules.get(name) or sys.modules["__main__"]
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value[:_MOST_SEARCHED]))
+    return value if isinstance(value, dict) else attributes_of(value)
+
+
+def _is_part(deps: Any, value: Any) -> bool:
+    is_object = not isinstance(value, str | bytes | int | float | Enum | None)
+    return is_object and (value is deps or any(part is value for part in _parts(deps).values()))
+
+
+def _identity(value: Any) -> int:
+    """Tells an object in this process from any other."""
+    return hash((_PROCESS, os.getpid(), id(value))) & 0xFFFFFFFF
+
+
+def _check(value: Any, path: list[str | int]) -> int:
+    """Twelve bits, too few to confirm a guess, of what would make another object the wrong one.
+
+    For plain data that is its numbers, such as a price. For an item of a list, which may have moved, it is its names.
+    """
+    parts = {} if isinstance(value, list | tuple) or not path else _parts(value)
+    is_data = isinstance(value, dict | BaseModel) or (
+        dataclasses.is_dataclass(value) and vars(type(value)).get("__hash__")
+    )
+    kinds: tuple[type, ...] = (int, float, Decimal) if is_data else ()
+    kinds += (str,) if path and type(path[-1]) is int else ()
+    facts = sorted(
+        (str(name), str(part))
+        for name, part in parts.items()
+        if type(part) in kinds and not names_a_credential(str(name))
+    )
+    return zlib.crc32(ascii(facts).encode()) & 0xFFF

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -12,6 +13,7 @@ from perdure import (
     Limits,
     NotFound,
     Outcome,
+    Retry,
     RunFailed,
     Runtime,
     ThreadBusy,
@@ -344,3 +346,32 @@ def test_an_undo_waits_through_each_question_of_a_childs_undo(rt):
     for outcome in (Outcome.retry(), Outcome.retry(), Outcome.done()):
         run = rt.answer(run.questions[0].id, outcome)
     assert (run.graph, run.status, run.undone) == ("parent", "cancelled", ["pay"])
+
+
+def test_an_undo_stops_a_child_from_before_continue_as_new(rt):
+    @workflow(on_failure="undo")
+    async def rounds(ctx: Context, is_last: bool = False) -> None:
+        if is_last:
+            raise ValueError
+        with suppress(TimeoutError):
+            await ctx.join(await ctx.start(errand, {"what": "a", "asks": True}), 0)
+        await ctx.continue_as_new({"is_last": True})
+
+    failure(rt.run, rounds, {})
+    assert (rt.runs(graph="errand")[0].status, done in ([], ["a", "undo a"])) == ("cancelled", True)
+
+
+def test_a_retry_starts_anew_a_child_that_has_undone_itself(rt):
+    faults = [ValueError()]
+
+    @workflow(on_failure="undo")
+    async def flaky() -> None:
+        await do("a")
+        if faults:
+            raise faults.pop()
+
+    @workflow(retry=Retry(delay=0))
+    async def waits(ctx: Context) -> None:
+        await ctx.join(await ctx.start(flaky, {}))
+
+    assert (rt.run(waits, {}).status, done) == ("completed", ["a", "undo a", "a"])

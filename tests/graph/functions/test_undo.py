@@ -2,6 +2,7 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
+from multiprocessing.pool import ThreadPool
 from unittest.mock import patch
 
 import pytest
@@ -522,13 +523,12 @@ def test_a_step_inside_a_tool_or_another_step_is_undone(rt, shop):
     assert shop.log == ["seat", "fare", "fare", "bag", "part", "-all", "-bag", "-fare", "-fare", "-seat"]
 
 
-@pytest.mark.parametrize(("idempotent", "undos"), [(True, 1), (False, 2)])
-def test_a_step_inside_one_that_is_retried_is_undone_once_for_each_effect(rt, idempotent, undos):
-    shop, faults = Shop(idempotent=idempotent), [KeyError()]
+def test_a_step_inside_one_that_is_retried_takes_effect_once(rt, shop):
+    faults = [KeyError()]
 
     @step(retry=Retry(delay=0))
     async def outer():
-        await shop.do("a")
+        assert [await shop.do("a"), await shop.do("a")] == ["A", "A"]
         if faults:
             raise faults.pop()
 
@@ -538,7 +538,137 @@ def test_a_step_inside_one_that_is_retried_is_undone_once_for_each_effect(rt, id
         await ctx.undo()
 
     rt.run(flow, {})
-    assert shop.log.count("-a") == undos
+    assert (shop.log, len(set(shop.keys))) == (["a", "a", "-a", "-a"], 2)
+
+
+def test_steps_inside_a_step_have_keys_of_their_own_that_last_through_its_tries(rt):
+    keys, faults = [], [KeyError()]
+    charge = step(name="charge")(lambda item: keys.append(current_step().key))
+
+    @step(idempotent=True, retry=Retry(delay=0))
+    def outer():
+        with ThreadPoolExecutor(1) as pool:
+            list(pool.map(charge, ["flight", "hotel"]))
+        if faults:
+            raise faults.pop()
+
+    rt.run(workflow(name="flow")(lambda: outer()), {})
+    assert keys[:2] == keys[2:] and keys[0] != keys[1]
+
+
+def test_an_inner_step_is_looked_up_by_its_own_key_and_outlasts_an_outer_one_that_took_no_effect(rt):
+    paid, refunded = {}, []
+
+    def find(key, operation_id):
+        return Outcome.done("receipt") if paid.get(key) == operation_id else Outcome.retry()
+
+    @step(recover=find, undo=lambda result: refunded.append(result))
+    def charge():
+        paid[current_step().key] = "op"
+        current_step().note_operation("op")
+        raise KeyError
+
+    @step(retry=Retry(1, on=KeyError), undo=lambda: refunded.append("all"))
+    def bundle():
+        charge()
+
+    failure(rt.run, workflow(name="flow", on_failure="undo")(lambda: bundle()), {})
+    assert refunded == ["receipt"]
+
+
+class Vendor:
+    def __init__(self, name):
+        self.name, self.lock = name, threading.Lock()
+
+    def unbook(self):
+        UNBOOKED.append(self.name)
+
+    @step(undo=unbook)
+    def book(self):
+        pass
+
+
+VENDORS, UNBOOKED = {"air": Vendor("air")}, []
+
+
+@pytest.mark.parametrize(("names", "cents", "expected"), [("ab", 5, ["b", "air"]), ("ba", 5, []), ("ab", 9, ["b"])])
+def test_a_live_argument_is_found_where_it_was_unless_another_is_there(workspace, names, cents, expected):
+    pay = step(name="pay", undo=lambda fare: None)(lambda fare: None)
+
+    @workflow
+    def flow(ctx):
+        VENDORS["air"].book()
+        pay(ctx.deps["fare"])
+        ctx.deps["spares"][1].book()
+        ctx.ask("Go on?")
+
+    first, second = ({"spares": [*map(Vendor, n)], "fare": {"cents": c}} for n, c in [("ab", 5), (names, cents)])
+    UNBOOKED.clear()
+    with Runtime(workspace, deps=first) as rt:
+        run = rt.run(flow, {})
+    with Runtime(workspace, [flow], deps=second) as rt:
+        assert (bool(rt.cancel(run.id, undo=True).questions), UNBOOKED) == (len(expected) < 2, expected)
+
+
+def test_an_undo_whose_loop_variable_has_moved_on_is_not_called(rt):
+    refunds = []
+
+    @workflow(on_failure="undo")
+    def flow():
+        for vendor in ("air", "inn"):
+            step(name="book", undo=lambda: refunds.append(vendor))(lambda: None)()  # noqa: B023
+        raise ValueError
+
+    [question] = rt.run(flow, {}).questions
+    assert (refunds, "made in a loop" in question.prompt) == (["inn"], True)
+
+
+def test_a_call_id_that_was_undone_names_a_new_call(rt, shop):
+    @workflow
+    async def flow(ctx):
+        await ctx.step("pay", shop.do, "a", call_id="trip")
+        await ctx.undo()
+        for _ in range(2):
+            await ctx.step("pay", shop.do, "a", call_id="trip")
+        await ctx.ask("Go on?")
+
+    rt.answer(rt.run(flow, {}).questions[0].id, "yes")
+    assert shop.log == ["a", "-a", "a"]
+
+
+def test_a_deploy_that_adds_an_undo_before_recorded_steps_is_a_mismatch(workspace, shop):
+    def flow_of(undoes):
+        async def flow(ctx):
+            await shop.do("hold")
+            if undoes:
+                await ctx.undo()
+            await shop.do("ticket")
+            await ctx.ask("Go on?")
+
+        return workflow(flow)
+
+    with Runtime(workspace) as rt:
+        [question] = rt.run(flow_of(False), {}).questions
+    with Runtime(workspace, [flow_of(True)]) as rt:
+        assert len(rt.check(replay=True)) == 1
+        run = failure(rt.answer, question.id, "yes").run
+        assert "ctx.patched" in failure(rt.resume, run.id).run.error
+    assert shop.log == ["hold", "ticket"]
+
+
+def test_a_step_is_recorded_on_a_pool_that_outlives_the_run_and_under_a_plain_decorator(rt, shop):
+    pay = step(name="pay")(lambda: shop.log.append("pay"))
+    wrapped = step(wraps(shop.ship._fn)(lambda: shop.ship._fn()))
+
+    @workflow
+    async def inner(ctx):
+        await wrapped()
+        await ctx.ask("Go on?")
+
+    with ThreadPool(1) as pool:
+        run = rt.run(workflow(name="flow")(lambda ctx: [pool.apply(pay), ctx.run(inner, {}).id]), {})
+        rt.answer(run.questions[0].id, "yes")
+    assert shop.log == ["pay", "ship"]
 
 
 def test_a_retry_for_any_error_does_not_repeat_a_lost_reply_of_a_step_with_an_undo(rt):
