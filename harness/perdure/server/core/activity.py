@@ -214,6 +214,7 @@ class _Reader:
     def _stop(self, task: TaskActivity, at: float) -> None:
         self._waiting.discard(task.id)
         self._in_slots.discard(task.id)
+        self._silent.pop(task.id, None)
         task.end(at, "interrupted")
         task.status = "stopped"
 

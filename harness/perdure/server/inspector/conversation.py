@@ -93,7 +93,9 @@ async def conversation_of(site: Site, session_id: str, place: Place) -> Conversa
         turns = [_turn_of_call(each, position) for position, each in enumerate(made[:_PAGE], offset)]
     else:
         said = await messages(_PAGE + _LOOK_AHEAD, offset)
-        # A page does not end between a call and its result.
+        # A page neither begins nor ends between a call and its result.
+        while place.latest and offset and said[1:] and said[0].role == "tool":
+            said, offset = said[1:], offset + 1
         size = next((index for index in range(_PAGE, len(said)) if said[index].role != "tool"), len(said))
         turns, has_more = turns_of(said[:size], offset), size < len(said) or size == _PAGE + _LOOK_AHEAD
     previous = str(max(offset - _PAGE, 0)) if offset else None
