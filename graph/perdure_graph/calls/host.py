@@ -94,6 +94,9 @@ class Children(Protocol):
     def watch(self, run_id: str, until: float | None, *, resume: bool) -> asyncio.Task[Result]:
         """Gives a background child once it has ended or stands still, or at a deadline. Cancelling this spares it."""
 
+    async def is_of_family(self, run_id: str) -> bool:
+        """Whether that run and this one descend from the same run, and so spend from the same limits."""
+
     async def ended(self, run_id: str) -> Run[Any]:
         """A background child, with the state that the present code would have left."""
 

@@ -15,7 +15,7 @@ from perdure_checkpoint.system import escape_surrogates
 from ..errors import GraphError, check_name, explain, summary
 from ..progress import APPROVE, ASK, is_denial, prompt_checksum, records
 from ..runs import Approve, Deny, misfit_of, schema_for, schema_of, with_types, with_untouched
-from ..state import adapter_for
+from ..state import adapter_for, left_out
 from .active_call import ActiveCall
 from .attempt import Attempt
 
@@ -58,9 +58,14 @@ async def approve(
     shown = active.attempt.host.secrets.scrubbed(subject[1], only_credentials=True)
     form = dict(schema or {"type": "object"}) if check else schema_for(arguments, shown, schema)
     listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
+    # Only in the prompt, since the arguments identify the question.
+    defaults = ", ".join(
+        f"{'.'.join(map(str, path))}={default!r}" for path, default in left_out(form, shown) if default is not None
+    )
+    usual = f"Allow {tool}({listed})?" + (f" It will use the defaults {defaults}." if check and defaults else "")
     body = {
         "kind": "approval",
-        "prompt": escape_surrogates(prompt or f"Allow {tool}({listed})?"),
+        "prompt": escape_surrogates(prompt or usual),
         "schema": form,
         "tool": tool,
         "arguments": shown,

@@ -80,6 +80,7 @@ class Steering(NamedTuple):
     inbox: str | None  # the name of a signal that carries messages too
     read: Callable[[Any], Any]  # checks an input, and gives the message for it
     stand_in: Callable[[Any], Mapping[str, Any]]  # from a `Send`'s argument, the update for a task that goes on waiting
+    goes_first: Callable[[Any], bool] = lambda _: False  # from the same, whether the held tasks wait for this one
 
 
 class Plan:

@@ -1,8 +1,11 @@
 """Questions, their answers, and how an answer is checked without the code that asked."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass
 from datetime import UTC, datetime
+from functools import reduce
+from operator import getitem
 from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, PydanticUserError, RootModel
@@ -13,7 +16,7 @@ from perdure_checkpoint.codec import Codec, Json, brief, encode_any, from_payloa
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import QuestionRow
 
-from ..state import OTHER_KEYS, adapter_for, misfit_of_answer, objects_in
+from ..state import OTHER_KEYS, adapter_for, left_out, misfit_of_answer, objects_in
 
 QuestionKind: TypeAlias = Literal["ask", "approval", "unknown_outcome"]
 
@@ -47,9 +50,13 @@ class Question:
 
 @dataclass(frozen=True)
 class Approve:
-    """Lets a call go ahead, with other arguments if any are given."""
+    """Lets a call go ahead, with other arguments if any are given.
+
+    They must include each one that was shown, unless `replace` says that those left out are to be dropped.
+    """
 
     arguments: Mapping[str, Any] | None = None
+    replace: bool = field(default=False, kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,7 @@ def answer_from(row: QuestionRow, now: float) -> Answer:
     stored = from_payload(row.answer)
     value, at = Codec().decode_plainly(stored["value"]), stored.get("at")
     if question.kind == "approval":
-        value = Approve(value.get("arguments")) if value["approved"] else Deny(value["reason"])
+        value = Approve(value.get("arguments"), replace=True) if value["approved"] else Deny(value["reason"])
     elif question.kind == "unknown_outcome":
         value = Outcome(value["outcome"], value["value"])
     return Answer(question, value, row.answered_by, None if at is None else datetime.fromtimestamp(at, UTC))
@@ -178,7 +185,28 @@ def encode_answer(question: Question, value: Any) -> Json:
     edited = getattr(value, "arguments", None)
     if not isinstance(edited, Mapping | None):
         raise _wrong_kind(question, "arguments as a dict", edited)
-    return {"approved": True} if edited is None else {"approved": True, "arguments": _checked(question, dict(edited))}
+    if edited is None:
+        return {"approved": True}
+    encoded = _checked(question, dict(edited))
+    # To drop such a key would let an unseen default take its place, and to keep it could undo a deliberate edit.
+    if not value.replace and (dropped := ", ".join(map(repr, _dropped(question, dict(edited))))):
+        raise refused(
+            question.id,
+            f"the edit leaves out {dropped:.200}, which the call has. Give all of the arguments, as in "
+            "question.arguments | changes, or set `replace` to drop what is left out",
+        )
+    return {"approved": True, "arguments": encoded}
+
+
+def _dropped(question: Question, edited: dict[str, Any]) -> list[str]:
+    """The arguments, and the fields inside them, that were shown and that an edit lacks."""
+    shown = question.arguments or {}
+    dropped = [name for name in shown if name not in edited]
+    for path, _ in left_out(question.schema, edited):
+        with suppress(LookupError, TypeError):
+            reduce(getitem, path, shown)
+            dropped += [".".join(map(str, path))] if len(path) > 1 else []
+    return dropped
 
 
 def _checked(question: Question, value: Any) -> Json:

@@ -2,7 +2,7 @@
 
 from .fields import Field, adapter_for, fields_of, for_pydantic
 from .heaps import uses_heaps
-from .json_schema import OTHER_KEYS, misfit, misfit_of_answer, objects_in
+from .json_schema import OTHER_KEYS, left_out, misfit, misfit_of_answer, objects_in
 from .member_types import Retyping, WrongType, describe_members
 from .reducers import add, append, merge
 from .rules import schema_for
@@ -23,6 +23,7 @@ __all__ = [
     "describe_members",
     "fields_of",
     "for_pydantic",
+    "left_out",
     "merge",
     "misfit",
     "misfit_of_answer",

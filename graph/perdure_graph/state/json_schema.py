@@ -48,6 +48,40 @@ def objects_in(data: Any) -> Iterator[Mapping[str, Any]]:
         yield from objects_in(part)
 
 
+def left_out(schema: Mapping[str, Any], value: Any) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+    """The path of each key that the schema lists and the value lacks, at any depth, with its default or None."""
+
+    def forms(part: Any, followed: frozenset[str]) -> Iterator[Mapping[str, Any]]:
+        if not isinstance(part, Mapping):
+            return
+        yield part
+        if (name := str(part.get("$ref", "")).rpartition("/")[2]) and name not in followed:
+            yield from forms((schema.get("$defs") or schema.get("definitions") or {}).get(name), followed | {name})
+        for member in (*part.get("anyOf", ()), *part.get("oneOf", ()), *part.get("allOf", ())):
+            yield from forms(member, followed)
+
+    def walk(part: Any, data: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+        if isinstance(data, list):
+            items = {"anyOf": [form.get("items") for form in forms(part, frozenset())]}
+            for index, item in enumerate(data):
+                yield from walk(items, item, (*path, index))
+        elif isinstance(data, dict):
+            objects = [
+                form for form in forms(part, frozenset()) if form.get("type") == "object" or "properties" in form
+            ]
+            if len(objects) > 1:
+                objects = [form for form in objects if not misfit({"$defs": schema.get("$defs", {}), **form}, data)]
+            if len(objects) != 1:  # of several alternatives that fit, only the type can say which applies
+                return
+            listed = objects[0].get("properties") or {}
+            for key in (key for key in listed if key not in data):
+                yield (*path, key), listed[key].get("default") if isinstance(listed[key], Mapping) else None
+            for key, item in data.items():
+                yield from walk(listed.get(key, objects[0].get("additionalProperties")), item, (*path, key))
+
+    return walk(schema, value, ())
+
+
 def _misfit(draft: Any, schema: Mapping[str, Any], value: Any, formats: Any) -> str | None:
     import jsonschema
     import referencing

@@ -165,7 +165,7 @@ def test_a_schema_lets_an_edit_add_drop_or_retype_the_arguments_that_it_lists(rt
     [question] = rt.run(approving(schema), {}).questions
     edit, expected = ({**each, "count": 1.5, "urgent": True} for each in (question.arguments, ARGUMENTS))
     del edit["note"], expected["note"]
-    run = rt.answer(question.id, Approve(edit))
+    run = rt.answer(question.id, Approve(edit, replace=True))
     assert rt.answer(run.questions[0].id, True).state.value == repr(expected)
 
 

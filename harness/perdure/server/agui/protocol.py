@@ -157,4 +157,5 @@ def answer_in(payload: Any, question: Question) -> Any:
         raise InvalidInput(
             f"The payload does not fit the schema of interrupt {question.id}: {explain(error)}."
         ) from None
-    return Approve(decision.edited_args) if decision.approved else Deny(decision.reason)
+    # The protocol defines edited arguments as a full replacement.
+    return Approve(decision.edited_args, replace=True) if decision.approved else Deny(decision.reason)

@@ -19,6 +19,7 @@ class Answer(RequestBody):
     action: Literal["answer", "approve", "deny", "done", "failed", "retry"] = "answer"
     value: Any = Field(default=None, description="With `answer` or `done`.")
     arguments: dict[str, Any] | None = Field(default=None, description="With `approve`: all of the arguments, edited.")
+    replace: bool = Field(default=False, exclude=True, description="With `arguments`: drop those that are left out.")
     reason: str | None = Field(default=None, description="With `deny` or `failed`.")
     by: Name | None = Field(default=None, description="Who answers. Unused if the server has `authenticate`.")
 
@@ -44,6 +45,8 @@ def reply_to(question: Question, answer: Answer) -> Any:
             raise InvalidInput(f"`{name}` does not go with the action {answer.action!r}. Nothing was stored.")
     if answer.action == "answer" and "value" not in answer.model_fields_set:
         raise InvalidInput(f"Question {question.id} needs a `value`.")
+    if answer.action == "approve" and answer.replace:
+        return Approve(answer.arguments, replace=True)
     return reply_for(answer.action, getattr(answer, detail) if detail else None)
 
 

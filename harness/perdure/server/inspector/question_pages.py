@@ -125,6 +125,7 @@ def _answer_in(form: Typed, action: str, field: Field | None) -> Answer:
         parts["reason"] = form.get("reason", "").strip()
     elif field and action == _APPROVE_EDITED:
         parts |= {"action": "approve", "arguments": None if field.is_untouched(form) else field.read(form)}
+        parts["replace"] = True  # the form shows every argument, so one that it lacks was cleared on purpose
     elif field:
         parts["value"] = field.read(form, None)
     try:

@@ -2,7 +2,7 @@ import functools
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from perdure import Approve, Deny, GraphError, InvalidInput, Runtime, Tool, tool
 from perdure.testing import Clock, call
@@ -115,6 +115,24 @@ def test_edited_arguments_run_and_the_model_is_told(rt, refund, paid):
     assert paid == [("A", 300)]
     assert (result.content, result.tool_args) == ("refunded A", '{"order": "A", "cents": 300}')
     assert '"cents": 300' in model.requests[-1].messages[-1].content
+
+
+class Sum(BaseModel):
+    cents: int = 999
+    currency: str = "USD"
+
+
+def test_an_approver_sees_the_defaults_and_an_edit_falls_back_on_one_only_on_purpose(rt, paid):
+    @tool(approval=True)
+    def pay(to: str, sums: list[Sum], fee: int = 7, urgent: bool = False, note: str | None = None):
+        paid.append((to, sums, fee))
+
+    [question] = rt.run(scripted([call(pay, to="a", sums=[{"cents": 5}], fee=0), "done"], pay)[0], "go").questions
+    assert question.prompt.endswith("fee=0)? It will use the defaults urgent=False, sums.0.currency='USD'.")
+    with pytest.raises(InvalidInput, match=r"leaves out 'fee', 'sums\.0\.cents'"):
+        rt.answer(question.id, Approve({"to": "b", "sums": [{"currency": "JPY"}]}))
+    rt.answer(question.id, Approve({"to": "b", "sums": [{"cents": 5}]}, replace=True))
+    assert paid == [("b", [Sum(cents=5)], 7)]
 
 
 def test_edited_arguments_meet_the_tools_own_validators(rt, refund, paid):
