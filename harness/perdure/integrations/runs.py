@@ -236,9 +236,10 @@ class AgentRun:
 
         Offer a stand-in for each, or the framework would tell the model that a call which was made is unknown.
         """
+        if not self._token:  # on the first try too, so that the same coroutine begins the run on every try
+            await self.start()
         if not self._node.has_records:
             return []
-        await self.start()
         turn = self._replies + 1
         calls, _ = self._node.result_to_replay(_MODEL, f"{self._token}/{turn}") or ([], None)
         made = {name for call_id, name in calls if name not in offered and self._has(name, self._id(turn, call_id, 1))}
@@ -262,7 +263,7 @@ class AgentRun:
     async def _start(self, note: Any = None) -> Any:
         async def begin(agent: str, prompt: str) -> Any:
             if self._said:
-                self._log(Message(role="user", content=escape_surrogates(self._said)))
+                self._log(Message(role="user", content=escape_surrogates(self._said)), in_step=True)
             return [secrets.token_hex(6), note]
 
         if self._lost:
@@ -283,7 +284,7 @@ class AgentRun:
             used = message.usage or TokenUsage()
             spent = Usage(0, used.input, used.output, used.cached_input, used.cost_usd)
             self._ctx.spend(spent, model=message.model, agent=message.agent)
-            self._log(message)
+            self._log(message, in_step=True)
             return [[[each.id, each.name] for each in message.tool_calls], reply.data]
 
         await self._start()
@@ -399,13 +400,16 @@ class AgentRun:
             raise
 
     def _told(self, call: Call, result: Result, duration_ms: int | None = None) -> Result:
+        """Only the call's own step knows its duration."""
         fields: dict[str, Any] = {"tool_call_id": call.id, "tool_name": call.name, "tool_is_error": result.is_error}
-        self._log(Message(role="tool", content=as_text(result.value), duration_ms=duration_ms, **fields))
+        message = Message(role="tool", content=as_text(result.value), duration_ms=duration_ms, **fields)
+        self._log(message, in_step=duration_ms is not None)
         return result
 
-    def _log(self, message: Message) -> None:
+    def _log(self, message: Message, *, in_step: bool) -> None:
         with suppress(ValueError):  # one that is too large for history must not fail a call that has been made
-            self._ctx.emit({"message": message.model_dump(mode="json", exclude_defaults=True)})
+            emit = self._node.emit_now if in_step else self._ctx.emit
+            emit({"message": message.model_dump(mode="json", exclude_defaults=True)})
 
 
 async def _guarded(body: Callable[[], Awaitable[Result]], options: Mapping[str, Any]) -> Result:

@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import os
+import threading
 import time
 from dataclasses import dataclass, field
 
@@ -21,10 +22,11 @@ from perdure import (
     current_step,
     workflow,
 )
+from perdure.testing import record, replay
 from tests import forked  # noqa: F401  (it says what the fork server preloads)
 from tests.postgres import switch
 from tests.provider_server import Fault, Reply
-from tests.support import failure, stored
+from tests.support import eventually, failure, stored
 
 from .kits import GO, PAY, Seat, chat_with, replayed, results_in, serve_kills, shop, then_asking
 
@@ -295,3 +297,58 @@ def test_mistakes_in_the_options_are_named(make, server, rt, pay, caplog):
     server.script = ["Hello."]
     rt.run(chat_with(make([pay], {"payy": {"approval": True}})), GO)
     assert "Is it 'pay'?" in caplog.text
+
+
+def test_a_recording_replays_with_no_call(make, server, rt, pay, paid, tmp_path):
+    server.script, chat = [PAY, "Paid."], chat_with(make([pay], {"pay": {"approval": True}}))
+    run = rt.answer(rt.run(chat, GO).questions[0].id, True)
+    record(rt, run.id, tmp_path / "recording")
+    assert (replay(tmp_path / "recording", chat).output, paid, len(server.requests)) == ("Paid.", [5], 2)
+
+
+@either_way
+def test_a_tool_that_fails_the_run_beside_another_repeats_neither(framework, make, server, rt, paid, sync):
+    began, failed = threading.Event(), threading.Event()
+
+    def pay(cents: int) -> str:
+        began.set()
+        failed.wait(60)
+        time.sleep(0.05)
+        paid.append(cents)
+        return "paid"
+
+    def ship() -> str:
+        began.wait(60)
+        paid.append("shipped")
+        failed.set()
+        raise ValueError("no label")
+
+    if framework == "openai_agents":
+        from agents import function_tool
+
+        ship = function_tool(ship, failure_error_function=None)
+    server.script = [Reply(calls=[("pay", {"cents": 5}), ("ship", {})]), "Done."]
+    run = rt.resume(failure(rt.run, chat_with(make([pay, ship]), sync), GO).run.id)
+    assert "ship" in [question.tool for question in run.questions]
+    while run.questions:
+        run = rt.answer(run.questions[0].id, Outcome.done("seen"))
+    assert run.output == "Done." and eventually(lambda: len(paid) > 1) and paid == ["shipped", 5]
+
+
+def test_an_agent_that_outlives_its_node_calls_nothing_more(make, server, rt, pay, paid):
+    began, go_on, ended = (threading.Event() for _ in range(3))
+
+    @workflow
+    def chat():
+        began.set()
+        go_on.wait(60)
+        try:
+            agent.run_sync("Pay")
+        finally:
+            ended.set()
+
+    agent, run = make([pay]), rt.submit(chat, {})
+    rt.recover(wait=0)
+    assert began.wait(60) and rt.cancel(run.id).status == "cancelled"
+    go_on.set()
+    assert ended.wait(60) and not server.requests

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from perdure import Agent, Delta, Image, InvalidInput, Limits, Message, ModelError, Outcome, tool
+from tests.bench import frameworks
 from tests.provider_server import Fault, Reply, overflow
 from tests.support import failure
 
@@ -109,3 +110,7 @@ def test_its_models_fail_as_ours_do(server, rt):
         assert isinstance(cause, ModelError) and type(cause).__name__ == kind
     with pytest.raises(InvalidInput, match="cannot make the model"):
         rt.run(Agent("lost", "pydantic-ai:nobody:nothing"), "Hello")
+
+
+def test_the_benchmark_runs():
+    assert frameworks.measure("perdure", 3)["bytes"] > frameworks.measure("bare", 3)["bytes"] == 0

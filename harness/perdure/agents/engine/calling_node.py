@@ -1,14 +1,16 @@
 """The node that another framework's agent runs in, as `perdure.integrations` needs it."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
+from perdure_checkpoint.codec import encode_any
 from perdure_checkpoint.system import running_loop
 from perdure_graph.calls import Attempt, Options, Runner, named_stem, on_loop
 from perdure_graph.current import CURRENT
 from perdure_graph.errors import LimitExceeded
 from perdure_graph.functions import calling_attempt, follow_threads
-from perdure_graph.progress import APPROVE, CallState
+from perdure_graph.progress import APPROVE, CallState, records
 
 from ...context import Context
 
@@ -43,6 +45,12 @@ class CallingNode:
     def wait_on_loop(self, begin: Callable[[Runner], Awaitable[T]]) -> T:
         """Make calls of `ctx` from another thread. `begin` gets a function that hands work back to that thread."""
         return on_loop(self._attempt, begin)
+
+    def emit_now(self, value: dict[str, Any]) -> None:
+        """As `ctx.emit`, for the body of a step. No replay comes there, so it needs no key and no commit of its own."""
+        attempt = self._attempt
+        record = records.Emit(attempt.task.activation.node, encode_any(value, "the event"), task=attempt.task.id)
+        self.ctx._on_loop(partial(attempt.host.record, record))
 
     def has_step(self, name: str, call_id: str) -> bool:
         return self._record(name, call_id) is not None

@@ -60,7 +60,7 @@ def durable(agent: A, *, tools: Mapping[str, Mapping[str, Any]] | None = None) -
 def _copy(agent: A, settings: ToolSettings, family: "weakref.WeakValueDictionary[int, Any]") -> A:
     """`family` has the copies that were made for one call of `durable`, so that a handoff back finds the same one."""
     made: Any = copy.copy(agent)
-    made.__class__ = type(agent) if isinstance(agent, _Durable) else _durable_class(type(made))
+    made.__class__ = type(agent) if isinstance(agent, _Durable) else _durable_class(made.__class__)
     made._original, made._settings, made._family = agent, settings, family
     family[id(agent)] = made
     return made  # type: ignore[no-any-return]
