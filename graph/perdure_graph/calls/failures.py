@@ -7,6 +7,7 @@ earlier effects, so those are put *in doubt*, and a person is asked whether they
 
 import asyncio
 import json
+from collections.abc import Collection
 from itertools import takewhile
 from typing import Any
 
@@ -103,6 +104,12 @@ def _lane_of(attempt: Attempt, raised: RaisedError) -> Lane:
 def _lane_at(lane: Lane, raised: RaisedError) -> Lane:
     """A lane, or the nearest one above it that existed when an error was raised."""
     return next(each for each in reversed(lane.lineage()) if each.number < raised.lanes_before)
+
+
+def cleaned_up_with(attempt: Attempt, error: BaseException, keys: Collection[str]) -> bool:
+    """Whether the node made any of these calls in a handler, on the way to this failure."""
+    chain = causes(error, [each.error for each in attempt.raised])
+    return any(each.key in keys and _cleans_up(each, chain) for each in attempt.calls_made)
 
 
 def step_arguments(attempt: Attempt) -> dict[str, Json]:

@@ -18,7 +18,7 @@ from ..progress import UNDO_NODE, Task, records
 from ..redaction import scrubbed
 from ..runs import is_resumable
 from .attempt import Attempt
-from .failures import ask_about_doubts, fatal_calls, prepare_next_try
+from .failures import ask_about_doubts, cleaned_up_with, fatal_calls, prepare_next_try
 from .host import Host
 from .loop_hooks import watch_tasks
 from .mismatches import require_no_skipped_cleanup
@@ -215,8 +215,10 @@ def _fail(attempt: Attempt, node: Node, error: BaseException) -> None:
     host, task, until = attempt.host, attempt.task, None
     if not isinstance(error, _NOT_WORTH_RETRYING):
         until = retry_at(node.retry, error, task.failures + 1, attempt.process.clock(), random.random())
-    undone = undo_calls(attempt).values()
-    if undone and (not is_resumable(error) or any(call.missed for call in undone)):
+    undos = undo_calls(attempt)
+    # A failure that can be resumed replays an earlier undo. But one that the undo was for cannot go on from there.
+    must_restart = any(call.missed for call in undos.values()) or (undos and cleaned_up_with(attempt, error, undos))
+    if undos and (must_restart or not is_resumable(error)):
         fatal = [key for key in fatal_calls(attempt, error) if key in task.calls]
         host.undoing.start(task.id, afresh=True)  # for whatever took effect after its undo
     else:

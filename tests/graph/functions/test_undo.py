@@ -16,6 +16,7 @@ from perdure import (
     Limits,
     NotStorable,
     Outcome,
+    ReplayMismatch,
     Retry,
     Runtime,
     ThreadBusy,
@@ -737,3 +738,23 @@ def test_errors_that_gather_collected_are_replayed_after_a_later_step_has_failed
     failed = failure(rt.run, flow, {}).run
     shop.broken.clear()
     assert (rt.resume(failed.id).status, shop.log) == ("completed", [])
+
+
+def test_a_child_that_could_be_resumed_is_not_once_its_parent_has_undone_it(rt, shop):
+    faults = [ReplayMismatch("The code changed.")]
+
+    @workflow
+    async def child():
+        await shop.do("a")
+        if faults:
+            raise faults.pop()
+
+    @workflow
+    async def flow(ctx):
+        try:
+            await ctx.run(child, {})
+        except Exception:
+            await ctx.undo()
+            raise
+
+    assert (rt.resume(failure(rt.run, flow, {}).run.id).status, shop.log) == ("completed", ["a", "-a", "a"])
