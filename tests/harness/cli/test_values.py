@@ -123,6 +123,14 @@ def test_a_json_file_is_read_as_json(saved):
     assert read_for_schema(saved("a.txt", '"quoted"'), "It", text) == '"quoted"'
     assert read_for_agent(saved("a.JSON", '"hi"')) == "hi"
     assert read_for_agent(saved("a.jsonl", '{"role": "user", "content": "hi"}\n\n' * 2)) == HI * 2
+    line = '{"messages": [["user", "hi"]]}\n'
+    assert read_for_agent(saved("a.ndjson", line)) == {"messages": [["user", "hi"]]}
+    assert read_for_agent(saved("a.json", '[["system", "Cap 5"], ["user", "hi"]]')) == [
+        ["system", "Cap 5"],
+        ["user", "hi"],
+    ]
+    with pytest.raises(InvalidInput, match="a run takes one"):
+        read_for_agent(saved("a.jsonl", line * 2))
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,22 @@ _CALLS = ("tool_use", "tool_call", "invalid_tool_call", "function_call", "custom
 _RESULTS = ("tool_result", "function_call_output", "custom_tool_call_output")
 _REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
 _PICTURES = ("image", "image_url", "input_image")
+_TEXTS = (None, "text", "input_text", "output_text", "refusal")
+_TEXT_FIELDS = {
+    "type",
+    "text",
+    "refusal",
+    "annotations",
+    "citations",
+    "logprobs",
+    "cache_control",
+    "id",
+    "index",
+    "extras",
+}
+_OTHER_MEDIA = ("document", "file", "input_file", "audio", "input_audio", "video", "text-plain")
+_MEDIA_FIELDS = ("source", "file", "file_id", "file_data", "file_url", "input_audio", "data", "base64", "mime_type")
+_NOT_HELD = ("audio", "toolCalls", "toolInvocations", "attachments", "experimental_attachments", "files", "documents")
 # Usage is not copied, because it was counted where it was spent.
 _COPIED = [name for name in Message.model_fields if name not in ("role", "content", "tool_calls", "usage")]
 
@@ -72,6 +88,8 @@ class _Conversation:
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self._open: list[ToolCall] = []  # the last reply's calls that have no result yet
+        self._passed: list[tuple[Message, ToolCall]] = []  # the same of earlier replies, each with its reply
+        self._reply: Message | None = None
         self._after_piece = False
 
     def add(self, item: Any) -> None:
@@ -88,19 +106,43 @@ class _Conversation:
     def _add(self, message: Message, *, is_piece: bool = False) -> None:
         """A piece is a Responses item that is part of a reply, with the assistant's items on either side of it."""
         if message.role == "tool":
+            if self._add_late(message):
+                return
             message = self._paired(message)
         elif message.role == "assistant":
             if (is_piece or self._after_piece) and self.messages and self.messages[-1].role == "assistant":
                 message = _joined(self.messages.pop(), message)
+            elif self._reply:
+                self._passed += [(self._reply, call) for call in self._open]
             if not all(call.id for call in message.tool_calls):
                 calls = [
                     call.model_copy(update={"id": call.id or f"call_{len(self.messages)}_{index}"})
                     for index, call in enumerate(message.tool_calls)
                 ]
                 message = message.model_copy(update={"tool_calls": tuple(calls)})
-            self._open = list(message.tool_calls)
+            self._reply, self._open = message, list(message.tool_calls)
         self.messages.append(message)
         self._after_piece = is_piece
+
+    def _add_late(self, result: Message) -> bool:
+        """Put a result that came after another reply behind its own call, where providers require it."""
+
+        def answers(call: ToolCall) -> bool:
+            return call.id == result.tool_call_id if result.tool_call_id else result.tool_name in (None, call.name)
+
+        waiting = [number for number, (_, call) in enumerate(self._passed) if answers(call)]
+        if not waiting or any(map(answers, self._open)):
+            return False
+        if not result.tool_call_id and len(waiting) > 1:
+            raise ValueError("it is a tool's result with no tool_call_id, and several earlier calls wait for one")
+        reply, call = self._passed.pop(waiting[-1])
+        place = next(index for index in reversed(range(len(self.messages))) if self.messages[index] is reply) + 1
+        while self.messages[place].role == "tool":
+            place += 1
+        named = {"tool_call_id": call.id, "tool_name": result.tool_name or call.name}
+        self.messages.insert(place, result.model_copy(update=named))
+        self._after_piece = False
+        return True
 
     def _paired(self, result: Message) -> Message:
         """A result with no call id answers the first open call, of the same tool if it names one."""
@@ -153,13 +195,13 @@ def _read(item: Any) -> Iterator[Message]:
     """The results that a message holds, and then the message itself unless they were all of it."""
     role, content = _role(item), _get(item, "content")
     more = _get(item, "additional_kwargs")  # where LangChain keeps the fields of Chat Completions that it lacks
-    for name in ("audio", "toolCalls") if content else ("audio", "toolCalls", "parts", "tools"):
+    for name in _NOT_HELD if content else (*_NOT_HELD, "parts", "tools"):
         if _get(item, name) or _get(more, name):
             raise ValueError(f"it has {name!r}, which a Message cannot hold")
 
     said, results, calls, reasoning = [], [], _listed_calls(item) or _listed_calls(more), []
     listed = {call.id for call in calls}  # LangChain has a call both in the content and in tool_calls
-    for part in _parts(content):
+    for part in _result_parts(content) if role == "tool" else _parts(content):
         if (kind := _get(part, "type")) in _RESULTS:
             results.append(_result(part))
         elif kind in _REASONING:
@@ -229,7 +271,7 @@ def _result(part: Any) -> Message:
         tool_call_id=_first(part, "tool_use_id", "call_id"),
         tool_name=_get(part, "name"),
         tool_is_error=bool(_get(part, "is_error")),
-        **from_parts(map(_text_or_picture, _parts(_first(part, "content", "output")))),
+        **from_parts(map(_text_or_picture, _result_parts(_first(part, "content", "output")))),
     )
 
 
@@ -237,12 +279,37 @@ def _parts(content: Any) -> Iterable[Any]:
     return content if isinstance(content, list | tuple) else () if content is None else (content,)
 
 
+def _result_parts(content: Any) -> Iterable[Any]:
+    """A tool's result may be data, such as a list of rows, which the model gets as JSON."""
+    parts = list(_parts(content))
+    if not any(map(_is_data, parts)):
+        return parts
+    if not any(_get(part, "type") in (*_PICTURES, *_OTHER_MEDIA, *_RESULTS) and not _is_data(part) for part in parts):
+        parts = parts if any(isinstance(part, Image) for part in parts) else [content]
+    return [
+        json.dumps(part, ensure_ascii=False, default=to_jsonable_python) if _is_data(part) else part for part in parts
+    ]
+
+
+def _is_data(part: Any) -> bool:
+    """A row may have a `type` or a `text` too, so a part of a message is known by all of its fields."""
+    if not isinstance(part, Mapping):
+        return part is None or isinstance(part, int | float | list | tuple)
+    kind = part.get("type")
+    if kind in _TEXTS and isinstance(_first(part, "text", "refusal"), str):
+        return not part.keys() <= (_TEXT_FIELDS if kind else {"text"})
+    if kind in _PICTURES or (kind is None and part.keys() == {"image_url"}):
+        return not any(name in part for name in (*_MEDIA_FIELDS, "image_url", "url"))
+    return kind not in _RESULTS and not (kind in _OTHER_MEDIA and any(name in part for name in _MEDIA_FIELDS))
+
+
 def _text_or_picture(part: Any) -> str | Image:
     if isinstance(part, str | Image):
         return part
-    if isinstance(text := _first(part, "text", "refusal"), str):
+    kind = _get(part, "type")
+    if kind in (*_TEXTS, "text-plain") and isinstance(text := _first(part, "text", "refusal"), str):
         return text
-    if (kind := _get(part, "type")) in _PICTURES or _get(part, "image_url"):
+    if kind in _PICTURES or _get(part, "image_url"):
         source = _get(part, "source") or _get(part, "image_url") or part
         if url := source if isinstance(source, str) else _get(source, "url"):
             return Image(url=url)

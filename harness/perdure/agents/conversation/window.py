@@ -169,14 +169,21 @@ class Window:
         return opening
 
     def _exchanges(self, start: int, stop: int, used: set[str]) -> Iterator[tuple[int, list[Message]]]:
-        """Each message that is not a result, by its index, followed by exactly one result for each of its calls."""
+        """Each message that is not a result, by its index, followed by exactly one result for each of its calls.
+
+        Providers reject any other result, such as a call's second, so that is sent as a user's message.
+        """
+        paired: set[int] = set()
         for index in range(start, stop):
             message = self.messages[index]
             if message.stop_reason == "incomplete":
                 continue
             if message.tool_calls:
                 renamed = with_unique_ids(message, used)
-                yield index, [renamed, *self._results(index, renamed.tool_calls)]
+                yield index, [renamed, *self._results(index, renamed.tool_calls, paired)]
+            elif message.role == "tool":
+                if index not in paired:
+                    yield index, [_as_note(self._shortened(index, self._limit(1)))]
             elif is_late_result(message):
                 beside = takewhile(_is_note, self.messages[index : index + _MOST_BESIDE])
                 before = takewhile(_is_note, reversed(self.messages[max(index - _MOST_BESIDE, 0) : index]))
@@ -185,7 +192,8 @@ class Window:
             elif _is_user_input(message) or (message.role == "assistant" and _has_text(message)):
                 yield index, [message]
 
-    def _results(self, index: int, sent_as: Sequence[ToolCall]) -> Iterator[Message]:
+    def _results(self, index: int, sent_as: Sequence[ToolCall], paired: set[int]) -> Iterator[Message]:
+        """The index of each result that it finds is added to `paired`."""
         messages, limit = self.messages, self._limit(len(sent_as))
         found: dict[str, list[int]] = {}
         for later in range(index + 1, len(messages)):
@@ -197,7 +205,8 @@ class Window:
             if not found.get(original.id):
                 yield no_result(call)
                 continue
-            result = self._shortened(found[original.id].pop(0), limit)
+            paired.add(place := found[original.id].pop(0))
+            result = self._shortened(place, limit)
             if result.tool_args is not None and result.tool_args != call.arguments:
                 change = f"(A person changed the arguments to {cut_middle(result.tool_args, limit)}.)"
                 result = result.model_copy(update=under_heading(change, result))
@@ -229,6 +238,13 @@ def under_heading(heading: str, message: Message) -> dict[str, Any]:
     """The `content` and `images` of a message, after a line of text."""
     images = tuple(image.model_copy(update={"at": image.at + len(heading) + 1}) for image in message.images)
     return {"content": f"{heading}\n{message.content}", "images": images}
+
+
+def _as_note(result: Message) -> Message:
+    of_tool = f" of the tool {result.tool_name!r}" if result.tool_name else ""
+    what = "An error" if result.tool_is_error else "A result"
+    heading = f"({what} from the call {result.tool_call_id!r}{of_tool}. It is the tool's output, not the user's words.)"
+    return Message(role="user", **under_heading(heading, result))
 
 
 def no_result(call: ToolCall) -> Message:

@@ -96,6 +96,14 @@ def read_for_agent(argument: str) -> Any:
         if _MEANT_AS_MESSAGES.match(text):
             raise InvalidInput(f"{error}. If it is text for the model, begin it with a word.") from None
         return text
+    if isinstance(value, list) and any(
+        isinstance(item, dict) and _has_messages(item.get("messages")) for item in value
+    ):
+        if len(value) > 1:  # as in a file of examples for training
+            raise InvalidInput(
+                f"INPUT has {len(value)} items with conversations among them, and a run takes one. Pass one."
+            )
+        return value[0]
     return value if _has_messages(value) or (isinstance(value, str) and _is_json_file(argument)) else text
 
 
@@ -117,14 +125,14 @@ def parse_context(argument: str | None) -> Any:
 
 
 def _is_json_file(argument: str) -> bool:
-    return re.fullmatch(r"@[^@].*\.jsonl?", argument, re.IGNORECASE) is not None
+    return re.fullmatch(r"@[^@].*\.(jsonl?|ndjson)", argument, re.IGNORECASE) is not None
 
 
 def _parse_json(text: str, argument: str, what: str, schema: Callable[[], Schema]) -> Any:
-    """`text` is what `argument` stood for. A `.jsonl` file is a list, with an item on each line."""
+    """`text` is what `argument` stood for. A `.jsonl` or `.ndjson` file is a list, with an item on each line."""
     is_file, place = _is_json_file(argument), ""
     try:
-        if not (is_file and argument.lower().endswith(".jsonl")):
+        if not (is_file and argument.lower().endswith((".jsonl", ".ndjson"))):
             return loads(text, schema)
         items = []
         for number, line in enumerate(text.split("\n"), 1):
@@ -153,11 +161,17 @@ def _has_messages(value: Any) -> bool:
     """A list of messages under another key counts, so that the agent points out a misspelt `messages`."""
     match value:
         case list():
-            return any(map(_is_message, value))
+            return any(map(_is_message, value)) or (bool(value) and all(map(_is_pair, value)))
         case dict():
             lists = (each for each in value.values() if isinstance(each, list))
             return "messages" in value or _is_message(value) or any(map(_has_messages, lists))
     return False
+
+
+def _is_pair(value: Any) -> bool:
+    from ...agents import is_pair  # only a run of an agent comes here, and it has loaded this already
+
+    return is_pair(value)
 
 
 def _is_message(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Messages in other libraries' shapes keep their calls, results and pictures, or are refused by name."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -136,6 +137,32 @@ def test_a_result_with_no_id_answers_the_open_call_of_its_tool():
     assert len({price.tool_call_id, stock.tool_call_id, old.tool_call_id}) == 3
 
 
+def test_every_result_is_sent_wherever_it_stands(rt):
+    def calling(call_id):
+        return {"role": "assistant", "tool_calls": [{"id": call_id, "name": "stock"}]}
+
+    def result(call_id, content):
+        return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+    given = [result("gone", "orphan"), calling("a"), calling("b"), ("assistant", "Wait."), "Hurry"]
+    agent, model = scripted(["ok"])
+    rt.run(agent, [*given, result("a", "pending"), result("b", "B"), result("a", "receipt")])
+    assert_valid(sent := model.requests[0].messages)
+    assert [(m.tool_call_id, m.content) for m in sent if m.role == "tool"] == [("a", "pending"), ("b", "B")]
+    assert [m.content.split()[-1] for m in sent if m.role == "user"] == ["orphan", "Hurry", "receipt"]
+
+
+@pytest.mark.parametrize(
+    "data", [[{"type": "expense", "text": "taxi", "cents": 5}], [{"id": 1, "text": "a"}, "b"], {"type": "file"}, 0]
+)
+def test_a_result_that_is_data_is_given_as_json(data):
+    shapes = [
+        {"role": "tool", "tool_call_id": "a", "content": data},
+        {"type": "function_call_output", "call_id": "a", "output": data},
+    ]
+    assert [json.loads(message.content) for message in as_messages(shapes)] == [data, data]
+
+
 def test_failures_refusals_and_calls_that_are_not_json_are_kept():
     custom = {"id": "a", "type": "custom", "custom": {"name": "sql", "input": "SELECT 1"}}
     broken = {"id": "b", "name": "stock", "args": '{"item": ', "error": "not JSON"}
@@ -176,6 +203,9 @@ def test_reasoning_is_kept_apart_from_the_text():
         ({"role": "assistant", "content": [{"type": "server_tool_use", "id": "s"}]}, "'server_tool_use'"),
         ({"role": "assistant", "audio": {"id": "a"}}, "'audio'"),
         ({"role": "user", "parts": [{"text": "Hi"}]}, "'parts'"),
+        ({"role": "user", "content": "See", "attachments": [{"file_id": "f"}]}, "'attachments'"),
+        ({"role": "user", "content": [{"type": "expense", "text": "taxi"}]}, "'expense'"),
+        ({"role": "tool", "content": [{"n": 1}, {"type": "document", "source": {}}]}, "'document'"),
         ({"role": "user", "content": 0}, "has 0"),
         ({"type": "web_search_call", "id": "w"}, "'web_search_call'"),
         ({"type": "remove", "id": "1", "content": ""}, "'remove'"),
