@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..conversation import Delta, Image, Message, ModelRequest, ToolCall, parts_of
+from .calls import require_calls, whole_arguments
 from .endpoint import ANTHROPIC
 from .failures import stream_ended_early
 from .pictures import with_pictures_apart
@@ -125,7 +126,11 @@ def _text_and_calls(blocks: list[Json]) -> object:
 class _Reader(Reader):
     def __init__(self, aliases: Mapping[str, Mapping[str, str]]) -> None:
         self._own_names = {tool: {alias: name for name, alias in names.items()} for tool, names in aliases.items()}
-        self._blocks: dict[int, Json] = {}
+        self._reset()
+
+    def _reset(self) -> None:
+        self._blocks: list[Json] = []
+        self._places: dict[int, int] = {}  # of the latest block with each index, since some servers reuse one
         self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._message: Json = {}
         self._usage: Json = {}
@@ -134,13 +139,16 @@ class _Reader(Reader):
     def feed(self, event: Json) -> Iterator[Delta]:
         match event.get("type"):
             case "message_start":
+                if self._blocks:  # a gateway has given up on its first try, whose calls must not run
+                    self._reset()
+                    yield Delta(kind="restart")
                 self._merge(event["message"], event["message"].get("usage"))
                 for index, block in enumerate(event["message"].get("content") or ()):
                     yield from self._begin(index, block)
             case "content_block_start":
                 yield from self._begin(event["index"], event["content_block"])
             case "content_block_delta":
-                self._extend(event["index"], event["delta"])
+                self._extend(self._places[event["index"]], event["delta"])
                 yield from _shown(event["delta"])
             case "message_delta":
                 self._merge(event["delta"], event.get("usage"))
@@ -148,7 +156,8 @@ class _Reader(Reader):
                 self._ended = True
 
     def _begin(self, index: int, block: Json) -> Iterator[Delta]:
-        self._blocks[index] = block
+        self._places[index] = len(self._blocks)
+        self._blocks.append(block)
         return _shown(block)
 
     def _extend(self, index: int, delta: Json) -> None:
@@ -166,17 +175,22 @@ class _Reader(Reader):
     def finish(self) -> RawReply:
         if not self._ended:
             raise stream_ended_early()
-        stop = stop_reason(self._message.get("stop_reason") or "end")
+        ending = self._message.get("stop_reason") or ""
+        stop = stop_reason(ending or "end")
         for (index, field), pieces in self._pieces.items():
-            self._blocks[index][field] = (self._blocks[index].get(field) or "") + "".join(pieces)
-        blocks, calls = list(self._blocks.values()), []
+            join = whole_arguments if field == "partial_json" else "".join
+            self._blocks[index][field] = (self._blocks[index].get(field) or "") + join(pieces)
+        blocks, calls = self._blocks, []
         for block in blocks:
             if arguments := block.pop("partial_json", ""):
                 block["input"] = as_object(arguments) or {}
             if block["type"] == "tool_use":
+                if not (ending or arguments or block.get("input")):  # a gateway's end to a stream that broke off
+                    raise stream_ended_early()
                 arguments = arguments or json.dumps(block.setdefault("input", {}))
                 arguments = renamed(arguments, self._own_names.get(block["name"], {}))
                 calls.append(ToolCall(id=block["id"], name=block["name"], arguments=arguments))
+        require_calls([ending], calls)
         kept = blocks if any(block["type"] not in ("text", "tool_use") for block in blocks) else []
         usage = self._usage
         return RawReply(_text(blocks), calls, stop, self._message.get("model"), usage, tier_of(usage), kept)

@@ -1,15 +1,13 @@
 """OpenAI's Chat Completions API, which llama.cpp, Ollama, vLLM and OpenRouter also speak."""
 
-import json
 import re
-import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from ..conversation import Delta, Image, Message, ModelRequest, StopReason, ToolCall, parts_of
+from ..conversation import Delta, Image, Message, ModelRequest, StopReason, parts_of
+from .calls import StreamedCall, StreamedCalls, require_calls, whole_text
 from .endpoint import OPENAI
 from .failures import from_body, stream_ended_early
 from .pictures import with_pictures_apart
@@ -18,7 +16,17 @@ from .provider import ProviderModel
 from .schemas import openai_format, with_schema_request
 from .tool_schemas import tool_definitions
 from .usage import UsageFormat
-from .wire import Json, RawReply, Reader, as_object, openai_function, portable_id, stop_reason, tier_of
+from .wire import (
+    Json,
+    RawReply,
+    Reader,
+    is_bad_ending,
+    openai_function,
+    portable_id,
+    stop_reason,
+    tier_of,
+    with_error_mark,
+)
 
 # Reasoning is outside OpenAI's format, and each server gets it back under the names that it used. A message's other
 # fields do not go back, since servers such as Groq reject some that they sent themselves.
@@ -65,7 +73,8 @@ class OpenAIChatModel(ProviderModel):
             if role == "user":  # many chat templates reject two in a row
                 sent.append(_user(list(group)))
             elif role == "tool":
-                sent += [{"role": role, "tool_call_id": sent_id(m.tool_call_id), "content": m.content} for m in group]
+                results = map(with_error_mark, group)
+                sent += [{"role": role, "tool_call_id": sent_id(m.tool_call_id), "content": m.content} for m in results]
             else:
                 sent += [self._assistant(message, sent_id) for message in group]
         return sent
@@ -98,7 +107,8 @@ class OpenAIChatModel(ProviderModel):
         return await client.chat.completions.create(model=self.name, messages=messages, stream=True, extra_body=body)
 
     def _reader(self, request: ModelRequest, response: Any) -> Reader:
-        return _Reader(_EndMarker(response), None if self._endpoint.is_at_vendor else InlineThinking())
+        take_arguments = {tool.name for tool in request.tools if tool.parameters.get("properties")}
+        return _Reader(_EndMarker(response), None if self._endpoint.is_at_vendor else InlineThinking(), take_arguments)
 
 
 def _user(messages: list[Message]) -> Json:
@@ -134,30 +144,14 @@ class _EndMarker:
                 yield chunk
 
 
-@dataclass
-class _Call:
-    id: str
-    name: str = ""
-    arguments: str = ""
-    additions: Json = field(default_factory=dict)  # such as Gemini's signature
-
-    def add(self, piece: Json) -> None:
-        function = piece.get("function") or {}
-        arguments = function.get("arguments") or ""
-        self.name = self.name or function.get("name") or ""
-        self.arguments += json.dumps(arguments) if isinstance(arguments, dict) else arguments
-        inner = {key: value for key, value in function.items() if value and key not in ("name", "arguments")}
-        outer = piece | {"function": inner}
-        add_piece(self.additions, {k: v for k, v in outer.items() if v and k not in ("index", "id", "type")})
-
-
 class _Reader(Reader):
-    def __init__(self, end: _EndMarker, inline: InlineThinking | None) -> None:
-        self._end, self._inline = end, inline
+    def __init__(self, end: _EndMarker, inline: InlineThinking | None, take_arguments: set[str]) -> None:
+        self._end, self._inline, self._take_arguments = end, inline, take_arguments
         self._parts: list[Json] = []
         self._reasoning: Json = {}
-        self._calls: list[_Call] = []
-        self._open_calls: dict[int | None, _Call] = {}
+        self._calls, self._calls_in_messages = StreamedCalls(), StreamedCalls()
+        self._messages: list[Json] = []
+        self._late: list[Delta] = []
         self._latest: Json = {}
         self._usage: Json = {}
         self._finish_reasons: list[str] = []
@@ -174,14 +168,20 @@ class _Reader(Reader):
                 raise from_body(choice["error"])
             if choice.get("finish_reason"):
                 self._finish_reasons.append(choice["finish_reason"])
+            if is_bad_ending(native := choice.get("native_finish_reason") or ""):  # OpenRouter's may hide it
+                self._finish_reasons.append(native)
+            if message := choice.get("message"):
+                self._messages.append(message)
+                for index, piece in enumerate(_call_pieces(message)):
+                    self._calls_in_messages.add({"index": index} | piece)
             delta = choice.get("delta") or {}
             if not delta.keys().isdisjoint(_REASONING):
                 yield self._add_reasoning(delta)
             yield from self._add_content(delta.get("content") or [])
             if delta.get("refusal"):
                 yield from self._add_content({"type": "refusal", "refusal": delta["refusal"]})
-            for piece in delta.get("tool_calls") or ():
-                self._add_call_piece(piece)
+            for piece in _call_pieces(delta):
+                self._calls.add(piece)
 
     def _add_reasoning(self, delta: Json) -> Delta:
         text = next(filter(None, (text_in(delta.get(key)) for key in _READABLE_REASONING)), "")  # the others repeat it
@@ -204,31 +204,38 @@ class _Reader(Reader):
             else:
                 add_block(self._parts, part)
 
-    def _add_call_piece(self, piece: Json) -> None:
-        call, name = self._open_calls.get(piece.get("index")), (piece.get("function") or {}).get("name")
-        # Some servers give every call the same index, or none, so a name may also start a call.
-        if call is None or (name and _is_another(piece, call)):
-            call = self._open_calls[piece.get("index")] = _Call(piece.get("id") or f"call_{uuid.uuid4().hex[:24]}")
-            self._calls.append(call)
-        call.add(piece)
-
     def last_pieces(self) -> Iterator[Delta]:
+        yield from self._late
         if self._inline:
             yield self._inline.rest(_text(self._parts))
 
+    def _add_messages(self) -> Iterator[Delta]:
+        """Some servers put a `message` in place of the `delta`. Others put one beside it, which only repeats it."""
+        contents = [message["content"] for message in self._messages if message.get("content")]
+        if not self._reasoning and not self._messages[-1].keys().isdisjoint(_REASONING):
+            yield self._add_reasoning(self._messages[-1])
+        if contents and not self._parts:
+            are_text = all(isinstance(content, str) for content in contents)
+            yield from self._add_content(whole_text(contents) if are_text else contents[-1])
+        if "refusal" not in self._finish_reasons and (refusal := self._messages[-1].get("refusal")):
+            yield from self._add_content({"type": "refusal", "refusal": refusal})
+
     def finish(self) -> RawReply:
-        stop, own = self._stop_reason(), dict(self._reasoning)
+        self._late = list(self._add_messages()) if self._messages else []
+        calls, whole = self._calls.whole(), self._calls_in_messages.whole()
+        calls = calls if any(call.pieces for call in calls) else whole or calls
+        stop, own = self._stop_reason(calls), dict(self._reasoning)
         written = _text(self._parts)
         answer = answer_in(written) if self._inline else written
         if any(part.keys() != {"type", "text"} or part["type"] != "text" for part in self._parts):
             own["content"] = self._parts
         elif answer != written:
             own["content"] = written
-        if any(call.additions for call in self._calls):
-            own["tool_calls"] = [call.additions for call in self._calls]
+        if any(call.additions for call in calls):
+            own["tool_calls"] = [call.additions for call in calls]
         return RawReply(
             answer,
-            [ToolCall(id=call.id, name=call.name, arguments=call.arguments or "{}") for call in self._calls],
+            [call.as_call() for call in calls],
             stop,
             self._latest.get("model"),
             self._usage or _usage_in(self._latest.get("timings") or {}),
@@ -236,23 +243,29 @@ class _Reader(Reader):
             [own] if own else [],
         )
 
-    def _stop_reason(self) -> StopReason:
-        if not self._finish_reasons and not self._is_whole():
+    def _stop_reason(self, calls: list[StreamedCall]) -> StopReason:
+        if not self._finish_reasons and not self._is_whole(calls):
             raise stream_ended_early()
         reasons = set(map(stop_reason, self._finish_reasons))  # a gateway may add its own "stop" after the real one
-        return "refusal" if "refusal" in reasons else "truncated" if "truncated" in reasons else "end"
+        if reasons - {"end"}:
+            return "refusal" if "refusal" in reasons else "truncated"
+        require_calls(self._finish_reasons, calls)
+        # Some servers put a finish reason on every piece, so it does not show that a call's arguments have come.
+        if not (self._end.seen or self._usage) and any(c.name in self._take_arguments and not c.pieces for c in calls):
+            raise stream_ended_early()
+        return "end"
 
-    def _is_whole(self) -> bool:
+    def _is_whole(self, calls: list[StreamedCall]) -> bool:
         """For a stream with no finish reason. A gateway may also send `[DONE]` after its own source broke off."""
         # Empty arguments are a call that has none, or one that was only begun. Usage comes last, and so tells which.
-        written = (as_object(call.arguments) is not None if call.arguments else self._usage for call in self._calls)
-        return self._end.seen and bool(self._parts or self._calls) and all(written)
+        written = (call.is_complete if call.pieces else self._usage for call in calls)
+        return self._end.seen and bool(self._parts or calls) and all(written)
 
 
-def _is_another(piece: Json, call: _Call) -> bool:
-    if piece.get("id"):
-        return bool(piece["id"] != call.id)
-    return piece.get("index") is None and as_object(call.arguments) is not None
+def _call_pieces(delta: Json) -> list[Json]:
+    """`function_call` is what the API had before `tool_calls`."""
+    older = [{"index": 0, "function": delta["function_call"]}] if delta.get("function_call") else []
+    return delta.get("tool_calls") or older
 
 
 def _usage_in(timings: Json) -> Json:

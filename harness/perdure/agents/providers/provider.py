@@ -27,6 +27,7 @@ from ..conversation import (
     request_tokens,
     text_tokens,
 )
+from .calls import without_repeats
 from .endpoint import Endpoint, Vendor
 from .failures import Failure, from_sdk, reading_events
 from .prices import Price, is_amount, listed_cost, own_cost
@@ -226,7 +227,7 @@ class ProviderModel(ABC):
 
     def _reply(self, raw: RawReply, counts: list[TokenCounts]) -> ModelReply:
         whole = raw.stop_reason == "end"  # the calls of a reply that was cut off or refused must not run
-        calls = [ToolCall(**well_formed(call.model_dump())) for call in raw.calls]
+        calls = [ToolCall(**well_formed(call.model_dump())) for call in without_repeats(raw.calls)]
         message = Message(
             role="assistant",
             content=well_formed(raw.text),

@@ -1,10 +1,12 @@
 """OpenAI's Responses API, used statelessly: the journal holds the conversation, and OpenAI is asked not to."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Any
 
 from ..conversation import Delta, Image, Message, ModelRequest, ToolCall, parts_of
+from .calls import is_empty, whole_arguments
 from .endpoint import OPENAI
 from .failures import from_body, stream_ended_early
 from .pictures import with_pictures_apart
@@ -12,7 +14,7 @@ from .provider import ProviderModel
 from .schemas import openai_format
 from .tool_schemas import tool_definitions
 from .usage import UsageFormat
-from .wire import Json, RawReply, Reader, openai_function, portable_id, stop_reason, tier_of
+from .wire import Json, RawReply, Reader, as_object, openai_function, portable_id, stop_reason, tier_of, with_error_mark
 
 # Where reasoning holds what a server needs back: OpenAI encrypts it, gateways sign it, and open models show it.
 _PROOFS = ("encrypted_content", "signature", "content")
@@ -42,6 +44,7 @@ class OpenAIModel(ProviderModel):
 
     def _items(self, message: Message) -> list[Json]:
         if message.role == "tool":
+            message = with_error_mark(message)
             output = _input_parts(message) if message.images else message.content
             return [{"type": "function_call_output", "call_id": portable_id(message.tool_call_id), "output": output}]
         if message.role == "user":
@@ -102,6 +105,11 @@ def _worth_keeping(items: list[Json]) -> bool:
 
 class _Reader(Reader):
     def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._begun: dict[int, Json] = {}  # the calls that were announced, by their places
+        self._arguments: defaultdict[int, list[str]] = defaultdict(list)
         self._items: list[tuple[int, Json]] = []  # each with its place, since they may end in another order
         self._response: Json | None = None
         self._ending = ""
@@ -116,8 +124,21 @@ class _Reader(Reader):
                 earlier = [item for _, item in self._items]
                 if _text(earlier) and not _text([*earlier, event["item"]]):
                     yield Delta(kind="restart")
+            case "response.created" if self._items or self._begun:  # a gateway has given up on its first try
+                self._reset()
+                yield Delta(kind="restart")
+            case "response.output_item.added" if event["item"].get("type") == "function_call":
+                self._begun[event.get("output_index") or 0] = event["item"]
+                self._arguments.pop(event.get("output_index") or 0, None)
+            case "response.function_call_arguments.delta" if event.get("delta"):
+                self._arguments[event.get("output_index") or 0].append(event["delta"])
+            case "response.function_call_arguments.done" if not is_empty(event.get("arguments") or ""):
+                self._arguments[event.get("output_index") or 0] = [event["arguments"]]
             case "response.output_item.done":
-                self._items.append((event.get("output_index") or 0, event["item"]))
+                place = event.get("output_index") or 0
+                self._items.append((place, self._with_arguments(place, event["item"])))
+                ended = event["item"].get("call_id")
+                self._begun = {at: it for at, it in self._begun.items() if at != place and it.get("call_id") != ended}
             case "response.completed" | "response.incomplete":
                 self._response, self._ending = event["response"], event["type"].removeprefix("response.")
             case "response.failed":
@@ -125,12 +146,40 @@ class _Reader(Reader):
             case "error":
                 raise from_body(event)
 
+    def _with_arguments(self, place: int, item: Json) -> Json:
+        """Some servers give a call's arguments only in its pieces, or only when they announce it."""
+        pieces = self._arguments.pop(place, [])
+        if item["type"] != "function_call" or not is_empty(item.get("arguments") or ""):
+            return item
+        begun = self._begun.get(place, {})
+        given = whole_arguments(pieces) or (begun.get("call_id") == item.get("call_id") and begun.get("arguments"))
+        return item | {"arguments": given} if given else item
+
+    def _whole_items(self, final: list[Json]) -> list[Json]:
+        """Some servers stream only some of the items, and some leave items or arguments out of the final list."""
+        unended = [(place, self._with_arguments(place, item)) for place, item in self._begun.items()]
+        for _, item in unended:
+            item["status"] = "incomplete" if as_object(item.get("arguments") or "") is None else "completed"
+        streamed = [item for _, item in sorted(self._items + unended, key=itemgetter(0))]
+        final = [self._with_arguments(place, item) for place, item in enumerate(final)]
+        prefers_final = len(final) > len(streamed) or (unended and len(final) == len(streamed))
+        items, others = (final, streamed) if prefers_final else (streamed, final)
+        known = [item for item in others if item["type"] == "function_call"]
+        if not _calls(items):
+            return items + known
+        arguments = {(item["call_id"], item["name"]): item["arguments"] for item in known if item.get("arguments")}
+
+        def filled(item: Json) -> Json:
+            given = arguments.get((item.get("call_id"), item.get("name")))
+            return item | {"arguments": given} if given and is_empty(item.get("arguments") or "") else item
+
+        return list(map(filled, items))
+
     def finish(self) -> RawReply:
         response = self._response
         if response is None:
             raise stream_ended_early()
-        streamed = [item for _, item in sorted(self._items, key=itemgetter(0))]
-        items = max(streamed, response.get("output") or [], key=len)  # some servers announce only some of them
+        items = self._whole_items(response.get("output") or [])
         if response.get("error"):
             raise from_body(response["error"])
         stop = stop_reason(response.get("status") or self._ending)

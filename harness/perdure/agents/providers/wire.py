@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from perdure_checkpoint.system import is_utf8, repair_surrogates
 
-from ..conversation import ContextOverflow, Delta, StopReason, ToolCall
+from ..conversation import ContextOverflow, Delta, Message, StopReason, ToolCall, under_heading
 from .failures import Failure
 
 T = TypeVar("T")
@@ -96,6 +96,19 @@ def stop_reason(word: str) -> StopReason:
         raise Failure("the context window filled up during the reply", kind=ContextOverflow)
     transient = bool(_WORTH_A_RETRY.search(word.lower()))
     raise Failure(f"the server ended the reply with the reason {word!r:.80}", transient=transient)
+
+
+def is_bad_ending(word: str) -> bool:
+    """Whether a word for the end of a reply is known to mean that it is not whole."""
+    plain = word.lower()
+    return plain in _STOPS["truncated"] | _STOPS["refusal"] or bool(_WORTH_A_RETRY.search(plain))
+
+
+def with_error_mark(result: Message) -> Message:
+    """OpenAI's formats have no flag for a call that failed, so its text must say so."""
+    if not result.tool_is_error or re.match(r"\w*error", result.content, re.IGNORECASE):
+        return result
+    return result.model_copy(update=under_heading("Error:", result))
 
 
 def openai_function(call: ToolCall) -> Json:

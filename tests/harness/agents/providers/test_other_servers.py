@@ -1,13 +1,27 @@
 """What servers stream beyond the plain form of each API: reasoning, endings and usage."""
 
+import asyncio
+
 import pytest
 
-from perdure import Message, ToolCall
+from perdure import Message, ModelError, ToolCall
 from perdure.agents.providers.chat import OpenAIChatModel
 from perdure.agents.providers.endpoint import Endpoint
 from perdure.agents.providers.pieces import InlineThinking, answer_in
 from perdure.agents.providers.usage import counts_in
-from tests.harness.agents.providers.support import ask, calling, chunk, done, error_of, events, results, shown, user
+from tests.harness.agents.providers.support import (
+    ADD,
+    ask,
+    calling,
+    chunk,
+    done,
+    error_of,
+    events,
+    request,
+    results,
+    shown,
+    user,
+)
 from tests.provider_server import Reply
 
 CALL = {"index": 0, "id": "a", "function": {"name": "add", "arguments": "{}"}}
@@ -204,3 +218,94 @@ def test_finer_counts_that_contradict_the_totals_do_not_lose_the_cost(server):
     usage = {"input_tokens": 800, "output_tokens": 100, "output_tokens_details": {"reasoning_tokens": 500}}
     server.script = [events({"type": "response.completed", "response": {"usage": usage}})]
     assert ask(server.model("openai")).usage.cost_usd == pytest.approx(0.002)
+
+
+A, B = '{"a": 1}', '{"a": 2}'
+END = chunk("tool_calls")
+
+
+def piece(arguments, name=None, call_id=None, index=0):
+    return chunk(tool_calls=[{"index": index, "id": call_id, "function": {"name": name, "arguments": arguments}}])
+
+
+def uses(*calls, stop="tool_use"):
+    """Anthropic's events for calls, each an id and the pieces of its arguments. All have the index 0."""
+    yield {"type": "message_start", "message": {}}
+    for call_id, *pieces in calls:
+        block = {"type": "tool_use", "id": call_id, "name": "add", "input": {}}
+        yield {"type": "content_block_start", "index": 0, "content_block": block}
+        yield from ({"type": "content_block_delta", "index": 0, "delta": {"partial_json": each}} for each in pieces)
+    yield from ({"type": "message_delta", "delta": {"stop_reason": stop}}, {"type": "message_stop"})
+
+
+def item(arguments, call_id="1"):
+    return {"type": "function_call", "call_id": call_id, "name": "add", "arguments": arguments}
+
+
+def response(*steps, final=()):
+    """Each step is the end of an event's type, and its fields."""
+    yield from ({"type": f"response.{kind}", "output_index": 0} | fields for kind, fields in steps)
+    yield {"type": "response.completed", "response": {"output": list(final)}}
+
+
+ADDED, DELTA = ("output_item.added", {"item": item("")}), ("function_call_arguments.delta", {"delta": A})
+WHOLE = {"tool_calls": [{"id": "1", "function": {"name": "add", "arguments": A}}]}
+# The arguments of the calls that each stream asks for, or None if it is no reply.
+CALL_STREAMS = {
+    "openai-chat": [
+        ([A], [piece(A, "add", "1"), piece('{"a":1}', "add", "1", 1), piece(A, "add", "1", None), END]),
+        ([A], [piece("", "add"), piece(A[:3]), piece(A[3:]), piece(A, "add"), piece("", "add"), END]),
+        ([A], [piece("", "add", "1"), piece(A[:3], "add", "2"), piece(A[3:], "add", "3"), END]),
+        ([A], [piece("", "add", "1"), piece(A[:3], index=1), piece(A[3:], index=2), END]),
+        ([A], [piece(A[:3], "add", "1"), piece(A[:5]), piece(A), END]),
+        ([A], [piece("{}", "add", "1"), piece(A), piece("{}", "add"), END]),
+        ([A], [piece("{}", "add", "1"), piece(A, "add"), END]),
+        ([A], [chunk(function_call={"name": "add"}), chunk("function_call", function_call={"arguments": A})]),
+        ([A], [{"choices": [{"message": WHOLE}]}, END]),
+        ([A], [piece(A, "add", "2"), {"choices": [{"message": WHOLE}]}, END]),
+        ([A, B], [piece(A, "add", "1"), piece(B, "add", "1"), END]),
+        ([A, B], [piece(A, "add"), piece("", "add"), piece(B), END]),
+        ([A, A], [piece(A, "add"), piece(A, "add", index=1), END]),
+        ([A, A], [piece(A, "add", "1"), piece(A, "add", "2"), END]),
+        (["{}", A], [piece("{}", "add", "1"), piece(A, "add", "2"), END]),
+        ([A, B], [piece("", "add", "1"), piece("", "add", "2", 1), piece(B, index=1), piece(A), END]),
+        ([A + B], [piece(A, "add", "1"), piece(B), END]),
+        (None, [piece("", "add", "1"), END]),
+        (None, [chunk(content="Adding."), END]),
+        (None, [{"choices": [{"finish_reason": "stop", "native_finish_reason": "MALFORMED_FUNCTION_CALL"}]}]),
+    ],
+    "anthropic": [
+        ([A, B], uses(("1", A), ("1", "{}", A), ("1", B))),
+        ([B], [*list(uses(("1", A)))[:-2], *uses(("2", B))]),
+        (None, uses(("1",), stop=None)),
+        (None, uses()),
+    ],
+    "openai": [
+        ([A], response(final=[item(A), item(A)])),
+        ([A], response(ADDED, DELTA, ("output_item.done", {"item": item("")}), final=[item("")])),
+        ([A], response(ADDED, DELTA)),
+        ([A], response(ADDED, final=[item(A)])),
+        ([A], response(("output_item.done", {"item": item("")}), final=[item(A)])),
+        ([B], response(ADDED, DELTA, ("created", {}), final=[item(B, "2")])),
+        ([], response(ADDED)),
+    ],
+}
+
+
+def test_each_call_is_read_once_and_with_its_arguments_however_it_is_streamed(server, api):
+    async def read_all(model):
+        for number, (meant, stream) in enumerate(CALL_STREAMS[api]):
+            server.script = [events(*stream)]
+            try:
+                read = [call.arguments for call in (await model.complete(request(tools=[ADD]))).message.tool_calls]
+            except ModelError:
+                read = None
+            assert read == meant, number
+
+    asyncio.run(read_all(server.model(api, retry=None)))
+
+
+def test_a_failed_call_is_marked_as_one_in_every_format(server, api):
+    server.script = ["Done."]
+    ask(server.model(api), user(), calling("a"), *results(calling("a"), "Card 4242", tool_is_error=True))
+    assert ("'is_error': True" if api == "anthropic" else "Error:\\nCard 4242") in str(server.bodies[0])
