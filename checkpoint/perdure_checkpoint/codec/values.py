@@ -6,7 +6,7 @@ instance of a known class.
 
 import json
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import CoroutineType
 from typing import Any, TypeAlias
 
@@ -56,16 +56,19 @@ def unreadable(what: str, error: Exception) -> CorruptJournal:
     )
 
 
-def to_plain_json(value: Any) -> Json:
-    """A value as ordinary JSON, for people and other programs. Types are lost."""
+def to_plain_json(value: Any, fallback: Callable[[Any], Any] = str) -> Json:
+    """A value as ordinary JSON, for people and other programs. Types are lost.
+
+    `fallback` converts a part that JSON has no form for.
+    """
     try:
-        return _printable(_jsonable(value))
+        return _printable(_jsonable(value, fallback))
     except UnicodeDecodeError:  # a model writes its bytes as UTF-8, whatever is asked
-        return _printable(_jsonable(models_as_dicts(value)))
+        return _printable(_jsonable(models_as_dicts(value), fallback))
 
 
-def _jsonable(value: Any) -> Json:
-    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", by_alias=False, fallback=str)
+def _jsonable(value: Any, fallback: Callable[[Any], Any]) -> Json:
+    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", by_alias=False, fallback=fallback)
 
 
 def _printable(data: Json) -> Json:

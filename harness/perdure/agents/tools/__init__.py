@@ -14,7 +14,7 @@ from .definition import (
 from .descriptions import SchemaWithoutTitles
 from .input_requests import InputRequest, InputRequired, Resumed
 from .lost_replies import raise_if_lost
-from .model_json import validated, without_fence
+from .model_json import TypedReader
 from .options import ToolOptions, option_error
 from .parameters import Approval, FromSchema, check_approval_rule, rule_arguments
 from .results import ToolError, as_text, for_model, message_fields, plain
@@ -35,6 +35,7 @@ __all__ = [
     "ToolOptions",
     "Toolbox",
     "Toolset",
+    "TypedReader",
     "answer_call",
     "as_text",
     "check_approval_rule",
@@ -48,6 +49,4 @@ __all__ = [
     "raise_if_lost",
     "rule_arguments",
     "tool",
-    "validated",
-    "without_fence",
 ]

@@ -48,7 +48,7 @@ from ..engine import (
 from .input_requests import InputRequired, Resumed, ask_for_input
 from .iterators import read_iterators
 from .lost_replies import detect_lost_reply
-from .model_json import parse_arguments
+from .model_json import parse_arguments, with_plain_numbers
 from .options import DEFAULT_OPTIONS, ToolOptions, option_error
 from .parameters import (
     Approval,
@@ -378,10 +378,11 @@ async def answer_call(
     tool = tool or _failing(call.name, NotFound(f"The tool {call.name!r} is no longer available."))
     edited = None
     try:
-        arguments = parse_arguments(call.arguments)
+        written = parse_arguments(call.arguments)
     except InvalidInput as error:
         return result_of(call, str(error), tool_is_error=True)
-    callee, values = _prepared(tool, arguments)
+    arguments = with_plain_numbers(written)
+    callee, values = _prepared(tool, written)
     had_rule = approval == "sometimes"
     if callee is tool and (approval == "always" or await tool._needs_approval(ctx, arguments, values, had_rule)):
         decision = await tool._decision(ctx, arguments, from_json=True)
@@ -389,8 +390,9 @@ async def answer_call(
             reason = f" The reason given: {decision.reason}" if decision.reason else ""
             return result_of(call, f"The call was denied, and the tool did not run.{reason}", tool_is_error=True)
         if (approved := plain(decision.arguments)) != arguments:
+            untouched = {key: written[key] for key in approved if repr(written.get(key, ...)) == repr(approved[key])}
             arguments, edited = approved, json.dumps(approved, ensure_ascii=False)
-            callee, values = _prepared(tool, arguments)
+            callee, values = _prepared(tool, approved | untouched)
     began = time.monotonic()
     try:
         result = await callee._perform(ctx, arguments, values, for_model, ends_task, call.id)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from types import NoneType, UnionType
@@ -18,7 +17,7 @@ from perdure_graph.state import for_pydantic, misfit, objects_in
 
 from ...context import Context, SyncContext
 from .descriptions import SchemaWithoutTitles, joined, notes_in, read_docstring
-from .model_json import referred_to, validated
+from .model_json import Reading, TypedReader, referred_to, validated, with_plain_numbers
 
 Approval: TypeAlias = bool | Callable[..., bool | Awaitable[bool]]
 
@@ -86,13 +85,14 @@ class FromSignature:
             ) from error
         self.schema.pop("title", None)
         self.form = self.schema
+        self._reader = TypedReader(pydantic.TypeAdapter(self._model), self.schema)
         for key, field in self.schema["properties"].items():
             if text := joined([doc.arguments.get(key), field.get("description")]):
                 field["description"] = text
 
     def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
-        if from_json:  # a strict type takes its JSON form only as JSON
-            checked = validated(json.dumps(arguments), self.schema, self._model.model_validate_json)
+        if from_json:
+            checked = self._reader.read(dict(arguments))
         else:
             try:  # an approval shows a model's fields by name, and an edit sends them back so
                 checked = self._model.model_validate(dict(arguments), by_name=True)
@@ -112,7 +112,8 @@ class FromSignature:
 class FromSchema:
     """Parameters that a JSON Schema describes. The function takes them as one dict.
 
-    With `fn_checks`, the function checks its arguments too. So a schema that cannot be checked here is left to it.
+    With `fn_checks`, the function checks its arguments too. So a schema that cannot be checked here is left to it, and
+    what such a check may drop or misread is refused here.
     """
 
     returns = Any
@@ -132,7 +133,15 @@ class FromSchema:
     def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
         if not from_json:
             return self._fitting(dict(arguments))
-        return validated(json.dumps(arguments), self.schema, lambda text: self._fitting(json.loads(text)))
+        return validated(dict(arguments), self.schema, self._read)
+
+    def _read(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if not self._fn_checks:  # the function gets them just as they were written
+            return self._fitting(with_plain_numbers(arguments))
+        reading = Reading(self.schema, arguments)
+        for complaint in reading.unknown_keys.values():
+            raise InvalidInput(complaint)
+        return self._fitting(reading.value)
 
     def _fitting(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if why := misfit(self.form, arguments):

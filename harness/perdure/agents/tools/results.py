@@ -17,6 +17,7 @@ from perdure_graph.definition import is_async
 from perdure_graph.runs import Outcome
 
 from ..conversation import Image, from_parts
+from .tables import TooManyCells, data_or_text, with_plain_tables
 
 SCALARS = frozenset((str, bytes, int, float, bool, type(None)))
 
@@ -39,8 +40,13 @@ def plain(result: Any) -> Any:
     if isinstance(result, str):
         return escape_surrogates(str.__str__(result))
     try:
-        converted = to_plain_json(showable(result, "the result"))
+        data = with_plain_tables(showable(result, "the result"))
+        converted = to_plain_json(data, data_or_text)
+        if data is not result and estimate_size(converted) > MAX_BYTES:
+            raise TooManyCells
         Codec().encode(converted)
+    except TooManyCells:
+        return not_kept("")
     except Exception:  # a user's serializer, property or `__str__` may raise anything
         return escape_surrogates(brief(result, MAX_BYTES))
     return converted

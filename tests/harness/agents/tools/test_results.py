@@ -1,5 +1,8 @@
 """Pictures in a tool's result, and results that resist being stored."""
 
+import json
+from dataclasses import make_dataclass
+
 import pytest
 from pydantic import BaseModel, Field, computed_field
 
@@ -83,3 +86,24 @@ def test_a_call_that_returned_is_a_result_whatever_it_returned(rt):
     give = tool(lambda n: values[n], name="give", undo=lambda result: None)
     run = rt.run(scripted([[call(give, n=n) for n in range(len(values))], "done"], give)[0], "go")
     assert [bool(each.content) and not each.tool_is_error for each in results(run)] == [True] * len(values)
+
+
+def test_arrays_and_tables_reach_the_model_whole(rt):
+    np, pd = pytest.importorskip("numpy"), pytest.importorskip("pandas")
+    rows = [{"who": f"p{n}", "sum": 1234567890.125 + n} for n in range(70)]
+    table = pd.DataFrame(rows)
+    cases = [
+        (table, rows),
+        (table.set_index("who").head(1), rows[:1]),
+        (table.set_index("who")["sum"].head(1), {"p0": 1234567890.125}),
+        (pd.DataFrame([[1, None]], columns=["a", "a"]), {"columns": ["a", "a"], "rows": [[1, None]]}),
+        ({"n": np.int64(3), "ok": np.bool_(False), "on": pd.NaT}, {"n": 3, "ok": False, "on": None}),
+        ([np.float32(19.99), np.array([[1234567.89]]), pd.Series([1.5, None])], [19.99, [[1234567.89]], [1.5, None]]),
+        (np.array(["2026-01-01"], dtype="datetime64[ns]"), ["2026-01-01T00:00:00.000000000"]),
+        (make_dataclass("Report", ["rows"])(table.head(1)), {"rows": rows[:1]}),
+        (np.broadcast_to(0, (10**6, 10**6)), None),
+    ]
+    give = tool(lambda n: cases[n][0], name="give")
+    *told, huge = results(rt.run(scripted([[call(give, n=n) for n in range(len(cases))], "done"], give)[0], "go"))
+    assert [json.loads(each.content) for each in told] == [meant for _, meant in cases[:-1]]
+    assert "its result was not kept" in huge.content
