@@ -26,6 +26,7 @@ _NO_ANSWER_OVER_HTTP = _NO_ANSWER | {types.INTERNAL_ERROR, types.INVALID_REQUEST
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 # "See Other" follows a request that was carried out, and proxies use the other two when they stop waiting for one.
 _NO_REFUSALS = {303, 408, 499}
+_NO_BACK_CHANNEL = "'elicitation/create': this transport context has no back-channel"  # the Python SDK's words
 _HELD_SECONDS = 3600  # how long a call is kept open for a person's answer
 
 
@@ -45,10 +46,18 @@ class Paused(NamedTuple):
 
 
 class Connection:
-    def __init__(self, target: Program | Address, timeout: float) -> None:
+    def __init__(self, target: Program | Address, timeout: float, protocol: str) -> None:
+        """A tool can ask in the middle of its call, as the SDK's `ctx.elicit` does, only in a session with a handshake.
+
+        So a program gets one. A server over HTTP gets one only for such a tool, since the newest protocol lets any
+        process answer the questions of the others. A program's would not outlive this process in either.
+        """
+        self._by_handshake = protocol == "handshake" or (protocol == "auto" and isinstance(target, Program))
+        self._may_switch = protocol == "auto" and not self._by_handshake
+        self._ask_midway: set[str] = set()
         self.name = target.name
         self._target, self._timeout = target, timeout
-        self._current: Session | None = None
+        self._current: dict[bool, Session] = {}  # by whether it began with a handshake
         self._open: set[Session] = set()
         self._tools: list[types.Tool] | None = None
         self._held: dict[str, tuple[OpenCall, asyncio.TimerHandle]] = {}
@@ -56,7 +65,7 @@ class Connection:
     async def tools(self) -> list[types.Tool]:
         """The latest list. It outlasts a dead server, so that a call in doubt can be asked about without one."""
         if self._tools is None:
-            await self._connected()
+            await self._connected(self._by_handshake)
         return self._tools or []
 
     async def call(
@@ -66,9 +75,11 @@ class Connection:
         place: dict[str, Any],
         answers: list[dict[str, Any] | None],
         timeout: float | None,
+        by_handshake: bool,
     ) -> list[str | Image] | Paused:
         """Make a call, or go on from the `place` where it paused. `timeout` runs only once the request is sent."""
-        call = await self._send(name, arguments, place, answers)
+        is_needed = (by_handshake or name in self._ask_midway) and "keys" not in place
+        call = await self._send(name, arguments, place, answers, self._by_handshake or (self._may_switch and is_needed))
         try:
             async with asyncio.timeout(timeout):
                 reply = await call.next()
@@ -90,7 +101,12 @@ class Connection:
         await asyncio.gather(*(session.close() for session in list(self._open)))
 
     async def _send(
-        self, name: str, arguments: dict[str, Any], place: dict[str, Any], answers: list[dict[str, Any] | None]
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        place: dict[str, Any],
+        answers: list[dict[str, Any] | None],
+        by_handshake: bool,
     ) -> OpenCall:
         if "refused" in place:  # the server had done nothing, and is called anew once the person has been to its page
             if None in answers:
@@ -103,7 +119,8 @@ class Connection:
             (call := self._release(place["held"])).answer(results[0])
             return call
         responses = dict(zip(place.get("keys", ()), results, strict=True)) or None
-        return (await self._probed()).send(name, arguments, input_responses=responses, request_state=place.get("state"))
+        session = await self._probed(by_handshake)
+        return session.send(name, arguments, input_responses=responses, request_state=place.get("state"))
 
     def _read(self, name: str, call: OpenCall, reply: Reply | types.ElicitRequestParams) -> list[str | Image] | Paused:
         if isinstance(reply, types.CallToolResult):
@@ -149,6 +166,16 @@ class Connection:
         # Any before the call's own response are redirects that were followed. Any after it are for other messages.
         response = next((each for each in responses if not each.is_redirect), responses[-1] if responses else None)
         status = response.status_code if response else 0
+        if isinstance(error, MCPError) and _NO_BACK_CHANNEL in error.message:
+            can_retry = self._may_switch and name not in self._ask_midway
+            self._ask_midway.add(name)
+            remedy = (
+                "a retry can put its question" if can_retry else 'it needs protocol="handshake" and a stateful server'
+            )
+            return OutcomeUnknown(
+                f"The tool {name!r} of the MCP server {self.name!r} stopped midway to ask for input, which this "
+                f"connection cannot carry ({remedy})"
+            )
         no_answer = _NO_ANSWER_OVER_HTTP if isinstance(self._target, Address) else _NO_ANSWER
         if isinstance(error, MCPError) and error.code not in no_answer and status not in (401, 403, 404, 429):
             if has_state and re.search(r"request.?state", f"{error.message} {error.data}", re.IGNORECASE):
@@ -161,22 +188,19 @@ class Connection:
             return ServerUnavailable(
                 f"The MCP server {self.name!r} turned the call away ({reason}), so it did not run."
             )
-        return OutcomeUnknown(
-            f"The MCP server {self.name!r} gave no answer to {name!r} ({reason}), "
-            "so the call may or may not have taken effect"
-        )
+        return OutcomeUnknown(f"The call of {name!r} got no answer from the MCP server {self.name!r} ({reason})")
 
-    async def _probed(self) -> Session:
+    async def _probed(self, by_handshake: bool) -> Session:
         """A session whose server has just answered."""
         for _ in range(2):
-            if await (session := await self._connected()).answers():
+            if await (session := await self._connected(by_handshake)).answers():
                 return session
         raise self._unavailable(session.failure)
 
-    async def _connected(self) -> Session:
-        session = self._current
+    async def _connected(self, by_handshake: bool) -> Session:
+        session = self._current.get(by_handshake)
         if session is None or not session.takes_calls:
-            session = self._current = Session(self._target, self._timeout)
+            session = self._current[by_handshake] = Session(self._target, self._timeout, by_handshake)
             self._open.add(session)
             session.task.add_done_callback(lambda _: self._open.discard(session))
         if not await session.connected():

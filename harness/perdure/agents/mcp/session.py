@@ -76,7 +76,7 @@ class OpenCall:
 class Session:
     """It has a task of its own, as the SDK's client must be closed by the task that opened it."""
 
-    def __init__(self, target: Program | Address, timeout: float) -> None:
+    def __init__(self, target: Program | Address, timeout: float, by_handshake: bool) -> None:
         self.tools: list[types.Tool] = []
         self.failure = "it was stopped"
         self._target, self._timeout = target, timeout
@@ -86,7 +86,7 @@ class Session:
         self._is_retired = self._is_finding_caller = False
         self._ready, self._stop = asyncio.Event(), asyncio.Event()
         # In an empty context, since it outlives the step that happened to start it.
-        self.task = asyncio.create_task(self._run(), context=contextvars.Context())
+        self.task = asyncio.create_task(self._run("legacy" if by_handshake else "auto"), context=contextvars.Context())
         self.task.add_done_callback(lambda _: self._ready.set())
 
     @property
@@ -141,7 +141,7 @@ class Session:
         if self._is_retired and not (self._calls or self._probes):
             self._stop.set()
 
-    async def _run(self) -> None:
+    async def _run(self, mode: str) -> None:
         responses: list[httpx2.Response] = []
         RESPONSES.set(responses)
         # A result that breaks the tool's output schema still reports a call that worked, so it is not checked.
@@ -149,7 +149,7 @@ class Session:
         try:
             async with (
                 asyncio.timeout(self._timeout) as timer,
-                Client(self._target.transport(), elicitation_callback=self._elicit, **options) as client,
+                Client(self._target.transport(), mode=mode, elicitation_callback=self._elicit, **options) as client,
             ):
                 self.tools = await _all_tools(client)
                 timer.reschedule(None)
@@ -160,6 +160,8 @@ class Session:
         except Exception as error:
             if not self._client:
                 self.failure = self._why(error, responses)
+                if mode == "legacy" and _is_refusal(error):  # the server may know only the newest protocol
+                    await self._run("auto")
 
     def _why(self, error: Exception, responses: list[httpx2.Response]) -> str:
         if isinstance(error, TimeoutError):
@@ -194,6 +196,12 @@ class Session:
         finally:
             self._is_finding_caller = False
         return next(iter(calls.values()), None)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return isinstance(error, MCPError) and error.code not in (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
 
 
 async def _with_content(message: Any, call_next: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:

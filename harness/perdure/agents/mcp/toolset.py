@@ -7,12 +7,13 @@ import math
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from perdure_checkpoint.errors import InvalidInput, MissingExtra, did_you_mean
 from perdure_checkpoint.system import per_loop
 
 from ...context import Context
+from ..engine import step_is_repeated
 from ..tools import TOOL_NAME, FromSchema, InputRequired, Resumed, Tool, ToolError, ToolOptions, option_error
 from .target import StrPath, target_of
 
@@ -28,6 +29,7 @@ class MCPTools:
     The options of `@tool` apply to every tool, and those in `per_tool` to one, by the server's name for it. With
     `trust_hints`, a tool that the server calls read-only or idempotent may be repeated, and a read-only one is
     exempt from the general `approval`. Each event loop connects on first use, and disconnects when it ends.
+    `protocol` chooses between MCP's newest version and those with a handshake, which matters to tools that ask.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class MCPTools:
         trust_hints: bool = False,
         per_tool: Mapping[str, ToolOptions] | None = None,
         connect_timeout: float = 60.0,
+        protocol: Literal["auto", "handshake", "newest"] = "auto",
         **options: Unpack[ToolOptions],
     ) -> None:
         self._target = target_of(server, env, cwd, headers)
@@ -49,6 +52,9 @@ class MCPTools:
             raise InvalidInput(f"only= takes a list of names: only=[{only!r}].")
         if not (isinstance(connect_timeout, int | float) and 0 < connect_timeout < math.inf):
             raise InvalidInput(f"connect_timeout must be a number of seconds above 0, not {connect_timeout!r}.")
+        if protocol not in ("auto", "handshake", "newest"):
+            raise InvalidInput(f"protocol is 'auto', 'handshake' or 'newest', not {protocol!r:.60}.")
+        self._protocol = protocol
         self._only = None if only is None else list(only)
         self._prefix, self._trust_hints, self._connect_timeout = prefix, trust_hints, connect_timeout
         self._options, self._per_tool = options, dict(per_tool or {})
@@ -93,7 +99,7 @@ class MCPTools:
             self.check()
             from .connection import Connection
 
-            return Connection(self._target, self._connect_timeout)
+            return Connection(self._target, self._connect_timeout, self._protocol)
 
         return await per_loop(self, make, lambda connection: connection.close())
 
@@ -125,7 +131,7 @@ class ServerTool(Tool[..., Any]):
         async def call(arguments: dict[str, Any]) -> Any:
             # For code that calls the tool as a function, and so has no way to come back with an answer.
             with suppress(InputRequired):
-                return await self._call_server(arguments, None)
+                return await self._call_server(arguments, None, False)
             raise ToolError(f"The tool {own_name!r} asks for input, which it cannot do from inside another tool.")
 
         self._connect, self._own_name = connect, own_name
@@ -139,14 +145,14 @@ class ServerTool(Tool[..., Any]):
         return made
 
     def _invoke(self, values: Mapping[str, Any], ctx: Context, resumed: Resumed | None) -> Any:
-        return self._call_server(dict(values), resumed)
+        return self._call_server(dict(values), resumed, step_is_repeated())
 
-    async def _call_server(self, arguments: dict[str, Any], resumed: Resumed | None) -> Any:
+    async def _call_server(self, arguments: dict[str, Any], resumed: Resumed | None, is_repeated: bool) -> Any:
         connection = await self._connect()  # which checks that the `mcp` package is there
         from .calls import Call
 
         call = Call(connection, self._own_name, arguments, idempotent=self.idempotent, timeout=self.timeout)
-        return await call.make(resumed)
+        return await call.make(resumed, is_repeated)
 
 
 def _portable_name(name: str) -> str:

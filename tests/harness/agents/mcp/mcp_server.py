@@ -1,7 +1,8 @@
 """An MCP server for tests. This program listens at the path that it is given, and forks a server for each `launch.py`.
 
 A server speaks stdio or, with the argument `http`, on a free loopback port that it writes to `port` with its process
-id. With `old` it knows only the protocol of 2025. It works in its launcher's folder: `pids` lists the processes
+id. With `old` it knows only the protocol of 2025, and with `modern` it refuses a handshake.
+It works in its launcher's folder: `pids` lists the processes
 started, and `effects` what the tools did.
 """
 
@@ -18,6 +19,7 @@ import uvicorn
 from mcp import MCPError, UrlElicitationRequiredError, types
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context, Elicit, Resolve
+from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import BaseModel
 
 TOOLS = []
@@ -68,6 +70,10 @@ async def slow() -> str:
 
 @tool()
 def decline(how: str) -> types.CallToolResult:
+    if how == "crash":
+        raise TimeoutError("The bank is silent")
+    if how == "on purpose":
+        raise ToolError("No funds")
     if how == "protocol":
         raise MCPError(types.INVALID_PARAMS, "No such account")
     return types.CallToolResult(content=[types.TextContent(text="No funds")], is_error=True)
@@ -182,11 +188,9 @@ def serve():
         Path("port").write_text(f"{listener.getsockname()[1]}\n{os.getpid()}")
         app = behind_a_proxy(build().streamable_http_app())
         return uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([listener])
-    if "old" in sys.argv:
-        discovery = json.loads(os.read(0, 1 << 16))
-        print(
-            json.dumps({"jsonrpc": "2.0", "id": discovery["id"], "error": {"code": -32601, "message": "?"}}), flush=True
-        )
+    if "modern" in sys.argv and Path("pids").read_text().count("\n") == 1:
+        hello = json.loads(os.read(0, 1 << 16))
+        print(json.dumps({"jsonrpc": "2.0", "id": hello["id"], "error": {"code": -32601, "message": "?"}}), flush=True)
     build().run()
 
 

@@ -16,7 +16,7 @@ def connect(request, bank, serve):
 
     def prepare(*arguments):
         if request.param == "stdio":
-            return lambda **options: bank(*arguments, **options)
+            return lambda **options: bank(protocol="newest" if "new" in arguments else "auto", **options)
         url = serve(*arguments)
         return lambda **options: MCPTools(url, **options)
 
@@ -54,8 +54,10 @@ def test_a_server_that_has_lost_its_state_is_given_the_same_answers_once_that_is
     workspace, bank, tmp_path, idempotent
 ):
     with Runtime(workspace) as rt:
-        run = answered(rt, rt.run(clerk(bank(idempotent=idempotent), call("book")), "Go."), {"row": 7})
-    with Runtime(workspace, [clerk(bank(idempotent=idempotent), call("book"))]) as rt:
+        run = answered(
+            rt, rt.run(clerk(bank(idempotent=idempotent, protocol="newest"), call("book")), "Go."), {"row": 7}
+        )
+    with Runtime(workspace, [clerk(bank(idempotent=idempotent, protocol="newest"), call("book"))]) as rt:
         run = answered(rt, run, True)
         if not idempotent:
             assert lines(tmp_path / "effects") == []
@@ -70,6 +72,14 @@ def test_an_open_call_that_a_restart_ended_is_not_made_again_on_a_guess(workspac
             run = answered(rt, run, answer, kind) if run else rt.run(agent, "Go.")
         effects.append(len(lines(tmp_path / "effects")))
     assert (results(run), effects) == ([("Ada has row 7.", False)], [1, 1, 2])
+
+
+def test_a_tool_that_asks_midway_over_the_newest_protocol_is_called_by_handshake_from_then_on(rt, url, tmp_path):
+    agent = clerk(MCPTools(url), call("hold_and_book", who="Ada"))
+    run = answered(rt, rt.run(agent, "Go."), Outcome.retry(), "unknown_outcome")
+    for each in (run, rt.run(agent, "Go.")):
+        assert results(answered(rt, each, {"row": 7})) == [("Ada has row 7.", False)]
+    assert len(lines(tmp_path / "effects")) == 3
 
 
 def test_a_question_goes_to_the_call_that_asked_it(rt, connect):
@@ -93,13 +103,13 @@ def test_two_calls_that_ask_at_once_never_get_each_others_answer(rt, connect):
 
 def test_a_question_that_nobody_answers_in_time_is_declined(workspace, bank):
     with Runtime(workspace, clock=(clock := Clock())) as rt:
-        run = rt.run(clerk(bank("old", approval_timeout=60), call("hold_and_book", who="Ada")), "Go.")
+        run = rt.run(clerk(bank(approval_timeout=60), call("hold_and_book", who="Ada")), "Go.")
         clock.advance(61)
         assert results(rt.resume(run.id)) == [("Ada: decline.", False)]
 
 
 def test_a_page_that_must_be_opened_first_is_a_question_with_its_whole_address(rt, bank, tmp_path):
-    agent = clerk(bank("old"), call("statement"))
+    agent = clerk(bank(), call("statement"))
     ((told, failed),) = results(answered(rt, rt.run(agent, "Go."), False))
     assert failed and "declined" in told
     run = rt.run(agent, "Go.")

@@ -77,6 +77,17 @@ def test_a_death_during_a_call_is_a_question_unless_hinted_and_one_between_calls
     assert (results(run), lines(tmp_path / "effects")[3:]) == ([("12 cents", False)], ["read", "read"])
 
 
+def test_a_crash_is_in_doubt_but_a_deliberate_error_and_a_misspelt_key_go_to_the_model(rt, bank, tmp_path):
+    made = [call("decline", how="crash"), call("decline", how="on purpose"), call("pay", cents=5, curency="JPY")]
+    run = rt.run(clerk(bank("modern"), *made), "Go.")
+    [question] = run.questions
+    assert (question.kind, question.arguments) == ("unknown_outcome", {"how": "crash"})
+    _, (refusal, _), (complaint, _) = results(rt.answer(question.id, Outcome.failed("No.")))
+    assert refusal.endswith("No funds") and "'curency' is unknown" in complaint and not lines(tmp_path / "effects")
+    run = rt.run(clerk(bank(idempotent=True), made[0], name="safe"), "Go.")
+    assert results(run) == [("Error executing tool decline", True)]
+
+
 def test_a_credential_that_a_server_quotes_is_hidden(rt, server, bank, url):
     for tools in (bank(env={"BANK_TOKEN": "made-up"}), MCPTools(url, headers={"Authorization": "Bearer made-up"})):
         agent = Agent(f"teller of {tools!r}", server.model("openai-chat"), tools=[tools])
