@@ -14,11 +14,14 @@ from .programs import MAYBE, Program
 from .service import Flaky
 from .world import World
 
+_WAITING = "This call is still waiting"
+
 
 class Desk(World):
-    """Its agent calls tools once after each message from the customer, and otherwise just answers."""
+    """After each message from the customer, its agent calls tools or withdraws a call. Otherwise it just answers."""
 
     def __init__(self, seed, backend):
+        self.replied = {}  # by message: when the model first replied to a request that had it
         super().__init__(Program(seed, [], [], busy=0), backend)
 
     def _graphs(self):
@@ -30,9 +33,15 @@ class Desk(World):
         await self.dawdle()
         if self.strikes("outages of the model", self.odds.failure):
             raise Flaky
+        for message in request.messages:
+            self.replied.setdefault(message.content, self.timeline.now)
         if not request.messages[-1].content.startswith("message"):
             return "Noted."
         rng = random.Random(f"{self.program.seed} turn {request.turn}")
+        waiting = [each for each in request.messages if each.role == "tool" and each.content.startswith(_WAITING)]
+        if waiting and "withdraw_call" in [each.name for each in request.tools] and rng.random() < 0.5:
+            withdrawal = call("withdraw_call", handle=waiting[-1].content.split()[-1])
+            return ToolCall(**vars(withdrawal) | {"id": f"{request.turn} withdraws {waiting[-1].tool_call_id}"})
         labels = [f"call {request.turn}{MAYBE}{place}" for place in range(rng.choice([0, 1, 1, 2]))]
         return [ToolCall(**vars(call(rng.choice(TOOLS), task=label)) | {"id": label}) for label in labels] or "Noted."
 
@@ -158,20 +167,28 @@ class SteeredRuns(History):
         world, read = self.world, set()
         late = Counter(each.internal.get("result_of") for each in messages if each.internal)
         had_zombie = any(process.disowned for process in world.processes)
+        withdrawn = {
+            each.tool_call_id.partition(" withdraws ")[2] for each in messages if "has been withdrawn" in each.content
+        }
+        self.counts["calls that were withdrawn"] += len(withdrawn)
+        assert not withdrawn & world.service.effects.keys(), f"of {withdrawn}, one took effect"
         for message in messages:
             read.add(message.content)
             label = message.tool_call_id
-            if message.role == "tool" and "still waiting" in message.content and not message.tool_is_error:
+            if message.role == "tool" and message.content.startswith(_WAITING):
                 self.counts["calls that a run went on without"] += 1
-                assert late[label] == 1, f"the result of {label} came {late[label]} times"
+                # After a cancel, the next run tells of a withdrawn call too if its task had yet to end.
+                assert late[label] in (1, label not in withdrawn), f"the result of {label} came {late[label]} times"
             elif message.role == "tool" and "was not made" in message.content:
                 self.counts["calls that a message forestalled"] += 1
                 assert label not in world.service.effects, f"{label} took effect, and the model was told otherwise"
             for each in message.tool_calls:
                 effect = world.service.effects.get(each.id)
-                if effect and not each.name.startswith("guarded") and not had_zombie:
+                if effect and not had_zombie:
                     began = min(journals.intents(effect.call), default=0)
-                    unread = [text for text, (at, _) in self._sent.items() if at < began and text not in read]
+                    # A call that waited for approval may begin after messages that follow it, once they have a reply.
+                    known = read | {text for text, at in world.replied.items() if at <= began}
+                    unread = [text for text, (at, _) in self._sent.items() if at < began and text not in known]
                     assert not unread or self._was_queued(unread, effect), f"{each.id} began before {unread} was read"
 
     def _was_queued(self, texts, effect):

@@ -75,15 +75,21 @@ class Mailing(Filters):
         labels = labels_for(thread, labels, self.labels_of(thread))
         return self._add_signal(thread, name, payload, now, returned=0, labels=labels)
 
-    def steer(self, wanted: RunRow, name: str, payload: bytes, bell: bytes, now: float) -> Steered | None:
+    def steer(
+        self, wanted: RunRow, name: str, payload: bytes, bell: bytes, now: float, failed: RunRow | None = None
+    ) -> Steered | None:
         """In place of the run `wanted`, keep a signal for its thread and post `bell` to the unfinished run there.
 
-        None if there is no such run, or if `wanted` exists. One with a key steers only once.
+        None if there is no such run, or if `wanted` exists. One with a key steers only once. With `failed`, the message
+        is only for that run, which becomes due again unless it has changed or been followed since it was read.
         """
         self._lock([wanted.thread])
         if wanted.address and (earlier := self.steered_with(wanted.id)):
             return earlier
-        if (run := self._first_unfinished(wanted.thread)) is None or self.run(wanted.id):
+        run = self._first_unfinished(wanted.thread)
+        if failed:
+            run = failed if not run and self.last_started(wanted.thread) == failed else None
+        if run is None or self.run(wanted.id):
             return None
         self._lock(runs=[run.id])
         labels = labels_for(run.thread, wanted.labels, run.labels or NO_LABELS)
@@ -91,6 +97,9 @@ class Mailing(Filters):
             raise InvalidInput(
                 f"Thread {run.thread!r} belongs to graph {run.graph!r}. Run {wanted.graph!r} on another."
             )
+        if failed:
+            self._execute("UPDATE runs SET status = 'running', error = NULL, due = 0 WHERE id = ?", run.id)
+            self._notify_workers()
         if wanted.address:
             self._execute("INSERT INTO steering_keys VALUES (?, ?, ?)", wanted.id, run.id, wanted.address)
         self._add_signal(run.thread, name, payload, now, returned=0, labels=labels)

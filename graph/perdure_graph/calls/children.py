@@ -263,11 +263,11 @@ class Join:
                 until = min(filter(None, (call.until, run._wake)), default=None)
                 await self._active.park(key, lambda wakes=wakes: call.wakes != wakes, until)  # type: ignore[misc]
             else:  # listen first and then look again, so that no change is missed
-                attempt.record(key, records.Join(subject=run.id))
+                attempt.record(key, records.Join(self._until_steered, subject=run.id))
                 await attempt.commit()
             attempt.require_running()
-        if run._failed_with(LimitExceeded) and not attempt.task.undoes:  # the limit is this run's too
-            attempt.fail(cause or LimitExceeded(str(run.error).partition(": ")[2]))
+        if run._failed_with(LimitExceeded) and not attempt.task.undoes and await self._children.is_of_family(run.id):
+            attempt.fail(cause or LimitExceeded(str(run.error).partition(": ")[2]))  # the limit is this run's too
         if run.status != "completed":
             return self._record_error("RunFailed", str(RunFailed(run)))
         self._record(records.Result(None))

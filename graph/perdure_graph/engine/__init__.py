@@ -28,6 +28,7 @@ from .loading import (
 )
 from .networkx_view import as_drawn, task_graph
 from .ownership import POLL_SECONDS, Capped
+from .routing import holds_calls
 from .unsettled import left_to_undo, unknown_outcomes
 from .upgrades import Upgrade, fit
 
@@ -53,6 +54,7 @@ __all__ = [
     "copy_of_child",
     "fit",
     "fork_record",
+    "holds_calls",
     "left_to_undo",
     "load",
     "merged_values",

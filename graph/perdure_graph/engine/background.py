@@ -54,17 +54,23 @@ class Background:
     async def pool_of(self, root: RunRow) -> Pool:
         """For a root run that was started in the background, or has started one that was."""
         if (pool := self._pools.get(root.id)) is None:
-            first = await self._engine.threads.run(self._first_of_family, root)
+            first = await self.first_of_family(root)
             pool = self._pools[root.id] = self._pools.setdefault(first, Pool(Usage()))
             self._share(pool, first)
             pool.recount((await self._engine.threads.run(self._engine.backend.tree, first)).everyone)
+        if root.starter_id and root.id not in pool.starters:
+            pool.starters[root.id] = await self._engine.threads.run(self._ancestors, root)
         return pool
 
-    def _first_of_family(self, root: RunRow) -> str:
-        backend = self._engine.backend
-        while root.starter_id and (starter := backend.run(root.starter_id)):
-            root = backend.run(starter.root_id) or starter
-        return root.id
+    async def first_of_family(self, row: RunRow) -> str:
+        """The id of the run that this one descends from, by children of either kind, or else its own."""
+        return [row, *await self._engine.threads.run(self._ancestors, row)][-1].id
+
+    def _ancestors(self, row: RunRow) -> list[RunRow]:
+        found = []
+        while (above := row.parent_id or row.starter_id) and (parent := self._engine.backend.run(above)):
+            found.append(row := parent)
+        return found
 
     def _share(self, pool: Pool, first: str) -> None:
         engine, next_look, weakly = self._engine, 0.0, ref(pool)

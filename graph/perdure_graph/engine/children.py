@@ -41,7 +41,7 @@ class Children:
                 if row is None:
                     row = engine.row_for(plan, run_id, thread, "running", parent.row.labels or NO_LABELS)
                     row = row._replace(root_id=parent.row.root_id, parent_id=parent.row.id, address=address)
-                    return await engine.start(plan, row, given, parent.budget.limits, parent.progress.context, parent)
+                    return await engine.start(plan, row, given, parent.budget.limits, parent.stored_context, parent)
                 if result := await self._continue(row, plan, resume):
                     return result
 
@@ -70,7 +70,7 @@ class Children:
         row = engine.row_for(plan, run_id, thread, "pending", parent.row.labels or NO_LABELS)
         row = row._replace(starter_id=parent.row.id, address=address, restored=int(parent.is_restored))
         if not await self.row(run_id):
-            await engine.enqueue(plan, row, given, parent.budget.limits, parent.progress.context)
+            await engine.enqueue(plan, row, given, parent.budget.limits, parent.stored_context)
         await self.keep_going(run_id, graph)
 
     async def keep_going(self, run_id: str, graph: Graph[Any]) -> None:
@@ -97,12 +97,16 @@ class Children:
         finally:
             moving.cancel()
 
+    async def is_of_family(self, run_id: str) -> bool:
+        first_of, row = self._engine.background.first_of_family, await self.row(run_id)
+        return row is not None and await first_of(row) == await first_of(self._parent.row)
+
     async def _move(self, row: RunRow, resume: bool) -> Result | None:
         """Wait for as long as a background run is moving, and execute it if nobody does. None if that is impossible."""
         engine, result = self._engine, None
         is_known = row.graph in engine.catalog.graphs
         with suppress(IncompatibleGraph):  # a process with the right code will wake the call
-            if row.status == "failed" and is_known:
+            if row.status == "failed" and is_known and await self.is_of_family(row.id):
                 run = await engine.fetch(row.id)
                 if not run._was_undone and (resume or run._failed_with(LimitExceeded)):
                     again = engine.proceed(row, ["failed"], Resume(Limits(**vars(self._parent.budget.limits))))

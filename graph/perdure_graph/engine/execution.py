@@ -13,6 +13,7 @@ from perdure_checkpoint.journal import Journal
 from perdure_checkpoint.storage import Holds, Mail, Release, RunRow, decode_labels
 
 from ..calls import UNOBSERVED, Attempt, Observation, postpone_undo, run_task, step_arguments
+from ..current import CURRENT
 from ..definition import Plan
 from ..errors import RESUMABLE, LimitExceeded, summary
 from ..progress import Activation, Task, capture, effects_of, fold, next_arrivals, records, task_at
@@ -23,7 +24,7 @@ from .crashes import crash_limit
 from .deps import Deps, DepsOfRun, RunInfo
 from .loading import Loaded
 from .mailbox import WITH_SIDE_EFFECTS, Mailbox
-from .routing import Routing, completion, make_way, next_start
+from .routing import Routing, completion, holds_calls, make_way, next_start
 from .undoing import Undoing
 from .unsettled import what_holds
 
@@ -74,8 +75,9 @@ class Execution:
         self.journal: Journal = Journal(engine.committer, row.id, loaded.position, self, above)
         self.ended: asyncio.Future[None] = engine.loop.create_future()
         lineage = [row, *(parent.mailbox.lineage if parent else ())]
+        starters = budget.pool.starters.get(row.root_id, ())
         self.mailbox: Mailbox = Mailbox(
-            self, lineage, engine.backend, engine.committer, engine.clock, engine.refused_signals
+            self, lineage, starters, engine.backend, engine.committer, engine.clock, engine.refused_signals
         )
         self.depth = len(lineage)
         self.attempts: dict[int, Attempt] = {}
@@ -118,7 +120,8 @@ class Execution:
         for record in opening:
             self.record(record)
         engine, row = self.process, self.row
-        if self.progress.context is not None and not self.parent:
+        is_inherited = self.parent and self.progress.context == self.parent.progress.context
+        if self.progress.context is not None and not is_inherited:
             self.given_context = engine.catalog.context_for_nodes(row, self.progress.context)
         if engine.deps_for and not self.parent:
             info = RunInfo(row.id, row.thread, row.graph, decode_labels(row.labels), self.given_context)
@@ -209,6 +212,13 @@ class Execution:
         return self._deps.secrets
 
     @property
+    def stored_context(self) -> Json:
+        """For a child of the task that is running, which may have a steering message's context."""
+        attempt = CURRENT.get()
+        own = attempt.task.context if attempt and attempt.host is self else None
+        return own[0] if own else self.progress.context
+
+    @property
     def halted(self) -> bool:
         progress = self.progress
         return self.stopping or progress.failure is not None or bool(progress.undoing or self.mailbox.undo_request)
@@ -233,6 +243,8 @@ class Execution:
 
     def record_mail(self, record: records.CallRecord) -> None:
         self.record(record)
+        if isinstance(record, records.Bell) and record.limits and not self.parent:
+            self.budget.limits = Limits(**self.progress.limits)
         if attempt := self.attempts.get(record.task):
             attempt.mail_came(record.key)
 
@@ -346,6 +358,7 @@ class Execution:
                 if start := next_start(self.plan, progress):
                     self._move_on(start)
                 elif not (progress.is_rung and self.plan.steering and self._make_way()):
+                    self._release_held()
                     break
         except (Exception, SystemExit) as error:
             self.fail(error)
@@ -354,7 +367,17 @@ class Execution:
         before = self.journal.position.seq
         for record in make_way(self.plan, self.progress, self._admitted):
             self.record(record)
+            if isinstance(record, records.Due):
+                self.admit([self.progress.tasks[record.task]])
         return self.journal.position.seq > before
+
+    def _release_held(self) -> None:
+        tasks = self.progress.tasks.values() if self.plan.steering else ()
+        held = [task for task in tasks if task.held and task.id not in self._admitted]
+        if held and not holds_calls(self.plan, self.progress):
+            for task in held:
+                self.record(records.Due(task.id))
+            self.admit(held)
 
     async def _route_later(self, activation: Activation, routing: Routing) -> None:
         try:
@@ -465,7 +488,7 @@ class Execution:
         if not task.undoes:
             # The slot is free only when the result is on disk, so that a crash loses no more than was running.
             self.journal.then(self._free_slot)
-        if (task.result and not task.activation.unfinished) or self.progress.is_rung:
+        if (task.result and not task.activation.unfinished) or self.progress.is_rung or self.plan.steering:
             self._advance()
 
     async def _check_pool(self) -> None:

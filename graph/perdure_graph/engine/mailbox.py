@@ -69,12 +69,17 @@ class Mailbox:
         self,
         run: Recipient,
         lineage: list[RunRow],
+        starters: Sequence[RunRow],
         backend: Backend,
         committer: Committer,
         clock: Callable[[], float],
         refused_signals: dict[str | None, str | None],
     ) -> None:
-        """`lineage` is the run and then its ancestors. It hears the signals of all their threads."""
+        """`lineage` is the run and then its ancestors. It hears the signals of all their threads.
+
+        `starters` are the ancestors beyond a background run. They count only for finding its questions.
+        """
+        self._family = [*lineage, *starters]
         self.lineage, self._threads = lineage, [row.thread for row in lineage]
         self._run, self._id, self._journal = run, run.row.id, run.journal
         self._backend, self._committer, self._clock = backend, committer, clock
@@ -167,7 +172,7 @@ class Mailbox:
                 row = QuestionRow(
                     question_id, self._id, address, to_payload(body), self._clock(), expires_at=body.get("expires_at")
                 )
-                batch.asked.append(row._replace(checksum=question_checksum(row), terms=terms_of(body, self.lineage)))
+                batch.asked.append(row._replace(checksum=question_checksum(row), terms=terms_of(body, self._family)))
             case records.Wait(until, str(name)):
                 batch.listeners.append(Listener(address, self._threads, name, until))
                 self.check()

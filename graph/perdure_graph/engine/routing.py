@@ -78,7 +78,11 @@ def make_way(plan: Plan, progress: Progress, busy: Collection[int]) -> Iterator[
     """
     assert plan.steering
     for task in list(progress.tasks.values()):
-        if task.waiting and task.arg and task.id not in busy and not task.detached and not task.has_doubt:
+        if not (task.waiting and task.arg) or task.id in busy or task.detached or task.has_doubt:
+            continue
+        if any(call.until_steered and not call.has_outcome for call in task.calls.values()):
+            yield records.Due(task.id)
+        else:
             node, view = task.activation.node, task.activation.view
             update = plan.steering.stand_in(progress.codec.decode(task.arg[0]))
             patch, deltas = plan.schema.change(progress.codec, view.values, update, f"The update from node {node!r}")
@@ -86,6 +90,22 @@ def make_way(plan: Plan, progress: Progress, busy: Collection[int]) -> Iterator[
             yield records.Done(stand_in, node, patch, deltas)
     if progress.ended and not progress.activations and not progress.arrivals:
         yield records.Reopen(plan.steering.node)
+
+
+def holds_calls(plan: Plan, progress: Progress) -> bool:
+    """Whether a call that has waited must not begin yet, because the model may be about to withdraw it.
+
+    That is so while a message is unread, while the model has its turn, and until the withdrawals of that turn are made.
+    """
+    if not (steering := plan.steering):
+        return False
+    in_graph = (task for task in progress.tasks.values() if not task.detached)
+    return (
+        progress.is_rung
+        or bool(progress.arrivals)
+        or not all(activation.unfinished for activation in progress.activations.values())
+        or any(not task.arg or steering.goes_first(progress.codec.decode(task.arg[0])) for task in in_graph)
+    )
 
 
 def _join(plan: Plan, views: Sequence[View]) -> tuple[View, Patch | None]:

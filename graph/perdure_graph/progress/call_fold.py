@@ -79,6 +79,7 @@ class CallState:
     asked: int = 0
     answer: list[Json] | None = None
     expired: bool = False
+    until_steered: bool = False  # it is a join that a steering message ends
 
     # A child run.
     child: str | None = None
@@ -204,6 +205,8 @@ def apply_to_call(call: CallState, record: records.OfCall, position: int) -> Non
             call.lingering = record.owner
         case records.Child():
             call.child, call.ended = record.run, 0
+        case records.Join():
+            call.until_steered = record.until_steered
         case records.Wake():
             call.wakes, call.subject = call.wakes + 1, None  # mail ends a call's listening
         case records.Wait():

@@ -48,6 +48,8 @@ class Task:
     undoes: int = 0  # for a task outside the graph, the task whose effects it takes back
     caller: str | None = None  # the key of the `ctx.undo` there that waits for it
     detached: bool = False  # it has left the graph, and nothing waits for it but the end of the run
+    held: bool = False  # it could go on, but the model is to have its turn first
+    context: list[Json] | None = None  # that of a steering message, in place of the run's
 
     def overdue_waits(self, now: float) -> list[str]:
         """The keys of the waits whose deadlines have passed with no record of that yet, earliest first."""
@@ -122,6 +124,9 @@ class Progress:
         self.undoing: Literal["failed", "cancelled"] | None = None  # how the run ends, once it is being undone
         self.undos: dict[int, Task] = {}  # those of `tasks` that undo, oldest first
         self.is_rung = False  # a steering message may be waiting
+        # The contexts of the last steering messages that had any: one that has been read, and one that has not.
+        self.read_context: list[Json] | None = None
+        self.unread_context: list[Json] | None = None
         self.forget_effects()
 
     def forget_effects(self) -> None:
@@ -158,7 +163,19 @@ class Progress:
         elif isinstance(record, records.Late) and (call := self.undoable.get(address_of(record.task, record.key))):
             apply_to_call(call, record, 0)  # other mail for a finished task came too late to matter
         elif isinstance(record, records.Bell):
-            self.is_rung = record.rings
+            self._hear(record)
+
+    def _hear(self, bell: records.Bell) -> None:
+        self.is_rung = bell.rings
+        if not bell.rings:
+            self.read_context, self.unread_context = self.unread_context or self.read_context, None
+        elif bell.context is not None:
+            self.unread_context = [bell.context]
+        for name, limit in bell.limits.items():
+            if limit is not None and ((present := self.limits.get(name)) is None or limit < present):
+                self.limits = self.limits | {name: limit}
+        if bell.resumes:
+            self._on_resume(records.Resume(self.limits))
 
     def add(self, arrival: Arrival) -> None:
         if arrival.node == END:
@@ -212,7 +229,7 @@ class Progress:
         self.context, self.scheduled_at = record.context, record.scheduled_at
         self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
         self.steps_before, self.undoing, self.undos = 0, None, {}
-        self.is_rung = False
+        self.is_rung, self.read_context, self.unread_context = False, None, None
         self.forget_effects()
         start = Activation(self.next_id, START, view.alone(record.patch), {START: self.next_id}, (0, 0))
         start.tasks.append(Task(start.id, start, result=start.view))
@@ -236,7 +253,7 @@ class Progress:
         rank = (depth + 1, zlib.crc32(node.encode(), source.rank[1]))
         activation = Activation(first_id, node, view, source.scope | {node: first_id}, rank, [], len(arguments))
         for task_id, arg in enumerate(arguments, first_id):
-            self.tasks[task_id] = task = Task(task_id, activation, arg)
+            self.tasks[task_id] = task = Task(task_id, activation, arg, context=self.read_context)
             activation.tasks.append(task)
         self.activations[first_id] = activation
         self.next_id = first_id + (activation.unfinished or 1)
@@ -247,7 +264,7 @@ class Progress:
         task = self.tasks.pop(record.task)
         activation = task.activation
         if task.detached:
-            task.result, self.is_rung = activation.view, True
+            task.result, self.is_rung = activation.view, self.is_rung or bool(record.steering)
         elif self.is_alone(activation):
             task.result = activation.view.alone(record.patch)
         else:
@@ -265,6 +282,9 @@ class Progress:
         stand_in = self.tasks[record.stand_in] = Task(record.stand_in, task.activation, task.arg)
         task.activation.tasks[task.activation.tasks.index(task)] = stand_in
         task.activation, task.detached, self.next_id = self.outside_graph(task.id, record.node), True, stand_in.id + 1
+
+    def _on_hold(self, record: records.Hold) -> None:
+        self.tasks[record.task].held = True
 
     def _on_reopen(self, record: records.Reopen) -> None:
         ended, self.ended = self.ended.values(), {}
@@ -292,7 +312,9 @@ class Progress:
         task.waiting, task.until, task.crashes = True, record.until, 0
 
     def _on_due(self, record: records.Due) -> None:
-        self.tasks[record.task].wake()
+        task = self.tasks[record.task]
+        task.held = False
+        task.wake()
 
     def _on_fail(self, record: records.Fail) -> None:
         if task := self.tasks.get(record.task):

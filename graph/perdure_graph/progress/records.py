@@ -89,7 +89,7 @@ class Suspend(_Record):
 
 
 class Due(_Record):
-    """The time that a task waited for has come."""
+    """The time that a task waited for has come, or steering has ended its wait or its `Hold`."""
 
     task: int
 
@@ -160,6 +160,12 @@ class Detach(_Record):
     task: int
     node: str
     stand_in: int
+
+
+class Hold(_Record):
+    """A task that has its answer is about to wait again, until the model has had its turn."""
+
+    task: int
 
 
 class Reopen(_Record):
@@ -342,6 +348,8 @@ class Child(OfCall):
 class Join(OfCall):
     """The call listens for the background run that is its `subject`."""
 
+    until_steered: bool = False  # a steering message ends the wait
+
 
 class Wake(OfCall):
     """A child run can go on, or has ended."""
@@ -391,9 +399,12 @@ class UndoRequest(OfCall):
 
 
 class Bell(OfCall):
-    """Whether a steering message may be waiting. It belongs to no task."""
+    """Whether a steering message may be waiting. It belongs to no task, and has what the message was sent with."""
 
     rings: bool = True
+    limits: dict[str, Any] = {}  # each replaces the run's, if it is lower
+    context: Json = None  # for the tasks that begin once the message has been read
+    resumes: bool = False  # it clears the run's failure
 
 
 class Emit(OfCall):
@@ -420,7 +431,7 @@ CallRecord: TypeAlias = (
 )  # fmt: skip
 Record: TypeAlias = (
     (Run | Start | Done | Route | Fail | Suspend | Due | Crashed | Alone | Status | Resume | Reset | Notes | CallRecord)
-    | (Recount | Patched | Undoing | Undo | Settled | Undone | UndoEnded | Afresh | Detach | Reopen)
+    | (Recount | Patched | Undoing | Undo | Settled | Undone | UndoEnded | Afresh | Detach | Hold | Reopen)
 )  # fmt: skip
 
 

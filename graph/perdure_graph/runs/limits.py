@@ -119,6 +119,7 @@ class Pool:
         self.steps_before = 0  # that `Limits.steps` no longer counts
         self.order = 0  # the last number that was given to an effect, so that effects can be undone newest first
         self.meters: dict[str, Meter] = {}  # of the runs that this process has executed
+        self.starters: dict[str, list[RunRow]] = {}  # the ancestors of those that are in the background, nearest first
         self.catch_up: Callable[[], Awaitable[None]] | None = None  # with other processes, once it has background runs
 
     def number_effects_above(self, rows: Sequence[RunRow]) -> None:

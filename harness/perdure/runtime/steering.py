@@ -1,7 +1,8 @@
 """`on_busy="steer"`: a message for the unfinished run of an agent's thread.
 
 The message is a signal, which is kept until the agent reads it. Mail tells the run's owner to look. If the run ends
-first, the sender takes the signal back and starts a run of its own.
+first, the sender takes the signal back and starts a run of its own. A run that has failed while a call waited is
+resumed by the message, since a new run would drop that call.
 """
 
 import asyncio
@@ -9,42 +10,69 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from perdure_checkpoint.codec import encode_any, to_payload
+from perdure_checkpoint.codec import Codec, Json, encode_any, to_payload
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import UNFINISHED, RunRow, Steered
 from perdure_graph.definition import Plan
-from perdure_graph.engine import POLL_SECONDS, Engine, Follower, as_record, wait_for_run
-from perdure_graph.progress import records, steering_signal
-from perdure_graph.runs import Result
+from perdure_graph.engine import POLL_SECONDS, Engine, Follower, as_record, load, wait_for_run
+from perdure_graph.errors import LimitExceeded
+from perdure_graph.progress import APPROVE, is_denial, name_in, records, steering_signal
+from perdure_graph.runs import Limits, Result
 
 from .answers import continue_after_mail
 
-_BELL = to_payload(records.Bell())
 _LATER = 20  # runs of the thread that are searched for a message
 _SECONDS_FOR_OWNER = 2.0  # to find the mail. It finds the signal later even so.
 
 
 class SteeringMessage:
-    def __init__(self, engine: Engine, plan: Plan, wanted: RunRow, given: Any) -> None:
-        """`wanted` is the run that the message would start on an idle thread."""
+    def __init__(
+        self, engine: Engine, plan: Plan, wanted: RunRow, given: Any, limits: Limits | None = None, context: Json = None
+    ) -> None:
+        """`wanted` is the run that the message would start on an idle thread, with these limits and this context."""
         if not plan.steering:
             raise InvalidInput(f'on_busy="steer" is for an agent, and {plan.name!r} is none. Use "queue", or a signal.')
         self._engine, self._wanted, self._name = engine, wanted, steering_signal(wanted.thread)
         value = encode_any(plan.steering.read(given), "the input")
         # The same for each use of a key, so that a repeat can finish what an interrupted call began.
         self._payload = to_payload(records.SentSignal(value, wanted.id, wanted.thread, self._name))
+        self._limits, self._context = limits._given() if limits else {}, context
+        self._may_resume = True  # once only, since the run may fail again before it reads the message
+
+    async def run_to_resume(self) -> RunRow | None:
+        """The thread's last run, if its model's turn failed it while a call was waiting, approved or not."""
+        engine, backend = self._engine, self._engine.backend
+
+        def look() -> RunRow | None:
+            row = backend.last_started(self._wanted.thread)
+            if not row or row.status != "failed" or row.holds or row.parent_id:
+                return None
+            run = engine.catalog.get(row.id)
+            if run._was_undone or run._failed_with(LimitExceeded) or not (loaded := load(backend, row.id, Codec())):
+                return None
+            tasks = loaded.progress.tasks.values()
+            # A tool's task that failed would fail again before the model could read the message.
+            is_outage = any(task.failures and not task.arg for task in tasks)
+            calls = (each for task in tasks for each in task.calls.items())
+            has_approval = any(name_in(key) == APPROVE and not is_denial(key, call) for key, call in calls)
+            return row if is_outage and (has_approval or any(task.detached for task in tasks)) else None
+
+        return await engine.threads.run(look) if self._may_resume else None
 
     async def send(self) -> Steered | None:
         """None if there is no unfinished run. Otherwise that run cannot complete without reading the message."""
         engine, backend = self._engine, self._engine.backend
+        failed = await self.run_to_resume()
+        bell = to_payload(records.Bell(limits=self._limits, context=self._context, resumes=bool(failed)))
         sent = await engine.committer.write(
-            backend.steer, self._wanted, self._name, self._payload, _BELL, engine.clock()
+            backend.steer, self._wanted, self._name, self._payload, bell, engine.clock(), failed
         )
+        self._may_resume &= not failed
         if sent is None:
-            return None
+            return await self.send() if failed else None
 
         def look() -> tuple[RunRow, bool]:
-            is_unread = any(mail.payload == _BELL for mail in backend.mail(sent.run_id))
+            is_unread = any(mail.payload == bell for mail in backend.mail(sent.run_id))
             row = engine.catalog.row(sent.run_id)
             return row, is_unread and backend.is_alive(row.owner)
 

@@ -8,25 +8,36 @@ import re
 from collections import Counter, deque
 from collections.abc import Collection, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from datetime import datetime
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from perdure_checkpoint.codec import Json, to_plain_json
 
-from ..agents import Message
+from ..agents import AgentState, Message
 
 # A random UUID with or without its dashes, or what may be a step's key or a run's id.
 _ID = re.compile(r"([0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12})|[0-9a-f]{32}|[0-9a-f]{20}")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _MEASURED = ("duration_ms", "usage")  # of a message
 _NOTHING = "<nothing>"
+_SHOWN = 200  # characters of a value
 
 
 class Difference(NamedTuple):
     path: str
     expected: Json
     found: Json
+
+    def __str__(self) -> str:
+        """Long values are shown from a little before the place where they part."""
+        found, expected = repr(self.found), repr(self.expected)
+        start = sum(1 for _ in takewhile(bool, map(eq, found, expected))) - _SHOWN // 4
+        if start > 0 and max(len(found), len(expected)) > _SHOWN:
+            found, expected = f"...{found[start:]}", f"...{expected[start:]}"
+        return f"{self.path} is {found:.{_SHOWN}}, and not {expected:.{_SHOWN}}"
 
 
 class Ids:
@@ -62,7 +73,10 @@ class Ids:
             if isinstance(value, str):
                 return _ID.sub(replace, _ADDRESS.sub("", value))
             if isinstance(value, Message):
-                return {name: walk(item) for name, item in value if name not in _MEASURED}
+                timed = ("content", "internal") if value.tool_name == "check_task" else ()
+                return {name: walk(item) for name, item in value if name not in (*_MEASURED, *timed)}
+            if isinstance(value, AgentState):  # `internal` has positions in the messages
+                return walk({name: item for name, item in value if name != "internal"})
             if isinstance(value, BaseModel):
                 return walk(dict(value))
             if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -72,7 +86,7 @@ class Ids:
             if isinstance(value, set | frozenset):
                 return sorted((self.plain(item, numbering=False) for item in value), key=repr)
             if isinstance(value, list | tuple | deque | KeysView | ValuesView | ItemsView):
-                return [walk(item) for item in value]
+                return [walk(item) for item in value if not _is_unasked_report(item)]
             if id(value) not in self._inside and (attributes := _attributes(value)):
                 self._inside.add(id(value))
                 found = {type(value).__name__: walk(attributes)}
@@ -82,6 +96,11 @@ class Ids:
             return walk(plain) if isinstance(plain, str | list | dict) else plain
 
         return walk(value)
+
+
+def _is_unasked_report(value: Any) -> bool:
+    """Whether and where a background task's result joins a conversation depends on timing, as `check_task`'s does."""
+    return isinstance(value, Message) and value.role == "user" and (value.internal or {}).get("tool") == "check_task"
 
 
 def says_nothing(value: Any) -> bool:

@@ -98,10 +98,9 @@ def symptoms(clean: Trial, trial: Trial) -> Iterator[Symptom]:
         yield Symptom("question", place, "A question is asked again.", remedy, [place])
     yield from _effects(clean, trial)
     if difference := first_difference(clean.result, trial.result):
-        path, expected, found = difference
         remedy = "Keep what a node needs in the state, and read or change anything else inside ctx.step(...)."
-        message = f"The result differs: {path} is {found!r:.200}, and not {expected!r:.200}."
-        yield Symptom("result", path, message, remedy + _unless_idempotent(trial), trial.cut)
+        message = f"The result differs: {difference}."
+        yield Symptom("result", difference.path, message, remedy + _unless_idempotent(trial), trial.cut)
 
 
 def _unrecorded_effects(trial: Trial, repeatable: Collection[str]) -> Iterator[Symptom]:
@@ -141,9 +140,7 @@ def _effects(clean: Trial, trial: Trial) -> Iterator[Symptom]:
     remedy = _USE_A_STEP + _unless_idempotent(trial)
     if not isinstance(clean.effects, list) or not isinstance(trial.effects, list):
         if difference := first_difference(clean.effects, trial.effects, "effects"):
-            path, expected, found = difference
-            message = f"An effect differs: {path} is {found!r:.200}, and not {expected!r:.200}."
-            yield Symptom("effect", path, message, remedy, trial.cut)
+            yield Symptom("effect", difference.path, f"An effect differs: {difference}.", remedy, trial.cut)
         return
     wanted, made = (
         Counter(json.dumps(e, ensure_ascii=False, sort_keys=True) for e in t.effects) for t in (clean, trial)

@@ -34,6 +34,7 @@ from .internals import (
 )
 from .stand_in import STAND_IN
 from .stored_runs import StoredCall, StoredRun, StoredRuns, StoredTask
+from .waiting_calls import hold_for_model, was_withdrawn, withdraw
 
 __all__ = [
     "STAND_IN",
@@ -52,6 +53,7 @@ __all__ = [
     "has_calls",
     "has_reducer",
     "has_signal",
+    "hold_for_model",
     "is_detached",
     "is_steered",
     "join_until_steered",
@@ -69,6 +71,8 @@ __all__ = [
     "sync_context",
     "tool_step",
     "was_undone",
+    "was_withdrawn",
     "with_secrets_hidden",
+    "withdraw",
     "without_secrets",
 ]

@@ -6,8 +6,9 @@ from typing import cast
 from perdure_checkpoint.errors import PerdureError
 from perdure_checkpoint.storage import UNFINISHED, RunRow
 from perdure_graph.definition import Graph
-from perdure_graph.engine import Engine, try_to_continue
+from perdure_graph.engine import Engine, try_to_continue, unknown_outcomes
 from perdure_graph.errors import LimitExceeded, summary
+from perdure_graph.runs import question_from
 
 from ...context import Context
 
@@ -17,7 +18,7 @@ log = logging.getLogger("perdure")
 class BackgroundRuns:
     def __init__(self, ctx: Context) -> None:
         self._engine, self._row = cast(Engine, ctx._attempt.process), ctx._attempt.host.row
-        self._backend = self._engine.backend
+        self._backend, self._children = self._engine.backend, ctx._attempt.host.children
 
     async def statuses(self, run_ids: list[str]) -> dict[str, str]:
         """Of those that exist. It commits nothing."""
@@ -45,8 +46,29 @@ class BackgroundRuns:
         tree = await self._engine.threads.run(self._backend.tree, row.id)
         return bool(tree.at(self._engine.clock()).questions)
 
+    async def in_doubt(self, run_ids: list[str], graph: str) -> bool:
+        """Whether one of these runs of `graph`, or a run under it, has a step whose unknown outcome can be settled."""
+        backend = self._backend
+
+        def has_doubt(row: RunRow) -> bool:
+            if row.status not in UNFINISHED:
+                return row.holds == "unknown_outcome"
+            # A step that a living owner has begun is only under way, but one that a crash cut short is in doubt.
+            if not backend.is_alive(row.owner):
+                return bool(unknown_outcomes(backend, [row]))
+            return any(question_from(each).kind == "unknown_outcome" for each in backend.tree(row.id).questions)
+
+        def read() -> bool:
+            roots = (row for row in backend.runs_by_id(run_ids).values() if row.graph == graph)
+            return any(has_doubt(each) for row in roots for each in backend.tree(row.id).everyone)
+
+        return await self._engine.threads.run(read)
+
     async def stopped_at_limit(self, row: RunRow) -> bool:
         return row.status == "failed" and (await self._engine.fetch(row.id))._failed_with(LimitExceeded)
+
+    async def shares_limits(self, row: RunRow) -> bool:
+        return await self._children.is_of_family(row.id)
 
     async def cancel(self, row: RunRow) -> None:
         await self._engine.cancel(row)

@@ -19,6 +19,7 @@ from perdure_graph.redaction import HIDDEN, scrubbed, texts_in
 from perdure_graph.runs import Approve, Deny, Run, Usage
 
 from ...context import Context, SyncContext
+from .waiting_calls import hold_for_model, is_withdrawn
 
 T = TypeVar("T")
 
@@ -87,7 +88,9 @@ async def approve_with_check(
     check: Callable[[Mapping[str, Any]], object],
 ) -> Approve | Deny:
     """As `ctx.approve`, but `check` may refuse edited arguments by raising."""
-    return await ctx._approve(tool, arguments, schema, timeout, check)
+    decision = await ctx._approve(tool, arguments, schema, timeout, check)
+    await hold_for_model(ctx)  # a message may have come while the answer was being recorded
+    return decision
 
 
 def has_asked_approval(ctx: Context, tool: str, arguments: Mapping[str, Any]) -> bool:
@@ -196,10 +199,10 @@ def is_detached(ctx: Context) -> bool:
 
 
 def detached_arguments(ctx: Context) -> list[tuple[Any, bool]]:
-    """What each of the run's detached tasks was sent, and whether it now waits on an unknown outcome."""
+    """What each of the run's detached tasks that go on was sent, and whether it now waits on an unknown outcome."""
     host = ctx._attempt.host
-    tasks = host.progress.tasks.values()
-    return [(host.codec.decode(task.arg[0]), task.has_doubt) for task in tasks if task.detached and task.arg]
+    tasks = (task for task in host.progress.tasks.values() if task.detached and not is_withdrawn(task))
+    return [(host.codec.decode(task.arg[0]), task.has_doubt) for task in tasks if task.arg]
 
 
 async def join_until_steered(ctx: Context, run_id: str, timeout: float | None) -> Run[Any]:

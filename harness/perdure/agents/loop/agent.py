@@ -87,7 +87,13 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
         for other in handoffs:
             self.add_handoff(other)
 
-        self._steering = Steering("inbox", inbox, notes.as_notes, lambda job: notes.still_waiting(job.call))
+        self._steering = Steering(
+            "inbox",
+            inbox,
+            notes.as_notes,
+            lambda job: notes.still_waiting(job.call),
+            lambda job: job.call.name == notes.WITHDRAW_CALL,
+        )
         nodes = Nodes(self._setup)
         self.add_node("begin", nodes.begin)
         self.add_node("inbox", nodes.inbox, to=["model", END])

@@ -14,12 +14,17 @@ from perdure_graph.runs import RunFailed
 
 from ...context import Context
 from ..conversation import Message
-from ..engine import STAND_IN, BackgroundRuns, StoredRuns, has_calls, join_until_steered, pure_step
+from ..engine import STAND_IN, BackgroundRuns, StoredRuns, has_calls, is_detached, join_until_steered, pure_step
 from ..tools import Tool, as_text
 from .members import has_tool_middleware
 from .parent_conversation import conversation_of
 from .stopped_runs import report_on_child
 from .task_marks import ENDINGS, GONE, heading, open_tasks, tasks_in
+
+_IN_DOUBT = (
+    "one of its calls may or may not have taken effect, and a person is finding that out. Do not have that work done "
+    "again. Until it is settled, the task cannot be cancelled and its agent takes no new task."
+)
 
 
 async def check_task(ctx: Context, task_id: str) -> str:
@@ -46,7 +51,9 @@ async def message_task(ctx: Context, task_id: str, message: str) -> str:
 
 async def cancel_task(ctx: Context, task_id: str) -> str:
     """Stop a background task for good, and say what it had done."""
-    await BackgroundRuns(ctx).cancel(await _task(ctx, task_id))
+    runs, row = BackgroundRuns(ctx), await _task(ctx, task_id)
+    if not await runs.in_doubt([row.id], row.graph):  # a cancel would withdraw the question, and leave it unsettled
+        await runs.cancel(row)
     return await _report(ctx, await _task(ctx, task_id))
 
 
@@ -78,6 +85,13 @@ async def has_ended_tasks(ctx: Context) -> bool:
     return bool(await _newly_ended(ctx, told))
 
 
+async def has_task_in_doubt(ctx: Context, graph: str) -> bool:
+    """Whether a task that this conversation gave to that agent has an unknown outcome."""
+    if STAND_IN.get() or not (told := open_tasks(conversation_of(ctx))):  # a recording has the refusal
+        return False
+    return await BackgroundRuns(ctx).in_doubt(list(told), graph)
+
+
 async def ended_tasks(ctx: Context) -> dict[str, str]:
     """A report on each task whose ending the model has not been told of."""
 
@@ -104,15 +118,15 @@ async def _newly_ended(ctx: Context, told: dict[str, str]) -> list[str]:
 
 async def _task(ctx: Context, task_id: str) -> RunRow:
     """An input can bring any messages, so the conversation's word for it is not enough."""
-    known = tasks_in(conversation_of(ctx))
-    if task_id in known and (row := await BackgroundRuns(ctx).own(task_id)):
+    is_known = is_detached(ctx) or task_id in tasks_in(conversation_of(ctx))
+    if is_known and (row := await BackgroundRuns(ctx).own(task_id)):
         return row
     raise NotFound(f"This conversation has no task {task_id!r:.80}. Use an id that starting a task gave you.")
 
 
 async def _can_go_on(ctx: Context, task_id: str) -> bool:
-    row = await _task(ctx, task_id)
-    return row.status in UNFINISHED or await BackgroundRuns(ctx).stopped_at_limit(row)
+    runs, row = BackgroundRuns(ctx), await _task(ctx, task_id)
+    return row.status in UNFINISHED or (await runs.stopped_at_limit(row) and await runs.shares_limits(row))
 
 
 async def _report(ctx: Context, row: RunRow) -> str:
@@ -120,10 +134,18 @@ async def _report(ctx: Context, row: RunRow) -> str:
     if row.status == "completed":
         stored = StoredRuns(ctx, Message)
         return f"{head}:\n{as_text(await stored.in_thread(stored.output_of, row))}"
+    is_in_doubt = await runs.in_doubt([row.id], row.graph)
     if row.status in UNFINISHED:
+        if is_in_doubt:
+            return f"{head}: {_IN_DOUBT} A later message will give its result."
         doing = "waiting for a person" if await runs.has_questions(row) else "still at work"
         return f"{head}: it is {doing}. A later message will give its result."
     done = await report_on_child(row.id, ctx, has_tool_middleware=has_tool_middleware(runs.graph_of(row)))
-    if await runs.stopped_at_limit(row):
-        return f"{head}: {row.error}\n{done.text}\nDo not start it again: wait_for_task continues it where it stopped."
-    return f"{head}: {row.error or 'it gave no answer.'}\n{done.text}"
+    report = f"{head}: {row.error or 'it gave no answer.'}\n{done.text}"
+    if is_in_doubt:
+        return f"{report}\nAs listed, {_IN_DOUBT}"
+    if not await runs.stopped_at_limit(row):
+        return report
+    if await runs.shares_limits(row):
+        return f"{report}\nDo not start it again: wait_for_task continues it where it stopped."
+    return f"{report}\nIt met the limit of the earlier run that started it, and only a person can let it go on."

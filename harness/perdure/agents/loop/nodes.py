@@ -11,10 +11,10 @@ from perdure_graph.errors import GraphError
 
 from ...context import Context
 from ..conversation import Message, ToolCall, result_of, unanswered
-from ..engine import is_detached, is_steered, may_have_run_before
-from ..tools import Tool, answer_call
+from ..engine import has_calls, hold_for_model, is_detached, is_steered, may_have_run_before, was_withdrawn
+from ..tools import Tool, answer_call, parse_arguments
 from . import notes
-from .background_tasks import TaskTool, WaitTool, check_task, ended_tasks, has_ended_tasks
+from .background_tasks import TaskTool, check_task, ended_tasks, has_ended_tasks
 from .child_runs import BackgroundDelegate
 from .instructions import InstructionsFunction
 from .jobs import Job, tool_for
@@ -24,6 +24,7 @@ from .state import AgentState, Internal
 from .stopped_runs import missing_results, results_of_detached
 from .task_marks import mark_of_report, mark_of_start
 from .turn import Answering, RecentTurns, Turn
+from .withdrawal import WITHDRAW_TOOL, WITHDRAWN
 
 log = logging.getLogger("perdure")
 
@@ -100,6 +101,7 @@ class Nodes:
         return command
 
     async def tool(self, job: Job, ctx: Context) -> Update:
+        await hold_for_model(ctx)
         first = self._setup().first
         agent = first.teammate(job.agent)
         tool = None if job.refusal else await tool_for(job, agent)
@@ -121,6 +123,8 @@ class Nodes:
                 mark.update(mark_of_start(result.content))
             elif isinstance(tool, TaskTool):
                 mark.update(mark_of_report(result.content) or {})
+            elif tool is WITHDRAW_TOOL and result.content == WITHDRAWN:
+                mark.update(handle=parse_arguments(call.arguments)["handle"])
             return result
 
         result = await _through(layers, perform, job.call, ctx)
@@ -129,8 +133,9 @@ class Nodes:
         result = result.model_copy(update=link | ({"internal": (result.internal or {}) | mark} if mark else {}))
         if not is_detached(ctx):
             return update | {"messages": [result]}
-        # The inbox tells of a task that has ended, and may have done so while this was waiting.
-        return None if isinstance(tool, WaitTool) and mark else {"messages": [notes.late_result(job.call, result)]}
+        if was_withdrawn(ctx) and not has_calls(ctx, job.call.name):  # as the model has been told
+            return None
+        return {"messages": [notes.late_result(job.call, result)]}
 
 
 async def _unasked_report(task_id: str, report: str, layers: list[Middleware], ctx: Context) -> Message:

@@ -3,7 +3,7 @@
 All are signals, which one node reads. The other nodes only look whether there are any, and that commits nothing.
 """
 
-import json
+import hashlib
 from typing import Any
 
 from perdure_checkpoint.errors import InvalidInput
@@ -15,9 +15,11 @@ from ..engine import has_calls, has_signal, is_steered, set_steered, steering_na
 from ..tools import as_text, plain
 from .input import messages_in
 
+WITHDRAW_CALL = "withdraw_call"
+
 _STILL_WAITING = (
     "This call is still waiting, for example for a person's approval, and has no result yet. It stays open, so do not "
-    "make it again. A later message will give its result."
+    "make it again. A later message will give its result. Only if it is no longer wanted, withdraw it with the handle"
 )
 _REREAD = "Read that message, and make the call again only if it is still wanted."
 NOT_BEGUN = f"This call was not made, because a new message came before it began. {_REREAD}"
@@ -75,10 +77,16 @@ async def _read(ctx: Context, name: str) -> list[Message]:
             notes += as_notes(text) if value is not None and (text := as_text(plain(value))).strip() else []
 
 
+def handle_of(call: ToolCall) -> str:
+    """How a model names a call. It may not be shown the call's id, and some providers use one id many times."""
+    text = "\0".join((call.id, call.name, call.arguments))
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=4).hexdigest()
+
+
 def still_waiting(call: ToolCall) -> dict[str, Any]:
     """The update that stands in for a call's result, so that the model can be asked again."""
     return {
-        "messages": [result_of(call, _STILL_WAITING, internal={"waiting": True})],
+        "messages": [result_of(call, f"{_STILL_WAITING} {handle_of(call)}", internal={"waiting": True})],
         "internal": {"has_detached": True},
     }
 
@@ -87,6 +95,7 @@ def late_result(call: ToolCall, result: Message) -> Message:
     """The result of a call that was waiting. It may be a denial, so only the result says whether the call was made."""
     arguments = cut_middle(result.tool_args or call.arguments, 500)
     ending = "has ended without success" if result.tool_is_error else "has ended. Its result"
+    result = result.model_copy(update={"internal": (result.internal or {}) | {"handle": handle_of(call)}})
     return told_later(f"(The call {call.name}({arguments}), which was waiting, {ending}:)", call, result)
 
 
@@ -95,10 +104,3 @@ def told_later(heading: str, call: ToolCall, result: Message) -> Message:
     facts = {"result_of": call.id, "tool": call.name, "arguments": result.tool_args, "is_error": result.tool_is_error}
     internal = (result.internal or {}) | {"note": True} | facts
     return Message(role="user", internal=internal, **under_heading(escape_surrogates(heading), result))
-
-
-def is_same_call(a: ToolCall, b: ToolCall) -> bool:
-    try:
-        return a.name == b.name and json.loads(a.arguments or "{}") == json.loads(b.arguments or "{}")
-    except ValueError:
-        return False

@@ -15,7 +15,7 @@ from perdure_graph.errors import GraphError
 
 from ...context import Context
 from ..conversation import Message, Window, as_messages
-from ..engine import has_reducer, state_field
+from ..engine import has_reducer, is_detached, state_field
 from .input import Continuation, messages_in
 from .state import AgentState
 
@@ -70,7 +70,9 @@ def whole_conversation(state: AgentState[Any]) -> Window:
 
 
 def conversation_of(ctx: Context) -> Sequence[Message]:
-    """The same messages, for a tool's task, which is not given the state."""
+    """The same messages, for a tool's task, which is not given the state. A detached one has none."""
+    if is_detached(ctx):
+        return []
     own: list[Message] = state_field(ctx, "messages")
     return [*_PARENT_MESSAGES.get()[0], *own] if state_field(ctx, "internal").get("continues") else own
 

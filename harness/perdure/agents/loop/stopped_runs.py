@@ -11,12 +11,14 @@ from ...context import Context
 from ..conversation import Message, ToolCall, cut_middle, no_result, result_of
 from ..engine import StoredCall, StoredRun, StoredRuns, StoredTask
 from ..tools import as_text, message_fields, plain
+from .notes import handle_of
 from .task_marks import mark_of_report, mark_of_start
 
 _MOST_LISTED = 40
 _LIST_CHARS = 16_000  # for the arguments and results of all the calls together
 _NEVER_BEGAN = "The run stopped before this call began, so the tool did not run."
 _NEVER_APPROVED = "The run stopped before anyone had approved this call, so the tool did not run."
+_APPROVED_IN_VAIN = f"{_NEVER_BEGAN} It had been approved. If it is still wanted, make it again, for a new approval."
 _DENIED = "The call was denied, and the tool did not run."
 _IN_DOUBT = "may or may not have taken effect. Do not have it made again until that has been checked"
 
@@ -146,8 +148,10 @@ class _Reporter:
                 detail = message.content if self._shows_messages else ""
                 yield _BegunCall(agent, call.name, message.tool_args or call.arguments, ending, detail)
         still_open = {call.id for call, _ in _open_calls(run)}
+        withdrawn = {message.internal.get("handle") for message in messages if message.internal}
         for agent, call in waiting.values():
-            if call.id not in still_open:  # it has ended, but the run stopped before it had read how
+            # It has ended, but the run stopped before it had read how.
+            if call.id not in still_open and handle_of(call) not in withdrawn:
                 yield _BegunCall(agent, call.name, call.arguments, _IN_DOUBT)
 
     def _unfinished(self, run: StoredRun, taken_back: set[str]) -> Iterator[_BegunCall]:
@@ -185,7 +189,9 @@ def _why_not_begun(task: StoredTask) -> str | None:
         return job.get("refusal") or _DENIED
     if approval == "open" or (approval is None and job.get("approval") == "always"):
         return _NEVER_APPROVED
-    return None if job.get("idempotent", True) and not job["delegated"] else _NEVER_BEGAN
+    if job.get("idempotent", True) and not job["delegated"]:
+        return None
+    return _APPROVED_IN_VAIN if approval else _NEVER_BEGAN
 
 
 def _job_of(task: StoredTask) -> dict[str, Any]:

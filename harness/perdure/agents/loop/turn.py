@@ -49,6 +49,7 @@ from .output import OutputType
 from .parent_conversation import parent_field, whole_conversation
 from .state import AgentState
 from .task_marks import task_reminders
+from .withdrawal import WITHDRAW_TOOL, waiting_calls, waiting_reminders
 
 _REMEMBERED_THREADS = 32
 _MOST_FOR_READING = 0.25  # of the budget, that the description of `read_result` may take
@@ -98,6 +99,8 @@ class Turn:
         self._prepared, self._conversation = recent.of(ctx.thread), whole_conversation(state)
         self._log = CallLog(ctx, agent.name, self._prepared.request)
         self._rejected_reply: Message | None = None
+        messages, run_from = self._conversation.messages, self._conversation.run_from
+        self._waiting = waiting_calls(messages, run_from) if state.internal.get("has_detached") else {}
 
     async def take(self) -> Command:
         """Call the model, and say what runs next."""
@@ -154,7 +157,7 @@ class Turn:
             raise self._rejected(message, ReplyTruncated, what)
         update = offer.update | {"messages": [message]}
         if message.tool_calls:
-            jobs = jobs_for(message.tool_calls, offer, agent.name, self._ctx)
+            jobs = await jobs_for(message.tool_calls, offer, agent.name, self._ctx)
             return Command(update, [Send("tool", job) for job in jobs])
         return self._conclude(message, update)
 
@@ -162,14 +165,16 @@ class Turn:
         """Choose the tools, and then the messages that there is room for."""
         agent, state, prepared = self._agent, self._state, self._prepared
         extra = [self._reader()] if with_reader else []
+        extra += [WITHDRAW_TOOL] if self._waiting else []
         exact = state.internal.get("exact_tools")
         self._offer = await agent.toolbox.offer(state.tools, exact, extra, retain=agent.retains_tools)
+        out_of_view = [call for index, call in self._waiting.items() if index < self._conversation.start]
         window = replace(
             self._conversation,
             budget=self._budget(instructions),
             max_result_chars=agent.max_result_chars,
             can_read=self._offer.runnable.get(READ_RESULT) in extra,
-            reminders=self._reminders(),
+            reminders=[*self._reminders(), *waiting_reminders(out_of_view)],
         )
         prepared.settled = window.settle(prepared.settled)
         return window, window.sent(prepared.settled)

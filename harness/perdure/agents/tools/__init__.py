@@ -14,7 +14,7 @@ from .definition import (
 from .descriptions import SchemaWithoutTitles
 from .input_requests import InputRequest, InputRequired, Resumed
 from .lost_replies import raise_if_lost
-from .model_json import TypedReader
+from .model_json import TypedReader, parse_arguments
 from .options import ToolOptions, option_error
 from .parameters import Approval, FromSchema, check_approval_rule, rule_arguments
 from .results import ToolError, as_text, for_model, message_fields, plain
@@ -45,6 +45,7 @@ __all__ = [
     "message_fields",
     "name_of_tool",
     "option_error",
+    "parse_arguments",
     "plain",
     "raise_if_lost",
     "rule_arguments",

@@ -194,7 +194,7 @@ class _RunReader:
             case records.Detach(stand_in=stand_in) if task:
                 self._seen[task.id].detached = position_of(task, progress), len(self._tasks)
                 self._stand_in = stand_in
-            case records.Resume():
+            case records.Resume() | records.Bell(resumes=True):
                 self._forget_failures()
         if task and isinstance(record, records.Done) and task.id != self._stand_in:
             finished = copy(task)  # the fold drops its calls and its argument
@@ -243,7 +243,7 @@ class _RunReader:
     def _add(self, task: Task, done: records.Done | None) -> None:
         seen = self._seen.pop(task.id, _Seen())
         entry = format.Task(node=task.activation.node, sent=sent_to(task), retries=seen.retries)
-        entry.edits, entry.patches = len(self.run.edits), task.patches or {}
+        entry.edits, entry.patches, entry.context = len(self.run.edits), task.patches or {}, task.context
         if seen.failure and not seen.failure.imposed:
             entry.ending, entry.failure = "failed", seen.failure
         elif not done:

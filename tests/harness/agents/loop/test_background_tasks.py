@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from perdure import Agent, Limits, Message, Middleware, ModelError, Runtime, tool
-from perdure.testing import ScriptedModel, call
+from perdure import Agent, Limits, Message, Middleware, ModelError, OutcomeUnknown, Runtime, tool
+from perdure.testing import ScriptedModel, call, crash_matrix
 from tests.harness.agents.support import AGENT_PRELUDE, assert_valid, results, said, sent_tools
 from tests.support import failure
 
@@ -115,10 +115,32 @@ def test_a_message_reaches_a_waiting_task_once_and_none_reaches_one_that_has_end
 def test_a_correction_ends_a_wait_and_the_result_still_comes_once(rt):
     agent, model, _ = team([START, about_task("wait_for_task"), "Not yet.", "Done."], [call(gate), "Found it."])
     run = rt.run(agent, "Go", thread="t")
-    assert rt.run(agent, "Any news?", thread="t", on_busy="steer").state.messages[-1].content == "Not yet."
-    rt.answer(rt.questions()[0].id, True)
-    run = rt.wait(run.id)
+    assert rt.questions(thread="t") == rt.questions(graph="lead") == run.questions
+    steered = rt.run(agent, "Any news?", thread="t", on_busy="steer")
+    assert (steered.id, steered.output) == (run.id, "Not yet.")
+    rt.answer(run.questions[0].id, True)
+    run = rt.run(agent, "And now?", thread="t", on_busy="steer")
     assert (run.output, times_told(run, model, "Found it.")) == ("Done.", 1)
+
+
+def test_an_agent_whose_task_is_in_doubt_takes_no_new_one(rt):
+    def transfer() -> str:
+        paid.append(1)
+        raise OutcomeUnknown("The line went dead")
+
+    helper = Agent("helper", ScriptedModel([call(transfer)]), tools=[transfer])
+    again = [call("helper", task="Pay, I said"), call("direct", task="Pay")]
+    model = ScriptedModel([START, about_task("wait_for_task"), about_task("cancel_task"), again, "Not yet."])
+    agent = Agent("lead", model, tools=[helper.as_tool(background=True), helper.as_tool(name="direct")])
+    doubts = rt.run(agent, "Go", thread="t").questions
+    _, *others = said(results(rt.run(agent, "Try again", thread="t", on_busy="steer")))
+    assert ["may or may not have taken effect" in text for text in others] == [True] * 4
+    assert (paid, rt.questions()) == ([1], doubts)
+
+
+def test_a_crash_may_change_when_a_result_is_told():
+    agent, _, _ = team([START, about_task("wait_for_task"), "Done."], ["Found it."])
+    assert crash_matrix(agent, "Go", commits=[4, 5]).crashes
 
 
 @pytest.mark.parametrize(
@@ -138,6 +160,15 @@ def test_a_task_that_met_the_limit_goes_on_where_it_stopped(rt):
     agent, _, _ = team([START, *[wait_until_done] * 4], [*(call(pay, cents=n) for n in range(9)), "Found it."])
     run = failure(rt.run, agent, "Go", limits=Limits(steps=12)).run
     assert (rt.resume(run.id, limits=Limits(steps=100)).output, paid) == ("Done.", list(range(9)))
+
+
+def test_a_later_run_is_told_of_a_task_that_met_a_limit_and_neither_continues_it_nor_fails(rt):
+    script = [START, once_it_stops(rt, "Started."), about_task("wait_for_task"), "It stopped."]
+    agent, _, _ = team(script, [call(gate), call(gate)])
+    task = rt.wait(task_id(rt.run(agent, "Go", thread="t", limits=Limits(steps=8)).state.messages))
+    task = failure(rt.answer, task.questions[0].id, True).run
+    run = rt.run(agent, "Well?", thread="t")
+    assert ("limit of the earlier run" in results(run)[-1].content, rt.get(task.id).usage) == (True, task.usage)
 
 
 def test_another_thread_cannot_touch_a_task_even_with_a_copy_of_the_conversation(rt):

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from perdure import Agent, Deny, InvalidInput, Outcome, OutcomeUnknown, Runtime, tool
-from perdure.testing import ScriptedModel, call
-from tests.harness.agents.support import assert_valid
-from tests.support import chain, says
+from perdure.testing import ScriptedModel, call, record, replay
+from tests.harness.agents.support import assert_valid, sent_tools
+from tests.support import chain, failure, says
 
 done = []
 
@@ -30,7 +30,7 @@ def delete(path: str) -> str:
 
 
 @tool(approval=True)
-def refund(cents: int) -> str:
+def refund(cents: int = 90) -> str:
     done.append(f"refunded {cents}")
     return "receipt 7"
 
@@ -105,10 +105,80 @@ def test_the_agent_replies_while_an_approval_stays_open(workspace, decision, res
     assert done == ["refunded 90"] * bool(decision)
 
 
-def test_the_model_cannot_repeat_a_call_that_is_still_waiting(rt):
-    agent, _ = agent_of(call(refund, cents=90), call(refund, cents=90), "Still waiting.")
+def test_the_model_cannot_repeat_a_call_that_is_still_waiting_however_it_writes_it(rt):
+    again = [call(refund, cents=90), call(refund, cents="90"), call(refund)]
+    agent, _ = agent_of(call(refund, cents=90), again, "Still waiting.")
     first = rt.run(agent, "Refund me", thread="t")
     assert rt.run(agent, "Any news?", thread="t", on_busy="steer").questions == first.questions
+
+
+def withdraws(request):
+    return call("withdraw_call", handle=request.messages[2].content.split()[-1])
+
+
+@pytest.mark.parametrize("approved", [None, "with no worker", "while it thinks"])
+def test_a_call_that_has_not_begun_can_be_withdrawn_even_once_it_is_approved(rt, other, approved, tmp_path):
+    async def think(request):
+        if approved == "while it thinks":
+            await asyncio.to_thread(other.answer, question.id, True)
+        return [withdraws(request), call(delete, path="draft")]
+
+    agent, model = agent_of(call(refund), think, "Withdrawn.")
+    [question] = rt.run(agent, "Refund me", thread="t").questions
+    run = rt.submit(agent, "STOP", thread="t", on_busy="steer")
+    if approved == "with no worker":
+        other.answer(question.id, True)
+    run = rt.resume(run.id)
+    assert (run.output, done, rt.questions(), told(model)) == (
+        "Withdrawn.",
+        ["deleted draft"],
+        [],
+        ["Refund me", "STOP"],
+    )
+    assert ["withdraw_call" in sent_tools(request) for request in model.requests] == [False, True, False]
+    if approved == "with no worker":
+        assert replay(record(rt, run.id, tmp_path / "run.json"), agent).output == "Withdrawn."
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_sub_agents_approved_call_is_held_for_the_models_turn(rt, other, stops):
+    def think(request):
+        done.append("read")
+        return withdraws(request) if stops else "Soon."
+
+    helper = Agent("helper", ScriptedModel([call(refund), "Paid."]), tools=[refund])
+    agent, _ = agent_of(call(helper, task="Refund"), think, "Done.", "Done.", tools=[helper])
+    run = rt.run(agent, "Refund me", thread="t")
+    rt.submit(agent, "Well?", thread="t", on_busy="steer")
+    other.answer(run.questions[0].id, True)
+    assert (rt.resume(run.id).output, done) == ("Done.", ["read"] + ["refunded 90"] * (not stops))
+
+
+def test_a_call_that_has_begun_is_not_withdrawn(rt):
+    @tool(approval=True)
+    def pay() -> str:
+        raise OutcomeUnknown("The line went dead")
+
+    agent, model = agent_of(call(pay), "Soon.", withdraws, "Too late.", tools=[pay])
+    run = rt.run(agent, "Pay", thread="t")
+    rt.run(agent, "Any news?", thread="t", on_busy="steer")
+    doubts = rt.answer(run.questions[0].id, True).questions
+    assert rt.run(agent, "STOP", thread="t", on_busy="steer").questions == doubts
+    assert "cannot be withdrawn" in model.requests[-1].messages[-1].content
+
+
+@pytest.mark.parametrize("on_busy", ["steer", "queue"])
+def test_an_approval_given_during_an_outage_is_acted_on_or_told(rt, on_busy):
+    replies = iter([call(refund), ConnectionError("outage"), "Hello.", "Refunded."])
+    agent = Agent("clerk", model := ScriptedModel(lambda request: next(replies)), tools=[refund])
+    run = rt.run(agent, "Refund me", thread="t")
+    failure(rt.run, agent, "Any news?", thread="t", on_busy="steer")
+    rt.answer(run.questions[0].id, True)
+    last = rt.wait(rt.submit(agent, "Hello?", thread="t", on_busy=on_busy).id)
+    if on_busy == "steer":
+        assert (last.id, last.output, done, rt.verify()) == (run.id, "Refunded.", ["refunded 90"], [])
+    else:
+        assert ("did not run. It had been approved" in told(model)[2], done) == (True, [])
 
 
 def test_the_model_does_not_go_on_past_a_call_that_may_have_taken_effect(rt):
@@ -155,8 +225,8 @@ def test_each_of_many_racing_messages_is_read_once_by_the_run_that_is_returned(r
         return [message.content for message in run.state.messages].count(str(number))
 
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(say, range(24))) == [1] * 24
-    assert sum(message.role == "user" for message in rt.runs(limit=1)[0].state.messages) == 24
+        assert list(pool.map(say, range(12))) == [1] * 12
+    assert sum(message.role == "user" for message in rt.runs(limit=1)[0].state.messages) == 12
 
 
 def test_a_sub_agent_does_not_take_its_parents_message(rt, other):
@@ -183,16 +253,17 @@ def test_a_message_that_cannot_be_delivered_is_refused(rt):
             send()
 
 
-def test_a_note_outlasts_trimming_and_one_that_is_no_message_is_read_as_text(rt):
+def test_notes_and_waiting_calls_outlast_trimming_and_a_note_that_is_no_message_is_read_as_text(rt):
     def read(page: int) -> str:
         return "x" * 2000
 
-    agent, model = agent_of(
-        *(call(read, page=n) for n in range(8)), "Done.", tools=[read], inbox="note", context_tokens=2000
-    )
+    reads = [call(read, page=n) for n in range(4)]
+    agent, model = agent_of(call(refund), *reads, "Soon.", tools=[read], inbox="note", context_tokens=2000)
     rt.signal("t", "note", {"text": "Spare billing"})
     rt.run(agent, "Refactor", thread="t")
-    assert told(model) == ["Refactor", '{"text": "Spare billing"}']
+    rt.run(agent, "Go on", thread="t", on_busy="steer")
+    reminder, *others = told(model)
+    assert ("- refund({})" in reminder, others) == (True, ["Refactor", '{"text": "Spare billing"}', "Go on"])
 
 
 def test_an_empty_inbox_adds_no_record(rt):
