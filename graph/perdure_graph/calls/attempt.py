@@ -49,6 +49,13 @@ class MadeCall(NamedTuple):
     arguments: Callable[[], Json] | None  # for a step: its arguments as they are shown to a person
 
 
+class Edit(NamedTuple):
+    key: str
+    decision: Any
+    replaced: list[Json]  # the values that the approver changed
+    question: Json
+
+
 class Attempt:
     def __init__(self, host: Host, task: Task, node: Node) -> None:
         self.host, self.process, self.task = host, host.process, task
@@ -74,6 +81,7 @@ class Attempt:
         self.given_up: dict[str, int] = {}  # for each cancelled call or expired timer, how many calls preceded it
         self.raised: list[RaisedError] = []
         self.unconsumed_signals: list[str] = []  # the keys of waits whose signals can still go back to the thread
+        self.edits: list[Edit] = []  # that approvers made to the arguments of `ctx.approve`
         self.named_calls: dict[str, asyncio.Lock] = {}  # so that two calls with one call_id take turns
         self.unawaited = Unawaited()
         self._argument: Any = None

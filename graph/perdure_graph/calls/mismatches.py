@@ -8,6 +8,8 @@ is, a person is asked about each such call.
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from perdure_checkpoint.codec import Codec
+
 from ..errors import ReplayMismatch
 from ..progress import APPROVE, is_step_or_child, name_in, records
 from .active_call import ActiveCall
@@ -41,7 +43,13 @@ async def require_new(
     if not keys:
         return ""
     changed = any(name_in(other) == name_in(key) for other in keys)
-    return "an earlier call of that name, with other arguments" if changed else f"{_names(keys)} under a new name"
+    what = "an earlier call of that name, with other arguments" if changed else f"{_names(keys)} under a new name"
+    if results := [
+        result[0] for other in keys if (result := attempt.call(other).result) and not attempt.call(other).child
+    ]:
+        shown = f"{Codec().decode_plainly(results[0])!r:.100}"
+        return f"{what}. That one has completed, with the result {shown}, so a new call would be a second effect"
+    return what
 
 
 def require_no_skipped_cleanup(attempt: Attempt) -> None:

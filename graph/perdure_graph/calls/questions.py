@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -17,7 +17,7 @@ from ..progress import APPROVE, ASK, is_denial, prompt_checksum, records
 from ..runs import Approve, Deny, misfit_of, schema_for, schema_of, with_types, with_untouched
 from ..state import adapter_for, left_out
 from .active_call import ActiveCall
-from .attempt import Attempt
+from .attempt import Attempt, Edit
 
 log = logging.getLogger("perdure")
 
@@ -93,7 +93,37 @@ async def approve(
     answer = await question.answer(APPROVE, subject, accept, call_id)
     if not answer["approved"]:
         return Deny(decode(answer["reason"]))
-    return Approve(edited(answer) if "arguments" in answer else dict(arguments))
+    decision = Approve(edited(answer) if "arguments" in answer else dict(arguments))
+    if "arguments" in answer and not check:
+        after = _shown(tool, decision.arguments or {})
+        if replaced := [value for name, value in subject[1].items() if after.get(name) != value]:
+            object.__setattr__(decision, "_is_unread", True)
+            active.attempt.edits.append(Edit(question.key, decision, replaced, body))
+    return decision
+
+
+def refuse_ignored_edit(attempt: Attempt, step_arguments: Json = None) -> bool:
+    """Ask again if the node has not read an approver's edit, and is about to finish or to give a step an old value.
+
+    True if so. The task must then run again, to wait for the new answer.
+    """
+    for key, decision, replaced, body in attempt.edits:
+        if step_arguments is None:
+            is_ignored = attempt.calls_made[-1].key == key
+        else:
+            is_ignored = any(value in replaced for value in _parts(list(step_arguments.values())))
+        if is_ignored and hasattr(decision, "_is_unread"):
+            until = attempt.call(key).until
+            why = "the code that asked does not use edited arguments. Approve the call as it is, or deny it"
+            open_question(attempt, key, body | ({} if until is None else {"expires_at": until}), why)
+            return True
+    return False
+
+
+def _parts(data: Json) -> Iterator[Json]:
+    yield data
+    for part in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        yield from _parts(part)
 
 
 def has_asked_approval(attempt: Attempt, tool: str, arguments: Mapping[str, Any]) -> bool:
@@ -112,11 +142,11 @@ class _Question:
             has_own_prompt  # the caller wrote the prompt, so it can change while the key stays the same
         )
         self._deadline = None if timeout is None else deadline(self._attempt, timeout)
-        self._key = ""
+        self.key = ""
 
     async def answer(self, name: str, subject: Any, accept: Callable[[Json], Json], call_id: str | None = None) -> Json:
         attempt = self._attempt
-        self._key = key = await self._active.find(name, attempt.fingerprints.of([subject]), call_id=call_id)
+        self.key = key = await self._active.find(name, attempt.fingerprints.of([subject]), call_id=call_id)
         if key not in attempt.task.calls and call_id is None:
             self._replace_earlier(name)
         call = await self._active.outcome(key, lambda: self._obtain(accept))
@@ -142,7 +172,7 @@ class _Question:
 
     async def _obtain(self, accept: Callable[[Json], Json]) -> None:
         """Ask until a valid answer comes or the question expires. A changed prompt is asked again, unless denied."""
-        attempt, key = self._attempt, self._key
+        attempt, key = self._attempt, self.key
         while True:
             call = attempt.call(key)
             is_stale = self._has_own_prompt and call.prompt not in (None, self._checksum())
@@ -169,7 +199,7 @@ class _Question:
             await attempt.commit()
 
     async def _await_answer(self) -> None:
-        attempt, key = self._attempt, self._key
+        attempt, key = self._attempt, self.key
         call = attempt.call(key)
         await self._active.park(key, lambda: call.question is None, call.until)
         if call.question:
@@ -181,9 +211,9 @@ class _Question:
                 attempt.record_before_effect(key, records.Expired())
 
     def _open(self, rejected: str | None = None) -> None:
-        recorded = self._attempt.call(self._key).until
+        recorded = self._attempt.call(self.key).until
         until = self._deadline if recorded is None else recorded
-        open_question(self._attempt, self._key, self._body | ({} if until is None else {"expires_at": until}), rejected)
+        open_question(self._attempt, self.key, self._body | ({} if until is None else {"expires_at": until}), rejected)
 
     def _checksum(self) -> int:
         secrets = self._attempt.host.secrets

@@ -29,7 +29,7 @@ from .failures import call_anew, still_stands
 from .from_thread import Runner
 from .matching import Function, digest
 from .mismatches import require_new
-from .questions import open_question, typed
+from .questions import open_question, refuse_ignored_edit, typed
 from .step_info import StepInfo
 
 Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
@@ -122,6 +122,13 @@ class Step:
             if key not in attempt.task.calls:
                 attempt.origin(key).update({"subject": options.undoes.identity, "order": attempt.host.next_order()})
         elif not options.harmless:
+            if (
+                attempt.edits
+                and key not in attempt.task.calls
+                and refuse_ignored_edit(attempt, self._shown_arguments())
+            ):
+                attempt.has_new_mail = True
+                attempt.suspend()
             is_effect = not options.idempotent
             if other := await require_new(active, key, is_effect=is_effect, did_not_happen=self._did_not_happen):
                 self._ask(f" It may be {other}.")

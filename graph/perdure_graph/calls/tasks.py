@@ -22,6 +22,7 @@ from .failures import ask_about_doubts, cleaned_up_with, fatal_calls, prepare_ne
 from .host import Host
 from .loop_hooks import watch_tasks
 from .mismatches import require_no_skipped_cleanup
+from .questions import refuse_ignored_edit
 from .undo import require_no_skipped_undo, undo_calls, undo_effects
 from .waits import stop_listening
 
@@ -96,6 +97,8 @@ async def _try(attempt: Attempt, node: Node) -> BaseException | None:
             done = _done(attempt, node, result)
             if attempt.unawaited.error:
                 raise attempt.unawaited.error
+            if attempt.edits and refuse_ignored_edit(attempt):
+                return None
             if task.calls:
                 require_no_skipped_undo(attempt)
                 require_no_skipped_cleanup(attempt)

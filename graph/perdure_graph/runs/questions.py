@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, is_dataclass
 from datetime import UTC, datetime
 from functools import reduce
 from operator import getitem
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, PydanticUserError, RootModel
 from pydantic.json_schema import GenerateJsonSchema
@@ -55,8 +55,17 @@ class Approve:
     They must include each one that was shown, unless `replace` says that those left out are to be dropped.
     """
 
+    __slots__ = ("__dict__", "_is_unread")  # which is set on an edit, until its node looks at the arguments
+
     arguments: Mapping[str, Any] | None = None
     replace: bool = field(default=False, kw_only=True, compare=False, repr=False)
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            if name in ("arguments", "__dict__", "__reduce_ex__") and hasattr(self, "_is_unread"):
+                object.__delattr__(self, "_is_unread")
+            return object.__getattribute__(self, name)
 
 
 @dataclass(frozen=True)

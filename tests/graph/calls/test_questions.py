@@ -197,3 +197,28 @@ def test_an_approval_covers_exactly_the_arguments_shown(rt):
 def test_an_unknown_question_is_named(rt):
     with pytest.raises(NotFound, match="no question 'abc'"):
         rt.answer("abc", True)
+
+
+@pytest.mark.parametrize("pays_in_the_node", [True, False])
+def test_an_edit_that_the_node_would_ignore_is_refused(rt, pays_in_the_node):
+    paid = []
+
+    def node(state, ctx):
+        if ctx.approve("pay", {"cents": 1000}) and pays_in_the_node:
+            ctx.step("pay", paid.append, 1000)
+
+    [question] = rt.run(chain(node), {}).questions
+    with pytest.raises(InvalidInput, match="does not use edited arguments"):
+        rt.answer(question.id, Approve({"cents": 400}))
+    assert paid == []
+    assert (rt.answer(question.id, True).status, paid) == ("completed", [1000] * pays_in_the_node)
+
+
+def test_an_edit_may_be_read_after_another_step(rt):
+    def node(state, ctx):
+        decision = ctx.approve("pay", {"order": "A1", "cents": 1000})
+        ctx.step("notify", str, "A1")
+        return {"total": ctx.step("pay", int, decision.arguments["cents"])}
+
+    [question] = rt.run(chain(node), {}).questions
+    assert rt.answer(question.id, Approve({"order": "A1", "cents": 400})).state.total == 400
