@@ -35,6 +35,7 @@ class Process(Protocol):
 
     loop: asyncio.AbstractEventLoop
     threads: Threads
+    catalog: Any  # which decodes a stored context
     clock: Callable[[], float]
     key_readers: set[str]  # the names of idempotent steps that have read their keys on the event loop
     make_context: "Callable[[Attempt, bool], Any]"  # gives a node's `ctx`, which with True is the blocking one

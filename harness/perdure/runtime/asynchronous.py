@@ -208,9 +208,9 @@ class AsyncRuntime:
                 (new_id(), False) if key is None else await engine.threads.run(find_key, self._backend, key)
             )
             row = row_for(run_id) if key is None else with_request(row_for(run_id), input, context)
-            steered = (
-                await SteeringMessage(engine, plan, row, input).send() if on_busy == "steer" and not exists else None
-            )
+            steered = None
+            if on_busy == "steer" and not exists:
+                steered = await SteeringMessage(engine, plan, row, input, limits, stored_context).send()
             # The input is not checked again, since its own run may have changed the state that it has to fit.
             if not exists and not steered:
                 queued = await engine.enqueue(plan, row, input, limits, stored_context)
@@ -567,10 +567,11 @@ class AsyncRuntime:
             engine.row_for(plan, run_id, thread, "running", encode_labels(labels)),
             self._catalog.stored_context(context),
         )
-        message = SteeringMessage(engine, plan, row, given) if on_busy == "steer" else None
+        message = SteeringMessage(engine, plan, row, given, limits, context) if on_busy == "steer" else None
         row = row._replace(stamp=self._catalog.keep_for_run(graph))
         try:
-            return await to_the_end(engine, await engine.start(plan, row, given, limits, context))
+            if not (message and await message.run_to_resume()):
+                return await to_the_end(engine, await engine.start(plan, row, given, limits, context))
         except ThreadBusy:
             if on_busy == "reject":
                 raise

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from perdure import Agent, Deny, InvalidInput, Outcome, OutcomeUnknown, Runtime, tool
+from perdure import Agent, Context, Deny, InvalidInput, Limits, Outcome, OutcomeUnknown, Runtime, tool
 from perdure.testing import ScriptedModel, call, record, replay
 from tests.harness.agents.support import assert_valid, sent_tools
 from tests.support import chain, failure, says
@@ -179,6 +179,20 @@ def test_an_approval_given_during_an_outage_is_acted_on_or_told(rt, on_busy):
         assert (last.id, last.output, done, rt.verify()) == (run.id, "Refunded.", ["refunded 90"], [])
     else:
         assert ("did not run. It had been approved" in told(model)[2], done) == (True, [])
+
+
+def test_a_message_tightens_the_limits_and_its_context_is_for_the_calls_that_follow_it(rt):
+    def note(ctx: Context) -> str:
+        done.append(ctx.context["user"])
+        return "ok"
+
+    helper = Agent("helper", ScriptedModel([call(note), "Noted."]), tools=[note])
+    tools = [tool(note, name="gated", approval=True), note, helper]
+    agent, _ = agent_of(call("gated"), [call(note), call(helper, task="Note")], "Noted.", "Done.", tools=tools)
+    run = rt.run(agent, "One", thread="t", context={"user": "ada"}, limits=Limits(steps=50))
+    rt.run(agent, "Two", thread="t", on_busy="steer", context={"user": "bob"}, limits=Limits(steps=99, tokens=9999))
+    run = rt.answer(run.questions[0].id, True)
+    assert (done, run.limits) == (["bob", "bob", "ada"], Limits(steps=50, tokens=9999))
 
 
 def test_the_model_does_not_go_on_past_a_call_that_may_have_taken_effect(rt):
