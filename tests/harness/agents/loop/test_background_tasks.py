@@ -7,6 +7,7 @@ import pytest
 
 from perdure import Agent, Limits, Message, Middleware, ModelError, OutcomeUnknown, Runtime, tool
 from perdure.testing import ScriptedModel, call, crash_matrix
+from perdure.testing.comparing import Difference
 from tests.harness.agents.support import AGENT_PRELUDE, assert_valid, results, said, sent_tools
 from tests.support import failure
 
@@ -138,9 +139,10 @@ def test_an_agent_whose_task_is_in_doubt_takes_no_new_one(rt):
     assert (paid, rt.questions()) == ([1], doubts)
 
 
-def test_a_crash_may_change_when_a_result_is_told():
+def test_a_crash_may_change_when_a_result_is_told_and_a_report_shows_where_values_part():
     agent, _, _ = team([START, about_task("wait_for_task"), "Done."], ["Found it."])
-    assert crash_matrix(agent, "Go", commits=[4, 5]).crashes
+    assert crash_matrix(agent, "Go", commits=[5, 6]).crashes
+    assert "aab', and not ...aa" in str(Difference("text", "a" * 900, "a" * 900 + "b"))
 
 
 @pytest.mark.parametrize(
