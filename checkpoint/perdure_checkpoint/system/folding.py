@@ -17,6 +17,9 @@ _UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HANGUL", "TH
 # Marks that writers often leave out. The vowel signs of other scripts, such as Hindi's, are part of a word's spelling.
 _OPTIONAL_MARKS = ("COMBINING", "ARABIC", "HEBREW")
 _TATWEEL = "\u0640"  # which only stretches an Arabic word
+_ZERO_WIDTH_SPACE = "\u200b"  # the one invisible character that is meant to separate words
+# Arabic's kaf, yeh and alef maksura as Persian writes them. A keyboard has only the one kind or the other.
+_SAME_LETTERS = {"\u0643": "\u06a9", "\u064a": "\u06cc", "\u0649": "\u06cc"}
 _HALF_WIDTH_KANA = re.compile("[\uff66-\uff9f]+")
 
 
@@ -60,7 +63,12 @@ _FOLDS = _Folds()
 
 
 def _fold_character(character: str) -> str:
-    if unicodedata.category(character)[0] not in "LNM" or _name(character).startswith("VARIATION SELECTOR"):
+    category = unicodedata.category(character)
+    if category == "Cf" and character != _ZERO_WIDTH_SPACE:  # such as a soft hyphen, a joiner or a mark of direction
+        return ""
+    if category == "Nd":
+        return str(unicodedata.decimal(character))
+    if category[0] not in "LNM" or _name(character).startswith("VARIATION SELECTOR"):
         return " "
     plain = unicodedata.normalize("NFKC", character).casefold()
     if _name(plain[0]).startswith(_UNSPACED_SCRIPTS):
@@ -79,7 +87,7 @@ def _without_accent(character: str) -> str:
             from anyascii import anyascii
 
         return "".join(filter(str.isalnum, anyascii(character))).lower() or character
-    return character if category in "LNM" else " "
+    return _SAME_LETTERS.get(character, character) if category in "LNM" else " "
 
 
 def _name(character: str) -> str:

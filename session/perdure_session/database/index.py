@@ -1,4 +1,5 @@
-"""The word index. An *entry* is the text of one row: a session's own names, a message, a tool call or a question.
+"""The word index. An *entry* is the text of one row: a session's own names and its run's error, a message, a tool
+call or a question.
 
 Rows are indexed together, just before their transaction commits. `settings` holds the last indexed row of each table,
 and rolls back along with the rows. Triggers remove entries.
@@ -17,7 +18,7 @@ import apsw
 from .schema import DEFAULT_FTS_SNIPPET_BYTES, FIRST_QUESTION, SESSION_SHIFT
 from .sql import NUMBERS, Listed, Sql, insert_rows
 from .values import require_count, storable
-from .words import LONGEST_PHRASE, unescaped, words_of
+from .words import LONGEST_PHRASE, indexed_words, unescaped
 
 
 class _Source(NamedTuple):
@@ -36,8 +37,10 @@ _OWN_OUTPUT = """CASE WHEN message_id IS NULL
     OR origin IS NULL AND (SELECT 1 FROM imports WHERE imports.session = tool_calls.session) IS NULL
     THEN tool_output END"""
 _SESSION_NAMES = "id || ' ' || agent_definition_name || coalesce(' ' || nullif(thread_id, id), '')"
+_RUN_ERROR = """CASE WHEN status = 'failed' AND source_channel = 'perdure'
+    THEN (SELECT error FROM run_telemetry WHERE run_id = sessions.id) END"""
 _SOURCES = {
-    "sessions": _Source("number", "number", "0", _SESSION_NAMES, "NULL"),
+    "sessions": _Source("number", "number", "0", _SESSION_NAMES, _RUN_ERROR),
     "messages": _Source("id", "session", "2 * id", "NULL", "content", "details"),
     "tool_calls": _Source("id", "session", "2 * id + 1", "tool_name", f"tool_input, {_OWN_OUTPUT}"),
     "session_questions": _Source("id", "session", f"{FIRST_QUESTION} + 2 * id", "NULL", "NULL", "question"),
@@ -89,7 +92,7 @@ class WordIndex(ABC):
             for table, last in list(behind.items()):
                 key = _SOURCES[table].key
                 rows = self._select(table, size, f"{key} > ? ORDER BY {key} LIMIT {_PAGE}", last)
-                entries += [(session, entry, words_of(text)) for _, session, entry, text in rows]
+                entries += [(session, entry, indexed_words(text)) for _, session, entry, text in rows]
                 reached.append((last := rows[-1][0] if rows else last, table))
                 behind[table] = last
                 if len(rows) < _PAGE:
@@ -107,7 +110,7 @@ class WordIndex(ABC):
         for table, last in self._con.execute(_OLD_ROWS).fetchall():
             key = _SOURCES[table].key
             rows = self._select(table, size, f"{key} <= ? ORDER BY {key} DESC LIMIT {_PAGE}", last)
-            entries += [(session, entry, words_of(text)) for _, session, entry, text in rows]
+            entries += [(session, entry, indexed_words(text)) for _, session, entry, text in rows]
             left = rows[-1][0] - 1 if len(rows) == _PAGE else 0
             self._con.execute("UPDATE settings SET value = ? WHERE name = ?", (left, f"old_{table}"))
         self._add(sorted(entries))
@@ -116,7 +119,7 @@ class WordIndex(ABC):
     def refresh_session(self, session: int) -> None:
         self.catch_up()
         self._remove_own_entry(session)
-        self._add([(session, 0, words_of(self.texts([(session, 0)])[session, 0]))])
+        self._add([(session, 0, indexed_words(self.texts([(session, 0)])[session, 0]))])
 
     def rebuild(self) -> int:
         self._clear()

@@ -14,6 +14,8 @@ _LONGEST_WORD = 64  # so that base 64 and the like are not stored again in the i
 _TOO_LONG = re.compile(f" ([^ ]{{{_LONGEST_WORD}}})[^ ]+")
 _JSON_ESCAPE = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\.")
 _IGNORED = "\N{COMBINING GRAPHEME JOINER}"  # which folds to nothing
+_NON_JOINER = "\N{ZERO WIDTH NON-JOINER}"  # for which some writers of Persian put nothing, and some a space
+_NUMBER_IN_A_WORD = re.compile(" [^0-9 ]++([0-9]{2,64}+)[^0-9 ]*+(?![^ ])")  # its only one, so not those of a hash
 
 Span = tuple[int, int]
 
@@ -21,6 +23,15 @@ Span = tuple[int, int]
 def words_of(text: str) -> str:
     """The folded words of a text, between spaces."""
     return _TOO_LONG.sub(r" \1", " " + fold(text))[1:]
+
+
+def indexed_words(text: str) -> str:
+    """A text's words, and then the parts of them that are found alone too, such as the number in ORD7788."""
+    words = words_of(text)
+    parts = _NUMBER_IN_A_WORD.findall(f" {words}")
+    if _NON_JOINER in text:
+        parts += [words_of(word.replace(_NON_JOINER, " ")) for word in text.split() if _NON_JOINER in word]
+    return " ".join([words, *parts])
 
 
 def unescaped(text: str) -> str:
@@ -54,6 +65,7 @@ def terms_of(query: str) -> list[str]:
 def find_terms(terms: Sequence[str], text: str) -> dict[str, list[Span]]:
     """Where in a text each term occurs. Those that do not are left out."""
     folded, ends = fold_with_offsets(text)
+    apart = find_terms(terms, text.replace(_NON_JOINER, " ")) if _NON_JOINER in text else {}
     found = {}
     for term in terms:
         words = term.split()
@@ -62,12 +74,15 @@ def find_terms(terms: Sequence[str], text: str) -> dict[str, list[Span]]:
         starts = [f"{first}(?<![^ ]{first})", *map(re.escape, words[1:])]
         tails = ["[^ ]*" if len(word) == _LONGEST_WORD else "" for word in words]
         pattern = " +".join(map(str.__add__, starts, tails)) + "(?![^ ])"
+        places = [match.span() for match in re.finditer(pattern, folded)]
+        if term.isdigit():
+            numbers = _NUMBER_IN_A_WORD.finditer(f" {folded}")
+            places += [(number.start(1) - 1, number.end(1) - 1) for number in numbers if number[1] == term]
         # A match goes on to the last character that ends where its own last does, and so takes in its accents.
         spans = [
-            (bisect_right(ends, match.start()), bisect_right(ends, ends[bisect_right(ends, match.end() - 1)]))
-            for match in re.finditer(pattern, folded)
+            (bisect_right(ends, start), bisect_right(ends, ends[bisect_right(ends, end - 1)])) for start, end in places
         ]
-        if spans:
+        if spans := sorted({*spans, *apart.get(term, ())}):
             found[term] = spans
     return found
 

@@ -19,6 +19,7 @@ from ..database import (
     stamp,
     to_json,
     whole_message_row,
+    word_index,
 )
 from ..message import Message
 
@@ -88,6 +89,7 @@ class Batch:
         self._updates: dict[str, dict[str, Mapping[str, Any]]] = defaultdict(dict)
         self._entries: dict[str, list[Entry]] = defaultdict(list)  # by run
         self._calls_changed: set[str] = set()
+        self._errors_changed: set[str] = set()
 
     def put(self, table: str, row: Mapping[str, Any], *, is_known: bool) -> None:
         """A table's rows all have the same columns, of which the first is its key."""
@@ -104,6 +106,9 @@ class Batch:
     def count_tool_calls(self, run_id: str) -> None:
         self._calls_changed.add(run_id)
 
+    def index_error(self, run_id: str) -> None:
+        self._errors_changed.add(run_id)
+
     def write(self, con: Sql) -> None:
         for table, rows in self._upserts.items():
             _upsert(con, table, list(rows.values()))
@@ -116,6 +121,10 @@ class Batch:
             _add_entries(con, runs)
         if self._calls_changed:
             con.execute(COUNT_CALLS, [Listed(self._calls_changed)])
+        if self._errors_changed:
+            query = f"SELECT number FROM sessions WHERE id IN {TEXTS} ORDER BY number"
+            for (number,) in con.execute(query, [Listed(self._errors_changed)]).fetchall():
+                word_index(con).refresh_session(number)
 
 
 def _upsert(con: Sql, table: str, rows: list[Mapping[str, Any]]) -> None:

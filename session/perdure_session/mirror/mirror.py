@@ -225,6 +225,10 @@ class Mirror(ReopeningStore):
     def count_tool_calls(self, run_id: str) -> None:
         self._held_back.count_tool_calls(run_id)
 
+    def index_error(self, run_id: str) -> None:
+        """For a run whose session was there before, and that has gained or lost an error."""
+        self._held_back.index_error(run_id)
+
     def origins(self, run_id: str) -> Counter[bytes]:
         """How many of the run's rows came from each record."""
         self._flush()

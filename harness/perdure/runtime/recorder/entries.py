@@ -37,6 +37,7 @@ class Cursor:
     draft: list[str] | None = None  # the id and text of a reply that has begun
     speaker: str | None = None  # the agent that has the thread's conversation, which a handoff changes
     stand_in: int | None = None  # the last task whose message only says that a tool's call is still waiting
+    has_failed: bool = False  # now, or before it was resumed
 
     @classmethod
     def after(cls, last: "Cursor") -> "Cursor":
@@ -167,6 +168,7 @@ class Cursor:
 
     def _become(self, status: str, entry: Entry) -> None:
         self.status = status
+        self.has_failed |= status == "failed"
         entry.events.append((status, None))
 
 

@@ -77,6 +77,8 @@ def write_run(history: Mirror, row: RunRow, state: RunState, entries: Sequence[E
     )
     if was_known:  # its telemetry may have been pruned, and so be new
         history.count_tool_calls(row.id)
+        if cursor.has_failed:
+            history.index_error(row.id)
     history.add(row.id, entries)
     if cursor.agent:
         below = "subagent" if state.under_agent else "workflow_child"

@@ -105,6 +105,28 @@ def test_questions_and_the_results_of_tool_nodes_are_found_until_their_thread_is
         assert con.execute("SELECT count(*) FROM search").get == 0
 
 
+@on_both
+def test_a_run_is_found_by_its_error_while_it_is_failed(rt):
+    errors = ["no quince", "no damson"]
+
+    def node(state, ctx):
+        ctx.ask("Go on?")
+        if errors:
+            raise ValueError(errors.pop())
+
+    def found():
+        return [rt.history.search_sessions(word).total for word in ("damson", "quince")]
+
+    run = rt.run(chain(node), {})
+    assert found() == [0, 0]
+    failure(rt.answer, run.questions[0].id, "Yes")
+    assert found() == [1, 0]
+    failure(rt.resume, run.id)
+    assert found() == [0, 1]
+    rt.resume(run.id)
+    assert found() == [0, 0]
+
+
 def test_a_call_that_an_agent_went_on_without_is_recorded_once_it_has_its_result(rt):
     agent = Agent("clerk", ScriptedModel([call(refund, order="A1"), "Still waiting.", "Paid."]), tools=[refund])
     run = rt.run(agent, "Refund me", thread="t")
