@@ -33,6 +33,7 @@ from perdure_graph.runs import Approve, Deny, schema_of
 from perdure_session.tools import ToolSpec
 
 from ...context import Context, SyncContext
+from ...display import DEFAULTS
 from ..conversation import Message, ToolCall, result_of
 from ..engine import (
     ToolUse,
@@ -45,6 +46,7 @@ from ..engine import (
     tool_step,
     without_secrets,
 )
+from .defaults import Default, defaults_in, repeatable, values_with
 from .input_requests import InputRequired, Resumed, ask_for_input
 from .iterators import read_iterators
 from .lost_replies import detect_lost_reply
@@ -212,11 +214,11 @@ class Tool(Generic[P, R]):
             values = self._checked(given, from_json=False)
             # An approval that earlier code asked for is still waited for, so that a denial stands.
             if has_asked_approval(ctx, self.name, given) or await self._needs_approval(ctx, given, values):
-                decision = await self._decision(ctx, given, from_json=False)
+                decision, made = await self._decision(ctx, given, values, from_json=False)
                 if isinstance(decision, Deny):
                     return denied(decision) if denied else Command(goto=END)
                 given = decision.arguments or {}
-                values = self._checked(given, from_json=False)
+                values = self._as_approved(given, self._checked(given, from_json=False), made, from_json=False)
             result = await self._perform(ctx, given, values, keep)
             # For history and streams: the journal holds only a fingerprint of a step's arguments.
             ctx.emit({"tool_call": {"name": self.name, "arguments": plain(given), "result": fitted_plain(result)}})
@@ -268,18 +270,41 @@ class Tool(Generic[P, R]):
         named = rule_arguments(decide, {**self._parameters.presets, **values}, context_for(decide, ctx))
         # Recorded, so that a rule that has changed by the time of the answer cannot overturn a denial. The arguments
         # are in the name, so that a run resumed with others is decided anew.
-        name = f"{self.name} needs approval? {hashlib.blake2b(canonical_bytes(shown), digest_size=8).hexdigest()}"
+        name = f"{self.name} needs approval? {_digest(shown)}"
         rule = converting(lambda: decide(**named), bool, is_async(decide))
         return bool(await pure_step(ctx, name, rule))
 
-    async def _decision(self, ctx: Context, shown: Mapping[str, Any], *, from_json: bool) -> Approve | Deny:
-        def check(edited: Mapping[str, Any]) -> None:
-            self._checked(plain(edited) if from_json else edited, from_json=from_json)
+    async def _decision(
+        self, ctx: Context, shown: Mapping[str, Any], values: dict[str, Any], *, from_json: bool
+    ) -> tuple[Approve | Deny, list[Default]]:
+        """With the defaults that factories made for the approver to see, in the arguments that were not edited."""
 
+        def check(edited: Mapping[str, Any]) -> dict[str, Any]:
+            return self._checked(plain(edited) if from_json else edited, from_json=from_json)
+
+        form = self._parameters.form_for(as_json := plain(shown))
+        defaults = list(defaults_in(form, as_json, values))
+        if made := [each for each in defaults if each.is_made]:
+            kept = [[list(each.place), each.value] for each in repeatable(made, shown, values, check)]
+            recorded = await pure_step(ctx, f"{self.name} has defaults {_digest(shown)}", lambda: kept)
+            made = [Default(tuple(place), value) for place, value in recorded]
+        if defaults:
+            known = [*(each for each in defaults if not each.is_made), *made]
+            form = form | {DEFAULTS: {".".join(map(str, each.place)): each.value for each in known}}
         try:
-            return await approve_with_check(ctx, self.name, shown, self._parameters.form, self.approval_timeout, check)
+            decision = await approve_with_check(ctx, self.name, shown, form, self.approval_timeout, check)
         except TimeoutError:
-            return Deny("Nobody approved it in time.")
+            return Deny("Nobody approved it in time."), []
+        approved = plain(decision.arguments) if made and isinstance(decision, Approve) else {}
+        return decision, [each for each in made if approved.get(each.place[0]) == as_json.get(each.place[0])]
+
+    def _as_approved(
+        self, arguments: Mapping[str, Any], values: dict[str, Any], made: list[Default], *, from_json: bool
+    ) -> dict[str, Any]:
+        if not made:
+            return values
+        now = list(defaults_in(self._parameters.form_for(as_json := plain(arguments)), as_json, values))
+        return values_with(made, now, arguments, values, functools.partial(self._checked, from_json=from_json))
 
     async def _perform(
         self,
@@ -385,14 +410,16 @@ async def answer_call(
     callee, values = _prepared(tool, written)
     had_rule = approval == "sometimes"
     if callee is tool and (approval == "always" or await tool._needs_approval(ctx, arguments, values, had_rule)):
-        decision = await tool._decision(ctx, arguments, from_json=True)
+        decision, made = await tool._decision(ctx, arguments, values, from_json=True)
         if isinstance(decision, Deny):
             reason = f" The reason given: {decision.reason}" if decision.reason else ""
             return result_of(call, f"The call was denied, and the tool did not run.{reason}", tool_is_error=True)
         if (approved := plain(decision.arguments)) != arguments:
             untouched = {key: written[key] for key in approved if repr(written.get(key, ...)) == repr(approved[key])}
-            arguments, edited = approved, json.dumps(approved, ensure_ascii=False)
-            callee, values = _prepared(tool, approved | untouched)
+            arguments, edited, written = approved, json.dumps(approved, ensure_ascii=False), approved | untouched
+            callee, values = _prepared(tool, written)
+        if callee is tool:
+            values = tool._as_approved(written, values, made, from_json=True)
     began = time.monotonic()
     try:
         result = await callee._perform(ctx, arguments, values, for_model, ends_task, call.id)
@@ -403,6 +430,10 @@ async def answer_call(
         fields, failed = {"content": without_secrets(ctx, description)} | pictures_of(error), True
     duration = round((time.monotonic() - began) * 1000)
     return result_of(call, tool_args=edited, tool_is_error=failed, duration_ms=duration, **fields)
+
+
+def _digest(arguments: Mapping[str, Any]) -> str:
+    return hashlib.blake2b(canonical_bytes(arguments), digest_size=8).hexdigest()
 
 
 def _prepared(tool: Tool[..., Any], arguments: Mapping[str, Any]) -> tuple[Tool[..., Any], dict[str, Any]]:

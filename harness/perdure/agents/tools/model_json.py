@@ -191,6 +191,8 @@ def _single_value(value: Any, forms: list[Mapping[str, Any]], place: Place) -> A
     elif isinstance(value, str | int | float):
         if is_numeric and isinstance(value, str) and _is_not_finite(value):
             raise InvalidInput(_at(place, f"{value!r:.40} is not a finite number"))
+        if is_numeric and isinstance(value, str) and "_" in value:  # which Python would pass over
+            raise InvalidInput(_at(place, f"{value!r:.40} is not a number"))
         formats = {str(form.get("format")) for form in forms if form.get("type") != "null"}
         if formats and formats <= set(_TIME_FORMATS) and not is_numeric and re.fullmatch(r"[-+]?[\d.]+", str(value)):
             raise InvalidInput(_at(place, f"{value!r:.40} is not a {min(formats)} like those in 2026-01-31T09:30:00Z"))

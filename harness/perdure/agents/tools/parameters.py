@@ -16,6 +16,7 @@ from perdure_graph.errors import GraphError, explain
 from perdure_graph.state import for_pydantic, misfit, objects_in
 
 from ...context import Context, SyncContext
+from .defaults import with_keys_of
 from .descriptions import SchemaWithoutTitles, joined, notes_in, read_docstring
 from .model_json import Reading, TypedReader, referred_to, validated, with_plain_numbers
 
@@ -31,9 +32,8 @@ class Parameters(Protocol):
     names: list[str]  # of the arguments, as the function knows them
     presets: dict[str, Any]  # the values of arguments that `check` may leave out: defaults, or those of a partial
 
-    @property
-    def form(self) -> dict[str, Any]:
-        """The schema that an approver's edits are checked against."""
+    def form_for(self, shown: Any) -> dict[str, Any]:
+        """The schema that an approver's edits of these arguments are checked against."""
 
     def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
         """The values to call with, or `InvalidInput`."""
@@ -42,6 +42,17 @@ class Parameters(Protocol):
 
     def by_name(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """What `call` gives the function, by the names of its parameters."""
+
+
+class _FormSchema(SchemaWithoutTitles):
+    """Says which text must be a decimal number, so that a form can check it."""
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        described = super().decimal_schema(schema)
+        for form in described.get("anyOf", ()):
+            if form.get("type") == "string" and not schema.get("allow_inf_nan"):
+                form["format"] = "decimal"
+        return described
 
 
 class FromSignature:
@@ -83,12 +94,28 @@ class FromSignature:
                 f"Tool {name!r} has a parameter that JSON cannot carry. Use plain data or a pydantic model, and reach "
                 f"live objects through `ctx.deps`. {error.message.splitlines()[0]}"
             ) from error
-        self.schema.pop("title", None)
-        self.form = self.schema
+        self._argument_docs = doc.arguments
+        self.schema = self._described(self.schema)
         self._reader = TypedReader(pydantic.TypeAdapter(self._model), self.schema)
-        for key, field in self.schema["properties"].items():
-            if text := joined([doc.arguments.get(key), field.get("description")]):
+
+    def form_for(self, shown: Any) -> dict[str, Any]:
+        return with_keys_of(shown, self._form, self._schema_by_name) if "$defs" in self._form else self._form
+
+    @functools.cached_property
+    def _form(self) -> dict[str, Any]:
+        form = self._model.model_json_schema(schema_generator=_FormSchema)
+        return self._described(form)
+
+    def _described(self, schema: dict[str, Any]) -> dict[str, Any]:
+        schema.pop("title", None)
+        for key, field in schema["properties"].items():
+            if text := joined([self._argument_docs.get(key), field.get("description")]):
                 field["description"] = text
+        return schema
+
+    @functools.cached_property
+    def _schema_by_name(self) -> dict[str, Any]:
+        return dict(self._model.model_json_schema(by_alias=False, schema_generator=SchemaWithoutTitles))
 
     def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
         if from_json:
@@ -126,8 +153,11 @@ class FromSchema:
         self.names = list(fields)
         self.presets = {key: it["default"] for key, it in fields.items() if isinstance(it, dict) and "default" in it}
 
+    def form_for(self, shown: Any) -> dict[str, Any]:
+        return self._form
+
     @functools.cached_property
-    def form(self) -> dict[str, Any]:
+    def _form(self) -> dict[str, Any]:
         return checkable(self.schema) or ({"type": "object"} if self._fn_checks else self.schema)
 
     def check(self, arguments: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
@@ -144,7 +174,7 @@ class FromSchema:
         return self._fitting(reading.value)
 
     def _fitting(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        if why := misfit(self.form, arguments):
+        if why := misfit(self._form, arguments):
             raise InvalidInput(why)
         return arguments
 

@@ -151,6 +151,8 @@ class Field:
 
     def _parse(self, text: str) -> Any:
         if self.kind in ("text", "lines"):
+            if self.rules.get("format") == "decimal" and "_" in text:  # which Python would pass over
+                raise self._not_a_number(text)
             return _number_or_text(text) if self.or_number else text
         text = text.strip()
         if self.kind == "choice":
@@ -165,10 +167,13 @@ class Field:
             return value
         except InvalidInput:
             if self.kind == "number":
-                raise InvalidInput(f"{self.label} takes a number, like 1200 or 12.5, not {text!r:.40}.") from None
+                raise self._not_a_number(text) from None
             if self.kind == "json" or text.startswith(("{", "[")):
                 raise
             return text
+
+    def _not_a_number(self, text: str) -> InvalidInput:
+        return InvalidInput(f"{self.label} takes a number, like 1200 or 12.5, not {text!r:.40}.")
 
     def _refuse_rounding(self, number: str) -> None:
         if _digits(number) != _digits(rounded := repr(float(number))):

@@ -15,7 +15,17 @@ from perdure_checkpoint.errors import StorageError
 from perdure_graph.definition import START
 from perdure_graph.progress import UNDO_NODE
 
-from ...display import WHY_HOLDING, counted, one_line, plain, revealed, revealed_prose, safe, split_at_matches
+from ...display import (
+    WHY_HOLDING,
+    counted,
+    defaults_of,
+    one_line,
+    plain,
+    revealed,
+    revealed_prose,
+    safe,
+    split_at_matches,
+)
 from ...runtime import EDIT
 from ..core import Site, site_of
 from . import formats
@@ -60,6 +70,7 @@ _templates.globals |= {
     "START": START,
     "UNDO_NODE": UNDO_NODE,
     "WHY_HOLDING": WHY_HOLDING,
+    "defaults_of": defaults_of,
     "split_at_matches": split_at_matches,
     "split_at_words": split_at_words,
 }

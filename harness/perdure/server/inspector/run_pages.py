@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from fastapi import APIRouter, Request, Response
 
 from perdure_checkpoint.storage import UNFINISHED, RunRow
-from perdure_graph.engine import new_id
 from perdure_graph.runs import Run, Usage, total_usage
 from perdure_session.message import from_agent_fields
 
@@ -38,6 +37,7 @@ from .layout import lay_out
 from .paging import PageNumber, Paging
 from .question_pages import card_for
 from .rendering import BRIEF_WAIT, PAGE, redirect, render
+from .sent_forms import new_form_key, send_once
 from .timeline import timeline_of, times_of
 
 router = APIRouter(prefix="/runs/{run_id}")
@@ -118,7 +118,8 @@ async def _render(
         "parent": (await site.rows(run.parent_id)).get(run.parent_id) if run.parent_id else None,
         "waiting_for": waiting_for,
         "in_background": [row for row in family[1:] if row.starter_id and row.status in UNFINISHED],
-        "steering_key": new_id() if _may_steer(site, run) else None,
+        "may_steer": _may_steer(site, run),
+        "form_keys": {name: new_form_key() for name in blank},
         "has_stopped": has_stopped,
         "why_not_resumable": await site.internals.why_not_resumable(family[0]) if has_stopped else None,
         "source": source,
@@ -298,6 +299,7 @@ async def _checkpoints(site: Site, row: RunRow, at: str | None, page: int = 1) -
 @needs("manage")
 async def fork(site: SiteDep, request: Request, run_id: Id, at: str, form: Form) -> Response:
     try:
+        send_once(request, form)
         run = await site.fork(at, _UPDATE.read(form, None), _NEW_THREAD.read(form, None), BRIEF_WAIT)
     except REFUSALS as error:
         values = await _checkpoints(site, await site.internals.row(run_id), at)
@@ -316,6 +318,7 @@ async def cancel(site: SiteDep, request: Request, run_id: Id, undo: bool = False
 @needs("manage")
 async def resume(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
     try:
+        send_once(request, form)
         await site.resume(run_id, _LIMITS.read(form), _UPDATE.read(form, None), BRIEF_WAIT)
     except REFUSALS as error:
         values = await _overview(site, await site.internals.row(run_id))
@@ -328,6 +331,7 @@ async def resume(site: SiteDep, request: Request, run_id: Id, form: Form) -> Res
 async def signal(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
     thread = (await site.internals.row(run_id)).thread
     try:
+        send_once(request, form)
         taker = await site.signal(thread, name := _SIGNAL.read(form), _VALUE.read(form, None), None, BRIEF_WAIT)
     except REFUSALS as error:
         values = await _overview(site, await site.internals.row(run_id))

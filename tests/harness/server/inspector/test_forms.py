@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field
 
 from perdure import InvalidInput
 from perdure.server.inspector.drafts import refused
@@ -45,7 +45,7 @@ class Kit(BaseModel):
 
 
 def form_of(annotation):
-    return form_for(TypeAdapter(annotation).json_schema(), "The answer")
+    return form_for(schema_of(annotation), "The answer")
 
 
 def leaves(field):
@@ -88,6 +88,8 @@ def test_what_is_typed_is_read_by_its_type(annotation, typed, value):
         (str, "", "needs a value"),
         (str, " \n", "needs a value"),
         (int, "1,5", "takes a number"),
+        (int, "1_0", "takes a number"),
+        (Decimal, "1_0", "takes a number"),
         (bool, "maybe", "no such choice"),
         (list, "[", "JSON"),
         (list[Decimal], "[12345678901234567.89]", "would be rounded"),

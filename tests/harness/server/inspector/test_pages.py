@@ -1,14 +1,18 @@
 """The inspector's pages as a browser without scripts gets them."""
 
 import html
+import itertools
 import re
+from decimal import Decimal
 from html.parser import HTMLParser
+from unittest.mock import ANY
 from urllib.parse import urldefrag
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from perdure import START, Graph, Runtime, Send
+from perdure import START, Agent, Graph, Runtime, Send, tool
+from perdure.testing import ScriptedModel, call
 from perdure_session import Message, Session
 from tests.harness.server import shop
 from tests.harness.server.inspector import desk
@@ -289,3 +293,55 @@ def test_a_damaged_item_is_named_and_the_rest_of_the_store_is_shown(rt, workspac
             assert "n / b is damaged" in page and "n / a" in page and "n / c" in page
             assert [item["key"] for item in listed["items"]] == ["a", "c"]
             assert listed["damaged"] == [{"namespace": ["n"], "key": "b"}]
+
+
+def test_one_rendering_of_a_form_acts_once(shared):
+    def keys_in(response):
+        elements = [found for tag, found in Page(response.text).elements if tag == "form" or found.get("name") == "key"]
+        pairs = [(form, key) for form, key in itertools.pairwise(elements) if "value" in key]
+        assert all(form["autocomplete"] == "off" for form, _ in pairs)  # or Back would fill them in again
+        return {urldefrag(form["action"])[0].removeprefix("/ops/perdure"): key["value"] for form, key in pairs}
+
+    failed, waiting = start(shared, "division"), start(shared, "approval")
+    for page, form in [
+        (f"/runs/{waiting['id']}", {"name": "paid", "v": "1.25"}),
+        (f"/runs/{failed['id']}", {"v": '{"notes": ["once"]}'}),
+        (f"/runs/{waiting['id']}/checkpoints", {"v": '{"item": "forked once"}'}),
+    ]:
+        action, key = keys_in(shared.get(page)).popitem()
+        first, second, old = (shared.post(action, data=form | {"key": each}) for each in (key, key, "0"))
+        assert (first.status_code, second.status_code, old.status_code) == (303, 422, 422)
+        assert "has been sent already, so nothing was done" in words(second) and form["v"] in words(second)
+        assert keys_in(second)[action] != key
+    assert once(shared, failed, "failed")["state"]["notes"] == ["once"]
+    assert shared.post(action, data=form | {"key": keys_in(second)[action]}).status_code == 303
+
+
+def test_an_approval_shows_all_that_will_run(workspace):
+    numbers, paid = itertools.count(1000), []
+
+    class Credit(BaseModel, validate_by_name=True):
+        amount_cents: int = Field(100, alias="amountCents")
+        bonus: Decimal = Field(default_factory=lambda: Decimal("7.00"))
+        serial: int = Field(default_factory=lambda: next(numbers))
+        currency: str = "USD"
+
+    @tool(approval=True)
+    def credit(c: Credit, fee: Decimal = Decimal("2.50")) -> None:
+        paid.append((c.amount_cents, str(c.bonus), c.serial, str(fee)))
+
+    given = {"c": {"amount_cents": 5}}
+    agent = Agent("desk", ScriptedModel([call(credit, **given), "Done."]), tools=[credit])
+    with serving(workspace, [agent, chain(credit.as_node(lambda state: given))]) as http:
+        for graph, input in (("desk", "Pay."), ("chain", {})):
+            for edit, cents, fee in [({}, 5, "2.50"), ({"v.1": "1"}, 5, "1"), ({"v.0.0": "8"}, 8, "2.50")]:
+                run = http.post("/api/runs?wait=30", json={"graph": graph, "input": input}).json()
+                card, _, form = words(http.get(path := f"/questions/{run['questions'][0]['id']}")).partition("Edit the")
+                shown = dict(re.findall(r"(\S+) Default(\S+)", card))
+                serial = int(shown.pop("c.serial"))
+                assert shown == {"fee": "2.50", "c.bonus": "7.00", "c.currency": "USD"} and "Allow credit?" in card
+                assert form.lower().count("cents") == 1
+                assert http.post(path, data={"action": "approve_edited", "v.1": "1_0"}).status_code == 422
+                http.post(path, data={"action": "approve_edited"} | edit)
+                once(http, run, "completed")
+                assert paid.pop() == (cents, "7.00", serial if cents == 5 else ANY, fee)

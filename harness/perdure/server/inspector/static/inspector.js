@@ -143,7 +143,10 @@ document.addEventListener("submit", (event) => {
   else if (form.getAttribute("method") === "post") form.ariaBusy = "true";
 });
 
-addEventListener("pageshow", () => document.querySelectorAll("form[aria-busy]").forEach((form) => form.ariaBusy = null));
+// Back may bring a page back just as it was left, with a form that has been sent and whose key is spent.
+addEventListener("pageshow", () => {
+  if (document.querySelector("form[aria-busy]")) location.reload();
+});
 
 document.addEventListener("click", ({ target }) => {
   for (const popup of document.querySelectorAll(".popup[open]")) popup.open = popup.contains(target);
