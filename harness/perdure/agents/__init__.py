@@ -26,7 +26,7 @@ from .conversation import (
     stop_reason_of,
     tokens_in,
 )
-from .engine import STAND_IN, CallingNode, ToolUse, tool_step, without_secrets
+from .engine import STAND_IN, CallingNode, ToolUse, step_is_repeated, tool_step, without_secrets
 from .loop import NOT_BEGUN, NOT_FINISHED, STILL_IN_DOUBT, Agent, AgentState, Middleware, model_of, why_call_cannot_run
 from .mcp import MCPTools
 from .providers import (
@@ -113,6 +113,7 @@ __all__ = [
     "read_model_calls",
     "rule_arguments",
     "settings_of",
+    "step_is_repeated",
     "stop_reason_of",
     "tokens_in",
     "tool",

@@ -44,6 +44,10 @@ class ContextChanges:
     def __exit__(self, *exception: object) -> None:
         self._running -= 1
 
+    def picture(self) -> Any:
+        """The context as it is now, to compare with another."""
+        return self._picture(self._context, 0)
+
     def take(self) -> list[Json]:
         """The changes since the last time."""
         before, self._seen = self._seen, self._picture(self._context, 0)

@@ -5,8 +5,10 @@ from .versions import require
 require("langchain")
 
 # ruff: noqa: E402
+import copy
+import threading
 import uuid
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -23,12 +25,13 @@ from langchain_core.messages import (
     message_to_dict,
     messages_from_dict,
 )
+from langchain_core.outputs import LLMResult
 from langchain_core.tools import BaseTool, ToolException
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.channels.untracked_value import UntrackedValue
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.config import get_config
-from langgraph.errors import GraphInterrupt, ParentCommand
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.runtime import Runtime
 from langgraph.types import Command
@@ -37,15 +40,20 @@ from pydantic import BaseModel
 from perdure_checkpoint.codec import Codec, encode_any
 from perdure_checkpoint.errors import NotStorable
 
-from ..agents import TokenUsage, plain
+from ..agents import Message, TokenUsage, plain
+from .bodies import stop_if_lost
+from .calls import Call, Reply, Result
 from .replies import reply_of
-from .runs import AgentRun, Call, Reply, Result, stop_if_lost
+from .runs import AgentRun
 from .settings import ToolSettings
 
 __all__ = ["PerdureMiddleware"]
 
 _SERIALIZER = JsonPlusSerializer()  # with which LangGraph's checkpointers would store the same values
 _SIGNALS = {cls.__name__: cls for cls in (GraphInterrupt, ParentCommand)}  # exceptions that are no failures
+_PLACE = "langgraph_checkpoint_ns"  # in a call's metadata: the node that makes it, and those around that
+# What LangChain's call limits count for a thread, and where each count starts.
+_COUNTS: dict[str, Any] = {"thread_model_call_count": 0, "thread_tool_call_count": {}}
 
 
 class _State(AgentState[Any]):
@@ -66,17 +74,22 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
 
     def before_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
         run, prompt = self._begin(state, runtime)
-        return _rewound(state, prompt, run.start_sync(prompt and prompt.id)) | {"perdure_run": run} if run else None
+        return _rewound(state, prompt, run.start_sync(_note(state, prompt))) | {"perdure_run": run} if run else None
 
     async def abefore_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
         run, prompt = self._begin(state, runtime)
-        return _rewound(state, prompt, await run.start(prompt and prompt.id)) | {"perdure_run": run} if run else None
+        return _rewound(state, prompt, await run.start(_note(state, prompt))) | {"perdure_run": run} if run else None
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], ModelResponse[Any]]) -> Any:
         if (run := self._run_for_model(request)) is None:
             return handler(request)
         turn = _Turn(request)
-        return turn.response(run.model_sync(lambda: turn.reply(handler(request))))
+
+        def call() -> Reply:
+            with _watching(None):  # a tool around this agent would count the reply again
+                return turn.reply(handler(request))
+
+        return turn.response(run.model_sync(call))
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[Any]]) -> Any:
         if (run := self._run_for_model(request)) is None:
@@ -84,7 +97,8 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         turn = _Turn(request)
 
         async def call() -> Reply:
-            return turn.reply(await handler(request))
+            with _watching(None):
+                return turn.reply(await handler(request))
 
         return turn.response(await run.model(call))
 
@@ -119,12 +133,24 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
     def _begin(self, state: Any, runtime: Runtime[Any]) -> tuple[AgentRun | None, HumanMessage | None]:
         prompt = next((each for each in reversed(state["messages"]) if isinstance(each, HumanMessage)), None)
         content, text = (prompt.content, str(prompt.text)) if prompt else (None, "")
-        return AgentRun.begin(_agent_name() or "agent", content, text, self._settings, runtime.context), prompt
+        conversation = _thread() or hash(tuple(str(each.content) for each in state["messages"]))
+        run = AgentRun.begin(_agent_name() or "agent", content, text, self._settings, runtime.context, conversation)
+        if run:
+            _INVOCATIONS.follow(run)
+        return run, prompt
 
     def _run_of(self, request: ModelRequest[Any] | ToolCallRequest, place: Any) -> AgentRun | None:
-        """An invocation that resumes from LangGraph's own interrupt has no start, so each of its calls is a run."""
-        run = cast(AgentRun | None, request.state.get("perdure_run"))
-        return run or AgentRun.begin(_agent_name() or "agent", place, "", self._settings, request.runtime.context)
+        """An invocation that resumes from LangGraph's own interrupt has no start.
+
+        It goes on with the run that was interrupted. If that was in another task, each of its calls is a run.
+        """
+        with _INVOCATIONS.lock:
+            if run := cast(AgentRun | None, request.state.get("perdure_run")) or _INVOCATIONS.current():
+                return run
+            run = AgentRun.begin(_agent_name() or "agent", place, "", self._settings, request.runtime.context)
+            if run and run.resume(_thread()):
+                _INVOCATIONS.follow(run)
+            return run
 
     def _run_for_model(self, request: ModelRequest[Any]) -> AgentRun | None:
         if run := self._run_of(
@@ -142,18 +168,76 @@ def _agent_name() -> str | None:
     return name
 
 
-def _rewound(state: Any, prompt: HumanMessage | None, first_id: str | None) -> dict[str, Any]:
+def _thread() -> tuple[str | None, str] | None:
+    thread = get_config().get("configurable", {}).get("thread_id")
+    return None if thread is None else (_agent_name(), str(thread))
+
+
+def _note(state: Any, prompt: HumanMessage | None) -> list[Any]:
+    """What a replay needs to put the thread back as the first try found it."""
+    return [prompt and prompt.id, {name: state[name] for name in _COUNTS if name in state}]
+
+
+def _rewound(state: Any, prompt: HumanMessage | None, note: list[Any] | None) -> dict[str, Any]:
     """Takes out of the state what an earlier try of this run left in LangGraph's checkpointer. It will be replayed."""
-    if "thread_id" not in get_config().get("configurable", {}):
+    if not (note and _thread()):
         return {}
+    first_id, counts = (
+        note[0],
+        {name: copy.copy(note[1].get(name, zero)) for name, zero in _COUNTS.items() if name in state},
+    )
     if prompt is None or first_id is None or (prompt.id == first_id and prompt is state["messages"][-1]):
-        return {}
+        return counts
     kept, is_earlier = [], False
     for message in state["messages"]:
         is_earlier = message.id == first_id or (is_earlier and not isinstance(message, HumanMessage))
         if message is prompt or not is_earlier:
             kept.append(message.model_copy(update={"id": first_id}) if message is prompt else message)
-    return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *kept]}
+    return counts | {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *kept]}
+
+
+class _Invocations(BaseCallbackHandler):
+    """Tells each run how its invocation of the graph ended, which no hook of a middleware is told."""
+
+    run_inline = ignore_llm = ignore_chat_model = ignore_agent = ignore_retriever = ignore_retry = (
+        ignore_custom_event
+    ) = True
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()  # since the tools of one reply may run on threads
+        self._graphs: dict[Any, Any] = {}  # by LangChain's id for a node that is running, that of its invocation
+        self._runs: dict[Any, tuple[AgentRun, Any]] = {}
+
+    def follow(self, run: AgentRun) -> None:
+        if graph := self._graph():
+            self._runs[graph] = run, _thread()
+
+    def current(self) -> AgentRun | None:
+        return self._runs.get(self._graph(), [None])[0]
+
+    def on_chain_start(self, *_: Any, run_id: Any, parent_run_id: Any = None, **__: Any) -> None:
+        self._graphs[run_id] = parent_run_id
+
+    def on_chain_end(self, outputs: Any, *, run_id: Any, **_: Any) -> None:
+        self._ended(run_id, has_failed=False)
+
+    def on_chain_error(self, error: BaseException, *, run_id: Any, **_: Any) -> None:
+        self._ended(run_id, has_failed=not isinstance(error, GraphBubbleUp))
+
+    def _graph(self) -> Any:
+        return self._graphs.get(getattr(get_config().get("callbacks"), "parent_run_id", None))
+
+    def _ended(self, run_id: Any, has_failed: bool) -> None:
+        self._graphs.pop(run_id, None)
+        run, thread = self._runs.pop(run_id, (None, None))
+        if run and has_failed:
+            run.fail()
+        elif run and thread:
+            run.pause(thread)  # an interrupt looks like any other end
+
+
+_INVOCATIONS = _Invocations()
+register_configure_hook(ContextVar[Any]("perdure_langchain_invocations", default=_INVOCATIONS), inheritable=True)
 
 
 class _Turn:
@@ -173,13 +257,7 @@ class _Turn:
                 data["answer"] = encode_any(answer, "the structured response")
             except NotStorable:
                 data["answer"] = plain(answer)
-        said = next((each for each in response.result if isinstance(each, AIMessage)), AIMessage(""))
-        used: Any = said.usage_metadata or {}
-        cached = (used.get("input_token_details") or {}).get("cache_read") or 0
-        usage = TokenUsage(input=used.get("input_tokens", 0), output=used.get("output_tokens", 0), cached_input=cached)
-        model = said.response_metadata.get("model_name") or said.response_metadata.get("model")
-        shown = {"role": "assistant", "content": str(said.text), "tool_calls": said.tool_calls}
-        return Reply(data, reply_of([shown], str(said.text), _agent_name(), model, usage))
+        return Reply(data, _shown(response.result))
 
     def response(self, data: Any) -> ModelResponse[Any]:
         if self._live is not None:
@@ -189,10 +267,35 @@ class _Turn:
         return ModelResponse(messages_from_dict(data["messages"]), answer)
 
 
-class _Watcher(BaseCallbackHandler):
-    """Sees a tool's error before the middleware that is listed after ours can try the call again."""
+def _shown(messages: Sequence[Any]) -> Message:
+    said = next((each for each in messages if isinstance(each, AIMessage)), AIMessage(""))
+    used: Any = said.usage_metadata or {}
+    cached = (used.get("input_token_details") or {}).get("cache_read") or 0
+    usage = TokenUsage(input=used.get("input_tokens", 0), output=used.get("output_tokens", 0), cached_input=cached)
+    model = said.response_metadata.get("model_name") or said.response_metadata.get("model")
+    shown = {"role": "assistant", "content": str(said.text), "tool_calls": said.tool_calls}
+    return reply_of([shown], str(said.text), _agent_name(), model, usage)
 
-    run_inline = True
+
+class _Watcher(BaseCallbackHandler):
+    """Sees a tool's error before the middleware that is listed after ours can try the call again.
+
+    If the tool is a step, this also sees the calls of any model, or agent with no adapter, that it runs.
+    """
+
+    run_inline = raise_error = True
+
+    def __init__(self, run: AgentRun | None) -> None:
+        self._run, self._place = run, get_config().get("metadata", {}).get(_PLACE)
+
+    def on_tool_start(self, serialized: dict[str, Any], *_: Any, metadata: Any = None, **__: Any) -> None:
+        if self._run and (metadata or {}).get(_PLACE, self._place) != self._place:
+            self._run.notice_tool(serialized["name"])
+
+    def on_llm_end(self, response: LLMResult, **_: Any) -> None:
+        if self._run:
+            for choices in response.generations:
+                self._run.count(_shown([getattr(each, "message", None) for each in choices]))
 
     def on_tool_error(self, error: BaseException, **_: Any) -> None:
         stop_if_lost(error)
@@ -202,11 +305,20 @@ _WATCHER: ContextVar[Any] = ContextVar("perdure_langchain_watcher", default=None
 register_configure_hook(_WATCHER, inheritable=False)
 
 
+@contextmanager
+def _watching(watcher: _Watcher | None) -> Iterator[None]:
+    token = _WATCHER.set(watcher)
+    try:
+        yield
+    finally:
+        _WATCHER.reset(token)
+
+
 class _ToolUse:
     """One call of a tool."""
 
     def __init__(self, request: ToolCallRequest, run: AgentRun) -> None:
-        self._request, asked = request, request.tool_call
+        self._request, self._run, asked = request, run, request.tool_call
         self.call = Call(asked["id"] or "", asked["name"], plain(asked["args"]))
         if request.tool and run.tools.of(asked["name"]):  # only the options need these, which are slow to work out
             schema: Any = request.tool.tool_call_schema
@@ -229,11 +341,8 @@ class _ToolUse:
                 return handle(error) if callable(handle) else handle if isinstance(handle, str) else str(error)
 
             request = request.override(tool=tool.model_copy(update={"handle_tool_error": handled}))
-        token = _WATCHER.set(_Watcher())
-        try:
+        with _watching(_Watcher(self._run if self._run.tools.of(self.call.name).get("step", True) else None)):
             yield request
-        finally:
-            _WATCHER.reset(token)
 
     def result(self, output: Any) -> Result:
         """A plain message is kept as its content alone."""

@@ -9,17 +9,13 @@ import asyncio
 import functools
 import hashlib
 import inspect
-import json
 import secrets
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
 from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Self
-
-from pydantic import BaseModel, ValidationError
 
 from perdure_checkpoint.codec import canonical_bytes
 from perdure_checkpoint.errors import NotStorable
@@ -34,13 +30,11 @@ from perdure_graph.errors import (
     storable_text,
     summary,
 )
-from perdure_graph.redaction import scrubbed
 from perdure_graph.runs import Deny, Usage
 
 from ..agents import (
     CallingNode,
     Message,
-    ModelError,
     TokenUsage,
     ToolUse,
     as_text,
@@ -48,98 +42,26 @@ from ..agents import (
     context_for,
     for_model,
     plain,
-    raise_if_lost,
     rule_arguments,
+    step_is_repeated,
     tool_step,
     without_secrets,
 )
+from .bodies import INSIDE, delegating, guarded
+from .calls import Call, Reply, Result, values_of
 from .changes import ContextChanges
 from .crossing import Back, from_coroutine, from_thread
 from .settings import OWN_RESULT, ToolSettings
+from .trails import Place, Trail
 
 # The names of steps. No tool's name has a space.
-_RUN, _MODEL = "agent run", "model call"
+_RUN, _MODEL, _HELD, _TAKEN = "agent run", "model call", "call held back", "run taken over"
+
+_NOT_MADE = Result("The call was not allowed, and the tool did not run.", is_error=True)
+
+_PROGRESS = ("_token", "_replies", "_occurrences", "_received", "_asked_for", "_may_be_a_repeat", "_trail")
 
 NOT_FOR_A_MODEL = (GraphError, LimitExceeded, NotStorable, ReplayMismatch)  # they are to fail the run
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What a model's call gave. `data` is recorded, and must be storable. `message` is for history and `Limits`."""
-
-    data: Any
-    message: Message
-
-
-@dataclass(frozen=True)
-class Call:
-    """A model's call of a tool. `arguments` are as the model wrote them, and `schema` is what edited ones must fit.
-
-    `values` are the arguments once they are validated, for an approval rule or an undo. `timeout` is the framework's.
-    A call that only `runs_an_agent` is not a step, so that the calls of that agent can be.
-    """
-
-    id: str
-    name: str
-    arguments: Mapping[str, Any]
-    schema: Mapping[str, Any] = field(default_factory=dict)
-    values: Mapping[str, Any] | None = None
-    timeout: float | None = None
-    runs_an_agent: bool = False
-
-    def validated_by(self, model: type[BaseModel]) -> "Call":
-        """With the `values` that a pydantic model of its parameters gives, unless the arguments do not fit that."""
-        try:
-            return replace(self, values=dict(model.model_validate(self.arguments)))
-        except ValidationError:
-            return self
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a tool's call gave. `value` is what the model reads, and `data` is anything else that the adapter must keep.
-
-    A denial, or an outcome that a person reported, has no `data`. `edited` has an approver's arguments.
-    """
-
-    value: Any
-    data: Any = None
-    is_error: bool = False
-    edited: Mapping[str, Any] | None = None
-
-    @property
-    def text(self) -> str:
-        """`value` as text, after a note of any edit."""
-        note = f"It ran with other arguments, which whoever approved it gave: {json.dumps(self.edited)}\n"
-        return note * (self.edited is not None) + as_text(self.value)
-
-
-@dataclass
-class _ToolBody:
-    options: Mapping[str, Any]
-    around: "_ToolBody | None"
-    # Of the agents that it runs:
-    lost: OutcomeUnknown | None = None  # what a tool raised
-    effect: str | None = None  # the last tool that may have had one
-
-
-_INSIDE: ContextVar[_ToolBody | None] = ContextVar("perdure_tool_body", default=None)
-
-
-class _Lost(BaseException):
-    """Carries a lost reply from a tool to its step, past the framework's `except Exception`."""
-
-
-def stop_if_lost(error: BaseException) -> None:
-    """Call this with a tool's exception where the framework is about to catch it, and to tell the model or try again.
-
-    If it stands for a lost reply, this raises a `BaseException` that ends the step with an unknown outcome.
-    """
-    if (body := _INSIDE.get()) and body.options.get("step", True) and isinstance(error, Exception):
-        try:
-            _raise_if_lost(error, body)
-        except OutcomeUnknown as unknown:
-            raise _Lost(unknown) from None
 
 
 class AgentRun:
@@ -150,24 +72,58 @@ class AgentRun:
     """
 
     def __init__(
-        self, node: CallingNode, agent: str, prompt: Any, said: str, tools: ToolSettings, context: Any
+        self,
+        node: CallingNode,
+        agent: str,
+        prompt: Any,
+        said: str,
+        tools: ToolSettings,
+        context: Any,
+        conversation: Any,
     ) -> None:
         self._node, self._ctx, self._agent, self._said, self.tools = node, node.ctx, agent, said, tools
         self._prompt = hashlib.blake2b(canonical_bytes(prompt), digest_size=8).hexdigest()
         self._changes = ContextChanges(context, node.ctx.deps)
-        self._around, self._lost = _INSIDE.get(), list[OutcomeUnknown]()
+        self._around, self._lost = INSIDE.get(), list[OutcomeUnknown]()
         self._lock, self._token, self._note = asyncio.Lock(), "", None
         self._replies, self._occurrences = 0, Counter[tuple[int, str]]()
+        self._received, self._asked_for = 0, set[str]()  # how many replies came, and the ids of the last one's calls
+        self._may_be_a_repeat = False
+        if self._around:
+            self.tools = tools.within(self._around.tools)
+        self._kind = (agent, self._prompt, conversation, node.is_inside_step)
+        self._trail = self._failed_before() or Trail([self._changes.picture()])
+        self._inherited, self._undos = dict(self._trail.steps), node.undos
 
     @classmethod
-    def begin(cls, agent: str, prompt: Any, said: str, tools: ToolSettings, context: Any = None) -> Self | None:
+    def begin(
+        cls, agent: str, prompt: Any, said: str, tools: ToolSettings, context: Any = None, conversation: Hashable = None
+    ) -> Self | None:
         """A run of the node that is calling, or None outside a node.
 
         `prompt` is the user's input, which must be the same on every try, and `said` is its text, for history. What
-        tools change in `context` is changed again on a replay.
+        tools change in `context` is changed again on a replay. `conversation` tells apart runs that have equal
+        prompts and different earlier messages, so that neither is taken for a retry of the other.
         """
         node = CallingNode.find()
-        return cls(node, agent, prompt, said, tools, context) if node else None
+        return cls(node, agent, prompt, said, tools, context, conversation) if node else None
+
+    def fail(self) -> None:
+        """Call this if the run ends in an exception or a cancel. The next run like it then takes over its calls."""
+        if self._trail.trim():
+            self._trail.contexts.append(self._changes.picture())
+            self._node.memory.setdefault(self._kind, []).append((self._undos, self._trail))
+
+    def pause(self, thread: Hashable) -> None:
+        """Call this if the framework has stopped the run, and may go on with it later under the name `thread`."""
+        self._node.memory[thread] = [getattr(self, name) for name in _PROGRESS]
+
+    def resume(self, thread: Hashable) -> bool:
+        """Become the run that was paused under this name. False if there is none in this try of the task."""
+        progress = self._node.memory.pop(thread, ())
+        for name, value in zip(_PROGRESS, progress, strict=False):
+            setattr(self, name, value)
+        return bool(progress)
 
     async def start(self, note: Any = None) -> Any:
         """Record that the run has begun, which its first call otherwise does. Returns the `note` of the first try."""
@@ -199,10 +155,29 @@ class AgentRun:
 
         async def work(_: Back) -> Mapping[str, Any] | Result:
             await self._start()
-            decision = await self._decision(call, self._next_id(f"approval of {call.id}"))
+            place, call_id = self._next(f"approval of {call.id}")
+            if self.is_on_record(call.name, call.id) and not self._node.has_approval(call_id):
+                return call.arguments  # it needed none when it was made
+            decision = await self._decision(call, call_id, place)
             return self._told(call, decision) if isinstance(decision, Result) else decision
 
         return await from_coroutine(self._node, work)
+
+    async def hold(self, call_id: str) -> None:
+        """Record that the framework holds a call back for an approval of its own."""
+
+        async def work(_: Back) -> None:
+            await self._start()
+            if not self._node.is_inside_step:
+                await self._node.spending_step(_HELD, self._id(self._replies, call_id, 0), _given)
+
+        await from_coroutine(self._node, work)
+
+    def was_held(self, name: str, call_id: str) -> bool:
+        """Whether an earlier try held this call back at this point. Do so again, whatever the tool's flags now say."""
+        if not (self._node.has_records and (held := self._node.position(_HELD, self._id(self._replies, call_id, 0)))):
+            return False
+        return not 0 < self._node.position(name, self._coming_id(call_id)) < held
 
     async def step(self, name: str, place: str, call: Callable[[], Awaitable[Any]], *, idempotent: bool) -> Any:
         """Record any other work of the framework's. Calls with one `name` and `place` must come in the same order."""
@@ -212,7 +187,7 @@ class AgentRun:
                 return await back(call)
 
             await self._start()
-            call_id = self._next_id(f"{name} at {place}")
+            _, call_id = self._next(f"{name} at {place}")
             if self._node.is_inside_step:
                 return await body()
             if idempotent:
@@ -221,20 +196,32 @@ class AgentRun:
 
         return await from_coroutine(self._node, work)
 
+    def count(self, message: Message) -> None:
+        """Count a model's reply that came inside a step, as to a tool, and did not pass through `model`."""
+        used = message.usage or TokenUsage()
+        spent = Usage(0, used.input, used.output, used.cached_input, used.cost_usd)
+        self._ctx.spend(spent, model=message.model, agent=message.agent)
+        self._log(message, in_step=True)
+
+    def notice_tool(self, name: str) -> None:
+        """Call this inside a tool's step, before an agent with no adapter calls a tool of its own there."""
+        if self.tools.of(name).get("approval"):
+            raise _cannot_ask("An agent with no adapter", name)
+        if (body := INSIDE.get()) and not self.tools.of(name).get("idempotent"):
+            body.note_effect(name)
+
     def check_tools(self, offered: Collection[str]) -> None:
         """Call this with the names of the agent's tools, before each call of the model."""
         self.tools.warn_of_misspellings(offered)
         for name in offered if self._node.is_inside_step else ():
             if self.tools.of(name).get("approval"):  # said now, before the agent has done anything
-                raise GraphError(
-                    f"Agent {self._agent!r} runs inside a step or tool, where nobody can be asked to approve {name!r}. "
-                    'Run it from the workflow, or give the tool that runs it the option "step": False.'
-                )
+                raise _cannot_ask(f"Agent {self._agent!r}", name)
 
-    async def removed_tools(self, offered: Collection[str]) -> list[str]:
+    async def removed_tools(self, offered: Collection[str], handoffs: Collection[str] | None = None) -> list[str]:
         """The tools that the next reply may call, because it is on record, but that the agent no longer has.
 
-        Offer a stand-in for each, or the framework would tell the model that a call which was made is unknown.
+        Offer a stand-in for each, or the framework would tell the model that a call which was made is unknown. A
+        framework that has `handoffs` gives their names, and those that are gone are then among the result.
         """
         if not self._token:  # on the first try too, so that the same coroutine begins the run on every try
             await self.start()
@@ -243,11 +230,31 @@ class AgentRun:
         turn = self._replies + 1
         calls, _ = self._node.result_to_replay(_MODEL, f"{self._token}/{turn}") or ([], None)
         made = {name for call_id, name in calls if name not in offered and self._has(name, self._id(turn, call_id, 1))}
+        if handoffs is not None and self._node.has_step(_MODEL, f"{self._token}/{turn + 1}"):
+            made |= {name for _, name in calls if name not in offered and name not in handoffs}
         return sorted(made)
 
     def is_on_record(self, name: str, call_id: str) -> bool:
         """Whether an earlier try began this call of a tool, or asked for its approval."""
-        return self._has(name, self._id(self._replies, call_id, self._occurrences[self._replies, call_id] + 1))
+        return self._node.has_records and self._has(name, self._coming_id(call_id))
+
+    def _failed_before(self) -> Trail | None:
+        """The trail of a failed run that this one repeats, unless the workflow has since undone what that one did."""
+        failed: list[tuple[int, Trail]] = self._node.memory.get(self._kind, [])
+        for index, (undos, trail) in enumerate(failed):
+            if undos == self._node.undos and self._changes.picture() in trail.contexts:
+                return failed.pop(index)[1]
+        return None
+
+    def _catch_up(self, is_recorded: Callable[[], bool]) -> None:
+        """If a replay gets past where this run once failed, go on with the records of the run that took it over."""
+        while self._node.has_records and (later := self._node.result_to_replay(_TAKEN, self._token)):
+            if is_recorded():
+                return
+            self._token, self._replies = later, self._received
+
+    def _coming_id(self, call_id: str) -> str:
+        return self._id(self._replies, call_id, self._occurrences[self._replies, call_id] + 1)
 
     def _has(self, name: str, call_id: str) -> bool:
         return self._node.has_step(name, call_id) or self._node.has_approval(call_id)
@@ -255,10 +262,11 @@ class AgentRun:
     def _id(self, turn: int, what: str, occurrence: int) -> str:
         return f"{self._token}/{turn}/{storable_text(what)[-300:]}/{occurrence}"
 
-    def _next_id(self, what: str) -> str:
+    def _next(self, what: str) -> tuple[Place, str]:
         """A framework may make a call again, as after an approval of its own, and some models repeat their ids."""
         self._occurrences[self._replies, what] += 1
-        return self._id(self._replies, what, self._occurrences[self._replies, what])
+        occurrence = self._occurrences[self._replies, what]
+        return (self._received, what, occurrence), self._id(self._replies, what, occurrence)
 
     async def _start(self, note: Any = None) -> Any:
         async def begin(agent: str, prompt: str) -> Any:
@@ -274,44 +282,79 @@ class AgentRun:
                     self._token, self._note = await begin(self._agent, self._prompt)
                 elif not self._token:
                     known_by = functools.partial(begin, agent=self._agent, prompt=self._prompt)
-                    self._token, self._note = await self._node.naming_step(_RUN, known_by)
-        return self._note
+                    match await self._node.naming_step(_RUN, known_by):
+                        case [str(token), first_note]:
+                            self._token, self._note = token, first_note
+                        case _:  # a person has said that this may be an earlier run, whose calls it cannot find
+                            self._token, self._may_be_a_repeat = str(await self._ctx.uuid()), True
+                if (earlier := self._trail.token) and not self._node.is_inside_step:
+                    await self._node.spending_step(_TAKEN, earlier, functools.partial(_given, self._token))
+                self._trail.token, self._trail.note = self._token, self._trail.note or self._note
+        return self._trail.note
 
     async def _model(self, call: Callable[[], Any], back: Back) -> Any:
         async def body() -> Any:
             reply: Reply = await back(call)
-            message = reply.message
-            used = message.usage or TokenUsage()
-            spent = Usage(0, used.input, used.output, used.cached_input, used.cost_usd)
-            self._ctx.spend(spent, model=message.model, agent=message.agent)
-            self._log(message, in_step=True)
+            self.count(message := reply.message)
             return [[[each.id, each.name] for each in message.tool_calls], reply.data]
 
         await self._start()
+        self._catch_up(lambda: self._node.has_step(_MODEL, f"{self._token}/{self._replies + 1}"))
         self._replies += 1
-        if self._node.is_inside_step:
-            return (await body())[1]
-        return (await self._node.spending_step(_MODEL, f"{self._token}/{self._replies}", body))[1]
+        if self._received >= len(self._trail.replies):
+            call_id, node = f"{self._token}/{self._replies}", self._node
+            self._trail.add_reply(await (body() if node.is_inside_step else node.spending_step(_MODEL, call_id, body)))
+        calls, data = self._trail.replies[self._received]
+        self._received, self._asked_for = self._received + 1, {call_id for call_id, _ in calls}
+        return data
 
     async def _tool(self, call: Call, invoke: Callable[..., Any], back: Back) -> Result:
         await self._start()
-        call_id, options, edited = self._next_id(call.id), self.tools.of(call.name), None
+        if self.tools.of(call.name).get("step", True) and not call.runs_an_agent:
+            self._catch_up(lambda: self.is_on_record(call.name, call.id))
+        (place, call_id), trail = self._next(call.id), self._trail
+        if place in trail.results:
+            self._changes.apply(trail.changes.get(place, []))
+            return trail.results[place]
+        try:
+            result = trail.results[place] = await self._new_call(call, place, call_id, invoke, back)
+        except Exception as error:
+            trail.errors[place] = Result(without_secrets(self._ctx, summary(error)), is_error=True)
+            raise
+        return result
+
+    async def _new_call(self, call: Call, place: Place, call_id: str, invoke: Callable[..., Any], back: Back) -> Result:
+        options, edited = self.tools.of(call.name), None
         options = {**options, "step": False} if call.runs_an_agent else options
-        if await self._needs_approval(call, call_id, options.get("approval", False)):
-            if isinstance(decision := await self._decision(call, call_id), Result):
+        rule = options.get("approval", False)
+        if options.get("step", True) and self._was_passed_over(call, place, call_id):
+            if self._node.has_step(_MODEL, f"{self._token}/{self._replies + 1}"):
+                return self._told(call, _NOT_MADE)  # and the recorded conversation goes on from that
+            # The workflow may have been asking about this very call, for a flag that has since been dropped.
+            is_held = self._node.has_step(_HELD, self._id(self._replies, call.id, 0))
+            if not is_held and self._node.waited_after(_MODEL, f"{self._token}/{self._replies}"):
+                rule = True
+        if self._may_be_a_repeat and options.get("step", True) and not options.get("idempotent"):
+            rule = True
+        if place in self._trail.decisions or await self._needs_approval(call, call_id, rule):
+            if isinstance(decision := await self._decision(call, call_id, place), Result):
                 return self._told(call, decision)
             if decision != call.arguments:
                 call, edited = replace(call, arguments=decision, values=None), decision
         body = functools.partial(back, functools.partial(invoke, edited))
         if not options.get("step", True):
-            return self._told(call, replace(await _delegating(call, body), edited=edited))
-        around = None if options.get("idempotent") else self._around
-        while around:
-            around.effect, around = call.name, around.around
+            return self._told(call, replace(await delegating(call, body, self.tools), edited=edited))
+        if self._around and not options.get("idempotent"):
+            self._around.note_effect(call.name)
         if self._node.is_inside_step:
             return await self._unrecorded(call, body, options)
         with self._changes:
-            return replace(await self._recorded(call, call_id, body, options), edited=edited)
+            return replace(await self._recorded(call, place, call_id, body, options), edited=edited)
+
+    def _was_passed_over(self, call: Call, place: Place, call_id: str) -> bool:
+        """Whether this is a replay, and no earlier try began this call of the last reply."""
+        is_first = place[2] == 1 and call.id in self._asked_for and place not in self._inherited
+        return self._node.has_records and is_first and not self._has(call.name, call_id)
 
     async def _needs_approval(self, call: Call, call_id: str, rule: Any) -> bool:
         """The records say what an earlier try decided, so a rule that has changed since cannot overturn a denial."""
@@ -322,12 +365,18 @@ class AgentRun:
         if rule is True:
             return True
         if "properties" in call.schema:
-            check_approval_rule(rule, call.name, [*call.schema["properties"], *_values(call)])
-        named = rule_arguments(rule, _values(call), context_for(rule, self._ctx))
+            check_approval_rule(rule, call.name, [*call.schema["properties"], *values_of(call)])
+        named = rule_arguments(rule, values_of(call), context_for(rule, self._ctx))
         decision = rule(**named) if is_async(rule) else await asyncio.to_thread(rule, **named)
         return bool(await decision if inspect.isawaitable(decision) else decision)
 
-    async def _decision(self, call: Call, call_id: str) -> Mapping[str, Any] | Result:
+    async def _decision(self, call: Call, call_id: str, place: Place) -> Mapping[str, Any] | Result:
+        if place not in self._trail.decisions:
+            self._trail.decisions[place] = await self._ask(call, call_id)
+        decision: Mapping[str, Any] | Result = self._trail.decisions[place]
+        return decision
+
+    async def _ask(self, call: Call, call_id: str) -> Mapping[str, Any] | Result:
         timeout, schema = self.tools.of(call.name).get("approval_timeout"), call.schema or None
         try:
             decision = await self._ctx.approve(
@@ -342,15 +391,24 @@ class AgentRun:
         return arguments
 
     async def _recorded(
-        self, call: Call, call_id: str, body: Callable[[], Awaitable[Result]], options: Mapping[str, Any]
+        self, call: Call, place: Place, call_id: str, body: Callable[[], Awaitable[Result]], options: Mapping[str, Any]
     ) -> Result:
+        own_options, earlier_id, made_here = options, self._inherited.get(place), False
+        self._trail.steps[place] = call_id
+        if earlier_id and self._node.has_step(call.name, earlier_id):
+            options = {"timeout": options.get("timeout")}  # the key, and what there is to undo, are the earlier step's
         timeout, idempotent = options.get("timeout") or call.timeout, options.get("idempotent", False)
-        made_here = False
 
         async def step(**_: Any) -> Any:
             nonlocal made_here
             began = time.monotonic()
-            result = await _guarded(body, options)
+            if earlier_id and (earlier := await self._node.settled(call.name, earlier_id)):
+                if earlier.result:
+                    return self._node.decoded(earlier.result[0])
+                is_safe = own_options.get("idempotent") and not earlier.keyed
+                if not (is_safe or step_is_repeated()):
+                    raise OutcomeUnknown("An earlier run of the agent made this call, and got no result.")
+            result = await guarded(body, options, self.tools)
             result, made_here = replace(result, value=for_model(result.value)), True
             self._told(call, result, round((time.monotonic() - began) * 1000))
             more = {"data": result.data, "is_error": result.is_error, "changes": self._changes.take()}
@@ -367,7 +425,7 @@ class AgentRun:
                 returns=Any,
                 idempotent=idempotent,
                 timeout=timeout,
-                undo_arguments={"arguments": plain(_values(call))} if options.get("undo") else None,
+                undo_arguments={"arguments": plain(values_of(call))} if options.get("undo") else None,
                 **{name: options.get(name) for name in ("recover", "retry", "undo")},
             )
         except NOT_FOR_A_MODEL:
@@ -382,15 +440,16 @@ class AgentRun:
             return self._told(call, Result(without_secrets(self._ctx, text), is_error=True))
         if not (isinstance(stored, dict) and OWN_RESULT in stored):
             return self._told(call, Result(for_model(stored)))
+        changes = self._trail.changes[place] = stored.get("changes", [])
         if not made_here:
-            self._changes.apply(stored.get("changes", []))
+            self._changes.apply(changes)
         return Result(stored[OWN_RESULT], stored.get("data"), stored.get("is_error", False))
 
     async def _unrecorded(
         self, call: Call, body: Callable[[], Awaitable[Result]], options: Mapping[str, Any]
     ) -> Result:
         try:
-            return self._told(call, await _guarded(body, options))
+            return self._told(call, await guarded(body, options, self.tools))
         except OutcomeUnknown as unknown:
             if not options.get("idempotent"):
                 # Whatever catches it on the way, this agent makes no more calls, and the tool around it is in doubt.
@@ -412,54 +471,12 @@ class AgentRun:
             emit({"message": message.model_dump(mode="json", exclude_defaults=True)})
 
 
-async def _guarded(body: Callable[[], Awaitable[Result]], options: Mapping[str, Any]) -> Result:
-    """The tool's result, or `OutcomeUnknown` for a lost reply."""
-    token = _INSIDE.set(inside := _ToolBody(options, _INSIDE.get()))
-    try:
-        result = await body()
-    except _Lost as lost:
-        raise lost.args[0] from lost.args[0].__cause__
-    except Exception as error:
-        _raise_if_lost(error, inside)
-        raise
-    finally:
-        with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
-            _INSIDE.reset(token)
-    if inside.lost:
-        raise inside.lost
-    return result
-
-
-async def _delegating(call: Call, body: Callable[[], Awaitable[Result]]) -> Result:
-    """A model that was told of its agent's failure could only start that again, and repeat its calls."""
-    token = _INSIDE.set(inside := _ToolBody({"step": False}, _INSIDE.get()))
-    try:
-        return await body()
-    except Exception as error:
-        if inside.effect is None:
-            raise
-        raise ModelError(
-            f"The agent of {call.name!r} called {inside.effect!r}, then failed: {summary(error)}"
-        ) from error
-    finally:
-        with suppress(ValueError):
-            _INSIDE.reset(token)
-
-
-def _raise_if_lost(error: Exception, body: _ToolBody) -> None:
-    if unknown := body.lost or next(
-        (each for each in (error, error.__cause__) if isinstance(each, OutcomeUnknown)), None
-    ):
-        raise unknown
-    raise_if_lost(error, body.options.get("retry"), body.options.get("idempotent", False), None)
-    if body.effect and not body.options.get("idempotent"):
-        raise OutcomeUnknown(scrubbed(f"Its agent called {body.effect!r}, and then came {summary(error)}")) from error
-
-
-def _values(call: Call) -> Mapping[str, Any]:
-    if call.values is not None:
-        return call.values
-    parameters = call.schema.get("properties", {}).items()
-    return {name: each["default"] for name, each in parameters if isinstance(each, dict) and "default" in each} | dict(
-        call.arguments
+def _cannot_ask(who: str, tool: str) -> GraphError:
+    return GraphError(
+        f"{who} runs inside a step or tool, where nobody can be asked to approve {tool!r}. With an adapter, "
+        'run it from the workflow, or give the tool that runs it the option "step": False.'
     )
+
+
+async def _given(value: Any = None) -> Any:
+    return value

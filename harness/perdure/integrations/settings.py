@@ -46,10 +46,29 @@ class ToolSettings:
         return self._options.get(name, {})
 
     def over(self, others: "ToolSettings") -> "ToolSettings":
-        """These options, and those of `others` for the tools that have none here."""
+        """These options, and those of `others` for the tools that have none here. Its approvals hold for all."""
         merged = copy.copy(others)
         merged._options = others._options | self._options
-        return merged if self._options and self is not others else others
+        return merged.within(others) if self._options and self is not others else others
+
+    def within(self, outer: "ToolSettings") -> "ToolSettings":
+        """These options, with the approvals that an outer agent asks for, where a tool has no rule of its own."""
+        merged = copy.copy(self)
+        merged._options = dict(self._options)
+        for name, options in outer._options.items():
+            if options.get("approval") and "approval" not in self.of(name):
+                wanted = {key: options[key] for key in ("approval", "approval_timeout") if key in options}
+                merged._options[name] = wanted | dict(self.of(name))
+        return merged
+
+    def renamed(self, former_names: Mapping[str, Collection[str]]) -> "ToolSettings":
+        """For tools that the model knows by another name than their own: options under either name apply."""
+        merged = copy.copy(self)
+        merged._options = dict(self._options)
+        for name, formers in former_names.items():
+            for former in formers:
+                merged._options[name] = {**self.of(former), **merged.of(name)}
+        return merged
 
     def warn_of_misspellings(self, offered: Collection[str]) -> None:
         """A name that no tool has is no error, since tools come and go. One that is nearly a tool's gets a warning."""

@@ -150,7 +150,8 @@ class LangChain:
             http_client=http_client(httpx2.Client),
             http_async_client=http_client(),
         )
-        middleware = [*more.pop("before", ()), PerdureMiddleware(tools=tools), *after]
+        ours = [PerdureMiddleware(tools=tools)] * more.pop("is_durable", True)
+        middleware = [*more.pop("before", ()), *ours, *after]
         self.agent = create_agent(
             model,
             list(map(as_tool, functions)),

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pytest
@@ -19,6 +20,7 @@ from perdure import (
     ReplayMismatch,
     Retry,
     Runtime,
+    current_context,
     current_step,
     workflow,
 )
@@ -28,7 +30,7 @@ from tests.postgres import switch
 from tests.provider_server import Fault, Reply
 from tests.support import eventually, failure, stored
 
-from .kits import GO, PAY, Seat, chat_with, replayed, results_in, serve_kills, shop, then_asking
+from .kits import GO, KITS, PAY, Seat, chat_with, replayed, results_in, serve_kills, shop, then_asking
 
 either_way = pytest.mark.parametrize("sync", [False, True], ids=["async", "sync"])
 
@@ -352,3 +354,101 @@ def test_an_agent_that_outlives_its_node_calls_nothing_more(make, server, rt, pa
     assert began.wait(60) and rt.cancel(run.id).status == "cancelled"
     go_on.set()
     assert ended.wait(60) and not server.requests
+
+
+@pytest.mark.parametrize("trouble", ["model", "timeout", "tool"])
+def test_a_retry_around_the_agent_takes_over_its_calls(framework, make, server, rt, paid, trouble):
+    if (framework, trouble) == ("openai_agents", "tool"):
+        trouble = "model"  # the SDK gives a tool's error to the model
+    timers, retried = [], threading.Event()
+
+    async def pay(cents: int) -> str:
+        paid.append(cents)
+        if trouble == "tool":
+            raise KeyError("receipt")
+        if trouble == "timeout":
+            timers[-1].reschedule(0)
+            await asyncio.to_thread(retried.wait)
+        return "receipt"
+
+    async def run():
+        with suppress(Exception):
+            async with asyncio.timeout(60) as timer:
+                timers.append(timer)
+                return await agent.run("Pay")
+        retried.set()
+        return await agent.run("Pay")
+
+    server.script, agent = [PAY, *[Fault(500)] * (trouble == "model"), "Paid."], make([pay])
+    run_so_far = rt.run(then_asking(run), {})
+    if trouble == "tool":
+        [question] = run_so_far.questions
+        assert (question.kind, question.tool) == ("unknown_outcome", "pay")
+        run_so_far = rt.answer(question.id, Outcome.done("receipt"))
+    assert (replayed(rt, run_so_far).output, paid, results_in(server.bodies[-1])) == ("Paid.", [5], ["receipt"])
+
+
+def test_a_run_with_another_context_is_no_retry(make, server, rt, pay, paid):
+    async def run():
+        with suppress(Exception):
+            await agent.run("Pay", {"who": "ann"})
+        return await agent.run("Pay", {"who": "bob"})
+
+    server.script, agent = [PAY, Fault(500), PAY, "Paid."], make([pay])
+    assert (replayed(rt, rt.run(then_asking(run), {})).output, paid) == ("Paid.", [5, 5])
+
+
+def test_an_outer_agents_approval_holds_in_an_inner_one(make, server, rt, pay, paid):
+    async def clerk() -> str:
+        return await inner.run("Pay it")
+
+    inner = make([pay], {"pay": {"timeout": 60}}, name="clerk")
+    outer = make([clerk], {"clerk": {"step": False}, "pay": {"approval": True}})
+    server.script = [Reply(calls=[("clerk", {})]), PAY, "I may not.", "Unpaid."]
+    [question] = rt.run(chat_with(outer), GO).questions
+    assert (rt.answer(question.id, False).output, paid) == ("Unpaid.", [])
+
+
+def with_own_approval(framework, url, pay, is_flagged):
+    """Runs an agent whose framework holds `pay` back, if it is flagged, and asks about that."""
+    kit = KITS[framework]
+
+    async def pydantic_ai():
+        agent = kit(url)
+        agent.agent.tool_plain(requires_approval=is_flagged)(pay)
+        return await agent.run("Pay")
+
+    async def openai_agents():
+        from agents import Runner, function_tool
+
+        agent = kit(url, [function_tool(pay, needs_approval=is_flagged)]).agent
+        result = await Runner.run(agent, "Pay")
+        for call in result.interruptions:
+            state = result.to_state()
+            (state.approve if await current_context().ask("Pay?", bool) else state.reject)(call)
+            result = await Runner.run(agent, state)
+        return result.final_output
+
+    async def langchain():
+        from langchain.agents.middleware import HumanInTheLoopMiddleware
+        from langgraph.checkpoint.memory import InMemorySaver
+        from langgraph.types import Command
+
+        agent = kit(url, [pay], before=[HumanInTheLoopMiddleware({"pay": is_flagged})], checkpointer=InMemorySaver())
+        config = {"configurable": {"thread_id": "1"}}
+        state = await agent.agent.ainvoke({"messages": "Pay"}, config)
+        if "__interrupt__" in state:
+            decision = {"type": "approve" if await current_context().ask("Pay?", bool) else "reject"}
+            state = await agent.agent.ainvoke(Command(resume={"decisions": [decision]}), config)
+        return state["messages"][-1].content
+
+    return {each.__name__: each for each in (pydantic_ai, openai_agents, langchain)}[framework]()
+
+
+@pytest.mark.parametrize("flagged_tries, answer", [(1, False), (2, False), (2, True)])
+def test_the_frameworks_own_approval_outlasts_its_flag(framework, server, rt, pay, paid, flagged_tries, answer):
+    flags, server.script = [True] * flagged_tries, [PAY, "Over."]
+    run = rt.run(then_asking(lambda: with_own_approval(framework, server.url, pay, bool(flags and flags.pop()))), {})
+    while open_ones := [each for each in run.questions if each.prompt != "Done?"]:
+        run = rt.answer(open_ones[0].id, answer)
+    assert (replayed(rt, run).output, paid) == ("Over.", [5] * answer)

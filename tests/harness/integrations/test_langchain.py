@@ -31,6 +31,7 @@ def test_its_own_retries_repeat_a_model_call_and_never_a_lost_payment(server, rt
 
 def test_its_checkpointer_gets_each_message_once_and_commands_replay(server, rt, pay, paid):
     from langchain.agents import AgentState
+    from langchain.agents.middleware import ModelCallLimitMiddleware, ToolCallLimitMiddleware
     from langchain.tools import ToolRuntime, tool
     from langchain_core.messages import ToolMessage
     from langgraph.checkpoint.memory import InMemorySaver
@@ -44,7 +45,8 @@ def test_its_checkpointer_gets_each_message_once_and_commands_replay(server, rt,
         paid.append("chosen")
         return Command(update={"seat": 7, "messages": [ToolMessage("chosen", tool_call_id=runtime.tool_call_id)]})
 
-    options = {"checkpointer": InMemorySaver(), "state_schema": State}
+    limits = [ModelCallLimitMiddleware(thread_limit=5), ToolCallLimitMiddleware(thread_limit=3)]  # just enough
+    options = {"checkpointer": InMemorySaver(), "state_schema": State, "before": limits}
     agent = LangChain(server.url, [choose, pay], {"pay": {"approval": True}}, **options).agent
 
     @workflow
@@ -179,3 +181,17 @@ def test_a_delta_channel_needs_the_compiled_graph(rt):
     ours.add_edge(START, "work")
     assert "compiled graph" in import_threads(rt, theirs.checkpointer, ours).left["1"]
     assert import_threads(rt, theirs, ours).moved == ["1"] and rt.runs()[0].state == {"log": ["a", "b"]}
+
+
+@pytest.mark.parametrize("needs_approval", [False, True])
+def test_an_inner_agent_with_no_adapter_is_counted_and_watched(server, rt, pay, paid, needs_approval):
+    def clerk() -> str:
+        return LangChain(server.url, [pay], name="clerk", is_durable=False).run_sync("Pay it")
+
+    chat = chat_with(LangChain(server.url, [clerk], {"pay": {"approval": needs_approval}}))
+    server.script = [Reply(calls=[("clerk", {})]), PAY, *[Fault(400)] * (not needs_approval)]
+    if needs_approval:
+        assert "nobody can be asked to approve 'pay'" in str(failure(rt.run, chat, GO)) and not paid
+    else:
+        run = rt.run(chat, GO)
+        assert ([each.kind for each in run.questions], paid, run.usage.input_tokens) == (["unknown_outcome"], [5], 200)

@@ -142,3 +142,15 @@ def test_mcp_and_local_tools_are_called_once(rt, paid):
         "hello",
         "ls",
     ]
+
+
+def test_a_plain_agent_may_hand_off_to_a_durable_one_that_a_deploy_renames(server, rt, pay, paid):
+    from agents import Runner
+
+    async def run():
+        billing = OpenAIAgents(server.url, [pay], name=names.pop()).agent
+        triage = OpenAIAgents.plain(server.url, name="triage", handoffs=[billing])
+        return (await Runner.run(triage, "Pay")).final_output
+
+    server.script, names = [Reply(calls=[("transfer_to_billing", {})]), PAY, "Paid."], ["refunds", "billing"]
+    assert (replayed(rt, rt.run(then_asking(run), {})).output, paid) == ("Paid.", [5])

@@ -114,3 +114,22 @@ def test_its_models_fail_as_ours_do(server, rt):
 
 def test_the_benchmark_runs():
     assert frameworks.measure("perdure", 3)["bytes"] > frameworks.measure("bare", 3)["bytes"] == 0
+
+
+def test_options_follow_a_tool_that_is_prefixed_or_renamed(server, rt, pay, paid):
+    from pydantic_ai import FunctionToolset
+
+    toolsets = [FunctionToolset([pay]).renamed({"send": "pay"}).prefixed("bank")]
+    server.script = [Reply(calls=[("bank_send", {"cents": 5})])]
+    run = rt.run(chat_with(PydanticAI(server.url, tools={"pay": {"approval": True}}, toolsets=toolsets)), GO)
+    assert ([each.tool for each in run.questions], paid) == (["bank_send"], [])
+
+
+def test_a_run_that_a_person_takes_for_an_earlier_one_asks_before_each_effect(server, rt, pay, paid, monkeypatch):
+    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.2)
+    server.script, agent, prompts = [PAY, "Paid.", PAY], PydanticAI(server.url, [pay]), ["Pay"]
+    run = rt.run(then_asking(lambda: agent.run(prompts[-1])), {})
+    prompts.append("Pay now")
+    [question] = rt.resume(failure(replayed, rt, run).run.id).questions
+    [question] = rt.answer(question.id, Outcome.done("It has run.")).questions
+    assert (question.kind, paid) == ("approval", [5])

@@ -1,5 +1,7 @@
 """The node that another framework's agent runs in, as `perdure.integrations` needs it."""
 
+import asyncio
+import weakref
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -10,11 +12,14 @@ from perdure_graph.calls import Attempt, Options, Runner, named_stem, on_loop
 from perdure_graph.current import CURRENT
 from perdure_graph.errors import LimitExceeded
 from perdure_graph.functions import calling_attempt, follow_threads
-from perdure_graph.progress import APPROVE, CallState, records
+from perdure_graph.progress import APPROVE, ASK, UNDO, WAIT_FOR, CallState, name_in, records
 
 from ...context import Context
 
 T = TypeVar("T")
+
+_MEMORIES: weakref.WeakKeyDictionary[Attempt, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_CHECK_SECONDS = 0.05
 
 
 class CallingNode:
@@ -42,6 +47,16 @@ class CallingNode:
     def is_on_loop(self) -> bool:
         return running_loop() is self._attempt.loop
 
+    @property
+    def memory(self) -> dict[Any, Any]:
+        """Shared by all the code of this try of the task, and gone with it. Nothing in it may refer to the node."""
+        return _MEMORIES.setdefault(self._attempt, {})
+
+    @property
+    def undos(self) -> int:
+        """How often this try has called `ctx.undo`."""
+        return sum(name_in(each.key) == UNDO for each in self._attempt.calls_made)
+
     def wait_on_loop(self, begin: Callable[[Runner], Awaitable[T]]) -> T:
         """Make calls of `ctx` from another thread. `begin` gets a function that hands work back to that thread."""
         return on_loop(self._attempt, begin)
@@ -57,6 +72,25 @@ class CallingNode:
 
     def has_approval(self, call_id: str) -> bool:
         return self.has_step(APPROVE, call_id)
+
+    def position(self, name: str, call_id: str) -> int:
+        """Where a step began among the task's records, or 0 if it has none."""
+        return call.began if (call := self._record(name, call_id)) else 0
+
+    def waited_after(self, name: str, call_id: str) -> bool:
+        """Whether an earlier try went on from a step to a `ctx.ask` or `ctx.wait_for`, which this one has yet to."""
+        attempt, step = self._attempt, self._record(name, call_id)
+        waits = (attempt.call(key) for kind in (ASK, WAIT_FOR) for key in attempt.matcher.unused_of(kind))
+        return step is not None and any(wait.began > step.ended > 0 and not wait.aside for wait in waits)
+
+    async def settled(self, name: str, call_id: str) -> CallState | None:
+        """The record of a step that the node has stopped waiting for, once that step is no longer running."""
+        while self._key(name, call_id) in self._attempt.performing:
+            await asyncio.sleep(_CHECK_SECONDS)
+        return self._record(name, call_id)
+
+    def decoded(self, data: Any) -> Any:
+        return self._attempt.host.codec.decode(data)
 
     def result_to_replay(self, name: str, call_id: str) -> Any:
         """What a step will return, as it is stored, or None if it has no result."""
@@ -82,6 +116,9 @@ class CallingNode:
         return result
 
     def _record(self, name: str, call_id: str) -> CallState | None:
+        return self._attempt.task.calls.get(self._key(name, call_id))
+
+    def _key(self, name: str, call_id: str) -> str:
         attempt = self._attempt
         stem = named_stem(name, attempt.fingerprints.of([call_id]))
-        return attempt.task.calls.get(f"{stem}#{attempt.matcher.numbered_from + 1}")
+        return f"{stem}#{attempt.matcher.numbered_from + 1}"

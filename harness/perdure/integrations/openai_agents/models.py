@@ -16,8 +16,9 @@ from openai.types.responses import (
 from pydantic import TypeAdapter
 
 from ...agents import TokenUsage
+from ..calls import Reply
 from ..replies import reply_of
-from ..runs import AgentRun, Reply
+from ..runs import AgentRun
 
 _USAGE = TypeAdapter(Usage)
 _ENDINGS: dict[str, Any] = {

@@ -113,7 +113,11 @@ class _Durable(Agent[Any]):
         run.check_tools(names)
         recorded = [scope.tools.get(id(tool)) or recorded_tool(tool, _current_run) for tool in tools]
         scope.tools |= {id(tool): each for tool, each in zip(tools, recorded, strict=True) if id(tool) in own}
-        return recorded + [removed_tool(name, _current_run) for name in await run.removed_tools(names)]
+        handoffs = [
+            each.tool_name if isinstance(each, Handoff) else Handoff.default_tool_name(each)
+            for each in vars(self)["handoffs"]
+        ]
+        return recorded + [removed_tool(name, _current_run) for name in await run.removed_tools(names, handoffs)]
 
     def _relative(self, agent: Any) -> Any:
         if isinstance(agent, _Durable) or not isinstance(agent, Agent):
@@ -150,7 +154,11 @@ class _Runner(AgentRunner):
 
     def run_streamed(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         with _recording(starting_agent, input, options) as agent:
-            return self._wrapped.run_streamed(agent, input, **options)
+            result = self._wrapped.run_streamed(agent, input, **options)
+            if (scope := _SCOPE.get()) and (task := result.run_loop_task):
+                run = scope.turn.run
+                task.add_done_callback(lambda _: run.fail() if task.cancelled() or task.exception() else None)
+            return result
 
 
 @contextmanager
@@ -159,11 +167,20 @@ def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]
     around, run = _SCOPE.get(), None
     if around and not isinstance(agent, _Durable):
         agent = _copy(agent, around.settings, weakref.WeakValueDictionary())
+    elif not isinstance(agent, _Durable) and CallingNode.find() and _leads_to_durable(agent, set()):
+        agent = _copy(agent, ToolSettings(), weakref.WeakValueDictionary())
     if isinstance(agent, _Durable):
         context = options.get("context")
         context = context.context if isinstance(context, RunContextWrapper) else context
         settings = agent._settings.over(around.settings) if around else agent._settings
-        run = AgentRun.begin(agent.name, *_prompt_of(input), settings, context)
+        whole = hash(repr(input)) if isinstance(input, str | list) else id(input)
+        conversation = (
+            whole,
+            getattr(options.get("session"), "session_id", None),
+            options.get("conversation_id"),
+            options.get("previous_response_id"),
+        )
+        run = AgentRun.begin(agent.name, *_prompt_of(input), settings, context, conversation)
     if scope := run and _Scope(run, agent.name):
         given = options.get("run_config") or {}
         config = given if isinstance(given, RunConfig) else RunConfig(**given)
@@ -175,8 +192,22 @@ def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]
     token = _SCOPE.set(scope or None)
     try:
         yield agent
+    except BaseException:
+        if run:
+            run.fail()
+        raise
     finally:
         _SCOPE.reset(token)
+
+
+def _leads_to_durable(agent: Any, seen: set[int]) -> bool:
+    """Whether a handoff can reach a durable agent. Its calls can be found again only if those before them can."""
+    if isinstance(agent, Handoff):
+        agent = (reference := getattr(agent, "_agent_ref", None)) and reference()
+    if not isinstance(agent, Agent) or id(agent) in seen:
+        return False
+    seen.add(id(agent))
+    return isinstance(agent, _Durable) or any(_leads_to_durable(each, seen) for each in agent.handoffs)
 
 
 def _prompt_of(input: Any) -> tuple[Any, str]:

@@ -37,8 +37,9 @@ from perdure_checkpoint.codec import Codec, hints_of
 from perdure_checkpoint.errors import NotStorable
 from perdure_graph.errors import GraphError
 
-from ...agents import ModelError, plain
-from ..runs import NOT_FOR_A_MODEL, AgentRun, Call, Result
+from ...agents import CallingNode, ModelError, plain
+from ..calls import Call, Result
+from ..runs import NOT_FOR_A_MODEL, AgentRun
 
 _OUTPUTS = (ToolOutputText, ToolOutputImage, ToolOutputFileContent, ShellResult, ApplyPatchResult)
 
@@ -54,6 +55,8 @@ def recorded_tool(tool: Tool, run: CurrentRun) -> Tool:
             "A ComputerTool's actions cannot be recorded, so a replay would repeat them. Run it in a step."
         )
     made: Any = copy.copy(tool)
+    if getattr(tool, "executor", True):  # a shell with none runs at OpenAI
+        _keep_approvals(made, run)
     if isinstance(tool, CustomTool):
         made.on_invoke_tool = _local(run, tool.name, tool.on_invoke_tool, lambda _, text: {"input": text})
     elif isinstance(tool, ShellTool | LocalShellTool) and tool.executor:
@@ -104,7 +107,28 @@ def _function_tool(tool: FunctionTool, run: CurrentRun) -> FunctionTool:
             return told
 
     made.on_invoke_tool, made.timeout_seconds = invoke, None
+    _keep_approvals(made, run)
     return made
+
+
+def _keep_approvals(tool: Any, run: CurrentRun) -> None:
+    """Has `needs_approval` say of a call what it said on the first try, so that a replay is interrupted as that was."""
+    if (rule := getattr(tool, "needs_approval", None)) is None or not (
+        rule or ((node := CallingNode.find()) and node.has_records)
+    ):
+        return
+
+    async def needs_approval(context: Any, arguments: Any, call_id: str) -> bool:
+        if not run().was_held(tool.name, call_id):
+            if run().is_on_record(tool.name, call_id):
+                return False
+            needed = rule(context, arguments, call_id) if callable(rule) else rule
+            if not (await needed if inspect.isawaitable(needed) else needed):
+                return False
+        await run().hold(call_id)
+        return True
+
+    tool.needs_approval = needs_approval
 
 
 async def _timed_out(tool: FunctionTool, context: ToolContext[Any], error: ToolTimeoutError) -> Any:

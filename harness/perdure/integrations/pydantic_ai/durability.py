@@ -30,17 +30,26 @@ from pydantic_ai.durable_exec import (
     ToolsetCallToolParams,
     durable_unit_scope,
 )
-from pydantic_ai.exceptions import ModelRetry, SkipToolValidation, ToolFailed
+from pydantic_ai.exceptions import ApprovalRequired, ModelRetry, SkipToolValidation, ToolFailed
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.models.function import FunctionModel
-from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
+from pydantic_ai.toolsets import (
+    AbstractToolset,
+    FunctionToolset,
+    PrefixedToolset,
+    RenamedToolset,
+    ToolsetTool,
+    WrapperToolset,
+)
 from pydantic_core import SchemaValidator, core_schema
 
 from perdure_graph.errors import GraphError, ReplayMismatch, Suspended
 
 from ...agents import CallingNode, plain
-from ..runs import AgentRun, Call, Reply, Result, stop_if_lost
+from ..bodies import stop_if_lost
+from ..calls import Call, Reply, Result
+from ..runs import AgentRun
 from ..settings import ToolSettings
 from .messages import message_of
 
@@ -103,6 +112,10 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         try:
             self._lend(ctx.model)
             return await super().wrap_run(ctx, handler=handler)
+        except BaseException:
+            if self._run:
+                self._run.fail()
+            raise
         finally:
             for key in self._models:
                 self._lent[key] -= 1
@@ -116,6 +129,8 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         return await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], *, call: ToolCallPart, **others: Any) -> Any:
+        if self._run and not ctx.tool_call_approved and self._run.was_held(call.tool_name, call.tool_call_id):
+            raise ApprovalRequired
         token = _CALL.set(call)
         try:
             return await super().wrap_tool_execute(ctx, call=call, **others)
@@ -137,7 +152,11 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         """Approvals that nothing else would handle go to the inbox."""
-        if not self._run or not requests.approvals or not ctx.agent or _returns_requests(ctx.agent.output_type):
+        if not self._run or not requests.approvals:
+            return None
+        for call in requests.approvals:
+            await self._run.hold(call.tool_call_id)
+        if not ctx.agent or _returns_requests(ctx.agent.output_type):
             return None
         approvals: dict[str, Any] = {}
         for call in requests.approvals:
@@ -155,7 +174,9 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         parts = [ctx.prompt] if isinstance(ctx.prompt, str) else list(ctx.prompt or ())
         said = "\n".join(part for part in parts if isinstance(part, str))
         prompt = [part if isinstance(part, str) else getattr(part, "identifier", None) for part in parts]
-        return AgentRun.begin(self.name, prompt, said, self._settings, ctx.deps)
+        earlier = [getattr(part, "content", None) for message in ctx.messages for part in message.parts]
+        conversation = hash(tuple(each for each in earlier if isinstance(each, str)))
+        return AgentRun.begin(self.name, prompt, said, self._settings, ctx.deps, conversation)
 
     def _lend(self, model: Any) -> None:
         """pydantic-ai takes only models that are registered, and a run may bring its own. It is, until the run ends."""
@@ -272,6 +293,8 @@ class _Recorded(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = dict(await super().get_tools(ctx))
+        if renamed := {name: names for name, tool in tools.items() if (names := _former_names(name, tool))}:
+            self.run.tools = self.run.tools.renamed(renamed)
         self.run.check_tools(tools)
         for name in await self.run.removed_tools(tools):
             about = {"tool_def": ToolDefinition(name=name), "max_retries": 1, "args_validator": _ANY_ARGUMENTS}
@@ -287,6 +310,22 @@ class _Recorded(WrapperToolset[Any]):
             definition = replace(tool.tool_def, durable=None) if tool.tool_def.durable is False else tool.tool_def
             tool = _Relayed(toolset=self.wrapped, tool_def=definition, original=tool, **about)  # type: ignore[arg-type]
         return await self.relay.call_tool(name, tool_args, ctx, tool)
+
+
+def _former_names(name: str, tool: Any) -> list[str]:
+    """What a tool was called before each toolset that prefixed or renamed it."""
+    names, seen = [name], set()
+    while tool is not None:
+        toolset = tool.toolset
+        while toolset is not None and id(toolset) not in seen:
+            seen.add(id(toolset))
+            if isinstance(toolset, PrefixedToolset):
+                names.append(names[-1].removeprefix(f"{toolset.prefix}_"))
+            elif isinstance(toolset, RenamedToolset):
+                names.append(toolset.name_map.get(names[-1], names[-1]))
+            toolset = getattr(toolset, "wrapped", None)
+        tool = getattr(tool, "source_tool", None)
+    return names[1:]
 
 
 async def _call_tool(run: AgentRun, params: ToolsetCallToolParams, unit: Callable[[Any], Awaitable[Any]]) -> Any:
