@@ -331,9 +331,11 @@ def test_a_tool_that_fails_the_run_beside_another_repeats_neither(framework, mak
         ship = function_tool(ship, failure_error_function=None)
     server.script = [Reply(calls=[("pay", {"cents": 5}), ("ship", {})]), "Done."]
     run = rt.resume(failure(rt.run, chat_with(make([pay, ship]), sync), GO).run.id)
-    assert "ship" in [question.tool for question in run.questions]
-    while run.questions:
+    asked = []
+    while run.questions:  # the task may suspend at one thread's question before the other thread has asked
+        asked.append(run.questions[0].tool)
         run = rt.answer(run.questions[0].id, Outcome.done("seen"))
+    assert "ship" in asked
     assert run.output == "Done." and eventually(lambda: len(paid) > 1) and paid == ["shipped", 5]
 
 

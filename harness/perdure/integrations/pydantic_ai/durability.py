@@ -198,9 +198,10 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
                 return codec.dump(await operation.handler(given))
 
         async def request() -> Reply:
-            data = await unit()
-            response = JSON_CODEC.load(ModelResponse, data.get("response", data))
-            return Reply(data, message_of(response, ctx.agent and ctx.agent.name))
+            with durable_unit_scope():
+                result = await operation.handler(params)
+            response = result if isinstance(result, ModelResponse) else result.response
+            return Reply(codec.dump(result), message_of(response, ctx.agent and ctx.agent.name))
 
         if isinstance(kind, ToolsetCallToolId):
             return codec.load(await _call_tool(run, params, unit))
