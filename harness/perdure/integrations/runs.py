@@ -59,6 +59,7 @@ _RUN, _MODEL, _HELD, _TAKEN = "agent run", "model call", "call held back", "run 
 
 _NOT_MADE = Result("The call was not allowed, and the tool did not run.", is_error=True)
 
+# What a run keeps while its framework has paused it.
 _PROGRESS = ("_token", "_replies", "_occurrences", "_received", "_asked_for", "_may_be_a_repeat", "_trail")
 
 NOT_FOR_A_MODEL = (GraphError, LimitExceeded, NotStorable, ReplayMismatch)  # they are to fail the run
@@ -407,7 +408,8 @@ class AgentRun:
                     return self._node.decoded(earlier.result[0])
                 is_safe = own_options.get("idempotent") and not earlier.keyed
                 if not (is_safe or step_is_repeated()):
-                    raise OutcomeUnknown("An earlier run of the agent made this call, and got no result.")
+                    key = self._node.idempotency_key(call.name, earlier_id)
+                    raise OutcomeUnknown(f"An earlier run of the agent made this call with the key {key}.")
             result = await guarded(body, options, self.tools)
             result, made_here = replace(result, value=for_model(result.value)), True
             self._told(call, result, round((time.monotonic() - began) * 1000))

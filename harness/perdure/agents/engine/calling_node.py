@@ -89,7 +89,11 @@ class CallingNode:
             await asyncio.sleep(_CHECK_SECONDS)
         return self._record(name, call_id)
 
+    def idempotency_key(self, name: str, call_id: str) -> str:
+        return self._attempt.id_for(self._key(name, call_id))
+
     def decoded(self, data: Any) -> Any:
+        """A value from a step's record, as that step would return it."""
         return self._attempt.host.codec.decode(data)
 
     def result_to_replay(self, name: str, call_id: str) -> Any:
