@@ -56,7 +56,9 @@ class Guard:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
-                MutableHeaders(scope=message).update(HEADERS | {"cache-control": "no-cache" if static else "no-store"})
+                is_lasting = scope["query_string"].startswith(b"v=") and message["status"] == 200
+                kept = "no-store" if not static else "max-age=86400, immutable" if is_lasting else "no-cache"
+                MutableHeaders(scope=message).update(HEADERS | {"cache-control": kept})
             await send(message)
 
         try:

@@ -1,6 +1,7 @@
 """Renders templates and builds links. Every value in a template is escaped, its control characters included."""
 
 import asyncio
+import hashlib
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,13 @@ from .conversation import split_at_words
 PAGE = 50
 BRIEF_WAIT = 0.5  # seconds that a form waits for its run, so that the next page can show how a quick one ended
 _MAX_COUNTED = 99
+STATIC = Path(__file__).with_name("static")
+
+
+def _static_version() -> str:
+    """It is in the address of each static file, so that a browser may keep those without asking on every page."""
+    contents = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))
+    return hashlib.blake2b(contents, digest_size=6).hexdigest()
 
 
 def _finalize(value: Any) -> Any:
@@ -68,6 +76,7 @@ _templates.globals |= {
     "EDIT": EDIT,
     "LONGEST_SHOWN": formats.LONGEST_SHOWN,
     "START": START,
+    "STATIC_VERSION": _static_version(),
     "UNDO_NODE": UNDO_NODE,
     "WHY_HOLDING": WHY_HOLDING,
     "defaults_of": defaults_of,

@@ -1,11 +1,10 @@
 """Gathers the inspector's pages."""
 
-from pathlib import Path
-
 from fastapi import FastAPI
 from starlette.staticfiles import StaticFiles
 
 from . import admin_pages, question_pages, run_pages, start_page, workspace_pages
+from .rendering import STATIC
 from .sent_forms import SentForms
 
 PAGE_ROUTERS = [module.router for module in (workspace_pages, start_page, run_pages, question_pages, admin_pages)]
@@ -15,4 +14,4 @@ def add_inspector(app: FastAPI) -> None:
     app.state.sent_forms = SentForms()
     for router in PAGE_ROUTERS:
         app.include_router(router, include_in_schema=False)
-    app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    app.mount("/static", StaticFiles(directory=STATIC))

@@ -67,7 +67,8 @@ def test_every_link_leads_to_a_page_on_which_text_stays_text(workspace):
             if "html" not in response.headers["content-type"]:
                 continue
             page = Page(response.text)
-            assert page.values("img", "src") == ["/a%20b/static/icon.svg"] and "\u202e" not in response.text
+            [icon] = page.values("img", "src")
+            assert re.fullmatch(r"/a%20b/static/icon\.svg\?v=\w+", icon) and "\u202e" not in response.text
             assert [tag for tag, _ in page.elements if tag in ("script", "style")] == ["script"]
             assert not [
                 name for _, found in page.elements for name in found if name == "style" or name.startswith("on")

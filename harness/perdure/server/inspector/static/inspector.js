@@ -143,9 +143,15 @@ document.addEventListener("submit", (event) => {
   else if (form.getAttribute("method") === "post") form.ariaBusy = "true";
 });
 
-// Back may bring a page back just as it was left, with a form that has been sent and whose key is spent.
-addEventListener("pageshow", () => {
-  if (document.querySelector("form[aria-busy]")) location.reload();
+// Back may bring a page back just as it was left. A form that was sent from it starts afresh, with an unspent key.
+addEventListener("pageshow", ({ persisted }) => {
+  for (const form of persisted ? document.querySelectorAll("form[aria-busy]") : []) {
+    form.ariaBusy = null;
+    const key = form.querySelector('[type="hidden"][name="key"]');
+    if (!key) continue;
+    form.reset();
+    key.value += "+";
+  }
 });
 
 document.addEventListener("click", ({ target }) => {
