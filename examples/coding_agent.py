@@ -109,12 +109,20 @@ def build(model: Model | str, researcher_model: Model | str | None = None, conte
         description="Answers a question about the project by reading it. It changes nothing.",
         context_tokens=context_tokens,
     )
-    tools = [list_files, read_file, search, write_file, edit_file, run_command]
     return Agent(
         "coder",
         model,
         "You change the code of a project. Keep a plan, leave wide reading to the researcher, and test your work.",
-        [Plan(), researcher.as_tool(background=True), *tools],
+        [
+            Plan(),
+            researcher.as_tool(background=True),
+            list_files,
+            read_file,
+            search,
+            write_file,
+            edit_file,
+            run_command,
+        ],
         context_tokens=context_tokens,
         compact=True,
     )

@@ -73,7 +73,8 @@ class SingleRun(History):
     # The verdict.
 
     def _judge(self):
-        world, (rows, questions) = self.world, self._look()
+        world, tree = self.world, self._look()
+        rows, questions = tree.runs, tree.questions
         states = [self._reload(row) for row in rows]
         state = states[0] if rows[0].status == "completed" else None
         assert state == self.expected, f"the run ended with {state or rows[0].error}, and not {self.expected}"

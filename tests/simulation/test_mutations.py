@@ -23,9 +23,9 @@ def first_failure(complaint, kind=SingleRun, start=0):
 
     The search wraps around, so `start` only saves time where a failure is rare.
     """
-    only_undo = kind is UndoneRuns
-    for seed in (seed for seed in [*range(start, 360), *range(start)] if only_undo or kind_of(seed) is kind):
-        for failure in simulate([seed], only_undo=only_undo).failures:
+    only = "undo" if kind is UndoneRuns else None
+    for seed in (seed for seed in [*range(start, 360), *range(start)] if only or kind_of(seed) is kind):
+        for failure in simulate([seed], only=only).failures:
             if re.search(complaint, failure):
                 return seed, failure
     pytest.fail(f"no history failed with {complaint!r}")

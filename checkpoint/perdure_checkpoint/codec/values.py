@@ -320,6 +320,8 @@ class Encoder:
 
     def _instance(self, value: Any, cls: type, depth: int) -> Json:
         if not self._accepts(cls):
+            if cls.__name__ == "TextAccessor" and cls.__module__.startswith("langchain_core."):
+                return self.encode(str(value), depth)  # a message's `.text`: a str that older code may also call
             return self._unstorable(_why_not(cls))
         name = value.name if cls is Unknown else self._name(cls)
         if name is None:

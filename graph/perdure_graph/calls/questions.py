@@ -54,8 +54,9 @@ async def approve(
     """`check` is for a caller that converts edited arguments itself. It refuses them by raising."""
     # To show an iterator would use it up.
     arguments = with_lists(bounded(dict(arguments), f"the arguments of {tool!r}", only_iterators=True))
-    subject = [tool, _shown(tool, arguments)]
-    shown = active.attempt.host.secrets.scrubbed(subject[1], only_credentials=True)
+    plain = _shown(tool, arguments)
+    subject = [tool, plain]
+    shown = active.attempt.host.secrets.scrubbed(plain, only_credentials=True)
     form = dict(schema or {"type": "object"}) if check else schema_for(arguments, shown, schema)
     listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
     # Only in the prompt, since the arguments identify the question.
@@ -96,7 +97,7 @@ async def approve(
     decision = Approve(edited(answer) if "arguments" in answer else dict(arguments))
     if "arguments" in answer and not check:
         after = _shown(tool, decision.arguments or {})
-        if replaced := [value for name, value in subject[1].items() if after.get(name) != value]:
+        if replaced := [value for name, value in plain.items() if after.get(name) != value]:
             object.__setattr__(decision, "_is_unread", True)
             active.attempt.edits.append(Edit(question.key, decision, replaced, body))
     return decision

@@ -237,7 +237,7 @@ class Mailbox:
         for key in task.overdue_waits(sent_at) if task and sent_at is not None else ():
             self._run.record_mail(records.Ended(task=record.task, key=key, format=records.FORMAT))
         self._run.record_mail(record)
-        if isinstance(record, records.Late) and call and call.result and not call.doubt:
+        if isinstance(record, records.Late) and call and (call.result or call.error) and not call.doubt:
             self.close(address)  # a question may have been asked while this was on its way
 
     def _return_signal(self, address: str, value: Json, name: str | None) -> None:

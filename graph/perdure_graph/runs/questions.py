@@ -198,7 +198,8 @@ def encode_answer(question: Question, value: Any) -> Json:
         return {"approved": True}
     encoded = _checked(question, dict(edited))
     # To drop such a key would let an unseen default take its place, and to keep it could undo a deliberate edit.
-    if not value.replace and (dropped := ", ".join(map(repr, _dropped(question, dict(edited))))):
+    replaces = isinstance(value, Approve) and value.replace
+    if not replaces and (dropped := ", ".join(map(repr, _dropped(question, dict(edited))))):
         raise refused(
             question.id,
             f"the edit leaves out {dropped:.200}, which the call has. Give all of the arguments, as in "
@@ -209,7 +210,7 @@ def encode_answer(question: Question, value: Any) -> Json:
 
 def _dropped(question: Question, edited: dict[str, Any]) -> list[str]:
     """The arguments, and the fields inside them, that were shown and that an edit lacks."""
-    shown = question.arguments or {}
+    shown: Any = question.arguments or {}
     dropped = [name for name in shown if name not in edited]
     for path, _ in left_out(question.schema, edited):
         with suppress(LookupError, TypeError):

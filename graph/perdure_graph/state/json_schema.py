@@ -32,11 +32,15 @@ def misfit_of_answer(schema: Mapping[str, Any], value: Any, other_keys: Collecti
     import jsonschema
 
     draft, formats = _draft_of(schema), jsonschema.FormatChecker()
-    formats.checks("decimal", ArithmeticError)(lambda text: not isinstance(text, str) or Decimal(text).is_finite())
+    formats.checks("decimal", ArithmeticError)(_is_decimal)
     if not any(_is_composed(part) for part in objects_in(schema)):
         closed = partial(_only_listed_keys, draft.VALIDATORS["properties"], other_keys)
         draft = jsonschema.validators.extend(draft, {"properties": closed})  # type: ignore[no-untyped-call]
     return _misfit(draft, schema, value, formats)
+
+
+def _is_decimal(text: object) -> bool:
+    return not isinstance(text, str) or ("_" not in text and Decimal(text).is_finite())  # Python reads 1_0 as 10
 
 
 def objects_in(data: Any) -> Iterator[Mapping[str, Any]]:

@@ -61,6 +61,7 @@ def asking(annotation):
         (Line, {"sku": "a", "prize": "1"}, "'prize'"),
         (Line, {"sku": "a", "price": "$45.10"}, r"price: '\$45.10'"),
         (Decimal, "NaN", "NaN"),
+        (Decimal, "1_0", "1_0"),
         (Cents, 19.995, "not a multiple of 0.01"),
         (Annotated[int, Field(multiple_of=3)], 10**30, "not a multiple of 3"),
     ],
@@ -171,15 +172,15 @@ def test_a_schema_lets_an_edit_add_drop_or_retype_the_arguments_that_it_lists(rt
 
 def test_an_edit_that_a_tools_node_cannot_take_opens_the_approval_again(workspace):
     @tool(approval=True)
-    def pay(amount: Decimal) -> str:
+    def pay(amount: Annotated[Decimal, Field(decimal_places=2)]) -> str:
         return repr(amount)
 
     graph = chain(pay.as_node(lambda state: {"amount": Decimal(1)}, output="value"))
     with Runtime(workspace) as rt:
         run = rt.run(graph, {})
     with Runtime(workspace) as rt:
-        rt.answer(run.questions[0].id, Approve({"amount": "$45.10"}))
+        rt.answer(run.questions[0].id, Approve({"amount": "45.105"}))
     with Runtime(workspace, [graph]) as rt:
         [again] = rt.resume(run.id).questions
-        assert again.id == run.questions[0].id and "valid decimal" in again.rejected
+        assert again.id == run.questions[0].id and "2 decimal places" in again.rejected
         assert rt.answer(again.id, Approve({"amount": "45.10"})).state.value == "Decimal('45.10')"

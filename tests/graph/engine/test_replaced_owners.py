@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 
 import msgspec
 import pytest
@@ -128,6 +129,24 @@ def test_a_late_result_withdraws_a_question_that_was_asked_while_it_was_on_its_w
     assert (run.state.value, rt.questions()) == ("paid", [])
 
 
+def test_so_does_a_late_error(rt):
+    steps, error = [], {"type": "builtins.ValueError", "bases": [], "message": "no", "args": [], "attributes": {}}
+
+    async def pay():
+        steps.append(current_step())
+        await asyncio.Event().wait()
+
+    async def recover(key):
+        await post_late(steps[0], {"error": error, "try": 1})
+
+    def node(state, ctx):
+        with suppress(ValueError):
+            ctx.step("pay", pay, timeout=0.01, recover=recover)
+        return {"value": "not paid"}
+
+    assert (rt.run(chain(node), {}).state.value, rt.questions()) == ("not paid", [])
+
+
 def test_closing_just_before_a_child_starts_leaves_the_run_recoverable(workspace):
     closing, child = [], chain(lambda state: {"log": ["child"]}, name="child")
 
@@ -179,8 +198,8 @@ def outrun(rt, **options):
 
 def test_an_answer_to_an_outrun_question_is_not_taken_for_the_next_ones(rt):
     calls, old = outrun(rt)
-    assert len(rt.resume(old.run_id).questions) == 2
     [asked] = rt.answer(old.id, Outcome.retry()).questions
+    assert asked.id != old.id and rt.questions() == [asked]
     assert (rt.answer(asked.id, Outcome.done()).status, calls) == ("completed", [1])
 
 

@@ -195,3 +195,14 @@ def test_an_inner_agent_with_no_adapter_is_counted_and_watched(server, rt, pay, 
     else:
         run = rt.run(chat, GO)
         assert ([each.kind for each in run.questions], paid, run.usage.input_tokens) == (["unknown_outcome"], [5], 200)
+
+
+def test_the_text_of_a_message_is_stored_as_a_string(rt):
+    from langchain_core.messages import AIMessage
+
+    @workflow
+    def say(text: str) -> str:
+        return AIMessage(text).text
+
+    output = rt.get(rt.run(say, "Paid.").id).output
+    assert (type(output), output) == (str, "Paid.")

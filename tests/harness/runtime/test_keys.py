@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from perdure import AsyncRuntime, InvalidInput, Runtime, current_step
-from perdure.workers import keys as submit_keys
+from perdure.runtime import asynchronous
 from tests.support import chain, eventually, says
 
 RACER = """
@@ -104,15 +104,15 @@ def test_each_use_of_a_key_is_a_new_run_with_new_effects_and_children(rt):
 def test_a_key_whose_run_comes_and_goes_during_a_submit_gives_a_new_run(rt, workspace, monkeypatch):
     graph, gone = chain(says("a")), []
 
-    def find(backend, key, real=submit_keys.find):
+    def find(backend, key, real=asynchronous.find_key):
         found = real(backend, key)
-        monkeypatch.setattr(submit_keys, "find", real)
+        monkeypatch.setattr(asynchronous, "find_key", real)
         with Runtime(workspace) as other:
             gone.append(other.wait(other.submit(graph, {}, thread="ann", key=key).id).id)
             other.delete_thread("ann")
         return found
 
-    monkeypatch.setattr(submit_keys, "find", find)
+    monkeypatch.setattr(asynchronous, "find_key", find)
     run = rt.submit(graph, {}, thread="bob", key="k")
     assert rt.runs() == [run] and run.id != gone[0] and rt.verify() == []
 

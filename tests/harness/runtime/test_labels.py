@@ -8,7 +8,7 @@ from datetime import date
 import pytest
 
 from perdure import IncompatibleGraph, InvalidInput, NotStorable, ReadOnlyState, Runtime
-from perdure.workers import keys as submit_keys
+from perdure.workers import find_key
 from tests.support import chain, eventually, failure
 
 pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
@@ -125,7 +125,7 @@ class TestOtherLabels:
             rt.submit(graph, {}, key="k", labels=ACME, context="de")
 
     def test_a_thread_that_was_named_after_a_keys_run_is_not_joined(self, rt):
-        run_id, _ = submit_keys.find(rt._async._backend, "k")
+        run_id, _ = find_key(rt._async._backend, "k")
         rt.run(graph := chain(whose), {}, thread=run_id, labels=GLOBEX)
         with pytest.raises(InvalidInput, match="other labels"):
             rt.submit(graph, {}, key="k", labels=ACME)
