@@ -129,7 +129,7 @@ MATRICES = {
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - NO_MATRIX))
-def test_an_example_survives_a_crash_at_every_commit(name, request, monkeypatch):
+def test_an_example_survives_a_crash_at_its_commits(name, request, monkeypatch):
     monkeypatch.delenv("MODEL", raising=False)
     assert name in MATRICES, f"Add a matrix for examples/{name}.py to this file."
     if name == "release_notes":

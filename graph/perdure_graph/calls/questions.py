@@ -60,9 +60,8 @@ async def approve(
     form = dict(schema or {"type": "object"}) if check else schema_for(arguments, shown, schema)
     listed = ", ".join(f"{name}={value!r}" for name, value in shown.items())
     # Only in the prompt, since the arguments identify the question.
-    defaults = ", ".join(
-        f"{'.'.join(map(str, path))}={default!r}" for path, default in left_out(form, shown) if default is not None
-    )
+    absent = {".".join(map(str, path)): default for path, default in left_out(form, shown) if default is not None}
+    defaults = ", ".join(f"{path}={default!r}" for path, default in form.get("x-defaults", absent).items())
     usual = f"Allow {tool}({listed})?" + (f" It will use the defaults {defaults}." if check and defaults else "")
     body = {
         "kind": "approval",

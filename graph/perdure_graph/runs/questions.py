@@ -135,7 +135,18 @@ def question_of(question_id: str, run_id: str, created_at: float, body: Json) ->
     return Question(question_id, run_id, created_at=datetime.fromtimestamp(created_at, UTC), **(body | deadline))
 
 
-class _ForAnswers(GenerateJsonSchema):
+class SchemaWithDecimals(GenerateJsonSchema):
+    """Says which text must be a decimal number. Any would do otherwise, such as "$45.10"."""
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        described = super().decimal_schema(schema)
+        for form in described.get("anyOf", ()):
+            if form.get("type") == "string" and not schema.get("allow_inf_nan"):
+                form["format"] = "decimal"
+        return described
+
+
+class _ForAnswers(SchemaWithDecimals):
     """Says what pydantic's own schema leaves out, and a check without the type needs."""
 
     def model_fields_schema(self, schema: Any) -> dict[str, Any]:
@@ -146,14 +157,6 @@ class _ForAnswers(GenerateJsonSchema):
 
     def dataclass_args_schema(self, schema: Any) -> dict[str, Any]:
         return _with_other_keys(super().dataclass_args_schema(schema), {f["name"]: f for f in schema["fields"]})
-
-    def decimal_schema(self, schema: Any) -> dict[str, Any]:
-        """Any text would do otherwise, such as "$45.10"."""
-        described = super().decimal_schema(schema)
-        for form in described.get("anyOf", ()):
-            if form.get("type") == "string" and not schema.get("allow_inf_nan"):
-                form["format"] = "decimal"
-        return described
 
 
 def _with_other_keys(described: dict[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:

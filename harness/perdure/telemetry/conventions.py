@@ -32,7 +32,7 @@ from ..agents import (
 Attributes: TypeAlias = dict[str, Any]
 
 _FINISH_REASONS = {"end": "stop", "tool_calls": "tool_call", "truncated": "length", "refusal": "content_filter"}
-_ARGUMENTS_DIGEST = re.compile(r"(?<= needs approval\?) \w+\Z")
+_ARGUMENTS_DIGEST = re.compile(r"(?:(?<= needs approval\?)|(?<= has defaults)) \w+\Z")
 
 
 class Description(NamedTuple):

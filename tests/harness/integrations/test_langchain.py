@@ -204,5 +204,5 @@ def test_the_text_of_a_message_is_stored_as_a_string(rt):
     def say(text: str) -> str:
         return AIMessage(text).text
 
-    output = rt.get(rt.run(say, "Paid.").id).output
+    output = rt.get(rt.run(say, {"text": "Paid."}).id).output
     assert (type(output), output) == (str, "Paid.")

@@ -13,6 +13,7 @@ from perdure_checkpoint.codec import hints_of
 from perdure_checkpoint.errors import InvalidInput, did_you_mean
 from perdure_graph.definition import unwrapped
 from perdure_graph.errors import GraphError, explain
+from perdure_graph.runs import SchemaWithDecimals
 from perdure_graph.state import for_pydantic, misfit, objects_in
 
 from ...context import Context, SyncContext
@@ -44,15 +45,8 @@ class Parameters(Protocol):
         """What `call` gives the function, by the names of its parameters."""
 
 
-class _FormSchema(SchemaWithoutTitles):
-    """Says which text must be a decimal number, so that a form can check it."""
-
-    def decimal_schema(self, schema: Any) -> dict[str, Any]:
-        described = super().decimal_schema(schema)
-        for form in described.get("anyOf", ()):
-            if form.get("type") == "string" and not schema.get("allow_inf_nan"):
-                form["format"] = "decimal"
-        return described
+class _FormSchema(SchemaWithoutTitles, SchemaWithDecimals):
+    pass
 
 
 class FromSignature:
