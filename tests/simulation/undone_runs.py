@@ -198,7 +198,8 @@ class UndoneRuns(History):
         for receipt in receipts_of(run) if run.status == "completed" else ():
             assert not self.world.bank.of(receipt).undone, f"the completed run relies on {receipt}, which was undone"
         for a, b in permutations(undone, 2):
-            if a.undone_by == b.undone_by and a.returned < b.began and self._is_ordered(a, b):
+            # What `gather` left running may make an effect during an undo, when an older one is gone already.
+            if a.undone_by == b.undone_by and a.returned < b.began < a.undone and self._is_ordered(a, b):
                 assert b.undone < a.undone, f"{a.receipt} was undone before {b.receipt}, which followed it"
         said, truth = Counter(run.undone), Counter(each.step for each in undone)
         assert not said - truth, f"Run.undone has {list(said - truth)}, which were not undone"
