@@ -208,7 +208,7 @@ def test_the_released_routes_take_the_released_parameters_and_fields(name, works
     def accepted(method, path):
         operation = operations[without_names(path)][method.lower()]
         names = {parameter["name"] for parameter in operation.get("parameters", ())}
-        bodies = re.findall(r"#/components/schemas/(\w+)", json.dumps(operation.get("requestBody")))
+        bodies = re.findall(r"#/components/schemas/([\w-]+)", json.dumps(operation.get("requestBody")))
         return names.union(*(spec["components"]["schemas"][body]["properties"] for body in bodies))
 
     rows = re.findall(r"(?m)^\| (`[A-Z]+[ `].*?/api/.*?)\|(.*?)\|", upgraded(name))

@@ -110,15 +110,15 @@ def test_undoing_the_oldest_step_first_is_noticed(monkeypatch):
 
 
 def test_an_undo_that_leaves_out_the_children_is_noticed(monkeypatch):
-    monkeypatch.setattr(undoing, "descendants_of", lambda *_: [])
+    monkeypatch.setattr(undoing, "descendants_of", lambda *_, **options: [])
     first_failure("was undone, and .* still stands", UndoneRuns)
 
 
 def test_a_parent_that_forgets_what_its_children_undid_undoes_it_twice(monkeypatch):
     descendants_of = undoing.descendants_of
 
-    def forgetful(*args):
-        for _, progress in (below := descendants_of(*args)):
+    def forgetful(*args, **options):
+        for _, progress in (below := descendants_of(*args, **options)):
             progress.undone.clear()
         return below
 

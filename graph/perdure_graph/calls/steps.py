@@ -418,6 +418,10 @@ class Step:
 
     def _report_late(self, work: asyncio.Future[Any]) -> asyncio.Future[None] | None:
         error = work.exception()
+        if error is None and inspect.isawaitable(rest := work.result()):  # as from `lambda: pay()`, with `pay` async
+            if inspect.iscoroutine(rest):
+                rest.close()
+            return self._report_ended(work)
         if error is None:
             try:
                 return self._post_late(self._codec.encode(work.result()))

@@ -203,6 +203,24 @@ def test_an_answer_to_an_outrun_question_is_not_taken_for_the_next_ones(rt):
     assert (rt.answer(asked.id, Outcome.done()).status, calls) == ("completed", [1])
 
 
+def test_a_coroutine_that_a_step_made_too_late_is_not_taken_for_its_result(rt):
+    go, made, paid = threading.Event(), [], []
+
+    async def pay():
+        paid.append(1)
+
+    def begin():
+        go.wait()
+        made.append(pay())
+        return made[-1]
+
+    run = rt.run(chain(lambda state, ctx: ctx.step("pay", begin, timeout=0.05)), {})
+    go.set()
+    eventually(lambda: made and made[0].cr_frame is None)
+    [question] = rt.resume(run.id).questions
+    assert (question.kind, paid) == ("unknown_outcome", [])
+
+
 def test_an_outrun_question_closes_with_its_task(rt):
     calls, old = outrun(rt, retry=Retry(1, on=ConnectionError))
     assert (rt.resume(old.run_id).status, calls, rt.questions()) == ("completed", [1, 1], [])

@@ -57,7 +57,11 @@ def test_a_bad_wait_uses_up_no_answer(rt):
     [(Approve({"n": 2}), "approved it with the arguments {'n': 2}"), (Deny("no"), "denied it with the reason 'no'")],
 )
 def test_a_second_answer_hears_who_was_first_and_what_they_said(rt, first, words):
-    [question] = rt.run(chain(lambda state, ctx: {"value": bool(ctx.approve("pay", {"n": 1}))}), {}).questions
+    def pay(state, ctx):
+        decision = ctx.approve("pay", {"n": 1})
+        return {"value": decision.arguments if decision else None}
+
+    [question] = rt.run(chain(pay), {}).questions
     rt.answer(question.id, first, by="night desk")
     with pytest.raises(AlreadyAnswered) as caught:
         rt.answer(question.id, True)

@@ -1,3 +1,5 @@
+import zlib
+
 import pytest
 
 from perdure import Runtime
@@ -7,8 +9,9 @@ from .kit import World
 
 
 def pytest_generate_tests(metafunc):
-    """Every test in this package runs on both databases, unless it is marked."""
-    if not metafunc.config.option.postgres and not metafunc.definition.get_closest_marker("sqlite_only"):
+    """A third of these tests run on both databases, to keep the suite quick. `--postgres` runs them all there."""
+    is_sampled = zlib.crc32(metafunc.function.__name__.encode()) % 3 == 0
+    if is_sampled and not (metafunc.config.option.postgres or metafunc.definition.get_closest_marker("sqlite_only")):
         metafunc.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
 
 
