@@ -44,6 +44,7 @@ class Bank:
         self._world = world
         self.payments = {}  # by idempotency key
         self.starts = []  # of forward steps: when, the run, and the label
+        self.undos_asked = []  # when a `ctx.undo` was called, and in which run
         self.taken_back = []  # when a `ctx.undo` returned, and a receipt that its node had held
         self.called = {}  # by run, task and label: each time that the node came to the step
         self._began, self._declined, self._undo_keys = {}, Counter(), {}

@@ -155,6 +155,7 @@ class Try:
                 raise
 
     async def _undo(self, act):
+        self.world.bank.undos_asked.append((self.world.timeline.now, self.ctx.run_id))
         await self.ctx.undo()
         self.world.bank.taken_back += [(self.world.timeline.now, receipt) for receipt in self.held]
         self.held.clear()

@@ -198,8 +198,7 @@ class UndoneRuns(History):
         for receipt in receipts_of(run) if run.status == "completed" else ():
             assert not self.world.bank.of(receipt).undone, f"the completed run relies on {receipt}, which was undone"
         for a, b in permutations(undone, 2):
-            # What `gather` left running may make an effect during an undo, when an older one is gone already.
-            if a.undone_by == b.undone_by and a.returned < b.began < a.undone and self._is_ordered(a, b):
+            if a.undone_by == b.undone_by and a.returned < b.began and self._is_ordered(a, b):
                 assert b.undone < a.undone, f"{a.receipt} was undone before {b.receipt}, which followed it"
         said, truth = Counter(run.undone), Counter(each.step for each in undone)
         assert not said - truth, f"Run.undone has {list(said - truth)}, which were not undone"
@@ -208,7 +207,12 @@ class UndoneRuns(History):
         assert not known - said, f"Run.undone lacks {list(known - said)}"
 
     def _is_ordered(self, a, b):
-        """Between a background child and another run, the order is known only to within the time between two looks."""
+        """Between a background child and another run, the order is known only to within the time between two looks.
+
+        Nor can a step come first that a coroutine began after `ctx.undo`, when `a` may already have been going.
+        """
+        if any(a.began < at <= b.began and run_id == a.undone_by[0] for at, run_id in self.world.bank.undos_asked):
+            return False
         roots = {self._journals.rows[each.run_id].root_id for each in (a, b)}
         return len(roots) == 1 or b.began - a.returned > POLL_SECONDS
 

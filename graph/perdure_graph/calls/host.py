@@ -130,6 +130,9 @@ class Undoing(Protocol):
     async def survey(self, task: Task) -> list[Effect]:
         """What the task has yet to undo, newest first, once none of it is under way."""
 
+    def has_gone_on(self, task: Task) -> bool:
+        """Whether the node that the task undoes has recorded anything since the last survey."""
+
     async def stop_background(self, task: Task) -> list[str]:
         """Have the unfinished background children in the task's scope undo themselves, and give their ids."""
 

@@ -62,7 +62,7 @@ def require_no_skipped_undo(attempt: Attempt) -> None:
 
 
 async def undo_effects(attempt: Attempt) -> None:
-    """The body of an undo task. It looks again at the end, since a coroutine of the node may have gone on meanwhile."""
+    """The body of an undo task. It looks again whenever a coroutine of the node has gone on, and at the end."""
     await _outlast_background(attempt)
     effects = await attempt.host.undoing.survey(attempt.task)
     attempt.require_running()
@@ -72,6 +72,8 @@ async def undo_effects(attempt: Attempt) -> None:
         first = [effect for effect in effects if effect.identity == under_way]
         for effect in first or in_doubt or effects:
             await (_undo(attempt, effect) if effect.result else _settle(attempt, effect))
+            if attempt.host.undoing.has_gone_on(attempt.task):
+                break
         effects, under_way = await attempt.host.undoing.survey(attempt.task), None
         attempt.require_running()
 

@@ -31,6 +31,7 @@ class Undoing:
         self._found: dict[tuple[str, RecordedUndo], Undo | None] = {}
         self._rows = {run.row.id: run.row}
         self._idle: dict[int, asyncio.Future[None]] = {}
+        self._surveyed_at: dict[int, int] = {}  # by the task that is being undone, its position
 
     # For calls.
 
@@ -51,6 +52,10 @@ class Undoing:
     async def survey(self, task: Task) -> list[Effect]:
         # Outside the attempt's context, or its sleeps would be recorded as the timers of a node.
         return await Context().run(self._engine.loop.create_task, self._survey(task))
+
+    def has_gone_on(self, task: Task) -> bool:
+        owner = self._run.progress.tasks.get(task.undoes)
+        return bool(owner and owner.position != self._surveyed_at.get(owner.id))
 
     async def stop_background(self, task: Task) -> list[str]:
         run, engine = self._run, self._engine
@@ -82,6 +87,7 @@ class Undoing:
         if task.caller:
             run.record_mail(records.Result(None, task=task.undoes, key=task.caller))
         run.record(records.UndoEnded(task.id))
+        self._surveyed_at.pop(task.undoes, None)
         caller = run.progress.tasks.get(task.undoes)
         run.admit([each for each in (*run.progress.undos.values(), caller) if each and not each.waiting])
 
@@ -142,6 +148,7 @@ class Undoing:
             below = await read
             self._rows |= {row.id: row for row, _ in below}
             effects = effects_left(run.row.id, run.progress, below, task.undoes)
+            self._surveyed_at[task.undoes] = owner.position if owner else 0
             # A step that timed out may still be running, and its result will come as mail.
             tokens = {effect.call.lingering for effect in effects if not effect.result} - outlasted
             for token in filter(None, tokens):

@@ -740,6 +740,29 @@ def test_errors_that_gather_collected_are_replayed_after_a_later_step_has_failed
     assert (rt.resume(failed.id).status, shop.log) == ("completed", [])
 
 
+def test_a_step_that_a_coroutine_makes_during_an_undo_is_undone_next(rt, shop):
+    undoing, made = asyncio.Event(), asyncio.Event()
+
+    async def release():
+        undoing.set()
+        await made.wait()
+
+    @step(undo=release)
+    async def reserve(): ...
+
+    async def meanwhile():
+        await undoing.wait()
+        await shop.do("late")
+        made.set()
+
+    @workflow
+    async def flow(ctx):
+        await shop.do("a"), await reserve()
+        await asyncio.gather(meanwhile(), ctx.undo())
+
+    assert (rt.run(flow, {}).status, shop.log) == ("completed", ["a", "late", "-late", "-a"])
+
+
 def test_a_child_that_could_be_resumed_is_not_once_its_parent_has_undone_it(rt, shop):
     faults = [ReplayMismatch("The code changed.")]
 
