@@ -191,11 +191,11 @@ class Audit:
         return min(when if row.status == "cancelled" else math.inf, self._cancelled_at(parent) if parent else math.inf)
 
     def _judge_outcomes(self, runs):
-        """No ordinary effect goes unreported, unless its node gave it up and finished."""
+        """No ordinary effect goes unreported, even if its node gave it up and finished."""
         journals = self._journals
         for effect in self._world.service.log:
             call, run = effect.call, runs[effect.call[0]]
-            if effect.is_idempotent or call[:2] in journals.finished:
+            if effect.is_idempotent:
                 continue
             if journals.has_outcome_since(call, effect.at) and not journals.is_in_doubt(call, math.inf):
                 continue

@@ -166,3 +166,7 @@ def test_a_plain_node_that_was_given_up_before_it_had_a_thread_does_not_begin(mo
 
     monkeypatch.setattr(Loop, "start_thread", sometimes_late)
     assert [failure for failure in simulate(range(40)).failures if "given up" in failure] == []
+
+
+def test_a_run_that_loses_a_commit_while_alone_is_not_blamed_for_a_later_death():
+    assert simulate([822], only="background").failures == []

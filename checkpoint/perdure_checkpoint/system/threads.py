@@ -14,6 +14,7 @@ from ..errors import PerdureError
 T = TypeVar("T")
 
 _IDLE_SECONDS = 5
+_PATIENCE_SECONDS = 1  # for a thread to come free, when the system will start no more
 _NO_THREAD = (
     "The system will start no more threads, and each plain node holds one. Make the nodes that wait for children "
     "async, or lower Limits(concurrency=...)."
@@ -63,25 +64,24 @@ class Job(asyncio.Future[T]):
         return self._work is None or self._outcome is not None
 
     def call(self) -> None:
+        self.report(*self.attempt())
+
+    def attempt(self) -> tuple[Any, BaseException | None]:
         assert self._work
         try:
-            value = self._work()
+            return self._work(), None
         except BaseException as error:
-            call_soon(self.get_loop(), self._settle, None, error)
-        else:
-            call_soon(self.get_loop(), self._settle, value, None)
+            return None, error
+
+    def report(self, value: Any, error: BaseException | None) -> None:
+        call_soon(self.get_loop(), self._settle, value, error)
         self._work = None
         if self._on_over:
             self._on_over()
 
     def refuse(self, error: Exception) -> None:
         """Fail in place of the call."""
-
-        def fail() -> T:
-            raise error
-
-        self._work = fail
-        self.call()
+        self.report(None, error)
 
     def late(self) -> asyncio.Future[T]:
         """A future of the same outcome, for when this one was cancelled and the function went on."""
@@ -140,27 +140,37 @@ class Threads:
                 try:
                     threading.Thread(target=self._serve, name="perdure-call", daemon=True).start()
                 except RuntimeError:
-                    while self._work:  # to leave it waiting could be to deadlock
-                        self._work.popleft().refuse(PerdureError(_NO_THREAD))
+                    loop = self._work[0].get_loop()
+                    call_soon(loop, loop.call_later, _PATIENCE_SECONDS, self._refuse_if_stuck, self._work[0])
                     return
             self._waking = True
+
+    def _refuse_if_stuck(self, first: Job[Any]) -> None:
+        """If no thread has come free, all may be waiting for the jobs that are queued, and that would be a deadlock."""
+        with self._lock:
+            if self._work and self._work[0] is first:
+                while self._work:
+                    self._work.popleft().refuse(PerdureError(_NO_THREAD))
 
     def _serve(self) -> None:
         me, wakeup, woken = threading.current_thread(), threading.Lock(), True
         wakeup.acquire()
+        report: Callable[[], None] | None = None
         while True:
             with self._lock:
                 self._waking = self._waking and not woken
                 if job := self._work.popleft() if self._work else None:
                     self._wake_thread()
-                elif self._closed:
-                    return
-                else:
+                elif not (is_closed := self._closed):
                     self._idle[wakeup] = me
-            woken = job is None
+            if report:  # only now, so that a job that follows from this outcome finds this thread free
+                report()
+            woken, report = job is None, None
             if job:
-                job.call()
+                report = partial(job.report, *job.attempt())
                 del job
+            elif is_closed:
+                return
             elif not wakeup.acquire(timeout=_IDLE_SECONDS):
                 with self._lock:
                     if self._idle.pop(wakeup, None):

@@ -16,10 +16,10 @@ from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, Tree, no_suc
 from ..definition import Graph, Node, Plan, unwrapped
 from ..errors import GraphError, IncompatibleGraph
 from ..progress import Progress, task_at
-from ..runs import Answer, LateOutcome, Limits, Run, StepInDoubt, answer_from
+from ..runs import Answer, LateOutcome, Limits, Run, StepInDoubt, answer_from, has_abandoned_steps
 from .bindings import are_equal, stamp_of
 from .loading import StateAt, load, merged_values, read_request
-from .unsettled import has_stopped_short, late_outcomes, undone_steps, unknown_outcomes
+from .unsettled import abandoned_steps, has_stopped_short, late_outcomes, undone_steps, unknown_outcomes
 from .upgrades import fit
 
 _LARGEST_TABLE, _MOST_SEARCHED = 500, 5000
@@ -291,10 +291,11 @@ class _RunLookups(NamedTuple):
     tree: Tree
 
     def unknown_outcomes(self) -> list[StepInDoubt]:
+        abandoned = [step for step in self._abandoned() if isinstance(step, StepInDoubt)]
         if not (stopped := has_stopped_short(self.tree)):
-            return []
+            return abandoned
         with self.reading() as backend:
-            return unknown_outcomes(backend, stopped)
+            return abandoned + unknown_outcomes(backend, stopped)
 
     def answers(self) -> list[Answer]:
         with self.reading() as backend:
@@ -308,10 +309,17 @@ class _RunLookups(NamedTuple):
             return sorted({name for run_id in waiting for name in backend.awaited_signals(run_id, self.clock())})
 
     def late_outcomes(self) -> list[LateOutcome]:
+        abandoned = [step for step in self._abandoned() if isinstance(step, LateOutcome)]
         if not (cancelled := [row for row in self.tree.everyone if row.status == "cancelled"]):
+            return abandoned
+        with self.reading() as backend:
+            return [*abandoned, *late_outcomes(backend, cancelled, self.codec())]
+
+    def _abandoned(self) -> list[StepInDoubt | LateOutcome]:
+        if not (rows := list(filter(has_abandoned_steps, self.tree.everyone))):
             return []
         with self.reading() as backend:
-            return list(late_outcomes(backend, cancelled, self.codec()))
+            return list(abandoned_steps(backend, rows, self.codec()))
 
     def undone(self) -> list[str]:
         with self.reading() as backend:

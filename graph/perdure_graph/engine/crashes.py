@@ -88,6 +88,9 @@ class Isolation:
             await asyncio.sleep(0.01)
         return not busy
 
+    def is_held_by(self, execution: Isolable) -> bool:
+        return execution in self._holders
+
     def leave(self, execution: Isolable) -> None:
         if execution in self._holders:
             self._holders.remove(execution)

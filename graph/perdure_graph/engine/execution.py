@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
-from perdure_checkpoint.codec import Json, dumps, name_of
+from perdure_checkpoint.codec import Json, name_of
+from perdure_checkpoint.errors import StorageError
 from perdure_checkpoint.journal import Journal
 from perdure_checkpoint.storage import Holds, Mail, Release, RunRow, decode_labels
 
@@ -18,7 +19,7 @@ from ..definition import Plan
 from ..errors import RESUMABLE, LimitExceeded, summary
 from ..progress import Activation, Task, capture, effects_of, fold, next_arrivals, records, task_at
 from ..redaction import SECRETS, Secrets, traceback_of
-from ..runs import UNCOUNTED, Budget, Limits, Meter, Usage, is_resumable, total_usage
+from ..runs import Budget, Limits, Meter, Usage, is_resumable, total_usage
 from .children import Children
 from .crashes import crash_limit
 from .deps import Deps, DepsOfRun, RunInfo
@@ -30,6 +31,8 @@ from .unsettled import what_holds
 
 if TYPE_CHECKING:
     from .engine import Engine
+
+_TRIES_TO_LET_GO = 5
 
 
 class Watch(Protocol):
@@ -322,8 +325,7 @@ class Execution:
         return capture(self.progress)
 
     def usage(self) -> str:
-        usage, uncounted = self._meter.now(), self.progress.steps_before
-        return dumps(usage | {UNCOUNTED: uncounted} if uncounted else usage).decode()
+        return self._meter.to_store(self.progress.steps_before, len(self.progress.abandoned))
 
     def receive(self, mail: Sequence[Mail]) -> None:
         if not self._is_concluded:
@@ -563,7 +565,7 @@ class Execution:
         if not self._suspects:
             if self.progress.alone:
                 self.record(records.Alone(False, format=records.FORMAT))
-            self.journal.then(lambda _: self._isolation.leave(self))
+            self.journal.then(lambda failure: failure or self._isolation.leave(self))
 
     def _leave_seat_if_idle(self) -> None:
         """A tree that only waits to retry needs no seat, and must not keep the other runs of its process still."""
@@ -647,9 +649,25 @@ class Execution:
         if self._deps.must_close and not self.parent:  # a node has ignored its cancellation
             self._deps.abandon()
         self.journal.batch.release = release
-        self.journal.then(lambda _: self.ended.set_result(None))
+        self.journal.then(self._end)
         if self._grace_timer:
             self._grace_timer.cancel()
+
+    def _end(self, failure: BaseException | None) -> None:
+        if isinstance(failure, StorageError) and self._isolation.is_held_by(self):
+            self.process.spawn(self._let_go_while_alone())
+        else:
+            self.ended.set_result(None)
+
+    async def _let_go_while_alone(self) -> None:
+        """The journal may say that the run is alone. So it is let go before others start, whose crash it would own."""
+        try:
+            for _ in range(_TRIES_TO_LET_GO):
+                with suppress(StorageError):
+                    await self.process.ownership.release(self.row.id, Release("running"))
+                    break
+        finally:
+            self.ended.set_result(None)
 
     def _is_suspended(self) -> bool:
         progress = self.progress

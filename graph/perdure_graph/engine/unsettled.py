@@ -74,8 +74,29 @@ def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterato
             step = row.id, name_in(key), identity or call_id(row.id, record.task, key)
             if record.value is not UNSET:
                 yield LateOutcome(*step, value=codec.decode_plainly(record.value))
-            elif error := record.error:
-                yield LateOutcome(*step, error=f"{error['type'].rpartition('.')[2]}: {error['message']}")
+            elif record.error:
+                yield LateOutcome(*step, error=_in_words(record.error))
+
+
+def abandoned_steps(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterator[StepInDoubt | LateOutcome]:
+    """The steps that a node stopped waiting for, and then finished without. Those that were undone are left out."""
+    for row in rows:
+        progress = _with_mail(backend, row)
+        for address, call in progress.abandoned.items():
+            effect = Effect(row.id, address, call)
+            step = row.id, effect.name, effect.identity
+            if effect.identity in progress.undone or effect.identity in progress.settled:
+                continue
+            if call.is_in_doubt:
+                yield StepInDoubt(*step, call.operation)
+            elif call.result:
+                yield LateOutcome(*step, value=codec.decode_plainly(call.result[0]))
+            elif call.error:
+                yield LateOutcome(*step, error=_in_words(call.error))
+
+
+def _in_words(error: Json) -> str:
+    return f"{error['type'].rpartition('.')[2]}: {error['message']}"
 
 
 def what_holds(backend: Backend, row: RunRow, progress: Progress) -> Holds | None:

@@ -110,6 +110,12 @@ class CallState:
         return self.open or bool(self.error and self.question) or bool(self.fatal and is_unsettled)
 
     @property
+    def is_abandoned(self) -> bool:
+        """For a step of a task that has finished: whether it may have taken an effect that its node never saw."""
+        is_dealt_with = self.aside or self.missed  # another call took its place, after `recover` or a person was asked
+        return not (is_dealt_with or self.repeatable) and (self.is_in_doubt or bool(self.withdrawn))
+
+    @property
     def needs_its_key(self) -> bool:
         """Whether it may have reached a service, so that it is safe to make again only under the same key."""
         return self.keyed and not self.has_outcome and not (self.error and self.error["type"] == REPORTED)

@@ -127,6 +127,7 @@ class Progress:
         # The contexts of the last steering messages that had any: one that has been read, and one that has not.
         self.read_context: list[Json] | None = None
         self.unread_context: list[Json] | None = None
+        self.abandoned: dict[str, CallState] = {}  # the steps whose outcomes their finished tasks never saw, by address
         self.forget_effects()
 
     def forget_effects(self) -> None:
@@ -160,8 +161,11 @@ class Progress:
             _HANDLERS[type(record)](self, record)
         elif task := self.tasks.get(record.task):
             _on_call(task, record)
-        elif isinstance(record, records.Late) and (call := self.undoable.get(address_of(record.task, record.key))):
-            apply_to_call(call, record, 0)  # other mail for a finished task came too late to matter
+        elif isinstance(record, records.Late):  # other mail for a finished task came too late to matter
+            address = address_of(record.task, record.key)
+            for kept in (self.undoable, self.abandoned):
+                if address in kept and not kept[address].has_outcome:
+                    apply_to_call(kept[address], record, 0)
         elif isinstance(record, records.Bell):
             self._hear(record)
 
@@ -228,7 +232,7 @@ class Progress:
         self.limits, self.failure, self.final = record.limits, None, View(self.codec, {})
         self.context, self.scheduled_at = record.context, record.scheduled_at
         self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
-        self.steps_before, self.undoing, self.undos = 0, None, {}
+        self.steps_before, self.undoing, self.undos, self.abandoned = 0, None, {}, {}
         self.is_rung, self.read_context, self.unread_context = False, None, None
         self.forget_effects()
         start = Activation(self.next_id, START, view.alone(record.patch), {START: self.next_id}, (0, 0))
@@ -269,10 +273,14 @@ class Progress:
             task.result = activation.view.alone(record.patch)
         else:
             task.result = activation.view.written(task.id, activation.node, record.patch, record.deltas)
+        for key, call in task.calls.items():
+            if call.undo:
+                self.undoable[address_of(task.id, key)] = call
+            if call.tries and call.is_abandoned:
+                self.abandoned[address_of(task.id, key)] = call
         if record.anew:
             self.forget_effects()
-        elif task.calls:
-            self.undoable |= {address_of(task.id, key): call for key, call in task.calls.items() if call.undo}
+            self.abandoned = {address: call for address, call in self.abandoned.items() if call.is_in_doubt}
         task.goto, task.calls, task.arg, task.crashes = record.goto, {}, None, 0
         activation.unfinished -= 1
         self.checkpoint = None if task.detached else task

@@ -22,6 +22,8 @@ def fold(progress: Progress, record: records.Record) -> None:
     """Apply any record. A `Reset` holds a whole snapshot: forks, upgrades and edits are written so."""
     if isinstance(record, records.Reset):
         restore(progress, record.to)
+        if record.fork:  # those are its source's to report
+            progress.abandoned = {}
     else:
         progress.apply(record)
 
@@ -53,6 +55,7 @@ def capture(progress: Progress) -> Json:
         "rung": progress.is_rung,
         "message_contexts": [progress.read_context, progress.unread_context],
         "detached": [[task.activation.node, _task(task, views)] for task in progress.tasks.values() if task.detached],
+        "abandoned": {address: _call(call) for address, call in progress.abandoned.items()},
         "undo": {
             "ending": progress.undoing,
             "tasks": [_task(task, views) for task in progress.undos.values()],
@@ -100,6 +103,7 @@ def restore(progress: Progress, data: Json) -> None:
     progress.steps_before, progress.is_rung = data.get("steps_before", 0), data.get("rung", False)
     progress.read_context, progress.unread_context = data.get("message_contexts", (None, None))
     progress.request = View(progress.codec, progress.codec.decode(data.get("request", {}), frozen=True))
+    progress.abandoned = _calls(data.get("abandoned", {}))
     _restore_undos(progress, data.get("undo", {}))
 
 

@@ -1,7 +1,7 @@
 """A run as its callers see it: its status and results, the questions that it asks, and its limits."""
 
 from .edited_arguments import schema_for, with_types, with_untouched
-from .limits import UNCOUNTED, Budget, Limits, Meter, Pool, Usage, total_usage
+from .limits import Budget, Limits, Meter, Pool, Usage, has_abandoned_steps, total_usage
 from .question_terms import terms_of, terms_sought
 from .questions import (
     Answer,
@@ -23,7 +23,6 @@ from .reports import log, report_failure, report_left
 from .run import LateOutcome, Result, Resume, Run, RunFailed, StepInDoubt, is_resumable
 
 __all__ = [
-    "UNCOUNTED",
     "Answer",
     "Approve",
     "Budget",
@@ -44,6 +43,7 @@ __all__ = [
     "Usage",
     "answer_from",
     "encode_answer",
+    "has_abandoned_steps",
     "is_resumable",
     "log",
     "misfit_of",

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
+from perdure_checkpoint.codec import dumps
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import RunRow
 
 from ..errors import LimitExceeded
 
-UNCOUNTED = "uncounted"  # a key of a root run's stored usage
+# Two counts that a run's row keeps with its usage, unless they are 0.
+_UNCOUNTED = "uncounted"  # the steps of its tree that `Limits.steps` no longer counts
+_ABANDONED = "abandoned"  # the steps whose outcomes their finished tasks never saw
 
 
 @dataclass(frozen=True)
@@ -91,8 +94,12 @@ def total_usage(stored: list[str]) -> Usage:
 def _read(stored: str) -> tuple[Usage, int]:
     """A run's usage, and how many of its tree's steps `Limits.steps` no longer counts."""
     fields = json.loads(stored)
-    uncounted = fields.pop(UNCOUNTED, 0)
+    uncounted, _ = fields.pop(_UNCOUNTED, 0), fields.pop(_ABANDONED, 0)
     return Usage(**fields), uncounted
+
+
+def has_abandoned_steps(row: RunRow) -> bool:
+    return _ABANDONED in row.usage
 
 
 class Meter:
@@ -107,8 +114,13 @@ class Meter:
     def seconds(self) -> float:
         return time.monotonic() - self._since
 
-    def now(self) -> dict[str, object]:
-        return vars(self.spent) | {"steps": self.steps, "seconds": round(self.seconds, 6)}
+    def to_store(self, uncounted: int, abandoned: int) -> str:
+        fields = vars(self.spent) | {"steps": self.steps, "seconds": round(self.seconds, 6)}
+        if uncounted:
+            fields[_UNCOUNTED] = uncounted
+        if abandoned:
+            fields[_ABANDONED] = abandoned
+        return dumps(fields).decode()
 
 
 class Pool:

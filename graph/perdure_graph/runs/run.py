@@ -33,7 +33,7 @@ class StepInDoubt:
 
 @dataclass(frozen=True)
 class LateOutcome:
-    """An item of `Run.late_outcomes`: a step that ended after its run was cancelled, with its `value` or `error`."""
+    """An item of `Run.late_outcomes`: a step that ended after it was given up, with its `value` or `error`."""
 
     run_id: str
     step: str
@@ -159,12 +159,15 @@ class Run(Generic[S, Output]):
 
     @cached_property
     def unknown_outcomes(self) -> list[StepInDoubt]:
-        """The steps here and in child runs that may have taken effect: they were cut short, or failed the run."""
+        """The steps here and in child runs that may have taken effect: they were cut short, or failed the run.
+
+        A completed run has those that a node stopped waiting for, if their outcomes never came.
+        """
         return self._aftermath.unknown_outcomes()
 
     @cached_property
     def late_outcomes(self) -> list[LateOutcome]:
-        """The steps here and in child runs that ended after `cancel`."""
+        """The steps here and in child runs that ended after `cancel`, or after their node stopped waiting for them."""
         return self._aftermath.late_outcomes()
 
     @cached_property
