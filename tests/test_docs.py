@@ -1,9 +1,11 @@
-"""The Python blocks of each page run in order, as one script, in an empty folder."""
+"""The Python blocks of each page run in order, as one script, in an empty folder. Its links are checked too."""
 
+import functools
 import inspect
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,8 @@ import perdure
 from tests import api_reference
 from tests.forked import Forked
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
+INDEX = ROOT / "docs" / "README.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -41,12 +44,42 @@ def test_the_readme_runs_in_a_new_interpreter(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    for page in [*PAGES, ROOT / "examples" / "README.md"]:
-        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.S | re.M)
+
+
+def links(page):
+    """The file and the anchor of each link within the project. The anchor may be empty."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    return [((page.parent / target).resolve() if target else page, anchor) for target, anchor in found]
+
+
+@functools.cache
+def anchors(page):
+    """The anchors that GitHub gives the headings of a page. A heading that comes again gets a number."""
+    found, seen = set(), Counter()
+    for heading in re.findall(r"^#+ (.*)", prose(page), re.M):
+        text = re.sub(r"\]\(.*?\)", "", heading)  # of a link, only the words count
+        anchor = re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-")
+        found.add(f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor)
+        seen[anchor] += 1
+    return found
+
+
+def test_each_link_leads_to_a_file_and_each_anchor_to_a_heading():
+    broken = [
+        f"{page.relative_to(ROOT)} links to {target.name}#{anchor}"
+        for page in sorted({*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("[!.]*/README.md")})
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_the_readme_leads_to_the_index_which_lists_every_page():
+    assert (INDEX, "") in links(PAGES[0])
+    listed = {target for target, anchor in links(INDEX) if not anchor}
+    assert [page.name for page in PAGES[1:] if page not in {INDEX, *listed}] == []
 
 
 def test_every_public_name_is_documented():
