@@ -299,6 +299,11 @@ _VERSION_2 = [
     "DROP TABLE readers",
     f"ALTER TABLE runs ADD COLUMN starter_id {_NAME}",
     "CREATE INDEX runs_by_starter ON runs (starter_id) WHERE starter_id IS NOT NULL",
+    "ALTER TABLE runs ADD COLUMN below text, ADD COLUMN summed bigint NOT NULL DEFAULT 0",
+    """CREATE INDEX runs_unsummed ON runs (coalesce(parent_id, starter_id), status)
+    WHERE summed = 0 AND coalesce(parent_id, starter_id) IS NOT NULL""",
+    f"CREATE TABLE dropped (n {_SERIAL}, run_id {_NAME} NOT NULL)",
+    "CREATE INDEX dropped_by_run ON dropped (run_id)",
     f"CREATE TABLE steering_keys (id {_NAME} PRIMARY KEY, run_id {_NAME} NOT NULL, request text NOT NULL)",
     "CREATE INDEX steering_keys_by_run ON steering_keys (run_id)",
     *_FOR_MANY_USERS.split(";"),

@@ -9,6 +9,7 @@ listeners   calls that wait for a signal
 signals     signals that no call has taken yet, or that a run has yet to act on
 schedules   what is submitted by the clock
 notices     the outbox, which is filled once `subscription` has its row
+dropped     the queued runs that ended with no record, which history would otherwise not hear of
 
 run_labels      an index of runs and of the queue, by label
 question_terms  an index of the open questions
@@ -185,6 +186,12 @@ ALTER TABLE questions ADD COLUMN terms TEXT;
 
 ALTER TABLE runs ADD COLUMN starter_id TEXT;
 CREATE INDEX runs_by_starter ON runs (starter_id) WHERE starter_id IS NOT NULL;
+ALTER TABLE runs ADD COLUMN below TEXT;
+ALTER TABLE runs ADD COLUMN summed INTEGER NOT NULL DEFAULT 0;  -- 1 once it is in its parent's or starter's `below`
+CREATE INDEX runs_unsummed ON runs (coalesce(parent_id, starter_id), status)
+    WHERE summed = 0 AND coalesce(parent_id, starter_id) IS NOT NULL;
+CREATE TABLE dropped (n INTEGER PRIMARY KEY, run_id TEXT NOT NULL);
+CREATE INDEX dropped_by_run ON dropped (run_id);
 CREATE TABLE steering_keys (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, request TEXT NOT NULL);
 CREATE INDEX steering_keys_by_run ON steering_keys (run_id);
 

@@ -31,7 +31,6 @@ from .rows import (
 )
 
 ADD_MAIL = "INSERT INTO mail (run_id, address, kind, payload, checksum) SELECT ?1, ?2, ?3, ?4, ?5"
-UNFINISHED_OF_THREAD = "INDEXED BY runs_unfinished WHERE thread = ? AND status IN ('pending', 'running', 'waiting')"
 _AFTER_FAILURE = 2  # as a signal's `returned`, where 1 is for any other return
 
 
@@ -86,9 +85,10 @@ class Mailing(Filters):
         self._lock([wanted.thread])
         if wanted.address and (earlier := self.steered_with(wanted.id)):
             return earlier
-        run = self._first_unfinished(wanted.thread)
+        run = self.first_unfinished(wanted.thread)
         if failed:
-            run = failed if not run and self.last_started(wanted.thread) == failed else None
+            last = self.last_started(wanted.thread)
+            run = failed if not run and last and last._replace(below=failed.below) == failed else None
         if run is None or self.run(wanted.id):
             return None
         self._lock(runs=[run.id])
@@ -235,7 +235,7 @@ class Mailing(Filters):
         return [(Signal._make(signal), address, returned) for address, returned, *signal in rows]
 
     def _first_unfinished(self, thread: str) -> RunRow | None:
-        return next(iter(self._runs(f"{UNFINISHED_OF_THREAD} ORDER BY n LIMIT 1", thread)), None)
+        return self.first_unfinished(thread)
 
     def _lock_run(self, run_id: str) -> RunRow:
         self._lock(runs=[run_id])

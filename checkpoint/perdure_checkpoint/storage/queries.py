@@ -8,7 +8,21 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from .labels import Labels, has_labels
-from .rows import JOINED, Deletion, ListenerRow, Mail, QuestionRow, RecordRow, RunRow, Signal, Snapshot, Stored, Tree
+from .rows import (
+    JOINED,
+    BriefTree,
+    Deletion,
+    ListenerRow,
+    Mail,
+    QuestionRow,
+    RecordRow,
+    RunRow,
+    Signal,
+    Snapshot,
+    Stored,
+    Tree,
+)
+from .sums import Sum
 
 RUN = ", ".join(f"runs.{name}" for name in RunRow._fields)
 # Damage can turn a blob into text. It is read as bytes again, so that the checksum reports the damage.
@@ -21,6 +35,15 @@ SNAPSHOT = "seq, CAST(digest AS BLOB), CAST(body AS BLOB), CAST(checksum AS BLOB
 MAIL = "id, address, kind, CAST(payload AS BLOB), CAST(checksum AS BLOB)"
 # Either column is enough. Otherwise damage to one would hide the run, and its thread would go on from the run before.
 STARTED = "(head != 0 OR length(digest) > 0)"
+# The runs of a thread start in order, so the search goes back from the head of its queue, and not through all of that.
+LAST_STARTED = f"""thread = {{0}} AND {STARTED} AND n < coalesce((
+    SELECT n FROM runs INDEXED BY runs_unfinished
+    WHERE thread = {{0}} AND status IN ('pending', 'running', 'waiting') AND +status = 'pending' AND NOT {STARTED}
+    ORDER BY n LIMIT 1
+), 9223372036854775807) ORDER BY n DESC LIMIT 1"""
+UNFINISHED_OF_THREAD = "INDEXED BY runs_unfinished WHERE thread = ? AND status IN ('pending', 'running', 'waiting')"
+# The children, of both kinds, that are not in the sum of the run with this id. It uses the index `runs_unsummed`.
+UNSUMMED_CHILDREN = "coalesce(parent_id, starter_id) = {} AND summed = 0"
 LABELS_OF_THREAD = """SELECT coalesce(labels, '{{}}') FROM (
     SELECT labels FROM (SELECT labels FROM runs WHERE thread = {0} LIMIT 1) AS of_run
     UNION ALL SELECT labels FROM (SELECT labels FROM signals WHERE thread = {0} LIMIT 1) AS of_signal
@@ -44,7 +67,41 @@ class Queries(ABC):
         return next(iter(self._runs("WHERE id = ?", run_id)), None)
 
     def last_started(self, thread: str) -> RunRow | None:
-        return next(iter(self._runs(f"WHERE thread = ? AND {STARTED} ORDER BY n DESC LIMIT 1", thread)), None)
+        return next(iter(self._runs(f"WHERE {LAST_STARTED.format('?1')}", thread)), None)
+
+    def started_before(self, run: RunRow) -> RunRow | None:
+        """The run whose records come just before this one's in their thread's journal."""
+        earlier = f"thread = ? AND n < (SELECT n FROM runs WHERE id = ?) AND {STARTED}"
+        return next(iter(self._runs(f"WHERE {earlier} ORDER BY n DESC LIMIT 1", run.thread, run.id)), None)
+
+    def first_with_signature(self, run: RunRow) -> RunRow | None:
+        """The first run that started on this one's thread and has the same signature."""
+        same = f"thread = ? AND signature = ? AND {STARTED}"
+        return next(iter(self._runs(f"WHERE {same} ORDER BY n LIMIT 1", run.thread, run.signature)), None)
+
+    def first_unfinished(self, thread: str) -> RunRow | None:
+        """The run that has the thread, or is next in its queue."""
+        return next(iter(self._runs(f"{UNFINISHED_OF_THREAD} ORDER BY n LIMIT 1", thread)), None)
+
+    def first_record(self, run: RunRow) -> RecordRow | None:
+        """The first of a run's own records that has not been pruned."""
+        return next(iter(self._records_of(run, "ASC", 1, None)), None)
+
+    def last_records(self, run: RunRow, count: int | None, *, longest: int | None = None) -> list[RecordRow]:
+        """The last of a run's own records as far as this row's `head`, oldest first.
+
+        A body of more than `longest` bytes is not read, and is empty instead.
+        """
+        return self._records_of(run, "DESC", count, longest)[::-1]
+
+    def _records_of(self, run: RunRow, order: str, count: int | None, longest: int | None) -> list[RecordRow]:
+        rows = self._rows(
+            "SELECT id, seq, at, CASE WHEN length(body) <= CAST(? AS BIGINT) THEN CAST(body AS BLOB) END,"
+            " CAST(digest AS BLOB) FROM records WHERE run = (SELECT n FROM runs WHERE id = ?) AND seq <= ?"
+            f" ORDER BY id {order} LIMIT ?",
+            *(at_most(longest), run.id, run.head, at_most(count)),
+        )
+        return [RecordRow(offset, run.id, seq, at, body or b"", digest) for offset, seq, at, body, digest in rows]
 
     def key_salt(self) -> str:
         """Random, and kept by backups and copies. With it, one key gives other run ids in another workspace."""
@@ -117,6 +174,21 @@ class Queries(ABC):
         rows = self._rows(f"SELECT {', '.join(Deletion._fields)} FROM deletions WHERE n > ? ORDER BY n", after)
         return [Deletion._make(row) for row in rows]
 
+    def dropped_after(self, mark: Sequence[Any] | None) -> tuple[list[str] | None, list[Any]]:
+        """The ids of the queued runs that have ended with no record since a mark, and the mark to ask with next.
+
+        The ids are None if there is no mark, or if it is not one of this database's. Any run may have ended then.
+        """
+        number, run_id = mark or (0, "")
+        since = "SELECT n, run_id FROM dropped WHERE n >= ? AND n <= ? ORDER BY n"
+        rows = self._rows(since, number, at_most(None))
+        if rows and rows[-1][0] - max(number, 1) >= len(rows):  # a gap may be a commit that is under way
+            self._wait_for_writers("dropped")
+            rows = self._rows(since, number, rows[-1][0])
+        is_ours = mark and (not number or (rows and tuple(rows[0]) == (number, run_id)))
+        ids = [each for n, each in rows if n > number] if is_ours else None
+        return ids, list(rows[-1]) if rows else [0, ""]
+
     def used_ids(self, ids: Sequence[str]) -> dict[str, bool]:
         """Map each id to True if a run has it, or False if a deleted run had it. An unused id is left out."""
         marks = ", ".join(f"?{number}" for number in range(1, len(ids) + 1))
@@ -177,6 +249,10 @@ class Queries(ABC):
     @abstractmethod
     def tree(self, run_id: str) -> Tree: ...
 
+    def brief_tree(self, run_id: str) -> Tree:
+        """The tree without the completed runs that have been summed up. Its size follows what is still going on."""
+        return self.tree(run_id)
+
     @abstractmethod
     def read(self, run_id: str, snapshot_at: int | None = None) -> Stored:
         """The newest snapshot at or before a position (or else the base one) and the records from there on."""
@@ -214,15 +290,18 @@ class Queries(ABC):
     def _wait_for_writers(self, table: str) -> None:  # noqa: B027
         """Wait for the transactions that are writing to a table now. With one writer at a time there is no need."""
 
-    def _tree_of(self, rows: list[RunRow], questions: list[QuestionRow]) -> Tree:
+    def _tree_of(self, rows: list[RunRow], questions: list[QuestionRow], *, brief: bool = False) -> Tree:
         """From a run's descendants of both kinds, parents first, and all their open questions."""
+        if brief and any(row.below is not None and not Sum.below(row) for row in rows):
+            return self.tree(rows[0].id)  # a sum is only a shortcut, so a damaged one is passed over
+        kind = BriefTree if brief else Tree
         if not any(row.starter_id for row in rows[1:]):
-            return Tree(rows, questions)
+            return kind(rows, questions)
         runs, background = _split(rows, ())
         awaited = {row.id for row in runs}
         if not awaited.issuperset(question.run_id for question in questions):
             awaited = {row.id for row in _split(rows, self._joined_from(rows))[0]}
-        return Tree(runs, [question for question in questions if question.run_id in awaited], background)
+        return kind(runs, [question for question in questions if question.run_id in awaited], background)
 
     def _joined_from(self, rows: list[RunRow]) -> set[str]:
         unfinished = (row.id for row in rows if row.status in ("running", "waiting"))

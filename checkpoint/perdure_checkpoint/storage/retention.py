@@ -1,20 +1,74 @@
-"""The transitions that remove what is stored. They follow the rules of `transitions.py`."""
+"""The transitions that remove what is stored, or sum it up. They follow the rules of `transitions.py`."""
 
 from typing import Any
 
 from ..errors import NotFound, ThreadBusy
+from .queries import RUN, UNSUMMED_CHILDREN
 from .rows import (
     UNFINISHED,
     RunRow,
     Snapshot,
 )
+from .sums import Sum
 from .transitions import FLEET_LOCK, Transitions
 
 _ADD_DELETION = "INSERT INTO deletions SELECT (SELECT coalesce(max(n), 0) + 1 FROM deletions),"
 _OF_RUN = "run = (SELECT n FROM runs WHERE id = ?)"
+_UNSUMMED = f"INDEXED BY runs_unsummed WHERE {UNSUMMED_CHILDREN}"
+_OUTER_ID = "child.id || ''"  # SQLite looks a bare column up in no index of an expression
 
 
 class Retention(Transitions):
+    def sum_up(self, run_id: str) -> None:
+        """Add a run's completed children to its `below`, so that brief trees leave them out.
+
+        A child is added only once all of its own children have been, since until then its total may change.
+        """
+        self._lock(runs=[run_id])
+        if run := self.run(run_id):
+            self._sum_up(run)
+
+    def _sum_up(self, run: RunRow) -> RunRow:
+        """Returns the run's new row. A row that is damaged is left as it is, for `verify` to report."""
+        completed = self._rows(
+            f"SELECT EXISTS (SELECT 1 FROM runs {_UNSUMMED.format(_OUTER_ID)}),"
+            f" EXISTS (SELECT 1 FROM questions WHERE run_id = child.id), {RUN.replace('runs.', 'child.')}"
+            f" FROM runs child {_UNSUMMED.format('?')} AND status = 'completed'",
+            run.id,
+        )
+        if (before := Sum.below(run)) is None:
+            return run
+        added = {}
+        for has_children, has_asked, *fields in completed:
+            child = RunRow._make(fields)
+            if has_children:
+                self._lock(runs=[child.id])
+                child = self._sum_up(self.run(child.id) or child)
+                if self._rows(f"SELECT 1 FROM runs {_UNSUMMED.format('?')} LIMIT 1", child.id):
+                    continue
+            if total := Sum.of(child, has_asked=bool(has_asked)):
+                added[child.id] = total
+        if added:
+            run = run._replace(below=Sum.total([before, *added.values()]).sealed(run.id))
+            self._execute("UPDATE runs SET below = ? WHERE id = ?", run.below, run.id)
+            for child_id in added:
+                self._execute("UPDATE runs SET summed = 1 WHERE id = ?", child_id)
+        return run
+
+    def _forget_sums_above(self, runs: list[RunRow]) -> None:
+        """These runs are about to be deleted, so the runs that they descend from must stop counting them."""
+        seen = {run.id for run in runs}
+        for run in runs:
+            while (above := run.parent_id or run.starter_id) and above not in seen:
+                seen.add(above)
+                self._lock(runs=[above])
+                if not (ancestor := self.run(above)):
+                    break
+                if (run := ancestor).below is not None:
+                    self._execute("UPDATE runs SET below = NULL WHERE id = ?", above)
+                    for column in ("parent_id", "starter_id"):
+                        self._execute(f"UPDATE runs SET summed = 0 WHERE {column} = ?", above)
+
     def prune(self, thread: str, base: Snapshot) -> None:
         """Replace a thread's records up to `base.seq` by that snapshot."""
         self._lock([thread])
@@ -63,9 +117,10 @@ class Retention(Transitions):
                 )
         if any(self._rows(f"SELECT 1 FROM records WHERE {_OF_RUN} AND id > ? LIMIT 1", run.id, up_to) for run in runs):
             return None
+        self._forget_sums_above(runs)
         for run in runs:
             self._delete_records(_OF_RUN, run.id)
-            for table in ("questions", "mail", "listeners", "notices", "steering_keys"):
+            for table in ("questions", "mail", "listeners", "notices", "steering_keys", "dropped"):
                 self._execute(f"DELETE FROM {table} WHERE run_id = ?", run.id)
             self._execute(
                 f"{_ADD_DELETION} id, parent_id, graph, created_at, head, usage FROM runs WHERE id = ?", run.id

@@ -50,6 +50,7 @@ class RunRow(NamedTuple):
     labels: str | None = None  # its thread's
     priority: int = 0
     starter_id: str | None = None  # the run that started it in the background. It is a root all the same.
+    below: str | None = None  # a sealed `Sum` of the completed descendants that a brief tree leaves out
 
 
 class QuestionRow(NamedTuple):
@@ -227,8 +228,14 @@ class Tree(NamedTuple):
         return self._replace(questions=[question for question in self.questions if not question.has_expired(now)])
 
 
+class BriefTree(Tree):
+    """A tree without the completed runs that have been added to the `below` of a run in it."""
+
+    __slots__ = ()
+
+
 class Appended(NamedTuple):
-    """`mail` is the run's, if the batch asked for it or released the run. `tree` is as a release left it."""
+    """`mail` is the run's, if the batch asked for it or released the run. `tree` is brief, as a release left it."""
 
     mail: Sequence[Mail] = ()
     tree: Tree | None = None

@@ -15,7 +15,8 @@ from .checksums import (
     with_checksums,
 )
 from .labels import NO_LABELS
-from .mail import ADD_MAIL, UNFINISHED_OF_THREAD, Mailing
+from .mail import ADD_MAIL, Mailing
+from .queries import UNFINISHED_OF_THREAD
 from .rows import (
     CANCELLED,
     UNFINISHED,
@@ -193,7 +194,7 @@ class Transitions(Mailing):
 
     def _claim(self, run: RunRow, owner: str) -> Claimed | None:
         if run.status in ("pending", "failed"):
-            first, last = self._first_unfinished(run.thread), self.last_started(run.thread)
+            first, last = self.first_unfinished(run.thread), self.last_started(run.thread)
             if run.status == "failed" and ((first and not run.holds) or last != run):
                 return None
             if run.status == "pending":
@@ -301,7 +302,7 @@ class Transitions(Mailing):
 
     def _can_append_to(self, run: RunRow) -> bool:
         """Whether a record may be added to a run. A queued run builds on the last record from when it is claimed."""
-        following = self._first_unfinished(run.thread) if run.status == "failed" else None
+        following = self.first_unfinished(run.thread) if run.status == "failed" else None
         return run == self.last_started(run.thread) and not (following and following.status == "running")
 
     def _add_snapshot(self, run_id: str, snapshot: Snapshot) -> None:

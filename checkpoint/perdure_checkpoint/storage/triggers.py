@@ -1,6 +1,7 @@
-"""The triggers of format 2, for both databases. They keep the indexes of labels and of questions, and the outbox.
+"""The triggers of format 2, for both databases.
 
-So no commit can forget one, and a copy of `runs` and `questions` rebuilds their indexes.
+They keep the indexes of labels and of questions, the list of dropped runs, and the outbox. So no commit can forget
+one, and a copy of `runs` and `questions` rebuilds their indexes.
 """
 
 from typing import NamedTuple
@@ -34,6 +35,12 @@ TRIGGERS = [
         ["UPDATE run_labels SET next_due = new.due WHERE run = new.n"],
     ),
     Trigger("run_deleted", "DELETE ON runs", "old.labels IS NOT NULL", ["DELETE FROM run_labels WHERE run = old.n"]),
+    Trigger(
+        "run_dropped",
+        "UPDATE OF status ON runs",
+        "new.head = 0 AND new.status IN ('failed', 'cancelled')",
+        ["INSERT INTO dropped (run_id) VALUES (new.id)"],
+    ),
     Trigger("run_failed_at_once", "INSERT ON runs", _ROOT_FAILED, [_FAILED]),
     Trigger("run_failed", "UPDATE OF status ON runs", f"{_ROOT_FAILED} AND old.status != 'failed'", [_FAILED]),
     Trigger(

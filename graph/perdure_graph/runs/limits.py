@@ -13,9 +13,10 @@ from perdure_checkpoint.storage import RunRow
 
 from ..errors import LimitExceeded
 
-# Two counts that a run's row keeps with its usage, unless they are 0.
+# Counts that a run's row keeps with its usage, unless they are 0.
 _UNCOUNTED = "uncounted"  # the steps of its tree that `Limits.steps` no longer counts
 _ABANDONED = "abandoned"  # the steps whose outcomes their finished tasks never saw
+_UNDONE = "undone"  # the steps that it has undone, or has given up undoing
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def total_usage(stored: list[str]) -> Usage:
 def _read(stored: str) -> tuple[Usage, int]:
     """A run's usage, and how many of its tree's steps `Limits.steps` no longer counts."""
     fields = json.loads(stored)
-    uncounted, _ = fields.pop(_UNCOUNTED, 0), fields.pop(_ABANDONED, 0)
+    uncounted, _, _ = fields.pop(_UNCOUNTED, 0), fields.pop(_ABANDONED, 0), fields.pop(_UNDONE, 0)
     return Usage(**fields), uncounted
 
 
@@ -114,12 +115,14 @@ class Meter:
     def seconds(self) -> float:
         return time.monotonic() - self._since
 
-    def to_store(self, uncounted: int, abandoned: int) -> str:
+    def to_store(self, uncounted: int, abandoned: int, undone: int = 0) -> str:
         fields = vars(self.spent) | {"steps": self.steps, "seconds": round(self.seconds, 6)}
         if uncounted:
             fields[_UNCOUNTED] = uncounted
         if abandoned:
             fields[_ABANDONED] = abandoned
+        if undone:
+            fields[_UNDONE] = undone
         return dumps(fields).decode()
 
 
