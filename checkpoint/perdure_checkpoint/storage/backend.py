@@ -34,11 +34,17 @@ class Backend(Fairness, Outbox, Retention, Schedules):
         Without `wait`, raise `WouldWait` at once if this could be held up by another writer or by a network.
         """
 
-    def extend(self, owner: str, batch: Batch, now: float, *, wait: bool = True) -> bool:
+    def extend(self, owner: str, batch: Batch, now: float) -> bool:
         """An optional shortcut, outside `transact`, to commit one batch that `only_extends`.
 
         True if it is on disk. Otherwise the batch is given to `append`, which must not write it a second time.
-        Without `wait` it gives up after a moment, and must then be called again with `wait` before `append` is.
+        """
+        return False
+
+    def start_extending(self, owner: str, batch: Batch, now: float, done: Callable[[bool], None]) -> bool:
+        """As `extend`, but on the running event loop, which it never blocks. False if it cannot be started so.
+
+        Otherwise the loop later calls `done` with whether the batch is on disk.
         """
         return False
 
