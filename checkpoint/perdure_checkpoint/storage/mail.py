@@ -21,6 +21,7 @@ from .labels import NO_LABELS, labels_for
 from .queries import LISTENER, SIGNAL
 from .rows import (
     JOINED,
+    UNFINISHED,
     Batch,
     Listener,
     ListenerRow,
@@ -75,21 +76,24 @@ class Mailing(Filters):
         return self._add_signal(thread, name, payload, now, returned=0, labels=labels)
 
     def steer(
-        self, wanted: RunRow, name: str, payload: bytes, bell: bytes, now: float, failed: RunRow | None = None
+        self, wanted: RunRow, name: str, payload: bytes, bell: bytes, now: float, to: RunRow | None = None
     ) -> Steered | None:
-        """In place of the run `wanted`, keep a signal for its thread and post `bell` to the unfinished run there.
+        """In place of the run `wanted`, keep a signal for its thread and post `bell` to the first unfinished run there.
 
-        None if there is no such run, or if `wanted` exists. One with a key steers only once. With `failed`, the message
-        is only for that run, which becomes due again unless it has changed or been followed since it was read.
+        None if there is no such run, if it is delayed, or if `wanted` exists. One with a key steers only once. With
+        `to`, the message is only for that run. If that was read as failed, it becomes due again, unless it has changed
+        or been followed since.
         """
         self._lock([wanted.thread])
         if wanted.address and (earlier := self.steered_with(wanted.id)):
             return earlier
-        run = self.first_unfinished(wanted.thread)
-        if failed:
+        run, failed = self.first_unfinished(wanted.thread), to is not None and to.status == "failed"
+        if to and failed:
             last = self.last_started(wanted.thread)
-            run = failed if not run and last and last._replace(below=failed.below) == failed else None
-        if run is None or self.run(wanted.id):
+            run = to if not run and last and last._replace(below=to.below) == to else None
+        elif to:
+            run = same if (same := self.run(to.id)) and same.status in UNFINISHED else None
+        if run is None or run.is_delayed(now) or self.run(wanted.id):
             return None
         self._lock(runs=[run.id])
         labels = labels_for(run.thread, wanted.labels, run.labels or NO_LABELS)
@@ -109,6 +113,12 @@ class Mailing(Filters):
     def steered_with(self, key_id: str) -> Steered | None:
         rows = self._rows("SELECT run_id, 0, request FROM steering_keys WHERE id = ?", key_id)
         return Steered._make(rows[0]) if rows else None
+
+    def use_key(self, key_id: str, run_id: str) -> bool:
+        """Keep a key for as long as a run is kept. False if it has been used before."""
+        self._lock_run(run_id)
+        add = "INSERT INTO steering_keys VALUES (?, ?, '') ON CONFLICT (id) DO NOTHING RETURNING 1"
+        return bool(self._rows(add, key_id, run_id))
 
     def retract(self, wanted: RunRow, name: str, payload: bytes) -> bool:
         """Take back what `steer` left, unless a run has read it."""

@@ -52,6 +52,10 @@ class RunRow(NamedTuple):
     starter_id: str | None = None  # the run that started it in the background. It is a root all the same.
     below: str | None = None  # a sealed `Sum` of the completed descendants that a brief tree leaves out
 
+    def is_delayed(self, now: float) -> bool:
+        """Whether it is queued, and its time has yet to come."""
+        return self.status == "pending" and (self.wake_at or 0) > now
+
 
 class QuestionRow(NamedTuple):
     """A question, with its answer once it has one. `address` is of the call that asked."""

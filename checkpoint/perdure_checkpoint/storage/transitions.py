@@ -8,6 +8,7 @@ listener, or the listener finds the signal.
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from itertools import dropwhile
 
 from ..errors import PerdureError, ThreadBusy, ThreadMoved
 from .checksums import (
@@ -24,6 +25,7 @@ from .rows import (
     Batch,
     Claimed,
     Mail,
+    QuestionRow,
     Release,
     RunRow,
     Snapshot,
@@ -72,27 +74,27 @@ class Transitions(Mailing):
     So a transition that refuses (with any `PerdureError` but `StorageError`) must do so before it writes anything.
     """
 
-    def enqueue(self, run: RunRow, request: bytes, owner: str | None = None) -> None:
+    def enqueue(self, run: RunRow, request: bytes, owner: str | None = None, passes_delayed: bool = False) -> None:
         """Add a pending run, unless one has its id already. `request` becomes its first mail.
 
         A background run is `Fenced` unless `owner` has the run that starts it, so none begins after a cancel.
+        With `passes_delayed`, it goes ahead of the thread's first delayed run, and of all that wait behind that.
         """
         self._lock([run.thread])
         if run.starter_id and self._lock_run(run.starter_id).owner != owner:
             raise fenced(run.starter_id)
         if run.thread != run.id or run.address:
             require_labels(run, self.labels_of(run.thread))
-        self._execute(
-            f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {UNFINISHED_OF_THREAD})"
-            f" AND NOT {_IS_HELD} THEN ? END) ON CONFLICT (id) DO NOTHING",
-            *(*with_checksums(run), run.thread, run.thread, run.wake_at or run.created_at),
-        )
+        passed = self._take_out_delayed(run.thread, run.created_at) if passes_delayed else []
+        self._add_to_queue(with_checksums(run))
         if run.address:  # it has a key, which may have steered a run, or lost its own, since this id was chosen
             self._execute(
                 "DELETE FROM runs WHERE id = ?1 AND (EXISTS (SELECT 1 FROM deletions WHERE run_id = ?1)"
                 " OR EXISTS (SELECT 1 FROM steering_keys WHERE id = ?1))",
                 run.id,
             )
+        for other in passed:
+            self._add_to_queue(other)
         # A run that had this id already has its request, or has started, or is on a thread that is not ours to touch.
         self._execute(
             f"{ADD_MAIL} FROM runs WHERE id = ?1 AND +thread = ?6 AND +status = 'pending'"
@@ -168,8 +170,11 @@ class Transitions(Mailing):
         if run.parent_id and run.address:
             self.post(run.parent_id, run.address, "wake", b"null", now)
 
-    def request_undo(self, run_id: str, payload: bytes, now: float) -> bool:
-        """Leave mail that has a run undone, making a failed root due again. False if that run cannot go on."""
+    def request_undo(self, run_id: str, payload: bytes, now: float, withdraw: Sequence[QuestionRow] = ()) -> bool:
+        """Leave mail that has a run undone, making a failed root due again. False if that run cannot go on.
+
+        `withdraw` has the questions that the undo makes pointless, so that none stays open until the mail is read.
+        """
         run = self._lock_run(run_id)
         if run.status == "pending":
             self.cancel(run_id, now)
@@ -183,6 +188,8 @@ class Transitions(Mailing):
         for child in self._background_roots(run_id):
             if child.status in UNFINISHED and not any(mail.kind == "undo" for mail in self.mail(child.id)):
                 self.request_undo(child.id, payload, now)
+        for question in withdraw:
+            self._stop_waiting(question.run_id, now, question.address)
         return True
 
     def confirm_restore(self, run_id: str | None) -> int:
@@ -191,6 +198,24 @@ class Transitions(Mailing):
             self._execute("UPDATE schedules SET restored = 0 WHERE restored = 1")
         where, values = ("", ()) if run_id is None else (" AND id = ?", (run_id,))
         return len(self._rows(f"UPDATE runs SET restored = 0 WHERE restored = 1{where} RETURNING 1", *values))
+
+    def _add_to_queue(self, run: RunRow) -> None:
+        self._execute(
+            f"{ADD_RUN}CASE WHEN NOT EXISTS (SELECT 1 FROM runs {UNFINISHED_OF_THREAD})"
+            f" AND NOT {_IS_HELD} THEN ? END) ON CONFLICT (id) DO NOTHING",
+            *(*run, run.thread, run.thread, run.wake_at or run.created_at),
+        )
+
+    def _take_out_delayed(self, thread: str, now: float) -> list[RunRow]:
+        """Remove the rows from a thread's first delayed run on, to add them again: `n` is a run's place in line.
+
+        None of them has begun, so no record refers to its `n`. Its request stays, as mail for its id.
+        """
+        queue = self._runs(f"{UNFINISHED_OF_THREAD} ORDER BY n", thread)
+        taken = list(dropwhile(lambda run: not run.is_delayed(now), queue))
+        for run in taken:
+            self._execute("DELETE FROM runs WHERE id = ?", run.id)
+        return taken
 
     def _claim(self, run: RunRow, owner: str) -> Claimed | None:
         if run.status in ("pending", "failed"):

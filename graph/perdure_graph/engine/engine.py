@@ -192,13 +192,16 @@ class Engine:
                 raise InvalidInput(f"Thread {row.thread!r} exists already. A fork needs a new thread.") from None
         return await self._take_late_mail(result) if has_mail else result
 
-    async def enqueue(self, plan: Plan, row: RunRow, given: Any, limits: Limits, context: Json) -> RunRow:
+    async def enqueue(
+        self, plan: Plan, row: RunRow, given: Any, limits: Limits, context: Json, *, passes_delayed: bool = False
+    ) -> RunRow:
         row = row._replace(stamp=row.stamp or self.catalog.keep_for_run(plan.graph))
         while True:
             labelled, request = await self._request(plan, row, given, limits)
             request.context, request.notes = context, self.observer.notes_for_queue() if self.observer else {}
             with suppress(ThreadMoved):
-                await self.committer.write(self.backend.enqueue, labelled, to_payload(request), self.ownership.token)
+                payload, owner = to_payload(request), self.ownership.token
+                await self.committer.write(self.backend.enqueue, labelled, payload, owner, passes_delayed)
                 return labelled
 
     async def request_for_new_threads(self, plan: Plan, given: Any, context: Json) -> records.Request:
@@ -259,15 +262,19 @@ class Engine:
         resume: Resume | None = None,
         parent: Execution | None = None,
         plan: Plan | None = None,
+        first: Callable[[RunRow], Awaitable[None]] | None = None,
     ) -> Result | None:
-        """Own a stored run and execute it. None if it does not have one of these statuses, or its turn has not come."""
+        """Own a stored run and execute it. None if it does not have one of these statuses, or its turn has not come.
+
+        `first` is given the run as it was, once it is owned and can go on. If it raises, the run is left as it was.
+        """
         await self.check(plan := plan or self.catalog.plan_for(row))
         if self.is_delayed(row):
             return None
         with self.ownership.reserving(row.id):
             if (claimed := await self.ownership.claim(row.id, statuses)) is None:
                 return None
-            result, has_mail = await self._continue(plan, claimed, resume, parent)
+            result, has_mail = await self._continue(plan, claimed, resume, parent, first)
         return await self._take_late_mail(result) if has_mail else result
 
     async def execute_claimed(self, claimed: Claimed, seat: Seat) -> Result:
@@ -280,7 +287,12 @@ class Engine:
             del self._seats[claimed.run.id]
 
     async def _continue(
-        self, plan: Plan | None, claimed: Claimed, resume: Resume | None, parent: Execution | None
+        self,
+        plan: Plan | None,
+        claimed: Claimed,
+        resume: Resume | None,
+        parent: Execution | None,
+        first: Callable[[RunRow], Awaitable[None]] | None = None,
     ) -> tuple[Result, bool]:
         row, mail = claimed
         if self.observer and not parent and self._owner_died(row):
@@ -290,6 +302,8 @@ class Engine:
             loaded, opening = await (
                 self._reopen(plan, row, resume, mail) if row.head else self._dequeue(plan, row, mail)
             )
+            if first:
+                await first(row)
             # An undo runs none of the graph's nodes, so it needs no fit with them.
             only_undoes = _only_undoes(loaded, mail)
             read_tree = partial(self.backend.tree, row.id) if only_undoes else partial(self._checked_tree, row)
@@ -388,7 +402,7 @@ class Engine:
 
     def is_delayed(self, row: RunRow) -> bool:
         """Whether a queued run's time has yet to come."""
-        return row.status == "pending" and (row.wake_at or 0) > self.clock()
+        return row.is_delayed(self.clock())
 
     # Loading.
 

@@ -46,7 +46,7 @@ from .arguments import (
     checked_priority,
     not_before,
 )
-from .cancelling import cancel_and_undo
+from .cancelling import cancel_and_undo, cancel_runs_ahead
 from .detaching import check_wait, in_background, within
 from .notices import Notice
 from .steering import SteeringMessage
@@ -213,7 +213,9 @@ class AsyncRuntime:
                 steered = await SteeringMessage(engine, plan, row, input, limits, stored_context).send()
             # The input is not checked again, since its own run may have changed the state that it has to fit.
             if not exists and not steered:
-                queued = await engine.enqueue(plan, row, input, limits, stored_context)
+                queued = await engine.enqueue(
+                    plan, row, input, limits, stored_context, passes_delayed=on_busy == "steer"
+                )
                 if key is None:
                     return self._catalog.listed(Tree([queued], []))
                 steered = await engine.threads.run(self._backend.steered_with, run_id)
@@ -581,9 +583,10 @@ class AsyncRuntime:
         follow(run_id, 0)
         # Joining the queue checks the input, so a bad one cancels nothing.
         with engine.awaited_here(run_id):
-            await engine.enqueue(plan, row._replace(status="pending"), given, limits, context)
-            for other in await engine.threads.run(self._ahead_of, row) if on_busy == "replace" else ():
-                await engine.cancel(other)
+            row = row._replace(status="pending")
+            await engine.enqueue(plan, row, given, limits, context, passes_delayed=on_busy == "steer")
+            if on_busy == "replace":
+                await cancel_runs_ahead(engine, plan, row)
             return await wait_for_run(engine, run_id, in_queue=True)
 
     async def _start_notifying(self) -> None:
@@ -592,12 +595,6 @@ class AsyncRuntime:
     async def _check_graphs(self) -> None:
         for graph in self._catalog.chosen().values():
             await self._open.engine.check(plan_of(graph))
-
-    def _ahead_of(self, row: RunRow) -> list[RunRow]:
-        """The runs that keep a queued one from starting, newest first."""
-        ahead = self._backend.runs(thread=row.thread, statuses=UNFINISHED, before=row.id)
-        last = self._backend.last_started(row.thread)
-        return [*ahead, last] if last and last.holds else ahead
 
     async def _stream(self, run_id: str, start: Callable[..., Awaitable[Result]]) -> AsyncGenerator[list[Event]]:
         engine, followed = self._open.engine, deque([(run_id, 0)])

@@ -1,12 +1,17 @@
-"""`cancel(undo=True)`. It does not take the run from its owner, which can let the steps under way finish first."""
+"""`cancel(undo=True)` and `on_busy="replace"`.
+
+An undo does not take the run from its owner, which can let the steps under way finish first.
+"""
 
 import asyncio
+from contextlib import suppress
 
-from perdure_checkpoint.codec import to_payload
+from perdure_checkpoint.codec import Codec, to_payload
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.storage import UNFINISHED, RunRow
-from perdure_graph.engine import POLL_SECONDS, Engine, left_to_undo, wait_for_run
-from perdure_graph.progress import records
+from perdure_checkpoint.storage import UNFINISHED, Backend, QuestionRow, RunRow
+from perdure_graph.definition import Plan
+from perdure_graph.engine import POLL_SECONDS, Engine, left_to_undo, load, wait_for_run
+from perdure_graph.progress import records, task_at
 
 from .detaching import in_background
 
@@ -26,6 +31,48 @@ async def cancel_and_undo(engine: Engine, run_id: str, wait: float | None) -> No
     await (see_through() if wait is None else in_background(engine, wait, see_through(), f"The undo of run {run_id}"))
 
 
+async def cancel_runs_ahead(engine: Engine, plan: Plan, queued: RunRow) -> None:
+    """Cancel the runs that keep a queued one from starting, newest first.
+
+    A graph that undoes on failure wants no half-done run to stand, so its runs are undone. So is a run whose undo has
+    been asked for or has begun, since a plain cancel would abandon that.
+    """
+    backend = engine.backend
+
+    def runs_ahead() -> list[RunRow]:
+        ahead = backend.runs(thread=queued.thread, statuses=UNFINISHED, before=queued.id)
+        last = backend.last_started(queued.thread)
+        return [*ahead, last] if last and last.holds else ahead
+
+    for row in await engine.threads.run(runs_ahead):
+        if plan.undoes_on_failure or await engine.threads.run(_is_undoing, backend, row):
+            with suppress(InvalidInput):  # someone else has cancelled it meanwhile
+                # Detached, since the run is someone else's and must not see this caller's context variables.
+                await engine.background.detached(cancel_and_undo(engine, row.id, None))
+        else:
+            await engine.cancel(row)
+
+
+def _is_undoing(backend: Backend, row: RunRow) -> bool:
+    if row.status not in ("running", "waiting"):
+        return False
+    # The mail is read first, since it moves from there into the journal.
+    is_requested = any(mail.kind == "undo" for mail in backend.mail(row.id))
+    return is_requested or bool(row.head and (loaded := load(backend, row.id, Codec())) and loaded.progress.undoing)
+
+
+def _forward_questions(backend: Backend, run_id: str) -> list[QuestionRow]:
+    """The open questions of a run and its descendants, except those of an undo that will go on."""
+    tree, found = backend.tree(run_id), list[QuestionRow]()
+    # A background run undoes itself. Any other child is cancelled, along with an undo of its own.
+    for each in [tree, *(backend.tree(row.id) for row in tree.background if row.starter_id)]:
+        top, members = each.runs[0].id, {row.id for row in each.runs}
+        asked = [question for question in each.questions if question.run_id in members]
+        undos = loaded.progress.undos if asked and (loaded := load(backend, top, Codec())) else {}
+        found += [question for question in asked if question.run_id != top or task_at(question.address) not in undos]
+    return found
+
+
 async def _request(engine: Engine, run_id: str) -> bool:
     """False if there is nothing more to do."""
     threads, backend = engine.threads, engine.backend
@@ -34,9 +81,11 @@ async def _request(engine: Engine, run_id: str) -> bool:
         return False
     may_go_on = row.status != "cancelled" and (not row.parent_id or root.status in UNFINISHED)
     payload = to_payload(records.UndoRequest())
-    if may_go_on and await engine.committer.write(backend.request_undo, run_id, payload, engine.clock()):
-        await engine.check_family_mail(row)
-        return True
+    if may_go_on:
+        pointless = await threads.run(_forward_questions, backend, run_id)
+        if await engine.committer.write(backend.request_undo, run_id, payload, engine.clock(), pointless):
+            await engine.check_family_mail(row)
+            return True
     row = await threads.run(engine.catalog.row, run_id)
     left = [] if row.status == "completed" else await threads.run(left_to_undo, backend, row)
     if left:

@@ -1,7 +1,5 @@
 """`resume`: continues a failed or orphaned run, perhaps after an edit, or says why it cannot go on."""
 
-from typing import Any
-
 from perdure_checkpoint.errors import InvalidInput
 from perdure_checkpoint.storage import UNFINISHED, RunRow
 from perdure_graph.definition import Plan
@@ -20,8 +18,7 @@ async def resume_run(engine: Engine, run_id: str, resume: Resume, wait: float | 
     if row.status == "failed" and (await engine.fetch(row.id))._was_undone:
         raise was_undone(row.id)
     if resume.update is not None and row.id != run_id:
-        await _edit_child(engine, row, run_id, resume.update)
-        resume = Resume(resume.limits)
+        return await _resume_with_edited_child(engine, row, run_id, resume, wait)
     if not row.head and row.status in UNFINISHED and resume != Resume():
         raise InvalidInput(
             f"Run {row.id} is queued and has not started, so it takes no update or new limits. Cancel it, and "
@@ -46,23 +43,37 @@ async def resume_run(engine: Engine, run_id: str, resume: Resume, wait: float | 
     return Result(run)
 
 
-async def _edit_child(engine: Engine, root: RunRow, child_id: str, update: Any) -> None:
-    child = await engine.threads.run(engine.catalog.row, child_id)
-    plan = await engine.threads.run(_plan_if_needed, engine, root, child)
-    edit = Resume(None, update, True)
-    if not (plan and await engine.proceed(child, ["failed", "waiting", "running"], edit, plan=plan)):
-        raise InvalidInput(
-            f"The child run {child_id} is {child.status} under the {root.status} run {root.id}, and will not go on "
-            "from its state, so an update cannot change it. Give the update to the root, or fork a checkpoint."
-        )
+async def _resume_with_edited_child(
+    engine: Engine, root: RunRow, child_id: str, resume: Resume, wait: float | None
+) -> Result:
+    """The child is edited while its root is owned here. So an edit is made only if the root goes on from it."""
+
+    def check(root: RunRow) -> tuple[RunRow, Plan]:
+        child = engine.catalog.row(child_id)
+        if root.status not in ("failed", "waiting") or engine.catalog.is_left_behind(child):
+            raise _cannot_edit(root, child)
+        require_resumable(engine, root)
+        return child, engine.catalog.plan_for_edit(child)
+
+    async def edit(root: RunRow) -> None:
+        child, plan = await engine.threads.run(check, root)
+        only_edit = Resume(None, resume.update, True)
+        if not await engine.proceed(child, ["failed", "waiting", "running"], only_edit, plan=plan):
+            raise _cannot_edit(root, child)
+
+    await engine.threads.run(check, root)  # so that most refusals write nothing
+    work = engine.proceed(root, ["failed", "waiting"], Resume(resume.limits), first=edit)
+    if result := await within(engine, wait, root, work):
+        return await to_the_end(engine, result) if wait is None else result
+    await engine.threads.run(lambda: check(engine.catalog.row(root.id)))  # which says why, if the root has changed
+    raise _cannot_resume(root.id, _FOLLOWED)
 
 
-def _plan_if_needed(engine: Engine, root: RunRow, child: RunRow) -> Plan | None:
-    """The code to edit a child with, if its root will go on from it. Raises what resuming the root would."""
-    if root.status not in ("failed", "waiting") or engine.catalog.is_left_behind(child):
-        return None
-    require_resumable(engine, root)
-    return engine.catalog.plan_for_edit(child)
+def _cannot_edit(root: RunRow, child: RunRow) -> InvalidInput:
+    return InvalidInput(
+        f"The child run {child.id} is {child.status} under the {root.status} run {root.id}, and will not go on "
+        "from its state, so an update cannot change it. Give the update to the root, or fork a checkpoint."
+    )
 
 
 def require_resumable(engine: Engine, root: RunRow) -> None:

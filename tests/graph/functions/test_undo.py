@@ -197,6 +197,37 @@ class TestOnFailure:
         assert shop.log[8:] == second
 
 
+class TestReplace:
+    @pytest.mark.parametrize(("options", "log"), [({"on_failure": "undo"}, ["a", "-a", "a"]), ({}, ["a", "a"])])
+    def test_it_undoes_a_graph_that_undoes_on_failure(self, rt, shop, options, log):
+        flow = shop.flow("a", wait=True, **options)
+        old = rt.run(flow, {}, thread="t")
+        new = rt.run(flow, {}, thread="t", on_busy="replace")
+        assert (shop.log, rt.get(old.id).status, new.status) == (log, "cancelled", "waiting")
+
+    def test_it_lets_an_undo_finish(self, rt, shop):
+        flow, shop.broken = shop.flow("a", wait=True), {"-a"}
+        old = rt.cancel(rt.run(flow, {}, thread="t").id, undo=True)
+        new = rt.run(flow, {}, thread="t", on_busy="replace")
+        assert (new.status, rt.questions()) == ("pending", old.questions)
+        shop.broken = set()
+        assert rt.answer(old.questions[0].id, Outcome.retry()).status == "cancelled"
+        assert (rt.wait(new.id).status, shop.log) == ("waiting", ["a", "-a", "a"])
+
+
+def test_a_cancel_from_a_process_without_the_code_closes_the_questions_at_once(rt, workspace, shop):
+    @workflow
+    async def parent(ctx):
+        await ctx.start(shop.flow("a", wait=True, name="background"), {})
+        await asyncio.gather(ctx.run(shop.flow(wait=True), {}), ctx.ask("And you?"))
+
+    run = rt.run(parent, {})
+    eventually(lambda: len(rt.runs(status="waiting")) == len(rt.questions()) == 3)
+    with Runtime(workspace) as other:
+        assert (other.cancel(run.id, undo=True).questions, other.questions(), shop.log) == ([], [], ["a"])
+    assert (rt.wait(run.id).status, shop.log) == ("cancelled", ["a", "-a"])
+
+
 class TestCtxUndo:
     def test_the_steps_and_the_undo_replay_and_later_steps_stand(self, rt, shop):
         @workflow

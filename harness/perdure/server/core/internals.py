@@ -68,7 +68,7 @@ def stored_as_json(stored: Json) -> Any:
 
 
 class Internals:
-    """Reads a Runtime's database and registered graphs. It changes nothing."""
+    """Reads a Runtime's database and registered graphs. Only `use_key` changes anything."""
 
     def __init__(self, rt: AsyncRuntime) -> None:
         self._workspace, self._backend, self._catalog = rt._open, rt._backend, rt._catalog
@@ -127,6 +127,10 @@ class Internals:
             return run._contents.undoing or any(mail.kind == "undo" for mail in self._backend.mail(run.id))
 
         return run.status in UNFINISHED and await asyncio.to_thread(read)
+
+    async def use_key(self, key_id: str, run_id: str) -> bool:
+        """False if any process has used this key before."""
+        return await self._workspace.engine.committer.write(self._backend.use_key, key_id, run_id)
 
     async def why_not_resumable(self, row: RunRow) -> str | None:
         """For a run that has failed or lost its process: why resuming it here would be refused, or not reach it."""

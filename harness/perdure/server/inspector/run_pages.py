@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fastapi import APIRouter, Request, Response
 
 from perdure_checkpoint.storage import UNFINISHED, RunRow
+from perdure_graph.engine import new_id
 from perdure_graph.runs import Run, Usage, total_usage
 from perdure_session.message import from_agent_fields
 
@@ -37,7 +38,7 @@ from .layout import lay_out
 from .paging import PageNumber, Paging
 from .question_pages import card_for
 from .rendering import BRIEF_WAIT, PAGE, redirect, render
-from .sent_forms import new_form_key, send_once
+from .sent_forms import send_once
 from .timeline import timeline_of, times_of
 
 router = APIRouter(prefix="/runs/{run_id}")
@@ -119,7 +120,7 @@ async def _render(
         "waiting_for": waiting_for,
         "in_background": [row for row in family[1:] if row.starter_id and row.status in UNFINISHED],
         "may_steer": _may_steer(site, run),
-        "form_keys": {name: new_form_key() for name in blank},
+        "form_keys": {name: new_id() for name in blank},
         "has_stopped": has_stopped,
         "why_not_resumable": await site.internals.why_not_resumable(family[0]) if has_stopped else None,
         "source": source,
@@ -299,7 +300,7 @@ async def _checkpoints(site: Site, row: RunRow, at: str | None, page: int = 1) -
 @needs("manage")
 async def fork(site: SiteDep, request: Request, run_id: Id, at: str, form: Form) -> Response:
     try:
-        send_once(request, form)
+        await send_once(site, run_id, form)
         run = await site.fork(at, _UPDATE.read(form, None), _NEW_THREAD.read(form, None), BRIEF_WAIT)
     except REFUSALS as error:
         values = await _checkpoints(site, await site.internals.row(run_id), at)
@@ -318,7 +319,7 @@ async def cancel(site: SiteDep, request: Request, run_id: Id, undo: bool = False
 @needs("manage")
 async def resume(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
     try:
-        send_once(request, form)
+        await send_once(site, run_id, form)
         await site.resume(run_id, _LIMITS.read(form), _UPDATE.read(form, None), BRIEF_WAIT)
     except REFUSALS as error:
         values = await _overview(site, await site.internals.row(run_id))
@@ -331,7 +332,7 @@ async def resume(site: SiteDep, request: Request, run_id: Id, form: Form) -> Res
 async def signal(site: SiteDep, request: Request, run_id: Id, form: Form) -> Response:
     thread = (await site.internals.row(run_id)).thread
     try:
-        send_once(request, form)
+        await send_once(site, run_id, form)
         taker = await site.signal(thread, name := _SIGNAL.read(form), _VALUE.read(form, None), None, BRIEF_WAIT)
     except REFUSALS as error:
         values = await _overview(site, await site.internals.row(run_id))

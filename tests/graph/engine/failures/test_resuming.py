@@ -120,12 +120,13 @@ def test_an_update_for_a_child_that_has_completed_is_refused(rt):
     assert rt.get(root.id).status == "failed"
 
 
-def test_an_update_for_a_child_whose_root_was_followed_changes_nothing(rt):
+@pytest.mark.parametrize("follow", ["run", "submit"])
+def test_an_update_for_a_child_whose_root_was_followed_changes_nothing(rt, follow):
     graph = parent_of(chain(picky))
     failure(rt.run, graph, {"value": "bad"}, thread="t")
     child = rt.runs()[0]
-    rt.run(graph, {"value": "fine"}, thread="t")
-    with pytest.raises(InvalidInput):
+    getattr(rt, follow)(graph, {"value": "fine"}, thread="t")
+    with pytest.raises(InvalidInput, match="followed by another"):
         rt.resume(child.id, update={"value": "good"})
     assert (rt.get(child.id).status, rt.get(child.id).state.value) == ("failed", "bad")
 

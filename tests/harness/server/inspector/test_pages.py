@@ -296,12 +296,20 @@ def test_a_damaged_item_is_named_and_the_rest_of_the_store_is_shown(rt, workspac
             assert listed["damaged"] == [{"namespace": ["n"], "key": "b"}]
 
 
-def test_one_rendering_of_a_form_acts_once(shared):
+@pytest.fixture
+def two_servers(workspace):
+    with serving(workspace, shop.graphs) as one, serving(workspace, shop.graphs, work=False) as other:
+        yield one, other
+
+
+def test_one_rendering_of_a_form_acts_once_whichever_server_gets_it(two_servers):
+    shared, other = two_servers
+
     def keys_in(response):
         elements = [found for tag, found in Page(response.text).elements if tag == "form" or found.get("name") == "key"]
         pairs = [(form, key) for form, key in itertools.pairwise(elements) if "value" in key]
         assert all(form["autocomplete"] == "off" for form, _ in pairs)  # or Back would fill them in again
-        return {urldefrag(form["action"])[0].removeprefix("/ops/perdure"): key["value"] for form, key in pairs}
+        return {urldefrag(form["action"])[0]: key["value"] for form, key in pairs}
 
     failed, waiting = start(shared, "division"), start(shared, "approval")
     for page, form in [
@@ -310,8 +318,8 @@ def test_one_rendering_of_a_form_acts_once(shared):
         (f"/runs/{waiting['id']}/checkpoints", {"v": '{"item": "forked once"}'}),
     ]:
         action, key = keys_in(shared.get(page)).popitem()
-        first, second, old = (shared.post(action, data=form | {"key": each}) for each in (key, key, "0"))
-        assert (first.status_code, second.status_code, old.status_code) == (303, 422, 422)
+        first, second = (each.post(action, data=form | {"key": key}) for each in (shared, other))
+        assert (first.status_code, second.status_code) == (303, 422)
         assert "has been sent already, so nothing was done" in words(second) and form["v"] in words(second)
         assert keys_in(second)[action] != key
     assert once(shared, failed, "failed")["state"]["notes"] == ["once"]
