@@ -7,9 +7,10 @@ Statements are prepared only on a connection that is known to be direct. A poole
 session, so nothing is left in one.
 """
 
+import asyncio
 import re
 import selectors
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any, TypeAlias
@@ -20,10 +21,12 @@ from psycopg.adapt import Transformer
 
 from ..errors import StorageError, ValueRefused
 from .settings import Settings
-from .values import columns, dump
+from .values import dump
 
 Statement: TypeAlias = tuple[Any, ...]  # SQL, then its values
 Rows: TypeAlias = list[Any]
+# An exchange under way. It yields each time that it must wait for the socket, with whether it has more to write.
+_Steps: TypeAlias = Generator[bool, None, list[Rows]]
 
 # By SQLSTATE: the connection failed, the server is stopping or starting, it ended an idle transaction, it has become
 # a standby, or it has no connection to spare.
@@ -100,17 +103,22 @@ class Connection:
 
         `optional` follows statements that end with COMMIT, and its outcome is ignored.
         """
+        steps = self._steps(statements, optional)
         try:
-            results = self._send([*statements, optional] if optional else statements, timeout)
-        except BaseException as error:
-            self.close()
-            if not isinstance(error, psycopg.OperationalError | TimeoutError):
-                raise
-            cause = str(error)
-        else:
-            self.changes = (results[-1].command_tuples or 0) if results else 0
-            return [self._rows(result) for result in (results[: len(statements)] if optional else results)]
-        raise self._lost(cause)
+            has_more = next(steps)
+            while True:
+                has_more = next(steps) if self._is_ready(has_more, timeout) else steps.throw(_silence(timeout))
+        except StopIteration as end:
+            rows: list[Rows] = end.value
+            return rows
+        finally:
+            steps.close()
+
+    def start_exchange(
+        self, statements: Sequence[Statement], timeout: float, done: Callable[[list[Rows] | None], None]
+    ) -> None:
+        """As `exchange`, but the running event loop does the waiting. `done` gets the rows, or None for any failure."""
+        _OnLoop(self._steps(statements), self.socket, timeout, done).step()
 
     def was_notified(self) -> bool:
         """Take the notifications that have come, without waiting."""
@@ -121,11 +129,26 @@ class Connection:
             return True
         return bool(list(iter(self._pg.notifies, None)))
 
-    def _send(self, statements: Sequence[Statement], timeout: float) -> list[pq.abc.PGresult]:
-        pg = self._pg
-        preparing: list[Statement | None] = []  # for each result to come
+    def _steps(self, statements: Sequence[Statement], optional: Statement | None = None) -> _Steps:
+        """Any failure but a statement's own closes the connection, and so does abandoning the exchange."""
+        try:
+            preparing = self._queue([*statements, optional] if optional else statements)
+            results = self._without_preparations((yield from self._results()), preparing)
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, psycopg.OperationalError | TimeoutError):
+                raise
+            cause = str(error)
+        else:
+            self.changes = (results[-1].command_tuples or 0) if results else 0
+            return [self._rows(result) for result in (results[: len(statements)] if optional else results)]
+        raise self._lost(cause)
+
+    def _queue(self, statements: Sequence[Statement]) -> list[Statement | None]:
+        """Give statements to libpq. For each result to come, return the statement that it prepares, or None."""
+        pg, preparing = self._pg, list[Statement | None]()
         for sql, *values in statements:
-            dumped, types, formats = columns([*map(dump, values)]) or ([], [], [])
+            dumped, types, formats = zip(*map(dump, values), strict=True) if values else ((), (), ())
             name = self._prepared.get(key := (sql, *types))
             if not name and values and self.is_direct and len(self._prepared) < _MOST_PREPARED:
                 name = self._prepared[key] = b"s%d" % next(_names)
@@ -136,36 +159,43 @@ class Connection:
             else:
                 pg.send_query_params(_translated(sql), dumped, types, formats, pq.Format.BINARY)
             preparing.append(None)
-        results = []
-        # There is one result more, an error, if a transaction with no BEGIN fails as it commits.
-        for result, prepared in zip(self._results(timeout), [*preparing, None], strict=False):
-            if prepared and result.status != pq.ExecStatus.COMMAND_OK:
-                del self._prepared[prepared]
-            if not prepared or result.status == pq.ExecStatus.FATAL_ERROR:
-                results.append(result)
-        return results
+        return preparing
 
-    def _results(self, timeout: float) -> list[pq.abc.PGresult]:
+    def _results(self) -> Generator[bool, None, list[pq.abc.PGresult]]:
         pg = self._pg
         pg.pipeline_sync()
         while pg.flush():
-            self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
+            yield True
+            pg.consume_input()
         results: list[pq.abc.PGresult] = []
         while self.is_open:
             if pg.is_busy():
-                self._wait(selectors.EVENT_READ, timeout)
+                yield False
+                pg.consume_input()
             elif (result := pg.get_result()) is not None:
                 if result.status == pq.ExecStatus.PIPELINE_SYNC:
                     return results
                 results.append(result)
         raise psycopg.OperationalError("the server closed the connection")
 
-    def _wait(self, events: int, timeout: float) -> None:
+    def _without_preparations(
+        self, results: list[pq.abc.PGresult], preparing: list[Statement | None]
+    ) -> list[pq.abc.PGresult]:
+        """The results of the statements themselves. One that could not be prepared is forgotten."""
+        kept = []
+        # There is one result more, an error, if a transaction with no BEGIN fails as it commits.
+        for result, prepared in zip(results, [*preparing, None], strict=False):
+            if prepared and result.status != pq.ExecStatus.COMMAND_OK:
+                del self._prepared[prepared]
+            if not prepared or result.status == pq.ExecStatus.FATAL_ERROR:
+                kept.append(result)
+        return kept
+
+    def _is_ready(self, to_write: bool, timeout: float) -> bool:
+        events = selectors.EVENT_READ | selectors.EVENT_WRITE * to_write
         if events != self._key.events:
             self._key = self._selector.modify(self._key.fd, events)
-        if not self._selector.select(timeout):
-            raise TimeoutError(f"it has not answered for {timeout:g} seconds")
-        self._pg.consume_input()
+        return bool(self._selector.select(timeout))
 
     def _rows(self, result: pq.abc.PGresult) -> Rows:
         if result.status == pq.ExecStatus.FATAL_ERROR:
@@ -194,6 +224,42 @@ class Connection:
         elif re.search("too many (clients|connections)|connection slots", cause):
             remedy = "Lower pool in the URL, allow more connections, or use a pooler."
         return ConnectionLost(f"Cannot reach {self._settings}: {self._settings.scrub(cause)}. {remedy}")
+
+
+class _OnLoop:
+    """Takes an exchange through its steps as the running event loop finds the socket ready."""
+
+    def __init__(self, steps: _Steps, socket: int, timeout: float, done: Callable[[list[Rows] | None], None]) -> None:
+        self._steps, self._socket, self._timeout, self._done = steps, socket, timeout, done
+        self._loop = asyncio.get_running_loop()
+
+    def step(self, is_late: bool = False) -> None:
+        try:
+            self._has_more = self._steps.throw(_silence(self._timeout)) if is_late else next(self._steps)
+            self._loop.add_reader(self._socket, self._wake)
+        except StopIteration as end:
+            rows = end.value
+        except Exception:
+            self._steps.close()
+            rows = None
+        else:
+            if self._has_more:
+                self._loop.add_writer(self._socket, self._wake)
+            self._timer = self._loop.call_later(self._timeout, self._wake, True)
+            return
+        self._done(rows)
+
+    def _wake(self, is_late: bool = False) -> None:
+        # The loop lets go of the socket first, since a failure closes it and its number may then be given to another.
+        self._timer.cancel()
+        self._loop.remove_reader(self._socket)
+        if self._has_more:
+            self._loop.remove_writer(self._socket)
+        self.step(is_late)
+
+
+def _silence(seconds: float) -> TimeoutError:
+    return TimeoutError(f"it has not answered for {seconds:g} seconds")
 
 
 @lru_cache(maxsize=512)

@@ -3,6 +3,7 @@
 No session state outlives a transaction, settings included, so it works behind a transaction pooler.
 """
 
+import asyncio
 import logging
 import math
 import os
@@ -44,6 +45,7 @@ ORDER BY 1 ON CONFLICT (name) DO UPDATE SET name = excluded.name WHERE false"""
 _WAIT_FOR_LOCKS = "SELECT set_config('lock_timeout', ?, true)"
 _BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED",)
 _BEGIN_SNAPSHOT = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",)
+_CANNOT_WATCH = getattr(asyncio, "ProactorEventLoop", ())
 _PAGE = 500
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _SECONDS_BETWEEN_WARNINGS = 10
@@ -202,6 +204,25 @@ class Server:
         with suppress(StorageError):
             return self._on_connection(lambda connection: connection.exchange([statement], self.timeout)[0])
         return None
+
+    def start_once(self, statement: Statement, done: Callable[[Rows | None], None]) -> bool:
+        """As `once`, with the running event loop to wait for the answer, which saves crossing to a thread and back.
+
+        False if that cannot be: connecting would block, and Windows' usual loop cannot watch a socket.
+        """
+        if os.getpid() != self._pid or isinstance(asyncio.get_running_loop(), _CANNOT_WATCH):
+            return False
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            return False
+
+        def finish(results: list[Rows] | None) -> None:
+            self._take_back(connection)
+            done(results[0] if results else None)
+
+        connection.start_exchange([statement], self.timeout, finish)
+        return True
 
     def view(self, work: Callable[[Transaction], T]) -> T:
         """Call `work` with a transaction that sees one committed moment."""
