@@ -126,6 +126,31 @@ def test_a_group_takes_as_many_round_trips_for_fifty_runs_as_for_one(backend, tr
         assert engine.bodies("1-0")[-1] == b"alone"
 
 
+def test_the_event_loop_sends_a_lone_batch_itself_and_goes_on_while_it_is_held_up(backend, postgres, schema):
+    async def extend(batch, meanwhile=lambda: None):
+        is_on_disk = asyncio.get_running_loop().create_future()
+        assert backend.start_extending(engine.owner, batch, NOW, is_on_disk.set_result)
+        await asyncio.sleep(0)
+        meanwhile()
+        return await is_on_disk
+
+    async def use():
+        with postgres.connect() as other:
+            other.execute(f"SELECT FROM {schema}.threads FOR UPDATE")
+            assert await extend(batch := engine.batch("run", large), meanwhile=other.commit)
+            assert not await extend(batch), "it was written twice"
+            other.execute(f"SELECT FROM {schema}.threads FOR UPDATE")
+            backend.server.timeout = 0.01
+            assert not await extend(batch), "a silent server is given up on"
+            backend.server.timeout = 60
+
+    large = os.urandom(1 << 20)  # more than a socket takes at once
+    with Driver(backend) as engine:
+        engine.open("run")
+        asyncio.run(use())
+        assert engine.bodies("run") == [b"run", large]
+
+
 def test_the_event_loop_never_waits_for_the_database(url, workspace, monkeypatch):
     on_the_loop, tries = [], []
 
@@ -260,7 +285,6 @@ class TestHistory:
     def test_a_worker_notices_that_a_queued_run_was_cancelled(self, machine, url, monkeypatch):
         monkeypatch.setattr(recorder, "BATCH_SECONDS", 0.01)
         monkeypatch.setattr(recorder, "_IDLE_SECONDS", 0.01)
-        monkeypatch.setattr(recorder, "_QUEUE_SECONDS", 0.05)
         with ThreadPoolExecutor() as pool, machine("worker", clerk()) as worker, History(url()) as history:
             pool.submit(worker.work)
             run = machine("client").submit(chain(says("never")), {})

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ..errors import PerdureError, StorageError, ThreadBusy, ThreadMoved, WouldWait
 from ..storage import (
     LABELS_OF_THREAD,
+    LAST_STARTED,
     LEVELS,
     MAIL,
     NO_LABELS,
@@ -18,8 +19,8 @@ from ..storage import (
     RECORD,
     RUN,
     SNAPSHOT,
-    STARTED,
     UNFINISHED,
+    UNSUMMED_CHILDREN,
     Appended,
     Backend,
     Batch,
@@ -55,13 +56,16 @@ T = TypeVar("T")
 _DESCENDANTS = """WITH RECURSIVE tree (top, depth, member, n) AS (
     SELECT id, 0, id, n FROM runs WHERE id = ANY(?1::text[])
     UNION ALL SELECT top, depth + 1, child.id, child.n
-    FROM tree, LATERAL (SELECT id, n FROM runs WHERE parent_id = member {}OFFSET 0) child
+    FROM tree, LATERAL (SELECT id, n FROM runs WHERE {} OFFSET 0) child
 )"""
-_FAMILY = _DESCENDANTS.format("UNION ALL SELECT id, n FROM runs WHERE starter_id = member ")
-_TREES = f"""{_FAMILY} SELECT top, questions.n, {RUN}, {QUESTION}
+_TREE = _DESCENDANTS.format("parent_id = member")
+_FAMILY = _DESCENDANTS.format("parent_id = member UNION ALL SELECT id, n FROM runs WHERE starter_id = member")
+_MEMBERS = f"""SELECT top, questions.n, {RUN}, {QUESTION}
 FROM tree CROSS JOIN LATERAL (SELECT * FROM runs WHERE n = tree.n OFFSET 0) runs
 LEFT JOIN LATERAL (SELECT * FROM questions WHERE run_id = member AND +status = 'open' OFFSET 0) questions ON true
 ORDER BY depth, runs.n"""
+_TREES = f"{_FAMILY} {_MEMBERS}"
+_BRIEF_TREES = f"{_DESCENDANTS.format(UNSUMMED_CHILDREN.format('member'))} {_MEMBERS}"
 # The version is a signature's first part. A graph that is not named has none to compare it with, and so is left out.
 _DUE = """due <= ?1 AND NOT EXISTS (SELECT FROM owners WHERE token = owner) AND runs.id <> ALL(?2::text[])
 AND (?3::text[] IS NULL
@@ -85,7 +89,7 @@ _ALIVE = "SELECT 1 FROM owners WHERE token = ?"
 _FIRST_UNFINISHED = "FROM runs WHERE thread = name AND status IN ('pending', 'running', 'waiting') ORDER BY n LIMIT 1"
 _FIRST = f"SELECT first.* FROM unnest(?::text[]) name, LATERAL (SELECT {RUN} {_FIRST_UNFINISHED}) first"
 _LAST = f"""SELECT last.* FROM unnest(?::text[]) name,
-LATERAL (SELECT {RUN} FROM runs WHERE thread = name AND {STARTED} ORDER BY n DESC LIMIT 1) last"""
+LATERAL (SELECT {RUN} FROM runs WHERE {LAST_STARTED.format("name")}) last"""
 _LABELS = f"SELECT wanted, ({LABELS_OF_THREAD.format('wanted')}) FROM unnest(?::text[]) wanted"
 _MAIL = f"SELECT run_id, {MAIL} FROM mail WHERE run_id = ANY(?::text[]) ORDER BY run_id, id"
 _ADD_RUNS = f"""INSERT INTO runs ({", ".join(RunRow._fields)}, due)
@@ -175,7 +179,12 @@ class PostgresBackend(Backend):
         return {run.id: run for run in self._runs("WHERE id = ANY(?::text[])", list(ids))}
 
     def tree(self, run_id: str) -> Tree:
-        for tree in self._trees_from(self._rows(_TREES, [run_id])).values():
+        for tree in self._trees_from(self._rows(_TREES, [run_id]), brief=False).values():
+            return tree
+        raise no_such_run(run_id)
+
+    def brief_tree(self, run_id: str) -> Tree:
+        for tree in self._trees_from(self._rows(_BRIEF_TREES, [run_id]), brief=True).values():
             return tree
         raise no_such_run(run_id)
 
@@ -212,7 +221,7 @@ class PostgresBackend(Backend):
         select = f"SELECT {RECORD} FROM records JOIN runs ON run = n"
         if run_id is not None:
             rows = self._rows(
-                f"""{_DESCENDANTS.format("")} {select} WHERE records.id IN (SELECT id FROM tree, LATERAL (
+                f"""{_TREE} {select} WHERE records.id IN (SELECT id FROM tree, LATERAL (
                     SELECT id FROM records WHERE run = tree.n AND id > ?2 ORDER BY id LIMIT ?3
                 ) page ORDER BY id LIMIT ?3) ORDER BY records.id""",
                 *([run_id], after, limit),
@@ -261,11 +270,15 @@ class PostgresBackend(Backend):
         return [outcomes[id(batch)] for batch in batches]
 
     def extend(self, owner: str, batch: Batch, now: float) -> bool:
+        return self.server.once(*self._extension(owner, batch, now)) == [(True,)]
+
+    def start_extending(self, owner: str, batch: Batch, now: float, done: Callable[[bool], None]) -> bool:
+        return self.server.start_once(self._extension(owner, batch, now), lambda rows: done(rows == [(True,)]))
+
+    def _extension(self, owner: str, batch: Batch, now: float) -> Statement:
         """It needs no receipt, because it moves the head from exactly `after` and so can take effect only once."""
-        bodies, digests = columns(batch.records)
         usage = batch.usage, usage_checksum(batch.run_id, batch.usage)
-        values = batch.run_id, owner, batch.after, float(now), *usage, bodies, digests
-        return self.server.once(self._extend, *values) == [(True,)]
+        return self._extend, batch.run_id, owner, batch.after, float(now), *usage, *columns(batch.records)
 
     def claim_due(
         self,
@@ -458,19 +471,22 @@ class PostgresBackend(Backend):
         held = {batch.run_id for batch, _ in released if batch.release and batch.release.holds}
         free = [run.thread for run, status in statuses if status not in UNFINISHED and run.id not in held]
         promoted, trees = self._transaction.fetch(
-            (_PROMOTE, free) if free else None, (_TREES, [run.id for run, _ in statuses])
+            (_PROMOTE, free) if free else None, (_BRIEF_TREES, [run.id for run, _ in statuses])
         )
         self._transaction.notifies_workers |= bool(promoted)
-        return self._trees_from(trees)
+        return self._trees_from(trees, brief=True)
 
-    def _trees_from(self, rows: Rows) -> dict[str, Tree]:
+    def _trees_from(self, rows: Rows, *, brief: bool) -> dict[str, Tree]:
         runs: dict[str, dict[str, RunRow]] = {}
         asked = defaultdict[str, list[tuple[int, QuestionRow]]](list)
         for top, n, *row in rows:
             runs.setdefault(top, {})[row[0]] = RunRow._make(row[:_RUN_WIDTH])
             if n is not None:
                 asked[top].append((-n, QuestionRow._make(row[_RUN_WIDTH:])))
-        return {top: self._tree_of(list(runs[top].values()), [row for _, row in sorted(asked[top])]) for top in runs}
+        return {
+            top: self._tree_of(list(runs[top].values()), [row for _, row in sorted(asked[top])], brief=brief)
+            for top in runs
+        }
 
     def _delete_thread(self, thread: str) -> None:
         super()._delete_thread(thread)

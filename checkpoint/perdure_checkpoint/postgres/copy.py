@@ -20,7 +20,7 @@ from .settings import parse
 from .values import columns
 
 _NUMBERED = {"runs": "n", "records": "id", "questions": "n", "mail": "id", "listeners": "n", "signals": "n"}
-_NUMBERED |= {"store_items": "n", "notices": "n"}
+_NUMBERED |= {"store_items": "n", "notices": "n", "dropped": "n"}
 # `subscription` is last, so that the copy adds no notice.
 _TABLES = (*_NUMBERED, "snapshots", "deletions", "schedules", "steering_keys", "subscription")
 _TYPES = "SELECT attname::text, atttypid::regtype::text FROM pg_attribute WHERE attrelid = ?::regclass AND attnum > 0"

@@ -15,7 +15,18 @@ from .fairness import Label, Wanted
 from .filters import Terms
 from .labels import NO_LABELS, Labels, checked_labels, decode_labels, encode_labels, has_labels, labels_for
 from .outbox import NoticeKind, NoticeRow
-from .queries import LABELS_OF_THREAD, LEVELS, MAIL, QUESTION, RECORD, RUN, SNAPSHOT, STARTED, at_most
+from .queries import (
+    LABELS_OF_THREAD,
+    LAST_STARTED,
+    LEVELS,
+    MAIL,
+    QUESTION,
+    RECORD,
+    RUN,
+    SNAPSHOT,
+    UNSUMMED_CHILDREN,
+    at_most,
+)
 from .rows import (
     JOINED,
     UNFINISHED,
@@ -72,6 +83,7 @@ __all__ = [
     "ITEM",
     "JOINED",
     "LABELS_OF_THREAD",
+    "LAST_STARTED",
     "LEVELS",
     "LIVE",
     "LIVE_IN_RANGE",
@@ -82,9 +94,9 @@ __all__ = [
     "RECORD",
     "RUN",
     "SNAPSHOT",
-    "STARTED",
     "TRIGGERS",
     "UNFINISHED",
+    "UNSUMMED_CHILDREN",
     "Address",
     "Appended",
     "Backend",

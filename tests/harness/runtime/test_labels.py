@@ -8,7 +8,7 @@ from datetime import date
 import pytest
 
 from perdure import IncompatibleGraph, InvalidInput, NotStorable, ReadOnlyState, Runtime
-from perdure.workers import find_key
+from perdure.workers.keys import find_key
 from tests.support import chain, eventually, failure
 
 pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)

@@ -5,6 +5,7 @@ journal      a hint: the last record before which all has been copied
 written_in   in PostgreSQL, the tables in which that hint was written, since `copy` brings one from elsewhere
 newest       a hint: the last run that was looked for in history, since a queued or pruned one has no records
 old_runs     there are runs that format 1 copied, whose spends and questions are yet to be read
+dropped      a hint: how far the journal's list of queued runs that ended with no record has been read
 pending:ID   a queued run, which may end without ever having a record
 stuck:ID     a run whose records could not all be read, or whose rows the database refused
 """
@@ -58,8 +59,8 @@ class Copier:
         hint = self.history.cursor(HINT)
         return hint[0] if hint and (self._checked or journal_has(self._backend, hint)) else 0
 
-    def catch_up(self, *, thorough: bool = True, must_stop: Callable[[], bool] = bool) -> None:
-        """Copy all that has been committed. Only a `thorough` pass looks again at every queued run.
+    def catch_up(self, must_stop: Callable[[], bool] = bool) -> None:
+        """Copy all that has been committed.
 
         Once it `must_stop`, it finishes its page of records, and leaves any others to the next pass.
         """
@@ -67,7 +68,7 @@ class Copier:
         if not self._checked:
             self._upgrade_old_runs()
             self._check_journal()
-        arrived = self._runs_after(self.history.cursor("newest"))
+        arrived = self._runs_after(newest := self.history.cursor("newest"))
         while records := self._backend.follow(self.offset(), limit := self._page):
             # Runs that execute side by side are each written once a page, so pages are as long as memory allows.
             weight = sum(len(record.body or b"") for record in records) + 1
@@ -79,10 +80,12 @@ class Copier:
                 return
         if arrived:
             self._recopy_all(self._unknown(arrived), {"newest": arrived[-1]}, must_stop)
-        if thorough and (queued := self.history.cursors_under("pending:")):
+        dropped, mark = self._backend.dropped_after(last_mark := self.history.cursor("dropped"))
+        if dropped is None or (newest and not self._backend.run(newest)):  # it is another journal
             still = {row.id for row in self._backend.runs(statuses=["pending"])}
-            if moved := [run_id for run_id in queued if run_id not in still]:
-                self._recopy_all(moved, {}, must_stop)
+            dropped = [run_id for run_id in self.history.cursors_under("pending:") if run_id not in still]
+        if dropped or mark != last_mark:
+            self._recopy_all(dropped, {"dropped": mark}, must_stop)
 
     def rebuild(self) -> int:
         """Compare every run with its records, add what history lacks, and count the runs."""
@@ -335,7 +338,7 @@ class Copier:
                 parent = self._run_cursor(parent_id)
             if first:
                 self._children[parent_id].append(row.id)
-        asks = cursor.agent and cursor.status == "waiting" and bool(self._backend.tree(row.id).questions)
+        asks = cursor.agent and cursor.status == "waiting" and bool(self._backend.brief_tree(row.id).questions)
         state = RunState(cursor, at, bool(parent and parent.agent), asks)
         if self._is_careful:
             self._write_what_is_taken(row, state, entries)

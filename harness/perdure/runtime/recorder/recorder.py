@@ -37,7 +37,6 @@ log = logging.getLogger("perdure")
 
 BATCH_SECONDS, _LONGEST_REST = 1.0, 2.0
 _RETRY_SECONDS, _IDLE_SECONDS = 1.0, 5.0
-_QUEUE_SECONDS = 30.0  # between looks at every queued run, which may have been cancelled without a record
 _CLOSING_SECONDS = 5.0  # the longest that closing waits for PostgreSQL
 _MOST_TURNS_GIVEN = 5
 # On SQLite, each try waits a fifth of a second for the write lock.
@@ -57,7 +56,7 @@ class Recorder:
         self._closed = self._must_look_for_orphans = False
         self._owning_runs: OwningRuns | None = None
         self._workers = self._turns_given = 0
-        self._opened_at = self._queue_seen_at = time.monotonic()
+        self._opened_at = time.monotonic()
         self._stop_at = math.inf
         self._takes_writes = False
         self._warned = self._warned_of_deleted_bytes = False
@@ -233,13 +232,13 @@ class Recorder:
                 self._warn(StorageError("This Runtime has closed, and leaves the rest to the next worker or reader."))
         self._closed = True  # its connections are the backend's, which closes them
 
-    def _catch_up(self, copier: "Copier", *, thorough: bool = True, must_stop: Callable[[], bool] = bool) -> None:
-        copier.catch_up(thorough=thorough, must_stop=must_stop)
+    def _catch_up(self, copier: "Copier", must_stop: Callable[[], bool] = bool) -> None:
+        copier.catch_up(must_stop)
         if copier.eraser.must_overwrite():
             self.wake()
 
-    def _catch_up_until_closed(self, copier: "Copier", *, thorough: bool = True) -> None:
-        self._catch_up(copier, thorough=thorough, must_stop=lambda: time.monotonic() >= self._stop_at)
+    def _catch_up_until_closed(self, copier: "Copier") -> None:
+        self._catch_up(copier, must_stop=lambda: time.monotonic() >= self._stop_at)
 
     def _take_turn(self, copier: "Copier") -> None:
         """Catch up, unless another process has the write lock, and so is probably doing that very work."""
@@ -248,11 +247,8 @@ class Recorder:
             self._turns_given += 1
             self._woken.set()
             return
-        thorough = time.monotonic() - self._queue_seen_at >= _QUEUE_SECONDS
-        self._catch_up_until_closed(copier, thorough=thorough)
+        self._catch_up_until_closed(copier)
         self._turns_given = 0
-        if thorough:
-            self._queue_seen_at = time.monotonic()
 
     def _show_runs_to_ledger(self) -> None:
         if self._owning_runs is None:

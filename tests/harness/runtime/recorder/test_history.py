@@ -326,12 +326,28 @@ class TestReadDuringTheWork:
         rt.cancel(runs.pop(3).id)
         rt.history.list_sessions()
         self.once_after(monkeypatch, rt, "follow", lambda: rt.wait(runs[-1].id))
+        rt.history.list_sessions()
         assert rt.history.list_sessions(status="completed").total >= 7
         for run in runs:
             [child] = rt.history.list_children(run.id)
             assert roles(rt.history, run.id) == roles(rt.history, child.id) == TALK
             assert rt.history.get_workflow_run(run.id).child_run_ids == [child.id]
         assert warnings(caplog) == []
+
+    def test_a_read_beside_a_backlog_looks_only_at_the_queued_run_that_ended(self, rt, monkeypatch):
+        monkeypatch.setattr(recorder, "BATCH_SECONDS", 600)
+        runs = [rt.submit(chain(says("hi")), {}) for _ in range(12)]
+        rt.history.list_sessions()
+        rt.cancel(runs[3].id)
+        backend, read = rt._async._backend, []
+
+        def noted(*args, real=backend._rows):
+            read.extend(rows := real(*args))
+            return rows
+
+        monkeypatch.setattr(backend, "_rows", noted)
+        assert rt.history.get_workflow_run(runs[3].id).status == "cancelled"
+        assert [run for run in runs[:-1] if run.id in repr(read)] == [runs[3]]
 
     def test_a_child_that_is_met_before_its_queued_parent_has_that_parent(self, rt, monkeypatch):
         monkeypatch.setattr(recorder, "BATCH_SECONDS", 600)
