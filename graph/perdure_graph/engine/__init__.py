@@ -29,7 +29,7 @@ from .loading import (
 from .networkx_view import as_drawn, task_graph
 from .ownership import POLL_SECONDS, Capped
 from .routing import holds_calls
-from .unsettled import left_to_undo, unknown_outcomes
+from .unsettled import descendants_of, left_to_undo, unknown_outcomes
 from .upgrades import Upgrade, fit
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "as_drawn",
     "as_record",
     "copy_of_child",
+    "descendants_of",
     "fit",
     "fork_record",
     "holds_calls",

@@ -2,15 +2,39 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import takewhile
 from typing import Any
 
-from perdure_checkpoint.errors import NotFound
+from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.errors import InvalidInput, NotFound
 from perdure_checkpoint.journal import Reading
-from perdure_checkpoint.storage import Backend, RunRow
+from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow
 from perdure_graph.cached import cached_property
 from perdure_graph.definition import START, Plan
-from perdure_graph.engine import Catalog, Loaded, StateAt, copy_of_child, fit, read_snapshot, replay
-from perdure_graph.progress import Progress, View, merge, records, restore
+from perdure_graph.engine import (
+    Catalog,
+    Loaded,
+    StateAt,
+    copy_of_child,
+    descendants_of,
+    fit,
+    left_to_undo,
+    load,
+    read_snapshot,
+    replay,
+)
+from perdure_graph.progress import (
+    Effect,
+    Progress,
+    Task,
+    View,
+    effects_of,
+    is_step_or_child,
+    merge,
+    records,
+    restore,
+    task_at,
+)
 
 EDIT = "__edit__"
 
@@ -73,6 +97,11 @@ def progress_at(backend: Backend, catalog: Catalog, checkpoint_id: str) -> tuple
         reading, progress = Reading(backend, run_id, snapshot_at=int(position)), Progress(catalog.codec(plan))
         for _, seq, _, is_edit in () if reading.pruned else _positions(reading, progress):
             if seq == int(position) and (progress.checkpoint or is_edit):
+                if relied_on := _learn_from_source(backend, run, progress):
+                    raise InvalidInput(
+                        f"Checkpoint {checkpoint_id} builds on the step {relied_on[-1]!r}, which was undone later, "
+                        "and a fork would go on as if it stood. Fork a checkpoint from before it, which makes it anew."
+                    )
                 fit(Loaded(progress, reading.position, suspect=True), plan, f"Checkpoint {checkpoint_id}")
                 _copy_completed_children(backend, progress)
                 return run, plan, progress
@@ -81,6 +110,66 @@ def progress_at(backend: Backend, catalog: Catalog, checkpoint_id: str) -> tuple
     raise NotFound(
         f"There is no checkpoint {checkpoint_id!r:.80}, or it has been pruned. `perdure checkpoints THREAD` lists them."
     )
+
+
+def _learn_from_source(backend: Backend, run: RunRow, progress: Progress) -> list[str]:
+    """Tell a checkpoint's progress what has since become of its steps that have an undo.
+
+    A step that was undone is forgotten, so that the fork makes it anew. One that was under way gets its result, so that
+    the fork does not make it again under its source's key and then undo it too. Returns the name of each step
+    that was undone and cannot be forgotten, because the state or a later step builds on it.
+    """
+    afresh = {task.id for task in progress.tasks.values() if task.afresh or progress.waits_for_undo(task)}
+    own = [effect for effect in effects_of(run.id, progress) if task_at(effect.address) not in afresh]
+    undone = _undone_by_now(backend, run) - progress.undone.keys()
+    below = _effects_of_ended_children(backend, run, progress, afresh) if undone else ()
+    relied_on = [effect.name for effect in below if effect.identity in undone]
+    latest = load(backend, run.id, Codec()) if any(not effect.call.result for effect in own) else None
+    ended = effects_of(run.id, latest.progress) if latest else ()
+    results = {effect.identity: effect.result for effect in ended if not effect.call.unstored}
+    # Newest first, so that a step which is to be forgotten does not count as building on an earlier one.
+    for effect in reversed(own):
+        task = progress.tasks.get(task_at(effect.address))
+        if effect.identity not in undone:
+            if task and not effect.call.result and (result := results.get(effect.identity)):
+                checkpoint = progress.checkpoint
+                progress.apply(records.Result(result[0], task=task.id, key=effect.key))
+                progress.checkpoint = checkpoint
+        elif task and not _is_built_on(task, effect):
+            del task.calls[effect.key]
+        else:
+            relied_on.append(effect.name)
+    return relied_on
+
+
+def _is_built_on(task: Task, effect: Effect) -> bool:
+    later = takewhile(lambda key: key != effect.key, reversed(task.calls))
+    return bool(effect.call.undo.get("within") or (effect.call.result and any(map(is_step_or_child, later))))
+
+
+def _effects_of_ended_children(backend: Backend, run: RunRow, progress: Progress, afresh: set[int]) -> Iterator[Effect]:
+    """Those of the children whose outcome the checkpoint has, and of their descendants. A task in `afresh` has none."""
+    calls = (call for task in progress.tasks.values() if task.id not in afresh for call in task.calls.values())
+    ended = {call.child for call in calls if call.child and call.result}
+    for row, child in descendants_of(backend, run.id, progress.first_task):
+        task_id = task_at(row.address)
+        has_task_ended = row.parent_id == run.id and task_id < progress.next_id and task_id not in progress.tasks
+        if has_task_ended or row.id in ended or row.parent_id in ended:
+            ended.add(row.id)
+            yield from (effect for effect in effects_of(row.id, child) if effect.identity not in child.undone)
+
+
+def _undone_by_now(backend: Backend, run: RunRow) -> set[str]:
+    """The effects that a run or an ancestor has undone, or is about to."""
+    undone = set[str]()
+    row: RunRow | None = run
+    while row and (loaded := load(backend, row.id, Codec())):
+        undone |= loaded.progress.undone.keys()
+        is_requested = any(mail.kind == "undo" for mail in backend.mail(row.id))
+        if row.status in UNFINISHED and (is_requested or loaded.progress.undoing):
+            undone |= {effect.identity for effect in left_to_undo(backend, row)}
+        row = backend.run(above) if (above := row.parent_id or row.starter_id) else None
+    return undone
 
 
 def _copy_completed_children(backend: Backend, progress: Progress) -> None:

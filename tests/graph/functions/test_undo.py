@@ -27,7 +27,7 @@ from perdure import (
 from perdure.testing import ScriptedModel, call
 from perdure_graph.definition import undos
 from perdure_graph.engine.catalog import Catalog
-from tests.support import State, eventually, failure
+from tests.support import State, chain, eventually, failure, wired
 
 pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
 
@@ -195,6 +195,56 @@ class TestOnFailure:
         assert shop.log[3:] == (second := ["n1", "child1", "ship", "-child1", "-n1"])
         failure(rt.fork, rt.checkpoints(run.thread)[1].id)
         assert shop.log[8:] == second
+
+
+class TestFork:
+    @pytest.mark.parametrize("in_child", [False, True])
+    def test_it_does_not_build_on_a_step_that_was_undone_since(self, rt, shop, in_child):
+        async def charge(state, ctx):
+            await (ctx.run(shop.flow("a"), {}) if in_child else shop.do("a"))
+
+        async def confirm(state, ctx):
+            await ctx.ask("Go on?")
+
+        run = rt.run(chain(charge, confirm), {})
+        before, after = rt.checkpoints(run.thread)
+        assert rt.fork(after.id).status == "waiting"
+        rt.cancel(run.id, undo=True)
+        with pytest.raises(InvalidInput, match="builds on the step 'do', which was undone later"):
+            rt.fork(after.id)
+        rt.fork(before.id)
+        assert [each for each in shop.log if each != "ship"] == ["a", "-a", "a"]
+
+    @pytest.mark.parametrize("has_ended", [False, True])
+    @pytest.mark.parametrize("undone_first", [False, True])
+    def test_a_step_of_another_branch_is_undone_once(self, rt, has_ended, undone_first):
+        made, undone = [], []
+
+        @step(undo=lambda result: undone.append(result), idempotent=True)
+        async def charge():
+            made.append(key := current_step().key)
+            while not (has_ended or "quick" in await nodes_done()):
+                await asyncio.sleep(0.005)
+            return key
+
+        async def nodes_done():
+            return [each.node for each in await asyncio.to_thread(rt.checkpoints, "t")]
+
+        async def slow(state, ctx):
+            await charge()
+            await ctx.ask("Go on?")
+
+        async def quick(state):
+            while not made or (has_ended and not await asyncio.to_thread(rt.questions)):
+                await asyncio.sleep(0.005)
+
+        run = rt.run(wired("START>slow START>quick", slow=slow, quick=quick), {}, thread="t")
+        if undone_first:
+            rt.cancel(run.id, undo=True)
+        fork = rt.fork(rt.checkpoints("t")[1].id)
+        for each in (fork, run):
+            rt.cancel(each.id, undo=True)
+        assert (undone, len(set(made))) == (made, 2 if undone_first else 1)
 
 
 class TestReplace:
