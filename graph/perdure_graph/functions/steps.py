@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sys
 from collections.abc import Callable, Coroutine
 from copy import copy
 from functools import partial, update_wrapper
@@ -44,7 +45,8 @@ class StepFunction(Declared, Generic[P, R]):
             attempt.fail(
                 GraphError(
                     f"Step {self._name!r} is a plain function, which would block async code. "
-                    f"Write `await {self._name}.aio(...)`, or make it async."
+                    f"Write `await {self._name}.aio(...)`, or make it async. Under a decorator that has no `aio`, "
+                    f"write `await asyncio.to_thread({self._name}, ...)`."
                 )
             )
         return cast(R, on_loop(attempt, partial(self._begin, attempt, args, kwargs)))
@@ -57,6 +59,9 @@ class StepFunction(Declared, Generic[P, R]):
     def aio(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
     def aio(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
         """Call it from async code. A plain function runs on a thread."""
+        if (outer := self._proxy_above()) is not None:
+            called = outer(*args, **kwargs) if self._is_async else asyncio.to_thread(outer, *args, **kwargs)
+            return cast(Coroutine[Any, Any, Any], called)
         if (attempt := calling_attempt()) is not None:
             return tracked(partial(self._record, attempt, args, kwargs), f"{self._name}.aio(...)", attempt)
         return cast(
@@ -78,6 +83,22 @@ class StepFunction(Declared, Generic[P, R]):
         bound = copy(self)
         bound._fn = vars(bound)["__wrapped__"] = self._fn.__get__(instance, owner)
         return bound
+
+    def _proxy_above(self) -> Callable[..., Any] | None:
+        """The decorator above this step, if it hands on attributes as those of `wrapt` do.
+
+        Such a decorator gives its caller this step's own `aio`, which would leave the decorator out. It is found under
+        the function's name. One whose call is async is not, since it may itself be calling `aio`.
+        """
+        *path, name = getattr(self, "__qualname__", "").split(".")
+        owner = self._fn.__self__ if inspect.ismethod(self._fn) else sys.modules.get(self.__module__)
+        for part in () if inspect.ismethod(self._fn) else path:
+            owner = getattr(owner, part, None)
+        outer: Any = getattr(owner, name, None)
+        if not callable(outer) or type(outer) is StepFunction or inspect.iscoroutinefunction(type(outer).__call__):
+            return None
+        inner = getattr(getattr(outer, "aio", None), "__self__", None)
+        return outer if type(inner) is StepFunction and inner._fn == self._fn else None
 
     def _ordinary_call(self, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(self._fn, *args, **kwargs)

@@ -193,3 +193,40 @@ class TestContinueAsNew:
 
     def test_a_graph_cannot(self, rt):
         assert "@workflow" in failure(rt.run, chain(lambda state, ctx: ctx.continue_as_new({})), {}).run.error
+
+
+class Doubling:
+    """A decorator that hands on attributes, as those of wrapt do."""
+
+    def __init__(self, fn):
+        self.fn = fn
+
+    def __call__(self, number):
+        return self.fn(2 * number)
+
+    def __getattr__(self, name):
+        return getattr(self.fn, name)
+
+
+@Doubling
+@step
+def plain_echo(number: int) -> int:
+    return number
+
+
+@Doubling
+@step
+async def async_echo(number: int) -> int:
+    return number
+
+
+def test_aio_goes_through_a_decorator_above_the_step(rt):
+    @workflow
+    async def echoes(ctx):
+        numbers = [await plain_echo.aio(1), await async_echo.aio(2)]
+        await ctx.ask("Go on?")
+        return numbers
+
+    run = rt.answer(rt.run(echoes, {}).questions[0].id, "Yes")
+    steps = [each.name for each in rt.events(run.id) if each.kind == "step" and each.status == "completed"]
+    assert (run.output, steps) == ([2, 4], ["plain_echo", "async_echo"])
