@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import reduce
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -16,6 +17,8 @@ from .model_json import Place
 Values = dict[str, Any]
 Check = Callable[[Mapping[str, Any]], Values]
 
+_NOT_THERE = (LookupError, AttributeError, TypeError, ValueError)
+
 
 class Default(NamedTuple):
     place: Place
@@ -27,13 +30,11 @@ def defaults_in(form: Mapping[str, Any], shown: Any, values: Mapping[str, Any]) 
     """What the checked `values` have for each key that `shown` lacks."""
     for place, listed in left_out(form, shown):
         try:
-            holder: Any = values
-            for step in place[:-1]:
-                holder = _part(holder, step)
+            holder = reduce(_part, place[:-1], values)
             if isinstance(holder, BaseModel) and _name(holder, place[-1]) in holder.model_fields_set:
                 continue  # it was given under another of its aliases
             value = to_jsonable_python(_part(holder, place[-1]), inf_nan_mode="strings")
-        except (LookupError, AttributeError, TypeError, ValueError):  # it has none, or none that JSON can carry
+        except _NOT_THERE:  # it has none, or none that JSON can carry
             value = listed
         if value is not None:
             yield Default(place, value, listed is None and value not in ([], {}))
@@ -51,12 +52,18 @@ def _name(holder: Any, key: Any) -> str:
 
 
 def repeatable(made: list[Default], arguments: Mapping[str, Any], values: Values, check: Check) -> list[Default]:
-    """`made`, if written out they give these values again. A secret, for one, does not."""
-    with suppress(InvalidInput):
+    """Those of `made` that, written out, give their values again. A secret, for one, does not."""
+    try:
         again = check(_filled(arguments, made))
-        if all(again[key] == values[key] for key in {str(each.place[0]) for each in made}):
-            return made
-    return []
+    except InvalidInput:  # the JSON of one of them is no valid input, which says nothing about the others
+        return [each for each in made if len(made) > 1 and repeatable([each], arguments, values, check)]
+    return [each for each in made if _is_same_at(each.place, again, values)]
+
+
+def _is_same_at(place: Place, one: Values, other: Values) -> bool:
+    with suppress(*_NOT_THERE):
+        return bool(reduce(_part, place, one) == reduce(_part, place, other))
+    return False
 
 
 def values_with(

@@ -1,8 +1,9 @@
 import functools
-from typing import Annotated
+import itertools
+from typing import Annotated, Any
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
 
 from perdure import Approve, Deny, GraphError, InvalidInput, Runtime, Tool, tool
 from perdure.testing import Clock, call
@@ -223,3 +224,27 @@ def test_an_agents_call_that_nobody_approves_in_time_is_denied(workspace):
     assert (
         result.content == "The call was denied, and the tool did not run. The reason given: Nobody approved it in time."
     )
+
+
+def test_a_default_that_json_cannot_carry_hides_no_other(rt, paid):
+    numbers = itertools.count(1)
+
+    class Order(BaseModel):
+        serial: int = Field(default_factory=lambda: next(numbers))
+        token: SecretStr = Field(default_factory=lambda: SecretStr("hunter2"))
+        lock: Any = Field(default_factory=object)
+        pin: Annotated[SecretStr, AfterValidator(only_digits)] = Field(default_factory=lambda: SecretStr("1234"))
+
+    @tool(approval=True)
+    def place(order: Order) -> None:
+        paid.append((order.serial, order.token.get_secret_value()))
+
+    [question] = rt.run(scripted([call(place, order={}), "Done."], place)[0], "Go").questions
+    shown = question.schema["x-defaults"]
+    rt.answer(question.id, True)
+    assert (list(shown), paid) == (["order.serial"], [(shown["order.serial"], "hunter2")])
+
+
+def only_digits(secret):
+    int(secret.get_secret_value())
+    return secret
