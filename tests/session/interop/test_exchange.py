@@ -207,6 +207,7 @@ def test_racing_imports_add_each_row_once(place):
     assert sum(map(int, race(code, 3, place, SAMPLES / "tars"))) == 12
 
 
+@on_one_database
 def test_generations_and_sub_agents_are_linked_and_paid_for_once(history, tmp_path):
     def reply(tokens):
         return assistant(f"Reply {tokens}", usage=TokenUsage(input=tokens, cost_usd=tokens))
@@ -224,6 +225,7 @@ def test_generations_and_sub_agents_are_linked_and_paid_for_once(history, tmp_pa
     assert root.total.cost_usd == 15
 
 
+@on_one_database
 def test_an_adopted_transcript_is_not_paid_for_again(history, tmp_path):
     garden = copy_sample("tinyagents", tmp_path)
     adopt_legacy_transcripts(garden, "chat", thread_id="thread-allotment", agent="gardener")
@@ -316,6 +318,7 @@ def test_a_long_conversation_comes_back_whole(history):
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(st.lists(st.tuples(st.sampled_from(["user", "assistant", "tool"]), st.lists(st.sampled_from("ab"), max_size=2))))
+@on_one_database
 def test_whatever_was_recorded_each_request_is_followed_by_its_result(history, script):
     session_id = f"s{history.list_sessions().total}"
     with history.with_transaction():
