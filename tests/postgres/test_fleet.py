@@ -321,7 +321,7 @@ class TestHistory:
         catch_up()
         for graph, given in ((family, {}), (agent, "Hi"), (agent, "A second turn")):
             few, many = cost(2, graph, given), cost(8, graph, given)
-            assert many[0] <= few[0] and many[1] <= few[1] < 48
+            assert many[0] <= few[0] and many[1] <= few[1] < 30
 
     def test_a_process_that_closes_at_once_leaves_most_of_a_backlog(self, machine, url, unhurried, monkeypatch):
         monkeypatch.setattr(copier, "_PAGE", 10)

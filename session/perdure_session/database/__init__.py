@@ -18,7 +18,7 @@ from .inserts import (
 )
 from .owners import UNFINISHED
 from .schema import DEFAULT_FTS_SNIPPET_BYTES, FORMAT_1_SNIPPET_BYTES, SCHEMA
-from .sql import NUMBERS, TEXTS, Listed, Sql, insert_rows
+from .sql import NUMBERS, TEXTS, Listed, Sql, insert_rows, update_rows
 from .store import Place, Store, db_path, folder_of, outlasting_restarts, reading
 from .sums import reindex, spending_by, update_sums
 from .table import R, Table
@@ -93,6 +93,7 @@ __all__ = [
     "sum_charges",
     "terms_of",
     "to_json",
+    "update_rows",
     "update_sums",
     "whole_message_row",
     "window",

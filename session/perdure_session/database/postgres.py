@@ -19,6 +19,7 @@ from .schema import postgres_migrations
 from .sql import Listed, Rows
 
 _LOCK = "pg_advisory_xact_lock(hashtextextended(?, 0))"
+_GIVEN = "json_populate_recordset(CAST(NULL AS {}), CAST(? AS json))"
 _MOST_QUEUED = 500
 # PostgreSQL's text cannot hold U+0000, so that is stored as the noncharacter U+FFFF and a 0, and U+FFFF is followed by
 # a 1. No character then takes more than four bytes, so a name of 500 characters fits in an index.
@@ -97,6 +98,10 @@ class PostgresDatabase:
     def connection(self) -> Iterator["_Autocommit"]:
         yield _Autocommit(self)
 
+    def rows(self, query: str, values: Sequence[Any]) -> list[Any]:
+        """The rows of one query, in one round trip where a `snapshot` takes three."""
+        return [tuple(map(_loaded, row)) for row in self.server.rows(_translated(query), *map(_stored, values))]
+
     def is_being_written(self) -> bool:
         return not self.server.rows(f"SELECT {_LOCK.replace('pg_', 'pg_try_')}", self._lock_name)[0][0]
 
@@ -130,16 +135,27 @@ class PostgresSql:
             self._transaction.send()
 
     def insert_rows(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], rest: str) -> None:
-        """The rows travel as JSON, which is far quicker to make than a statement for each, or an array for a column."""
         names = ", ".join(columns)
-        source = f"json_populate_recordset(CAST(NULL AS {table}), CAST(? AS json))"
+        self._write_rows(
+            f"INSERT INTO {table} ({names}) SELECT {names} FROM {_GIVEN.format(table)} {rest}", columns, rows
+        )
+
+    def update_rows(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        key, assignments = columns[0], ", ".join(f"{name} = given.{name}" for name in columns[1:])
+        # The keys are also listed apart, so that no plan reads the whole table, however stale its statistics are.
+        statement = f"""WITH given AS (SELECT * FROM {_GIVEN.format(table)}) UPDATE {table} SET {assignments} FROM given
+            WHERE {table}.{key} = given.{key} AND {table}.{key} = ANY(ARRAY(SELECT {key} FROM given))"""
+        self._write_rows(statement, columns, rows)
+
+    def _write_rows(self, statement: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        """The rows travel as JSON, which is far quicker to make than a statement for each, or an array for a column."""
         for start in range(0, len(rows), _MOST_QUEUED):
             page = rows[start : start + _MOST_QUEUED]
             text = _as_json([dict(zip(columns, row, strict=True)) for row in page])
             if "\\u0000" in text or "\uffff" in text:
                 text = _as_json([dict(zip(columns, map(_stored, row), strict=True)) for row in page])
             text.encode()  # a lone surrogate raises here, as it does in `_stored`
-            self._transaction.queue((f"INSERT INTO {table} ({names}) SELECT {names} FROM {source} {rest}", text))
+            self._transaction.queue((statement, text))
         if not self.defers:
             self._transaction.send()
 

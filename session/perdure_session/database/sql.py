@@ -46,6 +46,15 @@ def insert_rows(con: Sql, table: str, columns: Sequence[str], rows: Sequence[Seq
         cast(Any, con).insert_rows(table, columns, rows, rest)
 
 
+def update_rows(con: Sql, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Change the rows that the first column names, which PostgreSQL does in one statement."""
+    if isinstance(con, apsw.Connection):
+        assignments = ", ".join(f"{column} = ?{number}" for number, column in enumerate(columns[1:], 2))
+        con.executemany(f"UPDATE {table} SET {assignments} WHERE {columns[0]} = ?1", rows)
+    else:
+        cast(Any, con).update_rows(table, columns, rows)
+
+
 class Listed(str):
     """A list as one value, for `json_each(?)`. SQLite takes it as JSON, and PostgreSQL as an array of text."""
 

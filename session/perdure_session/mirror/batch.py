@@ -18,6 +18,7 @@ from ..database import (
     insert_rows,
     stamp,
     to_json,
+    update_rows,
     whole_message_row,
     word_index,
 )
@@ -81,6 +82,19 @@ class Entry(NamedTuple):
         return len(self.messages) + len(self.calls) + len(self.events) + len(self.spends) + len(self.questions)
 
 
+_Request = tuple[int, str]  # the place of a message among those being added, and the arguments that it gave a call
+
+
+class _Made(NamedTuple):
+    """A call on its way into `tool_calls`."""
+
+    session: int
+    entry: Entry
+    call: Call
+    request: _Request | None  # None if it has to be looked for among the messages that were added before
+    later: int  # how many of its session's messages follow it, since one of those may use its id again
+
+
 class Batch:
     """Collects rows until `write`."""
 
@@ -98,7 +112,7 @@ class Batch:
 
     def add(self, run_id: str, entries: Sequence[Entry]) -> int:
         """Returns how many runs it now holds."""
-        self._entries[run_id] += entries
+        self._entries[run_id] += [entry for entry in entries if entry.rows()]
         if any(entry.calls for entry in entries):
             self.count_tool_calls(run_id)
         return len(self._entries)
@@ -113,10 +127,7 @@ class Batch:
         for table, rows in self._upserts.items():
             _upsert(con, table, list(rows.values()))
         for table, rows in self._updates.items():
-            key, *columns = next(iter(rows.values()))
-            assignments = ", ".join(f"{column} = ?{number}" for number, column in enumerate(columns, 2))
-            update = f"UPDATE {table} SET {assignments} WHERE {key} = ?1"
-            con.executemany(update, [tuple(row.values()) for row in rows.values()])
+            update_rows(con, table, [*next(iter(rows.values()))], [tuple(row.values()) for row in rows.values()])
         if runs := {run_id: entries for run_id, entries in self._entries.items() if entries}:
             _add_entries(con, runs)
         if self._calls_changed:
@@ -143,13 +154,17 @@ def _add_entries(con: Sql, runs: Mapping[str, list[Entry]]) -> None:
     for run_id, entries in runs.items():
         session, agent, taken = sessions[run_id]
         sequence, later = taken or 0, sum(len(entry.messages) for entry in entries)
+        requests: dict[str | None, _Request] = {}  # the latest for each id of a call
         for entry in entries:
             copied = (session, at := stamp(entry.at), entry.origin)
             for kind, payload in entry.events:
                 events.append((run_id, sequence := sequence + 1, kind, payload and to_json(payload), at, entry.origin))
-            messages += [whole_message_row(session, message, entry.at, entry.origin) for message in entry.messages]
+            for message in entry.messages:
+                if message.role == "assistant":
+                    requests |= {call.id: (len(messages), call.arguments) for call in reversed(message.tool_calls)}
+                messages.append(whole_message_row(session, message, entry.at, entry.origin))
             later -= len(entry.messages)
-            calls += [(session, entry, call, later) for call in entry.calls]
+            calls += [_Made(session, entry, call, requests.get(call.id), later) for call in entry.calls]
             spends += [(*copied, spend.agent or agent, *spend[1:]) for spend in entry.spends]
             questions += [(*copied, to_json(question)) for question in entry.questions]
         if sequence != (taken or 0):
@@ -159,16 +174,20 @@ def _add_entries(con: Sql, runs: Mapping[str, list[Entry]]) -> None:
     insert_rows(con, "spends", (*_COPIED_ROW, *Spend._fields), spends)
     insert_rows(con, "session_questions", (*_COPIED_ROW, "question"), questions)
     insert_rows(con, "messages", MESSAGE_ROW, messages)
-    _add_calls(con, calls)
+    _add_calls(con, calls, len(messages))
 
 
-def _add_calls(con: Sql, calls: list[tuple[int, Entry, Call, int]]) -> None:
-    """Each comes with how many of its session's messages follow it, since one of those may use its id again."""
+def _add_calls(con: Sql, calls: list[_Made], messages: int) -> None:
+    """It follows the adding of so many `messages`, which have the highest ids since writers take turns."""
     # All are asked for before any is read, which on PostgreSQL makes one round trip of them.
-    mentions = [_mention(con, session, call, _LAST_ID, later) for session, _, call, later in calls]
+    mentions = [
+        () if request else _mention(con, session, call, _LAST_ID, later) for session, _, call, request, later in calls
+    ]
+    newest = "SELECT id FROM messages ORDER BY id DESC LIMIT ?"
+    ids = sorted(id for (id,) in con.execute(newest, [messages])) if any(made.request for made in calls) else []
     rows = []
-    for (session, entry, call, _), mention in zip(calls, mentions, strict=True):
-        asked_in, asked = _request(con, session, call, mention)
+    for (session, entry, call, request, _), mention in zip(calls, mentions, strict=True):
+        asked_in, asked = (ids[request[0]], request[1] or None) if request else _request(con, session, call, mention)
         outcome = call.output, "error" if call.failed else "ok", call.duration_ms
         rows.append(call_row(session, asked_in, call.name, call.arguments or asked, *outcome, entry.at, entry.origin))
     insert_rows(con, "tool_calls", CALL_ROW, rows)

@@ -94,9 +94,6 @@ class Mirror(ReopeningStore):
         return None if isinstance(self._db, Database) else str(self._db.server.rows(query)[0][0])
 
     def cursor(self, source: str) -> Any:
-        if not isinstance(self._db, Database) and not self._is_in_transaction():  # one round trip in place of three
-            rows = self._db.server.rows("SELECT position FROM cursors WHERE source = ?", source)
-            return json.loads(rows[0][0]) if rows else None
         return self.cursors([source])[source]
 
     def cursors(self, sources: Sequence[str]) -> dict[str, Any]:
@@ -109,15 +106,20 @@ class Mirror(ReopeningStore):
         return {name.removeprefix(prefix): position for name, position in found.items()}
 
     def _cursors(self, where: str, *values: str) -> dict[str, Any]:
-        with self._read() as con:
-            rows = con.execute(f"SELECT source, position FROM cursors WHERE {where}", values).fetchall()
+        rows = self._rows(f"SELECT source, position FROM cursors WHERE {where}", *values)
         positions = json.loads(f"[{','.join(position for _, position in rows)}]")
         return dict(zip((name for name, _ in rows), positions, strict=True))
 
+    def _rows(self, query: str, *values: str) -> list[Any]:
+        if not isinstance(self._db, Database) and not self._is_in_transaction():
+            return self._db.rows(query, values)
+        with self._read() as con:
+            return con.execute(query, values).fetchall()
+
     def set_cursors(self, positions: Mapping[str, Any]) -> None:
         """Store JSON values under their names. None forgets a name."""
-        forgotten = Listed(name for name, position in positions.items() if position is None)
-        self._con.execute(f"DELETE FROM cursors WHERE source IN {TEXTS}", [forgotten])
+        if forgotten := [name for name, position in positions.items() if position is None]:
+            self._con.execute(f"DELETE FROM cursors WHERE source IN {TEXTS}", [Listed(forgotten)])
         rows = [(name, to_json(position)) for name, position in positions.items() if position is not None]
         replace = "ON CONFLICT (source) DO UPDATE SET position = excluded.position"
         insert_rows(self._con, "cursors", ("source", "position"), rows, replace)

@@ -27,12 +27,12 @@ from perdure_session.mirror import Entry, Mirror
 
 from .entries import Cursor, moment
 from .eraser import Eraser
-from .hint import HINT, hint_for, journal_has
+from .hint import DELETED, HINT, deletions_after, hint_for, journal_has
 from .summaries import RunState, parent_of, write_run
 
 log = logging.getLogger("perdure")
 
-_PAGE, _LONGEST_PAGE, _PAGE_BYTES = 1000, 16_000, 8 * 1024 * 1024
+_PAGE, _LONGEST_PAGE, _PART_BYTES = 1000, 16_000, 4 * 1024 * 1024
 _AT_REST = ("pending", "waiting", "completed", "failed", "cancelled")
 _LONGEST_TRANSACTION = 0.25  # seconds, after which other writers get a turn
 
@@ -44,7 +44,7 @@ class Copier:
         self._checked = False
         self._tables = history.identity()
         self._stuck: set[str] = set()
-        self._page = _PAGE
+        self._part = _PAGE  # how many records to read at once
         # The state of the transaction that is under way. Cursors are read and written many to a statement.
         self._cursors: dict[str, Any] = {}
         self._rows: dict[str, RunRow] = {}
@@ -56,7 +56,9 @@ class Copier:
 
     def offset(self) -> int:
         """The offset up to which history has this journal on disk."""
-        hint = self.history.cursor(HINT)
+        return self._offset_of(self.history.cursor(HINT))
+
+    def _offset_of(self, hint: list[Any] | None) -> int:
         return hint[0] if hint and (self._checked or journal_has(self._backend, hint)) else 0
 
     def catch_up(self, must_stop: Callable[[], bool] = bool) -> None:
@@ -64,35 +66,67 @@ class Copier:
 
         Once it `must_stop`, it finishes its page of records, and leaves any others to the next pass.
         """
-        self.eraser.follow_journal()
         if not self._checked:
+            self.eraser.follow_journal()
             self._upgrade_old_runs()
             self._check_journal()
-        arrived = self._runs_after(newest := self.history.cursor("newest"))
-        while records := self._backend.follow(self.offset(), limit := self._page):
-            # Runs that execute side by side are each written once a page, so pages are as long as memory allows.
-            weight = sum(len(record.body or b"") for record in records) + 1
-            self._page = max(10, min(len(records) * _PAGE_BYTES // weight, 4 * limit, _LONGEST_PAGE))
-            self._copy_page(records)
-            if len(records) < limit:
-                break
-            if must_stop():
-                return
-        if arrived:
-            self._recopy_all(self._unknown(arrived), {"newest": arrived[-1]}, must_stop)
-        dropped, mark = self._backend.dropped_after(last_mark := self.history.cursor("dropped"))
-        if dropped is None or (newest and not self._backend.run(newest)):  # it is another journal
+        known = self.history.cursors([DELETED, HINT, "newest", "dropped"])
+        if deletions_after(self._backend, known[DELETED]):
+            self.eraser.follow_journal()
+        arrived, has_newest = self._runs_after(known["newest"])
+        if not self._follow(self._offset_of(known[HINT]), arrived, must_stop):
+            return
+        dropped, mark = self._backend.dropped_after(known["dropped"])
+        if dropped is None or (known["newest"] and not has_newest):  # it may be another journal
             still = {row.id for row in self._backend.runs(statuses=["pending"])}
             dropped = [run_id for run_id in self.history.cursors_under("pending:") if run_id not in still]
-        if dropped or mark != last_mark:
+        if dropped or mark != known["dropped"]:
             self._recopy_all(dropped, {"dropped": mark}, must_stop)
+
+    def _follow(self, offset: int, arrived: Sequence[str], must_stop: Callable[[], bool]) -> bool:
+        """Copy the records after an offset, and the new runs that have none. False if it had to stop first."""
+        unseen, newest = dict.fromkeys(arrived), {"newest": arrived[-1]} if arrived else {}
+        while True:
+            records, is_last = self._read_page(offset, must_stop)
+            for run_id in {record.run_id for record in records}:
+                unseen.pop(run_id, None)
+            if records and is_last and not unseen:  # as is usual, so one transaction is enough for the whole pass
+                self._copy_page(records, newest)
+                return True
+            if records:
+                self._copy_page(records, {})
+            if is_last:
+                break
+            if must_stop():
+                return False
+            offset = self.offset()  # which another process may have moved further
+        if arrived:
+            self._recopy_all(self._unknown([*unseen]), newest, must_stop)
+        return True
+
+    def _read_page(self, after: int, must_stop: Callable[[], bool]) -> tuple[list[RecordRow], bool]:
+        """The next records, and whether they are the last.
+
+        Runs that execute side by side are each written once a page, so pages are as long as memory allows. Only reading
+        shows how large records are, so a page is read in parts, each sized by the one before.
+        """
+        page, weight = list[RecordRow](), 0
+        while True:
+            page += (part := self._backend.follow(after, limit := self._part))
+            if not part:
+                return page, True
+            weight += (added := sum(len(record.body or b"") for record in part) + 1)
+            self._part = max(10, min(len(part) * _PART_BYTES // added, 4 * limit, _LONGEST_PAGE))
+            if len(part) < limit or weight >= _PART_BYTES or len(page) >= _LONGEST_PAGE or must_stop():
+                return page, len(part) < limit
+            after = part[-1].offset
 
     def rebuild(self) -> int:
         """Compare every run with its records, add what history lacks, and count the runs."""
         self._stuck.clear()
         self._warned.clear()
         self._upgrade_old_runs()
-        runs = self._runs_after(None)
+        runs, _ = self._runs_after(None)
         self._recopy_all(runs)
         self.catch_up()
         return len(runs)
@@ -100,7 +134,7 @@ class Copier:
     def _upgrade_old_runs(self) -> None:
         """Add the spends and questions of the runs that format 1 copied. A run that lacks records keeps its figures."""
         if self.history.cursor("old_runs"):
-            self._copy_in_batches(self._runs_after(None), self._upgrade, {"old_runs": None})
+            self._copy_in_batches(self._runs_after(None)[0], self._upgrade, {"old_runs": None})
 
     def _upgrade(self, run_id: str) -> None:
         """Unlike copying the run again, this brings back nothing that retention has removed."""
@@ -129,18 +163,18 @@ class Copier:
             self._recopy_all(sorted(stuck, key=lambda run_id: stuck[run_id]))
         self._checked = True
 
-    def _runs_after(self, known: str | None) -> list[str]:
-        """The ids of the runs that were added since one, oldest first."""
+    def _runs_after(self, known: str | None) -> tuple[list[str], bool]:
+        """The ids of the runs that were added since one, oldest first, and whether the journal has that one."""
         found: list[str] = []
         while True:
             page = self._backend.runs(before=found[-1] if found else None, limit=min(1 + 15 * len(found), _PAGE))
             if not page:
                 if not found or self._backend.run(found[-1]):
-                    return found[::-1]
+                    return found[::-1], False
                 found.pop()  # it was deleted meanwhile, and so marks no place to go on from
             for row in page:
                 if row.id == known:
-                    return found[::-1]
+                    return found[::-1], True
                 found.append(row.id)
 
     def _unknown(self, runs: Sequence[str]) -> Iterator[str]:
@@ -148,12 +182,12 @@ class Copier:
             cursors = self.history.cursors([f"run:{run_id}" for run_id in runs[start : start + _PAGE]])
             yield from (name.removeprefix("run:") for name, cursor in cursors.items() if cursor is None)
 
-    def _copy_page(self, records: Sequence[RecordRow]) -> None:
+    def _copy_page(self, records: Sequence[RecordRow], hints: Mapping[str, Any]) -> None:
         by_run: dict[str, list[RecordRow]] = defaultdict(list)
         for record in records:
             by_run[record.run_id].append(record)
         continuing = {run_id for run_id, own in by_run.items() if own[0].seq > 1}
-        hints = {HINT: hint_for(records[-1])}
+        hints = {HINT: hint_for(records[-1]), **hints}
         self._copy_in_batches(by_run, lambda run_id: self._copy(run_id, by_run[run_id]), hints, continuing)
 
     def _recopy_all(
@@ -211,7 +245,8 @@ class Copier:
         rows = self._rows.values()
         self._newest_on = self.history.newest_sessions({row.thread for row in rows if row.id in continuing})
         related = {*batch, *filter(None, map(parent_of, rows))}
-        self._cursors = self.history.cursors([f"run:{run_id}" for run_id in {*related, *self._newest_on.values()}])
+        names = [f"run:{run_id}" for run_id in {*related, *self._newest_on.values()}]
+        self._cursors = self.history.cursors([HINT, *names])
         self._with_rows = self.history.look_up(related)
 
     def _finish_batch(self, hints: Mapping[str, Any]) -> None:
@@ -219,7 +254,9 @@ class Copier:
         self._moved |= hints
         if hints.get(HINT) and self._tables:
             self._moved["written_in"] = self._tables
-        if hints.get(HINT) and hints[HINT][0] < self.offset():  # another process has come further
+        if hints.get(HINT) and hints[HINT][0] < self._offset_of(
+            self._cursors[HINT]
+        ):  # another process has come further
             del self._moved[HINT]
         self.history.set_cursors(self._moved)
 
@@ -228,8 +265,6 @@ class Copier:
         cursor = self._run_cursor(run_id)
         if cursor and cursor.is_at(records[-1]):
             return
-        if cursor and cursor.seq and cursor.pass_over(records):
-            return self._set_run_cursor(run_id, cursor)
         if (row := self._rows.get(run_id)) is None:  # deleted meanwhile
             return
         start = cursor
@@ -245,6 +280,8 @@ class Copier:
         if start and records:
             entries = start.advance(records)
             if start.is_at(records[-1]):
+                if start is cursor and not entries:
+                    return self._set_run_cursor(run_id, cursor)
                 return self._write(row, start, records[-1].at, entries, first=start is not cursor)
         self._recopy(run_id)
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -19,6 +19,9 @@ from perdure_session.message import Message, from_agent_fields
 from perdure_session.mirror import Call, Entry, Spend
 
 _OF_ANY_RUN = {records.Run, records.Reset, records.Status, records.Spend, records.Ask, records.Emit, records.Undone}
+_OF_AN_AGENT = {*_OF_ANY_RUN, records.Done, records.Detach}
+_START = b'{"k":"start",'
+_START_OR_DONE = (_START, b'{"k":"done",')
 _SAME_FIELDS = ("role", "content", "model", "tool_calls", "tool_call_id", "tool_name", "tool_args", "tool_is_error")
 _OF_A_CALL = ("id", "name", "arguments")
 _UNREADABLE = (ValueError, LookupError, TypeError, OverflowError)  # from what this version does not write
@@ -55,42 +58,30 @@ class Cursor:
     def is_at(self, row: RecordRow) -> bool:
         return row.seq == self.seq and (row.digest or b"").hex() == self.digest
 
-    def pass_over(self, rows: Sequence[RecordRow]) -> bool:
-        """Move to the last of the records, if they follow on and none of them changes a row."""
-        if rows[0].seq != self.seq + 1 or any(
-            self._wants(records.kind_of_record(row.body or b"")) for row in reversed(rows)
-        ):
-            return False
-        ahead = replace(self)
-        ahead.advance(rows)
-        if passed := ahead.is_at(rows[-1]):
-            self.seq, self.digest = ahead.seq, ahead.digest
-        return passed
-
     def advance(self, rows: Sequence[RecordRow]) -> list[Entry]:
-        """Move along the records while their chain holds and they can be read, and return the rows that they give."""
+        """Move along the records while their chain holds and they can be read.
+
+        Returns an entry for each record that matters to history. It may have no rows, and only change the run's totals.
+        """
         entries = []
         seq, digest = self.seq, bytes.fromhex(self.digest)
         for _, _, position, at, body, stored in rows:
-            if (
-                position != seq + 1
-                or stored != checksum(digest, body or b"")
-                or not (kind := records.kind_of_record(body))
-            ):
+            if position != seq + 1 or stored != checksum(digest, body or b""):
                 break
-            if self._wants(kind):
-                try:
-                    self._read(records.decode(body, ""), entry := Entry(stored, moment(at), [], [], [], [], []))
-                except _UNREADABLE:
+            # Most records only start or end a task, and their first bytes say so. A later format would name itself.
+            if not body.startswith(_START if self.agent else _START_OR_DONE) or b'"format"' in body:
+                if not (kind := records.kind_of_record(body)):
                     break
-                if entry.rows():
+                if kind in (_OF_AN_AGENT if self.agent else _OF_ANY_RUN):
+                    try:
+                        entry = Entry(stored, moment(at), [], [], [], [], [])
+                        self._read(records.decode_as(kind, body, ""), entry)
+                    except _UNREADABLE:
+                        break
                     entries.append(entry)
             seq, digest = position, stored
         self.seq, self.digest = seq, digest.hex()
         return entries
-
-    def _wants(self, kind: type[records.Record] | None) -> bool:
-        return kind in _OF_ANY_RUN or (self.agent and kind in (records.Done, records.Detach))
 
     def _read(self, record: records.Record, entry: Entry) -> None:
         match record:
