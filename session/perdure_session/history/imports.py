@@ -7,7 +7,7 @@ compacted and rewritten, and importing it again adds just the messages that hist
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -33,12 +33,20 @@ from .sessions import SESSIONS, add_session, descends_from, number_of
 
 class Imports(Store):
     def import_session(
-        self, session: Session, messages: Iterable[AnyMessage], *, details: Mapping[str, Any] | None = None
+        self,
+        session: Session,
+        messages: Iterable[AnyMessage],
+        *,
+        details: Mapping[str, Any] | None = None,
+        read_from: Sequence[Message] | None = None,
     ) -> ImportReport:
         """Add a session from elsewhere, or bring an imported one up to date, in one transaction.
 
         Give all its messages each time. Each `tool` message is also recorded as a tool call. `details` is any JSON
         that the source has about the session. With None, the earlier details stay.
+
+        `read_from` has for each message the one in the source that it was made of. Several in a row may share one
+        object. A message is not added if that one was imported before, in whatever form.
         """
         try:
             encoded = None if details is None else to_json(dict(details))
@@ -55,7 +63,10 @@ class Imports(Store):
             if old is not None:
                 _update(con, number, old, session)
             imported = json.loads(stored or "{}")
-            added, calls = _add_new(con, number, map(as_message, messages), imported, session.started_at)
+            given = list(map(as_message, messages))
+            added, calls = _add_new(
+                con, number, zip(given, read_from or given, strict=True), imported, session.started_at
+            )
             if added or old is None or encoded:
                 con.execute(NOTE_IMPORT, (number, to_json(imported), encoded))
         return ImportReport(sessions=int(old is None), messages=added, tool_calls=calls)
@@ -83,30 +94,45 @@ def _update(con: Sql, number: int, old: Session, new: Session) -> None:
 
 
 def _add_new(
-    con: Sql, session: int, messages: Iterable[Message], imported: dict[str, int], when: datetime
+    con: Sql, session: int, messages: Iterable[tuple[Message, Message]], imported: dict[str, int], when: datetime
 ) -> tuple[int, int]:
-    """Add the messages that are not in `imported`, and note their ids there. Counts them and their tool calls."""
-    before, calls = len(imported), 0
+    """Add the messages that are not in `imported`, and note their ids there. Counts them and their tool calls.
+
+    Each comes with the one that it was read from, and is noted under the keys of both.
+    """
+    known, added, calls = dict(imported), 0, 0
     seen: Counter[str] = Counter()
     requests: dict[str | None, tuple[int, ToolRequest]] = {}
-    for message in messages:
+
+    def key_of(message: Message) -> str:
         fingerprint = _fingerprint(message)
         # A message with no time is stored with that of the one before it, and an export writes that time out.
         if message.timestamp == when and f"{fingerprint}{seen[fingerprint] + 1}" not in imported:
             untimed = _fingerprint(message.model_copy(update={"timestamp": None}))
             if f"{untimed}{seen[untimed] + 1}" in imported:
                 fingerprint = untimed
-        when = message.timestamp or when
         seen[fingerprint] += 1
-        key = f"{fingerprint}{seen[fingerprint]}"
-        if key not in imported:
+        return f"{fingerprint}{seen[fingerprint]}"
+
+    last_source, source_key = None, ""
+    for message, source in messages:
+        keys = sought = [key_of(message)]
+        if source is not message and _fingerprint(source) != _fingerprint(message):
+            if source is not last_source:
+                last_source, source_key = source, key_of(source)
+            keys = [*keys, source_key]
+            # The ids of calls that were read from text can change as a turn grows, so they identify nothing.
+            sought = [source_key] if message.tool_calls or message.tool_call_id else keys
+        when = message.timestamp or when
+        if (message_id := next((known[key] for key in sought if key in known), None)) is None:
             con.execute(ADD_MESSAGE, whole_message_row(session, message, when))
-            imported[key] = con.last_insert_rowid()
+            message_id, added = con.last_insert_rowid(), added + 1
+            imported.update(dict.fromkeys(keys, message_id))
             if message.role == "tool":
                 calls += _add_result(con, session, message, requests.get(message.tool_call_id), when)
         for request in message.tool_calls:
-            requests[request.id] = (imported[key], request)
-    return len(imported) - before, calls
+            requests[request.id] = (message_id, request)
+    return added, calls
 
 
 def _fingerprint(message: Message) -> str:

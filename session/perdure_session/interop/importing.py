@@ -116,7 +116,7 @@ class _Importer:
         details: dict[str, Any] | None = loaded.details
         if old and old.ended_at and session.ended_at and session.ended_at < old.ended_at:
             session, details = old.model_copy(update=placed), None
-        added = self._history.import_session(session, loaded.messages, details=details)
+        added = self._history.import_session(session, loaded.messages, details=details, read_from=loaded.read_from)
         self._ids[source.name] = session_id
         self.summary.session_ids.append(session_id)
         self.summary.sessions += added.sessions

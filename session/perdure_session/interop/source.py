@@ -15,13 +15,15 @@ from ..message import Message
 class Loaded:
     """`session` has the fields of a `Session` but its id and parent. Its `session_key` is the same under any name.
 
-    `details` is what else the file says about the session, such as its recorded tools or its goal.
+    `details` is what else the file says about the session, such as its recorded tools or its goal. `read_from`
+    has for each message the row that it was made of, where the two can differ.
     """
 
     session: dict[str, Any]
     messages: Sequence[Message]
     skipped: Sequence[Damage]
     details: dict[str, Any]
+    read_from: Sequence[Message] | None = None
 
 
 @dataclass(frozen=True)

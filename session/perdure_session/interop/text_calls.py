@@ -21,8 +21,11 @@ _ESCAPED_TAG = re.compile(r"&lt;(?=/?tool_(?:result|call)(?:[\s>/]|\Z))", re.IGN
 _FAILURES_KEY = "openhuman_tool_failures"
 
 
-def with_text_calls_read(messages: Iterable[Message]) -> Iterator[Message]:
-    """The messages, with each result as a `tool` message that follows the reply which has its call."""
+def with_text_calls_read(messages: Iterable[Message]) -> Iterator[tuple[Message, Message]]:
+    """The messages, with each result as a `tool` message that follows the reply which has its call.
+
+    Each comes with the given message that it was read from.
+    """
     turn: list[Message] = []
     for message in messages:
         if message.role == "user" and not _has_results(message):
@@ -37,29 +40,31 @@ def _has_results(message: Message) -> bool:
     return message.role == "user" and text.lstrip().startswith(_HEADING) and _RESULT.search(text) is not None
 
 
-def _read_turn(turn: list[Message]) -> list[Message]:
+def _read_turn(turn: list[Message]) -> list[tuple[Message, Message]]:
     end = max((place + 1 for place, message in enumerate(turn) if _has_results(message)), default=0)
     asked = {call.id for message in turn[:end] for call in message.tool_calls}
     answered = {message.tool_call_id for message in turn[end:]}
     late = [call for message in turn[end:] for call in message.tool_calls if call.id not in asked | answered]
     unclaimed = list(late)
 
-    read: list[Message] = []
+    read: list[tuple[Message, Message]] = []
     for message in turn[:end]:
         if not _has_results(message):
-            read.append(message)
+            read.append((message, message))
             continue
-        reply = read.pop() if read and read[-1].role == "assistant" else Message(role="assistant")
-        read += _paired(reply, list(_results_in(message)), unclaimed, f"call_{len(read)}")
+        reply, source = read.pop() if read and read[-1][0].role == "assistant" else (Message(role="assistant"), message)
+        reply, *results = _paired(reply, list(_results_in(message)), unclaimed, f"call_{len(read)}")
+        read += [(reply, source), *((result, message) for result in results)]
         rest = _RESULT.sub("", message.content).strip().removeprefix(_HEADING).strip()
         if parts := [part for part in listed_parts(message.extra) if part.get("type") != "text"]:
             extra = message.extra | {"parts": [{"type": "text", "text": rest}, *parts]}
-            read.append(message.model_copy(update={"content": rest, "extra": extra}))
+            read.append((message.model_copy(update={"content": rest, "extra": extra}), message))
         elif rest:
-            read.append(message.model_copy(update={"content": rest}))
+            read.append((message.model_copy(update={"content": rest}), message))
     for message in turn[end:]:
         kept = tuple(call for call in message.tool_calls if call in unclaimed or call not in late)
-        read.append(message if kept == message.tool_calls else message.model_copy(update={"tool_calls": kept}))
+        changed = message if kept == message.tool_calls else message.model_copy(update={"tool_calls": kept})
+        read.append((changed, message))
     return read
 
 

@@ -136,7 +136,9 @@ class _Folder:
             "ended_at": meta.updated,
         }
         details = {} if transcript.tools is None else {"tools": transcript.tools.to_json()}
-        return Loaded(session | totals, list(with_text_calls_read(messages)), transcript.skipped, details)
+        read, rows = list(with_text_calls_read(messages)), {id(each): _with_markers(each) for each in messages}
+        read_from = [rows[id(source)] for _, source in read]
+        return Loaded(session | totals, [message for message, _ in read], transcript.skipped, details, read_from)
 
     def _earlier(self, path: Path, head: TranscriptMeta) -> list[Transcript]:
         paths = []
@@ -237,6 +239,15 @@ def _filled(message: Message) -> Message:
     if not message.content and (parts := listed_parts(message.extra)):
         implied["content"] = "\n".join(part["text"] for part in parts if isinstance(part.get("text"), str))
     return message.model_copy(update=implied) if implied else message
+
+
+def _with_markers(message: Message) -> Message:
+    """A user's message with its pictures written into its text, as an older row has them and format 1 imported them."""
+    parts = listed_parts(message.extra)
+    if message.role != "user" or not any("url" in part for part in parts):
+        return message
+    text = "".join(f"[OH_IMAGE:{part['url']}]" if "url" in part else str(part.get("text", "")) for part in parts)
+    return message.model_copy(update={"content": text})
 
 
 def export_tinyagents(

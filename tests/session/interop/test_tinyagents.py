@@ -8,6 +8,7 @@ from perdure import Image
 from perdure.agents.conversation.foreign import as_messages
 from perdure_session import (
     FileSessionStore,
+    Message,
     export_session,
     import_path,
     load_conversation,
@@ -103,6 +104,23 @@ def test_results_in_text_answer_their_calls_wherever_those_were_recorded(
         ("tool", "", 0),
         ("assistant", "Yes.", 0),
     ] * 2
+
+
+ROWS = [row("user", f"Any of this?[OH_IMAGE:{URL}]"), row("assistant", WRITTEN), BY_NAME]
+
+
+@on_one_database
+def test_a_turn_in_a_text_dialect_is_imported_once_as_it_grows(history, write):
+    rows = [*ROWS, row("assistant", "Yes.", tool_calls=[RYE, OATS])] * 2
+    added = [import_path(history, write("s", *rows[:count])).messages for count in range(1, len(rows) + 1)]
+    assert (added, len(history.list_tool_calls("s"))) == ([1, 1, 2, 1] * 2, 4)
+
+
+@on_one_database
+def test_rows_that_format_1_imported_as_they_were_written_are_not_imported_again(history, write):
+    import_path(history, write("s", session_id="s"))
+    history.import_session(history.get_session("s"), [Message(**each) for each in ROWS])
+    assert import_path(history, write("s", *ROWS, row("assistant", "Yes."), session_id="s")).messages == 1
 
 
 @on_one_database
