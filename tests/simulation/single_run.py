@@ -5,7 +5,8 @@ import math
 
 from perdure import Limits
 from perdure_checkpoint.journal.reading import Reading
-from perdure_graph.engine.loading import StateAt, load, merged_values, replay
+from perdure_graph.engine.loading.contents import StateAt, merged_values
+from perdure_graph.engine.loading.journals import load, replay
 from perdure_graph.progress.fold import Progress
 from perdure_graph.runs.limits import total_usage
 

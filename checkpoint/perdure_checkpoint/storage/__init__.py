@@ -24,6 +24,7 @@ from .queries import (
     RECORD,
     RUN,
     SNAPSHOT,
+    UNREAD,
     UNSUMMED_CHILDREN,
     at_most,
 )
@@ -74,6 +75,7 @@ from .store import (
     unpack_text,
     vector_space,
 )
+from .sums import Sum
 from .transitions import ADD_RUN, due_after, require_can_open, require_labels
 from .triggers import TRIGGERS, Trigger
 
@@ -96,6 +98,7 @@ __all__ = [
     "SNAPSHOT",
     "TRIGGERS",
     "UNFINISHED",
+    "UNREAD",
     "UNSUMMED_CHILDREN",
     "Address",
     "Appended",
@@ -127,6 +130,7 @@ __all__ = [
     "StoreBackend",
     "StoreWriter",
     "Stored",
+    "Sum",
     "Terms",
     "Tree",
     "Trigger",

@@ -44,6 +44,7 @@ LAST_STARTED = f"""thread = {{0}} AND {STARTED} AND n < coalesce((
 UNFINISHED_OF_THREAD = "INDEXED BY runs_unfinished WHERE thread = ? AND status IN ('pending', 'running', 'waiting')"
 # The children, of both kinds, that are not in the sum of the run with this id. It uses the index `runs_unsummed`.
 UNSUMMED_CHILDREN = "coalesce(parent_id, starter_id) = {} AND summed = 0"
+UNREAD = b"a body that was too long to read"  # it is told from a stored one by `is`
 LABELS_OF_THREAD = """SELECT coalesce(labels, '{{}}') FROM (
     SELECT labels FROM (SELECT labels FROM runs WHERE thread = {0} LIMIT 1) AS of_run
     UNION ALL SELECT labels FROM (SELECT labels FROM signals WHERE thread = {0} LIMIT 1) AS of_signal
@@ -90,18 +91,22 @@ class Queries(ABC):
     def last_records(self, run: RunRow, count: int | None, *, longest: int | None = None) -> list[RecordRow]:
         """The last of a run's own records as far as this row's `head`, oldest first.
 
-        A body of more than `longest` bytes is not read, and is empty instead.
+        A body of more than `longest` bytes is not read, and is `UNREAD` instead.
         """
         return self._records_of(run, "DESC", count, longest)[::-1]
 
     def _records_of(self, run: RunRow, order: str, count: int | None, longest: int | None) -> list[RecordRow]:
         rows = self._rows(
-            "SELECT id, seq, at, CASE WHEN length(body) <= CAST(? AS BIGINT) THEN CAST(body AS BLOB) END,"
+            "SELECT id, seq, at,"
+            " CASE WHEN length(body) > CAST(? AS BIGINT) THEN NULL ELSE CAST(coalesce(body, '') AS BLOB) END,"
             " CAST(digest AS BLOB) FROM records WHERE run = (SELECT n FROM runs WHERE id = ?) AND seq <= ?"
             f" ORDER BY id {order} LIMIT ?",
             *(at_most(longest), run.id, run.head, at_most(count)),
         )
-        return [RecordRow(offset, run.id, seq, at, body or b"", digest) for offset, seq, at, body, digest in rows]
+        return [
+            RecordRow(offset, run.id, seq, at, UNREAD if body is None else body, digest)
+            for offset, seq, at, body, digest in rows
+        ]
 
     def key_salt(self) -> str:
         """Random, and kept by backups and copies. With it, one key gives other run ids in another workspace."""

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from .checksums import checksum_at, identity_checksum, usage_checksum
 from .rows import BriefTree, RunRow, Tree
@@ -44,10 +44,14 @@ class Sum(NamedTuple):
             return None
         if not (usage := json.loads(run.usage)).keys() <= _PLAIN_USAGE:
             return None
-        counts = {name: usage.get(name, 0) for name in _COUNTS}
-        cost = usage.get("cost_usd", 0.0)
-        own = Sum(1, int(has_asked), run.head, cost_parts=None if cost is None else [cost], **counts)
+        own = Sum.spending(usage)._replace(runs=1, askers=int(has_asked), heads=run.head)
         return Sum.total([own, below]) if below.runs else own
+
+    @staticmethod
+    def spending(usage: Mapping[str, Any]) -> "Sum":
+        """From the fields of a `Usage`."""
+        counts, cost = {name: usage.get(name, 0) for name in _COUNTS}, usage.get("cost_usd", 0.0)
+        return Sum(cost_parts=None if cost is None else [cost], **counts)
 
     @staticmethod
     def left_out_of(tree: Tree) -> "Sum":
@@ -59,10 +63,12 @@ class Sum(NamedTuple):
     @staticmethod
     def total(sums: Iterable["Sum"]) -> "Sum":
         *counts, costs = zip(*sums, strict=True)
-        total = Sum(*map(sum, counts))
+        total = Sum._make([*map(sum, counts), []])
         if None in costs:
             return total._replace(cost_parts=None)
         parts = [part for each in costs for part in each]
+        if not math.isfinite(rough := sum(parts)):  # at which `fsum` would raise
+            return total._replace(cost_parts=[rough])
         rounded = math.fsum(parts)
         return total._replace(cost_parts=[rounded, math.fsum([*parts, -rounded])])
 

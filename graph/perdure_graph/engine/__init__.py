@@ -1,6 +1,7 @@
 """Owns, loads and executes runs.
 
-engine       starts and continues runs; `inputs` makes their first records, and `ownership` claims them
+engine       starts and continues runs; `inputs` makes their first records, `ownership` claims them, and `sums` adds
+             up their completed children
 execution    one run while it executes, with its `routing`, `mailbox` and `children`
 loading      reads a stored journal; `upgrades` fits it to the present code, and `catalog` finds that code
 """
@@ -18,11 +19,14 @@ from .loading import (
     StateAt,
     as_record,
     load,
+    load_outline,
     merged_values,
+    own_records,
     read_records,
     read_request,
     read_snapshot,
     replay,
+    replay_outline,
     replay_run,
     status_after,
 )
@@ -58,8 +62,10 @@ __all__ = [
     "holds_calls",
     "left_to_undo",
     "load",
+    "load_outline",
     "merged_values",
     "new_id",
+    "own_records",
     "plan_of",
     "queued_input",
     "queued_record",
@@ -67,6 +73,7 @@ __all__ = [
     "read_request",
     "read_snapshot",
     "replay",
+    "replay_outline",
     "replay_run",
     "seed_record",
     "status_after",

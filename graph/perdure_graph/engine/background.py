@@ -103,17 +103,18 @@ async def wait_for_run(engine: "Engine", run_id: str, *, in_queue: bool = False)
     or is delayed.
     """
     backend, cause, pause = engine.backend, None, POLL_SECONDS / 10
+    quiet_at = None  # the root's `head` when its tree was last seen to have no question
 
     def look() -> tuple[bool, RunRow | None]:
-        tree = backend.tree(run_id).at(engine.clock())
-        row = tree.runs[0]
+        nonlocal quiet_at
+        row = engine.catalog.row(run_id)
         if row.status not in UNFINISHED:
             return True, None
-        root = engine.catalog.row(row.root_id)
+        root = engine.catalog.row(row.root_id) if row.parent_id else row
         if root.status == "pending":
             if (last := backend.last_started(root.thread)) and last.holds:  # until a person resumes or cancels that
                 return True, None
-            root = next(reversed(backend.runs(thread=root.thread, statuses=UNFINISHED)), root)
+            root = backend.first_unfinished(root.thread) or root
         if engine.is_delayed(root):
             return in_queue, None
         movable = root.status in ("pending", "running") or engine.is_due(root)
@@ -121,7 +122,11 @@ async def wait_for_run(engine: "Engine", run_id: str, *, in_queue: bool = False)
             return False, root
         if root.status == "failed" or (in_queue and root.status == "waiting"):
             return True, None
-        return row.status == "waiting" and bool(tree.questions) and root.status == "waiting", None
+        # A question comes only while the root executes, or with mail for it from a background run that it has joined.
+        if not row.status == root.status == "waiting" or (root.head == quiet_at and not movable):
+            return False, None
+        tree, quiet_at = backend.brief_tree(run_id).at(engine.clock()), root.head
+        return tree.runs[0].status == "waiting" and bool(tree.questions), None
 
     while not engine.closing:
         over, movable = await engine.threads.run(look)

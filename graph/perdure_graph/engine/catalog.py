@@ -9,16 +9,16 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from perdure_checkpoint.codec import Codec, Json, find_unknown
-from perdure_checkpoint.errors import CorruptJournal, InvalidInput, NotFound, did_you_mean
+from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
 from perdure_checkpoint.journal import is_time, require_question, require_row
-from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, Tree, no_such_run
+from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, Sum, Tree, no_such_run
 
 from ..definition import Graph, Node, Plan, unwrapped
 from ..errors import GraphError, IncompatibleGraph
 from ..progress import Progress, task_at
-from ..runs import Answer, LateOutcome, Limits, Run, StepInDoubt, answer_from, has_abandoned_steps
+from ..runs import Answer, Contents, LateOutcome, Run, StepInDoubt, answer_from, has_abandoned_steps
 from .bindings import are_equal, stamp_of
-from .loading import StateAt, load, merged_values, read_request
+from .loading import StoredContents, WarmThreads, load, load_outline, state_of
 from .unsettled import abandoned_steps, has_stopped_short, late_outcomes, undone_steps, unknown_outcomes
 from .upgrades import fit
 
@@ -50,6 +50,7 @@ class Catalog:
         self._types = tuple(types)
         self._codec_without_graph = Codec(self._types)
         self._shared: Codec | None = None
+        self.warm = WarmThreads()
 
     def add(self, graph: Graph[Any], *, replace: bool = True) -> Plan:
         """Register a graph, and the graphs that its nodes visibly run as children.
@@ -196,14 +197,16 @@ class Catalog:
         row = require_row(self.row(run_id))
         return self.row(row.root_id) if row.parent_id else row
 
-    def get(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
+    def get(self, run_id: str, plan: Plan | None = None, *, with_state: bool = False) -> Run[Any]:
+        """A run whose rows and last records are sound. A long thread is loaded only for the state, or `with_state`."""
         with self._reading() as backend:
-            tree = backend.tree(run_id)
+            tree = backend.brief_tree(run_id)
         for row in tree.everyone:
             require_row(row)
         for question in tree.questions:
             require_question(question)
         contents = self._contents(tree.runs[0], plan)
+        contents.check(with_state=with_state)
         return self._run(tree, lambda: contents)
 
     def listed(self, tree: Tree) -> Run[Any]:
@@ -217,7 +220,7 @@ class Catalog:
 
     def describe(self, tree: Tree, plan: Plan, progress: Progress) -> Run[Any]:
         """A run whose state is already in memory."""
-        contents = self._state_of(progress, plan)
+        contents = state_of(progress, plan)
         return self._run(tree, lambda: contents)
 
     def require_fit(self, rows: Iterable[RunRow], *, thorough: bool = False) -> None:
@@ -229,15 +232,18 @@ class Catalog:
                 if row.status == "failed" and self.is_left_behind(row):
                     continue
                 with self._reading() as backend:
-                    loaded = load(backend, row.id, self.codec(plan))
+                    loaded = self.warm.load(backend, row, self.codec(plan))
                 if loaded:
+                    stays_as_stored = loaded.progress.shape.signature == plan.shape.signature
                     fit(loaded, plan, f"Run {row.id}")
                     self._require_results_fit(loaded.progress)
+                    if stays_as_stored:
+                        self.warm.keep(row, loaded)
 
     def result(self, run_id: str, plan: Plan) -> Run[Any]:
         """A completed child as its parent reads it: with the state that the present code would have left."""
         with self._reading() as backend:
-            tree, loaded = backend.tree(run_id), load(backend, run_id, self.codec(plan))
+            tree, loaded = backend.brief_tree(run_id), load(backend, run_id, self.codec(plan))
         if loaded is None:
             return self.get(run_id, plan)
         fit(loaded, plan, f"Run {run_id}")
@@ -247,8 +253,8 @@ class Catalog:
         """Whether a task that it ran under has finished, so that nothing will ever resume it."""
         with self._reading() as backend:
             while row.parent_id and row.address and (parent := backend.run(row.parent_id)):
-                loaded = load(backend, parent.id, self._codec_without_graph)
-                if not loaded or loaded.progress.undoing or task_at(row.address) not in loaded.progress.tasks:
+                outline = load_outline(backend, parent)
+                if not outline or outline.undoing or task_at(row.address) not in outline.tasks:
                     return True
                 row = parent
         return False
@@ -257,33 +263,29 @@ class Catalog:
         """A task that is part way through reads its completed children again."""
         children = [call.child for task in parent.tasks.values() for call in task.calls.values() if call.child]
         with self._reading() as backend:
-            rows = [row for row in map(backend.run, children) if row and row.status == "completed"]
+            rows = (
+                [row for row in backend.runs_by_id(children).values() if row.status == "completed"] if children else []
+            )
         for row in rows:
             if (plan := self.find(row.graph)) and row.signature != plan.shape.signature:
                 self.result(row.id, plan)
 
-    def _run(self, tree: Tree, contents: Callable[[], StateAt]) -> Run[Any]:
+    def _run(self, tree: Tree, contents: Callable[[], Contents]) -> Run[Any]:
         return Run(tree.at(self._clock()), contents, self._lookups(tree))
 
     def _lookups(self, tree: Tree) -> "_RunLookups":
         return _RunLookups(self._reading, self.shared_codec, self._clock, tree)
 
-    def _contents(self, row: RunRow, plan: Plan | None = None) -> StateAt:
+    def _contents(self, row: RunRow, plan: Plan | None = None) -> StoredContents:
         plan = plan or self.find_for(row)
-        with self._reading() as backend:
-            if not row.head:
-                return StateAt(None, self._codec_without_graph, None, context=_queued_context(backend, row.id))
-            loaded = load(backend, row.id, self.codec(plan))
-        return self._state_of(loaded.progress, plan) if loaded else StateAt(None, self._codec_without_graph, None)
-
-    def _state_of(self, progress: Progress, plan: Plan | None) -> StateAt:
-        values, limits = merged_values(progress, plan), Limits(**progress.limits)
-        about = limits, progress.failure_types, progress.traceback, progress.context, bool(progress.undoing)
-        return StateAt(values, progress.codec, plan, progress.shape.output, *about)
+        return StoredContents(self._reading, row, self.codec(plan), plan)
 
 
 class _RunLookups(NamedTuple):
-    """The properties of a `Run` that are read from the database only when they are asked for."""
+    """The properties of a `Run` that are read from the database only when they are asked for.
+
+    The tree may be brief. A run that it leaves out has completed, and has neither abandoned nor undone a step.
+    """
 
     reading: Callable[[], AbstractContextManager[Backend]]
     codec: Callable[[], Codec]
@@ -299,7 +301,8 @@ class _RunLookups(NamedTuple):
 
     def answers(self) -> list[Answer]:
         with self.reading() as backend:
-            rows = [row for run in self.tree.everyone for row in backend.closed_questions(run.id, self.clock())]
+            tree = backend.tree(self.tree.runs[0].id) if Sum.left_out_of(self.tree).askers else self.tree
+            rows = [row for run in tree.everyone for row in backend.closed_questions(run.id, self.clock())]
         rows.sort(key=lambda row: row.created_at)
         return [answer_from(require_question(row), self.clock()) for row in rows]
 
@@ -332,17 +335,6 @@ class _RunLookups(NamedTuple):
 
     def context(self, stored: Json) -> Any:
         return self.codec().decode_plainly(stored)
-
-
-def _queued_context(backend: Backend, run_id: str) -> Json:
-    """The run may have started or been deleted since it was listed."""
-    mail, row = backend.mail(run_id), backend.run(run_id)
-    with suppress(CorruptJournal):  # which is for its start and for `verify` to report
-        if row and mail and mail[0].kind == "request":
-            return read_request(row, mail).context
-        if row and row.head and (loaded := load(backend, run_id, Codec())):
-            return loaded.progress.context
-    return None
 
 
 def _with_readable_fields(row: RunRow) -> RunRow:

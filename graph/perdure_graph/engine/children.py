@@ -61,7 +61,7 @@ class Children:
             except ThreadBusy:
                 await asyncio.sleep(POLL_SECONDS)
                 return None
-        run = await engine.fetch(row.id, plan)
+        run = await engine.fetch(row.id, plan, with_state=True)
         return Result(run) if run.status == row.status != "running" and await self.row(row.id) == row else None
 
     async def start(self, address: str, run_id: str, graph: Graph[Any], given: Any, thread: str | None) -> None:
@@ -120,7 +120,7 @@ class Children:
         def read() -> Run[Any]:
             plan = catalog.find_for(row := catalog.row(run_id))
             is_older = plan and row.status == "completed" and row.signature != plan.shape.signature
-            return catalog.result(run_id, plan) if plan and is_older else catalog.get(run_id, plan)
+            return catalog.result(run_id, plan) if plan and is_older else catalog.get(run_id, plan, with_state=True)
 
         catalog = self._engine.catalog
         return await self._engine.threads.run(read)

@@ -32,6 +32,7 @@ from perdure_checkpoint.storage import (
     Release,
     RunRow,
     Status,
+    Sum,
     Tree,
     busy,
     labels_for,
@@ -50,9 +51,10 @@ from .crashes import Isolation, crash_record
 from .deps import Deps, DepsFor
 from .execution import Execution, Seat, Watch
 from .inputs import input_record, none_as_input, queued_record, request_for, resuming_records
-from .loading import Loaded, RecentThreads, load, read_request
+from .loading import Loaded, read_request
 from .lookups import Lookups
 from .ownership import Ownership
+from .sums import Sums
 from .unsettled import unknown_outcomes
 
 T = TypeVar("T")
@@ -131,7 +133,7 @@ class Engine:
         self._callers: dict[str, contextvars.Context] = {}  # that wait for their queued runs
         self._seats: dict[str, Seat] = {}  # of the root runs that a worker is serving
         self._background: set[asyncio.Task[Any]] = set()
-        self._recent, self._lookups = RecentThreads(), Lookups(threads)
+        self._lookups, self._sums = Lookups(threads), Sums(backend, self.committer)
         self.background = Background(self)
         self._loading_networkx: asyncio.Future[Any] | None = None
 
@@ -170,12 +172,18 @@ class Engine:
         with self.ownership.reserving(row.id):
             for tries in itertools.count():
                 # The commit checks the labels anyway, so the first try takes a thread with no run to have none.
-                labelled, last, loaded = await self._thread_state(plan, row, is_hopeful=not tries)
+                labelled, last = await self._last_on_thread(row, is_hopeful=not tries)
                 if given is None and last and not parent:
                     raise none_as_input(last)
                 if last and last.holds == "unknown_outcome" and not parent:
                     raise busy(last)
-                record = input_record(plan, loaded, given, limits, row.thread)
+                loaded = await self._load(plan, last) if last else self._empty(plan, row)
+                try:
+                    record = input_record(plan, loaded, given, limits, row.thread)
+                except InvalidInput:
+                    if last:
+                        self.catalog.warm.keep(last, loaded)
+                    raise
                 record.context, record.scheduled_at = context, parent.progress.scheduled_at if parent else None
                 with suppress(ThreadMoved):
                     result, has_mail = await self._create(plan, labelled, last, loaded, record, parent)
@@ -211,7 +219,7 @@ class Engine:
         return request
 
     async def _request(self, plan: Plan, row: RunRow, given: Any, limits: Limits) -> tuple[RunRow, records.Request]:
-        row, last, loaded = await self._thread_state(plan, row)
+        row, last = await self._last_on_thread(row)
         first_in_line = None
         if not last and row.thread != row.id:
             queued = await self.threads.run(
@@ -220,8 +228,16 @@ class Engine:
             first_in_line = next((other for other in queued if other.id != row.id), None)
         if given is None and (earlier := last or first_in_line) and earlier.id != row.id:
             raise none_as_input(earlier)
-        # Behind a thread's first run there is no state yet to check the input against.
-        return row, request_for(plan, None if first_in_line else loaded, given, limits, row.thread)
+        request_with = partial(request_for, plan, given=given, limits=limits, thread=row.thread)
+        if not last:  # behind a thread's first run there is no state yet to check the input against
+            return row, request_with(None if first_in_line else self._empty(plan, row))
+        if (here := self.ownership.active.get(last.id)) and here.plan is plan and not here.progress.undoing:
+            return row, request_with(Loaded(here.progress, here.journal.position))
+        loaded = await self._load(plan, last)
+        try:
+            return row, request_with(loaded)
+        finally:
+            self.catalog.warm.keep(last, loaded)  # which checking an input does not change
 
     @contextmanager
     def awaited_here(self, run_id: str) -> Iterator[None]:
@@ -306,12 +322,12 @@ class Engine:
                 await first(row)
             # An undo runs none of the graph's nodes, so it needs no fit with them.
             only_undoes = _only_undoes(loaded, mail)
-            read_tree = partial(self.backend.tree, row.id) if only_undoes else partial(self._checked_tree, row)
+            read_tree = partial(self.backend.brief_tree, row.id) if only_undoes else partial(self._checked_tree, row)
             tree = await self.threads.run(read_tree) if row.head and not parent else Tree([row], [])
             pool = await self.background.pool_of(row) if row.starter_id or tree.background else None
-            spent = total_usage([each.usage for each in tree.runs])
+            spent = total_usage([each.usage for each in tree.runs], left_out := Sum.left_out_of(tree))
             execution = self._execution(plan, row, loaded, parent, spent, pool)
-            execution.budget.pool.number_effects_above(tree.everyone)
+            execution.budget.pool.number_effects_above(tree.everyone, left_out.heads)
             execution.journal.batch.signature = None if only_undoes else plan.shape.signature
             execution.open_with(opening)
         except (Exception, asyncio.CancelledError) as error:
@@ -347,9 +363,10 @@ class Engine:
     async def _dequeue(self, plan: Plan, row: RunRow, mail: list[Mail]) -> tuple[Loaded, list[records.Record]]:
         """The thread of a queued run, and the run's first records."""
         request = read_request(row, mail)
-        _, last, loaded = await self._thread_state(plan, row._replace(status="pending"))
+        _, last = await self._last_on_thread(row._replace(status="pending"))
         if last and last.holds:  # which was found only now, and has put this run back in the queue
             raise busy(last)
+        loaded = await self._load(plan, last) if last else self._empty(plan, row)
         first = queued_record(plan, loaded, row, request)
         first.context, first.scheduled_at = request.context, request.scheduled_at
         opening: list[records.Record] = [first]
@@ -364,7 +381,7 @@ class Engine:
         return row.status == "running" and row.owner not in (None, self.ownership.token)
 
     def _checked_tree(self, root: RunRow) -> Tree:
-        tree = self.backend.tree(root.id)
+        tree = self.backend.brief_tree(root.id)
         self.catalog.require_fit(tree.runs[1:])
         return tree
 
@@ -382,7 +399,7 @@ class Engine:
         roots = {row.root_id}
         if any(execution.row.starter_id for execution in self.ownership.executions()):
             with suppress(NotFound):
-                roots |= {run.root_id for run in (await self.threads.run(self.backend.tree, row.id)).background}
+                roots |= {run.root_id for run in (await self.threads.run(self.backend.brief_tree, row.id)).background}
         return self.check_mail(*roots)
 
     def check_mail(self, *root_ids: str) -> list[Execution]:
@@ -392,8 +409,8 @@ class Engine:
             execution.tick(look_for_mail=True)
         return ours
 
-    async def fetch(self, run_id: str, plan: Plan | None = None) -> Run[Any]:
-        return await self.threads.run(self.catalog.get, run_id, plan)
+    async def fetch(self, run_id: str, plan: Plan | None = None, *, with_state: bool = False) -> Run[Any]:
+        return await self.threads.run(partial(self.catalog.get, run_id, plan, with_state=with_state))
 
     def is_due(self, row: RunRow) -> bool:
         """Whether a waiting run has a reason to wake. It blocks."""
@@ -406,10 +423,8 @@ class Engine:
 
     # Loading.
 
-    async def _thread_state(
-        self, plan: Plan, row: RunRow, *, is_hopeful: bool = False
-    ) -> tuple[RunRow, RunRow | None, Loaded]:
-        """A new run with its thread's labels, the last run that started on that thread, and what it left."""
+    async def _last_on_thread(self, row: RunRow, *, is_hopeful: bool = False) -> tuple[RunRow, RunRow | None]:
+        """A new run with its thread's labels, and the last run that started on that thread."""
 
         def look() -> tuple[RunRow | None, str | None]:
             last = self.backend.last_started(row.thread)
@@ -423,13 +438,13 @@ class Engine:
         if (labels := labels_for(row.thread, row.labels, existing)) != row.labels:
             row = row._replace(labels=labels)
         if last is None:
-            return row, None, self._empty(plan, row)
+            return row, None
         if await self._lacks_its_hold(last):
             await self.committer.write(self.backend.hold_thread, last.id)
-            return await self._thread_state(plan, row)
+            return await self._last_on_thread(row)
         if last.status in ("running", "waiting") and row.status != "pending":
             raise busy(last, for_child=row.parent_id is not None)
-        return row, last, await self._load(plan, last)
+        return row, last
 
     async def _lacks_its_hold(self, last: RunRow) -> bool:
         """Format 1, whose root runs have no stamp, did not mark a failed one that holds its thread."""
@@ -440,8 +455,8 @@ class Engine:
         return Loaded(Progress(self.catalog.codec(plan)), Position.start(row.thread))
 
     async def _load(self, plan: Plan, row: RunRow) -> Loaded:
-        codec = self.catalog.codec(plan)
-        loaded = self._recent.take(row, codec) or await self.threads.run(load, self.backend, row.id, codec)
+        codec, warm = self.catalog.codec(plan), self.catalog.warm
+        loaded = warm.take(row, codec) or await self.threads.run(warm.load, self.backend, row, codec)
         assert loaded, "a thread's last run is never pruned"
         return loaded
 
@@ -492,8 +507,8 @@ class Engine:
         run = self.catalog.describe(journal.released.tree, execution.plan, execution.progress)
         if run.status == "completed":
             self.catalog.run_ended(row.stamp)
-            if row.thread != row.id:
-                self._recent.keep(row.thread, Loaded(execution.progress, journal.position))
+        self.catalog.warm.keep(journal.released.tree.runs[0], Loaded(execution.progress, journal.position))
+        self._sums.note_release(journal.released.tree)
         # A failure from before a crash has only its message left.
         cause = execution.cause or (PerdureError(run.error) if run.status == "failed" else None)
         has_mail = bool(journal.released.mail) and run.status == "waiting" and not parent and not execution.stopping

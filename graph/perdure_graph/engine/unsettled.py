@@ -21,7 +21,7 @@ from ..progress import (
     undos_begun,
 )
 from ..runs import LateOutcome, StepInDoubt
-from .loading import Follower, as_record, load
+from .loading import Follower, as_record, load_outline
 
 
 def steps_in_doubt(run_id: str, progress: Progress) -> list[StepInDoubt]:
@@ -67,9 +67,9 @@ def late_outcomes(backend: Backend, rows: list[RunRow], codec: Codec) -> Iterato
             members |= {member.id: member for member in backend.tree(row.id).runs if member.status != "completed"}
     for row in members.values():
         posted = [as_record(row, mail) for mail in backend.mail(row.id) if mail.kind == "late"]
-        loaded = load(backend, row.id, Codec()) if posted else None
+        outline = load_outline(backend, row) if posted else None
         for record in (each for each in posted if isinstance(each, records.Late)):
-            task, key = loaded and loaded.progress.tasks.get(record.task), record.key
+            task, key = outline and outline.tasks.get(record.task), record.key
             identity = task and key in task.calls and task.calls[key].identity
             step = row.id, name_in(key), identity or call_id(row.id, record.task, key)
             if record.value is not UNSET:
@@ -115,10 +115,10 @@ def what_holds(backend: Backend, row: RunRow, progress: Progress) -> Holds | Non
 def _unsettled(backend: Backend, rows: list[RunRow]) -> Iterator[tuple[str, Progress]]:
     """The id and progress of each run that has not completed, with its mail applied."""
     for row in rows:
-        if row.status != "completed" and row.head and (loaded := load(backend, row.id, Codec())):
+        if row.status != "completed" and row.head and (outline := load_outline(backend, row)):
             for mail in backend.mail(row.id):
-                loaded.progress.apply(as_record(row, mail))
-            yield row.id, loaded.progress
+                outline.apply(as_record(row, mail))
+            yield row.id, outline
 
 
 def _with_children(backend: Backend, run_id: str, progress: Progress) -> list[tuple[str, Progress]]:
@@ -208,10 +208,11 @@ def descendants_of(
 
 
 def _with_mail(backend: Backend, row: RunRow) -> Progress:
+    """The run's outline, which has no state."""
     mail = backend.mail(row.id)  # first, since it moves from there into the journal
-    if not row.head or not (loaded := load(backend, row.id, Codec())):
+    if not row.head or not (outline := load_outline(backend, row)):
         return Progress(Codec())
     for each in mail:
         if each.kind != "request":
-            loaded.progress.apply(as_record(row, each))
-    return loaded.progress
+            outline.apply(as_record(row, each))
+    return outline

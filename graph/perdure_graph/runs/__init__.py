@@ -20,12 +20,13 @@ from .questions import (
     schema_of,
 )
 from .reports import log, report_failure, report_left
-from .run import LateOutcome, Result, Resume, Run, RunFailed, StepInDoubt, is_resumable
+from .run import Contents, LateOutcome, Result, Resume, Run, RunFailed, StepInDoubt, is_resumable
 
 __all__ = [
     "Answer",
     "Approve",
     "Budget",
+    "Contents",
     "Deny",
     "LateOutcome",
     "Limits",

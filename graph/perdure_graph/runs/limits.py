@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint.codec import dumps
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.storage import RunRow
+from perdure_checkpoint.storage import RunRow, Sum
 
 from ..errors import LimitExceeded
 
@@ -86,10 +86,17 @@ class Usage:
         )
 
 
-def total_usage(stored: list[str]) -> Usage:
-    """The sum for a run and its descendants. Their working time lies within its own, so it is not added."""
+def total_usage(stored: list[str], left_out: Sum | None = None) -> Usage:
+    """The sum for a run and its descendants. Their working time lies within its own, so it is not added.
+
+    `left_out` has the descendants that are not among `stored`.
+    """
     own, *others = (_read(text)[0] for text in stored)
-    return replace(sum(others, own), seconds=own.seconds) if others else own
+    if not others and not (left_out and left_out.runs):
+        return own
+    total = Sum.total([left_out or Sum(), *(Sum.spending(vars(each)) for each in (own, *others))])
+    cost = None if total.cost_parts is None else total.cost_parts[0]
+    return Usage(total.steps, total.input_tokens, total.output_tokens, total.cached_input_tokens, cost, own.seconds)
 
 
 def _read(stored: str) -> tuple[Usage, int]:
@@ -101,6 +108,10 @@ def _read(stored: str) -> tuple[Usage, int]:
 
 def has_abandoned_steps(row: RunRow) -> bool:
     return _ABANDONED in row.usage
+
+
+def has_undone_steps(row: RunRow) -> bool:
+    return _UNDONE in row.usage
 
 
 class Meter:
@@ -137,9 +148,9 @@ class Pool:
         self.starters: dict[str, list[RunRow]] = {}  # the ancestors of those that are in the background, nearest first
         self.catch_up: Callable[[], Awaitable[None]] | None = None  # with other processes, once it has background runs
 
-    def number_effects_above(self, rows: Sequence[RunRow]) -> None:
+    def number_effects_above(self, rows: Sequence[RunRow], heads_left_out: int = 0) -> None:
         """No record has more than one such number, so none that is stored is above the count of records."""
-        self.order = max(self.order, sum(row.head for row in rows))
+        self.order = max(self.order, sum(row.head for row in rows) + heads_left_out)
 
     def recount(self, rows: Sequence[RunRow]) -> None:
         """Spending only grows, so of a run's row and its meter here, the greater is the newer."""

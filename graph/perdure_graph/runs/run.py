@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from perdure_checkpoint.codec import Json, name_of
 from perdure_checkpoint.errors import PerdureError
 from perdure_checkpoint.journal import intact_questions
-from perdure_checkpoint.storage import Holds, Status, Tree, decode_labels
+from perdure_checkpoint.storage import Holds, Status, Sum, Tree, decode_labels
 
 from ..cached import cached_property
 from ..errors import RESUMABLE, CrashLimit, LimitExceeded, ReplayMismatch
@@ -65,11 +65,20 @@ class Contents(Protocol):
 
     def output(self) -> Any: ...
 
-    limits: Limits | None
-    context: Json
-    undoing: bool
-    failure_types: Sequence[str]
-    traceback: str | None
+    @property
+    def limits(self) -> Limits | None: ...
+
+    @property
+    def context(self) -> Json: ...
+
+    @property
+    def undoing(self) -> bool: ...
+
+    @property
+    def failure_types(self) -> Sequence[str]: ...
+
+    @property
+    def traceback(self) -> str | None: ...
 
 
 class Run(Generic[S, Output]):
@@ -90,7 +99,7 @@ class Run(Generic[S, Output]):
         self.priority = row.priority
         self.status: Status = row.status
         self.questions = [question_from(question) for question in intact_questions(reversed(tree.questions))]
-        self.usage = total_usage([member.usage for member in tree.everyone])
+        self.usage = total_usage([member.usage for member in tree.everyone], Sum.left_out_of(tree))
         self.error = row.error
         self.holds: Holds | None = row.holds
         self.created_at = datetime.fromtimestamp(row.created_at, UTC)

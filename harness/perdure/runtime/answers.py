@@ -38,7 +38,7 @@ async def answer(engine: Engine, question_id: str, value: Any, by: str | None, w
         # Code that cannot continue the run must not use up its answer.
         asker, root = catalog.row(question.run_id), catalog.root_of(question.run_id)
         catalog.require_fit({asker, root}, thorough=True)
-        catalog.require_fit(backend.tree(root.id).runs[1:])
+        catalog.require_fit(backend.brief_tree(root.id).runs[1:])
         return root, encoded
 
     def store() -> bool:

@@ -220,7 +220,7 @@ class AsyncRuntime:
                     return self._catalog.listed(Tree([queued], []))
                 steered = await engine.threads.run(self._backend.steered_with, run_id)
             try:
-                tree = await engine.threads.run(self._backend.tree, steered.run_id if steered else run_id)
+                tree = await engine.threads.run(self._backend.brief_tree, steered.run_id if steered else run_id)
             except NotFound:  # it was deleted meanwhile, which has freed the key
                 continue
             if key is not None:
@@ -371,7 +371,7 @@ class AsyncRuntime:
             await cancel_and_undo(engine, run_id, wait)
         else:
             await engine.cancel(await engine.threads.run(self._catalog.row, run_id))
-        return await engine.threads.run(lambda: self._catalog.listed(self._backend.tree(run_id)))
+        return await engine.threads.run(lambda: self._catalog.listed(self._backend.brief_tree(run_id)))
 
     async def get(self, run_id: str) -> Run[Any]:
         """A run as it now stands, or `NotFound`."""
@@ -413,7 +413,7 @@ class AsyncRuntime:
                 found = []
                 for row in rows:
                     with suppress(NotFound):  # deleted meanwhile
-                        found.append(self._catalog.listed(self._backend.tree(row.id)))
+                        found.append(self._catalog.listed(self._backend.brief_tree(row.id)))
                 if len(found) == len(rows) or len(rows) != limit:  # a short page would pass for the last
                     return found
 

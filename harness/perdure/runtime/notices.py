@@ -128,7 +128,7 @@ class Notifier:
     def _read(self, row: NoticeRow) -> Notice | None:
         """None if its run has been deleted."""
         try:
-            run = self._engine.catalog.listed(self._backend.tree(self._engine.catalog.row(row.run_id).root_id))
+            run = self._engine.catalog.listed(self._backend.brief_tree(self._engine.catalog.row(row.run_id).root_id))
         except NotFound:
             return None
         stored = self._backend.question(row.question_id) if row.question_id else None

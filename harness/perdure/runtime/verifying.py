@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from perdure_checkpoint.codec import Codec
-from perdure_checkpoint.errors import NotFound, PerdureError
+from perdure_checkpoint.errors import CorruptJournal, NotFound, PerdureError
 from perdure_checkpoint.journal import (
     Reading,
     damaged,
@@ -15,10 +15,11 @@ from perdure_checkpoint.journal import (
     require_row,
     require_status,
 )
-from perdure_checkpoint.storage import Backend, RunRow, require_listener, signal_is_intact
+from perdure_checkpoint.storage import Backend, RunRow, Sum, Tree, require_listener, signal_is_intact
 from perdure_graph.engine import load, read_records, read_request, status_after
 from perdure_graph.errors import summary
 from perdure_graph.progress import WAIT_FOR, address_of, name_in
+from perdure_graph.runs import total_usage
 
 from ..workers import request_of
 from .upkeep import PAGE, Problem, may_go_on, threads_of
@@ -94,6 +95,8 @@ def _snapshots(backend: Backend, thread: str) -> Iterator[Problem]:
 def _run(backend: Backend, run_id: str) -> None:
     tree = backend.tree(run_id)
     run = require_row(tree.runs[0])
+    if run.below is not None or len(tree.everyone) > 1:
+        _sum(backend, tree)
     if run.status in ("completed", "cancelled"):
         return
     mail = backend.mail(run.id)
@@ -107,6 +110,22 @@ def _run(backend: Backend, run_id: str) -> None:
         read_request(run, mail)
     elif run.head and run.status != "running" and may_go_on(backend, run):
         _waits(backend, run, asked | listening | {item.address for item in mail})
+
+
+def _sum(backend: Backend, tree: Tree) -> None:
+    """The total that a run's row keeps must be that of the children which are marked as being in it."""
+    run, brief = tree.runs[0], backend.brief_tree(tree.runs[0].id)
+    if Sum.below(run):
+        listed = {row.id for row in brief.everyone}
+        left_out = [run.usage, *(require_row(row).usage for row in tree.everyone if row.id not in listed)]
+        kept = Sum.left_out_of(brief)
+        if (kept.runs, total_usage([run.usage], kept)) == (len(left_out) - 1, total_usage(left_out)):
+            return
+    if backend.tree(run.id) == tree:
+        raise CorruptJournal(
+            f"The total that run {run.id} keeps of its completed children is not theirs: it was altered, or one of "
+            "them is missing. Restore the workspace from a backup, or delete the thread."
+        )
 
 
 def _waits(backend: Backend, run: RunRow, reachable: set[str]) -> None:

@@ -188,7 +188,13 @@ class Workspace:
                 up_to = await self.threads.run(self.recorder.secure)
                 tried = await asyncio.gather(*(delete(thread, up_to) for thread in left), return_exceptions=True)
                 outcomes |= {thread: each for thread, each in zip(left, tried, strict=True) if each is not None}
+        await self.threads.run(self._forget_deleted)
         return [outcomes[thread] if thread in outcomes else _history_is_behind(thread) for thread in threads]
+
+    def _forget_deleted(self) -> None:
+        """What has been deleted must not stay in memory either. A deletion takes children's threads with it."""
+        warm = self.catalog.warm
+        warm.forget([thread for thread in warm.threads() if not self.backend.last_started(thread)])
 
     def backup(self, destination: Path) -> Path:
         """Made under another name and then renamed, so that a folder by this name is always a whole backup."""

@@ -196,7 +196,7 @@ async def list_checkpoints(
     site: SiteDep, run_id: Id, cursor: Cursor = None, limit: m.Limit = 50
 ) -> m.TwoWayPage[m.ListedCheckpoint]:
     """A run's checkpoints, oldest first."""
-    after, found = parse_offset(cursor), await site.checkpoints(await site.internals.row(run_id))
+    after, found = parse_offset(cursor), await site.checkpoint_marks(await site.internals.row(run_id))
     positions = [0, *(int(each.id.rpartition(":")[2]) for each in found)]  # a cursor is the position before its page
     first = bisect.bisect(positions, after) - 1
     return m.TwoWayPage(

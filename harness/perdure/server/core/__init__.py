@@ -2,7 +2,7 @@
 
 from .access import Access, Authenticate, set_cookie
 from .activity import BY_URGENCY, NodeStatus, RunActivity, Span, TaskActivity, TaskStatus
-from .agent_runs import checklist_of, model_call_of, reply_so_far, runs_by_tool_call
+from .agent_runs import checklist_of, model_call_of, recent_checklist_of, reply_so_far, runs_by_tool_call
 from .answers import Answer, closed_questions, first_answer, reply_to
 from .callers import Caller
 from .internals import input_schema, is_agent, is_workflow, shape_of, was_undone
@@ -76,6 +76,7 @@ __all__ = [
     "parse_offset",
     "problem_of",
     "read_body",
+    "recent_checklist_of",
     "reply_so_far",
     "reply_to",
     "runs_by_tool_call",

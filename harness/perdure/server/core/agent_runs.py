@@ -44,10 +44,20 @@ async def checklist_of(run: Run[Any]) -> "Checklist | None":
     fields = state if isinstance(state, dict) else getattr(state, "__dict__", {})
     if not fields.keys() >= _OF_AN_AGENT:
         return None
-    from ...toolsets import Plan
+    return await asyncio.to_thread(lambda: _plan_in(plain(state["messages"]) if fields is state else state.messages))
 
-    with suppress(ValidationError):  # the state of a graph that only has such fields
-        return await asyncio.to_thread(Plan.read, plain(state["messages"]) if fields is state else state.messages)
+
+async def recent_checklist_of(site: Site, row: RunRow) -> "Checklist | None":
+    """As `checklist_of`, without loading the thread. It finds only a plan that this run or one just before it saved."""
+    return await asyncio.to_thread(lambda: _plan_in(site.internals.lately_appended(row, "messages")))
+
+
+def _plan_in(messages: list[Any]) -> "Checklist | None":
+    if messages:
+        from ...toolsets import Plan
+
+        with suppress(ValidationError):  # the state of a graph that only has such fields
+            return Plan.read(messages)
     return None
 
 

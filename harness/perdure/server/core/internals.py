@@ -8,20 +8,33 @@ import copy
 import dataclasses
 import hashlib
 from collections.abc import Iterator
-from typing import Any
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 from perdure_checkpoint.codec import Codec, Json
 from perdure_checkpoint.errors import AlreadyAnswered, PerdureError, StorageError
-from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, decode_labels
+from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, Sum, decode_labels
 from perdure_graph.definition import Graph, Shape
-from perdure_graph.engine import as_drawn, load, replay_run
+from perdure_graph.engine import as_drawn, load_outline, own_records, replay_outline, replay_run
 from perdure_graph.progress import OFFSET_BITS, Event, Progress, Task, call_id, events_of, records
 from perdure_graph.runs import Limits, Question, Run, question_from, schema_of
 
 from ...display import plain
-from ...runtime import AsyncRuntime, Checkpoint, open_question, require_resumable
+from ...runtime import EDIT, AsyncRuntime, Checkpoint, open_question, require_resumable
 
 _PING_SECONDS = 2
+_LONG_PAST = 1000  # records of earlier runs, beyond which a page does not load the state unasked
+_RECENT_RUNS = 10
+
+
+class CheckpointMark(NamedTuple):
+    """A checkpoint without its state."""
+
+    id: str
+    run_id: str
+    thread: str
+    node: str
+    created_at: datetime
 
 
 def shape_of(graph: Graph[Any]) -> Shape:
@@ -112,10 +125,45 @@ class Internals:
         """A run's row, followed by those of its descendants, background ones included."""
         return (await asyncio.to_thread(self._backend.tree, run_id)).everyone
 
-    async def run_with_family(self, run_id: str) -> tuple[Run[Any], list[RunRow]]:
-        """Unlike `rt.get`, this reads the run's journal only if its state is used."""
-        tree = await asyncio.to_thread(self._backend.tree, run_id)
-        return await asyncio.to_thread(self._catalog.listed, tree), tree.everyone
+    async def run_with_descendants(self, run_id: str) -> tuple[Run[Any], list[RunRow], int]:
+        """A run, its row followed by those of its unfinished descendants, and how many descendants it has in all.
+
+        Unlike `rt.get`, this gives a damaged run too.
+        """
+        tree = await asyncio.to_thread(self._backend.brief_tree, run_id)
+        own, *others = tree.everyone
+        rows, count = [own, *(row for row in others if row.status in UNFINISHED)], Sum.left_out_of(tree).runs
+        return await asyncio.to_thread(self._catalog.listed, tree), rows, len(others) + count
+
+    async def has_long_past(self, row: RunRow) -> bool:
+        """Whether so much came before a run on its thread that its state is slow to load."""
+        before = await asyncio.to_thread(self._backend.started_before, row)
+        return before is not None and before.head > _LONG_PAST
+
+    def lately_appended(self, row: RunRow, field: str) -> list[Any]:
+        """What a run and the few before it appended to a field of the state, as JSON. It blocks."""
+        items: list[Any] = []
+        run: RunRow | None = row
+        for _ in range(_RECENT_RUNS):
+            if not (run and (own := own_records(self._backend, run))):
+                break
+            changes = (record.patch.get(field) for _, record in own if isinstance(record, records.Done))
+            items[:0] = [item for change in changes if change and change[0] == "append" for item in change[1]]
+            run = self._backend.started_before(run)
+        return list(stored_as_json(items))
+
+    def checkpoint_marks(self, row: RunRow) -> list[CheckpointMark] | None:
+        """A run's checkpoints, from its own records. None if it has none of those, or has lost some. It blocks."""
+        if not (row.head and own_records(self._backend, row)):
+            return None
+        marks, replay = [], Replay(self._backend, row, with_state=False)
+        for record, at, _ in replay:
+            task = replay.finished()
+            is_edit = isinstance(record, records.Reset) and record.edited
+            if node := EDIT if is_edit else task and task.result and task.activation.node:
+                when = datetime.fromtimestamp(at, UTC)
+                marks.append(CheckpointMark(replay.checkpoint_id, row.id, row.thread, node, when))
+        return marks
 
     async def is_orphan(self, row: RunRow) -> bool:
         return row.status == "running" and not await asyncio.to_thread(self._backend.is_alive, row.owner)
@@ -156,17 +204,17 @@ class Internals:
         """The id of the checkpoint that a fork began at. None for any other run, and once that record is pruned."""
 
         def read() -> str | None:
-            for first in self._backend.follow(0, 1, row.id):
-                if first.run_id == row.id and records.kind_of_record(body := first.body or b"") is records.Reset:
-                    return records.decode_as(records.Reset, body, row.thread).fork
+            first = self._backend.first_record(row)
+            if first and first.seq == 1 and records.kind_of_record(first.body) is records.Reset:
+                return records.decode_as(records.Reset, first.body, row.thread).fork
             return None
 
         return await asyncio.to_thread(read)
 
     def undone_from_above(self, run_id: str) -> set[str]:
         """The keys of the steps that a run's ancestors have undone, which may be its own. It blocks."""
-        loaded = (load(self._backend, row.id, Codec()) for row in self._ancestors(self._catalog.row(run_id)))
-        return {key for each in loaded if each for key, (_, step) in each.progress.undone.items() if step}
+        outlines = (load_outline(self._backend, row) for row in self._ancestors(self._catalog.row(run_id)))
+        return {key for each in outlines if each for key, (_, step) in each.undone.items() if step}
 
     def _ancestors(self, row: RunRow) -> Iterator[RunRow]:
         while (above := row.parent_id or row.starter_id) and (parent := self._backend.run(above)):
@@ -218,12 +266,13 @@ class Internals:
 
     def etag(self, run_id: str) -> str:
         """Changes whenever a run's pages may. It blocks, but reads no journal."""
-        tree = self._backend.tree(run_id).at(self.now())
+        tree = self._backend.brief_tree(run_id).at(self.now())
         run = tree.runs[0]
         refresh_seconds = 2 if run.status == "running" else 30  # since ages and open bars move with the clock
         ahead = self._backend.last_started(run.thread) if run.status == "pending" else None
         facts = [
             [(row.head, row.status, row.holds, row.restored) for row in (*tree.everyone, *self._ancestors(run))],
+            Sum.left_out_of(tree).heads,
             [mail.kind for mail in self._backend.mail(run_id) if mail.kind == "undo"],
             [each.id for each in tree.questions],
             [len(self._backend.mail(row.id)) for row in tree.everyone if row.status == "cancelled"],  # late outcomes
@@ -237,11 +286,12 @@ class Internals:
         """What the checkpoint's task saw or, for an input, what the thread's last run left. It blocks."""
         if (before := checkpoint._state_before()) is not None:
             return before
-        earlier = self._backend.runs(thread=checkpoint.thread, before=checkpoint.run_id)
-        return next((self._catalog.get(row.id).state for row in earlier if row.head), None)
+        earlier = self._backend.started_before(self._catalog.row(checkpoint.run_id))
+        return self._catalog.get(earlier.id).state if earlier else None
 
-    def replay(self, run_id: str) -> "Replay":
-        return Replay(self._backend, self._catalog.row(run_id))
+    def replay(self, run_id: str, *, with_state: bool = False) -> "Replay":
+        """Without the state, it reads only the run's own records, and what its tasks see is empty."""
+        return Replay(self._backend, self._catalog.row(run_id), with_state=with_state)
 
 
 class Replay:
@@ -250,9 +300,9 @@ class Replay:
     Iterating yields each record with its time and events. The methods describe the run just after the latest of them.
     """
 
-    def __init__(self, backend: Backend, run: RunRow) -> None:
-        self._progress = Progress(Codec())
-        self._records = replay_run(backend, run.id, self._progress)
+    def __init__(self, backend: Backend, run: RunRow, *, with_state: bool) -> None:
+        self._progress = progress = Progress(Codec())
+        self._records = replay_run(backend, run.id, progress) if with_state else replay_outline(backend, run, progress)
         self._run_id = run.id
         self.stored_status: str = run.status
         self.checkpoint_id = ""  # that the latest record has, if it is a checkpoint

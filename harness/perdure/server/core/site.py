@@ -5,7 +5,7 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from functools import partial
@@ -27,7 +27,7 @@ from .access import Access
 from .activity import RunActivity, read_activity
 from .answers import as_sent, first_answer
 from .callers import ACTIONS_OF, Action, Caller, Role
-from .internals import Internals
+from .internals import CheckpointMark, Internals
 from .problems import Problem, RepeatedAnswer
 from .requests import parse_json
 from .shutdown import host_stopping
@@ -280,12 +280,16 @@ class Site:
         return found
 
     async def task(self, run_id: str, task_id: int) -> TaskDetail:
-        if found := await asyncio.to_thread(lambda: read_task(self.internals.replay(run_id), task_id)):
+        if found := await asyncio.to_thread(lambda: read_task(self.internals.replay(run_id, with_state=True), task_id)):
             return found
         raise NotFound(f"Run {run_id} has no task {task_id}, or that has been pruned.")
 
     async def checkpoints(self, row: RunRow) -> list[Checkpoint]:
         return [each for each in await self.rt.checkpoints(row.thread) if each.run_id == row.id]
+
+    async def checkpoint_marks(self, row: RunRow) -> Sequence[CheckpointMark | Checkpoint]:
+        """As `checkpoints`, for a list that shows no state."""
+        return await asyncio.to_thread(self.internals.checkpoint_marks, row) or await self.checkpoints(row)
 
     async def checkpoint(self, checkpoint_id: str, among: list[Checkpoint] | None = None) -> CheckpointDetail:
         if among is None:

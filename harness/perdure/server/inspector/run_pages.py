@@ -26,6 +26,7 @@ from ..core import (
     is_agent,
     model_call_of,
     needs,
+    recent_checklist_of,
     reply_so_far,
     runs_by_tool_call,
     was_undone,
@@ -93,10 +94,14 @@ async def _render(
     site: Site, request: Request, run_id: str, tab: str, values: dict[str, Any], **refusals: Draft
 ) -> Response:
     """`refusals` has the form that was just sent, by its name, if that was refused."""
-    run, family = await site.internals.run_with_family(run_id)
+    run, family, descendants = await site.internals.run_with_descendants(run_id)
     root, orphan = await site.internals.root(run_id), await site.internals.is_orphan(family[0])
     has_stopped, source = run.status == "failed" or orphan, await site.internals.forked_from(family[0])
     waiting_for = await asyncio.to_thread(lambda: run.waiting_for)
+    shows_state = "state" in request.query_params or not await site.internals.has_long_past(family[0])
+    plan = None
+    if tab in ("overview", "conversation"):
+        plan = await (checklist_of(run) if shows_state else recent_checklist_of(site, family[0]))
     blank = dict.fromkeys(("resume", "steer", "fork"), Draft()) | {
         "signal": Draft({"name": next(iter(waiting_for), "")})
     }
@@ -108,17 +113,18 @@ async def _render(
         "drafts": blank | refusals,
         "reducers": site.internals.reducers(run.graph),
         "news": request.query_params.keys() & {"kept", "took", "sent"},  # of the form that led here
-        "descendants": len(family) - 1,
+        "descendants": descendants,
         "undoing": await site.internals.is_undoing(run),
         "undone": await asyncio.to_thread(was_undone, run),
         "may_undo": not await _has_begun_undoing(site, run if root.id == run.id else await site.rt.get(root.id)),
         "orphan": orphan,
-        "plan": await checklist_of(run) if tab in ("overview", "conversation") else None,
+        "plan": plan,
+        "shows_state": shows_state,
         "answers": await asyncio.to_thread(closed_questions, run) if tab == "overview" else [],
         "spending": await site.spending_of([run]),
         "parent": (await site.rows(run.parent_id)).get(run.parent_id) if run.parent_id else None,
         "waiting_for": waiting_for,
-        "in_background": [row for row in family[1:] if row.starter_id and row.status in UNFINISHED],
+        "in_background": [row for row in family[1:] if row.starter_id],
         "may_steer": _may_steer(site, run),
         "form_keys": {name: new_id() for name in blank},
         "has_stopped": has_stopped,

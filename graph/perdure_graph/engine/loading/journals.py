@@ -1,18 +1,15 @@
-"""From a stored journal to a `Progress`, and from that to the state that a caller sees."""
+"""From a stored journal to a `Progress`, and from mail to records."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from perdure_checkpoint.codec import Codec, Json, Misfit, find_unknown, from_payload
+from perdure_checkpoint.codec import Codec, Json, from_payload
 from perdure_checkpoint.errors import NewerFormat
 from perdure_checkpoint.journal import Following, Position, Reading, damaged, open_mail, require_row, require_status
 from perdure_checkpoint.storage import Backend, Mail, RecordRow, RunRow, Status
 
-from ..definition import Plan
-from ..progress import Progress, fold, merge, records, restore, task_at
-from ..runs import Limits
-from ..state import Values
+from ...progress import Progress, fold, records, restore, task_at
 
 
 class Loaded(NamedTuple):
@@ -21,38 +18,11 @@ class Loaded(NamedTuple):
     suspect: bool = False  # some stored value may be of a class that this code cannot rebuild
 
 
-class RecentThreads:
-    """Threads whose last run completed here, so that a turn in a long conversation does not load all of it again."""
-
-    _MOST, _MOST_BYTES = 128, 64 * 1024 * 1024
-
-    def __init__(self) -> None:
-        self._kept: dict[str, Loaded] = {}
-        self._weight = 0
-
-    def keep(self, thread: str, loaded: Loaded) -> None:
-        self._pop(thread)
-        self._kept[thread] = loaded
-        self._weight += loaded.position.weight
-        while len(self._kept) > self._MOST or (self._weight > self._MOST_BYTES and len(self._kept) > 1):
-            self._pop(next(iter(self._kept)))
-
-    def _pop(self, thread: str) -> Loaded | None:
-        if loaded := self._kept.pop(thread, None):
-            self._weight -= loaded.position.weight
-        return loaded
-
-    def take(self, last: RunRow, codec: Codec) -> Loaded | None:
-        """The thread, unless another process has added to it or its graph has changed."""
-        loaded = self._pop(last.thread)
-        return loaded if loaded and loaded.position.digest == last.digest and loaded.progress.codec is codec else None
-
-
 def read_records(reading: Reading) -> Iterator[tuple[RecordRow, records.Record]]:
     """A journal's records after its snapshot, and at their end a check of the run's status against the last."""
     last = None
     for row in reading.records():
-        yield row, (last := _decoded(reading.run, row))
+        yield row, (last := decoded(reading.run, row))
     if last is None and (unchecked := reading.last_record()):
         with suppress(ValueError):
             last = records.decode(unchecked.body or b"", reading.run.thread)
@@ -83,9 +53,8 @@ def replay(reading: Reading, progress: Progress) -> Iterator[tuple[RecordRow, re
 
 def replay_run(backend: Backend, run_id: str, progress: Progress) -> Iterator[tuple[RecordRow, records.Record]]:
     """As `replay`, from where one run began, and yielding only its own records."""
-    first = next(iter(backend.follow(0, 1, run_id)), None)
-    # Once a run's beginning is pruned, the first record of its tree may be a child's.
-    reading = Reading(backend, run_id, snapshot_at=first.seq - 1 if first and first.run_id == run_id else 0)
+    first = (row := backend.run(run_id)) and backend.first_record(require_row(row))
+    reading = Reading(backend, run_id, snapshot_at=first.seq - 1 if first else 0)
     if reading.run.head and not reading.pruned:
         yield from (each for each in replay(reading, progress) if each[0].run_id == run_id)
 
@@ -111,23 +80,28 @@ class Follower:
         try:
             return records.decode(row.body or b"", "")
         except (ValueError, NewerFormat):  # once more, to raise an error that names the thread and the damage
-            return _decoded(self._chain.confirm(row), row)
+            return decoded(self._chain.confirm(row), row)
 
 
-def _decoded(run: RunRow, row: RecordRow) -> records.Record:
+def decoded(run: RunRow, row: RecordRow) -> records.Record:
     try:
         return records.decode(row.body or b"", run.thread)
     except ValueError as error:
         raise damaged(run, row.seq, f"a record cannot be read ({error})") from error
 
 
-def load(backend: Backend, run_id: str, codec: Codec) -> Loaded | None:
-    """A thread as one run left it, or None if that has been pruned."""
-    reading, progress, unknowns = Reading(backend, run_id), Progress(codec), codec.unknowns
-    if reading.pruned:
+def load(backend: Backend, run_id: str, codec: Codec, head: int | None = None) -> Loaded | None:
+    """A thread as one run left it, or as it was when that run had this `head`. None if that has been pruned."""
+    reading, progress, unknowns = Reading(backend, run_id, head), Progress(codec), codec.unknowns
+    stop = head if head and head < reading.run.head else None
+    if reading.pruned or (stop and reading.position.seq > stop):
         return None
-    for _record in replay(reading, progress):
-        pass
+    if reading.position.seq == stop:
+        restore(progress, read_snapshot(reading))
+    else:
+        for row, _record in replay(reading, progress):
+            if row.seq == stop:
+                break
     for view in progress.views():
         _ = view.values
     return Loaded(progress, reading.position, codec.unknowns != unknowns)
@@ -157,45 +131,3 @@ def read_request(run: RunRow, mail: Sequence[Mail]) -> records.Request:
     if not mail:
         raise damaged(run, 1, f"the input that run {run.id} was queued with is missing")
     return records.decode_as(records.Request, open_mail(run, mail[0]), run.thread)
-
-
-def merged_values(progress: Progress, plan: Plan | None) -> Values:
-    """Every branch's committed updates together, as well as they go together."""
-    view, deltas = merge(progress.branches())
-    if deltas and plan and plan.shape.fields == progress.shape.fields:
-        with suppress(Exception):  # a reducer that raises has failed the run, whose state must still be shown
-            return view.patched(plan.schema.rejoin(progress.codec, view.values, deltas, check=False)).values
-    return view.values
-
-
-class StateAt:
-    """Values from a journal, thawed on demand into the state's class if the code for it is here and fits."""
-
-    def __init__(
-        self,
-        values: Values | None,
-        codec: Codec,
-        plan: Plan | None,
-        output: str | None = None,
-        limits: Limits | None = None,
-        failure_types: Sequence[str] = (),
-        traceback: str | None = None,
-        context: Json = None,
-        undoing: bool = False,
-    ) -> None:
-        self._values, self._codec, self._plan, self._output = values, codec, plan, output
-        self.undoing = undoing
-        self.limits, self.failure_types, self.traceback, self.context = limits, failure_types, traceback, context
-
-    def state(self) -> Any:
-        if self._values is None:
-            return None
-        before = self._codec.unknowns
-        values = {name: self._codec.thaw(value) for name, value in self._values.items()}
-        if self._plan and (self._codec.unknowns == before or not find_unknown(self._values)):
-            with suppress(Misfit):
-                return self._plan.schema.instance(values)
-        return values
-
-    def output(self) -> Any:
-        return self._codec.thaw(self._values.get(self._output)) if self._values and self._output else None
