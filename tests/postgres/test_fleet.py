@@ -122,6 +122,8 @@ def test_a_group_takes_as_many_round_trips_for_fifty_runs_as_for_one(backend, tr
             assert cost(engine.send, *(engine.batch(name, b"more") for name in names)) == 2
             assert cost(engine.send, *(engine.batch(name, release=Release("waiting", NOW)) for name in names)) == 3
             assert cost(engine.claim_due) == 3
+            assert cost(backend.brief_trees, names) == 1
+        assert [tree.runs[0].id for tree in backend.brief_trees(["50-7", "none", "1-0"])] == ["50-7", "1-0"]
         assert cost(backend.extend, engine.owner, engine.batch("1-0", b"alone"), NOW) == 1
         assert engine.bodies("1-0")[-1] == b"alone"
 

@@ -184,9 +184,13 @@ class PostgresBackend(Backend):
         raise no_such_run(run_id)
 
     def brief_tree(self, run_id: str) -> Tree:
-        for tree in self._trees_from(self._rows(_BRIEF_TREES, [run_id]), brief=True).values():
+        for tree in self.brief_trees([run_id]):
             return tree
         raise no_such_run(run_id)
+
+    def brief_trees(self, ids: Sequence[str]) -> list[Tree]:
+        trees = self._trees_from(self._rows(_BRIEF_TREES, list(ids)), brief=True)
+        return [trees[id] for id in ids if id in trees]
 
     def read(self, run_id: str, snapshot_at: int | None = None) -> Stored:
         start = """WITH last AS (SELECT n, thread, head FROM runs WHERE id = ?1), first AS (

@@ -86,3 +86,10 @@ def holding(workspace, code, *args):
     with process(workspace, textwrap.dedent(code) + "\nprint('ready')\ninput()", *args) as child:
         assert child.stdout.readline() == "ready\n"
         yield child
+
+
+def add_messages(history, said):
+    """A user's message for each session id and text. For thousands, this is far quicker than `record_message`."""
+    add = "INSERT INTO messages (session, role, created_at, content) SELECT number, 'user', started_at, ?2"
+    with history.with_transaction() as con:
+        con.executemany(f"{add} FROM sessions WHERE id = ?1", said)

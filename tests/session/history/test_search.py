@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import perdure_session as session
 from perdure_session import History, ToolRequest
 
-from .history_support import at, found, ids, index_size, start
+from .history_support import add_messages, at, found, ids, index_size, start
 
 
 def marked(snippet):
@@ -128,10 +128,12 @@ class TestFilters:
         with history.with_transaction():
             for n, id in enumerate(words):
                 start(history, id, thread_id=f"t{n % 300}")
-            for id in rng.choices(list(words), k=3000):
-                text = [word for word, chance in odds.items() if rng.random() < chance]
-                history.record_message(id, "user", " ".join(text))
-                words[id].update(text)
+        said = []
+        for id in rng.choices(list(words), k=3000):
+            text = [word for word, chance in odds.items() if rng.random() < chance]
+            said.append((id, " ".join(text)))
+            words[id].update(text)
+        add_messages(history, said)
         for query in [f"{one} {other}" for one in odds for other in odds]:
             terms, threads = set(query.split()), [list(words)[n::300] for n in range(300)]
             by_thread = [[id for id in turns if words[id] >= terms] for turns in threads]

@@ -8,6 +8,8 @@ import pytest
 import perdure_session as session
 from perdure import NewerFormat, Runtime, StorageError, ThreadBusy
 from perdure.runtime.recorder import recorder
+from perdure.runtime.recorder.entries import Cursor
+from perdure_checkpoint.storage import RecordRow, checksum
 from perdure_session import db_path
 from tests.support import chain, eventually
 
@@ -276,6 +278,14 @@ def test_what_retention_removed_stays_removed(workspace):
         assert rt.history.apply_retention(timedelta(0)).sessions == 1
     with Runtime(workspace) as rt:
         assert rt.history.list_sessions().total == 0
+
+
+@pytest.mark.parametrize("later", [b'{"k":"done","task":2,"format":3}', b'{"k":"started","id":3}'])
+def test_copying_stops_at_a_record_of_a_later_format_even_if_it_would_give_no_row(later):
+    rows, digest = [], b""
+    for seq, body in enumerate([b'{"k":"start","id":2}', b'{"k":"done","format":2}', later], 1):
+        rows.append(RecordRow(seq, "run", seq, 0.0, body, digest := checksum(digest, body)))
+    assert ((cursor := Cursor()).advance(rows), cursor.seq) == ([], 2)
 
 
 @pytest.mark.sqlite_only
