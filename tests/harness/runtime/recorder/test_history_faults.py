@@ -9,7 +9,7 @@ import perdure_session as session
 from perdure import NewerFormat, Runtime, StorageError, ThreadBusy
 from perdure.runtime.recorder import recorder
 from perdure.runtime.recorder.entries import Cursor
-from perdure_checkpoint.storage import RecordRow, checksum
+from perdure_checkpoint.storage.rows import RecordRow, checksum
 from perdure_session import db_path
 from tests.support import chain, eventually
 
