@@ -32,6 +32,7 @@ from .scalars import READERS, WRITERS
 
 Json: TypeAlias = Any
 
+_LARGEST = 2**63
 _SMALL_BYTES = 128 * 1024
 _PRINTABLE_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits
 _NESTED = (dict, list)
@@ -103,6 +104,8 @@ class Codec:
 
     def encode(self, value: Any, path: str = "value", *, depth: int = 0, limit: float = MAX_BYTES) -> Json:
         """The JSON for a value. `NotStorable` names the offending part, starting from `path`."""
+        if type(value) is int and -_LARGEST <= value < _LARGEST:  # as most counters and `Send` arguments are
+            return value
         return _encode(Encoder(self.types), value, path, depth, limit)
 
     def encode_items(self, items: Sequence[Any], path: str, *, first: int, depth: int = 0) -> Json:
@@ -257,7 +260,7 @@ class Encoder:
         elif (
             value is None
             or cls is bool
-            or (cls is int and -(2**63) <= value < 2**63)
+            or (cls is int and -_LARGEST <= value < _LARGEST)
             or (cls is float and math.isfinite(value))
         ):
             return value

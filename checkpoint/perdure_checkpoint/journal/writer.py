@@ -31,7 +31,7 @@ class Position(NamedTuple):
     @staticmethod
     def of(snapshot: Snapshot) -> "Position":
         size = len(snapshot.body)
-        return Position(snapshot.seq, snapshot.digest, size, 2 * size + _LEAST_BETWEEN_SNAPSHOTS)
+        return Position(snapshot.seq, snapshot.digest, size, 3 * size + _LEAST_BETWEEN_SNAPSHOTS)
 
 
 def make_snapshot(seq: int, digest: bytes, data: Json, *, base: bool = False) -> Snapshot:
@@ -90,8 +90,10 @@ class Journal:
         return future
 
     def flush(self) -> None:
-        """Commit, with nobody waiting for it."""
-        self.then(lambda _: None)
+        """Ask for a commit, and do not wait for it."""
+        if not self._joined:
+            self._joined = True
+            self._committer.join(self._take_batch, partial(self._committed, self._waiters))
 
     def after_next(self, waiter: Waiter) -> None:
         """As `then`, but leaving it to someone else to ask for the commit."""
@@ -100,10 +102,7 @@ class Journal:
     def then(self, waiter: Waiter) -> None:
         """Commit, then call `waiter` with None or with the failure."""
         self._waiters.append(waiter)
-        if not self._joined:
-            self._joined = True
-            waiters = self._waiters
-            self._committer.join(self._take_batch, partial(self._committed, waiters))
+        self.flush()
 
     def _take_batch(self) -> Batch | None:
         batch = self.batch
@@ -129,6 +128,7 @@ class Journal:
         except NotStorable:  # branches too far apart to store as one value
             return None
         if 2 * len(snapshot.body) > self._weight or len(snapshot.body) > MAX_RECORD_BYTES:
+            self._weigh_at = max(self._weigh_at, 4 * len(snapshot.body))
             return None
         _, _, self._weight, self._weigh_at = Position.of(snapshot)
         return snapshot

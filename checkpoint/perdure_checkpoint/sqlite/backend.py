@@ -5,6 +5,8 @@ import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,6 +60,9 @@ _BUSY_SECONDS = 60
 _ADD_QUESTION = (
     f"INSERT INTO questions ({', '.join(QuestionRow._fields)}) VALUES ({', '.join('?' * len(QuestionRow._fields))})"
 )
+# It moves the head too, so that records missing from the end of a journal are noticed.
+_FENCE = """UPDATE runs SET head = ?, digest = ?, usage = ?, usage_checksum = ?, updated_at = ?
+WHERE id = ? AND owner = ? AND head IN (0, ?) RETURNING id, n"""
 _ADD_RECORD = "INSERT INTO records (run, seq, at, digest, body) VALUES (?, ?, ?, ?, ?)"
 
 
@@ -184,11 +189,16 @@ class SqliteBackend(Backend):
 
     def append(self, owner: str, batches: Sequence[Batch], now: float) -> list[Appended | PerdureError]:
         outcomes: list[Appended | PerdureError] = []
-        for batch in batches:
-            try:
-                outcomes.append(self._append(owner, batch, now))
-            except (Fenced, ThreadBusy, ThreadMoved) as refusal:
-                outcomes.append(refusal)
+        for only_extend, neighbours in groupby(batches, attrgetter("only_extends")):
+            if only_extend:
+                numbers = self._add_records(owner, group := list(neighbours), now)
+                outcomes += [Appended() if batch.run_id in numbers else fenced(batch.run_id) for batch in group]
+                continue
+            for batch in neighbours:
+                try:
+                    outcomes.append(self._append(owner, batch, now))
+                except (Fenced, ThreadBusy, ThreadMoved) as refusal:
+                    outcomes.append(refusal)
         return outcomes
 
     def shrink(self) -> None:
@@ -205,14 +215,15 @@ class SqliteBackend(Backend):
             )
 
     def _rows(self, sql: str, *values: Any) -> list[Any]:
-        with self._reading() as con:
-            return con.execute(sql, values).fetchall()
+        con = self._own_transaction()
+        return con.execute(sql, values).fetchall() if con else self.database.rows(sql, values)
 
     def _reading(self) -> AbstractContextManager[apsw.Connection]:
+        return nullcontext(con) if (con := self._own_transaction()) else self.database.snapshot()
+
+    def _own_transaction(self) -> apsw.Connection | None:
         writing = self._writing
-        if writing and writing[0] == threading.get_ident():
-            return nullcontext(writing[1])
-        return self.database.snapshot()
+        return writing[1] if writing and writing[0] == threading.get_ident() else None
 
     def _open(self, run: RunRow, follows: RunRow | None) -> None:
         if run.parent_id and (self.run(run.parent_id) or run).owner != run.owner:
@@ -227,21 +238,13 @@ class SqliteBackend(Backend):
     def _append(self, owner: str, batch: Batch, now: float) -> Appended:
         if batch.opens:
             self._open(*batch.opens)
-        run_id, records = batch.run_id, batch.records
-        # The fence. It moves the head too, so that records missing from the end of a journal are noticed.
-        if records:
-            head, usage = batch.after + len(records), batch.usage
-            n = self._con.execute(
-                "UPDATE runs SET head = ?, digest = ?, usage = ?, usage_checksum = ?, updated_at = ?"
-                " WHERE id = ? AND owner = ? AND head IN (0, ?) RETURNING n",
-                (head, records[-1][1], usage, usage_checksum(run_id, usage), now, run_id, owner, batch.after),
-            ).get
+        run_id = batch.run_id
+        if batch.records:
+            n = self._add_records(owner, [batch], now).get(run_id)
         else:
             n = self._con.execute("SELECT n FROM runs WHERE id = ? AND owner = ?", (run_id, owner)).get
         if n is None:
             raise fenced(run_id)
-        rows = [(n, seq, now, digest, body) for seq, (body, digest) in enumerate(records, batch.after + 1)]
-        self._con.executemany(_ADD_RECORD, rows)
         if batch.snapshot:
             self._add_snapshot(run_id, batch.snapshot)
         if batch.signature:
@@ -258,6 +261,23 @@ class SqliteBackend(Backend):
         appended = Appended(mail, self.tree(run_id) if batch.release else None)
         self._undo_if_requested(batch, mail, now)
         return appended
+
+    def _add_records(self, owner: str, batches: list[Batch], now: float) -> dict[str, int]:
+        """Add the records of the runs that this owner still has, and give the numbers of those runs by their ids."""
+        con, heads, rows = self._con, [], []
+        for batch in batches:
+            head, digest, usage = batch.after + len(batch.records), batch.records[-1][1], batch.usage
+            heads.append(
+                (head, digest, usage, usage_checksum(batch.run_id, usage), now, batch.run_id, owner, batch.after)
+            )
+        numbers: dict[str, int] = dict(con.executemany(_FENCE, heads))
+        for batch in batches:
+            if n := numbers.get(batch.run_id):
+                rows += [
+                    (n, seq, now, digest, body) for seq, (body, digest) in enumerate(batch.records, batch.after + 1)
+                ]
+        con.executemany(_ADD_RECORD, rows)
+        return numbers
 
     def _delete_records(self, where: str, *values: Any) -> None:
         # Readers hold offsets, so SQLite must never give one out again: an empty row keeps the highest taken.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import apsw
 
@@ -154,13 +155,19 @@ class Database:
     def snapshot(self) -> Iterator[apsw.Connection]:
         """A connection whose reads all see one committed moment. It never waits for a writer."""
         with self._in_use():
-            self.require_open()
-            with self._readers_lock:
-                idle = self._readers.pop() if self._readers else None
-            con = idle or self._connect()
+            con = self._take_reader()
             try:
                 con.execute("BEGIN")
                 yield con
+            finally:
+                self._release_reader(con)
+
+    def rows(self, sql: str, values: Sequence[Any]) -> list[Any]:
+        """Read with one statement, which sees one moment by itself."""
+        with self._in_use():
+            con = self._take_reader()
+            try:
+                return con.execute(sql, values).fetchall()
             finally:
                 self._release_reader(con)
 
@@ -254,6 +261,12 @@ class Database:
             raise WouldWait from None
         finally:
             self._busy_handler.waits = True
+
+    def _take_reader(self) -> apsw.Connection:
+        self.require_open()
+        with self._readers_lock:
+            idle = self._readers.pop() if self._readers else None
+        return idle or self._connect()
 
     def _release_reader(self, con: apsw.Connection) -> None:
         if con.in_transaction:

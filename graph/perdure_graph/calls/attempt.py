@@ -86,7 +86,8 @@ class Attempt:
         self.unawaited = Unawaited()
         self._argument: Any = None
         self._cancel_timer: asyncio.TimerHandle | None = None
-        self._required = self._committed = 0  # records that must be on disk before an effect, and how many of them are
+        # How many records must be on disk before an effect, and how many of them are.
+        self._required, self._committed = int(node.starts_early), 0
         self._has_pacer = False
         self._outer_exception = sys.exception()  # what the caller of the Runtime is handling, if anything
         self._handling: dict[Any, BaseException | None] = {}  # by the task that makes a call for a plain node

@@ -35,6 +35,9 @@ class Node(NamedTuple):
     retry: Retry | None
     timeout: float | None
     to: list[str]
+    # Its tasks begin before what led to them is on disk, so that a step's intent can share that commit. This is only
+    # for Perdure's own nodes, which make a `ctx` call or commit before they wait or let any other effect happen.
+    starts_early: bool = False
 
     @staticmethod
     def of(name: str, fn: Any, retry: Retry | None, timeout: float | None, to: list[str]) -> "Node":
@@ -176,6 +179,8 @@ def _advice(node: Any, targets: Sequence[str]) -> str:
 
 
 def is_async(fn: Any) -> bool:
+    if type(fn) is types.FunctionType and not vars(fn):  # the usual case, and every step asks
+        return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 

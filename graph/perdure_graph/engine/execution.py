@@ -103,6 +103,7 @@ class Execution:
         self._ready: deque[Task] = deque()  # those of them that only wait for a slot
         self._ready_undos: list[Task] = []  # which need none
         self._running: dict[int, asyncio.Task[Any] | None] = {}  # the job of each task
+        self._has_early_tasks = False  # among the ready ones. They will ask for the next commit.
         self._slots_taken = 0
         self._routing: set[int] = set()  # activations with an async router at work
         self._timers: dict[int, float] = {}  # when each suspended task wakes
@@ -289,6 +290,8 @@ class Execution:
         return self.process.ownership.is_sure()
 
     async def confirm_ownership(self) -> bool:
+        if self.journal.batch.records:
+            self.journal.flush()
         while not self.stopping and not self.is_surely_ours():
             await asyncio.sleep(0.01)
         return not self.stopping
@@ -400,7 +403,7 @@ class Execution:
         self.record(record)
         self._meter.steps += steps
         self.budget.pool.steps += steps
-        self.admit(self.progress.activations[record.id].tasks)
+        self.admit(self.progress.activations[record.id].tasks, early=self.plan.nodes[record.node].starts_early)
 
     def _wake_timers(self) -> None:
         if self._timers:
@@ -410,13 +413,17 @@ class Execution:
                 self.record(records.Due(task.id))
             self.admit(due)
 
-    def admit(self, tasks: Sequence[Task]) -> None:
-        """Queue tasks to start once everything that led to them is on disk."""
+    def admit(self, tasks: Sequence[Task], *, early: bool = False) -> None:
+        """Queue tasks to start once everything that led to them is on disk, or if `early`, at the next `dispatch`."""
         if tasks := [task for task in dict.fromkeys(tasks) if task.id not in self._admitted]:
             for task in tasks:
                 self._admitted.add(task.id)
                 self._timers.pop(task.id, None)
-            self.journal.then(partial(self._make_ready, tasks))
+            if early:
+                self._ready += tasks
+                self._has_early_tasks = True
+            else:
+                self.journal.then(partial(self._make_ready, tasks))
 
     def _make_ready(self, tasks: Sequence[Task], _error: BaseException | None) -> None:
         for task in tasks:
@@ -438,6 +445,10 @@ class Execution:
                 break
             self._slots_taken += 1
             self._spawn(self._run(self._ready.popleft()))
+        if self._has_early_tasks:
+            self._has_early_tasks = False
+            if self._ready:  # they cannot start yet, and what led to them must not wait for that
+                self.journal.flush()
         if not self._jobs and not self._has_work():
             self._wake_timers()
             if not self._has_work():
@@ -489,9 +500,11 @@ class Execution:
         self._set_aside(task)
         if not task.undoes:
             # The slot is free only when the result is on disk, so that a crash loses no more than was running.
-            self.journal.then(self._free_slot)
+            self.journal.after_next(self._free_slot)
         if (task.result and not task.activation.unfinished) or self.progress.is_rung or self.plan.steering:
             self._advance()
+        if not self._has_early_tasks and not task.undoes:
+            self.journal.flush()
 
     async def _check_pool(self) -> None:
         assert self.budget.pool.catch_up

@@ -27,14 +27,14 @@ class Routing:
 
     def __init__(self, plan: Plan, progress: Progress, activation: Activation, context: Context) -> None:
         self._progress, self._activation = progress, activation
-        view, self._patch = _join(plan, activation.results())
+        activation.merged, self._patch = _join(plan, activation.results())
         self._chosen = [choice for task in activation.tasks for choice in task.goto or ()]
         self._routers, self._answers = [], []
         if not activation.tasks or any(task.goto is None for task in activation.tasks):
             self._chosen[:0] = plan.always.get(activation.node, ())
             self._routers = plan.routers.get(activation.node, [])
         if self._routers:
-            state = plan.schema.view(view.values)
+            state = plan.schema.view(activation.merged.patched(self._patch).values)
             self._answers = [context.run(router.fn, state) for router in self._routers]
         self.is_async = any(type(answer) is not str and inspect.isawaitable(answer) for answer in self._answers)
 
@@ -109,12 +109,12 @@ def holds_calls(plan: Plan, progress: Progress) -> bool:
 
 
 def _join(plan: Plan, views: Sequence[View]) -> tuple[View, Patch | None]:
-    """The merged view, and the patch that a record must hold so that loading it needs none of the user's code."""
+    """The merged view, and the patch on it that a record must hold so that loading needs none of the user's code."""
     if len(views) == 1:
         return views[0], None
     view, deltas = merge(views, strict=True)
     patch = plan.schema.rejoin(view.codec, view.values, deltas) or None
-    return view.patched(patch), patch
+    return view, patch
 
 
 def _pooled(chosen: list[Json]) -> list[Json]:

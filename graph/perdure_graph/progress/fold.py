@@ -75,13 +75,14 @@ class Activation:
     rank: Rank
     tasks: list[Task] = field(default_factory=list)
     unfinished: int = 0
+    merged: View | None = None  # its results, if routing has merged them already
 
     def results(self) -> list[View]:
         return [task.result or self.view for task in self.tasks] or [self.view]
 
     def take_results(self) -> list[View]:
         """Also drops the tasks. They refer back to this, and that cycle would keep the state in memory."""
-        results, self.tasks = self.results(), []
+        results, self.tasks = [self.merged] if self.merged else self.results(), []
         return results
 
 
@@ -220,8 +221,10 @@ class Progress:
         self.final = changed.get(self.final, self.final)
         for place in self.places():
             place.view = changed[place.view]
-            for task in place.tasks if isinstance(place, Activation) else ():
-                task.result = task.result and changed[task.result]
+            if isinstance(place, Activation):
+                place.merged = None
+                for task in place.tasks:
+                    task.result = task.result and changed[task.result]
 
     def _on_run(self, record: records.Run) -> None:
         view = merge(self.branches()).view.alone(record.carry)

@@ -123,15 +123,17 @@ def merge(views: Sequence[View], *, strict: bool = False) -> Merged:
     patches, deltas = [], []
     for view, segment in zip(views[1:], segments[1:], strict=True):
         # The first branch to touch a custom reducer's field, or a derived one, has its value already.
-        for name in (adopted := _computed_fields(segment) - reduced):
-            values[name] = view.values[name]
-        reduced |= adopted
+        if adopted := _computed_fields(segment):
+            for name in (adopted := adopted - reduced):
+                values[name] = view.values[name]
+            reduced |= adopted
         for write in segment:
             if write.id not in seen:
                 seen.add(write.id)
                 log = Link(write, log)
                 patches.append(write.ops)
-                deltas += [item for item in write.deltas.items() if item[0] not in adopted and item[0] != DERIVED]
+                if write.deltas:
+                    deltas += [item for item in write.deltas.items() if item[0] not in adopted and item[0] != DERIVED]
     writers = dict(first.writers)
     for name, latest in _latest_writes(views, segments).items():
         values[name] = latest[0][1].values[name]
@@ -152,7 +154,8 @@ def _computed_fields(writes: list[Write]) -> set[str]:
     for write in writes:
         if write.deltas:
             names.update(write.deltas, (name for name, op in write.deltas.get(DERIVED, {}).items() if op is None))
-    return names - {DERIVED}
+    names.discard(DERIVED)
+    return names
 
 
 def _writes_since_fork(views: Sequence[View]) -> list[list[Write]]:

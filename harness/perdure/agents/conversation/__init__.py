@@ -28,6 +28,7 @@ from .model import (
     stop_reason_of,
 )
 from .streaming import ReplyStream, incomplete_reply
+from .tally import Tally
 from .window import (
     READ_RESULT,
     Settled,
@@ -61,6 +62,7 @@ __all__ = [
     "ReplyTruncated",
     "Settled",
     "StopReason",
+    "Tally",
     "TokenUsage",
     "ToolCall",
     "Window",

@@ -45,6 +45,11 @@ async def tool_step(
     return await ctx._step(name, call, (), step)
 
 
+async def commit_reply(ctx: Context) -> None:
+    """A tool's task begins before the model's reply is on disk. This waits until it is."""
+    await ctx._attempt.commit_before_effect()
+
+
 def options_of_step(fn: Any) -> dict[str, Any]:
     """The options that `@step` gave a function and that a tool has too. Empty for any other function."""
     if not isinstance(fn, Declared):

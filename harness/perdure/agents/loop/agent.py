@@ -99,6 +99,7 @@ class Agent(Graph[AgentState[Output], Output], Generic[Output]):
         self.add_node("inbox", nodes.inbox, to=["model", END])
         self.add_node("model", nodes.model, to=["tool", "model", "inbox", END])
         self.add_node("tool", nodes.tool)
+        self._nodes["tool"] = self._nodes["tool"]._replace(starts_early=True)
         self.add_edge(START, "begin")
         self.add_edge("begin", "model")
         self.add_edge("tool", "model")

@@ -1,6 +1,6 @@
 """The tools with which a model follows the agents that it has started in the background."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
@@ -78,9 +78,9 @@ class WaitTool(TaskTool):
 TASK_TOOLS = (TaskTool(check_task), WaitTool(wait_for_task), TaskTool(message_task), TaskTool(cancel_task))
 
 
-async def has_ended_tasks(ctx: Context) -> bool:
+async def has_ended_tasks(ctx: Context, messages: Sequence[Message]) -> bool:
     """For a task that has not begun its work. It commits nothing, and a replay may get another answer."""
-    if has_calls(ctx) or not (told := open_tasks(conversation_of(ctx))) or STAND_IN.get():
+    if has_calls(ctx) or not (told := open_tasks(messages)) or STAND_IN.get():
         return False
     return bool(await _newly_ended(ctx, told))
 

@@ -11,7 +11,15 @@ from perdure_graph.errors import GraphError
 
 from ...context import Context
 from ..conversation import Message, ToolCall, result_of, unanswered
-from ..engine import has_calls, hold_for_model, is_detached, is_steered, may_have_run_before, was_withdrawn
+from ..engine import (
+    commit_reply,
+    has_calls,
+    hold_for_model,
+    is_detached,
+    is_steered,
+    may_have_run_before,
+    was_withdrawn,
+)
 from ..tools import Tool, answer_call, parse_arguments
 from . import notes
 from .background_tasks import TaskTool, check_task, ended_tasks, has_ended_tasks
@@ -93,10 +101,11 @@ class Nodes:
         agent = first.teammate(state.agent)
         if state.internal.get("needs_instructions"):
             return Command(await agent.instructions_after_handoff(state, ctx), "model")
-        if await notes.has_notes(ctx, inbox) or await has_ended_tasks(ctx):
-            return Command(goto="inbox")
         speaker = agent if agent is first else replace(agent, middleware=first.middleware_for(agent))
-        command = await Turn(speaker, answering, state, ctx, recent_turns).take()
+        turn = Turn(speaker, answering, state, ctx, recent_turns)
+        if await notes.has_notes(ctx, inbox) or await has_ended_tasks(ctx, turn.tally.of_tasks):
+            return Command(goto="inbox")
+        command = await turn.take()
         await notes.look_for_steering(ctx)
         return command
 
@@ -104,8 +113,11 @@ class Nodes:
         await hold_for_model(ctx)
         first = self._setup().first
         agent = first.teammate(job.agent)
-        tool = None if job.refusal else await tool_for(job, agent)
         layers = first.middleware_for(agent)
+        # Middleware, toolsets and child runs may wait or act outside a step. Any other call commits with its intent.
+        if layers or job.delegated or job.call.name not in agent.toolbox.fixed:
+            await commit_reply(ctx)
+        tool = None if job.refusal else await tool_for(job, agent)
         update: dict[str, Any] = {}
         mark: dict[str, Any] = {}
 
@@ -129,8 +141,9 @@ class Nodes:
 
         result = await _through(layers, perform, job.call, ctx)
         # The message must answer this call, and keep its mark, whatever a middleware changed.
-        link: dict[str, Any] = {"role": "tool", "tool_call_id": job.call.id, "tool_name": job.call.name}
-        result = result.model_copy(update=link | ({"internal": (result.internal or {}) | mark} if mark else {}))
+        if layers or mark:
+            link: dict[str, Any] = {"role": "tool", "tool_call_id": job.call.id, "tool_name": job.call.name}
+            result = result.model_copy(update=link | ({"internal": (result.internal or {}) | mark} if mark else {}))
         if not is_detached(ctx):
             return update | {"messages": [result]}
         if was_withdrawn(ctx) and not has_calls(ctx, job.call.name):  # as the model has been told

@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import attrgetter, countOf
 from typing import Any, NamedTuple, cast
 
 from perdure_checkpoint.errors import InvalidInput
@@ -28,6 +27,7 @@ from ..conversation import (
     ReplyStream,
     ReplyTruncated,
     Settled,
+    Tally,
     Window,
     cut_middle,
     fixed_tokens,
@@ -70,6 +70,7 @@ class Answering(NamedTuple):
 @dataclass
 class _Prepared:
     settled: Settled | None = None
+    tally: Tally = field(default_factory=Tally)
     request: LastRequest = field(default_factory=LastRequest)
     reminders: list[str] = field(default_factory=list)
     reminded_of: object = None
@@ -97,6 +98,7 @@ class Turn:
     ) -> None:
         self._agent, self._answering, self._state, self._ctx = agent, answering, state, ctx
         self._prepared, self._conversation = recent.of(ctx.thread), whole_conversation(state)
+        self.tally = self._prepared.tally = self._prepared.tally.after(self._conversation.messages)
         self._log = CallLog(ctx, agent.name, self._prepared.request)
         self._rejected_reply: Message | None = None
         messages, run_from = self._conversation.messages, self._conversation.run_from
@@ -116,7 +118,7 @@ class Turn:
     async def _take(self) -> Command:
         agent, state = self._agent, self._state
         given = state.internal.get("given_instructions", "")
-        instructions = instructions_with(state.instructions or "", self._conversation.messages, given)
+        instructions = instructions_with(state.instructions or "", self.tally.system, given)
         # Once it has been offered it stays, since a change of the tools empties a provider's cache.
         had_reader = any(recorded["name"] == READ_RESULT for recorded in state.tools or ())
         window, messages = await self._prepare(instructions, with_reader=had_reader)
@@ -125,7 +127,6 @@ class Turn:
         offer, budget = self._offer, window.budget
         if budget is not None and tokens_in(messages) > budget and (shorter := await self._shorten(window, budget)):
             return shorter
-        turn = countOf(map(attrgetter("agent"), window.messages), agent.name)
         schema = self._answering.type.schema
         try:
             with ReplyStream(self._ctx) as stream:
@@ -135,7 +136,7 @@ class Turn:
                     tools=offer.sent.tools,
                     output_schema=schema,
                     on_delta=stream.add,
-                    turn=turn,
+                    turn=self.tally.turns.get(agent.name, 0),
                 )
                 reply = await self._complete(agent.model, request)
         except ContextOverflow as overflow:

@@ -84,16 +84,20 @@ def with_plain_numbers(value: T) -> T:
     return copied
 
 
-def _loads(text: str) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise ValueError(f"an object has the key {key!r:.60} more than once")
-        return found
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {key!r:.60} more than once")
+    return found
 
+
+_DECODER = json.JSONDecoder(parse_float=_Fraction, object_pairs_hook=_unique)
+
+
+def _loads(text: str) -> Any:
     from_json(text, allow_inf_nan=False)  # which is the stricter: it refuses lone surrogates and deep nesting too
     try:
-        return json.loads(text, parse_float=_Fraction, object_pairs_hook=unique)
+        return _DECODER.decode(text)
     except ArithmeticError:
         raise ValueError("a number's exponent is out of range") from None
 

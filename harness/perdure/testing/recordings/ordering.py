@@ -59,7 +59,7 @@ class OrderedExecution(Execution):
         self._ended = self._edits = 0
         self._is_choosing = self._is_impatient = False
 
-    def admit(self, tasks: Sequence[Task]) -> None:
+    def admit(self, tasks: Sequence[Task], *, early: bool = False) -> None:
         for task in tasks:
             if task.undoes:  # the steps that were undone have been marked already
                 self.undoing.finish(task)
