@@ -5,6 +5,7 @@ made, when its outcome came and when it was given up, so that a replay can keep 
 """
 
 import hashlib
+import json
 import zlib
 from dataclasses import dataclass
 
@@ -157,9 +158,15 @@ def call_id(run_id: str, task_id: int, *parts: object) -> str:
     return hashlib.blake2b("\0".join(map(str, (run_id, task_id, *parts))).encode(), digest_size=16).hexdigest()
 
 
-def steering_signal(thread: str) -> str:
-    """The name of the signal that carries a thread's steering messages. A child on another thread does not hear it."""
-    return f"steering {hashlib.blake2b(thread.encode(), digest_size=8).hexdigest()}"
+def steering_signal(thread: str, context: Json = None) -> str:
+    """The name of the signal that carries a thread's steering messages, or those that were sent with this context.
+
+    So a child on another thread does not hear a message, and nor does a run with another context.
+    """
+    name = f"steering {hashlib.blake2b(thread.encode(), digest_size=8).hexdigest()}"
+    if context is None:
+        return name
+    return f"{name} {hashlib.blake2b(json.dumps(context, sort_keys=True).encode(), digest_size=16).hexdigest()}"
 
 
 def prompt_checksum(prompt: str) -> int:

@@ -183,8 +183,10 @@ async def has_signal(ctx: Context, *names: str) -> bool:
         attempt.suspend()
 
 
-def steering_name(ctx: Context) -> str:
-    return steering_signal(ctx.thread)
+def steering_names(ctx: Context) -> list[str]:
+    """The signals that this run reads: messages with no context, and those with the run's own."""
+    context = ctx._attempt.host.progress.context
+    return [steering_signal(ctx.thread), *([] if context is None else [steering_signal(ctx.thread, context)])]
 
 
 def has_calls(ctx: Context, name: str | None = None) -> bool:

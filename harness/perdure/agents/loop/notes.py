@@ -11,7 +11,7 @@ from perdure_checkpoint.system import escape_surrogates
 
 from ...context import Context
 from ..conversation import Message, ToolCall, cut_middle, result_of, under_heading
-from ..engine import has_calls, has_signal, is_steered, set_steered, steering_name
+from ..engine import has_calls, has_signal, is_steered, set_steered, steering_names
 from ..tools import as_text, plain
 from .input import messages_in
 
@@ -45,23 +45,27 @@ async def has_notes(ctx: Context, inbox: str | None) -> bool:
 
 async def look_for_steering(ctx: Context) -> None:
     """Mail from another process may take a moment, in which a tool would begin or the run would end."""
-    if await has_signal(ctx, steering_name(ctx)):
+    if await has_signal(ctx, *steering_names(ctx)):
         set_steered(ctx, True)
 
 
 async def read_notes(ctx: Context, inbox: str | None) -> list[Message]:
     if not has_calls(ctx, "ctx.wait_for"):
         set_steered(ctx, False)
-    return [*(await _read(ctx, inbox) if inbox else ()), *await _read(ctx, steering_name(ctx))]
+    return await _read_all(ctx, [*([inbox] if inbox else ()), *steering_names(ctx)])
 
 
 async def left_unread(ctx: Context) -> list[Message]:
     """The steering messages that were meant for an earlier run, which stopped before it read them."""
-    name = steering_name(ctx)
+    names = steering_names(ctx)
     is_reading = has_calls(ctx, "ctx.wait_for")
-    if ctx.thread == ctx.run_id or not (is_reading or (not is_steered(ctx) and await has_signal(ctx, name))):
+    if ctx.thread == ctx.run_id or not (is_reading or (not is_steered(ctx) and await has_signal(ctx, *names))):
         return []
-    return await _read(ctx, name)
+    return await _read_all(ctx, names)
+
+
+async def _read_all(ctx: Context, names: list[str]) -> list[Message]:
+    return [note for name in names for note in await _read(ctx, name)]
 
 
 async def _read(ctx: Context, name: str) -> list[Message]:
