@@ -8,7 +8,7 @@ from typing import Any
 
 from .bounds import MAX_BYTES
 from .objects import can_take_apart
-from .scalars import is_standard_zone
+from .scalars import is_standard_zone, is_time_of_a_library
 from .values import NO_TYPES, Encoder, Json, Unencodable, dumps
 
 # These and their subclasses cannot be stored, but as arguments they count by their content.
@@ -57,6 +57,8 @@ class _CanonicalEncoder(Encoder):
     def _instance(self, value: Any, cls: type, depth: int) -> Json:
         if not can_take_apart(cls) and (plain := next(filter(None, map(_AS_PLAIN.get, cls.__mro__)), None)):
             return self.encode(plain(value), depth)
+        if is_time_of_a_library(cls) and not can_take_apart(cls):
+            return "?"  # as with another library's zone
         return super()._instance(value, cls, depth)
 
     def _accepts(self, cls: type) -> bool:

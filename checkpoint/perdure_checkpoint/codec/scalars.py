@@ -23,6 +23,30 @@ def is_standard_zone(zone: tzinfo | None) -> bool:
     return zone is None or isinstance(zone, timezone | TzInfo) or (isinstance(zone, ZoneInfo) and bool(zone.key))
 
 
+def is_time_of_a_library(cls: type) -> bool:
+    """Whether a class derives from one of the standard library's times, as those of pandas and pendulum do."""
+    return cls not in WRITERS and issubclass(cls, date | time | timedelta)
+
+
+def as_standard_time(value: date | time | timedelta) -> date | time | timedelta:
+    """The equal standard value, or `ValueError`. It uses the base's methods, which a subclass may have changed."""
+    standard: date | time | timedelta
+    if isinstance(value, datetime):
+        standard = datetime.combine(datetime.date(value), datetime.timetz(value))
+    elif isinstance(value, date):
+        standard = date.fromordinal(date.toordinal(value))
+    elif isinstance(value, time):
+        standard = time(value.hour, value.minute, value.second, value.microsecond, value.tzinfo, fold=value.fold)
+    else:
+        standard = timedelta.__pos__(value)
+    if value != standard:
+        raise ValueError(
+            f"no {type(standard).__name__} is equal to this {type(value).__name__}. Round it to microseconds, or use "
+            "None if it stands for no time"
+        )
+    return standard
+
+
 def _with_standard_zone(value: Moment) -> Moment:
     """The same wall time and offset: in the IANA zone of the same name if there is one, and else at a fixed offset."""
     zone, offset = value.tzinfo, value.utcoffset()

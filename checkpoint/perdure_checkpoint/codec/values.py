@@ -28,7 +28,7 @@ from .objects import (
     put_together,
     take_apart,
 )
-from .scalars import READERS, WRITERS
+from .scalars import READERS, WRITERS, as_standard_time, is_time_of_a_library
 
 Json: TypeAlias = Any
 
@@ -325,6 +325,11 @@ class Encoder:
         if not self._accepts(cls):
             if cls.__name__ == "TextAccessor" and cls.__module__.startswith("langchain_core."):
                 return self.encode(str(value), depth)  # a message's `.text`: a str that older code may also call
+            if is_time_of_a_library(cls) and not can_take_apart(cls):
+                try:
+                    return self.encode(as_standard_time(value), depth)
+                except ValueError as error:
+                    return self._unstorable(str(error))
             return self._unstorable(_why_not(cls))
         name = value.name if cls is Unknown else self._name(cls)
         if name is None:

@@ -2,10 +2,11 @@
 
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from perdure_checkpoint.codec import Codec, Json, bounded, dumps, showable, to_plain_json, with_lists
 from perdure_checkpoint.errors import InvalidInput
@@ -22,6 +23,8 @@ from .attempt import Attempt, Edit
 log = logging.getLogger("perdure")
 
 _LONGEST_WAIT = 1000 * 365 * 86400
+_NUMBER = re.compile(r"\s*[-+]?[\d_.]+([eE][-+]?[\d_]+)?\s*")
+_NO_NUMBER = ("int_parsing", "float_parsing", "decimal_parsing")
 
 # Making a schema costs more than the rest of asking, and every replay asks again.
 _schema_of_class = functools.lru_cache(256)(schema_of)
@@ -261,6 +264,7 @@ def typed(codec: Codec, data: Json, annotation: Any) -> Any:
     if annotation is Any:
         return value
     adapter = adapter_for(annotation)
+    _refuse_underscores(adapter, value)
     try:
         try:
             return adapter.validate_python(value, by_name=True)
@@ -271,6 +275,31 @@ def typed(codec: Codec, data: Json, annotation: Any) -> Any:
             return adapter.validate_json(dumps(data), by_name=True)
     except ValidationError as error:
         raise InvalidInput(explain(error)) from error
+
+
+def _refuse_underscores(adapter: TypeAdapter[Any], value: Any) -> None:
+    """pydantic reads the text 1_0 as 10. To find out if it would here, it is given 1?0 in its place."""
+    spoiled: dict[str, str] = {}
+
+    def spoil(part: Any) -> Any:
+        if type(part) is dict:
+            return {key: spoil(item) for key, item in part.items()}
+        if type(part) in (list, tuple):
+            return type(part)(map(spoil, part))
+        if type(part) is str and "_" in part and _NUMBER.fullmatch(part):
+            spoiled[text := part.replace("_", "?")] = part
+            return text
+        return part
+
+    probe = spoil(value)
+    if not spoiled:
+        return
+    try:
+        adapter.validate_python(probe, by_name=True)
+    except ValidationError as error:
+        for each in error.errors():
+            if each["type"] in _NO_NUMBER and type(text := each["input"]) is str and text in spoiled:
+                raise InvalidInput(f"{spoiled[text]!r:.40} is not a number") from None
 
 
 def _shown(tool: str, arguments: Mapping[str, Any]) -> Json:

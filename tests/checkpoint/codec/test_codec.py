@@ -5,7 +5,7 @@ import enum
 import json
 import pickle
 import sys
-from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -348,6 +348,30 @@ def test_a_time_in_another_librarys_zone_keeps_its_clock_and_its_offset(zone, fo
     back = round_trip(repeated_hour)
     assert (back.isoformat(), getattr(back.tzinfo, "key", None)) == (repeated_hour.isoformat(), name)
     assert canonical_bytes(repeated_hour) == canonical_bytes(object())  # as in the hashes that are stored
+
+
+@pytest.mark.parametrize(
+    ("base", "fields", "options"),
+    [
+        (datetime, (2026, 10, 25, 2, 30, 0, 7), {"tzinfo": ZoneInfo("Europe/Paris"), "fold": 1}),
+        (date, (2026, 10, 25), {}),
+        (time, (2, 30), {"tzinfo": UTC}),
+        (timedelta, (-1, 5, 7), {}),
+    ],
+)
+def test_another_librarys_time_comes_back_as_the_standard_one(base, fields, options):
+    theirs = type("Theirs", (base,), {"isoformat": None, "replace": None})(*fields, **options)
+    assert repr(round_trip(theirs)) == repr(base(*fields, **options))
+    assert canonical_bytes(theirs) == canonical_bytes(object())  # as in the hashes that are stored
+
+
+def test_a_time_that_no_standard_one_equals_is_not_rounded():
+    class WithNanoseconds(datetime):
+        def __ne__(self, other):
+            return True
+
+    with pytest.raises(NotStorable, match="Round it to microseconds"):
+        codec.encode(WithNanoseconds(2026, 1, 1))
 
 
 def test_a_value_whose_own_code_raises_is_not_storable():

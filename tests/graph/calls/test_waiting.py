@@ -255,3 +255,13 @@ def test_a_run_says_what_it_waits_for_and_who_answered(rt):
     answered, withdrawn = cancelled.answers
     assert (answered.question, bool(answered.value), answered.by) == (approval, True, "ops")
     assert (answered.at >= approval.created_at, withdrawn.status, cancelled.waiting_for) == (True, "withdrawn", [])
+
+
+def test_text_with_an_underscore_is_no_number(rt):
+    for number, (kind, value) in enumerate([(int, "1_0"), (float | None, "1_0.5"), (Payment, {"amount": "1_0"})]):
+        rt.run(listener(type=kind, name=f"of {number}"), {}, thread=f"t{number}")
+        with pytest.raises(InvalidInput, match=r"'1_0.*' is not a number"):
+            rt.signal(f"t{number}", "go", value)
+    assert rt.signal("t0", "go", "10").state.log == [10]
+    rt.run(listener(type=int | str), {}, thread="text")
+    assert rt.signal("text", "go", "1_0").state.log == ["1_0"]
