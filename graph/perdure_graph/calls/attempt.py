@@ -25,6 +25,7 @@ R = TypeVar("R", bound=records.OfCall)
 
 # Seconds that an async node gets to unwind once it has suspended or has a fatal error, before it is cancelled.
 _UNWIND_SECONDS = 2.0
+_DEFERRED_SECONDS = 0.05
 _NO_RECORD = CallState()
 
 
@@ -196,6 +197,15 @@ class Attempt:
         """The same, for a record about the task as a whole."""
         self.host.record(record)
         self._required += 1
+
+    def commit_with_next_effect(self) -> None:
+        """Leave what has been recorded to the commit before the node's next effect, unless that is slow to come."""
+        self._required += 1
+        self.loop.call_later(_DEFERRED_SECONDS, self._flush_up_to, self._required)
+
+    def _flush_up_to(self, required: int) -> None:
+        if self._committed < required and not self.closed:
+            self.host.flush()
 
     def record_added(self, key: str) -> None:
         if self._has_pacer:

@@ -8,7 +8,7 @@ that runs outside a node passes straight through.
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -24,6 +24,9 @@ _WRAPPED = ("call_at", "call_later", "run_in_executor")
 _SETS_TIMEOUTS = ("asyncio.timeouts", "asyncio.tasks")
 _SLEEPS = "asyncio.futures"  # the module of the callback that ends an `asyncio.sleep`
 _RECHECK_SECONDS = 0.01
+
+# Told of each task that is started where this is set, before the task has run, on any loop given to `watch_tasks`.
+TASK_OBSERVER: ContextVar[Callable[[], object] | None] = ContextVar("perdure_task_observer", default=None)
 
 
 class LoopHooks:
@@ -178,6 +181,8 @@ class _TaskFactory:
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         if self.previous and is_engine_coroutine(coroutine):  # the host's tasks may be eager, and ours must begin later
             return _plain_task(loop, coroutine, **options)
+        if observe := TASK_OBSERVER.get():
+            observe()
         create = partial(self.previous or _plain_task, loop, coroutine, **options)
         attempt = CURRENT.get()
         return attempt.lanes.start(coroutine, create) if _running_lane(attempt, loop) else create()

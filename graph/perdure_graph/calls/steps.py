@@ -46,6 +46,8 @@ class Options(NamedTuple):
     call_id: str | None = None
     undoes_nothing: bool = False
     last: bool = False  # the task ends right after it, with none of the user's code in between
+    # Asked once it has returned: whether the node goes straight on to another step, whose commit can take this result.
+    leads_to_step: Callable[[], bool] | None = None
     stable: bool = False  # its name and arguments are the same on every try
     harmless: bool = False  # it is a pure function, so repeating it does no harm
     untyped: bool = False  # its result goes to a model as text, so what `recover` finds need not be of its type
@@ -353,7 +355,9 @@ class Step:
             outcome = (call.result[0], None, call.unstored or None) if call.result else (UNSET, call.error, None)
             # If this process has lost the run, the outcome still reaches the next owner as mail.
             attempt.host.if_next_commit_fails(lambda: self._post_late(*outcome))
-        if not (options.last and call.result):  # or else the task's own commit will take it
+        if call.result and options.leads_to_step and options.leads_to_step():
+            attempt.commit_with_next_effect()
+        elif not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
 
     def _undo_fields(self) -> dict[str, Any]:
