@@ -156,6 +156,10 @@ class Disk:
             world.on_commit()
         return extended and not world.strikes("commits lost after the disk", world.odds.lost_commit)
 
+    def start_extending(self, *_):
+        """The simulated loop watches no socket, so the same statement is sent by `extend`."""
+        return False
+
     def has_lease(self, token):
         """The worst that a lease allows: a process that was taken for dead goes on as if it were not."""
         return True

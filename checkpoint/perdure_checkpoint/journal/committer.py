@@ -21,6 +21,7 @@ class Group(NamedTuple):
 
     batches: list[tuple[Batch, Done]]
     transitions: list[tuple[Callable[[], Any], Done]]
+    extension: Batch | None = None  # the only batch, if the backend's shortcut is to be tried for it
 
 
 class Committer:
@@ -29,7 +30,8 @@ class Committer:
     One transaction is under way at a time. What arrives meanwhile makes up the next.
 
     On a loop that is Perdure's own (`own_loop`), a lone write that finds the lock free is made right there. Crossing to
-    the thread and back costs about as much as the fsync, and no host is kept waiting.
+    the thread and back costs about as much as the fsync, and no host is kept waiting. On any loop, a lone batch
+    that only adds records is sent from right there if the backend can do so without blocking, as PostgreSQL's can.
     """
 
     def __init__(self, backend: Backend, owner: str, clock: Callable[[], float], *, own_loop: bool = False) -> None:
@@ -85,10 +87,20 @@ class Committer:
             except Exception as error:
                 self._loop.call_soon(done, None, error)
         size = len(group.batches) + len(group.transitions)
+        if size == 1 and group.batches and (lone := group.batches[0][0]).only_extends:
+            if self._backend.start_extending(self.owner, lone, self._clock(), partial(self._extended, group)):
+                return
+            group = Group(group.batches, [], lone)
         if not size:
             self._finish([])
         elif self._own_loop and size == 1 and (outcomes := self._commit(group, wait=False)):
             self._finish(outcomes)
+        else:
+            self._groups.put(group)
+
+    def _extended(self, group: Group, is_on_disk: bool) -> None:
+        if is_on_disk:
+            self._finish([(group.batches[0][1], Appended(), None)])
         else:
             self._groups.put(group)
 
@@ -99,10 +111,8 @@ class Committer:
 
     def _commit(self, group: Group, *, wait: bool = True) -> list[Outcome]:
         try:
-            if wait and len(group.batches) == 1 and not group.transitions:
-                [(batch, done)] = group.batches
-                if batch.only_extends and self._backend.extend(self.owner, batch, self._clock()):
-                    return [(done, Appended(), None)]
+            if wait and group.extension and self._backend.extend(self.owner, group.extension, self._clock()):
+                return [(group.batches[0][1], Appended(), None)]
             return self._backend.transact(partial(self._write, group), wait=wait)
         except WouldWait:
             return []
