@@ -21,6 +21,7 @@ from ..storage import (
     RECORD,
     RUN,
     SNAPSHOT,
+    UNSUMMED_CHILDREN,
     Appended,
     Backend,
     Batch,
@@ -51,6 +52,11 @@ _TREE = """WITH RECURSIVE tree (id, n) AS (
     UNION ALL SELECT runs.id, runs.n FROM tree CROSS JOIN runs ON runs.parent_id = tree.id
 )"""
 _FAMILY = f"{_TREE[:-1]} UNION ALL SELECT runs.id, runs.n FROM tree CROSS JOIN runs ON runs.starter_id = tree.id)"
+_UNSUMMED = f"""WITH RECURSIVE tree (id, n) AS (
+    SELECT id, n FROM runs WHERE id = ?
+    UNION ALL SELECT runs.id, runs.n FROM tree CROSS JOIN runs INDEXED BY runs_unsummed
+    WHERE {UNSUMMED_CHILDREN.format("+tree.id")}
+)"""
 _DUE = """due <= ?1 AND (owner IS NULL OR owner IN (SELECT value FROM json_each(?2)))
 AND (?3 IS NULL OR CAST(signature AS INTEGER) <= (SELECT value FROM json_each(?3) WHERE key = graph))
 AND runs.id NOT IN (SELECT value FROM json_each(?4))"""
@@ -114,16 +120,23 @@ class SqliteBackend(Backend):
         return {run.id: run for run in self._runs("WHERE id IN (SELECT value FROM json_each(?))", json.dumps(ids))}
 
     def tree(self, run_id: str) -> Tree:
+        return self._read_tree(run_id, brief=False)
+
+    def brief_tree(self, run_id: str) -> Tree:
+        return self._read_tree(run_id, brief=True)
+
+    def _read_tree(self, run_id: str, *, brief: bool) -> Tree:
+        members = _UNSUMMED if brief else _FAMILY
         with self._reading() as con:
-            runs = con.execute(f"{_FAMILY} SELECT {RUN} FROM tree CROSS JOIN runs USING (n)", (run_id,)).fetchall()
+            runs = con.execute(f"{members} SELECT {RUN} FROM tree CROSS JOIN runs USING (n)", (run_id,)).fetchall()
             if not runs:
                 raise no_such_run(run_id)
             questions = con.execute(
-                f"{_FAMILY} SELECT {QUESTION} FROM tree CROSS JOIN questions ON run_id = tree.id"
+                f"{members} SELECT {QUESTION} FROM tree CROSS JOIN questions ON run_id = tree.id"
                 " WHERE +status = 'open' ORDER BY +questions.n DESC",
                 (run_id,),
-            )
-            return self._tree_of([RunRow._make(row) for row in runs], [QuestionRow._make(row) for row in questions])
+            ).fetchall()
+            return self._tree_of(list(map(RunRow._make, runs)), list(map(QuestionRow._make, questions)), brief=brief)
 
     def read(self, run_id: str, snapshot_at: int | None = None) -> Stored:
         with self._reading() as con:
@@ -231,7 +244,7 @@ class SqliteBackend(Backend):
         last = self.last_started(run.thread)
         if run.thread != run.id:
             require_labels(run, (last.labels or NO_LABELS) if last else self.labels_of(run.thread))
-        require_can_open(run, self._first_unfinished(run.thread), last, follows)
+        require_can_open(run, self.first_unfinished(run.thread), last, follows)
         self._supersede(last, run.created_at)
         self._execute(f"{ADD_RUN}?)", *with_checksums(run), None if run.parent_id else 0)
 
@@ -258,7 +271,7 @@ class SqliteBackend(Backend):
         mail = self.mail(run_id) if batch.wants_mail or batch.release else []
         if batch.release:
             self._release(run_id, batch.release, now, has_mail=bool(mail))
-        appended = Appended(mail, self.tree(run_id) if batch.release else None)
+        appended = Appended(mail, self.brief_tree(run_id) if batch.release else None)
         self._undo_if_requested(batch, mail, now)
         return appended
 

@@ -328,7 +328,8 @@ class Execution:
         return capture(self.progress)
 
     def usage(self) -> str:
-        return self._meter.to_store(self.progress.steps_before, len(self.progress.abandoned))
+        progress = self.progress
+        return self._meter.to_store(progress.steps_before, len(progress.abandoned), len(progress.undone))
 
     def receive(self, mail: Sequence[Mail]) -> None:
         if not self._is_concluded:
@@ -578,7 +579,7 @@ class Execution:
         if not self._suspects:
             if self.progress.alone:
                 self.record(records.Alone(False, format=records.FORMAT))
-            self.journal.then(lambda failure: failure or self._isolation.leave(self))
+            self.journal.then(lambda failure: None if failure else self._isolation.leave(self))
 
     def _leave_seat_if_idle(self) -> None:
         """A tree that only waits to retry needs no seat, and must not keep the other runs of its process still."""

@@ -220,8 +220,9 @@ class _Change:
         return {"of": index} | changed
 
     def _index_of(self, message: Message) -> int | None:
-        """New messages are near the end, so the search starts there and stops when it has found one."""
-        while id(message) not in self._indexes and self._indexed:
+        """The messages that are sent are near the end, so the search starts there, and does not go much further."""
+        earliest = max(len(self._sources.messages) - 2 * len(self._given.messages) - 64, 0)
+        while id(message) not in self._indexes and self._indexed > earliest:
             self._indexed -= 1
             self._indexes[id(self._sources.messages[self._indexed])] = self._indexed
         return self._indexes.get(id(message))
