@@ -1,9 +1,10 @@
 """A simulated process: the real Runtime and engine, with their threads and their disk in the hands of the seed."""
 
 import itertools
+import random
 import tempfile
 from collections import deque
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +20,9 @@ from perdure_checkpoint.sqlite.log_guard import LogGuard
 from perdure_checkpoint.system.threads import Job
 from perdure_graph.calls.tasks import _on_its_thread
 from perdure_graph.current import INSIDE_STEP
+from perdure_graph.engine import sums
 from perdure_graph.engine.engine import Engine
+from perdure_graph.engine.loading import contents, warm
 
 from .forms import Client
 from .service import key_of
@@ -246,6 +249,16 @@ def snapshots_at_random(luck, odds):
         yield
 
 
+@contextmanager
+def shortcuts_at_random(seed):
+    """No history is large enough for the shortcuts of long threads and large families, so half take them at any size."""
+    with ExitStack() as patches:
+        if random.Random(seed).random() < 0.5:
+            for module, name, size in [(warm, "_LEAST_BYTES", 0), (contents, "_SHORT", 0), (sums, "_AT_ONCE", 1)]:
+                patches.enter_context(patch.object(module, name, size))
+        yield
+
+
 class Owners:
     """Liveness without lock files, and with tokens that are the same each time."""
 
@@ -285,4 +298,5 @@ def sqlite_in_memory():
         with backend.database.connection() as con:
             con.execute("PRAGMA synchronous=off; PRAGMA locking_mode=exclusive; PRAGMA journal_mode=memory").fetchall()
         backend.database.snapshot = partial(nullcontext, con)
+        backend.database.rows = lambda sql, values: con.execute(sql, values).fetchall()
         yield backend

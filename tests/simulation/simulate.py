@@ -19,7 +19,7 @@ from functools import partial
 from perdure_graph.definition.shape import load_networkx
 
 from .busy_threads import BusyThreads
-from .process import sqlite_in_memory
+from .process import shortcuts_at_random, sqlite_in_memory
 from .single_run import SingleRun
 from .steered_runs import SteeredRuns
 from .timeline import EPOCH
@@ -66,7 +66,8 @@ def _one(seed, backend, only, show_trace):
     kind, flag = (ONLY[only], f" --{only}") if only else (kind_of(seed), "")
     began, history, failures = time.process_time(), kind(seed, backend), []
     try:
-        history.run()
+        with shortcuts_at_random(seed):
+            history.run()
     except Exception as error:
         what = str(error) if isinstance(error, AssertionError) else traceback.format_exc()
         failures.append(f"{what}\n  Replay it: python -m tests.simulation.simulate 1 --first {seed}{flag} --trace")

@@ -76,9 +76,8 @@ class _RunProperties:
 
     @property
     def context(self) -> Any:
-        """The `context` of the root run, or of the last steering message that had one. It is read-only."""
-        host, own = self._attempt.host, self._attempt.task.context
-        return host.process.catalog.context_for_nodes(host.row, own[0]) if own else host.given_context
+        """The `context` of the root run. It is read-only."""
+        return self._attempt.host.given_context
 
     @property
     def scheduled_at(self) -> datetime | None:

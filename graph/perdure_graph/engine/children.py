@@ -41,7 +41,7 @@ class Children:
                 if row is None:
                     row = engine.row_for(plan, run_id, thread, "running", parent.row.labels or NO_LABELS)
                     row = row._replace(root_id=parent.row.root_id, parent_id=parent.row.id, address=address)
-                    return await engine.start(plan, row, given, parent.budget.limits, parent.stored_context, parent)
+                    return await engine.start(plan, row, given, parent.budget.limits, parent.progress.context, parent)
                 if result := await self._continue(row, plan, resume):
                     return result
 
@@ -70,7 +70,7 @@ class Children:
         row = engine.row_for(plan, run_id, thread, "pending", parent.row.labels or NO_LABELS)
         row = row._replace(starter_id=parent.row.id, address=address, restored=int(parent.is_restored))
         if not await self.row(run_id):
-            await engine.enqueue(plan, row, given, parent.budget.limits, parent.stored_context)
+            await engine.enqueue(plan, row, given, parent.budget.limits, parent.progress.context)
         await self.keep_going(run_id, graph)
 
     async def keep_going(self, run_id: str, graph: Graph[Any]) -> None:

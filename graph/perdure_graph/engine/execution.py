@@ -14,7 +14,6 @@ from perdure_checkpoint.journal import Journal
 from perdure_checkpoint.storage import Holds, Mail, Release, RunRow, decode_labels
 
 from ..calls import UNOBSERVED, Attempt, Observation, postpone_undo, run_task, step_arguments
-from ..current import CURRENT
 from ..definition import Plan
 from ..errors import RESUMABLE, LimitExceeded, summary
 from ..progress import Activation, Task, capture, effects_of, fold, next_arrivals, records, task_at
@@ -214,13 +213,6 @@ class Execution:
     @property
     def secrets(self) -> Secrets:
         return self._deps.secrets
-
-    @property
-    def stored_context(self) -> Json:
-        """For a child of the task that is running, which may have a steering message's context."""
-        attempt = CURRENT.get()
-        own = attempt.task.context if attempt and attempt.host is self else None
-        return own[0] if own else self.progress.context
 
     @property
     def halted(self) -> bool:

@@ -49,7 +49,6 @@ class Task:
     caller: str | None = None  # the key of the `ctx.undo` there that waits for it
     detached: bool = False  # it has left the graph, and nothing waits for it but the end of the run
     held: bool = False  # it could go on, but the model is to have its turn first
-    context: list[Json] | None = None  # that of a steering message, in place of the run's
 
     def overdue_waits(self, now: float) -> list[str]:
         """The keys of the waits whose deadlines have passed with no record of that yet, earliest first."""
@@ -125,9 +124,6 @@ class Progress:
         self.undoing: Literal["failed", "cancelled"] | None = None  # how the run ends, once it is being undone
         self.undos: dict[int, Task] = {}  # those of `tasks` that undo, oldest first
         self.is_rung = False  # a steering message may be waiting
-        # The contexts of the last steering messages that had any: one that has been read, and one that has not.
-        self.read_context: list[Json] | None = None
-        self.unread_context: list[Json] | None = None
         self.abandoned: dict[str, CallState] = {}  # the steps whose outcomes their finished tasks never saw, by address
         self.forget_effects()
 
@@ -172,10 +168,6 @@ class Progress:
 
     def _hear(self, bell: records.Bell) -> None:
         self.is_rung = bell.rings
-        if not bell.rings:
-            self.read_context, self.unread_context = self.unread_context or self.read_context, None
-        elif bell.context is not None:
-            self.unread_context = [bell.context]
         for name, limit in bell.limits.items():
             if limit is not None and ((present := self.limits.get(name)) is None or limit < present):
                 self.limits = self.limits | {name: limit}
@@ -236,7 +228,7 @@ class Progress:
         self.context, self.scheduled_at = record.context, record.scheduled_at
         self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
         self.steps_before, self.undoing, self.undos, self.abandoned = 0, None, {}, {}
-        self.is_rung, self.read_context, self.unread_context = False, None, None
+        self.is_rung = False
         self.forget_effects()
         start = Activation(self.next_id, START, view.alone(record.patch), {START: self.next_id}, (0, 0))
         start.tasks.append(Task(start.id, start, result=start.view))
@@ -260,7 +252,7 @@ class Progress:
         rank = (depth + 1, zlib.crc32(node.encode(), source.rank[1]))
         activation = Activation(first_id, node, view, source.scope | {node: first_id}, rank, [], len(arguments))
         for task_id, arg in enumerate(arguments, first_id):
-            self.tasks[task_id] = task = Task(task_id, activation, arg, context=self.read_context)
+            self.tasks[task_id] = task = Task(task_id, activation, arg)
             activation.tasks.append(task)
         self.activations[first_id] = activation
         self.next_id = first_id + (activation.unfinished or 1)

@@ -403,7 +403,6 @@ class Bell(OfCall):
 
     rings: bool = True
     limits: dict[str, Any] = {}  # each replaces the run's, if it is lower
-    context: Json = None  # for the tasks that begin once the message has been read
     resumes: bool = False  # it clears the run's failure
 
 

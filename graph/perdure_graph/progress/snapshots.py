@@ -53,7 +53,6 @@ def capture(progress: Progress) -> Json:
         ],
         "steps_before": progress.steps_before,
         "rung": progress.is_rung,
-        "message_contexts": [progress.read_context, progress.unread_context],
         "detached": [[task.activation.node, _task(task, views)] for task in progress.tasks.values() if task.detached],
         "abandoned": {address: _call(call) for address, call in progress.abandoned.items()},
         "undo": {
@@ -101,7 +100,6 @@ def restore(progress: Progress, data: Json) -> None:
         task = progress.tasks[stored["id"]] = Task(activation=progress.outside_graph(stored["id"], node), **stored)
         task.calls = _calls(stored.get("calls", {}))
     progress.steps_before, progress.is_rung = data.get("steps_before", 0), data.get("rung", False)
-    progress.read_context, progress.unread_context = data.get("message_contexts", (None, None))
     progress.request = View(progress.codec, progress.codec.decode(data.get("request", {}), frozen=True))
     progress.abandoned = _calls(data.get("abandoned", {}))
     _restore_undos(progress, data.get("undo", {}))

@@ -3,6 +3,9 @@
 The message is a signal, which is kept until the agent reads it. Mail tells the run's owner to look. If the run ends
 first, the sender takes the signal back and starts a run of its own. A run that has failed while a call waited is
 resumed by the message, since a new run would drop that call.
+
+A message that has a context goes only to a run with the same context, and otherwise starts its own. A model that had
+two users' messages before it would make calls for both, and nothing could tell whose credentials each call needs.
 """
 
 import asyncio
@@ -32,11 +35,11 @@ class SteeringMessage:
         """`wanted` is the run that the message would start on an idle thread, with these limits and this context."""
         if not plan.steering:
             raise InvalidInput(f'on_busy="steer" is for an agent, and {plan.name!r} is none. Use "queue", or a signal.')
-        self._engine, self._wanted, self._name = engine, wanted, steering_signal(wanted.thread)
+        self._engine, self._wanted, self._name = engine, wanted, steering_signal(wanted.thread, context)
         value = encode_any(plan.steering.read(given), "the input")
         # The same for each use of a key, so that a repeat can finish what an interrupted call began.
         self._payload = to_payload(records.SentSignal(value, wanted.id, wanted.thread, self._name))
-        self._limits, self._context = limits._given() if limits else {}, context
+        self._limits, self._has_context = limits._given() if limits else {}, context is not None
         self._may_resume = True  # once only, since the run may fail again before it reads the message
 
     async def run_to_resume(self) -> RunRow | None:
@@ -45,7 +48,7 @@ class SteeringMessage:
 
         def look() -> RunRow | None:
             row = backend.last_started(self._wanted.thread)
-            if not row or row.status != "failed" or row.holds or row.parent_id:
+            if not row or row.status != "failed" or row.holds or row.parent_id or not self._may_join(row):
                 return None
             run = engine.catalog.get(row.id)
             if run._was_undone or run._failed_with(LimitExceeded) or not (loaded := load(backend, row.id, Codec())):
@@ -60,12 +63,14 @@ class SteeringMessage:
         return await engine.threads.run(look) if self._may_resume else None
 
     async def send(self) -> Steered | None:
-        """None if there is no unfinished run. Otherwise that run cannot complete without reading the message."""
+        """None if there is no run to join. Otherwise that run cannot complete without reading the message."""
         engine, backend = self._engine, self._engine.backend
-        failed = await self.run_to_resume()
-        bell = to_payload(records.Bell(limits=self._limits, context=self._context, resumes=bool(failed)))
+        to = failed = await self.run_to_resume()
+        if self._has_context and not failed and not (to := await engine.threads.run(self._run_with_its_context)):
+            return None
+        bell = to_payload(records.Bell(limits=self._limits, resumes=bool(failed)))
         sent = await engine.committer.write(
-            backend.steer, self._wanted, self._name, self._payload, bell, engine.clock(), failed
+            backend.steer, self._wanted, self._name, self._payload, bell, engine.clock(), to
         )
         self._may_resume &= not failed
         if sent is None:
@@ -83,6 +88,17 @@ class SteeringMessage:
             if not is_on_its_way or engine.loop.time() > give_up:
                 return sent if row.status in UNFINISHED else await self._after_end(sent)
             await asyncio.sleep(POLL_SECONDS / 10)
+
+    def _may_join(self, row: RunRow) -> bool:
+        """It blocks."""
+        if not self._has_context:
+            return True
+        return self._name == steering_signal(row.thread, self._engine.catalog.get(row.id)._contents.context)
+
+    def _run_with_its_context(self) -> RunRow | None:
+        """The first unfinished one that does not have to wait for a delay. It blocks."""
+        queue = reversed(self._engine.backend.runs(thread=self._wanted.thread, statuses=UNFINISHED))
+        return next(filter(self._may_join, takewhile(lambda row: not self._engine.is_delayed(row), queue)), None)
 
     async def _after_end(self, sent: Steered) -> Steered | None:
         """The run has ended. None if nobody had read the message, which is then taken back."""

@@ -90,7 +90,6 @@ class Task(_Part, kw_only=True):
     steered: Steered | None = None  # it gave way to a new message
     detached: int | None = None  # its run went on while it waited, and so many other tasks ended before it did
     refusal: str | None = None  # of a tool call, for a reason that lay outside its task
-    context: list[Json] | None = None  # that a steering message had brought
     retries: int = 0
     edits: int = 0  # how many of the run's edits came before it ended
     patches: dict[str, bool] = {}

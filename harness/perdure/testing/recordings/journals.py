@@ -243,7 +243,7 @@ class _RunReader:
     def _add(self, task: Task, done: records.Done | None) -> None:
         seen = self._seen.pop(task.id, _Seen())
         entry = format.Task(node=task.activation.node, sent=sent_to(task), retries=seen.retries)
-        entry.edits, entry.patches, entry.context = len(self.run.edits), task.patches or {}, task.context
+        entry.edits, entry.patches = len(self.run.edits), task.patches or {}
         if seen.failure and not seen.failure.imposed:
             entry.ending, entry.failure = "failed", seen.failure
         elif not done:

@@ -157,7 +157,6 @@ class OrderedExecution(Execution):
             self._edit()
         for record in self._records_of(task, entry):
             self.record(record)
-        task.context = entry.context
         if entry.refusal and task.arg:
             task.arg[0]["v"]["refusal"] = entry.refusal
         self._ring(bool(entry.steered))

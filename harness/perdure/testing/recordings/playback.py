@@ -146,7 +146,7 @@ class _Execution(OrderedExecution):
         progress.shape = replace(plan.shape, version=recorded.version)
         values = Upgrade(progress, plan, subject).convert(before.alone(recorded.input_patch).values, {})
         record = records.Run(limits, diff_fields(self.codec, {}, values), plan.shape.to_json())
-        record.context = self.parent.stored_context if self.parent else recorded.context
+        record.context = self.parent.progress.context if self.parent else recorded.context
         record.scheduled_at = self.parent.progress.scheduled_at if self.parent else recorded.scheduled_at
         return record
 

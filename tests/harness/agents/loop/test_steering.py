@@ -2,11 +2,12 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
 from perdure import Agent, Context, Deny, InvalidInput, Limits, Outcome, OutcomeUnknown, Runtime, tool
-from perdure.testing import ScriptedModel, call, record, replay
+from perdure.testing import Clock, ScriptedModel, call, record, replay
 from tests.harness.agents.support import assert_valid, sent_tools
 from tests.support import chain, failure, says
 
@@ -181,18 +182,65 @@ def test_an_approval_given_during_an_outage_is_acted_on_or_told(rt, on_busy):
         assert ("did not run. It had been approved" in told(model)[2], done) == (True, [])
 
 
-def test_a_message_tightens_the_limits_and_its_context_is_for_the_calls_that_follow_it(rt):
-    def note(ctx: Context) -> str:
-        done.append(ctx.context["user"])
-        return "ok"
+def note(ctx: Context) -> str:
+    done.append((ctx.context["user"], ctx.deps))
+    return "ok"
 
-    helper = Agent("helper", ScriptedModel([call(note), "Noted."]), tools=[note])
-    tools = [tool(note, name="gated", approval=True), note, helper]
-    agent, _ = agent_of(call("gated"), [call(note), call(helper, task="Note")], "Noted.", "Done.", tools=tools)
-    run = rt.run(agent, "One", thread="t", context={"user": "ada"}, limits=Limits(steps=50))
-    rt.run(agent, "Two", thread="t", on_busy="steer", context={"user": "bob"}, limits=Limits(steps=99, tokens=9999))
-    run = rt.answer(run.questions[0].id, True)
-    assert (done, run.limits) == (["bob", "bob", "ada"], Limits(steps=50, tokens=9999))
+
+@pytest.fixture
+def per_user(workspace):
+    with Runtime(workspace, deps_for=lambda run: f"token of {run.context['user']}") as runtime:
+        yield runtime
+
+
+ADA, BOB = {"user": "ada", "language": "en"}, {"user": "bob"}
+
+
+@pytest.mark.parametrize("context", [None, dict(reversed(ADA.items()))])
+def test_a_message_with_the_runs_context_or_none_joins_it_and_tightens_its_limits(per_user, context, tmp_path):
+    agent, _ = agent_of(call(refund), call(note), "Noted.", "Done.", tools=[note])
+    run = per_user.run(agent, "One", thread="t", context=ADA, limits=Limits(steps=50))
+    limits = Limits(steps=99, tokens=9999)
+    assert per_user.run(agent, "Two", thread="t", on_busy="steer", context=context, limits=limits).id == run.id
+    run = per_user.answer(run.questions[0].id, True)
+    assert (done, run.limits) == ([("ada", "token of ada"), "refunded 90"], Limits(steps=50, tokens=9999))
+
+
+def test_a_message_with_another_context_has_a_run_of_its_own(per_user, other):
+    def bob_writes():
+        sent.extend(other.submit(agent, text, thread="t", on_busy="steer", context=BOB) for text in ("Mine", "Too"))
+
+    agent, model = agent_of(while_thinking(bob_writes, call(note)), "Done.", call(note), "Done.", tools=[note])
+    sent = []
+    first = per_user.run(agent, "One", thread="t", context=ADA)
+    assert (told(model), sent[0].id == sent[1].id != first.id) == (["One"], True)
+    per_user.wait(sent[0].id)
+    assert (told(model), done) == (["One", "Mine", "Too"], [("ada", "token of ada"), ("bob", "token of bob")])
+
+
+def test_an_unread_message_waits_for_a_run_with_its_context(rt):
+    agent, model = agent_of("For Bob.", "For Ada.")
+    first = rt.submit(agent, "One", thread="t", context=ADA)
+    rt.cancel(rt.submit(agent, "Pay my bill", thread="t", on_busy="steer", context=ADA).id)
+    assert rt.get(first.id).status == "cancelled"
+    rt.run(agent, "Hi", thread="t", context=BOB)
+    assert told(model) == ["Hi"]
+    rt.run(agent, "Well?", thread="t", context=ADA)
+    assert told(model) == ["Hi", "Pay my bill", "Well?"]
+
+
+def test_a_message_goes_ahead_of_a_delayed_run(workspace):
+    agent, model = agent_of("A", "B", "C", "D")
+    with Runtime(workspace, [agent], clock=(clock := Clock())) as rt:
+        for text, at in (("Follow up", timedelta(days=1)), ("After that", None)):
+            rt.submit(agent, text, thread="t", at=at, labels={"user": "ada"})
+        assert rt.run(agent, "Now", thread="t", on_busy="steer").output == "A"
+        keyed = {rt.submit(agent, "Again", thread="t", on_busy="steer", key="k").id for _ in range(2)}
+        assert [run.id for run in rt.recover()] == list(keyed)
+        clock.advance(86_401)
+        rt.recover()
+        assert told(model) == ["Now", "Again", "Follow up", "After that"]
+        assert (len(rt.runs(labels={"user": "ada"})), rt.verify()) == (4, [])
 
 
 def test_the_model_does_not_go_on_past_a_call_that_may_have_taken_effect(rt):
