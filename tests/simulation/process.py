@@ -251,7 +251,7 @@ def snapshots_at_random(luck, odds):
 
 @contextmanager
 def shortcuts_at_random(seed):
-    """No history is large enough for the shortcuts of long threads and large families, so half take them at any size."""
+    """No history is large enough for the shortcuts of long threads and large families, so half take them anyway."""
     with ExitStack() as patches:
         if random.Random(seed).random() < 0.5:
             for module, name, size in [(warm, "_LEAST_BYTES", 0), (contents, "_SHORT", 0), (sums, "_AT_ONCE", 1)]:
