@@ -13,6 +13,8 @@ SYSTEMS = {
     "floor": SIZES,
     "perdure-async": SIZES,
     "perdure": SIZES,
+    "perdure-pydantic-async": ["loop", "chat", "fanout", "many"],  # an agent's state is always a model
+    "perdure-pydantic": ["loop", "chat", "fanout", "many"],
     "langgraph": SIZES,
     "langgraph-delta": ["chat"],
     "dbos": ["loop", "chat", "fanout", "many"],

@@ -14,7 +14,8 @@ WIDTH, LEFT, LONGEST, ROW = 720, 240, 410, 19
 
 def draw(times):
     parts, y = ['<text x="16" y="26" font-weight="600">Seconds for each workload (shorter is faster)</text>'], 44
-    for workload, systems in times.items():
+    for workload, measured in times.items():
+        systems = {system: seconds for system, seconds in measured.items() if system in NAMES}
         parts.append(f'<text x="16" y="{y + 12}" font-weight="600">{workload}</text>')
         for system, seconds in systems.items():
             length = max(1, LONGEST * seconds / max(systems.values()))

@@ -14,9 +14,9 @@ def measure(system, workload, n):
     with tempfile.TemporaryDirectory() as folder:
         db = str(Path(folder, "bench.db"))
         if system.startswith("perdure"):
-            from .ours import perdure
+            from .ours import Model, State, perdure
 
-            seconds = perdure(workload, n, db, use_async=system == "perdure-async")
+            seconds = perdure(workload, n, db, "async" in system, state=Model if "pydantic" in system else State)
         else:
             from .peers import SYSTEMS
 

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Annotated, TypedDict
 
+from pydantic import BaseModel
+
 from perdure import (
     END,
     START,
@@ -32,6 +34,14 @@ class State(TypedDict):
     items: Annotated[list, operator.add]
 
 
+class Model(BaseModel):
+    n: int = 0
+    items: Annotated[list, operator.add] = []
+
+    def __getitem__(self, name):
+        return getattr(self, name)
+
+
 def as_async(fn):
     async def node(state):
         return fn(state)
@@ -39,19 +49,19 @@ def as_async(fn):
     return node
 
 
-def sequence(steps, chat, style):
+def sequence(steps, chat, style, state=State):
     def step(state):
         return {"n": state["n"] + 1} | ({"items": [message(state["n"])]} if chat else {})
 
-    graph = Graph("sequence", State)
+    graph = Graph("sequence", state)
     graph.add_node("step", style(step))
     graph.add_edge(START, "step")
     graph.add_conditional_edges("step", lambda state: "step" if state["n"] < steps else END, ["step", END])
     return graph
 
 
-def fanout(n, style):
-    graph = Graph("fanout", State)
+def fanout(n, style, state=State):
+    graph = Graph("fanout", state)
     graph.add_node("work", style(lambda i: {"items": [i]}))
     graph.add_node("join", style(lambda state: {"n": len(state["items"])}))
     graph.add_conditional_edges(START, lambda state: [Send("work", i) for i in range(n)], ["work"])
@@ -84,8 +94,8 @@ def agent(n, use_async):
     return Agent("agent", model=Caller(n), tools=[tool(alookup if use_async else lookup, name="lookup")])
 
 
-async def many(workspace, n, style, database):
-    graph = sequence(STEPS_PER_RUN, False, style)
+async def many(workspace, n, style, state, database):
+    graph = sequence(STEPS_PER_RUN, False, style, state)
     async with AsyncRuntime(workspace, [graph], database=database) as rt:
         await rt.history.list_sessions()
         start = time.perf_counter()
@@ -95,14 +105,16 @@ async def many(workspace, n, style, database):
         return time.perf_counter() - start
 
 
-def perdure(workload, n, db, use_async=False, database=None):
+def perdure(workload, n, db, use_async=False, database=None, state=State):
     workspace, style = Path(db).parent, as_async if use_async else lambda fn: fn
     if workload == "many":
-        return asyncio.run(many(workspace, n, style, database))
+        return asyncio.run(many(workspace, n, style, state, database))
     if workload == "agent":
         graph, given = agent(n, use_async), "go"
+    elif workload == "fanout":
+        graph, given = fanout(n, style, state), {"n": 0}
     else:
-        graph, given = fanout(n, style) if workload == "fanout" else sequence(n, workload == "chat", style), {"n": 0}
+        graph, given = sequence(n, workload == "chat", style, state), {"n": 0}
     with Runtime(workspace, [graph], database=database) as rt:
         rt.history.list_sessions()
 
@@ -110,7 +122,7 @@ def perdure(workload, n, db, use_async=False, database=None):
             run = rt.run(graph, given, thread="0", limits=UNLIMITED)
             return run.state, rt.history.get_session(run.id)
 
-        seconds, (state, session) = timed(work)
+        seconds, (last, session) = timed(work)
     assert session.status == "completed"
-    assert len(state.messages) == 2 * n + 2 if workload == "agent" else state["n"] == n
+    assert len(last.messages) == 2 * n + 2 if workload == "agent" else last["n"] == n
     return seconds

@@ -8,7 +8,7 @@ from .one import measure
 from .workloads import SIZES
 
 
-@pytest.mark.parametrize("system", ["floor", "perdure", "perdure-async"])
+@pytest.mark.parametrize("system", ["floor", "perdure", "perdure-pydantic-async"])
 @pytest.mark.parametrize("workload", SIZES)
 def test_each_workload_runs_and_stores_something(system, workload):
     assert measure(system, workload, 5)["bytes"] > 0

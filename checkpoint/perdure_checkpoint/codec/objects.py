@@ -10,7 +10,7 @@ import dataclasses
 import enum
 import sys
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pydantic
 from pydantic import BaseModel
@@ -67,7 +67,7 @@ def take_apart(value: Any) -> Parts:
     family = _family(cls)
     if family == "model":
         given, attributes = value.__pydantic_fields_set__, value.__dict__
-        fields, defaults = _fields_of(cls), _own_defaults(cls)
+        fields, defaults, _, _ = _layout_of(cls)
         parts = {"v": {name: attributes[name] for name in fields if name in given and name in attributes}}
         if len(parts["v"]) < len(fields) and not defaults:
             unset = {name: attributes[name] for name in fields if name not in given and name in attributes}
@@ -131,7 +131,10 @@ def _model(cls: type[BaseModel], parts: Parts, frozen: bool) -> BaseModel:
     extra = mapping(parts.get("x", ())) if cls.model_config.get("extra") == "allow" else None
     if extra is None and parts.get("x"):
         raise Misfit(f"has no field {next(iter(parts['x']))!r}")
-    fields, private = _fitted(cls, _own_defaults(cls) | _stored_fields(parts)), None
+    layout, stored, private = _layout_of(cls), _stored_fields(parts), None
+    fields = layout.blank | stored
+    if len(fields) > len(layout.blank) or not stored.keys() >= layout.needed:  # the class has changed
+        fields = _fitted(cls, layout.defaults | stored)
     if cls.__private_attributes__:
         defaults: dict[str, Any] = {}
         for name, attribute in cls.__private_attributes__.items():
@@ -195,11 +198,20 @@ def _fields_of(cls: Any) -> tuple[str, ...]:
     return tuple(cls.__pydantic_fields__ if issubclass(cls, BaseModel) else cls._fields)
 
 
+class _Layout(NamedTuple):
+    """What all instances of a model have in common."""
+
+    fields: tuple[str, ...]
+    defaults: dict[str, Any]  # that need not be stored. Only a frozen class's are safe to share between instances.
+    blank: dict[str, Any]  # every field in order, with those defaults
+    needed: frozenset[str]  # the other fields
+
+
 @lru_cache(_CLASSES)
-def _own_defaults(cls: Any) -> dict[str, Any]:
-    """The defaults that need not be stored. Only a frozen class's are safe to share between instances."""
-    fields = cls.__pydantic_fields__ if is_ours(cls) and cls.model_config.get("frozen") else {}
-    return {name: field.default for name, field in fields.items() if not field.is_required()}
+def _layout_of(cls: Any) -> _Layout:
+    names, ours = _fields_of(cls), cls.__pydantic_fields__ if is_ours(cls) and cls.model_config.get("frozen") else {}
+    defaults = {name: field.default for name, field in ours.items() if not field.is_required()}
+    return _Layout(names, defaults, dict.fromkeys(names) | defaults, frozenset(names - defaults.keys()))
 
 
 def models_as_dicts(value: Any) -> Any:

@@ -326,9 +326,7 @@ class Step:
                         )
         except Exception as error:
             timed_out = timer is not None and timer.expired()
-            cause, is_lost = self._timeout() if timed_out else error, timed_out or _is_outcome_unknown(error)
-            if options.undo and covers(options.retry, error) and not names(options.retry, error):
-                is_lost = is_lost or bool(lost_reply(error))  # or a retry might take two effects, and the undo one
+            cause, is_lost = self._timeout() if timed_out else error, timed_out or self._leaves_doubt(error)
             if not options.idempotent and is_lost:
                 self._unknown_because = cause
             elif options.resend and (is_unsettled or (is_lost and info._key_was_read)):
@@ -359,6 +357,14 @@ class Step:
             attempt.commit_with_next_effect()
         elif not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
+
+    def _leaves_doubt(self, error: Exception) -> bool:
+        options = self._options
+        if any(isinstance(member, OutcomeUnknown) for member in with_members(error)):
+            return True
+        # After a lost reply, a retry for any exception might take a second effect, of which the undo takes back one.
+        is_retried = options.undo and covers(options.retry, error) and not names(options.retry, error)
+        return bool(is_retried and lost_reply(error))
 
     def _undo_fields(self) -> dict[str, Any]:
         host, undo, given = self._attempt.host, self._options.undo, self._options.undo_arguments
@@ -431,7 +437,7 @@ class Step:
                 return self._post_late(self._codec.encode(work.result()))
             except NotStorable as why:
                 return None if self._options.idempotent else self._post_late(None, unstored=self._why_unstored(why))
-        if not isinstance(error, Exception) or (not self._options.idempotent and _is_outcome_unknown(error)):
+        if not isinstance(error, Exception) or (not self._options.idempotent and self._leaves_doubt(error)):
             return None
         return self._post_late(error=self._describe(error))
 
@@ -591,10 +597,6 @@ async def ask_recover(
     if not isinstance(outcome, Outcome | None):
         return None, f" Its recover function returned {outcome!r:.60}, which is not an Outcome."
     return outcome, ""
-
-
-def _is_outcome_unknown(error: Exception) -> bool:
-    return any(isinstance(member, OutcomeUnknown) for member in with_members(error))
 
 
 def _return_type(fn: Any) -> Any:
