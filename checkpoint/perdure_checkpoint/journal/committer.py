@@ -36,7 +36,7 @@ class Committer:
 
     def __init__(self, backend: Backend, owner: str, clock: Callable[[], float], *, own_loop: bool = False) -> None:
         self._backend, self.owner, self._clock = backend, owner, clock
-        self._own_loop = own_loop
+        self.own_loop = own_loop
         self._loop = asyncio.get_running_loop()
         self.listeners: set[Callable[[], object]] = set()  # called on the loop after each transaction
         self._journals: list[tuple[Callable[[], Batch | None], Done]] = []
@@ -93,7 +93,7 @@ class Committer:
             group = Group(group.batches, [], lone)
         if not size:
             self._finish([])
-        elif self._own_loop and size == 1 and (outcomes := self._commit(group, wait=False)):
+        elif self.own_loop and size == 1 and (outcomes := self._commit(group, wait=False)):
             self._finish(outcomes)
         else:
             self._groups.put(group)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ..errors import PerdureError
@@ -14,6 +15,7 @@ from ..errors import PerdureError
 T = TypeVar("T")
 
 _IDLE_SECONDS = 5
+_QUICK_SECONDS, _SKIPPED_WAITS = 0.001, 20
 _PATIENCE_SECONDS = 1  # for a thread to come free, when the system will start no more
 _NO_THREAD = (
     "The system will start no more threads, and each plain node holds one. Make the nodes that wait for children "
@@ -57,6 +59,8 @@ class Job(asyncio.Future[T]):
         self._on_over: Callable[[], None] | None = None
         self._outcome: tuple[Any, BaseException | None] | None = None
         self._late_future: asyncio.Future[T] | None = None
+        # While the loop's thread waits in `wait`, for whichever side takes it out first.
+        self._direct: list[SimpleQueue[tuple[Any, BaseException | None]]] = []
 
     @property
     def is_over(self) -> bool:
@@ -74,10 +78,29 @@ class Job(asyncio.Future[T]):
             return None, error
 
     def report(self, value: Any, error: BaseException | None) -> None:
-        call_soon(self.get_loop(), self._settle, value, error)
+        if direct := self._take_direct():
+            direct.put((value, error))
+        else:
+            call_soon(self.get_loop(), self._settle, value, error)
         self._work = None
         if self._on_over:
             self._on_over()
+
+    def wait(self, start: Callable[[], object], seconds: float) -> None:
+        """Call `start`, and block the loop for a moment. A quick outcome then skips the slow way back into the loop."""
+        self._direct.append(direct := SimpleQueue())
+        start()
+        try:
+            self._settle(*direct.get(timeout=seconds))
+        except Empty:
+            if not self._take_direct():
+                self._settle(*direct.get())
+
+    def _take_direct(self) -> "SimpleQueue[tuple[Any, BaseException | None]] | None":
+        try:
+            return self._direct.pop()
+        except IndexError:
+            return None
 
     def refuse(self, error: Exception) -> None:
         """Fail in place of the call."""
@@ -114,14 +137,28 @@ class Threads:
         self._idle: dict[threading.Lock, threading.Thread] = {}  # each sleeps on a lock of its own
         self._waking = False
         self._closed = False
+        self._waits_to_skip = 0
 
     def run(self, fn: Callable[..., T], *args: Any) -> Job[T]:
         """Call `fn` with the caller's context variables. Cancelling the future does not stop it."""
+        self._queue(job := Job(fn, *args))
+        return job
+
+    def run_while_idle(self, fn: Callable[..., T], *args: Any) -> Job[T]:
+        """As `run`, on a loop that has nothing else to do, and so may wait a moment for a quick call."""
+        if self._waits_to_skip:
+            self._waits_to_skip -= 1
+            return self.run(fn, *args)
         job = Job(fn, *args)
+        job.wait(partial(self._queue, job), _QUICK_SECONDS)
+        if not job.done():  # it may need the loop, so the next ones are not waited for
+            self._waits_to_skip = _SKIPPED_WAITS
+        return job
+
+    def _queue(self, job: Job[Any]) -> None:
         with self._lock:
             self._work.append(job)
             self._wake_thread()
-        return job
 
     def close(self) -> None:
         """End the idle threads now, and the others when they finish."""

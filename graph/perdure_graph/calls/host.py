@@ -184,6 +184,10 @@ class Host(Protocol):
         """Whether the run is stopping, has failed or is being undone, so that no node may start."""
 
     @property
+    def has_loop_to_itself(self) -> bool:
+        """Whether one task is all that there is on an event loop of Perdure's own."""
+
+    @property
     def is_restored(self) -> bool:
         """Whether its tree comes from a backup, whose original may have gone on."""
 

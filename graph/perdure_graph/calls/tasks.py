@@ -129,7 +129,9 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
         if node.is_async:
             result = node.call(argument, attempt.context)
         else:
-            work = attempt.process.threads.run(_on_its_thread, attempt, node, argument)
+            threads = attempt.process.threads
+            run = threads.run_while_idle if node.ctx is None and host.has_loop_to_itself else threads.run
+            work = run(_on_its_thread, attempt, node, argument)
             try:
                 result = await work
             except asyncio.CancelledError:

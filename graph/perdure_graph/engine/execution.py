@@ -220,6 +220,10 @@ class Execution:
         return self.stopping or progress.failure is not None or bool(progress.undoing or self.mailbox.undo_request)
 
     @property
+    def has_loop_to_itself(self) -> bool:
+        return len(self._jobs) == 1 == len(self.process.ownership.active) and self.process.committer.own_loop
+
+    @property
     def is_restored(self) -> bool:
         return self.root.restored
 

@@ -68,7 +68,7 @@ class _StoredChildren(Children):
 class Rehearsal:
     """The `Host` of one task. Records change only the progress in memory, and the run is never ours to act on."""
 
-    is_rehearsal, is_restored, depth = True, False, 1
+    is_rehearsal, is_restored, has_loop_to_itself, depth = True, False, False, 1
     next_order = recount_steps = flush = if_next_commit_fails = emit_live = _do_nothing
     pause = outlast = _wait_for_nothing
 
