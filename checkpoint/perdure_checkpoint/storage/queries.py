@@ -5,8 +5,10 @@ The SQL is SQLite's. PostgreSQL's connection translates its placeholders and its
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from ..errors import NotFound
 from .labels import Labels, has_labels
 from .rows import (
     JOINED,
@@ -83,6 +85,12 @@ class Queries(ABC):
     def first_unfinished(self, thread: str) -> RunRow | None:
         """The run that has the thread, or is next in its queue."""
         return next(iter(self._runs(f"{UNFINISHED_OF_THREAD} ORDER BY n LIMIT 1", thread)), None)
+
+    def journal_bytes(self, run: RunRow) -> int:
+        """The size of a thread's records up to the end of one run. It counts them, so it is for short threads."""
+        of_run = "SELECT sum(length(body)) FROM records WHERE run = runs.n"
+        up_to = "thread = ? AND n <= (SELECT n FROM runs WHERE id = ?)"
+        return int(self._rows(f"SELECT sum(({of_run})) FROM runs WHERE {up_to}", run.thread, run.id)[0][0] or 0)
 
     def first_record(self, run: RunRow) -> RecordRow | None:
         """The first of a run's own records that has not been pruned."""
@@ -254,9 +262,17 @@ class Queries(ABC):
     @abstractmethod
     def tree(self, run_id: str) -> Tree: ...
 
+    @abstractmethod
     def brief_tree(self, run_id: str) -> Tree:
         """The tree without the completed runs that have been summed up. Its size follows what is still going on."""
-        return self.tree(run_id)
+
+    def brief_trees(self, ids: Sequence[str]) -> list[Tree]:
+        """Those of these runs, in their order. A run that has been deleted is left out."""
+        trees = []
+        for run_id in ids:
+            with suppress(NotFound):
+                trees.append(self.brief_tree(run_id))
+        return trees
 
     @abstractmethod
     def read(self, run_id: str, snapshot_at: int | None = None) -> Stored:

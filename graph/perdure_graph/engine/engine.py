@@ -51,7 +51,7 @@ from .crashes import Isolation, crash_record
 from .deps import Deps, DepsFor
 from .execution import Execution, Seat, Watch
 from .inputs import input_record, none_as_input, queued_record, request_for, resuming_records
-from .loading import Loaded, read_request
+from .loading import Loaded, are_alike, read_request
 from .lookups import Lookups
 from .ownership import Ownership
 from .sums import Sums
@@ -231,7 +231,8 @@ class Engine:
         request_with = partial(request_for, plan, given=given, limits=limits, thread=row.thread)
         if not last:  # behind a thread's first run there is no state yet to check the input against
             return row, request_with(None if first_in_line else self._empty(plan, row))
-        if (here := self.ownership.active.get(last.id)) and here.plan is plan and not here.progress.undoing:
+        here = self.ownership.active.get(last.id)
+        if here and are_alike(here.codec, self.catalog.codec(plan)) and not here.progress.undoing:
             return row, request_with(Loaded(here.progress, here.journal.position))
         loaded = await self._load(plan, last)
         try:

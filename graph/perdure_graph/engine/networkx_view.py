@@ -10,7 +10,7 @@ from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow
 
 from ..definition import Shape, load_networkx
 from ..progress import UNDO_NODE, WHOLE_RUN, Progress, records, task_at
-from .loading import replay_run
+from .loading import replay_outline
 
 if TYPE_CHECKING:
     import networkx
@@ -61,7 +61,7 @@ def _tasks_of(backend: Backend, row: RunRow, now: float) -> dict[int, _Task]:
     tasks: dict[int, _Task] = {}
     results: dict[int, list[_Task]] = {}  # by activation, the tasks whose updates it passes on
     progress, undoing_since = Progress(Codec()), math.inf
-    for stored, record in replay_run(backend, row.id, progress):
+    for stored, record in replay_outline(backend, row, progress):
         after: list[_Task] = []
         if isinstance(record, records.Start):
             sources = record.sources if record.after is None else [record.after]

@@ -20,7 +20,7 @@ from ..progress import (
     task_at,
     undos_begun,
 )
-from ..runs import LateOutcome, StepInDoubt
+from ..runs import LateOutcome, StepInDoubt, has_undone_steps
 from .loading import Follower, as_record, load_outline
 
 
@@ -160,7 +160,7 @@ def left_to_undo(backend: Backend, row: RunRow) -> list[Effect]:
 
 def undone_steps(backend: Backend, rows: list[RunRow]) -> list[str]:
     """The names of the steps that these runs undid, in the order in which they did. It blocks."""
-    everyone = [_with_mail(backend, row) for row in rows]
+    everyone = [_with_mail(backend, row) for row in rows if row.status != "completed" or has_undone_steps(row)]
     # A run may have been cancelled after an undo had ended, and before it recorded that step as undone.
     begun = (each for progress in everyone for each in undos_begun(progress))
     marks: dict[str, list[Json]] = {identity: [call.order, name] for identity, name, call in begun if call.result}

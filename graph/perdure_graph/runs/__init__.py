@@ -1,7 +1,7 @@
 """A run as its callers see it: its status and results, the questions that it asks, and its limits."""
 
 from .edited_arguments import schema_for, with_types, with_untouched
-from .limits import Budget, Limits, Meter, Pool, Usage, has_abandoned_steps, total_usage
+from .limits import Budget, Limits, Meter, Pool, Usage, has_abandoned_steps, has_undone_steps, total_usage
 from .question_terms import terms_of, terms_sought
 from .questions import (
     Answer,
@@ -45,6 +45,7 @@ __all__ = [
     "answer_from",
     "encode_answer",
     "has_abandoned_steps",
+    "has_undone_steps",
     "is_resumable",
     "log",
     "misfit_of",

@@ -126,7 +126,7 @@ class Meter:
     def seconds(self) -> float:
         return time.monotonic() - self._since
 
-    def to_store(self, uncounted: int, abandoned: int, undone: int = 0) -> str:
+    def to_store(self, uncounted: int, abandoned: int, undone: int) -> str:
         fields = vars(self.spent) | {"steps": self.steps, "seconds": round(self.seconds, 6)}
         if uncounted:
             fields[_UNCOUNTED] = uncounted

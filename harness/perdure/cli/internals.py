@@ -56,7 +56,7 @@ def started_in_background(rt: Runtime, run: Run[Any]) -> list[Run[Any]]:
     """At any depth, oldest first."""
     backend, catalog = rt._async._backend, rt._async._catalog
     rows = sorted((row for row in backend.tree(run.id).background if row.starter_id), key=lambda row: row.created_at)
-    return [catalog.listed(backend.brief_tree(row.id)) for row in rows]
+    return list(map(catalog.listed, backend.brief_trees([row.id for row in rows])))
 
 
 def last_stored_event(rt: Runtime, run_id: str) -> int:

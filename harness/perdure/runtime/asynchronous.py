@@ -5,7 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -410,10 +410,7 @@ class AsyncRuntime:
                     before=before,
                     limit=limit,
                 )
-                found = []
-                for row in rows:
-                    with suppress(NotFound):  # deleted meanwhile
-                        found.append(self._catalog.listed(self._backend.brief_tree(row.id)))
+                found = list(map(self._catalog.listed, self._backend.brief_trees([row.id for row in rows])))
                 if len(found) == len(rows) or len(rows) != limit:  # a short page would pass for the last
                     return found
 

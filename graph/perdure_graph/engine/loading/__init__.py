@@ -20,7 +20,7 @@ from .journals import (
     status_after,
 )
 from .outlines import load_outline, own_records, replay_outline
-from .warm import WarmThreads
+from .warm import WarmThreads, are_alike
 
 __all__ = [
     "Follower",
@@ -28,6 +28,7 @@ __all__ = [
     "StateAt",
     "StoredContents",
     "WarmThreads",
+    "are_alike",
     "as_record",
     "load",
     "load_outline",

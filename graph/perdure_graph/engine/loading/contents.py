@@ -7,7 +7,7 @@ from typing import Any
 from perdure_checkpoint.codec import Codec, Json, Misfit, find_unknown
 from perdure_checkpoint.errors import CorruptJournal
 from perdure_checkpoint.journal import require_row
-from perdure_checkpoint.storage import UNREAD, Backend, RunRow
+from perdure_checkpoint.storage import Backend, RunRow
 
 from ...cached import cached_property
 from ...definition import Plan
@@ -15,9 +15,9 @@ from ...progress import Progress, merge
 from ...runs import Limits
 from ...state import Values
 from .journals import load, read_request
-from .outlines import checked_end, outline_with_output
+from .outlines import ends_soundly, outline_with_output
 
-_SHORT = 100  # records, which load in about a millisecond
+_SHORT, _LIGHT = 100, 32 * 1024  # records and bytes, which load in about a millisecond
 
 
 def merged_values(progress: Progress, plan: Plan | None) -> Values:
@@ -85,13 +85,13 @@ class StoredContents:
 
     def check(self, *, with_state: bool) -> None:
         """Raise if the run's last records are damaged, or contradict its row. Also read now what is cheap to read."""
-        end = None
-        if self._row.head and not with_state:
-            with self._reading() as backend:
-                end = checked_end(backend, self._row)
-        if not end or (self._row.head <= _SHORT and not any(row.body is UNREAD for row in end)):
+        row = self._row
+        with self._reading() as backend:
+            loads = with_state or not row.head or (row.head <= _SHORT and backend.journal_bytes(row) <= _LIGHT)
+            loads = loads or not ends_soundly(backend, row)
+        if loads:
             _ = self._whole
-        elif self._row.status == "failed":  # the engine asks how it failed, and must not block its loop to find out
+        elif row.status == "failed":  # the engine asks how it failed, and must not block its loop to find out
             _ = self._facts
 
     def state(self) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 from perdure_checkpoint.codec import Codec, Json, from_payload
 from perdure_checkpoint.errors import NewerFormat
 from perdure_checkpoint.journal import Following, Position, Reading, damaged, open_mail, require_row, require_status
-from perdure_checkpoint.storage import Backend, Mail, RecordRow, RunRow, Status
+from perdure_checkpoint.storage import Backend, Mail, RecordRow, RunRow, Status, checksum
 
 from ...progress import Progress, fold, records, restore, task_at
 
@@ -59,12 +59,38 @@ def replay_run(backend: Backend, run_id: str, progress: Progress) -> Iterator[tu
         yield from (each for each in replay(reading, progress) if each[0].run_id == run_id)
 
 
+def start_of(backend: Backend, run: RunRow) -> tuple[int, bytes]:
+    """The position and checksum from which a run's own records go on."""
+    before = None if run.thread == run.id else backend.started_before(run)
+    return (before.head, before.digest) if before else Position.start(run.thread)[:2]
+
+
+class _Joining(Following):
+    """Checks the first record that it sees of a run against the stored one before it, and not the whole journal."""
+
+    def __init__(self, backend: Backend, *, midway: bool) -> None:
+        super().__init__(backend, midway=midway)
+        self._source, self._joins_midway, self._seen = backend, midway, set[str]()
+
+    def confirm(self, record: RecordRow) -> RunRow:
+        if self._joins_midway and record.run_id not in self._seen:
+            self._seen.add(record.run_id)
+            if (run := self._source.run(record.run_id)) and self._follows_on(require_row(run), record):
+                return run
+        return super().confirm(record)
+
+    def _follows_on(self, run: RunRow, record: RecordRow) -> bool:
+        before = self._source.last_records(run._replace(head=record.seq - 1), 1, longest=0)
+        seq, digest = (before[0].seq, before[0].digest) if before else start_of(self._source, run)
+        return seq == record.seq - 1 and record.digest == checksum(digest, record.body or b"")
+
+
 class Follower:
     """Reads the records of a run and its descendants, in the order of their commits. It blocks."""
 
     def __init__(self, backend: Backend, run_id: str, after: int = 0) -> None:
         self._backend, self._run_id, self._offset = backend, run_id, after
-        self._chain = Following(backend, midway=after > 0)
+        self._chain = _Joining(backend, midway=after > 0)
 
     def __iter__(self) -> Iterator[tuple[RecordRow, records.Record]]:
         while page := self.next_page(1000):

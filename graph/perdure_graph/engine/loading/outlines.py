@@ -12,13 +12,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from perdure_checkpoint.codec import Codec, Patch
-from perdure_checkpoint.journal import Position, require_row, require_status
+from perdure_checkpoint.journal import require_row, require_status
 from perdure_checkpoint.storage import UNREAD, Backend, RecordRow, RunRow, checksum, no_such_run
 
 from ...definition import Shape
 from ...progress import Progress, fold, records
 from ...state import DERIVED
-from .journals import decoded, load, replay_run, status_after
+from .journals import decoded, load, replay_run, start_of, status_after
 
 OwnRecords = list[tuple[RecordRow, records.Record]]
 
@@ -39,22 +39,22 @@ def is_chain(seq: int, digest: bytes, rows: Sequence[RecordRow], run: RunRow) ->
     return (seq, digest) == (run.head, run.digest)
 
 
-def checked_end(backend: Backend, run: RunRow) -> list[RecordRow] | None:
-    """The last records of a run, which confirm its status. None if they do not, and the journal must be asked."""
+def ends_soundly(backend: Backend, run: RunRow) -> bool:
+    """Whether a run's last records are those that its row names. If so, they must also confirm its status."""
     rows = backend.last_records(run, _MOST_CHECKED + 1, longest=_LONGEST_CHECKED)
     if len(rows) > _MOST_CHECKED:
         start, rows = (rows[0].seq, rows[0].digest), rows[1:]
     else:
-        start = _start_of(backend, run)
+        start = start_of(backend, run)
     if not (rows and rows[-1].body is not UNREAD and isinstance(start[0], int) and is_chain(*start, rows, run)):
-        return None
+        return False
     require_status(run, status_after(decoded(run, rows[-1])))
-    return rows
+    return True
 
 
 def own_records(backend: Backend, run: RunRow, most: int | None = None) -> OwnRecords | None:
     """All the records of a run. None if it has more than `most`, or if some are pruned or damaged."""
-    seq, digest = _start_of(backend, require_row(run))
+    seq, digest = start_of(backend, require_row(run))
     if not isinstance(seq, int) or (most is not None and run.head - seq > most):
         return None
     if not ((rows := backend.last_records(run, None)) and is_chain(seq, digest, rows, run)):
@@ -113,11 +113,6 @@ def outline_with_output(
                 field = None
         fold(progress, _only(field, record))
     return progress, field is not None and field in progress.final.values
-
-
-def _start_of(backend: Backend, run: RunRow) -> tuple[int, bytes]:
-    before = None if run.thread == run.id else backend.started_before(run)
-    return (before.head, before.digest) if before else Position.start(run.thread)[:2]
 
 
 def _prepare(backend: Backend, run: RunRow, own: OwnRecords, progress: Progress, shape: Shape | None = None) -> bool:

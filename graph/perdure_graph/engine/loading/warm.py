@@ -67,7 +67,7 @@ class WarmThreads:
     def _take(self, run: RunRow, codec: Codec, *, even_if_behind: bool) -> Loaded | None:
         with self._lock:
             status, kept = self._kept.get(run.thread, (None, None))
-            if not kept or kept.progress.codec is not codec:
+            if not kept or not are_alike(kept.progress.codec, codec):
                 return None
             # A status that has changed with no record may be damage, which only the journal can tell.
             is_current = (status, *kept.position[:2]) == (require_row(run).status, run.head, run.digest)
@@ -77,6 +77,11 @@ class WarmThreads:
         _, loaded = self._kept.pop(thread, (None, None))
         self._weight -= loaded.position.weight if loaded else 0
         return loaded
+
+
+def are_alike(codec: Codec, other: Codec) -> bool:
+    """Whether they know the same classes, as do those of a graph that is built anew for each request."""
+    return codec is other or codec.types.annotated() == other.types.annotated()
 
 
 def _caught_up(backend: Backend, kept: Loaded, run: RunRow) -> Loaded | None:

@@ -17,7 +17,7 @@ from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, Sum, decode_
 from perdure_graph.definition import Graph, Shape
 from perdure_graph.engine import as_drawn, load_outline, own_records, replay_outline, replay_run
 from perdure_graph.progress import OFFSET_BITS, Event, Progress, Task, call_id, events_of, records
-from perdure_graph.runs import Limits, Question, Run, question_from, schema_of
+from perdure_graph.runs import Limits, Question, Run, has_undone_steps, question_from, schema_of
 
 from ...display import plain
 from ...runtime import EDIT, AsyncRuntime, Checkpoint, open_question, require_resumable
@@ -153,16 +153,15 @@ class Internals:
         return list(stored_as_json(items))
 
     def checkpoint_marks(self, row: RunRow) -> list[CheckpointMark] | None:
-        """A run's checkpoints, from its own records. None if it has none of those, or has lost some. It blocks."""
-        if not (row.head and own_records(self._backend, row)):
-            return None
-        marks, replay = [], Replay(self._backend, row, with_state=False)
-        for record, at, _ in replay:
-            task = replay.finished()
-            is_edit = isinstance(record, records.Reset) and record.edited
+        """A run's checkpoints, from its own records. None or empty if those cannot tell. It blocks."""
+        marks, progress = list[CheckpointMark](), Progress(Codec())
+        for stored, record in replay_outline(self._backend, row, progress):
+            if not marks and not (isinstance(record, records.Run) or stored.seq == 1):
+                return None  # the snapshot that stands for its pruned beginning may be a checkpoint too
+            task, is_edit = progress.checkpoint, isinstance(record, records.Reset) and record.edited
             if node := EDIT if is_edit else task and task.result and task.activation.node:
-                when = datetime.fromtimestamp(at, UTC)
-                marks.append(CheckpointMark(replay.checkpoint_id, row.id, row.thread, node, when))
+                at = datetime.fromtimestamp(stored.at, UTC)
+                marks.append(CheckpointMark(f"{row.id}:{stored.seq}", row.id, row.thread, node, at))
         return marks
 
     async def is_orphan(self, row: RunRow) -> bool:
@@ -213,7 +212,8 @@ class Internals:
 
     def undone_from_above(self, run_id: str) -> set[str]:
         """The keys of the steps that a run's ancestors have undone, which may be its own. It blocks."""
-        outlines = (load_outline(self._backend, row) for row in self._ancestors(self._catalog.row(run_id)))
+        ancestors = self._ancestors(self._catalog.row(run_id))
+        outlines = (load_outline(self._backend, row) for row in ancestors if has_undone_steps(row))
         return {key for each in outlines if each for key, (_, step) in each.undone.items() if step}
 
     def _ancestors(self, row: RunRow) -> Iterator[RunRow]:

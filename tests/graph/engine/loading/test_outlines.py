@@ -68,6 +68,11 @@ def test_a_turn_is_read_without_its_thread_even_by_a_process_that_lacks_its_code
                 assert "ZeroDivisionError" in run.traceback and run.limits.steps == 77
                 assert run.unknown_outcomes == run.undone == []
             assert count.rows < 4 * OWN_ROWS
+        events = list(rt.events(ran[-1].id))
+        for read in (lambda: rt.to_networkx(ran[-1].id), lambda: list(rt.events(ran[-1].id, after=events[1].offset))):
+            with counting(rt) as count:
+                assert len(read()) >= 4
+            assert count.rows < OWN_ROWS
         assert other.get(ran[3].id).state["said"] == [0, 1, 2, 3]
 
 
@@ -144,6 +149,17 @@ def test_damage_to_a_run_is_raised_when_it_is_fetched_and_when_its_output_is_rea
     if "records" in statement:
         with pytest.raises(CorruptJournal):
             _ = rt.get(last.id).state
+
+
+@on_both
+def test_a_short_thread_is_loaded_with_the_run_unless_it_is_heavy(rt, monkeypatch):
+    monkeypatch.setattr(contents, "_SHORT", 100)
+    light, _, heavy = (rt.run(talk(), {"answer": text}, thread="t") for text in ("a", "b" * 40_000, "c"))
+    light, heavy = rt.get(light.id), rt.get(heavy.id)
+    for run, is_loaded in ((light, True), (heavy, False)):
+        with counting(rt) as count:
+            assert run.state.said
+        assert (count.rows == 0) == is_loaded
 
 
 @pytest.mark.sqlite_only

@@ -40,6 +40,11 @@ def long_thread(rt):
     return list(range(TURNS))
 
 
+def refused(start):
+    with pytest.raises(InvalidInput):
+        start(graph, {"unknown": 1}, thread="t")
+
+
 def kept(rt):
     return rt._async._catalog.warm.threads()
 
@@ -52,13 +57,13 @@ def test_no_kind_of_turn_loads_the_thread_again(workspace):
         for action in (
             lambda: rt.answer(turn(rt, "ask").questions[0].id, "this"),
             lambda: rt.wait(rt.submit(graph, {"value": None}, thread="t").id),
-            lambda: pytest.raises(InvalidInput, rt.submit, graph, {"unknown": 1}, thread="t"),
-            lambda: pytest.raises(InvalidInput, turn, rt, object()),
+            lambda: refused(rt.submit),
+            lambda: refused(rt.run),
             lambda: rt.cancel(turn(rt, "ask").id),
             lambda: turn(rt, "submit"),
             lambda: rt.wait(queued[0].id),
             lambda: failure(turn, rt, "fail"),
-            lambda: turn(rt),
+            lambda: rt.run(chain(lambda state: {"total": 1}, reply, submit_from_inside), {"value": None}, thread="t"),
         ):
             with counting(rt) as count:
                 action()
