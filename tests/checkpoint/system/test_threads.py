@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from perdure_checkpoint.system import Threads
 from perdure_checkpoint.system import threads as module
+from perdure_checkpoint.system.threads import Threads
 
 
 def with_threads(body):
