@@ -3,30 +3,59 @@
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from perdure_graph.errors import OutcomeUnknown, summary
+from perdure_graph.errors import GraphError, OutcomeUnknown, summary
 from perdure_graph.redaction import scrubbed
 
 from ..agents import ModelError, raise_if_lost
 from .calls import Call, Result
 from .settings import ToolSettings
+from .trails import PastCall, Trail
 
 
 @dataclass
 class ToolBody:
     options: Mapping[str, Any]
     tools: ToolSettings  # of the agent whose tool it is
+    trail: Trail  # of that agent's run
     around: "ToolBody | None"
     # Of the agents that it runs:
     lost: OutcomeUnknown | None = None  # what a tool raised
     effect: str | None = None  # the last tool that may have had one
+    calls: list[PastCall] = field(default_factory=list)  # made through an adapter
+    unfinished: str | None = None  # a tool that an agent with no adapter called before it failed
 
-    def note_effect(self, tool: str) -> None:
+    def note_call(self, past: PastCall) -> None:
+        """An agent with an adapter is about to call a tool in this body."""
+        if not past.options.get("idempotent"):
+            self._note_effect(past.call.name)
+        body: ToolBody | None = self
+        while body and not body.options.get("step", True):  # a step stands for all the calls inside it
+            body.trail.inner_calls.append(past)
+            body = body.around
+        if body:
+            body.calls.append(past)
+
+    def note_unadapted_call(self, tool: str) -> bool:
+        """An agent with no adapter is about to call a tool in this body. Returns whether that may have an effect."""
+        options = self.tools.of(tool)
+        if options.get("approval"):
+            raise cannot_ask("An agent with no adapter", tool)
+        if not options.get("idempotent"):
+            self._note_effect(tool)
+        return not options.get("idempotent")
+
+    def abandoned_call(self) -> str | None:
+        """A tool that one of its agents called before failing, unless a retry of that agent has made up for it."""
+        standing = (past for past in self.calls if past.may_stand and not past.options.get("idempotent"))
+        return self.unfinished or next((past.call.name for past in standing), None)
+
+    def _note_effect(self, tool: str) -> None:
         self.effect = tool
         if self.around:
-            self.around.note_effect(tool)
+            self.around._note_effect(tool)
 
 
 INSIDE: ContextVar[ToolBody | None] = ContextVar("perdure_tool_body", default=None)
@@ -48,9 +77,16 @@ def stop_if_lost(error: BaseException) -> None:
             raise _Lost(unknown) from None
 
 
-async def guarded(body: Callable[[], Awaitable[Result]], options: Mapping[str, Any], tools: ToolSettings) -> Result:
+def cannot_ask(who: str, tool: str) -> GraphError:
+    return GraphError(
+        f"{who} runs inside a step or tool, where nobody can be asked to approve {tool!r}. With an adapter, "
+        'run it from the workflow, or give the tool that runs it the option "step": False.'
+    )
+
+
+async def guarded(body: Callable[[], Awaitable[Result]], inside: ToolBody) -> Result:
     """The tool's result, or `OutcomeUnknown` for a lost reply."""
-    token = INSIDE.set(inside := ToolBody(options, tools, INSIDE.get()))
+    token = INSIDE.set(inside)
     try:
         result = await body()
     except _Lost as lost:
@@ -63,12 +99,15 @@ async def guarded(body: Callable[[], Awaitable[Result]], options: Mapping[str, A
             INSIDE.reset(token)
     if inside.lost:
         raise inside.lost
+    # The tool has caught its agent's failure. A model that was told of that would ask for the same work again.
+    if (tool := inside.abandoned_call()) and not inside.options.get("idempotent"):
+        raise OutcomeUnknown(f"Its agent called {tool!r}, and then failed.")
     return result
 
 
-async def delegating(call: Call, body: Callable[[], Awaitable[Result]], tools: ToolSettings) -> Result:
+async def delegating(call: Call, body: Callable[[], Awaitable[Result]], inside: ToolBody) -> Result:
     """A model that was told of its agent's failure could only start that again, and repeat its calls."""
-    token = INSIDE.set(inside := ToolBody({"step": False}, tools, INSIDE.get()))
+    token = INSIDE.set(inside)
     try:
         return await body()
     except Exception as error:

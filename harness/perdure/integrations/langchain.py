@@ -28,6 +28,8 @@ from langchain_core.messages import (
 from langchain_core.outputs import LLMResult
 from langchain_core.tools import BaseTool, ToolException
 from langchain_core.tracers.context import register_configure_hook
+from langgraph.channels import BinaryOperatorAggregate
+from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.untracked_value import UntrackedValue
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.config import get_config
@@ -40,10 +42,10 @@ from pydantic import BaseModel
 from perdure_checkpoint.codec import Codec, encode_any
 from perdure_checkpoint.errors import NotStorable
 
-from ..agents import Message, TokenUsage, plain
-from .bodies import stop_if_lost
+from ..agents import CallingNode, Message, TokenUsage, plain
+from .bodies import INSIDE, stop_if_lost
 from .calls import Call, Reply, Result
-from .replies import reply_of
+from .replies import count_reply, reply_of
 from .runs import AgentRun
 from .settings import ToolSettings
 
@@ -51,6 +53,7 @@ __all__ = ["PerdureMiddleware"]
 
 _SERIALIZER = JsonPlusSerializer()  # with which LangGraph's checkpointers would store the same values
 _SIGNALS = {cls.__name__: cls for cls in (GraphInterrupt, ParentCommand)}  # exceptions that are no failures
+_REDUCING = (BinaryOperatorAggregate, DeltaChannel)  # the channels that keep what they had, and add to it
 _PLACE = "langgraph_checkpoint_ns"  # in a call's metadata: the node that makes it, and those around that
 # What LangChain's call limits count for a thread, and where each count starts.
 _COUNTS: dict[str, Any] = {"thread_model_call_count": 0, "thread_tool_call_count": {}}
@@ -58,6 +61,8 @@ _COUNTS: dict[str, Any] = {"thread_model_call_count": 0, "thread_tool_call_count
 
 class _State(AgentState[Any]):
     perdure_run: NotRequired[Annotated[Any, UntrackedValue, PrivateStateAttr]]
+    # The ids of the tool calls whose updates an earlier try of this run has left in the checkpointer.
+    perdure_applied: NotRequired[Annotated[Any, UntrackedValue, PrivateStateAttr]]
 
 
 class PerdureMiddleware(AgentMiddleware[Any, Any]):
@@ -74,11 +79,15 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
 
     def before_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
         run, prompt = self._begin(state, runtime)
-        return _rewound(state, prompt, run.start_sync(_note(state, prompt))) | {"perdure_run": run} if run else None
+        if run is None:
+            return None
+        return _rewound(state, prompt, run.records.start_sync(_note(state, prompt))) | {"perdure_run": run}
 
     async def abefore_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
         run, prompt = self._begin(state, runtime)
-        return _rewound(state, prompt, await run.start(_note(state, prompt))) | {"perdure_run": run} if run else None
+        if run is None:
+            return None
+        return _rewound(state, prompt, await run.records.start(_note(state, prompt))) | {"perdure_run": run}
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], ModelResponse[Any]]) -> Any:
         if (run := self._run_for_model(request)) is None:
@@ -86,7 +95,7 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         turn = _Turn(request)
 
         def call() -> Reply:
-            with _watching(None):  # a tool around this agent would count the reply again
+            with _watching(_UNWATCHED):  # the step counts this reply, so nothing else may
                 return turn.reply(handler(request))
 
         return turn.response(run.model_sync(call))
@@ -97,7 +106,7 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         turn = _Turn(request)
 
         async def call() -> Reply:
-            with _watching(None):
+            with _watching(_UNWATCHED):
                 return turn.reply(await handler(request))
 
         return turn.response(await run.model(call))
@@ -133,7 +142,7 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
     def _begin(self, state: Any, runtime: Runtime[Any]) -> tuple[AgentRun | None, HumanMessage | None]:
         prompt = next((each for each in reversed(state["messages"]) if isinstance(each, HumanMessage)), None)
         content, text = (prompt.content, str(prompt.text)) if prompt else (None, "")
-        conversation = _thread() or hash(tuple(str(each.content) for each in state["messages"]))
+        conversation = _thread() or hash(tuple(str(each.content) for each in state["messages"] if each is not prompt))
         run = AgentRun.begin(_agent_name() or "agent", content, text, self._settings, runtime.context, conversation)
         if run:
             _INVOCATIONS.follow(run)
@@ -148,7 +157,7 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
             if run := cast(AgentRun | None, request.state.get("perdure_run")) or _INVOCATIONS.current():
                 return run
             run = AgentRun.begin(_agent_name() or "agent", place, "", self._settings, request.runtime.context)
-            if run and run.resume(_thread()):
+            if run and run.records.resume(_thread()):
                 _INVOCATIONS.follow(run)
             return run
 
@@ -188,20 +197,36 @@ def _rewound(state: Any, prompt: HumanMessage | None, note: list[Any] | None) ->
     )
     if prompt is None or first_id is None or (prompt.id == first_id and prompt is state["messages"][-1]):
         return counts
-    kept, is_earlier = [], False
+    kept, applied, is_earlier = [], set(), False
     for message in state["messages"]:
         is_earlier = message.id == first_id or (is_earlier and not isinstance(message, HumanMessage))
         if message is prompt or not is_earlier:
             kept.append(message.model_copy(update={"id": first_id}) if message is prompt else message)
-    return counts | {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *kept]}
+        elif isinstance(message, ToolMessage):
+            applied.add(message.tool_call_id)
+    return counts | {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *kept], "perdure_applied": applied}
+
+
+def _without_reduced(output: Any) -> Any:
+    """A tool's output, less its updates to the fields that have reducers. Those would be added a second time."""
+    if isinstance(output, list):
+        return [_without_reduced(each) for each in output]
+    if not (isinstance(output, Command) and isinstance(output.update, dict) and output.graph is None):
+        return output
+    # A middleware is not shown the state's schema, but the function with which a node reads the state has its channels.
+    known = getattr(get_config()["configurable"].get("__pregel_read"), "args", ())
+    channels = next((each for each in known if isinstance(each, Mapping) and "messages" in each), {})
+    reduced = {name for name, each in channels.items() if isinstance(each, _REDUCING)} - {"messages"}
+    return replace(output, update={name: value for name, value in output.update.items() if name not in reduced})
 
 
 class _Invocations(BaseCallbackHandler):
-    """Tells each run how its invocation of the graph ended, which no hook of a middleware is told."""
+    """Tells each run how its invocation of the graph ended, which no hook of a middleware is told.
 
-    run_inline = ignore_llm = ignore_chat_model = ignore_agent = ignore_retriever = ignore_retry = (
-        ignore_custom_event
-    ) = True
+    It also counts the replies that other middleware gets from a model of its own, as for a summary.
+    """
+
+    run_inline = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self) -> None:
         self.lock = threading.Lock()  # since the tools of one reply may run on threads
@@ -215,6 +240,9 @@ class _Invocations(BaseCallbackHandler):
     def current(self) -> AgentRun | None:
         return self._runs.get(self._graph(), [None])[0]
 
+    def graph_of(self, node: Any) -> Any:
+        return self._graphs.get(node)
+
     def on_chain_start(self, *_: Any, run_id: Any, parent_run_id: Any = None, **__: Any) -> None:
         self._graphs[run_id] = parent_run_id
 
@@ -224,16 +252,28 @@ class _Invocations(BaseCallbackHandler):
     def on_chain_error(self, error: BaseException, *, run_id: Any, **_: Any) -> None:
         self._ended(run_id, has_failed=not isinstance(error, GraphBubbleUp))
 
+    def on_chat_model_start(self, *_: Any, **__: Any) -> None:
+        """Without this method, LangChain would turn each request into text for `on_llm_start`."""
+
+    def on_llm_end(self, response: LLMResult, *, parent_run_id: Any = None, **_: Any) -> None:
+        if _WATCHER.get() is None:
+            while parent_run_id and parent_run_id not in self._runs:
+                parent_run_id = self._graphs.get(parent_run_id)
+            if parent_run_id:
+                _count(response)
+
     def _graph(self) -> Any:
-        return self._graphs.get(getattr(get_config().get("callbacks"), "parent_run_id", None))
+        return self.graph_of(getattr(get_config().get("callbacks"), "parent_run_id", None))
 
     def _ended(self, run_id: Any, has_failed: bool) -> None:
         self._graphs.pop(run_id, None)
+        if has_failed and isinstance(watcher := _WATCHER.get(), _Watcher):
+            watcher.graph_failed(run_id)
         run, thread = self._runs.pop(run_id, (None, None))
         if run and has_failed:
             run.fail()
         elif run and thread:
-            run.pause(thread)  # an interrupt looks like any other end
+            run.records.pause(thread)  # an interrupt looks like any other end
 
 
 _INVOCATIONS = _Invocations()
@@ -277,6 +317,12 @@ def _shown(messages: Sequence[Any]) -> Message:
     return reply_of([shown], str(said.text), _agent_name(), model, usage)
 
 
+def _count(response: LLMResult) -> None:
+    if node := CallingNode.find():
+        for choices in response.generations:
+            count_reply(node, _shown([getattr(each, "message", None) for each in choices]))
+
+
 class _Watcher(BaseCallbackHandler):
     """Sees a tool's error before the middleware that is listed after ours can try the call again.
 
@@ -285,17 +331,25 @@ class _Watcher(BaseCallbackHandler):
 
     run_inline = raise_error = True
 
-    def __init__(self, run: AgentRun | None) -> None:
-        self._run, self._place = run, get_config().get("metadata", {}).get(_PLACE)
+    def __init__(self, is_step: bool) -> None:
+        self._body = INSIDE.get() if is_step else None
+        self._place = get_config().get("metadata", {}).get(_PLACE)
+        self._effects: dict[Any, str] = {}  # by the id of an agent's graph, its last tool that may have had one
 
-    def on_tool_start(self, serialized: dict[str, Any], *_: Any, metadata: Any = None, **__: Any) -> None:
-        if self._run and (metadata or {}).get(_PLACE, self._place) != self._place:
-            self._run.notice_tool(serialized["name"])
+    def graph_failed(self, graph: Any) -> None:
+        if self._body and graph in self._effects:
+            self._body.unfinished = self._effects[graph]
+
+    def on_tool_start(
+        self, serialized: dict[str, Any], *_: Any, parent_run_id: Any = None, metadata: Any = None, **__: Any
+    ) -> None:
+        is_inner = (metadata or {}).get(_PLACE, self._place) != self._place
+        if self._body and is_inner and self._body.note_unadapted_call(serialized["name"]):
+            self._effects[_INVOCATIONS.graph_of(parent_run_id)] = serialized["name"]
 
     def on_llm_end(self, response: LLMResult, **_: Any) -> None:
-        if self._run:
-            for choices in response.generations:
-                self._run.count(_shown([getattr(each, "message", None) for each in choices]))
+        if self._body:
+            _count(response)
 
     def on_tool_error(self, error: BaseException, **_: Any) -> None:
         stop_if_lost(error)
@@ -303,10 +357,11 @@ class _Watcher(BaseCallbackHandler):
 
 _WATCHER: ContextVar[Any] = ContextVar("perdure_langchain_watcher", default=None)
 register_configure_hook(_WATCHER, inheritable=False)
+_UNWATCHED = BaseCallbackHandler()
 
 
 @contextmanager
-def _watching(watcher: _Watcher | None) -> Iterator[None]:
+def _watching(watcher: BaseCallbackHandler) -> Iterator[None]:
     token = _WATCHER.set(watcher)
     try:
         yield
@@ -341,7 +396,7 @@ class _ToolUse:
                 return handle(error) if callable(handle) else handle if isinstance(handle, str) else str(error)
 
             request = request.override(tool=tool.model_copy(update={"handle_tool_error": handled}))
-        with _watching(_Watcher(self._run if self._run.tools.of(self.call.name).get("step", True) else None)):
+        with _watching(_Watcher(self._run.tools.of(self.call.name).get("step", True))):
             yield request
 
     def result(self, output: Any) -> Result:
@@ -369,7 +424,8 @@ class _ToolUse:
             output = self._live[-1] if self._live else _SERIALIZER.loads_typed(tuple(data["output"]))
             if "signal" in data:
                 raise output if self._live else _SIGNALS[data["signal"]](output)
-            return output
+            is_applied = self.call.id in (self._request.state.get("perdure_applied") or ())
+            return _without_reduced(output) if is_applied and not self._live else output
         if self._live and getattr(self._live[-1], "content", None) == result.value and result.edited is None:
             return self._live[-1]
         has_blocks = isinstance(result.value, list) and all(isinstance(each, str | dict) for each in result.value)

@@ -1,25 +1,56 @@
-"""What a run of an agent has done, kept in memory so that a later run in the same try of the task can take it over.
+"""What each run of an agent has done, kept in memory so that a later run in this try of the task does not repeat it.
 
-Code that retries a whole agent would otherwise get new replies from the model, and so make each call again. A replay
-builds the same trails, since it comes to the same errors and timeouts.
+Code that retries a whole agent gets new replies from the model, which would make each call again. So a run that is
+given exactly what a failed one was takes over that one's trail. The calls of any other run are compared with those
+that failed runs left behind. A replay builds the same trails, since it comes to the same errors and timeouts.
 """
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from .calls import Result
+from ..agents import CallingNode
+from .calls import Call, Result
+from .origins import Origin
 
 Place: TypeAlias = tuple[int, str, int]  # how many replies came before a call, its id, and which occurrence of that
 
 
-@dataclass
+@dataclass(eq=False)
+class PastCall:
+    """A call of a tool that has begun, and so may have taken effect."""
+
+    call: Call  # as the model wrote it
+    edited: Mapping[str, Any] | None
+    call_id: str  # of its step
+    origin: Origin
+    options: Mapping[str, Any]
+    undos: int  # how often the node had called `ctx.undo` by then
+    result: Result | None = None
+    is_abandoned: bool = False  # its run has failed, and no later run has been given its result
+    allowed_for: set[str] = field(default_factory=set)  # the runs that a person has told to make their own call
+
+    @property
+    def may_stand(self) -> bool:
+        return self.is_abandoned and not (self.result and self.result.is_error)
+
+    def may_be_repeated_by(self, call: Call, origin: Origin, token: str) -> bool:
+        """A person is asked about it once, and after that only for a run that was told all that its own run was."""
+        if self.allowed_for:
+            return token not in self.allowed_for and origin.includes(self.origin)
+        ours, theirs = self.call.arguments, call.arguments
+        return not (origin.singles_out(theirs, self.origin, ours) and self.origin.singles_out(ours, origin, theirs))
+
+
+@dataclass(eq=False)
 class Trail:
-    contexts: list[Any]  # pictures of the run's context, at its start and at its end
+    origin: Origin
     token: str = ""  # of the run that has it now
     note: Any = None
     replies: list[Any] = field(default_factory=list)
     decisions: dict[Place, Any] = field(default_factory=dict)  # of approvers
-    steps: dict[Place, str] = field(default_factory=dict)  # the call id of each tool's step
+    calls: dict[Place, PastCall] = field(default_factory=dict)
+    inner_calls: list[PastCall] = field(default_factory=list)  # of the agents in its tools that are not steps
     results: dict[Place, Result] = field(default_factory=dict)
     changes: dict[Place, list[Any]] = field(default_factory=dict)  # to the context
     errors: dict[Place, Result] = field(default_factory=dict)
@@ -27,12 +58,69 @@ class Trail:
     def add_reply(self, reply: Any) -> None:
         """The framework has evidently handled the errors before it, so they are results too."""
         self.replies.append(reply)
-        self.results |= self.errors
+        for place, error in self.errors.items():
+            self.add_result(place, error)
         self.errors = {}
+
+    def add_result(self, place: Place, result: Result) -> None:
+        self.results[place] = result
+        if place in self.calls:
+            self.calls[place].result = result
 
     def trim(self) -> bool:
         """Drop the replies after the last call of a tool, since a retry wants better ones. False if none came."""
-        turns = [place[0] for place in (*self.steps, *self.results, *self.decisions)]
+        turns = [place[0] for place in (*self.calls, *self.results, *self.decisions)]
         del self.replies[max(turns, default=0) :]
         self.errors = {}
-        return bool(turns)
+        return bool(turns or self.inner_calls)
+
+
+class FailedRuns:
+    """The runs that have failed in this try of a node. Those inside steps have no records, so are kept apart."""
+
+    def __init__(self, node: CallingNode) -> None:
+        self._node = node
+        self._trails: list[tuple[int, Trail]] = node.memory.setdefault(("failed runs", node.is_inside_step), [])
+        self._calls: list[PastCall] = node.memory.setdefault(("abandoned calls", node.is_inside_step), [])
+
+    def add(self, trail: Trail, context: Any, undos: int) -> None:
+        """`context` is a picture of the run's context now, and `undos` is what the node's count was when it began."""
+        if trail.trim():
+            trail.origin.contexts.append(context)
+            self._trails.append((undos, trail))
+        for past in (*trail.calls.values(), *trail.inner_calls):
+            if not past.is_abandoned:
+                past.is_abandoned = True
+                self._calls.append(past)
+
+    def take_over(self, origin: Origin) -> Trail | None:
+        """The trail of a failed run that was given the same, unless the workflow has since undone what that one did."""
+        given = (origin.agent, origin.prompt, origin.conversation)
+        for index, (undos, trail) in enumerate(self._trails):
+            earlier = trail.origin
+            is_same = (earlier.agent, earlier.prompt, earlier.conversation) == given
+            if is_same and origin.contexts[0] in earlier.contexts and undos == self._node.undos:
+                for past in trail.calls.values():
+                    past.is_abandoned = False
+                return self._trails.pop(index)[1]
+        return None
+
+    def repeated_by(self, call: Call, origin: Origin, token: str) -> tuple[PastCall, bool] | None:
+        """An abandoned call that this one may repeat, and whether it surely does."""
+        standing = sorted(self._standing(call.name), key=lambda past: past.call.arguments != call.arguments)
+        for past in standing:
+            if past.call.arguments == call.arguments and origin.is_same_as(past.origin):
+                return past, True
+        return next(((past, False) for past in standing if past.may_be_repeated_by(call, origin, token)), None)
+
+    def find(self, call_id: str) -> PastCall | None:
+        return next((past for past in self._calls if past.call_id == call_id), None)
+
+    def _standing(self, tool: str) -> Iterator[PastCall]:
+        for past in self._calls:
+            if past.call.name == tool and past.may_stand:
+                was_undone = past.options.get("undo") and past.undos < self._node.undos
+                # An idempotent call is safe to repeat, unless that rests on its key. A new call has another.
+                is_safe = past.options.get("idempotent") and not self._node.used_its_key(tool, past.call_id)
+                if not (was_undone or is_safe):
+                    yield past

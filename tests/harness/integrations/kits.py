@@ -4,6 +4,7 @@ The frameworks are slow to import, so nothing here imports one until a test need
 """
 
 import functools
+import gc
 import inspect
 import os
 
@@ -67,7 +68,7 @@ class PydanticAI:
             instructions=instructions,
             output_type=output or str,
             tools=[taking_context(fn, RunContext, lambda ctx: ctx.deps) for fn in functions],
-            capabilities=[PerdureDurability(tools=tools)],
+            capabilities=[PerdureDurability(tools=tools)] * more.pop("is_durable", True),
             **more,
         )
 
@@ -94,8 +95,9 @@ class OpenAIAgents:
     def __init__(self, url, functions=(), tools=None, output=None, instructions="Be brief.", name="support", **more):
         from perdure.integrations.openai_agents import durable
 
+        is_durable = more.pop("is_durable", True)
         agent = self.plain(url, functions, name=name, instructions=instructions, output_type=output, **more)
-        self.agent = durable(agent, tools=tools)
+        self.agent = durable(agent, tools=tools) if is_durable else agent
 
     @staticmethod
     def plain(url, functions=(), **options):
@@ -235,6 +237,7 @@ def shop(framework, url, folder, kill=False):
 
 def serve_kills(connection):
     """In a process that has no threads: forks one for each request, which approves a payment and is killed in it."""
+    gc.disable()  # collecting is a large part of what the imports cost, and this process is short-lived
     for framework in FRAMEWORKS:
         shop(framework, "http://127.0.0.1", None)
     while request := connection.recv():

@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 
@@ -359,7 +360,9 @@ def test_an_agent_that_outlives_its_node_calls_nothing_more(make, server, rt, pa
 
 
 @pytest.mark.parametrize("trouble", ["model", "timeout", "tool"])
-def test_a_retry_around_the_agent_takes_over_its_calls(framework, make, server, rt, paid, trouble):
+def test_a_retry_around_the_agent_takes_over_its_calls(framework, make, server, rt, paid, trouble, monkeypatch):
+    # A replay cannot expire a timeout that was rescheduled, so it may wait for the retry in vain.
+    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.2)
     if (framework, trouble) == ("openai_agents", "tool"):
         trouble = "model"  # the SDK gives a tool's error to the model
     timers, retried = [], threading.Event()
@@ -390,14 +393,96 @@ def test_a_retry_around_the_agent_takes_over_its_calls(framework, make, server, 
     assert (replayed(rt, run_so_far).output, paid, results_in(server.bodies[-1])) == ("Paid.", [5], ["receipt"])
 
 
-def test_a_run_with_another_context_is_no_retry(make, server, rt, pay, paid):
+def after_a_failure(first, *later):
+    """A workflow that goes on to other runs when the first has failed."""
+
     async def run():
         with suppress(Exception):
-            await agent.run("Pay", {"who": "ann"})
-        return await agent.run("Pay", {"who": "bob"})
+            await first()
+        return [await each() for each in later][-1]
 
-    server.script, agent = [PAY, Fault(500), PAY, "Paid."], make([pay])
-    assert (replayed(rt, rt.run(then_asking(run), {})).output, paid) == ("Paid.", [5, 5])
+    return then_asking(run)
+
+
+def test_a_retry_that_differs_only_in_the_time_gets_the_earlier_result(make, server, rt, pay, paid):
+    async def run():
+        return await agent.run(f"Pay. It is {await current_context().now()}.", {"at": time.time_ns()})
+
+    server.script, agent = [PAY, Fault(500), PAY, PAY, "Paid."], make([pay], {"pay": {"approval": True}})
+    run_so_far = rt.run(after_a_failure(run, run), {})
+    for _ in range(2):  # the first run's call, and then the retry's second one
+        assert run_so_far.questions[0].prompt == "Allow pay(cents=5)?"
+        run_so_far = rt.answer(run_so_far.questions[0].id, True)
+    assert (replayed(rt, run_so_far).output, paid) == ("Paid.", [5, 5])
+    assert results_in(server.bodies[-1]) == ["receipt 1", "receipt 2"]
+
+
+def test_a_run_with_another_context_is_no_retry_once_a_person_says_so(make, server, rt, pay, paid):
+    server.script, agent = [PAY, Fault(500), *[PAY, "Paid."] * 2], make([pay])
+    runs = [partial(agent.run, "Pay", {"who": who}) for who in ("ann", "bob", "cy")]
+    [question] = rt.run(after_a_failure(*runs), {}).questions
+    assert "failed after it had called pay(cents=5), which returned: receipt 1" in question.prompt and paid == [5]
+    assert (replayed(rt, rt.answer(question.id, True)).output, paid) == ("Paid.", [5, 5, 5])
+
+
+def test_a_reworded_retry_asks_and_another_order_does_not(make, server, rt, paid):
+    def pay(order: str, memo: str) -> str:
+        paid.append(order)
+        return "paid"
+
+    first, other, again = (
+        Reply(calls=[("pay", {"order": order, "memo": memo})]) for order, memo in ("Ax", "Bx", ("A", "Sorry"))
+    )
+    server.script, agent = [first, Fault(500), other, "Paid.", again, again, "It was paid."], make([pay])
+    runs = [partial(agent.run, prompt) for prompt in ("Pay for A", "Pay for B", "Sorry, please settle A")]
+    run = rt.run(after_a_failure(*runs), {})
+    for _ in range(2):
+        assert (run.questions[0].arguments["order"], paid) == ("A", ["A", "B"])
+        run = rt.answer(run.questions[0].id, False)
+    assert (replayed(rt, run).output, paid) == ("It was paid.", ["A", "B"])
+
+
+@pytest.mark.parametrize("is_durable", [True, False], ids=["adapter", "no adapter"])
+def test_a_tool_that_hides_its_agents_failure_after_a_call_is_in_doubt(make, server, rt, pay, paid, is_durable):
+    async def delegate() -> str:
+        await clerk.run("Pay")
+        with suppress(Exception):
+            await clerk.run("Pay more")
+        return "It failed. Try again."
+
+    server.script = [Reply(calls=[("delegate", {})]), PAY, "I paid.", PAY, Fault(400)]
+    clerk = make([pay], name="clerk", is_durable=is_durable)
+    run = rt.run(chat_with(make([delegate])), GO)
+    assert [(each.kind, each.tool) for each in run.questions] == [("unknown_outcome", "delegate")]
+    assert (paid, run.usage.input_tokens) == ([5, 5], 400)
+
+
+def test_an_inner_agent_with_no_adapter_makes_no_call_that_needs_an_approval(framework, make, server, rt, paid):
+    async def pay(cents: int) -> None:
+        paid.append(cents)
+
+    async def clerk() -> str:
+        return await make([pay], name="clerk", is_durable=False).run("Pay it")
+
+    server.script = [Reply(calls=[("clerk", {})]), *[PAY] * (framework != "openai_agents")]
+    stopped = failure(rt.run, chat_with(make([clerk], {"pay": {"approval": True}})), GO)
+    assert "nobody can be asked to approve 'pay'" in str(stopped) and not paid
+
+
+def test_a_reply_is_on_disk_before_its_tool_starts(make, server, rt, workspace):
+    def look(order: str) -> str:
+        return str(sum(b"model call" in bytes(body) for (body,) in stored(workspace, "SELECT body FROM records")))
+
+    def look_safely(order: str) -> str:
+        return look(order)
+
+    def look_directly(order: str) -> str:
+        return look(order)
+
+    tools = [look, look_safely, look_directly]
+    server.script = [*(Reply(calls=[(each.__name__, {"order": "A"})]) for each in tools), "Done."]
+    rt.run(chat_with(make(tools, {"look_safely": {"idempotent": True}, "look_directly": {"step": False}})), GO)
+    assert results_in(server.bodies[-1]) == ["1", "2", "3"]
 
 
 def test_an_outer_agents_approval_holds_in_an_inner_one(make, server, rt, pay, paid):

@@ -39,11 +39,13 @@ def test_its_checkpointer_gets_each_message_once_and_commands_replay(server, rt,
 
     class State(AgentState):
         seat: int
+        fares: Annotated[int, operator.add]
 
     @tool(description="Chooses a seat.")
     def choose(runtime: ToolRuntime) -> Command:
         paid.append("chosen")
-        return Command(update={"seat": 7, "messages": [ToolMessage("chosen", tool_call_id=runtime.tool_call_id)]})
+        told = ToolMessage("chosen", tool_call_id=runtime.tool_call_id)
+        return Command(update={"seat": 7, "fares": 10, "messages": [told]})
 
     limits = [ModelCallLimitMiddleware(thread_limit=5), ToolCallLimitMiddleware(thread_limit=3)]  # just enough
     options = {"checkpointer": InMemorySaver(), "state_schema": State, "before": limits}
@@ -52,14 +54,14 @@ def test_its_checkpointer_gets_each_message_once_and_commands_replay(server, rt,
     @workflow
     def chat(prompt: str):
         state = agent.invoke({"messages": [("user", prompt)]}, {"configurable": {"thread_id": "1"}})
-        return [state["seat"], [message.type for message in state["messages"]]]
+        return [state["seat"], state["fares"], [message.type for message in state["messages"]]]
 
     server.script = ["Hello.", Reply(calls=[("choose", {})]), PAY, PAY, "Paid."]
     agent.invoke({"messages": [("user", "Hello")]}, {"configurable": {"thread_id": "1"}})
     run = rt.run(chat, GO)
     for _ in range(2):
         run = rt.answer(run.questions[0].id, True)
-    assert run.output == [7, ["human", "ai", "human", *["ai", "tool"] * 3, "ai"]] and paid == ["chosen", 5, 5]
+    assert run.output == [7, 10, ["human", "ai", "human", *["ai", "tool"] * 3, "ai"]] and paid == ["chosen", 5, 5]
 
 
 def test_its_own_interrupts_replay(server, rt, pay, paid):
@@ -183,18 +185,25 @@ def test_a_delta_channel_needs_the_compiled_graph(rt):
     assert import_threads(rt, theirs, ours).moved == ["1"] and rt.runs()[0].state == {"log": ["a", "b"]}
 
 
-@pytest.mark.parametrize("needs_approval", [False, True])
-def test_an_inner_agent_with_no_adapter_is_counted_and_watched(server, rt, pay, paid, needs_approval):
+def test_an_inner_agent_with_no_adapter_is_counted_and_watched(server, rt, pay, paid):
     def clerk() -> str:
         return LangChain(server.url, [pay], name="clerk", is_durable=False).run_sync("Pay it")
 
-    chat = chat_with(LangChain(server.url, [clerk], {"pay": {"approval": needs_approval}}))
-    server.script = [Reply(calls=[("clerk", {})]), PAY, *[Fault(400)] * (not needs_approval)]
-    if needs_approval:
-        assert "nobody can be asked to approve 'pay'" in str(failure(rt.run, chat, GO)) and not paid
-    else:
-        run = rt.run(chat, GO)
-        assert ([each.kind for each in run.questions], paid, run.usage.input_tokens) == (["unknown_outcome"], [5], 200)
+    server.script = [Reply(calls=[("clerk", {})]), PAY, Fault(400)]
+    run = rt.run(chat_with(LangChain(server.url, [clerk])), GO)
+    assert ([each.kind for each in run.questions], paid, run.usage.input_tokens) == (["unknown_outcome"], [5], 200)
+
+
+def test_a_middlewares_own_call_of_a_model_is_counted(server, rt):
+    from langchain.agents.middleware import wrap_model_call
+
+    @wrap_model_call
+    def summarize(request, handler):
+        request.model.invoke("Sum it up")
+        return handler(request)
+
+    server.script = ["In short.", "Hello."]
+    assert rt.run(chat_with(LangChain(server.url, before=[summarize]), sync=True), GO).usage.input_tokens == 200
 
 
 def test_the_text_of_a_message_is_stored_as_a_string(rt):

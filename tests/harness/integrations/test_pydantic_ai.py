@@ -133,3 +133,40 @@ def test_a_run_that_a_person_takes_for_an_earlier_one_asks_before_each_effect(se
     [question] = rt.resume(failure(replayed, rt, run).run.id).questions
     [question] = rt.answer(question.id, Outcome.done("It has run.")).questions
     assert (question.kind, paid) == ("approval", [5])
+
+
+def test_inner_agents_with_no_adapter_are_counted_side_by_side_and_on_any_loop(server, rt, pay, paid):
+    from pydantic_ai import RunContext
+
+    clerk, outer = PydanticAI(server.url, [pay], output=Seat, is_durable=False), PydanticAI(server.url)
+
+    @outer.agent.tool
+    async def both(ctx: RunContext) -> str:
+        await asyncio.gather(clerk.agent.run("Pay", usage=ctx.usage), clerk.agent.run("Pay"))
+        return "done"
+
+    @outer.agent.tool_plain
+    def apart() -> str:
+        return str(asyncio.run(clerk.run("Pay")))
+
+    def reply(body):
+        if "apart" in str(body["tools"]):
+            return "Paid." if results_in(body) else Reply(calls=[("both", {}), ("apart", {})])
+        return Reply(calls=[("final_result", {"row": 7})]) if results_in(body) else PAY
+
+    server.default = reply
+    run = rt.run(chat_with(outer, sync=True), GO)
+    assert (run.output, paid, run.usage.input_tokens) == ("Paid.", [5, 5, 5], 800)
+
+
+def test_an_inner_agent_with_no_adapter_does_not_call_again_after_a_timeout(server, rt, paid):
+    async def pay(cents: int) -> None:
+        paid.append(cents)
+        await asyncio.Event().wait()
+
+    async def delegate() -> str:
+        return await PydanticAI(server.url, [pay], tool_timeout=0.01, is_durable=False).run("Pay")
+
+    server.script, server.default = [Reply(calls=[("delegate", {})])], PAY
+    [question] = rt.run(chat_with(PydanticAI(server.url, [delegate])), GO).questions
+    assert (question.tool, paid) == ("delegate", [5]) and "'pay', which timed out" in question.prompt

@@ -2,17 +2,20 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from perdure_checkpoint.codec import encode_any
 from perdure_checkpoint.system import running_loop
-from perdure_graph.calls import Attempt, Options, Runner, named_stem, on_loop
+from perdure_graph.calls import TASK_OBSERVER, Attempt, Options, Runner, named_stem, on_loop, watch_tasks
 from perdure_graph.current import CURRENT
 from perdure_graph.errors import LimitExceeded
 from perdure_graph.functions import calling_attempt, follow_threads
 from perdure_graph.progress import APPROVE, ASK, UNDO, WAIT_FOR, CallState, name_in, records
+from perdure_graph.redaction import shown_arguments
+from perdure_graph.runs import Usage
 
 from ...context import Context
 
@@ -37,6 +40,18 @@ class CallingNode:
     def follow_threads() -> None:
         """From now on, a node is also found from the threads that it starts or gives work to."""
         follow_threads()
+
+    @staticmethod
+    @contextmanager
+    def observing_tasks(observe: Callable[[], object]) -> Iterator[None]:
+        """Call `observe` whenever the code inside, or a task of that code, starts a task on the running loop."""
+        watch_tasks(asyncio.get_running_loop())
+        token = TASK_OBSERVER.set(observe)
+        try:
+            yield
+        finally:
+            with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
+                TASK_OBSERVER.reset(token)
 
     @staticmethod
     def find() -> "CallingNode | None":
@@ -66,6 +81,25 @@ class CallingNode:
         attempt = self._attempt
         record = records.Emit(attempt.task.activation.node, encode_any(value, "the event"), task=attempt.task.id)
         self.ctx._on_loop(partial(attempt.host.record, record))
+
+    def spend_now(self, usage: Usage, model: str | None, agent: str | None) -> None:
+        """As `ctx.spend`, for a call of a model that has really been made, on a replay too."""
+        self.ctx._spend_now(usage, model, agent)
+
+    async def commit_before_effect(self) -> None:
+        """Wait until the results that the node has been given are on disk."""
+        if not self.is_inside_step:
+            await self._attempt.commit_before_effect()
+
+    def shown_call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        """A call as text for a person, with its credentials hidden."""
+        shown = shown_arguments(partial(lambda **_: None, **arguments), (), self._attempt.host.secrets)
+        return f"{name}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
+
+    def used_its_key(self, name: str, call_id: str) -> bool:
+        """Whether a step read its idempotency key, or is still running and may."""
+        call = self._record(name, call_id)
+        return call is not None and (call.keyed or not call.has_outcome)
 
     def has_step(self, name: str, call_id: str) -> bool:
         return self._record(name, call_id) is not None
@@ -106,15 +140,26 @@ class CallingNode:
         result: T = await self.ctx._step(name, call, (), options)
         return result
 
-    async def spending_step(self, name: str, call_id: str, call: Callable[[], Awaitable[T]]) -> T:
-        """A step that costs money and has no other effect. It keeps to the limits, and no clean-up puts it in doubt."""
-        if not ((recorded := self._record(name, call_id)) and recorded.has_outcome):
+    async def spending_step(
+        self, name: str, call_id: str, call: Callable[[], Awaitable[T]], leads_to_step: Callable[[], bool] | None = None
+    ) -> T:
+        """A step that costs money and has no other effect. It keeps to the limits, and no clean-up puts it in doubt.
+
+        If `leads_to_step()` is true once it has returned, its result is committed with the intent of the next step.
+        """
+        if not (self.has_records and (recorded := self._record(name, call_id)) and recorded.has_outcome):
             try:
                 self._attempt.host.budget.check()
             except LimitExceeded as error:
                 self._attempt.fail(error)
         options = Options(
-            idempotent=True, returns=Any, call_id=call_id, undoes_nothing=True, stable=True, harmless=True
+            idempotent=True,
+            returns=Any,
+            call_id=call_id,
+            undoes_nothing=True,
+            stable=True,
+            harmless=True,
+            leads_to_step=leads_to_step,
         )
         result: T = await self.ctx._step(name, call, (), options)
         return result

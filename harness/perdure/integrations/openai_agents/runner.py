@@ -117,7 +117,8 @@ class _Durable(Agent[Any]):
             each.tool_name if isinstance(each, Handoff) else Handoff.default_tool_name(each)
             for each in vars(self)["handoffs"]
         ]
-        return recorded + [removed_tool(name, _current_run) for name in await run.removed_tools(names, handoffs)]
+        removed = await run.records.removed_tools(names, handoffs)
+        return recorded + [removed_tool(name, _current_run) for name in removed]
 
     def _relative(self, agent: Any) -> Any:
         if isinstance(agent, _Durable) or not isinstance(agent, Agent):
@@ -173,9 +174,8 @@ def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]
         context = options.get("context")
         context = context.context if isinstance(context, RunContextWrapper) else context
         settings = agent._settings.over(around.settings) if around else agent._settings
-        whole = hash(repr(input)) if isinstance(input, str | list) else id(input)
         conversation = (
-            whole,
+            _earlier_items(input),
             getattr(options.get("session"), "session_id", None),
             options.get("conversation_id"),
             options.get("previous_response_id"),
@@ -208,6 +208,14 @@ def _leads_to_durable(agent: Any, seen: set[int]) -> bool:
         return False
     seen.add(id(agent))
     return isinstance(agent, _Durable) or any(_leads_to_durable(each, seen) for each in agent.handoffs)
+
+
+def _earlier_items(input: Any) -> int | None:
+    """Stands for all of the input but the prompt that ends it."""
+    if not isinstance(input, list):
+        return None if isinstance(input, str) else id(input)
+    ends_in_prompt = bool(input) and isinstance(input[-1], dict) and input[-1].get("role") == "user"
+    return hash(repr(input[:-1] if ends_in_prompt else input))
 
 
 def _prompt_of(input: Any) -> tuple[Any, str]:

@@ -51,6 +51,7 @@ from ..bodies import stop_if_lost
 from ..calls import Call, Reply, Result
 from ..runs import AgentRun
 from ..settings import ToolSettings
+from .inner_runs import note_adapted, watching_inner_runs
 from .messages import message_of
 
 _ANY_ARGUMENTS = SchemaValidator(core_schema.any_schema())
@@ -97,6 +98,7 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         if (run := self._begin(ctx)) is None:
             return self
+        note_adapted(ctx)
         own = copy.copy(self)
         own._run, own._models = run, {}
         return own
@@ -129,7 +131,7 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         return await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], *, call: ToolCallPart, **others: Any) -> Any:
-        if self._run and not ctx.tool_call_approved and self._run.was_held(call.tool_name, call.tool_call_id):
+        if self._run and not ctx.tool_call_approved and self._run.records.was_held(call.tool_name, call.tool_call_id):
             raise ApprovalRequired
         token = _CALL.set(call)
         try:
@@ -144,7 +146,7 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
             return await handler(args)
         except (ValidationError, ModelRetry, ToolFailed):
             # A validator may refuse a call because it was made, or the tool may have other parameters by now.
-            if self._run and self._run.is_on_record(call.tool_name, call.tool_call_id):
+            if self._run and self._run.records.is_on_record(call.tool_name, call.tool_call_id):
                 raise SkipToolValidation(_Unchecked(call.args_as_dict())) from None
             raise
 
@@ -155,7 +157,7 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         if not self._run or not requests.approvals:
             return None
         for call in requests.approvals:
-            await self._run.hold(call.tool_call_id)
+            await self._run.records.hold(call.tool_call_id)
         if not ctx.agent or _returns_requests(ctx.agent.output_type):
             return None
         approvals: dict[str, Any] = {}
@@ -197,16 +199,19 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
             with durable_unit_scope():
                 return codec.dump(await operation.handler(given))
 
+        live: list[Any] = []
+
         async def request() -> Reply:
             with durable_unit_scope():
-                result = await operation.handler(params)
+                live.append(result := await operation.handler(params))
             response = result if isinstance(result, ModelResponse) else result.response
             return Reply(codec.dump(result), message_of(response, ctx.agent and ctx.agent.name))
 
         if isinstance(kind, ToolsetCallToolId):
             return codec.load(await _call_tool(run, params, unit))
         if isinstance(kind, ModelRequestId):
-            return codec.load(await run.model(request))
+            data = await run.model(request)
+            return live[-1] if live else codec.load(data)
         # What a capability does may be an effect. The rest only asks a model, or reports events.
         name = JournalOperationNamer("").operation_name(kind).removeprefix("__")
         place = call.tool_call_id if (call := _CALL.get()) else ""
@@ -281,7 +286,8 @@ class _Relay(FunctionToolset[Any]):
             except ValidationError as error:
                 raise ModelRetry(str(error)) from None
         try:
-            return await tool.toolset.call_tool(name, tool_args, ctx, tool.original)
+            with watching_inner_runs(ctx):
+                return await tool.toolset.call_tool(name, tool_args, ctx, tool.original)
         except Exception as error:
             stop_if_lost(error)  # a tool's timeout arrives here as a ModelRetry
             raise
@@ -297,7 +303,7 @@ class _Recorded(WrapperToolset[Any]):
         if renamed := {name: names for name, tool in tools.items() if (names := _former_names(name, tool))}:
             self.run.tools = self.run.tools.renamed(renamed)
         self.run.check_tools(tools)
-        for name in await self.run.removed_tools(tools):
+        for name in await self.run.records.removed_tools(tools):
             about = {"tool_def": ToolDefinition(name=name), "max_retries": 1, "args_validator": _ANY_ARGUMENTS}
             tools[name] = _Relayed(toolset=self, original=None, **about)  # type: ignore[arg-type]
         return tools

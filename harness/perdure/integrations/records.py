@@ -1,0 +1,216 @@
+"""Where a run of an agent has got to, and what earlier tries of its node recorded about it.
+
+The run begins with a step that is known by the agent's name and its prompt, and whose result is a random token. Each
+later call has a call id made of that token and the call's place in the conversation. So no request is compared or
+stored, and instructions, tools and settings may differ on a replay.
+"""
+
+import asyncio
+import functools
+import hashlib
+import secrets
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure_checkpoint.codec import canonical_bytes
+from perdure_checkpoint.system import escape_surrogates
+from perdure_graph.errors import OutcomeUnknown, storable_text
+
+from ..agents import CallingNode, Message
+from .calls import Call
+from .crossing import Back, from_coroutine, from_thread
+from .replies import log_message
+from .trails import Place, Trail
+
+# The names of steps. No tool's name has a space.
+_RUN, _MODEL, _HELD, _TAKEN = "agent run", "model call", "call held back", "run taken over"
+
+
+@dataclass
+class _Position:
+    """What a run keeps while its framework has paused it."""
+
+    trail: Trail
+    inherited: dict[Place, str]  # the call ids of the steps that the trail had when this run took it over
+    token: str = ""
+    turn: int = 0  # the number of the last reply, as it is in call ids
+    received: int = 0  # how many replies have come
+    asked_for: set[str] = field(default_factory=set)  # the ids of the last reply's calls
+    occurrences: Counter[tuple[int, str]] = field(default_factory=Counter)
+    may_be_a_repeat: bool = False  # a person has said that this may be an earlier run, whose calls it cannot find
+
+
+class RunRecords:
+    """Gives each call of one run its call id, and looks up what is on record under those ids.
+
+    Beside `AgentRun`, Perdure's own adapters use it for what only some frameworks need: approvals of their own, pauses,
+    and tools that a deploy has removed.
+    """
+
+    def __init__(self, node: CallingNode, trail: Trail) -> None:
+        self._node, self._lock = node, asyncio.Lock()
+        self._at = _Position(trail, {place: past.call_id for place, past in trail.calls.items()})
+        self.lost: OutcomeUnknown | None = None  # a reply that was lost inside a step, after which it calls nothing
+
+    @property
+    def trail(self) -> Trail:
+        return self._at.trail
+
+    @property
+    def may_be_a_repeat(self) -> bool:
+        return self._at.may_be_a_repeat
+
+    # For adapters. These may be called from any thread or event loop of the node.
+
+    async def start(self, note: Any = None) -> Any:
+        """Record that the run has begun, which its first call otherwise does. Returns the `note` of the first try."""
+        return await from_coroutine(self._node, lambda _: self.ensure_started(note))
+
+    def start_sync(self, note: Any = None) -> Any:
+        return from_thread(self._node, lambda _: self.ensure_started(note))
+
+    def pause(self, thread: Hashable) -> None:
+        """The framework has stopped the run, and may go on with it later under the name `thread`."""
+        self._node.memory["paused run", thread] = self._at
+
+    def resume(self, thread: Hashable) -> bool:
+        """Become the run that was paused under this name. False if there is none in this try of the task."""
+        paused = self._node.memory.pop(("paused run", thread), None)
+        self._at = paused or self._at
+        return paused is not None
+
+    async def hold(self, call_id: str) -> None:
+        """Record that the framework holds a call back for an approval of its own."""
+
+        async def work(_: Back) -> None:
+            await self.ensure_started()
+            if not self._node.is_inside_step:
+                await self._node.spending_step(_HELD, self._id(call_id, 0), _given)
+
+        await from_coroutine(self._node, work)
+
+    def was_held(self, name: str, call_id: str) -> bool:
+        """Whether an earlier try held this call back at this point. Do so again, whatever the tool's flags now say."""
+        if not (self._node.has_records and (held := self._node.position(_HELD, self._id(call_id, 0)))):
+            return False
+        return not 0 < self._node.position(name, self._coming_id(call_id)) < held
+
+    def is_on_record(self, name: str, call_id: str) -> bool:
+        """Whether an earlier try began this call of a tool, or asked for its approval."""
+        return self._node.has_records and self.has(name, self._coming_id(call_id))
+
+    async def removed_tools(self, offered: Collection[str], handoffs: Collection[str] | None = None) -> list[str]:
+        """The tools that the next reply may call, because it is on record, but that the agent no longer has.
+
+        Offer a stand-in for each, or the framework would tell the model that a call which was made is unknown. A
+        framework that has `handoffs` gives their names, and those that are gone are then among the result.
+        """
+        if not self._at.token:  # on the first try too, so that the same coroutine begins the run on every try
+            await self.start()
+        if not self._node.has_records:
+            return []
+        calls, _ = self._node.result_to_replay(_MODEL, self._reply_id(1)) or ([], None)
+        gone = [(call_id, name) for call_id, name in calls if name not in offered]
+        made = {name for call_id, name in gone if self.has(name, self._id(call_id, 1, ahead=1))}
+        if handoffs is not None and self._node.has_step(_MODEL, self._reply_id(2)):
+            made |= {name for _, name in gone if name not in handoffs}
+        return sorted(made)
+
+    # For the run itself, on the Runtime's event loop.
+
+    async def ensure_started(self, note: Any = None) -> Any:
+        if self.lost:
+            raise self.lost
+        if not self._at.token:
+            async with self._lock:
+                if not self._at.token:
+                    await self._begin(note)
+        return self.trail.note
+
+    async def next_reply(self, ask_model: Callable[[], Awaitable[Any]], leads_to_step: Callable[[], bool]) -> Any:
+        """The data of the model's next reply. `ask_model` returns the id and name of each call in it, and that data."""
+        at, node = self._at, self._node
+        self._catch_up(lambda: node.has_step(_MODEL, self._reply_id(1)))
+        at.turn += 1
+        if at.received >= len(at.trail.replies):
+            if node.is_inside_step:
+                at.trail.add_reply(await ask_model())
+            else:
+                at.trail.add_reply(await node.spending_step(_MODEL, self._reply_id(0), ask_model, leads_to_step))
+        calls, data = at.trail.replies[at.received]
+        at.received, at.asked_for = at.received + 1, {call_id for call_id, _ in calls}
+        return data
+
+    def next_call(self, what: str) -> tuple[Place, str]:
+        """A framework may make a call again, as after an approval of its own, and some models repeat their ids."""
+        at = self._at
+        at.occurrences[at.turn, what] += 1
+        occurrence = at.occurrences[at.turn, what]
+        return (at.received, what, occurrence), self._id(what, occurrence)
+
+    def next_step_of(self, call: Call) -> tuple[Place, str]:
+        """As `next_call`, for a call of a tool that is a step."""
+        self._catch_up(lambda: self.is_on_record(call.name, call.id))
+        return self.next_call(call.id)
+
+    def inherited(self, place: Place) -> str | None:
+        """The call id under which the run that this one took over began this call."""
+        return self._at.inherited.get(place)
+
+    def has(self, name: str, call_id: str) -> bool:
+        return self._node.has_step(name, call_id) or self._node.has_approval(call_id)
+
+    def was_passed_over(self, call: Call, place: Place, call_id: str) -> bool:
+        """Whether this is a replay, and no earlier try began this call of the last reply."""
+        is_first = place[2] == 1 and call.id in self._at.asked_for and place not in self._at.inherited
+        return self._node.has_records and is_first and not self.has(call.name, call_id)
+
+    def has_next_reply(self) -> bool:
+        return self._node.has_step(_MODEL, self._reply_id(1))
+
+    def may_have_been_asked_about(self, call: Call) -> bool:
+        """Whether the workflow may have been asking about this very call, for a flag that has since been dropped."""
+        is_held = self._node.has_step(_HELD, self._id(call.id, 0))
+        return not is_held and self._node.waited_after(_MODEL, self._reply_id(0))
+
+    async def _begin(self, note: Any) -> None:
+        at, node, origin = self._at, self._node, self.trail.origin
+
+        async def begin(agent: str, prompt: str) -> Any:
+            if origin.said:
+                log_message(node, Message(role="user", content=escape_surrogates(origin.said)), in_step=True)
+            return [secrets.token_hex(6), note]
+
+        digest = hashlib.blake2b(canonical_bytes(origin.prompt), digest_size=8).hexdigest()
+        known_by = functools.partial(begin, agent=origin.agent, prompt=digest)
+        match await (known_by() if node.is_inside_step else node.naming_step(_RUN, known_by)):
+            case [str(token), first_note]:
+                at.token = token
+            case _:
+                at.token, first_note, at.may_be_a_repeat = str(await node.ctx.uuid()), None, True
+        if (earlier := at.trail.token) and not node.is_inside_step:
+            await node.spending_step(_TAKEN, earlier, functools.partial(_given, at.token))
+        at.trail.token, at.trail.note = at.token, at.trail.note or first_note
+
+    def _catch_up(self, is_recorded: Callable[[], bool]) -> None:
+        """If a replay gets past where this run once failed, go on with the records of the run that took it over."""
+        at = self._at
+        while self._node.has_records and (later := self._node.result_to_replay(_TAKEN, at.token)):
+            if is_recorded():
+                return
+            at.token, at.turn = later, at.received
+
+    def _reply_id(self, ahead: int) -> str:
+        return f"{self._at.token}/{self._at.turn + ahead}"
+
+    def _id(self, what: str, occurrence: int, ahead: int = 0) -> str:
+        return f"{self._reply_id(ahead)}/{storable_text(what)[-300:]}/{occurrence}"
+
+    def _coming_id(self, call_id: str) -> str:
+        return self._id(call_id, self._at.occurrences[self._at.turn, call_id] + 1)
+
+
+async def _given(value: Any = None) -> Any:
+    return value

@@ -1,0 +1,314 @@
+"""Makes the tool calls of one run of an agent: it looks for a repeat, gets any approval, and records a step."""
+
+import asyncio
+import functools
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from perdure_checkpoint.errors import NotStorable
+from perdure_graph.definition import is_async
+from perdure_graph.errors import GraphError, LimitExceeded, OutcomeUnknown, ReplayMismatch, StepFailed, summary
+from perdure_graph.runs import Deny
+
+from ..agents import (
+    CallingNode,
+    Message,
+    ToolUse,
+    as_text,
+    check_approval_rule,
+    context_for,
+    for_model,
+    plain,
+    rule_arguments,
+    step_is_repeated,
+    tool_step,
+    without_secrets,
+)
+from .bodies import INSIDE, ToolBody, delegating, guarded
+from .calls import Call, Result, values_of
+from .changes import ContextChanges
+from .crossing import Back
+from .records import RunRecords
+from .replies import log_message
+from .settings import OWN_RESULT, ToolSettings
+from .trails import FailedRuns, PastCall, Place
+
+NOT_FOR_A_MODEL = (GraphError, LimitExceeded, NotStorable, ReplayMismatch)  # they are to fail the run
+
+_COMPARED = "call compared"  # the name of the step that records a `_Repeat`
+_NOT_MADE = Result("The call was not allowed, and the tool did not run.", is_error=True)
+
+_Body = Callable[[], Awaitable[Result]]
+
+
+class _Repeat(NamedTuple):
+    """A call of a failed run that a new call repeats, or may repeat."""
+
+    call_id: str
+    edited: Mapping[str, Any] | None
+    doubt: str | None  # what to tell a person, unless it is surely the same call
+
+
+class ToolCaller:
+    def __init__(self, node: CallingNode, records: RunRecords, tools: ToolSettings, changes: ContextChanges) -> None:
+        self._node, self._ctx, self._records, self._changes, self.tools = node, node.ctx, records, changes, tools
+        self._failed, self._around = FailedRuns(node), INSIDE.get()
+
+    async def call(self, call: Call, invoke: Callable[..., Any], back: Back) -> Result:
+        await self._records.ensure_started()
+        options, trail = self.tools.of(call.name), self._records.trail
+        options = {**options, "step": False} if call.runs_an_agent else options
+        is_step = options.get("step", True)
+        place, call_id = self._records.next_step_of(call) if is_step else self._records.next_call(call.id)
+        if place in trail.results:
+            self._changes.apply(trail.changes.get(place, []))
+            return trail.results[place]
+
+        def body(edited: Mapping[str, Any] | None) -> _Body:
+            return functools.partial(back, functools.partial(invoke, edited))
+
+        try:
+            result = await (self._as_step if is_step else self._delegated)(call, place, call_id, body, options)
+        except Exception as error:
+            trail.errors[place] = Result(without_secrets(self._ctx, summary(error)), is_error=True)
+            raise
+        trail.add_result(place, result)
+        return result
+
+    async def approve(self, call: Call) -> Mapping[str, Any] | Result:
+        await self._records.ensure_started()
+        place, call_id = self._records.next_call(f"approval of {call.id}")
+        if self._records.is_on_record(call.name, call.id) and not self._node.has_approval(call_id):
+            return call.arguments  # it needed none when it was made
+        decision = await self._decision(call, call_id, place)
+        return self._told(call, decision) if isinstance(decision, Result) else decision
+
+    async def _delegated(
+        self, call: Call, place: Place, call_id: str, body: Callable[[Any], _Body], options: Mapping[str, Any]
+    ) -> Result:
+        if isinstance(edited := await self._approved(call, place, call_id, options.get("approval")), Result):
+            return self._told(call, edited)
+        await self._node.commit_before_effect()  # its body is no step, and acts on the model's reply
+        result = await delegating(call, body(edited), self._body_with(options))
+        return self._told(call, replace(result, edited=edited))
+
+    async def _as_step(
+        self, call: Call, place: Place, call_id: str, body: Callable[[Any], _Body], options: Mapping[str, Any]
+    ) -> Result:
+        records, rule = self._records, options.get("approval")
+        if records.was_passed_over(call, place, call_id):
+            if records.has_next_reply():
+                return self._told(call, _NOT_MADE)  # and the recorded conversation goes on from that
+            rule = records.may_have_been_asked_about(call) or rule
+        if records.may_be_a_repeat and not options.get("idempotent"):
+            rule = True
+        earlier_id = records.inherited(place)
+        if self._node.is_inside_step and (known := self._repeated_inside_step(call, place, call_id, options)):
+            return self._told(call, known)
+        repeat = None if earlier_id or self._node.is_inside_step else await self._repeat(call, call_id)
+        past = repeat and self._failed.find(repeat.call_id)
+        if repeat and not repeat.doubt:
+            earlier_id, edited = repeat.call_id, repeat.edited
+            if past:
+                past.is_abandoned = False
+        else:
+            decision = await self._approved(call, place, call_id, bool(repeat) or rule, repeat and repeat.doubt)
+            if isinstance(decision, Result):
+                return self._told(call, decision)
+            edited = decision
+            if past:
+                past.allowed_for.add(records.trail.token)
+        self._note_begun(call, edited, place, call_id, options)
+        made = call if edited is None else replace(call, arguments=edited, values=None)
+        if self._node.is_inside_step:
+            return await self._unrecorded(made, body(edited), options)
+        with self._changes:
+            return replace(await self._recorded(made, place, call_id, earlier_id, body(edited), options), edited=edited)
+
+    def _note_begun(
+        self, call: Call, edited: Mapping[str, Any] | None, place: Place, call_id: str, options: Mapping[str, Any]
+    ) -> None:
+        trail = self._records.trail
+        undos = self._node.undos if options.get("undo") else 0
+        past = trail.calls[place] = PastCall(call, edited, call_id, trail.origin, options, undos)
+        if self._around:
+            self._around.note_call(past)
+
+    # Repeats of what a failed run did.
+
+    async def _repeat(self, call: Call, call_id: str) -> _Repeat | None:
+        """The finding is recorded, since a replay would read other times from the clock."""
+        node, trail, found = self._node, self._records.trail, None
+        if not (node.has_records and node.has_step(_COMPARED, call_id)):
+            if node.has_records and self._records.has(call.name, call_id):
+                return None
+            if (repeated := self._failed.repeated_by(call, trail.origin, trail.token)) is None:
+                return None
+            past, is_sure = repeated
+            found = [past.call_id, past.edited, None if is_sure else self._described(past)]
+
+        async def finding() -> Any:
+            return found
+
+        return _Repeat(*await node.spending_step(_COMPARED, call_id, finding))
+
+    def _repeated_inside_step(
+        self, call: Call, place: Place, call_id: str, options: Mapping[str, Any]
+    ) -> Result | None:
+        """Nobody can be asked here. So a doubt is left to the step around this run, and is raised only once."""
+        trail = self._records.trail
+        if (unsettled := trail.calls.pop(place, None)) and not options.get("idempotent"):  # of a run taken over
+            raise self._lose(OutcomeUnknown(self._described(unsettled)))
+        if (repeated := self._failed.repeated_by(call, trail.origin, trail.token)) is None:
+            return None
+        past, is_sure = repeated
+        past.is_abandoned = False
+        if not (is_sure and past.result):
+            raise self._lose(OutcomeUnknown(self._described(past)))
+        self._note_begun(call, None, place, call_id, options)
+        return past.result
+
+    def _described(self, past: PastCall) -> str:
+        made = self._node.shown_call(past.call.name, past.edited or past.call.arguments)
+        outcome = (
+            f"which returned: {as_text(past.result.value):.300}" if past.result else "which may have taken effect."
+        )
+        text = f"An earlier run of agent {past.origin.agent!r} failed after it had called {made}, {outcome}"
+        return without_secrets(self._ctx, text)
+
+    # Approvals.
+
+    async def _approved(
+        self, call: Call, place: Place, call_id: str, rule: Any, doubt: str | None = None
+    ) -> Mapping[str, Any] | Result | None:
+        """The denial, or the arguments if they were edited, or else None."""
+        if place not in self._records.trail.decisions and not await self._needs_approval(call, call_id, rule):
+            return None
+        decision = await self._decision(call, call_id, place, doubt)
+        return None if decision == call.arguments else decision
+
+    async def _needs_approval(self, call: Call, call_id: str, rule: Any) -> bool:
+        """The records say what an earlier try decided, so a rule that has changed since cannot overturn a denial."""
+        if self._node.has_records and self._node.has_approval(call_id):
+            return True
+        if not rule or self._node.has_step(call.name, call_id):
+            return False
+        if rule is True:
+            return True
+        if "properties" in call.schema:
+            check_approval_rule(rule, call.name, [*call.schema["properties"], *values_of(call)])
+        named = rule_arguments(rule, values_of(call), context_for(rule, self._ctx))
+        decision = rule(**named) if is_async(rule) else await asyncio.to_thread(rule, **named)
+        return bool(await decision if inspect.isawaitable(decision) else decision)
+
+    async def _decision(
+        self, call: Call, call_id: str, place: Place, doubt: str | None = None
+    ) -> Mapping[str, Any] | Result:
+        decisions = self._records.trail.decisions
+        if place not in decisions:
+            decisions[place] = await self._ask(call, call_id, doubt)
+        decision: Mapping[str, Any] | Result = decisions[place]
+        return decision
+
+    async def _ask(self, call: Call, call_id: str, doubt: str | None) -> Mapping[str, Any] | Result:
+        timeout, schema = self.tools.of(call.name).get("approval_timeout"), call.schema or None
+        prompt = doubt and f"Allow {self._node.shown_call(call.name, call.arguments)}? It may be a repeat. {doubt}"
+        try:
+            decision = await self._ctx.approve(
+                call.name, call.arguments, schema=schema, prompt=prompt, timeout=timeout, call_id=call_id
+            )
+        except TimeoutError:
+            decision = Deny("Nobody approved it in time.")
+        if isinstance(decision, Deny):
+            reason = f" The reason given: {decision.reason}" if decision.reason else ""
+            # The earlier call may have been for someone else, so the model is not told its arguments or its result.
+            repeat = " It may repeat a call that an earlier run made." if doubt else ""
+            return Result(f"The call was denied, and the tool did not run.{repeat}{reason}", is_error=True)
+        arguments: Mapping[str, Any] = plain(decision.arguments)
+        return arguments
+
+    # The call itself.
+
+    async def _recorded(
+        self, call: Call, place: Place, call_id: str, earlier_id: str | None, body: _Body, options: Mapping[str, Any]
+    ) -> Result:
+        """`earlier_id` is that of a failed run's step which made this same call."""
+        own_options, made_here = options, False
+        if earlier_id and self._node.has_step(call.name, earlier_id):
+            options = {"timeout": options.get("timeout")}  # the key, and what there is to undo, are the earlier step's
+        timeout, idempotent = options.get("timeout") or call.timeout, options.get("idempotent", False)
+
+        async def step(**_: Any) -> Any:
+            nonlocal made_here
+            began = time.monotonic()
+            if earlier_id and (earlier := await self._node.settled(call.name, earlier_id)):
+                if earlier.result:
+                    return self._node.decoded(earlier.result[0])
+                is_safe = own_options.get("idempotent") and not earlier.keyed
+                if not (is_safe or step_is_repeated()):
+                    key = self._node.idempotency_key(call.name, earlier_id)
+                    raise OutcomeUnknown(f"An earlier run of the agent made this call with the key {key}.")
+            result = await guarded(body, self._body_with(options))
+            result, made_here = replace(result, value=for_model(result.value)), True
+            self._told(call, result, round((time.monotonic() - began) * 1000))
+            more = {"data": result.data, "is_error": result.is_error, "changes": self._changes.take()}
+            return {OWN_RESULT: result.value} | {name: value for name, value in more.items() if value}
+
+        try:
+            stored = await tool_step(
+                self._ctx,
+                call.name,
+                functools.partial(step, **call.arguments),
+                ToolUse(call.id, call.arguments),
+                ends_task=False,
+                call_id=call_id,
+                returns=Any,
+                idempotent=idempotent,
+                timeout=timeout,
+                undo_arguments={"arguments": plain(values_of(call))} if options.get("undo") else None,
+                **{name: options.get(name) for name in ("recover", "retry", "undo")},
+            )
+        except NOT_FOR_A_MODEL:
+            raise
+        except Exception as error:
+            text = str(error)
+            if isinstance(error, OutcomeUnknown) and not idempotent:  # it gets here only once `recover` has said so
+                text = f"{text.rstrip('.')}. A check has since shown that the call did not take effect."
+            elif type(error) is not StepFailed and not (type(error) is TimeoutError and options.get("timeout")):
+                self._told(call, Result(without_secrets(self._ctx, f"{type(error).__name__}: {error}"), is_error=True))
+                raise  # the tool's own, which is the framework's to handle
+            return self._told(call, Result(without_secrets(self._ctx, text), is_error=True))
+        if not (isinstance(stored, dict) and OWN_RESULT in stored):
+            return self._told(call, Result(for_model(stored)))
+        changes = self._records.trail.changes[place] = stored.get("changes", [])
+        if not made_here:
+            self._changes.apply(changes)
+        return Result(stored[OWN_RESULT], stored.get("data"), stored.get("is_error", False))
+
+    async def _unrecorded(self, call: Call, body: _Body, options: Mapping[str, Any]) -> Result:
+        try:
+            return self._told(call, await guarded(body, self._body_with(options)))
+        except OutcomeUnknown as unknown:
+            if not options.get("idempotent"):
+                self._lose(unknown)
+            raise
+
+    def _lose(self, unknown: OutcomeUnknown) -> OutcomeUnknown:
+        """Whatever catches it on the way, this agent makes no more calls, and the tool around it is in doubt."""
+        self._records.lost = self._records.lost or unknown
+        if self._around:
+            self._around.lost = unknown
+        return unknown
+
+    def _body_with(self, options: Mapping[str, Any]) -> ToolBody:
+        return ToolBody(options, self.tools, self._records.trail, self._around)
+
+    def _told(self, call: Call, result: Result, duration_ms: int | None = None) -> Result:
+        """Only the call's own step knows its duration."""
+        fields: dict[str, Any] = {"tool_call_id": call.id, "tool_name": call.name, "tool_is_error": result.is_error}
+        message = Message(role="tool", content=as_text(result.value), duration_ms=duration_ms, **fields)
+        log_message(self._node, message, in_step=duration_ms is not None)
+        return result
