@@ -1,7 +1,7 @@
 // Drives the official client as a front end would, and prints what it then holds. Its checks of the protocol throw.
 import { HttpAgent } from "@ag-ui/client";
 
-const [base, gate] = process.argv.slice(2);
+const [base, gate, example] = process.argv.slice(2);
 const connect = (graph, threadId) => new HttpAgent({ url: `${base}api/agui/${graph}`, threadId });
 const say = (agent, content) => agent.addMessage({ id: crypto.randomUUID(), role: "user", content });
 const shown = (agent) =>
@@ -47,5 +47,8 @@ agent = connect("survey", "form");
 say(agent, "tea");
 await answer(agent, await run(agent), 4);
 seen.workflow = shown(agent);
+
+// The example in the manual, with this server's address.
+await new (async () => {}).constructor("HttpAgent", example.replace("http://localhost:8000/", base))(HttpAgent);
 
 console.log(JSON.stringify(seen));

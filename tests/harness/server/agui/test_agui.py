@@ -54,9 +54,10 @@ def test_the_official_client_holds_a_conversation_with_an_approval(workspace, ga
         install = ["npm", "install", "--no-audit", "--no-fund", "--no-package-lock", "--ignore-scripts"]
         subprocess.run(install, cwd=HERE, check=True, capture_output=True)
     refunds.clear()
+    example = (HERE.parents[3] / "docs" / "frameworks.md").read_text().split("```js\n")[1].split("```")[0]
     with serving(workspace, [Agent("support", model := Gated(gate), tools=[refund]), survey], work=False) as http:
         done = subprocess.run(
-            ["node", HERE / "client.mjs", f"{http.base_url}/".rstrip("/") + "/", gate], capture_output=True
+            ["node", HERE / "client.mjs", f"{http.base_url}/".rstrip("/") + "/", gate, example], capture_output=True
         )
     assert done.returncode == 0, done.stderr.decode()
     seen = json.loads(done.stdout.splitlines()[-1])
@@ -70,7 +71,7 @@ def test_the_official_client_holds_a_conversation_with_an_approval(workspace, ga
         ["user", "Thanks"],
         ["assistant", "Goodbye."],
     ]
-    assert (seen["result"], refunds, model.calls) == ("It is refunded.", [400], 3)
+    assert (seen["result"], refunds, model.calls) == ("It is refunded.", [400, 500], 3 + 2)  # with the example's
     assert seen["workflow"] == [["user", "tea"], ["assistant", "So, tea."], ["assistant", "4 stars"]]
 
 
