@@ -18,7 +18,7 @@ from .exceptions import describe, rebuild
 from .failures import step_arguments
 from .from_thread import Runner, on_loop
 from .host import UNOBSERVED, Host, LateReport, Observation, Process
-from .loop_hooks import LoopHooks
+from .loop_hooks import TASK_OBSERVER, LoopHooks, watch_tasks
 from .matching import Fingerprints, Lane, Matcher, RecordQuery, State, agree, digest, is_credential, named_stem
 from .step_info import StepInfo, current_step
 from .steps import Declared, Options, Recover, Step, call_step, with_declared
@@ -26,6 +26,7 @@ from .store import NodeStoreCalls
 from .tasks import postpone_undo, run_task
 
 __all__ = [
+    "TASK_OBSERVER",
     "UNOBSERVED",
     "ActiveCall",
     "Attempt",
@@ -64,5 +65,6 @@ __all__ = [
     "run_task",
     "step_arguments",
     "tracked",
+    "watch_tasks",
     "with_declared",
 ]
