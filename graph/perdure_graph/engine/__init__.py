@@ -1,7 +1,7 @@
 """Owns, loads and executes runs.
 
-engine       starts and continues runs; `inputs` makes their first records, `ownership` claims them, and `sums` adds
-             up their completed children
+engine       starts and continues runs; `thread_loader` gets their threads, `inputs` makes their first records,
+             `ownership` claims them, and `sums` adds up their completed children
 execution    one run while it executes, with its `routing`, `mailbox` and `children`
 loading      reads a stored journal; `upgrades` fits it to the present code, and `catalog` finds that code
 """

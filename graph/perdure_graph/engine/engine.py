@@ -22,9 +22,8 @@ from perdure_checkpoint.errors import (
     ThreadBusy,
     ThreadMoved,
 )
-from perdure_checkpoint.journal import Committer, Position
+from perdure_checkpoint.journal import Committer
 from perdure_checkpoint.storage import (
-    NO_LABELS,
     Backend,
     Claimed,
     Mail,
@@ -35,7 +34,6 @@ from perdure_checkpoint.storage import (
     Sum,
     Tree,
     busy,
-    labels_for,
 )
 from perdure_checkpoint.system import Job, Threads
 
@@ -52,10 +50,9 @@ from .deps import Deps, DepsFor
 from .execution import Execution, Seat, Watch
 from .inputs import input_record, none_as_input, queued_record, request_for, resuming_records
 from .loading import Loaded, are_alike, read_request
-from .lookups import Lookups
 from .ownership import Ownership
 from .sums import Sums
-from .unsettled import unknown_outcomes
+from .thread_loader import ThreadLoader
 
 T = TypeVar("T")
 
@@ -133,7 +130,8 @@ class Engine:
         self._callers: dict[str, contextvars.Context] = {}  # that wait for their queued runs
         self._seats: dict[str, Seat] = {}  # of the root runs that a worker is serving
         self._background: set[asyncio.Task[Any]] = set()
-        self._lookups, self._sums = Lookups(threads), Sums(backend, self.committer)
+        self._loader = ThreadLoader(backend, self.committer, threads, catalog)
+        self._sums = Sums(backend, self.committer)
         self.background = Background(self)
         self._loading_networkx: asyncio.Future[Any] | None = None
 
@@ -172,17 +170,16 @@ class Engine:
         with self.ownership.reserving(row.id):
             for tries in itertools.count():
                 # The commit checks the labels anyway, so the first try takes a thread with no run to have none.
-                labelled, last = await self._last_on_thread(row, is_hopeful=not tries)
+                labelled, last = await self._loader.last_run(row, is_hopeful=not tries)
                 if given is None and last and not parent:
                     raise none_as_input(last)
                 if last and last.holds == "unknown_outcome" and not parent:
                     raise busy(last)
-                loaded = await self._load(plan, last) if last else self._empty(plan, row)
+                loaded = await self._loader.load(plan, row.thread, last)
                 try:
                     record = input_record(plan, loaded, given, limits, row.thread)
                 except InvalidInput:
-                    if last:
-                        self.catalog.warm.keep(last, loaded)
+                    self._loader.put_back(last, loaded)
                     raise
                 record.context, record.scheduled_at = context, parent.progress.scheduled_at if parent else None
                 with suppress(ThreadMoved):
@@ -195,7 +192,8 @@ class Engine:
         await self.check(plan)
         with self.ownership.reserving(row.id):
             try:
-                result, has_mail = await self._create(plan, row, None, self._empty(plan, row), record, None)
+                empty = await self._loader.load(plan, row.thread, None)
+                result, has_mail = await self._create(plan, row, None, empty, record, None)
             except (ThreadMoved, ThreadBusy):
                 raise InvalidInput(f"Thread {row.thread!r} exists already. A fork needs a new thread.") from None
         return await self._take_late_mail(result) if has_mail else result
@@ -219,7 +217,7 @@ class Engine:
         return request
 
     async def _request(self, plan: Plan, row: RunRow, given: Any, limits: Limits) -> tuple[RunRow, records.Request]:
-        row, last = await self._last_on_thread(row)
+        row, last = await self._loader.last_run(row)
         first_in_line = None
         if not last and row.thread != row.id:
             queued = await self.threads.run(
@@ -229,16 +227,16 @@ class Engine:
         if given is None and (earlier := last or first_in_line) and earlier.id != row.id:
             raise none_as_input(earlier)
         request_with = partial(request_for, plan, given=given, limits=limits, thread=row.thread)
-        if not last:  # behind a thread's first run there is no state yet to check the input against
-            return row, request_with(None if first_in_line else self._empty(plan, row))
-        here = self.ownership.active.get(last.id)
+        if first_in_line:  # behind a thread's first run there is no state yet to check the input against
+            return row, request_with(None)
+        here = self.ownership.active.get(last.id) if last else None
         if here and are_alike(here.codec, self.catalog.codec(plan)) and not here.progress.undoing:
             return row, request_with(Loaded(here.progress, here.journal.position))
-        loaded = await self._load(plan, last)
+        loaded = await self._loader.load(plan, row.thread, last)
         try:
             return row, request_with(loaded)
         finally:
-            self.catalog.warm.keep(last, loaded)  # which checking an input does not change
+            self._loader.put_back(last, loaded)
 
     @contextmanager
     def awaited_here(self, run_id: str) -> Iterator[None]:
@@ -350,7 +348,7 @@ class Engine:
         self, plan: Plan, row: RunRow, resume: Resume | None, mail: list[Mail]
     ) -> tuple[Loaded, list[records.Record]]:
         """A run that has begun, and the records with which it goes on."""
-        loaded = await self._load(plan, row)
+        loaded = await self._loader.load(plan, row.thread, row)
         if _only_undoes(loaded, mail):
             if resume and ((row.status == "failed" and loaded.progress.undoing) or resume.update is not None):
                 raise was_undone(row.id)
@@ -364,10 +362,10 @@ class Engine:
     async def _dequeue(self, plan: Plan, row: RunRow, mail: list[Mail]) -> tuple[Loaded, list[records.Record]]:
         """The thread of a queued run, and the run's first records."""
         request = read_request(row, mail)
-        _, last = await self._last_on_thread(row._replace(status="pending"))
+        _, last = await self._loader.last_run(row._replace(status="pending"))
         if last and last.holds:  # which was found only now, and has put this run back in the queue
             raise busy(last)
-        loaded = await self._load(plan, last) if last else self._empty(plan, row)
+        loaded = await self._loader.load(plan, row.thread, last)
         first = queued_record(plan, loaded, row, request)
         first.context, first.scheduled_at = request.context, request.scheduled_at
         opening: list[records.Record] = [first]
@@ -421,45 +419,6 @@ class Engine:
     def is_delayed(self, row: RunRow) -> bool:
         """Whether a queued run's time has yet to come."""
         return row.is_delayed(self.clock())
-
-    # Loading.
-
-    async def _last_on_thread(self, row: RunRow, *, is_hopeful: bool = False) -> tuple[RunRow, RunRow | None]:
-        """A new run with its thread's labels, and the last run that started on that thread."""
-
-        def look() -> tuple[RunRow | None, str | None]:
-            last = self.backend.last_started(row.thread)
-            if last:
-                return last, last.labels or NO_LABELS
-            return None, None if is_hopeful else self.backend.labels_of(row.thread)
-
-        # The id of a run with a key can be foreseen, so someone may have used it as a thread's name.
-        is_new = row.thread == row.id and (row.parent_id or row.starter_id or not row.address)
-        last, existing = (None, None) if is_new else await self._lookups.read(look)
-        if (labels := labels_for(row.thread, row.labels, existing)) != row.labels:
-            row = row._replace(labels=labels)
-        if last is None:
-            return row, None
-        if await self._lacks_its_hold(last):
-            await self.committer.write(self.backend.hold_thread, last.id)
-            return await self._last_on_thread(row)
-        if last.status in ("running", "waiting") and row.status != "pending":
-            raise busy(last, for_child=row.parent_id is not None)
-        return row, last
-
-    async def _lacks_its_hold(self, last: RunRow) -> bool:
-        """Format 1, whose root runs have no stamp, did not mark a failed one that holds its thread."""
-        is_unmarked = last.status == "failed" and not (last.holds or last.stamp or last.parent_id)
-        return is_unmarked and bool(await self.threads.run(unknown_outcomes, self.backend, [last]))
-
-    def _empty(self, plan: Plan, row: RunRow) -> Loaded:
-        return Loaded(Progress(self.catalog.codec(plan)), Position.start(row.thread))
-
-    async def _load(self, plan: Plan, row: RunRow) -> Loaded:
-        codec, warm = self.catalog.codec(plan), self.catalog.warm
-        loaded = warm.take(row, codec) or await self.threads.run(warm.load, self.backend, row, codec)
-        assert loaded, "a thread's last run is never pruned"
-        return loaded
 
     # Executing.
 
