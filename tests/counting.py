@@ -13,6 +13,8 @@ _SIZES = {
     "read": lambda stored: 1 + len(stored.records),
     "tree": lambda tree: len(tree.everyone),
     "brief_tree": lambda tree: len(tree.everyone),
+    # These are asked on a timer, so how often depends on the machine.
+    **dict.fromkeys(("owned", "is_alive"), lambda found: 0),
 }
 
 

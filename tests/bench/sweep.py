@@ -3,13 +3,14 @@
     python -m tests.bench.sweep [SHAPE ...] [--postgres] [--only WORDS] [--rounds N]
 
 Each shape is built once at each size, and its operations share that workspace. The two sizes take turns, and a cell is
-the ratio of their median CPU times, with PostgreSQL's included. A command opens a new Runtime, as its process would,
-but the start of Python is left out. It fails if an operation costs over twice as much, unless its answer is itself ten
-times as large, which the table marks with *.
+the ratio of their median CPU times, with PostgreSQL's included. A command opens a new Runtime, as its process would.
+Its time leaves out the start of Python, and the server's share, since its connections end with it. The sweep fails if
+an operation costs over twice as much, unless its answer is itself ten times as large, which the table marks with *.
 """
 
 import argparse
 import functools
+import gc
 import inspect
 import io
 import json
@@ -102,22 +103,23 @@ def filled_in(text, given):
 
 
 def server_seconds(server):
-    """The CPU time of the server's processes, where the system tells it, as Linux does."""
-    nanoseconds = 0
+    """The CPU time of each of the server's processes, where the system tells it, as Linux does."""
+    seconds = {}
     with suppress(OSError):
         pid = server and server.process.pid
         for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split() if server else ():
             with suppress(OSError):
-                nanoseconds += int(Path(f"/proc/{child}/schedstat").read_text().split()[0])
-    return nanoseconds / 1e9
+                seconds[child] = int(Path(f"/proc/{child}/schedstat").read_text().split()[0]) / 1e9
+    return seconds
 
 
 def timed(workspace, operation, interface, server):
     given, way = operation.given(), workspace.ways(operation)[interface]
     workspace.rt.history.list_sessions(limit=1)  # so that no copying is left to fall into the time
-    there, here = server_seconds(server), time.process_time()
+    before, began = server_seconds(server), time.process_time()
     way(given)
-    return (time.process_time() - here + max(0.0, server_seconds(server) - there)) / operation.times
+    here, after = time.process_time() - began, server_seconds(server)
+    return (here + sum(after[pid] - before[pid] for pid in before.keys() & after.keys())) / operation.times
 
 
 def compare(workspaces, number, interface, rounds, server):
@@ -138,6 +140,8 @@ def sweep(name, *, server=None, only="", rounds=5, shrink=1):
             Workspace(stack, build, each, server and server.url(schema=f"{name}_{each}"))
             for each in (size // shrink, 10 * size // shrink)
         ]
+        gc.collect()
+        gc.freeze()  # or a collection would charge one operation for going through all that has been built
         for number, operation in enumerate(workspaces[0].operations):
             if only in operation.name:
                 ways = workspaces[0].ways(operation)

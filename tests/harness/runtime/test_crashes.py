@@ -197,6 +197,7 @@ def test_a_signal_lets_the_running_step_finish_and_starts_no_other(app, number, 
     process.send_signal(number)
     assert process.wait(60) == -number
     assert run.effects == ["first"]
+    run.fresh = False  # only the process that got the signal needs an interpreter's own way of exiting
     assert run("[run.status for run in rt.recover()]") == ["completed"]
     assert run.effects == ["first", "second"]
 

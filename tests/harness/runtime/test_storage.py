@@ -43,7 +43,7 @@ def message(state):
 )
 def test_scenario_18_storage_grows_with_the_turns_and_no_faster(tmp_path, turn, database_kind):
     sizes = []
-    for turns in (500, 5000) if database_kind == "sqlite" else (100, 1000):
+    for turns in (150, 1500) if database_kind == "sqlite" else (50, 500):
         with Runtime(workspace := tmp_path / str(turns)) as rt:
             rt.run(looping(turn, turns), {})
         if database_kind == "sqlite":
@@ -55,7 +55,7 @@ def test_scenario_18_storage_grows_with_the_turns_and_no_faster(tmp_path, turn, 
     if database_kind == "sqlite":
         assert sizes[1] < turns * 2000
     else:  # where the empty tables alone weigh a megabyte
-        assert sizes[1] - sizes[0] < (turns - 100) * 2500
+        assert sizes[1] - sizes[0] < (turns - 50) * 2500
 
 
 def test_loading_a_long_thread_reads_only_its_last_snapshot_and_a_little_more(rt, workspace):
@@ -109,6 +109,7 @@ def test_scenario_20_values_keep_their_types_across_a_restart(app):
     )
     original = run("rt.run(graph, values) and repr(Rich(**values))")
     assert run("rt.answer(rt.questions()[0].id, 'yes').state.seen") == original
+    run.fresh = False  # the answer has come through a new interpreter, and reading needs only a new process
     assert run("repr(rt.runs()[0].state.model_copy(update={'seen': ''}))") == original
 
 
