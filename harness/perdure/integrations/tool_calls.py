@@ -109,17 +109,14 @@ class ToolCaller:
         if self._node.is_inside_step and (known := self._repeated_inside_step(call, place, call_id, options)):
             return self._told(call, known)
         repeat = None if earlier_id or self._node.is_inside_step else await self._repeat(call, call_id)
-        past = repeat and self._failed.find(repeat.call_id)
         if repeat and not repeat.doubt:
             earlier_id, edited = repeat.call_id, repeat.edited
-            if past:
-                past.is_abandoned = False
         else:
             decision = await self._approved(call, place, call_id, bool(repeat) or rule, repeat and repeat.doubt)
             if isinstance(decision, Result):
                 return self._told(call, decision)
             edited = decision
-            if past:
+            if repeat and (past := self._failed.find(repeat.call_id)):
                 past.allowed_for.add(records.trail.token)
         self._note_begun(call, edited, place, call_id, options)
         made = call if edited is None else replace(call, arguments=edited, values=None)
@@ -141,8 +138,9 @@ class ToolCaller:
 
     async def _repeat(self, call: Call, call_id: str) -> _Repeat | None:
         """The finding is recorded, since a replay would read other times from the clock."""
-        node, trail, found = self._node, self._records.trail, None
-        if not (node.has_records and node.has_step(_COMPARED, call_id)):
+        node, trail = self._node, self._records.trail
+        found = node.result_to_replay(_COMPARED, call_id) if node.has_records else None
+        if found is None:
             if node.has_records and self._records.has(call.name, call_id):
                 return None
             if (repeated := self._failed.repeated_by(call, trail.origin, trail.token)) is None:
@@ -153,7 +151,15 @@ class ToolCaller:
         async def finding() -> Any:
             return found
 
-        return _Repeat(*await node.spending_step(_COMPARED, call_id, finding))
+        # It is claimed before any wait, or an equal call in the same reply would be given its result too.
+        if claimed := None if _Repeat(*found).doubt else self._failed.find(found[0]):
+            claimed.is_abandoned = False
+        try:
+            return _Repeat(*await node.spending_step(_COMPARED, call_id, finding))
+        except BaseException:
+            if claimed:
+                claimed.is_abandoned = True
+            raise
 
     def _repeated_inside_step(
         self, call: Call, place: Place, call_id: str, options: Mapping[str, Any]

@@ -275,10 +275,7 @@ def chat_of(agent):
 
 
 def test_messages_calls_and_cost_reach_history_and_limits(make, server, rt, workspace, pay, paid):
-    server.script = [PAY] * 12 + ["Paid."]
-    chat = chat_with(agent := make([pay]))
-    if hasattr(agent.agent, "handoffs"):
-        server.script = server.script[4:]  # its SDK allows ten turns
+    server.script, chat = [PAY] * 7 + ["Paid."], chat_with(make([pay]))
     turns, stopped = len(server.script), failure(rt.run, chat, GO, limits=Limits(tokens=200))
     assert isinstance(stopped.__cause__, LimitExceeded) and len(server.requests) == 2
     run = rt.resume(stopped.run.id, limits=Limits(tokens=10_000))
@@ -408,13 +405,14 @@ def test_a_retry_that_differs_only_in_the_time_gets_the_earlier_result(make, ser
     async def run():
         return await agent.run(f"Pay. It is {await current_context().now()}.", {"at": time.time_ns()})
 
-    server.script, agent = [PAY, Fault(500), PAY, PAY, "Paid."], make([pay], {"pay": {"approval": True}})
+    twice = Reply(calls=[("pay", {"cents": 5})] * 2)
+    server.script, agent = [PAY, Fault(500), twice, "Paid."], make([pay], {"pay": {"approval": True}})
     run_so_far = rt.run(after_a_failure(run, run), {})
     for _ in range(2):  # the first run's call, and then the retry's second one
         assert run_so_far.questions[0].prompt == "Allow pay(cents=5)?"
         run_so_far = rt.answer(run_so_far.questions[0].id, True)
     assert (replayed(rt, run_so_far).output, paid) == ("Paid.", [5, 5])
-    assert results_in(server.bodies[-1]) == ["receipt 1", "receipt 2"]
+    assert sorted(results_in(server.bodies[-1])) == ["receipt 1", "receipt 2"]
 
 
 def test_a_run_with_another_context_is_no_retry_once_a_person_says_so(make, server, rt, pay, paid):
