@@ -244,9 +244,6 @@ class Mailing(Filters):
         rows = self._rows(f"SELECT address, returned, {SIGNAL} FROM signals WHERE run_id = ?", run_id)
         return [(Signal._make(signal), address, returned) for address, returned, *signal in rows]
 
-    def _first_unfinished(self, thread: str) -> RunRow | None:
-        return self.first_unfinished(thread)
-
     def _lock_run(self, run_id: str) -> RunRow:
         self._lock(runs=[run_id])
         if run := self.run(run_id):
