@@ -10,7 +10,7 @@ from pathlib import Path
 def uptime() -> float:
     """A monotonic clock that goes on while the machine sleeps, as `time.monotonic` does not on Linux and macOS."""
     if sys.platform == "linux":
-        return time.clock_gettime(time.CLOCK_BOOTTIME)
+        return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", 7))  # conda-forge's Python lacks the name
     if sys.platform == "darwin":  # where this clock counts sleep, and `time.monotonic` reads another
         return time.clock_gettime(time.CLOCK_MONOTONIC)
     return time.monotonic()

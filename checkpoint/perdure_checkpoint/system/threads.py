@@ -88,7 +88,8 @@ class Job(asyncio.Future[T]):
 
     def wait(self, start: Callable[[], object], seconds: float) -> None:
         """Call `start`, and block the loop for a moment. A quick outcome then skips the slow way back into the loop."""
-        self._direct.append(direct := SimpleQueue())
+        direct: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        self._direct.append(direct)
         start()
         try:
             self._settle(*direct.get(timeout=seconds))

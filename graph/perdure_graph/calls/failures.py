@@ -14,7 +14,7 @@ from typing import Any
 from perdure_checkpoint.codec import Json
 
 from ..progress import EMIT, NEW_UUID, NOW, READ, SPEND, TIMER, WRITE, CallState, name_in, records
-from ..redaction import HIDDEN, names_a_credential
+from ..redaction import HIDDEN, names_a_credential, shown_arguments
 from .attempt import Attempt, MadeCall, RaisedError
 from .exceptions import causes, with_members
 from .matching import THREADS, Lane
@@ -216,6 +216,35 @@ def call_anew(attempt: Attempt, key: str) -> None:
     """Have a call made again as a new effect, with another idempotency key."""
     asked = attempt.call(key).asked
     attempt.record(key, records.Redo(identity=attempt.id_for(key, "redo", attempt.task.position), asked=asked))
+
+
+class ShownStep:
+    """A step as a person is shown it. The attempt keeps this to its end, in case it fails, so it holds little."""
+
+    __slots__ = ("_args", "_attempt", "_fn", "_keywords", "_name", "key")
+
+    def __init__(self, attempt: Attempt, name: str, fn: Any, args: tuple[Any, ...]) -> None:
+        self._attempt, self._name, self._args, self.key = attempt, name, args, ""
+        self._fn = fn if args else None  # which only names them, and may close over a whole conversation
+        self._keywords = getattr(fn, "keywords", {})
+
+    def arguments(self) -> Json:
+        return shown_arguments(self._fn, self._args, self._keywords, self._attempt.host.secrets)
+
+    def question(self, prompt: str, schema: Json) -> Json:
+        attempt = self._attempt
+        return {
+            "kind": "unknown_outcome",
+            "prompt": prompt,
+            "schema": schema,
+            "tool": self._name,
+            "arguments": attempt.host.secrets.scrubbed({"arguments": self.arguments()}, attempt.task)["arguments"],
+            "key": attempt.id_for(self.key),
+            "operation_id": attempt.call(self.key).operation,
+        }
+
+    def doubt(self, cleanup: str) -> Json:
+        return self.question(still_stands(f"Step {self._name!r}", cleanup), {})
 
 
 def still_stands(what: str, cleanup: str) -> str:

@@ -20,12 +20,12 @@ from ..definition import Retry, Undo, covers, is_async, lost_reply, names, retry
 from ..errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, summary
 from ..introspection import label_of
 from ..progress import REPORTED, Effect, records
-from ..redaction import kept_for_undo, shown_arguments
+from ..redaction import kept_for_undo
 from ..runs import Outcome, schema_of
 from .active_call import ActiveCall
 from .attempt import Attempt
 from .exceptions import describe, rebuild, reported, with_members
-from .failures import call_anew, still_stands
+from .failures import ShownStep, call_anew
 from .from_thread import Runner
 from .matching import Function, digest
 from .mismatches import require_new
@@ -113,11 +113,12 @@ class Step:
         self._outcome_fields: dict[str, Any] = {}  # extra fields for the record of its outcome
         self._has_begun = False
         self._follows_doubt = False  # an earlier try of this idempotent step may have taken effect
+        self._shown = ShownStep(attempt, name, fn, args)
         self.key = ""
 
     async def run(self) -> Any:
         attempt, active, options = self._attempt, self._active, self._options
-        self.key = key = await self._find()
+        self.key = self._shown.key = key = await self._find()
         if options.undo:
             attempt.host.undoing.remember(attempt.id_for(key), options.undo)
         if options.undoes:
@@ -127,7 +128,7 @@ class Step:
             if (
                 attempt.edits
                 and key not in attempt.task.calls
-                and refuse_ignored_edit(attempt, self._shown_arguments())
+                and refuse_ignored_edit(attempt, self._shown.arguments())
             ):
                 attempt.has_new_mail = True
                 attempt.suspend()
@@ -158,8 +159,8 @@ class Step:
             has_arguments=any(each not in _OPAQUE for each in serialized),
             call_id=options.call_id,
             undoes_nothing=options.undoes_nothing,
-            doubt=None if options.harmless else self._doubt,
-            arguments=self._shown_arguments,
+            doubt=None if options.harmless else self._shown.doubt,
+            arguments=self._shown.arguments,
         )
 
     async def _obtain(self) -> None:
@@ -550,26 +551,8 @@ class Step:
             prompt = f"Step {self._options.undoes.name!r} was not undone: {call.error['message']} Has anyone undone it?"
         schema = (self._returns is not None and schema_of(self._returns)) or {}
         # No service has seen the key of a step that never began, so showing that key would mislead.
-        body = self._question(prompt, schema) | ({} if began else {"key": None})
+        body = self._shown.question(prompt, schema) | ({} if began else {"key": None})
         open_question(attempt, self.key, call.doubt or body, rejected)
-
-    def _doubt(self, cleanup: str) -> Json:
-        return self._question(still_stands(f"Step {self._name!r}", cleanup), {})
-
-    def _question(self, prompt: str, schema: Json) -> Json:
-        shown = self._attempt.host.secrets.scrubbed({"arguments": self._shown_arguments()}, self._attempt.task)
-        return {
-            "kind": "unknown_outcome",
-            "prompt": prompt,
-            "schema": schema,
-            "tool": self._name,
-            "arguments": shown["arguments"],
-            "key": self._attempt.id_for(self.key),
-            "operation_id": self._attempt.call(self.key).operation,
-        }
-
-    def _shown_arguments(self) -> Json:
-        return shown_arguments(self._fn, self._args, self._attempt.host.secrets)
 
 
 async def ask_recover(

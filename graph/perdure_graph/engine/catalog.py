@@ -1,5 +1,6 @@
 """The graphs that this process has code for, and the reading of stored runs with them. These methods block."""
 
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -7,6 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from perdure_checkpoint.codec import Codec, Json, find_unknown
 from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
@@ -50,6 +52,7 @@ class Catalog:
         self._types = tuple(types)
         self._codec_without_graph = Codec(self._types)
         self._shared: Codec | None = None
+        self._fetched, self._fetched_lock = WeakSet[StoredContents](), threading.Lock()
         self.warm = WarmThreads()
 
     def add(self, graph: Graph[Any], *, replace: bool = True) -> Plan:
@@ -207,7 +210,16 @@ class Catalog:
             require_question(question)
         contents = self._contents(tree.runs[0], plan)
         contents.check(with_state=with_state)
+        with self._fetched_lock:
+            self._fetched.add(contents)
         return self._run(tree, lambda: contents)
+
+    def keep_fetched_states(self, thread: str | None = None) -> None:
+        """Call this before records are dropped, so that a run which a caller got earlier still has its state."""
+        with self._fetched_lock:
+            fetched = list(self._fetched)
+        for contents in fetched:
+            contents.keep_from_loss(thread)
 
     def listed(self, tree: Tree) -> Run[Any]:
         """A damaged run is listed too, and can be cancelled. Reading its state says what is wrong."""

@@ -108,7 +108,9 @@ class Ownership(Generic[E]):
     async def reconcile(self) -> bool:
         """Compare what the database says we own with what we are executing. False when both are empty."""
         await self.renew()
-        owned = await self._threads.run(self._backend.owned, self.token)
+        read = partial(self._backend.owned, self.token)
+        # A read of SQLite waits for no writer, and a thread would have to take turns with a busy loop for the GIL.
+        owned = await self._threads.run(read) if self._backend.server or len(self.active) > RUNS_A_POLL else read()
         for run_id, execution in self.active.items():
             if execution:
                 execution.tick(look_for_mail=owned.get(run_id, True))

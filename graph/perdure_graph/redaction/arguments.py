@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
@@ -28,14 +28,14 @@ _DEEPEST, _MOST_SEARCHED = 3, 5000
 _PROCESS = int.from_bytes(os.urandom(8))
 
 
-def shown_arguments(fn: Callable[..., Any], args: tuple[Any, ...], secrets: Secrets) -> dict[str, Json]:
+def shown_arguments(fn: Any, args: tuple[Any, ...], keywords: dict[str, Any], secrets: Secrets) -> dict[str, Json]:
     """By name, as plain JSON. Their text has yet to be scrubbed."""
     try:
         named = dict(inspect.signature(fn).bind(*args).arguments)
     except (TypeError, ValueError):
         named = {str(index): value for index, value in enumerate(args)}
     shown: dict[str, Json] = {}
-    for name, value in (getattr(fn, "keywords", {}) | named).items():
+    for name, value in (keywords | named).items():
         with suppress(ValueError):  # which leaves out live objects
             if isinstance(value, bytes) and secrets.scrubbed(text := value.decode("latin-1")) != text:
                 shown[name] = HIDDEN

@@ -509,11 +509,14 @@ class AsyncRuntime:
         """Drop checkpoints that are older than this and not among a thread's last so many. Returns how many went."""
         engine = self._open.engine
         before = upkeep.cutoff(older_than, keep_last, engine.clock())
+        await engine.threads.run(engine.catalog.keep_fetched_states)
         return await engine.threads.run(self._open.prune, before, keep_last or 1)
 
     async def delete_thread(self, thread: str) -> int:
         """Delete a thread that has no unfinished run, with its children and history. Returns how many runs went."""
         check_text("A thread's name", thread)
+        engine = self._open.engine
+        await engine.threads.run(engine.catalog.keep_fetched_states, thread)
         return await self._open.delete_thread(thread)
 
     async def erase(self, *, labels: Mapping[str, str], namespace: Namespace | None = None) -> int:

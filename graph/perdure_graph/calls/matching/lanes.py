@@ -250,6 +250,9 @@ class Lanes:
         assert lane.parent
         lane.state, lane.task, lane.handling = state, None, None
         lane.parent.children -= 1
+        if not lane.children:  # or a node that starts many tasks would keep all that each was given
+            _ = lane.is_worker
+            lane.variables = {}
         del self.living[lane]
         self._changed()
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from perdure_checkpoint.codec import Codec, Json, Misfit, find_unknown
-from perdure_checkpoint.errors import CorruptJournal
+from perdure_checkpoint.errors import CorruptJournal, PerdureError
 from perdure_checkpoint.journal import require_row
 from perdure_checkpoint.storage import Backend, RunRow
 
@@ -93,6 +93,13 @@ class StoredContents:
             _ = self._whole
         elif row.status == "failed":  # the engine asks how it failed, and must not block its loop to find out
             _ = self._facts
+
+    def keep_from_loss(self, thread: str | None) -> None:
+        """Read it all now, since that thread is about to go with its children, or with None, any to be pruned."""
+        row = self._row
+        if thread in (None, row.thread) or row.parent_id or row.starter_id:
+            with suppress(PerdureError):  # which reading the state raises again
+                _ = self._whole
 
     def state(self) -> Any:
         return self._whole.state()

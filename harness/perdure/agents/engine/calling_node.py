@@ -93,7 +93,7 @@ class CallingNode:
 
     def shown_call(self, name: str, arguments: Mapping[str, Any]) -> str:
         """A call as text for a person, with its credentials hidden."""
-        shown = shown_arguments(partial(lambda **_: None, **arguments), (), self._attempt.host.secrets)
+        shown = shown_arguments(None, (), dict(arguments), self._attempt.host.secrets)
         return f"{name}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
 
     def used_its_key(self, name: str, call_id: str) -> bool:

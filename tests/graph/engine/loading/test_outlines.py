@@ -168,3 +168,12 @@ def test_a_record_too_long_to_check_with_the_status_is_checked_when_it_is_read(r
     stored(workspace, "UPDATE records SET body = CAST(replace(body, 'reply', 'forge') AS BLOB)")
     with pytest.raises(CorruptJournal, match="was altered"):
         _ = rt.get(run.id).output
+
+
+@pytest.mark.parametrize("drop", [lambda rt: rt.prune(keep_last=1), lambda rt: rt.delete_thread("t")])
+def test_a_fetched_run_keeps_its_state_when_its_runtime_drops_the_records(rt, drop):
+    graph = chain(lambda state: {"log": ["x" * 40_000]})
+    first, _, _ = (rt.run(graph, {}, thread="t") for _ in range(3))
+    fetched = rt.get(first.id)
+    assert drop(rt)
+    assert fetched.state == first.state
