@@ -48,6 +48,9 @@ class Subject(Protocol):
 
     def snapshot(self) -> Json: ...
 
+    def least_snapshot_bytes(self) -> int:
+        """A quick guess, so that no snapshot is built at a moment when it would surely be too large."""
+
     def usage(self) -> str: ...
 
     def receive(self, mail: Sequence[Mail]) -> None:
@@ -112,7 +115,11 @@ class Journal:
         if batch.opens and self._parent and self._parent.failure:
             raise self._parent.failure  # which may have lost the only record of this child
         batch.usage = self._subject.usage()
-        if batch.records and self._weight >= self._weigh_at:
+        if (
+            batch.records
+            and self._weight >= self._weigh_at
+            and self._weight >= 2 * self._subject.least_snapshot_bytes()
+        ):
             batch.snapshot = self._weigh_snapshot()
         return batch
 

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 _TRIES_TO_LET_GO = 5
+_BYTES_FOR_A_TASK = 100  # in a snapshot, once it has finished and until its branches are merged
 
 
 class Watch(Protocol):
@@ -322,6 +323,9 @@ class Execution:
 
     def snapshot(self) -> Json:
         return capture(self.progress)
+
+    def least_snapshot_bytes(self) -> int:
+        return _BYTES_FOR_A_TASK * sum(len(activation.tasks) for activation in self.progress.activations.values())
 
     def usage(self) -> str:
         progress = self.progress
