@@ -8,6 +8,7 @@ import pytest
 
 from perdure import Runtime
 from tests.postgres import servers, switch
+from tests.postgres.schemas import Schemas
 from tests.support import App
 
 
@@ -17,6 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sqlite_only: about SQLite's files or locks, and so left out by --postgres")
+    gc.set_threshold(20_000)  # at the usual 700, collecting takes a twentieth of a worker's time
 
 
 @pytest.hookimpl(wrapper=True)
@@ -94,9 +96,22 @@ def pooler(installed, postgres):
         yield server
 
 
+@pytest.fixture(scope="session")
+def schemas(postgres, tmp_path_factory):
+    return Schemas(postgres, tmp_path_factory.mktemp("schemas"))
+
+
 @pytest.fixture
 def schema():
+    """The name of a schema that does not exist yet."""
     return f"t{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def ready_schema(schemas, schema):
+    """As `schema`, but Perdure's tables are there already, which is much quicker than letting it make them."""
+    with schemas.lend(schema):
+        yield schema
 
 
 @pytest.fixture(scope="session")
@@ -109,10 +124,13 @@ def pgvector(postgres):
 def database_kind(request):
     """Where a Runtime that is given no `database` keeps its runs, in this process and in those of `app`."""
     kind = getattr(request, "param", "postgres" if request.config.option.postgres else "sqlite")
-    with pytest.MonkeyPatch.context() as patch:
-        if kind == "postgres":
-            patch.setenv(switch.VARIABLE, request.getfixturevalue("postgres").url(lease=2))
-            switch.switch(patch.setattr)
+    if kind == "sqlite":
+        yield kind
+        return
+    postgres, schemas, workspace = map(request.getfixturevalue, ["postgres", "schemas", "workspace"])
+    with schemas.lend(switch.schema_of(workspace)), pytest.MonkeyPatch.context() as patch:
+        patch.setenv(switch.VARIABLE, postgres.url(lease=2))
+        switch.switch(patch.setattr)
         yield kind
 
 

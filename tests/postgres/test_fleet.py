@@ -27,7 +27,7 @@ from tests.support import chain, eventually, says
 
 
 @pytest.fixture
-def machine(tmp_path, url):
+def machine(tmp_path, url, ready_schema):
     with ExitStack() as stack:
         yield lambda name, *graphs, **options: stack.enter_context(
             Runtime(tmp_path / name, graphs, database=url(**options))
