@@ -13,11 +13,12 @@ from pathlib import Path
 # What Perdure imports only once it is needed, and each child would otherwise import again.
 PRELOADED = [
     *("docstring_parser", "jsonschema", "msgspec", "networkx", "pydantic.dataclasses", "pydantic.plugin._loader"),
-    *("perdure_checkpoint.postgres", "perdure_session.interop", "perdure.agents"),
-    *("perdure.runtime.recorder.copier", "perdure.runtime.history", "perdure.testing"),
+    *("sqlite3", "perdure_checkpoint.postgres", "perdure_session.interop", "perdure.agents", "perdure.testing"),
+    *("perdure.runtime.recorder.copier", "perdure.runtime.recorder.owning_runs", "perdure.runtime.history"),
 ]
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(PRELOADED)
+# A process has one fork server, so no other module may say what it preloads.
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(PRELOADED)
 
 
 def _run(source, cwd, environment, printed):
@@ -40,7 +41,7 @@ class Forked:
         self._streams = [Path(self._printed.name, name) for name in "12"]
         for stream in self._streams:
             stream.touch()
-        self._process = _context.Process(target=_run, args=(source, cwd, dict(os.environ), self._printed.name))
+        self._process = context.Process(target=_run, args=(source, cwd, dict(os.environ), self._printed.name))
         self._process.start()
         self.pid, self._output = self._process.pid, None
 
@@ -71,3 +72,23 @@ class Forked:
 
     def kill(self):
         self._process.kill()
+
+
+class Piped(Forked):
+    """As `Forked`, with `stdin` and `stdout` as pipes of text. A `with` block waits at its end for the process."""
+
+    def __init__(self, source, cwd):
+        with tempfile.TemporaryDirectory() as folder:
+            for pipe in (pipes := [f"{folder}/in", f"{folder}/out"]):
+                os.mkfifo(pipe)
+            redirect = "import sys; sys.stdin, sys.stdout = open({!r}), open({!r}, 'w', buffering=1)".format(*pipes)
+            super().__init__(f"exec({redirect!r}, {{}}); exec({source!r})", cwd)
+            self.stdin, self.stdout = open(pipes[0], "w"), open(pipes[1])  # noqa: SIM115
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stdout.close()
+        self.stdin.close()
+        print(self.communicate()[1], end="", file=sys.stderr)

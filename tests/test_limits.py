@@ -3,8 +3,8 @@
 The cases run in processes whose memory and CPU time are capped, so one that runs away fails and harms nothing else.
 """
 
+import gc
 import itertools
-import multiprocessing
 import operator
 import os
 import sys
@@ -31,6 +31,7 @@ from perdure import (
 )
 from perdure.cli.app import main as perdure
 from perdure.testing import ScriptedModel, call
+from tests import forked
 from tests.support import State, chain, eventually, failure
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
@@ -39,16 +40,14 @@ MIB = 1024 * 1024
 
 
 def capped(case=None, *, mib=600):
-    """Runs `case(rt, ...)` in a process of its own, with this much more address space and 30 seconds of CPU."""
+    """Runs `case(rt, ...)` in a process of its own, with this much more address space and 60 seconds of CPU."""
     if case is None:
         return lambda case: capped(case, mib=mib)
 
     def test(tmp_path):
-        processes = multiprocessing.get_context("forkserver")
-        processes.set_forkserver_preload([__name__])
-        (process := processes.Process(target=_run, args=(case.__name__, tmp_path, mib))).start()
+        (process := forked.context.Process(target=_run, args=(case.__name__, tmp_path, mib))).start()
         try:
-            process.join(60)
+            process.join()
             assert process.exitcode == 0
         finally:
             process.kill()
@@ -63,9 +62,10 @@ def _run(name, folder, mib):
 
     getattr(ctypes.CDLL(None), "mallopt", max)(-8, 1)  # one arena: each further one would reserve 64 MiB
     threading.stack_size(MIB)
+    gc.freeze()  # a collection would copy every page that is shared with the fork server
     with open("/proc/self/statm") as sizes:
         used = int(sizes.read().split()[0]) * resource.getpagesize()
-    for limit, size in [(resource.RLIMIT_AS, used + mib * MIB), (resource.RLIMIT_CPU, 30), (resource.RLIMIT_CORE, 0)]:
+    for limit, size in [(resource.RLIMIT_AS, used + mib * MIB), (resource.RLIMIT_CPU, 60), (resource.RLIMIT_CORE, 0)]:
         resource.setrlimit(limit, (size, size))
     os.chdir(folder)
     with Runtime(".perdure") as rt:

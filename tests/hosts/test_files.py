@@ -38,7 +38,7 @@ PEEKING = """
 
     def elsewhere(path, statement):
         code = "import sqlite3, sys; c = sqlite3.connect(sys.argv[1], timeout=0); c.execute(sys.argv[2]); c.close()"
-        return subprocess.run([sys.executable, "-c", code, path, statement], capture_output=True, text=True).stderr
+        return subprocess.run([sys.executable, "-ISc", code, path, statement], capture_output=True, text=True).stderr
 
     def runs_around(disturb):
         rt.run(graph, {"value": "before"})
@@ -76,7 +76,7 @@ KEPT = "[[run.state.value for run in rt.runs()], rt.history.get_session('by hand
     ],
 )
 def test_commits_outlive_a_kill_after_other_code_has_opened_the_files(app, disturb, system):
-    run = app(PEEKING + system)
+    run = app(PEEKING + system, fresh=False)
     run.killed(f"runs_around({disturb})")
     assert run(KEPT) == [["after", "before"], "running", []]
 
@@ -89,7 +89,8 @@ def test_a_read_with_sqlite3_does_not_let_another_process_into_a_transaction(app
         with rt.history.with_transaction():
             peek(FILES[1])
             return elsewhere(FILES[1], "BEGIN IMMEDIATE").splitlines()[-1:]
-    """
+    """,
+        fresh=False,
     )
     assert run("main()") == ["sqlite3.OperationalError: database is locked"]
 
@@ -108,7 +109,8 @@ def test_a_read_with_sqlite3_does_not_let_another_process_change_what_a_backup_r
             folded = b"other" in Path("notes.db").read_bytes()
         elsewhere("notes.db", "PRAGMA wal_checkpoint")
         return folded, b"other" in Path("notes.db").read_bytes()
-    """
+    """,
+        fresh=False,
     )
     assert run("main()") == [False, True]
 

@@ -2,15 +2,15 @@
 
 import codecs
 import json
+import os
 import shutil
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
 from perdure_session import Message
+from tests.forked import Piped
 
 SAMPLES = Path(__file__).with_name("samples")
 MAIN, WORKER = "3f9c1a7be2d04c58", "a41d77c09b6e2f13"
@@ -78,9 +78,8 @@ def contents(messages):
 
 def start(code, *args):
     """A process that has imported the package, and runs `code` once it is sent a line."""
-    script = "import sys\nfrom perdure_session import *\nprint(flush=True)\ninput()\n" + textwrap.dedent(code)
-    command = [sys.executable, "-c", script, *map(str, args)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    opening = f"import sys\nsys.argv[1:] = {[*map(str, args)]}\nfrom perdure_session import *\nprint()\ninput()\n"
+    return Piped(opening + textwrap.dedent(code), os.getcwd())
 
 
 def release(*processes):

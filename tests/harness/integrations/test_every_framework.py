@@ -26,7 +26,7 @@ from perdure import (
     workflow,
 )
 from perdure.testing import record, replay
-from tests import forked  # noqa: F401  (it says what the fork server preloads)
+from tests import forked
 from tests.postgres import switch
 from tests.provider_server import Fault, Reply
 from tests.support import eventually, failure, stored
@@ -39,7 +39,7 @@ either_way = pytest.mark.parametrize("sync", [False, True], ids=["async", "sync"
 @pytest.fixture(scope="module")
 def killer():
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("forkserver").Process(target=serve_kills, args=[theirs])
+    process = forked.context.Process(target=serve_kills, args=[theirs])
     process.start()
     yield ours
     ours.send(None)

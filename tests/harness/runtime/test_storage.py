@@ -110,6 +110,7 @@ def test_scenario_20_values_keep_their_types_across_a_restart(app):
     original = run("rt.run(graph, values) and repr(Rich(**values))")
     assert run("rt.answer(rt.questions()[0].id, 'yes').state.seen") == original
     run.fresh = False  # the answer has come through a new interpreter, and reading needs only a new process
+    run.fresh = False  # the fork server is yet another interpreter
     assert run("repr(rt.runs()[0].state.model_copy(update={'seen': ''}))") == original
 
 

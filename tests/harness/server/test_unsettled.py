@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -12,7 +10,8 @@ import pytest
 
 from perdure import Limits, Runtime
 from perdure.cli.app import main
-from tests.harness.server.support import environment, once, serving, start
+from tests.forked import Forked
+from tests.harness.server.support import ROOT, once, serving, start
 from tests.support import chain, eventually, failure
 
 
@@ -167,9 +166,9 @@ def test_recovery_can_be_asked_for_and_left_to_go_on(workspace, perdure, gate):
 
 def test_max_crashes_is_a_flag(workspace):
     def status_and_output(*arguments):
-        command = [sys.executable, "-m", "perdure", "--workspace", workspace, "--app", __name__, *arguments]
-        done = subprocess.run(command, env=environment(), capture_output=True, text=True)
-        return done.returncode, done.stdout
+        command = ["--workspace", str(workspace), "--app", __name__, *arguments]
+        process = Forked(f"import sys; from perdure.cli.app import main; sys.exit(main({command}))", ROOT)
+        return process.wait(), process.communicate()[0]
 
     assert status_and_output("run", deadly.name)[0] == -signal.SIGKILL
     assert status_and_output("recover", "--max-crashes", "1")[0] == -signal.SIGKILL

@@ -1,15 +1,13 @@
 """What the tests of history and the ledger share."""
 
 import os
-import sys
-import tempfile
 import textwrap
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.forked import Forked
+from tests.forked import Piped
 
 LEASE = 1
 T0 = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -65,19 +63,11 @@ def script(workspace, code, *args):
 @contextmanager
 def process(workspace, code, *args):
     """A real process that runs the code with `session`, `workspace` and `args` defined. It is killed at the end."""
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("in", "out"):
-            os.mkfifo(f"{folder}/{name}")
-        pipes = f"import sys\nsys.stdin, sys.stdout = open('{folder}/in'), open('{folder}/out', 'w', buffering=1)\n"
-        child = Forked(pipes + script(workspace, code, *args), os.getcwd())
+    with Piped(script(workspace, code, *args), os.getcwd()) as child:
         try:
-            with open(f"{folder}/in", "w") as child.stdin, open(f"{folder}/out") as child.stdout:
-                try:
-                    yield child
-                finally:
-                    child.kill()  # before its input ends, which would let it exit by itself
+            yield child
         finally:
-            print(child.communicate()[1], file=sys.stderr)
+            child.kill()  # before its input ends, which would let it exit by itself
 
 
 @contextmanager
