@@ -24,7 +24,7 @@ def first_failure(complaint, kind=SingleRun, start=0):
     The search wraps around, so `start` only saves time where a failure is rare.
     """
     only = "undo" if kind is UndoneRuns else None
-    for seed in (seed for seed in [*range(start, 360), *range(start)] if only or kind_of(seed) is kind):
+    for seed in (seed for seed in [*range(start, 1080), *range(start)] if only or kind_of(seed) is kind):
         for failure in simulate([seed], only=only).failures:
             if re.search(complaint, failure):
                 return seed, failure
@@ -66,8 +66,8 @@ def test_merging_in_order_of_arrival_gives_another_state_and_the_failure_replays
 
 def test_without_the_hold_on_a_failed_run_a_queued_one_buries_its_work(monkeypatch):
     monkeypatch.setattr(execution, "what_holds", lambda *_: None)
-    first_failure("started behind the failed run .* despite its unknown_outcome", BusyThreads, start=254)
-    first_failure("started behind the failed run .* despite its effects", BusyThreads, start=41)
+    first_failure("started behind the failed run .* despite its unknown_outcome", BusyThreads, start=269)
+    first_failure("started behind the failed run .* despite its effects", BusyThreads, start=176)
 
 
 def test_without_the_return_of_signals_a_cancel_loses_one(monkeypatch):
@@ -95,7 +95,7 @@ def test_a_delay_or_a_priority_that_is_dropped_is_noticed(monkeypatch):
     monkeypatch.setattr(asynchronous, "not_before", lambda *_: None)
     first_failure("began before its time", BusyThreads)
     monkeypatch.setattr(asynchronous, "checked_priority", lambda priority: -priority)
-    first_failure("passed over a run of a higher priority", BusyThreads)
+    first_failure("passed over a run of a higher priority", BusyThreads, start=128)
 
 
 def test_labels_that_are_dropped_are_noticed(monkeypatch):

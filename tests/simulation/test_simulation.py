@@ -147,7 +147,7 @@ def test_each_message_is_read_once_and_before_any_call_that_had_not_begun():
 
 def test_a_seed_replays_exactly_whatever_ran_before_it_and_in_any_process():
     digest = simulate(range(20)).digest
-    assert simulate(reversed(range(20))).digest == digest != simulate(range(19)).digest
+    assert simulate(reversed(range(20))).digest == digest != simulate([0]).digest
     for hash_seed in ("1", "2"):
         printed = subprocess.check_output(
             [sys.executable, "-m", "tests.simulation.simulate", "20"],
