@@ -13,14 +13,14 @@ LEASE = 1
 
 
 @pytest.fixture
-def fleet(app, url):
+def fleet(app, url, ready_schema):
     return lambda source: app(
         source, runtime=f"Runtime(f'machine-{{os.getpid()}}', [graph], database={url(lease=LEASE)!r})"
     )
 
 
 @pytest.fixture
-def rt(workspace, url):
+def rt(workspace, url, ready_schema):
     with Runtime(workspace, database=url(lease=LEASE), grace=0.5) as runtime:
         yield runtime
 
@@ -139,11 +139,11 @@ def test_a_thread_that_outlives_its_runtime_keeps_its_token_until_it_ends(url, w
         await ctx.step("slow", slow)
 
     graph = chain(node)
-    with ThreadPoolExecutor() as pool, Runtime(workspace, database=url(lease=0.5), grace=0) as rt:
+    with ThreadPoolExecutor() as pool, Runtime(workspace, database=url(lease=LEASE), grace=0) as rt:
         pool.submit(rt.run, graph, {})
         eventually((tmp_path / "began").exists)
-    time.sleep(0.7)
-    with Runtime(workspace, [graph], database=url(lease=0.5)) as rt:
+    time.sleep(1.4 * LEASE)
+    with Runtime(workspace, [graph], database=url(lease=LEASE)) as rt:
         [run] = rt.recover()
         assert "still running" in run.questions[0].prompt
     (tmp_path / "end").touch()

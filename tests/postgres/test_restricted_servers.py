@@ -72,7 +72,7 @@ def test_an_error_at_an_implicit_commit_is_raised_unless_its_statement_is_option
 def test_a_dead_workers_run_is_taken_over_whatever_is_revoked(database, postgres, schema, workspace, revoked):
     for name in revoked:
         database.execute(f"REVOKE ALL ON {name} FROM PUBLIC")
-    with Runtime(workspace, database=postgres.url(schema, schema, lease=0.3)) as rt:
+    with Runtime(workspace, database=postgres.url(schema, schema, lease=1)) as rt:
         run = rt.submit(chain(says("hello")), {})
         database.execute("INSERT INTO perdure.owners VALUES ('dead', 'gone', now())")
         database.execute("UPDATE perdure.runs SET owner = 'dead', status = 'running', due = 0")

@@ -117,6 +117,8 @@ def slow(state, ctx):
     def work():
         effect("began")
         while not Path("go").exists():
+            if ctx._attempt.host.stopping:
+                Path("stopping").touch()
             time.sleep(0.01)
         return effect("ended")
 

@@ -172,6 +172,7 @@ def test_a_signal_lets_the_running_step_finish_and_starts_no_other(shop, forked,
     process = forked(command, first="signal.signal(signal.SIGINT, signal.default_int_handler)")
     eventually(effects)
     process.send_signal(number)
+    eventually(Path("stopping").exists)
     with pytest.raises(subprocess.TimeoutExpired):
         process.wait(0.3)
     Path("go").touch()

@@ -178,7 +178,9 @@ def test_a_signal_lets_the_running_step_finish_and_starts_no_other(app, number, 
 
         def first():
             effect("first")
-            time.sleep(1.5)
+            while not current_step()._attempt.host.stopping:
+                time.sleep(0.01)
+            time.sleep(0.1)  # in which a process that did not wait would end
 
         async def node(state, ctx):
             await ctx.step("first", first)

@@ -109,7 +109,7 @@ def test_a_waiting_run_holds_no_memory(rt):
         ctx.ask("word?")
 
     rt.run(chain(node), {}, thread="t")
-    eventually(lambda: gc.collect() >= 0 and held[0]() is None, 10)
+    eventually(lambda: gc.collect() >= 0 and held[0]() is None)
 
 
 def test_closing_leaves_no_thread_or_file_open(workspace):

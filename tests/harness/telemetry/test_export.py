@@ -173,7 +173,7 @@ def test_spans_are_sent_before_sigterm_ends_the_process(app, collected):
         instrument()
     """)
     assert run.start("rt.run(graph, {})").wait(60) == -15
-    eventually(lambda: collected, 5)
+    eventually(lambda: collected)
     assert statuses(collected, "invoke_workflow graph") == ["interrupted"]
 
 

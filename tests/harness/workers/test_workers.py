@@ -15,7 +15,10 @@ from tests.support import State, chain, eventually, says
 SLOW_STEP = """
 def slow():
     effect("started")
-    until("release")
+    while not os.path.exists("release"):
+        if current_step()._attempt.host.stopping:
+            Path("stopping").touch()
+        time.sleep(0.01)
     return effect("finished")
 
 def work(state, ctx):
@@ -227,7 +230,8 @@ def test_sigterm_lets_a_workers_step_finish_and_starts_no_other(app, rt, tmp_pat
     process = worker.start("[rt.submit(graph, {}), rt.submit(graph, {}), rt.work(1)]")
     eventually(lambda: worker.effects)
     process.terminate()
-    time.sleep(0.5)
+    eventually((tmp_path / "stopping").exists)
+    time.sleep(0.2)  # in which a process that did not wait would end
     (tmp_path / "release").touch()
     assert process.wait(60) == -15
     assert worker.effects == ["started", "finished"]

@@ -131,7 +131,7 @@ class TestTransactions:
                 con.execute("SELECT :id", {"id": 1})
 
     def test_a_block_that_idles_past_the_lease_is_ended(self, new_url):
-        with History(url := new_url(lease=0.3)) as history:
+        with History(url := new_url(lease=LEASE)) as history:
             with pytest.raises(StorageError, match=r"longer than the lease.*Nothing"), history.with_transaction():
                 start(history, "lost", owned=False)
                 session.record_session_start(url, "waited for the lock", "a", "A", "k", owned=False)

@@ -238,7 +238,7 @@ def test_a_shutdown_that_cuts_a_failing_run_short_does_not_lose_its_hold(boot, w
     with boot(graph) as rt:
         first, second = (rt.submit(graph, given, thread="t") for given in (ANN, BOB))
         rt.recover(wait=0)
-        eventually(lambda: world.done, 10)
+        eventually(lambda: world.done)
     with boot(graph) as rt:
         assert [(run.id, run.status, run.holds) for run in rt.recover()] == [(first.id, "failed", "effects")]
         assert (rt.get(second.id).held_by, world.done) == (first.id, ["paid"])
@@ -280,7 +280,7 @@ def test_a_result_that_came_late_is_an_effect(rt):
 
     run = rt.run(chain(pay, fails_for_ann), ANN)
     gate.open()
-    eventually(lambda: not rt.questions(), 10)
+    eventually(lambda: not rt.questions())
     assert rt.wait(run.id).holds == "effects"
 
 

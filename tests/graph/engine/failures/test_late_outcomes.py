@@ -38,7 +38,7 @@ def test_a_step_in_doubt_becomes_a_late_outcome(rt, boot, plain, from_elsewhere)
         run = (other if from_elsewhere else rt).cancel(rt.runs()[0].id)
         assert (doubts(run), run.late_outcomes) == ([("pay", gate.arrived[0])], [])
         gate.open()
-        eventually(lambda: other.get(run.id).late_outcomes, 10)
+        eventually(lambda: other.get(run.id).late_outcomes)
         for seen in (other.get(run.id), pickle.loads(pickle.dumps(rt.runs()[0]))):
             assert seen.late_outcomes == [LateOutcome(run.id, "pay", gate.arrived[0], receipt)]
             assert (seen.status, seen.unknown_outcomes) == ("cancelled", [])
@@ -50,7 +50,7 @@ def test_a_late_error_in_a_child_shows_on_the_replaced_root(rt):
     with meanwhile(gate, rt.run, parent_of(slow_payment(gate, ValueError("declined"))), {}, thread="t"):
         child, root = rt.runs()
         assert rt.run(chain(lambda state: {}, name="parent"), {}, thread="t", on_busy="replace").status == "completed"
-    late = eventually(lambda: rt.get(root.id).late_outcomes, 10)
+    late = eventually(lambda: rt.get(root.id).late_outcomes)
     assert late == [LateOutcome(child.id, "pay", gate.arrived[0], error="ValueError: declined")]
     assert (rt.get(root.id).unknown_outcomes, rt.verify()) == ([], [])
 
@@ -78,7 +78,7 @@ def test_a_late_outcome_outlives_later_runs_pruning_and_a_restart(boot):
     with boot() as rt:
         with meanwhile(gate, rt.run, slow_payment(gate, None), {}, thread="t"):
             run = rt.cancel(rt.runs()[0].id)
-        eventually(lambda: rt.get(run.id).late_outcomes, 10)
+        eventually(lambda: rt.get(run.id).late_outcomes)
         rt.run(chain(lambda state: {}, name="slow"), {}, thread="t")
         rt.prune(keep_last=1)
     with boot() as rt:

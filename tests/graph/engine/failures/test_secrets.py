@@ -353,7 +353,7 @@ def test_a_late_error_is_hidden(boot, leaks, plain):
     with boot(deps={"bank": SECRET}) as rt:
         with meanwhile(gate, rt.run, chain((lambda state, ctx: ctx.step("pay", pay)) if plain else settle), {}):
             run = rt.cancel(rt.runs()[0].id)
-        [late] = eventually(lambda: rt.get(run.id).late_outcomes, 10)
+        [late] = eventually(lambda: rt.get(run.id).late_outcomes)
         assert (late.error, leaks(rt)) == ("PermissionError: *** was refused", [])
 
 

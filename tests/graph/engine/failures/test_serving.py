@@ -28,7 +28,7 @@ def working(rt, concurrency):
 
 
 def await_status(rt, run, status):
-    eventually(lambda: rt.get(run.id).status == status, 10)
+    eventually(lambda: rt.get(run.id).status == status)
 
 
 def test_recover_with_no_wait_returns_while_its_runs_go_on(rt):
@@ -110,7 +110,7 @@ def test_a_run_keeps_its_seat_while_one_step_waits_to_retry_and_another_works(rt
     for number in range(2):
         rt.submit(graph, {"value": number})
     with working(rt, 1):
-        eventually(lambda: len(crowds) == 2, 10)
+        eventually(lambda: len(crowds) == 2)
     assert crowds == [1, 1]
 
 

@@ -205,7 +205,7 @@ def test_loops_share_a_model_reuse_connections_and_close_them(server, api):
         with ThreadPoolExecutor(2) as pool:
             assert list(pool.map(lambda _: asyncio.run(talk()), range(3))) == [["Fine."] * 3] * 3
         assert server.connections_made == 3
-        eventually(lambda: not server.connections, 10)
+        eventually(lambda: not server.connections)
     finally:
         gc.enable()
 
@@ -231,7 +231,7 @@ def test_a_function_makes_a_client_for_each_loop_without_retries_of_its_own(serv
     ask(model)
     error_of(model)
     assert [seen.headers["x-team"] for seen in server.requests] == ["a"] * 4
-    eventually(lambda: not server.connections, 10)
+    eventually(lambda: not server.connections)
 
 
 def test_a_client_stays_its_owners_and_serves_one_loop(server, api):

@@ -36,7 +36,7 @@ def test_thinking_and_typed_output_across_two_runtimes(workspace, server, api):
     agent = Agent("support", server.model(api, price=Price(1, 10)), "Be brief.", [refund], output=Verdict)
     with Runtime(workspace) as rt:
         (question,) = rt.run(agent, "Refund A1").questions
-    eventually(lambda: not server.connections, 10)
+    eventually(lambda: not server.connections)
     with Runtime(workspace, [agent]) as rt:
         run = rt.answer(question.id, True)
     assert run.output == Verdict(paid=True)
