@@ -170,3 +170,7 @@ def test_a_plain_node_that_was_given_up_before_it_had_a_thread_does_not_begin(mo
 
 def test_a_run_that_loses_a_commit_while_alone_is_not_blamed_for_a_later_death():
     assert simulate([822], only="background").failures == []
+
+
+def test_a_step_in_doubt_that_a_replay_no_longer_makes_is_reported():
+    assert simulate([5633, 6206]).failures == []

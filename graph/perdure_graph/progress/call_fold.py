@@ -113,8 +113,7 @@ class CallState:
     @property
     def is_abandoned(self) -> bool:
         """For a step of a task that has finished: whether it may have taken an effect that its node never saw."""
-        is_dealt_with = self.aside or self.missed  # another call took its place, after `recover` or a person was asked
-        return not (is_dealt_with or self.repeatable) and (self.is_in_doubt or bool(self.withdrawn))
+        return not (self.aside or self.repeatable) and (self.is_in_doubt or bool(self.withdrawn))
 
     @property
     def needs_its_key(self) -> bool:
