@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure_checkpoint.codec import Codec, Json
-from perdure_checkpoint.errors import Fenced, ThreadBusy
+from perdure_checkpoint.errors import Fenced, NotFound, ThreadBusy
 from perdure_checkpoint.journal import Position, Reading
 from perdure_checkpoint.storage import NO_LABELS, Backend, RunRow, Tree
 
@@ -120,7 +120,13 @@ class Children:
         def read() -> Run[Any]:
             plan = catalog.find_for(row := catalog.row(run_id))
             is_older = plan and row.status == "completed" and row.signature != plan.shape.signature
-            return catalog.result(run_id, plan) if plan and is_older else catalog.get(run_id, plan, with_state=True)
+            run = catalog.result(run_id, plan) if plan and is_older else catalog.get(run_id, plan, with_state=True)
+            if run.status == "completed" and run.limits is None:
+                raise NotFound(
+                    f"Run {run_id} has completed, but it has been pruned, so its result is gone. Prune less of thread "
+                    f"{run.thread!r}, or start such a run on a thread of its own, whose last result always stays."
+                )
+            return run
 
         catalog = self._engine.catalog
         return await self._engine.threads.run(read)

@@ -153,7 +153,10 @@ class Run(Generic[S, Output]):
 
     @cached_property
     def output(self) -> Output:
-        """Once completed, a workflow's result, an agent's answer or a graph's `output` field. Until then, None."""
+        """Once completed, a workflow's result, an agent's answer or a graph's `output` field.
+
+        It is None until then, and once the run has been pruned.
+        """
         return cast(Output, self._contents.output() if self.status == "completed" else None)
 
     @cached_property

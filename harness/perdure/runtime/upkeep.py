@@ -162,8 +162,11 @@ def _new_base(
     if (last := backend.last_started(thread)) is None:
         return None, 0
     # A parent that reruns reads its children's final states again, and after an upgrade their inputs too.
-    children = [run for run in backend.runs(thread=thread) if run.parent_id and may_go_on(backend, run)]
-    needed = [0 if run.id == thread else run.head for run in children]
+    runs = backend.runs(thread=thread)
+    needed = [0 if run.id == thread else run.head for run in runs if run.parent_id and may_go_on(backend, run)]
+    for run in (run for run in runs if run.starter_id and run.head):  # and a starter may join its child again
+        if (starter := backend.run(run.starter_id or "")) and may_go_on(backend, starter):
+            needed.append(run.head)
     reading, progress = Reading(backend, last.id, snapshot_at=0), Progress(Codec())
     earlier = 1 if reading.position.seq else 0  # the checkpoint that an earlier prune left as the base
     if earlier and read_snapshot(reading)["at"] >= before:
