@@ -50,6 +50,8 @@ class ActiveCall:
             pacer.left(key)
         if self._lock:
             self._lock.release()
+        if isinstance(exception[1], asyncio.CancelledError) and not any(map(self.attempt.task.calls.get, self._keys)):
+            self.attempt.matcher.has_new_cancellations = True
         pacer.note_activity()
         if self.attempt.host.is_rehearsal and not isinstance(exception[1], asyncio.CancelledError | GeneratorExit):
             self._stop_after_last_record()

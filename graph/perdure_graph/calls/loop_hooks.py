@@ -139,16 +139,18 @@ class Timer:
         self._context.run(self._callback)
 
     def _due(self) -> None:
-        if self._attempt.pacer.has_outcome_for(
-            self._lane
-        ):  # it came in time and only waits for its turn, so do not expire
+        pacer = self._attempt.pacer
+        # An outcome that waits for its turn came in time. And the time that matching takes is not the call's own.
+        if pacer.has_outcome_for(self._lane) or pacer.is_matching_in(self._lane):
             self._timer = self._attempt.loop.call_later(_RECHECK_SECONDS, self._due)
         else:
             self.expire()
 
     def _record_expiry(self) -> None:
         attempt, query = self._attempt, RecordQuery(self._lane, self.stem, has_arguments=False)
-        if key := attempt.matcher.own_record(query):
+        key = attempt.matcher.own_record(query)
+        attempt.matcher.has_new_cancellations |= not key
+        if key:
             attempt.matcher.take(key, self._lane)
         elif not attempt.is_over and self._is_near_a_call():
             attempt.record_before_effect(key := attempt.matcher.new_key(query), records.Result(None))

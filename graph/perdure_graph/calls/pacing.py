@@ -145,6 +145,12 @@ class Pacer:
         )
         return any(0 < _turn_of(call) < limit and not call.withdrawn for call in calls)
 
+    def is_matching_in(self, lane: Lane) -> bool:
+        """Whether a call of this lane, or of one that it started, will know by the deadline if it is a repeat."""
+        if self._attempt.operations:  # the deadline does not pass while a step runs
+            return False
+        return any(waiter.lane is lane or lane.is_above(waiter.lane) for waiter in self._waiters[State.MATCHING])
+
     def overtaken_below(self, lane: Lane) -> list[str]:
         """Recorded outcomes that were skipped because a coroutine started by this lane was too slow to reach them."""
         missing = (key for key in self._overtaken if key in self._matcher.unused)

@@ -87,6 +87,8 @@ class Matcher:
                 self._steps[key] = None
         self._recorded_lanes = {call.lane for call in calls.values()}
         self._has_format_1 = any(call.place is None for call in calls.values())
+        # A timer has expired that did not before, or a call was cancelled before it knew whether it had a record.
+        self.has_new_cancellations = False
 
     # Giving out keys.
 
@@ -272,7 +274,7 @@ class Matcher:
         is_exact = (owner.place, owner.fingerprint) == (call.place, call.lane)
         if owner is lane or owner.shares_work_with(lane) or (call.lane == lane.fingerprint and not is_exact):
             return True
-        if owner.state is State.CANCELLED:  # the loser of a race, whose calls were its own
+        if self._lost_a_race(owner, call):
             return False
         if owner.is_above(lane):
             return not call.beside and not self.sleeps(owner) and (query.has_subject or call.is_effect)
@@ -280,6 +282,14 @@ class Matcher:
             not owner.is_alive or owner.has_diverged or (owner.is_single_call and owner.state is not State.RUNNING)
         )
         return has_moved_on and (query.has_subject or owner.code is lane.code)
+
+    def _lost_a_race(self, owner: Lane, call: CallState) -> bool:
+        """Whether a record's lane was cancelled as on the earlier try, so that no other lane is doing its work.
+
+        After a new cancellation, the lane may have been cut short on this try alone, and be retried by another.
+        """
+        may_be_new = self.has_new_cancellations and call.place is not None and not call.withdrawn
+        return owner.state is State.CANCELLED and not may_be_new
 
     def _is_coming(self, expected: Lane, call: CallState, asker: Lane) -> bool:
         """Whether a lane can still reach its record. It cannot if it is blocked by the lane that asks."""
@@ -321,7 +331,7 @@ class Matcher:
         owner = self._owner(call) or self.expected_lane(call)
         if owner is lane or (owner.is_above(lane) and not self._owner(call)):
             return bool(call.withdrawn) and name_in(key) != query.name
-        if owner.state is State.CANCELLED and not owner.is_worker:
+        if self._lost_a_race(owner, call) and not owner.is_worker:
             return True
         if not owner.is_alive or owner.has_diverged or owner.is_above(lane) or owner.place == THREADS:
             return False

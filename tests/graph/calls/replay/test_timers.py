@@ -1,12 +1,13 @@
 """A timer of asyncio that expired near a call expires at the same place on a replay, though it cancelled no call."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
 from tests.support import chain, failure
 
-from .kit import AT_ONCE, finish
+from .kit import AT_ONCE, finish, mismatch
 
 
 async def by_wait(task):
@@ -84,3 +85,66 @@ def test_a_timeout_that_failed_the_node_is_not_replayed(rt, world, again):
     else:
         run = rt.resume(failure(rt.run, chain(node), {}).run.id)
     assert run.state.log == world.done == ["pay"]
+
+
+def test_a_timeout_waits_for_a_call_that_may_be_a_repeat(rt, world, monkeypatch):
+    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.1)
+    tries = []
+
+    async def node(state, ctx):
+        tries.append(len(tries))
+        idle = asyncio.create_task(asyncio.Event().wait())  # which might yet come for the record
+        with suppress(TimeoutError):
+            await asyncio.wait_for(ctx.step("pay", world.do, "pay", len(tries)), 0.01 if tries[-1] else 60)
+        idle.cancel()
+        await ctx.ask("Go on?")
+
+    mismatch(finish, rt, rt.run(chain(node), {}))
+    assert world.done == ["pay 1"]
+
+
+def test_a_call_that_is_cancelled_while_it_may_be_a_repeat_does_not_clear_the_way(rt, world):
+    tries = []
+
+    async def node(state, ctx):
+        async def pay():
+            began.set()
+            await ctx.step("pay", world.do, "pay", len(tries))
+
+        tries.append(began := asyncio.Event())
+        idle, first = asyncio.create_task(asyncio.Event().wait()), asyncio.create_task(pay())
+        await began.wait()
+        if len(tries) > 1:
+            first.cancel()
+        await asyncio.wait([first])
+        idle.cancel()
+        if first.cancelled():
+            await asyncio.create_task(pay())
+        await ctx.ask("Go on?")
+
+    mismatch(finish, rt, rt.run(chain(node), {}))
+    assert world.done == ["pay 1"]
+
+
+@pytest.mark.parametrize("fallback", ["pay", "wire"])
+def test_a_timeout_that_only_a_replay_meets_repeats_nothing(rt, world, fallback):
+    tries = []
+
+    async def node(state, ctx):
+        async def pay(name, is_slow):
+            await asyncio.sleep(3600 * is_slow())
+            return await ctx.step(name, world.do, "pay")
+
+        tries.append(len(tries))
+        try:
+            paid = await asyncio.wait_for(pay("pay", lambda: tries[-1]), 0.01 if tries[-1] else 60)
+        except TimeoutError:
+            paid = await asyncio.wait_for(pay(fallback, lambda: 0), 60)
+        return {"log": [paid, await ctx.ask("Go on?")]}
+
+    run = rt.run(chain(node), {})
+    if fallback == "pay":
+        assert finish(rt, run).state.log == ["pay", "ok"]
+    else:
+        mismatch(finish, rt, run)
+    assert world.done == ["pay"]
