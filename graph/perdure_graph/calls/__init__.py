@@ -20,6 +20,8 @@ from .from_thread import Runner, on_loop
 from .host import UNOBSERVED, Host, LateReport, Observation, Process
 from .loop_hooks import TASK_OBSERVER, LoopHooks, watch_tasks
 from .matching import Fingerprints, Lane, Matcher, RecordQuery, State, agree, digest, is_credential, named_stem
+from .mismatches import Naming
+from .questions import approve
 from .step_info import StepInfo, current_step
 from .steps import Declared, Options, Recover, Step, call_step, with_declared
 from .store import NodeStoreCalls
@@ -40,6 +42,7 @@ __all__ = [
     "LateReport",
     "LoopHooks",
     "Matcher",
+    "Naming",
     "NodeStoreCalls",
     "Observation",
     "Options",
@@ -51,6 +54,7 @@ __all__ = [
     "Step",
     "StepInfo",
     "agree",
+    "approve",
     "call_step",
     "current_step",
     "describe",

@@ -21,19 +21,24 @@ def needs_replay(key: str, call: CallState) -> bool:
 
 
 class ActiveCall:
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, *, outlasts_timeouts: bool = False) -> None:
+        """A call that `outlasts_timeouts` may wait for a person under an asyncio timeout, which is then put off."""
         if attempt.is_inside_step:
             name = INSIDE_STEP.get().name
             attempt.fail(GraphError(f"Step {name!r} used ctx, but a replay skips its body. Do that in the node."))
         if attempt.unawaited.error:
             attempt.fail(attempt.unawaited.error)
         attempt.require_running()
-        self.attempt = attempt
+        self.attempt, self._outlasts_timeouts = attempt, outlasts_timeouts
         self.lane = lane = attempt.lanes.current()
         self.handling = attempt.handling(lane)
         self.query = RecordQuery(lane, "")
         self._keys: list[str] = []
-        self._lock: asyncio.Lock | None = None
+        self._locks: list[asyncio.Lock] = []
+
+    @property
+    def last_key(self) -> str:
+        return self._keys[-1]
 
     def __enter__(self) -> Self:
         pacer, lane = self.attempt.pacer, self.lane
@@ -48,8 +53,8 @@ class ActiveCall:
         pacer.working -= 1
         for key in self._keys:
             pacer.left(key)
-        if self._lock:
-            self._lock.release()
+        for lock in self._locks:
+            lock.release()
         if isinstance(exception[1], asyncio.CancelledError) and not any(map(self.attempt.task.calls.get, self._keys)):
             self.attempt.matcher.has_new_cancellations = True
         pacer.note_activity()
@@ -83,10 +88,9 @@ class ActiveCall:
         else:
             found = matcher.own_record(query)
             if not found and matcher.has_unused(query.stem):
-                if query.has_subject:
-                    matcher.skip_record(query)
+                skipped = matcher.skip_record(query) if query.has_subject else None
                 await attempt.pacer.let_others_match(self.lane, lambda: matcher.rivals(query))
-                found = matcher.free_record(query)
+                found = matcher.free_record(query, skipped)
             if not found:
                 await attempt.pacer.await_recorded_timers(self.lane)
             key = found or matcher.new_key(query)
@@ -122,7 +126,8 @@ class ActiveCall:
             await lock.acquire()
         finally:
             attempt.pacer.working += is_taken
-        self._lock, call = lock, attempt.call(key)
+        self._locks.append(lock)
+        call = attempt.call(key)
         recorded = call.arguments or attempt.origin(key).get("arguments")
         if recorded != fingerprint and call.fatal and call.repeatable and attempt.task.edited:
             attempt.record(key, records.Revive(arguments=fingerprint))
@@ -144,7 +149,7 @@ class ActiveCall:
         return any(name_in(each.key) == UNDO for each in since)
 
     async def park(self, key: str, ready: Callable[[], object], until: float | None = None) -> None:
-        await self.attempt.pacer.park(self.lane, key, ready, until)
+        await self.attempt.pacer.park(self.lane, key, ready, until, outlasts_timeouts=self._outlasts_timeouts)
 
     async def outcome(
         self, key: str, obtain: Callable[[], Awaitable[None]], withdraw: Callable[[int], None] | None = None

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import sys
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -62,6 +63,7 @@ class Attempt:
         self.host, self.process, self.task = host, host.process, task
         self.node = node
         self.loop = self.process.loop
+        self.began = time.time()  # by the clock that the node's own code reads, whatever the Runtime's is
         self.main = asyncio.current_task()
         self.thread: int | None = None  # the thread that runs a plain node
         self.timer: asyncio.Timeout | None = None  # the node's own timeout

@@ -26,7 +26,10 @@ _SLEEPS = "asyncio.futures"  # the module of the callback that ends an `asyncio.
 _RECHECK_SECONDS = 0.01
 
 # Told of each task that is started where this is set, before the task has run, on any loop given to `watch_tasks`.
-TASK_OBSERVER: ContextVar[Callable[[], object] | None] = ContextVar("perdure_task_observer", default=None)
+# It may return a list, to which the task is then added.
+TASK_OBSERVER: ContextVar[Callable[[], list[asyncio.Task[Any]] | None] | None] = ContextVar(
+    "perdure_task_observer", default=None
+)
 
 
 class LoopHooks:
@@ -110,6 +113,7 @@ class Timer:
         self._attempt, self._lane, self._when, self._callback = attempt, lane, when, callback
         self._context = context or copy_context()
         self._timer = attempt.loop.call_at(when, self._due)
+        self._seconds = max(when - attempt.loop.time(), _RECHECK_SECONDS)
         self._calls_before = len(attempt.calls_made)
         lane.timers_set += 1
         self.stem = f"{TIMER}#{lane.timers_set}"
@@ -143,6 +147,8 @@ class Timer:
         # An outcome that waits for its turn came in time. And the time that matching takes is not the call's own.
         if pacer.has_outcome_for(self._lane) or pacer.is_matching_in(self._lane):
             self._timer = self._attempt.loop.call_later(_RECHECK_SECONDS, self._due)
+        elif pacer.outlasts_timeouts(self._lane):
+            self._timer = self._attempt.loop.call_later(self._seconds, self._due)
         else:
             self.expire()
 
@@ -183,11 +189,13 @@ class _TaskFactory:
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         if self.previous and is_engine_coroutine(coroutine):  # the host's tasks may be eager, and ours must begin later
             return _plain_task(loop, coroutine, **options)
-        if observe := TASK_OBSERVER.get():
-            observe()
+        observed = observe() if (observe := TASK_OBSERVER.get()) else None
         create = partial(self.previous or _plain_task, loop, coroutine, **options)
         attempt = CURRENT.get()
-        return attempt.lanes.start(coroutine, create) if _running_lane(attempt, loop) else create()
+        task = attempt.lanes.start(coroutine, create) if _running_lane(attempt, loop) else create()
+        if observed is not None:
+            observed.append(task)
+        return task
 
 
 def _plain_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:

@@ -7,13 +7,34 @@ is, a person is asked about each such call.
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Protocol
 
-from perdure_checkpoint.codec import Codec
+from perdure_checkpoint.codec import Codec, Json
 
 from ..errors import ReplayMismatch
 from ..progress import APPROVE, is_step_or_child, name_in, records
 from .active_call import ActiveCall
 from .attempt import Attempt
+from .questions import ask
+
+
+class Naming(Protocol):
+    """Describes a step that has no effect, and only gives a name to the work that follows it, such as an agent's run.
+
+    `earlier` is the stored result of a step of the same name that the node no longer comes to.
+    """
+
+    traits: dict[str, str]  # stored with its record
+    compared: dict[str, str]  # those of them that a record must have too, to be this call's
+
+    def mismatch(self, earlier: Json) -> str:
+        """What the node did, and the remedy, to follow the words "Node N of run R"."""
+
+    def question(self, earlier: Json) -> str:
+        """Asks a person whether it is the same work."""
+
+    def note_other_work(self) -> None:
+        """The person has said no."""
 
 
 async def require_new(
@@ -23,25 +44,69 @@ async def require_new(
 
     `did_not_happen` is asked about a step of the same name that failed its task: if so, this one may take its place.
     """
+    return _described(active.attempt, key, await _in_conflict(active, key, is_effect, did_not_happen))
+
+
+async def require_same_or_new(active: ActiveCall, key: str, naming: Naming) -> tuple[str, str]:
+    """As `require_new`, but a person may give the call another record of its name. Also returns the key to go on with.
+
+    That answer holds on every later try, so the run can end even if its call is never the same twice.
+    """
+    attempt, matcher, query = active.attempt, active.attempt.matcher, active.query
+    keys = await _in_conflict(active, key, is_effect=False)
+    namesakes = {
+        other: result[0] for other in keys if name_in(other) == query.name and (result := attempt.call(other).result)
+    }
+    own_first = sorted(namesakes, key=lambda other: matcher.expected_lane(attempt.call(other)) is not active.lane)
+    if own_first and _note_missed(attempt, keys):
+        what = naming.mismatch(namesakes[own_first[0]])
+        attempt.fail(ReplayMismatch(f"Node {attempt.node.name!r} of run {attempt.host.row.id} {what}"))
+    for other in own_first:
+        if other not in matcher.unused or attempt.call(other).aside:  # another coroutine has settled it meanwhile
+            continue
+        is_same = await ask(active, naming.question(namesakes[other]), bool, call_id=other)
+        active.query = query
+        if is_same and other in matcher.unused:
+            active.adopt(other)
+            return other, ""
+        naming.note_other_work()
+        for each in () if is_same else (other, active.last_key):  # no later try comes to the record or the question
+            attempt.record(each, records.Aside())
+    return key, _described(attempt, key, [other for other in keys if other not in namesakes])
+
+
+async def _in_conflict(
+    active: ActiveCall, key: str, is_effect: bool, did_not_happen: Callable[[str], Awaitable[bool]] | None = None
+) -> list[str]:
+    """The records that this call might repeat, and that no other coroutine has come for."""
     attempt, matcher, query = active.attempt, active.attempt.matcher, active.query
     if key in attempt.task.calls or not matcher.unused:
-        return ""
+        return []
     if late := attempt.pacer.overtaken_below(active.lane):  # a race was decided by timing, and not by its records
         attempt.fail(too_slow(attempt, late[0]))
     conflicts = partial(matcher.conflicts, query, is_effect=is_effect)
     matcher.skip_record(query)
     if next(conflicts(), None) is None:
-        return ""
+        return []
     await attempt.pacer.let_others_match(active.lane, lambda: matcher.claimants(conflicts(), active.lane))
     keys = [other for other in list(conflicts()) if not await _is_replaced(attempt, key, other, did_not_happen)]
-    keys = [other for other in keys if other in matcher.unused]
     attempt.require_running()
-    if unreported := [other for other in keys if not attempt.call(other).missed]:
-        for other in unreported:
-            attempt.record(other, records.Missed())
-        attempt.fail(_mismatch(attempt, key, keys))
+    return [other for other in keys if other in matcher.unused]
+
+
+def _note_missed(attempt: Attempt, keys: list[str]) -> bool:
+    """Whether any of these records is missed for the first time, which must fail the run."""
+    unreported = [other for other in keys if not attempt.call(other).missed]
+    for other in unreported:
+        attempt.record(other, records.Missed())
+    return bool(unreported)
+
+
+def _described(attempt: Attempt, key: str, keys: list[str]) -> str:
     if not keys:
         return ""
+    if _note_missed(attempt, keys):
+        attempt.fail(_mismatch(attempt, key, keys))
     changed = any(name_in(other) == name_in(key) for other in keys)
     what = "an earlier call of that name, with other arguments" if changed else f"{_names(keys)} under a new name"
     if results := [

@@ -42,6 +42,7 @@ class _Waiter:
     key: str = ""
     until: float | None = None
     awaited: Callable[[], Iterable[Lane]] = tuple
+    outlasts_timeouts: bool = False
 
 
 class Pacer:
@@ -151,6 +152,12 @@ class Pacer:
             return False
         return any(waiter.lane is lane or lane.is_above(waiter.lane) for waiter in self._waiters[State.MATCHING])
 
+    def outlasts_timeouts(self, lane: Lane) -> bool:
+        """Whether this lane and those that it started have calls, and all of them wait in a way that is not timed."""
+        untimed = {waiter.lane for waiter in self._waiters[State.PARKED] if waiter.outlasts_timeouts}
+        callers = {caller for caller in self.active.values() if caller is lane or lane.is_above(caller)}
+        return bool(callers) and callers <= untimed
+
     def overtaken_below(self, lane: Lane) -> list[str]:
         """Recorded outcomes that were skipped because a coroutine started by this lane was too slow to reach them."""
         missing = (key for key in self._overtaken if key in self._matcher.unused)
@@ -189,12 +196,20 @@ class Pacer:
             if not await self._wait(waiter, State.MATCHING) or not any(awaited()):
                 return
 
-    async def park(self, lane: Lane, key: str, ready: Callable[[], object], until: float | None = None) -> None:
+    async def park(
+        self,
+        lane: Lane,
+        key: str,
+        ready: Callable[[], object],
+        until: float | None = None,
+        *,
+        outlasts_timeouts: bool = False,
+    ) -> None:
         """Wait for mail or a time: in place while the task has other work under way, and else by suspending it."""
         clock = self._attempt.process.clock
         while not ready() and (until is None or clock() < until):
             waiter = self._parked[key] = self._waiter(lane, key)
-            waiter.until = until
+            waiter.until, waiter.outlasts_timeouts = until, outlasts_timeouts
             if until is not None:
                 heapq.heappush(self._timers, (until, next(self._numbers), waiter))
             try:
@@ -414,7 +429,7 @@ class Pacer:
             return _sooner(left, soon - self._loop.time())
         is_raced = any(lane.is_a_sleep for lane in self._lanes.living)
         for waiter in parked:
-            if is_raced or waiter.lane.timeouts_around():
+            if not waiter.outlasts_timeouts and (is_raced or waiter.lane.timeouts_around()):
                 self._attempt.fail_soon(_endless_timeout(waiter.key))
                 return None
         self._attempt.mark_suspended(min((waiter.until for waiter in parked if waiter.until is not None), default=None))
@@ -424,7 +439,7 @@ class Pacer:
         """For each lane that may make another call before `limit`, when to look at it again."""
         main, clock = self._lanes.main, self._attempt.process.clock
         for waiter in self._waiters[State.PARKED]:
-            for timeout in waiter.lane.timeouts_around():
+            for timeout in () if waiter.outlasts_timeouts else waiter.lane.timeouts_around():
                 ends_soon = waiter.until is not None and waiter.until - clock() < PATIENCE_SECONDS
                 # One that is further up may surround other work than this call.
                 if timeout.when() <= limit or ends_soon or timeout not in waiter.lane.timeouts:

@@ -30,7 +30,10 @@ _NO_NUMBER = ("int_parsing", "float_parsing", "decimal_parsing")
 _schema_of_class = functools.lru_cache(256)(schema_of)
 
 
-async def ask(active: ActiveCall, prompt: str, annotation: Any, timeout: float | None = None) -> Any:
+async def ask(
+    active: ActiveCall, prompt: str, annotation: Any, timeout: float | None = None, call_id: str | None = None
+) -> Any:
+    """With a `call_id`, it is the same question however it is worded."""
     attempt = active.attempt
     schema = _schema_of_class(annotation) if isinstance(annotation, type) else schema_of(annotation)
     if schema is None or not isinstance(prompt, str):
@@ -39,8 +42,8 @@ async def ask(active: ActiveCall, prompt: str, annotation: Any, timeout: float |
         )
     codec = attempt.host.codec.knowing(annotation)
     question = _Question(active, {"kind": "ask", "prompt": escape_surrogates(prompt), "schema": schema}, timeout)
-    subject = [prompt, schema.get("type")]
-    answer = await question.answer(ASK, subject, lambda data: codec.encode(typed(codec, data, annotation)))
+    subject = [call_id or prompt, schema.get("type")]
+    answer = await question.answer(ASK, subject, lambda data: codec.encode(typed(codec, data, annotation)), call_id)
     return attempt.replayed(codec, answer, f"answer to {prompt!r:.60}")
 
 

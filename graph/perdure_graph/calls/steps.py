@@ -28,13 +28,14 @@ from .exceptions import describe, rebuild, reported, with_members
 from .failures import ShownStep, call_anew
 from .from_thread import Runner
 from .matching import Function, digest
-from .mismatches import require_new
+from .mismatches import Naming, require_new, require_same_or_new
 from .questions import open_question, refuse_ignored_edit, typed
 from .step_info import StepInfo
 
 Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
 
 _OPAQUE = (b"?", b'"?"')  # how a part of `deps` is serialized, and an object that cannot be stored
+_TRAITS = "traits"  # the captured variable under which those of a `Naming` are stored
 
 
 class Options(NamedTuple):
@@ -49,6 +50,8 @@ class Options(NamedTuple):
     # Asked once it has returned: whether the node goes straight on to another step, whose commit can take this result.
     leads_to_step: Callable[[], bool] | None = None
     stable: bool = False  # its name and arguments are the same on every try
+    naming: Naming | None = None
+    outlasts_timeouts: bool = False  # it may ask a person under an asyncio timeout
     harmless: bool = False  # it is a pure function, so repeating it does no harm
     untyped: bool = False  # its result goes to a model as text, so what `recover` finds need not be of its type
     resend: Retry | None = None  # how often an idempotent step is sent again after a lost reply, before it is in doubt
@@ -83,7 +86,7 @@ def with_declared(fn: Any, given: Options) -> tuple[Any, Options]:
 async def call_step(
     attempt: Attempt, name: str, fn: Any, args: tuple[Any, ...], options: Options, runner: Runner | None = None
 ) -> Any:
-    with ActiveCall(attempt) as active:
+    with ActiveCall(attempt, outlasts_timeouts=options.outlasts_timeouts) as active:
         return await attempt.process.make_step(active, name, fn, args, options, runner).run()
 
 
@@ -132,8 +135,15 @@ class Step:
             ):
                 attempt.has_new_mail = True
                 attempt.suspend()
-            is_effect = not options.idempotent
-            if other := await require_new(active, key, is_effect=is_effect, did_not_happen=self._did_not_happen):
+            if options.naming:
+                if options.naming.traits:
+                    attempt.origin(key)["captured"] = {_TRAITS: options.naming.traits}
+                key, other = await require_same_or_new(active, key, options.naming)
+                self.key = self._shown.key = key
+            else:
+                is_effect = not options.idempotent
+                other = await require_new(active, key, is_effect=is_effect, did_not_happen=self._did_not_happen)
+            if other:
                 self._ask(f" It may be {other}.")
         call = await active.outcome(key, self._obtain, self._withdraw)
         if call.result:
@@ -151,6 +161,8 @@ class Step:
         if not options.stable:
             captured = attempt.captures.capture(fn, self._objects)
             function = Function(label_of(fn), functools.partial(attempt.captures.also_calls, fn))
+        elif options.naming and options.naming.compared:
+            captured = {_TRAITS: options.naming.compared}
         return await self._active.find(
             self._name,
             digest(serialized),
@@ -396,7 +408,7 @@ class Step:
             call_soon(attempt.loop, attempt.take_posted, key, mail)
 
     def _note_outcome_fields(self, keyed: bool) -> None:
-        call, captured = self._attempt.call(self.key), self._active.query.captured
+        call, captured = self._attempt.call(self.key), None if self._options.stable else self._active.query.captured
         self._outcome_fields = {} if keyed == call.keyed else {"keyed": keyed}
         unchanged = captured and self._attempt.captures.capture(self._fn, self._objects, again=captured)
         if unchanged != captured:

@@ -43,11 +43,25 @@ class ToolBody:
         options = self.tools.of(tool)
         if options.get("approval"):
             raise cannot_ask("An agent with no adapter", tool)
-        if not options.get("idempotent"):
-            self._note_effect(tool)
-        return not options.get("idempotent")
+        if options.get("idempotent"):
+            return False
+        if doubt := self.doubt():
+            self.lost = doubt
+            raise doubt
+        self._note_effect(tool)
+        return True
 
-    def abandoned_call(self) -> str | None:
+    def doubt(self) -> OutcomeUnknown | None:
+        """Why this call, or one around it, has an unknown outcome so far. Its agents may then add no effect."""
+        return self.own_doubt() or (self.around.doubt() if self.around else None)
+
+    def own_doubt(self) -> OutcomeUnknown | None:
+        if self.lost or self.options.get("idempotent") or not self.options.get("step", True):
+            return self.lost
+        tool = self._abandoned_call()
+        return OutcomeUnknown(f"Its agent called {tool!r}, and then failed.") if tool else None
+
+    def _abandoned_call(self) -> str | None:
         """A tool that one of its agents called before failing, unless a retry of that agent has made up for it."""
         standing = (past for past in self.calls if past.may_stand and not past.options.get("idempotent"))
         return self.unfinished or next((past.call.name for past in standing), None)
@@ -97,11 +111,9 @@ async def guarded(body: Callable[[], Awaitable[Result]], inside: ToolBody) -> Re
     finally:
         with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
             INSIDE.reset(token)
-    if inside.lost:
-        raise inside.lost
     # The tool has caught its agent's failure. A model that was told of that would ask for the same work again.
-    if (tool := inside.abandoned_call()) and not inside.options.get("idempotent"):
-        raise OutcomeUnknown(f"Its agent called {tool!r}, and then failed.")
+    if doubt := inside.own_doubt():
+        raise doubt
     return result
 
 

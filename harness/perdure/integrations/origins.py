@@ -6,17 +6,20 @@ go on to the next order after a failure. Both look like a new run, so they are t
 
 import re
 import time
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-# A date with a time, or the seconds since 1970 or a finer count of them.
-_TIMESTAMP = re.compile(
-    r"(?P<date>\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:?\d\d)?)|(?<![\w.])\d{10}(\d{3}){0,3}(\.\d+)?(?!\w)"
+from .timestamps import without_readings
+
+# Words in the names of arguments: those that may say which try a call belongs to, how much, and which thing.
+_REMARKS = frozenset(
+    {"note", "memo", "reason", "comment", "description", "message", "text", "label", "tag", "metadata"}
+    | {"attempt", "try", "retry", "request", "trace", "correlation", "idempotency", "nonce"}
 )
+_AMOUNTS = frozenset({"amount", "cents", "price", "total", "quantity", "currency"})
+_IDS = frozenset({"id", "number"})
 _TIME_OF_DAY = re.compile(r"T?\d\d?:\d\d(:\d\d(\.\d+)?)?")
 _RECENT_SECONDS = 60  # a timestamp that is older than this when a run begins is data, and not a reading of the clock
 
@@ -40,45 +43,61 @@ class Origin:
         given = self._timeless(repr([self.prompt, self.contexts[0]]))
         return any(given == earlier._timeless(repr([earlier.prompt, each])) for each in earlier.contexts)
 
-    def includes(self, earlier: "Origin") -> bool:
-        """Whether this run was told all that the earlier one was, and perhaps more."""
-        return self._words >= earlier._words
+    def is_plainly_another_job(
+        self, arguments: Mapping[str, Any], other: "Origin", other_arguments: Mapping[str, Any]
+    ) -> bool:
+        """Whether this run's call and the other's each name a thing of their own, and nothing in common.
 
-    def singles_out(self, arguments: Mapping[str, Any], other: "Origin", other_arguments: Mapping[str, Any]) -> bool:
-        """Whether a call has a value, such as an order's number, that only this run was given and this call uses."""
-        values = {self._words_in(each) for each in _leaves(arguments)}
-        values -= {other._words_in(each) for each in _leaves(other_arguments)}
-        return any(words <= self._words and not words <= other._words for words in values)
+        A model may copy what differs between two tries, such as a request's id, into any argument. So a difference
+        alone shows nothing.
+        """
+        ours, theirs = set(_values(arguments)), set(_values(other_arguments))
+        return (
+            self._names_its_own(ours - theirs, other)
+            and other._names_its_own(theirs - ours, self)
+            and not any(self._may_name_the_job(name, value, other) for name, value in ours & theirs)
+        )
 
     @cached_property
-    def _words(self) -> frozenset[str]:
+    def words(self) -> frozenset[str]:
+        """Those of its prompt and context, and of the runs around it."""
         own = self._words_in(f"{self.said} {self.contexts[0]!r}")
-        return own | self.outer._words if self.outer else own
+        return own | self.outer.words if self.outer else own
+
+    def _names_its_own(self, values: Iterable[tuple[str, Any]], other: "Origin") -> bool:
+        """Whether one of these is a single word, such as an order's number, that only this run was given."""
+        single = (
+            str(value) for name, value in values if len(str(value).split()) == 1 and not _is_one_of(_REMARKS, name)
+        )
+        return any(words <= self.words and not words <= other.words for words in map(self._words_in, single))
+
+    def _may_name_the_job(self, name: str, value: Any, other: "Origin") -> bool:
+        """Whether a value that both calls have was given to both runs, or looks like an id that they looked up."""
+        if _is_one_of(_AMOUNTS, name) or not (words := self._words_in(str(value))):
+            return False
+        looks_like_id = _is_one_of(_IDS, name) or (isinstance(value, str) and any(map(str.isdigit, value)))
+        return looks_like_id or words <= self.words & other.words
 
     def _words_in(self, text: str) -> frozenset[str]:
         return frozenset(re.findall(r"\w+", _TIME_OF_DAY.sub(" ", self._timeless(text)).casefold()))
 
     def _timeless(self, text: str) -> str:
-        def is_recent(match: re.Match[str]) -> bool:
-            return any(-1 < self.began - moment < _RECENT_SECONDS for moment in _moments(match))
-
-        return _TIMESTAMP.sub(lambda match: "@" if is_recent(match) else match[0], text)
+        return without_readings(text, self.began - _RECENT_SECONDS, self.began)
 
 
-def _moments(match: re.Match[str]) -> Iterator[float]:
-    """The times that a timestamp may mean. One with no zone is local, or UTC."""
-    if not match["date"]:
-        yield float(match[0][:10])
-        return
-    with suppress(ValueError, OverflowError, OSError):
-        moment = datetime.fromisoformat(match[0])
-        yield moment.timestamp()
-        yield moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+def _values(value: Any, name: str = "") -> Iterator[tuple[str, str | int | float]]:
+    """Each text and number in a call's arguments, with the name of the argument or field that holds it."""
+    if isinstance(value, Mapping):
+        for key, member in value.items():
+            yield from _values(member, str(key))
+    elif isinstance(value, list):
+        for member in value:
+            yield from _values(member, name)
+    elif isinstance(value, str | int | float) and not isinstance(value, bool):
+        yield name, value
 
 
-def _leaves(value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping | list):
-        for member in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(member)
-    else:
-        yield str(value)
+def _is_one_of(kinds: frozenset[str], name: str) -> bool:
+    """Whether a name such as `customer_note` or `requestId` has one of these words."""
+    words = (word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+    return any(word in kinds or word.removesuffix("s") in kinds for word in words)

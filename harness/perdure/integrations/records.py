@@ -7,22 +7,21 @@ stored, and instructions, tools and settings may differ on a replay.
 
 import asyncio
 import functools
-import hashlib
 import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure_checkpoint.codec import canonical_bytes
 from perdure_checkpoint.system import escape_surrogates
 from perdure_graph.errors import OutcomeUnknown, storable_text
 
 from ..agents import CallingNode, Message
 from .calls import Call
 from .crossing import Back, from_coroutine, from_thread
+from .naming import Beginning, RunName
 from .replies import log_message
-from .trails import Place, Trail
+from .trails import FailedRuns, Place, Trail
 
 # The names of steps. No tool's name has a space.
 _RUN, _MODEL, _HELD, _TAKEN = "agent run", "model call", "call held back", "run taken over"
@@ -33,7 +32,7 @@ class _Position:
     """What a run keeps while its framework has paused it."""
 
     trail: Trail
-    inherited: dict[Place, str]  # the call ids of the steps that the trail had when this run took it over
+    inherited: dict[Place, str] = field(default_factory=dict)  # the call ids in the trail when this run took it over
     token: str = ""
     turn: int = 0  # the number of the last reply, as it is in call ids
     received: int = 0  # how many replies have come
@@ -50,8 +49,8 @@ class RunRecords:
     """
 
     def __init__(self, node: CallingNode, trail: Trail) -> None:
-        self._node, self._lock = node, asyncio.Lock()
-        self._at = _Position(trail, {place: past.call_id for place, past in trail.calls.items()})
+        self._node, self._lock, self._failed = node, asyncio.Lock(), FailedRuns(node)
+        self._at = _Position(trail)
         self.lost: OutcomeUnknown | None = None  # a reply that was lost inside a step, after which it calls nothing
 
     @property
@@ -177,22 +176,24 @@ class RunRecords:
 
     async def _begin(self, note: Any) -> None:
         at, node, origin = self._at, self._node, self.trail.origin
+        name = RunName(node, origin)
 
         async def begin(agent: str, prompt: str) -> Any:
             if origin.said:
                 log_message(node, Message(role="user", content=escape_surrogates(origin.said)), in_step=True)
-            return [secrets.token_hex(6), note]
+            # On a replay the clock may make two prompts equal that were not, so what they showed is recorded.
+            retried = self._failed.given_the_same(origin)
+            return list(Beginning(secrets.token_hex(6), note, name.shown, retried, name.replaces_another))
 
-        digest = hashlib.blake2b(canonical_bytes(origin.prompt), digest_size=8).hexdigest()
-        known_by = functools.partial(begin, agent=origin.agent, prompt=digest)
-        match await (known_by() if node.is_inside_step else node.naming_step(_RUN, known_by)):
-            case [str(token), first_note]:
-                at.token = token
-            case _:
-                at.token, first_note, at.may_be_a_repeat = str(await node.ctx.uuid()), None, True
+        known_by = functools.partial(begin, agent=origin.agent, prompt=name.digest)
+        stored = await (known_by() if node.is_inside_step else node.naming_step(_RUN, known_by, name))
+        began = Beginning.read(stored) or Beginning(str(await node.ctx.uuid()), None, may_be_a_repeat=True)
+        if trail := self._failed.take_over(began.retried):
+            at.trail, at.inherited = trail, {place: past.call_id for place, past in trail.calls.items()}
+        at.token, at.may_be_a_repeat, at.trail.id = began.token, began.may_be_a_repeat, at.trail.id or began.token
         if (earlier := at.trail.token) and not node.is_inside_step:
             await node.spending_step(_TAKEN, earlier, functools.partial(_given, at.token))
-        at.trail.token, at.trail.note = at.token, at.trail.note or first_note
+        at.trail.token, at.trail.note = at.token, at.trail.note or began.note
 
     def _catch_up(self, is_recorded: Callable[[], bool]) -> None:
         """If a replay gets past where this run once failed, go on with the records of the run that took it over."""

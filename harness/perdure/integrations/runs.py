@@ -27,7 +27,7 @@ class AgentRun:
     def __init__(self, node: CallingNode, origin: Origin, tools: ToolSettings, changes: ContextChanges) -> None:
         self._node, self._agent, self._changes, self._undos = node, origin.agent, changes, node.undos
         self._failed, self._offered = FailedRuns(node), frozenset[str]()
-        self.records = RunRecords(node, self._failed.take_over(origin) or Trail(origin))
+        self.records = RunRecords(node, Trail(origin))
         self._caller = ToolCaller(node, self.records, tools, changes)
 
     @classmethod
@@ -36,9 +36,9 @@ class AgentRun:
     ) -> Self | None:
         """A run of the node that is calling, or None outside a node.
 
-        `prompt` is the user's input, which must be the same on every try, and `said` is its text, for history. What
-        tools change in `context` is changed again on a replay. `conversation` stands for the messages before the
-        prompt, so that a run in another conversation is not taken for a retry.
+        `prompt` is the user's input, which must be the same on every try but for readings of the clock. `said` is its
+        text, for history. What tools change in `context` is changed again on a replay. `conversation` stands for the
+        messages before the prompt, so that a run in another conversation is not taken for a retry.
         """
         if (node := CallingNode.find()) is None:
             return None

@@ -39,6 +39,7 @@ from .trails import FailedRuns, PastCall, Place
 NOT_FOR_A_MODEL = (GraphError, LimitExceeded, NotStorable, ReplayMismatch)  # they are to fail the run
 
 _COMPARED = "call compared"  # the name of the step that records a `_Repeat`
+_LOST = "lost reply"  # in the memory of a step that is no tool's: why its outcome is unknown
 _NOT_MADE = Result("The call was not allowed, and the tool did not run.", is_error=True)
 
 _Body = Callable[[], Awaitable[Result]]
@@ -117,7 +118,7 @@ class ToolCaller:
                 return self._told(call, decision)
             edited = decision
             if repeat and (past := self._failed.find(repeat.call_id)):
-                past.allowed_for.add(records.trail.token)
+                past.allow_for(records.trail.origin, records.trail.token)
         self._note_begun(call, edited, place, call_id, options)
         made = call if edited is None else replace(call, arguments=edited, values=None)
         if self._node.is_inside_step:
@@ -146,7 +147,11 @@ class ToolCaller:
             if (repeated := self._failed.repeated_by(call, trail.origin, trail.token)) is None:
                 return None
             past, is_sure = repeated
-            found = [past.call_id, past.edited, None if is_sure else self._described(past)]
+            found = [
+                past.call_id,
+                past.edited,
+                None if is_sure else f"{self._described(past)}, {self._outcome_of(past)}",
+            ]
 
         async def finding() -> Any:
             return found
@@ -164,26 +169,36 @@ class ToolCaller:
     def _repeated_inside_step(
         self, call: Call, place: Place, call_id: str, options: Mapping[str, Any]
     ) -> Result | None:
-        """Nobody can be asked here. So a doubt is left to the step around this run, and is raised only once."""
+        """Nobody can be asked here. So a doubt is left to the step around this run, which may add no effect to it."""
         trail = self._records.trail
         if (unsettled := trail.calls.pop(place, None)) and not options.get("idempotent"):  # of a run taken over
-            raise self._lose(OutcomeUnknown(self._described(unsettled)))
+            raise self._lose(OutcomeUnknown(f"{self._described(unsettled)}."))
         if (repeated := self._failed.repeated_by(call, trail.origin, trail.token)) is None:
+            if not options.get("idempotent") and (doubt := self._doubt()):
+                raise self._lose(doubt)
             return None
         past, is_sure = repeated
-        past.is_abandoned = False
+        past.is_abandoned = False  # so that the step can be called again, once a person has said so
         if not (is_sure and past.result):
-            raise self._lose(OutcomeUnknown(self._described(past)))
+            raise self._lose(OutcomeUnknown(f"{self._described(past)}."))
         self._note_begun(call, None, place, call_id, options)
         return past.result
 
     def _described(self, past: PastCall) -> str:
         made = self._node.shown_call(past.call.name, past.edited or past.call.arguments)
-        outcome = (
-            f"which returned: {as_text(past.result.value):.300}" if past.result else "which may have taken effect."
-        )
-        text = f"An earlier run of agent {past.origin.agent!r} failed after it had called {made}, {outcome}"
+        text = f"An earlier run of agent {past.origin.agent!r} failed after it had called {made}"
         return without_secrets(self._ctx, text)
+
+    def _outcome_of(self, past: PastCall) -> str:
+        if past.result is None:
+            return "which may have taken effect."
+        return f"which returned: {without_secrets(self._ctx, as_text(past.result.value)):.300}"
+
+    def _doubt(self) -> OutcomeUnknown | None:
+        """Why the step around this run already has an unknown outcome."""
+        if self._around and (doubt := self._around.doubt()):
+            return doubt
+        return OutcomeUnknown(reason) if (reason := self._node.step_memory.get(_LOST)) else None
 
     # Approvals.
 
@@ -223,9 +238,7 @@ class ToolCaller:
         timeout, schema = self.tools.of(call.name).get("approval_timeout"), call.schema or None
         prompt = doubt and f"Allow {self._node.shown_call(call.name, call.arguments)}? It may be a repeat. {doubt}"
         try:
-            decision = await self._ctx.approve(
-                call.name, call.arguments, schema=schema, prompt=prompt, timeout=timeout, call_id=call_id
-            )
+            decision = await self._node.approve(call.name, call.arguments, schema, prompt, timeout, call_id)
         except TimeoutError:
             decision = Deny("Nobody approved it in time.")
         if isinstance(decision, Deny):
@@ -274,6 +287,7 @@ class ToolCaller:
                 returns=Any,
                 idempotent=idempotent,
                 timeout=timeout,
+                outlasts_timeouts=True,
                 undo_arguments={"arguments": plain(values_of(call))} if options.get("undo") else None,
                 **{name: options.get(name) for name in ("recover", "retry", "undo")},
             )
@@ -306,7 +320,9 @@ class ToolCaller:
         """Whatever catches it on the way, this agent makes no more calls, and the tool around it is in doubt."""
         self._records.lost = self._records.lost or unknown
         if self._around:
-            self._around.lost = unknown
+            self._around.lost = self._around.lost or unknown
+        else:
+            self._node.step_memory.setdefault(_LOST, str(unknown))
         return unknown
 
     def _body_with(self, options: Mapping[str, Any]) -> ToolBody:

@@ -29,22 +29,27 @@ class PastCall:
     result: Result | None = None
     is_abandoned: bool = False  # its run has failed, and no later run has been given its result
     allowed_for: set[str] = field(default_factory=set)  # the runs that a person has told to make their own call
+    own_words: frozenset[str] = frozenset()  # those that its run was given, and none of these runs was
 
     @property
     def may_stand(self) -> bool:
         return self.is_abandoned and not (self.result and self.result.is_error)
 
     def may_be_repeated_by(self, call: Call, origin: Origin, token: str) -> bool:
-        """A person is asked about it once, and after that only for a run that was told all that its own run was."""
-        if self.allowed_for:
-            return token not in self.allowed_for and origin.includes(self.origin)
-        ours, theirs = self.call.arguments, call.arguments
-        return not (origin.singles_out(theirs, self.origin, ours) and self.origin.singles_out(ours, origin, theirs))
+        """A person who allowed another run's call has shown which words set this call's job apart."""
+        if token in self.allowed_for or (self.own_words and self.own_words.isdisjoint(origin.words)):
+            return False
+        return not origin.is_plainly_another_job(call.arguments, self.origin, self.call.arguments)
+
+    def allow_for(self, origin: Origin, token: str) -> None:
+        self.own_words = (self.own_words if self.allowed_for else self.origin.words) - origin.words
+        self.allowed_for.add(token)
 
 
 @dataclass(eq=False)
 class Trail:
     origin: Origin
+    id: str = ""  # the token of the run that began it
     token: str = ""  # of the run that has it now
     note: Any = None
     replies: list[Any] = field(default_factory=list)
@@ -93,13 +98,19 @@ class FailedRuns:
                 past.is_abandoned = True
                 self._calls.append(past)
 
-    def take_over(self, origin: Origin) -> Trail | None:
-        """The trail of a failed run that was given the same, unless the workflow has since undone what that one did."""
+    def given_the_same(self, origin: Origin) -> str | None:
+        """The id of the trail of a failed run that was given the same, unless what it did has since been undone."""
         given = (origin.agent, origin.prompt, origin.conversation)
-        for index, (undos, trail) in enumerate(self._trails):
+        for undos, trail in self._trails:
             earlier = trail.origin
             is_same = (earlier.agent, earlier.prompt, earlier.conversation) == given
             if is_same and origin.contexts[0] in earlier.contexts and undos == self._node.undos:
+                return trail.id
+        return None
+
+    def take_over(self, trail_id: str | None) -> Trail | None:
+        for index, (_, trail) in enumerate(self._trails):
+            if trail.id == trail_id:
                 for past in trail.calls.values():
                     past.is_abandoned = False
                 return self._trails.pop(index)[1]

@@ -7,7 +7,9 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
+from itertools import count
 
 import pytest
 
@@ -128,11 +130,32 @@ def test_a_retry_of_the_node_repeats_only_the_model_call_that_failed(make, serve
     assert (paid, len(server.requests)) == ([5], 3)
 
 
-def test_a_prompt_that_differs_on_a_replay_pays_nothing(make, server, rt, pay, paid, monkeypatch):
-    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.2)
-    server.script, agent = [PAY, "Paid."], make([pay])
-    run = rt.run(then_asking(lambda: agent.run(f"Pay at {time.time_ns()}")), {})
-    assert isinstance(failure(replayed, rt, run).__cause__, ReplayMismatch) and paid == [5]
+def test_a_prompt_that_differs_on_a_replay_pays_nothing_and_can_go_on(make, server, rt, pay, paid, monkeypatch):
+    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 3600)  # the mismatch must not wait for it
+    server.script, agent, tries = [PAY, "Paid."], make([pay], {"pay": {"approval": True}}), count(1)
+    run = rt.run(then_asking(lambda: asyncio.wait_for(agent.run(f"Pay, request {next(tries)}"), 3600)), {})
+    stopped = failure(rt.answer, run.questions[0].id, True)
+    assert isinstance(stopped.__cause__, ReplayMismatch) and not paid
+    assert "'Pay, request 2', where an earlier try had the prompt 'Pay, request 1'" in str(stopped)
+    [question] = rt.resume(run.id).questions
+    assert "Are they the same job?" in question.prompt
+    assert (replayed(rt, rt.answer(question.id, True)).output, paid) == ("Paid.", [5])
+
+
+def test_the_time_in_a_prompt_and_a_timeout_around_the_run_let_it_wait(make, server, rt, paid, caplog):
+    def pay(cents: int) -> str:
+        paid.append(cents)
+        raise TimeoutError("no reply from the bank")
+
+    async def run():
+        prompt = f"Pay. It is {datetime.now()}, and you were asked at {await current_context().now()}."
+        return await asyncio.wait_for(agent.run(prompt), 3600)
+
+    server.script, agent = [PAY, "Paid."], make([pay], {"pay": {"approval": True}})
+    run_so_far = rt.run(then_asking(run), {})
+    for answer in (True, Outcome.done("receipt"), True):
+        run_so_far = rt.answer(run_so_far.questions[0].id, answer)
+    assert (run_so_far.output, paid) == ("Paid.", [5]) and "fatal exception" not in caplog.text
 
 
 @either_way
@@ -453,6 +476,20 @@ def test_a_tool_that_hides_its_agents_failure_after_a_call_is_in_doubt(make, ser
     run = rt.run(chat_with(make([delegate])), GO)
     assert [(each.kind, each.tool) for each in run.questions] == [("unknown_outcome", "delegate")]
     assert (paid, run.usage.input_tokens) == ([5, 5], 400)
+
+
+@pytest.mark.parametrize("is_durable", [True, False], ids=["adapter", "no adapter"])
+def test_a_tool_that_is_in_doubt_lets_no_later_agent_of_its_own_pay(make, server, rt, pay, paid, is_durable):
+    async def delegate() -> str:
+        for attempt in range(3):
+            with suppress(Exception):
+                return await clerk.run(f"Attempt {attempt}. Pay")
+        return "It failed."
+
+    server.script, server.default = [Reply(calls=[("delegate", {})]), PAY, Fault(400)], PAY
+    clerk = make([pay], name="clerk", is_durable=is_durable)
+    run = rt.run(chat_with(make([delegate])), GO)
+    assert ([(each.kind, each.tool) for each in run.questions], paid) == ([("unknown_outcome", "delegate")], [5])
 
 
 def test_an_inner_agent_with_no_adapter_makes_no_call_that_needs_an_approval(framework, make, server, rt, paid):

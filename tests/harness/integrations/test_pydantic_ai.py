@@ -125,14 +125,33 @@ def test_options_follow_a_tool_that_is_prefixed_or_renamed(server, rt, pay, paid
     assert ([each.tool for each in run.questions], paid) == (["bank_send"], [])
 
 
-def test_a_run_that_a_person_takes_for_an_earlier_one_asks_before_each_effect(server, rt, pay, paid, monkeypatch):
-    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.2)
-    server.script, agent, prompts = [PAY, "Paid.", PAY], PydanticAI(server.url, [pay]), ["Pay"]
+def test_a_run_that_takes_the_place_of_an_earlier_one_asks_before_each_effect(server, rt, pay, paid):
+    server.script, agent, prompts = [PAY, "Paid.", PAY, "Paid again."], PydanticAI(server.url, [pay]), ["Pay"]
     run = rt.run(then_asking(lambda: agent.run(prompts[-1])), {})
     prompts.append("Pay now")
     [question] = rt.resume(failure(replayed, rt, run).run.id).questions
-    [question] = rt.answer(question.id, Outcome.done("It has run.")).questions
+    [question] = rt.answer(question.id, False).questions
     assert (question.kind, paid) == ("approval", [5])
+    assert (rt.answer(question.id, True).output, paid) == ("Paid again.", [5, 5])
+
+
+def test_inner_agents_with_no_adapter_may_overlap(server, rt, paid):
+    has_paid, has_begun = asyncio.Event(), asyncio.Event()
+
+    async def pay(cents: int) -> str:
+        paid.append(cents)
+        (has_begun if has_paid.is_set() else has_paid).set()
+        await has_begun.wait()
+        return "paid"
+
+    async def both() -> str:
+        first = asyncio.create_task(clerk.run("Pay"))
+        await has_paid.wait()
+        return await clerk.run("Pay") + await first
+
+    clerk = PydanticAI(server.url, [pay], is_durable=False)
+    server.script = [Reply(calls=[("both", {})]), PAY, PAY, "I paid.", "I paid.", "Paid."]
+    assert (rt.run(chat_with(PydanticAI(server.url, [both])), GO).output, paid) == ("Paid.", [5, 5])
 
 
 def test_inner_agents_with_no_adapter_are_counted_side_by_side_and_on_any_loop(server, rt, pay, paid):

@@ -109,9 +109,12 @@ class Matcher:
         names = [(lane.fingerprint, lane.place), (lane.former_fingerprint, None), (lane.fingerprint, None)]
         return next((key for name in names for key in self._records_of_lane(query, *name)), None)
 
-    def free_record(self, query: RecordQuery) -> str | None:
-        """A record of another lane that this call may take."""
-        return next((key for key in self._equal_records(query) if self._may_take(self._calls[key], query)), None)
+    def free_record(self, query: RecordQuery, skipped: str | None = None) -> str | None:
+        """A record of another lane that this call may take. It prefers `skipped`, which `skip_record` gave."""
+        keys = self._equal_records(query)
+        if skipped and skipped in self._by_stem[query.stem] and self._is_available(self._calls[skipped], query):
+            keys = chain([skipped], keys)
+        return next((key for key in keys if self._may_take(self._calls[key], query)), None)
 
     def take(self, key: str, lane: Lane | None = None) -> bool:
         """Mark a record as used by this lane. False if there is no such record, or another call has it."""

@@ -9,19 +9,31 @@ from typing import Any, TypeVar
 
 from perdure_checkpoint.codec import encode_any
 from perdure_checkpoint.system import running_loop
-from perdure_graph.calls import TASK_OBSERVER, Attempt, Options, Runner, named_stem, on_loop, watch_tasks
-from perdure_graph.current import CURRENT
+from perdure_graph.calls import (
+    TASK_OBSERVER,
+    ActiveCall,
+    Attempt,
+    Naming,
+    Options,
+    Runner,
+    StepInfo,
+    approve,
+    named_stem,
+    on_loop,
+    watch_tasks,
+)
+from perdure_graph.current import CURRENT, INSIDE_STEP
 from perdure_graph.errors import LimitExceeded
 from perdure_graph.functions import calling_attempt, follow_threads
 from perdure_graph.progress import APPROVE, ASK, UNDO, WAIT_FOR, CallState, name_in, records
 from perdure_graph.redaction import shown_arguments
-from perdure_graph.runs import Usage
+from perdure_graph.runs import Approve, Deny, Usage
 
 from ...context import Context
 
 T = TypeVar("T")
 
-_MEMORIES: weakref.WeakKeyDictionary[Attempt, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_MEMORIES: weakref.WeakKeyDictionary[Attempt | StepInfo, dict[Any, Any]] = weakref.WeakKeyDictionary()
 _CHECK_SECONDS = 0.05
 
 
@@ -43,8 +55,11 @@ class CallingNode:
 
     @staticmethod
     @contextmanager
-    def observing_tasks(observe: Callable[[], object]) -> Iterator[None]:
-        """Call `observe` whenever the code inside, or a task of that code, starts a task on the running loop."""
+    def observing_tasks(observe: Callable[[], list[asyncio.Task[Any]] | None]) -> Iterator[None]:
+        """Call `observe` whenever the code inside, or a task of that code, is about to start a task on this loop.
+
+        If it returns a list, the task is added to that.
+        """
         watch_tasks(asyncio.get_running_loop())
         token = TASK_OBSERVER.set(observe)
         try:
@@ -66,6 +81,16 @@ class CallingNode:
     def memory(self) -> dict[Any, Any]:
         """Shared by all the code of this try of the task, and gone with it. Nothing in it may refer to the node."""
         return _MEMORIES.setdefault(self._attempt, {})
+
+    @property
+    def step_memory(self) -> dict[Any, Any]:
+        """The same, for one try of the step that is running."""
+        return _MEMORIES.setdefault(INSIDE_STEP.get(), {})
+
+    @property
+    def began(self) -> float:
+        """When this try of the task began, as `time.time()` had it."""
+        return self._attempt.began
 
     @property
     def undos(self) -> int:
@@ -134,9 +159,24 @@ class CallingNode:
         """What a step will return, as it is stored, or None if it has no result."""
         return call.result[0] if (call := self._record(name, call_id)) and call.result else None
 
-    async def naming_step(self, name: str, call: Callable[[], Awaitable[T]]) -> T:
-        """An idempotent step that is known by its name and arguments alone, whatever its function closes over."""
-        options = Options(idempotent=True, returns=Any, undoes_nothing=True, stable=True)
+    async def approve(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any],
+        schema: Any,
+        prompt: str | None,
+        timeout: float | None,
+        call_id: str,
+    ) -> Approve | Deny:
+        """As `ctx.approve`. But a timeout around an agent is meant for its work, so this wait puts such a one off."""
+        with ActiveCall(self._attempt, outlasts_timeouts=True) as active:
+            return await approve(active, tool, arguments, schema, prompt, timeout, call_id=call_id)
+
+    async def naming_step(self, name: str, call: Callable[[], Awaitable[T]], naming: Naming) -> T:
+        """An idempotent step that is known by its name, arguments and `naming`, whatever its function closes over."""
+        options = Options(
+            idempotent=True, returns=Any, undoes_nothing=True, stable=True, naming=naming, outlasts_timeouts=True
+        )
         result: T = await self.ctx._step(name, call, (), options)
         return result
 

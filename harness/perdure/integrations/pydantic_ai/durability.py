@@ -99,6 +99,12 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         if (run := self._begin(ctx)) is None:
             return self
         note_adapted(ctx)
+        # Before pydantic-ai starts tasks of its own. A mismatch would wait to see whether one came for the record.
+        try:
+            await run.records.start()
+        except BaseException:
+            run.fail()
+            raise
         own = copy.copy(self)
         own._run, own._models = run, {}
         return own

@@ -5,6 +5,7 @@ for each reply's tool calls, and says in that task's context which run it is. So
 starts, which is before the tools of a new reply have run.
 """
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -41,6 +42,14 @@ class _InnerRun:
     seen: set[Any] = field(default_factory=set)  # the timestamps of the messages that have been read
     effect: str | None = None  # its last tool that may have had one
     has_answered: bool = False
+    tasks: list[asyncio.Task[Any]] = field(default_factory=list)  # that it has started
+    # The runs that seemed to have failed when this one began, each with how many tasks it had started.
+    follows: list[tuple["_InnerRun", int]] = field(default_factory=list)
+
+    @property
+    def seems_to_have_failed(self) -> bool:
+        """After a call that may have had an effect. For a moment between two tasks, a run that goes on seems so too."""
+        return bool(self.effect) and not self.has_answered and all(task.done() for task in self.tasks)
 
     def new_messages(self) -> list[ModelMessage]:
         new = []
@@ -65,13 +74,17 @@ class _Watcher:
         self.adapted = {outer_id}  # the ids of the runs that have an adapter
         self.refusal: GraphError | None = None
 
-    def task_starts(self) -> None:
-        if (ctx := get_current_run_context()) and ctx.run_id not in self.adapted:
-            run = self._runs.setdefault(ctx.run_id, _InnerRun(ctx.run_id, ctx.messages))
-            run.ctx, run.messages = ctx, ctx.messages
-            # Cancelling the run would come too late, since the task would have called its tools by then.
-            if self._read(run) and (reason := self.refusal or self._body.lost):
-                raise reason
+    def task_starts(self) -> list[asyncio.Task[Any]] | None:
+        if (ctx := get_current_run_context()) is None or ctx.run_id in self.adapted:
+            return None
+        if (run := self._runs.get(ctx.run_id)) is None:
+            follows = [(other, len(other.tasks)) for other in self._runs.values() if other.seems_to_have_failed]
+            run = self._runs[ctx.run_id] = _InnerRun(ctx.run_id, ctx.messages, follows=follows)
+        run.ctx, run.messages = ctx, ctx.messages
+        # Cancelling the run would come too late, since the task would have called its tools by then.
+        if self._read(run) and (reason := self.refusal or self._body.lost):
+            raise reason
+        return run.tasks
 
     def finish(self, captured: list[ModelMessage]) -> None:
         """`captured` has the first run's messages, even if that was on an event loop of its own."""
@@ -98,11 +111,23 @@ class _Watcher:
         # A run ends with text, with its output tool, or with a call that it leaves to its caller.
         may_end = not kinds or not {"function", "unknown"}.issuperset(kinds.values())
         run.has_answered = may_end and reply.state != "interrupted"
+        self._note_failures_before(run)
         try:
             for name in (name for name, kind in kinds.items() if kind in ("function", "unapproved")):
                 run.effect = name if self._body.note_unadapted_call(name) else run.effect
         except GraphError as refusal:
             self.refusal = refusal
+        except OutcomeUnknown:
+            pass  # the body has it as `lost`, which stops the task
+
+    def _note_failures_before(self, run: _InnerRun) -> None:
+        """A run that has started no task in all the time that this one waited for its model has indeed ended."""
+        for other, started in run.follows:
+            if len(other.tasks) == started:
+                self._read(other)
+                if other.seems_to_have_failed:
+                    self._body.unfinished = other.effect
+        run.follows = []
 
     def _read_results(self, run: _InnerRun, request: ModelRequest) -> None:
         for part in (each for each in request.parts if getattr(each, "retry", None)):
