@@ -52,10 +52,12 @@ class Origin:
         alone shows nothing.
         """
         ours, theirs = set(_values(arguments)), set(_values(other_arguments))
+        their_words = {other._words_in(str(value)) for _, value in theirs}  # so that 17 and "#17" are the same
+        shared = ((name, value) for name, value in ours if self._words_in(str(value)) in their_words)
         return (
             self._names_its_own(ours - theirs, other)
             and other._names_its_own(theirs - ours, self)
-            and not any(self._may_name_the_job(name, value, other) for name, value in ours & theirs)
+            and not any(self._may_name_the_job(name, value, other) for name, value in shared)
         )
 
     @cached_property

@@ -89,6 +89,7 @@ JOBS = {
     "a try in a note": ("Request {}", lambda it: {"cents": 5, "customerNote": it}, True),
     "a try in a phrase": ("Request {}", lambda it: {"cents": 5, "about": f"Request {it}"}, True),
     "an order in both prompts": ("Request {}. Refund 17", lambda it: {"order": 17, "ref": it}, True),
+    "two spellings": ("Request {}. Refund 17", lambda it: {"order": {"a1": 17}.get(it, "#17"), "ref": it}, True),
     "an order that was looked up": ("Request {}", lambda it: {"order": "Z9", "ref": it}, True),
     "an id that was looked up": ("Request {}", lambda it: {"order_id": 17, "ref": it}, True),
 }  # fmt: skip
