@@ -174,3 +174,11 @@ def test_a_run_that_loses_a_commit_while_alone_is_not_blamed_for_a_later_death()
 
 def test_a_step_in_doubt_that_a_replay_no_longer_makes_is_reported():
     assert simulate([5633, 6206]).failures == []
+
+
+def test_an_undo_reaches_the_background_children_of_a_run_that_completes_as_it_is_asked_for():
+    assert simulate([3487], only="background").failures == []
+
+
+def test_a_repeated_key_takes_its_message_back_from_a_run_that_ended_without_reading_it():
+    assert simulate([3172], only="steer").failures == []

@@ -185,9 +185,7 @@ class Transitions(Mailing):
             return False
         if not any(mail.kind == "undo" for mail in self.mail(run_id)):
             self.post(run_id, "0/", "undo", payload, now)
-        for child in self._background_roots(run_id):
-            if child.status in UNFINISHED and not any(mail.kind == "undo" for mail in self.mail(child.id)):
-                self.request_undo(child.id, payload, now)
+        self._request_undo_in_background(run_id, payload, now)
         for question in withdraw:
             self._stop_waiting(question.run_id, now, question.address)
         return True
@@ -259,10 +257,21 @@ class Transitions(Mailing):
         self._notify_workers()
 
     def _undo_if_requested(self, batch: Batch, mail: Sequence[Mail], now: float) -> None:
-        """A run that fails before its owner has read such a request is due again, for whoever will undo it."""
-        if batch.release and batch.release.status == "failed":
-            for request in (each for each in mail if each.kind == "undo"):
+        """For a run that ends before its owner has read such a request.
+
+        One that has failed is due again, for whoever will undo it. One that has completed stays as it is, but the
+        request goes on to what it has started in the background.
+        """
+        for request in (each for each in mail if each.kind == "undo"):
+            if batch.release and batch.release.status == "failed":
                 self.request_undo(batch.run_id, request.payload, now)
+            elif batch.release and batch.release.status == "completed":
+                self._request_undo_in_background(batch.run_id, request.payload, now)
+
+    def _request_undo_in_background(self, run_id: str, payload: bytes, now: float) -> None:
+        for child in self._background_roots(run_id):
+            if child.status in UNFINISHED and not any(mail.kind == "undo" for mail in self.mail(child.id)):
+                self.request_undo(child.id, payload, now)
 
     def _background_roots(self, run_id: str) -> list[RunRow]:
         """Those below a run, at any depth. They are locked, so they start no others."""

@@ -20,13 +20,16 @@ async def cancel_and_undo(engine: Engine, run_id: str, wait: float | None) -> No
     tree = await engine.threads.run(engine.backend.tree, run_id)
     # A run that has completed is left as it is, but not what it has going on in the background.
     going_on = [row.id for row in tree.background if row.starter_id and row.status in (*UNFINISHED, "failed")]
-    requested = [
-        each for each in (going_on if tree.runs[0].status == "completed" else [run_id]) if await _request(engine, each)
-    ]
+    has_completed = tree.runs[0].status == "completed"
+    requested = [each for each in (going_on if has_completed else [run_id]) if await _request(engine, each)]
 
     async def see_through() -> None:
         for each in requested:
             await _see_through(engine, each)
+        # It may have completed before it read the request, and have started others just before that.
+        for each in going_on if has_completed else [run_id]:
+            if not engine.closing and (await engine.threads.run(engine.catalog.row, each)).status == "completed":
+                await cancel_and_undo(engine, each, None)
 
     await (see_through() if wait is None else in_background(engine, wait, see_through(), f"The undo of run {run_id}"))
 
@@ -87,8 +90,9 @@ async def _request(engine: Engine, run_id: str) -> bool:
             await engine.check_family_mail(row)
             return True
     row = await threads.run(engine.catalog.row, run_id)
-    left = [] if row.status == "completed" else await threads.run(left_to_undo, backend, row)
-    if left:
+    if row.status == "completed":
+        return False
+    if await threads.run(left_to_undo, backend, row):
         raise InvalidInput(f"Run {row.id} cannot be undone, and nothing was changed: {_why_not(row)}")
     await engine.cancel(row)
     return False

@@ -66,12 +66,14 @@ class SteeringMessage:
         """None if there is no run to join. Otherwise that run cannot complete without reading the message."""
         engine, backend = self._engine, self._engine.backend
         to = failed = await self.run_to_resume()
-        if self._has_context and not failed and not (to := await engine.threads.run(self._run_with_its_context)):
-            return None
         bell = to_payload(records.Bell(limits=self._limits, resumes=bool(failed)))
-        sent = await engine.committer.write(
-            backend.steer, self._wanted, self._name, self._payload, bell, engine.clock(), to
-        )
+        if self._has_context and not failed and not (to := await engine.threads.run(self._run_with_its_context)):
+            # An interrupted call with the same key may have left the message for a run that has since ended.
+            sent = await engine.threads.run(backend.steered_with, self._wanted.id) if self._wanted.address else None
+        else:
+            sent = await engine.committer.write(
+                backend.steer, self._wanted, self._name, self._payload, bell, engine.clock(), to
+            )
         self._may_resume &= not failed
         if sent is None:
             return await self.send() if failed else None
