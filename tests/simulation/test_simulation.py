@@ -182,3 +182,7 @@ def test_an_undo_reaches_the_background_children_of_a_run_that_completes_as_it_i
 
 def test_a_repeated_key_takes_its_message_back_from_a_run_that_ended_without_reading_it():
     assert simulate([3172], only="steer").failures == []
+
+
+def test_a_failed_run_still_listens_if_the_run_behind_it_is_cancelled_before_it_begins():
+    assert simulate([11681]).failures == []

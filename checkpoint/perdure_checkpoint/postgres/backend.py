@@ -305,20 +305,16 @@ class PostgresBackend(Backend):
         ids, threads = columns(found)
         transaction.mark_locked(threads)
         # That statement saw the runs as they were before it had their locks, so look again.
-        rows, lasts, mail_rows = transaction.fetch(
+        rows, mail_rows = transaction.fetch(
             (
                 f"SELECT {RUN} FROM runs WHERE id = ANY(?5::text[]) AND ({_DUE}) IS TRUE"
                 " ORDER BY priority DESC, due, n",
                 *values,
                 ids,
             ),
-            (_LAST, threads),
             (_MAIL, ids),
         )
-        runs, last, mail = [RunRow._make(row) for row in rows], _by_thread(lasts), _by_run(mail_rows)
-        for run in runs:
-            if run.status == "pending":
-                self._supersede(last.get(run.thread), run.created_at)
+        runs, mail = [RunRow._make(row) for row in rows], _by_run(mail_rows)
         transaction.execute(
             "UPDATE runs SET owner = ?, status = 'running', wake_at = NULL, error = NULL, due = 0"
             " WHERE id = ANY(?::text[])",
@@ -401,6 +397,7 @@ class PostgresBackend(Backend):
             if not batch.opens:
                 run = owned.get(batch.run_id)
                 if run and (not batch.records or run.head in (0, batch.after)):
+                    self._supersede(batch.supersedes, run.created_at)
                     admitted.append((batch, run))
                     if batch.delivered and run.id in mail:
                         mail[run.id] = [item for item in mail[run.id] if item.id not in batch.delivered]

@@ -258,6 +258,7 @@ class SqliteBackend(Backend):
             n = self._con.execute("SELECT n FROM runs WHERE id = ? AND owner = ?", (run_id, owner)).get
         if n is None:
             raise fenced(run_id)
+        self._supersede(batch.supersedes, now)
         if batch.snapshot:
             self._add_snapshot(run_id, batch.snapshot)
         if batch.signature:

@@ -185,6 +185,8 @@ class Batch:
     records: list[tuple[bytes, bytes]] = field(default_factory=list)  # body and digest
     usage: str = "{}"
     opens: Opening | None = None
+    # With a queued run's first records, the failed run before it. That can be resumed until they are stored.
+    supersedes: RunRow | None = None
     signature: str | None = None
     snapshot: Snapshot | None = None
     asked: list[QuestionRow] = field(default_factory=list)
@@ -201,7 +203,8 @@ class Batch:
         """Whether it adds records to a run, with their usage, and does nothing else."""
         signals = self.listeners or self.returned or self.spent
         calls = signals or self.asked or self.abandoned or self.delivered or self.wants_mail
-        return bool(self.records) and not (calls or self.opens or self.signature or self.snapshot or self.release)
+        begins = self.opens or self.supersedes
+        return bool(self.records) and not (calls or begins or self.signature or self.snapshot or self.release)
 
 
 class Stored(NamedTuple):

@@ -220,10 +220,8 @@ class Transitions(Mailing):
             first, last = self.first_unfinished(run.thread), self.last_started(run.thread)
             if run.status == "failed" and ((first and not run.holds) or last != run):
                 return None
-            if run.status == "pending":
-                if first != run or (last and last.holds):
-                    return None
-                self._supersede(last, run.created_at)
+            if run.status == "pending" and (first != run or (last and last.holds)):
+                return None
         elif run.owner not in (None, owner) and not run.parent_id:
             # The last owner may only seem dead. Under a name that was never alive, its children are fenced too.
             for child in self.tree(run.id).runs[1:]:

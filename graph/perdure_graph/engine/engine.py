@@ -314,9 +314,10 @@ class Engine:
             self.observer.run_taken_over(row)
         try:
             await self.check(plan := plan or self.catalog.plan_for(row))
-            loaded, opening = await (
-                self._reopen(plan, row, resume, mail) if row.head else self._dequeue(plan, row, mail)
-            )
+            if row.head:
+                (loaded, opening), last = await self._reopen(plan, row, resume, mail), None
+            else:
+                loaded, opening, last = await self._dequeue(plan, row, mail)
             if first:
                 await first(row)
             # An undo runs none of the graph's nodes, so it needs no fit with them.
@@ -328,6 +329,7 @@ class Engine:
             execution = self._execution(plan, row, loaded, parent, spent, pool)
             execution.budget.pool.number_effects_above(tree.everyone, left_out.heads)
             execution.journal.batch.signature = None if only_undoes else plan.shape.signature
+            execution.journal.batch.supersedes = last if last and last.status == "failed" else None
             execution.open_with(opening)
         except (Exception, asyncio.CancelledError) as error:
             # A queued input that no longer fits its thread never will. Anything else leaves the run as it was.
@@ -359,8 +361,10 @@ class Engine:
             opening.append(crash_record(loaded.progress, tree.runs, self.clock()))
         return loaded, [*opening, records.Status("running", after=row.status)]
 
-    async def _dequeue(self, plan: Plan, row: RunRow, mail: list[Mail]) -> tuple[Loaded, list[records.Record]]:
-        """The thread of a queued run, and the run's first records."""
+    async def _dequeue(
+        self, plan: Plan, row: RunRow, mail: list[Mail]
+    ) -> tuple[Loaded, list[records.Record], RunRow | None]:
+        """The thread of a queued run, the run's first records, and the run that it follows."""
         request = read_request(row, mail)
         _, last = await self._loader.last_run(row._replace(status="pending"))
         if last and last.holds:  # which was found only now, and has put this run back in the queue
@@ -373,7 +377,7 @@ class Engine:
             opening.append(records.Notes(request.notes))
         if self._owner_died(row):  # before its first record was on disk, perhaps in its first router
             opening.append(crash_record(Progress(loaded.progress.codec), [row], self.clock()))
-        return loaded, opening
+        return loaded, opening, last
 
     def _owner_died(self, row: RunRow) -> bool:
         # An owner that shuts down lets go of its runs. One that has lost a commit may find a run still in its own name.

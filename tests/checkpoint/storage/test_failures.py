@@ -177,6 +177,7 @@ def test_a_signal_is_dropped_after_two_failed_runs_have_read_it(backend):
         assert _kept(backend) == [], "what is kept while the last can be resumed"
         engine.enqueue("queued", "t")
         engine.claim("queued")
+        engine.write("queued", b"1", supersedes=backend.last_started("t"))
         assert _kept(backend) == [b"good"], "what is kept once a queued run follows"
 
 

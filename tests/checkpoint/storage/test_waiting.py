@@ -134,4 +134,9 @@ def test_a_failed_run_can_be_claimed_until_the_next_starts(backend):
         claims = [engine.claim(run_id, ["failed"]) for run_id in ("opened", "claimed")]
         assert (claims, ids(backend.questions())) == ([None, None], ["claimed"]), "once others follow"
         engine.claim_due()
+        engine.do(backend.cancel, "queued", NOW)
+        assert ids(backend.questions()) == ["claimed"], "once the next has ended with no record"
+        engine.enqueue("last", "claimed")
+        engine.claim_due()
+        engine.write("last", b"1", supersedes=engine.row("claimed"))
         assert backend.questions() == [], "the questions once both have been superseded"
