@@ -6,10 +6,13 @@ then executes alone, until the task makes progress or only waits to retry. Only 
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from contextvars import Context
 from typing import Protocol
 
+from perdure_checkpoint.errors import StorageError
+from perdure_checkpoint.journal import Journal
 from perdure_checkpoint.storage import RunRow
 
 from ..current import CURRENT
@@ -17,6 +20,7 @@ from ..errors import CrashLimit
 from ..progress import Progress, Task, records, task_at
 
 _SUSPECT_AFTER = 2
+_TRIES_TO_LET_GO = 5
 
 
 def crash_record(progress: Progress, tree: list[RunRow], now: float) -> records.Crashed:
@@ -49,11 +53,15 @@ class Isolable(Protocol):
     row: RunRow
     context: Context
     stopping: bool
+    progress: Progress
+    journal: Journal
 
     @property
     def is_busy(self) -> bool: ...
 
     def dispatch(self) -> None: ...
+
+    def record(self, record: records.Record) -> None: ...
 
 
 class Isolation:
@@ -101,3 +109,52 @@ class Isolation:
 
     def _others_are_busy(self) -> bool:
         return any(each.is_busy for each in self._executions() if self.holds_back(each))
+
+
+class Suspects:
+    """The tasks of one run that may be what kills the process. While it has any, it holds the isolation."""
+
+    def __init__(self, run: Isolable, isolation: Isolation) -> None:
+        self._run, self._isolation = run, isolation
+        self.tasks: list[Task] = []
+        self.await_isolation = False  # so no task of the run may start yet
+
+    def find(self, at_work: Iterable[Task]) -> bool:
+        self.tasks = self._isolation.suspects(at_work)
+        self.await_isolation = bool(self.tasks)
+        return self.await_isolation
+
+    async def record_death(self, grace: float) -> None:
+        """Have the last death on disk before a router can cause the next.
+
+        For a suspect, also keep the other runs of this process still, so that another death can be put down to this.
+        """
+        if self.await_isolation and await self._isolation.enter(self._run, grace):
+            self._run.record(records.Alone(True, format=records.FORMAT))
+        with suppress(Exception):
+            await self._run.journal.commit()
+        self.await_isolation = False
+
+    def clear_those_that_went_on(self) -> None:
+        unrouted = self._run.progress.activations
+        if not self.await_isolation:
+            self._keep([task for task in self.tasks if task.crashes and task.activation.id in unrouted])
+
+    def clear(self) -> None:
+        if self.tasks:
+            self._keep([])
+
+    def _keep(self, tasks: list[Task]) -> None:
+        self.tasks, run = tasks, self._run
+        if not tasks:
+            if run.progress.alone:
+                run.record(records.Alone(False, format=records.FORMAT))
+            run.journal.then(lambda failure: None if failure else self._isolation.leave(run))
+
+
+async def let_go_while_alone(release: Callable[[], Awaitable[object]]) -> None:
+    """After a lost commit the journal may say that the run is alone, and so blame it for another run's crash."""
+    for _ in range(_TRIES_TO_LET_GO):
+        with suppress(StorageError):
+            await release()
+            return

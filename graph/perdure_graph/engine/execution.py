@@ -20,7 +20,7 @@ from ..progress import Activation, Task, capture, effects_of, fold, next_arrival
 from ..redaction import SECRETS, Secrets, traceback_of
 from ..runs import Budget, Limits, Meter, Usage, is_resumable, total_usage
 from .children import Children
-from .crashes import crash_limit
+from .crashes import Suspects, crash_limit, let_go_while_alone
 from .deps import Deps, DepsOfRun, RunInfo
 from .loading import Loaded
 from .mailbox import WITH_SIDE_EFFECTS, Mailbox
@@ -31,7 +31,6 @@ from .unsettled import what_holds
 if TYPE_CHECKING:
     from .engine import Engine
 
-_TRIES_TO_LET_GO = 5
 _BYTES_FOR_A_TASK = 100  # in a snapshot, once it has finished and until its branches are merged
 
 
@@ -108,8 +107,7 @@ class Execution:
         self._routing: set[int] = set()  # activations with an async router at work
         self._timers: dict[int, float] = {}  # when each suspended task wakes
         self._pausing = 0  # tasks and steps that wait to retry
-        self._suspects: list[Task] = []  # that may be what kills the process
-        self._awaits_isolation = False
+        self._suspects = Suspects(self, engine.isolation)
         self._holds: Holds | None = None  # why the run keeps its thread, now that it has failed
         self._knows_hold = bool(parent and row.thread == row.id)  # no run is ever queued on a child's own thread
         self._has_sought_hold = False
@@ -147,8 +145,8 @@ class Execution:
         may_crash_again = any(task.result and task.crashes for task in at_work)  # in a router
         if at_work and not self.progress.failure and (error := crash_limit(self.progress, self._isolation.max_crashes)):
             self.fail(error)
-        elif suspects := self._isolation.suspects(at_work):
-            self._suspects, self._awaits_isolation, may_crash_again = suspects, True, True
+        elif self._suspects.find(at_work):
+            may_crash_again = True
         if may_crash_again:
             self._spawn(self._begin_after_crash())
         self.admit([task for task in tasks if not task.waiting])
@@ -239,8 +237,8 @@ class Execution:
         if type(record) in WITH_SIDE_EFFECTS:
             self.mailbox.accompany(record)
         fold(self.progress, record)
-        if self._suspects and not self._awaits_isolation:
-            self._clear_suspects()
+        if self._suspects.tasks:
+            self._suspects.clear_those_that_went_on()
 
     def record_mail(self, record: records.CallRecord) -> None:
         self.record(record)
@@ -338,7 +336,7 @@ class Execution:
                 self._halt.set()
                 self.undoing.stop_forward_work()
                 self._loop.call_soon(self.dispatch)
-            elif self.progress.is_rung and not self._awaits_isolation:
+            elif self.progress.is_rung and not self._suspects.await_isolation:
                 self._advance()
                 for attempt in self.attempts.values():
                     attempt.wake_waiters()
@@ -435,7 +433,7 @@ class Execution:
         """Start the ready tasks that there is room for, or conclude if nothing is left to do."""
         if self._is_concluded:
             return
-        may_start = not self._awaits_isolation and not self._isolation.holds_back(self) and self._has_deps()
+        may_start = not self._suspects.await_isolation and not self._isolation.holds_back(self) and self._has_deps()
         while may_start and self._ready_undos and not self.stopping:
             self._spawn(self._run(self._ready_undos.pop(0)))
         while may_start and self._ready and self._slots_taken < self.budget.limits.concurrency and not self.halted:
@@ -562,24 +560,8 @@ class Execution:
     # After a crash, and while it waits to retry.
 
     async def _begin_after_crash(self) -> None:
-        """Have the last death on disk before a router can cause the next.
-
-        For a suspect, also keep the other runs of this process still, so that another death can be put down to this.
-        """
-        if self._awaits_isolation and await self._isolation.enter(self, self.process.grace):
-            self.record(records.Alone(True, format=records.FORMAT))
-        with suppress(Exception):
-            await self.journal.commit()
-        self._awaits_isolation = False
+        await self._suspects.record_death(self.process.grace)
         self._advance()
-
-    def _clear_suspects(self, *, all_of_them: bool = False) -> None:
-        unrouted = self.progress.activations
-        self._suspects = [t for t in self._suspects if t.crashes and t.activation.id in unrouted and not all_of_them]
-        if not self._suspects:
-            if self.progress.alone:
-                self.record(records.Alone(False, format=records.FORMAT))
-            self.journal.then(lambda failure: None if failure else self._isolation.leave(self))
 
     def _leave_seat_if_idle(self) -> None:
         """A tree that only waits to retry needs no seat, and must not keep the other runs of its process still."""
@@ -589,8 +571,7 @@ class Execution:
                 self._seat.leave()
 
     def end_isolation(self) -> None:
-        if self._suspects:
-            self._clear_suspects(all_of_them=True)
+        self._suspects.clear()
         for child in self.running_children:
             child.end_isolation()
 
@@ -669,18 +650,9 @@ class Execution:
 
     def _end(self, failure: BaseException | None) -> None:
         if isinstance(failure, StorageError) and self._isolation.is_held_by(self):
-            self.process.spawn(self._let_go_while_alone())
+            release = partial(self.process.ownership.release, self.row.id, Release("running"))
+            self.process.spawn(let_go_while_alone(release)).add_done_callback(lambda _: self.ended.set_result(None))
         else:
-            self.ended.set_result(None)
-
-    async def _let_go_while_alone(self) -> None:
-        """The journal may say that the run is alone. So it is let go before others start, whose crash it would own."""
-        try:
-            for _ in range(_TRIES_TO_LET_GO):
-                with suppress(StorageError):
-                    await self.process.ownership.release(self.row.id, Release("running"))
-                    break
-        finally:
             self.ended.set_result(None)
 
     def _is_suspended(self) -> bool:
