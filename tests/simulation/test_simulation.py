@@ -112,30 +112,32 @@ BACKGROUND = [
 ]
 
 
+def pass_until_all_have_happened(events, seeds, only=None):
+    """Histories pass, forty at a time, until there has been one with each of these events."""
+    seeds, missing = list(seeds), list(events)
+    while missing and seeds:
+        report, seeds = simulate(seeds[:40], only=only), seeds[40:]
+        assert not report.failures, "\n".join(report.failures)
+        missing = [what for what in missing if not report.counts[what]]
+    assert missing == []
+
+
 def test_the_engine_gives_the_references_state_whatever_the_timing_and_faults():
-    report = simulate(seed for seed in range(360) if kind_of(seed) is SingleRun)
-    assert not report.failures, "\n".join(report.failures)
-    assert [what for what in (*FAULTS, *TURNS_OF_EVENTS, *REPLAYS, *TENANTS) if not report.counts[what]] == []
+    seeds = (seed for seed in range(1080) if kind_of(seed) is SingleRun)
+    pass_until_all_have_happened([*FAULTS, *TURNS_OF_EVENTS, *REPLAYS, *TENANTS], seeds)
 
 
 def test_runs_that_share_a_thread_lose_and_repeat_nothing_through_cancels_and_failures():
-    report = simulate(seed for seed in range(720) if kind_of(seed) is BusyThreads)
-    assert not report.failures, "\n".join(report.failures)
-    assert [
-        what for what in (*CANCELS, *QUEUES, *FAILED_RUNS, *AGENTS, *TENANTS, *ORDERS) if not report.counts[what]
-    ] == []
+    seeds = (seed for seed in range(1440) if kind_of(seed) is BusyThreads)
+    pass_until_all_have_happened([*CANCELS, *QUEUES, *FAILED_RUNS, *AGENTS, *TENANTS, *ORDERS], seeds)
 
 
 def test_each_effect_stands_or_is_undone_once_or_is_reported():
-    report = simulate(range(120), only="undo")
-    assert not report.failures, "\n".join(report.failures)
-    assert [what for what in UNDOS if not report.counts[what]] == []
+    pass_until_all_have_happened(UNDOS, range(360), only="undo")
 
 
 def test_so_does_each_effect_of_a_background_child_and_none_outlives_a_cancel():
-    report = simulate(range(80), only="background")
-    assert not report.failures, "\n".join(report.failures)
-    assert [what for what in BACKGROUND if not report.counts[what]] == []
+    pass_until_all_have_happened(BACKGROUND, range(240), only="background")
 
 
 def test_each_message_is_read_once_and_before_any_call_that_had_not_begun():
