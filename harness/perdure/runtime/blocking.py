@@ -184,11 +184,11 @@ class Runtime:
             work.close()
             raise
         try:
-            outcome.exception()
+            _wait_for(outcome)
         except BaseException:  # Ctrl-C: stop gracefully. A second one ends the grace period.
             try:
                 self._loop.call_soon_threadsafe(lambda: started[0].cancel())
-                outcome.exception()
+                _wait_for(outcome)
             except BaseException:
                 call_soon(self._loop, lambda: started[0].cancel())
                 raise
@@ -216,3 +216,10 @@ class Runtime:
                 task.cancel()
             await asyncio.wait(strays, timeout=1)
         await self._loop.shutdown_asyncgens()
+
+
+def _wait_for(outcome: concurrent.futures.Future[Any]) -> None:
+    """In short spells, since a signal that comes just before a wait, or to another thread, does not end that wait."""
+    while not outcome.done():
+        with suppress(TimeoutError):
+            outcome.exception(timeout=0.25)
