@@ -1,5 +1,6 @@
 """All that depends on the operating system: files, locks, `fork()` and threads. Any package may import it."""
 
+from .context import bound
 from .faces import awaitable, blocking
 from .files import create_private_file, create_private_folder, replace, sync_file, sync_folder
 from .folding import fold, fold_with_offsets
@@ -18,6 +19,7 @@ __all__ = [
     "Threads",
     "awaitable",
     "blocking",
+    "bound",
     "call_soon",
     "close_lock_file",
     "close_loop_locals",
