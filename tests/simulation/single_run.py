@@ -16,6 +16,7 @@ from .reference import Conflict, Interpreter, TooLong
 from .world import State, World
 
 BUSY_TASKS = 3  # on average, so that a large program tests the scheduler without costing much more
+STEPS_AFTER_A_CONFLICT = 500
 
 
 class SingleRun(History):
@@ -47,7 +48,9 @@ class SingleRun(History):
     async def _start(self, process):
         self._starter = process  # one at a time, since a second input would rightly make a second run
         start = process.rt.run if self.luck.random() < 0.8 else process.rt.submit
-        limits = Limits(concurrency=self.luck.choice([1, 2, 256, 256]))
+        # After a conflict the reference knows nothing, so the program may go on to a loop with no end.
+        steps = {"steps": STEPS_AFTER_A_CONFLICT} if self.expected is None else {}
+        limits = Limits(concurrency=self.luck.choice([1, 2, 256, 256]), **steps)
         labels, context = self.world.tenants.labels(self.thread), self.world.tenants.context(self.world.ticket_name(""))
         try:
             return await start(self.world.graph, {}, thread=self.thread, limits=limits, labels=labels, context=context)

@@ -188,3 +188,15 @@ def test_a_repeated_key_takes_its_message_back_from_a_run_that_ended_without_rea
 
 def test_a_failed_run_still_listens_if_the_run_behind_it_is_cancelled_before_it_begins():
     assert simulate([11681]).failures == []
+
+
+def test_a_task_that_was_about_to_begin_does_not_run_beside_one_that_must_run_alone():
+    assert simulate([20969]).failures == []
+
+
+def test_a_node_that_times_out_as_its_run_is_let_go_keeps_the_reads_that_a_step_may_rest_on():
+    assert simulate([21952]).failures == []
+
+
+def test_an_owner_that_only_seems_dead_does_not_complete_a_run_without_its_steering_message():
+    assert simulate([24421]).failures == []

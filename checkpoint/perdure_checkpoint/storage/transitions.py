@@ -68,6 +68,9 @@ def due_after(release: Release, now: float, *, has_mail: bool) -> float | None:
     )
 
 
+_REPLACED = "-replaced"
+
+
 class Transitions(Mailing):
     """Each transition is called inside `Backend.transact`, and many share one transaction.
 
@@ -223,16 +226,25 @@ class Transitions(Mailing):
             if run.status == "pending" and (first != run or (last and last.holds)):
                 return None
         elif run.owner not in (None, owner) and not run.parent_id:
-            # The last owner may only seem dead. Under a name that was never alive, its children are fenced too.
-            for child in self.tree(run.id).runs[1:]:
-                if child.owner == run.owner:
-                    self._execute("UPDATE runs SET owner = ? WHERE id = ?", f"{run.owner}-replaced", child.id)
+            self._fence(run)
         self._execute(
             "UPDATE runs SET owner = ?, status = 'running', wake_at = NULL, error = NULL, holds = NULL,"
             " due = CASE WHEN parent_id IS NULL THEN 0 END WHERE id = ?",
             *(owner, run.id),
         )
         return Claimed(run, self.mail(run.id))
+
+    def fence(self, run_id: str, owner: str) -> None:
+        """Refuse any more of this owner's commits to a root run, without taking the run over."""
+        if (run := self._lock_run(run_id)).owner == owner:
+            self._fence(run)
+
+    def _fence(self, root: RunRow) -> None:
+        """Its owner may only seem dead. So the runs that it has in this tree pass to a name that was never alive."""
+        replaced = f"{root.owner}".removesuffix(_REPLACED) + _REPLACED
+        for run in self.tree(root.id).runs:
+            if run.owner == root.owner:
+                self._execute("UPDATE runs SET owner = ? WHERE id = ?", replaced, run.id)
 
     def _release(self, run_id: str, release: Release, now: float, *, has_mail: bool) -> None:
         [(thread, starter_id)] = self._rows(

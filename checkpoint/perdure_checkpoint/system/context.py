@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 
 class bound(Generic[T]):
+    """A class, since every step uses it and `contextmanager` is several times slower."""
+
     __slots__ = ("_token", "_value", "_variable")
 
     def __init__(self, variable: ContextVar[T], value: T) -> None:

@@ -222,6 +222,13 @@ class Host(Protocol):
     async def confirm_ownership(self) -> bool:
         """Wait until nobody else can have taken the run over. False if it is stopping instead."""
 
+    @property
+    def is_held_back(self) -> bool:
+        """Whether another run must execute alone, because it may be what kills the process."""
+
+    async def wait_for_turn(self) -> None:
+        """Wait until the run is surely ours and is not held back, or until it is stopping."""
+
     async def pause(self, until: float, *, for_task: bool = False) -> None:
         """Wait out the delay before a retry, or less if the run stops first."""
 

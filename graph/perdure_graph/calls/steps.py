@@ -5,7 +5,7 @@ import functools
 import inspect
 import random
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from msgspec import UNSET
 
 from perdure_checkpoint.codec import Codec, Json, encode_any, hints_of
 from perdure_checkpoint.errors import InvalidInput, NotStorable, PerdureError
-from perdure_checkpoint.system import call_soon, running_loop
+from perdure_checkpoint.system import bound, call_soon, running_loop
 
 from ..current import INSIDE_STEP
 from ..definition import Retry, Undo, covers, is_async, lost_reply, names, retry_at, unwrapped
@@ -153,8 +153,8 @@ class Step:
 
     async def _find(self) -> str:
         attempt, fn, options = self._attempt, self._fn, self._options
-        bound = [*fn.args, *chain(*sorted(fn.keywords.items()))] if isinstance(fn, functools.partial) else []
-        arguments = [*self._args, *bound]
+        preset = [*fn.args, *chain(*sorted(fn.keywords.items()))] if isinstance(fn, functools.partial) else []
+        arguments = [*self._args, *preset]
         serialized = list(map(attempt.fingerprints.serialize, arguments))
         self._objects = {str(index): arguments[index] for index, each in enumerate(serialized) if b'"?"' in each}
         captured = function = None
@@ -416,24 +416,21 @@ class Step:
 
     async def _invoke(self, fn: Any, info: StepInfo) -> Any:
         attempt = self._attempt
-        context = INSIDE_STEP.set(info)
         try:
-            if is_async(fn):
-                return await fn(*self._args)
-            work = self._runner(fn, *self._args)
-            try:
-                value = await work
-            except asyncio.CancelledError:
-                attempt.record(self.key, records.Linger(self._process.abandon([work], self._report_late)))
-                raise
-            return await value if inspect.isawaitable(value) else value
+            with bound(INSIDE_STEP, info):
+                if is_async(fn):
+                    return await fn(*self._args)
+                work = self._runner(fn, *self._args)
+                try:
+                    value = await work
+                except asyncio.CancelledError:
+                    attempt.record(self.key, records.Linger(self._process.abandon([work], self._report_late)))
+                    raise
+                return await value if inspect.isawaitable(value) else value
         except BaseException:
             if running := [job for job in info._threads if not job.is_over]:
                 attempt.record(self.key, records.Linger(self._process.abandon(running, self._report_ended)))
             raise
-        finally:
-            with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
-                INSIDE_STEP.reset(context)
 
     def _report_ended(self, _: asyncio.Future[Any]) -> asyncio.Future[None] | None:
         """What the step's thread returned is not the step's result. But `recover` can now tell what happened."""
@@ -579,16 +576,13 @@ async def ask_recover(
         inspect.signature(recover).bind(*known)
     except TypeError:
         known.pop()
-    context = INSIDE_STEP.set(StepInfo(name, attempt, key, identity))  # so that it sees the store as it is now
     try:
-        outcome: Any = recover(*known) if is_async(recover) else await attempt.process.threads.run(recover, *known)
-        outcome = await outcome if inspect.isawaitable(outcome) else outcome
+        with bound(INSIDE_STEP, StepInfo(name, attempt, key, identity)):  # so that it sees the store as it is now
+            outcome: Any = recover(*known) if is_async(recover) else await attempt.process.threads.run(recover, *known)
+            outcome = await outcome if inspect.isawaitable(outcome) else outcome
     except Exception as error:
         # Not raised in the node, which would take it for the step's own failure.
         return None, f" Its recover function raised {summary(error)}."
-    finally:
-        with suppress(ValueError):
-            INSIDE_STEP.reset(context)
     if not isinstance(outcome, Outcome | None):
         return None, f" Its recover function returned {outcome!r:.60}, which is not an Outcome."
     return outcome, ""

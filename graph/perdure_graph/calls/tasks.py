@@ -42,8 +42,8 @@ async def run_task(host: Host, task: Task) -> None:
             await host.pause(task.until, for_task=True)
         if task.lingering:
             await host.outlast(task.lingering)
-        if not host.is_surely_ours():
-            await host.confirm_ownership()
+        if host.is_held_back or not host.is_surely_ours():
+            await host.wait_for_turn()
         if host.stopping if task.undoes else host.halted:
             return
         if task.afresh:
@@ -80,7 +80,8 @@ async def _try(attempt: Attempt, node: Node) -> BaseException | None:
     except TimeoutError:
         pass
     if timer and timer.expired():
-        if await _settle_after_timeout(attempt):
+        # A run that is being let go may have lost track of a call, whose mail its next owner will find.
+        if await _settle_after_timeout(attempt) or host.stopping:
             return None
         attempt.suspended = False
         error = TimeoutError(f"Node {node.name!r} took longer than its timeout of {node.timeout} seconds.")

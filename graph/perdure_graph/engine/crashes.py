@@ -83,10 +83,13 @@ class Isolation:
         caller = execution.context.get(CURRENT)  # a run that the suspect itself started, and may be waiting for
         return not (caller and caller.host.row.root_id == self.root_id)
 
-    async def enter(self, execution: Isolable, grace: float) -> bool:
-        """Wait for a turn, and then up to `grace` for the others' tasks to end. True if they have."""
+    async def wait_for_turn(self, execution: Isolable) -> None:
         while self.holds_back(execution) and not execution.stopping:
             await asyncio.sleep(0.01)
+
+    async def enter(self, execution: Isolable, grace: float) -> bool:
+        """Wait for a turn, and then up to `grace` for the others' tasks to end. True if they have."""
+        await self.wait_for_turn(execution)
         if execution.stopping:
             return False
         self.root_id = self.root_id or execution.row.root_id

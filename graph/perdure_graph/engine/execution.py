@@ -291,6 +291,14 @@ class Execution:
             await asyncio.sleep(0.01)
         return not self.stopping
 
+    @property
+    def is_held_back(self) -> bool:
+        return self._isolation.holds_back(self)
+
+    async def wait_for_turn(self) -> None:
+        while await self.confirm_ownership() and self.is_held_back:
+            await self._isolation.wait_for_turn(self)
+
     async def pause(self, until: float, *, for_task: bool = False) -> None:
         engine, event = self.process, self._halt if for_task else self._stop
         self._pausing += 1
@@ -433,7 +441,7 @@ class Execution:
         """Start the ready tasks that there is room for, or conclude if nothing is left to do."""
         if self._is_concluded:
             return
-        may_start = not self._suspects.await_isolation and not self._isolation.holds_back(self) and self._has_deps()
+        may_start = not self._suspects.await_isolation and not self.is_held_back and self._has_deps()
         while may_start and self._ready_undos and not self.stopping:
             self._spawn(self._run(self._ready_undos.pop(0)))
         while may_start and self._ready and self._slots_taken < self.budget.limits.concurrency and not self.halted:

@@ -13,7 +13,7 @@ from perdure_checkpoint.errors import InvalidInput, did_you_mean
 
 from ..definition import END, START, Plan
 from ..errors import IncompatibleGraph, explain, summary
-from ..progress import Activation, Link, Progress, View, Write, links_since, merge
+from ..progress import Activation, Arrivals, Link, Progress, View, Write, links_since, merge
 from ..state import DERIVED, PRIVATE, Retyping, Values, WrongType, adapter_for
 from .loading import Loaded
 
@@ -66,11 +66,9 @@ class Upgrade:
                     choice[0] = self._renamed_or_refused(choice[0])
             else:
                 place.source = self.renamed(place.source)
-        arrivals, progress.arrivals = progress.arrivals.values(), {}
+        arrivals, progress.arrivals = progress.arrivals, Arrivals()
         for arrival in arrivals:
-            # Where two nodes have become one, it gets what was on its way to either.
-            if (kept := progress.arrivals.setdefault((arrival.source_id, arrival.node), arrival)) is not arrival:
-                kept.plain, kept.args = kept.plain or arrival.plain, [*kept.args, *arrival.args]
+            progress.arrivals.add(arrival)
 
     def convert_sends(self) -> bool:
         """Whether any argument of a `Send` had to be converted."""
@@ -263,6 +261,6 @@ def _close(a: Any, b: Any) -> bool:
 def _send_places(progress: Progress) -> Iterator[tuple[list[Json], int]]:
     """Where the argument of each `Send` is kept, as a list and a place in it."""
     yield from ((task.arg, 0) for task in progress.tasks.values() if task.arg)
-    yield from ((arrival.args, index) for arrival in progress.arrivals.values() for index in range(len(arrival.args)))
+    yield from ((arrival.args, index) for arrival in progress.arrivals for index in range(len(arrival.args)))
     finished = (task for activation in progress.activations.values() for task in activation.tasks)
     yield from ((choice, 1) for task in finished for choice in task.goto or () if len(choice) == 2)

@@ -1,6 +1,7 @@
 """A journal's records, and what they add up to. Nothing here does I/O or calls the user's code."""
 
 from . import records
+from .arrivals import Arrivals
 from .call_fold import (
     APPROVE,
     ASK,
@@ -67,6 +68,7 @@ __all__ = [
     "WHOLE_RUN",
     "WRITE",
     "Activation",
+    "Arrivals",
     "CallState",
     "CustomEvent",
     "Effect",

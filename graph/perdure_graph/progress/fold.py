@@ -14,10 +14,9 @@ from perdure_checkpoint.codec import Codec, Json
 
 from ..definition import END, START, Shape
 from . import records
+from .arrivals import Arrival, Arrivals, Rank
 from .call_fold import CallState, address_of, apply_to_call, first_state, is_step_or_child
 from .views import View, merge
-
-Rank = tuple[int, int]  # orders activations whatever their timing: the length of the path here, then a hash of it
 
 _NO_SHAPE = Shape("", 0, [], [], {}, {})
 UNDO_NODE = "__undo__"  # what a task that undoes has for its node's name
@@ -85,20 +84,6 @@ class Activation:
         return results
 
 
-@dataclass(slots=True, eq=False)
-class Arrival:
-    """What one activation has sent to one node."""
-
-    source_id: int
-    source: str
-    node: str
-    view: View
-    scope: dict[str, int]
-    rank: Rank
-    plain: bool
-    args: list[Json]
-
-
 class Progress:
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
@@ -116,7 +101,7 @@ class Progress:
         self.final = View(codec, {})  # the state, while nothing is under way
         self.request = View(codec, {})  # an agent's account of what it last sent to its model on this thread
         self.activations: dict[int, Activation] = {}
-        self.arrivals: dict[tuple[int, str], Arrival] = {}
+        self.arrivals = Arrivals()
         self.ended: dict[int, Arrival] = {}
         self.tasks: dict[int, Task] = {}  # the unfinished ones
         self.checkpoint: Task | None = None  # the task that the last record finished, if any
@@ -178,7 +163,7 @@ class Progress:
         if arrival.node == END:
             self.ended[arrival.source_id] = arrival
         else:
-            self.arrivals[arrival.source_id, arrival.node] = arrival
+            self.arrivals.add(arrival)
 
     def is_alone(self, activation: Activation) -> bool:
         """Whether all that follows will descend from the activation's one task."""
@@ -190,7 +175,7 @@ class Progress:
         return [*(task for task in self.tasks.values() if not task.waiting), *unrouted]
 
     def places(self) -> list[Activation | Arrival]:
-        return [*self.activations.values(), *self.arrivals.values(), *self.ended.values()]
+        return [*self.activations.values(), *self.arrivals, *self.ended.values()]
 
     def branches(self) -> list[View]:
         """The end of every branch, in a fixed order."""
@@ -226,7 +211,7 @@ class Progress:
             self.shape = Shape(**record.shape)
         self.limits, self.failure, self.final = record.limits, None, View(self.codec, {})
         self.context, self.scheduled_at = record.context, record.scheduled_at
-        self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, {}, {}, {}, {}
+        self.activations, self.arrivals, self.ended, self.tasks, self.notes = {}, Arrivals(), {}, {}, {}
         self.steps_before, self.undoing, self.undos, self.abandoned = 0, None, {}, {}
         self.is_rung = False
         self.forget_effects()
@@ -244,7 +229,7 @@ class Progress:
             view, depth = source.take_results()[0], source.rank[0]
             arguments = [None if record.arg is UNSET else [record.arg]]
         else:
-            arrivals = [self.arrivals.pop((source_id, node)) for source_id in record.sources]
+            arrivals = [self.arrivals.take(source_id, node) for source_id in record.sources]
             view = merge([arrival.view for arrival in arrivals]).view.patched(record.patch)
             source, depth, arguments = arrivals[0], max(a.rank[0] for a in arrivals), task_arguments(arrivals)
         if not (self.activations or self.arrivals or self.ended):

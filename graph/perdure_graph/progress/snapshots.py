@@ -10,8 +10,9 @@ from perdure_checkpoint.codec import Json
 
 from ..definition import Shape
 from . import records
+from .arrivals import Arrival, Arrivals
 from .call_fold import CallState
-from .fold import Activation, Arrival, Progress, Task, types_in
+from .fold import Activation, Progress, Task, types_in
 from .views import Link, View, Write, links_since
 
 _DEFAULTS = vars(CallState())
@@ -49,7 +50,7 @@ def capture(progress: Progress) -> Json:
         ],
         "arrivals": [
             [a.source_id, a.source, a.node, views.add(a.view), a.scope, a.rank, a.plain, a.args]
-            for a in (*progress.arrivals.values(), *progress.ended.values())
+            for a in (*progress.arrivals, *progress.ended.values())
         ],
         "steps_before": progress.steps_before,
         "rung": progress.is_rung,
@@ -79,7 +80,7 @@ def restore(progress: Progress, data: Json) -> None:
     progress.context, progress.scheduled_at = data.get("context"), data.get("scheduled_at")
     progress.traceback, progress.alone = data.get("traceback"), data.get("alone", False)
     progress.final, progress.checkpoint, progress.notes = views[data["final"]], None, dict(data["notes"])
-    progress.activations, progress.arrivals, progress.ended, progress.tasks = {}, {}, {}, {}
+    progress.activations, progress.arrivals, progress.ended, progress.tasks = {}, Arrivals(), {}, {}
     for activation_id, node, view, scope, rank, tasks in data["activations"]:
         activation = Activation(activation_id, node, views[view], scope, (rank[0], rank[1]))
         progress.activations[activation_id] = activation

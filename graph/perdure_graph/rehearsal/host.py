@@ -68,9 +68,10 @@ class _StoredChildren(Children):
 class Rehearsal:
     """The `Host` of one task. Records change only the progress in memory, and the run is never ours to act on."""
 
-    is_rehearsal, is_restored, has_loop_to_itself, depth = True, False, False, 1
+    is_rehearsal, depth = True, 1
+    is_restored = is_held_back = has_loop_to_itself = False
     next_order = recount_steps = flush = if_next_commit_fails = emit_live = _do_nothing
-    pause = outlast = _wait_for_nothing
+    pause = outlast = wait_for_turn = _wait_for_nothing
 
     def __init__(
         self, engine: Engine, row: RunRow, plan: Plan, progress: Progress, deps: Deps, given_context: Any

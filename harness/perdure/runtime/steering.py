@@ -78,16 +78,20 @@ class SteeringMessage:
         if sent is None:
             return await self.send() if failed else None
 
-        def look() -> tuple[RunRow, bool]:
+        def look() -> tuple[RunRow, bool, bool]:
             is_unread = any(mail.payload == bell for mail in backend.mail(sent.run_id))
             row = engine.catalog.row(sent.run_id)
-            return row, is_unread and backend.is_alive(row.owner)
+            return row, is_unread, backend.is_alive(row.owner)
 
         give_up = engine.loop.time() + _SECONDS_FOR_OWNER
         while True:
-            row, is_on_its_way = await engine.threads.run(look)
+            row, is_unread, has_living_owner = await engine.threads.run(look)
             engine.check_mail(row.root_id)
-            if not is_on_its_way or engine.loop.time() > give_up:
+            if is_unread and row.owner and not has_living_owner and not row.parent_id:
+                # One that only seems dead could still complete the run, and never look at its mail.
+                await engine.committer.write(backend.fence, row.id, row.owner)
+                row = await engine.threads.run(engine.catalog.row, row.id)
+            if not (is_unread and has_living_owner) or engine.loop.time() > give_up:
                 return sent if row.status in UNFINISHED else await self._after_end(sent)
             await asyncio.sleep(POLL_SECONDS / 10)
 

@@ -353,5 +353,5 @@ class Replay:
 
     def arrivals(self) -> Iterator[tuple[str, str]]:
         """The edges that have been taken to the end, or to a node that has yet to start."""
-        for arrivals in (self._progress.arrivals, self._progress.ended):
-            yield from ((arrival.source, arrival.node) for arrival in arrivals.values())
+        for arrivals in (self._progress.arrivals, self._progress.ended.values()):
+            yield from ((arrival.source, arrival.node) for arrival in arrivals)

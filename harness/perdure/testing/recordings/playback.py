@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from perdure_checkpoint.codec import diff_fields, name_of, short_name
 from perdure_checkpoint.journal import Position as JournalPosition
 from perdure_checkpoint.storage import UNFINISHED, RunRow, Tree, encode_labels
+from perdure_checkpoint.system import bound
 from perdure_graph.calls import ActiveCall, Attempt, Observation, Options, Runner, Step, StepInfo, rebuild
 from perdure_graph.current import CURRENT, INSIDE_STEP
 from perdure_graph.definition import Graph, Plan, is_async
@@ -340,12 +341,9 @@ class _Step(Step):
         return None
 
     async def _call_function(self) -> Any:
-        inside = INSIDE_STEP.set(StepInfo(self._name, self._attempt, self.key))
-        try:
+        with bound(INSIDE_STEP, StepInfo(self._name, self._attempt, self.key)):
             result = self._fn() if is_async(self._fn) else await self._process.threads.run(self._fn)
             return await result if inspect.isawaitable(result) else result
-        finally:
-            INSIDE_STEP.reset(inside)
 
 
 def _execution_of(attempt: Attempt) -> _Execution:
