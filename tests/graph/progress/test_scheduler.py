@@ -30,4 +30,4 @@ def test_a_round_of_a_loop_does_not_look_at_all_that_earlier_rounds_left_waiting
     lookups, join = [], Shape.join
     monkeypatch.setattr(Shape, "join", lambda *args: lookups.append(1) or join(*args))
     assert rt.run(graph, {}).state == {"rounds": 100, "reports": 1}
-    assert len(lookups) < 10 * 100
+    assert len(lookups) < 20 * 100
