@@ -10,7 +10,7 @@ from .liveness import Owners
 from .locks import LOCKS_BELONG_TO_PROCESS, close_lock_file, open_lock_file, share_bytes, try_lock, unshare_bytes
 from .loop_local import close_loop_locals, per_loop
 from .text import escape_surrogates, is_utf8, repair_surrogates
-from .threads import Job, Threads, call_soon, running_loop, settle
+from .threads import Job, Threads, call_soon, running_loop, settle, shield
 
 __all__ = [
     "LOCKS_BELONG_TO_PROCESS",
@@ -40,6 +40,7 @@ __all__ = [
     "running_loop",
     "settle",
     "share_bytes",
+    "shield",
     "sync_file",
     "sync_folder",
     "try_lock",

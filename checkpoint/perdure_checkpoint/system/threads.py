@@ -23,6 +23,25 @@ _NO_THREAD = (
 )
 
 
+def shield(work: asyncio.Future[T]) -> asyncio.Future[T]:
+    """As `asyncio.shield`. From Python 3.14 that logs an error which comes after the wait was cancelled."""
+    if work.done():
+        return work
+    waiter: asyncio.Future[T] = work.get_loop().create_future()
+
+    def pass_on(_: object) -> None:
+        if work.cancelled():
+            waiter.cancel()
+        elif (error := work.exception()) is not None and not waiter.done():
+            waiter.set_exception(error)
+        elif not waiter.done():
+            waiter.set_result(work.result())
+
+    work.add_done_callback(pass_on)
+    waiter.add_done_callback(lambda _: work.remove_done_callback(pass_on))
+    return waiter
+
+
 def settle(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:
     """Complete a future, unless its waiter has given up."""
     if future.done():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from perdure_checkpoint.codec import Codec, Json, find_unknown
 from perdure_checkpoint.errors import Fenced
 from perdure_checkpoint.storage import Mail
+from perdure_checkpoint.system import shield
 
 from ..cached import cached_property
 from ..current import INSIDE_STEP
@@ -287,7 +288,7 @@ class Attempt:
         task = self.loop.create_task(operation)
         self.operations.add(task)
         task.add_done_callback(self._operation_ended)
-        return await asyncio.shield(task)
+        return await shield(task)
 
     async def watching(self, watch: asyncio.Task[T], *, until_steered: bool) -> T | None:
         """Keep the task from suspending while something else is at work. None if a steering message came first."""

@@ -12,6 +12,7 @@ from perdure_checkpoint.codec import Json, same
 from perdure_checkpoint.errors import CorruptJournal, Fenced, InvalidInput, NotFound, StorageError, ThreadBusy
 from perdure_checkpoint.journal import missing_child
 from perdure_checkpoint.storage import NO_LABELS, UNFINISHED
+from perdure_checkpoint.system import shield
 
 from ..definition import Graph
 from ..errors import GraphError, IncompatibleGraph, Interrupted, LimitExceeded, ReplayMismatch
@@ -311,7 +312,7 @@ async def _recorded_before_upgrade(active: ActiveCall, name: str, graph: Graph[A
         children = {key: attempt.call(key).child or "" for key in keys}
         cached[name] = attempt.host.children.inputs_after_upgrade(plan, children)
     try:
-        inputs = await asyncio.shield(cached[name])
+        inputs = await shield(cached[name])
     except (IncompatibleGraph, CorruptJournal, StorageError) as error:
         attempt.host.stop(error)
         attempt.suspend()

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from perdure_checkpoint.errors import PerdureError, ThreadBusy
 from perdure_checkpoint.storage import UNFINISHED, RunRow
+from perdure_checkpoint.system import shield
 
 from ..errors import Interrupted
 from ..runs import Budget, Pool, Result, Usage, report_failure, report_left
@@ -135,9 +136,9 @@ async def wait_for_run(engine: "Engine", run_id: str, *, in_queue: bool = False)
         # Shielded, so that the run goes on if the waiter gives up.
         # A run that is ahead in the queue is someone else's, and must not see this caller's context variables.
         context = contextvars.copy_context() if movable and movable.id == run_id else contextvars.Context()
-        result = await asyncio.shield(context.run(engine.spawn, try_to_continue(engine, movable))) if movable else None
+        result = await shield(context.run(engine.spawn, try_to_continue(engine, movable))) if movable else None
         if result is None and (here := engine.ownership.active.get(run_id)) and in_queue:
-            await asyncio.shield(here.ended)
+            await shield(here.ended)
             await asyncio.sleep(0)  # for it to be let go
             cause = here.cause
         elif result is None:

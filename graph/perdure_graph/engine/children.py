@@ -8,6 +8,7 @@ from perdure_checkpoint.codec import Codec, Json
 from perdure_checkpoint.errors import Fenced, NotFound, ThreadBusy
 from perdure_checkpoint.journal import Position, Reading
 from perdure_checkpoint.storage import NO_LABELS, Backend, RunRow, Tree
+from perdure_checkpoint.system import shield
 
 from ..definition import Graph, Plan
 from ..errors import ChildTaken, IncompatibleGraph, Interrupted, LimitExceeded
@@ -111,7 +112,7 @@ class Children:
                 if not run._was_undone and (resume or run._failed_with(LimitExceeded)):
                     again = engine.proceed(row, ["failed"], Resume(Limits(**vars(self._parent.budget.limits))))
                     with suppress(ThreadBusy):
-                        result = await asyncio.shield(engine.spawn(again))
+                        result = await shield(engine.spawn(again))
             if not (result and result.run.status == "failed") and (is_known or await engine.is_alive(row.owner or "")):
                 result = await wait_for_run(engine, row.id, in_queue=True)
         return result if result and result.run.status != "completed" else None

@@ -17,7 +17,7 @@ from contextlib import (
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from perdure_checkpoint.system import call_soon, settle
+from perdure_checkpoint.system import call_soon, settle, shield
 
 from ..calls import Process
 from ..definition import is_async
@@ -82,7 +82,7 @@ class DepsOfRun(Deps):
     async def close(self) -> None:
         assert self._holder
         self.abandon()
-        await asyncio.shield(self._holder)
+        await shield(self._holder)
 
     def abandon(self) -> None:
         self.must_open, self.must_close = True, False

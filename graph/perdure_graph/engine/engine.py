@@ -35,7 +35,7 @@ from perdure_checkpoint.storage import (
     Tree,
     busy,
 )
-from perdure_checkpoint.system import Job, Threads
+from perdure_checkpoint.system import Job, Threads, shield
 
 from ..calls import Attempt, LateReport, LoopHooks, Step
 from ..definition import Graph, Plan, load_networkx, networkx_is_loaded
@@ -149,7 +149,7 @@ class Engine:
         """Raise `GraphError` for a malformed graph. No run executes without this, so networkx is loaded by then."""
         if not networkx_is_loaded():  # which would stall the event loop. One future keeps the callers in order.
             self._loading_networkx = self._loading_networkx or self.threads.run(load_networkx)
-            await asyncio.shield(self._loading_networkx)
+            await shield(self._loading_networkx)
         plan.shape.check()
 
     # New runs.
@@ -395,7 +395,7 @@ class Engine:
         for execution in ours:
             with suppress(Fenced):
                 await execution.commit()
-        await asyncio.gather(*(asyncio.shield(e.ended) for e in ours if e.journal.failure))
+        await asyncio.gather(*(shield(e.ended) for e in ours if e.journal.failure))
 
     async def check_family_mail(self, row: RunRow) -> list[Execution]:
         """As `check_mail`, for a run's tree and for those that it has started in the background."""
@@ -443,12 +443,12 @@ class Engine:
             execution.stop()
         try:
             execution.begin(mail, self.observer.watch(execution) if self.observer else None)
-            await asyncio.shield(execution.ended)
+            await shield(execution.ended)
         except asyncio.CancelledError:
             execution.stop(grace=0 if parent else None)
             while not execution.ended.done():
                 try:
-                    await asyncio.shield(execution.ended)
+                    await shield(execution.ended)
                 except asyncio.CancelledError:  # asked twice, so there is no more grace
                     execution.stop(grace=0)
             raise

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from perdure_checkpoint.journal import Committer, Position
 from perdure_checkpoint.storage import NO_LABELS, Backend, RunRow, busy, labels_for
-from perdure_checkpoint.system import Threads
+from perdure_checkpoint.system import Threads, shield
 
 from ..definition import Plan
 from ..progress import Progress
@@ -82,7 +82,7 @@ class _Lookups:
         reads, job = self._batch
         reads.append(read)
         index = len(reads) - 1
-        outcome: T | Exception = (await asyncio.shield(job))[index]
+        outcome: T | Exception = (await shield(job))[index]
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from perdure_checkpoint.codec import Codec, to_payload
+from perdure_checkpoint.system import shield
 
 from ..definition import RecordedUndo, Undo, find_undo
 from ..errors import RESUMABLE
@@ -47,7 +48,7 @@ class Undoing:
 
     async def until_idle(self, task_id: int) -> None:
         if task_id in self._run.progress.undos and not self._run.stopping:
-            await asyncio.shield(self._idle.setdefault(task_id, self._engine.loop.create_future()))
+            await shield(self._idle.setdefault(task_id, self._engine.loop.create_future()))
 
     async def survey(self, task: Task) -> list[Effect]:
         # Outside the attempt's context, or its sleeps would be recorded as the timers of a node.

@@ -12,6 +12,8 @@ from perdure_checkpoint.codec import REDUCING, Codec, Json, Patch, apply_patches
 from ..errors import ConflictingUpdate
 from ..state import DERIVED, Values
 
+Writers = dict[str, frozenset[int]]
+
 
 class Write(NamedTuple):
     """What a merge needs to know of one task's update."""
@@ -55,7 +57,7 @@ class View:
         source: "Values | View",
         patch: Patch | None = None,
         log: Link | None = None,
-        writers: dict[str, frozenset[int]] | None = None,
+        writers: Writers | None = None,
     ) -> None:
         self.codec = codec
         self.log = log
@@ -116,7 +118,8 @@ def merge(views: Sequence[View], *, strict: bool = False) -> Merged:
     first = views[0]
     if len(views) == 1:
         return Merged(first, [])
-    segments = _writes_since_fork(views)
+    fork, links = _links_since_fork(views)
+    segments = [[link.write for link in reversed(own)] for own in links]
     values, log = dict(first.values), first.log
     seen = {write.id for write in segments[0]}
     reduced = _computed_fields(segments[0])
@@ -135,7 +138,7 @@ def merge(views: Sequence[View], *, strict: bool = False) -> Merged:
                 if write.deltas:
                     deltas += [item for item in write.deltas.items() if item[0] not in adopted and item[0] != DERIVED]
     writers = dict(first.writers)
-    for name, latest in _latest_writes(views, segments).items():
+    for name, latest in _latest_writes(views, links, fork).items():
         values[name] = latest[0][1].values[name]
         if strict:
             _require_agreement(name, latest)
@@ -158,35 +161,60 @@ def _computed_fields(writes: list[Write]) -> set[str]:
     return names
 
 
-def _writes_since_fork(views: Sequence[View]) -> list[list[Write]]:
-    """Each view's writes since the last link that all of them share."""
-    links = [view.log for view in views]
-    segments: list[list[Write]] = [[] for _ in views]
-    depth = min(link.depth if link else 0 for link in links)
-    while True:
-        for index, link in enumerate(links):
-            while link and link.depth > depth:
-                segments[index].append(link.write)
-                link = links[index] = link.previous
-        if all(link is links[0] for link in links):
-            return [segment[::-1] for segment in segments]
-        depth -= 1
+def _links_since_fork(views: Sequence[View]) -> tuple[Link | None, list[list[Link]]]:
+    """The last link that all views share, and each view's later links, newest first.
+
+    A link is listed only for the first view that has it, since each round of a loop may send a view to one node.
+    """
+    fork, listed = views[0].log, set[Link]()
+    links: list[list[Link]] = [[] for _ in views]
+    for view, own in zip(views, links, strict=True):
+        link = view.log
+        while link is not fork and link not in listed:
+            if link and (not fork or link.depth > fork.depth):
+                own.append(link)
+                listed.add(link)
+                link = link.previous
+            elif fork:
+                links[0].append(fork)
+                listed.add(fork)
+                fork = fork.previous
+    return fork, links
 
 
-def _latest_writes(views: Sequence[View], segments: list[list[Write]]) -> dict[str, list[tuple[Write, View]]]:
+def _latest_writes(
+    views: Sequence[View], links: list[list[Link]], fork: Link | None
+) -> dict[str, list[tuple[Write, View]]]:
     """For each field with no reducer, the writes that no branch has superseded, each with a view that has its value."""
     claims = [
-        (name, write, view)
-        for view, segment in zip(views, segments, strict=True)
-        for write in segment
-        for name in write.replaced
+        (name, link, view)
+        for view, own in zip(views, links, strict=True)
+        for link in reversed(own)
+        for name in link.write.replaced
     ]
-    superseded = {(name, write.id) for name, write, view in claims if write.id not in view.writers[name]}
+    standing = _standing_writers(views, links, fork) if claims else {}
+    superseded = {(name, link.write.id) for name, link, _ in claims if link.write.id not in standing[link][name]}
     latest: dict[str, list[tuple[Write, View]]] = {}
-    for name, write, view in claims:
-        if (name, write.id) not in superseded:
-            latest.setdefault(name, []).append((write, view))
+    for name, link, view in claims:
+        if (name, link.write.id) not in superseded:
+            latest.setdefault(name, []).append((link.write, view))
     return latest
+
+
+def _standing_writers(views: Sequence[View], links: list[list[Link]], fork: Link | None) -> dict[Link, Writers]:
+    """For each link, the `writers` that all the views which have that link agree on."""
+    standing: dict[Link, Writers] = {}
+
+    def narrow(link: Link | None, writers: Writers) -> None:
+        if link and link is not fork and (known := standing.setdefault(link, writers)) is not writers:
+            standing[link] = {name: ids & writers[name] for name, ids in known.items() if name in writers}
+
+    for view in views:
+        narrow(view.log, view.writers)
+    for own in reversed(links):  # so that each link comes before the one that it follows
+        for link in own:
+            narrow(link.previous, standing[link])
+    return standing
 
 
 def _require_agreement(name: str, latest: list[tuple[Write, View]]) -> None:

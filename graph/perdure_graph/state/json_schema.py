@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from perdure_checkpoint.errors import did_you_mean
@@ -34,9 +34,16 @@ def misfit_of_answer(schema: Mapping[str, Any], value: Any, other_keys: Collecti
     draft, formats = _draft_of(schema), jsonschema.FormatChecker()
     formats.checks("decimal", ArithmeticError)(_is_decimal)
     if not any(_is_composed(part) for part in objects_in(schema)):
-        closed = partial(_only_listed_keys, draft.VALIDATORS["properties"], other_keys)
-        draft = jsonschema.validators.extend(draft, {"properties": closed})  # type: ignore[no-untyped-call]
+        draft = _refusing_unlisted_keys(draft, frozenset(other_keys))
     return _misfit(draft, schema, value, formats)
+
+
+@lru_cache(maxsize=64)  # making a validator's class takes a millisecond
+def _refusing_unlisted_keys(draft: Any, other_keys: frozenset[str]) -> Any:
+    import jsonschema
+
+    closed = partial(_only_listed_keys, draft.VALIDATORS["properties"], other_keys)
+    return jsonschema.validators.extend(draft, {"properties": closed})  # type: ignore[no-untyped-call]
 
 
 def _is_decimal(text: object) -> bool:

@@ -3,8 +3,9 @@
 from typing import TypedDict
 
 from perdure import START, Graph
+from perdure_checkpoint.codec import Codec
 from perdure_graph.definition import Shape
-from perdure_graph.progress import scheduler
+from perdure_graph.progress import View, merge, scheduler, views
 from tests.support import wired
 
 
@@ -31,3 +32,13 @@ def test_a_round_of_a_loop_does_not_look_at_all_that_earlier_rounds_left_waiting
     monkeypatch.setattr(Shape, "join", lambda *args: lookups.append(1) or join(*args))
     assert rt.run(graph, {}).state == {"rounds": 100, "reports": 1}
     assert len(lookups) < 20 * 100
+
+
+def test_a_merge_reads_each_write_once_though_every_round_sent_its_own_view(monkeypatch):
+    chain = [View(Codec(), {"round": 0})]
+    for number in range(1, 101):
+        chain.append(chain[-1].written(number, "work", {"round": ["set", number]}, {}))
+    read, computed = [], views._computed_fields
+    monkeypatch.setattr(views, "_computed_fields", lambda writes: read.extend(writes) or computed(writes))
+    assert merge(chain, strict=True).view.values == {"round": 100}
+    assert len(read) == 100
