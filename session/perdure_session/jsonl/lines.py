@@ -23,6 +23,8 @@ MAX_DEPTH = 100
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 # A power cut can leave zeros at the end of a file.
 _PADDING = b" \t\r\n\x00"
+# How a line ends if it counts only with the next. To any other reader of JSON it is mere white space.
+_CONTINUED = b" \t}"
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
@@ -39,12 +41,16 @@ class Damage:
 
 
 class Line(NamedTuple):
-    """A line's object, or else its problem. It is `torn` if it ends the file and its writer never finished it."""
+    """A line's object, or else its problem. It is `torn` if it ends the file and its writer never finished it.
+
+    It is `continued` if it was appended together with the next line, and counts only if that does.
+    """
 
     number: int
     fields: dict[str, Any]
     problem: str | None = None
     torn: bool = False
+    continued: bool = False
 
 
 class _TooDeep(Exception):
@@ -123,7 +129,7 @@ def encode(value: Any, *, indent: int | None = None) -> bytes:
 
 def encode_lines(rows: Iterable[dict[str, Any]]) -> bytes:
     lines = [encode(row) + b"\n" for row in rows]
-    if any(len(line) > MAX_LINE_BYTES for line in lines):
+    if any(len(line) + len(_CONTINUED) - 1 > MAX_LINE_BYTES for line in lines):
         raise NotStorable(f"A line would be longer than {MAX_LINE_BYTES:,} bytes. Store large content elsewhere.")
     return b"".join(lines)
 
@@ -131,15 +137,17 @@ def encode_lines(rows: Iterable[dict[str, Any]]) -> bytes:
 def append_lines(path: Path, data: bytes, *, discard_torn: bool = False) -> None:
     """Add whole lines to a file, or create it with them. A last line that lacks its end is ended first.
 
-    The caller holds the lock.
+    Lines that are added together count together: each but the last is marked as continued, and those that a crash
+    left without their last are removed. The caller holds the lock.
     """
     if not path.exists():
         write_whole(path, data)
         return
     with path.open("rb") as file:
         _require_utf8(path, file.read(4))
-        end = file.seek(0, os.SEEK_END)
+        end = _end_of_finished(path, file)
         tail = _unended_tail(file, end)
+    data = data.replace(b"}\n", _CONTINUED + b"\n", data.count(b"\n") - 1)
     if tail:
         line = _parse_line(path, 0, tail)
         if discard_torn and line and line.torn:
@@ -149,11 +157,25 @@ def append_lines(path: Path, data: bytes, *, discard_torn: bool = False) -> None
     write_at(path, end, data)
 
 
+def _end_of_finished(path: Path, file: BinaryIO) -> int:
+    """Where the continued lines begin whose last line is missing or torn, or else where the file ends."""
+    end = file.seek(0, os.SEEK_END)
+    tail = _unended_tail(file, end)
+    line, start = _parse_line(path, 0, tail), end - len(tail)
+    if line and line.continued:
+        end = start
+    elif line and not line.torn:
+        return end
+    while start and (earlier := _unended_tail(file, start - 1)).endswith(_CONTINUED):
+        end = start = start - 1 - len(earlier)
+    return end
+
+
 def _unended_tail(file: BinaryIO, end: int) -> bytes:
     size = 4096
     while True:
         file.seek(max(0, end - size))
-        block = file.read(size)
+        block = file.read(min(size, end))
         cut = max(block.rfind(b"\n"), block.rfind(b"\r"))
         if cut >= 0 or size >= end or size > MAX_LINE_BYTES:
             return block[cut + 1 :]
@@ -176,7 +198,9 @@ def _parse_line(path: Path, number: int, raw: bytes) -> Line | None:
         if not (text.startswith(b"{") and problem.startswith("EOF")):
             return Line(number, {}, _not_json(text, problem))
         return Line(number, {}, "the line is cut short", torn=not raw.endswith((b"\n", b"\r")))
-    return Line(number, fields) if isinstance(fields, dict) else Line(number, {}, "it is not a JSON object")
+    if not isinstance(fields, dict):
+        return Line(number, {}, "it is not a JSON object")
+    return Line(number, fields, continued=text.endswith(_CONTINUED))
 
 
 def _not_json(raw: bytes, problem: str) -> str:

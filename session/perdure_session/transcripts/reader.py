@@ -60,7 +60,12 @@ def read_quietly(path: Path) -> Transcript:
             raise SessionNotFound(f"There is no transcript at {path}. Check the path.")
     records: list[AnyRecord] = []
     skipped: list[Damage] = []
+    unfinished: tuple[int, int] | None = None  # the first line of a turn that has yet to end, and the records before it
     for line in read_lines(path):
+        if line.continued:
+            unfinished = unfinished or (line.number, len(records))
+        elif not line.torn:
+            unfinished = None
         try:
             if line.problem:
                 raise Malformed(line.problem)
@@ -73,6 +78,11 @@ def read_quietly(path: Path) -> Transcript:
             skipped.append(Damage(path, line.number, str(error)))
         except NewerFormat as error:
             raise NewerFormat(f"{path}, line {line.number} {error}. Upgrade Perdure to read it.") from None
+    if unfinished:
+        number, finished = unfinished
+        del records[finished:]
+        skipped = [each for each in skipped if (each.line or 0) < number]
+        skipped.append(Damage(path, number, "the turn that begins here is cut short"))
     if not records or not isinstance(records[0], TranscriptMeta):
         raise DamagedFile(path, 1, "a transcript starts with its metadata, but the file is empty")
     return replay(Transcript(records[0], skipped=tuple(skipped)), records)

@@ -81,6 +81,22 @@ class TestATurnIsOneWrite:
         assert (meta.turn_count, meta.input_tokens, meta.charged_amount_usd) == (2, 7, 0.5)
         assert list(tree(tmp_path)) == [session.path]
 
+    def test_a_crash_at_any_byte_leaves_the_whole_turn_or_none(self, tmp_path):
+        say(session := opened(tmp_path), "one", [A])
+        path, before, old = session.path, session.path.read_bytes(), read_transcript(session.path)
+        session.commit_turn([*session.history, user("塩\n}"), assistant("two")], tools=[B])
+        whole = path.read_bytes()
+        for cut in range(len(before), len(whole) - 1):
+            path.write_bytes(whole[:cut])
+            found = read_transcript(path)
+            assert (found.meta, found.messages, found.tools) == (old.meta, old.messages, old.tools)
+            if b"\n" in whole[cut - 2 : cut + 2]:
+                say(opened(tmp_path), "again")
+                assert contents(opened(tmp_path).history) == ["one", "again"]
+        path.write_bytes(whole[:-1])
+        say(opened(tmp_path), "again")
+        assert contents(opened(tmp_path).history) == ["one", "塩\n}", "two", "again"]
+
     def test_a_torn_tail_is_ended_first(self, garden):
         session = opened(garden, SECOND)
         before = session.path.read_bytes()
