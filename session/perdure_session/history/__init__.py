@@ -1,7 +1,7 @@
 """Session history: what was said and called, what it cost, how sessions nest, and search over it."""
 
 from .costs import Costs
-from .imports import Imports, is_imported
+from .imports import Imports, import_converted, is_imported
 from .messages import Messages
 from .records import (
     CostLine,
@@ -43,5 +43,6 @@ __all__ = [
     "Spending",
     "descends_from",
     "earlier_sessions",
+    "import_converted",
     "is_imported",
 ]

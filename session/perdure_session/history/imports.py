@@ -33,21 +33,22 @@ from .sessions import SESSIONS, add_session, descends_from, number_of
 
 class Imports(Store):
     def import_session(
-        self,
-        session: Session,
-        messages: Iterable[AnyMessage],
-        *,
-        details: Mapping[str, Any] | None = None,
-        read_from: Sequence[Message] | None = None,
+        self, session: Session, messages: Iterable[AnyMessage], *, details: Mapping[str, Any] | None = None
     ) -> ImportReport:
         """Add a session from elsewhere, or bring an imported one up to date, in one transaction.
 
         Give all its messages each time. Each `tool` message is also recorded as a tool call. `details` is any JSON
         that the source has about the session. With None, the earlier details stay.
-
-        `read_from` has for each message the one in the source that it was made of. Several in a row may share one
-        object. A message is not added if that one was imported before, in whatever form.
         """
+        return self._import(session, messages, details, None)
+
+    def _import(
+        self,
+        session: Session,
+        messages: Iterable[AnyMessage],
+        details: Mapping[str, Any] | None,
+        read_from: Sequence[Message] | None,
+    ) -> ImportReport:
         try:
             encoded = None if details is None else to_json(dict(details))
         except (TypeError, ValueError) as error:
@@ -76,6 +77,21 @@ class Imports(Store):
         with self._read() as con:
             stored = con.execute("SELECT details FROM imports WHERE session = ?", (number_of(con, id),)).get
         return dict(json.loads(stored or "{}"))
+
+
+def import_converted(
+    history: Imports,
+    session: Session,
+    messages: Iterable[AnyMessage],
+    details: Mapping[str, Any] | None,
+    read_from: Sequence[Message] | None,
+) -> ImportReport:
+    """As `import_session`, for an importer that converts the messages that it reads.
+
+    `read_from` has for each message the one in the source that it was made of. Several in a row may share one
+    object. A message is not added if that one was imported before, in whatever form.
+    """
+    return history._import(session, messages, details, read_from)
 
 
 def is_imported(con: Sql, session_id: str) -> bool:

@@ -14,7 +14,7 @@ from ..database import Sql, outlasting_restarts, stamp
 from ..errors import DamagedFile
 from ..facade import History
 from ..file_sessions import INDEX_FILE, SESSIONS_FOLDER
-from ..history import SESSIONS, descends_from, is_imported
+from ..history import SESSIONS, descends_from, import_converted, is_imported
 from ..jsonl import Damage, files_in, read_lines
 from ..transcripts import TRANSCRIPTS_FOLDER
 from .conversation import history_of
@@ -116,7 +116,7 @@ class _Importer:
         details: dict[str, Any] | None = loaded.details
         if old and old.ended_at and session.ended_at and session.ended_at < old.ended_at:
             session, details = old.model_copy(update=placed), None
-        added = self._history.import_session(session, loaded.messages, details=details, read_from=loaded.read_from)
+        added = import_converted(self._history, session, loaded.messages, details, loaded.read_from)
         self._ids[source.name] = session_id
         self.summary.session_ids.append(session_id)
         self.summary.sessions += added.sessions

@@ -194,8 +194,8 @@ class TestTransactions:
                     )
                 return result
 
-            def import_session(self, *args, **kwargs):
-                return self.cut(super().import_session, *args, **kwargs)
+            def _import(self, *args, **kwargs):
+                return self.cut(super()._import, *args, **kwargs)
 
             def list_messages(self, *args, **kwargs):
                 return self.cut(super().list_messages, *args, **kwargs)
