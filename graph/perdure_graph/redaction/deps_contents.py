@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from itertools import count, islice
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -28,7 +28,10 @@ _SETTING = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
 # Shorter text, such as "EUR", turns up by chance, and hiding it would only garble an error.
 SHORTEST_CREDENTIAL, _SHORTEST_OTHER, _LONGEST_TEXT = 6, 8, 10_000
 _MOST_CONTAINERS, _MOST_VALUES, _MOST_ITEMS, _MOST_NAMES = 5000, 30_000, 5000, 50_000
+LARGE = min(_MOST_CONTAINERS, _MOST_ITEMS)  # once `contents` gives this many values, it may have left some out
+_MAY_BE_KEY = re.compile(r"\s*[^\s\d]*\d\S*\s*")  # one word, with a digit
 _SETTINGS_DEPTH = 2  # a class or module deeper than this in `deps` is taken to be a library's, and is not searched
+_LONGEST_PLACE = 50  # or a long chain of objects would take quadratic time
 _COLLECTIONS = (list, tuple, set, frozenset)
 _LEAVES = (str, bytes, int, float, type(None), Enum, FunctionType, BuiltinFunctionType)
 
@@ -64,15 +67,41 @@ def contents(deps: Any) -> Iterator[tuple[Place, bool, Any]]:
                 heapq.heappush(pending, (rank, next(order), here, is_named, part))
 
 
-def _parts(value: Any, depth: int, is_credential: bool) -> list[tuple[Any, bool, Any]]:
+def all_keys(deps: Any) -> Iterator[tuple[Place, bool, Any]]:
+    """As `contents`, with no bound, for the text that is a credential or may be a key."""
+    pending: list[tuple[Place, bool, Any]] = [((), False, deps)]
+    seen: dict[int, Any] = {}  # which keeps each value alive, so that its id is not used again
+    while pending:
+        place, is_credential, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        try:
+            parts = _parts(value, len(place), is_credential, whole=True)
+        except Exception:  # another thread may be changing it
+            continue
+        for name, is_named, part in parts:
+            if type(part) in (str, bytes):
+                text = part if type(part) is str else part[:_LONGEST_TEXT].decode("latin-1")
+                if may_be_credential(text, is_named) or _MAY_BE_KEY.fullmatch(text):
+                    yield (*place, name), is_named, part
+            elif not isinstance(part, _LEAVES):
+                pending.append(((*place, name)[-_LONGEST_PLACE:], is_named, part))
+
+
+def _parts(value: Any, depth: int, is_credential: bool, *, whole: bool = False) -> list[tuple[Any, bool, Any]]:
     if type(value) is not dict and isinstance(value, _COLLECTIONS) and not hasattr(value, "_fields"):
-        items = list(islice(value, _MOST_ITEMS))
+        items = list(islice(value, None if whole else _MOST_ITEMS))
         if isinstance(value, set | frozenset):  # sorted, so that each text has the same place in every process
             items.sort(key=lambda item: item if type(item) is str else "")
         parts: list[tuple[Any, bool, Any]] = [(index, is_credential, item) for index, item in enumerate(items)]
         is_login = is_credential and isinstance(value, tuple) and len(value) == 2
         return parts + (_basic_auth(*items) if is_login else [])
-    named = value if type(value) is dict and len(value) < _MOST_ITEMS else _named_parts(value, depth)
+    if whole and isinstance(value, Mapping):
+        # Any other mapping may fetch its items from elsewhere, or have no end. What it keeps is in its attributes.
+        named = dict(value) if isinstance(value, dict | MappingProxyType) else attributes_of(value)
+    else:
+        named = value if type(value) is dict and len(value) < _MOST_ITEMS else _named_parts(value, depth)
     parts = [(name, isinstance(name, str) and names_a_credential(name), part) for name, part in named.items()]
     for name, is_named, part in parts:
         if is_named and "passw" in name.lower():

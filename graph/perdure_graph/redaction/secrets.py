@@ -15,7 +15,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perdure_checkpoint.codec import Json, to_plain_json
 
-from .deps_contents import SHORTEST_CREDENTIAL, Place, contents, forms, may_be_credential, names_a_credential
+from .deps_contents import (
+    LARGE,
+    SHORTEST_CREDENTIAL,
+    Place,
+    all_keys,
+    contents,
+    forms,
+    may_be_credential,
+    names_a_credential,
+)
 
 if TYPE_CHECKING:
     from ..progress import Task
@@ -68,13 +77,17 @@ class Secrets:
         What `task` has stored anyway is shown, unless it is a credential.
         """
         if only_credentials:
-            credentials = _sources(contents(self._deps), only_credentials=True)
+            credentials = [*_sources(found := list(contents(self._deps)), only_credentials=True)]
+            credentials += self._all_credentials if len(found) >= LARGE else ()
             return _with_text(data, lambda text: _hide(text, _occurrences(text, credentials)), keys_from=None)
         # The keys of the two outer levels are those of a record, and the names of arguments.
         return _with_text(data, self.search(texts_in(data), task).hidden, keys_from=2)
 
     def search(self, texts: Iterable[str], task: "Task | None") -> "Search":
-        return Search(self._known(), "\n".join(texts), task)
+        known = self._known(found := list(contents(self._deps)))
+        if len(found) >= LARGE:
+            known = self._all_keys | known
+        return Search(known, "\n".join(texts), task)
 
     def notice(self, error: BaseException) -> None:
         """Remember the credentials in the local variables of the code that raised, as `deps` may have newer ones."""
@@ -101,7 +114,8 @@ class Secrets:
 
         @cache
         def in_deps() -> dict[str, str]:
-            return {_reference(text, place): text for text, (place, _) in self._known().items() if place is not None}
+            known = _references(self._known(found := list(contents(self._deps))))
+            return self._all_references | known if len(found) >= LARGE else known
 
         return lambda name: recent.get(name) or in_deps().get(name)
 
@@ -109,10 +123,23 @@ class Secrets:
     def _initial_sources(self) -> dict[str, Source]:
         return _sources(self._initial_values)
 
-    def _known(self) -> dict[str, Source]:
+    @cached_property
+    def _all_keys(self) -> dict[str, Source]:
+        """Those of a large `deps`, which is read in full only once, and only when there is something to hide."""
+        return _sources(all_keys(self._deps))
+
+    @cached_property
+    def _all_credentials(self) -> list[str]:
+        return [text for text, source in self._all_keys.items() if source.is_credential]
+
+    @cached_property
+    def _all_references(self) -> dict[str, str]:
+        return _references(self._all_keys)
+
+    def _known(self, found: list[tuple[Place, bool, Any]]) -> dict[str, Source]:
         now = _sources(
             (place, is_credential, value)
-            for place, is_credential, value in contents(self._deps)
+            for place, is_credential, value in found
             if may_be_credential(value, is_credential) or (type(value) is str and _LOOKS_RANDOM.fullmatch(value[:200]))
         )
         self._remember(text for text, source in now.items() if source.is_credential)
@@ -241,6 +268,10 @@ def _sources(found: Iterable[tuple[Place, bool, Any]], *, only_credentials: bool
                 if text not in sources or is_credential > sources[text].is_credential:
                     sources[text] = Source((*place, number), is_credential)
     return sources
+
+
+def _references(sources: dict[str, Source]) -> dict[str, str]:
+    return {_reference(text, place): text for text, (place, _) in sources.items() if place is not None}
 
 
 def _reference(text: str, place: Place) -> str:

@@ -168,7 +168,7 @@ def settings():
     return module
 
 
-ORDERS = {f"order-{n:08}": {"for": [f"customer {n}"]} for n in range(12_000)}
+ORDERS = {f"order-{n:08}": {"for": [f"customer {n}"]} for n in range(6000)}
 PLACES = {
     "class": Config,
     "class attribute": Config(),
@@ -179,6 +179,8 @@ PLACES = {
     "with a newline": {"bank": f"{SECRET}\n"},
     "deep beside a table": {"orders": ORDERS, "a": {"b": {"c": {"d": {"e": [SECRET]}}}}},
     "at the end of a table": ORDERS | {"api_key": SECRET},
+    "unnamed at the end of a list": [*range(6000), SECRET],
+    "in the last row of a table": ORDERS | {"last": {"for": [Slotted(SECRET)]}},
 }
 
 
@@ -249,6 +251,13 @@ def test_a_node_gets_the_true_attributes_of_an_exception_and_the_disk_does_not(b
     seen, deps = [], {name: SECRET}
     with replayed(boot, catching(ApiError(held), lambda error: error.sent, seen), deps, deps) as (rt, run):
         assert (run.status, seen, leaks(rt)) == ("completed", [held, held], [])
+
+
+def test_a_key_far_into_a_large_table_is_hidden_in_a_prompt_and_found_again_by_a_replay(boot, leaks):
+    seen, deps = [], [*range(6000), {"api_key": SECRET}]
+    with replayed(boot, catching(ApiError(SECRET), lambda error: error.sent, seen), deps, deps) as (rt, run):
+        assert rt.run(chain(lambda state, ctx: ctx.ask(f"Use {SECRET}?")), {}).questions[0].prompt == "Use ***?"
+        assert (run.status, seen, leaks(rt)) == ("completed", [SECRET, SECRET], [])
 
 
 @pytest.mark.parametrize(("name", "text"), [("codes", f"no {SECRET}"), ("password", "no ***")])
