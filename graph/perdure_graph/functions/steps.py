@@ -1,11 +1,13 @@
 """`@step`: a function whose every call from a node or workflow is recorded."""
 
 import asyncio
+import gc
 import inspect
 import sys
 from collections.abc import Callable, Coroutine
 from copy import copy
 from functools import partial, update_wrapper
+from types import FrameType
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 from perdure_checkpoint.system import running_loop
@@ -25,8 +27,10 @@ R = TypeVar("R", covariant=True)
 class StepFunction(Declared, Generic[P, R]):
     """What `@step` makes of a function. It keeps the function's signature."""
 
-    def __init__(self, fn: Callable[P, R], name: str, options: Options) -> None:
+    def __init__(self, fn: Callable[P, R], name: str, options: Options, *, is_decorated: bool = False) -> None:
+        """`is_decorated` says that it is defined in a function, under another decorator."""
         update_wrapper(self, fn)
+        self._is_decorated = is_decorated
         self._fn, self._options, self._name, self._is_async = fn, options, name, is_async(fn)
         # With these, `inspect` takes it for a function, and so tells whether it is async.
         for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
@@ -88,17 +92,36 @@ class StepFunction(Declared, Generic[P, R]):
         """The decorator above this step, if it hands on attributes as those of `wrapt` do.
 
         Such a decorator gives its caller this step's own `aio`, which would leave the decorator out. It is found under
-        the function's name. One whose call is async is not, since it may itself be calling `aio`.
+        the function's name, or by what refers to the step if that name is a local variable.
         """
+        if self._is_decorated and not inspect.ismethod(self._fn):
+            if "__proxy__" not in vars(self):  # a name that is left out of the digest of what a graph is bound to
+                self.__proxy__ = self._find_local_proxy()
+            return self.__proxy__
         *path, name = getattr(self, "__qualname__", "").split(".")
         owner = self._fn.__self__ if inspect.ismethod(self._fn) else sys.modules.get(self.__module__)
         for part in () if inspect.ismethod(self._fn) else path:
             owner = getattr(owner, part, None)
         outer: Any = getattr(owner, name, None)
+        return outer if self._is_proxy(outer) else None
+
+    def _find_local_proxy(self) -> Callable[..., Any] | None:
+        """The outermost one. This reads the whole heap, so it is done once, and only under a decorator."""
+        chain: list[Any] = [self]
+        while True:
+            holders = gc.get_referrers(chain[-1])
+            holders += gc.get_referrers(*(each for each in holders if type(each) is dict))  # an object's attributes
+            above = (each for each in holders if all(each is not below for below in chain) and self._is_proxy(each))
+            if (outer := next(above, None)) is None:
+                return chain[-1] if len(chain) > 1 else None
+            chain.append(outer)
+
+    def _is_proxy(self, outer: Any) -> bool:
+        """One whose call is async does not count, since it may itself be calling `aio`."""
         if not callable(outer) or type(outer) is StepFunction or inspect.iscoroutinefunction(type(outer).__call__):
-            return None
+            return False
         inner = getattr(getattr(outer, "aio", None), "__self__", None)
-        return outer if type(inner) is StepFunction and inner._fn == self._fn else None
+        return type(inner) is StepFunction and inner._fn == self._fn
 
     def _ordinary_call(self, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(self._fn, *args, **kwargs)
@@ -128,6 +151,17 @@ class StepFunction(Declared, Generic[P, R]):
             bound = inspect.signature(fn).bind(*args, **kwargs)
             args, fn = bound.args, partial(fn, **bound.kwargs) if bound.kwargs else fn
         return call_step(attempt, self._name, fn, args, self._options, runner)
+
+
+def _is_local_and_decorated(fn: Any, caller: FrameType) -> bool:
+    """Whether `caller` is applying a decorator other than the topmost to a function that is defined in another.
+
+    A function's first line is that of its topmost decorator, and the caller is at the line of the one that it applies.
+    """
+    code = getattr(unwrapped(fn), "__code__", None)
+    if code is None or "<locals>" not in code.co_qualname or code.co_filename != caller.f_code.co_filename:
+        return False
+    return code.co_firstlineno < caller.f_lineno < max(line or 0 for _, _, line in code.co_lines())
 
 
 class _Decorator(Protocol):
@@ -164,7 +198,7 @@ def step(
     `undo` takes back its effect, and is given any of the step's parameters by name, its `result`, and `ctx`.
     """
 
-    def decorate(fn: Any) -> StepFunction[..., Any]:
+    def decorate(fn: Any, depth: int = 1) -> StepFunction[..., Any]:
         if not callable(fn):
             raise GraphError(f"@step goes on a function, and takes its options by name, as in name=, not {fn!r:.60}.")
         check_name("A step's name", step_name := name or getattr(fn, "__name__", ""), GraphError)
@@ -177,6 +211,7 @@ def step(
         declared = None if undo is None else Undo(step_name, fn, undo, recover)
         options = Options(idempotent, recover, retry, None, timeout, None, undoes_nothing, undo=declared)
         follow_threads()
-        return StepFunction(fn, step_name, options)
+        caller = sys._getframe(depth)
+        return StepFunction(fn, step_name, options, is_decorated=_is_local_and_decorated(fn, caller))
 
-    return decorate if fn is None else decorate(fn)
+    return decorate if fn is None else decorate(fn, depth=2)

@@ -220,13 +220,30 @@ async def async_echo(number: int) -> int:
     return number
 
 
+def local_echoes():
+    @Doubling
+    @step
+    def inner(number: int) -> int:
+        return number
+
+    @Doubling
+    @Doubling
+    @step(name="twice")
+    async def other(number: int) -> int:
+        return number
+
+    return {"once": inner, "twice": other}
+
+
 def test_aio_goes_through_a_decorator_above_the_step(rt):
+    local = local_echoes()
+
     @workflow
     async def echoes(ctx):
-        numbers = [await plain_echo.aio(1), await async_echo.aio(2)]
+        numbers = [await plain_echo.aio(1), await async_echo.aio(2), *[await each.aio(3) for each in local.values()]]
         await ctx.ask("Go on?")
         return numbers
 
     run = rt.answer(rt.run(echoes, {}).questions[0].id, "Yes")
     steps = [each.name for each in rt.events(run.id) if each.kind == "step" and each.status == "completed"]
-    assert (run.output, steps) == ([2, 4], ["plain_echo", "async_echo"])
+    assert (run.output, steps) == ([2, 4, 6, 12], ["plain_echo", "async_echo", "inner", "twice"])
