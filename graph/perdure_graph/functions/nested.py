@@ -8,13 +8,13 @@ outer step is.
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from perdure_checkpoint.codec import Codec, find_unknown
 from perdure_checkpoint.errors import NotStorable
-from perdure_checkpoint.system import running_loop
+from perdure_checkpoint.system import bound, running_loop
 
 from ..calls import Options, StepInfo, describe
 from ..current import INSIDE_STEP
@@ -88,7 +88,7 @@ class NestedStep(StepInfo):
         if self._undo and (replayed := on_loop(self._begin)):
             return replayed.value
         try:
-            with self._entered():
+            with bound(INSIDE_STEP, self):
                 value = self._fn()
         except Exception as error:
             if self._undo:
@@ -109,7 +109,7 @@ class NestedStep(StepInfo):
         if self._undo and (replayed := await on_loop(self._begin)):
             return replayed.value
         try:
-            with self._entered():
+            with bound(INSIDE_STEP, self):
                 value = await self._fn()
         except Exception as error:
             if self._undo:
@@ -118,15 +118,6 @@ class NestedStep(StepInfo):
         if self._undo:
             await on_loop(partial(self._record_result, value))
         return value
-
-    @contextmanager
-    def _entered(self) -> Iterator[None]:
-        token = INSIDE_STEP.set(self)
-        try:
-            yield
-        finally:
-            with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
-                INSIDE_STEP.reset(token)
 
     async def _committed(self, work: Callable[[], T]) -> T:
         result = work()

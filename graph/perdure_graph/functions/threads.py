@@ -12,6 +12,8 @@ from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any, TypeAlias
 
+from perdure_checkpoint.system import bound
+
 from ..calls import Attempt, StepInfo
 from ..current import CURRENT, INSIDE_STEP
 
@@ -70,11 +72,8 @@ def _follow_pool(cls: type, *methods: str) -> None:
 
 
 def _work_for(caller: _Caller, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = _SUBMITTED_BY.set(caller)
-    try:
+    with bound(_SUBMITTED_BY, caller):
         return fn(*args, **kwargs)
-    finally:
-        _SUBMITTED_BY.reset(token)
 
 
 @cache

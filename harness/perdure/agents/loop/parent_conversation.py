@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from perdure_checkpoint.codec import shared_prefix
+from perdure_checkpoint.system import bound
 from perdure_graph.definition import Command, Graph, NodeFunction, Update, into
 from perdure_graph.errors import GraphError
 
@@ -35,11 +36,8 @@ def continuing_node(agent: Graph[Any], field: str, prompt: Callable[[Any], Any] 
         earlier = stored if all(type(item) is Message for item in stored) else as_messages(stored)
         in_state = state_field(ctx, field) or ()
         is_stored = shared_prefix(stored, in_state) == len(stored) == len(in_state)
-        token = _PARENT_MESSAGES.set((earlier, field if is_stored else None))
-        try:
+        with bound(_PARENT_MESSAGES, (earlier, field if is_stored else None)):
             run = await ctx.run(agent, Continuation(asked))
-        finally:
-            _PARENT_MESSAGES.reset(token)
         added = _with_trim_mark(run.state, len(earlier))
         update = {field: added if is_reduced else [*stored, *added]}
         more = into(ctx, output, run.output) if isinstance(output, str) else output(run) if output else None

@@ -9,6 +9,8 @@ import httpx2
 from mcp import Client, MCPError, types
 from opentelemetry import context as trace_context
 
+from perdure_checkpoint.system import bound
+
 from .target import RESPONSES, Address, Program
 
 _CLOSING_SECONDS = 10  # longer than the SDK takes to end a program that resists
@@ -106,15 +108,14 @@ class Session:
         """
         assert self._client
         responses: list[httpx2.Response] = []
-        context = RESPONSES.set(responses)
         self._probes += 1
         try:
-            async with asyncio.timeout(self._timeout):
-                await self._client.list_tools()
+            with bound(RESPONSES, responses):
+                async with asyncio.timeout(self._timeout):
+                    await self._client.list_tools()
         except Exception as error:
             self.failure, self._is_retired = self._why(error, responses), True
         finally:
-            RESPONSES.reset(context)
             self._probes -= 1
             self._stop_if_unused()
         return self.takes_calls
