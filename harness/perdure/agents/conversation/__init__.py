@@ -14,6 +14,7 @@ from .messages import (
     result_of,
 )
 from .model import (
+    FAILED_ATTEMPTS,
     ContextOverflow,
     Delta,
     InvalidOutput,
@@ -46,6 +47,7 @@ from .window import (
 )
 
 __all__ = [
+    "FAILED_ATTEMPTS",
     "READ_RESULT",
     "ContextOverflow",
     "Delta",

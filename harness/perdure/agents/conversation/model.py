@@ -1,6 +1,7 @@
 """What an agent needs from a model."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
@@ -94,6 +95,10 @@ class ModelReply:
         if self.stop_reason not in _STOP_REASONS:
             hint = did_you_mean(self.stop_reason, _STOP_REASONS)
             raise InvalidInput(f"A ModelReply cannot have the stop_reason {self.stop_reason!r}. {hint}")
+
+
+# While an agent calls a model: the model's name and the usage of each attempt that failed, and is billed all the same.
+FAILED_ATTEMPTS: ContextVar[list[tuple[str, TokenUsage]] | None] = ContextVar("perdure_failed_attempts", default=None)
 
 
 @runtime_checkable

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from perdure_checkpoint.errors import InvalidInput
-from perdure_checkpoint.system import escape_surrogates
+from perdure_checkpoint.system import bound, escape_surrogates
 from perdure_graph.definition import END, Command, Send
 from perdure_graph.runs import Limits
 from perdure_graph.state import Validated
 
 from ...context import Context
 from ..conversation import (
+    FAILED_ATTEMPTS,
     READ_RESULT,
     ContextOverflow,
     InvalidOutput,
@@ -28,6 +29,7 @@ from ..conversation import (
     ReplyTruncated,
     Settled,
     Tally,
+    TokenUsage,
     Window,
     cut_middle,
     fixed_tokens,
@@ -222,14 +224,18 @@ class Turn:
             model = stand_in.model()
         require_price(self._agent.name, model, self._ctx.limits)
         log = partial(self._log.add, given, _copy_of(request), self._sources(), model)
+        failed: list[tuple[str, TokenUsage]] = []
         try:
-            with observe_model_call(self._ctx, model, request) as report:
+            with observe_model_call(self._ctx, model, request) as report, bound(FAILED_ATTEMPTS, failed):
                 report(reply := _with_usage(await model.complete(request), request))
             if not isinstance(reply, ModelReply):
                 raise ModelError(f"A model returns a ModelReply, not {reply!r:.80}.")
         except Exception as error:
             log(error)
             raise
+        finally:
+            for name, usage in failed:
+                self._log.add_failed_attempt(name, usage)
         log(self._message_to_store(reply))
         return reply
 

@@ -172,6 +172,9 @@ class _Reader(Reader):
         self._message |= message
         self._usage |= {key: value for key, value in (usage or {}).items() if value is not None}  # running totals
 
+    def reported(self) -> tuple[str | None, Json, dict[str, str]]:
+        return self._message.get("model"), self._usage, tier_of(self._usage)
+
     def finish(self) -> RawReply:
         if not self._ended:
             raise stream_ended_early()
@@ -192,8 +195,7 @@ class _Reader(Reader):
                 calls.append(ToolCall(id=block["id"], name=block["name"], arguments=arguments))
         require_calls([ending], calls)
         kept = blocks if any(block["type"] not in ("text", "tool_use") for block in blocks) else []
-        usage = self._usage
-        return RawReply(_text(blocks), calls, stop, self._message.get("model"), usage, tier_of(usage), kept)
+        return RawReply(_text(blocks), calls, stop, *self.reported(), kept)
 
 
 def _shown(piece: Json) -> Iterator[Delta]:

@@ -220,6 +220,10 @@ class _Reader(Reader):
         if "refusal" not in self._finish_reasons and (refusal := self._messages[-1].get("refusal")):
             yield from self._add_content({"type": "refusal", "refusal": refusal})
 
+    def reported(self) -> tuple[str | None, Json, dict[str, str]]:
+        usage = self._usage or _usage_in(self._latest.get("timings") or {})
+        return self._latest.get("model"), usage, tier_of(self._latest)
+
     def finish(self) -> RawReply:
         self._late = list(self._add_messages()) if self._messages else []
         calls, whole = self._calls.whole(), self._calls_in_messages.whole()
@@ -237,9 +241,7 @@ class _Reader(Reader):
             answer,
             [call.as_call() for call in calls],
             stop,
-            self._latest.get("model"),
-            self._usage or _usage_in(self._latest.get("timings") or {}),
-            tier_of(self._latest),
+            *self.reported(),
             [own] if own else [],
         )
 

@@ -7,6 +7,7 @@ import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,6 +16,7 @@ from perdure_graph.definition import Retry, retry_at
 from perdure_graph.redaction import scrubbed
 
 from ..conversation import (
+    FAILED_ATTEMPTS,
     ContextOverflow,
     Delta,
     Message,
@@ -166,11 +168,14 @@ class ProviderModel(ABC):
                 show(Delta(well_formed(delta.text), kind=delta.kind))
 
         ticket = await limit._admit(request_tokens(request)) if limit else None
+        readers: list[Reader] = []
         try:
-            raw = await self._read(client, body, request, emit)
+            raw = await self._read(client, body, request, emit, readers.append)
             with reading_events():
                 own, *others = counts_in(raw.usage, self._usage_format, self._endpoint.url)
         except Failure as failure:
+            if readers:
+                self._count_failed(readers[0])
             if limit and failure.status == 429 and failure.wait:
                 limit._pause(min(failure.wait, _LONGEST_WAIT))
             if show and shown:
@@ -181,13 +186,30 @@ class ProviderModel(ABC):
             ticket.tokens = reply.usage.input + reply.usage.output
         return reply
 
-    async def _read(self, client: Any, body: Json, request: ModelRequest, emit: Callable[[Delta], None]) -> RawReply:
+    def _count_failed(self, reader: Reader) -> None:
+        """Only what the server reported counts, since an attempt that it says nothing of may not be billed."""
+        if (failed := FAILED_ATTEMPTS.get()) is None:
+            return
+        with suppress(Failure), reading_events():
+            raw = RawReply("", [], "truncated", *reader.reported())
+            usage = self._usage(raw, counts_in(raw.usage, self._usage_format, self._endpoint.url))
+            if usage.input or usage.output:
+                failed.append((raw.model or self.name, usage))
+
+    async def _read(
+        self,
+        client: Any,
+        body: Json,
+        request: ModelRequest,
+        emit: Callable[[Delta], None],
+        on_open: Callable[[Reader], None],
+    ) -> RawReply:
         try:
             async with await self._open(client, dict(body)) as stream:
                 kind = stream.response.headers.get("content-type", "")
                 if kind.startswith(("text/html", "application/json")):
                     raise Failure(f"it sent {kind} instead of a stream", status=404)
-                reader = self._reader(request, stream.response)
+                on_open(reader := self._reader(request, stream.response))
                 async for event in stream:
                     with reading_events():
                         deltas = list(reader.feed(event.to_dict(warnings=False)))
@@ -235,15 +257,18 @@ class ProviderModel(ABC):
             model=raw.model or self.name,
             raw=RawBlocks(provider=self._spec, blocks=well_formed(raw.blocks)) if whole and raw.blocks else None,
         )
+        stop_reason = "tool_calls" if message.tool_calls else raw.stop_reason
+        return ModelReply(message, self._usage(raw, counts), stop_reason=stop_reason)
+
+    def _usage(self, raw: RawReply, counts: list[TokenCounts]) -> TokenUsage:
         names = [raw.model or self.name, self.name]
         costs = [self._cost([each.model] if each.model else names, each, raw.tier) for each in counts]
-        usage = TokenUsage(
+        return TokenUsage(
             input=sum(each.input for each in counts),
             output=sum(each.output for each in counts),
             cached_input=sum(each.cache_read for each in counts),
             cost_usd=None if None in costs else sum(filter(None, costs)),
         )
-        return ModelReply(message, usage, stop_reason="tool_calls" if message.tool_calls else raw.stop_reason)
 
     def _cost(self, names: list[str], counts: TokenCounts, tier: dict[str, str]) -> float | None:
         """The cost at the model's own price, or else at the list price of the first of these names that has one."""

@@ -142,6 +142,7 @@ class _Reader(Reader):
             case "response.completed" | "response.incomplete":
                 self._response, self._ending = event["response"], event["type"].removeprefix("response.")
             case "response.failed":
+                self._response = event["response"]  # for its usage
                 raise from_body(event["response"].get("error"))
             case "error":
                 raise from_body(event)
@@ -175,6 +176,10 @@ class _Reader(Reader):
 
         return list(map(filled, items))
 
+    def reported(self) -> tuple[str | None, Json, dict[str, str]]:
+        response = self._response or {}
+        return response.get("model"), response.get("usage") or {}, tier_of(response)
+
     def finish(self) -> RawReply:
         response = self._response
         if response is None:
@@ -188,5 +193,5 @@ class _Reader(Reader):
         reason = (response.get("incomplete_details") or {}).get("reason")
         if reason == "content_filter" or any(part.get("type") == "refusal" for part in _parts(items)):
             stop = "refusal"
-        usage, blocks = response.get("usage") or {}, items if _worth_keeping(items) else []
-        return RawReply(_text(items), _calls(items), stop, response.get("model"), usage, tier_of(response), blocks)
+        blocks = items if _worth_keeping(items) else []
+        return RawReply(_text(items), _calls(items), stop, *self.reported(), blocks)

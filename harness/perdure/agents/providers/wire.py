@@ -56,6 +56,9 @@ class Reader(Protocol):
 
     def finish(self) -> RawReply: ...
 
+    def reported(self) -> tuple[str | None, Json, dict[str, str]]:
+        """The model, usage and tier that the server has reported so far."""
+
 
 def well_formed(value: T) -> T:
     """Text or JSON that UTF-8 can carry. A file's name may hold a lone surrogate, and a stream may split a pair."""

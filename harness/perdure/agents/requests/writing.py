@@ -80,13 +80,17 @@ class CallLog:
                 call["new_tools"], self._new_tools = True, sources.tools
         if isinstance(outcome, Message):
             self._replies.append(outcome)
-            usage, name, call["reply"] = _spent_on(outcome), outcome.model, checksum_of(outcome)
+            usage, name, call["reply"] = _spent(outcome.usage or TokenUsage()), outcome.model, checksum_of(outcome)
         else:
             usage, name, call["error"] = None, None, without_secrets(ctx, summary(outcome))
             call["model"] = known if isinstance(known := getattr(model, "name", None), str) else None
         record_model_call(ctx, usage, name, self._agent, call, patch)
         if patch is not None:
             self._last.view = last_request(ctx)
+
+    def add_failed_attempt(self, model: str, used: TokenUsage) -> None:
+        """Count what was billed for an attempt that gave no reply."""
+        record_model_call(self._ctx, _spent(used), model, self._agent, None, None)
 
     def close(self, kept: Message | None, update: Mapping[str, Any]) -> None:
         """Store what the task's own records will not have. They will have the reply `kept`, and this `update`."""
@@ -282,6 +286,5 @@ def _encoded(data: Json) -> Json:
     return _CODEC.encode(data, limit=math.inf)
 
 
-def _spent_on(reply: Message) -> Usage:
-    used = reply.usage or TokenUsage()
+def _spent(used: TokenUsage) -> Usage:
     return Usage(0, used.input, used.output, used.cached_input, used.cost_usd)

@@ -10,12 +10,13 @@ from email.utils import formatdate
 
 import pytest
 
-from perdure import FallbackModel, InvalidInput, OpenAIChatModel, Price, RateLimit, Retry
+from perdure import Agent, FallbackModel, InvalidInput, OpenAIChatModel, Price, RateLimit, Retry
 from perdure.agents.conversation.model import ContextOverflow, ModelError, ModelRefused
 from perdure.agents.providers.failures import from_body
 from perdure.agents.providers.rate_limit import Ticket
 from tests.harness.agents.providers.support import ask, error_of, events, request, shown, user
 from tests.provider_server import Fault, Reply, Verbatim, overflow
+from tests.support import failure
 
 
 @pytest.mark.parametrize("status", [408, 429, 500, 529])
@@ -79,6 +80,31 @@ def test_a_stream_cut_short_is_never_taken_for_a_reply(server, api, cut):
     server.script = [Reply("Half an", cut=cut)]
     error = error_of(server.model(api, retry=None, timeout=0.2 if cut == "hang" else 60))
     assert "Resume the run" in str(error)
+
+
+BILLED = {"input_tokens": 7, "output_tokens": 2}
+
+
+@pytest.mark.parametrize(
+    ("api", "event"),
+    [
+        ("anthropic", {"type": "message_start", "message": {"usage": BILLED}}),
+        ("openai", {"type": "response.failed", "response": {"error": {"code": "server_error"}, "usage": BILLED}}),
+        (
+            "openai-chat",
+            {"choices": [{"finish_reason": "error"}], "usage": {"prompt_tokens": 7, "completion_tokens": 2}},
+        ),
+    ],
+)
+@pytest.mark.sqlite_only
+def test_what_a_failed_attempt_reported_is_counted(rt, server, api, event):
+    server.script = [events(event), Fault(500), *[events(event)] * 2, "Fine."]
+    agent = Agent("desk", server.model(api, price=Price(input=1e6, output=1e6)))
+    run = failure(rt.run, agent, "Hello").run
+    assert (run.usage.input_tokens, run.usage.output_tokens, run.usage.cost_usd) == (14, 4, 18)
+    run = rt.resume(run.id)
+    assert (run.usage.input_tokens, run.usage.output_tokens, run.usage.cost_usd) == (121, 26, 147)
+    assert (run.state.messages[-1].usage.input, len(rt.model_calls(run.id))) == (100, 2)
 
 
 @pytest.mark.parametrize("data", ["{nonsense", "[1]", '"text"', "null"])
