@@ -226,7 +226,7 @@ class Transitions(Mailing):
             if run.status == "pending" and (first != run or (last and last.holds)):
                 return None
         elif run.owner not in (None, owner) and not run.parent_id:
-            self._fence(run)
+            self._depose(run)
         self._execute(
             "UPDATE runs SET owner = ?, status = 'running', wake_at = NULL, error = NULL, holds = NULL,"
             " due = CASE WHEN parent_id IS NULL THEN 0 END WHERE id = ?",
@@ -234,12 +234,12 @@ class Transitions(Mailing):
         )
         return Claimed(run, self.mail(run.id))
 
-    def fence(self, run_id: str, owner: str) -> None:
+    def depose(self, run_id: str, owner: str) -> None:
         """Refuse any more of this owner's commits to a root run, without taking the run over."""
         if (run := self._lock_run(run_id)).owner == owner:
-            self._fence(run)
+            self._depose(run)
 
-    def _fence(self, root: RunRow) -> None:
+    def _depose(self, root: RunRow) -> None:
         """Its owner may only seem dead. So the runs that it has in this tree pass to a name that was never alive."""
         replaced = f"{root.owner}".removesuffix(_REPLACED) + _REPLACED
         for run in self.tree(root.id).runs:

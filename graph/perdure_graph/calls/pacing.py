@@ -363,8 +363,8 @@ class Pacer:
         return max(0.0, max(waiter.since, self._progress_at) + seconds - self._loop.time())
 
     def _pass_over_absent(self, position: int, waiter: _Waiter) -> float | None:
-        """Stop holding an outcome back for earlier records that no lane is coming to."""
-        while (first := self._first_in_order()) and first[0] < position:
+        """Stop holding an outcome back for earlier records that no lane is coming to. A running timer is coming."""
+        while (first := self._first_in_order()) and first[0] < position and not self._next_timer():
             if (left := self._time_for(first[2], waiter)) != 0:
                 return left
             heapq.heappop(self._order)

@@ -89,7 +89,7 @@ class SteeringMessage:
             engine.check_mail(row.root_id)
             if is_unread and row.owner and not has_living_owner and not row.parent_id:
                 # One that only seems dead could still complete the run, and never look at its mail.
-                await engine.committer.write(backend.fence, row.id, row.owner)
+                await engine.committer.write(backend.depose, row.id, row.owner)
                 row = await engine.threads.run(engine.catalog.row, row.id)
             if not (is_unread and has_living_owner) or engine.loop.time() > give_up:
                 return sent if row.status in UNFINISHED else await self._after_end(sent)

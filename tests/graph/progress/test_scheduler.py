@@ -3,9 +3,10 @@
 from typing import TypedDict
 
 from perdure import START, Graph
-from perdure_checkpoint.codec import Codec
-from perdure_graph.definition import Shape
-from perdure_graph.progress import View, merge, scheduler, views
+from perdure_checkpoint.codec.values import Codec
+from perdure_graph.definition.shape import Shape
+from perdure_graph.progress import scheduler, views
+from perdure_graph.progress.views import View, merge
 from tests.support import wired
 
 
