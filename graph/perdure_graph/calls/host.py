@@ -139,6 +139,9 @@ class Undoing(Protocol):
     def find(self, effect: Effect) -> tuple[Undo | None, Codec]:
         """Its undo, and the codec of its run."""
 
+    async def undone_by_source(self) -> tuple[str, str] | None:
+        """If this run or an ancestor is a fork that builds on a step since undone, that step's run and name."""
+
     def finish(self, task: Task) -> None: ...
 
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from msgspec import UNSET
 
 from perdure_checkpoint.codec import Codec, Json, encode_any, hints_of
-from perdure_checkpoint.errors import InvalidInput, NotStorable, PerdureError
+from perdure_checkpoint.errors import InvalidInput, NotStorable, PerdureError, StorageError
 from perdure_checkpoint.system import bound, call_soon, running_loop
 
 from ..current import INSIDE_STEP
 from ..definition import Retry, Undo, covers, is_async, lost_reply, names, retry_at, unwrapped
-from ..errors import GraphError, LimitExceeded, OutcomeUnknown, Suspended, check_name, summary
+from ..errors import GraphError, LimitExceeded, OutcomeUnknown, ReplayMismatch, Suspended, check_name, summary
 from ..introspection import label_of
 from ..progress import REPORTED, Effect, records
 from ..redaction import kept_for_undo
@@ -194,11 +194,18 @@ class Step:
                 self._ask(" The other undos wait for this one.")
             elif not call.answer and self._in_doubt() and not await self.settle():
                 await attempt.commit()
+            elif call.identity in attempt.host.progress.shared and not self._options.idempotent:
+                # The source's call did not happen, so this one is the fork's own. Under that key both would undo it.
+                call_anew(attempt, key)
+                if self._options.undo:
+                    attempt.host.undoing.remember(attempt.id_for(key), self._options.undo)
             elif await self._may_start():
                 if catch_up := attempt.host.budget.pool.catch_up:
                     await catch_up()
                     attempt.require_running()
-                self._check_limits()
+                if not (self._options.harmless or self._options.undoes or self._active.handling):
+                    await self._require_shared_steps()
+                    self._check_limits()
                 self._has_begun = True
                 await attempt.shielded(self._perform())
 
@@ -208,11 +215,27 @@ class Step:
 
     def _check_limits(self) -> None:
         """Checked at each step, so that a loop inside one node stops too. A clean-up is let through."""
-        if not (self._options.harmless or self._options.undoes or self._active.handling):
-            try:
-                self._attempt.host.budget.check()
-            except LimitExceeded as error:
-                self._attempt.fail(error)
+        try:
+            self._attempt.host.budget.check()
+        except LimitExceeded as error:
+            self._attempt.fail(error)
+
+    async def _require_shared_steps(self) -> None:
+        """A fork must not ship an order whose charge its source has refunded since."""
+        attempt = self._attempt
+        try:
+            undone = await attempt.host.undoing.undone_by_source()
+        except StorageError as error:
+            attempt.give_up_run(error)
+            attempt.suspend()
+        attempt.require_running()
+        if undone:
+            attempt.fail(
+                ReplayMismatch(
+                    f"This fork builds on the step {undone[1]!r} of run {undone[0]}, which was undone later, so step "
+                    f"{self._name!r} was not called. Cancel the fork, and fork a checkpoint from before {undone[1]!r}."
+                )
+            )
 
     def _withdraw(self, timeout: int) -> None:
         if self._has_begun or self.key in self._attempt.task.calls:

@@ -33,7 +33,7 @@ from .loading import (
 from .networkx_view import as_drawn, task_graph
 from .ownership import POLL_SECONDS, Capped
 from .routing import holds_calls
-from .unsettled import descendants_of, left_to_undo, unknown_outcomes
+from .unsettled import descendants_of, left_to_undo, undone_by_now, unknown_outcomes
 from .upgrades import Upgrade, fit
 
 __all__ = [
@@ -79,6 +79,7 @@ __all__ = [
     "status_after",
     "task_graph",
     "try_to_continue",
+    "undone_by_now",
     "unknown_outcomes",
     "wait_for_run",
     "was_undone",

@@ -168,8 +168,9 @@ def fork_record(plan: Plan, progress: Progress, update: Any, source: str) -> rec
         task.result = task.result.written(progress.next_id, "the update given to fork", *change)
         progress.next_id += 1
     progress.failure, progress.notes, progress.steps_before = None, {}, 0
+    shared = progress.shared
     progress.forget_effects()  # which are its source's to undo
-    progress.first_task = 0
+    progress.first_task, progress.shared = 0, shared
     for undo in progress.undos.values():
         del progress.tasks[undo.id]
         if undone := progress.tasks.get(undo.undoes):

@@ -16,7 +16,7 @@ from perdure_checkpoint.system import shield
 from ..definition import RecordedUndo, Undo, find_undo
 from ..errors import RESUMABLE
 from ..progress import WHOLE_RUN, Effect, Task, address_of, records
-from .unsettled import descendants_of, effects_left
+from .unsettled import descendants_of, effects_left, undone_by_now
 
 if TYPE_CHECKING:
     from .execution import Execution
@@ -82,6 +82,18 @@ class Undoing:
         if (wanted := (row.graph, RecordedUndo.of(stored))) not in self._found:
             self._found[wanted] = find_undo(plan.graph if plan else None, run.deps, wanted[1])
         return self._local.get(effect.identity) or self._found[wanted], catalog.codec(plan or run.plan)
+
+    async def undone_by_source(self) -> tuple[str, str] | None:
+        run: Execution | None = self._run
+        while run:
+            if shared := dict(run.progress.shared):
+                owners = {owner for owner, _ in shared.values()}
+                undone = await self._engine.threads.run(undone_by_now, self._engine.backend, owners)
+                for identity, (owner, name) in shared.items():
+                    if identity in undone:
+                        return owner, name
+            run = run.parent
+        return None
 
     def finish(self, task: Task) -> None:
         run = self._run

@@ -1,11 +1,11 @@
 """Finds the steps of a run that may have taken effect, or that have yet to be undone. These block."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import UNSET
 
 from perdure_checkpoint.codec import Codec, Json
-from perdure_checkpoint.storage import Backend, Holds, RunRow, Tree
+from perdure_checkpoint.storage import UNFINISHED, Backend, Holds, RunRow, Tree
 
 from ..progress import (
     START_CHILD,
@@ -156,6 +156,24 @@ def left_to_undo(backend: Backend, row: RunRow) -> list[Effect]:
     """For a stored run and its descendants. It blocks."""
     progress = _with_mail(backend, row)
     return effects_left(row.id, progress, descendants_of(backend, row.id, progress.first_task), WHOLE_RUN)
+
+
+def undone_by_now(backend: Backend, run_ids: Iterable[str]) -> set[str]:
+    """The effects that these runs or their ancestors have undone, or are about to. A deleted run has none."""
+    undone, seen, pending = set[str](), set[str](), set(run_ids)
+    while pending:
+        seen.add(run_id := pending.pop())
+        if not (row := backend.run(run_id)):
+            continue
+        is_requested = any(mail.kind == "undo" for mail in backend.mail(row.id))
+        progress = _with_mail(backend, row)
+        undone.update(progress.undone, (identity for identity, _, _ in undos_begun(progress)))
+        if row.status in UNFINISHED and (is_requested or progress.undoing):
+            below = descendants_of(backend, row.id, progress.first_task)
+            undone.update(effect.identity for effect in effects_left(row.id, progress, below, WHOLE_RUN))
+        if (above := row.parent_id or row.starter_id) and above not in seen:
+            pending.add(above)
+    return undone
 
 
 def undone_steps(backend: Backend, rows: list[RunRow]) -> list[str]:

@@ -58,7 +58,10 @@ class NestedStep(StepInfo):
     def _key(self) -> str:  # type: ignore[override]
         if self._is_looked_up and not self._undo:  # the outer `recover` will search by the outer key
             return self._outer._key
-        return call_id(self._attempt.host.row.id, self._attempt.task.id, self._record_key)
+        attempt = self._attempt
+        # In a step that a fork shares with its source, the key is the one that the source gave, or would have given.
+        run_id, *_ = attempt.host.progress.shared.get(self._top._key) or [attempt.host.row.id]
+        return attempt.call(self._record_key).identity or call_id(run_id, attempt.task.id, self._record_key)
 
     @property
     def _key_was_read(self) -> bool:  # type: ignore[override]

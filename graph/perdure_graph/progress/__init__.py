@@ -29,7 +29,7 @@ from .call_fold import (
     steering_signal,
     task_at,
 )
-from .effects import Effect, effects_of, undos_begun
+from .effects import Effect, effects_of, undos_begun, without_effect
 from .events import (
     OFFSET_BITS,
     CustomEvent,
@@ -104,4 +104,5 @@ __all__ = [
     "task_at",
     "types_in",
     "undos_begun",
+    "without_effect",
 ]

@@ -42,9 +42,21 @@ class Effect(NamedTuple):
 
 def effects_of(run_id: str, progress: Progress, scope: int = WHOLE_RUN) -> Iterator[Effect]:
     """Those of one task or of all that took effect, or may have. Some may have been undone since."""
+    return (each for each in _own_steps(run_id, progress, scope) if not _took_no_effect(each.call))
+
+
+def without_effect(run_id: str, progress: Progress) -> Iterator[Effect]:
+    """The steps with an undo that are known to have taken no effect so far."""
+    steps = _own_steps(run_id, progress, WHOLE_RUN)
+    return (each for each in steps if _took_no_effect(each.call) or not progress.settled.get(each.identity, True))
+
+
+def _own_steps(run_id: str, progress: Progress, scope: int) -> Iterator[Effect]:
+    """A step that a fork shares with its source is the source's alone to undo, and so are the steps inside it."""
     unfinished = ((address_of(t.id, key), call) for t in progress.tasks.values() for key, call in t.calls.items())
     for address, call in (*progress.undoable.items(), *unfinished):
-        if call.undo and scope in (WHOLE_RUN, task_at(address)) and not _took_no_effect(call):
+        is_wanted = call.undo and scope in (WHOLE_RUN, task_at(address))
+        if is_wanted and progress.shared.keys().isdisjoint([call.identity, *call.undo.get("within", ())]):
             yield Effect(run_id, address, call)
 
 

@@ -117,6 +117,8 @@ class Progress:
         self.undoable: dict[str, CallState] = {}  # the steps of finished tasks that have an undo, by address
         self.settled: dict[str, list[Json] | None] = {}  # by effect, its result or None
         self.undone: dict[str, list[Json]] = {}  # by effect, the `order` and `step` of its `Undone`
+        # For a fork, the effects that it builds on and never undoes. Each has the run that owns it, and its name.
+        self.shared: dict[str, list[str]] = {}
 
     def outside_graph(self, task_id: int, node: str) -> Activation:
         return Activation(task_id, node, View(self.codec, {}), {}, (0, 0), unfinished=1)
@@ -142,6 +144,8 @@ class Progress:
         if not isinstance(record, records.OfCall):
             _HANDLERS[type(record)](self, record)
         elif task := self.tasks.get(record.task):
+            if self.shared and isinstance(record, records.Redo) and record.key in task.calls:
+                self.shared.pop(task.calls[record.key].identity or "", None)
             _on_call(task, record)
         elif isinstance(record, records.Late):  # other mail for a finished task came too late to matter
             address = address_of(record.task, record.key)
@@ -364,6 +368,8 @@ class Progress:
 
     def _on_afresh(self, record: records.Afresh) -> None:
         task = self.tasks[record.task]
+        for call in task.calls.values():
+            self.shared.pop(call.identity or "", None)
         task.calls, task.patches, task.afresh, task.round, task.failed_at = {}, None, False, task.round + 1, 0
 
     def _on_status(self, record: records.Status) -> None:

@@ -63,6 +63,7 @@ def capture(progress: Progress) -> Json:
             "steps": {address: _call(call) for address, call in progress.undoable.items()},
             "settled": dict(progress.settled),
             "undone": dict(progress.undone),
+            **({"shared": dict(progress.shared)} if progress.shared else {}),
         },
         "request": progress.codec.encode(progress.request.values, limit=math.inf),
         "final": views.add(progress.final),
@@ -110,6 +111,7 @@ def _restore_undos(progress: Progress, data: Json) -> None:
     progress.undoing, progress.undos, progress.first_task = data.get("ending"), {}, data.get("first_task", 0)
     progress.undoable = _calls(data.get("steps", {}))
     progress.settled, progress.undone = dict(data.get("settled", {})), dict(data.get("undone", {}))
+    progress.shared = dict(data.get("shared", {}))
     for stored in data.get("tasks", ()):
         fields = {name: value for name, value in stored.items() if name != "id"}
         progress.add_undo(stored["id"], **fields | {"calls": _calls(stored.get("calls", {}))})

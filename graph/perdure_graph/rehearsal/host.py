@@ -48,6 +48,8 @@ class _Mailbox:
 
 
 class _Undoing:
+    async def undone_by_source(self) -> None: ...
+
     remember = start = _do_nothing
     until_idle = _wait_for_nothing
 

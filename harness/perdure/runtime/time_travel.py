@@ -1,5 +1,6 @@
 """A thread's past: its checkpoints, and the progress at one of them."""
 
+import uuid
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import takewhile
@@ -8,7 +9,7 @@ from typing import Any
 from perdure_checkpoint.codec import Codec
 from perdure_checkpoint.errors import InvalidInput, NotFound
 from perdure_checkpoint.journal import Reading
-from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow
+from perdure_checkpoint.storage import Backend, RunRow
 from perdure_graph.cached import cached_property
 from perdure_graph.definition import START, Plan
 from perdure_graph.engine import (
@@ -18,10 +19,10 @@ from perdure_graph.engine import (
     copy_of_child,
     descendants_of,
     fit,
-    left_to_undo,
     load,
     read_snapshot,
     replay,
+    undone_by_now,
 )
 from perdure_graph.progress import (
     Effect,
@@ -34,6 +35,7 @@ from perdure_graph.progress import (
     records,
     restore,
     task_at,
+    without_effect,
 )
 
 EDIT = "__edit__"
@@ -115,22 +117,29 @@ def progress_at(backend: Backend, catalog: Catalog, checkpoint_id: str) -> tuple
 def _learn_from_source(backend: Backend, run: RunRow, progress: Progress) -> list[str]:
     """Tell a checkpoint's progress what has since become of its steps that have an undo.
 
-    A step that was undone is forgotten, so that the fork makes it anew. One that was under way gets its result, so that
-    the fork does not make it again under its source's key and then undo it too. Returns the name of each step
-    that was undone and cannot be forgotten, because the state or a later step builds on it.
+    A step that was undone, or that took no effect, is forgotten, so that the fork makes it anew. One that was under way
+    gets its result. Those that stand or are in doubt go into `progress.shared`, and stay the source's to undo. Returns
+    the name of each step that was undone and cannot be forgotten, because the state or a later step builds on it.
     """
     afresh = {task.id for task in progress.tasks.values() if task.afresh or progress.waits_for_undo(task)}
-    own = [effect for effect in effects_of(run.id, progress) if task_at(effect.address) not in afresh]
-    undone = _undone_by_now(backend, run) - progress.undone.keys()
-    below = _effects_of_ended_children(backend, run, progress, afresh) if undone else ()
-    relied_on = [effect.name for effect in below if effect.identity in undone]
-    latest = load(backend, run.id, Codec()) if any(not effect.call.result for effect in own) else None
+    is_open = any(not effect.call.result for effect in effects_of(run.id, progress))
+    latest = load(backend, run.id, Codec()) if is_open else None
+    _release_keys(run, progress, latest.progress if latest else progress)
+    untaken = {effect.identity for effect in without_effect(run.id, progress)}
+    over = {*progress.undone, *untaken}
+    own = [e for e in effects_of(run.id, progress) if task_at(e.address) not in afresh and e.identity not in over]
+    for owner, effect in _effects_of_ended_children(backend, run, progress, afresh):
+        if effect.identity not in over:
+            progress.shared[effect.identity] = [owner, effect.name]
+    undone = undone_by_now(backend, {run.id, *(owner for owner, _ in progress.shared.values())})
+    relied_on = [name for identity, (_, name) in progress.shared.items() if identity in undone]
     ended = effects_of(run.id, latest.progress) if latest else ()
     results = {effect.identity: effect.result for effect in ended if not effect.call.unstored}
     # Newest first, so that a step which is to be forgotten does not count as building on an earlier one.
     for effect in reversed(own):
         task = progress.tasks.get(task_at(effect.address))
         if effect.identity not in undone:
+            progress.shared[effect.identity] = [run.id, effect.name]
             if task and not effect.call.result and (result := results.get(effect.identity)):
                 checkpoint = progress.checkpoint
                 progress.apply(records.Result(result[0], task=task.id, key=effect.key))
@@ -142,34 +151,39 @@ def _learn_from_source(backend: Backend, run: RunRow, progress: Progress) -> lis
     return relied_on
 
 
+def _release_keys(run: RunRow, progress: Progress, latest: Progress) -> None:
+    """Leave the source the key of each step that took no effect. It may try that step again, and then undo it."""
+    untaken = {effect.identity for each in (progress, latest) for effect in without_effect(run.id, each)}
+    for effect in [*effects_of(run.id, progress), *without_effect(run.id, progress)]:
+        task = progress.tasks.get(task_at(effect.address))
+        if task and effect.identity in untaken and not effect.call.result:
+            if effect.call.has_outcome or effect.call.answer:
+                effect.call.identity, effect.call.untaken = uuid.uuid4().hex, True
+            else:
+                task.calls.pop(effect.key, None)
+
+
 def _is_built_on(task: Task, effect: Effect) -> bool:
     later = takewhile(lambda key: key != effect.key, reversed(task.calls))
     return bool(effect.call.undo.get("within") or (effect.call.result and any(map(is_step_or_child, later))))
 
 
-def _effects_of_ended_children(backend: Backend, run: RunRow, progress: Progress, afresh: set[int]) -> Iterator[Effect]:
-    """Those of the children whose outcome the checkpoint has, and of their descendants. A task in `afresh` has none."""
+def _effects_of_ended_children(
+    backend: Backend, run: RunRow, progress: Progress, afresh: set[int]
+) -> Iterator[tuple[str, Effect]]:
+    """Those of the children whose outcome the checkpoint has, and of their descendants. A task in `afresh` has none.
+
+    Each comes with the lowest run that may yet undo it. A completed child leaves that to the runs above it.
+    """
     calls = (call for task in progress.tasks.values() if task.id not in afresh for call in task.calls.values())
-    ended = {call.child for call in calls if call.child and call.result}
+    ended, owners = {call.child for call in calls if call.child and call.result}, dict[str | None, str]()
     for row, child in descendants_of(backend, run.id, progress.first_task):
         task_id = task_at(row.address)
         has_task_ended = row.parent_id == run.id and task_id < progress.next_id and task_id not in progress.tasks
         if has_task_ended or row.id in ended or row.parent_id in ended:
             ended.add(row.id)
-            yield from (effect for effect in effects_of(row.id, child) if effect.identity not in child.undone)
-
-
-def _undone_by_now(backend: Backend, run: RunRow) -> set[str]:
-    """The effects that a run or an ancestor has undone, or is about to."""
-    undone = set[str]()
-    row: RunRow | None = run
-    while row and (loaded := load(backend, row.id, Codec())):
-        undone |= loaded.progress.undone.keys()
-        is_requested = any(mail.kind == "undo" for mail in backend.mail(row.id))
-        if row.status in UNFINISHED and (is_requested or loaded.progress.undoing):
-            undone |= {effect.identity for effect in left_to_undo(backend, row)}
-        row = backend.run(above) if (above := row.parent_id or row.starter_id) else None
-    return undone
+            owners[row.id] = owner = owners.get(row.parent_id, run.id) if row.status == "completed" else row.id
+            yield from ((owner, each) for each in effects_of(row.id, child) if each.identity not in child.undone)
 
 
 def _copy_completed_children(backend: Backend, progress: Progress) -> None:

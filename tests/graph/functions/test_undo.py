@@ -205,11 +205,14 @@ class TestFork:
 
         async def confirm(state, ctx):
             await ctx.ask("Go on?")
+            await (ctx.run(shop.flow("b"), {}) if in_child else shop.do("b"))
 
         run = rt.run(chain(charge, confirm), {})
         before, after = rt.checkpoints(run.thread)
-        assert rt.fork(after.id).status == "waiting"
+        fork = rt.fork(after.id)
         rt.cancel(run.id, undo=True)
+        stopped = failure(rt.answer, fork.questions[0].id, "yes").run
+        assert f"builds on the step 'do' of run {run.id}, which was undone later" in stopped.error
         with pytest.raises(InvalidInput, match="builds on the step 'do', which was undone later"):
             rt.fork(after.id)
         rt.fork(before.id)
@@ -245,6 +248,45 @@ class TestFork:
         for each in (fork, run):
             rt.cancel(each.id, undo=True)
         assert (undone, len(set(made))) == (made, 2 if undone_first else 1)
+
+    @pytest.mark.parametrize("way", ["done", "not done", "idempotent", "inside", "took no effect"])
+    def test_a_step_in_doubt_is_undone_by_one_run(self, rt, way):
+        made, undone, tries, broken = {}, [], [], []
+        retry = Retry(1, on=LookupError) if way == "took no effect" else None
+
+        @step(undo=lambda result: undone.append(result), idempotent=way == "idempotent", retry=retry)
+        async def charge():
+            tries.append(key := current_step().key)
+            if len(tries) > 1 or way not in ("not done", "took no effect"):
+                made[key] = True
+            if len(tries) == 1:
+                raise LookupError
+            return key
+
+        @step(idempotent=True)
+        async def order():
+            return await charge()
+
+        async def pay(state, ctx):
+            assert not broken
+            await (order() if way == "inside" else charge())
+            await ctx.ask("Go on?")
+
+        def settled(run):
+            for question in (each for each in run.questions if each.kind == "unknown_outcome"):
+                return rt.answer(question.id, Outcome.done(question.key) if question.key in made else Outcome.retry())
+            return run
+
+        run = failure(rt.run, chain(pay), {}).run
+        broken.append(True)  # so that the edit makes a checkpoint, and leaves the step as it is
+        failure(rt.resume, run.id, update={"value": "edited"})
+        broken.clear()
+        fork = settled(rt.fork(rt.checkpoints(run.thread)[-1].id))
+        assert [each.prompt for each in fork.questions] == ["Go on?"]
+        settled(rt.resume(run.id))
+        for each in (fork, run):
+            assert rt.cancel(each.id, undo=True).status == "cancelled"
+        assert (sorted(undone), len(made)) == (sorted(made), 2 if way in ("not done", "took no effect") else 1)
 
 
 class TestReplace:
