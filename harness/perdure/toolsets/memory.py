@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from datetime import timedelta
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field
@@ -21,8 +20,8 @@ _Namespace: TypeAlias = tuple[str, ...]
 _Name: TypeAlias = Annotated[str, Field(min_length=1, max_length=200)]
 
 # A write leaves its step's key here in the same commit, so that a try after a crash does not undo a later write.
+# It never expires, since a run may be recovered at any time.
 _RECEIPTS = ("perdure", "memory receipts")
-_KEEP_RECEIPTS = timedelta(days=90)
 _MOST_RECALLED = 20
 
 
@@ -86,7 +85,7 @@ def _checked(namespace: object) -> _Namespace:
 async def _write_once(store: AsyncStore, write: Batch) -> object:
     """The result of a batch's one write, or True if an earlier try of this step has made it."""
     try:
-        return (await store.apply(write.put(_RECEIPTS, current_step().key, True, ttl=_KEEP_RECEIPTS, if_version=0)))[0]
+        return (await store.apply(write.put(_RECEIPTS, current_step().key, True, if_version=0)))[0]
     except VersionConflict:
         return True
 

@@ -77,4 +77,6 @@ graph = Agent("a", ScriptedModel([call("remember", name="pet", text="dog"), "Don
     run = app(AGENT_PRELUDE + source)
     run.killed("rt.run(graph, 'Go')")
     later = "rt.store.get(('ada',), 'pet'), rt.store.delete(('ada',), 'pet')"
-    assert run(f"[{later}, rt.recover()[0].output, rt.store.keys(('ada',))]") == [{"text": "dog"}, True, "Done.", []]
+    expiries = "[each.expires_at for each in rt.store.search(('perdure', 'memory receipts'))]"
+    found = run(f"[{later}, rt.recover()[0].output, rt.store.keys(('ada',)), {expiries}]")
+    assert found == [{"text": "dog"}, True, "Done.", [], [None]]
