@@ -31,7 +31,7 @@ class ActiveCall:
         attempt.require_running()
         self.attempt, self._outlasts_timeouts = attempt, outlasts_timeouts
         self.lane = lane = attempt.lanes.current()
-        self.handling = attempt.handling(lane)
+        self.handling, self._passed_before = attempt.handling(lane), lane.passed
         self.query = RecordQuery(lane, "")
         self._keys: list[str] = []
         self._locks: list[asyncio.Lock] = []
@@ -171,6 +171,10 @@ class ActiveCall:
             by_node = not attempt.is_over and not (attempt.timer and attempt.timer.expired())
             if by_node and not was_known and not attempt.call(key).withdrawn:
                 (withdraw or partial(self.withdraw, key))(self._timeout_to_blame())
+            elif by_node and was_known:
+                # The earlier try got this outcome. So the record may be of a later, equal call, such as a retry.
+                attempt.matcher.give_back(key)
+                self.lane.passed = self._passed_before
             raise
         return attempt.call(key)
 

@@ -94,6 +94,7 @@ class Pacer:
     def entered(self, lane: Lane, key: str) -> None:
         """A call has got its key. If its lane was skipped, as behind a lock, put its entries back in the order."""
         self.active[key] = lane
+        self._delivered.discard(key)
         for each in lane.lineage() if self._passed_over else ():
             for entry in self._passed_over.pop(each, ()):
                 heapq.heappush(self._order, entry)
@@ -167,7 +168,7 @@ class Pacer:
 
     async def take_turn(self, lane: Lane, key: str) -> None:
         """Wait until all that came before this call's outcome, or its withdrawal, has reached the node."""
-        if self._lanes.alone:
+        if self._lanes.alone and not self._has_timers:
             return
         position = _turn_of(self._calls[key])
         if self._gap_turns or self._waiters[State.HELD] or not self._is_next(position):

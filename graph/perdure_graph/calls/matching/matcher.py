@@ -118,7 +118,7 @@ class Matcher:
 
     def take(self, key: str, lane: Lane | None = None) -> bool:
         """Mark a record as used by this lane. False if there is no such record, or another call has it."""
-        if key not in self.unused:
+        if key not in self._by_stem.get(_stem(key), ()):
             return False
         for keys in (*self._indexes(key), self._steps):
             keys.pop(key, None)
@@ -127,6 +127,12 @@ class Matcher:
             is_own = call.place in (None, lane.place) or (call.lane == lane.fingerprint and not lane.is_worker)
             lane.passed, lane.follows = call.began, None if is_own else (call.lane, call.place)
         return True
+
+    def give_back(self, key: str) -> None:
+        """Let an equal call take this record after all. It stays out of `unused`, since there may be no such call."""
+        for keys in self._indexes_by_stem(key):
+            keys[key] = None
+            keys.move_to_end(key, last=False)
 
     def new_key(self, query: RecordQuery) -> str:
         """A key that has no record."""
@@ -359,10 +365,11 @@ class Matcher:
         return not is_reserved and query.fits(call)
 
     def _indexes(self, key: str) -> list[Keys]:
+        return [self.unused, self._by_name.setdefault(name_in(key), OrderedDict()), *self._indexes_by_stem(key)]
+
+    def _indexes_by_stem(self, key: str) -> list[Keys]:
         call, stem = self._calls[key], _stem(key)
         return [
-            self.unused,
-            self._by_name.setdefault(name_in(key), OrderedDict()),
             self._by_stem.setdefault(stem, OrderedDict()),
             self._by_lane.setdefault((stem, call.lane, call.place), OrderedDict()),
             *([self._by_job.setdefault((stem, call.job), OrderedDict())] if call.job else ()),

@@ -67,6 +67,43 @@ def test_a_loop_that_ran_out_of_time_between_two_calls_goes_no_further(rt, world
     assert (tries[0][-1], tries[1], world.done) == ("out of time", tries[0], ["pay ann"])
 
 
+async def by_timeout(work, seconds):
+    async with asyncio.timeout(seconds):
+        await work
+
+
+def running_timeouts(ctx):
+    return ctx._attempt.lanes.current().timeouts_around()
+
+
+@pytest.mark.parametrize("beside", [False, True])
+@pytest.mark.parametrize("skips_a_call", [False, True])
+@pytest.mark.parametrize("limit", [by_timeout, asyncio.wait_for])
+def test_a_round_that_timed_out_does_not_use_up_the_payment_of_the_next(rt, world, limit, beside, skips_a_call):
+    rounds, quoted = [], []
+
+    async def order(ctx):
+        await ctx.step("quote", world.do, "quote")
+        if not quoted:
+            quoted.append(skips_a_call and await ctx.now())
+            running_timeouts(ctx)[0].expire()
+            await asyncio.sleep(3600)
+        await ctx.step("pay", world.do, "pay")
+
+    async def with_retries(ctx):
+        for number in range(3):
+            with suppress(TimeoutError):
+                await limit(order(ctx), 3600)
+                return rounds.append(number)
+
+    async def node(state, ctx):
+        await (asyncio.gather(with_retries(ctx)) if beside else with_retries(ctx))
+        await ctx.ask("Go on?")
+
+    finish(rt, rt.run(chain(node), {}))
+    assert (rounds, world.done) == ([1, 1], ["quote", "quote", "pay"])
+
+
 @pytest.mark.parametrize("again", ["retry", "resume"])
 def test_a_timeout_that_failed_the_node_is_not_replayed(rt, world, again):
     tries = []
