@@ -66,20 +66,20 @@ async def from_coroutine(node: CallingNode, work: Work[T]) -> T:
 def from_thread(node: CallingNode, work: Work[T], *, may_time_out: bool = False) -> T:
     """For bodies that block. They run on the calling thread, unless a timeout may have to abandon them."""
     if node.is_inside_step:
-        return _at_once(work)
+        return at_once(work(_directly))  # nothing is recorded there, so it awaits nothing but its body
     if node.is_on_loop:
         raise GraphError("A blocking call of an agent would stop an async node. Await its async form, such as ainvoke.")
     return node.wait_on_loop(lambda runner: work(asyncio.to_thread if may_time_out else runner))
 
 
-def _at_once(work: Work[T]) -> T:
-    """Inside a step nothing is recorded, so the work awaits nothing but its body and needs no loop."""
+async def _directly(body: Callable[[], Any]) -> Any:
+    return body()
 
-    async def back(body: Callable[[], Any]) -> Any:
-        return body()
 
+def at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+    """The result of a coroutine that never waits, and so needs no loop."""
     try:
-        work(back).send(None)
+        coroutine.send(None)
     except StopIteration as end:
         value: T = end.value
     return value

@@ -5,7 +5,6 @@ from .versions import require
 require("langchain")
 
 # ruff: noqa: E402
-import copy
 import threading
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -20,7 +19,6 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import (
     AIMessage,
     HumanMessage,
-    RemoveMessage,
     ToolMessage,
     message_to_dict,
     messages_from_dict,
@@ -28,13 +26,11 @@ from langchain_core.messages import (
 from langchain_core.outputs import LLMResult
 from langchain_core.tools import BaseTool, ToolException
 from langchain_core.tracers.context import register_configure_hook
-from langgraph.channels import BinaryOperatorAggregate
-from langgraph.channels.delta import DeltaChannel
+from langgraph.channels import EphemeralValue
 from langgraph.channels.untracked_value import UntrackedValue
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
-from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.runtime import Runtime
 from langgraph.types import Command
 from pydantic import BaseModel
@@ -45,24 +41,22 @@ from perdure_checkpoint.errors import NotStorable
 from ..agents import CallingNode, Message, TokenUsage, plain
 from .bodies import INSIDE, stop_if_lost
 from .calls import Call, Reply, Result
+from .crossing import at_once
+from .langchain_threads import Thread
 from .replies import count_reply, reply_of
-from .runs import AgentRun
+from .runs import AgentRun, records_of
 from .settings import ToolSettings
 
 __all__ = ["PerdureMiddleware"]
 
 _SERIALIZER = JsonPlusSerializer()  # with which LangGraph's checkpointers would store the same values
 _SIGNALS = {cls.__name__: cls for cls in (GraphInterrupt, ParentCommand)}  # exceptions that are no failures
-_REDUCING = (BinaryOperatorAggregate, DeltaChannel)  # the channels that keep what they had, and add to it
 _PLACE = "langgraph_checkpoint_ns"  # in a call's metadata: the node that makes it, and those around that
-# What LangChain's call limits count for a thread, and where each count starts.
-_COUNTS: dict[str, Any] = {"thread_model_call_count": 0, "thread_tool_call_count": {}}
 
 
 class _State(AgentState[Any]):
     perdure_run: NotRequired[Annotated[Any, UntrackedValue, PrivateStateAttr]]
-    # The ids of the tool calls whose updates an earlier try of this run has left in the checkpointer.
-    perdure_applied: NotRequired[Annotated[Any, UntrackedValue, PrivateStateAttr]]
+    perdure_turn: NotRequired[Annotated[Any, EphemeralValue, PrivateStateAttr]]  # see `langchain_threads`
 
 
 class PerdureMiddleware(AgentMiddleware[Any, Any]):
@@ -78,16 +72,16 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         self._settings = ToolSettings(tools)
 
     def before_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
-        run, prompt = self._begin(state, runtime)
-        if run is None:
+        if (begun := self._begin(state, runtime, blocks=True)) is None:
             return None
-        return _rewound(state, prompt, run.records.start_sync(_note(state, prompt))) | {"perdure_run": run}
+        run, thread = begun
+        return at_once(thread.rewound(records_of(run).start_sync(thread.note))) | {"perdure_run": run}
 
     async def abefore_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
-        run, prompt = self._begin(state, runtime)
-        if run is None:
+        if (begun := self._begin(state, runtime, blocks=False)) is None:
             return None
-        return _rewound(state, prompt, await run.records.start(_note(state, prompt))) | {"perdure_run": run}
+        run, thread = begun
+        return await thread.rewound(await records_of(run).start(thread.note)) | {"perdure_run": run}
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], ModelResponse[Any]]) -> Any:
         if (run := self._run_for_model(request)) is None:
@@ -139,14 +133,15 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
 
         return use.output(await run.tool(use.call, invoke))
 
-    def _begin(self, state: Any, runtime: Runtime[Any]) -> tuple[AgentRun | None, HumanMessage | None]:
+    def _begin(self, state: Any, runtime: Runtime[Any], *, blocks: bool) -> tuple[AgentRun, Thread] | None:
         prompt = next((each for each in reversed(state["messages"]) if isinstance(each, HumanMessage)), None)
         content, text = (prompt.content, str(prompt.text)) if prompt else (None, "")
         conversation = _thread() or hash(tuple(str(each.content) for each in state["messages"] if each is not prompt))
         run = AgentRun.begin(_agent_name() or "agent", content, text, self._settings, runtime.context, conversation)
-        if run:
-            _INVOCATIONS.follow(run)
-        return run, prompt
+        if not (run and (node := CallingNode.find())):
+            return None
+        _INVOCATIONS.follow(run)
+        return run, Thread(node, state, prompt, blocks=blocks)
 
     def _run_of(self, request: ModelRequest[Any] | ToolCallRequest, place: Any) -> AgentRun | None:
         """An invocation that resumes from LangGraph's own interrupt has no start.
@@ -157,7 +152,7 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
             if run := cast(AgentRun | None, request.state.get("perdure_run")) or _INVOCATIONS.current():
                 return run
             run = AgentRun.begin(_agent_name() or "agent", place, "", self._settings, request.runtime.context)
-            if run and run.records.resume(_thread()):
+            if run and records_of(run).resume(_thread()):
                 _INVOCATIONS.follow(run)
             return run
 
@@ -180,44 +175,6 @@ def _agent_name() -> str | None:
 def _thread() -> tuple[str | None, str] | None:
     thread = get_config().get("configurable", {}).get("thread_id")
     return None if thread is None else (_agent_name(), str(thread))
-
-
-def _note(state: Any, prompt: HumanMessage | None) -> list[Any]:
-    """What a replay needs to put the thread back as the first try found it."""
-    return [prompt and prompt.id, {name: state[name] for name in _COUNTS if name in state}]
-
-
-def _rewound(state: Any, prompt: HumanMessage | None, note: list[Any] | None) -> dict[str, Any]:
-    """Takes out of the state what an earlier try of this run left in LangGraph's checkpointer. It will be replayed."""
-    if not (note and _thread()):
-        return {}
-    first_id, counts = (
-        note[0],
-        {name: copy.copy(note[1].get(name, zero)) for name, zero in _COUNTS.items() if name in state},
-    )
-    if prompt is None or first_id is None or (prompt.id == first_id and prompt is state["messages"][-1]):
-        return counts
-    kept, applied, is_earlier = [], set(), False
-    for message in state["messages"]:
-        is_earlier = message.id == first_id or (is_earlier and not isinstance(message, HumanMessage))
-        if message is prompt or not is_earlier:
-            kept.append(message.model_copy(update={"id": first_id}) if message is prompt else message)
-        elif isinstance(message, ToolMessage):
-            applied.add(message.tool_call_id)
-    return counts | {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *kept], "perdure_applied": applied}
-
-
-def _without_reduced(output: Any) -> Any:
-    """A tool's output, less its updates to the fields that have reducers. Those would be added a second time."""
-    if isinstance(output, list):
-        return [_without_reduced(each) for each in output]
-    if not (isinstance(output, Command) and isinstance(output.update, dict) and output.graph is None):
-        return output
-    # A middleware is not shown the state's schema, but the function with which a node reads the state has its channels.
-    known = getattr(get_config()["configurable"].get("__pregel_read"), "args", ())
-    channels = next((each for each in known if isinstance(each, Mapping) and "messages" in each), {})
-    reduced = {name for name, each in channels.items() if isinstance(each, _REDUCING)} - {"messages"}
-    return replace(output, update={name: value for name, value in output.update.items() if name not in reduced})
 
 
 class _Invocations(BaseCallbackHandler):
@@ -273,7 +230,7 @@ class _Invocations(BaseCallbackHandler):
         if run and has_failed:
             run.fail()
         elif run and thread:
-            run.records.pause(thread)  # an interrupt looks like any other end
+            records_of(run).pause(thread)  # an interrupt looks like any other end
 
 
 _INVOCATIONS = _Invocations()
@@ -424,8 +381,7 @@ class _ToolUse:
             output = self._live[-1] if self._live else _SERIALIZER.loads_typed(tuple(data["output"]))
             if "signal" in data:
                 raise output if self._live else _SIGNALS[data["signal"]](output)
-            is_applied = self.call.id in (self._request.state.get("perdure_applied") or ())
-            return _without_reduced(output) if is_applied and not self._live else output
+            return output
         if self._live and getattr(self._live[-1], "content", None) == result.value and result.edited is None:
             return self._live[-1]
         has_blocks = isinstance(result.value, list) and all(isinstance(each, str | dict) for each in result.value)

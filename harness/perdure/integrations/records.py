@@ -25,6 +25,7 @@ from .trails import FailedRuns, Place, Trail
 
 # The names of steps. No tool's name has a space.
 _RUN, _MODEL, _HELD, _TAKEN = "agent run", "model call", "call held back", "run taken over"
+AWAITED = "earlier call awaited"
 
 
 @dataclass
@@ -44,7 +45,7 @@ class _Position:
 class RunRecords:
     """Gives each call of one run its call id, and looks up what is on record under those ids.
 
-    Beside `AgentRun`, Perdure's own adapters use it for what only some frameworks need: approvals of their own, pauses,
+    Perdure's own adapters get it from `records_of`, for what only some frameworks need: approvals of their own, pauses,
     and tools that a deploy has removed.
     """
 
@@ -159,7 +160,8 @@ class RunRecords:
         return self._at.inherited.get(place)
 
     def has(self, name: str, call_id: str) -> bool:
-        return self._node.has_step(name, call_id) or self._node.has_approval(call_id)
+        node = self._node
+        return node.has_step(name, call_id) or node.has_approval(call_id) or node.has_step(AWAITED, call_id)
 
     def was_passed_over(self, call: Call, place: Place, call_id: str) -> bool:
         """Whether this is a replay, and no earlier try began this call of the last reply."""

@@ -27,8 +27,8 @@ class AgentRun:
     def __init__(self, node: CallingNode, origin: Origin, tools: ToolSettings, changes: ContextChanges) -> None:
         self._node, self._agent, self._changes, self._undos = node, origin.agent, changes, node.undos
         self._failed, self._offered = FailedRuns(node), frozenset[str]()
-        self.records = RunRecords(node, Trail(origin))
-        self._caller = ToolCaller(node, self.records, tools, changes)
+        self._records = RunRecords(node, Trail(origin))
+        self._caller = ToolCaller(node, self._records, tools, changes)
 
     @classmethod
     def begin(
@@ -91,8 +91,8 @@ class AgentRun:
             async def body() -> Any:
                 return await back(call)
 
-            await self.records.ensure_started()
-            _, call_id = self.records.next_call(f"{name} at {place}")
+            await self._records.ensure_started()
+            _, call_id = self._records.next_call(f"{name} at {place}")
             if self._node.is_inside_step:
                 return await body()
             if idempotent:
@@ -103,7 +103,7 @@ class AgentRun:
 
     def fail(self) -> None:
         """Call this if the run ends in an exception or a cancel, so that a retry does not repeat its calls."""
-        self._failed.add(self.records.trail, self._changes.picture(), self._undos)
+        self._failed.add(self._records.trail, self._changes.picture(), self._undos)
 
     async def _model(self, call: Callable[[], Any], back: Back) -> Any:
         called: list[str] = []
@@ -118,5 +118,10 @@ class AgentRun:
             """A reply that only calls tools is committed with their intents. An answer is committed at once."""
             return bool(called) and self._offered.issuperset(called)
 
-        await self.records.ensure_started()
-        return await self.records.next_reply(ask_model, leads_to_step)
+        await self._records.ensure_started()
+        return await self._records.next_reply(ask_model, leads_to_step)
+
+
+def records_of(run: AgentRun) -> RunRecords:
+    """For Perdure's own adapters. It is no part of the public API."""
+    return run._records

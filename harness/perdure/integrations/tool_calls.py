@@ -5,6 +5,7 @@ import functools
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ from .bodies import INSIDE, ToolBody, delegating, guarded
 from .calls import Call, Result, values_of
 from .changes import ContextChanges
 from .crossing import Back
-from .records import RunRecords
+from .records import AWAITED, RunRecords
 from .replies import log_message
 from .settings import OWN_RESULT, ToolSettings
 from .trails import FailedRuns, PastCall, Place
@@ -40,6 +41,7 @@ NOT_FOR_A_MODEL = (GraphError, LimitExceeded, NotStorable, ReplayMismatch)  # th
 
 _COMPARED = "call compared"  # the name of the step that records a `_Repeat`
 _LOST = "lost reply"  # in the memory of a step that is no tool's: why its outcome is unknown
+_AND_OTHERS = "\nAllowing it also allows later calls whose arguments differ from the earlier one's in the same way."
 _NOT_MADE = Result("The call was not allowed, and the tool did not run.", is_error=True)
 
 _Body = Callable[[], Awaitable[Result]]
@@ -117,8 +119,8 @@ class ToolCaller:
             if isinstance(decision, Result):
                 return self._told(call, decision)
             edited = decision
-            if repeat and (past := self._failed.find(repeat.call_id)):
-                past.allow_for(records.trail.origin, records.trail.token)
+            if repeat and edited is None and (past := self._failed.find(repeat.call_id)):
+                past.note_allowed(records.trail.origin.words_with(call.arguments))
         self._note_begun(call, edited, place, call_id, options)
         made = call if edited is None else replace(call, arguments=edited, values=None)
         if self._node.is_inside_step:
@@ -131,7 +133,9 @@ class ToolCaller:
     ) -> None:
         trail = self._records.trail
         undos = self._node.undos if options.get("undo") else 0
-        past = trail.calls[place] = PastCall(call, edited, call_id, trail.origin, options, undos)
+        past = trail.calls[place] = PastCall(
+            call, edited, call_id, trail.origin, options, undos, not self._node.is_inside_step
+        )
         if self._around:
             self._around.note_call(past)
 
@@ -144,7 +148,7 @@ class ToolCaller:
         if found is None:
             if node.has_records and self._records.has(call.name, call_id):
                 return None
-            if (repeated := self._failed.repeated_by(call, trail.origin, trail.token)) is None:
+            if (repeated := self._failed.repeated_by(call, trail.origin)) is None:
                 return None
             past, is_sure = repeated
             found = [
@@ -173,14 +177,15 @@ class ToolCaller:
         trail = self._records.trail
         if (unsettled := trail.calls.pop(place, None)) and not options.get("idempotent"):  # of a run taken over
             raise self._lose(OutcomeUnknown(f"{self._described(unsettled)}."))
-        if (repeated := self._failed.repeated_by(call, trail.origin, trail.token)) is None:
+        if (repeated := self._failed.repeated_by(call, trail.origin)) is None:
             if not options.get("idempotent") and (doubt := self._doubt()):
                 raise self._lose(doubt)
             return None
         past, is_sure = repeated
-        past.is_abandoned = False  # so that the step can be called again, once a person has said so
         if not (is_sure and past.result):
+            past.stopped.add(self._node.step_id)  # so that the step can be called again, once a person has said so
             raise self._lose(OutcomeUnknown(f"{self._described(past)}."))
+        past.is_abandoned = False
         self._note_begun(call, None, place, call_id, options)
         return past.result
 
@@ -236,7 +241,8 @@ class ToolCaller:
 
     async def _ask(self, call: Call, call_id: str, doubt: str | None) -> Mapping[str, Any] | Result:
         timeout, schema = self.tools.of(call.name).get("approval_timeout"), call.schema or None
-        prompt = doubt and f"Allow {self._node.shown_call(call.name, call.arguments)}? It may be a repeat. {doubt}"
+        shown = doubt and self._node.shown_call(call.name, call.arguments)
+        prompt = doubt and f"Allow {shown}? It may be a repeat. {doubt}{_AND_OTHERS}"
         try:
             decision = await self._node.approve(call.name, call.arguments, schema, prompt, timeout, call_id)
         except TimeoutError:
@@ -255,10 +261,12 @@ class ToolCaller:
         self, call: Call, place: Place, call_id: str, earlier_id: str | None, body: _Body, options: Mapping[str, Any]
     ) -> Result:
         """`earlier_id` is that of a failed run's step which made this same call."""
-        own_options, made_here = options, False
-        if earlier_id and self._node.has_step(call.name, earlier_id):
-            options = {"timeout": options.get("timeout")}  # the key, and what there is to undo, are the earlier step's
-        timeout, idempotent = options.get("timeout") or call.timeout, options.get("idempotent", False)
+        own_options, made_here, timeout = options, False, options.get("timeout") or call.timeout
+        if earlier_id := earlier_id and self._stand_in(call, call_id, earlier_id):
+            has_result = await self._await_earlier(call, call_id, earlier_id, timeout)
+            # The key, and what there is to undo, are the earlier step's. To copy its result has no effect.
+            options = {"timeout": options.get("timeout"), "idempotent": has_result}
+        idempotent = options.get("idempotent", False)
 
         async def step(**_: Any) -> Any:
             nonlocal made_here
@@ -307,6 +315,31 @@ class ToolCaller:
         if not made_here:
             self._changes.apply(changes)
         return Result(stored[OWN_RESULT], stored.get("data"), stored.get("is_error", False))
+
+    def _stand_in(self, call: Call, call_id: str, earlier_id: str) -> str | None:
+        """The id of the step for which this one stands in. An earlier retry that only waited for it is passed over."""
+        stands_in_for: dict[str, str] = self._node.memory.setdefault("stand-ins", {})
+        while earlier_id in stands_in_for and not self._node.has_begun(call.name, earlier_id):
+            earlier_id = stands_in_for[earlier_id]
+        if earlier_id == call_id or not self._node.has_step(call.name, earlier_id):
+            return None
+        stands_in_for[call_id] = earlier_id
+        return earlier_id
+
+    async def _await_earlier(self, call: Call, call_id: str, earlier_id: str, timeout: float | None) -> bool:
+        """Whether the earlier step ends with a result.
+
+        The wait is a harmless step of its own. If a step of the tool were given up meanwhile, the run would list it as
+        a second call that may have taken effect.
+        """
+
+        async def wait() -> bool:
+            with suppress(TimeoutError):
+                earlier = await asyncio.wait_for(self._node.settled(call.name, earlier_id), timeout)
+                return bool(earlier and earlier.result)
+            return False
+
+        return await self._node.spending_step(AWAITED, call_id, wait)
 
     async def _unrecorded(self, call: Call, body: _Body, options: Mapping[str, Any]) -> Result:
         try:

@@ -7,11 +7,12 @@ that failed runs left behind. A replay builds the same trails, since it comes to
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from ..agents import CallingNode
 from .calls import Call, Result
-from .origins import Origin
+from .origins import Origin, Words
 
 Place: TypeAlias = tuple[int, str, int]  # how many replies came before a call, its id, and which occurrence of that
 
@@ -26,24 +27,31 @@ class PastCall:
     origin: Origin
     options: Mapping[str, Any]
     undos: int  # how often the node had called `ctx.undo` by then
+    is_recorded: bool  # which it is not inside a step
     result: Result | None = None
     is_abandoned: bool = False  # its run has failed, and no later run has been given its result
-    allowed_for: set[str] = field(default_factory=set)  # the runs that a person has told to make their own call
-    own_words: frozenset[str] = frozenset()  # those that its run was given, and none of these runs was
+    apart: list[Words] = field(default_factory=list)  # what set it apart from each call that a person has allowed
+    stopped: set[str] = field(default_factory=set)  # the steps that have been put in doubt because of it
+
+    @cached_property
+    def words(self) -> Words:
+        return self.origin.words_with(self.edited or self.call.arguments)
 
     @property
     def may_stand(self) -> bool:
         return self.is_abandoned and not (self.result and self.result.is_error)
 
-    def may_be_repeated_by(self, call: Call, origin: Origin, token: str) -> bool:
-        """A person who allowed another run's call has shown which words set this call's job apart."""
-        if token in self.allowed_for or (self.own_words and self.own_words.isdisjoint(origin.words)):
-            return False
-        return not origin.is_plainly_another_job(call.arguments, self.origin, self.call.arguments)
+    def may_be_repeated_by(self, words: Words) -> bool:
+        """False only for a call that has none of the words which set this one apart from an allowed call.
 
-    def allow_for(self, origin: Origin, token: str) -> None:
-        self.own_words = (self.own_words if self.allowed_for else self.origin.words) - origin.words
-        self.allowed_for.add(token)
+        Each allowed call is taken alone. Several together could leave no word but an id that is new on every try.
+        """
+        return all(apart.in_common(words) for apart in self.apart)
+
+    def note_allowed(self, words: Words) -> None:
+        """Nothing is learnt from an equal call, since the two runs may then differ only in the id of a try."""
+        if (apart := self.words - words).in_call:
+            self.apart.append(apart)
 
 
 @dataclass(eq=False)
@@ -81,12 +89,15 @@ class Trail:
 
 
 class FailedRuns:
-    """The runs that have failed in this try of a node. Those inside steps have no records, so are kept apart."""
+    """The runs that have failed in this try of a node.
+
+    Those inside steps have no records. So they neither take over a run outside, nor share results with one.
+    """
 
     def __init__(self, node: CallingNode) -> None:
         self._node = node
         self._trails: list[tuple[int, Trail]] = node.memory.setdefault(("failed runs", node.is_inside_step), [])
-        self._calls: list[PastCall] = node.memory.setdefault(("abandoned calls", node.is_inside_step), [])
+        self._calls: list[PastCall] = node.memory.setdefault("abandoned calls", [])
 
     def add(self, trail: Trail, context: Any, undos: int) -> None:
         """`context` is a picture of the run's context now, and `undos` is what the node's count was when it began."""
@@ -116,20 +127,27 @@ class FailedRuns:
                 return self._trails.pop(index)[1]
         return None
 
-    def repeated_by(self, call: Call, origin: Origin, token: str) -> tuple[PastCall, bool] | None:
-        """An abandoned call that this one may repeat, and whether it surely does."""
-        standing = sorted(self._standing(call.name), key=lambda past: past.call.arguments != call.arguments)
-        for past in standing:
+    def repeated_by(self, call: Call, origin: Origin) -> tuple[PastCall, bool] | None:
+        """The abandoned call that this one most likely repeats, and whether it surely does."""
+        if not (standing := list(self._standing(call.name))):
+            return None
+        for past in (each for each in standing if each.is_recorded != self._node.is_inside_step):
             if past.call.arguments == call.arguments and origin.is_same_as(past.origin):
                 return past, True
-        return next(((past, False) for past in standing if past.may_be_repeated_by(call, origin, token)), None)
+        words = origin.words_with(call.arguments)
+        doubted = [past for past in standing if past.may_be_repeated_by(words)]
+        if not doubted:
+            return None
+        return max(
+            doubted, key=lambda past: (past.call.arguments == call.arguments, past.words.in_common(words))
+        ), False
 
     def find(self, call_id: str) -> PastCall | None:
         return next((past for past in self._calls if past.call_id == call_id), None)
 
     def _standing(self, tool: str) -> Iterator[PastCall]:
         for past in self._calls:
-            if past.call.name == tool and past.may_stand:
+            if past.call.name == tool and past.may_stand and self._node.step_id not in past.stopped:
                 was_undone = past.options.get("undo") and past.undos < self._node.undos
                 # An idempotent call is safe to repeat, unless that rests on its key. A new call has another.
                 is_safe = past.options.get("idempotent") and not self._node.used_its_key(tool, past.call_id)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
-from itertools import count
+from itertools import count, product
 
 import pytest
 
@@ -379,12 +379,14 @@ def test_an_agent_that_outlives_its_node_calls_nothing_more(make, server, rt, pa
     assert ended.wait(60) and not server.requests
 
 
-@pytest.mark.parametrize("trouble", ["model", "timeout", "tool"])
+@pytest.mark.parametrize(
+    "framework, trouble",
+    # The Agents SDK gives a tool's error to the model, so that fails no run.
+    [each for each in product(KITS, ["model", "timeout", "tool"]) if each != ("openai_agents", "tool")],
+)
 def test_a_retry_around_the_agent_takes_over_its_calls(framework, make, server, rt, paid, trouble, monkeypatch):
     # A replay cannot expire a timeout that was rescheduled, so it may wait for the retry in vain.
     monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.2)
-    if (framework, trouble) == ("openai_agents", "tool"):
-        trouble = "model"  # the SDK gives a tool's error to the model
     timers, retried = [], threading.Event()
 
     async def pay(cents: int) -> str:
@@ -439,28 +441,11 @@ def test_a_retry_that_differs_only_in_the_time_gets_the_earlier_result(make, ser
 
 
 def test_a_run_with_another_context_is_no_retry_once_a_person_says_so(make, server, rt, pay, paid):
-    server.script, agent = [PAY, Fault(500), *[PAY, "Paid."] * 2], make([pay])
-    runs = [partial(agent.run, "Pay", {"who": who}) for who in ("ann", "bob", "cy")]
+    server.script, agent = [PAY, Fault(500), PAY, "Paid."], make([pay])
+    runs = [partial(agent.run, "Pay", {"who": who}) for who in ("ann", "bob")]
     [question] = rt.run(after_a_failure(*runs), {}).questions
     assert "failed after it had called pay(cents=5), which returned: receipt 1" in question.prompt and paid == [5]
-    assert (replayed(rt, rt.answer(question.id, True)).output, paid) == ("Paid.", [5, 5, 5])
-
-
-def test_a_reworded_retry_asks_and_another_order_does_not(make, server, rt, paid):
-    def pay(order: str, memo: str) -> str:
-        paid.append(order)
-        return "paid"
-
-    first, other, again = (
-        Reply(calls=[("pay", {"order": order, "memo": memo})]) for order, memo in ("Ax", "Bx", ("A", "Sorry"))
-    )
-    server.script, agent = [first, Fault(500), other, "Paid.", again, again, "It was paid."], make([pay])
-    runs = [partial(agent.run, prompt) for prompt in ("Pay for A", "Pay for B", "Sorry, please settle A")]
-    run = rt.run(after_a_failure(*runs), {})
-    for _ in range(2):
-        assert (run.questions[0].arguments["order"], paid) == ("A", ["A", "B"])
-        run = rt.answer(run.questions[0].id, False)
-    assert (replayed(rt, run).output, paid) == ("It was paid.", ["A", "B"])
+    assert (replayed(rt, rt.answer(question.id, True)).output, paid) == ("Paid.", [5, 5])
 
 
 @pytest.mark.parametrize("is_durable", [True, False], ids=["adapter", "no adapter"])

@@ -7,7 +7,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 
-from perdure import START, Agent, AsyncRuntime, Graph, GraphError, Outcome, workflow
+from perdure import START, Agent, AsyncRuntime, Context, Graph, GraphError, Outcome, workflow
 from perdure.testing import ScriptedModel
 from tests.provider_server import Fault, Reply
 from tests.support import failure
@@ -62,6 +62,92 @@ def test_its_checkpointer_gets_each_message_once_and_commands_replay(server, rt,
     for _ in range(2):
         run = rt.answer(run.questions[0].id, True)
     assert run.output == [7, 10, ["human", "ai", "human", *["ai", "tool"] * 3, "ai"]] and paid == ["chosen", 5, 5]
+
+
+@pytest.fixture
+def tally():
+    """Makes an agent whose input, middleware and tool all add to the state. Its model needs no server."""
+    from langchain.agents import AgentState, create_agent
+    from langchain.agents.middleware import after_model, before_agent
+    from langchain.tools import ToolRuntime, tool
+    from langchain_core.language_models.fake_chat_models import FakeMessagesListChatModel
+    from langchain_core.messages import AIMessage, ToolMessage
+    from langchain_core.outputs import ChatGeneration, ChatResult
+    from langgraph.channels.delta import DeltaChannel
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.types import Command
+
+    from perdure.integrations.langchain import PerdureMiddleware
+
+    class State(AgentState):
+        log: Annotated[list[str], operator.add]
+        deltas: Annotated[list[str], DeltaChannel(add_all)]
+        left: int
+
+    class Model(FakeMessagesListChatModel):
+        def bind_tools(self, *_, **__):
+            return self
+
+        def _generate(self, messages, *_, **__):
+            calls = [{"name": "note", "args": {}, "id": "1"}] * (messages[-1].type == "human")
+            if not calls and failures:
+                raise failures.pop()
+            return ChatResult(generations=[ChatGeneration(message=AIMessage("", tool_calls=calls))])
+
+    @tool(description="Notes.")
+    def note(runtime: ToolRuntime) -> Command:
+        return Command(update={"log": ["tool"], "messages": [ToolMessage("", tool_call_id=runtime.tool_call_id)]})
+
+    @before_agent
+    def greet(state, runtime):
+        return {"log": ["before"]}
+
+    @after_model(state_schema=State)
+    def count(state, runtime):
+        return {"deltas": ["model"], "left": state.get("left", 100) - 1}
+
+    failures, middleware = [], [greet, count, PerdureMiddleware()]
+    agent = create_agent(Model(responses=[]), [note], middleware=middleware, checkpointer=InMemorySaver())
+    agent.failures = failures
+    return agent
+
+
+def turn(text):
+    return {"messages": text, "log": [text], "deltas": [text]}
+
+
+def fields(state):
+    return [state["log"], state["deltas"], state["left"], len(state["messages"])]
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_a_replay_and_a_retry_leave_each_field_as_one_run_does(rt, tally, durability):
+    async def run():
+        await tally.ainvoke(turn("a"), on("ours"), durability=durability)
+        tally.failures[:] = [OSError()] * (not tries)
+        tries.append(1)
+        return fields(
+            await tally.with_retry(wait_exponential_jitter=False).ainvoke(turn("b"), on("ours"), durability=durability)
+        )
+
+    tries, expected = [], [fields(tally.invoke(turn(text), on("bare"))) for text in "ab"][-1]
+    assert replayed(rt, rt.run(then_asking(run), {})).output == expected
+
+
+def test_a_replay_keeps_what_other_turns_added_to_the_thread(rt, tally):
+    @workflow
+    def chat(ctx: Context, text: str):
+        tally.invoke(turn(text), on("1"))
+        for _ in range(2):
+            ctx.ask("Done?", bool)
+
+    runs = [rt.run(chat, {"text": text}) for text in "ab"]
+    tally.invoke(turn("c"), on("1"))
+    for index in (0, 1, 1, 0):
+        runs[index] = replayed(rt, runs[index])
+    log, deltas, _, messages = fields(tally.get_state(on("1")).values)
+    assert sorted(log) == sorted([*"abc", *["before", "tool"] * 3])
+    assert (sorted(deltas), messages) == ([*"abc", *["model"] * 6], 12)
 
 
 def test_its_own_interrupts_replay(server, rt, pay, paid):

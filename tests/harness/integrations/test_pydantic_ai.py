@@ -1,6 +1,7 @@
 """What only pydantic-ai has, and its own suite for durable engines."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -189,3 +190,46 @@ def test_an_inner_agent_with_no_adapter_does_not_call_again_after_a_timeout(serv
     server.script, server.default = [Reply(calls=[("delegate", {})])], PAY
     [question] = rt.run(chat_with(PydanticAI(server.url, [delegate])), GO).questions
     assert (question.tool, paid) == ("delegate", [5]) and "'pay', which timed out" in question.prompt
+
+
+def scripted(*parts, **options):
+    """An agent whose model gives these in turn, and then the last again."""
+    from pydantic_ai import Agent as Theirs
+    from pydantic_ai import ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+
+    async def reply(messages, _):
+        part = parts[min(len(messages) // 2, len(parts) - 1)]
+        return ModelResponse([TextPart(part) if isinstance(part, str) else ToolCallPart(*part)])
+
+    return Theirs(FunctionModel(reply), **options)
+
+
+@pytest.mark.parametrize("case", ["then an adapter", "own loop", "own loop, approval"])
+def test_an_inner_agent_with_no_adapter_is_stopped_on_any_loop_and_stops_the_next(rt, pay, paid, case):
+    from pydantic_ai import ModelRetry
+
+    from perdure.integrations.pydantic_ai import PerdureDurability
+
+    def reject(answer: str) -> str:
+        raise ModelRetry("No.")
+
+    async def insist() -> str:
+        for capabilities in ([], [PerdureDurability()] * (case == "then an adapter")):
+            clerk = scripted(("pay", {"cents": 5}), "Paid.", tools=[pay], capabilities=capabilities)
+            clerk.output_validator(reject)  # a failure that the messages do not show
+            with suppress(Exception):
+                await clerk.run("Pay")
+        return "It failed."
+
+    def apart() -> str:
+        return asyncio.run(insist())
+
+    delegate, asks = apart if "own loop" in case else insist, "approval" in case
+    adapter = PerdureDurability(tools={"pay": {"approval": asks}})
+    desk = scripted((delegate.__name__, {}), "Done.", tools=[delegate], capabilities=[adapter])
+    chat = then_asking(lambda: desk.run("Pay"))
+    if asks:
+        assert "nobody can be asked to approve 'pay'" in str(failure(rt.run, chat, {})) and not paid
+    else:
+        assert ([each.kind for each in rt.run(chat, {}).questions], paid) == (["unknown_outcome"], [5])

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from perdure import Message, Outcome, ReplayMismatch, current_context
+from perdure import Message, Outcome, ReplayMismatch, RunFailed, current_context, workflow
 from perdure.integrations import AgentRun, Call, Reply, Result, ToolSettings
 from perdure.integrations.timestamps import without_readings
 from tests.support import failure
@@ -82,40 +82,119 @@ def test_a_retry_does_on_a_replay_what_it_did_though_the_clock_now_reads_the_sam
     assert (replayed(rt, rt.answer(question.id, True)).output, len(paid)) == ("receipt 2 for None", 2)
 
 
-JOBS = {
-    "another order": ("Refund {}", lambda it: {"order": it, "cents": 5, "reason": "broken"}, False),
-    "the same amount": ("Refund {}: 5 USD", lambda it: {"order": it, "amount": 5, "currency": "USD"}, False),
-    "another order, with a note": ("Refund {}", lambda it: {"orders": [it], "note": f"as asked for {it}"}, False),
-    "a try in a note": ("Request {}", lambda it: {"cents": 5, "customerNote": it}, True),
-    "a try in a phrase": ("Request {}", lambda it: {"cents": 5, "about": f"Request {it}"}, True),
-    "an order in both prompts": ("Request {}. Refund 17", lambda it: {"order": 17, "ref": it}, True),
-    "two spellings": ("Request {}. Refund 17", lambda it: {"order": {"a1": 17}.get(it, "#17"), "ref": it}, True),
-    "an order that was looked up": ("Request {}", lambda it: {"order": "Z9", "ref": it}, True),
-    "an id that was looked up": ("Request {}", lambda it: {"order_id": 17, "ref": it}, True),
+def job(prompt, context=None, **arguments):
+    return prompt, arguments, context
+
+
+A1, B2, C3 = (job(f"Refund {order}", order=order, cents=5) for order in ("A1", "B2", "C3"))
+# The first job fails after it has paid. Then come the others, and the numbers of those that a person is asked about.
+BATCHES = {
+    "a try's id in an argument": ([job(f"Try {it}", ref=it) for it in ("r1", "r2")], [1]),
+    "other orders, and then other words": ([A1, B2, C3, job("Settle the first", order="#a1", cents=4)], [1, 3]),
+    "the job in the context": ([job(f"Try {i}", who, ref=i) for i, who in enumerate(["al", "bo", "cy", "al"])], [1, 3]),
+    "equal calls": ([job(f"Try {it}", it, cents=5) for it in ("r1", "r2", "r3")], [1, 2]),
+    "the same words in other arguments": (
+        [job(f"r{i}", order=it[0], cents=it[1], ref=f"r{i}") for i, it in enumerate(["15", "51", "15"])],
+        [1, 2],
+    ),
+    "two answers that leave only a try's id": (
+        [job(f"r{i}", order=it[0], cents=it[1], ref=f"r{i}") for i, it in enumerate(["A5", "A1", "B5", "A5"])],
+        [1, 2, 3],
+    ),
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("prompt, arguments, asks", JOBS.values(), ids=JOBS)
-def test_a_call_after_a_failed_run_needs_an_approval_unless_it_is_plainly_another_job(
-    rt, clerk, paid, prompt, arguments, asks
-):
-    async def run():
-        for it in ("a1", "b2"):
+@pytest.mark.parametrize("jobs, expected", BATCHES.values(), ids=BATCHES)
+def test_after_a_failed_run_only_a_person_tells_another_job_from_a_retry(rt, clerk, paid, jobs, expected):
+    async def batch():
+        for index, (prompt, arguments, context) in enumerate(jobs):
             with suppress(OSError):
-                await clerk(prompt.format(it), arguments(it), then=OSError())
+                await clerk(prompt, arguments, context=context, then=None if index else OSError())
 
-    [question] = rt.run(then_asking(run), {}).questions
-    assert (question.kind, len(paid)) == (("approval", 1) if asks else ("ask", 2))
+    run, asked = rt.run(workflow(name="batch")(batch), {}), []
+    while run.questions:
+        asked.append(len(paid))
+        run = rt.answer(run.questions[0].id, True)
+    assert (asked, paid) == (expected, [arguments for _, arguments, _ in jobs])
 
 
-def test_allowing_one_job_lets_the_others_through_but_not_a_retry(rt, clerk, paid):
-    async def run():
-        for attempt, who in [(1, "ann"), (1, "bob"), (1, "cy"), (2, "ann")]:
+def test_a_denial_lets_nothing_through_and_a_question_shows_the_closest_call(rt, clerk, paid):
+    async def batch():
+        for prompt, arguments, _ in (A1, B2, job("Settle the second", order="B2"), job("Settle it", order="B2")):
             with suppress(OSError):
-                await clerk(f"Attempt {attempt}. Pay", {}, context=who, then=OSError() if who == "ann" else None)
+                await clerk(prompt, arguments, then=OSError())
 
-    [question] = rt.answer(rt.run(then_asking(run), {}).questions[0].id, True).questions
-    assert (question.kind, len(paid)) == ("approval", 3)
+    run = rt.run(workflow(name="batch")(batch), {})
+    [question] = rt.answer(run.questions[0].id, True).questions
+    assert "had called pay(order='B2', cents=5)" in question.prompt
+    [question] = rt.answer(question.id, False).questions
+    assert (rt.answer(question.id, False).status, len(paid)) == ("completed", 2)
+
+
+def test_a_job_in_a_child_run_is_not_held_up_by_the_failure_of_another(rt, clerk, paid):
+    @workflow
+    async def refund(order: str):
+        await clerk(f"Refund {order}", {"order": order}, then=OSError() if order == "A1" else None)
+
+    @workflow
+    async def batch():
+        for order in ("A1", "B2"):
+            with suppress(RunFailed):
+                await current_context().run(refund, {"order": order})
+
+    assert (rt.run(batch, {}).status, paid) == ("completed", [{"order": "A1"}, {"order": "B2"}])
+
+
+@pytest.mark.parametrize("in_steps", [(1, 1, 1), (0, 1, 1), (1, 1, 0)])
+def test_a_step_does_not_hide_a_retry(rt, clerk, paid, in_steps):
+    async def attempt(number):
+        with suppress(Exception):
+            await clerk(f"Try {number}", {"ref": number}, then=OSError())
+
+    @workflow
+    async def insist():
+        for number, in_step in enumerate(in_steps):
+            await (current_context().step("attempt", attempt, number) if in_step else attempt(number))
+
+    assert (len(rt.run(insist, {}).questions), len(paid)) == (1 - in_steps[-1], 1)
+
+
+@pytest.mark.parametrize("goes_on", [False, True], ids=["given up", "retried again"])
+def test_a_call_that_retries_have_waited_for_is_listed_once(rt, paid, goes_on):
+    may_end, is_waiting = asyncio.Event(), asyncio.Event()
+
+    async def pay(edited):
+        paid.append(5)
+        is_waiting.set()
+        await may_end.wait()
+        return Result("receipt")
+
+    async def attempt():
+        run = AgentRun.begin("clerk", "Pay", "Pay", ToolSettings())
+        try:
+            return (await run.tool(Call("call_1", "pay", {}), pay)).text
+        except BaseException:
+            run.fail()
+            raise
+
+    @workflow
+    async def insist():
+        ctx = current_context()
+        for tries in (1, 2, 3):
+            task = asyncio.create_task(attempt())
+            await is_waiting.wait()
+            while sum(made.key.startswith(("pay", "earlier")) for made in ctx._attempt.calls_made) < tries:
+                await asyncio.sleep(0)
+            await ctx.step("commit", list)  # so that what the retry has begun is on record
+            task.cancel()
+            await asyncio.wait([task])
+        may_end.set()
+        if goes_on:
+            return await attempt()
+
+    run = rt.run(insist, {})
+    assert (run.output, paid) == ("receipt" if goes_on else None, [5])
+    assert len([*run.unknown_outcomes, *run.late_outcomes]) == 1
 
 
 def test_a_step_in_which_a_reply_was_lost_lets_no_later_agent_pay(rt, clerk, paid):

@@ -55,18 +55,21 @@ class CallingNode:
 
     @staticmethod
     @contextmanager
-    def observing_tasks(observe: Callable[[], list[asyncio.Task[Any]] | None]) -> Iterator[None]:
-        """Call `observe` whenever the code inside, or a task of that code, is about to start a task on this loop.
-
-        If it returns a list, the task is added to that.
-        """
-        watch_tasks(asyncio.get_running_loop())
+    def observing_tasks(observe: Callable[[], None]) -> Iterator[None]:
+        """Call `observe` whenever the code inside, or a task of that code, is about to start a task on this loop."""
+        CallingNode.observe_this_loop()
         token = TASK_OBSERVER.set(observe)
         try:
             yield
         finally:
             with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
                 TASK_OBSERVER.reset(token)
+
+    @staticmethod
+    def observe_this_loop() -> None:
+        """Extend `observing_tasks` to the loop that is running, if one is."""
+        if loop := running_loop():
+            watch_tasks(loop)
 
     @staticmethod
     def find() -> "CallingNode | None":
@@ -86,6 +89,16 @@ class CallingNode:
     def step_memory(self) -> dict[Any, Any]:
         """The same, for one try of the step that is running."""
         return _MEMORIES.setdefault(INSIDE_STEP.get(), {})
+
+    @property
+    def task_id(self) -> str:
+        """The same on every try of the task, and no other task's in any run."""
+        return self._attempt.id_for("", "task")
+
+    @property
+    def step_id(self) -> str:
+        """Stands for the step that is running, on each of its tries. It is empty outside a step."""
+        return INSIDE_STEP.get()._key if self.is_inside_step else ""
 
     @property
     def began(self) -> float:
@@ -128,6 +141,10 @@ class CallingNode:
 
     def has_step(self, name: str, call_id: str) -> bool:
         return self._record(name, call_id) is not None
+
+    def has_begun(self, name: str, call_id: str) -> bool:
+        """Whether a step has a result, or may have had an effect."""
+        return (call := self._record(name, call_id)) is not None and bool(call.tries or call.result)
 
     def has_approval(self, call_id: str) -> bool:
         return self.has_step(APPROVE, call_id)

@@ -18,7 +18,7 @@ from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_
 from perdure_graph.errors import GraphError
 
 from ...agents import CallingNode
-from ..runs import AgentRun
+from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
 from .models import RecordedModel, RecordedProvider, Turn
 from .sessions import RecordedSession
@@ -117,7 +117,7 @@ class _Durable(Agent[Any]):
             each.tool_name if isinstance(each, Handoff) else Handoff.default_tool_name(each)
             for each in vars(self)["handoffs"]
         ]
-        removed = await run.records.removed_tools(names, handoffs)
+        removed = await records_of(run).removed_tools(names, handoffs)
         return recorded + [removed_tool(name, _current_run) for name in removed]
 
     def _relative(self, agent: Any) -> Any:

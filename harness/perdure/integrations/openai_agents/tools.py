@@ -39,7 +39,7 @@ from perdure_graph.errors import GraphError
 
 from ...agents import CallingNode, ModelError, plain
 from ..calls import Call, Result
-from ..runs import AgentRun
+from ..runs import AgentRun, records_of
 from ..tool_calls import NOT_FOR_A_MODEL
 
 _OUTPUTS = (ToolOutputText, ToolOutputImage, ToolOutputFileContent, ShellResult, ApplyPatchResult)
@@ -120,13 +120,13 @@ def _keep_approvals(tool: Any, run: CurrentRun) -> None:
         return
 
     async def needs_approval(context: Any, arguments: Any, call_id: str) -> bool:
-        if not run().records.was_held(tool.name, call_id):
-            if run().records.is_on_record(tool.name, call_id):
+        if not records_of(run()).was_held(tool.name, call_id):
+            if records_of(run()).is_on_record(tool.name, call_id):
                 return False
             needed = rule(context, arguments, call_id) if callable(rule) else rule
             if not (await needed if inspect.isawaitable(needed) else needed):
                 return False
-        await run().records.hold(call_id)
+        await records_of(run()).hold(call_id)
         return True
 
     tool.needs_approval = needs_approval

@@ -49,7 +49,7 @@ from perdure_graph.errors import GraphError, ReplayMismatch, Suspended
 from ...agents import CallingNode, plain
 from ..bodies import stop_if_lost
 from ..calls import Call, Reply, Result
-from ..runs import AgentRun
+from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
 from .inner_runs import note_adapted, watching_inner_runs
 from .messages import message_of
@@ -101,7 +101,7 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         note_adapted(ctx)
         # Before pydantic-ai starts tasks of its own. A mismatch would wait to see whether one came for the record.
         try:
-            await run.records.start()
+            await records_of(run).start()
         except BaseException:
             run.fail()
             raise
@@ -137,7 +137,11 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         return await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], *, call: ToolCallPart, **others: Any) -> Any:
-        if self._run and not ctx.tool_call_approved and self._run.records.was_held(call.tool_name, call.tool_call_id):
+        if (
+            self._run
+            and not ctx.tool_call_approved
+            and records_of(self._run).was_held(call.tool_name, call.tool_call_id)
+        ):
             raise ApprovalRequired
         token = _CALL.set(call)
         try:
@@ -152,7 +156,7 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
             return await handler(args)
         except (ValidationError, ModelRetry, ToolFailed):
             # A validator may refuse a call because it was made, or the tool may have other parameters by now.
-            if self._run and self._run.records.is_on_record(call.tool_name, call.tool_call_id):
+            if self._run and records_of(self._run).is_on_record(call.tool_name, call.tool_call_id):
                 raise SkipToolValidation(_Unchecked(call.args_as_dict())) from None
             raise
 
@@ -163,7 +167,7 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         if not self._run or not requests.approvals:
             return None
         for call in requests.approvals:
-            await self._run.records.hold(call.tool_call_id)
+            await records_of(self._run).hold(call.tool_call_id)
         if not ctx.agent or _returns_requests(ctx.agent.output_type):
             return None
         approvals: dict[str, Any] = {}
@@ -309,7 +313,7 @@ class _Recorded(WrapperToolset[Any]):
         if renamed := {name: names for name, tool in tools.items() if (names := _former_names(name, tool))}:
             self.run.tools = self.run.tools.renamed(renamed)
         self.run.check_tools(tools)
-        for name in await self.run.records.removed_tools(tools):
+        for name in await records_of(self.run).removed_tools(tools):
             about = {"tool_def": ToolDefinition(name=name), "max_retries": 1, "args_validator": _ANY_ARGUMENTS}
             tools[name] = _Relayed(toolset=self, original=None, **about)  # type: ignore[arg-type]
         return tools

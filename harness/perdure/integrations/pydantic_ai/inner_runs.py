@@ -3,13 +3,18 @@
 pydantic-ai has no hook that reaches another agent's run. But a run starts an asyncio task for each model request and
 for each reply's tool calls, and says in that task's context which run it is. So its messages are read whenever a task
 starts, which is before the tools of a new reply have run.
+
+A run may be on a loop that the tool has made, as with `asyncio.run`. It still inherits the clock that pydantic-ai lets
+a durable engine set, and reads that for its first message. So the clock is what finds such a loop.
 """
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
 from typing import Any
 
 from pydantic_ai import (
@@ -19,9 +24,9 @@ from pydantic_ai import (
     RunContext,
     ToolCallPart,
     ToolReturnPart,
-    capture_run_messages,
 )
 from pydantic_ai._run_context import get_current_run_context
+from pydantic_ai._utils import now_utc, override_now_utc
 
 from perdure_graph.errors import GraphError, OutcomeUnknown
 
@@ -31,30 +36,19 @@ from ..replies import count_reply
 from .messages import message_of
 
 _TIMED_OUT = "Timed out after "  # how pydantic-ai tells a model of a tool's timeout
-_OUTPUT_TOOL = "final_result"  # how the names of its output tools begin, unless they were given others
 
 
 @dataclass
 class _InnerRun:
-    id: str | None
-    messages: list[ModelMessage]
-    ctx: RunContext[Any] | None = None
+    ctx: RunContext[Any]  # the latest
     seen: set[Any] = field(default_factory=set)  # the timestamps of the messages that have been read
     effect: str | None = None  # its last tool that may have had one
     has_answered: bool = False
-    tasks: list[asyncio.Task[Any]] = field(default_factory=list)  # that it has started
-    # The runs that seemed to have failed when this one began, each with how many tasks it had started.
-    follows: list[tuple["_InnerRun", int]] = field(default_factory=list)
-
-    @property
-    def seems_to_have_failed(self) -> bool:
-        """After a call that may have had an effect. For a moment between two tasks, a run that goes on seems so too."""
-        return bool(self.effect) and not self.has_answered and all(task.done() for task in self.tasks)
 
     def new_messages(self) -> list[ModelMessage]:
         new = []
-        for message in reversed(self.messages):
-            if message.run_id != self.id or (message.kind, message.timestamp) in self.seen:
+        for message in reversed(self.ctx.messages):
+            if message.run_id != self.ctx.run_id or (message.kind, message.timestamp) in self.seen:
                 break
             new.append(message)
         self.seen.update((message.kind, message.timestamp) for message in new)
@@ -62,10 +56,22 @@ class _InnerRun:
 
     def kind_of(self, call: ToolCallPart) -> str:
         """pydantic-ai's word for the tool that is called, such as "function" or "output"."""
-        if self.ctx and self.ctx.tool_manager:
-            tool = self.ctx.tool_manager.get_tool_def(call.tool_name)
-            return tool.kind if tool else "unknown"
-        return "output" if call.tool_name.startswith(_OUTPUT_TOOL) else "function"
+        tool = self.ctx.tool_manager and self.ctx.tool_manager.get_tool_def(call.tool_name)
+        return tool.kind if tool else "unknown"
+
+
+def _task_around(ctx: RunContext[Any]) -> asyncio.Task[Any] | None:
+    """The task in which a run's `wrap_run` hooks wait for it. It ends as the run does, with the run's error.
+
+    The messages would not do: those of a run whose last answer was rejected look like those of one that succeeded.
+    """
+    for task in asyncio.all_tasks():
+        waiting: Any = task.get_coro()
+        while (frame := getattr(waiting, "cr_frame", None)) and frame.f_code.co_name != "wrap_run":
+            waiting = waiting.cr_await
+        if frame and getattr(frame.f_locals.get("ctx"), "run_id", None) == ctx.run_id:
+            return task
+    return None
 
 
 class _Watcher:
@@ -74,26 +80,29 @@ class _Watcher:
         self.adapted = {outer_id}  # the ids of the runs that have an adapter
         self.refusal: GraphError | None = None
 
-    def task_starts(self) -> list[asyncio.Task[Any]] | None:
+    def task_starts(self) -> None:
         if (ctx := get_current_run_context()) is None or ctx.run_id in self.adapted:
-            return None
+            return
         if (run := self._runs.get(ctx.run_id)) is None:
-            follows = [(other, len(other.tasks)) for other in self._runs.values() if other.seems_to_have_failed]
-            run = self._runs[ctx.run_id] = _InnerRun(ctx.run_id, ctx.messages, follows=follows)
-        run.ctx, run.messages = ctx, ctx.messages
+            run = self._runs[ctx.run_id] = _InnerRun(ctx)
+            if task := _task_around(ctx):
+                task.add_done_callback(partial(self._ended, run))
+        run.ctx = ctx
         # Cancelling the run would come too late, since the task would have called its tools by then.
         if self._read(run) and (reason := self.refusal or self._body.lost):
             raise reason
-        return run.tasks
 
-    def finish(self, captured: list[ModelMessage]) -> None:
-        """`captured` has the first run's messages, even if that was on an event loop of its own."""
-        if captured and (run_id := captured[-1].run_id) not in self.adapted:
-            self._runs.setdefault(run_id, _InnerRun(run_id, captured))
-        for run in self._runs.values():
-            self._read(run)
-            if run.effect and not run.has_answered:
-                self._body.unfinished = run.effect
+    def finish(self) -> None:
+        for run in list(self._runs.values()):
+            self._ended(run)
+
+    def _ended(self, run: _InnerRun, task: asyncio.Task[Any] | None = None) -> None:
+        """A run that was cancelled, or that outlasts the tool, has failed unless its model had answered."""
+        self._read(run)
+        has_failed = task.exception() is not None if task and not task.cancelled() else not run.has_answered
+        run.has_answered = not has_failed
+        if run.effect and has_failed:
+            self._body.unfinished = run.effect
 
     def _read(self, run: _InnerRun) -> bool:
         """False if the run has no new message."""
@@ -106,12 +115,11 @@ class _Watcher:
 
     def _read_reply(self, run: _InnerRun, reply: ModelResponse) -> None:
         if node := CallingNode.find():
-            count_reply(node, message_of(reply, run.ctx.agent.name if run.ctx and run.ctx.agent else None))
+            count_reply(node, message_of(reply, run.ctx.agent.name if run.ctx.agent else None))
         kinds = {call.tool_name: run.kind_of(call) for call in reply.tool_calls}
         # A run ends with text, with its output tool, or with a call that it leaves to its caller.
         may_end = not kinds or not {"function", "unknown"}.issuperset(kinds.values())
         run.has_answered = may_end and reply.state != "interrupted"
-        self._note_failures_before(run)
         try:
             for name in (name for name, kind in kinds.items() if kind in ("function", "unapproved")):
                 run.effect = name if self._body.note_unadapted_call(name) else run.effect
@@ -119,15 +127,6 @@ class _Watcher:
             self.refusal = refusal
         except OutcomeUnknown:
             pass  # the body has it as `lost`, which stops the task
-
-    def _note_failures_before(self, run: _InnerRun) -> None:
-        """A run that has started no task in all the time that this one waited for its model has indeed ended."""
-        for other, started in run.follows:
-            if len(other.tasks) == started:
-                self._read(other)
-                if other.seems_to_have_failed:
-                    self._body.unfinished = other.effect
-        run.follows = []
 
     def _read_results(self, run: _InnerRun, request: ModelRequest) -> None:
         for part in (each for each in request.parts if getattr(each, "retry", None)):
@@ -154,15 +153,21 @@ def watching_inner_runs(ctx: RunContext[Any]) -> Iterator[None]:
     if (body := INSIDE.get()) is None:
         yield
         return
+    outside = copy_context()
+
+    def clock() -> datetime:
+        CallingNode.observe_this_loop()
+        return outside.copy().run(now_utc)
+
     token = _WATCHER.set(watcher := _Watcher(body, ctx.run_id))
     try:
-        with capture_run_messages() as captured, CallingNode.observing_tasks(watcher.task_starts):
+        with override_now_utc(clock), CallingNode.observing_tasks(watcher.task_starts):
             yield
     except Exception:
         if not watcher.refusal:
             raise
     finally:
-        watcher.finish(captured)
+        watcher.finish()
         with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
             _WATCHER.reset(token)
     if watcher.refusal:  # even if the tool has caught it
