@@ -5,7 +5,7 @@ the id of the checkpoint at which its first try began, and each try writes that 
 history shows which updates to leave out, and Perdure stores no value of the state.
 """
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -75,7 +75,7 @@ class Thread:
     def __init__(self, node: CallingNode, state: Any, prompt: HumanMessage | None, *, blocks: bool) -> None:
         config = get_config()["configurable"]
         self._node, self._state, self._prompt, self._blocks = node, state, prompt, blocks
-        self._saver = config.get("__pregel_checkpointer")
+        self._saver: Any = config.get("__pregel_checkpointer")
         self._task = None if node.is_inside_step else node.task_id  # a replay does not come to a turn inside a step
         self._where = {
             "thread_id": config.get("thread_id"),
@@ -125,7 +125,7 @@ class Thread:
         return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *kept]}
 
     def _update_to(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        update = {}
+        update: dict[str, Any] = {}
         for name, value in values.items():
             channel = self._channels.get(name)
             if value is MISSING:
@@ -152,7 +152,7 @@ class Thread:
                     break
         while history and not (history[0].turn and history[0].start):  # as in a checkpointer that has been emptied
             del history[0]
-        own = next((start for each in history if each.turn == turn and (start := each.start)), None)
+        own = next((each.start for each in history if each.turn == turn and each.start), None)
         if own is None:
             return {}
 
@@ -173,7 +173,7 @@ class Thread:
                     channels[name].update([value])
         return values | {name: each.get() if each.is_available() else MISSING for name, each in channels.items()}
 
-    async def _invocations(self, turn: str) -> AsyncIterator[_Invocation]:
+    async def _invocations(self, turn: str) -> AsyncGenerator[_Invocation, None]:
         """Newest first."""
         config: Any = {"configurable": self._where}
         checkpoints: list[CheckpointTuple] = []

@@ -34,6 +34,7 @@ def http_client(cls=httpx2.AsyncClient):
     return cls(verify=False, trust_env=False, limits=httpx2.Limits(max_keepalive_connections=0))
 
 
+@functools.cache
 def openai_client(url):
     from openai import AsyncOpenAI
 
