@@ -25,7 +25,7 @@ MODULES = [
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 # Perdure makes these for a program, so their constructors are not shown.
 _NOT_CONSTRUCTED = re.compile(
-    r"Run|(Sync)?Context|Checkpoint|StepInfo|StepInDoubt|Question|\w+Event|Problem|Item|CrashReport"
+    r"(Agent)?Run|(Sync)?Context|Checkpoint|StepInfo|StepInDoubt|Question|\w+Event|Problem|Item|CrashReport"
 )
 # These have the same methods as another class, so the page points to that one.
 _TWINS = {

@@ -1,7 +1,7 @@
 """One history: processes race to finish some work while faults strike, and the result is then judged.
 
-There are four kinds, in `single_run.py`, `busy_threads.py`, `undone_runs.py` and `steered_runs.py`.
-Here is what they share.
+There are five kinds, in `single_run.py`, `busy_threads.py`, `undone_runs.py`, `steered_runs.py` and
+`equal_calls.py`. Here is what they share.
 """
 
 import asyncio

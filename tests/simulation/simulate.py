@@ -1,6 +1,7 @@
 """Runs random programs on the real engine under simulated time and faults, and judges what comes of each.
 
-python -m tests.simulation.simulate COUNT [--first SEED] [--jobs N] [--undo | --background | --steer] [--trace]
+python -m tests.simulation.simulate COUNT [--first SEED] [--jobs N] [--trace]
+    [--undo | --background | --steer | --equal]
 """
 
 import argparse
@@ -19,6 +20,7 @@ from functools import partial
 from perdure_graph.definition.shape import load_networkx
 
 from .busy_threads import BusyThreads
+from .equal_calls import EqualCalls
 from .process import shortcuts_at_random, sqlite_in_memory
 from .single_run import SingleRun
 from .steered_runs import SteeredRuns
@@ -26,7 +28,7 @@ from .timeline import EPOCH
 from .undone_runs import BackgroundRuns, UndoneRuns
 
 SEEDS_IN_A_SHARE = 100
-ONLY = {"undo": UndoneRuns, "background": BackgroundRuns, "steer": SteeredRuns}
+ONLY = {"undo": UndoneRuns, "background": BackgroundRuns, "steer": SteeredRuns, "equal": EqualCalls}
 
 
 @dataclass
@@ -58,7 +60,7 @@ def simulate(seeds, backend=None, *, only=None, show_trace=False):
 
 
 def kind_of(seed):
-    rare = {7: UndoneRuns, 13: SteeredRuns, 19: BackgroundRuns}
+    rare = {7: UndoneRuns, 10: EqualCalls, 13: SteeredRuns, 19: BackgroundRuns}
     return BusyThreads if seed % 3 == 2 else rare.get(seed % 24, SingleRun)
 
 

@@ -147,6 +147,13 @@ def test_each_message_is_read_once_and_before_any_call_that_had_not_begun():
     assert [what for what in events if not report.counts[what]] == []
 
 
+def test_a_replay_pays_nobody_again_wherever_its_timeouts_find_it():
+    report = simulate(range(60), only="equal")
+    assert not report.failures, "\n".join(report.failures)
+    assert report.counts["equal payments"] and report.counts["rounds of payments that timed out"]
+    assert report.counts["runs of equal payments that completed"] == 60
+
+
 def test_a_seed_replays_exactly_whatever_ran_before_it_and_in_any_process():
     digest = simulate(range(20)).digest
     assert simulate(reversed(range(20))).digest == digest != simulate([0]).digest

@@ -83,6 +83,7 @@ class ActiveCall:
         """Return this call's key: that of its record if it was made before, or else a new one."""
         attempt, matcher = self.attempt, self.attempt.matcher
         self.query = query = RecordQuery(self.lane, f"{name}#{fingerprint}", captured, has_arguments, None, function)
+        await attempt.pacer.await_recorded_timers(self.lane, before_any_call=True)
         if call_id is not None:
             key = await self._named(name, fingerprint, call_id)
         else:
@@ -95,6 +96,8 @@ class ActiveCall:
                 await attempt.pacer.await_recorded_timers(self.lane)
             key = found or matcher.new_key(query)
         self.adopt(key)
+        for lane in self.lane.lineage() if attempt.matcher.unused and key not in attempt.task.calls else ():
+            lane.has_new_calls = True
         if self.handling and not undoes_nothing and is_step_or_child(key):
             attempt.origin(key)["cleanup"] = True
         attempt.calls_made.append(MadeCall(key, self.lane, self.handling, undoes_nothing, doubt, arguments))
@@ -118,6 +121,8 @@ class ActiveCall:
             # The call may have been recorded before the code gave it an id.
             if not self.lane.is_worker and (earlier := matcher.own_record(unnamed)):
                 return earlier
+            await attempt.pacer.await_recorded_timers(self.lane)
+        if key not in attempt.task.calls and key not in matcher.origins:
             matcher.new_key(self.query)
         lock = attempt.named_calls.setdefault(key, asyncio.Lock())
         is_taken = lock.locked()  # by the same call in another coroutine, and waiting for that is not work

@@ -6,6 +6,9 @@ that runs outside a node passes straight through.
 """
 
 import asyncio
+import inspect
+import sys
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import Context, ContextVar, copy_context
@@ -15,21 +18,21 @@ from typing import Any
 
 from perdure_checkpoint.system import Job
 
-from ..current import CURRENT, INSIDE_STEP
+from ..current import CURRENT, INSIDE_STEP, is_our_module
 from ..progress import TIMER, records
 from .attempt import Attempt
-from .matching import Lane, RecordQuery, is_engine_coroutine
+from .matching import Lane, RecordQuery, digest, is_engine_coroutine, is_third_party
 
 _WRAPPED = ("call_at", "call_later", "run_in_executor")
 _SETS_TIMEOUTS = ("asyncio.timeouts", "asyncio.tasks")
 _SLEEPS = "asyncio.futures"  # the module of the callback that ends an `asyncio.sleep`
+_END_A_TIMEOUT = ("__aexit__", "wait_for")  # the functions of asyncio that cancel a timer, and may raise TimeoutError
 _RECHECK_SECONDS = 0.01
+_MOST_ASIDE = 100
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 # Told of each task that is started where this is set, before the task has run, on any loop given to `watch_tasks`.
-# It may return a list, to which the task is then added.
-TASK_OBSERVER: ContextVar[Callable[[], list[asyncio.Task[Any]] | None] | None] = ContextVar(
-    "perdure_task_observer", default=None
-)
+TASK_OBSERVER: ContextVar[Callable[[], None] | None] = ContextVar("perdure_task_observer", default=None)
 
 
 class LoopHooks:
@@ -105,6 +108,9 @@ class Timer:
 
     A timeout that cancels a call is noted with that call's withdrawal. But `asyncio.wait` and `shield` cancel nothing,
     and a timeout may expire between two calls. So an expiry near any call has its own record and position.
+
+    A timeout of the user's may also expire before the first call inside it. That record is set aside, since the timeout
+    may surround no call at all. It counts only if a replay comes to one.
     """
 
     def __init__(
@@ -114,9 +120,16 @@ class Timer:
         self._context = context or copy_context()
         self._timer = attempt.loop.call_at(when, self._due)
         self._seconds = max(when - attempt.loop.time(), _RECHECK_SECONDS)
-        self._calls_before = len(attempt.calls_made)
-        lane.timers_set += 1
-        self.stem = f"{TIMER}#{lane.timers_set}"
+        self._calls_before, self._lanes_before = len(attempt.calls_made), len(attempt.lanes.by_place)
+        self._handling = sys.exception()
+        self._new_key: str | None = None  # of its record, if this try made that
+        # Each function's timers are numbered apart, since a library sets more of them when it has yet to connect.
+        function, is_users = _setter()
+        lane.timers_set[function] += 1
+        number = lane.timers_set[function]
+        self.stem = f"{TIMER}#{digest([function.encode()])}.{number}"
+        # A worker gets other jobs on a replay, and a loop that polls for hours must not fill the journal.
+        self._is_always_recorded = is_users and number <= _MOST_ASIDE and not (lane.is_a_sleep or lane.is_worker)
         (lane.sleeps if lane.is_a_sleep else lane.timeouts).append(self)
         attempt.wake_waiters()
 
@@ -124,6 +137,25 @@ class Timer:
         return self._when
 
     def cancel(self) -> None:
+        was_running = self in self._lane.timeouts
+        self._stop()
+        if sys._getframe(1).f_code.co_name not in _END_A_TIMEOUT or sys.exception() is not self._handling:
+            return
+        if self._new_key and not self._attempt.is_over:  # `wait_for` takes a result that comes just after the expiry
+            self._attempt.record_before_effect(self._new_key, records.Forget())
+        elif was_running and self._expired_after_its_calls():  # so this try was quicker, and must still be late
+            self._record_expiry()
+            raise TimeoutError
+
+    def _expired_after_its_calls(self) -> bool:
+        attempt = self._attempt
+        if attempt.is_over or not attempt.has_recorded_timers or not attempt.matcher.own_record(self._query):
+            return False
+        callers = (made.lane for made in attempt.calls_made[self._calls_before :])
+        inside = (lane for lane in callers if lane is self._lane or lane.number >= self._lanes_before)
+        return any(self._lane in lane.lineage() for lane in inside)
+
+    def _stop(self) -> None:
         self._timer.cancel()
         for timers in (self._lane.timeouts, self._lane.sleeps):
             if self in timers:
@@ -139,27 +171,42 @@ class Timer:
         else:
             lane.timed_out = lane.timeouts_around().index(self) + 1
         self._record_expiry()
-        self.cancel()
+        self._stop()
         self._context.run(self._callback)
 
     def _due(self) -> None:
         pacer = self._attempt.pacer
         # An outcome that waits for its turn came in time. And the time that matching takes is not the call's own.
-        if pacer.has_outcome_for(self._lane) or pacer.is_matching_in(self._lane):
+        if pacer.has_outcome_for(self._lane) or pacer.is_matching_in(self._lane) or self._waits_for_replay():
             self._timer = self._attempt.loop.call_later(_RECHECK_SECONDS, self._due)
         elif pacer.outlasts_timeouts(self._lane):
             self._timer = self._attempt.loop.call_later(self._seconds, self._due)
         else:
             self.expire()
 
+    def _waits_for_replay(self) -> bool:
+        attempt, lane = self._attempt, self._lane
+        if attempt.is_over or lane.is_a_sleep:
+            return False
+        expiry = attempt.matcher.own_record(self._query)
+        would_be_recorded = bool(expiry) or self._is_always_recorded or self._is_near_a_call()
+        return would_be_recorded and attempt.pacer.waits_for_replay(lane, expiry, self._when)
+
+    @property
+    def _query(self) -> RecordQuery:
+        return RecordQuery(self._lane, self.stem, has_arguments=False)
+
     def _record_expiry(self) -> None:
-        attempt, query = self._attempt, RecordQuery(self._lane, self.stem, has_arguments=False)
+        attempt, query = self._attempt, self._query
         key = attempt.matcher.own_record(query)
         attempt.matcher.has_new_cancellations |= not key
         if key:
             attempt.matcher.take(key, self._lane)
-        elif not attempt.is_over and self._is_near_a_call():
-            attempt.record_before_effect(key := attempt.matcher.new_key(query), records.Result(None))
+        elif not attempt.is_over and ((is_near := self._is_near_a_call()) or self._is_always_recorded):
+            self._new_key = key = attempt.matcher.new_key(query)
+            attempt.record_before_effect(key, records.Result(None))
+            if not is_near:
+                attempt.record_before_effect(key, records.Aside())
         else:
             return
         attempt.given_up[key] = len(attempt.calls_made)
@@ -170,6 +217,22 @@ class Timer:
         since = (made.lane for made in self._attempt.calls_made[self._calls_before :])
         callers = chain(self._attempt.pacer.active.values(), since)
         return any(caller is lane or lane.is_above(caller) for caller in callers)
+
+
+def _setter() -> tuple[str, bool]:
+    """The name of the coroutine function that is setting a timer, and whether it is the user's.
+
+    The outermost of a lane has no name here, so that a node or workflow may be renamed.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_flags & _ASYNC)
+    outside = (frame for frame in frames if not _is_plumbing(frame.f_globals.get("__name__")))
+    frame, caller = next(outside, None), next(outside, None)
+    is_users = not (frame and is_third_party(frame.f_globals.get("__name__")))
+    return frame.f_code.co_name if frame and caller else "", is_users
+
+
+def _is_plumbing(module: object) -> bool:
+    return str(module).partition(".")[0] in ("asyncio", "contextlib") or is_our_module(module)
 
 
 def watch_tasks(loop: asyncio.AbstractEventLoop) -> None:
@@ -189,13 +252,11 @@ class _TaskFactory:
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         if self.previous and is_engine_coroutine(coroutine):  # the host's tasks may be eager, and ours must begin later
             return _plain_task(loop, coroutine, **options)
-        observed = observe() if (observe := TASK_OBSERVER.get()) else None
+        if observe := TASK_OBSERVER.get():
+            observe()
         create = partial(self.previous or _plain_task, loop, coroutine, **options)
         attempt = CURRENT.get()
-        task = attempt.lanes.start(coroutine, create) if _running_lane(attempt, loop) else create()
-        if observed is not None:
-            observed.append(task)
-        return task
+        return attempt.lanes.start(coroutine, create) if _running_lane(attempt, loop) else create()
 
 
 def _plain_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:

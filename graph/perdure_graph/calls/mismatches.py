@@ -12,7 +12,7 @@ from typing import Protocol
 from perdure_checkpoint.codec import Codec, Json
 
 from ..errors import ReplayMismatch
-from ..progress import APPROVE, is_step_or_child, name_in, records
+from ..progress import APPROVE, TIMER, is_step_or_child, name_in, records
 from .active_call import ActiveCall
 from .attempt import Attempt
 from .questions import ask
@@ -120,7 +120,7 @@ def _described(attempt: Attempt, key: str, keys: list[str]) -> str:
 def require_no_skipped_cleanup(attempt: Attempt) -> None:
     """Fail a node that returned without replaying its last clean-up, which may have undone a step that it relies on."""
     calls = attempt.task.calls
-    last = calls[key := next(reversed(calls))]
+    last = attempt.call(key := next((each for each in reversed(calls) if not each.startswith(TIMER)), ""))
     is_skipped = last.cleanup and not (last.aside or last.missed) and key in attempt.matcher.unused
     if is_skipped and any(is_step_or_child(other) and call.result for other, call in calls.items() if other != key):
         attempt.record(key, records.Missed())

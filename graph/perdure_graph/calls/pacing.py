@@ -159,6 +159,13 @@ class Pacer:
         callers = {caller for caller in self.active.values() if caller is lane or lane.is_above(caller)}
         return bool(callers) and callers <= untimed
 
+    def waits_for_replay(self, lane: Lane, expiry: str | None, due: float) -> bool:
+        """Whether to put off a timeout that an earlier try met later or never. The node might retry a finished step."""
+        if self._matcher.has_overrun or not self._matcher.was_in_time(lane, expiry):
+            return False
+        self._matcher.has_overrun = self._loop.time() > due + DEADLINE_SECONDS
+        return not self._matcher.has_overrun
+
     def overtaken_below(self, lane: Lane) -> list[str]:
         """Recorded outcomes that were skipped because a coroutine started by this lane was too slow to reach them."""
         missing = (key for key in self._overtaken if key in self._matcher.unused)
@@ -178,12 +185,17 @@ class Pacer:
         else:
             self._deliver(lane, key)
 
-    async def await_recorded_timers(self, lane: Lane) -> None:
-        """Before a call with no record goes ahead, expire the timeouts around it that expired on an earlier attempt."""
+    async def await_recorded_timers(self, lane: Lane, *, before_any_call: bool = False) -> None:
+        """Before a call with no record goes ahead, expire the timeouts around it that expired on an earlier attempt.
+
+        One that expired `before_any_call` has no place in the order, and stops even a call that has a record.
+        """
         for above in reversed(lane.lineage()) if self._has_timers else ():
             for timer in list(above.timeouts):
-                if key := self._matcher.own_record(RecordQuery(above, timer.stem)):
-                    await self.take_turn(lane, key)
+                key = self._matcher.own_record(RecordQuery(above, timer.stem))
+                if key and self._calls[key].aside == before_any_call:
+                    if not before_any_call:
+                        await self.take_turn(lane, key)
                     if timer in above.timeouts:
                         timer.expire()
                     for _ in range(4 * lane.depth + 2):  # so that its cancellation can reach this call

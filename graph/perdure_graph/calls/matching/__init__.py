@@ -8,7 +8,7 @@ lanes         the node's coroutines
 
 from .captures import Captured, CaptureReader, agree
 from .fingerprints import Fingerprints, digest
-from .lanes import THREADS, Lane, Lanes, State, Timeout, is_engine_coroutine
+from .lanes import THREADS, Lane, Lanes, State, Timeout, is_engine_coroutine, is_third_party
 from .leaves import is_credential
 from .matcher import Function, Matcher, RecordQuery, named_stem
 
@@ -28,5 +28,6 @@ __all__ = [
     "digest",
     "is_credential",
     "is_engine_coroutine",
+    "is_third_party",
     "named_stem",
 ]

@@ -62,11 +62,12 @@ class Lane:
         self.sleeps_until = 0.0  # in `asyncio.sleep`, by the loop's clock
         self.timeouts: list[Timeout] = []
         self.sleeps: list[Timeout] = []  # the timer of a lane that `is_a_sleep`
-        self.timers_set = 0
+        self.timers_set: Counter[str] = Counter()  # by the function that set them
         self.job: str | None = None  # the fingerprint of what it last took from a queue, and its number among equals
         self.timed_out = 0  # which of the timeouts around it has just expired, counting from the outermost
         self.passed = 0  # it has gone past its records up to this position
         self.follows: tuple[str, str | None] | None = None  # the lane whose record it took last, if not its own
+        self.has_new_calls = False  # it, or a lane below it, has made a call that had no record
         self.has_diverged = False  # it is doing other work than it recorded
         # A task that is nothing but a ctx call, as `gather` makes, has the fingerprint of the lane that started it.
         self.is_single_call = coroutine is not None and not isinstance(coroutine, CoroutineType)
@@ -216,7 +217,7 @@ class Lanes:
     def _add(self, parent: Lane, coroutine: Any) -> Lane:
         lane = Lane(parent, f"{parent.place}.{parent.started}".lstrip("."), parent.fingerprint, coroutine)
         if lane.code:
-            is_of_library = _is_third_party(coroutine.cr_frame.f_globals.get("__name__"))
+            is_of_library = is_third_party(coroutine.cr_frame.f_globals.get("__name__"))
             telling = {name: value for name, value in lane.variables.items() if _tells_apart(value, is_of_library)}
             lane.fingerprint = self._fingerprint_of(lane.code, telling)
         for queue in lane.queues():
@@ -270,12 +271,12 @@ def _tells_apart(value: Any, is_of_library: bool) -> bool:
     """
     cls = type(value)
     if not is_of_library:
-        return not (dataclasses.is_dataclass(cls) and _is_third_party(cls.__module__))
+        return not (dataclasses.is_dataclass(cls) and is_third_party(cls.__module__))
     parts = value.values() if cls is dict else value if cls is tuple else [value]
     return all(isinstance(part, str | int | float | None) or not is_installed(type(part).__module__) for part in parts)
 
 
-def _is_third_party(module: Any) -> bool:
+def is_third_party(module: Any) -> bool:
     is_named = isinstance(module, str) and module.partition(".")[0] not in sys.stdlib_module_names
     return is_named and is_installed(module) and not is_our_module(module)
 

@@ -89,6 +89,7 @@ class Matcher:
         self._has_format_1 = any(call.place is None for call in calls.values())
         # A timer has expired that did not before, or a call was cancelled before it knew whether it had a record.
         self.has_new_cancellations = False
+        self.has_overrun = False  # a timer has expired at a place that an earlier try passed in time
 
     # Giving out keys.
 
@@ -183,6 +184,20 @@ class Matcher:
 
     def is_replaying(self, lane: Lane) -> bool:
         """Whether a lane has records ahead of it, which shows that an earlier try went past this point."""
+        return any(self._ahead_of(lane)) or self.is_replaying_format_1(lane)
+
+    def was_in_time(self, lane: Lane, expiry: str | None) -> bool:
+        """Whether an earlier try got further, in this lane or below it, before its timer expired or if it never did.
+
+        `expiry` is the key of that timer's record. Format 1 had no such records.
+        """
+        if lane.has_new_calls or self._has_format_1:
+            return False
+        lanes = (each for each in self._lanes.living if each is lane or lane.is_above(each))
+        ahead = (self._calls[key] for each in lanes for key in self._ahead_of(each))
+        return any(not expiry or call.began < self._calls[expiry].began for call in ahead)
+
+    def _ahead_of(self, lane: Lane) -> Iterator[str]:
         for key in self.unused:
             call = self._calls[key]
             if (
@@ -193,8 +208,7 @@ class Matcher:
                 expected = self.expected_lane(call)
                 is_after_it = expected.is_above(lane) and self._owner(call) is expected and not call.beside
                 if expected is lane or is_after_it:
-                    return True
-        return self.is_replaying_format_1(lane)
+                    yield key
 
     def is_replaying_format_1(self, lane: Lane) -> bool:
         """Whether a lane still has format 1 records ahead of it, which shows that it has run this code before."""
@@ -227,6 +241,8 @@ class Matcher:
         for key in chain(same_name, others):
             if self._conflicts_with(key, query, is_effect) and not self._belongs_elsewhere(key, query):
                 yield key
+        if self.has_overrun and is_effect:  # it may be the retry of a step that has just been replayed
+            yield from self._ahead_of(query.lane)
 
     def claimants(self, keys: Iterable[str], asker: Lane) -> Iterator[Lane]:
         """The lanes that may yet come for any of these records."""

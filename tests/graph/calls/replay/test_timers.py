@@ -104,6 +104,73 @@ def test_a_round_that_timed_out_does_not_use_up_the_payment_of_the_next(rt, worl
     assert (rounds, world.done) == ([1, 1], ["quote", "quote", "pay"])
 
 
+@pytest.mark.parametrize("limit", [by_timeout, asyncio.wait_for])
+@pytest.mark.parametrize("slow", ["before", "after"])
+def test_a_timeout_that_the_nodes_own_work_ran_into_expires_again_though_that_work_is_quick(rt, world, limit, slow):
+    tries = []
+
+    async def order(ctx):
+        await asyncio.sleep(3600 * (slow == "before" and not tries))
+        await ctx.step("pay", world.do, "pay")
+        if not tries:
+            running_timeouts(ctx)[0].expire()
+            await asyncio.sleep(3600)
+
+    async def node(state, ctx):
+        try:
+            await limit(order(ctx), 0.01 if slow == "before" and not tries else 3600)
+        except TimeoutError:
+            tries.append("late")
+        await ctx.ask("Go on?")
+
+    finish(rt, rt.run(chain(node), {}))
+    assert (tries, world.done) == (["late", "late"], ["pay"] * (slow == "after"))
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_replay_that_is_too_slow_for_its_timeout_does_not_retry_a_payment(rt, world, monkeypatch, hangs):
+    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.1 if hangs else 60)
+    tries = []
+
+    async def node(state, ctx):
+        tries.append(is_replay := bool(tries))
+        for _ in range(2):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.01 if is_replay else 60):
+                    await ctx.step("pay", world.do, "pay")
+                    await asyncio.sleep(is_replay * (3600 if hangs else 0.05))
+                    break
+        await ctx.ask("Go on?")
+
+    run = rt.run(chain(node), {})
+    assert mismatch(finish, rt, run) if hangs else finish(rt, run).status == "completed"
+    assert world.done == ["pay"]
+
+
+def test_a_timer_that_another_function_sets_on_one_try_alone_does_not_move_an_expiry(rt, world):
+    tries = []
+
+    async def connect():
+        await asyncio.wait_for(asyncio.sleep(0), 60)
+
+    async def node(state, ctx):
+        if tries:
+            await connect()
+        noticed = asyncio.Event()
+
+        async def pay():
+            await noticed.wait()
+
+        task = asyncio.create_task(ctx.step("pay", pay))
+        tries.append(not (await asyncio.wait([task], timeout=3600 if tries else 0.02))[0])
+        noticed.set()
+        await task
+        await ctx.ask("Go on?")
+
+    finish(rt, rt.run(chain(node), {}))
+    assert tries == [True, True]
+
+
 @pytest.mark.parametrize("again", ["retry", "resume"])
 def test_a_timeout_that_failed_the_node_is_not_replayed(rt, world, again):
     tries = []
@@ -164,7 +231,8 @@ def test_a_call_that_is_cancelled_while_it_may_be_a_repeat_does_not_clear_the_wa
 
 
 @pytest.mark.parametrize("fallback", ["pay", "wire"])
-def test_a_timeout_that_only_a_replay_meets_repeats_nothing(rt, world, fallback):
+def test_a_timeout_that_only_a_replay_meets_repeats_nothing(rt, world, fallback, monkeypatch):
+    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.1)
     tries = []
 
     async def node(state, ctx):

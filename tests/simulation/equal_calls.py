@@ -1,0 +1,174 @@
+"""The fifth kind of history: a node makes equal payments in retry loops and fallbacks, under asyncio timeouts.
+
+In the other kinds each step has a label of its own. Here nothing but its place tells one payment from the next, and the
+node's own pauses take another time on each try, so a timeout may find a replay anywhere.
+"""
+
+import asyncio
+import random
+from contextlib import suppress
+from typing import NamedTuple
+
+from perdure import START, Graph, Outcome, current_step
+from perdure_graph.runs.questions import question_from
+
+from .history import History
+from .programs import Program
+from .world import State, World
+
+PAYEES = "ann", "bob"
+
+
+class Block(NamedTuple):
+    kind: str
+    parts: tuple = ()
+    who: str = ""
+    style: str = ""
+    seconds: float = 0
+
+
+def block(rng, depth):
+    kind = rng.choice(["pay", "pay", "pause", *["steps", "steps", "retry", "fallback", "gather"] * min(depth, 2)])
+    if kind in ("pay", "pause"):
+        return Block(kind, who=rng.choice(PAYEES))
+    count = {"steps": rng.randint(2, 4), "retry": 1}.get(kind, 2)
+    parts = tuple(block(rng, depth - 1) for _ in range(count))
+    if kind in ("retry", "fallback") and not any(name in shown(parts[0]) for name in PAYEES):
+        return block(rng, depth)  # a timeout around no step is the node's own affair, and may go either way
+    return Block(kind, parts, style=rng.choice(["timeout", "wait_for"]), seconds=rng.choice([0.002, 0.004, 0.008]))
+
+
+class Till(World):
+    """Its node runs a few blocks, and asks a question after each."""
+
+    def __init__(self, seed, backend):
+        rng = random.Random(f"{seed} blocks")
+        self.blocks = [block(rng, 3) for _ in range(rng.randint(1, 2))]
+        self.paid = {}  # the payee, by key
+        self.answered = set()  # the numbers of the blocks that a person has seen the end of
+        self.replayed = {}  # those of them that had ended when its latest try began, by process
+        self.last_try = None
+        super().__init__(Program(seed, [], [], busy=0), backend)
+        self.note("blocks", *map(shown, self.blocks))
+
+    def _graphs(self):
+        self.graph = Graph("till", State)
+        self.graph.add_node("pay", self._pay_all)
+        self.graph.add_edge(START, "pay")
+        return [self.graph]
+
+    async def _pay_all(self, state, ctx):
+        self.note("task in process", self.processes.index(process := self.timeline.current.process))
+        self.replayed[process] = set(self.answered)
+        this_try = Payer(self, ctx)
+        for this_try.number, each in enumerate(self.blocks):
+            await this_try.run(each)
+            await ctx.ask(str(this_try.number))
+        self.last_try = this_try
+
+
+class Payer:
+    """One try at the node."""
+
+    def __init__(self, world, ctx):
+        self.world, self.ctx, self.number = world, ctx, 0
+        self.receipts = set()
+
+    async def run(self, block):
+        match block.kind, block.parts:
+            case "pay", _:
+                receipt = await self.ctx.step("pay", pay, block.who, self.number, recover=look_up)
+                self.world.require(receipt not in self.receipts, f"two calls were given the receipt {receipt}")
+                self.receipts.add(receipt)
+            case "pause", _:
+                await asyncio.sleep(self.world.luck.choice([0, 0.001, 0.006]) * self.world.luck.random())
+            case "steps", parts:
+                for part in parts:
+                    await self.run(part)
+            case "gather", parts:
+                await asyncio.gather(*map(self.run, parts))
+            case "retry", [body]:
+                for _ in range(3):
+                    with suppress(TimeoutError):
+                        return await self._limited(block, body)
+            case "fallback", [body, other]:
+                with suppress(TimeoutError):
+                    return await self._limited(block, body)
+                await self.run(other)
+
+    async def _limited(self, block, body):
+        try:
+            if block.style == "wait_for":
+                return await asyncio.wait_for(self.run(body), block.seconds)
+            async with asyncio.timeout(block.seconds):
+                await self.run(body)
+        except TimeoutError:
+            self.world.counts["rounds of payments that timed out"] += 1
+            self.world.note("timed out")
+            raise
+
+
+async def pay(who, number):
+    process, key = asyncio.get_running_loop().process, current_step().key
+    world = process.world
+    await world.dawdle()
+    if key not in world.paid:
+        world.note("effect", who, key)
+        world.counts["equal payments"] += who in world.paid.values()
+        world.require(number not in world.replayed[process], f"{who} was paid by a replay of a block that had ended")
+        world.paid[key] = who
+    await world.dawdle()
+    return key
+
+
+async def look_up(key):
+    return Outcome.done(key) if key in asyncio.get_running_loop().process.world.paid else Outcome.retry()
+
+
+def shown(block):
+    if not block.parts:
+        return block.who if block.kind == "pay" else block.kind
+    limit = f" {block.style} {block.seconds}" * (block.kind in ("retry", "fallback"))
+    return f"({block.kind}{limit}: {' '.join(map(shown, block.parts))})"
+
+
+class EqualCalls(History):
+    """It ends once the run has completed, or has been stopped because a replay went another way."""
+
+    def __init__(self, seed, backend):
+        self.thread = f"seed {seed}"
+        super().__init__(Till(seed, backend), [self.thread])
+
+    def _look(self):
+        return next((self.backend.tree(row.id) for row in self.backend.runs(thread=self.thread)), None)
+
+    def _is_over(self, tree):
+        return "ReplayMismatch" in (tree.runs[0].error or "") or tree.runs[0].status == "completed"
+
+    def _is_in_hand(self, tree):
+        return self.backend.is_alive(tree.runs[0].owner)
+
+    def _next_move(self, process, tree):
+        rt, world = process.rt, self.world
+        if not tree:
+            labels, context = world.tenants.labels(self.thread), world.tenants.context(world.ticket_name(""))
+            return rt.submit(world.graph, {}, thread=self.thread, key=self.thread, labels=labels, context=context)
+        if (root := tree.runs[0]).status == "failed":
+            self._require_bad_luck(root)
+            return rt.resume(root.id)
+        for question in map(question_from, tree.questions):
+            assert question.kind == "ask", f"a lookup could have settled this: {question.prompt}"
+            world.answered.add(int(question.prompt))
+            return rt.answer(question.id, "yes")
+        return None if self._is_in_hand(tree) else rt.recover()
+
+    def _judge(self):
+        world, root = self.world, self._look().runs[0]
+        is_complete = root.status == "completed"
+        self.counts["replays that were stopped before a payment"] += not is_complete
+        self.counts["runs of equal payments that completed"] += is_complete
+        if is_complete:
+            run = world.catalog.get(root.id)
+            reported = {each.key for each in (*run.late_outcomes, *run.unknown_outcomes)}
+            unseen = world.paid.keys() - world.last_try.receipts - reported
+            assert not unseen, f"the node never got the receipts {unseen}, and the run does not list them"
