@@ -14,6 +14,7 @@ from perdure_graph.runs.questions import question_from
 
 from .history import History
 from .programs import Program
+from .service import Flaky
 from .world import State, World
 
 PAYEES = "ann", "bob"
@@ -27,14 +28,14 @@ class Block(NamedTuple):
     seconds: float = 0
 
 
-def block(rng, depth):
-    kind = rng.choice(["pay", "pay", "pause", *["steps", "steps", "retry", "fallback", "gather"] * min(depth, 2)])
-    if kind in ("pay", "pause"):
+def block(rng, depth, leaves):
+    kind = rng.choice([*leaves, *["steps", "steps", "retry", "fallback", "gather"] * min(depth, 2)])
+    if kind in leaves:
         return Block(kind, who=rng.choice(PAYEES))
     count = {"steps": rng.randint(2, 4), "retry": 1}.get(kind, 2)
-    parts = tuple(block(rng, depth - 1) for _ in range(count))
+    parts = tuple(block(rng, depth - 1, leaves) for _ in range(count))
     if kind in ("retry", "fallback") and not any(name in shown(parts[0]) for name in PAYEES):
-        return block(rng, depth)  # a timeout around no step is the node's own affair, and may go either way
+        return block(rng, depth, leaves)  # a timeout around no step is the node's own affair, and may go either way
     return Block(kind, parts, style=rng.choice(["timeout", "wait_for"]), seconds=rng.choice([0.002, 0.004, 0.008]))
 
 
@@ -43,8 +44,10 @@ class Till(World):
 
     def __init__(self, seed, backend):
         rng = random.Random(f"{seed} blocks")
-        self.blocks = [block(rng, 3) for _ in range(rng.randint(1, 2))]
-        self.paid = {}  # the payee, by key
+        self.is_steady = rng.random() < 0.6  # or else the node's own work may fail, on any try
+        leaves = ["pay", "pay", "pause"] if self.is_steady else ["pay", "pay", "pay", "pause", "risk"]
+        self.blocks = [block(rng, 3, leaves) for _ in range(rng.randint(1, 2))]
+        self.paid = {}  # the payee and the number of the block, by key
         self.answered = set()  # the numbers of the blocks that a person has seen the end of
         self.replayed = {}  # those of them that had ended when its latest try began, by process
         self.last_try = None
@@ -82,6 +85,9 @@ class Payer:
                 self.receipts.add(receipt)
             case "pause", _:
                 await asyncio.sleep(self.world.luck.choice([0, 0.001, 0.006]) * self.world.luck.random())
+            case "risk", _:
+                if self.world.strikes("failures of a node's own work", 0.25):
+                    raise Flaky
             case "steps", parts:
                 for part in parts:
                     await self.run(part)
@@ -89,7 +95,7 @@ class Payer:
                 await asyncio.gather(*map(self.run, parts))
             case "retry", [body]:
                 for _ in range(3):
-                    with suppress(TimeoutError):
+                    with suppress(TimeoutError, Flaky):
                         return await self._limited(block, body)
             case "fallback", [body, other]:
                 with suppress(TimeoutError):
@@ -114,9 +120,11 @@ async def pay(who, number):
     await world.dawdle()
     if key not in world.paid:
         world.note("effect", who, key)
-        world.counts["equal payments"] += who in world.paid.values()
-        world.require(number not in world.replayed[process], f"{who} was paid by a replay of a block that had ended")
-        world.paid[key] = who
+        world.counts["equal payments"] += (is_equal := (who, number) in world.paid.values())
+        # Where the node's own work failed, a replay may rightly come to a payment that was never made.
+        is_wrong = number in world.replayed[process] and (is_equal or world.is_steady)
+        world.require(not is_wrong, f"{who} was paid by a replay of a block that had ended")
+        world.paid[key] = who, number
     await world.dawdle()
     return key
 
@@ -167,7 +175,7 @@ class EqualCalls(History):
         is_complete = root.status == "completed"
         self.counts["replays that were stopped before a payment"] += not is_complete
         self.counts["runs of equal payments that completed"] += is_complete
-        if is_complete:
+        if is_complete and world.is_steady:
             run = world.catalog.get(root.id)
             reported = {each.key for each in (*run.late_outcomes, *run.unknown_outcomes)}
             unseen = world.paid.keys() - world.last_try.receipts - reported

@@ -8,12 +8,15 @@ import pytest
 from perdure.runtime import asynchronous
 from perdure_checkpoint.sqlite.backend import SqliteBackend
 from perdure_graph.calls.attempt import Attempt
+from perdure_graph.calls.matching import Matcher
+from perdure_graph.calls.pacing import Pacer
 from perdure_graph.engine import execution, undoing
 from perdure_graph.engine.deps import DepsOfRun
 from perdure_graph.progress import records, scheduler
 
 from .busy_threads import BusyThreads
-from .simulate import kind_of, simulate
+from .equal_calls import EqualCalls
+from .simulate import ONLY, kind_of, simulate
 from .single_run import SingleRun
 from .undone_runs import UndoneRuns
 
@@ -23,7 +26,7 @@ def first_failure(complaint, kind=SingleRun, start=0):
 
     The search wraps around, so `start` only saves time where a failure is rare.
     """
-    only = "undo" if kind is UndoneRuns else None
+    only = next((name for name, each in ONLY.items() if each is kind), None)
     for seed in (seed for seed in [*range(start, 1080), *range(start)] if only or kind_of(seed) is kind):
         for failure in simulate([seed], only=only).failures:
             if re.search(complaint, failure):
@@ -124,3 +127,9 @@ def test_a_parent_that_forgets_what_its_children_undid_undoes_it_twice(monkeypat
 
     monkeypatch.setattr(undoing, "descendants_of", forgetful)
     first_failure("was undone twice", UndoneRuns)
+
+
+def test_a_timeout_that_does_not_wait_for_a_slow_replay_pays_again(monkeypatch):
+    monkeypatch.setattr(Pacer, "waits_for_replay", lambda *_: False)
+    monkeypatch.setattr(Matcher, "_equals_a_recorded_effect", lambda *_: False)
+    first_failure("paid by a replay", EqualCalls)

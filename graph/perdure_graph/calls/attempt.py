@@ -83,6 +83,7 @@ class Attempt:
         self.watches: dict[asyncio.Task[Any], bool] = {}  # operations that only wait, and whether steering ends each
         self.calls_made: list[MadeCall] = []
         self.given_up: dict[str, int] = {}  # for each cancelled call or expired timer, how many calls preceded it
+        self.has_read = False  # the store
         self.raised: list[RaisedError] = []
         self.unconsumed_signals: list[str] = []  # the keys of waits whose signals can still go back to the thread
         self.edits: list[Edit] = []  # that approvers made to the arguments of `ctx.approve`

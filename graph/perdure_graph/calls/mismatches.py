@@ -12,7 +12,7 @@ from typing import Protocol
 from perdure_checkpoint.codec import Codec, Json
 
 from ..errors import ReplayMismatch
-from ..progress import APPROVE, TIMER, is_step_or_child, name_in, records
+from ..progress import APPROVE, TIMER, is_denial, is_step_or_child, name_in, records
 from .active_call import ActiveCall
 from .attempt import Attempt
 from .questions import ask
@@ -108,6 +108,8 @@ def _described(attempt: Attempt, key: str, keys: list[str]) -> str:
     if _note_missed(attempt, keys):
         attempt.fail(_mismatch(attempt, key, keys))
     changed = any(name_in(other) == name_in(key) for other in keys)
+    if not _steps_among(attempt, keys):
+        return "a repeat of an earlier call"
     what = "an earlier call of that name, with other arguments" if changed else f"{_names(keys)} under a new name"
     if results := [
         result[0] for other in keys if (result := attempt.call(other).result) and not attempt.call(other).child
@@ -163,6 +165,11 @@ def _mismatch(attempt: Attempt, key: str, others: list[str]) -> ReplayMismatch:
             "Make the call the same on every try (ctx.now() and ctx.uuid() are), or say which call it is with "
             f"call_id=. {otherwise}"
         )
+    if not _steps_among(attempt, others):
+        return ReplayMismatch(
+            f"{call} again, at a place where an earlier try went on without that call. Work of the node's own may have "
+            f"failed or timed out on this try alone. Put that work in a step. {otherwise}"
+        )
     if any(name_in(other) == APPROVE for other in others):
         return ReplayMismatch(
             f"{call}, and no longer asks for an approval that was denied. Restore the call of ctx.approve. {otherwise}"
@@ -179,6 +186,10 @@ def too_slow(attempt: Attempt, key: str) -> ReplayMismatch:
         f"{name_in(key)!r} in time, and going on without it could repeat an effect or take another branch. Put the "
         "slow work that it does first in a step, then resume."
     )
+
+
+def _steps_among(attempt: Attempt, keys: list[str]) -> bool:
+    return any(is_step_or_child(key) or is_denial(key, attempt.call(key)) for key in keys)
 
 
 def _names(keys: list[str]) -> str:

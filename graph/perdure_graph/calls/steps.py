@@ -333,7 +333,7 @@ class Step:
                 call = attempt.call(key)
                 self._follows_doubt = bool(call.undo and not (call.untaken or call.answer))
                 attempt.record_before_effect(key, records.Begin(**undoable))
-            elif not was_keyed and (options.resend or not (options.stable or options.call_id)):
+            elif not was_keyed and self._must_record_its_key():
                 if self._name in self._process.key_readers:
                     attempt.record_before_effect(key, records.Begin())
                 else:
@@ -393,6 +393,12 @@ class Step:
             attempt.commit_with_next_effect()
         elif not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
+
+    def _must_record_its_key(self) -> bool:
+        """A `call_id` gives the same key on every try. But after a failure, a try may go another way and miss it."""
+        options, attempt = self._options, self._attempt
+        may_be_missed = not options.call_id or attempt.has_read or attempt.given_up
+        return bool(options.resend or (may_be_missed and not options.stable))
 
     def _leaves_doubt(self, error: Exception) -> bool:
         options = self._options

@@ -38,6 +38,7 @@ class NodeStoreCalls:
     async def read(self, method: str, arguments: Sequence[Any], fetch: Callable[[], Any], codec: Codec) -> Any:
         attempt = self._attempt
         with ActiveCall(attempt) as active:
+            attempt.has_read = True
             key = await active.find(f"{READ} {method}", attempt.fingerprints.of(arguments), has_arguments=False)
 
             async def obtain() -> None:

@@ -77,12 +77,12 @@ class Matcher:
         self._by_job: dict[tuple[str, str], Keys] = {}
         self._steps: Keys = OrderedDict()  # unused steps, children and denials: what a new effect may conflict with
         self._next: dict[str, int] = {}
-        self._lanes_of_stem: dict[str, set[str]] = {}
+        self._recorded: dict[str, list[CallState]] = {}  # by stem, whether used or not
         for key in sorted(calls, key=lambda key: (calls[key].began, int(key.rpartition("#")[2]))):
             call = calls[key]
             for keys in self._indexes(key):
                 keys[key] = None
-            self._lanes_of_stem.setdefault(_stem(key), set()).add(call.lane)
+            self._recorded.setdefault(_stem(key), []).append(call)
             if is_step_or_child(key) or is_denial(key, call):
                 self._steps[key] = None
         self._recorded_lanes = {call.lane for call in calls.values()}
@@ -241,8 +241,13 @@ class Matcher:
         for key in chain(same_name, others):
             if self._conflicts_with(key, query, is_effect) and not self._belongs_elsewhere(key, query):
                 yield key
-        if self.has_overrun and is_effect:  # it may be the retry of a step that has just been replayed
+        # An earlier try went past here without it, so it may retry a step that has just been replayed.
+        if is_effect and (self.has_overrun or self._equals_a_recorded_effect(query)):
             yield from self._ahead_of(query.lane)
+
+    def _equals_a_recorded_effect(self, query: RecordQuery) -> bool:
+        calls = self._recorded.get(query.stem, ())
+        return any(call.is_effect and call.result and not call.aside and query.fits(call) for call in calls)
 
     def claimants(self, keys: Iterable[str], asker: Lane) -> Iterator[Lane]:
         """The lanes that may yet come for any of these records."""
@@ -364,7 +369,8 @@ class Matcher:
             return True
         # If only one lane recorded this effect, its job may have moved here. If several did, each makes its own.
         is_equal = _stem(key) == query.stem and query.fits(call)
-        if is_equal and call.is_effect and query.has_subject and len(self._lanes_of_stem[query.stem]) < 2:
+        is_effect = is_equal and call.is_effect and query.has_subject
+        if is_effect and all(other.lane == call.lane for other in self._recorded[query.stem]):
             return False
         return self._is_locked_out(owner, lane)
 

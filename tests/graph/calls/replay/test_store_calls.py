@@ -263,6 +263,22 @@ def test_a_conflict_is_mended_by_reading_again(rt, by):
     assert rt.store.get(BANK, "team") == ["ann", "bob", "cy"]
 
 
+def test_a_read_stands_once_a_step_with_a_call_id_has_given_out_its_key(rt, world):
+    async def node(state, ctx):
+        async def pay(price):
+            world.keyed("pay", price)
+            if len(world.done) == 1:
+                rt.store.put(("shop",), "price", 2)
+                ctx._attempt.timer.reschedule(0)
+                await asyncio.sleep(HOUR)
+
+        price = await ctx.store.get(("shop",), "price", default=1)
+        await ctx.step("pay", pay, price, idempotent=True, call_id=f"at {price}")
+
+    rt.run(chain(node, timeout=HOUR, retry=AT_ONCE), {})
+    assert (world.done, len(set(world.keys))) == (["pay 1", "pay 1"], 1)
+
+
 def test_a_read_that_an_effect_followed_stands_after_a_failure(rt, world):
     def node(state, ctx):
         price = ctx.store.get(BANK, "price")

@@ -147,6 +147,22 @@ def test_a_replay_that_is_too_slow_for_its_timeout_does_not_retry_a_payment(rt, 
     assert world.done == ["pay"]
 
 
+def test_nor_does_a_replay_whose_own_work_fails(rt, world):
+    async def node(state, ctx):
+        for _ in range(2):
+            with suppress(ConnectionError):
+                await ctx.step("pay", world.do, "pay")
+                world.flaky("notify")
+                break
+        await ctx.ask("Go on?")
+
+    run = rt.run(chain(node), {})
+    world.outages = 1
+    failed = mismatch(finish, rt, run)
+    assert "again" in str(failed) and rt.resume(run.id).status == "completed"
+    assert world.done.count("pay") == 1
+
+
 def test_a_timer_that_another_function_sets_on_one_try_alone_does_not_move_an_expiry(rt, world):
     tries = []
 
