@@ -117,7 +117,7 @@ class Audit:
         for (when, row), following in pairwise([*self._changes[root.id], None]):
             if row.status == "failed":
                 least = self._least_hold(root, when)
-                allowed = {least, "unknown_outcome" if self._journals.doubts(root.id, when) else least}
+                allowed = {least, "unknown_outcome" if self._journals.has_doubt_below(root.id, when) else least}
                 journals = self._journals
                 may_have_acted = journals.posted_an_effect(root.id) or journals.gave_out_a_key(root.id, when)
                 if root.graph == self._world.graph.name and may_have_acted:

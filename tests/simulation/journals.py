@@ -68,6 +68,16 @@ class Journals:
         calls = (call for call in self._calls(root_id) if self.is_in_doubt(call, when))
         return [call for call in calls if self.is_needed(*call[:2], when)]
 
+    def has_doubt_below(self, root_id, when):
+        """Whether any step was in doubt under an unfinished task of the root, even one that a child had given up."""
+
+        def under(run_id, task):
+            row = self.rows[run_id]
+            return under(row.parent_id, int(row.address.partition("/")[0])) if row.parent_id else (run_id, task)
+
+        doubts = (call for call in self._calls(root_id) if self.is_in_doubt(call, when))
+        return any(self.is_needed(*under(*call[:2]), when) for call in doubts)
+
     def took_effects(self, root_id, when):
         """Whether a tree had finished a step or written to the store."""
         return any(

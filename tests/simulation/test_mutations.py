@@ -8,7 +8,7 @@ import pytest
 from perdure.runtime import asynchronous
 from perdure_checkpoint.sqlite.backend import SqliteBackend
 from perdure_graph.calls.attempt import Attempt
-from perdure_graph.calls.matching import Matcher
+from perdure_graph.calls.matching.matcher import Matcher
 from perdure_graph.calls.pacing import Pacer
 from perdure_graph.engine import execution, undoing
 from perdure_graph.engine.deps import DepsOfRun

@@ -21,7 +21,7 @@ from .host import UNOBSERVED, Host, LateReport, Observation, Process
 from .loop_hooks import TASK_OBSERVER, LoopHooks, watch_tasks
 from .matching import Fingerprints, Lane, Matcher, RecordQuery, State, agree, digest, is_credential, named_stem
 from .mismatches import Naming
-from .questions import approve
+from .questions import approve, ask
 from .step_info import StepInfo, current_step
 from .steps import Declared, Options, Recover, Step, call_step, with_declared
 from .store import NodeStoreCalls
@@ -55,6 +55,7 @@ __all__ = [
     "StepInfo",
     "agree",
     "approve",
+    "ask",
     "call_step",
     "current_step",
     "describe",

@@ -121,7 +121,7 @@ class Timer:
         self._timer = attempt.loop.call_at(when, self._due)
         self._seconds = max(when - attempt.loop.time(), _RECHECK_SECONDS)
         self._calls_before, self._lanes_before = len(attempt.calls_made), len(attempt.lanes.by_place)
-        self._handling = sys.exception()
+        self._handling, self._was_put_off = sys.exception(), False
         self._new_key: str | None = None  # of its record, if this try made that
         # Each function's timers are numbered apart, since a library sets more of them when it has yet to connect.
         function, is_users = _setter()
@@ -177,9 +177,12 @@ class Timer:
     def _due(self) -> None:
         pacer = self._attempt.pacer
         # An outcome that waits for its turn came in time. And the time that matching takes is not the call's own.
-        if pacer.has_outcome_for(self._lane) or pacer.is_matching_in(self._lane) or self._waits_for_replay():
+        if pacer.has_outcome_for(self._lane) or pacer.is_matching_in(self._lane):
             self._timer = self._attempt.loop.call_later(_RECHECK_SECONDS, self._due)
-        elif pacer.outlasts_timeouts(self._lane):
+        elif self._waits_for_replay():
+            self._timer, self._was_put_off = self._attempt.loop.call_later(_RECHECK_SECONDS, self._due), True
+        elif (self._was_put_off and not self._attempt.matcher.has_overrun) or pacer.outlasts_timeouts(self._lane):
+            self._was_put_off = False  # the work that follows a slow replay gets the whole time
             self._timer = self._attempt.loop.call_later(self._seconds, self._due)
         else:
             self.expire()

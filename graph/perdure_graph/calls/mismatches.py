@@ -34,7 +34,7 @@ class Naming(Protocol):
         """Asks a person whether it is the same work."""
 
     def note_other_work(self) -> None:
-        """The person has said no."""
+        """The person has said no, or an earlier try went on from here without this work. So it may be a repeat."""
 
 
 async def require_new(
@@ -54,6 +54,8 @@ async def require_same_or_new(active: ActiveCall, key: str, naming: Naming) -> t
     """
     attempt, matcher, query = active.attempt, active.attempt.matcher, active.query
     keys = await _in_conflict(active, key, is_effect=False)
+    if key not in attempt.task.calls and matcher.has_recorded(query.name) and matcher.is_replaying(active.lane):
+        naming.note_other_work()
     namesakes = {
         other: result[0] for other in keys if name_in(other) == query.name and (result := attempt.call(other).result)
     }

@@ -17,7 +17,7 @@ from perdure_graph.calls import is_credential
 _DEEPEST = 6
 
 
-class _Branch(NamedTuple):
+class Branch(NamedTuple):
     kind: type
     members: dict[str | int, Any]
 
@@ -32,13 +32,13 @@ class ContextChanges:
     def __init__(self, context: Any, deps: Any) -> None:
         parts = deps.values() if isinstance(deps, dict) else getattr(deps, "__dict__", {}).values()
         self._never_stored = {id(part) for part in (deps, *parts) if not isinstance(part, str | int | float | None)}
-        self._context, self._running = context, 0
+        self.context, self._running = context, 0
         self._seen: Any = None
 
     def __enter__(self) -> None:
         """Calls that overlap share one picture of the context, so that each change is recorded once."""
         if not self._running:
-            self._seen = self._picture(self._context, 0)
+            self._seen = self._picture(self.context, 0)
         self._running += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -46,17 +46,17 @@ class ContextChanges:
 
     def picture(self) -> Any:
         """The context as it is now, to compare with another."""
-        return self._picture(self._context, 0)
+        return self._picture(self.context, 0)
 
     def take(self) -> list[Json]:
         """The changes since the last time."""
-        before, self._seen = self._seen, self._picture(self._context, 0)
-        return list(_differences([], before, self._seen, self._context))
+        before, self._seen = self._seen, self._picture(self.context, 0)
+        return list(_differences([], before, self._seen, self.context))
 
     def apply(self, changes: list[Json]) -> None:
         for path, digest, operation, data in changes:
             with suppress(LookupError, AttributeError):  # the context is of another shape now
-                holders = [{"": self._context}]
+                holders = [{"": self.context}]
                 for key in ["", *path][:-1]:
                     holders.append(_members(holders[-1])[key])
                 members, key = _members(holders[-1]), ["", *path][-1]
@@ -64,7 +64,7 @@ class ContextChanges:
                     codec = _codec(*map(type, [*holders, members.get(key)]))
                     _change(members, key, operation, codec.decode_plainly(data))
         if changes and self._running:
-            self._seen = self._picture(self._context, 0)
+            self._seen = self._picture(self.context, 0)
 
     def _picture(self, value: Any, depth: int) -> Any:
         """A copy to compare with later. What cannot be stored, such as a client, is left out as `...`."""
@@ -74,7 +74,7 @@ class ContextChanges:
         if depth < _DEEPEST and (is_data or not depth) and (members := _members(value)) is not _NO_MEMBERS:
             kept = ((key, part) for key, part in list(members.items()) if isinstance(key, str | int))
             parts = {key: self._picture(part, depth + 1) for key, part in kept if not is_credential(key)}
-            return _Branch(type(value), parts)
+            return Branch(type(value), parts)
         return _encoded(value)
 
 
@@ -108,7 +108,7 @@ def _encoded(value: Any) -> Any:
 def _differences(path: list[str | int], old: Any, new: Any, value: Any) -> Iterator[Json]:
     if new is ... or old is ... or old == new:
         return
-    if isinstance(old, _Branch) and isinstance(new, _Branch) and old.kind is new.kind:
+    if isinstance(old, Branch) and isinstance(new, Branch) and old.kind is new.kind:
         members = _members(value)
         for key, part in new.members.items():
             if part is None and key not in old.members:
@@ -140,7 +140,7 @@ def _change(members: Any, key: str | int, operation: str, value: Any) -> None:
 
 
 def _digest(picture: Any) -> str:
-    data = picture.kind.__name__ if isinstance(picture, _Branch) else "..." if picture is ... else picture
+    data = picture.kind.__name__ if isinstance(picture, Branch) else "..." if picture is ... else picture
     return hashlib.blake2b(dumps(data), digest_size=6).hexdigest()
 
 

@@ -92,7 +92,7 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
             with _watching(_UNWATCHED):  # the step counts this reply, so nothing else may
                 return turn.reply(handler(request))
 
-        return turn.response(run.model_sync(call))
+        return turn.response(run.model_sync(call, request.system_prompt or ""))
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[Any]]) -> Any:
         if (run := self._run_for_model(request)) is None:
@@ -103,7 +103,7 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
             with _watching(_UNWATCHED):
                 return turn.reply(await handler(request))
 
-        return turn.response(await run.model(call))
+        return turn.response(await run.model(call, request.system_prompt or ""))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[Any], Any]) -> Any:
         if (run := self._run_for_tool(request)) is None:
@@ -137,7 +137,8 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         prompt = next((each for each in reversed(state["messages"]) if isinstance(each, HumanMessage)), None)
         content, text = (prompt.content, str(prompt.text)) if prompt else (None, "")
         conversation = _thread() or hash(tuple(str(each.content) for each in state["messages"] if each is not prompt))
-        run = AgentRun.begin(_agent_name() or "agent", content, text, self._settings, runtime.context, conversation)
+        name = _agent_name() or "agent"
+        run = AgentRun.begin(name, content, text, self._settings, runtime.context, conversation, self)
         if not (run and (node := CallingNode.find())):
             return None
         _INVOCATIONS.follow(run)

@@ -7,7 +7,7 @@ the runs were given the same.
 
 import re
 import time
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from .timestamps import without_readings
 
 _TIME_OF_DAY = re.compile(r"T?\d\d?:\d\d(:\d\d(\.\d+)?)?")
 _RECENT_SECONDS = 60  # a timestamp that is older than this when a run begins is data, and not a reading of the clock
+_LONGEST_NAME = 100
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,33 @@ class Origin:
     conversation: Hashable  # stands for the messages before the prompt
     contexts: list[Any]  # pictures of the run's context: at its start, and at its end if it failed
     outer: "Origin | None"  # of the run whose tool runs this agent
+    owner: object = None  # the agent's own object. Another with the same name may have tools that do another job.
+    instructions: str | None = None  # known from its first call of the model on
     began: float = field(default_factory=time.time)
 
     def is_same_as(self, earlier: "Origin") -> bool:
         """Whether nothing differs but readings of the clock."""
+        return self.owner is earlier.owner and self.has_same_instructions(earlier) and self.is_like(earlier)
+
+    def has_same_instructions(self, earlier: "Origin") -> bool:
+        if self.instructions is None or earlier.instructions is None:
+            return True
+        return self.timeless(self.instructions) == earlier.timeless(earlier.instructions)
+
+    def taken_from(self, instructions: str, calls: Iterable[Mapping[str, Any]]) -> list[str]:
+        """The values in these arguments that the model had from its instructions alone, such as an order's id."""
+        values = (value for arguments in calls for _, value in _values(arguments, keys=False))
+        texts = {str(value) for value in values if type(value) in (str, int) and len(str(value)) <= _LONGEST_NAME}
+        return sorted(text for text in texts if names(instructions, text) and not names(self.said, text))
+
+    def is_like(self, earlier: "Origin") -> bool:
+        """As `is_same_as`, whatever the agent's object and instructions."""
         if (self.agent, self.conversation) != (earlier.agent, earlier.conversation):
             return False
         if not (self.outer.is_same_as(earlier.outer) if self.outer and earlier.outer else self.outer is earlier.outer):
             return False
-        given = self._timeless(repr([self.prompt, self.contexts[0]]))
-        return any(given == earlier._timeless(repr([earlier.prompt, each])) for each in earlier.contexts)
+        given = self.timeless(repr([self.prompt, self.contexts[0]]))
+        return any(given == earlier.timeless(repr([earlier.prompt, each])) for each in earlier.contexts)
 
     def words_with(self, arguments: Mapping[str, Any]) -> Words:
         """Its own words, and those of a call that it makes."""
@@ -58,25 +76,30 @@ class Origin:
 
     @cached_property
     def _words(self) -> frozenset[str]:
-        """Those of its prompt and context, and of the runs around it."""
-        own = self._words_in(f"{self.said} {self.contexts[0]!r}")
+        """Those of its prompt, context and instructions, and of the runs around it."""
+        own = self._words_in(f"{self.said} {self.contexts[0]!r} {self.instructions or ''}")
         return own | self.outer._words if self.outer else own
 
     def _words_in(self, text: str) -> frozenset[str]:
-        return frozenset(re.findall(r"[^\W_]+", _TIME_OF_DAY.sub(" ", self._timeless(text)).casefold()))
+        return frozenset(re.findall(r"[^\W_]+", _TIME_OF_DAY.sub(" ", self.timeless(text)).casefold()))
 
-    def _timeless(self, text: str) -> str:
+    def timeless(self, text: str) -> str:
         return without_readings(text, self.began - _RECENT_SECONDS, self.began)
 
 
-def _values(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def names(text: str, value: str) -> bool:
+    """Whether a text has this value as a word or phrase of its own."""
+    return bool(value.strip() and value in text and re.search(rf"(?<!\w){re.escape(value)}(?!\w)", text))
+
+
+def _values(value: Any, path: str = "", *, keys: bool = True) -> Iterator[tuple[str, Any]]:
     """Each single value in a call's arguments, with the names that lead to it. A mapping's keys may be data too."""
     if isinstance(value, Mapping):
         for key, member in value.items():
-            yield path, key
-            yield from _values(member, f"{path}.{key}")
+            yield from [(path, key)] if keys else ()
+            yield from _values(member, f"{path}.{key}", keys=keys)
     elif isinstance(value, list):
         for member in value:
-            yield from _values(member, path)
+            yield from _values(member, path, keys=keys)
     else:
         yield path, value

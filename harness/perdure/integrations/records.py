@@ -14,12 +14,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure_checkpoint.system import escape_surrogates
-from perdure_graph.errors import OutcomeUnknown, storable_text
+from perdure_graph.errors import OutcomeUnknown, ReplayMismatch, storable_text
 
-from ..agents import CallingNode, Message
+from ..agents import CallingNode, Message, without_secrets
 from .calls import Call
 from .crossing import Back, from_coroutine, from_thread
 from .naming import Beginning, RunName
+from .origins import Origin, names
 from .replies import log_message
 from .trails import FailedRuns, Place, Trail
 
@@ -39,7 +40,7 @@ class _Position:
     received: int = 0  # how many replies have come
     asked_for: set[str] = field(default_factory=set)  # the ids of the last reply's calls
     occurrences: Counter[tuple[int, str]] = field(default_factory=Counter)
-    may_be_a_repeat: bool = False  # a person has said that this may be an earlier run, whose calls it cannot find
+    may_be_a_repeat: bool = False  # of an earlier run, whose calls it cannot find
 
 
 class RunRecords:
@@ -49,9 +50,10 @@ class RunRecords:
     and tools that a deploy has removed.
     """
 
-    def __init__(self, node: CallingNode, trail: Trail) -> None:
+    def __init__(self, node: CallingNode, trail: Trail, context: Any) -> None:
+        self._origin, self._context = trail.origin, context
         self._node, self._lock, self._failed = node, asyncio.Lock(), FailedRuns(node)
-        self._at = _Position(trail)
+        self._at, self._is_confirmed = _Position(trail), False
         self.lost: OutcomeUnknown | None = None  # a reply that was lost inside a step, after which it calls nothing
 
     @property
@@ -60,7 +62,12 @@ class RunRecords:
 
     @property
     def may_be_a_repeat(self) -> bool:
-        return self._at.may_be_a_repeat
+        return self._at.may_be_a_repeat or self._failed.repeats_a_companion(self._origin)
+
+    @property
+    def origin(self) -> Origin:
+        """Its own, where its trail may have that of a run which it took over."""
+        return self._origin
 
     # For adapters. These may be called from any thread or event loop of the node.
 
@@ -111,7 +118,7 @@ class RunRecords:
             await self.start()
         if not self._node.has_records:
             return []
-        calls, _ = self._node.result_to_replay(_MODEL, self._reply_id(1)) or ([], None)
+        calls, *_ = self._node.result_to_replay(_MODEL, self._reply_id(1)) or ([], None)
         gone = [(call_id, name) for call_id, name in calls if name not in offered]
         made = {name for call_id, name in gone if self.has(name, self._id(call_id, 1, ahead=1))}
         if handoffs is not None and self._node.has_step(_MODEL, self._reply_id(2)):
@@ -129,8 +136,15 @@ class RunRecords:
                     await self._begin(note)
         return self.trail.note
 
-    async def next_reply(self, ask_model: Callable[[], Awaitable[Any]], leads_to_step: Callable[[], bool]) -> Any:
-        """The data of the model's next reply. `ask_model` returns the id and name of each call in it, and that data."""
+    async def next_reply(
+        self, ask_model: Callable[[], Awaitable[Any]], leads_to_step: Callable[[], bool], instructions: str
+    ) -> Any:
+        """The data of the model's next reply.
+
+        `ask_model` returns the id and name of each call in it, that data, and what the calls took from `instructions`.
+        """
+        if not self._at.received:
+            await self._instructed(instructions)
         at, node = self._at, self._node
         self._catch_up(lambda: node.has_step(_MODEL, self._reply_id(1)))
         at.turn += 1
@@ -139,7 +153,8 @@ class RunRecords:
                 at.trail.add_reply(await ask_model())
             else:
                 at.trail.add_reply(await node.spending_step(_MODEL, self._reply_id(0), ask_model, leads_to_step))
-        calls, data = at.trail.replies[at.received]
+        calls, data, *taken = at.trail.replies[at.received]
+        await self._require_same_job([each for each in taken if not names(instructions, each)])
         at.received, at.asked_for = at.received + 1, {call_id for call_id, _ in calls}
         return data
 
@@ -176,12 +191,34 @@ class RunRecords:
         is_held = self._node.has_step(_HELD, self._id(call.id, 0))
         return not is_held and self._node.waited_after(_MODEL, self._reply_id(0))
 
-    async def _begin(self, note: Any) -> None:
+    async def _instructed(self, instructions: str) -> None:
+        """A framework tells a run's instructions only as it calls the model. They may show that it is no retry."""
+        origin, trail = self._origin, self.trail
+        origin.instructions = instructions
+        if not origin.has_same_instructions(trail.origin):
+            self._failed.add(trail, trail.origin.contexts[-1], self._node.undos)
+            self._at = _Position(Trail(origin))
+            await self._begin(trail.note, is_again=True)
+
+    async def _require_same_job(self, missing: list[str]) -> None:
+        """New code may reword its instructions. But if a value in a recorded call is gone, the job may be another."""
+        node, agent = self._node, self._origin.agent
+        if missing and node.has_records and not self._is_confirmed:
+            why = f"Agent {agent!r} made a call with {missing[0]!r} from its instructions, which no longer have that."
+            why = without_secrets(node.ctx, why)
+            self._is_confirmed = await node.confirm(f"{why} Is it still the same job?", self._at.token)
+            if not self._is_confirmed:
+                remedy = "Take the jobs from a step, so that a replay has the same ones. Then resume."
+                node.fail(ReplayMismatch(f"{why} So its records are those of another job. {remedy}"))
+
+    async def _begin(self, note: Any, *, is_again: bool = False) -> None:
         at, node, origin = self._at, self._node, self.trail.origin
-        name = RunName(node, origin)
+        name = RunName(node, origin, self._context)
+        if not is_again:
+            self._failed.note_begun(origin)
 
         async def begin(agent: str, prompt: str) -> Any:
-            if origin.said:
+            if origin.said and not is_again:
                 log_message(node, Message(role="user", content=escape_surrogates(origin.said)), in_step=True)
             # On a replay the clock may make two prompts equal that were not, so what they showed is recorded.
             retried = self._failed.given_the_same(origin)

@@ -27,23 +27,32 @@ class AgentRun:
     def __init__(self, node: CallingNode, origin: Origin, tools: ToolSettings, changes: ContextChanges) -> None:
         self._node, self._agent, self._changes, self._undos = node, origin.agent, changes, node.undos
         self._failed, self._offered = FailedRuns(node), frozenset[str]()
-        self._records = RunRecords(node, Trail(origin))
+        self._records = RunRecords(node, Trail(origin), changes.context)
         self._caller = ToolCaller(node, self._records, tools, changes)
 
     @classmethod
     def begin(
-        cls, agent: str, prompt: Any, said: str, tools: ToolSettings, context: Any = None, conversation: Hashable = None
+        cls,
+        agent: str,
+        prompt: Any,
+        said: str,
+        tools: ToolSettings,
+        context: Any = None,
+        conversation: Hashable = None,
+        owner: object = None,
     ) -> Self | None:
         """A run of the node that is calling, or None outside a node.
 
         `prompt` is the user's input, which must be the same on every try but for readings of the clock. `said` is its
         text, for history. What tools change in `context` is changed again on a replay. `conversation` stands for the
-        messages before the prompt, so that a run in another conversation is not taken for a retry.
+        messages before the prompt, so that a run in another conversation is not taken for a retry. `owner` is the
+        agent's own object, for the same reason.
         """
         if (node := CallingNode.find()) is None:
             return None
         changes, around = ContextChanges(context, node.ctx.deps), INSIDE.get()
-        origin = Origin(agent, prompt, said, conversation, [changes.picture()], around.trail.origin if around else None)
+        outer = around.trail.origin if around else None
+        origin = Origin(agent, prompt, said, conversation, [changes.picture()], outer, owner)
         return cls(node, origin, tools.within(around.tools) if around else tools, changes)
 
     @property
@@ -63,13 +72,16 @@ class AgentRun:
             if self.tools.of(name).get("approval"):  # said now, before the agent has done anything
                 raise cannot_ask(f"Agent {self._agent!r}", name)
 
-    async def model(self, call: Callable[[], Awaitable[Reply]]) -> Any:
-        """Call the model, unless this reply is on record. Returns the reply's `data`."""
-        return await from_coroutine(self._node, functools.partial(self._model, call))
+    async def model(self, call: Callable[[], Awaitable[Reply]], instructions: str = "") -> Any:
+        """Call the model, unless this reply is on record. Returns the reply's `data`.
 
-    def model_sync(self, call: Callable[[], Reply]) -> Any:
+        `instructions` are those that the model is sent. They may say which job the run is for.
+        """
+        return await from_coroutine(self._node, functools.partial(self._model, call, instructions))
+
+    def model_sync(self, call: Callable[[], Reply], instructions: str = "") -> Any:
         """As `model`, blocking."""
-        return from_thread(self._node, functools.partial(self._model, call))
+        return from_thread(self._node, functools.partial(self._model, call, instructions))
 
     async def tool(self, call: Call, invoke: Callable[[Mapping[str, Any] | None], Awaitable[Result]]) -> Result:
         """Get any approval, and make the call as a step. `invoke` is given the arguments if they were edited."""
@@ -105,21 +117,22 @@ class AgentRun:
         """Call this if the run ends in an exception or a cancel, so that a retry does not repeat its calls."""
         self._failed.add(self._records.trail, self._changes.picture(), self._undos)
 
-    async def _model(self, call: Callable[[], Any], back: Back) -> Any:
+    async def _model(self, call: Callable[[], Any], instructions: str, back: Back) -> Any:
         called: list[str] = []
 
         async def ask_model() -> Any:
             reply: Reply = await back(call)
             count_reply(self._node, message := reply.message)
             called[:] = [each.name for each in message.tool_calls]
-            return [[[each.id, each.name] for each in message.tool_calls], reply.data]
+            taken = self._records.origin.taken_from(instructions, [each.arguments for each in message.tool_calls])
+            return [[[each.id, each.name] for each in message.tool_calls], reply.data, *taken]
 
         def leads_to_step() -> bool:
             """A reply that only calls tools is committed with their intents. An answer is committed at once."""
             return bool(called) and self._offered.issuperset(called)
 
         await self._records.ensure_started()
-        return await self._records.next_reply(ask_model, leads_to_step)
+        return await self._records.next_reply(ask_model, leads_to_step, instructions)
 
 
 def records_of(run: AgentRun) -> RunRecords:

@@ -42,6 +42,7 @@ NOT_FOR_A_MODEL = (GraphError, LimitExceeded, NotStorable, ReplayMismatch)  # th
 _COMPARED = "call compared"  # the name of the step that records a `_Repeat`
 _LOST = "lost reply"  # in the memory of a step that is no tool's: why its outcome is unknown
 _AND_OTHERS = "\nAllowing it also allows later calls whose arguments differ from the earlier one's in the same way."
+_DOUBTED = "An earlier run of this agent seems to have had the same job. It may have made this call, or still make it."
 _NOT_MADE = Result("The call was not allowed, and the tool did not run.", is_error=True)
 
 _Body = Callable[[], Awaitable[Result]]
@@ -106,8 +107,8 @@ class ToolCaller:
             if records.has_next_reply():
                 return self._told(call, _NOT_MADE)  # and the recorded conversation goes on from that
             rule = records.may_have_been_asked_about(call) or rule
-        if records.may_be_a_repeat and not options.get("idempotent"):
-            rule = True
+        is_doubted = not (options.get("idempotent") or self._node.is_inside_step) and records.may_be_a_repeat
+        doubt = _DOUBTED if is_doubted else None
         earlier_id = records.inherited(place)
         if self._node.is_inside_step and (known := self._repeated_inside_step(call, place, call_id, options)):
             return self._told(call, known)
@@ -115,7 +116,8 @@ class ToolCaller:
         if repeat and not repeat.doubt:
             earlier_id, edited = repeat.call_id, repeat.edited
         else:
-            decision = await self._approved(call, place, call_id, bool(repeat) or rule, repeat and repeat.doubt)
+            doubt = f"{repeat.doubt}{_AND_OTHERS}" if repeat else doubt
+            decision = await self._approved(call, place, call_id, bool(doubt) or rule, doubt)
             if isinstance(decision, Result):
                 return self._told(call, decision)
             edited = decision
@@ -203,6 +205,8 @@ class ToolCaller:
         """Why the step around this run already has an unknown outcome."""
         if self._around and (doubt := self._around.doubt()):
             return doubt
+        if self._records.may_be_a_repeat:
+            return OutcomeUnknown(_DOUBTED)
         return OutcomeUnknown(reason) if (reason := self._node.step_memory.get(_LOST)) else None
 
     # Approvals.
@@ -242,7 +246,7 @@ class ToolCaller:
     async def _ask(self, call: Call, call_id: str, doubt: str | None) -> Mapping[str, Any] | Result:
         timeout, schema = self.tools.of(call.name).get("approval_timeout"), call.schema or None
         shown = doubt and self._node.shown_call(call.name, call.arguments)
-        prompt = doubt and f"Allow {shown}? It may be a repeat. {doubt}{_AND_OTHERS}"
+        prompt = doubt and f"Allow {shown}? It may be a repeat. {doubt}"
         try:
             decision = await self._node.approve(call.name, call.arguments, schema, prompt, timeout, call_id)
         except TimeoutError:

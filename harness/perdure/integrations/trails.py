@@ -8,6 +8,7 @@ that failed runs left behind. A replay builds the same trails, since it comes to
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 from ..agents import CallingNode
@@ -98,9 +99,13 @@ class FailedRuns:
         self._node = node
         self._trails: list[tuple[int, Trail]] = node.memory.setdefault(("failed runs", node.is_inside_step), [])
         self._calls: list[PastCall] = node.memory.setdefault("abandoned calls", [])
+        self._failures: list[Origin] = node.memory.setdefault("failures", [])
+        # By agent and prompt: each run, with how many had failed when it began.
+        self._begun: dict[Any, list[tuple[Origin, int]]] = node.memory.setdefault("runs begun", {})
 
     def add(self, trail: Trail, context: Any, undos: int) -> None:
         """`context` is a picture of the run's context now, and `undos` is what the node's count was when it began."""
+        self._failures.append(trail.origin)
         if trail.trim():
             trail.origin.contexts.append(context)
             self._trails.append((undos, trail))
@@ -115,9 +120,26 @@ class FailedRuns:
         for undos, trail in self._trails:
             earlier = trail.origin
             is_same = (earlier.agent, earlier.prompt, earlier.conversation) == given
+            is_same = is_same and earlier.owner is origin.owner and origin.has_same_instructions(earlier)
             if is_same and origin.contexts[0] in earlier.contexts and undos == self._node.undos:
                 return trail.id
         return None
+
+    def note_begun(self, origin: Origin) -> None:
+        runs = self._begun.setdefault((origin.agent, origin.timeless(origin.said)), [])
+        runs.append((origin, len(self._failures)))
+
+    def repeats_a_companion(self, origin: Origin) -> bool:
+        """Whether the last run that was given the same did not fail, but another has since that one began.
+
+        Code that retries `gather`, or several runs in turn, comes again to those that had worked or are still at work.
+        """
+        begun = self._begun.get((origin.agent, origin.timeless(origin.said)), ()) if self._failures else ()
+        failures_before = next((count for each, count in reversed(begun) if each is origin), 0)
+        for earlier, count in reversed(list(takewhile(lambda run: run[0] is not origin, begun))):
+            if origin.is_like(earlier) and origin.has_same_instructions(earlier):
+                return count < failures_before and earlier not in self._failures
+        return False
 
     def take_over(self, trail_id: str | None) -> Trail | None:
         for index, (_, trail) in enumerate(self._trails):

@@ -426,6 +426,12 @@ def after_a_failure(first, *later):
     return then_asking(run)
 
 
+def test_instructions_that_named_the_payment_must_still_name_it_on_a_replay(make, server, rt, pay, paid):
+    server.script, cents = [PAY, "Paid."], count(5)
+    run = rt.run(then_asking(lambda: make([pay], instructions=f"You owe {next(cents)} cents.").run("Pay")), {})
+    assert "'5' from its instructions" in replayed(rt, run).questions[0].prompt and paid == [5]
+
+
 def test_a_retry_that_differs_only_in_the_time_gets_the_earlier_result(make, server, rt, pay, paid):
     async def run():
         return await agent.run(f"Pay. It is {await current_context().now()}.", {"at": time.time_ns()})

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+import uuid
 from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
 
-from perdure import Message, Outcome, ReplayMismatch, RunFailed, current_context, workflow
+from perdure import Message, Outcome, ReplayMismatch, RunFailed, ToolCall, current_context, workflow
 from perdure.integrations import AgentRun, Call, Reply, Result, ToolSettings
 from perdure.integrations.timestamps import without_readings
 from tests.support import failure
@@ -19,9 +20,10 @@ from .kits import replayed, then_asking
 def clerk(paid):
     """An agent whose model pays with these arguments. `then` is an error with which the run fails after that."""
 
-    async def clerk(prompt, arguments, *, context=None, then=None, options=None, is_lost=False):
+    async def clerk(prompt, arguments, *, context=None, then=None, options=None, is_lost=False, told="", owner=None):
         async def ask_model():
-            return Reply(arguments, Message(role="assistant", content="I will pay."))
+            calls = [ToolCall(id="call_1", name="pay", arguments=arguments)]
+            return Reply(arguments, Message(role="assistant", content="I will pay.", tool_calls=calls))
 
         async def pay(edited):
             paid.append(arguments)
@@ -29,9 +31,9 @@ def clerk(paid):
                 raise TimeoutError("no reply from the bank")
             return Result(f"receipt {len(paid)} for {context}")
 
-        run = AgentRun.begin("clerk", prompt, prompt, ToolSettings({"pay": options or {}}), context)
+        run = AgentRun.begin("clerk", prompt, prompt, ToolSettings({"pay": options or {}}), context, owner=owner)
         try:
-            result = await run.tool(Call("call_1", "pay", await run.model(ask_model)), pay)
+            result = await run.tool(Call("call_1", "pay", await run.model(ask_model, told)), pay)
             if then:
                 raise then
         except BaseException:
@@ -80,6 +82,80 @@ def test_a_retry_does_on_a_replay_what_it_did_though_the_clock_now_reads_the_sam
     tries = []
     [question] = rt.run(then_asking(run), {}).questions
     assert (replayed(rt, rt.answer(question.id, True)).output, len(paid)) == ("receipt 2 for None", 2)
+
+
+@pytest.mark.parametrize("context", [str, lambda order: {"order_id": int(order[1]), "shop": {"name": "main"}}])
+def test_runs_with_one_prompt_are_told_apart_by_their_contexts(rt, clerk, paid, context):
+    async def run():
+        orders.reverse()
+        return {order: await clerk("Refund it", {}, context=context(order)) for order in orders}
+
+    orders = ["B2", "A1"]
+    receipts = replayed(rt, rt.run(then_asking(run), {})).output
+    assert (receipts["A1"][:9], receipts["B2"][:9], len(paid)) == ("receipt 1", "receipt 2", 2)
+
+
+def test_a_replay_may_have_other_amounts_states_and_ids_of_a_try_in_its_context_but_no_other_order(rt, clerk, paid):
+    def run():
+        now = {"request_id": uuid.uuid4(), "balance": len(paid), "status": f"paid {len(paid)}", "at": datetime.now()}
+        return clerk("Refund it", {}, context={"order": orders[0], **now})
+
+    orders = ["A1"]
+    same, other = (rt.run(then_asking(run), {}) for _ in range(2))
+    assert replayed(rt, same).status == "completed"
+    orders[0] = "B2"
+    assert isinstance(failure(replayed, rt, other).__cause__, ReplayMismatch) and len(paid) == 2
+
+
+@pytest.mark.parametrize("is_same", [True, False])
+def test_a_person_is_asked_if_the_instructions_no_longer_name_what_was_paid_for(rt, clerk, paid, is_same):
+    told = ["You handle order A1."]
+    chat = then_asking(lambda: clerk("Refund it", {"order": "A1"}, told=told[0]))
+    reworded, other = rt.run(chat, {}), rt.run(chat, {})
+    told[0] = "Be brief about A1."
+    assert replayed(rt, reworded).status == "completed"
+    told[0] = "You handle order A12."
+    [question] = replayed(rt, other).questions
+    assert "'A1' from its instructions" in question.prompt
+    if is_same:
+        assert rt.answer(question.id, True).status == "completed"
+    else:
+        assert isinstance(failure(rt.answer, question.id, False).__cause__, ReplayMismatch)
+    assert len(paid) == 2
+
+
+@pytest.mark.parametrize("differs", ["told", "owner"])
+def test_another_agent_with_the_same_name_and_prompt_does_not_take_a_failed_run_over(rt, clerk, paid, differs):
+    async def run():
+        with suppress(OSError):
+            await clerk("Refund it", {}, then=OSError(), **{differs: "for Ann"})
+        return await clerk("Refund it", {}, **{differs: "for Bob"})
+
+    [question] = rt.run(then_asking(run), {}).questions
+    assert replayed(rt, rt.answer(question.id, True)).output == "receipt 2 for None"
+
+
+def test_a_retry_of_several_runs_asks_before_one_that_had_worked_pays_again(rt, clerk, paid):
+    async def run():
+        for error in (OSError(), None):
+            with suppress(OSError):
+                await clerk("Refund B2", {"order": "B2"})
+                await clerk("Refund A1", {"order": "A1"}, then=error)
+
+    [question] = rt.run(then_asking(run), {}).questions
+    assert "Allow pay(order='B2')? It may be a repeat." in question.prompt
+    assert (replayed(rt, rt.answer(question.id, False)).status, len(paid)) == ("completed", 2)
+
+
+def test_a_run_that_only_a_replay_comes_to_asks_before_it_pays(rt, clerk, paid):
+    async def run():
+        tries.append(len(tries))
+        for _ in range(1 + (len(tries) > 1)):  # as when the workflow's own work fails, and it tries again
+            await clerk("Refund A1", {"order": "A1"})
+
+    tries = []
+    [question] = replayed(rt, rt.run(then_asking(run), {})).questions
+    assert "It may be a repeat." in question.prompt and len(paid) == 1
 
 
 def job(prompt, context=None, **arguments):

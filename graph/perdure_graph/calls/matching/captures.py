@@ -125,6 +125,8 @@ class CaptureReader:
         return label in self._labels[own]
 
     def is_long_lived(self, value: Any) -> bool:
+        if not self._names:
+            self._read_globals(None)
         return id(value) in self._names or self._is_shared(value)
 
     def is_users(self, cls: type) -> bool:

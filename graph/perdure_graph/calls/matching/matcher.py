@@ -179,6 +179,9 @@ class Matcher:
     def unused_of(self, name: str) -> Iterable[str]:
         return self._by_name.get(name, ())
 
+    def has_recorded(self, name: str) -> bool:
+        return name in self._by_name
+
     def has_unused(self, stem: str) -> bool:
         return bool(self._by_stem.get(stem))
 

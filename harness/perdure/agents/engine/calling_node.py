@@ -3,12 +3,12 @@
 import asyncio
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from perdure_checkpoint.codec import encode_any
-from perdure_checkpoint.system import running_loop
+from perdure_checkpoint.system import bound, running_loop
 from perdure_graph.calls import (
     TASK_OBSERVER,
     ActiveCall,
@@ -18,6 +18,7 @@ from perdure_graph.calls import (
     Runner,
     StepInfo,
     approve,
+    ask,
     named_stem,
     on_loop,
     watch_tasks,
@@ -58,12 +59,8 @@ class CallingNode:
     def observing_tasks(observe: Callable[[], None]) -> Iterator[None]:
         """Call `observe` whenever the code inside, or a task of that code, is about to start a task on this loop."""
         CallingNode.observe_this_loop()
-        token = TASK_OBSERVER.set(observe)
-        try:
+        with bound(TASK_OBSERVER, observe):
             yield
-        finally:
-            with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
-                TASK_OBSERVER.reset(token)
 
     @staticmethod
     def observe_this_loop() -> None:
@@ -189,6 +186,11 @@ class CallingNode:
         with ActiveCall(self._attempt, outlasts_timeouts=True) as active:
             return await approve(active, tool, arguments, schema, prompt, timeout, call_id=call_id)
 
+    async def confirm(self, question: str, call_id: str) -> bool:
+        """Ask a person for a yes or a no. As with `approve`, a timeout around the wait is put off."""
+        with ActiveCall(self._attempt, outlasts_timeouts=True) as active:
+            return bool(await ask(active, question, bool, call_id=call_id))
+
     async def naming_step(self, name: str, call: Callable[[], Awaitable[T]], naming: Naming) -> T:
         """An idempotent step that is known by its name, arguments and `naming`, whatever its function closes over."""
         options = Options(
@@ -196,6 +198,14 @@ class CallingNode:
         )
         result: T = await self.ctx._step(name, call, (), options)
         return result
+
+    def is_long_lived(self, value: Any) -> bool:
+        """Whether an object was there before the node began, as one of its module's or of `deps` is."""
+        return self._attempt.captures.is_long_lived(value)
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Fail the run, even if the framework catches the error."""
+        self._attempt.fail(error)
 
     async def spending_step(
         self, name: str, call_id: str, call: Callable[[], Awaitable[T]], leads_to_step: Callable[[], bool] | None = None

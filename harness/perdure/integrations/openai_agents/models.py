@@ -36,6 +36,7 @@ class Turn:
 
     run: AgentRun
     agent: str
+    instructions: str = ""  # unless a function gives them
 
 
 class RecordedProvider(ModelProvider):
@@ -75,7 +76,7 @@ class RecordedModel(Model):
                 fields | {"output": output, "usage": _USAGE.dump_python(used, mode="json")}, output, *tokens
             )
 
-        data = await self._turn.run.model(call)
+        data = await self._turn.run.model(call, self._turn.instructions)
         if live:
             return live[-1]
         output = Response.construct(output=data["output"]).output
@@ -102,7 +103,7 @@ class RecordedModel(Model):
             tokens = used.get("input_tokens"), used.get("output_tokens"), cached
             return self._reply({"type": live[-1].type, "response": response}, response["output"], *tokens)
 
-        recording = asyncio.create_task(self._turn.run.model(call))
+        recording = asyncio.create_task(self._turn.run.model(call, self._turn.instructions))
         recording.add_done_callback(events.put_nowait)
         try:
             while (event := await events.get()) is not recording:

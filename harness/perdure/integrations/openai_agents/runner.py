@@ -110,6 +110,7 @@ class _Durable(Agent[Any]):
             return [recorded_tool(tool, _current_run) for tool in tools]  # for a `RunState` that is being loaded
         run, names, own = scope.turn.run, [tool.name for tool in tools], set(map(id, self.tools))
         scope.turn.agent, run.tools = self.name, self._settings.over(scope.settings)
+        scope.turn.instructions = self.instructions if isinstance(self.instructions, str) else ""
         run.check_tools(names)
         recorded = [scope.tools.get(id(tool)) or recorded_tool(tool, _current_run) for tool in tools]
         scope.tools |= {id(tool): each for tool, each in zip(tools, recorded, strict=True) if id(tool) in own}
@@ -165,7 +166,7 @@ class _Runner(AgentRunner):
 @contextmanager
 def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]:
     """Begins a run, puts recording forms of its models and session in `options`, and gives the agent to run."""
-    around, run = _SCOPE.get(), None
+    around, run, owner = _SCOPE.get(), None, getattr(agent, "_original", agent)
     if around and not isinstance(agent, _Durable):
         agent = _copy(agent, around.settings, weakref.WeakValueDictionary())
     elif not isinstance(agent, _Durable) and CallingNode.find() and _leads_to_durable(agent, set()):
@@ -180,7 +181,7 @@ def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]
             options.get("conversation_id"),
             options.get("previous_response_id"),
         )
-        run = AgentRun.begin(agent.name, *_prompt_of(input), settings, context, conversation)
+        run = AgentRun.begin(agent.name, *_prompt_of(input), settings, context, conversation, owner)
     if scope := run and _Scope(run, agent.name):
         given = options.get("run_config") or {}
         config = given if isinstance(given, RunConfig) else RunConfig(**given)

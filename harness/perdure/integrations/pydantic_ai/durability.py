@@ -31,7 +31,7 @@ from pydantic_ai.durable_exec import (
     durable_unit_scope,
 )
 from pydantic_ai.exceptions import ApprovalRequired, ModelRetry, SkipToolValidation, ToolFailed
-from pydantic_ai.messages import ModelResponse, ToolCallPart
+from pydantic_ai.messages import ModelResponse, SystemPromptPart, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import (
@@ -188,7 +188,7 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         prompt = [part if isinstance(part, str) else getattr(part, "identifier", None) for part in parts]
         earlier = [getattr(part, "content", None) for message in ctx.messages for part in message.parts]
         conversation = hash(tuple(each for each in earlier if isinstance(each, str)))
-        return AgentRun.begin(self.name, prompt, said, self._settings, ctx.deps, conversation)
+        return AgentRun.begin(self.name, prompt, said, self._settings, ctx.deps, conversation, self._settings)
 
     def _lend(self, model: Any) -> None:
         """pydantic-ai takes only models that are registered, and a run may bring its own. It is, until the run ends."""
@@ -220,12 +220,19 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         if isinstance(kind, ToolsetCallToolId):
             return codec.load(await _call_tool(run, params, unit))
         if isinstance(kind, ModelRequestId):
-            data = await run.model(request)
+            data = await run.model(request, _instructions_in(params))
             return live[-1] if live else codec.load(data)
         # What a capability does may be an effect. The rest only asks a model, or reports events.
         name = JournalOperationNamer("").operation_name(kind).removeprefix("__")
         place = call.tool_call_id if (call := _CALL.get()) else ""
         return codec.load(await run.step(name, place, unit, idempotent=not isinstance(kind, CapabilityOperationId)))
+
+
+def _instructions_in(params: Any) -> str:
+    """Less those that a function gives. They come from the context, or from data that the run's own calls change."""
+    parts = [part for part in params.model_request_parameters.instruction_parts or () if not part.dynamic]
+    parts += (part for first in params.messages[:1] for part in first.parts if isinstance(part, SystemPromptPart))
+    return "\n".join(part.content for part in parts)
 
 
 def _no_model(*request: object) -> ModelResponse:
