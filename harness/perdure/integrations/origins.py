@@ -8,9 +8,12 @@ the runs were given the same.
 import re
 import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+
+from pydantic_core import from_json
 
 from .timestamps import without_readings
 
@@ -54,9 +57,12 @@ class Origin:
             return True
         return self.timeless(self.instructions) == earlier.timeless(earlier.instructions)
 
-    def taken_from(self, instructions: str, calls: Iterable[Mapping[str, Any]]) -> list[str]:
+    def taken_from(self, instructions: str, calls: Iterable[str]) -> list[str]:
         """The values in these arguments that the model had from its instructions alone, such as an order's id."""
-        values = (value for arguments in calls for _, value in _values(arguments, keys=False))
+        values: list[Any] = []
+        for arguments in calls if instructions else ():
+            with suppress(ValueError):  # a model's arguments need not be valid JSON
+                values += (value for _, value in _values(from_json(arguments), keys=False))
         texts = {str(value) for value in values if type(value) in (str, int) and len(str(value)) <= _LONGEST_NAME}
         return sorted(text for text in texts if names(instructions, text) and not names(self.said, text))
 

@@ -115,6 +115,7 @@ class AgentRun:
 
     def fail(self) -> None:
         """Call this if the run ends in an exception or a cancel, so that a retry does not repeat its calls."""
+        self._failed.note_failed(self._records.origin)
         self._failed.add(self._records.trail, self._changes.picture(), self._undos)
 
     async def _model(self, call: Callable[[], Any], instructions: str, back: Back) -> Any:

@@ -99,13 +99,12 @@ class FailedRuns:
         self._node = node
         self._trails: list[tuple[int, Trail]] = node.memory.setdefault(("failed runs", node.is_inside_step), [])
         self._calls: list[PastCall] = node.memory.setdefault("abandoned calls", [])
-        self._failures: list[Origin] = node.memory.setdefault("failures", [])
+        self._failures: set[Origin] = node.memory.setdefault("failures", set())
         # By agent and prompt: each run, with how many had failed when it began.
         self._begun: dict[Any, list[tuple[Origin, int]]] = node.memory.setdefault("runs begun", {})
 
     def add(self, trail: Trail, context: Any, undos: int) -> None:
         """`context` is a picture of the run's context now, and `undos` is what the node's count was when it began."""
-        self._failures.append(trail.origin)
         if trail.trim():
             trail.origin.contexts.append(context)
             self._trails.append((undos, trail))
@@ -124,6 +123,9 @@ class FailedRuns:
             if is_same and origin.contexts[0] in earlier.contexts and undos == self._node.undos:
                 return trail.id
         return None
+
+    def note_failed(self, origin: Origin) -> None:
+        self._failures.add(origin)
 
     def note_begun(self, origin: Origin) -> None:
         runs = self._begun.setdefault((origin.agent, origin.timeless(origin.said)), [])

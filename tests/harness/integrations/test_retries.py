@@ -1,6 +1,7 @@
 """How a run of an agent is known again, by a replay and by a retry. The framework here is a few lines on `AgentRun`."""
 
 import asyncio
+import json
 import time
 import uuid
 from contextlib import suppress
@@ -22,7 +23,7 @@ def clerk(paid):
 
     async def clerk(prompt, arguments, *, context=None, then=None, options=None, is_lost=False, told="", owner=None):
         async def ask_model():
-            calls = [ToolCall(id="call_1", name="pay", arguments=arguments)]
+            calls = [ToolCall(id="call_1", name="pay", arguments=json.dumps(arguments))]
             return Reply(arguments, Message(role="assistant", content="I will pay.", tool_calls=calls))
 
         async def pay(edited):

@@ -1,6 +1,7 @@
 """Real clients against a local server that takes a request and then fails to answer it."""
 
 import asyncio
+import inspect
 import json
 import socket
 import struct
@@ -117,7 +118,7 @@ def ending(rt, pay, *arguments, **options):
     async def awaiting():
         return await pay(*arguments)
 
-    fn = awaiting if asyncio.iscoroutinefunction(pay) else lambda: pay(*arguments)
+    fn = awaiting if inspect.iscoroutinefunction(pay) else lambda: pay(*arguments)
     agent, model = scripted([call("pay"), "done"], tool(fn, name="pay", **options))
     run = rt.run(agent, "go")
     if run.status == "waiting":
