@@ -34,6 +34,7 @@ from perdure_checkpoint.codec import (
     with_lists,
 )
 from perdure_checkpoint.errors import InvalidInput, NotStorable
+from perdure_checkpoint.system import bound
 
 from ..errors import explain, summary
 from .fields import VALIDATORS, adapter_for, config_of
@@ -429,11 +430,8 @@ def _stop(data: Any) -> NoReturn:
 
 
 def _run(validators: pydantic.TypeAdapter[Any], data: Any, build: Callable[[Any], Any]) -> Any:
-    token = _BUILD.set(build)
-    try:
+    with bound(_BUILD, build):
         return validators.validate_python(data)
-    finally:
-        _BUILD.reset(token)
 
 
 def _messages(outcome: object) -> list[str]:

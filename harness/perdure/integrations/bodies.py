@@ -1,11 +1,11 @@
 """Watches the body of a tool for a lost reply, and for the calls of any agent that it runs."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from perdure_checkpoint.system import bound
 from perdure_graph.errors import GraphError, OutcomeUnknown, summary
 from perdure_graph.redaction import scrubbed
 
@@ -100,17 +100,14 @@ def cannot_ask(who: str, tool: str) -> GraphError:
 
 async def guarded(body: Callable[[], Awaitable[Result]], inside: ToolBody) -> Result:
     """The tool's result, or `OutcomeUnknown` for a lost reply."""
-    token = INSIDE.set(inside)
     try:
-        result = await body()
+        with bound(INSIDE, inside):
+            result = await body()
     except _Lost as lost:
         raise lost.args[0] from lost.args[0].__cause__
     except Exception as error:
         _raise_if_lost(error, inside)
         raise
-    finally:
-        with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
-            INSIDE.reset(token)
     # The tool has caught its agent's failure. A model that was told of that would ask for the same work again.
     if doubt := inside.own_doubt():
         raise doubt
@@ -119,18 +116,15 @@ async def guarded(body: Callable[[], Awaitable[Result]], inside: ToolBody) -> Re
 
 async def delegating(call: Call, body: Callable[[], Awaitable[Result]], inside: ToolBody) -> Result:
     """A model that was told of its agent's failure could only start that again, and repeat its calls."""
-    token = INSIDE.set(inside)
     try:
-        return await body()
+        with bound(INSIDE, inside):
+            return await body()
     except Exception as error:
         if inside.effect is None:
             raise
         raise ModelError(
             f"The agent of {call.name!r} called {inside.effect!r}, then failed: {summary(error)}"
         ) from error
-    finally:
-        with suppress(ValueError):
-            INSIDE.reset(token)
 
 
 def _raise_if_lost(error: Exception, body: ToolBody) -> None:

@@ -37,6 +37,7 @@ from pydantic import BaseModel
 
 from perdure_checkpoint.codec import Codec, encode_any
 from perdure_checkpoint.errors import NotStorable
+from perdure_checkpoint.system import bound
 
 from ..agents import CallingNode, Message, TokenUsage, plain
 from .bodies import INSIDE, stop_if_lost
@@ -89,7 +90,7 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         turn = _Turn(request)
 
         def call() -> Reply:
-            with _watching(_UNWATCHED):  # the step counts this reply, so nothing else may
+            with bound(_WATCHER, _UNWATCHED):  # the step counts this reply, so nothing else may
                 return turn.reply(handler(request))
 
         return turn.response(run.model_sync(call, request.system_prompt or ""))
@@ -100,7 +101,7 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         turn = _Turn(request)
 
         async def call() -> Reply:
-            with _watching(_UNWATCHED):
+            with bound(_WATCHER, _UNWATCHED):
                 return turn.reply(await handler(request))
 
         return turn.response(await run.model(call, request.system_prompt or ""))
@@ -318,15 +319,6 @@ register_configure_hook(_WATCHER, inheritable=False)
 _UNWATCHED = BaseCallbackHandler()
 
 
-@contextmanager
-def _watching(watcher: BaseCallbackHandler) -> Iterator[None]:
-    token = _WATCHER.set(watcher)
-    try:
-        yield
-    finally:
-        _WATCHER.reset(token)
-
-
 class _ToolUse:
     """One call of a tool."""
 
@@ -354,7 +346,7 @@ class _ToolUse:
                 return handle(error) if callable(handle) else handle if isinstance(handle, str) else str(error)
 
             request = request.override(tool=tool.model_copy(update={"handle_tool_error": handled}))
-        with _watching(_Watcher(self._run.tools.of(self.call.name).get("step", True))):
+        with bound(_WATCHER, _Watcher(self._run.tools.of(self.call.name).get("step", True))):
             yield request
 
     def result(self, output: Any) -> Result:

@@ -22,6 +22,7 @@ from opentelemetry.sdk.metrics.export import (
 )
 
 from perdure_checkpoint.errors import InvalidInput
+from perdure_checkpoint.system import bound
 
 from .faults import harmless
 
@@ -100,15 +101,13 @@ def _quiet(cls: Any) -> MetricExporter:
         should_succeed = False
 
         def export(self, *args: Any, **kwargs: Any) -> Any:
-            token = may_log.set(self.should_succeed)
             try:
-                result = super().export(*args, **kwargs)
+                with bound(may_log, self.should_succeed):
+                    result = super().export(*args, **kwargs)
             except OSError:  # older exporters raise when they cannot connect
                 if self.should_succeed:
                     raise
                 return MetricExportResult.FAILURE
-            finally:
-                may_log.reset(token)
             self.should_succeed |= result is MetricExportResult.SUCCESS
             return result
 

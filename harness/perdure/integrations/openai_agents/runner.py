@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from agents import Agent, Handoff, Model, RunConfig, RunContextWrapper, Tool
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
+from perdure_checkpoint.system import bound
 from perdure_graph.errors import GraphError
 
 from ...agents import CallingNode
@@ -190,15 +191,13 @@ def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]
         options["run_config"] = dataclasses.replace(config, model=model, model_provider=provider)
         if (session := options.get("session")) is not None:
             options["session"] = RecordedSession(session, scope.turn.run)
-    token = _SCOPE.set(scope or None)
     try:
-        yield agent
+        with bound(_SCOPE, scope or None):
+            yield agent
     except BaseException:
         if run:
             run.fail()
         raise
-    finally:
-        _SCOPE.reset(token)
 
 
 def _leads_to_durable(agent: Any, seen: set[int]) -> bool:

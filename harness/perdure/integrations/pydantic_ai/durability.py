@@ -44,6 +44,7 @@ from pydantic_ai.toolsets import (
 )
 from pydantic_core import SchemaValidator, core_schema
 
+from perdure_checkpoint.system import bound
 from perdure_graph.errors import GraphError, ReplayMismatch, Suspended
 
 from ...agents import CallingNode, plain
@@ -143,11 +144,8 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
             and records_of(self._run).was_held(call.tool_name, call.tool_call_id)
         ):
             raise ApprovalRequired
-        token = _CALL.set(call)
-        try:
+        with bound(_CALL, call):
             return await super().wrap_tool_execute(ctx, call=call, **others)
-        finally:
-            _CALL.reset(token)
 
     async def wrap_tool_validate(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any

@@ -10,7 +10,7 @@ a durable engine set, and reads that for its first message. So the clock is what
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -28,6 +28,7 @@ from pydantic_ai import (
 from pydantic_ai._run_context import get_current_run_context
 from pydantic_ai._utils import now_utc, override_now_utc
 
+from perdure_checkpoint.system import bound
 from perdure_graph.errors import GraphError, OutcomeUnknown
 
 from ...agents import CallingNode
@@ -159,16 +160,14 @@ def watching_inner_runs(ctx: RunContext[Any]) -> Iterator[None]:
         CallingNode.observe_this_loop()
         return outside.copy().run(now_utc)
 
-    token = _WATCHER.set(watcher := _Watcher(body, ctx.run_id))
+    watcher = _Watcher(body, ctx.run_id)
     try:
-        with override_now_utc(clock), CallingNode.observing_tasks(watcher.task_starts):
+        with bound(_WATCHER, watcher), override_now_utc(clock), CallingNode.observing_tasks(watcher.task_starts):
             yield
     except Exception:
         if not watcher.refusal:
             raise
     finally:
         watcher.finish()
-        with suppress(ValueError):  # a coroutine that is collected unfinished is closed in another context
-            _WATCHER.reset(token)
     if watcher.refusal:  # even if the tool has caught it
         raise watcher.refusal

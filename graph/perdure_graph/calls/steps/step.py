@@ -1,13 +1,12 @@
-"""`ctx.step`: a call whose outcome is recorded, and which is never repeated on a guess."""
+"""One step, from finding its record to having its outcome."""
 
 import asyncio
 import functools
 import inspect
 import random
-from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import UNSET
 
@@ -15,72 +14,27 @@ from perdure_checkpoint.codec import Codec, Json, encode_any, hints_of
 from perdure_checkpoint.errors import InvalidInput, NotStorable, PerdureError, StorageError
 from perdure_checkpoint.system import bound, call_soon, running_loop
 
-from ..current import INSIDE_STEP
-from ..definition import Retry, Undo, covers, is_async, lost_reply, names, retry_at, unwrapped
-from ..errors import GraphError, LimitExceeded, OutcomeUnknown, ReplayMismatch, Suspended, check_name, summary
-from ..introspection import label_of
-from ..progress import REPORTED, Effect, records
-from ..redaction import kept_for_undo
-from ..runs import Outcome, schema_of
-from .active_call import ActiveCall
-from .attempt import Attempt
-from .exceptions import describe, rebuild, reported, with_members
-from .failures import ShownStep, call_anew
-from .from_thread import Runner
-from .matching import Function, digest
-from .mismatches import Naming, require_new, require_same_or_new
-from .questions import open_question, refuse_ignored_edit, typed
-from .step_info import StepInfo
-
-Recover = Callable[..., Outcome | Awaitable[Outcome | None] | None]
+from ...current import INSIDE_STEP
+from ...definition import covers, is_async, lost_reply, names, retry_at, unwrapped
+from ...errors import GraphError, LimitExceeded, OutcomeUnknown, ReplayMismatch, Suspended, check_name, summary
+from ...introspection import label_of
+from ...progress import REPORTED, records
+from ...redaction import kept_for_undo
+from ...runs import Outcome, schema_of
+from ..active_call import ActiveCall
+from ..attempt import Attempt
+from ..exceptions import describe, rebuild, reported, with_members
+from ..failures import ShownStep, call_anew
+from ..from_thread import Runner
+from ..matching import Function, digest
+from ..mismatches import require_new, require_same_or_new
+from ..questions import open_question, refuse_ignored_edit, typed
+from ..step_info import StepInfo
+from .options import Options
+from .recovery import ask_recover
 
 _OPAQUE = (b"?", b'"?"')  # how a part of `deps` is serialized, and an object that cannot be stored
 _TRAITS = "traits"  # the captured variable under which those of a `Naming` are stored
-
-
-class Options(NamedTuple):
-    idempotent: bool = False
-    recover: Recover | None = None
-    retry: Retry | None = None
-    returns: Any = None
-    timeout: float | None = None
-    call_id: str | None = None
-    undoes_nothing: bool = False
-    last: bool = False  # the task ends right after it, with none of the user's code in between
-    # Asked once it has returned: whether the node goes straight on to another step, whose commit can take this result.
-    leads_to_step: Callable[[], bool] | None = None
-    stable: bool = False  # its name and arguments are the same on every try
-    naming: Naming | None = None
-    outlasts_timeouts: bool = False  # it may ask a person under an asyncio timeout
-    harmless: bool = False  # it is a pure function, so repeating it does no harm
-    untyped: bool = False  # its result goes to a model as text, so what `recover` finds need not be of its type
-    resend: Retry | None = None  # how often an idempotent step is sent again after a lost reply, before it is in doubt
-    # With one of these the function hands its work on to a later step. So it is not retried, and has nothing to undo.
-    hands_on: tuple[type[Exception], ...] = ()
-    about: Any = None  # passed to telemetry
-    undo: Undo | None = None
-    undo_arguments: Mapping[str, Any] | None = None  # by name, if they are not those of the step's function
-    undoes: Effect | None = None  # it is the undo of this, so it ignores limits, and asks a person if it fails
-
-
-class Declared:
-    """A function that has the options of a step with it, as one under `@step` does."""
-
-    _fn: Any
-    _options: Options
-
-
-def with_declared(fn: Any, given: Options) -> tuple[Any, Options]:
-    """The function behind a `@step`, with its options wherever none is given."""
-    is_partial = isinstance(fn, functools.partial)
-    declared = outer = fn.func if is_partial else fn
-    if hasattr(outer, "__wrapped__"):  # another decorator, which stays, may be above it
-        declared = inspect.unwrap(outer, stop=lambda each: isinstance(each, Declared))
-    if not isinstance(declared, Declared):
-        return fn, given
-    chosen = {name: value for name, value in given._asdict().items() if value is not Options._field_defaults[name]}
-    plain = functools.partial(declared._fn, *fn.args, **fn.keywords) if is_partial else declared._fn
-    return plain if declared is outer else fn, declared._options._replace(**chosen)
 
 
 async def call_step(
@@ -591,30 +545,6 @@ class Step:
         # No service has seen the key of a step that never began, so showing that key would mislead.
         body = self._shown.question(prompt, schema) | ({} if began else {"key": None})
         open_question(attempt, self.key, call.doubt or body, rejected)
-
-
-async def ask_recover(
-    attempt: Attempt, name: str, key: str, recover: Recover | None, identity: str, operation: str | None
-) -> tuple[Outcome | None, str]:
-    """What a step's `recover` function says, or else a sentence about why it says nothing."""
-    if recover is None:
-        return None, ""
-    attempt.stop_if_rehearsal()
-    known = [identity, operation]
-    try:
-        inspect.signature(recover).bind(*known)
-    except TypeError:
-        known.pop()
-    try:
-        with bound(INSIDE_STEP, StepInfo(name, attempt, key, identity)):  # so that it sees the store as it is now
-            outcome: Any = recover(*known) if is_async(recover) else await attempt.process.threads.run(recover, *known)
-            outcome = await outcome if inspect.isawaitable(outcome) else outcome
-    except Exception as error:
-        # Not raised in the node, which would take it for the step's own failure.
-        return None, f" Its recover function raised {summary(error)}."
-    if not isinstance(outcome, Outcome | None):
-        return None, f" Its recover function returned {outcome!r:.60}, which is not an Outcome."
-    return outcome, ""
 
 
 def _return_type(fn: Any) -> Any:
