@@ -1,24 +1,19 @@
-"""How a replay knows a run of an agent again: by its context and prompt, apart from any reading of the clock."""
+"""How a replay knows a run of an agent again: by its prompt, context and labels, less any reading of the clock."""
 
 import hashlib
 import re
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from perdure_checkpoint.codec import canonical_bytes
 from perdure_checkpoint.system import escape_surrogates
 
 from ..agents import CallingNode, without_secrets
-from .changes import Branch
+from .jobs import ID, names_in_context
 from .origins import Origin
-from .timestamps import has_date, split_timestamps
+from .timestamps import split_timestamps
 
-_LONGEST_SHOWN, _MOST_NAMES = 200, 50
-_ID = re.compile(r"(id|pk|number|no|order|ticket|invoice|account|customer|user)s?(\[\d+])?$", re.IGNORECASE)
-_STATE = re.compile(r"status|state|stage|phase|error|token", re.IGNORECASE)
-_OF_ONE_TRY = re.compile(r"(request|run|session|trace|correlation|span)_?id$|idempotency|nonce", re.IGNORECASE)
-_RANDOM = re.compile(r"[0-9a-f]{8}")
+_LONGEST_SHOWN, _LONGEST_NAME, _MOST_SHOWN = 200, 80, 5
+_LIKE_A_KEY = re.compile(r"[\w+/=-]{20,}")
 
 
 class Beginning(NamedTuple):
@@ -29,6 +24,8 @@ class Beginning(NamedTuple):
     prompt: str = ""  # as a person is shown it
     retried: str | None = None  # the id of the trail that it takes over
     may_be_a_repeat: bool = False
+    agent: str = ""
+    names: dict[str, list[str]] | None = None  # by the digest of its place: each one's digest, and an id's text too
 
     @classmethod
     def read(cls, stored: Any) -> Self | None:
@@ -45,12 +42,22 @@ class RunName:
         self.digest, self._agent = _digest(shape), origin.agent
         self.traits = {str(index): _digest(text) for index, (text, _) in enumerate(timestamps)}
         self.compared = {index: each for index, each in self.traits.items() if not timestamps[int(index)][1]}
+        self._node, self._names, self._lasting = node, origin.labels.names, origin.labels.lasting
         if context is not None and not node.is_long_lived(context):  # which holds what every job has done to it
-            of_job = _naming_a_job(origin.contexts[0])
-            self.traits, self.compared = self.traits | of_job, self.compared | of_job
+            of_context = names_in_context(origin.contexts[0])
+            self._names, self._lasting = self._names | of_context, self._lasting | of_context
+        self.traits |= {_digest(path): _digest(name) for path, name in self._names.items()}
+        self.compared |= {_digest(path): _digest(name) for path, name in self._lasting.items()}
         said = escape_surrogates(without_secrets(node.ctx, origin.said))
         self.shown = said if len(said) <= _LONGEST_SHOWN else f"{said[:_LONGEST_SHOWN]}…"
         self.replaces_another = False
+
+    def names_to_store(self) -> dict[str, list[str]]:
+        """Only ids are stored as text. The rest of a context may be private."""
+        return {
+            _digest(path): [_digest(name), *([self._shown(path, name)] if ID.search(path) else ())]
+            for path, name in self._names.items()
+        }
 
     def mismatch(self, earlier: Any) -> str:
         return (
@@ -70,34 +77,30 @@ class RunName:
         self.replaces_another = True
 
     def _change(self, earlier: Any) -> str:
-        before = began.prompt if (began := Beginning.read(earlier)) else ""
-        other = (
-            f"the prompt {before!r}" if before and before != self.shown else "another context, prompt or agent's name"
-        )
-        return f"agent {self._agent!r} with the prompt {self.shown!r}, where an earlier try had {other}."
+        began = Beginning.read(earlier) or Beginning("", None)
+        others = [f"the agent {began.agent!r}"] if began.agent not in ("", self._agent) else []
+        others += [f"the prompt {began.prompt!r}"] if began.prompt not in ("", self.shown) else []
+        now = [f"the prompt {self.shown!r}"]
+        for path, before in list(self._changed_names(began.names or {}).items())[:_MOST_SHOWN]:
+            place = without_secrets(self._node.ctx, path if path[:1].isalpha() else f"context{path}")
+            now.append(f"{place} = {self._shown(path, self._names[path])}")
+            others.append(f"{place} = {before[0]}" if before else f"another {place}")
+        other = " and ".join(others) or "another context, prompt or agent's name"
+        return escape_surrogates(f"agent {self._agent!r} with {' and '.join(now)}, where an earlier try had {other}.")
 
+    def _changed_names(self, stored: dict[str, list[str]]) -> dict[str, list[str]]:
+        """By its place, the earlier text of each name that differs, if that was stored."""
+        found = ((path, stored.get(_digest(path))) for path in self._lasting)
+        changed = [path.rstrip() for path, before in found if before and before[0] != _digest(self._lasting[path])]
+        return {path: stored.get(_digest(path), [])[1:] for path in changed if path in self._names}
 
-def _naming_a_job(picture: Any) -> dict[str, str]:
-    """A digest of each text and id in a context, by its place. Amounts and states may rightly differ on a replay."""
-    found = dict(islice(_names_in(picture, ""), _MOST_NAMES))
-    lasting = {path: name for path, name in found.items() if not (_OF_ONE_TRY.search(path) and _RANDOM.search(name))}
-    return {_digest(path): _digest(name) for path, name in (lasting or found).items()}
-
-
-def _names_in(value: Any, path: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict) and "$" in value:  # as the codec marks a type that JSON lacks
-        yield from _names_in(value.get("v"), path) if value["$"] in ("uuid", "path", "tuple") else ()
-    elif isinstance(value, Branch | dict):
-        members = value.members if isinstance(value, Branch) else value["v"] if "@" in value else value
-        for key, member in members.items() if isinstance(members, dict) else ():
-            yield from () if _STATE.search(str(key)) else _names_in(member, f"{path}.{key}")
-    elif isinstance(value, list):
-        for index, member in enumerate(value):
-            yield from _names_in(member, f"{path}[{index}]")
-    elif type(value) is int and (not path or _ID.search(path)):
-        yield path, str(value)
-    elif type(value) is str and value and not has_date(value):
-        yield path, value
+    def _shown(self, path: str, name: str) -> str:
+        """The name goes with its place, by which a secret may be known."""
+        line = f"{path}={name}"
+        if without_secrets(self._node.ctx, line) != line:
+            return "(hidden)"
+        text = name if ID.search(path) else _LIKE_A_KEY.sub("…", name)
+        return repr(text if len(text) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}…")
 
 
 def _digest(value: Any) -> str:

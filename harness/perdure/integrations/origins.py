@@ -15,6 +15,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from .jobs import Labels
 from .timestamps import without_readings
 
 _TIME_OF_DAY = re.compile(r"T?\d\d?:\d\d(:\d\d(\.\d+)?)?")
@@ -43,6 +44,7 @@ class Origin:
     said: str  # the prompt's text
     conversation: Hashable  # stands for the messages before the prompt
     contexts: list[Any]  # pictures of the run's context: at its start, and at its end if it failed
+    labels: Labels
     outer: "Origin | None"  # of the run whose tool runs this agent
     owner: object = None  # the agent's own object. Another with the same name may have tools that do another job.
     instructions: str | None = None  # known from its first call of the model on
@@ -50,6 +52,8 @@ class Origin:
 
     def is_same_as(self, earlier: "Origin") -> bool:
         """Whether nothing differs but readings of the clock."""
+        if self.timeless(repr(self.labels.picture)) != earlier.timeless(repr(earlier.labels.picture)):
+            return False
         return self.owner is earlier.owner and self.has_same_instructions(earlier) and self.is_like(earlier)
 
     def has_same_instructions(self, earlier: "Origin") -> bool:
@@ -67,8 +71,10 @@ class Origin:
         return sorted(text for text in texts if names(instructions, text) and not names(self.said, text))
 
     def is_like(self, earlier: "Origin") -> bool:
-        """As `is_same_as`, whatever the agent's object and instructions."""
+        """As `is_same_as`, whatever the agent's object and instructions, and the labels that are new on each try."""
         if (self.agent, self.conversation) != (earlier.agent, earlier.conversation):
+            return False
+        if any(earlier.labels.lasting.get(path, name) != name for path, name in self.labels.lasting.items()):
             return False
         if not (self.outer.is_same_as(earlier.outer) if self.outer and earlier.outer else self.outer is earlier.outer):
             return False
@@ -82,8 +88,8 @@ class Origin:
 
     @cached_property
     def _words(self) -> frozenset[str]:
-        """Those of its prompt, context and instructions, and of the runs around it."""
-        own = self._words_in(f"{self.said} {self.contexts[0]!r} {self.instructions or ''}")
+        """Those of its prompt, context, labels and instructions, and of the runs around it."""
+        own = self._words_in(f"{self.said} {self.contexts[0]!r} {self.labels.names!r} {self.instructions or ''}")
         return own | self.outer._words if self.outer else own
 
     def _words_in(self, text: str) -> frozenset[str]:

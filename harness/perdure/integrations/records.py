@@ -78,6 +78,11 @@ class RunRecords:
     def start_sync(self, note: Any = None) -> Any:
         return from_thread(self._node, lambda _: self.ensure_started(note))
 
+    def notes_ahead(self) -> list[Any]:
+        """Those of the runs that an earlier try began, and that this one has yet to come to."""
+        stored = self._node.results_ahead(_RUN) if self._node.has_records else []
+        return [began.note for each in stored if (began := Beginning.read(each))]
+
     def pause(self, thread: Hashable) -> None:
         """The framework has stopped the run, and may go on with it later under the name `thread`."""
         self._node.memory["paused run", thread] = self._at
@@ -146,7 +151,7 @@ class RunRecords:
         if not self._at.received:
             await self._instructed(instructions)
         at, node = self._at, self._node
-        self._catch_up(lambda: node.has_step(_MODEL, self._reply_id(1)))
+        self._catch_up(lambda: at.received < len(at.trail.replies) or node.has_step(_MODEL, self._reply_id(1)))
         at.turn += 1
         if at.received >= len(at.trail.replies):
             if node.is_inside_step:
@@ -167,7 +172,9 @@ class RunRecords:
 
     def next_step_of(self, call: Call) -> tuple[Place, str]:
         """As `next_call`, for a call of a tool that is a step."""
-        self._catch_up(lambda: self.is_on_record(call.name, call.id))
+        at = self._at
+        has_result = (at.received, call.id, at.occurrences[at.turn, call.id] + 1) in at.trail.results
+        self._catch_up(lambda: has_result or self.is_on_record(call.name, call.id))
         return self.next_call(call.id)
 
     def inherited(self, place: Place) -> str | None:
@@ -222,7 +229,8 @@ class RunRecords:
                 log_message(node, Message(role="user", content=escape_surrogates(origin.said)), in_step=True)
             # On a replay the clock may make two prompts equal that were not, so what they showed is recorded.
             retried = self._failed.given_the_same(origin)
-            return list(Beginning(secrets.token_hex(6), note, name.shown, retried, name.replaces_another))
+            about = name.shown, retried, name.replaces_another, agent, name.names_to_store()
+            return list(Beginning(secrets.token_hex(6), note, *about))
 
         known_by = functools.partial(begin, agent=origin.agent, prompt=name.digest)
         stored = await (known_by() if node.is_inside_step else node.naming_step(_RUN, known_by, name))
@@ -235,7 +243,10 @@ class RunRecords:
         at.trail.token, at.trail.note = at.token, at.trail.note or began.note
 
     def _catch_up(self, is_recorded: Callable[[], bool]) -> None:
-        """If a replay gets past where this run once failed, go on with the records of the run that took it over."""
+        """If a replay gets past where this run once failed, go on with the records of the run that took it over.
+
+        What it has from a run that it took over itself counts as recorded.
+        """
         at = self._at
         while self._node.has_records and (later := self._node.result_to_replay(_TAKEN, at.token)):
             if is_recorded():

@@ -9,6 +9,7 @@ from .bodies import INSIDE, cannot_ask
 from .calls import Call, Reply, Result
 from .changes import ContextChanges
 from .crossing import Back, from_coroutine, from_thread
+from .jobs import Labels
 from .origins import Origin
 from .records import RunRecords
 from .replies import count_reply
@@ -40,19 +41,23 @@ class AgentRun:
         context: Any = None,
         conversation: Hashable = None,
         owner: object = None,
+        labels: Mapping[str, Any] | None = None,
     ) -> Self | None:
         """A run of the node that is calling, or None outside a node.
 
         `prompt` is the user's input, which must be the same on every try but for readings of the clock. `said` is its
         text, for history. What tools change in `context` is changed again on a replay. `conversation` stands for the
         messages before the prompt, so that a run in another conversation is not taken for a retry. `owner` is the
-        agent's own object, for the same reason.
+        agent's own object, for the same reason. `labels` has whatever else the caller gave to say whose job this is,
+        such as metadata or the id of a thread. They are compared as the context is.
         """
         if (node := CallingNode.find()) is None:
             return None
         changes, around = ContextChanges(context, node.ctx.deps), INSIDE.get()
         outer = around.trail.origin if around else None
-        origin = Origin(agent, prompt, said, conversation, [changes.picture()], outer, owner)
+        origin = Origin(
+            agent, prompt, said, conversation, [changes.picture()], Labels.of(node, labels or {}), outer, owner
+        )
         return cls(node, origin, tools.within(around.tools) if around else tools, changes)
 
     @property

@@ -17,6 +17,11 @@ from ..agents import CallingNode, option_error, rule_arguments
 log = logging.getLogger("perdure")
 
 OWN_RESULT = "perdure_result"  # marks what a tool returned, as against a value that a person or `recover` gave
+_SAFEGUARDS = ("approval", "recover", "timeout", "undo")
+_NO_SUCH_TOOL = (
+    "tools= has options for %r, which is no tool of the agent. They do nothing, unless a tool of that name comes later "
+    "or belongs to an inner agent. %s"
+)
 
 
 class ToolSettings:
@@ -39,7 +44,7 @@ class ToolSettings:
                 raise GraphError(f'Tool {name!r} has "step": False, so it takes no option but those of an approval.')
             undo = undo and _undo(name, undo, options.get("recover"))
             self._options[name] = options | {"step": is_step, "undo": undo}
-        self._unseen = set(self._options)
+        self._unseen = [set(self._options)]  # shared with its copies, so that each name is warned of once
 
     def of(self, name: str) -> Mapping[str, Any]:
         """The options of one tool."""
@@ -48,7 +53,7 @@ class ToolSettings:
     def over(self, others: "ToolSettings") -> "ToolSettings":
         """These options, and those of `others` for the tools that have none here. Its approvals hold for all."""
         merged = copy.copy(others)
-        merged._options = others._options | self._options
+        merged._options, merged._unseen = others._options | self._options, [*others._unseen, *self._unseen[-1:]]
         return merged.within(others) if self._options and self is not others else others
 
     def within(self, outer: "ToolSettings") -> "ToolSettings":
@@ -66,17 +71,23 @@ class ToolSettings:
         merged = copy.copy(self)
         merged._options = dict(self._options)
         for name, formers in former_names.items():
+            for unseen in self._unseen:
+                unseen.difference_update(formers)
             for former in formers:
                 merged._options[name] = {**self.of(former), **merged.of(name)}
         return merged
 
     def warn_of_misspellings(self, offered: Collection[str]) -> None:
-        """A name that no tool has is no error, since tools come and go. One that is nearly a tool's gets a warning."""
-        self._unseen = self._unseen - set(offered)
-        for name in self._unseen:
-            if meant := get_close_matches(name, [each for each in offered if each not in self._options], 1, 0.8):
-                log.warning("tools= has options for %r, which is no tool of the agent. Is it %r?", name, meant[0])
-                self._unseen = self._unseen - {name}
+        """Warn once of a name that no tool has. It is no error, since a tool may come later, or be an inner agent's."""
+        for unseen in self._unseen:
+            unseen.difference_update(offered)
+            for name in unseen.copy():
+                free = [each for each in offered if each not in self._options]
+                meant = get_close_matches(name, free, 1, 0.8)
+                if meant or any(map(self.of(name).get, _SAFEGUARDS)):
+                    unseen.discard(name)
+                    hint = f"Is it {meant[0]!r}?" if meant else f"Its tools are {sorted(offered)!r:.300}."
+                    log.warning(_NO_SUCH_TOOL, name, hint)
 
 
 def _undo(name: str, fn: Any, recover: Any) -> Undo:

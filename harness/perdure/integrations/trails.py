@@ -61,6 +61,7 @@ class Trail:
     id: str = ""  # the token of the run that began it
     token: str = ""  # of the run that has it now
     note: Any = None
+    kept: dict[str, Any] = field(default_factory=dict)  # by the adapter, for a run that takes this over
     replies: list[Any] = field(default_factory=list)
     decisions: dict[Place, Any] = field(default_factory=dict)  # of approvers
     calls: dict[Place, PastCall] = field(default_factory=dict)
@@ -115,10 +116,10 @@ class FailedRuns:
 
     def given_the_same(self, origin: Origin) -> str | None:
         """The id of the trail of a failed run that was given the same, unless what it did has since been undone."""
-        given = (origin.agent, origin.prompt, origin.conversation)
+        given = (origin.agent, origin.prompt, origin.conversation, origin.labels.picture)
         for undos, trail in self._trails:
             earlier = trail.origin
-            is_same = (earlier.agent, earlier.prompt, earlier.conversation) == given
+            is_same = (earlier.agent, earlier.prompt, earlier.conversation, earlier.labels.picture) == given
             is_same = is_same and earlier.owner is origin.owner and origin.has_same_instructions(earlier)
             if is_same and origin.contexts[0] in earlier.contexts and undos == self._node.undos:
                 return trail.id

@@ -87,6 +87,9 @@ class PydanticAI:
     def run_sync(self, prompt, context=None):
         return self.agent.run_sync(prompt, deps=context).output
 
+    async def run_for(self, prompt, user=None, conversation=None):
+        return (await self.agent.run(prompt, metadata={"user": user}, conversation_id=conversation)).output
+
     async def stream(self, prompt):
         async with self.agent.run_stream(prompt) as result:
             return "".join([text async for text in result.stream_text(delta=True)])
@@ -121,6 +124,12 @@ class OpenAIAgents:
         from agents import Runner
 
         return Runner.run_sync(self.agent, prompt, context=context).final_output
+
+    async def run_for(self, prompt, user=None, conversation=None):
+        from agents import RunConfig, Runner, SQLiteSession
+
+        config, session = RunConfig(trace_metadata={"user": user}), conversation and SQLiteSession(conversation)
+        return (await Runner.run(self.agent, prompt, run_config=config, session=session)).final_output
 
     async def stream(self, prompt):
         from agents import Runner
@@ -174,6 +183,10 @@ class LangChain:
 
     def run_sync(self, prompt, context=None):
         return self._output(self.agent.invoke({"messages": [("user", prompt)]}, context=context))
+
+    async def run_for(self, prompt, user=None, conversation=None):
+        config = {"configurable": {"user": user, "thread_id": conversation}}
+        return self._output(await self.agent.ainvoke({"messages": [("user", prompt)]}, config))
 
     async def stream(self, prompt):
         chunks = self.agent.astream({"messages": [("user", prompt)]}, stream_mode="messages")

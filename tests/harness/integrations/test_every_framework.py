@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import os
+import re
 import threading
 import time
 from contextlib import suppress
@@ -318,8 +319,9 @@ def test_mistakes_in_the_options_are_named(make, server, rt, pay, caplog):
         with pytest.raises(GraphError, match=words):
             make([pay], tools)
     server.script = ["Hello."]
-    rt.run(chat_with(make([pay], {"payy": {"approval": True}})), GO)
-    assert "Is it 'pay'?" in caplog.text
+    options = {"payy": {"idempotent": True}, "send_money": {"approval": True}, "look_up": {"idempotent": True}}
+    rt.run(chat_with(make([pay], options)), GO)
+    assert "Is it 'pay'?" in caplog.text and caplog.text.count("'send_money'") == 1 and "look_up" not in caplog.text
 
 
 def test_a_recording_replays_with_no_call(make, server, rt, pay, paid, tmp_path):
@@ -454,6 +456,18 @@ def test_a_run_with_another_context_is_no_retry_once_a_person_says_so(make, serv
     assert (replayed(rt, rt.answer(question.id, True)).output, paid) == ("Paid.", [5, 5])
 
 
+def test_a_run_for_another_user_does_not_take_a_failed_one_over(make, server, rt, pay, paid):
+    server.script, agent = [PAY, Fault(400), PAY, "Paid."], make([pay])
+    [question] = rt.run(after_a_failure(*(partial(agent.run_for, "Pay", who) for who in ("ann", "bob"))), {}).questions
+    assert (replayed(rt, rt.answer(question.id, True)).output, paid) == ("Paid.", [5, 5])
+
+
+def test_a_replay_in_another_conversation_does_not_get_the_records(make, server, rt, pay):
+    server.script, agent, names = ["Hello."], make([pay]), ["bob", "ann"]
+    run = rt.run(then_asking(lambda: agent.run_for("Hello", conversation=names.pop())), {})
+    assert re.search("_id = 'bob', where an earlier try had .*_id = 'ann'", str(failure(replayed, rt, run)))
+
+
 @pytest.mark.parametrize("is_durable", [True, False], ids=["adapter", "no adapter"])
 def test_a_tool_that_hides_its_agents_failure_after_a_call_is_in_doubt(make, server, rt, pay, paid, is_durable):
     async def delegate() -> str:
@@ -493,6 +507,7 @@ def test_an_inner_agent_with_no_adapter_makes_no_call_that_needs_an_approval(fra
     server.script = [Reply(calls=[("clerk", {})]), *[PAY] * (framework != "openai_agents")]
     stopped = failure(rt.run, chat_with(make([clerk], {"pay": {"approval": True}})), GO)
     assert "nobody can be asked to approve 'pay'" in str(stopped) and not paid
+    assert isinstance(stopped.__cause__, GraphError)
 
 
 def test_a_reply_is_on_disk_before_its_tool_starts(make, server, rt, workspace):

@@ -134,6 +134,49 @@ def test_a_replay_and_a_retry_leave_each_field_as_one_run_does(rt, tally, durabi
     assert replayed(rt, rt.run(then_asking(run), {})).output == expected
 
 
+@pytest.mark.parametrize(
+    "durability, said",
+    [
+        ("exit", lambda text: text),
+        ("async", lambda text: [("user", "For example"), ("ai", "Like so"), ("user", text)]),
+        ("async", lambda text: [{"role": "user", "content": text, "id": text}]),
+    ],
+    ids=["no history", "several messages", "ids of its own"],
+)
+def test_each_turn_of_a_replay_has_the_messages_that_it_had(rt, tally, durability, said):
+    @workflow
+    def chat(ctx: Context):
+        states = [tally.invoke({"messages": said(text)}, on("1"), durability=durability) for text in "ab"]
+        seen.append([[f"{each.type} {each.text}" for each in state["messages"]] for state in states])
+        for _ in range(2):
+            ctx.ask("Done?", bool)
+
+    seen = []
+    tally.invoke(turn("before"), on("1"))
+    replayed(rt, replayed(rt, rt.run(chat, {})))
+    assert seen == [seen[0]] * 3
+
+
+@pytest.mark.parametrize("how", ["exit", "update_state"])
+def test_a_replay_keeps_a_message_that_came_with_no_history(rt, tally, how):
+    async def run():
+        await tally.ainvoke(turn("ours"), on("1"))
+
+    run_so_far = rt.run(then_asking(run), {})
+    if how == "exit":
+        tally.invoke(turn("theirs"), on("1"), durability="exit")
+    else:
+        tally.update_state(on("1"), {"messages": "theirs"})
+    replayed(rt, run_so_far)
+    assert [each.text for each in tally.get_state(on("1")).values["messages"] if each.text] == ["theirs", "ours"]
+
+
+def test_a_field_of_the_input_says_whose_job_it_is(rt, tally):
+    users = ["bob", "ann"]
+    run = rt.run(then_asking(lambda: tally.ainvoke({"messages": "Pay", "log": [users.pop()]}, on("1"))), {})
+    assert "input.log[0] = 'bob'" in str(failure(replayed, rt, run))
+
+
 def test_a_replay_keeps_what_other_turns_added_to_the_thread(rt, tally):
     @workflow
     def chat(ctx: Context, text: str):

@@ -1,6 +1,7 @@
 """What only the OpenAI Agents SDK has."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -14,7 +15,7 @@ APPROVED = {"pay": {"approval": True}}
 
 
 @pytest.mark.parametrize("wrapped", [False, True], ids=["agent", "handoff"])
-def test_the_agents_that_it_hands_off_to_are_covered(server, rt, pay, paid, wrapped):
+def test_the_agents_that_it_hands_off_to_are_covered(server, rt, pay, paid, wrapped, caplog):
     from agents import handoff
 
     billing = OpenAIAgents.plain(server.url, [pay], name="billing")
@@ -22,7 +23,7 @@ def test_the_agents_that_it_hands_off_to_are_covered(server, rt, pay, paid, wrap
     server.script = [Reply(calls=[("transfer_to_billing", {})]), PAY, "Paid."]
     run = rt.answer(rt.run(chat_with(kit), GO).questions[0].id, True)
     assert (run.output, paid) == ("Paid.", [5])
-    assert {line.key for line in rt.history.cost_by("agent")} == {"support", "billing"}
+    assert {line.key for line in rt.history.cost_by("agent")} == {"support", "billing"} and "tools=" not in caplog.text
 
 
 def test_an_agent_as_a_tool_asks_and_is_resumed_and_not_started_again(server, rt, pay, paid):
@@ -30,7 +31,7 @@ def test_an_agent_as_a_tool_asks_and_is_resumed_and_not_started_again(server, rt
     server.script = [Reply(calls=[("clerk", {"input": "Pay"})]), PAY, Fault(500), "I paid.", "Paid."]
     [question] = rt.run(chat_with(OpenAIAgents(server.url, [clerk], APPROVED)), GO).questions
     stopped = failure(rt.answer, question.id, True)
-    assert isinstance(stopped.__cause__.__cause__, ModelError)
+    assert isinstance(stopped.__cause__, ModelError)
     assert (rt.resume(stopped.run.id).output, paid) == ("Paid.", [5])
 
 
@@ -54,6 +55,26 @@ def test_a_model_from_the_run_config_and_a_session_are_covered(server, rt, pay, 
     server.script = [PAY, "Paid.", "Goodbye."]
     replayed(rt, rt.run(then_asking(run), {}))
     assert (paid, lengths) == ([5], [6, 6])
+
+
+@pytest.mark.parametrize("kind", ["kept", "lost with each try", "cleared before each retry"])
+def test_a_retry_takes_over_what_the_failed_run_left_in_the_session(server, rt, pay, paid, kind):
+    from agents import Runner, SQLiteSession
+
+    async def run():
+        session = lasting if kind == "kept" else SQLiteSession("1")
+        for _ in range(3):
+            with suppress(Exception):
+                await Runner.run(agent, "Pay", session=session)
+                return [item.get("role") or item["type"] for item in await session.get_items()]
+            if kind.startswith("cleared"):
+                await session.clear_session()
+
+    agent, lasting = OpenAIAgents(server.url, [pay]).agent, SQLiteSession("1")
+    server.script = [PAY, Fault(400), PAY, Fault(400), "Paid."]
+    items = replayed(rt, rt.run(then_asking(run), {})).output
+    assert (items, paid) == (["user", *["function_call", "function_call_output"] * 2, "assistant"], [5, 5])
+    assert len(server.bodies[-1]["input"]) == 5
 
 
 def test_its_own_approvals_and_guardrails_replay(server, rt, pay, paid):

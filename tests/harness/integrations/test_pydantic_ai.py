@@ -50,6 +50,28 @@ def test_its_own_approvals_go_to_the_inbox_and_its_retries_replay(server, rt, pa
     assert (run.output, paid) == ("Paid.", [5, 5]) and "Once more." in results_in(server.bodies[-1])[0]
 
 
+def test_an_output_function_is_called_once_unless_it_makes_steps_of_its_own(server, rt, pay, paid):
+    from pydantic_ai import ModelRetry
+
+    def book(row: int):
+        paid.append(row)
+        if row == 13:
+            raise ModelRetry("It is taken.")
+        return [Seat(row=row)]
+
+    async def hand_over(task: str) -> str:
+        return await clerk.run(task)
+
+    async def run():
+        return [repr(await PydanticAI(server.url, output=fn).run("Go")) for fn in (book, hand_over)]
+
+    clerk = PydanticAI(server.url, [pay], {"pay": {"approval": True}}, name="clerk")
+    answers = [Reply(calls=[("final_result", each)]) for each in ({"row": 13}, {"row": 7}, {"task": "Pay"})]
+    server.script = [*answers, PAY, "Paid."]
+    [question] = rt.run(then_asking(run), {}).questions
+    assert (replayed(rt, rt.answer(question.id, True)).output, paid) == (["[Seat(row=7)]", "'Paid.'"], [13, 7, 5])
+
+
 def test_its_own_timeout_does_not_tell_the_model_to_try_again(server, rt):
     async def pay(cents: int) -> str:
         await asyncio.Event().wait()

@@ -21,7 +21,7 @@ from .kits import replayed, then_asking
 def clerk(paid):
     """An agent whose model pays with these arguments. `then` is an error with which the run fails after that."""
 
-    async def clerk(prompt, arguments, *, context=None, then=None, options=None, is_lost=False, told="", owner=None):
+    async def clerk(prompt, arguments, *, context=None, then=None, options=None, is_lost=False, told="", **more):
         async def ask_model():
             calls = [ToolCall(id="call_1", name="pay", arguments=json.dumps(arguments))]
             return Reply(arguments, Message(role="assistant", content="I will pay.", tool_calls=calls))
@@ -32,7 +32,7 @@ def clerk(paid):
                 raise TimeoutError("no reply from the bank")
             return Result(f"receipt {len(paid)} for {context}")
 
-        run = AgentRun.begin("clerk", prompt, prompt, ToolSettings({"pay": options or {}}), context, owner=owner)
+        run = AgentRun.begin("clerk", prompt, prompt, ToolSettings({"pay": options or {}}), context, **more)
         try:
             result = await run.tool(Call("call_1", "pay", await run.model(ask_model, told)), pay)
             if then:
@@ -106,6 +106,38 @@ def test_a_replay_may_have_other_amounts_states_and_ids_of_a_try_in_its_context_
     assert replayed(rt, same).status == "completed"
     orders[0] = "B2"
     assert isinstance(failure(replayed, rt, other).__cause__, ReplayMismatch) and len(paid) == 2
+
+
+STORED_IDS = ["0b9f6c1e-52d3-4c7a-9e10-7f3a2b1c4d5e", "7d2e4a90-13bc-4f68-8a21-c5e6f7a8b9c0"]
+
+
+def test_labels_may_have_ids_that_are_new_on_each_try_but_not_those_of_another_job(rt, clerk, paid):
+    def fresh():
+        ids = {"thread_id": f"{users[0]}-{uuid.uuid4()}", "chat": f"chat_{time.time_ns()}", "release": f"v{len(paid)}"}
+        return clerk("Pay", {}, labels={"metadata": ids})
+
+    def stored():
+        return clerk("Pay", {}, labels={"thread_id": threads.pop()})
+
+    users, threads = ["ann"], list(STORED_IDS)
+    same, other_user = (rt.run(then_asking(fresh), {}) for _ in range(2))
+    assert replayed(rt, same).status == "completed"
+    users[0] = "bob"
+    assert "metadata.thread_id = 'bob-" in str(failure(replayed, rt, other_user))
+    assert STORED_IDS[0] in str(failure(replayed, rt, rt.run(then_asking(stored), {}))) and len(paid) == 3
+
+
+def test_a_question_says_what_differs_in_the_context_and_shows_no_secret(rt, clerk):
+    def run():
+        who = users[0]
+        return clerk("Pay", {}, context={"user": who, "note": f"{who} is ill", "db": f"postgres://u:pw{who}@db/x"})
+
+    users = ["ann"]
+    run_so_far = rt.run(then_asking(run), {})
+    users[0] = "bob"
+    [question] = rt.resume(failure(replayed, rt, run_so_far).run.id).questions
+    assert "context.user = 'bob' and context.note = 'bob is ill' and context.db = (hidden)" in question.prompt
+    assert "had context.user = 'ann' and another context.note and another context.db." in question.prompt
 
 
 @pytest.mark.parametrize("is_same", [True, False])

@@ -93,6 +93,11 @@ class CallingNode:
         return self._attempt.id_for("", "task")
 
     @property
+    def function(self) -> Any:
+        """The node's own code."""
+        return self._attempt.node.fn
+
+    @property
     def step_id(self) -> str:
         """Stands for the step that is running, on each of its tries. It is empty outside a step."""
         return INSIDE_STEP.get()._key if self.is_inside_step else ""
@@ -172,6 +177,11 @@ class CallingNode:
     def result_to_replay(self, name: str, call_id: str) -> Any:
         """What a step will return, as it is stored, or None if it has no result."""
         return call.result[0] if (call := self._record(name, call_id)) and call.result else None
+
+    def results_ahead(self, name: str) -> list[Any]:
+        """The stored results of the steps with this name that this try has yet to replay."""
+        calls = map(self._attempt.call, self._attempt.matcher.unused_of(name))
+        return [call.result[0] for call in calls if call.result and not call.aside]
 
     async def approve(
         self,

@@ -22,7 +22,7 @@ from ...agents import CallingNode
 from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
 from .models import RecordedModel, RecordedProvider, Turn
-from .sessions import RecordedSession
+from .sessions import RecordedSession, id_of
 from .tools import recorded_tool, removed_tool
 
 A = TypeVar("A", bound=Agent[Any])
@@ -112,6 +112,8 @@ class _Durable(Agent[Any]):
         run, names, own = scope.turn.run, [tool.name for tool in tools], set(map(id, self.tools))
         scope.turn.agent, run.tools = self.name, self._settings.over(scope.settings)
         scope.turn.instructions = self.instructions if isinstance(self.instructions, str) else ""
+        if not scope.tools:
+            run.tools.warn_of_misspellings({*names, *_tools_within_reach(self, set())})
         run.check_tools(names)
         recorded = [scope.tools.get(id(tool)) or recorded_tool(tool, _current_run) for tool in tools]
         scope.tools |= {id(tool): each for tool, each in zip(tools, recorded, strict=True) if id(tool) in own}
@@ -176,20 +178,18 @@ def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]
         context = options.get("context")
         context = context.context if isinstance(context, RunContextWrapper) else context
         settings = agent._settings.over(around.settings) if around else agent._settings
-        conversation = (
-            _earlier_items(input),
-            getattr(options.get("session"), "session_id", None),
-            options.get("conversation_id"),
-            options.get("previous_response_id"),
-        )
-        run = AgentRun.begin(agent.name, *_prompt_of(input), settings, context, conversation, owner)
-    if scope := run and _Scope(run, agent.name):
-        given = options.get("run_config") or {}
+        given, session = options.get("run_config") or {}, options.get("session")
         config = given if isinstance(given, RunConfig) else RunConfig(**given)
+        ids = {"session_id": id_of(session), "conversation_id": options.get("conversation_id")}
+        labels = {**ids, "group_id": config.group_id, "trace_metadata": config.trace_metadata}
+        kept_in = ids["session_id"] or id(session), str(getattr(session, "db_path", ""))
+        conversation = _earlier_items(input), kept_in, ids["conversation_id"], options.get("previous_response_id")
+        run = AgentRun.begin(agent.name, *_prompt_of(input), settings, context, conversation, owner, labels)
+    if scope := run and _Scope(run, agent.name):
         model = RecordedModel(config.model, scope.turn) if isinstance(config.model, Model) else config.model
         provider = RecordedProvider(config.model_provider, scope.turn)
         options["run_config"] = dataclasses.replace(config, model=model, model_provider=provider)
-        if (session := options.get("session")) is not None:
+        if session is not None:
             options["session"] = RecordedSession(session, scope.turn.run)
     try:
         with bound(_SCOPE, scope or None):
@@ -208,6 +208,17 @@ def _leads_to_durable(agent: Any, seen: set[int]) -> bool:
         return False
     seen.add(id(agent))
     return isinstance(agent, _Durable) or any(_leads_to_durable(each, seen) for each in agent.handoffs)
+
+
+def _tools_within_reach(agent: Any, seen: set[int]) -> Iterator[str]:
+    """The names of an agent's tools, and of those of the agents that it hands off to or runs as tools."""
+    if isinstance(agent, Handoff):
+        agent = (reference := getattr(agent, "_agent_ref", None)) and reference()
+    if isinstance(agent, Agent) and id(agent) not in seen:
+        seen.add(id(agent))
+        yield from (tool.name for tool in agent.tools)
+        for other in (*vars(agent)["handoffs"], *(getattr(tool, "_agent_instance", None) for tool in agent.tools)):
+            yield from _tools_within_reach(other, seen)
 
 
 def _earlier_items(input: Any) -> int | None:

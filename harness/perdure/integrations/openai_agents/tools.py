@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from agents import (
+    AgentsException,
     ApplyPatchResult,
     ApplyPatchTool,
     ComputerTool,
@@ -95,8 +96,10 @@ def _function_tool(tool: FunctionTool, run: CurrentRun) -> FunctionTool:
             about = about.validated_by(function_schema(fn, strict_json_schema=False).params_pydantic_model)
         try:
             return _output_of(await run().tool(about, call), codec)
-        except (*NOT_FOR_A_MODEL, ModelError):
-            raise
+        except (*NOT_FOR_A_MODEL, ModelError) as error:
+            if isinstance(error, AgentsException):
+                raise
+            raise _let_through(error) from error.__cause__
         except Exception as error:
             if timeout and type(error) is TimeoutError:
                 return await _timed_out(tool, context, ToolTimeoutError(tool.name, timeout))
@@ -110,6 +113,18 @@ def _function_tool(tool: FunctionTool, run: CurrentRun) -> FunctionTool:
     made.on_invoke_tool, made.timeout_seconds = invoke, None
     _keep_approvals(made, run)
     return made
+
+
+def _let_through(error: Any) -> Exception:
+    """The same error, of a class that the SDK takes for its own. It would wrap any other in a `UserError`."""
+    made: Exception = Exception.__new__(_with_sdk_base(error.__class__))
+    made.args, made.__dict__ = error.args, {"run_data": None, **vars(error)}
+    return made.with_traceback(error.__traceback__)
+
+
+@lru_cache(64)
+def _with_sdk_base(cls: Any) -> Any:
+    return type(cls.__name__, (cls, AgentsException), {"__module__": cls.__module__})
 
 
 def _keep_approvals(tool: Any, run: CurrentRun) -> None:

@@ -28,12 +28,14 @@ from pydantic_ai.durable_exec import (
     ModelRequestId,
     ToolsetCallToolId,
     ToolsetCallToolParams,
+    conversation_id_from_run_id,
     durable_unit_scope,
 )
 from pydantic_ai.exceptions import ApprovalRequired, ModelRetry, SkipToolValidation, ToolFailed
 from pydantic_ai.messages import ModelResponse, SystemPromptPart, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import (
     AbstractToolset,
     FunctionToolset,
@@ -54,6 +56,7 @@ from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
 from .inner_runs import note_adapted, watching_inner_runs
 from .messages import message_of
+from .outputs import output_functions, recorded_output
 
 _ANY_ARGUMENTS = SchemaValidator(core_schema.any_schema())
 _RETURNED = "tool_return"  # the kind of pydantic-ai's record of a call that returned
@@ -110,6 +113,13 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         own._run, own._models = run, {}
         return own
 
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        """An id that is made here is new on each try. So it is noted, to tell it from one that a caller gives."""
+        if (node := CallingNode.find()) is None:
+            return None
+        node.memory["own conversation", made := conversation_id_from_run_id(run_id)] = True
+        return made
+
     def get_durable_operation_backend(self) -> DurableOperationBackend[Any]:
         return _Backend(self._perform)
 
@@ -158,6 +168,13 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
                 raise SkipToolValidation(_Unchecked(call.args_as_dict())) from None
             raise
 
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
+    ) -> Any:
+        if not (self._run and output_context.has_function) or ctx.partial_output:
+            return await handler(output)
+        return await recorded_output(self._run, ctx, output_context, output, handler, PerdureDurability.from_agent)
+
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
@@ -186,7 +203,10 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         prompt = [part if isinstance(part, str) else getattr(part, "identifier", None) for part in parts]
         earlier = [getattr(part, "content", None) for message in ctx.messages for part in message.parts]
         conversation = hash(tuple(each for each in earlier if isinstance(each, str)))
-        return AgentRun.begin(self.name, prompt, said, self._settings, ctx.deps, conversation, self._settings)
+        labels = {"metadata": ctx.metadata, "user_id": ctx.user_id}
+        if (node := CallingNode.find()) and ("own conversation", ctx.conversation_id) not in node.memory:
+            labels["conversation_id"] = ctx.conversation_id
+        return AgentRun.begin(self.name, prompt, said, self._settings, ctx.deps, conversation, self._settings, labels)
 
     def _lend(self, model: Any) -> None:
         """pydantic-ai takes only models that are registered, and a run may bring its own. It is, until the run ends."""
@@ -317,7 +337,8 @@ class _Recorded(WrapperToolset[Any]):
         tools = dict(await super().get_tools(ctx))
         if renamed := {name: names for name, tool in tools.items() if (names := _former_names(name, tool))}:
             self.run.tools = self.run.tools.renamed(renamed)
-        self.run.check_tools(tools)
+        outputs = [fn.__name__ for fn in output_functions(ctx.agent.output_type)] if ctx.agent else []
+        self.run.check_tools([*tools, *outputs])
         for name in await records_of(self.run).removed_tools(tools):
             about = {"tool_def": ToolDefinition(name=name), "max_retries": 1, "args_validator": _ANY_ARGUMENTS}
             tools[name] = _Relayed(toolset=self, original=None, **about)  # type: ignore[arg-type]

@@ -1,10 +1,5 @@
-"""LangChain's `create_agent`. It needs the `langchain` extra."""
+"""The middleware that passes an agent's model calls and tool calls through an `AgentRun`."""
 
-from .versions import require
-
-require("langchain")
-
-# ruff: noqa: E402
 import threading
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -18,7 +13,6 @@ from langchain.agents.middleware.types import PrivateStateAttr
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import (
     AIMessage,
-    HumanMessage,
     ToolMessage,
     message_to_dict,
     messages_from_dict,
@@ -39,16 +33,15 @@ from perdure_checkpoint.codec import Codec, encode_any
 from perdure_checkpoint.errors import NotStorable
 from perdure_checkpoint.system import bound
 
-from ..agents import CallingNode, Message, TokenUsage, plain
-from .bodies import INSIDE, stop_if_lost
-from .calls import Call, Reply, Result
-from .crossing import at_once
-from .langchain_threads import Thread
-from .replies import count_reply, reply_of
-from .runs import AgentRun, records_of
-from .settings import ToolSettings
-
-__all__ = ["PerdureMiddleware"]
+from ...agents import CallingNode, Message, TokenUsage, plain
+from ..bodies import INSIDE, stop_if_lost
+from ..calls import Call, Reply, Result
+from ..crossing import at_once
+from ..replies import count_reply, reply_of
+from ..runs import AgentRun, records_of
+from ..settings import ToolSettings
+from .inputs import labels_of, prompt_of
+from .threads import Thread
 
 _SERIALIZER = JsonPlusSerializer()  # with which LangGraph's checkpointers would store the same values
 _SIGNALS = {cls.__name__: cls for cls in (GraphInterrupt, ParentCommand)}  # exceptions that are no failures
@@ -57,7 +50,7 @@ _PLACE = "langgraph_checkpoint_ns"  # in a call's metadata: the node that makes 
 
 class _State(AgentState[Any]):
     perdure_run: NotRequired[Annotated[Any, UntrackedValue, PrivateStateAttr]]
-    perdure_turn: NotRequired[Annotated[Any, EphemeralValue, PrivateStateAttr]]  # see `langchain_threads`
+    perdure_turn: NotRequired[Annotated[Any, EphemeralValue, PrivateStateAttr]]  # see `threads`
 
 
 class PerdureMiddleware(AgentMiddleware[Any, Any]):
@@ -135,15 +128,17 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         return use.output(await run.tool(use.call, invoke))
 
     def _begin(self, state: Any, runtime: Runtime[Any], *, blocks: bool) -> tuple[AgentRun, Thread] | None:
-        prompt = next((each for each in reversed(state["messages"]) if isinstance(each, HumanMessage)), None)
+        if (node := CallingNode.find()) is None:
+            return None
+        prompt = prompt_of(state["messages"], given := _INVOCATIONS.input())
         content, text = (prompt.content, str(prompt.text)) if prompt else (None, "")
         conversation = _thread() or hash(tuple(str(each.content) for each in state["messages"] if each is not prompt))
         name = _agent_name() or "agent"
-        run = AgentRun.begin(name, content, text, self._settings, runtime.context, conversation, self)
-        if not (run and (node := CallingNode.find())):
+        run = AgentRun.begin(name, content, text, self._settings, runtime.context, conversation, self, labels_of(given))
+        if run is None:
             return None
         _INVOCATIONS.follow(run)
-        return run, Thread(node, state, prompt, blocks=blocks)
+        return run, Thread(node, state, prompt, records_of(run).notes_ahead, blocks=blocks)
 
     def _run_of(self, request: ModelRequest[Any] | ToolCallRequest, place: Any) -> AgentRun | None:
         """An invocation that resumes from LangGraph's own interrupt has no start.
@@ -153,7 +148,8 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         with _INVOCATIONS.lock:
             if run := cast(AgentRun | None, request.state.get("perdure_run")) or _INVOCATIONS.current():
                 return run
-            run = AgentRun.begin(_agent_name() or "agent", place, "", self._settings, request.runtime.context)
+            name, context = _agent_name() or "agent", request.runtime.context
+            run = AgentRun.begin(name, place, "", self._settings, context, labels=labels_of(None))
             if run and records_of(run).resume(_thread()):
                 _INVOCATIONS.follow(run)
             return run
@@ -190,6 +186,7 @@ class _Invocations(BaseCallbackHandler):
     def __init__(self) -> None:
         self.lock = threading.Lock()  # since the tools of one reply may run on threads
         self._graphs: dict[Any, Any] = {}  # by LangChain's id for a node that is running, that of its invocation
+        self._inputs: dict[Any, Any] = {}
         self._runs: dict[Any, tuple[AgentRun, Any]] = {}
 
     def follow(self, run: AgentRun) -> None:
@@ -199,11 +196,19 @@ class _Invocations(BaseCallbackHandler):
     def current(self) -> AgentRun | None:
         return self._runs.get(self._graph(), [None])[0]
 
+    def input(self) -> Any:
+        """What the caller gave this invocation. The state has that mixed with what the thread had."""
+        return self._inputs.get(self._graph())
+
     def graph_of(self, node: Any) -> Any:
         return self._graphs.get(node)
 
-    def on_chain_start(self, *_: Any, run_id: Any, parent_run_id: Any = None, **__: Any) -> None:
+    def on_chain_start(
+        self, serialized: Any, inputs: Any, *, run_id: Any, parent_run_id: Any = None, **__: Any
+    ) -> None:
         self._graphs[run_id] = parent_run_id
+        if CallingNode.find():
+            self._inputs[run_id] = inputs
 
     def on_chain_end(self, outputs: Any, *, run_id: Any, **_: Any) -> None:
         self._ended(run_id, has_failed=False)
@@ -226,6 +231,7 @@ class _Invocations(BaseCallbackHandler):
 
     def _ended(self, run_id: Any, has_failed: bool) -> None:
         self._graphs.pop(run_id, None)
+        self._inputs.pop(run_id, None)
         if has_failed and isinstance(watcher := _WATCHER.get(), _Watcher):
             watcher.graph_failed(run_id)
         run, thread = self._runs.pop(run_id, (None, None))

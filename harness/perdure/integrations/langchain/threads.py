@@ -5,7 +5,7 @@ the id of the checkpoint at which its first try began, and each try writes that 
 history shows which updates to leave out, and Perdure stores no value of the state.
 """
 
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.pregel._checkpoint import achannels_from_checkpoint, channels_from_checkpoint
 from langgraph.types import Overwrite
 
-from ..agents import CallingNode
+from ...agents import CallingNode
 
 _MARK = "perdure_turn"  # the field to which a try writes its turn, and the task whose turn that is
 _TO_MODEL = "branch:to:model"  # written on the way to the agent's model
@@ -42,6 +42,21 @@ class _Invocation:
                 yield from ((name, value) for _, name, value in saved.pending_writes or ())
 
     @property
+    def is_a_turn(self) -> bool:
+        """One with no mark that never came to the model is only a try of another turn, as the present one is."""
+        return bool(self.turn) or _TO_MODEL in dict(self.updates())
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether `update_state`, or a turn with `durability="exit"`, has added a checkpoint after its own."""
+        is_updated = any(saved.metadata.get("source") == "update" for saved in self.checkpoints)
+        return is_updated or any(map(_is_an_end, self.checkpoints[:-1]))
+
+    @property
+    def is_more_than_a_try(self) -> bool:
+        return self.is_a_turn or _is_an_end(self.checkpoints[-1])
+
+    @property
     def is_first_try(self) -> bool:
         return self.checkpoints[0].checkpoint["id"] <= self.turn  # these ids grow with time
 
@@ -50,6 +65,14 @@ class _Invocation:
         """The checkpoint that has its input, and nothing of an earlier try."""
         index = self.marked + (not self.is_first_try)
         return self.checkpoints[index] if index < len(self.checkpoints) else None
+
+
+def _is_an_end(saved: CheckpointTuple) -> bool:
+    """Whether no node was to run after this checkpoint."""
+    return not any(
+        name.startswith(("branch:to:", "__start__", "__pregel_tasks")) and value != []
+        for name, value in saved.checkpoint["channel_values"].items()
+    )
 
 
 def _emptiable(channel: Any) -> Any:
@@ -70,9 +93,21 @@ def _emptiable(channel: Any) -> Any:
 
 
 class Thread:
-    """The thread of an invocation, as the adapter's `before_agent` finds it. `blocks` is true under `invoke`."""
+    """The thread of an invocation, as the adapter's `before_agent` finds it. `blocks` is true under `invoke`.
 
-    def __init__(self, node: CallingNode, state: Any, prompt: HumanMessage | None, *, blocks: bool) -> None:
+    `ahead` gives the `note` of each turn that this try of the task has yet to replay.
+    """
+
+    def __init__(
+        self,
+        node: CallingNode,
+        state: Any,
+        prompt: HumanMessage | None,
+        ahead: Callable[[], list[Any]],
+        *,
+        blocks: bool,
+    ) -> None:
+        self._ahead = ahead
         config = get_config()["configurable"]
         self._node, self._state, self._prompt, self._blocks = node, state, prompt, blocks
         self._saver: Any = config.get("__pregel_checkpointer")
@@ -110,19 +145,30 @@ class Thread:
                 values = await self._values_without(turn, begun)
         begun.add(turn)
         cleared.add(thread)
-        return self._update_to(values) | self._messages_without(prompt_id) | {_MARK: [turn, self._task]}
+        messages = self._messages_from(prompt_id, values.pop("messages", None))
+        return self._update_to(values) | messages | {_MARK: [turn, self._task]}
 
-    def _messages_without(self, first_id: str | None) -> dict[str, Any]:
-        """An earlier try's messages are its prompt, and all that follow up to the next prompt."""
+    def _messages_from(self, first_id: str | None, at_start: list[Any] | None) -> dict[str, Any]:
+        """`at_start` has the messages with which the turn began, if they are known and nobody else has added any."""
         prompt, messages = self._prompt, self._state["messages"]
         if prompt is None or first_id is None or (prompt.id == first_id and prompt is messages[-1]):
             return {}
-        kept, is_earlier = [], False
-        for message in messages:
-            is_earlier = message.id == first_id or (is_earlier and not isinstance(message, HumanMessage))
-            if message is prompt or not is_earlier:
-                kept.append(message.model_copy(update={"id": first_id}) if message is prompt else message)
+        own = prompt.model_copy(update={"id": first_id})
+        if at_start and any(each.id == first_id for each in at_start):
+            kept = [own if each.id == first_id else each for each in at_start]
+        else:
+            kept = [own if each is prompt else each for each in self._without_replayed(first_id)]
         return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *kept]}
+
+    def _without_replayed(self, first_id: str) -> Iterator[Any]:
+        """A turn's messages are its prompt, and all up to the next prompt. The task's later turns go too."""
+        replayed, is_earlier = {first_id}, False
+        for message in self._state["messages"]:
+            if message.id == first_id:
+                replayed.update(note[0] for note in self._ahead() if note and isinstance(note, list))
+            is_earlier = message.id in replayed or (is_earlier and not isinstance(message, HumanMessage))
+            if message is self._prompt or not is_earlier:
+                yield message
 
     def _update_to(self, values: Mapping[str, Any]) -> dict[str, Any]:
         update: dict[str, Any] = {}
@@ -162,10 +208,13 @@ class Thread:
         plain = changed.intersection(self._fields).difference(reduced)
         values = {name: own.checkpoint["channel_values"].get(name, MISSING) for name in plain}
 
+        since = (each for each in history if each.checkpoints[-1].checkpoint["id"] >= own.checkpoint["id"])
+        if not any(each.is_edited or (each.is_more_than_a_try and not is_replayed(each)) for each in since):
+            values["messages"] = (await self._channels_at(own, ["messages"]))["messages"].get()
+
         channels = await self._channels_at(history[0].start, reduced)
-        # An invocation with no mark that never came to the model is a try of this turn, such as the present one.
         kept = (each for each in history if each.turn == turn or not is_replayed(each))
-        last_tries = {each.turn or id(each): each for each in kept if each.turn or _TO_MODEL in dict(each.updates())}
+        last_tries = {each.turn or id(each): each for each in kept if each.is_a_turn}
         for each in last_tries.values():
             start = each.marked if each.turn == history[0].turn else 0
             for name, value in each.updates(start, each.marked if each.turn == turn else -1):
