@@ -105,6 +105,7 @@ def test_everything_reads_back(kept):
         assert [call.reply.message.content for call in calls] == ["", "Noted.", "Paid."]
         plan = Plan.read(last(rt, "organised").state.messages)
         assert (plan.goal, [step.status for step in plan.steps]) == ("Make jam", ["done", "todo"])
+        assert rt.store.get(("offers",), "spring") == 10
         assert rt.store.get(("memories",), "pet") == {"text": "Has a dog"}
         assert test_kept_v1.exactly(rt.store.get(("odd",), "values"), VALUES)
 
@@ -153,6 +154,7 @@ def finish_the_undos(rt):
 
 def finish_the_waits(rt):
     assert rt.signal("rounds", "amount", 0).output == 12
+    assert answer(rt, "retried", "yes").output == ["failed", "label done", "dispatch done", "yes"]
     assert answer(rt, "race", "yes").output == ["cancelled", "by phone", "yes"]
     assert answer(rt, "deadline", "me").output == ["nobody", "me"]
     assert answer(rt, "late", "yes").output == ["fax done", "yes"]
@@ -237,7 +239,7 @@ def test_every_run_goes_on_and_no_effect_is_repeated(kept):
         rt.work(until_idle=True)
         tick = rt.get(rt.schedules()[0].last_run_id)
         assert answer(rt, tick.thread, "none").output == ["tick", ACME, FRENCH, WRITTEN + timedelta(hours=2), "none"]
-        assert (new_effects(), rt.verify()) == ([], [])
+        assert (new_effects(), rt.verify(), rt.store.get(("offers",), "spring")) == ([], [], None)
         program.wait_until(lambda: STORED_NOTICES.issubset((each.kind, each.run.thread) for each in list(notices)))
 
 

@@ -6,10 +6,11 @@ node's own pauses take another time on each try, so a timeout may find a replay 
 
 import asyncio
 import random
+from collections import Counter
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
-from perdure import START, Graph, Outcome, current_step
+from perdure import START, Graph, Outcome, RunFailed, current_step
 from perdure_graph.runs.questions import question_from
 
 from .history import History
@@ -18,6 +19,7 @@ from .service import Flaky
 from .world import State, World
 
 PAYEES = "ann", "bob"
+ONCE = "cy"  # whose one payment is alone in its retry loop, and so is never made twice
 
 
 class Block(NamedTuple):
@@ -26,6 +28,11 @@ class Block(NamedTuple):
     who: str = ""
     style: str = ""
     seconds: float = 0
+
+
+class Order(TypedDict, total=False):
+    number: int
+    receipt: str
 
 
 def block(rng, depth, leaves):
@@ -39,6 +46,13 @@ def block(rng, depth, leaves):
     return Block(kind, parts, style=rng.choice(["timeout", "wait_for"]), seconds=rng.choice([0.002, 0.004, 0.008]))
 
 
+def insisting(rng):
+    payment = Block(rng.choice(["pay", "lose", "resend", "child", "child"]), who=ONCE)
+    return Block(
+        "retry", (payment,), style=rng.choice(["timeout", "wait_for"]), seconds=rng.choice([0.002, 0.008, 0.03])
+    )
+
+
 class Till(World):
     """Its node runs a few blocks, and asks a question after each."""
 
@@ -47,9 +61,12 @@ class Till(World):
         self.is_steady = rng.random() < 0.6  # or else the node's own work may fail, on any try
         leaves = ["pay", "pay", "pause"] if self.is_steady else ["pay", "pay", "pay", "pause", "risk"]
         self.blocks = [block(rng, 3, leaves) for _ in range(rng.randint(1, 2))]
+        if rng.random() < 0.5:
+            self.blocks[rng.randrange(len(self.blocks))] = insisting(rng)
         self.paid = {}  # the payee and the number of the block, by key
         self.answered = set()  # the numbers of the blocks that a person has seen the end of
         self.replayed = {}  # those of them that had ended when its latest try began, by process
+        self.paid_before = {}  # the payments that had been made by then
         self.last_try = None
         super().__init__(Program(seed, [], [], busy=0), backend)
         self.note("blocks", *map(shown, self.blocks))
@@ -58,11 +75,20 @@ class Till(World):
         self.graph = Graph("till", State)
         self.graph.add_node("pay", self._pay_all)
         self.graph.add_edge(START, "pay")
-        return [self.graph]
+        self.child = Graph("teller", Order)
+        self.child.add_node("pay", self._pay_and_stumble)
+        self.child.add_edge(START, "pay")
+        return [self.graph, self.child]
+
+    async def _pay_and_stumble(self, order, ctx):
+        receipt = await ctx.step("pay", pay, ONCE, order["number"], recover=look_up)
+        if self.strikes("children that failed after a payment", 0.4):
+            raise Flaky
+        return {"receipt": receipt}
 
     async def _pay_all(self, state, ctx):
         self.note("task in process", self.processes.index(process := self.timeline.current.process))
-        self.replayed[process] = set(self.answered)
+        self.replayed[process], self.paid_before[process] = set(self.answered), set(self.paid.values())
         this_try = Payer(self, ctx)
         for this_try.number, each in enumerate(self.blocks):
             await this_try.run(each)
@@ -80,9 +106,13 @@ class Payer:
     async def run(self, block):
         match block.kind, block.parts:
             case "pay", _:
-                receipt = await self.ctx.step("pay", pay, block.who, self.number, recover=look_up)
-                self.world.require(receipt not in self.receipts, f"two calls were given the receipt {receipt}")
-                self.receipts.add(receipt)
+                self._keep(await self.ctx.step("pay", pay, block.who, self.number, recover=look_up))
+            case "lose", _:
+                self._keep(await self.ctx.step("pay", pay_and_lose, block.who, self.number, recover=look_up))
+            case "resend", _:
+                self._keep(await self.ctx.step("pay", pay_and_lose, block.who, self.number, idempotent=True))
+            case "child", _:
+                self._keep((await self.ctx.run(self.world.child, {"number": self.number})).state["receipt"])
             case "pause", _:
                 await asyncio.sleep(self.world.luck.choice([0, 0.001, 0.006]) * self.world.luck.random())
             case "risk", _:
@@ -95,12 +125,16 @@ class Payer:
                 await asyncio.gather(*map(self.run, parts))
             case "retry", [body]:
                 for _ in range(3):
-                    with suppress(TimeoutError, Flaky):
+                    with suppress(TimeoutError, Flaky, RunFailed):
                         return await self._limited(block, body)
             case "fallback", [body, other]:
                 with suppress(TimeoutError):
                     return await self._limited(block, body)
                 await self.run(other)
+
+    def _keep(self, receipt):
+        self.world.require(receipt not in self.receipts, f"two calls were given the receipt {receipt}")
+        self.receipts.add(receipt)
 
     async def _limited(self, block, body):
         try:
@@ -120,13 +154,22 @@ async def pay(who, number):
     await world.dawdle()
     if key not in world.paid:
         world.note("effect", who, key)
-        world.counts["equal payments"] += (is_equal := (who, number) in world.paid.values())
+        world.counts["equal payments"] += (who, number) in world.paid.values()
         # Where the node's own work failed, a replay may rightly come to a payment that was never made.
-        is_wrong = number in world.replayed[process] and (is_equal or world.is_steady)
+        is_wrong = number in world.replayed[process] and (
+            (who, number) in world.paid_before[process] or world.is_steady
+        )
         world.require(not is_wrong, f"{who} was paid by a replay of a block that had ended")
         world.paid[key] = who, number
     await world.dawdle()
     return key
+
+
+async def pay_and_lose(who, number):
+    receipt = await pay(who, number)
+    if asyncio.get_running_loop().process.world.strikes("lost replies that a node caught", 0.5):
+        raise TimeoutError
+    return receipt
 
 
 async def look_up(key):
@@ -175,8 +218,10 @@ class EqualCalls(History):
         is_complete = root.status == "completed"
         self.counts["replays that were stopped before a payment"] += not is_complete
         self.counts["runs of equal payments that completed"] += is_complete
+        twice = [payment for payment, count in Counter(world.paid.values()).items() if count > 1 and ONCE in payment]
+        assert not twice, f"a retry loop made the payments {twice} twice"
         if is_complete and world.is_steady:
             run = world.catalog.get(root.id)
             reported = {each.key for each in (*run.late_outcomes, *run.unknown_outcomes)}
-            unseen = world.paid.keys() - world.last_try.receipts - reported
+            unseen = {key for key, (who, _) in world.paid.items() if who != ONCE} - world.last_try.receipts - reported
             assert not unseen, f"the node never got the receipts {unseen}, and the run does not list them"

@@ -44,8 +44,11 @@ class Journals:
 
     def is_in_doubt(self, call, when):
         """Whether a step had an intent and no outcome, or an exception that failed its task and allows no repeat."""
-        in_doubt = is_risky = False
+        in_doubt, is_risky, tries = False, False, 0
         for record in (record for record in self.of_call.get(call, ()) if record["when"] <= when):
+            tries = 0 if record["k"] == "redo" else tries + (record["k"] == "call")
+            if record["k"] == "late" and "error" in record and record["try"] < tries:
+                continue  # it says nothing of the latest try
             if record["k"] in ("call", "redo"):
                 in_doubt = is_risky = record["k"] == "call"
             elif record["k"] == "fail":

@@ -33,6 +33,7 @@ class ActiveCall:
         self.lane = lane = attempt.lanes.current()
         self.handling, self._passed_before = attempt.handling(lane), lane.passed
         self.query = RecordQuery(lane, "")
+        self.was_revived = False  # an earlier try gave this call up, and this one has not
         self._keys: list[str] = []
         self._locks: list[asyncio.Lock] = []
 
@@ -51,6 +52,7 @@ class ActiveCall:
         pacer = self.attempt.pacer
         self.lane.state = State.RUNNING
         pacer.working -= 1
+        pacer.in_doubt.pop(self, None)
         for key in self._keys:
             pacer.left(key)
         for lock in self._locks:
@@ -60,6 +62,13 @@ class ActiveCall:
         pacer.note_activity()
         if self.attempt.host.is_rehearsal and not isinstance(exception[1], asyncio.CancelledError | GeneratorExit):
             self._stop_after_last_record()
+
+    def note_doubt(self, is_in_doubt: bool) -> None:
+        """No asyncio timeout expires around a call in doubt. The node would take it for one that had no effect."""
+        if is_in_doubt:
+            self.attempt.pacer.in_doubt[self] = self.lane
+        else:
+            self.attempt.pacer.in_doubt.pop(self, None)
 
     def _stop_after_last_record(self) -> None:
         """The code that follows it has never run, and a check must not be the first to run it."""
@@ -77,17 +86,24 @@ class ActiveCall:
         has_arguments: bool = True,
         call_id: str | None = None,
         undoes_nothing: bool = False,
+        may_retry: bool = False,
         doubt: Callable[[str], Json] | None = None,
         arguments: Callable[[], Json] | None = None,
     ) -> str:
-        """Return this call's key: that of its record if it was made before, or else a new one."""
+        """Return this call's key: that of its record if it was made before, or else a new one.
+
+        One that `may_retry` does not share the record of a call with its id that the node has given up.
+        """
         attempt, matcher = self.attempt, self.attempt.matcher
         self.query = query = RecordQuery(self.lane, f"{name}#{fingerprint}", captured, has_arguments, None, function)
         await attempt.pacer.await_recorded_timers(self.lane, before_any_call=True)
         if call_id is not None:
-            key = await self._named(name, fingerprint, call_id)
+            key = await self._named(name, fingerprint, call_id, may_retry)
         else:
             found = matcher.own_record(query)
+            if found and attempt.has_recorded_timers and (attempt.call(found).tries or attempt.call(found).child):
+                await attempt.pacer.await_recorded_timers(self.lane, found=found)
+                found = matcher.own_record(query)
             if not found and matcher.has_unused(query.stem):
                 skipped = matcher.skip_record(query) if query.has_subject else None
                 await attempt.pacer.let_others_match(self.lane, lambda: matcher.rivals(query))
@@ -110,13 +126,15 @@ class ActiveCall:
         self.attempt.pacer.entered(self.lane, key)
         self._keys.append(key)
 
-    async def _named(self, name: str, fingerprint: str, given_id: str) -> str:
+    async def _named(self, name: str, fingerprint: str, given_id: str, may_retry: bool) -> str:
         """The key of a call with a `call_id`. Calls with the same id take turns, and must have the same arguments."""
         attempt, matcher, unnamed = self.attempt, self.attempt.matcher, self.query
         check_name("A call_id", given_id, GraphError)
         stem = named_stem(name, attempt.fingerprints.of([given_id]))
         keys = (f"{stem}#{number}" for number in count(matcher.numbered_from + 1))
-        self.query, key = RecordQuery(self.lane, stem, arguments=fingerprint), next(filterfalse(self._was_undone, keys))
+        if may_retry and attempt.given_up:
+            keys = (key for key in keys if not self._was_given_up(key, fingerprint))
+        self.query, key = RecordQuery(self.lane, stem, arguments=fingerprint), next(filterfalse(self.was_undone, keys))
         if key not in attempt.task.calls and key not in matcher.origins:
             # The call may have been recorded before the code gave it an id.
             if not self.lane.is_worker and (earlier := matcher.own_record(unnamed)):
@@ -146,7 +164,11 @@ class ActiveCall:
             )
         return key
 
-    def _was_undone(self, key: str) -> bool:
+    def _was_given_up(self, key: str, fingerprint: str) -> bool:
+        call = self.attempt.call(key)
+        return key in self.attempt.given_up and bool(call.withdrawn) and call.arguments == fingerprint
+
+    def was_undone(self, key: str) -> bool:
         """Whether the node has made this call and then called `ctx.undo`. Its id then names a new call."""
         if not ((call := self.attempt.call(key)).undo or call.child):
             return False
@@ -154,7 +176,10 @@ class ActiveCall:
         return any(name_in(each.key) == UNDO for each in since)
 
     async def park(self, key: str, ready: Callable[[], object], until: float | None = None) -> None:
-        await self.attempt.pacer.park(self.lane, key, ready, until, outlasts_timeouts=self._outlasts_timeouts)
+        pacer = self.attempt.pacer
+        await pacer.park(
+            self.lane, key, ready, until, outlasts_timeouts=self._outlasts_timeouts or self in pacer.in_doubt
+        )
 
     async def outcome(
         self, key: str, obtain: Callable[[], Awaitable[None]], withdraw: Callable[[int], None] | None = None
@@ -169,11 +194,14 @@ class ActiveCall:
             if before.withdrawn:
                 await pacer.await_withdrawal(self.lane, key)
                 attempt.record_before_effect(key, records.Revive())
+                self.was_revived = True
             await obtain()
             await pacer.take_turn(self.lane, key)
         except asyncio.CancelledError:
             attempt.given_up[key] = len(attempt.calls_made)
             by_node = not attempt.is_over and not (attempt.timer and attempt.timer.expired())
+            # A crash may have come between the record of a timeout and that of the withdrawal which it caused.
+            was_known &= not before.began < max(lane.expired_at for lane in self.lane.lineage()) < before.ended
             if by_node and not was_known and not attempt.call(key).withdrawn:
                 (withdraw or partial(self.withdraw, key))(self._timeout_to_blame())
             elif by_node and was_known:

@@ -52,6 +52,22 @@ class MadeCall(NamedTuple):
     arguments: Callable[[], Json] | None  # for a step: its arguments as they are shown to a person
 
 
+class Unsettled(NamedTuple):
+    """A call that `retries` may find again, with how many calls and lanes there were when the node left it."""
+
+    key: str
+    lane: Lane
+    calls_before: int
+    lanes_before: int
+    context: contextvars.Context
+    work: asyncio.Task[Any] | None
+    fn: Any
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.work is not None and not self.work.done()
+
+
 class Edit(NamedTuple):
     key: str
     decision: Any
@@ -83,6 +99,7 @@ class Attempt:
         self.watches: dict[asyncio.Task[Any], bool] = {}  # operations that only wait, and whether steering ends each
         self.calls_made: list[MadeCall] = []
         self.given_up: dict[str, int] = {}  # for each cancelled call or expired timer, how many calls preceded it
+        self.unsettled: dict[str, list[Unsettled]] = {}  # by the stem of their keys
         self.has_read = False  # the store
         self.raised: list[RaisedError] = []
         self.unconsumed_signals: list[str] = []  # the keys of waits whose signals can still go back to the thread

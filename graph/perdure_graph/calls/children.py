@@ -25,9 +25,14 @@ from .exceptions import describe, rebuild
 from .failures import call_anew, still_stands
 from .mismatches import require_new
 from .questions import ask, deadline
+from .retries import cleanup_since, note_unsettled, outlast, retried_by, retry_after
 
 MAX_DEPTH = 50
 _TIMED_OUT = "TimeoutError"
+_MAY_STAND = (
+    "may have taken effect, though its node got no result. The node now starts another with the same input. "
+    "Does the earlier run stand for that one too? If not, it is started anew."
+)
 
 # The inputs of an attempt's children after an upgrade, cached so that its calls do not each read them all.
 _inputs: WeakKeyDictionary[Attempt, dict[str, asyncio.Future[dict[str, Values]]]] = WeakKeyDictionary()
@@ -46,16 +51,27 @@ class Child:
             )
         self._key = ""
         self._result: Result | None = None
+        self._work: asyncio.Task[Any] | None = None
 
     async def run(self, call_id: str | None, undoes_nothing: bool) -> Run[Any]:
         await self._find("ctx.run ", call_id, undoes_nothing)
         attempt, key = self._attempt, self._key
-        if (call := await self._active.outcome(key, self._obtain)).error:
+        # A thread that the node names has its own rules for what follows a failure.
+        may_be_retried = call_id is None and self._thread is None
+        try:
+            call = await self._active.outcome(key, self._obtain)
+        except asyncio.CancelledError:
+            if may_be_retried and attempt.call(key).withdrawn and attempt.call(key).child:
+                note_unsettled(self._active, key, self._work)
+            raise
+        if call.error:
             raise attempt.note_raised(key, rebuild(self._parent.codec, call.error))
         assert self._result
         run, cause, _ = self._result
         if run.status == "completed":
             return run
+        if may_be_retried:
+            note_unsettled(self._active, key, None)
         raise attempt.note_raised(key, RunFailed(run)) from cause
 
     async def start(self, call_id: str | None, undoes_nothing: bool) -> str:
@@ -114,10 +130,10 @@ class Child:
         attempt, key, what = self._attempt, self._key, f"The child run {self._graph.name!r}"
         call = attempt.call(key)
         if call.doubt and call.answer:
-            if call.answer[0]:
-                attempt.record(key, records.Result((call.result or [None])[0]))
-            else:
+            if not call.answer[0]:
                 call_anew(attempt, key)
+            elif not call.fatal:  # or else it is a retry, which has yet to go on with the child
+                attempt.record(key, records.Result((call.result or [None])[0]))
         elif (
             call.child
             and (call.fatal or self._join_failed_task(call.child))
@@ -149,6 +165,43 @@ class Child:
         stem = f"{JOIN}#{attempt.fingerprints.of([child_id])}#"
         return any(call.fatal for key, call in attempt.task.calls.items() if key.startswith(stem))
 
+    async def _retry_earlier_child(self) -> None:
+        """Go on with the child that this call retries, unless that one has ended and left no effect."""
+        attempt, active, key, children = self._attempt, self._active, self._key, self._children
+        while found := retried_by(active, key):
+            earlier, is_sure = found
+            await outlast(active, key, earlier)
+            before = attempt.call(earlier.key)
+            if before.inherited or not (row := await children.row(before.child or "")):
+                return
+            has_ended = row.status in ("failed", "cancelled")
+            if has_ended and (await children.had_no_effect(row.id) or await children.was_undone(row.id)):
+                return
+            what, cleanup = f"The child run {self._graph.name!r} ({row.id})", cleanup_since(active, earlier)
+            is_doubted = cleanup or before.doubt or not is_sure or row.status == "cancelled"
+            if not await self._take_over(earlier.key):
+                continue
+            if is_doubted:
+                prompt = retry_after(what, cleanup) if cleanup else f"{what} {_MAY_STAND}"
+                attempt.record(key, records.Doubt({"kind": "ask", "prompt": prompt, "schema": {"type": "boolean"}}))
+                attempt.has_new_mail = True  # the task asks as it runs again
+                attempt.suspend()
+            return
+
+    async def _take_over(self, of: str) -> bool:
+        """False if another call has done so meanwhile."""
+        attempt, earlier = self._attempt, self._attempt.call(of)
+        row = await self._children.row(earlier.child or "") if earlier.ended and not earlier.result else None
+        failed_run = await self._children.copy(row) if row else None
+        attempt.require_running()
+        if is_free := not earlier.successor:
+            attempt.record_before_effect(self._key, records.TakeOver(of, failed_run=failed_run))
+        return is_free
+
+    async def _drive(self, child_id: str, resume: bool) -> Result:
+        self._work, address = asyncio.current_task(), self._attempt.address(self._key)
+        return await self._children.drive(address, child_id, self._graph, self._given, self._thread, resume=resume)
+
     async def _obtain(self) -> None:
         """Start or continue the child until it ends. While it waits, so does this call."""
         attempt, key, parent = self._attempt, self._key, self._parent
@@ -157,6 +210,13 @@ class Child:
         if (recorded := attempt.call(key).result) and recorded[0]:
             self._result = Result(self._children.from_copy(self._graph, recorded[0]))
             return
+        if (recorded_failure := attempt.call(key).failed_run) and not attempt.call(key).fatal:
+            self._result = Result(self._children.from_copy(self._graph, recorded_failure))
+            return
+        if (holder := attempt.task.holder_of(key)) != key and not recorded:  # the node wants this call after all
+            await self._take_over(holder)
+        elif attempt.unsettled and not (attempt.call(key).child or attempt.call(key).identity):
+            await self._retry_earlier_child()
         attempt.require_running()  # nothing would wait for a child that began after the attempt had ended
         child_id, again = attempt.call(key).child or attempt.id_for(key)[:20], attempt.call(key).fatal
         if again or not attempt.call(key).child:
@@ -171,11 +231,7 @@ class Child:
                 if exists and not await self._children.row(child_id):
                     raise missing_child(parent.row, child_id)
                 attempt.require_running()  # which it may have ceased to be during that read
-                self._result = await attempt.shielded(
-                    self._children.drive(
-                        attempt.address(key), child_id, self._graph, self._given, self._thread, resume=again
-                    )
-                )
+                self._result = await attempt.shielded(self._drive(child_id, again))
             except (IncompatibleGraph, CorruptJournal, StorageError) as error:
                 parent.stop(error)  # this is not the node's fault, so the run stops and does not fail
                 attempt.suspend()
@@ -199,7 +255,9 @@ class Child:
                 attempt.suspend()
             if (has_doubt := any(each.kind == "unknown_outcome" for each in run.questions)) != call.doubt_below:
                 attempt.record(key, records.Note(child_id, doubt_below=has_doubt))
+            self._active.note_doubt(has_doubt)
             await self._active.park(key, lambda wakes=wakes: call.wakes != wakes, run._wake)  # type: ignore[misc]
+            self._active.note_doubt(False)
             attempt.require_running()
 
 

@@ -124,10 +124,12 @@ class Timer:
         self._handling, self._was_put_off = sys.exception(), False
         self._new_key: str | None = None  # of its record, if this try made that
         # Each function's timers are numbered apart, since a library sets more of them when it has yet to connect.
+        # So are those inside each timeout, since a replay may get further before that one expires.
         function, is_users = _setter()
-        lane.timers_set[function] += 1
-        number = lane.timers_set[function]
-        self.stem = f"{TIMER}#{digest([function.encode()])}.{number}"
+        setter = function + "".join(around.stem for around in lane.timeouts[-1:])
+        lane.timers_set.update([setter, f"all of {function}"])
+        self.stem = f"{TIMER}#{digest([setter.encode()])}.{lane.timers_set[setter]}"
+        number = lane.timers_set[f"all of {function}"]
         # A worker gets other jobs on a replay, and a loop that polls for hours must not fill the journal.
         self._is_always_recorded = is_users and number <= _MOST_ASIDE and not (lane.is_a_sleep or lane.is_worker)
         (lane.sleeps if lane.is_a_sleep else lane.timeouts).append(self)

@@ -60,7 +60,8 @@ async def require_same_or_new(active: ActiveCall, key: str, naming: Naming) -> t
         other: result[0] for other in keys if name_in(other) == query.name and (result := attempt.call(other).result)
     }
     own_first = sorted(namesakes, key=lambda other: matcher.expected_lane(attempt.call(other)) is not active.lane)
-    if own_first and _note_missed(attempt, keys):
+    was_reported = any(attempt.call(other).missed for other in namesakes)
+    if own_first and _note_missed(attempt, keys) and not was_reported:
         what = naming.mismatch(namesakes[own_first[0]])
         attempt.fail(ReplayMismatch(f"Node {attempt.node.name!r} of run {attempt.host.row.id} {what}"))
     for other in own_first:

@@ -51,6 +51,7 @@ class Pacer:
         self._lanes, self._matcher = attempt.lanes, attempt.matcher
         self.active: dict[str, Lane] = {}  # the calls that have their keys, and have not returned
         self.working = 0  # calls that are under way, and not waiting here
+        self.in_doubt: dict[object, Lane] = {}  # the calls that are finding out whether they took effect
         self._delivered: set[str] = set()  # the calls whose outcomes have reached the node
         self._order: list[tuple[int, int, str]] = []  # a heap of what is still to happen: position, event and key
         self._held: list[tuple[int, int, _Waiter]] = []
@@ -104,6 +105,7 @@ class Pacer:
         self._delivered.add(key)
 
     def timer_expired(self, lane: Lane, key: str) -> None:
+        (lane.parent if lane.is_a_sleep and lane.parent else lane).expired_at = self._calls[key].began
         self.progressed()
         self._deliver(lane, key)
 
@@ -154,7 +156,10 @@ class Pacer:
         return any(waiter.lane is lane or lane.is_above(waiter.lane) for waiter in self._waiters[State.MATCHING])
 
     def outlasts_timeouts(self, lane: Lane) -> bool:
-        """Whether this lane and those that it started have calls, and all of them wait in a way that is not timed."""
+        """Whether a call of this lane or one that it started is in doubt, or all wait in a way that is not timed."""
+        raced = lane.parent if lane.is_a_sleep and lane.parent else lane
+        if any(caller is raced or raced.is_above(caller) for caller in self.in_doubt.values()):
+            return True
         untimed = {waiter.lane for waiter in self._waiters[State.PARKED] if waiter.outlasts_timeouts}
         callers = {caller for caller in self.active.values() if caller is lane or lane.is_above(caller)}
         return bool(callers) and callers <= untimed
@@ -185,21 +190,26 @@ class Pacer:
         else:
             self._deliver(lane, key)
 
-    async def await_recorded_timers(self, lane: Lane, *, before_any_call: bool = False) -> None:
-        """Before a call with no record goes ahead, expire the timeouts around it that expired on an earlier attempt.
+    async def await_recorded_timers(self, lane: Lane, *, before_any_call: bool = False, found: str = "") -> None:
+        """Before a call goes ahead, expire the timeouts around it that an earlier attempt saw expire before then.
 
-        One that expired `before_any_call` has no place in the order, and stops even a call that has a record.
+        If it has `found` a record from after an expiry, that is the record of a later round. One that expired
+        `before_any_call` has no place in the order.
         """
-        for above in reversed(lane.lineage()) if self._has_timers else ():
+        if not self._has_timers:
+            return
+        until = self._calls[found].began if found else math.inf
+        for above in reversed(lane.lineage()):
             for timer in list(above.timeouts):
                 key = self._matcher.own_record(RecordQuery(above, timer.stem))
-                if key and self._calls[key].aside == before_any_call:
+                if key and self._calls[key].aside == before_any_call and self._calls[key].began < until:
                     if not before_any_call:
                         await self.take_turn(lane, key)
                     if timer in above.timeouts:
                         timer.expire()
-                    for _ in range(4 * lane.depth + 2):  # so that its cancellation can reach this call
-                        await asyncio.sleep(0)
+                    await _let_cancellation_reach(lane)
+        if any(above.timed_out for above in lane.lineage()):  # for a call beside this one
+            await _let_cancellation_reach(lane)
 
     async def let_others_match(self, lane: Lane, awaited: Callable[[], Iterable[Lane]]) -> None:
         """Wait until the node is quiet and `awaited()` is empty, or those lanes are stuck too, or the deadline."""
@@ -441,7 +451,7 @@ class Pacer:
         if left and (soon := next(self._signs_of_work(self._loop.time() + left), None)):
             return _sooner(left, soon - self._loop.time())
         is_raced = any(lane.is_a_sleep for lane in self._lanes.living)
-        for waiter in parked:
+        for waiter in () if self.in_doubt else parked:  # a person's answer will bring the task back
             if not waiter.outlasts_timeouts and (is_raced or waiter.lane.timeouts_around()):
                 self._attempt.fail_soon(_endless_timeout(waiter.key))
                 return None
@@ -465,6 +475,11 @@ class Pacer:
                 yield from [lane.sleeps_until] if lane.sleeps_until <= limit and is_wanted else ()
             elif not lane.children and main.state is not State.PARKED:  # one with children is taken to wait for them
                 yield limit
+
+
+async def _let_cancellation_reach(lane: Lane) -> None:
+    for _ in range(4 * lane.depth + 2):
+        await asyncio.sleep(0)
 
 
 def _turn_of(call: CallState) -> int:

@@ -146,6 +146,9 @@ class Children:
         engine = self._engine
         return engine.threads.run(_migrated_inputs, engine.backend, engine.catalog.codec(plan), plan, run_ids)
 
+    async def copy(self, row: RunRow) -> Json:
+        return await self._engine.threads.run(copy_of_child, self._engine.backend, row)
+
     def from_copy(self, graph: Graph[Any], copy: Json) -> Run[Any]:
         catalog, plan, row = self._engine.catalog, graph._planned(), RunRow(**copy["row"])
         restore(progress := Progress(catalog.codec(plan)), copy["progress"])
@@ -154,7 +157,7 @@ class Children:
 
 
 def copy_of_child(backend: Backend, row: RunRow) -> Json:
-    """All that a parent reads of a completed child. It blocks."""
+    """All that a parent reads of a child that has ended. It blocks."""
     loaded = load(backend, row.id, Codec())
     facts = {name: value for name, value in row._asdict().items() if not isinstance(value, bytes)}
     return loaded and {"row": facts, "progress": capture(loaded.progress)}

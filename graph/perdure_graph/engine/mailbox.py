@@ -146,6 +146,7 @@ class Mailbox:
                 for key, call in tasks[task_id].calls.items():
                     if call.wakes and name_in(key) == WAIT_FOR:
                         batch.spent.append(address_of(task_id, key))
+                    call = _with_its_child(tasks[task_id], key)
                     # A step's question is still open if a late outcome outran it.
                     if (not call.result and not call.open) or (call.asked and call.tries):
                         self.close(address_of(task_id, key))
@@ -156,8 +157,8 @@ class Mailbox:
                     self._accompany_call(records.Withdraw(signal=signal, task=task_id, key=key))
             case records.Suspend(task_id):
                 # A child that the node gave up has now gone as far as it can. A failure would have brought it back.
-                for key, call in tasks[task_id].calls.items():
-                    if call.withdrawn and call.child and not call.result:
+                for key in tasks[task_id].calls:
+                    if (call := _with_its_child(tasks[task_id], key)).withdrawn and call.child and not call.result:
                         self.close(address_of(task_id, key))
             case records.Join(subject=str(run_id)):
                 batch.listeners.append(Listener(address_of(record.task, record.key), [run_id], JOINED, None))
@@ -231,6 +232,8 @@ class Mailbox:
                 self.consume_signals([address])
                 return
             record.format = records.FORMAT
+        if isinstance(record, records.Wake) and task:
+            record.key = task.holder_of(record.key)
         if isinstance(record, records.Late) and call and call.undo:
             record.order = self._run.next_order()
         # Deadlines that passed before it was sent come before it in the order of outcomes.
@@ -245,6 +248,11 @@ class Mailbox:
         if name := sent.name or name:
             returned = Returned(sent.thread or self._threads[-1], name, to_payload(value), address)
             self._journal.batch.returned.append(returned)
+
+
+def _with_its_child(task: Task, key: str) -> CallState:
+    """A child keeps the address of the call that started it, even once a retry has taken it over."""
+    return task.calls[task.holder_of(key) if task.calls[key].child else key]
 
 
 def _in_order_sent(mail: list[records.CallRecord]) -> Iterator[records.CallRecord]:

@@ -123,7 +123,8 @@ def _unsettled(backend: Backend, rows: list[RunRow]) -> Iterator[tuple[str, Prog
 
 def _with_children(backend: Backend, run_id: str, progress: Progress) -> list[tuple[str, Progress]]:
     """A run and the descendants of its unfinished tasks. A finished task has handled any child that failed."""
-    ids = [call.child for call in _calls(progress) if call.child and not call.inherited and not call.result]
+    calls = (call for call in _calls(progress) if not (call.inherited or call.result or call.successor))
+    ids = [call.child for call in calls if call.child]
     found = backend.runs_by_id(ids) if ids else {}
     below = [row for child in ids if child in found for row in backend.tree(child).runs]
     return [(run_id, progress), *_unsettled(backend, below)]

@@ -29,6 +29,7 @@ REPORTED = "Failed"  # the type of a failure that a person or a `recover` functi
 _ORIGIN = ("lane", "place", "job", "beside", "function", "captured", "arguments")
 _FACTS = ("identity", "keyed", "cleanup", "subject", "asked", "undo", "order", "untaken", "unstored", "doubt_below")
 _COMMON_FIELDS = (*_ORIGIN, *_FACTS)
+_HANDED_OVER = ("tries", "keyed", "operation", "lingering", "undo", "order", "untaken", "child")
 _OUTCOME_REPLACED_BY = (records.Call, records.Result, records.Error, records.Child)
 
 
@@ -88,6 +89,10 @@ class CallState:
     doubt_below: bool = False  # when it last waited, a step of its tree had an unknown outcome
     inherited: bool = False  # the child belongs to the run that this one was forked from
 
+    # A call that the node has retried by itself.
+    successor: str | None = None  # the key of the call that took it over
+    failed_run: Json = None  # a copy of its child from before then
+
     # What later tries of the task make of it.
     cleanup: bool = False  # it was made while the node handled an exception, and may undo something
     doubt: Json = None  # the question of whether it still stands, since a clean-up may have undone it
@@ -108,12 +113,12 @@ class CallState:
     def is_in_doubt(self) -> bool:
         """Whether it is a step that may have taken effect, and that nobody has settled."""
         is_unsettled = self.error and not self.repeatable and self.error["type"] != REPORTED and self.tries
-        return self.open or bool(self.error and self.question) or bool(self.fatal and is_unsettled)
+        return not self.successor and bool(self.open or (self.error and self.question) or (self.fatal and is_unsettled))
 
     @property
     def is_abandoned(self) -> bool:
         """For a step of a task that has finished: whether it may have taken an effect that its node never saw."""
-        return not (self.aside or self.repeatable) and (self.is_in_doubt or bool(self.withdrawn))
+        return not (self.aside or self.repeatable or self.successor) and (self.is_in_doubt or bool(self.withdrawn))
 
     @property
     def needs_its_key(self) -> bool:
@@ -248,6 +253,15 @@ def apply_to_call(call: CallState, record: records.OfCall, position: int) -> Non
             call.missed = True
         case records.Doubt():
             call.doubt, call.turn = record.question, call.turn or call.ended
+
+
+def hand_over(earlier: CallState, call: CallState, record: records.TakeOver) -> None:
+    """The earlier call keeps its outcome and its positions, for a replay."""
+    for name in _HANDED_OVER:
+        setattr(call, name, getattr(earlier, name))
+    call.open, call.error, call.successor, call.failed_run = record.open, None, None, None
+    call.fatal = bool(call.child)  # so that the child is resumed if it has failed
+    earlier.successor, earlier.failed_run, earlier.undo, earlier.doubt = record.key, record.failed_run, None, None
 
 
 def _ask(call: CallState, record: records.Ask) -> None:

@@ -15,7 +15,7 @@ from perdure_checkpoint.codec import Codec, Json
 from ..definition import END, START, Shape
 from . import records
 from .arrivals import Arrival, Arrivals, Rank
-from .call_fold import CallState, address_of, apply_to_call, first_state, is_step_or_child
+from .call_fold import CallState, address_of, apply_to_call, first_state, hand_over, is_step_or_child
 from .views import View, merge
 
 _NO_SHAPE = Shape("", 0, [], [], {}, {})
@@ -58,6 +58,13 @@ class Task:
     def has_doubt(self) -> bool:
         """Whether it waits to be told if a step took effect, its own or a child's."""
         return any(call.doubt_below or (call.question and is_step_or_child(key)) for key, call in self.calls.items())
+
+    def holder_of(self, key: str) -> str:
+        """The key of the call that now has this one's effect or child."""
+        call = self.calls.get(key)
+        while call and (later := self.calls.get(call.successor or "")) and later.child == call.child:
+            key, call = call.successor or "", later
+        return key
 
     def wake(self) -> None:
         if self.waiting:
@@ -407,6 +414,8 @@ def _on_call(task: Task, record: records.OfCall) -> None:
     apply_to_call(task.calls[key], record, task.position)
     if isinstance(record, records.Result):
         task.crashes = 0
+    elif isinstance(record, records.TakeOver):
+        hand_over(task.calls[record.of], task.calls[key], record)
     elif isinstance(record, _WAKING):
         task.wake()
 

@@ -372,6 +372,14 @@ class Revive(OfCall):
     """The node wants a withdrawn call after all."""
 
 
+class TakeOver(OfCall):
+    """The call is a retry of the call `of`, and goes on with that one's effect or child."""
+
+    of: str
+    open: bool = False  # the effect is in doubt
+    failed_run: Json = None  # a copy of the child, as the earlier call saw it fail
+
+
 class Doubt(OfCall):
     """A clean-up may have undone the call, so a person is to be asked this question."""
 
@@ -426,7 +434,7 @@ class Spend(OfCall):
 CallRecord: TypeAlias = (
     (Call | Begin | Note | Result | Error | Late | Linger | Ask | Answer | Expired | Wait | Signal | Rejected)
     | (Child | Wake | Ended | Withdraw | Revive | Doubt | Redo | Forget | Aside | Missed | Emit | Spend)
-    | (UndoRequest | Join | Bell)
+    | (UndoRequest | Join | Bell | TakeOver)
 )  # fmt: skip
 Record: TypeAlias = (
     (Run | Start | Done | Route | Fail | Suspend | Due | Crashed | Alone | Status | Resume | Reset | Notes | CallRecord)

@@ -187,6 +187,22 @@ async def give_up(state, ctx):
 
 
 abandoning = chain("abandoning", give_up, move_on)
+
+
+@workflow
+async def dispatch(ctx: Context) -> list[str]:
+    return [await do("label"), await ctx.step("collect", fail_once, "dispatch", idempotent=True)]
+
+
+@workflow
+async def insisting(ctx: Context) -> list[str]:
+    try:
+        await ctx.run(dispatch, {})
+    except RunFailed as failed:
+        return [failed.run.status, *(await ctx.run(dispatch, {})).output, await ctx.ask("Was it collected?")]
+    return []
+
+
 line_is_free = threading.Event()
 
 
@@ -309,7 +325,7 @@ clerk = Agent(
 )
 
 GRAPHS = [stay, trip, rebook, till, checkout, race, deadline, abandoning, faxing, tidy, share, transfer, poison]
-GRAPHS += [dining, greet, double, research, report, scout, clerk]
+GRAPHS += [insisting, dining, greet, double, research, report, scout, clerk]
 
 
 def runtime(workspace, database=None, *, graphs=GRAPHS, later=0, **options):
@@ -393,6 +409,7 @@ def write_waits(rt):
     rt.run(race, {}, thread="signalled")
     rt.signal("early", "paid", "in advance", labels=ACME)
     rt.run(abandoning, {}, thread="abandoned")
+    rt.run(insisting, {}, thread="retried")
 
     late, cancelled = rt.run(faxing, {}, thread="late"), rt.run(faxing, {}, thread="cancelled")
     rt.cancel(cancelled.id)
@@ -429,6 +446,7 @@ def write_users(rt):
     rt.run(report, {"children": 1}, thread="erased", labels={"tenant": "initech"})
     rt.erase(labels={"tenant": "initech"})
     rt.store.put(("odd",), "values", VALUES)
+    rt.store.put(("offers",), "spring", 10, ttl=HOUR)
 
     rt.history.upsert_agent_team("kitchen", lead_agent_id="chef")
     rt.history.upsert_agent_team_member("porter", team_id="kitchen", name="porter")

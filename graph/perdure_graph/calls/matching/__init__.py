@@ -9,7 +9,7 @@ lanes         the node's coroutines
 from .captures import Captured, CaptureReader, agree
 from .fingerprints import Fingerprints, digest
 from .lanes import THREADS, Lane, Lanes, State, Timeout, is_engine_coroutine, is_third_party
-from .leaves import is_credential
+from .leaves import is_credential, is_scalar
 from .matcher import Function, Matcher, RecordQuery, named_stem
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "digest",
     "is_credential",
     "is_engine_coroutine",
+    "is_scalar",
     "is_third_party",
     "named_stem",
 ]

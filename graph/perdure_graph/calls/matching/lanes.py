@@ -65,6 +65,7 @@ class Lane:
         self.timers_set: Counter[str] = Counter()  # by the function that set them
         self.job: str | None = None  # the fingerprint of what it last took from a queue, and its number among equals
         self.timed_out = 0  # which of the timeouts around it has just expired, counting from the outermost
+        self.expired_at = 0  # the position of the record of its last timer that expired
         self.passed = 0  # it has gone past its records up to this position
         self.follows: tuple[str, str | None] | None = None  # the lane whose record it took last, if not its own
         self.has_new_calls = False  # it, or a lane below it, has made a call that had no record

@@ -35,6 +35,11 @@ class Options(NamedTuple):
     undo_arguments: Mapping[str, Any] | None = None  # by name, if they are not those of the step's function
     undoes: Effect | None = None  # it is the undo of this, so it ignores limits, and asks a person if it fails
 
+    @property
+    def is_users(self) -> bool:
+        """Whether the node's own code makes the call. Agents and undos know their retries by other means."""
+        return not (self.stable or self.harmless or self.undoes or self.resend or self.outlasts_timeouts)
+
 
 class Declared:
     """A function that has the options of a step with it, as one under `@step` does."""

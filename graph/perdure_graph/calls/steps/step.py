@@ -29,9 +29,11 @@ from ..from_thread import Runner
 from ..matching import Function, digest
 from ..mismatches import require_new, require_same_or_new
 from ..questions import open_question, refuse_ignored_edit, typed
+from ..retries import note_unsettled
 from ..step_info import StepInfo
 from .options import Options
 from .recovery import ask_recover
+from .retrying import Retrying
 
 _OPAQUE = (b"?", b'"?"')  # how a part of `deps` is serialized, and an object that cannot be stored
 _TRAITS = "traits"  # the captured variable under which those of a `Naming` are stored
@@ -69,6 +71,7 @@ class Step:
         self._identity: str | None = None  # its idempotency key, if it is being made anew
         self._outcome_fields: dict[str, Any] = {}  # extra fields for the record of its outcome
         self._has_begun = False
+        self._work: asyncio.Task[Any] | None = None  # its latest try
         self._follows_doubt = False  # an earlier try of this idempotent step may have taken effect
         self._shown = ShownStep(attempt, name, fn, args)
         self.key = ""
@@ -99,10 +102,17 @@ class Step:
                 other = await require_new(active, key, is_effect=is_effect, did_not_happen=self._did_not_happen)
             if other:
                 self._ask(f" It may be {other}.")
-        call = await active.outcome(key, self._obtain, self._withdraw)
+        try:
+            call = await active.outcome(key, self._obtain, self._withdraw)
+        except asyncio.CancelledError:
+            if attempt.call(key).withdrawn:
+                self._note_unsettled()
+            raise
         if call.result:
             what = f"result of step {self._name!r}"
             return attempt.replayed(self._codec, call.result[0], what, ", or name it in the step's returns=")
+        if call.error.get("lost") and (call.keyed or options.recover or options.undo):
+            self._note_unsettled()
         raise attempt.note_raised(key, self._rebuilt(call.error)) from self._raised
 
     async def _find(self) -> str:
@@ -125,6 +135,7 @@ class Step:
             has_arguments=any(each not in _OPAQUE for each in serialized),
             call_id=options.call_id,
             undoes_nothing=options.undoes_nothing,
+            may_retry=options.is_users,
             doubt=None if options.harmless else self._shown.doubt,
             arguments=self._shown.arguments,
         )
@@ -134,9 +145,12 @@ class Step:
         attempt, key = self._attempt, self.key
         while not (call := attempt.call(key)).has_outcome or call.doubt or call.unstored or self._is_failed_undo():
             attempt.require_running()
+            self._active.note_doubt(True)
             if call.question:
                 await attempt.commit_before_effect()
                 await self._active.park(key, lambda: attempt.call(key).question is None)
+            elif (attempt.unsettled or call.successor) and await self._retries_earlier_call():
+                continue
             elif call.unstored and not call.doubt:
                 self._ask_for_result()
             elif call.answer and call.answer[0]["outcome"] != "retry":
@@ -162,6 +176,14 @@ class Step:
                     self._check_limits()
                 self._has_begun = True
                 await attempt.shielded(self._perform())
+        self._active.note_doubt(False)
+
+    def _note_unsettled(self) -> None:
+        if self._options.is_users and (self._attempt.call(self.key).tries or self._options.idempotent):
+            note_unsettled(self._active, self.key, self._work, self._fn)
+
+    async def _retries_earlier_call(self) -> bool:
+        return await Retrying(self._active, self._fn, self._options, self._shown, self._ask).go_on()
 
     def _is_failed_undo(self) -> bool:
         call = self._attempt.call(self.key)
@@ -249,6 +271,7 @@ class Step:
     async def _may_start(self) -> bool:
         """Wait out a retry's delay, and an earlier try that is still running. False if that one settled the call."""
         attempt, call = self._attempt, self._attempt.call(self.key)
+        self._active.note_doubt(False)
         until = call.until
         if self._unknown_because:
             until = retry_at(
@@ -267,6 +290,7 @@ class Step:
     async def _perform(self) -> None:
         """Make one try: commit the intent, call the function, and commit its outcome."""
         attempt, key, options, fn = self._attempt, self.key, self._options, self._fn
+        self._work = asyncio.current_task()
         info, was_keyed = StepInfo(self._name, attempt, key), attempt.call(key).keyed
         info._is_looked_up = options.recover is not None
         # An earlier try gave out its key and has no outcome. An error now says nothing about that try.
@@ -493,7 +517,8 @@ class Step:
 
     def _describe(self, error: Exception) -> Json:
         repeatable = self._options.idempotent or covers(self._options.retry, error)
-        return describe(self._codec, error, self._attempt.task, self._attempt.host.secrets) | {"repeatable": repeatable}
+        described = describe(self._codec, error, self._attempt.task, self._attempt.host.secrets)
+        return described | {"repeatable": repeatable} | ({"lost": True} if lost_reply(error) else {})
 
     def _timeout(self) -> TimeoutError:
         return TimeoutError(f"Step {self._name!r} took longer than its timeout of {self._options.timeout} seconds.")

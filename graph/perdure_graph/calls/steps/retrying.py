@@ -1,0 +1,73 @@
+"""How a step takes over the earlier call that it is a retry of. `retries` finds that call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...progress import REPORTED, name_in, records
+from ..active_call import ActiveCall
+from ..failures import ShownStep
+from ..retries import cleanup_since, outlast, retried_by, retry_after
+from .options import Options
+
+
+class Retrying:
+    def __init__(
+        self, active: ActiveCall, fn: Any, options: Options, shown: ShownStep, ask: Callable[[str], None]
+    ) -> None:
+        """`ask` opens the step's question, with a remark."""
+        self._active, self._attempt, self._key = active, active.attempt, shown.key
+        self._fn, self._options, self._shown, self._ask = fn, options, shown, ask
+
+    async def go_on(self) -> bool:
+        """Take over the earlier call, or wait for it, or ask about it. False if there is none."""
+        attempt, options, call = self._attempt, self._options, self._attempt.call(self._key)
+        if not call.has_outcome and (holder := attempt.task.holder_of(self._key)) != self._key:
+            await self._take_over(holder)  # the node wants this call after all, and not its retry
+            return True
+        is_new = not (call.tries or call.keyed or call.identity or call.result or call.error)
+        if not (is_new and (found := retried_by(self._active, self._key, self._fn))):
+            return False
+        earlier, is_sure = found
+        cleanup = None if options.call_id else cleanup_since(self._active, earlier)
+        if options.idempotent and not options.undo:
+            has_key = attempt.call(earlier.key).keyed or options.call_id
+            if not is_sure or not (has_key or (earlier.is_at_work and not cleanup)):
+                return False
+            if not cleanup:  # it is safe to send again at once, under the same key
+                self._record(earlier.key)
+                return True
+        if call.answer and call.answer[0]["outcome"] != "done":
+            return False
+        if earlier.is_at_work:
+            self._active.note_doubt(False)
+            await outlast(self._active, self._key, earlier)
+        elif is_sure or call.answer:
+            await self._take_over(earlier.key, cleanup)
+        else:
+            self._ask(" It may be a retry of an earlier call with the same arguments, whose result its node never got.")
+        return True
+
+    async def _take_over(self, of: str, cleanup: str | None = None) -> None:
+        """Go on with the outcome of the call `of`, or with its doubt. `cleanup` may have taken its effect back."""
+        attempt, options, key, earlier = self._attempt, self._options, self._key, self._attempt.call(of)
+        error, doubt = earlier.error, earlier.doubt
+        is_unsettled = bool(error and not earlier.repeatable and error["type"] != REPORTED)
+        is_refusal = is_unsettled and earlier.withdrawn and not (error.get("lost") or earlier.fatal)
+        # A node that has seen the error asks for another try, as `Retry` does.
+        must_check = earlier.withdrawn or earlier.fatal or options.recover or options.undo
+        self._record(of, is_in_doubt=bool(earlier.open or (is_unsettled and not is_refusal and must_check)))
+        if earlier.result:
+            attempt.record(key, records.Result(earlier.result[0], unstored=earlier.unstored or None))
+        if is_refusal:
+            attempt.record(key, records.Error(error))
+        elif cleanup or doubt:
+            prompt = cleanup and retry_after(f"Step {name_in(key)!r}", cleanup)
+            attempt.record(key, records.Doubt(self._shown.question(prompt, {}) if prompt else doubt))
+            self._ask("")
+        await attempt.commit()
+
+    def _record(self, of: str, *, is_in_doubt: bool = False) -> None:
+        attempt = self._attempt
+        attempt.record_before_effect(self._key, records.TakeOver(of, is_in_doubt, identity=attempt.id_for(of)))
+        if self._options.undo:
+            attempt.host.undoing.remember(attempt.id_for(of), self._options.undo)
