@@ -71,7 +71,7 @@ def test_everything_reads_back(kept):
             **dict.fromkeys(["queued", "delayed"], "pending"),
             **dict.fromkeys(["poison", "killed in an undo"], "running"),
         }
-        assert len(statuses) == 40
+        assert len(statuses) == 41
 
         assert (hourly.cron, hourly.tz, hourly.input) == ("0 * * * *", "Europe/Paris", {"name": "tick"})
         assert (hourly.labels, hourly.context, hourly.skipped, restored.cron) == (ACME, FRENCH, 1, "@yearly")

@@ -7,6 +7,7 @@ import pytest
 
 from perdure.runtime import asynchronous
 from perdure_checkpoint.sqlite.backend import SqliteBackend
+from perdure_graph.calls import retries
 from perdure_graph.calls.attempt import Attempt
 from perdure_graph.calls.matching.matcher import Matcher
 from perdure_graph.calls.pacing import Pacer
@@ -133,3 +134,8 @@ def test_a_timeout_that_does_not_wait_for_a_slow_replay_pays_again(monkeypatch):
     monkeypatch.setattr(Pacer, "waits_for_replay", lambda *_: False)
     monkeypatch.setattr(Matcher, "_equals_a_recorded_effect", lambda *_: False)
     first_failure("paid by a replay", EqualCalls)
+
+
+def test_a_retry_that_does_not_know_the_call_it_retries_pays_twice(monkeypatch):
+    monkeypatch.setattr(retries, "_follows", lambda *_: False)
+    first_failure("a retry loop made the payments", EqualCalls)

@@ -493,7 +493,7 @@ def write_runs(workspace, database=None):
     def open_runtime(**options):
         return runtime(workspace, database, **options)
 
-    unlucky.update(["print", "P1", "P2", "wire"])
+    unlucky.update(["print", "P1", "P2", "wire", "dispatch"])
     restore_a_backup(workspace, database)
     write_schedules(open_runtime)
     with open_runtime(notify=lambda notice: None) as rt:  # from now on, notices are stored
