@@ -32,7 +32,7 @@ class ActiveCall:
         self.attempt, self._outlasts_timeouts = attempt, outlasts_timeouts
         self.lane = lane = attempt.lanes.current()
         self.handling, self._passed_before = attempt.handling(lane), lane.passed
-        self.query = RecordQuery(lane, "")
+        self.query, self.lanes_before = RecordQuery(lane, ""), len(attempt.lanes.by_place)
         self.was_revived = False  # an earlier try gave this call up, and this one has not
         self._keys: list[str] = []
         self._locks: list[asyncio.Lock] = []
@@ -55,6 +55,7 @@ class ActiveCall:
         pacer.in_doubt.pop(self, None)
         for key in self._keys:
             pacer.left(key)
+            self.attempt.on_timeout.pop(key, None)
         for lock in self._locks:
             lock.release()
         if isinstance(exception[1], asyncio.CancelledError) and not any(map(self.attempt.task.calls.get, self._keys)):
@@ -111,6 +112,8 @@ class ActiveCall:
             if not found:
                 await attempt.pacer.await_recorded_timers(self.lane)
             key = found or matcher.new_key(query)
+            if not found and not attempt.lanes.alone:
+                await attempt.pacer.await_cancelled_twin(key)
         self.adopt(key)
         for lane in self.lane.lineage() if attempt.matcher.unused and key not in attempt.task.calls else ():
             lane.has_new_calls = True

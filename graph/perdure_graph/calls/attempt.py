@@ -19,7 +19,7 @@ from ..errors import IncompatibleGraph, Suspended
 from ..progress import KEYS_IN_A_ROUND, TIMER, WRITE, CallState, Task, address_of, call_id, is_step_or_child, records
 from .awaiting import Unawaited
 from .host import Host
-from .matching import CaptureReader, Fingerprints, Lane, Lanes, Matcher
+from .matching import CaptureReader, Fingerprints, Lane, Lanes, Likeness, Matcher
 from .pacing import Pacer
 
 T = TypeVar("T")
@@ -53,15 +53,15 @@ class MadeCall(NamedTuple):
 
 
 class Unsettled(NamedTuple):
-    """A call that `retries` may find again, with how many calls and lanes there were when the node left it."""
+    """A call that `retries` may find again, with how many calls preceded its end, and how many lanes its start."""
 
     key: str
     lane: Lane
     calls_before: int
     lanes_before: int
-    context: contextvars.Context
+    context: contextvars.Context | None  # None if it is not sure that the node has given the call up
     work: asyncio.Task[Any] | None
-    fn: Any
+    likeness: Likeness
 
     @property
     def is_at_work(self) -> bool:
@@ -99,7 +99,8 @@ class Attempt:
         self.watches: dict[asyncio.Task[Any], bool] = {}  # operations that only wait, and whether steering ends each
         self.calls_made: list[MadeCall] = []
         self.given_up: dict[str, int] = {}  # for each cancelled call or expired timer, how many calls preceded it
-        self.unsettled: dict[str, list[Unsettled]] = {}  # by the stem of their keys
+        self.unsettled: dict[str, dict[str, Unsettled]] = {}  # by name and key
+        self.on_timeout: dict[str, Callable[[Lane], None]] = {}  # by key, for calls that a timeout may leave running
         self.has_read = False  # the store
         self.raised: list[RaisedError] = []
         self.unconsumed_signals: list[str] = []  # the keys of waits whose signals can still go back to the thread

@@ -23,12 +23,14 @@ from .active_call import ActiveCall
 from .attempt import Attempt
 from .exceptions import describe, rebuild
 from .failures import call_anew, still_stands
+from .matching import Lane, Likeness
 from .mismatches import require_new
 from .questions import ask, deadline
 from .retries import cleanup_since, note_unsettled, outlast, retried_by, retry_after
 
 MAX_DEPTH = 50
 _TIMED_OUT = "TimeoutError"
+_BY_INPUT = Likeness("", {}, {})  # which is part of a child's key
 _MAY_STAND = (
     "may have taken effect, though its node got no result. The node now starts another with the same input. "
     "Does the earlier run stand for that one too? If not, it is started anew."
@@ -56,13 +58,15 @@ class Child:
     async def run(self, call_id: str | None, undoes_nothing: bool) -> Run[Any]:
         await self._find("ctx.run ", call_id, undoes_nothing)
         attempt, key = self._attempt, self._key
-        # A thread that the node names has its own rules for what follows a failure.
-        may_be_retried = call_id is None and self._thread is None
+        may_be_retried = call_id is None  # a call with the same id has the same record
+        if may_be_retried and self._active.lane.parent:
+            attempt.on_timeout[key] = self._note_unsettled
         try:
             call = await self._active.outcome(key, self._obtain)
         except asyncio.CancelledError:
-            if may_be_retried and attempt.call(key).withdrawn and attempt.call(key).child:
-                note_unsettled(self._active, key, self._work)
+            attempt.unsettled.get(name_in(key), {}).pop(key, None)
+            if may_be_retried and attempt.call(key).withdrawn:
+                self._note_unsettled()
             raise
         if call.error:
             raise attempt.note_raised(key, rebuild(self._parent.codec, call.error))
@@ -71,8 +75,12 @@ class Child:
         if run.status == "completed":
             return run
         if may_be_retried:
-            note_unsettled(self._active, key, None)
+            self._note_unsettled()
         raise attempt.note_raised(key, RunFailed(run)) from cause
+
+    def _note_unsettled(self, timed_out: Lane | None = None) -> None:
+        if self._attempt.call(self._key).child:
+            note_unsettled(self._active, self._key, self._work, _BY_INPUT, timed_out)
 
     async def start(self, call_id: str | None, undoes_nothing: bool) -> str:
         await self._find(START_CHILD, call_id, undoes_nothing)
@@ -168,13 +176,17 @@ class Child:
     async def _retry_earlier_child(self) -> None:
         """Go on with the child that this call retries, unless that one has ended and left no effect."""
         attempt, active, key, children = self._attempt, self._active, self._key, self._children
-        while found := retried_by(active, key):
+        while found := retried_by(active, key, _BY_INPUT):
             earlier, is_sure = found
             await outlast(active, key, earlier)
             before = attempt.call(earlier.key)
             if before.inherited or not (row := await children.row(before.child or "")):
                 return
-            has_ended = row.status in ("failed", "cancelled")
+            if earlier.key in attempt.pacer.active and row.status != "completed":  # that call still waits for it
+                return
+            if self._thread and row.status == "failed" and not await children.is_last_of_thread(row):
+                return
+            has_ended = row.status in ("failed", "cancelled") or (row.status == "completed" and not is_sure)
             if has_ended and (await children.had_no_effect(row.id) or await children.was_undone(row.id)):
                 return
             what, cleanup = f"The child run {self._graph.name!r} ({row.id})", cleanup_since(active, earlier)

@@ -111,6 +111,9 @@ class Children(Protocol):
     def inputs_after_upgrade(self, plan: Plan, run_ids: dict[str, str]) -> asyncio.Future[dict[str, Values]]:
         """The first state of each of these children that other code started, as `plan` would have it."""
 
+    async def is_last_of_thread(self, row: RunRow) -> bool:
+        """Whether no later run has begun there, so that this one can be resumed."""
+
     async def copy(self, row: RunRow) -> Json:
         """A child that has ended, as `from_copy` takes it."""
 

@@ -26,6 +26,7 @@ from .matching import Lane, RecordQuery, digest, is_engine_coroutine, is_third_p
 _WRAPPED = ("call_at", "call_later", "run_in_executor")
 _SETS_TIMEOUTS = ("asyncio.timeouts", "asyncio.tasks")
 _SLEEPS = "asyncio.futures"  # the module of the callback that ends an `asyncio.sleep`
+_BEGIN_A_TIMEOUT = ("__aenter__", "wait_for")  # and not `wait` or `as_completed`
 _END_A_TIMEOUT = ("__aexit__", "wait_for")  # the functions of asyncio that cancel a timer, and may raise TimeoutError
 _RECHECK_SECONDS = 0.01
 _MOST_ASIDE = 100
@@ -125,7 +126,7 @@ class Timer:
         self._new_key: str | None = None  # of its record, if this try made that
         # Each function's timers are numbered apart, since a library sets more of them when it has yet to connect.
         # So are those inside each timeout, since a replay may get further before that one expires.
-        function, is_users = _setter()
+        function, is_users, self._cancels = _setter()
         setter = function + "".join(around.stem for around in lane.timeouts[-1:])
         lane.timers_set.update([setter, f"all of {function}"])
         self.stem = f"{TIMER}#{digest([setter.encode()])}.{lane.timers_set[setter]}"
@@ -172,6 +173,8 @@ class Timer:
             lane.sleeps_until = 0.0
         else:
             lane.timed_out = lane.timeouts_around().index(self) + 1
+        if self._cancels and self._attempt.on_timeout:
+            self._attempt.pacer.note_timeout(lane)
         self._record_expiry()
         self._stop()
         self._context.run(self._callback)
@@ -224,16 +227,17 @@ class Timer:
         return any(caller is lane or lane.is_above(caller) for caller in callers)
 
 
-def _setter() -> tuple[str, bool]:
-    """The name of the coroutine function that is setting a timer, and whether it is the user's.
+def _setter() -> tuple[str, bool, bool]:
+    """The name of the coroutine function that is setting a timer, whether it is the user's, and whether it cancels.
 
     The outermost of a lane has no name here, so that a node or workflow may be renamed.
     """
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_flags & _ASYNC)
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_flags & _ASYNC]
+    cancels = any(frame.f_code.co_name in _BEGIN_A_TIMEOUT for frame in frames[:1])
     outside = (frame for frame in frames if not _is_plumbing(frame.f_globals.get("__name__")))
     frame, caller = next(outside, None), next(outside, None)
     is_users = not (frame and is_third_party(frame.f_globals.get("__name__")))
-    return frame.f_code.co_name if frame and caller else "", is_users
+    return frame.f_code.co_name if frame and caller else "", is_users, cancels
 
 
 def _is_plumbing(module: object) -> bool:

@@ -158,7 +158,7 @@ class Pacer:
     def outlasts_timeouts(self, lane: Lane) -> bool:
         """Whether a call of this lane or one that it started is in doubt, or all wait in a way that is not timed."""
         raced = lane.parent if lane.is_a_sleep and lane.parent else lane
-        if any(caller is raced or raced.is_above(caller) for caller in self.in_doubt.values()):
+        if any(each is raced or raced.is_above(each) or each.place == THREADS for each in self.in_doubt.values()):
             return True
         untimed = {waiter.lane for waiter in self._waiters[State.PARKED] if waiter.outlasts_timeouts}
         callers = {caller for caller in self.active.values() if caller is lane or lane.is_above(caller)}
@@ -210,6 +210,19 @@ class Pacer:
                     await _let_cancellation_reach(lane)
         if any(above.timed_out for above in lane.lineage()):  # for a call beside this one
             await _let_cancellation_reach(lane)
+
+    async def await_cancelled_twin(self, key: str) -> None:
+        """If the node has just cancelled the equal call before this one, let that call see it."""
+        stem, _, number = key.rpartition("#")
+        twin = self.active.get(f"{stem}#{int(number) - 1}")
+        if twin and any(lane.is_being_cancelled for lane in twin.lineage()):
+            await _let_cancellation_reach(twin)
+
+    def note_timeout(self, lane: Lane) -> None:
+        """A timeout is about to cancel what this lane waits for. Calls in threads or under a shield will go on."""
+        for key, tell in self._attempt.on_timeout.items():
+            if lane.is_above(caller := self.active[key]) or caller.place == THREADS:
+                tell(lane)
 
     async def let_others_match(self, lane: Lane, awaited: Callable[[], Iterable[Lane]]) -> None:
         """Wait until the node is quiet and `awaited()` is empty, or those lanes are stuck too, or the deadline."""

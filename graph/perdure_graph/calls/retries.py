@@ -11,35 +11,45 @@ from contextvars import Context, copy_context
 from typing import Any
 
 from ..current import is_our_module
-from ..progress import name_in, records
+from ..progress import APPROVE, ASK, JOIN, WAIT_FOR, name_in, records
 from .active_call import ActiveCall
-from .attempt import Unsettled
-from .matching import Lane, is_scalar, is_third_party
+from .attempt import MadeCall, Unsettled
+from .matching import THREADS, Lane, Likeness, is_scalar, is_third_party
+
+_WAITS = ("ctx.sleep", WAIT_FOR, ASK, APPROVE, JOIN)
 
 
-def note_unsettled(active: ActiveCall, key: str, work: asyncio.Task[Any] | None, fn: Any = None) -> None:
-    """Call this as the node loses sight of a call. `work` is whatever may still be making it."""
+def note_unsettled(
+    active: ActiveCall, key: str, work: asyncio.Task[Any] | None, likeness: Likeness, timed_out: Lane | None = None
+) -> None:
+    """Call this as the node loses sight of a call. `work` is whatever may still be making it.
+
+    `timed_out` is the lane whose timeout has expired, if the call has not been cancelled, as under `asyncio.shield`.
+    """
     attempt = active.attempt
-    counts = len(attempt.calls_made), len(attempt.lanes.by_place)
-    unsettled = Unsettled(key, active.lane, *counts, copy_context(), work, fn)
-    attempt.unsettled.setdefault(key.rpartition("#")[0], []).append(unsettled)
+    place = timed_out or active.lane, len(attempt.calls_made), active.lanes_before
+    context = None if timed_out else copy_context()
+    attempt.unsettled.setdefault(name_in(key), {})[key] = Unsettled(key, *place, context, work, likeness)
 
 
-def retried_by(active: ActiveCall, key: str, fn: Any = None) -> tuple[Unsettled, bool] | None:
+def retried_by(active: ActiveCall, key: str, likeness: Likeness) -> tuple[Unsettled, bool] | None:
     """The unsettled call that a new one may be a retry of, and whether it surely is."""
     attempt, doubted = active.attempt, None
-    candidates = attempt.unsettled.get(key.rpartition("#")[0], [])
-    candidates[:] = (each for each in candidates if _is_unsettled(active, each.key))
-    for earlier in (each for each in reversed(candidates) if _follows(active.lane, each)):
-        if (holder := attempt.task.holder_of(earlier.key)) != earlier.key:
-            if not active.was_revived:
-                continue
-            return earlier._replace(key=holder), True  # the node does not come to the retry that took it over
-        fits = active.query.arguments or active.query.fits(attempt.call(earlier.key))
-        if fits and (active.query.arguments or _has_same_variables(earlier.context)):
+    candidates = attempt.unsettled.get(name_in(key), {})
+    for earlier in reversed(list(candidates.values())):
+        is_named = bool(active.query.arguments or attempt.call(earlier.key).arguments)
+        is_equal = earlier.key.rpartition("#")[0] == key.rpartition("#")[0]
+        is_same = (is_equal or None) if is_named else _compared(earlier.likeness, likeness, is_equal)
+        if is_same is None or not (is_named or _follows(active.lane, earlier)):
+            continue
+        if not _is_unsettled(active, earlier.key):
+            del candidates[earlier.key]
+        elif (holder := attempt.task.holder_of(earlier.key)) != earlier.key:
+            if active.was_revived:  # so the node does not come to the retry that took it over
+                return earlier._replace(key=holder), True
+        elif is_named or (is_same and _has_same_variables(earlier.context) and not _has_waited(active, earlier)):
             return earlier, True
-        # A step that is still at work may itself have changed the object that it is compared by.
-        if fits or (earlier.is_at_work and earlier.fn == fn):
+        else:
             doubted = doubted or (earlier, False)
     return doubted
 
@@ -54,13 +64,11 @@ async def outlast(active: ActiveCall, key: str, earlier: Unsettled) -> None:
 
 def cleanup_since(active: ActiveCall, earlier: Unsettled) -> str | None:
     """The name of a step or child that may have taken back an unsettled call, and that is no round of the same loop."""
-    made, name = active.attempt.calls_made, name_in(earlier.key)
-    home = [lane for lane in earlier.lane.lineage() if lane.is_alive][-1]
-    for later in made[earlier.calls_before :]:
-        if later.doubt and not later.undoes_nothing and name_in(later.key) != name and home in later.lane.lineage():
-            before = (name_in(each.key) for each in made[: earlier.calls_before])
-            if later.handling or name_in(later.key) not in before:
-                return name_in(later.key)
+    for later in _calls_since(active, earlier):
+        if later.doubt and not later.undoes_nothing and (name := name_in(later.key)) != name_in(earlier.key):
+            before = (name_in(each.key) for each in active.attempt.calls_made[: earlier.calls_before])
+            if later.handling or name not in before:
+                return name
     return None
 
 
@@ -79,15 +87,52 @@ def _is_unsettled(active: ActiveCall, key: str) -> bool:
     return not (is_taken or active.was_undone(key))
 
 
+def _compared(earlier: Likeness, now: Likeness, is_equal: bool) -> bool | None:
+    """True for the same call, and None for another. False if it has the same objects, but they have changed since.
+
+    That change may be the earlier call's own work, or the node's way to say that this is another customer.
+    """
+    if earlier.function != now.function or (not is_equal and earlier.arguments.keys() != now.arguments.keys()):
+        return None
+    old, new = (each.captured | ({} if is_equal else each.arguments) for each in (earlier, now))
+    changed = [
+        (value, new[name][0])
+        for name, (value, leaves) in old.items()
+        if name in new and any(new[name][1].get(path, leaf) != leaf for path, leaf in leaves.items())
+    ]
+    if any(before is not after for before, after in changed) or not (is_equal or now.arguments):
+        return None
+    return not changed
+
+
+def _home_of(earlier: Unsettled) -> Lane:
+    """The lane that gave the call up, or the nearest above it that goes on."""
+    lineage = earlier.lane.lineage()
+    return next((lane for lane in reversed(lineage) if lane.is_alive and not lane.is_being_cancelled), lineage[0])
+
+
 def _follows(lane: Lane, earlier: Unsettled) -> bool:
     """Whether a lane goes on from an earlier call. One that was already running beside it has work of its own."""
-    home = [each for each in earlier.lane.lineage() if each.is_alive][-1]
-    lineage = lane.lineage()
+    home, lineage = _home_of(earlier), lane.lineage()
+    if lane.place == THREADS:
+        return home is lane or earlier.context is None
     return home in lineage and all(each.number >= earlier.lanes_before for each in lineage[lineage.index(home) + 1 :])
 
 
-def _has_same_variables(earlier: Context) -> bool:
+def _calls_since(active: ActiveCall, earlier: Unsettled) -> Iterator[MadeCall]:
+    home = _home_of(earlier)
+    return (made for made in active.attempt.calls_made[earlier.calls_before :] if home in made.lane.lineage())
+
+
+def _has_waited(active: ActiveCall, earlier: Unsettled) -> bool:
+    """A wait in an `except` block comes before a retry. After any other, it may be next month's payment."""
+    return any(name_in(made.key) in _WAITS and not made.handling for made in _calls_since(active, earlier))
+
+
+def _has_same_variables(earlier: Context | None) -> bool:
     """A context variable may say whose call it is, as `current_customer` would."""
+    if earlier is None:
+        return False
     before, now = dict(_users_variables(earlier)), dict(_users_variables(copy_context()))
     shared = ((before[variable], now[variable]) for variable in before.keys() & now.keys())
     return all(old is new or (is_scalar(old) and old == new) for old, new in shared)

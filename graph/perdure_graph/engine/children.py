@@ -146,6 +146,10 @@ class Children:
         engine = self._engine
         return engine.threads.run(_migrated_inputs, engine.backend, engine.catalog.codec(plan), plan, run_ids)
 
+    async def is_last_of_thread(self, row: RunRow) -> bool:
+        last = await self._engine.threads.run(self._engine.backend.last_started, row.thread)
+        return last is not None and last.id == row.id
+
     async def copy(self, row: RunRow) -> Json:
         return await self._engine.threads.run(copy_of_child, self._engine.backend, row)
 

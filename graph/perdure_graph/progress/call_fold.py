@@ -259,7 +259,7 @@ def hand_over(earlier: CallState, call: CallState, record: records.TakeOver) -> 
     """The earlier call keeps its outcome and its positions, for a replay."""
     for name in _HANDED_OVER:
         setattr(call, name, getattr(earlier, name))
-    call.open, call.error, call.successor, call.failed_run = record.open, None, None, None
+    call.open, call.error, call.answer, call.successor, call.failed_run = record.open, None, None, None, None
     call.fatal = bool(call.child)  # so that the child is resumed if it has failed
     earlier.successor, earlier.failed_run, earlier.undo, earlier.doubt = record.key, record.failed_run, None, None
 

@@ -6,7 +6,7 @@ captures      what a step closes over; `leaves` reads those values
 lanes         the node's coroutines
 """
 
-from .captures import Captured, CaptureReader, agree
+from .captures import Captured, CaptureReader, Likeness, agree
 from .fingerprints import Fingerprints, digest
 from .lanes import THREADS, Lane, Lanes, State, Timeout, is_engine_coroutine, is_third_party
 from .leaves import is_credential, is_scalar
@@ -20,6 +20,7 @@ __all__ = [
     "Function",
     "Lane",
     "Lanes",
+    "Likeness",
     "Matcher",
     "RecordQuery",
     "State",

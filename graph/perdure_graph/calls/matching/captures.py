@@ -7,9 +7,9 @@ some leaf that both have differs. That lets a list grow, and a class gain a fiel
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import BuiltinMethodType, FunctionType, MethodType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ...cached import cached_property
 from ...current import is_our_module
@@ -30,6 +30,14 @@ from .leaves import Leaves, is_incidental, is_scalar, leaves_of, leaves_of_scala
 Captured: TypeAlias = dict[str, Leaves]  # by variable
 
 _NAME = ""  # the leaf that has the name of a long-lived object
+
+
+class Likeness(NamedTuple):
+    """A call as it is at one moment. Each argument and captured variable comes with its value."""
+
+    function: str
+    arguments: dict[str, tuple[Any, Leaves]]
+    captured: dict[str, tuple[Any, Leaves]]
 
 
 def agree(recorded: Captured, present: Captured) -> bool:
@@ -75,6 +83,17 @@ class CaptureReader:
             captured[variable] = leaves
         return captured
 
+    def likeness(self, fn: Any, objects: Mapping[str, Any], arguments: Iterable[tuple[Any, str]]) -> Likeness:
+        """`arguments` come with their fingerprints. Unlike `capture`, this keeps what has changed during a step."""
+        variables = (
+            each for each in (*self._variables(fn, "", set()), *objects.items()) if not self._is_shared(each[1])
+        )
+        return Likeness(
+            label_of(fn),
+            {f"argument {index}": (value, {"": digest}) for index, (value, digest) in enumerate(arguments)},
+            {variable: (value, self._leaves(value, fn, whole=True)) for variable, value in variables},
+        )
+
     def classes_near(self, fn: Any) -> Iterator[type]:
         """The classes that a step or its node closes over."""
         return (value for _, _, value in closed_over([fn, self._node]) if isinstance(value, type))
@@ -108,13 +127,13 @@ class CaptureReader:
                 found[name] = value
         return found | (fn.__kwdefaults__ or {})
 
-    def _leaves(self, value: Any, fn: Any) -> Leaves:
+    def _leaves(self, value: Any, fn: Any, *, whole: bool = False) -> Leaves:
         if is_scalar(value):
             return leaves_of_scalar(value)
         self._read_globals(fn)
         name = self._names.get(id(value))
         leaves = leaves_of(value, self, names_used_by(fn), shallow=name is not None)
-        if altered := self._altered.get(id(value)):
+        if not whole and (altered := self._altered.get(id(value))):
             leaves = {path: leaf for path, leaf in leaves.items() if path not in altered[1]}
         return leaves | ({} if name is None else {_NAME: name})
 

@@ -84,6 +84,10 @@ class Lane:
         return self.state not in (State.FINISHED, State.CANCELLED)
 
     @property
+    def is_being_cancelled(self) -> bool:
+        return bool(self.task and self.task.cancelling())
+
+    @property
     def is_a_sleep(self) -> bool:
         return self.code is asyncio.sleep.__code__
 

@@ -1,22 +1,18 @@
 """How a step takes over the earlier call that it is a retry of. `retries` finds that call."""
 
-from collections.abc import Callable
-from typing import Any
-
 from ...progress import REPORTED, name_in, records
 from ..active_call import ActiveCall
 from ..failures import ShownStep
+from ..matching import Likeness
+from ..questions import open_question
 from ..retries import cleanup_since, outlast, retried_by, retry_after
 from .options import Options
 
 
 class Retrying:
-    def __init__(
-        self, active: ActiveCall, fn: Any, options: Options, shown: ShownStep, ask: Callable[[str], None]
-    ) -> None:
-        """`ask` opens the step's question, with a remark."""
+    def __init__(self, active: ActiveCall, likeness: Likeness, options: Options, shown: ShownStep) -> None:
         self._active, self._attempt, self._key = active, active.attempt, shown.key
-        self._fn, self._options, self._shown, self._ask = fn, options, shown, ask
+        self._likeness, self._options, self._shown = likeness, options, shown
 
     async def go_on(self) -> bool:
         """Take over the earlier call, or wait for it, or ask about it. False if there is none."""
@@ -25,27 +21,36 @@ class Retrying:
             await self._take_over(holder)  # the node wants this call after all, and not its retry
             return True
         is_new = not (call.tries or call.keyed or call.identity or call.result or call.error)
-        if not (is_new and (found := retried_by(self._active, self._key, self._fn))):
+        if not (is_new and (found := retried_by(self._active, self._key, self._likeness))):
             return False
         earlier, is_sure = found
         cleanup = None if options.call_id else cleanup_since(self._active, earlier)
         if options.idempotent and not options.undo:
-            has_key = attempt.call(earlier.key).keyed or options.call_id
-            if not is_sure or not (has_key or (earlier.is_at_work and not cleanup)):
+            is_plain = is_sure and not cleanup
+            if not (attempt.call(earlier.key).keyed or options.call_id or (is_plain and earlier.is_at_work)):
                 return False
-            if not cleanup:  # it is safe to send again at once, under the same key
+            if is_plain:  # it is safe to send again at once, under the same key
                 self._record(earlier.key)
                 return True
-        if call.answer and call.answer[0]["outcome"] != "done":
+        if not (is_sure or call.answer):
+            self._ask_whether_retry(earlier.key)
+        elif call.answer and call.answer[0]["outcome"] != "done":
             return False
-        if earlier.is_at_work:
+        elif earlier.is_at_work:
             self._active.note_doubt(False)
             await outlast(self._active, self._key, earlier)
-        elif is_sure or call.answer:
-            await self._take_over(earlier.key, cleanup)
+        elif earlier.key in attempt.pacer.active and not attempt.call(earlier.key).has_outcome:
+            return False  # that call is settling its own doubt
         else:
-            self._ask(" It may be a retry of an earlier call with the same arguments, whose result its node never got.")
+            await self._take_over(earlier.key, None if call.answer else cleanup)
         return True
+
+    def _ask_whether_retry(self, of: str) -> None:
+        prompt = (
+            f"This call of step {name_in(self._key)!r} may be a retry of an earlier one, whose result its node did not "
+            "get. Is it done by that call? If so, it gets that call's outcome. If not, it is made as a new effect."
+        )
+        open_question(self._attempt, self._key, self._shown.question(prompt, {}) | {"key": self._attempt.id_for(of)})
 
     async def _take_over(self, of: str, cleanup: str | None = None) -> None:
         """Go on with the outcome of the call `of`, or with its doubt. `cleanup` may have taken its effect back."""
@@ -63,7 +68,7 @@ class Retrying:
         elif cleanup or doubt:
             prompt = cleanup and retry_after(f"Step {name_in(key)!r}", cleanup)
             attempt.record(key, records.Doubt(self._shown.question(prompt, {}) if prompt else doubt))
-            self._ask("")
+            open_question(attempt, key, attempt.call(key).doubt)
         await attempt.commit()
 
     def _record(self, of: str, *, is_in_doubt: bool = False) -> None:

@@ -26,7 +26,7 @@ from ..attempt import Attempt
 from ..exceptions import describe, rebuild, reported, with_members
 from ..failures import ShownStep, call_anew
 from ..from_thread import Runner
-from ..matching import Function, digest
+from ..matching import Function, Lane, Likeness, digest
 from ..mismatches import require_new, require_same_or_new
 from ..questions import open_question, refuse_ignored_edit, typed
 from ..retries import note_unsettled
@@ -71,6 +71,7 @@ class Step:
         self._identity: str | None = None  # its idempotency key, if it is being made anew
         self._outcome_fields: dict[str, Any] = {}  # extra fields for the record of its outcome
         self._has_begun = False
+        self._retrying: Retrying | None = None
         self._work: asyncio.Task[Any] | None = None  # its latest try
         self._follows_doubt = False  # an earlier try of this idempotent step may have taken effect
         self._shown = ShownStep(attempt, name, fn, args)
@@ -102,9 +103,12 @@ class Step:
                 other = await require_new(active, key, is_effect=is_effect, did_not_happen=self._did_not_happen)
             if other:
                 self._ask(f" It may be {other}.")
+        if active.lane.parent:
+            attempt.on_timeout[key] = self._note_unsettled
         try:
             call = await active.outcome(key, self._obtain, self._withdraw)
         except asyncio.CancelledError:
+            attempt.unsettled.get(self._name, {}).pop(key, None)
             if attempt.call(key).withdrawn:
                 self._note_unsettled()
             raise
@@ -118,7 +122,7 @@ class Step:
     async def _find(self) -> str:
         attempt, fn, options = self._attempt, self._fn, self._options
         preset = [*fn.args, *chain(*sorted(fn.keywords.items()))] if isinstance(fn, functools.partial) else []
-        arguments = [*self._args, *preset]
+        self._arguments = arguments = [*self._args, *preset]
         serialized = list(map(attempt.fingerprints.serialize, arguments))
         self._objects = {str(index): arguments[index] for index, each in enumerate(serialized) if b'"?"' in each}
         captured = function = None
@@ -149,7 +153,7 @@ class Step:
             if call.question:
                 await attempt.commit_before_effect()
                 await self._active.park(key, lambda: attempt.call(key).question is None)
-            elif (attempt.unsettled or call.successor) and await self._retries_earlier_call():
+            elif (self._name in attempt.unsettled or call.successor) and await self._retries_earlier_call():
                 continue
             elif call.unstored and not call.doubt:
                 self._ask_for_result()
@@ -178,12 +182,20 @@ class Step:
                 await attempt.shielded(self._perform())
         self._active.note_doubt(False)
 
-    def _note_unsettled(self) -> None:
+    def _note_unsettled(self, timed_out: Lane | None = None) -> None:
         if self._options.is_users and (self._attempt.call(self.key).tries or self._options.idempotent):
-            note_unsettled(self._active, self.key, self._work, self._fn)
+            note_unsettled(self._active, self.key, self._work, self._likeness(), timed_out)
+
+    def _likeness(self) -> Likeness:
+        attempt = self._attempt
+        arguments = ((each, attempt.fingerprints.of([each])) for each in self._arguments)
+        return attempt.captures.likeness(self._fn, self._objects, arguments)
 
     async def _retries_earlier_call(self) -> bool:
-        return await Retrying(self._active, self._fn, self._options, self._shown, self._ask).go_on()
+        if not self._options.is_users:
+            return False
+        self._retrying = self._retrying or Retrying(self._active, self._likeness(), self._options, self._shown)
+        return await self._retrying.go_on()
 
     def _is_failed_undo(self) -> bool:
         call = self._attempt.call(self.key)

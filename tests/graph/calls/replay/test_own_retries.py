@@ -1,6 +1,7 @@
 """A node that retries a step or a child by itself pays once, and a timeout does not expire around a doubt."""
 
 import asyncio
+import threading
 from contextlib import suppress
 from contextvars import ContextVar
 
@@ -150,6 +151,121 @@ def test_a_call_under_another_context_variable_is_not_taken_for_a_retry(rt, worl
     assert (run.state.log, [late.value for late in run.late_outcomes]) == (["pay ann 2"], ["pay ann 1"])
 
 
+class Client:
+    def __init__(self, bank):
+        self.bank, self.customer = bank.pay, "ann"
+
+    async def pay(self):
+        return await self.bank(self.customer)
+
+
+def test_a_call_of_an_object_that_the_node_has_changed_is_not_taken_for_a_retry(rt, world):
+    bank = SlowBank(world)
+
+    async def node(state, ctx):
+        client = Client(bank)
+        await bank.too_slow(ctx.step("pay", client.pay))
+        client.customer = "bob"
+        return {"log": [await ctx.step("pay", client.pay)]}
+
+    assert reply(rt, rt.run(chain(node), {}), Outcome.retry(), to="may be a retry").state.log == ["pay bob 1"]
+
+
+def test_a_closure_over_another_payee_is_no_retry(rt, world):
+    bank = SlowBank(world)
+
+    async def node(state, ctx):
+        async def pay():
+            return await bank.pay(who)
+
+        who = "ann"
+        await bank.too_slow(ctx.step("pay", pay))
+        who = "bob"
+        return {"log": [await ctx.step("pay", pay)]}
+
+    assert rt.run(chain(node), {}).state.log == ["pay bob 1"]
+
+
+def test_a_step_that_marks_its_argument_is_known_again(rt, world):
+    bank = SlowBank(world)
+
+    async def pay(order):
+        order["status"] = "sent"
+        return await bank.pay(order["who"])
+
+    async def node(state, ctx):
+        await bank.too_slow(ctx.step("pay", pay, order := {"who": "ann"}))
+        return {"log": [await ctx.step("pay", pay, order)]}
+
+    rt.run(chain(node), {})  # which asks, if the machine is so busy that the step begins after its timeout
+    assert world.done == ["pay ann 1"]
+
+
+@pytest.mark.parametrize(("answer", "receipt"), [(Outcome.done(), "pay ann 1"), (Outcome.retry(), "pay ann 2")])
+def test_after_a_wait_a_person_says_whether_it_is_the_next_payment(rt, world, answer, receipt):
+    run = reply(rt, rt.run(retrying(SlowBank(world), lambda ctx: ctx.ask("Next month?")), {}))
+    assert finish(rt, reply(rt, run, answer, to="may be a retry")).state.log[0] == receipt
+
+
+def test_a_wait_in_the_handler_comes_before_a_retry(rt, world):
+    bank = SlowBank(world)
+
+    async def node(state, ctx):
+        try:
+            await bank.too_slow(ctx.step("pay", bank.pay))
+            raise TimeoutError
+        except TimeoutError:
+            await ctx.ask("Try again?")
+        return {"log": [await ctx.step("pay", bank.pay)]}
+
+    assert finish(rt, rt.run(chain(node), {})).state.log == world.done == ["pay ann 1"]
+
+
+@pytest.mark.parametrize("in_a_task", [False, True])
+def test_a_retry_right_after_a_cancel_is_known(rt, world, in_a_task):
+    async def node(state, ctx):
+        cancelled = asyncio.Event()
+
+        async def pay():
+            await cancelled.wait()
+            return world.take("pay")
+
+        async def call():
+            return await ctx.step("pay", pay)
+
+        await asyncio.wait([task := asyncio.create_task(call())], timeout=0.02)
+        task.cancel()
+        cancelled.set()
+        return {"log": [await (asyncio.create_task(call()) if in_a_task else call()), await ctx.ask("Go on?")]}
+
+    assert (finish(rt, rt.run(chain(node), {})).state.log[0], world.done) == ("pay 1", ["pay 1"])
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_a_call_that_a_timeout_could_not_cancel_is_asked_about(rt, world, in_a_thread):
+    began, timed_out = threading.Event(), threading.Event()
+
+    @step
+    def pay() -> str:
+        began.set()
+        timed_out.wait()
+        return world.take("pay")
+
+    def call():
+        return asyncio.to_thread(pay) if in_a_thread else asyncio.shield(pay.aio())
+
+    async def node(state, ctx):
+        first = asyncio.ensure_future(call())
+        await asyncio.to_thread(began.wait)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(first, 0.05)
+        timed_out.set()
+        return {"log": [await call()]}
+
+    run = reply(rt, rt.run(chain(node), {}), Outcome.done(), to="may be a retry")
+    assert run.state.log == world.done == ["pay 1"]
+
+
 @pytest.mark.parametrize("idempotent", [False, True])
 def test_a_step_keeps_its_key_when_the_node_catches_a_lost_reply(rt, world, idempotent):
     def pay():
@@ -249,11 +365,11 @@ def paying_child(world, then):
     return chain(pay, then, name="child")
 
 
-def retrying_child(child, errors, between=None):
+def retrying_child(child, errors, between=None, thread=None):
     async def node(state, ctx):
         for _ in range(4):
             try:
-                run = await ctx.run(child, {})
+                run = await ctx.run(child, {}, thread=thread)
             except RunFailed as failed:
                 errors.append(failed.run.error)
                 if between:
@@ -264,13 +380,14 @@ def retrying_child(child, errors, between=None):
     return chain(node)
 
 
-def test_the_retry_of_a_failed_child_resumes_it_and_a_replay_still_sees_it_fail(boot, world):
+@pytest.mark.parametrize("thread", [None, "ticket 7"])
+def test_the_retry_of_a_failed_child_resumes_it_and_a_replay_still_sees_it_fail(boot, world, thread):
     async def report(state, ctx):
         world.flaky("report")
         await ctx.ask("Sent?")
 
     world.outages, errors = 2, []
-    graph = retrying_child(paying_child(world, report), errors)
+    graph = retrying_child(paying_child(world, report), errors, thread=thread)
     with boot() as rt:
         run = rt.run(graph, {})
     with boot(graph) as rt:
