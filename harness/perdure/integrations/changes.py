@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -15,6 +16,7 @@ from perdure_checkpoint.errors import NotStorable
 from perdure_graph.calls import is_credential
 
 _DEEPEST = 6
+_NAMES_ITS_OBJECT = re.compile(r"id|pk|uuid|name|email|[a-z]\w*_id")
 
 
 class Branch(NamedTuple):
@@ -45,8 +47,8 @@ class ContextChanges:
         self._running -= 1
 
     def picture(self) -> Any:
-        """The context as it is now, to compare with another."""
-        return self._picture(self.context, 0)
+        """The context as it is now, to compare with another. What cannot be stored is known by its ids."""
+        return self._picture(self.context, 0, with_ids=True)
 
     def take(self) -> list[Json]:
         """The changes since the last time."""
@@ -66,16 +68,25 @@ class ContextChanges:
         if changes and self._running:
             self._seen = self._picture(self.context, 0)
 
-    def _picture(self, value: Any, depth: int) -> Any:
+    def _picture(self, value: Any, depth: int, *, with_ids: bool = False) -> Any:
         """A copy to compare with later. What cannot be stored, such as a client, is left out as `...`."""
         if id(value) in self._never_stored:
             return ...
         is_data = isinstance(value, dict | BaseModel | SimpleNamespace) or dataclasses.is_dataclass(type(value))
         if depth < _DEEPEST and (is_data or not depth) and (members := _members(value)) is not _NO_MEMBERS:
             kept = ((key, part) for key, part in list(members.items()) if isinstance(key, str | int))
-            parts = {key: self._picture(part, depth + 1) for key, part in kept if not is_credential(key)}
+            parts = {
+                key: self._picture(part, depth + 1, with_ids=with_ids) for key, part in kept if not is_credential(key)
+            }
             return Branch(type(value), parts)
-        return _encoded(value)
+        if (encoded := _encoded(value)) is not ... or not with_ids or depth >= _DEEPEST:
+            return encoded
+        if isinstance(value, list | tuple):
+            return [self._picture(part, depth + 1, with_ids=True) for part in value]
+        ids = {
+            key: _encoded(part) for key, part in list(_members(value).items()) if _NAMES_ITS_OBJECT.fullmatch(str(key))
+        }
+        return Branch(type(value), ids) if ids else ...
 
 
 _NO_MEMBERS: dict[Any, Any] = {}

@@ -1,44 +1,63 @@
 """Finds the names that say whose job a run of an agent is, in its context and in its labels.
 
 *Labels* are whatever else a framework lets the caller give a run: metadata, settings, or the id of a conversation.
+Every text and whole number in them is a *name*, unless its field says that it is something else.
 """
 
-import functools
-import linecache
 import re
 import time
-from collections.abc import Iterator, Mapping
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 from uuid import UUID
 
 from ..agents import CallingNode
 from .changes import Branch, ContextChanges
-from .reach import reach_of
-from .timestamps import has_date, without_readings
+from .timestamps import without_readings
 
-_MOST_NAMES = 50
+_MOST_NAMES = 100
 ID = re.compile(r"(id|pk|number|no|order|ticket|invoice|account|customer|user)s?(\[\d+])?$", re.IGNORECASE)
-_STATE = re.compile(r"status|state|stage|phase|error|token", re.IGNORECASE)
-_OF_ONE_TRY = re.compile(r"(request|run|session|trace|correlation|span)_?id$|idempotency|nonce", re.IGNORECASE)
-_OF_AN_OWNER = re.compile(r"user|customer|account|tenant|order|ticket|invoice", re.IGNORECASE)
-_OF_A_DEPLOY = re.compile(
-    r"[._](version|revision|release|commit|sha|host|hostname|pid|worker|pod|env|environment|model|attempt|retry)"
-    r"(_?(id|name|no|number))?$",
-    re.IGNORECASE,
-)
 _RANDOM = re.compile(r"[0-9a-f]{8}[0-9a-f-]*")
-_DRAWS = "uuid[1467]|token_hex|urandom|getrandbits|gen_group_id"
+
+# Each of these matches a whole field, as `_spelled` writes it.
+_OF_A_TRACE = re.compile(r"(.+_)?(trace|span|correlation)_?id|traceparent")
+_OF_A_REQUEST = re.compile(r"(x_|http_|parent_)?(request|run)_?id")  # and not `refund_request_id`, which is a job
+_OF_A_DEPLOY = re.compile(r"(.+_)?(version|revision|release|commit|sha|hostname|pod|env|environment|model)(_name)?")
+_STATE = re.compile(r"(.+_)?(status|state|stage|phase|errors?|now|today|deadline|at)|current_(date|time)|token")
+_QUANTITY = re.compile(
+    r"(.+_)?(amount|balance|total|price|cost|budget|limit|cent|credit|point|score|quantity|qty|count|counter|attempt"
+    r"|retry|retries|tries|remaining|left|used|spent|tokens|calls|turns|steps|timeout|second|ms)s?"
+    r"|(max|min|total|remaining)_(?!(.+_)?id$).+|(num|n)_.+s|(attempt|retry)_(no|number)|(amount|balance)_(due|paid)"
+)
+
+
+class Names(NamedTuple):
+    """By its place, each name. It is there again under the place and a space, with a mark for what is new on a try."""
+
+    every: dict[str, str]
+    lasting: dict[str, str]  # the one of each two that a replay has too
+
+    @classmethod
+    def of(cls, found: Mapping[str, str], rest: str, since: float, fresh: Collection[str] = ()) -> Self:
+        """If there are very many, one name at the place `rest` stands for the last of them."""
+        names = list(found.items())
+        if len(names) > _MOST_NAMES:
+            names[_MOST_NAMES:] = [(rest, " ".join(name for _, name in names[_MOST_NAMES:]))]
+        every, lasting = dict[str, str](), dict[str, str]()
+        for path, name in names:
+            steady = "@" if path in fresh else _timeless(name, since)
+            every |= {path: name, f"{path} ": steady}
+            lasting[path if steady == name else f"{path} "] = steady
+        return cls(every, lasting)
 
 
 class Labels(NamedTuple):
-    picture: Any  # of them all
+    picture: Any  # of them all, less the ids of a try
+    shared: list[int]  # stands for those that are left out because they are long-lived
     names: dict[str, str]  # by their places
-    lasting: dict[str, str]  # those that a replay, or a retry, has too
+    fresh: Collection[str]  # the places of those that this try has surely drawn at random
 
     @classmethod
-    def of(cls, node: CallingNode, given: Mapping[str, Any]) -> "Labels":
-        """A name that has a random part is there twice, with and without that part."""
+    def of(cls, node: CallingNode, given: Mapping[str, Any], fresh: Collection[str]) -> Self:
         shared: list[int] = []
 
         def own(value: Any) -> Any:
@@ -53,67 +72,81 @@ class Labels(NamedTuple):
             for key, each in given.items()
             if each
         }
-        picture = ContextChanges(kept, node.ctx.deps).picture()
-        names, lasting = {}, {}
-        found = (each for key, member in picture.members.items() for each in _names_in(member, key))
-        for path, name in islice((each for each in found if not _OF_A_DEPLOY.search(each[0])), _MOST_NAMES):
-            names[path] = name
-            if (steady := _RANDOM.sub("@", _undated(name, node.began))) != name:
-                names[f"{path} "] = lasting[f"{path} "] = steady
-                if not _is_lasting(node, path, name):
-                    continue
-            lasting[path] = name
-        return cls([picture, shared], names, lasting)
+        picture = _without_try_ids(ContextChanges(kept, node.ctx.deps).picture())
+        names = {path[1:]: name for path, name in names_in(picture).items() if not _OF_A_DEPLOY.fullmatch(_field(path))}
+        drawn: set[str] = node.memory.setdefault("fresh labels", set())  # a later turn of a chat may have them too
+        drawn.update(names[path] for path in fresh if path in names)
+        return cls(picture, shared, names, {path for path, name in names.items() if name in drawn})
+
+    def may_be(self, earlier: Self, since: float) -> bool:
+        """Whether they differ only in what a retry may have drawn anew, whether or not that can be proved."""
+
+        def steady(path: str, name: str) -> str:
+            return "@" if path in self.fresh else _RANDOM.sub("@", _timeless(name, since))
+
+        both = self.names.keys() & earlier.names.keys()
+        return all(steady(path, self.names[path]) == steady(path, earlier.names[path]) for path in both)
+
+    def were_drawn_again(self, earlier: Self) -> bool:
+        return any(self.names.get(path) != earlier.names.get(path) for path in self.fresh if path in earlier.fresh)
 
 
-def names_in_context(picture: Any) -> dict[str, str]:
-    """Each text and id in a context, by its place. Amounts and states may rightly differ on a replay."""
-    found = dict(islice((each for each in _names_in(picture, "") if not has_date(each[1])), _MOST_NAMES))
-    lasting = {path: name for path, name in found.items() if not (_OF_ONE_TRY.search(path) and _RANDOM.search(name))}
-    return lasting or found
+def job_in(context: ContextChanges) -> Any:
+    """A picture of a context, less the ids of a try. A request's id stays if nothing else could name the job."""
+    picture = context.picture()
+    rest = _without_try_ids(picture)
+    return rest if names_in(rest) else _without_try_ids(picture, of_requests=False)
 
 
-def _undated(name: str, since: float) -> str:
+def names_in(picture: Any, path: str = "") -> dict[str, str]:
+    """By its place, each name in a picture. Flags, amounts and states may rightly differ on a replay."""
+    return {place: str(value) for place, value in values_in(picture, path) if _is_a_name(_field(place), value)}
+
+
+def values_in(picture: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each single value, with its place."""
+    if isinstance(picture, dict) and ("$" in picture or "@" in picture):  # as the codec marks a type that JSON lacks
+        inner = picture.get("v")
+        is_fraction = picture.get("$") == "decimal" and "." in str(inner)
+        yield from [(path, float(str(inner)))] if is_fraction else values_in(inner, path)
+    elif isinstance(picture, Branch | dict):
+        for key, member in (picture.members if isinstance(picture, Branch) else picture).items():
+            yield from values_in(member, f"{path}.{key}")
+    elif isinstance(picture, list):
+        for index, member in enumerate(picture):
+            yield from values_in(member, f"{path}[{index}]")
+    elif picture is not ... and picture is not None:
+        yield path, picture
+
+
+def _is_a_name(field: str, value: Any) -> bool:
+    if isinstance(value, bool) or value == "" or (isinstance(value, float) and not value.is_integer()):
+        return False
+    is_a_number = not isinstance(value, str) or re.fullmatch(r"-?[\d.]+", value)
+    return not (_STATE.fullmatch(field) or (is_a_number and _QUANTITY.fullmatch(field)))
+
+
+def _without_try_ids(picture: Any, *, of_requests: bool = True) -> Any:
+    def is_of_a_try(field: str, value: Any) -> bool:
+        if of_requests and _OF_A_REQUEST.fullmatch(field):  # request 17 is a job
+            return any(isinstance(each, str) and _RANDOM.search(each) for _, each in values_in(value))
+        return bool(_OF_A_TRACE.fullmatch(field))
+
+    if not isinstance(picture, Branch):
+        return picture
+    kept = ((key, each) for key, each in picture.members.items() if not is_of_a_try(_spelled(str(key)), each))
+    return Branch(picture.kind, {key: _without_try_ids(each, of_requests=of_requests) for key, each in kept})
+
+
+def _field(path: str) -> str:
+    return _spelled(path.rpartition(".")[2].partition("[")[0])
+
+
+def _spelled(field: str) -> str:
+    """`traceId` and `Trace-ID` as `trace_id`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", field).lower().strip("_")
+
+
+def _timeless(name: str, since: float) -> str:
     words = name.split("_")  # so that the timestamp in "chat_1800000000" is found
-    name = "_".join(without_readings(word, since, time.time()) for word in words)
-    return re.sub(r"\d{4}-\d\d-\d\d|\d\d:\d\d[\d:.]*", "@", name)
-
-
-def _is_lasting(node: CallingNode, path: str, name: str) -> bool:
-    """A random id may be a stored thread's, or new on each try. Only the node's code shows which."""
-    if _undated(name, node.began) != name:
-        return False
-    if _OF_ONE_TRY.search(path) and not path.endswith("session_id"):  # a framework's session is a conversation
-        return False
-    if _OF_AN_OWNER.search(path):
-        return True
-    if "draws ids" not in node.memory:
-        node.memory["draws ids"] = _draws_ids(node.function)
-    return not node.memory["draws ids"]
-
-
-def _draws_ids(fn: Any) -> bool:
-    """Whether a function makes random ids, itself, through a helper, or at the top of its module."""
-    reach = reach_of(fn)
-    return any(re.fullmatch(_DRAWS, name) for name in reach.names) or any(map(_draws_on_import, reach.files))
-
-
-@functools.lru_cache(64)
-def _draws_on_import(file: str) -> bool:
-    return any(re.match(rf"\w+(:[^=]+)? *=.*\b({_DRAWS})\(", line) for line in linecache.getlines(file))
-
-
-def _names_in(value: Any, path: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict) and "$" in value:  # as the codec marks a type that JSON lacks
-        yield from _names_in(value.get("v"), path) if value["$"] in ("uuid", "path", "tuple") else ()
-    elif isinstance(value, Branch | dict):
-        members = value.members if isinstance(value, Branch) else value["v"] if "@" in value else value
-        for key, member in members.items() if isinstance(members, dict) else ():
-            yield from () if _STATE.search(str(key)) else _names_in(member, f"{path}.{key}")
-    elif isinstance(value, list):
-        for index, member in enumerate(value):
-            yield from _names_in(member, f"{path}[{index}]")
-    elif type(value) is int and (not path or ID.search(path)):
-        yield path, str(value)
-    elif type(value) is str and value:
-        yield path, value
+    return "_".join(without_readings(word, since, time.time()) for word in words)

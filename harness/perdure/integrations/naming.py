@@ -1,19 +1,17 @@
 """How a replay knows a run of an agent again: by its prompt, context and labels, less any reading of the clock."""
 
 import hashlib
-import re
+from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 from perdure_checkpoint.codec import canonical_bytes
 from perdure_checkpoint.system import escape_surrogates
 
-from ..agents import CallingNode, without_secrets
-from .jobs import ID, names_in_context
+from ..agents import CallingNode
+from .differences import MOST_SHOWN, shown_name, shown_place, shown_prompt
+from .jobs import ID, Names, names_in
 from .origins import Origin
 from .timestamps import split_timestamps
-
-_LONGEST_SHOWN, _LONGEST_NAME, _MOST_SHOWN = 200, 80, 5
-_LIKE_A_KEY = re.compile(r"[\w+/=-]{20,}")
 
 
 class Beginning(NamedTuple):
@@ -37,25 +35,29 @@ class Beginning(NamedTuple):
 class RunName:
     """The `Naming` of that step. A timestamp that the clock has shown during this try fits any recorded one."""
 
-    def __init__(self, node: CallingNode, origin: Origin, context: Any) -> None:
+    def __init__(
+        self, node: CallingNode, origin: Origin, context: Any, set_by_tools: Collection[tuple[str, str]]
+    ) -> None:
+        """`set_by_tools` has the names that recorded calls put in a context. One that outlived their try has them."""
         shape, timestamps = split_timestamps(origin.prompt, node.began)
         self.digest, self._agent = _digest(shape), origin.agent
         self.traits = {str(index): _digest(text) for index, (text, _) in enumerate(timestamps)}
         self.compared = {index: each for index, each in self.traits.items() if not timestamps[int(index)][1]}
-        self._node, self._names, self._lasting = node, origin.labels.names, origin.labels.lasting
+        self._node, labels = node, origin.labels
+        self._names, self._lasting = Names.of(labels.names, "other labels", node.began, labels.fresh)
         if context is not None and not node.is_long_lived(context):  # which holds what every job has done to it
-            of_context = names_in_context(origin.contexts[0])
-            self._names, self._lasting = self._names | of_context, self._lasting | of_context
+            names, lasting = Names.of(names_in(origin.contexts[0]), ".(the rest)", node.began)
+            self._names |= names
+            self._lasting |= {path: name for path, name in lasting.items() if (path, name) not in set_by_tools}
         self.traits |= {_digest(path): _digest(name) for path, name in self._names.items()}
         self.compared |= {_digest(path): _digest(name) for path, name in self._lasting.items()}
-        said = escape_surrogates(without_secrets(node.ctx, origin.said))
-        self.shown = said if len(said) <= _LONGEST_SHOWN else f"{said[:_LONGEST_SHOWN]}…"
+        self.shown = shown_prompt(node, origin)
         self.replaces_another = False
 
     def names_to_store(self) -> dict[str, list[str]]:
         """Only ids are stored as text. The rest of a context may be private."""
         return {
-            _digest(path): [_digest(name), *([self._shown(path, name)] if ID.search(path) else ())]
+            _digest(path): [_digest(name), *([shown_name(self._node, path, name)] if ID.search(path) else ())]
             for path, name in self._names.items()
         }
 
@@ -81,9 +83,9 @@ class RunName:
         others = [f"the agent {began.agent!r}"] if began.agent not in ("", self._agent) else []
         others += [f"the prompt {began.prompt!r}"] if began.prompt not in ("", self.shown) else []
         now = [f"the prompt {self.shown!r}"]
-        for path, before in list(self._changed_names(began.names or {}).items())[:_MOST_SHOWN]:
-            place = without_secrets(self._node.ctx, path if path[:1].isalpha() else f"context{path}")
-            now.append(f"{place} = {self._shown(path, self._names[path])}")
+        for path, before in list(self._changed_names(began.names or {}).items())[:MOST_SHOWN]:
+            place = shown_place(self._node, path)
+            now.append(f"{place} = {shown_name(self._node, path, self._names[path])}")
             others.append(f"{place} = {before[0]}" if before else f"another {place}")
         other = " and ".join(others) or "another context, prompt or agent's name"
         return escape_surrogates(f"agent {self._agent!r} with {' and '.join(now)}, where an earlier try had {other}.")
@@ -93,14 +95,6 @@ class RunName:
         found = ((path, stored.get(_digest(path))) for path in self._lasting)
         changed = [path.rstrip() for path, before in found if before and before[0] != _digest(self._lasting[path])]
         return {path: stored.get(_digest(path), [])[1:] for path in changed if path in self._names}
-
-    def _shown(self, path: str, name: str) -> str:
-        """The name goes with its place, by which a secret may be known."""
-        line = f"{path}={name}"
-        if without_secrets(self._node.ctx, line) != line:
-            return "(hidden)"
-        text = name if ID.search(path) else _LIKE_A_KEY.sub("…", name)
-        return repr(text if len(text) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}…")
 
 
 def _digest(value: Any) -> str:

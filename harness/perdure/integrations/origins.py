@@ -43,15 +43,24 @@ class Origin:
     prompt: Any
     said: str  # the prompt's text
     conversation: Hashable  # stands for the messages before the prompt
-    contexts: list[Any]  # pictures of the run's context: at its start, and at its end if it failed
+    contexts: list[
+        Any
+    ]  # pictures of the run's context, less the ids of a try: at its start, and at its end if it failed
     labels: Labels
     outer: "Origin | None"  # of the run whose tool runs this agent
     owner: object = None  # the agent's own object. Another with the same name may have tools that do another job.
     instructions: str | None = None  # known from its first call of the model on
     began: float = field(default_factory=time.time)
 
+    @property
+    def given(self) -> tuple[Any, ...]:
+        """What a retry must have exactly, to take this run over."""
+        return self.agent, self.prompt, self.conversation, self.labels.picture, self.labels.shared
+
     def is_same_as(self, earlier: "Origin") -> bool:
         """Whether nothing differs but readings of the clock."""
+        if (self.conversation, self.labels.shared) != (earlier.conversation, earlier.labels.shared):
+            return False
         if self.timeless(repr(self.labels.picture)) != earlier.timeless(repr(earlier.labels.picture)):
             return False
         return self.owner is earlier.owner and self.has_same_instructions(earlier) and self.is_like(earlier)
@@ -71,10 +80,10 @@ class Origin:
         return sorted(text for text in texts if names(instructions, text) and not names(self.said, text))
 
     def is_like(self, earlier: "Origin") -> bool:
-        """As `is_same_as`, whatever the agent's object and instructions, and the labels that are new on each try."""
-        if (self.agent, self.conversation) != (earlier.agent, earlier.conversation):
+        """As `is_same_as`, whatever the agent's object and instructions, and the labels that may be new on each try."""
+        if self.agent != earlier.agent or not self.labels.may_be(earlier.labels, earlier.began - _RECENT_SECONDS):
             return False
-        if any(earlier.labels.lasting.get(path, name) != name for path, name in self.labels.lasting.items()):
+        if self.conversation != earlier.conversation and not self.labels.were_drawn_again(earlier.labels):
             return False
         if not (self.outer.is_same_as(earlier.outer) if self.outer and earlier.outer else self.outer is earlier.outer):
             return False

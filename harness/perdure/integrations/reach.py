@@ -18,11 +18,10 @@ _LIBRARIES = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib",
 class Reach(NamedTuple):
     names: set[str]  # of globals and attributes
     values: list[Any]  # of the globals that it names, and of the variables that it closes over
-    files: set[str]
 
 
 def reach_of(fn: Any) -> Reach:
-    reach, functions = Reach(set(), [], set()), list(_functions_in(fn))
+    reach, functions = Reach(set(), []), list(_functions_in(fn))
     for function in islice(functions, _MOST_FUNCTIONS):
         names = set(_names_in(function.__code__))
         values = [function.__globals__[name] for name in names & function.__globals__.keys()]
@@ -34,7 +33,6 @@ def reach_of(fn: Any) -> Reach:
             values += (members[name] for name in names & members.keys())
         reach.names.update(names)
         reach.values.extend(values)
-        reach.files.add(function.__code__.co_filename)
         helpers = (each for value in values for each in _functions_in(value) if _is_users(each, function))
         functions += [each for each in dict.fromkeys(helpers) if each not in functions]
     return reach

@@ -9,7 +9,7 @@ import asyncio
 import functools
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Hashable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +19,11 @@ from perdure_graph.errors import OutcomeUnknown, ReplayMismatch, storable_text
 from ..agents import CallingNode, Message, without_secrets
 from .calls import Call
 from .crossing import Back, from_coroutine, from_thread
+from .jobs import names_in
 from .naming import Beginning, RunName
 from .origins import Origin, names
 from .replies import log_message
+from .settings import OWN_RESULT
 from .trails import FailedRuns, Place, Trail
 
 # The names of steps. No tool's name has a space.
@@ -220,7 +222,7 @@ class RunRecords:
 
     async def _begin(self, note: Any, *, is_again: bool = False) -> None:
         at, node, origin = self._at, self._node, self.trail.origin
-        name = RunName(node, origin, self._context)
+        name = RunName(node, origin, self._context, self._set_by_tools())
         if not is_again:
             self._failed.note_begun(origin)
 
@@ -241,6 +243,29 @@ class RunRecords:
         if (earlier := at.trail.token) and not node.is_inside_step:
             await node.spending_step(_TAKEN, earlier, functools.partial(_given, at.token))
         at.trail.token, at.trail.note = at.token, at.trail.note or began.note
+
+    def _set_by_tools(self) -> set[tuple[str, str]]:
+        """Each name that a recorded call put in a context, with its place. It is read before any call is replayed."""
+        node = self._node
+        if self._context is None or not node.has_records:
+            return set()
+        if "set by tools" not in node.memory:
+            node.memory["set by tools"] = {
+                name
+                for path, _, operation, data in self._changes_ahead()
+                if operation == "set"
+                for name in names_in(data, "".join(f".{key}" for key in path)).items()
+            }
+        found: set[tuple[str, str]] = node.memory["set by tools"]
+        return found
+
+    def _changes_ahead(self) -> Iterator[Any]:
+        node = self._node
+        replies = (each for each in node.results_ahead(_MODEL) if isinstance(each, list) and each)
+        for tool in {name for calls, *_ in replies for _, name in calls}:
+            for stored in node.results_ahead(tool):
+                if isinstance(stored, dict) and OWN_RESULT in stored:
+                    yield from node.decoded(stored.get("changes", []))
 
     def _catch_up(self, is_recorded: Callable[[], bool]) -> None:
         """If a replay gets past where this run once failed, go on with the records of the run that took it over.

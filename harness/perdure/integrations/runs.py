@@ -9,7 +9,7 @@ from .bodies import INSIDE, cannot_ask
 from .calls import Call, Reply, Result
 from .changes import ContextChanges
 from .crossing import Back, from_coroutine, from_thread
-from .jobs import Labels
+from .jobs import Labels, job_in
 from .origins import Origin
 from .records import RunRecords
 from .replies import count_reply
@@ -42,6 +42,7 @@ class AgentRun:
         conversation: Hashable = None,
         owner: object = None,
         labels: Mapping[str, Any] | None = None,
+        fresh: Collection[str] = (),
     ) -> Self | None:
         """A run of the node that is calling, or None outside a node.
 
@@ -49,15 +50,15 @@ class AgentRun:
         text, for history. What tools change in `context` is changed again on a replay. `conversation` stands for the
         messages before the prompt, so that a run in another conversation is not taken for a retry. `owner` is the
         agent's own object, for the same reason. `labels` has whatever else the caller gave to say whose job this is,
-        such as metadata or the id of a thread. They are compared as the context is.
+        such as metadata or the id of a thread. They are compared as the context is. `fresh` has the places of those
+        that are surely drawn at random on each try, such as "metadata.id", and which a replay need not have again.
         """
         if (node := CallingNode.find()) is None:
             return None
         changes, around = ContextChanges(context, node.ctx.deps), INSIDE.get()
         outer = around.trail.origin if around else None
-        origin = Origin(
-            agent, prompt, said, conversation, [changes.picture()], Labels.of(node, labels or {}), outer, owner
-        )
+        labelled = Labels.of(node, labels or {}, fresh)
+        origin = Origin(agent, prompt, said, conversation, [job_in(changes)], labelled, outer, owner)
         return cls(node, origin, tools.within(around.tools) if around else tools, changes)
 
     @property
@@ -121,7 +122,7 @@ class AgentRun:
     def fail(self) -> None:
         """Call this if the run ends in an exception or a cancel, so that a retry does not repeat its calls."""
         self._failed.note_failed(self._records.origin)
-        self._failed.add(self._records.trail, self._changes.picture(), self._undos)
+        self._failed.add(self._records.trail, job_in(self._changes), self._undos)
 
     async def _model(self, call: Callable[[], Any], instructions: str, back: Back) -> Any:
         called: list[str] = []

@@ -24,10 +24,6 @@ def without_readings(text: str, since: float, until: float) -> str:
     return _TIMESTAMP.sub(lambda match: _MARK if _was_shown(match, since, until) else match[0], text)
 
 
-def has_date(text: str) -> bool:
-    return bool(re.search(r"\d{4}-\d\d-\d\d|\d\d:\d\d", text))
-
-
 def split_timestamps(prompt: Any, since: float) -> tuple[Any, list[tuple[str, bool]]]:
     """The prompt with a mark for every timestamp, and each of those with whether the clock has shown it `since`."""
     found, now = [], time.time()

@@ -32,6 +32,7 @@ from .bodies import INSIDE, ToolBody, delegating, guarded
 from .calls import Call, Result, values_of
 from .changes import ContextChanges
 from .crossing import Back
+from .differences import differences
 from .records import AWAITED, RunRecords
 from .replies import log_message
 from .settings import OWN_RESULT, ToolSettings
@@ -41,8 +42,14 @@ NOT_FOR_A_MODEL = (GraphError, LimitExceeded, NotStorable, ReplayMismatch)  # th
 
 _COMPARED = "call compared"  # the name of the step that records a `_Repeat`
 _LOST = "lost reply"  # in the memory of a step that is no tool's: why its outcome is unknown
-_AND_OTHERS = "\nAllowing it also allows later calls whose arguments differ from the earlier one's in the same way."
+_AND_OTHERS = "Allowing it also allows later calls whose arguments differ from the earlier one's in the same way."
 _DOUBTED = "An earlier run of this agent seems to have had the same job. It may have made this call, or still make it."
+_DENIED = "The call was denied, and the tool did not run."
+# The earlier call may have been for someone else, so the model is not told its arguments or its result.
+_DENIED_REPEAT = (
+    "The call was denied as a possible repeat of one that an earlier run made. What it asks for may have been done "
+    "already, so do not say that it failed, and do not call it again."
+)
 _NOT_MADE = Result("The call was not allowed, and the tool did not run.", is_error=True)
 
 _Body = Callable[[], Awaitable[Result]]
@@ -116,7 +123,7 @@ class ToolCaller:
         if repeat and not repeat.doubt:
             earlier_id, edited = repeat.call_id, repeat.edited
         else:
-            doubt = f"{repeat.doubt}{_AND_OTHERS}" if repeat else doubt
+            doubt = repeat.doubt if repeat else doubt
             decision = await self._approved(call, place, call_id, bool(doubt) or rule, doubt)
             if isinstance(decision, Result):
                 return self._told(call, decision)
@@ -153,11 +160,7 @@ class ToolCaller:
             if (repeated := self._failed.repeated_by(call, trail.origin)) is None:
                 return None
             past, is_sure = repeated
-            found = [
-                past.call_id,
-                past.edited,
-                None if is_sure else f"{self._described(past)}, {self._outcome_of(past)}",
-            ]
+            found = [past.call_id, past.edited, None if is_sure else self._why_in_doubt(call, past)]
 
         async def finding() -> Any:
             return found
@@ -190,6 +193,11 @@ class ToolCaller:
         past.is_abandoned = False
         self._note_begun(call, None, place, call_id, options)
         return past.result
+
+    def _why_in_doubt(self, call: Call, past: PastCall) -> str:
+        origin = self._records.trail.origin
+        lines = [f"{self._described(past)}, {self._outcome_of(past)}", differences(self._node, origin, past.origin)]
+        return "\n".join(lines + [_AND_OTHERS] * bool(past.set_apart_from(origin.words_with(call.arguments))))
 
     def _described(self, past: PastCall) -> str:
         made = self._node.shown_call(past.call.name, past.edited or past.call.arguments)
@@ -253,9 +261,7 @@ class ToolCaller:
             decision = Deny("Nobody approved it in time.")
         if isinstance(decision, Deny):
             reason = f" The reason given: {decision.reason}" if decision.reason else ""
-            # The earlier call may have been for someone else, so the model is not told its arguments or its result.
-            repeat = " It may repeat a call that an earlier run made." if doubt else ""
-            return Result(f"The call was denied, and the tool did not run.{repeat}{reason}", is_error=True)
+            return Result(f"{_DENIED_REPEAT if doubt else _DENIED}{reason}", is_error=True)
         arguments: Mapping[str, Any] = plain(decision.arguments)
         return arguments
 
@@ -280,8 +286,7 @@ class ToolCaller:
                     return self._node.decoded(earlier.result[0])
                 is_safe = own_options.get("idempotent") and not earlier.keyed
                 if not (is_safe or step_is_repeated()):
-                    key = self._node.idempotency_key(call.name, earlier_id)
-                    raise OutcomeUnknown(f"An earlier run of the agent made this call with the key {key}.")
+                    raise self._unsettled(call.name, earlier_id, earlier.error)
             result = await guarded(body, self._body_with(options))
             result, made_here = replace(result, value=for_model(result.value)), True
             self._told(call, result, round((time.monotonic() - began) * 1000))
@@ -319,6 +324,14 @@ class ToolCaller:
         if not made_here:
             self._changes.apply(changes)
         return Result(stored[OWN_RESULT], stored.get("data"), stored.get("is_error", False))
+
+    def _unsettled(self, tool: str, earlier_id: str, error: Any) -> OutcomeUnknown:
+        """A question has its text between "Step 'pay' raised OutcomeUnknown:" and ", and may have taken effect"."""
+        what = f"{error['type'].rpartition('.')[2]}: {error['message']}".rstrip(":. ") if error else "no result came"
+        key = f", with the idempotency key {self._node.idempotency_key(tool, earlier_id)}"
+        return OutcomeUnknown(
+            f"{what} (in an earlier run of the agent{key * self._node.used_its_key(tool, earlier_id)})"
+        )
 
     def _stand_in(self, call: Call, call_id: str, earlier_id: str) -> str | None:
         """The id of the step for which this one stands in. An earlier retry that only waited for it is passed over."""

@@ -49,9 +49,12 @@ class PastCall:
         """
         return all(apart.in_common(words) for apart in self.apart)
 
-    def note_allowed(self, words: Words) -> None:
+    def set_apart_from(self, words: Words) -> Words | None:
         """Nothing is learnt from an equal call, since the two runs may then differ only in the id of a try."""
-        if (apart := self.words - words).in_call:
+        return apart if (apart := self.words - words).in_call else None
+
+    def note_allowed(self, words: Words) -> None:
+        if apart := self.set_apart_from(words):
             self.apart.append(apart)
 
 
@@ -116,11 +119,10 @@ class FailedRuns:
 
     def given_the_same(self, origin: Origin) -> str | None:
         """The id of the trail of a failed run that was given the same, unless what it did has since been undone."""
-        given = (origin.agent, origin.prompt, origin.conversation, origin.labels.picture)
         for undos, trail in self._trails:
             earlier = trail.origin
-            is_same = (earlier.agent, earlier.prompt, earlier.conversation, earlier.labels.picture) == given
-            is_same = is_same and earlier.owner is origin.owner and origin.has_same_instructions(earlier)
+            is_same = earlier.given == origin.given and earlier.owner is origin.owner
+            is_same = is_same and origin.has_same_instructions(earlier)
             if is_same and origin.contexts[0] in earlier.contexts and undos == self._node.undos:
                 return trail.id
         return None

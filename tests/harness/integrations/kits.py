@@ -7,6 +7,7 @@ import functools
 import gc
 import inspect
 import os
+from uuid import uuid4
 
 import httpx2
 from pydantic import BaseModel
@@ -88,7 +89,11 @@ class PydanticAI:
         return self.agent.run_sync(prompt, deps=context).output
 
     async def run_for(self, prompt, user=None, conversation=None):
-        return (await self.agent.run(prompt, metadata={"user": user}, conversation_id=conversation)).output
+        metadata = {"user": user, "trace_id": uuid4().hex}
+        return (await self.agent.run(prompt, metadata=metadata, conversation_id=conversation)).output
+
+    async def run_in_new_conversation(self, prompt):
+        return (await self.agent.run(prompt, conversation_id=str(uuid4()))).output
 
     async def stream(self, prompt):
         async with self.agent.run_stream(prompt) as result:
@@ -128,8 +133,16 @@ class OpenAIAgents:
     async def run_for(self, prompt, user=None, conversation=None):
         from agents import RunConfig, Runner, SQLiteSession
 
-        config, session = RunConfig(trace_metadata={"user": user}), conversation and SQLiteSession(conversation)
+        config = RunConfig(trace_metadata={"user": user, "trace_id": uuid4().hex})
+        session = conversation and SQLiteSession(conversation)
         return (await Runner.run(self.agent, prompt, run_config=config, session=session)).final_output
+
+    async def run_in_new_conversation(self, prompt):
+        from agents import RunConfig, Runner, SQLiteSession
+
+        chat = uuid4().hex[:16]
+        session = SQLiteSession(chat)
+        return (await Runner.run(self.agent, prompt, session=session, run_config=RunConfig(group_id=chat))).final_output
 
     async def stream(self, prompt):
         from agents import Runner
@@ -185,8 +198,15 @@ class LangChain:
         return self._output(self.agent.invoke({"messages": [("user", prompt)]}, context=context))
 
     async def run_for(self, prompt, user=None, conversation=None):
-        config = {"configurable": {"user": user, "thread_id": conversation}}
+        config = {"configurable": {"user": user, "thread_id": conversation}, "metadata": {"trace_id": uuid4().hex}}
         return self._output(await self.agent.ainvoke({"messages": [("user", prompt)]}, config))
+
+    async def run_in_new_conversation(self, prompt):
+        config = {"configurable": {"thread_id": str(uuid4())}}
+        states = []
+        async for state in self.agent.astream({"messages": [("user", prompt)]}, config, stream_mode="values"):
+            states.append(state)
+        return self._output(states[-1])
 
     async def stream(self, prompt):
         chunks = self.agent.astream({"messages": [("user", prompt)]}, stream_mode="messages")

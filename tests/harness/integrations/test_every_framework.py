@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from itertools import count, product
+from uuid import uuid4
 
 import pytest
 
@@ -413,6 +414,7 @@ def test_a_retry_around_the_agent_takes_over_its_calls(framework, make, server, 
     if trouble == "tool":
         [question] = run_so_far.questions
         assert (question.kind, question.tool) == ("unknown_outcome", "pay")
+        assert "KeyError: 'receipt' (in an earlier run of the agent), and may have taken effect." in question.prompt
         run_so_far = rt.answer(question.id, Outcome.done("receipt"))
     assert (replayed(rt, run_so_far).output, paid, results_in(server.bodies[-1])) == ("Paid.", [5], ["receipt"])
 
@@ -462,10 +464,36 @@ def test_a_run_for_another_user_does_not_take_a_failed_one_over(make, server, rt
     assert (replayed(rt, rt.answer(question.id, True)).output, paid) == ("Paid.", [5, 5])
 
 
-def test_a_replay_in_another_conversation_does_not_get_the_records(make, server, rt, pay):
-    server.script, agent, names = ["Hello."], make([pay]), ["bob", "ann"]
+def test_a_retry_that_differs_only_in_a_trace_id_takes_over(make, server, rt, pay, paid):
+    server.script, agent = [PAY, Fault(400), "Paid."], make([pay])
+    run = partial(agent.run_for, "Pay", "ann", "chat-1")
+    assert (replayed(rt, rt.run(after_a_failure(run, run), {})).output, paid) == ("Paid.", [5])
+
+
+def test_a_replay_in_another_stored_conversation_does_not_get_the_records(make, server, rt, pay):
+    server.script, agent, names = ["Hello."], make([pay]), [bob := str(uuid4()), ann := str(uuid4())]
     run = rt.run(then_asking(lambda: agent.run_for("Hello", conversation=names.pop())), {})
-    assert re.search("_id = 'bob', where an earlier try had .*_id = 'ann'", str(failure(replayed, rt, run)))
+    assert re.search(f"_id = '{bob}', where an earlier try had .*_id = '{ann}'", str(failure(replayed, rt, run)))
+
+
+def test_a_replay_may_draw_the_id_of_its_conversation_anew(make, server, rt, pay, paid):
+    server.script, agent = [PAY, "Paid."], make([pay])
+    run = rt.run(then_asking(lambda: agent.run_in_new_conversation("Pay")), {})
+    assert (replayed(rt, run).output, paid) == ("Paid.", [5])
+
+
+def test_a_context_that_outlives_a_try_may_have_what_its_tools_set(make, server, rt):
+    def choose(context, row: int) -> str:
+        context["row"] = row
+        return "chosen"
+
+    server.script = [Reply(calls=[("choose", {"row": 7})]), "Done."] * 2
+    agent, trips = make([choose]), {}
+    chat = then_asking(lambda: agent.run("Choose", trips.setdefault("ann", {"row": 0})))
+    assert replayed(rt, rt.run(chat, {})).output == "Done."
+    run = rt.run(chat, {})
+    trips["ann"]["row"] = 8
+    assert "context.row = '8'" in str(failure(replayed, rt, run))
 
 
 @pytest.mark.parametrize("is_durable", [True, False], ids=["adapter", "no adapter"])

@@ -5,7 +5,8 @@ import json
 import time
 import uuid
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
+from decimal import Decimal
 
 import pytest
 
@@ -111,20 +112,100 @@ def test_a_replay_may_have_other_amounts_states_and_ids_of_a_try_in_its_context_
 STORED_IDS = ["0b9f6c1e-52d3-4c7a-9e10-7f3a2b1c4d5e", "7d2e4a90-13bc-4f68-8a21-c5e6f7a8b9c0"]
 
 
-def test_labels_may_have_ids_that_are_new_on_each_try_but_not_those_of_another_job(rt, clerk, paid):
-    def fresh():
-        ids = {"thread_id": f"{users[0]}-{uuid.uuid4()}", "chat": f"chat_{time.time_ns()}", "release": f"v{len(paid)}"}
-        return clerk("Pay", {}, labels={"metadata": ids})
+class Row:
+    """As a database library's, which cannot be stored."""
 
-    def stored():
-        return clerk("Pay", {}, labels={"thread_id": threads.pop()})
+    def __init__(self, number):
+        self.id, self.reads = number, time.time_ns()
 
-    users, threads = ["ann"], list(STORED_IDS)
-    same, other_user = (rt.run(then_asking(fresh), {}) for _ in range(2))
-    assert replayed(rt, same).status == "completed"
-    users[0] = "bob"
-    assert "metadata.thread_id = 'bob-" in str(failure(replayed, rt, other_user))
-    assert STORED_IDS[0] in str(failure(replayed, rt, rt.run(then_asking(stored), {}))) and len(paid) == 3
+
+OTHER_JOBS = {
+    "a number": lambda n: {"member": 1001 + n},
+    "a number like a time": lambda n: {"phone": 2125550100 + n},
+    "a decimal": lambda n: {"card": Decimal(n)},
+    "a date": lambda n: {"day": date(2020, 1, 1 + n)},
+    "a text with a date": lambda n: {"payroll": f"pay-2020-01-0{1 + n}"},
+    "a stored session": lambda n: {"session_id": STORED_IDS[n], "shop": "main"},
+    "a kind of request": lambda n: {"refund_request_id": STORED_IDS[n], "shop": "main"},
+    "a numbered request": lambda n: {"request_id": n, "shop": "main"},
+    "like a state": lambda n: {"statement": "ab"[n]},
+    "within a state": lambda n: {"state": {"who": "ab"[n]}},
+    "after many others": lambda n: {"seen": list(range(200)), "who": "ab"[n]},
+    "an object that cannot be stored": lambda n: {"rows": [Row(n)]},
+}
+
+
+@pytest.mark.parametrize("values", OTHER_JOBS.values(), ids=OTHER_JOBS)
+def test_a_value_is_compared_unless_it_is_surely_no_name(rt, clerk, paid, values):
+    def run():
+        given = values(len(paid) % 2) | {"trace_id": uuid.uuid4().hex}
+        return clerk("Pay", {}, **{where: given if where == "context" else {"metadata": given}})
+
+    for where in ("context", "labels"):
+        paid.clear()
+        assert isinstance(failure(replayed, rt, rt.run(then_asking(run), {})).__cause__, ReplayMismatch), where
+        assert len(paid) == 1
+
+
+def test_a_replay_may_have_other_times_counts_and_deploys_in_its_labels(rt, clerk, paid):
+    def run():
+        ids = {"chat": f"chat_{time.time_ns()}", "release": f"v{len(paid)}", "traceId": uuid.uuid4(), "row": Row(1)}
+        return clerk("Pay", {}, labels={"metadata": ids | {"retry_count": len(paid), "load": len(paid) + 0.5}})
+
+    assert (replayed(rt, rt.run(then_asking(run), {})).status, len(paid)) == ("completed", 1)
+
+
+def test_a_fresh_id_fits_only_the_record_of_another_fresh_one(rt, clerk, paid):
+    def run():
+        return clerk("Pay", {}, labels={"thread_id": STORED_IDS[len(paid)]}, fresh=["thread_id"] * len(paid))
+
+    assert STORED_IDS[0] in str(failure(replayed, rt, rt.run(then_asking(run), {})))
+
+
+def test_a_fresh_id_stays_fresh_in_later_turns(rt, clerk, paid):
+    async def run():
+        labels = {"thread_id": uuid.uuid4()}
+        return [await clerk("Pay", {}, labels=labels, fresh=fresh) for fresh in (["thread_id"], [])]
+
+    assert (replayed(rt, rt.run(then_asking(run), {})).status, len(paid)) == ("completed", 2)
+
+
+def test_a_retry_of_several_runs_in_new_threads_asks_before_one_that_had_worked_pays_again(rt, clerk, paid):
+    def in_a_new_thread():
+        return {"conversation": (thread := uuid.uuid4().hex[:6]), "labels": {"thread": thread}, "fresh": ["thread"]}
+
+    async def run():
+        for _ in range(2):
+            await clerk("Refund B2", {}, **in_a_new_thread())
+            AgentRun.begin("clerk", "Refund A1", "Refund A1", ToolSettings()).fail()
+
+    [question] = rt.run(then_asking(run), {}).questions
+    assert "It may be a repeat." in question.prompt and len(paid) == 1
+
+
+def test_a_question_about_a_repeat_shows_both_jobs_and_promises_only_what_an_answer_does(rt, clerk):
+    async def run():
+        for who, cents in (("al", 5), ("bo", 5), ("cy", 7)):
+            with suppress(OSError):
+                context = {"who": who, "db": f"postgres://u:pw{who}@db/x"}
+                await clerk("Pay", {"cents": cents}, context=context, then=OSError() if who == "al" else None)
+
+    [equal] = rt.run(then_asking(run), {}).questions
+    assert equal.prompt.endswith(
+        "This run has context.who = 'bo' and context.db = (hidden), "
+        "where that one had context.who = 'al' and context.db = (hidden)."
+    )
+    assert "Allowing it also allows" in rt.answer(equal.id, True).questions[0].prompt
+
+
+def test_a_denied_repeat_is_not_told_as_a_failure_or_with_the_earlier_result(rt, clerk):
+    async def run():
+        with suppress(OSError):
+            await clerk("Pay", {}, context="al", then=OSError())
+        return await clerk("Pay", {}, context="bo")
+
+    told = replayed(rt, rt.answer(rt.run(then_asking(run), {}).questions[0].id, False)).output
+    assert "may have been done already" in told and "receipt" not in told and "did not run" not in told
 
 
 def test_a_question_says_what_differs_in_the_context_and_shows_no_secret(rt, clerk):

@@ -37,6 +37,7 @@ from ...agents import CallingNode, Message, TokenUsage, plain
 from ..bodies import INSIDE, stop_if_lost
 from ..calls import Call, Reply, Result
 from ..crossing import at_once
+from ..fresh import fresh_places
 from ..replies import count_reply, reply_of
 from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
@@ -130,11 +131,12 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
     def _begin(self, state: Any, runtime: Runtime[Any], *, blocks: bool) -> tuple[AgentRun, Thread] | None:
         if (node := CallingNode.find()) is None:
             return None
-        prompt = prompt_of(state["messages"], given := _INVOCATIONS.input())
+        given, fresh = _INVOCATIONS.input()
+        prompt = prompt_of(state["messages"], given)
         content, text = (prompt.content, str(prompt.text)) if prompt else (None, "")
         conversation = _thread() or hash(tuple(str(each.content) for each in state["messages"] if each is not prompt))
-        name = _agent_name() or "agent"
-        run = AgentRun.begin(name, content, text, self._settings, runtime.context, conversation, self, labels_of(given))
+        name, labels = _agent_name() or "agent", labels_of(given)
+        run = AgentRun.begin(name, content, text, self._settings, runtime.context, conversation, self, labels, fresh)
         if run is None:
             return None
         _INVOCATIONS.follow(run)
@@ -149,7 +151,8 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
             if run := cast(AgentRun | None, request.state.get("perdure_run")) or _INVOCATIONS.current():
                 return run
             name, context = _agent_name() or "agent", request.runtime.context
-            run = AgentRun.begin(name, place, "", self._settings, context, labels=labels_of(None))
+            _, fresh = _INVOCATIONS.input()
+            run = AgentRun.begin(name, place, "", self._settings, context, labels=labels_of(None), fresh=fresh)
             if run and records_of(run).resume(_thread()):
                 _INVOCATIONS.follow(run)
             return run
@@ -186,7 +189,7 @@ class _Invocations(BaseCallbackHandler):
     def __init__(self) -> None:
         self.lock = threading.Lock()  # since the tools of one reply may run on threads
         self._graphs: dict[Any, Any] = {}  # by LangChain's id for a node that is running, that of its invocation
-        self._inputs: dict[Any, Any] = {}
+        self._inputs: dict[Any, tuple[Any, frozenset[str]]] = {}
         self._runs: dict[Any, tuple[AgentRun, Any]] = {}
 
     def follow(self, run: AgentRun) -> None:
@@ -196,9 +199,9 @@ class _Invocations(BaseCallbackHandler):
     def current(self) -> AgentRun | None:
         return self._runs.get(self._graph(), [None])[0]
 
-    def input(self) -> Any:
-        """What the caller gave this invocation. The state has that mixed with what the thread had."""
-        return self._inputs.get(self._graph())
+    def input(self) -> tuple[Any, frozenset[str]]:
+        """What the caller gave this invocation, which the state mixes with the thread's, and which labels are fresh."""
+        return self._inputs.get(self._graph(), (None, frozenset()))
 
     def graph_of(self, node: Any) -> Any:
         return self._graphs.get(node)
@@ -208,7 +211,7 @@ class _Invocations(BaseCallbackHandler):
     ) -> None:
         self._graphs[run_id] = parent_run_id
         if CallingNode.find():
-            self._inputs[run_id] = inputs
+            self._inputs[run_id] = inputs, fresh_places()
 
     def on_chain_end(self, outputs: Any, *, run_id: Any, **_: Any) -> None:
         self._ended(run_id, has_failed=False)

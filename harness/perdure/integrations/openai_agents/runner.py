@@ -19,6 +19,7 @@ from perdure_checkpoint.system import bound
 from perdure_graph.errors import GraphError
 
 from ...agents import CallingNode
+from ..fresh import fresh_places
 from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
 from .models import RecordedModel, RecordedProvider, Turn
@@ -184,7 +185,9 @@ def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]
         labels = {**ids, "group_id": config.group_id, "trace_metadata": config.trace_metadata}
         kept_in = ids["session_id"] or id(session), str(getattr(session, "db_path", ""))
         conversation = _earlier_items(input), kept_in, ids["conversation_id"], options.get("previous_response_id")
-        run = AgentRun.begin(agent.name, *_prompt_of(input), settings, context, conversation, owner, labels)
+        run = AgentRun.begin(
+            agent.name, *_prompt_of(input), settings, context, conversation, owner, labels, fresh_places()
+        )
     if scope := run and _Scope(run, agent.name):
         model = RecordedModel(config.model, scope.turn) if isinstance(config.model, Model) else config.model
         provider = RecordedProvider(config.model_provider, scope.turn)

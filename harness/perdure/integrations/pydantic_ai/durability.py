@@ -52,6 +52,7 @@ from perdure_graph.errors import GraphError, ReplayMismatch, Suspended
 from ...agents import CallingNode, plain
 from ..bodies import stop_if_lost
 from ..calls import Call, Reply, Result
+from ..fresh import fresh_places
 from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
 from .inner_runs import note_adapted, watching_inner_runs
@@ -114,10 +115,14 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         return own
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
-        """An id that is made here is new on each try. So it is noted, to tell it from one that a caller gives."""
+        """An id that is made here is new on each try. So it is noted, to tell it from one that a caller gives.
+
+        pydantic-ai calls this for every run, and in the caller's task, which `for_run` is not in.
+        """
         if (node := CallingNode.find()) is None:
             return None
         node.memory["own conversation", made := conversation_id_from_run_id(run_id)] = True
+        node.memory["fresh labels", run_id] = fresh_places()
         return made
 
     def get_durable_operation_backend(self) -> DurableOperationBackend[Any]:
@@ -204,9 +209,11 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         earlier = [getattr(part, "content", None) for message in ctx.messages for part in message.parts]
         conversation = hash(tuple(each for each in earlier if isinstance(each, str)))
         labels = {"metadata": ctx.metadata, "user_id": ctx.user_id}
-        if (node := CallingNode.find()) and ("own conversation", ctx.conversation_id) not in node.memory:
+        memory = node.memory if (node := CallingNode.find()) else {}
+        if ("own conversation", ctx.conversation_id) not in memory:
             labels["conversation_id"] = ctx.conversation_id
-        return AgentRun.begin(self.name, prompt, said, self._settings, ctx.deps, conversation, self._settings, labels)
+        fresh, settings = memory.pop(("fresh labels", ctx.run_id), ()), self._settings
+        return AgentRun.begin(self.name, prompt, said, settings, ctx.deps, conversation, settings, labels, fresh)
 
     def _lend(self, model: Any) -> None:
         """pydantic-ai takes only models that are registered, and a run may bring its own. It is, until the run ends."""

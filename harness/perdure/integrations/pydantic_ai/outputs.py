@@ -92,7 +92,7 @@ async def recorded_output(
 
 def _makes_steps(fn: Any, deps: Any, is_adapted: Callable[[AbstractAgent[Any, Any]], Any]) -> bool:
     """Whether its code has a step, a question or an agent with an adapter. Those need to be outside a step."""
-    names, values, _ = reach_of(fn)
+    names, values = reach_of(fn)
     if names & {"current_context", "PerdureDurability"} or any(isinstance(each, StepFunction) for each in values):
         return True
     values += [deps, getattr(fn, "__self__", None)]
