@@ -65,6 +65,7 @@ class Till(World):
             self.blocks[rng.randrange(len(self.blocks))] = insisting(rng)
         self.paid = {}  # the payee and the number of the block, by key
         self.answered = set()  # the numbers of the blocks that a person has seen the end of
+        self.held_up = set()  # those with a call that waited for a person, and so may outlast its block
         self.replayed = {}  # those of them that had ended when its latest try began, by process
         self.paid_before = {}  # the payments that had been made by then
         self.last_try = None
@@ -134,7 +135,7 @@ class Payer:
 
     def _keep(self, receipt):
         self.world.require(receipt not in self.receipts, f"two calls were given the receipt {receipt}")
-        self.receipts.add(receipt)
+        self.receipts |= {receipt} - {None}  # a person's word, for a call whose own retry came first
 
     async def _limited(self, block, body):
         try:
@@ -156,7 +157,7 @@ async def pay(who, number):
         world.note("effect", who, key)
         world.counts["equal payments"] += (who, number) in world.paid.values()
         # Where the node's own work failed, a replay may rightly come to a payment that was never made.
-        is_wrong = number in world.replayed[process] and (
+        is_wrong = number in world.replayed[process] - world.held_up and (
             (who, number) in world.paid_before[process] or world.is_steady
         )
         world.require(not is_wrong, f"{who} was paid by a replay of a block that had ended")
@@ -208,6 +209,10 @@ class EqualCalls(History):
             self._require_bad_luck(root)
             return rt.resume(root.id)
         for question in map(question_from, tree.questions):
+            if "may be a retry" in question.prompt:  # of a call beside it
+                world.counts["calls that may have been retries"] += 1
+                world.held_up.add(question.arguments["number"])
+                return rt.answer(question.id, world.luck.choice([Outcome.done(), Outcome.retry()]))
             assert question.kind == "ask", f"a lookup could have settled this: {question.prompt}"
             world.answered.add(int(question.prompt))
             return rt.answer(question.id, "yes")

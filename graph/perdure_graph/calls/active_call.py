@@ -93,7 +93,8 @@ class ActiveCall:
     ) -> str:
         """Return this call's key: that of its record if it was made before, or else a new one.
 
-        One that `may_retry` does not share the record of a call with its id that the node has given up.
+        One that `may_retry` does not share the record of a call with its id that the node has given up, or of
+        a child that it has seen fail.
         """
         attempt, matcher = self.attempt, self.attempt.matcher
         self.query = query = RecordQuery(self.lane, f"{name}#{fingerprint}", captured, has_arguments, None, function)
@@ -135,7 +136,7 @@ class ActiveCall:
         check_name("A call_id", given_id, GraphError)
         stem = named_stem(name, attempt.fingerprints.of([given_id]))
         keys = (f"{stem}#{number}" for number in count(matcher.numbered_from + 1))
-        if may_retry and attempt.given_up:
+        if may_retry and (attempt.given_up or attempt.raised):
             keys = (key for key in keys if not self._was_given_up(key, fingerprint))
         self.query, key = RecordQuery(self.lane, stem, arguments=fingerprint), next(filterfalse(self.was_undone, keys))
         if key not in attempt.task.calls and key not in matcher.origins:
@@ -168,8 +169,9 @@ class ActiveCall:
         return key
 
     def _was_given_up(self, key: str, fingerprint: str) -> bool:
-        call = self.attempt.call(key)
-        return key in self.attempt.given_up and bool(call.withdrawn) and call.arguments == fingerprint
+        attempt, call = self.attempt, self.attempt.call(key)
+        has_failed = call.child and any(each.key == key for each in attempt.raised)
+        return bool(has_failed or (key in attempt.given_up and call.withdrawn)) and call.arguments == fingerprint
 
     def was_undone(self, key: str) -> bool:
         """Whether the node has made this call and then called `ctx.undo`. Its id then names a new call."""

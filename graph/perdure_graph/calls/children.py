@@ -29,7 +29,7 @@ from .questions import ask, deadline
 from .retries import cleanup_since, note_unsettled, outlast, retried_by, retry_after
 
 MAX_DEPTH = 50
-_TIMED_OUT = "TimeoutError"
+_RUN_CHILD, _TIMED_OUT = "ctx.run ", "TimeoutError"
 _BY_INPUT = Likeness("", {}, {})  # which is part of a child's key
 _MAY_STAND = (
     "may have taken effect, though its node got no result. The node now starts another with the same input. "
@@ -56,16 +56,15 @@ class Child:
         self._work: asyncio.Task[Any] | None = None
 
     async def run(self, call_id: str | None, undoes_nothing: bool) -> Run[Any]:
-        await self._find("ctx.run ", call_id, undoes_nothing)
+        await self._find(_RUN_CHILD, call_id, undoes_nothing)
         attempt, key = self._attempt, self._key
-        may_be_retried = call_id is None  # a call with the same id has the same record
-        if may_be_retried and self._active.lane.parent:
+        if self._active.lane.parent:
             attempt.on_timeout[key] = self._note_unsettled
         try:
             call = await self._active.outcome(key, self._obtain)
         except asyncio.CancelledError:
             attempt.unsettled.get(name_in(key), {}).pop(key, None)
-            if may_be_retried and attempt.call(key).withdrawn:
+            if attempt.call(key).withdrawn:
                 self._note_unsettled()
             raise
         if call.error:
@@ -74,8 +73,7 @@ class Child:
         run, cause, _ = self._result
         if run.status == "completed":
             return run
-        if may_be_retried:
-            self._note_unsettled()
+        self._note_unsettled()
         raise attempt.note_raised(key, RunFailed(run)) from cause
 
     def _note_unsettled(self, timed_out: Lane | None = None) -> None:
@@ -116,7 +114,12 @@ class Child:
         attempt, active, graph = self._attempt, self._active, self._graph
         fingerprint = attempt.fingerprints.of([self._given, self._thread])
         key = await active.find(
-            kind + graph.name, fingerprint, call_id=call_id, undoes_nothing=undoes_nothing, doubt=self._doubt
+            kind + graph.name,
+            fingerprint,
+            call_id=call_id,
+            undoes_nothing=undoes_nothing,
+            may_retry=kind == _RUN_CHILD,
+            doubt=self._doubt,
         )
         if key not in attempt.task.calls and self._thread is None and call_id is None:
             key = await _recorded_before_upgrade(active, name_in(key), graph, self._given) or key

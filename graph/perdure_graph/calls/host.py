@@ -223,6 +223,9 @@ class Host(Protocol):
     def fail(self, error: BaseException, task: Task | None = None, fatal: Sequence[str] = ()) -> None:
         """Fail the run, because of this task and these of its calls."""
 
+    def has_cancelled(self, task: Task) -> bool:
+        """Whether it has cut this task short."""
+
     def stop(self, trouble: BaseException | None = None, grace: float | None = None) -> None:
         """Let the run go without failing it."""
 

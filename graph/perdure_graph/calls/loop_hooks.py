@@ -122,7 +122,7 @@ class Timer:
         self._timer = attempt.loop.call_at(when, self._due)
         self._seconds = max(when - attempt.loop.time(), _RECHECK_SECONDS)
         self._calls_before, self._lanes_before = len(attempt.calls_made), len(attempt.lanes.by_place)
-        self._handling, self._was_put_off = sys.exception(), False
+        self._handling, self._was_put_off, self._was_replayed = sys.exception(), False, False
         self._new_key: str | None = None  # of its record, if this try made that
         # Each function's timers are numbered apart, since a library sets more of them when it has yet to connect.
         # So are those inside each timeout, since a replay may get further before that one expires.
@@ -146,6 +146,8 @@ class Timer:
             return
         if self._new_key and not self._attempt.is_over:  # `wait_for` takes a result that comes just after the expiry
             self._attempt.record_before_effect(self._new_key, records.Forget())
+        elif self._was_replayed and not self._attempt.is_over:  # and the earlier try got no such result
+            raise TimeoutError
         elif was_running and self._expired_after_its_calls():  # so this try was quicker, and must still be late
             self._record_expiry()
             raise TimeoutError
@@ -209,7 +211,7 @@ class Timer:
         key = attempt.matcher.own_record(query)
         attempt.matcher.has_new_cancellations |= not key
         if key:
-            attempt.matcher.take(key, self._lane)
+            self._was_replayed = attempt.matcher.take(key, self._lane)
         elif not attempt.is_over and ((is_near := self._is_near_a_call()) or self._is_always_recorded):
             self._new_key = key = attempt.matcher.new_key(query)
             attempt.record_before_effect(key, records.Result(None))
@@ -217,6 +219,8 @@ class Timer:
                 attempt.record_before_effect(key, records.Aside())
         else:
             return
+        if self._cancels:
+            self._lane.begin_round()
         attempt.given_up[key] = len(attempt.calls_made)
         attempt.pacer.timer_expired(self._lane, key)
 

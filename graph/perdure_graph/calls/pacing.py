@@ -198,11 +198,10 @@ class Pacer:
         """
         if not self._has_timers:
             return
-        until = self._calls[found].began if found else math.inf
         for above in reversed(lane.lineage()):
             for timer in list(above.timeouts):
                 key = self._matcher.own_record(RecordQuery(above, timer.stem))
-                if key and self._calls[key].aside == before_any_call and self._calls[key].began < until:
+                if key and self._calls[key].aside == before_any_call and (not found or self._came_after(found, key)):
                     if not before_any_call:
                         await self.take_turn(lane, key)
                     if timer in above.timeouts:
@@ -210,6 +209,14 @@ class Pacer:
                     await _let_cancellation_reach(lane)
         if any(above.timed_out for above in lane.lineage()):  # for a call beside this one
             await _let_cancellation_reach(lane)
+
+    def _came_after(self, key: str, timer: str) -> bool:
+        """A step's first record follows the expiry if that came just as it began. The same expiry then withdrew it."""
+        call, expiry = self._calls[key], self._calls[timer]
+        if call.began < expiry.began or not call.withdrawn:
+            return call.began > expiry.began
+        timers = (each for other, each in self._calls.items() if other.startswith(TIMER) and each.place == expiry.place)
+        return any(expiry.began < each.began < call.withdrawn for each in timers)
 
     async def await_cancelled_twin(self, key: str) -> None:
         """If the node has just cancelled the equal call before this one, let that call see it."""

@@ -40,8 +40,12 @@ def retried_by(active: ActiveCall, key: str, likeness: Likeness) -> tuple[Unsett
         is_named = bool(active.query.arguments or attempt.call(earlier.key).arguments)
         is_equal = earlier.key.rpartition("#")[0] == key.rpartition("#")[0]
         is_same = (is_equal or None) if is_named else _compared(earlier.likeness, likeness, is_equal)
-        if is_same is None or not (is_named or _follows(active.lane, earlier)):
+        if is_same is None:
             continue
+        if not (is_named or _follows(active.lane, earlier)):
+            if not active.query.has_subject:
+                continue
+            is_same = is_same and _takes_the_same_jobs(active.lane, earlier)
         if not _is_unsettled(active, earlier.key):
             del candidates[earlier.key]
         elif (holder := attempt.task.holder_of(earlier.key)) != earlier.key:
@@ -112,11 +116,16 @@ def _home_of(earlier: Unsettled) -> Lane:
 
 
 def _follows(lane: Lane, earlier: Unsettled) -> bool:
-    """Whether a lane goes on from an earlier call. One that was already running beside it has work of its own."""
+    """Whether a lane goes on from an earlier call. One that was already running may have work of its own."""
     home, lineage = _home_of(earlier), lane.lineage()
     if lane.place == THREADS:
         return home is lane or earlier.context is None
     return home in lineage and all(each.number >= earlier.lanes_before for each in lineage[lineage.index(home) + 1 :])
+
+
+def _takes_the_same_jobs(lane: Lane, earlier: Unsettled) -> bool:
+    """As when a worker puts a job that failed back in its queue."""
+    return any(each.shares_work_with(other) for each in lane.lineage() for other in earlier.lane.lineage())
 
 
 def _calls_since(active: ActiveCall, earlier: Unsettled) -> Iterator[MadeCall]:

@@ -146,7 +146,7 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
         current = asyncio.current_task()
         if attempt.was_cancelled and current:
             current.uncancel()
-        if isinstance(raised, asyncio.CancelledError) and current and current.cancelling():
+        if isinstance(raised, asyncio.CancelledError) and current and await _is_cancelled(attempt, current):
             raise
         if node.is_async and isinstance(raised, KeyboardInterrupt):
             raise
@@ -157,6 +157,23 @@ async def _call(attempt: Attempt, node: Node) -> tuple[Any, BaseException | None
     while attempt.operations:
         await asyncio.wait(attempt.operations)
     return result, error
+
+
+async def _is_cancelled(attempt: Attempt, job: asyncio.Task[Any]) -> bool:
+    """Whether the engine, the node's timeout or the end of the event loop has cancelled a node's asyncio task.
+
+    Requests of the node's own are taken back. Before Python 3.13, a `TaskGroup` that fails may leave one behind.
+    """
+    if not job.cancelling():
+        return False
+    host, has_timed_out = attempt.host, bool(attempt.timer and attempt.timer.expired())
+    for _ in range(0 if has_timed_out or host.has_cancelled(attempt.task) else 2):
+        await asyncio.sleep(0)  # a loop that ends cancels all its tasks at once, and one of them then stops the run
+    if host.has_cancelled(attempt.task) or host.stopping:
+        return True
+    while job.cancelling() > has_timed_out:
+        job.uncancel()
+    return has_timed_out
 
 
 def _on_its_thread(attempt: Attempt, node: Node, argument: Any) -> Any:

@@ -226,6 +226,9 @@ class Execution:
     def is_restored(self) -> bool:
         return self.root.restored
 
+    def has_cancelled(self, task: Task) -> bool:
+        return self._is_cut_short or task.id not in self._running
+
     def record(self, record: records.Record) -> None:
         if isinstance(record, records.Spend):
             usage = Usage(**record.usage)

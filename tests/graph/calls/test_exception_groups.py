@@ -1,3 +1,7 @@
+import asyncio
+
+import pytest
+
 from tests.support import chain, failure
 
 
@@ -56,3 +60,42 @@ def test_an_exception_that_cannot_print_itself_still_fails_its_run(rt):
     assert failure(rt.run, chain(node), {}).run.error == "Mute: <a message that cannot be shown>"
     in_a_step = failure(rt.run, chain(lambda state, ctx: ctx.step("s", node, 1)), {})
     assert in_a_step.run.error == "Mute: <a message that cannot be shown>"
+
+
+async def fail_in_a_group():
+    async def fail():
+        raise ValueError
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            cancelled = group.create_task(asyncio.Event().wait())
+            group.create_task(fail())
+    except* ValueError:
+        pass
+    return cancelled
+
+
+async def reads_a_cancelled_task(state):
+    (await fail_in_a_group()).result()
+
+
+async def cancels_itself(state):
+    asyncio.current_task().cancel()
+    await asyncio.Event().wait()
+
+
+async def runs_out_of_time(state):
+    await fail_in_a_group()
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize(
+    ("node", "timeout", "error"),
+    [
+        (reads_a_cancelled_task, None, "CancelledError"),
+        (cancels_itself, None, "CancelledError"),
+        (runs_out_of_time, 0.05, "TimeoutError"),
+    ],
+)
+def test_a_cancellation_that_the_node_has_caused_does_not_leave_its_run_hanging(rt, node, timeout, error):
+    assert failure(rt.run, chain(node, timeout=timeout), {}).run.error.startswith(error)

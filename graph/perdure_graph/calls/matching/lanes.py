@@ -24,6 +24,7 @@ from ...current import CURRENT, INSIDE_STEP, is_our_module
 from ...introspection import is_installed
 
 THREADS = "t"  # the place of all the threads that a plain node starts, which cannot be told apart
+_PLACES_IN_A_ROUND = 1000
 
 _MAX_PARTS = 1000
 
@@ -57,6 +58,7 @@ class Lane:
         self.task: asyncio.Task[Any] | None = None
         self.number = 0  # in the order that lanes started
         self.started = 0  # how many coroutines it has started
+        self.next_place = 0  # the last part of the place of the next one
         self.children = 0  # those of them that are alive
         self.handling: BaseException | None = None  # the exception that its parent was handling when it started it
         self.sleeps_until = 0.0  # in `asyncio.sleep`, by the loop's clock
@@ -94,6 +96,10 @@ class Lane:
     @property
     def depth(self) -> int:
         return self.place.count(".") + bool(self.place)
+
+    def begin_round(self) -> None:
+        """A timeout has expired. A replay may start more coroutines before it, or fewer, so later ones count anew."""
+        self.next_place += _PLACES_IN_A_ROUND - self.next_place % _PLACES_IN_A_ROUND
 
     def lineage(self) -> list["Lane"]:
         """From the main lane down to this one."""
@@ -220,7 +226,7 @@ class Lanes:
         return self._by_task.get(asyncio.current_task()) or (self._starting[-1] if self._starting else None)
 
     def _add(self, parent: Lane, coroutine: Any) -> Lane:
-        lane = Lane(parent, f"{parent.place}.{parent.started}".lstrip("."), parent.fingerprint, coroutine)
+        lane = Lane(parent, f"{parent.place}.{parent.next_place}".lstrip("."), parent.fingerprint, coroutine)
         if lane.code:
             is_of_library = is_third_party(coroutine.cr_frame.f_globals.get("__name__"))
             telling = {name: value for name, value in lane.variables.items() if _tells_apart(value, is_of_library)}
@@ -234,6 +240,7 @@ class Lanes:
         assert lane.parent
         lane.number = len(self.by_place)
         lane.parent.started += 1
+        lane.parent.next_place += 1
         lane.parent.children += 1
         self.living[lane], self.by_place[lane.place] = None, lane
         self.by_fingerprint.setdefault(lane.fingerprint, []).append(lane)

@@ -86,6 +86,7 @@ class Matcher:
             if is_step_or_child(key) or is_denial(key, call):
                 self._steps[key] = None
         self._recorded_lanes = {call.lane for call in calls.values()}
+        self._recorded_places = {(call.lane, call.place) for call in calls.values()}
         self._has_format_1 = any(call.place is None for call in calls.values())
         # A timer has expired that did not before, or a call was cancelled before it knew whether it had a record.
         self.has_new_cancellations = False
@@ -271,7 +272,14 @@ class Matcher:
 
     def expected_lane(self, call: CallState) -> Lane:
         """The lane that should replay a record: the one that made it, or the nearest that could still start it."""
-        return self._owner(call) or self._nearest_above(call.place or "")
+        owner = self._owner(call)
+        # An equal lane that has ended with records of its own was an earlier round of a loop.
+        is_to_come = call.place and call.place not in self._lanes.by_place
+        if not owner or (
+            is_to_come and not owner.is_alive and (owner.fingerprint, owner.place) in self._recorded_places
+        ):
+            return self._nearest_above(call.place or "")
+        return owner
 
     def _nearest_above(self, place: str) -> Lane:
         while True:

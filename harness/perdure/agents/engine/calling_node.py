@@ -93,11 +93,6 @@ class CallingNode:
         return self._attempt.id_for("", "task")
 
     @property
-    def function(self) -> Any:
-        """The node's own code."""
-        return self._attempt.node.fn
-
-    @property
     def step_id(self) -> str:
         """Stands for the step that is running, on each of its tries. It is empty outside a step."""
         return INSIDE_STEP.get()._key if self.is_inside_step else ""

@@ -365,11 +365,11 @@ def paying_child(world, then):
     return chain(pay, then, name="child")
 
 
-def retrying_child(child, errors, between=None, thread=None):
+def retrying_child(child, errors, between=None, **options):
     async def node(state, ctx):
         for _ in range(4):
             try:
-                run = await ctx.run(child, {}, thread=thread)
+                run = await ctx.run(child, {}, **options)
             except RunFailed as failed:
                 errors.append(failed.run.error)
                 if between:
@@ -380,14 +380,14 @@ def retrying_child(child, errors, between=None, thread=None):
     return chain(node)
 
 
-@pytest.mark.parametrize("thread", [None, "ticket 7"])
-def test_the_retry_of_a_failed_child_resumes_it_and_a_replay_still_sees_it_fail(boot, world, thread):
+@pytest.mark.parametrize("options", [{}, {"thread": "ticket 7"}, {"call_id": "order 7"}])
+def test_the_retry_of_a_failed_child_resumes_it_and_a_replay_still_sees_it_fail(boot, world, options):
     async def report(state, ctx):
         world.flaky("report")
         await ctx.ask("Sent?")
 
     world.outages, errors = 2, []
-    graph = retrying_child(paying_child(world, report), errors, thread=thread)
+    graph = retrying_child(paying_child(world, report), errors, **options)
     with boot() as rt:
         run = rt.run(graph, {})
     with boot(graph) as rt:
@@ -424,3 +424,35 @@ def test_the_retry_of_a_child_that_timed_out_goes_on_with_it(rt, world):
         return {"log": (await ctx.run(child, {})).state.log}
 
     assert (finish(rt, rt.run(chain(node), {})).state.log, world.done) == (["pay ann 1", "ok"], ["pay ann 1"])
+
+
+@pytest.mark.parametrize("from_a_queue", [True, False])
+def test_another_worker_may_make_the_retry(rt, world, from_a_queue):
+    bank = SlowBank(world)
+
+    async def node(state, ctx):
+        jobs, receipts, handed_on = asyncio.Queue(), [], asyncio.Event()
+
+        async def pay(who, is_first):
+            if is_first:
+                await bank.too_slow(ctx.step("pay", bank.pay, who))
+                jobs.put_nowait(who)
+                handed_on.set()
+            else:
+                receipts.append(await ctx.step("pay", bank.pay, who))
+
+        async def worker(is_first):
+            await pay(await jobs.get(), is_first)
+            jobs.task_done()
+
+        async def stand_by():
+            await handed_on.wait()
+            await pay("ann", False)
+
+        jobs.put_nowait("ann")
+        await asyncio.gather(worker(True), worker(False) if from_a_queue else stand_by())
+        return {"log": receipts}
+
+    run = rt.run(chain(node), {})
+    run = run if from_a_queue else reply(rt, run, Outcome.done(), to="may be a retry")
+    assert run.state.log == world.done == ["pay ann 1"]
