@@ -65,7 +65,7 @@ class Till(World):
             self.blocks[rng.randrange(len(self.blocks))] = insisting(rng)
         self.paid = {}  # the payee and the number of the block, by key
         self.answered = set()  # the numbers of the blocks that a person has seen the end of
-        self.held_up = set()  # those with a call that waited for a person, and so may outlast its block
+        self.outlasted = set()  # the numbers of those with a coroutine that may go on after their end
         self.replayed = {}  # those of them that had ended when its latest try began, by process
         self.paid_before = {}  # the payments that had been made by then
         self.last_try = None
@@ -123,7 +123,11 @@ class Payer:
                 for part in parts:
                     await self.run(part)
             case "gather", parts:
-                await asyncio.gather(*map(self.run, parts))
+                try:
+                    await asyncio.gather(*map(self.run, parts))
+                except Flaky:
+                    self.world.outlasted.add(self.number)  # by the other coroutine, which nothing cancels
+                    raise
             case "retry", [body]:
                 for _ in range(3):
                     with suppress(TimeoutError, Flaky, RunFailed):
@@ -157,7 +161,7 @@ async def pay(who, number):
         world.note("effect", who, key)
         world.counts["equal payments"] += (who, number) in world.paid.values()
         # Where the node's own work failed, a replay may rightly come to a payment that was never made.
-        is_wrong = number in world.replayed[process] - world.held_up and (
+        is_wrong = number in world.replayed[process] - world.outlasted and (
             (who, number) in world.paid_before[process] or world.is_steady
         )
         world.require(not is_wrong, f"{who} was paid by a replay of a block that had ended")
@@ -195,7 +199,8 @@ class EqualCalls(History):
         return next((self.backend.tree(row.id) for row in self.backend.runs(thread=self.thread)), None)
 
     def _is_over(self, tree):
-        return "ReplayMismatch" in (tree.runs[0].error or "") or tree.runs[0].status == "completed"
+        was_resumed = any("a repeat of an earlier call" in question_from(row).prompt for row in tree.questions)
+        return was_resumed or "ReplayMismatch" in (tree.runs[0].error or "") or tree.runs[0].status == "completed"
 
     def _is_in_hand(self, tree):
         return self.backend.is_alive(tree.runs[0].owner)
@@ -211,7 +216,7 @@ class EqualCalls(History):
         for question in map(question_from, tree.questions):
             if "may be a retry" in question.prompt:  # of a call beside it
                 world.counts["calls that may have been retries"] += 1
-                world.held_up.add(question.arguments["number"])
+                world.outlasted.add(question.arguments["number"])
                 return rt.answer(question.id, world.luck.choice([Outcome.done(), Outcome.retry()]))
             assert question.kind == "ask", f"a lookup could have settled this: {question.prompt}"
             world.answered.add(int(question.prompt))

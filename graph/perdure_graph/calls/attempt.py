@@ -100,6 +100,7 @@ class Attempt:
         self.calls_made: list[MadeCall] = []
         self.given_up: dict[str, int] = {}  # for each cancelled call or expired timer, how many calls preceded it
         self.unsettled: dict[str, dict[str, Unsettled]] = {}  # by name and key
+        self.returned_early: set[str] = set()  # the retries whose results the node got from the calls that they retried
         self.on_timeout: dict[str, Callable[[Lane], None]] = {}  # by key, for calls that a timeout may leave running
         self.has_read = False  # the store
         self.raised: list[RaisedError] = []

@@ -11,6 +11,7 @@ from contextvars import Context, copy_context
 from typing import Any
 
 from ..current import is_our_module
+from ..errors import ReplayMismatch
 from ..progress import APPROVE, ASK, JOIN, WAIT_FOR, name_in, records
 from .active_call import ActiveCall
 from .attempt import MadeCall, Unsettled
@@ -64,6 +65,21 @@ async def outlast(active: ActiveCall, key: str, earlier: Unsettled) -> None:
         active.attempt.record_before_effect(key, records.Revive())
     if earlier.work and earlier.is_at_work:
         await asyncio.wait([earlier.work])
+
+
+def require_own_result(active: ActiveCall, key: str) -> None:
+    """Call this as a call returns. A replay that did not give a call up must not get its result from the retry too."""
+    attempt = active.attempt
+    if key in attempt.returned_early:
+        attempt.fail(
+            ReplayMismatch(
+                f"Node {attempt.node.name!r} of run {attempt.host.row.id} called {name_in(key)!r} twice, where an "
+                "earlier try timed out and made one call serve for both. Work of the node's own may have failed on one "
+                "of these tries alone. Put that work in a step, then resume."
+            )
+        )
+    if active.was_revived and (holder := attempt.task.holder_of(key)) != key:
+        attempt.returned_early.add(holder)
 
 
 def cleanup_since(active: ActiveCall, earlier: Unsettled) -> str | None:

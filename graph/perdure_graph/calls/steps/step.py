@@ -29,7 +29,7 @@ from ..from_thread import Runner
 from ..matching import Function, Lane, Likeness, digest
 from ..mismatches import require_new, require_same_or_new
 from ..questions import open_question, refuse_ignored_edit, typed
-from ..retries import note_unsettled
+from ..retries import note_unsettled, require_own_result
 from ..step_info import StepInfo
 from .options import Options
 from .recovery import ask_recover
@@ -113,6 +113,8 @@ class Step:
                 self._note_unsettled()
             raise
         if call.result:
+            if call.successor or attempt.returned_early:
+                require_own_result(active, key)
             what = f"result of step {self._name!r}"
             return attempt.replayed(self._codec, call.result[0], what, ", or name it in the step's returns=")
         if call.error.get("lost") and (call.keyed or options.recover or options.undo):
