@@ -1,7 +1,8 @@
-"""How a replay knows a run of an agent again: by its prompt, context and labels, less any reading of the clock."""
+"""How a replay knows a run of an agent again: by its prompt, earlier messages, context and labels."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from perdure_checkpoint.codec import canonical_bytes
@@ -11,7 +12,9 @@ from ..agents import CallingNode
 from .differences import MOST_SHOWN, shown_name, shown_place, shown_prompt
 from .jobs import ID, Names, names_in
 from .origins import Origin
-from .timestamps import split_timestamps
+from .timestamps import split_timestamps, without_times
+
+_MOST_RECORDED = 10  # of the user's earlier messages
 
 
 class Beginning(NamedTuple):
@@ -24,6 +27,7 @@ class Beginning(NamedTuple):
     may_be_a_repeat: bool = False
     agent: str = ""
     names: dict[str, list[str]] | None = None  # by the digest of its place: each one's digest, and an id's text too
+    said: Sequence[str] = ()  # the digests of the user's last messages, which end with the prompt
 
     @classmethod
     def read(cls, stored: Any) -> Self | None:
@@ -32,13 +36,60 @@ class Beginning(NamedTuple):
         return cls(*stored) if is_ours else None
 
 
+class UserMessages:
+    """Tells another conversation from this one, which may have grown or been trimmed since an earlier try.
+
+    It is another if a recorded message is gone, and an unknown one has come in its place.
+    """
+
+    def __init__(self, node: CallingNode, origin: Origin, ahead: Sequence[Beginning]) -> None:
+        self._since, self._texts, self._ahead = node.began, [text for text in origin.said_before if text], ahead
+        self.to_store = self._digests([*self._texts[-_MOST_RECORDED:], origin.said])
+
+    def traits(self) -> dict[str, str]:
+        return {_digest(self.to_store): "this"} if self._texts else {}
+
+    def compared(self) -> dict[str, str]:
+        """Traits are compared only for equality. So this contradicts the trait of each record that does not fit."""
+        namesakes = (began for began in self._ahead if began.said[-1:] == self.to_store[-1:])
+        return {_digest(began.said): "another" for began in namesakes if self.differ_from(began)}
+
+    def differ_from(self, began: Beginning) -> bool:
+        recorded, present = began.said[:-1], self._present
+        if set(recorded).issubset(present):
+            return False
+        if recorded[-1] in present:  # what follows it has been added since
+            present = present[: len(present) - present[::-1].index(recorded[-1])]
+        return any(each not in recorded and each not in self._prompts_ahead for each in present)
+
+    @cached_property
+    def _present(self) -> list[str]:
+        return self._digests(self._texts)
+
+    @cached_property
+    def _prompts_ahead(self) -> set[str]:
+        """An earlier try may have added these to a stored history, and so pushed all else out of its window."""
+        return {began.said[-1] for began in self._ahead if began.said}
+
+    def _digests(self, texts: Sequence[str]) -> list[str]:
+        return [_digest(without_times(text, self._since)) for text in texts]
+
+
 class RunName:
     """The `Naming` of that step. A timestamp that the clock has shown during this try fits any recorded one."""
 
     def __init__(
-        self, node: CallingNode, origin: Origin, context: Any, set_by_tools: Collection[tuple[str, str]]
+        self,
+        node: CallingNode,
+        origin: Origin,
+        context: Any,
+        set_by_tools: Collection[tuple[str, str]],
+        ahead: Sequence[Beginning],
     ) -> None:
-        """`set_by_tools` has the names that recorded calls put in a context. One that outlived their try has them."""
+        """`set_by_tools` has the names that recorded calls put in a context. One that outlived their try has them.
+
+        `ahead` has the runs that an earlier try began, and that this one has yet to come to.
+        """
         shape, timestamps = split_timestamps(origin.prompt, node.began)
         self.digest, self._agent = _digest(shape), origin.agent
         self.traits = {str(index): _digest(text) for index, (text, _) in enumerate(timestamps)}
@@ -51,6 +102,9 @@ class RunName:
             self._lasting |= {path: name for path, name in lasting.items() if (path, name) not in set_by_tools}
         self.traits |= {_digest(path): _digest(name) for path, name in self._names.items()}
         self.compared |= {_digest(path): _digest(name) for path, name in self._lasting.items()}
+        self.messages = UserMessages(node, origin, ahead)
+        self.traits |= self.messages.traits()
+        self.compared |= self.messages.compared()
         self.shown = shown_prompt(node, origin)
         self.replaces_another = False
 
@@ -64,7 +118,7 @@ class RunName:
     def mismatch(self, earlier: Any) -> str:
         return (
             f"ran {self._change(earlier)} A workflow runs again from its first line after a wait or a crash, and an "
-            "agent's calls are found by its name, prompt and context, so going on could repeat them. Take whatever "
+            "agent's calls are found by its name, messages and context, so going on could repeat them. Take whatever "
             "varies in those from ctx.uuid(), ctx.now() or a step. To go on with this run, resume it: you will be "
             "asked whether the two are the same job."
         )
@@ -87,6 +141,7 @@ class RunName:
             place = shown_place(self._node, path)
             now.append(f"{place} = {shown_name(self._node, path, self._names[path])}")
             others.append(f"{place} = {before[0]}" if before else f"another {place}")
+        others += ["earlier messages that differ"] if self.messages.differ_from(began) else []
         other = " and ".join(others) or "another context, prompt or agent's name"
         return escape_surrogates(f"agent {self._agent!r} with {' and '.join(now)}, where an earlier try had {other}.")
 

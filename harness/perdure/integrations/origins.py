@@ -7,7 +7,7 @@ the runs were given the same.
 
 import re
 import time
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -49,6 +49,7 @@ class Origin:
     labels: Labels
     outer: "Origin | None"  # of the run whose tool runs this agent
     owner: object = None  # the agent's own object. Another with the same name may have tools that do another job.
+    said_before: Sequence[str] = ()  # the user's earlier messages, oldest first
     instructions: str | None = None  # known from its first call of the model on
     began: float = field(default_factory=time.time)
 

@@ -222,7 +222,7 @@ class RunRecords:
 
     async def _begin(self, note: Any, *, is_again: bool = False) -> None:
         at, node, origin = self._at, self._node, self.trail.origin
-        name = RunName(node, origin, self._context, self._set_by_tools())
+        name = RunName(node, origin, self._context, self._set_by_tools(), _unused_runs(node))
         if not is_again:
             self._failed.note_begun(origin)
 
@@ -231,7 +231,7 @@ class RunRecords:
                 log_message(node, Message(role="user", content=escape_surrogates(origin.said)), in_step=True)
             # On a replay the clock may make two prompts equal that were not, so what they showed is recorded.
             retried = self._failed.given_the_same(origin)
-            about = name.shown, retried, name.replaces_another, agent, name.names_to_store()
+            about = name.shown, retried, name.replaces_another, agent, name.names_to_store(), name.messages.to_store
             return list(Beginning(secrets.token_hex(6), note, *about))
 
         known_by = functools.partial(begin, agent=origin.agent, prompt=name.digest)
@@ -286,6 +286,19 @@ class RunRecords:
 
     def _coming_id(self, call_id: str) -> str:
         return self._id(call_id, self._at.occurrences[self._at.turn, call_id] + 1)
+
+
+def replies_ahead(node: CallingNode) -> list[Any]:
+    """The data of the replies that an earlier try got, and that this one has yet to come to."""
+    stored = node.results_ahead(_MODEL) if node.has_records else []
+    return [each[1] for each in stored if isinstance(each, list) and len(each) > 1]
+
+
+def _unused_runs(node: CallingNode) -> list[Beginning]:
+    """Unlike `results_ahead`, with those that a person has called another job. A run that fits still gets one."""
+    attempt = node._attempt
+    calls = map(attempt.call, attempt.matcher.unused_of(_RUN) if node.has_records else ())
+    return [began for call in calls if call.result and (began := Beginning.read(call.result[0]))]
 
 
 async def _given(value: Any = None) -> Any:

@@ -1,7 +1,7 @@
 """One run of another framework's agent, as steps of the node that it runs in. Every adapter is built on this."""
 
 import functools
-from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 from ..agents import CallingNode
@@ -43,6 +43,7 @@ class AgentRun:
         owner: object = None,
         labels: Mapping[str, Any] | None = None,
         fresh: Collection[str] = (),
+        said_before: Sequence[str] = (),
     ) -> Self | None:
         """A run of the node that is calling, or None outside a node.
 
@@ -52,13 +53,15 @@ class AgentRun:
         agent's own object, for the same reason. `labels` has whatever else the caller gave to say whose job this is,
         such as metadata or the id of a thread. They are compared as the context is. `fresh` has the places of those
         that are surely drawn at random on each try, such as "metadata.id", and which a replay need not have again.
+        `said_before` has the texts of the user's earlier messages, oldest first, so that a replay in another
+        conversation does not get this run's records.
         """
         if (node := CallingNode.find()) is None:
             return None
         changes, around = ContextChanges(context, node.ctx.deps), INSIDE.get()
         outer = around.trail.origin if around else None
         labelled = Labels.of(node, labels or {}, fresh)
-        origin = Origin(agent, prompt, said, conversation, [job_in(changes)], labelled, outer, owner)
+        origin = Origin(agent, prompt, said, conversation, [job_in(changes)], labelled, outer, owner, said_before)
         return cls(node, origin, tools.within(around.tools) if around else tools, changes)
 
     @property

@@ -24,6 +24,12 @@ def without_readings(text: str, since: float, until: float) -> str:
     return _TIMESTAMP.sub(lambda match: _MARK if _was_shown(match, since, until) else match[0], text)
 
 
+def without_times(text: str, since: float) -> str:
+    """The text with a mark for each timestamp. A bare number may be an id, unless the clock has shown it `since`."""
+    now = time.time()
+    return _TIMESTAMP.sub(lambda match: _MARK if match.lastgroup or _was_shown(match, since, now) else match[0], text)
+
+
 def split_timestamps(prompt: Any, since: float) -> tuple[Any, list[tuple[str, bool]]]:
     """The prompt with a mark for every timestamp, and each of those with whether the clock has shown it `since`."""
     found, now = [], time.time()

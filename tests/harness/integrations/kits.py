@@ -58,6 +58,11 @@ def taking_context(fn, annotation, unwrap):
     return tool
 
 
+def conversation_of(earlier, prompt):
+    turns = [({"role": "user", "content": text}, {"role": "assistant", "content": uuid4().hex}) for text in earlier]
+    return [*(each for turn in turns for each in turn), {"role": "user", "content": prompt}]
+
+
 class PydanticAI:
     def __init__(self, url, functions=(), tools=None, output=None, instructions="Be brief.", name="support", **more):
         from pydantic_ai import Agent, RunContext
@@ -91,6 +96,12 @@ class PydanticAI:
     async def run_for(self, prompt, user=None, conversation=None):
         metadata = {"user": user, "trace_id": uuid4().hex}
         return (await self.agent.run(prompt, metadata=metadata, conversation_id=conversation)).output
+
+    async def run_after(self, earlier, prompt):
+        from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, UserPromptPart
+
+        turns = [(ModelRequest([UserPromptPart(text)]), ModelResponse([TextPart(uuid4().hex)])) for text in earlier]
+        return (await self.agent.run(prompt, message_history=[each for turn in turns for each in turn])).output
 
     async def run_in_new_conversation(self, prompt):
         return (await self.agent.run(prompt, conversation_id=str(uuid4()))).output
@@ -136,6 +147,9 @@ class OpenAIAgents:
         config = RunConfig(trace_metadata={"user": user, "trace_id": uuid4().hex})
         session = conversation and SQLiteSession(conversation)
         return (await Runner.run(self.agent, prompt, run_config=config, session=session)).final_output
+
+    async def run_after(self, earlier, prompt):
+        return await self.run(conversation_of(earlier, prompt))
 
     async def run_in_new_conversation(self, prompt):
         from agents import RunConfig, Runner, SQLiteSession
@@ -200,6 +214,9 @@ class LangChain:
     async def run_for(self, prompt, user=None, conversation=None):
         config = {"configurable": {"user": user, "thread_id": conversation}, "metadata": {"trace_id": uuid4().hex}}
         return self._output(await self.agent.ainvoke({"messages": [("user", prompt)]}, config))
+
+    async def run_after(self, earlier, prompt):
+        return self._output(await self.agent.ainvoke({"messages": conversation_of(earlier, prompt)}))
 
     async def run_in_new_conversation(self, prompt):
         config = {"configurable": {"thread_id": str(uuid4())}}

@@ -476,6 +476,37 @@ def test_a_replay_in_another_stored_conversation_does_not_get_the_records(make, 
     assert re.search(f"_id = '{bob}', where an earlier try had .*_id = '{ann}'", str(failure(replayed, rt, run)))
 
 
+def test_a_replay_after_other_messages_does_not_get_the_records(make, server, rt, pay, paid):
+    server.script, agent, names = [PAY, "Paid Al.", PAY, "Paid Bo."], make([pay]), ["Al"]
+    run = rt.run(then_asking(lambda: agent.run_after([f"I am {names.pop() if names else 'Bo'}", "Yes"], "Pay")), {})
+    assert "earlier messages that differ" in str(failure(replayed, rt, run))
+    [question] = rt.resume(run.id).questions
+    assert "earlier messages that differ" in question.prompt and paid == [5]
+    [approval] = [each for each in rt.answer(question.id, False).questions if each.kind == "approval"]
+    assert (rt.answer(approval.id, True).output, paid) == ("Paid Bo.", [5, 5])
+
+
+def test_runs_that_differ_only_in_earlier_messages_may_replay_in_another_order(make, server, rt, pay):
+    async def run():
+        names.reverse()
+        return {name: await agent.run_after([f"My number is {name}"], "Who am I?") for name in names}
+
+    server.script, agent, names = ["Al", "Bo"], make([pay]), ["5550000002", "5550000001"]
+    assert replayed(rt, rt.run(then_asking(run), {})).output == {"5550000001": "Al", "5550000002": "Bo"}
+
+
+@pytest.mark.parametrize("window", [99, 3, 2], ids=["grown", "trimmed", "pushed_out"])
+def test_a_stored_history_may_have_grown_and_been_trimmed(make, server, rt, pay, paid, window):
+    async def run():
+        for prompt in ("Pay", f"It is {datetime.now()}"):
+            output = await agent.run_after(history[-window:], prompt)
+            history.append(prompt)
+        return output
+
+    server.script, agent, history = [PAY, "Paid.", "So it is."], make([pay]), ["Hello", "I am Al", "Yes"]
+    assert (replayed(rt, rt.run(then_asking(run), {})).output, paid) == ("So it is.", [5])
+
+
 def test_a_replay_may_draw_the_id_of_its_conversation_anew(make, server, rt, pay, paid):
     server.script, agent = [PAY, "Paid."], make([pay])
     run = rt.run(then_asking(lambda: agent.run_in_new_conversation("Pay")), {})

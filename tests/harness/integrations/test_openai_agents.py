@@ -175,3 +175,25 @@ def test_a_plain_agent_may_hand_off_to_a_durable_one_that_a_deploy_renames(serve
 
     server.script, names = [Reply(calls=[("transfer_to_billing", {})]), PAY, "Paid."], ["refunds", "billing"]
     assert (replayed(rt, rt.run(then_asking(run), {})).output, paid) == ("Paid.", [5])
+
+
+@pytest.mark.parametrize("is_streamed", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("on_replay", ["resp_al", "its own", "resp_bo"])
+def test_a_previous_response_id_must_lead_back_to_the_recorded_one(server, rt, pay, on_replay, is_streamed):
+    from agents import Runner
+
+    async def run():
+        if is_streamed:
+            result = Runner.run_streamed(agent, "Hello", previous_response_id=ids[-1])
+            [_ async for _ in result.stream_events()]
+        else:
+            result = await Runner.run(agent, "Hello", previous_response_id=ids[-1])
+        ids.append(result.last_response_id if on_replay == "its own" else on_replay)
+        return result.final_output
+
+    server.script, agent, ids = ["Hello, Al."], OpenAIAgents(server.url, [pay]).agent, ["resp_al"]
+    first = rt.run(then_asking(run), {})
+    if on_replay == "resp_bo":
+        assert "earlier messages that differ" in str(failure(replayed, rt, first))
+    else:
+        assert replayed(rt, first).output == "Hello, Al."

@@ -41,7 +41,7 @@ from ..fresh import fresh_places
 from ..replies import count_reply, reply_of
 from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
-from .inputs import labels_of, prompt_of
+from .inputs import labels_of, prompt_of, said_before
 from .threads import Thread
 
 _SERIALIZER = JsonPlusSerializer()  # with which LangGraph's checkpointers would store the same values
@@ -136,7 +136,9 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         content, text = (prompt.content, str(prompt.text)) if prompt else (None, "")
         conversation = _thread() or hash(tuple(str(each.content) for each in state["messages"] if each is not prompt))
         name, labels = _agent_name() or "agent", labels_of(given)
-        run = AgentRun.begin(name, content, text, self._settings, runtime.context, conversation, self, labels, fresh)
+        run = AgentRun.begin(
+            name, content, text, self._settings, runtime.context, conversation, self, labels, fresh, said_before(given)
+        )
         if run is None:
             return None
         _INVOCATIONS.follow(run)

@@ -15,8 +15,9 @@ from openai.types.responses import (
 )
 from pydantic import TypeAdapter
 
-from ...agents import TokenUsage
+from ...agents import CallingNode, TokenUsage
 from ..calls import Reply
+from ..records import replies_ahead
 from ..replies import reply_of
 from ..runs import AgentRun
 
@@ -28,6 +29,7 @@ _ENDINGS: dict[str, Any] = {
 # A response repeats its request. To store that with every reply would take much more room than the replies do.
 _OF_THE_REQUEST = ("instructions", "tools", "text", "prompt")
 _KINDS_IN_HISTORY = ("message", "function_call", "custom_tool_call")
+_LINK = "follows"  # in a reply's data: its id, and that of the response before it
 
 
 @dataclass
@@ -72,15 +74,15 @@ class RecordedModel(Model):
             output = [item.model_dump(mode="json", exclude_unset=True, by_alias=True) for item in response.output]
             used = response.usage
             tokens = used.input_tokens, used.output_tokens, used.input_tokens_details.cached_tokens
-            return self._reply(
-                fields | {"output": output, "usage": _USAGE.dump_python(used, mode="json")}, output, *tokens
-            )
+            data = fields | {"output": output, "usage": _USAGE.dump_python(used, mode="json")}
+            return self._reply(data | _link(response.response_id, kwargs), output, *tokens)
 
         data = await self._turn.run.model(call, self._turn.instructions)
         if live:
             return live[-1]
         output = Response.construct(output=data["output"]).output
-        return ModelResponse(**data | {"output": output, "usage": _USAGE.validate_python(data["usage"])})
+        parsed: dict[str, Any] = {"output": output, "usage": _USAGE.validate_python(data["usage"])}
+        return ModelResponse(**_unlinked(data) | parsed)
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         """Events pass as they come, but for the last. The SDK acts on that one, so it waits until it is on record."""
@@ -101,14 +103,15 @@ class RecordedModel(Model):
             used = response.get("usage") or {}
             cached = (used.get("input_tokens_details") or {}).get("cached_tokens")
             tokens = used.get("input_tokens"), used.get("output_tokens"), cached
-            return self._reply({"type": live[-1].type, "response": response}, response["output"], *tokens)
+            data = {"type": live[-1].type, "response": response} | _link(response.get("id"), kwargs)
+            return self._reply(data, response["output"], *tokens)
 
         recording = asyncio.create_task(self._turn.run.model(call, self._turn.instructions))
         recording.add_done_callback(events.put_nowait)
         try:
             while (event := await events.get()) is not recording:
                 yield event
-            data = recording.result()
+            data = _unlinked(recording.result())
         finally:
             recording.cancel()
         for event in live or _replayed(_ENDINGS[data["type"]].construct(**data, sequence_number=0)):
@@ -119,6 +122,29 @@ class RecordedModel(Model):
         usage = TokenUsage(input=taken or 0, output=given or 0, cached_input=cached or 0)
         items = [item for item in output if item.get("type") in _KINDS_IN_HISTORY]
         return Reply(data, reply_of(items, "", self._turn.agent, name if isinstance(name, str) else None, usage))
+
+
+def responses_up_to(last: str | None) -> list[str]:
+    """The ids that stand for a conversation which the server keeps, oldest first.
+
+    An earlier try may have stored the id of one of its own replies. That leads back to the id which it began with.
+    """
+    if not (last and (node := CallingNode.find())):
+        return []
+    previous = dict(data[_LINK] for data in replies_ahead(node) if isinstance(data, dict) and _LINK in data)
+    ids = [last]
+    while ids[-1] in previous:
+        ids.append(previous.pop(ids[-1]))
+    return ids[::-1]
+
+
+def _link(response_id: str | None, request: dict[str, Any]) -> dict[str, Any]:
+    previous = request.get("previous_response_id")
+    return {_LINK: [response_id, previous]} if previous else {}
+
+
+def _unlinked(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in data.items() if name != _LINK}
 
 
 def _replayed(ending: Any) -> Iterator[Any]:

@@ -22,7 +22,7 @@ from ...agents import CallingNode
 from ..fresh import fresh_places
 from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
-from .models import RecordedModel, RecordedProvider, Turn
+from .models import RecordedModel, RecordedProvider, Turn, responses_up_to
 from .sessions import RecordedSession, id_of
 from .tools import recorded_tool, removed_tool
 
@@ -185,8 +185,10 @@ def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]
         labels = {**ids, "group_id": config.group_id, "trace_metadata": config.trace_metadata}
         kept_in = ids["session_id"] or id(session), str(getattr(session, "db_path", ""))
         conversation = _earlier_items(input), kept_in, ids["conversation_id"], options.get("previous_response_id")
+        *earlier, prompt = _user_contents(input) or [""]
+        before = [*responses_up_to(options.get("previous_response_id")), *map(_text_of, earlier)]
         run = AgentRun.begin(
-            agent.name, *_prompt_of(input), settings, context, conversation, owner, labels, fresh_places()
+            agent.name, prompt, _text_of(prompt), settings, context, conversation, owner, labels, fresh_places(), before
         )
     if scope := run and _Scope(run, agent.name):
         model = RecordedModel(config.model, scope.turn) if isinstance(config.model, Model) else config.model
@@ -232,10 +234,13 @@ def _earlier_items(input: Any) -> int | None:
     return hash(repr(input[:-1] if ends_in_prompt else input))
 
 
-def _prompt_of(input: Any) -> tuple[Any, str]:
-    """The user's last message and its text. A run that goes on from a `RunState` has none."""
+def _user_contents(input: Any) -> list[Any]:
+    """Those of the user's messages, of which the last is the prompt. A run that goes on from a `RunState` has none."""
     items = input if isinstance(input, list) else [{"role": "user", "content": input}] * isinstance(input, str)
-    said = (item.get("content") for item in reversed(items) if isinstance(item, dict) and item.get("role") == "user")
-    if isinstance(content := next(said, None) or "", str):
-        return content, content
-    return content, "\n".join(part["text"] for part in content if isinstance(part, dict) and "text" in part)
+    return [item.get("content") or "" for item in items if isinstance(item, dict) and item.get("role") == "user"]
+
+
+def _text_of(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if isinstance(part, dict) and "text" in part)

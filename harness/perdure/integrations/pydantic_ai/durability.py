@@ -32,7 +32,7 @@ from pydantic_ai.durable_exec import (
     durable_unit_scope,
 )
 from pydantic_ai.exceptions import ApprovalRequired, ModelRetry, SkipToolValidation, ToolFailed
-from pydantic_ai.messages import ModelResponse, SystemPromptPart, ToolCallPart
+from pydantic_ai.messages import ModelResponse, SystemPromptPart, ToolCallPart, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.output import OutputContext
@@ -56,7 +56,7 @@ from ..fresh import fresh_places
 from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
 from .inner_runs import note_adapted, watching_inner_runs
-from .messages import message_of
+from .messages import message_of, text_of
 from .outputs import output_functions, recorded_output
 
 _ANY_ARGUMENTS = SchemaValidator(core_schema.any_schema())
@@ -204,7 +204,6 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
 
     def _begin(self, ctx: RunContext[Any]) -> AgentRun | None:
         parts = [ctx.prompt] if isinstance(ctx.prompt, str) else list(ctx.prompt or ())
-        said = "\n".join(part for part in parts if isinstance(part, str))
         prompt = [part if isinstance(part, str) else getattr(part, "identifier", None) for part in parts]
         earlier = [getattr(part, "content", None) for message in ctx.messages for part in message.parts]
         conversation = hash(tuple(each for each in earlier if isinstance(each, str)))
@@ -213,7 +212,11 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         if ("own conversation", ctx.conversation_id) not in memory:
             labels["conversation_id"] = ctx.conversation_id
         fresh, settings = memory.pop(("fresh labels", ctx.run_id), ()), self._settings
-        return AgentRun.begin(self.name, prompt, said, settings, ctx.deps, conversation, settings, labels, fresh)
+        users = (part for message in ctx.messages for part in message.parts if isinstance(part, UserPromptPart))
+        said, before = text_of(parts), [text_of(part.content) for part in users]
+        return AgentRun.begin(
+            self.name, prompt, said, settings, ctx.deps, conversation, settings, labels, fresh, before
+        )
 
     def _lend(self, model: Any) -> None:
         """pydantic-ai takes only models that are registered, and a run may bring its own. It is, until the run ends."""

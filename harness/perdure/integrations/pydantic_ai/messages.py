@@ -1,5 +1,6 @@
-"""pydantic-ai's replies as Perdure's messages."""
+"""pydantic-ai's replies as Perdure's messages, and the text of its prompts."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from pydantic_ai.messages import ModelResponse, TextPart
@@ -7,6 +8,10 @@ from pydantic_ai.messages import ModelResponse, TextPart
 from perdure_checkpoint.system import escape_surrogates
 
 from ...agents import Message, TokenUsage, ToolCall
+
+
+def text_of(prompt: str | Sequence[object]) -> str:
+    return prompt if isinstance(prompt, str) else "\n".join(part for part in prompt if isinstance(part, str))
 
 
 def message_of(response: ModelResponse, agent: str | None = None) -> Message:
