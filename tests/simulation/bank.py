@@ -46,7 +46,7 @@ class Bank:
         self.starts = []  # of forward steps: when, the run, and the label
         self.undos_asked = []  # when a `ctx.undo` was called, and in which run
         self.taken_back = []  # when a `ctx.undo` returned, and a receipt that its node had held
-        self.called = {}  # by run, task and label: each time that the node came to the step
+        self.called = {}  # by run, task and label: each time that the node came to the step, and in which process
         self._began, self._declined, self._undo_keys = {}, Counter(), {}
 
     def of(self, receipt):
@@ -54,7 +54,7 @@ class Bank:
 
     def begin(self):
         world, info = self._world, current_step()
-        self._began.setdefault(key_of(info), world.timeline.now)
+        self._began.setdefault(key_of(info), (world.timeline.now, world.timeline.current.process))
         if not world.timeline.current.process.disowned and not info.name.startswith("undo "):
             self.starts.append((world.timeline.now, info._attempt.host.row.id, info.name))
         world.service.tempt_fate()
@@ -73,7 +73,8 @@ class Bank:
             world.require(options.idempotent or info.name.endswith("any retry"), f"the effect {label} happened twice")
         else:
             task = info._attempt.host.row.id, info._attempt.task.id
-            began = max(at for at in self.called[*task, label] if at <= self._began[key])
+            first_try, process = self._began[key]  # which may have been replaced, and others have replayed since
+            began = max(at for at, by in self.called[*task, label] if at <= first_try and by is process)
             payment = self.payments[key] = Payment(info.name, label, key, *task, began)
             world.counts["effects that came after their timeout"] += bool(info._attempt.call(info._call).lingering)
         if world.strikes("steps that failed after their effect", world.odds.failure):

@@ -25,7 +25,10 @@ class Deaths:
             others = [
                 each for each in process.engine.ownership.active.values() if each and each.row.root_id != run.root_id
             ]
-            was_alone = not process.loop.dead or not any(each.attempts and not each.running_children for each in others)
+            at_work = (
+                a for each in others if not each.running_children for a in each.attempts.values() if not a.watches
+            )
+            was_alone = not process.loop.dead or not any(at_work)
             self._world.counts["deaths beside another run"] += not was_alone
             self._deaths.setdefault(run.id, {})[run.owner, run.head] = Death(self._world.timeline.now, was_alone)
 

@@ -42,6 +42,11 @@ class Journals:
         """When each was committed."""
         return [record["when"] for record in self.of_call.get(call, ()) if record["k"] == "call"]
 
+    def first_intent(self, call):
+        """0 for an idempotent step, whose `call` record only says afterwards that a try left no outcome."""
+        calls = (record for record in self.of_call.get(call, ()) if record["k"] == "call" and not record.get("keyed"))
+        return min((record["when"] for record in calls), default=0)
+
     def is_in_doubt(self, call, when):
         """Whether a step had an intent and no outcome, or an exception that failed its task and allows no repeat."""
         in_doubt, is_risky, tries = False, False, 0

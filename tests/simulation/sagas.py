@@ -114,7 +114,8 @@ class Try:
 
     async def _step(self, act):
         step = act.target
-        self.world.bank.called.setdefault((*self.task, act.label), []).append(self.world.timeline.now)
+        timeline = self.world.timeline
+        self.world.bank.called.setdefault((*self.task, act.label), []).append((timeline.now, timeline.current.process))
         receipt = await (self.ctx.step(step._name, step, act.label) if self.is_plain else step.aio(act.label))
         self.world.bank.note_return(act.label, receipt)
         return [receipt]

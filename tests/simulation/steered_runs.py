@@ -185,7 +185,7 @@ class SteeredRuns(History):
             for each in message.tool_calls:
                 effect = world.service.effects.get(each.id)
                 if effect and not had_zombie:
-                    began = min(journals.intents(effect.call), default=0)
+                    began = journals.first_intent(effect.call)
                     # A call that waited for approval may begin after messages that follow it, once they have a reply.
                     known = read | {text for text, at in world.replied.items() if at <= began}
                     unread = [text for text, (at, _) in self._sent.items() if at < began and text not in known]

@@ -81,6 +81,7 @@ class Transitions(Mailing):
         """Add a pending run, unless one has its id already. `request` becomes its first mail.
 
         A background run is `Fenced` unless `owner` has the run that starts it, so none begins after a cancel.
+        It is cancelled at once if that owner has yet to act on a request to undo.
         With `passes_delayed`, it goes ahead of the thread's first delayed run, and of all that wait behind that.
         """
         self._lock([run.thread])
@@ -104,6 +105,8 @@ class Transitions(Mailing):
             " AND NOT EXISTS (SELECT 1 FROM mail WHERE run_id = ?1)",
             *(run.id, "", "request", request, mail_checksum(run.id, "", "request", request), run.thread),
         )
+        if undo := self._unread_undo_above(run):
+            self.request_undo(run.id, undo.payload, run.created_at)
         self._notify_workers()
 
     def claim(self, run_id: str, owner: str, statuses: Collection[Status]) -> Claimed | None:
@@ -277,6 +280,15 @@ class Transitions(Mailing):
                 self.request_undo(batch.run_id, request.payload, now)
             elif batch.release and batch.release.status == "completed":
                 self._request_undo_in_background(batch.run_id, request.payload, now)
+
+    def _unread_undo_above(self, run: RunRow) -> Mail | None:
+        """A request to undo the run that starts this one in the background, or a parent of that."""
+        above = self.run(run.starter_id) if run.starter_id else None
+        while above:
+            if request := next((mail for mail in self.mail(above.id) if mail.kind == "undo"), None):
+                return request
+            above = self.run(above.parent_id) if above.parent_id else None
+        return None
 
     def _request_undo_in_background(self, run_id: str, payload: bytes, now: float) -> None:
         for child in self._background_roots(run_id):

@@ -5,7 +5,7 @@ it opens, is the engine's business.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
@@ -139,8 +139,8 @@ class Undoing(Protocol):
     def has_gone_on(self, task: Task) -> bool:
         """Whether the node that the task undoes has recorded anything since the last survey."""
 
-    async def stop_background(self, task: Task) -> list[str]:
-        """Have the unfinished background children in the task's scope undo themselves, and give their ids."""
+    async def stop_background(self, task: Task, seen: Collection[str]) -> dict[str, bool]:
+        """Ask the unfinished background runs in its scope, less those `seen`, to undo. Says whether each goes on."""
 
     def find(self, effect: Effect) -> tuple[Undo | None, Codec]:
         """Its undo, and the codec of its run."""

@@ -79,13 +79,19 @@ async def undo_effects(attempt: Attempt) -> None:
 
 
 async def _outlast_background(attempt: Attempt) -> None:
-    """A background child that has not ended undoes its own steps, before any others are undone."""
-    if stopping := await attempt.host.undoing.stop_background(attempt.task):
-        _keep_call_under_way(attempt, [])
-        await attempt.commit()  # or ending an earlier try's listening would end this one's too
-    for run_id in stopping:
-        with suppress(RunFailed), ActiveCall(attempt) as active:
-            await Join(active, run_id).wait()
+    """A background child that has not ended undoes its own steps, before any others are undone.
+
+    It may start another before it hears of that. So this looks again until it finds none that is new.
+    """
+    seen: set[str] = set()
+    while found := await attempt.host.undoing.stop_background(attempt.task, seen):
+        seen.update(found)
+        if stopping := [run_id for run_id, goes_on in found.items() if goes_on]:
+            _keep_call_under_way(attempt, [])
+            await attempt.commit()  # or ending an earlier try's listening would end this one's too
+        for run_id in stopping:
+            with suppress(RunFailed), ActiveCall(attempt) as active:
+                await Join(active, run_id).wait()
 
 
 def _keep_call_under_way(attempt: Attempt, effects: list[Effect]) -> str | None:

@@ -5,6 +5,7 @@ of their children, and all its records go into this run's journal.
 """
 
 import asyncio
+from collections.abc import Collection
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -58,22 +59,22 @@ class Undoing:
         owner = self._run.progress.tasks.get(task.undoes)
         return bool(owner and owner.position != self._surveyed_at.get(owner.id))
 
-    async def stop_background(self, task: Task) -> list[str]:
+    async def stop_background(self, task: Task, seen: Collection[str]) -> dict[str, bool]:
         run, engine = self._run, self._engine
         # Even those from before a `continue_as_new`, which must not go on after their starter has been undone.
         read = partial(descendants_of, engine.backend, run.row.id, 0, task.undoes, all_rounds=True)
         below = await engine.threads.run(read)
-        request, stopping = to_payload(records.UndoRequest()), []
+        request, found = to_payload(records.UndoRequest()), {}
         for row, progress in below:
-            if not row.starter_id or row.status in ("completed", "cancelled"):
+            if not row.starter_id or row.status in ("completed", "cancelled") or row.id in seen:
                 continue
             if not progress.undoing:
                 goes_on = await engine.committer.write(engine.backend.request_undo, row.id, request, engine.clock())
             else:
                 goes_on = row.status != "failed"
-            stopping += [row.id] if goes_on else []
-        engine.check_mail(*stopping)
-        return stopping
+            found[row.id] = bool(goes_on)
+        engine.check_mail(*(run_id for run_id, goes_on in found.items() if goes_on))
+        return found
 
     def find(self, effect: Effect) -> tuple[Undo | None, Codec]:
         run, catalog, stored = self._run, self._engine.catalog, effect.call.undo

@@ -295,10 +295,9 @@ def replies_ahead(node: CallingNode) -> list[Any]:
 
 
 def _unused_runs(node: CallingNode) -> list[Beginning]:
-    """Unlike `results_ahead`, with those that a person has called another job. A run that fits still gets one."""
-    attempt = node._attempt
-    calls = map(attempt.call, attempt.matcher.unused_of(_RUN) if node.has_records else ())
-    return [began for call in calls if call.result and (began := Beginning.read(call.result[0]))]
+    """With those that a person has called another job, since a run that fits one still gets it."""
+    stored = node.results_ahead(_RUN, set_aside_too=True) if node.has_records else []
+    return [began for each in stored if (began := Beginning.read(each))]
 
 
 async def _given(value: Any = None) -> Any:

@@ -173,10 +173,10 @@ class CallingNode:
         """What a step will return, as it is stored, or None if it has no result."""
         return call.result[0] if (call := self._record(name, call_id)) and call.result else None
 
-    def results_ahead(self, name: str) -> list[Any]:
+    def results_ahead(self, name: str, *, set_aside_too: bool = False) -> list[Any]:
         """The stored results of the steps with this name that this try has yet to replay."""
         calls = map(self._attempt.call, self._attempt.matcher.unused_of(name))
-        return [call.result[0] for call in calls if call.result and not call.aside]
+        return [call.result[0] for call in calls if call.result and (set_aside_too or not call.aside)]
 
     async def approve(
         self,
