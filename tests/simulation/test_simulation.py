@@ -186,7 +186,7 @@ def test_a_step_in_doubt_that_a_replay_no_longer_makes_is_reported():
 
 
 def test_an_undo_reaches_the_background_children_of_a_run_that_completes_as_it_is_asked_for():
-    assert simulate([3487], only="background").failures == []
+    assert simulate([3487, 88], only="background").failures == []
 
 
 def test_a_repeated_key_takes_its_message_back_from_a_run_that_ended_without_reading_it():

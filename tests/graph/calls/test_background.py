@@ -21,6 +21,8 @@ from perdure import (
     step,
     workflow,
 )
+from perdure_checkpoint.codec import to_payload
+from perdure_graph.progress import records
 from tests.support import eventually, failure
 
 done = []
@@ -375,3 +377,24 @@ def test_a_retry_starts_anew_a_child_that_has_undone_itself(rt):
         await ctx.join(await ctx.start(flaky, {}))
 
     assert (rt.run(waits, {}).status, done) == ("completed", ["a", "undo a", "a"])
+
+
+@pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
+@pytest.mark.parametrize("from_a_child", [False, True])
+def test_a_child_that_is_queued_just_after_a_request_to_undo_never_begins(rt, monkeypatch, from_a_child):
+    backend = rt._async._backend
+    enqueue, statuses = backend.enqueue, []
+
+    def after_a_request(run, *args):
+        backend.request_undo(backend.run(run.starter_id).root_id, to_payload(records.UndoRequest()), run.created_at)
+        enqueue(run, *args)
+        statuses.append(backend.run(run.id).status)
+
+    @workflow
+    async def above(ctx: Context) -> None:
+        await ctx.run(joins, {})
+
+    monkeypatch.setattr(backend, "enqueue", after_a_request)
+    with suppress(RunFailed):
+        rt.run(above if from_a_child else joins, {})
+    assert (set(statuses), done, rt.verify()) == ({"cancelled"}, [], [])
