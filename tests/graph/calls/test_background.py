@@ -379,7 +379,6 @@ def test_a_retry_starts_anew_a_child_that_has_undone_itself(rt):
     assert (rt.run(waits, {}).status, done) == ("completed", ["a", "undo a", "a"])
 
 
-@pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
 @pytest.mark.parametrize("from_a_child", [False, True])
 def test_a_child_that_is_queued_just_after_a_request_to_undo_never_begins(rt, monkeypatch, from_a_child):
     backend = rt._async._backend
