@@ -207,3 +207,7 @@ def test_a_node_that_times_out_as_its_run_is_let_go_keeps_the_reads_that_a_step_
 
 def test_an_owner_that_only_seems_dead_does_not_complete_a_run_without_its_steering_message():
     assert simulate([24421]).failures == []
+
+
+def test_the_late_result_of_a_step_with_no_record_does_not_reach_the_call_that_gets_its_key():
+    assert simulate([158634]).failures == []

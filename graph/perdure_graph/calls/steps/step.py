@@ -73,6 +73,7 @@ class Step:
         self._has_begun = False
         self._retrying: Retrying | None = None
         self._work: asyncio.Task[Any] | None = None  # its latest try
+        self._try: tuple[StepInfo, bool]  # what that try knows, and whether it began with a record
         self._follows_doubt = False  # an earlier try of this idempotent step may have taken effect
         self._shown = ShownStep(attempt, name, fn, args)
         self.key = ""
@@ -340,6 +341,7 @@ class Step:
             call.tries,
             call.identity or attempt.origin(key).get("identity"),
         )
+        self._try = info, key in attempt.task.calls
         lingering = call.lingering  # a thread that this try leaves behind may yet read the key
         timer = None if options.timeout is None else asyncio.timeout(options.timeout)
         try:
@@ -377,7 +379,7 @@ class Step:
         attempt.performing.pop(key, None)
         attempt.undoable.discard(key)
         call = attempt.call(key)
-        if call.result or call.error:
+        if self._keeps_its_key() and (call.result or call.error):
             outcome = (call.result[0], None, call.unstored or None) if call.result else (UNSET, call.error, None)
             # If this process has lost the run, the outcome still reaches the next owner as mail.
             attempt.host.if_next_commit_fails(lambda: self._post_late(*outcome))
@@ -385,6 +387,11 @@ class Step:
             attempt.commit_with_next_effect()
         elif not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
+
+    def _keeps_its_key(self) -> bool:
+        """False if the next owner may give this key to another call, which must not get this one's late outcome."""
+        info, had_record = self._try
+        return bool(had_record or info._key_was_read or self._options.call_id or self._options.stable)
 
     def _must_record_its_key(self) -> bool:
         """A `call_id` gives the same key on every try. But after a failure, a try may go another way and miss it."""
@@ -463,6 +470,8 @@ class Step:
             if inspect.iscoroutine(rest):
                 rest.close()
             return self._report_ended(work)
+        if self._attempt.host.stopping and not self._keeps_its_key():  # its `Linger` record may have been lost
+            return None
         if error is None:
             try:
                 return self._post_late(self._codec.encode(work.result()))
