@@ -12,7 +12,7 @@ from ..current import INSIDE_STEP
 from ..errors import GraphError, ReplayMismatch, check_name
 from ..progress import EMIT, SPEND, TIMER, UNDO, WAIT_FOR, CallState, is_step_or_child, name_in, records
 from .attempt import Attempt, MadeCall
-from .matching import Captured, Function, RecordQuery, State, named_stem
+from .matching import Captured, Function, Lane, RecordQuery, State, named_stem
 
 
 def needs_replay(key: str, call: CallState) -> bool:
@@ -187,10 +187,19 @@ class ActiveCall:
         )
 
     async def outcome(
-        self, key: str, obtain: Callable[[], Awaitable[None]], withdraw: Callable[[int], None] | None = None
+        self,
+        key: str,
+        obtain: Callable[[], Awaitable[None]],
+        withdraw: Callable[[int], None] | None = None,
+        note_unsettled: Callable[[Lane | None], None] | None = None,
     ) -> CallState:
-        """Run `obtain` to get the outcome, then wait for its turn. If the node cancels the call, record that."""
+        """Run `obtain` to get the outcome, then wait for its turn. If the node cancels the call, record that.
+
+        `note_unsettled` is called if the call is withdrawn, or with the lane whose timeout may leave it running.
+        """
         attempt, pacer = self.attempt, self.attempt.pacer
+        if note_unsettled and self.lane.parent:
+            attempt.on_timeout[key] = note_unsettled
         before = attempt.call(key)
         # An outcome from an earlier try has its place in the order. But format 1 gave signals to a race's losers too.
         is_format_1_wait = before.has_outcome and before.place is None and name_in(key) == WAIT_FOR
@@ -213,6 +222,10 @@ class ActiveCall:
                 # The earlier try got this outcome. So the record may be of a later, equal call, such as a retry.
                 attempt.matcher.give_back(key)
                 self.lane.passed = self._passed_before
+            if note_unsettled:
+                attempt.unsettled.get(name_in(key), {}).pop(key, None)
+                if attempt.call(key).withdrawn:
+                    note_unsettled(None)
             raise
         return attempt.call(key)
 

@@ -58,15 +58,7 @@ class Child:
     async def run(self, call_id: str | None, undoes_nothing: bool) -> Run[Any]:
         await self._find(_RUN_CHILD, call_id, undoes_nothing)
         attempt, key = self._attempt, self._key
-        if self._active.lane.parent:
-            attempt.on_timeout[key] = self._note_unsettled
-        try:
-            call = await self._active.outcome(key, self._obtain)
-        except asyncio.CancelledError:
-            attempt.unsettled.get(name_in(key), {}).pop(key, None)
-            if attempt.call(key).withdrawn:
-                self._note_unsettled()
-            raise
+        call = await self._active.outcome(key, self._obtain, note_unsettled=self._note_unsettled)
         if call.error:
             raise attempt.note_raised(key, rebuild(self._parent.codec, call.error))
         assert self._result

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from perdure_checkpoint.system import Job
@@ -225,7 +225,7 @@ class Timer:
         attempt.pacer.timer_expired(self._lane, key)
 
     def _is_near_a_call(self) -> bool:
-        lane = self._lane.parent if self._lane.is_a_sleep and self._lane.parent else self._lane
+        lane = self._lane.timed
         since = (made.lane for made in self._attempt.calls_made[self._calls_before :])
         callers = chain(self._attempt.pacer.active.values(), since)
         return any(caller is lane or lane.is_above(caller) for caller in callers)
@@ -236,9 +236,10 @@ def _setter() -> tuple[str, bool, bool]:
 
     The outermost of a lane has no name here, so that a node or workflow may be renamed.
     """
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_flags & _ASYNC]
-    cancels = any(frame.f_code.co_name in _BEGIN_A_TIMEOUT for frame in frames[:1])
-    outside = (frame for frame in frames if not _is_plumbing(frame.f_globals.get("__name__")))
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_flags & _ASYNC)
+    innermost = list(islice(frames, 1))
+    cancels = any(frame.f_code.co_name in _BEGIN_A_TIMEOUT for frame in innermost)
+    outside = (frame for frame in chain(innermost, frames) if not _is_plumbing(frame.f_globals.get("__name__")))
     frame, caller = next(outside, None), next(outside, None)
     is_users = not (frame and is_third_party(frame.f_globals.get("__name__")))
     return frame.f_code.co_name if frame and caller else "", is_users, cancels

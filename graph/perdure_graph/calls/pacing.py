@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import GraphError
 from ..progress import EMIT, SPEND, TIMER, CallState, name_in
-from .matching import THREADS, Lane, RecordQuery, State, Timeout
+from .matching import THREADS, Lane, RecordQuery, State, Timeout, stem_of
 
 if TYPE_CHECKING:
     from .attempt import Attempt
@@ -105,7 +105,7 @@ class Pacer:
         self._delivered.add(key)
 
     def timer_expired(self, lane: Lane, key: str) -> None:
-        (lane.parent if lane.is_a_sleep and lane.parent else lane).expired_at = self._calls[key].began
+        lane.timed.expired_at = self._calls[key].began
         self.progressed()
         self._deliver(lane, key)
 
@@ -117,9 +117,7 @@ class Pacer:
         lane = self._matcher.expected_lane(self._calls[first[2]])
         timers = (timer for timer in (*lane.timeouts, *lane.sleeps) if first[2].startswith(f"{timer.stem}#"))
         return (
-            next(timers, None)
-            if self._matcher.own_record(RecordQuery(lane, first[2].rpartition("#")[0])) == first[2]
-            else None
+            next(timers, None) if self._matcher.own_record(RecordQuery(lane, stem_of(first[2]))) == first[2] else None
         )
 
     def progressed(self) -> None:
@@ -157,7 +155,7 @@ class Pacer:
 
     def outlasts_timeouts(self, lane: Lane) -> bool:
         """Whether a call of this lane or one that it started is in doubt, or all wait in a way that is not timed."""
-        raced = lane.parent if lane.is_a_sleep and lane.parent else lane
+        raced = lane.timed
         if any(each is raced or raced.is_above(each) or each.place == THREADS for each in self.in_doubt.values()):
             return True
         untimed = {waiter.lane for waiter in self._waiters[State.PARKED] if waiter.outlasts_timeouts}

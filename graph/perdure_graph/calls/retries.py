@@ -15,7 +15,7 @@ from ..errors import ReplayMismatch
 from ..progress import APPROVE, ASK, JOIN, WAIT_FOR, name_in, records
 from .active_call import ActiveCall
 from .attempt import MadeCall, Unsettled
-from .matching import THREADS, Lane, Likeness, is_scalar, is_third_party
+from .matching import THREADS, Lane, Likeness, is_scalar, is_third_party, stem_of
 
 _WAITS = ("ctx.sleep", WAIT_FOR, ASK, APPROVE, JOIN)
 
@@ -39,7 +39,7 @@ def retried_by(active: ActiveCall, key: str, likeness: Likeness) -> tuple[Unsett
     candidates = attempt.unsettled.get(name_in(key), {})
     for earlier in reversed(list(candidates.values())):
         is_named = bool(active.query.arguments or attempt.call(earlier.key).arguments)
-        is_equal = earlier.key.rpartition("#")[0] == key.rpartition("#")[0]
+        is_equal = stem_of(earlier.key) == stem_of(key)
         is_same = (is_equal or None) if is_named else _compared(earlier.likeness, likeness, is_equal)
         if is_same is None:
             continue

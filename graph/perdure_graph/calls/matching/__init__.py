@@ -10,7 +10,7 @@ from .captures import Captured, CaptureReader, Likeness, agree
 from .fingerprints import Fingerprints, digest
 from .lanes import THREADS, Lane, Lanes, State, Timeout, is_engine_coroutine, is_third_party
 from .leaves import is_credential, is_scalar
-from .matcher import Function, Matcher, RecordQuery, named_stem
+from .matcher import Function, Matcher, RecordQuery, named_stem, stem_of
 
 __all__ = [
     "THREADS",
@@ -32,4 +32,5 @@ __all__ = [
     "is_scalar",
     "is_third_party",
     "named_stem",
+    "stem_of",
 ]

@@ -94,6 +94,11 @@ class Lane:
         return self.code is asyncio.sleep.__code__
 
     @property
+    def timed(self) -> "Lane":
+        """The lane whose work this one's timers limit. A bare sleep is raced against the work of its parent."""
+        return self.parent if self.is_a_sleep and self.parent else self
+
+    @property
     def depth(self) -> int:
         return self.place.count(".") + bool(self.place)
 

@@ -82,7 +82,7 @@ class Matcher:
             call = calls[key]
             for keys in self._indexes(key):
                 keys[key] = None
-            self._recorded.setdefault(_stem(key), []).append(call)
+            self._recorded.setdefault(stem_of(key), []).append(call)
             if is_step_or_child(key) or is_denial(key, call):
                 self._steps[key] = None
         self._recorded_lanes = {call.lane for call in calls.values()}
@@ -120,7 +120,7 @@ class Matcher:
 
     def take(self, key: str, lane: Lane | None = None) -> bool:
         """Mark a record as used by this lane. False if there is no such record, or another call has it."""
-        if key not in self._by_stem.get(_stem(key), ()):
+        if key not in self._by_stem.get(stem_of(key), ()):
             return False
         for keys in (*self._indexes(key), self._steps):
             keys.pop(key, None)
@@ -352,7 +352,7 @@ class Matcher:
         if _NAMED in key:  # a record with a call_id conflicts only if the code renamed the call or dropped its id
             is_named = _NAMED in query.stem
             if is_named:
-                is_renamed = _stem(key).rpartition("#")[2] == query.stem.rpartition("#")[2]
+                is_renamed = stem_of(key).rpartition("#")[2] == query.stem.rpartition("#")[2]
                 return is_renamed and call.arguments == query.arguments and not call.aside
             return has_same_name and call.arguments == query.stem.rpartition("#")[2]
         if call.fatal and call.repeatable and not call.keyed:  # a call with other arguments may take its place
@@ -379,7 +379,7 @@ class Matcher:
         if name_in(key) != query.name and not owner.is_worker:
             return True
         # If only one lane recorded this effect, its job may have moved here. If several did, each makes its own.
-        is_equal = _stem(key) == query.stem and query.fits(call)
+        is_equal = stem_of(key) == query.stem and query.fits(call)
         is_effect = is_equal and call.is_effect and query.has_subject
         if is_effect and all(other.lane == call.lane for other in self._recorded[query.stem]):
             return False
@@ -401,7 +401,7 @@ class Matcher:
         return [self.unused, self._by_name.setdefault(name_in(key), OrderedDict()), *self._indexes_by_stem(key)]
 
     def _indexes_by_stem(self, key: str) -> list[Keys]:
-        call, stem = self._calls[key], _stem(key)
+        call, stem = self._calls[key], stem_of(key)
         return [
             self._by_stem.setdefault(stem, OrderedDict()),
             self._by_lane.setdefault((stem, call.lane, call.place), OrderedDict()),
@@ -413,5 +413,5 @@ def named_stem(name: str, id_fingerprint: str) -> str:
     return f"{name}{_NAMED}{id_fingerprint}"
 
 
-def _stem(key: str) -> str:
+def stem_of(key: str) -> str:
     return key.rpartition("#")[0]

@@ -104,15 +104,7 @@ class Step:
                 other = await require_new(active, key, is_effect=is_effect, did_not_happen=self._did_not_happen)
             if other:
                 self._ask(f" It may be {other}.")
-        if active.lane.parent:
-            attempt.on_timeout[key] = self._note_unsettled
-        try:
-            call = await active.outcome(key, self._obtain, self._withdraw)
-        except asyncio.CancelledError:
-            attempt.unsettled.get(self._name, {}).pop(key, None)
-            if attempt.call(key).withdrawn:
-                self._note_unsettled()
-            raise
+        call = await active.outcome(key, self._obtain, self._withdraw, self._note_unsettled)
         if call.result:
             if call.successor or attempt.returned_early:
                 require_own_result(active, key)
