@@ -75,7 +75,7 @@ DAMAGE = {
     "a usage that is no JSON": (row("timer", "usage = '{'"), "timer", "its usage was altered"),
     "a run's end": (row("timer", "head = 0"), "timer", "where its journal ends"),
     "a run's time": (row("timer", "created_at = 1e300"), "timer", "one of its times"),
-    "a run's root": (row("timer", "root_id = (SELECT id FROM runs LIMIT 1)"), "timer", "graph or parent"),
+    "a run's root": (row("timer", "root_id = (SELECT id FROM runs WHERE thread = 'kept')"), "timer", "graph or parent"),
     "a run's graph": (row("timer", "graph = 'other'"), "timer", "graph or parent"),
     "a child's status": (row("child", "status = 'failed'"), "parent", "it says failed"),
     "a missing child": ("DELETE FROM runs WHERE thread = 'child'", "parent", "its child run"),
