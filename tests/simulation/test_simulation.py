@@ -211,3 +211,15 @@ def test_an_owner_that_only_seems_dead_does_not_complete_a_run_without_its_steer
 
 def test_the_late_result_of_a_step_with_no_record_does_not_reach_the_call_that_gets_its_key():
     assert simulate([158634]).failures == []
+
+
+def test_a_cancel_waits_for_background_children_though_the_undo_of_their_root_is_put_off():
+    assert simulate([193075]).failures == simulate([16050], only="background").failures == []
+
+
+def test_a_run_that_was_let_go_while_alone_is_not_blamed_when_its_next_owner_dies():
+    assert simulate([12272, 23588], only="background").failures == []
+
+
+def test_an_outcome_that_comes_as_a_run_fails_does_not_hold_its_thread_as_unknown():
+    assert simulate([160910]).failures == []

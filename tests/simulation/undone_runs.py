@@ -34,6 +34,7 @@ class UndoneRuns(History):
         self._plainly_cancelled = set()
         self._cancelled_at = {}  # by run, when a plain `cancel` first returned
         self._stopped = {}  # by run, when `cancel(undo=True)` first returned
+        self._too_late = set()  # the runs that had completed by then, so that only their background children stop
 
     def _play(self):
         """A process may ask for the undo of a failed run as it goes, after every operator has left that run alone."""
@@ -111,6 +112,7 @@ class UndoneRuns(History):
             self._cancelled_at.setdefault(row.id, world.timeline.now)
         if undo and not rt._open.engine.closing:
             self._stopped.setdefault(row.id, world.timeline.now)
+            self._too_late |= {row.id} if run.status == "completed" else set()
         return None
 
     def _committed(self):
@@ -149,9 +151,12 @@ class UndoneRuns(History):
         payments = [each for each in world.bank.payments.values() if each.has_undo]
         self._judge_what_stands(run, [each for each in payments if not each.undone])
         self._judge_what_was_undone(run, [each for each in payments if each.undone])
+        rows_by_id = self._journals.rows
         for at, run_id, name in world.bank.starts:
             lineage = [row.id for row, _ in self._lineage(run_id)]
-            is_late = any(at > self._stopped.get(each, at) for each in lineage)
+            # A step that timed out may get its thread only after its run has completed.
+            own_tree = {each for each in lineage if rows_by_id[each].root_id == rows_by_id[run_id].root_id}
+            is_late = any(at > self._stopped.get(each, at) for each in set(lineage) - (own_tree & self._too_late))
             assert not is_late or self._plainly_cancelled.intersection(lineage), f"{name} started after a cancel"
 
     def _judge_background(self, run, tree):

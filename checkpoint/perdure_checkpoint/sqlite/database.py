@@ -279,7 +279,8 @@ class Database:
                 self._readers.append(con)
 
     def _connect(self) -> apsw.Connection:
-        con = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE)
+        # A process that uses every feature has more statements than the 100 that apsw keeps prepared by default.
+        con = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE, statementcachesize=300)
         try:
             con.set_busy_handler(_BusyHandler(self._busy_seconds))
             # fullfsync matters on macOS alone, where a plain fsync does not reach the disk.

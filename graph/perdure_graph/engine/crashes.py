@@ -6,14 +6,14 @@ then executes alone, until the task makes progress or only waits to retry. Only 
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
 from typing import Protocol
 
-from perdure_checkpoint.errors import StorageError
-from perdure_checkpoint.journal import Journal
-from perdure_checkpoint.storage import RunRow
+from perdure_checkpoint.errors import PerdureError, StorageError
+from perdure_checkpoint.journal import Committer, Journal
+from perdure_checkpoint.storage import Backend, Batch, Mail, Release, RunRow
 
 from ..current import CURRENT
 from ..errors import CrashLimit
@@ -21,6 +21,7 @@ from ..progress import Progress, Task, records, task_at
 
 _SUSPECT_AFTER = 2
 _TRIES_TO_LET_GO = 5
+_NO_CALL = "0/"  # the address of mail for a run as a whole
 
 
 def crash_record(progress: Progress, tree: list[RunRow], now: float) -> records.Crashed:
@@ -155,9 +156,22 @@ class Suspects:
             run.journal.then(lambda failure: None if failure else self._isolation.leave(run))
 
 
-async def let_go_while_alone(release: Callable[[], Awaitable[object]]) -> None:
-    """After a lost commit the journal may say that the run is alone, and so blame it for another run's crash."""
+async def let_go_while_alone(committer: Committer, backend: Backend, run_id: str, now: float) -> None:
+    """After a lost commit the journal may say that the run is alone, and so blame it for another run's crash.
+
+    This process cannot write to that journal any more. So it leaves mail, which `was_let_go` finds.
+    """
+
+    def let_go(owner: str) -> None:
+        [outcome] = backend.append(owner, [Batch(run_id, 0, release=Release("running"))], now)
+        if not isinstance(outcome, PerdureError):
+            backend.post(run_id, _NO_CALL, "wake", b"null", now)
+
     for _ in range(_TRIES_TO_LET_GO):
         with suppress(StorageError):
-            await release()
+            await committer.write(let_go, committer.owner)
             return
+
+
+def was_let_go(mail: Iterable[Mail]) -> bool:
+    return any(each.kind == "wake" and each.address == _NO_CALL for each in mail)

@@ -45,7 +45,7 @@ from ..runs import Budget, Limits, Pool, Result, Resume, Run, Usage, total_usage
 from .abandoned_threads import AbandonedThreads
 from .background import Background
 from .catalog import Catalog, plan_of
-from .crashes import Isolation, crash_record
+from .crashes import Isolation, crash_record, was_let_go
 from .deps import Deps, DepsFor
 from .execution import Execution, Seat, Watch
 from .inputs import input_record, none_as_input, queued_record, request_for, resuming_records
@@ -356,6 +356,8 @@ class Engine:
                 raise was_undone(row.id)
             return loaded, [records.Status("running", after=row.status)]
         opening = resuming_records(plan, loaded, row, resume)
+        if loaded.progress.alone and was_let_go(mail):
+            opening.append(records.Alone(False, format=records.FORMAT))
         if self._owner_died(row) and not resume:
             tree = await self.threads.run(self.backend.tree, row.id)
             opening.append(crash_record(loaded.progress, tree.runs, self.clock()))

@@ -605,9 +605,11 @@ class Execution:
     # The end.
 
     async def _work_out_hold(self) -> None:
-        await self.journal.commit()
-        self._holds = await self.process.threads.run(what_holds, self.process.backend, self.row, self.progress)
-        self._knows_hold = True
+        while not self._knows_hold:
+            await self.journal.commit()
+            position = self.journal.position
+            self._holds = await self.process.threads.run(what_holds, self.process.backend, self.row, self.progress)
+            self._knows_hold = position == self.journal.position  # or else a late outcome has come meanwhile
 
     def _cut_short(self) -> None:
         self._is_cut_short = True
@@ -661,8 +663,10 @@ class Execution:
 
     def _end(self, failure: BaseException | None) -> None:
         if isinstance(failure, StorageError) and self._isolation.is_held_by(self):
-            release = partial(self.process.ownership.release, self.row.id, Release("running"))
-            self.process.spawn(let_go_while_alone(release)).add_done_callback(lambda _: self.ended.set_result(None))
+            letting_go = self.process.spawn(
+                let_go_while_alone(self.process.committer, self.process.backend, self.row.id, self.process.clock())
+            )
+            letting_go.add_done_callback(lambda _: self.ended.set_result(None))
         else:
             self.ended.set_result(None)
 

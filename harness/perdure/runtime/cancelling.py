@@ -26,6 +26,7 @@ async def cancel_and_undo(engine: Engine, run_id: str, wait: float | None) -> No
     async def see_through() -> None:
         for each in requested:
             await _see_through(engine, each)
+            await _outlast_background(engine, each)
         # It may have completed before it read the request, and have started others just before that.
         for each in going_on if has_completed else [run_id]:
             if not engine.closing and (await engine.threads.run(engine.catalog.row, each)).status == "completed":
@@ -60,7 +61,7 @@ def _is_undoing(backend: Backend, row: RunRow) -> bool:
     if row.status not in ("running", "waiting"):
         return False
     # The mail is read first, since it moves from there into the journal.
-    is_requested = any(mail.kind == "undo" for mail in backend.mail(row.id))
+    is_requested = _is_unread(backend, row.id)
     return is_requested or bool(row.head and (loaded := load(backend, row.id, Codec())) and loaded.progress.undoing)
 
 
@@ -111,7 +112,7 @@ async def _see_through(engine: Engine, run_id: str) -> None:
     backend = engine.backend
 
     def look() -> tuple[RunRow, RunRow, bool]:
-        is_unread = any(mail.kind == "undo" for mail in backend.mail(run_id))
+        is_unread = _is_unread(backend, run_id)
         root = engine.catalog.root_of(run_id)
         return engine.catalog.row(run_id), root, is_unread
 
@@ -126,3 +127,20 @@ async def _see_through(engine: Engine, run_id: str) -> None:
             if root.graph in engine.catalog.graphs:
                 await wait_for_run(engine, run_id, in_queue=True)
             return
+
+
+async def _outlast_background(engine: Engine, run_id: str) -> None:
+    """A run's own undo waits for its background children, but it may have been put off, or be in another process."""
+    backend = engine.backend
+
+    def is_any_at_work() -> bool:
+        below = (row for row in backend.brief_tree(run_id).background if row.starter_id and row.status == "running")
+        return any(_is_unread(backend, row.id) and backend.is_alive(row.owner) for row in below)
+
+    while not engine.closing and await engine.threads.run(is_any_at_work):
+        await asyncio.sleep(POLL_SECONDS / 5)
+
+
+def _is_unread(backend: Backend, run_id: str) -> bool:
+    """A request to undo stays in a run's mail until its forward work has stopped."""
+    return any(mail.kind == "undo" for mail in backend.mail(run_id))
