@@ -15,6 +15,8 @@ from typing import Any
 MOST_FUNCTIONS = 200
 _SETS_UP = re.compile(r"_*(init|post_init|new|set|with|load|from|update|model_post_init)(_|$)")
 _LOADS_A_METHOD = ("LOAD_METHOD", "LOAD_ATTR")
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR")
+_MUTATOR = re.compile("append|extend|insert|pop|popleft|remove|clear|add|discard|update|setdefault|setattr|sort")
 _LIBRARIES = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -119,6 +121,14 @@ def changed_names(code: CodeType, kind: str, methods: tuple[str, ...] = ()) -> f
         if one.opname == f"STORE_{kind}"
         or (one.opname == f"LOAD_{kind}" and following.opname in _LOADS_A_METHOD and following.argval in methods)
     )
+
+
+@functools.lru_cache(4096)
+def writes_in_place(code: CodeType) -> bool:
+    """Whether some code may change an object, a container or a variable of an outer function."""
+    instructions = (each for inner in _codes_in(code, set()) for each in dis.get_instructions(inner))
+    assigns = any(each.opname in _STORES for each in instructions) or changed_names(code, "DEREF") & {*code.co_freevars}
+    return bool(assigns or any(map(_MUTATOR.fullmatch, _names_in(code))))
 
 
 def package_of(module: str | None) -> str:

@@ -6,9 +6,10 @@ Here are the acts that go one call at a time. Those that need coroutines are in 
 import sys
 
 from perdure import Retry, StepFailed, Usage
+from perdure_graph.calls.steps.changes import LOST
 
 from . import coroutines
-from .forms import function_and_arguments
+from .forms import Invoice, Row, function_and_arguments
 from .programs import STEPS
 from .service import CALLER, Declined, NoCourier, Refused
 
@@ -20,6 +21,7 @@ class Try:
         self.world, self.ctx, self.process = world, ctx, world.timeline.current.process
         self.task = ctx.run_id, ctx._attempt.task.id
         self.steps = {}  # by label: the act, and what to do just before it takes effect
+        self.invoices = {}  # by label, the object of a step's last call
         CALLER.set(self)
 
     def name(self, label):
@@ -56,9 +58,12 @@ class Try:
         self.steps[act.label] = act, on_effect
         if sys.exception() and not options.get("undoes_nothing"):
             self.world.person.cleaned_up.add(self.task)
+        fn, *arguments = function_and_arguments(act, self.process)
+        self.invoices[act.label] = getattr(fn, "__self__", arguments[0] if arguments else None)
         return self.ctx.step(
             name or act.kind,
-            *function_and_arguments(act, self.process),
+            fn,
+            *arguments,
             idempotent=act.kind == "idempotent",
             recover=self.world.service.recover if act.kind == "recover" else None,
             retry=Retry(delay=0.001, on=Declined) if act.kind == "retry" else None,
@@ -68,11 +73,22 @@ class Try:
 
     async def step(self, act, name=None, on_effect=None, **options):
         try:
-            return self.own(act, await self.call(act, name, on_effect, **options))
+            receipt = self.own(act, await self.call(act, name, on_effect, **options))
         except (Refused, StepFailed) as error:
             if isinstance(error, StepFailed) and "it was refused" not in str(error):  # as `Outcome.failed` put it
                 raise
             self.world.require(act.kind == "refused", f"{act.label} got another step's error")
+        else:
+            self._require_kept(act, receipt)
+            return receipt
+
+    def _require_kept(self, act, receipt):
+        """An invoice has its receipt on every try, unless the step's outcome came from a person or from `recover`."""
+        if isinstance(invoice := self.invoices[act.label], Invoice | Row):
+            calls = self.ctx._attempt.task.calls.values()
+            was_settled = any(call.result == [receipt] and LOST in (call.changes or ()) for call in calls)
+            self.world.require(invoice.receipt == receipt or was_settled, f"the invoice {act.label} lost its receipt")
+            self.world.counts["receipts that an invoice kept"] += invoice.receipt == receipt
 
     def own(self, act, result):
         """A receipt or an answer, which starts with what it is for."""

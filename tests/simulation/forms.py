@@ -10,18 +10,23 @@ _PAYEE = ContextVar("payee")
 
 @dataclass
 class Invoice:
+    """It keeps its receipt, so a replay has to put that back."""
+
     who: str
+    receipt: str | None = None
 
     def pay(self):
-        return service.pay(self.who)
+        self.receipt = service.pay(self.who)
+        return self.receipt
 
     async def pay_async(self):
-        return await service.pay_async(self.who)
+        self.receipt = await service.pay_async(self.who)
+        return self.receipt
 
 
 class Row:
     def __init__(self, who):
-        self.who = who
+        self.who, self.receipt = who, None
 
     pay, pay_async = Invoice.pay, Invoice.pay_async
 

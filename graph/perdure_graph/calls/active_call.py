@@ -138,7 +138,9 @@ class ActiveCall:
         keys = (f"{stem}#{number}" for number in count(matcher.numbered_from + 1))
         if may_retry and (attempt.given_up or attempt.raised):
             keys = (key for key in keys if not self._was_given_up(key, fingerprint))
-        self.query, key = RecordQuery(self.lane, stem, arguments=fingerprint), next(filterfalse(self.was_undone, keys))
+        is_told = may_retry and unnamed.has_arguments and not unnamed.captured
+        self.query = RecordQuery(self.lane, stem, arguments=fingerprint, is_told_by_arguments=is_told)
+        key = next(filterfalse(self.was_undone, keys))
         if key not in attempt.task.calls and key not in matcher.origins:
             # The call may have been recorded before the code gave it an id.
             if not self.lane.is_worker and (earlier := matcher.own_record(unnamed)):

@@ -102,6 +102,7 @@ class Attempt:
         self.unsettled: dict[str, dict[str, Unsettled]] = {}  # by name and key
         self.returned_early: set[str] = set()  # the retries whose results the node got from the calls that they retried
         self.on_timeout: dict[str, Callable[[Lane], None]] = {}  # by key, for calls that a timeout may leave running
+        self.outliving: dict[str, dict[int, Any]] = {}  # by a step's name, the objects that its replay must not change
         self.has_read = False  # the store
         self.raised: list[RaisedError] = []
         self.unconsumed_signals: list[str] = []  # the keys of waits whose signals can still go back to the thread

@@ -100,9 +100,11 @@ async def _in_conflict(
 def _note_missed(attempt: Attempt, keys: list[str]) -> bool:
     """Whether any of these records is missed for the first time, which must fail the run."""
     unreported = [other for other in keys if not attempt.call(other).missed]
+    # Calls with a `call_id` are missed one at a time, and one failure stands for all of that name.
+    reported = {name_in(other) for other, call in attempt.task.calls.items() if call.missed and call.arguments}
     for other in unreported:
         attempt.record(other, records.Missed())
-    return bool(unreported)
+    return any(name_in(other) not in reported or not attempt.call(other).arguments for other in unreported)
 
 
 def _described(attempt: Attempt, key: str, keys: list[str]) -> str:
@@ -113,13 +115,32 @@ def _described(attempt: Attempt, key: str, keys: list[str]) -> str:
     changed = any(name_in(other) == name_in(key) for other in keys)
     if not _steps_among(attempt, keys):
         return "a repeat of an earlier call"
-    what = "an earlier call of that name, with other arguments" if changed else f"{_names(keys)} under a new name"
-    if results := [
-        result[0] for other in keys if (result := attempt.call(other).result) and not attempt.call(other).child
-    ]:
-        shown = f"{Codec().decode_plainly(results[0])!r:.100}"
-        return f"{what}. That one has completed, with the result {shown}, so a new call would be a second effect"
+    alike = [other for other in keys if _arguments_of(attempt, other) == _arguments_of(attempt, key)]
+    what = "an earlier call of that name" if changed else f"{_names(keys)} under a new name"
+    what += (
+        ""
+        if not changed
+        else ", under another call_id"
+        if _has_new_id(attempt, key, keys)
+        else ", with other arguments"
+    )
+    # Of several, the result of any one might be another customer's.
+    if len(likeliest := alike or keys) == 1 and (call := attempt.call(likeliest[0])).result and not call.child:
+        shown = f"{Codec().decode_plainly(call.result[0])!r:.100}"
+        return (
+            f"{what}. That one has completed, with the result {shown}, so the same work again would be a second effect"
+        )
     return what
+
+
+def _arguments_of(attempt: Attempt, key: str) -> str:
+    """Their fingerprint."""
+    return attempt.call(key).arguments or attempt.origin(key).get("arguments") or key.rsplit("#", 2)[1]
+
+
+def _has_new_id(attempt: Attempt, key: str, others: list[str]) -> bool:
+    own = attempt.origin(key).get("arguments")
+    return bool(own) and any(name_in(each) == name_in(key) and attempt.call(each).arguments == own for each in others)
 
 
 def require_no_skipped_cleanup(attempt: Attempt) -> None:
@@ -161,6 +182,12 @@ def _mismatch(attempt: Attempt, key: str, others: list[str]) -> ReplayMismatch:
     name = name_in(key)
     call = f"Node {attempt.node.name!r} of run {attempt.host.row.id} called {name!r}"
     otherwise = "Then resume; or resume with this code, and the run will ask whether to make the call."
+    if _has_new_id(attempt, key, others):
+        return ReplayMismatch(
+            f"{call} with a new call_id, and did not replay its record of a call with the same arguments and another "
+            "id. So this could repeat an effect. Give each call the same id on every try, as its earlier code did. "
+            f"{otherwise}"
+        )
     if any(name_in(other) == name for other in others):
         return ReplayMismatch(
             f"{call} with other arguments than it recorded, or with a function that closes over or belongs to "

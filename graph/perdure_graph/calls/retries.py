@@ -33,6 +33,15 @@ def note_unsettled(
     attempt.unsettled.setdefault(name_in(key), {})[key] = Unsettled(key, *place, context, work, likeness)
 
 
+def forget_lost_changes(active: ActiveCall, key: str) -> None:
+    """An equal call has now run to its end, so the node's objects show what an earlier one may have left out."""
+    attempt = active.attempt
+    candidates = attempt.unsettled.get(name_in(key), {})
+    for other in [each for each in candidates if stem_of(each) == stem_of(key) and each != key]:
+        if (call := attempt.call(other)).result and not call.withdrawn and other not in attempt.pacer.active:
+            del candidates[other]
+
+
 def retried_by(active: ActiveCall, key: str, likeness: Likeness) -> tuple[Unsettled, bool] | None:
     """The unsettled call that a new one may be a retry of, and whether it surely is."""
     attempt, doubted = active.attempt, None

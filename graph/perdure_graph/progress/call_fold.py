@@ -28,8 +28,8 @@ REPORTED = "Failed"  # the type of a failure that a person or a `recover` functi
 # What any record of a call may say about it.
 _ORIGIN = ("lane", "place", "job", "beside", "function", "captured", "arguments")
 _FACTS = ("identity", "keyed", "cleanup", "subject", "asked", "undo", "order", "untaken", "unstored", "doubt_below")
-_COMMON_FIELDS = (*_ORIGIN, *_FACTS)
-_HANDED_OVER = ("tries", "keyed", "operation", "lingering", "undo", "order", "untaken", "child")
+_COMMON_FIELDS = (*_ORIGIN, *_FACTS, "changes")
+_HANDED_OVER = ("tries", "keyed", "operation", "lingering", "undo", "order", "untaken", "child", "changes")
 _OUTCOME_REPLACED_BY = (records.Call, records.Result, records.Error, records.Child)
 
 
@@ -62,6 +62,7 @@ class CallState:
     lingering: str | None = None  # the owner token of a thread that outlived its try
     result: list[Json] | None = None
     unstored: str = ""  # why the value that it returned could not be stored. `result` then has None in its place.
+    changes: Json = None  # what it changed in its node's objects
     error: Json = None
     failures: int = 0
     fatal: bool = False  # the error failed the task
@@ -186,9 +187,9 @@ def apply_to_call(call: CallState, record: records.OfCall, position: int) -> Non
         if not _late_outcome_counts(call, record):
             return
         record = (
-            records.Error(record.error)
+            records.Error(record.error, changes=record.changes)
             if record.error
-            else records.Result(record.value, order=record.order, unstored=record.unstored)
+            else records.Result(record.value, order=record.order, unstored=record.unstored, changes=record.changes)
         )
     elif isinstance(record, records.Answer) and record.id != call.question:
         # It answers an earlier question. But any mail closes the present question, so that must be asked again.

@@ -259,6 +259,7 @@ class OfCall(_Record, kw_only=True):
     untaken: bool | None = None
     unstored: str | None = None
     doubt_below: bool | None = None
+    changes: Json = None
 
 
 class Call(OfCall):

@@ -62,14 +62,19 @@ class Secrets:
 
     def __init__(self, deps: Any) -> None:
         self._deps = deps
-        self._initial_values = [found for found in contents(deps) if type(found[2]) in (str, bytes)]
+        initial = list(contents(deps))
+        self._initial_values = [found for found in initial if type(found[2]) in (str, bytes)]
+        self._initial_objects = {id(part): part for _, _, part in initial if _is_object(part)}
         self._seen_credentials: deque[str] = deque(maxlen=_MOST_REMEMBERED)
         self._references: deque[tuple[str, str]] = deque(maxlen=_MOST_REMEMBERED)
 
     def holds(self, value: Any) -> bool:
         """Whether an object is `deps` or a part of it. Text is compared by content instead, in `scrubbed`."""
-        is_object = not isinstance(value, str | int | float | Enum | None) and value not in ((), b"")
-        return is_object and any(part is value for _, _, part in contents(self._deps))
+        return _is_object(value) and any(part is value for _, _, part in contents(self._deps))
+
+    def has_always_held(self, value: Any) -> bool:
+        """As `holds`, for what was in `deps` from the start. This takes no search."""
+        return id(value) in self._initial_objects
 
     def scrubbed(self, data: Json, task: "Task | None" = None, *, only_credentials: bool = False) -> Json:
         """Text, or the text anywhere in some JSON, with each secret hidden.
@@ -285,6 +290,11 @@ def _reference(text: str, place: Place) -> str:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _is_object(value: Any) -> bool:
+    is_empty = type(value) in (tuple, bytes) and not value  # of which there is only one
+    return not (is_empty or issubclass(type(value), str | int | float | Enum | None))
 
 
 def _occurrences(text: str, secrets: Iterable[str]) -> Iterator[Span]:

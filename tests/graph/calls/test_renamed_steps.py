@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from perdure import Outcome, ReplayMismatch, Retry
+from perdure import Outcome, ReplayMismatch, Retry, Runtime
 from tests.support import chain, failure
 
 AGAIN = Retry(delay=0)
@@ -175,3 +175,35 @@ def test_a_node_cannot_swallow_the_mismatch(rt):
             raise OSError
 
     assert isinstance(failure(rt.run, chain(node, retry=AGAIN), {}).__cause__, ReplayMismatch)
+
+
+def billing(paid, name, call_id):
+    def charge(who):
+        paid.append(who)
+        return f"receipt of {who}"
+
+    def node(state, ctx):
+        for who in ("ann", "bob", "cy"):
+            ctx.step(name, charge, who, call_id=call_id and call_id.format(who))
+        ctx.ask("Close?", bool)
+
+    return chain(node)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(("pay", "{}"), ("pay", "{}-january")), (("pay", "{}"), ("charge", "{}")), (("pay", None), ("charge", None))],
+    ids=["a new id", "a new name with the same id", "a new name"],
+)
+def test_a_loop_of_changed_calls_fails_once_and_each_question_quotes_its_own_result(workspace, before, after):
+    paid = []
+    with Runtime(workspace) as rt:
+        run = rt.run(billing(paid, *before), {})
+    with Runtime(workspace, [billing(paid, *after)]) as rt:
+        assert isinstance(failure(rt.answer, run.questions[0].id, True).__cause__, ReplayMismatch)
+        run = rt.resume(run.id)
+        for who in ("ann", "bob", "cy"):
+            [question] = run.questions
+            assert f"with the result 'receipt of {who}'" in question.prompt
+            run = rt.answer(question.id, Outcome.done(f"receipt of {who}"))
+    assert (run.status, paid) == ("completed", ["ann", "bob", "cy"])

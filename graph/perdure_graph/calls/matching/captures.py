@@ -94,6 +94,23 @@ class CaptureReader:
             {variable: (value, self._leaves(value, fn, whole=True)) for variable, value in variables},
         )
 
+    def changeable(self, fn: Any) -> dict[str, Any]:
+        """A step's `self`, and the cells of the variables that it shares with its node's own code, by name."""
+        while isinstance(fn, functools.partial):
+            fn = fn.func
+        found = {} if isinstance(fn, FunctionType) else {"self": getattr(fn, "__self__", fn)}
+        if any("<" in each.__qualname__ and each.__closure__ for each in functions_of([fn])):
+            for name, cell, value in closed_over([fn]):
+                if id(cell) not in self._outer_cells:
+                    found.setdefault(name, cell)
+                    if isinstance(value, MethodType | BuiltinMethodType):
+                        found.setdefault(f"{name}.self", value.__self__)
+        return found
+
+    def is_data(self, value: Any) -> bool:
+        """Whether a value has anything that could tell it from another, as a client or a lock does not."""
+        return bool(leaves_of(value, self, frozenset(), shallow=False))
+
     def classes_near(self, fn: Any) -> Iterator[type]:
         """The classes that a step or its node closes over."""
         return (value for _, _, value in closed_over([fn, self._node]) if isinstance(value, type))
@@ -149,7 +166,7 @@ class CaptureReader:
         return id(value) in self._names or self._is_shared(value)
 
     def is_users(self, cls: type) -> bool:
-        return package_of(cls.__module__) == self._package or not is_installed(cls.__module__)
+        return package_of(cls.__module__) == self.package or not is_installed(cls.__module__)
 
     def _read_globals(self, fn: Any) -> None:
         self._names = self._names or self._long_lived
@@ -170,5 +187,5 @@ class CaptureReader:
         return {id(owner): "self"} | attributes | {id(value): name for name, _, value in closed_over([self._node])}
 
     @cached_property
-    def _package(self) -> str:
+    def package(self) -> str:
         return next((package_of(function.__module__) for function in functions_of([self._node])), "")

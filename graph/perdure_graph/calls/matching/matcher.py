@@ -41,6 +41,7 @@ class RecordQuery(NamedTuple):
     has_arguments: bool = True  # whether it has any that a fingerprint covers
     arguments: str | None = None  # with a call_id, their fingerprint
     function: Function | None = None
+    is_told_by_arguments: bool = False  # it has a call_id, and its arguments say all else that there is to say of it
 
     @property
     def name(self) -> str:
@@ -349,11 +350,11 @@ class Matcher:
     def _conflicts_with(self, key: str, query: RecordQuery, is_effect: bool) -> bool:
         """Whether an unused record could be this call with other arguments or another name, or forbids it."""
         call, has_same_name = self._calls[key], name_in(key) == query.name
-        if _NAMED in key:  # a record with a call_id conflicts only if the code renamed the call or dropped its id
-            is_named = _NAMED in query.stem
-            if is_named:
+        if _NAMED in key:  # a record with a call_id conflicts only if the code changed the call's name or its id
+            if _NAMED in query.stem:
                 is_renamed = stem_of(key).rpartition("#")[2] == query.stem.rpartition("#")[2]
-                return is_renamed and call.arguments == query.arguments and not call.aside
+                has_new_id = has_same_name and query.is_told_by_arguments and is_effect and call.is_effect
+                return (is_renamed or has_new_id) and call.arguments == query.arguments and not call.aside
             return has_same_name and call.arguments == query.stem.rpartition("#")[2]
         if call.fatal and call.repeatable and not call.keyed:  # a call with other arguments may take its place
             return False

@@ -46,9 +46,11 @@ class Retrying:
         return True
 
     def _ask_whether_retry(self, of: str) -> None:
+        earlier = self._attempt.call(of)
+        lacks = "changes to its objects" if earlier.changes and not earlier.withdrawn else "result"
         prompt = (
-            f"This call of step {name_in(self._key)!r} may be a retry of an earlier one, whose result its node did not "
-            "get. Is it done by that call? If so, it gets that call's outcome. If not, it is made as a new effect."
+            f"This call of step {name_in(self._key)!r} may be a retry of an earlier one, whose {lacks} its node did "
+            "not get. Is it done by that call? If so, it gets that call's outcome. If not, it is made as a new effect."
         )
         open_question(self._attempt, self._key, self._shown.question(prompt, {}) | {"key": self._attempt.id_for(of)})
 

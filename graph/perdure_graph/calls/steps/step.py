@@ -4,7 +4,8 @@ import asyncio
 import functools
 import inspect
 import random
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import Any
 
@@ -12,10 +13,10 @@ from msgspec import UNSET
 
 from perdure_checkpoint.codec import Codec, Json, encode_any, hints_of
 from perdure_checkpoint.errors import InvalidInput, NotStorable, PerdureError, StorageError
-from perdure_checkpoint.system import bound, call_soon, running_loop
+from perdure_checkpoint.system import Job, bound, call_soon, running_loop
 
 from ...current import INSIDE_STEP
-from ...definition import covers, is_async, lost_reply, names, retry_at, unwrapped
+from ...definition import Undo, covers, is_async, lost_reply, names, retry_at, unwrapped
 from ...errors import GraphError, LimitExceeded, OutcomeUnknown, ReplayMismatch, Suspended, check_name, summary
 from ...introspection import label_of
 from ...progress import REPORTED, records
@@ -26,11 +27,13 @@ from ..attempt import Attempt
 from ..exceptions import describe, rebuild, reported, with_members
 from ..failures import ShownStep, call_anew
 from ..from_thread import Runner
+from ..host import LateReport
 from ..matching import Function, Lane, Likeness, digest
 from ..mismatches import require_new, require_same_or_new
 from ..questions import open_question, refuse_ignored_edit, typed
-from ..retries import note_unsettled, require_own_result
+from ..retries import forget_lost_changes, note_unsettled, require_own_result
 from ..step_info import StepInfo
+from .changes import LOST, Changes, changes_for
 from .options import Options
 from .recovery import ask_recover
 from .retrying import Retrying
@@ -70,8 +73,9 @@ class Step:
         self._try_number = 0
         self._identity: str | None = None  # its idempotency key, if it is being made anew
         self._outcome_fields: dict[str, Any] = {}  # extra fields for the record of its outcome
-        self._has_begun = False
+        self._has_begun = self._has_ended = False  # its function, in this attempt
         self._retrying: Retrying | None = None
+        self._changes: Changes | None = None
         self._work: asyncio.Task[Any] | None = None  # its latest try
         self._try: tuple[StepInfo, bool]  # what that try knows, and whether it began with a record
         self._follows_doubt = False  # an earlier try of this idempotent step may have taken effect
@@ -81,6 +85,7 @@ class Step:
     async def run(self) -> Any:
         attempt, active, options = self._attempt, self._active, self._options
         self.key = self._shown.key = key = await self._find()
+        self._changes = changes_for(attempt, self._fn, self._arguments) if options.is_users else None
         if options.undo:
             attempt.host.undoing.remember(attempt.id_for(key), options.undo)
         if options.undoes:
@@ -105,6 +110,8 @@ class Step:
             if other:
                 self._ask(f" It may be {other}.")
         call = await active.outcome(key, self._obtain, self._withdraw, self._note_unsettled)
+        if self._changes:
+            self._restore_changes(self._changes)
         if call.result:
             if call.successor or attempt.returned_early:
                 require_own_result(active, key)
@@ -176,6 +183,21 @@ class Step:
                 self._has_begun = True
                 await attempt.shielded(self._perform())
         self._active.note_doubt(False)
+
+    def _restore_changes(self, changes: Changes) -> None:
+        """A node that lacks one of them may take the work for undone, and ask for it again. So a person is asked."""
+        stored = self._attempt.call(self.key).changes or []
+        is_whole = (self._has_ended or LOST not in stored) if changes.are_live else changes.restore(stored, self._name)
+        if is_whole:
+            forget_lost_changes(self._active, self.key)
+        else:
+            note_unsettled(self._active, self.key, None, self._likeness(), self._active.lane)
+
+    def _take_changes(self, *, has_ended: bool) -> Json:
+        """For the record of an outcome. None if there is nothing to say."""
+        call = self._attempt.call(self.key)
+        found = self._changes and self._changes.take(has_ended=has_ended, was_given_up=bool(call.withdrawn))
+        return found or ([] if call.changes else None)
 
     def _note_unsettled(self, timed_out: Lane | None = None) -> None:
         if self._options.is_users and (self._attempt.call(self.key).tries or self._options.idempotent):
@@ -334,7 +356,9 @@ class Step:
             call.identity or attempt.origin(key).get("identity"),
         )
         self._try = info, key in attempt.task.calls
-        lingering = call.lingering  # a thread that this try leaves behind may yet read the key
+        lingering, self._has_ended = call.lingering, False
+        if self._changes:
+            self._changes.watch()
         timer = None if options.timeout is None else asyncio.timeout(options.timeout)
         try:
             with attempt.host.observing(info, options.about) as report:
@@ -348,6 +372,7 @@ class Step:
                         )
         except Exception as error:
             timed_out = timer is not None and timer.expired()
+            self._has_ended = not timed_out and not self._leaves_doubt(error)
             cause, is_lost = self._timeout() if timed_out else error, timed_out or self._leaves_doubt(error)
             if not options.idempotent and is_lost:
                 self._unknown_because = cause
@@ -367,6 +392,7 @@ class Step:
                 raise
             attempt.fail(GraphError(f"Step {self._name!r} raised {summary(error)}. Raise an Exception instead."))
         else:
+            self._has_ended = True
             self._record_result(value)
         attempt.performing.pop(key, None)
         attempt.undoable.discard(key)
@@ -400,15 +426,18 @@ class Step:
         return bool(is_retried and lost_reply(error))
 
     def _undo_fields(self) -> dict[str, Any]:
-        host, undo, given = self._attempt.host, self._options.undo, self._options.undo_arguments
-        if undo is None:
+        if (undo := self._options.undo) is None:
             return {}
-        arguments = undo.arguments_from(self._fn, self._args) if given is None else undo.wanted_of(given)
         try:
-            stored = kept_for_undo(undo, arguments, self._codec, host.deps, host.secrets)
+            stored = self._kept_for_undo(undo)
         except NotStorable as error:
             self._attempt.fail(error)
-        return {"undo": stored, "order": host.next_order(), "untaken": False}
+        return {"undo": stored, "order": self._attempt.host.next_order(), "untaken": False}
+
+    def _kept_for_undo(self, undo: Undo) -> Json:
+        host, given = self._attempt.host, self._options.undo_arguments
+        arguments = undo.arguments_from(self._fn, self._args) if given is None else undo.wanted_of(given)
+        return kept_for_undo(undo, arguments, self._codec, host.deps, host.secrets)
 
     def _post_begin(self, begin: records.Begin) -> None:
         """An idempotent step is safe to repeat only under the same key, so a replay must know that it had one.
@@ -435,7 +464,6 @@ class Step:
             self._outcome_fields["captured"] = unchanged
 
     async def _invoke(self, fn: Any, info: StepInfo) -> Any:
-        attempt = self._attempt
         try:
             with bound(INSIDE_STEP, info):
                 if is_async(fn):
@@ -444,20 +472,24 @@ class Step:
                 try:
                     value = await work
                 except asyncio.CancelledError:
-                    attempt.record(self.key, records.Linger(self._process.abandon([work], self._report_late)))
+                    self._leave_behind([work], self._report_late)
                     raise
                 return await value if inspect.isawaitable(value) else value
         except BaseException:
             if running := [job for job in info._threads if not job.is_over]:
-                attempt.record(self.key, records.Linger(self._process.abandon(running, self._report_ended)))
+                self._leave_behind(running, self._report_ended)
             raise
+
+    def _leave_behind(self, threads: Sequence[Job[Any]], report: LateReport) -> None:
+        """Threads that outlive this try may yet read its key."""
+        self._attempt.record(self.key, records.Linger(self._process.abandon(threads, report), keyed=True))
 
     def _report_ended(self, _: asyncio.Future[Any]) -> asyncio.Future[None] | None:
         """What the step's thread returned is not the step's result. But `recover` can now tell what happened."""
         return self._post_late() if self._options.recover else None
 
     def _report_late(self, work: asyncio.Future[Any]) -> asyncio.Future[None] | None:
-        error = work.exception()
+        error, self._has_ended = work.exception(), True
         if error is None and inspect.isawaitable(rest := work.result()):  # as from `lambda: pay()`, with `pay` async
             if inspect.iscoroutine(rest):
                 rest.close()
@@ -475,6 +507,7 @@ class Step:
 
     def _post_late(self, value: Json = UNSET, error: Json = None, unstored: str | None = None) -> asyncio.Future[None]:
         late = records.Late(self._try_number, self._identity, value, error, unstored=unstored)
+        late.changes = self._take_changes(has_ended=True) if error or value is not UNSET else None
         return self._attempt.host.mailbox.post_late(self._attempt.address(self.key), late)
 
     def _record_result(self, value: Any) -> None:
@@ -492,8 +525,12 @@ class Step:
 
     def _record_encoded(self, value: Json, unstored: str | None = None) -> None:
         attempt, result = self._attempt, records.Result(value, unstored=unstored, **self._outcome_fields)
+        result.changes = self._take_changes(has_ended=self._has_ended)
         if self._options.undo:
             result.undo = None if attempt.call(self.key).undo else self._undo_fields()["undo"]
+            if result.changes and self._has_ended:  # its undo is given the arguments as it left them
+                with suppress(NotStorable):
+                    result.undo = self._kept_for_undo(self._options.undo)
             result.order = attempt.host.next_order()
         attempt.record(self.key, result)
 
@@ -523,6 +560,7 @@ class Step:
         self._raised, self._unknown_because = error, None
         described = self._describe(error) | ({"repeatable": True} if harmless else {})
         record = records.Error(described, until=until, **self._outcome_fields)
+        record.changes = self._take_changes(has_ended=True)
         if self._options.undo:
             is_named = names(self._options.retry, error) and not self._attempt.call(self.key).lingering
             # An idempotent step names a lost reply because it is safe to send again, and not because nothing happened.

@@ -17,11 +17,11 @@ from pydantic_ai.output import OutputContext
 from perdure_checkpoint.codec import Codec, hints_of
 from perdure_checkpoint.errors import NotStorable
 from perdure_graph.functions import StepFunction
+from perdure_graph.reach import reach_of
 
 from ...agents import as_text, plain
 from ..bodies import stop_if_lost
 from ..calls import Call, Result
-from ..reach import reach_of
 from ..runs import AgentRun
 from .inner_runs import watching_inner_runs
 
@@ -92,7 +92,7 @@ async def recorded_output(
 
 def _makes_steps(fn: Any, deps: Any, is_adapted: Callable[[AbstractAgent[Any, Any]], Any]) -> bool:
     """Whether its code has a step, a question or an agent with an adapter. Those need to be outside a step."""
-    names, values = reach_of(fn)
+    names, values, _ = reach_of(fn)
     if names & {"current_context", "PerdureDurability"} or any(isinstance(each, StepFunction) for each in values):
         return True
     values += [deps, getattr(fn, "__self__", None)]

@@ -47,6 +47,7 @@ class Call(_Part, kw_only=True):
     prompt: str | None = None
     returned: Json | UnsetType = UNSET
     raised: Json = None
+    changes: Json = None  # what a step changed in its node's objects, as in `CallState`
     expired: bool = False
     child: str | None = None  # the id of the run that it started
     undone: int = 0  # its place among the undos of its tree

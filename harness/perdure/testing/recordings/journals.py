@@ -278,6 +278,7 @@ class _RunReader:
             call.returned = state.result[0] if state.result and not state.unstored else UNSET
             is_to_be_repeated = state.until is not None or (state.fatal and entry.ending == "unfinished")
             call.raised = None if is_to_be_repeated else state.error
+            call.changes = state.changes or None
             call.withdrawn = state.timeout if state.withdrawn else None
             call.order = None if is_serial else [ranks[state.began], ranks[turns[key]]]
             call.origin = {

@@ -80,9 +80,9 @@ def _ending(call: format.Call) -> Iterator[records.CallRecord]:
     if call.call.startswith(START_CHILD):  # left open, so that the child is started
         return
     if call.returned is not UNSET:
-        yield records.Result(call.returned)
+        yield records.Result(call.returned, changes=call.changes)
     elif call.raised:
-        yield records.Error(call.raised)
+        yield records.Error(call.raised, changes=call.changes)
     elif call.expired or (call.order and call.order[1] and call.withdrawn is None):
         yield records.Ended()
     if call.expired:

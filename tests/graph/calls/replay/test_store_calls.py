@@ -383,3 +383,25 @@ def test_a_crash_at_any_commit_leaves_each_write_made_once():
         return {"total": ctx.store.increment(BANK, "ann", 500)}
 
     assert crash_matrix(chain(node), {}).findings == []
+
+
+def test_a_read_stands_if_a_step_that_followed_it_outlives_its_node_and_then_fails(rt, world):
+    timed_out = threading.Event()
+
+    async def node(state, ctx):
+        def pay(price):
+            if not world.done:
+                loop.call_soon_threadsafe(ctx._attempt.timer.reschedule, 0)
+                timed_out.wait(5)
+            world.keyed("pay", price)
+            raise ConnectionError("the reply was lost")
+
+        loop = asyncio.get_running_loop()
+        await ctx.step("pay", pay, await ctx.store.get(BANK, "price", default=1), idempotent=True)
+
+    run = failure(rt.run, chain(node, timeout=HOUR), {}).run
+    timed_out.set()
+    rt.store.put(BANK, "price", 2)
+    for _ in range(3):
+        failure(rt.resume, run.id)
+    assert (set(world.done), len(set(world.keys))) == ({"pay 1"}, 1)

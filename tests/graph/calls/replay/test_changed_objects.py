@@ -1,0 +1,329 @@
+"""A step may change its arguments, its `self` and its closure. A replay skips its body, and makes those changes."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import threading
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from decimal import Decimal
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+from perdure import Outcome, OutcomeUnknown, step, workflow
+from perdure.testing import crash_matrix, record, replay
+from perdure_graph.calls.steps.objects import Picture, apply, follow
+from tests.support import chain, failure
+
+from .kit import AT_ONCE, HOUR, finish, question, reply
+
+SEEN = []
+
+
+@dataclass
+class Receipt:
+    cents: Decimal
+
+
+@dataclass
+class Invoice:
+    who: str
+    paid: bool = False
+    receipts: list = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class SlottedInvoice:
+    who: str
+    paid: bool = False
+
+
+class ModelInvoice(BaseModel):
+    who: str
+    paid: bool = False
+
+
+class PlainInvoice:
+    def __init__(self, who):
+        self.who, self.paid = who, False
+
+
+class Mailer:
+    def __init__(self):
+        self.outbox = []
+
+    def send(self, letter):
+        self.outbox.append(letter)
+
+
+@functools.cache
+def the_mailer():
+    return Mailer()
+
+
+@pytest.mark.parametrize("kind", [Invoice, SlottedInvoice, ModelInvoice, PlainInvoice, SimpleNamespace])
+def test_an_invoice_that_a_step_marked_paid_is_not_charged_again_after_a_wait(boot, world, kind):
+    def collect(invoice):
+        world.do("charge", invoice.who)
+        SEEN.append(invoice)  # which does not make it an object of the module's
+        invoice.paid = True
+
+    def node(state, ctx):
+        invoice = kind(who="ann")
+        for _ in range(3):
+            if not getattr(invoice, "paid", False):
+                ctx.step("collect", collect, invoice)
+            ctx.ask("Go on?", str)
+        ctx.step("file", lambda invoice: world.do("file", invoice.paid), invoice)
+        ctx.ask("Close?", str)
+
+    with boot() as rt:
+        run = rt.run(graph := chain(node), {})
+    with boot(graph) as rt:
+        finish(rt, run)
+    assert world.done == ["charge ann", "file True"]
+
+
+def test_changes_to_self_a_closure_and_a_variable_are_the_same_on_every_replay(rt, world):
+    tries = []
+
+    class Biller:
+        def __init__(self):
+            self.due, self.paid, self.by_name, self.names = (
+                deque([Invoice("ann"), Invoice("bob")]),
+                [],
+                Counter(),
+                {"x"},
+            )
+
+        def charge(self):
+            invoice = self.due.popleft()
+            invoice.receipts.append(Receipt(Decimal("1.5")))
+            self.paid.append(invoice)
+            self.by_name[world.do(invoice.who)] += 1
+            self.names ^= {"x", invoice.who}
+
+    def node(state, ctx):
+        biller, log, total = Biller(), {"old": 1}, 0
+        first = biller.due[0]
+
+        def count():
+            nonlocal total
+            total += 1
+            log.pop("old", None)
+            log[total, "key"] = [total]
+
+        while biller.due:
+            ctx.step("charge", biller.charge)
+            ctx.step("count", count)
+        tries.append((vars(biller), log, total, biller.paid[0] is first))
+        ctx.ask("Close?", str)
+
+    finish(rt, rt.run(chain(node), {}))
+    assert tries[0] == tries[1] and tries[1][1:] == ({(1, "key"): [1], (2, "key"): [2]}, 2, True)
+    assert tries[1][0]["paid"][1] == Invoice("bob", False, [Receipt(Decimal("1.5"))]) and world.done == ["ann", "bob"]
+
+
+def test_a_change_made_before_an_exception_is_made_again(rt, world):
+    def collect(account):
+        account["declines"] += 1
+        raise ValueError(world.do("declined"))
+
+    def node(state, ctx):
+        account = {"declines": 0}
+        while account["declines"] < 2:
+            with contextlib.suppress(ValueError):
+                ctx.step("collect", collect, account)
+            ctx.ask("Go on?", str)
+
+    finish(rt, rt.run(chain(node), {}))
+    assert world.done == ["declined"] * 2
+
+
+def test_steps_side_by_side_and_their_node_each_change_an_object_once(rt, world):
+    tries = []
+
+    class Batch:
+        def __init__(self):
+            self.charged, self.logged, self.total = [], [], 0
+
+        async def charge(self, cents):
+            await asyncio.sleep(0.01 * cents)
+            self.charged.append(world.do(cents))
+            self.total += cents
+
+    async def node(state, ctx):
+        async def one(cents):
+            await ctx.step("charge", batch.charge, cents)
+            await asyncio.sleep(0.001)
+            batch.logged.append(cents)
+
+        batch = Batch()
+        await asyncio.gather(*map(one, [3, 1, 2]))
+        tries.append((batch.charged, sorted(batch.logged), batch.total))
+        await ctx.ask("Close?", str)
+
+    finish(rt, rt.run(chain(node), {}))
+    assert tries == [(world.done, [1, 2, 3], 6)] * 2
+
+
+@pytest.mark.parametrize("where", ["deps", "cache"])
+def test_an_object_that_outlives_the_node_is_left_alone(boot, where):
+    deps = SimpleNamespace(services={"mail": Mailer()})
+    mailer = deps.services["mail"] if where == "deps" else the_mailer()
+
+    def node(state, ctx):
+        ctx.step("send", (ctx.deps.services["mail"] if where == "deps" else the_mailer()).send, "hello")
+        ctx.ask("Close?", str)
+
+    with boot(deps=deps) as rt:
+        run = rt.run(chain(node), {})
+        assert mailer.outbox.pop() == "hello"
+        finish(rt, run)
+    assert mailer.outbox == []
+
+
+@pytest.mark.sqlite_only
+def test_no_credential_that_a_step_keeps_is_stored(boot, workspace):
+    class Client:
+        def log_in(self, key):
+            self.token, self.options, self.copied = "first-4f9a2", {"password": "second-4f9a2"}, key()
+            self.lock, self.user = threading.Lock(), "ann-4f9a2"
+
+    def node(state, ctx):
+        ctx.step("log in", Client().log_in, lambda: ctx.deps["api_key"])
+
+    with boot(deps={"api_key": "third-4f9a2"}) as rt:
+        rt.run(chain(node), {})
+    stored = b"".join(path.read_bytes() for path in workspace.glob("checkpoints.db*"))
+    assert [word for word in ("first", "second", "third", "ann") if f"{word}-4f9a2".encode() in stored] == ["ann"]
+
+
+@pytest.mark.parametrize(("answer", "charges"), [(Outcome.done(), 1), (Outcome.retry(), 2)])
+def test_a_step_that_a_person_settled_has_made_no_changes_so_its_next_call_is_asked_about(rt, world, answer, charges):
+    def collect(invoice):
+        if world.take("charge") == "charge 1":
+            raise OutcomeUnknown("no reply")
+        invoice.paid = True
+
+    def node(state, ctx):
+        invoice = Invoice("ann")
+        for _ in range(2):
+            if not invoice.paid:
+                ctx.step("collect", collect, invoice)
+
+    run = reply(rt, rt.run(chain(node), {}), Outcome.done())
+    assert "changes to its objects" in question(run).prompt
+    assert (reply(rt, run, answer).status, len(world.done)) == ("completed", charges)
+
+
+def test_a_settled_step_that_changes_nothing_is_not_asked_about_again(rt, world):
+    def collect(invoice):
+        if world.take("charge") == "charge 1":
+            raise OutcomeUnknown("no reply")
+
+    def node(state, ctx):
+        for _ in range(3):
+            ctx.step("collect", collect, Invoice("ann"))
+
+    assert (reply(rt, rt.run(chain(node), {}), Outcome.done()).status, len(world.done)) == ("completed", 3)
+
+
+def test_a_change_that_cannot_be_stored_is_asked_about_before_the_step_is_made_again(rt, world):
+    def collect(order):
+        order["charge"] = PlainInvoice(world.do("charge"))
+
+    def node(state, ctx):
+        order = {"charge": None}
+        for _ in range(2):
+            if not order["charge"]:
+                ctx.step("collect", collect, order)
+            ctx.ask("Go on?", str)
+
+    run = reply(rt, reply(rt, rt.run(chain(node), {})), Outcome.done(), to="changes to its objects")
+    assert (finish(rt, run).status, world.done) == ("completed", ["charge"])
+
+
+def test_the_changes_of_a_step_that_ends_after_its_node_has_timed_out_reach_the_next_try(rt, world):
+    async def node(state, ctx):
+        def collect(invoice):
+            loop.call_soon_threadsafe(ctx._attempt.timer.reschedule, 0)
+            threading.Event().wait(0.1)
+            invoice.paid = bool(world.do("charge"))
+
+        loop, invoice = asyncio.get_running_loop(), Invoice("ann")
+        while not invoice.paid:
+            await ctx.step("collect", collect, invoice)
+
+    run = rt.run(chain(node, timeout=HOUR, retry=AT_ONCE), {})
+    while (run := rt.wait(run.id)).status != "completed":
+        assert "changes" not in "".join(each.prompt for each in run.questions)
+    assert world.done == ["charge"]
+
+
+def test_an_undo_is_given_the_arguments_as_its_step_left_them(rt, world):
+    @step(undo=lambda order: world.do("refund", order["id"], order["cents"]))
+    def charge(order):
+        order |= {"id": "ch_1", "cents": 700}
+
+    @workflow(on_failure="undo")
+    def sell():
+        charge({"cents": 1000})
+        raise ValueError("out of stock")
+
+    failure(rt.run, sell, {})
+    assert world.done == ["refund ch_1 700"]
+
+
+def use_credit(account):
+    account["credit"] -= (used := min(account["credit"], 100))
+    return 100 - used
+
+
+@workflow
+def months(ctx, account: dict) -> list[int]:
+    return [ctx.step("charge", use_credit, account, idempotent=True) for _ in range(3)] + [account["credit"]]
+
+
+def test_a_crash_at_any_commit_gives_the_same_amounts():
+    crash_matrix(months, {"account": {"credit": 150}})
+
+
+def test_a_recording_has_the_changes(rt, tmp_path):
+    run = rt.run(months, {"account": {"credit": 150}})
+    record(rt, run.id, path := tmp_path / "run.json")
+    assert replay(path, months).output == run.output == [0, 50, 100, 0]
+
+
+values = st.recursive(st.integers(0, 3), lambda inner: st.lists(inner) | st.dictionaries(st.integers(0, 3), inner))
+
+
+def become(old, new):
+    """Changes a container in place, and keeps those inside it that can be kept."""
+
+    def kept(before, after):
+        return become(before, after) if type(before) is type(after) is not int else after
+
+    if type(old) is list:
+        old[:] = [*map(kept, old, new), *new[len(old) :]]
+    else:
+        entries = {key: kept(old.get(key), value) for key, value in new.items()}
+        old.clear()
+        old.update(entries)
+    return old
+
+
+@given(st.lists(values), st.lists(values))
+def test_the_changes_that_a_picture_finds_turn_an_equal_value_into_the_same(before, after):
+    first, second = ({"root": copy.deepcopy(before)} for _ in range(2))
+    picture = Picture(first, lambda value: True, 10_000)
+    become(first["root"], after)
+    changes = [(follow(second, change.path), change) for change, _ in picture.changes()]
+    for holder, change in changes * 2:
+        apply(holder, change._replace(values=copy.deepcopy(change.values)))
+    assert second["root"] == after
