@@ -87,12 +87,44 @@ def abandoned_steps(backend: Backend, rows: list[RunRow], codec: Codec) -> Itera
             step = row.id, effect.name, effect.identity
             if effect.identity in progress.undone or effect.identity in progress.settled:
                 continue
-            if call.is_in_doubt:
+            if call.child:
+                of_child = () if call.inherited else _steps_of_abandoned_child(backend, call.child, codec)
+                yield from (each for each in of_child if each.key not in progress.undone)
+            elif call.is_in_doubt:
                 yield StepInDoubt(*step, call.operation)
             elif call.result:
                 yield LateOutcome(*step, value=codec.decode_plainly(call.result[0]))
             elif call.error:
                 yield LateOutcome(*step, error=_in_words(call.error))
+
+
+def _steps_of_abandoned_child(backend: Backend, run_id: str, codec: Codec) -> Iterator[StepInDoubt | LateOutcome]:
+    """The node saw none of them. Those that the child's own tasks gave up are listed with their own runs."""
+    if not backend.run(run_id):
+        return
+    rows = backend.tree(run_id).runs
+    outlines = [_with_mail(backend, row) for row in rows]
+    left_out = {identity for outline in outlines for identity in outline.undone}
+    left_out |= {
+        Effect(row.id, *each).identity
+        for row, outline in zip(rows, outlines, strict=True)
+        for each in outline.abandoned.items()
+    }
+    identities, made = dict[tuple[str, int, str], str](), dict[str, LateOutcome]()
+    has_intent = set[tuple[str, int, str]]()  # as an idempotent step has not
+    for stored, record in Follower(backend, run_id):
+        if not isinstance(record, records.OfCall):
+            continue
+        call = stored.run_id, record.task, record.key
+        identity = identities[call] = record.identity or identities.get(call) or call_id(*call)
+        if isinstance(record, records.Call):
+            has_intent.add(call)
+        elif isinstance(record, records.Result | records.Late) and record.value is not UNSET and call in has_intent:
+            made[identity] = LateOutcome(
+                stored.run_id, name_in(record.key), identity, codec.decode_plainly(record.value)
+            )
+    yield from (outcome for identity, outcome in made.items() if identity not in left_out)
+    yield from unknown_outcomes(backend, rows)
 
 
 def _in_words(error: Json) -> str:

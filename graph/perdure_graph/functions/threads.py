@@ -1,18 +1,19 @@
 """Tells a `@step` which node or step it is called for, on a thread that the node started or gave work to.
 
 Such a thread has none of the node's context variables, and the call would go unrecorded. So once any step is defined,
-`Thread.start` and the standard thread pools note who calls them. Outside a node they do what they did.
+`Thread.start` and the standard thread pools note who calls them. `Future.result` tells the node's calls when it times
+out, since the node may then retry one of them. Outside a node all these do what they did.
 """
 
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any, TypeAlias
 
-from perdure_checkpoint.system import bound
+from perdure_checkpoint.system import bound, call_soon
 
 from ..calls import Attempt, StepInfo
 from ..current import CURRENT, INSIDE_STEP
@@ -20,6 +21,7 @@ from ..current import CURRENT, INSIDE_STEP
 _Caller: TypeAlias = Attempt | StepInfo | None  # a node's own code, or a step
 
 _SUBMITTED_BY: ContextVar[_Caller] = ContextVar("perdure_submitted_by", default=None)
+_LAST_MOMENT = 0.02
 _STARTED_BY = "_perdure_started_by"
 _SERVE_EVERYONE = ("concurrent.futures.thread", "perdure")  # the modules of pools' threads
 
@@ -47,6 +49,7 @@ def _caller() -> _Caller:
 
 def follow_threads() -> None:
     _follow_starts()
+    _follow_timeouts()
     _follow_pool(ThreadPoolExecutor, "submit")
     if pools := sys.modules.get("multiprocessing.pool"):
         _follow_pool(
@@ -88,3 +91,20 @@ def _follow_starts() -> None:
         start(self)
 
     threading.Thread.start = start_for_node  # type: ignore[method-assign]
+
+
+@cache
+def _follow_timeouts() -> None:
+    result = Future.result
+
+    @wraps(result)
+    def result_for_node(self: Future[Any], timeout: float | None = None) -> Any:
+        try:
+            return result(self, timeout)
+        except TimeoutError:
+            if not timeout or self.done() or (attempt := calling_attempt()) is None:
+                raise
+        call_soon(attempt.loop, lambda: attempt.is_over or attempt.pacer.note_timeout(attempt.lanes.main))
+        return result(self, _LAST_MOMENT)  # in case its step has just ended, and so is too late to be told
+
+    Future.result = result_for_node  # type: ignore[method-assign,assignment]

@@ -15,7 +15,7 @@ from perdure_checkpoint.codec import Codec, Json
 from ..definition import END, START, Shape
 from . import records
 from .arrivals import Arrival, Arrivals, Rank
-from .call_fold import CallState, address_of, apply_to_call, first_state, hand_over, is_step_or_child
+from .call_fold import START_CHILD, CallState, address_of, apply_to_call, first_state, hand_over, is_step_or_child
 from .views import View, merge
 
 _NO_SHAPE = Shape("", 0, [], [], {}, {})
@@ -116,7 +116,7 @@ class Progress:
         self.undoing: Literal["failed", "cancelled"] | None = None  # how the run ends, once it is being undone
         self.undos: dict[int, Task] = {}  # those of `tasks` that undo, oldest first
         self.is_rung = False  # a steering message may be waiting
-        self.abandoned: dict[str, CallState] = {}  # the steps whose outcomes their finished tasks never saw, by address
+        self.abandoned: dict[str, CallState] = {}  # by address, the steps and children that finished tasks gave up
         self.forget_effects()
 
     def forget_effects(self) -> None:
@@ -267,7 +267,7 @@ class Progress:
         for key, call in task.calls.items():
             if call.undo:
                 self.undoable[address_of(task.id, key)] = call
-            if call.tries and call.is_abandoned:
+            if (call.tries or (call.child and not key.startswith(START_CHILD))) and call.is_abandoned:
                 self.abandoned[address_of(task.id, key)] = call
         if record.anew:
             self.forget_effects()

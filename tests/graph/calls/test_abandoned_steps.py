@@ -72,3 +72,38 @@ def test_a_later_wait_lists_it_and_a_fork_does_not(rt):
     assert (run.status, len(run.unknown_outcomes)) == ("waiting", 1)
     assert rt.fork(rt.checkpoints(run.id)[-1].id).unknown_outcomes == []
     assert len(rt.answer(run.questions[0].id, True).unknown_outcomes) == 1
+
+
+@pytest.mark.parametrize("then", ["completes", "asks", "loses a reply"])
+def test_the_steps_of_a_child_that_was_given_up_are_listed_by_its_parent(rt, then):
+    keys, events = [], []
+
+    async def pay():
+        keys.append(current_step().key)
+        events[0].set()
+        await events[1].wait()
+        if then == "loses a reply":
+            raise OutcomeUnknown("no reply")
+        return "paid"
+
+    async def child(state, ctx):
+        await ctx.step("look", lambda: "found", idempotent=True)
+        await ctx.step("pay", pay)
+        if then == "asks":
+            await ctx.ask("Ship it?", bool)
+
+    async def parent(state, ctx):
+        events.extend([asyncio.Event(), asyncio.Event()])
+        paying = asyncio.ensure_future(ctx.run(chain(child, name="child"), {}))
+        await events[0].wait()
+        paying.cancel()
+        await asyncio.wait([paying])
+        events[1].set()
+
+    run = rt.run(chain(parent), {})
+    late, unknown = (
+        [(each.step, each.key, each.value) for each in run.late_outcomes],
+        [each.key for each in run.unknown_outcomes],
+    )
+    assert (late, unknown) == (([], keys) if then == "loses a reply" else ([("pay", keys[0], "paid")], []))
+    assert run.status == "completed"

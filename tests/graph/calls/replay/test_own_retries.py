@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 
@@ -456,3 +457,26 @@ def test_another_worker_may_make_the_retry(rt, world, from_a_queue):
     run = rt.run(chain(node), {})
     run = run if from_a_queue else reply(rt, run, Outcome.done(), to="may be a retry")
     assert run.state.log == world.done == ["pay ann 1"]
+
+
+def test_a_plain_node_that_stops_waiting_for_a_future_and_submits_it_again_pays_once(rt, world):
+    began, retried = threading.Event(), threading.Event()
+
+    @step
+    def pay(who: str) -> str:
+        began.set()
+        retried.wait(5)
+        return world.take(f"pay {who}")
+
+    def node(state, ctx):
+        with ThreadPoolExecutor() as pool:
+            for _ in range(2):
+                future = pool.submit(pay, "ann")
+                began.wait(0 if world.done else 5)
+                with suppress(TimeoutError):
+                    return {"value": future.result(timeout=5 if world.done else 0.01)}
+                threading.Timer(0.2, retried.set).start()
+
+    run = rt.run(chain(node), {})
+    run = reply(rt, run, Outcome.done(), to="may be a retry")
+    assert (run.status, run.state.value, world.done) == ("completed", "pay ann 1", ["pay ann 1"])
