@@ -104,7 +104,12 @@ def _follow_timeouts() -> None:
         except TimeoutError:
             if not timeout or self.done() or (attempt := calling_attempt()) is None:
                 raise
-        call_soon(attempt.loop, lambda: attempt.is_over or attempt.pacer.note_timeout(attempt.lanes.main))
+        call_soon(attempt.loop, _note_timeout, attempt)
         return result(self, _LAST_MOMENT)  # in case its step has just ended, and so is too late to be told
 
-    Future.result = result_for_node  # type: ignore[method-assign,assignment]
+    Future.result = result_for_node  # type: ignore[method-assign]
+
+
+def _note_timeout(attempt: Attempt) -> None:
+    if not attempt.is_over:
+        attempt.pacer.note_timeout(attempt.lanes.main)

@@ -4,37 +4,33 @@ import asyncio
 import functools
 import inspect
 import random
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
-from msgspec import UNSET
-
 from perdure_checkpoint.codec import Codec, Json, encode_any, hints_of
-from perdure_checkpoint.errors import InvalidInput, NotStorable, PerdureError, StorageError
-from perdure_checkpoint.system import Job, bound, call_soon, running_loop
+from perdure_checkpoint.errors import InvalidInput, PerdureError, StorageError
+from perdure_checkpoint.system import bound, call_soon, running_loop
 
 from ...current import INSIDE_STEP
-from ...definition import Undo, covers, is_async, lost_reply, names, retry_at, unwrapped
-from ...errors import GraphError, LimitExceeded, OutcomeUnknown, ReplayMismatch, Suspended, check_name, summary
+from ...definition import Undo, covers, is_async, retry_at, unwrapped
+from ...errors import GraphError, LimitExceeded, ReplayMismatch, Suspended, check_name, summary
 from ...introspection import label_of
 from ...progress import REPORTED, records
-from ...redaction import kept_for_undo
 from ...runs import Outcome, schema_of
 from ..active_call import ActiveCall
 from ..attempt import Attempt
-from ..exceptions import describe, rebuild, reported, with_members
+from ..exceptions import rebuild, reported, with_members
 from ..failures import ShownStep, call_anew
 from ..from_thread import Runner
-from ..host import LateReport
 from ..matching import Function, Lane, Likeness, digest
 from ..mismatches import require_new, require_same_or_new
 from ..questions import open_question, refuse_ignored_edit, typed
 from ..retries import forget_lost_changes, note_unsettled, require_own_result
 from ..step_info import StepInfo
-from .changes import LOST, Changes, changes_for
+from .changes import changes_for
 from .options import Options
+from .outcomes import Outcomes, Try
 from .recovery import ask_recover
 from .retrying import Retrying
 
@@ -70,22 +66,16 @@ class Step:
         self._raised: Exception | None = None
         self._unknown_because: Exception | None = None  # why the try that has just ended left no outcome
         self._post_error: Exception | None = None  # why its `Begin` record could not be stored
-        self._try_number = 0
-        self._identity: str | None = None  # its idempotency key, if it is being made anew
-        self._outcome_fields: dict[str, Any] = {}  # extra fields for the record of its outcome
-        self._has_begun = self._has_ended = False  # its function, in this attempt
+        self._has_begun = False
         self._retrying: Retrying | None = None
-        self._changes: Changes | None = None
+        self._outcomes: Outcomes  # once its key is settled
         self._work: asyncio.Task[Any] | None = None  # its latest try
-        self._try: tuple[StepInfo, bool]  # what that try knows, and whether it began with a record
-        self._follows_doubt = False  # an earlier try of this idempotent step may have taken effect
         self._shown = ShownStep(attempt, name, fn, args)
         self.key = ""
 
     async def run(self) -> Any:
         attempt, active, options = self._attempt, self._active, self._options
         self.key = self._shown.key = key = await self._find()
-        self._changes = changes_for(attempt, self._fn, self._arguments) if options.is_users else None
         if options.undo:
             attempt.host.undoing.remember(attempt.id_for(key), options.undo)
         if options.undoes:
@@ -109,9 +99,14 @@ class Step:
                 other = await require_new(active, key, is_effect=is_effect, did_not_happen=self._did_not_happen)
             if other:
                 self._ask(f" It may be {other}.")
+        changes = changes_for(attempt, self._fn, self._arguments) if options.is_users else None
+        undo_arguments = functools.partial(_undo_arguments, self._fn, self._args, options)
+        self._outcomes = Outcomes(attempt, key, self._name, options, self._codec, changes, undo_arguments)
         call = await active.outcome(key, self._obtain, self._withdraw, self._note_unsettled)
-        if self._changes:
-            self._restore_changes(self._changes)
+        if not self._outcomes.restore_changes():  # the node may take the work for undone, and ask for it again
+            note_unsettled(active, key, None, self._likeness(), active.lane)
+        elif changes and attempt.unsettled:
+            forget_lost_changes(active, key)
         if call.result:
             if call.successor or attempt.returned_early:
                 require_own_result(active, key)
@@ -184,21 +179,6 @@ class Step:
                 await attempt.shielded(self._perform())
         self._active.note_doubt(False)
 
-    def _restore_changes(self, changes: Changes) -> None:
-        """A node that lacks one of them may take the work for undone, and ask for it again. So a person is asked."""
-        stored = self._attempt.call(self.key).changes or []
-        is_whole = (self._has_ended or LOST not in stored) if changes.are_live else changes.restore(stored, self._name)
-        if is_whole:
-            forget_lost_changes(self._active, self.key)
-        else:
-            note_unsettled(self._active, self.key, None, self._likeness(), self._active.lane)
-
-    def _take_changes(self, *, has_ended: bool) -> Json:
-        """For the record of an outcome. None if there is nothing to say."""
-        call = self._attempt.call(self.key)
-        found = self._changes and self._changes.take(has_ended=has_ended, was_given_up=bool(call.withdrawn))
-        return found or ([] if call.changes else None)
-
     def _note_unsettled(self, timed_out: Lane | None = None) -> None:
         if self._options.is_users and (self._attempt.call(self.key).tries or self._options.idempotent):
             note_unsettled(self._active, self.key, self._work, self._likeness(), timed_out)
@@ -261,7 +241,7 @@ class Step:
         elif outcome.kind == "retry" and self._is_unknown_to_backup():
             self._ask(" Its recover function knows nothing of this key, but the original may have used another.")
         elif outcome.kind == "done":
-            self._record_result(outcome.value)
+            self._outcomes.record_result(outcome.value)
         elif outcome.kind == "failed":
             attempt.record(self.key, records.Error(reported(outcome.value)))
         elif self._unknown_because:
@@ -319,7 +299,7 @@ class Step:
     async def _perform(self) -> None:
         """Make one try: commit the intent, call the function, and commit its outcome."""
         attempt, key, options, fn = self._attempt, self.key, self._options, self._fn
-        self._work = asyncio.current_task()
+        self._work, outcomes = asyncio.current_task(), self._outcomes
         info, was_keyed = StepInfo(self._name, attempt, key), attempt.call(key).keyed
         info._is_looked_up = options.recover is not None
         # An earlier try gave out its key and has no outcome. An error now says nothing about that try.
@@ -328,7 +308,7 @@ class Step:
             fn = wrap(info, fn, options.idempotent)
         if not options.harmless:
             attempt.consume_signals()
-        undoable = self._undo_fields()
+        undoable, follows_doubt = outcomes.intent_to_undo(), False
         if undoable:
             attempt.undoable.add(key)
         if not options.idempotent:
@@ -338,7 +318,7 @@ class Step:
         else:
             if undoable or options.undoes:  # either must be known to have begun
                 call = attempt.call(key)
-                self._follows_doubt = bool(call.undo and not (call.untaken or call.answer))
+                follows_doubt = bool(call.undo and not (call.untaken or call.answer))
                 attempt.record_before_effect(key, records.Begin(**undoable))
             elif not was_keyed and self._must_record_its_key():
                 if self._name in self._process.key_readers:
@@ -350,15 +330,9 @@ class Step:
         if not attempt.host.is_surely_ours() and not await attempt.host.confirm_ownership():
             attempt.suspend()
         call = attempt.call(key)
-        self._unknown_because, self._try_number, self._identity = (
-            None,
-            call.tries,
-            call.identity or attempt.origin(key).get("identity"),
-        )
-        self._try = info, key in attempt.task.calls
-        lingering, self._has_ended = call.lingering, False
-        if self._changes:
-            self._changes.watch()
+        identity, lingering = call.identity or attempt.origin(key).get("identity"), call.lingering
+        outcomes.begin(this_try := Try(info, call.tries, identity, key in attempt.task.calls, follows_doubt))
+        self._unknown_because = None
         timer = None if options.timeout is None else asyncio.timeout(options.timeout)
         try:
             with attempt.host.observing(info, options.about) as report:
@@ -372,8 +346,8 @@ class Step:
                         )
         except Exception as error:
             timed_out = timer is not None and timer.expired()
-            self._has_ended = not timed_out and not self._leaves_doubt(error)
-            cause, is_lost = self._timeout() if timed_out else error, timed_out or self._leaves_doubt(error)
+            cause, is_lost = self._timeout() if timed_out else error, timed_out or outcomes.leaves_doubt(error)
+            this_try.has_ended = not is_lost
             if not options.idempotent and is_lost:
                 self._unknown_because = cause
             elif options.resend and (is_unsettled or (is_lost and info._key_was_read)):
@@ -392,52 +366,22 @@ class Step:
                 raise
             attempt.fail(GraphError(f"Step {self._name!r} raised {summary(error)}. Raise an Exception instead."))
         else:
-            self._has_ended = True
-            self._record_result(value)
+            this_try.has_ended = True
+            self._outcomes.record_result(value)
         attempt.performing.pop(key, None)
         attempt.undoable.discard(key)
+        outcomes.post_if_commit_fails()
         call = attempt.call(key)
-        if self._keeps_its_key() and (call.result or call.error):
-            outcome = (call.result[0], None, call.unstored or None) if call.result else (UNSET, call.error, None)
-            # If this process has lost the run, the outcome still reaches the next owner as mail.
-            attempt.host.if_next_commit_fails(lambda: self._post_late(*outcome))
         if call.result and options.leads_to_step and options.leads_to_step():
             attempt.commit_with_next_effect()
         elif not (options.last and call.result):  # or else the task's own commit will take it
             await attempt.commit()
-
-    def _keeps_its_key(self) -> bool:
-        """False if the next owner may give this key to another call, which must not get this one's late outcome."""
-        info, had_record = self._try
-        return bool(had_record or info._key_was_read or self._options.call_id or self._options.stable)
 
     def _must_record_its_key(self) -> bool:
         """A `call_id` gives the same key on every try. But after a failure, a try may go another way and miss it."""
         options, attempt = self._options, self._attempt
         may_be_missed = not options.call_id or attempt.has_read or attempt.given_up
         return bool(options.resend or (may_be_missed and not options.stable))
-
-    def _leaves_doubt(self, error: Exception) -> bool:
-        options = self._options
-        if any(isinstance(member, OutcomeUnknown) for member in with_members(error)):
-            return True
-        # After a lost reply, a retry for any exception might take a second effect, of which the undo takes back one.
-        is_retried = options.undo and covers(options.retry, error) and not names(options.retry, error)
-        return bool(is_retried and lost_reply(error))
-
-    def _undo_fields(self) -> dict[str, Any]:
-        if (undo := self._options.undo) is None:
-            return {}
-        try:
-            stored = self._kept_for_undo(undo)
-        except NotStorable as error:
-            self._attempt.fail(error)
-        return {"undo": stored, "order": self._attempt.host.next_order(), "untaken": False}
-
-    def _kept_for_undo(self, undo: Undo) -> Json:
-        host, given = self._attempt.host, self._options.undo_arguments
-        arguments = undo.arguments_from(self._fn, self._args) if given is None else undo.wanted_of(given)
-        return kept_for_undo(undo, arguments, self._codec, host.deps, host.secrets)
 
     def _post_begin(self, begin: records.Begin) -> None:
         """An idempotent step is safe to repeat only under the same key, so a replay must know that it had one.
@@ -458,10 +402,11 @@ class Step:
 
     def _note_outcome_fields(self, keyed: bool) -> None:
         call, captured = self._attempt.call(self.key), None if self._options.stable else self._active.query.captured
-        self._outcome_fields = {} if keyed == call.keyed else {"keyed": keyed}
+        fields = self._outcomes.latest.fields
+        fields |= {} if keyed == call.keyed else {"keyed": keyed}
         unchanged = captured and self._attempt.captures.capture(self._fn, self._objects, again=captured)
         if unchanged != captured:
-            self._outcome_fields["captured"] = unchanged
+            fields["captured"] = unchanged
 
     async def _invoke(self, fn: Any, info: StepInfo) -> Any:
         try:
@@ -472,67 +417,13 @@ class Step:
                 try:
                     value = await work
                 except asyncio.CancelledError:
-                    self._leave_behind([work], self._report_late)
+                    self._outcomes.leave_function_behind(work)
                     raise
                 return await value if inspect.isawaitable(value) else value
         except BaseException:
             if running := [job for job in info._threads if not job.is_over]:
-                self._leave_behind(running, self._report_ended)
+                self._outcomes.leave_threads_behind(running)
             raise
-
-    def _leave_behind(self, threads: Sequence[Job[Any]], report: LateReport) -> None:
-        """Threads that outlive this try may yet read its key."""
-        self._attempt.record(self.key, records.Linger(self._process.abandon(threads, report), keyed=True))
-
-    def _report_ended(self, _: asyncio.Future[Any]) -> asyncio.Future[None] | None:
-        """What the step's thread returned is not the step's result. But `recover` can now tell what happened."""
-        return self._post_late() if self._options.recover else None
-
-    def _report_late(self, work: asyncio.Future[Any]) -> asyncio.Future[None] | None:
-        error, self._has_ended = work.exception(), True
-        if error is None and inspect.isawaitable(rest := work.result()):  # as from `lambda: pay()`, with `pay` async
-            if inspect.iscoroutine(rest):
-                rest.close()
-            return self._report_ended(work)
-        if self._attempt.host.stopping and not self._keeps_its_key():  # its `Linger` record may have been lost
-            return None
-        if error is None:
-            try:
-                return self._post_late(self._codec.encode(work.result()))
-            except NotStorable as why:
-                return None if self._options.idempotent else self._post_late(None, unstored=self._why_unstored(why))
-        if not isinstance(error, Exception) or (not self._options.idempotent and self._leaves_doubt(error)):
-            return None
-        return self._post_late(error=self._describe(error))
-
-    def _post_late(self, value: Json = UNSET, error: Json = None, unstored: str | None = None) -> asyncio.Future[None]:
-        late = records.Late(self._try_number, self._identity, value, error, unstored=unstored)
-        late.changes = self._take_changes(has_ended=True) if error or value is not UNSET else None
-        return self._attempt.host.mailbox.post_late(self._attempt.address(self.key), late)
-
-    def _record_result(self, value: Any) -> None:
-        try:
-            self._record_encoded(
-                None if self._options.undoes else self._codec.encode(value, f"the result of {self._name!r}")
-            )
-        except NotStorable as error:
-            if not self._options.idempotent:  # which is simply called again once it is mended
-                self._record_encoded(None, unstored=self._why_unstored(error))
-            self._attempt.fail(error)
-
-    def _why_unstored(self, error: NotStorable) -> str:
-        return str(self._attempt.host.secrets.scrubbed(str(error), self._attempt.task))
-
-    def _record_encoded(self, value: Json, unstored: str | None = None) -> None:
-        attempt, result = self._attempt, records.Result(value, unstored=unstored, **self._outcome_fields)
-        result.changes = self._take_changes(has_ended=self._has_ended)
-        if self._options.undo:
-            result.undo = None if attempt.call(self.key).undo else self._undo_fields()["undo"]
-            if result.changes and self._has_ended:  # its undo is given the arguments as it left them
-                with suppress(NotStorable):
-                    result.undo = self._kept_for_undo(self._options.undo)
-            result.order = attempt.host.next_order()
-        attempt.record(self.key, result)
 
     def _ask_for_result(self) -> None:
         """The step has returned, so it is in no doubt. But its node cannot go on without a value."""
@@ -553,25 +444,8 @@ class Step:
         )
 
     def _record_error(self, error: Exception, *, harmless: bool = False) -> None:
-        failures = self._attempt.call(self.key).failures + 1
-        is_handed_on = isinstance(error, self._options.hands_on)
-        retry = None if is_handed_on else self._options.retry
-        until = retry_at(retry, error, failures, self._process.clock(), random.random())
         self._raised, self._unknown_because = error, None
-        described = self._describe(error) | ({"repeatable": True} if harmless else {})
-        record = records.Error(described, until=until, **self._outcome_fields)
-        record.changes = self._take_changes(has_ended=True)
-        if self._options.undo:
-            is_named = names(self._options.retry, error) and not self._attempt.call(self.key).lingering
-            # An idempotent step names a lost reply because it is safe to send again, and not because nothing happened.
-            is_named = is_named and not (self._options.idempotent and lost_reply(error))
-            record.untaken = harmless or is_handed_on or (is_named and not self._follows_doubt)
-        self._attempt.record(self.key, record)
-
-    def _describe(self, error: Exception) -> Json:
-        repeatable = self._options.idempotent or covers(self._options.retry, error)
-        described = describe(self._codec, error, self._attempt.task, self._attempt.host.secrets)
-        return described | {"repeatable": repeatable} | ({"lost": True} if lost_reply(error) else {})
+        self._outcomes.record_error(error, harmless=harmless)
 
     def _timeout(self) -> TimeoutError:
         return TimeoutError(f"Step {self._name!r} took longer than its timeout of {self._options.timeout} seconds.")
@@ -585,7 +459,7 @@ class Step:
             return
         try:
             value = typed(self._codec, answer["value"], Any if self._returns is None else self._returns)
-            self._record_encoded(self._codec.encode(value, "the value"))
+            self._outcomes.record_encoded(self._codec.encode(value, "the value"))
         except ValueError as error:
             self._ask("", rejected=str(error))
 
@@ -623,6 +497,11 @@ class Step:
         # No service has seen the key of a step that never began, so showing that key would mislead.
         body = self._shown.question(prompt, schema) | ({} if began else {"key": None})
         open_question(attempt, self.key, call.doubt or body, rejected)
+
+
+def _undo_arguments(fn: Any, args: tuple[Any, ...], options: Options, undo: Undo) -> Any:
+    given = options.undo_arguments
+    return undo.arguments_from(fn, args) if given is None else undo.wanted_of(given)
 
 
 def _return_type(fn: Any) -> Any:
