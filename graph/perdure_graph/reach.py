@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .current import is_our_module
 from .introspection import MOST_FUNCTIONS, cells_of, functions_of, is_installed, names_used
 
-__all__ = ["held_by", "reach_of"]
+__all__ = ["Reach", "held_by", "reach_of"]
 
 _MOST_OBJECTS = 100_000
 _ATOMS = (str, int, float, bytes, bool, type(None))
@@ -29,7 +29,7 @@ class Reach(NamedTuple):
 def reach_of(fn: Any, objects: Iterable[Any] = ()) -> Reach:
     """That of a function and of the user's helpers which it names, among them the methods of these objects."""
     reach = Reach(set(), [], list(functions_of([fn])))
-    classes = {base for each in (getattr(fn, "__self__", None), *objects) for base in type(each).__mro__}
+    classes = {base for cls in {*map(type, objects), type(getattr(fn, "__self__", None))} for base in cls.__mro__}
     for function in islice(reach.functions, MOST_FUNCTIONS):
         names = set(names_used(function.__code__))
         values = [function.__globals__[name] for name in names & function.__globals__.keys()]

@@ -19,7 +19,7 @@ from perdure_checkpoint.errors import NotStorable
 
 from ...current import is_our_module
 from ...introspection import changed_names, functions_of, is_installed, writes_in_place
-from ...reach import held_by, reach_of
+from ...reach import Reach, held_by, reach_of
 from ..attempt import Attempt
 from ..matching import is_credential
 from .objects import VARIABLE, Change, Picture, apply, follow
@@ -52,7 +52,7 @@ class Changes:
         picture, stored = self._picture or self._new_picture(), list[Json]()
         if found := list(picture.changes()):
             reach = reach_of(self._fn, picture.holders)
-            codec = self._codec(picture)
+            codec = self._codec(picture, reach)
             # While the node does other things too, a change is the step's only if its code could have made it.
             is_alone = self._was_alone and self._attempt.lanes.alone and not was_given_up
             assigned = {name for each in reach.functions for name in changed_names(each.__code__, "DEREF")}
@@ -72,7 +72,8 @@ class Changes:
         if not (changes := [each for each in stored if each != LOST]):
             return not stored
         attempt, ready = self._attempt, []
-        codec = self._codec(Picture(self._roots, self._is_the_nodes, _FEW_VALUES))
+        picture = Picture(self._roots, self._is_the_nodes, _FEW_VALUES)
+        codec = self._codec(picture, reach_of(self._fn, picture.holders))
         if name not in attempt.outliving:
             attempt.outliving[name] = self._outliving()
         for operation, path, where, values in changes:  # each path is from before the first change
@@ -95,10 +96,11 @@ class Changes:
         return applied == len(stored)
 
     def _new_picture(self) -> Picture:
-        """A step whose code changes nothing is not made to pay for a large object."""
+        """Of a large object, only the parts that the step's code mentions, and those only if it may change any."""
         picture = Picture(self._roots, self._is_the_nodes, _FEW_VALUES)
-        is_enough = picture.is_whole or not self._may_change(picture)
-        return picture if is_enough else Picture(self._roots, self._is_the_nodes, _MOST_VALUES)
+        if picture.is_whole or not self._may_change(picture):
+            return picture
+        return Picture(self._roots, self._is_the_nodes, _MOST_VALUES, reach_of(self._fn, picture.holders).names)
 
     def _stored(self, change: Change, picture: Picture, codec: Codec) -> Iterator[Json]:
         """Nothing for a credential or a client, which the step will get again if it needs one."""
@@ -130,9 +132,9 @@ class Changes:
         functions = reach_of(self._fn, picture.holders).functions if picture.holders else ()
         return any(writes_in_place(function.__code__) for function in functions)
 
-    def _codec(self, picture: Picture) -> Codec:
+    def _codec(self, picture: Picture, reach: Reach) -> Codec:
         """One that knows the classes which the step's objects have, and those which its code names."""
-        named = (value for value in reach_of(self._fn, picture.holders).values if issubclass(type(value), type))
+        named = (value for value in reach.values if issubclass(type(value), type))
         classes = {*map(type, picture.holders), *named} - _CONTAINERS
         return functools.reduce(Codec.knowing, sorted(classes, key=id), self._attempt.host.codec)
 

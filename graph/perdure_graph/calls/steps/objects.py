@@ -6,8 +6,8 @@ indexes, keys and attributes.
 
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import lru_cache
 from itertools import takewhile
 from types import CellType
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -50,7 +50,10 @@ class _Held(NamedTuple):
 class Picture:
     """A shallow copy of each holder that the roots lead to, nearest first, up to `most` members in all."""
 
-    def __init__(self, roots: Mapping[str, Any], may_enter: Callable[[Any], bool], most: int) -> None:
+    def __init__(
+        self, roots: Mapping[str, Any], may_enter: Callable[[Any], bool], most: int, names: Container[str] | None = None
+    ) -> None:
+        """With `names`, it goes through no other attributes."""
         self._held: dict[int, _Held] = {}
         pending: deque[tuple[_Held | None, Iterable[tuple[Any, Any]]]] = deque([(None, roots.items())])
         left = most
@@ -62,7 +65,10 @@ class Picture:
                 held = self._held[id(value)] = _Held(value, parent, key, copy := _members(value))
                 left -= len(copy)
                 if type(copy) is not set and not _ATOMS.issuperset(map(type, _values(copy))):
-                    pending.append((held, copy.items() if type(copy) is dict else enumerate(copy)))
+                    parts: Iterable[tuple[Any, Any]] = copy.items() if type(copy) is dict else enumerate(copy)
+                    if names is not None and _has_attributes(value):
+                        parts = [(name, part) for name, part in parts if name in names or name in _OF_PYDANTIC]
+                    pending.append((held, parts))
         self.is_whole = left > 0
 
     @property
@@ -126,19 +132,27 @@ def _with_present(added: list[Any], present: list[Any]) -> list[Any]:
 
 
 def _members(holder: Any) -> Any:
-    if isinstance(holder, dict):
-        return dict(holder)
-    if isinstance(holder, list | tuple | deque):
-        return list(holder)
-    if isinstance(holder, set):
-        return set(holder)
-    if type(holder) is CellType:
-        with suppress(ValueError):
-            return {VARIABLE: holder.cell_contents}
+    """A shallow copy: a list, a set, or else a dict."""
+    cls: type = type(holder)
+    return _copier(cls)(holder)
+
+
+@lru_cache(1024)
+def _copier(cls: type) -> Callable[[Any], Any]:
+    for kinds, copy in ((dict, dict), (list | tuple | deque, list), (set, set), (CellType, _variable)):
+        if issubclass(cls, kinds):
+            return copy
+    if hasattr(cls, "__pydantic_fields__"):
+        return lambda model: vars(model) | {name: getattr(model, name, None) for name in _OF_PYDANTIC}
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__) or not cls.__dictoffset__
+    return attributes_of if has_slots else lambda holder: vars(holder).copy()
+
+
+def _variable(cell: CellType) -> dict[str, Any]:
+    try:
+        return {VARIABLE: cell.cell_contents}
+    except ValueError:  # it has yet to be assigned
         return {}
-    if hasattr(type(holder), "__pydantic_fields__"):
-        return vars(holder) | {name: getattr(holder, name, None) for name in _OF_PYDANTIC}
-    return attributes_of(holder)
 
 
 def _has_attributes(holder: Any) -> bool:

@@ -327,3 +327,23 @@ def test_the_changes_that_a_picture_finds_turn_an_equal_value_into_the_same(befo
     for holder, change in changes * 2:
         apply(holder, change._replace(values=copy.deepcopy(change.values)))
     assert second["root"] == after
+
+
+def test_a_change_deep_in_a_large_object_is_made_again(rt):
+    tries = []
+
+    class Book:
+        def __init__(self):
+            self.notes = [Invoice("other") for _ in range(2000)]
+            self.invoices = [ModelInvoice(who=str(number)) for number in range(2000)]
+
+        def collect(self, number):
+            self.invoices[number].paid = True
+
+    def node(state, ctx):
+        ctx.step("collect", (book := Book()).collect, 1999)
+        tries.append([each.who for each in book.invoices if each.paid])
+        ctx.ask("Close?", str)
+
+    finish(rt, rt.run(chain(node), {}))
+    assert tries == [["1999"]] * 2
