@@ -13,10 +13,8 @@ from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 MOST_FUNCTIONS = 200
-_SETS_UP = re.compile(r"_*(init|post_init|new|set|with|load|from|update|model_post_init)(_|$)")
+SETS_UP = re.compile(r"_*(init|post_init|new|set|with|load|from|update|model_post_init)(_|$)")
 _LOADS_A_METHOD = ("LOAD_METHOD", "LOAD_ATTR")
-_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR")
-_MUTATOR = re.compile("append|extend|insert|pop|popleft|remove|clear|add|discard|update|setdefault|setattr|sort")
 _LIBRARIES = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -73,7 +71,7 @@ def labels_within_reach(node: Any, without: Any) -> set[str]:
     skipped = {function.__code__ for function in functions_of([without])}
     owner = getattr(node, "__self__", node)
     for function in islice(functions, MOST_FUNCTIONS):
-        codes = list(_codes_in(function.__code__, skipped))
+        codes = list(codes_in(function.__code__, skipped))
         names = {name for code in codes for name in code.co_names}
         labels |= names | set(map(_label_of_code, codes[1:]))
         values = [function.__globals__.get(name) for name in names] + [vars(type(owner)).get(name) for name in names]
@@ -108,7 +106,7 @@ def changing_attributes(cls: type, used: frozenset[str] | None = None) -> frozen
     for name in called:
         for code in methods[name]:
             called += (_names_in(code) & methods.keys()).difference(called)
-            names |= frozenset() if _SETS_UP.match(name) else changed_names(code, "ATTR")
+            names |= frozenset() if SETS_UP.match(name) else changed_names(code, "ATTR")
     return frozenset(names)
 
 
@@ -121,14 +119,6 @@ def changed_names(code: CodeType, kind: str, methods: tuple[str, ...] = ()) -> f
         if one.opname == f"STORE_{kind}"
         or (one.opname == f"LOAD_{kind}" and following.opname in _LOADS_A_METHOD and following.argval in methods)
     )
-
-
-@functools.lru_cache(4096)
-def writes_in_place(code: CodeType) -> bool:
-    """Whether some code may change an object, a container or a variable of an outer function."""
-    instructions = (each for inner in _codes_in(code, set()) for each in dis.get_instructions(inner))
-    assigns = any(each.opname in _STORES for each in instructions) or changed_names(code, "DEREF") & {*code.co_freevars}
-    return bool(assigns or any(map(_MUTATOR.fullmatch, _names_in(code))))
 
 
 def package_of(module: str | None) -> str:
@@ -146,17 +136,17 @@ def _label_of_code(code: CodeType) -> str:
     if code.co_name != "<lambda>":
         return code.co_name
     # Only what every version of Python compiles alike: from 3.12, a comprehension is part of its function.
-    codes = list(_codes_in(code, set()))
+    codes = list(codes_in(code, set()))
     constants = {repr(value) for each in codes for value in each.co_consts if type(value) in (str, int, float)}
     words = sorted({*constants, *code.co_freevars, *(name for each in codes for name in each.co_names)})
     return f"{zlib.crc32(' '.join(words).encode(errors='surrogatepass')):x}"
 
 
-def _codes_in(code: CodeType, skipped: set[CodeType]) -> Iterator[CodeType]:
+def codes_in(code: CodeType, skipped: set[CodeType]) -> Iterator[CodeType]:
     yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType) and inner not in skipped:
-            yield from _codes_in(inner, skipped)
+            yield from codes_in(inner, skipped)
 
 
 def _is_used(variable: str, codes: list[CodeType]) -> bool:
@@ -166,9 +156,9 @@ def _is_used(variable: str, codes: list[CodeType]) -> bool:
 
 @functools.lru_cache(4096)
 def _names_in(code: CodeType) -> frozenset[str]:
-    return frozenset(name for each in _codes_in(code, set()) for name in (each.co_name, *each.co_names))
+    return frozenset(name for each in codes_in(code, set()) for name in (each.co_name, *each.co_names))
 
 
 def names_used(code: CodeType) -> Iterator[str]:
     """The globals and attributes that some code mentions, nested functions included."""
-    return (name for each in _codes_in(code, set()) for name in each.co_names)
+    return (name for each in codes_in(code, set()) for name in each.co_names)

@@ -1,21 +1,35 @@
-"""What the code of a user's function mentions, and which objects the user's modules hold."""
+"""What the code of a user's function mentions and writes to, and which objects the user's modules hold."""
 
 import builtins
+import dis
 import functools
 import gc
+import re
 from collections.abc import Callable, Iterable
 from itertools import islice
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from .current import is_our_module
-from .introspection import MOST_FUNCTIONS, cells_of, functions_of, is_installed, names_used
+from .introspection import (
+    MOST_FUNCTIONS,
+    SETS_UP,
+    cells_of,
+    changed_names,
+    codes_in,
+    functions_of,
+    is_installed,
+    names_used,
+)
 
-__all__ = ["Reach", "held_by", "reach_of"]
+__all__ = ["Reach", "held_by", "mentioned_by", "reach_of", "writes_of"]
 
 _MOST_OBJECTS = 100_000
 _ATOMS = (str, int, float, bytes, bool, type(None))
 _FUNCTIONS = (FunctionType, MethodType, functools.partial, staticmethod, classmethod)
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR")
+_LOADS_A_MEMBER = ("LOAD_ATTR", "LOAD_METHOD")
+_MUTATOR = re.compile("append(left)?|extend|insert|pop(left|item)?|remove|clear|add|discard|update|setdefault|sort")
 _CACHE = type(functools.cache(len))
 _PLAIN_HOLDERS = (dict, list, tuple, set, CellType, MethodType, SimpleNamespace, functools.partial, _CACHE)
 
@@ -54,12 +68,63 @@ def _is_users(helper: FunctionType, caller: FunctionType) -> bool:
     return is_near or not is_installed(helper.__module__ or "")
 
 
+def mentioned_by(functions: Iterable[FunctionType], without: Iterable[FunctionType]) -> set[str]:
+    """The attributes, globals and texts in these functions, other than those that set an object up."""
+    skipped = {function.__code__ for function in without}
+    tops = (each.__code__ for each in functions if each.__code__ not in skipped and not SETS_UP.match(each.__name__))
+    codes = [code for top in tops for code in codes_in(top, skipped)]
+    return {name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str}
+
+
+@functools.lru_cache(4096)
+def writes_of(code: CodeType) -> tuple[tuple[frozenset[str], str], ...]:
+    """Where some code changes an object in place: the variables in each target, and its last attribute or key.
+
+    For `order.lines["tax"] = 1` that is `order` and "tax". A target that begins with a global is left out.
+    """
+    found = [(frozenset([name]), "") for name in changed_names(code, "DEREF") & {*code.co_freevars}]
+    for inner in codes_in(code, set()):
+        instructions = list(dis.get_instructions(inner))
+        found += [(frozenset(), "")] if "setattr" in inner.co_names else []
+        for write in instructions:
+            is_call = write.opname in _LOADS_A_MEMBER and _MUTATOR.fullmatch(write.argval)
+            if is_call or write.opname in _STORES:
+                target = [each for each in instructions if _is_part(each, write) and not (is_call and each is write)]
+                loads = [each for each in target if each.opname.startswith("LOAD_")]
+                if not (loads and loads[0].opname == "LOAD_GLOBAL"):
+                    names = [each.argval for each in target if type(each.argval) is str and _names_a_member(each)]
+                    found.append((frozenset(name for each in target for name in _variables_of(each)), ["", *names][-1]))
+    return tuple(found)
+
+
+def _is_part(instruction: dis.Instruction, whole: dis.Instruction) -> bool:
+    """By their places in the source. From Python 3.13, one instruction may load two variables, and has one's place."""
+    part, around = instruction.positions, whole.positions
+    if not (part and around and part.lineno and part.lineno == around.end_lineno):
+        return False
+    starts = (around.col_offset or 0) if around.lineno == around.end_lineno else 0
+    is_inside = starts <= (part.col_offset or 0) and (part.end_col_offset or 0) <= (around.end_col_offset or 0)
+    return is_inside or (type(instruction.argval) is tuple and "LOAD_FAST" in instruction.opname)
+
+
+def _names_a_member(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "LOAD_CONST" or instruction.opname.endswith(("_ATTR", "_METHOD"))
+
+
+def _variables_of(instruction: dis.Instruction) -> tuple[str, ...]:
+    if "LOAD_FAST" not in instruction.opname and instruction.opname != "LOAD_DEREF":
+        return ()
+    return instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+
+
 def held_by(roots: Iterable[Any], is_users: Callable[[str], bool]) -> dict[int, Any]:
     """The objects that these lead to, by `id`. It passes only through the modules that `is_users` accepts."""
 
     def holds_users_objects(value: Any) -> bool:
         if issubclass(cls := type(value), _PLAIN_HOLDERS):
             return True
+        if is_our_module(cls.__module__):  # of which only a `@step` leads to the user's code
+            return "__wrapped__" in getattr(value, "__dict__", ())
         named = (
             value.__name__ if cls is ModuleType else (value if issubclass(cls, type | FunctionType) else cls).__module__
         )

@@ -37,6 +37,8 @@ class Person:
             world.require(task in self.cleaned_up, f"nothing was undone, yet the run asks: {question.prompt}")
             kind = "questions after a clean-up"
             answer = self._child_stands(question.prompt) if question.kind == "ask" else self._still_stands(question.key)
+        elif "may have changed 'receipt'" in question.prompt:
+            kind, answer = "questions about a change that was lost", True
         elif question.kind == "approval":
             kind, answer = "approvals that were answered", world.agents.decide(question)
         elif question.key:

@@ -15,6 +15,8 @@ from ..errors import ReplayMismatch
 from ..progress import APPROVE, TIMER, is_denial, is_step_or_child, name_in, records
 from .active_call import ActiveCall
 from .attempt import Attempt
+from .failures import call_anew
+from .matching import digest
 from .questions import ask
 
 
@@ -141,6 +143,26 @@ def _arguments_of(attempt: Attempt, key: str) -> str:
 def _has_new_id(attempt: Attempt, key: str, others: list[str]) -> bool:
     own = attempt.origin(key).get("arguments")
     return bool(own) and any(name_in(each) == name_in(key) and attempt.call(each).arguments == own for each in others)
+
+
+async def require_leave_to_go_on(active: ActiveCall, step: str, stale: list[str]) -> None:
+    """Ask a person before a node goes on with objects that lack a change which one of its steps made."""
+    if not stale:
+        return
+    attempt, query = active.attempt, active.query
+    what = ", ".join(repr(name) if name and not name.isdigit() else "an argument" for name in stale)
+    lack = f"Step {step!r} may have changed {what} in its node's objects, and that change could not be made again"
+    prompt = f"{lack}. So the node has what was there before the step, and may act on that. Go on all the same?"
+    may_go_on = await ask(active, prompt, bool, call_id=digest([f"{step} {stale}".encode(errors="replace")]))
+    active.query = query
+    if not may_go_on:
+        call_anew(attempt, active.last_key)
+        attempt.fail(
+            ReplayMismatch(
+                f"{lack}. Change node {attempt.node.name!r} so that its own code sets that value, as from the step's "
+                f"result, then resume run {attempt.host.row.id} and let it go on. Or cancel the run."
+            )
+        )
 
 
 def require_no_skipped_cleanup(attempt: Attempt) -> None:

@@ -9,7 +9,7 @@ lanes         the node's coroutines
 from .captures import Captured, CaptureReader, Likeness, agree
 from .fingerprints import Fingerprints, digest
 from .lanes import THREADS, Lane, Lanes, State, Timeout, is_engine_coroutine, is_third_party
-from .leaves import is_credential, is_scalar
+from .leaves import identifies_row, is_credential, is_scalar
 from .matcher import Function, Matcher, RecordQuery, named_stem, stem_of
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Timeout",
     "agree",
     "digest",
+    "identifies_row",
     "is_credential",
     "is_engine_coroutine",
     "is_scalar",

@@ -111,7 +111,7 @@ class _Reader:
 
     def _read_fields(self, path: str, fields: dict[Any, Any], leaves: Leaves, level: int) -> None:
         if any(fields.get(name) is not None and is_scalar(fields[name]) for name in _IDS):
-            fields = {name: value for name, value in fields.items() if _identifies_row(name, value)}
+            fields = {name: value for name, value in fields.items() if identifies_row(name, value)}
         names = [name for name in fields if type(name) is int or (is_scalar(name) and not is_incidental(name))]
         containers = [name for name in names if not is_scalar(fields[name])]
         for name in names:  # scalars first, and then a share for each container, so that no long list hides the rest
@@ -196,7 +196,7 @@ def _contents(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _identifies_row(name: Any, value: Any) -> bool:
+def identifies_row(name: Any, value: Any) -> bool:
     """Whether a field identifies a row. Steps may change its status, and an id is not enough after a join."""
     if name in _IDS or (isinstance(name, str) and name.endswith("_id")):
         return is_scalar(value) and value != ""

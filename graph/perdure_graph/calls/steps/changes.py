@@ -1,33 +1,38 @@
 """Records what a step changes in its node's objects, and changes them again on a replay, which skips the step's body.
 
 Those are the objects among its arguments, its `self` and its closure. An object that outlives the node, as in `deps` or
-a module, is part of the outside world. It has had the change already, and is left alone.
+a module, is part of the outside world, and is left alone.
 """
 
 import functools
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import CellType, SimpleNamespace
 from typing import Any
 
+from msgspec import UNSET
 from pydantic import BaseModel
 
-from perdure_checkpoint.codec import MAX_BYTES, Codec, Json, dumps, find_unknown
+from perdure_checkpoint.codec import MAX_BYTES, Codec, Json, dumps
 from perdure_checkpoint.errors import NotStorable
 
 from ...current import is_our_module
-from ...introspection import changed_names, functions_of, is_installed, writes_in_place
-from ...reach import Reach, held_by, reach_of
+from ...introspection import changed_names, functions_of, is_installed
+from ...reach import Reach, held_by, mentioned_by, reach_of, writes_of
+from ...redaction import texts_in
 from ..attempt import Attempt
 from ..matching import is_credential
-from .objects import VARIABLE, Change, Picture, apply, follow
+from .copies import Copies
+from .objects import ITERATORS, UNKNOWN_POSITION, VARIABLE, Change, Picture, apply, follow
 
 LOST = "lost"  # stands for the changes that could not be recorded
+_MISSING, _RESULT = "missing", "result"  # what those were changes of; and a result that has some of the node's objects
 
-_FEW_VALUES, _MOST_VALUES = 500, 50_000
-_CONTAINERS = frozenset([list, dict, set, tuple, deque, defaultdict, OrderedDict, Counter, SimpleNamespace, CellType])
+_FEW_VALUES, _MOST_VALUES = 500, 500_000
+_SHORTEST_SECRET = 6
+_CONTAINERS = {list, dict, set, tuple, deque, defaultdict, OrderedDict, Counter, SimpleNamespace, CellType, *ITERATORS}
 _NEUTRAL_BASES = ("builtins", "abc", "typing")
 
 
@@ -35,90 +40,175 @@ class Changes:
     def __init__(self, attempt: Attempt, fn: Any, roots: dict[str, Any]) -> None:
         self._attempt, self._fn, self._roots = attempt, fn, roots
         self._picture: Picture | None = None
-        self._was_alone = True
+        self._was_alone, self._may_write = True, False
+        self._unrestored: set[str] = set()
+        self.result: Any = UNSET  # what the step returned, if that has any of the node's own objects
 
     @property
     def are_live(self) -> bool:
         """Whether the step has run on these very objects."""
         return self._picture is not None
 
+    # When the step runs.
+
     def watch(self) -> None:
         """Call this before each try."""
         self._picture = self._picture or self._new_picture()
         self._was_alone &= self._attempt.lanes.alone
 
-    def take(self, *, has_ended: bool, was_given_up: bool) -> list[Json]:
+    def take(self, *, has_ended: bool, was_given_up: bool, result: Any = None) -> list[Json]:
         """The changes since `watch`, for a record. Unless the function `has_ended` here, some may be missing."""
-        picture, stored = self._picture or self._new_picture(), list[Json]()
-        if found := list(picture.changes()):
+        picture, stored, missing = self._picture or self._new_picture(), list[Json](), set[str]()
+        found = list(picture.changes())
+        returned = Picture({"": result}, self._is_the_nodes, _MOST_VALUES).mutable if picture.mutable else []
+        if returned and not picture.is_whole and not found:
+            picture = self._large_picture(picture)
+        if found or any(map(picture.path_to, returned)):
             reach = reach_of(self._fn, picture.holders)
-            codec = self._codec(picture, reach)
-            # While the node does other things too, a change is the step's only if its code could have made it.
-            is_alone = self._was_alone and self._attempt.lanes.alone and not was_given_up
-            assigned = {name for each in reach.functions for name in changed_names(each.__code__, "DEREF")}
-            for change, names in found:
-                is_variable = change.where == VARIABLE and len(change.path) == 1
-                if is_variable and change.path[0] not in assigned:
+            codec, copies = self._tools(picture, reach)
+            for change in self._made_by_step(found, reach, was_given_up):
+                if credentials := set(filter(_is_secret, (*change.path, change.where))):
+                    missing |= credentials if self._logs_in(credentials) else set()
                     continue
-                if is_alone or all(name in reach.names or name.startswith("__") for name in names):
-                    stored += self._stored(change, picture, codec)
+                try:
+                    stored += self._written(change, picture, codec, copies)
+                except NotStorable:
+                    missing.add(change.name)
+            if any(picture.path_to(each) or copies.has_written(each) for each in returned):
+                with suppress(NotStorable):
+                    self.result = result
+                    stored.append([_RESULT, *copies.write([result], picture.path_to)])
         if stored and len(dumps(stored)) > MAX_BYTES:
-            return [LOST]
-        is_partial = LOST in stored or (not (has_ended and picture.is_whole) and self._may_change(picture))
-        return [each for each in stored if each != LOST] + [LOST] * is_partial
+            stored, missing = [], missing | {change.name for change, _ in found}
+        if picture.holders and not (has_ended and (picture.is_whole or not self._may_write)):
+            missing |= self._may_have_changed()
+        return [*stored, LOST, [_MISSING, sorted(missing)]] if missing else stored
+
+    def _new_picture(self) -> Picture:
+        picture = Picture(self._roots, self._is_the_nodes, _FEW_VALUES)
+        if picture.is_whole:
+            return picture
+        # A step whose code changes nothing is not made to pay for a large object.
+        functions = reach_of(self._fn, picture.holders).functions
+        self._may_write = any(writes_of(each.__code__) for each in functions)
+        return self._large_picture(picture) if self._may_write else picture
+
+    def _large_picture(self, small: Picture) -> Picture:
+        """Only of the parts that the step's code mentions."""
+        return Picture(self._roots, self._is_the_nodes, _MOST_VALUES, reach_of(self._fn, small.holders).names)
+
+    def _made_by_step(
+        self, found: list[tuple[Change, list[str]]], reach: Reach, was_given_up: bool
+    ) -> Iterator[Change]:
+        """While the node does other things too, a change is the step's only if its code could have made it."""
+        is_alone = self._was_alone and self._attempt.lanes.alone and not was_given_up
+        assigned = {name for each in reach.functions for name in changed_names(each.__code__, "DEREF")}
+        for change, names in found:
+            if change.where == VARIABLE and change.path[0] not in assigned:
+                continue
+            if is_alone or all(name in reach.names or name.startswith("__") for name in names):
+                yield change
+
+    def _written(self, change: Change, picture: Picture, codec: Codec, copies: Copies) -> list[Json]:
+        """Nothing for a client, which the step will make again if it needs one."""
+        secrets, is_data = self._attempt.host.secrets, self._attempt.captures.is_data
+        if any(map(secrets.has_always_held, change.values)):
+            return []
+        if change.operation == "advance" and change.where == UNKNOWN_POSITION:
+            raise NotStorable("A generator cannot be taken to where it was.")
+        inside = Picture(
+            {"": change.values}, lambda value: not picture.path_to(value) and self._is_the_nodes(value), _MOST_VALUES
+        )
+        if any(_secrets_in(inside.members)):
+            raise NotStorable("It is a credential.")
+        texts = list(texts_in([[*each.values()] if type(each) is dict else [*each] for each in inside.members]))
+        known = [each for each in _secrets_in(picture.members_now(_FEW_VALUES)) if type(each) is str] if texts else []
+        is_copied = any(secret in text for secret in known if len(secret) >= _SHORTEST_SECRET for text in texts)
+        if is_copied or (texts and secrets.scrubbed(texts, only_credentials=True) != texts):
+            raise NotStorable("It has a credential in it.")
+        try:
+            where = codec.encode(list(change.path)), codec.encode(change.where)
+            return [[change.operation, *where, copies.write(change.values, picture.path_to)]]
+        except NotStorable:
+            if any(map(is_data, change.values)):
+                raise
+            return []
+
+    def _logs_in(self, credentials: set[str]) -> bool:
+        """Whether the step itself sets one. One that a helper sets is taken to be fetched whenever it is needed."""
+        return any(name in credentials for each in functions_of([self._fn]) for _, name in writes_of(each.__code__))
+
+    def _may_have_changed(self) -> set[str]:
+        """The variables, attributes and keys that the step's code writes to, as far as it shows."""
+        outliving = self._outliving()
+        picture = Picture(
+            self._roots, lambda value: self._is_the_nodes(value) and id(value) not in outliving, _FEW_VALUES
+        )
+        own = {function.__code__ for function in functions_of([self._fn])}
+        variables = {name for name, value in self._roots.items() if picture.has_root(value)}
+        if any(map(str.isdigit, variables)):
+            parameters = {
+                name for code in own for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            }
+            variables |= parameters - ({"self"} if hasattr(self._fn, "__self__") else set())
+        members = {name for each in picture.members if type(each) is dict for name in each}
+        found = set[str]()
+        for function in reach_of(self._fn, picture.holders).functions:
+            for bases, name in writes_of(function.__code__):
+                if function.__code__ in own and (bases & variables):
+                    found |= {name} if name else bases & variables
+                elif name in members:
+                    found.add(name)
+        return found
+
+    # On a replay.
 
     def restore(self, stored: list[Json], name: str) -> bool:
         """Make recorded changes again. False if any of them is lost."""
-        if not (changes := [each for each in stored if each != LOST]):
+        if not (entries := [each for each in stored if each != LOST and each[0] != _MISSING]):
             return not stored
         attempt, ready = self._attempt, []
         picture = Picture(self._roots, self._is_the_nodes, _FEW_VALUES)
-        codec = self._codec(picture, reach_of(self._fn, picture.holders))
-        if name not in attempt.outliving:
+        _, copies = self._tools(picture, reach_of(self._fn, picture.holders))
+        find = functools.partial(follow, self._roots)
+        for operation, *parts in entries:  # each path is from before the first change
+            if operation == _RESULT:
+                with suppress(LookupError):
+                    self.result = copies.read(parts[0], find)
+                continue
+            change = Change(operation, (), None, [])
+            try:
+                change = Change(operation, copies.plain(parts[0]), copies.plain(parts[1]), [])
+                change.values.extend([copies.read(each, find) for each in parts[2]])
+                ready.append((find(change.path), change))
+            except LookupError:
+                self._unrestored.add(change.name)
+        if ready and name not in attempt.outliving:
             attempt.outliving[name] = self._outliving()
-        for operation, path, where, values in changes:  # each path is from before the first change
-            with suppress(LookupError):
-                path, where = codec.decode(path), codec.decode(where)
-                items = [
-                    follow(self._roots, codec.decode(data)) if is_path else codec.decode(data)
-                    for is_path, data in values
-                ]
-                if not find_unknown(
-                    [path, where, [item for item, each in zip(items, values, strict=True) if not each[0]]]
-                ):
-                    ready.append((follow(self._roots, path), Change(operation, path, where, items)))
-        applied = 0
         for holder, change in ready:
-            with suppress(AttributeError, TypeError):  # the code has changed, and this is another kind of object
+            try:
                 if id(holder) not in attempt.outliving[name]:
                     apply(holder, change)
-                applied += 1
-        return applied == len(stored)
+            except (AttributeError, TypeError):  # the code has changed, and this is another kind of object
+                self._unrestored.add(change.name)
+        return not self._unrestored and LOST not in stored
 
-    def _new_picture(self) -> Picture:
-        """Of a large object, only the parts that the step's code mentions, and those only if it may change any."""
-        picture = Picture(self._roots, self._is_the_nodes, _FEW_VALUES)
-        if picture.is_whole or not self._may_change(picture):
-            return picture
-        return Picture(self._roots, self._is_the_nodes, _MOST_VALUES, reach_of(self._fn, picture.holders).names)
+    def stale(self, stored: list[Json]) -> list[str]:
+        """The names of what lacks a change, and is used by other code of the node than the step's own."""
+        missing = {name for each in stored if each[0] == _MISSING for name in each[1]} | self._unrestored
+        holders = Picture(self._roots, self._is_the_nodes, _FEW_VALUES).holders
+        own = reach_of(self._fn, holders).functions
+        used = mentioned_by(reach_of(self._attempt.node.fn, holders).functions, without=own)
+        variables = {name for each in functions_of([self._fn]) for name in each.__code__.co_varnames} | {*self._roots}
+        return sorted(name for name in missing if name in used or name in variables or not name)
 
-    def _stored(self, change: Change, picture: Picture, codec: Codec) -> Iterator[Json]:
-        """Nothing for a credential or a client, which the step will get again if it needs one."""
-        secrets = self._attempt.host.secrets
-        if any(map(_is_secret, (*change.path, change.where))) or any(map(secrets.has_always_held, change.values)):
-            return
-        try:
-            values = [
-                [True, codec.encode(list(path))] if (path := picture.path_to(value)) else [False, codec.encode(value)]
-                for value in change.values
-            ]
-            stored = [change.operation, codec.encode(list(change.path)), codec.encode(change.where), values]
-        except NotStorable:
-            if any(self._attempt.captures.is_data(value) for value in change.values):
-                yield LOST
-            return
-        has_secret = any(map(_is_secret, _keys_in(stored))) or secrets.scrubbed(stored, only_credentials=True) != stored
-        yield LOST if has_secret else stored
+    def _outliving(self) -> dict[int, Any]:
+        """Looked for on the replay, since the step itself may have put its argument in a module's list."""
+        attempt, package = self._attempt, self._attempt.captures.package
+        modules = (sys.modules.get(each.__module__) for each in functions_of([attempt.node.fn, self._fn]))
+        return held_by([attempt.host.deps, attempt.node.fn, *modules], functools.partial(_is_users, package=package))
+
+    # For both.
 
     def _is_the_nodes(self, value: Any) -> bool:
         """Whether to look inside a value. A library's object, such as a client or a row, keeps its own state."""
@@ -128,21 +218,17 @@ class Changes:
             return False
         return not captures.is_long_lived(value) and not self._attempt.host.secrets.has_always_held(value)
 
-    def _may_change(self, picture: Picture) -> bool:
-        functions = reach_of(self._fn, picture.holders).functions if picture.holders else ()
-        return any(writes_in_place(function.__code__) for function in functions)
-
-    def _codec(self, picture: Picture, reach: Reach) -> Codec:
-        """One that knows the classes which the step's objects have, and those which its code names."""
+    def _tools(self, picture: Picture, reach: Reach) -> tuple[Codec, Copies]:
+        """They know the classes which the step's objects have, and those which its code names."""
         named = (value for value in reach.values if issubclass(type(value), type))
-        classes = {*map(type, picture.holders), *named} - _CONTAINERS
-        return functools.reduce(Codec.knowing, sorted(classes, key=id), self._attempt.host.codec)
-
-    def _outliving(self) -> dict[int, Any]:
-        """Looked for on the replay, since the step itself may have put its argument in a module's list."""
-        attempt, package = self._attempt, self._attempt.captures.package
-        modules = (sys.modules.get(each.__module__) for each in functions_of([attempt.node.fn, self._fn]))
-        return held_by([attempt.host.deps, attempt.node.fn, *modules], functools.partial(_is_users, package=package))
+        classes: list[type] = sorted({*map(type, picture.holders), *named} - _CONTAINERS, key=id)
+        codec, package = (
+            functools.reduce(Codec.knowing, classes, self._attempt.host.codec),
+            self._attempt.captures.package,
+        )
+        return codec, Copies(
+            codec, (cls for cls in (*codec.types.annotated(), *classes) if _is_plain_class(cls, package))
+        )
 
 
 def changes_for(attempt: Attempt, fn: Any, arguments: list[Any]) -> Changes | None:
@@ -177,9 +263,6 @@ def _is_secret(name: Any) -> bool:
     return is_credential(name) or name in ("token", "_token")
 
 
-def _keys_in(data: Json) -> Iterator[str]:
-    """Those that have a value."""
-    if type(data) is dict:
-        yield from (key for key, value in data.items() if value)
-    for part in data.values() if type(data) is dict else data if type(data) is list else ():
-        yield from _keys_in(part)
+def _secrets_in(members: Iterable[Any]) -> Iterator[Any]:
+    mappings = (each for each in members if type(each) is dict)
+    return (value for each in mappings for name, value in each.items() if _is_secret(name) and value is not None)

@@ -1,33 +1,44 @@
 """Finds what has changed inside some objects, and makes the same changes to others.
 
-A *holder* is a list, dict, set, variable or object that can change. A *path* leads to one: the name of a root, and then
-indexes, keys and attributes.
+A *holder* is a list, dict, set, iterator, variable or object that can change. A *path* leads to one: the name of a
+root, and then keys, attributes and indexes. An index comes with a checksum of its item, since the list may have moved.
 """
 
 import operator
+import zlib
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import takewhile
-from types import CellType
+from itertools import count, islice, takewhile
+from types import CellType, GeneratorType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ...introspection import attributes_of
+from ..matching import identifies_row
 
 Path: TypeAlias = tuple[Any, ...]
 
 _ATOMS = frozenset([str, int, float, bool, bytes, type(None)])
 _OF_PYDANTIC = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 VARIABLE = "cell_contents"  # the one member of a closure's cell
+_COLLECTIONS: tuple[Iterable[Any], ...] = ([], (), range(0), {}, {}.values(), {}.items(), set())
+ITERATORS = {count, GeneratorType, *(type(iter(each)) for each in _COLLECTIONS)}
+UNKNOWN_POSITION, _ENDED = "unknown", "ended"  # of a generator
 
 
 class Change(NamedTuple):
     """`where` is a key or attribute. For `splice` it is how many items stay at the start, and how many at the end."""
 
-    operation: Literal["set", "delete", "extend", "splice", "add", "discard"]
+    operation: Literal["set", "delete", "extend", "splice", "add", "discard", "advance"]
     path: Path
     where: Any
     values: list[Any]
+
+    @property
+    def name(self) -> str:
+        """The last variable, attribute or key on the way to what changed."""
+        keys = (*self.path, self.where) if self.operation in ("set", "delete") else self.path
+        return ["", *(key for key in keys if type(key) is str and key != VARIABLE and not key.startswith("__"))][-1]
 
 
 class _Held(NamedTuple):
@@ -38,7 +49,10 @@ class _Held(NamedTuple):
 
     @property
     def path(self) -> Path:
-        return tuple(each.key for each in self.lineage())
+        return tuple(
+            (each.key, _check(each.members)) if each.parent and type(each.parent.members) is list else each.key
+            for each in self.lineage()
+        )
 
     def lineage(self) -> list["_Held"]:
         found = [self]
@@ -62,7 +76,7 @@ class Picture:
             for key, value in members:
                 if type(value) in _ATOMS or id(value) in self._held or left <= 0 or not may_enter(value):
                     continue
-                held = self._held[id(value)] = _Held(value, parent, key, copy := _members(value))
+                held = self._held[id(value)] = _Held(value, parent, key, copy := members_of(value))
                 left -= len(copy)
                 if type(copy) is not set and not _ATOMS.issuperset(map(type, _values(copy))):
                     parts: Iterable[tuple[Any, Any]] = copy.items() if type(copy) is dict else enumerate(copy)
@@ -75,16 +89,38 @@ class Picture:
     def holders(self) -> list[Any]:
         return [held.holder for held in self._held.values()]
 
-    def path_to(self, value: Any) -> Path | None:
+    @property
+    def mutable(self) -> list[Any]:
+        return [holder for holder in self.holders if type(holder) not in (tuple, CellType)]
+
+    @property
+    def members(self) -> list[Any]:
+        """The copies."""
+        return [held.members for held in self._held.values()]
+
+    def members_now(self, most: int) -> Iterator[Any]:
+        return (members_of(held.holder) for held in islice(self._held.values(), most))
+
+    def has_root(self, value: Any) -> bool:
+        """For a variable, whether it was read and has more than a library's or a long-lived object."""
         held = self._held.get(id(value))
+        content = held.members.get(VARIABLE) if held and type(value) is CellType else None
+        return bool(held) and (type(content) in _ATOMS or id(content) in self._held)
+
+    def path_to(self, value: Any) -> Path | None:
+        held = None if type(value) is tuple else self._held.get(id(value))
         return held and held.path
 
     def changes(self) -> Iterator[tuple[Change, list[str]]]:
         """Each with the names of the attributes on the way to it."""
         for held in self._held.values():
-            if _is_unchanged(held.members, now := _members(held.holder)):
+            if _is_unchanged(held.members, now := members_of(held.holder)):
                 continue
             names = [each.key for each in held.lineage() if each.parent and _has_attributes(each.parent.holder)]
+            if type(held.holder) in ITERATORS:
+                if now != held.members:
+                    yield Change("advance", held.path, now["position"], []), names
+                continue
             for change in _differences(held.path, held.members, now):
                 yield change, [*names, change.where] if _has_attributes(held.holder) else names
 
@@ -93,13 +129,32 @@ def follow(roots: Mapping[str, Any], path: Path) -> Any:
     """Raises `LookupError` if the objects are of another shape now."""
     value = roots[path[0]]
     for key in path[1:]:
-        if isinstance(value, dict) and key not in value:  # which a `defaultdict` would add
-            raise KeyError(key)
         try:
-            value = value[key] if isinstance(value, dict | list | tuple | deque) else _members(value)[key]
-        except TypeError as error:
+            if isinstance(value, list | tuple | deque):
+                value = _item(value, *key)
+            else:
+                value = dict.get(value, key, KeyError) if isinstance(value, dict) else members_of(value)[key]
+        except (TypeError, ValueError) as error:
             raise LookupError(key) from error
+        if value is KeyError:
+            raise KeyError(key)
     return value
+
+
+def _item(items: Any, index: int, check: int) -> Any:
+    def fits(item: Any) -> bool:
+        return type(item) not in _ATOMS and _check(members_of(item)) == check
+
+    if index < len(items) and fits(items[index]):
+        return items[index]
+    [item] = filter(fits, items)
+    return item
+
+
+def _check(members: Any) -> int:
+    """Of the ids and names in a holder, which tell it from the others in its list."""
+    named = members.items() if type(members) is dict else ()
+    return zlib.crc32(ascii(sorted(str(part) for name, part in named if identifies_row(name, part))).encode()) & 0xFFFFF
 
 
 def apply(holder: Any, change: Change) -> None:
@@ -112,6 +167,8 @@ def apply(holder: Any, change: Change) -> None:
         items[middle] = _with_present(values, items[middle]) if operation == "extend" else values
         holder.clear()
         holder.extend(items)
+    elif operation == "advance":
+        _advance(holder, where)
     elif operation == "add":
         holder.update(values)
     elif operation == "discard":
@@ -122,8 +179,28 @@ def apply(holder: Any, change: Change) -> None:
         holder.pop(where, None)
     elif operation == "set":
         object.__setattr__(holder, where, *values)
-    elif where in _members(holder):
+    elif where in members_of(holder):
         object.__delattr__(holder, where)
+
+
+def _advance(iterator: Any, position: Any) -> None:
+    if position == _ENDED:
+        iterator.close()
+        return
+    while _position(iterator)["position"] < position:
+        next(iterator)
+
+
+def _position(iterator: Any) -> dict[str, Any]:
+    """A number that grows as it is read. A generator has none, so only its variables show that it has moved."""
+    if type(iterator) is GeneratorType:
+        if (frame := iterator.gi_frame) is None:
+            return {"position": _ENDED}
+        return {"position": UNKNOWN_POSITION, "signs": str([frame.f_lasti, *map(id, frame.f_locals.values())])}
+    if type(iterator) is count:
+        start = repr(iterator).removeprefix("count(").removesuffix(")").partition(",")[0]
+        return {"position": int(start) if start.isdigit() else 0}
+    return {"position": -operator.length_hint(iterator)}
 
 
 def _with_present(added: list[Any], present: list[Any]) -> list[Any]:
@@ -131,7 +208,7 @@ def _with_present(added: list[Any], present: list[Any]) -> list[Any]:
     return merged + present
 
 
-def _members(holder: Any) -> Any:
+def members_of(holder: Any) -> Any:
     """A shallow copy: a list, a set, or else a dict."""
     cls: type = type(holder)
     return _copier(cls)(holder)
@@ -139,6 +216,8 @@ def _members(holder: Any) -> Any:
 
 @lru_cache(1024)
 def _copier(cls: type) -> Callable[[Any], Any]:
+    if cls in ITERATORS:
+        return _position
     for kinds, copy in ((dict, dict), (list | tuple | deque, list), (set, set), (CellType, _variable)):
         if issubclass(cls, kinds):
             return copy
@@ -156,7 +235,7 @@ def _variable(cell: CellType) -> dict[str, Any]:
 
 
 def _has_attributes(holder: Any) -> bool:
-    return not isinstance(holder, dict | list | tuple | deque | set | CellType)
+    return not isinstance(holder, dict | list | tuple | deque | set | CellType) and type(holder) not in ITERATORS
 
 
 def _values(members: Any) -> Iterable[Any]:

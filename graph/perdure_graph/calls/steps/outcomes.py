@@ -86,20 +86,33 @@ class Outcomes:
             return self.latest.has_ended or LOST not in stored
         return self._changes.restore(stored, self._name)
 
+    def stale_names(self) -> list[str]:
+        """Once `restore_changes` has failed: those of the variables, attributes and keys that the node may rely on."""
+        return self._changes.stale(self._attempt.call(self._key).changes or []) if self._changes else []
+
+    def with_nodes_objects(self, result: Any) -> Any:
+        """In place of a copy, a result that has the node's own objects, unless those are no longer as recorded."""
+        if not self._changes or self._changes.result is UNSET:
+            return result
+        with suppress(NotStorable):
+            if [self._codec.encode(self._changes.result)] == self._attempt.call(self._key).result:
+                return self._changes.result
+        return result
+
     # In the journal.
 
     def record_result(self, value: Any) -> None:
         try:
             what = f"the result of {self._name!r}"
-            self.record_encoded(None if self._options.undoes else self._codec.encode(value, what))
+            self.record_encoded(None if self._options.undoes else self._codec.encode(value, what), returned=value)
         except NotStorable as error:
             if not self._options.idempotent:  # which is simply called again once it is mended
                 self.record_encoded(None, unstored=self._why_unstored(error))
             self._attempt.fail(error)
 
-    def record_encoded(self, value: Json, unstored: str | None = None) -> None:
+    def record_encoded(self, value: Json, unstored: str | None = None, *, returned: Any = None) -> None:
         attempt, result = self._attempt, records.Result(value, unstored=unstored, **self.latest.fields)
-        result.changes = self._take_changes(has_ended=self.latest.has_ended)
+        result.changes = self._take_changes(returned, has_ended=self.latest.has_ended)
         if undo := self._options.undo:
             result.undo = None if attempt.call(self._key).undo else self.intent_to_undo()["undo"]
             if result.changes and self.latest.has_ended:  # its undo is given the arguments as it left them
@@ -178,10 +191,12 @@ class Outcomes:
 
     # Parts of records.
 
-    def _take_changes(self, *, has_ended: bool) -> Json:
+    def _take_changes(self, returned: Any = None, *, has_ended: bool) -> Json:
         """None if there is nothing to say."""
         call = self._attempt.call(self._key)
-        found = self._changes and self._changes.take(has_ended=has_ended, was_given_up=bool(call.withdrawn))
+        found = self._changes and self._changes.take(
+            has_ended=has_ended, was_given_up=bool(call.withdrawn), result=returned
+        )
         return found or ([] if call.changes else None)
 
     def _kept_for_undo(self, undo: Undo) -> Json:

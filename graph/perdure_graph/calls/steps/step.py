@@ -24,7 +24,7 @@ from ..exceptions import rebuild, reported, with_members
 from ..failures import ShownStep, call_anew
 from ..from_thread import Runner
 from ..matching import Function, Lane, Likeness, digest
-from ..mismatches import require_new, require_same_or_new
+from ..mismatches import require_leave_to_go_on, require_new, require_same_or_new
 from ..questions import open_question, refuse_ignored_edit, typed
 from ..retries import forget_lost_changes, note_unsettled, require_own_result
 from ..step_info import StepInfo
@@ -105,13 +105,15 @@ class Step:
         call = await active.outcome(key, self._obtain, self._withdraw, self._note_unsettled)
         if not self._outcomes.restore_changes():  # the node may take the work for undone, and ask for it again
             note_unsettled(active, key, None, self._likeness(), active.lane)
+            await require_leave_to_go_on(active, self._name, self._outcomes.stale_names())
         elif changes and attempt.unsettled:
             forget_lost_changes(active, key)
         if call.result:
             if call.successor or attempt.returned_early:
                 require_own_result(active, key)
             what = f"result of step {self._name!r}"
-            return attempt.replayed(self._codec, call.result[0], what, ", or name it in the step's returns=")
+            result = attempt.replayed(self._codec, call.result[0], what, ", or name it in the step's returns=")
+            return self._outcomes.with_nodes_objects(result)
         if call.error.get("lost") and (call.keyed or options.recover or options.undo):
             self._note_unsettled()
         raise attempt.note_raised(key, self._rebuilt(call.error)) from self._raised

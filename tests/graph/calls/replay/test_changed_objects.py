@@ -1,11 +1,13 @@
 """A step may change its arguments, its `self` and its closure. A replay skips its body, and makes those changes."""
 
+import argparse
 import asyncio
 import contextlib
 import copy
 import functools
+import itertools
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from decimal import Decimal
 from types import SimpleNamespace
@@ -20,7 +22,7 @@ from perdure.testing import crash_matrix, record, replay
 from perdure_graph.calls.steps.objects import Picture, apply, follow
 from tests.support import chain, failure
 
-from .kit import AT_ONCE, HOUR, finish, question, reply
+from .kit import AT_ONCE, HOUR, finish, mismatch, question, reply
 
 SEEN = []
 
@@ -193,7 +195,7 @@ def test_no_credential_that_a_step_keeps_is_stored(boot, workspace):
     class Client:
         def log_in(self, key):
             self.token, self.options, self.copied = "first-4f9a2", {"password": "second-4f9a2"}, key()
-            self.lock, self.user = threading.Lock(), "ann-4f9a2"
+            self.lock, self.user, self.url = threading.Lock(), "ann-4f9a2", f"/pay?k={self.token}"
 
     def node(state, ctx):
         ctx.step("log in", Client().log_in, lambda: ctx.deps["api_key"])
@@ -218,6 +220,7 @@ def test_a_step_that_a_person_settled_has_made_no_changes_so_its_next_call_is_as
                 ctx.step("collect", collect, invoice)
 
     run = reply(rt, rt.run(chain(node), {}), Outcome.done())
+    run = reply(rt, run, True, to="may have changed 'paid'")
     assert "changes to its objects" in question(run).prompt
     assert (reply(rt, run, answer).status, len(world.done)) == ("completed", charges)
 
@@ -234,19 +237,142 @@ def test_a_settled_step_that_changes_nothing_is_not_asked_about_again(rt, world)
     assert (reply(rt, rt.run(chain(node), {}), Outcome.done()).status, len(world.done)) == ("completed", 3)
 
 
-def test_a_change_that_cannot_be_stored_is_asked_about_before_the_step_is_made_again(rt, world):
-    def collect(order):
-        order["charge"] = PlainInvoice(world.do("charge"))
+def put_a_row(books):
+    books.row = argparse.Namespace(payee="bob")
+
+
+def log_in(books):
+    books.token = "t-1"
+
+
+def read_one(books):
+    next(books.lines)
+
+
+@pytest.mark.parametrize(("change", "name"), [(put_a_row, "row"), (log_in, "token"), (read_one, "lines")])
+def test_a_node_goes_on_without_a_change_that_could_not_be_stored_only_if_a_person_says_so(rt, world, change, name):
+    def node(state, ctx):
+        books = SimpleNamespace(row=None, token=None, lines=(line for line in "ab"))
+        ctx.step("change", change, books)
+        ctx.ask("Pay?", str)
+        ctx.step("pay", world.do, "pay", books.row, books.token, next(books.lines))
+
+    run = reply(rt, rt.run(chain(node), {}))
+    failed = mismatch(reply, rt, run, False, to=f"may have changed {name!r}")
+    assert "its own code sets that value" in str(failed) and world.done == []
+    assert reply(rt, rt.resume(run.id), True).status == "completed" and world.done == ["pay None None a"]
+
+
+def test_a_token_or_a_client_that_a_helper_gets_when_it_needs_one_raises_no_question(rt, world):
+    class Client:
+        token = lock = None
+
+        def prepare(self):
+            self.token, self.lock = self.token or "t-1", self.lock or threading.Lock()
+
+        def pay(self):
+            self.prepare()
+            world.do("pay", self.token)
+
+        def refund(self):
+            self.prepare()
+            world.do("refund", self.token)
 
     def node(state, ctx):
-        order = {"charge": None}
-        for _ in range(2):
-            if not order["charge"]:
-                ctx.step("collect", collect, order)
+        client = Client()
+        for action in (client.pay, client.pay, client.refund):
+            ctx.step(action.__name__, action)
             ctx.ask("Go on?", str)
 
-    run = reply(rt, reply(rt, rt.run(chain(node), {})), Outcome.done(), to="changes to its objects")
-    assert (finish(rt, run).status, world.done) == ("completed", ["charge"])
+    run = rt.run(chain(node), {})
+    for _ in range(3):
+        run = reply(rt, run, to="Go on?")
+    assert (run.status, world.done) == ("completed", ["pay t-1", "pay t-1", "refund t-1"])
+
+
+def test_new_objects_come_back_with_their_classes_and_as_the_same_object_wherever_they_are(rt):
+    tries = []
+
+    def plan(books, sellers):
+        books.batches = [PlainInvoice(each.who) for each in sellers]
+        books.by_name = defaultdict(list, ann=[books.batches[0], (sellers[0], ModelInvoice(who="cy"))])
+
+    def node(state, ctx):
+        ctx.step("plan", plan, books := SimpleNamespace(), sellers := [Invoice("ann")])
+        [batch, (seller, model)] = books.by_name["ann"]
+        tries.append(
+            [batch is books.batches[0], vars(batch), seller is sellers[0], model.model_dump(exclude_unset=True)]
+        )
+        tries[-1].append(books.by_name["bob"])
+        ctx.ask("Close?", str)
+
+    finish(rt, rt.run(chain(node), {}))
+    assert tries == [[True, {"who": "ann", "paid": False}, True, {"who": "cy"}, []]] * 2
+
+
+def test_a_result_that_has_the_nodes_own_objects_is_no_copy_of_them(rt, world):
+    def due(invoices: list[Invoice]) -> list[Invoice]:
+        return [each for each in invoices if not each.paid]
+
+    def collect(invoice):
+        invoice.paid = bool(world.do("charge", invoice.who))
+
+    def node(state, ctx):
+        invoices = [Invoice("ann"), Invoice("bob", paid=True)]
+        for _ in range(2):
+            for invoice in ctx.step("due", due, invoices):
+                ctx.step("collect", collect, invoice)
+            ctx.ask("Go on?", str)
+
+    finish(rt, rt.run(chain(node), {}))
+    assert world.done == ["charge ann"]
+
+
+def test_an_iterator_and_a_counter_go_on_from_where_a_step_left_them(rt, world):
+    def pay_two(names, numbers):
+        return [world.do(name, next(numbers)) for name in itertools.islice(names, 2)]
+
+    def node(state, ctx):
+        names, numbers = iter(["ann", "bob", "cy"]), itertools.count(1)
+        while ctx.step("pay", pay_two, names, numbers):
+            ctx.ask("Go on?", str)
+
+    finish(rt, rt.run(chain(node), {}))
+    assert world.done == ["ann 1", "bob 2", "cy 3"]
+
+
+def test_a_change_finds_its_object_in_a_list_that_is_in_another_order_now(rt):
+    names, tries = ["ann", "bob"], []
+
+    class Book:
+        def __init__(self):
+            self.invoices = list(map(Invoice, names))
+
+        def collect(self):
+            self.invoices[0].paid = True
+
+    def node(state, ctx):
+        ctx.step("collect", (book := Book()).collect, call_id="ann")
+        tries.append([each.who for each in book.invoices if each.paid])
+        names.reverse()
+        ctx.ask("Close?", str)
+
+    finish(rt, rt.run(chain(node), {}))
+    assert tries == [["ann"]] * 2
+
+
+def test_a_step_that_recover_settles_does_not_let_its_node_pay_an_old_balance_unasked(rt, world):
+    def pay(account):
+        world.do("pay", account["balance"])
+        if world.done:
+            raise OutcomeUnknown("no reply")
+        account["balance"] = 0
+
+    def node(state, ctx):
+        ctx.step("pay", pay, account := {"balance": 100}, recover=lambda key: Outcome.done(None))
+        ctx.step("pay the rest", world.do, "pay", account["balance"])
+
+    assert "may have changed 'balance'" in question(rt.run(chain(node), {})).prompt and world.done == ["pay 100"]
 
 
 def test_the_changes_of_a_step_that_ends_after_its_node_has_timed_out_reach_the_next_try(rt, world):
