@@ -388,6 +388,8 @@ class Pacer:
             return 0
         if states - {State.MATCHING, State.PARKED, State.WITHDRAWN} or (matching and self._is_busy()):
             if (left := self._time_left(next(iter(matching)), DEADLINE_SECONDS)) == 0:
+                if not self._is_busy() and all(map(self._is_behind_a_wait, filter(None, awaited.values()))):
+                    return self._suspend()
                 self.is_overdue = True
                 for waiter in list(matching):
                     self._release(waiter, State.MATCHING, False)
@@ -397,6 +399,11 @@ class Pacer:
         if withdrawn := self._waiters[State.WITHDRAWN]:
             return self._revive(min(withdrawn, key=lambda waiter: self._calls[waiter.key].withdrawn))
         return self._suspend() if self._waiters[State.PARKED] else None
+
+    def _is_behind_a_wait(self, lane: Lane) -> bool:
+        """Whether a lane may want a lock that another holds while it waits. It can come to its records after that."""
+        holders = (waiter.lane for waiter in self._waiters[State.PARKED])
+        return lane.state is State.RUNNING and any(map(lane.may_be_locked_out_by, holders))
 
     def _time_left(self, waiter: _Waiter, seconds: float) -> float | None:
         if self._attempt.operations:  # a lane may be waiting for that step, however long it takes

@@ -333,3 +333,30 @@ def test_a_race_stays_decided_after_a_kill(app):
     shop.killed("[rt.run(graph, {}, thread='t'), rt.signal('t', 'cancelled')]")
     assert shop("[rt.signal('t', 'paid', 1), rt.recover(), rt.runs()[0].state.log][-1]") == ["release", 1]
     assert shop.effects == ["release"]
+
+
+def test_a_new_call_waits_with_the_run_if_a_record_like_it_is_behind_a_lock_whose_holder_waits(rt, world, monkeypatch):
+    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.2)
+    monkeypatch.setattr("perdure_graph.calls.pacing.PATIENCE_SECONDS", 0.2)
+
+    async def node(state, ctx):
+        lock, is_replay = asyncio.Lock(), bool(world.done)
+
+        async def pay_ann(lock):
+            for _ in range(3 * is_replay):
+                await asyncio.sleep(0)
+            async with lock:
+                await ctx.step("pay", world.do, "ann")
+
+        async def hold(lock):
+            async with lock:
+                await ctx.ask("Let go?", str)
+
+        async def pay_bob():
+            await ctx.ask("Pay bob?", str)
+            await ctx.step("pay", world.do, "bob")
+
+        await asyncio.gather(pay_ann(lock), hold(lock), pay_bob())
+
+    run = reply(rt, rt.run(chain(node), {}), to="bob")
+    assert (reply(rt, run, to="Let go").status, world.done) == ("completed", ["ann", "bob"])
