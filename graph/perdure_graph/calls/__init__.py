@@ -23,17 +23,21 @@ from .matching import Fingerprints, Lane, Matcher, RecordQuery, State, agree, di
 from .mismatches import Naming
 from .questions import approve, ask
 from .step_info import StepInfo, current_step
-from .steps import Declared, Options, Recover, Step, call_step, with_declared
+from .steps import LOST, VARIABLE, Change, Changes, Declared, Options, Recover, Step, call_step, follow, with_declared
 from .store import NodeStoreCalls
 from .tasks import postpone_undo, run_task
 
 __all__ = [
+    "LOST",
     "TASK_OBSERVER",
     "UNOBSERVED",
+    "VARIABLE",
     "ActiveCall",
     "Attempt",
     "BaseContext",
     "BaseSyncContext",
+    "Change",
+    "Changes",
     "ContinuedAsNew",
     "Declared",
     "Fingerprints",
@@ -60,6 +64,7 @@ __all__ = [
     "current_step",
     "describe",
     "digest",
+    "follow",
     "is_credential",
     "must_await",
     "named_stem",

@@ -23,7 +23,8 @@ class Call:
     """A model's call of a tool. `arguments` are as the model wrote them, and `schema` is what edited ones must fit.
 
     `values` are the arguments once they are validated, for an approval rule or an undo. `timeout` is the framework's.
-    A call that only `runs_an_agent` is not a step, so that the calls of that agent can be.
+    A call that only `runs_an_agent` is not a step, so that the calls of that agent can be. `function` is the tool's
+    own, so that what it changes in the variables that it closes over is recorded.
     """
 
     id: str
@@ -33,6 +34,7 @@ class Call:
     values: Mapping[str, Any] | None = None
     timeout: float | None = None
     runs_an_agent: bool = False
+    function: Any = None
 
     def validated_by(self, model: type[BaseModel]) -> "Call":
         """With the `values` that a pydantic model of its parameters gives, unless the arguments do not fit that."""

@@ -31,6 +31,8 @@ def differences(node: CallingNode, origin: Origin, earlier: Origin) -> str:
         return escape_surrogates(f"This run has {now}, where that one had {then}.")
     if not origin.has_same_instructions(earlier):
         return "This run has the same prompt, and other instructions."
+    if not origin.has_same_agent(earlier):
+        return escape_surrogates(f"This run has the same prompt, and {_other_agent(origin, earlier)}.")
     if origin.conversation != earlier.conversation:
         return "This run has the same prompt, in another conversation or after other messages."
     return "This run has the same prompt, and no value that differs."
@@ -54,6 +56,15 @@ def shown_name(node: CallingNode, path: str, name: str) -> str:
     return repr(text if len(text) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}…")
 
 
+def _other_agent(origin: Origin, earlier: Origin) -> str:
+    if not (origin.makeup and earlier.makeup):
+        return "its agent is another object"
+    if variables := origin.makeup.other_variables(earlier.makeup):
+        return f"its agent's tools close over another value of {', '.join(map(repr, variables[:MOST_SHOWN]))}"
+    tools = origin.makeup.other_tools(earlier.makeup)
+    return f"its agent is another object, which differs in {', '.join(map(repr, tools[:MOST_SHOWN]))}"
+
+
 def _given(origin: Origin) -> dict[str, str]:
-    labels = {path[1:]: str(value) for path, value in values_in(origin.labels.picture)}
-    return labels | {path: str(value) for path, value in values_in(origin.contexts[0])}
+    ids = {path[1:]: str(value) for path, value in values_in(origin.ids.picture)}
+    return ids | {path: str(value) for path, value in values_in(origin.contexts[0])}

@@ -1,7 +1,7 @@
-"""Proves, from the code that calls an agent, that a label is a random id which that code has just drawn.
+"""Proves, from the code that calls an agent, that one of a run's ids is random, and has just been drawn.
 
 A stored id looks the same as a new one. So this reads the call itself, and the local variables in it that are assigned
-once. Whatever it cannot follow is not fresh, and is compared like any other label.
+once. Whatever it cannot follow is not fresh, and is compared like any other id.
 """
 
 import ast

@@ -1,6 +1,6 @@
-"""Finds the names that say whose job a run of an agent is, in its context and in its labels.
+"""Finds the names that say whose job a run of an agent is, in its context and in its ids.
 
-*Labels* are whatever else a framework lets the caller give a run: metadata, settings, or the id of a conversation.
+*Ids* are whatever else a framework lets the caller give a run: metadata, settings, or the id of a conversation.
 Every text and whole number in them is a *name*, unless its field says that it is something else.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from uuid import UUID
 
 from ..agents import CallingNode
-from .changes import Branch, ContextChanges
+from .objects import Branch, picture_of
 from .timestamps import without_readings
 
 _MOST_NAMES = 100
@@ -44,13 +44,13 @@ class Names(NamedTuple):
             names[_MOST_NAMES:] = [(rest, " ".join(name for _, name in names[_MOST_NAMES:]))]
         every, lasting = dict[str, str](), dict[str, str]()
         for path, name in names:
-            steady = "@" if path in fresh else _timeless(name, since)
+            steady = "@" if path in fresh else timeless(name, since)
             every |= {path: name, f"{path} ": steady}
             lasting[path if steady == name else f"{path} "] = steady
         return cls(every, lasting)
 
 
-class Labels(NamedTuple):
+class Ids(NamedTuple):
     picture: Any  # of them all, less the ids of a try
     shared: list[int]  # stands for those that are left out because they are long-lived
     names: dict[str, str]  # by their places
@@ -72,17 +72,24 @@ class Labels(NamedTuple):
             for key, each in given.items()
             if each
         }
-        picture = _without_try_ids(ContextChanges(kept, node.ctx.deps).picture())
+        picture = _without_try_ids(picture_of(node, kept))
         names = {path[1:]: name for path, name in names_in(picture).items() if not _OF_A_DEPLOY.fullmatch(_field(path))}
-        drawn: set[str] = node.memory.setdefault("fresh labels", set())  # a later turn of a chat may have them too
+        drawn: set[str] = node.memory.setdefault("fresh ids", set())  # a later turn of a chat may have them too
         drawn.update(names[path] for path in fresh if path in names)
         return cls(picture, shared, names, {path for path, name in names.items() if name in drawn})
+
+    def values(self) -> dict[str, Any]:
+        """By their places, those that a replay should have too."""
+        found = ((path[1:], value) for path, value in lasting_values(self.picture).items())
+        return {
+            path: each for path, each in found if path not in self.fresh and not _OF_A_DEPLOY.fullmatch(_field(path))
+        }
 
     def may_be(self, earlier: Self, since: float) -> bool:
         """Whether they differ only in what a retry may have drawn anew, whether or not that can be proved."""
 
         def steady(path: str, name: str) -> str:
-            return "@" if path in self.fresh else _RANDOM.sub("@", _timeless(name, since))
+            return "@" if path in self.fresh else _RANDOM.sub("@", timeless(name, since))
 
         both = self.names.keys() & earlier.names.keys()
         return all(steady(path, self.names[path]) == steady(path, earlier.names[path]) for path in both)
@@ -91,16 +98,20 @@ class Labels(NamedTuple):
         return any(self.names.get(path) != earlier.names.get(path) for path in self.fresh if path in earlier.fresh)
 
 
-def job_in(context: ContextChanges) -> Any:
+def job_in(picture: Any) -> Any:
     """A picture of a context, less the ids of a try. A request's id stays if nothing else could name the job."""
-    picture = context.picture()
     rest = _without_try_ids(picture)
     return rest if names_in(rest) else _without_try_ids(picture, of_requests=False)
 
 
+def lasting_values(picture: Any) -> dict[str, Any]:
+    """By its place, each value but the ids of a try and a token, which may have been renewed."""
+    return {place: value for place, value in values_in(_without_try_ids(picture)) if _field(place) != "token"}
+
+
 def names_in(picture: Any, path: str = "") -> dict[str, str]:
-    """By its place, each name in a picture. Flags, amounts and states may rightly differ on a replay."""
-    return {place: str(value) for place, value in values_in(picture, path) if _is_a_name(_field(place), value)}
+    """By its place, each name in a picture. Flags, amounts and states are left to `snapshots`."""
+    return {place: str(value) for place, value in values_in(picture, path) if is_a_name(place, value)}
 
 
 def values_in(picture: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -119,9 +130,10 @@ def values_in(picture: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, picture
 
 
-def _is_a_name(field: str, value: Any) -> bool:
+def is_a_name(place: str, value: Any) -> bool:
     if isinstance(value, bool) or value == "" or (isinstance(value, float) and not value.is_integer()):
         return False
+    field = _field(place)
     is_a_number = not isinstance(value, str) or re.fullmatch(r"-?[\d.]+", value)
     return not (_STATE.fullmatch(field) or (is_a_number and _QUANTITY.fullmatch(field)))
 
@@ -147,6 +159,6 @@ def _spelled(field: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", field).lower().strip("_")
 
 
-def _timeless(name: str, since: float) -> str:
+def timeless(name: str, since: float) -> str:
     words = name.split("_")  # so that the timestamp in "chat_1800000000" is found
     return "_".join(without_readings(word, since, time.time()) for word in words)

@@ -1,4 +1,4 @@
-"""How a replay knows a run of an agent again: by its prompt, earlier messages, context and labels."""
+"""How a replay knows a run of an agent again: by its prompt, earlier messages, context and ids."""
 
 import hashlib
 from collections.abc import Collection, Sequence
@@ -47,12 +47,12 @@ class UserMessages:
         self.to_store = self._digests([*self._texts[-_MOST_RECORDED:], origin.said])
 
     def traits(self) -> dict[str, str]:
-        return {_digest(self.to_store): "this"} if self._texts else {}
+        return {digest_of(self.to_store): "this"} if self._texts else {}
 
     def compared(self) -> dict[str, str]:
         """Traits are compared only for equality. So this contradicts the trait of each record that does not fit."""
         namesakes = (began for began in self._ahead if began.said[-1:] == self.to_store[-1:])
-        return {_digest(began.said): "another" for began in namesakes if self.differ_from(began)}
+        return {digest_of(began.said): "another" for began in namesakes if self.differ_from(began)}
 
     def differ_from(self, began: Beginning) -> bool:
         recorded, present = began.said[:-1], self._present
@@ -72,7 +72,7 @@ class UserMessages:
         return {began.said[-1] for began in self._ahead if began.said}
 
     def _digests(self, texts: Sequence[str]) -> list[str]:
-        return [_digest(without_times(text, self._since)) for text in texts]
+        return [digest_of(without_times(text, self._since)) for text in texts]
 
 
 class RunName:
@@ -91,17 +91,17 @@ class RunName:
         `ahead` has the runs that an earlier try began, and that this one has yet to come to.
         """
         shape, timestamps = split_timestamps(origin.prompt, node.began)
-        self.digest, self._agent = _digest(shape), origin.agent
-        self.traits = {str(index): _digest(text) for index, (text, _) in enumerate(timestamps)}
+        self.digest, self._agent = digest_of(shape), origin.agent
+        self.traits = {str(index): digest_of(text) for index, (text, _) in enumerate(timestamps)}
         self.compared = {index: each for index, each in self.traits.items() if not timestamps[int(index)][1]}
-        self._node, labels = node, origin.labels
-        self._names, self._lasting = Names.of(labels.names, "other labels", node.began, labels.fresh)
+        self._node, ids = node, origin.ids
+        self._names, self._lasting = Names.of(ids.names, "other ids", node.began, ids.fresh)
         if context is not None and not node.is_long_lived(context):  # which holds what every job has done to it
             names, lasting = Names.of(names_in(origin.contexts[0]), ".(the rest)", node.began)
             self._names |= names
             self._lasting |= {path: name for path, name in lasting.items() if (path, name) not in set_by_tools}
-        self.traits |= {_digest(path): _digest(name) for path, name in self._names.items()}
-        self.compared |= {_digest(path): _digest(name) for path, name in self._lasting.items()}
+        self.traits |= {digest_of(path): digest_of(name) for path, name in self._names.items()}
+        self.compared |= {digest_of(path): digest_of(name) for path, name in self._lasting.items()}
         self.messages = UserMessages(node, origin, ahead)
         self.traits |= self.messages.traits()
         self.compared |= self.messages.compared()
@@ -111,7 +111,7 @@ class RunName:
     def names_to_store(self) -> dict[str, list[str]]:
         """Only ids are stored as text. The rest of a context may be private."""
         return {
-            _digest(path): [_digest(name), *([shown_name(self._node, path, name)] if ID.search(path) else ())]
+            digest_of(path): [digest_of(name), *([shown_name(self._node, path, name)] if ID.search(path) else ())]
             for path, name in self._names.items()
         }
 
@@ -147,10 +147,10 @@ class RunName:
 
     def _changed_names(self, stored: dict[str, list[str]]) -> dict[str, list[str]]:
         """By its place, the earlier text of each name that differs, if that was stored."""
-        found = ((path, stored.get(_digest(path))) for path in self._lasting)
-        changed = [path.rstrip() for path, before in found if before and before[0] != _digest(self._lasting[path])]
-        return {path: stored.get(_digest(path), [])[1:] for path in changed if path in self._names}
+        found = ((path, stored.get(digest_of(path))) for path in self._lasting)
+        changed = [path.rstrip() for path, before in found if before and before[0] != digest_of(self._lasting[path])]
+        return {path: stored.get(digest_of(path), [])[1:] for path in changed if path in self._names}
 
 
-def _digest(value: Any) -> str:
+def digest_of(value: Any) -> str:
     return hashlib.blake2b(canonical_bytes(value), digest_size=8).hexdigest()

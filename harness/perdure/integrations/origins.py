@@ -15,7 +15,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from .jobs import Labels
+from .jobs import Ids
+from .objects import Makeup
 from .timestamps import without_readings
 
 _TIME_OF_DAY = re.compile(r"T?\d\d?:\d\d(:\d\d(\.\d+)?)?")
@@ -46,25 +47,35 @@ class Origin:
     contexts: list[
         Any
     ]  # pictures of the run's context, less the ids of a try: at its start, and at its end if it failed
-    labels: Labels
+    ids: Ids
     outer: "Origin | None"  # of the run whose tool runs this agent
     owner: object = None  # the agent's own object. Another with the same name may have tools that do another job.
     said_before: Sequence[str] = ()  # the user's earlier messages, oldest first
     instructions: str | None = None  # known from its first call of the model on
+    makeup: Makeup | None = None  # likewise, if its adapter gives the functions of its tools
+    left: Any = None  # a picture of the context as its tools last changed it
     began: float = field(default_factory=time.time)
 
     @property
     def given(self) -> tuple[Any, ...]:
         """What a retry must have exactly, to take this run over."""
-        return self.agent, self.prompt, self.conversation, self.labels.picture, self.labels.shared
+        return self.agent, self.prompt, self.conversation, self.ids.picture, self.ids.shared
 
     def is_same_as(self, earlier: "Origin") -> bool:
         """Whether nothing differs but readings of the clock."""
-        if (self.conversation, self.labels.shared) != (earlier.conversation, earlier.labels.shared):
+        if (self.conversation, self.ids.shared) != (earlier.conversation, earlier.ids.shared):
             return False
-        if self.timeless(repr(self.labels.picture)) != earlier.timeless(repr(earlier.labels.picture)):
+        if self.timeless(repr(self.ids.picture)) != earlier.timeless(repr(earlier.ids.picture)):
             return False
-        return self.owner is earlier.owner and self.has_same_instructions(earlier) and self.is_like(earlier)
+        return self.has_same_agent(earlier) and self.is_like(earlier)
+
+    def has_same_agent(self, earlier: "Origin") -> bool:
+        """Another object will do, if its instructions are the same, and so are its tools' code and variables."""
+        ours, theirs, is_same_object = self.makeup, earlier.makeup, self.owner is earlier.owner
+        if ours and theirs:
+            is_alike = not ours.other_variables(theirs) and (is_same_object or not ours.other_tools(theirs))
+            return is_alike and self.has_same_instructions(earlier)
+        return is_same_object and self.has_same_instructions(earlier)
 
     def has_same_instructions(self, earlier: "Origin") -> bool:
         if self.instructions is None or earlier.instructions is None:
@@ -81,15 +92,16 @@ class Origin:
         return sorted(text for text in texts if names(instructions, text) and not names(self.said, text))
 
     def is_like(self, earlier: "Origin") -> bool:
-        """As `is_same_as`, whatever the agent's object and instructions, and the labels that may be new on each try."""
-        if self.agent != earlier.agent or not self.labels.may_be(earlier.labels, earlier.began - _RECENT_SECONDS):
+        """As `is_same_as`, whatever the agent's object and instructions, and the ids that may be new on each try."""
+        if self.agent != earlier.agent or not self.ids.may_be(earlier.ids, earlier.began - _RECENT_SECONDS):
             return False
-        if self.conversation != earlier.conversation and not self.labels.were_drawn_again(earlier.labels):
+        if self.conversation != earlier.conversation and not self.ids.were_drawn_again(earlier.ids):
             return False
         if not (self.outer.is_same_as(earlier.outer) if self.outer and earlier.outer else self.outer is earlier.outer):
             return False
         given = self.timeless(repr([self.prompt, self.contexts[0]]))
-        return any(given == earlier.timeless(repr([earlier.prompt, each])) for each in earlier.contexts)
+        contexts = earlier.contexts + [earlier.left] * (earlier.left is not None)
+        return any(given == earlier.timeless(repr([earlier.prompt, each])) for each in contexts)
 
     def words_with(self, arguments: Mapping[str, Any]) -> Words:
         """Its own words, and those of a call that it makes."""
@@ -98,8 +110,8 @@ class Origin:
 
     @cached_property
     def _words(self) -> frozenset[str]:
-        """Those of its prompt, context, labels and instructions, and of the runs around it."""
-        own = self._words_in(f"{self.said} {self.contexts[0]!r} {self.labels.names!r} {self.instructions or ''}")
+        """Those of its prompt, context, ids and instructions, and of the runs around it."""
+        own = self._words_in(f"{self.said} {self.contexts[0]!r} {self.ids.names!r} {self.instructions or ''}")
         return own | self.outer._words if self.outer else own
 
     def _words_in(self, text: str) -> frozenset[str]:

@@ -9,7 +9,7 @@ import asyncio
 import functools
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,15 +19,17 @@ from perdure_graph.errors import OutcomeUnknown, ReplayMismatch, storable_text
 from ..agents import CallingNode, Message, without_secrets
 from .calls import Call
 from .crossing import Back, from_coroutine, from_thread
-from .jobs import names_in
-from .naming import Beginning, RunName
+from .jobs import job_in, names_in
+from .naming import Beginning, RunName, digest_of
+from .objects import ChangeLog, Closures, ToolChanges, picture_of, places_changed, values_set
 from .origins import Origin, names
 from .replies import log_message
 from .settings import OWN_RESULT
-from .trails import FailedRuns, Place, Trail
+from .snapshots import Snapshot, of_a_call, of_a_job
+from .trails import MODEL, FailedRuns, Place, Trail
 
 # The names of steps. No tool's name has a space.
-_RUN, _MODEL, _HELD, _TAKEN = "agent run", "model call", "call held back", "run taken over"
+_RUN, _GIVEN, _HELD, _TAKEN = "agent run", "run's values", "call held back", "run taken over"
 AWAITED = "earlier call awaited"
 
 
@@ -52,8 +54,9 @@ class RunRecords:
     and tools that a deploy has removed.
     """
 
-    def __init__(self, node: CallingNode, trail: Trail, context: Any) -> None:
-        self._origin, self._context = trail.origin, context
+    def __init__(self, node: CallingNode, trail: Trail, context: Any, closures: Closures) -> None:
+        self._origin, self._context, self._closures = trail.origin, context, closures
+        self._variables: dict[str, Any] = {}  # that its tools close over
         self._node, self._lock, self._failed = node, asyncio.Lock(), FailedRuns(node)
         self._at, self._is_confirmed = _Position(trail), False
         self.lost: OutcomeUnknown | None = None  # a reply that was lost inside a step, after which it calls nothing
@@ -125,14 +128,31 @@ class RunRecords:
             await self.start()
         if not self._node.has_records:
             return []
-        calls, *_ = self._node.result_to_replay(_MODEL, self._reply_id(1)) or ([], None)
+        calls, *_ = self._node.result_to_replay(MODEL, self._reply_id(1)) or ([], None)
         gone = [(call_id, name) for call_id, name in calls if name not in offered]
         made = {name for call_id, name in gone if self.has(name, self._id(call_id, 1, ahead=1))}
-        if handoffs is not None and self._node.has_step(_MODEL, self._reply_id(2)):
+        if handoffs is not None and self._node.has_step(MODEL, self._reply_id(2)):
             made |= {name for _, name in gone if name not in handoffs}
         return sorted(made)
 
     # For the run itself, on the Runtime's event loop.
+
+    def note_functions(self, functions: Mapping[str, Any]) -> None:
+        """Those that the agent has as the run begins."""
+        if not (self._origin.makeup or self._at.received):
+            changed = {place.partition(".")[0] for place in ChangeLog.of(self._node).places}
+            self._origin.makeup = self._closures.makeup(functions, changed)
+            self._variables = self._closures.plain_values(functions.values())
+
+    def context_now(self) -> Any:
+        """A picture of it, less the ids of a try."""
+        return job_in(picture_of(self._node, self._context))
+
+    def changes_of(self, call: Call) -> ToolChanges:
+        return ToolChanges(self._node, self._context, self._closures, call.name, call.function)
+
+    def snapshot_for(self, call: Call) -> Snapshot:
+        return of_a_call(self._node, self._context, self._origin.ids, self._closures.plain_values([call.function]))
 
     async def ensure_started(self, note: Any = None) -> Any:
         if self.lost:
@@ -152,14 +172,15 @@ class RunRecords:
         """
         if not self._at.received:
             await self._instructed(instructions)
+            await self._require_same_values()
         at, node = self._at, self._node
-        self._catch_up(lambda: at.received < len(at.trail.replies) or node.has_step(_MODEL, self._reply_id(1)))
+        self._catch_up(lambda: at.received < len(at.trail.replies) or node.has_step(MODEL, self._reply_id(1)))
         at.turn += 1
         if at.received >= len(at.trail.replies):
             if node.is_inside_step:
                 at.trail.add_reply(await ask_model())
             else:
-                at.trail.add_reply(await node.spending_step(_MODEL, self._reply_id(0), ask_model, leads_to_step))
+                at.trail.add_reply(await node.spending_step(MODEL, self._reply_id(0), ask_model, leads_to_step))
         calls, data, *taken = at.trail.replies[at.received]
         await self._require_same_job([each for each in taken if not names(instructions, each)])
         at.received, at.asked_for = at.received + 1, {call_id for call_id, _ in calls}
@@ -193,28 +214,54 @@ class RunRecords:
         return self._node.has_records and is_first and not self.has(call.name, call_id)
 
     def has_next_reply(self) -> bool:
-        return self._node.has_step(_MODEL, self._reply_id(1))
+        return self._node.has_step(MODEL, self._reply_id(1))
 
     def may_have_been_asked_about(self, call: Call) -> bool:
         """Whether the workflow may have been asking about this very call, for a flag that has since been dropped."""
         is_held = self._node.has_step(_HELD, self._id(call.id, 0))
-        return not is_held and self._node.waited_after(_MODEL, self._reply_id(0))
+        return not is_held and self._node.waited_after(MODEL, self._reply_id(0))
 
     async def _instructed(self, instructions: str) -> None:
-        """A framework tells a run's instructions only as it calls the model. They may show that it is no retry."""
+        """A framework tells a run's instructions and tools only as it calls the model. They may show it is no retry."""
         origin, trail = self._origin, self.trail
         origin.instructions = instructions
-        if not origin.has_same_instructions(trail.origin):
+        if not origin.has_same_agent(trail.origin):
             self._failed.add(trail, trail.origin.contexts[-1], self._node.undos)
             self._at = _Position(Trail(origin))
             await self._begin(trail.note, is_again=True)
 
     async def _require_same_job(self, missing: list[str]) -> None:
         """New code may reword its instructions. But if a value in a recorded call is gone, the job may be another."""
-        node, agent = self._node, self._origin.agent
-        if missing and node.has_records and not self._is_confirmed:
-            why = f"Agent {agent!r} made a call with {missing[0]!r} from its instructions, which no longer have that."
-            why = without_secrets(node.ctx, why)
+        if missing and self._node.has_records:
+            await self._confirm(f"made a call with {missing[0]!r} from its instructions, which no longer have that")
+
+    async def _require_same_values(self) -> None:
+        """A run's records are not found by its tools' variables, nor by amounts and states, so those are checked here.
+
+        The latter may rightly differ, as a balance does once it is paid, provided that something else names the job.
+        """
+        node, origin, token = self._node, self._origin, self._at.token
+        now, loose = of_a_job(node, origin, self._context, self._variables)
+        if node.is_inside_step or not now.places:
+            return
+        names = {} if node.is_long_lived(self._context) else names_in(origin.contexts[0])
+        names |= {place: name for place, name in origin.ids.names.items() if place not in origin.ids.fresh}
+        names |= {place: "" for place in now.places if place not in loose}
+        job = digest_of([origin.agent, origin.timeless(repr([origin.said, origin.said_before, names]))])
+        job, stored = await node.spending_step(_GIVEN, token, giving([job, now.to_store()]), lambda: True)
+        if not node.has_records:
+            return
+        by_tools = {place for each in self._recorded_changes() for place in places_changed(each)}
+        changed = [place for place in now.changed(stored, by_tools) if digest_of(place) in stored]
+        if (names or origin.said_before) and not any(each[0] == job for each in node.results_ahead(_GIVEN)):
+            changed = [place for place in changed if place not in loose]
+        if changed:
+            await self._confirm(f"has other values than on an earlier try: {now.described(changed, stored)}")
+
+    async def _confirm(self, what: str) -> None:
+        node = self._node
+        if not self._is_confirmed:
+            why = without_secrets(node.ctx, f"Agent {self._origin.agent!r} {what}.")
             self._is_confirmed = await node.confirm(f"{why} Is it still the same job?", self._at.token)
             if not self._is_confirmed:
                 remedy = "Take the jobs from a step, so that a replay has the same ones. Then resume."
@@ -245,27 +292,26 @@ class RunRecords:
         at.trail.token, at.trail.note = at.token, at.trail.note or began.note
 
     def _set_by_tools(self) -> set[tuple[str, str]]:
-        """Each name that a recorded call put in a context, with its place. It is read before any call is replayed."""
-        node = self._node
-        if self._context is None or not node.has_records:
-            return set()
-        if "set by tools" not in node.memory:
-            node.memory["set by tools"] = {
-                name
-                for path, _, operation, data in self._changes_ahead()
-                if operation == "set"
-                for name in names_in(data, "".join(f".{key}" for key in path)).items()
-            }
-        found: set[tuple[str, str]] = node.memory["set by tools"]
+        """Each name that a recorded call put in a context, with its place."""
+        values = (each for record in self._recorded_changes() for each in values_set(record))
+        return {name for place, data in values for name in names_in(data, place).items()}
+
+    def _recorded_changes(self) -> list[Any]:
+        """They are read as the node's first run begins, before any call is replayed."""
+        if not self._node.has_records:
+            return []
+        if "recorded changes" not in self._node.memory:
+            self._node.memory["recorded changes"] = list(self._changes_ahead())
+        found: list[Any] = self._node.memory["recorded changes"]
         return found
 
     def _changes_ahead(self) -> Iterator[Any]:
         node = self._node
-        replies = (each for each in node.results_ahead(_MODEL) if isinstance(each, list) and each)
+        replies = (each for each in node.results_ahead(MODEL) if isinstance(each, list) and each)
         for tool in {name for calls, *_ in replies for _, name in calls}:
             for stored in node.results_ahead(tool):
-                if isinstance(stored, dict) and OWN_RESULT in stored:
-                    yield from node.decoded(stored.get("changes", []))
+                if isinstance(stored, dict) and OWN_RESULT in stored and "changes" in stored:
+                    yield node.decoded(stored["changes"])
 
     def _catch_up(self, is_recorded: Callable[[], bool]) -> None:
         """If a replay gets past where this run once failed, go on with the records of the run that took it over.
@@ -290,7 +336,7 @@ class RunRecords:
 
 def replies_ahead(node: CallingNode) -> list[Any]:
     """The data of the replies that an earlier try got, and that this one has yet to come to."""
-    stored = node.results_ahead(_MODEL) if node.has_records else []
+    stored = node.results_ahead(MODEL) if node.has_records else []
     return [each[1] for each in stored if isinstance(each, list) and len(each) > 1]
 
 
@@ -298,6 +344,15 @@ def _unused_runs(node: CallingNode) -> list[Beginning]:
     """With those that a person has called another job, since a run that fits one still gets it."""
     stored = node.results_ahead(_RUN, set_aside_too=True) if node.has_records else []
     return [began for each in stored if (began := Beginning.read(each))]
+
+
+def giving(value: Any) -> Callable[[], Awaitable[Any]]:
+    """The function of a step that only records a value. That is no argument, since a replay may have another."""
+
+    async def give() -> Any:
+        return value
+
+    return give
 
 
 async def _given(value: Any = None) -> Any:

@@ -7,13 +7,13 @@ from typing import Any, Self
 from ..agents import CallingNode
 from .bodies import INSIDE, cannot_ask
 from .calls import Call, Reply, Result
-from .changes import ContextChanges
 from .crossing import Back, from_coroutine, from_thread
-from .jobs import Labels, job_in
+from .jobs import Ids, job_in
+from .objects import Closures, picture_of
 from .origins import Origin
 from .records import RunRecords
 from .replies import count_reply
-from .settings import ToolSettings
+from .settings import ToolSettings, were_made_in
 from .tool_calls import ToolCaller
 from .trails import FailedRuns, Trail
 
@@ -25,11 +25,10 @@ class AgentRun:
     counted, and a lost reply leaves the step around them in doubt.
     """
 
-    def __init__(self, node: CallingNode, origin: Origin, tools: ToolSettings, changes: ContextChanges) -> None:
-        self._node, self._agent, self._changes, self._undos = node, origin.agent, changes, node.undos
+    def __init__(self, node: CallingNode, records: RunRecords, tools: ToolSettings) -> None:
+        self._node, self._records, self._agent, self._undos = node, records, records.origin.agent, node.undos
         self._failed, self._offered = FailedRuns(node), frozenset[str]()
-        self._records = RunRecords(node, Trail(origin), changes.context)
-        self._caller = ToolCaller(node, self._records, tools, changes)
+        self._caller = ToolCaller(node, records, tools)
 
     @classmethod
     def begin(
@@ -38,10 +37,11 @@ class AgentRun:
         prompt: Any,
         said: str,
         tools: ToolSettings,
+        *,
         context: Any = None,
         conversation: Hashable = None,
         owner: object = None,
-        labels: Mapping[str, Any] | None = None,
+        ids: Mapping[str, Any] | None = None,
         fresh: Collection[str] = (),
         said_before: Sequence[str] = (),
     ) -> Self | None:
@@ -50,7 +50,7 @@ class AgentRun:
         `prompt` is the user's input, which must be the same on every try but for readings of the clock. `said` is its
         text, for history. What tools change in `context` is changed again on a replay. `conversation` stands for the
         messages before the prompt, so that a run in another conversation is not taken for a retry. `owner` is the
-        agent's own object, for the same reason. `labels` has whatever else the caller gave to say whose job this is,
+        agent's own object, for the same reason. `ids` has whatever else the caller gave to say whose job this is,
         such as metadata or the id of a thread. They are compared as the context is. `fresh` has the places of those
         that are surely drawn at random on each try, such as "metadata.id", and which a replay need not have again.
         `said_before` has the texts of the user's earlier messages, oldest first, so that a replay in another
@@ -58,11 +58,12 @@ class AgentRun:
         """
         if (node := CallingNode.find()) is None:
             return None
-        changes, around = ContextChanges(context, node.ctx.deps), INSIDE.get()
+        job, around = job_in(picture_of(node, context)), INSIDE.get()
         outer = around.trail.origin if around else None
-        labelled = Labels.of(node, labels or {}, fresh)
-        origin = Origin(agent, prompt, said, conversation, [job_in(changes)], labelled, outer, owner, said_before)
-        return cls(node, origin, tools.within(around.tools) if around else tools, changes)
+        known = Ids.of(node, ids or {}, fresh)
+        origin = Origin(agent, prompt, said, conversation, [job], known, outer, owner, said_before)
+        records = RunRecords(node, Trail(origin), context, Closures(node, were_made_in(tools, node)))
+        return cls(node, records, tools.within(around.tools) if around else tools)
 
     @property
     def tools(self) -> ToolSettings:
@@ -73,8 +74,14 @@ class AgentRun:
     def tools(self, tools: ToolSettings) -> None:
         self._caller.tools = tools
 
-    def check_tools(self, offered: Collection[str]) -> None:
-        """Call this before each call of the model, with the names of the tools whose calls will come to `tool`."""
+    def check_tools(self, offered: Collection[str], functions: Mapping[str, Any] | None = None) -> None:
+        """Call this before each call of the model, with the names of the tools whose calls will come to `tool`.
+
+        `functions` has, by name, the function of each tool, and any other code of the user's that the agent has. With
+        them, a run is known by what they close over, and another object of the agent can take a failed run over.
+        """
+        if functions is not None:
+            self._records.note_functions(functions)
         self._offered = frozenset(offered)
         self.tools.warn_of_misspellings(offered)
         for name in offered if self._node.is_inside_step else ():
@@ -125,7 +132,7 @@ class AgentRun:
     def fail(self) -> None:
         """Call this if the run ends in an exception or a cancel, so that a retry does not repeat its calls."""
         self._failed.note_failed(self._records.origin)
-        self._failed.add(self._records.trail, job_in(self._changes), self._undos)
+        self._failed.add(self._records.trail, self._records.context_now(), self._undos)
 
     async def _model(self, call: Callable[[], Any], instructions: str, back: Back) -> Any:
         called: list[str] = []

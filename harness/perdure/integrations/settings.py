@@ -13,6 +13,7 @@ from perdure_graph.errors import GraphError
 from perdure_graph.state import adapter_for
 
 from ..agents import CallingNode, option_error, rule_arguments
+from .objects import this_try
 
 log = logging.getLogger("perdure")
 
@@ -32,6 +33,7 @@ class ToolSettings:
         if not isinstance(tools, Mapping | None):
             raise GraphError(f"tools= maps the name of a tool to its options, {example}. It is not {tools!r:.60}.")
         CallingNode.follow_threads()
+        self._made_in = (node := CallingNode.find()) and this_try(node)
         self._options: dict[str, dict[str, Any]] = {}
         for name, given in (tools or {}).items():
             if not (isinstance(name, str) and isinstance(given, Mapping)):
@@ -54,6 +56,7 @@ class ToolSettings:
         """These options, and those of `others` for the tools that have none here. Its approvals hold for all."""
         merged = copy.copy(others)
         merged._options, merged._unseen = others._options | self._options, [*others._unseen, *self._unseen[-1:]]
+        merged._made_in = self._made_in
         return merged.within(others) if self._options and self is not others else others
 
     def within(self, outer: "ToolSettings") -> "ToolSettings":
@@ -88,6 +91,11 @@ class ToolSettings:
                     unseen.discard(name)
                     hint = f"Is it {meant[0]!r}?" if meant else f"Its tools are {sorted(offered)!r:.300}."
                     log.warning(_NO_SUCH_TOOL, name, hint)
+
+
+def were_made_in(settings: ToolSettings, node: CallingNode) -> bool:
+    """Whether this try of the node has made them, and so has built their agent."""
+    return settings._made_in is this_try(node)
 
 
 def _undo(name: str, fn: Any, recover: Any) -> Undo:

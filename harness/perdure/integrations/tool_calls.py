@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import inspect
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -10,30 +9,29 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from perdure_checkpoint.errors import NotStorable
-from perdure_graph.definition import is_async
+from perdure_checkpoint.system import bound
+from perdure_graph.calls import StepInfo
+from perdure_graph.current import INSIDE_STEP
 from perdure_graph.errors import GraphError, LimitExceeded, OutcomeUnknown, ReplayMismatch, StepFailed, summary
-from perdure_graph.runs import Deny
 
 from ..agents import (
     CallingNode,
     Message,
     ToolUse,
     as_text,
-    check_approval_rule,
-    context_for,
     for_model,
     plain,
-    rule_arguments,
     step_is_repeated,
     tool_step,
     without_secrets,
 )
+from .approvals import Approval
 from .bodies import INSIDE, ToolBody, delegating, guarded
 from .calls import Call, Result, values_of
-from .changes import ContextChanges
 from .crossing import Back
 from .differences import differences
-from .records import AWAITED, RunRecords
+from .objects import ToolChanges
+from .records import AWAITED, RunRecords, giving
 from .replies import log_message
 from .settings import OWN_RESULT, ToolSettings
 from .trails import FailedRuns, PastCall, Place
@@ -41,15 +39,10 @@ from .trails import FailedRuns, PastCall, Place
 NOT_FOR_A_MODEL = (GraphError, LimitExceeded, NotStorable, ReplayMismatch)  # they are to fail the run
 
 _COMPARED = "call compared"  # the name of the step that records a `_Repeat`
+_CHANGED = "failed call's changes"  # likewise for what a call changed before it raised
 _LOST = "lost reply"  # in the memory of a step that is no tool's: why its outcome is unknown
 _AND_OTHERS = "Allowing it also allows later calls whose arguments differ from the earlier one's in the same way."
 _DOUBTED = "An earlier run of this agent seems to have had the same job. It may have made this call, or still make it."
-_DENIED = "The call was denied, and the tool did not run."
-# The earlier call may have been for someone else, so the model is not told its arguments or its result.
-_DENIED_REPEAT = (
-    "The call was denied as a possible repeat of one that an earlier run made. What it asks for may have been done "
-    "already, so do not say that it failed, and do not call it again."
-)
 _NOT_MADE = Result("The call was not allowed, and the tool did not run.", is_error=True)
 
 _Body = Callable[[], Awaitable[Result]]
@@ -64,8 +57,8 @@ class _Repeat(NamedTuple):
 
 
 class ToolCaller:
-    def __init__(self, node: CallingNode, records: RunRecords, tools: ToolSettings, changes: ContextChanges) -> None:
-        self._node, self._ctx, self._records, self._changes, self.tools = node, node.ctx, records, changes, tools
+    def __init__(self, node: CallingNode, records: RunRecords, tools: ToolSettings) -> None:
+        self._node, self._ctx, self._records, self.tools = node, node.ctx, records, tools
         self._failed, self._around = FailedRuns(node), INSIDE.get()
 
     async def call(self, call: Call, invoke: Callable[..., Any], back: Back) -> Result:
@@ -74,13 +67,16 @@ class ToolCaller:
         options = {**options, "step": False} if call.runs_an_agent else options
         is_step = options.get("step", True)
         place, call_id = self._records.next_step_of(call) if is_step else self._records.next_call(call.id)
-        if place in trail.results:
-            self._changes.apply(trail.changes.get(place, []))
-            return trail.results[place]
 
         def body(edited: Mapping[str, Any] | None) -> _Body:
             return functools.partial(back, functools.partial(invoke, edited))
 
+        if place in trail.results:
+            result = trail.results[place]
+            if record := trail.changes.get(place):
+                changes, first_id = self._records.changes_of(call), trail.calls[place].call_id
+                await self._repeat_changes(changes, record, call, first_id, body(result.edited), result)
+            return result
         try:
             result = await (self._as_step if is_step else self._delegated)(call, place, call_id, body, options)
         except Exception as error:
@@ -94,13 +90,15 @@ class ToolCaller:
         place, call_id = self._records.next_call(f"approval of {call.id}")
         if self._records.is_on_record(call.name, call.id) and not self._node.has_approval(call_id):
             return call.arguments  # it needed none when it was made
-        decision = await self._decision(call, call_id, place)
+        approval = Approval(self._node, self._records, call, call_id, self.tools.of(call.name))
+        decision = await approval.decision(place, has_begun=self._records.is_on_record(call.name, call.id))
         return self._told(call, decision) if isinstance(decision, Result) else decision
 
     async def _delegated(
         self, call: Call, place: Place, call_id: str, body: Callable[[Any], _Body], options: Mapping[str, Any]
     ) -> Result:
-        if isinstance(edited := await self._approved(call, place, call_id, options.get("approval")), Result):
+        approval = Approval(self._node, self._records, call, call_id, options)
+        if isinstance(edited := await approval.if_needed(place, options.get("approval")), Result):
             return self._told(call, edited)
         await self._node.commit_before_effect()  # its body is no step, and acts on the model's reply
         result = await delegating(call, body(edited), self._body_with(options))
@@ -124,7 +122,8 @@ class ToolCaller:
             earlier_id, edited = repeat.call_id, repeat.edited
         else:
             doubt = repeat.doubt if repeat else doubt
-            decision = await self._approved(call, place, call_id, bool(doubt) or rule, doubt)
+            approval = Approval(self._node, records, call, call_id, options)
+            decision = await approval.if_needed(place, bool(doubt) or rule, doubt)
             if isinstance(decision, Result):
                 return self._told(call, decision)
             edited = decision
@@ -134,8 +133,19 @@ class ToolCaller:
         made = call if edited is None else replace(call, arguments=edited, values=None)
         if self._node.is_inside_step:
             return await self._unrecorded(made, body(edited), options)
-        with self._changes:
-            return replace(await self._recorded(made, place, call_id, earlier_id, body(edited), options), edited=edited)
+        changes, failure = records.changes_of(call), None
+        self._failed.note_tool_step(call.name, call_id)
+        try:
+            result = await self._recorded(made, place, call_id, earlier_id, body(edited), options, changes)
+        except NOT_FOR_A_MODEL:
+            raise
+        except Exception as error:
+            failure = error
+        if failure or (result.is_error and place not in records.trail.changes):
+            await self._keep_changes_of_failed(changes, place, call_id)
+        if failure:
+            raise failure
+        return replace(result, edited=edited)
 
     def _note_begun(
         self, call: Call, edited: Mapping[str, Any] | None, place: Place, call_id: str, options: Mapping[str, Any]
@@ -217,58 +227,52 @@ class ToolCaller:
             return OutcomeUnknown(_DOUBTED)
         return OutcomeUnknown(reason) if (reason := self._node.step_memory.get(_LOST)) else None
 
-    # Approvals.
+    # Changes to the context.
 
-    async def _approved(
-        self, call: Call, place: Place, call_id: str, rule: Any, doubt: str | None = None
-    ) -> Mapping[str, Any] | Result | None:
-        """The denial, or the arguments if they were edited, or else None."""
-        if place not in self._records.trail.decisions and not await self._needs_approval(call, call_id, rule):
-            return None
-        decision = await self._decision(call, call_id, place, doubt)
-        return None if decision == call.arguments else decision
+    async def _keep_changes_of_failed(self, changes: ToolChanges, place: Place, call_id: str) -> None:
+        """The record of an error has no room for them."""
+        if (live := changes.record()) or self._node.has_step(_CHANGED, call_id):
+            record = await self._node.spending_step(_CHANGED, call_id, giving(live))
+            self._records.trail.changes[place] = live or record
+            if record and not changes.are_live:
+                changes.repeat(record, call_id, in_whole_context=False, is_rebuilt=False)
 
-    async def _needs_approval(self, call: Call, call_id: str, rule: Any) -> bool:
-        """The records say what an earlier try decided, so a rule that has changed since cannot overturn a denial."""
-        if self._node.has_records and self._node.has_approval(call_id):
-            return True
-        if not rule or self._node.has_step(call.name, call_id):
+    async def _repeat_changes(
+        self, changes: ToolChanges, record: Any, call: Call, call_id: str, body: _Body, result: Result
+    ) -> None:
+        own, earlier = self._records.origin, self._records.trail.origin
+        was_reset = own is not earlier and own.contexts[0] != earlier.contexts[-1]
+        is_lacking = bool(changes.losses_in(record, call_id))
+        is_rebuilt = is_lacking and await self._look_up_again(changes, call, call_id, body, result)
+        changes.repeat(record, call_id, in_whole_context=was_reset, is_rebuilt=is_rebuilt)
+
+    async def _look_up_again(self, changes: ToolChanges, call: Call, call_id: str, body: _Body, first: Result) -> bool:
+        """Call an idempotent tool again, to rebuild what it set and what cannot be stored, such as a database's row.
+
+        False unless it returns what it did. A tool with an approval, an undo or a key has an effect, and is not called.
+        """
+        node, options = self._node, self.tools.of(call.name)
+        has_effect = options.get("undo") or node.has_approval(call_id) or node.used_its_key(call.name, call_id)
+        if has_effect or not options.get("idempotent") or node._attempt.host.is_rehearsal:
             return False
-        if rule is True:
-            return True
-        if "properties" in call.schema:
-            check_approval_rule(rule, call.name, [*call.schema["properties"], *values_of(call)])
-        named = rule_arguments(rule, values_of(call), context_for(rule, self._ctx))
-        decision = rule(**named) if is_async(rule) else await asyncio.to_thread(rule, **named)
-        return bool(await decision if inspect.isawaitable(decision) else decision)
-
-    async def _decision(
-        self, call: Call, call_id: str, place: Place, doubt: str | None = None
-    ) -> Mapping[str, Any] | Result:
-        decisions = self._records.trail.decisions
-        if place not in decisions:
-            decisions[place] = await self._ask(call, call_id, doubt)
-        decision: Mapping[str, Any] | Result = decisions[place]
-        return decision
-
-    async def _ask(self, call: Call, call_id: str, doubt: str | None) -> Mapping[str, Any] | Result:
-        timeout, schema = self.tools.of(call.name).get("approval_timeout"), call.schema or None
-        shown = doubt and self._node.shown_call(call.name, call.arguments)
-        prompt = doubt and f"Allow {shown}? It may be a repeat. {doubt}"
-        try:
-            decision = await self._node.approve(call.name, call.arguments, schema, prompt, timeout, call_id)
-        except TimeoutError:
-            decision = Deny("Nobody approved it in time.")
-        if isinstance(decision, Deny):
-            reason = f" The reason given: {decision.reason}" if decision.reason else ""
-            return Result(f"{_DENIED_REPEAT if doubt else _DENIED}{reason}", is_error=True)
-        arguments: Mapping[str, Any] = plain(decision.arguments)
-        return arguments
+        step = StepInfo(call.name, node._attempt, node._key(call.name, call_id))
+        with suppress(Exception), bound(INSIDE_STEP, step), changes.watching():
+            async with asyncio.timeout(options.get("timeout") or call.timeout):
+                result = await guarded(body, self._body_with(options))
+            return bool(for_model(result.value) == first.value)
+        return False
 
     # The call itself.
 
     async def _recorded(
-        self, call: Call, place: Place, call_id: str, earlier_id: str | None, body: _Body, options: Mapping[str, Any]
+        self,
+        call: Call,
+        place: Place,
+        call_id: str,
+        earlier_id: str | None,
+        body: _Body,
+        options: Mapping[str, Any],
+        changes: ToolChanges,
     ) -> Result:
         """`earlier_id` is that of a failed run's step which made this same call."""
         own_options, made_here, timeout = options, False, options.get("timeout") or call.timeout
@@ -287,10 +291,11 @@ class ToolCaller:
                 is_safe = own_options.get("idempotent") and not earlier.keyed
                 if not (is_safe or step_is_repeated()):
                     raise self._unsettled(call.name, earlier_id, earlier.error)
-            result = await guarded(body, self._body_with(options))
+            with changes.watching():
+                result = await guarded(body, self._body_with(options))
             result, made_here = replace(result, value=for_model(result.value)), True
             self._told(call, result, round((time.monotonic() - began) * 1000))
-            more = {"data": result.data, "is_error": result.is_error, "changes": self._changes.take()}
+            more = {"data": result.data, "is_error": result.is_error, "changes": changes.record()}
             return {OWN_RESULT: result.value} | {name: value for name, value in more.items() if value}
 
         try:
@@ -318,12 +323,18 @@ class ToolCaller:
                 self._told(call, Result(without_secrets(self._ctx, f"{type(error).__name__}: {error}"), is_error=True))
                 raise  # the tool's own, which is the framework's to handle
             return self._told(call, Result(without_secrets(self._ctx, text), is_error=True))
-        if not (isinstance(stored, dict) and OWN_RESULT in stored):
-            return self._told(call, Result(for_model(stored)))
-        changes = self._records.trail.changes[place] = stored.get("changes", [])
-        if not made_here:
-            self._changes.apply(changes)
-        return Result(stored[OWN_RESULT], stored.get("data"), stored.get("is_error", False))
+        if isinstance(stored, dict) and OWN_RESULT in stored:
+            result = Result(stored[OWN_RESULT], stored.get("data"), stored.get("is_error", False))
+            record = stored.get("changes")
+        else:
+            result, record = self._told(call, Result(for_model(stored))), changes.record_of_unfinished(call_id)
+            made_here = False
+        self._records.trail.changes[place] = record
+        if record:
+            if not made_here:
+                await self._repeat_changes(changes, record, call, earlier_id or call_id, body, result)
+            self._records.origin.left = self._records.context_now()
+        return result
 
     def _unsettled(self, tool: str, earlier_id: str, error: Any) -> OutcomeUnknown:
         """A question has its text between "Step 'pay' raised OutcomeUnknown:" and ", and may have taken effect"."""

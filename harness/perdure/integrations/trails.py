@@ -11,9 +11,13 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, TypeAlias
 
+from perdure_graph.progress import is_step_or_child, name_in
+
 from ..agents import CallingNode
 from .calls import Call, Result
 from .origins import Origin, Words
+
+MODEL = "model call"  # the name of that step
 
 Place: TypeAlias = tuple[int, str, int]  # how many replies came before a call, its id, and which occurrence of that
 
@@ -70,7 +74,7 @@ class Trail:
     calls: dict[Place, PastCall] = field(default_factory=dict)
     inner_calls: list[PastCall] = field(default_factory=list)  # of the agents in its tools that are not steps
     results: dict[Place, Result] = field(default_factory=dict)
-    changes: dict[Place, list[Any]] = field(default_factory=dict)  # to the context
+    changes: dict[Place, Any] = field(default_factory=dict)  # the records of `ToolChanges`
     errors: dict[Place, Result] = field(default_factory=dict)
 
     def add_reply(self, reply: Any) -> None:
@@ -104,7 +108,8 @@ class FailedRuns:
         self._trails: list[tuple[int, Trail]] = node.memory.setdefault(("failed runs", node.is_inside_step), [])
         self._calls: list[PastCall] = node.memory.setdefault("abandoned calls", [])
         self._failures: set[Origin] = node.memory.setdefault("failures", set())
-        # By agent and prompt: each run, with how many had failed when it began.
+        self._tool_steps: set[str] = node.memory.setdefault("tool steps", set())
+        # By agent and prompt: each run, with how many failures there had been when it began.
         self._begun: dict[Any, list[tuple[Origin, int]]] = node.memory.setdefault("runs begun", {})
 
     def add(self, trail: Trail, context: Any, undos: int) -> None:
@@ -121,8 +126,9 @@ class FailedRuns:
         """The id of the trail of a failed run that was given the same, unless what it did has since been undone."""
         for undos, trail in self._trails:
             earlier = trail.origin
-            is_same = earlier.given == origin.given and earlier.owner is origin.owner
-            is_same = is_same and origin.has_same_instructions(earlier)
+            # A run's tools may not be known yet. It gives the trail back if they turn out to differ.
+            may_be_alike = origin.has_same_agent(earlier) or (earlier.makeup and not origin.makeup)
+            is_same = earlier.given == origin.given and may_be_alike
             if is_same and origin.contexts[0] in earlier.contexts and undos == self._node.undos:
                 return trail.id
         return None
@@ -132,15 +138,26 @@ class FailedRuns:
 
     def note_begun(self, origin: Origin) -> None:
         runs = self._begun.setdefault((origin.agent, origin.timeless(origin.said)), [])
-        runs.append((origin, len(self._failures)))
+        runs.append((origin, self._count_failures()))
+
+    def note_tool_step(self, tool: str, call_id: str) -> None:
+        self._tool_steps.add(self._node._key(tool, call_id))
+
+    def _count_failures(self) -> int:
+        """Of runs, and of the node's own steps and children. An agent's step counts only if it fails its run."""
+        attempt = self._node._attempt
+        keys = filter(is_step_or_child, [*(each.key for each in attempt.raised), *attempt.given_up])
+        return len(self._failures) + sum(key not in self._tool_steps and name_in(key) != MODEL for key in keys)
 
     def repeats_a_companion(self, origin: Origin) -> bool:
-        """Whether the last run that was given the same did not fail, but another has since that one began.
+        """Whether the last run that was given the same did not fail, but something else has since it began.
 
-        Code that retries `gather`, or several runs in turn, comes again to those that had worked or are still at work.
+        That is another run, a step or a child. Code that retries them together comes again to the run that had worked.
         """
-        begun = self._begun.get((origin.agent, origin.timeless(origin.said)), ()) if self._failures else ()
+        begun = self._begun.get((origin.agent, origin.timeless(origin.said)), ())
         failures_before = next((count for each, count in reversed(begun) if each is origin), 0)
+        if not failures_before:
+            return False
         for earlier, count in reversed(list(takewhile(lambda run: run[0] is not origin, begun))):
             if origin.is_like(earlier) and origin.has_same_instructions(earlier):
                 return count < failures_before and earlier not in self._failures

@@ -34,11 +34,17 @@ def test_each_framework_refunds_before_and_after(server, monkeypatch, capsys):
     refund = Reply(calls=[("refund", {"order": "A1", "cents": 500})])
     server.default = lambda body: results[-1] if (results := results_in(body)) else refund
     for block, names in examples("frameworks.md"):
+        if "PerdureDurability(" in block:
+            of_pydantic_ai = names["agent"]
         if "async def support" in block and "Runtime(" not in block:
             with Runtime("elsewhere") as rt:
                 [question] = rt.run(names["support"], {"text": "Refund order A1"}).questions
                 print(rt.answer(question.id, True).output)
     assert capsys.readouterr().out.splitlines() == ["refunded 500 cents"] * 6
+
+    server.script, names["agent"] = ["Done for Al.", "Done for Bo."], of_pydantic_ai
+    with Runtime("customers") as rt:
+        assert rt.run(names["serve_all"], {"customers": ["al", "bo"]}).output == ["Done for Al.", "Done for Bo."]
 
 
 def test_threads_move_from_langgraph(server, capsys):

@@ -1,4 +1,4 @@
-"""Which labels the code that calls an agent proves to be new random ids."""
+"""Which ids the code that calls an agent proves to be new random ids."""
 
 import runpy
 
@@ -39,7 +39,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("body", CASES)
-def test_a_label_is_fresh_only_if_the_call_shows_it(tmp_path, body):
+def test_an_id_is_fresh_only_if_the_call_shows_it(tmp_path, body):
     framework = {"__name__": "agents", "fresh_places": fresh_places}
     exec(FRAMEWORK, framework)
     (file := tmp_path / "caller.py").write_text(CALLER.format(body))

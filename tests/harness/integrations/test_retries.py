@@ -33,7 +33,7 @@ def clerk(paid):
                 raise TimeoutError("no reply from the bank")
             return Result(f"receipt {len(paid)} for {context}")
 
-        run = AgentRun.begin("clerk", prompt, prompt, ToolSettings({"pay": options or {}}), context, **more)
+        run = AgentRun.begin("clerk", prompt, prompt, ToolSettings({"pay": options or {}}), context=context, **more)
         try:
             result = await run.tool(Call("call_1", "pay", await run.model(ask_model, told)), pay)
             if then:
@@ -141,38 +141,38 @@ def test_a_value_is_compared_unless_it_is_surely_no_name(rt, clerk, paid, values
         given = values(len(paid) % 2) | {"trace_id": uuid.uuid4().hex}
         return clerk("Pay", {}, **{where: given if where == "context" else {"metadata": given}})
 
-    for where in ("context", "labels"):
+    for where in ("context", "ids"):
         paid.clear()
         assert isinstance(failure(replayed, rt, rt.run(then_asking(run), {})).__cause__, ReplayMismatch), where
         assert len(paid) == 1
 
 
-def test_a_replay_may_have_other_times_counts_and_deploys_in_its_labels(rt, clerk, paid):
+def test_a_replay_may_have_other_times_counts_and_deploys_in_its_ids(rt, clerk, paid):
     def run():
         ids = {"chat": f"chat_{time.time_ns()}", "release": f"v{len(paid)}", "traceId": uuid.uuid4(), "row": Row(1)}
-        return clerk("Pay", {}, labels={"metadata": ids | {"retry_count": len(paid), "load": len(paid) + 0.5}})
+        return clerk("Pay", {}, ids={"metadata": ids | {"retry_count": len(paid), "load": len(paid) + 0.5}})
 
     assert (replayed(rt, rt.run(then_asking(run), {})).status, len(paid)) == ("completed", 1)
 
 
 def test_a_fresh_id_fits_only_the_record_of_another_fresh_one(rt, clerk, paid):
     def run():
-        return clerk("Pay", {}, labels={"thread_id": STORED_IDS[len(paid)]}, fresh=["thread_id"] * len(paid))
+        return clerk("Pay", {}, ids={"thread_id": STORED_IDS[len(paid)]}, fresh=["thread_id"] * len(paid))
 
     assert STORED_IDS[0] in str(failure(replayed, rt, rt.run(then_asking(run), {})))
 
 
 def test_a_fresh_id_stays_fresh_in_later_turns(rt, clerk, paid):
     async def run():
-        labels = {"thread_id": uuid.uuid4()}
-        return [await clerk("Pay", {}, labels=labels, fresh=fresh) for fresh in (["thread_id"], [])]
+        ids = {"thread_id": uuid.uuid4()}
+        return [await clerk("Pay", {}, ids=ids, fresh=fresh) for fresh in (["thread_id"], [])]
 
     assert (replayed(rt, rt.run(then_asking(run), {})).status, len(paid)) == ("completed", 2)
 
 
 def test_a_retry_of_several_runs_in_new_threads_asks_before_one_that_had_worked_pays_again(rt, clerk, paid):
     def in_a_new_thread():
-        return {"conversation": (thread := uuid.uuid4().hex[:6]), "labels": {"thread": thread}, "fresh": ["thread"]}
+        return {"conversation": (thread := uuid.uuid4().hex[:6]), "ids": {"thread": thread}, "fresh": ["thread"]}
 
     async def run():
         for _ in range(2):

@@ -1,7 +1,22 @@
 """`ctx.step`: a call whose outcome is recorded, and which is never repeated on a guess."""
 
+from .changes import LOST, Changes
+from .objects import VARIABLE, Change, follow
 from .options import Declared, Options, with_declared
 from .recovery import Recover, ask_recover
 from .step import Step, call_step
 
-__all__ = ["Declared", "Options", "Recover", "Step", "ask_recover", "call_step", "with_declared"]
+__all__ = [
+    "LOST",
+    "VARIABLE",
+    "Change",
+    "Changes",
+    "Declared",
+    "Options",
+    "Recover",
+    "Step",
+    "ask_recover",
+    "call_step",
+    "follow",
+    "with_declared",
+]

@@ -1,4 +1,4 @@
-"""What the caller gave one invocation of a LangChain agent: its prompt, and the labels that say whose job it is."""
+"""What the caller gave one invocation of a LangChain agent: its prompt, and the ids that say whose job it is."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -28,7 +28,7 @@ def said_before(given: Any) -> list[str]:
     return []
 
 
-def labels_of(given: Any) -> dict[str, Any]:
+def ids_of(given: Any) -> dict[str, Any]:
     """`given` is the invocation's input, which may have fields beside its messages."""
     config = get_config()
     configurable = _callers(config.get("configurable"))

@@ -41,7 +41,7 @@ from ..fresh import fresh_places
 from ..replies import count_reply, reply_of
 from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
-from .inputs import labels_of, prompt_of, said_before
+from .inputs import ids_of, prompt_of, said_before
 from .threads import Thread
 
 _SERIALIZER = JsonPlusSerializer()  # with which LangGraph's checkpointers would store the same values
@@ -135,9 +135,18 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         prompt = prompt_of(state["messages"], given)
         content, text = (prompt.content, str(prompt.text)) if prompt else (None, "")
         conversation = _thread() or hash(tuple(str(each.content) for each in state["messages"] if each is not prompt))
-        name, labels = _agent_name() or "agent", labels_of(given)
+        name, ids = _agent_name() or "agent", ids_of(given)
         run = AgentRun.begin(
-            name, content, text, self._settings, runtime.context, conversation, self, labels, fresh, said_before(given)
+            name,
+            content,
+            text,
+            self._settings,
+            context=runtime.context,
+            conversation=conversation,
+            owner=self,
+            ids=ids,
+            fresh=fresh,
+            said_before=said_before(given),
         )
         if run is None:
             return None
@@ -154,7 +163,7 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
                 return run
             name, context = _agent_name() or "agent", request.runtime.context
             _, fresh = _INVOCATIONS.input()
-            run = AgentRun.begin(name, place, "", self._settings, context, labels=labels_of(None), fresh=fresh)
+            run = AgentRun.begin(name, place, "", self._settings, context=context, ids=ids_of(None), fresh=fresh)
             if run and records_of(run).resume(_thread()):
                 _INVOCATIONS.follow(run)
             return run
@@ -163,11 +172,17 @@ class PerdureMiddleware(AgentMiddleware[Any, Any]):
         if run := self._run_of(
             request, [getattr(each, "tool_call_id", None) for each in request.state["messages"][-1:]]
         ):
-            run.check_tools([tool.name for tool in request.tools if isinstance(tool, BaseTool)])
+            functions = {tool.name: _function_of(tool) for tool in request.tools if isinstance(tool, BaseTool)}
+            run.check_tools(functions.keys(), functions)
         return run
 
     def _run_for_tool(self, request: ToolCallRequest) -> AgentRun | None:
         return self._run_of(request, request.tool_call["id"])
+
+
+def _function_of(tool: BaseTool | None) -> Any:
+    """A tool that is a class of the user's has its code in a method."""
+    return getattr(tool, "coroutine", None) or getattr(tool, "func", None) or (tool and tool._run)
 
 
 def _agent_name() -> str | None:
@@ -202,7 +217,7 @@ class _Invocations(BaseCallbackHandler):
         return self._runs.get(self._graph(), [None])[0]
 
     def input(self) -> tuple[Any, frozenset[str]]:
-        """What the caller gave this invocation, which the state mixes with the thread's, and which labels are fresh."""
+        """What the caller gave this invocation, which the state mixes with the thread's, and which ids are fresh."""
         return self._inputs.get(self._graph(), (None, frozenset()))
 
     def graph_of(self, node: Any) -> Any:
@@ -335,7 +350,7 @@ class _ToolUse:
 
     def __init__(self, request: ToolCallRequest, run: AgentRun) -> None:
         self._request, self._run, asked = request, run, request.tool_call
-        self.call = Call(asked["id"] or "", asked["name"], plain(asked["args"]))
+        self.call = Call(asked["id"] or "", asked["name"], plain(asked["args"]), function=_function_of(request.tool))
         if request.tool and run.tools.of(asked["name"]):  # only the options need these, which are slow to work out
             schema: Any = request.tool.tool_call_schema
             if isinstance(schema, dict):

@@ -24,7 +24,7 @@ from ..runs import AgentRun, records_of
 from ..settings import ToolSettings
 from .models import RecordedModel, RecordedProvider, Turn, responses_up_to
 from .sessions import RecordedSession, id_of
-from .tools import recorded_tool, removed_tool
+from .tools import function_of, recorded_tool, removed_tool
 
 A = TypeVar("A", bound=Agent[Any])
 
@@ -115,7 +115,9 @@ class _Durable(Agent[Any]):
         scope.turn.instructions = self.instructions if isinstance(self.instructions, str) else ""
         if not scope.tools:
             run.tools.warn_of_misspellings({*names, *_tools_within_reach(self, set())})
-        run.check_tools(names)
+        functions = {tool.name: function_of(tool) for tool in tools}
+        functions |= {f"handoff {number}": each for number, each in enumerate(vars(self)["handoffs"], 1)}
+        run.check_tools(names, functions | ({"instructions": self.instructions} if callable(self.instructions) else {}))
         recorded = [scope.tools.get(id(tool)) or recorded_tool(tool, _current_run) for tool in tools]
         scope.tools |= {id(tool): each for tool, each in zip(tools, recorded, strict=True) if id(tool) in own}
         handoffs = [
@@ -181,14 +183,23 @@ def _recording(agent: Any, input: Any, options: dict[str, Any]) -> Iterator[Any]
         settings = agent._settings.over(around.settings) if around else agent._settings
         given, session = options.get("run_config") or {}, options.get("session")
         config = given if isinstance(given, RunConfig) else RunConfig(**given)
-        ids = {"session_id": id_of(session), "conversation_id": options.get("conversation_id")}
-        labels = {**ids, "group_id": config.group_id, "trace_metadata": config.trace_metadata}
+        ids: dict[str, Any] = {"session_id": id_of(session), "conversation_id": options.get("conversation_id")}
+        ids |= {"group_id": config.group_id, "trace_metadata": config.trace_metadata}
         kept_in = ids["session_id"] or id(session), str(getattr(session, "db_path", ""))
         conversation = _earlier_items(input), kept_in, ids["conversation_id"], options.get("previous_response_id")
         *earlier, prompt = _user_contents(input) or [""]
         before = [*responses_up_to(options.get("previous_response_id")), *map(_text_of, earlier)]
         run = AgentRun.begin(
-            agent.name, prompt, _text_of(prompt), settings, context, conversation, owner, labels, fresh_places(), before
+            agent.name,
+            prompt,
+            _text_of(prompt),
+            settings,
+            context=context,
+            conversation=conversation,
+            owner=owner,
+            ids=ids,
+            fresh=fresh_places(),
+            said_before=before,
         )
     if scope := run and _Scope(run, agent.name):
         model = RecordedModel(config.model, scope.turn) if isinstance(config.model, Model) else config.model

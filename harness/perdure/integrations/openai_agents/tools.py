@@ -68,6 +68,11 @@ def recorded_tool(tool: Tool, run: CurrentRun) -> Tool:
     return made  # type: ignore[no-any-return]
 
 
+def function_of(tool: Tool) -> Any:
+    """The user's function, or else the agent that the tool runs, or else the tool."""
+    return getattr(tool, "__wrapped__", None) or getattr(tool, "_agent_instance", None) or tool
+
+
 def removed_tool(name: str, run: CurrentRun) -> Tool:
     async def gone(context: ToolContext[Any], arguments: str) -> str:
         return f"The tool {name!r} is no longer available."
@@ -90,7 +95,7 @@ def _function_tool(tool: FunctionTool, run: CurrentRun) -> FunctionTool:
             return Result(output) if runs_an_agent else _result_of(output, codec)
 
         about = Call(
-            context.tool_call_id, tool.name, _parsed(text), tool.params_json_schema, None, timeout, runs_an_agent
+            context.tool_call_id, tool.name, _parsed(text), tool.params_json_schema, None, timeout, runs_an_agent, fn
         )
         if inspect.isfunction(fn) and run().tools.of(tool.name):
             about = about.validated_by(function_schema(fn, strict_json_schema=False).params_pydantic_model)

@@ -122,7 +122,7 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         if (node := CallingNode.find()) is None:
             return None
         node.memory["own conversation", made := conversation_id_from_run_id(run_id)] = True
-        node.memory["fresh labels", run_id] = fresh_places()
+        node.memory["fresh ids", run_id] = fresh_places()
         return made
 
     def get_durable_operation_backend(self) -> DurableOperationBackend[Any]:
@@ -194,7 +194,10 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         for call in requests.approvals:
             tool = ctx.tool_manager and ctx.tool_manager.get_tool_def(call.tool_name)
             arguments, schema = call.args_as_dict(), tool.parameters_json_schema if tool else {}
-            decision = await self._run.approve(Call(call.tool_call_id, call.tool_name, arguments, schema))
+            function = _function_of((ctx.tool_manager.tools or {}).get(call.tool_name)) if ctx.tool_manager else None
+            decision = await self._run.approve(
+                Call(call.tool_call_id, call.tool_name, arguments, schema, function=function)
+            )
             if isinstance(decision, Result):
                 approvals[call.tool_call_id] = ToolDenied(decision.text)
             else:
@@ -207,15 +210,24 @@ class PerdureDurability(BaseDurabilityCapability[Any]):
         prompt = [part if isinstance(part, str) else getattr(part, "identifier", None) for part in parts]
         earlier = [getattr(part, "content", None) for message in ctx.messages for part in message.parts]
         conversation = hash(tuple(each for each in earlier if isinstance(each, str)))
-        labels = {"metadata": ctx.metadata, "user_id": ctx.user_id}
+        ids = {"metadata": ctx.metadata, "user_id": ctx.user_id}
         memory = node.memory if (node := CallingNode.find()) else {}
         if ("own conversation", ctx.conversation_id) not in memory:
-            labels["conversation_id"] = ctx.conversation_id
-        fresh, settings = memory.pop(("fresh labels", ctx.run_id), ()), self._settings
+            ids["conversation_id"] = ctx.conversation_id
+        fresh, settings = memory.pop(("fresh ids", ctx.run_id), ()), self._settings
         users = (part for message in ctx.messages for part in message.parts if isinstance(part, UserPromptPart))
         said, before = text_of(parts), [text_of(part.content) for part in users]
         return AgentRun.begin(
-            self.name, prompt, said, settings, ctx.deps, conversation, settings, labels, fresh, before
+            self.name,
+            prompt,
+            said,
+            settings,
+            context=ctx.deps,
+            conversation=conversation,
+            owner=settings,
+            ids=ids,
+            fresh=fresh,
+            said_before=before,
         )
 
     def _lend(self, model: Any) -> None:
@@ -347,8 +359,9 @@ class _Recorded(WrapperToolset[Any]):
         tools = dict(await super().get_tools(ctx))
         if renamed := {name: names for name, tool in tools.items() if (names := _former_names(name, tool))}:
             self.run.tools = self.run.tools.renamed(renamed)
-        outputs = [fn.__name__ for fn in output_functions(ctx.agent.output_type)] if ctx.agent else []
-        self.run.check_tools([*tools, *outputs])
+        functions = {name: _function_of(tool) for name, tool in tools.items()}
+        functions |= {fn.__name__: fn for fn in output_functions(ctx.agent.output_type)} if ctx.agent else {}
+        self.run.check_tools(list(functions), functions | _instruction_functions(ctx.agent))
         for name in await records_of(self.run).removed_tools(tools):
             about = {"tool_def": ToolDefinition(name=name), "max_retries": 1, "args_validator": _ANY_ARGUMENTS}
             tools[name] = _Relayed(toolset=self, original=None, **about)  # type: ignore[arg-type]
@@ -363,6 +376,20 @@ class _Recorded(WrapperToolset[Any]):
             definition = replace(tool.tool_def, durable=None) if tool.tool_def.durable is False else tool.tool_def
             tool = _Relayed(toolset=self.wrapped, tool_def=definition, original=tool, **about)  # type: ignore[arg-type]
         return await self.relay.call_tool(name, tool_args, ctx, tool)
+
+
+def _function_of(tool: Any) -> Any:
+    """The user's function, or else the toolset that has the tool, such as an MCP server."""
+    while source := getattr(tool, "source_tool", None):
+        tool = source
+    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+    return getattr(schema, "function", None) or (tool and tool.toolset)
+
+
+def _instruction_functions(agent: Any) -> dict[str, Any]:
+    given = [getattr(each, "instruction", each) for each in getattr(agent, "_instructions", ())]
+    given += [runner.function for runner in getattr(agent, "_system_prompt_functions", ())]
+    return {f"instructions {number}": fn for number, fn in enumerate(filter(callable, given), 1)}
 
 
 def _former_names(name: str, tool: Any) -> list[str]:
@@ -387,7 +414,13 @@ async def _call_tool(run: AgentRun, params: ToolsetCallToolParams, unit: Callabl
     made, definition = _CALL.get(), (params.tool.original or params.tool).tool_def
     # What the model wrote is the same on every try, which a default or a validator's result need not be.
     arguments = made.args_as_dict() if made and made.tool_name == params.name else plain(params.tool_args)
-    call = Call(params.ctx.tool_call_id or "", params.name, arguments, definition.parameters_json_schema)
+    call = Call(
+        params.ctx.tool_call_id or "",
+        params.name,
+        arguments,
+        definition.parameters_json_schema,
+        function=_function_of(params.tool.original),
+    )
 
     async def invoke(edited: Mapping[str, Any] | None) -> Result:
         data = await unit(params if edited is None else replace(params, tool_args=_Unchecked(edited)))

@@ -54,7 +54,9 @@ async def recorded_output(
     functions = [fn for fn in known if about.function_name in (fn.__name__, None)]
     name = about.function_name or (functions[0].__name__ if len(functions) == 1 else "final_result")
     arguments = about.tool_call.args_as_dict() if about.tool_call else {"output": plain(output)}
-    call = Call(about.tool_call.tool_call_id if about.tool_call else name, name, arguments)
+    call = Call(
+        about.tool_call.tool_call_id if about.tool_call else name, name, arguments, function=next(iter(functions), None)
+    )
     hints = [hints_of(fn).get("return", Any) for fn in functions]
     if any(_makes_steps(fn, ctx.deps, is_adapted) for fn in functions):
         call = replace(call, runs_an_agent=True)
