@@ -6,7 +6,7 @@ import functools
 import gc
 import re
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import islice, pairwise
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ _FUNCTIONS = (FunctionType, MethodType, functools.partial, staticmethod, classme
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR")
 _LOADS_A_MEMBER = ("LOAD_ATTR", "LOAD_METHOD")
 _MUTATOR = re.compile("append(left)?|extend|insert|pop(left|item)?|remove|clear|add|discard|update|setdefault|sort")
+_BUILDS = re.compile("BUILD_(MAP|CONST_KEY_MAP|LIST|SET)|LIST_EXTEND|DICT_UPDATE")
 _CACHE = type(functools.cache(len))
 _PLAIN_HOLDERS = (dict, list, tuple, set, CellType, MethodType, SimpleNamespace, functools.partial, _CACHE)
 
@@ -41,8 +42,10 @@ class Reach(NamedTuple):
 
 
 def reach_of(fn: Any, objects: Iterable[Any] = ()) -> Reach:
-    """That of a function and of the user's helpers which it names, among them the methods of these objects."""
-    reach = Reach(set(), [], list(functions_of([fn])))
+    """That of a function and of the user's helpers which it names, among them these objects and their methods."""
+    objects = list(objects)
+    callbacks = (each for each in objects if type(each) in (FunctionType, MethodType))
+    reach = Reach(set(), [], list(dict.fromkeys(functions_of([fn, *callbacks]))))
     classes = {base for cls in {*map(type, objects), type(getattr(fn, "__self__", None))} for base in cls.__mro__}
     for function in islice(reach.functions, MOST_FUNCTIONS):
         names = set(names_used(function.__code__))
@@ -69,32 +72,47 @@ def _is_users(helper: FunctionType, caller: FunctionType) -> bool:
 
 
 def mentioned_by(functions: Iterable[FunctionType], without: Iterable[FunctionType]) -> set[str]:
-    """The attributes, globals and texts in these functions, other than those that set an object up."""
+    """The attributes, texts and shared variables in these functions, other than those that set an object up."""
     skipped = {function.__code__ for function in without}
     tops = (each.__code__ for each in functions if each.__code__ not in skipped and not SETS_UP.match(each.__name__))
     codes = [code for top in tops for code in codes_in(top, skipped)]
-    return {name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str}
+    shared = (each.argval for code in codes for each in dis.get_instructions(code) if each.opname == "LOAD_DEREF")
+    return {*shared, *(name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str)}
 
 
 @functools.lru_cache(4096)
 def writes_of(code: CodeType) -> tuple[tuple[frozenset[str], str], ...]:
     """Where some code changes an object in place: the variables in each target, and its last attribute or key.
 
-    For `order.lines["tax"] = 1` that is `order` and "tax". A target that begins with a global is left out.
+    For `order.lines["tax"] = 1` that is `order` and "tax". A target that begins with a global, or is a
+    container that the code has just made, is left out.
     """
     found = [(frozenset([name]), "") for name in changed_names(code, "DEREF") & {*code.co_freevars}]
     for inner in codes_in(code, set()):
         instructions = list(dis.get_instructions(inner))
         found += [(frozenset(), "")] if "setattr" in inner.co_names else []
+        fresh = _fresh_variables(inner, instructions)
         for write in instructions:
             is_call = write.opname in _LOADS_A_MEMBER and _MUTATOR.fullmatch(write.argval)
             if is_call or write.opname in _STORES:
                 target = [each for each in instructions if _is_part(each, write) and not (is_call and each is write)]
                 loads = [each for each in target if each.opname.startswith("LOAD_")]
-                if not (loads and loads[0].opname == "LOAD_GLOBAL"):
-                    names = [each.argval for each in target if type(each.argval) is str and _names_a_member(each)]
-                    found.append((frozenset(name for each in target for name in _variables_of(each)), ["", *names][-1]))
+                variables = [name for each in target for name in _variables_of(each)]
+                names = [each.argval for each in target if type(each.argval) is str and _names_a_member(each)]
+                is_own = len(names) < 2 and not fresh.isdisjoint(variables)
+                if not (is_own or (loads and loads[0].opname == "LOAD_GLOBAL")):
+                    found.append((frozenset(variables), ["", *names][-1]))
     return tuple(found)
+
+
+def _fresh_variables(code: CodeType, instructions: list[dis.Instruction]) -> set[str]:
+    """The local variables that are only ever given a new list, dict or set, such as the body of a request."""
+    fresh, others = set[str](), set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    for before, store in pairwise(instructions):
+        if store.opname.startswith("STORE_FAST"):
+            name = store.argval[0] if type(store.argval) is tuple else store.argval
+            (fresh if _BUILDS.match(before.opname) else others).add(name)
+    return fresh - others
 
 
 def _is_part(instruction: dis.Instruction, whole: dis.Instruction) -> bool:

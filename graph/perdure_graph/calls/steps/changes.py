@@ -6,10 +6,10 @@ a module, is part of the outside world, and is left alone.
 
 import functools
 import sys
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from types import CellType, SimpleNamespace
+from queue import Queue
+from types import CodeType, FunctionType
 from typing import Any
 
 from msgspec import UNSET
@@ -21,18 +21,16 @@ from perdure_checkpoint.errors import NotStorable
 from ...current import is_our_module
 from ...introspection import changed_names, functions_of, is_installed
 from ...reach import Reach, held_by, mentioned_by, reach_of, writes_of
-from ...redaction import texts_in
 from ..attempt import Attempt
-from ..matching import is_credential
 from .copies import Copies
-from .objects import ITERATORS, UNKNOWN_POSITION, VARIABLE, Change, Picture, apply, follow
+from .credentials import have_a_secret, may_name_a_secret, surely_names_a_secret
+from .holders import CONTAINERS, VARIABLE, is_special
+from .objects import Change, Picture, apply, follow
 
 LOST = "lost"  # stands for the changes that could not be recorded
 _MISSING, _RESULT = "missing", "result"  # what those were changes of; and a result that has some of the node's objects
 
 _FEW_VALUES, _MOST_VALUES = 500, 500_000
-_SHORTEST_SECRET = 6
-_CONTAINERS = {list, dict, set, tuple, deque, defaultdict, OrderedDict, Counter, SimpleNamespace, CellType, *ITERATORS}
 _NEUTRAL_BASES = ("builtins", "abc", "typing")
 
 
@@ -40,25 +38,33 @@ class Changes:
     def __init__(self, attempt: Attempt, fn: Any, roots: dict[str, Any]) -> None:
         self._attempt, self._fn, self._roots = attempt, fn, roots
         self._picture: Picture | None = None
-        self._was_alone, self._may_write = True, False
+        self._was_alone, self._may_write, self._has_run = True, False, False
         self._unrestored: set[str] = set()
         self.result: Any = UNSET  # what the step returned, if that has any of the node's own objects
 
     @property
     def are_live(self) -> bool:
         """Whether the step has run on these very objects."""
-        return self._picture is not None
+        return self._has_run
 
     # When the step runs.
 
     def watch(self) -> None:
         """Call this before each try."""
-        self._picture = self._picture or self._new_picture()
+        with suppress(Exception):  # as in `take`
+            self._picture = self._picture or self._new_picture()
+        self._has_run = True
         self._was_alone &= self._attempt.lanes.alone
 
     def take(self, *, has_ended: bool, was_given_up: bool, result: Any = None) -> list[Json]:
         """The changes since `watch`, for a record. Unless the function `has_ended` here, some may be missing."""
-        picture, stored, missing = self._picture or self._new_picture(), list[Json](), set[str]()
+        # Another thread may be changing the objects, or their own code may raise. The outcome must still be recorded.
+        with suppress(Exception):
+            return self._take(has_ended and self._picture is not None, was_given_up, result)
+        return [LOST, [_MISSING, [""]]]
+
+    def _take(self, has_ended: bool, was_given_up: bool, result: Any) -> list[Json]:
+        picture, stored, unstored = self._picture or self._new_picture(), list[Json](), list[Change]()
         found = list(picture.changes())
         returned = Picture({"": result}, self._is_the_nodes, _MOST_VALUES).mutable if picture.mutable else []
         if returned and not picture.is_whole and not found:
@@ -67,19 +73,19 @@ class Changes:
             reach = reach_of(self._fn, picture.holders)
             codec, copies = self._tools(picture, reach)
             for change in self._made_by_step(found, reach, was_given_up):
-                if credentials := set(filter(_is_secret, (*change.path, change.where))):
-                    missing |= credentials if self._logs_in(credentials) else set()
-                    continue
                 try:
                     stored += self._written(change, picture, codec, copies)
                 except NotStorable:
-                    missing.add(change.name)
+                    unstored.append(change)
             if any(picture.path_to(each) or copies.has_written(each) for each in returned):
                 with suppress(NotStorable):
                     self.result = result
                     stored.append([_RESULT, *copies.write([result], picture.path_to)])
         if stored and len(dumps(stored)) > MAX_BYTES:
-            stored, missing = [], missing | {change.name for change, _ in found}
+            stored, unstored = [], [change for change, _ in found]
+        outliving = self._outliving() if unstored else {}
+        unstored = [change for change in unstored if id(self._holder_of(change)) not in outliving]
+        missing = {name for change in unstored for name in (change.name, *filter(may_name_a_secret, change.path))}
         if picture.holders and not (has_ended and (picture.is_whole or not self._may_write)):
             missing |= self._may_have_changed()
         return [*stored, LOST, [_MISSING, sorted(missing)]] if missing else stored
@@ -104,35 +110,42 @@ class Changes:
         is_alone = self._was_alone and self._attempt.lanes.alone and not was_given_up
         assigned = {name for each in reach.functions for name in changed_names(each.__code__, "DEREF")}
         for change, names in found:
-            if change.where == VARIABLE and change.path[0] not in assigned:
+            is_queue = change.operation == "advance" and type(self._holder_of(change)) is Queue
+            if is_queue and reach.names.isdisjoint(["get", "get_nowait"]):  # what it put there is for someone else
+                continue
+            if change.operation == "set" and change.where == VARIABLE and change.path[-1] not in assigned:
                 continue
             if is_alone or all(name in reach.names or name.startswith("__") for name in names):
                 yield change
 
     def _written(self, change: Change, picture: Picture, codec: Codec, copies: Copies) -> list[Json]:
-        """Nothing for a client, which the step will make again if it needs one."""
-        secrets, is_data = self._attempt.host.secrets, self._attempt.captures.is_data
-        if any(map(secrets.has_always_held, change.values)):
-            return []
-        if change.operation == "advance" and change.where == UNKNOWN_POSITION:
-            raise NotStorable("A generator cannot be taken to where it was.")
-        inside = Picture(
-            {"": change.values}, lambda value: not picture.path_to(value) and self._is_the_nodes(value), _MOST_VALUES
-        )
-        if any(_secrets_in(inside.members)):
+        """Nothing for a client or a token, which the step will get again if it needs one."""
+        if credentials := set(filter(may_name_a_secret, (*change.path, change.where))):
+            if all(map(surely_names_a_secret, credentials)) and not self._logs_in(credentials):
+                return []
             raise NotStorable("It is a credential.")
-        texts = list(texts_in([[*each.values()] if type(each) is dict else [*each] for each in inside.members]))
-        known = [each for each in _secrets_in(picture.members_now(_FEW_VALUES)) if type(each) is str] if texts else []
-        is_copied = any(secret in text for secret in known if len(secret) >= _SHORTEST_SECRET for text in texts)
-        if is_copied or (texts and secrets.scrubbed(texts, only_credentials=True) != texts):
-            raise NotStorable("It has a credential in it.")
+        if change.operation == "advance" and change.where is None:
+            raise NotStorable("It can only be told to have changed.")
+        secrets = self._attempt.host.secrets
+        new = Picture(
+            {"": change.values}, lambda value: self._is_holder(value) and not picture.path_to(value), _MOST_VALUES
+        )
         try:
+            if any(map(secrets.has_always_held, (*change.values, *new.holders))):
+                raise NotStorable("It comes from deps.")
+            if have_a_secret(new.members, picture.members_now(_FEW_VALUES), secrets):
+                raise NotStorable("It has a credential in it.")
             where = codec.encode(list(change.path)), codec.encode(change.where)
             return [[change.operation, *where, copies.write(change.values, picture.path_to)]]
         except NotStorable:
-            if any(map(is_data, change.values)):
+            if any(map(self._attempt.captures.is_data, change.values)):
                 raise
             return []
+
+    def _holder_of(self, change: Change) -> Any:
+        """None if the step has moved it."""
+        with suppress(LookupError):
+            return follow(self._roots, change.path)
 
     def _logs_in(self, credentials: set[str]) -> bool:
         """Whether the step itself sets one. One that a helper sets is taken to be fetched whenever it is needed."""
@@ -147,9 +160,7 @@ class Changes:
         own = {function.__code__ for function in functions_of([self._fn])}
         variables = {name for name, value in self._roots.items() if picture.has_root(value)}
         if any(map(str.isdigit, variables)):
-            parameters = {
-                name for code in own for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-            }
+            parameters = {name for code in own for name in _parameters_of(code)}
             variables |= parameters - ({"self"} if hasattr(self._fn, "__self__") else set())
         members = {name for each in picture.members if type(each) is dict for name in each}
         found = set[str]()
@@ -189,7 +200,7 @@ class Changes:
             try:
                 if id(holder) not in attempt.outliving[name]:
                     apply(holder, change)
-            except (AttributeError, TypeError):  # the code has changed, and this is another kind of object
+            except (AttributeError, LookupError, OSError, TypeError, ValueError):  # it is another kind of object now
                 self._unrestored.add(change.name)
         return not self._unrestored and LOST not in stored
 
@@ -199,8 +210,8 @@ class Changes:
         holders = Picture(self._roots, self._is_the_nodes, _FEW_VALUES).holders
         own = reach_of(self._fn, holders).functions
         used = mentioned_by(reach_of(self._attempt.node.fn, holders).functions, without=own)
-        variables = {name for each in functions_of([self._fn]) for name in each.__code__.co_varnames} | {*self._roots}
-        return sorted(name for name in missing if name in used or name in variables or not name)
+        variables = {name for each in functions_of([self._fn]) for name in _parameters_of(each.__code__)}
+        return sorted(name for name in missing if name in used or name in variables or not name or name.isdigit())
 
     def _outliving(self) -> dict[int, Any]:
         """Looked for on the replay, since the step itself may have put its argument in a module's list."""
@@ -211,24 +222,26 @@ class Changes:
     # For both.
 
     def _is_the_nodes(self, value: Any) -> bool:
-        """Whether to look inside a value. A library's object, such as a client or a row, keeps its own state."""
-        captures = self._attempt.captures
+        captures, secrets = self._attempt.captures, self._attempt.host.secrets
+        return self._is_holder(value) and not (captures.is_long_lived(value) or secrets.has_always_held(value))
+
+    def _is_holder(self, value: Any) -> bool:
+        """Whether it can be looked into. A library's object, such as a client or a row, keeps its own state."""
         cls: type = type(value)
-        if cls not in _CONTAINERS and not (_is_plain_class(cls, captures.package) and _is_thawed(value)):
-            return False
-        return not captures.is_long_lived(value) and not self._attempt.host.secrets.has_always_held(value)
+        if cls is FunctionType:
+            return bool(value.__closure__) and _is_users(str(value.__module__), self._attempt.captures.package)
+        if cls in CONTAINERS or is_special(cls):
+            return True
+        return _is_plain_class(cls, self._attempt.captures.package) and _is_thawed(value)
 
     def _tools(self, picture: Picture, reach: Reach) -> tuple[Codec, Copies]:
         """They know the classes which the step's objects have, and those which its code names."""
         named = (value for value in reach.values if issubclass(type(value), type))
-        classes: list[type] = sorted({*map(type, picture.holders), *named} - _CONTAINERS, key=id)
-        codec, package = (
-            functools.reduce(Codec.knowing, classes, self._attempt.host.codec),
-            self._attempt.captures.package,
-        )
-        return codec, Copies(
-            codec, (cls for cls in (*codec.types.annotated(), *classes) if _is_plain_class(cls, package))
-        )
+        classes: list[type] = sorted({*map(type, picture.mutable), *named} - CONTAINERS, key=id)
+        codec, package = self._attempt.host.codec, self._attempt.captures.package
+        codec = functools.reduce(Codec.knowing, classes, codec)
+        plain = [cls for cls in (*codec.types.annotated(), *classes) if _is_plain_class(cls, package)]
+        return codec, Copies(codec, plain)
 
 
 def changes_for(attempt: Attempt, fn: Any, arguments: list[Any]) -> Changes | None:
@@ -247,22 +260,17 @@ def _is_users(module: str, package: str) -> bool:
 def _is_plain_class(cls: type, package: str) -> bool:
     """A class of the user's that builds on no library's, except pydantic's."""
     bases = (base for base in cls.__mro__ if base is not BaseModel and base.__module__ not in _NEUTRAL_BASES)
-    is_special = issubclass(cls, type | str | int | float | bytes | BaseException)
+    is_no_holder = issubclass(cls, type | str | int | float | bytes | BaseException)
     return (
         _is_users(cls.__module__, package)
-        and not is_special
+        and not is_no_holder
         and all(_is_users(base.__module__, package) for base in bases)
     )
 
 
+def _parameters_of(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
 def _is_thawed(value: Any) -> bool:
     return type(getattr(value, "__dict__", {})) is dict
-
-
-def _is_secret(name: Any) -> bool:
-    return is_credential(name) or name in ("token", "_token")
-
-
-def _secrets_in(members: Iterable[Any]) -> Iterator[Any]:
-    mappings = (each for each in members if type(each) is dict)
-    return (value for each in mappings for name, value in each.items() if _is_secret(name) and value is not None)

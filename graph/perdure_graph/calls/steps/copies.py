@@ -19,7 +19,8 @@ from typing import Any
 from perdure_checkpoint.codec import Codec, Json, find_unknown
 from perdure_checkpoint.errors import NotStorable
 
-from .objects import Change, Path, apply, members_of
+from .holders import members_of
+from .objects import Change, Path, apply
 
 _DEEPEST = 25
 _FACTORIES = (int, float, str, list, set, dict, Decimal, Counter)

@@ -1,6 +1,6 @@
 """Finds what has changed inside some objects, and makes the same changes to others.
 
-A *holder* is a list, dict, set, iterator, variable or object that can change. A *path* leads to one: the name of a
+A *holder* is a value that can change, or that leads to one: see `holders`. A *path* leads to one: the name of a
 root, and then keys, attributes and indexes. An index comes with a checksum of its item, since the list may have moved.
 """
 
@@ -8,26 +8,20 @@ import operator
 import zlib
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import lru_cache
-from itertools import count, islice, takewhile
-from types import CellType, GeneratorType
+from itertools import islice, takewhile
+from types import CellType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ...introspection import attributes_of
 from ..matching import identifies_row
+from .holders import OF_PYDANTIC, POSITION, SIGNS, VARIABLE, advance, has_attributes, is_special, members_of, moved_to
 
 Path: TypeAlias = tuple[Any, ...]
 
 _ATOMS = frozenset([str, int, float, bool, bytes, type(None)])
-_OF_PYDANTIC = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
-VARIABLE = "cell_contents"  # the one member of a closure's cell
-_COLLECTIONS: tuple[Iterable[Any], ...] = ([], (), range(0), {}, {}.values(), {}.items(), set())
-ITERATORS = {count, GeneratorType, *(type(iter(each)) for each in _COLLECTIONS)}
-UNKNOWN_POSITION, _ENDED = "unknown", "ended"  # of a generator
 
 
 class Change(NamedTuple):
-    """`where` is a key or attribute. For `splice` it is how many items stay at the start, and how many at the end."""
+    """`where` is a key, an attribute or a position. For `splice` it is how many items stay at the start and the end."""
 
     operation: Literal["set", "delete", "extend", "splice", "add", "discard", "advance"]
     path: Path
@@ -80,8 +74,10 @@ class Picture:
                 left -= len(copy)
                 if type(copy) is not set and not _ATOMS.issuperset(map(type, _values(copy))):
                     parts: Iterable[tuple[Any, Any]] = copy.items() if type(copy) is dict else enumerate(copy)
-                    if names is not None and _has_attributes(value):
-                        parts = [(name, part) for name, part in parts if name in names or name in _OF_PYDANTIC]
+                    if _is_special(value):
+                        parts = [(name, part) for name, part in parts if name not in (POSITION, SIGNS)]
+                    elif names is not None and has_attributes(value):
+                        parts = [(name, part) for name, part in parts if name in names or name in OF_PYDANTIC]
                     pending.append((held, parts))
         self.is_whole = left > 0
 
@@ -91,7 +87,7 @@ class Picture:
 
     @property
     def mutable(self) -> list[Any]:
-        return [holder for holder in self.holders if type(holder) not in (tuple, CellType)]
+        return [holder for holder in self.holders if type(holder) not in (tuple, CellType) and not _is_special(holder)]
 
     @property
     def members(self) -> list[Any]:
@@ -116,13 +112,14 @@ class Picture:
         for held in self._held.values():
             if _is_unchanged(held.members, now := members_of(held.holder)):
                 continue
-            names = [each.key for each in held.lineage() if each.parent and _has_attributes(each.parent.holder)]
-            if type(held.holder) in ITERATORS:
-                if now != held.members:
-                    yield Change("advance", held.path, now["position"], []), names
+            names = [each.key for each in held.lineage() if each.parent and has_attributes(each.parent.holder)]
+            if _is_special(held.holder):
+                has_moved, position = moved_to(held.members, now)
+                if has_moved:
+                    yield Change("advance", held.path, position, []), names
                 continue
             for change in _differences(held.path, held.members, now):
-                yield change, [*names, change.where] if _has_attributes(held.holder) else names
+                yield change, [*names, change.where] if has_attributes(held.holder) else names
 
 
 def follow(roots: Mapping[str, Any], path: Path) -> Any:
@@ -168,7 +165,7 @@ def apply(holder: Any, change: Change) -> None:
         holder.clear()
         holder.extend(items)
     elif operation == "advance":
-        _advance(holder, where)
+        advance(holder, where)
     elif operation == "add":
         holder.update(values)
     elif operation == "discard":
@@ -183,59 +180,14 @@ def apply(holder: Any, change: Change) -> None:
         object.__delattr__(holder, where)
 
 
-def _advance(iterator: Any, position: Any) -> None:
-    if position == _ENDED:
-        iterator.close()
-        return
-    while _position(iterator)["position"] < position:
-        next(iterator)
-
-
-def _position(iterator: Any) -> dict[str, Any]:
-    """A number that grows as it is read. A generator has none, so only its variables show that it has moved."""
-    if type(iterator) is GeneratorType:
-        if (frame := iterator.gi_frame) is None:
-            return {"position": _ENDED}
-        return {"position": UNKNOWN_POSITION, "signs": str([frame.f_lasti, *map(id, frame.f_locals.values())])}
-    if type(iterator) is count:
-        start = repr(iterator).removeprefix("count(").removesuffix(")").partition(",")[0]
-        return {"position": int(start) if start.isdigit() else 0}
-    return {"position": -operator.length_hint(iterator)}
-
-
 def _with_present(added: list[Any], present: list[Any]) -> list[Any]:
     merged = [present.pop(present.index(item)) if item in present else item for item in added]
     return merged + present
 
 
-def members_of(holder: Any) -> Any:
-    """A shallow copy: a list, a set, or else a dict."""
+def _is_special(holder: Any) -> bool:
     cls: type = type(holder)
-    return _copier(cls)(holder)
-
-
-@lru_cache(1024)
-def _copier(cls: type) -> Callable[[Any], Any]:
-    if cls in ITERATORS:
-        return _position
-    for kinds, copy in ((dict, dict), (list | tuple | deque, list), (set, set), (CellType, _variable)):
-        if issubclass(cls, kinds):
-            return copy
-    if hasattr(cls, "__pydantic_fields__"):
-        return lambda model: vars(model) | {name: getattr(model, name, None) for name in _OF_PYDANTIC}
-    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__) or not cls.__dictoffset__
-    return attributes_of if has_slots else lambda holder: vars(holder).copy()
-
-
-def _variable(cell: CellType) -> dict[str, Any]:
-    try:
-        return {VARIABLE: cell.cell_contents}
-    except ValueError:  # it has yet to be assigned
-        return {}
-
-
-def _has_attributes(holder: Any) -> bool:
-    return not isinstance(holder, dict | list | tuple | deque | set | CellType) and type(holder) not in ITERATORS
+    return is_special(cls)
 
 
 def _values(members: Any) -> Iterable[Any]:

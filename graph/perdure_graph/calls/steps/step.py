@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
-from perdure_checkpoint.codec import Codec, Json, encode_any, hints_of
+from perdure_checkpoint.codec import Codec, Json, can_take_apart, encode_any, hints_of
 from perdure_checkpoint.errors import InvalidInput, PerdureError, StorageError
 from perdure_checkpoint.system import bound, call_soon, running_loop
 
@@ -62,6 +62,8 @@ class Step:
         self._runner = runner if runner and options.timeout is None else self._process.threads.run
         self._returns = options.returns if options.returns is not None else _return_type(fn)
         self._codec: Codec = attempt.host.codec.knowing(self._returns)
+        for each in args if self._returns is None else ():  # it may return what it is given
+            self._codec = self._codec.knowing(type(each)) if can_take_apart(type(each)) else self._codec
         self._objects: dict[str, Any] = {}  # the arguments that hold objects which a fingerprint cannot cover
         self._raised: Exception | None = None
         self._unknown_because: Exception | None = None  # why the try that has just ended left no outcome

@@ -5,13 +5,17 @@ import asyncio
 import contextlib
 import copy
 import functools
+import io
 import itertools
+import queue
 import threading
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from decimal import Decimal
 from types import SimpleNamespace
 
+import numpy
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,7 +28,7 @@ from tests.support import chain, failure
 
 from .kit import AT_ONCE, HOUR, finish, mismatch, question, reply
 
-SEEN = []
+SEEN, SETTINGS = [], {"region": "eu", "api_key": "sixth-4f9a2"}
 
 
 @dataclass
@@ -196,6 +200,8 @@ def test_no_credential_that_a_step_keeps_is_stored(boot, workspace):
         def log_in(self, key):
             self.token, self.options, self.copied = "first-4f9a2", {"password": "second-4f9a2"}, key()
             self.lock, self.user, self.url = threading.Lock(), "ann-4f9a2", f"/pay?k={self.token}"
+            self._sid, self.link = "fourth-4f9a2", "https://bank.example/pay?access_token=fifth-4f9a2"
+            self.settings = [SETTINGS]
 
     def node(state, ctx):
         ctx.step("log in", Client().log_in, lambda: ctx.deps["api_key"])
@@ -203,7 +209,11 @@ def test_no_credential_that_a_step_keeps_is_stored(boot, workspace):
     with boot(deps={"api_key": "third-4f9a2"}) as rt:
         rt.run(chain(node), {})
     stored = b"".join(path.read_bytes() for path in workspace.glob("checkpoints.db*"))
-    assert [word for word in ("first", "second", "third", "ann") if f"{word}-4f9a2".encode() in stored] == ["ann"]
+    assert [
+        word
+        for word in ("first", "second", "third", "fourth", "fifth", "sixth", "ann")
+        if f"{word}-4f9a2".encode() in stored
+    ] == ["ann"]
 
 
 @pytest.mark.parametrize(("answer", "charges"), [(Outcome.done(), 1), (Outcome.retry(), 2)])
@@ -249,11 +259,35 @@ def read_one(books):
     next(books.lines)
 
 
-@pytest.mark.parametrize(("change", "name"), [(put_a_row, "row"), (log_in, "token"), (read_one, "lines")])
+def take_a_job(books):
+    books.jobs.get()
+
+
+def cap(books):
+    books.amounts[books.amounts > 1] = 1
+
+
+def mark(books):
+    books.table.at[0, "paid"] = True
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (take_a_job, "jobs"),
+        (cap, "amounts"),
+        (mark, "table"),
+        (put_a_row, "row"),
+        (log_in, "token"),
+        (read_one, "lines"),
+    ],
+)
 def test_a_node_goes_on_without_a_change_that_could_not_be_stored_only_if_a_person_says_so(rt, world, change, name):
     def node(state, ctx):
         books = SimpleNamespace(row=None, token=None, lines=(line for line in "ab"))
-        ctx.step("change", change, books)
+        books.jobs, books.amounts, books.table = queue.Queue(), numpy.arange(3), pandas.DataFrame({"paid": [False]})
+        books.jobs.put("ann")
+        ctx.step("change", change, books, call_id="change")
         ctx.ask("Pay?", str)
         ctx.step("pay", world.do, "pay", books.row, books.token, next(books.lines))
 
@@ -473,3 +507,96 @@ def test_a_change_deep_in_a_large_object_is_made_again(rt):
 
     finish(rt, rt.run(chain(node), {}))
     assert tries == [["1999"]] * 2
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [
+        dict.values,
+        lambda due: iter([*due.values()]),
+        lambda due: (each for each in due.values()),
+        lambda due: filter(None, due.values()),
+    ],
+    ids=["view", "iterator", "generator", "filter"],
+)
+def test_objects_that_reach_a_step_through_a_view_or_an_iterator_are_the_nodes_too(rt, world, carry):
+    def collect(invoices):
+        for invoice in invoices:
+            invoice.paid = bool(world.do(invoice.who))
+
+    def node(state, ctx):
+        due = {name: Invoice(name) for name in ("ann", "bob")}
+        ctx.step("collect", collect, carry(due))
+        ctx.ask("Go on?", str)
+        ctx.step("collect the rest", collect, [each for each in due.values() if not each.paid])
+
+    finish(rt, rt.run(chain(node), {}))
+    assert world.done == ["ann", "bob"]
+
+
+def test_a_step_may_note_its_work_through_a_callback(rt, world):
+    def node(state, ctx):
+        paid, mailed = set(), []
+        ctx.step(
+            "pay", lambda *notes: [note(world.do("ann")) for note in notes], paid.add, lambda who: mailed.append(who)
+        )
+        ctx.ask("Go on?", str)
+        return {"value": f"{paid} {mailed}"}
+
+    assert finish(rt, rt.run(chain(node), {})).state.value == "{'ann'} ['ann']"
+
+
+def test_a_file_is_where_a_step_left_it_and_a_buffer_has_what_it_wrote(rt, tmp_path):
+    (path := tmp_path / "due.csv").write_text("name\nann\n")
+
+    def node(state, ctx):
+        with path.open() as lines:
+            ctx.step("header", lambda lines, out: out.write(lines.readline()), lines, out := io.StringIO())
+            ctx.ask("Go on?", str)
+            return {"value": f"{out.getvalue()}|{lines.read()}"}
+
+    assert finish(rt, rt.run(chain(node), {})).state.value == "name\n|ann\n"
+
+
+def test_a_settled_step_that_only_fills_in_a_request_of_its_own_raises_no_further_question(rt):
+    def pay(claim):
+        body = {}
+        body["cents"] = claim["cents"]
+        raise OutcomeUnknown("no reply")
+
+    def node(state, ctx):
+        ctx.step("pay", pay, claim := {"cents": 5}, recover=lambda key: Outcome.done(None))
+        return {"total": claim["cents"]}
+
+    assert rt.run(chain(node), {}).state.total == 5
+
+
+def test_a_step_with_no_annotation_may_return_the_dataclass_that_it_was_given(rt):
+    def node(state, ctx):
+        invoice = ctx.step("look", lambda invoice: invoice, SlottedInvoice("ann"))
+        ctx.ask("Go on?", str)
+        return {"value": invoice.who}
+
+    assert finish(rt, rt.run(chain(node), {})).state.value == "ann"
+
+
+def test_an_object_that_cannot_be_compared_does_not_keep_a_result_from_being_recorded(rt, world):
+    class Touchy:
+        def __hash__(self):
+            return 1
+
+        def __eq__(self, other):
+            raise RuntimeError("not comparable")
+
+    def swap(names):
+        names.clear()
+        names.add(Touchy())
+        return world.do("paid")
+
+    def node(state, ctx):
+        receipt = ctx.step("swap", swap, {Touchy()})
+        ctx.ask("Go on?", str)
+        return {"value": receipt}
+
+    run = reply(rt, reply(rt, rt.run(chain(node), {})), True, to="may have changed an argument")
+    assert (run.state.value, world.done) == ("paid", ["paid"])

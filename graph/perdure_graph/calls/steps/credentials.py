@@ -1,0 +1,40 @@
+"""Keeps credentials out of the changes that a step's record has. Nobody asked for those to be stored."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ...redaction import Secrets, names_a_credential, texts_in
+from ..matching import is_credential
+
+_SHORTEST = 6
+_OF_A_LOGIN = re.compile(r"(^|_)(sid|session_?(id|key)|login_cache)$", re.IGNORECASE)
+_OF_OTHER_DATA = re.compile(r"^keys?$|next|page|cursor|continuation|sync", re.IGNORECASE)
+
+
+def may_name_a_secret(name: Any) -> bool:
+    if type(name) is not str:
+        return False
+    is_likely = _OF_A_LOGIN.search(name) or (names_a_credential(name) and not _OF_OTHER_DATA.search(name))
+    return bool(is_likely) or is_credential(name)
+
+
+def surely_names_a_secret(name: str) -> bool:
+    """A `session_id` or a `card_token` may be data that the node needs."""
+    return is_credential(name) or name.startswith(("_", "token"))
+
+
+def have_a_secret(new: list[Any], others: Iterable[Any], secrets: Secrets) -> bool:
+    """Both are shallow copies: of the new containers and objects, and of those whose secrets they may quote."""
+    if any(True for _ in _secrets_in(new)):
+        return True
+    if not (texts := list(texts_in([[*each.values()] if type(each) is dict else [*each] for each in new]))):
+        return False
+    known = (each for each in _secrets_in(others) if type(each) is str and len(each) >= _SHORTEST)
+    is_quoted = any(secret in text for secret in known for text in texts)
+    return is_quoted or Secrets(None).scrubbed(secrets.scrubbed(texts, only_credentials=True)) != texts
+
+
+def _secrets_in(copies: Iterable[Any]) -> Iterator[Any]:
+    members = (member for each in copies if type(each) is dict for member in each.items())
+    return (value for name, value in members if may_name_a_secret(name) and value is not None)
