@@ -71,7 +71,7 @@ def test_everything_reads_back(kept):
             **dict.fromkeys(["queued", "delayed"], "pending"),
             **dict.fromkeys(["poison", "killed in an undo"], "running"),
         }
-        assert len(statuses) == 41
+        assert len(statuses) == 42
 
         assert (hourly.cron, hourly.tz, hourly.input) == ("0 * * * *", "Europe/Paris", {"name": "tick"})
         assert (hourly.labels, hourly.context, hourly.skipped, restored.cron) == (ACME, FRENCH, 1, "@yearly")
@@ -155,6 +155,7 @@ def finish_the_undos(rt):
 def finish_the_waits(rt):
     assert rt.signal("rounds", "amount", 0).output == 12
     assert answer(rt, "retried", "yes").output == ["failed", "label done", "dispatch done", "yes"]
+    assert answer(rt, "changed objects", "yes").output == [True, "pack done", ["fig"], ["packed"], {}, (1, WRITTEN), 2]
     assert answer(rt, "race", "yes").output == ["cancelled", "by phone", "yes"]
     assert answer(rt, "deadline", "me").output == ["nobody", "me"]
     assert answer(rt, "late", "yes").output == ["fax done", "yes"]

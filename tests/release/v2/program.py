@@ -203,6 +203,32 @@ async def insisting(ctx: Context) -> list[str]:
     return []
 
 
+class Basket:
+    def __init__(self, owner):
+        self.owner, self.items, self.tags, self.state = owner, ["pear", "fig"], {"new"}, {"open": True}
+
+
+@step
+def pack(baskets: list, numbers) -> list[list[str]]:
+    [basket] = baskets
+    basket.spare = Basket(effect("pack"))
+    basket.items.pop(0)
+    basket.tags ^= {"new", "packed"}
+    basket.state.pop("open")
+    baskets += [basket.spare, basket, (next(numbers), WRITTEN)]
+    return [basket.items]
+
+
+@workflow
+def packing(ctx) -> list:
+    """Its step changes its arguments in every way that a record can say."""
+    baskets, numbers = [basket := Basket("ann")], iter([1, 2])
+    [items] = pack(baskets, numbers)
+    ctx.ask("Send it?")
+    is_same = items is basket.items and baskets[1:3] == [basket.spare, basket]
+    return [is_same, basket.spare.owner, items, [*basket.tags], basket.state, baskets[3], next(numbers)]
+
+
 line_is_free = threading.Event()
 
 
@@ -325,7 +351,7 @@ clerk = Agent(
 )
 
 GRAPHS = [stay, trip, rebook, till, checkout, race, deadline, abandoning, faxing, tidy, share, transfer, poison]
-GRAPHS += [insisting, dining, greet, double, research, report, scout, clerk]
+GRAPHS += [insisting, packing, dining, greet, double, research, report, scout, clerk]
 
 
 def runtime(workspace, database=None, *, graphs=GRAPHS, later=0, **options):
@@ -410,6 +436,7 @@ def write_waits(rt):
     rt.signal("early", "paid", "in advance", labels=ACME)
     rt.run(abandoning, {}, thread="abandoned")
     rt.run(insisting, {}, thread="retried")
+    rt.run(packing, {}, thread="changed objects")
 
     late, cancelled = rt.run(faxing, {}, thread="late"), rt.run(faxing, {}, thread="cancelled")
     rt.cancel(cancelled.id)
