@@ -23,7 +23,20 @@ from .matching import Fingerprints, Lane, Matcher, RecordQuery, State, agree, di
 from .mismatches import Naming
 from .questions import approve, ask
 from .step_info import StepInfo, current_step
-from .steps import LOST, VARIABLE, Change, Changes, Declared, Options, Recover, Step, call_step, follow, with_declared
+from .steps import (
+    LOST,
+    VARIABLE,
+    Change,
+    Changes,
+    Declared,
+    Options,
+    Recover,
+    Step,
+    call_step,
+    follow,
+    note_made_here,
+    with_declared,
+)
 from .store import NodeStoreCalls
 from .tasks import postpone_undo, run_task
 
@@ -69,6 +82,7 @@ __all__ = [
     "must_await",
     "named_stem",
     "needs_replay",
+    "note_made_here",
     "on_loop",
     "postpone_undo",
     "rebuild",

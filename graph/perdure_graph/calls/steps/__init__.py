@@ -1,6 +1,6 @@
 """`ctx.step`: a call whose outcome is recorded, and which is never repeated on a guess."""
 
-from .changes import LOST, Changes
+from .changes import LOST, Changes, note_made_here
 from .holders import VARIABLE
 from .objects import Change, follow
 from .options import Declared, Options, with_declared
@@ -19,5 +19,6 @@ __all__ = [
     "ask_recover",
     "call_step",
     "follow",
+    "note_made_here",
     "with_declared",
 ]

@@ -1,11 +1,13 @@
 """Records what a step changes in its node's objects, and changes them again on a replay, which skips the step's body.
 
 Those are the objects among its arguments, its `self` and its closure. An object that outlives the node, as in `deps` or
-a module, is part of the outside world, and is left alone.
+a module, has had the change already, unless the process has restarted. It is then changed again only if the step was
+given it as data. A service that the step belongs to may keep work to be done, such as letters to send.
 """
 
 import functools
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from queue import Queue
@@ -15,7 +17,7 @@ from typing import Any
 from msgspec import UNSET
 from pydantic import BaseModel
 
-from perdure_checkpoint.codec import MAX_BYTES, Codec, Json, dumps
+from perdure_checkpoint.codec import MAX_BYTES, Codec, Json, can_take_apart, dumps
 from perdure_checkpoint.errors import NotStorable
 
 from ...current import is_our_module
@@ -25,13 +27,15 @@ from ..attempt import Attempt
 from .copies import Copies
 from .credentials import have_a_secret, may_name_a_secret, surely_names_a_secret
 from .holders import CONTAINERS, VARIABLE, is_special
-from .objects import Change, Picture, apply, follow
+from .objects import Change, Picture, apply, fits, follow
 
 LOST = "lost"  # stands for the changes that could not be recorded
 _MISSING, _RESULT = "missing", "result"  # what those were changes of; and a result that has some of the node's objects
 
 _FEW_VALUES, _MOST_VALUES = 500, 500_000
 _NEUTRAL_BASES = ("builtins", "abc", "typing")
+_MOST_REMEMBERED = 100_000
+_made_here = OrderedDict[str, bool]()
 
 
 class Changes:
@@ -136,7 +140,7 @@ class Changes:
             if have_a_secret(new.members, picture.members_now(_FEW_VALUES), secrets):
                 raise NotStorable("It has a credential in it.")
             where = codec.encode(list(change.path)), codec.encode(change.where)
-            return [[change.operation, *where, copies.write(change.values, picture.path_to)]]
+            return [[change.operation, *where, copies.write(change.values, picture.path_to), change.found]]
         except NotStorable:
             if any(map(self._attempt.captures.is_data, change.values)):
                 raise
@@ -174,7 +178,7 @@ class Changes:
 
     # On a replay.
 
-    def restore(self, stored: list[Json], name: str) -> bool:
+    def restore(self, stored: list[Json], name: str, call_id: str) -> bool:
         """Make recorded changes again. False if any of them is lost."""
         if not (entries := [each for each in stored if each != LOST and each[0] != _MISSING]):
             return not stored
@@ -189,20 +193,34 @@ class Changes:
                 continue
             change = Change(operation, (), None, [])
             try:
-                change = Change(operation, copies.plain(parts[0]), copies.plain(parts[1]), [])
+                change = Change(operation, copies.plain(parts[0]), copies.plain(parts[1]), [], parts[3])
                 change.values.extend([copies.read(each, find) for each in parts[2]])
                 ready.append((find(change.path), change))
             except LookupError:
                 self._unrestored.add(change.name)
         if ready and name not in attempt.outliving:
             attempt.outliving[name] = self._outliving()
+        is_new_here = note_made_here(call_id)
         for holder, change in ready:
             try:
                 if id(holder) not in attempt.outliving[name]:
                     apply(holder, change)
+                elif is_new_here and self._is_data(change.path[0]):
+                    if not (self._may_repeat(change) and fits(holder, change)):
+                        raise LookupError(change.name)
+                    apply(holder, change)
             except (AttributeError, LookupError, OSError, TypeError, ValueError):  # it is another kind of object now
                 self._unrestored.add(change.name)
         return not self._unrestored and LOST not in stored
+
+    def _is_data(self, root: str) -> bool:
+        """An argument of another class may be a client, whose counters every run changes."""
+        cls = type(self._roots[root])
+        return root.isdigit() and (cls in CONTAINERS or can_take_apart(cls))
+
+    def _may_repeat(self, change: Change) -> bool:
+        """For an object that outlives the node. Something may have taken an item from a list, and acted on it."""
+        return change.operation in ("set", "delete")
 
     def stale(self, stored: list[Json]) -> list[str]:
         """The names of what lacks a change, and is used by other code of the node than the step's own."""
@@ -249,6 +267,15 @@ def changes_for(attempt: Attempt, fn: Any, arguments: list[Any]) -> Changes | No
     roots = {str(index): value for index, value in enumerate(arguments) if type(value) not in (str, int)}
     roots |= attempt.captures.changeable(fn)
     return Changes(attempt, fn, roots) if roots else None
+
+
+def note_made_here(call_id: str) -> bool:
+    """This process has a call's changes in its long-lived objects. False if it had them already."""
+    is_new = _made_here.pop(call_id, True)
+    _made_here[call_id] = False
+    if len(_made_here) > _MOST_REMEMBERED:
+        _made_here.popitem(last=False)
+    return is_new
 
 
 def _is_users(module: str, package: str) -> bool:

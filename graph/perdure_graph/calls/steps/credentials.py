@@ -8,14 +8,16 @@ from ...redaction import Secrets, names_a_credential, texts_in
 from ..matching import is_credential
 
 _SHORTEST = 6
-_OF_A_LOGIN = re.compile(r"(^|_)(sid|session_?(id|key)|login_cache)$", re.IGNORECASE)
+_OF_A_LOGIN_OR_CARD = re.compile(
+    r"(^|_)(sid|session_?(id|key)|login_cache|bearer|card_?n(umber|o)|cv[cv]2?|pin)$", re.I
+)
 _OF_OTHER_DATA = re.compile(r"^keys?$|next|page|cursor|continuation|sync", re.IGNORECASE)
 
 
 def may_name_a_secret(name: Any) -> bool:
     if type(name) is not str:
         return False
-    is_likely = _OF_A_LOGIN.search(name) or (names_a_credential(name) and not _OF_OTHER_DATA.search(name))
+    is_likely = _OF_A_LOGIN_OR_CARD.search(name) or (names_a_credential(name) and not _OF_OTHER_DATA.search(name))
     return bool(is_likely) or is_credential(name)
 
 

@@ -12,7 +12,7 @@ from itertools import islice, takewhile
 from types import CellType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ..matching import identifies_row
+from ..matching import identifies_row, is_scalar
 from .holders import OF_PYDANTIC, POSITION, SIGNS, VARIABLE, advance, has_attributes, is_special, members_of, moved_to
 
 Path: TypeAlias = tuple[Any, ...]
@@ -27,6 +27,7 @@ class Change(NamedTuple):
     path: Path
     where: Any
     values: list[Any]
+    found: int = 0  # a checksum of the value that it replaced, or the length of the list that it spliced
 
     @property
     def name(self) -> str:
@@ -139,12 +140,12 @@ def follow(roots: Mapping[str, Any], path: Path) -> Any:
 
 
 def _item(items: Any, index: int, check: int) -> Any:
-    def fits(item: Any) -> bool:
+    def is_it(item: Any) -> bool:
         return type(item) not in _ATOMS and _check(members_of(item)) == check
 
-    if index < len(items) and fits(items[index]):
+    if index < len(items) and is_it(items[index]):
         return items[index]
-    [item] = filter(fits, items)
+    [item] = filter(is_it, items)
     return item
 
 
@@ -156,7 +157,7 @@ def _check(members: Any) -> int:
 
 def apply(holder: Any, change: Change) -> None:
     """Applied twice, a change counts once, since two steps that overlap may both have seen it."""
-    operation, _, where, values = change
+    operation, _, where, values, _ = change
     if operation in ("extend", "splice"):
         items = list(holder)
         start, end = (where, 0) if operation == "extend" else where
@@ -178,6 +179,19 @@ def apply(holder: Any, change: Change) -> None:
         object.__setattr__(holder, where, *values)
     elif where in members_of(holder):
         object.__delattr__(holder, where)
+
+
+def fits(holder: Any, change: Change) -> bool:
+    """Whether a holder is as the change found or left it, so that to apply the change would undo no other."""
+    if change.operation in ("set", "delete"):
+        return _sign(members_of(holder).get(change.where)) in (change.found, _sign([*change.values, None][0]))
+    if change.operation == "splice":
+        return len(holder) == change.found
+    return change.operation != "extend" or bool(len(holder) >= change.where)
+
+
+def _sign(value: Any) -> int:
+    return zlib.crc32(ascii(value if is_scalar(value) else type(value).__name__).encode()) & 0xFFFF
 
 
 def _with_present(added: list[Any], present: list[Any]) -> list[Any]:
@@ -208,10 +222,10 @@ def _is_same(before: Any, now: Any) -> bool:
 
 def _differences(path: Path, before: Any, now: Any) -> Iterator[Change]:
     if type(before) is dict:
-        yield from (Change("delete", path, key, []) for key in before if key not in now)
+        yield from (Change("delete", path, key, [], _sign(before[key])) for key in before if key not in now)
         for key, value in now.items():
             if key not in before or not _is_same(before[key], value):
-                yield Change("set", path, key, [value])
+                yield Change("set", path, key, [value], _sign(before.get(key)))
     elif type(before) is set:
         yield from [Change("discard", path, None, list(before - now))] if before - now else ()
         yield from [Change("add", path, None, list(now - before))] if now - before else ()
@@ -219,7 +233,7 @@ def _differences(path: Path, before: Any, now: Any) -> Iterator[Change]:
         yield from [Change("extend", path, start, now[start:])] if now[start:] else ()
     else:
         end = _alike_at_first(before[start:][::-1], now[start:][::-1])
-        yield Change("splice", path, [start, end], now[start : len(now) - end])
+        yield Change("splice", path, [start, end], now[start : len(now) - end], len(before))
 
 
 def _alike_at_first(before: list[Any], now: list[Any]) -> int:

@@ -22,7 +22,7 @@ from ..attempt import Attempt
 from ..exceptions import describe, with_members
 from ..host import LateReport
 from ..step_info import StepInfo
-from .changes import LOST, Changes
+from .changes import LOST, Changes, note_made_here
 from .options import Options
 
 
@@ -84,7 +84,7 @@ class Outcomes:
         stored = self._attempt.call(self._key).changes or []
         if self._changes.are_live:
             return self.latest.has_ended or LOST not in stored
-        return self._changes.restore(stored, self._name)
+        return self._changes.restore(stored, self._name, self._attempt.id_for(self._key) if stored else "")
 
     def stale_names(self) -> list[str]:
         """Once `restore_changes` has failed: those of the variables, attributes and keys that the node may rely on."""
@@ -197,6 +197,8 @@ class Outcomes:
         found = self._changes and self._changes.take(
             has_ended=has_ended, was_given_up=bool(call.withdrawn), result=returned
         )
+        if found and self._changes and self._changes.are_live:
+            note_made_here(self._attempt.id_for(self._key))
         return found or ([] if call.changes else None)
 
     def _kept_for_undo(self, undo: Undo) -> Json:

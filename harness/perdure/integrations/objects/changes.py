@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from perdure_checkpoint.codec import Codec, Json, encode_any
 from perdure_checkpoint.errors import NotStorable
-from perdure_graph.calls import LOST, VARIABLE, Change, Changes, follow
+from perdure_graph.calls import LOST, VARIABLE, Change, Changes, follow, note_made_here
 from perdure_graph.reach import Reach, reach_of
 
 from ...agents import CallingNode
@@ -88,7 +88,8 @@ class ToolChanges(Changes):
             *made, _, (_, missing) = made
             lost = [_where(change) for change in self._found if change.name in missing]
             lost += [_ANYWHERE] * bool(set(missing) - {change.name for change in self._found})
-        record = {"id": secrets.token_hex(6), "made": made, "lost": lost}
+        note_made_here(record_id := secrets.token_hex(6))
+        record = {"id": record_id, "made": made, "lost": lost}
         self._note_made(record, self._picture.holders)
         return record
 
@@ -106,7 +107,7 @@ class ToolChanges(Changes):
         ]
         losses = [] if is_rebuilt else self.losses_in(record, call_id)
         holders = self._new_picture().holders
-        if not self.restore(wanted, _OUTLIVING):
+        if not self.restore(wanted, _OUTLIVING, record["id"]):
             losses += self._loss_anywhere(call_id)
         self._note_made(record, holders)
         self._log.losses += losses
@@ -156,6 +157,13 @@ class ToolChanges(Changes):
             self._attempt.outliving[_OUTLIVING] = self._outliving()
         return id(value) in self._attempt.outliving[_OUTLIVING]
 
+    def _is_data(self, root: str) -> bool:
+        """A context is the run's own data, wherever it is kept."""
+        return root == _CONTEXT
+
+    def _may_repeat(self, change: Change) -> bool:
+        return True
+
     def _is_the_nodes(self, value: Any) -> bool:
         """The context itself may be of a library's class, as long as it has attributes."""
         if value is self._context and type(getattr(value, "__dict__", None)) is dict:
@@ -179,7 +187,7 @@ def places_changed(record: Json) -> list[str]:
 
 def values_set(record: Json) -> Iterator[tuple[str, Json]]:
     """Each as it is stored, with its place."""
-    for operation, path, key, values in record["made"]:
+    for operation, path, key, values, _ in record["made"]:
         if operation == "set":
             yield _place(operation, path, key), _as_plain(values[0])
 

@@ -23,6 +23,7 @@ from pydantic import BaseModel
 
 from perdure import Outcome, OutcomeUnknown, step, workflow
 from perdure.testing import crash_matrix, record, replay
+from perdure_graph.calls.steps import changes
 from perdure_graph.calls.steps.objects import Picture, apply, follow
 from tests.support import chain, failure
 
@@ -201,7 +202,7 @@ def test_no_credential_that_a_step_keeps_is_stored(boot, workspace):
             self.token, self.options, self.copied = "first-4f9a2", {"password": "second-4f9a2"}, key()
             self.lock, self.user, self.url = threading.Lock(), "ann-4f9a2", f"/pay?k={self.token}"
             self._sid, self.link = "fourth-4f9a2", "https://bank.example/pay?access_token=fifth-4f9a2"
-            self.settings = [SETTINGS]
+            self.settings, self.card_number = [SETTINGS], "seventh-4f9a2"
 
     def node(state, ctx):
         ctx.step("log in", Client().log_in, lambda: ctx.deps["api_key"])
@@ -211,7 +212,7 @@ def test_no_credential_that_a_step_keeps_is_stored(boot, workspace):
     stored = b"".join(path.read_bytes() for path in workspace.glob("checkpoints.db*"))
     assert [
         word
-        for word in ("first", "second", "third", "fourth", "fifth", "sixth", "ann")
+        for word in ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "ann")
         if f"{word}-4f9a2".encode() in stored
     ] == ["ann"]
 
@@ -483,8 +484,8 @@ def test_the_changes_that_a_picture_finds_turn_an_equal_value_into_the_same(befo
     first, second = ({"root": copy.deepcopy(before)} for _ in range(2))
     picture = Picture(first, lambda value: True, 10_000)
     become(first["root"], after)
-    changes = [(follow(second, change.path), change) for change, _ in picture.changes()]
-    for holder, change in changes * 2:
+    found = [(follow(second, change.path), change) for change, _ in picture.changes()]
+    for holder, change in found * 2:
         apply(holder, change._replace(values=copy.deepcopy(change.values)))
     assert second["root"] == after
 
@@ -600,3 +601,23 @@ def test_an_object_that_cannot_be_compared_does_not_keep_a_result_from_being_rec
 
     run = reply(rt, reply(rt, rt.run(chain(node), {})), True, to="may have changed an argument")
     assert (run.state.value, world.done) == ("paid", ["paid"])
+
+
+@pytest.mark.parametrize(("after_restart", "paid"), [(100, ["pay 90"]), (90, ["pay 90"]), (70, [])])
+def test_a_restart_does_not_silently_lose_a_change_to_an_argument_that_a_module_holds(rt, world, after_restart, paid):
+    def deduct(seller):
+        seller.cents -= 10
+
+    def node(state, ctx):
+        ctx.step("deduct", deduct, seller := SEEN[-1], call_id="deduct")
+        ctx.ask("Pay?", str)
+        ctx.step("pay", world.do, "pay", seller.cents)
+
+    SEEN.append(SimpleNamespace(cents=100))
+    run = rt.run(chain(node), {})
+    SEEN[-1] = SimpleNamespace(cents=after_restart)
+    changes._made_here.clear()
+    run = reply(rt, run)
+    assert world.done == paid and ["may have changed 'cents'" in each.prompt for each in run.questions] == [True] * (
+        not paid
+    )
