@@ -9,12 +9,14 @@ from types import SimpleNamespace
 import pytest
 
 from perdure import Outcome, ReplayMismatch, current_context, workflow
+from perdure_graph.calls.steps import changes
 from tests.provider_server import Fault, Reply
 from tests.support import failure
 
 from .kits import PAY, replayed, results_in, then_asking
 
 APPROVED = {"pay": {"approval": True}}
+CARTS = {}
 LOOK_UP = Reply(calls=[("look_up", {"who": "bob"})])
 
 
@@ -313,3 +315,22 @@ def test_a_loop_that_retries_an_agent_with_what_failed_after_it_asks_before_it_p
     done, prompts = answered(rt, rt.run(then_asking(run), {}), False, True)
     assert prompts[0].startswith("Allow pay(cents=5)? It may be a repeat.")
     assert (done.output, paid) == ("It was paid.", [5])
+
+
+def test_a_list_that_a_module_holds_has_a_tools_change_once_and_again_after_a_restart(make, server, rt):
+    def pay(context, cents: int) -> str:
+        context.names.append("ann")
+        return "paid"
+
+    async def run():
+        await agent.run("Pay", batch := Batch(names=CARTS["ann"]))
+        return batch.names
+
+    server.default, agent = lambda body: "Paid." if results_in(body) else PAY, make([pay])
+    for restarts in (False, True):
+        CARTS["ann"] = []
+        waiting = rt.run(then_asking(run), {})
+        if restarts:
+            CARTS["ann"] = []
+            changes._made_here.clear()
+        assert replayed(rt, waiting).output == ["ann"]
