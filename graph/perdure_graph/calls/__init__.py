@@ -20,7 +20,7 @@ from .from_thread import Runner, on_loop
 from .host import UNOBSERVED, Host, LateReport, Observation, Process
 from .loop_hooks import TASK_OBSERVER, LoopHooks, watch_tasks
 from .matching import Fingerprints, Lane, Matcher, RecordQuery, State, agree, digest, is_credential, named_stem
-from .mismatches import Naming
+from .mismatches import Naming, require_leave_to_go_on
 from .questions import approve, ask
 from .step_info import StepInfo, current_step
 from .steps import (
@@ -86,6 +86,7 @@ __all__ = [
     "on_loop",
     "postpone_undo",
     "rebuild",
+    "require_leave_to_go_on",
     "run_task",
     "step_arguments",
     "tracked",

@@ -245,6 +245,8 @@ class ToolCaller:
         is_lacking = bool(changes.losses_in(record, call_id))
         is_rebuilt = is_lacking and await self._look_up_again(changes, call, call_id, body, result)
         changes.repeat(record, call_id, in_whole_context=was_reset, is_rebuilt=is_rebuilt)
+        if is_lacking and not is_rebuilt and (stale := changes.read_by_node(record)):
+            await self._node.require_leave_to_go_on(call.name, stale)
 
     async def _look_up_again(self, changes: ToolChanges, call: Call, call_id: str, body: _Body, first: Result) -> bool:
         """Call an idempotent tool again, to rebuild what it set and what cannot be stored, such as a database's row.

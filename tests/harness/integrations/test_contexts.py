@@ -334,3 +334,20 @@ def test_a_list_that_a_module_holds_has_a_tools_change_once_and_again_after_a_re
             CARTS["ann"] = []
             changes._made_here.clear()
         assert replayed(rt, waiting).output == ["ann"]
+
+
+def test_a_person_is_told_before_the_workflow_reads_what_a_settled_call_would_have_changed(make, server, rt, paid):
+    def pay(context, cents: int) -> str:
+        paid.append(cents)
+        if paid:
+            raise TimeoutError("no reply from the bank")
+        context.spent += cents
+        return "paid"
+
+    async def run():
+        await agent.run("1", batch := Batch())
+        return batch.spent
+
+    server.default, agent = paying_what_the_prompt_says, make([pay])
+    done, prompts = answered(rt, rt.run(then_asking(run), {}), Outcome.done("seen"), True, True)
+    assert "'pay' may have changed 'spent'" in prompts[1] and (done.output, paid) == (0, [1])

@@ -21,6 +21,7 @@ from perdure_graph.calls import (
     ask,
     named_stem,
     on_loop,
+    require_leave_to_go_on,
     watch_tasks,
 )
 from perdure_graph.current import CURRENT, INSIDE_STEP
@@ -195,6 +196,11 @@ class CallingNode:
         """Ask a person for a yes or a no. As with `approve`, a timeout around the wait is put off."""
         with ActiveCall(self._attempt, outlasts_timeouts=True) as active:
             return bool(await ask(active, question, bool, call_id=call_id))
+
+    async def require_leave_to_go_on(self, tool: str, stale: list[str]) -> None:
+        """Ask a person before the node's own code reads values that lack a tool's change."""
+        with ActiveCall(self._attempt, outlasts_timeouts=True) as active:
+            await require_leave_to_go_on(active, tool, stale)
 
     async def naming_step(self, name: str, call: Callable[[], Awaitable[T]], naming: Naming) -> T:
         """An idempotent step that is known by its name, arguments and `naming`, whatever its function closes over."""

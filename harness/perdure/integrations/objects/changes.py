@@ -84,12 +84,14 @@ class ToolChanges(Changes):
         if self._picture is None or not (made := self.take(has_ended=True, was_given_up=False)):
             return None
         lost: list[Json] = []
+        note: Json = None
         if LOST in made:
-            *made, _, (_, missing) = made
+            *made, _, note = made
+            missing = note[1]
             lost = [_where(change) for change in self._found if change.name in missing]
             lost += [_ANYWHERE] * bool(set(missing) - {change.name for change in self._found})
         note_made_here(record_id := secrets.token_hex(6))
-        record = {"id": record_id, "made": made, "lost": lost}
+        record = {"id": record_id, "made": made, "lost": lost, "note": note}
         self._note_made(record, self._picture.holders)
         return record
 
@@ -125,8 +127,13 @@ class ToolChanges(Changes):
 
     def record_of_unfinished(self, call_id: str) -> Json:
         """For a call whose result has come from a person or from `recover`. Nobody knows what it would have changed."""
-        may_change = LOST in self.take(has_ended=False, was_given_up=False) or "setattr" in reach_of(self._fn).names
-        return {"id": call_id, "made": [], "lost": [_ANYWHERE]} if may_change else None
+        taken = self.take(has_ended=False, was_given_up=False)
+        record = {"id": call_id, "made": [], "lost": [_ANYWHERE], "note": taken[-1] if LOST in taken else None}
+        return record if LOST in taken or "setattr" in reach_of(self._fn).names else None
+
+    def read_by_node(self, record: Json) -> list[str]:
+        """The names of what the record lacks, if the node's own code mentions them."""
+        return [name for name in self.stale([record["note"]]) if name.isidentifier()] if record["note"] else []
 
     def untold_losses(self) -> list[Loss]:
         """Those in the objects that this call could read, unless a person has let its tool run in spite of them."""
