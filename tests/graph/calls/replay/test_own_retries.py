@@ -480,3 +480,28 @@ def test_a_plain_node_that_stops_waiting_for_a_future_and_submits_it_again_pays_
     run = rt.run(chain(node), {})
     run = reply(rt, run, Outcome.done(), to="may be a retry")
     assert (run.status, run.state.value, world.done) == ("completed", "pay ann 1", ["pay ann 1"])
+
+
+def test_a_replay_that_does_not_give_the_first_call_up_cannot_count_its_payment_twice(rt, world, monkeypatch):
+    monkeypatch.setattr("perdure_graph.calls.pacing.PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("perdure_graph.calls.pacing.DEADLINE_SECONDS", 0.1)
+    events = []
+
+    async def pay(who):
+        events[0].set()
+        await events[1].wait()
+        return world.take(f"pay {who}")
+
+    async def node(state, ctx):
+        is_first_try = not events
+        events.extend([asyncio.Event(), asyncio.Event()])
+        first = asyncio.ensure_future(ctx.step("pay", pay, "ann"))
+        if is_first_try:
+            await events[0].wait()
+            first.cancel()
+        await asyncio.wait([first])
+        events[1].set()
+        return {"log": [await ctx.step("pay", pay, "ann"), await ctx.ask("Go on?")]}
+
+    failed = failure(reply, rt, rt.run(chain(node), {}))
+    assert "made one call serve for both" in failed.run.error and world.done == ["pay ann 1"]
