@@ -24,6 +24,7 @@ from ...current import is_our_module
 from ...introspection import changed_names, functions_of, is_installed
 from ...reach import Reach, held_by, mentioned_by, reach_of, writes_of
 from ..attempt import Attempt
+from .clients import Logins, is_cache, is_login, is_upkeep
 from .copies import Copies
 from .credentials import have_a_secret, may_name_a_secret, surely_names_a_secret
 from .holders import CONTAINERS, VARIABLE, is_special
@@ -76,7 +77,10 @@ class Changes:
         if found or any(map(picture.path_to, returned)):
             reach = reach_of(self._fn, picture.holders)
             codec, copies = self._tools(picture, reach)
+            logins = Logins(reach.functions, (change for change, _ in found))
             for change in self._made_by_step(found, reach, was_given_up):
+                if self._is_clients_own(change, logins):
+                    continue
                 try:
                     stored += self._written(change, picture, codec, copies)
                 except NotStorable:
@@ -105,7 +109,8 @@ class Changes:
 
     def _large_picture(self, small: Picture) -> Picture:
         """Only of the parts that the step's code mentions."""
-        return Picture(self._roots, self._is_the_nodes, _MOST_VALUES, reach_of(self._fn, small.holders).names)
+        names = {name for name in reach_of(self._fn, small.holders).names if not is_cache(name)}
+        return Picture(self._roots, self._is_the_nodes, _MOST_VALUES, names)
 
     def _made_by_step(
         self, found: list[tuple[Change, list[str]]], reach: Reach, was_given_up: bool
@@ -122,10 +127,18 @@ class Changes:
             if is_alone or all(name in reach.names or name.startswith("__") for name in names):
                 yield change
 
+    def _is_clients_own(self, change: Change, logins: Logins) -> bool:
+        keys = (*change.path, change.where)
+        if any(map(is_cache, keys)):
+            return True
+        return not any(map(may_name_a_secret, keys)) and logins.says_logged_in(
+            change, functools.partial(self._holder_of, change)
+        )
+
     def _written(self, change: Change, picture: Picture, codec: Codec, copies: Copies) -> list[Json]:
-        """Nothing for a client or a token, which the step will get again if it needs one."""
+        """Nothing for a client or a token, which a step gets again when it needs one, unless that is all it does."""
         if credentials := set(filter(may_name_a_secret, (*change.path, change.where))):
-            if all(map(surely_names_a_secret, credentials)) and not self._logs_in(credentials):
+            if all(map(surely_names_a_secret, credentials)) and not any(map(is_login, functions_of([self._fn]))):
                 return []
             raise NotStorable("It is a credential.")
         if change.operation == "advance" and change.where is None:
@@ -142,7 +155,7 @@ class Changes:
             where = codec.encode(list(change.path)), codec.encode(change.where)
             return [[change.operation, *where, copies.write(change.values, picture.path_to), change.found]]
         except NotStorable:
-            if any(map(self._attempt.captures.is_data, change.values)):
+            if any(type(value) in CONTAINERS or self._attempt.captures.is_data(value) for value in change.values):
                 raise
             return []
 
@@ -150,10 +163,6 @@ class Changes:
         """None if the step has moved it."""
         with suppress(LookupError):
             return follow(self._roots, change.path)
-
-    def _logs_in(self, credentials: set[str]) -> bool:
-        """Whether the step itself sets one. One that a helper sets is taken to be fetched whenever it is needed."""
-        return any(name in credentials for each in functions_of([self._fn]) for _, name in writes_of(each.__code__))
 
     def _may_have_changed(self) -> set[str]:
         """The variables, attributes and keys that the step's code writes to, as far as it shows."""
@@ -168,13 +177,17 @@ class Changes:
             variables |= parameters - ({"self"} if hasattr(self._fn, "__self__") else set())
         members = {name for each in picture.members if type(each) is dict for name in each}
         found = set[str]()
-        for function in reach_of(self._fn, picture.holders).functions:
+        functions = reach_of(self._fn, picture.holders).functions
+        for function in functions:
             for bases, name in writes_of(function.__code__):
                 if function.__code__ in own and (bases & variables):
                     found |= {name} if name else bases & variables
                 elif name in members:
                     found.add(name)
-        return found
+        if not any(map(is_login, functions_of([self._fn]))):
+            logins = Logins(functions)
+            found = {name for name in found if not (logins.may_set(name) or may_name_a_secret(name))}
+        return {name for name in found if not is_upkeep(name)}
 
     # On a replay.
 

@@ -9,8 +9,9 @@ from ..matching import is_credential
 
 _SHORTEST = 6
 _OF_A_LOGIN_OR_CARD = re.compile(
-    r"(^|_)(sid|session_?(id|key)|login_cache|bearer|card_?n(umber|o)|cv[cv]2?|pin)$", re.I
+    r"(^|_)(sid|session_?(id|key)|login_cache|bearer|card_?n(umber|o)|cv[cv]2?|pin|pass)$", re.I
 )
+_IN_TEXT = re.compile(r"(pass(word)?|token|secret|api_?key)['\"]? ?[=:] ?\S|\b[3-6]\d{14,15}\b", re.I)  # or a card
 _OF_OTHER_DATA = re.compile(r"^keys?$|next|page|cursor|continuation|sync", re.IGNORECASE)
 
 
@@ -33,7 +34,7 @@ def have_a_secret(new: list[Any], others: Iterable[Any], secrets: Secrets) -> bo
     if not (texts := list(texts_in([[*each.values()] if type(each) is dict else [*each] for each in new]))):
         return False
     known = (each for each in _secrets_in(others) if type(each) is str and len(each) >= _SHORTEST)
-    is_quoted = any(secret in text for secret in known for text in texts)
+    is_quoted = any(secret in text for secret in known for text in texts) or any(map(_IN_TEXT.search, texts))
     return is_quoted or Secrets(None).scrubbed(secrets.scrubbed(texts, only_credentials=True)) != texts
 
 

@@ -9,11 +9,13 @@ import io
 import itertools
 import queue
 import threading
+import time
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from decimal import Decimal
 from types import SimpleNamespace
 
+import httpx
 import numpy
 import pandas
 import pytest
@@ -27,7 +29,7 @@ from perdure_graph.calls.steps import changes
 from perdure_graph.calls.steps.objects import Picture, apply, follow
 from tests.support import chain, failure
 
-from .kit import AT_ONCE, HOUR, finish, mismatch, question, reply
+from .kit import AT_ONCE, HOUR, finish, mismatch, prompts, question, reply
 
 SEEN, SETTINGS = [], {"region": "eu", "api_key": "sixth-4f9a2"}
 
@@ -203,6 +205,7 @@ def test_no_credential_that_a_step_keeps_is_stored(boot, workspace):
             self.lock, self.user, self.url = threading.Lock(), "ann-4f9a2", f"/pay?k={self.token}"
             self._sid, self.link = "fourth-4f9a2", "https://bank.example/pay?access_token=fifth-4f9a2"
             self.settings, self.card_number = [SETTINGS], "seventh-4f9a2"
+            self.cache, self.lines = {"acme": ("eighth-4f9a2", 3600)}, ["POST /pay password=ninth-4f9a2"]
 
     def node(state, ctx):
         ctx.step("log in", Client().log_in, lambda: ctx.deps["api_key"])
@@ -212,7 +215,7 @@ def test_no_credential_that_a_step_keeps_is_stored(boot, workspace):
     stored = b"".join(path.read_bytes() for path in workspace.glob("checkpoints.db*"))
     assert [
         word
-        for word in ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "ann")
+        for word in ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "ann")
         if f"{word}-4f9a2".encode() in stored
     ] == ["ann"]
 
@@ -621,3 +624,86 @@ def test_a_restart_does_not_silently_lose_a_change_to_an_argument_that_a_module_
     assert world.done == paid and ["may have changed 'cents'" in each.prompt for each in run.questions] == [True] * (
         not paid
     )
+
+
+@pytest.mark.parametrize(
+    ("numbers", "depth", "is_lost"),
+    [(499_000, 25, False), (500_000, 1, True), (0, 26, True)],
+    ids=["at", "wide", "deep"],
+)
+def test_a_change_past_a_limit_is_asked_about(rt, numbers, depth, is_lost):
+    def change(books):
+        books.entries[-1].paid = functools.reduce(lambda inner, _: [inner], range(depth), True)
+
+    def node(state, ctx):
+        ctx.step("change", change, books := SimpleNamespace(entries=[0] * numbers + [Invoice("ann")]), call_id="change")
+        ctx.ask("Go on?", str)
+        return {"value": str(books.entries[-1].paid)}
+
+    run = reply(rt, rt.run(chain(node), {}))
+    assert ("may have changed" in "".join(prompts(run)), "True" in str(run.state.value)) == (is_lost, not is_lost)
+
+
+class ExpiringClient:
+    def __init__(self):
+        self.token, self.expires, self.paid = None, 0, []
+
+    def pay(self, who):
+        if time.time() > self.expires:
+            self.token, self.expires = "t-1", time.time() + HOUR
+        self.paid.append(who)
+        return self.token
+
+
+class ConnectingClient:
+    def __init__(self):
+        self.http, self.is_up, self.paid = None, False, []
+
+    def connect(self):
+        self.http, self.is_up = httpx.Client(headers={"x-token": "t-1"}), True
+
+    def pay(self, who):
+        if not self.is_up:
+            self.connect()
+        self.paid.append(who)
+        return self.http.headers["x-token"]
+
+
+@pytest.mark.parametrize("kind", [ExpiringClient, ConnectingClient])
+def test_a_client_logs_in_again_after_a_wait_and_still_knows_whom_it_has_paid(rt, kind):
+    def node(state, ctx):
+        first = ctx.step("pay", (client := kind()).pay, "ann")
+        ctx.ask("Go on?", str)
+        return {"log": [first, ctx.step("pay", client.pay, "bob"), *client.paid]}
+
+    assert reply(rt, rt.run(chain(node), {})).state.log == ["t-1", "t-1", "ann", "bob"]
+
+
+def test_recover_needs_no_person_for_a_clients_counter_log_cache_or_token(rt):
+    class Client:
+        def __init__(self):
+            self.calls, self.log, self.cache, self.token, self.expires = 0, [], {}, None, 0
+
+        def pay(self):
+            self.calls, self.token, self.expires, self.cache["rate"] = self.calls + 1, "t-1", 5, 2
+            self.log.append("pay")
+            raise OutcomeUnknown("no reply")
+
+    def node(state, ctx):
+        ctx.step("pay", (client := Client()).pay, recover=lambda key: Outcome.done(None))
+        return {"value": str([client.calls, client.log, client.cache, client.token, client.expires])}
+
+    assert rt.run(chain(node), {}).status == "completed"
+
+
+def test_what_expires_in_another_object_than_the_client_that_logs_in_is_data(rt):
+    class Client(ExpiringClient):
+        def renew(self, policy):
+            self.token, self.expires, self.next_token, policy.expires = "t-1", 5.0, "page 2", 2030
+
+    def node(state, ctx):
+        ctx.step("renew", (client := Client()).renew, policy := SimpleNamespace(expires=2029))
+        ctx.ask("Go on?", str)
+        return {"value": f"{client.expires} {client.next_token} {policy.expires}"}
+
+    assert reply(rt, rt.run(chain(node), {})).state.value == "0 page 2 2030"
