@@ -17,7 +17,7 @@ from .journals import records_of
 from .process import Process, snapshots_at_random, start_afresh
 from .timeline import EPOCH
 
-MOST_SECONDS, MOST_EVENTS = 300, 100_000
+MOST_SECONDS, MOST_EVENTS = 300, 300_000
 BAD_LUCK = ("Flaky", "Declined", "NoCourier", "longer than its timeout", "the store lost it", "CrashLimit")
 
 

@@ -173,6 +173,8 @@ class Mailbox:
                 row = QuestionRow(
                     question_id, self._id, address, to_payload(body), self._clock(), expires_at=body.get("expires_at")
                 )
+                if call.tries:  # a late outcome has just closed its last question, and must not close this one too
+                    batch.abandoned[:] = [each for each in batch.abandoned if each != address]
                 batch.asked.append(row._replace(checksum=question_checksum(row), terms=terms_of(body, self._family)))
             case records.Wait(until, str(name)):
                 batch.listeners.append(Listener(address, self._threads, name, until))

@@ -1,5 +1,6 @@
 """A step's exception arrives as its own class, and what `recover` finds has the step's type."""
 
+import asyncio
 import json
 import threading
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import pytest
 from pydantic import BaseModel, ValidationError
 
 from perdure import Outcome, OutcomeUnknown, Retry, RunFailed
+from perdure_graph.progress import records
 from tests.support import chain, failure
 
 from .kit import finish, question, reply
@@ -200,3 +202,26 @@ def test_returns_gives_the_type_of_what_recover_finds(rt):
         return {"value": ctx.step("charge", charge, returns=Decimal, recover=lambda key: Outcome.done("9.99"))}
 
     assert repr(rt.run(chain(node), {}).state.value) == "Decimal('9.99')"
+
+
+def test_a_question_is_open_again_after_a_late_error_from_a_replaced_owner_has_closed_it(rt):
+    def pay():
+        raise ValueError("declined")
+
+    async def node(state, ctx):
+        attempt = ctx._attempt
+
+        async def post_as_a_replaced_owner():
+            [(key, call)] = ((key, call) for key, call in attempt.task.calls.items() if key.startswith("pay#"))
+            while not call.question:
+                await asyncio.sleep(0.001)
+            await attempt.host.commit()
+            await attempt.host.mailbox.post_late(attempt.address(key), records.Late(1, error=call.error))
+            while call.asked < 2:
+                await asyncio.sleep(0.001)
+
+        others = [ctx.step("post", post_as_a_replaced_owner, idempotent=True)] if attempt.task.calls else []
+        await asyncio.gather(ctx.step("pay", pay), *others)
+
+    run = rt.resume(failure(rt.run, chain(node), {}).run.id)
+    assert ["may have taken effect" in each.prompt for each in run.questions] == [True]
