@@ -168,7 +168,8 @@ class Outcomes:
         return self._post_late() if self._options.recover else None
 
     def _report_late(self, work: asyncio.Future[Any]) -> asyncio.Future[None] | None:
-        error, self.latest.has_ended = work.exception(), True
+        error = work.exception()
+        self.latest.has_ended = error is None  # after an error, `recover` may yet give a result that it never came to
         if error is None and inspect.isawaitable(rest := work.result()):  # as from `lambda: pay()`, with `pay` async
             if inspect.iscoroutine(rest):
                 rest.close()

@@ -27,6 +27,7 @@ from perdure import Outcome, OutcomeUnknown, step, workflow
 from perdure.testing import crash_matrix, record, replay
 from perdure_graph.calls.steps import changes
 from perdure_graph.calls.steps.objects import Picture, apply, follow
+from perdure_graph.engine import Engine
 from tests.support import chain, failure
 
 from .kit import AT_ONCE, HOUR, finish, mismatch, prompts, question, reply
@@ -707,3 +708,25 @@ def test_what_expires_in_another_object_than_the_client_that_logs_in_is_data(rt)
         return {"value": f"{client.expires} {client.next_token} {policy.expires}"}
 
     assert reply(rt, rt.run(chain(node), {})).state.value == "0 page 2 2030"
+
+
+def test_a_step_that_fails_just_after_its_timeout_and_is_found_done_has_not_made_its_change(rt, monkeypatch):
+    timed_out, is_alive = threading.Event(), Engine.is_alive
+
+    async def once_it_has_ended(engine, token):
+        timed_out.set()
+        while await is_alive(engine, token):
+            await asyncio.sleep(0.01)
+        return False
+
+    def collect(invoice):
+        if timed_out.wait(10):
+            raise OutcomeUnknown("no reply")
+        invoice.paid = True
+
+    def node(state, ctx):
+        ctx.step("collect", collect, invoice := Invoice("ann"), timeout=0.05, recover=lambda key: Outcome.done(None))
+        return {"value": str(invoice.paid)}
+
+    monkeypatch.setattr(Engine, "is_alive", once_it_has_ended)
+    assert "may have changed 'paid'" in question(rt.run(chain(node), {})).prompt
