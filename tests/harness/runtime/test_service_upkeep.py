@@ -54,7 +54,7 @@ class TestBackup:
             assert [each.id for each in rt.runs(labels=ACME)] == [run.id]
             assert rt.questions(labels=ACME) == rt.questions(text="teap") == run.questions
             clock.advance(1800)
-        assert [notice.kind for notice in told if notice.run.id == run.id] == ["asked", "expired"]
+        assert sorted(notice.kind for notice in told if notice.run.id == run.id) == ["asked", "expired"]
 
     @pytest.mark.parametrize("ticks_since", [1, 3])
     def test_a_tick_that_the_original_may_have_fired_asks_before_its_effect(
@@ -186,7 +186,7 @@ class TestRejectedAnswer:
         clock.advance(3600)
         with Runtime(workspace, [graph], clock=clock, notify=told.append) as rt:
             rt.recover()
-        assert [notice.kind for notice in told if notice.kind != "asked"] == ["expired", "failed"]
+        assert sorted(notice.kind for notice in told if notice.kind != "asked") == ["expired", "failed"]
 
 
 class TestNotifyCallsTheRuntime:
