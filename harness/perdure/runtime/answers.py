@@ -1,12 +1,13 @@
 """Takes an answer from outside to the run that waits for it."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from perdure_checkpoint.codec import Json, encode_any, to_payload
 from perdure_checkpoint.errors import AlreadyAnswered, InvalidInput, NewerFormat, NotFound, ThreadBusy
-from perdure_checkpoint.journal import require_question
+from perdure_checkpoint.journal import require_question, require_row
 from perdure_checkpoint.storage import QuestionRow, RunRow
 from perdure_graph.engine import Engine, new_id
 from perdure_graph.errors import IncompatibleGraph, Interrupted, check_name
@@ -66,13 +67,18 @@ async def signal(
     payload = to_payload(
         records.SentSignal(encode_any(value, "the signal's value"), signal_id, thread, name, engine.clock())
     )
+
+    def store(now: float) -> RunRow | None:
+        """The root of the run that takes it, before any worker has woken that."""
+        run_id = backend.signal(thread, name, payload, now, labels)
+        run = backend.run(run_id) if run_id else None
+        return backend.run(run.root_id) if run and run.parent_id else run
+
     engine.refused_signals[signal_id] = None
     try:
-        if (
-            run_id := await engine.committer.write(backend.signal, thread, name, payload, engine.clock(), labels)
-        ) is None:
+        if (root := await engine.committer.write(store, engine.clock())) is None:
             return None
-        result = await continue_after_mail(engine, await engine.threads.run(engine.catalog.root_of, run_id), wait)
+        result = await continue_after_mail(engine, require_row(root), wait)
     finally:
         complaint = engine.refused_signals.pop(signal_id)
     if complaint:
@@ -118,11 +124,28 @@ async def _continue(engine: Engine, root: RunRow, wait: float | None) -> Result:
         try:
             if result := await within(engine, wait, root, engine.proceed(root, ["waiting", "running"])):
                 return result
-        except (ThreadBusy, Interrupted):
+        except Interrupted:
             pass
+        except ThreadBusy:
+            if root.status == "waiting":
+                await _outlast_worker(engine, root, wait)
         except (IncompatibleGraph, NewerFormat) as error:
             raise type(error)(f"{error} What you sent is stored for the run, so do not send it again.") from error
     return Result(await engine.fetch(root.id))
+
+
+async def _outlast_worker(engine: Engine, root: RunRow, wait: float | None) -> None:
+    """A worker has seen the mail first. The sender still gets the run as it next stops, unless that worker dies."""
+
+    def is_at_work() -> bool:
+        row = engine.backend.run(root.id)
+        return bool(row and row.status == "running" and engine.backend.is_alive(row.owner))
+
+    pause = 0.005
+    with suppress(TimeoutError):
+        async with asyncio.timeout(wait):
+            while not engine.closing and await engine.threads.run(is_at_work):
+                await asyncio.sleep(pause := min(1.5 * pause, engine.backend.poll_seconds / 2))
 
 
 def open_question(row: QuestionRow | None, question_id: str, now: float) -> QuestionRow:

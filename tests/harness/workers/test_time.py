@@ -7,6 +7,7 @@ import pytest
 
 from perdure import InvalidInput, Runtime
 from perdure.testing import Clock
+from perdure_graph.engine import Engine
 from tests.support import State, chain, eventually, stored
 
 pytestmark = pytest.mark.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
@@ -240,3 +241,29 @@ class TestSchedules:
         rt.schedule("job", graph, {}, cron="* * * * *")
         rt.work(until_idle=True)
         assert (len(ticks), rt.verify()) == (1, [])
+
+
+@pytest.mark.parametrize("kind", ["answer", "signal"])
+def test_whoever_wakes_a_run_gets_its_result_though_another_process_took_it_first(rt, workspace, monkeypatch, kind):
+    began, may_end, proceed = threading.Event(), threading.Event(), Engine.proceed
+
+    def node(state, ctx):
+        word = ctx.ask("Word?", str) if kind == "answer" else ctx.wait_for("word")
+        began.set()
+        may_end.wait(10)
+        return {"value": word}
+
+    async def too_late(engine, *args, **options):
+        monkeypatch.setattr(Engine, "proceed", proceed)
+        await asyncio.to_thread(other.recover, wait=0)
+        await asyncio.to_thread(began.wait, 10)
+        try:
+            return await proceed(engine, *args, **options)
+        finally:
+            threading.Timer(0.1, may_end.set).start()
+
+    run = rt.run(graph := chain(node), {}, thread="t")
+    with Runtime(workspace, [graph]) as other:
+        monkeypatch.setattr(Engine, "proceed", too_late)
+        run = rt.answer(run.questions[0].id, "yes") if kind == "answer" else rt.signal("t", "word", "yes")
+    assert (run.status, run.state.value) == ("completed", "yes")
