@@ -10,7 +10,20 @@ from pydantic import BaseModel
 
 import perdure
 import perdure.store
-from perdure import START, Graph, Limits, MissingExtra, PerdureError, RunFailed, Runtime, StepFailed
+from perdure import (
+    START,
+    Agent,
+    AgentState,
+    Graph,
+    Limits,
+    MissingExtra,
+    PerdureError,
+    RunFailed,
+    Runtime,
+    StepFailed,
+    workflow,
+)
+from perdure.testing import ScriptedModel
 
 
 class Order(BaseModel):
@@ -60,3 +73,20 @@ def test_a_traceback_names_each_error_as_it_is_imported(module):
     assert {name: line.partition(":")[0].strip() for name, line in shown.items()} == {
         name: f"{module.__name__}.{name}" for name in errors
     }
+
+
+@workflow
+def double(amount: int) -> int:
+    return 2 * amount
+
+
+def chat_and_double(workspace):
+    with Runtime(workspace) as rt:
+        return rt.run(Agent("support", ScriptedModel(["Hello"])), "Hi"), rt.run(double, {"amount": 4})
+
+
+def test_the_runs_of_an_agent_and_a_workflow_come_back_from_a_pool(tmp_path):
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        chat, doubled = pool.submit(chat_and_double, tmp_path).result()
+    assert isinstance(chat.state, AgentState) and [each.content for each in chat.state.messages] == ["Hi", "Hello"]
+    assert (chat.output, doubled.output, doubled.state.amount) == ("Hello", 8, 4)

@@ -18,6 +18,8 @@ from .loading import (
     Loaded,
     StateAt,
     as_record,
+    descendants_of,
+    left_to_undo,
     load,
     load_outline,
     merged_values,
@@ -29,11 +31,12 @@ from .loading import (
     replay_outline,
     replay_run,
     status_after,
+    undone_by_now,
+    unknown_outcomes,
 )
 from .networkx_view import as_drawn, task_graph
 from .ownership import POLL_SECONDS, Capped
 from .routing import holds_calls
-from .unsettled import descendants_of, left_to_undo, undone_by_now, unknown_outcomes
 from .upgrades import Upgrade, fit
 
 __all__ = [

@@ -7,21 +7,20 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 from perdure_checkpoint.codec import Codec, Json, find_unknown
-from perdure_checkpoint.errors import InvalidInput, NotFound, did_you_mean
+from perdure_checkpoint.errors import InvalidInput, NotFound, PerdureError, did_you_mean
 from perdure_checkpoint.journal import is_time, require_question, require_row
-from perdure_checkpoint.storage import UNFINISHED, Backend, RunRow, Sum, Tree, no_such_run
+from perdure_checkpoint.storage import Backend, RunRow, Tree, no_such_run
 
 from ..definition import Graph, Node, Plan, unwrapped
 from ..errors import GraphError, IncompatibleGraph
 from ..progress import Progress, task_at
-from ..runs import Answer, Contents, LateOutcome, Run, StepInDoubt, answer_from, has_abandoned_steps
+from ..runs import Contents, Run
 from .bindings import are_equal, stamp_of
-from .loading import StoredContents, WarmThreads, load, load_outline, state_of
-from .unsettled import abandoned_steps, has_stopped_short, late_outcomes, undone_steps, unknown_outcomes
+from .loading import RunLookups, StoredContents, WarmThreads, load, load_outline, state_of
 from .upgrades import fit
 
 _LARGEST_TABLE, _MOST_SEARCHED = 500, 5000
@@ -53,6 +52,7 @@ class Catalog:
         self._codec_without_graph = Codec(self._types)
         self._shared: Codec | None = None
         self._fetched, self._fetched_lock = WeakSet[StoredContents](), threading.Lock()
+        self._runs = WeakValueDictionary[int, Run[Any]]()  # by `id`, since two may be equal
         self.warm = WarmThreads()
 
     def add(self, graph: Graph[Any], *, replace: bool = True) -> Plan:
@@ -212,21 +212,24 @@ class Catalog:
         contents.check(with_state=with_state)
         with self._fetched_lock:
             self._fetched.add(contents)
-        return self._run(tree, lambda: contents)
+        return self._run(tree, lambda: contents, was_unpruned=contents.was_unpruned)
 
     def keep_fetched_states(self, thread: str | None = None) -> None:
         """Call this before records are dropped, so that a run which a caller got earlier still has its state."""
         with self._fetched_lock:
-            fetched = list(self._fetched)
+            fetched, runs = list(self._fetched), list(self._runs.values()) if thread is None else []
         for contents in fetched:
             contents.keep_from_loss(thread)
+        for run in runs:  # a deleted run raises when it is read, but a pruned one would be empty
+            with suppress(PerdureError):
+                run._read_outcomes()
 
     def listed(self, tree: Tree) -> Run[Any]:
         """A damaged run is listed too, and can be cancelled. Reading its state says what is wrong."""
         tree = tree.at(self._clock())
         later = partial(self._contents, tree.runs[0]), self._lookups(tree)
         try:
-            return Run(tree, *later)
+            return self._lent(Run(tree, *later))
         except (ValueError, TypeError, OverflowError, OSError):
             return Run(Tree([_with_readable_fields(row) for row in tree.runs], tree.questions), *later)
 
@@ -282,71 +285,20 @@ class Catalog:
             if (plan := self.find(row.graph)) and row.signature != plan.shape.signature:
                 self.result(row.id, plan)
 
-    def _run(self, tree: Tree, contents: Callable[[], Contents]) -> Run[Any]:
-        return Run(tree.at(self._clock()), contents, self._lookups(tree))
+    def _run(self, tree: Tree, contents: Callable[[], Contents], *, was_unpruned: bool = True) -> Run[Any]:
+        return self._lent(Run(tree.at(self._clock()), contents, self._lookups(tree, was_unpruned=was_unpruned)))
 
-    def _lookups(self, tree: Tree) -> "_RunLookups":
-        return _RunLookups(self._reading, self.shared_codec, self._clock, tree)
+    def _lent(self, run: Run[Any]) -> Run[Any]:
+        with self._fetched_lock:
+            self._runs[id(run)] = run
+        return run
+
+    def _lookups(self, tree: Tree, *, was_unpruned: bool = False) -> RunLookups:
+        return RunLookups(self._reading, self.shared_codec, self._clock, tree, self._clock(), was_unpruned)
 
     def _contents(self, row: RunRow, plan: Plan | None = None) -> StoredContents:
         plan = plan or self.find_for(row)
         return StoredContents(self._reading, row, self.codec(plan), plan)
-
-
-class _RunLookups(NamedTuple):
-    """The properties of a `Run` that are read from the database only when they are asked for.
-
-    The tree may be brief. A run that it leaves out has completed, and has neither abandoned nor undone a step.
-    """
-
-    reading: Callable[[], AbstractContextManager[Backend]]
-    codec: Callable[[], Codec]
-    clock: Callable[[], float]
-    tree: Tree
-
-    def unknown_outcomes(self) -> list[StepInDoubt]:
-        abandoned = [step for step in self._abandoned() if isinstance(step, StepInDoubt)]
-        if not (stopped := has_stopped_short(self.tree)):
-            return abandoned
-        with self.reading() as backend:
-            return abandoned + unknown_outcomes(backend, stopped)
-
-    def answers(self) -> list[Answer]:
-        with self.reading() as backend:
-            tree = backend.tree(self.tree.runs[0].id) if Sum.left_out_of(self.tree).askers else self.tree
-            rows = [row for run in tree.everyone for row in backend.closed_questions(run.id, self.clock())]
-        rows.sort(key=lambda row: row.created_at)
-        return [answer_from(require_question(row), self.clock()) for row in rows]
-
-    def waiting_for(self) -> list[str]:
-        waiting = [run.id for run in self.tree.runs if run.status in UNFINISHED]
-        with self.reading() as backend:
-            return sorted({name for run_id in waiting for name in backend.awaited_signals(run_id, self.clock())})
-
-    def late_outcomes(self) -> list[LateOutcome]:
-        abandoned = [step for step in self._abandoned() if isinstance(step, LateOutcome)]
-        if not (cancelled := [row for row in self.tree.everyone if row.status == "cancelled"]):
-            return abandoned
-        with self.reading() as backend:
-            return [*abandoned, *late_outcomes(backend, cancelled, self.codec())]
-
-    def _abandoned(self) -> list[StepInDoubt | LateOutcome]:
-        if not (rows := list(filter(has_abandoned_steps, self.tree.everyone))):
-            return []
-        with self.reading() as backend:
-            return list(abandoned_steps(backend, rows, self.codec()))
-
-    def undone(self) -> list[str]:
-        with self.reading() as backend:
-            return undone_steps(backend, self.tree.everyone)
-
-    def held_by(self) -> str | None:
-        with self.reading() as backend:
-            last = backend.last_started(self.tree.runs[0].thread)
-        return last.id if last and last.holds else None
-
-    def context(self, stored: Json) -> Any:
-        return self.codec().decode_plainly(stored)
 
 
 def _with_readable_fields(row: RunRow) -> RunRow:

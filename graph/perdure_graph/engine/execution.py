@@ -22,11 +22,10 @@ from ..runs import Budget, Limits, Meter, Usage, is_resumable, total_usage
 from .children import Children
 from .crashes import Suspects, crash_limit, let_go_while_alone
 from .deps import Deps, DepsOfRun, RunInfo
-from .loading import Loaded
+from .loading import Loaded, what_holds
 from .mailbox import WITH_SIDE_EFFECTS, Mailbox
 from .routing import Routing, completion, holds_calls, make_way, next_start
 from .undoing import Undoing
-from .unsettled import what_holds
 
 if TYPE_CHECKING:
     from .engine import Engine

@@ -12,8 +12,7 @@ from perdure_checkpoint.system import Threads, shield
 from ..definition import Plan
 from ..progress import Progress
 from .catalog import Catalog
-from .loading import Loaded
-from .unsettled import unknown_outcomes
+from .loading import Loaded, unknown_outcomes
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from perdure_checkpoint.system import shield
 from ..definition import RecordedUndo, Undo, find_undo
 from ..errors import RESUMABLE
 from ..progress import WHOLE_RUN, Effect, Task, address_of, records
-from .unsettled import descendants_of, effects_left, undone_by_now
+from .loading import descendants_of, effects_left, undone_by_now
 
 if TYPE_CHECKING:
     from .execution import Execution

@@ -48,7 +48,7 @@ class Workflow(Graph[Any, R]):
         fields = [(each, hints.get(each, Any), _field(default)) for each, default in self._parameters.items()]
         # Like Python, it takes the function's word for what it returns.
         fields.append((output, SkipValidation[hints.get("return", Any)], _field(None)))  # type: ignore[misc]
-        state = dataclasses.make_dataclass("Arguments", fields, kw_only=True)
+        state = dataclasses.make_dataclass("Arguments", fields, kw_only=True, namespace={"_is_generated": True})
         super().__init__(name, state, version, input=self._arguments, output=output, on_failure=on_failure)
         self.fn, self.__doc__ = fn, fn.__doc__
         self.add_node(name, self._node(fn), retry=retry, timeout=timeout, to=[name])

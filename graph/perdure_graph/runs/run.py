@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, cast
 
 from typing_extensions import TypeVar
@@ -124,20 +125,14 @@ class Run(Generic[S, Output]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle leaves the database behind, so it has everything worked out."""
-        _ = (
-            self.state,
-            self.output,
-            self.limits,
-            self.context,
-            self.unknown_outcomes,
-            self.late_outcomes,
-            self.undone,
-            self.held_by,
-            self.answers,
-            self.waiting_for,
-            self.traceback,
-        )
-        return {name: value for name, value in vars(self).items() if name not in ("_load", "_aftermath", "_contents")}
+        self._read_outcomes()
+        _ = self.limits, self.context, self.held_by, self.answers, self.waiting_for
+        state = _picklable(self.state)
+        kept = {name: value for name, value in vars(self).items() if name not in ("_load", "_aftermath", "_contents")}
+        return kept | {"state": state}
+
+    def _read_outcomes(self) -> None:
+        _ = self.unknown_outcomes, self.late_outcomes, self.undone, self.output, self.traceback
 
     if not TYPE_CHECKING:
         __iter__ = None
@@ -218,6 +213,11 @@ class Run(Generic[S, Output]):
     @cached_property
     def _contents(self) -> Contents:
         return self._load()
+
+
+def _picklable(state: Any) -> Any:
+    """A workflow's state is of a class that was made for its parameters, which no other process can import."""
+    return SimpleNamespace(**vars(state)) if getattr(type(state), "_is_generated", False) else state
 
 
 class RunFailed(PerdureError):

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from perdure_checkpoint.codec import Codec, Json, Misfit, find_unknown
-from perdure_checkpoint.errors import CorruptJournal, PerdureError
-from perdure_checkpoint.journal import require_row
+from perdure_checkpoint.errors import CorruptJournal, NotFound, PerdureError
+from perdure_checkpoint.journal import Reading, require_row
 from perdure_checkpoint.storage import Backend, RunRow
 
 from ...cached import cached_property
@@ -48,6 +48,10 @@ class StateAt:
         self.undoing = undoing
         self.limits, self.failure_types, self.traceback, self.context = limits, failure_types, traceback, context
 
+    @property
+    def is_stored(self) -> bool:
+        return self._values is not None
+
     def state(self) -> Any:
         if self._values is None:
             return None
@@ -82,6 +86,7 @@ class StoredContents:
         self, reading: Callable[[], AbstractContextManager[Backend]], row: RunRow, codec: Codec, plan: Plan | None
     ) -> None:
         self._reading, self._row, self._codec, self._plan = reading, row, codec, plan
+        self.was_unpruned = False  # as far as `check` saw
 
     def check(self, *, with_state: bool) -> None:
         """Raise if the run's last records are damaged, or contradict its row. Also read now what is cheap to read."""
@@ -89,9 +94,10 @@ class StoredContents:
         with self._reading() as backend:
             loads = with_state or not row.head or (row.head <= _SHORT and backend.journal_bytes(row) <= _LIGHT)
             loads = loads or not ends_soundly(backend, row)
-        if loads:
-            _ = self._whole
-        elif row.status == "failed":  # the engine asks how it failed, and must not block its loop to find out
+        self.was_unpruned = not loads or self._whole.is_stored
+        if (
+            not loads and row.status == "failed"
+        ):  # the engine asks how it failed, and must not block its loop to find out
             _ = self._facts
 
     def keep_from_loss(self, thread: str | None) -> None:
@@ -153,7 +159,21 @@ class StoredContents:
             if not row.head:
                 return StateAt(None, self._codec, None, context=_queued_context(backend, row.id))
             loaded = load(backend, row.id, self._codec, require_row(row).head)
+        if not loaded and self.was_unpruned:
+            raise _pruned_since(row)
         return state_of(loaded.progress, self._plan) if loaded else StateAt(None, self._codec, None)
+
+
+def require_unpruned(backend: Backend, row: RunRow) -> None:
+    if row.head and not backend.last_records(row, 1, longest=0) and Reading(backend, row.id).pruned:
+        raise _pruned_since(row)
+
+
+def _pruned_since(row: RunRow) -> NotFound:
+    return NotFound(
+        f"Run {row.id} was pruned after it was fetched, and before this part of it was read. Read what you need as "
+        "soon as you get a run, or have prune keep more."
+    )
 
 
 def _queued_context(backend: Backend, run_id: str) -> Json:

@@ -52,3 +52,13 @@ class AgentState(BaseModel, Generic[Output]):
     # Not put in `messages` at once, since calls that the last run left open need their results first.
     incoming: Annotated[list[Message], queue] = Field(default=[], repr=False)
     internal: Annotated[Internal, merge] = Field(default=Internal(), repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a class by its name, and `AgentState[str]` has none that can be imported."""
+        return _blank_state, self.__pydantic_generic_metadata__["args"], self.__getstate__()
+
+
+def _blank_state(*output: Any) -> AgentState[Any]:
+    cls: Any = AgentState.__class_getitem__(output) if output else AgentState
+    blank: AgentState[Any] = cls.__new__(cls)
+    return blank

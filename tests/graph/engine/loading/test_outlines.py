@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import pytest
 from pydantic import BaseModel
 
-from perdure import START, CorruptJournal, Graph, Limits, RunFailed, Runtime, append
+from perdure import START, CorruptJournal, Graph, Limits, NotFound, OutcomeUnknown, RunFailed, Runtime, append
 from perdure_graph.engine.loading import contents
 from tests.counting import counting, on_both
 from tests.support import chain, failure, stored
@@ -177,3 +177,45 @@ def test_a_fetched_run_keeps_its_state_when_its_runtime_drops_the_records(rt, dr
     fetched = rt.get(first.id)
     assert drop(rt)
     assert fetched.state == first.state
+
+
+def cancelled_in_doubt(rt, padding):
+    def lose_reply():
+        raise OutcomeUnknown("no reply")
+
+    def node(state, ctx):
+        if state.value == "pay":
+            ctx.step("refund", lose_reply)
+        return {"log": ["x" * padding]}
+
+    rt.run(graph := chain(node), {}, thread="t")
+    cancelled = rt.cancel(rt.run(graph, {"value": "pay"}, thread="t").id)
+    rt.run(graph, {"value": "next"}, thread="t")
+    return cancelled
+
+
+def test_a_run_keeps_its_doubts_and_its_output_when_its_runtime_prunes(rt):
+    cancelled = cancelled_in_doubt(rt, 1)
+    for answer in ("first", "second"):
+        rt.run(talk(), {"left": {"answer": answer}}, thread="talk")
+    fetched, listed = rt.get(cancelled.id), rt.runs(thread="talk")
+    outputs = [rt.get(run.id).output for run in listed]
+    assert rt.prune(keep_last=1) and rt.get(cancelled.id).unknown_outcomes == []
+    assert [each.step for run in (cancelled, fetched) for each in run.unknown_outcomes] == ["refund"] * 2
+    assert [run.output for run in listed] == outputs == ["second", "first"]
+
+
+@pytest.mark.parametrize(("padding", "part"), [(1, "unknown_outcomes"), (40_000, "late_outcomes"), (40_000, "state")])
+def test_what_another_process_has_pruned_since_does_not_pass_for_empty(rt, workspace, padding, part):
+    with Runtime(workspace) as other:
+        fetched = rt.get(cancelled_in_doubt(rt, padding).id)
+        assert other.prune(keep_last=1)
+        with pytest.raises(NotFound, match="pruned after it was fetched"):
+            getattr(fetched, part)
+
+
+def test_a_run_does_not_show_an_answer_that_came_after_it_was_fetched(rt):
+    waiting = rt.run(chain(lambda state, ctx: {"log": [ctx.ask(word, str) for word in ("One?", "Two?")]}), {})
+    halfway = rt.answer(waiting.questions[0].id, "1")
+    done = rt.answer(halfway.questions[0].id, "2")
+    assert [[each.value for each in run.answers] for run in (waiting, halfway, done)] == [[], ["1"], ["1", "2"]]

@@ -7,7 +7,7 @@ from msgspec import UNSET
 from perdure_checkpoint.codec import Codec, Json
 from perdure_checkpoint.storage import UNFINISHED, Backend, Holds, RunRow, Tree
 
-from ..progress import (
+from ...progress import (
     START_CHILD,
     WHOLE_RUN,
     CallState,
@@ -20,8 +20,9 @@ from ..progress import (
     task_at,
     undos_begun,
 )
-from ..runs import LateOutcome, StepInDoubt, has_undone_steps
-from .loading import Follower, as_record, load_outline
+from ...runs import LateOutcome, StepInDoubt, has_undone_steps
+from .journals import Follower, as_record
+from .outlines import load_outline
 
 
 def steps_in_doubt(run_id: str, progress: Progress) -> list[StepInDoubt]:
