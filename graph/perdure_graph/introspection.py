@@ -9,9 +9,15 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
+from pathlib import Path
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
+from .current import is_our_module
+
+__all__ = ["codes_in", "is_users_module"]
+
+ATOMS = frozenset([str, int, float, bool, bytes, type(None)])
 MOST_FUNCTIONS = 200
 SETS_UP = re.compile(r"_*(init|post_init|new|set|with|load|from|update|model_post_init)(_|$)")
 _LOADS_A_METHOD = ("LOAD_METHOD", "LOAD_ATTR")
@@ -127,8 +133,26 @@ def package_of(module: str | None) -> str:
 
 @functools.lru_cache(1024)
 def is_installed(module: str) -> bool:
-    path = getattr(sys.modules.get(module), "__file__", None) or ""
-    return package_of(module) in sys.stdlib_module_names or (module != "__main__" and path.startswith(_LIBRARIES))
+    """Whether it is a library's. One may lie beside the user's code, as `pip install --target` leaves it."""
+    if (package := package_of(module)) in sys.stdlib_module_names:
+        return True
+    if module == "__main__" or not (file := getattr(sys.modules.get(module), "__file__", None)):
+        return False
+    path = Path(file)
+    if file.startswith(_LIBRARIES) or not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+        return True
+    return any(package in _installed_in(each.parent) for each in (path, *path.parents) if each.stem == package)
+
+
+@functools.lru_cache(256)
+def _installed_in(folder: Path) -> frozenset[str]:
+    lines = (line for record in folder.glob("*.dist-info/RECORD") for line in record.read_bytes().splitlines())
+    return frozenset(re.split(rb"[/.]", line, maxsplit=1)[0].decode(errors="replace") for line in lines)
+
+
+def is_users_module(module: str, package: str) -> bool:
+    """`package` is that of the user's node, which may be installed too."""
+    return (package_of(module) == package or not is_installed(module)) and not is_our_module(module)
 
 
 @functools.lru_cache(4096)

@@ -1,7 +1,7 @@
 """Keeps credentials, and whatever comes from `deps`, out of stored errors and questions."""
 
 from .arguments import kept_for_undo, object_at, shown_arguments
-from .deps_contents import names_a_credential
+from .deps_contents import SHORTEST_CREDENTIAL, names_a_credential
 from .references import put_back, searchable, take_out
 from .secrets import HIDDEN, SECRETS, Search, Secrets, current_secrets, scrubbed, texts_in
 from .tracebacks import traceback_of
@@ -9,6 +9,7 @@ from .tracebacks import traceback_of
 __all__ = [
     "HIDDEN",
     "SECRETS",
+    "SHORTEST_CREDENTIAL",
     "Search",
     "Secrets",
     "current_secrets",

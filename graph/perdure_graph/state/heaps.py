@@ -23,7 +23,7 @@ from perdure_checkpoint.codec import (
     take_apart,
 )
 
-from ..introspection import cells_of, names_used
+from ..introspection import cells_of, is_installed, names_used
 
 _SHORT = 1000
 _MOST_SEARCHED = 10_000
@@ -114,10 +114,7 @@ def _is_users(code: Any, home: set[str]) -> bool:
     package = _package_of(code)
     if not package or is_ours(code):
         return False
-    if package in home or package == "__main__":
-        return True
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package not in sys.stdlib_module_names and "-packages" not in file
+    return package in home or not is_installed(str(code.__module__))
 
 
 def _package_of(code: Any) -> str:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from perdure import Outcome, ReplayMismatch, current_context, workflow
-from perdure_graph.calls.steps import changes
+from perdure_graph.calls.steps import long_lived
 from tests.provider_server import Fault, Reply
 from tests.support import failure
 
@@ -332,7 +332,7 @@ def test_a_list_that_a_module_holds_has_a_tools_change_once_and_again_after_a_re
         waiting = rt.run(then_asking(run), {})
         if restarts:
             CARTS["ann"] = []
-            changes._made_here.clear()
+            long_lived._made_here.clear()
         assert replayed(rt, waiting).output == ["ann"]
 
 

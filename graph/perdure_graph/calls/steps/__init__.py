@@ -1,7 +1,8 @@
 """`ctx.step`: a call whose outcome is recorded, and which is never repeated on a guess."""
 
-from .changes import LOST, Changes, note_made_here
+from .changes import LOST, Changes
 from .holders import VARIABLE
+from .long_lived import note_made_here
 from .objects import Change, follow
 from .options import Declared, Options, with_declared
 from .recovery import Recover, ask_recover

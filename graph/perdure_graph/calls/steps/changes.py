@@ -7,7 +7,6 @@ given it as data. A service that the step belongs to may keep work to be done, s
 
 import functools
 import sys
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from queue import Queue
@@ -20,14 +19,15 @@ from pydantic import BaseModel
 from perdure_checkpoint.codec import MAX_BYTES, Codec, Json, can_take_apart, dumps
 from perdure_checkpoint.errors import NotStorable
 
-from ...current import is_our_module
-from ...introspection import changed_names, functions_of, is_installed
-from ...reach import Reach, held_by, mentioned_by, reach_of, writes_of
+from ...introspection import changed_names, functions_of, is_users_module
+from ...reach import Reach, held_by, mentioned_by, reach_of
+from ...writes import may_write, writes_of
 from ..attempt import Attempt
 from .clients import Logins, is_cache, is_login, is_upkeep
 from .copies import Copies
 from .credentials import have_a_secret, may_name_a_secret, surely_names_a_secret
 from .holders import CONTAINERS, VARIABLE, is_special
+from .long_lived import note_made_here
 from .objects import Change, Picture, apply, fits, follow
 
 LOST = "lost"  # stands for the changes that could not be recorded
@@ -35,8 +35,6 @@ _MISSING, _RESULT = "missing", "result"  # what those were changes of; and a res
 
 _FEW_VALUES, _MOST_VALUES = 500, 500_000
 _NEUTRAL_BASES = ("builtins", "abc", "typing")
-_MOST_REMEMBERED = 100_000
-_made_here = OrderedDict[str, bool]()
 
 
 class Changes:
@@ -73,16 +71,16 @@ class Changes:
         found = list(picture.changes())
         returned = Picture({"": result}, self._is_the_nodes, _MOST_VALUES).mutable if picture.mutable else []
         if returned and not picture.is_whole and not found:
-            picture = self._large_picture(picture)
+            picture = self._large_picture(reach_of(self._fn, picture.holders))
         if found or any(map(picture.path_to, returned)):
             reach = reach_of(self._fn, picture.holders)
             codec, copies = self._tools(picture, reach)
-            logins = Logins(reach.functions, (change for change, _ in found))
+            logins = Logins(reach.functions, [change for change, _ in found])
             for change in self._made_by_step(found, reach, was_given_up):
                 if self._is_clients_own(change, logins):
                     continue
                 try:
-                    stored += self._written(change, picture, codec, copies)
+                    stored += self._written(change, picture, logins, codec, copies)
                 except NotStorable:
                     unstored.append(change)
             if any(picture.path_to(each) or copies.has_written(each) for each in returned):
@@ -103,14 +101,13 @@ class Changes:
         if picture.is_whole:
             return picture
         # A step whose code changes nothing is not made to pay for a large object.
-        functions = reach_of(self._fn, picture.holders).functions
-        self._may_write = any(writes_of(each.__code__) for each in functions)
-        return self._large_picture(picture) if self._may_write else picture
+        reach = reach_of(self._fn, picture.holders)
+        self._may_write = any(may_write(each.__code__) for each in reach.functions)
+        return self._large_picture(reach) if self._may_write else picture
 
-    def _large_picture(self, small: Picture) -> Picture:
+    def _large_picture(self, reach: Reach) -> Picture:
         """Only of the parts that the step's code mentions."""
-        names = {name for name in reach_of(self._fn, small.holders).names if not is_cache(name)}
-        return Picture(self._roots, self._is_the_nodes, _MOST_VALUES, names)
+        return Picture(self._roots, self._is_the_nodes, _MOST_VALUES, reach.names)
 
     def _made_by_step(
         self, found: list[tuple[Change, list[str]]], reach: Reach, was_given_up: bool
@@ -129,13 +126,20 @@ class Changes:
 
     def _is_clients_own(self, change: Change, logins: Logins) -> bool:
         keys = (*change.path, change.where)
-        if any(map(is_cache, keys)):
+        if logins.caches_tokens(keys):
             return True
-        return not any(map(may_name_a_secret, keys)) and logins.says_logged_in(
-            change, functools.partial(self._holder_of, change)
-        )
+        is_part = not any(map(may_name_a_secret, keys)) and logins.is_part(change, self._holder_of(change))
+        return is_part and not self._node_reads(change.name)
 
-    def _written(self, change: Change, picture: Picture, codec: Codec, copies: Copies) -> list[Json]:
+    def _node_reads(self, name: str) -> bool:
+        """Whether the node's code mentions it, outside of the step and of the methods of the step's objects."""
+        holders = Picture(self._roots, self._is_the_nodes, _FEW_VALUES).holders
+        members = (each for cls in set(map(type, holders)) for base in cls.__mro__ for each in vars(base).values())
+        skipped = [*reach_of(self._fn, holders).functions, *(each for each in members if type(each) is FunctionType)]
+        functions = reach_of(node := self._attempt.node.fn).functions
+        return name in mentioned_by(functions, without=set(skipped).difference(functions_of([node])))
+
+    def _written(self, change: Change, picture: Picture, logins: Logins, codec: Codec, copies: Copies) -> list[Json]:
         """Nothing for a client or a token, which a step gets again when it needs one, unless that is all it does."""
         if credentials := set(filter(may_name_a_secret, (*change.path, change.where))):
             if all(map(surely_names_a_secret, credentials)) and not any(map(is_login, functions_of([self._fn]))):
@@ -143,6 +147,8 @@ class Changes:
             raise NotStorable("It is a credential.")
         if change.operation == "advance" and change.where is None:
             raise NotStorable("It can only be told to have changed.")
+        if logins.may_cache_tokens((*change.path, change.where)):
+            raise NotStorable("It may be a credential.")
         secrets = self._attempt.host.secrets
         new = Picture(
             {"": change.values}, lambda value: self._is_holder(value) and not picture.path_to(value), _MOST_VALUES
@@ -242,13 +248,16 @@ class Changes:
         own = reach_of(self._fn, holders).functions
         used = mentioned_by(reach_of(self._attempt.node.fn, holders).functions, without=own)
         variables = {name for each in functions_of([self._fn]) for name in _parameters_of(each.__code__)}
-        return sorted(name for name in missing if name in used or name in variables or not name or name.isdigit())
+        stale = (name for name in missing if name in used or name in variables or not name or name.isdigit())
+        return sorted(name for name in stale if not is_cache(name) or self._node_reads(name))  # a client refills it
 
     def _outliving(self) -> dict[int, Any]:
         """Looked for on the replay, since the step itself may have put its argument in a module's list."""
         attempt, package = self._attempt, self._attempt.captures.package
         modules = (sys.modules.get(each.__module__) for each in functions_of([attempt.node.fn, self._fn]))
-        return held_by([attempt.host.deps, attempt.node.fn, *modules], functools.partial(_is_users, package=package))
+        return held_by(
+            [attempt.host.deps, attempt.node.fn, *modules], functools.partial(is_users_module, package=package)
+        )
 
     # For both.
 
@@ -260,7 +269,7 @@ class Changes:
         """Whether it can be looked into. A library's object, such as a client or a row, keeps its own state."""
         cls: type = type(value)
         if cls is FunctionType:
-            return bool(value.__closure__) and _is_users(str(value.__module__), self._attempt.captures.package)
+            return bool(value.__closure__) and is_users_module(str(value.__module__), self._attempt.captures.package)
         if cls in CONTAINERS or is_special(cls):
             return True
         return _is_plain_class(cls, self._attempt.captures.package) and _is_thawed(value)
@@ -282,29 +291,15 @@ def changes_for(attempt: Attempt, fn: Any, arguments: list[Any]) -> Changes | No
     return Changes(attempt, fn, roots) if roots else None
 
 
-def note_made_here(call_id: str) -> bool:
-    """This process has a call's changes in its long-lived objects. False if it had them already."""
-    is_new = _made_here.pop(call_id, True)
-    _made_here[call_id] = False
-    if len(_made_here) > _MOST_REMEMBERED:
-        _made_here.popitem(last=False)
-    return is_new
-
-
-def _is_users(module: str, package: str) -> bool:
-    is_own = module.partition(".")[0] == package or not is_installed(module)
-    return is_own and not is_our_module(module)
-
-
 @functools.lru_cache(1024)
 def _is_plain_class(cls: type, package: str) -> bool:
     """A class of the user's that builds on no library's, except pydantic's."""
     bases = (base for base in cls.__mro__ if base is not BaseModel and base.__module__ not in _NEUTRAL_BASES)
     is_no_holder = issubclass(cls, type | str | int | float | bytes | BaseException)
     return (
-        _is_users(cls.__module__, package)
+        is_users_module(cls.__module__, package)
         and not is_no_holder
-        and all(_is_users(base.__module__, package) for base in bases)
+        and all(is_users_module(base.__module__, package) for base in bases)
     )
 
 

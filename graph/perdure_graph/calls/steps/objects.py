@@ -12,12 +12,11 @@ from itertools import islice, takewhile
 from types import CellType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from ...introspection import ATOMS
 from ..matching import identifies_row, is_scalar
 from .holders import OF_PYDANTIC, POSITION, SIGNS, VARIABLE, advance, has_attributes, is_special, members_of, moved_to
 
 Path: TypeAlias = tuple[Any, ...]
-
-_ATOMS = frozenset([str, int, float, bool, bytes, type(None)])
 
 
 class Change(NamedTuple):
@@ -69,11 +68,11 @@ class Picture:
         while pending and left > 0:
             parent, members = pending.popleft()
             for key, value in members:
-                if type(value) in _ATOMS or id(value) in self._held or left <= 0 or not may_enter(value):
+                if type(value) in ATOMS or id(value) in self._held or left <= 0 or not may_enter(value):
                     continue
                 held = self._held[id(value)] = _Held(value, parent, key, copy := members_of(value))
                 left -= len(copy)
-                if type(copy) is not set and not _ATOMS.issuperset(map(type, _values(copy))):
+                if type(copy) is not set and not ATOMS.issuperset(map(type, _values(copy))):
                     parts: Iterable[tuple[Any, Any]] = copy.items() if type(copy) is dict else enumerate(copy)
                     if _is_special(value):
                         parts = [(name, part) for name, part in parts if name not in (POSITION, SIGNS)]
@@ -102,7 +101,7 @@ class Picture:
         """For a variable, whether it was read and has more than a library's or a long-lived object."""
         held = self._held.get(id(value))
         content = held.members.get(VARIABLE) if held and type(value) is CellType else None
-        return bool(held) and (type(content) in _ATOMS or id(content) in self._held)
+        return bool(held) and (type(content) in ATOMS or id(content) in self._held)
 
     def path_to(self, value: Any) -> Path | None:
         held = None if type(value) is tuple else self._held.get(id(value))
@@ -141,7 +140,7 @@ def follow(roots: Mapping[str, Any], path: Path) -> Any:
 
 def _item(items: Any, index: int, check: int) -> Any:
     def is_it(item: Any) -> bool:
-        return type(item) not in _ATOMS and _check(members_of(item)) == check
+        return type(item) not in ATOMS and _check(members_of(item)) == check
 
     if index < len(items) and is_it(items[index]):
         return items[index]
@@ -217,7 +216,7 @@ def _is_unchanged(before: Any, now: Any) -> bool:
 
 
 def _is_same(before: Any, now: Any) -> bool:
-    return before is now or (type(before) is type(now) and type(now) in _ATOMS and before == now)
+    return before is now or (type(before) is type(now) and type(now) in ATOMS and before == now)
 
 
 def _differences(path: Path, before: Any, now: Any) -> Iterator[Change]:

@@ -22,7 +22,8 @@ from ..attempt import Attempt
 from ..exceptions import describe, with_members
 from ..host import LateReport
 from ..step_info import StepInfo
-from .changes import LOST, Changes, note_made_here
+from .changes import LOST, Changes
+from .long_lived import note_made_here
 from .options import Options
 
 

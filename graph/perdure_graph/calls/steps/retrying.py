@@ -33,7 +33,7 @@ class Retrying:
                 self._record(earlier.key)
                 return True
         if not (is_sure or call.answer):
-            self._ask_whether_retry(earlier.key)
+            self._ask_whether_retry(earlier.key, was_replayed=earlier.work is None)
         elif call.answer and call.answer[0]["outcome"] != "done":
             return False
         elif earlier.is_at_work:
@@ -45,12 +45,15 @@ class Retrying:
             await self._take_over(earlier.key, None if call.answer else cleanup)
         return True
 
-    def _ask_whether_retry(self, of: str) -> None:
+    def _ask_whether_retry(self, of: str, *, was_replayed: bool) -> None:
         earlier = self._attempt.call(of)
         lacks = "changes to its objects" if earlier.changes and not earlier.withdrawn else "result"
+        which = f"whose {lacks} its node did not get"
+        if was_replayed and earlier.result and not (earlier.changes or earlier.withdrawn):
+            which = "which noted its work in a module's or a class's variable, in another process"
         prompt = (
-            f"This call of step {name_in(self._key)!r} may be a retry of an earlier one, whose {lacks} its node did "
-            "not get. Is it done by that call? If so, it gets that call's outcome. If not, it is made as a new effect."
+            f"This call of step {name_in(self._key)!r} may be a retry of an earlier one, {which}. "
+            "Is it done by that call? If so, it gets that call's outcome. If not, it is made as a new effect."
         )
         open_question(self._attempt, self._key, self._shown.question(prompt, {}) | {"key": self._attempt.id_for(of)})
 

@@ -29,6 +29,7 @@ from ..questions import open_question, refuse_ignored_edit, typed
 from ..retries import forget_lost_changes, note_unsettled, require_own_result
 from ..step_info import StepInfo
 from .changes import changes_for
+from .long_lived import LongLivedWrites, writes_by
 from .options import Options
 from .outcomes import Outcomes, Try
 from .recovery import ask_recover
@@ -71,6 +72,7 @@ class Step:
         self._has_begun = False
         self._retrying: Retrying | None = None
         self._outcomes: Outcomes  # once its key is settled
+        self._writes: LongLivedWrites | None = None
         self._work: asyncio.Task[Any] | None = None  # its latest try
         self._shown = ShownStep(attempt, name, fn, args)
         self.key = ""
@@ -102,13 +104,16 @@ class Step:
             if other:
                 self._ask(f" It may be {other}.")
         changes = changes_for(attempt, self._fn, self._arguments) if options.is_users else None
+        self._writes = writes_by(attempt, key, self._fn, self._args) if options.is_users else None
         undo_arguments = functools.partial(_undo_arguments, self._fn, self._args, options)
         self._outcomes = Outcomes(attempt, key, self._name, options, self._codec, changes, undo_arguments)
         call = await active.outcome(key, self._obtain, self._withdraw, self._note_unsettled)
         if not self._outcomes.restore_changes():  # the node may take the work for undone, and ask for it again
             note_unsettled(active, key, None, self._likeness(), active.lane)
             await require_leave_to_go_on(active, self._name, self._outcomes.stale_names())
-        elif changes and attempt.unsettled:
+        elif self._writes and call.result and self._writes.are_missed():
+            note_unsettled(active, key, None, self._likeness(), active.lane)
+        elif (changes or self._writes) and attempt.unsettled:
             forget_lost_changes(active, key)
         if call.result:
             if call.successor or attempt.returned_early:
@@ -336,6 +341,8 @@ class Step:
         call = attempt.call(key)
         identity, lingering = call.identity or attempt.origin(key).get("identity"), call.lingering
         outcomes.begin(this_try := Try(info, call.tries, identity, key in attempt.task.calls, follows_doubt))
+        if self._writes:
+            self._writes.note_made()
         self._unknown_because = None
         timer = None if options.timeout is None else asyncio.timeout(options.timeout)
         try:

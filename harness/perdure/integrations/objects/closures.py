@@ -4,9 +4,10 @@ import functools
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple, Self
 
+from perdure_graph.introspection import codes_in
 from perdure_graph.reach import reach_of
 
 from ...agents import CallingNode
@@ -108,13 +109,6 @@ class Closures:
             return False
         memory = self._node.memory
         if "inner functions" not in memory:
-            functions = reach_of(self._node._attempt.node.fn).functions
-            memory["inner functions"] = {inner for each in functions for inner in _defined_in(each.__code__)}
+            tops = (each.__code__ for each in reach_of(self._node._attempt.node.fn).functions)
+            memory["inner functions"] = {code for top in tops for code in codes_in(top, set()) if code is not top}
         return fn.__code__ in memory["inner functions"]
-
-
-def _defined_in(code: CodeType) -> Iterator[CodeType]:
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield inner
-            yield from _defined_in(inner)

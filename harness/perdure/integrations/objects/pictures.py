@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from perdure_checkpoint.codec import encode_any
 from perdure_checkpoint.errors import NotStorable
 from perdure_graph.calls import is_credential
-from perdure_graph.current import is_our_module
+from perdure_graph.introspection import is_users_module
 
 from ...agents import CallingNode
 
@@ -53,7 +53,7 @@ def picture_of(node: CallingNode, given: Any, *, whole: bool = False) -> Any:
 
 
 def is_users(node: CallingNode, value: Any) -> bool:
-    return node._attempt.captures.is_users(type(value)) and not is_our_module(type(value).__module__)
+    return is_users_module(type(value).__module__, node._attempt.captures.package)
 
 
 def encoded(value: Any) -> Any:
