@@ -1,4 +1,4 @@
-"""Where a function's code changes objects in place, as far as its bytecode shows."""
+"""Where a function's code changes objects in place, and under which conditions, as far as its bytecode shows."""
 
 import dis
 import functools
@@ -15,7 +15,8 @@ __all__ = ["Branch", "branch_around", "may_write", "names_tested", "writes_of", 
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR")
 _LOADS_A_MEMBER = ("LOAD_ATTR", "LOAD_METHOD")
 _MUTATOR = re.compile(
-    r"(append|extend|pop)(left)?|insert|popitem|remove|clear|add|discard|update|difference_update|setdefault|sort|reverse|rotate"
+    "(append|extend|pop)(left)?|(difference_)?update|insert|popitem|remove|clear|add|discard|setdefault|sort|reverse"
+    "|rotate"
 )
 _MUTATING_FUNCTION = re.compile(r"_*(set|del)(attr|item)_*|shuffle|heap\w+|insort\w*|next|move_to_end|subtract")
 _TESTS = ("POP_JUMP", "JUMP_IF", "CONTAINS_OP", "COMPARE_OP")

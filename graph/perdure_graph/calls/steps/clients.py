@@ -6,10 +6,11 @@ at which the token expires, or the client would not log in again.
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...writes import Branch, branch_around, writes_of
 from .credentials import surely_names_a_secret
@@ -42,74 +43,84 @@ def is_login(function: FunctionType) -> bool:
     return bool(_LOGS_IN.search(function.__name__))
 
 
+class _Setter(NamedTuple):
+    """A function that sets some name, and gets a token or a connection."""
+
+    function: FunctionType
+    is_same_branch: bool  # it does both under one condition
+    is_login: bool  # and that branch does nothing but log in
+
+
 class Logins:
     """What a step's function and its helpers set as they log in or connect."""
 
     def __init__(self, functions: list[FunctionType], changes: Iterable[Change] | None = None) -> None:
         """The step's own function comes first. Without `changes`, it goes by what the code could do."""
         self._functions, self._helpers = functions, functions[1:]
-        self._parts: dict[str, list[FunctionType]] = {}  # by name, the functions that set it as part of a login
-        self._beside: dict[str, list[FunctionType]] = {}  # and those that set it and also get a token somewhere
+        self._setters = defaultdict[str, list[_Setter]](list)
         keys = None if changes is None else {each.name for each in changes if _is_a_key(each)}
         for function in functions:
-            if not (names := _names_set_by(function)):
-                continue
+            names = _names_set_by(function)
             own_keys = set(filter(surely_names_a_secret, names)) if keys is None else names & keys
-            for name in self._set_with(function, names, own_keys):
-                self._parts.setdefault(name, []).append(function)
-            for name in names if own_keys or is_login(function) or _gets_a_token(function) else ():
-                self._beside.setdefault(name, []).append(function)
+            only_logs_in = function in self._helpers and bool(_GETS_A_TOKEN.search(function.__name__))
+            if own_keys or only_logs_in or any(map(_GETS_A_TOKEN.search, function.__code__.co_names)):
+                for name in names:
+                    self._setters[name].append(_Setter(function, only_logs_in, only_logs_in))
+            for key in own_keys:
+                self._read_branch(function, key)
 
-    def _set_with(self, function: FunctionType, names: set[str], keys: set[str]) -> set[str]:
-        """A branch that skips the step's work, as under `if not self.paid`, is no login though it sets a token."""
-        is_helper = function in self._helpers
-        if is_helper and _GETS_A_TOKEN.search(function.__name__):
-            return names
-        found, is_preparation = set[str](), is_helper and _may_log_in(function)
-        for branch in (branch_around(function.__code__, key, past_calls=is_preparation) for key in keys):
-            if is_preparation or self._leads_to_work(function, branch, keys):
-                found |= names & branch.names
-            for helper in self._helpers if is_preparation else ():
-                found |= _names_set_by(helper) if helper.__name__ in branch.names else set()
-        return found
+    def _read_branch(self, function: FunctionType, key: str) -> None:
+        is_preparation = function in self._helpers and _may_log_in(function)
+        branch = branch_around(function.__code__, key, past_calls=is_preparation)
+        is_all = is_preparation or self._leads_to_work(function, branch, key)
+        for name in _names_set_by(function) & branch.names:
+            self._setters[name].append(_Setter(function, branch.tested is not None, is_all))
+        called = (each for each in self._helpers if is_preparation and each.__name__ in branch.names)
+        for name in set[str]().union(*map(_names_set_by, called)):
+            self._setters[name].append(_Setter(function, is_same_branch=True, is_login=True))
 
-    def _leads_to_work(self, function: FunctionType, branch: Branch, keys: set[str]) -> bool:
-        """A payment may also leave a new cookie behind, or make a service's `Session`."""
+    def _leads_to_work(self, function: FunctionType, branch: Branch, key: str) -> bool:
+        """The work itself, as under `if not self.paid`, may also leave a new cookie or a service's `Session` behind."""
         if branch.uses_old_value:
             return False
         if branch.tested is None:
             users = (each for each in self._functions if each is not function)
-            return function in self._helpers and any(keys.intersection(each.__code__.co_names) for each in users)
+            return function in self._helpers and any(key in each.__code__.co_names for each in users)
         is_for_itself = bool(branch.tested & branch.names & _names_set_by(function))
         return is_for_itself and (branch.is_followed_by_a_call or function in self._helpers)
 
     def may_set(self, name: str) -> bool:
-        return name in self._parts or (name in self._beside and bool(_OF_A_LOGIN.search(name)))
-
-    def may_cache_tokens(self, keys: Sequence[Any]) -> bool:
-        """`keys` lead to a change."""
-        return self.caches_tokens(keys) or (any(map(is_cache, keys)) and not self._beside.keys().isdisjoint(keys))
-
-    def caches_tokens(self, keys: Sequence[Any]) -> bool:
-        """A step that logs in by itself may as well cache its receipts."""
-        if not (caches := list(filter(is_cache, keys))):
-            return False
-        writers = [each for each in self._helpers if not _names_set_by(each).isdisjoint(keys)]
-        gets_tokens = any(is_login(each) or (_may_log_in(each) and _gets_a_token(each)) for each in writers)
-        return gets_tokens or any(map(_LOGS_IN.search, caches))
+        return any(each.is_login or _OF_A_LOGIN.search(name) for each in self._setters.get(name, ()))
 
     def is_part(self, change: Change, holder: Any) -> bool:
         """Whether it sets a part of a login, in the client whose method logs in. Other objects may expire too."""
         if change.operation != "set":
             return False
-        [value], name = change.values, change.name
-        setters = [each for each in self._beside.get(name, ()) if _says_logged_in(name, value, each)]
+        [value], is_named = change.values, bool(_OF_A_LOGIN.search(change.name))
         classes = {cls.__name__ for cls in type(holder).__mro__}
-        for function in (*self._parts.get(name, ()), *setters):
+        for function, is_same_branch, is_part in self._setters.get(change.name, ()):
             owner = ["<locals>", *function.__qualname__.split(".")][-2]
-            if owner in classes or (owner == "<locals>" and _may_log_in(function)):
+            is_own = owner in classes or (owner == "<locals>" and _may_log_in(function))
+            is_expiry = (is_named or is_same_branch) and _is_soon(value, function)
+            if is_own and (is_part or is_expiry or (is_named and type(value) is bool)):
                 return True
         return False
+
+    def caches_tokens(self, keys: Sequence[Any]) -> bool:
+        """`keys` lead to a change. A step that logs in by itself may as well cache its receipts."""
+        if not (caches := list(filter(is_cache, keys))):
+            return False
+        writers = _writers_of(keys, self._helpers)
+        gets_tokens = any(is_login(each) or (_may_log_in(each) and _has_a_token(each)) for each in writers)
+        return gets_tokens or any(map(_LOGS_IN.search, caches))
+
+    def may_cache_tokens(self, keys: Sequence[Any]) -> bool:
+        writers = _writers_of(keys, self._functions) if any(map(is_cache, keys)) else []
+        return any(is_login(each) or _has_a_token(each) for each in writers)
+
+
+def _writers_of(keys: Sequence[Any], functions: list[FunctionType]) -> list[FunctionType]:
+    return [each for each in functions if not _names_set_by(each).isdisjoint(keys)]
 
 
 def _may_log_in(function: FunctionType) -> bool:
@@ -127,17 +138,17 @@ def _is_a_key(change: Change) -> bool:
     return bool(values) and (surely_names_a_secret(change.name) or bool(_CONNECTION.search(type(values[0]).__name__)))
 
 
-def _gets_a_token(function: FunctionType) -> bool:
+def _has_a_token(function: FunctionType) -> bool:
     code = function.__code__
     own = (*code.co_varnames[code.co_argcount + code.co_kwonlyargcount :], *code.co_consts)
     has_one = any(name in ("token", "access_token") for name in own if type(name) is str)
-    return has_one or any(map(_GETS_A_TOKEN.search, (code.co_name, *code.co_names)))
+    sets_one = any(map(surely_names_a_secret, _names_set_by(function)))
+    return has_one or sets_one or any(map(_GETS_A_TOKEN.search, code.co_names))
 
 
-def _says_logged_in(name: str, value: Any, function: FunctionType) -> bool:
-    """A flag such as `connected`, or a time at which a login could expire."""
-    if type(value) is bool:
-        return bool(_OF_A_LOGIN.search(name))
-    seconds = value.timestamp() if type(value) is datetime else value
+def _is_soon(value: Any, function: FunctionType) -> bool:
+    """Whether it is a time at which a login could expire."""
+    is_date = type(value) is datetime and abs(value.year - time.gmtime().tm_year) < 2  # `datetime.min` has no timestamp
+    seconds = value.timestamp() if is_date else value
     now = time.monotonic() if "monotonic" in function.__code__.co_names else time.time()
     return type(seconds) in (int, float) and bool(now < seconds <= now + _LONGEST_LOGIN)

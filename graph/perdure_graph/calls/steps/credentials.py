@@ -9,9 +9,9 @@ from ..matching import is_credential
 
 _OF_A_LOGIN_OR_CARD = re.compile(r"(^|_)(sid|session_?(id|key)|card_?n(umber|o)|cv[cv]2?|pin|pass)$", re.I)
 _SURELY = re.compile(r"(^|_)(bearer|creds|pwd?|oauth2?|login_cache)$", re.I)
-_IN_TEXT = re.compile(
+_IN_TEXT = re.compile(  # a credential, or a card's number
     r"(pass(word)?|token|secret|api_?key)['\"]? ?[=:] ?\S|(?-i:Bearer) \S|\b[3-6]\d{14,15}\b", re.I
-)  # or a card
+)
 _OF_OTHER_DATA = re.compile(r"^keys?$|next|page|cursor|continuation|sync", re.IGNORECASE)
 
 

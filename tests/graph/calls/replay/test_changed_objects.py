@@ -929,7 +929,8 @@ def test_a_change_to_a_large_object_that_no_assignment_shows_is_made_again(rt, c
 
 
 class Subscription:
-    token = expires_at = authorization = None
+    token = expires_at = authorization = connected = None
+    due = 0
 
     def logs_in_first(self, pay):
         if not self.token:
@@ -961,13 +962,27 @@ class Subscription:
         if not self.expires_at:
             self._send(pay)
 
+    def hourly(self, pay):
+        if not self.token:
+            self.token = "t-1"
+        if time.time() > self.due:
+            pay()
+            self.due = time.time() + HOUR
+
+    def connect(self, pay):
+        if not self.connected:
+            pay()
+            self.connected = True
+
     def holds(self, pay):
         if not self.authorization:
             self.authorization = pay()
         print("held")
 
 
-@pytest.mark.parametrize("method", ["logs_in_first", "logs_in_to_pay", "pays_by_card", "rotates", "holds"])
+@pytest.mark.parametrize(
+    "method", ["logs_in_first", "logs_in_to_pay", "pays_by_card", "rotates", "hourly", "connect", "holds"]
+)
 def test_what_says_that_a_payment_was_made_is_not_taken_for_a_login(rt, world, method):
     def node(state, ctx):
         subscription = Subscription()
