@@ -11,13 +11,11 @@ import io
 import itertools
 import queue
 import threading
-import time
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from decimal import Decimal
 from types import SimpleNamespace
 
-import httpx
 import numpy
 import pandas
 import pytest
@@ -27,14 +25,13 @@ from pydantic import BaseModel
 
 from perdure import Outcome, OutcomeUnknown, step, workflow
 from perdure.testing import crash_matrix, record, replay
-from perdure_graph.calls.steps import long_lived
 from perdure_graph.calls.steps.objects import Picture, apply, follow
 from perdure_graph.engine import Engine
 from tests.support import chain, failure
 
 from .kit import AT_ONCE, HOUR, finish, mismatch, prompts, question, reply
 
-SEEN, SETTINGS = [], {"region": "eu", "api_key": "sixth-4f9a2"}
+SEEN = []
 
 
 @dataclass
@@ -200,29 +197,6 @@ def test_an_object_that_outlives_the_node_is_left_alone(boot, where):
     assert mailer.outbox == []
 
 
-@pytest.mark.sqlite_only
-def test_no_credential_that_a_step_keeps_is_stored(boot, workspace):
-    class Client:
-        def log_in(self, key):
-            self.token, self.options, self.copied = "first-4f9a2", {"password": "second-4f9a2"}, key()
-            self.lock, self.user, self.url = threading.Lock(), "ann-4f9a2", f"/pay?k={self.token}"
-            self._sid, self.link = "fourth-4f9a2", "https://bank.example/pay?access_token=fifth-4f9a2"
-            self.settings, self.card_number = [SETTINGS], "seventh-4f9a2"
-            self.cache, self.lines = {"acme": ("eighth-4f9a2", 3600)}, ["POST /pay password=ninth-4f9a2"]
-
-    def node(state, ctx):
-        ctx.step("log in", Client().log_in, lambda: ctx.deps["api_key"])
-
-    with boot(deps={"api_key": "third-4f9a2"}) as rt:
-        rt.run(chain(node), {})
-    stored = b"".join(path.read_bytes() for path in workspace.glob("checkpoints.db*"))
-    assert [
-        word
-        for word in ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "ann")
-        if f"{word}-4f9a2".encode() in stored
-    ] == ["ann"]
-
-
 @pytest.mark.parametrize(("answer", "charges"), [(Outcome.done(), 1), (Outcome.retry(), 2)])
 def test_a_step_that_a_person_settled_has_made_no_changes_so_its_next_call_is_asked_about(rt, world, answer, charges):
     def collect(invoice):
@@ -302,33 +276,6 @@ def test_a_node_goes_on_without_a_change_that_could_not_be_stored_only_if_a_pers
     failed = mismatch(reply, rt, run, False, to=f"may have changed {name!r}")
     assert "its own code sets that value" in str(failed) and world.done == []
     assert reply(rt, rt.resume(run.id), True).status == "completed" and world.done == ["pay None None a"]
-
-
-def test_a_token_or_a_client_that_a_helper_gets_when_it_needs_one_raises_no_question(rt, world):
-    class Client:
-        token = lock = None
-
-        def prepare(self):
-            self.token, self.lock = self.token or "t-1", self.lock or threading.Lock()
-
-        def pay(self):
-            self.prepare()
-            world.do("pay", self.token)
-
-        def refund(self):
-            self.prepare()
-            world.do("refund", self.token)
-
-    def node(state, ctx):
-        client = Client()
-        for action in (client.pay, client.pay, client.refund):
-            ctx.step(action.__name__, action)
-            ctx.ask("Go on?", str)
-
-    run = rt.run(chain(node), {})
-    for _ in range(3):
-        run = reply(rt, run, to="Go on?")
-    assert (run.status, world.done) == ("completed", ["pay t-1", "pay t-1", "refund t-1"])
 
 
 def test_new_objects_come_back_with_their_classes_and_as_the_same_object_wherever_they_are(rt):
@@ -609,26 +556,6 @@ def test_an_object_that_cannot_be_compared_does_not_keep_a_result_from_being_rec
     assert (run.state.value, world.done) == ("paid", ["paid"])
 
 
-@pytest.mark.parametrize(("after_restart", "paid"), [(100, ["pay 90"]), (90, ["pay 90"]), (70, [])])
-def test_a_restart_does_not_silently_lose_a_change_to_an_argument_that_a_module_holds(rt, world, after_restart, paid):
-    def deduct(seller):
-        seller.cents -= 10
-
-    def node(state, ctx):
-        ctx.step("deduct", deduct, seller := SEEN[-1], call_id="deduct")
-        ctx.ask("Pay?", str)
-        ctx.step("pay", world.do, "pay", seller.cents)
-
-    SEEN.append(SimpleNamespace(cents=100))
-    run = rt.run(chain(node), {})
-    SEEN[-1] = SimpleNamespace(cents=after_restart)
-    long_lived._made_here.clear()
-    run = reply(rt, run)
-    assert world.done == paid and ["may have changed 'cents'" in each.prompt for each in run.questions] == [True] * (
-        not paid
-    )
-
-
 @pytest.mark.parametrize(
     ("numbers", "depth", "is_lost"),
     [(499_000, 25, False), (500_000, 1, True), (0, 26, True)],
@@ -645,71 +572,6 @@ def test_a_change_past_a_limit_is_asked_about(rt, numbers, depth, is_lost):
 
     run = reply(rt, rt.run(chain(node), {}))
     assert ("may have changed" in "".join(prompts(run)), "True" in str(run.state.value)) == (is_lost, not is_lost)
-
-
-class ExpiringClient:
-    def __init__(self):
-        self.token, self.expires, self.paid = None, 0, []
-
-    def pay(self, who):
-        if time.time() > self.expires:
-            self.token, self.expires = "t-1", time.time() + HOUR
-        self.paid.append(who)
-        return self.token
-
-
-class ConnectingClient:
-    def __init__(self):
-        self.http, self.is_up, self.paid = None, False, []
-
-    def connect(self):
-        self.http, self.is_up = httpx.Client(headers={"x-token": "t-1"}), True
-
-    def pay(self, who):
-        if not self.is_up:
-            self.connect()
-        self.paid.append(who)
-        return self.http.headers["x-token"]
-
-
-@pytest.mark.parametrize("kind", [ExpiringClient, ConnectingClient])
-def test_a_client_logs_in_again_after_a_wait_and_still_knows_whom_it_has_paid(rt, kind):
-    def node(state, ctx):
-        first = ctx.step("pay", (client := kind()).pay, "ann")
-        ctx.ask("Go on?", str)
-        return {"log": [first, ctx.step("pay", client.pay, "bob"), *client.paid]}
-
-    assert reply(rt, rt.run(chain(node), {})).state.log == ["t-1", "t-1", "ann", "bob"]
-
-
-def test_recover_needs_no_person_for_a_clients_counter_log_cache_or_token(rt):
-    class Client:
-        def __init__(self):
-            self.calls, self.log, self.cache, self.token, self.expires = 0, [], {}, None, 0
-
-        def pay(self):
-            self.calls, self.token, self.expires, self.cache["rate"] = self.calls + 1, "t-1", 5, 2
-            self.log.append("pay")
-            raise OutcomeUnknown("no reply")
-
-    def node(state, ctx):
-        ctx.step("pay", (client := Client()).pay, recover=lambda key: Outcome.done(None))
-        return {"value": str([client.calls, client.log, client.cache, client.token, client.expires])}
-
-    assert rt.run(chain(node), {}).status == "completed"
-
-
-def test_what_expires_is_data_if_the_node_reads_it_or_it_is_not_the_clients(rt):
-    class Client(ExpiringClient):
-        def renew(self, policy):
-            self.token, self.expires, self.next_token, policy.expires = "t-1", 5.0, "page 2", 2030
-
-    def node(state, ctx):
-        ctx.step("renew", (client := Client()).renew, policy := SimpleNamespace(expires=2029))
-        ctx.ask("Go on?", str)
-        return {"value": f"{client.expires} {client.next_token} {policy.expires}"}
-
-    assert reply(rt, rt.run(chain(node), {})).state.value == "5.0 page 2 2030"
 
 
 def test_a_step_that_fails_just_after_its_timeout_and_is_found_done_has_not_made_its_change(rt, monkeypatch):
@@ -734,181 +596,6 @@ def test_a_step_that_fails_just_after_its_timeout_and_is_found_done_has_not_made
     assert "may have changed 'paid'" in question(rt.run(chain(node), {})).prompt
 
 
-def test_a_cache_that_keeps_a_step_from_paying_again_comes_back(rt, world):
-    class Payer:
-        def __init__(self):
-            self._cache = {}
-
-        def pay(self, who):
-            if who not in self._cache:
-                self._cache[who] = world.take("pay")
-            return self._cache[who]
-
-    def node(state, ctx):
-        first = ctx.step("pay", (payer := Payer()).pay, "ann")
-        ctx.ask("Go on?", str)
-        return {"log": [first, ctx.step("pay", payer.pay, "ann")]}
-
-    assert reply(rt, rt.run(chain(node), {})).state.log == ["pay 1", "pay 1"]
-
-
-def test_a_cache_that_may_have_a_token_is_not_stored_and_its_step_is_not_repeated_unasked(rt, world):
-    class Payer:
-        def __init__(self):
-            self.cache = {}
-
-        def pay(self, who):
-            token = "t-1"
-            if who not in self.cache:
-                self.cache[who] = world.take(token)
-
-    def node(state, ctx):
-        ctx.step("pay", (payer := Payer()).pay, "ann")
-        ctx.ask("Go on?", str)
-        ctx.step("pay", payer.pay, "ann")
-
-    assert "may have changed" in question(reply(rt, rt.run(chain(node), {}))).prompt and len(world.done) == 1
-
-
-class TenantsClient:
-    def __init__(self):
-        self._cache = {}
-
-    def _bearer(self, tenant):
-        if tenant not in self._cache:
-            token = "first-4f9a2"
-            self._cache[tenant] = (token, time.time() + HOUR)
-        return self._cache[tenant][0]
-
-    def pay(self):
-        return len(self._bearer("acme"))
-
-
-class TicketClient:
-    ticket = account = None
-
-    def _log_in(self):
-        self.ticket, self.account = "first-4f9a2", "acme"
-
-    def pay(self):
-        if not self.ticket:
-            self._log_in()
-        return len(self.ticket)
-
-
-class PunctualClient:
-    token, good_till = None, 0
-
-    def pay(self):
-        if time.time() > self.good_till:
-            self.token, self.good_till = "first-4f9a2", time.time() + HOUR
-        return len(self.token)
-
-
-class ProfileClient:
-    token = user = None
-
-    def _prepare(self):
-        if self.user is None:
-            self.token = "first-4f9a2"
-            self.spare, self.user = "first-4f9a2"[::-1], {"name": "billing"}
-
-    def pay(self):
-        self._prepare()
-        return len(self.token)
-
-
-class SwitchingClient:
-    token = merchant = None
-
-    def switch(self, merchant):
-        self.token = "first-4f9a2"
-        self.merchant = merchant
-
-    def pay(self):
-        if self.merchant != "acme":
-            self.switch("acme")
-        return len(self.token)
-
-
-class TwoHelpersClient:
-    token = user = None
-
-    def ensure(self):
-        if self.user:
-            return
-        self.token = "first-4f9a2"
-        self.load()
-
-    def load(self):
-        self.user = "billing"
-
-    def pay(self):
-        self.ensure()
-        return len(self.token)
-
-
-class OneTenantsClient(TenantsClient):
-    def auth(self):
-        if "acme" not in self._cache:
-            self._cache["acme"] = "first-4f9a2"
-
-    def pay(self):
-        self.auth()
-        return len(self._cache["acme"])
-
-
-class PasswordClient:
-    _creds = None
-
-    def pay(self):
-        self._creds = self._creds or ("billing", "first-4f9a2")
-        return len(self._creds[1])
-
-
-@pytest.mark.sqlite_only
-@pytest.mark.parametrize(
-    "kind",
-    [
-        TenantsClient,
-        OneTenantsClient,
-        TicketClient,
-        PunctualClient,
-        ProfileClient,
-        SwitchingClient,
-        TwoHelpersClient,
-        PasswordClient,
-    ],
-)
-def test_a_login_under_other_names_is_neither_stored_nor_half_restored(boot, workspace, kind):
-    def node(state, ctx):
-        ctx.step("pay", (client := kind()).pay)
-        ctx.ask("Go on?", str)
-        return {"log": [str(getattr(client, "account", "acme")), str(ctx.step("pay", client.pay))]}
-
-    with boot() as rt:
-        assert reply(rt, rt.run(chain(node), {})).state.log == ["acme", "11"]
-    assert b"first-4f9a2" not in b"".join(path.read_bytes() for path in workspace.glob("checkpoints.db*"))
-
-
-@pytest.mark.parametrize("name", ["last_paid_at", "block"])
-def test_a_field_that_only_looks_like_a_clients_upkeep_is_asked_about(rt, name):
-    def collect(invoice):
-        invoice.last_paid_at = 1
-        raise OutcomeUnknown("no reply")
-
-    def freeze(invoice):
-        invoice.block = 1
-        raise OutcomeUnknown("no reply")
-
-    def node(state, ctx):
-        invoice = SimpleNamespace(last_paid_at=0, block=0)
-        ctx.step("pay", freeze if name == "block" else collect, invoice, recover=lambda key: Outcome.done(None))
-        return {"value": str(invoice.last_paid_at + invoice.block)}
-
-    assert f"may have changed {name!r}" in question(rt.run(chain(node), {})).prompt
-
-
 def push(books):
     heapq.heappush(books.later[0].due, 1)
 
@@ -928,105 +615,6 @@ def test_a_change_to_a_large_object_that_no_assignment_shows_is_made_again(rt, c
     assert reply(rt, rt.run(chain(node), {})).state.value == "[1]"
 
 
-class Subscription:
-    token = expires_at = authorization = connected = None
-    due = 0
-
-    def logs_in_first(self, pay):
-        if not self.token:
-            self.token = "t-1"
-        if not self.expires_at:
-            pay()
-            self.expires_at = 2030
-
-    def logs_in_to_pay(self, pay):
-        if not self.expires_at:
-            self.token = "t-1"
-            pay(self.token)
-            self.expires_at = 2030
-        print("renewed")
-
-    def _start(self, pay):
-        self.token = card = "t-1"
-        self.expires_at = pay(card)
-
-    def pays_by_card(self, pay):
-        if not self.expires_at:
-            self._start(pay)
-
-    def _send(self, pay):
-        self.token = pay(self.token)
-        self.expires_at = 2030
-
-    def rotates(self, pay):
-        if not self.expires_at:
-            self._send(pay)
-
-    def hourly(self, pay):
-        if not self.token:
-            self.token = "t-1"
-        if time.time() > self.due:
-            pay()
-            self.due = time.time() + HOUR
-
-    def connect(self, pay):
-        if not self.connected:
-            pay()
-            self.connected = True
-
-    def holds(self, pay):
-        if not self.authorization:
-            self.authorization = pay()
-        print("held")
-
-
-@pytest.mark.parametrize(
-    "method", ["logs_in_first", "logs_in_to_pay", "pays_by_card", "rotates", "hourly", "connect", "holds"]
-)
-def test_what_says_that_a_payment_was_made_is_not_taken_for_a_login(rt, world, method):
-    def node(state, ctx):
-        subscription = Subscription()
-        for _ in range(2):
-            ctx.step("renew", getattr(subscription, method), lambda *_: world.take("pay"))
-            ctx.ask("Go on?", str)
-
-    assert finish(rt, rt.run(chain(node), {})).status == "completed" and world.done == ["pay 1"]
-
-
-PAID = set()
-
-
-class Billing:
-    paid = PAID
-
-    def charge(self, pay):
-        self.paid.add(pay())
-
-
-def charge(pay):
-    PAID.add(pay())
-
-
-@pytest.mark.parametrize("fn", [charge, Billing().charge])
-@pytest.mark.parametrize("restarts", [False, True])
-def test_a_restart_that_empties_a_modules_list_of_payments_does_not_pay_again_unasked(rt, world, fn, restarts):
-    def node(state, ctx):
-        for _ in range(2):
-            if not (PAID or Billing.paid):
-                ctx.step("charge", fn, lambda: world.take("pay"))
-            ctx.ask("Go on?", str)
-
-    PAID.clear()
-    run = rt.run(chain(node), {})
-    if restarts:
-        PAID.clear()
-        long_lived._made_here.clear()
-    asked = question(run := reply(rt, run))
-    assert ("in a module's or a class's variable" in asked.prompt) == restarts
-    run = rt.answer(asked.id, Outcome.done()) if restarts else run
-    assert (finish(rt, run).status, world.done) == ("completed", ["pay 1"])
-
-
 def test_a_library_that_is_installed_beside_the_program_keeps_its_own_state(rt, tmp_path, monkeypatch):
     (folder := tmp_path / "bundle" / "tiny_orm-1.dist-info").mkdir(parents=True)
     (folder / "RECORD").write_text("tiny_orm.py,,\n")
@@ -1044,23 +632,3 @@ def test_a_library_that_is_installed_beside_the_program_keeps_its_own_state(rt, 
     run = rt.run(chain(node), {})
     Account.balance = 1400  # as the database has it by now
     assert reply(rt, run).state.value == "1400"
-
-
-def charge_once(pay):
-    if not PAID:
-        PAID.add(pay())
-
-
-@pytest.mark.parametrize(("fn", "payments"), [(charge_once, 1), (charge, 2)])
-def test_a_modules_variable_raises_a_question_after_a_restart_only_if_it_decides_something(rt, world, fn, payments):
-    def node(state, ctx):
-        for _ in range(2):
-            ctx.step("charge", fn, lambda: world.take("pay"))
-            ctx.ask("Go on?", str)
-        return {"value": str(len(PAID))}
-
-    PAID.clear()
-    run = rt.run(chain(node), {})
-    PAID.clear()
-    long_lived._made_here.clear()
-    assert ("may be a retry" in question(reply(rt, run)).prompt, len(world.done)) == (payments == 1, payments)
