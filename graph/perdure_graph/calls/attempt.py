@@ -90,6 +90,7 @@ class Attempt:
         self.until: float | None = None  # the earliest timer that it suspended on
         self.has_new_mail = False  # mail came after it suspended, so the task must run again at once
         self.closed = False
+        self.was_last = False  # it finished its task
         self.fatal_error: BaseException | None = None  # fails the task even if the node swallows it
         self.was_cancelled = False  # the node was cancelled because it did not unwind in time
         self.performing: dict[str, Callable[[], Awaitable[bool]]] = {}  # by key, how to settle each step under way

@@ -266,7 +266,7 @@ class BaseContext(_RunProperties):
             return self._spend_now(usage, model, agent)
 
         def spend() -> None:
-            if attempt.closed and not attempt.task.result:  # this outlived its attempt, and the next one will count it
+            if attempt.closed and not attempt.was_last:  # this outlived its attempt, and a later one counts it
                 return
             key = attempt.matcher.next_key(f"{SPEND}#{attempt.fingerprints.of([vars(usage), model])}")
             if key not in attempt.task.calls:

@@ -107,6 +107,7 @@ async def _try(attempt: Attempt, node: Node) -> BaseException | None:
             if done.anew:
                 host.recount_steps()
             host.record(done)
+            attempt.was_last = True
             return None
         except Exception as invalid:
             error = invalid

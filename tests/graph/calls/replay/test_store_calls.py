@@ -163,6 +163,27 @@ def test_an_increment_and_spending_count_once_after_a_kill(app):
     assert bank(found) == [[500, 0.5, 500]]
 
 
+def test_what_a_failed_try_spends_after_its_retry_has_finished_counts_once(rt):
+    leftovers, may_go_on = [], asyncio.Event()
+
+    async def spend(ctx):
+        if len(leftovers) == 1:
+            await may_go_on.wait()
+        await ctx.spend(Usage(input_tokens=1))
+
+    async def node(state, ctx):
+        leftovers.append(asyncio.create_task(spend(ctx)))
+        await asyncio.sleep(0)
+        if len(leftovers) == 1:
+            raise ConnectionError
+
+    async def after(state):
+        may_go_on.set()
+        await asyncio.wait(leftovers)
+
+    assert rt.run(chain(node, after, retry=AT_ONCE), {}).usage.input_tokens == 1
+
+
 def test_a_run_that_was_cancelled_writes_nothing_more(rt):
     reached, cancelled, ended = (threading.Event() for _ in range(3))
 
