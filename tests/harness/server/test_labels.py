@@ -85,7 +85,7 @@ def test_the_page_erases_only_once_that_is_confirmed(http):
 def test_one_question_among_300_is_found_and_the_inbox_is_paged_both_ways(workspace):
     with Runtime(workspace) as rt:
         for number in range(299):
-            rt.submit(shop.approval, {"item": f"ORD{1000 + number}"})
+            rt.submit(shop.approval, {"item": f"ORD{7000001000 + number}"})  # a thread's random name may have "1042"
         rt.submit(shop.delivery, {})
         rt.work(until_idle=True)
         ids = [each.id for each in rt.questions()]
@@ -98,8 +98,8 @@ def test_one_question_among_300_is_found_and_the_inbox_is_paged_both_ways(worksp
         return link and http.get(html.unescape(link[1])).text
 
     with serving(workspace) as http:
-        found = http.get("/inbox?text=1042").text
-        assert len(shown(found)) == 1 and "ORD1042" in found and ">1 question<" in found
+        found = http.get("/inbox?text=7000001042").text
+        assert len(shown(found)) == 1 and "ORD7000001042" in found and ">1 question<" in found
         assert ">299 questions<" in http.get("/inbox?kind=approval").text
         assert http.get("/api/questions/count?graph=delivery&kind=ask").json() == {"count": 1}
         pages = [http.get("/inbox").text]
